@@ -1,6 +1,7 @@
 """The real `datasets` and `huggingface_hub` code, against a server on loopback."""
 
 import gzip
+import json
 import multiprocessing
 import shutil
 import sys
@@ -135,6 +136,15 @@ def test_text_and_tables_at_a_url(client, tmp_path, name, content, texts):
 
 def test_a_local_copy_may_have_brackets_in_its_path(client, tmp_path):
     assert client(40, dataset="c4", data=save_c4(tmp_path / "copy[1]", DOCS, 3))[0][:48] == IN_FILE_ORDER
+
+
+@pytest.mark.parametrize("suffix", ["jsonl.gz", "txt.gz"])
+def test_a_file_that_is_cut_on_the_server_is_wrong_input(client, tmp_path, suffix):
+    whole = gzip.compress("".join(json.dumps({"text": text}) + "\n" for text in DOCS).encode())
+    (tmp_path / f"0.{suffix}").write_bytes(whole)
+    (tmp_path / f"1.{suffix}").write_bytes(whole[: len(whole) // 2])
+    with serving(tmp_path) as other, pytest.raises(InputError, match="shard 1 is cut short"):
+        client(40, data=f"{other.url}/{{0..1}}.{suffix}")
 
 
 def test_a_url_with_no_file(client, server):

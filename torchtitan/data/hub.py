@@ -118,7 +118,12 @@ def _urls(pattern: str) -> list[str]:
 
 def local_copy(found: list[Path], configuration: str | None, split: str | None) -> list[Path]:
     """A copy of a repository has a folder for each configuration, and the split in each file's name."""
-    files = [file for file in found if configuration in file.parts[-3:-1]] or found
+    files = [file for file in found if configuration in file.parts[-3:-1]]
+    if configuration and not files and len(folders := sorted({file.parent.name for file in found})) > 1:
+        logger.warning(
+            f"No folder is named for the configuration {configuration!r}: reading all of {either(folders[:8])}."
+        )
+    files = files or found
     root = os.path.commonpath([file.parent for file in files])
 
     def in_split(name: str) -> list[Path]:

@@ -13,6 +13,7 @@ from torchtitan.runtime.log import logger
 
 # Seconds before each further attempt. A source that has never answered is more likely wrong than busy.
 PAUSES, FIRST_PAUSES = (0.1, 1, 2, 4, 8, 15, 30, 60), (0.1, 1)
+_TIMES_CUT = 3  # a file that ends at the same record so often is cut itself, and not by the connection
 _NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "urllib3")
 
 
@@ -44,7 +45,7 @@ class Records:
                 raise InputError(f"{self.name}, shard {shard}, record {number}: {error}.") from None
 
     def _retried(self, shard: int, done: int) -> Iterator[Any]:
-        attempts = itertools.count()
+        attempts, cuts = itertools.count(), 0
         while True:
             before = done
             try:
@@ -57,7 +58,12 @@ class Records:
                 if not is_network_fault(error):
                     raise
                 if done > before:
-                    attempts = itertools.count()
+                    attempts, cuts = itertools.count(), 0
+                cuts += isinstance(error, EOFError)
+                if cuts == _TIMES_CUT:
+                    raise InputError(
+                        f"{self.name}, shard {shard} is cut short after record {done:,}: {gist(error)}. Replace it."
+                    ) from None
                 self._pause(next(attempts), shard, error)
 
     def _pause(self, attempt: int, shard: int, error: Exception) -> None:
