@@ -36,6 +36,8 @@ CASES = [
     {"pp": 2, "shard": 2, "local": 4},
     {"pp": 2, "tp": 2, "local": 4, "schedule": "Interleaved1F1B", "recompute": "full"},
     {"shard": 4, "training__enable_cpu_offload": True},
+    {"pp": 2, "local": 4, "schedule": "InterleavedZeroBubble"},
+    {"pp": 2, "shard": 2, "local": 4, "schedule": "ZBVZeroBubble"},
 ]
 
 

@@ -79,6 +79,43 @@ def test_a_slow_network_favours_a_pipeline(capsys, tmp_path):
     assert fast["layouts"][0]["degrees"]["pp"] == 1 < slow["layouts"][0]["degrees"]["pp"]
 
 
+def test_with_memory_to_spare_and_few_microbatches_a_zero_bubble_schedule_wins():
+    def schedules(**case):
+        job = flags({"model.flavor": "8B", "model.vocab_size": 32000, "training.seq_len": 2048}, batch=4, **case)
+        layouts = Search(load_config(job), 4, H100).best(4)
+        return [found.recipe.pipeline.schedule for found in layouts if found.recipe.layout.pp == 4]
+
+    assert "ZeroBubble" in schedules()[0]
+    assert schedules(compile__enable=True) == ["Interleaved1F1B"]
+
+
+@pytest.mark.parametrize(
+    ("case", "barred"),
+    [
+        ({"model__attention": "cudnn"}, {"cp"}),
+        ({"compile__enable": True, "compile__enable_compiled_autograd": True}, {"tp", "pp"}),
+    ],
+    ids=["cudnn", "compiled autograd"],
+)
+def test_no_layout_is_offered_that_the_other_keys_rule_out(capsys, case, barred):
+    layouts = planned(capsys, 4, "--top=100", *flags(**case))["layouts"]
+    raised = {name for layout in layouts for name, degree in layout["degrees"].items() if degree > 1}
+    assert raised == {"pp", "dp_replicate", "dp_shard", "cp", "tp"} - barred
+
+
+def test_float8_on_a_card_without_it_is_noted(capsys):
+    job = flags(model__converters="float8", seq_len=48)
+    assert "A100 has no float8" in planned(capsys, 2, *job, device="a100")["notes"][0]
+    assert not planned(capsys, 2, *job)["notes"]
+
+
+@pytest.mark.parametrize("command", ["plan", "estimate"])
+@pytest.mark.parametrize(("attention", "device"), [("native", "h100"), ("flex", "cpu")])
+def test_a_back_end_of_another_device_is_refused(capsys, command, attention, device):
+    assert run([command, "--ranks=2", f"--device={device}", *flags(model__attention=attention)]) == 2
+    assert f"model.attention = '{attention}' cannot run on" in capsys.readouterr().err
+
+
 def test_the_bubble_is_the_textbooks():
     def share(**case):
         time = step_time(check_recipe(load_config([shipped("70b"), *flags({}, pp=4, local=16, **case)]), 32), H100)

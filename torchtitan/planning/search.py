@@ -35,7 +35,8 @@ _BY_HAND = {
     "module_fqns_per_model_part": [],
     "pipeline_parallel_schedule_csv": "",
 }
-_SCHEDULES = ("1F1B", "Interleaved1F1B")
+# GPipe and LoopedBFS have the bubbles of the first two, and keep more.
+_SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
 _RECOMPUTATION = (("full", None), ("selective", "op"), ("selective", "2"), ("selective", "4"), ("none", None))
 _MICROBATCH_SIZES = (1, 2, 4, 8)
 
@@ -143,6 +144,8 @@ class Search:
                 continue
             recompute = {"activation_checkpoint": {"mode": mode} | ({"selective_ac_option": option} if option else {})}
             recipe = Recipe(_updated(config, recompute), self.shape, layout, batch, pipeline)
+            if pipeline and pipeline.splits_backward and not recipe.split_backward:
+                continue  # it would keep the bubble that it is there to remove
             peak = worst_footprint(recipe, self.device).peak(self.device)
             if peak <= HEADROOM * self.device.capacity:
                 sections = (changes | recompute).items()

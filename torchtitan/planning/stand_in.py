@@ -6,7 +6,7 @@ from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config, named_device
 from torchtitan.config.schema import Config
 from torchtitan.config.support import unsupported_keys
-from torchtitan.errors import InputError, either
+from torchtitan.errors import InputError, either, shown
 from torchtitan.planning.devices import Device, find_device, local_device
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.runtime.plugins import import_plugins
@@ -21,7 +21,10 @@ def load_for(flags: Sequence[str], ranks: int, asked: str | None) -> tuple[Confi
         config = load_config(flags, ranks, device_at_hand)
         return config, local_device(config.job.device, ranks)
     device = find_device(asked, ranks)
-    return load_config(flags, ranks, named_device(device.name)), device
+    config = load_config(flags, ranks, named_device(device.name))
+    if config.model.attention.lower() in (("cudnn", "flex") if device.is_cpu else ("native",)):
+        raise InputError(f'model.attention = {shown(config.model.attention)} cannot run on {device.name}. Use "auto".')
+    return config, device
 
 
 def with_vocabulary(config: Config) -> tuple[Config, list[str]]:
