@@ -1,5 +1,6 @@
 """What many tests share: a tiny job, and ways to run it."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -99,6 +100,16 @@ def environment(**extra):
 def run(command, cwd=ROOT, timeout=300, **variables):
     words = [str(word) for word in command]
     return subprocess.run(words, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=timeout)
+
+
+@contextlib.contextmanager
+def started(command, **variables):
+    words, pipes = [str(word) for word in command], {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(words, env=environment(**variables), text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def torchtitan(*words, **options):

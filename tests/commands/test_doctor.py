@@ -1,6 +1,8 @@
 import json
 import sys
 
+import pytest
+
 from tests.helpers import tiny, torchtitan
 from torchtitan.training import health
 
@@ -31,3 +33,12 @@ def test_an_optional_package_fails_only_the_job_that_needs_it(monkeypatch):
     findings = {finding.check: finding for finding in health._optional_packages(tiny(metrics__enable_wandb=True))}
     assert [name for name, finding in findings.items() if finding.status == "failed"] == ["wandb"]
     assert findings["torchao"].status == "note" and "pip install torchao" in findings["torchao"].fix
+
+
+@pytest.mark.parametrize(("package", "check"), [("torch", "versions"), ("pyarrow", "dependencies")])
+def test_a_broken_package_is_a_finding(tmp_path, package, check):
+    (tmp_path / f"{package}.py").write_text("raise OSError('libstdc++.so.6: version not found')")
+    result = torchtitan("doctor", "--json", cwd=tmp_path)
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    finding = next(found for found in json.loads(result.stdout)["checks"] if found["check"] == check)
+    assert f"{package} fails to import (libstdc++.so.6" in finding["detail"] and "pip install" in finding["fix"]

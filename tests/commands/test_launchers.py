@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
@@ -12,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.helpers import ROOT, SHARED, assert_refused, curve, environment, flags, needs_shared, rows, run
+from tests.helpers import ROOT, SHARED, assert_refused, curve, flags, needs_shared, rows, run, started
 from tests.jobs import finish, saved
 
 SCRIPT = ROOT / "run_llama_train.sh"
@@ -23,6 +22,17 @@ from torchtitan.checkpoint.folders import LocalFolder
 publish = LocalFolder.publish
 LocalFolder.publish = lambda folder: (time.sleep(33), publish(folder))
 """
+WAITING_RANKS = """
+import time
+from torchtitan.runtime.fork import run_ranks
+
+def wait(world):
+    print("waiting", flush=True)
+    time.sleep(100)
+
+if __name__ == "__main__":
+    run_ranks(2, "cpu", wait)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -30,16 +40,6 @@ def expected(tmp_path_factory):
     dump = tmp_path_factory.mktemp("expected")
     finish(dump, layers=4)
     return curve(dump)
-
-
-@contextlib.contextmanager
-def started(command, **variables):
-    words, pipes = [str(word) for word in command], {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(words, env=environment(**variables), text=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def read_until(process, phrase):
@@ -130,6 +130,15 @@ def test_a_killed_launcher_leaves_no_process_and_no_claim(tmp_path):
     _, alive = psutil.wait_procs(family, timeout=5)
     assert len(family) >= 4 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
     assert "Resuming from" in finish(tmp_path, **job, steps=max(rows(tmp_path)) + 2)
+
+
+def test_forked_ranks_end_with_a_caller_that_is_killed(tmp_path):
+    (tmp_path / "caller.py").write_text(WAITING_RANKS)
+    with started([sys.executable, tmp_path / "caller.py"]) as caller:
+        read_until(caller, "waiting")
+        family = psutil.Process(caller.pid).children(recursive=True)
+    _, alive = psutil.wait_procs(family, timeout=10)
+    assert len(family) >= 3 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
 @pytest.fixture

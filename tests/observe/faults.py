@@ -1,45 +1,87 @@
 """A plugin that makes one rank misbehave: FAULT is `kind,rank,step`. It acts in a job's first attempt alone."""
 
+import contextlib
 import os
 import signal
 import time
 
+import psutil
+
 from torchtitan.errors import InputError
+from torchtitan.training import job, loop, records
 from torchtitan.training.saving import Checkpoints
 from torchtitan.training.step import TrainStep
+from torchtitan.training.validation import Validation
 
 KIND, RANK, STEP = os.environ["FAULT"].split(",")
+LONG_SECONDS, COMPILE_SECONDS = 6, 24
 
 
 def refuse():
     raise InputError("the data is wrong.")
 
 
+def freeze_host():
+    """As if its power were cut: the launcher holds the store, and no connection is closed."""
+    psutil.Process().parent().suspend()
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def stop_then_fail():
+    psutil.Process().parent().terminate()
+    time.sleep(1)
+    raise RuntimeError("the device is gone")
+
+
 ACTIONS = {
     "freeze": lambda: (time.sleep(0.6), os.kill(os.getpid(), signal.SIGSTOP)),
+    "freeze host": freeze_host,
     "die": lambda: (time.sleep(0.6), os.kill(os.getpid(), signal.SIGKILL)),
     "hang": lambda: time.sleep(600),
     "raise": lambda: 1 / 0,
     "refuse": refuse,
+    "stop then fail": stop_then_fail,
 }
-take_step, save = TrainStep.__call__, Checkpoints.save
+take_step, open_sinks = TrainStep.__call__, records.open_sinks
 
 
 def faulty_step(self, batch):
     if KIND == "lag":
         time.sleep(0.3)
     elif KIND == "slow" and self.done == 0:  # as a compiler would
-        time.sleep(5)
+        time.sleep(LONG_SECONDS)
     elif KIND in ACTIONS and self.done + 1 == int(STEP):
         ACTIONS[KIND]()
     return take_step(self, batch)
 
 
-def slow_save(self, report):
-    if KIND == "slow":
-        time.sleep(5)
-    save(self, report)
+def delay(owner, name, seconds):
+    """Its first call."""
+    original = getattr(owner, name)
+
+    def delayed(*arguments):
+        setattr(owner, name, original)
+        print(f"delaying {name}", flush=True)
+        time.sleep(seconds)
+        return original(*arguments)
+
+    setattr(owner, name, delayed)
 
 
+@contextlib.contextmanager
+def slow_to_close(*arguments):
+    with open_sinks(*arguments) as sinks:
+        yield sinks
+    print("delaying close", flush=True)
+    time.sleep(LONG_SECONDS)
+
+
+if KIND == "slow":  # gloo's own timeout must not end these waits either
+    loop.HEAD_START_SECONDS = 1
 if os.environ["RANK"] == RANK and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
-    TrainStep.__call__, Checkpoints.save = faulty_step, slow_save
+    TrainStep.__call__ = faulty_step
+    if KIND == "slow":
+        delay(job, "_compile_now", COMPILE_SECONDS)
+        delay(Validation, "run", LONG_SECONDS)
+        delay(Checkpoints, "save", LONG_SECONDS)
+        records.open_sinks = slow_to_close

@@ -1,13 +1,15 @@
+import contextlib
 import dataclasses
 import re
 import socket
+import sys
 import uuid
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.helpers import curve, flags, torchtitan
+from tests.helpers import curve, flags, started, torchtitan
 from torchtitan.observe.pulse import Beat
 from torchtitan.observe.stragglers import Stragglers
 from torchtitan.observe.verdict import blame_laggards
@@ -16,14 +18,30 @@ FAULTS = Path(__file__).with_name("faults.py")
 SAVING = {"checkpoint__enable": True, "checkpoint__interval": 2, "dropout": 0.1}
 
 
+def job(dump, **changes):
+    return flags(dump=dump, **{"comm__train_timeout_seconds": 3, "metrics__log_freq": 1, "plugins": FAULTS, **changes})
+
+
+def marked(mark):
+    return [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("MARK") == mark]
+
+
 def train(dump, fault, *options, ranks=2, **changes):
     """Also checks that no process is left behind."""
-    settings = {"comm__train_timeout_seconds": 3, "metrics__log_freq": 1, "plugins": FAULTS, **changes}
     mark = uuid.uuid4().hex
-    result = torchtitan("train", "--ranks", ranks, *options, *flags(dump=dump, **settings), FAULT=fault, MARK=mark)
-    left = [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("MARK") == mark]
-    assert not psutil.wait_procs(left, timeout=2)[1]
+    result = torchtitan("train", "--ranks", ranks, *options, *job(dump, **changes), FAULT=fault, MARK=mark)
+    assert not psutil.wait_procs(marked(mark), timeout=2)[1]
     return result
+
+
+@contextlib.contextmanager
+def two_hosts(dump, fault, *options, **changes):
+    """Two launchers with one rank each, on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        hosts = ["--ranks=1", "--nodes=2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}"]
+    command = [sys.executable, "-m", "torchtitan", "train", *hosts, *options, *job(dump, **changes)]
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(started([*command, f"--node-rank={index}"], FAULT=fault)) for index in (0, 1)]
 
 
 def stacks(dump):
@@ -55,17 +73,33 @@ def test_wrong_input_is_not_retried(tmp_path):
     assert result.stdout.count("step:  1") == 1 and "Restart 1" not in result.stdout
 
 
+def test_a_failure_after_a_request_to_stop_is_not_retried(tmp_path):
+    result = train(tmp_path, "stop then fail,1,2", "--max-restarts", 2)
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert result.stdout.count("step:  1") == 1 and "Restart 1" not in result.stdout
+
+
+def test_a_long_compile_first_step_validation_save_or_upload_is_no_alarm(tmp_path):
+    """Rank 0 takes longer over each than the timeout which then applies."""
+    compiled = {"compile__enable": True, "compile__backend": "eager", "comm__init_timeout_seconds": 20, "layers": 1}
+    validated = {"validation__enable": True, "validation__freq": 3, "validation__steps": 1}
+    result = train(tmp_path, "slow,0,0", **SAVING, **compiled, **validated, validation__dataset="synthetic")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.findall(r"delaying (\w+)", result.stdout) == ["_compile_now", "save", "run", "close"]
+    assert "straggler" not in result.stdout and not stacks(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    """Rank 0 takes longer than the timeout over the first step, and over the save."""
     dump = tmp_path_factory.mktemp("undisturbed")
-    return dump, train(dump, "slow,0,0", **SAVING | {"checkpoint__interval": 100})
+    assert train(dump, "none,0,0", **SAVING).returncode == 0
+    return dump
 
 
-def test_a_long_first_step_or_save_is_no_alarm(undisturbed):
-    dump, result = undisturbed
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "straggler" not in result.stdout and not stacks(dump)
+def assert_same_run(dump, undisturbed):
+    assert curve(dump) == curve(undisturbed)
+    shards = [sorted(folder.glob("checkpoint/step-6/*.distcp")) for folder in (dump, undisturbed)]
+    assert shards[0] and [path.read_bytes() for path in shards[0]] == [path.read_bytes() for path in shards[1]]
 
 
 def test_a_killed_rank_costs_only_the_steps_since_the_last_save(tmp_path, undisturbed):
@@ -73,9 +107,25 @@ def test_a_killed_rank_costs_only_the_steps_since_the_last_save(tmp_path, undist
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"rank 1 stopped responding .* at step 4, in phase steps: its process died", result.stdout)
     assert re.findall(r"step: +(\d)  loss", result.stdout) == list("1233456")
-    assert curve(tmp_path) == curve(undisturbed[0])
-    shards = [sorted(dump.glob("checkpoint/step-6/*.distcp")) for dump in (tmp_path, undisturbed[0])]
-    assert shards[0] and [path.read_bytes() for path in shards[0]] == [path.read_bytes() for path in shards[1]]
+    assert_same_run(tmp_path, undisturbed)
+
+
+@pytest.mark.server
+def test_all_hosts_restart_when_one_loses_a_rank(tmp_path, undisturbed):
+    with two_hosts(tmp_path, "die,1,4", "--max-restarts=1", **SAVING) as hosts:
+        outputs = [host.communicate(timeout=200)[0] for host in hosts]
+    assert [host.returncode for host in hosts] == [0, 0], outputs
+    assert re.search(r"rank 1 stopped responding .* at step 4", outputs[0]), outputs
+    assert_same_run(tmp_path, undisturbed)
+
+
+@pytest.mark.server
+def test_the_other_hosts_end_when_the_first_is_lost(tmp_path):
+    with two_hosts(tmp_path, "freeze host,0,3") as (_, second):
+        output, _ = second.communicate(timeout=100)
+    assert second.returncode == 1 and "Traceback" not in output, output
+    assert "The first host, 127.0.0.1, stopped responding; rank 1 is" in output
+    assert stacks(tmp_path).keys() == {"rank_1.txt"}
 
 
 def test_a_straggler_is_reported_and_the_job_goes_on(tmp_path):

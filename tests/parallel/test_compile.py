@@ -78,6 +78,23 @@ def test_a_missing_compiler_is_named(monkeypatch):
         run_ranks(1, "cpu", built, tiny(**INDUCTOR))
 
 
+BROKEN_BACKEND = """
+import torch._dynamo
+
+@torch._dynamo.register_backend
+def broken(graph, inputs):
+    raise OSError("no libcuda.so")
+"""
+
+
+@pytest.mark.parametrize("case", [{}, {"pp": 2}], ids=case_id)
+def test_a_compiler_that_fails_is_named_with_its_cause(tmp_path, case):
+    (tmp_path / "backend.py").write_text(BROKEN_BACKEND)
+    config = tiny(**COMPILED | case | {"compile__backend": "broken", "plugins": tmp_path / "backend.py"})
+    with pytest.raises(InputError, match=r"compile\.backend = 'broken' cannot run here: OSError\('no libcuda"):
+        run_ranks(ranks_of(case), "cpu", built, config)
+
+
 def test_depth_budget_and_cache():
     blocks = COMPILED | {"compile__components": "model"}
     budget = blocks | {"recompute": "memory_budget", "activation_checkpoint__memory_budget": 0.1}

@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
+import re
 
 import numpy as np
 import pytest
 import torch
 
 from tests.helpers import case_id, ranks_of, tiny
+from tests.jobs import finish
 from tests.parity import Table
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import choose_kernels
@@ -100,6 +102,11 @@ def test_the_filter_and_the_head_are_left_out():
     assert list(names) == [f"layers.0.feed_forward.w{index}" for index in (1, 2, 3)]
     large = float8(filter_fqns="auto_filter_small_kn") | {"layers": 1, "model__dim": 48, "model__ffn_hidden_dim": 2048}
     assert list(float8_linears(converted(large))) == [f"layers.0.feed_forward.w{index}" for index in (1, 3)]
+
+
+def test_a_filter_that_matches_nothing_is_noted(tmp_path):
+    log = finish(tmp_path, **float8(filter_fqns="layers.1.attention,atention,output"), pp=2)
+    assert re.findall(r"note: '(.*)' in quantize", log) == ["atention"]
 
 
 def test_what_the_device_or_shape_cannot_run_is_refused(monkeypatch):
