@@ -1,24 +1,39 @@
-from tests.helpers import tiny
+import pytest
+import torch
+
+from tests.helpers import ranks_of, tiny
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.llama import Llama
+from torchtitan.parallel.passes import Pass
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local
 from torchtitan.training.job import build_job
+
+COUNT = 256
 
 
 def worst_error(world, config):
     job, grads = build_job(config, world), {}
     exact = Llama(job.recipe.shape, choose_kernels(world.device, reference=True)).double()
-    exact.load_state_dict({name: local(weight) for name, weight in job.model.weights.items()})
+    parts = world.gather({name: local(weight).detach() for name, weight in job.model.weights.items()})
+    exact.load_state_dict({name: weight for part in parts for name, weight in part.items()})
     batch = job.feed.next()
     # Equal terms are the worst case for a short sum: its rounding errors do not cancel.
-    first = batch.passes[0]
+    first = Pass(*(part[:1] for part in batch.passes[0]))
+    repeated = Pass(*torch.stack(first).repeat(1, job.recipe.batch.pass_size, 1))
     job.optimizer.observer = lambda name, grad: grads.update({name: grad.clone()})
-    job.step(batch._replace(passes=[first] * len(batch.passes)))
+    job.step(batch._replace(passes=[repeated] * len(batch.passes)))
     (exact(*first) / first.labels.numel()).backward()
-    return max(((grads[name] - w.grad).norm() / w.grad.norm()).item() for name, w in exact.named_parameters())
+    expected = {name: exact.get_parameter(name).grad for name in job.model.weights}
+    return max(((grads[name] - grad).norm() / grad.norm()).item() for name, grad in expected.items())
 
 
-def test_256_microbatches_in_bfloat16_sum_as_in_float64():
-    config = tiny(precision="bfloat16", layers=1, local=1, batch=256)
-    assert run_ranks(1, "cpu", worst_error, config)[0] < 0.015
+@pytest.mark.parametrize("kind", ["passes", "1F1B", "weights last"])
+def test_256_microbatches_in_bfloat16_sum_as_in_float64(tmp_path, kind):
+    table = tmp_path / "table.csv"
+    rows = [[f"{stage}{action}{index}" for action in "FIW" for index in range(COUNT)] for stage in range(3)]
+    table.write_text("\n".join(map(",".join, rows)))
+    piped = {"pp": 3, "layers": 3, "local": COUNT}  # FSDP alone widens the first stage's sums, and the last's
+    case = {"passes": {"layers": 1, "local": 1}, "1F1B": piped, "weights last": piped | {"csv": table}}[kind]
+    config = tiny(precision="bfloat16", batch=COUNT, **case)
+    assert max(run_ranks(ranks_of(case), "cpu", worst_error, config)) < 0.015

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 # Blocks differ by recomputation, tensor-parallel splits and a pipeline's cuts, and each kind is compiled for training
 # and for validation. Past its limit, the compiler would leave a block uncompiled.
@@ -37,6 +38,18 @@ def compiled_autograd(compiler: Callable[..., Any]) -> contextlib.AbstractContex
 def finish_fsdp_backward(root: Any) -> None:
     """FSDP queues this for the end of backward, but compiled autograd drops it, and the last gradients with it."""
     root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def widen_gradients(stage: nn.Module) -> None:
+    """Moves each gathered weight's gradient into its float32 sum, as FSDP does after a whole backward pass."""
+    for module in stage.modules():
+        if not isinstance(module, FSDPModule):
+            continue
+        state: Any = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for weight in (weight for group in groups if group for weight in group.fsdp_params):
+            weight.accumulate_unsharded_grad_if_needed()
+            weight.to_accumulated_grad_if_needed()
 
 
 def large_linear_filter(recipe: str) -> Callable[[nn.Module, str], bool]:

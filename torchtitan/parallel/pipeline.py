@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.config.cuts import Stage
 from torchtitan.config.pipeline import ONE_STAGE_PER_RANK, PipelinePlan
 from torchtitan.models.plan import ShardingPlan
+from torchtitan.parallel.compat import widen_gradients
 from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.parallel.passes import Pass
 from torchtitan.runtime import compat
@@ -85,6 +86,13 @@ class Pipeline:
         # Importing it costs seconds, which a job with no pipeline should not pay.
         from torch.distributed.pipelining import PipelineStage, schedules
 
+        class WideningStage(PipelineStage):
+            """PyTorch's W pass adds to the gathered weight's gradient, which may be bfloat16."""
+
+            def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+                super().backward_weight_one_chunk(*args, **kwargs)
+                widen_gradients(self.submod)
+
         self._tied, self._device, self._scale = tied, device, 1.0
         indices, last = plan.stages_of(mesh.get_local_rank()), len(plan.stages) - 1
         self._has_first, self._has_last = 0 in indices, last in indices
@@ -93,7 +101,7 @@ class Pipeline:
         activation = activation.requires_grad_()
         stages = [
             # Given shapes spare the dry run with which PyTorch would infer them.
-            PipelineStage(
+            WideningStage(
                 module,
                 index,
                 len(plan.stages),
