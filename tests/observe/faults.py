@@ -7,6 +7,8 @@ import time
 
 import psutil
 
+from torchtitan import register_dataset
+from torchtitan.data import remote
 from torchtitan.errors import InputError
 from torchtitan.training import job, loop, records
 from torchtitan.training.saving import Checkpoints
@@ -42,7 +44,7 @@ ACTIONS = {
     "refuse": refuse,
     "stop then fail": stop_then_fail,
 }
-take_step, open_sinks = TrainStep.__call__, records.open_sinks
+take_step, open_sinks, outages = TrainStep.__call__, records.open_sinks, [ConnectionError()]
 
 
 def faulty_step(self, batch):
@@ -76,6 +78,16 @@ def slow_to_close(*arguments):
     time.sleep(LONG_SECONDS)
 
 
+def poems():
+    """Its server is down for a while, once training has begun."""
+    for number in range(10**6):
+        if number == 2000 and KIND == "outage" and os.environ["RANK"] == RANK and outages:
+            raise outages.pop()
+        yield f"Poem {number}"
+
+
+register_dataset("poems", poems)
+remote.PAUSES = (LONG_SECONDS,)
 if KIND == "slow":  # gloo's own timeout must not end these waits either
     loop.HEAD_START_SECONDS = 1
 if os.environ["RANK"] == RANK and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":

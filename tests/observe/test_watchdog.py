@@ -89,6 +89,13 @@ def test_a_long_compile_first_step_validation_save_or_upload_is_no_alarm(tmp_pat
     assert "straggler" not in result.stdout and not stacks(tmp_path)
 
 
+def test_a_stream_that_waits_for_its_server_is_no_alarm(tmp_path):
+    stream = {"dataset": "poems", "model__vocab_size": None, "data__shuffle_buffer": 1, "batch": 2, "layers": 1}
+    result = train(tmp_path, "outage,0,0", **stream, seq_len=1024, steps=10, training__dataloader__num_workers=1)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.index("step:  2") < result.stdout.index("Trying again") < result.stdout.index("step: 10")
+
+
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     dump = tmp_path_factory.mktemp("undisturbed")

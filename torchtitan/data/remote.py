@@ -1,7 +1,6 @@
 """Records that come from someone else's code, perhaps over a connection that drops."""
 
 import itertools
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from torchtitan.data.formats.records import Malformed, Mark
 from torchtitan.data.texts import Counted
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.patience import pause
 
 # Seconds before each further attempt. A source that has never answered is more likely wrong than busy.
 PAUSES, FIRST_PAUSES = (0.1, 1, 2, 4, 8, 15, 30, 60), (0.1, 1)
@@ -74,4 +74,4 @@ class Records:
                 "address and the connection, or download the files and train on those."
             ) from None
         logger.warning(f"{self.name}, shard {shard}: {gist(error)}. Trying again in {pauses[attempt]} s.")
-        time.sleep(pauses[attempt])
+        pause(pauses[attempt])

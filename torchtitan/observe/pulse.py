@@ -13,6 +13,7 @@ import torch
 
 from torchtitan.observe import compat
 from torchtitan.observe.goodput import Goodput
+from torchtitan.runtime.patience import is_pausing
 
 # In any other phase, such as a save or validation, a rank may take as long as it needs.
 _TIMED_PHASES = ("data", "steps")
@@ -87,7 +88,7 @@ class Pulse:
         spot = (self.step, id(frame), frame.f_lasti, compat.collectives_started())
         if spot != self._spot:
             self._spot, self._moved = spot, self.clock
-        if self.starting or phase not in _TIMED_PHASES:
+        if self.starting or phase not in _TIMED_PHASES or is_pausing():
             self._untimed = self.clock
         else:
             self._elapsed += tick
