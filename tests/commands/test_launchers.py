@@ -13,6 +13,7 @@ import pytest
 
 from tests.helpers import ROOT, SHARED, assert_refused, curve, flags, needs_shared, rows, run, started
 from tests.jobs import finish, saved
+from torchtitan.runtime.environment import set_defaults
 
 SCRIPT = ROOT / "run_llama_train.sh"
 SLOW_SAVE = """
@@ -63,6 +64,7 @@ def test_two_ranks_learn_wikitext(tmp_path):
         "--model.tokenizer_path",
         data[1],
         "--model.n_layers=2",
+        "--job.device=cpu",
         "--debug.seed=0",
     ]
     result = run([SCRIPT, *job], cwd=tmp_path, NGPU="2", LOG_RANK="1", timeout=900)
@@ -87,12 +89,19 @@ def test_torchrun_runs_the_same_job(tmp_path, expected, entry):
         ([], {"NGPU": "two"}, "'two' should be a whole number"),
         ([], {"NGPU": "1", "CONFIG_FILE": "no such; file.toml"}, "no such; file.toml"),
         ([], {"NGPU": "1", "NNODES": "2"}, "NODE_RANK"),
-        (["--training.dataset_path=empty.txt"], {"NGPU": "3"}, "empty.txt is empty"),
+        (["--training.dataset_path=empty.txt", "--job.device=cpu"], {"NGPU": "3"}, "empty.txt is empty"),
     ],
 )
 def test_wrong_input_is_named_once(tmp_path, words, variables, phrase):
     (tmp_path / "empty.txt").touch()
     assert_refused(run([SCRIPT, *words], cwd=tmp_path, **variables), phrase)
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_the_users_allocator_setting_stands_under_either_name(monkeypatch, name):
+    monkeypatch.setattr(os, "environ", {name: "max_split_size_mb:64"})
+    set_defaults()
+    assert [value for key, value in os.environ.items() if "ALLOC" in key] == ["max_split_size_mb:64"]
 
 
 def test_a_save_after_sigterm_outlasts_torchruns_30_seconds(tmp_path):

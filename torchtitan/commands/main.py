@@ -10,6 +10,7 @@ from pathlib import Path
 from torchtitan import __version__
 from torchtitan.commands.arguments import Parser
 from torchtitan.errors import RunError
+from torchtitan.runtime.environment import set_defaults
 
 
 def run(words: Sequence[str]) -> int:
@@ -37,4 +38,5 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> None:
+    set_defaults()
     sys.exit(run(sys.argv[1:]))

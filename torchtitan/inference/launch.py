@@ -39,7 +39,7 @@ def on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments: Any
     from torchtitan.runtime.world import join_world
 
     if ranks != Place.from_environment().ranks:
-        return run_ranks(ranks, config.job.device, _logged, work, config, *arguments)[0]
+        return run_ranks(ranks, config.job.device, _logged, work, config, *arguments, comm=config.comm)[0]
     with join_world(config.job.device, config.comm) as world:
         result = _logged(world, work, config, *arguments)
     return None if world.rank else result

@@ -18,7 +18,7 @@ T = TypeVar("T")
 _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "torchtitan.training.job"]
 
 
-def run_ranks(ranks: int, device: str, work: Callable[..., T], *arguments: Any) -> list[T]:
+def run_ranks(ranks: int, device: str, work: Callable[..., T], *arguments: Any, comm: Comm | None = None) -> list[T]:
     """Each rank's `work(world, *arguments)`. If one fails, all are stopped and its error is raised here."""
     # The server has only imported: unlike this process, it has no threads or CUDA context that a fork would break.
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
@@ -29,7 +29,8 @@ def run_ranks(ranks: int, device: str, work: Callable[..., T], *arguments: Any) 
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             environment = {**os.environ, **{name: str(value) for name, value in place.items()}}
             receiver, sender = context.Pipe(duplex=False)
-            process = context.Process(target=_rank, args=(environment, folder, device, sender, work, arguments))
+            setting = environment, folder, device, comm or Comm()
+            process = context.Process(target=_rank, args=(*setting, sender, work, arguments))
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
@@ -64,6 +65,7 @@ def _rank(
     environment: dict[str, str],
     folder: str,
     device: str,
+    comm: Comm,
     sender: Connection,
     work: Callable[..., Any],
     arguments: tuple[Any, ...],
@@ -79,7 +81,7 @@ def _rank(
     os.environ.update(environment)
     try:
         store = dist.FileStore(os.path.join(folder, "store"), int(environment["WORLD_SIZE"]))
-        with join_world(device, Comm(), store) as world:
+        with join_world(device, comm, store) as world:
             result = work(world, *arguments)
     except RunError as error:
         result = error

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torchtitan.config.schema import Comm
 from torchtitan.errors import RunError
 from torchtitan.runtime.device import choose_device
+from torchtitan.runtime.environment import set_defaults
 from torchtitan.runtime.network import choose_interface
 from torchtitan.runtime.place import Place, thread_count
 
@@ -76,9 +77,8 @@ def host_group() -> dist.ProcessGroup:
 def join_world(device_name: str, comm: Comm, store: dist.Store | None = None) -> Iterator[World]:
     """Joins the ranks that the launcher started; with no launcher, this process is the only rank."""
     place = Place.from_environment()
-    # NCCL and the CUDA allocator read these when they start.
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(comm.trace_buf_size))
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    set_defaults()
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(comm.trace_buf_size))  # NCCL reads it when it starts
     if place.ranks > place.local_ranks:
         choose_interface()
     device = choose_device(device_name, place)
