@@ -1,8 +1,10 @@
 import pytest
 import torch
+import torch.distributed as dist
 
 from torchtitan.kernels.linear import Products
-from torchtitan.kernels.loss import IGNORE, NATIVE_SOFTMAX, ChunkedLoss, Softmax, cross_entropy
+from torchtitan.kernels.loss import IGNORE, NATIVE_SOFTMAX, ChunkedLoss, Softmax, VocabShard, cross_entropy
+from torchtitan.runtime.fork import run_ranks
 
 KERNELS = {"plain": (Products(), Softmax()), "native": (Products(use_native=True), NATIVE_SOFTMAX)}
 if torch.backends.mkldnn.is_available():
@@ -43,6 +45,23 @@ def test_a_nan_reaches_the_loss(name):
     weight = torch.randn(50, 4)
     weight[49, 0] = torch.nan
     assert ChunkedLoss(products, softmax=softmax)(torch.randn(2, 3, 4), weight, torch.zeros(2, 3).long()).isnan()
+
+
+def sharded_error(world):
+    """Left to itself, the rank with 4,097 rows would cut chunks of 448 tokens, and the one with 4,096 of 512."""
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(1, 1000, 8, requires_grad=True), torch.randn(8193, 8, requires_grad=True)
+    labels, start = torch.randint(8193, (1, 1000)), 4097 * world.rank
+    loss = ChunkedLoss(Products(), VocabShard(start, dist.group.WORLD))
+    totals = loss(hidden, weight[start : start + 4097], labels), cross_entropy(hidden @ weight.T, labels)
+    found, expected = ([total.detach(), *torch.autograd.grad(total, (hidden, weight))] for total in totals)
+    for term in found[1:]:
+        dist.all_reduce(term)
+    return max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(found, expected, strict=True))
+
+
+def test_uneven_shards_of_the_vocabulary_over_several_chunks():
+    assert max(run_ranks(2, "cpu", sharded_error)) < 1e-5
 
 
 def test_the_compiled_passes_match():

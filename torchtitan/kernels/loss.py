@@ -9,15 +9,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan.kernels.chunks import chunk_rows
 from torchtitan.kernels.linear import Products
 from torchtitan.kernels.native import rows as native
 
 IGNORE = -100  # the label of a token that does not count
-
-# Logits held at once. A GPU needs large products to stay busy; a CPU gains from staying in its cache.
-_CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**28}
-# Each chunk rereads the whole weight and its gradient, so very few rows would be bound by memory traffic.
-_MIN_CHUNK_ROWS = 256
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
@@ -110,7 +106,7 @@ class ChunkedLoss:
         # Shards differ in size, but all must cut the tokens alike: the first one's size is known to all.
         if self.shard and self.shard.start:
             vocab = self.shard.start // self.shard.group.rank()
-        return max(_MIN_CHUNK_ROWS, _CHUNK_ELEMENTS.get(device.type, 0) // vocab // 64 * 64)
+        return chunk_rows(vocab, device.type)
 
     def _across_shards(self, log_total: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
         if self.shard is None:

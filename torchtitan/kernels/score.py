@@ -4,12 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan.kernels.chunks import chunk_rows
 from torchtitan.kernels.linear import Products
 from torchtitan.kernels.loss import IGNORE, VocabShard, cross_entropy
-
-# Logits held at once, as in the chunked loss.
-_CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**28}
-_MIN_CHUNK_ROWS = 256
 
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
@@ -23,7 +20,7 @@ def score_in_chunks(
     """Never holds the whole logits. With a `shard`, every rank of its group returns the whole result."""
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
     first, vocab = shard.start if shard else 0, len(weight)
-    rows = max(_MIN_CHUNK_ROWS, _CHUNK_ELEMENTS.get(hidden.device.type, 0) // vocab)
+    rows = chunk_rows(vocab, hidden.device.type)
     chunks = []
     for part, columns in zip(hidden.split(rows), (labels - first).split(rows), strict=True):
         logits = products.mm(part, weight.T).to(torch.promote_types(part.dtype, torch.float32))

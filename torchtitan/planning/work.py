@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torchtitan.config.cuts import Stage, model_units
 from torchtitan.config.layout import split_layers
 from torchtitan.config.pipeline import IN_ROUNDS, V_SHAPED
+from torchtitan.kernels.chunks import chunk_rows
 from torchtitan.planning.devices import Device
 from torchtitan.planning.stand_in import recompute_interval
 from torchtitan.training.recipe import Recipe
@@ -139,4 +140,4 @@ def telling_ranks(recipe: Recipe) -> list[int]:
 def loss_chunk_rows(recipe: Recipe, device: Device) -> int:
     """The tokens whose logits the chunked loss holds at once."""
     vocabulary = math.ceil(recipe.shape.vocab_size / recipe.layout.tp)
-    return max(256, (2**21 if device.is_cpu else 2**28) // vocabulary // 64 * 64)
+    return chunk_rows(vocabulary, "cpu" if device.is_cpu else "cuda")
