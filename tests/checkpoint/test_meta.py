@@ -13,7 +13,9 @@ from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.foreign import llama_shapes
 from torchtitan.checkpoint.meta import open_meta
 from torchtitan.checkpoint.tensors import Part, read_whole
+from torchtitan.config.loading import load_config
 from torchtitan.data.tokenizer import DEFAULT_PATH, load_tokenizer
+from torchtitan.training.recipe import check_recipe
 
 PARAMS = {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "multiple_of": 16, "ffn_dim_multiplier": 1.3}
 VOCAB = load_tokenizer().vocab_size
@@ -52,6 +54,13 @@ def test_the_ranks_files_are_joined(tmp_path, ranks, llama2):
         part = Part(whole[name].shape, (range(5, 21), range(7, 30)), torch.empty(16, 23))
         open_meta(tmp_path / "meta")[1].read({name: part})
         assert torch.equal(part.values, whole[name][5:21, 7:30].float())
+
+
+def test_a_rope_factor_counts_where_the_checkpoint_turns_scaling_on(tmp_path):
+    for llama2 in (False, True):
+        write_meta(folder := tmp_path / str(llama2), 1, llama2)
+        config = load_config([f"--checkpoint.initial_load_path={folder}", "--model.rope_factor=32"])
+        assert any("rope_factor: no effect" in note for note in check_recipe(config, 1).notes()) == llama2
 
 
 def test_the_inherited_script_converts(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
+import contextlib
 import json
 import math
 import re
+from unittest import mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -10,6 +12,7 @@ from tests.jobs import finish, logged
 from torchtitan.config.loading import load_config
 from torchtitan.observe.peak import gpu_peak
 from torchtitan.runtime.fork import run_ranks
+from torchtitan.training import records
 
 UPSTREAM_TAGS = {
     *("loss_metrics/global_avg_loss", "loss_metrics/global_max_loss", "throughput(tps)", "mfu(%)", "tflops"),
@@ -65,6 +68,20 @@ def test_the_saved_configuration_repeats_the_job_and_loses_no_earlier_file(piped
     assert curve(dump) == first and (dump / "metrics.1.jsonl").read_text() == text
 
 
+@contextlib.contextmanager
+def peak_by_rank(world):
+    with mock.patch.object(records, "peak_flops", return_value=1e9 * (world.rank + 1)):
+        yield
+
+
+def test_mfu_is_the_jobs_rate_over_the_peak_of_all_ranks(tmp_path):
+    finish(tmp_path, peak_by_rank, shard=2, steps=1, checkpoint__enable=False)
+    block = 40 * (2 * 48 + 2 * 24 + 3 * 48)
+    flops = 6 * (2 * block + 101 * 40) + 12 * 2 * 48 * 36
+    row = rows(tmp_path)[1]
+    assert row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 3e9)
+
+
 def test_wandb_offline(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONFIG_DIR": str(tmp_path)}.items():
@@ -76,7 +93,12 @@ def test_wandb_offline(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "peak"),
-    [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12), ("NVIDIA GeForce RTX 3060", None)],
+    [
+        ("NVIDIA H100 80GB HBM3", 989e12),
+        ("NVIDIA H100 PCIe", 756e12),
+        ("NVIDIA A100-SXM4-80GB", 312e12),
+        ("NVIDIA RTX A1000", None),
+    ],
 )
 def test_gpu_peaks(name, peak):
     assert gpu_peak(name) == peak

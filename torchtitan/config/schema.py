@@ -75,7 +75,7 @@ class Model(Section):
         "auto", "`auto`, `native` (CPU), `sdpa`, `cudnn`, `flex` (both CUDA), `reference`, or one from a plugin."
     )
     norm_type: Literal["rmsnorm", "fused_rmsnorm", "layernorm", "np_layernorm"] = key(
-        "rmsnorm", "`np_layernorm` has no weights. Both RMSNorm names use PyTorch's fused kernel where it has one."
+        "rmsnorm", "`np_layernorm` has no weights. The two RMSNorm names mean the same, and both are fused."
     )
     dim: Size | None = key(None, "Width. Unset, here and below: the flavor's.")
     n_layers: Annotated[int, Field(ge=1, le=4096)] | None = key(None, "Transformer blocks.")
@@ -272,9 +272,11 @@ class Float8(Section):
     precompute_float8_dynamic_scale_for_fsdp: bool = key(False, "Reduce all scales at once.")
     filter_fqns: list[str] = key([], "Linears to leave out.")
     emulate: bool = key(False, "Without float8 hardware.")
-    scaling_type_input: Literal["dynamic", "delayed"] = key("dynamic", "How inputs are scaled.")
-    scaling_type_weight: Literal["dynamic", "delayed"] = key("dynamic", "How weights are scaled.")
-    scaling_type_grad_output: Literal["dynamic", "delayed"] = key("dynamic", "How gradients are scaled.")
+    scaling_type_input: Literal["dynamic", "delayed"] = key("dynamic", "How inputs are scaled. `delayed` is refused.")
+    scaling_type_weight: Literal["dynamic", "delayed"] = key("dynamic", "How weights are scaled. `delayed` is refused.")
+    scaling_type_grad_output: Literal["dynamic", "delayed"] = key(
+        "dynamic", "How gradients are scaled. `delayed` is refused."
+    )
 
 
 class QuantizeLinear(Section):
@@ -287,7 +289,7 @@ class Quantize(Section):
 
 class Validation(Section):
     enable: bool = key(False, "Score held-out data during training.")
-    dataset: Name | None = key(None, "As `training.dataset`.")
+    dataset: Name | None = key(None, "As `training.dataset`. With no `dataset_path` either: `sample`.")
     dataset_path: Name | None = key(None, "As `training.dataset_path`.")
     local_batch_size: Size = key(8, "Sequences per rank at once.")
     seq_len: Size | None = key(None, "Tokens per sequence. Unset: `training.seq_len`.")

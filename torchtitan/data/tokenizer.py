@@ -139,7 +139,10 @@ def load_tokenizer(location: str | Path | None = None) -> Tokenizer:
     try:
         text = read_small_text(path, "model.tokenizer_path", MAX_FILE_BYTES)
     except InputError as error:
-        raise InputError(f"{error} It should be a tiktoken file or a tokenizer.json; not SentencePiece.") from None
+        fix = "It should be a tiktoken file or a tokenizer.json; not SentencePiece."
+        raise InputError(
+            f"{error} {fix}" + " scripts/download_tokenizer.py fetches one." * (not path.exists())
+        ) from None
     return HuggingFace(text, path) if text.lstrip().startswith("{") else Tiktoken(text, path)
 
 

@@ -1,5 +1,6 @@
 """The rate against which MFU is measured."""
 
+import re
 import time
 
 import torch
@@ -26,7 +27,8 @@ _MEASURE_SECONDS = 0.15
 
 
 def gpu_peak(name: str) -> float | None:
-    return next((tflops * 1e12 for model, tflops in GPU_PEAKS.items() if model in name), None)
+    # An A1000 is no A100, but a GH200 holds an H200.
+    return next((tflops * 1e12 for model, tflops in GPU_PEAKS.items() if re.search(rf"{model}\b", name)), None)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> float:

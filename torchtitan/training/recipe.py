@@ -44,8 +44,11 @@ class Recipe:
         return self.pipeline is not None and self.pipeline.splits_backward and not whole_blocks
 
     def notes(self) -> list[str]:
-        config, notes = self.config, idle_notes(self.config)
-        parallelism = config.parallelism
+        config, parallelism = self.config, self.config.parallelism
+        # The scaling may come from a checkpoint.
+        notes = idle_notes(replace(config, {"model.rope_scaling": self.shape.rope_scaling}))
+        if config.validation.enable and not (config.validation.dataset or config.validation.dataset_path):
+            notes.append("validation scores `sample`, Python's documentation. Set validation.dataset_path for yours.")
         if config.optimizer.early_step_in_backward:
             notes.append(
                 "optimizer.early_step_in_backward cannot clip gradients: training.max_norm has no effect, and no "
