@@ -64,5 +64,12 @@ def tensors_at(dump, step):
     return stored_tensors(dump / "checkpoint" / f"step-{step}")
 
 
+def assert_close(found, expected, share):
+    """Within that share of each tensor's own largest value, since second moments are tiny."""
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name] - tensor).abs().max() <= share * tensor.abs().max(), name
+
+
 def assert_identical(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -5,6 +5,7 @@ import functools
 from tests.helpers import ranks_of, tiny
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import to_toml
+from torchtitan.config.support import idle_notes
 from torchtitan.errors import RunError
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.comparison import compare
@@ -66,6 +67,7 @@ class Table:
         return together or run_ranks(ranks_of(case), "cpu", self.work, tiny(**case))
 
     def assert_matches(self, case):
+        assert not idle_notes(tiny(**case)), "the case sets a key that it does not test"
         result = against_one_process(tiny(**case), self.results(case), self.work)
         assert result.ok, (
             result.first_mismatch,

@@ -9,10 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import curve, rows
-from tests.jobs import assert_identical, attempt, finish, refusal, saved, tensors_at
+from tests.helpers import curve, rows, tiny
+from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, refusal, saved, tensors_at
 from torchtitan.data.tokenizer import DEFAULT_PATH
+from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.feed import Feed
+from torchtitan.training.resume import resume_job
+from torchtitan.training.saving import optimizer_parts, weight_parts
+from torchtitan.training.start import find_start
 
 
 @contextlib.contextmanager
@@ -49,6 +53,20 @@ def test_one_run_moves_through_four_layouts(tmp_path, tokens):
     assert saved(moved) == ["step-18", "step-27", "step-40", "step-9"]
     np.testing.assert_allclose(curve(moved), curve(tmp_path / "one"), rtol=0, atol=1e-4)
     torch.testing.assert_close(tensors_at(moved, 40), tensors_at(tmp_path / "one", 40), rtol=0, atol=1e-4)
+    assert_close(tensors_at(moved, 40), tensors_at(tmp_path / "one", 40), 1e-2)
+
+
+def test_one_process_loads_the_very_state_that_a_pipeline_saved(tmp_path):
+    finish(tmp_path, pp=2, steps=2)
+    (loaded,) = run_ranks(1, "cpu", resumed_state, tiny(**SAVING, dump=tmp_path))
+    assert_identical({name: torch.from_numpy(values) for name, values in loaded.items()}, tensors_at(tmp_path, 2))
+    assert all(tensor.any() for tensor in loaded.values())
+
+
+def resumed_state(world, config):
+    job, _ = resume_job(config, find_start(config, world), world)
+    parts = weight_parts(job, job.model.weights) | optimizer_parts(job, job.model.weights)
+    return {name: part.values.detach().numpy() for name, part in parts.items()}
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 
 from benchmarks.kills import MODES, survive
 from tests.helpers import ROOT, curve, flags, rows, run
-from tests.jobs import SAVING, assert_identical, attempt, finish, refusal, saved, tensors_at
+from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, refusal, saved, tensors_at
 from torchtitan.checkpoint.commit import Committer
 from torchtitan.checkpoint.folders import LocalFolder
 from torchtitan.checkpoint.staging import WriterProcess
@@ -187,6 +187,7 @@ def test_plain_dcp_and_the_tokenizer_open_a_sharded_checkpoint(tmp_path, calm):
     state = {name: torch.full_like(tensor, torch.nan) for name, tensor in expected.items()}
     dcp.load(state, checkpoint_id=folder)
     torch.testing.assert_close(state, expected, rtol=0, atol=1e-5)
+    assert_close(state, expected, 1e-3)
     assert load_tokenizer(folder).fingerprint == load_tokenizer().fingerprint
 
 

@@ -17,17 +17,20 @@ pytestmark = pytest.mark.cuda
 ON_GPU = {"job__device": "cuda", "layers": 2, "seq_len": 160, "steps": 3}
 ON_GPU |= {"model__dim": 128, "model__n_heads": 4, "model__n_kv_heads": 2, "model__head_dim": 64}
 BFLOAT16 = {"precision": "bfloat16"}
+BY_OP = {"recompute": "selective", "selective": "op"}
 FLOAT8 = BFLOAT16 | {"model__converters": "float8"}
 MASKED = {"data__document_masking": True, "dataset": "sample", "model__vocab_size": None}
 # A case, and the gradient error that its type allows.
 CASES = [
     ({}, 1e-5),
-    ({"selective": "op", "tied": True, "local": 4}, 1e-5),
+    (BY_OP | {"tied": True, "local": 4}, 1e-5),
+    ({"recompute": "full"}, 1e-5),
     ({"training__enable_cpu_offload": True, "local": 4}, 1e-5),
     ({"optimizer__groups": "[{match='layers', offload_state=true}]"}, 1e-5),
     ({"training__enable_cpu_offload": True, "in_backward": True}, 1e-5),
     (MASKED | {"model__attention": "sdpa"}, 1e-5),
     *((BFLOAT16 | {"model__attention": name}, 0.03) for name in ("sdpa", "cudnn")),
+    (BFLOAT16 | BY_OP | {"model__attention": "cudnn"}, 0.03),
     (BFLOAT16 | MASKED | {"model__attention": "flex"}, 0.03),
     (BFLOAT16 | {"compile__enable": True, "recompute": "none"}, 0.03),
     (FLOAT8 | {"compile__enable": True, "recompute": "none"}, 0.2),

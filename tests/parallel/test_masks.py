@@ -41,10 +41,10 @@ CASES = [
     MASKED | case
     for case in (
         {},
-        {"model__attention": "sdpa", "selective": "op"},
+        {"model__attention": "sdpa", "recompute": "selective", "selective": "op"},
         {"tp": 2, "split_attention": "1"},
         {"pp": 2},
-        {"cp": 2, "model__attention": "sdpa", "selective": "op"},
+        {"cp": 2, "model__attention": "sdpa", "recompute": "selective", "selective": "op"},
         {"cp": 2, "rotate": "alltoall", "reference": True},
         {"cp": 3},
         {"cp": 3, "rotate": "alltoall", "local": 4},

@@ -117,6 +117,12 @@ def test_a_resume_at_any_step_on_other_ranks_goes_on_alike(folder, layout, kind)
             assert (share == own[..., columns[rank % cp]]).all()
 
 
+def test_two_ranks_with_two_workers_each_read_the_samples_of_one_process(folder):
+    config = config_of(folder, "datasets", shard=2, training__dataloader__num_workers=2)
+    for step, *shares in zip(unbroken(folder)["datasets"], *run_ranks(2, "cpu", read, config), strict=True):
+        assert (np.concatenate([share[0] for share in shares], axis=1) == step[0]).all()
+
+
 def windows_of(steps):
     return np.stack([np.concatenate([tokens, labels[:, -1:]], axis=1) for (tokens, _, labels), _, _ in steps])
 
