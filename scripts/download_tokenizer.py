@@ -19,7 +19,10 @@ def fetch(repository: str, name: PurePosixPath, token: str | None) -> Path | Non
         fault = "is gated. Ask for access on its page, then pass --hf_token or set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         fault = "does not exist, or is private. Check the name, and pass --hf_token or set HF_TOKEN"
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        # A mirror answers for a missing file without the hub's own error code.
+        if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+            return None
         fault = "cannot be reached. Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE"
     except errors.EntryNotFoundError:
         return None
@@ -35,7 +38,8 @@ def download(repository: str, folder: str, target: Path, token: str | None) -> P
         raise InputError(f"--tokenizer_path {folder} should be a folder inside the repository, such as original.")
     found = {name: fetch(repository, inside / name, token) for name in (TIKTOKEN, HF, HF_CONFIG, HF_SPECIAL)}
     if not (found[TIKTOKEN] or found[HF]):
-        raise InputError(f"{repository} has no {inside / TIKTOKEN} or {inside / HF}. Check --tokenizer_path.")
+        lack = f"{repository} has no {inside / TIKTOKEN} or {inside / HF}"
+        raise InputError(f"{lack}. Check --repo_id and --tokenizer_path.")
     try:
         (target / inside).mkdir(parents=True, exist_ok=True)
         for name, cached in found.items():

@@ -52,7 +52,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def _file(self, path):
         if not path.is_file():
-            return self._send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            code = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            return self._send(404, b"", {} if "mirrored" in path.parts else code)
         content = path.read_bytes()
         headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"', "X-Repo-Commit": COMMIT, "Accept-Ranges": "bytes"}
         drop = False

@@ -42,6 +42,7 @@ def server(tmp_path_factory):
     pq.write_table(pa.table({"text": DOCS}), root / "owner/tables/train.parquet", row_group_size=8)
     (root / "owner/gated/original").mkdir(parents=True)
     shutil.copy(DEFAULT_PATH, root / "owner/gated/original")
+    shutil.copytree(root / "owner/gated/original", root / "owner/mirrored")
     with serving(root) as server:
         yield server
 
@@ -163,5 +164,12 @@ def test_downloading_a_tokenizer(server, tmp_path):
     command += ["--tokenizer_path", "original", "--local_dir", tmp_path]
     assert_refused(run(command, **server.environment), "is gated", "--hf_token")
     result = run([*command, "--hf_token=letmein"], **server.environment)
+    assert result.returncode == 0, result.stderr
+    assert load_tokenizer(tmp_path).fingerprint == tokenizer().fingerprint
+
+
+def test_downloading_from_a_mirror_that_answers_a_bare_404(server, tmp_path):
+    command = [sys.executable, ROOT / "scripts/download_tokenizer.py", "--repo_id=owner/mirrored"]
+    result = run([*command, "--local_dir", tmp_path], **server.environment)
     assert result.returncode == 0, result.stderr
     assert load_tokenizer(tmp_path).fingerprint == tokenizer().fingerprint
