@@ -42,7 +42,7 @@ def create(extras: list[str]) -> bool:
                 venv.create(VENV, symlinks=True, with_pip=True, clear=not python.exists())
             # torch goes first and alone, so that no other package's range picks another build.
             subprocess.run([*install, torch], cwd=ROOT, check=True)
-            subprocess.run([*install, "--editable", f".[{','.join(extras)}]" if extras else "."], cwd=ROOT, check=True)
+            subprocess.run([*install, "--editable", f".[{','.join(['report', *extras])}]"], cwd=ROOT, check=True)
         except (OSError, subprocess.CalledProcessError):
             print(f"error: could not set up {VENV}. It needs Python's venv module and a package index; see above.")
             return False
