@@ -82,6 +82,15 @@ def test_mfu_is_the_jobs_rate_over_the_peak_of_all_ranks(tmp_path):
     assert row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 3e9)
 
 
+def busy_at_first(world):
+    return mock.patch.object(records, "peak_flops", side_effect=[1.0, 1e15])
+
+
+def test_a_peak_that_the_job_beats_is_measured_again(tmp_path):
+    finish(tmp_path, busy_at_first, steps=3, checkpoint__enable=False)
+    assert [mfu > 1 for (mfu,) in curve(tmp_path, "mfu")] == [True, False, False]
+
+
 def test_wandb_offline(tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONFIG_DIR": str(tmp_path)}.items():

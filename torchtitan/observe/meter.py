@@ -1,5 +1,6 @@
 """Turns a step's result into a report. This is the one place where the loop waits for the device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,6 +9,9 @@ from torchtitan.observe.goodput import Goodput
 from torchtitan.observe.report import Report
 from torchtitan.runtime.device import memory_use
 from torchtitan.runtime.world import World
+
+# With long sequences an MFU above 1 can be right, since causal attention is counted in full.
+_SECOND_THOUGHTS = 3
 
 
 class StepResult(NamedTuple):
@@ -24,23 +28,35 @@ class StepResult(NamedTuple):
 
 class Meter:
     def __init__(
-        self, world: World, goodput: Goodput, flops_per_token: int, own_peak: float, step: int, tokens: int, last: int
+        self,
+        world: World,
+        goodput: Goodput,
+        flops_per_token: int,
+        peak: Callable[[], float],
+        step: int,
+        tokens: int,
+        last: int,
     ) -> None:
-        """Counts from `step` and `tokens`; the job ends at step `last`."""
+        """`peak` finds this rank's. Counts from `step` and `tokens`; the job ends at step `last`."""
         self._world, self._goodput, self._flops_per_token = world, goodput, flops_per_token
-        self._peak, self._last = sum(world.gather(own_peak)), last
+        self._find_peak, self._own_peak, self._second_thoughts, self._last = peak, peak(), 0, last
         self._step, self._tokens, self._seconds = step, tokens, goodput.seconds()
         self._reports, self._pace = 0, 0.0
 
     def measure(self, result: StepResult) -> Report:
         loss, memory = result.loss.item(), memory_use(self._world.device)
-        losses, peaks = zip(*self._world.gather((result.own_loss.item(), memory.reserved)), strict=True)
+        own = result.own_loss.item(), memory.reserved, self._own_peak
+        losses, peaks, rates = zip(*self._world.gather(own), strict=True)
         seconds, steps = self._goodput.seconds(), result.step - self._step
         data = seconds["data"] - self._seconds["data"]
         elapsed = data + seconds["steps"] - self._seconds["steps"]
         rate = (result.tokens - self._tokens) / elapsed
         # The first report includes warm-up, so the second replaces it; after that the pace is smoothed.
         self._pace = elapsed / steps if self._reports < 2 else 0.8 * self._pace + 0.2 * elapsed / steps
+        mfu = rate * self._flops_per_token / sum(rates)
+        if mfu > 1 and self._second_thoughts < _SECOND_THOUGHTS:  # the machine was busy when the peak was measured
+            self._own_peak, self._second_thoughts = max(self._own_peak, self._find_peak()), self._second_thoughts + 1
+            seconds = self._goodput.seconds()
         self._step, self._tokens, self._seconds, self._reports = result.step, result.tokens, seconds, self._reports + 1
         return Report(
             step=result.step,
@@ -55,7 +71,7 @@ class Meter:
             tokens_per_second=rate,
             ranks=self._world.size,
             flops_per_second=rate * self._flops_per_token,
-            mfu=rate * self._flops_per_token / self._peak,
+            mfu=mfu,
             memory=memory,
             peak_memory_bytes=max(peaks),
             seconds=seconds,

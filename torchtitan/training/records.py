@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 
@@ -28,7 +29,7 @@ class Records:
         config, world = job.recipe.config, job.world
         self._job, self._sinks, self._goodput = job, sinks, goodput
         self._every, self._last = config.metrics.log_freq, config.training.steps
-        peak = peak_flops(world.device, job.dtype, world.place.local_ranks)
+        peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
         flops = job.recipe.shape.flops_per_token(config.training.seq_len)
         self._meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last)
 
