@@ -1,7 +1,8 @@
 """Context parallelism: each rank holds a share of every sequence, and attends to the others' block by block."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +77,6 @@ class _SharedAttention:
                 k, v = shard[:, :, :, keys]
                 first = self._first_keys(starts, source, rows)
                 block, block_lse = self.blocks.forward(q[:, :, rows], k, v, first, causal)
-                # The block's results stay untouched, since op-level recomputation may have kept them.
                 out[:, :, rows].lerp_(block.to(out.dtype), torch.sigmoid(block_lse - lse[:, :, rows])[..., None])
                 lse[:, :, rows] = torch.logaddexp(lse[:, :, rows], block_lse)
         return out.to(q.dtype), lse
@@ -103,38 +103,30 @@ class _SharedAttention:
         return grad_q.to(q.dtype), grad_k.copy_(summed[0]), grad_v.copy_(summed[1])
 
 
-class _Eager(torch.autograd.Function):
-    """Unlike the operators below, it shows its collectives and buffers to the profiler and the estimator."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, shared: _SharedAttention) -> Tensor:
-        out, lse = shared.forward(q, k, v, starts)
-        ctx.save_for_backward(q, k, v, out, lse, starts)
-        ctx.shared = shared
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.shared.backward(grad, *ctx.saved_tensors), None, None
-
-
-# The compiler sees one operator, so that a block stays one graph. An operator takes no objects, only their key here.
+# As one operator, it keeps a compiled block one graph, and op-level recomputation keeps one result, not one per rank.
+# An operator takes no objects, only their key here.
 _SHARED: dict[str, _SharedAttention] = {}
 
 
-@torch.library.custom_op("torchtitan::shared_attention", mutates_args=())
-def _opaque(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, key: str) -> tuple[Tensor, Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, key: str) -> tuple[Tensor, Tensor]:
     return _SHARED[key].forward(q, k, v, starts)
 
 
-@torch.library.custom_op("torchtitan::shared_attention_backward", mutates_args=())
-def _opaque_backward(
+def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor | None, key: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _SHARED[key].backward(grad, q, k, v, out, lse, starts)
 
 
-register_attention_pair(_opaque, _opaque_backward)
+# By operator. The estimator runs these, to see their collectives and buffers.
+BODIES: dict[str, Callable[..., tuple[Tensor, ...]]] = {
+    "torchtitan::shared_attention": _forward,
+    "torchtitan::shared_attention_backward": _backward,
+}
+_attention, _attention_backward = (
+    torch.library.custom_op(name, body, mutates_args=()) for name, body in BODIES.items()
+)
+register_attention_pair(_attention, _attention_backward)
 
 
 def apply_context_parallel(
@@ -143,16 +135,14 @@ def apply_context_parallel(
     assert backend.blocks is not None
     share, method, group = SequenceShare.of(mesh, settings), settings.context_parallel_rotate_method, mesh.get_group()
     key = f"{backend.name} {method} {share.head_tail} {group.group_name}"
-    shared = _SHARED[key] = _SharedAttention(share, ROTATIONS[method](group), backend.blocks)
+    _SHARED[key] = _SharedAttention(share, ROTATIONS[method](group), backend.blocks)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:
         starts = None
         if backend.document_masking:
             indices = share.positions(q.size(2) * share.size, q.device)
             starts = document_starts(indices, positions).expand(q.size(0), -1)
-        if torch.compiler.is_compiling():
-            return _opaque(q, k, v, starts, key)[0]
-        return _Eager.apply(q, k, v, starts, shared)
+        return _attention(q, k, v, starts, key)[0]
 
     for block in blocks_of(model, plan).values():
         if (attention := child(block, plan.attention.name)) is not None:

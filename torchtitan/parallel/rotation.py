@@ -34,10 +34,12 @@ class AllGather:
             yield source, everything[source]
 
     def sum_gradients(self, own: Tensor, gradient: Callable[[int, Tensor], Tensor]) -> Tensor:
-        parts = {source: gradient(source, shard) for source, shard in self.shards(own)}
+        parts = own.new_empty(self._size, *own.shape, dtype=torch.promote_types(own.dtype, torch.float32))
+        for source, shard in self.shards(own):
+            parts[source] = gradient(source, shard)
+        del shard  # it holds all the others
         total = torch.empty_like(parts[self._rank])
-        in_order = torch.cat([parts.pop(source) for source in range(self._size)])
-        compat.reduce_scatter_single(total, in_order, group=self._group)
+        compat.reduce_scatter_single(total, parts.flatten(0, 1), group=self._group)
         return total
 
 

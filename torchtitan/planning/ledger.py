@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan.parallel.context import BODIES
 from torchtitan.planning import compat
 from torchtitan.planning.footprint import KINDS
 
@@ -104,6 +105,9 @@ class Ledger(compat.DispatchMode):
             return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
         if name == "_c10d_functional::wait_tensor":
             return args[0]  # as the real one does; the fake one makes a copy
+        if name in BODIES:
+            with self:
+                return BODIES[name](*args, **kwargs)
         result = func(*args, **kwargs)
         if self._paused or func.is_view:
             return result
