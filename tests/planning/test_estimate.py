@@ -5,6 +5,7 @@ import pytest
 
 from tests.helpers import ROOT, SHARED, case_id, flags, needs_shared, ranks_of, rows, run, torchtitan
 from torchtitan.config.loading import load_config
+from torchtitan.errors import RunError
 from torchtitan.planning.devices import ACCELERATORS
 from torchtitan.planning.estimate import estimate
 from torchtitan.planning.memory_model import worst_footprint
@@ -38,6 +39,10 @@ CASES = [
     {"shard": 4, "training__enable_cpu_offload": True},
     {"pp": 2, "local": 4, "schedule": "InterleavedZeroBubble"},
     {"pp": 2, "shard": 2, "local": 4, "schedule": "ZBVZeroBubble"},
+    {"cp": 32, "seq_len": 2**18, "recompute": "selective", "selective": "op", "layers": 3},
+    {"cp": 8, "seq_len": 2**19, "model__n_kv_heads": 32, "rotate": "alltoall", "recompute": "full", "layers": 2},
+    {"cp": 2, "local": 8, "model__attention": "reference", "layers": 2},
+    {"shard": 2, "optimizer__groups": "[{match='feed_forward', offload_state=true}]"},
 ]
 
 
@@ -86,6 +91,20 @@ def test_tensor_context_and_pipeline_traffic_is_what_theory_says():
     stages = estimated(**CASES[7]).footprints
     assert [stage.rank for stage in stages] == [0, 2]
     assert [stage.traffic["pp"] for stage in stages] == pytest.approx([4 * TOKENS * DIM * 2] * 2, abs=100)
+
+
+def test_op_level_recomputation_keeps_one_attention_result_and_gathers_once():
+    """However many ranks share the sequence."""
+    worst, tokens = estimated(**CASES[12]).worst, 2**18 // 32
+    assert worst.traffic["cp"] == 3 * 2**18 * 2 * 1024 * (2 + 2 + 4) * 31 // 32
+    assert worst.memory["activations"] < 3 * 16 * tokens * DIM * 2  # with head-tail, 16 would be the partial results
+
+
+def test_real_tensors_that_the_machine_cannot_hold_get_one_message():
+    with pytest.raises(RunError, match="disable_fake_mode off"):
+        estimate(
+            job(layers=1, model__vocab_size=2**24, model__dim=2**22, memory_estimation__disable_fake_mode=True), 1, H100
+        )
 
 
 def test_offloaded_state_counts_on_the_host():

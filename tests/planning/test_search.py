@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks import plan_speed
@@ -15,6 +15,7 @@ from torchtitan.planning.time_model import Efficiency, step_time
 from torchtitan.training.recipe import check_recipe
 
 H100 = ACCELERATORS["h100"]
+FLOAT8 = {"model__converters": "float8", "seq_len": 48}
 
 
 def shipped(size):
@@ -44,11 +45,29 @@ def test_when_nothing_fits_it_names_the_fewest_ranks_that_would(capsys):
     assert not planned(capsys, needed - 8, shipped("405b"))["layouts"]
 
 
+def test_too_many_ranks_for_the_batch_are_told_a_smaller_count(capsys):
+    job = [shipped("8b"), "--training.seq_len=128"]
+    needed = planned(capsys, 2**14, *job)["ranks_needed"]
+    assert needed < 2**14 and planned(capsys, needed, *job)["layouts"]
+
+
+def test_more_ranks_on_one_cpu_are_never_the_advice(capsys):
+    assert run(["plan", "--ranks=2", "--device=cpu", shipped("405b")]) == 0
+    assert "more ranks would only divide this machine's memory" in capsys.readouterr().out
+
+
+def test_offloaded_moments_let_a_larger_model_fit(capsys):
+    job = [shipped("8b"), "--model.n_layers=24"]
+    assert not planned(capsys, 1, *job)["layouts"]
+    assert planned(capsys, 1, *job, "--optimizer.groups=[{match='.', offload_state=true}]")["layouts"]
+
+
 @settings(max_examples=20)
+@example(ranks=4, batch=1, given=FLOAT8)
 @given(
     ranks=st.sampled_from([1, 2, 3, 4, 6, 8, 12]),
     batch=st.sampled_from([1, 6, 8, 12]),
-    given=st.sampled_from([{}, {"pp": 2, "microbatches": 2, "cuts": "layers.1"}, {"tp": 5}, {"tied": True}]),
+    given=st.sampled_from([{}, {"pp": 2, "microbatches": 2, "cuts": "layers.1"}, {"tp": 5}, {"tied": True}, FLOAT8]),
 )
 def test_the_flags_give_the_very_job_that_was_judged(ranks, batch, given):
     words = flags(batch=batch, **given)
@@ -104,7 +123,7 @@ def test_no_layout_is_offered_that_the_other_keys_rule_out(capsys, case, barred)
 
 
 def test_float8_on_a_card_without_it_is_noted(capsys):
-    job = flags(model__converters="float8", seq_len=48)
+    job = flags(**FLOAT8)
     assert "A100 has no float8" in planned(capsys, 2, *job, device="a100")["notes"][0]
     assert not planned(capsys, 2, *job)["notes"]
 

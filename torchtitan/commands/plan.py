@@ -28,6 +28,10 @@ def plan(arguments: argparse.Namespace) -> int:
     config, notes = with_vocabulary(config)
     if config.model.converters and not device.float8_tflops:
         notes.append(f"{device.name} has no float8, so bfloat16 stands in. Remove it from model.converters to train.")
+    if config.parallelism.pipeline_parallel_layers_per_stage:
+        notes.append(
+            "Only pipelines that suit parallelism.pipeline_parallel_layers_per_stage were tried. Remove it to try all."
+        )
     search = Search(config, ranks, device)
     layouts = search.best(ranks)[: arguments.top]
     needed = None if layouts else search.fewest_ranks(above=ranks)
@@ -46,7 +50,10 @@ def plan(arguments: argparse.Namespace) -> int:
     if layouts:
         print("\nThe figures are estimates by formula. `torchtitan estimate` with those flags checks the memory.")
     elif needed:
-        print(f"No layout fits at this batch size. On {needed} such ranks, one does.")
+        why = "" if needed > ranks else ": the batch, heads, sequence and layers do not divide among so many"
+        print(f"No layout fits at this batch size{why}. On {needed} such ranks, one does.")
+    elif device.is_cpu:
+        print("No layout fits, and more ranks would only divide this machine's memory. Try a smaller job, or a GPU.")
     else:
         print(f"No layout fits, on up to {MOST_RANKS:,} such ranks. Try a shorter sequence or a larger device.")
     for note in notes:

@@ -88,7 +88,16 @@ def estimate(config: Config, ranks: int, device: Device) -> Estimate:
 
 
 def _dry_run(config: Config, ranks: int, rank: int, device: Device, compiled: bool) -> Footprint:
-    from torchtitan.planning.dry_run import dry_run  # torch loads in the workers alone
+    # torch loads in the workers alone.
+    from torchtitan.planning.dry_run import dry_run
+    from torchtitan.training.out_of_memory import is_out_of_memory
 
     import_plugins(config.job.plugins)  # a family's shape cannot be sent before its plugin is here
-    return dry_run(check_recipe(config, ranks), rank, device, compiled)
+    try:
+        return dry_run(check_recipe(config, ranks), rank, device, compiled)
+    except (MemoryError, RuntimeError) as error:
+        if config.memory_estimation.disable_fake_mode and is_out_of_memory(error):
+            raise RunError(
+                "This machine cannot hold the tensors. Turn memory_estimation.disable_fake_mode off."
+            ) from None
+        raise

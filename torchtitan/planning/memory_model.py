@@ -3,6 +3,7 @@
 from torchtitan.planning import work
 from torchtitan.planning.devices import Device
 from torchtitan.planning.footprint import Footprint
+from torchtitan.planning.offload import offloaded_shares
 from torchtitan.planning.stand_in import compiles_blocks
 from torchtitan.planning.work import Share, Widths
 from torchtitan.training.recipe import Recipe
@@ -20,7 +21,7 @@ class _Memory:
 
     def __init__(self, recipe: Recipe, device: Device) -> None:
         config, shape, layout = recipe.config, recipe.shape, recipe.layout
-        self.recipe, self.widths = recipe, Widths.of(recipe)
+        self.recipe, self.widths, self.is_cpu = recipe, Widths.of(recipe), device.is_cpu
         widths, tokens = self.widths, work.tokens_at_once(recipe)
         self.value = value = device.value_bytes(config.training.mixed_precision_param)
         self.shards = layout.dp_shard * layout.cp
@@ -33,14 +34,19 @@ class _Memory:
         reference, by_operator = config.debug.reference_kernels, work.recomputes_by_operator(recipe)
         fused = (device.is_cpu or compiles_blocks(config)) and not reference
         # Each half of a block keeps its input, and that input normed and gathered.
-        self.kept = 2 * (self.stream + gathered) + attention + (3 if fused else 4) * row * widths.mlp
+        self.mlp_kept = self.stream + gathered + (3 if fused else 4) * row * widths.mlp
+        self.kept = self.stream + gathered + attention + self.mlp_kept
         if not (reference or by_operator or layout.cp > 1 or (device.is_cpu and value == 4)):
             self.kept += attention / 2  # the values are a view of the joined projections, and keep them whole
-        if reference or config.model.attention.lower() == "reference":
-            self.kept += 4 * tokens * config.training.seq_len * widths.queries / shape.head_dim * (layout.cp == 1)
+        scores = 0.0
+        if config.model.attention.lower() == "reference" or (reference and config.model.attention.lower() == "auto"):
+            scores = 4 * tokens * config.training.seq_len / layout.cp * widths.queries / shape.head_dim
+            self.kept += scores * (layout.cp == 1)
         self.by_operator = self.stream * (3 if layout.tp > 1 else 1) + gathered
         self.by_operator += row * (2 * widths.queries + widths.keys + widths.mlp)
-        self.scratch = 2 * row * widths.mlp + gathered
+        # By the time that backward reaches attention, the MLP has freed what it kept.
+        in_attention = (4 if layout.cp > 1 else 2) * scores + self._other_shares(tokens) - self.mlp_kept
+        self.scratch = max(2 * row * widths.mlp, in_attention) + gathered
 
         if reference or (layout.tp > 1 and config.parallelism.disable_loss_parallel):
             self.loss = 3 * 4.0 * tokens * shape.vocab_size
@@ -50,6 +56,24 @@ class _Memory:
             # The output's gradient is summed in float32 as the chunks go by.
             self.loss = 4 * widths.table + value * logits + max(widened, value * widths.table * (value != 4))
             self.loss += 2 * gathered + self.stream
+
+    def _other_shares(self, tokens: int) -> float:
+        """What context parallelism's backward pass holds: keys and values, and gradients in float32."""
+        cp, value, widths = self.recipe.layout.cp, self.value, self.widths
+        if cp == 1:
+            return 0.0
+        in_ring = self.recipe.config.parallelism.context_parallel_rotate_method == "alltoall"
+        shares = 3.5 if in_ring else cp + 2
+        return tokens * (value + 4) * (2 * shares * widths.widest_keys + 1.5 * widths.widest_queries)
+
+    def _moments(self, stages: list[Share], weights: float) -> float:
+        """The share of a rank's optimizer state that is on its device."""
+        recipe, widths = self.recipe, self.widths
+        away = offloaded_shares(() if self.is_cpu else tuple(recipe.config.optimizer.groups), recipe.shape)
+        # A stage may hold just the blocks that offload least.
+        block = (away.least_block if recipe.pipeline else away.mean_block) * widths.weights
+        tables = widths.table * sum(stage.first * away.embedding + stage.last * away.head for stage in stages)
+        return max(0.0, 1 - (block * sum(stage.blocks for stage in stages) + tables) / weights)
 
     def peak(self, rank: int, stages: list[Share]) -> dict[str, float]:
         """The highest of the moments at which a step can peak."""
@@ -61,7 +85,7 @@ class _Memory:
         return {
             "parameters": shard,
             "gradients": gradients,
-            "optimizer": 2 * shard,
+            "optimizer": 2 * shard * self._moments(stages, weights),
             "activations": activations,
             "buffers": buffers,
         }

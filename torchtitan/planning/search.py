@@ -16,7 +16,7 @@ from torchtitan.errors import InputError
 from torchtitan.planning.devices import Device
 from torchtitan.planning.memory_model import worst_footprint
 from torchtitan.planning.time_model import StepTime, step_time
-from torchtitan.training.recipe import Recipe, check_keys, check_recipe
+from torchtitan.training.recipe import Recipe, check_float8, check_keys, check_recipe
 
 # The share of a device's memory that a layout may take by formula, which can be that much below the dry run.
 HEADROOM = 0.94
@@ -80,21 +80,27 @@ class Search:
         return sorted(filter(None, choices), key=_order)
 
     def fewest_ranks(self, above: int) -> int | None:
-        """The next count on which some layout fits: whole hosts, and past 64 of them, powers of two."""
+        """The next count on which some layout fits: whole hosts, and past 64 of them, powers of two.
+
+        If no larger one does, as when the batch is too small for so many, the nearest smaller one.
+        """
         host = self.device.per_host
         counts = {*range(1, min(host, 64)), *range(host, 65 * host, host), *(2**power for power in range(15))}
-        for ranks in sorted(count for count in counts if above < count <= MOST_RANKS):
+        # A CPU's ranks divide one machine's memory, so no other count is worth naming.
+        counts = set() if self.device.is_cpu else {count for count in counts - {above} if count <= MOST_RANKS}
+        for ranks in sorted(counts, key=lambda count: (count < above, abs(count - above))):
             if any(next(self._fitting(layout, frugal=True), None) for layout in self._layouts(ranks)):
                 return ranks
         return None
 
     def _layouts(self, ranks: int) -> Iterator[Layout]:
         config, shape = self.config, self.shape
-        offloaded = config.training.enable_cpu_offload and not self.device.is_cpu
+        least = 4 if any(group.offload_state for group in config.optimizer.groups) else 12  # bytes a parameter
+        least *= not config.training.enable_cpu_offload
         for dp in divisors(math.gcd(ranks, config.training.global_batch_size)):
             for replicas, tp in itertools.product(divisors(dp), divisors(ranks // dp)):
                 # The weights and the two moments alone, evenly spread.
-                if not offloaded and 12 * shape.parameter_count * replicas / ranks > self.device.capacity:
+                if least * shape.parameter_count * replicas / ranks > self.device.capacity:
                     continue
                 for pp in divisors(ranks // dp // tp):
                     if pp <= shape.n_layers:
@@ -113,7 +119,7 @@ class Search:
         for local, pipeline in self._passes(layout, frugal):
             training = {"global_batch_size": self.config.training.global_batch_size, "local_batch_size": local}
             changes = {"parallelism": degrees | pipeline, "training": training}
-            with contextlib.suppress(InputError):  # the schedule cannot run it
+            with contextlib.suppress(InputError):  # the schedule or float8 cannot run it
                 yield from self._by_recomputation(layout, changes, frugal)
 
     def _passes(self, layout: Layout, frugal: bool) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -139,6 +145,7 @@ class Search:
         config = _updated(self.config, changes)
         batch = resolve_batch(config.training, layout)
         pipeline = resolve_pipeline(config.parallelism, self.shape, config.training.seq_len, batch.pass_size)
+        check_float8(config, layout, batch, pipeline)
         for mode, option in _RECOMPUTATION[: 1 if frugal else None]:
             if mode != "none" and config.model.dropout and not config.activation_checkpoint.preserve_rng_state:
                 continue

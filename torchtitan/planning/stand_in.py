@@ -67,6 +67,9 @@ def in_eager_mode(config: Config) -> tuple[Config, list[str]]:
     """Without what a dry run cannot execute, and with a note on what each omission does to the figure."""
     changes: dict[str, object] = {}
     notes = []
+    if config.checkpoint.create_seed_checkpoint:
+        changes["checkpoint.create_seed_checkpoint"] = False
+        notes.append("checkpoint.create_seed_checkpoint has no effect here: this is the job that would train from it.")
     if config.compile.enable:
         # `enable` stays, since it also decides whether a pipeline splits its backward pass.
         changes |= {"compile.components": [], "compile.backend": "eager", "compile.enable_compiled_autograd": False}

@@ -34,6 +34,8 @@ class Widths:
     weights: float
     split_sublayers: float  # how many of the block's two gather the sequence
     table: int  # the elements of its part of the embedding, or of the output
+    widest_queries: float  # in any one layer
+    widest_keys: float
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Widths":
@@ -46,9 +48,9 @@ class Widths:
         queries, keys = shape.n_heads * heads, shape.n_kv_heads * heads
         weights = shape.dim * (2 * (queries + keys) + 3 * shape.ffn_hidden_dim * (mlp / tp + 1 - mlp))
         # An MLP that is not split runs on a slice of the sequence, so its activations are as small.
-        return cls(
-            queries, keys, shape.ffn_hidden_dim / tp, weights, 1 + mlp, math.ceil(shape.vocab_size / tp) * shape.dim
-        )
+        hidden, table = shape.ffn_hidden_dim / tp, math.ceil(shape.vocab_size / tp) * shape.dim
+        widest = heads if attention == 1 else shape.head_dim
+        return cls(queries, keys, hidden, weights, 1 + mlp, table, shape.n_heads * widest, shape.n_kv_heads * widest)
 
 
 def shares(recipe: Recipe) -> list[list[Share]]:

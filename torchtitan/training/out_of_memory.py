@@ -18,7 +18,7 @@ def out_of_memory_explained(config: Config, device: torch.device) -> Iterator[No
     except (MemoryError, RuntimeError) as error:
         # A pipeline stage wraps what its model raised.
         cause: BaseException | None = error
-        while cause is not None and not _is_out_of_memory(cause):
+        while cause is not None and not is_out_of_memory(cause):
             cause = cause.__cause__
         if cause is None:
             raise
@@ -30,7 +30,7 @@ def out_of_memory_explained(config: Config, device: torch.device) -> Iterator[No
         ) from None
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(mark in str(error) for mark in _CPU_ALLOCATOR)
 
 

@@ -102,9 +102,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0) -> Recipe:
         check_sequence(config.training.seq_len, config.parallelism)
         batch = resolve_batch(config.training, layout)
         pipeline = resolve_pipeline(config.parallelism, shape, config.training.seq_len, batch.pass_size)
-        if config.model.converters:
-            sequences = batch.pass_size // (pipeline.microbatches if pipeline else 1)
-            _check_float8(config, sequences * config.training.seq_len // layout.cp)
+        check_float8(config, layout, batch, pipeline)
     except InputError as error:
         raise _in_file(config, str(error)) from None
     return Recipe(config, shape, layout, batch, pipeline)
@@ -172,8 +170,11 @@ def check_keys(config: Config) -> None:
             ) from None
 
 
-def _check_float8(config: Config, tokens: int) -> None:
-    """`tokens` are the rows of one product."""
+def check_float8(config: Config, layout: Layout, batch: BatchPlan, pipeline: PipelinePlan | None) -> None:
+    if not config.model.converters:
+        return
+    sequences = batch.pass_size // (pipeline.microbatches if pipeline else 1)
+    tokens = sequences * config.training.seq_len // layout.cp  # the rows of one product
     float8 = config.quantize.linear.float8
     for name in ("scaling_type_input", "scaling_type_weight", "scaling_type_grad_output"):
         if getattr(float8, name) == "delayed":

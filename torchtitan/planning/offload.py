@@ -1,0 +1,42 @@
+"""How much of the optimizer's state `[[optimizer.groups]]` keeps on the host."""
+
+import functools
+import statistics
+from typing import NamedTuple
+
+from torchtitan.config.schema import OptimizerGroup
+from torchtitan.config.shape import ModelShape
+
+
+class Offloaded(NamedTuple):
+    """Shares of each part's weights."""
+
+    embedding: float = 0.0
+    mean_block: float = 0.0
+    least_block: float = 0.0
+    head: float = 0.0
+
+
+@functools.cache
+def offloaded_shares(groups: tuple[OptimizerGroup, ...], shape: ModelShape) -> Offloaded:
+    if not any(group.offload_state for group in groups):
+        return Offloaded()
+    # Groups match names, which only the model knows. No other plan needs torch.
+    import torch
+
+    from torchtitan.kernels.choice import choose_kernels
+    from torchtitan.models.families import family_of
+    from torchtitan.optim.groups import group_of
+
+    family = family_of(shape)
+    with torch.device("meta"):
+        weights = dict(family.build(shape, choose_kernels(torch.device("cpu"), reference=True), 0.0).named_parameters())
+
+    def share(module: str) -> float:
+        sizes = {name: weight.numel() for name, weight in weights.items() if name.startswith(f"{module}.")}
+        away = sum(size for name, size in sizes.items() if group_of(name, groups).offload_state)
+        return away / max(1, sum(sizes.values()))
+
+    plan = family.plan
+    blocks = [share(f"{plan.blocks}.{layer}") for layer in range(shape.n_layers)]
+    return Offloaded(share(plan.embedding), statistics.fmean(blocks), min(blocks), share(plan.head))
