@@ -105,6 +105,9 @@ def _optional_packages(config: Config) -> Iterator[Finding]:
 
 def _dump_folder(config: Config) -> Finding:
     """Leaves nothing behind: a folder that does not exist yet is judged by its nearest parent that does."""
+    if "://" in config.job.dump_folder:
+        fix = "Set job.dump_folder to a folder on a disk. A URL goes in checkpoint.folder."
+        return Finding("dump folder", "failed", f"{config.job.dump_folder} is a URL", fix)
     folder = user_path(config.job.dump_folder).absolute()
     try:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
@@ -149,7 +152,7 @@ def _compiler(config: Config) -> Finding:
     obstacle = library.obstacle()
     needed = config.compile.enable or (obstacle and config.model.attention.lower() == "native")
     try:
-        compiler = " ".join(library.find_compiler())
+        compiler = " ".join(library.working_compiler())
     except library.BuildError as error:  # the kernels may be in the cache all the same
         obstacle = str(error)
     if obstacle:

@@ -136,6 +136,15 @@ def find_compiler() -> list[str]:
     return compiler
 
 
+def working_compiler() -> list[str]:
+    """As `find_compiler`, but it has just built a library with OpenMP."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "probe.cpp").write_text("#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n")
+        with contextlib.suppress(OSError):  # the folder may not allow code, which is no fault of the compiler
+            _build(Path(folder, "probe.so"), Path(folder), _FLAGS)
+    return find_compiler()
+
+
 def _build(path: Path, sources: Path, flags: tuple[str, ...]) -> ctypes.CDLL:
     compiler = find_compiler()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
