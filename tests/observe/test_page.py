@@ -116,3 +116,8 @@ def test_without_matplotlib_it_says_what_to_install(tmp_path, capsys, monkeypatc
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert run(["report", write_run(tmp_path / "run", [row(1)])]) == 2
     assert "pip install matplotlib" in capsys.readouterr().err
+
+
+def test_a_run_with_no_finite_loss_shows_its_crosses(tmp_path):
+    assert run(["report", write_run(tmp_path / "run", [row(step, loss=None) for step in (1, 2, 3)])]) == 0
+    assert "Not logged: validation loss," in (tmp_path / "run" / "report.html").read_text()

@@ -63,7 +63,7 @@ def chart(runs: Sequence[History], name: str, unit: float = 1.0) -> str | None:
 def _draw(axes: Any, run: History, name: str, unit: float, index: int) -> bool:
     steps, values = np.asarray(run.series["step"]), np.asarray(run.series[name])
     known = np.isfinite(values)
-    if not known.any():
+    if not known.any() and name != "loss":  # every row has one, so a missing loss was not finite
         return False
     colour, dash = style_of(index)
     shown = np.flatnonzero(known)[thinned(values[known])]
