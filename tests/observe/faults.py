@@ -1,6 +1,7 @@
 """A plugin that makes one rank misbehave: FAULT is `kind,rank,step`. It acts in a job's first attempt alone."""
 
 import contextlib
+import itertools
 import os
 import signal
 import time
@@ -11,6 +12,7 @@ from torchtitan import register_dataset
 from torchtitan.data import remote
 from torchtitan.errors import InputError
 from torchtitan.training import job, loop, records
+from torchtitan.training.feed import Feed
 from torchtitan.training.saving import Checkpoints
 from torchtitan.training.step import TrainStep
 from torchtitan.training.validation import Validation
@@ -37,6 +39,7 @@ def stop_then_fail():
 
 ACTIONS = {
     "freeze": lambda: (time.sleep(0.6), os.kill(os.getpid(), signal.SIGSTOP)),
+    "freeze writer": lambda: psutil.Process().children()[0].suspend(),
     "freeze host": freeze_host,
     "die": lambda: (time.sleep(0.6), os.kill(os.getpid(), signal.SIGKILL)),
     "hang": lambda: time.sleep(600),
@@ -44,7 +47,8 @@ ACTIONS = {
     "refuse": refuse,
     "stop then fail": stop_then_fail,
 }
-take_step, open_sinks, outages = TrainStep.__call__, records.open_sinks, [ConnectionError()]
+take_step, read, open_sinks = TrainStep.__call__, Feed.next, records.open_sinks
+reads, outages = itertools.count(1), [ConnectionError()]
 
 
 def faulty_step(self, batch):
@@ -78,6 +82,12 @@ def slow_to_close(*arguments):
     time.sleep(LONG_SECONDS)
 
 
+def faulty_read(self):
+    if next(reads) == int(STEP):
+        ACTIONS[KIND.removesuffix(" in data")]()
+    return read(self)
+
+
 def poems():
     """Its server is down for a while, once training has begun."""
     for number in range(10**6):
@@ -90,8 +100,10 @@ register_dataset("poems", poems)
 remote.PAUSES = (LONG_SECONDS,)
 if KIND == "slow":  # gloo's own timeout must not end these waits either
     loop.HEAD_START_SECONDS = 1
-if os.environ["RANK"] == RANK and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+if RANK in (os.environ["RANK"], "all") and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
     TrainStep.__call__ = faulty_step
+    if KIND.endswith(" in data"):
+        Feed.next = faulty_read
     if KIND == "slow":
         delay(job, "_compile_now", COMPILE_SECONDS)
         delay(Validation, "run", LONG_SECONDS)

@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import os
 import re
 import socket
 import sys
@@ -8,11 +9,16 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+import torch.distributed as dist
 
 from tests.helpers import curve, flags, started, torchtitan
+from torchtitan.config.schema import Comm
+from torchtitan.errors import RunError
 from torchtitan.observe.pulse import Beat
 from torchtitan.observe.stragglers import Stragglers
 from torchtitan.observe.verdict import blame_laggards
+from torchtitan.runtime.world import join_world
 
 FAULTS = Path(__file__).with_name("faults.py")
 SAVING = {"checkpoint__enable": True, "checkpoint__interval": 2, "dropout": 0.1}
@@ -64,6 +70,39 @@ def test_a_rank_that_hangs_is_told_from_the_one_that_waits_for_it(tmp_path):
     assert re.search(r"rank 1 stopped responding .* at step 3, .* it is alive", result.stdout), result.stdout
     assert "rank 0 stopped" not in result.stdout
     assert "in faulty_step" in stacks(tmp_path)["rank_1.txt"]
+
+
+def test_ranks_that_all_hang_in_a_read_end_the_job(tmp_path):
+    result = train(tmp_path, "hang in data,all,3")
+    assert result.returncode == 1, result.stderr
+    assert re.search(r"All ranks have been stuck .* at step 3, in phase data", result.stderr), result.stderr
+
+
+def test_a_rank_that_raises_is_named_with_its_phase(tmp_path):
+    result = train(tmp_path, "raise in data,1,3")
+    assert result.returncode == 1
+    assert re.search(r"rank 1 failed .* at step 3, in phase data: ZeroDivisionError", result.stdout), result.stdout
+
+
+def test_a_frozen_checkpoint_writer_ends_the_job(tmp_path):
+    result = train(tmp_path, "freeze writer,1,3", **SAVING, checkpoint__async_mode="async_with_pinned_mem")
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    assert re.search(r"rank 1 stopped responding on host \S+ \(its helper, process", result.stderr), result.stderr
+
+
+def test_the_launcher_allows_the_first_step_its_own_timeout(tmp_path):
+    result = train(tmp_path, "freeze,1,1", comm__train_timeout_seconds=1, comm__init_timeout_seconds=20)
+    assert re.search(r"rank 1 stopped responding .* at step 1, in phase steps\.", result.stderr), result.stderr
+
+
+def test_ranks_that_never_join_are_named(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"RANK": "1", "WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3"})
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    with (
+        pytest.raises(RunError, match="rank 0, 2 did not join"),
+        join_world("cpu", Comm(init_timeout_seconds=1), dist.HashStore()),
+    ):
+        pass
 
 
 def test_wrong_input_is_not_retried(tmp_path):

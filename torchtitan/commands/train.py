@@ -39,7 +39,7 @@ def train(arguments: argparse.Namespace) -> int:
         run_rank(arguments.flags)
     else:
         hosts = Hosts(ranks, arguments.nodes, arguments.node_rank or 0, arguments.rendezvous, arguments.max_restarts)
-        launch(hosts, arguments.flags, config.comm.train_timeout_seconds)
+        launch(hosts, arguments.flags, config.comm.train_timeout_seconds, config.comm.init_timeout_seconds)
     return 0
 
 

@@ -22,12 +22,11 @@ class Goodput:
 
     @contextlib.contextmanager
     def spent_on(self, kind: str) -> Iterator[None]:
+        """After an error the phase stays, so that the watchdog can say where it came."""
         before = self.kind
         self.switch(kind)
-        try:
-            yield
-        finally:
-            self.switch(before)
+        yield
+        self.switch(before)
 
     def seconds(self) -> dict[str, float]:
         self.switch(self.kind)

@@ -75,8 +75,9 @@ class Pulse:
 
     @property
     def stalled_for(self) -> float:
-        """Seconds in one collective. A host that waits for its GPU can be anywhere, so there any standstill counts."""
-        return self.clock - max(self._moved, self._untimed) if self._waiting or self._probe else 0.0
+        """Seconds in one collective or read. A host that waits for its GPU can be anywhere, so there all count."""
+        waiting = self._waiting or self._probe or self._goodput.kind == "data"
+        return self.clock - max(self._moved, self._untimed) if waiting else 0.0
 
     def sample(self) -> None:
         now = time.monotonic()

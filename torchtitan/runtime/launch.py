@@ -25,6 +25,7 @@ from torchtitan.runtime.signals import STOP_SIGNALS
 
 # Set for the ranks: a folder in which one of them leaves the message for the launcher to print.
 LAUNCHER = "TORCHTITAN_LAUNCHER"
+_UNDER_WAY = "under-way"
 _PR_SET_PDEATHSIG = 1
 _FROZEN_GRACE_SECONDS = 15  # the watchdog, which can say more, goes first
 
@@ -69,14 +70,20 @@ def leave_message(error: RunError) -> bool:
     return bool(folder)
 
 
+def leave_word_of_first_step() -> None:
+    """From then on, our launcher allows a frozen process only the shorter timeout."""
+    if folder := os.environ.get(LAUNCHER):
+        Path(folder, _UNDER_WAY).touch()
+
+
 def restart_count() -> int:
     """How often torchrun and Slurm have started this job again."""
     counts = (os.environ.get(name, "") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
     return sum(int(count) for count in counts if count.isdecimal())
 
 
-def launch(hosts: Hosts, flags: Sequence[str], timeout: int) -> None:
-    """`timeout` is the seconds for which a rank may be frozen."""
+def launch(hosts: Hosts, flags: Sequence[str], timeout: int, start_timeout: int = 0) -> None:
+    """A process may be frozen for `timeout` seconds; through the first step for `start_timeout`, if that is longer."""
     from torch.distributed import DistError
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
@@ -112,7 +119,7 @@ def launch(hosts: Hosts, flags: Sequence[str], timeout: int) -> None:
         config.logs_specs = BeforeEachStart(log_dir=folder)
         for number in STOP_SIGNALS:
             signal.signal(number, attempts.forward)
-        threading.Thread(target=_end_frozen_ranks, args=(timeout + _FROZEN_GRACE_SECONDS,), daemon=True).start()
+        threading.Thread(target=_end_frozen, args=(Path(folder), timeout, start_timeout), daemon=True).start()
         try:
             elastic_launch(config, command)(*command_arguments)
         except ChildFailedError as error:
@@ -151,7 +158,8 @@ class _Attempts:
             raise error
         if self.stop_signal:
             raise SystemExit(128 + self.stop_signal)
-        (self._folder / f"status-{RunError.status}").unlink(missing_ok=True)
+        for name in (f"status-{RunError.status}", _UNDER_WAY):
+            (self._folder / name).unlink(missing_ok=True)
         print(f"Restart {self._restarts} of {self._max_restarts}, after: {error or 'a rank failed.'}", flush=True)
 
     def forward(self, number: int, frame: FrameType | None) -> None:
@@ -164,15 +172,17 @@ class _Attempts:
                 rank.send_signal(number)
 
 
-def _end_frozen_ranks(seconds: int) -> None:
-    """For a stopped rank that has no other on its host to end it."""
+def _end_frozen(folder: Path, timeout: int, start_timeout: int) -> None:
+    """For a stopped rank that has no other on its host to end it, and for a rank's stopped writer or worker."""
     stopped: Counter[int] = Counter()
     while True:
         time.sleep(1)
-        for rank in psutil.Process().children():
+        limit = _FROZEN_GRACE_SECONDS + (timeout if (folder / _UNDER_WAY).exists() else max(timeout, start_timeout))
+        for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                stopped[rank.pid] = stopped[rank.pid] + 1 if rank.status() == psutil.STATUS_STOPPED else 0
-                if stopped[rank.pid] > seconds:
-                    where = f"on host {socket.gethostname()} (process {rank.pid})"
-                    leave_message(RunError(f"rank {rank.environ().get('RANK')} stopped responding {where}."))
-                    kill_tree(rank.pid)
+                stopped[process.pid] = stopped[process.pid] + 1 if process.status() == psutil.STATUS_STOPPED else 0
+                if stopped[process.pid] > limit:
+                    which = "process" if process.ppid() == os.getpid() else "its helper, process"
+                    where = f"on host {socket.gethostname()} ({which} {process.pid})"
+                    leave_message(RunError(f"rank {process.environ().get('RANK')} stopped responding {where}."))
+                    kill_tree(process.pid)

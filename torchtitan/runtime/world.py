@@ -1,6 +1,7 @@
 """The ranks of a job, and the host-side channel on which they agree."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 # For waits that are long by nature, such as on one rank that tokenises. A rank that dies still ends them at once.
 PATIENT = timedelta(days=7)
+_NAMED = 16  # of the ranks that are missing
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,23 @@ def host_group() -> dist.ProcessGroup:
     return group
 
 
+def _call_roll(store: dist.Store, place: Place, timeout: timedelta) -> None:
+    """Waits for all ranks. PyTorch's own wait would not say which are missing."""
+    # Numbered, since a process may join twice over one store.
+    roll = dist.PrefixStore(f"roll-{store.add(f'rolls/{place.rank}', 1)}", store)
+    roll.set(str(place.rank), "")
+    if roll.add("count", 1) == place.ranks:
+        roll.set("all", "")
+    try:
+        roll.wait(["all"], timeout)
+    except RuntimeError:
+        if absent := list(itertools.islice((n for n in range(place.ranks) if not roll.check([str(n)])), _NAMED)):
+            raise RunError(
+                f"rank {', '.join(map(str, absent))} did not join within comm.init_timeout_seconds = "
+                f"{timeout.total_seconds():.0f}. Check that it has started, and can reach the first host."
+            ) from None
+
+
 @contextlib.contextmanager
 def join_world(device_name: str, comm: Comm, store: dist.Store | None = None) -> Iterator[World]:
     """Joins the ranks that the launcher started; with no launcher, this process is the only rank."""
@@ -91,6 +110,7 @@ def join_world(device_name: str, comm: Comm, store: dist.Store | None = None) ->
         # torchrun's store outlives a restart, and would hand out the addresses of the dead ranks.
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
     backend = "nccl" if device.type == "cuda" else "gloo"
+    _call_roll(store, place, timeout)
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=timeout)
     world = World(place, device, host_group())
     yield world

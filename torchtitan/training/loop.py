@@ -11,6 +11,7 @@ from torchtitan.observe.goodput import Goodput
 from torchtitan.observe.profiler import Profiler
 from torchtitan.observe.watchdog import HEAD_START_SECONDS, Watchdog
 from torchtitan.runtime.device import keep_freed_memory
+from torchtitan.runtime.launch import leave_word_of_first_step
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.signals import StopRequest
 from torchtitan.runtime.world import World
@@ -91,6 +92,7 @@ def _run_steps(
             break
         if step == first:
             job.meshes.set_timeout(config.comm.train_timeout_seconds + HEAD_START_SECONDS)
+            leave_word_of_first_step()
         if step % config.training.gc_freq == 0:
             gc.collect()
 
