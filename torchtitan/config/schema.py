@@ -265,6 +265,10 @@ class Compile(Section):
     backend: Name = key("inductor", "The compiler back end.")
     enable_compiled_autograd: bool = key(False, "Compile the backward pass as a whole.")
 
+    @property
+    def covers_blocks(self) -> bool:
+        return self.enable and "model" in self.components
+
 
 class Float8(Section):
     recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = key(None, "The scaling recipe.")

@@ -12,7 +12,7 @@ from torchtitan.config.schema import ActivationCheckpoint, Compile, Float8, Para
 from torchtitan.errors import InputError
 from torchtitan.kernels.attention import AttentionBackend
 from torchtitan.models.plan import ShardingPlan
-from torchtitan.parallel.compile import apply_compile, compile_backward, compiles_blocks
+from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
 from torchtitan.parallel.float8 import apply_float8, check_float8_shapes, precompute_scales
 from torchtitan.parallel.fsdp import apply_fsdp
@@ -58,12 +58,12 @@ class Parallelizer:
             check_float8_shapes(model, shards)
         # The compiler plans the recomputation that is inside its graph, and must see plain weights. Without it,
         # backward calls the block again, and that call needs its local weights too.
-        if compiles_blocks(self.compile):
+        if self.compile.covers_blocks:
             apply_recompute(model, plan, self.recompute)
         apply_compile(model, plan, self.compile, self.recompute)
         if meshes.tp.size() > 1:
             compute_on_local_weights(model, plan)
-        if not compiles_blocks(self.compile):
+        if not self.compile.covers_blocks:
             apply_recompute(model, plan, self.recompute)
         # One rank in float32 stays a plain module: it is what every layout is compared with.
         if meshes.root.size() > 1 or self.dtype != torch.float32 or self.offload:

@@ -35,16 +35,12 @@ def check_toolchain(settings: Compile, device: torch.device) -> None:
             ) from None
 
 
-def compiles_blocks(settings: Compile) -> bool:
-    return settings.enable and "model" in settings.components
-
-
 def apply_compile(model: nn.Module, plan: ShardingPlan, settings: Compile, recompute: ActivationCheckpoint) -> None:
     if not settings.enable:
         return
     compiled = _compiler(settings)
     compat.configure_compiler(recompute.memory_budget if recompute.mode == "memory_budget" else 1.0)
-    if compiles_blocks(settings):
+    if settings.covers_blocks:
         for block in blocks_of(model, plan).values():
             wrap_forward(block, compiled)
     head = child(model, plan.head)

@@ -11,7 +11,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.planning.devices import GIB, Device
 from torchtitan.planning.footprint import DIMENSIONS, Footprint
-from torchtitan.planning.stand_in import compiles_blocks, in_eager_mode, with_vocabulary
+from torchtitan.planning.stand_in import in_eager_mode, with_vocabulary
 from torchtitan.planning.work import telling_ranks
 from torchtitan.runtime.launch import die_with_parent
 from torchtitan.runtime.place import usable_cores
@@ -72,7 +72,7 @@ class Estimate:
 def estimate(config: Config, ranks: int, device: Device) -> Estimate:
     config, assumed = with_vocabulary(config)
     check_recipe(config, ranks)  # as it was written
-    compiled = compiles_blocks(config)
+    compiled = config.compile.covers_blocks
     config, omitted = in_eager_mode(config)
     recipe = check_recipe(config, ranks)
     chosen = [index * ranks // recipe.layout.pp for index in telling_ranks(recipe)]

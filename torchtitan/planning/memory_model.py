@@ -4,7 +4,6 @@ from torchtitan.planning import work
 from torchtitan.planning.devices import Device
 from torchtitan.planning.footprint import Footprint
 from torchtitan.planning.offload import offloaded_shares
-from torchtitan.planning.stand_in import compiles_blocks
 from torchtitan.planning.work import Share, Widths
 from torchtitan.training.recipe import Recipe
 
@@ -32,7 +31,7 @@ class _Memory:
         self.stream = row * shape.dim / layout.tp  # between blocks
         gathered, attention = row * shape.dim, row * 2 * (widths.queries + widths.keys)
         reference, by_operator = config.debug.reference_kernels, work.recomputes_by_operator(recipe)
-        fused = (device.is_cpu or compiles_blocks(config)) and not reference
+        fused = (device.is_cpu or config.compile.covers_blocks) and not reference
         # Each half of a block keeps its input, and that input normed and gathered.
         self.mlp_kept = self.stream + gathered + (3 if fused else 4) * row * widths.mlp
         self.kept = self.stream + gathered + attention + self.mlp_kept

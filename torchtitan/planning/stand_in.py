@@ -47,10 +47,6 @@ def with_vocabulary(config: Config) -> tuple[Config, list[str]]:
     return replace(config, {"model.vocab_size": size}), notes
 
 
-def compiles_blocks(config: Config) -> bool:
-    return config.compile.enable and "model" in config.compile.components
-
-
 def recompute_interval(config: Config) -> int:
     """Every how many blocks one is recomputed whole; 0 for none, and for recomputation by operator."""
     settings = config.activation_checkpoint

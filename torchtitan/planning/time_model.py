@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torchtitan.planning import work
 from torchtitan.planning.devices import Device
-from torchtitan.planning.stand_in import compiles_blocks
 from torchtitan.planning.work import Share, Widths
 from torchtitan.training.recipe import Recipe
 
@@ -52,7 +51,7 @@ class _Time:
         self.recipe, self.device, self.efficiency = recipe, device, efficiency
         self.widths, self.tokens = Widths.of(recipe), work.tokens_at_once(recipe)
         self.value = device.value_bytes(config.training.mixed_precision_param)
-        self.compiled = compiles_blocks(config)
+        self.compiled = config.compile.covers_blocks
         self.bandwidth = 1e9 * device.memory_gb_per_second
         float32 = device.float32_tflops or device.bfloat16_tflops / 16
         self.peak = 1e12 * (device.bfloat16_tflops if self.value == 2 else float32)

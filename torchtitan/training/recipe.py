@@ -141,8 +141,7 @@ def check_keys(config: Config) -> None:
             "training.loss_spike_sigma cannot work with optimizer.early_step_in_backward, which updates the weights "
             "before the step's loss is known. Keep one of them."
         )
-    compiles_model = config.compile.enable and "model" in config.compile.components
-    parallelism = config.parallelism
+    parallelism, compiles_model = config.parallelism, config.compile.covers_blocks
     if parallelism.enable_async_tensor_parallel and parallelism.tensor_parallel_degree > 1 and not compiles_model:
         raise InputError("parallelism.enable_async_tensor_parallel needs a compiled model. Set compile.enable = true.")
     if recompute.mode == "memory_budget" and (not compiles_model or config.compile.backend == "eager"):
