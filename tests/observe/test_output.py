@@ -36,7 +36,7 @@ def piped(tmp_path_factory):
 
 def test_the_summary_and_the_step_line(piped):
     dump, log = piped
-    assert re.search(r"layout +pp 2\nmodel +llama3 debugmodel, 31,320 parameters", log)
+    assert re.search(r"layout +pp 2\nmodel +llama3, 31,320 parameters", log)
     line = rf"step:  2  loss:  {rows(dump)[2]['loss']:.5f}  grad_norm: .*GiB.*  tps: .*  mfu: .*%  left: 0:00:\d\d\n"
     assert re.search(line, log)
 

@@ -31,6 +31,9 @@ class FamilySizes:
     shape_type: type[ModelShape] = ModelShape  # a subclass counts parameters and FLOPs in its own way
     unused_keys: Collection[str] = ()  # those of `[model]` that mean nothing to this family
 
+    def flavor(self, name: str) -> Flavor | None:
+        return {known.lower(): flavor for known, flavor in self.flavors.items()}.get(name.lower())
+
 
 _LLAMA2 = {
     "debugmodel": Flavor(256, 8, 16),
@@ -59,7 +62,7 @@ def resolve_shape(model: Model, tokenizer_size: int = 0) -> ModelShape:
             "registers it in job.plugins."
         )
     sizes = SIZES[family]
-    flavor = {name.lower(): flavor for name, flavor in sizes.flavors.items()}.get(model.flavor.lower())
+    flavor = sizes.flavor(model.flavor)
     if flavor is None:
         raise InputError(f"model.flavor = {shown(model.flavor)} is not a {family}. Use {either(sizes.flavors)}.")
     for name in sizes.unused_keys:
