@@ -1,11 +1,14 @@
-"""The private parts of PyTorch that the watchdog reads."""
+"""The private parts of PyTorch that the watchdog and the profiler read."""
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from types import FrameType
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._profiler import _EventType, _TensorMetadata
 
 
 def own_store_connection() -> dist.Store:
@@ -29,3 +32,43 @@ def flight_record() -> bytes:
 
 def frame_of(thread: int) -> FrameType | None:
     return sys._current_frames().get(thread)
+
+
+class MemoryEvent(NamedTuple):
+    """A block is allocated, freed, or used as an operator's input. The stack has the innermost operator first."""
+
+    kind: Literal["alloc", "free", "use"]
+    address: int
+    size: int
+    stack: tuple[str, ...] = ()
+
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
+
+def memory_events(profile: Any) -> list[MemoryEvent]:
+    """Of a profile taken with shapes and memory, in the order of time."""
+    timed: list[tuple[int, MemoryEvent]] = []
+    roots = profile.profiler.kineto_results.experimental_event_tree()
+    pending: list[tuple[Any, tuple[str, ...]]] = [(root, ()) for root in reversed(roots)]
+    while pending:
+        node, stack = pending.pop()
+        if node.tag == _EventType.Allocation:
+            address, change = node.extra_fields.ptr, node.extra_fields.alloc_size
+            event = MemoryEvent("alloc" if change > 0 else "free", address, abs(change), stack)
+            timed.append((node.start_time_ns, event))
+        elif node.tag == _EventType.TorchOp:
+            timed += [(node.start_time_ns, use) for use in _uses(node.extra_fields.inputs)]
+            stack = (node.name, *stack)
+        pending += [(child, stack) for child in reversed(node.children)]
+    return [event for _, event in sorted(timed, key=lambda pair: pair[0])]
+
+
+def _uses(inputs: list[Any]) -> Iterator[MemoryEvent]:
+    for given in inputs:
+        if isinstance(given, list):
+            yield from _uses(given)
+        elif isinstance(given, _TensorMetadata) and given.storage_data_ptr and all(given.sizes):
+            last = sum((size - 1) * stride for size, stride in zip(given.sizes, given.strides, strict=False))
+            yield MemoryEvent("use", given.storage_data_ptr, (last + 1) * given.dtype.itemsize)

@@ -10,6 +10,8 @@ import torch
 
 from torchtitan.config.schema import Profiling
 from torchtitan.errors import InputError, RunError
+from torchtitan.observe.compat import memory_events
+from torchtitan.observe.snapshot import cpu_snapshot
 from torchtitan.runtime import compat
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
@@ -35,7 +37,8 @@ class Profiler:
         memory = due and self._snapshots is not None and not self._on_gpu
         profile: Any = contextlib.nullcontext()
         if memory or (due and self._traces):
-            profile = torch.profiler.profile(record_shapes=True, profile_memory=memory, with_stack=memory)
+            # No `with_stack`: it reads the names of Python code after that code is freed.
+            profile = torch.profiler.profile(record_shapes=True, profile_memory=memory)
         try:
             with profile:
                 yield
@@ -47,7 +50,7 @@ class Profiler:
             with self._file(self._traces, str(step), "trace.json") as path:
                 profile.export_chrome_trace(str(path))
         if due and self._snapshots:
-            self._dump(str(step), compat.snapshot_of_profile(profile) if memory else compat.cuda_memory_snapshot())
+            self._dump(str(step), cpu_snapshot(memory_events(profile)) if memory else compat.cuda_memory_snapshot())
 
     def _dump(self, label: str, snapshot: Any) -> None:
         assert self._snapshots

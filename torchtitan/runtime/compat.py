@@ -63,10 +63,3 @@ def record_cuda_memory_history() -> None:
 
 def cuda_memory_snapshot() -> Any:
     return torch.cuda.memory._snapshot()
-
-
-def snapshot_of_profile(profile: torch.profiler.profile) -> Any:
-    """In the format of CUDA's, so that the same viewer opens it."""
-    from torch.cuda._memory_viz import _profile_to_snapshot
-
-    return _profile_to_snapshot(profile)
