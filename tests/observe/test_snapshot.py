@@ -21,6 +21,7 @@ def replay(snapshot):
     for segment in snapshot["segments"]:
         address = segment["address"]
         for block in segment["blocks"]:
+            assert block["size"] > 0
             if block["state"] == "active_allocated":
                 live[address] = block["size"]
             address += block["size"]
@@ -78,9 +79,10 @@ def test_a_block_that_another_thread_freed_ends_when_its_place_is_taken():
 
 
 ADDRESSES = st.builds(lambda region, offset: 2 * SEGMENT_GAP * region + offset, st.integers(0, 2), st.integers(1, 30))
+EVENTS = st.builds(MemoryEvent, st.sampled_from(["alloc", "free", "use"]), ADDRESSES, st.integers(1, 12))
 
 
-@given(st.lists(st.builds(MemoryEvent, st.sampled_from(["alloc", "free", "use"]), ADDRESSES, st.integers(1, 12))))
+@given(st.lists(EVENTS, min_size=25))  # enough for blocks to collide
 def test_any_events_give_a_consistent_history_with_every_allocation(events):
     snapshot = cpu_snapshot(events)
     assert replay(snapshot).keys() <= {event.address for event in events if event.kind == "use"}
