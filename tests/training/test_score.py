@@ -18,7 +18,7 @@ def scores(world):
     labels = torch.where(torch.rand(2, 300) < 0.5, logits.argmax(-1), torch.randint(VOCAB, (2, 300)))
     labels[0, :7] = IGNORE
     parts = weight.chunk(world.size)
-    shard = VocabShard(world.rank * len(parts[0]), world.control)
+    shard = VocabShard(world.rank * len(parts[0]), torch.distributed.group.WORLD)
     whole = score_in_chunks(hidden, weight, labels, Products())
     split = score_in_chunks(hidden, parts[world.rank], labels, Products(), shard)
     return [figures.tolist() for figures in (score_logits(logits, labels), whole, split)]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan.checkpoint.dcp import DcpSource, Written, metadata_of, write_parts
@@ -18,6 +17,7 @@ from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import Store
 from torchtitan.checkpoint.tensors import Part
 from torchtitan.errors import RunError
+from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.log import logger
 
 _FILE_BYTES = 2**30
@@ -76,10 +76,10 @@ def save_alone(folder: Folder, save: Save, tensors: Iterable[tuple[str, Tensor]]
 
 
 class Committer:
-    """All ranks call it together, over a group that nothing else uses. If any of them fails, all raise."""
+    """All ranks call it together, over a channel that nothing else uses. If any of them fails, all raise."""
 
-    def __init__(self, store: Store, keep: int, group: dist.ProcessGroup) -> None:
-        self._store, self._keep, self._group = store, keep, group
+    def __init__(self, store: Store, keep: int, channel: Channel) -> None:
+        self._store, self._keep, self._channel = store, keep, channel
 
     def __call__(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
         folder = self._store[save.step]
@@ -87,7 +87,7 @@ class Committer:
         outcome: Written | RunError
         try:
             with reported_as(RunError, f"Could not save {folder}"):
-                outcome = write(folder.draft, self._group.rank())
+                outcome = write(folder.draft, self._channel.rank)
         except RunError as error:
             outcome = error
         self._on_first_rank(folder, outcome, lambda outcomes: self._finish(save, outcomes))
@@ -110,15 +110,12 @@ class Committer:
 
     def _on_first_rank(self, folder: Folder, value: Any, work: Callable[[list[Any]], None]) -> None:
         """`work` gets every rank's value."""
-        first, values = self._group.rank() == 0, [value] * self._group.size()
-        dist.gather_object(value, values if first else None, dst=0, group=self._group)
-        failure: list[RunError | None] = [None]
-        if first:
+        values, failure = self._channel.collect(value), None
+        if self._channel.rank == 0:
             try:
                 with _saving(folder):
                     work(values)
             except RunError as error:
-                failure = [error]
-        dist.broadcast_object_list(failure, src=0, group=self._group)
-        if failure[0]:
-            raise failure[0]
+                failure = error
+        if failure := self._channel.broadcast(failure):
+            raise failure

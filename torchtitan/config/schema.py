@@ -188,6 +188,9 @@ class Parallelism(Section):
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = key(
         "default", "Free gathered weights between forward and backward. `default`: yes, except in a pipeline."
     )
+    fsdp_keep_unsharded: Literal["none", "weights", "weights_and_gradients"] = key(
+        "none", "What FSDP keeps whole between the accumulation steps of a step, to gather or reduce it only once."
+    )
     tensor_parallel_degree: Size = key(1, "Tensor parallelism, with sequence parallelism.")
     tensor_parallel_attention_layers: list[int] | None = key(None, "Layers whose attention is split. Unset: all.")
     tensor_parallel_mlp_layers: list[int] | None = key(None, "Layers whose MLP is split. Unset: all.")

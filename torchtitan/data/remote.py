@@ -9,7 +9,7 @@ from torchtitan.data.formats.records import Malformed, Mark
 from torchtitan.data.texts import Counted
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.patience import pause
+from torchtitan.runtime.progress import pause
 
 # Seconds before each further attempt. A source that has never answered is more likely wrong than busy.
 PAUSES, FIRST_PAUSES = (0.1, 1, 2, 4, 8, 15, 30, 60), (0.1, 1)

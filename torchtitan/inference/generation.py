@@ -60,7 +60,7 @@ def generate(world: World, config: Config, request: Request) -> Generated:
     if longest > (known := opened.state.hints.get("context_length", longest)):
         logger.warning(f"The text may reach {longest:,} tokens, and the model was made for {known:,}.")
 
-    sampling = world.gather(request.sampling)[0]  # under torchrun, each rank drew a seed of its own
+    sampling = world.broadcast(request.sampling)  # under torchrun, each rank drew a seed of its own
     decoder = load_decoder(world, settled, opened)
     echo = Echo(tokenizer, prompts[0]) if request.echo and world.rank == 0 else None
     if echo:

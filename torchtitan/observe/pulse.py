@@ -13,7 +13,7 @@ import torch
 
 from torchtitan.observe import compat
 from torchtitan.observe.goodput import Goodput
-from torchtitan.runtime.patience import is_pausing
+from torchtitan.runtime.progress import is_pausing
 
 # In any other phase, such as a save or validation, a rank may take as long as it needs.
 _TIMED_PHASES = ("data", "steps")

@@ -9,22 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from torchtitan.config.schema import ActivationCheckpoint
+from torchtitan.kernels.costly import ALWAYS_KEPT, MATMULS
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import Forward, blocks_of, wrap_forward
-
-_PRODUCTS = {"aten::mm", "aten::_scaled_mm", "mkldnn::_linear_pointwise", "torchtitan::matmul"}
-_ALWAYS_KEPT = {
-    "torchtitan::attention",
-    "torchtitan::attention_in_slabs",
-    "torchtitan::shared_attention",
-    "flex_attention",
-    "aten::_scaled_dot_product_flash_attention_for_cpu",
-    "aten::_scaled_dot_product_flash_attention",
-    "aten::_scaled_dot_product_efficient_attention",
-    "aten::_scaled_dot_product_cudnn_attention",
-    "aten::max",
-    "_c10d_functional::reduce_scatter_tensor",
-}
 
 
 def apply_recompute(model: nn.Module, plan: ShardingPlan, settings: ActivationCheckpoint) -> None:
@@ -54,7 +41,7 @@ def _keep_costly_results() -> Any:
 
     def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         name = operator.name()
-        keep = next(products[context.is_recompute]) % 2 == 0 if name in _PRODUCTS else name in _ALWAYS_KEPT
+        keep = next(products[context.is_recompute]) % 2 == 0 if name in MATMULS else name in ALWAYS_KEPT
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)

@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Comm
 from torchtitan.runtime import compat
-from torchtitan.runtime.world import PATIENT, World
+from torchtitan.runtime.channel import NO_TIMEOUT
+from torchtitan.runtime.world import World
 
 
 class Meshes:
@@ -42,9 +43,9 @@ class Meshes:
     def patiently(self, world: World) -> Iterator[None]:
         """For work that may take one rank much longer than another, such as compiling. All leave it together."""
         before = self._timeout
-        self.set_timeout(int(PATIENT.total_seconds()))
+        self.set_timeout(int(NO_TIMEOUT.total_seconds()))
         yield
-        world.sum([0])
+        world.barrier()
         self.set_timeout(before)
 
     def set_timeout(self, seconds: int) -> None:

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from torchtitan.data.blend import Step
+from torchtitan.runtime.channel import NO_TIMEOUT
 from torchtitan.runtime.world import World
 
 
@@ -13,6 +14,7 @@ class Delivery:
         """`own` are the samples of each step that this rank trains on."""
         self._own, self._world = own, world
         self._shares = np.array(world.gather(own.start // len(own)))  # each rank's data-parallel index
+        self._group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if world.size > 1 else None
 
     def fill(self, step: Step) -> None:
         """Completes `step.windows`. All ranks call it together."""
@@ -27,5 +29,5 @@ class Delivery:
         if self._world.size > 1:
             marked = outgoing.new_empty(len(rows), tokens.shape[1])
             sizes = [np.bincount(ranks, minlength=self._world.size).tolist() for ranks in (owners[rows], receivers)]
-            dist.all_to_all_single(marked, outgoing, sizes[0], sizes[1], group=self._world.control)
+            dist.all_to_all_single(marked, outgoing, sizes[0], sizes[1], group=self._group)
         tokens[rows], opens[rows] = np.divmod(marked.numpy(), 2)

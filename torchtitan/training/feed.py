@@ -146,7 +146,7 @@ def open_feed(recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World
     blend = open_in_turn(
         world, lambda: open_blend(config, tokenizer, recipe.shape.vocab_size, plan.global_size, world.place)
     )
-    if len(set(world.gather(blend.fingerprint))) > 1:
+    if not world.agree(blend.fingerprint):
         raise InputError(f"The ranks see different data in {blend.description}. Give every host the same files.")
     columns = SequenceShare.of(meshes.cp, config.parallelism).positions(config.training.seq_len)
     return Feed(blend, plan, columns, meshes, world)

@@ -13,7 +13,6 @@ from torchtitan.data.tokenizer import Tokenizer, load_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
 from torchtitan.models.families import family_of
-from torchtitan.models.init import fill
 from torchtitan.optim.adam import Adam
 from torchtitan.optim.groups import check_groups
 from torchtitan.optim.guard import StepGuard
@@ -32,6 +31,7 @@ from torchtitan.runtime.plugins import import_plugins
 from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.training.feed import Feed, open_feed
+from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.recipe import Recipe, runnable_recipe
 from torchtitan.training.step import TrainStep
 from torchtitan.training.validation import Validation, open_validation, scorer_for
@@ -53,8 +53,9 @@ class Job:
     compile_seconds: float
 
 
-def build_job(config: Config, world: World) -> Job:
-    seed = world.gather(secrets.randbits(31))[0] if config.debug.seed is None else config.debug.seed
+def build_job(config: Config, world: World, initialise: bool = True) -> Job:
+    """Without `initialise`, the weights hold no values yet, and the caller must fill every one."""
+    seed = world.broadcast(secrets.randbits(31)) if config.debug.seed is None else config.debug.seed
     with world.together():
         import_plugins(config.job.plugins)
         tokenizer = load_tokenizer(config.model.tokenizer_path)
@@ -74,10 +75,9 @@ def build_job(config: Config, world: World) -> Job:
         kernels = kernels_for(recipe, world.device, dtype)
         model = build_model(recipe, meshes, world.device, dtype, kernels)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
-        for name, weight in model.weights.items():
-            fill(weight, name, family.initial_draw(name, recipe.shape, config.model.depth_init), seed)
-
     _check_settings_apply(config, model, world)
+    if initialise:
+        initialise_weights(model.weights, recipe, meshes)
     with meshes.patiently(world):
         compile_seconds = _compile_now(recipe, model, world.device) if config.compile.enable else 0.0
     optimizer, step = build_step(recipe, model, meshes, world.device, seed)
@@ -90,8 +90,7 @@ def build_job(config: Config, world: World) -> Job:
 def _check_settings_apply(config: Config, model: ParallelModel, world: World) -> None:
     """Only all ranks together know the whole model."""
     if config.optimizer.groups:
-        names = dict.fromkeys(name for held in world.gather(list(model.weights)) for name in held)
-        check_groups(config.optimizer.groups, names)
+        check_groups(config.optimizer.groups, world.merge(dict.fromkeys(model.weights)))
     if config.model.converters and not world.sum([sum(len(float8_linears(stage)) for stage in model.stages)])[0]:
         raise InputError(
             "quantize.linear.float8.filter_fqns leaves no linear to compute in float8. Shorten it, or remove float8 "
@@ -99,7 +98,7 @@ def _check_settings_apply(config: Config, model: ParallelModel, world: World) ->
         )
     if config.model.converters:
         modules = {name for stage in model.stages for name, _ in stage.named_modules()}
-        for part in unmatched_filters(config.quantize.linear.float8, set().union(*world.gather(modules))):
+        for part in unmatched_filters(config.quantize.linear.float8, set(world.merge(dict.fromkeys(modules)))):
             logger.warning(f"note: {part!r} in quantize.linear.float8.filter_fqns matches no module.")
     offloads = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
     if offloads and world.device.type == "cpu":

@@ -74,7 +74,7 @@ def open_records(job: Job, dump: DumpFolder, goodput: Goodput, resumed: Progress
             if config.job.save_config_file:
                 dump.write(config.job.save_config_file, config.model_dump_json(indent=2))
     saved_row = (resumed and resumed.row) or {}
-    goodput.carry_over(saved_row.get("seconds", {}), world.gather(last_row)[0].get("seconds", {}))
+    goodput.carry_over(saved_row.get("seconds", {}), world.broadcast(last_row).get("seconds", {}))
     with open_sinks(config.metrics, dump, world, config.model_dump()) as sinks:
         yield Records(job, sinks, goodput)
 

@@ -16,7 +16,6 @@ from torchtitan.checkpoint.tensors import Part, moment_name
 from torchtitan.config.keys import flatten
 from torchtitan.observe.report import Report
 from torchtitan.runtime.shards import is_first_replica
-from torchtitan.runtime.world import host_group
 from torchtitan.training.conversion import plan_export
 from torchtitan.training.job import Job
 from torchtitan.training.start import Start, store_of
@@ -85,7 +84,7 @@ class Checkpoints:
             self._saver.save(Save(step.done, "weights", state, export), converted)
         else:
             self._saver.save(Save(step.done, "whole", state, export), _whole(job))
-        job.world.sum([0])  # a rank that was slow to copy must not run out the next step's timeout
+        job.world.barrier()  # a rank that was slow to copy must not run out the next step's timeout
         self._saved_at = time.monotonic()
 
     def wait(self) -> None:
@@ -104,6 +103,6 @@ def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoin
     if config.checkpoint.last_save_in_hf:  # now, so that a model with no such form is refused before it trains
         seq_len, dtype = config.training.seq_len, config.checkpoint.export_dtype
         export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(start), seq_len, dtype)
-    commit = Committer(store_of(config), config.checkpoint.keep_latest_k, host_group())
+    commit = Committer(store_of(config), config.checkpoint.keep_latest_k, job.world.new_channel())
     with Saver(config.checkpoint.async_mode, commit, _whole(job)) as saver:
         yield Checkpoints(job, saver, start, export)

@@ -81,7 +81,7 @@ def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, trained_
         world, lambda: open_held_out(choice, config.data, tokenizer, recipe.shape.vocab_size, seq_len, most)
     )
     # With unequal counts of windows, one rank would wait for a pass that another never makes.
-    if len(set(world.gather(held_out.fingerprint))) > 1:
+    if not world.agree(held_out.fingerprint):
         raise InputError(f"The ranks see different held-out data in {held_out.name}. Give every host the same files.")
     if held_out.fingerprint == trained_on:
         logger.warning("Validation reads the training data. Set validation.dataset_path for a held-out score.")

@@ -1,0 +1,15 @@
+"""The operators whose results are worth keeping under op-level activation checkpointing, by name."""
+
+MATMULS = {"aten::mm", "aten::_scaled_mm", "mkldnn::_linear_pointwise", "torchtitan::matmul"}
+ALWAYS_KEPT = {
+    "torchtitan::attention",
+    "torchtitan::attention_in_slabs",
+    "torchtitan::shared_attention",
+    "flex_attention",
+    "aten::_scaled_dot_product_flash_attention_for_cpu",
+    "aten::_scaled_dot_product_flash_attention",
+    "aten::_scaled_dot_product_efficient_attention",
+    "aten::_scaled_dot_product_cudnn_attention",
+    "aten::max",
+    "_c10d_functional::reduce_scatter_tensor",
+}

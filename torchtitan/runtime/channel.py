@@ -1,0 +1,119 @@
+"""Collectives on small Python values, along a tree, so that a rank's sockets and waits barely grow with the job.
+
+The ranks form gloo groups of eight. The first ranks of eight such groups form a group of the next level, and so on.
+"""
+
+import itertools
+import pickle
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchtitan.runtime.progress import advance
+
+T = TypeVar("T")
+
+FAN_OUT = 8
+# gloo cannot tell a slow rank from a stuck one, so the watchdog ends these waits. A rank that dies ends them at once.
+NO_TIMEOUT = timedelta(days=7)
+
+
+class Group(Protocol):
+    """Members count from 0, which leads the group."""
+
+    def send(self, value: object, member: int) -> None: ...
+
+    def receive(self, member: int) -> Any: ...
+
+
+class GlooGroup:
+    def __init__(self, store: dist.Store, members: range, rank: int, timeout: timedelta) -> None:
+        """`timeout` bounds the wait for the other members to connect."""
+        own_store = dist.PrefixStore(f"{members.start}+{members.step}", store)
+        self._gloo: Any = dist.ProcessGroupGloo(own_store, members.index(rank), len(members), timeout)
+
+    def send(self, value: object, member: int) -> None:
+        payload = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        for tensor in (torch.tensor([len(payload)], device="cpu"), payload):
+            self._gloo.send([tensor], member, 0).wait(NO_TIMEOUT)
+
+    def receive(self, member: int) -> Any:
+        length = torch.empty(1, dtype=torch.int64, device="cpu")
+        self._gloo.recv([length], member, 0).wait(NO_TIMEOUT)
+        payload = bytearray(int(length))
+        self._gloo.recv([torch.frombuffer(payload, dtype=torch.uint8)], member, 0).wait(NO_TIMEOUT)
+        return pickle.loads(payload)
+
+
+def groups_of(rank: int, ranks: int) -> list[range]:
+    """The members of each group that `rank` is in, lowest level first. Only in the last can it be led by another."""
+    groups, stride = [], 1
+    while stride < ranks and rank % stride == 0:
+        first = rank - rank % (stride * FAN_OUT)
+        groups.append(range(first, min(first + stride * FAN_OUT, ranks), stride))
+        stride *= FAN_OUT
+    return [members for members in groups if len(members) > 1]
+
+
+class Channel:
+    """All ranks make the same calls in the same order, from one thread at a time."""
+
+    def __init__(self, rank: int, size: int, connect: Callable[[range], Group]) -> None:
+        self.rank, self.size = rank, size
+        self.collectives = 0
+        groups = [(members, connect(members)) for members in groups_of(rank, size)]
+        self._led = [(members, group) for members, group in groups if members.start == rank]
+        self._parent = groups[-1][1] if rank else None
+
+    def reduce(self, value: T, combine: Callable[[list[T]], T]) -> T:
+        """`combine` joins partial results, which come in the order of their ranks. Every rank gets the last."""
+        return self._down(self._up(value, combine))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank. That is the ranks squared in all, so prefer `reduce`."""
+        return self.reduce([value], _joined)
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and none elsewhere. The others do not wait for rank 0."""
+        values = self._up([value], _joined)
+        return [] if self.rank else values
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        self.collectives += 1
+        return self._down(value)
+
+    def scatter(self, values: Sequence[T]) -> T:
+        """Rank 0 gives a value for each rank, and each gets its own. What the others give is not read."""
+        self.collectives += 1
+        if self._parent:
+            values = self._parent.receive(0)
+        for members, group in reversed(self._led):
+            for member in range(1, len(members)):
+                group.send(values[member * members.step : (member + 1) * members.step], member)
+        advance()
+        return values[0]
+
+    def _up(self, value: T, combine: Callable[[list[T]], T]) -> T:
+        self.collectives += 1
+        for members, group in self._led:
+            value = combine([value, *map(group.receive, range(1, len(members)))])
+        if self._parent:
+            self._parent.send(value, 0)
+        return value
+
+    def _down(self, value: T) -> T:
+        if self._parent:
+            value = self._parent.receive(0)
+        for members, group in reversed(self._led):
+            for member in range(1, len(members)):
+                group.send(value, member)
+        advance()
+        return value
+
+
+def _joined(lists: list[list[T]]) -> list[T]:
+    return list(itertools.chain.from_iterable(lists))

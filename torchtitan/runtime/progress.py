@@ -1,0 +1,29 @@
+"""Lets long work tell the watchdog that it is advancing, or waiting on purpose. Any thread or loader worker may."""
+
+import mmap
+import struct
+import time
+
+_TIME = struct.Struct("d")
+_until = mmap.mmap(-1, _TIME.size)  # shared with the loader workers, which are forked
+_advanced = mmap.mmap(-1, _TIME.size)
+
+
+def advance() -> None:
+    """Call it when a piece of work is finished, such as a block written. Never call it from a loop that polls."""
+    _TIME.pack_into(_advanced, 0, time.monotonic())
+
+
+def last_advance() -> float:
+    """On the monotonic clock."""
+    return _TIME.unpack(_advanced)[0]
+
+
+def pause(seconds: float) -> None:
+    """Sleeps, as between two tries at a server, and no timeout of this rank's counts that time."""
+    _TIME.pack_into(_until, 0, max(*_TIME.unpack(_until), time.monotonic() + seconds))
+    time.sleep(seconds)
+
+
+def is_pausing() -> bool:
+    return time.monotonic() < _TIME.unpack(_until)[0]
