@@ -1,0 +1,66 @@
+"""Tells a passing fault of the network or of storage, which a restart may mend, from one that would come again."""
+
+import errno
+import socket
+from collections.abc import Iterator, Mapping
+
+_ERRNO_NAMES = (
+    "EAGAIN EBUSY EDQUOT EHOSTDOWN EHOSTUNREACH EINTR EIO ENETDOWN ENETRESET ENETUNREACH ENFILE ENOBUFS ENOLCK ENOLINK "
+    "ENOMEM ENOSPC ENOTCONN ECOMM EREMOTEIO ESHUTDOWN ESTALE ETIMEDOUT"
+)
+_ERRNOS = {getattr(errno, name) for name in _ERRNO_NAMES.split() if hasattr(errno, name)}
+_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
+# S3 and its credential service send these with a status of 400, 403 or 409.
+_S3_CODES = {"ExpiredToken", "OperationAborted", "RequestTimeout", "Throttling", "ThrottlingException"}
+
+# The clients' errors share no base class, and most clients are optional, so their classes are known by name.
+_PASSING_CLASSES = {
+    *("NetworkError", "ProxyError", "RemoteProtocolError", "TimeoutException"),  # httpx and httpcore
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    *("ConnectionError", "HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore; Python's too
+    *("ChunkedEncodingError", "ProtocolError", "Timeout", "TimeoutError"),  # requests and urllib3; Python's too
+    *("IncompleteRead", "SSLEOFError", "XetDownloadError"),
+}
+_LASTING_CLASSES = {"LocalProtocolError", "OfflineModeIsEnabled", "SSLCertVerificationError"}
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether the same request may succeed later. Clients wrap one another's errors, so the causes count too.
+
+    A lost connection, a timeout, throttling, a server's error and a stale or full file system pass. A missing file, a
+    refusal, malformed content and `HF_HUB_OFFLINE` do not.
+    """
+    causes = list(_causes(error))
+    classes = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+    if classes & _LASTING_CLASSES:
+        return False
+    # A server's answer says more than the wrapper: fsspec reports a 503 as a missing file, and s3fs a 400 as EIO.
+    for cause in causes:
+        if (verdict := _answer_passes(cause)) is not None:
+            return verdict
+    return bool(classes & _PASSING_CLASSES) or any(
+        isinstance(cause, socket.gaierror) or (isinstance(cause, OSError) and cause.errno in _ERRNOS)
+        for cause in causes
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _answer_passes(error: BaseException) -> bool | None:
+    """None if it holds no HTTP error status."""
+    response = getattr(error, "response", None)
+    if isinstance(response, Mapping):  # botocore's
+        if response.get("Error", {}).get("Code") in _S3_CODES:
+            return True
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    elif type(error).__name__ == "HttpError":  # gcsfs's
+        status = getattr(error, "code", None)
+    else:  # that of httpx or requests; of aiohttp or urllib
+        status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    return status in _STATUSES if isinstance(status, int) and status >= 400 else None
