@@ -44,6 +44,16 @@ CASES = [
     {"cp": 2, "local": 8, "model__attention": "reference", "layers": 2},
     {"shard": 2, "optimizer__groups": "[{match='feed_forward', offload_state=true}]"},
 ]
+KEEP = "parallelism__fsdp_keep_unsharded"
+KEEPING = [
+    case | {KEEP: kept}
+    for case in (
+        {"shard": 4, "batch": 20, "layers": 2},
+        {"shard": 8, "tp": 2, "batch": 16, "recompute": "full"},
+        {"pp": 2, "shard": 2, "local": 2, "batch": 16, "layers": 2},
+    )
+    for kept in ("weights", "weights_and_gradients")
+]
 
 
 def job(**case):
@@ -55,7 +65,9 @@ def estimated(**case):
     return estimate(job(**case), ranks_of(case), H100)
 
 
-@pytest.mark.parametrize("case", CASES, ids=case_id)
+@pytest.mark.parametrize(
+    "case", [*CASES, KEEPING[0], *(pytest.param(case, marks=pytest.mark.slow) for case in KEEPING[1:])], ids=case_id
+)
 def test_the_formula_agrees_with_the_dry_run(case):
     formula = worst_footprint(check_recipe(job(**case), ranks_of(case)), H100)
     assert HEADROOM < formula.tensors / estimated(**case).worst.tensors < 1.12
@@ -80,6 +92,12 @@ def test_replicas_meet_once_a_step_and_shards_once_a_pass():
     traffic, parameters = estimated(**CASES[4]).worst.traffic, PARAMETERS - 2 * BLOCK
     assert traffic["dp_replicate"] == parameters
     assert traffic["dp_shard"] == 3 * (2 * (2 * parameters - TABLE - DIM) + 4 * parameters) * 3 // 4
+
+
+@pytest.mark.parametrize(("index", "reductions"), [(0, 5), pytest.param(1, 1, marks=pytest.mark.slow)])
+def test_what_stays_unsharded_travels_once(index, reductions):
+    parameters = PARAMETERS - 2 * BLOCK
+    assert estimated(**KEEPING[index]).worst.traffic["dp_shard"] == (2 + 4 * reductions) * parameters * 3 // 4
 
 
 def test_tensor_context_and_pipeline_traffic_is_what_theory_says():

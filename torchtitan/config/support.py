@@ -12,7 +12,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "parallelism.context_parallel_load_balancer": ("ptrr",),
     "parallelism.expert_parallel_degree": (),
     "parallelism.expert_tensor_parallel_degree": (),
-    "parallelism.fsdp_keep_unsharded": (),
     "comm.mode": (),
     "debug.moe_force_load_balance": (),
 }

@@ -15,7 +15,7 @@ from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
 from torchtitan.parallel.float8 import apply_float8, check_float8_shapes, precompute_scales
-from torchtitan.parallel.fsdp import apply_fsdp
+from torchtitan.parallel.fsdp import apply_fsdp, keep_unsharded
 from torchtitan.parallel.passes import Runner, WholeModel
 from torchtitan.parallel.pipeline import Pipeline, TiedTable, keep_stage
 from torchtitan.parallel.recompute import apply_recompute
@@ -43,6 +43,7 @@ class Parallelizer:
     compile: Compile
     float8: Float8 | None = None
     offload: bool = False
+    keep_unsharded: str = "none"  # as `parallelism.fsdp_keep_unsharded`, where a step accumulates
 
     def transform(self, model: nn.Module, plan: ShardingPlan) -> None:
         """From the inside out. The model comes on the meta device, and leaves with its shards allocated."""
@@ -68,8 +69,8 @@ class Parallelizer:
         # One rank in float32 stays a plain module: it is what every layout is compared with.
         if meshes.root.size() > 1 or self.dtype != torch.float32 or self.offload:
             # A pipeline would gather again for each microbatch; its split-backward schedules would read freed weights.
-            choices = {"always": True, "never": False, "default": meshes.pp.size() == 1}
-            reshard = choices[self.parallelism.fsdp_reshard_after_forward]
+            usually = meshes.pp.size() == 1 and self.keep_unsharded == "none"
+            reshard = {"always": True, "never": False, "default": usually}[self.parallelism.fsdp_reshard_after_forward]
             apply_fsdp(model, plan, meshes.fsdp, self.dtype, reshard, self.offload)
         _allocate(model, torch.device("cpu") if self.offload else self.device)
         for buffer in model.buffers() if self.offload else ():
@@ -77,7 +78,7 @@ class Parallelizer:
 
     def whole(self, model: nn.Module, plan: ShardingPlan) -> ParallelModel:
         self.transform(model, plan)
-        runner = self._with_float8_scales(WholeModel(model), [model])
+        runner = self._across_accumulation(WholeModel(model), [model])
         compile_backward(runner, model, self.compile)
         return ParallelModel([model], dict(model.named_parameters()), frozenset(), runner)
 
@@ -108,9 +109,12 @@ class Parallelizer:
         activation = torch.empty(batch, share, dim, dtype=self.dtype, device="meta")
         runner = Pipeline(stages, pipeline, meshes.pp, activation, self.device, split_backward, tied)
         late = frozenset([table] if is_tied else [])
-        return ParallelModel(stages, weights, late, self._with_float8_scales(runner, stages))
+        return ParallelModel(stages, weights, late, self._across_accumulation(runner, stages))
 
-    def _with_float8_scales(self, runner: Runner, stages: list[nn.Module]) -> Runner:
+    def _across_accumulation(self, runner: Runner, stages: list[nn.Module]) -> Runner:
+        """Adds what is done once a step, not once an accumulation step."""
+        if self.keep_unsharded != "none":
+            keep_unsharded(runner, stages, gradients=self.keep_unsharded == "weights_and_gradients")
         if self.float8 and self.float8.precompute_float8_dynamic_scale_for_fsdp:
             precompute_scales(runner, stages)
         return runner

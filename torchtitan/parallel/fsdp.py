@@ -1,15 +1,18 @@
 """FSDP2, which also serves HSDP, DDP (one shard) and mixed precision, so that all layouts round alike."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import blocks_of, child
+from torchtitan.parallel.passes import Pass
 
 
 def apply_fsdp(
@@ -45,3 +48,32 @@ def prefetch_in_order(parts: list[nn.Module | None]) -> None:
     sharded: list[Any] = [part for part in parts if isinstance(part, FSDPModule)]
     for part, following in itertools.pairwise(sharded):
         part.set_modules_to_forward_prefetch([following])
+
+
+def keep_unsharded(runner: Any, stages: list[nn.Module], gradients: bool) -> None:
+    """The weights stay gathered until a step's last accumulation step. With `gradients`, only that one reduces."""
+    run = runner.run
+    modules = [module for stage in stages for module in stage.modules() if isinstance(module, FSDPModule)]
+    # A pipeline schedule ends each accumulation step with these calls, as if it were the last.
+    endings = ["reshard", "set_reshard_after_backward", *["set_requires_gradient_sync"] * gradients]
+
+    def run_keeping(batch: Pass, scale: float, last: bool) -> Tensor:
+        for module in modules:
+            module.set_reshard_after_backward(last, recurse=False)
+            module.set_requires_gradient_sync(last or not gradients, recurse=False)
+        with _ignoring([] if last else endings, modules):
+            return run(batch, scale, last)
+
+    runner.run = run_keeping
+
+
+@contextlib.contextmanager
+def _ignoring(methods: list[str], modules: list[Any]) -> Iterator[None]:
+    pairs = list(itertools.product(modules, methods))
+    for module, method in pairs:
+        setattr(module, method, lambda *args, **kwargs: None)
+    try:
+        yield
+    finally:
+        for module, method in pairs:
+            delattr(module, method)

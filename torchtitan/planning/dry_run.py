@@ -22,7 +22,7 @@ from torchtitan.planning.devices import Device
 from torchtitan.planning.footprint import DIMENSIONS, Footprint
 from torchtitan.planning.heap import heap_growth
 from torchtitan.planning.ledger import FSDP, HOST, Ledger
-from torchtitan.planning.work import loss_chunk_rows
+from torchtitan.planning.work import keeps_weights, loss_chunk_rows
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import local
 from torchtitan.training.feed import Batch
@@ -113,11 +113,13 @@ def _step(
 
         return counted
 
-    # The second pass adds to the gradients of the first. Any further one repeats it.
-    passes = min(2, recipe.batch.passes)
+    # The second pass adds to the gradients of the first. Any further one repeats the last but one, which must not
+    # be the first if only that gathers.
+    passes = min(3 if keeps_weights(recipe) else 2, recipe.batch.passes)
     shape = (recipe.batch.pass_size, config.training.seq_len // recipe.layout.cp)
     batch = [Pass(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]
     with compat.wrapped(model.runner, "run", counting):
         step(Batch(batch, tokens=1, own_tokens=1))
-    repeated = Counter({name: sent * (recipe.batch.passes - passes) for name, sent in after_pass[0].items()})
+    typical = after_pass[max(0, passes - 2)]
+    repeated = Counter({name: sent * (recipe.batch.passes - passes) for name, sent in typical.items()})
     return ledger.sent + repeated, ledger.lasting(), ledger.passing()

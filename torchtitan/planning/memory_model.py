@@ -116,6 +116,8 @@ class _Memory:
                 (at_end + 4 * table * (accumulates or recipe.shape.tie_embeddings), 0, 0),
             ]
         gathers = value * (self.shards > 1)
+        if work.keeps_weights(recipe):
+            return self._kept_unsharded(stage, shard)
         never = recipe.config.parallelism.fsdp_reshard_after_forward == "never"
         held = value * (stage.blocks * block + table) * never
         in_block = held + (value + gathers) * block * (not never)
@@ -131,13 +133,26 @@ class _Memory:
             (at_end + value * table, 0, 4 * table),
         ]
 
+    def _kept_unsharded(self, stage: Share, shard: float) -> list[tuple[float, float, float]]:
+        """In the loss, after it, in the last block and at the end, with all the weights gathered."""
+        value, block, table = self.value, self.widths.weights, self.widths.table
+        weights, saved = work.weights_of([stage], self.recipe, self.widths), self._saved(stage)
+        held, whole = value * weights, work.keeps_gradients(self.recipe)
+        earlier = 4 * weights if whole else shard
+        return [
+            (earlier, saved + self.loss, held),
+            (earlier + value * table, saved, held + 4 * table * (not whole)),
+            (earlier + value * block, saved + self._working(stage), held + 4 * max(block, table) * (not whole)),
+            (earlier + value * table, 0, held + 4 * table),
+        ]
+
     def _in_pipeline(
         self, rank: int, stages: list[Share], weights: float, shard: float
     ) -> list[tuple[float, float, float]]:
         """A stage's weights stay gathered, and its gradients stay whole in float32, until its last microbatch."""
         recipe, value, widths = self.recipe, self.value, self.widths
         count, flying = work.microbatches(recipe), work.in_flight(recipe, rank)
-        earlier = shard * (recipe.batch.passes > 1)
+        earlier = shard * (recipe.batch.passes > 1 and not work.keeps_gradients(recipe))
         # Every microbatch has its own buffers to receive into, and the gradient of each input stays until the end.
         links = sum(2 * (not stage.first) + (not stage.last) for stage in stages) * count * self.stream
         saved = flying * (sum(map(self._saved, stages)) / len(stages) + self.stream)
@@ -150,9 +165,10 @@ class _Memory:
             working = max(working, value * widths.table)
         largest = max(widths.weights, widths.table * any(stage.first or stage.last for stage in stages))
         # With every forward pass done before the first backward, the gradients grow as the activations go.
-        overlap = 1 if flying < count * len(stages) else 0
+        overlap = 1 if flying < count * len(stages) or work.keeps_gradients(recipe) else 0
+        gathered = value * (weights if work.keeps_weights(recipe) else weights - largest)
         return [
             (earlier + 4 * weights * overlap, saved + working, value * weights + links),
             (earlier + 4 * weights, saved * (flying - 1) / flying + working * (count > 1), value * weights + links),
-            (earlier + 4 * weights + 4 * largest / self.shards, 0, value * (weights - largest) + 4 * largest + links),
+            (earlier + 4 * weights + 4 * largest / self.shards, 0, gathered + 4 * largest + links),
         ]

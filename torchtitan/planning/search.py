@@ -38,6 +38,7 @@ _BY_HAND = {
 # GPipe and LoopedBFS have the bubbles of the first two, and keep more.
 _SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
 _RECOMPUTATION = (("full", None), ("selective", "op"), ("selective", "2"), ("selective", "4"), ("none", None))
+_KEPT_UNSHARDED = ("none", "weights", "weights_and_gradients")
 _MICROBATCH_SIZES = (1, 2, 4, 8)
 
 
@@ -118,9 +119,18 @@ class Search:
             return
         for local, pipeline in self._passes(layout, frugal):
             training = {"global_batch_size": self.config.training.global_batch_size, "local_batch_size": local}
-            changes = {"parallelism": degrees | pipeline, "training": training}
-            with contextlib.suppress(InputError):  # the schedule or float8 cannot run it
-                yield from self._by_recomputation(layout, changes, frugal)
+            accumulates = local * layout.dp < training["global_batch_size"]
+            for kept in _KEPT_UNSHARDED[
+                : None if accumulates and layout.dp_shard * layout.cp > 1 and not frugal else 1
+            ]:
+                keeping = {"fsdp_keep_unsharded": kept} if kept != settings.fsdp_keep_unsharded else {}
+                changes = {"parallelism": degrees | pipeline | keeping, "training": training}
+                found = []
+                with contextlib.suppress(InputError):  # the schedule or float8 cannot run it
+                    found = list(self._by_recomputation(layout, changes, frugal))
+                if not found:
+                    break  # the others keep more
+                yield from found
 
     def _passes(self, layout: Layout, frugal: bool) -> Iterator[tuple[int, dict[str, Any]]]:
         """Local batch sizes, each with the settings of its pipeline."""

@@ -72,23 +72,28 @@ class _Time:
         gather = self._ring(self.gathered_value * weights, shards, layout.tp, blocks)
         reduce = self._ring(4 * weights, shards, layout.tp, blocks)
         replicas = 2 * self._ring(4 * shard, layout.dp_replicate, shards * layout.tp, blocks)
-        copies = (4 * self.value + 2 * 4) * weights / self.bandwidth  # into and out of FSDP's buffers
+        gathers, reductions = work.gathers_per_step(recipe), 1 if work.keeps_gradients(recipe) else passes
+        # Into and out of FSDP's buffers. Adding to a whole gradient moves as much as preparing its reduction.
+        copies = (4 * self.value * (1 if work.keeps_weights(recipe) else passes) + 2 * 4 * passes) * weights
         if recipe.pipeline:
             # A stage reduces after its last microbatch, when only another stage of the rank can hide that.
             compute += (self.value + 2 * 4) * weights / self.bandwidth
-            waited = passes * (gather + reduce + replicas) / len(stages)
+            waited = (gathers * gather + reductions * (reduce + replicas)) / len(stages)
         else:
-            gathers = 1 if recipe.config.parallelism.fsdp_reshard_after_forward == "never" else 2
-            transfers = gathers * gather + reduce
+            every_time = gathers // passes * gather + reductions // passes * reduce
+            once = gathers * gather + reductions * reduce - passes * every_time
             # Transfers hide behind the neighbouring block, except at the model's two ends.
             ends = min(1.0, (self.widths.table + self.widths.weights) / weights)
-            waited = passes * max(transfers - compute - exposed, ends * transfers)
+            waited = sum(
+                repeats * max(transfers - compute - exposed, ends * transfers)
+                for repeats, transfers in ((passes - 1, every_time), (1, every_time + once))
+            )
             waited += max(replicas - compute * 2 / 3, ends * replicas)
         update = 8 * 4 * shard / self.bandwidth
         if recipe.config.training.enable_cpu_offload and not self.device.is_cpu:
             update = (8 + 3 * passes) * 4 * shard / _HOST_BYTES_PER_SECOND
         return StepTime(
-            passes * (count * compute + copies) + update,
+            passes * count * compute + copies / self.bandwidth + update,
             passes * count * exposed + waited,
             passes * work.bubble(recipe) * (compute + exposed),
         )

@@ -93,6 +93,24 @@ def recomputes_by_operator(recipe: Recipe) -> bool:
     return settings.mode == "selective" and settings.selective_ac_option.lower() == "op"
 
 
+def keeps_weights(recipe: Recipe) -> bool:
+    """Gathered, from one accumulation step to the next."""
+    return recipe.batch.passes > 1 and recipe.config.parallelism.fsdp_keep_unsharded != "none"
+
+
+def keeps_gradients(recipe: Recipe) -> bool:
+    """Whole and in float32, until the last accumulation step."""
+    return recipe.batch.passes > 1 and recipe.config.parallelism.fsdp_keep_unsharded == "weights_and_gradients"
+
+
+def gathers_per_step(recipe: Recipe) -> int:
+    """How often FSDP gathers each block's weights."""
+    passes, setting = recipe.batch.passes, recipe.config.parallelism.fsdp_reshard_after_forward
+    before_forward = 1 if keeps_weights(recipe) else passes
+    reshards = setting == "always" or (setting == "default" and not keeps_weights(recipe))
+    return before_forward + passes * (reshards and not recipe.pipeline)
+
+
 def in_flight(recipe: Recipe, rank: int) -> int:
     """The most forward passes of its stages for which a pipeline rank has not yet finished backward."""
     plan, pp = recipe.pipeline, recipe.layout.pp

@@ -179,6 +179,7 @@ def build_model(
         config.compile,
         float8=config.quantize.linear.float8 if config.model.converters else None,
         offload=config.training.enable_cpu_offload,
+        keep_unsharded=config.parallelism.fsdp_keep_unsharded if recipe.batch.passes > 1 else "none",
     )
     if recipe.pipeline is None:
         return parallelizer.whole(build(), family.plan)
