@@ -22,7 +22,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt torch
 COPY . .
 RUN pip install --no-cache-dir --constraint constraints.txt --editable ".[float8,report,s3,wandb]" \
     && useradd --create-home --uid 1000 trainer \
-    && install --directory --owner trainer outputs
+    && install --directory --owner trainer assets outputs
 
 USER 1000
 CMD ["./run_llama_train.sh"]

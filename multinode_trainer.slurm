@@ -6,9 +6,11 @@
 #
 # It takes run_llama_train.sh's variables, and TORCHTITAN_ROOT if it is submitted from another folder.
 # The signal comes 300 s before the limit. If a step and a save need longer, pass sbatch another --signal.
+# --exclusive alone gives the job a node's cores but only the default share of its memory; --mem=0 asks for all.
 #SBATCH --job-name=torchtitan
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append

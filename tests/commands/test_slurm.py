@@ -43,3 +43,8 @@ def test_only_a_job_that_stopped_cleanly_for_the_time_limit_is_requeued(tmp_path
 
 def test_outside_slurm_it_says_how_to_submit():
     assert_refused(run(["bash", SCRIPT], SLURM_JOB_ID=""), "sbatch")
+
+
+def test_the_job_asks_for_all_of_a_node_s_cores_and_memory():
+    directives = SCRIPT.read_text().partition("\nset -")[0].splitlines()  # sbatch reads none after the first command
+    assert {"#SBATCH --exclusive", "#SBATCH --mem=0"} <= set(directives)

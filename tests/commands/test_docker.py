@@ -1,0 +1,14 @@
+"""What can be read from the Dockerfile, with no engine to build it."""
+
+import re
+from pathlib import PurePath
+
+from tests.helpers import ROOT
+from torchtitan.config.loading import load_config
+
+
+def test_the_image_s_user_owns_the_folders_that_the_shipped_jobs_write_to():
+    (owned,) = re.findall(r"install --directory --owner trainer (.*)", (ROOT / "Dockerfile").read_text())
+    config = load_config([f"--job.config_file={ROOT}/train_configs/llama3_8b.toml"])
+    downloaded, written = config.model.tokenizer_path, config.job.dump_folder
+    assert {PurePath(downloaded).parts[0], PurePath(written).parts[0]} <= set(owned.split())
