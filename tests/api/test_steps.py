@@ -178,3 +178,14 @@ def test_wrong_options_are_named(options):
     model, batches = start()
     with pytest.raises(ValueError, match=next(iter(options))):
         make_train_step(model, loss_fn, torch.optim.SGD(model.parameters()), **options)(*batches[0])
+
+
+def test_a_list_of_optimizers_acts_as_one():
+    model, batches = start()
+    weights = list(model.parameters())
+    optimizers = [torch.optim.SGD(part, lr=0.5, momentum=0.9) for part in (weights[:3], weights[3:])]
+    step = make_train_step(model, loss_fn, optimizers, max_norm=MAX_NORM)
+    assert [record(model, *step(tokens, labels)[:2]) for tokens, labels in batches] == ours()
+    for wrong, phrase in [(optimizers * 2, "update it twice"), ([], "list of them"), (torch.optim.SGD, "list of them")]:
+        with pytest.raises(ValueError, match=phrase):
+            make_train_step(model, loss_fn, wrong)

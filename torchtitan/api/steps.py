@@ -1,7 +1,7 @@
 """A training step for any module, from the parts of the trainer's own."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchtitan.api.blocks import find_blocks
 from torchtitan.config.schema import ActivationCheckpoint
+from torchtitan.errors import shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.optim.clipping import GlobalNorm, clip_divisor
 from torchtitan.optim.updates import Outcome
@@ -40,7 +41,7 @@ class Step(Protocol):
 def make_train_step(
     model: nn.Module,
     loss_fn: LossFn,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
     accumulation: int = 1,
     max_norm: float | None = None,
@@ -54,6 +55,7 @@ def make_train_step(
 
     `inputs` is a tensor, a tuple of arguments or a dict of keywords. `loss_fn` returns a mean. If the model is under
     FSDP or DDP, every rank passes its own part of the batch. Neither that nor an option below changes the result.
+    `optimizer` may be a list of optimizers of different parameters, which are clipped, stepped and skipped as one.
 
     `accumulation`: passes that the batch is cut into, along its first dimension.
     `max_norm`: clips the norm of all gradients together.
@@ -69,8 +71,9 @@ def make_train_step(
         raise ValueError(f"max_norm = {max_norm} should be positive, or None for no clipping.")
     if autocast == torch.float16:
         raise ValueError("autocast = torch.float16 would need loss scaling, which a step lacks. Use torch.bfloat16.")
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    if _is_sharded(model) and set(weights).isdisjoint(model.parameters()):
+    optimizers = _optimizers(optimizer)
+    weights = _weights(optimizers)
+    if _is_sharded(model) and any(set(_weights([each])).isdisjoint(model.parameters()) for each in optimizers):
         raise ValueError("The optimizer holds the weights from before the model was sharded. Make it afterwards.")
     policy = _recomputation(recompute)
 
@@ -83,7 +86,7 @@ def make_train_step(
     recompute_blocks(dict(enumerate(parts)), policy)
 
     device = weights[0].device
-    runner, update = _ModuleRunner(model, loss_fn, device, autocast), _OptimizerUpdate(optimizer, max_norm or 0.0)
+    runner, update = _ModuleRunner(model, loss_fn, device, autocast), _OptimizerUpdate(optimizers, max_norm or 0.0)
     ranks = dist.get_world_size() if _is_sharded(model) or isinstance(model, DistributedDataParallel) else 1
 
     def total(number: Tensor) -> Tensor:
@@ -94,7 +97,8 @@ def make_train_step(
     def step(inputs: Any, targets: Any = None) -> StepOutput:
         passes = _cut(inputs, targets, accumulation, count)
         terms = int(total(torch.tensor(sum(part.terms for part in passes), device=device)))
-        optimizer.zero_grad()
+        for each in optimizers:
+            each.zero_grad()
         # FSDP and DDP divide the sum of the ranks' gradients by their number.
         loss = total(accumulate(runner, update, passes, ranks / max(1, terms), lr=0.0)) / ranks
         norm, skipped = update.finish(~loss.isfinite())
@@ -102,6 +106,20 @@ def make_train_step(
         return StepOutput(loss, norm, bool(skipped))
 
     return step
+
+
+def _optimizers(given: Any) -> list[torch.optim.Optimizer]:
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    # Not by class: wrappers from other libraries act as optimizers without being one.
+    if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
+        raise ValueError(f"optimizer = {shown(given)} should be a PyTorch optimizer, or a list of them.")
+    if sum(len(set(_weights([each]))) for each in optimizers) != len(set(_weights(optimizers))):
+        raise ValueError("Two of the optimizers hold the same parameter, and would update it twice. Give it to one.")
+    return optimizers
+
+
+def _weights(optimizers: Iterable[torch.optim.Optimizer]) -> list[Any]:
+    return [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
 
 
 def _recomputation(choice: str | int) -> ActivationCheckpoint:
@@ -192,20 +210,20 @@ class _ModuleRunner:
 
 @dataclass(frozen=True)
 class _OptimizerUpdate:
-    optimizer: torch.optim.Optimizer
+    optimizers: list[torch.optim.Optimizer]
     max_norm: float
 
     def before_last_pass(self, lr: float) -> None:
         """The rate is the optimizer's own."""
 
     def finish(self, veto: Tensor) -> Outcome:
-        groups = self.optimizer.param_groups
-        weights = [weight for group in groups for weight in group["params"] if weight.grad is not None]
+        weights = [weight for weight in _weights(self.optimizers) if weight.grad is not None]
         norm = GlobalNorm(weights, veto.device, spread=any(isinstance(weight, DTensor) for weight in weights))()
         skip = veto | ~norm.isfinite()
         if not skip:
             if self.max_norm and (divisor := clip_divisor(norm, self.max_norm)) > 1:
                 for weight in weights:
                     local(weight.grad).div_(divisor)
-            self.optimizer.step()
+            for optimizer in self.optimizers:
+                optimizer.step()
         return Outcome(norm, skip)
