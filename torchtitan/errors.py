@@ -1,6 +1,7 @@
 """The errors that end a command with a message instead of a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -23,8 +24,22 @@ def either(options: Iterable[object]) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(word, list(known), n=1)
-    return matches[0] if matches else None
+    """The name that `word` misspells or shortens. A guess that merely looks alike would mislead."""
+    near = [name for name in known if _could_mean(word, name)]
+    return next(iter(difflib.get_close_matches(word, near, n=1, cutoff=0)), None)
+
+
+def _could_mean(given: str, name: str) -> bool:
+    """By the words in which the two differ, since names of one kind share most of theirs."""
+    ours, theirs = re.split(r"[_.]", given.lower()), re.split(r"[_.]", name.lower())
+    extra, lacking = "".join(w for w in ours if w not in theirs), "".join(w for w in theirs if w not in ours)
+    if not extra:
+        shortens = 2 * len(ours) >= len(theirs) and "_".join(ours) in "_".join(theirs)
+        return shortens or not lacking
+    shorter, longer = sorted((extra, lacking), key=len)
+    if shorter and longer.startswith(shorter) and len(ours) == len(theirs) and (len(shorter) > 2 or len(ours) > 1):
+        return True  # as `len` for `length`, or `n` for `num`
+    return sorted(extra) == sorted(lacking) or difflib.SequenceMatcher(None, extra, lacking).ratio() >= 0.75
 
 
 def shown(value: object, limit: int = 80) -> str:

@@ -10,6 +10,7 @@ from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError
 from torchtitan.planning.estimate import estimate
 from torchtitan.planning.stand_in import load_for
+from torchtitan.runtime.console import forgive_console
 from torchtitan.runtime.environment import set_defaults
 from torchtitan.runtime.launch import LAUNCHER, die_with_parent, leave_message
 from torchtitan.runtime.log import start_logging
@@ -45,6 +46,7 @@ def print_estimate(flags: Sequence[str], ranks: int) -> None:
 
 def main() -> None:
     set_defaults()
+    forgive_console()
     if LAUNCHER in os.environ:
         die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the first step there is nothing to save, or to trace back

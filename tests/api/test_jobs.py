@@ -1,6 +1,8 @@
 import ast
 import sys
+import time
 
+import psutil
 import pytest
 
 import torchtitan
@@ -38,3 +40,10 @@ def test_a_job_runs_in_this_process_or_on_several_and_after_a_failure(tmp_path):
     alone = losses("one")
     assert len(alone) == TINY["training.steps"]
     assert losses("two", 2) == pytest.approx(alone, abs=1e-5)
+
+
+def test_start_up_is_counted_from_the_call_and_not_from_the_start_of_the_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "create_time", lambda self: 1.0)
+    began = time.time()
+    (row,) = run_job(make_config({**TINY, "job.dump_folder": tmp_path, "training.steps": 1}))
+    assert 0 < row["seconds"]["startup"] < time.time() - began

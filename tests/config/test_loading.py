@@ -27,6 +27,7 @@ UPSTREAM = [
     for version in ("2024-12", "v0.2.2")
     for name in ("debug_model", "llama3_8b", "llama3_70b", "llama3_405b")
 ]
+NAME_FILES = ("job.config_file", "job.plugins", "experimental.custom_import")
 TABLES = {"optimizer.groups", "data.sources"}
 
 
@@ -121,7 +122,7 @@ def test_a_wrong_file_is_explained(load, content, message):
     assert message in str(error.value) and "job.toml" in str(error.value)
 
 
-@given(st.sampled_from([name for name in NAMES if name not in ("job.config_file", "job.plugins")]), st.data())
+@given(st.sampled_from([name for name in NAMES if name not in NAME_FILES]), st.data())
 def test_no_flag_ends_in_a_traceback(name, data):
     text = data.draw(st.text(max_size=12) | st.integers(-3, 40).map(str) | st.floats().map(str))
     try:
@@ -154,13 +155,44 @@ def test_show_prints_a_file_that_means_the_same(load, capsys):
     assert (config.job.description, config.training.local_batch_size) == ('a "b"\n[c]', 2)
 
 
-@pytest.mark.parametrize("name", UNSUPPORTED)
-def test_what_this_version_cannot_do_passes_the_check_but_not_a_run(name):
-    value = next(iter(UNSUPPORTED[name]), another_value(KEYS[name].annotation, KEYS[name].default))
-    config = load_config([f"--{name}={as_flag(value)}"])
-    check_recipe(config, 1)
-    with pytest.raises(InputError, match=f"does not support {name}"):
-        runnable_recipe(config, 1)
+@pytest.mark.parametrize("entry", UNSUPPORTED, ids=lambda entry: entry.key)
+def test_what_this_version_cannot_do_passes_the_check_but_not_a_run(entry, capsys):
+    name = entry.key
+    for value in entry.values or [another_value(KEYS[name].annotation, KEYS[name].default)]:
+        words = [f"--{name}={as_flag(value)}", *[f"--{entry.only_with}=."] * bool(entry.only_with)]
+        assert command(["config", "check", *words]) == 0
+        assert entry.reason in capsys.readouterr().out
+        with pytest.raises(InputError, match=f"does not support {name} = .*(?i:{value})") as refusal:
+            runnable_recipe(load_config(words), 1)
+        assert entry.reason in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "guess"),
+    [
+        ("training.seq_length", "training.seq_len"),
+        ("trainig.setps", "training.steps"),
+        ("model.num_layers", "model.n_layers"),
+        ("model.dmi", "model.dim"),
+        ("metrics.wandb", "metrics.enable_wandb"),
+        ("checkpoint.enabled", "checkpoint.enable"),
+        ("optimizer.steps", "training.steps or validation.steps"),
+        ("seed", "debug.seed"),
+        ("training.z_loss", None),
+        ("training.max_steps", None),
+        ("training.enable", None),
+        ("model.attention_bias", None),
+        ("model.n_experts", None),
+        ("metrics.enable_mlflow", None),
+        ("lr_scheduler.warmup_tokens", None),
+        ("parallelism.sequence_parallel_degree", None),
+        ("ema.enable", None),
+    ],
+)
+def test_only_a_misspelt_or_misplaced_key_gets_a_suggestion(name, guess):
+    with pytest.raises(InputError) as error:
+        load_config([f"--{name}=1"])
+    assert str(error.value).endswith(f"Did you mean {guess}?" if guess else "lists the keys.")
 
 
 def test_a_key_with_no_effect_says_so():

@@ -121,3 +121,16 @@ def test_without_matplotlib_it_says_what_to_install(tmp_path, capsys, monkeypatc
 def test_a_run_with_no_finite_loss_shows_its_crosses(tmp_path):
     assert run(["report", write_run(tmp_path / "run", [row(step, loss=None) for step in (1, 2, 3)])]) == 0
     assert "Not logged: validation loss," in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_rows_of_many_sources_are_read_and_json_has_their_losses(tmp_path, capsys):
+    sources = {f"data/{'folder/' * 20}{index}/{name}": 1 for index in range(200) for name in ("tokens", "epochs", "x")}
+    rows = [row(1, **sources), row(2, val_loss=3.5, **sources), row(4, loss=None, **sources), row(5, **sources)]
+    assert run(["report", write_run(tmp_path / "run", rows), "--json"]) == 0
+    (found,) = json.loads(capsys.readouterr().out)["runs"]
+    assert (found["step"], found["loss"], found["val_loss"]) == (5, 1, 3.5)
+    assert (found["losses"], found["val_losses"]) == ([[1, 5], [2, 2.5], [5, 1]], [[2, 3.5]])
+
+
+def test_a_full_disk_is_not_wrong_input(tmp_path):
+    assert run(["report", write_run(tmp_path / "run", [row(1)]), "--output", "/dev/full"]) == 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchtitan.config.loading import build_config, resolve_settings
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import make_setting
 from torchtitan.errors import InputError
+from torchtitan.runtime.console import console_forgiven
 from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.runtime.place import Place
@@ -39,7 +41,7 @@ def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
     With `ranks` above 1 it starts that many local processes, which import the calling script again: call it under
     `if __name__ == "__main__"`. Otherwise it trains in this process, alone or as one of torchrun's ranks.
     """
-    place = Place.from_environment()
+    began, place = time.time(), Place.from_environment()
     if ranks is not None and (ranks < 1 or place.ranks not in (1, ranks)):
         raise InputError(f"ranks = {ranks} should be at least 1, and under torchrun the {place.ranks} that it started.")
     ranks = ranks or place.ranks
@@ -51,24 +53,25 @@ def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
     from torchtitan.runtime.world import join_world
 
     if ranks != place.ranks:
-        return run_ranks(ranks, config.job.device, _train, config)[0]
+        return run_ranks(ranks, config.job.device, _train, config, began)[0]
     if dist.is_initialized():
         raise RuntimeError("run_job makes its own process group. Destroy yours first.")
     try:
         with join_world(config.job.device, config.comm) as world:
-            return _train(world, config)
+            return _train(world, config, began)
     finally:
         if place.ranks == 1 and dist.is_initialized():  # after a failure, so that the caller can try again
             dist.destroy_process_group()
 
 
-def _train(world: Any, config: Config) -> list[dict[str, Any]]:
+def _train(world: Any, config: Config, began: float) -> list[dict[str, Any]]:
     from torchtitan.training.loop import train
 
-    start_logging(world.rank)
-    train(world, config)
+    with console_forgiven():
+        start_logging(world.rank)
+        train(world, config, began)
     metrics = user_path(config.job.dump_folder) / "metrics.jsonl"
-    if world.rank or not metrics.exists():
+    if world.rank or not metrics.is_file():
         return []
     rows = {row["step"]: row for row in map(json.loads, metrics.read_text().splitlines())}
     return [rows[step] for step in sorted(rows)]

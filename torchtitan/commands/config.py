@@ -11,6 +11,7 @@ from torchtitan.config.keys import fewest_ranks
 from torchtitan.config.loading import assumed_device, build_config, named_device, resolve_settings, to_annotated_toml
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.schema import Config
+from torchtitan.config.support import refusals
 from torchtitan.errors import shown
 from torchtitan.training.recipe import check_recipe
 from torchtitan.training.summary import describe
@@ -53,7 +54,7 @@ def check(arguments: argparse.Namespace) -> int:
     recipe = check_recipe(config, ranks)
     if arguments.json:
         layout, batch = dataclasses.asdict(recipe.layout), dataclasses.asdict(recipe.batch)
-        remarks = {"notes": recipe.notes(), "unsupported": recipe.unsupported()}
+        remarks = {"notes": recipe.notes(), "unsupported": recipe.unsupported(), "reasons": refusals(recipe.config)}
         print(json.dumps({"ok": True, "ranks": recipe.layout.ranks, "layout": layout, "batch": batch, **remarks}))
         return 0
     print(f"{config.job.config_file or 'The debug job'} is valid with --ranks {recipe.layout.ranks}.")
@@ -61,8 +62,8 @@ def check(arguments: argparse.Namespace) -> int:
         print(f"{name:<9}{text}")
     for note in recipe.notes():
         print(f"note: {note}")
-    for setting in recipe.unsupported():
-        print(f"warning: this version would refuse to run {setting}.")
+    for setting, reason in refusals(recipe.config).items():
+        print(f"warning: this version would refuse to run {setting}: {reason}.")
     return 0
 
 

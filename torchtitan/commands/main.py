@@ -1,5 +1,6 @@
 """The `torchtitan` command."""
 
+import errno
 import importlib
 import pkgutil
 import signal
@@ -11,6 +12,8 @@ from torchtitan import __version__
 from torchtitan.commands.arguments import Parser
 from torchtitan.errors import RunError
 from torchtitan.runtime.environment import set_defaults
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def run(words: Sequence[str]) -> int:
@@ -26,7 +29,10 @@ def run(words: Sequence[str]) -> int:
         if flags and not arguments.takes_flags:
             parser.error(f"unrecognized arguments: {' '.join(flags)}")
         arguments.flags = flags
-        return arguments.run(arguments)
+        status = arguments.run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()  # at exit, a failure could no longer be explained
+        return status
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.status
@@ -35,6 +41,15 @@ def run(words: Sequence[str]) -> int:
     except BrokenPipeError:  # as in `torchtitan config show | head`
         sys.stdout = None
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        try:
+            print(end="", flush=True)
+        except OSError:
+            sys.stdout = None
+        print(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}.", file=sys.stderr)
+        return RunError.status
 
 
 def main() -> None:

@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import math
+from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command
-from torchtitan.errors import InputError
-from torchtitan.observe.history import read_history
+from torchtitan.errors import InputError, RunError
+from torchtitan.observe.history import History, number, read_history
+from torchtitan.observe.outputs import is_wrong_path
 from torchtitan.text_files import user_path
 
 
@@ -31,10 +34,27 @@ def report(arguments: argparse.Namespace) -> int:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(html, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}. Name another file with --output.") from None
+        kind = InputError if is_wrong_path(error) else RunError
+        raise kind(f"Cannot write {output}: {error.strerror}. Name another file with --output.") from None
     if arguments.json:
-        listed = [{"folder": str(run.folder), "step": run.last_row["step"], "restarts": run.restarts} for run in runs]
-        print(json.dumps({"output": str(output), "runs": listed}))
+        print(json.dumps({"output": str(output), "runs": [_summary(run) for run in runs]}))
     else:
         print(f"Wrote {output}")
     return 0
+
+
+def _summary(run: History) -> dict[str, Any]:
+    def curve(name: str) -> list[list[float]]:
+        pairs = zip(run.series["step"], run.series[name], strict=True)
+        return [[int(step), value] for step, value in pairs if not math.isnan(value)]
+
+    loss = number(run.last_row.get("loss"))
+    return {
+        "folder": str(run.folder),
+        "step": run.last_row["step"],
+        "restarts": run.restarts,
+        "loss": None if math.isnan(loss) else loss,
+        "val_loss": run.latest("val_loss"),
+        "losses": curve("loss"),
+        "val_losses": curve("val_loss"),
+    }

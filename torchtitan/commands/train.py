@@ -5,6 +5,7 @@ import argparse
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError
+from torchtitan.runtime.console import forgive_console
 from torchtitan.runtime.launch import Hosts, launch
 from torchtitan.runtime.log import logging_ranks
 from torchtitan.runtime.machine import device_at_hand
@@ -29,6 +30,7 @@ def train(arguments: argparse.Namespace) -> int:
     if config.memory_estimation.enable:
         print_estimate(arguments.flags, ranks * arguments.nodes)
         return 0
+    forgive_console()
     # Wrong input is found here once, before any rank starts.
     runnable_recipe(config, ranks * arguments.nodes)
     if min(logging_ranks()) >= ranks * arguments.nodes:

@@ -18,15 +18,24 @@ def _moved(old: str, new: str, *names: str) -> dict[str, Alias]:
 
 ALIASES: Mapping[str, Alias] = {
     "job.print_args": Alias("job.print_config"),
+    "experimental.custom_import": Alias("job.plugins"),
+    "experimental.custom_args_module": Alias("job.custom_config_module"),
     "metrics.rank_0_only": Alias("metrics.save_for_all_ranks", switch=(True, False)),
     "model.hf_assets_path": Alias("model.tokenizer_path"),
     "optimizer.fused": Alias("optimizer.implementation", switch=("foreach", "fused")),
+    "lr_scheduler.lr_min": Alias("lr_scheduler.min_lr_factor"),
+    "training.debug_moe_force_load_balance": Alias("debug.moe_force_load_balance"),
     "training.batch_size": Alias("training.local_batch_size"),
     "training.compile": Alias("compile.enable"),
     "training.data_parallel_degree": Alias("parallelism.data_parallel_shard_degree"),
     "training.enable_optimizer_in_backward": Alias("optimizer.early_step_in_backward"),
     "checkpoint.enable_checkpoint": Alias("checkpoint.enable"),
     "checkpoint.model_weights_only": Alias("checkpoint.last_save_model_only"),
+    "checkpoint.last_save_model_weights_only": Alias("checkpoint.last_save_model_only"),
+    "checkpoint.initial_load_model_weights_only": Alias("checkpoint.initial_load_model_only"),
+    "mx.use_fp8_dim1_cast_triton_kernel": Alias(
+        "quantize.linear.mx.mxfp8_dim1_cast_kernel_choice", switch=("torch", "triton")
+    ),
     "float8.enable_float8_linear": Alias("model.converters", switch=([], ["quantize.linear.float8"])),
     "memory_estimation.enabled": Alias("memory_estimation.enable"),
     **_moved("training", "lr_scheduler", "warmup_steps"),
@@ -40,6 +49,8 @@ ALIASES: Mapping[str, Alias] = {
         "disable_loss_parallel",
     ),
     **_moved("experimental", "compile", "enable_compiled_autograd"),
+    **_moved("parallelism", "compile", "enable_compiled_autograd"),
+    **_moved("mx", "quantize.linear.mx", "recipe_name", "filter_fqns"),
     **_moved(
         "experimental",
         "parallelism",
@@ -55,6 +66,10 @@ ALIASES: Mapping[str, Alias] = {
     **_moved(
         "float8",
         "quantize.linear.float8",
+        "recipe_name",
+        "filter_fqns",
+        "emulate",
+        "force_recompute_fp8_weight_in_bwd",
         "enable_fsdp_float8_all_gather",
         "precompute_float8_dynamic_scale_for_fsdp",
         "scaling_type_input",

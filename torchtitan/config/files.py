@@ -10,6 +10,8 @@ import tomli
 from torchtitan.config.rules import Layer, read_when
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import NAMES, SECTIONS, Setting, make_setting
+from torchtitan.config.support import NO_OWN_KEYS
+from torchtitan.config.upstream import PLACEHOLDERS
 from torchtitan.errors import InputError, either, nearest, shown
 from torchtitan.text_files import read_small_text
 
@@ -33,7 +35,7 @@ def read_layers(path: str | Path) -> list[Layer]:
         bases, rules = document.pop("extends", []), document.pop("rules", [])
         for base in _bases(bases, file):
             read([*chain, base])
-        layers.append(Layer(read_settings(document, str(file))))
+        layers.append(Layer(_own_settings(document, str(file))))
         layers.extend(_rules(rules, file))
 
     read([Path(path)])
@@ -45,14 +47,34 @@ def read_settings(table: Mapping[str, Any], origin: str) -> dict[str, Setting]:
     settings: dict[str, Setting] = {}
     for name, value in _entries(table, "", origin):
         if name == "job.config_file":
+            if value in (None, "None", ""):
+                continue
             raise InputError(f"{origin}: job.config_file works only as a flag. To build on a file, use extends.")
         if name not in NAMES and name.rpartition(".")[2] == "extends":
             raise InputError(f"{origin}: {name} belongs at the top of the file, above the first [section].")
         setting = make_setting(name, value, origin)
         earlier = settings.setdefault(setting.key, setting)
-        if earlier is not setting and earlier.value != setting.value:
+        if earlier.value is None or (_is_placeholder(earlier) and setting.value is not None):
+            settings[setting.key] = setting
+        elif earlier is not setting and earlier.value != setting.value and not _is_placeholder(setting):
             raise InputError(f"{origin}: {earlier.written_as} and {name} are one key, but disagree. Keep one of them.")
     return settings
+
+
+def _is_placeholder(setting: Setting) -> bool:
+    return setting.value is None or setting.value == PLACEHOLDERS.get(setting.written_as)
+
+
+def _own_settings(document: Mapping[str, Any], origin: str) -> dict[str, Setting]:
+    """Where a module was to add keys, they are unknown because that module is refused."""
+    try:
+        return read_settings(document, origin)
+    except InputError as error:
+        for section, leaf in (("job", "custom_config_module"), ("experimental", "custom_args_module")):
+            if isinstance(table := document.get(section), dict) and table.get(leaf):
+                refusal = f"This version does not support {section}.{leaf} = {shown(table[leaf])}: {NO_OWN_KEYS}."
+                raise InputError(f"{error} {refusal}") from None
+        raise
 
 
 def _parse(path: Path, what: str) -> dict[str, Any]:

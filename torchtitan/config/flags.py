@@ -12,7 +12,7 @@ ORIGIN = "command line"
 def parse_flags(words: Sequence[str]) -> dict[str, Setting]:
     """Settings by main key. A later flag wins, so that a user can override what a script passes."""
     queue = deque(words)
-    settings = {}
+    settings: dict[str, Setting] = {}
     while queue:
         word = queue.popleft()
         if not word.startswith("--"):
@@ -34,5 +34,7 @@ def parse_flags(words: Sequence[str]) -> dict[str, Setting]:
             else:
                 raise InputError(f"{ORIGIN}: {word} needs a value.")
         setting = make_setting(name, value, ORIGIN)
-        settings[setting.key] = setting
+        earlier = settings.setdefault(setting.key, setting)
+        if setting.value is not None or earlier.written_as == name:  # one name's None says nothing of the other
+            settings[setting.key] = setting
     return settings

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from torchtitan.config.schema import Config, Section
+from torchtitan.config.fields import Section
+from torchtitan.config.schema import Config
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:

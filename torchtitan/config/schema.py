@@ -1,21 +1,26 @@
 """Every key, with its type, range, default and meaning. The key reference is generated from this file."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from torchtitan.config.fields import (
+    BelowOne,
+    Count,
+    CountOrAuto,
+    Fraction,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    Seconds,
+    Section,
+    Size,
+    key,
+)
+from torchtitan.config.upstream import FaultTolerance, MxLinear, QuantizeGroupedMM
 
 FORMAT_VERSION = 1
-
-Count = Annotated[int, Field(ge=1, le=2**40)]
-Natural = Annotated[int, Field(ge=0, le=2**40)]
-CountOrAuto = Annotated[int, Field(ge=-1, le=2**40)]
-Size = Annotated[int, Field(ge=1, le=2**24)]
-Seconds = Annotated[int, Field(ge=1, le=10**7)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
 
 Schedule = Literal[
     "GPipe",
@@ -27,14 +32,14 @@ Schedule = Literal[
     "DualPipeV",
     "PipelineScheduleMulti",
 ]
-
-
-def key(default: Any, meaning: str) -> Any:
-    return Field(default=default, description=meaning)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+Converter = Literal[
+    "quantize.linear.float8",
+    "float8",
+    "quantize.linear.mx",
+    "mx",
+    "quantize.grouped_mm.float8",
+    "quantize.grouped_mm.mx",
+]
 
 
 class Job(Section):
@@ -46,12 +51,15 @@ class Job(Section):
     save_config_file: str | None = key(None, "Also write it as JSON to this file under the dump folder.")
     use_for_integration_test: bool = key(False, "Accepted from older files; has no effect.")
     plugins: list[str] = key([], "Python modules or files to import first.")
+    custom_config_module: str = key("", "A module that adds keys of its own.")
 
 
 class Profiling(Section):
     enable_profiling: bool = key(False, "Record a Chrome trace of every `profile_freq`th step.")
     save_traces_folder: Name = key("profile_traces", "Under the dump folder.")
     profile_freq: Count = key(10, "Steps between traces or snapshots.")
+    profiler_active: Count = key(1, "Steps in each trace, of which the `profile_freq`th is the last.")
+    profiler_warmup: Natural = key(0, "Steps before those in which the profiler runs, but keeps nothing.")
     enable_memory_snapshot: bool = key(False, "Dump the allocator's state every `profile_freq` steps.")
     save_memory_snapshot_folder: Name = key("memory_snapshot", "Under the dump folder.")
 
@@ -94,7 +102,12 @@ class Model(Section):
     tie_embeddings: bool = key(False, "Share one matrix between the embedding and the output.")
     depth_init: bool = key(True, "Scale a block's initial output weights by its own depth, not the model's.")
     dropout: BelowOne = key(0.0, "On the output of each attention and MLP. Masks depend on the layout.")
-    converters: list[Literal["quantize.linear.float8", "float8"]] = key([], "Turns float8 linears on.")
+    converters: list[Converter] = key([], "Either of the first two turns float8 linears on.")
+    print_after_conversion: bool = key(False, "Log the rank's modules, as float8 and the layout have left them.")
+
+    @property
+    def uses_float8(self) -> bool:
+        return not {"quantize.linear.float8", "float8"}.isdisjoint(self.converters)
 
 
 class OptimizerGroup(Section):
@@ -161,6 +174,7 @@ class Training(Section):
     dtype: Literal["float32", "bfloat16"] = key("float32", "The type in which weights are stored.")
     enable_cpu_offload: bool = key(False, "Keep sharded state on the host.")
     gc_freq: Count = key(50, "Steps between garbage collections, which all ranks run together.")
+    gc_debug: bool = key(False, "Collect after every step, and log the tensors that only reference cycles held.")
     dataloader: Dataloader = Dataloader()
 
 
@@ -186,7 +200,9 @@ class Parallelism(Section):
     data_parallel_replicate_degree: Size = key(1, "Replicas: DDP, or HSDP together with sharding.")
     data_parallel_shard_degree: CountOrAuto = key(-1, "FSDP. -1 takes the ranks that are left.")
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = key(
-        "default", "Free gathered weights between forward and backward. `default`: yes, except in a pipeline."
+        "default",
+        "Free gathered weights between forward and backward. `default`: yes, except in a pipeline or with "
+        "`fsdp_keep_unsharded`.",
     )
     fsdp_keep_unsharded: Literal["none", "weights", "weights_and_gradients"] = key(
         "none", "What FSDP keeps whole between the accumulation steps of a step, to gather or reduce it only once."
@@ -221,6 +237,8 @@ class Parallelism(Section):
     )
     expert_parallel_degree: Size = key(1, "For mixtures of experts.")
     expert_tensor_parallel_degree: Size = key(1, "For mixtures of experts.")
+    expert_parallel_comm_backend: Literal["standard", "deepep"] = key("standard", "For mixtures of experts.")
+    pipeline_parallel_expert_parallel_overlap: bool = key(True, "For mixtures of experts.")
     sharding_tolerance: NonNegative = key(
         0.02, "Start-up fails if a rank holds this much more of the parameters than the layout implies."
     )
@@ -245,11 +263,13 @@ class Checkpoint(Section):
     )
     initial_load_model_only: bool = key(True, "Take only its weights.")
     initial_load_in_hf: bool = key(False, "Insist that it is a Hugging Face model.")
+    initial_load_in_hf_quantized: bool = key(False, "Its weights are quantized.")
     last_save_in_hf: bool = key(False, "Make the last save a Hugging Face folder too, in `export_dtype`.")
     exclude_from_loading: list[Literal["optimizer", "lr_scheduler", "dataloader", "train_state"]] = key(
         [], "State that starts afresh on a load."
     )
     load_only: bool = key(False, "Load, but never save.")
+    enable_ft_dataloader_checkpoints: bool = key(True, "Under TorchFT, each replica saves its place in the data.")
     accept_changes: list[Literal["model", "tokenizer", "dataset"]] = key(
         [], "What may differ from the checkpoint on purpose. Weights that no longer fit, or other data, start afresh."
     )
@@ -258,8 +278,23 @@ class Checkpoint(Section):
 class ActivationCheckpoint(Section):
     mode: Literal["none", "selective", "full", "memory_budget"] = key("selective", "What backward recomputes.")
     selective_ac_option: str = key("2", "`N` recomputes every Nth block; `op` keeps only costly results of each.")
+    per_op_sac_force_recompute_mm_shapes_by_fqns: list[str] = key(
+        ["moe.router.gate"], "Parts of linears' names. `op` never keeps a matmul of the same shape as one of them."
+    )
     memory_budget: Fraction = key(0.5, "The share of activations that the compiler may keep.")
+    visualize_memory_budget_pareto: bool = key(
+        False, "Plot time against memory for all budgets, into `memory_budget_pareto`; needs the `report` extra."
+    )
     preserve_rng_state: bool = key(True, "Replay the same dropout masks when recomputing.")
+    early_stop: bool = key(True, "Stop recomputing a block once backward has all that it needs.")
+    determinism_check: Literal["default", "none"] = key(
+        "default", "Compare the shapes, dtypes and devices of recomputed tensors with the first ones."
+    )
+    debug: bool = key(False, "If they differ, list the operators of both passes in the error. Slow.")
+
+    @property
+    def by_operator(self) -> bool:
+        return self.mode == "selective" and self.selective_ac_option.lower() == "op"
 
 
 class Compile(Section):
@@ -279,6 +314,7 @@ class Float8(Section):
     precompute_float8_dynamic_scale_for_fsdp: bool = key(False, "Reduce all scales at once.")
     filter_fqns: list[str] = key([], "Linears to leave out.")
     emulate: bool = key(False, "Without float8 hardware.")
+    force_recompute_fp8_weight_in_bwd: bool = key(False, "Accepted from older files; has no effect.")
     scaling_type_input: Literal["dynamic", "delayed"] = key("dynamic", "How inputs are scaled. `delayed` is refused.")
     scaling_type_weight: Literal["dynamic", "delayed"] = key("dynamic", "How weights are scaled. `delayed` is refused.")
     scaling_type_grad_output: Literal["dynamic", "delayed"] = key(
@@ -288,10 +324,12 @@ class Float8(Section):
 
 class QuantizeLinear(Section):
     float8: Float8 = Float8()
+    mx: MxLinear = MxLinear()
 
 
 class Quantize(Section):
     linear: QuantizeLinear = QuantizeLinear()
+    grouped_mm: QuantizeGroupedMM = QuantizeGroupedMM()
 
 
 class Validation(Section):
@@ -309,6 +347,10 @@ class Comm(Section):
     init_timeout_seconds: Seconds = key(300, "How long a collective may wait, through the first step.")
     train_timeout_seconds: Seconds = key(100, "And afterwards.")
     trace_buf_size: Natural = key(20000, "Entries in NCCL's flight recorder; 0 turns it off.")
+    save_traces_folder: Name | None = key(
+        None, "Where a stuck job's ranks leave those entries, under the dump folder. Unset: beside their stacks."
+    )
+    save_traces_file_prefix: str = key("nccl_trace_rank_", "Each file's name, before the rank.")
     mode: Literal["default", "fake_backend", "local_tensor"] = key("default", "Real or simulated collectives.")
 
 
@@ -347,4 +389,5 @@ class Config(Section):
     validation: Validation = Validation()
     comm: Comm = Comm()
     memory_estimation: MemoryEstimation = MemoryEstimation()
+    fault_tolerance: FaultTolerance = FaultTolerance()
     debug: Debug = Debug()

@@ -7,10 +7,11 @@ import tomli
 
 from torchtitan.config.aliases import ALIASES
 from torchtitan.config.keys import KEYS, bare_type
-from torchtitan.errors import InputError, nearest, shown
+from torchtitan.errors import InputError, either, nearest, shown
 
 NAMES = [*KEYS, *ALIASES]
 SECTIONS = {name.rsplit(".", depth)[0] for name in NAMES for depth in range(1, name.count(".") + 1)}
+_MAX_GUESSES = 2  # a leaf such as `enable` could be any section's
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
 
@@ -32,24 +33,33 @@ def type_of(name: str) -> Any:
 def unknown_key(name: str, origin: str) -> InputError:
     if name in SECTIONS:
         return InputError(f"{origin}: {name} is a section, not a key. Write [{name}] with its keys below.")
-    section, _, leaf = name.rpartition(".")
-    # A right key in the wrong section is as common as a misspelt one.
-    elsewhere = [known for known in NAMES if known.rpartition(".")[2] == leaf]
-    siblings = [known.rpartition(".")[2] for known in NAMES if known.rpartition(".")[0] == section]
-    sibling = nearest(leaf, siblings)
-    if elsewhere:
-        guess = nearest(name, elsewhere) or elsewhere[0]
-    else:
-        guess = f"{section}.{sibling}".lstrip(".") if sibling else nearest(name, NAMES) or ""
+    guess = either(_meant(name))
     fix = f"Did you mean {guess}?" if guess else "`torchtitan config schema` lists the keys."
     return InputError(f"{origin}: unknown key {shown(name)}. {fix}")
+
+
+def _meant(name: str) -> list[str]:
+    """Section and leaf are judged apart: a long section in common would make any two keys look alike."""
+    section, _, leaf = name.lower().rpartition(".")
+    section = nearest(section, SECTIONS) or section
+    siblings = [known.rpartition(".")[2] for known in NAMES if known.rpartition(".")[0] == section]
+    # A right key in the wrong section is as common as a misspelt one.
+    if leaf not in siblings and (section in SECTIONS or not section):
+        for names in (KEYS, ALIASES) if not nearest(leaf, siblings) else (KEYS,):
+            if 0 < len(elsewhere := [known for known in names if known.rpartition(".")[2] == leaf]) <= _MAX_GUESSES:
+                return elsewhere
+    sibling = nearest(leaf, siblings)
+    return [f"{section}.{sibling}".lstrip(".")] if sibling else []
 
 
 def make_setting(name: str, value: Any, origin: str) -> Setting:
     if name not in NAMES:
         raise unknown_key(name, origin)
-    value = coerce(value, type_of(name))
     alias = ALIASES.get(name)
+    written, value = value, coerce(value, type_of(name))
+    # TOML has no null, and this is how torchtitan's flags spell it. A choice called `none` stays that.
+    if written == "None" and value != "none" and KEYS[alias.key if alias else name].default is None:
+        value = None
     if alias and alias.switch:
         if not isinstance(value, bool):
             raise InputError(f"{origin}: {name} = {shown(value)} should be true or false.")
@@ -59,7 +69,7 @@ def make_setting(name: str, value: Any, origin: str) -> Setting:
 
 def coerce(value: Any, kind: Any) -> Any:
     """Reads the unambiguous spellings of a value. What it cannot read it leaves for validation to name."""
-    if get_origin(kind) is Literal:
+    if get_origin(kind) is Literal and value is not None:
         return next((choice for choice in get_args(kind) if choice.lower() == str(value).lower()), value)
     if get_origin(kind) is list:
         items = _split_list(value) if isinstance(value, str) else value

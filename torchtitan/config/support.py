@@ -1,21 +1,63 @@
 """No key is silently ignored: what this version cannot do is refused, and what does nothing here is said to."""
 
+import os
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from torchtitan.config.keys import KEYS, value_of
 from torchtitan.config.schema import Config
+from torchtitan.config.upstream import DEFAULT_TOKENIZERS
+from torchtitan.errors import shown
 
-# A key, and the values that are refused; none listed means any but the default.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "training.dtype": (),
-    "parallelism.context_parallel_load_balancer": ("ptrr",),
-    "parallelism.expert_parallel_degree": (),
-    "parallelism.expert_tensor_parallel_degree": (),
-    "comm.mode": (),
-    "debug.moe_force_load_balance": (),
-}
 
+@dataclass(frozen=True)
+class Unsupported:
+    key: str
+    reason: str
+    values: tuple[str, ...] = ()  # none listed means any but the default
+    only_with: str | None = None  # a key without which this one has no effect
+
+    def applies(self, config: Config) -> bool:
+        value = value_of(config, self.key)
+        if value == KEYS[self.key].default or (self.only_with and not value_of(config, self.only_with)):
+            return False
+        return not self.values or any(item in self.values for item in (value if isinstance(value, list) else [value]))
+
+
+_NO_EXPERTS = "no model here is a mixture of experts"
+NO_OWN_KEYS = "the set of keys is fixed. A module in job.plugins can add a model, a dataset or an attention back end"
+UNSUPPORTED = (
+    Unsupported("job.custom_config_module", NO_OWN_KEYS),
+    Unsupported("model.converters", "MXFP8 is not built, only float8", ("quantize.linear.mx", "mx")),
+    Unsupported("model.converters", _NO_EXPERTS, ("quantize.grouped_mm.float8", "quantize.grouped_mm.mx")),
+    Unsupported(
+        "training.dtype", "weights are always stored in float32. training.mixed_precision_param computes in bfloat16"
+    ),
+    Unsupported(
+        "parallelism.context_parallel_load_balancer",
+        'sequences are split by position, not by their mask. "headtail" balances causal attention',
+        ("ptrr",),
+    ),
+    Unsupported("parallelism.expert_parallel_degree", _NO_EXPERTS),
+    Unsupported("parallelism.expert_tensor_parallel_degree", _NO_EXPERTS),
+    Unsupported(
+        "checkpoint.initial_load_in_hf_quantized",
+        "quantized weights are not read. Load a bfloat16 or float32 copy of the model",
+        only_with="checkpoint.initial_load_path",
+    ),
+    Unsupported(
+        "comm.mode",
+        "a run's collectives are always real. `torchtitan estimate` tries a job on fake ranks, and `torchtitan "
+        "verify` runs its layout on a CPU",
+    ),
+    Unsupported(
+        "fault_tolerance.enable",
+        "TorchFT is not built in. With checkpoint.enable, `torchtitan train --max-restarts` resumes after a failure",
+    ),
+    Unsupported("debug.moe_force_load_balance", _NO_EXPERTS),
+)
+
+_OF_EAGER_RECOMPUTATION = tuple(f"activation_checkpoint.{leaf}" for leaf in ("early_stop", "determinism", "debug"))
 _LOADING = tuple(name for name in KEYS if name.startswith(("checkpoint.initial", "checkpoint.excl", "checkpoint.acc")))
 
 
@@ -44,6 +86,17 @@ def _streams(config: Config) -> bool:
 # Prefixes of keys, when they have no effect, and why.
 _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("job.use_for_integration_test",), lambda c: True, "the integration table chooses its own files"),
+    (("parallelism.expert_parallel_comm", "parallelism.pipeline_parallel_expert"), lambda c: True, _NO_EXPERTS),
+    (("quantize.grouped_mm.",), lambda c: True, _NO_EXPERTS),
+    (("quantize.linear.mx.",), lambda c: True, "no linear is in MXFP8"),
+    (("quantize.linear.float8.force_recompute",), lambda c: True, "torchao no longer has that choice"),
+    (
+        ("fault_tolerance.", "checkpoint.enable_ft_"),
+        lambda c: not c.fault_tolerance.enable,
+        "fault_tolerance.enable is off",
+    ),
+    (("training.gc_freq",), lambda c: c.training.gc_debug, "training.gc_debug collects after every step"),
+    (("comm.save_traces",), lambda c: not c.comm.trace_buf_size, "comm.trace_buf_size is 0"),
     (("training.dataset",), lambda c: bool(c.data.sources), "data.sources names the data"),
     (("training.dataloader.pin",), lambda c: True, "batches for a GPU are always pinned"),
     (("training.dataloader.", "data.shuffle_buffer"), lambda c: not _streams(c), "nothing is streamed"),
@@ -58,7 +111,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         "model.rope_scaling is not llama3",
     ),
     (("metrics.save_",), lambda c: not c.metrics.enable_tensorboard, "TensorBoard is off"),
-    (("profiling.save_traces",), lambda c: not c.profiling.enable_profiling, "profiling is off"),
+    (("profiling.save_traces", "profiling.profiler_"), lambda c: not c.profiling.enable_profiling, "profiling is off"),
     (("profiling.save_memory",), lambda c: not c.profiling.enable_memory_snapshot, "memory snapshots are off"),
     (
         ("profiling.profile_freq",),
@@ -119,12 +172,24 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         "the mode is not selective",
     ),
     (
-        ("activation_checkpoint.memory_budget",),
+        ("activation_checkpoint.memory_budget", "activation_checkpoint.visualize"),
         lambda c: c.activation_checkpoint.mode != "memory_budget",
         "the mode is not memory_budget",
     ),
+    (
+        ("activation_checkpoint.per_op",),
+        lambda c: not c.activation_checkpoint.by_operator,
+        "activation checkpointing is not by operator",
+    ),
+    (_OF_EAGER_RECOMPUTATION, lambda c: c.activation_checkpoint.mode == "none", "nothing is recomputed"),
+    (_OF_EAGER_RECOMPUTATION, lambda c: c.compile.covers_blocks, "the compiler plans what is recomputed"),
+    (
+        ("activation_checkpoint.debug",),
+        lambda c: c.activation_checkpoint.by_operator,
+        "PyTorch cannot list operators while it chooses among them",
+    ),
     (("compile.",), lambda c: not c.compile.enable, "compile.enable is off"),
-    (("quantize.",), lambda c: not c.model.converters, "float8 is off"),
+    (("quantize.",), lambda c: not c.model.uses_float8, "float8 is off"),
     (("validation.",), lambda c: not c.validation.enable, "validation.enable is off"),
     (("validation.dataloader.",), lambda c: True, "held-out data is read from token files or the cache"),
     (("memory_estimation.",), lambda c: not c.memory_estimation.enable, "memory_estimation.enable is off"),
@@ -138,16 +203,32 @@ def changed_keys(config: Config) -> list[str]:
 
 def unsupported_keys(config: Config) -> list[str]:
     """Those that turn on something which this version cannot do."""
-    return [
-        name
-        for name in changed_keys(config)
-        if name in UNSUPPORTED and (not UNSUPPORTED[name] or value_of(config, name) in UNSUPPORTED[name])
-    ]
+    return list(dict.fromkeys(entry.key for entry in UNSUPPORTED if entry.applies(config)))
+
+
+def refusals(config: Config) -> dict[str, str]:
+    """The reason for each, by `key = value`."""
+    return {
+        f"{name} = {shown(value_of(config, name))}": "; ".join(
+            entry.reason for entry in UNSUPPORTED if entry.key == name and entry.applies(config)
+        )
+        for name in unsupported_keys(config)
+    }
+
+
+def absent_default_tokenizer(config: Config) -> str | None:
+    """A note, if the job names a file of torchtitan's own checkout. A real model must never get a toy's vocabulary."""
+    path = config.model.tokenizer_path or ""
+    is_default = os.path.normpath(path) in DEFAULT_TOKENIZERS and config.model.flavor.lower() == "debugmodel"
+    if is_default and not os.path.lexists(path):
+        return f"model.tokenizer_path = {shown(path)} is torchtitan's default and is not here, so it counts as unset."
+    return None
 
 
 def idle_notes(config: Config) -> list[str]:
     """One line for each group of keys that differ from their defaults to no effect."""
-    changed, notes = changed_keys(config), []
+    refused, notes = unsupported_keys(config), []
+    changed = [name for name in changed_keys(config) if name not in refused]
     for prefixes, is_idle, reason in _IDLE:
         if is_idle(config) and (names := [name for name in changed if name.startswith(prefixes)]):
             notes.append(f"{', '.join(names)}: no effect, since {reason}.")

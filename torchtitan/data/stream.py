@@ -2,9 +2,13 @@
 
 import collections
 import dataclasses
+import errno
+import functools
 import gc
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -19,6 +23,7 @@ from torchtitan.data.formats.records import Mark
 from torchtitan.data.lanes import LanePosition, Lanes, LaneSample
 from torchtitan.errors import RunError
 from torchtitan.runtime.launch import die_with_parent
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.signals import STOP_SIGNALS, stop_signals_blocked
 
 
@@ -54,6 +59,11 @@ def _end_when_the_rank_says() -> None:
     while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
         pass
     os._exit(0)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def _as_it_is(item: Any) -> Any:
@@ -93,9 +103,30 @@ class Stream:
         """On the main thread: workers are forked, and end with the thread that forked them."""
         if self._rounds is not None or not self.positions:
             return
+        if workers := min(self._settings.num_workers, len(self.positions)):
+            self._rounds = self._with_workers(workers)
+        if self._rounds is None:
+            self._rounds = self._load(workers=0)
+
+    def _with_workers(self, workers: int) -> Iterator[Any] | None:
+        """None if the system has no room for them. The samples are the same without."""
+        others, hook = set(multiprocessing.active_children()), sys.unraisablehook
+        try:
+            return self._load(workers)
+        except OSError as error:
+            where = " in /dev/shm" * (error.errno == errno.ENOSPC)  # their queues' locks are there
+            _warn_once(f"warning: cannot start loader workers: {error.strerror}{where}. The rank reads by itself.")
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+                worker.join()
+            sys.unraisablehook = lambda _: None  # the half-built loader fails again as it is freed, with the error
+        finally:
+            sys.unraisablehook = hook
+        return None
+
+    def _load(self, workers: int) -> Iterator[Any]:
         from torchdata.stateful_dataloader import StatefulDataLoader
 
-        workers = min(self._settings.num_workers, len(self.positions))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*set_vital")  # torchdata 0.11 makes a deprecated call
             loader = StatefulDataLoader(
@@ -109,7 +140,7 @@ class Stream:
                 generator=torch.Generator(),  # or it would draw from the one that dropout uses
             )
         with stop_signals_blocked():  # before the fork, at which some libraries start threads
-            self._rounds = iter(loader)
+            return iter(loader)
 
     def take(self, sample: int) -> tuple[int, LaneSample]:
         """This rank's samples, in order, each with its lane."""

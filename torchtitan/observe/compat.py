@@ -1,6 +1,7 @@
 """The private parts of PyTorch that the watchdog and the profiler read."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -25,13 +26,26 @@ def collectives_started() -> int:
     return total
 
 
-def flight_record() -> bytes:
-    """NCCL's latest collectives, as the pickle that `torchfrtrace` reads."""
-    return torch._C._distributed_c10d._dump_nccl_trace()  # type: ignore[attr-defined]
+def flight_record(on_gpu: bool) -> bytes:
+    """NCCL's or gloo's latest collectives, as the pickle that `torchfrtrace` reads."""
+    return getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if on_gpu else "_dump_fr_trace")()
 
 
 def frame_of(thread: int) -> FrameType | None:
     return sys._current_frames().get(thread)
+
+
+@contextlib.contextmanager
+def plotting_memory_budgets(folder: str) -> Iterator[None]:
+    """The partitioner draws them, and does not run for a graph that comes from the cache."""
+    from torch._functorch import config
+
+    options = {"visualize_memory_budget_pareto": True, "memory_budget_pareto_dir": folder}
+    log = logging.getLogger("torch._functorch.partitioners")
+    with config.patch(options | {"enable_autograd_cache": False}), contextlib.ExitStack() as stack:
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)  # it would announce the file in `folder`
+        yield
 
 
 class MemoryEvent(NamedTuple):

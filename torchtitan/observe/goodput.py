@@ -10,9 +10,10 @@ KINDS = ("steps", "startup", "data", "saves", "validation", "redone")
 
 
 class Goodput:
-    def __init__(self) -> None:
+    def __init__(self, began: float | None = None) -> None:
+        """`began` is the time of day at which the job was asked for; by default, when this process started."""
         self._seconds = dict.fromkeys(KINDS, 0.0)
-        self._seconds["startup"] = max(0.0, time.time() - psutil.Process().create_time())
+        self._seconds["startup"] = max(0.0, time.time() - (began or psutil.Process().create_time()))
         self.kind, self._since = "startup", time.perf_counter()
 
     def switch(self, kind: str) -> None:

@@ -15,8 +15,9 @@ from torchtitan.text_files import decoded, read_small_text, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
 READS_FORMAT = 1
-_MAX_LINE = 2**16
-_MAX_CONFIG_BYTES = 2**20
+MAX_ROW_LENGTH = 2**26  # a row has three figures for each source, named by its path
+_MAX_OTHER_LINE = 2**16
+_MAX_CONFIG_BYTES = 2**24
 
 
 @dataclass
@@ -28,6 +29,10 @@ class History:
     last_row: dict[str, Any] = field(default_factory=dict)
     restarts: list[int] = field(default_factory=list)  # the first step logged after each
     unreadable: int = 0
+
+    def latest(self, name: str) -> float | None:
+        """The last finite figure of that series."""
+        return next((value for value in reversed(self.series[name]) if not math.isnan(value)), None)
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -86,11 +91,12 @@ def read_history(location: str) -> History:
 
 
 def _rows(text: IO[str], history: History) -> Iterator[dict[str, Any]]:
-    while line := text.readline(_MAX_LINE):
-        if len(line) == _MAX_LINE:
-            raise InputError(
-                f"{history.folder} has a metrics line of over {_MAX_LINE:,} characters. No run writes one."
-            )
+    while line := text.readline(_MAX_OTHER_LINE):
+        limit = MAX_ROW_LENGTH if line.startswith("{") else _MAX_OTHER_LINE
+        if not line.endswith("\n"):
+            line += text.readline(limit - len(line))
+        if len(line) == limit and not line.endswith("\n"):
+            raise InputError(f"{history.folder} has a metrics line of over {limit:,} characters. No run writes one.")
         try:
             row = json.loads(line)
         except (ValueError, RecursionError):

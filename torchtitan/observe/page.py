@@ -89,7 +89,7 @@ def _figure(value: Any, form: str) -> str:
 def _summary(runs: Sequence[History], labels: list[str]) -> str:
     def row(run: History, label: str) -> list[str]:
         last = run.last_row
-        validation = next((loss for loss in reversed(run.series["val_loss"]) if not math.isnan(loss)), None)
+        validation = run.latest("val_loss")
         steps = ", ".join(f"{step:.0f}" for step in run.restarts[-_LISTED_RESTARTS:])
         earlier = "…, " * (len(run.restarts) > _LISTED_RESTARTS)
         return [

@@ -53,6 +53,7 @@ class Report:
     checkpoint_stall_seconds: float | None = None
     validation: Scored | None = None
     sources: dict[str, float] = field(default_factory=dict)  # tokens and epochs, by `data/<source>/<figure>`
+    wandb_run_id: str | None = None
 
     @property
     def goodput(self) -> float:
@@ -68,7 +69,8 @@ class Report:
         if self.validation:
             figures |= {"val_loss": self.validation.loss, "val_accuracy": self.validation.accuracy}
         finite = {name: None if value is None or not math.isfinite(value) else value for name, value in figures.items()}
-        return {**finite, "seconds": self.seconds, "format_version": FORMAT_VERSION}
+        run = {"wandb_run_id": self.wandb_run_id} if self.wandb_run_id else {}
+        return {**finite, "seconds": self.seconds, **run, "format_version": FORMAT_VERSION}
 
     def tags(self) -> dict[str, float]:
         """For TensorBoard and W&B, under the names that PyTorch's torchtitan uses."""

@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Any
 
 from torchtitan.config.schema import Metrics
-from torchtitan.errors import InputError
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.report import GIB, Report
+from torchtitan.observe.tensorboard_events import tensorboard_sink
+from torchtitan.observe.wandb_run import wandb_sink
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
@@ -49,10 +49,13 @@ def _log(report: Report, colour: bool) -> None:
 
 
 @contextlib.contextmanager
-def open_sinks(settings: Metrics, dump: DumpFolder, world: World, config: dict[str, Any]) -> Iterator[list[Sink]]:
+def open_sinks(
+    settings: Metrics, dump: DumpFolder, world: World, config: dict[str, Any], wandb_run_id: str | None = None
+) -> Iterator[list[Sink]]:
+    """Only rank 0 has a `wandb_run_id`, and only if it reports there."""
     colour = sys.stdout.isatty() and not settings.disable_color_printing and not os.environ.get("NO_COLOR")
     sinks: list[Sink] = [lambda report: _log(report, colour)]
-    started = world.gather(datetime.now().strftime("%Y%m%d-%H%M"))[0]
+    started = world.broadcast(datetime.now().strftime("%Y%m%d-%H%M"))
     with contextlib.ExitStack() as stack:
         with world.together():
             if world.rank == 0:
@@ -60,39 +63,7 @@ def open_sinks(settings: Metrics, dump: DumpFolder, world: World, config: dict[s
             if settings.enable_tensorboard and (world.rank == 0 or settings.save_for_all_ranks):
                 folder = dump.path / settings.save_tb_folder / started
                 folder = folder / f"rank_{world.rank}" if settings.save_for_all_ranks else folder
-                sinks.append(stack.enter_context(_tensorboard(folder)))
-            if settings.enable_wandb and world.rank == 0:
-                sinks.append(stack.enter_context(_wandb(dump.path, config)))
+                sinks.append(stack.enter_context(tensorboard_sink(folder)))
+            if wandb_run_id:
+                sinks.append(stack.enter_context(wandb_sink(dump.path, wandb_run_id, config)))
         yield sinks
-
-
-@contextlib.contextmanager
-def _tensorboard(folder: Path) -> Iterator[Sink]:
-    from torch.utils.tensorboard import SummaryWriter
-
-    try:
-        writer = SummaryWriter(str(folder), max_queue=1000, flush_secs=10)
-    except OSError as error:
-        raise InputError(f"metrics.save_tb_folder: cannot write to {folder}: {error.strerror}.") from None
-
-    def write(report: Report) -> None:
-        for tag, value in report.tags().items():
-            writer.add_scalar(tag, value, report.step)
-
-    with writer:
-        yield write
-
-
-@contextlib.contextmanager
-def _wandb(folder: Path, config: dict[str, Any]) -> Iterator[Sink]:
-    try:
-        import wandb
-    except ImportError:
-        raise InputError("metrics.enable_wandb needs the wandb extra. Run `pip install wandb`.") from None
-    try:
-        project = os.environ.get("WANDB_PROJECT", "torchtitan")
-        run = wandb.init(project=project, dir=folder, config=config, notes=config["job"]["description"])
-    except wandb.Error as error:
-        raise InputError(f"metrics.enable_wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
-    with run:
-        yield lambda report: run.log(report.tags(), step=report.step)

@@ -25,6 +25,7 @@ import torch.distributed as dist
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.observe import compat
+from torchtitan.observe.flight import leave_flight_record
 from torchtitan.observe.goodput import Goodput
 from torchtitan.observe.pulse import Beat, Pulse
 from torchtitan.observe.stragglers import Stragglers
@@ -223,12 +224,7 @@ class Watchdog:
             with (folder / f"rank_{beat.rank}.txt").open("w", errors="backslashreplace") as file:
                 print(f"rank {beat.rank}, {beat.whereabouts}\n\n{self._broken or ''}", file=file, flush=True)
                 faulthandler.dump_traceback(file, all_threads=True)
-        if self._world.device.type == "cuda" and self._comm.trace_buf_size:
-            trace = folder / f"nccl_trace_rank_{beat.rank}"
-            # It asks the GPU which collectives have finished, and a GPU in trouble may not answer.
-            writer = threading.Thread(target=lambda: trace.write_bytes(compat.flight_record()), daemon=True)
-            writer.start()
-            writer.join(_DUMP_SECONDS)
+        leave_flight_record(self._comm, self._world, self._dump, folder, _DUMP_SECONDS)
 
 
 def _exit(message: str) -> NoReturn:

@@ -13,6 +13,8 @@ from torchtitan.data.tokenizer import Tokenizer, load_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
 from torchtitan.models.families import family_of
+from torchtitan.models.plan import ShardingPlan
+from torchtitan.observe.pareto import pareto_plots
 from torchtitan.optim.adam import Adam
 from torchtitan.optim.groups import check_groups
 from torchtitan.optim.guard import StepGuard
@@ -23,6 +25,7 @@ from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.float8 import float8_linears, unmatched_filters
 from torchtitan.parallel.passes import Pass
+from torchtitan.parallel.recompute import block_linears, unmatched_forced_notes
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.runtime.device import compute_dtype, synchronize
 from torchtitan.runtime.log import logger
@@ -75,10 +78,10 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
         kernels = kernels_for(recipe, world.device, dtype)
         model = build_model(recipe, meshes, world.device, dtype, kernels)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
-    _check_settings_apply(config, model, world)
+    _check_settings_apply(config, model, family.plan, world)
     if initialise:
         initialise_weights(model.weights, recipe, meshes)
-    with meshes.patiently(world):
+    with meshes.patiently(world), pareto_plots(config, world):
         compile_seconds = _compile_now(recipe, model, world.device) if config.compile.enable else 0.0
     optimizer, step = build_step(recipe, model, meshes, world.device, seed)
     validation = Validation(recipe, scorer_for(model, recipe, meshes, world, dtype), held_out)
@@ -87,7 +90,7 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
     )
 
 
-def _check_settings_apply(config: Config, model: ParallelModel, world: World) -> None:
+def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPlan, world: World) -> None:
     """Only all ranks together know the whole model."""
     if config.optimizer.groups:
         check_groups(config.optimizer.groups, world.merge(dict.fromkeys(model.weights)))
@@ -100,6 +103,10 @@ def _check_settings_apply(config: Config, model: ParallelModel, world: World) ->
         modules = {name for stage in model.stages for name, _ in stage.named_modules()}
         for part in unmatched_filters(config.quantize.linear.float8, set(world.merge(dict.fromkeys(modules)))):
             logger.warning(f"note: {part!r} in quantize.linear.float8.filter_fqns matches no module.")
+    if config.activation_checkpoint.by_operator:
+        linears = [name for stage in model.stages for name in block_linears(stage, plan)]
+        for note in unmatched_forced_notes(config.activation_checkpoint, world.merge(dict.fromkeys(linears))):
+            logger.warning(f"note: {note}")
     offloads = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
     if offloads and world.device.type == "cpu":
         logger.warning("note: training.enable_cpu_offload and offload_state save no memory on a CPU.")

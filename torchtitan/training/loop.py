@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from torchtitan.config.schema import Config
 from torchtitan.kernels.arena import use_arena
+from torchtitan.observe.cycles import collect_and_log_cycles
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.goodput import Goodput
 from torchtitan.observe.profiler import Profiler
@@ -17,6 +18,7 @@ from torchtitan.runtime.signals import StopRequest
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.out_of_memory import out_of_memory_explained
+from torchtitan.training.recipe import with_tokenizer_at_hand
 from torchtitan.training.records import Records, announce, open_records
 from torchtitan.training.resume import resume_job
 from torchtitan.training.saving import Checkpoints, open_checkpoints
@@ -24,8 +26,9 @@ from torchtitan.training.seed import write_seed_checkpoint
 from torchtitan.training.start import find_start, set_aside_later
 
 
-def train(world: World, config: Config) -> None:
-    goodput, dump = Goodput(), DumpFolder(config.job.dump_folder)
+def train(world: World, config: Config, began: float | None = None) -> None:
+    goodput, dump = Goodput(began), DumpFolder(config.job.dump_folder)
+    config = with_tokenizer_at_hand(config)
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(world, config, dump.path, goodput).watching())
         stack.enter_context(out_of_memory_explained(config, world.device))
@@ -41,12 +44,12 @@ def train(world: World, config: Config) -> None:
         job, progress = resume_job(config, start, world) if start else (build_job(config, world), None)
         announce(job)
         resumed = progress if start and start.step is not None else None
-        records = stack.enter_context(open_records(job, dump, goodput, resumed))
+        records = stack.enter_context(open_records(job, dump, goodput, resumed, seed_drawn=config.debug.seed is None))
         if job.step.done >= config.training.steps:
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise training.steps to go on.")
             return
         with world.together():
-            profiler = Profiler(config.profiling, dump.path, world)
+            profiler = stack.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
         stop = stack.enter_context(StopRequest().listening())
         checkpoints = stack.enter_context(open_checkpoints(job, start))
         set_aside_later(config, start, world)
@@ -93,7 +96,9 @@ def _run_steps(
         if step == first:
             job.meshes.set_timeout(config.comm.train_timeout_seconds + HEAD_START_SECONDS)
             leave_word_of_first_step()
-        if step % config.training.gc_freq == 0:
+        if config.training.gc_debug:
+            collect_and_log_cycles(step)
+        elif step % config.training.gc_freq == 0:
             gc.collect()
 
     with goodput.spent_on("saves"):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from torchtitan.checkpoint.peek import expected_model
-from torchtitan.config.keys import KEYS, replace, value_of
+from torchtitan.config.keys import KEYS, replace
 from torchtitan.config.layout import (
     BatchPlan,
     Layout,
@@ -16,11 +16,12 @@ from torchtitan.config.layout import (
 from torchtitan.config.pipeline import TABLE, PipelinePlan, resolve_pipeline
 from torchtitan.config.schema import Config
 from torchtitan.config.shape import ModelShape
-from torchtitan.config.support import idle_notes, unsupported_keys
+from torchtitan.config.support import absent_default_tokenizer, idle_notes, refusals
 from torchtitan.data.names import check_datasets
 from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.names import ATTENTION_NAMES, check_attention
 from torchtitan.models.flavors import SIZES, resolve_shape
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.plugins import import_plugins
 
 _FLOAT8 = "quantize.linear.float8"
@@ -47,6 +48,8 @@ class Recipe:
         config, parallelism = self.config, self.config.parallelism
         # The scaling may come from a checkpoint.
         notes = idle_notes(replace(config, {"model.rope_scaling": self.shape.rope_scaling}))
+        if note := absent_default_tokenizer(config):
+            notes.append(note)
         if config.validation.enable and not (config.validation.dataset or config.validation.dataset_path):
             notes.append("validation scores `sample`, Python's documentation. Set validation.dataset_path for yours.")
         if config.optimizer.early_step_in_backward:
@@ -56,7 +59,11 @@ class Recipe:
             )
         if self.layout.dp_shard * self.layout.cp == 1 and parallelism.fsdp_reshard_after_forward != "default":
             notes.append("parallelism.fsdp_reshard_after_forward: little effect, since no weight is sharded by FSDP.")
-        if config.model.converters:
+        if parallelism.fsdp_keep_unsharded != "none" and self.batch.passes == 1:
+            notes.append("parallelism.fsdp_keep_unsharded: no effect, since a step has one accumulation step.")
+        elif parallelism.fsdp_keep_unsharded != "none" and self.layout.dp_shard * self.layout.cp == 1:
+            notes.append("parallelism.fsdp_keep_unsharded: little effect, since no weight is sharded by FSDP.")
+        if config.model.uses_float8:
             notes += self._float8_notes()
         if self.pipeline and self.pipeline.table and parallelism.pipeline_parallel_schedule not in (TABLE, "1F1B"):
             notes.append("parallelism.pipeline_parallel_schedule: no effect, since the CSV table replaces it.")
@@ -80,7 +87,7 @@ class Recipe:
         return notes
 
     def unsupported(self) -> list[str]:
-        return [f"{name} = {shown(value_of(self.config, name))}" for name in unsupported_keys(self.config)]
+        return list(refusals(self.config))
 
 
 def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0) -> Recipe:
@@ -110,9 +117,18 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0) -> Recipe:
 
 def runnable_recipe(config: Config, ranks: int, tokenizer_size: int = 0) -> Recipe:
     recipe = check_recipe(config, ranks, tokenizer_size)
-    if refused := recipe.unsupported():
-        raise _in_file(config, f"This version does not support {either(refused)}. Leave that out to run.")
+    if refused := refusals(recipe.config):
+        sentences = [f"This version does not support {setting}: {reason}." for setting, reason in refused.items()]
+        raise _in_file(config, f"{' '.join(sentences)} Leave that out to run.")
     return recipe
+
+
+def with_tokenizer_at_hand(config: Config) -> Config:
+    """For whoever is about to open the job's tokenizer."""
+    if note := absent_default_tokenizer(config):
+        logger.warning(f"note: {note}")
+        return replace(config, {"model.tokenizer_path": None})
+    return config
 
 
 def _in_file(config: Config, message: str) -> InputError:
@@ -125,6 +141,13 @@ def check_keys(config: Config) -> None:
             f"job.dump_folder = {shown(config.job.dump_folder)} must be on a disk. A URL goes in checkpoint.folder."
         )
     check_datasets(config)
+    profiling = config.profiling
+    if profiling.enable_profiling and profiling.profiler_warmup + profiling.profiler_active > profiling.profile_freq:
+        raise InputError(
+            f"profiling.profiler_warmup = {profiling.profiler_warmup} and profiler_active = "
+            f"{profiling.profiler_active} do not fit into profile_freq = {profiling.profile_freq} steps. Raise it to "
+            f"{profiling.profiler_warmup + profiling.profiler_active}, or lower them."
+        )
     context_parallel = config.parallelism.context_parallel_degree > 1
     check_attention(config.model.attention, config.data.document_masking, context_parallel)
     recompute = config.activation_checkpoint
@@ -170,7 +193,7 @@ def check_keys(config: Config) -> None:
 
 
 def check_float8(config: Config, layout: Layout, batch: BatchPlan, pipeline: PipelinePlan | None) -> None:
-    if not config.model.converters:
+    if not config.model.uses_float8:
         return
     sequences = batch.pass_size // (pipeline.microbatches if pipeline else 1)
     tokens = sequences * config.training.seq_len // layout.cp  # the rows of one product

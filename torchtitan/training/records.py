@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator
 
 import torch
@@ -21,13 +20,11 @@ from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
 from torchtitan.training.summary import describe
 
-_SEED = re.compile(r"^seed = \d+$", re.MULTILINE)  # an unset one is drawn again
-
 
 class Records:
-    def __init__(self, job: Job, sinks: list[Sink], goodput: Goodput) -> None:
+    def __init__(self, job: Job, sinks: list[Sink], goodput: Goodput, wandb_run_id: str | None = None) -> None:
         config, world = job.recipe.config, job.world
-        self._job, self._sinks, self._goodput = job, sinks, goodput
+        self._job, self._sinks, self._goodput, self._wandb_run_id = job, sinks, goodput, wandb_run_id
         self._every, self._last = config.metrics.log_freq, config.training.steps
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
         flops = job.recipe.shape.flops_per_token(config.training.seq_len)
@@ -39,7 +36,9 @@ class Records:
     @contextlib.contextmanager
     def reporting(self, result: StepResult, validating: bool) -> Iterator[Report]:
         """The report goes out after the block, even one that fails, with the time that it spent on a save."""
-        report = dataclasses.replace(self._meter.measure(result), sources=self._job.feed.metrics())
+        report = dataclasses.replace(
+            self._meter.measure(result), sources=self._job.feed.metrics(), wandb_run_id=self._wandb_run_id
+        )
         if validating:
             with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
                 score = self._job.validation.run()
@@ -58,25 +57,27 @@ class Records:
 
 
 @contextlib.contextmanager
-def open_records(job: Job, dump: DumpFolder, goodput: Goodput, resumed: Progress | None) -> Iterator[Records]:
+def open_records(
+    job: Job, dump: DumpFolder, goodput: Goodput, resumed: Progress | None, seed_drawn: bool = True
+) -> Iterator[Records]:
     config, world = job.recipe.config, job.world
-    last_row = {}
+    last_row, saved_row, run_id = {}, (resumed and resumed.row) or {}, None
     with world.together():
         if world.rank == 0:
-            before, text = dump.saved_config(), to_toml(config)
+            before = dump.saved_config()
             # A job that died before its first save starts again from nothing, but is still the same job.
-            same_job = _SEED.sub("", before or "") == _SEED.sub("", text)
-            continues = resumed is not None or (config.checkpoint.enable and same_job)
-            dump.begin(text, continues)
+            continues = resumed is not None or (config.checkpoint.enable and dump.held(config, seed_drawn))
+            dump.begin(to_toml(config), continues)
             last_row = dump.last_row()
             if resumed and resumed.row and before and last_row.get("step", 0) < resumed.step:
                 dump.append_row(resumed.row)
             if config.job.save_config_file:
                 dump.write(config.job.save_config_file, config.model_dump_json(indent=2))
-    saved_row = (resumed and resumed.row) or {}
+            if config.metrics.enable_wandb:
+                run_id = dump.wandb_run_id(saved_row.get("wandb_run_id"))
     goodput.carry_over(saved_row.get("seconds", {}), world.broadcast(last_row).get("seconds", {}))
-    with open_sinks(config.metrics, dump, world, config.model_dump()) as sinks:
-        yield Records(job, sinks, goodput)
+    with open_sinks(config.metrics, dump, world, config.model_dump(), run_id) as sinks:
+        yield Records(job, sinks, goodput, run_id)
 
 
 def announce(job: Job) -> None:
@@ -96,5 +97,7 @@ def announce(job: Job) -> None:
         logger.info(f"{name:<9}{text}")
     for note in job.recipe.notes():
         logger.warning(f"note: {note}")
+    for stage in job.model.stages if config.model.print_after_conversion else ():
+        logger.info(f"This rank's model:\n{stage}")
     if config.job.print_config:
         logger.info(f"The resolved configuration:\n{to_toml(config)}")

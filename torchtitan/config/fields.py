@@ -1,0 +1,24 @@
+"""What the schema's sections are made of."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1, le=2**40)]
+Natural = Annotated[int, Field(ge=0, le=2**40)]
+CountOrAuto = Annotated[int, Field(ge=-1, le=2**40)]
+Size = Annotated[int, Field(ge=1, le=2**24)]
+Seconds = Annotated[int, Field(ge=1, le=10**7)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+def key(default: Any, meaning: str) -> Any:
+    return Field(default=default, description=meaning)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)

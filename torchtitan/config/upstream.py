@@ -1,0 +1,49 @@
+"""What only PyTorch's torchtitan has: sections for features that are not here, and defaults that name its own files."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from torchtitan.config.fields import Count, Name, Natural, NonNegative, Section, key
+
+# Values that its files spell out to say nothing. They give way to another name of the same key.
+PLACEHOLDERS: Mapping[str, object] = {
+    "model.hf_assets_path": "./tests/assets/tokenizer",
+    "experimental.custom_import": [],
+    "experimental.custom_args_module": "",
+    "job.custom_config_module": "",
+}
+DEFAULT_TOKENIZERS = ("tests/assets/tokenizer", "torchtitan/datasets/tokenizer/tokenizer.model")
+
+
+class MxLinear(Section):
+    recipe_name: Name = key("mxfp8_cublas", "The MXFP8 recipe.")
+    filter_fqns: list[str] = key(["output"], "Linears to leave out.")
+    mxfp8_dim1_cast_kernel_choice: Literal["triton", "cuda", "torch"] = key("triton", "The kernel that casts columns.")
+
+
+class Float8GroupedMM(Section):
+    fqns: list[str] = key([], "Experts to compute in float8.")
+
+
+class MxGroupedMM(Section):
+    recipe_name: Literal["mxfp8"] = key("mxfp8", "The MXFP8 recipe.")
+    fqns: list[str] = key([], "Experts to compute in MXFP8.")
+
+
+class QuantizeGroupedMM(Section):
+    float8: Float8GroupedMM = Float8GroupedMM()
+    mx: MxGroupedMM = MxGroupedMM()
+
+
+class FaultTolerance(Section):
+    enable: bool = key(False, "Train through TorchFT, whose replicas may leave and join.")
+    process_group: Name = key("gloo", "The back end between replicas.")
+    process_group_timeout_ms: Natural = key(10000, "Its timeout.")
+    replica_id: Natural = key(0, "This replica's index.")
+    group_size: Natural = key(0, "The number of replicas.")
+    min_replica_size: Natural = key(1, "The fewest replicas that may take a step.")
+    semi_sync_method: str | None = key(None, "`local_sgd` or `diloco`.")
+    sync_steps: Count = key(5, "Steps between that method's synchronisations.")
+    should_quantize: bool = key(False, "Quantize what it sends.")
+    fragment_sync_delay: Natural = key(0, "Steps for which a fragment's synchronisation may run behind.")
+    fragment_update_alpha: NonNegative = key(0.0, "The local weights' share in a synchronised fragment.")

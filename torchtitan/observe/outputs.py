@@ -1,0 +1,119 @@
+"""How logs are written: one that fails costs a warning, and never the run."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from torchtitan.errors import InputError
+from torchtitan.runtime.log import logger
+
+# These say that the path is wrong, not that the storage is full or in trouble.
+_WRONG_PATH = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOENT,
+    errno.EEXIST,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.EINVAL,
+)
+MAX_BACKLOG_BYTES = 2**26
+
+
+def is_wrong_path(error: OSError) -> bool:
+    return error.errno in _WRONG_PATH
+
+
+class Output:
+    """One kind of log. Its first failure is a warning, and the later ones are quiet."""
+
+    def __init__(self, name: str, faults: type[Exception] = OSError) -> None:
+        self._name, self._faults, self._warned = name, faults, False
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except self._faults as error:
+            self.failed(error)
+
+    @contextlib.contextmanager
+    def opening(self, refusal: str) -> Iterator[None]:
+        """At start-up, where a wrong path is still worth refusing. `refusal` names its key."""
+        try:
+            yield
+        except OSError as error:
+            if is_wrong_path(error):
+                raise InputError(f"{refusal}: {error.strerror}.") from None
+            self.failed(error)
+
+    def failed(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            reason = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
+            logger.warning(f"warning: cannot write {self._name}: {reason.rstrip('.')}. Training goes on.")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A failure leaves the file as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_symlink() or (path.exists() and not path.is_file()):  # a rename would replace the link or device
+        path.write_bytes(content)
+        return
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class RecordFile:
+    """Grows by whole records. Those that find no room wait in memory, and are written with a later one."""
+
+    def __init__(self, path: Path, output: Output) -> None:
+        self._path, self._output = path, output
+        self._backlog = bytearray()
+        self._cut_at: int | None = None  # where a half-written record begins, until it has been removed
+
+    def append(self, record: bytes) -> None:
+        if len(self._backlog) + len(record) > MAX_BACKLOG_BYTES:
+            self.flush()
+            if self._backlog:
+                return
+        self._backlog += record
+        self.flush()
+
+    def flush(self) -> None:
+        if not self._backlog:
+            return
+        with self._output.writing():
+            self._remove_cut_record()
+            try:
+                with self._open() as file:  # a network file system may report its failure only on closing
+                    self._cut_at = file.tell()
+                    file.write(self._backlog)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    self._remove_cut_record()
+                raise
+            self._cut_at = None
+            self._backlog = bytearray()
+
+    def _open(self) -> BinaryIO:
+        try:
+            return self._path.open("ab")
+        except FileNotFoundError:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            return self._path.open("ab")
+
+    def _remove_cut_record(self) -> None:
+        if self._cut_at is not None and self._path.is_file() and self._path.stat().st_size > self._cut_at:
+            os.truncate(self._path, self._cut_at)
+        self._cut_at = None
