@@ -4,13 +4,18 @@ import contextlib
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
 
 from torchtitan import register_dataset
 from torchtitan.data import remote
+from torchtitan.data.blend import Blend
 from torchtitan.errors import InputError
+from torchtitan.parallel import connections
+from torchtitan.runtime.progress import advance
 from torchtitan.training import job, loop, records
 from torchtitan.training.feed import Feed
 from torchtitan.training.saving import Checkpoints
@@ -18,7 +23,7 @@ from torchtitan.training.step import TrainStep
 from torchtitan.training.validation import Validation
 
 KIND, RANK, STEP = os.environ["FAULT"].split(",")
-LONG_SECONDS, COMPILE_SECONDS = 6, 24
+LONG_SECONDS = 6
 
 
 def refuse():
@@ -47,7 +52,7 @@ ACTIONS = {
     "refuse": refuse,
     "stop then fail": stop_then_fail,
 }
-take_step, read, open_sinks = TrainStep.__call__, Feed.next, records.open_sinks
+take_step, read, read_samples, open_sinks = TrainStep.__call__, Feed.next, Blend.read, records.open_sinks
 reads, outages = itertools.count(1), [ConnectionError()]
 
 
@@ -61,17 +66,39 @@ def faulty_step(self, batch):
     return take_step(self, batch)
 
 
-def delay(owner, name, seconds):
-    """Its first call."""
+def before_first_call(owner, name, action):
     original = getattr(owner, name)
 
-    def delayed(*arguments):
+    def delayed(*arguments, **options):
         setattr(owner, name, original)
         print(f"delaying {name}", flush=True)
-        time.sleep(seconds)
-        return original(*arguments)
+        action()
+        return original(*arguments, **options)
 
     setattr(owner, name, delayed)
+
+
+def compute_for(seconds):
+    """In another process, as a compiler would."""
+    program = f"import time\nend = time.time() + {seconds}\nwhile time.time() < end: pass"
+    subprocess.run([sys.executable, "-c", program])
+
+
+def report_progress_for(seconds):
+    for _ in range(seconds * 2):
+        time.sleep(0.5)
+        advance()
+
+
+def poll_for_ever():
+    while True:
+        time.sleep(0.05)
+
+
+def faulty_samples(self, *arguments):
+    if next(reads) == int(STEP):
+        ACTIONS[KIND.removesuffix(" in a read")]()
+    return read_samples(self, *arguments)
 
 
 @contextlib.contextmanager
@@ -100,12 +127,22 @@ register_dataset("poems", poems)
 remote.PAUSES = (LONG_SECONDS,)
 if KIND == "slow":  # gloo's own timeout must not end these waits either
     loop.HEAD_START_SECONDS = 1
-if RANK in (os.environ["RANK"], "all") and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+if RANK in (os.environ.get("RANK"), "all") and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
     TrainStep.__call__ = faulty_step
     if KIND.endswith(" in data"):
         Feed.next = faulty_read
+    if KIND.endswith(" in a read"):
+        Blend.read = faulty_samples
+    if KIND.startswith("stuck in "):
+        places = {
+            "connecting": (connections, "_finish"),
+            "compiling": (job, "_compile_now"),
+            "validation": (Validation, "run"),
+            "saves": (Checkpoints, "save"),
+        }
+        before_first_call(*places[KIND.removeprefix("stuck in ")], poll_for_ever)
     if KIND == "slow":
-        delay(job, "_compile_now", COMPILE_SECONDS)
-        delay(Validation, "run", LONG_SECONDS)
-        delay(Checkpoints, "save", LONG_SECONDS)
+        before_first_call(job, "_compile_now", lambda: compute_for(int(STEP)))
+        before_first_call(Validation, "run", lambda: report_progress_for(int(STEP)))
+        before_first_call(Checkpoints, "save", lambda: time.sleep(LONG_SECONDS))
         records.open_sinks = slow_to_close

@@ -2,8 +2,10 @@ import contextlib
 import dataclasses
 import os
 import re
+import signal
 import socket
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -13,8 +15,10 @@ import torch
 import torch.distributed as dist
 
 from tests.helpers import curve, flags, started, torchtitan
+from tests.jobs import saved
 from torchtitan.config.schema import Comm
 from torchtitan.errors import RunError
+from torchtitan.observe.gpu_probe import ProbeTimes
 from torchtitan.observe.pulse import Beat
 from torchtitan.observe.stragglers import Stragglers
 from torchtitan.observe.verdict import blame_laggards
@@ -61,7 +65,7 @@ def test_a_frozen_rank_is_named_and_the_job_ends(tmp_path):
     assert len(re.findall(named, result.stdout)) == result.stdout.count("stopped responding") == 1, result.stdout
     assert re.search(named, result.stderr) and "Traceback" not in result.stderr
     assert stacks(tmp_path).keys() == {"rank_0.txt", "rank_1.txt"}
-    assert all("in _run_steps" in text for text in stacks(tmp_path).values())
+    assert all("in train" in text for text in stacks(tmp_path).values())
 
 
 def test_a_rank_that_hangs_is_told_from_the_one_that_waits_for_it(tmp_path):
@@ -96,10 +100,10 @@ def test_the_launcher_allows_the_first_step_its_own_timeout(tmp_path):
 
 
 def test_ranks_that_never_join_are_named(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"RANK": "1", "WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3"})
+    monkeypatch.setattr(os, "environ", {"RANK": "0", "WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3"})
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     with (
-        pytest.raises(RunError, match="rank 0 did not join"),
+        pytest.raises(RunError, match="rank 1, 2 did not join"),
         join_world("cpu", Comm(init_timeout_seconds=1), dist.HashStore()),
     ):
         pass
@@ -119,13 +123,89 @@ def test_a_failure_after_a_request_to_stop_is_not_retried(tmp_path):
 
 
 def test_a_long_compile_first_step_validation_save_or_upload_is_no_alarm(tmp_path):
-    """Rank 0 takes longer over each than the timeout which then applies."""
+    """Rank 0 takes longer over each than comm.train_timeout_seconds, and over two of them longer than any."""
     compiled = {"compile__enable": True, "compile__backend": "eager", "comm__init_timeout_seconds": 20, "layers": 1}
     validated = {"validation__enable": True, "validation__freq": 3, "validation__steps": 1}
-    result = train(tmp_path, "slow,0,0", **SAVING, **compiled, **validated, validation__dataset="synthetic")
+    result = train(tmp_path, "slow,0,26", **SAVING, **compiled, **validated, validation__dataset="synthetic")
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.findall(r"delaying (\w+)", result.stdout) == ["_compile_now", "save", "run", "close"]
     assert "straggler" not in result.stdout and not stacks(tmp_path)
+
+
+VALIDATED = {"validation__enable": True, "validation__dataset": "synthetic", "validation__steps": 1}
+STUCK = {
+    "validation": ("validation", VALIDATED),
+    "connecting": (r"startup \(connecting the ranks\)", {"pp": 2}),
+    "compiling": (r"startup \(compiling\)", {"compile__enable": True, "compile__backend": "eager"}),
+    "saves": ("saves", SAVING),
+}
+
+
+@pytest.mark.parametrize("place", STUCK)
+def test_a_rank_that_is_stuck_outside_a_step_is_named_with_its_phase(tmp_path, place):
+    phase, changes = STUCK[place]
+    result = train(tmp_path, f"stuck in {place},1,0", comm__init_timeout_seconds=10, layers=2, **changes)
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert re.search(rf"rank 1 stopped responding .* in phase {phase}: it is alive", result.stderr), result.stderr
+    assert "rank 0 stopped" not in result.stderr and "in poll_for_ever" in stacks(tmp_path)["rank_1.txt"]
+
+
+def test_a_job_of_one_rank_that_is_stuck_ends_too(tmp_path):
+    result = train(tmp_path, "stuck in saves,all,0", ranks=1, comm__init_timeout_seconds=3, **SAVING)
+    assert result.returncode == 1, result.stderr
+    assert re.search(r"rank 0 has been stuck .* in phase saves", result.stdout), result.stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks", "status", "message"),
+    [
+        ("refuse", 2, 2, "the data is wrong"),
+        ("raise", 2, 1, "ZeroDivisionError"),
+        ("hang", 2, 1, "rank 1 stopped responding on host"),
+        ("hang", 1, 1, "in phase data"),
+    ],
+)
+def test_a_job_whose_next_read_fails_saves_first(tmp_path, fault, ranks, status, message):
+    result = train(tmp_path, f"{fault} in a read,{'all' if ranks == 1 else 1},4", ranks=ranks, **SAVING)
+    assert result.returncode == status and message in result.stderr, result.stdout + result.stderr
+    assert saved(tmp_path) == ["step-2", "step-3"]
+
+
+def read_until(process, phrase):
+    assert any(phrase in line for line in process.stdout), f"it ended without {phrase}"
+
+
+def test_a_hang_up_saves_and_stops(tmp_path):
+    words = job(tmp_path, checkpoint__enable=True, checkpoint__interval=10**6, steps=10**6, layers=1)
+    with started([sys.executable, "-m", "torchtitan", "train", "--ranks=2", *words], FAULT="none,0,0") as launcher:
+        read_until(launcher, "step:  2")
+        launcher.send_signal(signal.SIGHUP)
+        output, _ = launcher.communicate(timeout=100)
+    assert launcher.returncode == 0 and "Stopped on request" in output, output
+    assert saved(tmp_path) == [f"step-{len(curve(tmp_path))}"]
+
+
+def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
+    command = ["nohup", sys.executable, "-m", "torchtitan", "train", "--ranks=2", *job(tmp_path, steps=12, layers=1)]
+    with started(command, FAULT="lag,all,0") as launcher:
+        read_until(launcher, "step:  2")
+        launcher.send_signal(signal.SIGHUP)
+        output, _ = launcher.communicate(timeout=100)
+    assert launcher.returncode == 0 and len(curve(tmp_path)) == 12, output
+
+
+def test_a_job_that_is_stuck_in_a_save_answers_ctrl_c_and_quits_at_the_third(tmp_path):
+    """Rank 0, which logs, waits inside a collective, where Python runs no handler."""
+    command = [sys.executable, "-m", "torchtitan", "train", "--ranks=2", *job(tmp_path, **SAVING)]
+    with started(command, FAULT="stuck in saves,1,0") as launcher:
+        read_until(launcher, "delaying save")
+        time.sleep(1)
+        for answer in ("in phase saves. To quit without saving, press Ctrl-C twice more", "once more"):
+            launcher.send_signal(signal.SIGINT)
+            read_until(launcher, answer)
+        launcher.send_signal(signal.SIGINT)
+        output, _ = launcher.communicate(timeout=100)
+    assert launcher.returncode == 128 + signal.SIGINT and "Traceback" not in output, output
 
 
 def test_a_stream_that_waits_for_its_server_is_no_alarm(tmp_path):
@@ -207,6 +287,14 @@ def test_a_heavier_pipeline_stage_is_no_straggler():
 
 def test_a_slow_gpu_is_a_straggler():
     assert reports([[0] * 4] * 3, probes=(1.0, 1.4, 1.0, 1.05)) == [1]
+
+
+def test_a_noisy_probe_makes_no_gpu_slow():
+    times, seen = ProbeTimes(), []
+    for milliseconds in [9, 1, 1, 1, 1, 9, 9, 1, *[2] * 5]:
+        times.add(milliseconds)
+        seen.append(times.milliseconds)
+    assert seen == [*[None] * 4, *[1] * 8, 2]
 
 
 def test_where_no_rank_is_seen_to_wait_the_one_with_the_fewest_collectives_is_blamed():

@@ -54,6 +54,12 @@ def test_several_in_a_row_stop_the_run_between_reports_too(tmp_path):
     assert ran.status == 1 and "By step 7, 3 steps in a row" in ran.error
 
 
+def test_the_steps_before_a_run_of_bad_ones_are_saved(tmp_path):
+    job = {"training__max_skipped_steps": 2, "checkpoint__interval": 3, "steps": 20}
+    assert attempt(tmp_path, functools.partial(spoiled, [4, 5], "gradient"), **job).status == 1
+    assert_identical(tensors_at(tmp_path, 5), tensors_at(tmp_path, 3))
+
+
 def test_a_loss_spike_is_skipped_and_the_count_survives_a_resume(tmp_path):
     job = {"training__loss_spike_sigma": 20, "training__loss_spike_window": 3, "checkpoint__interval": 1}
     finish(tmp_path, functools.partial(spoiled, [4], "loss"), **job, steps=4)

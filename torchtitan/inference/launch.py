@@ -10,6 +10,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger, start_logging
 from torchtitan.runtime.place import Place
+from torchtitan.text_files import user_path
 
 T = TypeVar("T")
 _ONLY_IN_TRAINING = ("model.dropout", "model.depth_init", "model.converters")
@@ -45,9 +46,14 @@ def on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments: Any
     return None if world.rank else result
 
 
-def _logged(world: Any, work: Callable[..., T], *arguments: Any) -> T:
+def _logged(world: Any, work: Callable[..., T], config: Config, *arguments: Any) -> T:
+    from torchtitan.observe.watchdog import Watchdog
+
     start_logging(world.rank)
     for handler in logger.handlers:
         if isinstance(handler, logging.StreamHandler):
             handler.setStream(sys.stderr)  # standard output is the result's
-    return work(world, *arguments)
+    if world.size == 1:  # it waits for no other, and its reader may leave the output in a pager
+        return work(world, config, *arguments)
+    with Watchdog(world, config, user_path(config.job.dump_folder), lambda: "inference").watching():
+        return work(world, config, *arguments)

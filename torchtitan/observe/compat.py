@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch._C._profiler import _EventType, _TensorMetadata
 
 
-def own_store_connection() -> dist.Store:
+def own_connection(store: dist.Store) -> dist.Store:
     """A connection serves one call at a time, and the job's own may be blocked in a wait."""
-    return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
+    return store.clone()  # type: ignore[attr-defined]
 
 
 def collectives_started() -> int:
@@ -31,8 +31,9 @@ def flight_record(on_gpu: bool) -> bytes:
     return getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if on_gpu else "_dump_fr_trace")()
 
 
-def frame_of(thread: int) -> FrameType | None:
-    return sys._current_frames().get(thread)
+def current_frames() -> dict[int, FrameType]:
+    """By thread."""
+    return sys._current_frames()
 
 
 @contextlib.contextmanager

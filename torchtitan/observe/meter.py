@@ -1,13 +1,13 @@
 """Turns a step's result into a report. This is the one place where the loop waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from torchtitan.observe.goodput import Goodput
 from torchtitan.observe.report import Report
-from torchtitan.runtime.device import memory_use
+from torchtitan.runtime.device import memory_use, peak_memory
 from torchtitan.runtime.world import World
 
 # With long sequences an MFU above 1 can be right, since causal attention is counted in full.
@@ -19,11 +19,22 @@ class StepResult(NamedTuple):
 
     step: int
     loss: Tensor
-    own_loss: Tensor  # the mean over this rank's tokens; zero before the last pipeline stage
+    max_loss: Tensor  # the highest mean of any rank's tokens
     grad_norm: Tensor | None
     lr: float
     tokens: int  # of all steps so far
     skipped_steps: Tensor
+
+
+class Peaks(NamedTuple):
+    """Of one rank, or of all: the worst one's memory, and the sum of their best FLOP/s."""
+
+    memory: int
+    flops: float
+
+    @classmethod
+    def combine(cls, parts: Sequence["Peaks"]) -> "Peaks":
+        return cls(max(part.memory for part in parts), sum(part.flops for part in parts))
 
 
 class Meter:
@@ -43,17 +54,21 @@ class Meter:
         self._step, self._tokens, self._seconds = step, tokens, goodput.seconds()
         self._reports, self._pace = 0, 0.0
 
-    def measure(self, result: StepResult) -> Report:
+    def own_peaks(self) -> Peaks:
+        return Peaks(peak_memory(self._world.device), self._own_peak)
+
+    def measure(self, result: StepResult, peaks: Peaks) -> Report:
+        """`peaks` are all ranks', from the start of the step. Before the first step they say nothing of its memory."""
+        if not self._reports:
+            peaks = self._world.control.reduce(self.own_peaks(), Peaks.combine)
         loss, memory = result.loss.item(), memory_use(self._world.device)
-        own = result.own_loss.item(), memory.reserved, self._own_peak
-        losses, peaks, rates = zip(*self._world.gather(own), strict=True)
         seconds, steps = self._goodput.seconds(), result.step - self._step
         data = seconds["data"] - self._seconds["data"]
         elapsed = data + seconds["steps"] - self._seconds["steps"]
         rate = (result.tokens - self._tokens) / elapsed
         # The first report includes warm-up, so the second replaces it; after that the pace is smoothed.
         self._pace = elapsed / steps if self._reports < 2 else 0.8 * self._pace + 0.2 * elapsed / steps
-        mfu = rate * self._flops_per_token / sum(rates)
+        mfu = rate * self._flops_per_token / peaks.flops
         if mfu > 1 and self._second_thoughts < _SECOND_THOUGHTS:  # the machine was busy when the peak was measured
             self._own_peak, self._second_thoughts = max(self._own_peak, self._find_peak()), self._second_thoughts + 1
             seconds = self._goodput.seconds()
@@ -61,7 +76,7 @@ class Meter:
         return Report(
             step=result.step,
             loss=loss,
-            max_loss=max(losses),
+            max_loss=result.max_loss.item(),
             grad_norm=None if result.grad_norm is None else result.grad_norm.item(),
             lr=result.lr,
             tokens=result.tokens,
@@ -73,7 +88,7 @@ class Meter:
             flops_per_second=rate * self._flops_per_token,
             mfu=mfu,
             memory=memory,
-            peak_memory_bytes=max(peaks),
+            peak_memory_bytes=max(peaks.memory, memory.reserved),
             seconds=seconds,
             seconds_left=self._pace * (self._last - result.step),
         )

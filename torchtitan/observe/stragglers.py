@@ -54,5 +54,5 @@ def _symptom(share: float, usual_share: float, probe: float | None, usual_probe:
     if share > _SLOWER * usual_share and share - usual_share > _NOTICEABLE:
         return f"it is busy for {share:.0%} of each step, and a typical rank for {usual_share:.0%}"
     if probe and usual_probe and probe > _SLOWER_GPU * usual_probe:
-        return f"its GPU takes {probe / usual_probe:.1f} times as long as a typical one for the same product"
+        return f"its GPU takes {probe / usual_probe:.1f} times as long as a typical one for the same matmul"
     return None

@@ -26,6 +26,8 @@ def blame_laggards(beats: Sequence[Beat], seconds: float) -> Verdict:
     def progress(beat: Beat) -> tuple[bool, int, bool, int]:
         return beat.waiting, beat.step, beat.phase != "data", beat.collectives
 
+    if len(beats) == 1:
+        return Verdict(f"rank 0 has been stuck for {seconds:.0f} s {beats[0].whereabouts}.", [])
     least = min(map(progress, beats))
     behind = [beat for beat in beats if progress(beat) == least]
     if len(behind) == len(beats):

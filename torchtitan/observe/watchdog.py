@@ -1,6 +1,7 @@
 """Names the rank that has frozen, died or fallen behind, and ends the job.
 
 Each rank writes a beat to the launcher's store and reads its neighbour's, so the cost does not grow with the job.
+One that advances also moves a shared counter, which tells those that wait for it that the job is not stuck.
 One that suspects trouble calls the roll and posts a verdict. Every rank that reads it leaves its stacks, and exits.
 """
 
@@ -14,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import NoReturn
@@ -26,17 +27,18 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.observe import compat
 from torchtitan.observe.flight import leave_flight_record
-from torchtitan.observe.goodput import Goodput
 from torchtitan.observe.pulse import Beat, Pulse
 from torchtitan.observe.stragglers import Stragglers
 from torchtitan.observe.verdict import Verdict, blame_absent, blame_laggards
 from torchtitan.runtime.launch import is_running, kill_tree, leave_message
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import set_task
 from torchtitan.runtime.world import World
 
 # A back end's own timeout is this much longer, so that the watchdog speaks first.
 HEAD_START_SECONDS = 30
-_SAMPLE_SECONDS = 0.04
+_SAMPLE_SECONDS, _SAMPLE_SECONDS_ALONE = 0.04, 0.25
+_CALLERS = 4  # of the roll at a time: each reads every rank's beat
 _ROLL_CALL_BEATS = 8
 _DUMP_SECONDS = 5
 _FAILURE_SECONDS = 10  # all ranks may be leaving with the same error
@@ -44,9 +46,15 @@ _BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out|
 
 
 class Watchdog:
-    def __init__(self, world: World, config: Config, dump: Path, goodput: Goodput) -> None:
+    def __init__(self, world: World, config: Config, dump: Path, phase: Callable[[], str]) -> None:
         self._world, self._comm, self._dump = world, config.comm, dump
-        self._pulse = Pulse(world.rank, world.device, goodput)
+        self._idle_limit = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
+        self._pulse = Pulse(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
+        self._told = 0.0  # the time of the last progress of which this rank has told the others
+        self._progress, self._progress_seen = 0, 0.0  # the shared counter, and when it last moved
+        self._threads = [
+            threading.Thread(target=run, name="watchdog", daemon=True) for run in (self._sample, self._listen)
+        ]
         self._stragglers = Stragglers(config.parallelism.pipeline_parallel_degree)
         self._interval = max(0.25, world.size / 1000)
         self._stopped, self._exchanged = threading.Event(), 0.0
@@ -59,32 +67,30 @@ class Watchdog:
         self._heard = dict.fromkeys(neighbours - {world.rank}, (0, 0.0))  # the count of the last beat, and when
 
     def begin_step(self, step: int) -> None:
-        if self._world.size > 1:
-            self._pulse.begin_step(step)
+        self._pulse.begin_step(step)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator["Watchdog"]:
         """All ranks enter it together."""
-        if self._world.size == 1:
-            yield self
-            return
-        store = compat.own_store_connection()
+        set_task("")
+        store = compat.own_connection(self._world.store)
         self._store = dist.PrefixStore(f"watchdog-{store.add(f'watchdogs/{self._world.rank}', 1)}", store)
         self._send()
-        self._world.sum([0])
-        threads = [threading.Thread(target=run, name="watchdog", daemon=True) for run in (self._sample, self._listen)]
-        for thread in threads:
+        for thread in self._threads:
             thread.start()
         failure = None
         try:
             with self.explaining():
+                self._world.barrier()
                 yield self
+                set_task("finishing")
+                self._world.barrier()  # rank 0 may still be uploading its metrics
         except BaseException as error:
             failure = str(error) if isinstance(error, RunError) else repr(error)
             raise
         finally:
             self._stopped.set()
-            for thread in threads:
+            for thread in self._threads:
                 thread.join(self._limit)
             with contextlib.suppress(RuntimeError):
                 self._store.set(str(self._world.rank), self._last_beat(failure).encode())
@@ -109,8 +115,8 @@ class Watchdog:
 
     def _sample(self) -> None:
         """Touches no store, and so outlives one that hangs."""
-        while not self._stopped.wait(_SAMPLE_SECONDS):
-            self._pulse.sample()
+        while not self._stopped.wait(_SAMPLE_SECONDS if self._world.size > 1 else _SAMPLE_SECONDS_ALONE):
+            self._pulse.sample([thread.ident for thread in self._threads])
             if self._pulse.clock - self._exchanged > self._limit + _ROLL_CALL_BEATS * self._interval + _DUMP_SECONDS:
                 host = os.environ.get("MASTER_ADDR", "localhost")
                 own = f"rank {self._world.rank} is {self._pulse.beat().whereabouts}"
@@ -131,20 +137,35 @@ class Watchdog:
         if self._store.check(["verdict"]):
             self._end()
         broken = self._broken and not self._cleared.is_set()
-        if (lost := self._lost_neighbours()) or broken or self._pulse.stalled_for > self._limit:
+        suspicious = self._idle_for() > self._idle_limit or broken or self._pulse.stalled_for > self._limit
+        if (lost := self._lost_neighbours()) or (suspicious and self._may_call_roll()):
             if verdict := self._call_roll(lost):
                 self._post(verdict)
                 self._end()
             if broken:
                 self._cleared.set()
-        elif self._world.rank == 0 and self._stragglers.due(own):
+        elif self._world.rank == 0 and self._world.size > 1 and self._stragglers.due(own):
             for report in self._stragglers.judge(self._read_all()):
                 logger.error(f"warning: {report}")  # at this level it shows whatever LOG_RANK says
+
+    def _idle_for(self) -> float:
+        """Seconds since any rank last advanced."""
+        news, self._told = self._pulse.advanced > self._told, self._pulse.advanced
+        if (count := self._store.add("progress", int(news))) != self._progress:
+            self._progress, self._progress_seen = count, self._pulse.clock
+        return self._pulse.clock - self._progress_seen
+
+    def _may_call_roll(self) -> bool:
+        turn = int(time.time() / (_ROLL_CALL_BEATS * self._interval))
+        return self._store.add(f"callers/{turn}", 1) <= _CALLERS
 
     def _send(self) -> Beat:
         beat = self._pulse.beat()
         self._store.set(str(beat.rank), dataclasses.replace(beat, waiting=beat.waiting or bool(self._broken)).encode())
         return beat
+
+    def _read(self, rank: int) -> Beat:
+        return Beat.decode(self._store.get(str(rank)))
 
     def _read_all(self) -> list[Beat]:
         return [Beat.decode(text) for text in self._store.multi_get([str(rank) for rank in range(self._world.size)])]
@@ -152,7 +173,7 @@ class Watchdog:
     def _lost_neighbours(self) -> list[int]:
         lost = []
         for rank, (count, since) in self._heard.items():
-            beat, now = Beat.decode(self._store.get(str(rank))), self._pulse.clock
+            beat, now = self._read(rank), self._pulse.clock
             if beat.count != count:
                 self._heard[rank] = beat.count, now
             elif now - since > _FAILURE_SECONDS if beat.failure else self._is_lost(beat, now - since):
@@ -176,6 +197,7 @@ class Watchdog:
             if self._stopped.wait(self._interval):
                 return None
             self._send()
+            idle = self._idle_for()
             if self._store.check(["verdict"]):
                 self._end()
             beats = self._read_all()
@@ -188,7 +210,7 @@ class Watchdog:
         waited = min(self._pulse.stalled_for, *(beat.timed_for for beat in beats))
         if waited > self._limit or "Timed out" in (self._broken or ""):
             return blame_laggards(beats, max(waited, self._limit))
-        return None
+        return blame_laggards(beats, idle) if idle > self._idle_limit else None
 
     def _evidence_folder(self) -> Path:
         return self._dump / "stacks" / datetime.now().strftime("%Y%m%d-%H%M%S")
@@ -205,14 +227,14 @@ class Watchdog:
         try:
             leave_message(RunError(message))
             self._leave_evidence(self._dump / "stacks" / folder)
-            frozen = [beat for beat in self._read_all() if beat.rank in absent and not beat.ended]
+            frozen = [self._read(rank) for rank in absent if rank in self._local]
             # The launcher ends every rank as soon as one exits.
             self._store.add("dumped", 1)
             deadline = time.monotonic() + _DUMP_SECONDS
             while self._store.add("dumped", 0) < self._world.size - len(absent) and time.monotonic() < deadline:
                 time.sleep(self._interval / 5)
             for beat in frozen:  # it would sit through the launcher's polite signal
-                if beat.rank in self._local:
+                if not beat.ended:
                     kill_tree(beat.pid)
         finally:
             _exit(message)

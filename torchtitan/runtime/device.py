@@ -93,6 +93,11 @@ def memory_use(device: torch.device) -> MemoryUse:
     return MemoryUse(peak, peak, psutil.virtual_memory().total)
 
 
+def peak_memory(device: torch.device) -> int:
+    """As `memory_use(device).reserved`, but it does not start a new interval."""
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else memory_use(device).reserved
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

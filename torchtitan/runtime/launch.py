@@ -21,7 +21,7 @@ import psutil
 
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.place import thread_count
-from torchtitan.runtime.signals import STOP_SIGNALS
+from torchtitan.runtime.signals import INTERRUPTED, heeded_stop_signals
 
 # Set for the ranks: a folder in which one of them leaves the message for the launcher to print.
 LAUNCHER = "TORCHTITAN_LAUNCHER"
@@ -97,7 +97,7 @@ def launch(hosts: Hosts, flags: Sequence[str], timeout: int, start_timeout: int 
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--local-addr=localhost"]
     options = [f"--nnodes={hosts.count}", f"--nproc-per-node={hosts.ranks_each}", *meeting]
     # torchrun kills the ranks 30 s after a signal that it handles. These we forward, so a save takes what it needs.
-    options += [f"--max-restarts={hosts.max_restarts}", "--signals-to-handle=SIGHUP,SIGQUIT"]
+    options += [f"--max-restarts={hosts.max_restarts}", "--signals-to-handle=SIGQUIT"]
     arguments = torchrun.parse_args([*options, "--module", "torchtitan.train"])
     arguments.training_script_args = list(flags)
 
@@ -117,7 +117,7 @@ def launch(hosts: Hosts, flags: Sequence[str], timeout: int, start_timeout: int 
                 return super().reify(envs)
 
         config.logs_specs = BeforeEachStart(log_dir=folder)
-        for number in STOP_SIGNALS:
+        for number in heeded_stop_signals():
             signal.signal(number, attempts.forward)
         threading.Thread(target=_end_frozen, args=(Path(folder), timeout, start_timeout), daemon=True).start()
         try:
@@ -126,6 +126,8 @@ def launch(hosts: Hosts, flags: Sequence[str], timeout: int, start_timeout: int 
             rank, failure = error.get_first_failure()
             if attempts.stop_signal == -failure.exitcode:  # it came during start-up
                 raise SystemExit(128 - failure.exitcode) from None
+            if failure.exitcode == INTERRUPTED:  # the user would not wait for the save
+                raise SystemExit(INTERRUPTED) from None
             cause = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"
             raise attempts.error() or RunError(f"Rank {rank} ended with {cause}.") from None
         except SignalException as error:

@@ -3,10 +3,14 @@
 import contextlib
 import resource
 
+import psutil
+
+from torchtitan.errors import InputError
 from torchtitan.runtime.place import Place
 
 _MOST = 2**20  # Linux's usual ceiling, for where the hard limit is infinite
 _BASE = 128  # libraries, logs, data files, the control channels and the store
+_SPARE = 32
 _PER_GPU_RANK = 512  # NCCL's sockets and memory handles; an estimate
 
 
@@ -18,6 +22,16 @@ def raise_descriptor_limit() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
             return hard
     return soft
+
+
+def check_room_for_group(ranks: int) -> None:
+    """Before a gloo group of that size is made, which would otherwise fail half-way and leave the others waiting."""
+    limit, needed = raise_descriptor_limit(), psutil.Process().num_fds() + ranks + _SPARE
+    if ranks > 1 and needed > limit:
+        raise InputError(
+            f"A rank of {ranks} needs at least {needed} open files and sockets, but the hard limit is {limit}. "
+            "Raise it with `ulimit -n` as root, `docker run --ulimit nofile=`, or LimitNOFILE of the Slurm daemon."
+        )
 
 
 def descriptors_needed(place: Place, on_gpu: bool, streams: bool) -> int:

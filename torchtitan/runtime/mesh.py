@@ -19,7 +19,7 @@ class Meshes:
     """Each attribute is the one-dimensional mesh of that name which holds this rank."""
 
     def __init__(self, layout: Layout, device_type: str) -> None:
-        degrees, self._timeout = asdict(layout), Comm().init_timeout_seconds
+        degrees, self._timeout = asdict(layout), timedelta(seconds=Comm().init_timeout_seconds)
         self.root = init_device_mesh(device_type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
         self.pp = self.root["pp"]
         self.dp_replicate = self.root["dp_replicate"]
@@ -41,16 +41,19 @@ class Meshes:
 
     @contextlib.contextmanager
     def patiently(self, world: World) -> Iterator[None]:
-        """For work that may take one rank much longer than another, such as compiling. All leave it together."""
+        """For work that may take one rank much longer than another, such as compiling. All leave it together.
+
+        A back end's timeout cannot tell slow from stuck, so here the watchdog alone ends a wait.
+        """
         before = self._timeout
-        self.set_timeout(int(NO_TIMEOUT.total_seconds()))
+        self.set_timeout(NO_TIMEOUT)
         yield
         world.barrier()
         self.set_timeout(before)
 
-    def set_timeout(self, seconds: int) -> None:
-        self._timeout = seconds
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout
         derived = (mesh.get_group() for mesh in (self.dp, self.dp_shard_cp, self.dp_cp))
         for group in (dist.group.WORLD, *self.root.get_all_groups(), *derived):
             assert group is not None
-            compat.set_timeout(group, timedelta(seconds=seconds))
+            compat.set_timeout(group, timeout)

@@ -1,12 +1,34 @@
 """Lets long work tell the watchdog that it is advancing, or waiting on purpose. Any thread or loader worker may."""
 
+import contextlib
 import mmap
 import struct
 import time
+from collections.abc import Iterator
 
 _TIME = struct.Struct("d")
 _until = mmap.mmap(-1, _TIME.size)  # shared with the loader workers, which are forked
 _advanced = mmap.mmap(-1, _TIME.size)
+_task = ""
+
+
+@contextlib.contextmanager
+def task(name: str) -> Iterator[None]:
+    """Names a part of a phase, such as `compiling`. After an error the name stays, so that a message can give it."""
+    before = _task
+    set_task(name)
+    yield
+    set_task(before)
+
+
+def set_task(name: str) -> None:
+    global _task
+    _task = name
+    advance()
+
+
+def with_task(phase: str) -> str:
+    return f"{phase} ({_task})" if _task else phase
 
 
 def advance() -> None:

@@ -1,7 +1,9 @@
 """The ranks of a job, and the host-side channel on which they agree."""
 
 import contextlib
+import functools
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,7 +17,9 @@ from torchtitan.errors import RunError
 from torchtitan.runtime.channel import Channel, GlooGroup
 from torchtitan.runtime.device import choose_device
 from torchtitan.runtime.environment import set_defaults
-from torchtitan.runtime.limits import raise_descriptor_limit
+from torchtitan.runtime.launch import leave_message
+from torchtitan.runtime.limits import check_room_for_group, raise_descriptor_limit
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.network import choose_interface
 from torchtitan.runtime.place import Place, thread_count
 from torchtitan.runtime.rendezvous import meet
@@ -88,18 +92,42 @@ def join_world(device_name: str, comm: Comm, store: dist.Store | None = None) ->
     device = choose_device(device_name, place)
     torch.set_num_threads(thread_count(place.local_ranks))
     timeout = timedelta(seconds=comm.init_timeout_seconds)
-    if store is None:
-        store = dist.HashStore() if place.ranks == 1 else next(dist.rendezvous("env://", timeout=timeout))[0]
-    attempt = meet(store, place, comm.init_timeout_seconds)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=attempt, rank=place.rank, world_size=place.ranks, timeout=timeout)
-
-    def new_channel() -> Channel:
-        own = dist.PrefixStore(f"channel-{attempt.add(f'channels/{place.rank}', 1)}", attempt)
-        return Channel(place.rank, place.ranks, lambda members: GlooGroup(own, members, place.rank, timeout))
-
-    world = World(place, device, new_channel(), new_channel, attempt)
+    if device.type == "cpu":
+        check_room_for_group(place.ranks)
+    try:
+        if store is None:
+            store = dist.HashStore() if place.ranks == 1 else next(dist.rendezvous("env://", timeout=timeout))[0]
+        attempt = meet(store, place, comm.init_timeout_seconds)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=attempt, rank=place.rank, world_size=place.ranks, timeout=timeout)
+        new_channel = functools.partial(_connect_channel, attempt, place, timeout)
+        world = World(place, device, new_channel(), new_channel, attempt)
+    except RuntimeError as error:
+        raise RunError(f"rank {place.rank} could not join the others: {str(error).splitlines()[0]}") from None
     yield world
     # Not after a failure: other ranks may be inside a collective, and this would wait for them.
-    world.barrier()
-    dist.destroy_process_group()
+    with _bounded(comm.init_timeout_seconds, f"rank {place.rank} is stuck in phase shutdown, with its work done."):
+        world.barrier()
+        dist.destroy_process_group()
+
+
+def _connect_channel(store: dist.Store, place: Place, timeout: timedelta) -> Channel:
+    own = dist.PrefixStore(f"channel-{store.add(f'channels/{place.rank}', 1)}", store)
+    return Channel(place.rank, place.ranks, lambda members: GlooGroup(own, members, place.rank, timeout))
+
+
+@contextlib.contextmanager
+def _bounded(seconds: int, message: str) -> Iterator[None]:
+    """For a call that cannot be interrupted, once the watchdog has gone."""
+
+    def give_up() -> None:
+        if not leave_message(RunError(message)):
+            logger.error(message)
+        os._exit(RunError.status)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

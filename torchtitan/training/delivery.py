@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from torchtitan.data.blend import Step
 from torchtitan.runtime.channel import NO_TIMEOUT
+from torchtitan.runtime.limits import check_room_for_group
 from torchtitan.runtime.world import World
 
 
@@ -14,6 +15,8 @@ class Delivery:
         """`own` are the samples of each step that this rank trains on."""
         self._own, self._world = own, world
         self._shares = np.array(world.gather(own.start // len(own)))  # each rank's data-parallel index
+        with world.together():
+            check_room_for_group(world.size)
         self._group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if world.size > 1 else None
 
     def fill(self, step: Step) -> None:

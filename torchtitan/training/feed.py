@@ -1,8 +1,11 @@
 """Hands this rank its part of each step's samples, reading the next step's meanwhile."""
 
+import contextlib
 import json
+import socket
+import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, wait
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,10 +16,12 @@ from torchtitan.config.layout import BatchPlan
 from torchtitan.data.blend import Blend, Step, open_blend
 from torchtitan.data.stream import Stream
 from torchtitan.data.tokenizer import Tokenizer
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, RunError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.parallel.passes import Pass
+from torchtitan.runtime import progress
+from torchtitan.runtime.background import Background
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
@@ -24,12 +29,29 @@ from torchtitan.training.delivery import Delivery
 from torchtitan.training.recipe import Recipe
 
 T = TypeVar("T")
+_POLL_SECONDS = 0.1
 
 
 class Batch(NamedTuple):
     passes: list[Pass]
     tokens: int  # the labels that count, in the whole step
     own_tokens: int
+
+
+class FeedStatus(NamedTuple):
+    """Of one rank, or of all."""
+
+    error: RunError | None  # of reading the next step
+    tallies: list[int]  # for each stream, its finished rounds and its skipped records
+
+    @classmethod
+    def combine(cls, parts: Sequence["FeedStatus"]) -> "FeedStatus":
+        errors, tallies = zip(*parts, strict=True)
+        return cls(next(filter(None, errors), None), [*map(sum, zip(*tallies, strict=True))])
+
+
+class _Unwanted(Exception):
+    """The job ends before the step that was being read."""
 
 
 def share_of(whole: Sequence[np.ndarray], columns: np.ndarray, device: torch.device) -> Tensor:
@@ -49,8 +71,9 @@ class Feed:
         self._copies = world.size // meshes.dp_cp.size()  # ranks that see the same tokens
         self._delivery = Delivery(self._own, world) if blend.streams else None
         # The thread only reads. Every collective, and every change of the position, stays on the caller's thread.
-        self._reader = ThreadPoolExecutor(1, thread_name_prefix="data")
+        self._reader = Background("data")
         self._ahead: Future[Step] | None = None
+        self._agreed = False  # that every rank has read its part of the next step
         self._rounds, self._skipped = dict.fromkeys(blend.streams, 0), dict.fromkeys(blend.streams, 0)
 
     @property
@@ -74,7 +97,7 @@ class Feed:
         """All ranks call it together."""
         if self._ahead is not None:
             self._ahead.exception()  # waits, and drops what was read
-            self._ahead = None
+            self._ahead, self._agreed = None, False
         self._blend.restore(state)
         self._tally_streams()
 
@@ -92,16 +115,50 @@ class Feed:
         return figures
 
     def next(self) -> Batch:
-        with self._world.together():
+        """All ranks call it together. After `accept`, only a stream needs a collective for it."""
+        agreed, self._agreed = self._agreed, False
+        with contextlib.nullcontext() if agreed else self._world.together():
             step = (self._ahead or self._read_ahead()).result()
         self._blend.advance(step)
         if self._delivery:
             self._delivery.fill(step)
-            self._tally_streams()
+            if not agreed:
+                self._tally_streams()
         tokens = step.windows.tokens
         passes = self._passes(tokens[:, :-1], step.windows.positions() if self._blend.masking else None, tokens[:, 1:])
         self._ahead = self._read_ahead()
         return Batch(passes, self._plan.global_size * (tokens.shape[1] - 1), len(self._own) * len(self._columns))
+
+    def status(self) -> FeedStatus:
+        """This rank's, once its next step is read or given up. Another thread may call it."""
+        assert self._ahead is not None
+        error = self._ahead.exception()
+        if error is None or isinstance(error, _Unwanted | RunError):
+            return FeedStatus(error if isinstance(error, RunError) else None, self._own_tallies())
+        cause = "".join(traceback.format_exception(error))  # a plugin's fault, or ours
+        return FeedStatus(RunError(f"rank {self._world.rank} failed to read its data:\n{cause}"), self._own_tallies())
+
+    def accept(self, status: FeedStatus) -> None:
+        """`status` is that of all ranks."""
+        self._agreed = status.error is None
+        self._note_tallies(status.tallies)
+
+    def await_next(self, timeout: float, unwanted: Callable[[], bool]) -> None:
+        """Until this rank's next step is read, is not wanted, or has made no progress for `timeout` seconds."""
+        assert self._ahead is not None
+        idle, advanced = 0.0, progress.last_advance()
+        # Counted in polls, so that the time for which the whole job is suspended does not count.
+        while not (self._ahead.done() or unwanted()) and idle < timeout:
+            wait([self._ahead], _POLL_SECONDS)
+            moved = progress.is_pausing() or advanced != progress.last_advance()
+            idle, advanced = 0.0 if moved else idle + _POLL_SECONDS, progress.last_advance()
+        if not self._ahead.done():
+            stuck = RunError(
+                f"rank {self._world.rank} stopped responding on host {socket.gethostname()}, in phase data: it has "
+                f"read nothing for comm.train_timeout_seconds = {timeout:.0f}."
+            )
+            with contextlib.suppress(InvalidStateError):
+                self._ahead.set_exception(_Unwanted() if unwanted() else stuck)
 
     def batch_of(self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None) -> Batch:
         """From this data-parallel rank's whole sequences, on the host. With no positions, each is one document."""
@@ -118,12 +175,17 @@ class Feed:
     def _read_ahead(self) -> "Future[Step]":
         for stream in self._blend.streams.values():
             stream.start()
-        return self._reader.submit(self._blend.read, self._plan.global_size, self._own)
+        return self._reader.submit(lambda: self._blend.read(self._plan.global_size, self._own))
+
+    def _own_tallies(self) -> list[int]:
+        streams = (stream.positions.values() for stream in self._blend.streams.values())
+        return [n for lanes in streams for n in (sum(x.round for x in lanes), sum(x.skipped for x in lanes))]
 
     def _tally_streams(self) -> None:
-        for name, stream in self._blend.streams.items():
-            lanes = stream.positions.values()
-            rounds, skipped = self._world.sum([sum(lane.round for lane in lanes), sum(lane.skipped for lane in lanes)])
+        self._note_tallies(self._world.sum(self._own_tallies()))
+
+    def _note_tallies(self, tallies: list[int]) -> None:
+        for name, rounds, skipped in zip(self._blend.streams, tallies[::2], tallies[1::2], strict=True):
             if skipped.bit_length() > self._skipped[name].bit_length():  # each time that the count doubles
                 logger.warning(f"Skipped {skipped:,} records with no text in {name} so far.")
             self._rounds[name], self._skipped[name] = rounds, skipped
@@ -132,10 +194,10 @@ class Feed:
 def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
     """One rank of each host goes first, so that the one which tokenises is the one which logs.
 
-    The others wait on the control group, which has no timeout to speak of.
+    The others wait on the control channel, for as long as the watchdog sees that one advance.
     """
     for turn in (True, False):
-        with world.together():
+        with progress.task("opening the data"), world.together():
             if (world.place.local_rank == 0) == turn:
                 opened = open_data()
     return opened

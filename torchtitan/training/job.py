@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
 from torchtitan.models.families import family_of
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.observe.pareto import pareto_plots
+from torchtitan.observe.watchdog import HEAD_START_SECONDS
 from torchtitan.optim.adam import Adam
 from torchtitan.optim.groups import check_groups
 from torchtitan.optim.guard import StepGuard
@@ -23,6 +25,7 @@ from torchtitan.optim.updates import AfterBackward, InBackward, Update
 from torchtitan.parallel.apply import Parallelizer, ParallelModel
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
+from torchtitan.parallel.connections import connect
 from torchtitan.parallel.float8 import float8_linears, unmatched_filters
 from torchtitan.parallel.passes import Pass
 from torchtitan.parallel.recompute import block_linears, unmatched_forced_notes
@@ -31,6 +34,7 @@ from torchtitan.runtime.device import compute_dtype, synchronize
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.plugins import import_plugins
+from torchtitan.runtime.progress import task
 from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.training.feed import Feed, open_feed
@@ -68,7 +72,7 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
 
     set_determinism(config.debug)
     meshes = Meshes(recipe.layout, world.device.type)
-    meshes.set_timeout(config.comm.init_timeout_seconds)
+    meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
     feed = open_feed(recipe, tokenizer, meshes, world)
     held_out = open_validation(recipe, tokenizer, world, feed.fingerprint)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
@@ -79,15 +83,23 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
         model = build_model(recipe, meshes, world.device, dtype, kernels)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
     _check_settings_apply(config, model, family.plan, world)
+    connect_ranks(recipe, model, meshes, world.device)
     if initialise:
-        initialise_weights(model.weights, recipe, meshes)
-    with meshes.patiently(world), pareto_plots(config, world):
+        with task("initialising the weights"), meshes.patiently(world):
+            initialise_weights(model.weights, recipe, meshes)
+    with task("compiling"), meshes.patiently(world), pareto_plots(config, world):
         compile_seconds = _compile_now(recipe, model, world.device) if config.compile.enable else 0.0
     optimizer, step = build_step(recipe, model, meshes, world.device, seed)
     validation = Validation(recipe, scorer_for(model, recipe, meshes, world, dtype), held_out)
     return Job(
         recipe, world, meshes, dtype, kernels, tokenizer, model, optimizer, feed, step, validation, compile_seconds
     )
+
+
+def connect_ranks(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> None:
+    ring = recipe.config.parallelism.context_parallel_rotate_method == "alltoall"
+    with task("connecting the ranks"):
+        connect(meshes, recipe.pipeline, bool(model.late), ring, device)
 
 
 def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPlan, world: World) -> None:

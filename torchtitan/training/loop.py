@@ -1,21 +1,30 @@
 """The training loop: it says when things happen, and the step says how."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
 
 from torchtitan.config.schema import Config
+from torchtitan.errors import RunError
 from torchtitan.kernels.arena import use_arena
 from torchtitan.observe.cycles import collect_and_log_cycles
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.goodput import Goodput
+from torchtitan.observe.meter import StepResult
 from torchtitan.observe.profiler import Profiler
 from torchtitan.observe.watchdog import HEAD_START_SECONDS, Watchdog
+from torchtitan.optim.guard import StepGuard
+from torchtitan.runtime.channel import NO_TIMEOUT
 from torchtitan.runtime.device import keep_freed_memory
 from torchtitan.runtime.launch import leave_word_of_first_step
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import set_task, task
 from torchtitan.runtime.signals import StopRequest
 from torchtitan.runtime.world import World
+from torchtitan.training.agreement import Agreement, Vote
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.out_of_memory import out_of_memory_explained
 from torchtitan.training.recipe import with_tokenizer_at_hand
@@ -30,7 +39,7 @@ def train(world: World, config: Config, began: float | None = None) -> None:
     goodput, dump = Goodput(began), DumpFolder(config.job.dump_folder)
     config = with_tokenizer_at_hand(config)
     with contextlib.ExitStack() as stack:
-        watchdog = stack.enter_context(Watchdog(world, config, dump.path, goodput).watching())
+        watchdog = stack.enter_context(Watchdog(world, config, dump.path, lambda: goodput.kind).watching())
         stack.enter_context(out_of_memory_explained(config, world.device))
         with world.together():
             if world.rank == 0:
@@ -40,17 +49,19 @@ def train(world: World, config: Config, began: float | None = None) -> None:
         if config.checkpoint.create_seed_checkpoint:
             return
 
-        start = find_start(config, world)
-        job, progress = resume_job(config, start, world) if start else (build_job(config, world), None)
+        with task("finding a checkpoint"):
+            start = find_start(config, world)
+        with task("loading the checkpoint" if start else "building the job"):
+            job, progress = resume_job(config, start, world) if start else (build_job(config, world), None)
         announce(job)
         resumed = progress if start and start.step is not None else None
+        stop = stack.enter_context(StopRequest(lambda: goodput.kind).listening())
         records = stack.enter_context(open_records(job, dump, goodput, resumed, seed_drawn=config.debug.seed is None))
         if job.step.done >= config.training.steps:
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise training.steps to go on.")
             return
         with world.together():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
-        stop = stack.enter_context(StopRequest().listening())
         checkpoints = stack.enter_context(open_checkpoints(job, start))
         set_aside_later(config, start, world)
         stack.enter_context(_scheduled_garbage_collection())
@@ -59,52 +70,90 @@ def train(world: World, config: Config, began: float | None = None) -> None:
             if world.device.type == "cpu":
                 use_arena()
         with watchdog.explaining():
-            _run_steps(job, records, checkpoints, profiler, goodput, stop, watchdog)
+            _Loop(job, records, checkpoints, profiler, goodput, stop, watchdog).run()
 
 
-def _run_steps(
-    job: Job,
-    records: Records,
-    checkpoints: Checkpoints,
-    profiler: Profiler,
-    goodput: Goodput,
-    stop: StopRequest,
-    watchdog: Watchdog,
-) -> None:
-    config, first = job.recipe.config, job.step.done + 1
-    goodput.switch("steps")
-    for step in range(first, config.training.steps + 1):
-        watchdog.begin_step(step)
-        with profiler.step(step):
-            with goodput.spent_on("data"):
-                batch = job.feed.next()
-            result = job.step(batch)
+@dataclass(frozen=True)
+class _Loop:
+    job: Job
+    records: Records
+    checkpoints: Checkpoints
+    profiler: Profiler
+    goodput: Goodput
+    stop: StopRequest
+    watchdog: Watchdog
 
-        asked = stop.received
-        stopping, saving, save_failed = job.world.sum([asked, checkpoints.due(step, asked), checkpoints.failed])
-        validating = job.validation.due(step) and (not stopping or step == config.training.steps)
-        reporting = stopping or saving or validating or records.due(step)
-        if reporting:
-            with records.reporting(result, validating) as report:
-                if saving:
-                    with goodput.spent_on("saves"):
-                        checkpoints.save(report)
+    def run(self) -> None:
+        job, config, agreement = self.job, self.job.recipe.config, Agreement(self.job.world)
+        first = job.step.done + 1
+        job.meshes.set_timeout(NO_TIMEOUT)  # the first step may compile
+        self.goodput.switch("steps")
+        for step in range(first, config.training.steps + 1):
+            self.watchdog.begin_step(step)
+            with self.profiler.step(step):
+                with self.goodput.spent_on("data"):
+                    batch = job.feed.next()
+                outcome = agreement.begin(functools.partial(self._vote, step))
+                result = job.step(batch)
+            vote = self._await(outcome, step)
+            if not self._after_step(result, vote):
+                break
+            if step == first:
+                job.meshes.set_timeout(timedelta(seconds=config.comm.train_timeout_seconds + HEAD_START_SECONDS))
+                leave_word_of_first_step()
+            if config.training.gc_debug:
+                collect_and_log_cycles(step)
+            elif step % config.training.gc_freq == 0:
+                gc.collect()
+
+    def _vote(self, step: int) -> Vote:
+        feed = self.job.feed.status()  # first, since it waits
+        stop, checkpoints = self.stop.received, self.checkpoints
+        return Vote(feed, stop, checkpoints.due(step, stop), checkpoints.failed, self.records.meter.own_peaks())
+
+    def _await(self, outcome: Callable[[], Vote], step: int) -> Vote:
+        """It has long been ready, unless some rank's next samples are late."""
+        config, feed = self.job.recipe.config, self.job.feed
+        with self.goodput.spent_on("data"):
+            last = step == config.training.steps
+            feed.await_next(config.comm.train_timeout_seconds, unwanted=lambda: last or self.stop.received)
+            vote = outcome()
+        feed.accept(vote.feed)
+        return vote
+
+    def _after_step(self, result: StepResult, vote: Vote) -> bool:
+        """Reports, validates and saves as due. False if the job ends here; if it must fail, it saves first."""
+        job, step = self.job, result.step
+        last = step == job.recipe.config.training.steps
+        failure = None if last or vote.stop else vote.feed.error
+        validating = job.validation.due(step) and (last or not vote.stop)
+        reporting = vote.stop or vote.save or validating or self.records.due(step)
         if reporting or job.world.device.type == "cpu":  # on a GPU it would wait for the device
-            job.step.guard.check(step)
-        if stopping or save_failed:
-            break
-        if step == first:
-            job.meshes.set_timeout(config.comm.train_timeout_seconds + HEAD_START_SECONDS)
-            leave_word_of_first_step()
-        if config.training.gc_debug:
-            collect_and_log_cycles(step)
-        elif step % config.training.gc_freq == 0:
-            gc.collect()
+            failure = _failure_of(job.step.guard, step) or failure
+        saving = vote.save or (failure is not None and self.checkpoints.due(step, stopping=True))
+        if reporting or failure:
+            with self.records.reporting(result, vote.peaks, validating) as report:
+                if saving:
+                    with self.goodput.spent_on("saves"):
+                        self.checkpoints.save(report)
+        if not (last or failure or vote.stop or vote.save_failed):
+            return True
+        self.goodput.switch("saves")
+        self.checkpoints.wait()
+        set_task("finishing")
+        if failure:
+            raise failure
+        if vote.stop:
+            logger.info(f"Stopped on request after step {step}." + " Run it again to go on." * saving)
+        return False
 
-    with goodput.spent_on("saves"):
-        checkpoints.wait()
-    if stopping:
-        logger.info(f"Stopped on request after step {step}." + " Run it again to go on." * bool(saving))
+
+def _failure_of(guard: StepGuard, step: int) -> RunError | None:
+    try:
+        guard.check(step)
+    except RunError as error:
+        return error
+    return None
 
 
 @contextlib.contextmanager

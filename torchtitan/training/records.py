@@ -11,7 +11,7 @@ from torchtitan.checkpoint.state import Progress
 from torchtitan.config.loading import to_toml
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.goodput import Goodput
-from torchtitan.observe.meter import Meter, StepResult
+from torchtitan.observe.meter import Meter, Peaks, StepResult
 from torchtitan.observe.peak import peak_flops
 from torchtitan.observe.report import Report, Scored
 from torchtitan.observe.sinks import Sink, open_sinks
@@ -28,16 +28,16 @@ class Records:
         self._every, self._last = config.metrics.log_freq, config.training.steps
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
         flops = job.recipe.shape.flops_per_token(config.training.seq_len)
-        self._meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last)
+        self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last)
 
     def due(self, step: int) -> bool:
         return step in (1, self._last) or step % self._every == 0
 
     @contextlib.contextmanager
-    def reporting(self, result: StepResult, validating: bool) -> Iterator[Report]:
+    def reporting(self, result: StepResult, peaks: Peaks, validating: bool) -> Iterator[Report]:
         """The report goes out after the block, even one that fails, with the time that it spent on a save."""
         report = dataclasses.replace(
-            self._meter.measure(result), sources=self._job.feed.metrics(), wandb_run_id=self._wandb_run_id
+            self.meter.measure(result, peaks), sources=self._job.feed.metrics(), wandb_run_id=self._wandb_run_id
         )
         if validating:
             with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan.observe.meter import StepResult
@@ -48,10 +49,16 @@ class TrainStep:
 
         # The only scaling anywhere: every sum over passes, microbatches and ranks is then the step's mean.
         loss = accumulate(self.runner, self.update, batch.passes, 1 / max(1, batch.tokens), lr)
-        own_loss = loss * (batch.tokens / max(1, batch.own_tokens))
-        for mesh in (self.meshes.dp_cp, self.meshes.pp):
-            if mesh.size() > 1:
-                dist.all_reduce(loss, group=mesh.get_group())
+        loss, max_loss = self._across_ranks(loss, loss * (batch.tokens / max(1, batch.own_tokens)))
         outcome = self.update.finish(self.guard.veto(loss))
         self.guard.record(loss, outcome.skipped)
-        return StepResult(self.done, loss, own_loss, outcome.grad_norm, lr, self.tokens, self.guard.skipped_steps)
+        return StepResult(self.done, loss, max_loss, outcome.grad_norm, lr, self.tokens, self.guard.skipped_steps)
+
+    def _across_ranks(self, term: Tensor, own_mean: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of the terms, and the largest mean. Each mean has a slot of its own, so one sum carries both."""
+        rank, size = self.meshes.dp_cp.get_local_rank(), self.meshes.dp_cp.size()
+        figures = torch.cat([term[None], F.pad(own_mean[None], (rank, size - 1 - rank))])
+        for mesh in (self.meshes.dp_cp, self.meshes.pp):
+            if mesh.size() > 1:
+                dist.all_reduce(figures, group=mesh.get_group())
+        return figures[0], figures[1:].amax()

@@ -18,6 +18,7 @@ from torchtitan.parallel.forward_only import Scorer
 from torchtitan.parallel.passes import Pass
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
+from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
 from torchtitan.training.feed import open_in_turn, share_of
 from torchtitan.training.recipe import Recipe
@@ -45,6 +46,7 @@ def score(held_out: HeldOut, scorer: Scorer, parallelism: Parallelism, local_bat
     columns = SequenceShare.of(meshes.cp, parallelism).positions(length).numpy()
 
     def read(index: int) -> Pass:
+        advance()
         first = (index * meshes.dp.size() + meshes.dp.get_local_rank()) * rows
         return Pass(*share_of(held_out.read(range(first, first + rows), length), columns, scorer.device))
 

@@ -1,0 +1,59 @@
+import contextlib
+import os
+import resource
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+
+from tests.helpers import run
+from torchtitan.errors import RunError
+from torchtitan.runtime.place import Place
+from torchtitan.runtime.rendezvous import meet
+
+
+def attempt(store, delays, timeout=30):
+    """What each rank that comes reads of rank 0's message."""
+
+    def join(rank):
+        time.sleep(delays[rank])
+        own = meet(store, Place(rank, 3), timeout)
+        if rank == 0:
+            own.set("address", os.urandom(8).hex())
+        return own.get("address")
+
+    with ThreadPoolExecutor(3) as threads:
+        return list(threads.map(join, delays))
+
+
+@pytest.mark.parametrize("late", range(3))
+@pytest.mark.parametrize("earlier", [{0: 0, 1: 0, 2: 0}, {0: 0, 1: 0}, {1: 0, 2: 0}], ids=str)
+def test_a_restart_meets_anew_whatever_the_attempt_before_left(earlier, late):
+    store, stale = dist.HashStore(), []
+    with contextlib.suppress(RunError):
+        stale = attempt(store, earlier, timeout=30 if len(earlier) == 3 else 0.1)
+    addresses = attempt(store, {rank: 0.1 * (rank == late) for rank in range(3)})
+    assert len(set(addresses)) == 1 and addresses[0] not in stale
+
+
+def test_without_rank_0_it_is_named():
+    with pytest.raises(RunError, match="rank 0 did not join"):
+        attempt(dist.HashStore(), {1: 0, 2: 0}, timeout=0.1)
+
+
+LIMITED = """
+import resource, sys
+from torchtitan.runtime.limits import check_room_for_group
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 600))
+check_room_for_group(512)
+print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)
+check_room_for_group(1024)
+"""
+
+
+@pytest.mark.skipif(0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 600, reason="the hard limit is lower still")
+def test_the_descriptor_limit_is_raised_and_checked():
+    result = run([sys.executable, "-c", LIMITED])
+    assert result.stdout == "600\n" and "A rank of 1024 needs at least" in result.stderr, result.stderr

@@ -1,0 +1,57 @@
+"""Makes every communicator at start-up.
+
+NCCL makes one at its first use, by a call that blocks with no timeout and allocates memory. In the middle of a pipeline
+schedule that is at the peak of memory, and while other ranks wait for this one in other calls (pytorch#160210).
+"""
+
+import itertools
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+
+from torchtitan.config.pipeline import PipelinePlan
+from torchtitan.runtime.device import synchronize
+from torchtitan.runtime.mesh import Meshes
+from torchtitan.runtime.progress import advance
+
+
+def connect(meshes: Meshes, pipeline: PipelinePlan | None, tied: bool, ring: bool, device: torch.device) -> None:
+    """All ranks call it together. `tied` embeddings join a pipeline's two ends, and `ring` is context parallelism's."""
+    used = (mesh.get_group() for mesh in (meshes.tp, meshes.cp, meshes.dp_shard_cp, meshes.dp_replicate, meshes.dp_cp))
+    for group in dict.fromkeys([dist.group.WORLD, *used, meshes.pp.get_group()]):
+        if group and group.size() > 1:
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+            _finish(device)
+    if ring:
+        size = meshes.cp.size()
+        _connect_peers(meshes.cp.get_group(), [(rank, (rank + 1) % size) for rank in range(size)], device, alone=False)
+    if pipeline:
+        owners = pipeline.stage_ranks
+        pairs = [*itertools.pairwise(owners), *[(owners[0], owners[-1])] * tied]
+        _connect_peers(meshes.pp.get_group(), pairs, device, alone=True)
+
+
+def _connect_peers(
+    group: dist.ProcessGroup, pairs: Iterable[tuple[int, int]], device: torch.device, alone: bool
+) -> None:
+    """A batch of transfers uses the group's communicator. A transfer made `alone` uses one of the pair's own."""
+    # All ranks take the pairs in one order, so none waits for a peer that is waiting for it elsewhere.
+    for low, high in sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}):
+        if group.rank() not in (low, high):
+            continue
+        peer = dist.get_global_rank(group, low + high - group.rank())
+        actions = (dist.isend, dist.irecv) if group.rank() == low else (dist.irecv, dist.isend)
+        transfers = [dist.P2POp(action, torch.zeros(1, device=device), peer, group) for action in actions]
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()
+        _finish(device)
+        for transfer in transfers if alone else ():
+            transfer.op(transfer.tensor, peer, group).wait()
+            _finish(device)
+
+
+def _finish(device: torch.device) -> None:
+    """Making a communicator while another's kernel runs can deadlock."""
+    synchronize(device)
+    advance()

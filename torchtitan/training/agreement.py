@@ -1,0 +1,36 @@
+"""What the ranks must agree on after each step, in one collective that runs beside the step."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torchtitan.observe.meter import Peaks
+from torchtitan.runtime.background import Background
+from torchtitan.runtime.world import World
+from torchtitan.training.feed import FeedStatus
+
+
+class Vote(NamedTuple):
+    """One rank's, or all ranks' combined."""
+
+    feed: FeedStatus
+    stop: bool
+    save: bool
+    save_failed: bool
+    peaks: Peaks
+
+    @classmethod
+    def combine(cls, votes: list["Vote"]) -> "Vote":
+        feeds, stops, saves, failures, peaks = zip(*votes, strict=True)
+        return cls(FeedStatus.combine(feeds), any(stops), any(saves), any(failures), Peaks.combine(peaks))
+
+
+class Agreement:
+    def __init__(self, world: World) -> None:
+        self._channel = world.control
+        self._thread = Background("agreement") if world.size > 1 else None
+
+    def begin(self, vote: Callable[[], Vote]) -> Callable[[], Vote]:
+        """Call it before the step, and what it returns after. In between, nothing else may use the control channel."""
+        if self._thread is None:  # with nobody to ask, the vote can be as late as possible
+            return vote
+        return self._thread.submit(lambda: self._channel.reduce(vote(), Vote.combine)).result
