@@ -88,9 +88,10 @@ def per_step(ranks: int) -> PerStep:
             return call
 
         made: list[object] = []
-        spies = {name: counted(getattr(world.control, name)) for name in ("reduce", "collect", "broadcast", "scatter")}
+        for name in ("reduce", "collect", "broadcast", "scatter"):
+            setattr(world.control, name, counted(getattr(world.control, name)))
         flags = [*_JOB.split(), f"--parallelism.data_parallel_replicate_degree={ranks}", f"--job.dump_folder={folder}"]
-        with mock.patch.object(TrainStep, "__call__", step), mock.patch.multiple(world.control, **spies):
+        with mock.patch.object(TrainStep, "__call__", step):
             train(world, load_config([*flags, f"--training.steps={_STEPS}"], ranks))
     return PerStep(*((last - second) / (_STEPS - 2) for second, last in zip(marks[1], marks[-1], strict=True)))
 

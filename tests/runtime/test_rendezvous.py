@@ -1,6 +1,7 @@
 import contextlib
 import os
 import resource
+import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from tests.helpers import run
+from tests.helpers import run, started
 from torchtitan.errors import RunError
 from torchtitan.runtime.place import Place
 from torchtitan.runtime.rendezvous import meet
@@ -41,6 +42,27 @@ def test_a_restart_meets_anew_whatever_the_attempt_before_left(earlier, late):
 def test_without_rank_0_it_is_named():
     with pytest.raises(RunError, match="rank 0 did not join"):
         attempt(dist.HashStore(), {1: 0, 2: 0}, timeout=0.1)
+
+
+JOIN = """
+from torchtitan.config.schema import Comm
+from torchtitan.runtime.world import join_world
+with join_world("cpu", Comm(init_timeout_seconds=60)) as world:
+    print(world.gather(world.rank))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.server
+def test_nodes_that_have_counted_different_restarts_meet():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started([sys.executable, "-c", JOIN], **shared, RANK=n, TORCHELASTIC_RESTART_COUNT=n))
+            for n in "01"
+        ]
+        assert all("[0, 1]" in node.communicate(timeout=200)[0] for node in nodes)
 
 
 LIMITED = """
