@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.faults import is_passing
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -43,6 +44,7 @@ def read_small_text(path: str | Path, what: str, limit: int) -> str:
             raise InputError(f"{what} {path} is larger than the limit of {limit:,} bytes.")
         return decoded(io.BytesIO(content)).read()
     except OSError as error:
-        raise InputError(f"Cannot read {what} {path}: {error.strerror}.") from None
+        kind = RunError if is_passing(error) else InputError
+        raise kind(f"Cannot read {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{what} {path} is not text at byte {error.start}. Save it as UTF-8.") from None

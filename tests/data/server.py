@@ -6,11 +6,18 @@ import http.server
 import json
 import re
 import threading
+from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c" * 40
 _API = re.compile(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/[^/]+/?(.*))?")
 _RESOLVE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/[^/]+/(.*)")
+
+
+class Outage(NamedTuple):
+    after: int  # so many requests
+    length: float  # in requests
+    status: int | None  # None: the connection is closed with no answer
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -19,6 +26,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, root = unquote(urlsplit(self.path).path), self.server.root
+        self.server.requests += 1
+        if (outage := self.server.outage) and 0 < self.server.requests - outage.after <= outage.length:
+            return self._send(outage.status, b"") if outage.status else None
         found = _API.fullmatch(path) or _RESOLVE.fullmatch(path)
         if not found:
             return self._file(root / path.lstrip("/"))
@@ -81,6 +91,7 @@ def serving(root):
     """`drops` says how many downloads of each file to cut off; `fetched` lists all downloads."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.drops, server.fetched = root, {}, []
+        server.requests, server.outage = 0, None
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.environment = {
             "HF_ENDPOINT": server.url,

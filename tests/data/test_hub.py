@@ -1,21 +1,26 @@
 """The real `datasets` and `huggingface_hub` code, against a server on loopback."""
 
 import gzip
+import itertools
 import json
+import math
 import multiprocessing
 import shutil
+import socket
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.corpora import Reader, documents, save_c4, tokenizer
-from tests.data.server import serving
+from tests.data.corpora import Reader, documents, save_c4, save_jsonl, tokenizer
+from tests.data.server import Outage, serving
 from tests.helpers import ROOT, assert_refused, run
 from torchtitan.data.tokenizer import DEFAULT_PATH, load_tokenizer
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, RunError
 
 pytestmark = pytest.mark.server
 DOCS, HELD_OUT = documents(48), documents(8, "held")
@@ -65,7 +70,11 @@ def endpoints():
     return {datasets.config.HF_ENDPOINT, huggingface_hub.constants.ENDPOINT}
 
 
-def read(steps, state=None, **settings):
+def read(steps, state=None, hurried=False, **settings):
+    if hurried:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(time, "sleep", lambda seconds: None)
+            return read(steps, state, **settings)
     reader = Reader(batch=1, data__shuffle=False, data__shuffle_buffer=4, **settings)
     if state:
         reader.blend.restore(state)
@@ -151,6 +160,55 @@ def test_a_file_that_is_cut_on_the_server_is_wrong_input(client, tmp_path, suffi
 def test_a_url_with_no_file(client, server):
     with pytest.raises(InputError, match="Check the address"):
         client(1, data=f"{server.url}/absent.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("status", "length"),
+    [
+        (503, math.inf),
+        *(pytest.param(*kind, marks=pytest.mark.slow) for kind in [(503, 1), (429, 6), (None, math.inf)]),
+    ],
+)
+@pytest.mark.parametrize(
+    "source",
+    [
+        "c4",
+        "0.jsonl.gz",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("owner/tables", "0.parquet", "0.txt")),
+    ],
+)
+def test_an_outage_at_any_request_gives_status_1_or_the_same_data(client, server, tmp_path, source, status, length):
+    save_jsonl(tmp_path / "0.jsonl.gz", DOCS)
+    shutil.copy(server.root / "owner/tables/train.parquet", tmp_path / "0.parquet")
+    (tmp_path / "0.txt").write_text(" ".join(DOCS))
+    with serving(tmp_path) as other:
+        host, found = other if "." in source else server, []
+        for after in itertools.count():
+            # Each time by another name, since the libraries remember what they have found.
+            name = f"{status}-{length}-{after}-{source.rpartition('/')[2]}"
+            if host is server:
+                shutil.copytree(server.root / source.replace("c4", "allenai/c4"), server.root / "owner" / name)
+                settings = {"dataset": f"owner/{name}" + ":en" * (source == "c4")}
+            else:
+                settings = {"data": f"{other.url}/{Path(shutil.copy(tmp_path / source, tmp_path / name)).name}"}
+            host.requests, host.outage = 0, Outage(after, length, status)
+            try:
+                found.append(client(1, hurried=True, **settings)[0])
+            except RunError as error:
+                assert error.status == 1, (after, error)
+            finally:
+                host.outage = None
+            if host.requests <= after:
+                break
+    assert after > 0 and all(texts == found[-1] for texts in found)
+
+
+def test_a_server_that_is_down_gives_status_1(client, tmp_path):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))  # ours, and not listening
+        with pytest.raises(RunError, match="Cannot connect") as caught:
+            client(1, hurried=True, data=f"http://127.0.0.1:{unheard.getsockname()[1]}/a.jsonl")
+    assert caught.value.status == 1
 
 
 def test_with_no_connection(server, tmp_path):

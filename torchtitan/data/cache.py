@@ -2,22 +2,25 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
+from torchtitan.data.faults import failure, reading
 from torchtitan.data.files import MANIFEST, TOKEN_FILE, kind_of
 from torchtitan.data.token_files import TokenFile, open_token_file
 from torchtitan.data.token_folder import Text, is_finished, read_manifest, write_tokens
 from torchtitan.data.tokenizer import Tokenizer
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_path
 
 FORMAT_VERSION = 3
 _REMEMBER_ABOVE_BYTES = 2**26
+_LOOK_SECONDS = 1.0
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -36,7 +39,7 @@ def cached_tokens(text: Text, tokenizer: Tokenizer, cache: Path, enough: int = 0
     if not is_finished(folder):
         with _writing(cache):
             folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
+            with _locked(folder.with_suffix(".lock"), folder / TOKEN_FILE):
                 try:
                     read_manifest(folder)
                 except InputError:  # a damaged cache is only lost time
@@ -58,17 +61,32 @@ def _writing(cache: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"Cannot write the token cache in {cache}: {error.strerror}. Set data.cache_dir to another folder."
-        ) from None
+        message = f"Cannot write the token cache in {cache}: {error.strerror}. Set data.cache_dir to another folder."
+        raise failure(error, message) from None
+
+
+@contextlib.contextmanager
+def _locked(path: Path, work: Path) -> Iterator[None]:
+    """Another job may hold the lock for hours. For as long as that one changes `work`, this one advances too."""
+    lock, seen = FileLock(path), None
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=_LOOK_SECONDS)
+        except Timeout:
+            with contextlib.suppress(FileNotFoundError):
+                stat = work.stat()
+                if seen != (seen := (stat.st_size, stat.st_mtime_ns)):
+                    advance()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def readable_stat(file: Path) -> os.stat_result:
-    try:
-        with file.open("rb"):
-            return file.stat()
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    with reading(file), file.open("rb"):
+        advance()  # a corpus may have a million files
+        return file.stat()
 
 
 def _digest(file: Path, cache: Path) -> str:
@@ -79,16 +97,25 @@ def _digest(file: Path, cache: Path) -> str:
     note = cache / f"{digest_of(file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)}.digest"
     if not note.exists():
         cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(note.with_suffix(".lock")):
+        partial = note.with_suffix(".partial")
+        with _locked(note.with_suffix(".lock"), partial):
             if not note.exists():
-                note.with_suffix(".partial").write_text(_hash(file))
-                note.with_suffix(".partial").replace(note)
+                partial.write_text(_hash(file, partial.touch))
+                partial.replace(note)
     return note.read_text()
 
 
-def _hash(file: Path) -> str:
+def _hash(file: Path, tell_others: Callable[[], None] = lambda: None) -> str:
     digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while chunk := stream.read(2**20):
-            digest.update(chunk)
+    for count, chunk in enumerate(_chunks(file)):
+        digest.update(chunk)
+        advance()
+        if count % 256 == 0:
+            tell_others()
     return digest.hexdigest()
+
+
+def _chunks(file: Path) -> Iterator[bytes]:
+    with reading(file), file.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            yield chunk

@@ -10,6 +10,7 @@ import xxhash
 
 from torchtitan.data.token_files import TokenFile
 from torchtitan.errors import InputError
+from torchtitan.runtime.progress import advance
 
 _PROBES, _PROBE_TOKENS = 256, 2048
 
@@ -42,6 +43,7 @@ class Corpus:
         for start in range(0, self.size, max(_PROBE_TOKENS, self.size // _PROBES)):
             for file, low, high, _ in self._spans(start, _PROBE_TOKENS):
                 digest.update(file.tokens.read(low, high).astype("<i8").tobytes())
+            advance()
         return digest.hexdigest()
 
     def read(self, starts: Sequence[int], length: int, documents: bool) -> Windows:

@@ -3,16 +3,16 @@
 import functools
 import gzip
 import io
-import itertools
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
+from torchtitan.data.faults import unreadable
 from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE, kind_of
 from torchtitan.data.formats.json_records import read_json
-from torchtitan.data.formats.records import Lines, Malformed, Mark, check_size
+from torchtitan.data.formats.records import Lines, Malformed, Mark, after, check_size
 from torchtitan.data.formats.tables import read_table
 from torchtitan.data.tokenizer import MAX_PIECE
 from torchtitan.errors import InputError
@@ -97,7 +97,7 @@ class Documents:
             raise InputError(f"{self._path}, {place}: {error}.") from None
         except (OSError, EOFError, zlib.error) as error:
             place = f" after line {self._lines.number}" if self._lines and self._lines.number else ""
-            raise InputError(f"Cannot read {self._path}{place}: {getattr(error, 'strerror', None) or error}.") from None
+            raise unreadable(f"{self._path}{place}", error) from None
 
     def _pieces(self, raw: IO[bytes]) -> Iterator[Piece]:
         kind, field = kind_of(self._path), self._reading.field
@@ -117,7 +117,7 @@ class Documents:
         else:
             pieces = _whole(lines, self._reading)
         try:
-            yield from itertools.islice(pieces, 0 if self._start.cookie else self._start.records, None)
+            yield from after(0 if self._start.cookie else self._start.records, pieces)
         except UnicodeDecodeError as error:
             buffer: Any = lines.text.buffer
             offset = buffer.tell() - len(error.object) + error.start

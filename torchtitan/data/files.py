@@ -1,12 +1,15 @@
 """Finds the files that a path, folder or glob names, and tells their kind."""
 
+import fnmatch
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 
+from torchtitan.data.faults import exists, unless_passing
 from torchtitan.errors import InputError, either
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
 
 TEXT, JSON, TABLE, PARQUET, ARROW, TOKENS = "text", "json", "csv", "parquet", "arrow", "tokens"
 KINDS = {
@@ -42,8 +45,8 @@ def files_at(location: str) -> list[Path]:
     """Of any kind."""
     expanded = os.path.expanduser(location)
     # Megatron names a pair of files by their prefix.
-    exact = [name for name in (expanded, f"{expanded}.bin") if os.path.exists(name)]
-    matches = exact[:1] or glob.glob(expanded, recursive=True)
+    exact = [name for name in (expanded, f"{expanded}.bin") if exists(name)]
+    matches = exact[:1] or matching(expanded)
     return sorted({file for match in matches for file in _files_under(Path(match))})
 
 
@@ -80,7 +83,45 @@ def _is_side_file(file: Path) -> bool:
 
 
 def _files_under(path: Path) -> Iterable[Path]:
-    if not path.is_dir():
-        return [path]
-    # Hidden files are left by editors and file managers; `._a.txt` is no text.
-    return (Path(file) for file in glob.glob(f"{glob.escape(str(path))}/**", recursive=True) if not os.path.isdir(file))
+    with unless_passing(path):
+        if path.is_dir():
+            return (Path(name) for name, is_folder in _below(str(path)) if not is_folder)
+    return [path]
+
+
+def matching(pattern: str) -> list[str]:
+    """As a recursive `glob`, which would leave out in silence a folder that it fails to list."""
+    found, parts = ["/" if pattern.startswith("/") else ""], [part for part in pattern.split("/") if part]
+    for number, part in enumerate(parts, 1):
+        last = number == len(parts) and not pattern.endswith("/")
+        if part == "**":
+            below = [name for base in found for name, is_folder in _below(base) if is_folder or last]
+            found = [*found, *below]
+        elif glob.has_magic(part):
+            entries = [entry for base in found for entry in _entries(base, hidden=part.startswith("."))]
+            wanted = [name for name, is_folder in entries if is_folder or last]
+            found = [name for name in wanted if fnmatch.fnmatch(os.path.basename(name), part)]
+        else:
+            names = [os.path.join(base, part) for base in found]
+            found = [name for name in names if exists(name if last else f"{name}/") or (last and os.path.islink(name))]
+    return [name for name in found if name]
+
+
+def _below(folder: str) -> Iterator[tuple[str, bool]]:
+    for name, is_folder in _entries(folder):
+        yield name, is_folder
+        if is_folder:
+            yield from _below(name)
+
+
+def _entries(folder: str, hidden: bool = False) -> list[tuple[str, bool]]:
+    """Each path, and whether it is a folder. Hidden files are left by editors and file managers: `._a.txt`."""
+    found = []
+    with unless_passing(folder or "."), os.scandir(folder or ".") as entries:
+        for entry in (entry for entry in entries if hidden or not entry.name.startswith(".")):
+            is_folder = False
+            with unless_passing(entry.path):
+                is_folder = entry.is_dir()
+            found.append((os.path.join(folder, entry.name), is_folder))
+            advance()
+    return found

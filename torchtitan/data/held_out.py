@@ -14,6 +14,7 @@ from torchtitan.data.sources import open_corpus
 from torchtitan.data.tokenizer import Tokenizer
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
+from torchtitan.runtime.progress import advance
 
 SYNTHETIC_WINDOWS = 64
 _SYNTHETIC_SEED = -1  # which no run trains on
@@ -73,6 +74,7 @@ def open_held_out(
     # A bad id is named now, and not by one rank while the others wait for it.
     for start in range(0, size, _CHECKED_AT_ONCE):
         corpus.read([start], min(_CHECKED_AT_ONCE, size - start), documents=False)
+        advance()
 
     def read(rows: range) -> Windows:
         return corpus.read([row * window for row in rows], window, masking)

@@ -1,5 +1,6 @@
 """Hugging Face `datasets`, streamed: from the hub, from URLs, from local copies, and from a plugin's loader."""
 
+import contextlib
 import functools
 import glob
 import inspect
@@ -17,15 +18,18 @@ import fsspec
 
 from torchtitan.data.cache import digest_of
 from torchtitan.data.documents import Documents, Reading, trimmed
+from torchtitan.data.faults import failure, gist
 from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE, TEXT, files_at, find_files, is_url, kind_of
-from torchtitan.data.formats.records import Mark, clean, text_of
+from torchtitan.data.formats.records import Mark, after, clean, text_of
 from torchtitan.data.names import HUB_ID, ON_THE_HUB, Choice, is_hub_id
 from torchtitan.data.registry import REGISTERED, Registered
-from torchtitan.data.remote import Records, gist, is_network_fault
+from torchtitan.data.remote import Records, is_network_fault
 from torchtitan.data.texts import sampled_identity
 from torchtitan.data.token_folder import Text
-from torchtitan.errors import InputError, either, shown
+from torchtitan.errors import InputError, RunError, either, shown
+from torchtitan.runtime.faults import is_passing
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
 from torchtitan.text_files import decoded
 
 _ROWS = 256
@@ -91,18 +95,43 @@ def _plain_texts(choice: Choice, urls: list[str]) -> Text:
 
 def _from_hub(choice: Choice, repository: str, configuration: str | None, split: str | None) -> Any:
     try:
-        return datasets.load_dataset(repository, configuration or None, split=split or "train", streaming=True)
+        with _listed_files_exist():
+            return datasets.load_dataset(repository, configuration or None, split=split or "train", streaming=True)
     except Exception as error:
-        if isinstance(error, datasets.exceptions.DatasetNotFoundError) or re.search(r"gated|\b40[13]\b", str(error)):
+        passing = _passing_cause(error)
+        if passing:
+            fix = "Try again later, and check the connection and HF_ENDPOINT"
+        elif isinstance(error, datasets.exceptions.DatasetNotFoundError) or re.search(r"gated|\b40[13]\b", str(error)):
             fix = "Check the name. If it is gated or private, ask for access on its page, then set HF_TOKEN"
         elif is_network_fault(error):
             fix = "Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE"
         else:
             fix = "Write it as owner/name:configuration:split"
-        raise InputError(
-            f"{choice.dataset_key} = {shown(choice.dataset)}: cannot stream {repository} from the hub: {gist(error)}. "
-            f"{fix}; or download its files, and name them in {choice.path_key}."
+        raise (RunError if passing else InputError)(
+            f"{choice.dataset_key} = {shown(choice.dataset)}: cannot stream {repository} from the hub: "
+            f"{gist(passing or error)}. "
+            f"{fix}; or download its files, and name them in {choice.path_key}.",
         ) from None
+
+
+@contextlib.contextmanager
+def _listed_files_exist() -> Iterator[None]:
+    """`datasets` checks a file that it has listed once more, and takes any failure of that request for absence."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if type(error) is FileNotFoundError and not error.__cause__ and re.match(r"\w+://", str(error)):
+            raise ConnectionError(
+                f"{str(error).rpartition('::')[2]} is listed, but the server did not send it"
+            ) from None
+        raise
+
+
+def _passing_cause(error: BaseException | None) -> BaseException | None:
+    """`datasets` hides the hub's answer behind its failure to find the dataset anywhere else."""
+    while error and not is_passing(error):
+        error = error.__context__
+    return None if datasets.config.HF_HUB_OFFLINE else error
 
 
 def _urls(pattern: str) -> list[str]:
@@ -159,14 +188,30 @@ def _from_files(choice: Choice, files: Sequence[Path | str]) -> Any:
         )
     try:
         names = [glob.escape(str(file)) if isinstance(file, Path) else file for file in files]
-        return datasets.load_dataset(kind, data_files=names, split="train", streaming=True, **readers[kind])
+        with _listed_files_exist():
+            return datasets.load_dataset(kind, data_files=names, split="train", streaming=True, **readers[kind])
     except Exception as error:
         if isinstance(files[0], Path):
             _name_the_fault(files[0], choice)
-        raise InputError(
-            f"Cannot read {choice.path_key} = {shown(choice.path, 200)}: {gist(error)}. Check the address and the "
-            f"connection; or name a local copy of the files, and leave {choice.dataset_key} unset."
+        cause = _real_cause(error, files)
+        raise failure(
+            cause,
+            f"Cannot read {choice.path_key} = {shown(choice.path, 200)}: {gist(cause)}. Check the address and the "
+            f"connection; or name a local copy of the files, and leave {choice.dataset_key} unset.",
         ) from None
+
+
+def _real_cause(error: Exception, files: Sequence[Path | str]) -> Exception:
+    """`datasets` calls a file missing if its server is down or busy, so this asks for that file again."""
+    if isinstance(error, FileNotFoundError) and not is_passing(error):
+        for file in [file for file in map(str, files) if file in str(error)][:1]:
+            try:
+                system, path = fsspec.url_to_fs(file)
+                system.info(path)
+            except Exception as cause:
+                return (cause.__cause__ if isinstance(cause.__cause__, Exception) else None) or cause
+            return ConnectionError(f"{file} did not answer for a moment")
+    return error
 
 
 def _name_the_fault(file: Path, choice: Choice) -> None:
@@ -185,7 +230,8 @@ def _registered(choice: Choice, entry: Registered) -> Text:
     except Exception as error:
         if not is_network_fault(error):
             raise  # a fault in the plugin keeps its traceback
-        raise InputError(f"The loader of {choice.dataset!r} failed: {gist(error)}. Check {choice.path_key}.") from None
+        message = f"The loader of {choice.dataset!r} failed: {gist(error)}. Check {choice.path_key}."
+        raise failure(error, message) from None
     if isinstance(loaded, Mapping):
         raise InputError(f"The loader of {choice.dataset!r} returns the splits {either(loaded)}. Return one of them.")
     if isinstance(loaded, datasets.Dataset):
@@ -194,7 +240,7 @@ def _registered(choice: Choice, entry: Registered) -> Text:
         return _text(choice, loaded, entry.processor, [])
 
     def rows(shard: int, skip: int) -> Iterator[Any]:
-        return itertools.islice(loaded if isinstance(loaded, Sequence) else load(), skip, None)
+        return after(skip, loaded if isinstance(loaded, Sequence) else load())
 
     records = Records(choice.label, rows, _processing(choice, entry.processor), lambda shard, error: None)
     return _identified(choice, records, 1, [])
@@ -208,20 +254,29 @@ def _processing(choice: Choice, processor: Callable[[Any], str | None] | None) -
 
 def _text(choice: Choice, dataset: Any, processor: Callable[[Any], str | None] | None, files: list[Path]) -> Text:
     if dataset.num_shards < _FEW_SHARDS and not files and hasattr(dataset, "reshard"):
-        dataset = dataset.reshard()  # Parquet into its row groups: fewer lanes share one, and a resume rereads less
+        try:
+            dataset = dataset.reshard()  # Parquet into its row groups: fewer lanes share one, and a resume rereads less
+        except Exception as error:
+            raise failure(error, f"`datasets` cannot read {choice.label}: {gist(error)}.") from None
     count = dataset.num_shards
 
+    def batches(shard: int) -> Iterator[dict[str, Any]]:
+        with _listed_files_exist():
+            # Plain iteration would divide the shard again among loader workers.
+            yield from dataset.shard(count, shard).iter(_ROWS)
+
     def rows(shard: int, skip: int) -> Iterator[Any]:
-        # Plain iteration would divide the shard again among loader workers.
-        for batch in dataset.shard(count, shard).iter(_ROWS):
+        for batch in batches(shard):
             columns = [column[skip:] for column in batch.values()]
+            if skip:
+                advance()
             skip = max(0, skip - len(next(iter(batch.values()), ())))
             yield from (dict(zip(batch, values, strict=True)) for values in zip(*columns, strict=True))
 
     def diagnose(shard: int, error: Exception) -> None:
         if len(files) == count:
             _name_the_fault(files[shard], choice)
-        if choice.name not in REGISTERED and (files or not is_network_fault(error)):
+        if choice.name not in REGISTERED and not is_passing(error) and (files or not is_network_fault(error)):
             place = files[shard] if len(files) == count else f"shard {shard} of {choice.label}"
             fix = f" Leave {choice.dataset_key} unset to read the files without it." if files else ""
             raise InputError(f"`datasets` cannot read {place}: {gist(error)}.{fix}") from None

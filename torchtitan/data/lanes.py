@@ -19,6 +19,7 @@ from torchtitan.data.formats.records import Mark
 from torchtitan.data.order import windows_for
 from torchtitan.data.token_folder import Text
 from torchtitan.data.tokenizer import Tokenizer
+from torchtitan.runtime.progress import advance
 from torchtitan.runtime.seeds import derive_seed, keyed_generator
 
 MAX_BUFFER_CHARACTERS = 2**24
@@ -114,6 +115,7 @@ class Lanes:
                 continue
             texts.append(piece.text)
             size += len(piece.text)
+            advance()  # not for a record with no text: a stream of only those would never end
             if len(texts) == self.buffer_size or size >= MAX_BUFFER_CHARACTERS:
                 return texts, skipped, True
         return texts, skipped, False

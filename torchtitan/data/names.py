@@ -1,10 +1,10 @@
 """The data that a configuration names, and what can be checked of it without opening any."""
 
-import os
 import re
 from dataclasses import dataclass
 
 from torchtitan.config.schema import Config
+from torchtitan.data.faults import exists
 from torchtitan.data.registry import BUILT_IN, REGISTERED
 from torchtitan.errors import InputError, either, shown
 
@@ -55,7 +55,7 @@ class Choice:
 
 def is_hub_id(path: str) -> bool:
     """PyTorch's torchtitan takes a mirror's id as the path."""
-    return bool(HUB_ID.fullmatch(path)) and not os.path.exists(path.partition("/")[0])
+    return bool(HUB_ID.fullmatch(path)) and not exists(path.partition("/")[0])
 
 
 def training_choices(config: Config) -> list[Choice]:

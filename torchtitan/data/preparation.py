@@ -7,6 +7,7 @@ from filelock import FileLock, Timeout
 
 from torchtitan.data.cache import digest_of, readable_stat
 from torchtitan.data.encoding import reading_for
+from torchtitan.data.faults import failure
 from torchtitan.data.files import LOCK_FILE, MANIFEST, STARTS_FILE, TOKEN_FILE, TOKENS, find_files, kind_of
 from torchtitan.data.texts import files_text, sampled_identity
 from torchtitan.data.token_folder import Manifest, write_tokens
@@ -37,7 +38,6 @@ def prepare(inputs: Sequence[str], text_field: str, tokenizer: Tokenizer, folder
     except Timeout:
         raise InputError(f"Another `torchtitan tokenize` is writing to {folder}. Wait for it.") from None
     except OSError as error:
-        raise InputError(
-            f"Cannot write to --output {folder}: {error.strerror}. Mend that, and run this again."
-        ) from None
+        message = f"Cannot write to --output {folder}: {error.strerror}. Mend that, and run this again."
+        raise failure(error, message) from None
     return manifest

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torchtitan.data.faults import gist
 from torchtitan.data.formats.records import Malformed, Mark
 from torchtitan.data.texts import Counted
 from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.faults import is_passing
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import pause
 
@@ -19,11 +21,8 @@ _NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "urllib3")
 
 def is_network_fault(error: Exception) -> bool:
     # A compressed file that stops early raises EOFError.
-    return isinstance(error, OSError | EOFError) or type(error).__module__.startswith(_NETWORK_PACKAGES)
-
-
-def gist(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    lost = isinstance(error, OSError | EOFError) or type(error).__module__.startswith(_NETWORK_PACKAGES)
+    return lost or is_passing(error)
 
 
 @dataclass
@@ -69,7 +68,7 @@ class Records:
     def _pause(self, attempt: int, shard: int, error: Exception) -> None:
         pauses = PAUSES if self.answered else FIRST_PAUSES
         if attempt == len(pauses):
-            raise (RunError if self.answered else InputError)(
+            raise (RunError if self.answered or is_passing(error) else InputError)(
                 f"Cannot read shard {shard} of {self.name} after {attempt + 1} attempts: {gist(error)}. Check the "
                 "address and the connection, or download the files and train on those."
             ) from None

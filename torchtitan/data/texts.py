@@ -1,6 +1,5 @@
 """Local text as shards of documents: the user's files, and `sample`."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,9 +7,11 @@ import xxhash
 
 from torchtitan.data.cache import digest_of, readable_stat
 from torchtitan.data.documents import Documents, Piece, Reading
-from torchtitan.data.formats.records import Mark
+from torchtitan.data.faults import reading as reading_from
+from torchtitan.data.formats.records import Mark, after
 from torchtitan.data.sample import read_sample
 from torchtitan.data.token_folder import Text
+from torchtitan.runtime.progress import advance
 
 _PROBED_FILES, _PROBES, _PROBE_BYTES = 64, 16, 2**14
 
@@ -38,7 +39,8 @@ def files_text(files: Sequence[Path], reading: Reading, identity: str) -> Text:
 
 def sample_text(files: Sequence[Path], identity: str) -> Text:
     def open_shard(index: int, start: Mark) -> Counted:
-        return Counted(itertools.islice(read_sample(files[index]), start.records, None), start)
+        with reading_from(files[index]):
+            return Counted(after(start.records, read_sample(files[index])), start)
 
     return Text(identity, _sizes(files), open_shard)
 
@@ -47,10 +49,11 @@ def sampled_identity(files: Sequence[Path], variant: str) -> str:
     """Of every size and of stretches of the content, since a stream starts without reading all of its files."""
     sizes, digest = _sizes(files), xxhash.xxh3_128()
     for index in range(0, len(files), -(-len(files) // _PROBED_FILES)):
-        with files[index].open("rb") as file:
+        with reading_from(files[index]), files[index].open("rb") as file:
             for start in range(0, sizes[index], max(_PROBE_BYTES, sizes[index] // _PROBES)):
                 file.seek(start)
                 digest.update(file.read(_PROBE_BYTES))
+                advance()
     return digest_of(variant, sizes, digest.hexdigest())
 
 

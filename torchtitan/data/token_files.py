@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from torchtitan.data.faults import reading, unreadable
 from torchtitan.data.files import MANIFEST, STARTS_FILE, TOKEN_FILE, sibling
 from torchtitan.data.token_folder import STARTS_TYPE, read_manifest
 from torchtitan.data.tokenizer import Tokenizer
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
 
 _MEGATRON_MAGIC = b"MMIDIDX\x00\x00"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, entries of the document index
@@ -44,7 +46,7 @@ class Stored:
             file = _opened(self)
             content = os.pread(file.descriptor, (high - low) * size, self.offset + low * size)
         except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
+            raise unreadable(self.path, error) from None
         if len(content) < (high - low) * size:
             raise InputError(f"{self.path} has become shorter while it was in use. Restore it, and resume.")
         return np.frombuffer(content, self.dtype)
@@ -69,7 +71,8 @@ def _opened(stored: Stored) -> _Open:
 @functools.lru_cache(_KEPT_OPEN)
 def _mapped(stored: Stored) -> np.ndarray:
     # A plain array is indexed several times faster than a `memmap`.
-    return np.asarray(np.memmap(stored.path, stored.dtype, "r", stored.offset, (stored.length,)))
+    with reading(stored.path):
+        return np.asarray(np.memmap(stored.path, stored.dtype, "r", stored.offset, (stored.length,)))
 
 
 class TokenFile(ABC):
@@ -127,14 +130,13 @@ class _Bare(TokenFile):
 
 
 def open_token_file(path: Path, tokenizer: Tokenizer) -> TokenFile:
-    try:
+    advance()  # a corpus may have a million files
+    with reading(path):
         if path.suffix.lower() == ".npy":
             return _Bare(_numpy(path), tokenizer)
         if path.name == TOKEN_FILE and path.with_name(MANIFEST).exists():
             return _ours(path, tokenizer)
         return _megatron(path)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
 
 def _numpy(path: Path) -> Stored:

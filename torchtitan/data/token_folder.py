@@ -20,12 +20,14 @@ import pydantic
 
 from torchtitan.data.documents import Piece, Shard
 from torchtitan.data.encoding import Encoded, encode
+from torchtitan.data.faults import reading
 from torchtitan.data.files import MANIFEST, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.formats.records import Mark
 from torchtitan.data.tokenizer import Tokenizer
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.place import usable_cores
+from torchtitan.runtime.progress import advance
 from torchtitan.text_files import read_small_text
 
 FORMAT_VERSION = 1
@@ -94,6 +96,7 @@ def write_tokens(text: Text, tokenizer: Tokenizer, folder: Path, threads: int = 
             manifest.skipped += batch.skipped
             manifest.resume_at = batch.end
             show(batch.progress)
+            advance()
             if 0 < enough <= manifest.tokens:
                 show(sum(text.sizes))
                 break
@@ -136,7 +139,8 @@ def _holds(folder: Path, manifest: Manifest) -> bool:
         folder / TOKEN_FILE: manifest.tokens * np.dtype(manifest.dtype).itemsize,
         folder / STARTS_FILE: manifest.documents * STARTS_TYPE.itemsize,
     }
-    return all(path.exists() and path.stat().st_size >= size for path, size in needed.items())
+    with reading(folder):
+        return all(path.exists() and path.stat().st_size >= size for path, size in needed.items())
 
 
 def _save(manifest: Manifest, folder: Path, files: Sequence[IO[bytes]]) -> None:
@@ -161,6 +165,7 @@ def _batches(text: Text, first: int, start: Mark) -> Iterator[_Batch]:
                 size += len(piece.text)
             else:
                 skipped += 1
+                advance()
             if size >= _BATCH_CHARACTERS or len(pieces) >= _BATCH_RECORDS:
                 yield _Batch(pieces, skipped, (index, shard.tell()), before + shard.bytes_read)
                 pieces, size, skipped = [], 0, 0

@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from torchtitan.data.faults import reading
 from torchtitan.errors import InputError, either
 from torchtitan.text_files import read_small_text, user_path
 
@@ -130,6 +131,11 @@ class HuggingFace(Tokenizer):
 
 def load_tokenizer(location: str | Path | None = None) -> Tokenizer:
     path = user_path(location) if location else DEFAULT_PATH
+    with reading(path):
+        return _load(path)
+
+
+def _load(path: Path) -> Tokenizer:
     if path.is_dir():
         names = (HF, TIKTOKEN, f"original/{TIKTOKEN}")
         found = next((path / name for name in names if (path / name).is_file()), None)

@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from torchtitan.data.formats.records import Malformed, clean, find_column, missing_column
+from torchtitan.runtime.faults import is_passing
+from torchtitan.runtime.progress import advance
 
 _ROWS = 256
 
@@ -23,8 +25,12 @@ def read_columns(raw: IO[bytes], field: str, skip: int) -> Iterator[str]:
             for start in range(skip, len(batch), _ROWS):
                 for value in batch.column(name)[start : start + _ROWS]:
                     yield clean(_decoded(value), repr(name))
+            if skip:
+                advance()
             skip = max(0, skip - len(batch))
     except (pa.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and is_passing(error):
+            raise
         raise Malformed(f"the file is cut short, or is not Parquet or Arrow: {str(error).rstrip('.')}") from None
 
 

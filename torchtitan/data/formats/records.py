@@ -1,11 +1,14 @@
 """What the readers share: numbered lines, limits, and finding the text in a record."""
 
 import io
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from torchtitan.errors import InputError, either, shown
+from torchtitan.runtime.progress import advance
 
+T = TypeVar("T")
 MAX_RECORD_CHARACTERS = 2**28
 
 
@@ -49,6 +52,14 @@ class Lines:
             self.text.seek(int(self._start.cookie))
             self.number, self.carry = self._start.line, self._start.carry
         return self._start.cookie is not None
+
+
+def after(count: int, records: Iterable[T]) -> Iterator[T]:
+    """Passes over `count` of them, which at a resume may take long."""
+    rest = iter(records)
+    for _ in itertools.islice(rest, count):
+        advance()
+    yield from rest
 
 
 def check_size(characters: int) -> None:
