@@ -1,10 +1,13 @@
-"""The private parts of PyTorch's compiler, FSDP and torchao that the transformations need."""
+"""The private parts of PyTorch's compiler, FSDP, pipelining and torchao that the transformations need."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 # Blocks differ by recomputation, tensor-parallel splits and a pipeline's cuts, and each kind is compiled for training
@@ -40,16 +43,52 @@ def finish_fsdp_backward(root: Any) -> None:
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
-def widen_gradients(stage: nn.Module) -> None:
-    """Moves each gathered weight's gradient into its float32 sum, as FSDP does after a whole backward pass."""
+@functools.cache
+def pipeline_stage_type() -> Any:
+    """PyTorch's stage, mended so that the schedules which split backward are right on every version."""
+    from torch.distributed.pipelining import PipelineStage
+
+    # 2.16 advises communicators that are made at their first use. Ours are made at start-up, on purpose.
+    advice = logging.getLogger("torch.distributed.pipelining._p2p")
+    advice.addFilter(lambda record: "nccl-lazy" not in str(record.msg))
+    base: Any = PipelineStage
+
+    class Stage(base):
+        def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+            """At the bottom of a V, a stage's neighbour is on its own rank, to which 2.11 would send."""
+            return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
+        def backward_maybe_with_nosync(self, kind: str, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+            graph = _graph_of(tensors["stage_output"]) if kind == "input" else None
+            gradients, weight_groups = super().backward_maybe_with_nosync(kind, tensors, *args, **kwargs)
+            if weight_groups:  # they last until the W pass
+                weight_groups[0]["graph"] = graph
+            return gradients, weight_groups
+
+        def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+            super().backward_weight_one_chunk(*args, **kwargs)
+            _widen_gradients(self.submod)
+
+    return Stage
+
+
+def _graph_of(outputs: Any) -> list[Any]:
+    """The I pass detaches the outputs. On 2.11, that frees a Python function's node, from which W would start."""
+    with torch.enable_grad():
+        return [output.view_as(output).grad_fn for output in outputs if isinstance(output, Tensor)]
+
+
+def _widen_gradients(stage: nn.Module) -> None:
+    """The W pass adds to a gathered weight's gradient, which may be bfloat16. This moves it into its float32 sum."""
     for module in stage.modules():
         if not isinstance(module, FSDPModule):
             continue
         state: Any = module._get_fsdp_state()
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         for weight in (weight for group in groups if group for weight in group.fsdp_params):
-            weight.accumulate_unsharded_grad_if_needed()
-            weight.to_accumulated_grad_if_needed()
+            if hasattr(weight, "to_accumulated_grad_if_needed"):  # without it, the gradient is float32 already
+                weight.accumulate_unsharded_grad_if_needed()
+                weight.to_accumulated_grad_if_needed()
 
 
 def large_linear_filter(recipe: str) -> Callable[[nn.Module, str], bool]:

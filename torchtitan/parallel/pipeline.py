@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.config.cuts import Stage
 from torchtitan.config.pipeline import ONE_STAGE_PER_RANK, PipelinePlan
 from torchtitan.models.plan import ShardingPlan
-from torchtitan.parallel.compat import widen_gradients
+from torchtitan.parallel.compat import pipeline_stage_type
 from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.parallel.passes import Pass
 from torchtitan.runtime import compat
@@ -84,14 +84,7 @@ class Pipeline:
     ) -> None:
         """`activation` is a meta tensor like one microbatch between two stages."""
         # Importing it costs seconds, which a job with no pipeline should not pay.
-        from torch.distributed.pipelining import PipelineStage, schedules
-
-        class WideningStage(PipelineStage):
-            """PyTorch's W pass adds to the gathered weight's gradient, which may be bfloat16."""
-
-            def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
-                super().backward_weight_one_chunk(*args, **kwargs)
-                widen_gradients(self.submod)
+        from torch.distributed.pipelining import schedules
 
         self._tied, self._device, self._scale = tied, device, 1.0
         indices, last = plan.stages_of(mesh.get_local_rank()), len(plan.stages) - 1
@@ -101,7 +94,7 @@ class Pipeline:
         activation = activation.requires_grad_()
         stages = [
             # Given shapes spare the dry run with which PyTorch would infer them.
-            WideningStage(
+            pipeline_stage_type()(
                 module,
                 index,
                 len(plan.stages),

@@ -21,7 +21,8 @@ def join_meshes(*meshes: DeviceMesh) -> DeviceMesh:
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public since 2.14
+    setter(timeout, group)
 
 
 def cpu_has_bfloat16() -> bool:
