@@ -1,3 +1,4 @@
+import collections
 import logging
 
 import pytest
@@ -39,10 +40,17 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # before -k has removed any of the cases that it counts
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    if config.getoption("--all"):
+        return
+    seen, quick, slow = collections.Counter(), [], []
+    for item in items:
+        test, marker = item.nodeid.partition("[")[0], item.get_closest_marker("slow")
+        (slow if marker and seen[test] >= marker.kwargs.get("except_first", 0) else quick).append(item)
+        seen[test] += 1
+    config.hook.pytest_deselected(items=slow)
+    items[:] = quick
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.helpers import ROOT, flags, run
 from tests.integration_tests import BASE, CASES
 from torchtitan.config.loading import load_config
@@ -14,6 +16,7 @@ def test_every_case_is_a_valid_job():
         assert runnable_recipe(load_config(flags(BASE, **case.changes)), case.ranks).layout.ranks == case.ranks
 
 
+@pytest.mark.slow
 def test_the_runner(tmp_path):
     script = ROOT / "tests" / "integration_tests.py"
     result = run([sys.executable, script, tmp_path, "--test", "test_generate", "hsdp", "--ngpu", 2], cwd=tmp_path)

@@ -24,6 +24,7 @@ def cut(path):
     os.truncate(path, path.stat().st_size - 1)
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
     ("harm", "file"),
     [(flip, "__0_0.distcp"), (cut, ".metadata"), (os.remove, "state.json"), (os.remove, "manifest.json")],
@@ -99,6 +100,7 @@ def test_loading_runs_no_code(calm, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(("inside", "steps"), [("", [2, 4, 6]), ("checkpoint", [2, 4, 6]), ("checkpoint/step-4", [4])])
 def test_list_and_verify_take_three_kinds_of_folder(calm, capsys, inside, steps):
     for action in ("list", "verify"):

@@ -112,6 +112,7 @@ def test_a_flag_of_a_conversion_works_or_is_noted(tmp_path, capsys):
     assert "note: checkpoint.export_dtype: no effect on checkpoint import" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_export_replaces_only_an_earlier_one(tmp_path, capsys, monkeypatch):
     source, target = tmp_path / "source", tmp_path / "target"
     make_model(source)

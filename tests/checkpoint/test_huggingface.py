@@ -48,6 +48,7 @@ def their_curve(model, windows):
     return rows
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
     ("ranks", "layout", "model"),
     [

@@ -25,6 +25,7 @@ def s3():
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_job_saves_resumes_and_survives_damage_in_s3(s3, calm, tmp_path):
     job = {"checkpoint__folder": "s3://bucket/run", "lr_scheduler__total_steps": 6}
     finish(tmp_path / "first", **job, steps=5, checkpoint__async_mode="async_with_pinned_mem")
@@ -45,6 +46,7 @@ def test_a_job_saves_resumes_and_survives_damage_in_s3(s3, calm, tmp_path):
     assert found.verified and not found.damage
 
 
+@pytest.mark.slow
 def test_a_missing_bucket_and_an_unknown_store_are_wrong_input(s3, tmp_path):
     assert "s3://absent/run" in refusal(tmp_path, checkpoint__folder="s3://absent/run")
     assert "nosuch://" in refusal(tmp_path, checkpoint__folder="nosuch://bucket/run")

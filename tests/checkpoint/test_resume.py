@@ -39,6 +39,7 @@ def tokens(tmp_path):
     return {"dataset": None, "data": tmp_path / "tokens.npy"}
 
 
+@pytest.mark.slow
 def test_one_run_moves_through_four_layouts(tmp_path, tokens):
     job = {**tokens, "steps": 40, "tied": True, "checkpoint__interval": 1000}
     finish(tmp_path / "one", **job)
@@ -69,6 +70,7 @@ def resumed_state(world, config):
     return {name: part.values.detach().numpy() for name, part in parts.items()}
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
     "layout",
     [
@@ -98,6 +100,7 @@ def test_a_finished_job_does_nothing(done, calm):
     assert rows(done) == rows(calm)
 
 
+@pytest.mark.slow
 def test_a_changed_model_is_refused_until_accepted(cut_short):
     error = refusal(cut_short, layers=3)
     assert "model.n_layers is 3, not 2" in error and 'checkpoint.accept_changes = ["model"]' in error
@@ -110,6 +113,7 @@ def test_a_changed_model_is_refused_until_accepted(cut_short):
     assert_identical(tensors_at(cut_short, 6)[name], tensors_at(cut_short, 4)[name])
 
 
+@pytest.mark.slow
 def test_a_changed_tokenizer_and_dataset_are_refused_until_accepted(cut_short, tokens, tmp_path):
     other = tmp_path / "other.model"
     other.write_text("".join(DEFAULT_PATH.read_text().splitlines(keepends=True)[:300]))
@@ -122,6 +126,7 @@ def test_a_changed_tokenizer_and_dataset_are_refused_until_accepted(cut_short, t
     )
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("part", ["optimizer", "lr_scheduler", "dataloader", "train_state"])
 def test_exclude_from_loading(cut_short, calm, part):
     finish(cut_short, checkpoint__exclude_from_loading=part)
@@ -147,6 +152,7 @@ def test_load_only_changes_no_checkpoint(done):
     assert saved(done) == ["step-2", "step-4", "step-6"]
 
 
+@pytest.mark.slow
 def test_initial_load_path(calm, tmp_path):
     origin = {"checkpoint__initial_load_path": calm / "checkpoint" / "step-4"}
     finish(tmp_path / "whole", **origin, checkpoint__initial_load_model_only=False)
@@ -166,6 +172,7 @@ def test_a_folder_that_is_no_checkpoint_is_named(calm, tmp_path):
     assert f"{calm}/checkpoint/step-6" in refusal(tmp_path, checkpoint__initial_load_path=calm)
 
 
+@pytest.mark.slow
 def test_a_row_that_a_kill_kept_from_the_metrics_comes_back(cut_short, calm):
     metrics = cut_short / "metrics.jsonl"
     lines = metrics.read_text().splitlines(keepends=True)
@@ -174,6 +181,7 @@ def test_a_row_that_a_kill_kept_from_the_metrics_comes_back(cut_short, calm):
     assert curve(cut_short) == curve(calm)
 
 
+@pytest.mark.slow
 def test_goodput_counts_the_earlier_run_and_its_lost_step(cut_short):
     before = rows(cut_short)
     finish(cut_short)
@@ -186,6 +194,7 @@ def test_goodput_counts_the_earlier_run_and_its_lost_step(cut_short):
     assert row["goodput"] == pytest.approx(row["seconds"]["steps"] / sum(row["seconds"].values()))
 
 
+@pytest.mark.slow
 def test_profiling_and_logging_count_from_the_restored_step(cut_short):
     profiling = {"profiling__enable_profiling": True, "profiling__enable_memory_snapshot": True}
     finish(
@@ -220,6 +229,7 @@ def test_a_job_that_fails_on_its_data_keeps_the_save_under_way(tmp_path):
     assert saved(tmp_path) == ["step-2"]
 
 
+@pytest.mark.slow
 def test_an_exclusion_applies_once(calm, tmp_path):
     job = {
         "checkpoint__initial_load_path": calm / "checkpoint" / "step-4",
@@ -232,6 +242,7 @@ def test_an_exclusion_applies_once(calm, tmp_path):
     assert tensors_at(tmp_path, 3)["optimizer.state.norm.weight.step"] == 3
 
 
+@pytest.mark.slow
 def test_a_restart_does_not_rewind_again(done, monkeypatch):
     job = {"checkpoint__load_step": 2, "checkpoint__keep_latest_k": 1}
     finish(done, **job, steps=3)
@@ -245,6 +256,7 @@ def test_a_refused_job_rewinds_nothing(done):
     assert saved(done) == ["step-2", "step-4", "step-6"]
 
 
+@pytest.mark.slow
 def test_a_seed_is_no_stand_in_for_a_whole_checkpoint(tmp_path):
     finish(tmp_path, checkpoint__create_seed_checkpoint=True)
     finish(tmp_path, steps=1, checkpoint__last_save_model_only=True)

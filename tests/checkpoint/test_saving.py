@@ -47,6 +47,7 @@ def killed_at(event, occurrence, world):
     yield
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_point_of_a_commit_changes_nothing(tmp_path, calm):
     points = [("open", "distcp"), ("open", "partial/manifest"), ("os.rename", ".partial"), ("open", "metrics.jsonl")]
     points += [("os.rename", "/step-"), ("os.remove", "state.json")]
@@ -79,6 +80,7 @@ def writer_held_back(world):
         yield
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("mode", MODES[1:])
 def test_a_background_save_holds_the_state_of_its_own_step(tmp_path, calm, mode):
     finish(tmp_path, writer_held_back, checkpoint__async_mode=mode)
@@ -105,6 +107,7 @@ def disk_fills(world):
         yield
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_full_disk_stops_every_rank_and_spares_earlier_saves(tmp_path, mode):
     ran = attempt(tmp_path, disk_fills, checkpoint__async_mode=mode, checkpoint__keep_latest_k=1, shard=2, steps=50)
@@ -128,6 +131,7 @@ def writer_process_fails(how, world):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limits")
 @pytest.mark.parametrize(("how", "cause"), [("killed", "ended with status -9"), ("limited", "File too large")])
 def test_a_failure_in_the_writer_process_stops_the_run(tmp_path, how, cause):
@@ -155,12 +159,14 @@ def ten_seconds_a_look_on_rank_1(world):
         yield
 
 
+@pytest.mark.slow
 def test_an_interval_in_seconds_is_one_decision_of_all_ranks(tmp_path):
     job = {"checkpoint__interval_type": "seconds", "checkpoint__interval": 25, "shard": 2}
     finish(tmp_path, ten_seconds_a_look_on_rank_1, **job, checkpoint__enable_first_step_checkpoint=True)
     assert saved(tmp_path) == ["step-1", "step-4", "step-6"]
 
 
+@pytest.mark.slow
 def test_a_last_save_of_weights_alone(cut_short, calm):
     job = {
         "checkpoint__model_weights_only": True,
@@ -191,6 +197,7 @@ def test_plain_dcp_and_the_tokenizer_open_a_sharded_checkpoint(tmp_path, calm):
     assert load_tokenizer(folder).fingerprint == load_tokenizer().fingerprint
 
 
+@pytest.mark.slow
 def test_training_from_a_seed_checkpoint_equals_training_without_one(tmp_path, calm):
     layout = flags(**SAVING, dump=tmp_path, pp=2, tp=3, shard=4)
     result = run([ROOT / "create_seed_checkpoint.sh", *layout], cwd=tmp_path, NGPU="24")
@@ -208,6 +215,7 @@ def test_an_unwritable_folder_is_named_before_training(tmp_path):
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_second_job_on_a_live_folder_is_refused(done):
     with DumpFolder(str(done)).claimed():
         assert f"in use by a running job (process {os.getpid()}" in refusal(done, steps=7)

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 SIZES = dict.fromkeys(["layers", *(f"model__{name}" for name in ("dim", "n_kv_heads", "ffn_hidden_dim", "vocab_size"))])
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(("version", "loss", "heads"), [("2024-12", 4.499226, None), ("v0.2.2", 2.837443, 4)])
 def test_real_checkpoints_give_their_losses(tmp_path, version, loss, heads):
@@ -47,6 +48,7 @@ def write_upstream(tensors, dialect, folder):
     return folder
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(("dialect", "scaling", "tokens"), [("old", "none", 432), ("new", "llama3", 3 * 432)])
 def test_the_dialect_decides_the_rope_scaling(square, tmp_path, dialect, scaling, tokens):
     _, tensors = square
@@ -60,6 +62,7 @@ def test_the_dialect_decides_the_rope_scaling(square, tmp_path, dialect, scaling
     assert (found[name] >= 0.949 * tensors[name]).all()
 
 
+@pytest.mark.slow
 def test_weights_alone_need_the_rope_key(square, tmp_path):
     job, tensors = square
     job = {**job, "checkpoint__initial_load_path": write_upstream(tensors, "bare", tmp_path / "step-2"), "steps": 1}

@@ -47,6 +47,7 @@ def read_until(process, phrase):
     assert any(phrase in line for line in process.stdout)
 
 
+@pytest.mark.slow
 def test_the_debug_job_learns_english(tmp_path):
     result = run([SCRIPT, "--debug.seed=0"], cwd=tmp_path, timeout=900)
     assert result.returncode == 0, result.stderr
@@ -55,6 +56,7 @@ def test_the_debug_job_learns_english(tmp_path):
     assert first - last > 1
 
 
+@pytest.mark.slow
 @needs_shared
 def test_two_ranks_learn_wikitext(tmp_path):
     data = [SHARED / "text" / "wikitext2.jsonl", SHARED / "tokenizers" / "small_tiktoken.model"]
@@ -73,6 +75,7 @@ def test_two_ranks_learn_wikitext(tmp_path):
     assert rows(tmp_path / "outputs")[1]["loss"] - rows(tmp_path / "outputs")[40]["loss"] > 1
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("entry", [["train.py"], ["-m", "torchtitan.train"]], ids=" ".join)
 def test_torchrun_runs_the_same_job(tmp_path, expected, entry):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=localhost"]
@@ -81,6 +84,7 @@ def test_torchrun_runs_the_same_job(tmp_path, expected, entry):
     np.testing.assert_allclose(curve(tmp_path), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
     ("words", "variables", "phrase"),
     [
@@ -104,6 +108,7 @@ def test_the_users_allocator_setting_stands_under_either_name(monkeypatch, name)
     assert [value for key, value in os.environ.items() if "ALLOC" in key] == ["max_split_size_mb:64"]
 
 
+@pytest.mark.slow
 def test_a_save_after_sigterm_outlasts_torchruns_30_seconds(tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_SAVE)
     job = flags(
@@ -119,6 +124,7 @@ def test_a_save_after_sigterm_outlasts_torchruns_30_seconds(tmp_path):
     assert saved(tmp_path) == [f"step-{max(rows(tmp_path))}"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_start_up_ends_the_job_quietly(tmp_path):
     (tmp_path / "slow.py").write_text("import time\nprint('loading', flush=True)\ntime.sleep(200)")
     with started([SCRIPT, *flags(dump=tmp_path, plugins=tmp_path / "slow.py")], NGPU="2") as launcher:
@@ -128,6 +134,7 @@ def test_ctrl_c_during_start_up_ends_the_job_quietly(tmp_path):
     assert launcher.returncode == 128 + signal.SIGINT and "Traceback" not in output and "error" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
 def test_a_killed_launcher_leaves_no_process_and_no_claim(tmp_path):
     job = {"checkpoint__enable": True, "checkpoint__interval": 1, "checkpoint__keep_latest_k": 1, "layers": 2}
@@ -141,6 +148,7 @@ def test_a_killed_launcher_leaves_no_process_and_no_claim(tmp_path):
     assert "Resuming from" in finish(tmp_path, **job, steps=max(rows(tmp_path)) + 2)
 
 
+@pytest.mark.slow
 def test_forked_ranks_end_with_a_caller_that_is_killed(tmp_path):
     (tmp_path / "caller.py").write_text(WAITING_RANKS)
     with started([sys.executable, tmp_path / "caller.py"]) as caller:
@@ -168,6 +176,7 @@ def two_hosts():
             run(["ip", "netns", "delete", name])
 
 
+@pytest.mark.slow
 @pytest.mark.server
 def test_two_hosts_train_as_one_process(tmp_path, expected, two_hosts):
     job = flags(dump=tmp_path, pp=2, tp=2, checkpoint__enable=True)

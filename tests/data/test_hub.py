@@ -105,6 +105,7 @@ def test_streams_from_urls_over_connections_that_drop(client, server):
     assert not any(server.drops.values())
 
 
+@pytest.mark.slow
 def test_a_resume_does_not_fetch_the_shards_it_has_finished(client, server):
     texts, state, _ = client(16, data=shards_at(server))
     assert 32 < len(texts) < 44
@@ -114,6 +115,7 @@ def test_a_resume_does_not_fetch_the_shards_it_has_finished(client, server):
     assert "c4-train.00001-of-00003.json.gz" not in server.fetched
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
@@ -128,6 +130,7 @@ def test_what_cannot_be_had_says_what_to_do(client, dataset, message):
         client(1, dataset=dataset)
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
     ("name", "content", "texts"),
     [
@@ -148,6 +151,7 @@ def test_a_local_copy_may_have_brackets_in_its_path(client, tmp_path):
     assert client(40, dataset="c4", data=save_c4(tmp_path / "copy[1]", DOCS, 3))[0][:48] == IN_FILE_ORDER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "txt.gz"])
 def test_a_file_that_is_cut_on_the_server_is_wrong_input(client, tmp_path, suffix):
     whole = gzip.compress("".join(json.dumps({"text": text}) + "\n" for text in DOCS).encode())
@@ -211,6 +215,7 @@ def test_a_server_that_is_down_gives_status_1(client, tmp_path):
     assert caught.value.status == 1
 
 
+@pytest.mark.slow
 def test_with_no_connection(server, tmp_path):
     offline = server.environment | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     words = ["train.py", "--training.dataset", "c4", "--job.dump_folder", tmp_path / "out"]
@@ -226,6 +231,7 @@ def test_downloading_a_tokenizer(server, tmp_path):
     assert load_tokenizer(tmp_path).fingerprint == tokenizer().fingerprint
 
 
+@pytest.mark.slow
 def test_downloading_from_a_mirror_that_answers_a_bare_404(server, tmp_path):
     command = [sys.executable, ROOT / "scripts/download_tokenizer.py", "--repo_id=owner/mirrored"]
     result = run([*command, "--local_dir", tmp_path], **server.environment)

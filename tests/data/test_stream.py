@@ -112,6 +112,7 @@ def test_a_workers_error_arrives_as_it_is(tmp_path):
         Reader(data=path, training__dataloader__num_workers=1, **STREAM).steps(30)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_worker_outlives_a_stop_signal_to_the_whole_job(tmp_path):
     before = set(multiprocessing.active_children())

@@ -36,11 +36,13 @@ def test_the_hand_written_loop_learns_alike_sharded_or_not():
     assert run_ranks(2, "cpu", own_loop)[0] == pytest.approx(alone, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_sweep_runs_from_python(tmp_path):
     result = run([sys.executable, EXAMPLES / "job_from_python.py", tmp_path])
     assert result.stdout.endswith("best learning rate: 0.003\n"), result.stderr
 
 
+@pytest.mark.slow
 def test_gpt2_passes_verify_under_fsdp_tp_and_pp():
     layout = ["--parallelism.tensor_parallel_degree=2", "--parallelism.pipeline_parallel_degree=2", "--job.device=cpu"]
     small = ["--model.dim=32", "--training.seq_len=16"]
@@ -53,6 +55,7 @@ def gpt2_reference():
     return run_ranks(1, "cpu", trace, tiny(**GPT2, reference=True))[0]
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
     "case",
     [{"cp": 2}, {"pp": 2, "cuts": "layers.1.feed_forward"}, {"tp": 2, "split_attention": "0", "split_mlp": "1,2"}],
@@ -63,6 +66,7 @@ def test_gpt2_suits_the_other_layouts(case, gpt2_reference):
     assert compare(gpt2_reference, run_ranks(ranks_of(case), "cpu", trace, config)).ok
 
 
+@pytest.mark.slow
 def test_gpt2_trains_with_dropout_and_generates(tmp_path, capsys):
     job = {**GPT2, "model__vocab_size": None, "tied": True, "checkpoint__enable": True, "steps": 2, "lr": 0.1}
     for rate in (0, 0.5):
@@ -100,6 +104,7 @@ def test_gpt2_counts_its_parameters_and_refuses_what_it_cannot_do(capsys):
     assert "means nothing to a gpt2" in refusal(capsys, "config", "check", *flags(**GPT2, model__rope_theta=5))
 
 
+@pytest.mark.slow
 def test_a_plugin_that_fails_shows_its_own_traceback(tmp_path):
     (tmp_path / "broken.py").write_text("import math\n\nmath.sqrt(-1)\n")
     result = torchtitan("train", *flags(plugins=tmp_path / "broken.py", model__name="mine", dump=tmp_path))

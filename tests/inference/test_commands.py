@@ -50,6 +50,7 @@ def their_greedy(model, ids, count, **options):
     return model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, **options)[0, len(ids) :].tolist()
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("layout", [[], ["--parallelism.tensor_parallel_degree=2"]], ids=["one rank", "tp 2"])
 def test_eval_gives_the_score_of_transformers(model, tmp_path, report, layout):
     folder, theirs = model
@@ -72,6 +73,7 @@ def test_eval_reads_text_with_the_checkpoints_tokenizer_and_takes_the_precision(
     assert 1e-5 < abs(rounded["loss"] - exact["loss"]) < 0.1
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("options", [[], ["--no-cache"], ["--ranks=2"]], ids=["cached", "uncached", "tp 2"])
 def test_greedy_generation_gives_the_tokens_of_transformers(model, report, options):
     words = [f"--prompt={prompt}" for prompt in PROMPTS]
@@ -159,6 +161,7 @@ def test_wrong_input_is_named(model, tmp_path, capsys):
         assert message in refusal(capsys, *words)
 
 
+@pytest.mark.slow
 def test_the_inherited_script_generates_from_a_runs_newest_checkpoint(tmp_path, report):
     job = flags(
         model__vocab_size=None, steps=2, checkpoint__enable=True, checkpoint__interval=1, dump=tmp_path / "outputs"
@@ -174,6 +177,7 @@ def test_the_inherited_script_generates_from_a_runs_newest_checkpoint(tmp_path, 
     assert json.loads(result.stdout)["samples"] == expected["samples"] and len(expected["samples"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_smollm2_scores_and_writes_as_under_transformers(tmp_path):
     name, online = "HuggingFaceTB/SmolLM2-135M", {"HF_HUB_OFFLINE": "0"}

@@ -117,6 +117,7 @@ def test_flex_lists_the_blocks_that_pytorch_would(length):
     assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
 
 
+@pytest.mark.slow
 def test_flex_traces_as_one_graph_and_its_forward_pass_matches():
     q, k, v, grad = (x.detach() for x in inputs(4, 2, 150, 150, 16, torch.float32))
     starts = documents(2, 150)

@@ -64,6 +64,7 @@ def test_uneven_shards_of_the_vocabulary_over_several_chunks():
     assert max(run_ranks(2, "cpu", sharded_error)) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_compiled_passes_match():
     steps = (torch.compile(step, backend="aot_eager") for step in (Softmax().log_total, Softmax().to_gradient))
     check(ChunkedLoss(Products(), softmax=Softmax(*steps)), 101, torch.float32, 1e-5)

@@ -90,6 +90,7 @@ def test_any_events_give_a_consistent_history_with_every_allocation(events):
     assert found == [(event.address, event.size) for event in events if event.kind == "alloc"]
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("layout", [{"replicate": 2}, {"shard": 2, "tp": 2}, {"pp": 2, "cp": 2}], ids=str)
 def test_every_rank_writes_a_snapshot_and_a_trace_at_every_step(tmp_path, layout):
     profiling = {"profiling__enable_memory_snapshot": True, "profiling__enable_profiling": True}

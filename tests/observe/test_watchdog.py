@@ -68,6 +68,7 @@ def test_a_frozen_rank_is_named_and_the_job_ends(tmp_path):
     assert all("in train" in text for text in stacks(tmp_path).values())
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_is_told_from_the_one_that_waits_for_it(tmp_path):
     result = train(tmp_path, "hang,1,3")
     assert result.returncode == 1, result.stderr
@@ -76,24 +77,28 @@ def test_a_rank_that_hangs_is_told_from_the_one_that_waits_for_it(tmp_path):
     assert "in faulty_step" in stacks(tmp_path)["rank_1.txt"]
 
 
+@pytest.mark.slow
 def test_ranks_that_all_hang_in_a_read_end_the_job(tmp_path):
     result = train(tmp_path, "hang in data,all,3")
     assert result.returncode == 1, result.stderr
     assert re.search(r"All ranks have been stuck .* at step 3, in phase data", result.stderr), result.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_is_named_with_its_phase(tmp_path):
     result = train(tmp_path, "raise in data,1,3")
     assert result.returncode == 1
     assert re.search(r"rank 1 failed .* at step 3, in phase data: ZeroDivisionError", result.stdout), result.stdout
 
 
+@pytest.mark.slow
 def test_a_frozen_checkpoint_writer_ends_the_job(tmp_path):
     result = train(tmp_path, "freeze writer,1,3", **SAVING, checkpoint__async_mode="async_with_pinned_mem")
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
     assert re.search(r"rank 1 stopped responding on host \S+ \(its helper, process", result.stderr), result.stderr
 
 
+@pytest.mark.slow
 def test_the_launcher_allows_the_first_step_its_own_timeout(tmp_path):
     result = train(tmp_path, "freeze,1,1", comm__train_timeout_seconds=1, comm__init_timeout_seconds=20)
     assert re.search(r"rank 1 stopped responding .* at step 1, in phase steps\.", result.stderr), result.stderr
@@ -109,6 +114,7 @@ def test_ranks_that_never_join_are_named(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_wrong_input_is_not_retried(tmp_path):
     result = train(tmp_path, "refuse,1,2", "--max-restarts", 2)
     assert result.returncode == 2
@@ -116,12 +122,14 @@ def test_wrong_input_is_not_retried(tmp_path):
     assert result.stdout.count("step:  1") == 1 and "Restart 1" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_failure_after_a_request_to_stop_is_not_retried(tmp_path):
     result = train(tmp_path, "stop then fail,1,2", "--max-restarts", 2)
     assert result.returncode == 1, result.stdout + result.stderr
     assert result.stdout.count("step:  1") == 1 and "Restart 1" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_long_compile_first_step_validation_save_or_upload_is_no_alarm(tmp_path):
     """Rank 0 takes longer over each than comm.train_timeout_seconds, and over two of them longer than any."""
     compiled = {"compile__enable": True, "compile__backend": "eager", "comm__init_timeout_seconds": 20, "layers": 1}
@@ -141,6 +149,7 @@ STUCK = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", STUCK)
 def test_a_rank_that_is_stuck_outside_a_step_is_named_with_its_phase(tmp_path, place):
     phase, changes = STUCK[place]
@@ -150,12 +159,14 @@ def test_a_rank_that_is_stuck_outside_a_step_is_named_with_its_phase(tmp_path, p
     assert "rank 0 stopped" not in result.stderr and "in poll_for_ever" in stacks(tmp_path)["rank_1.txt"]
 
 
+@pytest.mark.slow
 def test_a_job_of_one_rank_that_is_stuck_ends_too(tmp_path):
     result = train(tmp_path, "stuck in saves,all,0", ranks=1, comm__init_timeout_seconds=3, **SAVING)
     assert result.returncode == 1, result.stderr
     assert re.search(r"rank 0 has been stuck .* in phase saves", result.stdout), result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "ranks", "status", "message"),
     [
@@ -175,6 +186,7 @@ def read_until(process, phrase):
     assert any(phrase in line for line in process.stdout), f"it ended without {phrase}"
 
 
+@pytest.mark.slow
 def test_a_hang_up_saves_and_stops(tmp_path):
     words = job(tmp_path, checkpoint__enable=True, checkpoint__interval=10**6, steps=10**6, layers=1)
     with started([sys.executable, "-m", "torchtitan", "train", "--ranks=2", *words], FAULT="none,0,0") as launcher:
@@ -185,6 +197,7 @@ def test_a_hang_up_saves_and_stops(tmp_path):
     assert saved(tmp_path) == [f"step-{len(curve(tmp_path))}"]
 
 
+@pytest.mark.slow
 def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
     command = ["nohup", sys.executable, "-m", "torchtitan", "train", "--ranks=2", *job(tmp_path, steps=12, layers=1)]
     with started(command, FAULT="lag,all,0") as launcher:
@@ -194,6 +207,7 @@ def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
     assert launcher.returncode == 0 and len(curve(tmp_path)) == 12, output
 
 
+@pytest.mark.slow
 def test_a_job_that_is_stuck_in_a_save_answers_ctrl_c_and_quits_at_the_third(tmp_path):
     """Rank 0, which logs, waits inside a collective, where Python runs no handler."""
     command = [sys.executable, "-m", "torchtitan", "train", "--ranks=2", *job(tmp_path, **SAVING)]
@@ -208,6 +222,7 @@ def test_a_job_that_is_stuck_in_a_save_answers_ctrl_c_and_quits_at_the_third(tmp
     assert launcher.returncode == 128 + signal.SIGINT and "Traceback" not in output, output
 
 
+@pytest.mark.slow
 def test_a_stream_that_waits_for_its_server_is_no_alarm(tmp_path):
     stream = {"dataset": "poems", "model__vocab_size": None, "data__shuffle_buffer": 1, "batch": 2, "layers": 1}
     result = train(tmp_path, "outage,0,0", **stream, seq_len=1024, steps=10, training__dataloader__num_workers=1)
@@ -228,6 +243,7 @@ def assert_same_run(dump, undisturbed):
     assert shards[0] and [path.read_bytes() for path in shards[0]] == [path.read_bytes() for path in shards[1]]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_costs_only_the_steps_since_the_last_save(tmp_path, undisturbed):
     result = train(tmp_path, "die,1,4", "--max-restarts", 1, **SAVING)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -236,6 +252,7 @@ def test_a_killed_rank_costs_only_the_steps_since_the_last_save(tmp_path, undist
     assert_same_run(tmp_path, undisturbed)
 
 
+@pytest.mark.slow
 @pytest.mark.server
 def test_all_hosts_restart_when_one_loses_a_rank(tmp_path, undisturbed):
     with two_hosts(tmp_path, "die,1,4", "--max-restarts=1", **SAVING) as hosts:
@@ -245,6 +262,7 @@ def test_all_hosts_restart_when_one_loses_a_rank(tmp_path, undisturbed):
     assert_same_run(tmp_path, undisturbed)
 
 
+@pytest.mark.slow
 @pytest.mark.server
 def test_the_other_hosts_end_when_the_first_is_lost(tmp_path):
     with two_hosts(tmp_path, "freeze host,0,3") as (_, second):
@@ -254,6 +272,7 @@ def test_the_other_hosts_end_when_the_first_is_lost(tmp_path):
     assert stacks(tmp_path).keys() == {"rank_1.txt"}
 
 
+@pytest.mark.slow
 def test_a_straggler_is_reported_and_the_job_goes_on(tmp_path):
     result = train(tmp_path, "lag,1,0", steps=30, layers=1)
     assert result.returncode == 0, result.stdout + result.stderr

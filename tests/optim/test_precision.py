@@ -28,6 +28,7 @@ def worst_error(world, config):
     return max(((grads[name] - grad).norm() / grad.norm()).item() for name, grad in expected.items())
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("kind", ["passes", "1F1B", "weights last"])
 def test_256_microbatches_in_bfloat16_sum_as_in_float64(tmp_path, kind):
     table = tmp_path / "table.csv"

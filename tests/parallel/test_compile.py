@@ -87,6 +87,7 @@ def broken(graph, inputs):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [{}, {"pp": 2}], ids=case_id)
 def test_a_compiler_that_fails_is_named_with_its_cause(tmp_path, case):
     (tmp_path / "backend.py").write_text(BROKEN_BACKEND)
@@ -95,6 +96,7 @@ def test_a_compiler_that_fails_is_named_with_its_cause(tmp_path, case):
         run_ranks(ranks_of(case), "cpu", built, config)
 
 
+@pytest.mark.slow
 def test_depth_budget_and_cache():
     blocks = COMPILED | {"compile__components": "model"}
     budget = blocks | {"recompute": "memory_budget", "activation_checkpoint__memory_budget": 0.1}

@@ -55,6 +55,7 @@ def weights(world, config):
     return before, shards()
 
 
+@pytest.mark.slow
 def test_weights_start_alike_on_every_layout_and_replicas_stay_bit_equal():
     # This vocabulary spans several of the blocks in which weights are drawn.
     job = {"model__vocab_size": 4001, "layers": 2, "steps": 5}
@@ -98,6 +99,7 @@ def with_and_without_recomputation(world, configs):
     return [asdict(trace(world, config)) for config in configs]
 
 
+@pytest.mark.slow
 def test_recomputation_replays_the_dropout_masks():
     modes = [{"recompute": "none"}, {"recompute": "full"}, {"recompute": "selective", "selective": "op"}]
     configs = [tiny(dropout=0.3, tp=2, split_mlp="1", steps=2, **mode) for mode in modes]
@@ -156,6 +158,7 @@ def test_verify_finds_wrong_gradients_behind_a_right_loss(tmp_path, capsys):
     assert result["max_loss_error"] < 1e-5
 
 
+@pytest.mark.slow
 def test_verify_shrinks_a_large_job_and_says_so(capsys):
     job = "--model.flavor=8B --model.n_layers=3 --model.vocab_size=128257 --model.dropout=0.1 --training.seq_len=8192"
     layout = "--parallelism.tensor_parallel_degree=2 --parallelism.pipeline_parallel_degree=2"

@@ -131,6 +131,7 @@ def test_offloaded_state_counts_on_the_host():
     assert worst.host_memory == pytest.approx(4 * PARAMETERS, rel=0.01)
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("case", [{"shard": 2, "tp": 2}, {"pp": 2}], ids=case_id)
 def test_real_tensors_give_the_figures_of_fake_ones(case):
     fake, real = (
@@ -144,6 +145,7 @@ def test_real_tensors_give_the_figures_of_fake_ones(case):
     assert real.tensors == pytest.approx(fake.tensors, rel=0.01) and real.traffic == fake.traffic
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("version", ["2024-12", "v0.2.2"])
 def test_torchtitans_largest_file_needs_no_tokenizer_data_compiler_or_float8(version):
@@ -159,6 +161,7 @@ def test_a_family_from_a_plugin_can_be_estimated():
     assert result.worst.memory["parameters"] == 4 * result.recipe.shape.parameter_count
 
 
+@pytest.mark.slow
 def test_on_a_cpu_it_is_near_the_resident_size_of_the_real_job(tmp_path):
     job = ["--ranks=1", *flags(model__dim=512, model__vocab_size=32000, layers=1, steps=2, batch=2, dump=tmp_path)]
     estimate = json.loads(torchtitan("estimate", "--json", "--device=cpu", *job).stdout)
@@ -166,6 +169,7 @@ def test_on_a_cpu_it_is_near_the_resident_size_of_the_real_job(tmp_path):
     assert estimate["peak_memory_bytes"] == pytest.approx(rows(tmp_path)[2]["peak_memory_bytes"], rel=0.15)
 
 
+@pytest.mark.slow
 def test_the_script_exits_with_0_when_the_job_does_not_fit(tmp_path):
     (tmp_path / "torchao.py").write_text("raise ImportError")
     absent = {"data": tmp_path / "absent", "model__tokenizer_path": tmp_path / "absent", "model__converters": "float8"}
@@ -177,6 +181,7 @@ def test_the_script_exits_with_0_when_the_job_does_not_fit(tmp_path):
     assert document["peak_memory_bytes"] == sum(document["memory_bytes"].values()) > document["capacity_bytes"]
 
 
+@pytest.mark.slow
 def test_a_training_launch_estimates_instead_when_asked(tmp_path):
     result = torchtitan("train", "--ranks", 4, "--memory_estimation.enabled", *flags(dump=tmp_path / "out", layers=1))
     assert result.returncode == 0, result.stderr

@@ -37,6 +37,7 @@ def spoiled(steps, what, world):
         yield
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
     "layout", [{"replicate": 2}, {"pp": 2}, {"shard": 2, "optimizer__implementation": "foreach"}], ids=str
 )
@@ -60,6 +61,7 @@ def test_the_steps_before_a_run_of_bad_ones_are_saved(tmp_path):
     assert_identical(tensors_at(tmp_path, 5), tensors_at(tmp_path, 3))
 
 
+@pytest.mark.slow
 def test_a_loss_spike_is_skipped_and_the_count_survives_a_resume(tmp_path):
     job = {"training__loss_spike_sigma": 20, "training__loss_spike_window": 3, "checkpoint__interval": 1}
     finish(tmp_path, functools.partial(spoiled, [4], "loss"), **job, steps=4)

@@ -104,6 +104,7 @@ def resumed(folder, index):
     return dict(zip(KINDS, zip(*run_ranks(ranks_of(LAYOUTS[index]), "cpu", read_each, jobs), strict=True), strict=True))
 
 
+@pytest.mark.slow(except_first=3)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=case_id)
 def test_a_resume_at_any_step_on_other_ranks_goes_on_alike(folder, layout, kind):
@@ -176,6 +177,7 @@ def traces(folder, ranks):
     return dict(zip(chosen, zip(configs, by_case, strict=True), strict=True))
 
 
+@pytest.mark.slow(except_first=2)
 @pytest.mark.parametrize("case", TRAINED, ids=lambda case: f"{case[0]}-{case_id(case[1])}")
 def test_trains_as_one_process_does(folder, case):
     result = against_one_process(*traces(folder, ranks_of(case[1]))[TRAINED.index(case)])
@@ -228,11 +230,13 @@ def test_reading_ahead_moves_neither_the_position_nor_an_error(tmp_path):
     assert run_ranks(2, "cpu", until_refused, config) == [12, 12]
 
 
+@pytest.mark.slow
 def test_the_other_ranks_wait_for_the_one_that_prepares_beyond_the_timeout():
     first, second = run_ranks(2, "cpu", slow_to_open)
     assert second >= first + 1.5
 
 
+@pytest.mark.slow
 def test_a_whole_job_resumes_on_fewer_ranks(folder, tmp_path):
     def job(name, ranks, steps):
         held_out = {"validation__enable": True, "validation__dataset_path": folder / "others", "validation__freq": 2}

@@ -89,6 +89,7 @@ def expected(path):
     return dict(zip(map(case_id, CASES), results, strict=True))
 
 
+@pytest.mark.slow(except_first=3)
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_scores_every_window_once(case, held_out):
     curve, loss, right, tokens = expected(held_out)[case_id(case)]
@@ -118,6 +119,7 @@ def new_graphs(world, config):
     return np.diff(counts).tolist()
 
 
+@pytest.mark.slow
 def test_compiled_blocks_stay_whole(held_out):
     """A block that the compiler gives up on while scoring would stay in pieces for training too."""
     config = config_of(held_out, compile__enable=True, compile__backend="eager", layers=1, **MASKED)
