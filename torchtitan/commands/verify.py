@@ -1,6 +1,8 @@
 """`torchtitan verify`."""
 
 import argparse
+import contextlib
+import functools
 import json
 import math
 import sys
@@ -16,44 +18,80 @@ from torchtitan.training.verify import STEPS, plan_trial
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "verify", verify)
     parser.add_argument("--ranks", type=at_least(1), required=True)
+    parser.add_argument(
+        "--as-configured", action="store_true", help="keep the precision, attention back end, compile and float8"
+    )
+    parser.add_argument(
+        "--plant-error",
+        type=_share,
+        metavar="SHARE",
+        help="make one gradient of the layout too large by this share, such as 0.002, to see the check fail",
+    )
     parser.add_argument("--json", action="store_true")
 
 
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} should be a number above 0, such as 0.002")
+
+
 def verify(arguments: argparse.Namespace) -> int:
-    """Compares a layout with one process, on the loss and every gradient. Exits with 1 on a mismatch."""
+    """Compares a layout with one process, on the loss and every gradient and update. Exits with 1 on a mismatch."""
     config, ranks = load_config(arguments.flags, arguments.ranks, device_at_hand), arguments.ranks
     layout = check_recipe(config, ranks).layout
     vocab_size = config.model.vocab_size or load_tokenizer(config.model.tokenizer_path).vocab_size
 
-    import torch
-
     from torchtitan.runtime.fork import run_ranks
-    from torchtitan.training.comparison import CURVE_TOLERANCE, GRADIENT_TOLERANCE, compare
+    from torchtitan.runtime.gpu_sharing import has_gpus_for
+    from torchtitan.training.comparison import WORST, compare
     from torchtitan.training.trace import trace
 
     device = config.job.device
     if device == "auto":
-        device = "cuda" if torch.cuda.device_count() >= ranks else "cpu"
-    trial = plan_trial(config, ranks, vocab_size, on_cpu=device == "cpu")
-    progress = sys.stderr if arguments.json else sys.stdout
-    print(f"Comparing {layout} with one process: {STEPS} steps of synthetic tokens on {device}.", file=progress)
+        device = "cuda" if has_gpus_for(ranks) else "cpu"
+    trial = plan_trial(config, ranks, vocab_size, device == "cpu", arguments.as_configured)
+    say = functools.partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    say(f"Comparing {layout} with one process: {STEPS} steps of synthetic tokens on {device}.")
     if trial.changes:
-        print("Changed for this comparison:", *trial.changes, sep="\n  ", file=progress, flush=True)
+        say("Changed for this comparison:", *trial.changes, sep="\n  ")
     (reference,) = run_ranks(1, device, trace, trial.reference)
-    result = compare(reference, run_ranks(ranks, device, trace, trial.layout))
+    planted = {}
+    if arguments.plant_error:
+        victim = list(reference.gradients)[len(reference.gradients) // 2]
+        planted[victim] = arguments.plant_error
+        say(f"Planting an error of {planted[victim]:g} in the gradient of {victim}.")
+    traces = run_ranks(ranks, device, trace, trial.layout, planted)
+    precision, kernels = traces[0].precision, traces[0].kernels
+    result = compare(reference, traces, precision)
 
     if arguments.json:
-        errors = {name: getattr(result, name) for name in ("max_loss_error", "max_grad_error", "max_grad_norm_error")}
-        finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}
-        print(
-            json.dumps({"ok": result.ok, **finite, "first_mismatch": result.first_mismatch, "changes": trial.changes})
-        )
+        names = [f"max_{measure}_error" for measure in ("loss", "grad", "grad_norm", "tensor", "scale", "update")]
+        document = {
+            "ok": result.ok,
+            **{name: _finite(getattr(result, name)) for name in names},
+            "first_mismatch": result.first_mismatch,
+            "worst": [each._asdict() | {"error": _finite(each.error)} for each in result.mismatches[:WORST]],
+            "limits": {name: _finite(limit) for name, limit in result.limits._asdict().items()},
+            "device": device,
+            "precision": precision,
+            "kernels": kernels,
+            "changes": trial.changes,
+        }
+        print(json.dumps(document))
     else:
-        print(f"loss           {result.max_loss_error:.1e}  (limit {CURVE_TOLERANCE:.0e})")
-        print(f"gradient norm  {result.max_grad_norm_error:.1e}  (limit {CURVE_TOLERANCE:.0e})")
-        print(f"gradients      {result.max_grad_error:.1e}  (limit {GRADIENT_TOLERANCE:.0e} of the largest)")
+        say(f"The layout ran in {precision}{', compiled,' * trial.layout.compile.enable} with {kernels}.")
+        say(result)
+        if planted:
+            worst = result.mismatches and result.mismatches[0].name in planted
+            say("The planted error was caught." if worst else "The planted error did not stand out.")
         if name := result.first_mismatch:
-            print(f"MISMATCH: the first parameter whose gradient differs is {name}, by {result.grad_errors[name]:.1e}.")
+            say(f"MISMATCH: the first parameter that differs is {name}.")
         else:
-            print("OK: this layout trains as one process does." if result.ok else "MISMATCH: the curves part.")
+            say("OK: this layout trains as one process does." if result.ok else "MISMATCH: the curves part.")
     return 0 if result.ok else 1
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None

@@ -13,6 +13,7 @@ import torch
 
 from torchtitan.errors import InputError
 from torchtitan.runtime import compat
+from torchtitan.runtime.gpu_sharing import claim_gpu, has_gpus_for
 from torchtitan.runtime.place import Place
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -32,12 +33,12 @@ class MemoryUse:
 def choose_device(asked: str, place: Place) -> torch.device:
     if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if torch.cuda.device_count() < place.local_ranks:
+    if not has_gpus_for(place.local_ranks):
         raise InputError(
             f"job.device = {asked!r} needs a GPU for each of the {place.local_ranks} ranks here, and PyTorch finds "
             f'{torch.cuda.device_count()}. Launch fewer ranks, or set job.device = "cpu".'
         )
-    device = torch.device("cuda", place.local_rank)
+    device = torch.device("cuda", claim_gpu(place))
     torch.cuda.set_device(device)
     return device
 
