@@ -1,13 +1,20 @@
 """Compares layouts with the plain one-process path, running several cases of one rank count in each launch."""
 
-import functools
+import contextlib
+import dataclasses
+import os
+import sys
+import tempfile
+import traceback
+import warnings
 
-from tests.helpers import ranks_of, tiny
+from tests.helpers import case_id, ranks_of, tiny
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import to_toml
 from torchtitan.config.support import idle_notes
 from torchtitan.errors import RunError
 from torchtitan.runtime.fork import run_ranks
+from torchtitan.runtime.log import logger
 from torchtitan.training.comparison import compare
 from torchtitan.training.trace import trace
 from torchtitan.training.verify import one_process
@@ -19,6 +26,39 @@ _references = {}
 
 def each(world, work, configs):
     return [work(world, config) for config in configs]
+
+
+@contextlib.contextmanager
+def complaints():
+    """Fills a list with the block's warnings, and with what it writes to standard error, as PyTorch's logs do."""
+    found, saved, was_disabled = [], os.dup(2), logger.disabled
+    with tempfile.TemporaryFile("w+") as file, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        logger.disabled = True  # our own notes are no complaints
+        os.dup2(file.fileno(), 2)
+        try:
+            yield found
+        finally:
+            sys.stderr.flush()
+            os.dup2(saved, 2)
+            os.close(saved)
+            logger.disabled = was_disabled
+        file.seek(0)
+        found += dict.fromkeys(
+            [*(f"{w.filename}:{w.lineno}: {w.message!r}" for w in caught), *file.read().splitlines()]
+        )
+
+
+def each_watched(world, work, cases):
+    results = []
+    for case in cases:
+        try:
+            with complaints() as heard:
+                result = work(world, tiny(**case))
+        except Exception:
+            raise RunError(f"Rank {world.rank} failed in the case {case_id(case)}:\n{traceback.format_exc()}") from None
+        results.append((result, heard))
+    return results
 
 
 def plain(config):
@@ -35,43 +75,42 @@ def plain(config):
     return replace(one_process(config), changes)
 
 
-def against_one_process(config, traces, work=trace):
+def against_one_process(config, traces, work=trace, precision="float32"):
     key = work, to_toml(plain(config))
     if key not in _references:
         _references[key] = run_ranks(1, "cpu", work, plain(config))[0]
     reference = _references[key]
     if config.optimizer.early_step_in_backward:
-        reference = type(reference)(reference.losses, [], reference.gradients)
-    return compare(reference, traces)
+        reference = dataclasses.replace(reference, grad_norms=[])
+    return compare(reference, traces, precision)
 
 
 class Table:
-    def __init__(self, cases, work=trace):
-        self.cases, self.work = cases, work
-        self._launch = functools.cache(self._launch)
+    """A launch runs once. If it fails, so do all of its cases, with a message that names the guilty one."""
 
-    def _launch(self, ranks, indices):
-        try:
-            by_rank = run_ranks(ranks, "cpu", each, self.work, [tiny(**self.cases[index]) for index in indices])
-        except RunError:
-            return {}  # each case then runs alone, so that only the guilty one fails
-        return dict(zip(indices, zip(*by_rank, strict=True), strict=True))
+    def __init__(self, cases, work=trace):
+        self.cases, self.work, self._launches = cases, work, {}
+
+    def _by_rank(self, case):
+        alike = [other for other in self.cases if ranks_of(other) == ranks_of(case)]
+        launch, index = divmod(alike.index(case), _CASES_PER_LAUNCH)
+        key, together = (ranks_of(case), launch), alike[launch * _CASES_PER_LAUNCH :][:_CASES_PER_LAUNCH]
+        if key not in self._launches:
+            try:
+                self._launches[key] = run_ranks(ranks_of(case), "cpu", each_watched, self.work, together)
+            except RunError as error:
+                self._launches[key] = error
+        if isinstance(self._launches[key], RunError):
+            raise AssertionError(f"The launch of {', '.join(map(case_id, together))} failed. {self._launches[key]}")
+        return [rank[index] for rank in self._launches[key]]
 
     def results(self, case):
-        alike, index = (
-            [n for n, other in enumerate(self.cases) if ranks_of(other) == ranks_of(case)],
-            self.cases.index(case),
-        )
-        first = alike.index(index) // _CASES_PER_LAUNCH * _CASES_PER_LAUNCH
-        together = self._launch(ranks_of(case), tuple(alike[first : first + _CASES_PER_LAUNCH])).get(index)
-        return together or run_ranks(ranks_of(case), "cpu", self.work, tiny(**case))
+        return [result for result, _ in self._by_rank(case)]
 
     def assert_matches(self, case):
         assert not idle_notes(tiny(**case)), "the case sets a key that it does not test"
         result = against_one_process(tiny(**case), self.results(case), self.work)
-        assert result.ok, (
-            result.first_mismatch,
-            result.max_grad_error,
-            result.max_loss_error,
-            result.max_grad_norm_error,
-        )
+        assert result.ok, str(result)
+
+    def assert_quiet(self, case):
+        assert not (heard := [line for _, lines in self._by_rank(case) for line in lines]), "\n".join(heard)

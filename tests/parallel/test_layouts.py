@@ -1,4 +1,4 @@
-"""Each layout against one process: every gradient, and six clipped steps of loss and gradient norm."""
+"""Each layout against one process: every gradient, and six clipped steps of loss, gradient norm and updates."""
 
 import itertools
 import random
@@ -9,6 +9,7 @@ import pytest
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table
 from torchtitan.errors import InputError
+from torchtitan.training.comparison import GRADIENT_TOLERANCE, compare
 from torchtitan.training.recipe import runnable_recipe
 
 DIMENSIONS = ["pp", "replicate", "shard", "cp", "tp"]
@@ -90,9 +91,43 @@ CASES = [
     {"in_backward": True, "pp": 2, "tp": 2, "schedule": "DualPipeV", "local": 6},
     *random_layouts(8, seed=2026),
 ]
-TABLE = Table(CASES)
+# One of each kind. They take three launches.
+QUICK = [
+    {},
+    {"local": 5, "tied": True},
+    {"in_backward": True, "local": 4, "recompute": "full"},
+    {"tp": 2, "split_attention": "0,3", "split_mlp": "1,3"},
+    {"cp": 2, "rotate": "alltoall", "recompute": "selective", "selective": "op"},
+    {"shard": 2, "tied": True, "local": 3},
+    {"pp": 2, "schedule": "ZBVZeroBubble", "tied": True, "local": 4},
+    {"pp": 2, "schedule": "InterleavedZeroBubble", "tied": True, "local": 4},
+    {"cp": 2, "tp": 2},
+    {"replicate": 2, "shard": 2},
+    {"pp": 2, "shard": 2, "schedule": "1F1B"},
+]
+assert all(case in CASES for case in QUICK)
 
 
-@pytest.mark.parametrize("case", CASES, ids=case_id)
-def test_matches_one_process(case):
-    TABLE.assert_matches(case)
+@pytest.fixture(scope="module")
+def table(request):
+    """Of the selected cases alone, since a launch runs all of its own."""
+    items = [item for item in request.session.items if getattr(item, "function", None) is test_matches_one_process]
+    return Table([item.callspec.params["case"] for item in items])
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES], ids=case_id
+)
+def test_matches_one_process(case, table):
+    table.assert_matches(case)
+    table.assert_quiet(case)
+
+
+def test_a_weight_pass_of_its_own_accumulates_in_float32():
+    """Two schedules sum the same bfloat16 gradients of 12 microbatches."""
+    job = {"pp": 2, "precision": "bfloat16", "reference": True, "recompute": "none", "steps": 1}
+    job |= {"cuts": "layers.1,layers.2,layers.3"}
+    cases = [job | {"schedule": name} for name in ("Interleaved1F1B", "InterleavedZeroBubble")]
+    whole, split = map(Table(cases).results, cases)
+    for expected, found in zip(whole, split, strict=True):
+        assert compare(expected, [found]).max_grad_error < GRADIENT_TOLERANCE
