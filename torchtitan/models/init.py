@@ -1,16 +1,22 @@
 """Initial weights as a function of the seed, the parameter's name and the position in it."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from torchtitan.runtime.progress import advance
 from torchtitan.runtime.seeds import keyed_generator
 from torchtitan.runtime.shards import local, local_box
 
-# Changing this changes every seed's weights.
+# Each block of rows has a generator of its own. Changing this changes every seed's weights.
 _BLOCK_ELEMENTS = 2**16
+# How many blocks a rank generates before it copies them: enough for its threads, and for a fast copy to a GPU.
+BATCH_BLOCKS = 64
+# In standard deviations. A normal value lies beyond it once in 10**88, so such a limit needs no check.
+_OUT_OF_REACH = 20
 
 
 @dataclass(frozen=True)
@@ -22,24 +28,70 @@ class Draw:
     limit: float = math.inf
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """The blocks of rows of one parameter. Each is known by its first row."""
+
+    name: str
+    shape: torch.Size
+    draw: Draw
+    seed: int
+
+    @property
+    def height(self) -> int:
+        return max(1, _BLOCK_ELEMENTS // math.prod(self.shape[1:]))
+
+    def touching(self, rows: range) -> range:
+        return range(rows.start // self.height * self.height, rows.stop, self.height)
+
+    def buffer(self, blocks: int, device_type: str) -> torch.Tensor:
+        """Host memory for so many blocks, pinned if they are bound for a GPU."""
+        size = (blocks * self.height, *self.shape[1:])
+        return torch.empty(size, dtype=torch.float32, device="cpu", pin_memory=device_type == "cuda")
+
+    def generate(self, tops: range, out: torch.Tensor) -> None:
+        """Into the first rows of `out`, on PyTorch's number of threads."""
+        rows, height = out.numpy(), self.height
+
+        def generate_one(top: int) -> None:
+            block = rows[top - tops.start :][: min(height, self.shape[0] - top)]
+            _sample(keyed_generator(self.seed, self.name, top), self.draw, block)
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list((threads.map if len(tops) > 1 and torch.get_num_threads() > 1 else map)(generate_one, tops))
+        advance()
+
+
 def fill(parameter: torch.Tensor, name: str, draw: Draw, seed: int) -> None:
     """Generates only the blocks of rows that this rank's shard touches."""
     shard = local(parameter)
     if draw.std == 0 or shard.numel() == 0:
         shard.fill_(draw.mean)
         return
-    rows, *others = local_box(parameter)
-    rest = tuple(slice(axis.start, axis.stop) for axis in others)
-    height = max(1, _BLOCK_ELEMENTS // math.prod(parameter.shape[1:]))
-    for top in range(rows.start // height * height, rows.stop, height):
-        shape = (min(height, parameter.size(0) - top), *parameter.shape[1:])
-        block = torch.from_numpy(_sample(keyed_generator(seed, name, top), shape, draw))
-        start, stop = max(top, rows.start), min(top + height, rows.stop)
-        shard[start - rows.start : stop - rows.start] = block[(slice(start - top, stop - top), *rest)]
+    blocks, box = Blocks(name, parameter.shape, draw, seed), local_box(parameter)
+    tops = blocks.touching(box[0])
+    buffer = blocks.buffer(min(BATCH_BLOCKS, len(tops)), shard.device.type)
+    for first in range(0, len(tops), BATCH_BLOCKS):
+        blocks.generate(tops[first : first + BATCH_BLOCKS], buffer)
+        copy_rows(buffer, tops[first], shard, box)
 
 
-def _sample(generator: np.random.Generator, shape: tuple[int, ...], draw: Draw) -> np.ndarray:
-    values = generator.standard_normal(shape, dtype=np.float32)
-    while (outside := np.abs(values) > draw.limit / draw.std).any():
-        values[outside] = generator.standard_normal(int(outside.sum()), dtype=np.float32)
-    return values * np.float32(draw.std) + np.float32(draw.mean)
+def copy_rows(rows: torch.Tensor, top: int, shard: torch.Tensor, box: tuple[range, ...]) -> None:
+    """`rows` are a parameter's whole rows from `top` on. Copies what lies in `box` to the shard that holds it."""
+    start, stop = max(top, box[0].start), min(top + len(rows), box[0].stop)
+    # A strided copy to a GPU would go through pageable memory, so the columns are cut there.
+    wanted = rows[start - top : stop - top].to(shard.device) if rows.is_cpu else rows[start - top : stop - top]
+    columns = (slice(axis.start, axis.stop) for axis in box[1:])
+    shard[start - box[0].start : stop - box[0].start] = wanted[(slice(None), *columns)]
+
+
+def _sample(generator: np.random.Generator, draw: Draw, values: np.ndarray) -> None:
+    generator.standard_normal(out=values, dtype=np.float32)
+    if (bound := draw.limit / draw.std) < _OUT_OF_REACH:
+        flat = values.reshape(-1)
+        outside = np.flatnonzero(np.abs(flat) > bound)
+        while len(outside):
+            flat[outside] = again = generator.standard_normal(len(outside), dtype=np.float32)
+            outside = outside[np.abs(again) > bound]
+    values *= np.float32(draw.std)
+    values += np.float32(draw.mean)  # even a mean of 0 changes bits, those of -0.0
