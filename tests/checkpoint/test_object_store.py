@@ -1,8 +1,11 @@
+import itertools
+from unittest import mock
+
 import pytest
 
 from benchmarks.kills import stored_tensors
 from tests.helpers import curve
-from tests.jobs import assert_identical, finish, refusal, tensors_at
+from tests.jobs import assert_identical, attempt, finish, refusal, tensors_at
 from torchtitan.checkpoint.survey import survey
 
 pytestmark = pytest.mark.server
@@ -50,3 +53,30 @@ def test_a_job_saves_resumes_and_survives_damage_in_s3(s3, calm, tmp_path):
 def test_a_missing_bucket_and_an_unknown_store_are_wrong_input(s3, tmp_path):
     assert "s3://absent/run" in refusal(tmp_path, checkpoint__folder="s3://absent/run")
     assert "nosuch://" in refusal(tmp_path, checkpoint__folder="nosuch://bucket/run")
+
+
+@pytest.mark.slow
+def test_an_outage_of_s3_at_any_request_of_a_resume_gives_status_1_and_moves_nothing(s3, tmp_path):
+    job = {"checkpoint__folder": "s3://bucket/outage", "steps": 2}
+    finish(tmp_path, **job)
+    before, answer = s3.find("bucket/outage/step-2"), moto.DomainDispatcherApplication.__call__
+
+    def failing_after(good):
+        requests = itertools.count()
+
+        def serve(application, request, respond):
+            if next(requests) < good:
+                return answer(application, request, respond)
+            respond("503 Service Unavailable", [("Content-Length", "0")])
+            return []
+
+        return mock.patch.object(moto.DomainDispatcherApplication, "__call__", serve)
+
+    for good in itertools.count():
+        with failing_after(good), mock.patch.dict("os.environ", AWS_MAX_ATTEMPTS="1"):
+            ran = attempt(tmp_path, **job)
+        assert s3.find("bucket/outage/step-2") == before and "damaged" not in ran.log
+        if ran.status == 0:
+            break
+        assert ran.status == 1 and "s3://bucket/outage" in ran.error
+    assert good > 10 and "Resuming from" in ran.log

@@ -21,9 +21,11 @@ from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, 
 from torchtitan.checkpoint.commit import Committer
 from torchtitan.checkpoint.folders import LocalFolder
 from torchtitan.checkpoint.staging import WriterProcess
+from torchtitan.data.blend import Blend
 from torchtitan.data.tokenizer import load_tokenizer
 from torchtitan.errors import RunError
 from torchtitan.observe.dump_folder import DumpFolder
+from torchtitan.optim.guard import StepGuard
 from torchtitan.training import saving
 from torchtitan.training.feed import Feed
 
@@ -150,6 +152,32 @@ def test_retention_removes_only_its_own_finished_checkpoints(cut_short):
     assert "step-5 is not a checkpoint" in log
     assert saved(cut_short) == ["notes", "step-1", "step-3.backup", "step-5", "step-5.replaced", "step-6"]
     assert len(list(folder.glob("*/mine.txt"))) == 4
+
+
+@contextlib.contextmanager
+def step_4_goes_wrong(how, world):
+    """Its loss is not finite, or the samples that follow it cannot be read."""
+    calls, veto, read = itertools.count(1), StepGuard.veto, Blend.read
+
+    def vetoing(guard, loss):
+        return veto(guard, loss * (torch.nan if next(calls) == 4 else 1))
+
+    def reading(*arguments):
+        if next(calls) == 5:
+            raise RunError("The data is gone.")
+        return read(*arguments)
+
+    with mock.patch.object(StepGuard, "veto", vetoing) if how == "loss" else mock.patch.object(Blend, "read", reading):
+        yield
+
+
+@pytest.mark.parametrize(("how", "interval", "phrase"), [("loss", 2, "were skipped"), ("data", 3, "data is gone")])
+def test_the_save_of_a_failing_job_evicts_no_checkpoint(tmp_path, how, interval, phrase):
+    """Whether or not a save was due at that step."""
+    job = {"checkpoint__keep_latest_k": 1, "checkpoint__interval": interval, "training__max_skipped_steps": 1}
+    ran = attempt(tmp_path, functools.partial(step_4_goes_wrong, how), **job)
+    assert ran.status == 1 and phrase in ran.error
+    assert saved(tmp_path) == [f"step-{interval}", "step-4"]
 
 
 @contextlib.contextmanager

@@ -90,6 +90,7 @@ def caused(error, cause):
     [
         OSError(errno.ESTALE, "Stale file handle"),
         OSError(errno.EIO, "Input/output error"),
+        OSError(f"Stale file handle (os error {errno.ESTALE})"),
         ConnectionResetError(),
         TimeoutError(),
         socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution"),

@@ -2,20 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
 from torch import Tensor
 
-from torchtitan.checkpoint.dcp import DcpSource, Written, metadata_of, write_parts
+from torchtitan.checkpoint.dcp_metadata import metadata_pieces
 from torchtitan.checkpoint.export import Export
 from torchtitan.checkpoint.folders import Folder, reported_as
-from torchtitan.checkpoint.manifest import METADATA, Checksum, Kind, Manifest, summed, write_manifest
+from torchtitan.checkpoint.index import SHARDS, Written, index_to_json, joined
+from torchtitan.checkpoint.manifest import METADATA, Kind, Manifest, summed, write_manifest
+from torchtitan.checkpoint.reader import ShardSource
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import Store
 from torchtitan.checkpoint.tensors import Part
+from torchtitan.checkpoint.writer import write_parts
 from torchtitan.errors import RunError
 from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.log import logger
@@ -29,20 +31,23 @@ class Save:
     kind: Kind
     state: State
     export: Export | None = None  # makes the folder a Hugging Face model too
+    keep_earlier: bool = False  # removes no checkpoint, however many there are
 
 
-def _publish(folder: Folder, save: Save, tensors: Sequence[Written]) -> None:
-    checksums: dict[str, Checksum] = {name: value for file in tensors for name, value in file.checksums.items()}
-    if absent := sorted(checksums.keys() - folder.draft.list().keys()):
-        raise OSError(f"rank 0 cannot see {absent[0]}; checkpoint.folder must be one that all hosts share")
+def _publish(folder: Folder, save: Save, tensors: Written) -> None:
+    checksums = dict(tensors.checksums)
+    if absent := sorted(checksums.keys() - folder.draft.names()):
+        raise OSError(f"rank 0 cannot see {absent[0]}; checkpoint.folder must be one that all nodes share")
     writing = functools.partial(summed, folder.draft, checksums=checksums)
     with writing(METADATA) as file:
-        file.write(metadata_of(tensors))
-    for name, content in save.state.files(inline=save.export is not None).items():
+        for piece in metadata_pieces(tensors.index):
+            file.write(piece)
+    small = {SHARDS: index_to_json(tensors.index), **save.state.files(inline=save.export is not None)}
+    for name, content in small.items():
         with writing(name) as file:
             file.write(content)
     if save.export:
-        save.export.write(DcpSource(folder.draft), writing)
+        save.export.write(ShardSource(folder.draft, tensors.index), writing)
     now = datetime.now(UTC).isoformat(timespec="seconds")
     write_manifest(folder.draft, Manifest(save.step, save.kind, now, checksums))
     folder.publish()
@@ -72,7 +77,7 @@ def save_alone(folder: Folder, save: Save, tensors: Iterable[tuple[str, Tensor]]
             if sum(part.values.nbytes for part in parts.values()) >= _FILE_BYTES:
                 files.append(write_parts(folder.draft, len(files), parts))
                 parts = {}
-        _publish(folder, save, [*files, write_parts(folder.draft, len(files), parts)])
+        _publish(folder, save, joined([*files, write_parts(folder.draft, len(files), parts)]))
 
 
 class Committer:
@@ -83,39 +88,43 @@ class Committer:
 
     def __call__(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
         folder = self._store[save.step]
-        self._on_first_rank(folder, None, lambda _: self._begin(save.step))
+        self._on_first_rank(folder, Written({}, {}), lambda _: self._begin(save.step))
         outcome: Written | RunError
         try:
             with reported_as(RunError, f"Could not save {folder}"):
                 outcome = write(folder.draft, self._channel.rank)
         except RunError as error:
             outcome = error
-        self._on_first_rank(folder, outcome, lambda outcomes: self._finish(save, outcomes))
+        self._on_first_rank(folder, outcome, lambda written: self._finish(save, written))
 
     def _begin(self, step: int) -> None:
-        if step in self._store.owners():
+        if step in self._store.numbers():
             self._store.set_aside(step, "replaced")
         self._store[step].begin()
 
-    def _finish(self, save: Save, outcomes: list[Any]) -> None:
-        for outcome in outcomes:
-            if isinstance(outcome, RunError):
-                raise outcome
-        _publish(self._store[save.step], save, outcomes)
+    def _finish(self, save: Save, written: Written) -> None:
+        _publish(self._store[save.step], save, written)
         logger.info(f"Saved {self._store[save.step]}.")
         with reported_as(RunError, f"Could not tidy {self._store.folder}"):
             self._store.set_aside_after(save.step)
-            if self._keep:
+            if self._keep and not save.keep_earlier:
                 self._store.retain(self._keep)
 
-    def _on_first_rank(self, folder: Folder, value: Any, work: Callable[[list[Any]], None]) -> None:
-        """`work` gets every rank's value."""
-        values, failure = self._channel.collect(value), None
+    def _on_first_rank(self, folder: Folder, outcome: Written | RunError, work: Callable[[Written], None]) -> None:
+        """`work` gets all ranks' files, unless a rank has failed."""
+        total, failure = self._channel.fold(outcome, _joined_or_failed), None
         if self._channel.rank == 0:
             try:
                 with _saving(folder):
-                    work(values)
+                    if isinstance(total, RunError):
+                        raise total
+                    work(total)
             except RunError as error:
                 failure = error
         if failure := self._channel.broadcast(failure):
             raise failure
+
+
+def _joined_or_failed(outcomes: list[Written | RunError]) -> Written | RunError:
+    failure = next((outcome for outcome in outcomes if isinstance(outcome, RunError)), None)
+    return failure or joined(outcome for outcome in outcomes if isinstance(outcome, Written))

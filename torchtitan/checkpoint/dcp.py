@@ -1,43 +1,24 @@
-"""Tensors in PyTorch's Distributed Checkpoint format, through its own writer, reader and resharding.
+"""Reads PyTorch's Distributed Checkpoint format by its `.metadata`: torchtitan's checkpoints, and ours of version 1.
 
-Its drivers, `save` and `load`, are left out: they run collectives on the training group, and unpickle what they read.
+Its own `load` is left out: it runs collectives on the training group, and every rank unpickles whatever it reads.
 """
 
-import contextlib
 import io
-import math
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.checkpoint.planner import (
-    LoadPlan,
-    ReadItem,
-    SavePlan,
-    TensorWriteData,
-    WriteItem,
-    WriteItemType,
-)
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, TensorStorageMetadata
 
-from torchtitan.checkpoint.folders import Folder, reported_as
-from torchtitan.checkpoint.manifest import METADATA, Checksum, summed
-from torchtitan.checkpoint.tensors import Part, Parts
+from torchtitan.checkpoint.folders import PIECE_BYTES, Folder, reported_as
+from torchtitan.checkpoint.manifest import METADATA
+from torchtitan.checkpoint.tensors import Box, Part, Parts, as_array, overlapping
 from torchtitan.errors import InputError
+from torchtitan.runtime.progress import advance
 
 _DCP = "torch.distributed.checkpoint"
 _PLAIN_DATA = {
@@ -57,79 +38,6 @@ _PLAIN_DATA = {
 }
 
 
-class Written(NamedTuple):
-    """One file of tensors."""
-
-    plan: SavePlan
-    results: list[WriteResult]
-    checksums: dict[str, Checksum]
-
-
-class _Files(FileSystem):
-    """DCP's view of a folder."""
-
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self.checksums: dict[str, Checksum] = {}
-
-    def concat_path(self, path: Any, suffix: str) -> str:
-        if "/" in suffix:
-            raise ValueError(f"it names the file {suffix!r}, which is not in the folder")
-        return suffix
-
-    @contextlib.contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
-        with self._folder.reading(path) if "r" in mode else summed(self._folder, path, self.checksums) as stream:
-            yield stream
-
-
-class _Planner:
-    """The calls that DCP's writer and reader make of a planner."""
-
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-
-    def resolve_data(self, item: WriteItem) -> Tensor:
-        return self._parts[item.index.fqn].values
-
-    def resolve_tensor(self, item: ReadItem) -> Tensor:
-        box = tuple(slice(start, start + size) for start, size in zip(item.dest_offsets, item.lengths, strict=True))
-        return self._parts[item.dest_index.fqn].values[box]
-
-    def commit_tensor(self, item: ReadItem, tensor: Tensor) -> None:
-        pass
-
-
-def _chunk(part: Part) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(axis.start for axis in part.box), part.values.shape)
-
-
-def write_parts(folder: Folder, index: int, parts: Parts) -> Written:
-    """Writes `__<index>_0.distcp`. No other file may hold any of the same elements."""
-    items = [
-        WriteItem(
-            MetadataIndex(name, _chunk(part).offsets),
-            WriteItemType.SHARD,
-            tensor_data=TensorWriteData(_chunk(part), TensorProperties(part.values.dtype), part.shape),
-        )
-        for name, part in parts.items()
-        if part.values.numel()
-    ]
-    if not items:
-        return Written(SavePlan([]), [], {})
-    writer, files = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0), _Files(folder)
-    writer.fs = files
-    plan = writer.prepare_global_plan([*[SavePlan([])] * index, SavePlan(items)])[index]
-    planner: Any = _Planner(parts)
-    return Written(plan, writer.write_data(plan, planner).wait(), files.checksums)
-
-
-def metadata_of(files: Sequence[Written]) -> bytes:
-    _, metadata = create_default_global_save_plan([file.plan for file in files], rewrite_index_hints=False)
-    metadata.storage_data = {result.index: result.storage_data for file in files for result in file.results}
-    return pickle.dumps(metadata)
-
-
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib":
@@ -139,42 +47,94 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+class _Advancing(io.BytesIO):
+    """A large job's metadata takes a minute to unpickle."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        advance()
+        return super().read(size)
+
+
+class _Chunks(NamedTuple):
+    boxes: np.ndarray  # [chunks, 2, dimensions]
+    places: np.ndarray  # [chunks, 3]: the number of the file, the offset and the length
+
+
 class DcpSource:
-    def __init__(self, folder: Folder, prefix: str = "") -> None:
-        """`prefix` is left out of the names that have it."""
+    """It keeps the metadata as compact arrays, so that one rank can open it and send it to the rest."""
+
+    def __init__(self, folder: Folder, prefix: str = "", metadata: bytes | None = None) -> None:
+        """`prefix` is left out of the names that have it. `metadata` is that file, if it has been read already."""
         self._folder = folder
+        self._files: list[str] = []
+        self.entries: dict[str, _Chunks] = {}
         with reported_as(InputError, f"Cannot read {folder / METADATA}"):
-            self._metadata: Metadata = _MetadataUnpickler(io.BytesIO(folder.read(METADATA))).load()
-            self.entries = self._metadata.state_dict_metadata
-            self._tensors = {
-                name.removeprefix(prefix): (name, entry)
-                for name, entry in self.entries.items()
+            stored: Metadata = _MetadataUnpickler(_Advancing(metadata or folder.read(METADATA))).load()
+            self._compact(stored)
+            tensors = {
+                name: entry
+                for name, entry in stored.state_dict_metadata.items()
                 if isinstance(entry, TensorStorageMetadata)
             }
-        self.shapes: Mapping[str, torch.Size] = {name: entry.size for name, (_, entry) in self._tensors.items()}
-        self.dtypes = {name: entry.properties.dtype for name, (_, entry) in self._tensors.items()}
+        self._names = {name.removeprefix(prefix): name for name in tensors}
+        self.shapes: Mapping[str, torch.Size] = {name: tensors[full].size for name, full in self._names.items()}
+        self.dtypes = {name: tensors[full].properties.dtype for name, full in self._names.items()}
+
+    def _compact(self, stored: Metadata) -> None:
+        places: dict[str, dict[Any, Any]] = defaultdict(dict)
+        for key, place in stored.storage_data.items():
+            places[key.fqn][key.offset] = place
+        files: dict[str, int] = {}
+        alike: dict[tuple[Any, ...], np.ndarray] = {}
+        for name, entry in stored.state_dict_metadata.items():
+            chunks: list[ChunkStorageMetadata] = []
+            found = list(places[name].values())
+            if isinstance(entry, TensorStorageMetadata):
+                chunks = [chunk for chunk in entry.chunks if chunk.offsets in places[name]]
+                found = [places[name][chunk.offsets] for chunk in chunks]
+            cuts = tuple((chunk.offsets, chunk.sizes) for chunk in chunks)
+            if cuts not in alike:
+                alike[cuts] = as_array(cuts).cumsum(axis=1) if cuts else as_array([])
+            rows = [(files.setdefault(each.relative_path, len(files)), each.offset, each.length) for each in found]
+            self.entries[name] = _Chunks(alike[cuts], np.array(rows, dtype=np.int64))
+            advance()
+        if outside := [name for name in files if "/" in name]:
+            raise ValueError(f"it names the file {outside[0]!r}, which is not in the folder")
+        self._files = list(files)
 
     def read(self, parts: Parts) -> None:
-        items, stored = [], {}
+        plan: dict[int, list[tuple[int, int, Box, Part]]] = defaultdict(list)
         for name, part in parts.items():
-            stored_name, entry = self._tensors[name]
-            found = create_read_items_for_chunk_list(stored_name, entry, [_chunk(part)]) if part.values.numel() else []
-            if sum(math.prod(item.lengths) for item in found) != part.values.numel():
+            boxes, places = self.entries[self._names[name]]
+            numbers, covered = overlapping(boxes, part.box)
+            if covered != part.values.numel():
                 raise InputError(f"{self._folder} holds only some of {name}.")
-            items += found
-            stored[stored_name] = part
-        reader = FileSystemReader(".")
-        reader.fs = _Files(self._folder)
-        reader.set_up_storage_reader(self._metadata, is_coordinator=False)
-        planner: Any = _Planner(stored)
+            for number in numbers:
+                file, offset, length = places[number].tolist()
+                plan[file].append((offset, length, tuple(map(range, *boxes[number].tolist())), part))
         with reported_as(InputError, f"Cannot read the tensors in {self._folder}"):
-            reader.read_data(LoadPlan(items), planner).wait()
+            for file, wanted in plan.items():
+                with self._folder.reading(self._files[file]) as stream:
+                    for offset, length, box, part in sorted(wanted, key=lambda each: each[0]):
+                        values = _load(stream, offset, length)
+                        if values.shape != tuple(map(len, box)):
+                            raise ValueError(f"{self._files[file]} does not match {METADATA}")
+                        part.take(box, values.detach())
 
     def number(self, name: str) -> int:
         """An entry that is one whole number, stored as a tensor or not."""
-        place = next(place for index, place in self._metadata.storage_data.items() if index.fqn == name)
         with reported_as(InputError, f"Cannot read {name} in {self._folder}"):
-            files = _Files(self._folder)
-            with files.create_stream(files.concat_path(".", place.relative_path), "rb") as file:
-                file.seek(place.offset)
-                return int(torch.load(io.BytesIO(file.read(place.length)), weights_only=True))
+            file, offset, length = self.entries[name].places[0].tolist()
+            with self._folder.reading(self._files[file]) as stream:
+                return int(_load(stream, offset, length))
+
+
+def _load(stream: IO[bytes], offset: int, length: int) -> Any:
+    """Not straight from the stream, since `torch.load` would report a failed read as a malformed file."""
+    record = io.BytesIO()
+    stream.seek(offset)
+    while piece := stream.read(min(PIECE_BYTES, length - record.tell())):
+        record.write(piece)
+        advance()
+    record.seek(0)
+    return torch.load(record, map_location="cpu", weights_only=True)

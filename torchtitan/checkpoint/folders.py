@@ -6,16 +6,43 @@ import os
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
+import psutil
+
 from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.faults import is_passing
+from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_path
 
 _SCRATCH = re.compile(r"\.step-\d+\.(partial|removed)")
 _UNFINISHED = ".unfinished"
+PIECE_BYTES = 2**24  # the most that is read or written between two signs of progress
+_SYNC_BYTES = 2**28
+_REQUESTS_AT_ONCE = 16
+_DISK_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+
+ReadInto = Callable[[int, memoryview], None]  # fills the buffer with a file's bytes from that offset on
+
+
+class Writer:
+    """A file that shows its progress. With `sync`, the system never holds so much of it that the last sync is long."""
+
+    def __init__(self, file: IO[bytes], sync: Callable[[], None] | None = None) -> None:
+        self._file, self._sync, self._unsynced = file, sync, 0
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), PIECE_BYTES):
+            self._unsynced += self._file.write(view[start : start + PIECE_BYTES])
+            if self._sync and self._unsynced >= _SYNC_BYTES:
+                self._sync()
+                self._unsynced = 0
+            advance()
 
 
 @dataclass(frozen=True)
@@ -33,8 +60,20 @@ class Folder(ABC):
         return self.location.rstrip("/").rpartition("/")[2]
 
     def read(self, name: str, limit: int = -1) -> bytes:
+        content = bytearray()
         with self.reading(name) as file:
-            return file.read(limit)
+            while piece := file.read(PIECE_BYTES if limit < 0 else min(PIECE_BYTES, limit - len(content))):
+                content += piece
+                advance()
+        return bytes(content)
+
+    def names(self) -> Collection[str]:
+        """As `list`, where that is no cheaper."""
+        return self.list()
+
+    def is_on_a_disk(self) -> bool:
+        """Of this node, as opposed to across a network."""
+        return False
 
     @abstractmethod
     def list(self) -> dict[str, int]:
@@ -44,7 +83,11 @@ class Folder(ABC):
     def reading(self, name: str) -> IO[bytes]: ...
 
     @abstractmethod
-    def writing(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+    def ranges(self, name: str) -> contextlib.AbstractContextManager[ReadInto]:
+        """Reads what is asked for and no more, in one request."""
+
+    @abstractmethod
+    def writing(self, name: str) -> contextlib.AbstractContextManager[Writer]:
         """The file is durable once the block has ended."""
 
     @property
@@ -84,22 +127,50 @@ class LocalFolder(Folder):
                     sizes[entry.name] = entry.stat().st_size
         return sizes
 
+    def names(self) -> Collection[str]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return set(os.listdir(self.path))
+        return set()
+
+    def is_on_a_disk(self) -> bool:
+        path = self.path.resolve()
+        mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+        return next((mounts[str(up)] for up in (path, *path.parents) if str(up) in mounts), "") in _DISK_FILE_SYSTEMS
+
     def reading(self, name: str) -> IO[bytes]:
         return (self.path / name).open("rb")
 
     @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[IO[bytes]]:
+    def ranges(self, name: str) -> Iterator[ReadInto]:
+        with (self.path / name).open("rb", buffering=0) as file:
+
+            def read_into(offset: int, buffer: memoryview) -> None:
+                file.seek(offset)
+                while buffer:
+                    if not (count := file.readinto(buffer)):
+                        raise EOFError("it ended early")
+                    buffer = buffer[count:]
+
+            yield read_into
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Writer]:
         with (self.path / name).open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+
+            def sync() -> None:
+                file.flush()
+                os.fsync(file.fileno())
+
+            yield Writer(file, sync)
+            sync()
 
     @property
     def draft(self) -> Self:
         return type(self)(str(self.path.with_name(f".{self.name}.partial")))
 
     def begin(self) -> None:
-        shutil.rmtree(self.draft.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            _remove_tree(self.draft.path)
         self.draft.path.mkdir(parents=True)
 
     def publish(self) -> None:
@@ -113,13 +184,22 @@ class LocalFolder(Folder):
         if self.path.is_symlink():  # what it points to is someone else's to remove
             self.path.unlink()
         elif self.is_scratch():
-            shutil.rmtree(self.path)
+            _remove_tree(self.path)
         else:
-            shutil.rmtree(self.path.rename(self.path.with_name(f".{self.name}.removed")))
+            _remove_tree(self.path.rename(self.path.with_name(f".{self.name}.removed")))
 
     def move_to(self, other: Self) -> None:
         self.path.rename(other.path)
         _sync(other.path.parent)
+
+
+def _remove_tree(folder: Path) -> None:
+    """A file at a time, since freeing terabytes is slow."""
+    for entry in () if folder.is_symlink() else list(folder.iterdir()):
+        if entry.is_file():
+            entry.unlink()
+            advance()
+    shutil.rmtree(folder)
 
 
 def _sync(folder: Path) -> None:
@@ -141,15 +221,28 @@ class RemoteFolder(Folder):
     def list(self) -> dict[str, int]:
         try:
             entries = self._fs.ls(self.location, detail=True)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if is_passing(error):
+                raise
             return {}
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
 
     def reading(self, name: str) -> IO[bytes]:
         return self._fs.open(str(self / name), "rb", block_size=2**22)
 
-    def writing(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-        return self._fs.open(str(self / name), "wb")
+    def ranges(self, name: str) -> contextlib.AbstractContextManager[ReadInto]:
+        def read_into(offset: int, buffer: memoryview) -> None:
+            content = self._fs.cat_file(str(self / name), start=offset, end=offset + len(buffer))
+            if len(content) != len(buffer):
+                raise EOFError("it ended early")
+            buffer[:] = content
+
+        return contextlib.nullcontext(read_into)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Writer]:
+        with self._fs.open(str(self / name), "wb") as file:
+            yield Writer(file)
 
     @property
     def draft(self) -> Self:
@@ -166,13 +259,22 @@ class RemoteFolder(Folder):
 
     def remove(self) -> None:
         self.begin()
-        for file in sorted(self._fs.find(self.location), key=lambda file: file.endswith(_UNFINISHED)):
-            self._fs.rm_file(file)
+        _for_each(self._fs.rm_file, [file for file in self._fs.find(self.location) if not file.endswith(_UNFINISHED)])
+        self._fs.rm_file(str(self / _UNFINISHED))
 
     def move_to(self, other: Self) -> None:
-        for file in self._fs.find(self.location):
+        def copy(file: str) -> None:
             self._fs.cp_file(file, str(other / file.rpartition(f"/{self.name}/")[2]))
+
+        _for_each(copy, self._fs.find(self.location))
         self.remove()
+
+
+def _for_each(request: Callable[[str], object], files: Iterable[str]) -> None:
+    """A checkpoint has a file for each rank."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        for _ in threads.map(request, files):
+            advance()
 
 
 @functools.cache
@@ -196,11 +298,15 @@ def open_folder(location: str, under: str = ".") -> Folder:
 
 @contextlib.contextmanager
 def reported_as(kind: type[RunError], what: str) -> Iterator[None]:
-    """Each store's client has errors of its own, which share no base class."""
+    """Each store's client has errors of its own, which share no base class. A passing fault is never wrong input."""
     try:
         yield
+    except InputError as error:
+        if error.__context__ and is_passing(error.__context__):
+            raise RunError(str(error)) from None
+        raise
     except RunError:
         raise
     except Exception as error:
         cause = str(getattr(error, "strerror", None) or error) or type(error).__name__
-        raise kind(f"{what}: {cause.rstrip('.')}.") from None
+        raise (RunError if is_passing(error) else kind)(f"{what}: {cause.rstrip('.')}.") from None

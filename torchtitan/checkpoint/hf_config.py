@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from torchtitan.checkpoint.folders import reported_as
 from torchtitan.config.schema import Model
 from torchtitan.config.shape import ModelShape
 from torchtitan.errors import InputError, shown
@@ -47,7 +48,8 @@ _FIXED = {
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_small_text(path, "the file", MAX_JSON_BYTES)
+    with reported_as(InputError, f"Cannot read {path}"):
+        text = read_small_text(path, "the file", MAX_JSON_BYTES)
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,11 +1,15 @@
 """Models on the Hugging Face hub, by id. No torch here."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.faults import is_passing
+from torchtitan.runtime.progress import advance
 
 _ID = re.compile(r"(hf://)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
@@ -13,12 +17,43 @@ _ID = re.compile(r"(hf://)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<r
 def is_hub_id(location: str) -> bool:
     """`owner/name`, with an optional `@revision`. A folder called `owner` makes it a path, unless `hf://` leads."""
     match = _ID.fullmatch(location)
-    return match is not None and (location.startswith("hf://") or not os.path.exists(match["owner"]))
+    return match is not None and (location.startswith("hf://") or not _exists(match["owner"]))
+
+
+def _exists(path: str) -> bool:
+    try:
+        os.stat(path)
+    except OSError as error:
+        return is_passing(error)  # then reading the path reports it
+    return True
+
+
+def at_commit(location: str, commit: str) -> str:
+    return f"{location.partition('@')[0]}@{commit}"
+
+
+def cached(location: str, files: Sequence[str]) -> Path | None:
+    """The folder in the hub's cache that holds all of those files, if there is one. It makes no request."""
+    from huggingface_hub import try_to_load_from_cache
+
+    match = _ID.fullmatch(location)
+    assert match
+    with contextlib.suppress(OSError, ValueError):  # a download will say why
+        found = [try_to_load_from_cache(match["repository"], file, revision=match["revision"]) for file in files]
+        if all(isinstance(path, str) for path in found):
+            return Path(found[0]).parent
+    return None
 
 
 def download(location: str, patterns: Sequence[str]) -> Path:
     """The folder in the hub's cache that holds the matching files. With no network, what was fetched before."""
     from huggingface_hub import errors, snapshot_download, utils
+
+    class Advancing(utils.tqdm):
+        def update(self, n: float | None = 1) -> Any:
+            if n:
+                advance()
+            return super().update(n)
 
     match = _ID.fullmatch(location)
     assert match
@@ -26,13 +61,16 @@ def download(location: str, patterns: Sequence[str]) -> Path:
     try:
         if quiet:
             utils.disable_progress_bars()
-        return Path(snapshot_download(match["repository"], revision=match["revision"], allow_patterns=list(patterns)))
+        options = {"revision": match["revision"], "allow_patterns": list(patterns), "tqdm_class": Advancing}
+        return Path(snapshot_download(match["repository"], **options))
     except errors.GatedRepoError:
         cause = "it is gated. Accept its terms on the hub, and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         cause = "the hub has no such model. Check the name, or set HF_TOKEN if it is private"
     except Exception as error:  # its HTTP client's errors share no base class with its own
         cause = " ".join(str(error).split()).rstrip(".")
+        if is_passing(error):
+            raise RunError(f"Could not fetch {location} from the Hugging Face hub: {cause}.") from None
     finally:
         if quiet:
             utils.enable_progress_bars()

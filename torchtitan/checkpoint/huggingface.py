@@ -15,6 +15,7 @@ from torchtitan.checkpoint.hf_config import CONFIG, read_hints, read_json, read_
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Part, Parts
 from torchtitan.errors import InputError, shown
+from torchtitan.runtime.progress import advance
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -82,6 +83,7 @@ class SafetensorsSource:
         for name, part in sorted(parts.items(), key=lambda item: item[0] != EMBEDDING):
             if part.values.numel():
                 part.values.copy_(self._values(name, part))
+                advance()
 
     def _values(self, name: str, part: Part) -> Tensor:
         rows, *rest = part.box
@@ -108,8 +110,9 @@ def open_huggingface(folder: Path) -> tuple[State, SafetensorsSource]:
 def _opened(file: Path) -> Iterator[Any]:
     from safetensors import safe_open
 
-    if not file.is_file():
-        raise InputError(f"{file} is missing. Download the model again.")
+    with reported_as(InputError, f"Cannot read {file}"):
+        if not file.is_file():
+            raise InputError(f"{file} is missing. Download the model again.")
     with reported_as(InputError, f"{file} is cut short, damaged or unreadable"), safe_open(file, "pt") as tensors:
         yield tensors
 
@@ -133,6 +136,7 @@ def _stored_tensors(folder: Path) -> dict[str, _Stored]:
                 if tensor.get_dtype() not in DTYPES:
                     raise InputError(f"{path}: {name} is of type {tensor.get_dtype()}. Quantised models do not load.")
                 stored[name] = _Stored(path, name, torch.Size(tensor.get_shape()), DTYPES[tensor.get_dtype()])
+        advance()
     return stored
 
 

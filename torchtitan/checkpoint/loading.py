@@ -1,10 +1,23 @@
-"""Opens a checkpoint, once its files are known to be as they were written."""
+"""Opens a checkpoint. Rank 0 reads what describes it, and sends that to the other ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from torchtitan.checkpoint.dcp import DcpSource
 from torchtitan.checkpoint.folders import Folder, reported_as
-from torchtitan.checkpoint.manifest import METADATA, Damaged, find_damage, read_manifest, share_of_files
+from torchtitan.checkpoint.index import SHARDS, index_from_json
+from torchtitan.checkpoint.manifest import (
+    METADATA,
+    Checksum,
+    raise_damage,
+    read_checked,
+    read_manifest,
+    share_of_files,
+    wrong_contents,
+    wrong_sizes,
+)
+from torchtitan.checkpoint.reader import ShardSource
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import Store, owner_of
 from torchtitan.checkpoint.tensors import OPTIMIZER, Source
@@ -13,6 +26,8 @@ from torchtitan.config.schema import Model
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,34 +41,60 @@ class Opened:
         return any(name.startswith(OPTIMIZER) for name in self.tensors.shapes)
 
 
+class _Description(NamedTuple):
+    state: State
+    tensors: bytes | DcpSource  # shards.json, or what stands for it in version 1
+    unchecked: dict[str, Checksum]  # the files that no read of tensors will check
+
+
+def from_first_rank(world: World, work: Callable[..., T], *arguments: object) -> T:
+    """Only rank 0 calls it. All ranks get its result, or raise its error."""
+    results = []
+    with world.together():
+        if world.rank == 0:
+            results.append(work(*arguments))
+    return world.broadcast(results)[0]
+
+
 def open_ours(folder: Folder, world: World) -> Opened:
-    """The ranks divide the checking. All raise `Damaged` if any finds a fault."""
-    with world.together(), reported_as(RunError, f"Cannot read {folder}"):
-        manifest = read_manifest(folder)
-        faults = find_damage(folder, manifest, share_of_files(manifest, world.rank, world.size))
-    if faults := sorted(fault for own in world.gather(faults) for fault in own):
-        raise Damaged("; ".join(faults))
-    with world.together(), reported_as(InputError, f"Cannot read {folder}"):
-        small = [name for name in manifest.files if name != METADATA and not name.endswith((".distcp", ".safetensors"))]
-        opened = Opened(str(folder), State.from_files({name: folder.read(name) for name in small}), DcpSource(folder))
-    return opened
+    """All ranks raise `Damaged` for any fault but one in the bytes of a tensor, which raises it when it is read."""
+    state, tensors, unchecked = from_first_rank(world, _describe, folder)
+    with world.together():
+        with reported_as(RunError, f"Cannot read {folder}"):
+            raise_damage(wrong_contents(folder, share_of_files(unchecked, world.rank, world.size)))
+        with reported_as(InputError, f"Cannot read {folder / SHARDS}"):
+            source = ShardSource(folder, index_from_json(tensors)) if isinstance(tensors, bytes) else tensors
+    return Opened(str(folder), state, source)
+
+
+def _describe(folder: Folder) -> _Description:
+    with reported_as(RunError, f"Cannot read {folder}"):
+        files = read_manifest(folder).files
+        raise_damage(fault for _, fault in wrong_sizes(folder, files))
+        indexed = SHARDS in files
+        large = (".distcp", ".safetensors", METADATA) if indexed else (".distcp", ".safetensors")
+        small = {name: read_checked(folder, name, files[name]) for name in files if not name.endswith(large)}
+    unchecked = {
+        name: files[name] for name in files if name not in small and not (indexed and name.endswith(".distcp"))
+    }
+    with reported_as(InputError, f"Cannot read {folder}"):
+        tensors = small[SHARDS] if indexed else DcpSource(folder, metadata=small[METADATA])
+        return _Description(State.from_files(small), tensors, unchecked)
 
 
 def open_checkpoint(folder: Folder, model: Model, world: World) -> Opened:
     """One that the user has named. `model` supplies what a foreign one does not show."""
-    with world.together(), reported_as(InputError, f"Cannot read {folder}"):
+    if opened := from_first_rank(world, _open_unless_ours, folder, model):
+        logger.info(f"{folder} is from PyTorch's torchtitan, which records no checksums.")
+    return opened or open_ours(folder, world)
+
+
+def _open_unless_ours(folder: Folder, model: Model) -> Opened | None:
+    with reported_as(InputError, f"Cannot read {folder}"):
         owner = owner_of(folder)
         if owner == "other":
             raise not_a_checkpoint(folder)
-    if owner == "ours":
-        try:
-            return open_ours(folder, world)
-        except Damaged as damage:
-            raise Damaged(f"The checkpoint is damaged: {damage}.") from None
-    with world.together(), reported_as(InputError, f"Cannot read {folder}"):
-        opened = Opened(str(folder), *open_upstream(folder, model))
-    logger.info(f"{folder} is from PyTorch's torchtitan, which records no checksums.")
-    return opened
+        return None if owner == "ours" else Opened(str(folder), *open_upstream(folder, model))
 
 
 def not_a_checkpoint(folder: Folder) -> InputError:

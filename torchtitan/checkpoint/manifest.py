@@ -1,28 +1,40 @@
 """The list of a checkpoint's files with their checksums, and the check against it."""
 
+import collections
 import contextlib
 import errno
 import io
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import IO, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 
-from torchtitan.checkpoint.folders import Folder
+from torchtitan.checkpoint.folders import Folder, Writer
 from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.faults import is_passing
+from torchtitan.runtime.progress import advance
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no shards.json, and a checksum only for each whole file
 MANIFEST, METADATA = "manifest.json", ".metadata"  # ours, and DCP's
 MAX_MANIFEST_BYTES = 2**26
 _CHUNK_BYTES = 2**20
+_NAMED = 4
 
 Kind = Literal["whole", "weights"]
 
 
 class Damaged(RunError):
-    """The message names the file."""
+    """Its argument, the fault, names the file."""
+
+    @property
+    def fault(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return f"The checkpoint is damaged: {self.fault}."
 
 
 class Checksum(NamedTuple):
@@ -39,22 +51,14 @@ class Manifest:
 
 
 class _Summing(io.RawIOBase):
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: Writer) -> None:
         self._file, self.digest, self.size = file, xxhash.xxh3_128(), 0
-        self.failure: Exception | None = None
 
     def write(self, data: Any) -> int:
-        try:
-            self._file.write(data)
-        except Exception as error:
-            self.failure = self.failure or error
-            raise
+        self._file.write(data)
         self.digest.update(data)
         self.size += len(data)
         return len(data)
-
-    def tell(self) -> int:
-        return self.size
 
 
 @contextlib.contextmanager
@@ -62,11 +66,7 @@ def summed(folder: Folder, name: str, checksums: dict[str, Checksum]) -> Iterato
     """Opens a file for writing. Its checksum is of what was meant to be written, not of what is read back."""
     with folder.writing(name) as file:
         stream = _Summing(file)
-        try:
-            yield stream
-        except Exception as error:
-            # `torch.save` hides a full disk behind an error of its own.
-            raise stream.failure or error from None
+        yield stream
     checksums[name] = Checksum(stream.size, stream.digest.hexdigest())
 
 
@@ -85,14 +85,20 @@ def write_manifest(folder: Folder, manifest: Manifest) -> None:
 
 def read_manifest(folder: Folder) -> Manifest:
     try:
-        document = json.loads(folder.read(MANIFEST, MAX_MANIFEST_BYTES))
+        content = folder.read(MANIFEST, MAX_MANIFEST_BYTES)
+    except FileNotFoundError as error:
+        if is_passing(error):
+            raise
+        raise Damaged(f"{folder / MANIFEST} is missing") from None
+    try:
+        document = json.loads(content)
         version = document.pop("format_version")
         if version > FORMAT_VERSION:
             raise InputError(
                 f"{folder / MANIFEST} has format version {version}, and this torchtitan reads up to {FORMAT_VERSION}. "
                 "Upgrade torchtitan."
             )
-        if version != FORMAT_VERSION or document.pop("checksum") != _own_checksum(document):
+        if version not in range(1, FORMAT_VERSION + 1) or document.pop("checksum") != _own_checksum(document):
             raise ValueError
         files = {name: Checksum(**checksum) for name, checksum in document.pop("files").items()}
         if any("/" in name for name in files):
@@ -100,36 +106,83 @@ def read_manifest(folder: Folder) -> Manifest:
         return Manifest(**document, files=files)
     except InputError:
         raise
-    except FileNotFoundError:
-        raise Damaged(f"{folder / MANIFEST} is missing") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"{folder / MANIFEST} does not match its checksum") from None
 
 
-def share_of_files(manifest: Manifest, rank: int, ranks: int) -> list[str]:
-    return sorted(manifest.files, key=lambda name: (-manifest.files[name].size, name))[rank::ranks]
+def share_of_files(files: Mapping[str, Checksum], rank: int, ranks: int) -> dict[str, Checksum]:
+    """The largest go to the last ranks, since rank 0 has the most else to do."""
+    names = sorted(files, key=lambda name: (-files[name].size, name))[ranks - 1 - rank :: ranks]
+    return {name: files[name] for name in names}
 
 
-def find_damage(folder: Folder, manifest: Manifest, names: Iterable[str]) -> list[str]:
-    """One line for each of those files that is not as it was written."""
-    faults = ((name, _fault(folder, name, manifest.files[name])) for name in names)
-    return [f"{folder / name} {fault}" for name, fault in faults if fault]
+def raise_damage(faults: Iterable[str]) -> None:
+    """If there is any."""
+    if first := list(itertools.islice(faults, _NAMED + 1)):
+        raise Damaged("; ".join(first[:_NAMED]) + "; and more" * (len(first) > _NAMED))
 
 
-def _fault(folder: Folder, name: str, expected: Checksum) -> str | None:
+def wrong_sizes(folder: Folder, files: Mapping[str, Checksum]) -> Iterator[tuple[str, str]]:
+    """Each file that is missing or has another length, with a line that says so. It takes one listing."""
+    listed = folder.list()
+    for name, (expected, _) in files.items():
+        if listed.get(name) == expected:
+            continue
+        try:  # a network file system may list from its cache, but asks its server when a file is opened
+            with folder.reading(name) as file:
+                size = file.seek(0, io.SEEK_END)
+        except FileNotFoundError as error:
+            if is_passing(error):
+                raise
+            yield name, f"{folder / name} is missing"
+        else:
+            if size != expected:
+                yield name, f"{folder / name} has {size:,} bytes instead of {expected:,}"
+
+
+def wrong_contents(folder: Folder, files: Mapping[str, Checksum]) -> Iterator[str]:
+    """A line for each file that is not as it was written. Their sizes must have been found right."""
+    for name, expected in files.items():
+        try:
+            collections.deque(_checked_chunks(folder, name, expected), maxlen=0)
+        except Damaged as damage:
+            yield damage.fault
+
+
+def read_checked(folder: Folder, name: str, expected: Checksum) -> bytes:
+    return b"".join(_checked_chunks(folder, name, expected))
+
+
+def _checked_chunks(folder: Folder, name: str, expected: Checksum) -> Iterator[bytes]:
     digest, size = xxhash.xxh3_128(), 0
+    with bad_sectors_as_damage(folder, name), folder.reading(name) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+            size += len(chunk)
+            advance()
+            yield chunk
+    if size < expected.size:
+        raise EOFError(f"{name} ended early")
+    if digest.hexdigest() != expected.xxh3:
+        raise Damaged(f"{folder / name} does not match its checksum")
+
+
+@contextlib.contextmanager
+def bad_sectors_as_damage(folder: Folder, name: str) -> Iterator[None]:
+    """Any other failure says nothing of the file, and must not cost the steps since the checkpoint before it.
+
+    That goes for EIO too across a network, where it is how a timeout shows.
+    """
     try:
-        with folder.reading(name) as file:
-            while chunk := file.read(_CHUNK_BYTES):
-                digest.update(chunk)
-                size += len(chunk)
-    except FileNotFoundError:
-        return "is missing"
+        yield
     except OSError as error:
-        # A refusal or a dropped connection says nothing of the file, and must not cost the steps since the last.
-        if error.errno != errno.EIO or "://" in folder.location:
-            raise
-        return f"cannot be read ({error.strerror})"
-    if size != expected.size:
-        return f"has {size:,} bytes instead of {expected.size:,}"
-    return None if digest.hexdigest() == expected.xxh3 else "does not match its checksum"
+        if error.errno == errno.EIO and folder.is_on_a_disk():
+            raise Damaged(f"{folder / name} cannot be read ({error.strerror})") from None
+        raise
+
+
+def find_damage(folder: Folder, manifest: Manifest) -> list[str]:
+    """Reads every byte."""
+    cut = dict(wrong_sizes(folder, manifest.files))
+    rest = {name: checksum for name, checksum in manifest.files.items() if name not in cut}
+    return [*cut.values(), *wrong_contents(folder, rest)]

@@ -13,6 +13,7 @@ from torchtitan.checkpoint.meta_params import PARAMS, read_params
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Parts
 from torchtitan.errors import InputError
+from torchtitan.runtime.progress import advance
 
 
 class MetaSource:
@@ -39,6 +40,7 @@ class MetaSource:
                 if start < stop:
                     box[dim] = slice(start - offset, stop - offset)
                     part.values.narrow(dim, start - wanted.start, stop - start).copy_(piece[tuple(box)])
+                    advance()
 
 
 def open_meta(folder: Path) -> tuple[State, MetaSource]:
@@ -59,6 +61,7 @@ def _load(path: Path) -> dict[str, Tensor]:
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except pickle.UnpicklingError:
             raise InputError(f"{path} holds more than tensors, and an import runs no code.") from None
+    advance()
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise InputError(f"{path} should hold tensors by name.")
     if whole := [name for name, tensor in tensors.items() if not tensor.is_floating_point()]:

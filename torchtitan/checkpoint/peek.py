@@ -1,7 +1,7 @@
 """A checkpoint's sizes without its tensors or torch, for the checks that come before any rank starts."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from torchtitan.checkpoint.meta_params import PARAMS, read_params
 from torchtitan.checkpoint.state import STATE
 from torchtitan.checkpoint.store import Store
 from torchtitan.config.schema import Config, Model
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, RunError
 from torchtitan.models.flavors import SIZES
+from torchtitan.runtime.faults import is_passing
+from torchtitan.runtime.place import Place
 from torchtitan.text_files import user_path
 
 _OF_THE_FLAVOR = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
@@ -46,9 +48,20 @@ def _newest_state(config: Config) -> dict[str, Any]:
     settings = config.checkpoint
     store = Store(open_folder(settings.folder, under=config.job.dump_folder))
     if settings.enable and not settings.create_seed_checkpoint and isinstance(store.folder, LocalFolder):
-        with contextlib.suppress(OSError, ValueError):
-            return next(filter(None, (_state(Path(str(store[step]))) for step in reversed(store.steps()))), {})
+        # Every rank comes here, so it lists no checkpoint: each has a file for every rank.
+        with _unless_unreadable(store.folder), contextlib.suppress(ValueError):
+            return next(filter(None, (_state(Path(str(store[step]))) for step in reversed(store.numbers()))), {})
     return {}
+
+
+@contextlib.contextmanager
+def _unless_unreadable(folder: object) -> Iterator[None]:
+    """A passing fault ends the job. If it went on with the default sizes, it could be refused as wrong input."""
+    try:
+        yield
+    except OSError as error:
+        if is_passing(error):
+            raise RunError(f"Cannot read {folder}: {error.strerror or error}.") from None
 
 
 def _state(folder: Path) -> dict[str, Any]:
@@ -63,8 +76,10 @@ def peek_sizes(location: str) -> dict[str, Any]:
     folder = user_path(location)
     with contextlib.suppress(InputError):
         if hub.is_hub_id(location):
-            folder = hub.download(location, [CONFIG])
-    with contextlib.suppress(OSError):
+            # Hundreds of ranks would exhaust the hub's rate limit. Their launcher has fetched it for them.
+            fetched = Place.from_environment().rank and hub.cached(location, [CONFIG])
+            folder = fetched or hub.download(location, [CONFIG])
+    with _unless_unreadable(location):
         if (folder / STATE).is_file():
             return _state(folder).get("sizes", {})
         if (folder / CONFIG).is_file():

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable
 
 from torchtitan.checkpoint.commit import Committer, Save
-from torchtitan.checkpoint.dcp import Written, write_parts
 from torchtitan.checkpoint.folders import Folder
+from torchtitan.checkpoint.index import Written
 from torchtitan.checkpoint.staging import WriterProcess
-from torchtitan.checkpoint.tensors import Parts
+from torchtitan.checkpoint.tensors import Parts, copied_to_host
+from torchtitan.checkpoint.writer import write_parts
 from torchtitan.errors import RunError
 
 
@@ -36,8 +37,7 @@ class Saver:
             self._process.stage(parts)
             self._in_background(save, self._process.write)
         else:
-            copies = {name: part._replace(values=part.values.to("cpu", copy=True)) for name, part in parts.items()}
-            self._in_background(save, functools.partial(write_parts, parts=copies))
+            self._in_background(save, functools.partial(write_parts, parts=copied_to_host(parts)))
 
     def _in_background(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
         def work() -> None:

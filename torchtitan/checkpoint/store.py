@@ -10,6 +10,7 @@ from torchtitan.checkpoint.manifest import MANIFEST, METADATA, read_manifest
 from torchtitan.checkpoint.state import STATE
 from torchtitan.errors import RunError
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
 
 _STEP = re.compile(r"step-(0|[1-9]\d{0,17})", re.ASCII)
 
@@ -20,7 +21,8 @@ def owner_of(folder: Folder) -> Owner:
     """One that has lost files is still known as ours, so that it counts as damage and not as a stranger's."""
     if folder.is_scratch():
         return "other"
-    names = folder.list()
+    names = folder.names()
+    advance()
     own = sum(name in names for name in (MANIFEST, STATE))
     if own == 2 or (own and any(name == METADATA or name.endswith(".distcp") for name in names)):
         return "ours"
@@ -34,17 +36,20 @@ class Store:
     def __getitem__(self, step: int) -> Folder:
         return self.folder / f"step-{step}"
 
+    def numbers(self) -> list[int]:
+        """Of all that is named like a step, oldest first. Unlike the rest, it looks into none of them."""
+        return sorted(int(match[1]) for name in self.folder.names() if (match := _STEP.fullmatch(name)))
+
     def owners(self) -> dict[int, Owner]:
         """Oldest first."""
-        steps = sorted(int(match[1]) for name in self.folder.list() if (match := _STEP.fullmatch(name)))
-        return {step: owner_of(self[step]) for step in steps}
+        return {step: owner_of(self[step]) for step in self.numbers()}
 
     def steps(self) -> list[int]:
         return [step for step, owner in self.owners().items() if owner == "ours"]
 
     def prepare(self) -> None:
         """Clears away what killed saves and removals have left, and shows that a save could be written."""
-        for name in self.folder.list():
+        for name in list(self.folder.names()):
             if (name.startswith(".step-") or _STEP.fullmatch(name)) and (self.folder / name).is_scratch():
                 (self.folder / name).remove()
         trial = self[10**17]
@@ -53,15 +58,15 @@ class Store:
 
     def set_aside(self, step: int, reason: str) -> None:
         """Under a name that no job loads or removes."""
-        taken = self.folder.list()
+        taken = self.folder.names()
         names = (f"step-{step}.{reason}" + f"-{number}" * (number > 1) for number in itertools.count(1))
         name = next(name for name in names if name not in taken)
         self[step].move_to(self.folder / name)
         logger.warning(f"Set {self[step]} aside as {name}.")
 
     def set_aside_after(self, step: int) -> None:
-        for later in reversed(self.steps()):
-            if later > step:
+        for later in reversed(self.numbers()):
+            if later > step and owner_of(self[later]) == "ours":
                 self.set_aside(later, "rewound")
 
     def retain(self, count: int) -> None:

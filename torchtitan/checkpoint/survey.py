@@ -40,6 +40,6 @@ def _describe(folder: Folder, check: bool) -> Found:
     try:
         manifest = read_manifest(folder)
     except Damaged as damage:
-        return Found(str(folder), step, "unknown", size, damage=[str(damage)])
-    faults = find_damage(folder, manifest, manifest.files) if check else []
+        return Found(str(folder), step, "unknown", size, damage=[damage.fault])
+    faults = find_damage(folder, manifest) if check else []
     return Found(str(folder), manifest.step, manifest.kind, size, manifest.saved_at, check, faults)

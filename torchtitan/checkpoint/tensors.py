@@ -1,27 +1,48 @@
 """Tensors by canonical name, apart from any layout or file format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan.runtime.progress import advance
 from torchtitan.runtime.shards import local, local_box
 
 OPTIMIZER = "optimizer.state."
+
+Box = tuple[range, ...]
 
 
 class Part(NamedTuple):
     """`values` are the indices `box` of a tensor of size `shape`."""
 
     shape: torch.Size
-    box: tuple[range, ...]
+    box: Box
     values: Tensor
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Part":
         """This rank's shard of a DTensor, or all of a plain tensor, sharing its memory."""
         return cls(tensor.shape, local_box(tensor), local(tensor))
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it holds the tensor's first element."""
+        return all(axis and not axis.start for axis in self.box)
+
+    def take(self, box: Box, values: Tensor) -> None:
+        """Copies those of `values`, which are the indices `box` of the same tensor, that lie in this part."""
+        if box == self.box:
+            self.values.copy_(values)
+            return
+        shared = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(self.box, box, strict=True)]
+
+        def within(outer: Box) -> tuple[slice, ...]:
+            return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(shared, outer, strict=True))
+
+        self.values[within(self.box)].copy_(values[within(box)])
 
 
 Parts = Mapping[str, Part]
@@ -38,6 +59,28 @@ class Source(Protocol):
 
     def read(self, parts: Parts) -> None:
         """Fills the values of each part, converting their type, and reads no more of the files than it must."""
+
+
+def copied_to_host(parts: Parts) -> dict[str, Part]:
+    copies = {}
+    for name, part in parts.items():
+        copies[name] = part._replace(values=part.values.to("cpu", copy=True))
+        advance()
+    return copies
+
+
+def as_array(boxes: Sequence[Sequence[Sequence[int]]]) -> np.ndarray:
+    """Each box is its starts and its stops: [boxes, 2, dimensions]."""
+    return np.array(boxes, dtype=np.int64)
+
+
+def overlapping(boxes: np.ndarray, box: Box) -> tuple[list[int], int]:
+    """Which of `boxes` share elements with `box`, and how many they share in all."""
+    if not len(boxes):
+        return [], 0
+    starts, stops = as_array([[[axis.start for axis in box], [axis.stop for axis in box]]])[0]
+    shared = (np.minimum(boxes[:, 1], stops) - np.maximum(boxes[:, 0], starts)).clip(min=0).prod(axis=1)
+    return np.flatnonzero(shared).tolist(), int(shared.sum())
 
 
 def read_whole(source: Source, name: str, dtype: torch.dtype | None = None) -> Tensor:

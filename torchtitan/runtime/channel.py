@@ -72,6 +72,10 @@ class Channel:
         """`combine` joins partial results, which come in the order of their ranks. Every rank gets the last."""
         return self._down(self._up(value, combine))
 
+    def fold(self, value: T, combine: Callable[[list[T]], T]) -> T:
+        """As `reduce`, but only rank 0 gets the last result, and the others do not wait for it."""
+        return self._up(value, combine)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. That is the ranks squared in all, so prefer `reduce`."""
         return self.reduce([value], _joined)

@@ -1,6 +1,7 @@
 """Tells a passing fault of the network or of storage, which a restart may mend, from one that would come again."""
 
 import errno
+import re
 import socket
 from collections.abc import Iterator, Mapping
 
@@ -39,9 +40,16 @@ def is_passing(error: BaseException) -> bool:
         if (verdict := _answer_passes(cause)) is not None:
             return verdict
     return bool(classes & _PASSING_CLASSES) or any(
-        isinstance(cause, socket.gaierror) or (isinstance(cause, OSError) and cause.errno in _ERRNOS)
-        for cause in causes
+        isinstance(cause, socket.gaierror) or _errno_of(cause) in _ERRNOS for cause in causes
     )
+
+
+def _errno_of(error: BaseException) -> int | None:
+    """Libraries in Rust, such as safetensors, give it only in the message."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    return int(found[1]) if found else None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

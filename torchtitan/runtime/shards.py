@@ -24,11 +24,8 @@ def _splits(tensor: torch.Tensor) -> list[tuple[int | None, int, int]]:
     """Per mesh dimension: the tensor dimension that it cuts, if any; its size; and this rank's index in it."""
     if not isinstance(tensor, DTensor):
         return []
-    mesh = tensor.device_mesh
-    return [
-        (getattr(placement, "dim", None), mesh.size(axis), mesh.get_local_rank(axis))
-        for axis, placement in enumerate(tensor.placements)
-    ]
+    mesh, dims = tensor.device_mesh, (getattr(placement, "dim", None) for placement in tensor.placements)
+    return list(zip(dims, mesh.shape, mesh.get_coordinate() or (), strict=True))
 
 
 def local_box(tensor: torch.Tensor) -> tuple[range, ...]:

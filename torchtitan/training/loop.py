@@ -135,7 +135,7 @@ class _Loop:
             with self.records.reporting(result, vote.peaks, validating) as report:
                 if saving:
                     with self.goodput.spent_on("saves"):
-                        self.checkpoints.save(report)
+                        self.checkpoints.save(report, keep_earlier=failure is not None)
         if not (last or failure or vote.stop or vote.save_failed):
             return True
         self.goodput.switch("saves")

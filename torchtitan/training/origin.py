@@ -9,7 +9,7 @@ from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, repo
 from torchtitan.checkpoint.foreign import check_tokenizer_fits
 from torchtitan.checkpoint.hf_config import CONFIG, read_sizes
 from torchtitan.checkpoint.huggingface import open_huggingface
-from torchtitan.checkpoint.loading import Opened, open_checkpoint
+from torchtitan.checkpoint.loading import Opened, from_first_rank, open_checkpoint
 from torchtitan.checkpoint.meta import open_meta
 from torchtitan.checkpoint.meta_params import PARAMS
 from torchtitan.checkpoint.peek import unset_sizes
@@ -39,35 +39,61 @@ _HUB_FILES = ("*config.json", "special_tokens_map.json", HF, "model*.safetensors
 
 def open_origin(location: str, model: Model, world: World, in_hf: bool = False) -> Opened:
     """Ours, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, nothing but Hugging Face's."""
-    with world.together():
-        folder = LocalFolder(str(_fetch(location))) if hub.is_hub_id(location) else open_folder(location)
-        with reported_as(InputError, f"Cannot read {location}"):
-            opened = _open_foreign(folder, location, model, in_hf)
-    return opened or open_checkpoint(folder, model, world)
+    on_hub = world.broadcast(hub.is_hub_id(location))
+    folder = LocalFolder(str(_fetch_on_each_node(location, world))) if on_hub else open_folder(location)
+    description = from_first_rank(world, _foreign_description, folder, location, in_hf)
+    if description is None:
+        return open_checkpoint(folder, model, world)
+    assert isinstance(folder, LocalFolder)
+    with world.together(), reported_as(InputError, f"Cannot read {location}"):
+        opened = _open_foreign(folder, location, model, description)
+    return opened
 
 
-def _fetch(location: str) -> Path:
-    if not (config := hub.download(location, [CONFIG]) / CONFIG).is_file():
-        raise InputError(f"{location} has no {CONFIG}, so it is not a model that transformers wrote.")
-    read_sizes(config)  # a model that we cannot use is refused before its gigabytes arrive
-    return hub.download(location, _HUB_FILES)
+def _fetch_on_each_node(location: str, world: World) -> Path:
+    """The hub limits requests, so a rank asks it only if none before it has filled the cache that it sees."""
+    commit, files = from_first_rank(world, _fetch, location)
+    pinned = hub.at_commit(location, commit)
+    for turn in (world.place.local_rank == 0, world.place.local_rank > 0):
+        with world.together():
+            if turn:
+                folder = hub.cached(pinned, files) or hub.download(pinned, _HUB_FILES)
+    return folder
 
 
-def _open_foreign(folder: Folder, name: str, model: Model, in_hf: bool) -> Opened | None:
-    files = folder.list()
-    if in_hf and CONFIG not in files:
-        raise InputError(f"checkpoint.initial_load_in_hf is true, but {name} is not a folder with a {CONFIG}.")
-    if not in_hf and (owner_of(folder) != "other" or not {CONFIG, PARAMS} & files.keys()):
-        return None
+def _fetch(location: str) -> tuple[str, list[str]]:
+    """The commit, and the names of its files that are needed."""
+    with reported_as(InputError, f"Cannot read {location}"):
+        if not (config := hub.download(location, [CONFIG]) / CONFIG).is_file():
+            raise InputError(f"{location} has no {CONFIG}, so it is not a model that transformers wrote.")
+        read_sizes(config)  # a model that we cannot use is refused before its gigabytes arrive
+        folder = hub.download(location, _HUB_FILES)
+        return folder.name, sorted({file.name for pattern in _HUB_FILES for file in folder.glob(pattern)})
+
+
+def _foreign_description(folder: Folder, name: str, in_hf: bool) -> str | None:
+    """The name of the file that describes the model, in a folder of Hugging Face's or Meta's."""
+    with reported_as(InputError, f"Cannot read {name}"):
+        files = folder.names()
+        if in_hf and CONFIG not in files:
+            raise InputError(f"checkpoint.initial_load_in_hf is true, but {name} is not a folder with a {CONFIG}.")
+        if not in_hf and (not (CONFIG in files or PARAMS in files) or owner_of(folder) != "other"):
+            return None
     if not isinstance(folder, LocalFolder):
         raise InputError(f"{name} is a Hugging Face or Meta folder, which is read only from a disk. Copy it to one.")
-    state, source = open_huggingface(folder.path) if CONFIG in files else open_meta(folder.path)
+    return CONFIG if CONFIG in files else PARAMS
+
+
+def _open_foreign(folder: LocalFolder, name: str, model: Model, description: str) -> Opened:
+    is_hf = description == CONFIG
+    state, source = open_huggingface(folder.path) if is_hf else open_meta(folder.path)
 
     # Meta keeps one tokenizer for all sizes, sometimes a folder up.
-    places = [folder.path / HF] if CONFIG in files else [folder.path / TIKTOKEN, folder.path.parent / TIKTOKEN]
+    places = [folder.path / HF] if is_hf else [folder.path / TIKTOKEN, folder.path.parent / TIKTOKEN]
     if path := next((place for place in places if place.is_file()), None):
         try:
-            tokenizer = load_tokenizer(path)
+            with reported_as(InputError, f"Cannot read {path}"):
+                tokenizer = load_tokenizer(path)
             check_tokenizer_fits(tokenizer.vocab_size, state.sizes["vocab_size"], path)
             state = dataclasses.replace(state, tokenizer=tokenizer.files)
         except InputError:

@@ -1,15 +1,18 @@
 """Builds a job that goes on from a checkpoint, on whatever layout it now has."""
 
+import gc
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from torchtitan.checkpoint.folders import reported_as
+from torchtitan.checkpoint.manifest import Damaged
 from torchtitan.checkpoint.peek import unset_sizes
+from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import weight_shapes
 from torchtitan.config.keys import KEYS, flatten, replace, value_of
@@ -20,40 +23,41 @@ from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.plugins import import_plugins
 from torchtitan.runtime.world import World
+from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.origin import FREE_SIZES
-from torchtitan.training.saving import optimizer_parts, weight_parts
+from torchtitan.training.saving import moment_parts, optimizer_parts, weight_parts
 from torchtitan.training.start import Start
 
 
+class _Terms(NamedTuple):
+    """What a job takes from one checkpoint."""
+
+    config: Config
+    progress: Progress | None
+    skipped: set[str]
+
+
 def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progress | None]:
-    """The job, and the progress that it has taken over, if any."""
-    opened, settings = start.checkpoint, config.checkpoint
-    weights_alone = start.step is None and settings.initial_load_model_only
-    progress = None if weights_alone else opened.state.progress
-    skipped = set(settings.exclude_from_loading)
-    # The key stays in the file, and must not undo the job's own progress at each restart.
-    if skipped and start.step is not None and progress and skipped == set(progress.excluded):
-        logger.info("note: checkpoint.exclude_from_loading: no effect, since this run has applied it already.")
-        skipped = set()
-    with world.together():
-        if start.step is None and not weights_alone and not (progress and opened.has_optimizer):
-            raise InputError(f"{opened.name} holds weights alone. Set checkpoint.initial_load_model_only = true.")
-        import_plugins(config.job.plugins)  # a family says which sizes it takes
-        config = replace(config, _inherited(config, start, progress))
+    """The job, and the progress that it has taken over, if any. If tensors turn out damaged, `start` falls back."""
+    terms = _terms(config, start, world)
+    job = build_job(terms.config, world, initialise=False)
+    while True:
+        changes = _accepted_changes(job, start, terms)
+        try:
+            _load_tensors(job, start, with_optimizer=terms.progress is not None and "optimizer" not in terms.skipped)
+            break
+        except Damaged as damage:
+            start.fall_back(damage, config, world)
+        built_from, terms = terms.config, _terms(config, start, world)
+        if terms.config == built_from:
+            _clear_optimizer(job)  # the earlier checkpoint may have no moments to replace those that were read
+        else:  # it has another seed, batch or size
+            del job
+            gc.collect()
+            job = build_job(terms.config, world, initialise=False)
 
-    job = build_job(config, world)
-    changes = _changes(job, start, progress if "dataloader" not in skipped else None)
-    if changes.keys() - set(settings.accept_changes):
-        wanted = ", ".join(f'"{name}"' for name in changes)
-        raise InputError(
-            f"This job differs from {opened.name} in its {'; and in its '.join(changes.values())}. "
-            f"If that is on purpose, set checkpoint.accept_changes = [{wanted}]."
-        )
-    for change in changes.values():
-        logger.warning(f"Accepting a change in the {change}.")
-
-    _load_tensors(job, start, with_optimizer=progress is not None and "optimizer" not in skipped)
+    opened, (_, progress, skipped) = start.checkpoint, terms
     if progress:
         _restore(job, progress, skipped | ({"dataloader"} if "dataset" in changes else set()))
         _log_changed_settings(job.recipe.config, opened.state.settings)
@@ -64,6 +68,36 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     if start.step is not None and config.checkpoint.initial_load_path:
         logger.info("note: checkpoint.initial_load_path: no effect, since the job has a checkpoint of its own.")
     return job, progress
+
+
+def _terms(config: Config, start: Start, world: World) -> _Terms:
+    opened, settings = start.checkpoint, config.checkpoint
+    weights_alone = start.step is None and settings.initial_load_model_only
+    progress = None if weights_alone else opened.state.progress
+    skipped: set[str] = set(settings.exclude_from_loading)
+    # The key stays in the file, and must not undo the job's own progress at each restart.
+    if skipped and start.step is not None and progress and skipped == set(progress.excluded):
+        logger.info("note: checkpoint.exclude_from_loading: no effect, since this run has applied it already.")
+        skipped = set()
+    with world.together():
+        if start.step is None and not weights_alone and not (progress and opened.has_optimizer):
+            raise InputError(f"{opened.name} holds weights alone. Set checkpoint.initial_load_model_only = true.")
+        import_plugins(config.job.plugins)  # a family says which sizes it takes
+        config = replace(config, _inherited(config, start, progress))
+    return _Terms(config, progress, skipped)
+
+
+def _accepted_changes(job: Job, start: Start, terms: _Terms) -> dict[str, str]:
+    changes = _changes(job, start, terms.progress if "dataloader" not in terms.skipped else None)
+    if changes.keys() - set(terms.config.checkpoint.accept_changes):
+        wanted = ", ".join(f'"{name}"' for name in changes)
+        raise InputError(
+            f"This job differs from {start.checkpoint.name} in its {'; and in its '.join(changes.values())}. "
+            f"If that is on purpose, set checkpoint.accept_changes = [{wanted}]."
+        )
+    for change in changes.values():
+        logger.warning(f"Accepting a change in the {change}.")
+    return changes
 
 
 def _inherited(config: Config, start: Start, progress: Progress | None) -> dict[str, Any]:
@@ -124,9 +158,8 @@ def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str
 
 def _misfits(job: Job, start: Start) -> list[str]:
     stored = weight_shapes(start.checkpoint.tensors)
-    own = {name: weight.shape for name, weight in job.model.weights.items()}
     # The ranks of a pipeline hold different weights; the rest hold the same names.
-    needed = {name: shape for shapes in job.world.gather(own) for name, shape in shapes.items()}
+    needed = job.world.merge({name: weight.shape for name, weight in job.model.weights.items()})
     return [
         *(f"{name} is not in the checkpoint" for name in needed if name not in stored),
         *(f"{name} is not in the model" for name in stored if name not in needed),
@@ -139,17 +172,26 @@ def _misfits(job: Job, start: Start) -> list[str]:
 
 
 def _load_tensors(job: Job, start: Start, with_optimizer: bool) -> None:
-    source = start.checkpoint.tensors
-    fitting = [name for name, weight in job.model.weights.items() if source.shapes.get(name) == weight.shape]
-    parts = weight_parts(job, fitting)
+    """Initialises the weights that the checkpoint does not supply."""
+    source, weights = start.checkpoint.tensors, job.model.weights
+    state = {name: weight_parts(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
     with job.world.together():
         if with_optimizer and start.checkpoint.has_optimizer:
-            parts |= optimizer_parts(job, fitting)
-        if absent := [name for name, part in parts.items() if source.shapes.get(name) != part.shape]:
+            state = {name: parts | moment_parts(job, parts) for name, parts in state.items()}
+        wanted = (item for parts in state.values() for item in parts.items())
+        if absent := [name for name, part in wanted if source.shapes.get(name) != part.shape]:
             raise InputError(f'{start.checkpoint.name} lacks {absent[0]}. Add "optimizer" to exclude_from_loading.')
-        source.read(parts)
-    if fresh := sorted(set().union(*job.world.gather(job.model.weights.keys() - fitting))):
+    read_once(source, weights, state, job.world)
+
+    unsupplied = {name: weight for name, weight in weights.items() if name not in state}
+    initialise_weights(unsupplied, job.recipe, job.meshes)
+    if fresh := sorted(job.world.merge(dict.fromkeys(unsupplied))):
         logger.warning(f"These weights do not fit the checkpoint, and start afresh: {', '.join(fresh)}.")
+
+
+def _clear_optimizer(job: Job) -> None:
+    for part in optimizer_parts(job, job.model.weights).values():
+        part.values.zero_()
 
 
 def _restore(job: Job, progress: Progress, skipped: set[str]) -> None:

@@ -12,7 +12,7 @@ from torchtitan.checkpoint.commit import Committer, Save
 from torchtitan.checkpoint.export import Export
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import Part, moment_name
+from torchtitan.checkpoint.tensors import Part, Parts, moment_name
 from torchtitan.config.keys import flatten
 from torchtitan.observe.report import Report
 from torchtitan.runtime.shards import is_first_replica
@@ -25,14 +25,18 @@ def weight_parts(job: Job, names: Iterable[str]) -> dict[str, Part]:
     return {name: Part.of(job.model.weights[name]) for name in names}
 
 
-def optimizer_parts(job: Job, names: Iterable[str], once: bool = False) -> dict[str, Part]:
+def optimizer_parts(job: Job, names: Iterable[str]) -> dict[str, Part]:
+    return moment_parts(job, weight_parts(job, names))
+
+
+def moment_parts(job: Job, weights: Parts, once: bool = False) -> dict[str, Part]:
     """With `once`, only a weight's first shard has its step count."""
     parts = {}
-    for name, weight in weight_parts(job, names).items():
+    for name, weight in weights.items():
         moments = job.optimizer.state[name]
         parts[moment_name(name, "exp_avg")] = weight._replace(values=moments.exp_avg)
         parts[moment_name(name, "exp_avg_sq")] = weight._replace(values=moments.exp_avg_sq)
-        if not once or (weight.values.numel() and not any(axis.start for axis in weight.box)):
+        if not once or weight.is_first:
             parts[moment_name(name, "step")] = Part.of(moments.step)
     return parts
 
@@ -42,7 +46,8 @@ def _own_names(job: Job) -> list[str]:
 
 
 def _whole(job: Job) -> dict[str, Part]:
-    return weight_parts(job, _own_names(job)) | optimizer_parts(job, _own_names(job), once=True)
+    weights = weight_parts(job, _own_names(job))
+    return weights | moment_parts(job, weights, once=True)
 
 
 def _hints_of(start: Start | None) -> Mapping[str, Any]:
@@ -70,7 +75,8 @@ class Checkpoints:
         first = step == 1 and settings.enable_first_step_checkpoint
         return self._saver is not None and (interval_over or first or stopping or step == self._last_step)
 
-    def save(self, report: Report) -> None:
+    def save(self, report: Report, *, keep_earlier: bool = False) -> None:
+        """`keep_earlier` suspends `keep_latest_k`, for a job that is failing: it may have to go back to one of them."""
         assert self._saver
         job, step = self._job, self._job.step
         data = job.feed.fingerprint, job.feed.state()
@@ -81,9 +87,9 @@ class Checkpoints:
         if step.done == self._last_step and self._settings.last_save_model_only:
             dtype, weights = getattr(torch, self._settings.export_dtype), weight_parts(job, _own_names(job))
             converted = {name: part._replace(values=part.values.to("cpu", dtype)) for name, part in weights.items()}
-            self._saver.save(Save(step.done, "weights", state, export), converted)
+            self._saver.save(Save(step.done, "weights", state, export, keep_earlier), converted)
         else:
-            self._saver.save(Save(step.done, "whole", state, export), _whole(job))
+            self._saver.save(Save(step.done, "whole", state, export, keep_earlier), _whole(job))
         job.world.barrier()  # a rank that was slow to copy must not run out the next step's timeout
         self._saved_at = time.monotonic()
 
@@ -104,5 +110,7 @@ def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoin
         seq_len, dtype = config.training.seq_len, config.checkpoint.export_dtype
         export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(start), seq_len, dtype)
     commit = Committer(store_of(config), config.checkpoint.keep_latest_k, job.world.new_channel())
-    with Saver(config.checkpoint.async_mode, commit, _whole(job)) as saver:
+    with contextlib.ExitStack() as stack:
+        with job.world.together():
+            saver = stack.enter_context(Saver(config.checkpoint.async_mode, commit, _whole(job)))
         yield Checkpoints(job, saver, start, export)

@@ -40,7 +40,7 @@ def write_seed_checkpoint(config: Config) -> None:
 
     store = store_of(config)
     prepare_store(store)
-    if 0 in store.owners():
+    if 0 in store.numbers():
         store.set_aside(0, "replaced")
     state = State(asdict(shape), tokenizer.files, flatten(replace(config, {"debug.seed": seed})))
     save_alone(store[0], Save(0, "weights", state), weights())

@@ -1,9 +1,10 @@
 """Finds the checkpoint that a job starts from: its own newest good one, or else `initial_load_path`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torchtitan.checkpoint.folders import open_folder, reported_as
-from torchtitan.checkpoint.loading import Opened, open_ours
+from torchtitan.checkpoint.loading import Opened, from_first_rank, open_ours
 from torchtitan.checkpoint.manifest import Damaged
 from torchtitan.checkpoint.store import Owner, Store
 from torchtitan.config.schema import Config
@@ -14,11 +15,20 @@ from torchtitan.runtime.world import World
 from torchtitan.training.origin import open_origin
 
 
-@dataclass(frozen=True)
+@dataclass
 class Start:
     checkpoint: Opened
     step: int | None  # of the job's own folder; None for `initial_load_path`
-    damaged: tuple[int, ...] = ()  # newer ones that it stands in for
+    steps: tuple[int, ...] = ()  # all in that folder that are its own
+    damaged: Mapping[int, str] = field(default_factory=dict)  # newer ones that it stands in for, with their faults
+
+    def fall_back(self, damage: Damaged, config: Config, world: World) -> None:
+        """For damage that shows while its tensors load: it becomes the next good one. Raises if there is none."""
+        if self.step is None:
+            raise damage
+        _announce(self.step, damage)
+        earlier = _choose(self.steps, {**self.damaged, self.step: damage.fault}, config, world)
+        self.checkpoint, self.step, self.damaged = earlier.checkpoint, earlier.step, earlier.damaged
 
 
 def store_of(config: Config) -> Store:
@@ -53,16 +63,17 @@ def set_aside_later(config: Config, start: Start | None, world: World) -> None:
                 store.set_aside_after(start.step)
 
 
+def _survey(store: Store, load_only: bool) -> dict[int, Owner]:
+    with reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):
+        if not load_only:
+            prepare_store(store)
+        return store.owners()
+
+
 def _own_start(config: Config, world: World) -> Start | None:
     settings, store = config.checkpoint, store_of(config)
-    owners: dict[int, Owner] = {}
-    with world.together(), reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):
-        if world.rank == 0:
-            if not settings.load_only:
-                prepare_store(store)
-            owners = store.owners()
-    owners = world.gather(owners)[0]
-    steps = [step for step, owner in owners.items() if owner == "ours"]
+    owners = from_first_rank(world, _survey, store, settings.load_only)
+    steps = tuple(step for step, owner in owners.items() if owner == "ours")
 
     upstream = [step for step, owner in owners.items() if owner == "torchtitan"]
     if upstream and not steps and not settings.initial_load_path:
@@ -72,36 +83,48 @@ def _own_start(config: Config, world: World) -> Start | None:
         )
     for step in sorted(owners.keys() - steps):
         logger.warning(f"{store[step]} is not a checkpoint of this job, and is not loaded.")
-
-    if settings.load_step >= 0:
-        # A restart of a job that has rewound already goes on from its newest.
-        if steps and restart_count():
-            start = _newest_good(store, steps, config, world)
-            if start.checkpoint.state.settings.get("checkpoint.load_step") == settings.load_step:
-                return start
-        if settings.load_step not in steps:
-            fix = f"Use {either(steps)}; or -1 for the newest" if steps else "It has none"
-            raise InputError(f"checkpoint.load_step = {settings.load_step} is not in {store.folder}. {fix}.")
-        steps = [settings.load_step]
-    return _newest_good(store, steps, config, world) if steps else None
+    return _choose(steps, {}, config, world) if steps or settings.load_step >= 0 else None
 
 
-def _newest_good(store: Store, steps: list[int], config: Config, world: World) -> Start:
-    damaged: dict[int, str] = {}
-    weights_only = None
-    for step in reversed(steps):
+def _choose(steps: tuple[int, ...], damaged: Mapping[int, str], config: Config, world: World) -> Start:
+    asked = config.checkpoint.load_step
+    if asked < 0:
+        return _newest_good(steps, steps, damaged, config, world)
+    # A restart of a job that has rewound already goes on from its newest.
+    if steps and world.broadcast(restart_count()) > 0:
+        start = _newest_good(steps, steps, damaged, config, world)
+        if start.checkpoint.state.settings.get("checkpoint.load_step") == asked:
+            return start
+    if asked not in steps:
+        fix = f"Use {either(steps)}; or -1 for the newest" if steps else "It has none"
+        raise InputError(f"checkpoint.load_step = {asked} is not in {store_of(config).folder}. {fix}.")
+    return _newest_good((asked,), steps, damaged, config, world)
+
+
+def _announce(step: int, damage: Damaged) -> None:
+    logger.warning(f"The checkpoint of step {step} is damaged: {damage.fault}.")
+
+
+def _newest_good(
+    candidates: tuple[int, ...], steps: tuple[int, ...], known: Mapping[int, str], config: Config, world: World
+) -> Start:
+    """`known` are those that were found damaged before."""
+    store, damaged, weights_only = store_of(config), dict(known), None
+    for step in reversed(candidates):
+        if step in damaged:
+            continue
         try:
             opened = open_ours(store[step], world)
         except Damaged as damage:
-            damaged[step] = str(damage)
-            logger.warning(f"The checkpoint of step {step} is damaged: {damage}.")
+            damaged[step] = damage.fault
+            _announce(step, damage)
             continue
         needs_optimizer = step < config.training.steps and "optimizer" not in config.checkpoint.exclude_from_loading
         is_seed = opened.state.progress is None
         if is_seed and weights_only:  # going back to it would train everything again
             break
         if opened.has_optimizer or is_seed or not needs_optimizer:
-            return Start(opened, step, tuple(damaged))
+            return Start(opened, step, steps, damaged)
         logger.warning(f"{store[step]} holds weights alone, so training cannot go on from it.")
         weights_only = weights_only or step
     if weights_only:

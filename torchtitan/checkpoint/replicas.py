@@ -1,0 +1,64 @@
+"""Loads all ranks' shards so that what several ranks hold alike is read by one of them, and sent to the others."""
+
+from collections.abc import Mapping
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from torchtitan.checkpoint.tensors import Part, Parts, Source
+from torchtitan.runtime.progress import advance
+from torchtitan.runtime.seeds import derive_seed
+from torchtitan.runtime.world import World
+
+
+def read_once(source: Source, weights: Mapping[str, Tensor], state: Mapping[str, Parts], world: World) -> None:
+    """All ranks call it together, and all raise what any read raised.
+
+    `state` has the parts to fill for each of `weights`. Each is cut as that weight is, or is one number.
+    """
+    readers = {name: _readers(name, weights[name]) for name in state}
+    own: dict[str, Part] = {}
+    for name, parts in state.items():
+        weight = weights[name]
+        if not isinstance(weight, DTensor):
+            own |= parts
+        elif all(weight.device_mesh.get_local_rank(axis) == reader for axis, reader in readers[name].items()):
+            is_first = Part.of(weight).is_first
+            own |= {key: part for key, part in parts.items() if part.box or is_first}
+    with world.together():
+        source.read(own)
+
+    numbers = world.merge({key: part.values.item() for key, part in own.items() if not part.box})
+    for name, parts in state.items():
+        for key, part in parts.items():
+            if not part.box:
+                part.values.fill_(numbers[key])
+            elif part.values.numel():
+                _share(part.values, weights[name], readers[name])
+
+
+def _readers(name: str, weight: Tensor) -> dict[int, int]:
+    """For each mesh dimension that holds replicas, which of them reads.
+
+    The matrices are spread over them. The rest is too small to be worth opening the file for.
+    """
+    if not isinstance(weight, DTensor):
+        return {}
+    mesh = weight.device_mesh
+    axes = [
+        axis for axis, placement in enumerate(weight.placements) if placement.is_replicate() and mesh.size(axis) > 1
+    ]
+    return {axis: derive_seed(name, axis) % mesh.size(axis) if weight.ndim > 1 else 0 for axis in axes}
+
+
+def _share(values: Tensor, weight: Tensor, readers: Mapping[int, int]) -> None:
+    if not readers:
+        return
+    assert isinstance(weight, DTensor)
+    travelling = values.to(weight.device_mesh.device_type).contiguous()  # what is offloaded goes through the device
+    for axis, reader in readers.items():
+        dist.broadcast(travelling, group=weight.device_mesh.get_group(axis), group_src=reader)
+    if travelling is not values:
+        values.copy_(travelling)
+    advance()
