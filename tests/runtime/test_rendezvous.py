@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from tests.helpers import run, started
+from tests.helpers import assert_refused, run, started
 from torchtitan.errors import RunError
 from torchtitan.runtime.place import Place
 from torchtitan.runtime.rendezvous import meet
@@ -79,3 +79,12 @@ check_room_for_group(1024)
 def test_the_descriptor_limit_is_raised_and_checked():
     result = run([sys.executable, "-c", LIMITED])
     assert result.stdout == "600\n" and "A rank of 1024 needs at least" in result.stderr, result.stderr
+
+
+@pytest.mark.skipif(0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 600, reason="the hard limit is lower still")
+def test_the_launcher_that_serves_the_store_needs_room_for_every_rank():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    hosts = f"--ranks=8 --nodes=64 --node-rank=0 --rendezvous=127.0.0.1:{port} --training.global_batch_size=-1"
+    limited = f'ulimit -Sn 64 && ulimit -Hn 600 && exec "$0" -m torchtitan train {hosts}'
+    assert_refused(run(["bash", "-c", limited, sys.executable], timeout=100), "launcher of 512 ranks", "limit is 600")

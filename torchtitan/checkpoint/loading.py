@@ -1,6 +1,8 @@
 """Opens a checkpoint. Rank 0 reads what describes it, and sends that to the other ranks."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -28,6 +30,7 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
 T = TypeVar("T")
+_skimming = ContextVar("skimming", default=False)
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,23 @@ def from_first_rank(world: World, work: Callable[..., T], *arguments: object) ->
     return world.broadcast(results)[0]
 
 
+@contextlib.contextmanager
+def skimming() -> Iterator[None]:
+    """For a caller that loads no tensor: large files are judged by their sizes, and not read for their checksums."""
+    token = _skimming.set(True)
+    try:
+        yield
+    finally:
+        _skimming.reset(token)
+
+
 def open_ours(folder: Folder, world: World) -> Opened:
     """All ranks raise `Damaged` for any fault but one in the bytes of a tensor, which raises it when it is read."""
     state, tensors, unchecked = from_first_rank(world, _describe, folder)
     with world.together():
         with reported_as(RunError, f"Cannot read {folder}"):
-            raise_damage(wrong_contents(folder, share_of_files(unchecked, world.rank, world.size)))
+            own = {} if _skimming.get() else share_of_files(unchecked, world.rank, world.size)
+            raise_damage(wrong_contents(folder, own))
         with reported_as(InputError, f"Cannot read {folder / SHARDS}"):
             source = ShardSource(folder, index_from_json(tensors)) if isinstance(tensors, bytes) else tensors
     return Opened(str(folder), state, source)

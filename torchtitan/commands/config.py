@@ -6,9 +6,13 @@ import json
 from typing import NamedTuple
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.config.flags import parse_flags
-from torchtitan.config.keys import fewest_ranks
-from torchtitan.config.loading import assumed_device, build_config, named_device, resolve_settings, to_annotated_toml
+from torchtitan.config.loading import (
+    assumed_device,
+    build_config,
+    named_device,
+    settings_for_fewest_ranks,
+    to_annotated_toml,
+)
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.schema import Config
 from torchtitan.config.support import refusals
@@ -38,14 +42,8 @@ class _Resolved(NamedTuple):
 
 
 def _resolve(arguments: argparse.Namespace) -> _Resolved:
-    ranks = arguments.ranks or 1
-    while True:  # a rule for more ranks may raise the degrees again
-        settings = resolve_settings(parse_flags(arguments.flags), ranks, named_device(arguments.device))
-        config = build_config(settings)
-        needed = fewest_ranks(config)
-        if arguments.ranks or needed <= ranks:
-            return _Resolved(config, ranks, {name: setting.origin for name, setting in settings.items()})
-        ranks = needed
+    settings, ranks = settings_for_fewest_ranks(arguments.flags, arguments.ranks, named_device(arguments.device))
+    return _Resolved(build_config(settings), ranks, {name: setting.origin for name, setting in settings.items()})
 
 
 def check(arguments: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from torchtitan.config.files import read_layers
 from torchtitan.config.flags import parse_flags
-from torchtitan.config.keys import flatten, nest
+from torchtitan.config.keys import fewest_ranks, flatten, nest
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import Setting
 from torchtitan.errors import InputError, shown
@@ -36,6 +36,19 @@ def named_device(name: str | None) -> Device:
 def load_config(flags: Sequence[str], ranks: int = 1, device: Device = assumed_device) -> Config:
     """`ranks` and `device` choose among the file's rules."""
     return build_config(resolve_settings(parse_flags(flags), ranks, device))
+
+
+def settings_for_fewest_ranks(
+    flags: Sequence[str], ranks: int | None, device: Device
+) -> tuple[dict[str, Setting], int]:
+    """The settings and the ranks that they are for: those given, or else the fewest that the degrees need."""
+    count = ranks or 1
+    while True:  # a rule for more ranks may raise the degrees again
+        settings = resolve_settings(parse_flags(flags), count, device)
+        needed = fewest_ranks(build_config(settings))
+        if ranks or needed <= count:
+            return settings, count
+        count = needed
 
 
 def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Device) -> dict[str, Setting]:

@@ -35,7 +35,7 @@ class Corpus:
     def __init__(self, name: str, files: Sequence[TokenFile], vocab_size: int) -> None:
         self.name, self._files, self._vocab_size = name, files, vocab_size
         self._starts = [0, *itertools.accumulate(file.tokens.length for file in files)]
-        self.size = self._starts[-1]
+        self.size, self.file_count = self._starts[-1], len(files)
 
     def fingerprint(self) -> str:
         """Of every token of a small corpus, and of evenly spread stretches of a large one."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 from torchtitan.config.schema import Data
 from torchtitan.data.cache import cache_folder, cached_tokens, content_identity
@@ -26,6 +27,7 @@ from torchtitan.runtime.log import logger
 C4_TEST_FOLDER = Path("tests/assets/c4_test")
 # Lanes share a plain text file in documents of this many characters.
 STREAMED_PIECE = 2**13
+_PROBED_TOKENS = 2**16
 
 
 def open_source(
@@ -37,10 +39,39 @@ def open_source(
     opened = _open(choice, data, tokenizer, vocab_size, data.streaming)
     if isinstance(opened, Corpus):
         return Packed(opened, window, order)
-    # A wrong column or an empty stream is named before the model is built.
-    if not any(piece.text for shard in range(len(opened.sizes)) for piece in opened.open(shard, Mark())):
-        raise _no_documents(choice)
+    _read_first_document(choice, opened)
     return Lanes(opened, tokenizer, lanes, window, order, data.shuffle_buffer)
+
+
+class Probe(NamedTuple):
+    description: str
+    is_stream: bool = False
+    token_files: int = 0
+
+
+def probe_source(choice: Choice, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Probe:
+    """Opens every local file and reads the start of the first. Nothing is tokenised or cached."""
+    if choice.name == "synthetic":
+        return Probe("random tokens")
+    opened = _open(choice, data, tokenizer, vocab_size, streaming=True)
+    if isinstance(opened, Corpus):
+        opened.read([0], _PROBED_TOKENS, documents=False)
+        return Probe(f"{opened.size:,} tokens", token_files=opened.file_count)
+    _read_first_document(choice, opened)
+    is_stream = data.streaming or _through_datasets(_as_plain_files(choice))
+    return Probe(
+        f"{'a stream' if is_stream else 'text'} (shards: {len(opened.sizes):,})", is_stream, int(not is_stream)
+    )
+
+
+def _read_first_document(choice: Choice, text: Text) -> None:
+    """A wrong column or an empty stream is named before the model is built."""
+    if not any(piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, Mark())):
+        raise _no_documents(choice)
+
+
+def _through_datasets(choice: Choice) -> bool:
+    return choice.name not in (None, "sample") or is_url(choice.path or "")
 
 
 def open_corpus(choice: Choice, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
@@ -54,7 +85,7 @@ def _open(
 ) -> Corpus | Text:
     choice.check()
     hub_id, choice = HUB_ID.fullmatch(choice.dataset or ""), _as_plain_files(choice)
-    if choice.name not in (None, "sample") or is_url(choice.path or ""):
+    if _through_datasets(choice):
         from torchtitan.data.hub import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
@@ -62,7 +93,7 @@ def _open(
 
     files = find_files(choice.path, choice.path_key) if choice.path else sample_files()
     if kind_of(files[0]) == TOKENS:
-        if streaming:
+        if streaming and data.streaming:
             logger.warning(f"data.streaming has no effect on {choice.label}, whose tokens need no cache.")
         return _corpus(choice, Corpus(choice.label, [open_token_file(file, tokenizer) for file in files], vocab_size))
 

@@ -23,7 +23,7 @@ _MEGATRON_MAGIC = b"MMIDIDX\x00\x00"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, entries of the document index
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # A corpus may have more files than a process may hold open.
-_KEPT_OPEN = 256
+KEPT_OPEN = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +63,12 @@ class _Open:
         weakref.finalize(self, os.close, self.descriptor)
 
 
-@functools.lru_cache(_KEPT_OPEN)
+@functools.lru_cache(KEPT_OPEN)
 def _opened(stored: Stored) -> _Open:
     return _Open(stored.path)
 
 
-@functools.lru_cache(_KEPT_OPEN)
+@functools.lru_cache(KEPT_OPEN)
 def _mapped(stored: Stored) -> np.ndarray:
     # A plain array is indexed several times faster than a `memmap`.
     with reading(stored.path):

@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.limits import check_room_for_store, raise_descriptor_limit
 from torchtitan.runtime.place import thread_count
 from torchtitan.runtime.signals import INTERRUPTED, heeded_stop_signals
 
@@ -90,6 +91,9 @@ def launch(hosts: Hosts, flags: Sequence[str], timeout: int, start_timeout: int 
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher import elastic_launch
 
+    raise_descriptor_limit()
+    if hosts.index == 0:
+        check_room_for_store(hosts.count * hosts.ranks_each)
     if hosts.address:
         host, _, port = hosts.address.rpartition(":")
         meeting = [f"--node-rank={hosts.index}", f"--master-addr={host}", f"--master-port={port}"]

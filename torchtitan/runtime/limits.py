@@ -2,12 +2,15 @@
 
 import contextlib
 import resource
+from dataclasses import astuple
 
 import psutil
 
+from torchtitan.config.layout import Layout
 from torchtitan.errors import InputError
-from torchtitan.runtime.place import Place
 
+FIX = "Raise it with `ulimit -n` as root, `docker run --ulimit nofile=`, or LimitNOFILE of the Slurm daemon."
+_STORE_CONNECTIONS = 2  # for each rank: its own, and its watchdog's
 _MOST = 2**20  # Linux's usual ceiling, for where the hard limit is infinite
 _BASE = 128  # libraries, logs, data files, the control channels and the store
 _SPARE = 32
@@ -26,15 +29,28 @@ def raise_descriptor_limit() -> int:
 
 def check_room_for_group(ranks: int) -> None:
     """Before a gloo group of that size is made, which would otherwise fail half-way and leave the others waiting."""
-    limit, needed = raise_descriptor_limit(), psutil.Process().num_fds() + ranks + _SPARE
-    if ranks > 1 and needed > limit:
-        raise InputError(
-            f"A rank of {ranks} needs at least {needed} open files and sockets, but the hard limit is {limit}. "
-            "Raise it with `ulimit -n` as root, `docker run --ulimit nofile=`, or LimitNOFILE of the Slurm daemon."
-        )
+    if ranks > 1:
+        _check_room(f"A rank of {ranks}", ranks)
 
 
-def descriptors_needed(place: Place, on_gpu: bool, streams: bool) -> int:
-    """About how many a rank opens. A CPU's default group, and the exchange of streamed samples, reach every rank."""
-    whole_job_groups = (not on_gpu) + streams
-    return _BASE + _PER_GPU_RANK * (on_gpu and place.ranks > 1) + whole_job_groups * (place.ranks - 1)
+def check_room_for_store(ranks: int) -> None:
+    """In the first host's launcher, which serves the store."""
+    _check_room(f"The first launcher of {ranks} ranks", _STORE_CONNECTIONS * ranks)
+
+
+def _check_room(who: str, more: int) -> None:
+    limit, needed = raise_descriptor_limit(), psutil.Process().num_fds() + more + _SPARE
+    if needed > limit:
+        raise InputError(f"{who} needs at least {needed} open files and sockets, but the hard limit is {limit}. {FIX}")
+
+
+def descriptors_needed(layout: Layout, on_gpu: bool, lanes: int) -> int:
+    """About how many the busiest process opens. `lanes` are those of all streams in the job, each with a file."""
+    if on_gpu:
+        sockets = _PER_GPU_RANK * (layout.ranks > 1)
+    else:  # gloo connects every pair of a group: the default one, the mesh's own, and those that `Meshes` derives
+        dp = layout.dp_replicate * layout.dp_shard
+        sizes = (layout.ranks, *astuple(layout), dp, layout.dp_shard * layout.cp, dp * layout.cp)
+        sockets = sum(size - 1 for size in sizes)
+    streaming = layout.ranks - 1 + -(-lanes // layout.ranks) if lanes else 0  # samples go from any rank to any other
+    return _BASE + max(sockets + streaming, _STORE_CONNECTIONS * layout.ranks)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from torchtitan.config.schema import Comm
 from torchtitan.errors import RunError
-from torchtitan.runtime.channel import Channel, GlooGroup
+from torchtitan.runtime.channel import NO_TIMEOUT, Channel, GlooGroup
 from torchtitan.runtime.device import choose_device
 from torchtitan.runtime.environment import set_defaults
 from torchtitan.runtime.launch import leave_message
@@ -109,6 +109,13 @@ def join_world(device_name: str, comm: Comm, store: dist.Store | None = None) ->
     with _bounded(comm.init_timeout_seconds, f"rank {place.rank} is stuck in phase shutdown, with its work done."):
         world.barrier()
         dist.destroy_process_group()
+
+
+def lone_world() -> World:
+    """This process alone and with no process group, for work on the host such as opening a checkpoint."""
+    store = dist.HashStore()
+    new_channel = functools.partial(_connect_channel, store, Place(), NO_TIMEOUT)
+    return World(Place(), torch.device("cpu"), new_channel(), new_channel, store)
 
 
 def _connect_channel(store: dist.Store, place: Place, timeout: timedelta) -> Channel:

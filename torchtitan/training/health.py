@@ -1,4 +1,4 @@
-"""The checks of `torchtitan doctor`. Each imports what it needs, so that a broken install is a finding."""
+"""`torchtitan doctor`'s checks of the machine. Each imports what it needs, so that a broken install is a finding."""
 
 import importlib
 import logging
@@ -10,15 +10,15 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from torchtitan import __version__
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.text_files import user_path
+from torchtitan.training.finding import Finding, Status
 
 if TYPE_CHECKING:
     from torchtitan.runtime.world import World
@@ -37,15 +37,7 @@ _REINSTALL = "Run `pip install --constraint constraints.txt .` in the checkout."
 _LOW_DISK_BYTES = 2**30
 
 
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    status: Literal["ok", "note", "failed"]  # a note is a lack that this job does not mind
-    detail: str
-    fix: str | None = None
-
-
-def examine(config: Config) -> Iterator[Finding]:
+def examine(config: Config, ranks: int = 1) -> Iterator[Finding]:
     versions = _versions()
     yield versions
     yield (dependencies := _dependencies())
@@ -57,8 +49,12 @@ def examine(config: Config) -> Iterator[Finding]:
         yield _compiler(config)
         yield _collective(config if devices.status == "ok" else Config())
 
+        from torchtitan.training.preflight import examine_job
 
-def _import_error(name: str) -> str | None:
+        yield from examine_job(config, ranks)
+
+
+def import_error(name: str) -> str | None:
     logging.disable(logging.WARNING)  # torchao warns of every GPU extension that it cannot load
     try:
         importlib.import_module(name)
@@ -75,7 +71,7 @@ def _last_line(error: BaseException) -> str:
 
 
 def _versions() -> Finding:
-    if error := _import_error("torch"):
+    if error := import_error("torch"):
         return Finding("versions", "failed", error, _REINSTALL)
     import torch
 
@@ -88,14 +84,14 @@ def _versions() -> Finding:
 
 
 def _dependencies() -> Finding:
-    if errors := list(filter(None, map(_import_error, _REQUIRED))):
+    if errors := list(filter(None, map(import_error, _REQUIRED))):
         return Finding("dependencies", "failed", "; ".join(errors), _REINSTALL)
     return Finding("dependencies", "ok", "all import")
 
 
 def _optional_packages(config: Config) -> Iterator[Finding]:
     for name, purpose, is_needed in _OPTIONAL:
-        if error := _import_error(name):
+        if error := import_error(name):
             fix = f"For {purpose}, run `pip install {name}`."
             yield Finding(name, "failed" if is_needed(config) else "note", error, fix)
         else:
@@ -140,7 +136,7 @@ def _devices(config: Config) -> Finding:
     detail = f"{device_name(cpu)}: {usable_cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, {dtype}"
     if config.job.device == "cuda" or (config.job.device == "auto" and Path("/dev/nvidiactl").exists()):
         fix = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "Install a CUDA build of torch"
-        status: Literal["failed", "note"] = "failed" if config.job.device == "cuda" else "note"
+        status: Status = "failed" if config.job.device == "cuda" else "note"
         return Finding("devices", status, f"PyTorch finds no GPU; {detail}", f'{fix}, or set job.device = "cpu".')
     return Finding("devices", "ok", detail)
 

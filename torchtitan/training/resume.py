@@ -70,6 +70,11 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     return job, progress
 
 
+def inherited_config(config: Config, start: Start, world: World) -> Config:
+    """With what the checkpoint decides, such as the sizes and the tokenizer."""
+    return _terms(config, start, world).config
+
+
 def _terms(config: Config, start: Start, world: World) -> _Terms:
     opened, settings = start.checkpoint, config.checkpoint
     weights_alone = start.step is None and settings.initial_load_model_only

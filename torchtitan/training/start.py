@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torchtitan.checkpoint.folders import open_folder, reported_as
-from torchtitan.checkpoint.loading import Opened, from_first_rank, open_ours
+from torchtitan.checkpoint.loading import Opened, from_first_rank, open_ours, skimming
 from torchtitan.checkpoint.manifest import Damaged
 from torchtitan.checkpoint.store import Owner, Store
+from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.runtime.launch import restart_count
@@ -50,6 +51,15 @@ def find_start(config: Config, world: World) -> Start | None:
     if settings.enable and settings.load_only:
         logger.warning(f"checkpoint.load_only finds nothing in {store_of(config).folder}: the weights start afresh.")
     return None
+
+
+def inspect_start(config: Config, world: World) -> Start | None:
+    """As `find_start`, but it writes nothing and reads no tensor, so it is quick, and safe beside a running job."""
+    settings, store = config.checkpoint, store_of(config)
+    with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
+        has_own = settings.enable and (settings.load_step >= 0 or bool(store.numbers()))
+    with skimming():
+        return find_start(replace(config, {"checkpoint.enable": has_own, "checkpoint.load_only": True}), world)
 
 
 def set_aside_later(config: Config, start: Start | None, world: World) -> None:
