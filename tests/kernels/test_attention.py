@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
 from torchtitan.errors import InputError
+from torchtitan.kernels import compat
 from torchtitan.kernels.attention import BACKENDS
 from torchtitan.kernels.backends import flex, sdpa
 from torchtitan.kernels.choice import Workload, choose_kernels
@@ -50,6 +51,11 @@ def assert_near(found, expected, dtype):
     for x, y in zip(found, expected, strict=True):
         scale = max(1.0, y.detach().nan_to_num(0, 0, 0).abs().max().item())
         torch.testing.assert_close(x.double(), y, rtol=0, atol=TOLERANCES[dtype] * scale)
+
+
+def full_blocks(mask):
+    rows = zip(mask.full_kv_indices.flatten(0, 2).tolist(), mask.full_kv_num_blocks.flatten().tolist(), strict=True)
+    return [indices[:count] for indices, count in rows]
 
 
 def check_whole(name, size, dtype, masked, device="cpu"):
@@ -107,6 +113,37 @@ def test_cuda_back_ends(size):
                 check_block("sdpa", size, dtype, causal, masked, "cuda")
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("name", "masked"), [("cudnn", False), ("flex", False), ("flex", True)])
+def test_cuda_blocks(name, masked, causal):
+    for size in [(4, 2, 131, 64), (2, 2, 512, 128)]:
+        check_block(name, size, torch.bfloat16, causal, masked, "cuda")
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("causal", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_flex_blocks_match_unfused(monkeypatch, causal):
+    """PyTorch's own definitions of the two operators stand in for the kernels, which need a GPU."""
+    monkeypatch.setattr(compat, "compiled_kernel", lambda function, opaque=False: function)
+    check_block("flex", (4, 2, 150, 16), torch.float32, causal, masked=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(5, 16), (128, 256), (300, 311), (512, 512)])
+def test_flex_lists_the_blocks_of_another_ranks_keys(queries, keys, causal):
+    starts = (documents(3, queries) + torch.tensor([[0], [keys // 2], [keys]])).clamp(max=keys)
+    offset = keys - queries if causal else keys
+    ours = flex.block_mask(starts, keys, causal)
+    theirs = create_block_mask(
+        lambda b, h, q, k: (k <= q + offset) & (k >= starts[b, q]), 3, None, queries, keys, "cpu"
+    )
+    assert ours.shape == theirs.shape
+    assert (ours.to_dense() >= theirs.to_dense()).all()  # a short last block may be visited for nothing
+    assert keys % flex.BLOCK or torch.equal(ours.to_dense(), theirs.to_dense())
+    assert full_blocks(ours) == full_blocks(theirs)
+
+
 @pytest.mark.parametrize("length", [5, 128, 300, 1000])
 def test_flex_lists_the_blocks_that_pytorch_would(length):
     starts = documents(3, length)
@@ -114,7 +151,8 @@ def test_flex_lists_the_blocks_that_pytorch_would(length):
     theirs = create_block_mask(lambda b, h, q, k: (k <= q) & (k >= starts[b, q]), 3, None, length, length, "cpu")
     assert ours.shape == theirs.shape
     assert torch.equal(ours.to_dense(), theirs.to_dense())
-    assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
+    assert full_blocks(ours) == full_blocks(theirs)
+    assert torch.equal(ours.kv_num_blocks, theirs.kv_num_blocks)
 
 
 @pytest.mark.slow

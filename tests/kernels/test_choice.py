@@ -59,7 +59,10 @@ def test_auto_goes_by_processor_and_shape(monkeypatch, target, amd, amx, work, e
         ((9, 0), Workload(torch.float32), "sdpa"),
         ((9, 0), Workload(torch.bfloat16, document_masking=True), "flex"),
         ((9, 0), Workload(torch.bfloat16, 8, document_masking=True), "sdpa"),
-        ((9, 0), Workload(torch.bfloat16, context_parallel=True), "sdpa"),
+        ((9, 0), Workload(torch.bfloat16, context_parallel=True), "cudnn"),
+        ((8, 0), Workload(torch.bfloat16, context_parallel=True), "sdpa"),
+        ((9, 0), Workload(torch.bfloat16, document_masking=True, context_parallel=True), "flex"),
+        ((9, 0), Workload(torch.bfloat16, varying_length=True), "sdpa"),
     ],
 )
 def test_auto_goes_by_gpu_and_shape(monkeypatch, capability, work, expected):
@@ -79,7 +82,6 @@ def test_auto_goes_by_gpu_and_shape(monkeypatch, capability, work, expected):
         (GPU, "cudnn", Workload(), "bfloat16"),
         (GPU, "cudnn", Workload(document_masking=True), "data.document_masking"),
         (GPU, "flex", Workload(head_dim=8), "not 8"),
-        (GPU, "flex", Workload(context_parallel=True), "context_parallel_degree"),
         (CPU, "flash", Workload(), "unknown"),
     ],
 )

@@ -7,6 +7,7 @@ from torchtitan.kernels.linear import Linear, Products
 from torchtitan.kernels.native.matmul import add_matmul, matmul
 
 LIBRARIES = [Products(fuse=True), Products(use_native=True, fuse=True), Products(use_native=True)]
+LIBRARIES.append(Products(fuse=True, join_weights=False))
 if torch.backends.mkldnn.is_available():
     LIBRARIES.append(Products(use_onednn=True, fuse=True))
 LAYOUTS = {

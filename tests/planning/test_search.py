@@ -111,7 +111,7 @@ def test_with_memory_to_spare_and_few_microbatches_a_zero_bubble_schedule_wins()
 @pytest.mark.parametrize(
     ("case", "barred"),
     [
-        ({"model__attention": "cudnn"}, {"cp"}),
+        ({"model__attention": "cudnn"}, set()),
         ({"compile__enable": True, "compile__enable_compiled_autograd": True}, {"tp", "pp"}),
     ],
     ids=["cudnn", "compiled autograd"],

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtitan.errors import RunError
 from torchtitan.inference.cache import CachedAttend, Cursor
@@ -16,6 +17,9 @@ from torchtitan.inference.sampling import choose
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.runtime.seeds import keyed_generator
+
+# SDPA prefers cuDNN on recent GPUs, and cuDNN would build a graph for each token, since the keys grow by one.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,8 @@ class Decoder:
             tokens, positions = F.pad(tokens, (0, padding)), F.pad(positions, (0, padding))
         head = child(self.model, self.plan.head)
         whole = head.logits
-        with _replaced(head, "logits", lambda hidden: whole(hidden[rows, columns][:, None])):
+        backends = sdpa_kernel(_WITHOUT_CUDNN) if tokens.is_cuda else contextlib.nullcontext()
+        with backends, _replaced(head, "logits", lambda hidden: whole(hidden[rows, columns][:, None])):
             return self.model(tokens, positions)[:, 0, : self.vocab_size].float()
 
     @contextlib.contextmanager

@@ -19,7 +19,7 @@ from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.training.feed import open_in_turn
-from torchtitan.training.job import build_model, kernels_for
+from torchtitan.training.job import build_model, connect_ranks, kernels_for
 from torchtitan.training.origin import open_origin, settle
 from torchtitan.training.recipe import Recipe, runnable_recipe
 from torchtitan.training.validation import score, scorer_for
@@ -57,6 +57,7 @@ def evaluate(world: World, config: Config, checkpoint: str, data: Choice) -> Eva
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     with world.together():
         model = build_model(recipe, meshes, world.device, dtype, kernels_for(recipe, world.device, dtype))
+    connect_ranks(recipe, model, meshes, world.device)
     load_weights(model.weights, opened, world)
     scorer = scorer_for(model, recipe, meshes, world, dtype)
     loss, accuracy, tokens, seconds = score(held_out, scorer, config.parallelism, config.validation.local_batch_size)

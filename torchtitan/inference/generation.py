@@ -91,7 +91,7 @@ def load_decoder(world: World, settled: Settled, opened: Opened) -> Decoder:
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     with world.together():
         check_tensor_parallel(config.parallelism, shape)
-        work = Workload(dtype, shape.head_dim)
+        work = Workload(dtype, shape.head_dim, varying_length=True)
         kernels = choose_kernels(world.device, config.model.attention, config.debug.reference_kernels, work)
     with torch.device("meta"):
         model = family.build(shape, for_decoding(kernels), 0.0).to(dtype).eval()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.errors import InputError
-from torchtitan.kernels.backends import flex, native, reference, sdpa
+from torchtitan.kernels.backends import cudnn, flex, native, reference, sdpa
 from torchtitan.kernels.backends.reference import Gradients
 from torchtitan.kernels.names import ATTENTION_NAMES, PLUGGED_IN
 
@@ -56,8 +56,8 @@ BACKENDS = {
     for backend in (
         AttentionBackend("native", native.attend, Blocks(native.block, native.block_backward)),
         AttentionBackend("sdpa", sdpa.attend, Blocks(sdpa.block, sdpa.block_backward)),
-        AttentionBackend("cudnn", sdpa.attend_with_cudnn),
-        AttentionBackend("flex", flex.attend),
+        AttentionBackend("cudnn", cudnn.attend, Blocks(cudnn.block, cudnn.block_backward)),
+        AttentionBackend("flex", flex.attend, Blocks(flex.block, flex.block_backward)),
         AttentionBackend("reference", reference.attend, Blocks(reference.block, reference.block_backward)),
     )
 }

@@ -25,6 +25,8 @@ class Workload:
     separate_projections: bool = False
     # A pipeline asks for the input's and the weights' gradients apart. Only PyTorch's own linear computes just one.
     split_backward: bool = False
+    # As in generation. cuDNN builds a graph for each new length, which takes far longer than the attention.
+    varying_length: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def choose_kernels(
     # MKL, PyTorch's default, takes slower paths on AMD processors than on Intel's.
     past_mkl = wanted and is_amd()
     onednn = past_mkl and not native and library.target() == "AVX512" and torch.backends.mkldnn.is_available()
-    products = Products(onednn, past_mkl and native, fuse=not work.separate_projections)
+    # On a GPU each projection fills the device alone, so joining their weights would only add a copy.
+    products = Products(onednn, past_mkl and native, not work.separate_projections, join_weights=device.type == "cpu")
     loss = ChunkedLoss(products, softmax=NATIVE_SOFTMAX if native else Softmax())
     return Kernels(backend, Products() if work.split_backward else products, loss, Pointwise(native), missing)
 
@@ -73,7 +76,7 @@ def _fastest_attention(device: torch.device, work: Workload, native: bool) -> st
         # SDPA multiplies bfloat16 on Intel's tile unit, which wins once products outweigh the softmax.
         tiles = work.dtype == torch.bfloat16 and work.head_dim >= 64 and compat.cpu_has_amx()
         return "native" if native and work.dtype in library.DTYPES and not tiles else "sdpa"
-    if work.context_parallel or not torch.cuda.is_available():
+    if work.varying_length or not torch.cuda.is_available():
         return "sdpa"
     if work.document_masking:
         return "sdpa" if _obstacle("flex", device, work) else "flex"

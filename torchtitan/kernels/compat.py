@@ -1,7 +1,74 @@
 """The kernels' calls into PyTorch that are private or depend on its version."""
 
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
 import torch
+from torch import Tensor
+
+# Past its limit of shapes the compiler gives up, and FlexAttention would then hold all the scores.
+_SHAPES_OF_A_KERNEL = 256
 
 
 def cpu_has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
+
+
+def float8_parts(weight: Any) -> tuple[Tensor, Tensor] | None:
+    """Of a weight that FSDP has gathered in float8: its values, and what they are to be multiplied by."""
+    return (weight._data, weight._scale.reciprocal()) if hasattr(weight, "_scale") else None
+
+
+def scaled_mm(
+    left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype, fast_accumulation: bool
+) -> Tensor:
+    return torch._scaled_mm(left, right, left_scale, right_scale, out_dtype=dtype, use_fast_accum=fast_accumulation)
+
+
+@functools.cache
+def compiled_kernel(function: Callable[..., Any], opaque: bool = False) -> Callable[..., Any]:
+    """Op-level activation checkpointing sees a call as one operator. Dynamo does not read an `opaque` function."""
+    from torch._dynamo import config
+
+    if opaque:
+        torch.compiler.allow_in_graph(function)
+    traced = (lambda *args: function(*args)) if opaque else function
+    compiled = torch.compile(traced, dynamic=False, options={"wrap_inductor_compiled_regions": True})
+    return config.patch(recompile_limit=_SHAPES_OF_A_KERNEL)(compiled)
+
+
+def as_flex_logsumexp(lse: Tensor) -> Tensor:
+    """The backward kernel reads it in base 2, and takes no strides for it."""
+    return (lse / math.log(2)).contiguous()
+
+
+def flex_attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    block_mask: Any,
+    mask_mod: Callable[..., Tensor],
+    mask_tensor: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward kernel alone, for an output and a logsumexp that no single forward call made.
+
+    `lse` is from `as_flex_logsumexp`. `mask_mod` is the mask's own, with the tensor that it reads as a fifth argument.
+    """
+    from torch._higher_order_ops.flex_attention import flex_attention_backward as backward
+    from torch.nn.attention.flex_attention import _apply_kernel_options
+
+    def score(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score
+
+    def score_gradient(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor, grad: Tensor) -> Any:
+        return [grad, None, None, None, None]
+
+    tensors = q, k, v, out, lse, grad, torch.zeros_like(lse)
+    mask, scale = (*block_mask.as_tuple()[:-1], mask_mod), q.size(-1) ** -0.5
+    options, joint = dict(_apply_kernel_options(q, k, v, False, None)), cast(Any, score_gradient)
+    return backward(*tensors, score, joint, mask, scale, options, (), (mask_tensor,))[:3]

@@ -6,6 +6,7 @@ ALWAYS_KEPT = {
     "torchtitan::attention_in_slabs",
     "torchtitan::shared_attention",
     "flex_attention",
+    "inductor_compiled_code",  # FlexAttention in a block that is not compiled
     "aten::_scaled_dot_product_flash_attention_for_cpu",
     "aten::_scaled_dot_product_flash_attention",
     "aten::_scaled_dot_product_efficient_attention",

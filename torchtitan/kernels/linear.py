@@ -21,6 +21,7 @@ class Products:
     use_onednn: bool = False
     use_native: bool = False
     fuse: bool = False
+    join_weights: bool = True  # whether fused projections copy their weights into one matrix, for one matmul
 
     def __str__(self) -> str:
         return "native" if self.use_native else "oneDNN" if self.use_onednn else "default"
@@ -58,13 +59,15 @@ class Products:
             add_matmul(total, left, right)
         elif total.dtype == left.dtype and self._is_default(left):
             total.addmm_(left, right)
+        elif total.is_cuda:  # cuBLAS adds to the wider sum itself, with no temporary of its size
+            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
         else:
             total += self.mm(left, right)
 
     def side_by_side(self, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """x @ weight.T for each weight."""
         # The native product works through the columns in blocks anyway, so joining the weights would gain nothing.
-        if len(weights) == 1 or self._is_native(x):
+        if len(weights) == 1 or self._is_native(x) or not self.join_weights:
             return [self.mm(x, weight.T) for weight in weights]
         return self.mm(x, torch.cat(list(weights)).T).split([weight.size(0) for weight in weights], dim=1)
 

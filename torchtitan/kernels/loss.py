@@ -132,4 +132,9 @@ class _GradientsInForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad, grad_weight * grad, None, None
+        return _scaled(grad_hidden, grad), _scaled(grad_weight, grad), None, None
+
+
+def _scaled(tensor: Tensor, factor: Tensor) -> Tensor:
+    """CUDA would round a factor with no dimensions to the tensor's dtype first. A CPU keeps its precision."""
+    return tensor * factor if tensor.is_cpu else torch.mul(tensor, factor[None], out=torch.empty_like(tensor))

@@ -5,7 +5,6 @@ from torchtitan.errors import InputError, either, shown
 ATTENTION_NAMES = ("auto", "native", "sdpa", "cudnn", "flex", "reference")
 PLUGGED_IN: set[str] = set()  # by `register_attention`
 _WITH_MASKS = ("auto", "native", "sdpa", "flex", "reference")
-_WITH_CONTEXT_PARALLEL = ("auto", "native", "sdpa", "reference")
 
 
 def check_attention(name: str, masked: bool, context_parallel: bool) -> None:
@@ -14,8 +13,8 @@ def check_attention(name: str, masked: bool, context_parallel: bool) -> None:
         raise InputError(f"{setting} is unknown. Use {either(known)}, or name a plugin that adds it in job.plugins.")
     if masked and name not in _WITH_MASKS:
         raise InputError(f"{setting} cannot honour data.document_masking. Use {either(_WITH_MASKS)}.")
-    if context_parallel and name not in _WITH_CONTEXT_PARALLEL:
+    if context_parallel and name not in ATTENTION_NAMES:
         raise InputError(
             f"{setting} cannot attend block by block, as parallelism.context_parallel_degree needs. "
-            f"Use {either(_WITH_CONTEXT_PARALLEL)}."
+            f"Use {either(ATTENTION_NAMES)}."
         )

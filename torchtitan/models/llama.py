@@ -28,10 +28,10 @@ class Attention(nn.Module):
         self.wv = Linear(shape.dim, shape.n_kv_heads * shape.head_dim, kernels.products)
         self.wo = Linear(shape.n_heads * shape.head_dim, shape.dim, kernels.products)
         self.dropout = nn.Dropout(dropout)
-        self.attend = kernels.attention.attend
+        self.project, self.attend = kernels.products.project, kernels.attention.attend
 
     def forward(self, x: Tensor, rotation: Tensor, positions: Tensor) -> Tensor:
-        projected = self.kernels.products.project(x, self.wq, self.wk, self.wv)
+        projected = self.project(x, self.wq, self.wk, self.wv)
         q, k, v = (channels.unflatten(-1, (-1, self.head_dim)) for channels in projected)
         q, k = self.kernels.pointwise.rotate(q, rotation), self.kernels.pointwise.rotate(k, rotation)
         heads = self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), positions)
@@ -41,14 +41,14 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, shape: ModelShape, kernels: Kernels, dropout: float) -> None:
         super().__init__()
-        self.kernels = kernels
+        self.kernels, self.project = kernels, kernels.products.project
         self.w1 = Linear(shape.dim, shape.ffn_hidden_dim, kernels.products)
         self.w2 = Linear(shape.ffn_hidden_dim, shape.dim, kernels.products)
         self.w3 = Linear(shape.dim, shape.ffn_hidden_dim, kernels.products)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.kernels.products.project(x, self.w1, self.w3)
+        gate, up = self.project(x, self.w1, self.w3)
         return self.dropout(self.w2(self.kernels.pointwise.swiglu(gate, up)))
 
 
@@ -74,8 +74,10 @@ class Llama(nn.Module):
     plan = ShardingPlan(
         embedding="tok_embeddings",
         blocks="layers",
-        attention=Sublayer("attention", norm="attention_norm", columns=("wq", "wk", "wv"), rows=("wo",)),
-        mlp=Sublayer("feed_forward", norm="ffn_norm", columns=("w1", "w3"), rows=("w2",)),
+        attention=Sublayer(
+            "attention", norm="attention_norm", columns=("wq", "wk", "wv"), rows=("wo",), project="project"
+        ),
+        mlp=Sublayer("feed_forward", norm="ffn_norm", columns=("w1", "w3"), rows=("w2",), project="project"),
         final_norm="norm",
         head="output",
     )

@@ -11,6 +11,9 @@ class Sublayer:
     norm: str
     columns: tuple[str, ...]  # linears whose outputs tensor parallelism splits; these and the rows may have biases
     rows: tuple[str, ...]  # linears whose inputs it splits
+    # Its attribute `(x, *columns) -> outputs`, if it reads its input through that alone, and treats each position
+    # alone after the rows. Async tensor parallelism replaces it, and can then overlap all the sublayer's collectives.
+    project: str | None = None
 
 
 @dataclass(frozen=True)

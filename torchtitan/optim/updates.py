@@ -63,7 +63,11 @@ class InBackward:
         if self._lr is None:
             return
         assert weight.grad is not None and name not in self._verdicts, f"{name} must get one gradient a pass"
-        self._verdicts[name] = ~local(weight.grad).sum().isfinite()
+        grad = local(weight.grad)
+        if grad.is_cpu and grad.is_pinned():
+            # Offloaded. PyTorch 2.11 calls this hook while the current stream is still copying it from the GPU.
+            torch.cuda.current_stream().synchronize()
+        self._verdicts[name] = ~grad.sum().isfinite()
         self._optimizer.update([name], self._lr, self._verdicts[name])
 
     def finish(self, veto: Tensor) -> Outcome:

@@ -53,7 +53,8 @@ class Parallelizer:
         if meshes.cp.size() > 1:
             apply_context_parallel(model, plan, meshes.cp, self.parallelism, self.attention)
         if meshes.tp.size() > 1:
-            apply_tensor_parallel(model, plan, meshes.tp, self.parallelism)
+            overlap = self.parallelism.enable_async_tensor_parallel
+            apply_tensor_parallel(model, plan, meshes.tp, self.parallelism, overlap)
             self._overlap_tensor_parallel()
         if self.float8:
             check_float8_shapes(model, shards)

@@ -13,6 +13,8 @@ from torch.distributed.fsdp import FSDPModule
 # Blocks differ by recomputation, tensor-parallel splits and a pipeline's cuts, and each kind is compiled for training
 # and for validation. Past its limit, the compiler would leave a block uncompiled.
 _KINDS_OF_BLOCK = 64
+# For a graph with no collective, of which Inductor would warn that async tensor parallelism found nothing to fuse.
+WITHOUT_OVERLAP = {"_micro_pipeline_tp": False}
 
 
 def configure_compiler(memory_budget: float) -> None:
@@ -21,6 +23,12 @@ def configure_compiler(memory_budget: float) -> None:
 
     dynamo.recompile_limit = max(dynamo.recompile_limit, _KINDS_OF_BLOCK)
     functorch.activation_memory_budget = memory_budget
+
+
+def overlaps_tensor_parallel() -> bool:
+    from torch._inductor import config
+
+    return config._micro_pipeline_tp
 
 
 def compiler_failure(error: BaseException | None) -> str | None:

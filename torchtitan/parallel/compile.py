@@ -50,6 +50,8 @@ def apply_compile(model: nn.Module, plan: ShardingPlan, settings: Compile, recom
         else:
             # The loop over chunks stays in Python: unrolled, its compile time would grow with the batch.
             steps = head.fused_loss.softmax
+            if settings.backend == "inductor" and compat.overlaps_tensor_parallel():
+                compiled = functools.partial(compiled, options=compat.WITHOUT_OVERLAP)
             softmax = Softmax(compiled(steps.log_total), compiled(steps.to_gradient))
             head.fused_loss = dataclasses.replace(head.fused_loss, softmax=softmax)
 

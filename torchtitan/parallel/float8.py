@@ -10,6 +10,7 @@ from torch import nn
 
 from torchtitan.config.schema import Float8
 from torchtitan.errors import InputError, shown
+from torchtitan.kernels.precision import Float8Precision, Precision
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel import compat
 from torchtitan.runtime.shards import local
@@ -48,6 +49,16 @@ def float8_linears(model: nn.Module) -> dict[str, Any]:
     from torchao.float8.float8_linear import Float8Linear
 
     return {name: module for name, module in model.named_modules() if isinstance(module, Float8Linear)}
+
+
+def float8_precision(linear: Any) -> Precision | None:
+    """How a converted linear computes. None for any other, and for a recipe that needs its input in bfloat16 too."""
+    if type(linear).__name__ != "Float8Linear" or linear.bias is not None:
+        return None
+    casts = linear.config.cast_config_input, linear.config.cast_config_input_for_grad_weight
+    if any(cast.scaling_type.name == "DISABLED" for cast in casts):
+        return None
+    return Float8Precision(rowwise=casts[0].scaling_granularity.name == "AXISWISE", emulate=linear.config.emulate)
 
 
 def check_float8_shapes(model: nn.Module, shards: int) -> None:

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torchtitan.config.schema import Parallelism
 from torchtitan.kernels.loss import VocabShard
 from torchtitan.models.plan import ShardingPlan, Sublayer
+from torchtitan.parallel.overlap import overlap_sublayer
 from torchtitan.parallel.parts import Forward, blocks_of, child, wrap_forward
 from torchtitan.runtime.shards import chunk_range
 
@@ -26,17 +27,20 @@ def is_split(layer: int, chosen: list[int] | None) -> bool:
     return chosen is None or layer in chosen
 
 
-def apply_tensor_parallel(model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: Parallelism) -> None:
+def apply_tensor_parallel(
+    model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: Parallelism, overlap: bool = False
+) -> None:
+    """With `overlap`, the split sublayers take the form that async tensor parallelism needs."""
     placements: dict[Tensor, Placement] = {}
     for layer, block in blocks_of(model, plan).items():
         if (attention := child(block, plan.attention.name)) is not None:
             if is_split(layer, settings.tensor_parallel_attention_layers):
-                placements |= _split_sublayer(attention, plan.attention, mesh)
+                placements |= _split_sublayer(attention, plan.attention, mesh, overlap)
             else:
                 _repeat_on_whole_sequence(attention, mesh)
         if (mlp := child(block, plan.mlp.name)) is not None:
             if is_split(layer, settings.tensor_parallel_mlp_layers):
-                placements |= _split_sublayer(mlp, plan.mlp, mesh)
+                placements |= _split_sublayer(mlp, plan.mlp, mesh, overlap)
             else:
                 _separate_dropout(mlp, mesh)  # it treats each position alone, so it runs on the slice
     for name in filter(None, (plan.embedding, plan.positions)):
@@ -104,11 +108,10 @@ def _sum_and_scatter(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Partial()], run_check=False).redistribute(mesh, [_SEQUENCE]).to_local()
 
 
-def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh) -> dict[Tensor, Placement]:
+def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap: bool) -> dict[Tensor, Placement]:
     def wrapper(forward: Forward) -> Forward:
         return lambda x, *args: _sum_and_scatter(forward(_gather_sequence(x, mesh), *args), mesh)
 
-    wrap_forward(module, wrapper)
     dims = {**dict.fromkeys(plan.columns, 0), **dict.fromkeys(plan.rows, 1)}
     placements: dict[Tensor, Placement] = {}
     for name, dim in dims.items():
@@ -118,6 +121,12 @@ def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh) -> dict
             placements[linear.bias] = Shard(0)
         elif linear.bias is not None:
             _share_bias(linear, mesh.size())
+    if overlap:
+        overlap_sublayer(module, plan, mesh)
+        if plan.project:
+            _separate_dropout(module, mesh)  # what follows the rows now runs on the slice
+    else:
+        wrap_forward(module, wrapper)
     return placements
 
 

@@ -35,7 +35,7 @@ class _Memory:
         # Each half of a block keeps its input, and that input normed and gathered.
         self.mlp_kept = self.stream + gathered + (3 if fused else 4) * row * widths.mlp
         self.kept = self.stream + gathered + attention + self.mlp_kept
-        if not (reference or by_operator or layout.cp > 1 or (device.is_cpu and value == 4)):
+        if device.is_cpu and value != 4 and not (reference or by_operator or layout.cp > 1):
             self.kept += attention / 2  # the values are a view of the joined projections, and keep them whole
         scores = 0.0
         if config.model.attention.lower() == "reference" or (reference and config.model.attention.lower() == "auto"):

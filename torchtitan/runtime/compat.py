@@ -1,6 +1,7 @@
 """Every call into PyTorch that is private or depends on its version."""
 
 import contextlib
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -50,7 +51,8 @@ def enable_async_tensor_parallel(group: dist.ProcessGroup) -> None:
     from torch.distributed import _symmetric_memory
 
     torch._inductor.config._micro_pipeline_tp = True
-    with contextlib.suppress(AttributeError):  # newer versions need no such call
+    # PyTorch warns that the call is needless, yet up to 2.14 its pass fuses nothing without it.
+    with contextlib.suppress(AttributeError), warnings.catch_warnings(action="ignore", category=FutureWarning):
         _symmetric_memory.enable_symm_mem_for_group(group.group_name)
 
 

@@ -1,50 +1,104 @@
 """Attention through FlexAttention, which skips the blocks that a document mask hides."""
 
-import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan.kernels import compat
+from torchtitan.kernels.backends.reference import Gradients
+
 BLOCK = 128
 
 
-def block_mask(starts: Tensor) -> Any:
+def _padded(starts: Tensor, keys: int) -> Tensor:
+    """The kernel reads whole blocks. The padding's queries see no key, so a last, short block is never a full one."""
+    return F.pad(starts, (0, -starts.size(1) % BLOCK), value=keys + BLOCK)
+
+
+def _sees(offset: int, batch: Tensor, query: Tensor, key: Tensor, padded: Tensor) -> Tensor:
+    return (key <= query + offset) & (key >= padded[batch, query])
+
+
+def _offset(queries: int, keys: int, causal: bool) -> int:
+    """Query i sees no key after i + offset."""
+    return keys - queries if causal else keys
+
+
+def block_mask(starts: Tensor, keys: int | None = None, causal: bool = True) -> Any:
     """From each block's earliest and latest start. PyTorch's own builder would evaluate every pair of positions."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    length = starts.size(1)
-    # The kernel reads whole blocks. The padding's queries see no key, so a last, short block is never a full one.
-    padded = F.pad(starts, (0, -length % BLOCK), value=length + BLOCK)
+    queries = starts.size(1)
+    keys = queries if keys is None else keys
+    padded, offset = _padded(starts, keys), _offset(queries, keys, causal)
     by_block = padded.unflatten(1, (-1, BLOCK))[:, None]
-    blocks = torch.arange(by_block.size(2), device=starts.device)
-    touched = (blocks <= blocks[:, None]) & ((blocks + 1) * BLOCK > by_block.amin(-1, keepdim=True))
-    full = (blocks < blocks[:, None]) & (blocks * BLOCK >= by_block.amax(-1, keepdim=True))
+    columns = torch.arange(-(-keys // BLOCK), device=starts.device)
+    # The last key that each block's first query sees.
+    reach = torch.arange(0, queries, BLOCK, device=starts.device)[:, None] + offset
+    # A row's blocks are one run, with the full ones as a run inside it. Sorting them would take minutes to compile.
+    first = by_block.amin(-1, keepdim=True).clamp(min=0) // BLOCK
+    first_full = (by_block.amax(-1, keepdim=True).clamp(min=0) + BLOCK - 1) // BLOCK
+    touched = ((reach + BLOCK - 1).clamp(max=keys - 1) // BLOCK + 1 - first).clamp(min=0)
+    full = ((reach + 1).clamp(max=keys) // BLOCK - first_full).clamp(min=0)
+    partial = first + columns + full * (first + columns >= first_full)
 
-    def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-        chosen = chosen.int()
-        return chosen.sum(-1).int(), chosen.argsort(dim=-1, descending=True, stable=True).int()
+    def listed(count: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return count[..., 0].int(), indices.clamp(max=len(columns) - 1).int()
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= padded[batch, query])
+        return _sees(offset, batch, query, key, padded)
 
-    return BlockMask.from_kv_blocks(*listed(touched & ~full), *listed(full), BLOCK, sees, (length, length))
+    lists = *listed(touched - full, partial), *listed(full, first_full + columns)
+    return BlockMask.from_kv_blocks(*lists, BLOCK, sees, (queries, keys))
+
+
+def _or_zeros(starts: Tensor | None, q: Tensor) -> Tensor:
+    return q.new_zeros(q.size(0), q.size(2), dtype=torch.int64) if starts is None else starts
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
-    if starts is None:
-        starts = q.new_zeros(q.size(0), q.size(2), dtype=torch.int64)
-    return flex_attention(q, k, v, block_mask=block_mask(starts), enable_gqa=q.size(1) != k.size(1))
+    mask = block_mask(_or_zeros(starts, q), k.size(2))
+    return flex_attention(q, k, v, block_mask=mask, enable_gqa=q.size(1) != k.size(1))
 
 
-@functools.cache
-def _compiled() -> Any:
-    return torch.compile(_attend, dynamic=False)
+def _block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+
+    mask = block_mask(_or_zeros(starts, q), k.size(2), causal)
+    grouped = q.size(1) != k.size(1)
+    out, more = flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped, return_aux=AuxRequest(lse=True))
+    assert more.lse is not None
+    return out, more.lse
+
+
+def _block_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor | None, causal: bool
+) -> Gradients:
+    starts, keys = _or_zeros(starts, q), k.size(2)
+    offset, mask = _offset(q.size(2), keys, causal), block_mask(starts, keys, causal)
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor, padded: Tensor) -> Tensor:
+        return _sees(offset, batch, query, key, padded)
+
+    return compat.flex_attention_backward(grad, q, k, v, out, lse, mask, sees, _padded(starts, keys))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
     """Only the compiler makes a fused kernel of it."""
-    return (_attend if torch.compiler.is_compiling() else _compiled())(q, k, v, starts)
+    return (_attend if torch.compiler.is_compiling() else compat.compiled_kernel(_attend))(q, k, v, starts)
+
+
+def block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
+    # FlexAttention is told that no gradient is wanted, since `block_backward` computes them.
+    return compat.compiled_kernel(_block)(q.detach(), k.detach(), v.detach(), starts, causal)
+
+
+def block_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor | None, causal: bool
+) -> Gradients:
+    tensors = (tensor.detach() for tensor in (grad, q, k, v, out, compat.as_flex_logsumexp(lse)))
+    return compat.compiled_kernel(_block_backward, opaque=True)(*tensors, starts, causal)

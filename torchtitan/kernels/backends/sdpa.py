@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtitan.kernels.backends import reference
 from torchtitan.kernels.backends.reference import Gradients
@@ -18,7 +17,7 @@ SLAB_QUERIES = 256
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
-    if not _is_plain(q, k, starts, causal=True):
+    if not is_plain(q, k, starts, causal=True):
         return _in_slabs(q, k, v, starts, True)[0]
     if q.is_cuda and q.dtype == torch.float32:
         # CUDA's only fused float32 kernel has no grouped queries, and the fallback holds all the scores.
@@ -26,15 +25,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))
 
 
-def attend_with_cudnn(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
-    assert _is_plain(q, k, starts, causal=True)
-    if q.size(2) == 1:  # a prompt of one token, for which cuDNN has no kernel
-        return attend(q, k, v, None)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return attend(q, k, v, None)
-
-
-def _is_plain(q: Tensor, k: Tensor, starts: Tensor | None, causal: bool) -> bool:
+def is_plain(q: Tensor, k: Tensor, starts: Tensor | None, causal: bool) -> bool:
     """PyTorch's own causal mask begins at the first key, so it suits only a square."""
     return starts is None and (not causal or q.size(2) == k.size(2))
 
@@ -44,7 +35,7 @@ def _has_cuda_flash(q: Tensor) -> bool:
 
 
 def block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
-    if _is_plain(q, k, starts, causal):
+    if is_plain(q, k, starts, causal):
         if q.is_cpu:
             return aten._scaled_dot_product_flash_attention_for_cpu(*unit_stride(q, k, v), 0.0, causal)
         if _has_cuda_flash(q):
@@ -55,7 +46,7 @@ def block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) 
 def block_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor | None, causal: bool
 ) -> Gradients:
-    if _is_plain(q, k, starts, causal):
+    if is_plain(q, k, starts, causal):
         tensors = (*unit_stride(grad, q, k, v, out), lse.contiguous())
         if q.is_cpu:
             return aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal)

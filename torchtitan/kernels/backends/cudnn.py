@@ -1,0 +1,49 @@
+"""Attention through cuDNN, which takes no document mask."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torchtitan.kernels.backends import sdpa
+from torchtitan.kernels.backends.reference import Gradients
+from torchtitan.kernels.native.library import unit_stride
+
+aten = torch.ops.aten
+
+
+def _has_kernel(q: Tensor, k: Tensor) -> bool:
+    """Not for a single token, as in a prompt of one."""
+    return q.size(2) > 1 and k.size(2) > 1
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
+    assert sdpa.is_plain(q, k, starts, causal=True)
+    if not _has_kernel(q, k):
+        return sdpa.attend(q, k, v, None)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return sdpa.attend(q, k, v, None)
+
+
+def _dense(*tensors: Tensor) -> list[Tensor]:
+    """PyTorch finds a built graph by the strides of q, k and v alone, so the output's must follow from those of q."""
+    return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in tensors]
+
+
+def block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
+    assert sdpa.is_plain(q, k, starts, causal)
+    if not _has_kernel(q, k):
+        return sdpa.block(q, k, v, None, causal)
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*_dense(q), *unit_stride(k, v), None, True, 0.0, causal)
+    return out, lse.reshape(q.shape[:-1])
+
+
+def block_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor | None, causal: bool
+) -> Gradients:
+    if not _has_kernel(q, k):
+        return sdpa.block_backward(grad, q, k, v, out, lse, None, causal)
+    tensors = *_dense(grad, q), *unit_stride(k, v), *_dense(out), lse.contiguous()[..., None]
+    no_dropout = q.new_empty((), dtype=torch.int64)
+    return aten._scaled_dot_product_cudnn_attention_backward(
+        *tensors, no_dropout, no_dropout, None, None, None, q.size(2), k.size(2), 0.0, causal
+    )
