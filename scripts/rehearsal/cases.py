@@ -1,0 +1,116 @@
+"""What is rehearsed. A case is one row: a shipped file, what is changed in it, and what must be seen."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+CONFIGS = Path(__file__).parents[2] / "train_configs"
+STEPS = 3
+
+Settings = dict[str, Any]
+
+
+class Fused(NamedTuple):
+    """The collectives that async tensor parallelism overlaps, in one block and one microbatch."""
+
+    forward_gathers: float = 0
+    forward_scatters: float = 0
+    backward_gathers: float = 0
+    backward_scatters: float = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    file: str
+    ranks: int
+    settings: Settings = field(default_factory=dict)
+    attention: str = "cudnn"
+    fused: Fused = field(default_factory=Fused)
+    gathers_in: str = "bfloat16"  # how the dtype of the fused gathers begins
+    may_wait_in: tuple[str, ...] = ()  # parts of the paths of files that have to wait for the device in a step
+    command: Literal["train", "eval", "generate"] = "train"
+    before: Settings | None = None  # of a job on one rank that first writes the checkpoint which this one reads
+    layers: int = 2
+
+
+def _in(section: str, **values: Any) -> Settings:
+    return {f"{section}.{name}": value for name, value in values.items()}
+
+
+def _saving(mode: str) -> Settings:
+    return _in("checkpoint", enable=True, async_mode=mode, enable_first_step_checkpoint=True)
+
+
+def _pipeline(degree: int, schedule: str) -> Settings:
+    layout = _in("parallelism", pipeline_parallel_degree=degree, pipeline_parallel_schedule=schedule)
+    return layout | {"training.local_batch_size": 8}
+
+
+# Data, tokenizers and first weights would have to be downloaded. Few cases save, since a save writes every byte.
+EVERY_CASE = {
+    "job.device": "cuda",
+    "model.tokenizer_path": None,
+    "training.dataset": "synthetic",
+    "training.steps": STEPS,
+    "metrics.log_freq": 1000,
+    "debug.seed": 0,
+} | _in("checkpoint", enable=False, initial_load_path=None)
+
+COMPILED = {"compile.enable": True}
+MASKED = {"data.document_masking": True}
+VALIDATED = _in("validation", enable=True, dataset="synthetic", steps=1, freq=STEPS, local_batch_size=1)
+LONG = {"parallelism.context_parallel_degree": 4, "training.seq_len": 32768, "training.global_batch_size": 4}
+RING = {"parallelism.context_parallel_rotate_method": "alltoall"}
+ASYNC_TP = COMPILED | {"parallelism.enable_async_tensor_parallel": True}
+BY_OP = _in("activation_checkpoint", mode="selective", selective_ac_option="op")
+KEEP_ALL = {"activation_checkpoint.mode": "none"}
+ROWWISE = {"model.converters": ["float8"], "quantize.linear.float8.recipe_name": "rowwise"}
+IN_BACKWARD = {"optimizer.early_step_in_backward": True}
+OFFLOAD = {"training.enable_cpu_offload": True}
+MOMENTS_AWAY = {"optimizer.groups": [{"match": "layers", "offload_state": True}]}
+ONE_SAVE = {"checkpoint.enable": True, "checkpoint.last_save_in_hf": False, "training.steps": 1}
+RESUMED = ONE_SAVE | {"training.steps": 1 + STEPS, "checkpoint.last_save_in_hf": True}
+FSDP_WAITS = ("torch/distributed/fsdp/", "torchtitan/optim/")
+
+ONCE = Fused(2, 2, 2, 2)
+# Backward runs the block's forward pass again, up to its last matmul.
+RECOMPUTED = Fused(2, 2, 4, 3)
+
+CASES = [
+    Case("8b", "llama3_8b", 8, VALIDATED),
+    Case("70b", "llama3_70b", 64, VALIDATED),
+    Case("405b", "llama3_405b", 128, fused=RECOMPUTED, gathers_in="float8"),
+    Case("405b-pipeline", "llama3_405b_pipeline", 512, VALIDATED, fused=RECOMPUTED, gathers_in="float8", layers=16),
+    Case("debug", "debug_model", 1),
+    Case("smollm2", "smollm2_135m", 8),
+    Case("8b-compiled", "llama3_8b", 64, COMPILED),
+    Case("8b-masked", "llama3_8b", 64, MASKED, attention="flex"),
+    Case("8b-cp", "llama3_8b", 16, LONG | VALIDATED),
+    Case("8b-cp-masked", "llama3_8b", 16, LONG | RING | MASKED | COMPILED, attention="flex"),
+    Case("8b-deterministic", "llama3_8b", 16, LONG | RING | {"debug.deterministic": True}, attention="flash"),
+    Case("8b-hsdp", "llama3_8b", 64, {"parallelism.data_parallel_replicate_degree": 2} | IN_BACKWARD),
+    Case("8b-1f1b", "llama3_8b", 32, _pipeline(4, "1F1B") | VALIDATED, layers=8),
+    Case("smollm2-zero-bubble", "smollm2_135m", 8, _pipeline(2, "ZBVZeroBubble") | VALIDATED, layers=16),
+    Case("smollm2-tied-pipeline", "smollm2_135m", 8, _pipeline(4, "1F1B") | VALIDATED, layers=16),
+    Case("70b-async-tp", "llama3_70b", 256, ASYNC_TP | BY_OP, fused=Fused(2, 2, 4, 2)),
+    Case("70b-rowwise", "llama3_70b", 256, ASYNC_TP | ROWWISE | KEEP_ALL, fused=ONCE, gathers_in="float8"),
+    Case("8b-offload", "llama3_8b", 64, OFFLOAD, may_wait_in=FSDP_WAITS),
+    Case("8b-offload-in-backward", "llama3_8b", 64, OFFLOAD | IN_BACKWARD, may_wait_in=FSDP_WAITS),
+    Case("8b-offload-moments", "llama3_8b", 64, MOMENTS_AWAY, may_wait_in=("torchtitan/optim/adam.py",)),
+    Case("8b-save", "llama3_8b", 64, _saving("disabled")),
+    Case("8b-save-async", "llama3_8b", 64, _saving("async")),
+    Case("8b-save-pinned", "llama3_8b", 64, _saving("async_with_pinned_mem")),
+    Case("smollm2-resume", "smollm2_135m", 1, RESUMED, before=ONE_SAVE),
+    Case("smollm2-eval", "smollm2_135m", 2, VALIDATED, command="eval", before=ONE_SAVE),
+    Case("smollm2-generate", "smollm2_135m", 1, attention="efficient+flash", command="generate", before=ONE_SAVE),
+    Case(
+        "smollm2-generate-tp",
+        "smollm2_135m",
+        3,
+        {"parallelism.tensor_parallel_degree": 3, "training.seq_len": 2046},
+        attention="efficient+flash",
+        command="generate",
+        before=ONE_SAVE,
+    ),
+]

@@ -1,0 +1,114 @@
+"""Judges what a rank did. Each check yields its complaints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from scripts.rehearsal.cases import STEPS, Case, Fused
+from scripts.rehearsal.record import Record
+from torchtitan.planning import work
+from torchtitan.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Seen:
+    case: Case
+    recipe: Recipe
+    rank: int
+    record: Record
+
+    @property
+    def stages(self) -> list[work.Share]:
+        return work.shares(self.recipe)[self.rank * self.recipe.layout.pp // self.case.ranks]
+
+    @property
+    def blocks(self) -> float:
+        return sum(stage.blocks for stage in self.stages)
+
+    @property
+    def attention(self) -> str:
+        return "+".join(sorted({kernel for kernel, _ in self.record.attention})) or "unfused"
+
+    @property
+    def fused(self) -> Fused:
+        calls = self.record.steady_steps * self.recipe.batch.passes * work.microbatches(self.recipe) * self.blocks
+        return Fused(*(self.record.fused[name] / max(1, calls) for name in Fused._fields))
+
+    def summary(self) -> str:
+        record, parts = self.record, [f"{self.attention} attention"]
+        if any(self.fused):
+            parts.append(f"fused {_counts(self.fused)} in {'+'.join(sorted(record.gathered_dtypes))}")
+        if record.cubins:
+            parts.append(f"{record.cubins} cubins")
+        if record.connections:
+            parts.append(f"{record.connections} connections")
+        if self.case.command == "train":
+            parts.append(f"{record.waits.total() / max(1, record.steady_steps):g} waits a step")
+        return ", ".join([*parts, f"{record.peak_bytes / 2**30:.1f} GiB"])
+
+    def complaints(self) -> list[str]:
+        speed = (_attention, _recomputed_attention, _fusions, _waits, _builds, _compiled)
+        checks = {
+            "train": (_steps, _saves, _connections, *speed),
+            "eval": (_attention, _connections),
+            "generate": (_attention, _builds),
+        }
+        found = [complaint for check in checks[self.case.command] for complaint in check(self)]
+        return [*found, *sorted(self.record.faults), *sorted(self.record.warnings)]
+
+
+def _counts(fused: Fused) -> str:
+    return "{:g}+{:g} forward and {:g}+{:g} backward".format(*fused)
+
+
+def _steps(seen: Seen) -> Iterator[str]:
+    if seen.record.steady_steps != STEPS - 1 or not seen.blocks:
+        yield f"{seen.record.steady_steps} steady steps of {seen.blocks:g} blocks ran, which shows too little"
+
+
+def _saves(seen: Seen) -> Iterator[str]:
+    config = seen.recipe.config
+    if config.checkpoint.enable and f"step-{config.training.steps}" not in seen.record.checkpoints:
+        yield "the last step was not saved"
+
+
+def _attention(seen: Seen) -> Iterator[str]:
+    if seen.attention != seen.case.attention:
+        yield f"attention is {seen.attention}, not {seen.case.attention}"
+
+
+def _recomputed_attention(seen: Seen) -> Iterator[str]:
+    """Only a block that is checkpointed whole runs its attention again."""
+    forward, backward = (seen.record.attention[seen.attention, direction] for direction in ("forward", "backward"))
+    allowed = seen.blocks + sum(stage.recomputed for stage in seen.stages)
+    if forward * seen.blocks != backward * allowed:
+        yield f"attention runs forward {forward} times for {backward} backward passes"
+
+
+def _fusions(seen: Seen) -> Iterator[str]:
+    if seen.fused != seen.case.fused:
+        yield f"a block's fused gathers+reduce-scatters are {_counts(seen.fused)}, not {_counts(seen.case.fused)}"
+    if wider := [name for name in seen.record.gathered_dtypes if not name.startswith(seen.case.gathers_in)]:
+        yield f"activations are gathered in {wider[0]}, not {seen.case.gathers_in}"
+
+
+def _waits(seen: Seen) -> Iterator[str]:
+    for (place, how), count in seen.record.waits.items():
+        if not any(part in place for part in seen.case.may_wait_in):
+            yield f"the host waits for the device in a step ({how}, {count} times), at {place}"
+
+
+def _builds(seen: Seen) -> Iterator[str]:
+    for what, count in seen.record.builds.items():
+        yield f"{what} is built {count} times where none should be"
+
+
+def _connections(seen: Seen) -> Iterator[str]:
+    if seen.case.ranks > 1 and not seen.record.connections:
+        yield "no collective was seen"
+    for connection, place in seen.record.late_connections.items():
+        yield f"first used after start-up: {connection}, at {place}"
+
+
+def _compiled(seen: Seen) -> Iterator[str]:
+    if seen.recipe.config.compile.enable and not (seen.record.cubins and seen.record.triton_launches):
+        yield "no compiled kernel ran"

@@ -1,0 +1,93 @@
+"""Takes one rank of a case through the product's own entry point."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from benchmarks.fake_ranks import RANKS_PER_NODE, fake_world
+from scripts.rehearsal import compat
+from scripts.rehearsal.cases import STEPS
+from scripts.rehearsal.record import Record
+from scripts.rehearsal.witness import Witness
+from torchtitan.config.schema import Config
+from torchtitan.data.names import validation_choice
+from torchtitan.inference.evaluation import evaluate
+from torchtitan.inference.generation import generate
+from torchtitan.inference.request import Request, Sampling
+from torchtitan.parallel.forward_only import Scorer
+from torchtitan.planning.compat import wrapped
+from torchtitan.runtime.log import start_logging
+from torchtitan.runtime.world import World
+from torchtitan.training.loop import train
+from torchtitan.training.recipe import runnable_recipe
+
+
+def _checkpoint(config: Config) -> str:
+    return str(Path(config.job.dump_folder, config.checkpoint.folder, "step-1"))
+
+
+def _evaluate(world: World, config: Config) -> None:
+    evaluate(world, config, _checkpoint(config), validation_choice(config))
+
+
+def _generate(world: World, config: Config) -> None:
+    """Prompts of one length need no mask, and so take another kernel."""
+    for prompts, cache in ((["Once", "Once upon a time"], True), (["Once upon"], True), (["Once upon"], False)):
+        request = Request(_checkpoint(config), prompts, 8, Sampling(top_k=50, top_p=0.9), ignore_eos=True, cache=cache)
+        generate(world, config, request)
+
+
+_COMMANDS: dict[str, Callable[[World, Config], None]] = {"train": train, "eval": _evaluate, "generate": _generate}
+
+
+@contextlib.contextmanager
+def _usable_values() -> Iterator[None]:
+    """Two zeros from the device would not do: a pipeline's vote that it knows its shapes, and a count of tokens."""
+
+    def item(run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        value = run()
+        return 1 if type(value) is int else value
+
+    def scoring(score: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return lambda *args, **kwargs: score(*args, **kwargs).cpu() + 1
+
+    compat.around_kernel("aten::_local_scalar_dense", item)
+    with wrapped(Scorer, "__call__", scoring):
+        yield
+
+
+class _Zeros:
+    """In place of the initial weights' generator, whose work would take most of a case's time and never be seen."""
+
+    def standard_normal(self, size: Any = None, dtype: Any = None, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            return np.zeros(size, dtype)
+        out.fill(0)
+        return out
+
+
+def rehearse(command: str, config: Config, rank: int, ranks: int) -> Record:
+    start_logging(0)
+    device = torch.device("cuda", rank % RANKS_PER_NODE)
+    torch.cuda.set_device(device)
+    compat.skip_autotuning()
+    witness = Witness(runnable_recipe(config, ranks), STEPS if command == "train" else 0)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        _usable_values(),
+        mock.patch("torchtitan.models.init.keyed_generator", lambda *key: _Zeros()),
+        compat.async_tp_warnings() as unfused,
+        compat.symmetric_memory(),
+        witness.watching() as record,
+        fake_world(rank, ranks, device) as world,
+    ):
+        _COMMANDS[command](world, config)
+    record.warnings = {f"{warning.category.__name__}: {warning.message}" for warning in caught} | set(unfused)
+    record.checkpoints = [path.name for path in Path(_checkpoint(config)).parent.glob("step-*")]
+    return record

@@ -1,0 +1,26 @@
+"""What one rank was seen to do. No torch here, since it travels to the process that judges it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Record:
+    """The counters cover the steady steps, which are all but the first; for `eval` and `generate`, the whole run."""
+
+    steady_steps: int = 0
+    attention: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kernel, and "forward" or "backward"
+    fused: Counter[str] = field(default_factory=Counter)  # by the field of `Fused`
+    gathered_dtypes: set[str] = field(default_factory=set)
+    waits: Counter[tuple[str, str]] = field(default_factory=Counter)  # by where, and how
+    builds: Counter[str] = field(default_factory=Counter)
+    triton_launches: int = 0
+    faults: set[str] = field(default_factory=set)  # of arithmetic and of wasted work
+
+    # Over the whole run.
+    cubins: int = 0
+    connections: int = 0
+    late_connections: dict[str, str] = field(default_factory=dict)  # where each was first used
+    warnings: set[str] = field(default_factory=set)
+    checkpoints: list[str] = field(default_factory=list)
+    peak_bytes: int = 0
