@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

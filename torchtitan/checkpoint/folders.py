@@ -15,7 +15,7 @@ from typing import IO, Any, Self
 import psutil
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_path
 

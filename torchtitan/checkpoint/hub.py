@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
 
 _ID = re.compile(r"(hf://)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)

@@ -14,7 +14,7 @@ import xxhash
 
 from torchtitan.checkpoint.folders import Folder, Writer
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
 
 FORMAT_VERSION = 2  # version 1 has no shards.json, and a checksum only for each whole file

@@ -13,8 +13,8 @@ from torchtitan.checkpoint.state import STATE
 from torchtitan.checkpoint.store import Store
 from torchtitan.config.schema import Config, Model
 from torchtitan.errors import InputError, RunError
+from torchtitan.faults import is_passing
 from torchtitan.models.flavors import SIZES
-from torchtitan.runtime.faults import is_passing
 from torchtitan.runtime.place import Place
 from torchtitan.text_files import user_path
 

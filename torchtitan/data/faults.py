@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 
 
 def gist(error: BaseException) -> str:

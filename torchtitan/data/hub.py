@@ -27,7 +27,7 @@ from torchtitan.data.remote import Records, is_network_fault
 from torchtitan.data.texts import sampled_identity
 from torchtitan.data.token_folder import Text
 from torchtitan.errors import InputError, RunError, either, shown
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import decoded

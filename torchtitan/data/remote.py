@@ -9,7 +9,7 @@ from torchtitan.data.faults import gist
 from torchtitan.data.formats.records import Malformed, Mark
 from torchtitan.data.texts import Counted
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import pause
 

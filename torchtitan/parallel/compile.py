@@ -18,7 +18,7 @@ from torchtitan.parallel import compat
 from torchtitan.parallel.parts import Forward, blocks_of, child, wrap_forward
 
 
-def _compiler(settings: Compile) -> Callable[[Forward], Forward]:
+def _compiler(settings: Compile) -> Callable[..., Forward]:
     if settings.backend not in torch.compiler.list_backends(exclude_tags=()):
         usual = either(["inductor", "aot_eager", "eager"])
         raise InputError(f"compile.backend = {shown(settings.backend)} is unknown. Use {usual}.")

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from torchtitan.data.formats.records import Malformed, clean, find_column, missing_column
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
 
 _ROWS = 256

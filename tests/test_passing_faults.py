@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import errors, snapshot_download
 
 from torchtitan.errors import InputError
-from torchtitan.runtime.faults import is_passing
+from torchtitan.faults import is_passing
 
 
 class Answers(http.server.BaseHTTPRequestHandler):
