@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.parity import SELECTED
 from torchtitan.runtime.log import logger
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -51,6 +52,11 @@ def pytest_collection_modifyitems(config, items):
         seen[test] += 1
     config.hook.pytest_deselected(items=slow)
     items[:] = quick
+
+
+def pytest_collection_finish(session):
+    parametrized = [item for item in session.items if hasattr(item, "callspec")]
+    SELECTED.update(id(value) for item in parametrized for value in item.callspec.params.values())
 
 
 def pytest_runtest_setup(item):

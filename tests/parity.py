@@ -8,6 +8,8 @@ import tempfile
 import traceback
 import warnings
 
+import pytest
+
 from tests.helpers import case_id, ranks_of, tiny
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import to_toml
@@ -21,7 +23,13 @@ from torchtitan.training.verify import one_process
 
 # Each case leaves its process groups behind, and their polling threads slow the later cases.
 _CASES_PER_LAUNCH = 5
+SELECTED = set()  # the `id` of each parameter of the tests that will run
 _references = {}
+
+
+def tiered(cases, quick):
+    """Parameters that are slow, except those for which `quick` holds."""
+    return [pytest.param(case, marks=[] if quick(case) else [pytest.mark.slow]) for case in cases]
 
 
 def each(world, work, configs):
@@ -86,23 +94,28 @@ def against_one_process(config, traces, work=trace, precision="float32"):
 
 
 class Table:
-    """A launch runs once. If it fails, so do all of its cases, with a message that names the guilty one."""
+    """A case runs once, in a launch that it shares with others whose tests are selected. If the launch fails, so do
+    all of its cases, with a message that names the guilty one."""
 
     def __init__(self, cases, work=trace):
-        self.cases, self.work, self._launches = cases, work, {}
+        self.cases, self.work, self._outcomes = cases, work, {}
+
+    def _launch(self, first):
+        waiting = [case for case in self.cases if id(case) in SELECTED and repr(case) not in self._outcomes]
+        alike = [case for case in waiting if case != first and ranks_of(case) == ranks_of(first)]
+        together = [first, *alike][:_CASES_PER_LAUNCH]
+        try:
+            outcomes = zip(*run_ranks(ranks_of(first), "cpu", each_watched, self.work, together), strict=True)
+        except RunError as error:
+            outcomes = [f"The launch of {', '.join(map(case_id, together))} failed. {error}"] * len(together)
+        self._outcomes |= dict(zip(map(repr, together), outcomes, strict=True))
 
     def _by_rank(self, case):
-        alike = [other for other in self.cases if ranks_of(other) == ranks_of(case)]
-        launch, index = divmod(alike.index(case), _CASES_PER_LAUNCH)
-        key, together = (ranks_of(case), launch), alike[launch * _CASES_PER_LAUNCH :][:_CASES_PER_LAUNCH]
-        if key not in self._launches:
-            try:
-                self._launches[key] = run_ranks(ranks_of(case), "cpu", each_watched, self.work, together)
-            except RunError as error:
-                self._launches[key] = error
-        if isinstance(self._launches[key], RunError):
-            raise AssertionError(f"The launch of {', '.join(map(case_id, together))} failed. {self._launches[key]}")
-        return [rank[index] for rank in self._launches[key]]
+        if repr(case) not in self._outcomes:
+            self._launch(case)
+        if isinstance(outcome := self._outcomes[repr(case)], str):
+            raise AssertionError(outcome)
+        return outcome
 
     def results(self, case):
         return [result for result, _ in self._by_rank(case)]

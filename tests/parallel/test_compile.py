@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from tests.helpers import case_id, ranks_of, tiny
-from tests.parity import Table, each
+from tests.parity import Table, each, tiered
 from torchtitan.errors import InputError
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
@@ -53,7 +53,7 @@ CASES = [
 TABLE = Table(CASES, trace_compiled)
 
 
-@pytest.mark.parametrize("case", CASES, ids=case_id)
+@pytest.mark.parametrize("case", tiered(CASES, lambda case: "tp" in case), ids=case_id)
 def test_matches_one_process(case):
     TABLE.assert_matches(case)
 

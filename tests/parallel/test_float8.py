@@ -10,7 +10,7 @@ import torch
 
 from tests.helpers import case_id, ranks_of, tiny
 from tests.jobs import finish
-from tests.parity import Table
+from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.flavors import resolve_shape
@@ -71,7 +71,7 @@ def error_from(reference, case):
     return compare(TABLE.results(reference)[0], TABLE.results(case))
 
 
-@pytest.mark.parametrize("case", [*RECIPES, *ROUNDED], ids=case_id)
+@pytest.mark.parametrize("case", tiered([*RECIPES, *ROUNDED], lambda case: case in RECIPES), ids=case_id)
 def test_is_near_float32_but_not_equal(case):
     result = error_from(SMALL, case)
     assert 1e-3 < result.max_grad_error < 0.2
@@ -83,7 +83,7 @@ def test_the_recipes_differ():
     assert len(np.unique(grads, axis=0)) == 3
 
 
-@pytest.mark.parametrize("case", EXACT, ids=case_id)
+@pytest.mark.parametrize("case", tiered(EXACT, lambda case: case == float8(**PRECOMPUTE) | {"shard": 2}), ids=case_id)
 def test_matches_float8_in_one_process(case):
     result = error_from(RECIPES[0], case)
     assert result.ok, (result.max_grad_error, result.max_loss_error, result.max_grad_norm_error)

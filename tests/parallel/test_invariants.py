@@ -117,6 +117,7 @@ BFLOAT16 = Table(
 )
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("case", BFLOAT16.cases, ids=case_id)
 def test_bfloat16_stays_within_its_rounding(case):
     result = against_one_process(tiny(**{**case, "precision": "float32"}), BFLOAT16.results(case))

@@ -32,12 +32,12 @@ SLOW = [
         {"pp": 2, "schedule": "ZBVZeroBubble", "layers": 4, "recompute": "none", "tied": True},
     )
 ]
-QUICK_TABLE, SLOW_TABLE = Table(QUICK), Table(SLOW)
+TABLE = Table([*QUICK, *SLOW])
 
 
 @pytest.mark.parametrize("case", [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)], ids=case_id)
 def test_matches_one_process(case):
-    (QUICK_TABLE if case in QUICK else SLOW_TABLE).assert_matches(case)
+    TABLE.assert_matches(case)
 
 
 def collectives(world, config):

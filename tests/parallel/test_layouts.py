@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import case_id, ranks_of, tiny
-from tests.parity import Table
+from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.training.comparison import GRADIENT_TOLERANCE, compare
 from torchtitan.training.recipe import runnable_recipe
@@ -106,21 +106,13 @@ QUICK = [
     {"pp": 2, "shard": 2, "schedule": "1F1B"},
 ]
 assert all(case in CASES for case in QUICK)
+TABLE = Table(CASES)
 
 
-@pytest.fixture(scope="module")
-def table(request):
-    """Of the selected cases alone, since a launch runs all of its own."""
-    items = [item for item in request.session.items if getattr(item, "function", None) is test_matches_one_process]
-    return Table([item.callspec.params["case"] for item in items])
-
-
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES], ids=case_id
-)
-def test_matches_one_process(case, table):
-    table.assert_matches(case)
-    table.assert_quiet(case)
+@pytest.mark.parametrize("case", tiered(CASES, lambda case: case in QUICK), ids=case_id)
+def test_matches_one_process(case):
+    TABLE.assert_matches(case)
+    TABLE.assert_quiet(case)
 
 
 def test_a_weight_pass_of_its_own_accumulates_in_float32():

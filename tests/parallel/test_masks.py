@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from tests.helpers import case_id, tiny
-from tests.parity import Table, against_one_process
+from tests.helpers import case_id, ranks_of, tiny
+from tests.parity import Table, against_one_process, tiered
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.training.job import build_job
 from torchtitan.training.trace import trace_job
@@ -57,7 +57,9 @@ CASES = [
 TABLE = Table(CASES, trace_packed)
 
 
-@pytest.mark.parametrize("case", CASES, ids=case_id)
+@pytest.mark.parametrize(
+    "case", tiered(CASES, lambda case: case == MASKED or ranks_of(case) == case.get("cp") == 2), ids=case_id
+)
 def test_matches_one_process(case):
     TABLE.assert_matches(case)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import case_id, tiny
-from tests.parity import Table
+from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.recipe import runnable_recipe
@@ -26,7 +26,7 @@ CASES = [
 TABLE = Table(CASES)
 
 
-@pytest.mark.parametrize("case", CASES, ids=case_id)
+@pytest.mark.parametrize("case", tiered(CASES, lambda case: case in (OFFLOAD, GROUPS) or "shard" in case), ids=case_id)
 def test_matches_one_process(case):
     TABLE.assert_matches(case)
 
