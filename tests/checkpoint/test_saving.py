@@ -30,6 +30,7 @@ from torchtitan.training import saving
 from torchtitan.training.feed import Feed
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize("mode", MODES)
 def test_random_kills_change_nothing(tmp_path, mode):
     outcome = survive(mode, kills=3, ranks=2, folder=tmp_path, seed=5)

@@ -15,6 +15,7 @@ def test_this_environment_is_healthy(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_each_failure_comes_with_its_fix(tmp_path):
     (tmp_path / "file").touch()
     job = [f"--job.dump_folder={tmp_path / 'file' / 'run'}", "--job.device=cuda", "--compile.enable"]
@@ -35,6 +36,7 @@ def test_an_optional_package_fails_only_the_job_that_needs_it(monkeypatch):
     assert findings["torchao"].status == "note" and "pip install torchao" in findings["torchao"].fix
 
 
+@pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(("package", "check"), [("torch", "versions"), ("pyarrow", "dependencies")])
 def test_a_broken_package_is_a_finding(tmp_path, package, check):
     (tmp_path / f"{package}.py").write_text("raise OSError('libstdc++.so.6: version not found')")

@@ -143,7 +143,7 @@ tensor.gradient_placement = lambda weight: weight.placements[0]
 UNSPLIT_MLP = """
 from torchtitan.parallel import tensor
 split = tensor._split_sublayer
-tensor._split_sublayer = lambda module, plan, mesh: split(module, plan, mesh) if plan.name == "attention" else {}
+tensor._split_sublayer = lambda module, plan, *rest: split(module, plan, *rest) if plan.name == "attention" else {}
 """
 
 

@@ -100,12 +100,17 @@ def test_what_stays_unsharded_travels_once(index, reductions):
     assert estimated(**KEEPING[index]).worst.traffic["dp_shard"] == (2 + 4 * reductions) * parameters * 3 // 4
 
 
+def loss_bytes(ranks):
+    """The all-reduce of the step's loss and of each rank's own."""
+    return 2 * 4 * (1 + ranks) * (ranks - 1) // ranks
+
+
 def test_tensor_context_and_pipeline_traffic_is_what_theory_says():
     # Each sublayer gathers and scatters the sequence, forward and backward; each end of the model does one of the two.
     assert estimated(**CASES[5]).worst.traffic["tp"] == pytest.approx(
         (4 * 8 + 4) * 4 * TOKENS * DIM * 2 * 3 / 4, rel=0.01
     )
-    assert estimated(**CASES[6]).worst.traffic["cp"] == 4 * 32768 * 2 * 1024 * (2 + 2 + 4) * 3 // 4
+    assert estimated(**CASES[6]).worst.traffic["cp"] == 4 * 32768 * 2 * 1024 * (2 + 2 + 4) * 3 // 4 + loss_bytes(4)
     stages = estimated(**CASES[7]).footprints
     assert [stage.rank for stage in stages] == [0, 2]
     assert [stage.traffic["pp"] for stage in stages] == pytest.approx([4 * TOKENS * DIM * 2] * 2, abs=100)
@@ -114,7 +119,7 @@ def test_tensor_context_and_pipeline_traffic_is_what_theory_says():
 def test_op_level_recomputation_keeps_one_attention_result_and_gathers_once():
     """However many ranks share the sequence."""
     worst, tokens = estimated(**CASES[12]).worst, 2**18 // 32
-    assert worst.traffic["cp"] == 3 * 2**18 * 2 * 1024 * (2 + 2 + 4) * 31 // 32
+    assert worst.traffic["cp"] == 3 * 2**18 * 2 * 1024 * (2 + 2 + 4) * 31 // 32 + loss_bytes(32)
     assert worst.memory["activations"] < 3 * 16 * tokens * DIM * 2  # with head-tail, 16 would be the partial results
 
 

@@ -37,6 +37,7 @@ def test_405b_has_layouts_on_512_cards_best_first(capsys):
         assert layout["seconds_to_finish"] == pytest.approx(3000 * 256 * 8192 / layout["tokens_per_second"])
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_names_the_fewest_ranks_that_would(capsys):
     document = planned(capsys, 8, shipped("405b"))
     needed = document["ranks_needed"]
@@ -92,6 +93,7 @@ def test_torchtitans_files_can_be_planned(capsys, version, name, ranks):
     check_recipe(load_config([file, *best["flags"]]), ranks)
 
 
+@pytest.mark.slow
 def test_a_slow_network_favours_a_pipeline(capsys, tmp_path):
     (tmp_path / "ethernet.toml").write_text('like = "h100"\nbetween_hosts_gb_per_second = 0.5')
     fast, slow = (planned(capsys, 64, shipped("70b"), device=device) for device in ("h100", tmp_path / "ethernet.toml"))
