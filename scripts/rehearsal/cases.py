@@ -88,6 +88,7 @@ CASES = [
     Case("8b-masked", "llama3_8b", 64, MASKED, attention="flex"),
     Case("8b-cp", "llama3_8b", 16, LONG | VALIDATED),
     Case("8b-cp-masked", "llama3_8b", 16, LONG | RING | MASKED | COMPILED, attention="flex"),
+    Case("8b-cp-masked-eager", "llama3_8b", 16, LONG | MASKED, attention="flex"),
     Case("8b-deterministic", "llama3_8b", 16, LONG | RING | {"debug.deterministic": True}, attention="flash"),
     Case("8b-hsdp", "llama3_8b", 64, {"parallelism.data_parallel_replicate_degree": 2} | IN_BACKWARD),
     Case("8b-1f1b", "llama3_8b", 32, _pipeline(4, "1F1B") | VALIDATED, layers=8),

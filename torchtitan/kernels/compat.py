@@ -1,8 +1,9 @@
 """The kernels' calls into PyTorch that are private or depend on its version."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -36,7 +37,18 @@ def compiled_kernel(function: Callable[..., Any], opaque: bool = False) -> Calla
         torch.compiler.allow_in_graph(function)
     traced = (lambda *args: function(*args)) if opaque else function
     compiled = torch.compile(traced, dynamic=False, options={"wrap_inductor_compiled_regions": True})
-    return config.patch(recompile_limit=_SHAPES_OF_A_KERNEL)(compiled)
+    return _with_vmap()(config.patch(recompile_limit=_SHAPES_OF_A_KERNEL)(compiled))
+
+
+@contextlib.contextmanager
+def _with_vmap() -> Iterator[None]:
+    """A dispatch mode turns vmap off inside a custom operator, such as CP's attention, and a block mask needs it."""
+    with contextlib.ExitStack() as stack:
+        for name in ("Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode"):
+            stack.enter_context(
+                torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, f"FuncTorch{name}"), False)
+            )
+        yield
 
 
 def as_flex_logsumexp(lse: Tensor) -> Tensor:
