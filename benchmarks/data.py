@@ -16,10 +16,10 @@ from typing import Any
 
 import psutil
 
-from torchtitan.data.preparation import prepare
 from torchtitan.data.sample import read_sample, sample_files
-from torchtitan.data.tokenizer import HuggingFace, Tokenizer, load_tokenizer
+from torchtitan.data.tokens.preparation import prepare
 from torchtitan.runtime.place import usable_cores
+from torchtitan.tokenizer.loading import HuggingFace, Tokenizer, load_tokenizer
 
 MEGABYTE = 10**6
 DOCUMENT_CHARACTERS = 2200  # as in C4
@@ -90,10 +90,10 @@ def feed(tokens: int, batch: int, seq_len: int) -> None:
     import numpy as np
 
     from torchtitan.config.loading import load_config
+    from torchtitan.recipe.resolve import runnable_recipe
     from torchtitan.runtime.mesh import Meshes
     from torchtitan.runtime.world import join_world
     from torchtitan.training.feed import open_feed
-    from torchtitan.training.recipe import runnable_recipe
 
     tokenizer = load_tokenizer()
     with scratch() as folder:

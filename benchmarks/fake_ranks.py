@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from torchtitan.observe.watchdog import Watchdog
 from torchtitan.planning.compat import fake_process_group
+from torchtitan.resilience.watchdog import Watchdog
 from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.place import Place
 from torchtitan.runtime.world import World

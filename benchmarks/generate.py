@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
+from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.config.loading import load_config
-from torchtitan.inference.generation import load_decoder
+from torchtitan.inference.generation import load_generator
 from torchtitan.inference.request import Sampling
 from torchtitan.runtime.device import device_name
 from torchtitan.runtime.world import World, join_world
-from torchtitan.training.origin import open_origin, settle
 
 Side = Callable[[list[list[int]], int], list[list[int]]]
 
 
 def ours(world: World, checkpoint: str, precision: str) -> Side:
     config = load_config([f"--training.mixed_precision_param={precision}"])
-    opened = open_origin(checkpoint, config.model, world)
-    decoder = load_decoder(world, settle(config, opened), opened)
+    opened = open_any(checkpoint, config.model, world)
+    decoder = load_generator(world, resolve_model(config, opened), opened)
     return lambda prompts, count: decoder.generate(prompts, count, Sampling(temperature=0))
 
 

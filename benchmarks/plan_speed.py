@@ -11,7 +11,7 @@ from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.planning.devices import ACCELERATORS
 from torchtitan.planning.time_model import Efficiency, step_time
-from torchtitan.training.recipe import check_recipe
+from torchtitan.recipe.resolve import check_recipe
 
 # Their cards had more and slower memory than the usual H100, and a limit of 500 W.
 DEVICE = ACCELERATORS["h100"].model_copy(update={"memory_gib": 96.0, "memory_gb_per_second": 2400.0})
@@ -44,8 +44,8 @@ class Run(NamedTuple):
 
 RUNS = (
     Run("8B", 8, "FSDP, eager", EAGER, 5762, "eager_sweeps"),
-    Run("8B", 8, "FSDP, compiled", COMPILED, 6667, "products"),
-    Run("8B", 8, "FSDP, compiled, float8", FLOAT8, 8532, "float8_products"),
+    Run("8B", 8, "FSDP, compiled", COMPILED, 6667, "matmul"),
+    Run("8B", 8, "FSDP, compiled, float8", FLOAT8, 8532, "float8_matmul"),
     Run("8B", 8, "CP 8, sequence 262,144", LONG | {CP: 8, "training.seq_len": 2**18}, 548, "attention"),
     Run("8B", 8, "FSDP 4, CP 2, sequence 65,536", LONG | {CP: 2, "training.seq_len": 2**16}, 2540),
     Run("8B", 128, "FSDP, compiled", COMPILED, 6514),

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.fake_ranks import fake_world
-from torchtitan.config.layout import Layout
 from torchtitan.config.loading import load_config
-from torchtitan.observe.compat import own_connection
+from torchtitan.layout.degrees import Layout
+from torchtitan.resilience.compat import own_connection
 from torchtitan.runtime.channel import Channel, GlooGroup, groups_of
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.training.loop import train

@@ -29,18 +29,19 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from benchmarks.fake_ranks import fake_world
-from torchtitan.checkpoint import commit, reader, writer
 from torchtitan.checkpoint.folders import LocalFolder, ReadInto
-from torchtitan.checkpoint.frames import frame_of
-from torchtitan.checkpoint.index import Contents, Record, ShardFile, TensorType, Written, joined, padded
 from torchtitan.checkpoint.loading import open_ours
-from torchtitan.checkpoint.manifest import METADATA, Checksum
-from torchtitan.checkpoint.saver import Saver
+from torchtitan.checkpoint.native import commit, reader, writer
+from torchtitan.checkpoint.native.frames import frame_of
+from torchtitan.checkpoint.native.index import Contents, Record, ShardFile, TensorType, Written, joined, padded
+from torchtitan.checkpoint.native.manifest import METADATA, Checksum
+from torchtitan.checkpoint.native.saver import Saver
+from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.store import Store
 from torchtitan.checkpoint.tensors import OPTIMIZER, Box
 from torchtitan.config.loading import load_config
 from torchtitan.optim.adam import Adam
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.channel import Channel, groups_of
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import chunk_range, local
@@ -48,7 +49,6 @@ from torchtitan.training import resume as resuming
 from torchtitan.training import saving
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import build_model, kernels_for
-from torchtitan.training.recipe import runnable_recipe
 from torchtitan.training.start import Start
 
 T = TypeVar("T")
@@ -104,7 +104,7 @@ def save(ranks: int, stages: int = 1) -> dict[str, Figure]:
         store = Store(LocalFolder(folder))
         with (
             mock.patch.object(writer, "_on_host", lambda values: one_value),
-            mock.patch("torchtitan.checkpoint.saver.write_parts", timed_write),
+            mock.patch("torchtitan.checkpoint.native.saver.write_parts", timed_write),
             measured(figures),
         ):
             parts = saving._whole(job)

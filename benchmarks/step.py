@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.sides import PEER, SHAPES, SIDES, Process, Shape
-from torchtitan.observe.peak import peak_flops
+from torchtitan.observe.metrics.peak import peak_flops
 from torchtitan.runtime.device import device_name
 from torchtitan.runtime.place import thread_count
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from torchtitan.config.loading import load_config, to_toml
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.gpu_sharing import has_gpus_for
-from torchtitan.training.comparison import Trace, compare
-from torchtitan.training.trace import trace
-from torchtitan.training.verify import plan_trial
+from torchtitan.verify.comparison import Trace, compare
+from torchtitan.verify.trace import trace
+from torchtitan.verify.trial import plan_trial
 
 JOB = Path(__file__).parent.parent / "train_configs" / "llama3_8b.toml"
 TP, CP, PP = (f"--parallelism.{kind}_parallel_degree=2" for kind in ("tensor", "context", "pipeline"))

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import errors, hf_hub_download
 
-from torchtitan.data.tokenizer import HF, HF_CONFIG, HF_SPECIAL, TIKTOKEN, load_tokenizer
 from torchtitan.errors import InputError
+from torchtitan.tokenizer.loading import HF, HF_CONFIG, HF_SPECIAL, TIKTOKEN, load_tokenizer
 
 
 def fetch(repository: str, name: PurePosixPath, token: str | None) -> Path | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from torchtitan.data.sample import read_sample, sample_files
-from torchtitan.data.tokenizer import SPLIT_PATTERN
+from torchtitan.tokenizer.loading import SPLIT_PATTERN
 
 
 def train(texts: Iterable[str], size: int) -> list[bytes]:

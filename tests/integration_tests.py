@@ -24,9 +24,9 @@ from tests.parity import against_one_process, plain
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.comparison import CURVE_TOLERANCE
 from torchtitan.training.loop import train
-from torchtitan.training.trace import trace
+from torchtitan.verify.comparison import CURVE_TOLERANCE
+from torchtitan.verify.trace import trace
 
 # The debug job, narrow enough for 32 ranks on two cores, with clipping active.
 BASE = {

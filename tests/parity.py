@@ -17,9 +17,9 @@ from torchtitan.config.support import idle_notes
 from torchtitan.errors import RunError
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.log import logger
-from torchtitan.training.comparison import compare
-from torchtitan.training.trace import trace
-from torchtitan.training.verify import one_process
+from torchtitan.verify.comparison import compare
+from torchtitan.verify.trace import trace
+from torchtitan.verify.trial import one_process
 
 # Each case leaves its process groups behind, and their polling threads slow the later cases.
 _CASES_PER_LAUNCH = 5

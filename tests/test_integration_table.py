@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import ROOT, flags, run
 from tests.integration_tests import BASE, CASES
 from torchtitan.config.loading import load_config
-from torchtitan.training.recipe import runnable_recipe
+from torchtitan.recipe.resolve import runnable_recipe
 
 
 def test_every_case_is_a_valid_job():

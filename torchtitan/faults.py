@@ -1,9 +1,13 @@
 """Tells a passing fault of the network or of storage, which a restart may mend, from one that would come again."""
 
+import contextlib
 import errno
+import os
 import re
 import socket
 from collections.abc import Iterator, Mapping
+
+from torchtitan.errors import InputError, RunError
 
 _ERRNO_NAMES = (
     "EAGAIN EBUSY EDQUOT EHOSTDOWN EHOSTUNREACH EINTR EIO ENETDOWN ENETRESET ENETUNREACH ENFILE ENOBUFS ENOLCK ENOLINK "
@@ -72,3 +76,40 @@ def _answer_passes(error: BaseException) -> bool | None:
     else:  # that of httpx or requests; of aiohttp or urllib
         status = getattr(response, "status_code", None) or getattr(error, "status", None)
     return status in _STATUSES if isinstance(status, int) and status >= 400 else None
+
+
+def gist(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def failure(cause: BaseException, message: str) -> RunError:
+    return RunError(message) if is_passing(cause) else InputError(message)
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(error.filename or path, error) from None
+
+
+def unreadable(path: object, error: Exception) -> RunError:
+    return failure(error, f"Cannot read {path}: {getattr(error, 'strerror', None) or gist(error)}.")
+
+
+@contextlib.contextmanager
+def unless_passing(path: object) -> Iterator[None]:
+    """Skips the rest of a block that finds no such file. A file system that has stalled is not taken for empty."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if is_passing(error):
+            raise unreadable(path, error) from None
+
+
+def exists(path: str) -> bool:
+    with unless_passing(path):
+        os.stat(path)
+        return True
+    return False

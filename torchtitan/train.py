@@ -8,15 +8,15 @@ from collections.abc import Sequence
 
 from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError
+from torchtitan.planning.approximations import load_for
 from torchtitan.planning.estimate import estimate
-from torchtitan.planning.stand_in import load_for
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.console import forgive_console
 from torchtitan.runtime.environment import set_defaults
 from torchtitan.runtime.launch import LAUNCHER, die_with_parent, leave_message
 from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.runtime.place import Place
-from torchtitan.training.recipe import runnable_recipe
 
 _GRACE_SECONDS = 20
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from torchtitan.checkpoint.folders import LocalFolder
-from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.native.store import Store
 from torchtitan.commands.main import run
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from scripts.rehearsal.cases import STEPS, Case, Fused
 from scripts.rehearsal.record import Record
 from torchtitan.planning import work
-from torchtitan.training.recipe import Recipe
+from torchtitan.recipe.resolve import Recipe
 
 
 @dataclass(frozen=True)

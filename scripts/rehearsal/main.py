@@ -27,8 +27,8 @@ from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config, named_device
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.environment import set_defaults
-from torchtitan.training.recipe import runnable_recipe
 
 SECONDS_FOR_A_RANK = 1800
 BLIND_SPOTS = """

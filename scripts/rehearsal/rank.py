@@ -16,16 +16,16 @@ from scripts.rehearsal.cases import STEPS
 from scripts.rehearsal.record import Record
 from scripts.rehearsal.witness import Witness
 from torchtitan.config.schema import Config
-from torchtitan.data.names import validation_choice
+from torchtitan.data.names import validation_source
 from torchtitan.inference.evaluation import evaluate
 from torchtitan.inference.generation import generate
 from torchtitan.inference.request import Request, Sampling
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.planning.compat import wrapped
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.world import World
 from torchtitan.training.loop import train
-from torchtitan.training.recipe import runnable_recipe
 
 
 def _checkpoint(config: Config) -> str:
@@ -33,7 +33,7 @@ def _checkpoint(config: Config) -> str:
 
 
 def _evaluate(world: World, config: Config) -> None:
-    evaluate(world, config, _checkpoint(config), validation_choice(config))
+    evaluate(world, config, _checkpoint(config), validation_source(config))
 
 
 def _generate(world: World, config: Config) -> None:

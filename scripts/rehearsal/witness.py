@@ -17,12 +17,12 @@ from scripts.rehearsal import compat
 from scripts.rehearsal.gpu import LIBRARY
 from scripts.rehearsal.record import Record
 from torchtitan.optim.adam import Adam
+from torchtitan.parallel.accumulation import WholeModel
 from torchtitan.parallel.forward_only import Scorer
-from torchtitan.parallel.passes import WholeModel
 from torchtitan.parallel.pipeline import Pipeline
 from torchtitan.planning.compat import group_of, wrapped
+from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.shards import local
-from torchtitan.training.recipe import Recipe
 from torchtitan.training.step import TrainStep
 
 Arguments = dict[str, Any]

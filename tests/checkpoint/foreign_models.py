@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from tests.helpers import TINY
 from torchtitan.commands.main import run
-from torchtitan.data.tokenizer import load_tokenizer
-from torchtitan.training.tokenizer_files import for_transformers
+from torchtitan.tokenizer.export import for_transformers
+from torchtitan.tokenizer.loading import load_tokenizer
 
 transformers = pytest.importorskip("transformers")
 

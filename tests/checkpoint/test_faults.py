@@ -17,18 +17,19 @@ from unittest import mock
 import pytest
 
 from tests.checkpoint.foreign_models import command
-from tests.checkpoint.test_upstream import write_upstream
+from tests.checkpoint.interop.test_upstream import write_upstream
 from tests.helpers import ROOT, tiny
 from tests.jobs import SAVING, attempt, finish, saved, tensors_at
-from torchtitan.checkpoint import hub, peek
 from torchtitan.checkpoint.folders import LocalFolder
-from torchtitan.checkpoint.survey import survey
+from torchtitan.checkpoint.interop import hub
+from torchtitan.checkpoint.native.survey import survey
+from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.tensors import read_whole
 from torchtitan.config.schema import Model
 from torchtitan.errors import RunError
+from torchtitan.recipe import peek
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.place import Place
-from torchtitan.training.origin import open_origin
 from torchtitan.training.start import find_start
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -81,7 +82,7 @@ def fail_everywhere(world, dump, origins):
     ]
     for origin in map(str, origins):
         model = Model(rope_scaling="none")
-        works += [(origin, lambda origin=origin, model=model: read_a_weight(open_origin(origin, model, world)))]
+        works += [(origin, lambda origin=origin, model=model: read_a_weight(open_any(origin, model, world)))]
         works += [(origin, lambda origin=origin: peek.peek_sizes(origin))]
     return [outcomes_of_each_failure(*work) for work in works]
 
@@ -173,7 +174,7 @@ def downloads_of_a_rank(world, model, caches):
 
     world = dataclasses.replace(world, place=Place(world.rank, 4, world.rank % 2, 2))
     with mock.patch.object(hub, "download", download), mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(cache)):
-        return read_a_weight(open_origin("someone/small", Model(), world)), downloads
+        return read_a_weight(open_any("someone/small", Model(), world)), downloads
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ def test_weights_that_the_checkpoint_lacks_are_those_of_the_seed(cut_short, tmp_
 @contextlib.contextmanager
 def a_request_for_each_record(world):
     """So that all before the damage has reached the tensors when it shows."""
-    with mock.patch("torchtitan.checkpoint.reader.READ_BYTES", 1000):
+    with mock.patch("torchtitan.checkpoint.native.reader.READ_BYTES", 1000):
         yield
 
 

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.kills import stored_tensors
 from tests.helpers import curve
 from tests.jobs import assert_identical, attempt, finish, refusal, tensors_at
-from torchtitan.checkpoint.survey import survey
+from torchtitan.checkpoint.native.survey import survey
 
 pytestmark = pytest.mark.server
 s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")

@@ -17,9 +17,9 @@ from torchtitan.config.loading import DEFAULT_FILE, load_config, to_toml
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.settings import NAMES
 from torchtitan.config.support import UNSUPPORTED
-from torchtitan.data.names import training_choices
+from torchtitan.data.names import training_sources
 from torchtitan.errors import InputError
-from torchtitan.training.recipe import check_recipe, runnable_recipe
+from torchtitan.recipe.resolve import check_recipe, runnable_recipe
 
 SHIPPED = sorted((ROOT / "train_configs").glob("*.toml"))
 UPSTREAM = [
@@ -207,7 +207,7 @@ def test_a_key_with_no_effect_says_so():
 def test_an_empty_dataset_lets_a_shipped_file_read_ones_own():
     words = ["--training.dataset=", "--training.dataset_path=mine.txt", "--data.text_field=body"]
     config = load_config([f"--job.config_file={ROOT}/train_configs/llama3_8b.toml", *words])
-    assert [(choice.name, choice.path) for choice in training_choices(config)] == [(None, "mine.txt")]
+    assert [(choice.name, choice.path) for choice in training_sources(config)] == [(None, "mine.txt")]
     assert check_recipe(config, 8).notes() == [
         "data.text_field: no effect, since the data has no columns to choose from."
     ]

@@ -11,8 +11,8 @@ import numpy as np
 
 from tests.helpers import tiny
 from torchtitan.data.blend import open_blend
-from torchtitan.data.tokenizer import load_tokenizer
 from torchtitan.runtime.place import Place
+from torchtitan.tokenizer.loading import load_tokenizer
 
 WORDS = ["the", "value", "of", "a", "list", "is", "returned", "when", "café", "object"]
 tokenizer = functools.cache(load_tokenizer)

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.corpora import documents, jsonl
-from torchtitan.data.documents import Documents, Reading, trimmed
 from torchtitan.data.files import find_files
-from torchtitan.data.formats import records
-from torchtitan.data.formats.records import Mark
+from torchtitan.data.readers import records
+from torchtitan.data.readers.documents import Documents, Reading, trimmed
+from torchtitan.data.readers.records import FileCursor
 from torchtitan.errors import InputError
 
 TEXTS = ["Plain.", 'Café; "quoted", with\ta tab', "Two\n\nparagraphs 🙂", "NA", "text"]
@@ -128,7 +128,7 @@ def saved(folder, name, content):
 
 
 def read(path):
-    return [piece.text for piece in Documents(path, Reading(), Mark()) if piece.text]
+    return [piece.text for piece in Documents(path, Reading(), FileCursor()) if piece.text]
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -141,19 +141,19 @@ def test_goes_on_from_every_mark(tmp_path, name):
     text = "Seven or\r\neight words, with a café. ".encode() * 3
     path = saved(tmp_path, name, (SAME | {"a.txt": text, "a.txt.gz": gzip.compress(text)})[name])
     reading = Reading(piece_size=16, between_words=True)
-    pieces, mark = list(Documents(path, reading, Mark())), Mark()
+    pieces, mark = list(Documents(path, reading, FileCursor())), FileCursor()
     for index in range(len(pieces) + 1):
         assert list(Documents(path, reading, mark)) == pieces[index:]
         shard = Documents(path, reading, mark)
         next(reader := iter(shard), None)
-        mark = Mark(*json.loads(json.dumps(shard.tell())))
+        mark = FileCursor(*json.loads(json.dumps(shard.tell())))
         reader.close()
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_a_mark_spares_reading_what_came_before_and_keeps_the_line(tmp_path, name):
     content = (jsonl if name == "a.jsonl" else table)(["first", "second", "third", "fourth"])
-    shard = Documents(saved(tmp_path, name, content), Reading(), Mark())
+    shard = Documents(saved(tmp_path, name, content), Reading(), FileCursor())
     mark = next(shard.tell() for piece in shard if piece.text == "third")
     damaged = saved(tmp_path, name, content.replace("second", '"{,,{"').replace("fourth", '"}'))
     with pytest.raises(InputError, match=f"line {4 + (name == 'a.csv')}:"):
@@ -198,7 +198,7 @@ def test_any_texts_come_back(tmp_path_factory, texts, write):
 @given(st.text("ab \n", min_size=1).filter(str.strip), st.integers(1, 9), st.booleans())
 def test_the_pieces_of_a_text_file_are_one_document(tmp_path_factory, text, size, between_words):
     path = saved(tmp_path_factory.getbasetemp(), "a.txt", text)
-    texts, opens, closes = zip(*Documents(path, Reading("", size, between_words), Mark()), strict=True)
+    texts, opens, closes = zip(*Documents(path, Reading("", size, between_words), FileCursor()), strict=True)
     assert "".join(texts) == trimmed(text)
     assert max(map(len, texts)) <= size
     assert opens == closes[::-1] == (True, *[False] * (len(texts) - 1))
@@ -213,7 +213,8 @@ def test_the_pieces_of_a_text_file_are_one_document(tmp_path_factory, text, size
 def test_blanks_around_a_text_file_change_no_piece(tmp_path_factory, text, before, after, reading):
     folder = tmp_path_factory.getbasetemp()
     clean, padded = (
-        list(Documents(saved(folder, "a.txt", content), reading, Mark())) for content in (text, before + text + after)
+        list(Documents(saved(folder, "a.txt", content), reading, FileCursor()))
+        for content in (text, before + text + after)
     )
     assert padded == clean
     assert "".join(piece.text for piece in clean) == text
@@ -221,7 +222,7 @@ def test_blanks_around_a_text_file_change_no_piece(tmp_path_factory, text, befor
 
 def test_a_mark_within_a_long_run_of_blanks_stays_small(tmp_path):
     path, reading = saved(tmp_path, "a.txt", "a" + "\n" * 50_000 + "b\n"), Reading(piece_size=8000)
-    shard = Documents(path, reading, Mark())
+    shard = Documents(path, reading, FileCursor())
     pieces, marks = zip(*((piece, shard.tell()) for piece in shard), strict=True)
     for done, mark in enumerate(marks, 1):
         assert len(mark.carry) < 5000

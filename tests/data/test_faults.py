@@ -18,16 +18,16 @@ import pytest
 from filelock import FileLock
 
 from tests.data.corpora import Reader, documents, save_jsonl, save_megatron, tokenizer, tokens_of
-from torchtitan.data import cache
-from torchtitan.data.documents import Documents, Reading
 from torchtitan.data.files import matching
-from torchtitan.data.formats.records import Mark
-from torchtitan.data.preparation import prepare
-from torchtitan.data.texts import files_text
-from torchtitan.data.token_folder import write_tokens
-from torchtitan.data.tokenizer import load_tokenizer
+from torchtitan.data.readers.documents import Documents, Reading
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.readers.texts import files_text
+from torchtitan.data.tokens import cache
+from torchtitan.data.tokens.preparation import prepare
+from torchtitan.data.tokens.token_folder import write_tokens
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime import progress
+from torchtitan.tokenizer.loading import load_tokenizer
 
 DOCS = documents(40)
 
@@ -128,7 +128,7 @@ def test_a_tokenizer_that_cannot_be_read(tmp_path, code, status, first):
 def test_a_file_that_may_not_be_read_is_wrong_input(tmp_path):
     file = save_jsonl(tmp_path / "a.jsonl", DOCS)
     with failing(tmp_path, 0, errno.EACCES), pytest.raises(InputError, match=r"a\.jsonl: Permission denied"):
-        list(Documents(file, Reading(), Mark()))
+        list(Documents(file, Reading(), FileCursor()))
 
 
 def test_patterns_match_as_in_glob(tmp_path, monkeypatch):
@@ -166,7 +166,7 @@ def test_skipping_ahead_advances(tmp_path, advances, name):
     texts = documents(2000)
     save_jsonl(tmp_path / "a.jsonl.gz", texts)
     pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet")
-    assert next(iter(Documents(tmp_path / name, Reading(), Mark(1999)))).text == texts[-1]
+    assert next(iter(Documents(tmp_path / name, Reading(), FileCursor(1999)))).text == texts[-1]
     assert len(advances) >= 7
 
 

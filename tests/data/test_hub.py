@@ -19,8 +19,8 @@ import pytest
 from tests.data.corpora import Reader, documents, save_c4, save_jsonl, tokenizer
 from tests.data.server import Outage, serving
 from tests.helpers import ROOT, assert_refused, run
-from torchtitan.data.tokenizer import DEFAULT_PATH, load_tokenizer
 from torchtitan.errors import InputError, RunError
+from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 
 pytestmark = pytest.mark.server
 DOCS, HELD_OUT = documents(48), documents(8, "held")

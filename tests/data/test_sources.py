@@ -15,20 +15,20 @@ from tests.data.corpora import (
     tokens_of,
     whole_documents,
 )
-from tests.data.test_tokenizer import save_hf
 from tests.helpers import tiny
+from tests.tokenizer.test_loading import save_hf
 from torchtitan.config.schema import Data
-from torchtitan.data import token_folder
-from torchtitan.data.cache import cached_tokens
-from torchtitan.data.documents import Reading
-from torchtitan.data.names import Choice, check_datasets
-from torchtitan.data.preparation import prepare
+from torchtitan.data.names import SourceSpec, check_datasets
+from torchtitan.data.readers.documents import Reading
+from torchtitan.data.readers.texts import files_text
 from torchtitan.data.sources import open_corpus
-from torchtitan.data.texts import files_text
-from torchtitan.data.tokenizer import load_tokenizer
+from torchtitan.data.tokens import token_folder
+from torchtitan.data.tokens.cache import cached_tokens
+from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.recipe import check_recipe
+from torchtitan.tokenizer.loading import load_tokenizer
 
 DOCS = documents(60)
 IN_ORDER = {"data__shuffle": False}
@@ -36,7 +36,7 @@ IN_ORDER = {"data__shuffle": False}
 
 def everything(path, cache, loaded=None, field="text"):
     corpus = open_corpus(
-        Choice(path=str(path), text_field=field), Data(cache_dir=str(cache)), loaded or tokenizer(), 2256
+        SourceSpec(path=str(path), text_field=field), Data(cache_dir=str(cache)), loaded or tokenizer(), 2256
     )
     tokens, opens = corpus.read([0], corpus.size, documents=True)
     # Any stretch sees the same boundaries as the whole.

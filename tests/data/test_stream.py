@@ -16,15 +16,16 @@ from hypothesis import strategies as st
 
 from tests.data.corpora import Reader, documents, save_c4, save_jsonl, tokenizer, whole_documents
 from tests.helpers import ROOT
+from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Data
-from torchtitan.data import register_dataset, registry, remote
+from torchtitan.data import register_dataset, registry
 from torchtitan.data.held_out import open_held_out
-from torchtitan.data.lanes import LanePosition, Lanes
-from torchtitan.data.names import Choice
-from torchtitan.data.texts import Counted
-from torchtitan.data.token_folder import Text
+from torchtitan.data.names import SourceSpec
+from torchtitan.data.readers.texts import Counted
+from torchtitan.data.streaming import remote
+from torchtitan.data.streaming.lanes import LanePosition, Lanes
+from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.plugins import import_plugins
 
 DOCS = documents(48)
 STREAM = {"data__streaming": True, "data__shuffle_buffer": 5, "batch": 4}
@@ -144,7 +145,7 @@ def test_a_copy_of_c4_gives_its_english_training_or_validation_split(tmp_path):
     save_c4(tmp_path, held_out, 1, split="validation")
     save_c4(tmp_path, documents(6, "other"), 1, language="realnewslike")
     assert Reader(dataset="c4", data=tmp_path, **ONE_LANE).by_lane(40)[0][:49] == DOCS[::2] + DOCS[1::2] + DOCS[:1]
-    windows = open_held_out(Choice("c4_validation", str(tmp_path)), Data(), tokenizer(), 2256, 500)
+    windows = open_held_out(SourceSpec("c4_validation", str(tmp_path)), Data(), tokenizer(), 2256, 500)
     assert whole_documents(windows.read(range(1)).tokens[0]) == held_out
 
 
@@ -153,7 +154,7 @@ def test_a_copy_of_c4_gives_its_english_training_or_validation_split(tmp_path):
 def test_a_local_copy_gives_only_the_split_that_is_named(tmp_path, log, split, suffix):
     for name in ("train", "test", "extra_2"):
         (tmp_path / f"{name}.{suffix}").write_text(f"text\n{name}\n" if suffix == "csv" else f'{{"text": "{name}"}}')
-    held_out = open_held_out(Choice(f"owner/name::{split}", str(tmp_path)), Data(), tokenizer(), 2256, 99)
+    held_out = open_held_out(SourceSpec(f"owner/name::{split}", str(tmp_path)), Data(), tokenizer(), 2256, 99)
     assert whole_documents(held_out.read(range(1)).tokens[0]) == [split or "train"]
     assert "Leaving out 2 files" in log.text
 
@@ -163,7 +164,9 @@ def test_a_local_copy_with_no_folder_for_the_configuration_says_what_it_reads(tm
         (tmp_path / language).mkdir()
         (tmp_path / language / "train.jsonl").write_text(f'{{"text": "{language}"}}')
     for configuration, read in (("en", ["en"]), ("eng", ["de", "en"])):
-        held_out = open_held_out(Choice(f"owner/name:{configuration}", str(tmp_path)), Data(), tokenizer(), 2256, 99)
+        held_out = open_held_out(
+            SourceSpec(f"owner/name:{configuration}", str(tmp_path)), Data(), tokenizer(), 2256, 99
+        )
         assert whole_documents(held_out.read(range(1)).tokens[0]) == read
         assert ("configuration 'eng': reading all of de" in log.text) == (configuration == "eng")
 
@@ -186,7 +189,7 @@ def test_a_plugins_held_out_files_may_change(tmp_path):
     register_dataset("lines", lambda path: Path(path).read_text().splitlines())
     for last in ("one", "another"):
         (tmp_path / "lines").write_text("a\n" * 300 + last)
-        held_out = open_held_out(Choice("lines", str(tmp_path / "lines")), Data(), tokenizer(), 2256, 999)
+        held_out = open_held_out(SourceSpec("lines", str(tmp_path / "lines")), Data(), tokenizer(), 2256, 999)
         assert whole_documents(held_out.read(range(1)).tokens[0])[-1] == last
 
 

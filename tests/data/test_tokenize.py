@@ -6,8 +6,8 @@ from filelock import FileLock
 
 from tests.data.corpora import Reader, documents, save_jsonl, tokenizer, tokens_of
 from tests.helpers import assert_refused, torchtitan
-from torchtitan.data import token_folder
-from torchtitan.data.preparation import prepare
+from torchtitan.data.tokens import token_folder
+from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import InputError
 
 DOCS = documents(200)

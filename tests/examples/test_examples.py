@@ -11,10 +11,10 @@ from tests.helpers import ROOT, assert_refused, case_id, curve, flags, ranks_of,
 from tests.parity import Table
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.families import family_of
+from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.comparison import compare
-from torchtitan.training.recipe import check_recipe
-from torchtitan.training.trace import trace
+from torchtitan.verify.comparison import compare
+from torchtitan.verify.trace import trace
 
 EXAMPLES = ROOT / "examples"
 GPT2 = {"plugins": EXAMPLES / "gpt2.py", "model__name": "gpt2"}

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tests.checkpoint.foreign_models import SCALED, TEXT, command, make_model, refusal, transformers
 from tests.helpers import ROOT, flags, run, torchtitan
-from torchtitan.data.tokenizer import load_tokenizer
-from torchtitan.inference.streaming import Echo
+from torchtitan.tokenizer.incremental import Echo
+from torchtitan.tokenizer.loading import load_tokenizer
 
 EXACT = ("--training.mixed_precision_param=float32", "--job.device=cpu")
 PROMPTS = ["The function returns", "é", "A longer prompt than the others, with 123 numbers."]

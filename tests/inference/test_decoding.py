@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import tiny
 from torchtitan.errors import InputError, RunError
-from torchtitan.inference.decoding import Decoder
+from torchtitan.inference.decoding import TextGenerator
 from torchtitan.inference.request import Sampling
 from torchtitan.inference.sampling import choose, probabilities
 from torchtitan.kernels.choice import choose_kernels
@@ -25,7 +25,7 @@ def decoder():
     model = family.build(shape, choose_kernels(torch.device("cpu")), 0.0).eval()
     for weight in model.parameters():
         torch.nn.init.normal_(weight, mean=weight.ndim == 1, std=0.3)
-    return Decoder(model, family.plan, vocab_size=90)
+    return TextGenerator(model, family.plan, vocab_size=90)
 
 
 def test_greedy_is_the_argmax_of_the_plain_forward_pass(decoder):

@@ -7,11 +7,11 @@ from torchtitan.errors import InputError
 from torchtitan.kernels import choice
 from torchtitan.kernels.attention import register_attention
 from torchtitan.kernels.choice import Workload, choose_kernels
-from torchtitan.kernels.linear import Products
+from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.native import library
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.recipe import runnable_recipe
-from torchtitan.training.trace import trace
+from torchtitan.verify.trace import trace
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 PLUGIN = """
@@ -28,7 +28,7 @@ register_attention("sharp", attention(50.0))
 
 def test_reference_kernels_turn_every_fast_path_off():
     kernels = choose_kernels(CPU, reference=True)
-    assert (kernels.attention.name, kernels.products, kernels.loss) == ("reference", Products(), None)
+    assert (kernels.attention.name, kernels.matmul, kernels.loss) == ("reference", Matmul(), None)
     assert not kernels.pointwise.use_native
 
 

@@ -86,7 +86,7 @@ def test_without_a_compiler_auto_says_so_and_uses_sdpa(fresh, monkeypatch, varia
         monkeypatch.setenv(name, value)
     kernels = choose_kernels(CPU)
     assert kernels.attention.name == "sdpa"
-    assert not kernels.products.use_native and not kernels.pointwise.use_native
+    assert not kernels.matmul.use_native and not kernels.pointwise.use_native
     assert reason in str(kernels)
     with pytest.raises(InputError, match="'native' cannot run here") as refusal:
         choose_kernels(CPU, "native")

@@ -3,13 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan.kernels.linear import Linear, Products
+from torchtitan.kernels.linear import Linear, Matmul
 from torchtitan.kernels.native.matmul import add_matmul, matmul
 
-LIBRARIES = [Products(fuse=True), Products(use_native=True, fuse=True), Products(use_native=True)]
-LIBRARIES.append(Products(fuse=True, join_weights=False))
+LIBRARIES = [Matmul(fuse=True), Matmul(use_native=True, fuse=True), Matmul(use_native=True)]
+LIBRARIES.append(Matmul(fuse=True, join_weights=False))
 if torch.backends.mkldnn.is_available():
-    LIBRARIES.append(Products(use_onednn=True, fuse=True))
+    LIBRARIES.append(Matmul(use_onednn=True, fuse=True))
 LAYOUTS = {
     "rows": lambda m, n: torch.randn(m, n),
     "columns": lambda m, n: torch.randn(n, m).T,
@@ -51,13 +51,13 @@ def test_the_native_product_checks_its_arguments():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
-@pytest.mark.parametrize("products", LIBRARIES, ids=repr)
-def test_projections_match_separate_linears(products, dtype, tolerance):
-    linears = [Linear(24, width, products).to(dtype) for width in (40, 8, 8)]
+@pytest.mark.parametrize("matmul", LIBRARIES, ids=repr)
+def test_projections_match_separate_linears(matmul, dtype, tolerance):
+    linears = [Linear(24, width, matmul).to(dtype) for width in (40, 8, 8)]
     weights = [torch.nn.init.normal_(linear.weight) for linear in linears]
     x = torch.randn(3, 17, 24, dtype=dtype, requires_grad=True)
     grads = [torch.randn(3, 17, len(weight), dtype=dtype) for weight in weights]
-    found, expected = products.project(x, *linears), [x.double() @ weight.double().T for weight in weights]
+    found, expected = matmul.project(x, *linears), [x.double() @ weight.double().T for weight in weights]
     found, expected = ([*ys, *torch.autograd.grad(ys, [x, *weights], grads)] for ys in (found, expected))
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.dtype == dtype
@@ -65,6 +65,6 @@ def test_projections_match_separate_linears(products, dtype, tolerance):
 
 
 def test_a_replaced_linear_computes_its_own_output():
-    products = Products(fuse=True)
-    ours, other, x = Linear(8, 8, products), torch.nn.Linear(8, 8), torch.randn(64, 8)
-    assert torch.equal(products.project(x, ours, other)[1], other(x))
+    matmul = Matmul(fuse=True)
+    ours, other, x = Linear(8, 8, matmul), torch.nn.Linear(8, 8), torch.randn(64, 8)
+    assert torch.equal(matmul.project(x, ours, other)[1], other(x))

@@ -2,13 +2,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torchtitan.kernels.linear import Products
+from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.loss import IGNORE, NATIVE_SOFTMAX, ChunkedLoss, Softmax, VocabShard, cross_entropy
 from torchtitan.runtime.fork import run_ranks
 
-KERNELS = {"plain": (Products(), Softmax()), "native": (Products(use_native=True), NATIVE_SOFTMAX)}
+KERNELS = {"plain": (Matmul(), Softmax()), "native": (Matmul(use_native=True), NATIVE_SOFTMAX)}
 if torch.backends.mkldnn.is_available():
-    KERNELS["onednn"] = (Products(use_onednn=True), Softmax())
+    KERNELS["onednn"] = (Matmul(use_onednn=True), Softmax())
 
 
 def check(loss, vocab, dtype, tolerance, spread=1.0, device="cpu"):
@@ -29,22 +29,22 @@ def check(loss, vocab, dtype, tolerance, spread=1.0, device="cpu"):
 @pytest.mark.parametrize(("vocab", "rows"), [(5, 1), (101, 10), (4099, None)])
 @pytest.mark.parametrize("name", KERNELS)
 def test_matches_whole_logits(name, vocab, rows, dtype, tolerance):
-    products, softmax = KERNELS[name]
-    check(ChunkedLoss(products, chunk_rows=rows, softmax=softmax), vocab, dtype, tolerance)
+    matmul, softmax = KERNELS[name]
+    check(ChunkedLoss(matmul, chunk_rows=rows, softmax=softmax), vocab, dtype, tolerance)
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_logits_that_would_overflow(name):
-    products, softmax = KERNELS[name]
-    check(ChunkedLoss(products, softmax=softmax), 4099, torch.float32, 1e-4, spread=40.0)
+    matmul, softmax = KERNELS[name]
+    check(ChunkedLoss(matmul, softmax=softmax), 4099, torch.float32, 1e-4, spread=40.0)
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_nan_reaches_the_loss(name):
-    products, softmax = KERNELS[name]
+    matmul, softmax = KERNELS[name]
     weight = torch.randn(50, 4)
     weight[49, 0] = torch.nan
-    assert ChunkedLoss(products, softmax=softmax)(torch.randn(2, 3, 4), weight, torch.zeros(2, 3).long()).isnan()
+    assert ChunkedLoss(matmul, softmax=softmax)(torch.randn(2, 3, 4), weight, torch.zeros(2, 3).long()).isnan()
 
 
 def sharded_error(world):
@@ -52,7 +52,7 @@ def sharded_error(world):
     torch.manual_seed(0)
     hidden, weight = torch.randn(1, 1000, 8, requires_grad=True), torch.randn(8193, 8, requires_grad=True)
     labels, start = torch.randint(8193, (1, 1000)), 4097 * world.rank
-    loss = ChunkedLoss(Products(), VocabShard(start, dist.group.WORLD))
+    loss = ChunkedLoss(Matmul(), VocabShard(start, dist.group.WORLD))
     totals = loss(hidden, weight[start : start + 4097], labels), cross_entropy(hidden @ weight.T, labels)
     found, expected = ([total.detach(), *torch.autograd.grad(total, (hidden, weight))] for total in totals)
     for term in found[1:]:
@@ -67,17 +67,17 @@ def test_uneven_shards_of_the_vocabulary_over_several_chunks():
 @pytest.mark.slow
 def test_the_compiled_passes_match():
     steps = (torch.compile(step, backend="aot_eager") for step in (Softmax().log_total, Softmax().to_gradient))
-    check(ChunkedLoss(Products(), softmax=Softmax(*steps)), 101, torch.float32, 1e-5)
+    check(ChunkedLoss(Matmul(), softmax=Softmax(*steps)), 101, torch.float32, 1e-5)
 
 
 def test_holds_one_chunk_of_logits():
     hidden, weight = torch.randn(1, 512, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        ChunkedLoss(Products(), chunk_rows=32)(hidden, weight, torch.zeros(1, 512).long()).backward()
+        ChunkedLoss(Matmul(), chunk_rows=32)(hidden, weight, torch.zeros(1, 512).long()).backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 32 * 1000 * 4
 
 
 @pytest.mark.cuda
 def test_on_cuda():
-    check(ChunkedLoss(Products(), chunk_rows=16), 4099, torch.float32, 1e-5, device="cuda")
-    check(ChunkedLoss(Products(), chunk_rows=16), 4099, torch.bfloat16, 3e-2, device="cuda")
+    check(ChunkedLoss(Matmul(), chunk_rows=16), 4099, torch.float32, 1e-5, device="cuda")
+    check(ChunkedLoss(Matmul(), chunk_rows=16), 4099, torch.bfloat16, 3e-2, device="cuda")

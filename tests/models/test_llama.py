@@ -9,10 +9,10 @@ from torchtitan.config.schema import Model
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.pointwise import Pointwise
+from torchtitan.models.decoder import Llama, initializer
 from torchtitan.models.flavors import resolve_shape
-from torchtitan.models.init import Draw, fill
-from torchtitan.models.llama import Llama, initial_draw
-from torchtitan.models.rope import rotations
+from torchtitan.models.init import Init, fill
+from torchtitan.models.layers.rope import rotations
 
 CPU = torch.device("cpu")
 THEIR_NAMES = {
@@ -31,7 +31,7 @@ def sharp_model(shape, kernels):
     """At its first weights attention is nearly uniform, and would hide a wrong rotation or mask."""
     model = Llama(shape, kernels)
     for name, weight in model.named_parameters():
-        fill(weight, name, Draw(std=0.3, mean=float(weight.ndim == 1)), seed=1)
+        fill(weight, name, Init(std=0.3, mean=float(weight.ndim == 1)), seed=1)
     return model
 
 
@@ -138,7 +138,7 @@ def test_flavors(name, flavor, sizes):
 )
 def test_initial_spread(name, tied, depth_init, std):
     shape, weight = resolve_shape(Model(tie_embeddings=tied), 1000), torch.empty(1000, 256)
-    fill(weight, name, initial_draw(f"{name}.weight", shape, depth_init), seed=0)
+    fill(weight, name, initializer(f"{name}.weight", shape, depth_init), seed=0)
     assert weight.std().item() == pytest.approx(std, rel=0.005)
     assert weight.mean().abs() < 0.01 * std
     assert (weight.abs().max() <= 3 / 16) == (name != "tok_embeddings" or tied)
@@ -147,7 +147,7 @@ def test_initial_spread(name, tied, depth_init, std):
 
 def test_initial_weights_follow_seed_and_name():
     def drawn(name, seed):
-        fill(weight := torch.empty(4, 8), name, initial_draw(name, resolve_shape(Model(), 10)), seed)
+        fill(weight := torch.empty(4, 8), name, initializer(name, resolve_shape(Model(), 10)), seed)
         return weight
 
     first = drawn("layers.0.attention.wq.weight", 0)

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from tests.helpers import curve
 from tests.jobs import finish
 from torchtitan.config.schema import Comm, Profiling
-from torchtitan.observe.cycles import collect_and_log_cycles
-from torchtitan.observe.flight import leave_flight_record
-from torchtitan.observe.profiler import Profiler
+from torchtitan.observe.profiling.cycles import collect_and_log_cycles
+from torchtitan.observe.profiling.profiler import Profiler
+from torchtitan.resilience.flight_recorder import leave_flight_record
 from torchtitan.runtime.fork import run_ranks
 
 

@@ -19,7 +19,7 @@ from tests.jobs import finish, refusal
 from torchtitan.observe import outputs
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.outputs import Output, RecordFile
-from torchtitan.observe.profiler import Profiler
+from torchtitan.observe.profiling.profiler import Profiler
 
 EVERY_LOG = {
     "checkpoint__enable": False,

@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.helpers import curve, rows
 from tests.jobs import finish, logged
 from torchtitan.config.loading import load_config
-from torchtitan.observe.peak import gpu_peak
+from torchtitan.observe.metrics.peak import gpu_peak
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training import records
+from torchtitan.training import metrics as records
 
 UPSTREAM_TAGS = {
     *("loss_metrics/global_avg_loss", "loss_metrics/global_max_loss", "throughput(tps)", "mfu(%)", "tflops"),

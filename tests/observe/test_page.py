@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan.commands.main import run
-from torchtitan.observe.charts import thinned
-from torchtitan.observe.history import History, read_history
+from torchtitan.observe.report.charts import thinned
+from torchtitan.observe.report.history import History, read_history
 
 MARKUP = '<script>alert("$x^$")</script> & <img src=x>'
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.cuda import _memory_viz
 
 from tests.jobs import finish
-from torchtitan.observe.compat import MemoryEvent, memory_events
-from torchtitan.observe.snapshot import SEGMENT_GAP, cpu_snapshot
+from torchtitan.observe.profiling.compat import MemoryEvent, memory_events
+from torchtitan.observe.profiling.snapshot import SEGMENT_GAP, cpu_snapshot
 
 
 def replay(snapshot):

@@ -14,8 +14,8 @@ from tests.jobs import finish, refusal
 from tests.observe.wandb_server import wandb_server
 from torchtitan.observe import outputs
 from torchtitan.observe.dump_folder import DumpFolder
-from torchtitan.observe.profiler import Profiler
-from torchtitan.observe.wandb_run import wandb_sink
+from torchtitan.observe.metrics.wandb_run import wandb_sink
+from torchtitan.observe.profiling.profiler import Profiler
 
 WANDB = {"metrics__enable_wandb": True, "layers": 1}
 

@@ -3,8 +3,8 @@ import torch
 
 from tests.helpers import ranks_of, tiny
 from torchtitan.kernels.choice import choose_kernels
-from torchtitan.models.llama import Llama
-from torchtitan.parallel.passes import Pass
+from torchtitan.models.decoder import Llama
+from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local
 from torchtitan.training.job import build_job
@@ -19,8 +19,8 @@ def worst_error(world, config):
     exact.load_state_dict({name: weight for part in parts for name, weight in part.items()})
     batch = job.feed.next()
     # Equal terms are the worst case for a short sum: its rounding errors do not cancel.
-    first = Pass(*(part[:1] for part in batch.passes[0]))
-    repeated = Pass(*torch.stack(first).repeat(1, job.recipe.batch.pass_size, 1))
+    first = LocalBatch(*(part[:1] for part in batch.passes[0]))
+    repeated = LocalBatch(*torch.stack(first).repeat(1, job.recipe.batch.pass_size, 1))
     job.optimizer.observer = lambda name, grad: grads.update({name: grad.clone()})
     job.step(batch._replace(passes=[repeated] * len(batch.passes)))
     (exact(*first) / first.labels.numel()).backward()

@@ -7,10 +7,10 @@ from torch._dynamo.utils import counters
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table, each, tiered
 from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
-from torchtitan.training.recipe import runnable_recipe
-from torchtitan.training.trace import trace_job
+from torchtitan.verify.trace import trace_job
 
 COMPILED = {"compile__enable": True, "compile__backend": "aot_eager", "layers": 2, "steps": 2, "recompute": "none"}
 INDUCTOR = COMPILED | {"compile__backend": "inductor"}

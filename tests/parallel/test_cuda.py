@@ -9,8 +9,8 @@ from tests.helpers import case_id, curve, flags, tiny, torchtitan
 from tests.parity import each, plain
 from torchtitan.config.keys import replace
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.comparison import compare
-from torchtitan.training.trace import trace
+from torchtitan.verify.comparison import compare
+from torchtitan.verify.trace import trace
 
 pytestmark = pytest.mark.cuda
 

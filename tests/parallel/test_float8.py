@@ -13,15 +13,15 @@ from tests.jobs import finish
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import choose_kernels
+from torchtitan.models.decoder import Llama
 from torchtitan.models.flavors import resolve_shape
-from torchtitan.models.llama import Llama
 from torchtitan.parallel.float8 import apply_float8, check_float8_shapes, float8_linears
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.comparison import compare
 from torchtitan.training.job import build_job
-from torchtitan.training.recipe import runnable_recipe
-from torchtitan.training.trace import trace_job
-from torchtitan.training.verify import plan_trial
+from torchtitan.verify.comparison import compare
+from torchtitan.verify.trace import trace_job
+from torchtitan.verify.trial import plan_trial
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs the float8 extra")
 

@@ -16,7 +16,7 @@ from torchtitan.kernels.loss import IGNORE
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local, local_box
 from torchtitan.training.job import build_job
-from torchtitan.training.trace import trace, trace_job
+from torchtitan.verify.trace import trace, trace_job
 
 
 def lopsided(world, config):

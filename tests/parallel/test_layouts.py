@@ -9,8 +9,8 @@ import pytest
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
-from torchtitan.training.comparison import GRADIENT_TOLERANCE, compare
-from torchtitan.training.recipe import runnable_recipe
+from torchtitan.recipe.resolve import runnable_recipe
+from torchtitan.verify.comparison import GRADIENT_TOLERANCE, compare
 
 DIMENSIONS = ["pp", "replicate", "shard", "cp", "tp"]
 SCHEDULES = ["GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"]

@@ -9,7 +9,7 @@ from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table, against_one_process, tiered
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.training.job import build_job
-from torchtitan.training.trace import trace_job
+from torchtitan.verify.trace import trace_job
 
 
 class Packed:

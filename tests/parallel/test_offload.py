@@ -3,9 +3,9 @@ import pytest
 from tests.helpers import case_id, tiny
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.recipe import runnable_recipe
-from torchtitan.training.trace import trace
+from torchtitan.verify.trace import trace
 
 SMALL = {"layers": 2, "steps": 3}
 OFFLOAD = SMALL | {"training__enable_cpu_offload": True}

@@ -14,8 +14,8 @@ from torchtitan.parallel.apply import Parallelizer
 from torchtitan.parallel.compile import apply_compile
 from torchtitan.parallel.float8 import float8_precision
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.comparison import compare
-from torchtitan.training.trace import trace
+from torchtitan.verify.comparison import compare
+from torchtitan.verify.trace import trace
 
 needs_float8 = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs the float8 extra")
 slow = pytest.mark.slow

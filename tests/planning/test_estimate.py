@@ -6,12 +6,12 @@ import pytest
 from tests.helpers import ROOT, SHARED, case_id, flags, needs_shared, ranks_of, rows, run, torchtitan
 from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError
+from torchtitan.planning.approximations import load_for
 from torchtitan.planning.devices import ACCELERATORS
 from torchtitan.planning.estimate import estimate
 from torchtitan.planning.memory_model import worst_footprint
 from torchtitan.planning.search import HEADROOM
-from torchtitan.planning.stand_in import load_for
-from torchtitan.training.recipe import check_recipe
+from torchtitan.recipe.resolve import check_recipe
 
 H100 = ACCELERATORS["h100"]
 # The widths of Llama 3 8B, with few layers and a short vocabulary, since a dry run's time grows with both.

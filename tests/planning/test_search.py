@@ -12,7 +12,7 @@ from torchtitan.planning.devices import ACCELERATORS, read_device
 from torchtitan.planning.memory_model import worst_footprint
 from torchtitan.planning.search import Search
 from torchtitan.planning.time_model import Efficiency, step_time
-from torchtitan.training.recipe import check_recipe
+from torchtitan.recipe.resolve import check_recipe
 
 H100 = ACCELERATORS["h100"]
 FLOAT8 = {"model__converters": "float8", "seq_len": 48}

@@ -13,8 +13,8 @@ from scripts.gpu_check.runner import run_checks, summary
 from scripts.gpu_check.wheels import borrowing_environment, install
 from tests.helpers import ROOT, assert_refused, run
 from torchtitan.config.loading import load_config
-from torchtitan.training.recipe import runnable_recipe
-from torchtitan.training.verify import plan_trial
+from torchtitan.recipe.resolve import runnable_recipe
+from torchtitan.verify.trial import plan_trial
 
 SCRIPT = ROOT / "scripts" / "gpu_check.sh"
 HANG = """

@@ -26,14 +26,14 @@ from tests.data.corpora import (
 from tests.helpers import case_id, ranks_of, rows, tiny
 from tests.parity import against_one_process, each
 from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime import compat
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.training.feed import open_feed, open_in_turn
 from torchtitan.training.job import build_job
 from torchtitan.training.loop import train
-from torchtitan.training.recipe import runnable_recipe
-from torchtitan.training.trace import trace
+from torchtitan.verify.trace import trace
 
 DOCS, OTHERS = documents(96), documents(40, "other")
 STEPS = 12  # more than two epochs of each

@@ -8,7 +8,7 @@ import xxhash
 
 from tests.helpers import case_id, ranks_of, tiny
 from torchtitan.models import init
-from torchtitan.models.init import Draw, fill
+from torchtitan.models.init import Init, fill
 from torchtitan.runtime import progress
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local, local_box
@@ -40,10 +40,10 @@ def digest(tensor):
 @pytest.mark.parametrize(
     ("shape", "draw", "expected"),
     [
-        ((8200, 2050), Draw(0.02, 0, 2.0), "78406d939967653a"),  # several batches, and a few values of -0.0
-        ((3, 70000), Draw(0.5, 0.25, 0.4), "17da39480bd07ad8"),
-        ((70001,), Draw(1.0), "1fccb73c9d9c8ccc"),
-        ((40, 50, 60), Draw(0.1, 1.0, 0.3), "219d18a30ed8dae8"),
+        ((8200, 2050), Init(0.02, 0, 2.0), "78406d939967653a"),  # several batches, and a few values of -0.0
+        ((3, 70000), Init(0.5, 0.25, 0.4), "17da39480bd07ad8"),
+        ((70001,), Init(1.0), "1fccb73c9d9c8ccc"),
+        ((40, 50, 60), Init(0.1, 1.0, 0.3), "219d18a30ed8dae8"),
     ],
 )
 def test_a_seed_keeps_its_values(shape, draw, expected):

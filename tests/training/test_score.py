@@ -2,7 +2,7 @@
 
 import torch
 
-from torchtitan.kernels.linear import Products
+from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.loss import IGNORE, VocabShard
 from torchtitan.kernels.score import score_in_chunks, score_logits
 from torchtitan.runtime.fork import run_ranks
@@ -19,8 +19,8 @@ def scores(world):
     labels[0, :7] = IGNORE
     parts = weight.chunk(world.size)
     shard = VocabShard(world.rank * len(parts[0]), torch.distributed.group.WORLD)
-    whole = score_in_chunks(hidden, weight, labels, Products())
-    split = score_in_chunks(hidden, parts[world.rank], labels, Products(), shard)
+    whole = score_in_chunks(hidden, weight, labels, Matmul())
+    split = score_in_chunks(hidden, parts[world.rank], labels, Matmul(), shard)
     return [figures.tolist() for figures in (score_logits(logits, labels), whole, split)]
 
 

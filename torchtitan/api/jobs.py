@@ -11,12 +11,12 @@ from torchtitan.config.loading import build_config, resolve_settings
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import make_setting
 from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.console import console_forgiven
 from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.runtime.place import Place
 from torchtitan.text_files import user_path
-from torchtitan.training.recipe import runnable_recipe
 
 _ORIGIN = "make_config"
 

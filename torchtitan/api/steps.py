@@ -18,8 +18,8 @@ from torchtitan.errors import shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.optim.clipping import GlobalNorm, clip_divisor
 from torchtitan.optim.updates import Outcome
+from torchtitan.parallel.activation_checkpoint import recompute_blocks
 from torchtitan.parallel.parts import wrap_forward
-from torchtitan.parallel.recompute import recompute_blocks
 from torchtitan.runtime.shards import local
 from torchtitan.training.step import accumulate
 

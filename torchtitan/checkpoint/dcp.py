@@ -15,7 +15,7 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, TensorStorageMetadata
 
 from torchtitan.checkpoint.folders import PIECE_BYTES, Folder, reported_as
-from torchtitan.checkpoint.manifest import METADATA
+from torchtitan.checkpoint.native.manifest import METADATA
 from torchtitan.checkpoint.tensors import Box, Part, Parts, as_array, overlapping
 from torchtitan.errors import InputError
 from torchtitan.runtime.progress import advance

@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeVar
 
 from torchtitan.checkpoint.dcp import DcpSource
 from torchtitan.checkpoint.folders import Folder, reported_as
-from torchtitan.checkpoint.index import SHARDS, index_from_json
-from torchtitan.checkpoint.manifest import (
+from torchtitan.checkpoint.interop.upstream import open_upstream
+from torchtitan.checkpoint.native.index import SHARDS, index_from_json
+from torchtitan.checkpoint.native.manifest import (
     METADATA,
     Checksum,
     raise_damage,
@@ -19,11 +20,10 @@ from torchtitan.checkpoint.manifest import (
     wrong_contents,
     wrong_sizes,
 )
-from torchtitan.checkpoint.reader import ShardSource
+from torchtitan.checkpoint.native.reader import ShardSource
+from torchtitan.checkpoint.native.store import Store, owner_of
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.store import Store, owner_of
-from torchtitan.checkpoint.tensors import OPTIMIZER, Source
-from torchtitan.checkpoint.upstream import open_upstream
+from torchtitan.checkpoint.tensors import OPTIMIZER, TensorSource
 from torchtitan.config.schema import Model
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.runtime.log import logger
@@ -37,7 +37,7 @@ _skimming = ContextVar("skimming", default=False)
 class Opened:
     name: str
     state: State
-    tensors: Source
+    tensors: TensorSource
 
     @property
     def has_optimizer(self) -> bool:
@@ -53,7 +53,7 @@ class _Description(NamedTuple):
 def from_first_rank(world: World, work: Callable[..., T], *arguments: object) -> T:
     """Only rank 0 calls it. All ranks get its result, or raise its error."""
     results = []
-    with world.together():
+    with world.raise_on_all_ranks():
         if world.rank == 0:
             results.append(work(*arguments))
     return world.broadcast(results)[0]
@@ -72,7 +72,7 @@ def skimming() -> Iterator[None]:
 def open_ours(folder: Folder, world: World) -> Opened:
     """All ranks raise `Damaged` for any fault but one in the bytes of a tensor, which raises it when it is read."""
     state, tensors, unchecked = from_first_rank(world, _describe, folder)
-    with world.together():
+    with world.raise_on_all_ranks():
         with reported_as(RunError, f"Cannot read {folder}"):
             own = {} if _skimming.get() else share_of_files(unchecked, world.rank, world.size)
             raise_damage(wrong_contents(folder, own))

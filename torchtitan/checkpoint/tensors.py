@@ -48,7 +48,7 @@ class Part(NamedTuple):
 Parts = Mapping[str, Part]
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     """Stored tensors."""
 
     @property
@@ -83,7 +83,7 @@ def overlapping(boxes: np.ndarray, box: Box) -> tuple[list[int], int]:
     return np.flatnonzero(shared).tolist(), int(shared.sum())
 
 
-def read_whole(source: Source, name: str, dtype: torch.dtype | None = None) -> Tensor:
+def read_whole(source: TensorSource, name: str, dtype: torch.dtype | None = None) -> Tensor:
     tensor = torch.empty(source.shapes[name], dtype=dtype or source.dtypes[name])
     source.read({name: Part.of(tensor)})
     return tensor
@@ -93,5 +93,5 @@ def moment_name(weight: str, moment: str) -> str:
     return f"{OPTIMIZER}{weight}.{moment}"
 
 
-def weight_shapes(source: Source) -> dict[str, torch.Size]:
+def weight_shapes(source: TensorSource) -> dict[str, torch.Size]:
     return {name: shape for name, shape in source.shapes.items() if not name.startswith(OPTIMIZER)}

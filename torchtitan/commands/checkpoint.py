@@ -35,7 +35,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
 
 def import_(arguments: argparse.Namespace) -> int:
     """Converts a Hugging Face or Meta model to a step-0 folder."""
-    from torchtitan.training.conversion import import_checkpoint
+    from torchtitan.checkpoint.interop.conversion import import_checkpoint
 
     config = load_config(arguments.flags)
     note_idle_flags(arguments.flags, (), "checkpoint import", computes=False)
@@ -44,7 +44,7 @@ def import_(arguments: argparse.Namespace) -> int:
 
 def export(arguments: argparse.Namespace) -> int:
     """Writes a checkpoint's weights, configuration and tokenizer as a Hugging Face folder."""
-    from torchtitan.training.conversion import export_checkpoint
+    from torchtitan.checkpoint.interop.conversion import export_checkpoint
 
     config, dtype = load_config(arguments.flags), arguments.dtype
     note_idle_flags(arguments.flags, () if dtype else (_DTYPE,), "checkpoint export", computes=False)
@@ -75,7 +75,7 @@ def verify(arguments: argparse.Namespace) -> int:
 
 
 def _show(arguments: argparse.Namespace, check: bool) -> bool:
-    from torchtitan.checkpoint.survey import survey
+    from torchtitan.checkpoint.native.survey import survey
 
     found = survey(arguments.folder, check)
     ok = not any(each.damage for each in found)

@@ -17,8 +17,8 @@ from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.schema import Config
 from torchtitan.config.support import refusals
 from torchtitan.errors import shown
-from torchtitan.training.recipe import check_recipe
-from torchtitan.training.summary import describe
+from torchtitan.recipe.resolve import check_recipe
+from torchtitan.recipe.summary import describe
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:

@@ -8,8 +8,8 @@ import sys
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import assumed_device, build_config, settings_for_fewest_ranks
+from torchtitan.doctor.machine import examine, import_error
 from torchtitan.runtime.machine import device_at_hand
-from torchtitan.training.health import examine, import_error
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:

@@ -4,9 +4,9 @@ import argparse
 import json
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
+from torchtitan.planning.approximations import load_for
 from torchtitan.planning.devices import DEVICE_HELP
 from torchtitan.planning.estimate import estimate as estimate_layout
-from torchtitan.planning.stand_in import load_for
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.keys import fewest_ranks, replace
-from torchtitan.config.layout import resolve_layout
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
-from torchtitan.data.names import Choice, validation_choice
+from torchtitan.data.names import SourceSpec, validation_source
 from torchtitan.errors import InputError
 from torchtitan.inference.launch import note_idle_flags, on_ranks, rank_count
+from torchtitan.layout.degrees import resolve_layout
 from torchtitan.runtime.machine import device_at_hand
 
 _USED = (
@@ -42,9 +42,9 @@ def evaluate(arguments: argparse.Namespace) -> int:
     ranks = rank_count(arguments.ranks, fewest_ranks(config))
     resolve_layout(config.parallelism, ranks)
     note_idle_flags(arguments.flags, _used(arguments, config), "eval")
-    data = validation_choice(config)
+    data = validation_source(config)
     if arguments.data:
-        data = Choice(None, arguments.data, config.data.text_field, path_key="--data")
+        data = SourceSpec(None, arguments.data, config.data.text_field, path_key="--data")
     elif not (data.dataset or data.path):
         raise InputError("Give --data PATH, or name a dataset as --validation.dataset.")
     if config.validation.steps == 0:

@@ -64,7 +64,7 @@ def generate(arguments: argparse.Namespace) -> int:
     )
 
     from torchtitan.inference import generation
-    from torchtitan.inference.streaming import Echo
+    from torchtitan.tokenizer.incremental import Echo
 
     if (result := on_ranks(ranks, generation.generate, keys.replace(config, {_DEGREE: ranks}), request)) is None:
         return 0

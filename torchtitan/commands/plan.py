@@ -6,9 +6,9 @@ import json
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
+from torchtitan.planning.approximations import load_for, with_vocabulary
 from torchtitan.planning.devices import DEVICE_HELP, GIB
 from torchtitan.planning.search import MOST_RANKS, Candidate, Search
-from torchtitan.planning.stand_in import load_for, with_vocabulary
 
 FORMAT_VERSION = 1
 

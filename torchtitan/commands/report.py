@@ -7,8 +7,8 @@ from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command
 from torchtitan.errors import InputError, RunError
-from torchtitan.observe.history import History, number, read_history
 from torchtitan.observe.outputs import is_wrong_path
+from torchtitan.observe.report.history import History, number, read_history
 from torchtitan.text_files import user_path
 
 
@@ -23,7 +23,7 @@ def report(arguments: argparse.Namespace) -> int:
     """Writes one self-contained HTML page with the curves of the given runs."""
     runs = [read_history(folder) for folder in arguments.folders]
 
-    from torchtitan.observe.page import page
+    from torchtitan.observe.report.page import page
 
     first = runs[0].folder
     output = user_path(arguments.output or (first if first.is_dir() else first.parent) / "report.html")

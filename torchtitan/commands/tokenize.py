@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.data.tokenizer import load_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import user_path
+from torchtitan.tokenizer.loading import load_tokenizer
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
@@ -26,7 +26,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
 
 def tokenize(arguments: argparse.Namespace) -> int:
     """Turns text into token files, on all cores. Run it again to go on after an interruption."""
-    from torchtitan.data.preparation import prepare
+    from torchtitan.data.tokens.preparation import prepare
 
     logger.handlers = [logging.StreamHandler(sys.stderr if arguments.json else sys.stdout)]
     logger.setLevel(logging.INFO)

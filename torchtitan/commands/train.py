@@ -5,12 +5,12 @@ import argparse
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.console import forgive_console
 from torchtitan.runtime.launch import Hosts, launch
 from torchtitan.runtime.log import logging_ranks
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.train import print_estimate, run_rank
-from torchtitan.training.recipe import runnable_recipe
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:

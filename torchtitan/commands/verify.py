@@ -9,10 +9,10 @@ import sys
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import load_config
-from torchtitan.data.tokenizer import load_tokenizer
+from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.machine import device_at_hand
-from torchtitan.training.recipe import check_recipe
-from torchtitan.training.verify import STEPS, plan_trial
+from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.verify.trial import STEPS, plan_trial
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
@@ -45,8 +45,8 @@ def verify(arguments: argparse.Namespace) -> int:
 
     from torchtitan.runtime.fork import run_ranks
     from torchtitan.runtime.gpu_sharing import has_gpus_for
-    from torchtitan.training.comparison import WORST, compare
-    from torchtitan.training.trace import trace
+    from torchtitan.verify.comparison import WORST, compare
+    from torchtitan.verify.trace import trace
 
     device = config.job.device
     if device == "auto":

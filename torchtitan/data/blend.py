@@ -7,25 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchtitan.config.schema import Config
-from torchtitan.data.cache import digest_of
-from torchtitan.data.corpus import Windows
-from torchtitan.data.lanes import Lanes, LaneSample
 from torchtitan.data.mixture import next_sources, quotas_of
-from torchtitan.data.names import training_choices
+from torchtitan.data.names import training_sources
 from torchtitan.data.samples import Samples
 from torchtitan.data.sources import open_source
-from torchtitan.data.stream import Stream
-from torchtitan.data.tokenizer import Tokenizer
+from torchtitan.data.streaming.lanes import Lanes, LaneSample
+from torchtitan.data.streaming.stream import Stream
+from torchtitan.data.tokens.cache import digest_of
+from torchtitan.data.tokens.corpus import Windows
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.place import Place
 from torchtitan.runtime.seeds import derive_seed
+from torchtitan.tokenizer.loading import Tokenizer
 
 FORMAT_VERSION = 1
 
 
 @dataclass
-class Source:
+class OpenSource:
     name: str
     samples: Samples | Stream
     quota: int
@@ -41,7 +41,7 @@ class Streamed(NamedTuple):
     sample: LaneSample
 
 
-class Step(NamedTuple):
+class StepSamples(NamedTuple):
     counts: list[int]  # of samples, by source
     windows: Windows  # this rank's; those from streams are still blank
     owners: np.ndarray  # for each sample of the step, the rank that reads its lane, or -1
@@ -49,7 +49,9 @@ class Step(NamedTuple):
 
 
 class Blend:
-    def __init__(self, sources: Sequence[Source], window: int, masking: bool, order: dict[str, Any], rank: int) -> None:
+    def __init__(
+        self, sources: Sequence[OpenSource], window: int, masking: bool, order: dict[str, Any], rank: int
+    ) -> None:
         """`order` has the settings that decide the order of samples, by their keys."""
         self.sources, self.masking = sources, masking
         self.streams = {source.name: source.samples for source in sources if isinstance(source.samples, Stream)}
@@ -67,7 +69,7 @@ class Blend:
         each = [source.samples.fingerprint for source in self.sources]
         return each[0] if len(each) == 1 else digest_of(*each)
 
-    def read(self, size: int, own: range) -> Step:
+    def read(self, size: int, own: range) -> StepSamples:
         """The next step of `size` samples, of which this rank trains on `own`. The position moves in `advance`."""
         order = next_sources([source.quota for source in self.sources], [source.drawn for source in self.sources], size)
         windows, owners, streamed, counts = Windows.blank(len(own), self._window), np.full(size, -1), [], []
@@ -87,9 +89,9 @@ class Blend:
             else:
                 rows = slots[low:high] - own.start
                 windows.tokens[rows], windows.opens[rows] = part
-        return Step(counts, windows, owners, sorted(streamed, key=lambda item: item.slot))
+        return StepSamples(counts, windows, owners, sorted(streamed, key=lambda item: item.slot))
 
-    def advance(self, step: Step) -> None:
+    def advance(self, step: StepSamples) -> None:
         for source, count in zip(self.sources, step.counts, strict=True):
             source.taken += count
             source.drawn += count
@@ -135,17 +137,17 @@ def open_blend(config: Config, tokenizer: Tokenizer, vocab_size: int, lanes: int
     """A new stream gets `lanes` lanes."""
     data, seed, window = config.data, config.debug.seed, config.training.seq_len + 1
     assert seed is not None
-    choices, sources = training_choices(config), list[Source]()
+    choices, sources = training_sources(config), list[OpenSource]()
     for index, (choice, quota) in enumerate(zip(choices, quotas_of([c.weight for c in choices]), strict=True)):
         name = choice.label if all(choice.label != source.name for source in sources) else f"{choice.label}#{index}"
         own_seed = derive_seed(seed, "source", index) if index else seed
         opened = open_source(choice, data, tokenizer, vocab_size, window, own_seed, lanes)
         if isinstance(opened, Lanes):
             sources.append(
-                Source(name, Stream(name, opened, config.training.dataloader, place.rank, place.ranks), quota)
+                OpenSource(name, Stream(name, opened, config.training.dataloader, place.rank, place.ranks), quota)
             )
         else:
-            sources.append(Source(name, opened, quota))
+            sources.append(OpenSource(name, opened, quota))
     order = {"data.shuffle": data.shuffle, "data.shuffle_buffer": data.shuffle_buffer}
     return Blend(
         sources, window, data.document_masking, order | ({"debug.seed": seed} if data.shuffle else {}), place.rank

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 
-from torchtitan.data.faults import exists, unless_passing
 from torchtitan.errors import InputError, either
+from torchtitan.faults import exists, unless_passing
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan.config.schema import Data
-from torchtitan.data.corpus import Windows
-from torchtitan.data.names import Choice
+from torchtitan.data.names import SourceSpec
 from torchtitan.data.samples import Synthetic
 from torchtitan.data.sources import open_corpus
-from torchtitan.data.tokenizer import Tokenizer
+from torchtitan.data.tokens.corpus import Windows
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.runtime.progress import advance
+from torchtitan.tokenizer.loading import Tokenizer
 
 SYNTHETIC_WINDOWS = 64
 _SYNTHETIC_SEED = -1  # which no run trains on
@@ -59,7 +59,7 @@ class HeldOut:
 
 
 def open_held_out(
-    choice: Choice, data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, most: int = 0
+    choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, most: int = 0
 ) -> HeldOut:
     """The first `most` windows, or all. Text goes through the token cache, even if training streams."""
     window, masking = seq_len + 1, data.document_masking

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from torchtitan.config.schema import Config
-from torchtitan.data.faults import exists
 from torchtitan.data.registry import BUILT_IN, REGISTERED
 from torchtitan.errors import InputError, either, shown
+from torchtitan.faults import exists
 
 # As `owner/name:configuration:split`.
 ON_THE_HUB = {
@@ -18,7 +18,7 @@ HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<configuration>[^:
 
 
 @dataclass(frozen=True)
-class Choice:
+class SourceSpec:
     """One source, as the user gave it. With neither a dataset nor a path, it is `sample`."""
 
     dataset: str | None = None
@@ -58,10 +58,10 @@ def is_hub_id(path: str) -> bool:
     return bool(HUB_ID.fullmatch(path)) and not exists(path.partition("/")[0])
 
 
-def training_choices(config: Config) -> list[Choice]:
+def training_sources(config: Config) -> list[SourceSpec]:
     field = config.data.text_field
     return [
-        Choice(
+        SourceSpec(
             source.dataset,
             source.path,
             source.text_field or field,
@@ -71,12 +71,12 @@ def training_choices(config: Config) -> list[Choice]:
             source.name,
         )
         for index, source in enumerate(config.data.sources)
-    ] or [Choice(config.training.dataset, config.training.dataset_path, field)]
+    ] or [SourceSpec(config.training.dataset, config.training.dataset_path, field)]
 
 
-def validation_choice(config: Config) -> Choice:
+def validation_source(config: Config) -> SourceSpec:
     settings, keys = config.validation, ("validation.dataset", "validation.dataset_path")
-    return Choice(settings.dataset, settings.dataset_path, config.data.text_field, *keys)
+    return SourceSpec(settings.dataset, settings.dataset_path, config.data.text_field, *keys)
 
 
 def check_datasets(config: Config) -> None:
@@ -86,5 +86,5 @@ def check_datasets(config: Config) -> None:
             raise InputError(f"data.sources[{index}] names no data. Give it a path or a dataset.")
     if config.validation.enable and config.validation.steps == 0:
         raise InputError("validation.steps = 0 would score nothing. Use at least 1, or -1 for all the held-out data.")
-    for choice in training_choices(config) + [validation_choice(config)] * config.validation.enable:
+    for choice in training_sources(config) + [validation_source(config)] * config.validation.enable:
         choice.check(plugins_pending=bool(config.job.plugins))

@@ -4,8 +4,8 @@ from typing import Protocol
 
 import numpy as np
 
-from torchtitan.data.corpus import Corpus, Windows
 from torchtitan.data.order import windows_for
+from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.errors import InputError
 from torchtitan.runtime.seeds import keyed_generator
 

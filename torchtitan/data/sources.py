@@ -5,23 +5,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan.config.schema import Data
-from torchtitan.data.cache import cache_folder, cached_tokens, content_identity
-from torchtitan.data.corpus import Corpus
-from torchtitan.data.documents import Reading
-from torchtitan.data.encoding import reading_for
 from torchtitan.data.files import TABLE, TEXT, TOKENS, files_at, find_files, is_url, kind_of
-from torchtitan.data.formats.records import Mark
-from torchtitan.data.lanes import Lanes
-from torchtitan.data.names import HUB_ID, Choice, is_hub_id
+from torchtitan.data.names import HUB_ID, SourceSpec, is_hub_id
+from torchtitan.data.readers.documents import Reading
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.sample import sample_files
 from torchtitan.data.samples import Packed, Samples, Synthetic
-from torchtitan.data.texts import files_text, sample_text, sampled_identity
-from torchtitan.data.token_files import open_token_file
-from torchtitan.data.token_folder import Text
-from torchtitan.data.tokenizer import Tokenizer
+from torchtitan.data.streaming.lanes import Lanes
+from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
+from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.encoding import reading_for
+from torchtitan.data.tokens.token_files import open_token_file
+from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
+from torchtitan.tokenizer.loading import Tokenizer
 
 # Where PyTorch's torchtitan keeps it.
 C4_TEST_FOLDER = Path("tests/assets/c4_test")
@@ -31,7 +31,7 @@ _PROBED_TOKENS = 2**16
 
 
 def open_source(
-    choice: Choice, data: Data, tokenizer: Tokenizer, vocab_size: int, window: int, seed: int, lanes: int
+    choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, window: int, seed: int, lanes: int
 ) -> Samples | Lanes:
     if choice.name == "synthetic":
         return Synthetic(window, vocab_size, seed)
@@ -49,7 +49,7 @@ class Probe(NamedTuple):
     token_files: int = 0
 
 
-def probe_source(choice: Choice, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Probe:
+def probe_source(choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Probe:
     """Opens every local file and reads the start of the first. Nothing is tokenised or cached."""
     if choice.name == "synthetic":
         return Probe("random tokens")
@@ -64,29 +64,29 @@ def probe_source(choice: Choice, data: Data, tokenizer: Tokenizer, vocab_size: i
     )
 
 
-def _read_first_document(choice: Choice, text: Text) -> None:
+def _read_first_document(choice: SourceSpec, text: Text) -> None:
     """A wrong column or an empty stream is named before the model is built."""
-    if not any(piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, Mark())):
+    if not any(piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor())):
         raise _no_documents(choice)
 
 
-def _through_datasets(choice: Choice) -> bool:
+def _through_datasets(choice: SourceSpec) -> bool:
     return choice.name not in (None, "sample") or is_url(choice.path or "")
 
 
-def open_corpus(choice: Choice, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
+def open_corpus(choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
     """Even a stream, through the token cache. With `enough`, text is tokenised only until there are that many."""
     opened = _open(choice, data, tokenizer, vocab_size, streaming=False, enough=enough)
     return opened if isinstance(opened, Corpus) else _cached(choice, opened, data, tokenizer, vocab_size, enough)
 
 
 def _open(
-    choice: Choice, data: Data, tokenizer: Tokenizer, vocab_size: int, streaming: bool, enough: int = 0
+    choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, streaming: bool, enough: int = 0
 ) -> Corpus | Text:
     choice.check()
     hub_id, choice = HUB_ID.fullmatch(choice.dataset or ""), _as_plain_files(choice)
     if _through_datasets(choice):
-        from torchtitan.data.hub import dataset_text
+        from torchtitan.data.streaming.hub import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
         return dataset_text(choice)
@@ -98,7 +98,7 @@ def _open(
         return _corpus(choice, Corpus(choice.label, [open_token_file(file, tokenizer) for file in files], vocab_size))
 
     if hub_id:
-        from torchtitan.data.hub import local_copy
+        from torchtitan.data.streaming.hub import local_copy
 
         files = local_copy(files, hub_id["configuration"], hub_id["split"])
     _check_vocabulary(tokenizer, vocab_size)
@@ -113,7 +113,7 @@ def _open(
     return text if streaming else _cached(choice, text, data, tokenizer, vocab_size, enough)
 
 
-def _as_plain_files(choice: Choice) -> Choice:
+def _as_plain_files(choice: SourceSpec) -> SourceSpec:
     """Drops a dataset's name where it says nothing about the files."""
     if choice.name in (None, "sample", *REGISTERED):
         return choice
@@ -130,18 +130,18 @@ def _as_plain_files(choice: Choice) -> Choice:
     return choice
 
 
-def _cached(choice: Choice, text: Text, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int) -> Corpus:
+def _cached(choice: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int) -> Corpus:
     tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough)
     return _corpus(choice, Corpus(choice.label, [tokens], vocab_size))
 
 
-def _corpus(choice: Choice, corpus: Corpus) -> Corpus:
+def _corpus(choice: SourceSpec, corpus: Corpus) -> Corpus:
     if not corpus.size:
         raise _no_documents(choice)
     return corpus
 
 
-def _no_documents(choice: Choice) -> InputError:
+def _no_documents(choice: SourceSpec) -> InputError:
     return InputError(f"{choice.label} is empty: it has no documents. Give {choice.path_key} some text or tokens.")
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtitan.errors import RunError
-from torchtitan.inference.cache import CachedAttend, Cursor
 from torchtitan.inference.request import Sampling
 from torchtitan.inference.sampling import choose
+from torchtitan.models.layers.cache import CachedAttend, Cursor
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.runtime.seeds import keyed_generator
@@ -23,7 +23,7 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 
 
 @dataclass(frozen=True)
-class Decoder:
+class TextGenerator:
     model: nn.Module
     plan: ShardingPlan
     vocab_size: int  # the tokenizer's: further rows of the head are padding, and are never chosen

@@ -4,24 +4,24 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
-from torchtitan.config.layout import sequence_multiple
 from torchtitan.config.schema import Config
 from torchtitan.data.files import TOKENS, find_files, is_url, kind_of
 from torchtitan.data.held_out import open_held_out
-from torchtitan.data.names import Choice
-from torchtitan.data.tokenizer import load_tokenizer
+from torchtitan.data.names import SourceSpec
 from torchtitan.errors import InputError
 from torchtitan.inference.weights import load_weights
+from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.device import compute_dtype
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.feed import open_in_turn
 from torchtitan.training.job import build_model, connect_ranks, kernels_for
-from torchtitan.training.origin import open_origin, settle
-from torchtitan.training.recipe import Recipe, runnable_recipe
 from torchtitan.training.validation import score, scorer_for
 
 _USUAL_LENGTH = 2048
@@ -38,10 +38,10 @@ class Evaluation:
     seconds: float
 
 
-def evaluate(world: World, config: Config, checkpoint: str, data: Choice) -> Evaluation:
-    opened = open_origin(checkpoint, config.model, world)
-    with world.together():
-        config, shape, tokenizer = settle(config, opened)
+def evaluate(world: World, config: Config, checkpoint: str, data: SourceSpec) -> Evaluation:
+    opened = open_any(checkpoint, config.model, world)
+    with world.raise_on_all_ranks():
+        config, shape, tokenizer = resolve_model(config, opened)
         if tokenizer is None and not _is_tokens(data):
             raise InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
         seq_len = config.validation.seq_len or _known_length(opened.state, shape.max_positions)
@@ -55,7 +55,7 @@ def evaluate(world: World, config: Config, checkpoint: str, data: Choice) -> Eva
     set_determinism(config.debug)
     meshes = Meshes(recipe.layout, world.device.type)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
-    with world.together():
+    with world.raise_on_all_ranks():
         model = build_model(recipe, meshes, world.device, dtype, kernels_for(recipe, world.device, dtype))
     connect_ranks(recipe, model, meshes, world.device)
     load_weights(model.weights, opened, world)
@@ -65,7 +65,7 @@ def evaluate(world: World, config: Config, checkpoint: str, data: Choice) -> Eva
     return Evaluation(loss, perplexity, accuracy, tokens, seq_len, str(dtype).removeprefix("torch."), seconds)
 
 
-def _is_tokens(data: Choice) -> bool:
+def _is_tokens(data: SourceSpec) -> bool:
     if data.name or not data.path or is_url(data.path):
         return data.name == "synthetic"
     return kind_of(find_files(data.path, data.path_key)[0]) == TOKENS

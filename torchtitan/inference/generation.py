@@ -7,16 +7,15 @@ from dataclasses import dataclass
 import torch
 
 from torchtitan.checkpoint.loading import Opened
-from torchtitan.config.layout import Layout, check_tensor_parallel
+from torchtitan.checkpoint.open import ResolvedModel, open_any, resolve_model
 from torchtitan.config.schema import Config
-from torchtitan.data.tokenizer import HF, Tiktoken, Tokenizer
 from torchtitan.errors import InputError, shown
-from torchtitan.inference.decoding import Decoder
+from torchtitan.inference.decoding import TextGenerator
 from torchtitan.inference.kernels import for_decoding
 from torchtitan.inference.request import Request
-from torchtitan.inference.streaming import Echo, continuation
 from torchtitan.inference.weights import load_weights
 from torchtitan.kernels.choice import Workload, choose_kernels
+from torchtitan.layout.degrees import Layout, check_tensor_parallel
 from torchtitan.models.families import family_of
 from torchtitan.parallel.parts import child
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
@@ -25,8 +24,9 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
-from torchtitan.training.origin import Settled, open_origin, settle
-from torchtitan.training.tokenizer_files import stop_ids
+from torchtitan.tokenizer.export import stop_ids
+from torchtitan.tokenizer.incremental import Echo, continuation
+from torchtitan.tokenizer.loading import HF, Tiktoken, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ class Generated:
 
 def generate(world: World, config: Config, request: Request) -> Generated:
     """All ranks form one tensor-parallel group. They compute the same logits, and so choose the same tokens."""
-    opened = open_origin(request.checkpoint, config.model, world)
-    with world.together():
-        settled = settle(config, opened)
+    opened = open_any(request.checkpoint, config.model, world)
+    with world.raise_on_all_ranks():
+        settled = resolve_model(config, opened)
         if (tokenizer := settled.tokenizer) is None:
             raise InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
         prompts = [_encode(prompt, tokenizer) for prompt in request.prompts]
@@ -61,7 +61,7 @@ def generate(world: World, config: Config, request: Request) -> Generated:
         logger.warning(f"The text may reach {longest:,} tokens, and the model was made for {known:,}.")
 
     sampling = world.broadcast(request.sampling)  # under torchrun, each rank drew a seed of its own
-    decoder = load_decoder(world, settled, opened)
+    decoder = load_generator(world, settled, opened)
     echo = Echo(tokenizer, prompts[0]) if request.echo and world.rank == 0 else None
     if echo:
         echo.write(request.prompts[0])
@@ -83,13 +83,13 @@ def generate(world: World, config: Config, request: Request) -> Generated:
     return Generated(samples, seconds)
 
 
-def load_decoder(world: World, settled: Settled, opened: Opened) -> Decoder:
+def load_generator(world: World, settled: ResolvedModel, opened: Opened) -> TextGenerator:
     """Unlike the trainer's, its weights are held in the type that they compute in, and nothing is gathered."""
     config, shape, tokenizer = settled
     family, plan = family_of(shape), family_of(shape).plan
     set_determinism(config.debug)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
-    with world.together():
+    with world.raise_on_all_ranks():
         check_tensor_parallel(config.parallelism, shape)
         work = Workload(dtype, shape.head_dim, varying_length=True)
         kernels = choose_kernels(world.device, config.model.attention, config.debug.reference_kernels, work)
@@ -104,7 +104,7 @@ def load_decoder(world: World, settled: Settled, opened: Opened) -> Decoder:
     if tied:
         head.weight = embedding.weight
     load_weights(dict(model.named_parameters()), opened, world)
-    return Decoder(model, plan, tokenizer.vocab_size if tokenizer else shape.vocab_size, world.size)
+    return TextGenerator(model, plan, tokenizer.vocab_size if tokenizer else shape.vocab_size, world.size)
 
 
 def _encode(prompt: str, tokenizer: Tokenizer) -> list[int]:

@@ -5,7 +5,7 @@ import dataclasses
 from torch import Tensor
 
 from torchtitan.kernels.choice import Kernels
-from torchtitan.kernels.linear import Products
+from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.native.thin import thin_linear
 from torchtitan.kernels.pointwise import Pointwise
 
@@ -13,7 +13,7 @@ from torchtitan.kernels.pointwise import Pointwise
 _FEW_ROWS = 16
 
 
-class _ThinProducts(Products):
+class _ThinMatmul(Matmul):
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return thin_linear(x, weight) if x.numel() <= _FEW_ROWS * x.size(-1) else super().linear(x, weight)
 
@@ -22,5 +22,5 @@ def for_decoding(kernels: Kernels) -> Kernels:
     if not kernels.pointwise.use_native:
         return kernels
     # On a single row, calling a native norm or rotation costs more than PyTorch takes to compute it.
-    products = _ThinProducts(**vars(kernels.products) | {"fuse": False})
-    return dataclasses.replace(kernels, products=products, pointwise=Pointwise())
+    matmul = _ThinMatmul(**vars(kernels.matmul) | {"fuse": False})
+    return dataclasses.replace(kernels, matmul=matmul, pointwise=Pointwise())

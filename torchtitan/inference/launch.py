@@ -47,7 +47,7 @@ def on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments: Any
 
 
 def _logged(world: Any, work: Callable[..., T], config: Config, *arguments: Any) -> T:
-    from torchtitan.observe.watchdog import Watchdog
+    from torchtitan.resilience.watchdog import Watchdog
 
     start_logging(world.rank)
     for handler in logger.handlers:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from torchtitan.checkpoint.foreign import check_tensors
+from torchtitan.checkpoint.interop.foreign import check_tensors
 from torchtitan.checkpoint.loading import Opened
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.tensors import Part, weight_shapes

@@ -7,7 +7,7 @@ import torch
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels import compat
 from torchtitan.kernels.attention import BACKENDS, AttentionBackend
-from torchtitan.kernels.linear import Products
+from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.loss import NATIVE_SOFTMAX, ChunkedLoss, Softmax
 from torchtitan.kernels.names import check_attention
 from torchtitan.kernels.native import library
@@ -32,7 +32,7 @@ class Workload:
 @dataclass(frozen=True)
 class Kernels:
     attention: AttentionBackend
-    products: Products
+    matmul: Matmul
     loss: ChunkedLoss | None  # None: whole logits, then PyTorch's cross-entropy
     pointwise: Pointwise = field(default_factory=Pointwise)
     missing: str | None = None  # why the native kernels, which would have been chosen, are not
@@ -60,15 +60,15 @@ def choose_kernels(
         raise InputError(f'model.attention = {shown(attention)} cannot run here: {obstacle}. Use "auto".')
     backend = replace(BACKENDS[name], document_masking=work.document_masking)
     if reference:
-        return Kernels(backend, Products(), None)
+        return Kernels(backend, Matmul(), None)
 
     # MKL, PyTorch's default, takes slower paths on AMD processors than on Intel's.
     past_mkl = wanted and is_amd()
     onednn = past_mkl and not native and library.target() == "AVX512" and torch.backends.mkldnn.is_available()
     # On a GPU each projection fills the device alone, so joining their weights would only add a copy.
-    products = Products(onednn, past_mkl and native, not work.separate_projections, join_weights=device.type == "cpu")
-    loss = ChunkedLoss(products, softmax=NATIVE_SOFTMAX if native else Softmax())
-    return Kernels(backend, Products() if work.split_backward else products, loss, Pointwise(native), missing)
+    matmul = Matmul(onednn, past_mkl and native, not work.separate_projections, join_weights=device.type == "cpu")
+    loss = ChunkedLoss(matmul, softmax=NATIVE_SOFTMAX if native else Softmax())
+    return Kernels(backend, Matmul() if work.split_backward else matmul, loss, Pointwise(native), missing)
 
 
 def _fastest_attention(device: torch.device, work: Workload, native: bool) -> str:

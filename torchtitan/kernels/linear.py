@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan.kernels.native.matmul import add_matmul, matmul
+from torchtitan.kernels.native import matmul as native
 
 # With fewer rows, as in generation, rearranging the weights costs more than a faster product saves.
 _MIN_ROWS = 32
 
 
 @dataclass(frozen=True)
-class Products:
+class Matmul:
     """Both libraries serve float32 alone: for bfloat16, PyTorch's default is oneDNN already."""
 
     use_onednn: bool = False
@@ -50,13 +50,13 @@ class Products:
         if self._is_default(left):
             return left @ right
         if self.use_native:
-            return matmul([left], [right])
+            return native.matmul([left], [right])
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
     def add_mm(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         """`total` may be of a wider type, so that a long sum keeps its precision."""
         if total.dtype == left.dtype and self._is_native(left):
-            add_matmul(total, left, right)
+            native.add_matmul(total, left, right)
         elif total.dtype == left.dtype and self._is_default(left):
             total.addmm_(left, right)
         elif total.is_cuda:  # cuBLAS adds to the wider sum itself, with no temporary of its size
@@ -73,15 +73,15 @@ class Products:
 
     def summed(self, lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
         if self._is_native(lefts[0]):
-            return matmul(lefts, rights)
+            return native.matmul(lefts, rights)
         total = self.mm(lefts[0], rights[0])
         for left, right in zip(lefts[1:], rights[1:], strict=True):
             self.add_mm(total, left, right)
         return total
 
 
-def _projected(products: Products, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    outputs = products.side_by_side(x.reshape(-1, x.size(-1)), weights)
+def _projected(matmul: Matmul, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    outputs = matmul.side_by_side(x.reshape(-1, x.size(-1)), weights)
     return tuple(output.unflatten(0, x.shape[:-1]) for output in outputs)
 
 
@@ -89,26 +89,26 @@ class _Projections(torch.autograd.Function):
     """Backward keeps no joined copy of the weights, and sums the input's gradient inside the products."""
 
     @staticmethod
-    def forward(ctx: Any, products: Products, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.products = products
+    def forward(ctx: Any, matmul: Matmul, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.matmul = matmul
         ctx.save_for_backward(x, *weights)
-        return _projected(products, x, weights)
+        return _projected(matmul, x, weights)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         rows, flat = x.reshape(-1, x.size(-1)), [grad.reshape(-1, grad.size(-1)) for grad in grads]
-        grad_x = ctx.products.summed(flat, weights).view(x.shape)
-        return None, grad_x, *[ctx.products.mm(grad.T, rows) for grad in flat]
+        grad_x = ctx.matmul.summed(flat, weights).view(x.shape)
+        return None, grad_x, *[ctx.matmul.mm(grad.T, rows) for grad in flat]
 
 
 class Linear(nn.Linear):
-    def __init__(self, in_features: int, out_features: int, products: Products) -> None:
+    def __init__(self, in_features: int, out_features: int, matmul: Matmul) -> None:
         super().__init__(in_features, out_features, bias=False)
-        self.products = products
+        self.matmul = matmul
 
     def reset_parameters(self) -> None:
         """Weights are drawn after sharding, by `models.init`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.products.linear(input, self.weight)
+        return self.matmul.linear(input, self.weight)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan.kernels.chunks import chunk_rows
-from torchtitan.kernels.linear import Products
+from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.native import rows as native
 
 IGNORE = -100  # the label of a token that does not count
@@ -65,7 +65,7 @@ class ChunkedLoss:
     With a `shard`, every rank returns the whole loss, and its own term of the gradient of `hidden`.
     """
 
-    products: Products
+    matmul: Matmul
     shard: VocabShard | None = None
     chunk_rows: int | None = None
     softmax: Softmax = field(default_factory=Softmax)
@@ -89,7 +89,7 @@ class ChunkedLoss:
         losses = []
         for start in range(0, len(labels), rows):
             chunk = slice(start, start + rows)
-            logits = self.products.mm(hidden[chunk], weight.T)
+            logits = self.matmul.mm(hidden[chunk], weight.T)
             log_total = self.softmax.log_total(logits)
             picked = logits.gather(1, columns[chunk, None].clamp(min=0))[:, 0].to(log_total.dtype)
             log_total, picked = self._across_shards(log_total, picked * mine[chunk])
@@ -97,8 +97,8 @@ class ChunkedLoss:
             if grads:
                 # An infinite total gives a token that does not count a softmax of zero.
                 self.softmax.to_gradient(logits, log_total.where(counted[chunk], torch.inf), columns[chunk])
-                grads[0][chunk] = self.products.mm(logits, weight)
-                self.products.add_mm(grads[1], logits.T, hidden[chunk])
+                grads[0][chunk] = self.matmul.mm(logits, weight)
+                self.matmul.add_mm(grads[1], logits.T, hidden[chunk])
             del logits  # before the next chunk is made
         return torch.cat(losses).sum()
 

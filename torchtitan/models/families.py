@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from torch import nn
 
 from torchtitan.config.schema import Model
-from torchtitan.config.shape import ModelShape
 from torchtitan.errors import either
 from torchtitan.kernels.choice import Kernels
+from torchtitan.models.decoder import Llama, initializer
 from torchtitan.models.flavors import LLAMAS, SIZES, FamilySizes, Flavor
-from torchtitan.models.init import Draw
-from torchtitan.models.llama import Llama, initial_draw
+from torchtitan.models.init import Init
 from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.shape import ModelShape
 
 
 @dataclass(frozen=True)
 class Family:
     build: Callable[[ModelShape, Kernels, float], nn.Module]  # the float is the dropout rate
     plan: ShardingPlan
-    initial_draw: Callable[[str, ModelShape, bool], Draw]
+    initializer: Callable[[str, ModelShape, bool], Init]
 
 
-_FAMILIES = dict.fromkeys(LLAMAS, Family(Llama, Llama.plan, initial_draw))
+_FAMILIES = dict.fromkeys(LLAMAS, Family(Llama, Llama.plan, initializer))
 
 
 def family_of(shape: ModelShape) -> Family:
@@ -34,7 +34,7 @@ def register_model(
     build: Callable[[ModelShape, Kernels, float], nn.Module],
     *,
     flavors: Mapping[str, Flavor],
-    init: Callable[[str, ModelShape, bool], Draw],
+    init: Callable[[str, ModelShape, bool], Init],
     plan: ShardingPlan,
     rope_theta: float = 10_000.0,
     shape_type: type[ModelShape] = ModelShape,

@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from torchtitan.config.layout import divisors, multiples_around
 from torchtitan.config.schema import Model
-from torchtitan.config.shape import ModelShape
 from torchtitan.errors import InputError, either, shown
+from torchtitan.layout.degrees import divisors, multiples_around
+from torchtitan.models.shape import ModelShape
 
 
 @dataclass(frozen=True)

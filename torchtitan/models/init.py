@@ -20,7 +20,7 @@ _OUT_OF_REACH = 20
 
 
 @dataclass(frozen=True)
-class Draw:
+class Init:
     """A normal distribution, truncated at `limit` from its mean. With no spread, a constant."""
 
     std: float = 0.0
@@ -29,12 +29,12 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class RowBlocks:
     """The blocks of rows of one parameter. Each is known by its first row."""
 
     name: str
     shape: torch.Size
-    draw: Draw
+    draw: Init
     seed: int
 
     @property
@@ -62,13 +62,13 @@ class Blocks:
         advance()
 
 
-def fill(parameter: torch.Tensor, name: str, draw: Draw, seed: int) -> None:
+def fill(parameter: torch.Tensor, name: str, draw: Init, seed: int) -> None:
     """Generates only the blocks of rows that this rank's shard touches."""
     shard = local(parameter)
     if draw.std == 0 or shard.numel() == 0:
         shard.fill_(draw.mean)
         return
-    blocks, box = Blocks(name, parameter.shape, draw, seed), local_box(parameter)
+    blocks, box = RowBlocks(name, parameter.shape, draw, seed), local_box(parameter)
     tops = blocks.touching(box[0])
     buffer = blocks.buffer(min(BATCH_BLOCKS, len(tops)), shard.device.type)
     for first in range(0, len(tops), BATCH_BLOCKS):
@@ -85,7 +85,7 @@ def copy_rows(rows: torch.Tensor, top: int, shard: torch.Tensor, box: tuple[rang
     shard[start - box[0].start : stop - box[0].start] = wanted[(slice(None), *columns)]
 
 
-def _sample(generator: np.random.Generator, draw: Draw, values: np.ndarray) -> None:
+def _sample(generator: np.random.Generator, draw: Init, values: np.ndarray) -> None:
     generator.standard_normal(out=values, dtype=np.float32)
     if (bound := draw.limit / draw.std) < _OUT_OF_REACH:
         flat = values.reshape(-1)

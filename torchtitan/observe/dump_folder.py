@@ -15,8 +15,8 @@ from torchtitan.config.keys import flatten
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
-from torchtitan.observe.history import MAX_ROW_LENGTH
 from torchtitan.observe.outputs import Output, RecordFile, write_whole
+from torchtitan.observe.report.history import MAX_ROW_LENGTH
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import user_path
 

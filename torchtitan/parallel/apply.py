@@ -7,18 +7,18 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from torchtitan.config.pipeline import PipelinePlan
 from torchtitan.config.schema import ActivationCheckpoint, Compile, Float8, Parallelism
 from torchtitan.errors import InputError
 from torchtitan.kernels.attention import AttentionBackend
+from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.models.plan import ShardingPlan
+from torchtitan.parallel.accumulation import Runner, WholeModel
+from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoint
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
 from torchtitan.parallel.float8 import apply_float8, check_float8_shapes, precompute_scales
 from torchtitan.parallel.fsdp import apply_fsdp, keep_unsharded
-from torchtitan.parallel.passes import Runner, WholeModel
-from torchtitan.parallel.pipeline import Pipeline, TiedTable, keep_stage
-from torchtitan.parallel.recompute import apply_recompute
+from torchtitan.parallel.pipeline import Pipeline, TiedEmbedding, keep_stage
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
 from torchtitan.runtime import compat
 from torchtitan.runtime.mesh import Meshes
@@ -61,12 +61,12 @@ class Parallelizer:
         # The compiler plans the recomputation that is inside its graph, and must see plain weights. Without it,
         # backward calls the block again, and that call needs its local weights too.
         if self.compile.covers_blocks:
-            apply_recompute(model, plan, self.recompute)
+            apply_activation_checkpoint(model, plan, self.recompute)
         apply_compile(model, plan, self.compile, self.recompute)
         if meshes.tp.size() > 1:
             compute_on_local_weights(model, plan)
         if not self.compile.covers_blocks:
-            apply_recompute(model, plan, self.recompute)
+            apply_activation_checkpoint(model, plan, self.recompute)
         # One rank in float32 stays a plain module: it is what every layout is compared with.
         if meshes.root.size() > 1 or self.dtype != torch.float32 or self.offload:
             # A pipeline would gather again for each microbatch; its split-backward schedules would read freed weights.
@@ -104,7 +104,7 @@ class Parallelizer:
         weights = {name: weight for stage in stages for name, weight in stage.named_parameters()}
         if is_tied:
             weights.pop(head, None)
-        tied = TiedTable(stages, plan, pipeline, meshes.pp) if is_tied else None
+        tied = TiedEmbedding(stages, plan, pipeline, meshes.pp) if is_tied else None
         batch, seq_len, dim = microbatch
         share = seq_len // (meshes.cp.size() * meshes.tp.size())
         activation = torch.empty(batch, share, dim, dtype=self.dtype, device="meta")

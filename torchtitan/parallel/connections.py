@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
-from torchtitan.config.pipeline import PipelinePlan
+from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.runtime.device import synchronize
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import advance

@@ -12,8 +12,8 @@ from torchtitan.config.schema import Parallelism
 from torchtitan.kernels.attention import AttentionBackend, Blocks, document_starts
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
 from torchtitan.models.plan import ShardingPlan
+from torchtitan.parallel.kv_exchange import KV_EXCHANGES, KVExchange
 from torchtitan.parallel.parts import blocks_of, child
-from torchtitan.parallel.rotation import ROTATIONS, Rotation
 
 _ALL = slice(None)
 
@@ -56,7 +56,7 @@ class _SharedAttention:
     """Keeps only this rank's keys and values; backward fetches the others again."""
 
     share: SequenceShare
-    rotation: Rotation
+    rotation: KVExchange
     blocks: Blocks
 
     def _first_keys(self, starts: Tensor | None, source: int, rows: slice) -> Tensor | None:
@@ -135,7 +135,7 @@ def apply_context_parallel(
     assert backend.blocks is not None
     share, method, group = SequenceShare.of(mesh, settings), settings.context_parallel_rotate_method, mesh.get_group()
     key = f"{backend.name} {method} {share.head_tail} {group.group_name}"
-    _SHARED[key] = _SharedAttention(share, ROTATIONS[method](group), backend.blocks)
+    _SHARED[key] = _SharedAttention(share, KV_EXCHANGES[method](group), backend.blocks)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:
         starts = None

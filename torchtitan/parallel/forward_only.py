@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from torchtitan.config.pipeline import PipelinePlan
-from torchtitan.models.head import Head
+from torchtitan.layout.pipeline import PipelinePlan
+from torchtitan.models.layers.head import Head
+from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
-from torchtitan.parallel.passes import Pass
 from torchtitan.runtime.mesh import Meshes
 
 
@@ -25,7 +25,7 @@ class Scorer:
     dtype: torch.dtype  # of what passes between two stages
     width: int
 
-    def __call__(self, read: Callable[[int], Pass], count: int) -> Tensor:
+    def __call__(self, read: Callable[[int], LocalBatch], count: int) -> Tensor:
         """Float64 [loss, right guesses, tokens], summed over all ranks. Each must give as many passes, of one shape."""
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         with torch.no_grad(), self._scoring():
@@ -37,7 +37,7 @@ class Scorer:
                 dist.all_reduce(totals, group=mesh.get_group())
         return totals
 
-    def _relay(self, read: Callable[[int], Pass], count: int) -> Iterator[Tensor]:
+    def _relay(self, read: Callable[[int], LocalBatch], count: int) -> Iterator[Tensor]:
         """At tick t, stage s runs pass t - s, and then all hand on at once. No order of stages can block that."""
         owners = self.pipeline.stage_ranks if self.pipeline else (0,)
         me, last = self.meshes.pp.get_local_rank(), len(owners) - 1

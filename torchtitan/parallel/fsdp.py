@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from torchtitan.models.plan import ShardingPlan
+from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.parts import blocks_of, child
-from torchtitan.parallel.passes import Pass
 
 
 def apply_fsdp(
@@ -57,7 +57,7 @@ def keep_unsharded(runner: Any, stages: list[nn.Module], gradients: bool) -> Non
     # A pipeline schedule ends each accumulation step with these calls, as if it were the last.
     endings = ["reshard", "set_reshard_after_backward", *["set_requires_gradient_sync"] * gradients]
 
-    def run_keeping(batch: Pass, scale: float, last: bool) -> Tensor:
+    def run_keeping(batch: LocalBatch, scale: float, last: bool) -> Tensor:
         for module in modules:
             module.set_reshard_after_backward(last, recurse=False)
             module.set_requires_gradient_sync(last or not gradients, recurse=False)

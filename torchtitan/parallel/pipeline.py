@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtitan.config.cuts import Stage
-from torchtitan.config.pipeline import ONE_STAGE_PER_RANK, PipelinePlan
+from torchtitan.layout.pipeline import ONE_STAGE_PER_RANK, PipelinePlan
+from torchtitan.layout.split_points import Stage
 from torchtitan.models.plan import ShardingPlan
+from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.compat import pipeline_stage_type
 from torchtitan.parallel.parts import blocks_of, child
-from torchtitan.parallel.passes import Pass
 from torchtitan.runtime import compat
 from torchtitan.runtime.shards import local
 
@@ -34,7 +34,7 @@ def keep_stage(model: nn.Module, plan: ShardingPlan, units: Stage) -> None:
             delattr(model.get_submodule(plan.blocks), str(layer))
 
 
-class TiedTable:
+class TiedEmbedding:
     """The first stage owns a tied table. The last computes with a copy, and hands its gradient back."""
 
     def __init__(self, stages: list[nn.Module], names: ShardingPlan, plan: PipelinePlan, mesh: DeviceMesh) -> None:
@@ -80,7 +80,7 @@ class Pipeline:
         activation: Tensor,
         device: torch.device,
         split_backward: bool,
-        tied: TiedTable | None,
+        tied: TiedEmbedding | None,
     ) -> None:
         """`activation` is a meta tensor like one microbatch between two stages."""
         # Importing it costs seconds, which a job with no pipeline should not pay.
@@ -125,7 +125,7 @@ class Pipeline:
         if self._tied:
             self._tied.share_weight()
 
-    def run(self, batch: Pass, scale: float, last: bool) -> Tensor:
+    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
         self._scale = scale
         losses: list[Tensor] = []
         self._schedule.step(

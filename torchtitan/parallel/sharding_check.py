@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Parallelism
 from torchtitan.errors import RunError
+from torchtitan.layout.degrees import Layout
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.tensor import is_split
 from torchtitan.runtime.shards import shard_count

@@ -135,7 +135,7 @@ def this_cpu(ranks: int) -> Cpu:
     import torch._dynamo
 
     import torchtitan.training.loop  # noqa: F401  (so that this process weighs what a rank would)
-    from torchtitan.observe.peak import peak_flops
+    from torchtitan.observe.metrics.peak import peak_flops
     from torchtitan.runtime.compat import cpu_has_bfloat16
     from torchtitan.runtime.place import thread_count
 

@@ -15,26 +15,26 @@ from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.loss import NATIVE_SOFTMAX
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.optim.groups import group_of
+from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
-from torchtitan.parallel.passes import Pass
 from torchtitan.planning import compat
 from torchtitan.planning.devices import Device
 from torchtitan.planning.footprint import DIMENSIONS, Footprint
 from torchtitan.planning.heap import heap_growth
-from torchtitan.planning.ledger import FSDP, HOST, Ledger
+from torchtitan.planning.memory_tracker import FSDP, HOST, MemoryTracker
 from torchtitan.planning.work import keeps_weights, loss_chunk_rows
+from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import local
 from torchtitan.training.feed import Batch
 from torchtitan.training.job import build_model, build_step, kernels_for
-from torchtitan.training.recipe import Recipe
 
 _CPU = torch.device("cpu")
 
 
 def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footprint:
     """Once per process: DTensor's caches would go on naming the groups of an earlier run."""
-    config, ledger = recipe.config, Ledger(gloo=device.is_cpu)
+    config, tracker = recipe.config, MemoryTracker(gloo=device.is_cpu)
     gc.disable()  # as in training, where a cycle keeps its tensors for many steps
     dtype = torch.bfloat16 if device.value_bytes(config.training.mixed_precision_param) == 2 else torch.float32
     tensors = contextlib.nullcontext() if config.memory_estimation.disable_fake_mode else compat.fake_tensors()
@@ -51,11 +51,11 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
         # A mesh cannot be cut with fake tensors, so they begin where the model leaves the meta device.
         with compat.wrapped(nn.Module, "to_empty", allocating):
             model = build_model(recipe, meshes, _CPU, dtype, _kernels(recipe, device, dtype, compiled))
-        with tensors, ledger.watching():
-            sent, lasting, passing = _step(recipe, model, meshes, device, ledger)
+        with tensors, tracker.watching():
+            sent, lasting, passing = _step(recipe, model, meshes, device, tracker)
         groups = {name: getattr(meshes, name).get_group().group_name for name in ("pp", "dp_replicate", "cp", "tp")}
         traffic = {name: sent[groups.get(name, FSDP)] for name in DIMENSIONS}
-    memory = ledger.peak()
+    memory = tracker.peak()
     on_host = memory.pop(HOST)
     gaps, tensors_peak = None, sum(memory.values())
     if device.is_cpu and tensors_peak < device.capacity:  # the system may refuse more, even as address space
@@ -88,7 +88,7 @@ def _kernels(recipe: Recipe, device: Device, dtype: torch.dtype, compiled: bool)
 
 
 def _step(
-    recipe: Recipe, model: ParallelModel, meshes: Meshes, device: Device, ledger: Ledger
+    recipe: Recipe, model: ParallelModel, meshes: Meshes, device: Device, tracker: MemoryTracker
 ) -> tuple[Counter[str], int, list[tuple[int, int]]]:
     """Returns the bytes that a whole step sends in each group; and the ledger's lasting and passing blocks."""
     config = recipe.config
@@ -96,19 +96,19 @@ def _step(
     def kind(name: str, offloaded: bool = False) -> str:
         return HOST if (offloaded or config.training.enable_cpu_offload) and not device.is_cpu else name
 
-    ledger.label([local(weight) for stage in model.stages for weight in stage.parameters()], kind("parameters"))
+    tracker.label([local(weight) for stage in model.stages for weight in stage.parameters()], kind("parameters"))
     optimizer, step = build_step(recipe, model, meshes, _CPU, seed=0)
     for name, moments in optimizer.state.items():
-        ledger.label(moments, kind("optimizer", group_of(name, config.optimizer.groups).offload_state))
-    optimizer.observer = lambda name, gradient: ledger.label(gradient, kind("gradients"))
+        tracker.label(moments, kind("optimizer", group_of(name, config.optimizer.groups).offload_state))
+    optimizer.observer = lambda name, gradient: tracker.label(gradient, kind("gradients"))
 
     after_pass: list[Counter[str]] = []
 
     def counting(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def counted(*args: Any, **kwargs: Any) -> Tensor:
-            before = ledger.sent.copy()
+            before = tracker.sent.copy()
             loss = run(*args, **kwargs)
-            after_pass.append(ledger.sent - before)
+            after_pass.append(tracker.sent - before)
             return loss
 
         return counted
@@ -117,9 +117,9 @@ def _step(
     # be the first if only that gathers.
     passes = min(3 if keeps_weights(recipe) else 2, recipe.batch.passes)
     shape = (recipe.batch.pass_size, config.training.seq_len // recipe.layout.cp)
-    batch = [Pass(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]
+    batch = [LocalBatch(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]
     with compat.wrapped(model.runner, "run", counting):
         step(Batch(batch, tokens=1, own_tokens=1))
     typical = after_pass[max(0, passes - 2)]
     repeated = Counter({name: sent * (recipe.batch.passes - passes) for name, sent in typical.items()})
-    return ledger.sent + repeated, ledger.lasting(), ledger.passing()
+    return tracker.sent + repeated, tracker.lasting(), tracker.passing()

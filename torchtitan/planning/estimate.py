@@ -7,17 +7,17 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Any
 
+from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
+from torchtitan.planning.approximations import in_eager_mode, with_vocabulary
 from torchtitan.planning.devices import GIB, Device
 from torchtitan.planning.footprint import DIMENSIONS, Footprint
-from torchtitan.planning.stand_in import in_eager_mode, with_vocabulary
 from torchtitan.planning.work import telling_ranks
+from torchtitan.recipe.resolve import Recipe, check_recipe
+from torchtitan.recipe.summary import describe
 from torchtitan.runtime.launch import die_with_parent
 from torchtitan.runtime.place import usable_cores
-from torchtitan.runtime.plugins import import_plugins
-from torchtitan.training.recipe import Recipe, check_recipe
-from torchtitan.training.summary import describe
 
 FORMAT_VERSION = 1
 

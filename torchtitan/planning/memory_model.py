@@ -5,7 +5,7 @@ from torchtitan.planning.devices import Device
 from torchtitan.planning.footprint import Footprint
 from torchtitan.planning.offload import offloaded_shares
 from torchtitan.planning.work import Share, Widths
-from torchtitan.training.recipe import Recipe
+from torchtitan.recipe.resolve import Recipe
 
 
 def worst_footprint(recipe: Recipe, device: Device) -> Footprint:

@@ -5,7 +5,7 @@ import statistics
 from typing import NamedTuple
 
 from torchtitan.config.schema import OptimizerGroup
-from torchtitan.config.shape import ModelShape
+from torchtitan.models.shape import ModelShape
 
 
 class Offloaded(NamedTuple):

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchtitan.config.keys import replace
-from torchtitan.config.layout import Layout, check_sequence, check_tensor_parallel, divisors, resolve_batch
-from torchtitan.config.pipeline import resolve_pipeline
 from torchtitan.config.schema import Config
-from torchtitan.config.shape import ModelShape
 from torchtitan.errors import InputError
+from torchtitan.layout.degrees import Layout, check_sequence, check_tensor_parallel, divisors, resolve_batch
+from torchtitan.layout.pipeline import resolve_pipeline
+from torchtitan.models.shape import ModelShape
 from torchtitan.planning.devices import Device
 from torchtitan.planning.memory_model import worst_footprint
 from torchtitan.planning.time_model import StepTime, step_time
-from torchtitan.training.recipe import Recipe, check_float8, check_keys, check_recipe
+from torchtitan.recipe.resolve import Recipe, check_float8, check_keys, check_recipe
 
 # The share of a device's memory that a layout may take by formula, which can be that much below the dry run.
 HEADROOM = 0.94

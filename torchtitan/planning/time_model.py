@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from torchtitan.planning import work
 from torchtitan.planning.devices import Device
 from torchtitan.planning.work import Share, Widths
-from torchtitan.training.recipe import Recipe
+from torchtitan.recipe.resolve import Recipe
 
 
 @dataclass(frozen=True)
 class Efficiency:
     """benchmarks/plan_speed.py fits these four to four published runs."""
 
-    products: float = 0.609  # of the peak rate
-    float8_products: float = 0.508
+    matmul: float = 0.609  # of the peak rate
+    float8_matmul: float = 0.508
     attention: float = 0.181
     eager_sweeps: float = 15.1  # how often a forward and backward pass move a block's activations through memory
 
@@ -55,10 +55,10 @@ class _Time:
         self.bandwidth = 1e9 * device.memory_gb_per_second
         float32 = device.float32_tflops or device.bfloat16_tflops / 16
         self.peak = 1e12 * (device.bfloat16_tflops if self.value == 2 else float32)
-        self.rate = self.block_rate = self.peak * efficiency.products
+        self.rate = self.block_rate = self.peak * efficiency.matmul
         self.gathered_value = self.value
         if config.model.converters and device.float8_tflops:
-            self.block_rate = 1e12 * device.float8_tflops * efficiency.float8_products
+            self.block_rate = 1e12 * device.float8_tflops * efficiency.float8_matmul
             self.gathered_value = 1 if config.quantize.linear.float8.enable_fsdp_float8_all_gather else self.value
 
     def of_rank(self, stages: tuple[Share, ...]) -> StepTime:
@@ -107,9 +107,9 @@ class _Time:
     def _compute(self, stage: Share) -> float:
         """Forward and backward of one microbatch."""
         recipe, widths, tokens = self.recipe, self.widths, self.tokens
-        products, attention, rest = self._repeats(stage)
-        seconds = (3 * stage.blocks + products) * widths.weights * (2 * tokens / self.block_rate)
-        seconds += (3 * stage.blocks + products) * widths.weights * self.value / self.bandwidth
+        matmul, attention, rest = self._repeats(stage)
+        seconds = (3 * stage.blocks + matmul) * widths.weights * (2 * tokens / self.block_rate)
+        seconds += (3 * stage.blocks + matmul) * widths.weights * self.value / self.bandwidth
 
         # The causal mask halves it, unless context parallelism gives the last rank all of the late queries.
         cp, balanced = recipe.layout.cp, recipe.config.parallelism.context_parallel_load_balancer != "none"

@@ -5,13 +5,13 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from torchtitan.config.cuts import Stage, model_units
-from torchtitan.config.layout import split_layers
-from torchtitan.config.pipeline import IN_ROUNDS, V_SHAPED
 from torchtitan.kernels.chunks import chunk_rows
+from torchtitan.layout.degrees import split_layers
+from torchtitan.layout.pipeline import IN_ROUNDS, V_SHAPED
+from torchtitan.layout.split_points import Stage, model_units
+from torchtitan.planning.approximations import recompute_interval
 from torchtitan.planning.devices import Device
-from torchtitan.planning.stand_in import recompute_interval
-from torchtitan.training.recipe import Recipe
+from torchtitan.recipe.resolve import Recipe
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import astuple
 
 import psutil
 
-from torchtitan.config.layout import Layout
 from torchtitan.errors import InputError
+from torchtitan.layout.degrees import Layout
 
 FIX = "Raise it with `ulimit -n` as root, `docker run --ulimit nofile=`, or LimitNOFILE of the Slurm daemon."
 _STORE_CONNECTIONS = 2  # for each rank: its own, and its watchdog's

@@ -8,8 +8,8 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from torchtitan.config.layout import Layout
 from torchtitan.config.schema import Comm
+from torchtitan.layout.degrees import Layout
 from torchtitan.runtime import compat
 from torchtitan.runtime.channel import NO_TIMEOUT
 from torchtitan.runtime.world import World

@@ -69,7 +69,7 @@ class World:
         self.control.reduce(None, lambda _: None)
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """Raises on every rank what the block raised on any. The block must hold no collective."""
         failure = None
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchtitan.observe.meter import Peaks
+from torchtitan.observe.metrics.meter import Peaks
 from torchtitan.runtime.background import Background
 from torchtitan.runtime.world import World
 from torchtitan.training.feed import FeedStatus

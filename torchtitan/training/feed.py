@@ -12,28 +12,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan.config.layout import BatchPlan
-from torchtitan.data.blend import Blend, Step, open_blend
-from torchtitan.data.stream import Stream
-from torchtitan.data.tokenizer import Tokenizer
+from torchtitan.data.blend import Blend, StepSamples, open_blend
+from torchtitan.data.streaming.stream import Stream
 from torchtitan.errors import InputError, RunError
 from torchtitan.kernels.loss import IGNORE
+from torchtitan.layout.degrees import BatchPlan
+from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.context import SequenceShare
-from torchtitan.parallel.passes import Pass
+from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import progress
 from torchtitan.runtime.background import Background
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
-from torchtitan.training.delivery import Delivery
-from torchtitan.training.recipe import Recipe
+from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.training.stream_exchange import Delivery
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
 
 
 class Batch(NamedTuple):
-    passes: list[Pass]
+    passes: list[LocalBatch]
     tokens: int  # the labels that count, in the whole step
     own_tokens: int
 
@@ -72,7 +72,7 @@ class Feed:
         self._delivery = Delivery(self._own, world) if blend.streams else None
         # The thread only reads. Every collective, and every change of the position, stays on the caller's thread.
         self._reader = Background("data")
-        self._ahead: Future[Step] | None = None
+        self._ahead: Future[StepSamples] | None = None
         self._agreed = False  # that every rank has read its part of the next step
         self._rounds, self._skipped = dict.fromkeys(blend.streams, 0), dict.fromkeys(blend.streams, 0)
 
@@ -117,7 +117,7 @@ class Feed:
     def next(self) -> Batch:
         """All ranks call it together. After `accept`, only a stream needs a collective for it."""
         agreed, self._agreed = self._agreed, False
-        with contextlib.nullcontext() if agreed else self._world.together():
+        with contextlib.nullcontext() if agreed else self._world.raise_on_all_ranks():
             step = (self._ahead or self._read_ahead()).result()
         self._blend.advance(step)
         if self._delivery:
@@ -166,11 +166,11 @@ class Feed:
         own = int((labels.numpy()[:, self._columns] != IGNORE).sum())
         return Batch(passes, self._world.sum([own])[0] // self._copies, own)
 
-    def _passes(self, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray) -> list[Pass]:
+    def _passes(self, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray) -> list[LocalBatch]:
         whole = tokens, np.arange(tokens.shape[1]) if positions is None else positions, labels
         share = share_of(whole, self._columns, self._world.device)
         parts = share.split(self._plan.pass_size, dim=1) if len(tokens) > self._plan.pass_size else [share]
-        return [Pass(*part.unbind()) for part in parts]
+        return [LocalBatch(*part.unbind()) for part in parts]
 
     def _read_ahead(self) -> "Future[Step]":
         for stream in self._blend.streams.values():
@@ -197,7 +197,7 @@ def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
     The others wait on the control channel, for as long as the watchdog sees that one advance.
     """
     for turn in (True, False):
-        with progress.task("opening the data"), world.together():
+        with progress.task("opening the data"), world.raise_on_all_ranks():
             if (world.place.local_rank == 0) == turn:
                 opened = open_data()
     return opened

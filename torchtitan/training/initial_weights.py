@@ -8,11 +8,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from torchtitan.models.families import family_of
-from torchtitan.models.init import BATCH_BLOCKS, Blocks, copy_rows, fill
+from torchtitan.models.init import BATCH_BLOCKS, RowBlocks, copy_rows, fill
+from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import compat
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import local, local_box
-from torchtitan.training.recipe import Recipe
 
 _GATHERED_BLOCKS = 128  # about 32 MiB on each device, unless more ranks than that share the rows
 
@@ -22,15 +22,15 @@ def initialise_weights(weights: Mapping[str, Tensor], recipe: Recipe, meshes: Me
     config, family = recipe.config, family_of(recipe.shape)
     assert config.debug.seed is not None
     for name, weight in weights.items():
-        draw = family.initial_draw(name, recipe.shape, config.model.depth_init)
-        blocks = Blocks(name, weight.shape, draw, config.debug.seed)
+        draw = family.initializer(name, recipe.shape, config.model.depth_init)
+        blocks = RowBlocks(name, weight.shape, draw, config.debug.seed)
         if draw.std and isinstance(weight, DTensor) and (axes := _sharing_axes(weight, blocks)):
             _fill_together(weight, blocks, axes)
         else:
             fill(weight, name, draw, config.debug.seed)
 
 
-def _sharing_axes(weight: DTensor, blocks: Blocks) -> list[int]:
+def _sharing_axes(weight: DTensor, blocks: RowBlocks) -> list[int]:
     """The mesh dimensions that cut columns or hold replicas, innermost first, while each rank still gets a block."""
     rows, axes, ranks = local_box(weight)[0], [], 1
     for axis in reversed(range(weight.device_mesh.ndim)):
@@ -41,7 +41,7 @@ def _sharing_axes(weight: DTensor, blocks: Blocks) -> list[int]:
     return axes
 
 
-def _fill_together(weight: DTensor, blocks: Blocks, axes: list[int]) -> None:
+def _fill_together(weight: DTensor, blocks: RowBlocks, axes: list[int]) -> None:
     """An all-gather moves more than an all-to-all would, but needs no NCCL connection that training does not."""
     mesh, shard, box = weight.device_mesh, local(weight), local_box(weight)
     ranks, tops = math.prod(map(mesh.size, axes)), blocks.touching(box[0])

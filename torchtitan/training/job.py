@@ -9,37 +9,37 @@ import torch
 from torch import nn
 
 from torchtitan.config.keys import replace
+from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.tokenizer import Tokenizer, load_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
 from torchtitan.models.families import family_of
 from torchtitan.models.plan import ShardingPlan
-from torchtitan.observe.pareto import pareto_plots
-from torchtitan.observe.watchdog import HEAD_START_SECONDS
+from torchtitan.observe.profiling.pareto import pareto_plots
 from torchtitan.optim.adam import Adam
 from torchtitan.optim.groups import check_groups
 from torchtitan.optim.guard import StepGuard
 from torchtitan.optim.schedule import lr_factor
 from torchtitan.optim.updates import AfterBackward, InBackward, Update
+from torchtitan.parallel.accumulation import LocalBatch
+from torchtitan.parallel.activation_checkpoint import block_linears, unmatched_forced_notes
 from torchtitan.parallel.apply import Parallelizer, ParallelModel
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.connections import connect
 from torchtitan.parallel.float8 import float8_linears, unmatched_filters
-from torchtitan.parallel.passes import Pass
-from torchtitan.parallel.recompute import block_linears, unmatched_forced_notes
 from torchtitan.parallel.sharding_check import check_sharding
+from torchtitan.recipe.resolve import Recipe, runnable_recipe
+from torchtitan.resilience.watchdog import HEAD_START_SECONDS
 from torchtitan.runtime.device import compute_dtype, synchronize
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.plugins import import_plugins
 from torchtitan.runtime.progress import task
 from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
 from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
-from torchtitan.training.recipe import Recipe, runnable_recipe
 from torchtitan.training.step import TrainStep
 from torchtitan.training.validation import Validation, open_validation, scorer_for
 
@@ -63,7 +63,7 @@ class Job:
 def build_job(config: Config, world: World, initialise: bool = True) -> Job:
     """Without `initialise`, the weights hold no values yet, and the caller must fill every one."""
     seed = world.broadcast(secrets.randbits(31)) if config.debug.seed is None else config.debug.seed
-    with world.together():
+    with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)
         tokenizer = load_tokenizer(config.model.tokenizer_path)
         batch = runnable_recipe(config, world.size, tokenizer.vocab_size).batch
@@ -77,7 +77,7 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
     held_out = open_validation(recipe, tokenizer, world, feed.fingerprint)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     family = family_of(recipe.shape)
-    with world.together():
+    with world.raise_on_all_ranks():
         check_toolchain(config.compile, world.device)
         kernels = kernels_for(recipe, world.device, dtype)
         model = build_model(recipe, meshes, world.device, dtype, kernels)
@@ -131,7 +131,7 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
     size = recipe.batch.pass_size, recipe.config.training.seq_len // recipe.layout.cp
     model.runner.begin()
     try:
-        model.runner.run(Pass(*torch.zeros(3, *size, dtype=torch.int64, device=device)), 1.0, last=True)
+        model.runner.run(LocalBatch(*torch.zeros(3, *size, dtype=torch.int64, device=device)), 1.0, last=True)
     except RuntimeError as error:
         if cause := compiler_failure(error):
             backend = recipe.config.compile.backend

@@ -10,13 +10,14 @@ from datetime import timedelta
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.kernels.arena import use_arena
-from torchtitan.observe.cycles import collect_and_log_cycles
 from torchtitan.observe.dump_folder import DumpFolder
-from torchtitan.observe.goodput import Goodput
-from torchtitan.observe.meter import StepResult
-from torchtitan.observe.profiler import Profiler
-from torchtitan.observe.watchdog import HEAD_START_SECONDS, Watchdog
+from torchtitan.observe.metrics.goodput import Goodput
+from torchtitan.observe.metrics.meter import StepResult
+from torchtitan.observe.profiling.cycles import collect_and_log_cycles
+from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.optim.guard import StepGuard
+from torchtitan.recipe.resolve import with_tokenizer_at_hand
+from torchtitan.resilience.watchdog import HEAD_START_SECONDS, Watchdog
 from torchtitan.runtime.channel import NO_TIMEOUT
 from torchtitan.runtime.device import keep_freed_memory
 from torchtitan.runtime.launch import leave_word_of_first_step
@@ -26,9 +27,8 @@ from torchtitan.runtime.signals import StopRequest
 from torchtitan.runtime.world import World
 from torchtitan.training.agreement import Agreement, Vote
 from torchtitan.training.job import Job, build_job
+from torchtitan.training.metrics import Metrics, announce, open_metrics
 from torchtitan.training.out_of_memory import out_of_memory_explained
-from torchtitan.training.recipe import with_tokenizer_at_hand
-from torchtitan.training.records import Records, announce, open_records
 from torchtitan.training.resume import resume_job
 from torchtitan.training.saving import Checkpoints, open_checkpoints
 from torchtitan.training.seed import write_seed_checkpoint
@@ -41,7 +41,7 @@ def train(world: World, config: Config, began: float | None = None) -> None:
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(world, config, dump.path, lambda: goodput.kind).watching())
         stack.enter_context(out_of_memory_explained(config, world.device))
-        with world.together():
+        with world.raise_on_all_ranks():
             if world.rank == 0:
                 stack.enter_context(dump.claimed())
                 if config.checkpoint.create_seed_checkpoint:
@@ -56,11 +56,11 @@ def train(world: World, config: Config, began: float | None = None) -> None:
         announce(job)
         resumed = progress if start and start.step is not None else None
         stop = stack.enter_context(StopRequest(lambda: goodput.kind).listening())
-        records = stack.enter_context(open_records(job, dump, goodput, resumed, seed_drawn=config.debug.seed is None))
+        metrics = stack.enter_context(open_metrics(job, dump, goodput, resumed, seed_drawn=config.debug.seed is None))
         if job.step.done >= config.training.steps:
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise training.steps to go on.")
             return
-        with world.together():
+        with world.raise_on_all_ranks():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
         checkpoints = stack.enter_context(open_checkpoints(job, start))
         set_aside_later(config, start, world)
@@ -70,13 +70,13 @@ def train(world: World, config: Config, began: float | None = None) -> None:
             if world.device.type == "cpu":
                 use_arena()
         with watchdog.explaining():
-            _Loop(job, records, checkpoints, profiler, goodput, stop, watchdog).run()
+            _Loop(job, metrics, checkpoints, profiler, goodput, stop, watchdog).run()
 
 
 @dataclass(frozen=True)
 class _Loop:
     job: Job
-    records: Records
+    metrics: Metrics
     checkpoints: Checkpoints
     profiler: Profiler
     goodput: Goodput
@@ -109,7 +109,7 @@ class _Loop:
     def _vote(self, step: int) -> Vote:
         feed = self.job.feed.status()  # first, since it waits
         stop, checkpoints = self.stop.received, self.checkpoints
-        return Vote(feed, stop, checkpoints.due(step, stop), checkpoints.failed, self.records.meter.own_peaks())
+        return Vote(feed, stop, checkpoints.due(step, stop), checkpoints.failed, self.metrics.meter.own_peaks())
 
     def _await(self, outcome: Callable[[], Vote], step: int) -> Vote:
         """It has long been ready, unless some rank's next samples are late."""
@@ -127,12 +127,12 @@ class _Loop:
         last = step == job.recipe.config.training.steps
         failure = None if last or vote.stop else vote.feed.error
         validating = job.validation.due(step) and (last or not vote.stop)
-        reporting = vote.stop or vote.save or validating or self.records.due(step)
+        reporting = vote.stop or vote.save or validating or self.metrics.due(step)
         if reporting or job.world.device.type == "cpu":  # on a GPU it would wait for the device
             failure = _failure_of(job.step.guard, step) or failure
         saving = vote.save or (failure is not None and self.checkpoints.due(step, stopping=True))
         if reporting or failure:
-            with self.records.reporting(result, vote.peaks, validating) as report:
+            with self.metrics.reporting(result, vote.peaks, validating) as report:
                 if saving:
                     with self.goodput.spent_on("saves"):
                         self.checkpoints.save(report, keep_earlier=failure is not None)

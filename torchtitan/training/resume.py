@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 import xxhash
 
 from torchtitan.checkpoint.folders import reported_as
-from torchtitan.checkpoint.manifest import Damaged
-from torchtitan.checkpoint.peek import unset_sizes
+from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.checkpoint.open import FREE_SIZES
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import weight_shapes
 from torchtitan.config.keys import KEYS, flatten, replace, value_of
+from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.cache import cache_folder
-from torchtitan.data.tokenizer import load_tokenizer
+from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.errors import InputError, shown
+from torchtitan.recipe.peek import unset_sizes
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.plugins import import_plugins
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
-from torchtitan.training.origin import FREE_SIZES
 from torchtitan.training.saving import moment_parts, optimizer_parts, weight_parts
 from torchtitan.training.start import Start
 
@@ -84,7 +84,7 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
     if skipped and start.step is not None and progress and skipped == set(progress.excluded):
         logger.info("note: checkpoint.exclude_from_loading: no effect, since this run has applied it already.")
         skipped = set()
-    with world.together():
+    with world.raise_on_all_ranks():
         if start.step is None and not weights_alone and not (progress and opened.has_optimizer):
             raise InputError(f"{opened.name} holds weights alone. Set checkpoint.initial_load_model_only = true.")
         import_plugins(config.job.plugins)  # a family says which sizes it takes
@@ -180,7 +180,7 @@ def _load_tensors(job: Job, start: Start, with_optimizer: bool) -> None:
     """Initialises the weights that the checkpoint does not supply."""
     source, weights = start.checkpoint.tensors, job.model.weights
     state = {name: weight_parts(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
-    with job.world.together():
+    with job.world.raise_on_all_ranks():
         if with_optimizer and start.checkpoint.has_optimizer:
             state = {name: parts | moment_parts(job, parts) for name, parts in state.items()}
         wanted = (item for parts in state.values() for item in parts.items())

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from torchtitan.checkpoint.commit import Committer, Save
-from torchtitan.checkpoint.export import Export
-from torchtitan.checkpoint.saver import Saver
+from torchtitan.checkpoint.interop.conversion import plan_export
+from torchtitan.checkpoint.interop.export import Export
+from torchtitan.checkpoint.native.commit import Committer, Save
+from torchtitan.checkpoint.native.saver import Saver
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import Part, Parts, moment_name
 from torchtitan.config.keys import flatten
-from torchtitan.observe.report import Report
+from torchtitan.observe.metrics.row import Report
 from torchtitan.runtime.shards import is_first_replica
-from torchtitan.training.conversion import plan_export
 from torchtitan.training.job import Job
 from torchtitan.training.start import Start, store_of
 
@@ -111,6 +111,6 @@ def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoin
         export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(start), seq_len, dtype)
     commit = Committer(store_of(config), config.checkpoint.keep_latest_k, job.world.new_channel())
     with contextlib.ExitStack() as stack:
-        with job.world.together():
+        with job.world.raise_on_all_ranks():
             saver = stack.enter_context(Saver(config.checkpoint.async_mode, commit, _whole(job)))
         yield Checkpoints(job, saver, start, export)

@@ -6,18 +6,18 @@ from dataclasses import asdict
 
 import torch
 
-from torchtitan.checkpoint.commit import Save, save_alone
+from torchtitan.checkpoint.native.commit import Save, save_alone
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import flatten, replace
+from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.tokenizer import load_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.families import family_of
 from torchtitan.models.flavors import resolve_shape
 from torchtitan.models.init import fill
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.plugins import import_plugins
+from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.start import prepare_store, store_of
 
 
@@ -35,7 +35,7 @@ def write_seed_checkpoint(config: Config) -> None:
     def weights() -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in model.named_parameters():
             weight = torch.empty(parameter.shape)
-            fill(weight, name, family.initial_draw(name, shape, config.model.depth_init), seed)
+            fill(weight, name, family.initializer(name, shape, config.model.depth_init), seed)
             yield name, weight
 
     store = store_of(config)

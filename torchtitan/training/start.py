@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from torchtitan.checkpoint.folders import open_folder, reported_as
 from torchtitan.checkpoint.loading import Opened, from_first_rank, open_ours, skimming
-from torchtitan.checkpoint.manifest import Damaged
-from torchtitan.checkpoint.store import Owner, Store
+from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.checkpoint.native.store import Owner, Store
+from torchtitan.checkpoint.open import open_any
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.runtime.launch import restart_count
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
-from torchtitan.training.origin import open_origin
 
 
 @dataclass
@@ -47,7 +47,7 @@ def find_start(config: Config, world: World) -> Start | None:
     if settings.enable and (start := _own_start(config, world)):
         return start
     if settings.initial_load_path:
-        return Start(open_origin(settings.initial_load_path, config.model, world, settings.initial_load_in_hf), None)
+        return Start(open_any(settings.initial_load_path, config.model, world, settings.initial_load_in_hf), None)
     if settings.enable and settings.load_only:
         logger.warning(f"checkpoint.load_only finds nothing in {store_of(config).folder}: the weights start afresh.")
     return None
@@ -65,7 +65,7 @@ def inspect_start(config: Config, world: World) -> Start | None:
 def set_aside_later(config: Config, start: Start | None, world: World) -> None:
     """Moves the checkpoints that `start` stands in for. Call it once nothing can refuse the job."""
     store = store_of(config)
-    with world.together(), reported_as(RunError, f"Could not tidy {store.folder}"):
+    with world.raise_on_all_ranks(), reported_as(RunError, f"Could not tidy {store.folder}"):
         if world.rank == 0 and start and start.step is not None and not config.checkpoint.load_only:
             for step in start.damaged:
                 store.set_aside(step, "damaged")

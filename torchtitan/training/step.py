@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.observe.meter import StepResult
+from torchtitan.observe.metrics.meter import StepResult
 from torchtitan.optim.guard import StepGuard
 from torchtitan.optim.updates import Update
-from torchtitan.parallel.passes import Runner
+from torchtitan.parallel.accumulation import Runner
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import RuntimeSeeds
 from torchtitan.training.feed import Batch

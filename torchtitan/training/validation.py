@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 import torch
 
-from torchtitan.config.layout import sequence_multiple
 from torchtitan.config.schema import Parallelism
 from torchtitan.data.held_out import HeldOut, open_held_out
-from torchtitan.data.names import validation_choice
-from torchtitan.data.tokenizer import Tokenizer
+from torchtitan.data.names import validation_source
 from torchtitan.errors import InputError
+from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.parallel.forward_only import Scorer
-from torchtitan.parallel.passes import Pass
+from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.loading import Tokenizer
 from torchtitan.training.feed import open_in_turn, share_of
-from torchtitan.training.recipe import Recipe
 
 
 class Score(NamedTuple):
@@ -45,10 +45,10 @@ def score(held_out: HeldOut, scorer: Scorer, parallelism: Parallelism, local_bat
     length = -(-held_out.seq_len // multiple) * multiple
     columns = SequenceShare.of(meshes.cp, parallelism).positions(length).numpy()
 
-    def read(index: int) -> Pass:
+    def read(index: int) -> LocalBatch:
         advance()
         first = (index * meshes.dp.size() + meshes.dp.get_local_rank()) * rows
-        return Pass(*share_of(held_out.read(range(first, first + rows), length), columns, scorer.device))
+        return LocalBatch(*share_of(held_out.read(range(first, first + rows), length), columns, scorer.device))
 
     loss, right, tokens = scorer(read, passes).tolist()
     return Score(loss / tokens, right / tokens, round(tokens), time.perf_counter() - began)
@@ -76,7 +76,7 @@ def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, trained_
     config, settings = recipe.config, recipe.config.validation
     if not settings.enable:
         return None
-    choice, seq_len = validation_choice(config), settings.seq_len or config.training.seq_len
+    choice, seq_len = validation_source(config), settings.seq_len or config.training.seq_len
     # By the global batch, so that the layout does not decide which windows are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
     held_out = open_in_turn(

@@ -1,0 +1,98 @@
+import json
+import pathlib
+import runpy
+import shutil
+
+import pytest
+import torch
+
+from tests.checkpoint.foreign_models import command, edit_json, refusal
+from tests.helpers import ROOT
+from torchtitan.checkpoint.dcp import DcpSource
+from torchtitan.checkpoint.folders import open_folder
+from torchtitan.checkpoint.interop.foreign import llama_shapes
+from torchtitan.checkpoint.interop.meta import open_meta
+from torchtitan.checkpoint.tensors import Part, read_whole
+from torchtitan.config.loading import load_config
+from torchtitan.recipe.resolve import check_recipe
+from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
+
+PARAMS = {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "multiple_of": 16, "ffn_dim_multiplier": 1.3}
+VOCAB = load_tokenizer().vocab_size
+
+
+def write_meta(folder, ranks, llama2=False):
+    """As Meta's model-parallel layers cut the weights. Returns them whole."""
+    sizes = {**PARAMS, "head_dim": 8, "ffn_hidden_dim": 112, "vocab_size": VOCAB, "tie_embeddings": False}
+    whole = {name: torch.randn(shape).bfloat16() for name, shape in llama_shapes(sizes).items()}
+    folder.mkdir()
+    for rank in range(ranks):
+        file = {"rope.freqs": torch.ones(4)} if llama2 else {}
+        for name, tensor in whole.items():
+            module = name.split(".")[-2]
+            parts = min(ranks, 2) if module in ("wk", "wv") else 1 if "norm" in module else ranks
+            dim = module in ("wo", "w2") or (llama2 and module == "tok_embeddings")
+            file[name] = tensor.chunk(parts, int(dim))[rank * parts // ranks].clone()
+        torch.save(file, folder / f"consolidated.{rank:02}.pth")
+    extra = {"vocab_size": -1} if llama2 else {"vocab_size": VOCAB, "rope_theta": 5e5, "use_scaled_rope": True}
+    (folder / "params.json").write_text(json.dumps(PARAMS | extra))
+    shutil.copy(DEFAULT_PATH, folder / "tokenizer.model")
+    return whole
+
+
+@pytest.mark.parametrize(("ranks", "llama2"), [(1, False), (2, True), (4, False)])
+def test_the_ranks_files_are_joined(tmp_path, ranks, llama2):
+    whole = write_meta(tmp_path / "meta", ranks, llama2)
+    assert command("checkpoint", "import", tmp_path / "meta", tmp_path / "step-0") == 0
+    source = DcpSource(open_folder(str(tmp_path / "step-0")))
+    torch.testing.assert_close({name: read_whole(source, name) for name in source.shapes}, whole, atol=0, rtol=0)
+    sizes = json.loads((tmp_path / "step-0" / "state.json").read_text())["sizes"]
+    assert (sizes["rope_theta"], sizes["rope_scaling"]) == ((1e4, "none") if llama2 else (5e5, "llama3"))
+    assert load_tokenizer(tmp_path / "step-0").fingerprint == load_tokenizer().fingerprint
+
+    for name in ("layers.1.attention.wo.weight", "layers.1.attention.wq.weight", "tok_embeddings.weight"):
+        part = Part(whole[name].shape, (range(5, 21), range(7, 30)), torch.empty(16, 23))
+        open_meta(tmp_path / "meta")[1].read({name: part})
+        assert torch.equal(part.values, whole[name][5:21, 7:30].float())
+
+
+def test_a_rope_factor_counts_where_the_checkpoint_turns_scaling_on(tmp_path):
+    for llama2 in (False, True):
+        write_meta(folder := tmp_path / str(llama2), 1, llama2)
+        config = load_config([f"--checkpoint.initial_load_path={folder}", "--model.rope_factor=32"])
+        assert any("rope_factor: no effect" in note for note in check_recipe(config, 1).notes()) == llama2
+
+
+def test_the_inherited_script_converts(tmp_path, monkeypatch):
+    write_meta(tmp_path / "meta", 1)
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "meta"), str(tmp_path / "out"), "--max_seq_len", "8192"])
+    assert runpy.run_path(str(ROOT / "scripts" / "convert_llama_to_dcp.py"))["main"]() == 0
+    assert command("checkpoint", "verify", tmp_path / "out") == 0
+
+
+class Toucher:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return pathlib.Path.touch, (self.path,)
+
+
+FAULTS = {
+    "consolidated.00.pth is missing": lambda f: (f / "consolidated.00.pth").unlink(),
+    "of another shape": lambda f: (f / "consolidated.01.pth").unlink(),
+    "consolidated.01.pth is cut short": lambda f: (f / "consolidated.01.pth").write_bytes(b"PK\x03\x04"),
+    "runs no code": lambda f: torch.save({"norm.weight": Toucher(f / "ran")}, f / "consolidated.01.pth"),
+    "9 missing": lambda f: edit_json(f / "params.json", n_layers=3),
+    "lacks dim": lambda f: edit_json(f / "params.json", dim=None),
+    "multiple_of": lambda f: edit_json(f / "params.json", multiple_of=0),
+    "SentencePiece": lambda f: (f / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\xff\xfe"),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_folder_is_named(tmp_path, capsys, message):
+    write_meta(tmp_path / "meta", 2)
+    FAULTS[message](tmp_path / "meta")
+    assert message in refusal(capsys, "checkpoint", "import", tmp_path / "meta", tmp_path / "step-0")
+    assert not (tmp_path / "step-0").exists() and not (tmp_path / "meta" / "ran").exists()

@@ -1,0 +1,112 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import SHARED, case_id, needs_shared, ranks_of, tiny
+from torchtitan.config.schema import Training
+from torchtitan.errors import InputError
+from torchtitan.layout.degrees import Layout, resolve_batch
+from torchtitan.layout.split_points import model_units
+from torchtitan.recipe.resolve import check_recipe
+
+REFUSED = [
+    ({"dump": "s3://bucket/run"}, "A URL goes in checkpoint.folder."),
+    ({"tp": 5}, "does not divide the model's 12 heads. Use 1, 2, 3 or 6."),
+    ({"tp": 4}, "6 key-value heads"),
+    ({"tp": 2, "seq_len": 37}, "Use 36 or 38."),
+    ({"cp": 4}, "Use 32 or 40."),
+    ({"shard": 5}, "Use 10 or 15"),
+    ({"model__n_kv_heads": 5}, "Use 1, 2, 3, 4, 6 or 12."),
+    ({"model__head_dim": None}, "model.n_heads = 12 does not divide model.dim = 40"),
+    ({"tp": 2, "split_mlp": "4"}, "names layer 4. Use 0 to 3."),
+    ({"pp": 5}, "more than the model's 4 layers"),
+    ({"pp": 3, "schedule": "Interleaved1F1B"}, "a pipeline degree of 2 or less"),
+    ({"pp": 4, "local": 2}, "at least 4 microbatches"),
+    ({"pp": 2, "microbatches": 5}, "Use 2, 3, 4, 6 or 12."),
+    ({"pp": 2, "microbatches": 2, "parallelism__pipeline_parallel_microbatch_size": 6}, "Keep one"),
+    ({"pp": 2, "schedule": "2F2B"}, "'GPipe', '1F1B'"),
+    ({"pp": 2, "cuts": "layers.9"}, "N from 0 to 3"),
+    ({"pp": 3, "cuts": "layers.2,layers.1"}, "must follow the model's order"),
+    ({"pp": 2, "cuts": "layers.1,layers.2"}, "makes 3 stages"),
+    ({"pp": 2, "parallelism__module_fqns_per_model_part": '[["tok_embeddings"],["norm"]]'}, "where layers.0.attention"),
+    ({"pp": 2, "schedule": "PipelineScheduleMulti"}, "needs a table"),
+    ({"pp": 2, "schedule": "ZBVZeroBubble", "reshard": "always"}, "wrong gradients"),
+    ({"tp": 2, "parallelism__enable_async_tensor_parallel": True}, "needs a compiled model"),
+]
+
+
+@pytest.mark.parametrize(("case", "message"), REFUSED, ids=[case_id(case) for case, _ in REFUSED])
+def test_refused_with_values_that_would_work(case, message):
+    with pytest.raises(InputError) as error:
+        check_recipe(tiny(**case), ranks_of(case))
+    assert message in str(error.value)
+
+
+def test_degrees_must_make_the_rank_count():
+    assert check_recipe(tiny(tp=2), 6).layout == Layout(dp_shard=3, tp=2)
+    with pytest.raises(InputError, match="Launch 2 or 4 ranks"):
+        check_recipe(tiny(tp=2), 3)
+    with pytest.raises(InputError, match="multiply to 4, not the rank count of 8"):
+        check_recipe(tiny(tp=2, shard=2), 8)
+
+
+@given(st.integers(1, 16), st.integers(1, 64), st.integers(1, 8))
+def test_a_share_runs_in_the_fewest_equal_passes(local, share, dp):
+    plan = resolve_batch(Training(local_batch_size=local, global_batch_size=share * dp), Layout(dp_shard=dp))
+    assert plan.passes * plan.pass_size == share and plan.pass_size <= local
+    assert all(share % passes or share // passes > local for passes in range(1, plan.passes))
+
+
+@given(st.integers(2, 6), st.integers(6, 30), st.integers(100, 5000))
+def test_balanced_cuts_cover_the_model_and_no_move_would_help(pp, layers, vocab):
+    recipe = check_recipe(tiny(pp=pp, layers=layers, model__vocab_size=vocab), pp)
+    stages = recipe.pipeline.stages
+    assert tuple(itertools.chain(*stages)) == model_units(layers)
+    block = recipe.shape.block_flops(36)
+    counts = [sum(unit.endswith(".attention") for unit in stage) for stage in stages]
+    costs = [
+        count * block + ("output" in stage) * recipe.shape.head_flops
+        for count, stage in zip(counts, stages, strict=True)
+    ]
+    assert all(cost <= min(costs) + block for cost, count in zip(costs, counts, strict=True) if count)
+
+
+def test_both_dialects_name_the_same_cut():
+    first, second = ["tok_embeddings", "layers.0", "layers.1.attention"], ["layers.1.feed_forward", "layers.2"]
+    parts = [first, [*second, "layers.3", "norm", "output"]]
+    by_point = check_recipe(tiny(pp=2, cuts="layers.1.feed_forward"), 2)
+    assert by_point.pipeline == check_recipe(tiny(pp=2, parallelism__module_fqns_per_model_part=parts), 2).pipeline
+
+
+def table(tmp_path, content):
+    (tmp_path / "table.csv").write_bytes(content.encode())
+    return check_recipe(tiny(pp=2, csv=tmp_path / "table.csv"), 2).pipeline
+
+
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
+    assert table(tmp_path, '\ufeff"0F0";;0b0\r\n;1F0;1B0;\r\n;;\r\n') == table(tmp_path, "0F0,0B0\n1F0,1B0")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("0F0,0B0\n1F0,1X0", "line 2 has '1X0'"),
+        ("0F0,0B0", "has 1 rows"),
+        ("0F0,0B0\n1F0,1I0", "needs F and B, or F, I and W"),
+        ("0F0,0B0,0B0\n1F0,1B0", "0B0 appears twice"),
+        ("0F0,1F0,0B0\n1B0", "stage 1 is on both"),
+        ("0F0,0B0,0F1,0B1\n1F0,1F1,1B0,1B1", "deadlock: rank 0 waits at 0B0 for 1B0, and rank 1 waits at 1F1 for 0F1"),
+    ],
+)
+def test_a_table_that_cannot_run(tmp_path, content, message):
+    with pytest.raises(InputError) as error:
+        table(tmp_path, content)
+    assert message in str(error.value)
+
+
+@needs_shared
+def test_upstreams_table():
+    plan = check_recipe(tiny(pp=2, batch=8, csv=SHARED / "configs" / "custom_schedule.csv"), 2).pipeline
+    assert (plan.stage_ranks, plan.microbatches) == ((0, 1, 0, 1), 8)

@@ -1,0 +1,1 @@
+"""The formats of Hugging Face, Meta and PyTorch's torchtitan."""

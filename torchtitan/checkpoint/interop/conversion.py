@@ -1,0 +1,112 @@
+"""Converts a checkpoint of any format to a Hugging Face folder, or to a `step-0` of ours."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtitan.checkpoint.folders import LocalFolder, open_folder, reported_as
+from torchtitan.checkpoint.interop.export import Export, foreign_contents
+from torchtitan.checkpoint.interop.foreign import check_tensors, llama_shapes
+from torchtitan.checkpoint.interop.hf_config import check_exportable
+from torchtitan.checkpoint.native.commit import Save, save_alone
+from torchtitan.checkpoint.open import open_any, resolve_model
+from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.tensors import read_whole, weight_shapes
+from torchtitan.config.schema import Config
+from torchtitan.errors import InputError, RunError
+from torchtitan.models.flavors import LLAMAS
+from torchtitan.models.shape import ModelShape
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.world import World
+from torchtitan.text_files import user_path
+from torchtitan.tokenizer.export import for_transformers, stop_ids
+from torchtitan.tokenizer.loading import HF, HF_CONFIG, Tokenizer
+
+_USUAL_LENGTH = 2048
+
+
+def plan_export(
+    shape: ModelShape, tokenizer: Tokenizer | None, hints: Mapping[str, Any], seq_len: int | None, dtype: str | None
+) -> Export:
+    """`seq_len` is what the model was last trained on."""
+    check_exportable(shape)
+    if tokenizer is None or tokenizer.vocab_size > shape.vocab_size:
+        logger.warning("The export will have no tokenizer: none is known that fits. Name one as model.tokenizer_path.")
+        tokenizer = None
+    return Export(
+        shape,
+        getattr(torch, dtype) if dtype else None,
+        max(seq_len or 0, hints.get("context_length", 0)) or _USUAL_LENGTH,
+        for_transformers(tokenizer) if tokenizer else {},
+        tokenizer.bos_id if tokenizer else None,
+        list(dict.fromkeys([*(stop_ids(tokenizer) if tokenizer else []), *hints.get("stop_ids", [])])),
+    )
+
+
+def export_checkpoint(world: World, config: Config, source: str, destination: str, dtype: str | None) -> None:
+    """The folder appears whole or not at all. It may replace an earlier export, and nothing else."""
+    if "://" in destination:
+        raise InputError(f"An export goes to a disk, and {destination} is a URL. Export, then copy the folder.")
+    target = user_path(destination).resolve()
+    _check_replaceable(target)
+    opened = open_any(source, config.model, world)
+    _, shape, tokenizer = resolve_model(config, opened)
+    export = plan_export(shape, tokenizer, opened.state.hints, opened.state.settings.get("training.seq_len"), dtype)
+    check_tensors(weight_shapes(opened.tensors), llama_shapes(vars(shape)), source, "a Llama of its sizes")
+
+    with reported_as(InputError, f"Cannot write to {target.parent}"):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.partial-", dir=target.parent))
+    try:
+        with reported_as(RunError, f"Could not write {target}"):
+            draft = LocalFolder(str(scratch / "new"))
+            draft.path.mkdir()
+            export.write(opened.tensors, draft.writing)
+            _check_replaceable(target)
+            if target.exists():
+                target.rename(scratch / "old")
+            draft.move_to(LocalFolder(str(target)))
+    finally:
+        if (scratch / "old").exists() and not target.exists():
+            (scratch / "old").rename(target)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _check_replaceable(target: Path) -> None:
+    with reported_as(InputError, f"Cannot export to {target}"):
+        others = foreign_contents(target, (HF, HF_CONFIG, "special_tokens_map.json")) if target.exists() else []
+        if os.path.ismount(target) or target == Path.cwd():
+            raise InputError(f"{target} is a mount point or the current folder. Export to a new folder inside it.")
+    if others:
+        more = f" and {len(others) - 1} more" * (len(others) > 1)
+        raise InputError(f"{target} holds {others[0]}{more}, which no export wrote. Choose a new or empty folder.")
+
+
+def import_checkpoint(world: World, config: Config, source: str, destination: str) -> None:
+    """Each tensor keeps its type, so that an export gives the same bits back."""
+    folder = open_folder(destination if "://" in destination else os.path.realpath(os.path.expanduser(destination)))
+    with reported_as(InputError, f"Cannot write to {folder}"):
+        if folder.list() or (isinstance(folder, LocalFolder) and folder.path.is_file()):
+            raise InputError(f"{destination} is not empty. Choose a new folder, such as {destination}/step-0.")
+    opened = open_any(source, config.model, world)
+    _, shape, tokenizer = resolve_model(config, opened)
+    if shape.family not in LLAMAS:
+        raise InputError(f"Only a Llama can be imported, and model.name is {shape.family!r}.")
+    if tokenizer is None:
+        logger.warning(f"{source} has no tokenizer.json or tiktoken file. Name one as --model.tokenizer_path.")
+    # Llama 2 and 3 differ only in sizes, so a job of either family can start from it.
+    sizes = {name: size for name, size in vars(shape).items() if name != "family"}
+    state = State(sizes, tokenizer.files if tokenizer else {}, hints=opened.state.hints)
+    with reported_as(InputError, f"Cannot write to {folder}"):
+        folder.begin()
+    tensors = ((name, read_whole(opened.tensors, name)) for name in weight_shapes(opened.tensors))
+    try:
+        save_alone(folder, Save(0, "weights", state), tensors)
+    finally:
+        if isinstance(folder, LocalFolder):
+            shutil.rmtree(folder.draft.path, ignore_errors=True)

@@ -1,0 +1,87 @@
+"""Reads Meta's `consolidated.NN.pth` files, one for each of its tensor-parallel ranks. Their names are ours."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan.checkpoint.folders import reported_as
+from torchtitan.checkpoint.interop.foreign import EMBEDDING, check_tensors, llama_shapes
+from torchtitan.checkpoint.interop.meta_params import PARAMS, read_params
+from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.tensors import Parts
+from torchtitan.errors import InputError
+from torchtitan.runtime.progress import advance
+
+
+class MetaSource:
+    def __init__(self, folder: Path, files: list[dict[str, Tensor]], sizes: dict[str, Any]) -> None:
+        self._pieces = {name: _pieces(name, files, sizes) for name in files[0]}
+        self._dims = {name: _cut_dimension(name, pieces[0], sizes["dim"]) for name, pieces in self._pieces.items()}
+        self.dtypes = {name: pieces[0].dtype for name, pieces in self._pieces.items()}
+        found = {
+            name: torch.Size(size * (len(pieces) if dim == self._dims[name] else 1) for dim, size in enumerate(shape))
+            for name, pieces in self._pieces.items()
+            for shape in [pieces[0].shape]
+        }
+        self.vocab_size = sizes["vocab_size"] or next(iter(found.get(EMBEDDING, ())), 0)
+        self.shapes = llama_shapes(sizes | {"vocab_size": self.vocab_size})
+        check_tensors(found, self.shapes, f"the {len(files)} consolidated.*.pth of {folder}", f"its {PARAMS}")
+
+    def read(self, parts: Parts) -> None:
+        for name, part in parts.items():
+            dim, box = self._dims[name], [slice(axis.start, axis.stop) for axis in part.box]
+            wanted = part.box[dim]
+            for index, piece in enumerate(self._pieces[name]):
+                offset = index * piece.size(dim)
+                start, stop = max(wanted.start, offset), min(wanted.stop, offset + piece.size(dim))
+                if start < stop:
+                    box[dim] = slice(start - offset, stop - offset)
+                    part.values.narrow(dim, start - wanted.start, stop - start).copy_(piece[tuple(box)])
+                    advance()
+
+
+def open_meta(folder: Path) -> tuple[State, MetaSource]:
+    sizes, paths = read_params(folder / PARAMS), sorted(folder.glob("consolidated.*.pth"))
+    for index, path in enumerate(paths or [folder]):
+        if path.name != (expected := f"consolidated.{index:02}.pth"):
+            raise InputError(f"{folder / expected} is missing.")
+    files = [_load(path) for path in paths]
+    for path, file in zip(paths, files, strict=True):
+        check_tensors(_shapes(file), _shapes(files[0]), path, f"those in {paths[0].name}")
+    source = MetaSource(folder, files, sizes)
+    return State(sizes | {"vocab_size": source.vocab_size}, hints={"stop_ids": []}), source
+
+
+def _load(path: Path) -> dict[str, Tensor]:
+    with reported_as(InputError, f"{path} is cut short, damaged or unreadable"):
+        try:
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError:
+            raise InputError(f"{path} holds more than tensors, and an import runs no code.") from None
+    advance()
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InputError(f"{path} should hold tensors by name.")
+    if whole := [name for name, tensor in tensors.items() if not tensor.is_floating_point()]:
+        raise InputError(f"{path}: {whole[0]} is of type {tensors[whole[0]].dtype}. Quantised models do not load.")
+    return {str(name): tensor.detach() for name, tensor in tensors.items() if not str(name).endswith("rope.freqs")}
+
+
+def _shapes(file: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in file.items()}
+
+
+def _pieces(name: str, files: list[dict[str, Tensor]], sizes: dict[str, Any]) -> list[Tensor]:
+    pieces = [file[name] for file in files]
+    if name.endswith("norm.weight"):
+        return pieces[:1]
+    if name.endswith((".wk.weight", ".wv.weight")):  # with more files than such heads, neighbours repeat a head
+        return pieces[:: max(1, len(files) // sizes["n_kv_heads"])]
+    return pieces
+
+
+def _cut_dimension(name: str, piece: Tensor, width: int) -> int:
+    """Llama 2 cuts the embedding by its width, and Llama 3 by its vocabulary."""
+    return int(name.endswith((".wo.weight", ".w2.weight")) or (name == EMBEDDING and piece.shape[1:] != (width,)))

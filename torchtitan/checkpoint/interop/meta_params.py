@@ -1,0 +1,29 @@
+"""The `params.json` beside Meta's weights, as our sizes. No torch here."""
+
+from pathlib import Path
+from typing import Any
+
+from torchtitan.checkpoint.interop.hf_config import checked_sizes, read_json
+from torchtitan.errors import InputError
+from torchtitan.models.flavors import Flavor
+
+PARAMS = "params.json"
+
+
+def read_params(path: Path) -> dict[str, Any]:
+    """`vocab_size` is 0 where only the tensors show it."""
+    params = {name: value for name, value in read_json(path).items() if value is not None}
+    if missing := [name for name in ("dim", "n_layers", "n_heads") if name not in params]:
+        raise InputError(f"{path} lacks {', '.join(missing)}.")
+    if other := sorted(params.keys() & {"moe", "moe_args", "sliding_window", "quantization_args"}):
+        raise InputError(f"{path}: a model with {other[0]} is not implemented.")
+    kept = ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "norm_eps", "rope_theta", "vocab_size")
+    sizes = {"rope_theta": 10_000.0, **{name: params[name] for name in kept if params.get(name, -1) != -1}}
+    if params.get("use_scaled_rope"):
+        sizes |= {"rope_scaling": "llama3", "rope_factor": params.get("rope_scaling_factor", 8.0)}
+    sizes = checked_sizes(sizes, {"rope_factor": "rope_scaling_factor"}, path)
+    try:
+        rule = Flavor(0, 0, 0, None, float(params.get("ffn_dim_multiplier", 1)), int(params.get("multiple_of", 256)))
+        return sizes | {"ffn_hidden_dim": rule.ffn_hidden_dim(sizes["dim"])}
+    except (ValueError, TypeError, ArithmeticError):
+        raise InputError(f"{path}: ffn_dim_multiplier and multiple_of should be positive numbers.") from None

@@ -1,0 +1,1 @@
+"""Our own checkpoint format: writing, committing, verifying and reading."""

@@ -1,0 +1,130 @@
+"""Turns written tensors into a published checkpoint."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from torch import Tensor
+
+from torchtitan.checkpoint.folders import Folder, reported_as
+from torchtitan.checkpoint.interop.export import Export
+from torchtitan.checkpoint.native.dcp_metadata import metadata_pieces
+from torchtitan.checkpoint.native.index import SHARDS, Written, index_to_json, joined
+from torchtitan.checkpoint.native.manifest import METADATA, Kind, Manifest, summed, write_manifest
+from torchtitan.checkpoint.native.reader import ShardSource
+from torchtitan.checkpoint.native.store import Store
+from torchtitan.checkpoint.native.writer import write_parts
+from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.tensors import Part
+from torchtitan.errors import RunError
+from torchtitan.runtime.channel import Channel
+from torchtitan.runtime.log import logger
+
+_FILE_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Save:
+    step: int
+    kind: Kind
+    state: State
+    export: Export | None = None  # makes the folder a Hugging Face model too
+    keep_earlier: bool = False  # removes no checkpoint, however many there are
+
+
+def _publish(folder: Folder, save: Save, tensors: Written) -> None:
+    checksums = dict(tensors.checksums)
+    if absent := sorted(checksums.keys() - folder.draft.names()):
+        raise OSError(f"rank 0 cannot see {absent[0]}; checkpoint.folder must be one that all nodes share")
+    writing = functools.partial(summed, folder.draft, checksums=checksums)
+    with writing(METADATA) as file:
+        for piece in metadata_pieces(tensors.index):
+            file.write(piece)
+    small = {SHARDS: index_to_json(tensors.index), **save.state.files(inline=save.export is not None)}
+    for name, content in small.items():
+        with writing(name) as file:
+            file.write(content)
+    if save.export:
+        save.export.write(ShardSource(folder.draft, tensors.index), writing)
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    write_manifest(folder.draft, Manifest(save.step, save.kind, now, checksums))
+    folder.publish()
+
+
+@contextlib.contextmanager
+def _saving(folder: Folder) -> Iterator[None]:
+    """A save that fails gives its space back."""
+    try:
+        with reported_as(RunError, f"Could not save {folder}"):
+            yield
+    except RunError:
+        with contextlib.suppress(Exception):
+            if folder.draft.is_scratch():
+                folder.draft.remove()
+        raise
+
+
+def save_alone(folder: Folder, save: Save, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Writes a new folder from one process, which holds about a gigabyte of the tensors at a time."""
+    with _saving(folder):
+        folder.begin()
+        files: list[Written] = []
+        parts: dict[str, Part] = {}
+        for name, tensor in tensors:
+            parts[name] = Part.of(tensor)
+            if sum(part.values.nbytes for part in parts.values()) >= _FILE_BYTES:
+                files.append(write_parts(folder.draft, len(files), parts))
+                parts = {}
+        _publish(folder, save, joined([*files, write_parts(folder.draft, len(files), parts)]))
+
+
+class Committer:
+    """All ranks call it together, over a channel that nothing else uses. If any of them fails, all raise."""
+
+    def __init__(self, store: Store, keep: int, channel: Channel) -> None:
+        self._store, self._keep, self._channel = store, keep, channel
+
+    def __call__(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
+        folder = self._store[save.step]
+        self._on_first_rank(folder, Written({}, {}), lambda _: self._begin(save.step))
+        outcome: Written | RunError
+        try:
+            with reported_as(RunError, f"Could not save {folder}"):
+                outcome = write(folder.draft, self._channel.rank)
+        except RunError as error:
+            outcome = error
+        self._on_first_rank(folder, outcome, lambda written: self._finish(save, written))
+
+    def _begin(self, step: int) -> None:
+        if step in self._store.numbers():
+            self._store.set_aside(step, "replaced")
+        self._store[step].begin()
+
+    def _finish(self, save: Save, written: Written) -> None:
+        _publish(self._store[save.step], save, written)
+        logger.info(f"Saved {self._store[save.step]}.")
+        with reported_as(RunError, f"Could not tidy {self._store.folder}"):
+            self._store.set_aside_after(save.step)
+            if self._keep and not save.keep_earlier:
+                self._store.retain(self._keep)
+
+    def _on_first_rank(self, folder: Folder, outcome: Written | RunError, work: Callable[[Written], None]) -> None:
+        """`work` gets all ranks' files, unless a rank has failed."""
+        total, failure = self._channel.fold(outcome, _joined_or_failed), None
+        if self._channel.rank == 0:
+            try:
+                with _saving(folder):
+                    if isinstance(total, RunError):
+                        raise total
+                    work(total)
+            except RunError as error:
+                failure = error
+        if failure := self._channel.broadcast(failure):
+            raise failure
+
+
+def _joined_or_failed(outcomes: list[Written | RunError]) -> Written | RunError:
+    failure = next((outcome for outcome in outcomes if isinstance(outcome, RunError)), None)
+    return failure or joined(outcome for outcome in outcomes if isinstance(outcome, Written))

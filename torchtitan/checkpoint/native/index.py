@@ -1,0 +1,88 @@
+"""Says which file holds which part of each tensor, in a size that grows with tensors plus ranks, not their product.
+
+A rank's file holds thousands of shards, but they have only a few forms, since the blocks of a model are alike. And most
+ranks' files list the same tensors. So each list is stored once, and each file adds one record for each form.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtitan.checkpoint.native.manifest import Checksum
+
+SHARDS = "shards.json"
+ALIGNMENT = 64  # of each record in its file
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Record(NamedTuple):
+    """One shard, in the format of `torch.save`."""
+
+    starts: tuple[int, ...]
+    stops: tuple[int, ...]
+    header: int  # the bytes before its values
+    length: int
+
+
+class Contents(NamedTuple):
+    """What several files have in common."""
+
+    tensors: tuple[tuple[str, int], ...]  # in the order of their records, each with the number of its form
+    types: tuple[TensorType, ...]  # by form
+
+
+class ShardFile(NamedTuple):
+    """Its records are followed by a table, with a checksum for each block of each record."""
+
+    records: tuple[Record, ...]  # by form
+    block_bytes: int
+    table_checksum: str
+
+
+Index = dict[Contents, dict[str, ShardFile]]
+
+
+@dataclass(frozen=True)
+class Written:
+    """The files of one rank, or of several."""
+
+    index: Index
+    checksums: dict[str, Checksum]
+
+
+def joined(written: Iterable[Written]) -> Written:
+    whole = Written({}, {})
+    for each in written:
+        whole.checksums.update(each.checksums)
+        for contents, files in each.index.items():
+            whole.index.setdefault(contents, {}).update(files)
+    return whole
+
+
+def padded(lengths: np.ndarray) -> np.ndarray:
+    return -(-lengths // ALIGNMENT) * ALIGNMENT
+
+
+def index_to_json(index: Index) -> bytes:
+    groups = [{**contents._asdict(), "files": files} for contents, files in index.items()]
+    return json.dumps(groups, separators=(",", ":")).encode()
+
+
+def index_from_json(text: bytes) -> Index:
+    index: Index = {}
+    for group in json.loads(text):
+        types = tuple(TensorType(dtype, tuple(shape)) for dtype, shape in group["types"])
+        files = index[Contents(tuple(map(tuple, group["tensors"])), types)] = {}
+        for name, (records, *rest) in group["files"].items():
+            if "/" in name:
+                raise ValueError(f"{SHARDS} names the file {name!r}, which is not in the folder")
+            forms = tuple(Record(tuple(starts), tuple(stops), *sizes) for starts, stops, *sizes in records)
+            files[name] = ShardFile(forms, *rest)
+    return index

@@ -1,0 +1,45 @@
+"""Describes the checkpoints under a folder."""
+
+import re
+from dataclasses import dataclass, field
+
+from torchtitan.checkpoint.folders import Folder, open_folder, reported_as
+from torchtitan.checkpoint.native.manifest import Damaged, find_damage, read_manifest
+from torchtitan.checkpoint.native.store import Store, owner_of
+from torchtitan.errors import InputError
+
+
+@dataclass(frozen=True)
+class Found:
+    path: str
+    step: int | None
+    kind: str
+    bytes: int
+    saved_at: str | None = None
+    verified: bool = False
+    damage: list[str] = field(default_factory=list)
+
+
+def survey(location: str, check: bool) -> list[Found]:
+    """`location` is a dump folder, its checkpoint folder, or one checkpoint. `check` reads every byte."""
+    folder = open_folder(location)
+    with reported_as(InputError, f"Cannot read {folder}"):
+        if owner_of(folder) != "other":
+            return [_describe(folder, check)]
+        for store in (Store(folder), Store(folder / "checkpoint")):
+            if steps := [step for step, owner in store.owners().items() if owner != "other"]:
+                return [_describe(store[step], check) for step in steps]
+    raise InputError(f"{folder} is not a checkpoint and holds none. Give a dump folder, or a step-N folder.")
+
+
+def _describe(folder: Folder, check: bool) -> Found:
+    named, size = re.match(r"step-(\d+)", folder.name), sum(folder.list().values())
+    step = int(named[1]) if named else None
+    if owner_of(folder) == "torchtitan":
+        return Found(str(folder), step, "from PyTorch's torchtitan", size)
+    try:
+        manifest = read_manifest(folder)
+    except Damaged as damage:
+        return Found(str(folder), step, "unknown", size, damage=[damage.fault])
+    faults = find_damage(folder, manifest) if check else []
+    return Found(str(folder), manifest.step, manifest.kind, size, manifest.saved_at, check, faults)

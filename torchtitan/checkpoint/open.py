@@ -1,0 +1,130 @@
+"""Opens a checkpoint of any format by its path or hub id, and settles the model that it holds."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, reported_as
+from torchtitan.checkpoint.interop import hub
+from torchtitan.checkpoint.interop.foreign import check_tokenizer_fits
+from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
+from torchtitan.checkpoint.interop.huggingface import open_huggingface
+from torchtitan.checkpoint.interop.meta import open_meta
+from torchtitan.checkpoint.interop.meta_params import PARAMS
+from torchtitan.checkpoint.loading import Opened, from_first_rank, open_checkpoint
+from torchtitan.checkpoint.native.store import owner_of
+from torchtitan.config.keys import replace
+from torchtitan.config.plugins import import_plugins
+from torchtitan.config.schema import Config, Model
+from torchtitan.errors import InputError, shown
+from torchtitan.models.flavors import LLAMAS, resolve_shape
+from torchtitan.models.shape import ModelShape
+from torchtitan.recipe.peek import unset_sizes
+from torchtitan.runtime.world import World
+from torchtitan.tokenizer.export import tokenizer_from
+from torchtitan.tokenizer.loading import HF, TIKTOKEN, Tokenizer, load_tokenizer
+
+# No tensor depends on these, and a new use of old weights often changes them, as for a longer context.
+FREE_SIZES = (
+    "norm_eps",
+    "rope_theta",
+    "rope_scaling",
+    "rope_factor",
+    "rope_low_freq_factor",
+    "rope_high_freq_factor",
+    "rope_original_length",
+)
+_HUB_FILES = ("*config.json", "special_tokens_map.json", HF, "model*.safetensors", "model.safetensors.index.json")
+
+
+def open_any(location: str, model: Model, world: World, in_hf: bool = False) -> Opened:
+    """Ours, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, nothing but Hugging Face's."""
+    on_hub = world.broadcast(hub.is_hub_id(location))
+    folder = LocalFolder(str(_fetch_on_each_node(location, world))) if on_hub else open_folder(location)
+    description = from_first_rank(world, _foreign_description, folder, location, in_hf)
+    if description is None:
+        return open_checkpoint(folder, model, world)
+    assert isinstance(folder, LocalFolder)
+    with world.raise_on_all_ranks(), reported_as(InputError, f"Cannot read {location}"):
+        opened = _open_foreign(folder, location, model, description)
+    return opened
+
+
+def _fetch_on_each_node(location: str, world: World) -> Path:
+    """The hub limits requests, so a rank asks it only if none before it has filled the cache that it sees."""
+    commit, files = from_first_rank(world, _fetch, location)
+    pinned = hub.at_commit(location, commit)
+    for turn in (world.place.local_rank == 0, world.place.local_rank > 0):
+        with world.raise_on_all_ranks():
+            if turn:
+                folder = hub.cached(pinned, files) or hub.download(pinned, _HUB_FILES)
+    return folder
+
+
+def _fetch(location: str) -> tuple[str, list[str]]:
+    """The commit, and the names of its files that are needed."""
+    with reported_as(InputError, f"Cannot read {location}"):
+        if not (config := hub.download(location, [CONFIG]) / CONFIG).is_file():
+            raise InputError(f"{location} has no {CONFIG}, so it is not a model that transformers wrote.")
+        read_sizes(config)  # a model that we cannot use is refused before its gigabytes arrive
+        folder = hub.download(location, _HUB_FILES)
+        return folder.name, sorted({file.name for pattern in _HUB_FILES for file in folder.glob(pattern)})
+
+
+def _foreign_description(folder: Folder, name: str, in_hf: bool) -> str | None:
+    """The name of the file that describes the model, in a folder of Hugging Face's or Meta's."""
+    with reported_as(InputError, f"Cannot read {name}"):
+        files = folder.names()
+        if in_hf and CONFIG not in files:
+            raise InputError(f"checkpoint.initial_load_in_hf is true, but {name} is not a folder with a {CONFIG}.")
+        if not in_hf and (not (CONFIG in files or PARAMS in files) or owner_of(folder) != "other"):
+            return None
+    if not isinstance(folder, LocalFolder):
+        raise InputError(f"{name} is a Hugging Face or Meta folder, which is read only from a disk. Copy it to one.")
+    return CONFIG if CONFIG in files else PARAMS
+
+
+def _open_foreign(folder: LocalFolder, name: str, model: Model, description: str) -> Opened:
+    is_hf = description == CONFIG
+    state, source = open_huggingface(folder.path) if is_hf else open_meta(folder.path)
+
+    # Meta keeps one tokenizer for all sizes, sometimes a folder up.
+    places = [folder.path / HF] if is_hf else [folder.path / TIKTOKEN, folder.path.parent / TIKTOKEN]
+    if path := next((place for place in places if place.is_file()), None):
+        try:
+            with reported_as(InputError, f"Cannot read {path}"):
+                tokenizer = load_tokenizer(path)
+            check_tokenizer_fits(tokenizer.vocab_size, state.sizes["vocab_size"], path)
+            state = dataclasses.replace(state, tokenizer=tokenizer.files)
+        except InputError:
+            if model.tokenizer_path is None:  # else the user has replaced it
+                raise
+    return Opened(name, state, source)
+
+
+class ResolvedModel(NamedTuple):
+    config: Config  # with the model's family and sizes filled in
+    shape: ModelShape
+    tokenizer: Tokenizer | None
+
+
+def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
+    """The checkpoint's model as it is, for any use but training. Its tokenizer, unless `config` names another."""
+    import_plugins(config.job.plugins)
+    state, changes = opened.state, unset_sizes(config.model, opened.state.sizes)
+    if state.sizes.get("family", LLAMAS[0]) not in (*LLAMAS, config.model.name.lower()):
+        changes |= {"name": state.sizes["family"], "flavor": state.settings.get("model.flavor", config.model.flavor)}
+    config = replace(config, {f"model.{name}": value for name, value in changes.items()})
+    shape = resolve_shape(config.model)
+    for name, size in state.sizes.items():
+        if name not in (*FREE_SIZES, "family") and (asked := getattr(shape, name, size)) != size:
+            raise InputError(f"model.{name} is {shown(asked)} here, but {shown(size)} in {opened.name}. Leave it out.")
+
+    tokenizer = None
+    if config.model.tokenizer_path:
+        tokenizer = load_tokenizer(config.model.tokenizer_path)
+        check_tokenizer_fits(tokenizer.vocab_size, shape.vocab_size, config.model.tokenizer_path)
+    elif state.tokenizer:
+        tokenizer = tokenizer_from(state.tokenizer)
+    # A run on token files stores the default tokenizer, which may have nothing to do with them.
+    return ResolvedModel(config, shape, tokenizer if tokenizer and tokenizer.vocab_size <= shape.vocab_size else None)

@@ -1,0 +1,65 @@
+"""Parquet and Arrow: only the text's column is read, a batch of rows at a time."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from torchtitan.data.readers.records import Malformed, clean, find_column, missing_column
+from torchtitan.faults import is_passing
+from torchtitan.runtime.progress import advance
+
+_ROWS = 256
+
+
+def read_columns(raw: IO[bytes], field: str, skip: int) -> Iterator[str]:
+    """From row `skip` on."""
+    try:
+        magic = raw.read(6)
+        raw.seek(0)
+        name, batches, skip = (
+            _parquet(raw, field, skip) if magic.startswith(b"PAR1") else _arrow(raw, field, skip, magic)
+        )
+        for batch in batches:
+            for start in range(skip, len(batch), _ROWS):
+                for value in batch.column(name)[start : start + _ROWS]:
+                    yield clean(_decoded(value), repr(name))
+            if skip:
+                advance()
+            skip = max(0, skip - len(batch))
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and is_passing(error):
+            raise
+        raise Malformed(f"the file is cut short, or is not Parquet or Arrow: {str(error).rstrip('.')}") from None
+
+
+def _column(schema: Any, field: str) -> str:
+    if (name := find_column(schema.names, field)) is None:
+        raise missing_column(schema.names, field)
+    return name
+
+
+def _parquet(raw: IO[bytes], field: str, skip: int) -> tuple[str, Iterator[Any], int]:
+    file, first = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False), 0
+    name = _column(file.schema_arrow, field)
+    while first < file.num_row_groups and skip >= (rows := file.metadata.row_group(first).num_rows):
+        first, skip = first + 1, skip - rows
+    groups = (file.iter_batches(_ROWS, [group], [name], False) for group in range(first, file.num_row_groups))
+    return name, (batch for group in groups for batch in group), skip
+
+
+def _arrow(raw: IO[bytes], field: str, skip: int, magic: bytes) -> tuple[str, Iterator[Any], int]:
+    if magic == b"ARROW1":
+        file = pa.ipc.open_file(raw)
+        return _column(file.schema, field), map(file.get_batch, range(file.num_record_batches)), skip
+    stream = pa.ipc.open_stream(raw)
+    return _column(stream.schema, field), stream, skip
+
+
+def _decoded(scalar: Any) -> Any:
+    try:
+        value = scalar.as_py()
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError as error:
+        raise Malformed(f"the value is not text at its byte {error.start}. Save it as UTF-8") from None

@@ -1,0 +1,191 @@
+"""Reads the documents of a file, in bounded memory and from any place at which an earlier reader stopped."""
+
+import functools
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
+
+from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE, kind_of
+from torchtitan.data.readers.json_records import read_json
+from torchtitan.data.readers.records import FileCursor, Lines, Malformed, after, check_size
+from torchtitan.data.readers.tables import read_table
+from torchtitan.errors import InputError
+from torchtitan.faults import unreadable
+from torchtitan.runtime.log import logger
+from torchtitan.text_files import decoded
+from torchtitan.tokenizer.loading import MAX_PIECE
+
+_GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"
+# The last space between two words, before which the usual tokenizers split anyway.
+_LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
+_GAP_WITHIN = 1000
+_BLANK_LINES = re.compile(r"\A\s*\n")
+_MAX_CARRY = 2**12  # in a mark, which is saved. Only a long run of blanks leaves more
+
+
+class Piece(NamedTuple):
+    """A whole document, or part of a long one. An empty one stands for a document with no text."""
+
+    text: str
+    opens: bool = True
+    closes: bool = True
+
+
+class Reading(NamedTuple):
+    field: str = "text"
+    piece_size: int = MAX_PIECE  # of a plain text file
+    between_words: bool = False
+
+    def cut(self, text: str, start: int = 0) -> int:
+        """Where the piece that begins at `start` ends."""
+        end = start + self.piece_size
+        if (
+            self.between_words
+            and end < len(text)
+            and (gap := _LAST_GAP.match(text, max(start, end - _GAP_WITHIN), end))
+        ):
+            return gap.end()
+        return end
+
+
+class Shard(Protocol):
+    """A run of records that can be left and taken up again."""
+
+    @property
+    def bytes_read(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Piece]: ...
+
+    def tell(self) -> FileCursor:
+        """The place after the last piece yielded."""
+
+
+class Documents:
+    """A plain text file is one document; the other kinds have one a record."""
+
+    def __init__(self, path: Path, reading: Reading, start: FileCursor) -> None:
+        self._path, self._reading, self._start = path, reading, start
+        self._records = start.records
+        self._lines: Lines | None = None
+        self._raw: IO[bytes] | None = None
+        self._compressed = False
+
+    @property
+    def bytes_read(self) -> int:
+        return self._raw.tell() if self._raw and not self._raw.closed else 0
+
+    def tell(self) -> FileCursor:
+        lines = self._lines
+        if lines is None or self._compressed or not lines.can_jump or lines.text.closed:
+            return FileCursor(self._records)
+        if len(lines.carry) > _MAX_CARRY:
+            return FileCursor(self._records)
+        return FileCursor(self._records, str(lines.text.tell()), lines.number, lines.carry)
+
+    def __iter__(self) -> Iterator[Piece]:
+        try:
+            with self._path.open("rb", buffering=0) as self._raw:
+                for piece in self._pieces(self._raw):
+                    self._records += 1
+                    yield piece
+        except Malformed as error:
+            place = f"line {self._lines.record_line}" if self._lines else f"row {self._records + 1}"
+            raise InputError(f"{self._path}, {place}: {error}.") from None
+        except (OSError, EOFError, zlib.error) as error:
+            place = f" after line {self._lines.number}" if self._lines and self._lines.number else ""
+            raise unreadable(f"{self._path}{place}", error) from None
+
+    def _pieces(self, raw: IO[bytes]) -> Iterator[Piece]:
+        kind, field = kind_of(self._path), self._reading.field
+        if kind in (PARQUET, ARROW):
+            from torchtitan.data.readers.columns import read_columns
+
+            yield from map(Piece, read_columns(raw, field, self._start.records))
+            return
+        stream = _decompressed(raw)
+        self._compressed = stream is not raw
+        lines = self._lines = Lines(decoded(stream), self._start)
+        pieces: Iterator[Piece]
+        if kind == JSON:
+            pieces = map(Piece, read_json(lines, field))
+        elif kind == TABLE:
+            pieces = map(Piece, read_table(lines, field, functools.partial(_note, self._path)))
+        else:
+            pieces = _whole(lines, self._reading)
+        try:
+            yield from after(0 if self._start.cookie else self._start.records, pieces)
+        except UnicodeDecodeError as error:
+            buffer: Any = lines.text.buffer
+            offset = buffer.tell() - len(error.object) + error.start
+            unpacked = " of its decompressed content" if self._compressed else ""
+            raise InputError(f"{self._path} is not text at byte {offset}{unpacked}. Save it as UTF-8.") from None
+
+
+def _decompressed(raw: IO[bytes]) -> Any:
+    """By the content, since browsers unpack a download and keep its name."""
+    magic = raw.read(4)
+    raw.seek(0)
+    if magic.startswith(_GZIP):
+        return gzip.GzipFile(fileobj=raw)
+    if magic in (_ZSTD, _ZSTD_SKIPPABLE):
+        return _Zstd(raw)
+    return raw
+
+
+class _Zstd(io.RawIOBase):
+    """Through PyArrow, since `zstandard` ends a cut file in silence. It only cannot tell where it is."""
+
+    def __init__(self, raw: IO[bytes]) -> None:
+        import pyarrow
+
+        self._stream, self._offset = pyarrow.CompressedInputStream(raw, "zstd"), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)
+        self._offset += count
+        return count
+
+    def tell(self) -> int:
+        return self._offset
+
+
+def trimmed(text: str) -> str:
+    """A plain text file's document: editors differ in the blank lines above it, and in the blanks that end it."""
+    return _BLANK_LINES.sub("", text).rstrip()
+
+
+def _whole(lines: Lines, reading: Reading) -> Iterator[Piece]:
+    """The `trimmed` text."""
+    if opens := not lines.jump():
+        lines.carry = _BLANK_LINES.sub("", _read_past(lines, 0))
+    while text := _read_past(lines, reading.piece_size):
+        end = reading.cut(text)
+        lines.carry = text[end:]
+        yield Piece(text[:end], opens, not lines.carry)
+        opens = False
+    if opens:
+        yield Piece("")
+
+
+def _read_past(lines: Lines, size: int) -> str:
+    """The carry, and on until more than blanks lies past `size` characters; or else the rest, less its last blanks."""
+    text = lines.carry
+    while len(kept := text.rstrip()) <= size:
+        check_size(len(text))
+        if not (more := lines.text.read(max(size + 1 - len(text), len(text) - size))):
+            return kept
+        text += more
+    return text
+
+
+@functools.cache
+def _note(path: Path, text: str) -> None:
+    """Once, however many lanes read the file."""
+    logger.warning(f"{path}: {text}.")

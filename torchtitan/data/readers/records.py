@@ -1,0 +1,103 @@
+"""What the readers share: numbered lines, limits, and finding the text in a record."""
+
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from torchtitan.errors import InputError, either, shown
+from torchtitan.runtime.progress import advance
+
+T = TypeVar("T")
+MAX_RECORD_CHARACTERS = 2**28
+
+
+class Malformed(InputError):
+    """A fault in one record. Whoever knows the file and the line adds them."""
+
+
+class FileCursor(NamedTuple):
+    """A place between two records of a file, in plain JSON values."""
+
+    records: int = 0
+    cookie: str | None = None  # from `tell`. With none, a reader gets here by skipping `records`
+    line: int = 0
+    carry: str = ""  # read, but not yet yielded
+
+
+class Lines:
+    def __init__(self, text: io.TextIOWrapper, start: FileCursor) -> None:
+        self.text, self._start = text, start
+        self.number = 0  # of the last line read
+        self.record_line = 0  # where the present record began
+        self.carry = ""
+        self.can_jump = False
+
+    def __iter__(self) -> "Lines":
+        return self
+
+    def __next__(self) -> str:
+        line, newline, self.carry = self.carry.partition("\n")
+        line += newline or self.text.readline(MAX_RECORD_CHARACTERS + 1)
+        if not line:
+            raise StopIteration
+        self.number += 1
+        check_size(len(line))
+        return line
+
+    def jump(self) -> bool:
+        """To the start mark, if it has a cookie. A reader that calls this reads no further than it yields."""
+        self.can_jump = True
+        if self._start.cookie is not None:
+            self.text.seek(int(self._start.cookie))
+            self.number, self.carry = self._start.line, self._start.carry
+        return self._start.cookie is not None
+
+
+def after(count: int, records: Iterable[T]) -> Iterator[T]:
+    """Passes over `count` of them, which at a resume may take long."""
+    rest = iter(records)
+    for _ in itertools.islice(rest, count):
+        advance()
+    yield from rest
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_RECORD_CHARACTERS:
+        raise Malformed(f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it")
+
+
+def find_column(names: Iterable[str], field: str) -> str | None:
+    """The exact name, or else the same in another case or with spaces around it."""
+    names, wanted = list(names), field.strip().casefold()
+    return field if field in names else next((name for name in names if name.strip().casefold() == wanted), None)
+
+
+def missing_column(names: Iterable[str], field: str) -> Malformed:
+    found = either(shown(name, 40) for name in list(names)[:20]) or "a column that every record has"
+    return Malformed(f"there is no {field!r} column. Set data.text_field to {found}")
+
+
+def text_of(record: Any, field: str) -> str:
+    """A record is a mapping with that field, or the text itself."""
+    if not isinstance(record, Mapping):
+        return clean(record, "the record")
+    name = field if field in record else find_column(record, field)
+    if name is None:
+        raise missing_column(record, field)
+    return clean(record[name], repr(name))
+
+
+def clean(value: Any, what: str) -> str:
+    """Empty for a null or blank value."""
+    if value is not None and not isinstance(value, str):
+        raise Malformed(f"{what} is {shown(value)}, not text")
+    if not value or value.isspace():
+        return ""
+    check_size(len(value))
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, which is not text
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value

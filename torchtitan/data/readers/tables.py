@@ -1,0 +1,139 @@
+"""CSV and TSV, as spreadsheets save them. The header is the first row that names the text's column."""
+
+import csv
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torchtitan.data.readers.records import (
+    MAX_RECORD_CHARACTERS,
+    Lines,
+    Malformed,
+    check_size,
+    clean,
+    find_column,
+    missing_column,
+)
+
+MAX_TITLE_ROWS = 100
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\x1f"  # a lone column may hold any of the others unquoted
+_NAME = re.compile(r"[^\W\d][\w.-]*")
+_OPEN_CELL = re.compile(f'(^|[{_SEPARATORS}])"[^"]*$')
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    separator: str
+    spaced: bool  # as in `id, text`
+
+
+def read_table(lines: Lines, field: str, note: Callable[[str], None]) -> Iterator[str]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    header = _find_header(lines, field, note)
+    if header is None:
+        return
+    lines.jump()
+    width, column = len(header.names), header.names.index(find_column(header.names, field) or field)
+    for row, ended in _rows(lines, header):
+        if not any(cell.strip() for cell in row):
+            if row:
+                yield ""
+        elif width > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header.names:
+            note("its header is repeated below, and is left out there")
+        # Some programs leave out the empty cells at the end of a row. A cut file also lacks its last line end.
+        elif any(cell.strip() for cell in row[width:]) or len(row) <= column or (len(row) < width and not ended):
+            raise Malformed(
+                f"the row has {len(row)} cells, but the header has {width}. It is cut short, or a text that holds "
+                f"{header.separator!r} or a line end needs double quotes around it"
+            )
+        else:
+            yield clean(row[column], "the text")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _readings(line: str) -> list[tuple[list[str], str]]:
+    """By each separator, the widest first."""
+    return sorted(((_cells(line, mark), mark) for mark in _SEPARATORS), key=lambda pair: -len(pair[0]))
+
+
+def _find_header(lines: Lines, field: str, note: Callable[[str], None]) -> _Header | None:
+    above: list[tuple[int, list[str]]] = []
+    for line in itertools.islice(filter(_has_cells, lines), MAX_TITLE_ROWS + 1):
+        number = lines.number
+        while line.count('"') % 2 and _OPEN_CELL.search(line) and lines.number < number + MAX_TITLE_ROWS:
+            if not (rest := next(lines, "")):
+                break
+            line = line.replace("\n", " ") + rest  # a cell with a line break
+        readings = _readings(line)
+        for names, separator in readings:
+            if find_column(names, field) and not _is_data(names, number, above) and not _is_title(names, lines, field):
+                if above:
+                    note(f"its header is on line {number}, and the lines above that are left out")
+                return _Header(names, separator if len(names) > 1 else _NO_SEPARATOR, f"{separator} " in line)
+        above.append((number, readings[0][0]))
+    if not above:
+        return None
+    lines.record_line, names = next((found for found in above if _is_names(found[1])), above[0])
+    raise missing_column(filter(None, names), field)
+
+
+def _has_cells(line: str) -> bool:
+    return bool(line.strip(f' \n"{_SEPARATORS}'))
+
+
+def _is_data(row: list[str], number: int, above: list[tuple[int, list[str]]]) -> bool:
+    """Below a header that is as wide, a row only happens to hold the word."""
+    if _is_names(row) and above and above[-1][0] < number - 1:
+        return False  # a blank row sets it off from notes such as `Source,Wikipedia`
+    numbered = any(cell[:1].isdigit() for cell in row)
+    wide = (other for _, other in above if len(other) >= len(row))
+    return any(_is_names(other) or (numbered and sum(map(bool, other)) > 1) for other in wide)
+
+
+def _is_title(row: list[str], lines: Lines, field: str) -> bool:
+    """One that holds the word, above a plain header. What this reads, it puts back."""
+    if _is_names(row):
+        return False
+    ahead = [next(lines, "")]
+    while ahead[-1] and not _has_cells(ahead[-1]) and len(ahead) < MAX_TITLE_ROWS:
+        ahead.append(next(lines, ""))
+    lines.carry, lines.number = "".join(ahead) + lines.carry, lines.number - sum(map(bool, ahead))
+    names = _readings(ahead[-1])[0][0]
+    return _is_names(names) and find_column(names, field) is not None
+
+
+def _is_names(row: list[str]) -> bool:
+    return len(row) > 1 and all(map(_NAME.fullmatch, row))
+
+
+def _rows(lines: Lines, header: _Header) -> Iterator[tuple[list[str], bool]]:
+    """Each row, and whether a line end follows it."""
+    last, size = "", 0
+
+    def measured() -> Iterator[str]:
+        nonlocal last, size
+        for last in lines:
+            size += len(last)
+            check_size(size)
+            yield last
+
+    reader = csv.reader(measured(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+    while True:
+        lines.record_line, size = lines.number + 1, 0
+        try:
+            row = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            # A plain TSV quotes nothing, so that a text may begin with a quotation.
+            if header.separator != "\t" or lines.number != lines.record_line or "expected after" not in str(error):
+                raise Malformed(
+                    f"the row is cut short or its quotes do not match ({error}). Write a quote inside a text twice"
+                ) from None
+            row = last.removesuffix("\n").split("\t")
+        yield row, last.endswith("\n")

@@ -1,0 +1,61 @@
+"""Local text as shards of documents: the user's files, and `sample`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import xxhash
+
+from torchtitan.data.readers.documents import Documents, Piece, Reading
+from torchtitan.data.readers.records import FileCursor, after
+from torchtitan.data.sample import read_sample
+from torchtitan.data.tokens.cache import digest_of, readable_stat
+from torchtitan.data.tokens.token_folder import Text
+from torchtitan.faults import reading as reading_from
+from torchtitan.runtime.progress import advance
+
+_PROBED_FILES, _PROBES, _PROBE_BYTES = 64, 16, 2**14
+
+
+class Counted:
+    """A shard of texts whose only kind of place is their count."""
+
+    bytes_read = 0
+
+    def __init__(self, texts_from_start: Iterable[str], start: FileCursor) -> None:
+        self._texts, self._records = texts_from_start, start.records
+
+    def __iter__(self) -> Iterator[Piece]:
+        for text in self._texts:
+            self._records += 1
+            yield Piece(text)
+
+    def tell(self) -> FileCursor:
+        return FileCursor(self._records)
+
+
+def files_text(files: Sequence[Path], reading: Reading, identity: str) -> Text:
+    return Text(identity, _sizes(files), lambda index, start: Documents(files[index], reading, start))
+
+
+def sample_text(files: Sequence[Path], identity: str) -> Text:
+    def open_shard(index: int, start: FileCursor) -> Counted:
+        with reading_from(files[index]):
+            return Counted(after(start.records, read_sample(files[index])), start)
+
+    return Text(identity, _sizes(files), open_shard)
+
+
+def sampled_identity(files: Sequence[Path], variant: str) -> str:
+    """Of every size and of stretches of the content, since a stream starts without reading all of its files."""
+    sizes, digest = _sizes(files), xxhash.xxh3_128()
+    for index in range(0, len(files), -(-len(files) // _PROBED_FILES)):
+        with reading_from(files[index]), files[index].open("rb") as file:
+            for start in range(0, sizes[index], max(_PROBE_BYTES, sizes[index] // _PROBES)):
+                file.seek(start)
+                digest.update(file.read(_PROBE_BYTES))
+                advance()
+    return digest_of(variant, sizes, digest.hexdigest())
+
+
+def _sizes(files: Sequence[Path]) -> list[int]:
+    return [readable_stat(file).st_size for file in files]

@@ -1,0 +1,75 @@
+"""Records that come from someone else's code, perhaps over a connection that drops."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torchtitan.data.readers.records import FileCursor, Malformed
+from torchtitan.data.readers.texts import Counted
+from torchtitan.errors import InputError, RunError
+from torchtitan.faults import gist, is_passing
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import pause
+
+# Seconds before each further attempt. A source that has never answered is more likely wrong than busy.
+PAUSES, FIRST_PAUSES = (0.1, 1, 2, 4, 8, 15, 30, 60), (0.1, 1)
+_TIMES_CUT = 3  # a file that ends at the same record so often is cut itself, and not by the connection
+_NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "urllib3")
+
+
+def is_network_fault(error: Exception) -> bool:
+    # A compressed file that stops early raises EOFError.
+    lost = isinstance(error, OSError | EOFError) or type(error).__module__.startswith(_NETWORK_PACKAGES)
+    return lost or is_passing(error)
+
+
+@dataclass
+class Records:
+    name: str
+    rows: Callable[[int, int], Iterator[Any]]  # of a shard, after skipping so many
+    text_of: Callable[[Any], str]
+    diagnose: Callable[[int, Exception], None]  # raises an error of its own, if it knows a better one
+    answered: bool = False
+
+    def open(self, shard: int, start: FileCursor) -> Counted:
+        return Counted(self._texts(shard, start.records), start)
+
+    def _texts(self, shard: int, skip: int) -> Iterator[str]:
+        for number, row in enumerate(self._retried(shard, skip), skip + 1):
+            try:
+                yield self.text_of(row)
+            except Malformed as error:
+                raise InputError(f"{self.name}, shard {shard}, record {number}: {error}.") from None
+
+    def _retried(self, shard: int, done: int) -> Iterator[Any]:
+        attempts, cuts = itertools.count(), 0
+        while True:
+            before = done
+            try:
+                for row in self.rows(shard, done):
+                    done, self.answered = done + 1, True
+                    yield row
+                return
+            except Exception as error:
+                self.diagnose(shard, error)
+                if not is_network_fault(error):
+                    raise
+                if done > before:
+                    attempts, cuts = itertools.count(), 0
+                cuts += isinstance(error, EOFError)
+                if cuts == _TIMES_CUT:
+                    raise InputError(
+                        f"{self.name}, shard {shard} is cut short after record {done:,}: {gist(error)}. Replace it."
+                    ) from None
+                self._pause(next(attempts), shard, error)
+
+    def _pause(self, attempt: int, shard: int, error: Exception) -> None:
+        pauses = PAUSES if self.answered else FIRST_PAUSES
+        if attempt == len(pauses):
+            raise (RunError if self.answered or is_passing(error) else InputError)(
+                f"Cannot read shard {shard} of {self.name} after {attempt + 1} attempts: {gist(error)}. Check the "
+                "address and the connection, or download the files and train on those."
+            ) from None
+        logger.warning(f"{self.name}, shard {shard}: {gist(error)}. Trying again in {pauses[attempt]} s.")
+        pause(pauses[attempt])

@@ -1,0 +1,1 @@
+"""Token files, and the cache that turns text into them."""

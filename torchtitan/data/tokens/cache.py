@@ -1,0 +1,121 @@
+"""Text is tokenised once, into a folder that is named by its content and tokenizer."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from torchtitan.data.files import MANIFEST, TOKEN_FILE, kind_of
+from torchtitan.data.tokens.token_files import TokenFile, open_token_file
+from torchtitan.data.tokens.token_folder import Text, is_finished, read_manifest, write_tokens
+from torchtitan.errors import InputError
+from torchtitan.faults import failure, reading
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
+from torchtitan.text_files import user_path
+from torchtitan.tokenizer.loading import Tokenizer
+
+FORMAT_VERSION = 3
+_REMEMBER_ABOVE_BYTES = 2**26
+_LOOK_SECONDS = 1.0
+
+
+def cache_folder(chosen: str | None) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return user_path(chosen or f"{home}/torchtitan") / f"tokens-v{FORMAT_VERSION}"
+
+
+def digest_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def cached_tokens(text: Text, tokenizer: Tokenizer, cache: Path, enough: int = 0) -> TokenFile:
+    """All of the text, or with `enough` at least that many of its first tokens."""
+    folder = cache / digest_of(text.identity, tokenizer.fingerprint, enough)
+    # A finished folder needs no lock, so a cache may be read-only.
+    if not is_finished(folder):
+        with _writing(cache):
+            folder.mkdir(parents=True, exist_ok=True)
+            with _locked(folder.with_suffix(".lock"), folder / TOKEN_FILE):
+                try:
+                    read_manifest(folder)
+                except InputError:  # a damaged cache is only lost time
+                    (folder / MANIFEST).unlink(missing_ok=True)
+                write_tokens(text, tokenizer, folder, enough=enough)
+    if skipped := read_manifest(folder).skipped:
+        logger.warning(f"Skipped {skipped:,} records with no text.")
+    return open_token_file(folder / TOKEN_FILE, tokenizer)
+
+
+def content_identity(files: Sequence[Path], variant: str, cache: Path) -> str:
+    """`variant` is whatever else decides what is read from the files."""
+    with _writing(cache):
+        return digest_of(variant, *(f"{kind_of(file)} {_digest(file, cache)}" for file in files))
+
+
+@contextlib.contextmanager
+def _writing(cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot write the token cache in {cache}: {error.strerror}. Set data.cache_dir to another folder."
+        raise failure(error, message) from None
+
+
+@contextlib.contextmanager
+def _locked(path: Path, work: Path) -> Iterator[None]:
+    """Another job may hold the lock for hours. For as long as that one changes `work`, this one advances too."""
+    lock, seen = FileLock(path), None
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=_LOOK_SECONDS)
+        except Timeout:
+            with contextlib.suppress(FileNotFoundError):
+                stat = work.stat()
+                if seen != (seen := (stat.st_size, stat.st_mtime_ns)):
+                    advance()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def readable_stat(file: Path) -> os.stat_result:
+    with reading(file), file.open("rb"):
+        advance()  # a corpus may have a million files
+        return file.stat()
+
+
+def _digest(file: Path, cache: Path) -> str:
+    """Of the whole content. A large file's is remembered for as long as the file system says that it is unchanged."""
+    stat = readable_stat(file)
+    if stat.st_size <= _REMEMBER_ABOVE_BYTES:
+        return _hash(file)
+    note = cache / f"{digest_of(file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)}.digest"
+    if not note.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        partial = note.with_suffix(".partial")
+        with _locked(note.with_suffix(".lock"), partial):
+            if not note.exists():
+                partial.write_text(_hash(file, partial.touch))
+                partial.replace(note)
+    return note.read_text()
+
+
+def _hash(file: Path, tell_others: Callable[[], None] = lambda: None) -> str:
+    digest = xxhash.xxh3_128()
+    for count, chunk in enumerate(_chunks(file)):
+        digest.update(chunk)
+        advance()
+        if count % 256 == 0:
+            tell_others()
+    return digest.hexdigest()
+
+
+def _chunks(file: Path) -> Iterator[bytes]:
+    with reading(file), file.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            yield chunk

@@ -1,0 +1,74 @@
+"""Token files end to end, read as one."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from torchtitan.data.tokens.token_files import TokenFile
+from torchtitan.errors import InputError
+from torchtitan.runtime.progress import advance
+
+_PROBES, _PROBE_TOKENS = 256, 2048
+
+
+class Windows(NamedTuple):
+    """Each is [samples, seq_len + 1]."""
+
+    tokens: np.ndarray  # int64, all within the vocabulary
+    opens: np.ndarray  # whether a document begins at each; all false unless documents were asked for
+
+    @classmethod
+    def blank(cls, samples: int, length: int) -> "Windows":
+        return cls(np.zeros((samples, length), np.int64), np.zeros((samples, length), bool))
+
+    def positions(self) -> np.ndarray:
+        """[samples, seq_len], counted from the start of the document or of the window, whichever is later."""
+        steps = np.arange(self.opens.shape[1] - 1)
+        return steps - np.maximum.accumulate(steps * self.opens[:, :-1], axis=1)
+
+
+class Corpus:
+    def __init__(self, name: str, files: Sequence[TokenFile], vocab_size: int) -> None:
+        self.name, self._files, self._vocab_size = name, files, vocab_size
+        self._starts = [0, *itertools.accumulate(file.tokens.length for file in files)]
+        self.size, self.file_count = self._starts[-1], len(files)
+
+    def fingerprint(self) -> str:
+        """Of every token of a small corpus, and of evenly spread stretches of a large one."""
+        digest = xxhash.xxh3_128(str(self.size).encode())
+        for start in range(0, self.size, max(_PROBE_TOKENS, self.size // _PROBES)):
+            for file, low, high, _ in self._spans(start, _PROBE_TOKENS):
+                digest.update(file.tokens.read(low, high).astype("<i8").tobytes())
+            advance()
+        return digest.hexdigest()
+
+    def read(self, starts: Sequence[int], length: int, documents: bool) -> Windows:
+        """What lies past the end reads as zeros."""
+        windows = tokens, opens = Windows.blank(len(starts), length)
+        for row, start in enumerate(starts):
+            for file, low, high, column in self._spans(start, length):
+                tokens[row, column : column + high - low] = file.tokens.read(low, high)
+                if documents:
+                    opens[row, file.starts(low, high) - low + column] = True
+        # As unsigned, a negative id is too large as well.
+        if tokens.size and tokens.view(np.uint64).max() >= self._vocab_size:
+            row, column = np.argwhere(tokens.view(np.uint64) >= self._vocab_size)[0].tolist()
+            file, offset, _, _ = next(self._spans(starts[row] + column, 1))
+            raise InputError(
+                f"{file.tokens.path}: token {offset:,} has the id {tokens[row, column]}, outside the vocabulary "
+                f"of {self._vocab_size}. Use the tokenizer that made the file, or set model.vocab_size."
+            )
+        return windows
+
+    def _spans(self, start: int, length: int) -> Iterator[tuple[TokenFile, int, int, int]]:
+        """Each file, the range within it, and the tokens that came before."""
+        at, stop = start, min(start + length, self.size)
+        while at < stop:
+            index = bisect.bisect_right(self._starts, at) - 1
+            base, end = self._starts[index], min(stop, self._starts[index + 1])
+            yield self._files[index], at - base, end - base, at - start
+            at = end

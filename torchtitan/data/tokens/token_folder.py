@@ -1,0 +1,199 @@
+"""Writes text as a folder of tokens, on all cores, in bounded memory, and from where an earlier attempt stopped.
+
+`tokens.bin` holds the ids end to end, and `tokens.starts` each document's offset as a little-endian int64. The
+manifest says how much of the two is good, and is replaced only after they are on disk.
+"""
+
+import collections
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+import numpy as np
+import pydantic
+
+from torchtitan.data.files import MANIFEST, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.readers.documents import Piece, Shard
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.tokens.encoding import Encoded, encode
+from torchtitan.errors import InputError
+from torchtitan.faults import reading
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.place import usable_cores
+from torchtitan.runtime.progress import advance
+from torchtitan.text_files import read_small_text
+from torchtitan.tokenizer.loading import Tokenizer
+
+FORMAT_VERSION = 1
+STARTS_TYPE = np.dtype("<i8")
+_BATCH_CHARACTERS, _BATCH_RECORDS = 2**18, 2**12
+_SAVE_SECONDS = 2.0
+
+
+class TokenManifest(pydantic.BaseModel):
+    format_version: Literal[1]
+    dtype: Literal["<u2", "<u4"]
+    tokenizer: str  # its fingerprint
+    inputs: str  # a digest of the text and of how it is read
+    tokens: pydantic.NonNegativeInt = 0
+    documents: pydantic.NonNegativeInt = 0
+    skipped: pydantic.NonNegativeInt = 0  # records with no text
+    resume_at: tuple[int, FileCursor] | None = (0, FileCursor())  # a shard and a place in it; null once all is written
+
+
+class Text(NamedTuple):
+    """Documents in shards, such as files."""
+
+    identity: str  # differs if the documents do
+    sizes: Sequence[int]  # of the shards in bytes, or 1 where that is unknown
+    open: Callable[[int, FileCursor], Shard]
+
+
+class _Batch(NamedTuple):
+    pieces: list[Piece]
+    skipped: int
+    end: tuple[int, FileCursor]
+    progress: int
+
+
+def read_manifest(folder: Path) -> TokenManifest:
+    path = folder / MANIFEST
+    try:
+        return TokenManifest.model_validate_json(read_small_text(path, "the manifest", 2**20))
+    except pydantic.ValidationError as error:
+        if error.errors()[0]["loc"] == ("format_version",):
+            raise InputError(f"{path} is not of format version {FORMAT_VERSION}. Upgrade torchtitan.") from None
+        raise InputError(f"{path} is damaged. Run `torchtitan tokenize` again, into a new folder.") from None
+
+
+def write_tokens(text: Text, tokenizer: Tokenizer, folder: Path, threads: int = 0, enough: int = 0) -> TokenManifest:
+    """The caller holds a lock on the folder. With `enough`, this stops soon after that many tokens."""
+    manifest = _begin(text, tokenizer, folder)
+    if manifest.resume_at is None:
+        return manifest
+    if tokenizer.eos_id is None:
+        logger.warning("The tokenizer names no eos_token in a tokenizer_config.json, so no token ends a document.")
+    with contextlib.ExitStack() as stack:
+        tokens, starts = files = [stack.enter_context((folder / name).open("ab")) for name in (TOKEN_FILE, STARTS_FILE)]
+        tokens.truncate(manifest.tokens * np.dtype(manifest.dtype).itemsize)
+        starts.truncate(manifest.documents * STARTS_TYPE.itemsize)
+        show = stack.enter_context(_progress(sum(text.sizes)))
+        threads = threads or usable_cores()
+        pool = ThreadPoolExecutor(threads)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        saved = time.monotonic()
+        for batch, encoded in _encoded(_batches(text, *manifest.resume_at), tokenizer, pool, 2 * threads):
+            tokens.write(encoded.tokens.astype(manifest.dtype).data)
+            starts.write((encoded.starts + manifest.tokens).astype(STARTS_TYPE).data)
+            manifest.tokens += len(encoded.tokens)
+            manifest.documents += len(encoded.starts)
+            manifest.skipped += batch.skipped
+            manifest.resume_at = batch.end
+            show(batch.progress)
+            advance()
+            if 0 < enough <= manifest.tokens:
+                show(sum(text.sizes))
+                break
+            if time.monotonic() - saved >= _SAVE_SECONDS:
+                _save(manifest, folder, files)
+                saved = time.monotonic()
+        manifest.resume_at = None
+        _save(manifest, folder, files)
+    return manifest
+
+
+def _begin(text: Text, tokenizer: Tokenizer, folder: Path) -> TokenManifest:
+    dtype: Literal["<u2", "<u4"] = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+    fresh = TokenManifest(format_version=1, dtype=dtype, tokenizer=tokenizer.fingerprint, inputs=text.identity)
+    if (folder / MANIFEST).exists():
+        found = read_manifest(folder)
+        if (found.tokenizer, found.inputs) != (fresh.tokenizer, fresh.inputs):
+            if found.resume_at is None:
+                raise InputError(f"{folder} holds the tokens of other text or another tokenizer. Choose a new folder.")
+            if found.tokens:
+                logger.warning(f"{folder} was begun with other text or another tokenizer, so this starts afresh.")
+        elif _holds(folder, found):
+            if found.resume_at is not None and found.tokens:
+                logger.info(f"Resuming after {found.documents:,} documents and {found.tokens:,} tokens.")
+            return found
+    _save(fresh, folder, [])
+    return fresh
+
+
+def is_finished(folder: Path) -> bool:
+    try:
+        manifest = read_manifest(folder)
+    except InputError:
+        return False
+    return manifest.resume_at is None and _holds(folder, manifest)
+
+
+def _holds(folder: Path, manifest: TokenManifest) -> bool:
+    needed = {
+        folder / TOKEN_FILE: manifest.tokens * np.dtype(manifest.dtype).itemsize,
+        folder / STARTS_FILE: manifest.documents * STARTS_TYPE.itemsize,
+    }
+    with reading(folder):
+        return all(path.exists() and path.stat().st_size >= size for path, size in needed.items())
+
+
+def _save(manifest: TokenManifest, folder: Path, files: Sequence[IO[bytes]]) -> None:
+    draft = folder / f".{MANIFEST}"
+    with draft.open("wb") as note:
+        note.write(manifest.model_dump_json(indent=2).encode())
+        for file in (*files, note):
+            file.flush()
+            os.fsync(file.fileno())
+    draft.replace(folder / MANIFEST)
+
+
+def _batches(text: Text, first: int, start: FileCursor) -> Iterator[_Batch]:
+    pieces: list[Piece] = []
+    size = skipped = 0
+    before = sum(text.sizes[:first])
+    for index in range(first, len(text.sizes)):
+        shard = text.open(index, start if index == first else FileCursor())
+        for piece in shard:
+            if piece.text:
+                pieces.append(piece)
+                size += len(piece.text)
+            else:
+                skipped += 1
+                advance()
+            if size >= _BATCH_CHARACTERS or len(pieces) >= _BATCH_RECORDS:
+                yield _Batch(pieces, skipped, (index, shard.tell()), before + shard.bytes_read)
+                pieces, size, skipped = [], 0, 0
+        before += text.sizes[index]
+    yield _Batch(pieces, skipped, (len(text.sizes), FileCursor()), before)
+
+
+def _encoded(
+    batches: Iterator[_Batch], tokenizer: Tokenizer, pool: ThreadPoolExecutor, ahead: int
+) -> Iterator[tuple[_Batch, Encoded]]:
+    """In order. Both tokenizer libraries release the interpreter's lock, so threads use every core."""
+    waiting: collections.deque[Future[tuple[_Batch, Encoded]]] = collections.deque()
+    for batch in batches:
+        waiting.append(pool.submit(lambda batch: (batch, encode(batch.pieces, tokenizer)), batch))
+        if len(waiting) > ahead:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    # Wherever the log goes.
+    output = next((getattr(handler, "stream", None) for handler in logger.handlers), None) or sys.stdout
+    quiet = not logger.isEnabledFor(logging.INFO)
+    with progress.Progress(console=Console(file=output), disable=quiet, refresh_per_second=2) as bar:
+        task = bar.add_task("Tokenising", total=total)
+        yield lambda done: bar.update(task, completed=done)

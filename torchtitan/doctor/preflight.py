@@ -1,0 +1,107 @@
+"""`torchtitan doctor`'s checks of a job: opens what it will open, but reads no corpus or tensor through."""
+
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import logging.handlers
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from torchtitan.config.plugins import import_plugins
+from torchtitan.config.schema import Config
+from torchtitan.data.names import SourceSpec, training_sources, validation_source
+from torchtitan.data.sources import Probe, probe_source
+from torchtitan.doctor import room
+from torchtitan.doctor.finding import Finding
+from torchtitan.errors import RunError
+from torchtitan.recipe.resolve import Recipe, runnable_recipe, with_tokenizer_at_hand
+from torchtitan.runtime import progress
+from torchtitan.runtime.background import Background
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.world import lone_world
+from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
+from torchtitan.training.resume import inherited_config
+from torchtitan.training.start import inspect_start
+
+_LONGEST_WAIT_SECONDS = 120
+
+
+def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
+    with contextlib.suppress(RunError):  # on the main thread, as in a job; the first check reports a failure
+        import_plugins(config.job.plugins)
+    job = _Job(config, ranks)
+    attempt = functools.partial(_attempt, min(config.comm.init_timeout_seconds, _LONGEST_WAIT_SECONDS))
+    yield attempt("checkpoint", "Mend it, or change checkpoint.initial_load_path or checkpoint.folder.", job.open_start)
+    yield attempt("tokenizer", "Mend it, or change model.tokenizer_path.", job.open_tokenizer)
+    yield attempt("job", "Change the file or --ranks; `torchtitan config check` tries them quickly.", job.resolve)
+    for check, choice in _choices(config):
+        yield attempt(check, f"Mend it, or change {choice.path_key}.", functools.partial(job.open_data, choice))
+    if job.recipe:
+        on_gpu = config.job.device == "cuda" or (config.job.device == "auto" and torch.cuda.is_available())
+        yield room.descriptors(job.recipe, on_gpu, job.sources)
+        yield room.shared_memory(job.recipe, on_gpu, job.sources)
+        yield room.disk(job.recipe)
+
+
+def _choices(config: Config) -> list[tuple[str, SourceSpec]]:
+    held_out = [("held-out data", validation_source(config))] * config.validation.enable
+    return [("data", choice) for choice in training_sources(config)] + held_out
+
+
+class _Job:
+    """What the checks have opened so far. Each goes on with a default for what an earlier one could not open."""
+
+    def __init__(self, config: Config, ranks: int) -> None:
+        self._config, self._ranks = config, ranks
+        self._tokenizer: Tokenizer | None = None
+        self.recipe: Recipe | None = None
+        self.sources: list[Probe] = []
+
+    def open_start(self) -> str:
+        import_plugins(self._config.job.plugins)
+        world = lone_world()
+        if (start := inspect_start(self._config, world)) is None:
+            return "none to load; the weights come from the seed"
+        self._config = inherited_config(self._config, start, world)
+        return f"{'starts' if start.step is None else 'resumes'} from {start.checkpoint.name}"
+
+    def open_tokenizer(self) -> str:
+        path = with_tokenizer_at_hand(self._config).model.tokenizer_path
+        self._tokenizer = load_tokenizer(path)
+        return f"{path or 'the built-in one'}: {self._tokenizer.vocab_size:,} tokens"
+
+    def resolve(self) -> str:
+        self.recipe = runnable_recipe(self._config, self._ranks, self._tokenizer.vocab_size if self._tokenizer else 0)
+        return f"{self.recipe.shape.parameter_count:,} parameters on {self.recipe.layout}"
+
+    def open_data(self, choice: SourceSpec) -> str:
+        # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.
+        vocab_size = self.recipe.shape.vocab_size if self.recipe and self._tokenizer else 2**32
+        probe = probe_source(choice, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
+        # Held-out text goes through the token cache, wherever it comes from.
+        self.sources.append(probe if choice in training_sources(self._config) else probe._replace(is_stream=False))
+        return f"{choice.label}: {probe.description}"
+
+
+def _attempt(seconds: int, check: str, fix: str, work: Callable[[], str]) -> Finding:
+    """On a thread, since a dead mount or server hangs as often as it fails. A warning makes the finding a note."""
+    warnings = logging.handlers.BufferingHandler(capacity=2**20)
+    warnings.setLevel(logging.WARNING)
+    logger.addHandler(warnings)
+    progress.advance()
+    future = Background(check).submit(work)
+    try:
+        while not concurrent.futures.wait([future], 0.2).done:
+            if time.monotonic() - progress.last_advance() > seconds:
+                return Finding(check, "failed", f"no answer in {seconds} s", "Check the mount or the connection.")
+        detail = future.result()
+    except RunError as error:
+        return Finding(check, "failed", str(error), fix)
+    finally:
+        logger.removeHandler(warnings)
+    if remarks := [record.getMessage().removeprefix("note: ") for record in warnings.buffer]:
+        return Finding(check, "note", f"{detail}. {' '.join(remarks)}")
+    return Finding(check, "ok", detail)

@@ -1,0 +1,108 @@
+"""`torchtitan doctor`'s checks that a job has room: for its sockets, its shared memory and its checkpoints."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from torchtitan.checkpoint.folders import LocalFolder, reported_as
+from torchtitan.config.schema import Config
+from torchtitan.data.sources import Probe
+from torchtitan.data.tokens.token_files import KEPT_OPEN
+from torchtitan.doctor.finding import Finding, Status
+from torchtitan.errors import RunError
+from torchtitan.recipe.resolve import Recipe
+from torchtitan.runtime import limits
+from torchtitan.training.start import store_of
+
+SHARED_MEMORY = Path("/dev/shm")
+_DOCKERS_DEFAULT, _NCCL_ADVISES = 2**26, 2**30
+_WHOLE_BYTES = 12  # of a parameter: its weight and Adam's two moments
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Finding:
+    limit = limits.raise_descriptor_limit()
+    lanes = sum(source.is_stream for source in sources) * recipe.batch.global_size
+    token_files = 2 * min(KEPT_OPEN, sum(source.token_files for source in sources))  # each with its documents' starts
+    needed = limits.descriptors_needed(recipe.layout, on_gpu, lanes) + token_files
+    detail = f"a process needs about {needed:,} open files and sockets, and may have {limit:,}"
+    return (
+        Finding("descriptors", "failed", detail, limits.FIX) if needed > limit else Finding("descriptors", "ok", detail)
+    )
+
+
+def shared_memory(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Finding:
+    """NCCL's buffers between the ranks of a host are there, and so are the locks of loader workers."""
+    check, fix = "shared memory", "Start the container with --ipc=host or --shm-size=1g, or free some of it."
+    for_nccl = on_gpu and recipe.layout.ranks > 1
+    for_workers = recipe.config.training.dataloader.num_workers and any(source.is_stream for source in sources)
+    if not (for_nccl or for_workers):
+        return Finding(check, "ok", "this job needs none")
+    free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
+    detail = f"{SHARED_MEMORY} has {_size(free)} free"
+    if for_nccl and free < _NCCL_ADVISES:
+        status: Status = "failed" if free <= _DOCKERS_DEFAULT else "note"
+        return Finding(check, status, f"{detail}, and NCCL should have {_size(_NCCL_ADVISES)}", fix)
+    if free < 2**20:
+        return Finding(check, "note", f"{detail}, so the ranks will read without loader workers", fix)
+    return Finding(check, "ok", detail)
+
+
+def disk(recipe: Recipe) -> Finding:
+    """Leaves nothing behind: a folder that does not exist yet is judged by its nearest parent that does."""
+    check, settings, store = "disk space", recipe.config.checkpoint, store_of(recipe.config)
+    if not settings.enable or settings.load_only:
+        return Finding(check, "ok", "this job saves no checkpoint")
+    each = _WHOLE_BYTES * recipe.shape.parameter_count
+    if not isinstance(store.folder, LocalFolder):
+        return Finding(check, "ok", f"a checkpoint takes {_size(each)}; {store.folder} does not report its free space")
+    try:
+        with reported_as(RunError, f"Cannot write to {store.folder}"):
+            folder = store.folder.path.absolute()
+            existing = next(path for path in (folder, *folder.parents) if path.exists())
+            tempfile.TemporaryFile(dir=existing).close()
+            free, stored = shutil.disk_usage(existing).free, store.steps()
+    except RunError as error:
+        return Finding(check, "failed", str(error), "Set checkpoint.folder to a folder that you can write to.")
+
+    export = getattr(torch, settings.export_dtype).itemsize * recipe.shape.parameter_count
+    count = more_checkpoints(recipe.config, stored)
+    needed = each * (count or 0) + export * settings.last_save_in_hf
+    if count is None:
+        fix = "Set checkpoint.keep_latest_k, since saves by the clock have no known number."
+        detail = f"{folder} has room for {free // each:,} checkpoints of {_size(each)}, and the job keeps them all"
+        return Finding(check, "note" if free >= needed + each else "failed", detail, fix)
+    if count and settings.last_save_model_only and count == _saves_left(recipe.config, stored):
+        needed -= each - export
+    detail = f"the job adds up to {_size(needed)} in checkpoints of {_size(each)}, and {folder} has {_size(free)} free"
+    if needed > free:
+        fix = "Lower checkpoint.keep_latest_k (0 keeps all), free some space, or put checkpoint.folder elsewhere."
+        return Finding(check, "failed", detail, fix)
+    return Finding(check, "ok", detail)
+
+
+def more_checkpoints(config: Config, stored: list[int]) -> int | None:
+    """The most that the folder will hold beyond the `stored` steps. None if there is no telling."""
+    left, kept = _saves_left(config, stored), config.checkpoint.keep_latest_k
+    if not kept:
+        return left
+    # An old one goes only once the new one is whole. The seed never goes.
+    peak = max(1, kept + 1 - len([step for step in stored if step]))
+    return peak if left is None else min(left, peak)
+
+
+def _saves_left(config: Config, stored: list[int]) -> int | None:
+    settings, last = config.checkpoint, config.training.steps
+    done = max(stored, default=0) if settings.load_step < 0 else settings.load_step
+    if done >= last:
+        return 0
+    if settings.interval_type == "seconds":
+        return None
+    first = settings.enable_first_step_checkpoint and not done and min(settings.interval, last) > 1
+    return first + -(-last // settings.interval) - done // settings.interval

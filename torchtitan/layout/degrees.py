@@ -1,0 +1,136 @@
+"""How the ranks and a step's batch are divided, and whether they can be."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+
+from torchtitan.config.schema import Parallelism, Training
+from torchtitan.errors import InputError, either
+from torchtitan.models.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Degrees in mesh order: the last varies fastest over the ranks."""
+
+    pp: int = 1
+    dp_replicate: int = 1
+    dp_shard: int = 1
+    cp: int = 1
+    tp: int = 1
+
+    @property
+    def dp(self) -> int:
+        return self.dp_replicate * self.dp_shard
+
+    @property
+    def ranks(self) -> int:
+        return self.pp * self.dp * self.cp * self.tp
+
+    def __str__(self) -> str:
+        return " x ".join(f"{name} {degree}" for name, degree in asdict(self).items() if degree > 1) or "one process"
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    global_size: int
+    passes: int
+    pass_size: int
+
+
+def divisors(number: int) -> list[int]:
+    small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    return sorted({*small, *(number // factor for factor in small)})
+
+
+def multiples_around(number: int, factor: int) -> list[int]:
+    below = number // factor * factor
+    return [multiple for multiple in (below, below + factor) if multiple > 0]
+
+
+def resolve_layout(parallelism: Parallelism, ranks: int) -> Layout:
+    degrees = {
+        "pipeline_parallel_degree": parallelism.pipeline_parallel_degree,
+        "data_parallel_replicate_degree": parallelism.data_parallel_replicate_degree,
+        "data_parallel_shard_degree": parallelism.data_parallel_shard_degree,
+        "context_parallel_degree": parallelism.context_parallel_degree,
+        "tensor_parallel_degree": parallelism.tensor_parallel_degree,
+    }
+    shard = parallelism.data_parallel_shard_degree
+    if shard == 0:
+        raise InputError("parallelism.data_parallel_shard_degree = 0 should be at least 1, or -1 for the ranks left.")
+    product = math.prod(degree for degree in degrees.values() if degree > 0)
+    given = " x ".join(f"parallelism.{name} = {degree}" for name, degree in degrees.items() if degree > 1)
+    if shard == -1 and ranks % product:
+        raise InputError(
+            f"{given} does not divide the rank count of {ranks}. "
+            f"Launch {either(multiples_around(ranks, product))} ranks, or change the degrees."
+        )
+    if shard > 0 and product != ranks:
+        raise InputError(
+            f"The degrees ({given or 'all 1'}) multiply to {product}, not the rank count of {ranks}. Launch {product}, "
+            "or set parallelism.data_parallel_shard_degree = -1 to take the ranks that are left."
+        )
+    return Layout(*(ranks // product if degree == -1 else degree for degree in degrees.values()))
+
+
+def resolve_batch(training: Training, layout: Layout) -> BatchPlan:
+    """Each rank's share of the step, in the fewest equal passes that stay under the local size."""
+    size = training.global_batch_size
+    if size == 0:
+        raise InputError("training.global_batch_size = 0 should be at least 1, or -1 to derive it.")
+    if size == -1:
+        size = training.local_batch_size * layout.dp
+    if size % layout.dp:
+        raise InputError(
+            f"training.global_batch_size = {size} cannot be shared by {layout.dp} data-parallel ranks. "
+            f"Use {either(multiples_around(size, layout.dp))}, or a data-parallel degree of {either(divisors(size))}."
+        )
+    share = size // layout.dp
+    pass_size = max(factor for factor in divisors(share) if factor <= training.local_batch_size)
+    return BatchPlan(size, share // pass_size, pass_size)
+
+
+def split_layers(chosen: Iterable[int] | None, shape: ModelShape) -> set[int]:
+    return set(range(shape.n_layers) if chosen is None else chosen)
+
+
+def check_tensor_parallel(parallelism: Parallelism, shape: ModelShape) -> None:
+    for name in ("tensor_parallel_attention_layers", "tensor_parallel_mlp_layers"):
+        for layer in getattr(parallelism, name) or []:
+            if not 0 <= layer < shape.n_layers:
+                raise InputError(f"parallelism.{name} names layer {layer}. Use 0 to {shape.n_layers - 1}.")
+    sizes: dict[str, int] = {}
+    if split_layers(parallelism.tensor_parallel_attention_layers, shape):
+        sizes |= {"heads": shape.n_heads, "key-value heads": shape.n_kv_heads}
+    if split_layers(parallelism.tensor_parallel_mlp_layers, shape):
+        sizes["MLP channels"] = shape.ffn_hidden_dim
+    degree = parallelism.tensor_parallel_degree
+    for what, size in sizes.items():
+        if size % degree:
+            raise InputError(
+                f"parallelism.tensor_parallel_degree = {degree} does not divide the model's {size} {what}. "
+                f"Use {either(divisors(math.gcd(*sizes.values())))}."
+            )
+    if shape.vocab_size and math.ceil(shape.vocab_size / degree) * (degree - 1) >= shape.vocab_size:
+        raise InputError(
+            f"parallelism.tensor_parallel_degree = {degree} leaves a rank none of the {shape.vocab_size} tokens. "
+            f"Use model.vocab_size = {multiples_around(shape.vocab_size, degree)[-1]}."
+        )
+
+
+def sequence_multiple(parallelism: Parallelism) -> int:
+    """What must divide the sequence: each context-parallel share is whole chunks, and is split again by TP."""
+    cp, tp = parallelism.context_parallel_degree, parallelism.tensor_parallel_degree
+    chunks = 2 if cp > 1 and parallelism.context_parallel_load_balancer != "none" else 1
+    return cp * math.lcm(chunks, tp)
+
+
+def check_sequence(seq_len: int, parallelism: Parallelism) -> None:
+    multiple = sequence_multiple(parallelism)
+    if seq_len % multiple:
+        raise InputError(
+            f"training.seq_len = {seq_len} must be a multiple of {multiple} under context_parallel_degree = "
+            f"{parallelism.context_parallel_degree} and tensor_parallel_degree = {parallelism.tensor_parallel_degree}. "
+            f"Use {either(multiples_around(seq_len, multiple))}."
+        )

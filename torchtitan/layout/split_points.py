@@ -1,0 +1,80 @@
+"""Where a pipeline cuts the model.
+
+The model is a chain of units: `tok_embeddings`, then `layers.N.attention` and `layers.N.feed_forward` for each
+block (each with its norm), then `norm` and `output`. A stage is a run of them.
+"""
+
+import itertools
+import math
+
+from torchtitan.config.schema import Parallelism
+from torchtitan.errors import InputError, shown
+from torchtitan.models.shape import ModelShape
+
+Stage = tuple[str, ...]
+
+
+def model_units(n_layers: int) -> Stage:
+    blocks = (f"layers.{layer}.{half}" for layer in range(n_layers) for half in ("attention", "feed_forward"))
+    return ("tok_embeddings", *blocks, "norm", "output")
+
+
+def named_stages(parallelism: Parallelism, n_layers: int) -> list[Stage] | None:
+    """The stages that the file gives by name, if it does."""
+    units = model_units(n_layers)
+    if parallelism.module_fqns_per_model_part:
+        key = "parallelism.module_fqns_per_model_part"
+        stages = [
+            tuple(unit for name in part for unit in _units_of(name, units, key))
+            for part in parallelism.module_fqns_per_model_part
+        ]
+        if not all(stages):
+            raise InputError(f"{key} has an empty stage.")
+        for found, expected in itertools.zip_longest(itertools.chain(*stages), units, fillvalue="nothing"):
+            if found != expected:
+                raise InputError(f"{key} has {found} where {expected} belongs. List every module once, in order.")
+        return stages
+    if points := parallelism.pipeline_parallel_split_points:
+        key = "parallelism.pipeline_parallel_split_points"
+        starts = [units.index(_units_of(name, units, key)[0]) for name in points]
+        if starts != sorted(set(starts)) or starts[0] == 0:
+            raise InputError(f"{key} = {shown(points)} must follow the model's order, from layers.0, with no repeat.")
+        return _cut(units, starts)
+    return None
+
+
+def stages_of_size(parallelism: Parallelism, layers_per_stage: int, n_layers: int) -> int:
+    return math.ceil((n_layers + sum(_end_costs(parallelism, 1, 1))) / layers_per_stage)
+
+
+def balanced_stages(parallelism: Parallelism, shape: ModelShape, seq_len: int, count: int) -> list[Stage]:
+    """Blocks cost the same, so handing each to the lightest stage is optimal. The last may hold only the output."""
+    by_size = parallelism.pipeline_parallel_layers_per_stage is not None
+    defaults = (1, 1) if by_size else (0, shape.head_flops / shape.block_flops(seq_len))
+    first, last = _end_costs(parallelism, *defaults)
+    ends = [first, *[0] * (count - 2), last]
+    layers = [1] * (count - 1) + [0]
+    for _ in range(shape.n_layers - sum(layers)):
+        # On a tie the later stage takes it: earlier ones hold more microbatches in flight.
+        layers[min(reversed(range(count)), key=lambda stage: layers[stage] + ends[stage])] += 1
+    return _cut(model_units(shape.n_layers), [1 + 2 * total for total in itertools.accumulate(layers[:-1])])
+
+
+def _end_costs(parallelism: Parallelism, first: float, last: float) -> tuple[float, float]:
+    given_first = parallelism.pipeline_parallel_first_stage_less_layers
+    given_last = parallelism.pipeline_parallel_last_stage_less_layers
+    return first if given_first is None else given_first, last if given_last is None else given_last
+
+
+def _cut(units: Stage, starts: list[int]) -> list[Stage]:
+    return [units[start:stop] for start, stop in itertools.pairwise([0, *starts, len(units)])]
+
+
+def _units_of(name: str, units: Stage, key: str) -> Stage:
+    found = tuple(unit for unit in units if f"{unit}.".startswith(f"{name}."))
+    if not found:
+        raise InputError(
+            f"{key} names {shown(name)}, which the model lacks. Use tok_embeddings, layers.N or "
+            f"layers.N.feed_forward with N from 0 to {len(units) // 2 - 2}, norm or output."
+        )
+    return found

@@ -1,0 +1,1 @@
+"""Measures steps, and writes the results to the console, files and services."""

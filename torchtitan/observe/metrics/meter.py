@@ -1,0 +1,94 @@
+"""Turns a step's result into a report. This is the one place where the loop waits for the device."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchtitan.observe.metrics.goodput import Goodput
+from torchtitan.observe.metrics.row import Report
+from torchtitan.runtime.device import memory_use, peak_memory
+from torchtitan.runtime.world import World
+
+# With long sequences an MFU above 1 can be right, since causal attention is counted in full.
+_SECOND_THOUGHTS = 3
+
+
+class StepResult(NamedTuple):
+    """Its tensors are scalars that stay on the device until a report needs them."""
+
+    step: int
+    loss: Tensor
+    max_loss: Tensor  # the highest mean of any rank's tokens
+    grad_norm: Tensor | None
+    lr: float
+    tokens: int  # of all steps so far
+    skipped_steps: Tensor
+
+
+class Peaks(NamedTuple):
+    """Of one rank, or of all: the worst one's memory, and the sum of their best FLOP/s."""
+
+    memory: int
+    flops: float
+
+    @classmethod
+    def combine(cls, parts: Sequence["Peaks"]) -> "Peaks":
+        return cls(max(part.memory for part in parts), sum(part.flops for part in parts))
+
+
+class Meter:
+    def __init__(
+        self,
+        world: World,
+        goodput: Goodput,
+        flops_per_token: int,
+        peak: Callable[[], float],
+        step: int,
+        tokens: int,
+        last: int,
+    ) -> None:
+        """`peak` finds this rank's. Counts from `step` and `tokens`; the job ends at step `last`."""
+        self._world, self._goodput, self._flops_per_token = world, goodput, flops_per_token
+        self._find_peak, self._own_peak, self._second_thoughts, self._last = peak, peak(), 0, last
+        self._step, self._tokens, self._seconds = step, tokens, goodput.seconds()
+        self._reports, self._pace = 0, 0.0
+
+    def own_peaks(self) -> Peaks:
+        return Peaks(peak_memory(self._world.device), self._own_peak)
+
+    def measure(self, result: StepResult, peaks: Peaks) -> Report:
+        """`peaks` are all ranks', from the start of the step. Before the first step they say nothing of its memory."""
+        if not self._reports:
+            peaks = self._world.control.reduce(self.own_peaks(), Peaks.combine)
+        loss, memory = result.loss.item(), memory_use(self._world.device)
+        seconds, steps = self._goodput.seconds(), result.step - self._step
+        data = seconds["data"] - self._seconds["data"]
+        elapsed = data + seconds["steps"] - self._seconds["steps"]
+        rate = (result.tokens - self._tokens) / elapsed
+        # The first report includes warm-up, so the second replaces it; after that the pace is smoothed.
+        self._pace = elapsed / steps if self._reports < 2 else 0.8 * self._pace + 0.2 * elapsed / steps
+        mfu = rate * self._flops_per_token / peaks.flops
+        if mfu > 1 and self._second_thoughts < _SECOND_THOUGHTS:  # the machine was busy when the peak was measured
+            self._own_peak, self._second_thoughts = max(self._own_peak, self._find_peak()), self._second_thoughts + 1
+            seconds = self._goodput.seconds()
+        self._step, self._tokens, self._seconds, self._reports = result.step, result.tokens, seconds, self._reports + 1
+        return Report(
+            step=result.step,
+            loss=loss,
+            max_loss=result.max_loss.item(),
+            grad_norm=None if result.grad_norm is None else result.grad_norm.item(),
+            lr=result.lr,
+            tokens=result.tokens,
+            skipped_steps=int(result.skipped_steps),
+            step_seconds=elapsed / steps,
+            data_seconds=data / steps,
+            tokens_per_second=rate,
+            ranks=self._world.size,
+            flops_per_second=rate * self._flops_per_token,
+            mfu=mfu,
+            memory=memory,
+            peak_memory_bytes=max(peaks.memory, memory.reserved),
+            seconds=seconds,
+            seconds_left=self._pace * (self._last - result.step),
+        )

@@ -1,0 +1,52 @@
+"""The rate against which MFU is measured."""
+
+import re
+import time
+
+import torch
+
+from torchtitan.kernels.linear import Matmul
+from torchtitan.kernels.native import library
+from torchtitan.runtime.device import device_name
+from torchtitan.runtime.place import usable_cores
+
+# Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that the device's name contains wins.
+GPU_PEAKS = {
+    "GB200": 2500.0,
+    "B200": 2250.0,
+    "H200 NVL": 835.0,
+    "H200": 989.0,
+    "H100 NVL": 835.0,
+    "H100 PCIe": 756.0,
+    "H100": 989.0,
+    "A100": 312.0,
+    "L40S": 362.0,
+    "MI300X": 1307.0,
+}
+_MEASURE_SECONDS = 0.15
+
+
+def gpu_peak(name: str) -> float | None:
+    # An A1000 is no A100, but a GH200 holds an H200.
+    return next((tflops * 1e12 for model, tflops in GPU_PEAKS.items() if re.search(rf"{model}\b", name)), None)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> float:
+    """This rank's: a listed GPU's peak, or else the fastest product that any library here manages."""
+    if device.type == "cuda":
+        return gpu_peak(device_name(device)) or _measure(Matmul(), 8192, dtype, device)
+    onednn, native = torch.backends.mkldnn.is_available(), not library.obstacle()
+    libraries = {Matmul(), Matmul(use_onednn=onednn), Matmul(use_native=native)}
+    share = min(1.0, usable_cores() / (local_ranks * torch.get_num_threads()))
+    size = 512 * round(torch.get_num_threads() ** (1 / 3))
+    return share * max(_measure(matmul, size, dtype, device) for matmul in libraries)
+
+
+def _measure(matmul: Matmul, size: int, dtype: torch.dtype, device: torch.device) -> float:
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    seconds: list[float] = []
+    while sum(seconds[1:]) < _MEASURE_SECONDS:
+        start = time.perf_counter()
+        matmul.mm(matrix, matrix.T)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

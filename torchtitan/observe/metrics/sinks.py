@@ -1,0 +1,69 @@
+"""Where reports go: the console, `metrics.jsonl`, TensorBoard, and Weights & Biases."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+from torchtitan.config.schema import Metrics
+from torchtitan.observe.dump_folder import DumpFolder
+from torchtitan.observe.metrics.row import GIB, Report
+from torchtitan.observe.metrics.tensorboard_events import tensorboard_sink
+from torchtitan.observe.metrics.wandb_run import wandb_sink
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.world import World
+
+Sink = Callable[[Report], None]
+_COLOURS = {"step": 31, "loss": 32, "memory": 33, "tps": 34, "mfu": 35, "skipped": 31}
+
+
+def step_line(report: Report, colour: bool) -> str:
+    memory = report.memory
+    fields = {
+        "step": f"{report.step:2}",
+        "loss": f"{report.loss:8.5f}",
+        "grad_norm": None if report.grad_norm is None else f"{report.grad_norm:7.4f}",
+        "memory": f"{memory.reserved / GIB:5.2f}GiB({memory.reserved / memory.capacity:.2%})",
+        "tps": f"{report.tokens_per_second / report.ranks:,.0f}",
+        "tflops": f"{report.flops_per_second / report.ranks / 1e12:,.2f}",
+        "mfu": f"{report.mfu:.2%}",
+        "left": str(timedelta(seconds=round(report.seconds_left))),
+        "skipped": str(report.skipped_steps or ""),
+    }
+    return "  ".join(
+        f"\033[{_COLOURS[name]}m{name}: {text}\033[0m" if colour and name in _COLOURS else f"{name}: {text}"
+        for name, text in fields.items()
+        if text
+    )
+
+
+def _log(report: Report, colour: bool) -> None:
+    logger.info(step_line(report, colour))
+    if scored := report.validation:
+        logger.info(
+            f"validate step: {report.step:2}  loss: {scored.loss:8.5f}  accuracy: {scored.accuracy:.2%}  "
+            f"tps: {scored.tokens_per_second / report.ranks:,.0f}"
+        )
+
+
+@contextlib.contextmanager
+def open_sinks(
+    settings: Metrics, dump: DumpFolder, world: World, config: dict[str, Any], wandb_run_id: str | None = None
+) -> Iterator[list[Sink]]:
+    """Only rank 0 has a `wandb_run_id`, and only if it reports there."""
+    colour = sys.stdout.isatty() and not settings.disable_color_printing and not os.environ.get("NO_COLOR")
+    sinks: list[Sink] = [lambda report: _log(report, colour)]
+    started = world.broadcast(datetime.now().strftime("%Y%m%d-%H%M"))
+    with contextlib.ExitStack() as stack:
+        with world.raise_on_all_ranks():
+            if world.rank == 0:
+                sinks.append(lambda report: dump.append_row(report.row()))
+            if settings.enable_tensorboard and (world.rank == 0 or settings.save_for_all_ranks):
+                folder = dump.path / settings.save_tb_folder / started
+                folder = folder / f"rank_{world.rank}" if settings.save_for_all_ranks else folder
+                sinks.append(stack.enter_context(tensorboard_sink(folder)))
+            if wandb_run_id:
+                sinks.append(stack.enter_context(wandb_sink(dump.path, wandb_run_id, config)))
+        yield sinks

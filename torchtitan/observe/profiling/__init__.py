@@ -1,0 +1,1 @@
+"""Traces, memory snapshots and other aids to debugging."""

@@ -1,0 +1,78 @@
+"""Plots of several runs as inline SVG. No text of the user's goes into them."""
+
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchtitan.errors import InputError
+from torchtitan.observe.report.history import History
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ("solid", "dashed", "dotted")
+_BUCKETS = 600
+_MARKED_POINTS = 40
+_MARKED_RESTARTS = 200
+
+
+def style_of(index: int) -> tuple[str, str]:
+    """A run's colour and dash."""
+    return COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
+
+
+def thinned(values: np.ndarray) -> np.ndarray:
+    """The indices to draw: both ends, and the lowest and highest of each bucket, so that no spike is lost."""
+    if len(values) <= 2 * _BUCKETS:
+        return np.arange(len(values))
+    kept = {0, len(values) - 1}
+    for bucket in np.array_split(np.arange(len(values)), _BUCKETS):
+        kept |= {bucket[values[bucket].argmin()], bucket[values[bucket].argmax()]}
+    return np.array(sorted(kept))
+
+
+def chart(runs: Sequence[History], name: str, unit: float = 1.0) -> str | None:
+    """One series against the step; None if no run has a value of it."""
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise InputError("`torchtitan report` needs the report extra. Run `pip install matplotlib`.") from None
+
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name, "font.size": 9}):
+        figure = Figure(figsize=(5, 2.7), layout="constrained")
+        axes = figure.subplots()
+        if not sum(_draw(axes, run, name, unit, index) for index, run in enumerate(runs)):
+            return None
+        axes.set_xlabel("step")
+        axes.locator_params(axis="x", integer=True, nbins=6)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 7))
+        if name in ("tokens_per_second", "peak_memory_bytes"):
+            axes.set_ylim(0, 1.08 * axes.dataLim.ymax or 1)
+        axes.grid(color="#e6e6e6")
+        axes.spines[["top", "right"]].set_visible(False)
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    # Inside HTML it needs no prologue and no namespaces; and its group ids would repeat from chart to chart.
+    return re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", svg.getvalue()[svg.getvalue().index("<svg") :])
+
+
+def _draw(axes: Any, run: History, name: str, unit: float, index: int) -> bool:
+    steps, values = np.asarray(run.series["step"]), np.asarray(run.series[name])
+    known = np.isfinite(values)
+    if not known.any() and name != "loss":  # every row has one, so a missing loss was not finite
+        return False
+    colour, dash = style_of(index)
+    shown = np.flatnonzero(known)[thinned(values[known])]
+    marker = "o" if len(shown) <= _MARKED_POINTS else None
+    axes.plot(steps[shown], values[shown] / unit, color=colour, linestyle=dash, linewidth=1.2, marker=marker, ms=2.5)
+    along_the_top = {"transform": axes.get_xaxis_transform(), "color": colour, "clip_on": False}
+    for step in run.restarts[-_MARKED_RESTARTS:]:
+        axes.axvline(step, color=colour, linestyle=(0, (1, 2)), linewidth=1)
+    if name == "loss" and not known.all():
+        bad = steps[~known][thinned(steps[~known])]
+        axes.plot(bad, np.ones(len(bad)), linestyle="none", marker="x", ms=5, **along_the_top)
+    return True

@@ -1,0 +1,147 @@
+"""One HTML page about several runs. It has no script, and loads nothing."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from html import escape
+from typing import Any
+
+from torchtitan.observe.report.charts import chart, style_of
+from torchtitan.observe.report.history import History, number
+
+_CHARTS = (
+    ("Loss", "loss", 1),
+    ("Validation loss", "val_loss", 1),
+    ("Validation accuracy", "val_accuracy", 1),
+    ("Gradient norm", "grad_norm", 1),
+    ("Learning rate", "lr", 1),
+    ("Throughput, tokens per second", "tokens_per_second", 1),
+    ("Peak memory of the worst rank, GiB", "peak_memory_bytes", 2**30),
+)
+_TIME_COLOURS = {"steps": "#4c9a6a", "startup": "#9aa5b1", "data": "#e3b23c", "saves": "#5b8fd0", "redone": "#d1495b"}
+_OTHER_TIME = "#9b72b0"
+_LISTED_RESTARTS = 8
+_HEAD = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>torchtitan report</title>
+<style>
+body { font: 14px/1.45 system-ui, sans-serif; color: #1c2127; background: #fff; max-width: 1400px; margin: 0 auto;
+  padding: 8px 24px 40px }
+h1 { font-size: 22px } h2 { font-size: 17px; margin: 26px 0 8px } h3 { font-size: 14px; margin: 6px 0 0 }
+.table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: 5px 18px 5px 0; border-bottom: 1px solid #e2e5e9; text-align: left; vertical-align: top }
+td { max-width: 32em; min-width: 4em; overflow-wrap: break-word }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(380px, 100%), 1fr)); gap: 4px 20px }
+svg { width: 100%; height: auto } .note { color: #5c6670 }
+.key { display: inline-block; width: 20px; margin-right: 6px; vertical-align: middle; border-top: 4px }
+.bar { display: flex; width: 280px; height: 16px; margin-top: 2px }
+</style></head><body><h1>torchtitan report</h1>
+"""
+
+
+def page(runs: Sequence[History]) -> str:
+    labels = [_key(*style_of(index)) + escape(name) for index, name in enumerate(_names(runs))]
+    figures = [(title, chart(runs, name, unit)) for title, name, unit in _CHARTS]
+    absent = [title.partition(",")[0].lower() for title, svg in figures if svg is None]
+    notes = ["A dotted vertical line is a restart. A cross at the top is a loss that was not finite."]
+    notes += [f"Not logged: {', '.join(absent)}."] * bool(absent)
+    notes += [f"{run.folder}: skipped {run.unreadable:,} unreadable lines." for run in runs if run.unreadable]
+    parts = [
+        _summary(runs, labels),
+        '<h2>Curves</h2><div class="charts">',
+        *(f"<section><h3>{title}</h3>{svg}</section>" for title, svg in figures if svg),
+        f'</div><p class="note">{escape(" ".join(notes))}</p>',
+        "<h2>Goodput: where the time went</h2>",
+        _time(runs, labels),
+        _configuration(runs, labels),
+    ]
+    return _HEAD + "\n".join(parts) + "\n</body></html>\n"
+
+
+def _names(runs: Sequence[History]) -> list[str]:
+    """The shortest ends of their paths that tell the runs apart."""
+    paths = [run.folder.absolute().parts for run in runs]
+    depth = 1
+    while len({path[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return ["/".join(path[-depth:]) for path in paths]
+
+
+def _key(colour: str, dash: str = "solid") -> str:
+    return f'<span class="key" style="border-top-style: {dash}; border-color: {colour}"></span>'
+
+
+def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    """The cells are HTML already."""
+    lines = [
+        "".join(f"<th>{cell}</th>" for cell in head),
+        *("".join(f"<td>{cell}</td>" for cell in row) for row in rows),
+    ]
+    return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+
+
+def _figure(value: Any, form: str) -> str:
+    return "n/a" if math.isnan(number(value)) else format(value, form)
+
+
+def _summary(runs: Sequence[History], labels: list[str]) -> str:
+    def row(run: History, label: str) -> list[str]:
+        last = run.last_row
+        validation = run.latest("val_loss")
+        steps = ", ".join(f"{step:.0f}" for step in run.restarts[-_LISTED_RESTARTS:])
+        earlier = "…, " * (len(run.restarts) > _LISTED_RESTARTS)
+        return [
+            label,
+            escape(str(run.settings.get("job.description", ""))),
+            _figure(last["step"], ",.0f"),
+            _figure(last.get("tokens"), ",.0f"),
+            _figure(last.get("loss"), ".4f"),
+            _figure(validation, ".4f"),
+            _figure(last.get("mfu"), ".1%"),
+            _figure(last.get("goodput"), ".1%"),
+            _figure(last.get("skipped_steps"), ",.0f"),
+            f"{len(run.restarts)} (before step {earlier}{steps})" if run.restarts else "0",
+        ]
+
+    head = ["Run", "Description", "Step", "Tokens", "Loss", "Validation", "MFU", "Goodput", "Skipped", "Restarts"]
+    return _table(head, map(row, runs, labels))
+
+
+def _time(runs: Sequence[History], labels: list[str]) -> str:
+    kinds = {kind: _TIME_COLOURS.get(kind, _OTHER_TIME) for run in runs for kind in run.seconds}
+    if not kinds:
+        return '<p class="note">Not logged.</p>'
+
+    def row(run: History, label: str) -> list[str]:
+        total = sum(run.seconds.values())
+        shares = {kind: run.seconds.get(kind, 0) / total if total else 0 for kind in kinds}
+        bar = "".join(f'<div style="width: {shares[kind]:.2%}; background: {kinds[kind]}"></div>' for kind in kinds)
+        wall = str(timedelta(seconds=round(min(total, 1e12))))
+        return [label, wall, f'<div class="bar">{bar}</div>', *(f"{share:.1%}" for share in shares.values())]
+
+    head = ["Run", "Wall time", "", *(_key(colour) + escape(kind) for kind, colour in kinds.items())]
+    return _table(head, map(row, runs, labels))
+
+
+def _configuration(runs: Sequence[History], labels: list[str]) -> str:
+    def written(run: History, key: str) -> str:
+        return json.dumps(run.settings[key], ensure_ascii=False, default=str) if key in run.settings else "unset"
+
+    known = [run for run in runs if run.settings]
+    head = ["Key", *(label for run, label in zip(runs, labels, strict=True) if run.settings)]
+    values = {key: [written(run, key) for run in known] for run in known for key in run.settings}
+    rows = [[escape(cell) for cell in (key, *cells)] for key, cells in values.items()]
+    different = [row for row in rows if len(set(row[1:])) > 1]
+    parts = [f"<h2>Configuration{' differences' * (len(runs) > 1)}</h2>"]
+    parts += [
+        f'<p class="note">{escape(str(run.folder))} has no readable config.toml.</p>'
+        for run in runs
+        if not run.settings
+    ]
+    if len(known) > 1:
+        parts.append(_table(head, different) if different else "<p>None.</p>")
+    elif known:
+        parts.append(f"<details><summary>Every key</summary>{_table(head, rows)}</details>")
+    return "\n".join(parts)

@@ -1,0 +1,43 @@
+"""Forward and backward over one pass of a step's batch, without a pipeline."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+
+class LocalBatch(NamedTuple):
+    """This rank's sequences, and its share of their positions. Each is [batch, seq]."""
+
+    tokens: Tensor
+    positions: Tensor
+    labels: Tensor
+
+
+class Runner(Protocol):
+    """Gradients are summed over passes and ranks, and are complete after `finish`."""
+
+    def begin(self) -> None: ...
+
+    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
+        """Adds the gradients of `scale` times the summed loss. Returns that product, or zero on an earlier stage."""
+
+    def finish(self) -> None: ...
+
+
+class WholeModel:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def begin(self) -> None:
+        pass
+
+    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
+        if isinstance(self._model, FSDPModule):
+            self._model.set_requires_all_reduce(last)  # replicas need to meet only once a step
+        loss = self._model(*batch) * scale
+        loss.backward()
+        return loss.detach()
+
+    def finish(self) -> None:
+        pass

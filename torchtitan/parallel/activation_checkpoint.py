@@ -1,0 +1,98 @@
+"""Activation checkpointing: backward recomputes what forward did not keep."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from torchtitan.config.schema import ActivationCheckpoint
+from torchtitan.kernels.costly import ALWAYS_KEPT, MATMULS
+from torchtitan.models.plan import ShardingPlan
+from torchtitan.parallel.parts import Forward, blocks_of, wrap_forward
+from torchtitan.runtime.shards import local
+
+Shape = tuple[int, ...]
+
+
+def apply_activation_checkpoint(model: nn.Module, plan: ShardingPlan, settings: ActivationCheckpoint) -> None:
+    recompute_blocks(blocks_of(model, plan), settings, plan.blocks)
+
+
+def recompute_blocks(blocks: Mapping[int, nn.Module], settings: ActivationCheckpoint, parent: str = "layers") -> None:
+    """`parent` is the name of the module that holds the blocks."""
+    if settings.mode in ("none", "memory_budget"):  # a budget is for the compiler to spend
+        return
+    every = 1 if settings.mode == "full" or settings.by_operator else max(1, int(settings.selective_ac_option))
+    for layer, block in blocks.items():
+        if (layer + 1) % every == 0:
+            wrap_forward(block, _recomputed(settings, _forced_shapes(block, f"{parent}.{layer}", settings)))
+
+
+def block_linears(model: nn.Module, plan: ShardingPlan) -> list[str]:
+    modules = model.get_submodule(plan.blocks).named_modules(prefix=plan.blocks)
+    return [name for name, module in modules if isinstance(module, nn.Linear)]
+
+
+def unmatched_forced_notes(settings: ActivationCheckpoint, linears: Collection[str]) -> list[str]:
+    """The default names a router, which a dense model rightly lacks."""
+    parts, default = (each.per_op_sac_force_recompute_mm_shapes_by_fqns for each in (settings, ActivationCheckpoint()))
+    return [
+        f"{part!r} in activation_checkpoint.per_op_sac_force_recompute_mm_shapes_by_fqns matches no linear of a block."
+        for part in parts
+        if part not in default and not any(part in name for name in linears)
+    ]
+
+
+def _recomputed(settings: ActivationCheckpoint, forced: frozenset[Shape]) -> Callable[[Forward], Forward]:
+    options: dict[str, Any] = {
+        "use_reentrant": False,
+        "preserve_rng_state": settings.preserve_rng_state,
+        "early_stop": settings.early_stop,
+        "determinism_check": settings.determinism_check,
+    }
+    if settings.by_operator:
+        options["context_fn"] = functools.partial(_keep_costly_results, forced)
+    elif settings.debug:  # it takes the place of a `context_fn`
+        return lambda forward: functools.partial(_listing_operators, forward, **options)
+    return lambda forward: functools.partial(checkpoint, forward, **options)
+
+
+def _listing_operators(*args: Any, **kwargs: Any) -> Any:
+    """The compiler has a `context_fn` of its own."""
+    return checkpoint(*args, **kwargs, debug=not torch.compiler.is_compiling())
+
+
+def _forced_shapes(block: nn.Module, prefix: str, settings: ActivationCheckpoint) -> frozenset[Shape]:
+    parts = settings.per_op_sac_force_recompute_mm_shapes_by_fqns
+    return frozenset(
+        tuple(local(module.weight).shape)
+        for name, module in block.named_modules(prefix=prefix)
+        if isinstance(module, nn.Linear) and any(part in name for part in parts)
+    )
+
+
+def _weight_shape(operator: str, arguments: tuple[Any, ...]) -> Shape:
+    """Of a matmul's second operand, as `nn.Linear` stores it."""
+    weight = arguments[1][0] if isinstance(arguments[1], list | tuple) else arguments[1]
+    return tuple(weight.shape if "linear" in operator else reversed(weight.shape))
+
+
+def _keep_costly_results(forced: frozenset[Shape]) -> Any:
+    """Keeps attention, reduce-scatters and every other matmul. Those of a `forced` shape take no turn."""
+    matmuls = {False: itertools.count(), True: itertools.count()}
+
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        name = operator.name()
+        if name not in MATMULS:
+            keep = name in ALWAYS_KEPT
+        elif forced and _weight_shape(name, args) in forced:
+            keep = False
+        else:
+            keep = next(matmuls[context.is_recompute]) % 2 == 0
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)

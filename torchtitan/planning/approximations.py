@@ -1,0 +1,85 @@
+"""The job as it can be estimated anywhere: with no data, tokenizer, compiler, GPU or optional package."""
+
+from collections.abc import Sequence
+
+from torchtitan.config.keys import replace
+from torchtitan.config.loading import load_config, named_device
+from torchtitan.config.plugins import import_plugins
+from torchtitan.config.schema import Config
+from torchtitan.config.support import unsupported_keys
+from torchtitan.errors import InputError, either, shown
+from torchtitan.planning.devices import Device, find_device, local_device
+from torchtitan.runtime.machine import device_at_hand
+from torchtitan.text_files import user_path
+
+_USUAL_VOCABULARY = {"llama2": 32_000, "llama3": 128_256}
+
+
+def load_for(flags: Sequence[str], ranks: int, asked: str | None) -> tuple[Config, Device]:
+    """The job as the file's rules make it for `--device`; with none, for what would train here."""
+    if asked is None:
+        config = load_config(flags, ranks, device_at_hand)
+        return config, local_device(config.job.device, ranks)
+    device = find_device(asked, ranks)
+    config = load_config(flags, ranks, named_device(device.name))
+    if config.model.attention.lower() in (("cudnn", "flex") if device.is_cpu else ("native",)):
+        raise InputError(f'model.attention = {shown(config.model.attention)} cannot run on {device.name}. Use "auto".')
+    return config, device
+
+
+def with_vocabulary(config: Config) -> tuple[Config, list[str]]:
+    """Sets `model.vocab_size`, with a note if it had to be assumed."""
+    from torchtitan.tokenizer.loading import load_tokenizer
+
+    if refused := unsupported_keys(config):
+        raise InputError(f"This version does not support the value of {either(refused)}, so it cannot estimate it.")
+    import_plugins(config.job.plugins)
+    model = config.model
+    if model.vocab_size:
+        return config, []
+    notes = []
+    if model.tokenizer_path is None or user_path(model.tokenizer_path).exists():
+        size = load_tokenizer(model.tokenizer_path).vocab_size
+    else:
+        is_toy = model.flavor.lower() == "debugmodel"
+        size = load_tokenizer(None).vocab_size if is_toy else _USUAL_VOCABULARY.get(model.name.lower(), 128_256)
+        notes.append(f"{model.tokenizer_path} is not here, so {size:,} tokens are assumed. Set model.vocab_size.")
+    return replace(config, {"model.vocab_size": size}), notes
+
+
+def recompute_interval(config: Config) -> int:
+    """Every how many blocks one is recomputed whole; 0 for none, and for recomputation by operator."""
+    settings = config.activation_checkpoint
+    if settings.mode == "selective":
+        option = settings.selective_ac_option
+        return max(1, int(option)) if option.isdecimal() else 0
+    if settings.mode == "memory_budget":
+        # The interval that keeps at least the budget's share of the blocks.
+        return next((n for n in range(1, 9) if 1 - 1 / n >= settings.memory_budget), 0)
+    return int(settings.mode == "full")
+
+
+def in_eager_mode(config: Config) -> tuple[Config, list[str]]:
+    """Without what a dry run cannot execute, and with a note on what each omission does to the figure."""
+    changes: dict[str, object] = {}
+    notes = []
+    if config.checkpoint.create_seed_checkpoint:
+        changes["checkpoint.create_seed_checkpoint"] = False
+        notes.append("checkpoint.create_seed_checkpoint has no effect here: this is the job that would train from it.")
+    if config.compile.enable:
+        # `enable` stays, since it also decides whether a pipeline splits its backward pass.
+        changes |= {"compile.components": [], "compile.backend": "eager", "compile.enable_compiled_autograd": False}
+        notes.append("No compiler runs: fused operators stand in for its kernels, and its own memory is not counted.")
+    if config.model.converters:
+        changes["model.converters"] = []
+        notes.append("float8 is counted as bfloat16. Its gathered weights and their traffic can be smaller.")
+    if config.parallelism.enable_async_tensor_parallel:
+        changes["parallelism.enable_async_tensor_parallel"] = False
+        notes.append("Async tensor parallelism is counted as the plain kind, without its workspace.")
+    if config.activation_checkpoint.mode == "memory_budget":
+        every = recompute_interval(config)
+        changes["activation_checkpoint.mode"] = "selective" if every else "none"
+        changes["activation_checkpoint.selective_ac_option"] = str(every)
+        share = f"one block in {every}" if every else "no block"
+        notes.append(f"memory_budget needs the compiler, so it is counted as recomputing {share}.")
+    return replace(config, changes), notes

@@ -1,0 +1,89 @@
+"""A checkpoint's sizes without its tensors or torch, for the checks that come before any rank starts."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchtitan.checkpoint.folders import LocalFolder, open_folder
+from torchtitan.checkpoint.interop import hub
+from torchtitan.checkpoint.interop.hf_config import CONFIG, read_json, read_sizes
+from torchtitan.checkpoint.interop.meta_params import PARAMS, read_params
+from torchtitan.checkpoint.native.store import Store
+from torchtitan.checkpoint.state import STATE
+from torchtitan.config.schema import Config, Model
+from torchtitan.errors import InputError, RunError
+from torchtitan.faults import is_passing
+from torchtitan.models.flavors import SIZES
+from torchtitan.runtime.place import Place
+from torchtitan.text_files import user_path
+
+_OF_THE_FLAVOR = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
+
+
+def unset_sizes(model: Model, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a checkpoint's `sizes` that the file leaves to it. A flavor other than the default sets its own."""
+    given = {name for name in model.model_fields_set if getattr(model, name) is not None}
+    if model.flavor.lower() != Model().flavor:
+        given |= {*_OF_THE_FLAVOR}
+    if family := SIZES.get(str(sizes.get("family"))):
+        given |= {*family.unused_keys}
+    return {name: size for name, size in sizes.items() if name in Model.model_fields and name not in given}
+
+
+def expected_model(config: Config) -> Model:
+    """`config.model` with the sizes that the weights that the job starts from will supply, as far as they show."""
+    location, model = config.checkpoint.initial_load_path, config.model
+    if not unset_sizes(model, dict.fromkeys(_OF_THE_FLAVOR)):
+        return model
+    # A job that resumes no longer needs the checkpoint that it began from.
+    own = _newest_state(config)
+    sizes = own["sizes"] if own and (location or own.get("hints")) else peek_sizes(location) if location else {}
+    with contextlib.suppress(ValueError):  # loading will name the damage
+        return Model.model_validate(model.model_dump(exclude_unset=True) | unset_sizes(model, sizes))
+    return model
+
+
+def _newest_state(config: Config) -> dict[str, Any]:
+    settings = config.checkpoint
+    store = Store(open_folder(settings.folder, under=config.job.dump_folder))
+    if settings.enable and not settings.create_seed_checkpoint and isinstance(store.folder, LocalFolder):
+        # Every rank comes here, so it lists no checkpoint: each has a file for every rank.
+        with _unless_unreadable(store.folder), contextlib.suppress(ValueError):
+            return next(filter(None, (_state(Path(str(store[step]))) for step in reversed(store.numbers()))), {})
+    return {}
+
+
+@contextlib.contextmanager
+def _unless_unreadable(folder: object) -> Iterator[None]:
+    """A passing fault ends the job. If it went on with the default sizes, it could be refused as wrong input."""
+    try:
+        yield
+    except OSError as error:
+        if is_passing(error):
+            raise RunError(f"Cannot read {folder}: {error.strerror or error}.") from None
+
+
+def _state(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(InputError):
+        if isinstance((document := read_json(folder / STATE)).get("sizes"), dict):
+            return document
+    return {}
+
+
+def peek_sizes(location: str) -> dict[str, Any]:
+    """Empty if they do not show, or if the checkpoint is not at hand: opening it will say why."""
+    folder = user_path(location)
+    with contextlib.suppress(InputError):
+        if hub.is_hub_id(location):
+            # Hundreds of ranks would exhaust the hub's rate limit. Their launcher has fetched it for them.
+            fetched = Place.from_environment().rank and hub.cached(location, [CONFIG])
+            folder = fetched or hub.download(location, [CONFIG])
+    with _unless_unreadable(location):
+        if (folder / STATE).is_file():
+            return _state(folder).get("sizes", {})
+        if (folder / CONFIG).is_file():
+            return read_sizes(folder / CONFIG)
+        if (folder / PARAMS).is_file():
+            return {name: size for name, size in read_params(folder / PARAMS).items() if size != 0}
+    return {}

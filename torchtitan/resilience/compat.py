@@ -1,0 +1,32 @@
+"""The private parts of PyTorch that the watchdog reads."""
+
+import contextlib
+import sys
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+
+def own_connection(store: dist.Store) -> dist.Store:
+    """A connection serves one call at a time, and the job's own may be blocked in a wait."""
+    return store.clone()  # type: ignore[attr-defined]
+
+
+def collectives_started() -> int:
+    """By this rank, in all its groups."""
+    total = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # not every back end counts
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total
+
+
+def flight_record(on_gpu: bool) -> bytes:
+    """NCCL's or gloo's latest collectives, as the pickle that `torchfrtrace` reads."""
+    return getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if on_gpu else "_dump_fr_trace")()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """By thread."""
+    return sys._current_frames()

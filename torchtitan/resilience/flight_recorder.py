@@ -1,0 +1,28 @@
+"""The flight recorder's latest collectives, which each rank of a stuck job leaves for `torchfrtrace`."""
+
+import contextlib
+import threading
+from pathlib import Path
+
+from torchtitan.config.schema import Comm
+from torchtitan.observe.outputs import write_whole
+from torchtitan.resilience import compat
+from torchtitan.runtime.world import World
+
+
+def leave_flight_record(settings: Comm, world: World, dump: Path, stacks: Path, seconds: float) -> None:
+    """On a CPU only if its place is given, since the stacks say as much there."""
+    on_gpu = world.device.type == "cuda"
+    asked = settings.save_traces_folder or settings.save_traces_file_prefix != Comm().save_traces_file_prefix
+    if not settings.trace_buf_size or not (on_gpu or asked):
+        return
+    folder = dump / settings.save_traces_folder if settings.save_traces_folder else stacks
+
+    def write() -> None:
+        with contextlib.suppress(OSError):
+            write_whole(folder / f"{settings.save_traces_file_prefix}{world.rank}", compat.flight_record(on_gpu))
+
+    # It asks the GPU which collectives have finished, and a GPU in trouble may not answer.
+    writer = threading.Thread(target=write, daemon=True)
+    writer.start()
+    writer.join(seconds)

@@ -1,0 +1,43 @@
+"""Decides from the ranks' beats which of them has stopped the job."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchtitan.resilience.heartbeat import Beat
+
+_NAMED = 8
+
+
+class Verdict(NamedTuple):
+    message: str
+    absent: list[int]  # the ranks that can leave no stack
+
+
+def blame_absent(failed: Sequence[Beat], dead: Sequence[Beat], silent: Sequence[Beat]) -> Verdict:
+    lines = [f"rank {beat.rank} failed {beat.whereabouts}: {(beat.failure or '').rstrip('.')}." for beat in failed]
+    lines += [f"rank {beat.rank} stopped responding {beat.whereabouts}: its process died." for beat in dead]
+    lines += [f"rank {beat.rank} stopped responding {beat.whereabouts}." for beat in silent]
+    return Verdict(_joined(lines), [beat.rank for beat in (*failed, *dead, *silent)])
+
+
+def blame_laggards(beats: Sequence[Beat], seconds: float) -> Verdict:
+    """All are alive. Of those that have not come to a collective, the furthest behind are at fault."""
+
+    def progress(beat: Beat) -> tuple[bool, int, bool, int]:
+        return beat.waiting, beat.step, beat.phase != "data", beat.collectives
+
+    if len(beats) == 1:
+        return Verdict(f"rank 0 has been stuck for {seconds:.0f} s {beats[0].whereabouts}.", [])
+    least = min(map(progress, beats))
+    behind = [beat for beat in beats if progress(beat) == least]
+    if len(behind) == len(beats):
+        return Verdict(f"All ranks have been stuck for {seconds:.0f} s; rank 0 is {beats[0].whereabouts}.", [])
+    cause = f"it is alive, but has kept the others waiting for {seconds:.0f} s"
+    return Verdict(
+        _joined([f"rank {beat.rank} stopped responding {beat.whereabouts}: {cause}." for beat in behind]), []
+    )
+
+
+def _joined(lines: list[str]) -> str:
+    more = [f"So did {len(lines) - _NAMED} more."] * (len(lines) > _NAMED)
+    return "\n".join(lines[:_NAMED] + more)

@@ -1,0 +1,260 @@
+"""Names the rank that has frozen, died or fallen behind, and ends the job.
+
+Each rank writes a beat to the launcher's store and reads its neighbour's, so the cost does not grow with the job.
+One that advances also moves a shared counter, which tells those that wait for it that the job is not stuck.
+One that suspects trouble calls the roll and posts a verdict. Every rank that reads it leaves its stacks, and exits.
+"""
+
+import contextlib
+import dataclasses
+import faulthandler
+import json
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+import torch.distributed as dist
+
+from torchtitan.config.schema import Config
+from torchtitan.errors import RunError
+from torchtitan.resilience import compat
+from torchtitan.resilience.flight_recorder import leave_flight_record
+from torchtitan.resilience.heartbeat import Beat, Heartbeat
+from torchtitan.resilience.stragglers import Stragglers
+from torchtitan.resilience.verdict import Verdict, blame_absent, blame_laggards
+from torchtitan.runtime.launch import is_running, kill_tree, leave_message
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import set_task
+from torchtitan.runtime.world import World
+
+# A back end's own timeout is this much longer, so that the watchdog speaks first.
+HEAD_START_SECONDS = 30
+_SAMPLE_SECONDS, _SAMPLE_SECONDS_ALONE = 0.04, 0.25
+_CALLERS = 4  # of the roll at a time: each reads every rank's beat
+_ROLL_CALL_BEATS = 8
+_DUMP_SECONDS = 5
+_FAILURE_SECONDS = 10  # all ranks may be leaving with the same error
+_BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out|Broken pipe")
+
+
+class Watchdog:
+    def __init__(self, world: World, config: Config, dump: Path, phase: Callable[[], str]) -> None:
+        self._world, self._comm, self._dump = world, config.comm, dump
+        self._idle_limit = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
+        self._pulse = Heartbeat(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
+        self._told = 0.0  # the time of the last progress of which this rank has told the others
+        self._progress, self._progress_seen = 0, 0.0  # the shared counter, and when it last moved
+        self._threads = [
+            threading.Thread(target=run, name="watchdog", daemon=True) for run in (self._sample, self._listen)
+        ]
+        self._stragglers = Stragglers(config.parallelism.pipeline_parallel_degree)
+        self._interval = max(0.25, world.size / 1000)
+        self._stopped, self._exchanged = threading.Event(), 0.0
+        self._broken: str | None = None  # the traceback of a collective that failed on this rank
+        self._cleared = threading.Event()
+        place = world.place
+        self._local = range(place.rank - place.local_rank, place.rank - place.local_rank + place.local_ranks)
+        # Only a rank of the same host can tell a dead process from a frozen one.
+        neighbours = {(world.rank + 1) % world.size, self._local[(place.local_rank + 1) % place.local_ranks]}
+        self._heard = dict.fromkeys(neighbours - {world.rank}, (0, 0.0))  # the count of the last beat, and when
+
+    def begin_step(self, step: int) -> None:
+        self._pulse.begin_step(step)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator["Watchdog"]:
+        """All ranks enter it together."""
+        set_task("")
+        store = compat.own_connection(self._world.store)
+        self._store = dist.PrefixStore(f"watchdog-{store.add(f'watchdogs/{self._world.rank}', 1)}", store)
+        self._send()
+        for thread in self._threads:
+            thread.start()
+        failure = None
+        try:
+            with self.explaining():
+                self._world.barrier()
+                yield self
+                set_task("finishing")
+                self._world.barrier()  # rank 0 may still be uploading its metrics
+        except BaseException as error:
+            failure = str(error) if isinstance(error, RunError) else repr(error)
+            raise
+        finally:
+            self._stopped.set()
+            for thread in self._threads:
+                thread.join(self._limit)
+            with contextlib.suppress(RuntimeError):
+                self._store.set(str(self._world.rank), self._last_beat(failure).encode())
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns a broken collective into a verdict, before any clean-up can wait for the rank that broke it."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self._world.size > 1 and _BROKEN_COLLECTIVE.search(f"{error} {error.__cause__}"):
+                self._broken = traceback.format_exc()
+                self._cleared.wait()
+            raise
+
+    @property
+    def _limit(self) -> int:
+        return self._comm.init_timeout_seconds if self._pulse.starting else self._comm.train_timeout_seconds
+
+    def _last_beat(self, failure: str | None) -> Beat:
+        return dataclasses.replace(self._pulse.beat(), ended=True, failure=failure and failure[:500])
+
+    def _sample(self) -> None:
+        """Touches no store, and so outlives one that hangs."""
+        while not self._stopped.wait(_SAMPLE_SECONDS if self._world.size > 1 else _SAMPLE_SECONDS_ALONE):
+            self._pulse.sample([thread.ident for thread in self._threads])
+            if self._pulse.clock - self._exchanged > self._limit + _ROLL_CALL_BEATS * self._interval + _DUMP_SECONDS:
+                host = os.environ.get("MASTER_ADDR", "localhost")
+                own = f"rank {self._world.rank} is {self._pulse.beat().whereabouts}"
+                message = f"The first host, {host}, stopped responding; {own}."
+                logger.error(message)
+                self._leave_evidence(self._evidence_folder())
+                _exit(message)
+
+    def _listen(self) -> None:
+        while not self._stopped.wait(self._interval):
+            try:
+                self._exchange()
+            except RuntimeError:  # the store is gone
+                self._cleared.set()
+
+    def _exchange(self) -> None:
+        own = self._send()
+        if self._store.check(["verdict"]):
+            self._end()
+        broken = self._broken and not self._cleared.is_set()
+        suspicious = self._idle_for() > self._idle_limit or broken or self._pulse.stalled_for > self._limit
+        if (lost := self._lost_neighbours()) or (suspicious and self._may_call_roll()):
+            if verdict := self._call_roll(lost):
+                self._post(verdict)
+                self._end()
+            if broken:
+                self._cleared.set()
+        elif self._world.rank == 0 and self._world.size > 1 and self._stragglers.due(own):
+            for report in self._stragglers.judge(self._read_all()):
+                logger.error(f"warning: {report}")  # at this level it shows whatever LOG_RANK says
+
+    def _idle_for(self) -> float:
+        """Seconds since any rank last advanced."""
+        news, self._told = self._pulse.advanced > self._told, self._pulse.advanced
+        if (count := self._store.add("progress", int(news))) != self._progress:
+            self._progress, self._progress_seen = count, self._pulse.clock
+        return self._pulse.clock - self._progress_seen
+
+    def _may_call_roll(self) -> bool:
+        turn = int(time.time() / (_ROLL_CALL_BEATS * self._interval))
+        return self._store.add(f"callers/{turn}", 1) <= _CALLERS
+
+    def _send(self) -> Beat:
+        beat = self._pulse.beat()
+        self._store.set(str(beat.rank), dataclasses.replace(beat, waiting=beat.waiting or bool(self._broken)).encode())
+        return beat
+
+    def _read(self, rank: int) -> Beat:
+        return Beat.decode(self._store.get(str(rank)))
+
+    def _read_all(self) -> list[Beat]:
+        return [Beat.decode(text) for text in self._store.multi_get([str(rank) for rank in range(self._world.size)])]
+
+    def _lost_neighbours(self) -> list[int]:
+        lost = []
+        for rank, (count, since) in self._heard.items():
+            beat, now = self._read(rank), self._pulse.clock
+            if beat.count != count:
+                self._heard[rank] = beat.count, now
+            elif now - since > _FAILURE_SECONDS if beat.failure else self._is_lost(beat, now - since):
+                lost.append(rank)
+        self._exchanged = self._pulse.clock
+        return lost
+
+    def _is_lost(self, beat: Beat, silence: float) -> bool:
+        return not beat.ended and (silence > self._limit or self._is_dead(beat))
+
+    def _is_dead(self, beat: Beat) -> bool:
+        return beat.rank in self._local and not is_running(beat.pid)
+
+    def _call_roll(self, lost: list[int]) -> Verdict | None:
+        before = beats = self._read_all()
+        for _ in range(_ROLL_CALL_BEATS):
+            failed = [beat for beat in beats if beat.failure]
+            dead = [beat for beat in beats if not beat.ended and self._is_dead(beat)]
+            if failed or dead:
+                return blame_absent(failed, dead, [])
+            if self._stopped.wait(self._interval):
+                return None
+            self._send()
+            idle = self._idle_for()
+            if self._store.check(["verdict"]):
+                self._end()
+            beats = self._read_all()
+        self._exchanged = self._pulse.clock
+        silent = [new for old, new in zip(before, beats, strict=True) if old.count == new.count and not new.ended]
+        # With no broken collective, it is for a silent rank's neighbour to say when the time is up.
+        if silent:
+            overdue = self._broken or any(beat.rank in lost for beat in silent)
+            return blame_absent([], [], silent) if overdue else None
+        waited = min(self._pulse.stalled_for, *(beat.timed_for for beat in beats))
+        if waited > self._limit or "Timed out" in (self._broken or ""):
+            return blame_laggards(beats, max(waited, self._limit))
+        return blame_laggards(beats, idle) if idle > self._idle_limit else None
+
+    def _evidence_folder(self) -> Path:
+        return self._dump / "stacks" / datetime.now().strftime("%Y%m%d-%H%M%S")
+
+    def _post(self, verdict: Verdict) -> None:
+        """The first verdict stands, and its author logs it."""
+        folder = self._evidence_folder()
+        text = json.dumps([verdict.message, verdict.absent, folder.name, self._world.rank])
+        if self._store.compare_set("verdict", "", text) == text.encode():
+            logger.error(f"{verdict.message}\nEnding the job. The other ranks leave their stacks in {folder}.")
+
+    def _end(self) -> NoReturn:
+        message, absent, folder, _ = json.loads(self._store.get("verdict"))
+        try:
+            leave_message(RunError(message))
+            self._leave_evidence(self._dump / "stacks" / folder)
+            frozen = [self._read(rank) for rank in absent if rank in self._local]
+            # The launcher ends every rank as soon as one exits.
+            self._store.add("dumped", 1)
+            deadline = time.monotonic() + _DUMP_SECONDS
+            while self._store.add("dumped", 0) < self._world.size - len(absent) and time.monotonic() < deadline:
+                time.sleep(self._interval / 5)
+            for beat in frozen:  # it would sit through the launcher's polite signal
+                if not beat.ended:
+                    kill_tree(beat.pid)
+        finally:
+            _exit(message)
+
+    def _leave_evidence(self, folder: Path) -> None:
+        beat = self._pulse.beat()
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / f"rank_{beat.rank}.txt").open("w", errors="backslashreplace") as file:
+                print(f"rank {beat.rank}, {beat.whereabouts}\n\n{self._broken or ''}", file=file, flush=True)
+                faulthandler.dump_traceback(file, all_threads=True)
+        leave_flight_record(self._comm, self._world, self._dump, folder, _DUMP_SECONDS)
+
+
+def _exit(message: str) -> NoReturn:
+    """From any thread, and past every clean-up: the training thread may never return."""
+    try:
+        leave_message(RunError(message))
+        sys.stdout.flush()
+        for child in psutil.Process().children():
+            kill_tree(child.pid)
+    finally:
+        os._exit(RunError.status)

@@ -1,0 +1,1 @@
+"""Loads tokenizers, exports them, and decodes tokens one at a time."""

@@ -1,0 +1,103 @@
+"""What a job says of itself: its start-up summary, and its reports."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from torchtitan.checkpoint.state import Progress
+from torchtitan.config.loading import to_toml
+from torchtitan.observe.dump_folder import DumpFolder
+from torchtitan.observe.metrics.goodput import Goodput
+from torchtitan.observe.metrics.meter import Meter, Peaks, StepResult
+from torchtitan.observe.metrics.peak import peak_flops
+from torchtitan.observe.metrics.row import Report, Scored
+from torchtitan.observe.metrics.sinks import Sink, open_sinks
+from torchtitan.recipe.summary import describe
+from torchtitan.runtime.device import device_name, memory_use
+from torchtitan.runtime.log import logger
+from torchtitan.training.job import Job
+
+
+class Metrics:
+    def __init__(self, job: Job, sinks: list[Sink], goodput: Goodput, wandb_run_id: str | None = None) -> None:
+        config, world = job.recipe.config, job.world
+        self._job, self._sinks, self._goodput, self._wandb_run_id = job, sinks, goodput, wandb_run_id
+        self._every, self._last = config.metrics.log_freq, config.training.steps
+        peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
+        flops = job.recipe.shape.flops_per_token(config.training.seq_len)
+        self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last)
+
+    def due(self, step: int) -> bool:
+        return step in (1, self._last) or step % self._every == 0
+
+    @contextlib.contextmanager
+    def reporting(self, result: StepResult, peaks: Peaks, validating: bool) -> Iterator[Report]:
+        """The report goes out after the block, even one that fails, with the time that it spent on a save."""
+        report = dataclasses.replace(
+            self.meter.measure(result, peaks), sources=self._job.feed.metrics(), wandb_run_id=self._wandb_run_id
+        )
+        if validating:
+            with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
+                score = self._job.validation.run()
+            scored = Scored(
+                score.loss, score.accuracy, score.tokens / score.seconds, memory_use(self._job.world.device)
+            )
+            report = dataclasses.replace(report, validation=scored, seconds=self._goodput.seconds())
+        try:
+            yield report
+        finally:
+            seconds = self._goodput.seconds()
+            if stall := seconds["saves"] - report.seconds["saves"]:
+                report = dataclasses.replace(report, seconds=seconds, checkpoint_stall_seconds=stall)
+            for sink in self._sinks:
+                sink(report)
+
+
+@contextlib.contextmanager
+def open_metrics(
+    job: Job, dump: DumpFolder, goodput: Goodput, resumed: Progress | None, seed_drawn: bool = True
+) -> Iterator[Metrics]:
+    config, world = job.recipe.config, job.world
+    last_row, saved_row, run_id = {}, (resumed and resumed.row) or {}, None
+    with world.raise_on_all_ranks():
+        if world.rank == 0:
+            before = dump.saved_config()
+            # A job that died before its first save starts again from nothing, but is still the same job.
+            continues = resumed is not None or (config.checkpoint.enable and dump.held(config, seed_drawn))
+            dump.begin(to_toml(config), continues)
+            last_row = dump.last_row()
+            if resumed and resumed.row and before and last_row.get("step", 0) < resumed.step:
+                dump.append_row(resumed.row)
+            if config.job.save_config_file:
+                dump.write(config.job.save_config_file, config.model_dump_json(indent=2))
+            if config.metrics.enable_wandb:
+                run_id = dump.wandb_run_id(saved_row.get("wandb_run_id"))
+    goodput.carry_over(saved_row.get("seconds", {}), world.broadcast(last_row).get("seconds", {}))
+    with open_sinks(config.metrics, dump, world, config.model_dump(), run_id) as sinks:
+        yield Metrics(job, sinks, goodput, run_id)
+
+
+def announce(job: Job) -> None:
+    config, device = job.recipe.config, job.world.device
+    threads = f", threads per rank: {torch.get_num_threads()}" if device.type == "cpu" else ""
+    lines = {
+        "job": config.job.description,
+        "device": f"{device.type} ({device_name(device)}), {str(job.dtype).removeprefix('torch.')}{threads}",
+        **describe(job.recipe),
+        "data": job.feed.description,
+        **({"held out": held_out.description} if (held_out := job.validation.held_out) else {}),
+        "kernels": f"{job.kernels}, {job.optimizer.implementation} {config.optimizer.name}",
+        "seed": config.debug.seed,
+        "output": config.job.dump_folder,
+    }
+    for name, text in lines.items():
+        logger.info(f"{name:<9}{text}")
+    for note in job.recipe.notes():
+        logger.warning(f"note: {note}")
+    for stage in job.model.stages if config.model.print_after_conversion else ():
+        logger.info(f"This rank's model:\n{stage}")
+    if config.job.print_config:
+        logger.info(f"The resolved configuration:\n{to_toml(config)}")

@@ -1,0 +1,48 @@
+"""Records what one rank of a layout computes."""
+
+import numpy as np
+from torch import Tensor
+
+from torchtitan.config.schema import Config
+from torchtitan.runtime.shards import local, local_box
+from torchtitan.runtime.world import World
+from torchtitan.training.job import Job, build_job
+from torchtitan.verify.comparison import Trace, TracedShard
+
+
+def trace(world: World, config: Config, planted: dict[str, float] | None = None) -> Trace:
+    return trace_job(build_job(config, world), planted)
+
+
+def trace_job(job: Job, planted: dict[str, float] | None = None) -> Trace:
+    """Every gradient of the first step, the loss and gradient norm of each, and what they all add to each weight.
+
+    `planted` makes the gradients of the weights that it names too large, each by that share.
+    """
+    config, weights = job.recipe.config, job.model.weights
+    precision = "float8" if config.model.converters else str(job.dtype).removeprefix("torch.")
+    record = Trace([], [], {}, precision=precision, kernels=str(job.kernels))
+    before = {name: _copy(local(weight)) for name, weight in weights.items()}
+
+    def observe(name: str, gradient: Tensor) -> None:
+        if planted and name in planted:
+            gradient *= 1 + planted[name]
+        if not record.losses:
+            record.gradients[name] = TracedShard(local_box(weights[name]), _copy(gradient))
+
+    job.optimizer.observer = observe
+    for _ in range(config.training.steps):
+        result = job.step(job.feed.next())
+        record.losses.append(result.loss.item())
+        if result.grad_norm is not None:
+            record.grad_norms.append(result.grad_norm.item())
+    job.optimizer.observer = None
+    for name, weight in weights.items():
+        after = _copy(local(weight))
+        record.updates[name] = TracedShard(local_box(weight), after - before.pop(name))
+        record.rounding[name] = config.training.steps * float(np.spacing(np.abs(after).max(initial=0)))
+    return record
+
+
+def _copy(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy().copy()

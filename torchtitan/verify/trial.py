@@ -1,0 +1,168 @@
+"""Makes a job small enough for one process to check, without changing how its layout divides it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchtitan.config.keys import KEYS, flatten, replace
+from torchtitan.config.schema import Config
+from torchtitan.config.support import unsupported_keys
+from torchtitan.errors import shown
+from torchtitan.layout.degrees import divisors, sequence_multiple
+from torchtitan.recipe.resolve import Recipe, check_recipe, runnable_recipe
+
+STEPS = 6
+_MAX_PARAMETERS, _MAX_TOKENS, _SMALL_VOCAB = 20_000_000, 4096, 512
+_FLOAT8, _FLOAT8_MULTIPLE = "quantize.linear.float8", 16
+_MAX_LR = 1e-4  # above it, a deep model magnifies the rounding of low precision from step to step
+_TILE = 128  # of a GPU's attention kernels
+_BESIDE_THE_STEP = ("checkpoint.", "validation.", "data.streaming", "data.sources", "memory_estimation.")
+
+
+class _Small(NamedTuple):
+    dim: int
+    head_dim: int
+    ffn_hidden_dim: int
+    seq_len: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    layout: Config
+    reference: Config
+    changes: list[str]
+
+
+def one_process(config: Config) -> Config:
+    """The same training run with nothing divided, recomputed, offloaded or compiled."""
+    plain = {name: KEYS[name].default for name in KEYS if name.startswith(("parallelism.", "compile."))}
+    return replace(config, {**plain, "activation_checkpoint.mode": "none", "training.enable_cpu_offload": False})
+
+
+def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as_configured: bool = False) -> Trial:
+    """`as_configured` keeps the layout's precision and kernels, and compares them with float32 reference kernels."""
+    recipe = check_recipe(config, ranks, tokenizer_size)
+    float8 = as_configured and bool(config.model.converters)
+    small = _Small(64, 8, 128, 128)
+    if as_configured:  # The heads' size chooses the attention kernel, and each context-parallel chunk fills a tile.
+        small = _Small(256, recipe.shape.head_dim, 512, _TILE * max(4, 2 * recipe.layout.cp))
+    seq_len = config.training.seq_len
+    if seq_len > small.seq_len or float8:
+        multiple = math.lcm(sequence_multiple(config.parallelism), _FLOAT8_MULTIPLE * recipe.layout.cp if float8 else 1)
+        seq_len = max(multiple, min(seq_len, small.seq_len) // multiple * multiple)
+    changes: dict[str, Any] = {
+        "model.dropout": 0.0,
+        **({"optimizer.lr": min(config.optimizer.lr, _MAX_LR)} if as_configured else _in_float32(config)),
+        "training.seq_len": seq_len,
+        # Early in a long warm-up, an update is smaller than a weight's rounding.
+        "lr_scheduler.warmup_steps": min(config.lr_scheduler.warmup_steps, STEPS),
+        **_smaller_model(recipe, small, float8),
+        **_smaller_batch(recipe, seq_len),
+        **(_same_float8_linears(recipe) if float8 else {}),
+        **{name: KEYS[name].default for name in unsupported_keys(config) if name.startswith(_BESIDE_THE_STEP)},
+    }
+    if on_cpu:
+        changes["parallelism.enable_async_tensor_parallel"] = False
+    if on_cpu and float8:
+        changes[f"{_FLOAT8}.emulate"] = True
+    before = {**flatten(config), **{f"model.{name}": size for name, size in vars(recipe.shape).items()}}
+    before["training.global_batch_size"] = recipe.batch.global_size
+    told = [f"{name}: {shown(before[name])} to {shown(new)}" for name, new in changes.items() if before[name] != new]
+    fixed: dict[str, Any] = {
+        "model.tokenizer_path": None,
+        "model.vocab_size": recipe.shape.vocab_size,
+        "training.dataset": "synthetic",
+        "training.dataset_path": None,
+        "data.sources": [],
+        "validation.enable": False,
+        "training.global_batch_size": recipe.batch.global_size,
+        "training.steps": STEPS,
+        "lr_scheduler.total_steps": config.lr_scheduler.total_steps or config.training.steps,
+        "debug.seed": config.debug.seed or 0,
+    }
+    layout = replace(config, fixed | changes)
+    layout = replace(layout, _same_cuts(recipe))
+    runnable_recipe(layout, ranks)
+    reference = one_process(layout)
+    if as_configured:
+        independent = {"model.attention": "auto", "debug.reference_kernels": True}
+        reference = replace(reference, _in_float32(config) | independent)
+    return Trial(layout, reference, told)
+
+
+def _in_float32(config: Config) -> dict[str, Any]:
+    # float8 scales by the largest value that a rank sees, so it depends on the layout.
+    changes: dict[str, Any] = {"model.converters": [], "training.mixed_precision_param": "float32"}
+    if config.model.attention.lower() in ("cudnn", "flex"):  # neither runs every small float32 model
+        changes["model.attention"] = "auto"
+    return changes
+
+
+def _smaller_model(recipe: Recipe, small: _Small, float8: bool) -> dict[str, int]:
+    """Keeps the layers, so that cuts and layer lists hold, and the vocabulary's remainder under TP."""
+    shape, tp = recipe.shape, recipe.layout.tp
+    if shape.parameter_count <= _MAX_PARAMETERS:
+        return {}
+    # What float8 needs to divide the rows of each weight on a rank.
+    rows = math.lcm(_FLOAT8_MULTIPLE, recipe.layout.dp_shard * recipe.layout.cp) if float8 else 1
+    kv_heads = max(2, math.gcd(shape.n_kv_heads, tp * rows // math.gcd(rows, shape.head_dim)))
+    step = max(_SMALL_VOCAB, tp * tp) // tp * tp
+    return {
+        "model.dim": _shrunk(shape.dim, small.dim, rows),
+        "model.n_heads": kv_heads * min(2, shape.n_heads // shape.n_kv_heads),
+        "model.n_kv_heads": kv_heads,
+        "model.head_dim": min(shape.head_dim, small.head_dim),
+        "model.ffn_hidden_dim": _shrunk(shape.ffn_hidden_dim, small.ffn_hidden_dim, tp * rows),
+        "model.vocab_size": min(shape.vocab_size, step + shape.vocab_size % tp),
+    }
+
+
+def _shrunk(size: int, least: int, multiple: int) -> int:
+    """As much of `multiple` divides the result as divides `size`."""
+    step = math.gcd(size, multiple)
+    return min(size, math.ceil(least / step) * step)
+
+
+def _same_float8_linears(recipe: Recipe) -> dict[str, Any]:
+    """A filter by size would pass none of a smaller model's linears, so those that it leaves out are named instead."""
+    import torch
+
+    from torchtitan.kernels.choice import choose_kernels
+    from torchtitan.models.families import family_of
+    from torchtitan.parallel.compat import large_linear_filter
+    from torchtitan.parallel.float8 import _LARGE_ONLY, _torchao
+
+    settings = recipe.config.quantize.linear.float8
+    if _LARGE_ONLY not in settings.filter_fqns:
+        return {}
+    _torchao()
+    family, is_large = family_of(recipe.shape), large_linear_filter(settings.recipe_name or "tensorwise")
+    kernels = choose_kernels(torch.device("cpu"), reference=True)
+    with torch.device("meta"):
+        blocks = family.build(recipe.shape, kernels, 0.0).get_submodule(family.plan.blocks)
+    modules = blocks.named_modules(prefix=family.plan.blocks)
+    small = [name for name, module in modules if isinstance(module, torch.nn.Linear) and not is_large(module, name)]
+    return {f"{_FLOAT8}.filter_fqns": [part for part in settings.filter_fqns if part != _LARGE_ONLY] + small}
+
+
+def _smaller_batch(recipe: Recipe, seq_len: int) -> dict[str, int]:
+    """Two passes show accumulation as well as many do. A pipeline keeps its microbatches, and so its schedule."""
+    batch = recipe.batch
+    if batch.global_size * seq_len <= _MAX_TOKENS:
+        return {}
+    pass_size = batch.pass_size if recipe.pipeline else max(size for size in divisors(batch.pass_size) if size <= 2)
+    return {
+        "training.local_batch_size": pass_size,
+        "training.global_batch_size": pass_size * min(2, batch.passes) * recipe.layout.dp,
+    }
+
+
+def _same_cuts(recipe: Recipe) -> dict[str, Any]:
+    """A smaller model would be balanced differently."""
+    if recipe.pipeline is None:
+        return {}
+    return {
+        "parallelism.pipeline_parallel_split_points": [stage[0] for stage in recipe.pipeline.stages[1:]],
+        "parallelism.module_fqns_per_model_part": None,
+        "parallelism.pipeline_parallel_layers_per_stage": None,
+    }
