@@ -23,7 +23,7 @@ Side = Callable[[list[list[int]], int], list[list[int]]]
 
 def ours(world: World, checkpoint: str, precision: str) -> Side:
     config = load_config([f"--training.mixed_precision_param={precision}"])
-    opened = open_any(checkpoint, config.model, world)
+    opened = open_any(checkpoint, config, world)
     decoder = load_generator(world, resolve_model(config, opened), opened)
     return lambda prompts, count: decoder.generate(prompts, count, Sampling(temperature=0))
 

@@ -1,4 +1,4 @@
-"""Pretraining of Llama-style models in which the layout changes speed and memory, never the result."""
+"""Pretraining of language models in which the layout changes speed and memory, never the result."""
 
 import importlib
 from typing import Any
@@ -11,16 +11,20 @@ _PUBLIC = {
     "api.sharding": ("shard",),
     "api.steps": ("StepOutput", "make_train_step"),
     "config.schema": ("Config",),
-    "config.shape": ("ModelShape",),
     "data.registry": ("register_dataset",),
     "errors": ("InputError", "RunError"),
     "kernels.attention": ("register_attention",),
     "kernels.choice": ("Kernels",),
-    "models.families": ("register_model",),
-    "models.flavors": ("Flavor",),
-    "models.head": ("Head",),
-    "models.init": ("Draw",),
+    "models.architecture": ("Architecture", "read_windows", "write_windows"),
+    "models.decoder_shape": ("DecoderShape",),
+    "models.families": ("register_family",),
+    "models.family": ("Flavor",),
+    "models.handwritten": ("register_model",),
+    "models.layers.head": ("Head",),
     "models.plan": ("ShardingPlan", "Sublayer"),
+    "models.rope_spec": ("RopeSpec",),
+    "models.shape": ("ModelShape",),
+    "models.spec": ("AttentionSpec", "DecoderSpec", "Draw", "Init", "LayerSpec", "MLPSpec", "NormSpec", "QKNormSpec"),
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = [*_MODULES]

@@ -6,17 +6,30 @@ from torchtitan.api.sharding import shard as shard
 from torchtitan.api.steps import StepOutput as StepOutput
 from torchtitan.api.steps import make_train_step as make_train_step
 from torchtitan.config.schema import Config as Config
-from torchtitan.config.shape import ModelShape as ModelShape
 from torchtitan.data.registry import register_dataset as register_dataset
 from torchtitan.errors import InputError as InputError
 from torchtitan.errors import RunError as RunError
 from torchtitan.kernels.attention import register_attention as register_attention
 from torchtitan.kernels.choice import Kernels as Kernels
-from torchtitan.models.families import register_model as register_model
-from torchtitan.models.flavors import Flavor as Flavor
-from torchtitan.models.head import Head as Head
-from torchtitan.models.init import Draw as Draw
+from torchtitan.models.architecture import Architecture as Architecture
+from torchtitan.models.architecture import read_windows as read_windows
+from torchtitan.models.architecture import write_windows as write_windows
+from torchtitan.models.decoder_shape import DecoderShape as DecoderShape
+from torchtitan.models.families import register_family as register_family
+from torchtitan.models.family import Flavor as Flavor
+from torchtitan.models.handwritten import register_model as register_model
+from torchtitan.models.layers.head import Head as Head
 from torchtitan.models.plan import ShardingPlan as ShardingPlan
 from torchtitan.models.plan import Sublayer as Sublayer
+from torchtitan.models.rope_spec import RopeSpec as RopeSpec
+from torchtitan.models.shape import ModelShape as ModelShape
+from torchtitan.models.spec import AttentionSpec as AttentionSpec
+from torchtitan.models.spec import DecoderSpec as DecoderSpec
+from torchtitan.models.spec import Draw as Draw
+from torchtitan.models.spec import Init as Init
+from torchtitan.models.spec import LayerSpec as LayerSpec
+from torchtitan.models.spec import MLPSpec as MLPSpec
+from torchtitan.models.spec import NormSpec as NormSpec
+from torchtitan.models.spec import QKNormSpec as QKNormSpec
 
 __version__: str

@@ -21,7 +21,8 @@ from torchtitan.runtime.place import Place
 _GRACE_SECONDS = 20
 
 
-def run_rank(flags: Sequence[str]) -> None:
+def run_rank(flags: Sequence[str], checked: bool = False) -> None:
+    """`checked` says that our launcher has found nothing wrong with the job."""
     place = Place.from_environment()
     start_logging(place.rank)
     config = load_config(flags, place.ranks, device_at_hand)
@@ -29,7 +30,8 @@ def run_rank(flags: Sequence[str]) -> None:
         if place.rank == 0:
             print_estimate(flags, place.ranks)
         return
-    runnable_recipe(config, place.ranks)
+    if not checked:
+        runnable_recipe(config, place.ranks)
 
     # Only now, so that a typo is reported before torch has loaded.
     from torchtitan.runtime.world import join_world
@@ -54,7 +56,7 @@ def main() -> None:
         print(f"{__doc__}\nThe flags are --job.config_file FILE and --section.key value; see `torchtitan config show`.")
         return
     try:
-        run_rank(sys.argv[1:])
+        run_rank(sys.argv[1:], checked=LAUNCHER in os.environ)
     except RunError as error:
         if not leave_message(error):
             # The first rank of the host has the same error, and torchrun ends the others once that one exits.

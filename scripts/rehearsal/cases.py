@@ -71,6 +71,8 @@ OFFLOAD = {"training.enable_cpu_offload": True}
 MOMENTS_AWAY = {"optimizer.groups": [{"match": "layers", "offload_state": True}]}
 ONE_SAVE = {"checkpoint.enable": True, "checkpoint.last_save_in_hf": False, "training.steps": 1}
 RESUMED = ONE_SAVE | {"training.steps": 1 + STEPS, "checkpoint.last_save_in_hf": True}
+GEMMA = _in("model", name="gemma3", flavor="12B", sliding_window_layers=[0], logit_softcap=30.0)
+OPTIONS = _in("model", qk_norm="full", attention_bias=True)
 FSDP_WAITS = ("torch/distributed/fsdp/", "torchtitan/optim/")
 
 ONCE = Fused(2, 2, 2, 2)
@@ -90,6 +92,10 @@ CASES = [
     Case("8b-cp-masked", "llama3_8b", 16, LONG | RING | MASKED | COMPILED, attention="flex"),
     Case("8b-cp-masked-eager", "llama3_8b", 16, LONG | MASKED, attention="flex"),
     Case("8b-deterministic", "llama3_8b", 16, LONG | RING | {"debug.deterministic": True}, attention="flash"),
+    Case("gemma3", "llama3_8b", 64, GEMMA | VALIDATED, attention="cudnn+flex"),
+    Case("gemma3-cp-compiled", "llama3_8b", 16, GEMMA | LONG | COMPILED, attention="cudnn+flex"),
+    Case("70b-options-async-tp", "llama3_70b", 256, OPTIONS | ASYNC_TP | KEEP_ALL, fused=ONCE),
+    Case("70b-compiled", "llama3_70b", 256, COMPILED),
     Case("8b-hsdp", "llama3_8b", 64, {"parallelism.data_parallel_replicate_degree": 2} | IN_BACKWARD),
     Case("8b-1f1b", "llama3_8b", 32, _pipeline(4, "1F1B") | VALIDATED, layers=8),
     Case("smollm2-zero-bubble", "smollm2_135m", 8, _pipeline(2, "ZBVZeroBubble") | VALIDATED, layers=16),
@@ -105,6 +111,15 @@ CASES = [
     Case("smollm2-resume", "smollm2_135m", 1, RESUMED, before=ONE_SAVE),
     Case("smollm2-eval", "smollm2_135m", 2, VALIDATED, command="eval", before=ONE_SAVE),
     Case("smollm2-generate", "smollm2_135m", 1, attention="efficient+flash", command="generate", before=ONE_SAVE),
+    Case(
+        "mistral-generate",
+        "debug_model",
+        1,
+        {"model.name": "mistral", "model.sliding_window": 4},
+        attention="efficient+flash",
+        command="generate",
+        before=ONE_SAVE,
+    ),
     Case(
         "smollm2-generate-tp",
         "smollm2_135m",

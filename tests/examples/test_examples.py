@@ -9,8 +9,7 @@ import torch
 from tests.checkpoint.foreign_models import command, refusal
 from tests.helpers import ROOT, assert_refused, case_id, curve, flags, ranks_of, run, tiny, torchtitan
 from tests.parity import Table
-from torchtitan.kernels.choice import choose_kernels
-from torchtitan.models.families import family_of
+from torchtitan.models.build import build_module
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare
@@ -93,12 +92,12 @@ def test_gpt2_trains_with_dropout_and_generates(tmp_path, capsys):
     ]
     assert made[0] == made[1] and made[0][0]["token_ids"]
     assert "only 1024 positions" in refusal(capsys, *words, "--max-new-tokens=1024")
-    assert "Only a Llama" in refusal(capsys, "checkpoint", "export", step, tmp_path / "out")
+    assert "has a module of its own" in refusal(capsys, "checkpoint", "export", step, tmp_path / "out")
 
 
 def test_gpt2_counts_its_parameters_and_refuses_what_it_cannot_do(capsys):
     shape = check_recipe(tiny(**GPT2), 1).shape
-    model = family_of(shape).build(shape, choose_kernels(torch.device("cpu")), 0.0)
+    model = build_module(shape)
     assert shape.parameter_count == sum(weight.numel() for weight in model.parameters())
     assert "only 1024 positions" in refusal(capsys, "config", "check", *flags(**GPT2, seq_len=2048))
     assert "means nothing to a gpt2" in refusal(capsys, "config", "check", *flags(**GPT2, model__rope_theta=5))

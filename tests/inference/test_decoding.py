@@ -9,8 +9,9 @@ from torchtitan.inference.decoding import TextGenerator
 from torchtitan.inference.request import Sampling
 from torchtitan.inference.sampling import choose, probabilities
 from torchtitan.kernels.choice import choose_kernels
+from torchtitan.models.decoder import Decoder
 from torchtitan.models.families import family_of
-from torchtitan.models.flavors import resolve_shape
+from torchtitan.models.resolve import resolve_shape
 
 GREEDY = Sampling(temperature=0)
 PROMPTS = [[5, 9, 2, 77, 31, 8, 8], [3], [40, 41, 42]]
@@ -22,7 +23,7 @@ def decoder():
     torch.manual_seed(0)
     shape = resolve_shape(tiny(layers=2).model)
     family = family_of(shape)
-    model = family.build(shape, choose_kernels(torch.device("cpu")), 0.0).eval()
+    model = Decoder(shape.spec, choose_kernels(torch.device("cpu"))).eval()
     for weight in model.parameters():
         torch.nn.init.normal_(weight, mean=weight.ndim == 1, std=0.3)
     return TextGenerator(model, family.plan, vocab_size=90)

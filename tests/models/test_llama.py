@@ -9,10 +9,11 @@ from torchtitan.config.schema import Model
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.pointwise import Pointwise
-from torchtitan.models.decoder import Llama, initializer
-from torchtitan.models.flavors import resolve_shape
+from torchtitan.models.decoder import Decoder
+from torchtitan.models.families import family_of
 from torchtitan.models.init import Init, fill
 from torchtitan.models.layers.rope import rotations
+from torchtitan.models.resolve import resolve_shape
 
 CPU = torch.device("cpu")
 THEIR_NAMES = {
@@ -29,7 +30,8 @@ THEIR_NAMES = {
 
 def sharp_model(shape, kernels):
     """At its first weights attention is nearly uniform, and would hide a wrong rotation or mask."""
-    model = Llama(shape, kernels)
+    model = Decoder(shape.spec, kernels)
+    model.shape = shape
     for name, weight in model.named_parameters():
         fill(weight, name, Init(std=0.3, mean=float(weight.ndim == 1)), seed=1)
     return model
@@ -120,7 +122,7 @@ def test_flavors(name, flavor, sizes):
     assert (shape.dim, shape.n_layers, shape.n_heads, shape.n_kv_heads, shape.ffn_hidden_dim) == sizes
     assert shape.rope_theta == {"llama2": 1e4, "llama3": 5e5}[name]
     with torch.device("meta"):
-        count = sum(weight.numel() for weight in Llama(shape, choose_kernels(CPU, reference=True)).parameters())
+        count = sum(weight.numel() for weight in Decoder(shape.spec, choose_kernels(CPU, reference=True)).parameters())
     assert count == shape.parameter_count == {"7B": 6_738_415_616, "8B": 8_030_261_248}.get(flavor, count)
 
 
@@ -138,7 +140,7 @@ def test_flavors(name, flavor, sizes):
 )
 def test_initial_spread(name, tied, depth_init, std):
     shape, weight = resolve_shape(Model(tie_embeddings=tied), 1000), torch.empty(1000, 256)
-    fill(weight, name, initializer(f"{name}.weight", shape, depth_init), seed=0)
+    fill(weight, name, family_of(shape).initializer(shape, depth_init)(f"{name}.weight"), seed=0)
     assert weight.std().item() == pytest.approx(std, rel=0.005)
     assert weight.mean().abs() < 0.01 * std
     assert (weight.abs().max() <= 3 / 16) == (name != "tok_embeddings" or tied)
@@ -147,7 +149,7 @@ def test_initial_spread(name, tied, depth_init, std):
 
 def test_initial_weights_follow_seed_and_name():
     def drawn(name, seed):
-        fill(weight := torch.empty(4, 8), name, initializer(name, resolve_shape(Model(), 10)), seed)
+        fill(weight := torch.empty(4, 8), name, resolve_shape(Model(), 10).spec.tensors()[name].init, seed)
         return weight
 
     first = drawn("layers.0.attention.wq.weight", 0)
@@ -166,7 +168,7 @@ def test_rope_at_position_100_000(dtype, tolerance, native):
     turned = (
         torch.view_as_complex(x.double().unflatten(-1, (-1, 2))) * (1j * positions[..., None, None] * frequencies).exp()
     )
-    found = Pointwise(native).rotate(x, rotations(positions, shape))
+    found = Pointwise(native).rotate(x, rotations(positions, shape.rope(), 128))
     torch.testing.assert_close(found.double(), torch.view_as_real(turned).flatten(-2), rtol=0, atol=tolerance)
 
 
@@ -185,6 +187,9 @@ def test_runs_on_fake_tensors(attention):
 
     kernels = choose_kernels(CPU, attention, work=Workload(document_masking=True))
     with FakeTensorMode():
-        model, tokens = Llama(resolve_shape(tiny(layers=1).model), kernels), torch.zeros(2, 36, dtype=torch.int64)
+        model, tokens = (
+            Decoder(resolve_shape(tiny(layers=1).model).spec, kernels),
+            torch.zeros(2, 36, dtype=torch.int64),
+        )
         model(tokens, tokens, tokens).backward()
     assert all(weight.grad.shape == weight.shape for weight in model.parameters())

@@ -3,7 +3,7 @@ import torch
 
 from tests.helpers import ranks_of, tiny
 from torchtitan.kernels.choice import choose_kernels
-from torchtitan.models.decoder import Llama
+from torchtitan.models.decoder import Decoder
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local
@@ -14,7 +14,7 @@ COUNT = 256
 
 def worst_error(world, config):
     job, grads = build_job(config, world), {}
-    exact = Llama(job.recipe.shape, choose_kernels(world.device, reference=True)).double()
+    exact = Decoder(job.recipe.shape.spec, choose_kernels(world.device, reference=True)).double()
     parts = world.gather({name: local(weight).detach() for name, weight in job.model.weights.items()})
     exact.load_state_dict({name: weight for part in parts for name, weight in part.items()})
     batch = job.feed.next()

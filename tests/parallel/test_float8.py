@@ -13,8 +13,9 @@ from tests.jobs import finish
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import choose_kernels
-from torchtitan.models.decoder import Llama
-from torchtitan.models.flavors import resolve_shape
+from torchtitan.models.decoder import Decoder
+from torchtitan.models.resolve import resolve_shape
+from torchtitan.models.spec import PLAN
 from torchtitan.parallel.float8 import apply_float8, check_float8_shapes, float8_linears
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
@@ -92,8 +93,8 @@ def test_matches_float8_in_one_process(case):
 def converted(case, sharded=False, device=CPU):
     config = tiny(**case)
     with torch.device("meta"):
-        model = Llama(resolve_shape(config.model), choose_kernels(CPU, reference=True))
-    apply_float8(model, Llama.plan, config.quantize.linear.float8, device, torch.float32, sharded)
+        model = Decoder(resolve_shape(config.model).spec, choose_kernels(CPU, reference=True))
+    apply_float8(model, PLAN, config.quantize.linear.float8, device, torch.float32, sharded)
     return model
 
 

@@ -16,10 +16,10 @@ from torchtitan.api.blocks import find_blocks
 from torchtitan.config.schema import ActivationCheckpoint
 from torchtitan.errors import shown
 from torchtitan.kernels.loss import IGNORE
+from torchtitan.kernels.wrappable import wrap_forward
 from torchtitan.optim.clipping import GlobalNorm, clip_divisor
 from torchtitan.optim.updates import Outcome
 from torchtitan.parallel.activation_checkpoint import recompute_blocks
-from torchtitan.parallel.parts import wrap_forward
 from torchtitan.runtime.shards import local
 from torchtitan.training.step import accumulate
 

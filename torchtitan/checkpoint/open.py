@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any format by its path or hub id, and settles the model that it holds."""
+"""Opens a checkpoint of any format by its path or hub id, and resolves the model that it holds."""
 
 import dataclasses
 from pathlib import Path
@@ -17,36 +17,27 @@ from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, Model
 from torchtitan.errors import InputError, shown
-from torchtitan.models.flavors import LLAMAS, resolve_shape
+from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape
-from torchtitan.recipe.peek import unset_sizes
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.export import tokenizer_from
 from torchtitan.tokenizer.loading import HF, TIKTOKEN, Tokenizer, load_tokenizer
 
-# No tensor depends on these, and a new use of old weights often changes them, as for a longer context.
-FREE_SIZES = (
-    "norm_eps",
-    "rope_theta",
-    "rope_scaling",
-    "rope_factor",
-    "rope_low_freq_factor",
-    "rope_high_freq_factor",
-    "rope_original_length",
-)
 _HUB_FILES = ("*config.json", "special_tokens_map.json", HF, "model*.safetensors", "model.safetensors.index.json")
 
 
-def open_any(location: str, model: Model, world: World, in_hf: bool = False) -> Opened:
+def open_any(location: str, config: Config, world: World, in_hf: bool = False) -> Opened:
     """Ours, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, nothing but Hugging Face's."""
+    with world.raise_on_all_ranks():
+        import_plugins(config.job.plugins)  # one may add the checkpoint's family
     on_hub = world.broadcast(hub.is_hub_id(location))
     folder = LocalFolder(str(_fetch_on_each_node(location, world))) if on_hub else open_folder(location)
     description = from_first_rank(world, _foreign_description, folder, location, in_hf)
     if description is None:
-        return open_checkpoint(folder, model, world)
+        return open_checkpoint(folder, config.model, world)
     assert isinstance(folder, LocalFolder)
     with world.raise_on_all_ranks(), reported_as(InputError, f"Cannot read {location}"):
-        opened = _open_foreign(folder, location, model, description)
+        opened = _open_foreign(folder, location, config.model, description)
     return opened
 
 
@@ -110,14 +101,12 @@ class ResolvedModel(NamedTuple):
 
 def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
     """The checkpoint's model as it is, for any use but training. Its tokenizer, unless `config` names another."""
-    import_plugins(config.job.plugins)
-    state, changes = opened.state, unset_sizes(config.model, opened.state.sizes)
-    if state.sizes.get("family", LLAMAS[0]) not in (*LLAMAS, config.model.name.lower()):
-        changes |= {"name": state.sizes["family"], "flavor": state.settings.get("model.flavor", config.model.flavor)}
-    config = replace(config, {f"model.{name}": value for name, value in changes.items()})
+    state = opened.state
+    inherited = inherited_keys(config.model, state.sizes, family_wins=True)
+    config = replace(config, {f"model.{name}": value for name, value in inherited.items()})
     shape = resolve_shape(config.model)
-    for name, size in state.sizes.items():
-        if name not in (*FREE_SIZES, "family") and (asked := getattr(shape, name, size)) != size:
+    for name, (asked, size) in differences(shape, state.sizes).items():
+        if name not in (*FREE_OPTIONS, "family"):
             raise InputError(f"model.{name} is {shown(asked)} here, but {shown(size)} in {opened.name}. Leave it out.")
 
     tokenizer = None

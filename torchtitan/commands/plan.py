@@ -42,7 +42,7 @@ def plan(arguments: argparse.Namespace) -> int:
         print(json.dumps({"format_version": FORMAT_VERSION, **job, **found, "notes": notes}))
         return 0
     print(
-        f"{search.shape.parameter_count:,} parameters on {ranks} x {device.name} ({device.capacity / GIB:,.1f} GiB): "
+        f"{search.cost.parameters:,} parameters on {ranks} x {device.name} ({device.capacity / GIB:,.1f} GiB): "
         f"{training.steps:,} steps of {training.global_batch_size} sequences of {training.seq_len} tokens."
     )
     for place, layout in enumerate(layouts, start=1):

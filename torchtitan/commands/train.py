@@ -38,7 +38,7 @@ def train(arguments: argparse.Namespace) -> int:
     if arguments.max_restarts and not config.checkpoint.enable:
         print("note: checkpoint.enable is off, so a restart begins at step 1.", flush=True)
     if ranks * arguments.nodes == 1 and not arguments.max_restarts:
-        run_rank(arguments.flags)
+        run_rank(arguments.flags, checked=True)
     else:
         hosts = Hosts(ranks, arguments.nodes, arguments.node_rank or 0, arguments.rendezvous, arguments.max_restarts)
         launch(hosts, arguments.flags, config.comm.train_timeout_seconds, config.comm.init_timeout_seconds)

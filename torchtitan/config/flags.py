@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
-from torchtitan.config.settings import NAMES, Setting, make_setting, type_of, unknown_key
+from torchtitan.config.settings import NAMES, Setting, make_setting, may_be_a_plugins, type_of, unknown_key
 from torchtitan.errors import InputError, shown
 
 ORIGIN = "command line"
@@ -20,16 +20,16 @@ def parse_flags(words: Sequence[str]) -> dict[str, Setting]:
             raise InputError(f"{ORIGIN}: unexpected argument {shown(word)}. {hint}.")
         name, equals, value = word[2:].partition("=")
         name = name.replace("-", "_")
-        if name not in NAMES:
-            section, _, leaf = name.rpartition(".")
-            positive = f"{section}.{leaf.removeprefix('no_')}"
+        section, _, leaf = name.rpartition(".")
+        positive = f"{section}.{leaf.removeprefix('no_')}"
+        if name not in NAMES and not may_be_a_plugins(positive):
             if equals or positive not in NAMES or type_of(positive) is not bool:
                 raise unknown_key(name, ORIGIN)
             name, value = positive, "false"
         elif not equals:
             if queue and not queue[0].startswith("--"):
                 value = queue.popleft()
-            elif type_of(name) is bool:
+            elif name not in NAMES or type_of(name) is bool:
                 value = "true"
             else:
                 raise InputError(f"{ORIGIN}: {word} needs a value.")

@@ -21,6 +21,7 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 
 
 KEYS: Mapping[str, FieldInfo] = dict(_walk(Config, ""))
+PLUGIN_KEYS: dict[str, Any] = {}  # those that plugins have added to `[model]`, with their types
 
 
 def bare_type(annotation: Any) -> Any:
@@ -42,7 +43,8 @@ def is_set(config: Config, name: str) -> bool:
 def flatten(config: Config) -> dict[str, Any]:
     """Plain values by dotted key."""
     document = config.model_dump()
-    return {name: functools.reduce(dict.__getitem__, name.split("."), document) for name in KEYS}
+    names = [*KEYS, *(f"model.{leaf}" for leaf in config.model.model_extra or ())]
+    return {name: functools.reduce(dict.__getitem__, name.split("."), document) for name in names}
 
 
 def fewest_ranks(config: Config) -> int:

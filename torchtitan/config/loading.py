@@ -10,12 +10,14 @@ from pydantic import ValidationError
 
 from torchtitan.config.files import read_layers
 from torchtitan.config.flags import parse_flags
-from torchtitan.config.keys import fewest_ranks, flatten, nest
+from torchtitan.config.keys import KEYS, fewest_ranks, flatten, is_set, nest
+from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.config.settings import Setting
+from torchtitan.config.settings import Setting, may_be_a_plugins, plugin_setting
 from torchtitan.errors import InputError, shown
 
 DEFAULT_FILE = Path(__file__).with_name("debug_model.toml")
+_OF_LLAMA = ("model.name", "model.norm_", "model.rope_", "model.tie_embeddings")
 
 # The name that rules match, or a function from `job.device` to it.
 Device = str | Callable[[str], str]
@@ -68,7 +70,13 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
             build_config(layer.settings)  # a wrong value should not wait for the machine on which it applies
         if layer.when is None or layer.when.holds(ranks, device_name):
             settings |= layer.settings
-    return {**settings, **strongest}
+    settings |= strongest
+    written = [*(setting for layer in layers for setting in layer.settings.values()), *strongest.values()]
+    if unknown := [setting for setting in written if may_be_a_plugins(setting.key)]:
+        import_plugins(build_config({key: each for key, each in settings.items() if key in KEYS}).job.plugins)
+        checked = [(setting, plugin_setting(setting)) for setting in unknown]
+        settings |= {setting.key: typed for setting, typed in checked if settings.get(setting.key) is setting}
+    return settings
 
 
 def build_config(settings: Mapping[str, Setting]) -> Config:
@@ -79,12 +87,22 @@ def build_config(settings: Mapping[str, Setting]) -> Config:
 
 
 def to_toml(config: Config) -> str:
-    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"job": {"config_file"}}))
+    exclude = {"job": {"config_file"}, "model": {name.removeprefix("model.") for name in _left_open(config)}}
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=exclude))
+
+
+def _left_open(config: Config) -> list[str]:
+    """Unset keys whose defaults are Llama's. Written out, they would override a checkpoint's or a family's value."""
+    if config.model.name.lower() in ("llama2", "llama3") and not config.checkpoint.initial_load_path:
+        return []
+    return [name for name in KEYS if name.startswith(_OF_LLAMA) and not is_set(config, name)]
 
 
 def to_annotated_toml(config: Config, origins: Mapping[str, str]) -> str:
     """The same values, each followed by where it came from."""
-    values = {name: value for name, value in flatten(config).items() if value is not None and name != "job.config_file"}
+    hidden, sections = ["job.config_file", *_left_open(config)], [name.rpartition(".")[0] for name in KEYS]
+    shown_keys = sorted(flatten(config).items(), key=lambda item: sections.index(item[0].rpartition(".")[0]))
+    values = {name: value for name, value in shown_keys if value is not None and name not in hidden}
     lines = []
     for section, names in itertools.groupby(values, key=lambda name: name.rpartition(".")[0]):
         lines += ["", f"[{section}]"] if section else []

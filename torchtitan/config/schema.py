@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from torchtitan.config.fields import (
     BelowOne,
@@ -74,7 +74,12 @@ class Metrics(Section):
 
 
 class Model(Section):
-    name: Name = key("llama3", "The family: `llama2`, `llama3`, or one that a plugin registers.")
+    # A plugin's family adds keys. The loader lets no other name in.
+    model_config = ConfigDict(extra="allow", json_schema_extra={"additionalProperties": False})
+
+    name: Name = key(
+        "llama3", "The [family](models.md), such as `qwen3`. Unset: that of the initial checkpoint, if any."
+    )
     flavor: Name = key("debugmodel", "A named size of that family.")
     tokenizer_path: str | None = key(
         None, "A tiktoken file, a `tokenizer.json`, or a folder with either. Unset: the packaged tokenizer."
@@ -89,17 +94,47 @@ class Model(Section):
     n_layers: Annotated[int, Field(ge=1, le=4096)] | None = key(None, "Transformer blocks.")
     n_heads: Size | None = key(None, "Query heads.")
     n_kv_heads: Size | None = key(None, "Key-value heads; must divide `n_heads`.")
-    head_dim: Size | None = key(None, "Channels per head. Unset: `dim` / `n_heads`.")
-    ffn_hidden_dim: Size | None = key(None, "Width of the MLP. Unset: derived from `dim` by the flavor's rule.")
-    vocab_size: Size | None = key(None, "Rows of the embedding. Unset: the tokenizer's size.")
-    norm_eps: Positive = key(1e-5, "Added to the variance in every norm.")
-    rope_theta: Positive | None = key(None, "RoPE base. Unset: 500000 for Llama 3, 10000 for Llama 2.")
-    rope_scaling: Literal["none", "llama3"] | None = key(None, "`llama3` is Llama 3.1's scaling. Unset: `none`.")
+    head_dim: Size | None = key(None, "Channels per head. Unset: the flavor's, or `dim` / `n_heads`.")
+    ffn_hidden_dim: Size | None = key(None, "Width of the MLP. Unset: the flavor's, which for a Llama follows `dim`.")
+    vocab_size: Size | None = key(
+        None, "Rows of the embedding. Unset: the tokenizer's size, or the flavor's if that is larger."
+    )
+    norm_eps: Positive = key(1e-5, "Added to the variance in every norm. Unset: the family's.")
+    rope_theta: Positive | None = key(None, "RoPE base. Unset: the family's.")
+    rope_scaling: Literal["none", "llama3", "yarn", "linear"] | None = key(
+        None, "How RoPE is stretched to a longer context. Unset: the flavor's, or `none`."
+    )
     rope_factor: Annotated[float, Field(ge=1)] = key(8.0, "How far that scaling stretches; Llama 3.2 has 32.")
-    rope_low_freq_factor: Positive = key(1.0, "Channels with fewer turns in the original length stretch in full.")
-    rope_high_freq_factor: Positive = key(4.0, "Channels with more turns do not stretch.")
+    rope_low_freq_factor: Positive = key(
+        1.0, "For `llama3`: channels with fewer turns in the original length stretch in full."
+    )
+    rope_high_freq_factor: Positive = key(4.0, "For `llama3`: channels with more turns do not stretch.")
     rope_original_length: Size = key(8192, "The length that the model was trained on before the scaling.")
-    tie_embeddings: bool = key(False, "Share one matrix between the embedding and the output.")
+    rope_beta_slow: Positive | None = key(None, "For `yarn`: channels with fewer turns stretch in full. Unset: 1.")
+    rope_beta_fast: Positive | None = key(None, "For `yarn`: channels with more turns do not stretch. Unset: 32.")
+    rope_truncate: bool | None = key(None, "For `yarn`: round those two limits to whole channels. Unset: true.")
+    rope_attention_factor: Positive | None = key(
+        None, "For `yarn`: multiplies the queries and keys. Unset: 1 + 0.1 ln(`rope_factor`)."
+    )
+    tie_embeddings: bool = key(
+        False, "Share one matrix between the embedding and the output layer. Unset: the flavor's."
+    )
+    qk_norm: Literal["none", "head", "full"] | None = key(
+        None, "An RMSNorm of the queries and keys, for each head or over the whole projection. Unset: the family's."
+    )
+    attention_bias: bool | None = key(None, "Biases on attention's projections. Unset: the family's.")
+    sliding_window: Natural | None = key(
+        None, "The keys that a query sees, its own included; 0 for all. Unset: the flavor's."
+    )
+    sliding_window_layers: list[Natural] | None = key(
+        None, "The layers that have that window. Unset: the family's pattern."
+    )
+    nope_layers: list[Natural] | None = key(None, "For `smollm3`: the layers without RoPE. Unset: every fourth.")
+    rope_local_theta: Positive | None = key(None, "For `gemma3`: the RoPE base of windowed layers. Unset: 10000.")
+    query_pre_attn_scalar: Size | None = key(
+        None, "For `gemma3`: scores are divided by its square root. Unset: the flavor's, or `head_dim`."
+    )
+    logit_softcap: NonNegative | None = key(None, "For `gemma3`: c in c·tanh(logits / c). Unset or 0: no cap.")
     depth_init: bool = key(True, "Scale a block's initial output weights by its own depth, not the model's.")
     dropout: BelowOne = key(0.0, "On the output of each attention and MLP. Masks depend on the layout.")
     converters: list[Converter] = key([], "Either of the first two turns float8 linears on.")

@@ -1,12 +1,13 @@
 """Turns a name and value, as a user wrote them in a file or flag, into a main key and a typed value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args, get_origin
 
 import tomli
+from pydantic import TypeAdapter, ValidationError
 
 from torchtitan.config.aliases import ALIASES
-from torchtitan.config.keys import KEYS, bare_type
+from torchtitan.config.keys import KEYS, PLUGIN_KEYS, bare_type
 from torchtitan.errors import InputError, either, nearest, shown
 
 NAMES = [*KEYS, *ALIASES]
@@ -42,7 +43,7 @@ def _meant(name: str) -> list[str]:
     """Section and leaf are judged apart: a long section in common would make any two keys look alike."""
     section, _, leaf = name.lower().rpartition(".")
     section = nearest(section, SECTIONS) or section
-    siblings = [known.rpartition(".")[2] for known in NAMES if known.rpartition(".")[0] == section]
+    siblings = [known.rpartition(".")[2] for known in (*NAMES, *PLUGIN_KEYS) if known.rpartition(".")[0] == section]
     # A right key in the wrong section is as common as a misspelt one.
     if leaf not in siblings and (section in SECTIONS or not section):
         for names in (KEYS, ALIASES) if not nearest(leaf, siblings) else (KEYS,):
@@ -52,7 +53,32 @@ def _meant(name: str) -> list[str]:
     return [f"{section}.{sibling}".lstrip(".")] if sibling else []
 
 
+def may_be_a_plugins(name: str) -> bool:
+    """Only once the plugins are imported does it show whether one of them adds this key."""
+    return name not in NAMES and name.startswith("model.") and name.removeprefix("model.").isidentifier()
+
+
+def plugin_setting(setting: Setting) -> Setting:
+    if setting.key not in PLUGIN_KEYS:
+        raise unknown_key(setting.key, setting.origin)
+    if setting.value in (None, "None"):
+        return replace(setting, value=None)
+    kind = PLUGIN_KEYS[setting.key]
+    value = setting.value
+    if get_origin(bare_type(kind)) is tuple:  # a shape is frozen, so its lists are tuples
+        value = coerce(value, list[get_args(bare_type(kind))[0]])  # type: ignore[misc]
+    value = coerce(value, bare_type(kind))
+    try:
+        value = TypeAdapter(kind).validate_python(tuple(value) if isinstance(value, list) else value, strict=True)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Input ")
+        raise InputError(f"{setting.origin}: {setting.key} = {shown(setting.value)} {reason}.") from None
+    return replace(setting, value=list(value) if isinstance(value, tuple) else value)
+
+
 def make_setting(name: str, value: Any, origin: str) -> Setting:
+    if may_be_a_plugins(name):
+        return Setting(name, value, name, origin)
     if name not in NAMES:
         raise unknown_key(name, origin)
     alias = ALIASES.get(name)

@@ -106,10 +106,21 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("data.streaming",), lambda c: all(name == "synthetic" for name, _ in _sources(c)), "the data is synthetic"),
     (("training.loss_spike_window",), lambda c: not c.training.loss_spike_sigma, "training.loss_spike_sigma is unset"),
     (
-        ("model.rope_factor", "model.rope_low", "model.rope_high", "model.rope_original"),
+        ("model.rope_low", "model.rope_high"),
         lambda c: c.model.rope_scaling != "llama3",
         "model.rope_scaling is not llama3",
     ),
+    (
+        ("model.rope_beta", "model.rope_truncate", "model.rope_attention"),
+        lambda c: c.model.rope_scaling != "yarn",
+        "model.rope_scaling is not yarn",
+    ),
+    (
+        ("model.rope_factor", "model.rope_original"),
+        lambda c: c.model.rope_scaling in (None, "none"),
+        "RoPE is not scaled",
+    ),
+    (("model.rope_original",), lambda c: c.model.rope_scaling == "linear", "model.rope_scaling is linear"),
     (("metrics.save_",), lambda c: not c.metrics.enable_tensorboard, "TensorBoard is off"),
     (("profiling.save_traces", "profiling.profiler_"), lambda c: not c.profiling.enable_profiling, "profiling is off"),
     (("profiling.save_memory",), lambda c: not c.profiling.enable_memory_snapshot, "memory snapshots are off"),

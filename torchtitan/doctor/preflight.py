@@ -75,7 +75,7 @@ class _Job:
 
     def resolve(self) -> str:
         self.recipe = runnable_recipe(self._config, self._ranks, self._tokenizer.vocab_size if self._tokenizer else 0)
-        return f"{self.recipe.shape.parameter_count:,} parameters on {self.recipe.layout}"
+        return f"{self.recipe.cost.parameters:,} parameters on {self.recipe.layout}"
 
     def open_data(self, choice: SourceSpec) -> str:
         # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.

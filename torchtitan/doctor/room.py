@@ -59,7 +59,7 @@ def disk(recipe: Recipe) -> Finding:
     check, settings, store = "disk space", recipe.config.checkpoint, store_of(recipe.config)
     if not settings.enable or settings.load_only:
         return Finding(check, "ok", "this job saves no checkpoint")
-    each = _WHOLE_BYTES * recipe.shape.parameter_count
+    each = _WHOLE_BYTES * recipe.cost.parameters
     if not isinstance(store.folder, LocalFolder):
         return Finding(check, "ok", f"a checkpoint takes {_size(each)}; {store.folder} does not report its free space")
     try:
@@ -71,7 +71,7 @@ def disk(recipe: Recipe) -> Finding:
     except RunError as error:
         return Finding(check, "failed", str(error), "Set checkpoint.folder to a folder that you can write to.")
 
-    export = getattr(torch, settings.export_dtype).itemsize * recipe.shape.parameter_count
+    export = getattr(torch, settings.export_dtype).itemsize * recipe.cost.parameters
     count = more_checkpoints(recipe.config, stored)
     needed = each * (count or 0) + export * settings.last_save_in_hf
     if count is None:

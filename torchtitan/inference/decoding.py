@@ -1,6 +1,7 @@
 """Generates tokens for a batch of prompts, one position at a time."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchtitan.errors import RunError
 from torchtitan.inference.request import Sampling
 from torchtitan.inference.sampling import choose
-from torchtitan.models.layers.cache import CachedAttend, Cursor
+from torchtitan.models.decoder import Decoder
+from torchtitan.models.layers.cache import KVCache, LayerCache
+from torchtitan.models.layers.head import Head
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.runtime.seeds import keyed_generator
@@ -48,48 +51,56 @@ class TextGenerator:
         tokens = torch.tensor([[*prompt, *[0] * (capacity - len(prompt))] for prompt in prompts], device=device)
         rows, going = torch.arange(len(prompts), device=device), set(range(len(prompts)))
         draws = [keyed_generator(sampling.seed, "sample", row) for row in going]
-        cursor = Cursor()
-        cursor.start(capacity)
-        with self._caching(cursor) if cache else contextlib.nullcontext():
-            for made in range(max_new_tokens):
-                last = lengths + (made - 1)
-                if cache and made:
-                    cursor.advance(last, min(sizes) + made, max(sizes) + made)
-                    logits = self._logits(tokens[rows, last, None], last[:, None], rows, torch.zeros_like(last))
-                else:
-                    positions = torch.arange(max(sizes) + made, device=device).expand(len(prompts), -1)
-                    logits = self._logits(tokens[:, : positions.size(1)], positions, rows, last)
-                uniform = torch.tensor([draw.random() for draw in draws], dtype=torch.float64, device=device)
-                tokens[rows, last + 1] = chosen = choose(logits, sampling, uniform)
-                *ids, broken = torch.cat([chosen, logits.sum().isnan()[None]]).tolist()
-                if broken:
-                    raise RunError("The model's logits are not finite. Its weights are damaged, or it has diverged.")
-                yield {row: ids[row] for row in sorted(going)}
-                if not (going := {row for row in going if ids[row] not in stop}):
-                    return
+        kv_cache = KVCache(capacity) if cache else None
+        for made in range(max_new_tokens):
+            last = lengths + (made - 1)
+            if kv_cache and made:
+                kv_cache.advance(last, min(sizes) + made, max(sizes) + made)
+                logits = self._logits(tokens[rows, last, None], last[:, None], torch.zeros_like(last), kv_cache)
+            else:
+                positions = torch.arange(max(sizes) + made, device=device).expand(len(prompts), -1)
+                logits = self._logits(tokens[:, : positions.size(1)], positions, last, kv_cache)
+            uniform = torch.tensor([draw.random() for draw in draws], dtype=torch.float64, device=device)
+            tokens[rows, last + 1] = chosen = choose(logits, sampling, uniform)
+            *ids, broken = torch.cat([chosen, logits.sum().isnan()[None]]).tolist()
+            if broken:
+                raise RunError("The model's logits are not finite. Its weights are damaged, or it has diverged.")
+            yield {row: ids[row] for row in sorted(going)}
+            if not (going := {row for row in going if ids[row] not in stop}):
+                return
 
     def generate(self, prompts: Sequence[Sequence[int]], *args: Any, **kwargs: Any) -> list[list[int]]:
         """As `stream`, collected by row."""
         steps = list(self.stream(prompts, *args, **kwargs))
         return [[step[row] for step in steps if row in step] for row in range(len(prompts))]
 
-    def _logits(self, tokens: Tensor, positions: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        """[batch, vocab], at one column of each row. The head, the largest product, sees no other."""
+    def _logits(self, tokens: Tensor, positions: Tensor, at: Tensor, cache: KVCache | None) -> Tensor:
+        """[batch, vocab], at one column of each row. The output layer, the largest matmul, sees no other."""
         if padding := -tokens.size(1) % self.multiple:
             tokens, positions = F.pad(tokens, (0, padding)), F.pad(positions, (0, padding))
-        head = child(self.model, self.plan.head)
-        whole = head.logits
-        backends = sdpa_kernel(_WITHOUT_CUDNN) if tokens.is_cuda else contextlib.nullcontext()
-        with backends, _replaced(head, "logits", lambda hidden: whole(hidden[rows, columns][:, None])):
-            return self.model(tokens, positions)[:, 0, : self.vocab_size].float()
+        run = self.model if isinstance(self.model, Decoder) else self._run_handwritten
+        with sdpa_kernel(_WITHOUT_CUDNN) if tokens.is_cuda else contextlib.nullcontext():
+            return run(tokens, positions, cache=cache, at=at)[:, 0, : self.vocab_size].float()
 
-    @contextlib.contextmanager
-    def _caching(self, cursor: Cursor) -> Iterator[None]:
+    def _run_handwritten(self, tokens: Tensor, positions: Tensor, cache: KVCache | None, at: Tensor) -> Tensor:
+        """A plugin's module takes neither argument, so they reach it through `attend` and its `Head`."""
         with contextlib.ExitStack() as stack:
-            for block in blocks_of(self.model, self.plan).values():
-                attention = child(block, self.plan.attention.name)
-                stack.enter_context(_replaced(attention, "attend", CachedAttend(attention.attend, cursor)))
-            yield
+            if cache is not None:
+                for layer, block in blocks_of(self.model, self.plan).items():
+                    attention = child(block, self.plan.attention.name)
+                    cached = functools.partial(_attend_with_cache, attention.attend, cache[layer])
+                    stack.enter_context(_replaced(attention, "attend", cached))
+            if not isinstance(head := child(self.model, self.plan.head), Head):
+                return self.model(tokens, positions)[torch.arange(len(at), device=at.device), at][:, None]
+            stack.enter_context(_replaced(head, "at", at))
+            return self.model(tokens, positions)
+
+
+def _attend_with_cache(
+    attend: Any, cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    cache.store(k, v)
+    return cache.attend(q, kwargs.get("window")) if cache.is_decoding else attend(q, k, v, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -39,13 +39,15 @@ class Evaluation:
 
 
 def evaluate(world: World, config: Config, checkpoint: str, data: SourceSpec) -> Evaluation:
-    opened = open_any(checkpoint, config.model, world)
+    opened = open_any(checkpoint, config, world)
     with world.raise_on_all_ranks():
         config, shape, tokenizer = resolve_model(config, opened)
         if tokenizer is None and not _is_tokens(data):
             raise InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
         seq_len = config.validation.seq_len or _known_length(opened.state, shape.max_positions)
         shape.check_length(seq_len, "--seq-len")
+        if config.debug.seed is None:  # which gives a plugin's unsaved buffers the values that they had in training
+            config = replace(config, {"debug.seed": opened.state.settings.get("debug.seed")})
         recipe = _forward_only(config, seq_len, world.size)
 
     batch = max(config.training.global_batch_size, 0) or config.training.local_batch_size
@@ -58,7 +60,7 @@ def evaluate(world: World, config: Config, checkpoint: str, data: SourceSpec) ->
     with world.raise_on_all_ranks():
         model = build_model(recipe, meshes, world.device, dtype, kernels_for(recipe, world.device, dtype))
     connect_ranks(recipe, model, meshes, world.device)
-    load_weights(model.weights, opened, world)
+    load_weights(model.weights, model.buffers(), opened, world)
     scorer = scorer_for(model, recipe, meshes, world, dtype)
     loss, accuracy, tokens, seconds = score(held_out, scorer, config.parallelism, config.validation.local_batch_size)
     perplexity = math.inf if loss > 700 else math.exp(loss)

@@ -4,8 +4,6 @@ import json
 import time
 from dataclasses import dataclass
 
-import torch
-
 from torchtitan.checkpoint.loading import Opened
 from torchtitan.checkpoint.open import ResolvedModel, open_any, resolve_model
 from torchtitan.config.schema import Config
@@ -16,6 +14,7 @@ from torchtitan.inference.request import Request
 from torchtitan.inference.weights import load_weights
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.layout.degrees import Layout, check_tensor_parallel
+from torchtitan.models.build import allocate, build_module, saved_buffers
 from torchtitan.models.families import family_of
 from torchtitan.parallel.parts import child
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
@@ -46,7 +45,7 @@ class Generated:
 
 def generate(world: World, config: Config, request: Request) -> Generated:
     """All ranks form one tensor-parallel group. They compute the same logits, and so choose the same tokens."""
-    opened = open_any(request.checkpoint, config.model, world)
+    opened = open_any(request.checkpoint, config, world)
     with world.raise_on_all_ranks():
         settled = resolve_model(config, opened)
         if (tokenizer := settled.tokenizer) is None:
@@ -86,24 +85,25 @@ def generate(world: World, config: Config, request: Request) -> Generated:
 def load_generator(world: World, settled: ResolvedModel, opened: Opened) -> TextGenerator:
     """Unlike the trainer's, its weights are held in the type that they compute in, and nothing is gathered."""
     config, shape, tokenizer = settled
-    family, plan = family_of(shape), family_of(shape).plan
+    plan, cost = family_of(shape).plan, family_of(shape).cost(shape)
     set_determinism(config.debug)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     with world.raise_on_all_ranks():
-        check_tensor_parallel(config.parallelism, shape)
-        work = Workload(dtype, shape.head_dim, varying_length=True)
+        check_tensor_parallel(config.parallelism, cost)
+        work = Workload(dtype, shape.head_dim, sliding_window=cost.has_windows, varying_length=True)
         kernels = choose_kernels(world.device, config.model.attention, config.debug.reference_kernels, work)
-    with torch.device("meta"):
-        model = family.build(shape, for_decoding(kernels), 0.0).to(dtype).eval()
+    model = build_module(shape, for_decoding(kernels), seed=opened.state.settings.get("debug.seed") or 0).eval()
+    for weight in model.parameters():  # the buffers keep their dtype, as in training
+        weight.data = weight.data.to(dtype)
     embedding, head = child(model, plan.embedding), child(model, plan.head)
     tied = embedding.weight is head.weight
     if world.size > 1:
         apply_tensor_parallel(model, plan, Meshes(Layout(tp=world.size), world.device.type).tp, config.parallelism)
         compute_on_local_weights(model, plan)
-    model.to_empty(device=world.device)
+    allocate(model, world.device)
     if tied:
         head.weight = embedding.weight
-    load_weights(dict(model.named_parameters()), opened, world)
+    load_weights(dict(model.named_parameters()), list(saved_buffers(model).items()), opened, world)
     return TextGenerator(model, plan, tokenizer.vocab_size if tokenizer else shape.vocab_size, world.size)
 
 

@@ -32,13 +32,28 @@ class AttentionBackend:
     function: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
     blocks: Blocks | None = None
     document_masking: bool = False
+    for_windows: "AttentionBackend | None" = None  # if another is faster under a mask, or this one takes none
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:
-        """`positions` [batch or 1, queries] count from each document's first token."""
-        if not self.document_masking:
-            return self.function(q, k, v, None)
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, window: int | None = None
+    ) -> Tensor:
+        """`positions` [batch or 1, queries] count from each document's first token. A query sees `window` keys."""
+        backend, window = self.for_length(k.size(2), window)
+        if not (self.document_masking or window):
+            return backend.function(q, k, v, None)
         indices = torch.arange(k.size(2) - q.size(2), k.size(2), device=q.device)
-        return self.function(q, k, v, document_starts(indices, positions).expand(q.size(0), -1))
+        return backend.function(q, k, v, self.starts(indices, positions, window).expand(q.size(0), -1))
+
+    def for_length(self, keys: int, window: int | None) -> tuple["AttentionBackend", int | None]:
+        """The back end for a sequence of that length, and the window unless it hides nothing."""
+        if window is None or window >= keys:
+            return self, None
+        return self.for_windows or self, window
+
+    def starts(self, indices: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
+        """The first key that each of the tokens at `indices` sees: [batch or 1, queries]."""
+        starts = document_starts(indices, positions) if self.document_masking else torch.zeros_like(indices)[None]
+        return torch.maximum(starts, indices - (window - 1)) if window else starts
 
 
 def document_starts(indices: Tensor, positions: Tensor | None) -> Tensor:
@@ -68,7 +83,7 @@ def register_attention(name: str, attend: Callable[[Tensor, Tensor, Tensor], Ten
 
     `attend(q, k, v)` is causal and differentiable. It gets q [batch, heads, seq, head_dim] and k and v
     [batch, kv_heads, seq, head_dim], after RoPE, and returns a tensor shaped as q.
-    A job that asks such a back end for document masking or context parallelism is refused.
+    A job that asks such a back end for document masking, a sliding window or context parallelism is refused.
     """
     name = name.lower()
     if name in ATTENTION_NAMES:

@@ -21,6 +21,7 @@ class Workload:
     head_dim: int = 64
     document_masking: bool = False
     context_parallel: bool = False
+    sliding_window: bool = False  # on any layer
     # Op-level recomputation keeps every other product, and would keep more if they were joined.
     separate_projections: bool = False
     # A pipeline asks for the input's and the weights' gradients apart. Only PyTorch's own linear computes just one.
@@ -37,9 +38,15 @@ class Kernels:
     pointwise: Pointwise = field(default_factory=Pointwise)
     missing: str | None = None  # why the native kernels, which would have been chosen, are not
 
+    @property
+    def products(self) -> Matmul:
+        """Another name for `matmul`."""
+        return self.matmul
+
     def __str__(self) -> str:
         loss = "chunked" if self.loss else "plain"
-        text = f"{self.attention.name} attention, {self.products} matrix products, {loss} loss"
+        windows = f" ({self.attention.for_windows.name} in windows)" if self.attention.for_windows else ""
+        text = f"{self.attention.name} attention{windows}, {self.matmul} matmuls, {loss} loss"
         return f"{text} (slower than the native kernels, but {self.missing})" if self.missing else text
 
 
@@ -47,7 +54,7 @@ def choose_kernels(
     device: torch.device, attention: str = "auto", reference: bool = False, work: Workload | None = None
 ) -> Kernels:
     work = work or Workload()
-    check_attention(attention, work.document_masking, work.context_parallel)
+    check_attention(attention, work.document_masking, work.context_parallel, work.sliding_window)
     # Without wide vectors, PyTorch's own kernels are the safer guess.
     wanted = device.type == "cpu" and not reference and library.target() != "portable"
     missing = library.obstacle() if wanted else None
@@ -59,6 +66,10 @@ def choose_kernels(
     elif obstacle := _obstacle(name, device, work):
         raise InputError(f'model.attention = {shown(attention)} cannot run here: {obstacle}. Use "auto".')
     backend = replace(BACKENDS[name], document_masking=work.document_masking)
+    if attention.lower() == "auto" and work.sliding_window and not reference:
+        masking = BACKENDS[_fastest_attention(device, replace(work, document_masking=True), native)]
+        if masking.name != name:
+            backend = replace(backend, for_windows=replace(masking, document_masking=work.document_masking))
     if reference:
         return Kernels(backend, Matmul(), None)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan.kernels.native import matmul as native
+from torchtitan.kernels.wrappable import Wrappable
 
 # With fewer rows, as in generation, rearranging the weights costs more than a faster product saves.
 _MIN_ROWS = 32
@@ -42,7 +43,8 @@ class Matmul:
         ours = [linear.weight for linear in linears if type(linear) is Linear]
         if self.fuse and len(ours) == len(linears) and x.numel() >= _MIN_ROWS * x.size(-1):
             # Without gradients, the compiler binds a function's `*weights` wrongly, and gives up on the whole block.
-            return _Projections.apply(self, x, *ours) if torch.is_grad_enabled() else _projected(self, x, ours)
+            outputs = _Projections.apply(self, x, *ours) if torch.is_grad_enabled() else _projected(self, x, ours)
+            return [with_bias(output, linear) for output, linear in zip(outputs, linears, strict=True)]
         return [linear(x) for linear in linears]
 
     def mm(self, left: Tensor, right: Tensor) -> Tensor:
@@ -102,13 +104,22 @@ class _Projections(torch.autograd.Function):
         return None, grad_x, *[ctx.matmul.mm(grad.T, rows) for grad in flat]
 
 
-class Linear(nn.Linear):
-    def __init__(self, in_features: int, out_features: int, matmul: Matmul) -> None:
-        super().__init__(in_features, out_features, bias=False)
+class Linear(Wrappable, nn.Linear):
+    def __init__(self, in_features: int, out_features: int, matmul: Matmul, bias: bool = False) -> None:
+        super().__init__(in_features, out_features, bias=bias)
         self.matmul = matmul
 
     def reset_parameters(self) -> None:
-        """Weights are drawn after sharding, by `models.init`."""
+        """Weights are initialised after sharding, by `models.init`."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self.matmul.linear(input, self.weight)
+    def compute(self, input: Tensor) -> Tensor:
+        return with_bias(self.matmul.linear(input, self.weight), self)
+
+    @property
+    def products(self) -> Matmul:
+        """Another name for `matmul`."""
+        return self.matmul
+
+
+def with_bias(output: Tensor, linear: Any) -> Tensor:
+    return output if linear.bias is None else output + linear.bias

@@ -25,6 +25,10 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(_at_least_float32(logits).flatten(0, -2), labels.flatten(), reduction="sum")
 
 
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
 def _log_total(logits: Tensor) -> Tensor:
     return _at_least_float32(logits).logsumexp(1)
 
@@ -69,6 +73,7 @@ class ChunkedLoss:
     shard: VocabShard | None = None
     chunk_rows: int | None = None
     softmax: Softmax = field(default_factory=Softmax)
+    softcap: float | None = None
 
     def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """Hidden [..., dim], weight [vocab, dim], labels [...]."""
@@ -89,14 +94,17 @@ class ChunkedLoss:
         losses = []
         for start in range(0, len(labels), rows):
             chunk = slice(start, start + rows)
-            logits = self.matmul.mm(hidden[chunk], weight.T)
+            logits = soft_capped(self.matmul.mm(hidden[chunk], weight.T), self.softcap)
             log_total = self.softmax.log_total(logits)
             picked = logits.gather(1, columns[chunk, None].clamp(min=0))[:, 0].to(log_total.dtype)
             log_total, picked = self._across_shards(log_total, picked * mine[chunk])
             losses.append((log_total - picked) * counted[chunk])
             if grads:
+                slope = None if self.softcap is None else 1 - (logits / self.softcap).square()
                 # An infinite total gives a token that does not count a softmax of zero.
                 self.softmax.to_gradient(logits, log_total.where(counted[chunk], torch.inf), columns[chunk])
+                if slope is not None:
+                    logits *= slope
                 grads[0][chunk] = self.matmul.mm(logits, weight)
                 self.matmul.add_mm(grads[1], logits.T, hidden[chunk])
             del logits  # before the next chunk is made

@@ -1,10 +1,10 @@
-"""RMSNorm, RoPE and SwiGLU: in one pass each on a CPU, or else as PyTorch computes them."""
+"""RMSNorm, RoPE, SwiGLU and GeGLU: in one pass each on a CPU, or else as PyTorch computes them."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchtitan.kernels.native import rows
 from torchtitan.kernels.native.library import DTYPES
@@ -23,6 +23,10 @@ class Pointwise:
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return rows.swiglu(gate, up) if self.is_native(gate) else F.silu(gate) * up
 
+    def geglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        """With GELU's tanh approximation."""
+        return rows.geglu(gate, up) if self.is_native(gate) else F.gelu(gate, approximate="tanh") * up
+
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         """x [batch, seq, heads, head_dim], rotated in float32 over adjacent pairs of channels."""
         if self.is_native(x):
@@ -34,14 +38,3 @@ class Pointwise:
         else:
             turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
         return turned.flatten(-2).to(x.dtype)
-
-
-class RMSNorm(nn.RMSNorm):
-    eps: float
-
-    def __init__(self, dim: int, eps: float, pointwise: Pointwise) -> None:
-        super().__init__(dim, eps)
-        self.pointwise = pointwise
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.pointwise.rms_norm(x, self.weight, self.eps)

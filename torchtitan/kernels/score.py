@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchtitan.kernels.chunks import chunk_rows
 from torchtitan.kernels.linear import Matmul
-from torchtitan.kernels.loss import IGNORE, VocabShard, cross_entropy
+from torchtitan.kernels.loss import IGNORE, VocabShard, cross_entropy, soft_capped
 
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
@@ -15,7 +15,12 @@ def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def score_in_chunks(
-    hidden: Tensor, weight: Tensor, labels: Tensor, matmul: Matmul, shard: VocabShard | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    matmul: Matmul,
+    shard: VocabShard | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Never holds the whole logits. With a `shard`, every rank of its group returns the whole result."""
     hidden, labels = hidden.flatten(0, -2), labels.flatten()
@@ -23,7 +28,7 @@ def score_in_chunks(
     rows = chunk_rows(vocab, hidden.device.type)
     chunks = []
     for part, columns in zip(hidden.split(rows), (labels - first).split(rows), strict=True):
-        logits = matmul.mm(part, weight.T).to(torch.promote_types(part.dtype, torch.float32))
+        logits = soft_capped(matmul.mm(part, weight.T), softcap).to(torch.promote_types(part.dtype, torch.float32))
         picked = logits.gather(1, columns.clamp(0, vocab - 1)[:, None])[:, 0] * ((columns >= 0) & (columns < vocab))
         top, guess = logits.max(1)
         log_total = top + logits.sub_(top[:, None]).exp_().sum(1).log()

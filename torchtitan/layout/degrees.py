@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from torchtitan.config.schema import Parallelism, Training
 from torchtitan.errors import InputError, either
-from torchtitan.models.shape import ModelShape
+from torchtitan.layout.model_cost import ModelCost
 
 
 @dataclass(frozen=True)
@@ -91,31 +91,33 @@ def resolve_batch(training: Training, layout: Layout) -> BatchPlan:
     return BatchPlan(size, share // pass_size, pass_size)
 
 
-def split_layers(chosen: Iterable[int] | None, shape: ModelShape) -> set[int]:
-    return set(range(shape.n_layers) if chosen is None else chosen)
+def split_layers(chosen: Iterable[int] | None, model: ModelCost) -> set[int]:
+    return set(range(model.n_layers) if chosen is None else chosen)
 
 
-def check_tensor_parallel(parallelism: Parallelism, shape: ModelShape) -> None:
+def check_tensor_parallel(parallelism: Parallelism, model: ModelCost) -> None:
     for name in ("tensor_parallel_attention_layers", "tensor_parallel_mlp_layers"):
         for layer in getattr(parallelism, name) or []:
-            if not 0 <= layer < shape.n_layers:
-                raise InputError(f"parallelism.{name} names layer {layer}. Use 0 to {shape.n_layers - 1}.")
-    sizes: dict[str, int] = {}
-    if split_layers(parallelism.tensor_parallel_attention_layers, shape):
-        sizes |= {"heads": shape.n_heads, "key-value heads": shape.n_kv_heads}
-    if split_layers(parallelism.tensor_parallel_mlp_layers, shape):
-        sizes["MLP channels"] = shape.ffn_hidden_dim
+            if not 0 <= layer < model.n_layers:
+                raise InputError(f"parallelism.{name} names layer {layer}. Use 0 to {model.n_layers - 1}.")
+    attention, mlp = (
+        [model.layers[index] for index in sorted(split_layers(chosen, model))]
+        for chosen in (parallelism.tensor_parallel_attention_layers, parallelism.tensor_parallel_mlp_layers)
+    )
+    sizes = [("heads", layer.n_heads) for layer in attention]
+    sizes += [("key-value heads", layer.n_kv_heads) for layer in attention]
+    sizes += [("MLP channels", layer.mlp_width) for layer in mlp]
     degree = parallelism.tensor_parallel_degree
-    for what, size in sizes.items():
+    for what, size in sizes:
         if size % degree:
             raise InputError(
                 f"parallelism.tensor_parallel_degree = {degree} does not divide the model's {size} {what}. "
-                f"Use {either(divisors(math.gcd(*sizes.values())))}."
+                f"Use {either(divisors(math.gcd(*(size for _, size in sizes))))}."
             )
-    if shape.vocab_size and math.ceil(shape.vocab_size / degree) * (degree - 1) >= shape.vocab_size:
+    if model.vocab_size and math.ceil(model.vocab_size / degree) * (degree - 1) >= model.vocab_size:
         raise InputError(
-            f"parallelism.tensor_parallel_degree = {degree} leaves a rank none of the {shape.vocab_size} tokens. "
-            f"Use model.vocab_size = {multiples_around(shape.vocab_size, degree)[-1]}."
+            f"parallelism.tensor_parallel_degree = {degree} leaves a rank none of the {model.vocab_size} tokens. "
+            f"Use model.vocab_size = {multiples_around(model.vocab_size, degree)[-1]}."
         )
 
 

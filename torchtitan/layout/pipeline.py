@@ -6,8 +6,8 @@ from torchtitan.config.schema import Parallelism
 from torchtitan.errors import InputError, either
 from torchtitan.layout import split_points as cuts
 from torchtitan.layout.degrees import divisors, multiples_around
+from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.schedule_csv import ScheduleTable, read_table
-from torchtitan.models.shape import ModelShape
 
 ONE_STAGE_PER_RANK = ("GPipe", "1F1B")
 V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
@@ -38,7 +38,7 @@ class PipelinePlan:
         return [stage for stage, owner in enumerate(self.stage_ranks) if owner == rank]
 
 
-def resolve_pipeline(parallelism: Parallelism, shape: ModelShape, seq_len: int, pass_size: int) -> PipelinePlan | None:
+def resolve_pipeline(parallelism: Parallelism, model: ModelCost, seq_len: int, pass_size: int) -> PipelinePlan | None:
     for rivals in _RIVALS:
         given = [f"parallelism.{name}" for name in rivals if getattr(parallelism, name)]
         if len(given) > 1:
@@ -52,11 +52,11 @@ def resolve_pipeline(parallelism: Parallelism, shape: ModelShape, seq_len: int, 
     if schedule == TABLE and not table:
         raise InputError(f"The {TABLE} schedule needs a table in parallelism.pipeline_parallel_schedule_csv.")
 
-    named = cuts.named_stages(parallelism, shape.n_layers)
-    count = _stage_count(parallelism, shape, schedule, table, named)
+    named = cuts.named_stages(parallelism, model.n_layers)
+    count = _stage_count(parallelism, model, schedule, table, named)
     plan = PipelinePlan(
         schedule,
-        tuple(named or cuts.balanced_stages(parallelism, shape, seq_len, count)),
+        tuple(named or cuts.balanced_stages(parallelism, model, seq_len, count)),
         table.stage_ranks if table else _stage_ranks(schedule, pp, count),
         _microbatches(parallelism, schedule, table, pass_size),
         table,
@@ -71,7 +71,7 @@ def resolve_pipeline(parallelism: Parallelism, shape: ModelShape, seq_len: int, 
 
 def _stage_count(
     parallelism: Parallelism,
-    shape: ModelShape,
+    model: ModelCost,
     schedule: str,
     table: ScheduleTable | None,
     named: list[cuts.Stage] | None,
@@ -84,17 +84,17 @@ def _stage_count(
         key = "pipeline_parallel_split_points" if parallelism.pipeline_parallel_split_points else _RIVALS[1][1]
         count, source = len(named), f"parallelism.{key}"
     elif size := parallelism.pipeline_parallel_layers_per_stage:
-        count = cuts.stages_of_size(parallelism, size, shape.n_layers)
+        count = cuts.stages_of_size(parallelism, size, model.n_layers)
         source = f"parallelism.pipeline_parallel_layers_per_stage = {size}"
 
     looped = schedule in (*IN_ROUNDS, "LoopedBFS")
     if count % pp if looped else count != usual:
         wanted = either(multiples_around(count, pp)) if looped else usual
         raise InputError(f"{source} makes {count} stages, but {schedule} on {pp} pipeline ranks needs {wanted}.")
-    if not named and count > shape.n_layers:
+    if not named and count > model.n_layers:
         raise InputError(
-            f"{source} makes {count} stages under {schedule}, more than the model's {shape.n_layers} layers. "
-            f"Use at most {shape.n_layers} stages: a pipeline degree of {max(1, shape.n_layers // per_rank)} or less."
+            f"{source} makes {count} stages under {schedule}, more than the model's {model.n_layers} layers. "
+            f"Use at most {model.n_layers} stages: a pipeline degree of {max(1, model.n_layers // per_rank)} or less."
         )
     return count
 

@@ -4,12 +4,13 @@ The model is a chain of units: `tok_embeddings`, then `layers.N.attention` and `
 block (each with its norm), then `norm` and `output`. A stage is a run of them.
 """
 
+import functools
 import itertools
 import math
 
 from torchtitan.config.schema import Parallelism
 from torchtitan.errors import InputError, shown
-from torchtitan.models.shape import ModelShape
+from torchtitan.layout.model_cost import ModelCost
 
 Stage = tuple[str, ...]
 
@@ -47,17 +48,40 @@ def stages_of_size(parallelism: Parallelism, layers_per_stage: int, n_layers: in
     return math.ceil((n_layers + sum(_end_costs(parallelism, 1, 1))) / layers_per_stage)
 
 
-def balanced_stages(parallelism: Parallelism, shape: ModelShape, seq_len: int, count: int) -> list[Stage]:
-    """Blocks cost the same, so handing each to the lightest stage is optimal. The last may hold only the output."""
+def balanced_stages(parallelism: Parallelism, model: ModelCost, seq_len: int, count: int) -> list[Stage]:
+    """By FLOPs, in units of the mean block. The last stage may hold only the output layer."""
+    flops = [layer.flops(seq_len) for layer in (model.layers[:1] if model.is_uniform else model.layers)]
+    mean = sum(flops) / len(flops)
     by_size = parallelism.pipeline_parallel_layers_per_stage is not None
-    defaults = (1, 1) if by_size else (0, shape.head_flops / shape.block_flops(seq_len))
-    first, last = _end_costs(parallelism, *defaults)
+    first, last = _end_costs(parallelism, *((1, 1) if by_size else (0, model.head_flops / mean)))
     ends = [first, *[0] * (count - 2), last]
     layers = [1] * (count - 1) + [0]
-    for _ in range(shape.n_layers - sum(layers)):
+    # Where blocks cost the same, handing each to the lightest stage is optimal.
+    for _ in range(model.n_layers - sum(layers)):
         # On a tie the later stage takes it: earlier ones hold more microbatches in flight.
         layers[min(reversed(range(count)), key=lambda stage: layers[stage] + ends[stage])] += 1
-    return _cut(model_units(shape.n_layers), [1 + 2 * total for total in itertools.accumulate(layers[:-1])])
+    bounds = [0, *itertools.accumulate(layers)]
+    if not (model.is_uniform or by_size):
+        _even_out(bounds, [each / mean for each in flops], ends)
+    return _cut(model_units(model.n_layers), [1 + 2 * bound for bound in bounds[1:-1]])
+
+
+def _even_out(bounds: list[int], costs: list[float], ends: list[float]) -> None:
+    """Moves the split points for as long as that lightens the heavier of two neighbouring stages."""
+    before, last = [0.0, *itertools.accumulate(costs)], len(ends) - 1
+
+    def heavier(stage: int, bound: int) -> float:
+        left, right = before[bound] - before[bounds[stage - 1]], before[bounds[stage + 1]] - before[bound]
+        return max(left + ends[stage - 1], right + ends[stage])
+
+    moved = True
+    while moved:
+        moved = False
+        for stage in range(1, last + 1):
+            places = range(bounds[stage - 1] + 1, bounds[stage + 1] + (stage == last))
+            best = min(places, key=functools.partial(heavier, stage))
+            if heavier(stage, best) < heavier(stage, bounds[stage]) - 1e-9:
+                bounds[stage], moved = best, True
 
 
 def _end_costs(parallelism: Parallelism, first: float, last: float) -> tuple[float, float]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from torchtitan.models.spec import Init
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.seeds import keyed_generator
 from torchtitan.runtime.shards import local, local_box
@@ -17,15 +18,6 @@ _BLOCK_ELEMENTS = 2**16
 BATCH_BLOCKS = 64
 # In standard deviations. A normal value lies beyond it once in 10**88, so such a limit needs no check.
 _OUT_OF_REACH = 20
-
-
-@dataclass(frozen=True)
-class Init:
-    """A normal distribution, truncated at `limit` from its mean. With no spread, a constant."""
-
-    std: float = 0.0
-    mean: float = 0.0
-    limit: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,15 @@ class Sublayer:
     # Its attribute `(x, *columns) -> outputs`, if it reads its input through that alone, and treats each position
     # alone after the rows. Async tensor parallelism replaces it, and can then overlap all the sublayer's collectives.
     project: str | None = None
+    post_norm: str | None = None  # a second norm, of the branch's output
 
 
 @dataclass(frozen=True)
 class ShardingPlan:
     embedding: str
-    blocks: str  # a ModuleDict keyed by layer index, so that names survive a pipeline's cuts
-    attention: Sublayer  # it calls its attribute `attend(q, k, v, positions)`, which context parallelism replaces
+    blocks: str  # a ModuleDict keyed by layer index, so that names survive a pipeline's split
+    # In a plugin's module, it calls its attribute `attend(q, k, v, positions)`, which CP and the KV cache replace.
+    attention: Sublayer
     mlp: Sublayer
     final_norm: str
     head: str

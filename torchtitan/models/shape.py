@@ -1,7 +1,7 @@
 """A model's sizes, once its flavor and the file's overrides are resolved."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
 
 from torchtitan.errors import InputError
 
@@ -21,7 +21,7 @@ class ModelShape:
     rope_theta: float
     rope_scaling: str
     tie_embeddings: bool
-    # The constants of `llama3` scaling.
+    # The constants of RoPE scaling.
     rope_factor: float = 8.0
     rope_low_freq_factor: float = 1.0
     rope_high_freq_factor: float = 4.0
@@ -29,9 +29,15 @@ class ModelShape:
 
     max_positions: ClassVar[int | None] = None  # for a family that learns a table of positions
 
+    def sizes(self) -> dict[str, Any]:
+        """Its fields, as a checkpoint stores them."""
+        return {name: list(size) if isinstance(size, tuple) else size for name, size in asdict(self).items()}
+
     def check_length(self, length: int, what: str) -> None:
         if length > (self.max_positions or length):
             raise InputError(f"{what} is {length} tokens, but a {self.family} has only {self.max_positions} positions.")
+
+    # These count a plain Llama, for a plugin's subclass to build on. A job counts by `Family.cost`.
 
     @property
     def block_matrix_size(self) -> int:

@@ -25,6 +25,22 @@ class Runner(Protocol):
     def finish(self) -> None: ...
 
 
+class RunnerWrapper:
+    """A base for a runner that adds something to another."""
+
+    def __init__(self, inner: Runner) -> None:
+        self.inner = inner
+
+    def begin(self) -> None:
+        self.inner.begin()
+
+    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
+        return self.inner.run(batch, scale, last)
+
+    def finish(self) -> None:
+        self.inner.finish()
+
+
 class WholeModel:
     def __init__(self, model: nn.Module) -> None:
         self._model = model

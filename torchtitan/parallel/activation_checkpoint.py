@@ -11,8 +11,9 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from torchtitan.config.schema import ActivationCheckpoint
 from torchtitan.kernels.costly import ALWAYS_KEPT, MATMULS
+from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.plan import ShardingPlan
-from torchtitan.parallel.parts import Forward, blocks_of, wrap_forward
+from torchtitan.parallel.parts import blocks_of
 from torchtitan.runtime.shards import local
 
 Shape = tuple[int, ...]

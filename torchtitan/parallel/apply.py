@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from torchtitan.config.schema import ActivationCheckpoint, Compile, Float8, Parallelism
 from torchtitan.errors import InputError
 from torchtitan.kernels.attention import AttentionBackend
 from torchtitan.layout.pipeline import PipelinePlan
+from torchtitan.models.build import allocate, saved_buffers
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.accumulation import Runner, WholeModel
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoint
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
-from torchtitan.parallel.float8 import apply_float8, check_float8_shapes, precompute_scales
-from torchtitan.parallel.fsdp import apply_fsdp, keep_unsharded
+from torchtitan.parallel.float8 import PrecomputingScales, apply_float8, check_float8_shapes
+from torchtitan.parallel.fsdp import KeepingUnsharded, apply_fsdp
 from torchtitan.parallel.pipeline import Pipeline, TiedEmbedding, keep_stage
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
 from torchtitan.runtime import compat
@@ -30,6 +30,10 @@ class ParallelModel:
     weights: dict[str, nn.Parameter]  # those that this rank updates and saves, by their names in the whole model
     late: frozenset[str]  # those whose gradients are complete only after `runner.finish()`
     runner: Runner
+
+    def buffers(self) -> list[tuple[str, torch.Tensor]]:
+        """Those that a checkpoint holds. Each stage has its own copy of a buffer that belongs to no layer."""
+        return [item for stage in self.stages for item in saved_buffers(stage).items()]
 
 
 @dataclass(frozen=True)
@@ -73,14 +77,13 @@ class Parallelizer:
             usually = meshes.pp.size() == 1 and self.keep_unsharded == "none"
             reshard = {"always": True, "never": False, "default": usually}[self.parallelism.fsdp_reshard_after_forward]
             apply_fsdp(model, plan, meshes.fsdp, self.dtype, reshard, self.offload)
-        _allocate(model, torch.device("cpu") if self.offload else self.device)
-        for buffer in model.buffers() if self.offload else ():
-            buffer.data = buffer.to(self.device)  # FSDP fetches only parameters
+        # FSDP fetches only the parameters that are offloaded, so the buffers stay on the device.
+        allocate(model, torch.device("cpu") if self.offload else self.device, self.device)
 
     def whole(self, model: nn.Module, plan: ShardingPlan) -> ParallelModel:
         self.transform(model, plan)
         runner = self._across_accumulation(WholeModel(model), [model])
-        compile_backward(runner, model, self.compile)
+        runner = compile_backward(runner, model, self.compile)
         return ParallelModel([model], dict(model.named_parameters()), frozenset(), runner)
 
     def pipelined(
@@ -115,9 +118,9 @@ class Parallelizer:
     def _across_accumulation(self, runner: Runner, stages: list[nn.Module]) -> Runner:
         """Adds what is done once a step, not once an accumulation step."""
         if self.keep_unsharded != "none":
-            keep_unsharded(runner, stages, gradients=self.keep_unsharded == "weights_and_gradients")
+            runner = KeepingUnsharded(runner, stages, gradients=self.keep_unsharded == "weights_and_gradients")
         if self.float8 and self.float8.precompute_float8_dynamic_scale_for_fsdp:
-            precompute_scales(runner, stages)
+            runner = PrecomputingScales(runner, stages)
         return runner
 
     def _overlap_tensor_parallel(self) -> None:
@@ -126,16 +129,3 @@ class Parallelizer:
         if self.device.type != "cuda":
             raise InputError("parallelism.enable_async_tensor_parallel needs CUDA. Set it to false on a CPU.")
         compat.enable_async_tensor_parallel(self.meshes.tp.get_group())
-
-
-def _allocate(model: nn.Module, device: torch.device) -> None:
-    """As `to_empty`, which alone would untie a tied weight that is not a DTensor."""
-    names: dict[torch.Tensor, list[str]] = {}
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if not isinstance(weight, DTensor):
-            names.setdefault(weight, []).append(name)
-    model.to_empty(device=device)
-    for first, *others in names.values():
-        for other in others:
-            module, _, attribute = other.rpartition(".")
-            setattr(model.get_submodule(module), attribute, model.get_parameter(first))

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,9 +12,11 @@ from torchtitan.config.schema import ActivationCheckpoint, Compile
 from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.loss import Softmax
 from torchtitan.kernels.native.library import BuildError, find_compiler
+from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel import compat
-from torchtitan.parallel.parts import Forward, blocks_of, child, wrap_forward
+from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
+from torchtitan.parallel.parts import blocks_of, child
 
 
 def _compiler(settings: Compile) -> Callable[..., Forward]:
@@ -45,7 +46,7 @@ def apply_compile(model: nn.Module, plan: ShardingPlan, settings: Compile, recom
             wrap_forward(block, compiled)
     head = child(model, plan.head)
     if "loss" in settings.components and head is not None:
-        if head.fused_loss is None:
+        if getattr(head, "fused_loss", None) is None:
             wrap_forward(head, compiled)
         else:
             # The loop over chunks stays in Python: unrolled, its compile time would grow with the batch.
@@ -56,17 +57,21 @@ def apply_compile(model: nn.Module, plan: ShardingPlan, settings: Compile, recom
             head.fused_loss = dataclasses.replace(head.fused_loss, softmax=softmax)
 
 
-def compile_backward(runner: Any, model: nn.Module, settings: Compile) -> None:
-    """Compiled autograd: each backward call is traced as a whole, across blocks."""
-    if not (settings.enable and settings.enable_compiled_autograd):
-        return
-    run, compiled = runner.run, _compiler(settings)
+def compile_backward(runner: Runner, model: nn.Module, settings: Compile) -> Runner:
+    wanted = settings.enable and settings.enable_compiled_autograd
+    return _CompiledAutograd(runner, model, _compiler(settings)) if wanted else runner
 
-    def run_compiled(*args: Any, **kwargs: Any) -> Any:
-        with compat.compiled_autograd(compiled):
-            loss = run(*args, **kwargs)
-        if isinstance(model, FSDPModule):
-            compat.finish_fsdp_backward(model)
+
+class _CompiledAutograd(RunnerWrapper):
+    """Each backward call is traced as a whole, across blocks."""
+
+    def __init__(self, inner: Runner, model: nn.Module, compiler: Callable[..., Forward]) -> None:
+        super().__init__(inner)
+        self._model, self._compiler = model, compiler
+
+    def run(self, batch: LocalBatch, scale: float, last: bool) -> torch.Tensor:
+        with compat.compiled_autograd(self._compiler):
+            loss = super().run(batch, scale, last)
+        if isinstance(self._model, FSDPModule):
+            compat.finish_fsdp_backward(self._model)
         return loss
-
-    runner.run = run_compiled

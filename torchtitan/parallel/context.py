@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.config.schema import Parallelism
-from torchtitan.kernels.attention import AttentionBackend, Blocks, document_starts
+from torchtitan.kernels.attention import AttentionBackend, Blocks
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
+from torchtitan.models.layers.attention import Attention
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.kv_exchange import KV_EXCHANGES, KVExchange
 from torchtitan.parallel.parts import blocks_of, child
@@ -129,21 +130,33 @@ _attention, _attention_backward = (
 register_attention_pair(_attention, _attention_backward)
 
 
+class _ContextParallel:
+    """Takes the place of an attention back end, for this rank's share of the sequence."""
+
+    def __init__(self, mesh: DeviceMesh, settings: Parallelism, backend: AttentionBackend) -> None:
+        self._share, self._backend = SequenceShare.of(mesh, settings), backend
+        method, group = settings.context_parallel_rotate_method, mesh.get_group()
+        self._key = f" {method} {self._share.head_tail} {group.group_name}"
+        for each in filter(None, (backend, backend.for_windows)):
+            assert each.blocks is not None
+            _SHARED[each.name + self._key] = _SharedAttention(self._share, KV_EXCHANGES[method](group), each.blocks)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, window: int | None = None
+    ) -> Tensor:
+        length, starts = q.size(2) * self._share.size, None
+        backend, window = self._backend.for_length(length, window)
+        if backend.document_masking or window:
+            starts = backend.starts(self._share.positions(length, q.device), positions, window).expand(q.size(0), -1)
+        return _attention(q, k, v, starts, backend.name + self._key)[0]
+
+
 def apply_context_parallel(
     model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: Parallelism, backend: AttentionBackend
 ) -> None:
-    assert backend.blocks is not None
-    share, method, group = SequenceShare.of(mesh, settings), settings.context_parallel_rotate_method, mesh.get_group()
-    key = f"{backend.name} {method} {share.head_tail} {group.group_name}"
-    _SHARED[key] = _SharedAttention(share, KV_EXCHANGES[method](group), backend.blocks)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> Tensor:
-        starts = None
-        if backend.document_masking:
-            indices = share.positions(q.size(2) * share.size, q.device)
-            starts = document_starts(indices, positions).expand(q.size(0), -1)
-        return _attention(q, k, v, starts, key)[0]
-
+    shared = _ContextParallel(mesh, settings, backend)
     for block in blocks_of(model, plan).values():
-        if (attention := child(block, plan.attention.name)) is not None:
-            attention.attend = attend
+        if isinstance(attention := child(block, plan.attention.name), Attention):
+            attention.backend = shared
+        elif attention is not None:
+            attention.attend = shared.attend

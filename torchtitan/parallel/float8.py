@@ -13,6 +13,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.kernels.precision import Float8Precision, Precision
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel import compat
+from torchtitan.parallel.accumulation import Runner, RunnerWrapper
 from torchtitan.runtime.shards import local
 
 _KEYS = "quantize.linear.float8"
@@ -53,7 +54,7 @@ def float8_linears(model: nn.Module) -> dict[str, Any]:
 
 def float8_precision(linear: Any) -> Precision | None:
     """How a converted linear computes. None for any other, and for a recipe that needs its input in bfloat16 too."""
-    if type(linear).__name__ != "Float8Linear" or linear.bias is not None:
+    if type(linear).__name__ != "Float8Linear":
         return None
     casts = linear.config.cast_config_input, linear.config.cast_config_input_for_grad_weight
     if any(cast.scaling_type.name == "DISABLED" for cast in casts):
@@ -77,21 +78,22 @@ def check_float8_shapes(model: nn.Module, shards: int) -> None:
             )
 
 
-def precompute_scales(runner: Any, stages: list[nn.Module]) -> None:
+class PrecomputingScales(RunnerWrapper):
     """One reduction a step, not one a gather. The scales last only while the weights do, so a load needs no care."""
-    begin, finish, torchao = runner.begin, runner.finish, _torchao()
 
-    def begin_with_scales() -> None:
-        for stage in stages:
-            torchao.precompute_float8_dynamic_scale_for_fsdp(stage)
-        begin()
+    def __init__(self, inner: Runner, stages: list[nn.Module]) -> None:
+        super().__init__(inner)
+        self._stages, self._torchao = stages, _torchao()
 
-    def finish_with_scales() -> None:
-        finish()
-        for stage in stages:
+    def begin(self) -> None:
+        for stage in self._stages:
+            self._torchao.precompute_float8_dynamic_scale_for_fsdp(stage)
+        super().begin()
+
+    def finish(self) -> None:
+        super().finish()
+        for stage in self._stages:
             compat.forget_float8_scales(stage)
-
-    runner.begin, runner.finish = begin_with_scales, finish_with_scales
 
 
 def _check_device(settings: Float8, recipe: str, device: torch.device, dtype: torch.dtype) -> None:

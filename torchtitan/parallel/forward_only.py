@@ -2,14 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from torchtitan.kernels.score import score_logits
 from torchtitan.layout.pipeline import PipelinePlan
+from torchtitan.models.decoder import Decoder
 from torchtitan.models.layers.head import Head
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
@@ -24,11 +27,12 @@ class Scorer:
     device: torch.device
     dtype: torch.dtype  # of what passes between two stages
     width: int
+    _heads: dict[nn.Module, Head | None] = field(default_factory=dict)  # of a plugin's module, once known
 
     def __call__(self, read: Callable[[int], LocalBatch], count: int) -> Tensor:
         """Float64 [loss, right guesses, tokens], summed over all ranks. Each must give as many passes, of one shape."""
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
-        with torch.no_grad(), self._scoring():
+        with torch.no_grad(), self._evaluating():
             self.model.runner.begin()  # a pipeline's copy of a tied table is one update behind
             for result in self._relay(read, count):
                 totals += result
@@ -52,7 +56,10 @@ class Scorer:
             outputs = {}
             for stage in filter(modules.__contains__, active):
                 batch = read(tick - stage)
-                outputs[stage] = modules[stage](inputs.pop(stage) if stage else batch.tokens, *batch[1:])
+                x = inputs.pop(stage) if stage else batch.tokens
+                outputs[stage] = (
+                    self._score(modules[stage], x, batch) if stage == last else modules[stage](x, *batch[1:])
+                )
             if last in outputs:
                 yield outputs[last]
             transfers = []
@@ -68,25 +75,44 @@ class Scorer:
             for work in dist.batch_isend_irecv(transfers) if transfers else ():
                 work.wait()
 
+    def _score(self, stage: nn.Module, x: Tensor, batch: LocalBatch) -> Tensor:
+        if isinstance(stage, Decoder):
+            return stage(x, batch.positions, batch.labels, scoring=True)
+        if stage not in self._heads:
+            self._heads[stage] = _head_with_the_loss(stage, x, batch)
+        if (head := self._heads[stage]) is None:  # a plugin's own loss may hold more than the cross-entropy
+            return score_logits(stage(x, batch.positions, None), batch.labels)
+        head.scoring = True
+        try:
+            return stage(x, batch.positions, batch.labels)
+        finally:
+            head.scoring = False
+
     def _transfer(self, action: Callable[..., object], tensor: Tensor, peer: int) -> dist.P2POp:
         group = self.meshes.pp.get_group()
         return dist.P2POp(action, tensor, dist.get_global_rank(group, peer), group)
 
     @contextlib.contextmanager
-    def _scoring(self) -> Iterator[None]:
+    def _evaluating(self) -> Iterator[None]:
         modules = {module: module.training for stage in self.model.stages for module in stage.modules()}
-        heads = [module for module in modules if isinstance(module, Head)]
         for module in modules:
             module.training = False
-        for head in heads:
-            head.scoring = True
         try:
             yield
         finally:
-            for head in heads:
-                head.scoring = False
             for module, training in modules.items():
                 module.training = training
                 # Some stay gathered for a backward pass that will not come, and would hide their shards from a save.
                 if isinstance(module, FSDPModule):
                     module.reshard()
+
+
+def _head_with_the_loss(stage: nn.Module, x: Tensor, batch: LocalBatch) -> Head | None:
+    """The `Head` whose result the module returns untouched, if there is one. It can score without the whole logits."""
+    results: dict[Any, Tensor] = {}
+    with contextlib.ExitStack() as stack:
+        for head in stage.modules():
+            if isinstance(head, Head) and type(head).forward is Head.forward:
+                stack.enter_context(head.register_forward_hook(lambda head, _, result: results.update({head: result})))
+        loss = stage(x, batch.positions, batch.labels)
+    return next((head for head, result in results.items() if result is loss), None)

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from torchtitan.models.plan import ShardingPlan
-from torchtitan.parallel.accumulation import LocalBatch
+from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
 from torchtitan.parallel.parts import blocks_of, child
 
 
@@ -50,21 +50,22 @@ def prefetch_in_order(parts: list[nn.Module | None]) -> None:
         part.set_modules_to_forward_prefetch([following])
 
 
-def keep_unsharded(runner: Any, stages: list[nn.Module], gradients: bool) -> None:
+class KeepingUnsharded(RunnerWrapper):
     """The weights stay gathered until a step's last accumulation step. With `gradients`, only that one reduces."""
-    run = runner.run
-    modules = [module for stage in stages for module in stage.modules() if isinstance(module, FSDPModule)]
-    # A pipeline schedule ends each accumulation step with these calls, as if it were the last.
-    endings = ["reshard", "set_reshard_after_backward", *["set_requires_gradient_sync"] * gradients]
 
-    def run_keeping(batch: LocalBatch, scale: float, last: bool) -> Tensor:
-        for module in modules:
+    def __init__(self, inner: Runner, stages: list[nn.Module], gradients: bool) -> None:
+        super().__init__(inner)
+        self._gradients = gradients
+        self._modules = [module for stage in stages for module in stage.modules() if isinstance(module, FSDPModule)]
+        # A pipeline schedule ends each accumulation step with these calls to FSDP, as if it were the last.
+        self._endings = ["reshard", "set_reshard_after_backward", *["set_requires_gradient_sync"] * gradients]
+
+    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
+        for module in self._modules:
             module.set_reshard_after_backward(last, recurse=False)
-            module.set_requires_gradient_sync(last or not gradients, recurse=False)
-        with _ignoring([] if last else endings, modules):
-            return run(batch, scale, last)
-
-    runner.run = run_keeping
+            module.set_requires_gradient_sync(last or not self._gradients, recurse=False)
+        with _ignoring([] if last else self._endings, self._modules):
+            return super().run(batch, scale, last)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ that makes its input. So here the activations travel as matrices, with their row
 to float8 comes before the gather; and the input's gradient is a single matmul, however many linears share the input.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtitan.kernels.linear import Linear
+from torchtitan.kernels.linear import Linear, with_bias
 from torchtitan.kernels.precision import Operand, Precision
+from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.plan import Sublayer
 from torchtitan.parallel.float8 import float8_precision
-from torchtitan.parallel.parts import Forward, wrap_forward
 
 collectives = torch.ops._c10d_functional
+
+
+def all_reduce(x: Tensor, operation: str, group: str) -> Tensor:
+    """In a form that the compiler traces."""
+    return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), operation, group))
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class _Group:
         return collectives.wait_tensor(collectives.reduce_scatter_tensor(x, "sum", self.size, self.name))
 
     def largest(self, x: Tensor) -> Tensor:
-        return collectives.wait_tensor(collectives.all_reduce(x, "max", self.name))
+        return all_reduce(x, "max", self.name)
 
     def cast_and_gather(self, x: Tensor, precision: Precision, gradient: bool = False) -> Operand:
         data, scale = precision.cast(x, 1, gradient, largest=None if precision.rowwise else self.largest)
@@ -132,8 +138,7 @@ def overlap_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh) -> Non
     else:
         setattr(module, plan.project, _after_gather(getattr(module, plan.project), group))
     for linear in map(module.get_submodule, plan.rows):
-        precision = _shared_precision([linear])
-        linear.forward = _summing(linear, group, precision) if precision else _then_scatter(linear.forward, group)
+        wrap_forward(linear, functools.partial(_summing, linear, group))
 
 
 def _shared_precision(linears: list[nn.Module]) -> Precision | None:
@@ -158,10 +163,18 @@ def _projecting(group: _Group, precision: Precision) -> Callable[..., list[Tenso
             outputs = _Columns.apply(group, precision, rows, *weights)
         else:
             outputs = _columns(rows, weights, group, precision)[1]
-        return [group.by_sequence(output, x.size(0)) for output in outputs]
+        pairs = zip(outputs, linears, strict=True)
+        return [with_bias(group.by_sequence(output, x.size(0)), linear) for output, linear in pairs]
 
     return project
 
 
-def _summing(linear: Any, group: _Group, precision: Precision) -> Forward:
-    return lambda x: _Rows.apply(group, precision, group.by_rank(x), linear.weight).unflatten(0, (x.size(0), -1))
+def _summing(linear: Any, group: _Group, forward: Forward) -> Forward:
+    if (precision := _shared_precision([linear])) is None:
+        return _then_scatter(forward, group)
+
+    def summed(x: Tensor) -> Tensor:
+        rows = _Rows.apply(group, precision, group.by_rank(x), linear.weight)
+        return with_bias(rows.unflatten(0, (x.size(0), -1)), linear)
+
+    return summed

@@ -1,13 +1,10 @@
 """Finds the parts of a model, or of one stage of it, by its sharding plan."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from torchtitan.models.plan import ShardingPlan
-
-Forward = Callable[..., Any]
 
 
 def blocks_of(model: nn.Module, plan: ShardingPlan) -> dict[int, nn.Module]:
@@ -17,8 +14,3 @@ def blocks_of(model: nn.Module, plan: ShardingPlan) -> dict[int, nn.Module]:
 def child(module: nn.Module, name: str) -> Any:
     """None if another stage has it."""
     return getattr(module, name)
-
-
-def wrap_forward(module: nn.Module, wrapper: Callable[[Forward], Forward]) -> None:
-    """Unlike a wrapping module, this leaves every parameter's name as it is."""
-    module.forward = wrapper(module.forward)

@@ -28,8 +28,8 @@ def keep_stage(model: nn.Module, plan: ShardingPlan, units: Stage) -> None:
         halves = {"attention": plan.attention, "feed_forward": plan.mlp}
         absent = [sublayer for half, sublayer in halves.items() if f"layers.{layer}.{half}" not in units]
         for sublayer in absent:
-            setattr(block, sublayer.name, None)
-            setattr(block, sublayer.norm, None)
+            for name in filter(None, (sublayer.name, sublayer.norm, sublayer.post_norm)):
+                setattr(block, name, None)
         if len(absent) == len(halves):
             delattr(model.get_submodule(plan.blocks), str(layer))
 

@@ -6,6 +6,7 @@ computes on their local tensors, so that every kernel runs as on one device.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -15,9 +16,12 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from torchtitan.config.schema import Parallelism
 from torchtitan.kernels.loss import VocabShard
+from torchtitan.kernels.wrappable import Forward, wrap_forward
+from torchtitan.models.layers.head import Head
+from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.plan import ShardingPlan, Sublayer
-from torchtitan.parallel.overlap import overlap_sublayer
-from torchtitan.parallel.parts import Forward, blocks_of, child, wrap_forward
+from torchtitan.parallel.overlap import all_reduce, overlap_sublayer
+from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.runtime.shards import chunk_range
 
 _SEQUENCE = Shard(1)
@@ -48,7 +52,7 @@ def apply_tensor_parallel(
             placements[embedding.weight] = Shard(0)
             _split_embedding(embedding, mesh)
     if (head := child(model, plan.head)) is not None:
-        placements[head.weight] = Shard(0)
+        placements |= dict.fromkeys(head.parameters(), Shard(0))
         _split_head(head, mesh, loss_parallel=not settings.disable_loss_parallel)
     _distribute(model, placements, mesh)
 
@@ -121,6 +125,10 @@ def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap
             placements[linear.bias] = Shard(0)
         elif linear.bias is not None:
             _share_bias(linear, mesh.size())
+    for norm in module.children():
+        if isinstance(norm, ProjectionNorm) and norm.weight is not None:
+            placements[norm.weight] = Shard(0)
+            norm.sum_over_ranks = functools.partial(_SumOverRanks.apply, mesh.get_group().group_name)
     if overlap:
         overlap_sublayer(module, plan, mesh)
         if plan.project:
@@ -128,6 +136,19 @@ def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap
     else:
         wrap_forward(module, wrapper)
     return placements
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank goes on with the sum in its own way, so the gradients are summed too."""
+
+    @staticmethod
+    def forward(ctx: Any, group: str, x: Tensor) -> Tensor:
+        ctx.group = group
+        return all_reduce(x, "sum", group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, all_reduce(grad, "sum", ctx.group)
 
 
 def _share_bias(linear: nn.Linear, ranks: int) -> None:
@@ -170,19 +191,24 @@ def _split_embedding(embedding: nn.Embedding, mesh: DeviceMesh) -> None:
     wrap_forward(embedding, wrapper)
 
 
-def _split_head(head: Any, mesh: DeviceMesh, loss_parallel: bool) -> None:
-    vocab, own_logits = head.out_features, head.logits
+def _split_head(head: nn.Linear, mesh: DeviceMesh, loss_parallel: bool) -> None:
+    vocab = head.out_features
     rows = chunk_range(range(vocab), mesh.size(), mesh.get_local_rank())
 
-    def whole_logits(hidden: Tensor) -> Tensor:
-        own = own_logits(hidden)
+    def gather_logits(own: Tensor) -> Tensor:
         batch, seq, _ = own.shape
         shape, stride = torch.Size([batch, seq, vocab]), (seq * vocab, vocab, 1)
         return DTensor.from_local(own, mesh, [Shard(2)], run_check=False, shape=shape, stride=stride).full_tensor()
 
-    head.logits = whole_logits
+    def on_whole_sequence(forward: Forward) -> Forward:
+        return lambda hidden, *args, **kwargs: forward(_gather_sequence(hidden, mesh), *args, **kwargs)
+
+    wrap_forward(head, on_whole_sequence)
+    if not isinstance(head, Head):  # a plugin's plain linear, from whose logits it computes its own loss
+        wrap_forward(head, lambda forward: lambda hidden: gather_logits(forward(hidden)))
+        return
+    head.gather_logits = gather_logits
     if head.fused_loss and loss_parallel:
         head.fused_loss = dataclasses.replace(head.fused_loss, shard=VocabShard(rows.start, mesh.get_group()))
     else:
         head.fused_loss = None
-    wrap_forward(head, lambda forward: lambda hidden, *args: forward(_gather_sequence(hidden, mesh), *args))

@@ -8,7 +8,9 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.config.support import unsupported_keys
 from torchtitan.errors import InputError, either, shown
+from torchtitan.models.resolve import resolve_shape
 from torchtitan.planning.devices import Device, find_device, local_device
+from torchtitan.recipe.peek import with_expected_model
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.text_files import user_path
 
@@ -34,17 +36,20 @@ def with_vocabulary(config: Config) -> tuple[Config, list[str]]:
     if refused := unsupported_keys(config):
         raise InputError(f"This version does not support the value of {either(refused)}, so it cannot estimate it.")
     import_plugins(config.job.plugins)
+    config = with_expected_model(config)
     model = config.model
     if model.vocab_size:
         return config, []
     notes = []
     if model.tokenizer_path is None or user_path(model.tokenizer_path).exists():
         size = load_tokenizer(model.tokenizer_path).vocab_size
+    elif model.flavor.lower() != "debugmodel" and (published := resolve_shape(model).vocab_size):
+        size = published
     else:
         is_toy = model.flavor.lower() == "debugmodel"
         size = load_tokenizer(None).vocab_size if is_toy else _USUAL_VOCABULARY.get(model.name.lower(), 128_256)
         notes.append(f"{model.tokenizer_path} is not here, so {size:,} tokens are assumed. Set model.vocab_size.")
-    return replace(config, {"model.vocab_size": size}), notes
+    return replace(config, {"model.vocab_size": resolve_shape(model, size).vocab_size}), notes
 
 
 def recompute_interval(config: Config) -> int:

@@ -22,15 +22,12 @@ def offloaded_shares(groups: tuple[OptimizerGroup, ...], shape: ModelShape) -> O
     if not any(group.offload_state for group in groups):
         return Offloaded()
     # Groups match names, which only the model knows. No other plan needs torch.
-    import torch
-
-    from torchtitan.kernels.choice import choose_kernels
+    from torchtitan.models.build import build_module
     from torchtitan.models.families import family_of
     from torchtitan.optim.groups import group_of
 
     family = family_of(shape)
-    with torch.device("meta"):
-        weights = dict(family.build(shape, choose_kernels(torch.device("cpu"), reference=True), 0.0).named_parameters())
+    weights = dict(build_module(shape).named_parameters())
 
     def share(module: str) -> float:
         sizes = {name: weight.numel() for name, weight in weights.items() if name.startswith(f"{module}.")}

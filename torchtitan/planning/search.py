@@ -12,11 +12,11 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.layout.degrees import Layout, check_sequence, check_tensor_parallel, divisors, resolve_batch
 from torchtitan.layout.pipeline import resolve_pipeline
-from torchtitan.models.shape import ModelShape
 from torchtitan.planning.devices import Device
 from torchtitan.planning.memory_model import worst_footprint
 from torchtitan.planning.time_model import StepTime, step_time
-from torchtitan.recipe.resolve import Recipe, check_float8, check_keys, check_recipe
+from torchtitan.recipe.checks import check_float8, check_keys
+from torchtitan.recipe.resolve import Recipe, check_recipe
 
 # The share of a device's memory that a layout may take by formula, which can be that much below the dry run.
 HEADROOM = 0.94
@@ -73,7 +73,8 @@ class Search:
         self.config, self.device = replace(config, {"training.global_batch_size": size}), device
         # Whatever is wrong with the job on one rank is wrong on any layout.
         alone = replace(self.config, {f"parallelism.{name}": 1 for name in _DEGREES})
-        self.shape: ModelShape = check_recipe(alone, 1).shape
+        recipe = check_recipe(alone, 1)
+        self.shape, self.cost = recipe.shape, recipe.cost
 
     def best(self, ranks: int) -> list[Candidate]:
         """The fastest way to run each set of degrees, fastest first."""
@@ -101,7 +102,7 @@ class Search:
         for dp in divisors(math.gcd(ranks, config.training.global_batch_size)):
             for replicas, tp in itertools.product(divisors(dp), divisors(ranks // dp)):
                 # The weights and the two moments alone, evenly spread.
-                if least * shape.parameter_count * replicas / ranks > self.device.capacity:
+                if least * self.cost.parameters * replicas / ranks > self.device.capacity:
                     continue
                 for pp in divisors(ranks // dp // tp):
                     if pp <= shape.n_layers:
@@ -112,7 +113,7 @@ class Search:
         degrees = dict(zip(_DEGREES, vars(layout).values(), strict=True))
         settings = self.config.parallelism.model_copy(update=degrees)
         try:
-            check_tensor_parallel(settings, self.shape)
+            check_tensor_parallel(settings, self.cost)
             check_sequence(self.config.training.seq_len, settings)
             check_keys(self.config.model_copy(update={"parallelism": settings}))
         except InputError:
@@ -154,7 +155,7 @@ class Search:
     def _by_recomputation(self, layout: Layout, changes: dict[str, Any], frugal: bool) -> Iterator[Candidate]:
         config = _updated(self.config, changes)
         batch = resolve_batch(config.training, layout)
-        pipeline = resolve_pipeline(config.parallelism, self.shape, config.training.seq_len, batch.pass_size)
+        pipeline = resolve_pipeline(config.parallelism, self.cost, config.training.seq_len, batch.pass_size)
         check_float8(config, layout, batch, pipeline)
         for mode, option in _RECOMPUTATION[: 1 if frugal else None]:
             if mode != "none" and config.model.dropout and not config.activation_checkpoint.preserve_rng_state:

@@ -114,9 +114,10 @@ class _Time:
         # The causal mask halves it, unless context parallelism gives the last rank all of the late queries.
         cp, balanced = recipe.layout.cp, recipe.config.parallelism.context_parallel_load_balancer != "none"
         scores = 2 * tokens * recipe.config.training.seq_len * widths.queries * (1 if balanced else 2 - 1 / cp)
-        seconds += (3.5 * stage.blocks + attention) * scores / (self.peak * self.efficiency.attention)
+        seconds += (3.5 * stage.blocks + attention) * scores * widths.attended / (self.peak * self.efficiency.attention)
 
-        width = 4 * recipe.shape.dim / recipe.layout.tp + 2 * (widths.queries + widths.keys) + 3 * widths.mlp
+        width = (4 + widths.extra_norms) * recipe.shape.dim / recipe.layout.tp + 2 * (widths.queries + widths.keys)
+        width += widths.qk_normed + (widths.mlp_inputs + 1) * widths.mlp
         # Context parallelism merges one partial result per rank, in float32.
         merges = 16 * (cp - 1) * widths.queries
         sweeps = _COMPILED_SWEEPS if self.compiled else self.efficiency.eager_sweeps

@@ -3,10 +3,11 @@
 import functools
 import itertools
 import math
+import statistics
 from dataclasses import dataclass
 
 from torchtitan.kernels.chunks import chunk_rows
-from torchtitan.layout.degrees import split_layers
+from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import IN_ROUNDS, V_SHAPED
 from torchtitan.layout.split_points import Stage, model_units
 from torchtitan.planning.approximations import recompute_interval
@@ -36,21 +37,44 @@ class Widths:
     table: int  # the elements of its part of the embedding, or of the output
     widest_queries: float  # in any one layer
     widest_keys: float
+    mlp_inputs: float
+    qk_normed: float  # the channels that a QK-norm reads
+    extra_norms: float
+    attended: float  # the share of the causal triangle that the windows leave
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Widths":
-        shape, settings, tp = recipe.shape, recipe.config.parallelism, recipe.layout.tp
+        settings, seq_len = recipe.config.parallelism, recipe.config.training.seq_len
         chosen = (settings.tensor_parallel_attention_layers, settings.tensor_parallel_mlp_layers)
-        attention, mlp = (
-            1 if layers is None else len(split_layers(layers, shape)) / shape.n_layers for layers in chosen
+        attention, mlp = (None if layers is None else frozenset(layers) for layers in chosen)
+        return _widths(recipe.cost, recipe.shape.dim, recipe.layout.tp, attention, mlp, seq_len)
+
+
+@functools.lru_cache(maxsize=2**8)
+def _widths(
+    model: ModelCost, dim: int, tp: int, attention: frozenset[int] | None, mlp: frozenset[int] | None, seq_len: int
+) -> Widths:
+    rows = []
+    for index, layer in enumerate(model.layers):
+        heads_split, mlp_split = (tp if chosen is None or index in chosen else 1 for chosen in (attention, mlp))
+        queries, keys = (heads * layer.head_dim / heads_split for heads in (layer.n_heads, layer.n_kv_heads))
+        rows.append(
+            {
+                "queries": queries,
+                "keys": keys,
+                # An MLP that is not split runs on a slice of the sequence, so its activations are as small.
+                "mlp": layer.mlp_width / tp,
+                "weights": layer.attention_weights / heads_split + layer.mlp_weights / mlp_split,
+                "split_sublayers": 1 + (mlp is None or index in mlp),
+                "mlp_inputs": layer.mlp_inputs,
+                "qk_normed": (queries + keys) * layer.qk_norm,
+                "extra_norms": layer.extra_norms,
+                "attended": 1 - (1 - layer.attended(seq_len) / seq_len) ** 2,
+            }
         )
-        heads = shape.head_dim * (attention / tp + 1 - attention)
-        queries, keys = shape.n_heads * heads, shape.n_kv_heads * heads
-        weights = shape.dim * (2 * (queries + keys) + 3 * shape.ffn_hidden_dim * (mlp / tp + 1 - mlp))
-        # An MLP that is not split runs on a slice of the sequence, so its activations are as small.
-        hidden, table = shape.ffn_hidden_dim / tp, math.ceil(shape.vocab_size / tp) * shape.dim
-        widest = heads if attention == 1 else shape.head_dim
-        return cls(queries, keys, hidden, weights, 1 + mlp, table, shape.n_heads * widest, shape.n_kv_heads * widest)
+    means = {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
+    widest = {f"widest_{name}": max(row[name] for row in rows) for name in ("queries", "keys")}
+    return Widths(table=math.ceil(model.vocab_size / tp) * dim, **means, **widest)
 
 
 def shares(recipe: Recipe) -> list[list[Share]]:

@@ -1,7 +1,7 @@
 """A checkpoint's sizes without its tensors or torch, for the checks that come before any rank starts."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +11,31 @@ from torchtitan.checkpoint.interop.hf_config import CONFIG, read_json, read_size
 from torchtitan.checkpoint.interop.meta_params import PARAMS, read_params
 from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.state import STATE
+from torchtitan.config.keys import replace
+from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, Model
 from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
-from torchtitan.models.flavors import SIZES
+from torchtitan.models.resolve import FLAVOR_SIZES, given_keys, inherited_keys
 from torchtitan.runtime.place import Place
 from torchtitan.text_files import user_path
 
-_OF_THE_FLAVOR = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
 
-
-def unset_sizes(model: Model, sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a checkpoint's `sizes` that the file leaves to it. A flavor other than the default sets its own."""
-    given = {name for name in model.model_fields_set if getattr(model, name) is not None}
-    if model.flavor.lower() != Model().flavor:
-        given |= {*_OF_THE_FLAVOR}
-    if family := SIZES.get(str(sizes.get("family"))):
-        given |= {*family.unused_keys}
-    return {name: size for name, size in sizes.items() if name in Model.model_fields and name not in given}
-
-
-def expected_model(config: Config) -> Model:
-    """`config.model` with the sizes that the weights that the job starts from will supply, as far as they show."""
+def with_expected_model(config: Config) -> Config:
+    """With the family and sizes that the weights which the job starts from will supply, as far as they show."""
     location, model = config.checkpoint.initial_load_path, config.model
-    if not unset_sizes(model, dict.fromkeys(_OF_THE_FLAVOR)):
-        return model
+    given = given_keys(model)
+    if "name" in given and (model.flavor.lower() != Model().flavor or given.keys() >= {*FLAVOR_SIZES}):
+        return config
     # A job that resumes no longer needs the checkpoint that it began from.
     own = _newest_state(config)
-    sizes = own["sizes"] if own and (location or own.get("hints")) else peek_sizes(location) if location else {}
+    if not (location or own.get("hints")):
+        return config
+    import_plugins(config.job.plugins)  # one may add the checkpoint's family
+    sizes = own["sizes"] if own else peek_sizes(str(location))
     with contextlib.suppress(ValueError):  # loading will name the damage
-        return Model.model_validate(model.model_dump(exclude_unset=True) | unset_sizes(model, sizes))
-    return model
+        return replace(config, {f"model.{name}": size for name, size in inherited_keys(model, sizes).items()})
+    return config
 
 
 def _newest_state(config: Config) -> dict[str, Any]:

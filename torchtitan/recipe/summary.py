@@ -1,20 +1,20 @@
 """What a job is about to do, in a few lines. No torch here, so that `config check` can print it too."""
 
-from torchtitan.models.flavors import SIZES
+from torchtitan.models.families import family_of
 from torchtitan.recipe.resolve import Recipe
 
 
 def _name(recipe: Recipe) -> str:
     """Without the flavor where the file or a checkpoint has set another width or depth."""
     shape, chosen = recipe.shape, recipe.config.model.flavor
-    flavor = SIZES[shape.family].flavor(chosen)
+    flavor = family_of(shape).flavor(chosen)
     is_whole = flavor is not None and (flavor.dim, flavor.n_layers) == (shape.dim, shape.n_layers)
     return f"{shape.family} {chosen}" if is_whole else shape.family
 
 
 def describe(recipe: Recipe) -> dict[str, str]:
     config, shape, batch = recipe.config, recipe.shape, recipe.batch
-    size = f"{shape.parameter_count:,} parameters" + ("" if shape.vocab_size else " besides its vocabulary")
+    size = f"{recipe.cost.parameters:,} parameters" + ("" if shape.vocab_size else " besides its vocabulary")
     passes = f"{batch.passes} passes" if batch.passes > 1 else "1 pass"
     lines = {
         "layout": str(recipe.layout),

@@ -172,7 +172,7 @@ class Feed:
         parts = share.split(self._plan.pass_size, dim=1) if len(tokens) > self._plan.pass_size else [share]
         return [LocalBatch(*part.unbind()) for part in parts]
 
-    def _read_ahead(self) -> "Future[Step]":
+    def _read_ahead(self) -> "Future[StepSamples]":
         for stream in self._blend.streams.values():
             stream.start()
         return self._reader.submit(lambda: self._blend.read(self._plan.global_size, self._own))

@@ -19,10 +19,11 @@ _GATHERED_BLOCKS = 128  # about 32 MiB on each device, unless more ranks than th
 
 def initialise_weights(weights: Mapping[str, Tensor], recipe: Recipe, meshes: Meshes) -> None:
     """All ranks call it together, each with its own weights."""
-    config, family = recipe.config, family_of(recipe.shape)
+    config = recipe.config
+    init_of = family_of(recipe.shape).initializer(recipe.shape, config.model.depth_init)
     assert config.debug.seed is not None
     for name, weight in weights.items():
-        draw = family.initializer(name, recipe.shape, config.model.depth_init)
+        draw = init_of(name)
         blocks = RowBlocks(name, weight.shape, draw, config.debug.seed)
         if draw.std and isinstance(weight, DTensor) and (axes := _sharing_axes(weight, blocks)):
             _fill_together(weight, blocks, axes)

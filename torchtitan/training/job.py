@@ -1,5 +1,6 @@
 """Assembles this rank's part of a job from its configuration."""
 
+import dataclasses
 import secrets
 import time
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
+from torchtitan.models.build import build_module
 from torchtitan.models.families import family_of
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.observe.profiling.pareto import pareto_plots
@@ -66,9 +68,9 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
     with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)
         tokenizer = load_tokenizer(config.model.tokenizer_path)
-        batch = runnable_recipe(config, world.size, tokenizer.vocab_size).batch
-        config = replace(config, {"debug.seed": seed, "training.global_batch_size": batch.global_size})
-        recipe = runnable_recipe(config, world.size, tokenizer.vocab_size)
+        recipe = runnable_recipe(config, world.size, tokenizer.vocab_size, peek=False)
+    config = replace(recipe.config, {"debug.seed": seed, "training.global_batch_size": recipe.batch.global_size})
+    recipe = dataclasses.replace(recipe, config=config)
 
     set_determinism(config.debug)
     meshes = Meshes(recipe.layout, world.device.type)
@@ -129,6 +131,7 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
     logger.info("Compiling. A restart reuses the result.")
     start = time.perf_counter()
     size = recipe.batch.pass_size, recipe.config.training.seq_len // recipe.layout.cp
+    buffers = [(buffer, buffer.clone()) for stage in model.stages for buffer in stage.buffers()]
     model.runner.begin()
     try:
         model.runner.run(LocalBatch(*torch.zeros(3, *size, dtype=torch.int64, device=device)), 1.0, last=True)
@@ -142,6 +145,8 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
     model.runner.finish()
     for stage in model.stages:
         stage.zero_grad()
+    for buffer, before in buffers:
+        buffer.copy_(before)
     synchronize(device)
     seconds = time.perf_counter() - start
     logger.info(f"Compiled in {seconds:.1f} s.")
@@ -173,6 +178,7 @@ def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Ker
         recipe.shape.head_dim,
         document_masking=config.data.document_masking,
         context_parallel=recipe.layout.cp > 1,
+        sliding_window=recipe.cost.has_windows,
         separate_projections=recompute.mode == "selective" and recompute.selective_ac_option.lower() == "op",
         split_backward=recipe.split_backward,
     )
@@ -185,8 +191,7 @@ def build_model(
     config, family = recipe.config, family_of(recipe.shape)
 
     def build() -> nn.Module:
-        with torch.device("meta"):
-            return family.build(recipe.shape, kernels, config.model.dropout)
+        return build_module(recipe.shape, kernels, config.model.dropout, config.debug.seed or 0)
 
     parallelizer = Parallelizer(
         meshes,

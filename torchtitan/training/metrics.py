@@ -27,7 +27,7 @@ class Metrics:
         self._job, self._sinks, self._goodput, self._wandb_run_id = job, sinks, goodput, wandb_run_id
         self._every, self._last = config.metrics.log_freq, config.training.steps
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
-        flops = job.recipe.shape.flops_per_token(config.training.seq_len)
+        flops = job.recipe.cost.flops_per_token(config.training.seq_len)
         self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last)
 
     def due(self, step: int) -> bool:

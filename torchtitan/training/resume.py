@@ -3,15 +3,14 @@
 import gc
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
+from torchtitan.checkpoint.buffers import load_buffers
 from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.native.manifest import Damaged
-from torchtitan.checkpoint.open import FREE_SIZES
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import weight_shapes
@@ -20,7 +19,7 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.errors import InputError, shown
-from torchtitan.recipe.peek import unset_sizes
+from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -116,7 +115,7 @@ def _inherited(config: Config, start: Start, progress: Progress | None) -> dict[
     sizes = {}
     # A job that began from other weights takes its sizes from them, also when it resumes.
     if config.checkpoint.initial_load_path or state.hints:
-        sizes = {f"model.{name}": size for name, size in unset_sizes(config.model, state.sizes).items()}
+        sizes = {f"model.{name}": size for name, size in inherited_keys(config.model, state.sizes).items()}
         if config.model.tokenizer_path is None and not state.tokenizer:
             logger.warning(f"{start.checkpoint.name} has no tokenizer. To train on text, set model.tokenizer_path.")
         if config.model.tokenizer_path is None and state.tokenizer and state.tokenizer != load_tokenizer().files:
@@ -143,14 +142,13 @@ def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
 
 def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str]:
     """By the word that accepts each."""
-    state, now, changes = start.checkpoint.state, asdict(job.recipe.shape), {}
+    state, changes = start.checkpoint.state, {}
     differing = {
-        name: f"model.{'name' if name == 'family' else name} is {shown(now[name])}, not {shown(size)}"
-        for name, size in state.sizes.items()
-        if name in now and now[name] != size
+        name: f"model.{'name' if name == 'family' else name} is {shown(now)}, not {shown(size)}"
+        for name, (now, size) in differences(job.recipe.shape, state.sizes).items()
     }
     if job.recipe.config.checkpoint.initial_load_path and start.step is None:
-        for name in differing.keys() & set(FREE_SIZES):
+        for name in differing.keys() & set(FREE_OPTIONS):
             logger.warning(f"{differing.pop(name)} as in {start.checkpoint.name}.")
     if misfits := list(differing.values()) or _misfits(job, start):
         changes["model"] = f"model: {', '.join(misfits[:6])}" + ", and more" * (len(misfits) > 6)
@@ -164,7 +162,8 @@ def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str
 def _misfits(job: Job, start: Start) -> list[str]:
     stored = weight_shapes(start.checkpoint.tensors)
     # The ranks of a pipeline hold different weights; the rest hold the same names.
-    needed = job.world.merge({name: weight.shape for name, weight in job.model.weights.items()})
+    tensors = [*job.model.weights.items(), *((name, buffer) for name, buffer in job.model.buffers() if name in stored)]
+    needed = job.world.merge({name: tensor.shape for name, tensor in tensors})
     return [
         *(f"{name} is not in the checkpoint" for name in needed if name not in stored),
         *(f"{name} is not in the model" for name in stored if name not in needed),
@@ -187,6 +186,7 @@ def _load_tensors(job: Job, start: Start, with_optimizer: bool) -> None:
         if absent := [name for name, part in wanted if source.shapes.get(name) != part.shape]:
             raise InputError(f'{start.checkpoint.name} lacks {absent[0]}. Add "optimizer" to exclude_from_loading.')
     read_once(source, weights, state, job.world)
+    load_buffers(job.model.buffers(), source, job.world)
 
     unsupplied = {name: weight for name, weight in weights.items() if name not in state}
     initialise_weights(unsupplied, job.recipe, job.meshes)

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Iterator
-from dataclasses import asdict
 
 import torch
 
@@ -12,10 +11,10 @@ from torchtitan.config.keys import flatten, replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
-from torchtitan.kernels.choice import choose_kernels
+from torchtitan.models.build import build_module, saved_buffers
 from torchtitan.models.families import family_of
-from torchtitan.models.flavors import resolve_shape
 from torchtitan.models.init import fill
+from torchtitan.models.resolve import resolve_shape
 from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.start import prepare_store, store_of
@@ -28,20 +27,19 @@ def write_seed_checkpoint(config: Config) -> None:
     import_plugins(config.job.plugins)
     tokenizer = load_tokenizer(config.model.tokenizer_path)
     shape = resolve_shape(config.model, tokenizer.vocab_size)
-    family = family_of(shape)
-    with torch.device("meta"):
-        model = family.build(shape, choose_kernels(torch.device("cpu"), reference=True), 0.0)
+    model, init_of = build_module(shape, seed=seed), family_of(shape).initializer(shape, config.model.depth_init)
 
     def weights() -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in model.named_parameters():
             weight = torch.empty(parameter.shape)
-            fill(weight, name, family.initializer(name, shape, config.model.depth_init), seed)
+            fill(weight, name, init_of(name), seed)
             yield name, weight
+        yield from saved_buffers(model).items()
 
     store = store_of(config)
     prepare_store(store)
     if 0 in store.numbers():
         store.set_aside(0, "replaced")
-    state = State(asdict(shape), tokenizer.files, flatten(replace(config, {"debug.seed": seed})))
+    state = State(shape.sizes(), tokenizer.files, flatten(replace(config, {"debug.seed": seed})))
     save_alone(store[0], Save(0, "weights", state), weights())
     logger.info(f"Saved {store[0]}, with seed {seed}. A job with checkpoint.enable = true starts from it.")

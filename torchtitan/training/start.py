@@ -47,7 +47,7 @@ def find_start(config: Config, world: World) -> Start | None:
     if settings.enable and (start := _own_start(config, world)):
         return start
     if settings.initial_load_path:
-        return Start(open_any(settings.initial_load_path, config.model, world, settings.initial_load_in_hf), None)
+        return Start(open_any(settings.initial_load_path, config, world, settings.initial_load_in_hf), None)
     if settings.enable and settings.load_only:
         logger.warning(f"checkpoint.load_only finds nothing in {store_of(config).folder}: the weights start afresh.")
     return None

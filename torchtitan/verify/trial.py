@@ -42,6 +42,7 @@ def one_process(config: Config) -> Config:
 def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as_configured: bool = False) -> Trial:
     """`as_configured` keeps the layout's precision and kernels, and compares them with float32 reference kernels."""
     recipe = check_recipe(config, ranks, tokenizer_size)
+    config = recipe.config  # with the model that an initial checkpoint implies
     float8 = as_configured and bool(config.model.converters)
     small = _Small(64, 8, 128, 128)
     if as_configured:  # The heads' size chooses the attention kernel, and each context-parallel chunk fills a tile.
@@ -57,6 +58,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
         # Early in a long warm-up, an update is smaller than a weight's rounding.
         "lr_scheduler.warmup_steps": min(config.lr_scheduler.warmup_steps, STEPS),
         **_smaller_model(recipe, small, float8),
+        **_smaller_window(recipe, seq_len),
         **_smaller_batch(recipe, seq_len),
         **(_same_float8_linears(recipe) if float8 else {}),
         **{name: KEYS[name].default for name in unsupported_keys(config) if name.startswith(_BESIDE_THE_STEP)},
@@ -65,7 +67,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
         changes["parallelism.enable_async_tensor_parallel"] = False
     if on_cpu and float8:
         changes[f"{_FLOAT8}.emulate"] = True
-    before = {**flatten(config), **{f"model.{name}": size for name, size in vars(recipe.shape).items()}}
+    before = {**flatten(config), **{f"model.{name}": size for name, size in recipe.shape.sizes().items()}}
     before["training.global_batch_size"] = recipe.batch.global_size
     told = [f"{name}: {shown(before[name])} to {shown(new)}" for name, new in changes.items() if before[name] != new]
     fixed: dict[str, Any] = {
@@ -82,7 +84,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
     }
     layout = replace(config, fixed | changes)
     layout = replace(layout, _same_cuts(recipe))
-    runnable_recipe(layout, ranks)
+    runnable_recipe(layout, ranks, peek=False)
     reference = one_process(layout)
     if as_configured:
         independent = {"model.attention": "auto", "debug.reference_kernels": True}
@@ -101,7 +103,7 @@ def _in_float32(config: Config) -> dict[str, Any]:
 def _smaller_model(recipe: Recipe, small: _Small, float8: bool) -> dict[str, int]:
     """Keeps the layers, so that cuts and layer lists hold, and the vocabulary's remainder under TP."""
     shape, tp = recipe.shape, recipe.layout.tp
-    if shape.parameter_count <= _MAX_PARAMETERS:
+    if recipe.cost.parameters <= _MAX_PARAMETERS:
         return {}
     # What float8 needs to divide the rows of each weight on a rank.
     rows = math.lcm(_FLOAT8_MULTIPLE, recipe.layout.dp_shard * recipe.layout.cp) if float8 else 1
@@ -117,6 +119,14 @@ def _smaller_model(recipe: Recipe, small: _Small, float8: bool) -> dict[str, int
     }
 
 
+def _smaller_window(recipe: Recipe, seq_len: int) -> dict[str, int]:
+    """A window that hides keys in the job hides some here too, and ends inside a tile."""
+    window, length = getattr(recipe.shape, "sliding_window", 0), recipe.config.training.seq_len
+    if not (recipe.cost.has_windows and seq_len // 2 < window < length and seq_len < length):
+        return {}
+    return {"model.sliding_window": seq_len // 3 + 1}
+
+
 def _shrunk(size: int, least: int, multiple: int) -> int:
     """As much of `multiple` divides the result as divides `size`."""
     step = math.gcd(size, multiple)
@@ -127,7 +137,7 @@ def _same_float8_linears(recipe: Recipe) -> dict[str, Any]:
     """A filter by size would pass none of a smaller model's linears, so those that it leaves out are named instead."""
     import torch
 
-    from torchtitan.kernels.choice import choose_kernels
+    from torchtitan.models.build import build_module
     from torchtitan.models.families import family_of
     from torchtitan.parallel.compat import large_linear_filter
     from torchtitan.parallel.float8 import _LARGE_ONLY, _torchao
@@ -137,9 +147,7 @@ def _same_float8_linears(recipe: Recipe) -> dict[str, Any]:
         return {}
     _torchao()
     family, is_large = family_of(recipe.shape), large_linear_filter(settings.recipe_name or "tensorwise")
-    kernels = choose_kernels(torch.device("cpu"), reference=True)
-    with torch.device("meta"):
-        blocks = family.build(recipe.shape, kernels, 0.0).get_submodule(family.plan.blocks)
+    blocks = build_module(recipe.shape).get_submodule(family.plan.blocks)
     modules = blocks.named_modules(prefix=family.plan.blocks)
     small = [name for name, module in modules if isinstance(module, torch.nn.Linear) and not is_large(module, name)]
     return {f"{_FLOAT8}.filter_fqns": [part for part in settings.filter_fqns if part != _LARGE_ONLY] + small}

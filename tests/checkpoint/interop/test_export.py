@@ -93,10 +93,8 @@ def test_the_last_save_of_any_layout_is_also_a_hugging_face_folder(tmp_path):
     assert load_quietly(tmp_path / "half")[0].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize(
-    ("change", "message"), [({"model__norm_type": "layernorm"}, "only RMSNorm"), ({"model__dim": 40}, "do not divide")]
-)
-def test_a_model_with_no_such_form_is_refused_before_it_trains(tmp_path, capsys, change, message):
+def test_a_model_with_no_such_form_is_refused_before_it_trains(tmp_path, capsys):
+    change, message = {"model__norm_type": "layernorm"}, "llama3 with model.norm_type = 'layernorm'"
     words = flags(**EXPORTABLE | change, checkpoint__enable=True, checkpoint__last_save_in_hf=True, dump=tmp_path)
     assert message in refusal(capsys, "train", *words)
     assert not list(tmp_path.glob("checkpoint/step-*"))

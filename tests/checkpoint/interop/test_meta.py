@@ -10,10 +10,11 @@ from tests.checkpoint.foreign_models import command, edit_json, refusal
 from tests.helpers import ROOT
 from torchtitan.checkpoint.dcp import DcpSource
 from torchtitan.checkpoint.folders import open_folder
-from torchtitan.checkpoint.interop.foreign import llama_shapes
+from torchtitan.checkpoint.interop.foreign import tensor_shapes
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.tensors import Part, read_whole
 from torchtitan.config.loading import load_config
+from torchtitan.models.resolve import shape_from
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 
@@ -24,7 +25,7 @@ VOCAB = load_tokenizer().vocab_size
 def write_meta(folder, ranks, llama2=False):
     """As Meta's model-parallel layers cut the weights. Returns them whole."""
     sizes = {**PARAMS, "head_dim": 8, "ffn_hidden_dim": 112, "vocab_size": VOCAB, "tie_embeddings": False}
-    whole = {name: torch.randn(shape).bfloat16() for name, shape in llama_shapes(sizes).items()}
+    whole = {name: torch.randn(shape).bfloat16() for name, shape in tensor_shapes(shape_from(sizes)).items()}
     folder.mkdir()
     for rank in range(ranks):
         file = {"rope.freqs": torch.ones(4)} if llama2 else {}

@@ -11,15 +11,16 @@ import torch
 
 from torchtitan.checkpoint.folders import LocalFolder, open_folder, reported_as
 from torchtitan.checkpoint.interop.export import Export, foreign_contents
-from torchtitan.checkpoint.interop.foreign import check_tensors, llama_shapes
-from torchtitan.checkpoint.interop.hf_config import check_exportable
+from torchtitan.checkpoint.interop.foreign import check_tensors, tensor_shapes
+from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes
 from torchtitan.checkpoint.native.commit import Save, save_alone
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import read_whole, weight_shapes
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
-from torchtitan.models.flavors import LLAMAS
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import family_of
 from torchtitan.models.shape import ModelShape
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
@@ -34,12 +35,14 @@ def plan_export(
     shape: ModelShape, tokenizer: Tokenizer | None, hints: Mapping[str, Any], seq_len: int | None, dtype: str | None
 ) -> Export:
     """`seq_len` is what the model was last trained on."""
-    check_exportable(shape)
+    architecture = architecture_for(shape)
+    assert isinstance(shape, DecoderShape)
     if tokenizer is None or tokenizer.vocab_size > shape.vocab_size:
         logger.warning("The export will have no tokenizer: none is known that fits. Name one as model.tokenizer_path.")
         tokenizer = None
     return Export(
         shape,
+        architecture,
         getattr(torch, dtype) if dtype else None,
         max(seq_len or 0, hints.get("context_length", 0)) or _USUAL_LENGTH,
         for_transformers(tokenizer) if tokenizer else {},
@@ -54,10 +57,10 @@ def export_checkpoint(world: World, config: Config, source: str, destination: st
         raise InputError(f"An export goes to a disk, and {destination} is a URL. Export, then copy the folder.")
     target = user_path(destination).resolve()
     _check_replaceable(target)
-    opened = open_any(source, config.model, world)
+    opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
     export = plan_export(shape, tokenizer, opened.state.hints, opened.state.settings.get("training.seq_len"), dtype)
-    check_tensors(weight_shapes(opened.tensors), llama_shapes(vars(shape)), source, "a Llama of its sizes")
+    check_tensors(weight_shapes(opened.tensors), tensor_shapes(shape), source, f"a {shape.family} of its sizes")
 
     with reported_as(InputError, f"Cannot write to {target.parent}"):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -93,15 +96,13 @@ def import_checkpoint(world: World, config: Config, source: str, destination: st
     with reported_as(InputError, f"Cannot write to {folder}"):
         if folder.list() or (isinstance(folder, LocalFolder) and folder.path.is_file()):
             raise InputError(f"{destination} is not empty. Choose a new folder, such as {destination}/step-0.")
-    opened = open_any(source, config.model, world)
+    opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
-    if shape.family not in LLAMAS:
-        raise InputError(f"Only a Llama can be imported, and model.name is {shape.family!r}.")
+    if family_of(shape).handwritten:
+        raise InputError(f"Only a family of layer specs can be imported, and model.name is {shape.family!r}.")
     if tokenizer is None:
         logger.warning(f"{source} has no tokenizer.json or tiktoken file. Name one as --model.tokenizer_path.")
-    # Llama 2 and 3 differ only in sizes, so a job of either family can start from it.
-    sizes = {name: size for name, size in vars(shape).items() if name != "family"}
-    state = State(sizes, tokenizer.files if tokenizer else {}, hints=opened.state.hints)
+    state = State(portable_sizes(shape), tokenizer.files if tokenizer else {}, hints=opened.state.hints)
     with reported_as(InputError, f"Cannot write to {folder}"):
         folder.begin()
     tensors = ((name, read_whole(opened.tensors, name)) for name in weight_shapes(opened.tensors))

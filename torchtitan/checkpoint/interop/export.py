@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from torchtitan.checkpoint.interop.foreign import EMBEDDING, llama_shapes
 from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, to_document
-from torchtitan.checkpoint.interop.huggingface import DTYPES, INDEX, WEIGHTS, is_rotated, pair_halves, their_name
+from torchtitan.checkpoint.interop.huggingface import DTYPES, INDEX, WEIGHTS, pair_halves, their_name
 from torchtitan.checkpoint.tensors import TensorSource, read_whole
-from torchtitan.models.shape import ModelShape
+from torchtitan.models.architecture import Architecture
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.spec import EMBEDDING
 
 SHARD_BYTES = 4 * 10**9
 _MARK = "torchtitan_export"  # in each file's header, with the version of this layout
@@ -23,7 +24,8 @@ Writing = Callable[[str], AbstractContextManager[Any]]
 
 @dataclass(frozen=True)
 class Export:
-    shape: ModelShape
+    shape: DecoderShape
+    architecture: Architecture
     dtype: torch.dtype | None  # None: each tensor's own
     context_length: int
     tokenizer: Mapping[str, str]  # its files, in Hugging Face's format
@@ -32,7 +34,7 @@ class Export:
 
     def write(self, source: TensorSource, writing: Writing) -> None:
         """`writing` opens a new file of the folder by name."""
-        dtypes = {name: self.dtype or source.dtypes[name] for name in llama_shapes(vars(self.shape))}
+        dtypes = {name: self.dtype or source.dtypes[name] for name in self.shape.spec.tensors()}
         sizes = {name: source.shapes[name].numel() * dtype.itemsize for name, dtype in dtypes.items()}
         shards = list(_shards(sizes))
         files = {f"model-{n:05}-of-{len(shards):05}.safetensors": names for n, names in enumerate(shards, 1)}
@@ -44,9 +46,12 @@ class Export:
         if len(self.stop_ids) == 1:
             tokens["eos_token_id"] = self.stop_ids[0]
         dtype = str(dtypes[EMBEDDING]).removeprefix("torch.")
-        documents = {CONFIG: to_document(self.shape, dtype, self.context_length) | tokens, GENERATION: tokens}
+        documents = {
+            CONFIG: to_document(self.shape, self.architecture, dtype, self.context_length) | tokens,
+            GENERATION: tokens,
+        }
         if len(files) > 1:
-            places = {their_name(name): file for file, names in files.items() for name in names}
+            places = {their_name(name, self.architecture): file for file, names in files.items() for name in names}
             documents[INDEX] = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
         for name, text in {**texts, **self.tokenizer}.items():
@@ -61,14 +66,19 @@ class Export:
         for name in names:
             shape, dtype = source.shapes[name], dtypes[name]
             span = [offset, offset := offset + shape.numel() * dtype.itemsize]
-            header[their_name(name)] = {"dtype": codes[dtype], "shape": list(shape), "data_offsets": span}
+            header[their_name(name, self.architecture)] = {
+                "dtype": codes[dtype],
+                "shape": list(shape),
+                "data_offsets": span,
+            }
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         stream.write(len(text).to_bytes(8, "little") + text)
+        specs = self.shape.spec.tensors()
         for name in names:
             tensor = read_whole(source, name, dtypes[name])
-            if is_rotated(name):
-                tensor = pair_halves(tensor, self.shape.head_dim)
+            if head_dim := specs[name].head_dim:
+                tensor = pair_halves(tensor, head_dim)
             stream.write(tensor.flatten().view(torch.uint8).numpy().data)
 
 

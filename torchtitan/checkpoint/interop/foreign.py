@@ -1,34 +1,20 @@
-"""What the readers of other projects' Llamas share: the tensors that the sizes imply, and the tokenizer."""
+"""What the readers of other projects' checkpoints share: the tensors that a model implies, and the tokenizer."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from torchtitan.errors import InputError
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.shape import ModelShape
 
-EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
 _NAMED = 4
 
 
-def llama_shapes(sizes: Mapping[str, Any]) -> dict[str, torch.Size]:
-    """By canonical name, in the model's order."""
-    dim, ffn, table = sizes["dim"], sizes["ffn_hidden_dim"], (sizes["vocab_size"], sizes["dim"])
-    queries, keys = sizes["n_heads"] * sizes["head_dim"], sizes["n_kv_heads"] * sizes["head_dim"]
-    block = {
-        "attention_norm": (dim,),
-        "attention.wq": (queries, dim),
-        "attention.wk": (keys, dim),
-        "attention.wv": (keys, dim),
-        "attention.wo": (dim, queries),
-        "ffn_norm": (dim,),
-        "feed_forward.w1": (ffn, dim),
-        "feed_forward.w2": (dim, ffn),
-        "feed_forward.w3": (ffn, dim),
-    }
-    blocks = {f"layers.{n}.{name}.weight": shape for n in range(sizes["n_layers"]) for name, shape in block.items()}
-    shapes = {EMBEDDING: table, **blocks, "norm.weight": (dim,), **({} if sizes["tie_embeddings"] else {HEAD: table})}
-    return {name: torch.Size(shape) for name, shape in shapes.items()}
+def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:
+    """By our names, in the model's order."""
+    assert isinstance(shape, DecoderShape)
+    return {name: torch.Size(tensor.shape) for name, tensor in shape.spec.tensors().items()}
 
 
 def check_tensors(found: Mapping[str, torch.Size], expected: Mapping[str, torch.Size], where: object, by: str) -> None:

@@ -1,16 +1,22 @@
-"""A Hugging Face `config.json`, as `transformers` 4 and 5 spell it, to and from our sizes. No torch here."""
+"""A Hugging Face `config.json`, to and from our options. This file imports no torch."""
 
+import contextlib
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from torchtitan.checkpoint.folders import reported_as
-from torchtitan.config.schema import Model
-from torchtitan.errors import InputError, shown
-from torchtitan.models.flavors import LLAMAS, resolve_shape
+from torchtitan.checkpoint.interop import hf_rope
+from torchtitan.errors import InputError, either, shown
+from torchtitan.models.architecture import Architecture, Document
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import FAMILIES, LLAMAS, family_of
+from torchtitan.models.family import Family
+from torchtitan.models.resolve import shape_from
 from torchtitan.models.shape import ModelShape
 from torchtitan.text_files import read_small_text
 
@@ -30,21 +36,10 @@ _OPTIONAL = {
     "norm_eps": "rms_norm_eps",
     "tie_embeddings": "tie_word_embeddings",
 }
-_SCALING = {
-    "rope_factor": "factor",
-    "rope_low_freq_factor": "low_freq_factor",
-    "rope_high_freq_factor": "high_freq_factor",
-    "rope_original_length": "original_max_position_embeddings",
-}
-# What a Llama's file may change and ours cannot, with the values that change nothing.
-_FIXED = {
-    "hidden_act": ("silu", "swish"),
-    "attention_bias": (False,),
-    "mlp_bias": (False,),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "quantization_config": (),
-}
+_DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "attention_bias": False}
+_MAX_LAYERS = 4096
+# Options that may keep a model from having an architecture, with the values that every family's can take.
+_PLAIN = {"norm_type": "rmsnorm", "sliding_window": 0, "sliding_window_layers": None, "rope_truncate": True}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -60,50 +55,98 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_sizes(path: Path) -> dict[str, Any]:
-    """By the names of `[model]`. Refuses what we do not implement."""
-    document = {name: value for name, value in read_json(path).items() if value is not None}
-    rope = document.get("rope_scaling") or document.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise InputError(f"{path}: the RoPE settings, {shown(rope)}, should be a JSON object.")
-    _check_architecture(document | rope, path)
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ("default", "llama3"):
-        raise InputError(f"{path}: the RoPE type {shown(kind)} is not implemented. Only default and llama3 are.")
+    """By the names of `[model]`. It refuses what we do not implement."""
+    document = read_json(path)
+    with _about(path):
+        return portable_sizes(_read(document))
 
-    names = _SIZES | (_SCALING if kind == "llama3" else {})
-    document |= rope
-    if missing := [theirs for theirs in names.values() if theirs not in document]:
-        raise InputError(f"{path} lacks {', '.join(missing)}.")
-    names |= _OPTIONAL | {"rope_theta": "rope_theta"}
-    defaults = {"norm_eps": 1e-6, "rope_theta": 10_000.0, "rope_scaling": "llama3" if kind == "llama3" else "none"}
-    return checked_sizes(
-        defaults | {ours: document[key] for ours, key in names.items() if key in document}, names, path
-    )
+
+def portable_sizes(shape: ModelShape) -> dict[str, Any]:
+    """Llama 2 and 3 differ only in their sizes, so a Llama names no family, and a job of either can start from it."""
+    return {name: size for name, size in shape.sizes().items() if name != "family" or size not in LLAMAS}
 
 
 def checked_sizes(sizes: Mapping[str, Any], names: Mapping[str, str], path: Path) -> dict[str, Any]:
-    """With those filled in that follow from the others. `names` are the file's, for messages."""
+    """With those filled in that follow from the others. `names` are the file's own, for messages."""
+    with _about(path):
+        return portable_sizes(_shape(sizes, names))
+
+
+@contextlib.contextmanager
+def _about(path: Path) -> Iterator[None]:
     try:
-        shape = resolve_shape(Model.model_validate(sizes))
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}".replace(": it lacks", " lacks", 1)) from None
+
+
+def _shape(sizes: Mapping[str, Any], names: Mapping[str, str]) -> ModelShape:
+    try:
+        return shape_from(sizes)
     except ValidationError as error:
         first = error.errors()[0]
         name, reason = str(first["loc"][0]), first["msg"].removeprefix("Input ")
-        raise InputError(f"{path}: {names.get(name, name)} = {shown(first['input'])} {reason}.") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return {name: size for name, size in vars(shape).items() if name != "family"}
+        raise InputError(f"{names.get(name, name)} = {shown(first['input'])} {reason}.") from None
 
 
-def _check_architecture(document: Mapping[str, Any], path: Path) -> None:
-    classes = str(document.get("architectures") or ["LlamaForCausalLM"])
-    if document.get("model_type") != "llama" or classes.lower() != "['llamaforcausallm']":
-        found = ", ".join(f"{key} = {shown(document.get(key))}" for key in ("model_type", "architectures"))
-        raise InputError(f"{path}: this architecture is not implemented ({found}). Only LlamaForCausalLM is.")
+def _read(file: Document) -> ModelShape:
+    family = _family(file)
+    architecture = family.huggingface
+    assert architecture
+    # A null is not the class's default: for `sliding_window`, it means that there is none.
+    document = {
+        name: value for name, value in {**_DEFAULTS, **architecture.defaults, **file}.items() if value is not None
+    }
+    _check_implemented(document, architecture)
+    if missing := [theirs for theirs in _SIZES.values() if theirs not in document]:
+        raise InputError(f"it lacks {', '.join(missing)}.")
+    if type(layers := document["num_hidden_layers"]) is not int or not 0 < layers <= _MAX_LAYERS:
+        raise InputError(f"num_hidden_layers = {shown(layers)} should be a whole number from 1 to {_MAX_LAYERS}.")
+    names = _SIZES | _OPTIONAL | dict(architecture.fields)
+    sizes = {"family": family.name, **{ours: document[theirs] for ours, theirs in names.items() if theirs in document}}
+    sizes.setdefault("n_kv_heads", sizes["n_heads"])
+    sizes.setdefault("tie_embeddings", False)
+    try:
+        sizes |= hf_rope.read_rope(document, architecture.rope_by_layer_type) | dict(architecture.read(document))
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        raise InputError(f"a field for its RoPE or its windows has a wrong value ({error}).") from None
+    return _plainest(_shape(sizes, names | hf_rope.THEIR_NAMES))
+
+
+def _plainest(shape: ModelShape) -> ModelShape:
+    """Without a list of layers that only repeats the family's pattern."""
+    assert isinstance(shape, DecoderShape)
+    plain = dataclasses.replace(shape, sliding_window_layers=None)
+    return plain if plain.spec == shape.spec else shape
+
+
+def _architectures() -> dict[str, Family]:
+    """The first family of each, by its class."""
+    found: dict[str, Family] = {}
+    for family in FAMILIES.values():
+        if family.huggingface:
+            found.setdefault(family.huggingface.class_name, family)
+    return found
+
+
+def _family(document: Document) -> Family:
+    for name, family in _architectures().items():
+        assert family.huggingface
+        classes = str(document.get("architectures") or [name])
+        if document.get("model_type") == family.huggingface.model_type and classes.lower() == str([name]).lower():
+            return family
+    found = ", ".join(f"{key} = {shown(document.get(key))}" for key in ("model_type", "architectures"))
+    raise InputError(f"this architecture is not implemented ({found}). Use a {either(_architectures())}.")
+
+
+def _check_implemented(document: Document, architecture: Architecture) -> None:
     if "AutoModel" in str(document.get("auto_map")):
-        raise InputError(f"{path}: auto_map says that the model has code of its own, and an import runs none.")
-    for name, allowed in _FIXED.items():
+        raise InputError("auto_map says that the model has code of its own, and an import runs none.")
+    # A Llama that was trained with dropout on its attention weights loads with a note, in `open_huggingface`.
+    dropout = {} if architecture.model_type == "llama" else {"attention_dropout": (0,)}
+    for name, allowed in {**architecture.fixed, **dropout, "quantization_config": ()}.items():
         if name in document and document[name] not in allowed:
-            raise InputError(f"{path}: a Llama with {name} = {shown(document[name])} is not implemented.")
+            raise InputError(f"a {architecture.class_name} with {name} = {shown(document[name])} is not implemented.")
 
 
 def read_hints(folder: Path) -> dict[str, Any]:
@@ -115,36 +158,59 @@ def read_hints(folder: Path) -> dict[str, Any]:
     return {"stop_ids": list(dict.fromkeys(ids)), **({"context_length": length} if type(length) is int else {})}
 
 
-def check_exportable(shape: ModelShape) -> None:
-    if shape.family not in LLAMAS:
-        raise InputError(f"Only a Llama can be written for Hugging Face, and model.name is {shown(shape.family)}.")
-    if shape.norm_type != "rmsnorm":
-        raise InputError(f"Hugging Face's Llama has only RMSNorm, and model.norm_type is {shown(shape.norm_type)}.")
-    if shape.dim % shape.n_heads:
+def architecture_for(shape: ModelShape) -> Architecture:
+    """The one that computes this model's function, by preference its own family's."""
+    if not isinstance(shape, DecoderShape) or family_of(shape).handwritten:
         raise InputError(
-            f"transformers refuses a Llama whose {shape.n_heads} heads do not divide its width of {shape.dim}, so this "
-            "one cannot be written for Hugging Face."
+            f"Only a family of layer specs can be written for Hugging Face, and model.name = {shown(shape.family)} "
+            "has a module of its own."
         )
+    if architecture := _find_architecture(shape):
+        return architecture
+    defaults = family_of(shape).defaults
+    usual = _PLAIN | {name: defaults.get(name, getattr(DecoderShape, name)) for name in ("qk_norm", "attention_bias")}
+    changed: dict[str, Any] = {name: value for name, value in usual.items() if getattr(shape, name) != value}
+    guilty = [name for name in changed if _find_architecture(dataclasses.replace(shape, **{name: changed[name]}))]
+    if not guilty and _find_architecture(dataclasses.replace(shape, **changed)):
+        guilty = list(changed)
+    if guilty:
+        what = " and ".join(f"model.{name} = {shown(shape.sizes()[name])}" for name in guilty)
+    elif family_of(shape).huggingface and shape.dim % shape.n_heads:
+        what = f"{shape.n_heads} heads, which do not divide its width of {shape.dim}"
+    else:
+        what = "these layers"
+    raise InputError(
+        f"This model cannot be written for Hugging Face: no {either(_architectures())} is a {shape.family} with {what}."
+    )
 
 
-def to_document(shape: ModelShape, dtype: str, context_length: int) -> dict[str, Any]:
-    """In both spellings, since each version of `transformers` would silently take a default for the other's."""
-    scaling = None
-    if shape.rope_scaling == "llama3":
-        scaling = {"rope_type": "llama3", **{theirs: getattr(shape, ours) for ours, theirs in _SCALING.items()}}
-        if context_length <= shape.rope_original_length:  # transformers warns of that
-            context_length = max(shape.rope_original_length + 1, int(shape.rope_original_length * shape.rope_factor))
+def _find_architecture(shape: DecoderShape) -> Architecture | None:
+    """One fits if the file that we would write for it reads back as the same spec."""
+    for family in (family_of(shape), *_architectures().values()):
+        architecture = family.huggingface
+        if architecture and not (architecture.heads_divide_width and shape.dim % shape.n_heads):
+            with contextlib.suppress(InputError):
+                if getattr(_read(_fields(shape, architecture)), "spec", None) == shape.spec:
+                    return architecture
+    return None
+
+
+def _fields(shape: DecoderShape, architecture: Architecture) -> dict[str, Any]:
+    names = _SIZES | _OPTIONAL | dict(architecture.fields)
     return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        **{theirs: getattr(shape, ours) for ours, theirs in (_SIZES | _OPTIONAL).items()},
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "max_position_embeddings": context_length,
-        "rope_theta": shape.rope_theta,
-        **({"rope_scaling": scaling} if scaling else {}),
-        "rope_parameters": {"rope_type": "default", **(scaling or {}), "rope_theta": shape.rope_theta},
-        "dtype": dtype,
-        "torch_dtype": dtype,
+        "architectures": [architecture.class_name],
+        "model_type": architecture.model_type,
+        **{theirs: getattr(shape, ours, None) for ours, theirs in names.items()},
+        **{name: allowed[0] for name, allowed in architecture.fixed.items()},
+        **hf_rope.write_rope(shape, architecture.rope_by_layer_type),
+        **architecture.write(shape.spec),
     }
+
+
+def to_document(shape: DecoderShape, architecture: Architecture, dtype: str, context_length: int) -> dict[str, Any]:
+    # transformers warns of a context that is no longer than before the scaling.
+    if shape.rope_scaling in ("llama3", "yarn") and context_length <= shape.rope_original_length:
+        context_length = max(shape.rope_original_length + 1, int(shape.rope_original_length * shape.rope_factor))
+    # Some classes default to a padding token, which may lie beyond this vocabulary.
+    more = {"max_position_embeddings": context_length, "pad_token_id": None, "dtype": dtype, "torch_dtype": dtype}
+    return _fields(shape, architecture) | more

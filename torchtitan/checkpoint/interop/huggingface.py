@@ -1,4 +1,4 @@
-"""Reads a Hugging Face Llama's safetensors as our tensors, a slice at a time."""
+"""Reads a Hugging Face model's safetensors as our tensors, a slice at a time."""
 
 import contextlib
 import re
@@ -10,11 +10,17 @@ import torch
 from torch import Tensor
 
 from torchtitan.checkpoint.folders import reported_as
-from torchtitan.checkpoint.interop.foreign import EMBEDDING, HEAD, check_tensors, llama_shapes
+from torchtitan.checkpoint.interop.foreign import check_tensors, tensor_shapes
 from torchtitan.checkpoint.interop.hf_config import CONFIG, read_hints, read_json, read_sizes
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Part, Parts
 from torchtitan.errors import InputError, shown
+from torchtitan.models.architecture import Architecture
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import family_of
+from torchtitan.models.resolve import shape_from
+from torchtitan.models.spec import EMBEDDING, HEAD
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -27,6 +33,8 @@ _MODULES = {
     "attention.wk": "self_attn.k_proj",
     "attention.wv": "self_attn.v_proj",
     "attention.wo": "self_attn.o_proj",
+    "attention.q_norm": "self_attn.q_norm",
+    "attention.k_norm": "self_attn.k_norm",
     "ffn_norm": "post_attention_layernorm",
     "feed_forward.w1": "mlp.gate_proj",
     "feed_forward.w2": "mlp.down_proj",
@@ -36,14 +44,11 @@ _MODULES = {
 }
 
 
-def their_name(name: str) -> str:
-    match = re.fullmatch(r"(layers\.\d+\.)?(.+)\.weight", name)
+def their_name(name: str, architecture: Architecture) -> str:
+    match = re.fullmatch(r"(layers\.\d+\.)?(.+)\.(weight|bias)", name)
     assert match
-    return f"{'model.' + match[1] if match[1] else ''}{_MODULES[match[2]]}.weight"
-
-
-def is_rotated(name: str) -> bool:
-    return name.endswith((".wq.weight", ".wk.weight"))
+    module = architecture.modules.get(match[2]) or _MODULES[match[2]]
+    return f"{'model.' + match[1] if match[1] else ''}{module}.{match[3]}"
 
 
 def pair_neighbours(rows: Tensor, head_dim: int) -> Tensor:
@@ -63,19 +68,20 @@ class _Stored(NamedTuple):
 
 
 class SafetensorsSource:
-    def __init__(self, folder: Path, sizes: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, shape: DecoderShape, architecture: Architecture) -> None:
         """Checks every name, shape and file's length, so that a read does not fail half-way."""
-        self.shapes, self._head_dim = llama_shapes(sizes), sizes["head_dim"]
+        self.shapes, self._specs = tensor_shapes(shape), shape.spec.tensors()
+        theirs = {name: their_name(name, architecture) for name in (*self.shapes, HEAD)}
         stored = _stored_tensors(folder)
-        table, head = their_name(EMBEDDING), their_name(HEAD)
+        table, head = theirs[EMBEDDING], theirs[HEAD]
         self._twin = None
-        if sizes["tie_embeddings"] and head in stored:  # a tied table is saved under either name, or both
+        if shape.spec.tie_embeddings and head in stored:  # a tied table is saved under either name, or both
             self._twin = stored.pop(head)
             if stored.setdefault(table, self._twin).shape != self._twin.shape:
                 stored[head] = self._twin
         found = {name: tensor.shape for name, tensor in stored.items()}
-        check_tensors(found, {their_name(name): shape for name, shape in self.shapes.items()}, folder, f"its {CONFIG}")
-        self._stored = {name: stored[their_name(name)] for name in self.shapes}
+        check_tensors(found, {theirs[name]: size for name, size in self.shapes.items()}, folder, f"its {CONFIG}")
+        self._stored = {name: stored[theirs[name]] for name in self.shapes}
         self.dtypes = {name: tensor.dtype for name, tensor in self._stored.items()}
 
     def read(self, parts: Parts) -> None:
@@ -87,8 +93,7 @@ class SafetensorsSource:
 
     def _values(self, name: str, part: Part) -> Tensor:
         rows, *rest = part.box
-        if is_rotated(name):
-            size = self._head_dim
+        if size := self._specs[name].head_dim:
             heads = range(rows.start // size * size, -(-rows.stop // size) * size)
             whole = pair_neighbours(_read_box(self._stored[name], (heads, *rest)), size)
             return whole[rows.start - heads.start : rows.stop - heads.start]
@@ -103,7 +108,14 @@ class SafetensorsSource:
 
 def open_huggingface(folder: Path) -> tuple[State, SafetensorsSource]:
     sizes = read_sizes(folder / CONFIG)
-    return State(sizes, hints=read_hints(folder)), SafetensorsSource(folder, sizes)
+    shape = shape_from(sizes)
+    architecture = family_of(shape).huggingface
+    assert isinstance(shape, DecoderShape) and architecture
+    if rate := read_json(folder / CONFIG).get("attention_dropout"):
+        logger.warning(
+            f"note: {folder / CONFIG} has attention_dropout = {shown(rate)}, which training here leaves out."
+        )
+    return State(sizes, hints=read_hints(folder)), SafetensorsSource(folder, shape, architecture)
 
 
 @contextlib.contextmanager

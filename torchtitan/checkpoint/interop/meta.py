@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from torchtitan.checkpoint.folders import reported_as
-from torchtitan.checkpoint.interop.foreign import EMBEDDING, check_tensors, llama_shapes
+from torchtitan.checkpoint.interop.foreign import check_tensors, tensor_shapes
 from torchtitan.checkpoint.interop.meta_params import PARAMS, read_params
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Parts
 from torchtitan.errors import InputError
+from torchtitan.models.resolve import shape_from
+from torchtitan.models.spec import EMBEDDING
 from torchtitan.runtime.progress import advance
 
 
@@ -27,7 +29,7 @@ class MetaSource:
             for shape in [pieces[0].shape]
         }
         self.vocab_size = sizes["vocab_size"] or next(iter(found.get(EMBEDDING, ())), 0)
-        self.shapes = llama_shapes(sizes | {"vocab_size": self.vocab_size})
+        self.shapes = tensor_shapes(shape_from(sizes | {"vocab_size": self.vocab_size}))
         check_tensors(found, self.shapes, f"the {len(files)} consolidated.*.pth of {folder}", f"its {PARAMS}")
 
     def read(self, parts: Parts) -> None:

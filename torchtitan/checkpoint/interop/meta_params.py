@@ -5,7 +5,7 @@ from typing import Any
 
 from torchtitan.checkpoint.interop.hf_config import checked_sizes, read_json
 from torchtitan.errors import InputError
-from torchtitan.models.flavors import Flavor
+from torchtitan.models.family import Flavor
 
 PARAMS = "params.json"
 

@@ -11,7 +11,7 @@ from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import TensorSource
 from torchtitan.config.schema import Model
 from torchtitan.errors import InputError
-from torchtitan.models.flavors import resolve_shape
+from torchtitan.models.resolve import resolve_shape
 
 _STEP, _TOKENS, _DATA_RANKS, _ROPE = (
     "train_state.step",
@@ -27,6 +27,12 @@ def open_upstream(folder: Folder, model: Model) -> tuple[State, TensorSource]:
     entries, shapes = source.entries, source.shapes
     if not {"tok_embeddings.weight", "layers.0.attention.wq.weight", "layers.0.feed_forward.w1.weight"} <= set(shapes):
         raise InputError(f"{folder} is a DCP folder, but not a checkpoint of a Llama.")
+
+    if any(".q_norm." in name for name in shapes):
+        raise InputError(
+            f"{folder} has a QK-norm, as torchtitan's Qwen3 does, and only its Llamas are read. Convert it to Hugging "
+            "Face's format with that project's script, and give the result."
+        )
 
     sizes = _sizes(folder, shapes, model)
     if _TOKENS in entries:

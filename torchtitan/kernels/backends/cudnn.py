@@ -1,4 +1,4 @@
-"""Attention through cuDNN, which takes no document mask."""
+"""Attention through cuDNN, which takes no document mask and no window."""
 
 import torch
 from torch import Tensor

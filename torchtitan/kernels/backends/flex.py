@@ -1,4 +1,4 @@
-"""Attention through FlexAttention, which skips the blocks that a document mask hides."""
+"""Attention through FlexAttention, which skips the blocks that a document mask or a window hides."""
 
 from typing import Any
 

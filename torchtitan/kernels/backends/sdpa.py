@@ -1,4 +1,4 @@
-"""Attention through PyTorch's fused kernels. They take a document mask only as a tensor, so it is made in slabs."""
+"""Attention through PyTorch's fused kernels. They take a mask only as a tensor, so it is made in slabs."""
 
 from collections.abc import Iterator
 
@@ -59,11 +59,19 @@ def block_backward(
 
 
 def _slabs(q: Tensor, k: Tensor, starts: Tensor | None, causal: bool) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Some queries, the keys up to the last that they see, and their starts."""
+    """Some queries, the run of keys that any of them sees, and their starts within that run."""
     queries, keys = q.size(2), k.size(2)
-    for top in range(0, queries, SLAB_QUERIES):
+    tops = range(0, queries, SLAB_QUERIES)
+    if starts is not None:  # on a GPU this waits for the device, once for all the slabs
+        earliest = torch.stack([slab.min() for slab in starts.split(SLAB_QUERIES, dim=1)]).tolist()
+    for index, top in enumerate(tops):
         rows = slice(top, min(top + SLAB_QUERIES, queries))
-        yield rows, slice(rows.stop + keys - queries if causal else keys), None if starts is None else starts[:, rows]
+        stop = rows.stop + keys - queries if causal else keys
+        if starts is None:
+            yield rows, slice(stop), None
+        else:
+            first = max(0, min(earliest[index], stop - 1))
+            yield rows, slice(first, stop), starts[:, rows] - first
 
 
 def _bias(hidden: Tensor, q: Tensor) -> Tensor:

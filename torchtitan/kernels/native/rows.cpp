@@ -59,30 +59,67 @@ extern "C" void rms_norm_backward(const Tensor& grad, const Tensor& x, const Ten
   });
 }
 
-extern "C" void swiglu(const Tensor& gate, const Tensor& up, const Tensor& out, i64 threads) {
+namespace {
+
+// Both activations are x * sigmoid(inner(x)).
+struct Silu {
+  static vec inner(vec x) { return x; }
+  static vec slope(vec) { return splat(1); }
+};
+
+// With the tanh approximation, since (1 + tanh(u)) / 2 is sigmoid(2u).
+struct Gelu {
+  static constexpr float LINEAR = 1.5957691216057308f, CUBIC = LINEAR * 0.044715f;
+  static vec inner(vec x) { return x * (LINEAR + CUBIC * x * x); }
+  static vec slope(vec x) { return LINEAR + 3 * CUBIC * x * x; }
+};
+
+template <class Activation>
+void gated(const Tensor& gate, const Tensor& up, const Tensor& out, i64 threads) {
   for_rows(gate, gate.size[0], threads, [&](auto element, i64 row) {
     using T = decltype(element);
     const T *gates = gate.at<T>(row), *ups = up.at<T>(row);
     T* to = out.at<T>(row);
     for_lanes(gate.size[1], LANES_AT(i, n) {
       vec x = load(gates + i, n);
-      store(to + i, x * sigmoid(x) * load(ups + i, n), n);
+      store(to + i, x * sigmoid(Activation::inner(x)) * load(ups + i, n), n);
     });
   });
 }
 
-extern "C" void swiglu_backward(const Tensor& grad, const Tensor& gate, const Tensor& up, const Tensor& grad_gate,
-                                const Tensor& grad_up, i64 threads) {
+template <class Activation>
+void gated_backward(const Tensor& grad, const Tensor& gate, const Tensor& up, const Tensor& grad_gate,
+                    const Tensor& grad_up, i64 threads) {
   for_rows(gate, gate.size[0], threads, [&](auto element, i64 row) {
     using T = decltype(element);
     const T *g = grad.at<T>(row), *gates = gate.at<T>(row), *ups = up.at<T>(row);
     T *to_gate = grad_gate.at<T>(row), *to_up = grad_up.at<T>(row);
     for_lanes(gate.size[1], LANES_AT(i, n) {
-      vec x = load(gates + i, n), open = sigmoid(x), passed = load(g + i, n) * open;
-      store(to_gate + i, passed * load(ups + i, n) * (1 + x * (1 - open)), n);
+      vec x = load(gates + i, n), open = sigmoid(Activation::inner(x)), passed = load(g + i, n) * open;
+      store(to_gate + i, passed * load(ups + i, n) * (1 + x * Activation::slope(x) * (1 - open)), n);
       store(to_up + i, passed * x, n);
     });
   });
+}
+
+}  // namespace
+
+extern "C" void swiglu(const Tensor& gate, const Tensor& up, const Tensor& out, i64 threads) {
+  gated<Silu>(gate, up, out, threads);
+}
+
+extern "C" void swiglu_backward(const Tensor& grad, const Tensor& gate, const Tensor& up, const Tensor& grad_gate,
+                                const Tensor& grad_up, i64 threads) {
+  gated_backward<Silu>(grad, gate, up, grad_gate, grad_up, threads);
+}
+
+extern "C" void geglu(const Tensor& gate, const Tensor& up, const Tensor& out, i64 threads) {
+  gated<Gelu>(gate, up, out, threads);
+}
+
+extern "C" void geglu_backward(const Tensor& grad, const Tensor& gate, const Tensor& up, const Tensor& grad_gate,
+                               const Tensor& grad_up, i64 threads) {
+  gated_backward<Gelu>(grad, gate, up, grad_gate, grad_up, threads);
 }
 
 // x and out are [batch, seq, heads, head_dim]; `turn` is [batch, seq, head_dim], with cosines and sines in turn.

@@ -65,6 +65,20 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
 
 
 @_operator
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    out = _like(gate)
+    call("geglu", *_rows("geglu", gate, up, out))
+    return out
+
+
+@_operator
+def geglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    grads = _like(gate), _like(up)
+    call("geglu_backward", *_rows("geglu_backward", grad, gate, up, *grads))
+    return grads
+
+
+@_operator
 def rope(x: Tensor, rotation: Tensor, inverse: bool) -> Tensor:
     """x [batch, seq, heads, dim], and cosines and sines [batch or 1, seq, 1, dim / 2, 2]."""
     require_floats("rope", x)
@@ -109,15 +123,16 @@ def _keep_rotation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.inverse = inputs[2]
 
 
-for _forward in (rms_norm, swiglu, rope):
+for _forward in (rms_norm, swiglu, geglu, rope):
     _forward.register_fake(_like)
-for _backward in (rms_norm_backward, swiglu_backward):
+for _backward in (rms_norm_backward, swiglu_backward, geglu_backward):
     _backward.register_fake(lambda grad, first, second, *_: (_like(first), _like(second)))
 logsumexp.register_fake(_per_row)
 rms_norm.register_autograd(
     lambda ctx, grad: (*rms_norm_backward(grad, *ctx.saved_tensors, *ctx.rest), None), setup_context=_keep_inputs
 )
 swiglu.register_autograd(lambda ctx, grad: swiglu_backward(grad, *ctx.saved_tensors), setup_context=_keep_inputs)
+geglu.register_autograd(lambda ctx, grad: geglu_backward(grad, *ctx.saved_tensors), setup_context=_keep_inputs)
 rope.register_autograd(
     lambda ctx, grad: (rope(grad, *ctx.saved_tensors, not ctx.inverse), None, None), setup_context=_keep_rotation
 )

@@ -1,56 +1,70 @@
-"""The keys and values of the tokens so far, kept by position."""
+"""The KV cache: the keys and values of the tokens so far, kept by position.
 
-from typing import Any
+Prompts are padded on the right, where causal attention never looks, so a layer's own back end reads them. Each new
+token then overwrites the padding at its own position.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-class Cursor:
-    """Where the tokens of the call in progress belong. All layers share one."""
+class KVCache:
+    """Holds each layer's cache, and says where the tokens of the call in progress belong."""
 
-    def __init__(self) -> None:
-        self.capacity = 0  # positions that a layer must hold
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # in positions
         self.positions: Tensor | None = None  # [batch], of each row's one new token; None while reading the prompts
-        self.length = 0  # of the longest row, with that token
-        self.visible: Tensor | None = None  # [batch, 1, 1, length]; None if all rows are equally long
+        self._shortest = self._longest = 0
+        self._visible: dict[int | None, tuple[slice, Tensor | None]] = {}
+        self._layers: dict[int, LayerCache] = {}
 
-    def start(self, capacity: int) -> None:
-        self.capacity, self.positions = capacity, None
+    def __getitem__(self, layer: int) -> "LayerCache":
+        if layer not in self._layers:
+            self._layers[layer] = LayerCache(self)
+        return self._layers[layer]
 
     def advance(self, positions: Tensor, shortest: int, longest: int) -> None:
-        """The two lengths are known on the host, so that nothing here waits for a GPU."""
-        self.positions, self.length, self.visible = positions, longest, None
-        if shortest < longest:
-            self.visible = (torch.arange(longest, device=positions.device) <= positions[:, None])[:, None, None]
+        """The two lengths count the new token. They are known on the host, so that nothing here waits for a GPU."""
+        self.positions, self._shortest, self._longest, self._visible = positions, shortest, longest, {}
+
+    def visible(self, window: int | None) -> tuple[slice, Tensor | None]:
+        """The keys that some row sees; and unless all rows are equally long, a mask [batch, 1, 1, keys] of them."""
+        if window not in self._visible:
+            assert self.positions is not None
+            reach = window or self._longest
+            keys, mask = slice(max(0, self._shortest - reach), self._longest), None
+            if self._shortest < self._longest:
+                age = self.positions[:, None] - torch.arange(keys.start, keys.stop, device=self.positions.device)
+                mask = ((age >= 0) & (age < reach))[:, None, None]
+            self._visible[window] = keys, mask
+        return self._visible[window]
 
 
-class CachedAttend:
-    """Stands in for one layer's `attend`.
-
-    Prompts are padded on the right, where causal attention never looks, so the layer's own back end reads them. Each
-    new token then overwrites the padding at its own position.
-    """
-
-    def __init__(self, attend: Any, cursor: Cursor) -> None:
-        self.uncached, self._cursor = attend, cursor
+class LayerCache:
+    def __init__(self, whole: KVCache) -> None:
+        self._whole = whole
         self._keys = self._values = self._rows = torch.empty(0)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        cursor = self._cursor
+    @property
+    def is_decoding(self) -> bool:
+        return self._whole.positions is not None
+
+    def store(self, k: Tensor, v: Tensor) -> None:
+        """Both are [batch, kv_heads, seq, head_dim]."""
         batch, kv_heads, length, head_dim = k.shape
-        if cursor.positions is None:
+        if self._whole.positions is None:
             # Zeros, since a masked NaN would still spread.
-            self._keys, self._values = k.new_zeros(2, batch, kv_heads, max(length, cursor.capacity), head_dim)
+            self._keys, self._values = k.new_zeros(2, batch, kv_heads, max(length, self._whole.capacity), head_dim)
             self._keys[:, :, :length], self._values[:, :, :length] = k, v
             self._rows = torch.arange(batch, device=k.device)
-            return self.uncached(q, k, v, *args, **kwargs)
-        # Any token after the first is padding, which lets tensor parallelism divide the sequence.
-        self._keys[self._rows, :, cursor.positions] = k[:, :, 0]
-        self._values[self._rows, :, cursor.positions] = v[:, :, 0]
+        else:  # any token after the first is padding, which lets tensor parallelism divide the sequence
+            self._keys[self._rows, :, self._whole.positions] = k[:, :, 0]
+            self._values[self._rows, :, self._whole.positions] = v[:, :, 0]
+
+    def attend(self, q: Tensor, window: int | None = None) -> Tensor:
+        keys, mask = self._whole.visible(window)
         # The heads of a group count as so many queries of one head, which reads its keys once for all of them.
-        grouped = q[:, :, 0].unflatten(1, (kv_heads, -1))
-        keys, values = self._keys[:, :, : cursor.length], self._values[:, :, : cursor.length]
-        heads = F.scaled_dot_product_attention(grouped, keys, values, cursor.visible)
-        return heads.reshape(batch, -1, 1, head_dim).expand_as(q)
+        grouped = q[:, :, 0].unflatten(1, (self._keys.size(1), -1))
+        heads = F.scaled_dot_product_attention(grouped, self._keys[:, :, keys], self._values[:, :, keys], mask)
+        return heads.reshape(q.size(0), -1, 1, q.size(3)).expand_as(q)

@@ -1,33 +1,45 @@
-"""The output projection, which also computes the loss so that the two can be fused."""
+"""The output layer, which also computes the loss so that the two can be fused."""
 
+import dataclasses
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.linear import Linear
-from torchtitan.kernels.loss import cross_entropy
+from torchtitan.kernels.loss import cross_entropy, soft_capped
 from torchtitan.kernels.score import score_in_chunks, score_logits
 
 
 class Head(Linear):
-    def __init__(self, dim: int, vocab_size: int, kernels: Kernels) -> None:
+    # Under tensor parallelism: from this rank's logits to those of the whole vocabulary.
+    gather_logits: Callable[[Tensor], Tensor] | None = None
+    # For a plugin's module, whose `forward` does not pass the arguments of these names on.
+    scoring = False
+    at: Tensor | None = None
+
+    def __init__(self, dim: int, vocab_size: int, kernels: Kernels, softcap: float | None = None) -> None:
         super().__init__(dim, vocab_size, kernels.matmul)
-        self.fused_loss = kernels.loss
-        self.scoring = False
+        self.softcap = softcap
+        self.fused_loss = kernels.loss and dataclasses.replace(kernels.loss, softcap=softcap)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return super().forward(hidden)
+        own = soft_capped(super().compute(hidden), self.softcap)
+        return own if self.gather_logits is None else self.gather_logits(own)
 
-    def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
-        """Logits; or with labels, the loss summed over tokens; or while scoring, [loss, right guesses, tokens]."""
+    def compute(
+        self, input: Tensor, labels: Tensor | None = None, scoring: bool = False, at: Tensor | None = None
+    ) -> Tensor:
+        """From [batch, seq, dim] to the logits, or with `at` [batch] to those of that one position in each row.
+
+        With labels, it returns the loss summed over the tokens, or while `scoring`, [loss, right guesses, tokens].
+        """
         if labels is None:
-            return self.logits(input)
-        if self.scoring:
-            return self._score(input, labels)
+            at = self.at if at is None else at
+            return self.logits(input if at is None else input[torch.arange(len(at), device=at.device), at][:, None])
         if self.fused_loss is None:
-            return cross_entropy(self.logits(input), labels)
+            return (score_logits if scoring or self.scoring else cross_entropy)(self.logits(input), labels)
+        if scoring or self.scoring:
+            return score_in_chunks(input, self.weight, labels, self.matmul, self.fused_loss.shard, self.softcap)
         return self.fused_loss(input, self.weight, labels)
-
-    def _score(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        if self.fused_loss is None:
-            return score_logits(self.logits(hidden), labels)
-        return score_in_chunks(hidden, self.weight, labels, self.matmul, self.fused_loss.shard)

@@ -1,0 +1,139 @@
+"""Small random models that `transformers` makes and trains, as the outside judge of each family."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.checkpoint.foreign_models import SCALED, SIZELESS
+from tests.helpers import TINY, flags
+from torchtitan.checkpoint.interop.huggingface import open_huggingface, pair_neighbours, their_name
+from torchtitan.checkpoint.tensors import Part
+from torchtitan.config.loading import load_config
+from torchtitan.kernels.choice import Workload, choose_kernels
+from torchtitan.models.build import allocate, build_module
+from torchtitan.models.families import family_of
+from torchtitan.models.resolve import shape_from
+from torchtitan.training.resume import resume_job
+from torchtitan.training.start import find_start
+from torchtitan.verify.comparison import Trace, TracedShard
+from torchtitan.verify.trace import trace_job
+
+transformers = pytest.importorskip("transformers")
+
+STEPS, BATCH, LENGTH, LR, WINDOW = 6, 4, 48, 1e-3, 7
+SIZES = {
+    "hidden_size": 24,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "intermediate_size": 40,
+    "vocab_size": 101,
+    "max_position_embeddings": 128,
+    "pad_token_id": None,  # its row of the embedding would get no gradient
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 32}
+LINEAR = {"rope_type": "linear", "rope_theta": 200.0, "factor": 3.0}
+WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
+# Each family with as many of its fields as can be set at once.
+MODELS = {
+    "gemma3_text": {
+        "sliding_window": WINDOW,
+        "sliding_window_pattern": 3,
+        "query_pre_attn_scalar": 6,
+        "final_logit_softcapping": 2.5,
+        "attn_logit_softcapping": 1.0,
+        "attention_bias": True,
+        "rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_theta": 30.0}},
+    },
+    "mistral": {"sliding_window": WINDOW, "rope_parameters": LINEAR},
+    "qwen2": WINDOWED | {"max_window_layers": 1, "rope_parameters": YARN, "tie_word_embeddings": True},
+    "qwen3": WINDOWED | {"max_window_layers": 3, "attention_bias": True},
+    "smollm3": WINDOWED | {"no_rope_layers": [1, 0, 1, 0]},
+}
+
+
+def make(folder, model_type, **fields):
+    """Attention is sharp, so that a wrong rotation or mask shows, and no norm or bias has its default."""
+    torch.manual_seed(3)
+    settings = transformers.AutoConfig.for_model(model_type, **copy_of(SIZES | fields))
+    model = transformers.AutoModelForCausalLM.from_config(settings)
+    for name, weight in model.named_parameters():
+        gain = float("norm" in name and model_type != "gemma3_text")
+        torch.nn.init.normal_(weight, gain, std=0.3 if "q_proj" in name or "k_proj" in name else 0.15)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def copy_of(fields):
+    """transformers writes into the tables that it is given."""
+    return {name: copy_of(value) if isinstance(value, dict) else value for name, value in fields.items()}
+
+
+def reload(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def ours(folder, attention="auto", reference=False):
+    state, source = open_huggingface(folder)
+    shape, cpu = shape_from(state.sizes), torch.device("cpu")
+    model = build_module(shape, choose_kernels(cpu, attention, reference, Workload(sliding_window=True)))
+    allocate(model, cpu)
+    source.read({name: Part.of(weight) for name, weight in model.named_parameters()})
+    return model.eval()
+
+
+def training_job(home, **layout):
+    """The model in `home`, on its tokens, with the optimizer of `their_trace`."""
+    data = {"dataset": None, "data": home / "tokens.npy", "data__shuffle": False, "batch": BATCH, "seq_len": LENGTH}
+    constant = {"lr": LR, "lr_scheduler__warmup_steps": 0, "lr_scheduler__min_lr_factor": 1}
+    return load_config(flags(SIZELESS, **data, **constant, checkpoint__initial_load_path=home / "model", **layout))
+
+
+def our_traces(world, configs):
+    return [trace_job(resume_job(config, find_start(config, world), world)[0]) for config in configs]
+
+
+def their_trace(home):
+    """Six steps of a plain loop, with each tensor under our name and in our order of channels."""
+    model, shape = reload(home / "model"), shape_from(open_huggingface(home / "model")[0].sizes)
+    windows = torch.randint(101, (STEPS, BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(1))
+    np.save(home / "tokens.npy", windows.flatten().numpy())
+
+    def each(tensor_of):
+        shards = {}
+        for name, spec in shape.spec.tensors().items():
+            tensor = tensor_of(model.get_parameter(their_name(name, family_of(shape).huggingface))).detach()
+            tensor = pair_neighbours(tensor, spec.head_dim) if spec.head_dim else tensor
+            shards[name] = TracedShard(tuple(map(range, tensor.shape)), tensor.numpy().copy())
+        return shards
+
+    optimizer = torch.optim.AdamW(model.parameters(), LR, betas=(0.9, 0.95), weight_decay=0.1)
+    record, before = Trace([], [], {}), {weight: weight.detach().clone() for weight in model.parameters()}
+    for batch in windows:
+        loss = F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
+        loss.backward()
+        if not record.losses:
+            record.gradients.update(each(lambda weight: weight.grad))
+        record.losses.append(loss.item())
+        record.grad_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), TINY["training.max_norm"]).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    record.updates.update(each(lambda weight: weight - before[weight]))
+    record.rounding.update(dict.fromkeys(record.updates, STEPS * 2e-7))
+    assert len(record.gradients) == len(before)
+    return record
+
+
+def greedy(model, prompt, count):
+    """Without a cache, so that only the model's own mask counts."""
+    tokens = torch.tensor([prompt])
+    with torch.no_grad():
+        for _ in range(count):
+            tokens = torch.cat([tokens, model(tokens, use_cache=False).logits[:, -1:].argmax(-1)], dim=1)
+    return tokens[0, len(prompt) :].tolist()

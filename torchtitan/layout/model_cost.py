@@ -1,0 +1,55 @@
+"""What a layout needs to know of a model: the sizes that must divide, and what each layer costs."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    mlp_width: int
+    attention_weights: int  # the elements of its linears
+    mlp_weights: int
+    mlp_inputs: int = 2  # linears that read the MLP's input: 2 if it is gated
+    window: int | None = None
+    # Norms beyond one before each branch. Each keeps its input for the backward pass.
+    qk_norm: bool = False
+    extra_norms: int = 0
+
+    def attended(self, seq_len: int) -> int:
+        """The most keys that a query sees."""
+        return min(seq_len, self.window or seq_len)
+
+    def flops(self, seq_len: int) -> int:
+        """Per token, forward and backward. The causal mask saves nothing, as in MFU figures by convention."""
+        attention = 12 * self.n_heads * self.head_dim * self.attended(seq_len)
+        return 6 * (self.attention_weights + self.mlp_weights) + attention
+
+
+@dataclass(frozen=True, eq=False)
+class ModelCost:
+    layers: tuple[LayerCost, ...]
+    vocab_size: int
+    parameters: int
+    head_flops: int
+    own_flops: Callable[[int], int] | None = None  # per token, of a family that counts them itself
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.layers)
+
+    @functools.cached_property
+    def is_uniform(self) -> bool:
+        return len(set(self.layers)) == 1
+
+    @property
+    def has_windows(self) -> bool:
+        return any(layer.window for layer in self.layers)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        if self.own_flops:
+            return self.own_flops(seq_len)
+        return sum(layer.flops(seq_len) for layer in self.layers) + self.head_flops

@@ -1,0 +1,52 @@
+"""A family's mapping to a `transformers` architecture: what differs from Llama's fields and module names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchtitan.errors import InputError, shown
+from torchtitan.models.spec import DecoderSpec
+
+Document = Mapping[str, Any]  # a `config.json`, or options by the names of `[model]`
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def _nothing(_: object) -> Document:
+    return {}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    class_name: str
+    # Of its configuration class, for the fields that a file leaves out.
+    defaults: Document = field(default_factory=dict)
+    # Our options that are plain fields there, besides the sizes, with their names.
+    fields: Mapping[str, str] = field(default_factory=dict)
+    # Fields that we do not implement, with the values that change nothing. An export writes the first.
+    fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=lambda: {"hidden_act": ("silu", "swish")})
+    # Our modules whose names there are not as in Llama.
+    modules: Mapping[str, str] = field(default_factory=dict)
+    # What `fields` cannot say: more options from a file, and more fields from a spec.
+    read: Callable[[Document], Document] = _nothing
+    write: Callable[[DecoderSpec], Document] = _nothing
+    heads_divide_width: bool = False  # whether its configuration class demands that
+    rope_by_layer_type: bool = False  # whether its windowed layers have RoPE settings of their own
+
+
+def read_windows(document: Document, window: Any, is_windowed: Callable[[int], bool]) -> Document:
+    """The options for a window of that size, on the layers in `layer_types` or else on those of the rule."""
+    count = document["num_hidden_layers"]
+    types = document.get("layer_types") or [SLIDING if window and is_windowed(i) else FULL for i in range(count)]
+    if not isinstance(types, list) or len(types) != count or any(kind not in (SLIDING, FULL) for kind in types):
+        raise InputError(f"layer_types = {shown(types)} should be {SLIDING} or {FULL} for each of the {count} layers.")
+    layers = [index for index, kind in enumerate(types) if kind == SLIDING]
+    if layers and not window:
+        raise InputError(f"layer_types has {SLIDING}, but the sliding_window is off.")
+    return {"sliding_window": window if layers else 0, "sliding_window_layers": layers or None}
+
+
+def write_windows(spec: DecoderSpec) -> Document:
+    windows = [layer.attention.window for layer in spec.layers]
+    types = [SLIDING if window else FULL for window in windows]
+    return {"sliding_window": next(filter(None, windows), None), "layer_types": types}

@@ -1,0 +1,57 @@
+"""The norms of a decoder."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan.kernels.pointwise import Pointwise
+from torchtitan.kernels.wrappable import Wrappable
+from torchtitan.models.spec import NormSpec
+
+
+class Norm(Wrappable):
+    """Over the last dimension."""
+
+    def __init__(self, spec: NormSpec, width: int, pointwise: Pointwise) -> None:
+        super().__init__()
+        self.kind, self.eps, self.zero_centered, self.pointwise = spec.kind, spec.eps, spec.zero_centered, pointwise
+        self.weight = nn.Parameter(torch.empty(width)) if spec.tensors(width) else None
+
+    def compute(self, x: Tensor) -> Tensor:
+        if self.kind != "rmsnorm":
+            return F.layer_norm(x, x.shape[-1:], self.weight, None, self.eps)
+        assert self.weight is not None
+        if not self.zero_centered:
+            return self.pointwise.rms_norm(x, self.weight, self.eps)
+        return self.pointwise.rms_norm(_widened(x), self._gain(), self.eps).to(x.dtype)
+
+    def _gain(self) -> Tensor:
+        """In bfloat16, 1 + weight would lose most of a small weight."""
+        assert self.weight is not None
+        return _widened(self.weight) + 1 if self.zero_centered else _widened(self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.kind}, eps={self.eps}"
+
+
+class ProjectionNorm(Norm):
+    """An RMSNorm over all the heads of a projection. Under tensor parallelism, a rank has only some of them."""
+
+    sum_over_ranks: Callable[[Tensor], Tensor] | None = None
+
+    def __init__(self, spec: NormSpec, width: int, pointwise: Pointwise) -> None:
+        super().__init__(spec, width, pointwise)
+        self.width = width
+
+    def compute(self, x: Tensor) -> Tensor:
+        if self.sum_over_ranks is None:
+            return super().compute(x)
+        wide = _widened(x)
+        mean_square = self.sum_over_ranks(wide.square().sum(-1, keepdim=True)) / self.width
+        return (wide * torch.rsqrt(mean_square + self.eps) * self._gain()).to(x.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,139 @@
+"""Decides a model's shape. A key that the job sets wins; then a checkpoint's, the flavor's and the family's value."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchtitan.config.schema import Model
+from torchtitan.errors import InputError, either, shown
+from torchtitan.layout.degrees import divisors, multiples_around
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import FAMILIES, LLAMAS
+from torchtitan.models.family import Family, Flavor
+from torchtitan.models.shape import ModelShape
+
+# No tensor depends on these, and a new use of old weights often changes them, as for a longer context.
+FREE_OPTIONS = tuple(name for name in Model.model_fields if name.startswith(("norm_eps", "rope_", "sliding_window")))
+FLAVOR_SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
+# The keys of `[model]` that are not part of a shape.
+_BESIDE_THE_SHAPE = (
+    "name",
+    "flavor",
+    "tokenizer_path",
+    "attention",
+    "depth_init",
+    "dropout",
+    "converters",
+    "print_after_conversion",
+)
+
+
+def given_keys(model: Model) -> dict[str, Any]:
+    return {name: value for name, value in model if name in model.model_fields_set and value is not None}
+
+
+def find_flavor(model: Model) -> tuple[Family, Flavor]:
+    if (family := FAMILIES.get(model.name.lower())) is None:
+        raise InputError(
+            f"model.name = {shown(model.name)} is not a known family. Use {either(sorted(FAMILIES))}, or name the "
+            "plugin that registers it in job.plugins."
+        )
+    if (flavor := family.flavor(model.flavor)) is None:
+        raise InputError(f"model.flavor = {shown(model.flavor)} is not a {family.name}. Use {either(family.flavors)}.")
+    return family, flavor
+
+
+def resolve_shape(model: Model, tokenizer_size: int = 0) -> ModelShape:
+    family, flavor = find_flavor(model)
+    given = given_keys(model)
+    _refuse_other_options(given, family)
+    usual = {name: getattr(model, name) for name in ("norm_type", "norm_eps", "tie_embeddings")}
+    usual |= {"rope_theta": 10_000.0, "rope_scaling": "none", "dim": flavor.dim, "n_layers": flavor.n_layers}
+    usual |= {"n_heads": flavor.n_heads, "n_kv_heads": flavor.n_kv_heads, **family.defaults, **flavor.options}
+    # A published vocabulary is padded beyond its tokenizer's.
+    usual["vocab_size"] = max(usual.get("vocab_size", 0), tokenizer_size)
+    sizes = usual | {name: value for name, value in given.items() if name in family.options}
+    sizes["n_kv_heads"] = sizes["n_kv_heads"] or sizes["n_heads"]
+    _check_heads(sizes["dim"], sizes["n_heads"], sizes["n_kv_heads"], sizes.get("head_dim"))
+    sizes.setdefault("head_dim", sizes["dim"] // sizes["n_heads"])
+    sizes.setdefault("ffn_hidden_dim", flavor.ffn_hidden_dim(sizes["dim"]))
+    sizes["norm_type"] = sizes["norm_type"].removeprefix("fused_")
+    hashable: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in sizes.items()
+    }
+    shape = family.shape_type(family=family.name, **hashable)
+    if shape.rope_low_freq_factor >= shape.rope_high_freq_factor:
+        raise InputError(
+            f"model.rope_low_freq_factor = {shape.rope_low_freq_factor} should be below "
+            f"model.rope_high_freq_factor = {shape.rope_high_freq_factor}."
+        )
+    if isinstance(shape, DecoderShape):
+        shape.check()
+    elif shape.rope_scaling not in ("none", "llama3"):  # a module that knows only these would ignore another
+        raise InputError(f"model.rope_scaling = {shown(shape.rope_scaling)} means nothing to a {family.name}.")
+    return shape
+
+
+def _refuse_other_options(given: Mapping[str, Any], family: Family) -> None:
+    for name, value in given.items():
+        is_read = name not in family.unused_keys and (name in family.options or name in _BESIDE_THE_SHAPE)
+        if not is_read and not (name in Model.model_fields and value == Model.model_fields[name].default):
+            owners = [other.name for other in FAMILIES.values() if name in other.options]
+            whose = f" It is an option of {either(owners)}." if 0 < len(owners) < 3 else ""
+            raise InputError(f"model.{name} = {shown(value)} means nothing to a {family.name}. Leave it out.{whose}")
+
+
+def _check_heads(dim: int, n_heads: int, n_kv_heads: int, head_dim: int | None) -> None:
+    if head_dim is None and dim % (2 * n_heads):
+        heads = f", or {either(divisors(dim // 2))} heads" if dim % 2 == 0 else ""
+        raise InputError(
+            f"model.n_heads = {n_heads} does not divide model.dim = {dim} into heads of even size, as RoPE needs. "
+            f"Use a dim of {either(multiples_around(dim, 2 * n_heads))}{heads}."
+        )
+    if head_dim and head_dim % 2:
+        raise InputError(f"model.head_dim = {head_dim} is odd, but RoPE rotates pairs of channels.")
+    if n_heads % n_kv_heads:
+        raise InputError(
+            f"model.n_kv_heads = {n_kv_heads} does not divide the {n_heads} heads. Use {either(divisors(n_heads))}."
+        )
+
+
+def inherited_keys(model: Model, sizes: Mapping[str, Any], family_wins: bool = False) -> dict[str, Any]:
+    """The keys of `[model]` that the job leaves to a checkpoint with these `sizes`.
+
+    A flavor other than the default counts as setting its sizes. With `family_wins`, a checkpoint that is not a Llama
+    decides the family even if the job names another.
+    """
+    given, stored, keys = given_keys(model), sizes.get("family"), {}
+    if stored and stored != model.name.lower() and ("name" not in given or (family_wins and stored not in LLAMAS)):
+        keys["name"] = stored
+    if (family := FAMILIES.get(keys.get("name", model.name.lower()))) is None:
+        return keys
+    if keys and family.flavor(model.flavor) is None and (family_wins or "flavor" not in given):
+        keys["flavor"] = next(iter(family.flavors))  # any will do, since the checkpoint has all the sizes
+    elif model.flavor.lower() != Model().flavor:
+        given |= dict.fromkeys(FLAVOR_SIZES)
+    return keys | {name: size for name, size in sizes.items() if name in family.options and name not in given}
+
+
+def shape_from(sizes: Mapping[str, Any]) -> ModelShape:
+    """The shape that a checkpoint's `sizes` describe. One that names no family is a Llama."""
+    known = {name: size for name, size in sizes.items() if name != "vocab_size" or size}
+    return resolve_shape(Model.model_validate(inherited_keys(Model(), known)))
+
+
+def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Each option's value here and in a checkpoint's `sizes`, where the two differ."""
+    here, stored = shape.sizes(), dict(sizes)
+    if isinstance(shape, DecoderShape):  # a checkpoint that lacks an option was made without it
+        stored = {
+            name: getattr(DecoderShape, name) for name in ("qk_norm", "attention_bias", "sliding_window")
+        } | stored
+    found = {name: (here[name], size) for name, size in stored.items() if name in here and here[name] != size}
+    if found and isinstance(shape, DecoderShape) and _says_the_same(shape, {name: stored[name] for name in found}):
+        return {}
+    return found
+
+
+def _says_the_same(shape: DecoderShape, changes: Mapping[str, Any]) -> bool:
+    """As a list of layers does that spells out the family's own pattern."""
+    return "family" not in changes and type(shape)(**shape.sizes() | dict(changes)).spec == shape.spec

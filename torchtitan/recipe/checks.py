@@ -1,0 +1,95 @@
+"""Refuses keys that contradict each other."""
+
+import re
+
+from torchtitan.config.schema import Config
+from torchtitan.data.names import check_datasets
+from torchtitan.errors import InputError, either, shown
+from torchtitan.kernels.names import check_attention
+from torchtitan.layout.degrees import BatchPlan, Layout
+from torchtitan.layout.pipeline import PipelinePlan
+
+FLOAT8 = "quantize.linear.float8"
+
+
+def check_keys(config: Config) -> None:
+    if "://" in config.job.dump_folder:
+        raise InputError(
+            f"job.dump_folder = {shown(config.job.dump_folder)} must be on a disk. A URL goes in checkpoint.folder."
+        )
+    check_datasets(config)
+    profiling = config.profiling
+    if profiling.enable_profiling and profiling.profiler_warmup + profiling.profiler_active > profiling.profile_freq:
+        raise InputError(
+            f"profiling.profiler_warmup = {profiling.profiler_warmup} and profiler_active = "
+            f"{profiling.profiler_active} do not fit into profile_freq = {profiling.profile_freq} steps. Raise it to "
+            f"{profiling.profiler_warmup + profiling.profiler_active}, or lower them."
+        )
+    context_parallel = config.parallelism.context_parallel_degree > 1
+    check_attention(config.model.attention, config.data.document_masking, context_parallel)
+    recompute = config.activation_checkpoint
+    option = recompute.selective_ac_option
+    if option.lower() != "op" and not (option.isdecimal() and len(option) < 10):
+        raise InputError(f'activation_checkpoint.selective_ac_option = {shown(option)} should be "op" or a number.')
+    if config.model.dropout and recompute.mode != "none" and not recompute.preserve_rng_state:
+        raise InputError(
+            "activation_checkpoint.preserve_rng_state = false would recompute other dropout masks than the forward "
+            "pass used, and give wrong gradients. Set it to true."
+        )
+    if config.training.loss_spike_sigma and config.optimizer.early_step_in_backward:
+        raise InputError(
+            "training.loss_spike_sigma cannot work with optimizer.early_step_in_backward, which updates the weights "
+            "before the step's loss is known. Keep one of them."
+        )
+    parallelism, compiles_model = config.parallelism, config.compile.covers_blocks
+    if parallelism.enable_async_tensor_parallel and parallelism.tensor_parallel_degree > 1 and not compiles_model:
+        raise InputError("parallelism.enable_async_tensor_parallel needs a compiled model. Set compile.enable = true.")
+    if recompute.mode == "memory_budget" and (not compiles_model or config.compile.backend == "eager"):
+        raise InputError(
+            'activation_checkpoint.mode = "memory_budget" leaves the choice to the compiler. Set compile.enable = '
+            'true, with "model" among its components and a backend other than "eager".'
+        )
+    if config.compile.enable and config.compile.enable_compiled_autograd:
+        unsupported = {
+            "parallelism.tensor_parallel_degree": parallelism.tensor_parallel_degree > 1,
+            "parallelism.pipeline_parallel_degree": parallelism.pipeline_parallel_degree > 1,
+            "optimizer.early_step_in_backward": config.optimizer.early_step_in_backward,
+        }
+        if names := [name for name, used in unsupported.items() if used]:
+            raise InputError(
+                f"compile.enable_compiled_autograd does not support {either(names)}. Set it to "
+                "false: each block's backward pass is still compiled."
+            )
+    for group in config.optimizer.groups:
+        try:
+            re.compile(group.match)
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InputError(
+                f"optimizer.groups: match = {shown(group.match)} is not a regular expression: {error}."
+            ) from None
+
+
+def check_float8(config: Config, layout: Layout, batch: BatchPlan, pipeline: PipelinePlan | None) -> None:
+    if not config.model.uses_float8:
+        return
+    sequences = batch.pass_size // (pipeline.microbatches if pipeline else 1)
+    tokens = sequences * config.training.seq_len // layout.cp  # the rows of one product
+    float8 = config.quantize.linear.float8
+    for name in ("scaling_type_input", "scaling_type_weight", "scaling_type_grad_output"):
+        if getattr(float8, name) == "delayed":
+            raise InputError(f'{FLOAT8}.{name} = "delayed" no longer exists in torchao. Use "dynamic".')
+    if float8.enable_fsdp_float8_all_gather and float8.recipe_name not in (None, "tensorwise"):
+        raise InputError(
+            f"{FLOAT8}.enable_fsdp_float8_all_gather needs one scale per weight, which recipe_name = "
+            f'{shown(float8.recipe_name)} has not. Use "tensorwise", or set it to false.'
+        )
+    if float8.enable_fsdp_float8_all_gather and config.training.enable_cpu_offload:
+        raise InputError(
+            f"{FLOAT8}.enable_fsdp_float8_all_gather cannot scale weights that training.enable_cpu_offload keeps on "
+            "the host. Keep one of them."
+        )
+    if tokens % 16 and not float8.emulate:
+        raise InputError(
+            f"float8 needs a rank to compute on a multiple of 16 tokens at once, but training.seq_len = "
+            f"{config.training.seq_len} gives {tokens}. Change it, or remove float8 from model.converters."
+        )
