@@ -49,6 +49,7 @@ MODELS = {
         "attention_bias": True,
         "rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_theta": 30.0}},
     },
+    "olmo2": {"attention_bias": True, "rope_parameters": SCALED},
     "mistral": {"sliding_window": WINDOW, "rope_parameters": LINEAR},
     "qwen2": WINDOWED | {"max_window_layers": 1, "rope_parameters": YARN, "tie_word_embeddings": True},
     "qwen3": WINDOWED | {"max_window_layers": 3, "attention_bias": True},

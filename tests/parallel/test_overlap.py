@@ -59,6 +59,7 @@ CASES = [
     ASYNC | {"tp": 3, "reference": True},
     ASYNC | {"pp": 2},
     ASYNC | {"cp": 2},
+    ASYNC | {"model__name": "olmo2", "model__attention_bias": True, "recompute": "full"},
     ASYNC | {"model__name": "gemma3", "model__attention_bias": True, "model__sliding_window": 5},
 ]
 TABLE = Table(CASES, trace_overlapped)

@@ -10,7 +10,7 @@ from torchtitan.config.schema import Model
 from torchtitan.errors import either
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.families import gemma3, llama, mistral, qwen2, qwen3, smollm3
+from torchtitan.models.families import gemma3, llama, mistral, olmo2, qwen2, qwen3, smollm3
 from torchtitan.models.family import Family, Flavor
 from torchtitan.models.shape import ModelShape
 
@@ -23,6 +23,7 @@ _BUILT_IN = (
     qwen3.FAMILY,
     smollm3.FAMILY,
     gemma3.FAMILY,
+    olmo2.FAMILY,
 )
 
 FAMILIES = {family.name: family for family in _BUILT_IN}
