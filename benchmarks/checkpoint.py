@@ -21,7 +21,7 @@ from torchtitan.checkpoint.tensors import Part
 from torchtitan.config.loading import load_config
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.world import World
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 
 JOB = """--model.dim 1024 --model.n_layers 6 --model.vocab_size 4096 --training.dataset synthetic --training.seq_len 64
 --training.local_batch_size 4 --checkpoint.enable --checkpoint.keep_latest_k 1"""

@@ -26,7 +26,7 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 
 MODES = ("disabled", "async", "async_with_pinned_mem")
 # It saves at every step, so that most moments fall inside a save. Dropout shows a lost generator.

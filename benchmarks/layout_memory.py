@@ -10,7 +10,7 @@ from pathlib import Path
 from torchtitan.config.loading import load_config
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 
 JOB = """--model.dim 768 --model.n_layers 12 --model.vocab_size 4096 --training.dataset synthetic --training.steps 2
 --training.seq_len 256 --training.global_batch_size 4 --training.mixed_precision_param float32"""

@@ -21,7 +21,7 @@ from torchtitan.layout.degrees import Layout
 from torchtitan.resilience.compat import own_connection
 from torchtitan.runtime.channel import Channel, GlooGroup, groups_of
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 from torchtitan.training.step import TrainStep
 
 _TIMEOUT = timedelta(seconds=120)

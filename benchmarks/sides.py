@@ -10,8 +10,11 @@ from typing import Any
 
 import torch
 
+from torchtitan.checkpoint.interop.hf_config import architecture_for, to_document
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.resolve import resolve_shape
 from torchtitan.runtime.device import keep_freed_memory, memory_use, synchronize
 from torchtitan.runtime.place import thread_count
 
@@ -30,6 +33,7 @@ class Shape:
     batch: int
     device: str = "cpu"
     dtype: str = "float32"
+    family: str = "llama3"
 
     @property
     def tokens(self) -> int:
@@ -44,6 +48,7 @@ class Shape:
     def config(self, *flags: str) -> Config:
         values = {
             "job.device": self.device,
+            "model.name": self.family,
             "model.dim": self.dim,
             "model.n_layers": self.layers,
             "model.n_heads": self.heads,
@@ -58,6 +63,8 @@ class Shape:
             "activation_checkpoint.mode": "none",
             "debug.seed": 0,
         }
+        if self.family != "llama3":  # so that every family has the same sizes
+            values |= {"model.head_dim": self.dim // self.heads, "model.tie_embeddings": False}
         return load_config([*(f"--{name}={value}" for name, value in values.items()), *flags])
 
 
@@ -66,14 +73,14 @@ SHAPES = {
     "V": Shape(256, 4, 8, 4, 768, 49152, 512, 4),
     "G": Shape(2048, 16, 32, 8, 8192, 128256, 4096, 4, "cuda", "bfloat16"),
 }
-PEER = "transformers"
+BASELINE = "transformers"
 OURS = {
     "torchtitan": (),
     "torchtitan-compiled": ("--compile.enable",),
     "torchtitan-float8": ("--compile.enable", "--model.converters=float8"),
     "torchtitan-reference": ("--debug.reference_kernels",),
 }
-SIDES = (*OURS, PEER, f"{PEER}-compiled")
+SIDES = (*OURS, BASELINE, f"{BASELINE}-compiled")
 
 
 def allocate_as_in_training(config: Config) -> None:
@@ -96,24 +103,17 @@ def _ours(config: Config) -> Iterator[Step]:
         yield lambda: job.step(job.feed.next()).loss
 
 
-def _peer(shape: Shape, compiled: bool) -> Step:
+def _baseline(shape: Shape, compiled: bool) -> Step:
     """The loop that a `transformers` user writes. Weights are float32 on both sides."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.set_num_threads(thread_count(1))
-    sizes = LlamaConfig(
-        hidden_size=shape.dim,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        intermediate_size=shape.ffn,
-        vocab_size=shape.vocab,
-        max_position_embeddings=shape.seq_len,
-        attn_implementation="sdpa",
-        use_cache=False,
-    )
+    ours = resolve_shape(shape.config().model)
+    assert isinstance(ours, DecoderShape)
+    fields = to_document(ours, architecture_for(ours), "float32", shape.seq_len)
+    sizes = AutoConfig.for_model(**fields, use_cache=False, bos_token_id=None, eos_token_id=None)
     with torch.device(shape.device):
-        model = LlamaForCausalLM(sizes)
+        model = AutoModelForCausalLM.from_config(sizes, attn_implementation="sdpa")
     forward = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
@@ -136,7 +136,7 @@ def _serve(side: str, shape: Shape, connection: Connection) -> None:
         if side in OURS:
             step = stack.enter_context(_ours(shape.config(*OURS[side])))
         else:
-            step = _peer(shape, compiled=side != PEER)
+            step = _baseline(shape, compiled=side != BASELINE)
         while steps := connection.recv():
             seconds = []
             for _ in range(steps):

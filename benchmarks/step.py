@@ -6,13 +6,15 @@ Only ratios from one run mean anything, since machines differ and drift.
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from benchmarks.sides import PEER, SHAPES, SIDES, Process, Shape
+from benchmarks.sides import BASELINE, SHAPES, SIDES, Process, Shape
+from torchtitan.models.families import FAMILIES
 from torchtitan.observe.metrics.peak import peak_flops
 from torchtitan.runtime.device import device_name
 from torchtitan.runtime.place import thread_count
@@ -50,16 +52,20 @@ def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: i
     results = measure(shape, sides, rounds, steps, WARM_UP_STEPS)
     limit = max(peak_flops(device, getattr(torch, shape.dtype), 1) for _ in range(5))
     threads = f", {torch.get_num_threads()} threads" if shape.device == "cpu" else ""
-    print(f"\nShape {name}, {shape.dtype}, {device_name(device)}{threads}; limit {limit / 1e9:,.0f} GFLOP/s\n")
-    print("| Loop | Step, s | Tokens/s | To the peer | Share of the limit | MFU | Peak memory, MB | To the peer |")
+    print(
+        f"\nShape {name}, {shape.family}, {shape.dtype}, {device_name(device)}{threads}; limit {limit / 1e9:,.0f} GFLOP/s\n"
+    )
+    print(
+        "| Loop | Step, s | Tokens/s | To the baseline | Share of the limit | MFU | Peak memory, MB | To the baseline |"
+    )
     print("|-|-|-|-|-|-|-|-|")
-    peer = results.get(PEER)
+    baseline = results.get(BASELINE)
     for side in sides:
         if side not in results:
             print(f"| {side} | failed | | | | | | |")
             continue
         seconds, memory = results[side]
-        ratios = (f"{peer.seconds / seconds:.2f}", f"{memory / peer.peak_memory:.2f}") if peer else ("", "")
+        ratios = (f"{baseline.seconds / seconds:.2f}", f"{memory / baseline.peak_memory:.2f}") if baseline else ("", "")
         print(
             f"| {side} | {seconds:.3f} | {shape.tokens / seconds:,.0f} | {ratios[0]} "
             f"| {shape.flops(0.5) / seconds / limit:.0%} | {shape.flops(1) / seconds / limit:.0%} "
@@ -87,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["S", "V"])
     parser.add_argument("--sides", nargs="*", choices=SIDES, help="default: all that suit the device")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=["llama3"])
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the shape's")
     parser.add_argument("--batch", type=int, help="default: the shape's")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
@@ -99,8 +106,8 @@ def main() -> None:
         parser.error("shape G needs a GPU")
     torch.set_num_threads(thread_count(1))
     ok = True
-    for name in arguments.shapes:
-        shape = SHAPES[name]
+    for name, family in itertools.product(arguments.shapes, arguments.families):
+        shape = dataclasses.replace(SHAPES[name], family=family)
         shape = dataclasses.replace(shape, dtype=arguments.dtype or shape.dtype, batch=arguments.batch or shape.batch)
         # A CPU only emulates float8, and a GPU has no room for the reference kernels' scores.
         unsuited = "torchtitan-float8" if shape.device == "cpu" else "torchtitan-reference"

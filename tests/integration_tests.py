@@ -24,7 +24,7 @@ from tests.parity import against_one_process, plain
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 from torchtitan.verify.comparison import CURVE_TOLERANCE
 from torchtitan.verify.trace import trace
 

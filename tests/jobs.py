@@ -12,7 +12,7 @@ from tests.helpers import ranks_of, tiny
 from torchtitan.errors import RunError
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.log import logger
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 
 SAVING = {"checkpoint__enable": True, "checkpoint__interval": 2, "layers": 2}
 

@@ -35,7 +35,7 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
 
     # Only now, so that a typo is reported before torch has loaded.
     from torchtitan.runtime.world import join_world
-    from torchtitan.training.loop import train
+    from torchtitan.training.run import train
 
     with join_world(config.job.device, config.comm) as world:
         train(world, config)

@@ -25,7 +25,7 @@ from torchtitan.planning.compat import wrapped
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.world import World
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 
 
 def _checkpoint(config: Config) -> str:

@@ -16,7 +16,7 @@ from torchtitan.data.streaming import remote
 from torchtitan.errors import InputError
 from torchtitan.parallel import connections
 from torchtitan.runtime.progress import advance
-from torchtitan.training import job, loop
+from torchtitan.training import job, supervisor
 from torchtitan.training import metrics as records
 from torchtitan.training.feed import Feed
 from torchtitan.training.saving import Checkpoints
@@ -127,7 +127,7 @@ def poems():
 register_dataset("poems", poems)
 remote.PAUSES = (LONG_SECONDS,)
 if KIND == "slow":  # gloo's own timeout must not end these waits either
-    loop.HEAD_START_SECONDS = 1
+    supervisor.HEAD_START_SECONDS = 1
 if RANK in (os.environ.get("RANK"), "all") and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
     TrainStep.__call__ = faulty_step
     if KIND.endswith(" in data"):

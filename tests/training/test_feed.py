@@ -32,7 +32,7 @@ from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.training.feed import open_feed, open_in_turn
 from torchtitan.training.job import build_job
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 from torchtitan.verify.trace import trace
 
 DOCS, OTHERS = documents(96), documents(40, "other")

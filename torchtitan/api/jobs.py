@@ -65,7 +65,7 @@ def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
 
 
 def _train(world: Any, config: Config, began: float) -> list[dict[str, Any]]:
-    from torchtitan.training.loop import train
+    from torchtitan.training.run import train
 
     with console_forgiven():
         start_logging(world.rank)

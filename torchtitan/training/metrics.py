@@ -33,27 +33,24 @@ class Metrics:
     def due(self, step: int) -> bool:
         return step in (1, self._last) or step % self._every == 0
 
-    @contextlib.contextmanager
-    def reporting(self, result: StepResult, peaks: Peaks, validating: bool) -> Iterator[Report]:
-        """The report goes out after the block, even one that fails, with the time that it spent on a save."""
-        report = dataclasses.replace(
-            self.meter.measure(result, peaks), sources=self._job.feed.metrics(), wandb_run_id=self._wandb_run_id
-        )
-        if validating:
-            with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
-                score = self._job.validation.run()
-            scored = Scored(
-                score.loss, score.accuracy, score.tokens / score.seconds, memory_use(self._job.world.device)
-            )
-            report = dataclasses.replace(report, validation=scored, seconds=self._goodput.seconds())
-        try:
-            yield report
-        finally:
-            seconds = self._goodput.seconds()
-            if stall := seconds["saves"] - report.seconds["saves"]:
-                report = dataclasses.replace(report, seconds=seconds, checkpoint_stall_seconds=stall)
-            for sink in self._sinks:
-                sink(report)
+    def measure(self, result: StepResult, peaks: Peaks) -> Report:
+        report = self.meter.measure(result, peaks)
+        return dataclasses.replace(report, sources=self._job.feed.metrics(), wandb_run_id=self._wandb_run_id)
+
+    def validate(self, report: Report) -> Report:
+        """Scores the held-out data, and adds the result."""
+        with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
+            score = self._job.validation.run()
+        scored = Scored(score.loss, score.accuracy, score.tokens / score.seconds, memory_use(self._job.world.device))
+        return dataclasses.replace(report, validation=scored, seconds=self._goodput.seconds())
+
+    def record(self, report: Report) -> None:
+        """With the time that a save has taken since the report was measured."""
+        seconds = self._goodput.seconds()
+        if stall := seconds["saves"] - report.seconds["saves"]:
+            report = dataclasses.replace(report, seconds=seconds, checkpoint_stall_seconds=stall)
+        for sink in self._sinks:
+            sink(report)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from torchtitan.checkpoint.interop import export
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 
 EXPORTABLE = {"model__dim": 48, "model__vocab_size": None, "layers": 2}
 

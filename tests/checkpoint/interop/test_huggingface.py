@@ -18,7 +18,7 @@ from torchtitan.checkpoint.interop.huggingface import INDEX, WEIGHTS, open_huggi
 from torchtitan.checkpoint.tensors import Part, read_whole
 from torchtitan.config.loading import load_config
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.training.loop import train
+from torchtitan.training.run import train
 
 STEPS, BATCH, LENGTH, LR = 6, 4, 48, 3e-3
 

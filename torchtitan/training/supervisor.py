@@ -1,0 +1,121 @@
+"""All that surrounds a step: the ranks' agreement on what is due, timeouts, profiling and garbage collection."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NamedTuple
+
+from torchtitan.errors import RunError
+from torchtitan.observe.metrics.goodput import Goodput
+from torchtitan.observe.metrics.meter import Peaks
+from torchtitan.observe.metrics.row import Report
+from torchtitan.observe.profiling.cycles import collect_and_log_cycles
+from torchtitan.observe.profiling.profiler import Profiler
+from torchtitan.optim.guard import StepGuard
+from torchtitan.resilience.watchdog import HEAD_START_SECONDS, Watchdog
+from torchtitan.runtime.channel import NO_TIMEOUT
+from torchtitan.runtime.launch import leave_word_of_first_step
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import set_task
+from torchtitan.runtime.signals import StopRequest
+from torchtitan.training.agreement import Agreement, Vote
+from torchtitan.training.feed import Batch
+from torchtitan.training.job import Job
+from torchtitan.training.metrics import Metrics
+from torchtitan.training.saving import Checkpoints
+
+
+class Due(NamedTuple):
+    """What follows a step. It is the same on every rank."""
+
+    report: bool
+    validation: bool
+    save: bool
+    end: bool
+    stop_requested: bool
+    failure: RunError | None  # the job must end with it, once it has saved
+    peaks: Peaks
+
+
+@dataclass
+class Supervisor:
+    job: Job
+    metrics: Metrics
+    checkpoints: Checkpoints
+    profiler: Profiler
+    goodput: Goodput
+    stop: StopRequest
+    watchdog: Watchdog
+
+    def __post_init__(self) -> None:
+        self._config, self._agreement = self.job.recipe.config, Agreement(self.job.world)
+
+    def steps(self) -> Iterator[int]:
+        config, first = self._config, self.job.step.done + 1
+        self.job.meshes.set_timeout(NO_TIMEOUT)  # the first step may compile
+        self.goodput.switch("steps")
+        for step in range(first, config.training.steps + 1):
+            self.watchdog.begin_step(step)
+            yield step
+            if step == first:
+                self.job.meshes.set_timeout(timedelta(seconds=config.comm.train_timeout_seconds + HEAD_START_SECONDS))
+                leave_word_of_first_step()
+            if config.training.gc_debug:
+                collect_and_log_cycles(step)
+            elif step % config.training.gc_freq == 0:
+                gc.collect()
+
+    @contextlib.contextmanager
+    def next_batch(self, step: int) -> Iterator[Batch]:
+        """The ranks vote on what is due while the block trains on the batch."""
+        with self.profiler.step(step):
+            with self.goodput.spent_on("data"):
+                batch = self.job.feed.next()
+            self._outcome = self._agreement.begin(functools.partial(self._vote, step))
+            yield batch
+
+    def _vote(self, step: int) -> Vote:
+        feed = self.job.feed.status()  # first, since it waits
+        stop, checkpoints = self.stop.received, self.checkpoints
+        return Vote(feed, stop, checkpoints.due(step, stop), checkpoints.failed, self.metrics.meter.own_peaks())
+
+    def agree(self, step: int) -> Due:
+        """The vote has long been counted, unless some rank's next samples are late."""
+        job, last = self.job, step == self._config.training.steps
+        with self.goodput.spent_on("data"):
+            job.feed.await_next(self._config.comm.train_timeout_seconds, unwanted=lambda: last or self.stop.received)
+            vote = self._outcome()
+        job.feed.accept(vote.feed)
+        failure = None if last or vote.stop else vote.feed.error
+        validation = job.validation.due(step) and (last or not vote.stop)
+        report = vote.stop or vote.save or validation or self.metrics.due(step)
+        if report or job.world.device.type == "cpu":  # on a GPU it would wait for the device
+            failure = _failure_of(job.step.guard, step) or failure
+        failed = failure is not None
+        save = vote.save or (failed and self.checkpoints.due(step, stopping=True))
+        end = last or failed or vote.stop or vote.save_failed
+        return Due(report or failed, validation, save, end, vote.stop, failure, vote.peaks)
+
+    def save(self, report: Report, due: Due) -> None:
+        with self.goodput.spent_on("saves"):
+            self.checkpoints.save(report, keep_earlier=due.failure is not None)
+
+    def finish(self, step: int, due: Due) -> None:
+        self.goodput.switch("saves")
+        self.checkpoints.wait()
+        set_task("finishing")
+        if due.failure:
+            raise due.failure
+        if due.stop_requested:
+            logger.info(f"Stopped on request after step {step}." + " Run it again to go on." * due.save)
+
+
+def _failure_of(guard: StepGuard, step: int) -> RunError | None:
+    try:
+        guard.check(step)
+    except RunError as error:
+        return error
+    return None
