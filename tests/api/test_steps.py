@@ -127,7 +127,7 @@ def test_takes_tuples_keywords_and_any_loss():
         assert not torch.equal(model.weight, first.weight)
 
 
-def test_count_weighs_the_passes():
+def test_count_weighs_the_accumulation_steps():
     model, x, y = nn.Linear(3, 1), torch.randn(4, 3), torch.tensor([[1.0], [0], [2], [3]])
 
     def masked(outputs, targets):
@@ -140,7 +140,7 @@ def test_count_weighs_the_passes():
     torch.testing.assert_close(step(x, y).loss, expected)
 
 
-def test_autocast_computes_in_that_type():
+def test_autocast_computes_in_that_dtype():
     model, seen = nn.Linear(3, 3), []
     model.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
     make_train_step(model, F.mse_loss, torch.optim.SGD(model.parameters()), autocast=torch.bfloat16)(*torch.ones(2, 3))

@@ -10,13 +10,13 @@ from torchtitan.runtime.fork import run_ranks
 def churn(world):
     """Returns whether it is in use, whether any tensor was overwritten, and the growth in MiB for one that fits."""
     earlier = torch.ones(2**18)
-    installed, draw, held, intact = use_arena(), random.Random(0), {}, True
+    installed, rng, held, intact = use_arena(), random.Random(0), {}, True
     del earlier
     for mark in range(600):
         if len(held) > 40:
-            key = draw.choice(list(held))
+            key = rng.choice(list(held))
             intact &= bool((held.pop(key) == key).all())
-        held[mark] = torch.full([draw.randrange(1, 2**18)], mark, dtype=torch.int32)
+        held[mark] = torch.full([rng.randrange(1, 2**18)], mark, dtype=torch.int32)
         intact &= held[mark].data_ptr() % 64 == 0
     total = sum(tensor.nbytes for tensor in held.values())
     held.clear()

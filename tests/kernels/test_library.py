@@ -44,9 +44,9 @@ def test_narrower_instruction_sets(target, fresh, monkeypatch):
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 3e-2)):
         for size in test_attention.SIZES:
             test_attention.check_whole("native", size, dtype, masked=True)
-        test_pointwise.test_native_steps_match_their_twins(dtype, tolerance, 38)
+        test_pointwise.test_native_steps_match_their_references(dtype, tolerance, 38)
         test_loss.test_matches_whole_logits("native", 4099, None, dtype, tolerance)
-    test_linear.test_the_native_product_takes_any_sizes_and_strides()
+    test_linear.test_the_native_matmul_takes_any_sizes_and_strides()
     assert [path.name.partition("-")[0] for path in fresh.rglob("*.so")] == [target.lower()]
 
 

@@ -22,7 +22,7 @@ layouts = st.sampled_from(list(LAYOUTS))
 
 
 @given(sizes, sizes, sizes, layouts, layouts)
-def test_the_native_product_takes_any_sizes_and_strides(m, k, n, left_layout, right_layout):
+def test_the_native_matmul_takes_any_sizes_and_strides(m, k, n, left_layout, right_layout):
     left, right, start = LAYOUTS[left_layout](m, k), LAYOUTS[right_layout](k, n), torch.randn(m, n)
     expected = left.double() @ right.double()
     torch.testing.assert_close(matmul([left], [right]).double(), expected, rtol=0, atol=2e-4)
@@ -31,7 +31,7 @@ def test_the_native_product_takes_any_sizes_and_strides(m, k, n, left_layout, ri
     torch.testing.assert_close(total.double(), start + expected, rtol=0, atol=2e-4)
 
 
-def test_the_native_product_gives_the_same_bits_on_any_threads(threads):
+def test_the_native_matmul_gives_the_same_bits_on_any_threads(threads):
     left, right, results = torch.randn(600, 1100).T, torch.randn(600, 300), []
     for count in (1, 2, 5):
         threads(count)
@@ -40,7 +40,7 @@ def test_the_native_product_gives_the_same_bits_on_any_threads(threads):
     torch.testing.assert_close(results[0], left @ right, rtol=0, atol=2e-4)
 
 
-def test_the_native_product_checks_its_arguments():
+def test_the_native_matmul_checks_its_arguments():
     square = torch.ones(4, 4)
     for left, right in ((square, square[1:]), (square.double(), square.double()), (square[None], square)):
         with pytest.raises(ValueError, match="matmul needs"):

@@ -48,7 +48,7 @@ def test_a_nan_reaches_the_loss(name):
 
 
 def sharded_error(world):
-    """Left to itself, the rank with 4,097 rows would cut chunks of 448 tokens, and the one with 4,096 of 512."""
+    """Left to itself, the rank with 4,097 rows would make chunks of 448 tokens, and the one with 4,096 of 512."""
     torch.manual_seed(0)
     hidden, weight = torch.randn(1, 1000, 8, requires_grad=True), torch.randn(8193, 8, requires_grad=True)
     labels, start = torch.randint(8193, (1, 1000)), 4097 * world.rank

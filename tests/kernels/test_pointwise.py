@@ -27,7 +27,7 @@ def steps(dim):
 
 @pytest.mark.parametrize("dim", [2, 6, 16, 40, 256])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 5e-3)])
-def test_native_steps_match_their_twins(dtype, tolerance, dim):
+def test_native_steps_match_their_references(dtype, tolerance, dim):
     for name, tensors, rest in steps(dim):
         tensors, grad = [x.to(dtype).requires_grad_() for x in tensors], torch.randn(tensors[0].shape).to(dtype)
         found = run(Pointwise(use_native=True), name, tensors, rest, grad)

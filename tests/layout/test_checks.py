@@ -31,7 +31,7 @@ REFUSED = [
     ({"pp": 3, "cuts": "layers.2,layers.1"}, "must follow the model's order"),
     ({"pp": 2, "cuts": "layers.1,layers.2"}, "makes 3 stages"),
     ({"pp": 2, "parallelism__module_fqns_per_model_part": '[["tok_embeddings"],["norm"]]'}, "where layers.0.attention"),
-    ({"pp": 2, "schedule": "PipelineScheduleMulti"}, "needs a table"),
+    ({"pp": 2, "schedule": "PipelineScheduleMulti"}, "needs a CSV file"),
     ({"pp": 2, "schedule": "ZBVZeroBubble", "reshard": "always"}, "wrong gradients"),
     ({"tp": 2, "parallelism__enable_async_tensor_parallel": True}, "needs a compiled model"),
 ]
@@ -53,14 +53,14 @@ def test_degrees_must_make_the_rank_count():
 
 
 @given(st.integers(1, 16), st.integers(1, 64), st.integers(1, 8))
-def test_a_share_runs_in_the_fewest_equal_passes(local, share, dp):
+def test_a_share_runs_in_the_fewest_equal_accumulation_steps(local, share, dp):
     plan = resolve_batch(Training(local_batch_size=local, global_batch_size=share * dp), Layout(dp_shard=dp))
     assert plan.passes * plan.pass_size == share and plan.pass_size <= local
     assert all(share % passes or share // passes > local for passes in range(1, plan.passes))
 
 
 @given(st.integers(2, 6), st.integers(6, 30), st.integers(100, 5000))
-def test_balanced_cuts_cover_the_model_and_no_move_would_help(pp, layers, vocab):
+def test_balanced_split_points_cover_the_model_and_no_move_would_help(pp, layers, vocab):
     recipe = check_recipe(tiny(pp=pp, layers=layers, model__vocab_size=vocab), pp)
     stages = recipe.pipeline.stages
     assert tuple(itertools.chain(*stages)) == model_units(layers)
@@ -73,7 +73,7 @@ def test_balanced_cuts_cover_the_model_and_no_move_would_help(pp, layers, vocab)
     assert all(cost <= min(costs) + block for cost, count in zip(costs, counts, strict=True) if count)
 
 
-def test_both_dialects_name_the_same_cut():
+def test_both_dialects_name_the_same_split_point():
     first, second = ["tok_embeddings", "layers.0", "layers.1.attention"], ["layers.1.feed_forward", "layers.2"]
     parts = [first, [*second, "layers.3", "norm", "output"]]
     by_point = check_recipe(tiny(pp=2, cuts="layers.1.feed_forward"), 2)
@@ -85,7 +85,7 @@ def table(tmp_path, content):
     return check_recipe(tiny(pp=2, csv=tmp_path / "table.csv"), 2).pipeline
 
 
-def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
+def test_a_csv_schedule_as_a_spreadsheet_saves_it(tmp_path):
     assert table(tmp_path, '\ufeff"0F0";;0b0\r\n;1F0;1B0;\r\n;;\r\n') == table(tmp_path, "0F0,0B0\n1F0,1B0")
 
 
@@ -100,13 +100,13 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
         ("0F0,0B0,0F1,0B1\n1F0,1F1,1B0,1B1", "deadlock: rank 0 waits at 0B0 for 1B0, and rank 1 waits at 1F1 for 0F1"),
     ],
 )
-def test_a_table_that_cannot_run(tmp_path, content, message):
+def test_a_csv_schedule_that_cannot_run(tmp_path, content, message):
     with pytest.raises(InputError) as error:
         table(tmp_path, content)
     assert message in str(error.value)
 
 
 @needs_shared
-def test_upstreams_table():
+def test_upstreams_csv_schedule():
     plan = check_recipe(tiny(pp=2, batch=8, csv=SHARED / "configs" / "custom_schedule.csv"), 2).pipeline
     assert (plan.stage_ranks, plan.microbatches) == ((0, 1, 0, 1), 8)

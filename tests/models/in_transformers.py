@@ -70,7 +70,7 @@ def make(folder, model_type, **fields):
 
 
 def copy_of(fields):
-    """transformers writes into the tables that it is given."""
+    """transformers writes into the dicts that it is given."""
     return {name: copy_of(value) if isinstance(value, dict) else value for name, value in fields.items()}
 
 

@@ -148,15 +148,15 @@ def test_initial_spread(name, tied, depth_init, std):
 
 
 def test_initial_weights_follow_seed_and_name():
-    def drawn(name, seed):
+    def initialised(name, seed):
         fill(weight := torch.empty(4, 8), name, resolve_shape(Model(), 10).spec.tensors()[name].init, seed)
         return weight
 
-    first = drawn("layers.0.attention.wq.weight", 0)
-    assert torch.equal(first, drawn("layers.0.attention.wq.weight", 0))
-    assert not torch.equal(first, drawn("layers.0.attention.wq.weight", 1))
-    assert not torch.equal(first, drawn("layers.0.attention.wk.weight", 0))
-    assert drawn("layers.0.ffn_norm.weight", 0).eq(1).all()
+    first = initialised("layers.0.attention.wq.weight", 0)
+    assert torch.equal(first, initialised("layers.0.attention.wq.weight", 0))
+    assert not torch.equal(first, initialised("layers.0.attention.wq.weight", 1))
+    assert not torch.equal(first, initialised("layers.0.attention.wk.weight", 0))
+    assert initialised("layers.0.ffn_norm.weight", 0).eq(1).all()
 
 
 @pytest.mark.parametrize("native", [False, True])

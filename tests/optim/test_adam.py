@@ -33,15 +33,15 @@ def test_matches_pytorch(name, implementation, grouped, device):
     expected = getattr(torch.optim, name)(groups, lr=0.1, betas=(0.9, 0.95), eps=1e-3, weight_decay=0.1)
     state = dict(optimizer.state)
     for divisor in (1.0, 3.0, 1.0, 7.0):
-        for weight, twin in zip(ours.values(), theirs, strict=True):
+        for weight, reference in zip(ours.values(), theirs, strict=True):
             weight.grad = torch.randn_like(weight)
-            twin.grad = weight.grad / divisor
+            reference.grad = weight.grad / divisor
         optimizer.update(list(ours), 0.1, torch.tensor(False, device=device), torch.tensor(divisor, device=device))
         expected.step()
-    for (key, weight), twin in zip(ours.items(), theirs, strict=True):
+    for (key, weight), reference in zip(ours.items(), theirs, strict=True):
         assert weight.grad is None
-        torch.testing.assert_close(weight, twin)
-        torch.testing.assert_close(state[key]._asdict(), expected.state[twin], check_device=False)
+        torch.testing.assert_close(weight, reference)
+        torch.testing.assert_close(state[key]._asdict(), expected.state[reference], check_device=False)
         assert state[key].exp_avg.is_cpu == (device == "cpu" or (grouped and "norm" in key))
 
 

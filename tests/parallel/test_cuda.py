@@ -20,7 +20,7 @@ BFLOAT16 = {"precision": "bfloat16"}
 BY_OP = {"recompute": "selective", "selective": "op"}
 FLOAT8 = BFLOAT16 | {"model__converters": "float8"}
 MASKED = {"data__document_masking": True, "dataset": "sample", "model__vocab_size": None}
-# A case, and the gradient error that its type allows.
+# A case, and the gradient error that its dtype allows.
 CASES = [
     ({}, 1e-5),
     (BY_OP | {"tied": True, "local": 4}, 1e-5),

@@ -130,7 +130,7 @@ def test_what_the_device_or_shape_cannot_run_is_refused(monkeypatch):
     [
         (float8(scaling_type_weight="delayed"), "scaling_type_weight"),
         (float8(recipe_name="rowwise", **GATHER), "one scale per weight"),
-        (float8(**GATHER) | {"training__enable_cpu_offload": True}, "on the host"),
+        (float8(**GATHER) | {"training__enable_cpu_offload": True}, "in host memory"),
         (float8(emulate=False) | {"local": 2}, "multiple of 16 tokens"),
     ],
 )

@@ -20,7 +20,7 @@ from torchtitan.verify.trace import trace, trace_job
 
 
 def lopsided(world, config):
-    """Sample i keeps only its first 3i labels, so that passes, ranks and shares differ in their counts."""
+    """Sample i keeps only its first 3i labels, so that accumulation steps, ranks and shares differ in their counts."""
     job = build_job(config, world)
     count = config.training.global_batch_size // job.meshes.dp.size()
     own = torch.arange(count) + count * job.meshes.dp.get_local_rank()
@@ -57,7 +57,7 @@ def weights(world, config):
 
 @pytest.mark.slow
 def test_weights_start_alike_on_every_layout_and_replicas_stay_bit_equal():
-    # This vocabulary spans several of the blocks in which weights are drawn.
+    # This vocabulary spans several of the blocks in which weights are initialised.
     job = {"model__vocab_size": 4001, "layers": 2, "steps": 5}
     ((whole, _),) = run_ranks(1, "cpu", weights, tiny(**job))
     for layout in ({"replicate": 2, "tp": 2}, {"pp": 2, "shard": 3}):
@@ -95,15 +95,15 @@ def test_dropout_masks_are_equal_on_replicated_activations_and_differ_elsewhere(
     assert len(set(itertools.chain(*found))) == 8  # stages x data shards x steps
 
 
-def with_and_without_recomputation(world, configs):
+def with_and_without_activation_checkpointing(world, configs):
     return [asdict(trace(world, config)) for config in configs]
 
 
 @pytest.mark.slow
-def test_recomputation_replays_the_dropout_masks():
+def test_activation_checkpointing_replays_the_dropout_masks():
     modes = [{"recompute": "none"}, {"recompute": "full"}, {"recompute": "selective", "selective": "op"}]
     configs = [tiny(dropout=0.3, tp=2, split_mlp="1", steps=2, **mode) for mode in modes]
-    for kept, *recomputed in run_ranks(2, "cpu", with_and_without_recomputation, configs):
+    for kept, *recomputed in run_ranks(2, "cpu", with_and_without_activation_checkpointing, configs):
         for other in recomputed:
             assert other["losses"] == pytest.approx(kept["losses"], abs=1e-6)
             assert other["grad_norms"] == pytest.approx(kept["grad_norms"], abs=1e-6)

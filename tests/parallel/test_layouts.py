@@ -45,7 +45,7 @@ def random_layouts(count, seed):
 
 
 CASES = [
-    # One rank: the tuned kernels, accumulation and recomputation.
+    # One rank: the tuned kernels, accumulation and activation checkpointing.
     {},
     {"local": 4},
     {"local": 5, "tied": True},

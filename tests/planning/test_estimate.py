@@ -23,8 +23,8 @@ JOB = {
     "training.local_batch_size": 1,
     "activation_checkpoint.mode": "none",
 }
-DIM, BLOCK, TABLE, TOKENS = 4096, 218_112_000, 32000 * 4096, 4096
-PARAMETERS = 4 * BLOCK + 2 * TABLE + DIM
+DIM, BLOCK, EMBEDDING, TOKENS = 4096, 218_112_000, 32000 * 4096, 4096
+PARAMETERS = 4 * BLOCK + 2 * EMBEDDING + DIM
 
 CASES = [
     {"precision": "float32"},
@@ -78,7 +78,7 @@ def test_fsdp_holds_and_sends_what_theory_says():
     assert worst.memory["parameters"] == PARAMETERS
     assert worst.memory["optimizer"] == pytest.approx(2 * PARAMETERS, rel=1e-6)
     # The output stays gathered for its backward pass; the rest is gathered twice. Gradients go in float32.
-    gathered = 2 * (2 * PARAMETERS - TABLE - DIM)
+    gathered = 2 * (2 * PARAMETERS - EMBEDDING - DIM)
     assert worst.traffic == {
         "dp_shard": (gathered + 4 * PARAMETERS) * 3 // 4,
         "pp": 0,
@@ -88,10 +88,10 @@ def test_fsdp_holds_and_sends_what_theory_says():
     }
 
 
-def test_replicas_meet_once_a_step_and_shards_once_a_pass():
+def test_replicas_meet_once_a_step_and_shards_once_an_accumulation_step():
     traffic, parameters = estimated(**CASES[4]).worst.traffic, PARAMETERS - 2 * BLOCK
     assert traffic["dp_replicate"] == parameters
-    assert traffic["dp_shard"] == 3 * (2 * (2 * parameters - TABLE - DIM) + 4 * parameters) * 3 // 4
+    assert traffic["dp_shard"] == 3 * (2 * (2 * parameters - EMBEDDING - DIM) + 4 * parameters) * 3 // 4
 
 
 @pytest.mark.parametrize(("index", "reductions"), [(0, 5), pytest.param(1, 1, marks=pytest.mark.slow)])
@@ -116,7 +116,7 @@ def test_tensor_context_and_pipeline_traffic_is_what_theory_says():
     assert [stage.traffic["pp"] for stage in stages] == pytest.approx([4 * TOKENS * DIM * 2] * 2, abs=100)
 
 
-def test_op_level_recomputation_keeps_one_attention_result_and_gathers_once():
+def test_op_level_checkpointing_keeps_one_attention_result_and_gathers_once():
     """However many ranks share the sequence."""
     worst, tokens = estimated(**CASES[12]).worst, 2**18 // 32
     assert worst.traffic["cp"] == 3 * 2**18 * 2 * 1024 * (2 + 2 + 4) * 31 // 32 + loss_bytes(32)

@@ -1,4 +1,4 @@
-"""The repeated blocks of any module: the unit of recomputation, compilation and sharding."""
+"""The repeated blocks of any module: the unit of activation checkpointing, compilation and sharding."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from torch import nn
 
 
 def find_blocks(model: nn.Module, given: Iterable[nn.Module] | None = None) -> list[nn.Module]:
-    """Unless given: the members with weights of each outermost `ModuleList`, `ModuleDict` or `Sequential`."""
+    """By default, the members that have weights in each outermost `ModuleList`, `ModuleDict` or `Sequential`."""
     if given is None:
         return list(dict.fromkeys(_members(model)))
     blocks, inside = list(dict.fromkeys(given)), set(model.modules())

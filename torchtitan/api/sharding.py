@@ -25,7 +25,7 @@ def shard(
     """Applies FSDP in place, block by block. Call it on every rank with equal weights, before making the optimizer.
 
     `mesh` defaults to all ranks, on the model's device; one of two dimensions, replicas by shards, gives HSDP.
-    `dtype` is the type to compute in. Weights are still stored, and gradients summed, in their own type.
+    `dtype` is the dtype to compute in. Weights are still stored, and gradients summed, in their own dtype.
     """
     if not dist.is_initialized():
         raise RuntimeError("shard needs a process group. Start with torchrun, and call dist.init_process_group first.")

@@ -1,4 +1,4 @@
-"""A training step for any module, from the parts of the trainer's own."""
+"""A training step for any module, built from the same parts as the trainer's."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -57,13 +57,13 @@ def make_train_step(
     FSDP or DDP, every rank passes its own part of the batch. Neither that nor an option below changes the result.
     `optimizer` may be a list of optimizers of different parameters, which are clipped, stepped and skipped as one.
 
-    `accumulation`: passes that the batch is cut into, along its first dimension.
+    `accumulation`: the number of accumulation steps. The batch is split along its first dimension.
     `max_norm`: clips the norm of all gradients together.
-    `recompute`: backward recomputes every block (`full`), every Nth, or all but the costly operations (`op`).
+    `recompute`: activation checkpointing of every block (`full`), every Nth, or all but the costly operations (`op`).
     `compile`: compiles each block and the loss; a string names the back end.
-    `autocast`: the type to compute in, such as `torch.bfloat16`.
+    `autocast`: the dtype to compute in, such as `torch.bfloat16`.
     `blocks`: what `recompute` and `compile` wrap, in place. By default the members of the model's module lists.
-    `count(targets)`: how many terms a pass's mean is over. By default the labels other than -100, or else the rows.
+    `count(targets)`: how many terms `loss_fn` averages. By default the labels other than -100, or else the rows.
     """
     if accumulation < 1:
         raise ValueError(f"accumulation = {accumulation} should be at least 1.")
@@ -75,7 +75,7 @@ def make_train_step(
     weights = _weights(optimizers)
     if _is_sharded(model) and any(set(_weights([each])).isdisjoint(model.parameters()) for each in optimizers):
         raise ValueError("The optimizer holds the weights from before the model was sharded. Make it afterwards.")
-    policy = _recomputation(recompute)
+    policy = _checkpointing_policy(recompute)
 
     parts = find_blocks(model, blocks) or [model]
     if compile:
@@ -95,7 +95,7 @@ def make_train_step(
         return number
 
     def step(inputs: Any, targets: Any = None) -> StepOutput:
-        passes = _cut(inputs, targets, accumulation, count)
+        passes = _split_batch(inputs, targets, accumulation, count)
         terms = int(total(torch.tensor(sum(part.terms for part in passes), device=device)))
         for each in optimizers:
             each.zero_grad()
@@ -122,7 +122,7 @@ def _weights(optimizers: Iterable[torch.optim.Optimizer]) -> list[Any]:
     return [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
 
 
-def _recomputation(choice: str | int) -> ActivationCheckpoint:
+def _checkpointing_policy(choice: str | int) -> ActivationCheckpoint:
     if choice in ("none", "full"):
         return ActivationCheckpoint.model_validate({"mode": choice})
     if choice != "op" and not (type(choice) is int and choice > 0):
@@ -134,13 +134,13 @@ def _is_sharded(model: nn.Module) -> bool:
     return any(isinstance(module, FSDPModule) for module in model.modules())
 
 
-class _Pass(NamedTuple):
+class _Microbatch(NamedTuple):
     inputs: Any
     targets: Any
     terms: int
 
 
-def _cut(inputs: Any, targets: Any, passes: int, count: Callable[[Any], int] | None) -> list[_Pass]:
+def _split_batch(inputs: Any, targets: Any, passes: int, count: Callable[[Any], int] | None) -> list[_Microbatch]:
     sizes = {len(tensor) for tensor in _tensors((inputs, targets))}
     if passes > 1 and (len(sizes) != 1 or min(sizes) < passes):
         raise ValueError(
@@ -148,7 +148,7 @@ def _cut(inputs: Any, targets: Any, passes: int, count: Callable[[Any], int] | N
             f"Theirs are {sorted(sizes)}."
         )
     parts = [_part((inputs, targets), index, passes) if passes > 1 else (inputs, targets) for index in range(passes)]
-    return [_Pass(x, y, int(count(y)) if count else _terms(x, y)) for x, y in parts]
+    return [_Microbatch(x, y, int(count(y)) if count else _terms(x, y)) for x, y in parts]
 
 
 def _terms(inputs: Any, targets: Any) -> int:
@@ -188,7 +188,7 @@ class _ModuleRunner:
 
     def run(self, batch: Any, scale: float, last: bool) -> Tensor:
         with contextlib.ExitStack() as stack:
-            # Replicas need to meet only once a step.
+            # Replicas all-reduce their gradients only once per step.
             if isinstance(self.model, FSDPModule):
                 self.model.set_requires_all_reduce(last)
             elif isinstance(self.model, DistributedDataParallel) and not last:
@@ -214,7 +214,7 @@ class _OptimizerUpdate:
     max_norm: float
 
     def before_last_pass(self, lr: float) -> None:
-        """The rate is the optimizer's own."""
+        """The optimizer keeps its own learning rate."""
 
     def finish(self, veto: Tensor) -> Outcome:
         weights = [weight for weight in _weights(self.optimizers) if weight.grad is not None]

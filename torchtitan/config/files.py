@@ -66,7 +66,7 @@ def _is_placeholder(setting: Setting) -> bool:
 
 
 def _own_settings(document: Mapping[str, Any], origin: str) -> dict[str, Setting]:
-    """Where a module was to add keys, they are unknown because that module is refused."""
+    """If the file names a module that adds keys, that unsupported setting is why they are unknown."""
     try:
         return read_settings(document, origin)
     except InputError as error:

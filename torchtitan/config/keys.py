@@ -64,6 +64,6 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def replace(config: Config, changes: Mapping[str, Any]) -> Config:
-    """A key that was unset stays so, since a checkpoint may yet supply it."""
+    """A key that was unset stays unset, since a checkpoint may yet supply it."""
     kept = {name: value for name, value in flatten(config).items() if is_set(config, name)}
     return Config.model_validate(nest({**kept, **changes}))

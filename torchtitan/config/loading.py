@@ -1,4 +1,4 @@
-"""Flag over rule over file over extended file over default; and back to TOML."""
+"""Loads a configuration, and writes one as TOML. Precedence: flag, rule, file, extended file, default."""
 
 import functools
 import itertools
@@ -67,7 +67,7 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
     settings: dict[str, Setting] = {}
     for layer in layers:
         if layer.when:
-            build_config(layer.settings)  # a wrong value should not wait for the machine on which it applies
+            build_config(layer.settings)  # report a wrong value even where its rule does not apply
         if layer.when is None or layer.when.holds(ranks, device_name):
             settings |= layer.settings
     settings |= strongest

@@ -1,4 +1,4 @@
-"""The schema for editors, and for people."""
+"""Renders the schema as JSON Schema for editors, and as the key reference in Markdown."""
 
 import itertools
 import json

@@ -35,7 +35,7 @@ class Layer:
 
 
 def device_matches(pattern: str, name: str) -> bool:
-    """By whole words, so that `A10` does not take an A100."""
+    """Matches whole words, so that `A10` does not match an A100."""
     words = f" {_words(name)} "
     return any(fnmatch.fnmatchcase(words, f"* {_words(option)} *") for option in pattern.split("|"))
 

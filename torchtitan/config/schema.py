@@ -46,7 +46,7 @@ class Job(Section):
     config_file: str | None = key(None, "The TOML file; a flag only. Unset: the packaged debug job.")
     dump_folder: Name = key("./outputs", "Where the run writes.")
     description: str = key("default job", "A label for the log and W&B.")
-    device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` takes CUDA where there is any.")
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` uses CUDA if it is available.")
     print_config: bool = key(False, "Log the resolved configuration.")
     save_config_file: str | None = key(None, "Also write it as JSON to this file under the dump folder.")
     use_for_integration_test: bool = key(False, "Accepted from older files; has no effect.")
@@ -102,16 +102,16 @@ class Model(Section):
     norm_eps: Positive = key(1e-5, "Added to the variance in every norm. Unset: the family's.")
     rope_theta: Positive | None = key(None, "RoPE base. Unset: the family's.")
     rope_scaling: Literal["none", "llama3", "yarn", "linear"] | None = key(
-        None, "How RoPE is stretched to a longer context. Unset: the flavor's, or `none`."
+        None, "How RoPE is scaled to a longer context. Unset: the flavor's, or `none`."
     )
-    rope_factor: Annotated[float, Field(ge=1)] = key(8.0, "How far that scaling stretches; Llama 3.2 has 32.")
+    rope_factor: Annotated[float, Field(ge=1)] = key(8.0, "The RoPE scaling factor; Llama 3.2 has 32.")
     rope_low_freq_factor: Positive = key(
-        1.0, "For `llama3`: channels with fewer turns in the original length stretch in full."
+        1.0, "For `llama3`: channels with fewer rotations in the original length are fully scaled."
     )
-    rope_high_freq_factor: Positive = key(4.0, "For `llama3`: channels with more turns do not stretch.")
+    rope_high_freq_factor: Positive = key(4.0, "For `llama3`: channels with more rotations are not scaled.")
     rope_original_length: Size = key(8192, "The length that the model was trained on before the scaling.")
-    rope_beta_slow: Positive | None = key(None, "For `yarn`: channels with fewer turns stretch in full. Unset: 1.")
-    rope_beta_fast: Positive | None = key(None, "For `yarn`: channels with more turns do not stretch. Unset: 32.")
+    rope_beta_slow: Positive | None = key(None, "For `yarn`: channels with fewer rotations are fully scaled. Unset: 1.")
+    rope_beta_fast: Positive | None = key(None, "For `yarn`: channels with more rotations are not scaled. Unset: 32.")
     rope_truncate: bool | None = key(None, "For `yarn`: round those two limits to whole channels. Unset: true.")
     rope_attention_factor: Positive | None = key(
         None, "For `yarn`: multiplies the queries and keys. Unset: 1 + 0.1 ln(`rope_factor`)."
@@ -138,7 +138,7 @@ class Model(Section):
     depth_init: bool = key(True, "Scale a block's initial output weights by its own depth, not the model's.")
     dropout: BelowOne = key(0.0, "On the output of each attention and MLP. Masks depend on the layout.")
     converters: list[Converter] = key([], "Either of the first two turns float8 linears on.")
-    print_after_conversion: bool = key(False, "Log the rank's modules, as float8 and the layout have left them.")
+    print_after_conversion: bool = key(False, "Log the rank's modules, after float8 and parallelism are applied.")
 
     @property
     def uses_float8(self) -> bool:
@@ -149,17 +149,17 @@ class OptimizerGroup(Section):
     match: str = key(..., "A regular expression on the parameter's name.")
     weight_decay: NonNegative | None = key(None, "Replaces `optimizer.weight_decay`.")
     lr_scale: NonNegative = key(1.0, "Multiplies the learning rate.")
-    offload_state: bool = key(False, "Keep the moments on the host.")
+    offload_state: bool = key(False, "Keep Adam's moments in host memory.")
 
 
 class Optimizer(Section):
-    name: Literal["AdamW", "Adam"] = key("AdamW", "Adam adds the decay to the gradient; AdamW applies it apart.")
+    name: Literal["AdamW", "Adam"] = key("AdamW", "Adam adds the decay to the gradient; AdamW decouples it.")
     lr: NonNegative = key(8e-4, "Peak learning rate.")
     beta1: BelowOne = key(0.9, "Decay of the first moment.")
     beta2: BelowOne = key(0.95, "Decay of the second moment.")
     eps: Positive = key(1e-8, "Added to the denominator.")
     weight_decay: NonNegative = key(0.1, "On every parameter.")
-    implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which of PyTorch's kernels updates.")
+    implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which PyTorch kernel to use.")
     early_step_in_backward: bool = key(False, "Update each parameter as its gradient arrives; cannot clip.")
     groups: list[OptimizerGroup] = key([], "Settings for the parameters that match; the first match wins.")
 
@@ -174,9 +174,9 @@ class LrScheduler(Section):
 
 class Dataloader(Section):
     num_workers: Natural = key(0, "Loader processes for each stream on each rank. 0: a thread reads ahead.")
-    persistent_workers: bool = key(False, "They always last for the whole run.")
+    persistent_workers: bool = key(False, "Workers always last for the whole run.")
     pin_memory: bool = key(False, "Batches for a GPU are always pinned.")
-    prefetch_factor: Count | None = key(None, "Samples that each worker reads ahead in each of its lanes. Unset: 2.")
+    prefetch_factor: Count | None = key(None, "Samples that each worker prefetches per stream reader. Unset: 2.")
 
 
 class Training(Section):
@@ -203,11 +203,11 @@ class Training(Section):
         50, "The kept steps that count as recent. The rule waits until it has seen that many."
     )
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
-        "auto", "The type to compute in. `auto`: bfloat16 where the device has it natively."
+        "auto", "The dtype to compute in. `auto`: bfloat16 where the device has it natively."
     )
-    mixed_precision_reduce: Literal["float32"] = key("float32", "The type in which gradients are summed.")
-    dtype: Literal["float32", "bfloat16"] = key("float32", "The type in which weights are stored.")
-    enable_cpu_offload: bool = key(False, "Keep sharded state on the host.")
+    mixed_precision_reduce: Literal["float32"] = key("float32", "The dtype in which gradients are summed.")
+    dtype: Literal["float32", "bfloat16"] = key("float32", "The dtype in which weights are stored.")
+    enable_cpu_offload: bool = key(False, "Keep sharded state in host memory.")
     gc_freq: Count = key(50, "Steps between garbage collections, which all ranks run together.")
     gc_debug: bool = key(False, "Collect after every step, and log the tensors that only reference cycles held.")
     dataloader: Dataloader = Dataloader()
@@ -223,7 +223,7 @@ class Source(Section):
 
 class Data(Section):
     shuffle: bool = key(True, "A new order each epoch. False: samples in the order of the files.")
-    shuffle_buffer: Size = key(1000, "Documents that each lane of a stream holds and shuffles at a time.")
+    shuffle_buffer: Size = key(1000, "Documents that each reader of a streamed dataset holds and shuffles at a time.")
     text_field: Name = key("text", "The field or column that holds the text.")
     cache_dir: Name | None = key(None, "Where tokenised text is kept. Unset: `torchtitan` in the user's cache folder.")
     document_masking: bool = key(False, "Attention and positions restart at each document.")
@@ -240,13 +240,13 @@ class Parallelism(Section):
         "`fsdp_keep_unsharded`.",
     )
     fsdp_keep_unsharded: Literal["none", "weights", "weights_and_gradients"] = key(
-        "none", "What FSDP keeps whole between the accumulation steps of a step, to gather or reduce it only once."
+        "none", "What FSDP keeps unsharded between accumulation steps, to gather or reduce it only once."
     )
     tensor_parallel_degree: Size = key(1, "Tensor parallelism, with sequence parallelism.")
     tensor_parallel_attention_layers: list[int] | None = key(None, "Layers whose attention is split. Unset: all.")
     tensor_parallel_mlp_layers: list[int] | None = key(None, "Layers whose MLP is split. Unset: all.")
     disable_loss_parallel: bool = key(False, "Gather whole logits on every tensor-parallel rank.")
-    enable_async_tensor_parallel: bool = key(False, "Overlap its collectives with products; needs CUDA and compile.")
+    enable_async_tensor_parallel: bool = key(False, "Overlap TP collectives with matmuls; needs CUDA and compile.")
     context_parallel_degree: Size = key(1, "Split each sequence.")
     context_parallel_rotate_method: Literal["allgather", "alltoall"] = key(
         "allgather", "Gather all keys and values, or pass them around a ring."
@@ -255,14 +255,18 @@ class Parallelism(Section):
         "headtail", "`headtail` gives each rank an early and a late chunk."
     )
     pipeline_parallel_degree: Size = key(1, "Pipeline ranks.")
-    pipeline_parallel_schedule: Schedule = key("1F1B", "`PipelineScheduleMulti` stands for the CSV table.")
-    pipeline_parallel_schedule_csv: str = key("", "A table of actions, one row per rank, in place of the schedule.")
-    pipeline_parallel_microbatches: Size | None = key(None, "Per pass. Unset: the most that suit the schedule.")
-    pipeline_parallel_microbatch_size: Size | None = key(None, "Sequences in each; the other way to say it.")
-    pipeline_parallel_split_points: list[str] = key(
-        [], "What opens each later stage: `layers.N` or `layers.N.feed_forward`. Empty: balanced by cost."
+    pipeline_parallel_schedule: Schedule = key("1F1B", "`PipelineScheduleMulti` means the CSV schedule.")
+    pipeline_parallel_schedule_csv: str = key("", "A custom schedule: a CSV file with a row of actions per rank.")
+    pipeline_parallel_microbatches: Size | None = key(
+        None, "Per accumulation step. Unset: the most that suit the schedule."
     )
-    module_fqns_per_model_part: list[list[str]] | None = key(None, "Each stage's modules; the other way to say it.")
+    pipeline_parallel_microbatch_size: Size | None = key(None, "Sequences per microbatch, in place of their number.")
+    pipeline_parallel_split_points: list[str] = key(
+        [], "Where each later stage starts: `layers.N` or `layers.N.feed_forward`. Empty: balanced by cost."
+    )
+    module_fqns_per_model_part: list[list[str]] | None = key(
+        None, "Each stage's modules; an alternative to split points."
+    )
     pipeline_parallel_layers_per_stage: Size | None = key(None, "Sets the number of stages by their size.")
     pipeline_parallel_first_stage_less_layers: Natural | None = key(
         None, "The embedding's cost, in layers. Unset: 0, or 1 with `layers_per_stage`."
@@ -282,15 +286,15 @@ class Parallelism(Section):
 class Checkpoint(Section):
     enable: bool = key(False, "Save, and resume from the newest good checkpoint.")
     folder: Name = key("checkpoint", "Under the dump folder; or an absolute path, or a URL such as `s3://bucket/run`.")
-    interval: Count = key(500, "Between saves. The last step is always saved.")
+    interval: Count = key(500, "Steps or seconds between saves. The last step is always saved.")
     interval_type: Literal["steps", "seconds"] = key("steps", "The unit of `interval`.")
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = key(
-        "disabled", "Write in the step's own time, from a thread, or from a separate process."
+        "disabled", "Write synchronously, from a thread, or from a separate process."
     )
     keep_latest_k: Natural = key(0, "How many checkpoints to keep; 0 keeps all.")
     load_step: CountOrAuto = key(-1, "Resume from this step, setting later ones aside. -1: the newest.")
     last_save_model_only: bool = key(False, "The last step's save holds only the weights.")
-    export_dtype: Literal["float32", "float16", "bfloat16"] = key("float32", "The type of that weights-only save.")
+    export_dtype: Literal["float32", "float16", "bfloat16"] = key("float32", "The dtype of that weights-only save.")
     enable_first_step_checkpoint: bool = key(False, "Also save step 1.")
     create_seed_checkpoint: bool = key(False, "Write the initial weights as `step-0` and exit.")
     initial_load_path: Name | None = key(
@@ -312,7 +316,7 @@ class Checkpoint(Section):
 
 class ActivationCheckpoint(Section):
     mode: Literal["none", "selective", "full", "memory_budget"] = key("selective", "What backward recomputes.")
-    selective_ac_option: str = key("2", "`N` recomputes every Nth block; `op` keeps only costly results of each.")
+    selective_ac_option: str = key("2", "`N` checkpoints every Nth block; `op` saves only the costly ops' results.")
     per_op_sac_force_recompute_mm_shapes_by_fqns: list[str] = key(
         ["moe.router.gate"], "Parts of linears' names. `op` never keeps a matmul of the same shape as one of them."
     )
@@ -325,7 +329,7 @@ class ActivationCheckpoint(Section):
     determinism_check: Literal["default", "none"] = key(
         "default", "Compare the shapes, dtypes and devices of recomputed tensors with the first ones."
     )
-    debug: bool = key(False, "If they differ, list the operators of both passes in the error. Slow.")
+    debug: bool = key(False, "If they differ, list the operators of both forward runs in the error. Slow.")
 
     @property
     def by_operator(self) -> bool:
@@ -373,8 +377,8 @@ class Validation(Section):
     dataset_path: Name | None = key(None, "As `training.dataset_path`.")
     local_batch_size: Size = key(8, "Sequences per rank at once.")
     seq_len: Size | None = key(None, "Tokens per sequence. Unset: `training.seq_len`.")
-    freq: Count = key(10, "Steps between scores. The last step is always scored.")
-    steps: CountOrAuto = key(-1, "Score only the first so many of training's global batches; -1 is all.")
+    freq: Count = key(10, "Steps between validations. The last step is always validated.")
+    steps: CountOrAuto = key(-1, "How many batches of training's global size to score; -1 is all.")
     dataloader: Dataloader = Dataloader()
 
 
@@ -396,7 +400,7 @@ class MemoryEstimation(Section):
 
 class Debug(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = key(
-        None, "Decides the weights, the order of samples and dropout. Unset: drawn, logged and saved."
+        None, "Decides the weights, the order of samples and dropout. Unset: chosen at random, logged and saved."
     )
     deterministic: bool = key(False, "Use only kernels that repeat bit for bit.")
     deterministic_warn_only: bool = key(False, "Warn where there is no such kernel, instead of failing.")

@@ -40,7 +40,7 @@ def unknown_key(name: str, origin: str) -> InputError:
 
 
 def _meant(name: str) -> list[str]:
-    """Section and leaf are judged apart: a long section in common would make any two keys look alike."""
+    """Section and leaf are compared separately: a long section in common would make any two keys look alike."""
     section, _, leaf = name.lower().rpartition(".")
     section = nearest(section, SECTIONS) or section
     siblings = [known.rpartition(".")[2] for known in (*NAMES, *PLUGIN_KEYS) if known.rpartition(".")[0] == section]
@@ -54,7 +54,7 @@ def _meant(name: str) -> list[str]:
 
 
 def may_be_a_plugins(name: str) -> bool:
-    """Only once the plugins are imported does it show whether one of them adds this key."""
+    """Whether a plugin adds this key is known only after the plugins are imported."""
     return name not in NAMES and name.startswith("model.") and name.removeprefix("model.").isidentifier()
 
 

@@ -1,4 +1,4 @@
-"""No key is silently ignored: what this version cannot do is refused, and what does nothing here is said to."""
+"""No key is silently ignored: an unsupported setting is refused, and one with no effect gets a note."""
 
 import os
 from collections.abc import Callable
@@ -57,7 +57,7 @@ UNSUPPORTED = (
     Unsupported("debug.moe_force_load_balance", _NO_EXPERTS),
 )
 
-_OF_EAGER_RECOMPUTATION = tuple(f"activation_checkpoint.{leaf}" for leaf in ("early_stop", "determinism", "debug"))
+_EAGER_AC_KEYS = tuple(f"activation_checkpoint.{leaf}" for leaf in ("early_stop", "determinism", "debug"))
 _LOADING = tuple(name for name in KEYS if name.startswith(("checkpoint.initial", "checkpoint.excl", "checkpoint.acc")))
 
 
@@ -68,7 +68,7 @@ def _sources(config: Config) -> list[tuple[str, str]]:
 
 
 def _has_columns(config: Config) -> bool:
-    """As far as names show."""
+    """Judged by names alone."""
     held_out = [((config.validation.dataset or "").lower(), config.validation.dataset_path or "")]
     return any(
         name not in ("sample", "synthetic", "wikipedia")
@@ -148,7 +148,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (
         ("parallelism.pipeline_parallel_first", "parallelism.pipeline_parallel_last"),
         lambda c: bool(c.parallelism.pipeline_parallel_split_points or c.parallelism.module_fqns_per_model_part),
-        "the cuts are given by name",
+        "the split points are given by name",
     ),
     (
         tuple(name for name in KEYS if name.startswith("checkpoint.") and name not in _LOADING),
@@ -192,8 +192,8 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         lambda c: not c.activation_checkpoint.by_operator,
         "activation checkpointing is not by operator",
     ),
-    (_OF_EAGER_RECOMPUTATION, lambda c: c.activation_checkpoint.mode == "none", "nothing is recomputed"),
-    (_OF_EAGER_RECOMPUTATION, lambda c: c.compile.covers_blocks, "the compiler plans what is recomputed"),
+    (_EAGER_AC_KEYS, lambda c: c.activation_checkpoint.mode == "none", "nothing is recomputed"),
+    (_EAGER_AC_KEYS, lambda c: c.compile.covers_blocks, "the compiler plans what is recomputed"),
     (
         ("activation_checkpoint.debug",),
         lambda c: c.activation_checkpoint.by_operator,

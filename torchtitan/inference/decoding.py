@@ -43,14 +43,14 @@ class TextGenerator:
     ) -> Iterator[dict[int, int]]:
         """Per position, the new token of each row that is still going. A row's stop token is its last.
 
-        Without the `cache`, the plain twin, the model reads every row whole for each token.
+        Without the `cache`, as the reference implementation, the model rereads every row for each token.
         """
         device = next(self.model.parameters()).device
         sizes = [len(prompt) for prompt in prompts]
         capacity, lengths = max(sizes) + max_new_tokens, torch.tensor(sizes, device=device)
         tokens = torch.tensor([[*prompt, *[0] * (capacity - len(prompt))] for prompt in prompts], device=device)
         rows, going = torch.arange(len(prompts), device=device), set(range(len(prompts)))
-        draws = [keyed_generator(sampling.seed, "sample", row) for row in going]
+        generators = [keyed_generator(sampling.seed, "sample", row) for row in going]
         kv_cache = KVCache(capacity) if cache else None
         for made in range(max_new_tokens):
             last = lengths + (made - 1)
@@ -60,7 +60,7 @@ class TextGenerator:
             else:
                 positions = torch.arange(max(sizes) + made, device=device).expand(len(prompts), -1)
                 logits = self._logits(tokens[:, : positions.size(1)], positions, last, kv_cache)
-            uniform = torch.tensor([draw.random() for draw in draws], dtype=torch.float64, device=device)
+            uniform = torch.tensor([generator.random() for generator in generators], dtype=torch.float64, device=device)
             tokens[rows, last + 1] = chosen = choose(logits, sampling, uniform)
             *ids, broken = torch.cat([chosen, logits.sum().isnan()[None]]).tolist()
             if broken:

@@ -79,7 +79,7 @@ def _known_length(state: State, limit: int | None) -> int:
 
 
 def _forward_only(config: Config, seq_len: int, ranks: int) -> Recipe:
-    """Of a training file, only the model and the layout count."""
+    """Only the model and the layout are taken from a training file."""
     multiple = sequence_multiple(config.parallelism)
     kept = {name: getattr(config, name) for name in ("job", "model", "data", "parallelism", "compile", "debug")}
     changes: dict[str, Any] = {

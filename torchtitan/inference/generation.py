@@ -47,20 +47,20 @@ def generate(world: World, config: Config, request: Request) -> Generated:
     """All ranks form one tensor-parallel group. They compute the same logits, and so choose the same tokens."""
     opened = open_any(request.checkpoint, config, world)
     with world.raise_on_all_ranks():
-        settled = resolve_model(config, opened)
-        if (tokenizer := settled.tokenizer) is None:
+        resolved = resolve_model(config, opened)
+        if (tokenizer := resolved.tokenizer) is None:
             raise InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
         prompts = [_encode(prompt, tokenizer) for prompt in request.prompts]
         longest = max(map(len, prompts)) + request.max_new_tokens - 1
-        settled.shape.check_length(longest, "The prompt with --max-new-tokens")
+        resolved.shape.check_length(longest, "The prompt with --max-new-tokens")
         stop = {_token_id(token, tokenizer) for token in request.stop_tokens}
     if not request.ignore_eos:
         stop |= {*stop_ids(tokenizer), *opened.state.hints.get("stop_ids", ())}
     if longest > (known := opened.state.hints.get("context_length", longest)):
         logger.warning(f"The text may reach {longest:,} tokens, and the model was made for {known:,}.")
 
-    sampling = world.broadcast(request.sampling)  # under torchrun, each rank drew a seed of its own
-    decoder = load_generator(world, settled, opened)
+    sampling = world.broadcast(request.sampling)  # under torchrun, each rank chose a seed of its own
+    decoder = load_generator(world, resolved, opened)
     echo = Echo(tokenizer, prompts[0]) if request.echo and world.rank == 0 else None
     if echo:
         echo.write(request.prompts[0])
@@ -82,9 +82,9 @@ def generate(world: World, config: Config, request: Request) -> Generated:
     return Generated(samples, seconds)
 
 
-def load_generator(world: World, settled: ResolvedModel, opened: Opened) -> TextGenerator:
-    """Unlike the trainer's, its weights are held in the type that they compute in, and nothing is gathered."""
-    config, shape, tokenizer = settled
+def load_generator(world: World, resolved: ResolvedModel, opened: Opened) -> TextGenerator:
+    """Unlike the trainer's, its weights are held in the dtype that they compute in, and nothing is gathered."""
+    config, shape, tokenizer = resolved
     plan, cost = family_of(shape).plan, family_of(shape).cost(shape)
     set_determinism(config.debug)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)

@@ -9,7 +9,7 @@ from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.native.thin import thin_linear
 from torchtitan.kernels.pointwise import Pointwise
 
-# Up to here a product waits for its weights, and libraries lose time rearranging them.
+# Up to this many rows a matmul is bound by reading its weights, and libraries lose time rearranging them.
 _FEW_ROWS = 16
 
 
@@ -21,6 +21,6 @@ class _ThinMatmul(Matmul):
 def for_decoding(kernels: Kernels) -> Kernels:
     if not kernels.pointwise.use_native:
         return kernels
-    # On a single row, calling a native norm or rotation costs more than PyTorch takes to compute it.
+    # On a single row, calling a native norm or RoPE costs more than PyTorch takes to compute it.
     matmul = _ThinMatmul(**vars(kernels.matmul) | {"fuse": False})
     return dataclasses.replace(kernels, matmul=matmul, pointwise=Pointwise())

@@ -52,8 +52,8 @@ def _logged(world: Any, work: Callable[..., T], config: Config, *arguments: Any)
     start_logging(world.rank)
     for handler in logger.handlers:
         if isinstance(handler, logging.StreamHandler):
-            handler.setStream(sys.stderr)  # standard output is the result's
-    if world.size == 1:  # it waits for no other, and its reader may leave the output in a pager
+            handler.setStream(sys.stderr)  # standard output is reserved for the result
+    if world.size == 1:  # there is no other rank to wait for, and its reader may leave the output in a pager
         return work(world, config, *arguments)
     with Watchdog(world, config, user_path(config.job.dump_folder), lambda: "inference").watching():
         return work(world, config, *arguments)

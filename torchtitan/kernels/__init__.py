@@ -1,1 +1,1 @@
-"""Attention, matrix products and the loss, each with a plain twin."""
+"""Attention, matmuls and the loss, each with a reference implementation."""

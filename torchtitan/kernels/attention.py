@@ -1,4 +1,4 @@
-"""Causal, grouped-query attention: the interface of a back end, and the table of them by name.
+"""Causal, grouped-query attention: the interface of a back end, and their registry.
 
 Queries are [batch, heads, queries, head_dim]; keys and values [batch, kv_heads, keys, head_dim].
 """

@@ -22,9 +22,9 @@ class Workload:
     document_masking: bool = False
     context_parallel: bool = False
     sliding_window: bool = False  # on any layer
-    # Op-level recomputation keeps every other product, and would keep more if they were joined.
+    # Op-level activation checkpointing saves every other matmul, and would save more if they were fused.
     separate_projections: bool = False
-    # A pipeline asks for the input's and the weights' gradients apart. Only PyTorch's own linear computes just one.
+    # A pipeline asks for input and weight gradients separately. Only PyTorch's own linear computes just one.
     split_backward: bool = False
     # As in generation. cuDNN builds a graph for each new length, which takes far longer than the attention.
     varying_length: bool = False
@@ -84,7 +84,7 @@ def choose_kernels(
 
 def _fastest_attention(device: torch.device, work: Workload, native: bool) -> str:
     if device.type == "cpu":
-        # SDPA multiplies bfloat16 on Intel's tile unit, which wins once products outweigh the softmax.
+        # SDPA multiplies bfloat16 on Intel's tile unit, which wins once matmuls outweigh the softmax.
         tiles = work.dtype == torch.bfloat16 and work.head_dim >= 64 and compat.cpu_has_amx()
         return "native" if native and work.dtype in library.DTYPES and not tiles else "sdpa"
     if work.varying_length or not torch.cuda.is_available():

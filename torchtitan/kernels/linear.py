@@ -1,4 +1,4 @@
-"""Matrix products by the library that suits the processor, and projections that share their input."""
+"""Matmuls through the library that suits the processor, and projections that share their input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchtitan.kernels.native import matmul as native
 from torchtitan.kernels.wrappable import Wrappable
 
-# With fewer rows, as in generation, rearranging the weights costs more than a faster product saves.
+# With fewer rows, as in generation, rearranging the weights costs more than a faster matmul saves.
 _MIN_ROWS = 32
 
 
@@ -56,7 +56,7 @@ class Matmul:
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
     def add_mm(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """`total` may be of a wider type, so that a long sum keeps its precision."""
+        """`total` may be of a wider dtype, so that a long sum keeps its precision."""
         if total.dtype == left.dtype and self._is_native(left):
             native.add_matmul(total, left, right)
         elif total.dtype == left.dtype and self._is_default(left):
@@ -68,7 +68,7 @@ class Matmul:
 
     def side_by_side(self, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """x @ weight.T for each weight."""
-        # The native product works through the columns in blocks anyway, so joining the weights would gain nothing.
+        # The native matmul works through the columns in blocks anyway, so joining the weights would gain nothing.
         if len(weights) == 1 or self._is_native(x) or not self.join_weights:
             return [self.mm(x, weight.T) for weight in weights]
         return self.mm(x, torch.cat(list(weights)).T).split([weight.size(0) for weight in weights], dim=1)
@@ -88,7 +88,7 @@ def _projected(matmul: Matmul, x: Tensor, weights: Sequence[Tensor]) -> tuple[Te
 
 
 class _Projections(torch.autograd.Function):
-    """Backward keeps no joined copy of the weights, and sums the input's gradient inside the products."""
+    """Backward keeps no joined copy of the weights, and sums the input's gradient inside the matmuls."""
 
     @staticmethod
     def forward(ctx: Any, matmul: Matmul, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:

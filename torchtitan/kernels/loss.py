@@ -21,7 +21,7 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The plain twin. Logits [..., vocab], labels [...]."""
+    """The reference implementation. Logits [..., vocab], labels [...]."""
     return F.cross_entropy(_at_least_float32(logits).flatten(0, -2), labels.flatten(), reduction="sum")
 
 
@@ -111,7 +111,7 @@ class ChunkedLoss:
         return torch.cat(losses).sum()
 
     def _rows(self, vocab: int, device: torch.device) -> int:
-        # Shards differ in size, but all must cut the tokens alike: the first one's size is known to all.
+        # Shards differ in size, but all must chunk the tokens alike: the first one's size is known to all.
         if self.shard and self.shard.start:
             vocab = self.shard.start // self.shard.group.rank()
         return chunk_rows(vocab, device.type)
@@ -127,7 +127,7 @@ class ChunkedLoss:
 
 
 class _GradientsInForward(torch.autograd.Function):
-    """The loss is a scalar, so its gradients are known up to one factor: backward needs no second product."""
+    """The loss is a scalar, so its gradients are known up to one factor: backward needs no second matmul."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, loss: ChunkedLoss) -> Tensor:

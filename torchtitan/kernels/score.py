@@ -1,4 +1,4 @@
-"""The loss and the count of right guesses, for held-out tokens. Each function returns float64 [loss, right, tokens]."""
+"""The loss and accuracy on held-out tokens. Each function returns float64 [loss, correct predictions, tokens]."""
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from torchtitan.kernels.loss import IGNORE, VocabShard, cross_entropy, soft_capp
 
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
-    """The plain twin. Logits [..., vocab], labels [...]."""
+    """The reference implementation. Logits [..., vocab], labels [...]."""
     return _totals(cross_entropy(logits, labels), logits.argmax(-1), labels)
 
 

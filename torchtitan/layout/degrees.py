@@ -75,7 +75,7 @@ def resolve_layout(parallelism: Parallelism, ranks: int) -> Layout:
 
 
 def resolve_batch(training: Training, layout: Layout) -> BatchPlan:
-    """Each rank's share of the step, in the fewest equal passes that stay under the local size."""
+    """Each rank's share of the step, in the fewest equal accumulation steps that fit the local batch size."""
     size = training.global_batch_size
     if size == 0:
         raise InputError("training.global_batch_size = 0 should be at least 1, or -1 to derive it.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torchtitan.config.schema import Parallelism
 from torchtitan.errors import InputError, either
-from torchtitan.layout import split_points as cuts
+from torchtitan.layout import split_points
 from torchtitan.layout.degrees import divisors, multiples_around
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.schedule_csv import ScheduleTable, read_table
@@ -23,7 +23,7 @@ _RIVALS = (
 @dataclass(frozen=True)
 class PipelinePlan:
     schedule: str
-    stages: tuple[cuts.Stage, ...]
+    stages: tuple[split_points.Stage, ...]
     stage_ranks: tuple[int, ...]
     microbatches: int
     table: ScheduleTable | None
@@ -50,13 +50,13 @@ def resolve_pipeline(parallelism: Parallelism, model: ModelCost, seq_len: int, p
     table = read_table(csv, pp) if csv else None
     schedule = TABLE if table else parallelism.pipeline_parallel_schedule
     if schedule == TABLE and not table:
-        raise InputError(f"The {TABLE} schedule needs a table in parallelism.pipeline_parallel_schedule_csv.")
+        raise InputError(f"The {TABLE} schedule needs a CSV file in parallelism.pipeline_parallel_schedule_csv.")
 
-    named = cuts.named_stages(parallelism, model.n_layers)
+    named = split_points.named_stages(parallelism, model.n_layers)
     count = _stage_count(parallelism, model, schedule, table, named)
     plan = PipelinePlan(
         schedule,
-        tuple(named or cuts.balanced_stages(parallelism, model, seq_len, count)),
+        tuple(named or split_points.balanced_stages(parallelism, model, seq_len, count)),
         table.stage_ranks if table else _stage_ranks(schedule, pp, count),
         _microbatches(parallelism, schedule, table, pass_size),
         table,
@@ -74,7 +74,7 @@ def _stage_count(
     model: ModelCost,
     schedule: str,
     table: ScheduleTable | None,
-    named: list[cuts.Stage] | None,
+    named: list[split_points.Stage] | None,
 ) -> int:
     pp = parallelism.pipeline_parallel_degree
     per_rank = 1 if schedule in ONE_STAGE_PER_RANK else 2
@@ -84,7 +84,7 @@ def _stage_count(
         key = "pipeline_parallel_split_points" if parallelism.pipeline_parallel_split_points else _RIVALS[1][1]
         count, source = len(named), f"parallelism.{key}"
     elif size := parallelism.pipeline_parallel_layers_per_stage:
-        count = cuts.stages_of_size(parallelism, size, model.n_layers)
+        count = split_points.stages_of_size(parallelism, size, model.n_layers)
         source = f"parallelism.pipeline_parallel_layers_per_stage = {size}"
 
     looped = schedule in (*IN_ROUNDS, "LoopedBFS")
@@ -118,7 +118,7 @@ def _microbatches(parallelism: Parallelism, schedule: str, table: ScheduleTable 
     if not counts:
         raise InputError(
             f"{schedule} on {pp} pipeline ranks needs {'exactly' if table else 'at least'} {least} microbatches, "
-            f"which a rank's pass of {pass_size} sequences cannot make. Set training.local_batch_size and "
+            f"but a rank has {pass_size} sequences per accumulation step. Set training.local_batch_size and "
             f"training.global_batch_size to give each data-parallel rank {least} at once, or a multiple."
         )
     if count := parallelism.pipeline_parallel_microbatches:
@@ -130,7 +130,7 @@ def _microbatches(parallelism: Parallelism, schedule: str, table: ScheduleTable 
         return counts[-1]
     if given not in allowed:
         raise InputError(
-            f"parallelism.{key} = {given} does not suit {schedule} on {pp} pipeline ranks with passes of "
-            f"{pass_size} sequences. Use {either(allowed)}."
+            f"parallelism.{key} = {given} does not suit {schedule} on {pp} pipeline ranks with "
+            f"{pass_size} sequences per accumulation step. Use {either(allowed)}."
         )
     return count

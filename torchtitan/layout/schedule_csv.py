@@ -1,4 +1,4 @@
-"""Reads a pipeline's table of actions, and proves that it runs to its end."""
+"""Reads a pipeline schedule from a CSV file, and checks that it is complete and cannot deadlock."""
 
 import re
 from collections import deque
@@ -49,7 +49,7 @@ def read_table(path: str, pp: int) -> ScheduleTable:
         _check_complete(table)
         _check_progress(table)
     except InputError as error:
-        raise InputError(f"The schedule table {path} cannot run: {error}.") from None
+        raise InputError(f"The pipeline schedule {path} cannot run: {error}.") from None
     return table
 
 

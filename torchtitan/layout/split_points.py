@@ -1,4 +1,4 @@
-"""Where a pipeline cuts the model.
+"""The points at which a pipeline splits the model.
 
 The model is a chain of units: `tok_embeddings`, then `layers.N.attention` and `layers.N.feed_forward` for each
 block (each with its norm), then `norm` and `output`. A stage is a run of them.
@@ -40,7 +40,7 @@ def named_stages(parallelism: Parallelism, n_layers: int) -> list[Stage] | None:
         starts = [units.index(_units_of(name, units, key)[0]) for name in points]
         if starts != sorted(set(starts)) or starts[0] == 0:
             raise InputError(f"{key} = {shown(points)} must follow the model's order, from layers.0, with no repeat.")
-        return _cut(units, starts)
+        return _split(units, starts)
     return None
 
 
@@ -63,7 +63,7 @@ def balanced_stages(parallelism: Parallelism, model: ModelCost, seq_len: int, co
     bounds = [0, *itertools.accumulate(layers)]
     if not (model.is_uniform or by_size):
         _even_out(bounds, [each / mean for each in flops], ends)
-    return _cut(model_units(model.n_layers), [1 + 2 * bound for bound in bounds[1:-1]])
+    return _split(model_units(model.n_layers), [1 + 2 * bound for bound in bounds[1:-1]])
 
 
 def _even_out(bounds: list[int], costs: list[float], ends: list[float]) -> None:
@@ -90,7 +90,7 @@ def _end_costs(parallelism: Parallelism, first: float, last: float) -> tuple[flo
     return first if given_first is None else given_first, last if given_last is None else given_last
 
 
-def _cut(units: Stage, starts: list[int]) -> list[Stage]:
+def _split(units: Stage, starts: list[int]) -> list[Stage]:
     return [units[start:stop] for start, stop in itertools.pairwise([0, *starts, len(units)])]
 
 

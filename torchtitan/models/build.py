@@ -13,7 +13,7 @@ from torchtitan.models.shape import ModelShape
 
 
 def build_module(shape: ModelShape, kernels: Kernels | None = None, dropout: float = 0.0, seed: int = 0) -> nn.Module:
-    """Its buffers are on the host, with the values that its constructor gave them. `seed` is for random ones."""
+    """Its buffers are in host memory, with the values that its constructor gave them. `seed` is for random ones."""
     kernels = kernels or choose_kernels(torch.device("cpu"), reference=True)
     handwritten = family_of(shape).handwritten
     with torch.device("meta"):

@@ -43,7 +43,7 @@ def register_model(
 
 
 def _measure(plan: ShardingPlan, shape: ModelShape) -> ModelCost:
-    """From the module itself. Only a shape that counts its own FLOPs is believed about them."""
+    """Measured on the module itself. The shape's FLOP count is used only if the shape overrides it."""
     model = build_module(shape if shape.vocab_size else dataclasses.replace(shape, vocab_size=1))
     layers = []
     for block in model.get_submodule(plan.blocks).children():

@@ -26,7 +26,7 @@ class RowBlocks:
 
     name: str
     shape: torch.Size
-    draw: Init
+    init: Init
     seed: int
 
     @property
@@ -47,20 +47,20 @@ class RowBlocks:
 
         def generate_one(top: int) -> None:
             block = rows[top - tops.start :][: min(height, self.shape[0] - top)]
-            _sample(keyed_generator(self.seed, self.name, top), self.draw, block)
+            _sample(keyed_generator(self.seed, self.name, top), self.init, block)
 
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             list((threads.map if len(tops) > 1 and torch.get_num_threads() > 1 else map)(generate_one, tops))
         advance()
 
 
-def fill(parameter: torch.Tensor, name: str, draw: Init, seed: int) -> None:
+def fill(parameter: torch.Tensor, name: str, init: Init, seed: int) -> None:
     """Generates only the blocks of rows that this rank's shard touches."""
     shard = local(parameter)
-    if draw.std == 0 or shard.numel() == 0:
-        shard.fill_(draw.mean)
+    if init.std == 0 or shard.numel() == 0:
+        shard.fill_(init.mean)
         return
-    blocks, box = RowBlocks(name, parameter.shape, draw, seed), local_box(parameter)
+    blocks, box = RowBlocks(name, parameter.shape, init, seed), local_box(parameter)
     tops = blocks.touching(box[0])
     buffer = blocks.buffer(min(BATCH_BLOCKS, len(tops)), shard.device.type)
     for first in range(0, len(tops), BATCH_BLOCKS):
@@ -71,19 +71,19 @@ def fill(parameter: torch.Tensor, name: str, draw: Init, seed: int) -> None:
 def copy_rows(rows: torch.Tensor, top: int, shard: torch.Tensor, box: tuple[range, ...]) -> None:
     """`rows` are a parameter's whole rows from `top` on. Copies what lies in `box` to the shard that holds it."""
     start, stop = max(top, box[0].start), min(top + len(rows), box[0].stop)
-    # A strided copy to a GPU would go through pageable memory, so the columns are cut there.
+    # A strided copy to a GPU would go through pageable memory, so the columns are sliced on the GPU.
     wanted = rows[start - top : stop - top].to(shard.device) if rows.is_cpu else rows[start - top : stop - top]
     columns = (slice(axis.start, axis.stop) for axis in box[1:])
     shard[start - box[0].start : stop - box[0].start] = wanted[(slice(None), *columns)]
 
 
-def _sample(generator: np.random.Generator, draw: Init, values: np.ndarray) -> None:
+def _sample(generator: np.random.Generator, init: Init, values: np.ndarray) -> None:
     generator.standard_normal(out=values, dtype=np.float32)
-    if (bound := draw.limit / draw.std) < _OUT_OF_REACH:
+    if (bound := init.limit / init.std) < _OUT_OF_REACH:
         flat = values.reshape(-1)
         outside = np.flatnonzero(np.abs(flat) > bound)
         while len(outside):
             flat[outside] = again = generator.standard_normal(len(outside), dtype=np.float32)
             outside = outside[np.abs(again) > bound]
-    values *= np.float32(draw.std)
-    values += np.float32(draw.mean)  # even a mean of 0 changes bits, those of -0.0
+    values *= np.float32(init.std)
+    values += np.float32(init.mean)  # even a mean of 0 changes bits, those of -0.0

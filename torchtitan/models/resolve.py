@@ -135,5 +135,5 @@ def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[
 
 
 def _says_the_same(shape: DecoderShape, changes: Mapping[str, Any]) -> bool:
-    """As a list of layers does that spells out the family's own pattern."""
+    """For example, a list of layers that spells out the family's own pattern changes nothing."""
     return "family" not in changes and type(shape)(**shape.sizes() | dict(changes)).spec == shape.spec

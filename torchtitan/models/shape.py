@@ -27,7 +27,7 @@ class ModelShape:
     rope_high_freq_factor: float = 4.0
     rope_original_length: int = 8192
 
-    max_positions: ClassVar[int | None] = None  # for a family that learns a table of positions
+    max_positions: ClassVar[int | None] = None  # for a family that learns position embeddings
 
     def sizes(self) -> dict[str, Any]:
         """Its fields, as a checkpoint stores them."""
@@ -47,8 +47,8 @@ class ModelShape:
     @property
     def parameter_count(self) -> int:
         norm = 0 if self.norm_type == "np_layernorm" else self.dim
-        tables = (1 if self.tie_embeddings else 2) * self.vocab_size * self.dim
-        return self.n_layers * (self.block_matrix_size + 2 * norm) + norm + tables
+        embeddings = (1 if self.tie_embeddings else 2) * self.vocab_size * self.dim
+        return self.n_layers * (self.block_matrix_size + 2 * norm) + norm + embeddings
 
     def block_flops(self, seq_len: int) -> int:
         """Per token, forward and backward. Attention counts in full, as MFU figures do by convention."""

@@ -51,7 +51,7 @@ class Adam:
             if self.observer:
                 self.observer(name, grad)
 
-        # The fused kernel clips and skips on the device. The others need the host to wait for the verdict.
+        # The fused kernel clips and skips on the device. The others need the host to wait for the decision to skip.
         if self.implementation != "fused" and skip.item():
             return
         for group, grads in by_group.items():

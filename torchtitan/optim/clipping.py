@@ -25,7 +25,7 @@ class GlobalNorm:
         for weight in self._weights:
             assert weight.grad is not None, "a parameter took no part in the loss"
             grads.append(local(weight.grad))
-        # With offload, the gradients are on the host.
+        # With offload, the gradients are in host memory.
         norms = _norms(grads).to(self._counted.device) if grads else self._counted
         total = (norms.double().square() * self._counted).sum()
         if self._spread and dist.get_world_size() > 1:

@@ -1,4 +1,4 @@
-"""Judges and counts bad steps on the device, so that no step waits for the host."""
+"""Detects and counts bad steps on the device, so that no step waits for the host."""
 
 from typing import Any
 

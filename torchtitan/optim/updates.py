@@ -24,7 +24,7 @@ class Update(Protocol):
     def before_last_pass(self, lr: float) -> None: ...
 
     def finish(self, veto: Tensor) -> Outcome:
-        """Call once the gradients are complete. `veto` is true if the loss already speaks against the step."""
+        """Call once the gradients are complete. `veto` is true if the loss alone is a reason to skip the step."""
 
 
 class AfterBackward:
@@ -50,7 +50,7 @@ class InBackward:
 
     def __init__(self, optimizer: Adam, late: Collection[str]) -> None:
         self._optimizer = optimizer
-        self._lr: float | None = None  # set during the last pass alone; earlier ones only accumulate
+        self._lr: float | None = None  # set only in the last accumulation step; earlier ones only accumulate
         self._verdicts: dict[str, Tensor] = {}
         for name, weight in optimizer.weights.items():
             if name not in late:
@@ -62,7 +62,7 @@ class InBackward:
     def _update(self, name: str, weight: Tensor) -> None:
         if self._lr is None:
             return
-        assert weight.grad is not None and name not in self._verdicts, f"{name} must get one gradient a pass"
+        assert weight.grad is not None and name not in self._verdicts, f"{name} must get one gradient per backward pass"
         grad = local(weight.grad)
         if grad.is_cpu and grad.is_pinned():
             # Offloaded. PyTorch 2.11 calls this hook while the current stream is still copying it from the GPU.
@@ -75,7 +75,7 @@ class InBackward:
             if name not in self._verdicts:
                 self._update(name, weight)
         bad = veto.long()
-        if self._verdicts:  # with offload, they are on the host
+        if self._verdicts:  # with offload, they are in host memory
             bad = bad + torch.stack(list(self._verdicts.values())).sum().to(veto.device)
         self._lr, self._verdicts = None, {}
         if dist.get_world_size() > 1:

@@ -1,4 +1,4 @@
-"""Forward and backward over one pass of a step's batch, without a pipeline."""
+"""Forward and backward over one accumulation step's batch, without a pipeline."""
 
 from typing import NamedTuple, Protocol
 
@@ -15,12 +15,12 @@ class LocalBatch(NamedTuple):
 
 
 class Runner(Protocol):
-    """Gradients are summed over passes and ranks, and are complete after `finish`."""
+    """Gradients are summed over accumulation steps and ranks, and are complete after `finish`."""
 
     def begin(self) -> None: ...
 
     def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
-        """Adds the gradients of `scale` times the summed loss. Returns that product, or zero on an earlier stage."""
+        """Adds the gradients of `scale` times the summed loss. Returns that scaled loss, or 0 on an earlier stage."""
 
     def finish(self) -> None: ...
 
@@ -50,7 +50,7 @@ class WholeModel:
 
     def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
         if isinstance(self._model, FSDPModule):
-            self._model.set_requires_all_reduce(last)  # replicas need to meet only once a step
+            self._model.set_requires_all_reduce(last)  # replicas all-reduce only once per step
         loss = self._model(*batch) * scale
         loss.backward()
         return loss.detach()

@@ -83,7 +83,7 @@ def _weight_shape(operator: str, arguments: tuple[Any, ...]) -> Shape:
 
 
 def _keep_costly_results(forced: frozenset[Shape]) -> Any:
-    """Keeps attention, reduce-scatters and every other matmul. Those of a `forced` shape take no turn."""
+    """Keeps attention, reduce-scatters and every other matmul. Those of a `forced` shape are never kept or counted."""
     matmuls = {False: itertools.count(), True: itertools.count()}
 
     def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

@@ -50,7 +50,7 @@ class Parallelizer:
     keep_unsharded: str = "none"  # as `parallelism.fsdp_keep_unsharded`, where a step accumulates
 
     def transform(self, model: nn.Module, plan: ShardingPlan) -> None:
-        """From the inside out. The model comes on the meta device, and leaves with its shards allocated."""
+        """Transforms from the inside out. The model comes on the meta device, and leaves with its shards allocated."""
         meshes, shards = self.meshes, self.meshes.dp_shard_cp.size()
         if self.float8:
             apply_float8(model, plan, self.float8, self.device, self.dtype, sharded=shards > 1)
@@ -98,8 +98,8 @@ class Parallelizer:
         meshes = self.meshes
         indices = pipeline.stages_of(meshes.pp.get_local_rank())
         stages = [build() for _ in indices]
-        table, head = f"{plan.embedding}.weight", f"{plan.head}.weight"
-        is_tied = stages[0].get_parameter(table) is stages[0].get_parameter(head)
+        embedding, head = f"{plan.embedding}.weight", f"{plan.head}.weight"
+        is_tied = stages[0].get_parameter(embedding) is stages[0].get_parameter(head)
         for index, stage in zip(indices, stages, strict=True):
             keep_stage(stage, plan, pipeline.stages[index])
             self.transform(stage, plan)
@@ -112,7 +112,7 @@ class Parallelizer:
         share = seq_len // (meshes.cp.size() * meshes.tp.size())
         activation = torch.empty(batch, share, dim, dtype=self.dtype, device="meta")
         runner = Pipeline(stages, pipeline, meshes.pp, activation, self.device, split_backward, tied)
-        late = frozenset([table] if is_tied else [])
+        late = frozenset([embedding] if is_tied else [])
         return ParallelModel(stages, weights, late, self._across_accumulation(runner, stages))
 
     def _across_accumulation(self, runner: Runner, stages: list[nn.Module]) -> Runner:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-# Blocks differ by recomputation, tensor-parallel splits and a pipeline's cuts, and each kind is compiled for training
-# and for validation. Past its limit, the compiler would leave a block uncompiled.
+# Blocks differ by activation checkpointing, tensor parallelism and pipeline split points, and each kind is compiled
+# for training and for validation. Past its limit, the compiler would leave a block uncompiled.
 _KINDS_OF_BLOCK = 64
 # For a graph with no collective, of which Inductor would warn that async tensor parallelism found nothing to fuse.
 WITHOUT_OVERLAP = {"_micro_pipeline_tp": False}
@@ -53,7 +53,7 @@ def finish_fsdp_backward(root: Any) -> None:
 
 @functools.cache
 def pipeline_stage_type() -> Any:
-    """PyTorch's stage, mended so that the schedules which split backward are right on every version."""
+    """PyTorch's stage, patched so that the schedules which split backward are right on every version."""
     from torch.distributed.pipelining import PipelineStage
 
     # 2.16 advises communicators that are made at their first use. Ours are made at start-up, on purpose.
@@ -100,7 +100,7 @@ def _widen_gradients(stage: nn.Module) -> None:
 
 
 def large_linear_filter(recipe: str) -> Callable[[nn.Module, str], bool]:
-    """Passes the linears that torchao has measured to gain from float8."""
+    """Accepts the linears that torchao has measured to gain from float8."""
     from torchao.float8 import _auto_filter_for_recipe
 
     return _auto_filter_for_recipe("tensorwise" if recipe == "tensorwise" else "rowwise", filter_fqns=[])

@@ -1,4 +1,4 @@
-"""`torch.compile` on each block, whose one graph serves them all, and on the loss."""
+"""`torch.compile` on each block and on the loss. The blocks share one graph."""
 
 import dataclasses
 import functools

@@ -57,7 +57,7 @@ class _SharedAttention:
     """Keeps only this rank's keys and values; backward fetches the others again."""
 
     share: SequenceShare
-    rotation: KVExchange
+    exchange: KVExchange
     blocks: Blocks
 
     def _first_keys(self, starts: Tensor | None, source: int, rows: slice) -> Tensor | None:
@@ -72,7 +72,7 @@ class _SharedAttention:
         out = out.to(lse.dtype).zero_()
         lse.fill_(-torch.inf)
         # This rank's own block comes first, and there each query sees itself: from then on, `lse` is finite.
-        for source, shard in self.rotation.shards(torch.stack([k, v]).contiguous()):
+        for source, shard in self.exchange.shards(torch.stack([k, v]).contiguous()):
             if visible := self.share.visible(source, q.size(2)):
                 rows, keys, causal = visible
                 k, v = shard[:, :, :, keys]
@@ -100,12 +100,12 @@ class _SharedAttention:
                 grad_q[:, :, rows] += dq
             return grad_shard
 
-        summed = self.rotation.sum_gradients(torch.stack([k, v]).contiguous(), shard_gradient)
+        summed = self.exchange.sum_gradients(torch.stack([k, v]).contiguous(), shard_gradient)
         return grad_q.to(q.dtype), grad_k.copy_(summed[0]), grad_v.copy_(summed[1])
 
 
-# As one operator, it keeps a compiled block one graph, and op-level recomputation keeps one result, not one per rank.
-# An operator takes no objects, only their key here.
+# As one operator, it keeps a compiled block one graph, and op-level activation checkpointing saves one result, not
+# one per rank. An operator takes no objects, only their key here.
 _SHARED: dict[str, _SharedAttention] = {}
 
 

@@ -63,7 +63,7 @@ def float8_precision(linear: Any) -> Precision | None:
 
 
 def check_float8_shapes(model: nn.Module, shards: int) -> None:
-    """After tensor parallelism and before FSDP, when each weight has the size of its products."""
+    """After tensor parallelism and before FSDP, when each weight has the shape that its matmuls see."""
     for name, linear in float8_linears(model).items():
         rows, columns = local(linear.weight).shape
         way_out = f"Add {shown(name.rpartition('.')[2])} to {_KEYS}.filter_fqns"
@@ -79,7 +79,7 @@ def check_float8_shapes(model: nn.Module, shards: int) -> None:
 
 
 class PrecomputingScales(RunnerWrapper):
-    """One reduction a step, not one a gather. The scales last only while the weights do, so a load needs no care."""
+    """One all-reduce per step, not per all-gather. The scales last only while the weights do, so loading is safe."""
 
     def __init__(self, inner: Runner, stages: list[nn.Module]) -> None:
         super().__init__(inner)

@@ -30,10 +30,10 @@ class Scorer:
     _heads: dict[nn.Module, Head | None] = field(default_factory=dict)  # of a plugin's module, once known
 
     def __call__(self, read: Callable[[int], LocalBatch], count: int) -> Tensor:
-        """Float64 [loss, right guesses, tokens], summed over all ranks. Each must give as many passes, of one shape."""
+        """Float64 [loss, correct, tokens], summed over all ranks. Each must give equally many batches, of one shape."""
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         with torch.no_grad(), self._evaluating():
-            self.model.runner.begin()  # a pipeline's copy of a tied table is one update behind
+            self.model.runner.begin()  # a pipeline's copy of a tied embedding matrix is one update behind
             for result in self._relay(read, count):
                 totals += result
         for mesh in (self.meshes.dp_cp, self.meshes.pp):
@@ -42,7 +42,7 @@ class Scorer:
         return totals
 
     def _relay(self, read: Callable[[int], LocalBatch], count: int) -> Iterator[Tensor]:
-        """At tick t, stage s runs pass t - s, and then all hand on at once. No order of stages can block that."""
+        """At tick t, stage s runs batch t - s, and then all send at once. No placement of stages can deadlock."""
         owners = self.pipeline.stage_ranks if self.pipeline else (0,)
         me, last = self.meshes.pp.get_local_rank(), len(owners) - 1
         modules = dict(

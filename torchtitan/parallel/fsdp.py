@@ -30,7 +30,7 @@ def apply_fsdp(
         module.set_force_sum_reduction_for_comms(True)
 
     embedding, head = child(model, plan.embedding), child(model, plan.head)
-    # A tied table stays with the root, since one parameter can be in only one group.
+    # A tied embedding matrix stays with the root, since one parameter can be in only one group.
     tied = embedding is not None and head is not None and embedding.weight is head.weight
     if embedding is not None and not tied:
         shard(embedding, reshard)

@@ -1,4 +1,4 @@
-"""The two ways in which context-parallel ranks show each other their keys and values."""
+"""The two ways in which context-parallel ranks exchange their keys and values."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol

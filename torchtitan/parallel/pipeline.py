@@ -1,4 +1,4 @@
-"""Pipeline parallelism: cuts a model into stages, and runs them under one of PyTorch's schedules."""
+"""Pipeline parallelism: splits a model into stages, and runs them under one of PyTorch's schedules."""
 
 import tempfile
 from typing import Any
@@ -35,13 +35,13 @@ def keep_stage(model: nn.Module, plan: ShardingPlan, units: Stage) -> None:
 
 
 class TiedEmbedding:
-    """The first stage owns a tied table. The last computes with a copy, and hands its gradient back."""
+    """The first stage owns a tied embedding matrix. The last computes with a copy, and sends its gradient back."""
 
     def __init__(self, stages: list[nn.Module], names: ShardingPlan, plan: PipelinePlan, mesh: DeviceMesh) -> None:
         embedding, head = child(stages[0], names.embedding), child(stages[-1], names.head)
         self.original: Tensor | None = None if embedding is None else embedding.weight
         self.copy: Tensor | None = None if head is None else head.weight
-        self._group, self._device = mesh.get_group(), mesh.device_type  # an offloaded table travels through the device
+        self._group, self._device = mesh.get_group(), mesh.device_type  # offloaded weights are sent via the device
         self._first, self._last = (dist.get_global_rank(self._group, plan.stage_ranks[end]) for end in (0, -1))
 
     def share_weight(self) -> None:
@@ -107,7 +107,7 @@ class Pipeline:
             )
             for index, module in zip(indices, modules, strict=True)
         ]
-        # `scale_grads` would divide again what earlier passes have accumulated.
+        # `scale_grads` would divide again what earlier accumulation steps have summed.
         options: dict[str, Any] = {"n_microbatches": plan.microbatches, "loss_fn": self._loss, "scale_grads": False}
         if plan.table:
             with tempfile.NamedTemporaryFile("w", suffix=".csv") as file:

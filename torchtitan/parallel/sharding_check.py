@@ -30,7 +30,7 @@ def check_sharding(weights: Mapping[str, Tensor], plan: ShardingPlan, layout: La
         more = f", and {len(worst) - _NAMED} more" if len(worst) > _NAMED else ""
         raise RunError(
             f"A rank holds {held / implied - 1:.0%} more parameters than {layout} implies: {', '.join(worst[:_NAMED])}"
-            f"{more}. Mend the model's sharding plan, or raise parallelism.sharding_tolerance."
+            f"{more}. Fix the model's sharding plan, or raise parallelism.sharding_tolerance."
         )
 
 

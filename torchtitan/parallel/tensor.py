@@ -78,14 +78,14 @@ def _localise(part: nn.Module) -> None:
     def wrapper(forward: Forward) -> Forward:
         def local_forward(*args: Any, **kwargs: Any) -> Any:
             # Read anew on each call: FSDP swaps its gathered parameters into the same slots.
-            weights = [table[name] for table, name in slots]
+            weights = [owner[name] for owner, name in slots]
             try:
-                for (table, name), weight in zip(slots, weights, strict=True):
-                    table[name] = weight.to_local(grad_placements=[gradient_placement(weight)])
+                for (owner, name), weight in zip(slots, weights, strict=True):
+                    owner[name] = weight.to_local(grad_placements=[gradient_placement(weight)])
                 return forward(*args, **kwargs)
             finally:
-                for (table, name), weight in zip(slots, weights, strict=True):
-                    table[name] = weight
+                for (owner, name), weight in zip(slots, weights, strict=True):
+                    owner[name] = weight
 
         return local_forward
 

@@ -53,7 +53,7 @@ def with_vocabulary(config: Config) -> tuple[Config, list[str]]:
 
 
 def recompute_interval(config: Config) -> int:
-    """Every how many blocks one is recomputed whole; 0 for none, and for recomputation by operator."""
+    """N, where every Nth block is checkpointed whole; 0 for no or op-level activation checkpointing."""
     settings = config.activation_checkpoint
     if settings.mode == "selective":
         option = settings.selective_ac_option

@@ -20,7 +20,7 @@ Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
 
 
 class Device(BaseModel):
-    """One rank's hardware. Rates are dense peaks, and links count one direction."""
+    """One rank's hardware. TFLOPS are dense peaks, and links count one direction."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -68,7 +68,7 @@ def _accelerator(name: str, *figures: float | None) -> Device:
     return Device.model_validate({"name": name, **dict(zip(fields, figures, strict=True))})
 
 
-# The SXM cards, eight to a host. docs/planning.md gives the sources.
+# The SXM cards, eight to a node. docs/planning.md gives the sources.
 ACCELERATORS = {
     "a100": _accelerator("A100", 80, 312, None, 19.5, 2039, 300, 25),
     "h100": _accelerator("H100", 80, 989, 1979, 67, 3350, 450, 50),
@@ -97,7 +97,7 @@ def local_device(job_device: str, ranks: int) -> Device:
     if not torch.cuda.is_available():
         return ACCELERATORS["h100"]
     card = torch.cuda.get_device_properties(0)
-    # An unlisted card keeps an H100's rates, which no memory estimate reads.
+    # An unlisted card keeps an H100's speeds, which no memory estimate reads.
     like = next((device for device in ACCELERATORS.values() if device.name in card.name), ACCELERATORS["h100"])
     return like.model_copy(update={"name": card.name, "memory_gib": card.total_memory / GIB})
 
@@ -130,11 +130,11 @@ def read_device(path: Path) -> Device:
 
 
 def this_cpu(ranks: int) -> Cpu:
-    """Measures the interpreter and the matrix product. The transfer rates are rough, and are not measured."""
+    """Measures the interpreter and a matmul. The bandwidths are rough, and are not measured."""
     import torch
     import torch._dynamo
 
-    import torchtitan.training.loop  # noqa: F401  (so that this process weighs what a rank would)
+    import torchtitan.training.loop  # noqa: F401  (so that this process takes as much memory as a rank would)
     from torchtitan.observe.metrics.peak import peak_flops
     from torchtitan.runtime.compat import cpu_has_bfloat16
     from torchtitan.runtime.place import thread_count

@@ -48,7 +48,7 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
 
     with compat.fake_process_group(rank, recipe.layout.ranks):
         meshes = Meshes(recipe.layout, "cpu")
-        # A mesh cannot be cut with fake tensors, so they begin where the model leaves the meta device.
+        # A mesh cannot be sliced with fake tensors, so they begin where the model leaves the meta device.
         with compat.wrapped(nn.Module, "to_empty", allocating):
             model = build_model(recipe, meshes, _CPU, dtype, _kernels(recipe, device, dtype, compiled))
         with tensors, tracker.watching():
@@ -90,7 +90,7 @@ def _kernels(recipe: Recipe, device: Device, dtype: torch.dtype, compiled: bool)
 def _step(
     recipe: Recipe, model: ParallelModel, meshes: Meshes, device: Device, tracker: MemoryTracker
 ) -> tuple[Counter[str], int, list[tuple[int, int]]]:
-    """Returns the bytes that a whole step sends in each group; and the ledger's lasting and passing blocks."""
+    """Returns the bytes that a whole step sends in each group; and the tracker's lasting and temporary blocks."""
     config = recipe.config
 
     def kind(name: str, offloaded: bool = False) -> str:
@@ -113,8 +113,8 @@ def _step(
 
         return counted
 
-    # The second pass adds to the gradients of the first. Any further one repeats the last but one, which must not
-    # be the first if only that gathers.
+    # The second accumulation step adds to the gradients of the first. Any further one repeats the last but one,
+    # which must not be the first if only that gathers.
     passes = min(3 if keeps_weights(recipe) else 2, recipe.batch.passes)
     shape = (recipe.batch.pass_size, config.training.seq_len // recipe.layout.cp)
     batch = [LocalBatch(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]

@@ -61,7 +61,7 @@ class Estimate:
         lines += [row(kind, size) for kind, size in worst.memory.items()]
         lines += [row("overhead", worst.overhead(device)), row("peak", worst.peak(device))]
         if worst.host_memory:
-            lines.append(row("on the host", worst.host_memory))
+            lines.append(row("host memory", worst.host_memory))
         if moved := [name for name in DIMENSIONS if worst.traffic[name]]:
             lines += ["", "Sent by that rank in a step:", *(row(name, worst.traffic[name]) for name in moved)]
         room = f"the {device.capacity / GIB:,.1f} GiB of " + ("a rank here" if device.is_cpu else f"one {device.name}")

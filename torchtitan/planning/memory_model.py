@@ -1,4 +1,4 @@
-"""A rank's peak memory by formula, in microseconds. The tests hold it against the dry run."""
+"""A rank's peak memory by a formula that takes microseconds. The tests compare it with the dry run."""
 
 from torchtitan.planning import work
 from torchtitan.planning.devices import Device
@@ -52,10 +52,10 @@ class _Memory:
         if reference or (layout.tp > 1 and config.parallelism.disable_loss_parallel):
             self.loss = 3 * 4.0 * tokens * shape.vocab_size
         else:
-            logits = min(tokens, work.loss_chunk_rows(recipe, device)) * widths.table / shape.dim
+            logits = min(tokens, work.loss_chunk_rows(recipe, device)) * widths.embedding / shape.dim
             widened = 0 if fused else logits * (4 + 4 * (value != 4))
             # The output's gradient is summed in float32 as the chunks go by.
-            self.loss = 4 * widths.table + value * logits + max(widened, value * widths.table * (value != 4))
+            self.loss = 4 * widths.embedding + value * logits + max(widened, value * widths.embedding * (value != 4))
             self.loss += 2 * gathered + self.stream
 
     def _other_shares(self, tokens: int) -> float:
@@ -73,8 +73,8 @@ class _Memory:
         away = offloaded_shares(() if self.is_cpu else tuple(recipe.config.optimizer.groups), recipe.shape)
         # A stage may hold just the blocks that offload least.
         block = (away.least_block if recipe.pipeline else away.mean_block) * widths.weights
-        tables = widths.table * sum(stage.first * away.embedding + stage.last * away.head for stage in stages)
-        return max(0.0, 1 - (block * sum(stage.blocks for stage in stages) + tables) / weights)
+        embeddings = widths.embedding * sum(stage.first * away.embedding + stage.last * away.head for stage in stages)
+        return max(0.0, 1 - (block * sum(stage.blocks for stage in stages) + embeddings) / weights)
 
     def peak(self, rank: int, stages: list[Share]) -> dict[str, float]:
         """The highest of the moments at which a step can peak."""
@@ -105,7 +105,7 @@ class _Memory:
 
     def _whole(self, stage: Share, shard: float) -> list[tuple[float, float, float]]:
         """Gradients, activations and buffers: in the loss, and in the last block, the first block and the embedding."""
-        recipe, value, block, table = self.recipe, self.value, self.widths.weights, self.widths.table
+        recipe, value, block, embedding = self.recipe, self.value, self.widths.weights, self.widths.embedding
         accumulates, saved = recipe.batch.passes > 1, self._saved(stage)
         earlier = shard * accumulates
         at_end = earlier if recipe.config.optimizer.early_step_in_backward else shard
@@ -113,39 +113,39 @@ class _Memory:
         if not self.has_fsdp:
             return [
                 (earlier, saved + self.loss, 0),
-                (earlier + 4 * (block + table * (not accumulates)), saved + self._working(stage), 0),
-                (at_end - 4 * table * (not accumulates), one_block, 0),
-                (at_end + 4 * table * (accumulates or recipe.shape.tie_embeddings), 0, 0),
+                (earlier + 4 * (block + embedding * (not accumulates)), saved + self._working(stage), 0),
+                (at_end - 4 * embedding * (not accumulates), one_block, 0),
+                (at_end + 4 * embedding * (accumulates or recipe.shape.tie_embeddings), 0, 0),
             ]
         gathers = value * (self.shards > 1)
         if work.keeps_weights(recipe):
             return self._kept_unsharded(stage, shard)
         never = recipe.config.parallelism.fsdp_reshard_after_forward == "never"
-        held = value * (stage.blocks * block + table) * never
+        held = value * (stage.blocks * block + embedding) * never
         in_block = held + (value + gathers) * block * (not never)
         # The saved activations give way to gradients block by block, so the highest lies at one end or the other.
         second = saved * (1 - 1 / stage.blocks)
         # A reduction's float32 input lives until the next one starts.
         return [
-            (earlier, saved + self.loss, held + (value + gathers) * table),
-            (earlier + value * table + 4 * table / self.shards, saved, held + 4 * table + gathers * block),
-            (earlier + value * block, saved + self._working(stage), in_block + 4 * table),
+            (earlier, saved + self.loss, held + (value + gathers) * embedding),
+            (earlier + value * embedding + 4 * embedding / self.shards, saved, held + 4 * embedding + gathers * block),
+            (earlier + value * block, saved + self._working(stage), in_block + 4 * embedding),
             (earlier + value * block, second + self._working(stage), in_block + 4 * block),
-            (at_end + value * block, one_block, (4 + value) * block + gathers * max(block, table)),
-            (at_end + value * table, 0, 4 * table),
+            (at_end + value * block, one_block, (4 + value) * block + gathers * max(block, embedding)),
+            (at_end + value * embedding, 0, 4 * embedding),
         ]
 
     def _kept_unsharded(self, stage: Share, shard: float) -> list[tuple[float, float, float]]:
         """In the loss, after it, in the last block and at the end, with all the weights gathered."""
-        value, block, table = self.value, self.widths.weights, self.widths.table
+        value, block, embedding = self.value, self.widths.weights, self.widths.embedding
         weights, saved = work.weights_of([stage], self.recipe, self.widths), self._saved(stage)
         held, whole = value * weights, work.keeps_gradients(self.recipe)
         earlier = 4 * weights if whole else shard
         return [
             (earlier, saved + self.loss, held),
-            (earlier + value * table, saved, held + 4 * table * (not whole)),
-            (earlier + value * block, saved + self._working(stage), held + 4 * max(block, table) * (not whole)),
-            (earlier + value * table, 0, held + 4 * table),
+            (earlier + value * embedding, saved, held + 4 * embedding * (not whole)),
+            (earlier + value * block, saved + self._working(stage), held + 4 * max(block, embedding) * (not whole)),
+            (earlier + value * embedding, 0, held + 4 * embedding),
         ]
 
     def _in_pipeline(
@@ -162,10 +162,10 @@ class _Memory:
         if any(stage.last for stage in stages):
             working = max(working, self.loss)
             if recipe.pipeline and recipe.pipeline.schedule in ("GPipe", "LoopedBFS"):
-                saved += (count - 1) * value * widths.table  # the loss leaves a gradient of the output for each
+                saved += (count - 1) * value * widths.embedding  # the loss leaves a gradient of the output for each
         if any(stage.first for stage in stages):
-            working = max(working, value * widths.table)
-        largest = max(widths.weights, widths.table * any(stage.first or stage.last for stage in stages))
+            working = max(working, value * widths.embedding)
+        largest = max(widths.weights, widths.embedding * any(stage.first or stage.last for stage in stages))
         # With every forward pass done before the first backward, the gradients grow as the activations go.
         overlap = 1 if flying < count * len(stages) or work.keeps_gradients(recipe) else 0
         gathered = value * (weights if work.keeps_weights(recipe) else weights - largest)

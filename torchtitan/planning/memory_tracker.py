@@ -30,7 +30,7 @@ _COLLECTIVES: dict[str, tuple[str | None, int]] = {
     "_c10d_functional::reduce_scatter_tensor": ("input", 1),
     "_c10d_functional::all_reduce": ("input", 2),
 }
-# What an operator's arguments show themselves to be.
+# The kind of memory that an operator's arguments are known to be.
 _TELLING = {
     "fsdp::all_gather_copy_in": {"all_gather_inputs": "buffers", "all_gather_output": "buffers"},
     "fsdp::chunk_cat": {"tensors": "gradients", "out": "buffers"},
@@ -47,7 +47,7 @@ class _Block:
 
 
 class MemoryTracker(compat.DispatchMode):
-    """A storage's kind may come to light long after it was made, so the peak is found afterwards, from a log."""
+    """A storage's kind may become known long after it was made, so the peak is found afterwards, from a log."""
 
     def __init__(self, gloo: bool) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class MemoryTracker(compat.DispatchMode):
                 block.kind = kind
 
     def peak(self) -> dict[str, int]:
-        """Bytes of each kind when their sum is highest; and the most that was ever on the host."""
+        """Bytes of each kind when their sum is highest; and the most that was ever in host memory."""
         held = dict.fromkeys((*KINDS, HOST), 0)
         best, total, highest, on_host = dict(held), 0, 0, 0
         for block, change in self._log:
@@ -90,7 +90,7 @@ class MemoryTracker(compat.DispatchMode):
         return sum(block.size for block in self._live.values())
 
     def passing(self) -> list[tuple[int, int]]:
-        """Each change of a block that does not, as its identity and its new size."""
+        """Each change of a block that does not outlive the step, as its identity and its new size."""
         return [(id(block), max(0, change)) for block, change in self._log if not block.size]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:

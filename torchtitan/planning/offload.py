@@ -1,4 +1,4 @@
-"""How much of the optimizer's state `[[optimizer.groups]]` keeps on the host."""
+"""How much of the optimizer's state `[[optimizer.groups]]` keeps in host memory."""
 
 import functools
 import statistics

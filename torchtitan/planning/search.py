@@ -29,7 +29,7 @@ _DEGREES = (
     "context_parallel_degree",
     "tensor_parallel_degree",
 )
-# Cuts and tables that the file wrote for its own pipeline degree.
+# Split points and schedules that the file gives for its own pipeline degree.
 _BY_HAND = {
     "pipeline_parallel_split_points": [],
     "module_fqns_per_model_part": [],
@@ -37,7 +37,7 @@ _BY_HAND = {
 }
 # GPipe and LoopedBFS have the bubbles of the first two, and keep more.
 _SCHEDULES = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
-_RECOMPUTATION = (("full", None), ("selective", "op"), ("selective", "2"), ("selective", "4"), ("none", None))
+_AC_MODES = (("full", None), ("selective", "op"), ("selective", "2"), ("selective", "4"), ("none", None))
 _KEPT_UNSHARDED = ("none", "weights", "weights_and_gradients")
 _MICROBATCH_SIZES = (1, 2, 4, 8)
 
@@ -82,12 +82,16 @@ class Search:
         return sorted(filter(None, choices), key=_order)
 
     def fewest_ranks(self, above: int) -> int | None:
-        """The next count on which some layout fits: whole hosts, and past 64 of them, powers of two.
+        """The next count on which some layout fits: whole nodes, and past 64 of them, powers of two.
 
         If no larger one does, as when the batch is too small for so many, the nearest smaller one.
         """
-        host = self.device.per_host
-        counts = {*range(1, min(host, 64)), *range(host, 65 * host, host), *(2**power for power in range(15))}
+        per_node = self.device.per_host
+        counts = {
+            *range(1, min(per_node, 64)),
+            *range(per_node, 65 * per_node, per_node),
+            *(2**power for power in range(15)),
+        }
         # A CPU's ranks divide one machine's memory, so no other count is worth naming.
         counts = set() if self.device.is_cpu else {count for count in counts - {above} if count <= MOST_RANKS}
         for ranks in sorted(counts, key=lambda count: (count < above, abs(count - above))):
@@ -118,7 +122,7 @@ class Search:
             check_keys(self.config.model_copy(update={"parallelism": settings}))
         except InputError:
             return
-        for local, pipeline in self._passes(layout, frugal):
+        for local, pipeline in self._local_batches(layout, frugal):
             training = {"global_batch_size": self.config.training.global_batch_size, "local_batch_size": local}
             accumulates = local * layout.dp < training["global_batch_size"]
             for kept in _KEPT_UNSHARDED[
@@ -128,12 +132,12 @@ class Search:
                 changes = {"parallelism": degrees | pipeline | keeping, "training": training}
                 found = []
                 with contextlib.suppress(InputError):  # the schedule or float8 cannot run it
-                    found = list(self._by_recomputation(layout, changes, frugal))
+                    found = list(self._by_ac_mode(layout, changes, frugal))
                 if not found:
                     break  # the others keep more
                 yield from found
 
-    def _passes(self, layout: Layout, frugal: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _local_batches(self, layout: Layout, frugal: bool) -> Iterator[tuple[int, dict[str, Any]]]:
         """Local batch sizes, each with the settings of its pipeline."""
         given = self.config.parallelism
         cleared = {name: empty for name, empty in _BY_HAND.items() if getattr(given, name)}
@@ -152,12 +156,12 @@ class Search:
                     )
                     yield local, cleared | {"pipeline_parallel_schedule": schedule} | chosen
 
-    def _by_recomputation(self, layout: Layout, changes: dict[str, Any], frugal: bool) -> Iterator[Candidate]:
+    def _by_ac_mode(self, layout: Layout, changes: dict[str, Any], frugal: bool) -> Iterator[Candidate]:
         config = _updated(self.config, changes)
         batch = resolve_batch(config.training, layout)
         pipeline = resolve_pipeline(config.parallelism, self.cost, config.training.seq_len, batch.pass_size)
         check_float8(config, layout, batch, pipeline)
-        for mode, option in _RECOMPUTATION[: 1 if frugal else None]:
+        for mode, option in _AC_MODES[: 1 if frugal else None]:
             if mode != "none" and config.model.dropout and not config.activation_checkpoint.preserve_rng_state:
                 continue
             recompute = {"activation_checkpoint": {"mode": mode} | ({"selective_ac_option": option} if option else {})}

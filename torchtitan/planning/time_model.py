@@ -1,4 +1,4 @@
-"""A step's time by formula: products, attention, memory traffic, collectives and the pipeline's bubble."""
+"""A step's time by formula: matmuls, attention, memory traffic, collectives and the pipeline's bubble."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from torchtitan.recipe.resolve import Recipe
 class Efficiency:
     """benchmarks/plan_speed.py fits these four to four published runs."""
 
-    matmul: float = 0.609  # of the peak rate
+    matmul: float = 0.609  # of the peak FLOPS
     float8_matmul: float = 0.508
     attention: float = 0.181
     eager_sweeps: float = 15.1  # how often a forward and backward pass move a block's activations through memory
@@ -83,7 +83,7 @@ class _Time:
             every_time = gathers // passes * gather + reductions // passes * reduce
             once = gathers * gather + reductions * reduce - passes * every_time
             # Transfers hide behind the neighbouring block, except at the model's two ends.
-            ends = min(1.0, (self.widths.table + self.widths.weights) / weights)
+            ends = min(1.0, (self.widths.embedding + self.widths.weights) / weights)
             waited = sum(
                 repeats * max(transfers - compute - exposed, ends * transfers)
                 for repeats, transfers in ((passes - 1, every_time), (1, every_time + once))
@@ -99,7 +99,7 @@ class _Time:
         )
 
     def _repeats(self, stage: Share) -> tuple[float, float, float]:
-        """How many blocks' worth of products, of attention and of everything else backward computes again."""
+        """How many blocks' worth of matmuls, of attention and of everything else backward computes again."""
         if work.recomputes_by_operator(self.recipe):
             return stage.blocks / 2, 0.0, stage.blocks
         return stage.recomputed, stage.recomputed, stage.recomputed
@@ -123,8 +123,8 @@ class _Time:
         sweeps = _COMPILED_SWEEPS if self.compiled else self.efficiency.eager_sweeps
         seconds += (stage.blocks + rest / 3) * tokens * (sweeps * width * self.value + merges) / self.bandwidth
         if stage.last:
-            logits = tokens * widths.table / recipe.shape.dim
-            seconds += 6 * tokens * widths.table / self.rate + sweeps * logits * self.value / self.bandwidth
+            logits = tokens * widths.embedding / recipe.shape.dim
+            seconds += 6 * tokens * widths.embedding / self.rate + sweeps * logits * self.value / self.bandwidth
         return max(seconds, (stage.blocks + rest / 3) * _LAUNCH_SECONDS[self.compiled] * cp**0.5)
 
     def _within_microbatch(self, stage: Share) -> float:
@@ -152,7 +152,7 @@ class _Time:
         device = self.device
         rate = device.within_host_gb_per_second
         if self.recipe.layout.ranks > device.per_host and device.per_host % (members * stride):
-            # A ring that leaves a host does so through the network cards of all its members there.
+            # A ring that leaves a node does so through the network cards of all its members there.
             cards = max(1, min(members, device.per_host // stride)) if rails else 1
             rate = min(rate, cards * device.between_hosts_gb_per_second)
         return 1e9 * _LINK_EFFICIENCY * rate

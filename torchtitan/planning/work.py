@@ -1,4 +1,4 @@
-"""What each pipeline rank holds of the model, and how its schedule makes it wait: the ground of both formulas."""
+"""What each pipeline rank holds of the model, and how its schedule makes it wait: for the memory and time models."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from torchtitan.recipe.resolve import Recipe
 
 @dataclass(frozen=True)
 class Share:
-    """One stage. A block that a cut divides counts as a half on each side."""
+    """One stage. A block that a split point divides counts as a half on each side."""
 
     blocks: float
     recomputed: float  # of those, the ones that backward recomputes whole
@@ -34,7 +34,7 @@ class Widths:
     mlp: float
     weights: float
     split_sublayers: float  # how many of the block's two gather the sequence
-    table: int  # the elements of its part of the embedding, or of the output
+    embedding: int  # the elements of its part of the embedding, or of the output
     widest_queries: float  # in any one layer
     widest_keys: float
     mlp_inputs: float
@@ -74,7 +74,7 @@ def _widths(
         )
     means = {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
     widest = {f"widest_{name}": max(row[name] for row in rows) for name in ("queries", "keys")}
-    return Widths(table=math.ceil(model.vocab_size / tp) * dim, **means, **widest)
+    return Widths(embedding=math.ceil(model.vocab_size / tp) * dim, **means, **widest)
 
 
 def shares(recipe: Recipe) -> list[list[Share]]:
@@ -97,10 +97,10 @@ def _share(units: Stage, every: int) -> Share:
 
 def weights_of(stages: list[Share], recipe: Recipe, widths: Widths) -> float:
     """Elements, before FSDP shards them."""
-    tables = sum(stage.first + stage.last for stage in stages)
+    embeddings = sum(stage.first + stage.last for stage in stages)
     if recipe.shape.tie_embeddings and recipe.pipeline is None:
-        tables = 1
-    return sum(stage.blocks for stage in stages) * widths.weights + tables * widths.table
+        embeddings = 1
+    return sum(stage.blocks for stage in stages) * widths.weights + embeddings * widths.embedding
 
 
 def microbatches(recipe: Recipe) -> int:
@@ -158,7 +158,7 @@ def in_flight(recipe: Recipe, rank: int) -> int:
 
 
 def bubble(recipe: Recipe) -> float:
-    """The time that a pass idles, in units of one microbatch's work on one rank."""
+    """The time that an accumulation step idles, in units of one microbatch's work on one rank."""
     plan, pp = recipe.pipeline, recipe.layout.pp
     if plan is None:
         return 0.0

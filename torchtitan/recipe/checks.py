@@ -73,7 +73,7 @@ def check_float8(config: Config, layout: Layout, batch: BatchPlan, pipeline: Pip
     if not config.model.uses_float8:
         return
     sequences = batch.pass_size // (pipeline.microbatches if pipeline else 1)
-    tokens = sequences * config.training.seq_len // layout.cp  # the rows of one product
+    tokens = sequences * config.training.seq_len // layout.cp  # the rows of one matmul
     float8 = config.quantize.linear.float8
     for name in ("scaling_type_input", "scaling_type_weight", "scaling_type_grad_output"):
         if getattr(float8, name) == "delayed":
@@ -81,12 +81,12 @@ def check_float8(config: Config, layout: Layout, batch: BatchPlan, pipeline: Pip
     if float8.enable_fsdp_float8_all_gather and float8.recipe_name not in (None, "tensorwise"):
         raise InputError(
             f"{FLOAT8}.enable_fsdp_float8_all_gather needs one scale per weight, which recipe_name = "
-            f'{shown(float8.recipe_name)} has not. Use "tensorwise", or set it to false.'
+            f'{shown(float8.recipe_name)} lacks. Use "tensorwise", or set it to false.'
         )
     if float8.enable_fsdp_float8_all_gather and config.training.enable_cpu_offload:
         raise InputError(
-            f"{FLOAT8}.enable_fsdp_float8_all_gather cannot scale weights that training.enable_cpu_offload keeps on "
-            "the host. Keep one of them."
+            f"{FLOAT8}.enable_fsdp_float8_all_gather cannot scale weights that training.enable_cpu_offload keeps in "
+            "host memory. Keep one of them."
         )
     if tokens % 16 and not float8.emulate:
         raise InputError(

@@ -50,7 +50,7 @@ def _newest_state(config: Config) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _unless_unreadable(folder: object) -> Iterator[None]:
-    """A passing fault ends the job. If it went on with the default sizes, it could be refused as wrong input."""
+    """A transient fault ends the job. If it went on with the default sizes, it could be refused as wrong input."""
     try:
         yield
     except OSError as error:
@@ -66,7 +66,7 @@ def _state(folder: Path) -> dict[str, Any]:
 
 
 def peek_sizes(location: str) -> dict[str, Any]:
-    """Empty if they do not show, or if the checkpoint is not at hand: opening it will say why."""
+    """Empty if the sizes cannot be read, or if the checkpoint is not available: opening it will say why."""
     folder = user_path(location)
     with contextlib.suppress(InputError):
         if hub.is_hub_id(location):

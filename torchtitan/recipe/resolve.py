@@ -74,7 +74,7 @@ class Recipe:
         if config.model.uses_float8:
             notes += self._float8_notes()
         if self.pipeline and self.pipeline.table and parallelism.pipeline_parallel_schedule not in (TABLE, "1F1B"):
-            notes.append("parallelism.pipeline_parallel_schedule: no effect, since the CSV table replaces it.")
+            notes.append("parallelism.pipeline_parallel_schedule: no effect, since the CSV schedule replaces it.")
         if self.pipeline and self.pipeline.splits_backward and not self.split_backward:
             notes.append(
                 f"{self.pipeline.schedule} computes weight gradients together with input gradients here, which leaves "

@@ -15,14 +15,14 @@ def _name(recipe: Recipe) -> str:
 def describe(recipe: Recipe) -> dict[str, str]:
     config, shape, batch = recipe.config, recipe.shape, recipe.batch
     size = f"{recipe.cost.parameters:,} parameters" + ("" if shape.vocab_size else " besides its vocabulary")
-    passes = f"{batch.passes} passes" if batch.passes > 1 else "1 pass"
+    accumulation = f"{batch.passes} accumulation steps" if batch.passes > 1 else "1 accumulation step"
     lines = {
         "layout": str(recipe.layout),
         "model": f"{_name(recipe)}, {size}: {shape.n_layers} layers of width {shape.dim}",
-        "batch": f"{batch.global_size} sequences of {config.training.seq_len} tokens a step, in {passes} of "
+        "batch": f"{batch.global_size} sequences of {config.training.seq_len} tokens a step, in {accumulation} of "
         f"{batch.pass_size} per data-parallel rank; {config.training.steps:,} steps",
     }
     if plan := recipe.pipeline:
         starts = ", ".join(stage[0].removesuffix(".attention") for stage in plan.stages[1:])
-        lines["pipeline"] = f"{plan.schedule}, {plan.microbatches} microbatches, cut before {starts}"
+        lines["pipeline"] = f"{plan.schedule}, {plan.microbatches} microbatches, split before {starts}"
     return lines

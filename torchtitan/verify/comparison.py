@@ -9,7 +9,7 @@ import numpy as np
 
 GRADIENT_TOLERANCE = 1e-5  # of the largest gradient
 CURVE_TOLERANCE = 1e-4
-# A gradient below this share of the model's largest is zero but for rounding, as a key's bias is without RoPE.
+# A gradient below this share of the model's largest is zero apart from rounding, as a key's bias is without RoPE.
 ZERO = 1e-7
 WORST = 5  # how many weights a report names
 

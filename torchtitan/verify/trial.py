@@ -34,7 +34,7 @@ class Trial:
 
 
 def one_process(config: Config) -> Config:
-    """The same training run with nothing divided, recomputed, offloaded or compiled."""
+    """The same training run with no parallelism, activation checkpointing, offload or compilation."""
     plain = {name: KEYS[name].default for name in KEYS if name.startswith(("parallelism.", "compile."))}
     return replace(config, {**plain, "activation_checkpoint.mode": "none", "training.enable_cpu_offload": False})
 
@@ -83,7 +83,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
         "debug.seed": config.debug.seed or 0,
     }
     layout = replace(config, fixed | changes)
-    layout = replace(layout, _same_cuts(recipe))
+    layout = replace(layout, _same_split_points(recipe))
     runnable_recipe(layout, ranks, peek=False)
     reference = one_process(layout)
     if as_configured:
@@ -101,7 +101,7 @@ def _in_float32(config: Config) -> dict[str, Any]:
 
 
 def _smaller_model(recipe: Recipe, small: _Small, float8: bool) -> dict[str, int]:
-    """Keeps the layers, so that cuts and layer lists hold, and the vocabulary's remainder under TP."""
+    """Keeps the layers, so that split points and layer lists hold, and the vocabulary's remainder under TP."""
     shape, tp = recipe.shape, recipe.layout.tp
     if recipe.cost.parameters <= _MAX_PARAMETERS:
         return {}
@@ -134,7 +134,7 @@ def _shrunk(size: int, least: int, multiple: int) -> int:
 
 
 def _same_float8_linears(recipe: Recipe) -> dict[str, Any]:
-    """A filter by size would pass none of a smaller model's linears, so those that it leaves out are named instead."""
+    """A filter by size would reject all of a smaller model's linears, so those that it leaves out are named."""
     import torch
 
     from torchtitan.models.build import build_module
@@ -154,7 +154,7 @@ def _same_float8_linears(recipe: Recipe) -> dict[str, Any]:
 
 
 def _smaller_batch(recipe: Recipe, seq_len: int) -> dict[str, int]:
-    """Two passes show accumulation as well as many do. A pipeline keeps its microbatches, and so its schedule."""
+    """Two accumulation steps test as much as many do. A pipeline keeps its microbatches, and so its schedule."""
     batch = recipe.batch
     if batch.global_size * seq_len <= _MAX_TOKENS:
         return {}
@@ -165,7 +165,7 @@ def _smaller_batch(recipe: Recipe, seq_len: int) -> dict[str, int]:
     }
 
 
-def _same_cuts(recipe: Recipe) -> dict[str, Any]:
+def _same_split_points(recipe: Recipe) -> dict[str, Any]:
     """A smaller model would be balanced differently."""
     if recipe.pipeline is None:
         return {}

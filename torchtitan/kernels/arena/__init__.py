@@ -23,7 +23,7 @@ def use_arena() -> bool:
         library = build_once(f"arena-{torch.__version__}", Path(__file__).parent, flags)
     except BuildError:
         return False
-    # What start-up freed, such as the activations of the pass that compiled, would otherwise stay beside the arena.
+    # What start-up freed, such as the activations of the compilation run, would otherwise stay beside the arena.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     library.install.restype = ctypes.c_bool

@@ -100,7 +100,7 @@ class Arena final : public c10::Allocator {
 extern "C" bool install(size_t capacity) {
   void* start = mmap(nullptr, capacity + kGrowth, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return false;
-  // Huge pages, where the system grants them, spare the products most of their address translations.
+  // Huge pages, where the system grants them, spare the matmuls most of their address translations.
   char* aligned = static_cast<char*>(start) + -reinterpret_cast<size_t>(start) % kGrowth;
   madvise(aligned, capacity, MADV_HUGEPAGE);
   Arena::instance = new Arena(aligned, capacity);  // never freed: tensors outlive main()

@@ -1,4 +1,4 @@
-"""Attention through PyTorch's fused kernels. They take a mask only as a tensor, so it is made in slabs."""
+"""Attention through PyTorch's fused kernels. They take a mask only as a tensor, so it is built in slabs."""
 
 from collections.abc import Iterator
 

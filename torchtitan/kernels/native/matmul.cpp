@@ -1,4 +1,4 @@
-// A float32 matrix product that reads transposed operands in place, and can add to its result.
+// A float32 matmul that reads transposed operands in place, and can add to its result.
 #include "simd.h"
 
 namespace {

@@ -23,7 +23,7 @@ def _result(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
 
 @torch.library.custom_op("torchtitan::matmul", mutates_args=(), device_types="cpu")
 def matmul(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
-    """The sum of the pairs' products."""
+    """The sum of the pairs' matmuls."""
     out = _result(lefts, rights)
     for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
         _multiply(left, right, out, add=index > 0)

@@ -1,4 +1,4 @@
-// The steps between the products, each in one pass over memory. Matrices have a row per token, and adjacent columns.
+// The steps between the matmuls, each in one pass over memory. Matrices have a row per token, and adjacent columns.
 #include "simd.h"
 
 namespace {

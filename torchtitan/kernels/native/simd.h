@@ -1,4 +1,4 @@
-// Vectors as wide as the compiler's target allows, and the register tile on which every product here is built.
+// Vectors as wide as the compiler's target allows, and the register tile on which every matmul here is built.
 #pragma once
 
 #include <algorithm>
@@ -127,7 +127,7 @@ inline void transpose(const float* from, i64 from_row, float* to, i64 to_row, i6
 }
 
 // c[i][j] = sum over k < depth of a[i * a_row + k * a_step] * b[k][j], plus c[i][j] if `add`.
-// Each sum runs in the order of k, so the way in which a product is cut into tiles never shows in its result.
+// Each sum runs in the order of k, so the way in which a matmul is split into tiles never shows in its result.
 struct Product {
   const float* a;
   i64 a_row, a_step;
@@ -176,7 +176,7 @@ struct Product {
   }
 };
 
-// A tensor as `library.py` passes it. The operator that calls a kernel has checked sizes, strides and types.
+// A tensor as `library.py` passes it. The operator that calls a kernel has checked sizes, strides and dtypes.
 struct Tensor {
   void* data;
   i64 is_bfloat16, size[4], stride[4];

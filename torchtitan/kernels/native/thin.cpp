@@ -6,7 +6,7 @@ namespace {
 constexpr int OUTPUTS = 4, MOST_ROWS = LANES == 16 ? 4 : 2;  // their sums fill half the registers
 constexpr int AHEAD_BYTES = 1024;  // the processor's own prefetching stops at the end of each page
 
-// By halves: one lane after another would cost as much as a short row's products.
+// By halves: one lane after another would cost as much as a short row's multiplications.
 INLINE float fold(vec x) {
   typedef float four __attribute__((vector_size(16)));
   four quarters[LANES / 4], total{};
@@ -36,7 +36,7 @@ INLINE void dots(const float* x, i64 depth, const T* const (&weights)[OUTPUTS], 
 
 }  // namespace
 
-// x [rows, depth], weight [outputs, depth] and out [rows, outputs] have one type, and adjacent channels.
+// x [rows, depth], weight [outputs, depth] and out [rows, outputs] have one dtype, and adjacent channels.
 extern "C" void thin_linear(const Tensor& x, const Tensor& weight, const Tensor& out, i64 threads) {
   const i64 rows = x.size[0], depth = x.size[1], outputs = weight.size[0], apart = ceil_div(outputs, OUTPUTS);
   with_type(x, [&](auto type) {

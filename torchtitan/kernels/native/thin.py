@@ -1,4 +1,4 @@
-"""The kernel of `thin.cpp`. It is no operator: it has no gradient, and dispatch would cost as much as it does."""
+"""The kernel of `thin.cpp`. It is not a custom op: it has no gradient, and dispatch would cost as much as it does."""
 
 from torch import Tensor
 

@@ -33,7 +33,7 @@ class Head(Linear):
     ) -> Tensor:
         """From [batch, seq, dim] to the logits, or with `at` [batch] to those of that one position in each row.
 
-        With labels, it returns the loss summed over the tokens, or while `scoring`, [loss, right guesses, tokens].
+        With labels, returns the loss summed over the tokens, or while `scoring`, [loss, correct predictions, tokens].
         """
         if labels is None:
             at = self.at if at is None else at
