@@ -40,7 +40,7 @@ def main() -> None:
 
     full, gradients = "--activation_checkpoint.mode=full", 4 * parameters / MIB
     after, inside = peak_mib(1, full), peak_mib(1, full, "--optimizer.early_step_in_backward")
-    print(f"Full recomputation: {after:.0f} MiB; with the optimizer in backward, {inside:.0f} MiB.")
+    print(f"Full activation checkpointing: {after:.0f} MiB; with the optimizer in backward, {inside:.0f} MiB.")
     print(f"That saves {(after - inside) / gradients:.0%} of the gradients' {gradients:.0f} MiB.")
 
 

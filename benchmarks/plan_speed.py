@@ -80,8 +80,8 @@ def main() -> None:
     efficiency = fit() if parser.parse_args().fit else Efficiency()
     print(f"{efficiency}\n\n| Model | GPUs | Layout | Published | Formula | Error | Sets |\n|-|-|-|-|-|-|-|")
     for run in RUNS:
-        rate = predicted(run, efficiency)
-        figures = f"{run.published:,} | {rate:,.0f} | {round(100 * (rate / run.published - 1)):+}%"
+        throughput = predicted(run, efficiency)
+        figures = f"{run.published:,} | {throughput:,.0f} | {round(100 * (throughput / run.published - 1)):+}%"
         print(f"| {run.flavor} | {run.ranks} | {run.layout} | {figures} | {f'`{run.sets}`' if run.sets else ''} |")
 
 

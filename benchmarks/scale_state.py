@@ -2,7 +2,7 @@
 
 python -m benchmarks.scale_state [--ranks 8 64 512 4096] [--stages 8]
 
-The code is the product's, and so is every rank's list of shards. A save and a resume move no values, so what is timed
+The code is torchtitan's, and so is every rank's list of shards. A save and a resume move no values, so what is timed
 is their bookkeeping.
 """
 
@@ -157,8 +157,8 @@ def rank_of(rank: int, ranks: int, stages: int) -> Iterator[Any]:
 
 def allocated(weight: Any) -> DTensor:
     """Its pages are touched now, since a GPU's memory has no page faults."""
-    values, cut = torch.zeros(local(weight).shape), (weight.device_mesh, weight.placements)
-    return DTensor.from_local(values, *cut, run_check=False, shape=weight.shape, stride=weight.stride())
+    values, sharding = torch.zeros(local(weight).shape), (weight.device_mesh, weight.placements)
+    return DTensor.from_local(values, *sharding, run_check=False, shape=weight.shape, stride=weight.stride())
 
 
 @contextlib.contextmanager
@@ -200,8 +200,8 @@ class _Tree(Channel):
         return super()._up(value, combine)
 
 
-class _Cut(NamedTuple):
-    """A tensor's shape, and the dimension that FSDP and TP each cut. A number is saved by the first rank alone."""
+class _Sharding(NamedTuple):
+    """A tensor's shape, and the dimension that FSDP and TP each shard. A number is saved by the first rank alone."""
 
     shape: torch.Size
     dims: tuple[int | None, ...]
@@ -221,21 +221,23 @@ def _files_of_stage(first: int, ranks: int, stages: int) -> Iterator[tuple[Conte
     """What each of its ranks saves. It is built on its first rank, which holds a shard of everything."""
     with rank_of(first, ranks, stages) as job:
         own, weights, tp = saving._whole(job), job.model.weights, job.recipe.layout.tp
-    degrees, cuts = (ranks // stages // tp, tp), {}
+    degrees, shardings = (ranks // stages // tp, tp), {}
     for name, part in own.items():
         weight = weights[name.removeprefix(OPTIMIZER).partition(".weight")[0] + ".weight"]
         dims = tuple(getattr(each, "dim", None) if part.box else None for each in weight.placements)
-        cuts[name] = _Cut(part.shape, (None,) * (len(degrees) - len(dims)) + dims)
-        assert cuts[name].box(degrees, (0, 0)) == part.box
-    kinds = list(dict.fromkeys(cuts.values()))
+        shardings[name] = _Sharding(part.shape, (None,) * (len(degrees) - len(dims)) + dims)
+        assert shardings[name].box(degrees, (0, 0)) == part.box
+    kinds = list(dict.fromkeys(shardings.values()))
 
     @functools.cache
     def by_name(by_kind: Contents) -> Contents:
         forms = {kinds[int(kind)]: form for kind, form in by_kind.tensors}
-        return by_kind._replace(tensors=tuple((name, forms[cut]) for name, cut in cuts.items() if cut in forms))
+        return by_kind._replace(
+            tensors=tuple((name, forms[sharding]) for name, sharding in shardings.items() if sharding in forms)
+        )
 
     for place in np.ndindex(degrees):
-        boxes = ((str(kind), cut.shape, cut.box(degrees, place)) for kind, cut in enumerate(kinds))
+        boxes = ((str(kind), sharding.shape, sharding.box(degrees, place)) for kind, sharding in enumerate(kinds))
         by_kind, records = writer.by_form((kind, *_form(shape, box)) for kind, shape, box in boxes if box is not None)
         yield by_name(by_kind), records
 

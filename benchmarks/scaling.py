@@ -23,11 +23,11 @@ def _sharded_and_alone(world: World, rounds: int) -> tuple[float, float]:
     job = build_job(SHAPE.config(), world)
     allocate_as_in_training(job.recipe.config)
     with mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1"):
-        twin = Process("torchtitan", SHAPE)
+        independent = Process("torchtitan", SHAPE)
     sharded, alone = [], []
-    with contextlib.closing(twin):
+    with contextlib.closing(independent):
         for _ in range(WARM_UP_STEPS + rounds):
-            alone += twin.run(1)
+            alone += independent.run(1)
             world.sum([0])
             start = time.perf_counter()
             job.step(job.feed.next())
@@ -43,7 +43,7 @@ def fsdp(rounds: int) -> None:
 
 
 def _compile_seconds(world: World, layers: int) -> float:
-    # The time includes one pass, which does grow with depth. One sequence keeps that part small.
+    # The time includes one forward and backward pass, which does grow with depth. One sequence keeps that small.
     config = dataclasses.replace(SHAPE, layers=layers, batch=1).config("--compile.enable")
     return build_job(config, world).compile_seconds
 

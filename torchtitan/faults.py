@@ -1,4 +1,4 @@
-"""Tells a passing fault of the network or of storage, which a restart may mend, from one that would come again."""
+"""Tells a transient fault of the network or of storage, which a restart may fix, from a permanent one."""
 
 import contextlib
 import errno
@@ -32,8 +32,8 @@ _LASTING_CLASSES = {"LocalProtocolError", "OfflineModeIsEnabled", "SSLCertVerifi
 def is_passing(error: BaseException) -> bool:
     """Whether the same request may succeed later. Clients wrap one another's errors, so the causes count too.
 
-    A lost connection, a timeout, throttling, a server's error and a stale or full file system pass. A missing file, a
-    refusal, malformed content and `HF_HUB_OFFLINE` do not.
+    A lost connection, a timeout, throttling, a server's error and a stale or full file system are transient. A missing
+    file, a refusal, malformed content and `HF_HUB_OFFLINE` are not.
     """
     causes = list(_causes(error))
     classes = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
@@ -41,7 +41,7 @@ def is_passing(error: BaseException) -> bool:
         return False
     # A server's answer says more than the wrapper: fsspec reports a 503 as a missing file, and s3fs a 400 as EIO.
     for cause in causes:
-        if (verdict := _answer_passes(cause)) is not None:
+        if (verdict := _status_is_transient(cause)) is not None:
             return verdict
     return bool(classes & _PASSING_CLASSES) or any(
         isinstance(cause, socket.gaierror) or _errno_of(cause) in _ERRNOS for cause in causes
@@ -64,7 +64,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-def _answer_passes(error: BaseException) -> bool | None:
+def _status_is_transient(error: BaseException) -> bool | None:
     """None if it holds no HTTP error status."""
     response = getattr(error, "response", None)
     if isinstance(response, Mapping):  # botocore's

@@ -9,7 +9,7 @@ from typing import Any
 from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -32,7 +32,9 @@ def decoded(stream: Any) -> io.TextIOWrapper:
     buffered = io.BufferedReader(stream, 2**16)
     head = buffered.peek(4)[:4]
     unmarked = _UNMARKED.get(tuple(map(bool, head)), "utf-8-sig")
-    return io.TextIOWrapper(buffered, next((name for mark, name in _MARKS if head.startswith(mark)), unmarked))
+    return io.TextIOWrapper(
+        buffered, next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), unmarked)
+    )
 
 
 def read_small_text(path: str | Path, what: str, limit: int) -> str:

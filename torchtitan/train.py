@@ -59,7 +59,7 @@ def main() -> None:
         run_rank(sys.argv[1:], checked=LAUNCHER in os.environ)
     except RunError as error:
         if not leave_message(error):
-            # The first rank of the host has the same error, and torchrun ends the others once that one exits.
+            # The first rank of the node has the same error, and torchrun ends the others once that one exits.
             if Place.from_environment().local_rank:
                 time.sleep(_GRACE_SECONDS)
             print(f"error: {error}", file=sys.stderr)

@@ -108,7 +108,7 @@ def test_version_1_loads_exactly_and_only_rank_0_unpickles_its_metadata(tmp_path
     "case", [{"compile__enable": True, "compile__backend": "aot_eager"}, {"pp": 2, "tied": True}], ids=case_id
 )
 def test_nothing_of_the_memory_before_a_load_stays(tmp_path, case):
-    """With `debug.deterministic`, new memory holds NaN, and a compiled job makes a pass over it before it loads."""
+    """With `debug.deterministic`, new memory holds NaN, and a compiled job runs a blank batch on it before it loads."""
     job = {**case, "debug__deterministic": True, "steps": 4}
     finish(tmp_path, **job)
     expected = tensors_at(tmp_path, 4)

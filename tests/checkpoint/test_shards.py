@@ -1,4 +1,4 @@
-"""The files of tensors on their own: any cut is written, and any box is read."""
+"""The files of tensors on their own: any sharding is written, and any box is read."""
 
 import contextlib
 import io
@@ -52,14 +52,14 @@ def slices(box):
 
 
 def write(parent, tensors, degrees):
-    """As ranks would that cut the first dimensions so often. Their shards are views, and some are empty."""
+    """As ranks would that shard the first dimensions by `degrees`. Their shards are views, and some are empty."""
     folder, files = LocalFolder(str(Path(parent, "step-1"))), []
     folder.begin()
     for rank, place in enumerate(itertools.product(*map(range, degrees))):
         parts = {}
         for name, tensor in tensors.items():
-            cuts = [*zip(degrees, place, strict=True), (1, 0)]
-            box = tuple(chunk_range(range(size), *cut) for size, cut in zip(tensor.shape, cuts, strict=False))
+            splits = [*zip(degrees, place, strict=True), (1, 0)]
+            box = tuple(chunk_range(range(size), *split) for size, split in zip(tensor.shape, splits, strict=False))
             if not any(place[tensor.ndim :]):
                 parts[name] = Part(tensor.shape, box, tensor[slices(box)])
         files.append(writer.write_parts(folder.draft, rank, parts))
@@ -90,7 +90,7 @@ dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float64])
 
 @settings(max_examples=30)
 @given(st.data(), st.lists(st.tuples(shapes, dtypes), min_size=1, max_size=4), st.tuples(*[st.integers(1, 3)] * 2))
-def test_any_box_of_any_cut_reads_back_and_no_byte_is_read_twice(data, kinds, degrees):
+def test_any_box_of_any_sharding_reads_back_and_no_byte_is_read_twice(data, kinds, degrees):
     tensors = {f"t{number}": torch.randn(shape).to(dtype) for number, (shape, dtype) in enumerate(kinds * 2)}
     boxes = {
         name: tuple(range(*sorted(data.draw(st.tuples(*[st.integers(0, size)] * 2)))) for size in tensor.shape)

@@ -159,7 +159,7 @@ def test_forked_ranks_end_with_a_caller_that_is_killed(tmp_path):
 
 
 @pytest.fixture
-def two_hosts():
+def two_nodes():
     names = [f"titan{os.getpid()}{side}" for side in "ab"]
     if not shutil.which("ip") or run(["ip", "netns", "add", names[0]]).returncode:
         pytest.skip("needs iproute2, and the right to make network namespaces")
@@ -178,16 +178,16 @@ def two_hosts():
 
 @pytest.mark.slow
 @pytest.mark.server
-def test_two_hosts_train_as_one_process(tmp_path, expected, two_hosts):
+def test_two_nodes_train_as_one_process(tmp_path, expected, two_nodes):
     job = flags(dump=tmp_path, pp=2, tp=2, checkpoint__enable=True)
     shared = {"NGPU": "2", "NNODES": "2", "RDZV_ENDPOINT": "10.77.0.1:29500"}
     with contextlib.ExitStack() as stack:
-        hosts = [
+        nodes = [
             stack.enter_context(started(["ip", "netns", "exec", name, SCRIPT, *job], **shared, NODE_RANK=str(index)))
-            for index, name in enumerate(two_hosts)
+            for index, name in enumerate(two_nodes)
         ]
-        for host in hosts:
-            output, _ = host.communicate(timeout=300)
-            assert host.returncode == 0, output
+        for node in nodes:
+            output, _ = node.communicate(timeout=300)
+            assert node.returncode == 0, output
     np.testing.assert_allclose(curve(tmp_path), expected, rtol=0, atol=1e-4)
     assert saved(tmp_path) == ["step-6"]

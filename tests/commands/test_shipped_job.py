@@ -1,11 +1,11 @@
-"""The 8B file, cut to a small model by flags alone, as a user would try it before booking GPUs."""
+"""The 8B file, reduced to a small model by flags alone, as a user would try it before booking GPUs."""
 
 import pytest
 
 from tests.helpers import ROOT, curve, run, started
 from torchtitan.runtime.launch import kill_tree
 
-CUT = f"""--job.device cpu --model.dim 64 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 2
+SMALL = f"""--job.device cpu --model.dim 64 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 2
 --model.ffn_hidden_dim 128 --model.vocab_size 2304 --model.tokenizer_path {ROOT}/torchtitan/data/assets/tokenizer.model
 --training.dataset sample --training.seq_len 64 --training.steps 9 --lr_scheduler.warmup_steps 2 --optimizer.lr 3e-3
 --checkpoint.interval 3 --metrics.log_freq 1 --debug.seed 0"""
@@ -14,7 +14,7 @@ CUT = f"""--job.device cpu --model.dim 64 --model.n_layers 2 --model.n_heads 4 -
 @pytest.mark.slow
 def test_it_trains_on_8_ranks_is_killed_and_resumes_on_its_curve(tmp_path):
     variables = {"NGPU": "8", "CONFIG_FILE": str(ROOT / "train_configs" / "llama3_8b.toml")}
-    whole, killed = ([ROOT / "run_llama_train.sh", *CUT.split(), f"--job.dump_folder={tmp_path / n}"] for n in "ab")
+    whole, killed = ([ROOT / "run_llama_train.sh", *SMALL.split(), f"--job.dump_folder={tmp_path / n}"] for n in "ab")
     result = run(whole, timeout=900, **variables)
     assert result.returncode == 0 and "native attention" in result.stdout, result.stdout + result.stderr
 

@@ -11,7 +11,7 @@ STAND_INS = {
     "srun": 'while [[ $1 == --* ]]; do shift; done\nSLURM_NODEID=1 exec "$@"',
     "scontrol": 'if [[ $1 == show ]]; then printf "node3\\nnode4\\n"; else echo "scontrol $*"; fi',
     "run_llama_train.sh": """trap 'exit "$STATUS"' USR1
-        echo "host $NODE_RANK of $NNODES at $RDZV_ENDPOINT: $(printf '<%s>' "$@")"
+        echo "node $NODE_RANK of $NNODES at $RDZV_ENDPOINT: $(printf '<%s>' "$@")"
         while $LONG; do sleep 0.1; done
         exit "$STATUS" """,
 }
@@ -33,7 +33,7 @@ def test_only_a_job_that_stopped_cleanly_for_the_time_limit_is_requeued(tmp_path
     }
     with started(["bash", SCRIPT, "--job.description=a b; $c"], **variables) as job:
         flags = "<--checkpoint.enable=true><--job.description=a b; $c>"
-        assert job.stdout.readline() == f"host 1 of 2 at node3:22345: {flags}\n"
+        assert job.stdout.readline() == f"node 1 of 2 at node3:22345: {flags}\n"
         if out_of_time:
             job.send_signal(signal.SIGUSR1)
         output = job.stdout.read()

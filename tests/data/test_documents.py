@@ -137,27 +137,27 @@ def test_reads_like_the_clean_file(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [*SAME, "a.txt", "a.txt.gz"])
-def test_goes_on_from_every_mark(tmp_path, name):
+def test_goes_on_from_every_cursor(tmp_path, name):
     text = "Seven or\r\neight words, with a café. ".encode() * 3
     path = saved(tmp_path, name, (SAME | {"a.txt": text, "a.txt.gz": gzip.compress(text)})[name])
     reading = Reading(piece_size=16, between_words=True)
-    pieces, mark = list(Documents(path, reading, FileCursor())), FileCursor()
+    pieces, cursor = list(Documents(path, reading, FileCursor())), FileCursor()
     for index in range(len(pieces) + 1):
-        assert list(Documents(path, reading, mark)) == pieces[index:]
-        shard = Documents(path, reading, mark)
+        assert list(Documents(path, reading, cursor)) == pieces[index:]
+        shard = Documents(path, reading, cursor)
         next(reader := iter(shard), None)
-        mark = FileCursor(*json.loads(json.dumps(shard.tell())))
+        cursor = FileCursor(*json.loads(json.dumps(shard.tell())))
         reader.close()
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_a_mark_spares_reading_what_came_before_and_keeps_the_line(tmp_path, name):
+def test_a_cursor_spares_reading_what_came_before_and_keeps_the_line(tmp_path, name):
     content = (jsonl if name == "a.jsonl" else table)(["first", "second", "third", "fourth"])
     shard = Documents(saved(tmp_path, name, content), Reading(), FileCursor())
-    mark = next(shard.tell() for piece in shard if piece.text == "third")
+    cursor = next(shard.tell() for piece in shard if piece.text == "third")
     damaged = saved(tmp_path, name, content.replace("second", '"{,,{"').replace("fourth", '"}'))
     with pytest.raises(InputError, match=f"line {4 + (name == 'a.csv')}:"):
-        list(Documents(damaged, Reading(), mark))
+        list(Documents(damaged, Reading(), cursor))
 
 
 @pytest.mark.parametrize("name", BAD)
@@ -220,13 +220,13 @@ def test_blanks_around_a_text_file_change_no_piece(tmp_path_factory, text, befor
     assert "".join(piece.text for piece in clean) == text
 
 
-def test_a_mark_within_a_long_run_of_blanks_stays_small(tmp_path):
+def test_a_cursor_within_a_long_run_of_blanks_stays_small(tmp_path):
     path, reading = saved(tmp_path, "a.txt", "a" + "\n" * 50_000 + "b\n"), Reading(piece_size=8000)
     shard = Documents(path, reading, FileCursor())
-    pieces, marks = zip(*((piece, shard.tell()) for piece in shard), strict=True)
-    for done, mark in enumerate(marks, 1):
-        assert len(mark.carry) < 5000
-        assert tuple(Documents(path, reading, mark)) == pieces[done:]
+    pieces, cursors = zip(*((piece, shard.tell()) for piece in shard), strict=True)
+    for done, cursor in enumerate(cursors, 1):
+        assert len(cursor.carry) < 5000
+        assert tuple(Documents(path, reading, cursor)) == pieces[done:]
     assert read(saved(tmp_path, "b.txt", " \n" * 500_000)) == []
 
 

@@ -74,7 +74,7 @@ def peak_by_rank(world):
         yield
 
 
-def test_mfu_is_the_jobs_rate_over_the_peak_of_all_ranks(tmp_path):
+def test_mfu_is_the_jobs_throughput_over_the_peak_of_all_ranks(tmp_path):
     finish(tmp_path, peak_by_rank, shard=2, steps=1, checkpoint__enable=False)
     block = 40 * (2 * 48 + 2 * 24 + 3 * 48)
     flops = 6 * (2 * block + 101 * 40) + 12 * 2 * 48 * 36

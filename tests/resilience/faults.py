@@ -31,7 +31,7 @@ def refuse():
     raise InputError("the data is wrong.")
 
 
-def freeze_host():
+def freeze_node():
     """As if its power were cut: the launcher holds the store, and no connection is closed."""
     psutil.Process().parent().suspend()
     os.kill(os.getpid(), signal.SIGSTOP)
@@ -46,7 +46,7 @@ def stop_then_fail():
 ACTIONS = {
     "freeze": lambda: (time.sleep(0.6), os.kill(os.getpid(), signal.SIGSTOP)),
     "freeze writer": lambda: psutil.Process().children()[0].suspend(),
-    "freeze host": freeze_host,
+    "freeze node": freeze_node,
     "die": lambda: (time.sleep(0.6), os.kill(os.getpid(), signal.SIGKILL)),
     "hang": lambda: time.sleep(600),
     "raise": lambda: 1 / 0,

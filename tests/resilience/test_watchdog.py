@@ -45,11 +45,11 @@ def train(dump, fault, *options, ranks=2, **changes):
 
 
 @contextlib.contextmanager
-def two_hosts(dump, fault, *options, **changes):
+def two_nodes(dump, fault, *options, **changes):
     """Two launchers with one rank each, on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as free:
-        hosts = ["--ranks=1", "--nodes=2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}"]
-    command = [sys.executable, "-m", "torchtitan", "train", *hosts, *options, *job(dump, **changes)]
+        nodes = ["--ranks=1", "--nodes=2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}"]
+    command = [sys.executable, "-m", "torchtitan", "train", *nodes, *options, *job(dump, **changes)]
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(started([*command, f"--node-rank={index}"], FAULT=fault)) for index in (0, 1)]
 
@@ -61,7 +61,7 @@ def stacks(dump):
 def test_a_frozen_rank_is_named_and_the_job_ends(tmp_path):
     result = train(tmp_path, "freeze,2,3", ranks=3)
     assert result.returncode == 1, result.stderr
-    named = rf"rank 2 stopped responding on host {socket.gethostname()} \(process \d+\), at step 3, in phase steps"
+    named = rf"rank 2 stopped responding on node {socket.gethostname()} \(process \d+\), at step 3, in phase steps"
     assert len(re.findall(named, result.stdout)) == result.stdout.count("stopped responding") == 1, result.stdout
     assert re.search(named, result.stderr) and "Traceback" not in result.stderr
     assert stacks(tmp_path).keys() == {"rank_0.txt", "rank_1.txt"}
@@ -95,7 +95,7 @@ def test_a_rank_that_raises_is_named_with_its_phase(tmp_path):
 def test_a_frozen_checkpoint_writer_ends_the_job(tmp_path):
     result = train(tmp_path, "freeze writer,1,3", **SAVING, checkpoint__async_mode="async_with_pinned_mem")
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
-    assert re.search(r"rank 1 stopped responding on host \S+ \(its helper, process", result.stderr), result.stderr
+    assert re.search(r"rank 1 stopped responding on node \S+ \(its helper, process", result.stderr), result.stderr
 
 
 @pytest.mark.slow
@@ -172,7 +172,7 @@ def test_a_job_of_one_rank_that_is_stuck_ends_too(tmp_path):
     [
         ("refuse", 2, 2, "the data is wrong"),
         ("raise", 2, 1, "ZeroDivisionError"),
-        ("hang", 2, 1, "rank 1 stopped responding on host"),
+        ("hang", 2, 1, "rank 1 stopped responding on node"),
         ("hang", 1, 1, "in phase data"),
     ],
 )
@@ -254,21 +254,21 @@ def test_a_killed_rank_costs_only_the_steps_since_the_last_save(tmp_path, undist
 
 @pytest.mark.slow
 @pytest.mark.server
-def test_all_hosts_restart_when_one_loses_a_rank(tmp_path, undisturbed):
-    with two_hosts(tmp_path, "die,1,4", "--max-restarts=1", **SAVING) as hosts:
-        outputs = [host.communicate(timeout=200)[0] for host in hosts]
-    assert [host.returncode for host in hosts] == [0, 0], outputs
+def test_all_nodes_restart_when_one_loses_a_rank(tmp_path, undisturbed):
+    with two_nodes(tmp_path, "die,1,4", "--max-restarts=1", **SAVING) as nodes:
+        outputs = [node.communicate(timeout=200)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
     assert re.search(r"rank 1 stopped responding .* at step 4", outputs[0]), outputs
     assert_same_run(tmp_path, undisturbed)
 
 
 @pytest.mark.slow
 @pytest.mark.server
-def test_the_other_hosts_end_when_the_first_is_lost(tmp_path):
-    with two_hosts(tmp_path, "freeze host,0,3") as (_, second):
+def test_the_other_nodes_end_when_the_first_is_lost(tmp_path):
+    with two_nodes(tmp_path, "freeze node,0,3") as (_, second):
         output, _ = second.communicate(timeout=100)
     assert second.returncode == 1 and "Traceback" not in output, output
-    assert "The first host, 127.0.0.1, stopped responding; rank 1 is" in output
+    assert "The first node, 127.0.0.1, stopped responding; rank 1 is" in output
     assert stacks(tmp_path).keys() == {"rank_1.txt"}
 
 
@@ -276,7 +276,7 @@ def test_the_other_hosts_end_when_the_first_is_lost(tmp_path):
 def test_a_straggler_is_reported_and_the_job_goes_on(tmp_path):
     result = train(tmp_path, "lag,1,0", steps=30, layers=1)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.findall(r"rank (\d) on host \S+ is a straggler", result.stdout) == ["1"], result.stdout
+    assert re.findall(r"rank (\d) on node \S+ is a straggler", result.stdout) == ["1"], result.stdout
 
 
 def beat(rank, **changes):

@@ -191,8 +191,10 @@ def packed_and_alone(world, config):
     model, pairs = job.model.stages[0], []
     for tokens, positions, labels in zip(*job.feed.next().passes[0], strict=True):
         packed = torch.nn.functional.cross_entropy(model(tokens[None], positions[None])[0], labels, reduction="none")
-        cuts = ((tokens[1:] == BOS).nonzero()[:, 0] + 1).tolist()
-        for ids, targets, losses in zip(*(part.tensor_split(cuts) for part in (tokens, labels, packed)), strict=True):
+        split_points = ((tokens[1:] == BOS).nonzero()[:, 0] + 1).tolist()
+        for ids, targets, losses in zip(
+            *(part.tensor_split(split_points) for part in (tokens, labels, packed)), strict=True
+        ):
             pairs.append((losses.mean().item(), model(ids[None], labels=targets[None]).item() / len(ids)))
     return np.array(pairs).T
 

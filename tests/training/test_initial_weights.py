@@ -1,4 +1,4 @@
-"""The digests are of what the first release drew. A seed keeps its weights, so they never change."""
+"""The digests are of the first release's initial weights. A seed keeps its weights, so they never change."""
 
 from unittest import mock
 
@@ -38,7 +38,7 @@ def digest(tensor):
 
 
 @pytest.mark.parametrize(
-    ("shape", "draw", "expected"),
+    ("shape", "init", "expected"),
     [
         ((8200, 2050), Init(0.02, 0, 2.0), "78406d939967653a"),  # several batches, and a few values of -0.0
         ((3, 70000), Init(0.5, 0.25, 0.4), "17da39480bd07ad8"),
@@ -46,10 +46,10 @@ def digest(tensor):
         ((40, 50, 60), Init(0.1, 1.0, 0.3), "219d18a30ed8dae8"),
     ],
 )
-def test_a_seed_keeps_its_values(shape, draw, expected):
+def test_a_seed_keeps_its_values(shape, init, expected):
     before, weight = progress.last_advance(), torch.empty(shape)
     with mock.patch.object(torch, "get_num_threads", lambda: 3):
-        fill(weight, "w", draw, seed=0)
+        fill(weight, "w", init, seed=0)
     assert digest(weight) == expected
     assert progress.last_advance() > before
 

@@ -1,4 +1,4 @@
-"""The chunked score against its plain twin, with the vocabulary whole and split."""
+"""The chunked score against its reference implementation, with the vocabulary whole and split."""
 
 import torch
 

@@ -69,8 +69,8 @@ def by_hand(world, config):
     tokens = torch.from_numpy(np.load(config.validation.dataset_path))
     logits, labels = [], []
     for window in tokens.split((config.validation.seq_len or config.training.seq_len) + 1):
-        cuts = (window[1:-1] == 2000).nonzero()[:, 0] + 1 if config.data.document_masking else []
-        logits += [job.model.stages[0](part[None])[0].detach() for part in window[:-1].tensor_split(list(cuts))]
+        split_points = (window[1:-1] == 2000).nonzero()[:, 0] + 1 if config.data.document_masking else []
+        logits += [job.model.stages[0](part[None])[0].detach() for part in window[:-1].tensor_split(list(split_points))]
         labels.append(window[1:])
     logits, labels = torch.cat(logits), torch.cat(labels)
     return losses, F.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).sum().item(), len(labels)
@@ -142,7 +142,7 @@ def build_on_own_file(world, folder):
     build_job(config_of(path), world)
 
 
-def test_hosts_with_different_held_out_files_are_refused(tmp_path):
+def test_nodes_with_different_held_out_files_are_refused(tmp_path):
     with pytest.raises(InputError, match="different held-out data"):
         run_ranks(2, "cpu", build_on_own_file, tmp_path)
 

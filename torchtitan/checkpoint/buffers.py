@@ -11,16 +11,16 @@ Buffers = Sequence[tuple[str, Tensor]]  # a name comes once for each pipeline st
 
 
 def names_to_save(buffers: Buffers, world: World) -> set[str]:
-    """Those that no earlier rank has. All ranks call it together."""
+    """The buffers that no lower rank has. All ranks call it together."""
     own = dict.fromkeys((name for name, _ in buffers), world.rank)
     first = world.control.reduce(
-        own, lambda tables: {name: min(t[name] for t in tables if name in t) for each in tables for name in each}
+        own, lambda parts: {name: min(t[name] for t in parts if name in t) for each in parts for name in each}
     )
     return {name for name, rank in first.items() if rank == world.rank}
 
 
 def load_buffers(buffers: Buffers, source: TensorSource, world: World) -> None:
-    """One that the checkpoint lacks keeps the value that the model's constructor gave it."""
+    """A buffer that the checkpoint lacks keeps the value that the model's constructor gave it."""
     with world.raise_on_all_ranks():
         for name, buffer in buffers:
             if source.shapes.get(name) == buffer.shape and buffer.numel():

@@ -92,11 +92,11 @@ class DcpSource:
             if isinstance(entry, TensorStorageMetadata):
                 chunks = [chunk for chunk in entry.chunks if chunk.offsets in places[name]]
                 found = [places[name][chunk.offsets] for chunk in chunks]
-            cuts = tuple((chunk.offsets, chunk.sizes) for chunk in chunks)
-            if cuts not in alike:
-                alike[cuts] = as_array(cuts).cumsum(axis=1) if cuts else as_array([])
+            sharding = tuple((chunk.offsets, chunk.sizes) for chunk in chunks)
+            if sharding not in alike:
+                alike[sharding] = as_array(sharding).cumsum(axis=1) if sharding else as_array([])
             rows = [(files.setdefault(each.relative_path, len(files)), each.offset, each.length) for each in found]
-            self.entries[name] = _Chunks(alike[cuts], np.array(rows, dtype=np.int64))
+            self.entries[name] = _Chunks(alike[sharding], np.array(rows, dtype=np.int64))
             advance()
         if outside := [name for name in files if "/" in name]:
             raise ValueError(f"it names the file {outside[0]!r}, which is not in the folder")

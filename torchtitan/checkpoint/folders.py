@@ -30,7 +30,7 @@ ReadInto = Callable[[int, memoryview], None]  # fills the buffer with a file's b
 
 
 class Writer:
-    """A file that shows its progress. With `sync`, the system never holds so much of it that the last sync is long."""
+    """A file that reports its progress. With `sync`, it syncs as it goes, so that the last sync is short."""
 
     def __init__(self, file: IO[bytes], sync: Callable[[], None] | None = None) -> None:
         self._file, self._sync, self._unsynced = file, sync, 0
@@ -68,11 +68,11 @@ class Folder(ABC):
         return bytes(content)
 
     def names(self) -> Collection[str]:
-        """As `list`, where that is no cheaper."""
+        """Like `list`, for a store in which listing only the names is no cheaper."""
         return self.list()
 
     def is_on_a_disk(self) -> bool:
-        """Of this node, as opposed to across a network."""
+        """Whether the storage is on this node, and not across a network."""
         return False
 
     @abstractmethod
@@ -113,7 +113,7 @@ class Folder(ABC):
 
 
 class LocalFolder(Folder):
-    """A rename does all at once."""
+    """A local folder is published atomically, by a rename."""
 
     @property
     def path(self) -> Path:
@@ -212,7 +212,7 @@ def _sync(folder: Path) -> None:
 
 
 class RemoteFolder(Folder):
-    """There is no rename, so a marker stands in the folder for as long as it is not whole."""
+    """An object store has no rename, so a marker file stays in the folder while it is incomplete."""
 
     @property
     def _fs(self) -> Any:
@@ -298,7 +298,7 @@ def open_folder(location: str, under: str = ".") -> Folder:
 
 @contextlib.contextmanager
 def reported_as(kind: type[RunError], what: str) -> Iterator[None]:
-    """Each store's client has errors of its own, which share no base class. A passing fault is never wrong input."""
+    """The stores' clients share no base class for errors. A transient fault is never reported as wrong input."""
     try:
         yield
     except InputError as error:

@@ -70,7 +70,7 @@ def skimming() -> Iterator[None]:
 
 
 def open_ours(folder: Folder, world: World) -> Opened:
-    """All ranks raise `Damaged` for any fault but one in the bytes of a tensor, which raises it when it is read."""
+    """All ranks raise `Damaged` for any fault, except that damage in a tensor's bytes shows only when it is read."""
     state, tensors, unchecked = from_first_rank(world, _describe, folder)
     with world.raise_on_all_ranks():
         with reported_as(RunError, f"Cannot read {folder}"):
@@ -97,7 +97,7 @@ def _describe(folder: Folder) -> _Description:
 
 
 def open_checkpoint(folder: Folder, model: Model, world: World) -> Opened:
-    """One that the user has named. `model` supplies what a foreign one does not show."""
+    """Opens a checkpoint that the user has named. `model` supplies what a foreign checkpoint does not record."""
     if opened := from_first_rank(world, _open_unless_ours, folder, model):
         logger.info(f"{folder} is from PyTorch's torchtitan, which records no checksums.")
     return opened or open_ours(folder, world)

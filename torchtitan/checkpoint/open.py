@@ -27,7 +27,7 @@ _HUB_FILES = ("*config.json", "special_tokens_map.json", HF, "model*.safetensors
 
 
 def open_any(location: str, config: Config, world: World, in_hf: bool = False) -> Opened:
-    """Ours, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, nothing but Hugging Face's."""
+    """Reads our format, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, only Hugging Face's."""
     with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)  # one may add the checkpoint's family
     on_hub = world.broadcast(hub.is_hub_id(location))

@@ -1,4 +1,4 @@
-"""Loads all ranks' shards so that what several ranks hold alike is read by one of them, and sent to the others."""
+"""Loads all ranks' shards. A replicated shard is read by one rank, which sends it to the others."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from torchtitan.runtime.world import World
 def read_once(source: TensorSource, weights: Mapping[str, Tensor], state: Mapping[str, Parts], world: World) -> None:
     """All ranks call it together, and all raise what any read raised.
 
-    `state` has the parts to fill for each of `weights`. Each is cut as that weight is, or is one number.
+    `state` has the parts to fill for each of `weights`. Each is sharded as that weight is, or is one number.
     """
     readers = {name: _readers(name, weights[name]) for name in state}
     own: dict[str, Part] = {}

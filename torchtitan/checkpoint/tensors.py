@@ -58,7 +58,7 @@ class TensorSource(Protocol):
     def dtypes(self) -> Mapping[str, torch.dtype]: ...
 
     def read(self, parts: Parts) -> None:
-        """Fills the values of each part, converting their type, and reads no more of the files than it must."""
+        """Fills the values of each part, converting their dtype, and reads no more of the files than it must."""
 
 
 def copied_to_host(parts: Parts) -> dict[str, Part]:

@@ -14,7 +14,7 @@ from torchtitan.runtime.machine import device_at_hand
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "doctor", doctor)
-    parser.add_argument("--ranks", type=at_least(1), help="on all hosts; default: the fewest that the degrees need")
+    parser.add_argument("--ranks", type=at_least(1), help="on all nodes; default: the fewest that the degrees need")
     parser.add_argument("--json", action="store_true")
 
 

@@ -11,7 +11,7 @@ from torchtitan.planning.estimate import estimate as estimate_layout
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "estimate", estimate)
-    parser.add_argument("--ranks", type=at_least(1), required=True, help="on all hosts together")
+    parser.add_argument("--ranks", type=at_least(1), required=True, help="on all nodes together")
     parser.add_argument("--device", help=f"{DEVICE_HELP}; default: what would train here")
     parser.add_argument("--json", action="store_true")
 

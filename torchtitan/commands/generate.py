@@ -29,8 +29,8 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--samples", type=at_least(1), default=1, help="of each prompt")
     parser.add_argument("--max-new-tokens", type=at_least(1), default=64, help="default: 64")
     parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy; default: 1")
-    parser.add_argument("--top-k", type=at_least(1), help="draw from this many of the likeliest tokens")
-    parser.add_argument("--top-p", type=float, default=1.0, help="draw from the likeliest that sum to this")
+    parser.add_argument("--top-k", type=at_least(1), help="sample from this many of the likeliest tokens")
+    parser.add_argument("--top-p", type=float, default=1.0, help="sample from the likeliest that sum to this")
     parser.add_argument("--seed", type=int, help="default: debug.seed, or else a new one")
     parser.add_argument("--stop-token", action="append", default=[], help="its text or its id; may be repeated")
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's own stop tokens")
@@ -75,8 +75,8 @@ def generate(arguments: argparse.Namespace) -> int:
     else:
         for number, sample in enumerate(result.samples[1:], 2):
             Echo.write(f"\n--- {number} ---\n{sample.prompt}{sample.text}\n")
-        drawn = f", seed {seed}" if arguments.temperature else ""
-        print(f"{tokens} tokens, {tokens / result.seconds:.1f} a second{drawn}", file=sys.stderr)
+        seed_note = f", seed {seed}" if arguments.temperature else ""
+        print(f"{tokens} tokens, {tokens / result.seconds:.1f} a second{seed_note}", file=sys.stderr)
     if arguments.output:
         _write(arguments.output, report)
     return 0

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "plan", plan)
-    parser.add_argument("--ranks", type=at_least(1), required=True, help="on all hosts together")
+    parser.add_argument("--ranks", type=at_least(1), required=True, help="on all nodes together")
     parser.add_argument("--device", required=True, help=DEVICE_HELP)
     parser.add_argument("--top", type=at_least(1), default=5, help="how many layouts to print; default 5")
     parser.add_argument("--json", action="store_true")

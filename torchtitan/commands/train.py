@@ -7,7 +7,7 @@ from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.console import forgive_console
-from torchtitan.runtime.launch import Hosts, launch
+from torchtitan.runtime.launch import Nodes, launch
 from torchtitan.runtime.log import logging_ranks
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.train import print_estimate, run_rank
@@ -15,16 +15,16 @@ from torchtitan.train import print_estimate, run_rank
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "train", train)
-    parser.add_argument("--ranks", type=at_least(1), help="on this host; default: the number of GPUs, else 1")
-    parser.add_argument("--nodes", "--nnodes", type=at_least(1), default=1, help="hosts")
-    parser.add_argument("--node-rank", type=at_least(0), help="this host's index, from 0")
-    parser.add_argument("--rendezvous", "--rdzv-endpoint", metavar="HOST:PORT", help="host 0, where the hosts meet")
+    parser.add_argument("--ranks", type=at_least(1), help="on this node; default: the number of GPUs, else 1")
+    parser.add_argument("--nodes", "--nnodes", type=at_least(1), default=1, help="the number of nodes")
+    parser.add_argument("--node-rank", type=at_least(0), help="this node's index, from 0")
+    parser.add_argument("--rendezvous", "--rdzv-endpoint", metavar="HOST:PORT", help="node 0, where the nodes meet")
     parser.add_argument("--max-restarts", type=at_least(0), default=0, help="after a rank has failed")
 
 
 def train(arguments: argparse.Namespace) -> int:
-    """Starts this host's ranks, and trains."""
-    _check_hosts(arguments)
+    """Starts this node's ranks, and trains."""
+    _check_nodes(arguments)
     ranks = arguments.ranks or _gpu_count(load_config(arguments.flags).job.device) or 1
     config = load_config(arguments.flags, ranks * arguments.nodes, device_at_hand)
     if config.memory_estimation.enable:
@@ -40,8 +40,8 @@ def train(arguments: argparse.Namespace) -> int:
     if ranks * arguments.nodes == 1 and not arguments.max_restarts:
         run_rank(arguments.flags, checked=True)
     else:
-        hosts = Hosts(ranks, arguments.nodes, arguments.node_rank or 0, arguments.rendezvous, arguments.max_restarts)
-        launch(hosts, arguments.flags, config.comm.train_timeout_seconds, config.comm.init_timeout_seconds)
+        nodes = Nodes(ranks, arguments.nodes, arguments.node_rank or 0, arguments.rendezvous, arguments.max_restarts)
+        launch(nodes, arguments.flags, config.comm.train_timeout_seconds, config.comm.init_timeout_seconds)
     return 0
 
 
@@ -53,9 +53,9 @@ def _gpu_count(device: str) -> int:
     return torch.cuda.device_count()
 
 
-def _check_hosts(arguments: argparse.Namespace) -> None:
+def _check_nodes(arguments: argparse.Namespace) -> None:
     if arguments.nodes > 1 and (arguments.rendezvous is None or arguments.node_rank is None):
-        raise InputError("Several hosts need --node-rank (NODE_RANK) and --rendezvous HOST:PORT (RDZV_ENDPOINT).")
+        raise InputError("Several nodes need --node-rank (NODE_RANK) and --rendezvous HOST:PORT (RDZV_ENDPOINT).")
     if (arguments.node_rank or 0) >= arguments.nodes:
         raise InputError(f"--node-rank {arguments.node_rank} should be below --nodes, which is {arguments.nodes}.")
     if arguments.rendezvous is not None:

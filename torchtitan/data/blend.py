@@ -1,4 +1,4 @@
-"""A job's sources as one run of samples, and the position in it. Nothing here waits for another rank."""
+"""A job's sources as one sequence of samples, and the position in it. Nothing here waits for another rank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -128,8 +128,8 @@ class Blend:
             elif state["window"] != self._window and source.samples.per_epoch:
                 source.taken = -(-source.taken * state["window"] // self._window)
                 logger.warning(
-                    f"training.seq_len was {state['window'] - 1}, so {source.name} is cut into other windows. It goes "
-                    "on after as many tokens as before; if it is shuffled, some of this epoch's will come twice."
+                    f"training.seq_len was {state['window'] - 1}, so {source.name} is split into other windows. It "
+                    "goes on after as many tokens as before; if it is shuffled, some of this epoch's will come twice."
                 )
 
 
@@ -137,11 +137,11 @@ def open_blend(config: Config, tokenizer: Tokenizer, vocab_size: int, lanes: int
     """A new stream gets `lanes` lanes."""
     data, seed, window = config.data, config.debug.seed, config.training.seq_len + 1
     assert seed is not None
-    choices, sources = training_sources(config), list[OpenSource]()
-    for index, (choice, quota) in enumerate(zip(choices, quotas_of([c.weight for c in choices]), strict=True)):
-        name = choice.label if all(choice.label != source.name for source in sources) else f"{choice.label}#{index}"
+    specs, sources = training_sources(config), list[OpenSource]()
+    for index, (spec, quota) in enumerate(zip(specs, quotas_of([each.weight for each in specs]), strict=True)):
+        name = spec.label if all(spec.label != source.name for source in sources) else f"{spec.label}#{index}"
         own_seed = derive_seed(seed, "source", index) if index else seed
-        opened = open_source(choice, data, tokenizer, vocab_size, window, own_seed, lanes)
+        opened = open_source(spec, data, tokenizer, vocab_size, window, own_seed, lanes)
         if isinstance(opened, Lanes):
             sources.append(
                 OpenSource(name, Stream(name, opened, config.training.dataloader, place.rank, place.ranks), quota)

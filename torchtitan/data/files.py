@@ -51,7 +51,7 @@ def files_at(location: str) -> list[Path]:
 
 
 def find_files(location: str, key: str = "training.dataset_path", without: Path | None = None) -> list[Path]:
-    """In the order of their names, which is the same on every host. `key` is what the user set.
+    """In the order of their names, which is the same on every node. `key` is what the user set.
 
     `without` is a token folder that may lie among them.
     """

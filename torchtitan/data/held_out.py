@@ -1,4 +1,4 @@
-"""Held-out tokens in the windows that training would cut, in order, with the last one padded."""
+"""Held-out tokens, split into windows as in training, in order and with the last window padded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class HeldOut:
 
     @property
     def count(self) -> int:
-        """Of windows. A last one of a single token has nothing to predict."""
+        """The number of windows. A last window of a single token has nothing to predict."""
         return -(-(self.size - 1) // (self.seq_len + 1))
 
     @property
@@ -59,18 +59,18 @@ class HeldOut:
 
 
 def open_held_out(
-    choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, most: int = 0
+    spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, most: int = 0
 ) -> HeldOut:
     """The first `most` windows, or all. Text goes through the token cache, even if training streams."""
     window, masking = seq_len + 1, data.document_masking
-    if choice.name == "synthetic":
+    if spec.name == "synthetic":
         samples, size = Synthetic(window, vocab_size, _SYNTHETIC_SEED), (most or SYNTHETIC_WINDOWS) * window
         return HeldOut("synthetic", "held-out synthetic", size, seq_len, lambda rows: samples.read(rows, masking))
 
-    corpus = open_corpus(choice, data, tokenizer, vocab_size, enough=most * window)
+    corpus = open_corpus(spec, data, tokenizer, vocab_size, enough=most * window)
     size = min(corpus.size, most * window or corpus.size)
     if size < 2:
-        raise InputError(f"{corpus.name} has one token, so there is nothing to predict. Give {choice.path_key} more.")
+        raise InputError(f"{corpus.name} has one token, so there is nothing to predict. Give {spec.path_key} more.")
     # A bad id is named now, and not by one rank while the others wait for it.
     for start in range(0, size, _CHECKED_AT_ONCE):
         corpus.read([start], min(_CHECKED_AT_ONCE, size - start), documents=False)

@@ -1,4 +1,4 @@
-"""Which source gives each sample of a mixture. No chance is involved."""
+"""Which source gives each sample of a mixture. The order is deterministic."""
 
 import math
 from collections.abc import Sequence

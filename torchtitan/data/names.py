@@ -86,5 +86,5 @@ def check_datasets(config: Config) -> None:
             raise InputError(f"data.sources[{index}] names no data. Give it a path or a dataset.")
     if config.validation.enable and config.validation.steps == 0:
         raise InputError("validation.steps = 0 would score nothing. Use at least 1, or -1 for all the held-out data.")
-    for choice in training_sources(config) + [validation_source(config)] * config.validation.enable:
-        choice.check(plugins_pending=bool(config.job.plugins))
+    for spec in training_sources(config) + [validation_source(config)] * config.validation.enable:
+        spec.check(plugins_pending=bool(config.job.plugins))

@@ -21,7 +21,7 @@ class Samples(Protocol):
 
 
 class Packed:
-    """A corpus cut into disjoint windows. An epoch leaves out only the last, partial one."""
+    """A corpus split into disjoint windows. An epoch leaves out only the last, partial one."""
 
     per_epoch: int | None
 

@@ -31,15 +31,15 @@ _PROBED_TOKENS = 2**16
 
 
 def open_source(
-    choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, window: int, seed: int, lanes: int
+    spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, window: int, seed: int, lanes: int
 ) -> Samples | Lanes:
-    if choice.name == "synthetic":
+    if spec.name == "synthetic":
         return Synthetic(window, vocab_size, seed)
     order = seed if data.shuffle else None
-    opened = _open(choice, data, tokenizer, vocab_size, data.streaming)
+    opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
     if isinstance(opened, Corpus):
         return Packed(opened, window, order)
-    _read_first_document(choice, opened)
+    _read_first_document(spec, opened)
     return Lanes(opened, tokenizer, lanes, window, order, data.shuffle_buffer)
 
 
@@ -49,100 +49,100 @@ class Probe(NamedTuple):
     token_files: int = 0
 
 
-def probe_source(choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Probe:
+def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Probe:
     """Opens every local file and reads the start of the first. Nothing is tokenised or cached."""
-    if choice.name == "synthetic":
+    if spec.name == "synthetic":
         return Probe("random tokens")
-    opened = _open(choice, data, tokenizer, vocab_size, streaming=True)
+    opened = _open(spec, data, tokenizer, vocab_size, streaming=True)
     if isinstance(opened, Corpus):
         opened.read([0], _PROBED_TOKENS, documents=False)
         return Probe(f"{opened.size:,} tokens", token_files=opened.file_count)
-    _read_first_document(choice, opened)
-    is_stream = data.streaming or _through_datasets(_as_plain_files(choice))
+    _read_first_document(spec, opened)
+    is_stream = data.streaming or _through_datasets(_as_plain_files(spec))
     return Probe(
         f"{'a stream' if is_stream else 'text'} (shards: {len(opened.sizes):,})", is_stream, int(not is_stream)
     )
 
 
-def _read_first_document(choice: SourceSpec, text: Text) -> None:
+def _read_first_document(spec: SourceSpec, text: Text) -> None:
     """A wrong column or an empty stream is named before the model is built."""
     if not any(piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor())):
-        raise _no_documents(choice)
+        raise _no_documents(spec)
 
 
-def _through_datasets(choice: SourceSpec) -> bool:
-    return choice.name not in (None, "sample") or is_url(choice.path or "")
+def _through_datasets(spec: SourceSpec) -> bool:
+    return spec.name not in (None, "sample") or is_url(spec.path or "")
 
 
-def open_corpus(choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
+def open_corpus(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
     """Even a stream, through the token cache. With `enough`, text is tokenised only until there are that many."""
-    opened = _open(choice, data, tokenizer, vocab_size, streaming=False, enough=enough)
-    return opened if isinstance(opened, Corpus) else _cached(choice, opened, data, tokenizer, vocab_size, enough)
+    opened = _open(spec, data, tokenizer, vocab_size, streaming=False, enough=enough)
+    return opened if isinstance(opened, Corpus) else _cached(spec, opened, data, tokenizer, vocab_size, enough)
 
 
 def _open(
-    choice: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, streaming: bool, enough: int = 0
+    spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, streaming: bool, enough: int = 0
 ) -> Corpus | Text:
-    choice.check()
-    hub_id, choice = HUB_ID.fullmatch(choice.dataset or ""), _as_plain_files(choice)
-    if _through_datasets(choice):
+    spec.check()
+    hub_id, spec = HUB_ID.fullmatch(spec.dataset or ""), _as_plain_files(spec)
+    if _through_datasets(spec):
         from torchtitan.data.streaming.hub import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
-        return dataset_text(choice)
+        return dataset_text(spec)
 
-    files = find_files(choice.path, choice.path_key) if choice.path else sample_files()
+    files = find_files(spec.path, spec.path_key) if spec.path else sample_files()
     if kind_of(files[0]) == TOKENS:
         if streaming and data.streaming:
-            logger.warning(f"data.streaming has no effect on {choice.label}, whose tokens need no cache.")
-        return _corpus(choice, Corpus(choice.label, [open_token_file(file, tokenizer) for file in files], vocab_size))
+            logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")
+        return _corpus(spec, Corpus(spec.label, [open_token_file(file, tokenizer) for file in files], vocab_size))
 
     if hub_id:
         from torchtitan.data.streaming.hub import local_copy
 
         files = local_copy(files, hub_id["configuration"], hub_id["split"])
     _check_vocabulary(tokenizer, vocab_size)
-    field = choice.text_field
+    field = spec.text_field
     reading = Reading(field, STREAMED_PIECE, between_words=True) if streaming else reading_for(tokenizer, field)
-    variant = f"field {field}" if choice.path else "sample"
+    variant = f"field {field}" if spec.path else "sample"
     if streaming:
         identity = sampled_identity(files, variant)
     else:
         identity = content_identity(files, variant, cache_folder(data.cache_dir))
-    text = files_text(files, reading, identity) if choice.path else sample_text(files, identity)
-    return text if streaming else _cached(choice, text, data, tokenizer, vocab_size, enough)
+    text = files_text(files, reading, identity) if spec.path else sample_text(files, identity)
+    return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
 
 
-def _as_plain_files(choice: SourceSpec) -> SourceSpec:
+def _as_plain_files(spec: SourceSpec) -> SourceSpec:
     """Drops a dataset's name where it says nothing about the files."""
-    if choice.name in (None, "sample", *REGISTERED):
-        return choice
-    if choice.name == "c4_test":
-        if not choice.path and not C4_TEST_FOLDER.is_dir():
+    if spec.name in (None, "sample", *REGISTERED):
+        return spec
+    if spec.name == "c4_test":
+        if not spec.path and not C4_TEST_FOLDER.is_dir():
             logger.warning(f"c4_test has no files in {C4_TEST_FOLDER}, so this run uses `sample` instead.")
-            return dataclasses.replace(choice, dataset=None)
-        return dataclasses.replace(choice, dataset=None, path=choice.path or str(C4_TEST_FOLDER))
+            return dataclasses.replace(spec, dataset=None)
+        return dataclasses.replace(spec, dataset=None, path=spec.path or str(C4_TEST_FOLDER))
     # As when a file says `c4`, and a flag gives the folder in which that was tokenised.
-    if choice.path and not is_url(choice.path) and not is_hub_id(choice.path):
-        plain = (TOKENS,) if choice.name == "wikipedia" else (TOKENS, TEXT, TABLE)
-        if all(kind_of(file) in (*plain, None) for file in files_at(choice.path)):
-            return dataclasses.replace(choice, dataset=None)
-    return choice
+    if spec.path and not is_url(spec.path) and not is_hub_id(spec.path):
+        plain = (TOKENS,) if spec.name == "wikipedia" else (TOKENS, TEXT, TABLE)
+        if all(kind_of(file) in (*plain, None) for file in files_at(spec.path)):
+            return dataclasses.replace(spec, dataset=None)
+    return spec
 
 
-def _cached(choice: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int) -> Corpus:
+def _cached(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int) -> Corpus:
     tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough)
-    return _corpus(choice, Corpus(choice.label, [tokens], vocab_size))
+    return _corpus(spec, Corpus(spec.label, [tokens], vocab_size))
 
 
-def _corpus(choice: SourceSpec, corpus: Corpus) -> Corpus:
+def _corpus(spec: SourceSpec, corpus: Corpus) -> Corpus:
     if not corpus.size:
-        raise _no_documents(choice)
+        raise _no_documents(spec)
     return corpus
 
 
-def _no_documents(choice: SourceSpec) -> InputError:
-    return InputError(f"{choice.label} is empty: it has no documents. Give {choice.path_key} some text or tokens.")
+def _no_documents(spec: SourceSpec) -> InputError:
+    return InputError(f"{spec.label} is empty: it has no documents. Give {spec.path_key} some text or tokens.")
 
 
 def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["ok", "note", "failed"]  # a note is a lack that this job does not mind
+Status = Literal["ok", "note", "failed"]  # a note is a shortcoming that does not affect this job
 
 
 @dataclass(frozen=True)

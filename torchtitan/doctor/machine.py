@@ -181,7 +181,7 @@ def _collective(config: Config) -> Finding:
     if not outcome:
         for child in multiprocessing.active_children():
             child.kill()
-    fix = "Set GLOO_SOCKET_IFNAME to a working interface, such as lo, and check that the host's name resolves."
+    fix = "Set GLOO_SOCKET_IFNAME to a working interface, such as lo, and check that the host name resolves."
     if on_gpus:
         fix = "Run it again with NCCL_DEBUG=INFO. Check NCCL_SOCKET_IFNAME, and in a container, --ipc=host."
     reason = outcome[0] if outcome else f"no answer in {seconds} s"

@@ -1,4 +1,4 @@
-"""`torchtitan doctor`'s checks of a job: opens what it will open, but reads no corpus or tensor through."""
+"""`torchtitan doctor`'s checks of a job: opens what the job will open, but reads no corpus or tensor in full."""
 
 import concurrent.futures
 import contextlib
@@ -37,8 +37,8 @@ def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
     yield attempt("checkpoint", "Mend it, or change checkpoint.initial_load_path or checkpoint.folder.", job.open_start)
     yield attempt("tokenizer", "Mend it, or change model.tokenizer_path.", job.open_tokenizer)
     yield attempt("job", "Change the file or --ranks; `torchtitan config check` tries them quickly.", job.resolve)
-    for check, choice in _choices(config):
-        yield attempt(check, f"Mend it, or change {choice.path_key}.", functools.partial(job.open_data, choice))
+    for check, spec in _source_specs(config):
+        yield attempt(check, f"Mend it, or change {spec.path_key}.", functools.partial(job.open_data, spec))
     if job.recipe:
         on_gpu = config.job.device == "cuda" or (config.job.device == "auto" and torch.cuda.is_available())
         yield room.descriptors(job.recipe, on_gpu, job.sources)
@@ -46,9 +46,9 @@ def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
         yield room.disk(job.recipe)
 
 
-def _choices(config: Config) -> list[tuple[str, SourceSpec]]:
+def _source_specs(config: Config) -> list[tuple[str, SourceSpec]]:
     held_out = [("held-out data", validation_source(config))] * config.validation.enable
-    return [("data", choice) for choice in training_sources(config)] + held_out
+    return [("data", spec) for spec in training_sources(config)] + held_out
 
 
 class _Job:
@@ -77,13 +77,13 @@ class _Job:
         self.recipe = runnable_recipe(self._config, self._ranks, self._tokenizer.vocab_size if self._tokenizer else 0)
         return f"{self.recipe.cost.parameters:,} parameters on {self.recipe.layout}"
 
-    def open_data(self, choice: SourceSpec) -> str:
+    def open_data(self, spec: SourceSpec) -> str:
         # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.
         vocab_size = self.recipe.shape.vocab_size if self.recipe and self._tokenizer else 2**32
-        probe = probe_source(choice, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
+        probe = probe_source(spec, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
         # Held-out text goes through the token cache, wherever it comes from.
-        self.sources.append(probe if choice in training_sources(self._config) else probe._replace(is_stream=False))
-        return f"{choice.label}: {probe.description}"
+        self.sources.append(probe if spec in training_sources(self._config) else probe._replace(is_stream=False))
+        return f"{spec.label}: {probe.description}"
 
 
 def _attempt(seconds: int, check: str, fix: str, work: Callable[[], str]) -> Finding:

@@ -38,7 +38,7 @@ def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Findi
 
 
 def shared_memory(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Finding:
-    """NCCL's buffers between the ranks of a host are there, and so are the locks of loader workers."""
+    """NCCL's buffers between the ranks of a node are there, and so are the locks of loader workers."""
     check, fix = "shared memory", "Start the container with --ipc=host or --shm-size=1g, or free some of it."
     for_nccl = on_gpu and recipe.layout.ranks > 1
     for_workers = recipe.config.training.dataloader.num_workers and any(source.is_stream for source in sources)
@@ -88,11 +88,11 @@ def disk(recipe: Recipe) -> Finding:
 
 
 def more_checkpoints(config: Config, stored: list[int]) -> int | None:
-    """The most that the folder will hold beyond the `stored` steps. None if there is no telling."""
+    """The most that the folder will hold beyond the `stored` steps. None if that cannot be known."""
     left, kept = _saves_left(config, stored), config.checkpoint.keep_latest_k
     if not kept:
         return left
-    # An old one goes only once the new one is whole. The seed never goes.
+    # An old checkpoint is removed only once the new one is complete. The seed checkpoint is never removed.
     peak = max(1, kept + 1 - len([step for step in stored if step]))
     return peak if left is None else min(left, peak)
 

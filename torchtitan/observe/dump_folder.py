@@ -69,7 +69,7 @@ class DumpFolder:
         return None
 
     def held(self, config: Config, seed_drawn: bool) -> bool:
-        """Whether the run before was this job. By value, since an older version wrote fewer keys."""
+        """Whether the previous run here was this job. It compares values, since an older version wrote fewer keys."""
         free = ("job.config_file", "debug.seed") if seed_drawn else ("job.config_file",)
         with contextlib.suppress(InputError):
             if self.saved_config() is not None:
@@ -87,7 +87,7 @@ class DumpFolder:
                 self._set_aside([config, self._metrics] if earlier_run else [config])
             if not resumed:
                 (self.path / _RUN_ID).unlink(missing_ok=True)
-            self._drop_cut_line()
+            self._drop_partial_line()
             self.write("config.toml", _HEADER + config_toml)
 
     def write(self, name: str, text: str) -> None:
@@ -136,10 +136,10 @@ class DumpFolder:
                 yield from reversed(whole)
             yield line
 
-    def _drop_cut_line(self) -> None:
+    def _drop_partial_line(self) -> None:
         """A job that died in mid-row would otherwise spoil the next row too."""
-        if cut := next(self._lines_backwards(), b""):
-            os.truncate(self._metrics, self._metrics.stat().st_size - len(cut))
+        if partial := next(self._lines_backwards(), b""):
+            os.truncate(self._metrics, self._metrics.stat().st_size - len(partial))
 
     def last_row(self) -> dict[str, Any]:
         with contextlib.suppress(OSError):

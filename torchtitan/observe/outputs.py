@@ -80,7 +80,7 @@ class RecordFile:
     def __init__(self, path: Path, output: Output) -> None:
         self._path, self._output = path, output
         self._backlog = bytearray()
-        self._cut_at: int | None = None  # where a half-written record begins, until it has been removed
+        self._partial_at: int | None = None  # where a half-written record begins, until it has been removed
 
     def append(self, record: bytes) -> None:
         if len(self._backlog) + len(record) > MAX_BACKLOG_BYTES:
@@ -94,16 +94,16 @@ class RecordFile:
         if not self._backlog:
             return
         with self._output.writing():
-            self._remove_cut_record()
+            self._remove_partial_record()
             try:
                 with self._open() as file:  # a network file system may report its failure only on closing
-                    self._cut_at = file.tell()
+                    self._partial_at = file.tell()
                     file.write(self._backlog)
             except OSError:
                 with contextlib.suppress(OSError):
-                    self._remove_cut_record()
+                    self._remove_partial_record()
                 raise
-            self._cut_at = None
+            self._partial_at = None
             self._backlog = bytearray()
 
     def _open(self) -> BinaryIO:
@@ -113,7 +113,7 @@ class RecordFile:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             return self._path.open("ab")
 
-    def _remove_cut_record(self) -> None:
-        if self._cut_at is not None and self._path.is_file() and self._path.stat().st_size > self._cut_at:
-            os.truncate(self._path, self._cut_at)
-        self._cut_at = None
+    def _remove_partial_record(self) -> None:
+        if self._partial_at is not None and self._path.is_file() and self._path.stat().st_size > self._partial_at:
+            os.truncate(self._path, self._partial_at)
+        self._partial_at = None

@@ -14,7 +14,7 @@ def own_connection(store: dist.Store) -> dist.Store:
 
 
 def collectives_started() -> int:
-    """By this rank, in all its groups."""
+    """The number of collectives that this rank has issued, in all its groups."""
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         with contextlib.suppress(RuntimeError):  # not every back end counts

@@ -11,7 +11,7 @@ from torchtitan.runtime.world import World
 
 
 def leave_flight_record(settings: Comm, world: World, dump: Path, stacks: Path, seconds: float) -> None:
-    """On a CPU only if its place is given, since the stacks say as much there."""
+    """On a CPU it dumps only if a location is given, since the stacks say as much there."""
     on_gpu = world.device.type == "cuda"
     asked = settings.save_traces_folder or settings.save_traces_file_prefix != Comm().save_traces_file_prefix
     if not settings.trace_buf_size or not (on_gpu or asked):

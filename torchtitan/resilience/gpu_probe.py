@@ -1,4 +1,4 @@
-"""Times one fixed matmul. A slow GPU holds up all ranks alike, so it shows only in work that involves no other."""
+"""Times one fixed matmul. A slow GPU holds up all ranks alike, so it shows only in work with no collective."""
 
 from collections import deque
 

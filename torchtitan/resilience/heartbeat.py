@@ -51,7 +51,7 @@ class Beat:
     @property
     def whereabouts(self) -> str:
         step = f"at step {self.step}" if self.step else "before the first step"
-        return f"on host {self.host} (process {self.pid}), {step}, in phase {self.phase}"
+        return f"on node {self.host} (process {self.pid}), {step}, in phase {self.phase}"
 
 
 class Heartbeat:

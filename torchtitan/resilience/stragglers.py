@@ -45,7 +45,7 @@ class Stragglers:
                 if streak >= self._next_report.get(beat.rank, WINDOWS):
                     self._next_report[beat.rank] = 10 * streak
                     reports.append(
-                        f"rank {beat.rank} on host {beat.host} is a straggler at step {beat.step}: {symptom}."
+                        f"rank {beat.rank} on node {beat.host} is a straggler at step {beat.step}: {symptom}."
                     )
         return reports
 

@@ -1,4 +1,4 @@
-"""Decides from the ranks' beats which of them has stopped the job."""
+"""Decides from the ranks' heartbeats which of them has stopped the job."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ def blame_absent(failed: Sequence[Beat], dead: Sequence[Beat], silent: Sequence[
 
 
 def blame_laggards(beats: Sequence[Beat], seconds: float) -> Verdict:
-    """All are alive. Of those that have not come to a collective, the furthest behind are at fault."""
+    """All ranks are alive. Of those that have not reached a collective, the furthest behind are at fault."""
 
     def progress(beat: Beat) -> tuple[bool, int, bool, int]:
         return beat.waiting, beat.step, beat.phase != "data", beat.collectives

@@ -1,8 +1,9 @@
 """Names the rank that has frozen, died or fallen behind, and ends the job.
 
-Each rank writes a beat to the launcher's store and reads its neighbour's, so the cost does not grow with the job.
-One that advances also moves a shared counter, which tells those that wait for it that the job is not stuck.
-One that suspects trouble calls the roll and posts a verdict. Every rank that reads it leaves its stacks, and exits.
+Each rank writes a heartbeat to the launcher's store and reads its neighbour's, so the cost does not grow with the job.
+A rank that advances also moves a shared counter, which tells those that wait for it that the job is not stuck.
+A rank that suspects trouble calls the roll (reads all heartbeats) and posts a verdict. Every rank that reads the
+verdict dumps its stacks, and exits.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ from torchtitan.runtime.world import World
 # A back end's own timeout is this much longer, so that the watchdog speaks first.
 HEAD_START_SECONDS = 30
 _SAMPLE_SECONDS, _SAMPLE_SECONDS_ALONE = 0.04, 0.25
-_CALLERS = 4  # of the roll at a time: each reads every rank's beat
+_CALLERS = 4  # ranks that call the roll at a time: each reads every rank's heartbeat
 _ROLL_CALL_BEATS = 8
 _DUMP_SECONDS = 5
 _FAILURE_SECONDS = 10  # all ranks may be leaving with the same error
@@ -49,7 +50,7 @@ class Watchdog:
     def __init__(self, world: World, config: Config, dump: Path, phase: Callable[[], str]) -> None:
         self._world, self._comm, self._dump = world, config.comm, dump
         self._idle_limit = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
-        self._pulse = Heartbeat(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
+        self._heartbeat = Heartbeat(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
         self._told = 0.0  # the time of the last progress of which this rank has told the others
         self._progress, self._progress_seen = 0, 0.0  # the shared counter, and when it last moved
         self._threads = [
@@ -62,12 +63,12 @@ class Watchdog:
         self._cleared = threading.Event()
         place = world.place
         self._local = range(place.rank - place.local_rank, place.rank - place.local_rank + place.local_ranks)
-        # Only a rank of the same host can tell a dead process from a frozen one.
+        # Only a rank of the same node can tell a dead process from a frozen one.
         neighbours = {(world.rank + 1) % world.size, self._local[(place.local_rank + 1) % place.local_ranks]}
-        self._heard = dict.fromkeys(neighbours - {world.rank}, (0, 0.0))  # the count of the last beat, and when
+        self._heard = dict.fromkeys(neighbours - {world.rank}, (0, 0.0))  # each one's last heartbeat count, and when
 
     def begin_step(self, step: int) -> None:
-        self._pulse.begin_step(step)
+        self._heartbeat.begin_step(step)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator["Watchdog"]:
@@ -108,19 +109,22 @@ class Watchdog:
 
     @property
     def _limit(self) -> int:
-        return self._comm.init_timeout_seconds if self._pulse.starting else self._comm.train_timeout_seconds
+        return self._comm.init_timeout_seconds if self._heartbeat.starting else self._comm.train_timeout_seconds
 
     def _last_beat(self, failure: str | None) -> Beat:
-        return dataclasses.replace(self._pulse.beat(), ended=True, failure=failure and failure[:500])
+        return dataclasses.replace(self._heartbeat.beat(), ended=True, failure=failure and failure[:500])
 
     def _sample(self) -> None:
         """Touches no store, and so outlives one that hangs."""
         while not self._stopped.wait(_SAMPLE_SECONDS if self._world.size > 1 else _SAMPLE_SECONDS_ALONE):
-            self._pulse.sample([thread.ident for thread in self._threads])
-            if self._pulse.clock - self._exchanged > self._limit + _ROLL_CALL_BEATS * self._interval + _DUMP_SECONDS:
+            self._heartbeat.sample([thread.ident for thread in self._threads])
+            if (
+                self._heartbeat.clock - self._exchanged
+                > self._limit + _ROLL_CALL_BEATS * self._interval + _DUMP_SECONDS
+            ):
                 host = os.environ.get("MASTER_ADDR", "localhost")
-                own = f"rank {self._world.rank} is {self._pulse.beat().whereabouts}"
-                message = f"The first host, {host}, stopped responding; {own}."
+                own = f"rank {self._world.rank} is {self._heartbeat.beat().whereabouts}"
+                message = f"The first node, {host}, stopped responding; {own}."
                 logger.error(message)
                 self._leave_evidence(self._evidence_folder())
                 _exit(message)
@@ -137,7 +141,7 @@ class Watchdog:
         if self._store.check(["verdict"]):
             self._end()
         broken = self._broken and not self._cleared.is_set()
-        suspicious = self._idle_for() > self._idle_limit or broken or self._pulse.stalled_for > self._limit
+        suspicious = self._idle_for() > self._idle_limit or broken or self._heartbeat.stalled_for > self._limit
         if (lost := self._lost_neighbours()) or (suspicious and self._may_call_roll()):
             if verdict := self._call_roll(lost):
                 self._post(verdict)
@@ -150,17 +154,17 @@ class Watchdog:
 
     def _idle_for(self) -> float:
         """Seconds since any rank last advanced."""
-        news, self._told = self._pulse.advanced > self._told, self._pulse.advanced
+        news, self._told = self._heartbeat.advanced > self._told, self._heartbeat.advanced
         if (count := self._store.add("progress", int(news))) != self._progress:
-            self._progress, self._progress_seen = count, self._pulse.clock
-        return self._pulse.clock - self._progress_seen
+            self._progress, self._progress_seen = count, self._heartbeat.clock
+        return self._heartbeat.clock - self._progress_seen
 
     def _may_call_roll(self) -> bool:
         turn = int(time.time() / (_ROLL_CALL_BEATS * self._interval))
         return self._store.add(f"callers/{turn}", 1) <= _CALLERS
 
     def _send(self) -> Beat:
-        beat = self._pulse.beat()
+        beat = self._heartbeat.beat()
         self._store.set(str(beat.rank), dataclasses.replace(beat, waiting=beat.waiting or bool(self._broken)).encode())
         return beat
 
@@ -173,12 +177,12 @@ class Watchdog:
     def _lost_neighbours(self) -> list[int]:
         lost = []
         for rank, (count, since) in self._heard.items():
-            beat, now = self._read(rank), self._pulse.clock
+            beat, now = self._read(rank), self._heartbeat.clock
             if beat.count != count:
                 self._heard[rank] = beat.count, now
             elif now - since > _FAILURE_SECONDS if beat.failure else self._is_lost(beat, now - since):
                 lost.append(rank)
-        self._exchanged = self._pulse.clock
+        self._exchanged = self._heartbeat.clock
         return lost
 
     def _is_lost(self, beat: Beat, silence: float) -> bool:
@@ -201,13 +205,13 @@ class Watchdog:
             if self._store.check(["verdict"]):
                 self._end()
             beats = self._read_all()
-        self._exchanged = self._pulse.clock
+        self._exchanged = self._heartbeat.clock
         silent = [new for old, new in zip(before, beats, strict=True) if old.count == new.count and not new.ended]
         # With no broken collective, it is for a silent rank's neighbour to say when the time is up.
         if silent:
             overdue = self._broken or any(beat.rank in lost for beat in silent)
             return blame_absent([], [], silent) if overdue else None
-        waited = min(self._pulse.stalled_for, *(beat.timed_for for beat in beats))
+        waited = min(self._heartbeat.stalled_for, *(beat.timed_for for beat in beats))
         if waited > self._limit or "Timed out" in (self._broken or ""):
             return blame_laggards(beats, max(waited, self._limit))
         return blame_laggards(beats, idle) if idle > self._idle_limit else None
@@ -216,7 +220,7 @@ class Watchdog:
         return self._dump / "stacks" / datetime.now().strftime("%Y%m%d-%H%M%S")
 
     def _post(self, verdict: Verdict) -> None:
-        """The first verdict stands, and its author logs it."""
+        """The first verdict wins, and the rank that posted it logs it."""
         folder = self._evidence_folder()
         text = json.dumps([verdict.message, verdict.absent, folder.name, self._world.rank])
         if self._store.compare_set("verdict", "", text) == text.encode():
@@ -233,14 +237,14 @@ class Watchdog:
             deadline = time.monotonic() + _DUMP_SECONDS
             while self._store.add("dumped", 0) < self._world.size - len(absent) and time.monotonic() < deadline:
                 time.sleep(self._interval / 5)
-            for beat in frozen:  # it would sit through the launcher's polite signal
+            for beat in frozen:  # it would ignore the launcher's SIGTERM
                 if not beat.ended:
                     kill_tree(beat.pid)
         finally:
             _exit(message)
 
     def _leave_evidence(self, folder: Path) -> None:
-        beat = self._pulse.beat()
+        beat = self._heartbeat.beat()
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / f"rank_{beat.rank}.txt").open("w", errors="backslashreplace") as file:

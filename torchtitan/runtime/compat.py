@@ -51,7 +51,7 @@ def enable_async_tensor_parallel(group: dist.ProcessGroup) -> None:
     from torch.distributed import _symmetric_memory
 
     torch._inductor.config._micro_pipeline_tp = True
-    # PyTorch warns that the call is needless, yet up to 2.14 its pass fuses nothing without it.
+    # PyTorch warns that the call is needless, yet up to 2.14 its compiler pass fuses nothing without it.
     with contextlib.suppress(AttributeError), warnings.catch_warnings(action="ignore", category=FutureWarning):
         _symmetric_memory.enable_symm_mem_for_group(group.group_name)
 

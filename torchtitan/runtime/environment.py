@@ -1,4 +1,4 @@
-"""Settings that libraries read once, when they load. The user's own always stand."""
+"""Settings that libraries read once, when they load. The user's own values always take precedence."""
 
 import os
 

@@ -19,7 +19,7 @@ def claim_gpu(place: Place) -> int:
     gpus = torch.cuda.device_count()
     if place.local_ranks <= gpus:
         return place.local_rank
-    # NCCL refuses two ranks of one host on the same GPU. Posing as hosts of their own, they talk over sockets.
+    # NCCL refuses two ranks of one node on the same GPU. Posing as nodes of their own, they talk over sockets.
     os.environ["NCCL_HOSTID"] = f"torchtitan-rank-{place.rank}"
     os.environ.setdefault("NCCL_NET", "Socket")
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")

@@ -1,4 +1,4 @@
-"""Starts this host's ranks through torchrun, and passes their exit status on."""
+"""Starts this node's ranks through torchrun, and passes their exit status on."""
 
 import contextlib
 import ctypes
@@ -32,11 +32,11 @@ _FROZEN_GRACE_SECONDS = 15  # the watchdog, which can say more, goes first
 
 
 @dataclass(frozen=True)
-class Hosts:
+class Nodes:
     ranks_each: int
     count: int = 1
     index: int = 0
-    address: str | None = None  # host:port of host 0
+    address: str | None = None  # host:port of node 0
     max_restarts: int = 0
 
 
@@ -62,7 +62,7 @@ def kill_tree(pid: int) -> None:
 
 
 def leave_message(error: RunError) -> bool:
-    """Hands an error to the launcher, if ours started this rank. The first is the cause, and it stands."""
+    """Hands an error to the launcher, if ours started this rank. The first error is the cause, so it is kept."""
     folder = os.environ.get(LAUNCHER)
     if folder and not (message := Path(folder, f"status-{error.status}")).exists():
         draft = Path(folder, f"draft-{os.getpid()}-{threading.get_ident()}")
@@ -83,7 +83,7 @@ def restart_count() -> int:
     return sum(int(count) for count in counts if count.isdecimal())
 
 
-def launch(hosts: Hosts, flags: Sequence[str], timeout: int, start_timeout: int = 0) -> None:
+def launch(nodes: Nodes, flags: Sequence[str], timeout: int, start_timeout: int = 0) -> None:
     """A process may be frozen for `timeout` seconds; through the first step for `start_timeout`, if that is longer."""
     from torch.distributed import DistError
     from torch.distributed import run as torchrun
@@ -92,26 +92,26 @@ def launch(hosts: Hosts, flags: Sequence[str], timeout: int, start_timeout: int 
     from torch.distributed.launcher import elastic_launch
 
     raise_descriptor_limit()
-    if hosts.index == 0:
-        check_room_for_store(hosts.count * hosts.ranks_each)
-    if hosts.address:
-        host, _, port = hosts.address.rpartition(":")
-        meeting = [f"--node-rank={hosts.index}", f"--master-addr={host}", f"--master-port={port}"]
+    if nodes.index == 0:
+        check_room_for_store(nodes.count * nodes.ranks_each)
+    if nodes.address:
+        host, _, port = nodes.address.rpartition(":")
+        meeting = [f"--node-rank={nodes.index}", f"--master-addr={host}", f"--master-port={port}"]
     else:
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--local-addr=localhost"]
-    options = [f"--nnodes={hosts.count}", f"--nproc-per-node={hosts.ranks_each}", *meeting]
+    options = [f"--nnodes={nodes.count}", f"--nproc-per-node={nodes.ranks_each}", *meeting]
     # torchrun kills the ranks 30 s after a signal that it handles. These we forward, so a save takes what it needs.
-    options += [f"--max-restarts={hosts.max_restarts}", "--signals-to-handle=SIGQUIT"]
+    options += [f"--max-restarts={nodes.max_restarts}", "--signals-to-handle=SIGQUIT"]
     arguments = torchrun.parse_args([*options, "--module", "torchtitan.train"])
     arguments.training_script_args = list(flags)
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    os.environ["OMP_NUM_THREADS"] = str(thread_count(hosts.ranks_each))
+    os.environ["OMP_NUM_THREADS"] = str(thread_count(nodes.ranks_each))
     config, command, command_arguments = torchrun.config_from_args(arguments)
     with tempfile.TemporaryDirectory() as folder:
         os.environ[LAUNCHER] = folder
-        attempts = _Attempts(Path(folder), hosts.max_restarts)
+        attempts = _Attempts(Path(folder), nodes.max_restarts)
 
         class BeforeEachStart(DefaultLogsSpecs):
             """torchrun restarts after any failure. This is the one public call that it makes before it does."""
@@ -137,7 +137,7 @@ def launch(hosts: Hosts, flags: Sequence[str], timeout: int, start_timeout: int 
         except SignalException as error:
             raise SystemExit(128 + error.sigval) from None
         except DistError as error:
-            meeting_error = f"Cannot meet the other hosts at {hosts.address}: {str(error).splitlines()[0]}"
+            meeting_error = f"Cannot meet the other nodes at {nodes.address}: {str(error).splitlines()[0]}"
             raise attempts.error() or RunError(meeting_error) from None
 
 
@@ -179,7 +179,7 @@ class _Attempts:
 
 
 def _end_frozen(folder: Path, timeout: int, start_timeout: int) -> None:
-    """For a stopped rank that has no other on its host to end it, and for a rank's stopped writer or worker."""
+    """For a stopped rank with no other rank on its node to end it, and for a rank's stopped writer or worker."""
     stopped: Counter[int] = Counter()
     while True:
         time.sleep(1)
@@ -189,6 +189,6 @@ def _end_frozen(folder: Path, timeout: int, start_timeout: int) -> None:
                 stopped[process.pid] = stopped[process.pid] + 1 if process.status() == psutil.STATUS_STOPPED else 0
                 if stopped[process.pid] > limit:
                     which = "process" if process.ppid() == os.getpid() else "its helper, process"
-                    where = f"on host {socket.gethostname()} ({which} {process.pid})"
+                    where = f"on node {socket.gethostname()} ({which} {process.pid})"
                     leave_message(RunError(f"rank {process.environ().get('RANK')} stopped responding {where}."))
                     kill_tree(process.pid)

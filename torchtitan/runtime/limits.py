@@ -34,7 +34,7 @@ def check_room_for_group(ranks: int) -> None:
 
 
 def check_room_for_store(ranks: int) -> None:
-    """In the first host's launcher, which serves the store."""
+    """In the first node's launcher, which serves the store."""
     _check_room(f"The first launcher of {ranks} ranks", _STORE_CONNECTIONS * ranks)
 
 

@@ -9,16 +9,16 @@ import psutil
 
 
 def choose_interface() -> None:
-    """gloo takes the address of the host's name. Many systems map that to loopback, which no other host can reach."""
+    """gloo takes the address of the host name. Many systems map that to loopback, which no other node can reach."""
     if "GLOO_SOCKET_IFNAME" in os.environ or "MASTER_ADDR" not in os.environ:
         return
     with contextlib.suppress(OSError):
         if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
             return
     with contextlib.suppress(OSError):
-        family, kind, _, _, first_host = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+        family, kind, _, _, first_node = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as route:
-            route.connect(first_host)  # sends nothing
+            route.connect(first_node)  # sends nothing
             own = route.getsockname()[0]
         for name, addresses in psutil.net_if_addrs().items():
             if any(address.address == own for address in addresses):

@@ -36,7 +36,7 @@ def meet(shared: dist.Store, place: Place, timeout: float) -> dist.Store:
     named = ", ".join(map(str, itertools.islice(absent, _NAMED))) if attempt else ""
     raise RunError(
         f"rank {named or 0} did not join within comm.init_timeout_seconds = {timeout:.0f}. Check that it has started, "
-        "and can reach the first host."
+        "and can reach the first node."
     )
 
 

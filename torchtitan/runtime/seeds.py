@@ -38,5 +38,5 @@ class RuntimeSeeds:
         compat.seed_dtensor_generator(self.group_seed, meshes.tp)
 
     def begin_step(self, step: int) -> None:
-        """Ranks with the same tokens, which are a tensor-parallel group, draw the same; all others differ."""
+        """Ranks with the same tokens (a tensor-parallel group) get the same random numbers; all others differ."""
         torch.manual_seed(derive_seed(self.group_seed, step, self._shard))

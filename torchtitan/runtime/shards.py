@@ -15,13 +15,13 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def chunk_range(whole: range, parts: int, index: int) -> range:
-    """As `torch.chunk` cuts, so the last parts may be short or empty."""
+    """Splits as `torch.chunk` does, so the last parts may be short or empty."""
     size = math.ceil(len(whole) / parts)
     return whole[index * size : (index + 1) * size]
 
 
 def _splits(tensor: torch.Tensor) -> list[tuple[int | None, int, int]]:
-    """Per mesh dimension: the tensor dimension that it cuts, if any; its size; and this rank's index in it."""
+    """Per mesh dimension: the tensor dimension that it shards, if any; its size; and this rank's index in it."""
     if not isinstance(tensor, DTensor):
         return []
     mesh, dims = tensor.device_mesh, (getattr(placement, "dim", None) for placement in tensor.placements)
@@ -31,11 +31,11 @@ def _splits(tensor: torch.Tensor) -> list[tuple[int | None, int, int]]:
 def local_box(tensor: torch.Tensor) -> tuple[range, ...]:
     """The indices that this rank holds, along each dimension."""
     box = [range(size) for size in tensor.shape]
-    # Tensor parallelism, last in the mesh, cuts first; FSDP then cuts what is left.
+    # Tensor parallelism, last in the mesh, shards first; FSDP then shards what is left.
     for dim, parts, index in reversed(_splits(tensor)):
         if dim is not None:
             box[dim] = chunk_range(box[dim], parts, index)
-    assert tuple(map(len, box)) == local(tensor).shape, "the tensor is not cut as its placements say"
+    assert tuple(map(len, box)) == local(tensor).shape, "the tensor is not sharded as its placements say"
     return tuple(box)
 
 

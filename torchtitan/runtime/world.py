@@ -54,9 +54,9 @@ class World:
         """Rank 0's value."""
         return self.control.broadcast(value)
 
-    def merge(self, table: Mapping[K, T]) -> dict[K, T]:
-        """The union of the ranks' tables. What many ranks share travels once."""
-        return self.control.reduce(dict(table), lambda tables: {k: v for each in tables for k, v in each.items()})
+    def merge(self, mapping: Mapping[K, T]) -> dict[K, T]:
+        """The union of the ranks' mappings. What many ranks share travels once."""
+        return self.control.reduce(dict(mapping), lambda parts: {k: v for each in parts for k, v in each.items()})
 
     def agree(self, value: Hashable) -> bool:
         """Whether all ranks have the same value."""

@@ -51,10 +51,10 @@ def _converted(text: str) -> str:
     lines = (line.split() for line in text.splitlines())
     ranks = {"".join(letters[byte] for byte in base64.b64decode(token)): int(rank) for token, rank in lines}
     merges = [
-        (token[:cut], token[cut:])
+        (token[:split], token[split:])
         for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
+        for split in range(1, len(token))
+        if token[:split] in ranks and token[split:] in ranks
     ]
     # As in tiktoken, a piece that is itself a token is not merged again from its bytes.
     tokenizer = tokenizers.Tokenizer(models.BPE(ranks, merges, ignore_merges=True))

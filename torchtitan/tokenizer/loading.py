@@ -24,14 +24,14 @@ SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-# Llama 3 cuts longer texts, and longer runs with or without spaces, which would overflow the splitter.
+# Llama 3 splits longer texts, and longer runs with or without spaces, which would overflow its regex engine.
 MAX_PIECE, MAX_RUN = 400_000, 25_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1},}}|(?<!\s)\s{{{MAX_RUN + 1},}}")
 _RUN = re.compile(r"\S++|\s++")
 
 
 def special_tokens() -> list[str]:
-    """The 256 that follow the ranks of a Llama 3 file."""
+    """The 256 special tokens that follow the ranks of a Llama 3 file."""
     named = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
     reserved = iter(range(256))
     return [f"<|{named.get(index) or f'reserved_special_token_{next(reserved)}'}|>" for index in range(256)]
@@ -42,7 +42,7 @@ class Tokenizer(ABC):
     bos_id: int | None
     eos_id: int | None
     adds_bos: bool  # to a prompt; a document always gets the BOS and EOS that there are
-    cuts_long_texts: bool  # at each `MAX_PIECE` characters, so that a reader may cut there too
+    cuts_long_texts: bool  # at each `MAX_PIECE` characters, so that a reader may split there too
 
     def __init__(self, files: Mapping[str, str]) -> None:
         self.files = files  # by their usual names: all that is needed to make it again
@@ -110,7 +110,10 @@ class HuggingFace(Tokenizer):
     def _configure(self, settings: dict[str, Any]) -> None:
         """Where the configuration names no BOS or EOS, they are what the tokenizer itself puts around a text."""
         framed = self._tokenizer.encode("a")
-        added = [token if mark else None for token, mark in zip(framed.ids, framed.special_tokens_mask, strict=True)]
+        added = [
+            token if is_special else None
+            for token, is_special in zip(framed.ids, framed.special_tokens_mask, strict=True)
+        ]
         before, after = (added[0], added[-1]) if len(added) > 1 else (None, None)
         self.bos_id = self._id(settings["bos_token"]) if settings.get("bos_token") else before
         self.eos_id = self._id(settings["eos_token"]) if settings.get("eos_token") else after
@@ -172,9 +175,9 @@ def _pieces(text: str) -> Iterator[str]:
     for at in range(0, len(text), MAX_PIECE):
         piece, start = text[at : at + MAX_PIECE], 0
         for run in _LONG_RUN.finditer(piece) if _may_have_long_run(piece) else ():
-            for cut in range(run.start() + MAX_RUN, run.end(), MAX_RUN):
-                yield piece[start:cut]
-                start = cut
+            for split_point in range(run.start() + MAX_RUN, run.end(), MAX_RUN):
+                yield piece[start:split_point]
+                start = split_point
         yield piece[start:]
 
 

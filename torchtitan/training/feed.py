@@ -130,7 +130,7 @@ class Feed:
         return Batch(passes, self._plan.global_size * (tokens.shape[1] - 1), len(self._own) * len(self._columns))
 
     def status(self) -> FeedStatus:
-        """This rank's, once its next step is read or given up. Another thread may call it."""
+        """This rank's status, once its next step is read or given up. Another thread may call it."""
         assert self._ahead is not None
         error = self._ahead.exception()
         if error is None or isinstance(error, _Unwanted | RunError):
@@ -154,7 +154,7 @@ class Feed:
             idle, advanced = 0.0 if moved else idle + _POLL_SECONDS, progress.last_advance()
         if not self._ahead.done():
             stuck = RunError(
-                f"rank {self._world.rank} stopped responding on host {socket.gethostname()}, in phase data: it has "
+                f"rank {self._world.rank} stopped responding on node {socket.gethostname()}, in phase data: it has "
                 f"read nothing for comm.train_timeout_seconds = {timeout:.0f}."
             )
             with contextlib.suppress(InvalidStateError):
@@ -192,7 +192,7 @@ class Feed:
 
 
 def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
-    """One rank of each host goes first, so that the one which tokenises is the one which logs.
+    """One rank of each node goes first, so that the one which tokenises is the one which logs.
 
     The others wait on the control channel, for as long as the watchdog sees that one advance.
     """
@@ -209,6 +209,6 @@ def open_feed(recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World
         world, lambda: open_blend(config, tokenizer, recipe.shape.vocab_size, plan.global_size, world.place)
     )
     if not world.agree(blend.fingerprint):
-        raise InputError(f"The ranks see different data in {blend.description}. Give every host the same files.")
+        raise InputError(f"The ranks see different data in {blend.description}. Give every node the same files.")
     columns = SequenceShare.of(meshes.cp, config.parallelism).positions(config.training.seq_len)
     return Feed(blend, plan, columns, meshes, world)

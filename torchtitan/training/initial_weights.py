@@ -1,4 +1,4 @@
-"""Gives a job's weights their first values. Ranks that need the same rows each generate a share, and exchange them."""
+"""Initialises a job's weights. Ranks that need the same rows each generate a share, and exchange them."""
 
 import math
 from collections.abc import Mapping
@@ -23,20 +23,20 @@ def initialise_weights(weights: Mapping[str, Tensor], recipe: Recipe, meshes: Me
     init_of = family_of(recipe.shape).initializer(recipe.shape, config.model.depth_init)
     assert config.debug.seed is not None
     for name, weight in weights.items():
-        draw = init_of(name)
-        blocks = RowBlocks(name, weight.shape, draw, config.debug.seed)
-        if draw.std and isinstance(weight, DTensor) and (axes := _sharing_axes(weight, blocks)):
+        init = init_of(name)
+        blocks = RowBlocks(name, weight.shape, init, config.debug.seed)
+        if init.std and isinstance(weight, DTensor) and (axes := _sharing_axes(weight, blocks)):
             _fill_together(weight, blocks, axes)
         else:
-            fill(weight, name, draw, config.debug.seed)
+            fill(weight, name, init, config.debug.seed)
 
 
 def _sharing_axes(weight: DTensor, blocks: RowBlocks) -> list[int]:
-    """The mesh dimensions that cut columns or hold replicas, innermost first, while each rank still gets a block."""
+    """The mesh dimensions that shard columns or hold replicas, innermost first, while each rank still gets a block."""
     rows, axes, ranks = local_box(weight)[0], [], 1
     for axis in reversed(range(weight.device_mesh.ndim)):
-        size, cuts_rows = weight.device_mesh.size(axis), getattr(weight.placements[axis], "dim", None) == 0
-        if rows and not cuts_rows and ranks < ranks * size <= len(blocks.touching(rows)):
+        size, shards_rows = weight.device_mesh.size(axis), getattr(weight.placements[axis], "dim", None) == 0
+        if rows and not shards_rows and ranks < ranks * size <= len(blocks.touching(rows)):
             axes.append(axis)
             ranks *= size
     return axes

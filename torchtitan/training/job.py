@@ -127,7 +127,7 @@ def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPl
 
 
 def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> float:
-    """One pass over a blank batch, whose gradients are dropped, so that no timed step has to compile."""
+    """Runs a blank batch forward and backward, and drops its gradients, so that no timed step has to compile."""
     logger.info("Compiling. A restart reuses the result.")
     start = time.perf_counter()
     size = recipe.batch.pass_size, recipe.config.training.seq_len // recipe.layout.cp
@@ -172,14 +172,14 @@ def build_step(
 
 
 def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Kernels:
-    config, recompute = recipe.config, recipe.config.activation_checkpoint
+    config, checkpointing = recipe.config, recipe.config.activation_checkpoint
     work = Workload(
         dtype,
         recipe.shape.head_dim,
         document_masking=config.data.document_masking,
         context_parallel=recipe.layout.cp > 1,
         sliding_window=recipe.cost.has_windows,
-        separate_projections=recompute.mode == "selective" and recompute.selective_ac_option.lower() == "op",
+        separate_projections=checkpointing.mode == "selective" and checkpointing.selective_ac_option.lower() == "op",
         split_backward=recipe.split_backward,
     )
     return choose_kernels(device, config.model.attention, config.debug.reference_kernels, work)

@@ -1,4 +1,4 @@
-"""What a job says of itself: its start-up summary, and its reports."""
+"""A job's start-up summary and its metrics reports."""
 
 import contextlib
 import dataclasses

@@ -31,11 +31,11 @@ def out_of_memory_explained(config: Config, device: torch.device) -> Iterator[No
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(mark in str(error) for mark in _CPU_ALLOCATOR)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _CPU_ALLOCATOR)
 
 
 def remedies(config: Config, on_gpu: bool) -> list[str]:
-    """Only those that the job has not used up."""
+    """Only the settings that the job has not already exhausted."""
     training, parallelism = config.training, config.parallelism
     lines = {
         "debug.reference_kernels = false": config.debug.reference_kernels,

@@ -78,7 +78,7 @@ class Checkpoints:
         return self._saver is not None and self._saver.failed
 
     def due(self, step: int, stopping: bool) -> bool:
-        """In this rank's view. All ranks save if any says so."""
+        """Whether a save is due in this rank's view. All ranks save if any says so."""
         settings = self._settings
         if settings.interval_type == "seconds":
             interval_over = time.monotonic() - self._saved_at >= settings.interval

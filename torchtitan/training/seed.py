@@ -22,7 +22,9 @@ from torchtitan.training.start import prepare_store, store_of
 
 def write_seed_checkpoint(config: Config) -> None:
     if config.checkpoint.initial_load_path or config.checkpoint.load_only:
-        raise InputError("checkpoint.create_seed_checkpoint draws new weights: unset initial_load_path and load_only.")
+        raise InputError(
+            "checkpoint.create_seed_checkpoint initialises new weights: unset initial_load_path and load_only."
+        )
     seed = secrets.randbits(31) if config.debug.seed is None else config.debug.seed
     import_plugins(config.job.plugins)
     tokenizer = load_tokenizer(config.model.tokenizer_path)

@@ -21,7 +21,7 @@ class Start:
     checkpoint: Opened
     step: int | None  # of the job's own folder; None for `initial_load_path`
     steps: tuple[int, ...] = ()  # all in that folder that are its own
-    damaged: Mapping[int, str] = field(default_factory=dict)  # newer ones that it stands in for, with their faults
+    damaged: Mapping[int, str] = field(default_factory=dict)  # newer steps that were skipped, with their faults
 
     def fall_back(self, damage: Damaged, config: Config, world: World) -> None:
         """For damage that shows while its tensors load: it becomes the next good one. Raises if there is none."""
@@ -63,7 +63,7 @@ def inspect_start(config: Config, world: World) -> Start | None:
 
 
 def set_aside_later(config: Config, start: Start | None, world: World) -> None:
-    """Moves the checkpoints that `start` stands in for. Call it once nothing can refuse the job."""
+    """Moves aside the damaged or later checkpoints that `start` skipped. Call it once nothing can refuse the job."""
     store = store_of(config)
     with world.raise_on_all_ranks(), reported_as(RunError, f"Could not tidy {store.folder}"):
         if world.rank == 0 and start and start.step is not None and not config.checkpoint.load_only:

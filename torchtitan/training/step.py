@@ -47,7 +47,7 @@ class TrainStep:
         self.seeds.begin_step(self.done)
         lr = self.lr_at(self.scheduled)
 
-        # The only scaling anywhere: every sum over passes, microbatches and ranks is then the step's mean.
+        # The only scaling anywhere: summing over accumulation steps, microbatches and ranks then gives the mean.
         loss = accumulate(self.runner, self.update, batch.passes, 1 / max(1, batch.tokens), lr)
         loss, max_loss = self._across_ranks(loss, loss * (batch.tokens / max(1, batch.own_tokens)))
         outcome = self.update.finish(self.guard.veto(loss))

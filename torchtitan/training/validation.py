@@ -39,8 +39,8 @@ def score(held_out: HeldOut, scorer: Scorer, parallelism: Parallelism, local_bat
     """All ranks call it together. One that runs out of windows goes on with padding, which counts for nothing."""
     began, meshes = time.perf_counter(), scorer.meshes
     share = -(-held_out.count // meshes.dp.size())
-    passes = -(-share // local_batch_size)
-    rows = -(-share // passes)
+    batches = -(-share // local_batch_size)
+    rows = -(-share // batches)
     multiple = sequence_multiple(parallelism)
     length = -(-held_out.seq_len // multiple) * multiple
     columns = SequenceShare.of(meshes.cp, parallelism).positions(length).numpy()
@@ -50,7 +50,7 @@ def score(held_out: HeldOut, scorer: Scorer, parallelism: Parallelism, local_bat
         first = (index * meshes.dp.size() + meshes.dp.get_local_rank()) * rows
         return LocalBatch(*share_of(held_out.read(range(first, first + rows), length), columns, scorer.device))
 
-    loss, right, tokens = scorer(read, passes).tolist()
+    loss, right, tokens = scorer(read, batches).tolist()
     return Score(loss / tokens, right / tokens, round(tokens), time.perf_counter() - began)
 
 
@@ -76,15 +76,15 @@ def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, trained_
     config, settings = recipe.config, recipe.config.validation
     if not settings.enable:
         return None
-    choice, seq_len = validation_source(config), settings.seq_len or config.training.seq_len
+    spec, seq_len = validation_source(config), settings.seq_len or config.training.seq_len
     # By the global batch, so that the layout does not decide which windows are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
     held_out = open_in_turn(
-        world, lambda: open_held_out(choice, config.data, tokenizer, recipe.shape.vocab_size, seq_len, most)
+        world, lambda: open_held_out(spec, config.data, tokenizer, recipe.shape.vocab_size, seq_len, most)
     )
-    # With unequal counts of windows, one rank would wait for a pass that another never makes.
+    # With unequal counts of windows, one rank would wait for a forward pass that another never runs.
     if not world.agree(held_out.fingerprint):
-        raise InputError(f"The ranks see different held-out data in {held_out.name}. Give every host the same files.")
+        raise InputError(f"The ranks see different held-out data in {held_out.name}. Give every node the same files.")
     if held_out.fingerprint == trained_on:
         logger.warning("Validation reads the training data. Set validation.dataset_path for a held-out score.")
     return held_out

@@ -72,7 +72,7 @@ def test_import_then_export_returns_the_same_bits(tmp_path, monkeypatch, options
 
 
 def test_the_last_save_of_any_layout_is_also_a_hugging_face_folder(tmp_path):
-    """Step 3 of a longer run with the same rates shows the loss that the saved weights should have."""
+    """Step 3 of a longer run with the same learning rates shows the loss that the saved weights should have."""
     windows = torch.randint(2000, (3, 12, 37))
     np.save(tmp_path / "tokens.npy", windows.flatten().numpy())
     job = {**EXPORTABLE, "tied": True, "dataset": None, "data": tmp_path / "tokens.npy", "data__shuffle": False}

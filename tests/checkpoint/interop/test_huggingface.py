@@ -109,7 +109,7 @@ def test_both_spellings_of_the_configuration_and_its_defaults_read_alike(folder)
     assert [sizes[name] for name in ("rope_theta", "head_dim", "n_kv_heads", "norm_eps")] == [10_000, 4, 6, 1e-6]
 
 
-def test_a_tied_table_is_found_under_either_name_but_must_be_one_table(folder, tmp_path, capsys):
+def test_a_tied_embedding_is_found_under_either_name_but_must_be_one_matrix(folder, tmp_path, capsys):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     assert "lm_head.weight differs" in refusal(capsys, "checkpoint", "import", folder, tmp_path / "step-0")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
@@ -166,7 +166,7 @@ FAULTS = {
     "9 extra (model.layers.1.": configured(num_hidden_layers=1),
     "gate_proj.weight is [40, 24], not [48, 24]": configured(intermediate_size=48),
     "1 extra (model.norm.bias)": with_tensors(lambda tensors: tensors | {"model.norm.bias": torch.zeros(24)}),
-    "of type I8": with_tensors(lambda tensors: {name: tensor.char() for name, tensor in tensors.items()}),
+    "has dtype I8": with_tensors(lambda tensors: {name: tensor.char() for name, tensor in tensors.items()}),
     "model.safetensors is cut short": lambda f: (f / WEIGHTS).write_bytes((f / WEIGHTS).read_bytes()[:-1]),
     "pytorch_model.bin": lambda folder: (folder / WEIGHTS).rename(folder / "pytorch_model.bin"),
     "not valid JSON": lambda folder: (folder / "config.json").write_text("[" * 100_000),

@@ -23,7 +23,7 @@ VOCAB = load_tokenizer().vocab_size
 
 
 def write_meta(folder, ranks, llama2=False):
-    """As Meta's model-parallel layers cut the weights. Returns them whole."""
+    """As Meta's model-parallel layers shard the weights. Returns them whole."""
     sizes = {**PARAMS, "head_dim": 8, "ffn_hidden_dim": 112, "vocab_size": VOCAB, "tie_embeddings": False}
     whole = {name: torch.randn(shape).bfloat16() for name, shape in tensor_shapes(shape_from(sizes)).items()}
     folder.mkdir()

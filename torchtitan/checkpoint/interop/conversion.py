@@ -91,7 +91,7 @@ def _check_replaceable(target: Path) -> None:
 
 
 def import_checkpoint(world: World, config: Config, source: str, destination: str) -> None:
-    """Each tensor keeps its type, so that an export gives the same bits back."""
+    """Each tensor keeps its dtype, so that an export gives the same bits back."""
     folder = open_folder(destination if "://" in destination else os.path.realpath(os.path.expanduser(destination)))
     with reported_as(InputError, f"Cannot write to {folder}"):
         if folder.list() or (isinstance(folder, LocalFolder) and folder.path.is_file()):

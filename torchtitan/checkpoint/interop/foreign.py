@@ -12,7 +12,7 @@ _NAMED = 4
 
 
 def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:
-    """By our names, in the model's order."""
+    """The tensors' shapes, by our names and in the model's order."""
     assert isinstance(shape, DecoderShape)
     return {name: torch.Size(tensor.shape) for name, tensor in shape.spec.tensors().items()}
 

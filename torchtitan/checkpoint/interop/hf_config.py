@@ -159,7 +159,7 @@ def read_hints(folder: Path) -> dict[str, Any]:
 
 
 def architecture_for(shape: ModelShape) -> Architecture:
-    """The one that computes this model's function, by preference its own family's."""
+    """The architecture that computes this model's function, preferably its own family's."""
     if not isinstance(shape, DecoderShape) or family_of(shape).handwritten:
         raise InputError(
             f"Only a family of layer specs can be written for Hugging Face, and model.name = {shown(shape.family)} "
@@ -185,7 +185,7 @@ def architecture_for(shape: ModelShape) -> Architecture:
 
 
 def _find_architecture(shape: DecoderShape) -> Architecture | None:
-    """One fits if the file that we would write for it reads back as the same spec."""
+    """An architecture fits if the file that we would write for it reads back as the same spec."""
     for family in (family_of(shape), *_architectures().values()):
         architecture = family.huggingface
         if architecture and not (architecture.heads_divide_width and shape.dim % shape.n_heads):

@@ -73,19 +73,19 @@ class SafetensorsSource:
         self.shapes, self._specs = tensor_shapes(shape), shape.spec.tensors()
         theirs = {name: their_name(name, architecture) for name in (*self.shapes, HEAD)}
         stored = _stored_tensors(folder)
-        table, head = theirs[EMBEDDING], theirs[HEAD]
-        self._twin = None
-        if shape.spec.tie_embeddings and head in stored:  # a tied table is saved under either name, or both
-            self._twin = stored.pop(head)
-            if stored.setdefault(table, self._twin).shape != self._twin.shape:
-                stored[head] = self._twin
+        embedding, head = theirs[EMBEDDING], theirs[HEAD]
+        self._tied_head = None
+        if shape.spec.tie_embeddings and head in stored:  # a tied matrix is saved under either name, or both
+            self._tied_head = stored.pop(head)
+            if stored.setdefault(embedding, self._tied_head).shape != self._tied_head.shape:
+                stored[head] = self._tied_head
         found = {name: tensor.shape for name, tensor in stored.items()}
         check_tensors(found, {theirs[name]: size for name, size in self.shapes.items()}, folder, f"its {CONFIG}")
         self._stored = {name: stored[theirs[name]] for name in self.shapes}
         self.dtypes = {name: tensor.dtype for name, tensor in self._stored.items()}
 
     def read(self, parts: Parts) -> None:
-        # The table first: it alone can still turn out wrong.
+        # The embedding matrix first: it alone can still fail a check, against a tied head.
         for name, part in sorted(parts.items(), key=lambda item: item[0] != EMBEDDING):
             if part.values.numel():
                 part.values.copy_(self._values(name, part))
@@ -98,10 +98,10 @@ class SafetensorsSource:
             whole = pair_neighbours(_read_box(self._stored[name], (heads, *rest)), size)
             return whole[rows.start - heads.start : rows.stop - heads.start]
         values = _read_box(self._stored[name], part.box)
-        if name == EMBEDDING and self._twin and not torch.equal(values, _read_box(self._twin, part.box)):
+        if name == EMBEDDING and self._tied_head and not torch.equal(values, _read_box(self._tied_head, part.box)):
             raise InputError(
-                f"{self._twin.file.with_name(CONFIG)} says tie_word_embeddings, but {self._twin.name} differs from the "
-                "embedding. Set it to false there."
+                f"{self._tied_head.file.with_name(CONFIG)} says tie_word_embeddings, but {self._tied_head.name} "
+                "differs from the embedding. Set it to false there."
             )
         return values
 
@@ -111,9 +111,9 @@ def open_huggingface(folder: Path) -> tuple[State, SafetensorsSource]:
     shape = shape_from(sizes)
     architecture = family_of(shape).huggingface
     assert isinstance(shape, DecoderShape) and architecture
-    if rate := read_json(folder / CONFIG).get("attention_dropout"):
+    if dropout := read_json(folder / CONFIG).get("attention_dropout"):
         logger.warning(
-            f"note: {folder / CONFIG} has attention_dropout = {shown(rate)}, which training here leaves out."
+            f"note: {folder / CONFIG} has attention_dropout = {shown(dropout)}, which training here leaves out."
         )
     return State(sizes, hints=read_hints(folder)), SafetensorsSource(folder, shape, architecture)
 
@@ -146,7 +146,7 @@ def _stored_tensors(folder: Path) -> dict[str, _Stored]:
                 if name in stored:
                     raise InputError(f"{name} is in both {stored[name].file} and {path.name}.")
                 if tensor.get_dtype() not in DTYPES:
-                    raise InputError(f"{path}: {name} is of type {tensor.get_dtype()}. Quantised models do not load.")
+                    raise InputError(f"{path}: {name} has dtype {tensor.get_dtype()}. Quantised models do not load.")
                 stored[name] = _Stored(path, name, torch.Size(tensor.get_shape()), DTYPES[tensor.get_dtype()])
         advance()
     return stored

@@ -21,7 +21,7 @@ from torchtitan.runtime.progress import advance
 class MetaSource:
     def __init__(self, folder: Path, files: list[dict[str, Tensor]], sizes: dict[str, Any]) -> None:
         self._pieces = {name: _pieces(name, files, sizes) for name in files[0]}
-        self._dims = {name: _cut_dimension(name, pieces[0], sizes["dim"]) for name, pieces in self._pieces.items()}
+        self._dims = {name: _sharded_dimension(name, pieces[0], sizes["dim"]) for name, pieces in self._pieces.items()}
         self.dtypes = {name: pieces[0].dtype for name, pieces in self._pieces.items()}
         found = {
             name: torch.Size(size * (len(pieces) if dim == self._dims[name] else 1) for dim, size in enumerate(shape))
@@ -67,7 +67,7 @@ def _load(path: Path) -> dict[str, Tensor]:
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise InputError(f"{path} should hold tensors by name.")
     if whole := [name for name, tensor in tensors.items() if not tensor.is_floating_point()]:
-        raise InputError(f"{path}: {whole[0]} is of type {tensors[whole[0]].dtype}. Quantised models do not load.")
+        raise InputError(f"{path}: {whole[0]} has dtype {tensors[whole[0]].dtype}. Quantised models do not load.")
     return {str(name): tensor.detach() for name, tensor in tensors.items() if not str(name).endswith("rope.freqs")}
 
 
@@ -84,6 +84,6 @@ def _pieces(name: str, files: list[dict[str, Tensor]], sizes: dict[str, Any]) ->
     return pieces
 
 
-def _cut_dimension(name: str, piece: Tensor, width: int) -> int:
-    """Llama 2 cuts the embedding by its width, and Llama 3 by its vocabulary."""
+def _sharded_dimension(name: str, piece: Tensor, width: int) -> int:
+    """Llama 2 shards the embedding along its width, and Llama 3 along its vocabulary."""
     return int(name.endswith((".wo.weight", ".w2.weight")) or (name == EMBEDDING and piece.shape[1:] != (width,)))

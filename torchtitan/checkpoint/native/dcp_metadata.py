@@ -46,7 +46,7 @@ def metadata_pieces(index: Index) -> Iterator[bytes]:
 
 
 def _entries(index: Index) -> dict[str, TensorStorageMetadata]:
-    """Tensors that are cut alike share one list of chunks, which is then pickled once."""
+    """Tensors that are sharded alike share one list of chunks, which is then pickled once."""
     places: dict[str, tuple[tuple[int, int], ...]] = {}
     for group, contents in enumerate(index):
         for name, form in contents.tensors:

@@ -39,7 +39,7 @@ class Contents(NamedTuple):
 
 
 class ShardFile(NamedTuple):
-    """Its records are followed by a table, with a checksum for each block of each record."""
+    """A rank's file. Its records are followed by a table, with a checksum for each block of each record."""
 
     records: tuple[Record, ...]  # by form
     block_bytes: int

@@ -183,6 +183,6 @@ def bad_sectors_as_damage(folder: Folder, name: str) -> Iterator[None]:
 
 def find_damage(folder: Folder, manifest: Manifest) -> list[str]:
     """Reads every byte."""
-    cut = dict(wrong_sizes(folder, manifest.files))
-    rest = {name: checksum for name, checksum in manifest.files.items() if name not in cut}
-    return [*cut.values(), *wrong_contents(folder, rest)]
+    wrong_size = dict(wrong_sizes(folder, manifest.files))
+    rest = {name: checksum for name, checksum in manifest.files.items() if name not in wrong_size}
+    return [*wrong_size.values(), *wrong_contents(folder, rest)]

@@ -39,13 +39,13 @@ class _File:
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        """Of each record, and then of the table."""
+        """The offset of each record, and then of the checksum table."""
         lengths = padded(np.array([record.length for record in self.entry.records], dtype=np.int64))
         return np.concatenate([[0], lengths[self._forms].cumsum()])
 
     @functools.cached_property
     def _edges(self) -> np.ndarray:
-        """The offset of each block, and then of the table. Each record begins a block."""
+        """The offset of each block, and then of the checksum table. Each record begins a block."""
         counts = -(-np.diff(self.offsets) // self.entry.block_bytes)
         within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         return np.append(np.repeat(self.offsets[:-1], counts) + within * self.entry.block_bytes, self.offsets[-1])

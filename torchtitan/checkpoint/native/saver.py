@@ -1,4 +1,4 @@
-"""The three ways to save: in the step's own time, from a thread, or from a process."""
+"""The three ways to save: synchronously, from a thread, or from a process."""
 
 import contextlib
 import functools

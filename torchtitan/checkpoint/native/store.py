@@ -18,7 +18,7 @@ Owner = Literal["ours", "torchtitan", "other"]
 
 
 def owner_of(folder: Folder) -> Owner:
-    """One that has lost files is still known as ours, so that it counts as damage and not as a stranger's."""
+    """A checkpoint that has lost files is still recognised as ours, so that it counts as damaged and not foreign."""
     if folder.is_scratch():
         return "other"
     names = folder.names()

@@ -24,7 +24,7 @@ _GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _GAP_WITHIN = 1000
 _BLANK_LINES = re.compile(r"\A\s*\n")
-_MAX_CARRY = 2**12  # in a mark, which is saved. Only a long run of blanks leaves more
+_MAX_CARRY = 2**12  # the carry is saved in a cursor. Only a long run of blanks leaves more
 
 
 class Piece(NamedTuple):
@@ -53,7 +53,7 @@ class Reading(NamedTuple):
 
 
 class Shard(Protocol):
-    """A run of records that can be left and taken up again."""
+    """A sequence of records whose reading can be stopped and resumed."""
 
     @property
     def bytes_read(self) -> int: ...
@@ -126,7 +126,7 @@ class Documents:
 
 
 def _decompressed(raw: IO[bytes]) -> Any:
-    """By the content, since browsers unpack a download and keep its name."""
+    """Detects compression by the content, since browsers unpack a download and keep its name."""
     magic = raw.read(4)
     raw.seek(0)
     if magic.startswith(_GZIP):
@@ -137,7 +137,7 @@ def _decompressed(raw: IO[bytes]) -> Any:
 
 
 class _Zstd(io.RawIOBase):
-    """Through PyArrow, since `zstandard` ends a cut file in silence. It only cannot tell where it is."""
+    """Through PyArrow, since `zstandard` ignores truncation. PyArrow's stream cannot tell its position, though."""
 
     def __init__(self, raw: IO[bytes]) -> None:
         import pyarrow
@@ -187,5 +187,5 @@ def _read_past(lines: Lines, size: int) -> str:
 
 @functools.cache
 def _note(path: Path, text: str) -> None:
-    """Once, however many lanes read the file."""
+    """Logs the note once, however many lanes read the file."""
     logger.warning(f"{path}: {text}.")

@@ -46,7 +46,7 @@ class Lines:
         return line
 
     def jump(self) -> bool:
-        """To the start mark, if it has a cookie. A reader that calls this reads no further than it yields."""
+        """Seeks to the start cursor, if it has a cookie. A reader that calls this reads no further than it yields."""
         self.can_jump = True
         if self._start.cookie is not None:
             self.text.seek(int(self._start.cookie))
@@ -55,7 +55,7 @@ class Lines:
 
 
 def after(count: int, records: Iterable[T]) -> Iterator[T]:
-    """Passes over `count` of them, which at a resume may take long."""
+    """Skips `count` records, which may take long at a resume."""
     rest = iter(records)
     for _ in itertools.islice(rest, count):
         advance()

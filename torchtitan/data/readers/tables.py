@@ -42,7 +42,7 @@ def read_table(lines: Lines, field: str, note: Callable[[str], None]) -> Iterato
                 yield ""
         elif width > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header.names:
             note("its header is repeated below, and is left out there")
-        # Some programs leave out the empty cells at the end of a row. A cut file also lacks its last line end.
+        # Some programs leave out the empty cells at the end of a row. A truncated file also lacks its last line end.
         elif any(cell.strip() for cell in row[width:]) or len(row) <= column or (len(row) < width and not ended):
             raise Malformed(
                 f"the row has {len(row)} cells, but the header has {width}. It is cut short, or a text that holds "
@@ -57,8 +57,8 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _readings(line: str) -> list[tuple[list[str], str]]:
-    """By each separator, the widest first."""
-    return sorted(((_cells(line, mark), mark) for mark in _SEPARATORS), key=lambda pair: -len(pair[0]))
+    """The line's cells under each separator, with the most cells first."""
+    return sorted(((_cells(line, separator), separator) for separator in _SEPARATORS), key=lambda pair: -len(pair[0]))
 
 
 def _find_header(lines: Lines, field: str, note: Callable[[str], None]) -> _Header | None:

@@ -17,7 +17,7 @@ _PROBED_FILES, _PROBES, _PROBE_BYTES = 64, 16, 2**14
 
 
 class Counted:
-    """A shard of texts whose only kind of place is their count."""
+    """A shard of texts whose position is just the number read so far."""
 
     bytes_read = 0
 
@@ -46,7 +46,7 @@ def sample_text(files: Sequence[Path], identity: str) -> Text:
 
 
 def sampled_identity(files: Sequence[Path], variant: str) -> str:
-    """Of every size and of stretches of the content, since a stream starts without reading all of its files."""
+    """A digest of the files' sizes and of parts of their content, since a stream starts without reading them all."""
     sizes, digest = _sizes(files), xxhash.xxh3_128()
     for index in range(0, len(files), -(-len(files) // _PROBED_FILES)):
         with reading_from(files[index]), files[index].open("rb") as file:

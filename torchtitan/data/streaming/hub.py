@@ -38,25 +38,25 @@ _NUMBER_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _SPLITS = ("train", "validation", "test")
 
 
-def dataset_text(choice: SourceSpec) -> Text:
+def dataset_text(spec: SourceSpec) -> Text:
     _configure()
-    name, files, processor = choice.name or "", [], None
-    hub_id = HUB_ID.fullmatch(ON_THE_HUB.get(name) or choice.dataset or "")
+    name, files, processor = spec.name or "", [], None
+    hub_id = HUB_ID.fullmatch(ON_THE_HUB.get(name) or spec.dataset or "")
     if name in REGISTERED:
-        return _registered(choice, REGISTERED[name])
+        return _registered(spec, REGISTERED[name])
     if name == "wikipedia":
         processor = _article
-    if choice.path and is_url(choice.path):
-        if kind_of(PurePosixPath(urlsplit(choice.path).path)) == TEXT:
-            return _plain_texts(choice, _urls(choice.path))
-        dataset = _from_files(choice, _urls(choice.path))
-    elif hub_id and (not choice.path or is_hub_id(choice.path)):
-        dataset = _from_hub(choice, choice.path or hub_id["repository"], hub_id["configuration"], hub_id["split"])
+    if spec.path and is_url(spec.path):
+        if kind_of(PurePosixPath(urlsplit(spec.path).path)) == TEXT:
+            return _plain_texts(spec, _urls(spec.path))
+        dataset = _from_files(spec, _urls(spec.path))
+    elif hub_id and (not spec.path or is_hub_id(spec.path)):
+        dataset = _from_hub(spec, spec.path or hub_id["repository"], hub_id["configuration"], hub_id["split"])
     else:
-        assert hub_id and choice.path
-        files = local_copy(find_files(choice.path, choice.path_key), hub_id["configuration"], hub_id["split"])
-        dataset = _from_files(choice, files)
-    return _text(choice, dataset, processor, files)
+        assert hub_id and spec.path
+        files = local_copy(find_files(spec.path, spec.path_key), hub_id["configuration"], hub_id["split"])
+        dataset = _from_files(spec, files)
+    return _text(spec, dataset, processor, files)
 
 
 def _configure() -> None:
@@ -75,7 +75,7 @@ def _article(record: Mapping[str, Any]) -> str:
     return text and f"{text_of(record, 'title')}\n\n{text}"
 
 
-def _plain_texts(choice: SourceSpec, urls: list[str]) -> Text:
+def _plain_texts(spec: SourceSpec, urls: list[str]) -> Text:
     """Each file is one document. `datasets` cannot open an uncompressed one over HTTP."""
 
     def rows(shard: int, skip: int) -> Iterator[str]:
@@ -87,12 +87,12 @@ def _plain_texts(choice: SourceSpec, urls: list[str]) -> Text:
         if isinstance(error, UnicodeDecodeError):
             raise InputError(f"{urls[shard]} is not text at byte {error.start}. Save it as UTF-8.") from None
         if not is_network_fault(error):
-            raise InputError(f"Cannot read {urls[shard]}: {gist(error)}. Check {choice.path_key}.") from None
+            raise InputError(f"Cannot read {urls[shard]}: {gist(error)}. Check {spec.path_key}.") from None
 
-    return _identified(choice, Records(choice.label, rows, _processing(choice, None), diagnose), len(urls), [])
+    return _identified(spec, Records(spec.label, rows, _processing(spec, None), diagnose), len(urls), [])
 
 
-def _from_hub(choice: SourceSpec, repository: str, configuration: str | None, split: str | None) -> Any:
+def _from_hub(spec: SourceSpec, repository: str, configuration: str | None, split: str | None) -> Any:
     try:
         with _listed_files_exist():
             return datasets.load_dataset(repository, configuration or None, split=split or "train", streaming=True)
@@ -107,9 +107,9 @@ def _from_hub(choice: SourceSpec, repository: str, configuration: str | None, sp
         else:
             fix = "Write it as owner/name:configuration:split"
         raise (RunError if passing else InputError)(
-            f"{choice.dataset_key} = {shown(choice.dataset)}: cannot stream {repository} from the hub: "
+            f"{spec.dataset_key} = {shown(spec.dataset)}: cannot stream {repository} from the hub: "
             f"{gist(passing or error)}. "
-            f"{fix}; or download its files, and name them in {choice.path_key}.",
+            f"{fix}; or download its files, and name them in {spec.path_key}.",
         ) from None
 
 
@@ -167,7 +167,7 @@ def local_copy(found: list[Path], configuration: str | None, split: str | None) 
     return files
 
 
-def _from_files(choice: SourceSpec, files: Sequence[Path | str]) -> Any:
+def _from_files(spec: SourceSpec, files: Sequence[Path | str]) -> Any:
     first = PurePosixPath(urlsplit(files[0]).path) if isinstance(files[0], str) else files[0]
     readers: dict[str | None, dict[str, Any]] = {
         JSON: {},
@@ -176,13 +176,13 @@ def _from_files(choice: SourceSpec, files: Sequence[Path | str]) -> Any:
         TEXT: {"sample_by": "document"},
         TABLE: {
             "sep": "," if ".csv" in first.name.lower() else "\t",
-            "converters": {choice.text_field: str},
+            "converters": {spec.text_field: str},
             "keep_default_na": False,
         },
     }
     if (kind := kind_of(first)) not in readers:
         raise InputError(
-            f"{choice.path_key} = {shown(choice.path)} should name files of text here, such as "
+            f"{spec.path_key} = {shown(spec.path)} should name files of text here, such as "
             "https://host/c4-train.{00000..01023}-of-01024.json.gz."
         )
     try:
@@ -191,12 +191,12 @@ def _from_files(choice: SourceSpec, files: Sequence[Path | str]) -> Any:
             return datasets.load_dataset(kind, data_files=names, split="train", streaming=True, **readers[kind])
     except Exception as error:
         if isinstance(files[0], Path):
-            _name_the_fault(files[0], choice)
+            _name_the_fault(files[0], spec)
         cause = _real_cause(error, files)
         raise failure(
             cause,
-            f"Cannot read {choice.path_key} = {shown(choice.path, 200)}: {gist(cause)}. Check the address and the "
-            f"connection; or name a local copy of the files, and leave {choice.dataset_key} unset.",
+            f"Cannot read {spec.path_key} = {shown(spec.path, 200)}: {gist(cause)}. Check the address and the "
+            f"connection; or name a local copy of the files, and leave {spec.dataset_key} unset.",
         ) from None
 
 
@@ -213,15 +213,15 @@ def _real_cause(error: Exception, files: Sequence[Path | str]) -> Exception:
     return error
 
 
-def _name_the_fault(file: Path, choice: SourceSpec) -> None:
+def _name_the_fault(file: Path, spec: SourceSpec) -> None:
     """`datasets` says that something is wrong with a file. Our own reader says where."""
-    for _ in Documents(file, Reading(choice.text_field), FileCursor()):
+    for _ in Documents(file, Reading(spec.text_field), FileCursor()):
         pass
 
 
-def _registered(choice: SourceSpec, entry: Registered) -> Text:
+def _registered(spec: SourceSpec, entry: Registered) -> Text:
     def load() -> Any:
-        arguments = [choice.path] if inspect.signature(entry.loader).parameters else []
+        arguments = [spec.path] if inspect.signature(entry.loader).parameters else []
         return entry.loader(*arguments)
 
     try:
@@ -229,34 +229,34 @@ def _registered(choice: SourceSpec, entry: Registered) -> Text:
     except Exception as error:
         if not is_network_fault(error):
             raise  # a fault in the plugin keeps its traceback
-        message = f"The loader of {choice.dataset!r} failed: {gist(error)}. Check {choice.path_key}."
+        message = f"The loader of {spec.dataset!r} failed: {gist(error)}. Check {spec.path_key}."
         raise failure(error, message) from None
     if isinstance(loaded, Mapping):
-        raise InputError(f"The loader of {choice.dataset!r} returns the splits {either(loaded)}. Return one of them.")
+        raise InputError(f"The loader of {spec.dataset!r} returns the splits {either(loaded)}. Return one of them.")
     if isinstance(loaded, datasets.Dataset):
         loaded = loaded.to_iterable_dataset(max(1, min(len(loaded) // _ROWS, _FEW_SHARDS)))
     if isinstance(loaded, datasets.IterableDataset):
-        return _text(choice, loaded, entry.processor, [])
+        return _text(spec, loaded, entry.processor, [])
 
     def rows(shard: int, skip: int) -> Iterator[Any]:
         return after(skip, loaded if isinstance(loaded, Sequence) else load())
 
-    records = Records(choice.label, rows, _processing(choice, entry.processor), lambda shard, error: None)
-    return _identified(choice, records, 1, [])
+    records = Records(spec.label, rows, _processing(spec, entry.processor), lambda shard, error: None)
+    return _identified(spec, records, 1, [])
 
 
-def _processing(choice: SourceSpec, processor: Callable[[Any], str | None] | None) -> Callable[[Any], str]:
+def _processing(spec: SourceSpec, processor: Callable[[Any], str | None] | None) -> Callable[[Any], str]:
     if processor is None:
-        return functools.partial(text_of, field=choice.text_field)
+        return functools.partial(text_of, field=spec.text_field)
     return lambda record: clean(processor(record), "what its processor returns")
 
 
-def _text(choice: SourceSpec, dataset: Any, processor: Callable[[Any], str | None] | None, files: list[Path]) -> Text:
+def _text(spec: SourceSpec, dataset: Any, processor: Callable[[Any], str | None] | None, files: list[Path]) -> Text:
     if dataset.num_shards < _FEW_SHARDS and not files and hasattr(dataset, "reshard"):
         try:
             dataset = dataset.reshard()  # Parquet into its row groups: fewer lanes share one, and a resume rereads less
         except Exception as error:
-            raise failure(error, f"`datasets` cannot read {choice.label}: {gist(error)}.") from None
+            raise failure(error, f"`datasets` cannot read {spec.label}: {gist(error)}.") from None
     count = dataset.num_shards
 
     def batches(shard: int) -> Iterator[dict[str, Any]]:
@@ -274,24 +274,24 @@ def _text(choice: SourceSpec, dataset: Any, processor: Callable[[Any], str | Non
 
     def diagnose(shard: int, error: Exception) -> None:
         if len(files) == count:
-            _name_the_fault(files[shard], choice)
-        if choice.name not in REGISTERED and not is_passing(error) and (files or not is_network_fault(error)):
-            place = files[shard] if len(files) == count else f"shard {shard} of {choice.label}"
-            fix = f" Leave {choice.dataset_key} unset to read the files without it." if files else ""
+            _name_the_fault(files[shard], spec)
+        if spec.name not in REGISTERED and not is_passing(error) and (files or not is_network_fault(error)):
+            place = files[shard] if len(files) == count else f"shard {shard} of {spec.label}"
+            fix = f" Leave {spec.dataset_key} unset to read the files without it." if files else ""
             raise InputError(f"`datasets` cannot read {place}: {gist(error)}.{fix}") from None
 
-    return _identified(choice, Records(choice.label, rows, _processing(choice, processor), diagnose), count, files)
+    return _identified(spec, Records(spec.label, rows, _processing(spec, processor), diagnose), count, files)
 
 
-def _identified(choice: SourceSpec, records: Records, shards: int, files: list[Path]) -> Text:
+def _identified(spec: SourceSpec, records: Records, shards: int, files: list[Path]) -> Text:
     """The first records stand for the content, since reading all of it would take days."""
     first = [piece.text for piece in itertools.islice(records.open(0, FileCursor()), _ROWS)]
-    local = sampled_identity(files, "") if (files := files or _files_of_a_plugin(choice)) else ""
-    return Text(digest_of(choice.name, local, choice.text_field, shards, first), [1] * shards, records.open)
+    local = sampled_identity(files, "") if (files := files or _files_of_a_plugin(spec)) else ""
+    return Text(digest_of(spec.name, local, spec.text_field, shards, first), [1] * shards, records.open)
 
 
-def _files_of_a_plugin(choice: SourceSpec) -> list[Path]:
+def _files_of_a_plugin(spec: SourceSpec) -> list[Path]:
     """Those that its loader presumably reads."""
-    if choice.name not in REGISTERED or not choice.path or is_url(choice.path):
+    if spec.name not in REGISTERED or not spec.path or is_url(spec.path):
         return []
-    return files_at(choice.path)
+    return files_at(spec.path)

@@ -1,4 +1,4 @@
-"""A stream cannot be indexed, so it is read as lanes: each an endless run of samples with a small position of its own.
+"""A stream cannot be indexed, so it is split among lanes: independent, endless readers, each with its own position.
 
 Every shard is divided into parts, by taking each nth record. Each epoch puts all the parts in an order, and the lanes
 take them in rounds, one each. A lane fills a buffer with documents of its part, shuffles it and tokenises it. Its

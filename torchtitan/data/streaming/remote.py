@@ -14,7 +14,7 @@ from torchtitan.runtime.progress import pause
 
 # Seconds before each further attempt. A source that has never answered is more likely wrong than busy.
 PAUSES, FIRST_PAUSES = (0.1, 1, 2, 4, 8, 15, 30, 60), (0.1, 1)
-_TIMES_CUT = 3  # a file that ends at the same record so often is cut itself, and not by the connection
+_MAX_EARLY_ENDS = 3  # a file that ends at the same record this often is truncated; the connection is not at fault
 _NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "urllib3")
 
 
@@ -43,7 +43,7 @@ class Records:
                 raise InputError(f"{self.name}, shard {shard}, record {number}: {error}.") from None
 
     def _retried(self, shard: int, done: int) -> Iterator[Any]:
-        attempts, cuts = itertools.count(), 0
+        attempts, early_ends = itertools.count(), 0
         while True:
             before = done
             try:
@@ -56,9 +56,9 @@ class Records:
                 if not is_network_fault(error):
                     raise
                 if done > before:
-                    attempts, cuts = itertools.count(), 0
-                cuts += isinstance(error, EOFError)
-                if cuts == _TIMES_CUT:
+                    attempts, early_ends = itertools.count(), 0
+                early_ends += isinstance(error, EOFError)
+                if early_ends == _MAX_EARLY_ENDS:
                     raise InputError(
                         f"{self.name}, shard {shard} is cut short after record {done:,}: {gist(error)}. Replace it."
                     ) from None

@@ -98,7 +98,7 @@ class Stream:
         self._rounds: Iterator[Any] | None = None
 
     def owners(self, samples: range) -> np.ndarray:
-        """The rank that reads each."""
+        """The rank that reads each lane."""
         return np.arange(samples.start, samples.stop) % self._lanes.count * self._ranks // self._lanes.count
 
     def start(self) -> None:
@@ -111,7 +111,7 @@ class Stream:
             self._rounds = self._load(workers=0)
 
     def _with_workers(self, workers: int) -> Iterator[Any] | None:
-        """None if the system has no room for them. The samples are the same without."""
+        """None if the system has no room for loader workers. The samples are the same without them."""
         others, hook = set(multiprocessing.active_children()), sys.unraisablehook
         try:
             return self._load(workers)

@@ -90,7 +90,7 @@ def readable_stat(file: Path) -> os.stat_result:
 
 
 def _digest(file: Path, cache: Path) -> str:
-    """Of the whole content. A large file's is remembered for as long as the file system says that it is unchanged."""
+    """A digest of the whole content. A large file's is cached for as long as the file system shows it unchanged."""
     stat = readable_stat(file)
     if stat.st_size <= _REMEMBER_ABOVE_BYTES:
         return _hash(file)

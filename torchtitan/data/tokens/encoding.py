@@ -16,7 +16,7 @@ class Encoded(NamedTuple):
 
 
 def reading_for(tokenizer: Tokenizer, field: str) -> Reading:
-    """Cuts long texts where that changes no token."""
+    """Splits long texts at places where that changes no token."""
     return Reading(field, MAX_PIECE, between_words=not tokenizer.cuts_long_texts)
 
 

@@ -20,8 +20,8 @@ from torchtitan.runtime.progress import advance
 from torchtitan.tokenizer.loading import Tokenizer
 
 _MEGATRON_MAGIC = b"MMIDIDX\x00\x00"
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, entries of the document index
-_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, entries of the document index
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # A corpus may have more files than a process may hold open.
 KEPT_OPEN = 256
 
@@ -169,13 +169,13 @@ def _ours(path: Path, tokenizer: Tokenizer) -> TokenFile:
 def _megatron(path: Path) -> TokenFile:
     index = sibling(path, ".idx")
     if not index.exists():
-        raise InputError(f"{path} has no {index.name} beside it to give its type. Add that, or save the ids as .npy.")
+        raise InputError(f"{path} has no {index.name} beside it to give its dtype. Add that, or save the ids as .npy.")
     with index.open("rb") as file:
         header = file.read(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\xff")
     magic, version, code, sequences, entries = _MEGATRON_HEADER.unpack(header)
-    if magic != _MEGATRON_MAGIC or version != 1 or code not in _MEGATRON_TYPES:
+    if magic != _MEGATRON_MAGIC or version != 1 or code not in _MEGATRON_DTYPES:
         raise InputError(f"{index} is not a Megatron index of version 1 over integer tokens.")
-    dtype = np.dtype(_MEGATRON_TYPES[code])
+    dtype = np.dtype(_MEGATRON_DTYPES[code])
     lengths = Stored(index, np.dtype("<i4"), sequences, _MEGATRON_HEADER.size)
     pointers = Stored(index, STARTS_TYPE, sequences, lengths.end)
     documents = Stored(index, STARTS_TYPE, entries, pointers.end)

@@ -65,10 +65,10 @@ class Meter:
         seconds, steps = self._goodput.seconds(), result.step - self._step
         data = seconds["data"] - self._seconds["data"]
         elapsed = data + seconds["steps"] - self._seconds["steps"]
-        rate = (result.tokens - self._tokens) / elapsed
+        throughput = (result.tokens - self._tokens) / elapsed
         # The first report includes warm-up, so the second replaces it; after that the pace is smoothed.
         self._pace = elapsed / steps if self._reports < 2 else 0.8 * self._pace + 0.2 * elapsed / steps
-        mfu = rate * self._flops_per_token / peaks.flops
+        mfu = throughput * self._flops_per_token / peaks.flops
         if mfu > 1 and self._second_thoughts < _SECOND_THOUGHTS:  # the machine was busy when the peak was measured
             self._own_peak, self._second_thoughts = max(self._own_peak, self._find_peak()), self._second_thoughts + 1
             seconds = self._goodput.seconds()
@@ -83,9 +83,9 @@ class Meter:
             skipped_steps=int(result.skipped_steps),
             step_seconds=elapsed / steps,
             data_seconds=data / steps,
-            tokens_per_second=rate,
+            tokens_per_second=throughput,
             ranks=self._world.size,
-            flops_per_second=rate * self._flops_per_token,
+            flops_per_second=throughput * self._flops_per_token,
             mfu=mfu,
             memory=memory,
             peak_memory_bytes=max(peaks.memory, memory.reserved),

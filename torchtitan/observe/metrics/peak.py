@@ -1,4 +1,4 @@
-"""The rate against which MFU is measured."""
+"""The peak FLOP/s against which MFU is measured."""
 
 import re
 import time
@@ -32,7 +32,7 @@ def gpu_peak(name: str) -> float | None:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> float:
-    """This rank's: a listed GPU's peak, or else the fastest product that any library here manages."""
+    """This rank's peak FLOP/s: a listed GPU's, or else that of the fastest matmul that any library here manages."""
     if device.type == "cuda":
         return gpu_peak(device_name(device)) or _measure(Matmul(), 8192, dtype, device)
     onednn, native = torch.backends.mkldnn.is_available(), not library.obstacle()

@@ -31,7 +31,7 @@ def _peak_tags(memory: MemoryUse) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Report:
-    """Rates and times are means since the report before; the rest is this step's."""
+    """Throughputs and times are means since the previous report; the rest is this step's."""
 
     step: int
     loss: float
@@ -48,7 +48,7 @@ class Report:
     mfu: float
     memory: MemoryUse  # this rank's
     peak_memory_bytes: int  # the worst rank's
-    seconds: dict[str, float]  # the job's wall time so far, by what it went on
+    seconds: dict[str, float]  # the job's wall time so far, by what it was spent on
     seconds_left: float
     checkpoint_stall_seconds: float | None = None
     validation: Scored | None = None
@@ -96,7 +96,7 @@ class Report:
             **self.sources,
         }
         if scored := self.validation:
-            rate = scored.tokens_per_second / self.ranks
-            figures = {"loss": scored.loss, "accuracy": scored.accuracy, "throughput(tps)": rate}
+            per_rank = scored.tokens_per_second / self.ranks
+            figures = {"loss": scored.loss, "accuracy": scored.accuracy, "throughput(tps)": per_rank}
             tags |= {f"validation_metrics/{tag}": value for tag, value in (figures | _peak_tags(scored.memory)).items()}
         return {tag: value for tag, value in tags.items() if value is not None}

@@ -10,7 +10,7 @@ from torch._C._profiler import _EventType, _TensorMetadata
 
 @contextlib.contextmanager
 def plotting_memory_budgets(folder: str) -> Iterator[None]:
-    """The partitioner draws them, and does not run for a graph that comes from the cache."""
+    """The partitioner draws the plots, and does not run for a graph that comes from the cache."""
     from torch._functorch import config
 
     options = {"visualize_memory_budget_pareto": True, "memory_budget_pareto_dir": folder}

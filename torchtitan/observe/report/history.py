@@ -36,7 +36,7 @@ class History:
 
     @property
     def seconds(self) -> dict[str, float]:
-        """The job's wall time, by what it went on."""
+        """The job's wall time, by what it was spent on."""
         return _seconds(self.last_row)
 
     def add(self, row: dict[str, Any]) -> None:
