@@ -52,12 +52,9 @@ def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: i
     results = measure(shape, sides, rounds, steps, WARM_UP_STEPS)
     limit = max(peak_flops(device, getattr(torch, shape.dtype), 1) for _ in range(5))
     threads = f", {torch.get_num_threads()} threads" if shape.device == "cpu" else ""
-    print(
-        f"\nShape {name}, {shape.family}, {shape.dtype}, {device_name(device)}{threads}; limit {limit / 1e9:,.0f} GFLOP/s\n"
-    )
-    print(
-        "| Loop | Step, s | Tokens/s | To the baseline | Share of the limit | MFU | Peak memory, MB | To the baseline |"
-    )
+    setting = f"{shape.family}, {shape.dtype}, {device_name(device)}{threads}"
+    print(f"\nShape {name}, {setting}; limit {limit / 1e9:,.0f} GFLOP/s\n")
+    print("| Loop | Step, s | Tokens/s | Speed-up | Share of the limit | MFU | Peak memory, MB | Memory ratio |")
     print("|-|-|-|-|-|-|-|-|")
     baseline = results.get(BASELINE)
     for side in sides:

@@ -182,7 +182,7 @@ def test_what_this_version_cannot_do_passes_the_check_but_not_a_run(entry, capsy
         ("training.z_loss", None),
         ("training.max_steps", None),
         ("training.enable", None),
-        ("model.attention_bias", None),
+        ("model.attention_sinks", None),
         ("model.n_experts", None),
         ("metrics.enable_mlflow", None),
         ("lr_scheduler.warmup_tokens", None),

@@ -144,9 +144,10 @@ def test_flex_lists_the_blocks_of_another_ranks_keys(queries, keys, causal):
     assert full_blocks(ours) == full_blocks(theirs)
 
 
+@pytest.mark.parametrize("window", [None, 200])
 @pytest.mark.parametrize("length", [5, 128, 300, 1000])
-def test_flex_lists_the_blocks_that_pytorch_would(length):
-    starts = documents(3, length)
+def test_flex_lists_the_blocks_that_pytorch_would(length, window):
+    starts = documents(3, length).maximum(torch.arange(length) - (window or length) + 1)
     ours = flex.block_mask(starts)
     theirs = create_block_mask(lambda b, h, q, k: (k <= q) & (k >= starts[b, q]), 3, None, length, length, "cpu")
     assert ours.shape == theirs.shape

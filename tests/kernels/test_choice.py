@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -35,12 +37,12 @@ def test_reference_kernels_turn_every_fast_path_off():
 @pytest.mark.parametrize(
     ("target", "amd", "amx", "work", "expected"),
     [
-        ("AVX512", True, False, Workload(), "native attention, native matrix"),
-        ("AVX2", True, False, Workload(torch.bfloat16, 128), "native attention, native matrix"),
-        ("AVX512", True, False, Workload(split_backward=True), "native attention, default matrix"),
-        ("AVX512", False, True, Workload(torch.bfloat16, 16), "native attention, default matrix"),
-        ("AVX512", False, True, Workload(torch.bfloat16, 128), "sdpa attention, default matrix"),
-        ("portable", False, False, Workload(), "sdpa attention, default matrix"),
+        ("AVX512", True, False, Workload(), "native attention, native matmuls"),
+        ("AVX2", True, False, Workload(torch.bfloat16, 128), "native attention, native matmuls"),
+        ("AVX512", True, False, Workload(split_backward=True), "native attention, default matmuls"),
+        ("AVX512", False, True, Workload(torch.bfloat16, 16), "native attention, default matmuls"),
+        ("AVX512", False, True, Workload(torch.bfloat16, 128), "sdpa attention, default matmuls"),
+        ("portable", False, False, Workload(), "sdpa attention, default matmuls"),
     ],
 )
 def test_auto_goes_by_processor_and_shape(monkeypatch, target, amd, amx, work, expected):
@@ -70,6 +72,9 @@ def test_auto_goes_by_gpu_and_shape(monkeypatch, capability, work, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(choice, "_cudnn_accepts", lambda device, work: True)
     assert choose_kernels(GPU, work=work).attention.name == expected
+    windowed = choose_kernels(GPU, work=dataclasses.replace(work, sliding_window=True)).attention
+    assert windowed.for_length(512, None)[0].name == windowed.for_length(512, 512)[0].name == expected
+    assert windowed.for_length(512, 511)[0].name == ("sdpa" if work.head_dim == 8 or work.varying_length else "flex")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +110,7 @@ def test_a_plugin_adds_a_back_end(tmp_path):
     for ranks, case, reason in [
         (2, {"model__attention": "usual", "cp": 2}, "context_parallel_degree"),
         (1, {"model__attention": "usual", "data__document_masking": True}, "document_masking"),
+        (1, {"model__attention": "usual", "model__sliding_window": 4}, "sliding_window"),
         (1, {"model__attention": "unusual"}, "unknown.*usual"),
     ]:
         with pytest.raises(InputError, match=reason):

@@ -20,6 +20,8 @@ def steps(dim):
     return [
         ("rms_norm", [x, torch.randn(dim)], [1e-2]),
         ("swiglu", [x * 10, torch.randn(3, 50, 2, 2 * dim)[..., ::2]], []),
+        ("geglu", [x * 10, torch.randn(3, 50, 2, dim)], []),
+        ("geglu", [x, torch.randn(3, 50, 2, dim)], []),
         ("rotate", [x], [rotation(3, 50, dim)]),
         ("rotate", [x.transpose(1, 2).contiguous().transpose(1, 2)], [rotation(1, 50, dim)]),
     ]

@@ -176,3 +176,24 @@ def test_start_up_names_parameters_that_are_not_sharded(tmp_path):
     with pytest.raises(RunError, match=r"layers.0.feed_forward.w1.weight \(in 1 parts, not 2\)"):
         run_ranks(2, "cpu", trace, tiny(**job))
     run_ranks(2, "cpu", trace, tiny(**job, parallelism__sharding_tolerance=1))
+
+
+def overwritten_methods(world, config):
+    job = build_job(config, world)
+    job.step(job.feed.next())
+    job.validation.run()
+    modules = [module for stage in job.model.stages for module in stage.modules()]
+    return [
+        name
+        for each in (job.model.runner, *modules)
+        for name in vars(each)
+        if callable(getattr(type(each), name, None))
+    ]
+
+
+@pytest.mark.slow
+def test_no_method_of_a_built_in_model_is_overwritten():
+    case = {"tp": 2, "cp": 2, "model__name": "gemma3", "model__attention_bias": True, "dropout": 0.1, "local": 6}
+    case |= {"recompute": "full", "parallelism__fsdp_keep_unsharded": "weights", "validation__enable": True}
+    config = tiny(**case, validation__dataset="synthetic", validation__steps=1)
+    assert run_ranks(4, "cpu", overwritten_methods, config) == [[]] * 4

@@ -44,6 +44,13 @@ CASES = [
     {"cp": 2, "local": 8, "model__attention": "reference", "layers": 2},
     {"shard": 2, "optimizer__groups": "[{match='feed_forward', offload_state=true}]"},
 ]
+SIZES_OF_8B = {"model__flavor": "debugmodel", "model__dim": 4096, "model__n_heads": 32, "shard": 64, "local": 4}
+OTHER_FAMILIES = [
+    SIZES_OF_8B | {"model__name": "gemma3", "model__sliding_window": 1024},
+    SIZES_OF_8B | {"model__name": "olmo2", "tp": 2},
+    SIZES_OF_8B | {"model__name": "qwen3", "model__n_kv_heads": 8},
+    SIZES_OF_8B | {"model__name": "gpt2", "plugins": ROOT / "examples" / "gpt2.py", "seq_len": 1024, "local": 16},
+]
 KEEP = "parallelism__fsdp_keep_unsharded"
 KEEPING = [
     case | {KEEP: kept}
@@ -66,7 +73,9 @@ def estimated(**case):
 
 
 @pytest.mark.parametrize(
-    "case", [*CASES, KEEPING[0], *(pytest.param(case, marks=pytest.mark.slow) for case in KEEPING[1:])], ids=case_id
+    "case",
+    [*CASES, KEEPING[0], *(pytest.param(case, marks=pytest.mark.slow) for case in KEEPING[1:] + OTHER_FAMILIES)],
+    ids=case_id,
 )
 def test_the_formula_agrees_with_the_dry_run(case):
     formula = worst_footprint(check_recipe(job(**case), ranks_of(case)), H100)

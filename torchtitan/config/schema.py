@@ -110,9 +110,9 @@ class Model(Section):
     )
     rope_high_freq_factor: Positive = key(4.0, "For `llama3`: channels with more rotations are not scaled.")
     rope_original_length: Size = key(8192, "The length that the model was trained on before the scaling.")
-    rope_beta_slow: Positive | None = key(None, "For `yarn`: channels with fewer rotations are fully scaled. Unset: 1.")
-    rope_beta_fast: Positive | None = key(None, "For `yarn`: channels with more rotations are not scaled. Unset: 32.")
-    rope_truncate: bool | None = key(None, "For `yarn`: round those two limits to whole channels. Unset: true.")
+    rope_beta_slow: Positive = key(1.0, "For `yarn`: channels with fewer rotations are fully scaled.")
+    rope_beta_fast: Positive = key(32.0, "For `yarn`: channels with more rotations are not scaled.")
+    rope_truncate: bool = key(True, "For `yarn`: round those two limits to whole channels.")
     rope_attention_factor: Positive | None = key(
         None, "For `yarn`: multiplies the queries and keys. Unset: 1 + 0.1 ln(`rope_factor`)."
     )

@@ -18,6 +18,7 @@ class LayerCost:
     # Norms beyond one before each branch. Each keeps its input for the backward pass.
     qk_norm: bool = False
     extra_norms: int = 0
+    float32_norms: bool = False  # whether they all keep it in float32
 
     def attended(self, seq_len: int) -> int:
         """The most keys that a query sees."""

@@ -133,6 +133,7 @@ class LayerSpec:
             window=attention.window,
             qk_norm=attention.qk_norm is not None,
             extra_norms=2 * bool(self.pre_norm and self.post_norm),
+            float32_norms=any(norm and norm.zero_centered for norm in (self.pre_norm, self.post_norm)),
         )
 
 

@@ -34,9 +34,10 @@ class _Memory:
         fused = (device.is_cpu or config.compile.covers_blocks) and not reference
         # Each half of a block keeps its input, and that input normed and gathered.
         in_mlp = widths.mlp_inputs + 1 + (widths.mlp_inputs > 1 and not fused)
-        norms = self.stream * (1 + widths.extra_norms / 2)
+        widening = 1 + (4 / value - 1) * widths.float32_norms
+        norms = self.stream * (1 + widths.extra_norms / 2) * widening
         self.mlp_kept = norms + gathered + in_mlp * row * widths.mlp
-        self.kept = norms + gathered + attention + row * widths.qk_normed + self.mlp_kept
+        self.kept = norms + gathered + attention + row * widths.qk_normed * widening + self.mlp_kept
         if device.is_cpu and value != 4 and not (reference or by_operator or layout.cp > 1):
             self.kept += attention / 2  # the values are a view of the joined projections, and keep them whole
         scores = 0.0

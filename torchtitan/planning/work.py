@@ -40,6 +40,7 @@ class Widths:
     mlp_inputs: float
     qk_normed: float  # the channels that a QK-norm reads
     extra_norms: float
+    float32_norms: float
     attended: float  # the share of the causal triangle that the windows leave
 
     @classmethod
@@ -69,6 +70,7 @@ def _widths(
                 "mlp_inputs": layer.mlp_inputs,
                 "qk_normed": (queries + keys) * layer.qk_norm,
                 "extra_norms": layer.extra_norms,
+                "float32_norms": layer.float32_norms,
                 "attended": 1 - (1 - layer.attended(seq_len) / seq_len) ** 2,
             }
         )
