@@ -22,7 +22,7 @@ _PUBLIC = {
     "models.handwritten": ("register_model",),
     "models.layers.head": ("Head",),
     "models.plan": ("ShardingPlan", "Sublayer"),
-    "models.rope_spec": ("RopeSpec",),
+    "models.rope_spec": ("LinearScaling", "Llama3Scaling", "RopeSpec", "YarnScaling"),
     "models.shape": ("ModelShape",),
     "models.spec": ("AttentionSpec", "DecoderSpec", "Draw", "Init", "LayerSpec", "MLPSpec", "NormSpec", "QKNormSpec"),
 }

@@ -21,7 +21,10 @@ from torchtitan.models.handwritten import register_model as register_model
 from torchtitan.models.layers.head import Head as Head
 from torchtitan.models.plan import ShardingPlan as ShardingPlan
 from torchtitan.models.plan import Sublayer as Sublayer
+from torchtitan.models.rope_spec import LinearScaling as LinearScaling
+from torchtitan.models.rope_spec import Llama3Scaling as Llama3Scaling
 from torchtitan.models.rope_spec import RopeSpec as RopeSpec
+from torchtitan.models.rope_spec import YarnScaling as YarnScaling
 from torchtitan.models.shape import ModelShape as ModelShape
 from torchtitan.models.spec import AttentionSpec as AttentionSpec
 from torchtitan.models.spec import DecoderSpec as DecoderSpec

@@ -15,12 +15,13 @@ from torchtitan.models.families import FAMILIES
 class Shape(ModelShape):
     z_weight: float = 0.0
     plain_head: bool = False
+    counts_logits: bool = False  # so that only the last stage updates `calls`
 
 
 class Model(gpt2.GPT2):
     def __init__(self, shape, kernels, dropout):
         super().__init__(shape, kernels, dropout)
-        self.z_weight = shape.z_weight
+        self.z_weight, self.counts_logits = shape.z_weight, shape.counts_logits
         if shape.plain_head:
             self.lm_head = nn.Linear(shape.dim, shape.vocab_size)
         self.register_buffer("temperature", torch.linspace(0.5, 2, shape.vocab_size), persistent=False)
@@ -28,7 +29,7 @@ class Model(gpt2.GPT2):
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x, positions=None, labels=None):
-        if self.training:
+        if self.training and not (self.counts_logits and self.lm_head is None):
             self.calls += 1
         if self.wte is not None:
             x = self.wte(x) + self.wpe(positions)

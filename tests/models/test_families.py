@@ -154,6 +154,7 @@ def test_eval_gives_their_loss(homes, capsys, kind):
     [
         ("qwen3", {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "qwen3_moe"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
         ("qwen3", {"attention_dropout": 0.1}, "attention_dropout = 0.1"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 4}, "layer_types"),
         ("qwen3", {"use_sliding_window": False}, "the sliding_window is off"),
@@ -206,6 +207,31 @@ def test_each_flavors_spec_lists_the_modules_tensors(name):
         assert tensors == [(key, tensor.shape) for key, tensor in shape.spec.tensors().items()]
         assert round(shape.parameter_count / 1e6) == PUBLISHED.get((name, flavor), round(shape.parameter_count / 1e6))
     assert {flavor for family, flavor in PUBLISHED if family == name} <= {*FAMILIES[name].flavors}
+
+
+def test_a_llama_never_runs_as_another_family(tmp_path, capsys):
+    make(tmp_path / "model", "llama")
+    their_trace(tmp_path)
+    losses = []
+    for name in ("llama3", "smollm3", "mistral"):
+        capsys.readouterr()
+        words = ["--data", tmp_path / "tokens.npy", "--seq-len=100", f"--model.name={name}", "--json"]
+        assert command("eval", "--checkpoint", tmp_path / "model", *words) == 0
+        losses.append(json.loads(capsys.readouterr().out)["loss"])
+    assert len(set(losses)) == 1
+    words = [f"--checkpoint.initial_load_path={tmp_path / 'model'}", f"--job.dump_folder={tmp_path / 'run'}"]
+    words += ["--training.dataset=synthetic", "--training.steps=1", "--training.seq_len=8"]
+    assert "model.name is 'smollm3', not 'llama3'" in refusal(capsys, "train", *words, "--model.name=smollm3")
+    assert command("train", *words, "--model.name=mistral") == 0  # without a window, it is the same model
+    assert "no effect" not in "".join(capsys.readouterr())
+
+
+def test_an_export_warns_where_transformers_would_replace_its_tokenizer(tmp_path, capsys):
+    words = ["--training.dataset=synthetic", "--training.steps=1", "--training.seq_len=8", "--model.n_layers=1"]
+    words += ["--checkpoint.enable", "--checkpoint.last_save_in_hf"]
+    for name in ("qwen2", "gemma3"):
+        assert command("train", *words, f"--model.name={name}", f"--job.dump_folder={tmp_path / name}") == 0
+        assert ("PreTrainedTokenizerFast" in "".join(capsys.readouterr())) == (name == "qwen2")
 
 
 def test_a_written_configuration_keeps_the_familys_defaults(tmp_path):

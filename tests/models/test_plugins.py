@@ -1,5 +1,6 @@
 """A plugin's family is an equal: it adds keys, owns buffers and returns its own loss."""
 
+import dataclasses
 import json
 import runpy
 
@@ -13,10 +14,16 @@ from tests.helpers import ROOT, case_id, curve, flags, ranks_of, rows, tiny
 from tests.jobs import finish, tensors_at
 from tests.jobs import refusal as refused_job
 from tests.models.in_transformers import WINDOW, make, our_traces, reload, their_trace, training_job
+from torchtitan import Head, InputError, ModelShape
 from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.config.loading import load_config, to_toml
+from torchtitan.config.schema import Model
+from torchtitan.inference.decoding import TextGenerator
+from torchtitan.inference.request import Sampling
+from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
+from torchtitan.models.resolve import differences, resolve_shape, shape_from
 from torchtitan.planning.work import Widths
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
@@ -49,6 +56,7 @@ def test_a_key_comes_from_a_file_or_a_flag_and_is_checked(tmp_path, capsys):
     (file := tmp_path / "job.toml").write_text(to_toml(tiny(**OWN)))
     assert check_recipe(load_config([f"--job.config_file={file}"]), 1).shape.z_weight == 0.05
     assert check_recipe(load_config([f"--job.config_file={file}", "--model.plain_head"]), 1).shape.plain_head
+    assert load_config([f"--job.config_file={file}", "--model.no_plain_head"]).model.plain_head is False
     assert command("config", "show", f"--job.config_file={file}") == 0
     assert load_config([f"--job.config_file={file}"]).model.z_weight == 0.05
     file.with_name("shown.toml").write_text(capsys.readouterr().out)
@@ -77,6 +85,35 @@ def test_a_module_is_counted_as_it_is_and_not_as_a_llama():
     assert recipe.cost.flops_per_token(36) == 6 * (matrices + 101 * 40) + 4 * 12 * 48 * 36
 
 
+def test_an_older_plugins_fields_and_checkpoints_are_not_taken_for_a_built_in_familys():
+    @dataclasses.dataclass(frozen=True)
+    class Shape(ModelShape):
+        qk_norm: bool = True
+
+    FAMILIES["own"] = dataclasses.replace(FAMILIES["own"], shape_type=Shape)
+    sizes = resolve_shape(Model(name="own"), 10).sizes()
+    assert shape_from(sizes).qk_norm is True
+    with pytest.raises(InputError, match="Name that plugin"):
+        differences(resolve_shape(Model(name="mistral"), 10), sizes | {"family": "mistral"})
+
+
+class CappedHead(Head):
+    def forward(self, input, labels=None):
+        return F.linear(input, self.weight).tanh()
+
+
+@pytest.mark.parametrize("head", [Head, CappedHead])
+def test_generation_reads_the_last_position_of_any_head(head):
+    recipe, cpu = check_recipe(tiny(plugins=PLUGIN, model__name="gpt2", layers=1), 1), torch.device("cpu")
+    model = build_module(recipe.shape)
+    model.lm_head = head(40, 101, choose_kernels(cpu))
+    allocate(model, cpu)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    (made,) = TextGenerator(model, FAMILIES["gpt2"].plan, 101).generate([[5, 9, 2]], 6, Sampling(temperature=0))
+    assert model(torch.tensor([[5, 9, 2, *made]]))[0, 2:-1].argmax(-1).tolist() == made
+
+
 def restored(dump, step, case):
     model = build_module(check_recipe(tiny(**case), 1).shape)
     allocate(model, torch.device("cpu"))
@@ -94,7 +131,7 @@ def test_it_is_validated_saved_and_resumed(tmp_path, capsys, layout):
     np.save(tmp_path / "held_out.npy", HELD_OUT.flatten().numpy())
     case = OWN | {"layers": 2, "validation__enable": True, "validation__dataset_path": tmp_path / "held_out.npy"}
     case |= {"lr_scheduler__total_steps": 4, **layout}
-    finish(tmp_path / "whole", **case, steps=4)
+    assert "differs between ranks" not in finish(tmp_path / "whole", **case, steps=4)
     finish(tmp_path / "parts", **case, steps=2)
     assert "z_weight is 0.1, not 0.05" in refused_job(tmp_path / "parts", **case | {"model__z_weight": 0.1}, steps=4)
     finish(tmp_path / "parts", **case, steps=4)
@@ -112,6 +149,12 @@ def test_it_is_validated_saved_and_resumed(tmp_path, capsys, layout):
     capsys.readouterr()
     assert command("eval", *words, "--data", tmp_path / "held_out.npy", "--training.mixed_precision_param=float32") == 0
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_buffer_that_differs_between_stages_is_reported(tmp_path):
+    uneven = {"pp": 2, "steps": 2, "model__counts_logits": True}
+    assert "The buffer calls differs between ranks" in finish(tmp_path, **OWN, **uneven)
 
 
 @pytest.mark.slow

@@ -44,7 +44,14 @@ CASES = [
     {"cp": 2, "local": 8, "model__attention": "reference", "layers": 2},
     {"shard": 2, "optimizer__groups": "[{match='feed_forward', offload_state=true}]"},
 ]
-SIZES_OF_8B = {"model__flavor": "debugmodel", "model__dim": 4096, "model__n_heads": 32, "shard": 64, "local": 4}
+SIZES_OF_8B = {
+    "model__flavor": "debugmodel",
+    "model__dim": 4096,
+    "model__n_heads": 32,
+    "shard": 64,
+    "layers": 8,
+    "local": 4,
+}
 OTHER_FAMILIES = [
     SIZES_OF_8B | {"model__name": "gemma3", "model__sliding_window": 1024},
     SIZES_OF_8B | {"model__name": "olmo2", "tp": 2},

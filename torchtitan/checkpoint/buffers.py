@@ -1,22 +1,47 @@
 """A plugin's buffers in a checkpoint. They are not sharded, so one rank saves each and every rank reads it."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+import torch
+import xxhash
 from torch import Tensor
 
 from torchtitan.checkpoint.tensors import Part, TensorSource
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
 Buffers = Sequence[tuple[str, Tensor]]  # a name comes once for each pipeline stage that has it
 
 
-def names_to_save(buffers: Buffers, world: World) -> set[str]:
-    """The buffers that no lower rank has. All ranks call it together."""
-    own = dict.fromkeys((name for name, _ in buffers), world.rank)
-    first = world.control.reduce(
-        own, lambda parts: {name: min(t[name] for t in parts if name in t) for each in parts for name in each}
-    )
-    return {name for name, rank in first.items() if rank == world.rank}
+class SavedBuffers:
+    """All ranks make it together, and call `parts` together."""
+
+    def __init__(self, buffers: Buffers, world: World) -> None:
+        self._buffers, self._world = [(name, buffer) for name, buffer in buffers if buffer.numel()], world
+        self._owners = world.control.reduce({name: world.rank for name, _ in self._buffers}, _lowest)
+        self._warned = False
+
+    def parts(self) -> dict[str, Part]:
+        """Of the buffers that no earlier rank has."""
+        if self._owners and not self._warned:
+            self._warn_of_unequal_copies()
+        own = ((name, buffer) for name, buffer in reversed(self._buffers) if self._owners[name] == self._world.rank)
+        return {name: Part.of(buffer) for name, buffer in own}
+
+    def _warn_of_unequal_copies(self) -> None:
+        raw = ((name, buffer.detach().cpu().reshape(-1).view(torch.uint8)) for name, buffer in self._buffers)
+        copies = self._world.merge({(name, xxhash.xxh3_64_digest(data.numpy().data)): None for name, data in raw})
+        if unequal := [name for name, count in Counter(name for name, _ in copies).items() if count > 1]:
+            self._warned = True
+            logger.warning(
+                f"The buffer {unequal[0]} differs between ranks or pipeline stages. Only the first copy is saved, so a "
+                "resume will not repeat this run. Keep it in the module that updates it, and equal on all ranks."
+            )
+
+
+def _lowest(tables: list[dict[str, int]]) -> dict[str, int]:
+    return dict(sorted((item for table in tables for item in table.items()), reverse=True))
 
 
 def load_buffers(buffers: Buffers, source: TensorSource, world: World) -> None:

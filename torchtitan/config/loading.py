@@ -74,8 +74,10 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
     written = [*(setting for layer in layers for setting in layer.settings.values()), *strongest.values()]
     if unknown := [setting for setting in written if may_be_a_plugins(setting.key)]:
         import_plugins(build_config({key: each for key, each in settings.items() if key in KEYS}).job.plugins)
-        checked = [(setting, plugin_setting(setting)) for setting in unknown]
-        settings |= {setting.key: typed for setting, typed in checked if settings.get(setting.key) is setting}
+        for setting in unknown:  # those of a rule that does not apply are checked too
+            plugin_setting(setting)
+        typed = (each if key in KEYS else plugin_setting(each) for key, each in settings.items())
+        settings = {each.key: each for each in typed}
     return settings
 
 

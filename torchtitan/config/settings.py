@@ -60,6 +60,9 @@ def may_be_a_plugins(name: str) -> bool:
 
 def plugin_setting(setting: Setting) -> Setting:
     if setting.key not in PLUGIN_KEYS:
+        positive = setting.key.replace(".no_", ".", 1)
+        if PLUGIN_KEYS.get(positive) is bool and setting.value == "true":  # a flag with no value
+            return replace(setting, key=positive, value=False)
         raise unknown_key(setting.key, setting.origin)
     if setting.value in (None, "None"):
         return replace(setting, value=None)

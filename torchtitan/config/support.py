@@ -25,7 +25,7 @@ class Unsupported:
 
 
 _NO_EXPERTS = "no model here is a mixture of experts"
-NO_OWN_KEYS = "the set of keys is fixed. A module in job.plugins can add a model, a dataset or an attention back end"
+NO_OWN_KEYS = "a module in job.plugins can add a family with its [model] keys, a dataset or an attention back end"
 UNSUPPORTED = (
     Unsupported("job.custom_config_module", NO_OWN_KEYS),
     Unsupported("model.converters", "MXFP8 is not built, only float8", ("quantize.linear.mx", "mx")),

@@ -1,4 +1,4 @@
-"""Tokenizers, sources, the token cache and the order of samples."""
+"""Sources, the token cache and the order of samples."""
 
 from torchtitan.data.registry import register_dataset
 

@@ -16,7 +16,7 @@ from torchtitan.inference.request import Sampling
 from torchtitan.inference.sampling import choose
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.layers.cache import KVCache, LayerCache
-from torchtitan.models.layers.head import Head
+from torchtitan.models.layers.head import Head, at_positions
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.runtime.seeds import keyed_generator
@@ -90,17 +90,19 @@ class TextGenerator:
                     attention = child(block, self.plan.attention.name)
                     cached = functools.partial(_attend_with_cache, attention.attend, cache[layer])
                     stack.enter_context(_replaced(attention, "attend", cached))
-            if not isinstance(head := child(self.model, self.plan.head), Head):
-                return self.model(tokens, positions)[torch.arange(len(at), device=at.device), at][:, None]
-            stack.enter_context(_replaced(head, "at", at))
-            return self.model(tokens, positions)
+            if isinstance(head := child(self.model, self.plan.head), Head):
+                stack.enter_context(_replaced(head, "at", at))
+            logits = self.model(tokens, positions)
+        return logits if logits.size(1) == 1 else at_positions(logits, at)
 
 
 def _attend_with_cache(
     attend: Any, cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
+    """The further arguments are `positions` and `window`."""
     cache.store(k, v)
-    return cache.attend(q, kwargs.get("window")) if cache.is_decoding else attend(q, k, v, *args, **kwargs)
+    window = args[1] if len(args) > 1 else kwargs.get("window")
+    return cache.attend(q, window) if cache.is_decoding else attend(q, k, v, *args, **kwargs)
 
 
 @contextlib.contextmanager

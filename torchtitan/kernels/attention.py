@@ -12,7 +12,7 @@ from torch import Tensor
 from torchtitan.errors import InputError
 from torchtitan.kernels.backends import cudnn, flex, native, reference, sdpa
 from torchtitan.kernels.backends.reference import Gradients
-from torchtitan.kernels.names import ATTENTION_NAMES, PLUGGED_IN
+from torchtitan.kernels.names import ATTENTION_NAMES, PLUGGED_IN, WITH_MASKS, check_attention
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,10 @@ class AttentionBackend:
         """The back end for a sequence of that length, and the window unless it hides nothing."""
         if window is None or window >= keys:
             return self, None
-        return self.for_windows or self, window
+        backend = self.for_windows or self
+        if backend.name not in WITH_MASKS:  # only now does it show that a plugin's module has a window
+            check_attention(backend.name, masked=False, context_parallel=False, windowed=True)
+        return backend, window
 
     def starts(self, indices: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
         """The first key that each of the tokens at `indices` sees: [batch or 1, queries]."""

@@ -31,6 +31,7 @@ class Architecture:
     read: Callable[[Document], Document] = _nothing
     write: Callable[[DecoderSpec], Document] = _nothing
     heads_divide_width: bool = False  # whether its configuration class demands that
+    tokenizer_class: str | None = None  # if `AutoTokenizer` uses this one whatever the folder says
     rope_by_layer_type: bool = False  # whether its windowed layers have RoPE settings of their own
 
 

@@ -16,6 +16,7 @@ from torchtitan.models.shape import ModelShape
 from torchtitan.models.spec import Init
 
 _FLOP_COUNTS = ("block_matrix_size", "block_flops", "head_flops", "flops_per_token")
+_ANY_VOCABULARY = 2**18  # until the tokenizer is read; it holds any token that a module may name
 
 
 def register_model(
@@ -44,7 +45,7 @@ def register_model(
 
 def _measure(plan: ShardingPlan, shape: ModelShape) -> ModelCost:
     """Measured on the module itself. The shape's FLOP count is used only if the shape overrides it."""
-    model = build_module(shape if shape.vocab_size else dataclasses.replace(shape, vocab_size=1))
+    model = build_module(shape if shape.vocab_size else dataclasses.replace(shape, vocab_size=_ANY_VOCABULARY))
     layers = []
     for block in model.get_submodule(plan.blocks).children():
         attention, mlp = getattr(block, plan.attention.name), getattr(block, plan.mlp.name)

@@ -100,19 +100,31 @@ def _check_heads(dim: int, n_heads: int, n_kv_heads: int, head_dim: int | None) 
 def inherited_keys(model: Model, sizes: Mapping[str, Any], family_wins: bool = False) -> dict[str, Any]:
     """The keys of `[model]` that the job leaves to a checkpoint with these `sizes`.
 
-    A flavor other than the default counts as setting its sizes. With `family_wins`, a checkpoint that is not a Llama
-    decides the family even if the job names another.
+    A flavor other than the default counts as setting its sizes. With `family_wins`, the checkpoint decides the family
+    even if the job names another, except that a plugin's module may read a Llama's weights.
     """
-    given, stored, keys = given_keys(model), sizes.get("family"), {}
-    if stored and stored != model.name.lower() and ("name" not in given or (family_wins and stored not in LLAMAS)):
+    given, name, keys = given_keys(model), model.name.lower(), {}
+    stored = sizes.get("family") or (name if name in LLAMAS else Model().name)
+    reads_llamas = name in LLAMAS or name not in FAMILIES or FAMILIES[name].handwritten
+    if stored != name and ("name" not in given or (family_wins and not (stored in LLAMAS and reads_llamas))):
         keys["name"] = stored
-    if (family := FAMILIES.get(keys.get("name", model.name.lower()))) is None:
+    if (family := FAMILIES.get(keys.get("name", name))) is None:
         return keys
     if keys and family.flavor(model.flavor) is None and (family_wins or "flavor" not in given):
         keys["flavor"] = next(iter(family.flavors))  # any will do, since the checkpoint has all the sizes
     elif model.flavor.lower() != Model().flavor:
         given |= dict.fromkeys(FLAVOR_SIZES)
-    return keys | {name: size for name, size in sizes.items() if name in family.options and name not in given}
+    wanted = (key for key in family.options if key in sizes and key not in given)
+    return keys | {key: sizes[key] for key in wanted if _is_valid(key, sizes[key]) or not family.handwritten}
+
+
+def _is_valid(key: str, value: Any) -> bool:
+    """A plugin's field may share its name with a built-in key and have another type. It then keeps its default."""
+    try:
+        Model.model_validate({key: value})
+    except ValueError:
+        return False
+    return True
 
 
 def shape_from(sizes: Mapping[str, Any]) -> ModelShape:
@@ -124,16 +136,30 @@ def shape_from(sizes: Mapping[str, Any]) -> ModelShape:
 def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Each option's value here and in a checkpoint's `sizes`, where the two differ."""
     here, stored = shape.sizes(), dict(sizes)
-    if isinstance(shape, DecoderShape):  # a checkpoint that lacks an option was made without it
+    if isinstance(shape, DecoderShape):
+        if stored.get("family") == shape.family and shape.family not in LLAMAS and "rope_truncate" not in stored:
+            raise InputError(
+                f"The checkpoint's {shape.family} is a plugin's own module, and not the family that has this name "
+                "here. Name that plugin in job.plugins."
+            )
+        # A checkpoint that lacks an option was made without it, and one that names no family is a Llama.
         stored = {
             name: getattr(DecoderShape, name) for name in ("qk_norm", "attention_bias", "sliding_window")
         } | stored
+        stored.setdefault("family", shape.family if shape.family in LLAMAS else Model().name)
     found = {name: (here[name], size) for name, size in stored.items() if name in here and here[name] != size}
-    if found and isinstance(shape, DecoderShape) and _says_the_same(shape, {name: stored[name] for name in found}):
-        return {}
+    if not (found and isinstance(shape, DecoderShape)):
+        return found
+    if "family" not in found:  # a list of layers may only spell out the family's own pattern
+        return {} if type(shape)(**here | {name: stored[name] for name in found}).spec == shape.spec else found
+    free = {name: here[name] for name in FREE_OPTIONS if name in here}
+    if {shape.family, stored["family"]} - {*LLAMAS} and _spec_of(stored | free) == shape.spec:
+        del found["family"]  # as when a Llama with a QK-norm starts from its own export, which is a Qwen3
     return found
 
 
-def _says_the_same(shape: DecoderShape, changes: Mapping[str, Any]) -> bool:
-    """For example, a list of layers that spells out the family's own pattern changes nothing."""
-    return "family" not in changes and type(shape)(**shape.sizes() | dict(changes)).spec == shape.spec
+def _spec_of(sizes: Mapping[str, Any]) -> object:
+    try:
+        return getattr(shape_from(sizes), "spec", None)
+    except (InputError, ValueError):
+        return None

@@ -128,7 +128,7 @@ def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap
     for norm in module.children():
         if isinstance(norm, ProjectionNorm) and norm.weight is not None:
             placements[norm.weight] = Shard(0)
-            norm.sum_over_ranks = functools.partial(_SumOverRanks.apply, mesh.get_group().group_name)
+            norm.sum_over_ranks = functools.partial(all_reduce, operation="sum", group=mesh.get_group().group_name)
     if overlap:
         overlap_sublayer(module, plan, mesh)
         if plan.project:
@@ -136,19 +136,6 @@ def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap
     else:
         wrap_forward(module, wrapper)
     return placements
-
-
-class _SumOverRanks(torch.autograd.Function):
-    """Every rank goes on with the sum in its own way, so the gradients are summed too."""
-
-    @staticmethod
-    def forward(ctx: Any, group: str, x: Tensor) -> Tensor:
-        ctx.group = group
-        return all_reduce(x, "sum", group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, all_reduce(grad, "sum", ctx.group)
 
 
 def _share_bias(linear: nn.Linear, ranks: int) -> None:

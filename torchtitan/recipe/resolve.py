@@ -54,6 +54,8 @@ class Recipe:
         notes = idle_notes(replace(config, {"model.rope_scaling": self.shape.rope_scaling}))
         if isinstance(self.shape, DecoderShape):
             notes += self.shape.notes()
+            if not config.model.depth_init and all(layer.post_norm for layer in self.shape.spec.layers):
+                notes.append("model.depth_init: no effect, since a norm follows each branch.")
         if replaces_built_in(self.shape.family):
             notes.append(f"a plugin has registered {self.shape.family}, and replaces the built-in family of that name.")
         if note := absent_default_tokenizer(config):

@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from torchtitan.checkpoint.buffers import names_to_save
+from torchtitan.checkpoint.buffers import SavedBuffers
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.native.commit import Committer, Save
@@ -50,10 +50,6 @@ def _whole(job: Job) -> dict[str, Part]:
     return weights | moment_parts(job, weights, once=True)
 
 
-def _buffer_parts(job: Job, names: Collection[str]) -> dict[str, Part]:
-    return {name: Part.of(buffer) for name, buffer in reversed(job.model.buffers()) if name in names and buffer.numel()}
-
-
 def _hints_of(start: Start | None) -> Mapping[str, Any]:
     return start.checkpoint.state.hints if start else {}
 
@@ -65,9 +61,9 @@ class Checkpoints:
         saver: Saver | None,
         start: Start | None,
         export: Export | None = None,
-        buffers: Collection[str] = (),
+        buffers: SavedBuffers | None = None,
     ) -> None:
-        self._buffers = buffers  # those that this rank saves
+        self._buffers = buffers
         self._job, self._saver, self._settings = job, saver, job.recipe.config.checkpoint
         self._hints, self._export = _hints_of(start), export
         self._excluded = self._settings.exclude_from_loading if start else []
@@ -95,7 +91,7 @@ class Checkpoints:
         counts = step.done, step.scheduled, step.tokens
         progress = Progress(*counts, step.guard.state(), *data, report.row(), self._excluded)
         state = State(job.recipe.shape.sizes(), job.tokenizer.files, flatten(job.recipe.config), progress, self._hints)
-        buffers = _buffer_parts(job, self._buffers)
+        buffers = self._buffers.parts() if self._buffers else {}
         export = self._export if step.done == self._last_step else None
         if step.done == self._last_step and self._settings.last_save_model_only:
             dtype, weights = getattr(torch, self._settings.export_dtype), weight_parts(job, _own_names(job))
@@ -123,10 +119,9 @@ def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoin
         seq_len, dtype = config.training.seq_len, config.checkpoint.export_dtype
         export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(start), seq_len, dtype)
     commit = Committer(store_of(config), config.checkpoint.keep_latest_k, job.world.new_channel())
-    buffers = names_to_save(job.model.buffers(), job.world)
+    buffers = SavedBuffers(job.model.buffers(), job.world)
+    parts = _whole(job) | buffers.parts()
     with contextlib.ExitStack() as stack:
         with job.world.raise_on_all_ranks():
-            saver = stack.enter_context(
-                Saver(config.checkpoint.async_mode, commit, _whole(job) | _buffer_parts(job, buffers))
-            )
+            saver = stack.enter_context(Saver(config.checkpoint.async_mode, commit, parts))
         yield Checkpoints(job, saver, start, export, buffers)

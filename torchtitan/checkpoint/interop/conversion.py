@@ -40,6 +40,12 @@ def plan_export(
     if tokenizer is None or tokenizer.vocab_size > shape.vocab_size:
         logger.warning("The export will have no tokenizer: none is known that fits. Name one as model.tokenizer_path.")
         tokenizer = None
+    forced = architecture.tokenizer_class
+    if tokenizer and forced and forced not in tokenizer.files.get(HF_CONFIG, ""):
+        logger.warning(
+            f"For a {architecture.class_name}, AutoTokenizer always uses {forced}, which may encode text differently "
+            "from this tokenizer. Load the export's with PreTrainedTokenizerFast.from_pretrained."
+        )
     return Export(
         shape,
         architecture,

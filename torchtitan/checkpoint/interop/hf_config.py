@@ -37,6 +37,7 @@ _OPTIONAL = {
     "tie_embeddings": "tie_word_embeddings",
 }
 _DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "attention_bias": False}
+_FIXED: dict[str, tuple[Any, ...]] = {"quantization_config": (), "is_causal": (True,), "per_layer_config": ({},)}
 _MAX_LAYERS = 4096
 # Options that may keep a model from having an architecture, with the values that every family's can take.
 _PLAIN = {"norm_type": "rmsnorm", "sliding_window": 0, "sliding_window_layers": None, "rope_truncate": True}
@@ -144,7 +145,7 @@ def _check_implemented(document: Document, architecture: Architecture) -> None:
         raise InputError("auto_map says that the model has code of its own, and an import runs none.")
     # A Llama that was trained with dropout on its attention weights loads with a note, in `open_huggingface`.
     dropout = {} if architecture.model_type == "llama" else {"attention_dropout": (0,)}
-    for name, allowed in {**architecture.fixed, **dropout, "quantization_config": ()}.items():
+    for name, allowed in {**architecture.fixed, **dropout, **_FIXED}.items():
         if name in document and document[name] not in allowed:
             raise InputError(f"a {architecture.class_name} with {name} = {shown(document[name])} is not implemented.")
 

@@ -43,5 +43,7 @@ FAMILY = Family(
     },
     shape_type=Qwen2,
     defaults={"attention_bias": True, "norm_eps": 1e-6, "rope_theta": 1e6},
-    huggingface=Architecture("qwen2", "Qwen2ForCausalLM", CLASS_DEFAULTS, read=read, write=write),
+    huggingface=Architecture(
+        "qwen2", "Qwen2ForCausalLM", CLASS_DEFAULTS, read=read, write=write, tokenizer_class="Qwen2Tokenizer"
+    ),
 )

@@ -25,7 +25,7 @@ class Head(Linear):
         self.fused_loss = kernels.loss and dataclasses.replace(kernels.loss, softcap=softcap)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        own = soft_capped(super().compute(hidden), self.softcap)
+        own = soft_capped(super().compute(at_positions(hidden, self.at)), self.softcap)
         return own if self.gather_logits is None else self.gather_logits(own)
 
     def compute(
@@ -36,10 +36,14 @@ class Head(Linear):
         With labels, returns the loss summed over the tokens, or while `scoring`, [loss, correct predictions, tokens].
         """
         if labels is None:
-            at = self.at if at is None else at
-            return self.logits(input if at is None else input[torch.arange(len(at), device=at.device), at][:, None])
+            return self.logits(at_positions(input, at))
         if self.fused_loss is None:
             return (score_logits if scoring or self.scoring else cross_entropy)(self.logits(input), labels)
         if scoring or self.scoring:
             return score_in_chunks(input, self.weight, labels, self.matmul, self.fused_loss.shard, self.softcap)
         return self.fused_loss(input, self.weight, labels)
+
+
+def at_positions(x: Tensor, at: Tensor | None) -> Tensor:
+    """[batch, seq, width] to [batch, 1, width], at one position in each row."""
+    return x if at is None else x[torch.arange(len(at), device=at.device), at][:, None]

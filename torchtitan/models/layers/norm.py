@@ -1,6 +1,7 @@
 """The norms of a decoder."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -48,9 +49,26 @@ class ProjectionNorm(Norm):
     def compute(self, x: Tensor) -> Tensor:
         if self.sum_over_ranks is None:
             return super().compute(x)
-        wide = _widened(x)
-        mean_square = self.sum_over_ranks(wide.square().sum(-1, keepdim=True)) / self.width
-        return (wide * torch.rsqrt(mean_square + self.eps) * self._gain()).to(x.dtype)
+        return _SplitRMSNorm.apply(x, self._gain(), self.width, self.eps, self.sum_over_ranks)
+
+
+class _SplitRMSNorm(torch.autograd.Function):
+    """Like a fused norm, it keeps only its input for the backward pass, and no float32 copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, width: int, eps: float, total: Callable[[Tensor], Tensor]) -> Tensor:
+        factor = torch.rsqrt(total(_widened(x).square().sum(-1, keepdim=True)) / width + eps)
+        ctx.save_for_backward(x, gain, factor)
+        ctx.width, ctx.total = width, total
+        return (x * factor * gain).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain, factor = ctx.saved_tensors
+        normed, grad_normed = x * factor, grad * gain
+        along = ctx.total((grad_normed * normed).sum(-1, keepdim=True)) / ctx.width
+        grad_x = (grad_normed - normed * along) * factor
+        return grad_x.to(x.dtype), (grad * normed).flatten(0, -2).sum(0), None, None, None
 
 
 def _widened(x: Tensor) -> Tensor:
