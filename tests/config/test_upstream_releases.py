@@ -148,7 +148,7 @@ def test_a_key_that_changes_no_result_is_accepted_with_a_note(load, name, value,
 
 
 def test_a_module_s_own_keys_are_refused_with_the_reason(load):
-    with pytest.raises(InputError, match=r"unknown section \[mine\].* job.custom_config_module = 'my.args': the set"):
+    with pytest.raises(InputError, match=r"unknown section \[mine\].* job.custom_config_module = 'my.args': a module"):
         load({"job.custom_config_module": "my.args", "mine.rate": 3})
 
 
