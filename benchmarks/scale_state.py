@@ -150,6 +150,7 @@ def rank_of(rank: int, ranks: int, stages: int) -> Iterator[Any]:
         meshes, kernels = Meshes(recipe.layout, "cpu"), kernels_for(recipe, _CPU, torch.float32)
         weights = build_model(recipe, meshes, torch.device("meta"), torch.float32, kernels).weights
         model = SimpleNamespace(weights={name: w if w.ndim > 1 else allocated(w) for name, w in weights.items()})
+        model.buffers = list
         optimizer = Adam(model.weights, recipe.config.optimizer, reference=True)
         world = dataclasses.replace(world, control=_Tree(ranks, {}))
         yield SimpleNamespace(recipe=recipe, world=world, meshes=meshes, model=model, optimizer=optimizer)

@@ -25,7 +25,7 @@ from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.native.survey import survey
 from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.tensors import read_whole
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import Config, Model
 from torchtitan.errors import RunError
 from torchtitan.recipe import peek
 from torchtitan.runtime.fork import run_ranks
@@ -82,7 +82,9 @@ def fail_everywhere(world, dump, origins):
     ]
     for origin in map(str, origins):
         model = Model(rope_scaling="none")
-        works += [(origin, lambda origin=origin, model=model: read_a_weight(open_any(origin, model, world)))]
+        works += [
+            (origin, lambda origin=origin, model=model: read_a_weight(open_any(origin, Config(model=model), world)))
+        ]
         works += [(origin, lambda origin=origin: peek.peek_sizes(origin))]
     return [outcomes_of_each_failure(*work) for work in works]
 
@@ -174,7 +176,7 @@ def downloads_of_a_rank(world, model, caches):
 
     world = dataclasses.replace(world, place=Place(world.rank, 4, world.rank % 2, 2))
     with mock.patch.object(hub, "download", download), mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(cache)):
-        return read_a_weight(open_any("someone/small", Model(), world)), downloads
+        return read_a_weight(open_any("someone/small", Config(), world)), downloads
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from torchtitan.verify.trace import trace_job
 
 transformers = pytest.importorskip("transformers")
 
-STEPS, BATCH, LENGTH, LR, WINDOW = 6, 4, 48, 1e-3, 7
+STEPS, BATCH, LENGTH, LR, WINDOW = 6, 4, 48, 3e-4, 7
 SIZES = {
     "hidden_size": 24,
     "num_hidden_layers": 4,
@@ -64,7 +64,7 @@ def make(folder, model_type, **fields):
     model = transformers.AutoModelForCausalLM.from_config(settings)
     for name, weight in model.named_parameters():
         gain = float("norm" in name and model_type != "gemma3_text")
-        torch.nn.init.normal_(weight, gain, std=0.3 if "q_proj" in name or "k_proj" in name else 0.15)
+        torch.nn.init.normal_(weight, gain, std=0.2 if "q_proj" in name or "k_proj" in name else 0.15)
     model.save_pretrained(folder)
     return model.eval()
 

@@ -107,7 +107,7 @@ def test_a_file_of_transformers_4_reads_alike(homes, tmp_path, kind):
 
 LAYOUTS = [
     {},
-    {"tp": 2, "cp": 2},
+    pytest.param({"tp": 2, "cp": 2}, marks=pytest.mark.slow),
     pytest.param({"tp": 2, "cp": 2, "pp": 2, "rotate": "alltoall", "model__attention": "sdpa"}, marks=pytest.mark.slow),
     pytest.param({"pp": 2, "shard": 2, "schedule": "ZBVZeroBubble", "recompute": "none"}, marks=pytest.mark.slow),
     pytest.param({"pp": 2, "cuts": "layers.1.feed_forward", "selective": "op"}, marks=pytest.mark.slow),

@@ -44,7 +44,7 @@ CASES = [
 TABLE = Table(CASES)
 
 
-@pytest.mark.parametrize("case", tiered(CASES, lambda case: case in CASES[:2]), ids=case_id)
+@pytest.mark.parametrize("case", tiered(CASES, lambda case: case in CASES[1:3]), ids=case_id)
 def test_from_scratch_it_matches_one_process(case):
     TABLE.assert_matches(case)
 

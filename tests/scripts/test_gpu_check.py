@@ -51,10 +51,10 @@ def peak_of_the_baseline(batch):
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
 
-    from benchmarks.sides import SHAPES, _peer
+    from benchmarks.sides import SHAPES, _baseline
 
     with FakeTensorMode(allow_non_fake_inputs=True), MemTracker() as tracker:
-        step = _peer(dataclasses.replace(SHAPES["G"], batch=batch, device="cpu"), compiled=False)
+        step = _baseline(dataclasses.replace(SHAPES["G"], batch=batch, device="cpu"), compiled=False)
         for _ in range(2):  # the second has the optimizer's state
             tracker.reset_mod_stats()
             step()
