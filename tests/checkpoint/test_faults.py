@@ -81,10 +81,8 @@ def fail_everywhere(world, dump, origins):
         (dump, lambda: [found.damage for found in survey(str(dump), check=True)]),
     ]
     for origin in map(str, origins):
-        model = Model(rope_scaling="none")
-        works += [
-            (origin, lambda origin=origin, model=model: read_a_weight(open_any(origin, Config(model=model), world)))
-        ]
+        job = Config(model=Model(rope_scaling="none"))
+        works += [(origin, lambda origin=origin, job=job: read_a_weight(open_any(origin, job, world)))]
         works += [(origin, lambda origin=origin: peek.peek_sizes(origin))]
     return [outcomes_of_each_failure(*work) for work in works]
 
