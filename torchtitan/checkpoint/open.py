@@ -18,7 +18,7 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, Model
 from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
-from torchtitan.models.shape import ModelShape
+from torchtitan.models.shape import ModelShape, key_of
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.export import tokenizer_from
 from torchtitan.tokenizer.loading import HF, TIKTOKEN, Tokenizer, load_tokenizer
@@ -107,7 +107,9 @@ def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
     shape = resolve_shape(config.model)
     for name, (asked, size) in differences(shape, state.sizes).items():
         if name not in (*FREE_OPTIONS, "family"):
-            raise InputError(f"model.{name} is {shown(asked)} here, but {shown(size)} in {opened.name}. Leave it out.")
+            raise InputError(
+                f"model.{key_of(name)} is {shown(asked)} here, but {shown(size)} in {opened.name}. Leave it out."
+            )
 
     tokenizer = None
     if config.model.tokenizer_path:

@@ -15,7 +15,6 @@ from torchtitan.config.loading import (
 )
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.schema import Config
-from torchtitan.config.support import refusals
 from torchtitan.errors import shown
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.recipe.summary import describe
@@ -51,8 +50,8 @@ def check(arguments: argparse.Namespace) -> int:
     config, ranks, _ = _resolve(arguments)
     recipe = check_recipe(config, ranks)
     if arguments.json:
-        layout, batch = dataclasses.asdict(recipe.layout), dataclasses.asdict(recipe.batch)
-        remarks = {"notes": recipe.notes(), "unsupported": recipe.unsupported(), "reasons": refusals(recipe.config)}
+        layout, batch = recipe.layout.degrees(), dataclasses.asdict(recipe.batch)
+        remarks = {"notes": recipe.notes(), "unsupported": recipe.unsupported(), "reasons": recipe.refusals()}
         print(json.dumps({"ok": True, "ranks": recipe.layout.ranks, "layout": layout, "batch": batch, **remarks}))
         return 0
     print(f"{config.job.config_file or 'The debug job'} is valid with --ranks {recipe.layout.ranks}.")
@@ -60,7 +59,7 @@ def check(arguments: argparse.Namespace) -> int:
         print(f"{name:<9}{text}")
     for note in recipe.notes():
         print(f"note: {note}")
-    for setting, reason in refusals(recipe.config).items():
+    for setting, reason in recipe.refusals().items():
         print(f"warning: this version would refuse to run {setting}: {reason}.")
     return 0
 

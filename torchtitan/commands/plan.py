@@ -64,7 +64,7 @@ def plan(arguments: argparse.Namespace) -> int:
 def _document(layout: Candidate) -> dict[str, Any]:
     return {
         "flags": layout.flags,
-        "degrees": dataclasses.asdict(layout.recipe.layout),
+        "degrees": layout.recipe.layout.degrees(),
         "peak_memory_bytes": layout.peak,
         "tokens_per_second": layout.tokens_per_second,
         "step_seconds": dataclasses.asdict(layout.time),

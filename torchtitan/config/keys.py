@@ -49,7 +49,12 @@ def flatten(config: Config) -> dict[str, Any]:
 
 def fewest_ranks(config: Config) -> int:
     degrees = [value for name, value in config.parallelism if name.endswith("_degree") and "expert" not in name]
-    return math.prod(max(1, degree) for degree in degrees)
+    ranks, settings = math.prod(max(1, degree) for degree in degrees), config.parallelism
+    if settings.data_parallel_shard_degree != -1:
+        return ranks
+    # FSDP takes the ranks that are left, and expert parallelism needs enough of them.
+    inner = settings.context_parallel_degree * settings.tensor_parallel_degree
+    return ranks // inner * math.lcm(inner, settings.expert_parallel_degree)
 
 
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,6 +73,28 @@ class Metrics(Section):
     disable_color_printing: bool = key(False, "No colour, even on a terminal.")
 
 
+class MoE(Section):
+    n_experts: Annotated[int, Field(ge=0, le=2**14)] | None = key(
+        None, "Routed experts in each sparse layer; 0 for a dense model. Unset, here and below: the flavor's."
+    )
+    top_k: Size | None = key(None, "The experts that each token goes to. In a dense family: 2.")
+    hidden_dim: Size | None = key(None, "Width of one expert. In a dense family: `model.ffn_hidden_dim`.")
+    n_shared_experts: Annotated[int, Field(ge=0, le=2**14)] | None = key(None, "Experts that every token goes to.")
+    first_dense_layers: Natural | None = key(None, "The leading layers that keep a dense MLP.")
+    dense_layers: list[Natural] | None = key(None, "Further layers that do.")
+    score: Literal["softmax", "sigmoid"] | None = key(None, "Turns the router's logits into scores.")
+    normalize_weights: bool | None = key(None, "Divide the scores of the chosen experts by their sum.")
+    route_scale: Positive | None = key(None, "Multiplies those weights.")
+    n_groups: Size | None = key(None, "Divides the experts into groups, each scored by the sum of its two best.")
+    top_groups: Size | None = key(None, "The best groups, to which a token's experts are limited.")
+    aux_loss_weight: NonNegative | None = key(None, "Of each layer's load-balancing loss.")
+    aux_loss_scope: Literal["sequence", "global"] | None = key(
+        None, "Balance each sequence, or the global batch by the previous step's counts. Unset: `sequence`."
+    )
+    z_loss_weight: NonNegative | None = key(None, "Of each router's z-loss, the mean of logsumexp(logits)².")
+    bias_update_rate: NonNegative | None = key(None, "How far each step moves an expert's bias towards an even load.")
+
+
 class Model(Section):
     # A plugin's family adds keys. The loader lets no other name in.
     model_config = ConfigDict(extra="allow", json_schema_extra={"additionalProperties": False})
@@ -135,10 +157,16 @@ class Model(Section):
         None, "For `gemma3`: scores are divided by its square root. Unset: the flavor's, or `head_dim`."
     )
     logit_softcap: NonNegative | None = key(None, "For `gemma3`: c in c·tanh(logits / c). Unset or 0: no cap.")
+    clip_qkv: NonNegative | None = key(None, "For `olmoe`: clamps queries, keys and values. Unset or 0: no limit.")
+    q_lora_rank: Natural | None = key(None, "For `deepseek_v3`: the width of the queries' latent; 0 for none.")
+    kv_lora_rank: Size | None = key(None, "For `deepseek_v3`: the width of the latent of the keys and values.")
+    qk_rope_head_dim: Size | None = key(None, "For `deepseek_v3`: the channels of `head_dim` that RoPE rotates.")
+    v_head_dim: Size | None = key(None, "For `deepseek_v3`: channels per head of the values.")
     depth_init: bool = key(True, "Scale a block's initial output weights by its own depth, not the model's.")
     dropout: BelowOne = key(0.0, "On the output of each attention and MLP. Masks depend on the layout.")
     converters: list[Converter] = key([], "Either of the first two turns float8 linears on.")
     print_after_conversion: bool = key(False, "Log the rank's modules, after float8 and parallelism are applied.")
+    moe: MoE = MoE()
 
     @property
     def uses_float8(self) -> bool:
@@ -274,10 +302,10 @@ class Parallelism(Section):
     pipeline_parallel_last_stage_less_layers: Natural | None = key(
         None, "The output's cost, in layers. Unset: by its FLOPs, or 1 with `layers_per_stage`."
     )
-    expert_parallel_degree: Size = key(1, "For mixtures of experts.")
-    expert_tensor_parallel_degree: Size = key(1, "For mixtures of experts.")
-    expert_parallel_comm_backend: Literal["standard", "deepep"] = key("standard", "For mixtures of experts.")
-    pipeline_parallel_expert_parallel_overlap: bool = key(True, "For mixtures of experts.")
+    expert_parallel_degree: Size = key(1, "Divides the experts among so many of the FSDP, CP and TP ranks.")
+    expert_tensor_parallel_degree: Size = key(1, "Would split each of those experts too.")
+    expert_parallel_comm_backend: Literal["standard", "deepep"] = key("standard", "`standard` is an all-to-all.")
+    pipeline_parallel_expert_parallel_overlap: bool = key(True, "Accepted from torchtitan's files; has no effect.")
     sharding_tolerance: NonNegative = key(
         0.02, "Start-up fails if a rank holds this much more of the parameters than the layout implies."
     )
@@ -405,7 +433,7 @@ class Debug(Section):
     deterministic: bool = key(False, "Use only kernels that repeat bit for bit.")
     deterministic_warn_only: bool = key(False, "Warn where there is no such kernel, instead of failing.")
     reference_kernels: bool = key(False, "Turn every fast path off.")
-    moe_force_load_balance: bool = key(False, "For mixtures of experts.")
+    moe_force_load_balance: bool = key(False, "Send tokens to the experts in turn, whatever their scores.")
 
 
 class Config(Section):

@@ -16,20 +16,27 @@ class Unsupported:
     reason: str
     values: tuple[str, ...] = ()  # none listed means any but the default
     only_with: str | None = None  # a key without which this one has no effect
+    sparse: bool | None = None  # whether it concerns only mixtures of experts, or only dense models
 
-    def applies(self, config: Config) -> bool:
+    def applies(self, config: Config, sparse: bool) -> bool:
         value = value_of(config, self.key)
+        if self.sparse not in (None, sparse):
+            return False
         if value == KEYS[self.key].default or (self.only_with and not value_of(config, self.only_with)):
             return False
         return not self.values or any(item in self.values for item in (value if isinstance(value, list) else [value]))
 
 
-_NO_EXPERTS = "no model here is a mixture of experts"
+_NO_EXPERTS = "the model is not a mixture of experts"
 NO_OWN_KEYS = "a module in job.plugins can add a family with its [model] keys, a dataset or an attention back end"
 UNSUPPORTED = (
     Unsupported("job.custom_config_module", NO_OWN_KEYS),
     Unsupported("model.converters", "MXFP8 is not built, only float8", ("quantize.linear.mx", "mx")),
-    Unsupported("model.converters", _NO_EXPERTS, ("quantize.grouped_mm.float8", "quantize.grouped_mm.mx")),
+    Unsupported(
+        "model.converters",
+        "routed experts compute only in bfloat16 or float32",
+        ("quantize.grouped_mm.float8", "quantize.grouped_mm.mx"),
+    ),
     Unsupported(
         "training.dtype", "weights are always stored in float32. training.mixed_precision_param computes in bfloat16"
     ),
@@ -38,8 +45,12 @@ UNSUPPORTED = (
         'sequences are split by position, not by their mask. "headtail" balances causal attention',
         ("ptrr",),
     ),
-    Unsupported("parallelism.expert_parallel_degree", _NO_EXPERTS),
-    Unsupported("parallelism.expert_tensor_parallel_degree", _NO_EXPERTS),
+    Unsupported("parallelism.expert_parallel_degree", _NO_EXPERTS, sparse=False),
+    Unsupported(
+        "parallelism.expert_tensor_parallel_degree",
+        "expert parallelism keeps each expert whole. Without it, tensor_parallel_degree splits the experts",
+    ),
+    Unsupported("parallelism.expert_parallel_comm_backend", "tokens travel only by PyTorch's all-to-all", sparse=True),
     Unsupported(
         "checkpoint.initial_load_in_hf_quantized",
         "quantized weights are not read. Load a bfloat16 or float32 copy of the model",
@@ -54,7 +65,7 @@ UNSUPPORTED = (
         "fault_tolerance.enable",
         "TorchFT is not built in. With checkpoint.enable, `torchtitan train --max-restarts` resumes after a failure",
     ),
-    Unsupported("debug.moe_force_load_balance", _NO_EXPERTS),
+    Unsupported("debug.moe_force_load_balance", _NO_EXPERTS, sparse=False),
 )
 
 _EAGER_AC_KEYS = tuple(f"activation_checkpoint.{leaf}" for leaf in ("early_stop", "determinism", "debug"))
@@ -86,8 +97,9 @@ def _streams(config: Config) -> bool:
 # Prefixes of keys, when they have no effect, and why.
 _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("job.use_for_integration_test",), lambda c: True, "the integration table chooses its own files"),
-    (("parallelism.expert_parallel_comm", "parallelism.pipeline_parallel_expert"), lambda c: True, _NO_EXPERTS),
-    (("quantize.grouped_mm.",), lambda c: True, _NO_EXPERTS),
+    (("parallelism.expert_parallel_comm",), lambda c: True, _NO_EXPERTS),
+    (("parallelism.pipeline_parallel_expert",), lambda c: True, "no schedule overlaps the experts' all-to-all"),
+    (("quantize.grouped_mm.",), lambda c: True, "no experts are quantized"),
     (("quantize.linear.mx.",), lambda c: True, "no linear is in MXFP8"),
     (("quantize.linear.float8.force_recompute",), lambda c: True, "torchao no longer has that choice"),
     (
@@ -212,18 +224,18 @@ def changed_keys(config: Config) -> list[str]:
     return [name for name, field in KEYS.items() if value_of(config, name) != field.default]
 
 
-def unsupported_keys(config: Config) -> list[str]:
-    """Those that turn on something which this version cannot do."""
-    return list(dict.fromkeys(entry.key for entry in UNSUPPORTED if entry.applies(config)))
+def unsupported_keys(config: Config, sparse: bool = False) -> list[str]:
+    """Those that turn on something which this version cannot do. `sparse` is whether the model has experts."""
+    return list(dict.fromkeys(entry.key for entry in UNSUPPORTED if entry.applies(config, sparse)))
 
 
-def refusals(config: Config) -> dict[str, str]:
+def refusals(config: Config, sparse: bool = False) -> dict[str, str]:
     """The reason for each, by `key = value`."""
     return {
         f"{name} = {shown(value_of(config, name))}": "; ".join(
-            entry.reason for entry in UNSUPPORTED if entry.key == name and entry.applies(config)
+            entry.reason for entry in UNSUPPORTED if entry.key == name and entry.applies(config, sparse)
         )
-        for name in unsupported_keys(config)
+        for name in unsupported_keys(config, sparse)
     }
 
 
@@ -236,11 +248,12 @@ def absent_default_tokenizer(config: Config) -> str | None:
     return None
 
 
-def idle_notes(config: Config) -> list[str]:
+def idle_notes(config: Config, sparse: bool = False) -> list[str]:
     """One line for each group of keys that differ from their defaults to no effect."""
-    refused, notes = unsupported_keys(config), []
+    refused, notes = unsupported_keys(config, sparse), []
     changed = [name for name in changed_keys(config) if name not in refused]
-    for prefixes, is_idle, reason in _IDLE:
+    of_experts = tuple(name for name in KEYS if name.startswith("model.moe.") and name != "model.moe.n_experts")
+    for prefixes, is_idle, reason in [*_IDLE, (of_experts, lambda c: not sparse, "model.moe.n_experts is 0")]:
         if is_idle(config) and (names := [name for name in changed if name.startswith(prefixes)]):
             notes.append(f"{', '.join(names)}: no effect, since {reason}.")
             changed = [name for name in changed if name not in names]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from torchtitan.config.schema import Parallelism, Training
 from torchtitan.errors import InputError, either
@@ -18,6 +18,19 @@ class Layout:
     dp_shard: int = 1
     cp: int = 1
     tp: int = 1
+    ep: int = 1  # no dimension of its own: it divides the ranks of dp_shard x cp x tp in another way
+
+    def dimensions(self) -> dict[str, int]:
+        """The five that multiply to the rank count."""
+        return {name: degree for name, degree in asdict(self).items() if name != "ep"}
+
+    def degrees(self) -> dict[str, int]:
+        return asdict(self) if self.ep > 1 else self.dimensions()
+
+    @property
+    def expert_shards(self) -> int:
+        """The ranks over which FSDP shards a routed expert."""
+        return self.dp_shard * self.cp * self.tp // self.ep if self.ep > 1 else self.dp_shard * self.cp
 
     @property
     def dp(self) -> int:
@@ -28,7 +41,8 @@ class Layout:
         return self.pp * self.dp * self.cp * self.tp
 
     def __str__(self) -> str:
-        return " x ".join(f"{name} {degree}" for name, degree in asdict(self).items() if degree > 1) or "one process"
+        mesh = " x ".join(f"{name} {degree}" for name, degree in self.dimensions().items() if degree > 1)
+        return f"{mesh}, with ep {self.ep}" if self.ep > 1 else mesh or "one process"
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,29 @@ def resolve_layout(parallelism: Parallelism, ranks: int) -> Layout:
     return Layout(*(ranks // product if degree == -1 else degree for degree in degrees.values()))
 
 
+def expert_degrees(layout: Layout, model: ModelCost) -> list[int]:
+    """The degrees of expert parallelism that suit both."""
+    return divisors(math.gcd(layout.dp_shard * layout.cp * layout.tp, *(layer.n_experts for layer in model.layers)))
+
+
+def with_experts(layout: Layout, parallelism: Parallelism, model: ModelCost) -> Layout:
+    degree, ranks = parallelism.expert_parallel_degree, layout.dp_shard * layout.cp * layout.tp
+    if not model.is_sparse:
+        return layout
+    if degree not in (possible := expert_degrees(layout, model)):
+        experts = next((layer.n_experts for layer in model.layers if layer.n_experts % degree), None)
+        what = f"the model's {experts} experts" if experts else f"the {ranks} ranks of dp_shard x cp x tp"
+        more = (
+            ""
+            if experts
+            else f", or launch a multiple of {math.lcm(degree, layout.cp * layout.tp) * layout.ranks // ranks} ranks"
+        )
+        raise InputError(
+            f"parallelism.expert_parallel_degree = {degree} does not divide {what}. Use {either(possible)}{more}."
+        )
+    return replace(layout, ep=degree)
+
+
 def resolve_batch(training: Training, layout: Layout) -> BatchPlan:
     """Each rank's share of the step, in the fewest equal accumulation steps that fit the local batch size."""
     size = training.global_batch_size
@@ -106,7 +143,9 @@ def check_tensor_parallel(parallelism: Parallelism, model: ModelCost) -> None:
     )
     sizes = [("heads", layer.n_heads) for layer in attention]
     sizes += [("key-value heads", layer.n_kv_heads) for layer in attention]
-    sizes += [("MLP channels", layer.mlp_width) for layer in mlp]
+    sizes += [("MLP channels", layer.mlp_width) for layer in mlp if not layer.n_experts]
+    if parallelism.expert_parallel_degree == 1:
+        sizes += [("channels of an expert", layer.expert_width) for layer in mlp if layer.n_experts]
     degree = parallelism.tensor_parallel_degree
     for what, size in sizes:
         if size % degree:

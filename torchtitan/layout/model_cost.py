@@ -19,6 +19,11 @@ class LayerCost:
     qk_norm: bool = False
     extra_norms: int = 0
     float32_norms: bool = False  # whether they all keep it in float32
+    # In a sparse layer, the MLP above is the shared experts and the router, which tensor parallelism leaves whole.
+    n_experts: int = 0
+    top_k: int = 0
+    expert_width: int = 0
+    expert_weights: int = 0  # of one routed expert
 
     def attended(self, seq_len: int) -> int:
         """The most keys that a query sees."""
@@ -27,7 +32,7 @@ class LayerCost:
     def flops(self, seq_len: int) -> int:
         """Per token, forward and backward. The causal mask saves nothing, as in MFU figures by convention."""
         attention = 12 * self.n_heads * self.head_dim * self.attended(seq_len)
-        return 6 * (self.attention_weights + self.mlp_weights) + attention
+        return 6 * (self.attention_weights + self.mlp_weights + self.top_k * self.expert_weights) + attention
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,15 @@ class ModelCost:
     @functools.cached_property
     def is_uniform(self) -> bool:
         return len(set(self.layers)) == 1
+
+    @functools.cached_property
+    def is_sparse(self) -> bool:
+        return any(layer.n_experts for layer in self.layers)
+
+    @property
+    def active_parameters(self) -> int:
+        """Without the experts that a token does not go to."""
+        return self.parameters - sum((layer.n_experts - layer.top_k) * layer.expert_weights for layer in self.layers)
 
     @property
     def has_windows(self) -> bool:

@@ -2,17 +2,22 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torchtitan.errors import InputError
+from torchtitan.models.moe_spec import Balancing, RouterSpec
 from torchtitan.models.rope_spec import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
-from torchtitan.models.shape import ModelShape
-from torchtitan.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MLPSpec, NormSpec, QKNormSpec
+from torchtitan.models.shape import ModelShape, key_of
+from torchtitan.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MLPSpec, MoESpec, NormSpec, QKNormSpec
 
 
 @dataclass(frozen=True)
 class DecoderShape(ModelShape):
-    """Each field, those of a subclass too, is a key of `[model]` and is stored in checkpoints."""
+    """Each field, those of a subclass too, is a key of `[model]` and is stored in checkpoints.
+
+    Those that begin with `moe_` are the keys of `[model.moe]`.
+    """
 
     qk_norm: str = "none"
     attention_bias: bool = False
@@ -22,6 +27,32 @@ class DecoderShape(ModelShape):
     rope_beta_slow: float = 1.0
     rope_truncate: bool = True
     rope_attention_factor: float | None = None
+    moe_n_experts: int = 0
+    moe_top_k: int = 2
+    moe_hidden_dim: int | None = None
+    moe_n_shared_experts: int = 0
+    moe_first_dense_layers: int = 0
+    moe_dense_layers: tuple[int, ...] = ()
+    moe_score: str = "softmax"
+    moe_normalize_weights: bool = True
+    moe_route_scale: float = 1.0
+    moe_n_groups: int = 1
+    moe_top_groups: int | None = None
+    moe_aux_loss_weight: float = 0.01
+    moe_aux_loss_scope: str = "sequence"
+    moe_z_loss_weight: float = 0.0
+    moe_bias_update_rate: float = 0.0
+
+    def sizes(self) -> dict[str, Any]:
+        """Without the balancing, which may change from run to run, and in a dense model, without any `moe_` field."""
+        left_out = tuple(f"moe_{name}" for name in vars(self.balancing)) if self.moe_n_experts else "moe_"
+        return {name: size for name, size in super().sizes().items() if not name.startswith(left_out)}
+
+    @property
+    def balancing(self) -> Balancing:
+        return Balancing(
+            self.moe_aux_loss_weight, self.moe_aux_loss_scope, self.moe_z_loss_weight, self.moe_bias_update_rate
+        )
 
     @functools.cached_property
     def spec(self) -> DecoderSpec:
@@ -32,7 +63,24 @@ class DecoderShape(ModelShape):
         return DecoderSpec(self.dim, self.vocab_size, layers, self.norm(), self.tie_embeddings)
 
     def layer(self, index: int) -> LayerSpec:
-        return LayerSpec(self.attention(index), MLPSpec(self.ffn_hidden_dim), pre_norm=self.norm())
+        return LayerSpec(self.attention(index), self.feed_forward(index), pre_norm=self.norm())
+
+    def feed_forward(self, index: int) -> MLPSpec | MoESpec:
+        if not self.moe_n_experts or index < self.moe_first_dense_layers or index in self.moe_dense_layers:
+            return self.mlp(self.ffn_hidden_dim)
+        return MoESpec(self.router(), self.mlp(self.moe_hidden_dim or self.ffn_hidden_dim), self.moe_n_shared_experts)
+
+    def mlp(self, width: int) -> MLPSpec:
+        """A dense layer's, or one expert."""
+        return MLPSpec(width)
+
+    def router(self) -> RouterSpec:
+        groups = self.moe_n_groups, self.moe_top_groups or self.moe_n_groups
+        weights = self.moe_score, self.moe_normalize_weights, self.moe_route_scale
+        router = RouterSpec(self.moe_n_experts, self.moe_top_k, *weights, *groups)
+        router.check()
+        # Keeping every group is the same function as having none.
+        return replace(router, n_groups=1, top_groups=1) if router.top_groups == router.n_groups else router
 
     def norm(self) -> NormSpec:
         return NormSpec(self.norm_type, self.norm_eps)
@@ -74,6 +122,12 @@ class DecoderShape(ModelShape):
     def check(self) -> None:
         """Raises `InputError` for options that contradict each other."""
         self.check_layers("sliding_window_layers")
+        self.check_layers("moe_dense_layers")
+        if self.moe_n_experts and not self.spec.routers:
+            raise InputError(
+                f"model.moe.n_experts = {self.moe_n_experts} leaves none of this {self.family}'s {self.n_layers} layers "
+                "sparse. Lower model.moe.first_dense_layers or shorten dense_layers, or set n_experts to 0."
+            )
         if self.rope_scaling == "yarn" and self.rope_theta <= 1:
             raise InputError(f"model.rope_theta = {self.rope_theta} should be above 1, as YaRN needs.")
         if self.rope_beta_slow > self.rope_beta_fast:
@@ -85,10 +139,26 @@ class DecoderShape(ModelShape):
     def check_layers(self, key: str) -> None:
         for index in getattr(self, key) or ():
             if not 0 <= index < self.n_layers:
-                raise InputError(f"model.{key} names layer {index}. Use 0 to {self.n_layers - 1}.")
+                raise InputError(f"model.{key_of(key)} names layer {index}. Use 0 to {self.n_layers - 1}.")
 
     def notes(self) -> list[str]:
         """About options that have no effect."""
+        return self._window_notes() + (self._expert_notes() if self.moe_n_experts else [])
+
+    def _expert_notes(self) -> list[str]:
+        notes = []
+        if self.moe_top_k == 1 and self.moe_normalize_weights:
+            notes.append(
+                "with model.moe.top_k = 1 every normalised weight is 1, so only balancing trains the router. Set "
+                "model.moe.normalize_weights = false."
+            )
+        if self.moe_n_groups > 1 and self.router().n_groups == 1:
+            notes.append("model.moe.n_groups: no effect, since model.moe.top_groups keeps them all.")
+        if self.moe_aux_loss_scope != "sequence" and not self.moe_aux_loss_weight:
+            notes.append("model.moe.aux_loss_scope: no effect, since model.moe.aux_loss_weight is 0.")
+        return notes
+
+    def _window_notes(self) -> list[str]:
         if self.sliding_window_layers and not self.sliding_window:
             return ["model.sliding_window_layers: no effect, since the model has no model.sliding_window."]
         if self.sliding_window and not any(layer.attention.window for layer in self.spec.layers):

@@ -60,7 +60,15 @@ def fill(parameter: torch.Tensor, name: str, init: Init, seed: int) -> None:
     if init.std == 0 or shard.numel() == 0:
         shard.fill_(init.mean)
         return
-    blocks, box = RowBlocks(name, parameter.shape, init, seed), local_box(parameter)
+    box = local_box(parameter)
+    if not init.stacked:
+        _fill_rows(shard, RowBlocks(name, parameter.shape, init, seed), box)
+        return
+    for index, matrix in zip(box[0], shard, strict=True):
+        _fill_rows(matrix, RowBlocks(f"{name}.{index}", parameter.shape[1:], init, seed), box[1:])
+
+
+def _fill_rows(shard: torch.Tensor, blocks: RowBlocks, box: tuple[range, ...]) -> None:
     tops = blocks.touching(box[0])
     buffer = blocks.buffer(min(BATCH_BLOCKS, len(tops)), shard.device.type)
     for first in range(0, len(tops), BATCH_BLOCKS):

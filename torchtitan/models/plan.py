@@ -27,3 +27,4 @@ class ShardingPlan:
     final_norm: str
     head: str
     positions: str | None = None  # an embedding of learned positions, which goes wherever `embedding` goes
+    moe: str | None = None  # a sparse block's `MoE`, which takes the place of its MLP, between the same norms

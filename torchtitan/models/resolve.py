@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torchtitan.config.keys import nest
 from torchtitan.config.schema import Model
 from torchtitan.errors import InputError, either, shown
 from torchtitan.layout.degrees import divisors, multiples_around
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES, LLAMAS
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.shape import ModelShape
+from torchtitan.models.shape import ModelShape, key_of
 
 # No tensor depends on these, and a new use of old weights often changes them, as for a longer context.
 FREE_OPTIONS = tuple(name for name in Model.model_fields if name.startswith(("norm_eps", "rope_", "sliding_window")))
@@ -28,7 +29,10 @@ _BESIDE_THE_SHAPE = (
 
 
 def given_keys(model: Model) -> dict[str, Any]:
-    return {name: value for name, value in model if name in model.model_fields_set and value is not None}
+    """By the names of a shape's fields."""
+    given = {name: value for name, value in model if name in model.model_fields_set and name != "moe"}
+    given |= {f"moe_{name}": value for name, value in model.moe}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def find_flavor(model: Model) -> tuple[Family, Flavor]:
@@ -79,7 +83,9 @@ def _refuse_other_options(given: Mapping[str, Any], family: Family) -> None:
         if not is_read and not (name in Model.model_fields and value == Model.model_fields[name].default):
             owners = [other.name for other in FAMILIES.values() if name in other.options]
             whose = f" It is an option of {either(owners)}." if 0 < len(owners) < 3 else ""
-            raise InputError(f"model.{name} = {shown(value)} means nothing to a {family.name}. Leave it out.{whose}")
+            raise InputError(
+                f"model.{key_of(name)} = {shown(value)} means nothing to a {family.name}. Leave it out.{whose}"
+            )
 
 
 def _check_heads(dim: int, n_heads: int, n_kv_heads: int, head_dim: int | None) -> None:
@@ -114,8 +120,15 @@ def inherited_keys(model: Model, sizes: Mapping[str, Any], family_wins: bool = F
         keys["flavor"] = next(iter(family.flavors))  # any will do, since the checkpoint has all the sizes
     elif model.flavor.lower() != Model().flavor:
         given |= dict.fromkeys(FLAVOR_SIZES)
+    if sizes and "moe_n_experts" not in sizes and _has_experts(family, keys.get("flavor", model.flavor)):
+        sizes = {**sizes, "moe_n_experts": 0}  # a dense model does not store it
     wanted = (key for key in family.options if key in sizes and key not in given)
-    return keys | {key: sizes[key] for key in wanted if _is_valid(key, sizes[key]) or not family.handwritten}
+    return keys | {key_of(key): sizes[key] for key in wanted if _is_valid(key, sizes[key]) or not family.handwritten}
+
+
+def _has_experts(family: Family, name: str) -> bool:
+    flavor = family.flavor(name)
+    return bool({**family.defaults, **(flavor.options if flavor else {})}.get("moe_n_experts"))
 
 
 def _is_valid(key: str, value: Any) -> bool:
@@ -130,7 +143,7 @@ def _is_valid(key: str, value: Any) -> bool:
 def shape_from(sizes: Mapping[str, Any]) -> ModelShape:
     """The shape that a checkpoint's `sizes` describe. One that names no family is a Llama."""
     known = {name: size for name, size in sizes.items() if name != "vocab_size" or size}
-    return resolve_shape(Model.model_validate(inherited_keys(Model(), known)))
+    return resolve_shape(Model.model_validate(nest(inherited_keys(Model(), known))))
 
 
 def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -146,6 +159,8 @@ def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[
         stored = {
             name: getattr(DecoderShape, name) for name in ("qk_norm", "attention_bias", "sliding_window")
         } | stored
+        if shape.moe_n_experts or "moe_n_experts" in stored:
+            here, stored = {"moe_n_experts": 0} | here, {"moe_n_experts": 0} | stored
         stored.setdefault("family", shape.family if shape.family in LLAMAS else Model().name)
     found = {name: (here[name], size) for name, size in stored.items() if name in here and here[name] != size}
     if not (found and isinstance(shape, DecoderShape)):

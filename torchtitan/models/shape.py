@@ -3,7 +3,15 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
+from torchtitan.config.schema import MoE
 from torchtitan.errors import InputError
+
+MOE_FIELDS = {f"moe_{name}": f"moe.{name}" for name in MoE.model_fields}
+
+
+def key_of(field: str) -> str:
+    """The key under `[model]` that sets this field of a shape."""
+    return MOE_FIELDS.get(field, field)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,17 @@ Two models with equal specs compute the same function from the same tensors. Thi
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from torchtitan.layout.model_cost import LayerCost, ModelCost
+from torchtitan.models.moe_spec import RouterSpec
 from torchtitan.models.plan import ShardingPlan, Sublayer
 from torchtitan.models.rope_spec import RopeSpec
 
 EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
+# A sparse layer's module, and its two buffers: the bias of each expert's score, and its tokens in the last step.
+MOE, EXPERT_BIAS, EXPERT_COUNTS = "moe", "expert_bias", "expert_counts"
 _STD, _LIMIT = 0.02, 2.0  # of a linear's initial weights
 
 
@@ -23,6 +26,7 @@ class Init:
     std: float = 0.0
     mean: float = 0.0
     limit: float = math.inf
+    stacked: bool = False  # each matrix along the first dimension is drawn as if it were a parameter of its own
 
 
 Draw = Init  # another name
@@ -103,11 +107,35 @@ class MLPSpec:
 
 
 @dataclass(frozen=True)
+class MoESpec:
+    """The weighted sum of the routed experts that a token goes to, plus the shared ones."""
+
+    router: RouterSpec
+    expert: MLPSpec
+    n_shared_experts: int = 0
+
+    @property
+    def shared(self) -> MLPSpec | None:
+        """All the shared experts, as one MLP."""
+        width = self.n_shared_experts * self.expert.hidden_dim
+        return replace(self.expert, hidden_dim=width) if width else None
+
+    def tensors(self, dim: int, output_std: float) -> Tensors:
+        count = self.router.n_experts
+        tensors = _under("router.gate", _linear(dim, count, _STD))
+        for name, (shape, init, _) in self.expert.tensors(dim, output_std).items():
+            tensors[f"experts.{name.removesuffix('.weight')}"] = TensorSpec(
+                (count, *shape), replace(init, stacked=True)
+            )
+        return tensors | (_under("shared_experts", self.shared.tensors(dim, output_std)) if self.shared else {})
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """Each of the two branches computes x + post_norm(branch(pre_norm(x)))."""
 
     attention: AttentionSpec
-    mlp: MLPSpec
+    mlp: MLPSpec | MoESpec
     pre_norm: NormSpec | None
     post_norm: NormSpec | None = None
 
@@ -117,23 +145,35 @@ class LayerSpec:
         # A norm after the branch would undo a smaller start, and only make the first updates larger in proportion.
         output_std = _STD if self.post_norm else _STD / (2 * depth) ** 0.5
         for names, branch in ((PLAN.attention, self.attention), (PLAN.mlp, self.mlp)):
-            tensors |= _under(names.norm, before) | _under(names.name, branch.tensors(dim, output_std))
+            name = MOE if isinstance(branch, MoESpec) else names.name
+            tensors |= _under(names.norm, before) | _under(name, branch.tensors(dim, output_std))
             tensors |= _under(str(names.post_norm), after)
         return tensors
 
     def cost(self, dim: int) -> LayerCost:
-        attention = self.attention
-        return LayerCost(
+        attention, mlp = self.attention, self.mlp
+        width = mlp.n_shared_experts * mlp.expert.hidden_dim if isinstance(mlp, MoESpec) else mlp.hidden_dim
+        cost = LayerCost(
             attention.n_heads,
             attention.n_kv_heads,
             attention.head_dim,
-            self.mlp.hidden_dim,
+            width,
             attention_weights=2 * dim * (attention.n_heads + attention.n_kv_heads) * attention.head_dim,
-            mlp_weights=3 * dim * self.mlp.hidden_dim,
+            mlp_weights=3 * dim * width,
             window=attention.window,
             qk_norm=attention.qk_norm is not None,
             extra_norms=2 * bool(self.pre_norm and self.post_norm),
             float32_norms=any(norm and norm.zero_centered for norm in (self.pre_norm, self.post_norm)),
+        )
+        if not isinstance(mlp, MoESpec):
+            return cost
+        return replace(
+            cost,
+            mlp_weights=cost.mlp_weights + dim * mlp.router.n_experts,
+            n_experts=mlp.router.n_experts,
+            top_k=mlp.router.top_k,
+            expert_width=mlp.expert.hidden_dim,
+            expert_weights=3 * dim * mlp.expert.hidden_dim,
         )
 
 
@@ -159,6 +199,15 @@ class DecoderSpec:
             tensors | _under("norm", self.final_norm.tensors(self.dim)) | ({} if self.tie_embeddings else {HEAD: head})
         )
 
+    @property
+    def routers(self) -> dict[int, RouterSpec]:
+        """Of the sparse layers, by their indices."""
+        return {index: layer.mlp.router for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoESpec)}
+
+    def buffers(self, name: str) -> dict[str, tuple[int, ...]]:
+        """The full names and the shapes of each sparse layer's `EXPERT_BIAS` or `EXPERT_COUNTS`."""
+        return {f"layers.{index}.{MOE}.{name}": (router.n_experts,) for index, router in self.routers.items()}
+
     @functools.cached_property
     def cost(self) -> ModelCost:
         parameters = sum(math.prod(tensor.shape) for tensor in self.tensors().values())
@@ -174,4 +223,5 @@ PLAN = ShardingPlan(
     mlp=Sublayer("feed_forward", "ffn_norm", ("w1", "w3"), ("w2",), "project", "ffn_post_norm"),
     final_norm="norm",
     head="output",
+    moe=MOE,
 )

@@ -114,7 +114,7 @@ class Search:
 
     def _fitting(self, layout: Layout, frugal: bool = False) -> Iterator[Candidate]:
         """With `frugal`, only the variants that take the least memory."""
-        degrees = dict(zip(_DEGREES, vars(layout).values(), strict=True))
+        degrees = dict(zip(_DEGREES, layout.dimensions().values(), strict=True))
         settings = self.config.parallelism.model_copy(update=degrees)
         try:
             check_tensor_parallel(settings, self.cost)

@@ -15,6 +15,7 @@ from torchtitan.layout.degrees import (
     check_tensor_parallel,
     resolve_batch,
     resolve_layout,
+    with_experts,
 )
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import TABLE, PipelinePlan, resolve_pipeline
@@ -43,15 +44,16 @@ class Recipe:
     def split_backward(self) -> bool:
         """Whether the weight gradients really wait for the schedule's W actions.
 
-        PyTorch's W pass runs one backward call per weight. Each would recompute or rerun the whole block.
+        PyTorch's W pass runs one backward call per weight. Each would recompute or rerun the whole block, or
+        all of its experts with their all-to-alls.
         """
         whole_blocks = self.config.activation_checkpoint.mode != "none" or self.config.compile.enable
-        return self.pipeline is not None and self.pipeline.splits_backward and not whole_blocks
+        return self.pipeline is not None and self.pipeline.splits_backward and not (whole_blocks or self.cost.is_sparse)
 
     def notes(self) -> list[str]:
         config, parallelism = self.config, self.config.parallelism
         # The scaling may come from a checkpoint.
-        notes = idle_notes(replace(config, {"model.rope_scaling": self.shape.rope_scaling}))
+        notes = idle_notes(replace(config, {"model.rope_scaling": self.shape.rope_scaling}), self.cost.is_sparse)
         if isinstance(self.shape, DecoderShape):
             notes += self.shape.notes()
             if not config.model.depth_init and all(layer.post_norm for layer in self.shape.spec.layers):
@@ -78,10 +80,13 @@ class Recipe:
         if self.pipeline and self.pipeline.table and parallelism.pipeline_parallel_schedule not in (TABLE, "1F1B"):
             notes.append("parallelism.pipeline_parallel_schedule: no effect, since the CSV schedule replaces it.")
         if self.pipeline and self.pipeline.splits_backward and not self.split_backward:
+            advice = 'Set activation_checkpoint.mode = "none", without compile, to split them.'
             notes.append(
                 f"{self.pipeline.schedule} computes weight gradients together with input gradients here, which leaves "
-                'some bubble. Set activation_checkpoint.mode = "none", without compile, to split them.'
+                f"some bubble. {'Only a dense model can split them.' if self.cost.is_sparse else advice}"
             )
+        if config.debug.moe_force_load_balance and self.cost.is_sparse:
+            notes.append("debug.moe_force_load_balance overrides the router, so the result depends on the layout.")
         return notes
 
     def _float8_notes(self) -> list[str]:
@@ -96,8 +101,11 @@ class Recipe:
             notes.append("float8 is slower than bfloat16 unless its casts are fused. Set compile.enable = true.")
         return notes
 
+    def refusals(self) -> dict[str, str]:
+        return refusals(self.config, self.cost.is_sparse)
+
     def unsupported(self) -> list[str]:
-        return list(refusals(self.config))
+        return list(self.refusals())
 
 
 def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool = True) -> Recipe:
@@ -120,7 +128,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
         shape.check_length(config.training.seq_len, "training.seq_len")
         if config.validation.enable:
             shape.check_length(config.validation.seq_len or 0, "validation.seq_len")
-        layout = resolve_layout(config.parallelism, ranks)
+        layout = with_experts(resolve_layout(config.parallelism, ranks), config.parallelism, cost)
         check_tensor_parallel(config.parallelism, cost)
         check_sequence(config.training.seq_len, config.parallelism)
         batch = resolve_batch(config.training, layout)
@@ -133,7 +141,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
 
 def runnable_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool = True) -> Recipe:
     recipe = check_recipe(config, ranks, tokenizer_size, peek)
-    if refused := refusals(recipe.config):
+    if refused := recipe.refusals():
         sentences = [f"This version does not support {setting}: {reason}." for setting, reason in refused.items()]
         raise _in_file(config, f"{' '.join(sentences)} Leave that out to run.")
     return recipe

@@ -15,6 +15,8 @@ def _name(recipe: Recipe) -> str:
 def describe(recipe: Recipe) -> dict[str, str]:
     config, shape, batch = recipe.config, recipe.shape, recipe.batch
     size = f"{recipe.cost.parameters:,} parameters" + ("" if shape.vocab_size else " besides its vocabulary")
+    if recipe.cost.is_sparse:
+        size += f", {recipe.cost.active_parameters:,} of them active"
     accumulation = f"{batch.passes} accumulation steps" if batch.passes > 1 else "1 accumulation step"
     lines = {
         "layout": str(recipe.layout),

@@ -25,7 +25,7 @@ def initialise_weights(weights: Mapping[str, Tensor], recipe: Recipe, meshes: Me
     for name, weight in weights.items():
         init = init_of(name)
         blocks = RowBlocks(name, weight.shape, init, config.debug.seed)
-        if init.std and isinstance(weight, DTensor) and (axes := _sharing_axes(weight, blocks)):
+        if init.std and not init.stacked and isinstance(weight, DTensor) and (axes := _sharing_axes(weight, blocks)):
             _fill_together(weight, blocks, axes)
         else:
             fill(weight, name, init, config.debug.seed)

@@ -20,6 +20,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys
+from torchtitan.models.shape import key_of
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -144,7 +145,7 @@ def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str
     """By the word that accepts each."""
     state, changes = start.checkpoint.state, {}
     differing = {
-        name: f"model.{'name' if name == 'family' else name} is {shown(now)}, not {shown(size)}"
+        name: f"model.{'name' if name == 'family' else key_of(name)} is {shown(now)}, not {shown(size)}"
         for name, (now, size) in differences(job.recipe.shape, state.sizes).items()
     }
     if job.recipe.config.checkpoint.initial_load_path and start.step is None:

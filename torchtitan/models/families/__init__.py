@@ -12,7 +12,7 @@ from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import gemma3, llama, mistral, olmo2, qwen2, qwen3, smollm3
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.shape import ModelShape
+from torchtitan.models.shape import MOE_FIELDS, ModelShape
 
 # An export that its own family's architecture cannot express tries the others in this order.
 _BUILT_IN = (
@@ -71,7 +71,7 @@ def add(family: Family) -> None:
     given = {*family.defaults, *(key for flavor in family.flavors.values() for key in flavor.options)}
     if unknown := sorted(given - {each.name for each in dataclasses.fields(family.shape_type)}):
         raise ValueError(f"The defaults or flavors of {name} set {either(unknown)}, which its shape lacks.")
-    if own := [option for option in family.options if option not in Model.model_fields]:
+    if own := [option for option in family.options if option not in (*Model.model_fields, *MOE_FIELDS)]:
         types = typing.get_type_hints(family.shape_type, include_extras=True)
         PLUGIN_KEYS.update({f"model.{option}": types[option] for option in own})
     FAMILIES[name] = family

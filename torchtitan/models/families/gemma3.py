@@ -21,7 +21,10 @@ class Gemma3(DecoderShape):
         return replace(super().decoder(), embedding_scale=self.dim**0.5, logit_softcap=self.logit_softcap or None)
 
     def layer(self, index: int) -> LayerSpec:
-        return LayerSpec(self.attention(index), MLPSpec(self.ffn_hidden_dim, "gelu_tanh"), self.norm(), self.norm())
+        return LayerSpec(self.attention(index), self.feed_forward(index), self.norm(), self.norm())
+
+    def mlp(self, width: int) -> MLPSpec:
+        return MLPSpec(width, "gelu_tanh")
 
     def norm(self) -> NormSpec:
         return NormSpec("rmsnorm", self.norm_eps, zero_centered=True)
