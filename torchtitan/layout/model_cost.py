@@ -24,6 +24,9 @@ class LayerCost:
     top_k: int = 0
     expert_width: int = 0
     expert_weights: int = 0  # of one routed expert
+    # In latent attention: a head's values, and the outputs of the linears that tensor parallelism leaves whole.
+    value_dim: int | None = None
+    latent_width: int = 0
 
     def attended(self, seq_len: int) -> int:
         """The most keys that a query sees."""
@@ -31,7 +34,7 @@ class LayerCost:
 
     def flops(self, seq_len: int) -> int:
         """Per token, forward and backward. The causal mask saves nothing, as in MFU figures by convention."""
-        attention = 12 * self.n_heads * self.head_dim * self.attended(seq_len)
+        attention = 6 * self.n_heads * (self.head_dim + (self.value_dim or self.head_dim)) * self.attended(seq_len)
         return 6 * (self.attention_weights + self.mlp_weights + self.top_k * self.expert_weights) + attention
 
 

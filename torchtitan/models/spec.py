@@ -81,6 +81,12 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     query_scale: float = 1.0  # on top of the usual head_dim ** -0.5
+    clip: float | None = None  # the limit of the queries, keys and values, after the QK-norm
+
+    @property
+    def rope_dim(self) -> int:
+        """The channels of a head that RoPE rotates."""
+        return self.head_dim
 
     def tensors(self, dim: int, output_std: float) -> Tensors:
         size, queries, keys = self.head_dim, self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
@@ -92,6 +98,47 @@ class AttentionSpec:
             for name, width in (("q_norm", queries), ("k_norm", keys)):
                 tensors |= _under(name, self.qk_norm.norm.tensors(size if self.qk_norm.per_head else width, size))
         return tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec(AttentionSpec):
+    """Multi-head latent attention. A head's queries and keys are its plain channels and then its rotary ones.
+
+    The plain keys and the values are expanded from a latent. The rotary key is the same for all heads.
+    """
+
+    q_rank: int  # 0: the queries have no latent
+    kv_rank: int
+    rotary_dim: int
+    value_dim: int
+    latent_norm: NormSpec
+
+    @property
+    def rope_dim(self) -> int:
+        return self.rotary_dim
+
+    @property
+    def plain_dim(self) -> int:
+        return self.head_dim - self.rotary_dim
+
+    @property
+    def plan(self) -> Sublayer:
+        """Tensor parallelism splits the heads. Each rank computes the latents in full."""
+        return replace(PLAN.attention, columns=("wq_b" if self.q_rank else "wq", "wkv_b"), project=None)
+
+    def tensors(self, dim: int, output_std: float) -> Tensors:
+        """`qkv_bias` is on the projections to the latents."""
+        heads = self.n_heads
+        if self.q_rank:
+            tensors = _under("wq_a", _linear(dim, self.q_rank, _STD, self.qkv_bias))
+            tensors |= _under("q_norm", self.latent_norm.tensors(self.q_rank))
+            tensors |= _under("wq_b", _linear(self.q_rank, heads * self.head_dim, _STD))
+        else:
+            tensors = _under("wq", _linear(dim, heads * self.head_dim, _STD))
+        tensors |= _under("wkv_a", _linear(dim, self.kv_rank + self.rotary_dim, _STD, self.qkv_bias))
+        tensors |= _under("kv_norm", self.latent_norm.tensors(self.kv_rank))
+        tensors |= _under("wkv_b", _linear(self.kv_rank, heads * (self.plain_dim + self.value_dim), _STD))
+        return tensors | _under("wo", _linear(heads * self.value_dim, dim, output_std, self.output_bias))
 
 
 @dataclass(frozen=True)
@@ -165,6 +212,14 @@ class LayerSpec:
             extra_norms=2 * bool(self.pre_norm and self.post_norm),
             float32_norms=any(norm and norm.zero_centered for norm in (self.pre_norm, self.post_norm)),
         )
+        if isinstance(attention, LatentAttentionSpec):
+            shapes = (tensor.shape for tensor in attention.tensors(dim, _STD).values())
+            cost = replace(
+                cost,
+                attention_weights=sum(math.prod(shape) for shape in shapes if len(shape) == 2),
+                value_dim=attention.value_dim,
+                latent_width=attention.q_rank + attention.kv_rank + attention.rotary_dim,
+            )
         if not isinstance(mlp, MoESpec):
             return cost
         return replace(

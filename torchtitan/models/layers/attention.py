@@ -21,6 +21,7 @@ class Attention(Wrappable):
     def __init__(self, spec: AttentionSpec, dim: int, kernels: Kernels, dropout: float) -> None:
         super().__init__()
         self.head_dim, self.window, self.query_scale = spec.head_dim, spec.window, spec.query_scale
+        self.clip = spec.clip
         self.pointwise, self.project = kernels.pointwise, kernels.matmul.project
         self.backend: Backend = kernels.attention  # context parallelism supplies its own
         queries, keys = spec.n_heads * spec.head_dim, spec.n_kv_heads * spec.head_dim
@@ -52,6 +53,8 @@ class Attention(Wrappable):
         x = x.unflatten(-1, (-1, self.head_dim))
         if norm is not None:
             x = norm(x)
+        if self.clip:
+            x = x.clamp(-self.clip, self.clip)
         return (x if rotation is None else self.pointwise.rotate(x, rotation)).transpose(1, 2)
 
 

@@ -52,19 +52,28 @@ class LayerCache:
 
     def store(self, k: Tensor, v: Tensor) -> None:
         """Both are [batch, kv_heads, seq, head_dim]."""
-        batch, kv_heads, length, head_dim = k.shape
+        self._keys, self._values = self._stored(self._keys, k), self._stored(self._values, v)
+
+    def store_latent(self, k: Tensor, rank: int) -> None:
+        """k [batch, 1, seq, channels] is a latent of `rank` channels, which is the value too, and then a rotary key."""
+        self._keys = self._stored(self._keys, k)
+        self._values = self._keys[..., :rank]
+
+    def _stored(self, held: Tensor, new: Tensor) -> Tensor:
+        batch, kv_heads, length, head_dim = new.shape
         if self._whole.positions is None:
             # Zeros, since a masked NaN would still spread.
-            self._keys, self._values = k.new_zeros(2, batch, kv_heads, max(length, self._whole.capacity), head_dim)
-            self._keys[:, :, :length], self._values[:, :, :length] = k, v
-            self._rows = torch.arange(batch, device=k.device)
+            held = new.new_zeros(batch, kv_heads, max(length, self._whole.capacity), head_dim)
+            held[:, :, :length] = new
+            self._rows = torch.arange(batch, device=new.device)
         else:  # any token after the first is padding, which lets tensor parallelism divide the sequence
-            self._keys[self._rows, :, self._whole.positions] = k[:, :, 0]
-            self._values[self._rows, :, self._whole.positions] = v[:, :, 0]
+            held[self._rows, :, self._whole.positions] = new[:, :, 0]
+        return held
 
-    def attend(self, q: Tensor, window: int | None = None) -> Tensor:
-        keys, mask = self._whole.visible(window)
+    def attend(self, q: Tensor, window: int | None = None, scale: float | None = None) -> Tensor:
+        seen, mask = self._whole.visible(window)
         # The heads of a group count as so many queries of one head, which reads its keys once for all of them.
         grouped = q[:, :, 0].unflatten(1, (self._keys.size(1), -1))
-        heads = F.scaled_dot_product_attention(grouped, self._keys[:, :, keys], self._values[:, :, keys], mask)
-        return heads.reshape(q.size(0), -1, 1, q.size(3)).expand_as(q)
+        keys, values = self._keys[:, :, seen], self._values[:, :, seen]
+        heads = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        return heads.flatten(1, 2)[:, :, None].expand(-1, -1, q.size(2), -1)
