@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from torchtitan.commands.main import run
 from torchtitan.observe.report.charts import thinned
+from torchtitan.observe.report.heatmap import heatmap
 from torchtitan.observe.report.history import History, read_history
+from torchtitan.observe.report.layer_loads import MOST_SAMPLES, LayerLoads, LoadSample
 
 MARKUP = '<script>alert("$x^$")</script> & <img src=x>'
 
@@ -85,6 +87,49 @@ def test_the_latest_row_of_a_step_stands(steps):
         history.add({"step": step, "loss": index})
     standing = [index for index, step in enumerate(steps) if all(later > step for later in steps[index + 1 :])]
     assert list(history.series["loss"]) == standing
+
+
+def test_only_sparse_runs_show_their_balancing_and_loads(tmp_path):
+    figures = {"aux_loss": 0.01, "router_z_loss": 0.1, "moe/max_load": 2.5, "layers/1/max_load": 2.5}
+    sparse = write_run(tmp_path / "sparse", [row(1, **figures), row(2, **figures, **{"layers/2/max_load": "high"})])
+    dense = write_run(tmp_path / "dense", [row(1)])
+    assert run(["report", sparse, dense]) == run(["report", dense]) == 0
+    page = Page(tmp_path / "sparse" / "report.html")
+    assert {"Load-balancing loss", "Router z-loss", "Load of the worst layer"} <= set(page.texts)
+    assert page.texts.count("Load of each layer: ") == 1 and all(link.startswith("#") for link in page.links)
+    assert not re.search("expert|balancing|router|load", " ".join(Page(tmp_path / "dense" / "report.html").texts), re.I)
+
+
+def test_a_heat_map_colours_each_cell_by_its_load():
+    svg = heatmap([LoadSample(1, {3: 1.1, 4: 9}), LoadSample(2, {3: 1.2, 4: 2}), LoadSample(3, {3: 9})])
+    assert dict(re.findall(r'<path stroke="(#\w+)" d="([^"]*)"', svg)) == {
+        "#e8f1f8": "M0 0.5h2",
+        "#7f0d22": "M2 0.5h1M0 1.5h1",
+        "#fdc980": "M1 1.5h1",
+    }
+
+
+def test_the_loads_of_a_long_and_deep_run_take_little_room():
+    noise = np.random.default_rng(0).uniform(1, 5, (101, 94)).tolist()
+    rows = [{f"layers/{layer}/max_load": load for layer, load in enumerate(loads)} for loads in noise]
+    loads = LayerLoads()
+    for index in range(10**6):
+        rows[index % 101]["step"] = index + 1
+        loads.add(rows[index % 101], index)
+    samples = loads.samples()
+    assert MOST_SAMPLES / 2 < len(samples) <= MOST_SAMPLES + 1 and (samples[0].step, samples[-1].step) == (1, 10**6)
+    assert len(heatmap(samples)) < 150_000
+
+
+@pytest.mark.parametrize("resumed", [1, 200, 201, 202, 300])
+def test_the_loads_of_steps_that_were_lost_are_dropped(resumed):
+    history = History(None, {})
+    for load, steps in ((9, range(1, 301)), (1, range(resumed, resumed + 6))):
+        for step in steps:
+            history.add({"step": step, "layers/0/max_load": load})
+    samples = history.layer_loads.samples()
+    assert [sample.step for sample in samples] == sorted({*range(1, resumed + 6, 4), resumed + 5})
+    assert all(sample.loads == {0: 9 if sample.step < resumed else 1} for sample in samples)
 
 
 def test_a_million_points_are_thinned_and_keep_their_spikes():

@@ -11,9 +11,11 @@ from typing import IO, Any
 import tomli
 
 from torchtitan.errors import InputError
+from torchtitan.observe.report.layer_loads import LayerLoads
 from torchtitan.text_files import decoded, read_small_text, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
+BALANCING_SERIES = ("aux_loss", "router_z_loss", "moe/max_load")
 READS_FORMAT = 1
 MAX_ROW_LENGTH = 2**26  # a row has three figures for each source, named by its path
 _MAX_OTHER_LINE = 2**16
@@ -25,7 +27,10 @@ class History:
     folder: Path
     settings: dict[str, Any]  # by dotted key
     # One entry for each step that stands, in order. What a row lacks is NaN.
-    series: dict[str, "array[float]"] = field(default_factory=lambda: {name: array("d") for name in SERIES})
+    series: dict[str, "array[float]"] = field(
+        default_factory=lambda: {name: array("d") for name in SERIES + BALANCING_SERIES}
+    )
+    layer_loads: LayerLoads = field(default_factory=LayerLoads)
     last_row: dict[str, Any] = field(default_factory=dict)
     restarts: list[int] = field(default_factory=list)  # the first step logged after each
     unreadable: int = 0
@@ -48,6 +53,7 @@ class History:
         while steps and steps[-1] >= row["step"]:
             for values in self.series.values():
                 values.pop()
+        self.layer_loads.add(row, len(steps))
         for name, values in self.series.items():
             values.append(number(row.get(name)))
         self.last_row = row

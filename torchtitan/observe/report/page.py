@@ -8,6 +8,7 @@ from html import escape
 from typing import Any
 
 from torchtitan.observe.report.charts import chart, style_of
+from torchtitan.observe.report.heatmap import heatmap
 from torchtitan.observe.report.history import History, number
 
 _CHARTS = (
@@ -18,6 +19,11 @@ _CHARTS = (
     ("Learning rate", "lr", 1),
     ("Throughput, tokens per second", "tokens_per_second", 1),
     ("Peak memory of the worst rank, GiB", "peak_memory_bytes", 2**30),
+)
+_BALANCING_CHARTS = (
+    ("Load-balancing loss", "aux_loss"),
+    ("Router z-loss", "router_z_loss"),
+    ("Load of the worst layer", "moe/max_load"),
 )
 _TIME_COLOURS = {"steps": "#4c9a6a", "startup": "#9aa5b1", "data": "#e3b23c", "saves": "#5b8fd0", "redone": "#d1495b"}
 _OTHER_TIME = "#9b72b0"
@@ -53,6 +59,7 @@ def page(runs: Sequence[History]) -> str:
         '<h2>Curves</h2><div class="charts">',
         *(f"<section><h3>{title}</h3>{svg}</section>" for title, svg in figures if svg),
         f'</div><p class="note">{escape(" ".join(notes))}</p>',
+        *_experts(runs, labels),
         "<h2>Goodput: where the time went</h2>",
         _time(runs, labels),
         _configuration(runs, labels),
@@ -107,6 +114,22 @@ def _summary(runs: Sequence[History], labels: list[str]) -> str:
 
     head = ["Run", "Description", "Step", "Tokens", "Loss", "Validation", "MFU", "Goodput", "Skipped", "Restarts"]
     return _table(head, map(row, runs, labels))
+
+
+def _experts(runs: Sequence[History], labels: list[str]) -> list[str]:
+    """Nothing, if every run is dense."""
+    logged = [(title, name) for title, name in _BALANCING_CHARTS if any(run.latest(name) is not None for run in runs)]
+    figures = [(title, chart(runs, name)) for title, name in logged]
+    for run, label in zip(runs, labels, strict=True):
+        if samples := run.layer_loads.samples():
+            figures.append((f"Load of each layer: {label}", heatmap(samples)))
+    if not figures:
+        return []
+    return [
+        '<h2>Experts</h2><div class="charts">',
+        *(f"<section><h3>{title}</h3>{svg}</section>" for title, svg in figures),
+        '</div><p class="note">Load is the tokens of the busiest expert over the mean, so 1 is even.</p>',
+    ]
 
 
 def _time(runs: Sequence[History], labels: list[str]) -> str:
