@@ -42,6 +42,8 @@ SHORT_NAMES = {
     "shard": "parallelism.data_parallel_shard_degree",
     "cp": "parallelism.context_parallel_degree",
     "tp": "parallelism.tensor_parallel_degree",
+    "ep": "parallelism.expert_parallel_degree",
+    "experts": "model.moe.n_experts",
     "schedule": "parallelism.pipeline_parallel_schedule",
     "csv": "parallelism.pipeline_parallel_schedule_csv",
     "microbatches": "parallelism.pipeline_parallel_microbatches",

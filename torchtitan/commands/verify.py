@@ -62,7 +62,7 @@ def verify(arguments: argparse.Namespace) -> int:
         victim = list(reference.gradients)[len(reference.gradients) // 2]
         planted[victim] = arguments.plant_error
         say(f"Planting an error of {planted[victim]:g} in the gradient of {victim}.")
-    traces = run_ranks(ranks, device, trace, trial.layout, planted)
+    traces = run_ranks(ranks, device, trace, trial.layout, planted, reference.routing)
     precision, kernels = traces[0].precision, traces[0].kernels
     result = compare(reference, traces, precision)
 
@@ -79,6 +79,8 @@ def verify(arguments: argparse.Namespace) -> int:
             "kernels": kernels,
             "changes": trial.changes,
         }
+        if routing := result.routing:
+            document["routing"] = routing._asdict() | {"max_loss_error": _finite(routing.max_loss_error)}
         print(json.dumps(document))
     else:
         say(f"The layout ran in {precision}{', compiled,' * trial.layout.compile.enable} with {kernels}.")
@@ -88,6 +90,8 @@ def verify(arguments: argparse.Namespace) -> int:
             say("The planted error was caught." if worst else "The planted error did not stand out.")
         if name := result.first_mismatch:
             say(f"MISMATCH: the first parameter that differs is {name}.")
+        elif result.routing and not result.routing.holds(result.limits.loss):
+            say("MISMATCH: the routing or its balancing differs.")
         else:
             say("OK: this layout trains as one process does." if result.ok else "MISMATCH: the curves part.")
     return 0 if result.ok else 1

@@ -37,6 +37,9 @@ class Kernels:
     loss: ChunkedLoss | None  # None: whole logits, then PyTorch's cross-entropy
     pointwise: Pointwise = field(default_factory=Pointwise)
     missing: str | None = None  # why the native kernels, which would have been chosen, are not
+    grouped_experts: bool = False  # otherwise a plain loop over the experts
+    native_experts: bool = False
+    recompute_experts: bool = False  # their hidden channels, under op-level activation checkpointing
 
     @property
     def products(self) -> Matmul:
@@ -79,7 +82,9 @@ def choose_kernels(
     # On a GPU each projection fills the device alone, so joining their weights would only add a copy.
     matmul = Matmul(onednn, past_mkl and native, not work.separate_projections, join_weights=device.type == "cpu")
     loss = ChunkedLoss(matmul, softmax=NATIVE_SOFTMAX if native else Softmax())
-    return Kernels(backend, Matmul() if work.split_backward else matmul, loss, Pointwise(native), missing)
+    # On any processor, since PyTorch's grouped matmul is a loop there, which divides each small matmul among the threads.
+    experts = {"grouped_experts": True, "native_experts": native, "recompute_experts": work.separate_projections}
+    return Kernels(backend, Matmul() if work.split_backward else matmul, loss, Pointwise(native), missing, **experts)
 
 
 def _fastest_attention(device: torch.device, work: Workload, native: bool) -> str:

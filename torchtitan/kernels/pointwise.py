@@ -1,5 +1,6 @@
 """RMSNorm, RoPE, SwiGLU and GeGLU: in one pass each on a CPU, or else as PyTorch computes them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,31 @@ class Pointwise:
     def geglu(self, gate: Tensor, up: Tensor) -> Tensor:
         """With GELU's tanh approximation."""
         return rows.geglu(gate, up) if self.is_native(gate) else F.gelu(gate, approximate="tanh") * up
+
+    def gated(self, activation: str) -> Callable[[Tensor, Tensor], Tensor]:
+        return {"silu": self.swiglu, "gelu_tanh": self.geglu}[activation]
+
+    def weighted_gate(self, activation: str, gate: Tensor, up: Tensor, weights: Tensor) -> Tensor:
+        """Each row of the gate's result times its weight in [rows, 1]. Outside autograd, as is the next method."""
+        if self.is_native(gate) and len(gate):
+            return rows.weighted_gate(activation != "silu", gate, up, weights)
+        return Pointwise().gated(activation)(gate, up).mul_(weights)
+
+    def weighted_gate_backward(
+        self, activation: str, grad: Tensor, gate: Tensor, up: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """That result again, and the gradients of the gate, of `up` and of the weights. It may overwrite `grad`."""
+        if self.is_native(gate) and len(gate):
+            return rows.weighted_gate_backward(activation != "silu", grad, gate, up, weights)
+        opened = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+        hidden = opened * up
+        grad_weights = (grad * hidden).sum(-1, keepdim=True, dtype=weights.dtype)
+        grad_up = opened.mul_(grad.mul_(weights))
+        if activation == "silu":
+            grad_gate = torch.ops.aten.silu_backward(grad.mul_(up), gate)
+        else:
+            grad_gate = torch.ops.aten.gelu_backward(grad.mul_(up), gate, approximate="tanh")
+        return hidden.mul_(weights), grad_gate, grad_up, grad_weights
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         """x [batch, seq, heads, head_dim], rotated in float32 over adjacent pairs of channels."""

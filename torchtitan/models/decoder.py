@@ -42,12 +42,12 @@ class Decoder(nn.Module):
             positions = torch.arange(x.size(1), device=x.device)[None]
         positions = positions.contiguous()  # a compiled block would be compiled again for other strides
         specs = {int(index): self.spec.layers[int(index)].attention for index in self.layers}
-        kinds = dict.fromkeys((spec.rope, spec.head_dim) for spec in specs.values())
+        kinds = dict.fromkeys((spec.rope, spec.rope_dim) for spec in specs.values())
         rotation = {(rope, size): rope and rotations(positions, rope, size) for rope, size in kinds}
         if self.tok_embeddings is not None:
             x = self.tok_embeddings(x)
         for (index, spec), block in zip(specs.items(), self.layers.values(), strict=True):
-            x = block(x, rotation[spec.rope, spec.head_dim], positions, None if cache is None else cache[index])
+            x = block(x, rotation[spec.rope, spec.rope_dim], positions, None if cache is None else cache[index])
         if self.norm is not None:
             x = self.norm(x)
         return x if self.output is None else self.output(x, labels, scoring, at)

@@ -14,10 +14,13 @@ from torchtitan.models.build import allocate, saved_buffers
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.accumulation import Runner, WholeModel
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoint
+from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
+from torchtitan.parallel.expert import apply_expert_parallel
 from torchtitan.parallel.float8 import PrecomputingScales, apply_float8, check_float8_shapes
 from torchtitan.parallel.fsdp import KeepingUnsharded, apply_fsdp
+from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.pipeline import Pipeline, TiedEmbedding, keep_stage
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
 from torchtitan.runtime import compat
@@ -30,6 +33,7 @@ class ParallelModel:
     weights: dict[str, nn.Parameter]  # those that this rank updates and saves, by their names in the whole model
     late: frozenset[str]  # those whose gradients are complete only after `runner.finish()`
     runner: Runner
+    balancer: LoadBalancer | None = None  # of a sparse model that trains
 
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
         """Those that a checkpoint holds. Each stage has its own copy of a buffer that belongs to no layer."""
@@ -48,6 +52,7 @@ class Parallelizer:
     float8: Float8 | None = None
     offload: bool = False
     keep_unsharded: str = "none"  # as `parallelism.fsdp_keep_unsharded`, where a step accumulates
+    round_robin: bool = False  # as `debug.moe_force_load_balance`
 
     def transform(self, model: nn.Module, plan: ShardingPlan) -> None:
         """Transforms from the inside out. The model comes on the meta device, and leaves with its shards allocated."""
@@ -56,6 +61,10 @@ class Parallelizer:
             apply_float8(model, plan, self.float8, self.device, self.dtype, sharded=shards > 1)
         if meshes.cp.size() > 1:
             apply_context_parallel(model, plan, meshes.cp, self.parallelism, self.attention)
+        for moe in sparse_layers(model, plan).values():
+            moe.router.round_robin = self.round_robin
+        if meshes.ep is not None:
+            apply_expert_parallel(model, plan, meshes.ep)
         if meshes.tp.size() > 1:
             overlap = self.parallelism.enable_async_tensor_parallel
             apply_tensor_parallel(model, plan, meshes.tp, self.parallelism, overlap)
@@ -67,7 +76,7 @@ class Parallelizer:
         if self.compile.covers_blocks:
             apply_activation_checkpoint(model, plan, self.recompute)
         apply_compile(model, plan, self.compile, self.recompute)
-        if meshes.tp.size() > 1:
+        if meshes.tp.size() > 1 or meshes.ep is not None:
             compute_on_local_weights(model, plan)
         if not self.compile.covers_blocks:
             apply_activation_checkpoint(model, plan, self.recompute)
@@ -76,7 +85,7 @@ class Parallelizer:
             # A pipeline would gather again for each microbatch; its split-backward schedules would read freed weights.
             usually = meshes.pp.size() == 1 and self.keep_unsharded == "none"
             reshard = {"always": True, "never": False, "default": usually}[self.parallelism.fsdp_reshard_after_forward]
-            apply_fsdp(model, plan, meshes.fsdp, self.dtype, reshard, self.offload)
+            apply_fsdp(model, plan, meshes.fsdp, self.dtype, reshard, self.offload, meshes.expert_fsdp)
         # FSDP fetches only the parameters that are offloaded, so the buffers stay on the device.
         allocate(model, torch.device("cpu") if self.offload else self.device, self.device)
 

@@ -23,6 +23,13 @@ def connect(meshes: Meshes, pipeline: PipelinePlan | None, tied: bool, ring: boo
         if group and group.size() > 1:
             dist.all_reduce(torch.zeros(1, device=device), group=group)
             _finish(device)
+    for mesh in (meshes.ep, meshes.expert_shard, meshes.expert_replicate):
+        if mesh is not None and mesh.size() > 1:
+            dist.all_reduce(torch.zeros(1, device=device), group=mesh.get_group())
+            _finish(device)
+    if meshes.ep is not None:  # an all-to-all connects every pair of the group's ranks, which an all-reduce does not
+        dist.all_to_all_single(*torch.zeros(2, meshes.ep.size(), device=device), group=meshes.ep.get_group())
+        _finish(device)
     if ring:
         size = meshes.cp.size()
         _connect_peers(meshes.cp.get_group(), [(rank, (rank + 1) % size) for rank in range(size)], device, alone=False)

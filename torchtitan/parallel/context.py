@@ -12,6 +12,7 @@ from torchtitan.config.schema import Parallelism
 from torchtitan.kernels.attention import AttentionBackend, Blocks
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
 from torchtitan.models.layers.attention import Attention
+from torchtitan.models.layers.mla import LatentAttention
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.kv_exchange import KV_EXCHANGES, KVExchange
 from torchtitan.parallel.parts import blocks_of, child
@@ -156,7 +157,7 @@ def apply_context_parallel(
 ) -> None:
     shared = _ContextParallel(mesh, settings, backend)
     for block in blocks_of(model, plan).values():
-        if isinstance(attention := child(block, plan.attention.name), Attention):
+        if isinstance(attention := child(block, plan.attention.name), Attention | LatentAttention):
             attention.backend = shared
         elif attention is not None:
             attention.attend = shared.attend

@@ -36,7 +36,8 @@ def apply_float8(
     is_large = compat.large_linear_filter(recipe) if _LARGE_ONLY in settings.filter_fqns else lambda *_: True
 
     def chosen(linear: nn.Module, name: str) -> bool:
-        left_out = any(part in name for part in settings.filter_fqns)
+        is_router = plan.moe is not None and name.endswith(f".{plan.moe}.router.gate")  # which stays in float32
+        left_out = is_router or any(part in name for part in settings.filter_fqns)
         return name.startswith(f"{plan.blocks}.") and not left_out and is_large(linear, name)
 
     torchao.convert_to_float8_training(model, config=config, module_filter_fn=chosen)

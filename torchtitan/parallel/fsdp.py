@@ -1,6 +1,7 @@
 """FSDP2, which also serves HSDP, DDP (one shard) and mixed precision, so that all layouts round alike."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -9,21 +10,37 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
+from torchtitan.kernels.wrappable import wrap_forward
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
-from torchtitan.parallel.parts import blocks_of, child
+from torchtitan.parallel.parts import blocks_of, child, sparse_layers
+from torchtitan.runtime.shards import local
 
 
 def apply_fsdp(
-    model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, dtype: torch.dtype, reshard: bool, offload: bool = False
+    model: nn.Module,
+    plan: ShardingPlan,
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    reshard: bool,
+    offload: bool = False,
+    expert_mesh: DeviceMesh | None = None,
 ) -> None:
+    """Under expert parallelism, `expert_mesh` has the ranks that hold the same experts."""
     # Casting a block's inputs would round the RoPE angles too.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     place = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
 
-    def shard(module: nn.Module, reshard: bool) -> None:
-        fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=place, reshard_after_forward=reshard)
+    sparse = sparse_layers(model, plan)
+    stacked = {weight for moe in sparse.values() for weight in moe.experts.parameters()}
+
+    def shard(module: nn.Module, reshard: bool, mesh: DeviceMesh = mesh) -> None:
+        options: dict[str, Any] = {"mp_policy": policy, "offload_policy": place, "reshard_after_forward": reshard}
+        if stacked:
+            options["shard_placement_fn"] = lambda weight: _even_shards(weight, mesh) if weight in stacked else None
+        fully_shard(module, mesh=mesh, **options)
         assert isinstance(module, FSDPModule)
         # The loss is already divided by the step's token count, so gradients are summed, not averaged.
         module.set_gradient_divide_factor(1.0)
@@ -34,7 +51,10 @@ def apply_fsdp(
     tied = embedding is not None and head is not None and embedding.weight is head.weight
     if embedding is not None and not tied:
         shard(embedding, reshard)
-    for block in blocks_of(model, plan).values():
+    for layer, block in blocks_of(model, plan).items():
+        if expert_mesh is not None and layer in sparse:
+            shard(sparse[layer].experts, reshard, expert_mesh)
+            wrap_forward(block, functools.partial(functools.partial, sparse[layer].experts))
         shard(block, reshard)
     if head is not None and not tied:
         shard(head, reshard=False)  # its backward comes next
@@ -43,11 +63,20 @@ def apply_fsdp(
         prefetch_in_order([embedding, *blocks_of(model, plan).values(), head])
 
 
+def _even_shards(experts: Tensor, mesh: DeviceMesh) -> Shard:
+    """There are often fewer experts than ranks, and FSDP would pad them up to one for each."""
+    sizes = local(experts).shape
+    return Shard(next((dim for dim, size in enumerate(sizes) if size % mesh.size(mesh.ndim - 1) == 0), 0))
+
+
 def prefetch_in_order(parts: list[nn.Module | None]) -> None:
     """Each part starts the next one's gather. Backward does so by itself; forward only if the host is ahead."""
     sharded: list[Any] = [part for part in parts if isinstance(part, FSDPModule)]
+    units = {part: [module for module in part.modules() if isinstance(module, FSDPModule)] for part in sharded}
     for part, following in itertools.pairwise(sharded):
-        part.set_modules_to_forward_prefetch([following])
+        part.set_modules_to_forward_prefetch(units[following])
+        if len(units[part]) > 1:  # by itself, backward looks only one unit ahead, and a block's experts are another
+            following.set_modules_to_backward_prefetch(units[part])
 
 
 class KeepingUnsharded(RunnerWrapper):

@@ -30,6 +30,8 @@ def keep_stage(model: nn.Module, plan: ShardingPlan, units: Stage) -> None:
         for sublayer in absent:
             for name in filter(None, (sublayer.name, sublayer.norm, sublayer.post_norm)):
                 setattr(block, name, None)
+        if plan.moe and plan.mlp in absent:
+            setattr(block, plan.moe, None)
         if len(absent) == len(halves):
             delattr(model.get_submodule(plan.blocks), str(layer))
 

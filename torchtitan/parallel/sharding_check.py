@@ -8,6 +8,7 @@ from torchtitan.config.schema import Parallelism
 from torchtitan.errors import RunError
 from torchtitan.layout.degrees import Layout
 from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.spec import PLAN
 from torchtitan.parallel.tensor import is_split
 from torchtitan.runtime.shards import shard_count
 
@@ -37,7 +38,12 @@ def check_sharding(weights: Mapping[str, Tensor], plan: ShardingPlan, layout: La
 def _left_whole(name: str, plan: ShardingPlan, settings: Parallelism) -> bool:
     if not name.startswith(f"{plan.blocks}."):
         return False
-    layer, sublayer = name.removeprefix(f"{plan.blocks}.").split(".")[:2]
+    layer, sublayer, *within = name.removeprefix(f"{plan.blocks}.").split(".")
+    if plan.moe and sublayer == plan.moe:  # its router and shared experts run on the slice of the sequence
+        is_divided = settings.expert_parallel_degree > 1 or is_split(int(layer), settings.tensor_parallel_mlp_layers)
+        return not (within[0] == "experts" and is_divided)
+    if plan is PLAN and within[0] in ("wq_a", "wkv_a"):  # all the heads of latent attention read these
+        return True
     chosen = {
         plan.attention.name: settings.tensor_parallel_attention_layers,
         plan.mlp.name: settings.tensor_parallel_mlp_layers,

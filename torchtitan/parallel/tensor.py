@@ -18,10 +18,11 @@ from torchtitan.config.schema import Parallelism
 from torchtitan.kernels.loss import VocabShard
 from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.layers.head import Head
+from torchtitan.models.layers.moe import MoE
 from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.plan import ShardingPlan, Sublayer
 from torchtitan.parallel.overlap import all_reduce, overlap_sublayer
-from torchtitan.parallel.parts import blocks_of, child
+from torchtitan.parallel.parts import blocks_of, child, sparse_layers
 from torchtitan.runtime.shards import chunk_range
 
 _SEQUENCE = Shard(1)
@@ -39,7 +40,7 @@ def apply_tensor_parallel(
     for layer, block in blocks_of(model, plan).items():
         if (attention := child(block, plan.attention.name)) is not None:
             if is_split(layer, settings.tensor_parallel_attention_layers):
-                placements |= _split_sublayer(attention, plan.attention, mesh, overlap)
+                placements |= _split_sublayer(attention, _own_plan(attention, plan.attention), mesh, overlap)
             else:
                 _repeat_on_whole_sequence(attention, mesh)
         if (mlp := child(block, plan.mlp.name)) is not None:
@@ -47,6 +48,11 @@ def apply_tensor_parallel(
                 placements |= _split_sublayer(mlp, plan.mlp, mesh, overlap)
             else:
                 _separate_dropout(mlp, mesh)  # it treats each position alone, so it runs on the slice
+    for layer, moe in sparse_layers(model, plan).items():
+        _separate_dropout(moe, mesh)
+        # Under expert parallelism they are distributed already.
+        if is_split(layer, settings.tensor_parallel_mlp_layers) and not isinstance(moe.experts.w1, DTensor):
+            placements |= _split_experts(moe, mesh)
     for name in filter(None, (plan.embedding, plan.positions)):
         if (embedding := child(model, name)) is not None:
             placements[embedding.weight] = Shard(0)
@@ -55,6 +61,11 @@ def apply_tensor_parallel(
         placements |= dict.fromkeys(head.parameters(), Shard(0))
         _split_head(head, mesh, loss_parallel=not settings.disable_loss_parallel)
     _distribute(model, placements, mesh)
+
+
+def _own_plan(module: nn.Module, usual: Sublayer) -> Sublayer:
+    """Latent attention has other linears than the model's plan names."""
+    return own if isinstance(own := getattr(module, "plan", None), Sublayer) else usual
 
 
 def compute_on_local_weights(model: nn.Module, plan: ShardingPlan) -> None:
@@ -72,8 +83,13 @@ def gradient_placement(weight: DTensor) -> Placement:
 
 def _localise(part: nn.Module) -> None:
     slots: list[tuple[Any, str]] = [
-        (module._parameters, name) for module in part.modules() for name, _ in module.named_parameters(recurse=False)
+        (module._parameters, name)
+        for module in part.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if isinstance(weight, DTensor)
     ]
+    if not slots:
+        return
 
     def wrapper(forward: Forward) -> Forward:
         def local_forward(*args: Any, **kwargs: Any) -> Any:
@@ -97,10 +113,11 @@ def _distribute(model: nn.Module, placements: dict[Tensor, Placement], mesh: Dev
     converted = {
         weight: nn.Parameter(distribute_tensor(weight, mesh, [placements.get(weight, Replicate())], src_data_rank=None))
         for weight in model.parameters()
+        if not isinstance(weight, DTensor)
     }
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
-            setattr(module, name, converted[weight])
+            setattr(module, name, converted.get(weight, weight))
 
 
 def _gather_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -136,6 +153,21 @@ def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap
     else:
         wrap_forward(module, wrapper)
     return placements
+
+
+def _split_experts(moe: MoE, mesh: DeviceMesh) -> dict[Tensor, Placement]:
+    """Along each expert's hidden channels. Each rank routes its own slice, and the routing is gathered with it."""
+
+    def wrapper(forward: Forward) -> Forward:
+        def on_whole_sequence(x: Tensor, weights: Tensor, choices: Tensor, *matrices: Tensor) -> Tensor:
+            routing = _gather_sequence(torch.stack([weights, choices.to(weights.dtype)], dim=-1), mesh)
+            whole = _gather_sequence(x, mesh), routing[..., 0], routing[..., 1].long()
+            return _sum_and_scatter(forward(*whole, *matrices), mesh)
+
+        return on_whole_sequence
+
+    wrap_forward(moe.apply_experts, wrapper)
+    return {moe.experts.w1: Shard(1), moe.experts.w2: Shard(2), moe.experts.w3: Shard(1)}
 
 
 def _share_bias(linear: nn.Linear, ranks: int) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import asdict
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -19,7 +18,7 @@ class Meshes:
     """Each attribute is the one-dimensional mesh of that name which holds this rank."""
 
     def __init__(self, layout: Layout, device_type: str) -> None:
-        degrees, self._timeout = asdict(layout), timedelta(seconds=Comm().init_timeout_seconds)
+        degrees, self._timeout = layout.dimensions(), timedelta(seconds=Comm().init_timeout_seconds)
         self.root = init_device_mesh(device_type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
         self.pp = self.root["pp"]
         self.dp_replicate = self.root["dp_replicate"]
@@ -28,6 +27,15 @@ class Meshes:
         self.dp = self._flatten("dp", "dp_replicate", "dp_shard")  # divides the samples
         self.dp_shard_cp = self._flatten("dp_shard_cp", "dp_shard", "cp")  # divides the parameters
         self.dp_cp = self._flatten("dp_cp", "dp_replicate", "dp_shard", "cp")  # divides the loss
+        # Expert parallelism sees the ranks of dp_shard x cp x tp as FSDP shards by groups of neighbours.
+        self.ep: DeviceMesh | None = None
+        self.expert_shard: DeviceMesh | None = None
+        self.expert_replicate: DeviceMesh | None = None
+        if layout.ep > 1:
+            sizes = layout.pp, layout.dp_replicate, layout.expert_shards, layout.ep
+            names = "pp", "expert_replicate", "expert_shard", "ep"
+            self._experts = init_device_mesh(device_type, sizes, mesh_dim_names=names)
+            self.expert_replicate, self.expert_shard, self.ep = (self._experts[name] for name in names[1:])
 
     def _flatten(self, name: str, *dimensions: str) -> DeviceMesh:
         return compat.flatten_mesh(self.root[dimensions], name)
@@ -38,6 +46,13 @@ class Meshes:
         if self.dp_replicate.size() == 1:
             return self.dp_shard_cp
         return compat.join_meshes(self.dp_replicate, self.dp_shard_cp)
+
+    @property
+    def expert_fsdp(self) -> DeviceMesh | None:
+        """The same for the routed experts, under expert parallelism."""
+        if self.ep is None or self.dp_replicate.size() == 1:
+            return self.expert_shard
+        return self._experts["expert_replicate", "expert_shard"]
 
     @contextlib.contextmanager
     def patiently(self, world: World) -> Iterator[None]:
@@ -53,7 +68,8 @@ class Meshes:
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
-        derived = (mesh.get_group() for mesh in (self.dp, self.dp_shard_cp, self.dp_cp))
+        meshes = (self.dp, self.dp_shard_cp, self.dp_cp, self.ep, self.expert_shard, self.expert_replicate)
+        derived = (mesh.get_group() for mesh in meshes if mesh is not None)
         for group in (dist.group.WORLD, *self.root.get_all_groups(), *derived):
             assert group is not None
             compat.set_timeout(group, timeout)

@@ -15,6 +15,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
 from torchtitan.models.build import build_module
+from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.observe.profiling.pareto import pareto_plots
@@ -26,10 +27,12 @@ from torchtitan.optim.updates import AfterBackward, InBackward, Update
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.activation_checkpoint import block_linears, unmatched_forced_notes
 from torchtitan.parallel.apply import Parallelizer, ParallelModel
+from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.connections import connect
 from torchtitan.parallel.float8 import float8_linears, unmatched_filters
+from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.resilience.watchdog import HEAD_START_SECONDS
@@ -82,7 +85,7 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
     with world.raise_on_all_ranks():
         check_toolchain(config.compile, world.device)
         kernels = kernels_for(recipe, world.device, dtype)
-        model = build_model(recipe, meshes, world.device, dtype, kernels)
+        model = with_balancing(build_model(recipe, meshes, world.device, dtype, kernels), recipe, meshes, world.device)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
     _check_settings_apply(config, model, family.plan, world)
     connect_ranks(recipe, model, meshes, world.device)
@@ -96,6 +99,14 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
     return Job(
         recipe, world, meshes, dtype, kernels, tokenizer, model, optimizer, feed, step, validation, compile_seconds
     )
+
+
+def with_balancing(model: ParallelModel, recipe: Recipe, meshes: Meshes, device: torch.device) -> ParallelModel:
+    shape, plan = recipe.shape, family_of(recipe.shape).plan
+    if model.balancer or not (recipe.cost.is_sparse and isinstance(shape, DecoderShape)):
+        return model
+    own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, plan).items()}
+    return dataclasses.replace(model, balancer=LoadBalancer(shape.spec.routers, own, shape.balancing, meshes, device))
 
 
 def connect_ranks(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> None:
@@ -168,7 +179,8 @@ def build_step(
         return config.optimizer.lr * lr_factor(step, config.lr_scheduler, config.training.steps)
 
     guard = StepGuard(config.training, device)
-    return optimizer, TrainStep(model.runner, update, guard, lr_at, RuntimeSeeds(seed, meshes), meshes)
+    balancer = with_balancing(model, recipe, meshes, device).balancer
+    return optimizer, TrainStep(model.runner, update, guard, lr_at, RuntimeSeeds(seed, meshes), meshes, balancer)
 
 
 def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -204,6 +216,7 @@ def build_model(
         float8=config.quantize.linear.float8 if config.model.converters else None,
         offload=config.training.enable_cpu_offload,
         keep_unsharded=config.parallelism.fsdp_keep_unsharded if recipe.batch.passes > 1 else "none",
+        round_robin=config.debug.moe_force_load_balance,
     )
     if recipe.pipeline is None:
         return parallelizer.whole(build(), family.plan)

@@ -13,6 +13,7 @@ from torchtitan.observe.metrics.meter import StepResult
 from torchtitan.optim.guard import StepGuard
 from torchtitan.optim.updates import Update
 from torchtitan.parallel.accumulation import Runner
+from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import RuntimeSeeds
 from torchtitan.training.feed import Batch
@@ -36,6 +37,7 @@ class TrainStep:
     lr_at: Callable[[int], float]
     seeds: RuntimeSeeds
     meshes: Meshes
+    balancer: LoadBalancer | None = None
     done: int = 0
     scheduled: int = 0  # as `done`, unless a load left one of them out
     tokens: int = 0
@@ -48,11 +50,16 @@ class TrainStep:
         lr = self.lr_at(self.scheduled)
 
         # The only scaling anywhere: summing over accumulation steps, microbatches and ranks then gives the mean.
-        loss = accumulate(self.runner, self.update, batch.passes, 1 / max(1, batch.tokens), lr)
+        scale = 1 / max(1, batch.tokens)
+        if self.balancer:
+            self.balancer.begin(scale)
+        loss = accumulate(self.runner, self.update, batch.passes, scale, lr)
         loss, max_loss = self._across_ranks(loss, loss * (batch.tokens / max(1, batch.own_tokens)))
         outcome = self.update.finish(self.guard.veto(loss))
         self.guard.record(loss, outcome.skipped)
-        return StepResult(self.done, loss, max_loss, outcome.grad_norm, lr, self.tokens, self.guard.skipped_steps)
+        experts = self.balancer.finish(outcome.skipped).figures if self.balancer else dict
+        skipped = self.guard.skipped_steps
+        return StepResult(self.done, loss, max_loss, outcome.grad_norm, lr, self.tokens, skipped, experts)
 
     def _across_ranks(self, term: Tensor, own_mean: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the terms, and the largest mean. Each mean has a slot of its own, so one sum carries both."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan.verify.routing import RoutingComparison, RoutingTrace, compare_routing
+
 GRADIENT_TOLERANCE = 1e-5  # of the largest gradient
 CURVE_TOLERANCE = 1e-4
 # A gradient below this share of the model's largest is zero apart from rounding, as a key's bias is without RoPE.
@@ -51,6 +53,7 @@ class Trace:
     rounding: dict[str, float] = field(default_factory=dict)  # of an update, from storing the weight at each step
     precision: str = "float32"
     kernels: str = ""
+    routing: RoutingTrace | None = None  # of a sparse model
 
 
 class Mismatch(NamedTuple):
@@ -70,6 +73,7 @@ class Comparison:
     scale_errors: dict[str, float]
     update_errors: dict[str, float]
     limits: Limits
+    routing: RoutingComparison | None = None
 
     @property
     def max_grad_error(self) -> float:
@@ -112,7 +116,7 @@ class Comparison:
     @property
     def ok(self) -> bool:
         curves = self.max_loss_error <= self.limits.loss and self.max_grad_norm_error <= self.limits.grad_norm
-        return curves and not self.mismatches
+        return curves and not self.mismatches and (self.routing is None or self.routing.holds(self.limits.loss))
 
     def __str__(self) -> str:
         limits = self.limits
@@ -125,6 +129,7 @@ class Comparison:
             ("each update", self.max_update_error, limits.update, " of its own largest element"),
         ]
         lines = [f"{name:<15}{error:.1e}  (limit {limit:.2g}{unit})" for name, error, limit, unit in rows]
+        lines += self.routing.lines(limits.loss) if self.routing else []
         if mismatches := self.mismatches:
             lines.append(f"{len(mismatches)} of {len(self.grad_errors)} parameters differ. The worst:")
             lines += [f"  {each.name}: {each.measure} error {each.error:.1e}" for each in mismatches[:WORST]]
@@ -155,7 +160,8 @@ def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32"
             updates[name] = _share(max(0.0, error - reference.rounding[name]), _largest(update))
     losses = max(_distance(rank.losses, reference.losses) for rank in ranks)
     norms = max(_distance(rank.grad_norms, reference.grad_norms) for rank in ranks)
-    return Comparison(losses, norms, gradients, tensors, scales, updates, limits)
+    routing = reference.routing and compare_routing(reference.routing, [each.routing for each in ranks if each.routing], precision)
+    return Comparison(losses, norms, gradients, tensors, scales, updates, limits, routing)
 
 
 def _largest(values: np.ndarray) -> float:

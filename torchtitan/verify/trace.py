@@ -1,5 +1,7 @@
 """Records what one rank of a layout computes."""
 
+import contextlib
+
 import numpy as np
 from torch import Tensor
 
@@ -8,20 +10,24 @@ from torchtitan.runtime.shards import local, local_box
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job
 from torchtitan.verify.comparison import Trace, TracedShard
+from torchtitan.verify.replay import Replayer
+from torchtitan.verify.routing import RoutingTrace
 
 
-def trace(world: World, config: Config, planted: dict[str, float] | None = None) -> Trace:
-    return trace_job(build_job(config, world), planted)
+def trace(world: World, config: Config, planted: dict[str, float] | None = None, routing: RoutingTrace | None = None) -> Trace:
+    return trace_job(build_job(config, world), planted, routing)
 
 
-def trace_job(job: Job, planted: dict[str, float] | None = None) -> Trace:
+def trace_job(job: Job, planted: dict[str, float] | None = None, routing: RoutingTrace | None = None) -> Trace:
     """Every gradient of the first step, the loss and gradient norm of each, and what they all add to each weight.
 
     `planted` makes the gradients of the weights that it names too large, each by that share.
+    A sparse model replays `routing`. Without it, one process records its own.
     """
     config, weights = job.recipe.config, job.model.weights
     precision = "float8" if config.model.converters else str(job.dtype).removeprefix("torch.")
-    record = Trace([], [], {}, precision=precision, kernels=str(job.kernels))
+    replayer = Replayer(job, routing) if job.model.balancer and (routing or job.world.size == 1) else None
+    record = Trace([], [], {}, precision=precision, kernels=str(job.kernels), routing=replayer and replayer.trace)
     before = {name: _copy(local(weight)) for name, weight in weights.items()}
 
     def observe(name: str, gradient: Tensor) -> None:
@@ -31,8 +37,12 @@ def trace_job(job: Job, planted: dict[str, float] | None = None) -> Trace:
             record.gradients[name] = TracedShard(local_box(weights[name]), _copy(gradient))
 
     job.optimizer.observer = observe
-    for _ in range(config.training.steps):
-        result = job.step(job.feed.next())
+    for index in range(config.training.steps):
+        with replayer.step(index) if replayer else contextlib.nullcontext():
+            result = job.step(job.feed.next())
+        if record.routing:
+            figures = result.experts()
+            record.routing.losses.extend([figures["aux_loss"], figures["router_z_loss"]])
         record.losses.append(result.loss.item())
         if result.grad_norm is not None:
             record.grad_norms.append(result.grad_norm.item())
@@ -41,6 +51,8 @@ def trace_job(job: Job, planted: dict[str, float] | None = None) -> Trace:
         after = _copy(local(weight))
         record.updates[name] = TracedShard(local_box(weight), after - before.pop(name))
         record.rounding[name] = config.training.steps * float(np.spacing(np.abs(after).max(initial=0)))
+    if record.routing:
+        record.routing.buffers.update({name: _copy(buffer) for name, buffer in job.model.buffers()})
     return record
 
 

@@ -9,6 +9,8 @@ from torchtitan.config.schema import Config
 from torchtitan.config.support import unsupported_keys
 from torchtitan.errors import shown
 from torchtitan.layout.degrees import divisors, sequence_multiple
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.shape import key_of
 from torchtitan.recipe.resolve import Recipe, check_recipe, runnable_recipe
 
 STEPS = 6
@@ -53,6 +55,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
         seq_len = max(multiple, min(seq_len, small.seq_len) // multiple * multiple)
     changes: dict[str, Any] = {
         "model.dropout": 0.0,
+        **({"debug.moe_force_load_balance": False} if recipe.cost.is_sparse else {}),  # it depends on the layout
         **({"optimizer.lr": min(config.optimizer.lr, _MAX_LR)} if as_configured else _in_float32(config)),
         "training.seq_len": seq_len,
         # Early in a long warm-up, an update is smaller than a weight's rounding.
@@ -67,7 +70,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
         changes["parallelism.enable_async_tensor_parallel"] = False
     if on_cpu and float8:
         changes[f"{_FLOAT8}.emulate"] = True
-    before = {**flatten(config), **{f"model.{name}": size for name, size in recipe.shape.sizes().items()}}
+    before = {**flatten(config), **{f"model.{key_of(name)}": size for name, size in recipe.shape.sizes().items()}}
     before["training.global_batch_size"] = recipe.batch.global_size
     told = [f"{name}: {shown(before[name])} to {shown(new)}" for name, new in changes.items() if before[name] != new]
     fixed: dict[str, Any] = {
@@ -116,6 +119,31 @@ def _smaller_model(recipe: Recipe, small: _Small, float8: bool) -> dict[str, int
         "model.head_dim": min(shape.head_dim, small.head_dim),
         "model.ffn_hidden_dim": _shrunk(shape.ffn_hidden_dim, small.ffn_hidden_dim, tp * rows),
         "model.vocab_size": min(shape.vocab_size, step + shape.vocab_size % tp),
+        **_smaller_latents(recipe, small, rows),
+        **_smaller_experts(recipe, small, tp * rows),
+    }
+
+
+def _smaller_latents(recipe: Recipe, small: _Small, multiple: int) -> dict[str, int]:
+    sizes = recipe.shape.sizes()
+    if "kv_lora_rank" not in sizes or not isinstance(recipe.shape, DecoderShape):
+        return {}
+    ranks = {name: _shrunk(sizes[name], small.dim // 2, multiple) for name in ("q_lora_rank", "kv_lora_rank") if sizes[name]}
+    if small.head_dim < recipe.shape.head_dim:
+        ranks |= {"qk_rope_head_dim": small.head_dim // 2, "v_head_dim": small.head_dim - 2}
+    return {f"model.{name}": size for name, size in ranks.items()}
+
+
+def _smaller_experts(recipe: Recipe, small: _Small, multiple: int) -> dict[str, int]:
+    """Keeps the top-k and the groups, and enough experts for both to leave a choice."""
+    shape = recipe.shape
+    if not (recipe.cost.is_sparse and isinstance(shape, DecoderShape)):
+        return {}
+    groups = shape.moe_n_groups
+    fewest = max(2 * groups, 2 * shape.moe_top_k * groups // (shape.moe_top_groups or groups))
+    return {
+        "model.moe.n_experts": _shrunk(shape.moe_n_experts, fewest, math.lcm(recipe.layout.ep, groups)),
+        "model.moe.hidden_dim": _shrunk(shape.moe_hidden_dim or shape.ffn_hidden_dim, small.ffn_hidden_dim // 8, multiple),
     }
 
 

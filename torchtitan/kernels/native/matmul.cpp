@@ -1,4 +1,7 @@
 // A float32 matmul that reads transposed operands in place, and can add to its result.
+#include <array>
+#include <vector>
+
 #include "simd.h"
 
 namespace {
@@ -100,4 +103,57 @@ extern "C" void matmul(const Tensor& a, const Tensor& b, const Tensor& c, i64 ad
     const i64 top = task / across * height;
     worker.multiply(a, b, c, add, top, std::min(rows, top + height), task % across * WIDTH);
   }
+}
+
+namespace {
+
+Tensor matrix(float* data, i64 rows, i64 columns, i64 row_stride, i64 column_stride) {
+  return Tensor{data, 0, {rows, columns}, {row_stride, column_stride}};
+}
+
+// Calls body(worker, group, top, bottom, column) on each band of each group's result, from whichever thread is free.
+template <class Height, class Body>
+void for_tasks(i64 groups, i64 columns, i64 threads, Height height, Body body) {
+  std::vector<std::array<i64, 4>> tasks;
+  for (i64 group = 0; group < groups; group++) {
+    const i64 rows = height(group);
+    if (rows == 0) continue;
+    const i64 band = ceil_div(ceil_div(rows, ceil_div(rows, 1024)), TILE_ROWS) * TILE_ROWS;
+    for (i64 top = 0; top < rows; top += band)
+      for (i64 column = 0; column < columns; column += WIDTH)
+        tasks.push_back({group, top, std::min(rows, top + band), column});
+  }
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (size_t index = 0; index < tasks.size(); index++) {
+    static thread_local Worker worker;
+    const auto [group, top, bottom, column] = tasks[index];
+    body(worker, group, top, bottom, column);
+  }
+}
+
+}  // namespace
+
+// Group g has the rows from bounds[g] to bounds[g + 1]. Those of c become, or gain, those of a times b[g].
+extern "C" void grouped_matmul(const Tensor& a, const Tensor& b, const Tensor& bounds, const Tensor& c, i64 add,
+                               i64 threads) {
+  const i64* first = bounds.at<i64>();
+  auto height = [&](i64 g) { return first[g + 1] - first[g]; };
+  for_tasks(b.size[0], c.size[1], threads, height, [&](Worker& worker, i64 g, i64 top, i64 bottom, i64 column) {
+    const Tensor right = matrix(b.at<float>(g), b.size[1], b.size[2], b.stride[1], b.stride[2]);
+    worker.multiply(a, right, c, add, first[g] + top, first[g] + bottom, column);
+  });
+}
+
+// c[g] = a.T @ b over the rows of group g, and zero for a group with none.
+extern "C" void grouped_outer(const Tensor& a, const Tensor& b, const Tensor& bounds, const Tensor& c, i64 threads) {
+  const i64* first = bounds.at<i64>();
+  for (i64 g = 0; g < c.size[0]; g++)
+    if (first[g] == first[g + 1]) std::memset(c.at<float>(g), 0, c.stride[0] * sizeof(float));
+  auto height = [&](i64 g) { return first[g] < first[g + 1] ? c.size[1] : 0; };
+  for_tasks(c.size[0], c.size[2], threads, height, [&](Worker& worker, i64 g, i64 top, i64 bottom, i64 column) {
+    const i64 rows = first[g + 1] - first[g];
+    const Tensor left = matrix(a.at<float>(first[g]), a.size[1], rows, 1, a.stride[0]);
+    const Tensor right = matrix(b.at<float>(first[g]), rows, b.size[1], b.stride[0], 1);
+    worker.multiply(left, right, matrix(c.at<float>(g), c.size[1], c.size[2], c.stride[1], 1), false, top, bottom, column);
+  });
 }

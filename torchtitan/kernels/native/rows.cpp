@@ -102,7 +102,56 @@ void gated_backward(const Tensor& grad, const Tensor& gate, const Tensor& up, co
   });
 }
 
+template <class Activation>
+void weighted(const Tensor& gate, const Tensor& up, const Tensor& weights, const Tensor& out, i64 threads) {
+  for_rows(gate, gate.size[0], threads, [&](auto element, i64 row) {
+    using T = decltype(element);
+    const T *gates = gate.at<T>(row), *ups = up.at<T>(row);
+    T* to = out.at<T>(row);
+    const float weight = *weights.at<float>(row);
+    for_lanes(gate.size[1], LANES_AT(i, n) {
+      vec x = load(gates + i, n);
+      store(to + i, x * sigmoid(Activation::inner(x)) * load(ups + i, n) * weight, n);
+    });
+  });
+}
+
+template <class Activation>
+void weighted_backward(const Tensor& grad, const Tensor& gate, const Tensor& up, const Tensor& weights,
+                       const Tensor& out, const Tensor& grad_gate, const Tensor& grad_up, const Tensor& grad_weights,
+                       i64 threads) {
+  for_rows(gate, gate.size[0], threads, [&](auto element, i64 row) {
+    using T = decltype(element);
+    const T *g = grad.at<T>(row), *gates = gate.at<T>(row), *ups = up.at<T>(row);
+    T *to = out.at<T>(row), *to_gate = grad_gate.at<T>(row), *to_up = grad_up.at<T>(row);
+    const float weight = *weights.at<float>(row);
+    vec dot{};
+    for_lanes(gate.size[1], LANES_AT(i, n) {
+      vec x = load(gates + i, n), u = load(ups + i, n), incoming = load(g + i, n);
+      vec open = sigmoid(Activation::inner(x)), hidden = x * open * u, passed = incoming * weight * open;
+      dot += incoming * hidden;
+      store(to + i, hidden * weight, n);
+      store(to_gate + i, passed * u * (1 + x * Activation::slope(x) * (1 - open)), n);
+      store(to_up + i, passed * x, n);
+    });
+    *grad_weights.at<float>(row) = sum_lanes(dot);
+  });
+}
+
 }  // namespace
+
+// SwiGLU or GeGLU, times a float32 weight for each row. Backward also gives that result again, in `out`.
+extern "C" void weighted_gate(i64 gelu, const Tensor& gate, const Tensor& up, const Tensor& weights, const Tensor& out,
+                              i64 threads) {
+  (gelu ? weighted<Gelu> : weighted<Silu>)(gate, up, weights, out, threads);
+}
+
+extern "C" void weighted_gate_backward(i64 gelu, const Tensor& grad, const Tensor& gate, const Tensor& up,
+                                       const Tensor& weights, const Tensor& out, const Tensor& grad_gate,
+                                       const Tensor& grad_up, const Tensor& grad_weights, i64 threads) {
+  const auto kernel = gelu ? weighted_backward<Gelu> : weighted_backward<Silu>;
+  kernel(grad, gate, up, weights, out, grad_gate, grad_up, grad_weights, threads);
+}
 
 extern "C" void swiglu(const Tensor& gate, const Tensor& up, const Tensor& out, i64 threads) {
   gated<Silu>(gate, up, out, threads);

@@ -78,6 +78,30 @@ def geglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tens
     return grads
 
 
+def _row_weights(gate: Tensor, weights: Tensor) -> Tensor:
+    fits = gate.ndim == 2 and weights.shape == (len(gate), 1) and weights.dtype == torch.float32
+    require(fits and weights.is_cpu, "weighted_gate", "a float32 weight for each row", gate, weights)
+    return weights
+
+
+@_operator
+def weighted_gate(gelu: bool, gate: Tensor, up: Tensor, weights: Tensor) -> Tensor:
+    out = _like(gate)
+    *inputs, out_rows = _rows("weighted_gate", gate, up, out)
+    call("weighted_gate", gelu, *inputs, _row_weights(gate, weights), out_rows)
+    return out
+
+
+@_operator
+def weighted_gate_backward(
+    gelu: bool, grad: Tensor, gate: Tensor, up: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    results = _like(gate), _like(gate), _like(up), _like(weights)
+    inputs = _rows("weighted_gate_backward", grad, gate, up)
+    call("weighted_gate_backward", gelu, *inputs, _row_weights(gate, weights), *results)
+    return results
+
+
 @_operator
 def rope(x: Tensor, rotation: Tensor, inverse: bool) -> Tensor:
     """x [batch, seq, heads, dim], and cosines and sines [batch or 1, seq, 1, dim / 2, 2]."""
@@ -127,6 +151,8 @@ for _forward in (rms_norm, swiglu, geglu, rope):
     _forward.register_fake(_like)
 for _backward in (rms_norm_backward, swiglu_backward, geglu_backward):
     _backward.register_fake(lambda grad, first, second, *_: (_like(first), _like(second)))
+weighted_gate.register_fake(lambda gelu, gate, *_: _like(gate))
+weighted_gate_backward.register_fake(lambda gelu, *tensors: tuple(map(_like, tensors)))
 logsumexp.register_fake(_per_row)
 rms_norm.register_autograd(
     lambda ctx, grad: (*rms_norm_backward(grad, *ctx.saved_tensors, *ctx.rest), None), setup_context=_keep_inputs

@@ -13,7 +13,7 @@ class FeedForward(Wrappable):
     def __init__(self, spec: MLPSpec, dim: int, kernels: Kernels, dropout: float) -> None:
         super().__init__()
         self.project = kernels.matmul.project
-        self.gate = {"silu": kernels.pointwise.swiglu, "gelu_tanh": kernels.pointwise.geglu}[spec.activation]
+        self.gate = kernels.pointwise.gated(spec.activation)
         self.w1 = Linear(dim, spec.hidden_dim, kernels.matmul)
         self.w2 = Linear(spec.hidden_dim, dim, kernels.matmul)
         self.w3 = Linear(dim, spec.hidden_dim, kernels.matmul)

@@ -24,6 +24,7 @@ class StepResult(NamedTuple):
     lr: float
     tokens: int  # of all steps so far
     skipped_steps: Tensor
+    experts: Callable[[], dict[str, float]] = dict  # fetches the balancing losses and the loads
 
 
 class Peaks(NamedTuple):
@@ -91,4 +92,5 @@ class Meter:
             peak_memory_bytes=max(peaks.memory, memory.reserved),
             seconds=seconds,
             seconds_left=self._pace * (self._last - result.step),
+            experts=result.experts(),
         )

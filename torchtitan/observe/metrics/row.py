@@ -54,6 +54,7 @@ class Report:
     validation: Scored | None = None
     sources: dict[str, float] = field(default_factory=dict)  # tokens and epochs, by `data/<source>/<figure>`
     wandb_run_id: str | None = None
+    experts: dict[str, float] = field(default_factory=dict)  # the balancing losses and the loads
 
     @property
     def goodput(self) -> float:
@@ -65,7 +66,7 @@ class Report:
         names += ["peak_memory_bytes", "goodput", "skipped_steps"]
         if self.checkpoint_stall_seconds is not None:
             names.append("checkpoint_stall_seconds")
-        figures = {name: getattr(self, name) for name in names} | self.sources
+        figures = {name: getattr(self, name) for name in names} | self.sources | self.experts
         if self.validation:
             figures |= {"val_loss": self.validation.loss, "val_accuracy": self.validation.accuracy}
         finite = {name: None if value is None or not math.isfinite(value) else value for name, value in figures.items()}
@@ -94,6 +95,7 @@ class Report:
             "memory/num_alloc_retries": memory.alloc_retries,
             "memory/num_ooms": memory.ooms,
             **self.sources,
+            **self.experts,
         }
         if scored := self.validation:
             per_rank = scored.tokens_per_second / self.ranks

@@ -1,0 +1,39 @@
+"""Sorts the routed copies of tokens by expert, and sums them back. Neither uses atomics, so both repeat bit for bit."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Permutation(NamedTuple):
+    """A row is one token at one of its experts."""
+
+    order: Tensor  # [rows]: each row's place in the flattened choices
+    rows: Tensor  # [tokens, top_k]: each choice's row
+    bounds: Tensor  # [experts + 1]: where each expert's rows begin
+
+    @classmethod
+    def of(cls, choices: Tensor, n_experts: int) -> "Permutation":
+        experts, order = choices.flatten().sort(stable=True)
+        rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        bounds = torch.searchsorted(experts, torch.arange(n_experts + 1, device=order.device))
+        return cls(order, rows.view(choices.shape), bounds)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """[tokens, width] to [rows, width]."""
+        return x.index_select(0, self.order // self.rows.size(1))
+
+    def summed(self, rows: Tensor) -> Tensor:
+        """[rows, width] to [tokens, width]."""
+        if self.rows.size(1) == 1:
+            return rows.index_select(0, self.rows[:, 0])
+        return F.embedding_bag(self.rows, rows, mode="sum")
+
+    def sorted(self, values: Tensor) -> Tensor:
+        """One value for each choice, from [tokens, top_k] to [rows, 1]."""
+        return values.flatten()[self.order, None]
+
+    def unsorted(self, values: Tensor) -> Tensor:
+        return values.flatten()[self.rows]

@@ -1,0 +1,128 @@
+"""Chooses each token's experts, in float32, and adds the losses that keep their load even."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan.kernels.wrappable import Wrappable
+from torchtitan.models.moe_spec import Balancing, RouterSpec
+
+
+@dataclass(frozen=True)
+class Balancer:
+    """What a training job gives each router."""
+
+    settings: Balancing
+    scale: Tensor  # that of the step's summed loss
+    # Float64 [experts + 2]. Its gradient sums each expert's tokens, the auxiliary loss and the z-loss.
+    tally: Tensor
+    sum_over_sequence: Callable[[Tensor], Tensor]  # over the ranks that share the sequences
+
+
+class Replay(NamedTuple):
+    """For comparing two runs, since rounding can flip a near tie."""
+
+    choices: Tensor | None  # [batch, seq, top_k], to use in place of the router's own
+    # [batch, seq, top_k + 1]. Its gradient becomes the router's own choices, and the margin by which they won.
+    probe: Tensor
+
+
+class Router(Wrappable):
+    balancer: Balancer | None = None
+    round_robin = False  # as `debug.moe_force_load_balance`
+
+    def __init__(self, spec: RouterSpec, dim: int) -> None:
+        super().__init__()
+        self.spec, self.gate = spec, nn.Linear(dim, spec.n_experts, bias=False)
+
+    def compute(self, x: Tensor, bias: Tensor, earlier_counts: Tensor, replay: Replay | None) -> tuple[Tensor, Tensor]:
+        """From [batch, seq, dim] to the weights and the indices of the chosen experts, both [batch, seq, top_k]."""
+        spec, wide = self.spec, torch.promote_types(x.dtype, torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            logits = F.linear(x.to(wide), self.gate.weight.to(wide))
+        scores = logits.softmax(-1) if spec.score == "softmax" else logits.sigmoid()
+        choices, margin = self._choose(scores.detach(), bias, with_margin=replay is not None)
+        if replay is not None:
+            assert margin is not None
+            scores = _WithGradient.apply(scores, replay.probe, torch.cat([choices, margin], dim=-1).float())
+            choices = choices if replay.choices is None else replay.choices
+        weights = scores.gather(-1, choices)
+        if spec.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if self.balancer is not None and self.training and torch.is_grad_enabled():
+            weights = self._balanced(weights, logits, scores, choices, earlier_counts)
+        return weights * spec.scale, choices
+
+    def _choose(self, scores: Tensor, bias: Tensor, with_margin: bool) -> tuple[Tensor, Tensor | None]:
+        """The margin is how far the closest decision was from a tie, as a share of the token's best score."""
+        spec, biased = self.spec, scores + bias
+        decisions = []
+        if spec.n_groups > 1:
+            grouped = biased.unflatten(-1, (spec.n_groups, -1))
+            group_scores = grouped.topk(2).values.sum(-1)
+            decisions.append((group_scores, groups := top_k(group_scores, spec.top_groups)))
+            dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(-1, groups, False)
+            biased = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(-2)
+        decisions.append((biased, choices := top_k(biased, spec.top_k)))
+        if self.round_robin:
+            choices = in_turn(choices.numel(), spec.n_experts, choices.device).view(choices.shape)
+        if not with_margin:
+            return choices, None
+        gaps = [each.gather(-1, won[..., -1:]) - each.scatter(-1, won, -torch.inf).amax(-1, True) for each, won in decisions]
+        return choices, torch.stack(gaps).amin(0) / scores.amax(-1, keepdim=True)
+
+    def _balanced(self, weights: Tensor, logits: Tensor, scores: Tensor, choices: Tensor, earlier: Tensor) -> Tensor:
+        """Given the counts, each loss is a sum over tokens, so the ranks' shares add up like those of the cross-entropy."""
+        assert self.balancer is not None
+        settings, scale, experts = self.balancer.settings, self.balancer.scale, self.spec.n_experts
+        chosen = choices.flatten(1)
+        counts = chosen.new_zeros(len(chosen), experts).scatter_add(1, chosen, torch.ones_like(chosen))
+        aux_loss = z_loss = scores.new_zeros(())
+        if settings.aux_loss_weight:
+            if settings.aux_loss_scope == "sequence":
+                load = self.balancer.sum_over_sequence(counts)
+            else:  # before the first step there are no counts, and the load is taken as even
+                load = (earlier + (earlier.sum() == 0))[None]
+            probabilities = scores if self.spec.score == "softmax" else scores / (scores.sum(-1, keepdim=True) + 1e-20)
+            shares = load / load.sum(-1, keepdim=True)
+            aux_loss = settings.aux_loss_weight * experts * (shares * probabilities.sum(1)).sum()
+        if settings.z_loss_weight:
+            z_loss = settings.z_loss_weight * logits.logsumexp(-1).square().sum()
+        if settings.aux_loss_weight or settings.z_loss_weight:
+            weights = _WithGradient.apply(weights, aux_loss + z_loss, scale)
+        figures = torch.cat([counts.sum(0).double(), torch.stack([aux_loss, z_loss]).detach().double() * scale])
+        return _WithGradient.apply(weights, self.balancer.tally, figures)
+
+
+def top_k(scores: Tensor, count: int) -> Tensor:
+    """The indices of the best, best first. `torch.topk` may break a tie either way; `argmax` takes the lower index."""
+    chosen = [scores.argmax(-1, keepdim=True)]
+    for _ in range(count - 1):
+        scores = scores.scatter(-1, chosen[-1], -torch.inf)
+        chosen.append(scores.argmax(-1, keepdim=True))
+    return torch.cat(chosen, dim=-1)
+
+
+def in_turn(choices: int, n_experts: int, device: torch.device) -> Tensor:
+    return torch.arange(choices, device=device) % n_experts
+
+
+class _WithGradient(torch.autograd.Function):
+    """Passes `x` on. When backward comes to it, `target` gets `gradient`.
+
+    A loss joins the objective this way from inside its layer, so a pipeline stage returns nothing more. Figures leave
+    this way too: backward runs once for each token that is trained on, however often forward is recomputed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, target: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.saved_tensors[0].clone(), None

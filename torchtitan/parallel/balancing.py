@@ -1,0 +1,85 @@
+"""Balances the experts' load over a whole step, from exact counts, so that no layout changes it."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtitan.models.layers.moe import MoE
+from torchtitan.models.layers.router import Balancer
+from torchtitan.models.moe_spec import Balancing, RouterSpec
+from torchtitan.parallel.overlap import all_reduce
+from torchtitan.runtime.mesh import Meshes
+
+
+class Load(NamedTuple):
+    """Of one step, on the device, and the same on every rank. The losses are weighted, and summed over the layers."""
+
+    layers: tuple[int, ...]
+    counts: Tensor  # [layers, experts]
+    experts: Tensor  # [layers]: how many of those columns each layer has
+    aux_loss: Tensor
+    z_loss: Tensor
+
+    def figures(self) -> dict[str, float]:
+        """By the names of the metrics. It waits for the device."""
+        busiest = (self.counts.amax(1) * self.experts / self.counts.sum(1)).tolist()
+        by_layer = {f"layers/{layer}/max_load": load for layer, load in zip(self.layers, busiest, strict=True)}
+        losses = {"aux_loss": self.aux_loss.item(), "router_z_loss": self.z_loss.item()}
+        return {**losses, "moe/max_load": max(busiest), **by_layer}
+
+
+class LoadBalancer:
+    def __init__(
+        self,
+        routers: Mapping[int, RouterSpec],
+        own: Mapping[int, MoE],
+        settings: Balancing,
+        meshes: Meshes,
+        device: torch.device,
+    ) -> None:
+        """`routers` are those of the whole model, and `own` this rank's sparse layers, both by layer index."""
+        self._layers, self._own, self._rate = tuple(routers), own, settings.bias_update_rate
+        experts = [router.n_experts for router in routers.values()]
+        self._experts, self._widest = torch.tensor(experts, device=device), max(experts)
+        self._scale = torch.zeros((), dtype=torch.float32, device=device)
+        self._tallies: dict[int, Tensor] = {}
+        groups = tuple(mesh.get_group().group_name for mesh in (meshes.tp, meshes.cp) if mesh.size() > 1)
+        over_sequence = functools.partial(_summed, groups)
+        for layer, moe in own.items():
+            # Float64 counts exactly up to 2 ** 53.
+            tally = torch.zeros(routers[layer].n_experts + 2, dtype=torch.float64, device=device, requires_grad=True)
+            moe.router.balancer, self._tallies[layer] = Balancer(settings, self._scale, tally, over_sequence), tally
+
+    def begin(self, scale: float) -> None:
+        """Before a step. It forgets any backward pass that was no step's, such as the compiler's warm-up."""
+        self._scale.fill_(scale)
+        for tally in self._tallies.values():
+            tally.grad = None
+
+    def finish(self, skipped: Tensor) -> Load:
+        """After a step, on all ranks together. A step that was skipped leaves the biases and the counts as they were."""
+        table = self._scale.new_zeros(len(self._layers), self._widest + 2, dtype=torch.float64)
+        for layer, tally in self._tallies.items():
+            assert tally.grad is not None, f"the router of layer {layer} took no part in the loss"
+            row = table[self._layers.index(layer)]
+            row[: len(tally) - 2], row[-2:] = tally.grad[:-2], tally.grad[-2:]
+        if dist.get_world_size() > 1:  # each token of each layer was routed on exactly one rank
+            dist.all_reduce(table)
+        counts, (aux_loss, z_loss) = table[:, :-2].long(), table[:, -2:].sum(0)
+        below_the_mean = (counts.sum(1, keepdim=True) - counts * self._experts[:, None]).sign()
+        steps = self._rate * (below_the_mean * ~skipped).float()
+        for layer, moe in self._own.items():
+            row, count = self._layers.index(layer), len(moe.expert_bias)
+            moe.expert_bias.add_(steps[row, :count])
+            moe.expert_counts.copy_(torch.where(skipped, moe.expert_counts, counts[row, :count]))
+        return Load(self._layers, counts, self._experts, aux_loss, z_loss)
+
+
+def _summed(groups: tuple[str, ...], counts: Tensor) -> Tensor:
+    for group in groups:
+        counts = all_reduce(counts, "sum", group)
+    return counts
