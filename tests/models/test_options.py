@@ -127,7 +127,7 @@ def test_an_export_names_the_option_that_no_architecture_has(tmp_path, capsys, c
         (WINDOW | {"model__attention": "cudnn"}, "cannot honour model.sliding_window"),
         ({"model__name": "mistral", "model__attention": "cudnn"}, "cannot honour model.sliding_window"),
         ({"model__name": "gemma3", "tp": 4}, "does not divide the model's 6 key-value heads. Use 1, 2, 3 or 6"),
-        ({"model__name": "qwen3", "model__flavor": "30B-A3B"}, "is not a qwen3"),
+        ({"model__name": "qwen3", "model__flavor": "80B-A3B"}, "is not a qwen3"),
     ],
     ids=str,
 )

@@ -8,7 +8,7 @@ from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, repo
 from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.interop.foreign import check_tokenizer_fits
 from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
-from torchtitan.checkpoint.interop.huggingface import open_huggingface
+from torchtitan.checkpoint.interop.huggingface import SafetensorsSource, open_huggingface
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import PARAMS
 from torchtitan.checkpoint.loading import Opened, from_first_rank, open_checkpoint
@@ -34,10 +34,17 @@ def open_any(location: str, config: Config, world: World, in_hf: bool = False) -
     folder = LocalFolder(str(_fetch_on_each_node(location, world))) if on_hub else open_folder(location)
     description = from_first_rank(world, _foreign_description, folder, location, in_hf)
     if description is None:
-        return open_checkpoint(folder, config.model, world)
-    assert isinstance(folder, LocalFolder)
-    with world.raise_on_all_ranks(), reported_as(InputError, f"Cannot read {location}"):
-        opened = _open_foreign(folder, location, config.model, description)
+        opened = open_checkpoint(folder, config.model, world)
+    else:
+        assert isinstance(folder, LocalFolder)
+        with world.raise_on_all_ranks(), reported_as(InputError, f"Cannot read {location}"):
+            opened = _open_foreign(folder, location, config.model, description)
+    insists = config.checkpoint.initial_load_in_hf_quantized and location == config.checkpoint.initial_load_path
+    if insists and not (isinstance(opened.tensors, SafetensorsSource) and opened.tensors.is_quantized):
+        raise InputError(
+            f"checkpoint.initial_load_in_hf_quantized is true, but {location} has no float8 weights in Hugging Face's "
+            "format. Leave it out."
+        )
     return opened
 
 

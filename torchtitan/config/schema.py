@@ -162,6 +162,10 @@ class Model(Section):
     kv_lora_rank: Size | None = key(None, "For `deepseek_v3`: the width of the latent of the keys and values.")
     qk_rope_head_dim: Size | None = key(None, "For `deepseek_v3`: the channels of `head_dim` that RoPE rotates.")
     v_head_dim: Size | None = key(None, "For `deepseek_v3`: channels per head of the values.")
+    latent_norm_eps: Positive | None = key(None, "For `deepseek_v3`: the `norm_eps` of its latents. Unset: 1e-6.")
+    rope_mscale: NonNegative | None = key(
+        None, "For `deepseek_v3` with a scaled RoPE: m in (1 + 0.1 m ln(`rope_factor`))², which multiplies the scores."
+    )
     depth_init: bool = key(True, "Scale a block's initial output weights by its own depth, not the model's.")
     dropout: BelowOne = key(0.0, "On the output of each attention and MLP. Masks depend on the layout.")
     converters: list[Converter] = key([], "Either of the first two turns float8 linears on.")
@@ -330,7 +334,7 @@ class Checkpoint(Section):
     )
     initial_load_model_only: bool = key(True, "Take only its weights.")
     initial_load_in_hf: bool = key(False, "Insist that it is a Hugging Face model.")
-    initial_load_in_hf_quantized: bool = key(False, "Its weights are quantized.")
+    initial_load_in_hf_quantized: bool = key(False, "Insist that its weights are in block-scaled float8.")
     last_save_in_hf: bool = key(False, "Make the last save a Hugging Face folder too, in `export_dtype`.")
     exclude_from_loading: list[Literal["optimizer", "lr_scheduler", "dataloader", "train_state"]] = key(
         [], "State that starts afresh on a load."

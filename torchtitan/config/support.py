@@ -52,11 +52,6 @@ UNSUPPORTED = (
     ),
     Unsupported("parallelism.expert_parallel_comm_backend", "tokens travel only by PyTorch's all-to-all", sparse=True),
     Unsupported(
-        "checkpoint.initial_load_in_hf_quantized",
-        "quantized weights are not read. Load a bfloat16 or float32 copy of the model",
-        only_with="checkpoint.initial_load_path",
-    ),
-    Unsupported(
         "comm.mode",
         "a run's collectives are always real. `torchtitan estimate` tries a job on fake ranks, and `torchtitan "
         "verify` runs its layout on a CPU",
@@ -128,7 +123,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         "model.rope_scaling is not yarn",
     ),
     (
-        ("model.rope_factor", "model.rope_original"),
+        ("model.rope_factor", "model.rope_original", "model.rope_mscale"),
         lambda c: c.model.rope_scaling in (None, "none"),
         "RoPE is not scaled",
     ),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan.errors import InputError, shown
-from torchtitan.models.spec import DecoderSpec
+from torchtitan.models.spec import DecoderSpec, MoESpec
 
 Document = Mapping[str, Any]  # a `config.json`, or options by the names of `[model]`
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -33,6 +33,13 @@ class Architecture:
     heads_divide_width: bool = False  # whether its configuration class demands that
     tokenizer_class: str | None = None  # if `AutoTokenizer` uses this one whatever the folder says
     rope_by_layer_type: bool = False  # whether its windowed layers have RoPE settings of their own
+    required: tuple[str, ...] = ()  # fields that cannot be null
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings of fields. An export writes both.
+    expert_bias: str | None = None  # the name of the router's bias in a layer, if it has one
+    has_shared_experts: bool = False
+    # Our options that it has no field for, with the one value that it computes, where that is not Llama's.
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    original_code: str | None = None  # how `auto_map` begins the names of the classes that this one was made from
 
 
 def read_windows(document: Document, window: Any, is_windowed: Callable[[int], bool]) -> Document:
@@ -51,3 +58,15 @@ def write_windows(spec: DecoderSpec) -> Document:
     windows = [layer.attention.window for layer in spec.layers]
     types = [SLIDING if window else FULL for window in windows]
     return {"sliding_window": next(filter(None, windows), None), "layer_types": types}
+
+
+def require_experts(document: Document, name: str) -> None:
+    """For a class that has no dense form."""
+    if document[name] == 0:
+        raise InputError(f"{name} = 0 should be at least 1.")
+
+
+def write_experts(spec: DecoderSpec, name: str) -> Document:
+    """The width of an expert, as the field `name`."""
+    widths = (layer.mlp.expert.hidden_dim for layer in spec.layers if isinstance(layer.mlp, MoESpec))
+    return {name: width} if (width := next(widths, None)) else {}

@@ -57,6 +57,11 @@ class Family:
     huggingface: Architecture | None = None
     unused_keys: Collection[str] = ()  # fields of the shape that mean nothing to this family
     handwritten: Handwritten | None = None
+    more_architectures: tuple[Architecture, ...] = ()  # for those of its models that `huggingface` cannot express
+
+    @property
+    def architectures(self) -> tuple[Architecture, ...]:
+        return (self.huggingface, *self.more_architectures) if self.huggingface else self.more_architectures
 
     @functools.cached_property
     def options(self) -> list[str]:

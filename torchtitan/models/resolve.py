@@ -13,7 +13,9 @@ from torchtitan.models.family import Family, Flavor
 from torchtitan.models.shape import ModelShape, key_of
 
 # No tensor depends on these, and a new use of old weights often changes them, as for a longer context.
-FREE_OPTIONS = tuple(name for name in Model.model_fields if name.startswith(("norm_eps", "rope_", "sliding_window")))
+FREE_OPTIONS = tuple(
+    name for name in Model.model_fields if name.startswith(("norm_eps", "latent_norm_eps", "rope_", "sliding_window"))
+)
 FLAVOR_SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
 # The keys of `[model]` that are not part of a shape.
 _BESIDE_THE_SHAPE = (

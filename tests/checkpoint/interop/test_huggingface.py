@@ -14,7 +14,8 @@ from tests.checkpoint.foreign_models import SCALED, SIZELESS, command, edit_json
 from tests.helpers import TINY, curve, flags
 from torchtitan.checkpoint.interop import hub, huggingface
 from torchtitan.checkpoint.interop.hf_config import read_sizes
-from torchtitan.checkpoint.interop.huggingface import INDEX, WEIGHTS, open_huggingface
+from torchtitan.checkpoint.interop.hf_files import INDEX, WEIGHTS
+from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.tensors import Part, read_whole
 from torchtitan.config.loading import load_config
 from torchtitan.runtime.fork import run_ranks

@@ -11,7 +11,7 @@ import torch
 
 from torchtitan.checkpoint.folders import LocalFolder, open_folder, reported_as
 from torchtitan.checkpoint.interop.export import Export, foreign_contents
-from torchtitan.checkpoint.interop.foreign import check_tensors, tensor_shapes
+from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes
 from torchtitan.checkpoint.native.commit import Save, save_alone
 from torchtitan.checkpoint.open import open_any, resolve_model
@@ -37,6 +37,11 @@ def plan_export(
     """`seq_len` is what the model was last trained on."""
     architecture = architecture_for(shape)
     assert isinstance(shape, DecoderShape)
+    if shape.moe_n_experts and shape.moe_bias_update_rate and not architecture.expert_bias:
+        raise InputError(
+            f"This model cannot be written for Hugging Face: model.moe.bias_update_rate = {shape.moe_bias_update_rate} "
+            f"gives its routers a bias, which those of a {architecture.class_name} lack. Set it to 0."
+        )
     if tokenizer is None or tokenizer.vocab_size > shape.vocab_size:
         logger.warning("The export will have no tokenizer: none is known that fits. Name one as model.tokenizer_path.")
         tokenizer = None
@@ -66,7 +71,8 @@ def export_checkpoint(world: World, config: Config, source: str, destination: st
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
     export = plan_export(shape, tokenizer, opened.state.hints, opened.state.settings.get("training.seq_len"), dtype)
-    check_tensors(weight_shapes(opened.tensors), tensor_shapes(shape), source, f"a {shape.family} of its sizes")
+    check_weights(weight_shapes(opened.tensors), export.shape, source, f"a {shape.family} of its sizes")
+    export.check(opened.tensors)
 
     with reported_as(InputError, f"Cannot write to {target.parent}"):
         target.parent.mkdir(parents=True, exist_ok=True)

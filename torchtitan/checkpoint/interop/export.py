@@ -1,25 +1,53 @@
-"""Writes stored weights as a Hugging Face folder, with one tensor in memory at a time."""
+"""Writes stored weights as a Hugging Face folder, with one tensor or one expert's matrix in memory at a time."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, to_document
-from torchtitan.checkpoint.interop.huggingface import DTYPES, INDEX, WEIGHTS, pair_halves, their_name
-from torchtitan.checkpoint.tensors import TensorSource, read_whole
+from torchtitan.checkpoint.interop.hf_files import DTYPES, INDEX, WEIGHTS
+from torchtitan.checkpoint.interop.hf_names import Piece, empty_pieces, pieces_of, shapes_for
+from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
+from torchtitan.checkpoint.tensors import Part, TensorSource, read_whole
+from torchtitan.errors import InputError
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.spec import EMBEDDING
+from torchtitan.models.spec import EMBEDDING, EXPERT_BIAS
 
 SHARD_BYTES = 4 * 10**9
 _MARK = "torchtitan_export"  # in each file's header, with the version of this layout
 
 Writing = Callable[[str], AbstractContextManager[Any]]
+
+
+class _Entry(NamedTuple):
+    """One tensor of the folder."""
+
+    piece: Piece
+    dtype: torch.dtype
+    ours: str | None  # what it comes from; None for zeros
+    heads: Heads | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.piece.shape) * self.dtype.itemsize
+
+    def read(self, source: TensorSource) -> torch.Tensor:
+        if self.ours is None:
+            return torch.zeros(self.piece.shape, dtype=self.dtype)
+        if (expert := self.piece.expert) is None:
+            tensor = read_whole(source, self.ours, self.dtype)
+            return self.heads.pair_halves(tensor) if self.heads else tensor
+        matrix = torch.empty(1, *self.piece.shape, dtype=self.dtype)
+        box = (range(expert, expert + 1), *map(range, self.piece.shape))
+        source.read({self.ours: Part(source.shapes[self.ours], box, matrix)})
+        return matrix
 
 
 @dataclass(frozen=True)
@@ -32,64 +60,81 @@ class Export:
     bos_id: int | None
     stop_ids: list[int]
 
+    def check(self, source: TensorSource) -> None:
+        """Refuses routers with a bias that the architecture has no place for."""
+        for name in () if self.architecture.expert_bias else self.shape.spec.buffers(EXPERT_BIAS):
+            if name in source.shapes and read_whole(source, name).any():
+                raise InputError(
+                    f"This model cannot be written for Hugging Face: {name} is not zero, and the routers of a "
+                    f"{self.architecture.class_name} have no bias. Only a model that trained with "
+                    "model.moe.bias_update_rate = 0 has none."
+                )
+
     def write(self, source: TensorSource, writing: Writing) -> None:
         """`writing` opens a new file of the folder by name."""
-        dtypes = {name: self.dtype or source.dtypes[name] for name in self.shape.spec.tensors()}
-        sizes = {name: source.shapes[name].numel() * dtype.itemsize for name, dtype in dtypes.items()}
-        shards = list(_shards(sizes))
-        files = {f"model-{n:05}-of-{len(shards):05}.safetensors": names for n, names in enumerate(shards, 1)}
-        for file, names in files.items():
+        self.check(source)
+        shards = list(_shards(self._entries(source)))
+        files = {f"model-{n:05}-of-{len(shards):05}.safetensors": entries for n, entries in enumerate(shards, 1)}
+        for file, entries in files.items():
             with writing(file if len(files) > 1 else WEIGHTS) as stream:
-                self._write_shard(source, {name: dtypes[name] for name in names}, stream)
+                _write_shard(source, entries, stream)
 
         tokens = {"bos_token_id": self.bos_id, "eos_token_id": self.stop_ids or None}
         if len(self.stop_ids) == 1:
             tokens["eos_token_id"] = self.stop_ids[0]
-        dtype = str(dtypes[EMBEDDING]).removeprefix("torch.")
+        dtype = str(self.dtype or source.dtypes[EMBEDDING]).removeprefix("torch.")
         documents = {
             CONFIG: to_document(self.shape, self.architecture, dtype, self.context_length) | tokens,
             GENERATION: tokens,
         }
         if len(files) > 1:
-            places = {their_name(name, self.architecture): file for file, names in files.items() for name in names}
-            documents[INDEX] = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+            places = {entry.piece.name: file for file, entries in files.items() for entry in entries}
+            total = sum(entry.size for entries in shards for entry in entries)
+            documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
         texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
         for name, text in {**texts, **self.tokenizer}.items():
             with writing(name) as stream:
                 stream.write(text.encode())
 
-    def _write_shard(self, source: TensorSource, dtypes: Mapping[str, torch.dtype], stream: Any) -> None:
-        """The library's writer wants a path and all the tensors at once; this may be a stream to an object store."""
-        names = sorted(dtypes, key=lambda name: -dtypes[name].itemsize)  # which keeps each one aligned
-        codes, offset = {dtype: code for code, dtype in DTYPES.items()}, 0
-        header: dict[str, Any] = {"__metadata__": {"format": "pt", _MARK: "1"}}
-        for name in names:
-            shape, dtype = source.shapes[name], dtypes[name]
-            span = [offset, offset := offset + shape.numel() * dtype.itemsize]
-            header[their_name(name, self.architecture)] = {
-                "dtype": codes[dtype],
-                "shape": list(shape),
-                "data_offsets": span,
-            }
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        stream.write(len(text).to_bytes(8, "little") + text)
-        specs = self.shape.spec.tensors()
-        for name in names:
-            tensor = read_whole(source, name, dtypes[name])
-            if head_dim := specs[name].head_dim:
-                tensor = pair_halves(tensor, head_dim)
-            stream.write(tensor.flatten().view(torch.uint8).numpy().data)
+    def _entries(self, source: TensorSource) -> Iterator[_Entry]:
+        spec, architecture = self.shape.spec, self.architecture
+        rotated, biases = rotated_tensors(spec), spec.buffers(EXPERT_BIAS)
+        for name, shape in shapes_for(spec, architecture).items():
+            if name in biases:  # rounding it would change the routing
+                dtype, ours = source.dtypes.get(name, torch.float32), name if name in source.shapes else None
+            else:
+                dtype, ours = self.dtype or source.dtypes[name], name
+            yield from (_Entry(piece, dtype, ours, rotated.get(name)) for piece in pieces_of(name, shape, architecture))
+        for piece in empty_pieces(spec, architecture):
+            yield _Entry(piece, self.dtype or source.dtypes[EMBEDDING], None)
 
 
-def _shards(sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    names: list[str] = []
-    for name, size in sizes.items():
-        if names and sum(sizes[other] for other in names) + size > SHARD_BYTES:
-            yield names
-            names = []
-        names.append(name)
-    yield names
+def _write_shard(source: TensorSource, entries: list[_Entry], stream: Any) -> None:
+    """The library's writer wants a path and all the tensors at once; this may be a stream to an object store."""
+    entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # which keeps each one aligned
+    codes, offset = {dtype: code for code, dtype in DTYPES.items()}, 0
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", _MARK: "1"}}
+    for entry in entries:
+        span = [offset, offset := offset + entry.size]
+        header[entry.piece.name] = {"dtype": codes[entry.dtype], "shape": entry.piece.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    stream.write(len(text).to_bytes(8, "little") + text)
+    for entry in entries:
+        if entry.size:
+            stream.write(entry.read(source).flatten().view(torch.uint8).numpy().data)
+
+
+def _shards(entries: Iterator[_Entry]) -> Iterator[list[_Entry]]:
+    shard: list[_Entry] = []
+    size = 0
+    for entry in entries:
+        if shard and size + entry.size > SHARD_BYTES:
+            yield shard
+            shard, size = [], 0
+        shard.append(entry)
+        size += entry.size
+    yield shard
 
 
 def foreign_contents(folder: Path, tokenizer_names: tuple[str, ...]) -> list[str]:

@@ -7,6 +7,7 @@ import torch
 from torchtitan.errors import InputError
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import ModelShape
+from torchtitan.models.spec import EXPERT_BIAS, EXPERT_COUNTS
 
 _NAMED = 4
 
@@ -35,6 +36,13 @@ def check_tensors(found: Mapping[str, torch.Size], expected: Mapping[str, torch.
     ]
     if told:
         raise InputError(f"The tensors in {where} do not match {by}: {', and '.join(told)}.")
+
+
+def check_weights(found: Mapping[str, torch.Size], shape: DecoderShape, where: object, by: str) -> None:
+    """They must be the model's parameters, and may include its buffers."""
+    buffers = shape.spec.buffers(EXPERT_BIAS) | shape.spec.buffers(EXPERT_COUNTS)
+    present = {name: torch.Size(size) for name, size in buffers.items() if name in found}
+    check_tensors(found, tensor_shapes(shape) | present, where, by)
 
 
 def check_tokenizer_fits(tokens: int, rows: int, where: object) -> None:

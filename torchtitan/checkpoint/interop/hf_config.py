@@ -5,7 +5,7 @@ import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -17,7 +17,7 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES, LLAMAS, family_of
 from torchtitan.models.family import Family
 from torchtitan.models.resolve import shape_from
-from torchtitan.models.shape import ModelShape
+from torchtitan.models.shape import ModelShape, key_of
 from torchtitan.text_files import read_small_text
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
@@ -37,10 +37,23 @@ _OPTIONAL = {
     "tie_embeddings": "tie_word_embeddings",
 }
 _DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "attention_bias": False}
-_FIXED: dict[str, tuple[Any, ...]] = {"quantization_config": (), "is_causal": (True,), "per_layer_config": ({},)}
+_FIXED: dict[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": ({},)}
 _MAX_LAYERS = 4096
 # Options that may keep a model from having an architecture, with the values that every family's can take.
 _PLAIN = {"norm_type": "rmsnorm", "sliding_window": 0, "sliding_window_layers": None, "rope_truncate": True}
+_PLAIN_EXPERTS = {
+    f"moe_{name}": getattr(DecoderShape, f"moe_{name}")
+    for name in ("score", "normalize_weights", "route_scale", "top_groups", "n_shared_experts", "dense_layers")
+} | {"moe_first_dense_layers": 0}
+
+
+class Storage(NamedTuple):
+    """How a folder's tensors are stored, where models of the same function differ."""
+
+    architecture: Architecture
+    float8_block: tuple[int, ...] | None
+    latent_pairs_halves: bool  # whether latent attention's RoPE does, and not neighbours
+    extra_layers: int  # for multi-token prediction, after the model's own
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -60,6 +73,31 @@ def read_sizes(path: Path) -> dict[str, Any]:
     document = read_json(path)
     with _about(path):
         return portable_sizes(_read(document))
+
+
+def read_storage(path: Path) -> Storage:
+    file = read_json(path)
+    with _about(path):
+        architecture = _identify(file)[1]
+        document = _completed(file, architecture)
+        extra = document.get("num_nextn_predict_layers", 0)
+        if type(extra) is not int or not 0 <= extra <= _MAX_LAYERS:
+            raise InputError(f"num_nextn_predict_layers = {shown(extra)} should be a number of layers.")
+        return Storage(architecture, _float8_block(document), not document.get("rope_interleave"), extra)
+
+
+def _float8_block(document: Document) -> tuple[int, ...] | None:
+    if (settings := document.get("quantization_config")) is None:
+        return None
+    if (method := settings.get("quant_method") if isinstance(settings, dict) else settings) != "fp8":
+        raise InputError(
+            f"quantization_config has quant_method = {shown(method)}, and only block-scaled 'fp8' is implemented. "
+            "Load a copy of the model that is not quantised."
+        )
+    block = settings.get("weight_block_size", [128, 128])
+    if not (isinstance(block, list) and len(block) == 2 and all(type(size) is int and size > 0 for size in block)):
+        raise InputError(f"quantization_config has weight_block_size = {shown(block)}, which should be two sizes.")
+    return tuple(block)
 
 
 def portable_sizes(shape: ModelShape) -> dict[str, Any]:
@@ -86,20 +124,26 @@ def _shape(sizes: Mapping[str, Any], names: Mapping[str, str]) -> ModelShape:
         return shape_from(sizes)
     except ValidationError as error:
         first = error.errors()[0]
-        name, reason = str(first["loc"][0]), first["msg"].removeprefix("Input ")
+        name = "_".join(map(str, first["loc"][: 2 if first["loc"][0] == "moe" else 1]))
+        reason = first["msg"].removeprefix("Input ")
         raise InputError(f"{names.get(name, name)} = {shown(first['input'])} {reason}.") from None
 
 
-def _read(file: Document) -> ModelShape:
-    family = _family(file)
-    architecture = family.huggingface
-    assert architecture
+def _completed(file: Document, architecture: Architecture) -> Document:
+    """With each field in its main spelling, the class's defaults, and no nulls."""
+    file = dict(file)
+    for alias, name in architecture.aliases.items():
+        if alias in file and file.setdefault(name, file[alias]) != file[alias]:
+            raise InputError(f"{alias} = {shown(file[alias])} contradicts {name} = {shown(file[name])}.")
     # A null is not the class's default: for `sliding_window`, it means that there is none.
-    document = {
-        name: value for name, value in {**_DEFAULTS, **architecture.defaults, **file}.items() if value is not None
-    }
+    return {name: value for name, value in {**_DEFAULTS, **architecture.defaults, **file}.items() if value is not None}
+
+
+def _read(file: Document) -> ModelShape:
+    family, architecture = _identify(file)
+    document = _completed(file, architecture)
     _check_implemented(document, architecture)
-    if missing := [theirs for theirs in _SIZES.values() if theirs not in document]:
+    if missing := [theirs for theirs in (*_SIZES.values(), *architecture.required) if theirs not in document]:
         raise InputError(f"it lacks {', '.join(missing)}.")
     if type(layers := document["num_hidden_layers"]) is not int or not 0 < layers <= _MAX_LAYERS:
         raise InputError(f"num_hidden_layers = {shown(layers)} should be a whole number from 1 to {_MAX_LAYERS}.")
@@ -110,7 +154,7 @@ def _read(file: Document) -> ModelShape:
     try:
         sizes |= hf_rope.read_rope(document, architecture.rope_by_layer_type) | dict(architecture.read(document))
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
-        raise InputError(f"a field for its RoPE or its windows has a wrong value ({error}).") from None
+        raise InputError(f"a field for its RoPE, windows or heads has a wrong value ({error}).") from None
     return _plainest(_shape(sizes, names | hf_rope.THEIR_NAMES))
 
 
@@ -121,33 +165,41 @@ def _plainest(shape: ModelShape) -> ModelShape:
     return plain if plain.spec == shape.spec else shape
 
 
-def _architectures() -> dict[str, Family]:
-    """The first family of each, by its class."""
-    found: dict[str, Family] = {}
+def _architectures() -> dict[str, tuple[Family, Architecture]]:
+    """Each with its first family, by its class."""
+    found: dict[str, tuple[Family, Architecture]] = {}
     for family in FAMILIES.values():
-        if family.huggingface:
-            found.setdefault(family.huggingface.class_name, family)
+        for architecture in family.architectures:
+            found.setdefault(architecture.class_name, (family, architecture))
     return found
 
 
-def _family(document: Document) -> Family:
-    for name, family in _architectures().items():
-        assert family.huggingface
+def _identify(document: Document) -> tuple[Family, Architecture]:
+    for name, (family, architecture) in _architectures().items():
         classes = str(document.get("architectures") or [name])
-        if document.get("model_type") == family.huggingface.model_type and classes.lower() == str([name]).lower():
-            return family
+        if document.get("model_type") == architecture.model_type and classes.lower() == str([name]).lower():
+            return family, architecture
     found = ", ".join(f"{key} = {shown(document.get(key))}" for key in ("model_type", "architectures"))
     raise InputError(f"this architecture is not implemented ({found}). Use a {either(_architectures())}.")
 
 
 def _check_implemented(document: Document, architecture: Architecture) -> None:
-    if "AutoModel" in str(document.get("auto_map")):
+    if "AutoModel" in str(code := document.get("auto_map")) and not _is_original(code, architecture):
         raise InputError("auto_map says that the model has code of its own, and an import runs none.")
+    _float8_block(document)
     # A Llama that was trained with dropout on its attention weights loads with a note, in `open_huggingface`.
     dropout = {} if architecture.model_type == "llama" else {"attention_dropout": (0,)}
     for name, allowed in {**architecture.fixed, **dropout, **_FIXED}.items():
         if name in document and document[name] not in allowed:
             raise InputError(f"a {architecture.class_name} with {name} = {shown(document[name])} is not implemented.")
+
+
+def _is_original(auto_map: object, architecture: Architecture) -> bool:
+    """Whether it names only the code that the architecture was made from, perhaps as `repository--module.Class`."""
+    if not (isinstance(auto_map, dict) and architecture.original_code):
+        return False
+    classes = (str(name).rpartition("--")[2] for role, name in auto_map.items() if role.startswith("AutoModel"))
+    return all(name.startswith(architecture.original_code) for name in classes)
 
 
 def read_hints(folder: Path) -> dict[str, Any]:
@@ -168,14 +220,8 @@ def architecture_for(shape: ModelShape) -> Architecture:
         )
     if architecture := _find_architecture(shape):
         return architecture
-    defaults = family_of(shape).defaults
-    usual = _PLAIN | {name: defaults.get(name, getattr(DecoderShape, name)) for name in ("qk_norm", "attention_bias")}
-    changed: dict[str, Any] = {name: value for name, value in usual.items() if getattr(shape, name) != value}
-    guilty = [name for name in changed if _find_architecture(dataclasses.replace(shape, **{name: changed[name]}))]
-    if not guilty and _find_architecture(dataclasses.replace(shape, **changed)):
-        guilty = list(changed)
-    if guilty:
-        what = " and ".join(f"model.{name} = {shown(shape.sizes()[name])}" for name in guilty)
+    if guilty := _obstacles(shape):
+        what = " and ".join(f"model.{key_of(name)} = {shown(shape.sizes()[name])}" for name in guilty)
     elif family_of(shape).huggingface and shape.dim % shape.n_heads:
         what = f"{shape.n_heads} heads, which do not divide its width of {shape.dim}"
     else:
@@ -185,11 +231,37 @@ def architecture_for(shape: ModelShape) -> Architecture:
     )
 
 
+def _obstacles(shape: DecoderShape) -> list[str]:
+    """The options that keep a model from having an architecture: each that does so alone, or else a few together."""
+    family = family_of(shape)
+    usual = _PLAIN | {
+        key: family.defaults.get(key, getattr(DecoderShape, key)) for key in ("qk_norm", "attention_bias")
+    }
+    if shape.moe_n_experts:
+        usual |= _PLAIN_EXPERTS | {"head_dim": shape.dim // shape.n_heads}
+    usual |= family.huggingface.implied if family.huggingface else {}
+    changed = {name: value for name, value in usual.items() if getattr(shape, name, value) != value}
+
+    def fits(changes: Mapping[str, Any]) -> bool:
+        return _find_architecture(dataclasses.replace(shape, **changes)) is not None
+
+    if alone := [name for name in changed if fits({name: changed[name]})]:
+        return alone
+    # Latent attention's head size has another meaning, and a family may have no sparse class at all.
+    without_head_dim = {name: value for name, value in changed.items() if name != "head_dim"}
+    for changes in (without_head_dim, changed, without_head_dim | {"moe_n_experts": 0}):
+        if fits(changes):
+            for name in list(changes):
+                if fits(fewer := {other: value for other, value in changes.items() if other != name}):
+                    changes = fewer
+            return list(changes)
+    return []
+
+
 def _find_architecture(shape: DecoderShape) -> Architecture | None:
     """An architecture fits if the file that we would write for it reads back as the same spec."""
-    for family in (family_of(shape), *_architectures().values()):
-        architecture = family.huggingface
-        if architecture and not (architecture.heads_divide_width and shape.dim % shape.n_heads):
+    for architecture in (*family_of(shape).architectures, *(each for _, each in _architectures().values())):
+        if not (architecture.heads_divide_width and shape.dim % shape.n_heads):
             with contextlib.suppress(InputError):
                 if getattr(_read(_fields(shape, architecture)), "spec", None) == shape.spec:
                     return architecture
@@ -198,7 +270,7 @@ def _find_architecture(shape: DecoderShape) -> Architecture | None:
 
 def _fields(shape: DecoderShape, architecture: Architecture) -> dict[str, Any]:
     names = _SIZES | _OPTIONAL | dict(architecture.fields)
-    return {
+    fields = {
         "architectures": [architecture.class_name],
         "model_type": architecture.model_type,
         **{theirs: getattr(shape, ours, None) for ours, theirs in names.items()},
@@ -206,6 +278,7 @@ def _fields(shape: DecoderShape, architecture: Architecture) -> dict[str, Any]:
         **hf_rope.write_rope(shape, architecture.rope_by_layer_type),
         **architecture.write(shape.spec),
     }
+    return fields | {alias: fields[name] for alias, name in architecture.aliases.items() if name in fields}
 
 
 def to_document(shape: DecoderShape, architecture: Architecture, dtype: str, context_length: int) -> dict[str, Any]:

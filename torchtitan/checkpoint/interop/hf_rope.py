@@ -21,7 +21,9 @@ _OF_YARN = {
     "rope_truncate": "truncate",
     "rope_attention_factor": "attention_factor",
 }
-THEIR_NAMES = _REQUIRED["llama3"] | _OF_YARN | {"rope_local_theta": "rope_local_base_freq"}
+THEIR_NAMES = (
+    _REQUIRED["llama3"] | _OF_YARN | {"rope_local_theta": "rope_local_base_freq", "rope_mscale": "mscale_all_dim"}
+)
 _FIXED = {"partial_rotary_factor": 1, "rope_interleaved": False}
 
 
@@ -61,6 +63,7 @@ def _read_one(settings: Document, document: Document) -> dict[str, Any]:
     if missing := [theirs for theirs in names.values() if theirs not in rope]:
         raise InputError(f"it lacks {', '.join(missing)}.")
     basics = {"rope_scaling": kind.replace("default", "none"), "rope_theta": rope.get("rope_theta", 10_000.0)}
+    basics["rope_mscale"] = settings.get("mscale_all_dim", 0)  # which only latent attention reads
     return basics | {ours: rope[theirs] for ours, theirs in names.items()}
 
 
@@ -71,8 +74,10 @@ def _with_yarn_defaults(rope: Document, document: Document) -> dict[str, Any]:
         rope[key] = original
         if longest:
             rope.setdefault("factor", longest / original)
-    if "factor" in rope and rope.get("mscale") and rope.get("mscale_all_dim"):
-        above, below = (1 + 0.1 * rope[name] * math.log(rope["factor"]) for name in ("mscale", "mscale_all_dim"))
+    if "factor" in rope and rope.get("mscale_all_dim"):
+        # Without `mscale`, the rotary channels get YaRN's usual factor.
+        mscales = (rope["mscale"], rope["mscale_all_dim"]) if rope.get("mscale") else (1, 0)
+        above, below = (1 + 0.1 * mscale * math.log(rope["factor"]) for mscale in mscales)
         rope.setdefault("attention_factor", above / below)
     return rope
 
@@ -83,6 +88,8 @@ def write_rope(shape: DecoderShape, by_layer_type: bool) -> dict[str, Any]:
     names = _REQUIRED[kind] | (_OF_YARN if kind == "yarn" else {})
     values = {theirs: getattr(shape, ours) for ours, theirs in names.items()}
     scaling = {"rope_type": kind, **{name: value for name, value in values.items() if value is not None}}
+    if names and (mscale := getattr(shape, "rope_mscale", 0)):
+        scaling |= {"mscale": mscale, "mscale_all_dim": mscale}
     parameters = scaling | {"rope_theta": shape.rope_theta}
     fields: dict[str, Any] = {"rope_theta": shape.rope_theta, **({"rope_scaling": scaling} if names else {})}
     if not by_layer_type:

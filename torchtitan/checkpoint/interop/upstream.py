@@ -1,5 +1,7 @@
-"""Checkpoints of PyTorch's torchtitan: December 2024, and v0.2.2."""
+"""Checkpoints of PyTorch's torchtitan: its Llamas of December 2024, and its Llamas, Qwen3s and DeepSeeks of v0.2.2."""
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,11 +9,16 @@ import torch
 
 from torchtitan.checkpoint.dcp import DcpSource
 from torchtitan.checkpoint.folders import Folder
+from torchtitan.checkpoint.interop.foreign import check_weights
+from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import TensorSource
+from torchtitan.checkpoint.tensors import OPTIMIZER, Box, Part, Parts, TensorSource, moment_name, weight_shapes
 from torchtitan.config.schema import Model
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, either
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import resolve_shape
+from torchtitan.models.spec import EMBEDDING, HEAD
 
 _STEP, _TOKENS, _DATA_RANKS, _ROPE = (
     "train_state.step",
@@ -19,20 +26,29 @@ _STEP, _TOKENS, _DATA_RANKS, _ROPE = (
     "dataloader.world_size",
     "freqs_cis",
 )
+_TELLING_MODULES = {"deepseek_v3": "wkv_a", "qwen3": "k_norm"}  # of attention, which no other family there has
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def open_upstream(folder: Folder, model: Model) -> tuple[State, TensorSource]:
     """`model` supplies what the tensors do not show."""
     source = DcpSource(folder, prefix="model.")
     entries, shapes = source.entries, source.shapes
-    if not {"tok_embeddings.weight", "layers.0.attention.wq.weight", "layers.0.feed_forward.w1.weight"} <= set(shapes):
-        raise InputError(f"{folder} is a DCP folder, but not a checkpoint of a Llama.")
+    progress = None
+    if _STEP in entries:
+        step = source.number(_STEP)
+        counted = _TOKENS in entries and _DATA_RANKS in entries  # each rank counted its own
+        progress = Progress(step, step, source.number(_TOKENS) * source.number(_DATA_RANKS) if counted else 0)
+    source.shapes = {name: shape for name, shape in shapes.items() if name not in (_STEP, _ROPE)}
 
-    if any(".q_norm." in name for name in shapes):
-        raise InputError(
-            f"{folder} has a QK-norm, as torchtitan's Qwen3 does, and only its Llamas are read. Convert it to Hugging "
-            "Face's format with that project's script, and give the result."
-        )
+    for family, module in _TELLING_MODULES.items():
+        if {EMBEDDING, f"layers.0.attention.{module}.weight"} <= set(shapes):
+            shape = _named_shape(folder, source, model, family)
+            rotated = rotated_tensors(shape.spec)
+            rotated |= {moment_name(name, moment): rotated[name] for name in rotated for moment in _MOMENTS}
+            return State(shape.sizes(), progress=progress), _Reordered(source, rotated)
+    if not {EMBEDDING, "layers.0.attention.wq.weight", "layers.0.feed_forward.w1.weight"} <= set(shapes):
+        raise InputError(f"{folder} is a DCP folder, but not a checkpoint of a Llama, a Qwen3 or a DeepSeek-V3.")
 
     sizes = _sizes(folder, shapes, model)
     if _TOKENS in entries:
@@ -44,14 +60,54 @@ def open_upstream(folder: Folder, model: Model) -> tuple[State, TensorSource]:
             f'{folder} holds weights alone, which do not show their RoPE. Set model.rope_scaling to "llama3" if '
             'torchtitan v0.2 wrote it, or to "none" if a version of 2024 did.'
         )
-
-    progress = None
-    if _STEP in entries:
-        step = source.number(_STEP)
-        counted = _TOKENS in entries and _DATA_RANKS in entries  # each rank counted its own
-        progress = Progress(step, step, source.number(_TOKENS) * source.number(_DATA_RANKS) if counted else 0)
-    source.shapes = {name: shape for name, shape in shapes.items() if name not in (_STEP, _ROPE)}
     return State(sizes, progress=progress), source
+
+
+def _named_shape(folder: Folder, source: DcpSource, model: Model, family: str) -> DecoderShape:
+    """The job's model, since no tensor shows how a router chooses. It drops a tied head from the source."""
+    flavors = f"model.flavor to {either(FAMILIES[family].flavors)}"
+    if model.name.lower() != family:
+        raise InputError(
+            f'{folder} is a {family} of PyTorch\'s torchtitan. Set model.name to "{family}", and {flavors}.'
+        )
+    shape = resolve_shape(model)
+    assert isinstance(shape, DecoderShape)
+    # It saves a tied matrix under both names, and does not tie one that a pipeline has split.
+    is_tied = shape.tie_embeddings and (HEAD not in source.shapes or _begin_alike(source, EMBEDDING, HEAD))
+    if is_tied:
+        head = (HEAD, OPTIMIZER + HEAD)
+        source.shapes = {name: size for name, size in source.shapes.items() if not name.startswith(head)}
+    found: dict[str, Any] = {"vocab_size": source.shapes[EMBEDDING][0], "tie_embeddings": is_tied}
+    if hasattr(shape, "latent_norm_eps"):  # it has one eps for all norms
+        found["latent_norm_eps"] = shape.norm_eps
+    shape = dataclasses.replace(shape, **found)
+    check_weights(weight_shapes(source), shape, folder, f"this job's {family}, of model.flavor = {model.flavor!r}")
+    return shape
+
+
+def _read_box(source: DcpSource, name: str, box: Box) -> torch.Tensor:
+    values = torch.empty(*map(len, box), dtype=source.dtypes[name])
+    source.read({name: Part(source.shapes[name], box, values)})
+    return values
+
+
+def _begin_alike(source: DcpSource, *names: str) -> bool:
+    return torch.equal(*(_read_box(source, name, (range(1), range(source.shapes[name][1]))) for name in names))
+
+
+class _Reordered:
+    """A source whose `rotated` tensors pair halves, as Qwen3's RoPE does there."""
+
+    def __init__(self, source: DcpSource, rotated: Mapping[str, Heads]) -> None:
+        self._source, self._rotated = source, rotated
+        self.shapes, self.dtypes = source.shapes, source.dtypes
+
+    def read(self, parts: Parts) -> None:
+        self._source.read({name: part for name, part in parts.items() if name not in self._rotated})
+        for name, part in parts.items():
+            if name in self._rotated and part.values.numel():
+                read = functools.partial(_read_box, self._source, name)
+                part.values.copy_(self._rotated[name].read_as_neighbours(read, part.box))
 
 
 def _sizes(folder: Folder, shapes: Mapping[str, torch.Size], model: Model) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torchtitan.config.schema import Model
 from torchtitan.errors import either
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.families import gemma3, llama, mistral, olmo2, qwen2, qwen3, smollm3
+from torchtitan.models.families import deepseek_v3, gemma3, llama, mistral, mixtral, olmo2, olmoe, qwen2, qwen3, smollm3
 from torchtitan.models.family import Family, Flavor
 from torchtitan.models.shape import MOE_FIELDS, ModelShape
 
@@ -24,6 +24,9 @@ _BUILT_IN = (
     smollm3.FAMILY,
     gemma3.FAMILY,
     olmo2.FAMILY,
+    mixtral.FAMILY,
+    olmoe.FAMILY,
+    deepseek_v3.FAMILY,
 )
 
 FAMILIES = {family.name: family for family in _BUILT_IN}
