@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.planning.approximations import load_for, with_vocabulary
+from torchtitan.planning.approximations import EVEN_LOAD, load_for, with_vocabulary
 from torchtitan.planning.devices import DEVICE_HELP, GIB
 from torchtitan.planning.search import MOST_RANKS, Candidate, Search
 
@@ -33,6 +33,8 @@ def plan(arguments: argparse.Namespace) -> int:
             "Only pipelines that suit parallelism.pipeline_parallel_layers_per_stage were tried. Remove it to try all."
         )
     search = Search(config, ranks, device)
+    if search.cost.is_sparse:
+        notes.append(EVEN_LOAD)
     layouts = search.best(ranks)[: arguments.top]
     needed = None if layouts else search.fewest_ranks(above=ranks)
     training = search.config.training
@@ -41,8 +43,9 @@ def plan(arguments: argparse.Namespace) -> int:
         found = {"layouts": [_document(layout) for layout in layouts], "ranks_needed": needed}
         print(json.dumps({"format_version": FORMAT_VERSION, **job, **found, "notes": notes}))
         return 0
+    active = f" ({search.cost.active_parameters:,} active)" if search.cost.is_sparse else ""
     print(
-        f"{search.cost.parameters:,} parameters on {ranks} x {device.name} ({device.capacity / GIB:,.1f} GiB): "
+        f"{search.cost.parameters:,} parameters{active} on {ranks} x {device.name} ({device.capacity / GIB:,.1f} GiB): "
         f"{training.steps:,} steps of {training.global_batch_size} sequences of {training.seq_len} tokens."
     )
     for place, layout in enumerate(layouts, start=1):

@@ -28,6 +28,10 @@ class LayerCost:
     value_dim: int | None = None
     latent_width: int = 0
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.n_experts > 0
+
     def attended(self, seq_len: int) -> int:
         """The most keys that a query sees."""
         return min(seq_len, self.window or seq_len)
@@ -56,7 +60,7 @@ class ModelCost:
 
     @functools.cached_property
     def is_sparse(self) -> bool:
-        return any(layer.n_experts for layer in self.layers)
+        return any(layer.is_sparse for layer in self.layers)
 
     @property
     def active_parameters(self) -> int:

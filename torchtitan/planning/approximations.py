@@ -8,6 +8,7 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.config.support import unsupported_keys
 from torchtitan.errors import InputError, either, shown
+from torchtitan.models.families import family_of
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.planning.devices import Device, find_device, local_device
 from torchtitan.recipe.peek import with_expected_model
@@ -15,6 +16,10 @@ from torchtitan.runtime.machine import device_at_hand
 from torchtitan.text_files import user_path
 
 _USUAL_VOCABULARY = {"llama2": 32_000, "llama3": 128_256}
+EVEN_LOAD = (
+    "Every expert is assumed to get as many tokens, as with debug.moe_force_load_balance. Under expert parallelism, "
+    "an uneven load takes more memory and time on the ranks of the busiest experts."
+)
 
 
 def load_for(flags: Sequence[str], ranks: int, asked: str | None) -> tuple[Config, Device]:
@@ -33,23 +38,35 @@ def with_vocabulary(config: Config) -> tuple[Config, list[str]]:
     """Sets `model.vocab_size`, with a note if it had to be assumed."""
     from torchtitan.tokenizer.loading import load_tokenizer
 
-    if refused := unsupported_keys(config):
-        raise InputError(f"This version does not support the value of {either(refused)}, so it cannot estimate it.")
+    # What no model supports comes first, since it may be why the model cannot be resolved.
+    _refuse([key for key in unsupported_keys(config) if key in unsupported_keys(config, sparse=True)])
     import_plugins(config.job.plugins)
     config = with_expected_model(config)
+    shape = resolve_shape(config.model)
+    _refuse(unsupported_keys(config, family_of(shape).cost(shape).is_sparse))
     model = config.model
     if model.vocab_size:
         return config, []
     notes = []
     if model.tokenizer_path is None or user_path(model.tokenizer_path).exists():
         size = load_tokenizer(model.tokenizer_path).vocab_size
-    elif model.flavor.lower() != "debugmodel" and (published := resolve_shape(model).vocab_size):
-        size = published
+    elif model.flavor.lower() != "debugmodel" and shape.vocab_size:
+        size = shape.vocab_size
     else:
         is_toy = model.flavor.lower() == "debugmodel"
         size = load_tokenizer(None).vocab_size if is_toy else _USUAL_VOCABULARY.get(model.name.lower(), 128_256)
         notes.append(f"{model.tokenizer_path} is not here, so {size:,} tokens are assumed. Set model.vocab_size.")
     return replace(config, {"model.vocab_size": resolve_shape(model, size).vocab_size}), notes
+
+
+def _refuse(keys: list[str]) -> None:
+    if keys:
+        raise InputError(f"This version does not support the value of {either(keys)}, so it cannot estimate it.")
+
+
+def with_even_load(config: Config) -> tuple[Config, list[str]]:
+    """For a mixture of experts. Tensors with no data have no scores to route by."""
+    return replace(config, {"debug.moe_force_load_balance": True}), [EVEN_LOAD]
 
 
 def recompute_interval(config: Config) -> int:

@@ -14,14 +14,17 @@ from torchtitan.config.keys import replace
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.loss import NATIVE_SOFTMAX
 from torchtitan.kernels.pointwise import Pointwise
+from torchtitan.models.families import family_of
 from torchtitan.optim.groups import group_of
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
+from torchtitan.parallel.fsdp import prefetch_in_order
+from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.planning import compat
 from torchtitan.planning.devices import Device
 from torchtitan.planning.footprint import DIMENSIONS, Footprint
 from torchtitan.planning.heap import heap_growth
-from torchtitan.planning.memory_tracker import FSDP, HOST, MemoryTracker
+from torchtitan.planning.memory_tracker import ALL_TO_ALL, FSDP, HOST, MemoryTracker
 from torchtitan.planning.work import keeps_weights, loss_chunk_rows
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
@@ -51,16 +54,34 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
         # A mesh cannot be sliced with fake tensors, so they begin where the model leaves the meta device.
         with compat.wrapped(nn.Module, "to_empty", allocating):
             model = build_model(recipe, meshes, _CPU, dtype, _kernels(recipe, device, dtype, compiled))
+        if meshes.ep is not None and not device.is_cpu:
+            _prefetch_as_on_a_gpu(recipe, model)
         with tensors, tracker.watching():
             sent, lasting, passing = _step(recipe, model, meshes, device, tracker)
-        groups = {name: getattr(meshes, name).get_group().group_name for name in ("pp", "dp_replicate", "cp", "tp")}
-        traffic = {name: sent[groups.get(name, FSDP)] for name in DIMENSIONS}
+        traffic = _by_dimension(sent, meshes)
     memory = tracker.peak()
     on_host = memory.pop(HOST)
     gaps, tensors_peak = None, sum(memory.values())
     if device.is_cpu and tensors_peak < device.capacity:  # the system may refuse more, even as address space
         gaps = max(0, lasting + heap_growth(passing, not config.debug.reference_kernels) - tensors_peak)
     return Footprint(rank, memory, traffic, on_host, gaps)
+
+
+def _prefetch_as_on_a_gpu(recipe: Recipe, model: ParallelModel) -> None:
+    """On a CPU's mesh FSDP would look one unit ahead, which leaves out the next block's experts."""
+    plan = family_of(recipe.shape).plan
+    for stage in model.stages:
+        prefetch_in_order([child(stage, plan.embedding), *blocks_of(stage, plan).values(), child(stage, plan.head)])
+
+
+def _by_dimension(sent: Counter[str], meshes: Meshes) -> dict[str, int]:
+    groups = {name: getattr(meshes, name).get_group().group_name for name in ("pp", "dp_replicate", "cp", "tp")}
+    traffic = {name: sent[groups.get(name, FSDP)] for name in DIMENSIONS}
+    if meshes.ep is None or meshes.expert_replicate is None:
+        return traffic
+    if (replicas := meshes.expert_replicate.get_group().group_name) != groups["dp_replicate"]:
+        traffic["dp_replicate"] += sent[replicas]
+    return traffic | {"ep": sent[ALL_TO_ALL]}
 
 
 class _EagerOnGpu(Pointwise):

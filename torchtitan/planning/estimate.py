@@ -10,9 +10,9 @@ from typing import Any
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
-from torchtitan.planning.approximations import in_eager_mode, with_vocabulary
+from torchtitan.planning.approximations import in_eager_mode, with_even_load, with_vocabulary
 from torchtitan.planning.devices import GIB, Device
-from torchtitan.planning.footprint import DIMENSIONS, Footprint
+from torchtitan.planning.footprint import Footprint
 from torchtitan.planning.work import telling_ranks
 from torchtitan.recipe.resolve import Recipe, check_recipe
 from torchtitan.recipe.summary import describe
@@ -62,7 +62,7 @@ class Estimate:
         lines += [row("overhead", worst.overhead(device)), row("peak", worst.peak(device))]
         if worst.host_memory:
             lines.append(row("host memory", worst.host_memory))
-        if moved := [name for name in DIMENSIONS if worst.traffic[name]]:
+        if moved := [name for name, sent in worst.traffic.items() if sent]:
             lines += ["", "Sent by that rank in a step:", *(row(name, worst.traffic[name]) for name in moved)]
         room = f"the {device.capacity / GIB:,.1f} GiB of " + ("a rank here" if device.is_cpu else f"one {device.name}")
         verdict = f"It fits in {room}." if worst.fits(device) else f"It does not fit in {room}. Try `torchtitan plan`."
@@ -71,9 +71,12 @@ class Estimate:
 
 def estimate(config: Config, ranks: int, device: Device) -> Estimate:
     config, assumed = with_vocabulary(config)
-    check_recipe(config, ranks)  # as it was written
+    written = check_recipe(config, ranks)
     compiled = config.compile.covers_blocks
     config, omitted = in_eager_mode(config)
+    if written.cost.is_sparse:
+        config, even = with_even_load(config)
+        omitted += even
     recipe = check_recipe(config, ranks)
     chosen = [index * ranks // recipe.layout.pp for index in telling_ranks(recipe)]
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")

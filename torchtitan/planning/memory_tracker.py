@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan.parallel.context import BODIES
+from torchtitan.kernels import experts
+from torchtitan.parallel import context
 from torchtitan.planning import compat
 from torchtitan.planning.footprint import KINDS
 
 HOST = "host"  # the kind of what is offloaded
-FSDP = "fsdp"  # stands for the name of its group
+FSDP, ALL_TO_ALL = "fsdp", "all-to-all"  # each stands for the name of its group, which other traffic may share
+_BODIES: dict[str, Callable[..., Any]] = {**context.BODIES, **experts.BODIES}
 _DEVICE = torch.ops.prim.device.default
 
 # The argument that holds a collective's whole payload, or None for its result; and how often a ring sends that.
@@ -25,6 +27,7 @@ _COLLECTIVES: dict[str, tuple[str | None, int]] = {
     "c10d::allgather_": ("output_tensors", 1),
     "c10d::_reduce_scatter_base_": ("input_tensor", 1),
     "c10d::allreduce_": ("tensors", 2),
+    "c10d::alltoall_base_": ("input", 1),
     "c10d::send": ("tensors", 1),
     "_c10d_functional::all_gather_into_tensor": (None, 1),
     "_c10d_functional::reduce_scatter_tensor": ("input", 1),
@@ -105,9 +108,9 @@ class MemoryTracker(compat.DispatchMode):
             return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
         if name == "_c10d_functional::wait_tensor":
             return args[0]  # as the real one does; the fake one makes a copy
-        if name in BODIES:
+        if name in _BODIES:
             with self:
-                return BODIES[name](*args, **kwargs)
+                return _BODIES[name](*args, **kwargs)
         result = func(*args, **kwargs)
         if self._paused or func.is_view:
             return result
@@ -131,7 +134,8 @@ class MemoryTracker(compat.DispatchMode):
         # FSDP may share its group with context parallelism, but only FSDP fills a buffer before the call.
         is_fsdp = name.endswith("_base_") and self._note(tensors[0].untyped_storage()).kind == "buffers"
         share = 1 if name == "c10d::send" else (group.size() - 1) / group.size()
-        self.sent[FSDP if is_fsdp else group.group_name] += int(rounds * share * payload)
+        sender = ALL_TO_ALL if "alltoall" in name else FSDP if is_fsdp else group.group_name
+        self.sent[sender] += int(rounds * share * payload)
         if self._gloo and ("gather" in name or "scatter" in name):  # it works on a copy of the whole payload
             copy = _Block(kind="buffers")
             self._log += [(copy, payload), (copy, -payload)]

@@ -1,6 +1,7 @@
 """Tries every layout of a number of ranks at one global batch, and ranks those that fit."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,7 +11,14 @@ from typing import Any
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
-from torchtitan.layout.degrees import Layout, check_sequence, check_tensor_parallel, divisors, resolve_batch
+from torchtitan.layout.degrees import (
+    Layout,
+    check_sequence,
+    check_tensor_parallel,
+    divisors,
+    expert_degrees,
+    resolve_batch,
+)
 from torchtitan.layout.pipeline import resolve_pipeline
 from torchtitan.planning.devices import Device
 from torchtitan.planning.memory_model import worst_footprint
@@ -29,6 +37,7 @@ _DEGREES = (
     "context_parallel_degree",
     "tensor_parallel_degree",
 )
+_EXPERT_DEGREE = "expert_parallel_degree"
 # Split points and schedules that the file gives for its own pipeline degree.
 _BY_HAND = {
     "pipeline_parallel_split_points": [],
@@ -72,7 +81,7 @@ class Search:
             size = training.local_batch_size * max(1, ranks // (others * settings.tensor_parallel_degree))
         self.config, self.device = replace(config, {"training.global_batch_size": size}), device
         # Whatever is wrong with the job on one rank is wrong on any layout.
-        alone = replace(self.config, {f"parallelism.{name}": 1 for name in _DEGREES})
+        alone = replace(self.config, {f"parallelism.{name}": 1 for name in (*_DEGREES, _EXPERT_DEGREE)})
         recipe = check_recipe(alone, 1)
         self.shape, self.cost = recipe.shape, recipe.cost
 
@@ -110,11 +119,15 @@ class Search:
                     continue
                 for pp in divisors(ranks // dp // tp):
                     if pp <= shape.n_layers:
-                        yield Layout(pp, replicas, dp // replicas, ranks // (dp * tp * pp), tp)
+                        layout = Layout(pp, replicas, dp // replicas, ranks // (dp * tp * pp), tp)
+                        for ep in expert_degrees(layout, self.cost) if self.cost.is_sparse else [1]:
+                            yield dataclasses.replace(layout, ep=ep)
 
     def _fitting(self, layout: Layout, frugal: bool = False) -> Iterator[Candidate]:
         """With `frugal`, only the variants that take the least memory."""
         degrees = dict(zip(_DEGREES, layout.dimensions().values(), strict=True))
+        if self.cost.is_sparse:
+            degrees[_EXPERT_DEGREE] = layout.ep
         settings = self.config.parallelism.model_copy(update=degrees)
         try:
             check_tensor_parallel(settings, self.cost)

@@ -1,10 +1,12 @@
 """A step's time by formula: matmuls, attention, memory traffic, collectives and the pipeline's bubble."""
 
+import math
 from dataclasses import dataclass
 
 from torchtitan.planning import work
 from torchtitan.planning.devices import Device
-from torchtitan.planning.work import Share, Widths
+from torchtitan.planning.widths import widths_of
+from torchtitan.planning.work import Blocks, Share, Weights
 from torchtitan.recipe.resolve import Recipe
 
 
@@ -20,10 +22,12 @@ class Efficiency:
 
 # Assumed, not fitted.
 _COMPILED_SWEEPS = 6.0
+_ROUTING_SWEEPS = 12.0  # how often a routed row is read or written, on its way to an expert and back
 _LINK_EFFICIENCY = 0.8
 _HOP_SECONDS = 5e-6
 _ASYNC_HIDES = 0.5  # of tensor parallelism's transfers
 _LAUNCH_SECONDS = {False: 3e-3, True: 1e-3}  # the host's time for one block, eager and compiled
+_SPARSE_LAUNCH_SECONDS = 2e-3  # what routing and the wait for the token counts add to that
 _HOST_BYTES_PER_SECOND = 25e9  # offloaded state
 
 
@@ -42,16 +46,18 @@ class StepTime:
 
 def step_time(recipe: Recipe, device: Device, efficiency: Efficiency | None = None) -> StepTime:
     model = _Time(recipe, device, efficiency or Efficiency())
-    return max(map(model.of_rank, {tuple(stages) for stages in work.shares(recipe)}), key=lambda time: time.total)
+    return max(map(model.of_rank, set(work.shares(recipe))), key=lambda time: time.total)
 
 
 class _Time:
     def __init__(self, recipe: Recipe, device: Device, efficiency: Efficiency) -> None:
         config = recipe.config
         self.recipe, self.device, self.efficiency = recipe, device, efficiency
-        self.widths, self.tokens = Widths.of(recipe), work.tokens_at_once(recipe)
+        self.widths, self.tokens = widths_of(recipe), work.tokens_at_once(recipe)
+        self.embedding = work.embedding_weights(recipe)
         self.value = device.value_bytes(config.training.mixed_precision_param)
         self.compiled = config.compile.covers_blocks
+        self.sweeps = _COMPILED_SWEEPS if self.compiled else efficiency.eager_sweeps
         self.bandwidth = 1e9 * device.memory_gb_per_second
         float32 = device.float32_tflops or device.bfloat16_tflops / 16
         self.peak = 1e12 * (device.bfloat16_tflops if self.value == 2 else float32)
@@ -65,13 +71,15 @@ class _Time:
         recipe, layout = self.recipe, self.recipe.layout
         compute = sum(map(self._compute, stages))
         exposed = sum(map(self._within_microbatch, stages))
-        weights = work.weights_of(list(stages), recipe, self.widths)
-        shards, blocks = layout.dp_shard * layout.cp, sum(stage.blocks for stage in stages)
-        shard, passes, count = weights / shards, recipe.batch.passes, work.microbatches(recipe)
+        held = work.weights_of(stages, recipe, self.widths)
+        weights, shard, passes, count = held.total, held.sharded(layout), recipe.batch.passes, work.microbatches(recipe)
+        blocks, expert_units = sum(stage.blocks for stage in stages), sum(stage.expert_layers for stage in stages)
+        expert_units *= layout.ep > 1
 
-        gather = self._ring(self.gathered_value * weights, shards, layout.tp, blocks)
-        reduce = self._ring(4 * weights, shards, layout.tp, blocks)
-        replicas = 2 * self._ring(4 * shard, layout.dp_replicate, shards * layout.tp, blocks)
+        gather = self._fsdp(Weights(self.gathered_value * held.common, self.value * held.experts), blocks, expert_units)
+        reduce = self._fsdp(Weights(4 * held.common, 4 * held.experts), blocks, expert_units)
+        stride = layout.dp_shard * layout.cp * layout.tp
+        replicas = 2 * self._ring(4 * shard, layout.dp_replicate, stride, blocks + expert_units)
         gathers, reductions = work.gathers_per_step(recipe), 1 if work.keeps_gradients(recipe) else passes
         # Into and out of FSDP's buffers. Adding to a whole gradient moves as much as preparing its reduction.
         copies = (4 * self.value * (1 if work.keeps_weights(recipe) else passes) + 2 * 4 * passes) * weights
@@ -83,7 +91,8 @@ class _Time:
             every_time = gathers // passes * gather + reductions // passes * reduce
             once = gathers * gather + reductions * reduce - passes * every_time
             # Transfers hide behind the neighbouring block, except at the model's two ends.
-            ends = min(1.0, (self.widths.embedding + self.widths.weights) / weights)
+            largest = max(widths.weights + widths.experts for widths in self.widths.values())
+            ends = min(1.0, (self.embedding + largest) / weights)
             waited = sum(
                 repeats * max(transfers - compute - exposed, ends * transfers)
                 for repeats, transfers in ((passes - 1, every_time), (1, every_time + once))
@@ -98,51 +107,89 @@ class _Time:
             passes * work.bubble(recipe) * (compute + exposed),
         )
 
-    def _repeats(self, stage: Share) -> tuple[float, float, float]:
+    def _repeats(self, blocks: Blocks) -> tuple[float, float, float]:
         """How many blocks' worth of matmuls, of attention and of everything else backward computes again."""
         if work.recomputes_by_operator(self.recipe):
-            return stage.blocks / 2, 0.0, stage.blocks
-        return stage.recomputed, stage.recomputed, stage.recomputed
+            return blocks.number / 2, 0.0, blocks.number
+        return blocks.recomputed, blocks.recomputed, blocks.recomputed
 
     def _compute(self, stage: Share) -> float:
         """Forward and backward of one microbatch."""
-        recipe, widths, tokens = self.recipe, self.widths, self.tokens
-        matmul, attention, rest = self._repeats(stage)
-        seconds = (3 * stage.blocks + matmul) * widths.weights * (2 * tokens / self.block_rate)
-        seconds += (3 * stage.blocks + matmul) * widths.weights * self.value / self.bandwidth
+        seconds = sum(map(self._in_blocks, stage.kinds))
+        if stage.last:
+            logits = self.tokens * self.embedding / self.recipe.shape.dim
+            seconds += 6 * self.tokens * self.embedding / self.rate + self.sweeps * logits * self.value / self.bandwidth
+        launches = sum(
+            (kind.number + self._repeats(kind)[2] / 3)
+            * (_LAUNCH_SECONDS[self.compiled] + kind.sparse * _SPARSE_LAUNCH_SECONDS)
+            for kind in stage.kinds
+        )
+        return max(seconds, launches * self.recipe.layout.cp**0.5)
+
+    def _in_blocks(self, blocks: Blocks) -> float:
+        recipe, widths, tokens, count = self.recipe, self.widths[blocks.sparse], self.tokens, blocks.number
+        matmul, attention, rest = self._repeats(blocks)
+        seconds = (3 * count + matmul) * widths.multiplied * (2 * tokens / self.block_rate)
+        seconds += (3 * count + matmul) * widths.weights * self.value / self.bandwidth
 
         # The causal mask halves it, unless context parallelism gives the last rank all of the late queries.
         cp, balanced = recipe.layout.cp, recipe.config.parallelism.context_parallel_load_balancer != "none"
         scores = 2 * tokens * recipe.config.training.seq_len * widths.queries * (1 if balanced else 2 - 1 / cp)
-        seconds += (3.5 * stage.blocks + attention) * scores * widths.attended / (self.peak * self.efficiency.attention)
+        seconds += (3.5 * count + attention) * scores * widths.attended / (self.peak * self.efficiency.attention)
 
         width = (4 + widths.extra_norms) * recipe.shape.dim / recipe.layout.tp + 2 * (widths.queries + widths.keys)
-        width += widths.qk_normed + (widths.mlp_inputs + 1) * widths.mlp
+        width += widths.qk_normed + widths.latents + (widths.mlp_inputs + 1) * widths.mlp
         # Context parallelism merges one partial result per rank, in float32.
         merges = 16 * (cp - 1) * widths.queries
-        sweeps = _COMPILED_SWEEPS if self.compiled else self.efficiency.eager_sweeps
-        seconds += (stage.blocks + rest / 3) * tokens * (sweeps * width * self.value + merges) / self.bandwidth
-        if stage.last:
-            logits = tokens * widths.embedding / recipe.shape.dim
-            seconds += 6 * tokens * widths.embedding / self.rate + sweeps * logits * self.value / self.bandwidth
-        return max(seconds, (stage.blocks + rest / 3) * _LAUNCH_SECONDS[self.compiled] * cp**0.5)
+        seconds += (count + rest / 3) * tokens * (self.sweeps * width * self.value + merges) / self.bandwidth
+        return seconds + (self._in_experts(blocks) if blocks.sparse else 0.0)
+
+    def _in_experts(self, blocks: Blocks) -> float:
+        """Every expert's weights are read however few rows it gets, which is what bounds a thin matmul."""
+        widths, tokens = self.widths[True], self.tokens
+        # Op-level checkpointing repeats the gate and up matmuls.
+        again = 2 / 3 * blocks.number if work.recomputes_by_operator(self.recipe) else blocks.recomputed
+        matmuls = 2 * tokens * widths.active_experts / self.rate + widths.experts * self.value / self.bandwidth
+        moved = _ROUTING_SWEEPS * widths.routed_rows * self.recipe.shape.dim + self.sweeps * 3 * widths.expert_hidden
+        return (3 * blocks.number + again) * (matmuls + tokens * moved * self.value / self.bandwidth / 3)
 
     def _within_microbatch(self, stage: Share) -> float:
-        """The transfers of tensor, context and pipeline parallelism."""
-        recipe, layout, widths = self.recipe, self.recipe.layout, self.widths
-        _, _, rest = self._repeats(stage)
+        """The transfers of tensor, context, expert and pipeline parallelism."""
+        recipe, layout = self.recipe, self.recipe.layout
         sequence = self.tokens * recipe.shape.dim * self.value
-        count = widths.split_sublayers * (4 * stage.blocks + 2 * rest) + 2 * (stage.first + stage.last)
+        count, in_context, in_experts = 2.0 * (stage.first + stage.last), 0.0, 0.0
+        for kind in stage.kinds:
+            widths, (_, _, rest) = self.widths[kind.sparse], self._repeats(kind)
+            count += widths.split_sublayers * (4 * kind.number + 2 * rest)
+            keys = 2 * self.tokens * layout.cp * widths.keys
+            size = keys * ((2 * kind.number + rest) * self.value + 4 * kind.number)
+            in_context += self._ring(size, layout.cp, layout.tp, 3 * kind.number + rest)
+            if kind.sparse:
+                in_experts = (4 * kind.number + 2 * kind.recomputed) * self._all_to_all(widths.routed_rows * sequence)
         seconds = self._ring(count * sequence, layout.tp, 1, count)
         if recipe.config.parallelism.enable_async_tensor_parallel:
             seconds *= 1 - _ASYNC_HIDES
-        keys = 2 * self.tokens * layout.cp * widths.keys
-        size = keys * ((2 * stage.blocks + rest) * self.value + 4 * stage.blocks)
-        seconds += self._ring(size, layout.cp, layout.tp, 3 * stage.blocks + rest)
+        seconds += in_context + in_experts
         if recipe.pipeline:
             link = self._link(layout.pp, layout.ranks // layout.pp, rails=False)
             seconds += (2 - stage.first - stage.last) * (sequence / layout.tp / link + _HOP_SECONDS)
         return seconds
+
+    def _fsdp(self, sizes: Weights, blocks: float, expert_units: float) -> float:
+        """A gather or a reduce-scatter of so many bytes."""
+        layout = self.recipe.layout
+        seconds = self._ring(sizes.common, layout.dp_shard * layout.cp, layout.tp, blocks)
+        stride = layout.ep if layout.ep > 1 else layout.tp
+        return seconds + self._ring(sizes.experts, layout.expert_shards, stride, expert_units)
+
+    def _all_to_all(self, size: float) -> float:
+        """Among neighbouring ranks. Unlike in a ring, each sends all that leaves its node through its own card."""
+        device, members = self.device, self.recipe.layout.ep
+        near = members if self.recipe.layout.ranks <= device.per_host else math.gcd(members, device.per_host)
+        slowest = max(
+            (near - 1) / device.within_host_gb_per_second, (members - near) / device.between_hosts_gb_per_second
+        )
+        return size / members * slowest / (1e9 * _LINK_EFFICIENCY) + (members - 1) * _HOP_SECONDS
 
     def _ring(self, size: float, members: int, stride: int, calls: float) -> float:
         """Gathers or reduce-scatters of `size` bytes in all, among ranks that lie `stride` apart."""

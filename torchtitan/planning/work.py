@@ -3,106 +3,96 @@
 import functools
 import itertools
 import math
-import statistics
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torchtitan.kernels.chunks import chunk_rows
+from torchtitan.layout.degrees import Layout
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import IN_ROUNDS, V_SHAPED
 from torchtitan.layout.split_points import Stage, model_units
 from torchtitan.planning.approximations import recompute_interval
 from torchtitan.planning.devices import Device
+from torchtitan.planning.widths import Widths
 from torchtitan.recipe.resolve import Recipe
 
 
-@dataclass(frozen=True)
-class Share:
-    """One stage. A block that a split point divides counts as a half on each side."""
+class Blocks(NamedTuple):
+    """A stage's dense blocks, or its sparse ones. A block that a split point divides counts as a half on each side."""
 
-    blocks: float
+    sparse: bool
+    number: float
     recomputed: float  # of those, the ones that backward recomputes whole
+
+
+class Share(NamedTuple):
+    """One stage."""
+
+    kinds: tuple[Blocks, ...]  # one for each kind of block that the model has
+    expert_layers: int  # the layers whose experts it holds
     first: bool
     last: bool
 
-
-@dataclass(frozen=True)
-class Widths:
-    """A tensor-parallel rank's part of one block, as a mean over layers that are split and layers that are not."""
-
-    queries: float
-    keys: float
-    mlp: float
-    weights: float
-    split_sublayers: float  # how many of the block's two gather the sequence
-    embedding: int  # the elements of its part of the embedding, or of the output
-    widest_queries: float  # in any one layer
-    widest_keys: float
-    mlp_inputs: float
-    qk_normed: float  # the channels that a QK-norm reads
-    extra_norms: float
-    float32_norms: float
-    attended: float  # the share of the causal triangle that the windows leave
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> "Widths":
-        settings, seq_len = recipe.config.parallelism, recipe.config.training.seq_len
-        chosen = (settings.tensor_parallel_attention_layers, settings.tensor_parallel_mlp_layers)
-        attention, mlp = (None if layers is None else frozenset(layers) for layers in chosen)
-        return _widths(recipe.cost, recipe.shape.dim, recipe.layout.tp, attention, mlp, seq_len)
+    @property
+    def blocks(self) -> float:
+        return sum(kind.number for kind in self.kinds)
 
 
-@functools.lru_cache(maxsize=2**8)
-def _widths(
-    model: ModelCost, dim: int, tp: int, attention: frozenset[int] | None, mlp: frozenset[int] | None, seq_len: int
-) -> Widths:
-    rows = []
-    for index, layer in enumerate(model.layers):
-        heads_split, mlp_split = (tp if chosen is None or index in chosen else 1 for chosen in (attention, mlp))
-        queries, keys = (heads * layer.head_dim / heads_split for heads in (layer.n_heads, layer.n_kv_heads))
-        rows.append(
-            {
-                "queries": queries,
-                "keys": keys,
-                # An MLP that is not split runs on a slice of the sequence, so its activations are as small.
-                "mlp": layer.mlp_width / tp,
-                "weights": layer.attention_weights / heads_split + layer.mlp_weights / mlp_split,
-                "split_sublayers": 1 + (mlp is None or index in mlp),
-                "mlp_inputs": layer.mlp_inputs,
-                "qk_normed": (queries + keys) * layer.qk_norm,
-                "extra_norms": layer.extra_norms,
-                "float32_norms": layer.float32_norms,
-                "attended": 1 - (1 - layer.attended(seq_len) / seq_len) ** 2,
-            }
-        )
-    means = {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
-    widest = {f"widest_{name}": max(row[name] for row in rows) for name in ("queries", "keys")}
-    return Widths(embedding=math.ceil(model.vocab_size / tp) * dim, **means, **widest)
+class Weights(NamedTuple):
+    """Elements, before FSDP shards them. It shards the routed experts over other ranks than the rest."""
+
+    common: float
+    experts: float
+
+    @property
+    def total(self) -> float:
+        return self.common + self.experts
+
+    def sharded(self, layout: Layout) -> float:
+        return self.common / (layout.dp_shard * layout.cp) + self.experts / layout.expert_shards
 
 
-def shares(recipe: Recipe) -> list[list[Share]]:
+def shares(recipe: Recipe) -> tuple[tuple[Share, ...], ...]:
     """The stages of each pipeline rank."""
-    every, plan = recompute_interval(recipe.config), recipe.pipeline
-    if plan is None:
-        return [[_share(_whole(recipe.shape.n_layers), every)]]
-    return [[_share(plan.stages[index], every) for index in plan.stages_of(rank)] for rank in range(recipe.layout.pp)]
+    plan = recipe.pipeline
+    stages, ranks = (plan.stages, plan.stage_ranks) if plan else ((_whole(recipe.shape.n_layers),), (0,))
+    return _shares(recipe.cost, stages, ranks, recompute_interval(recipe.config))
 
 
 _whole = functools.cache(model_units)
 
 
-@functools.lru_cache(maxsize=2**14)
-def _share(units: Stage, every: int) -> Share:
-    layers = [int(unit.split(".")[1]) for unit in units if unit.startswith("layers.")]
-    recomputed = sum(every > 0 and (layer + 1) % every == 0 for layer in layers)
-    return Share(len(layers) / 2, recomputed / 2, "tok_embeddings" in units, "output" in units)
+@functools.lru_cache(maxsize=2**12)
+def _shares(
+    model: ModelCost, stages: tuple[Stage, ...], ranks: tuple[int, ...], every: int
+) -> tuple[tuple[Share, ...], ...]:
+    owned = [(owner, _share(model, units, every)) for owner, units in zip(ranks, stages, strict=True)]
+    return tuple(tuple(share for owner, share in owned if owner == rank) for rank in range(max(ranks) + 1))
 
 
-def weights_of(stages: list[Share], recipe: Recipe, widths: Widths) -> float:
-    """Elements, before FSDP shards them."""
+def _share(model: ModelCost, units: Stage, every: int) -> Share:
+    halves = [int(unit.split(".")[1]) for unit in units if unit.startswith("layers.")]
+    kinds = []
+    for sparse in sorted({layer.is_sparse for layer in model.layers}):
+        layers = [layer for layer in halves if model.layers[layer].is_sparse == sparse]
+        recomputed = sum(every > 0 and (layer + 1) % every == 0 for layer in layers)
+        kinds.append(Blocks(sparse, len(layers) / 2, recomputed / 2))
+    experts = sum(model.layers[layer].is_sparse and f"layers.{layer}.feed_forward" in units for layer in set(halves))
+    return Share(tuple(kinds), experts, "tok_embeddings" in units, "output" in units)
+
+
+def weights_of(stages: Sequence[Share], recipe: Recipe, widths: Mapping[bool, Widths]) -> Weights:
     embeddings = sum(stage.first + stage.last for stage in stages)
     if recipe.shape.tie_embeddings and recipe.pipeline is None:
         embeddings = 1
-    return sum(stage.blocks for stage in stages) * widths.weights + embeddings * widths.embedding
+    common = sum(kind.number * widths[kind.sparse].weights for stage in stages for kind in stage.kinds)
+    experts = sum(stage.expert_layers * widths[True].experts for stage in stages if stage.expert_layers)
+    return Weights(common + embeddings * embedding_weights(recipe), experts)
+
+
+def embedding_weights(recipe: Recipe) -> int:
+    """A tensor-parallel rank's part of the embedding, or of the output."""
+    return math.ceil(recipe.shape.vocab_size / recipe.layout.tp) * recipe.shape.dim
 
 
 def microbatches(recipe: Recipe) -> int:
@@ -177,7 +167,9 @@ def telling_ranks(recipe: Recipe) -> list[int]:
         return list(range(len(held)))
     chosen: dict[int, list[float]] = {}
     for rank, stages in enumerate(held[1:-1], start=1):
-        sizes = [size for stage in stages for size in (stage.blocks, stage.blocks - stage.recomputed)]
+        kinds = [kind for stage in stages for kind in stage.kinds]
+        sizes = [size for kind in kinds for size in (kind.number, kind.number - kind.recomputed)]
+        sizes += [stage.expert_layers for stage in stages]
         if not any(all(a >= b for a, b in zip(earlier, sizes, strict=True)) for earlier in chosen.values()):
             chosen[rank] = sizes
     return sorted({0, *chosen, len(held) - 1})

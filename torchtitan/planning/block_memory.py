@@ -1,0 +1,81 @@
+"""What one block holds during a microbatch, in bytes: for the memory model."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchtitan.planning import work
+from torchtitan.planning.devices import Device
+from torchtitan.planning.widths import Widths
+from torchtitan.recipe.resolve import Recipe
+
+
+@dataclass(frozen=True)
+class BlockMemory:
+    kept: float  # by its forward pass, for backward
+    by_operator: float  # the same under op-level activation checkpointing
+    scratch: float  # what its backward pass adds, beside the gradients of its weights
+    weights: work.Weights
+
+
+class _Half(NamedTuple):
+    """The same figures for the MLP, or for the mixture of experts."""
+
+    kept: float
+    by_operator: float
+    scratch: float
+
+
+def block_memory(recipe: Recipe, device: Device, widths: Widths) -> BlockMemory:
+    config, shape, layout = recipe.config, recipe.shape, recipe.layout
+    tokens, value = work.tokens_at_once(recipe), device.value_bytes(config.training.mixed_precision_param)
+    row = tokens * value
+    gathered, attention = row * shape.dim, row * 2 * (widths.queries + widths.keys)
+    stream = gathered / layout.tp  # between blocks
+    reference, by_operator = config.debug.reference_kernels, work.recomputes_by_operator(recipe)
+    fused = (device.is_cpu or config.compile.covers_blocks) and not reference
+    in_mlp = (widths.mlp_inputs + 1 + (widths.mlp_inputs > 1 and not fused)) * row * widths.mlp
+    mlp = _Half(gathered + in_mlp, row * widths.mlp, 2 * row * widths.mlp)
+    if widths.experts:
+        routed = _experts(recipe, widths, value, fused)
+        scratch = max(mlp.scratch, routed.scratch - in_mlp)  # the shared experts' backward pass comes first
+        mlp = _Half(stream + in_mlp + routed.kept, mlp.by_operator + routed.by_operator, scratch)
+
+    # Each half of a block keeps its input, and that input normed and gathered.
+    widening = 1 + (4 / value - 1) * widths.float32_norms
+    norms = stream * (1 + widths.extra_norms / 2) * widening
+    kept = 2 * norms + gathered + attention + row * widths.qk_normed * widening + mlp.kept
+    if widths.latents:  # each before and after its norm, and the heads' output again without its padding
+        kept += row * (2 * widths.latents + widths.values)
+    elif device.is_cpu and value != 4 and not (reference or by_operator or layout.cp > 1):
+        kept += attention / 2  # the values are a view of the joined projections, and keep them whole
+    scores = 0.0
+    if config.model.attention.lower() == "reference" or (reference and config.model.attention.lower() == "auto"):
+        scores = 4 * tokens * config.training.seq_len / layout.cp * widths.queries / shape.head_dim
+        kept += scores * (layout.cp == 1)
+    chosen = stream * (3 if layout.tp > 1 else 1) + gathered + row * widths.kept_by_operator
+    # By the time that backward reaches attention, the MLP has freed what it kept.
+    in_attention = (4 if layout.cp > 1 else 2) * scores + _other_shares(recipe, widths, value) - norms - mlp.kept
+    scratch = max(mlp.scratch, in_attention) + gathered
+    return BlockMemory(kept, chosen + mlp.by_operator, scratch, work.Weights(widths.weights, widths.experts))
+
+
+def _experts(recipe: Recipe, widths: Widths, value: int, fused: bool) -> _Half:
+    """The router and the routed experts."""
+    tokens, layout = work.tokens_at_once(recipe), recipe.layout
+    gathered = tokens * value * recipe.shape.dim
+    rows, hidden = gathered * widths.routed_rows, tokens * value * widths.expert_hidden
+    arrived = rows * (layout.ep > 1)
+    router = 4 * tokens * (recipe.shape.dim / layout.tp * (value != 4) + 2 * widths.scores)  # in float32
+    kept = router + gathered * widths.gathers_for_mlp * (layout.tp > 1) + arrived + 2 * hidden
+    # The gradients of the hidden channels peak before those of the weights exist, which the caller adds.
+    scratch = arrived + rows + max((4 if fused else 5) * hidden - value * widths.experts, arrived + 2 * hidden)
+    return _Half(kept, arrived, scratch)
+
+
+def _other_shares(recipe: Recipe, widths: Widths, value: int) -> float:
+    """What context parallelism's backward pass holds: keys and values, and gradients in float32."""
+    cp = recipe.layout.cp
+    if cp == 1:
+        return 0.0
+    shares = 3.5 if recipe.config.parallelism.context_parallel_rotate_method == "alltoall" else cp + 2
+    return work.tokens_at_once(recipe) * (value + 4) * (2 * shares * widths.widest_keys + 1.5 * widths.widest_queries)
