@@ -7,12 +7,14 @@ import torch.nn.functional as F
 
 from tests.checkpoint.foreign_models import SCALED, SIZELESS
 from tests.helpers import TINY, flags
-from torchtitan.checkpoint.interop.huggingface import open_huggingface, pair_neighbours, their_name
+from torchtitan.checkpoint.interop.hf_config import read_storage
+from torchtitan.checkpoint.interop.hf_names import pieces_of
+from torchtitan.checkpoint.interop.huggingface import open_huggingface
+from torchtitan.checkpoint.interop.rope_order import rotated_tensors
 from torchtitan.checkpoint.tensors import Part
 from torchtitan.config.loading import load_config
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.models.build import allocate, build_module
-from torchtitan.models.families import family_of
 from torchtitan.models.resolve import shape_from
 from torchtitan.training.resume import resume_job
 from torchtitan.training.start import find_start
@@ -55,6 +57,19 @@ MODELS = {
     "qwen3": WINDOWED | {"max_window_layers": 3, "attention_bias": True},
     "smollm3": WINDOWED | {"no_rope_layers": [1, 0, 1, 0]},
 }
+_TOP_3 = {"num_experts_per_tok": 3}
+SPARSE_MODELS = {
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": WINDOW},
+    "olmoe": _TOP_3 | {"num_experts": 8, "head_dim": 6, "clip_qkv": 1.2, "attention_bias": True},
+    "qwen3_moe": _TOP_3
+    | WINDOWED
+    | {"num_experts": 8, "moe_intermediate_size": 12, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "deepseek_v3": _TOP_3
+    | {"n_routed_experts": 8, "moe_intermediate_size": 12, "n_shared_experts": 2, "first_k_dense_replace": 1}
+    | {"n_group": 4, "topk_group": 2, "num_key_value_heads": 4, "head_dim": 4, "attention_bias": True}
+    | {"q_lora_rank": 14, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 8}
+    | {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 1.5}, "rms_norm_eps": 1e-3},
+}
 
 
 def make(folder, model_type, **fields):
@@ -65,6 +80,9 @@ def make(folder, model_type, **fields):
     for name, weight in model.named_parameters():
         gain = float("norm" in name and model_type != "gemma3_text")
         torch.nn.init.normal_(weight, gain, std=0.2 if "q_proj" in name or "k_proj" in name else 0.15)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            torch.nn.init.normal_(buffer, std=0.1)
     model.save_pretrained(folder)
     return model.eval()
 
@@ -86,6 +104,7 @@ def ours(folder, attention="auto", reference=False):
     model = build_module(shape, choose_kernels(cpu, attention, reference, Workload(sliding_window=True)))
     allocate(model, cpu)
     source.read({name: Part.of(weight) for name, weight in model.named_parameters()})
+    source.read({name: Part.of(buffer) for name, buffer in model.named_buffers() if name in source.shapes})
     return model.eval()
 
 
@@ -106,11 +125,17 @@ def their_trace(home):
     windows = torch.randint(101, (STEPS, BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(1))
     np.save(home / "tokens.npy", windows.flatten().numpy())
 
+    storage = read_storage(home / "model" / "config.json")
+    rotated = rotated_tensors(shape.spec, storage.latent_pairs_halves)
+
     def each(tensor_of):
         shards = {}
         for name, spec in shape.spec.tensors().items():
-            tensor = tensor_of(model.get_parameter(their_name(name, family_of(shape).huggingface))).detach()
-            tensor = pair_neighbours(tensor, spec.head_dim) if spec.head_dim else tensor
+            (piece,) = pieces_of(name, spec.shape, storage.architecture, fused=True)
+            tensor = tensor_of(model.get_parameter(piece.name)).detach()
+            if tensor.ndim == 3:
+                tensor = tensor.narrow(1, piece.first_row, spec.shape[1])
+            tensor = rotated[name].pair_neighbours(tensor) if name in rotated else tensor
             shards[name] = TracedShard(tuple(map(range, tensor.shape)), tensor.numpy().copy())
         return shards
 
@@ -127,7 +152,7 @@ def their_trace(home):
         optimizer.zero_grad()
     record.updates.update(each(lambda weight: weight - before[weight]))
     record.rounding.update(dict.fromkeys(record.updates, STEPS * 2e-7))
-    assert len(record.gradients) == len(before)
+    assert shape.parameter_count == sum(weight.numel() for weight in before)
     return record
 
 

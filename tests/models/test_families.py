@@ -152,7 +152,7 @@ def test_eval_gives_their_loss(homes, capsys, kind):
 @pytest.mark.parametrize(
     ("kind", "fields", "phrase"),
     [
-        ("qwen3", {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "qwen3_moe"),
+        ("qwen3", {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}, "qwen2_moe"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
         ("qwen3", {"is_causal": False}, "is_causal"),
         ("qwen3", {"attention_dropout": 0.1}, "attention_dropout = 0.1"),
@@ -196,6 +196,14 @@ PUBLISHED = {
     ("olmo2", "1B"): 1485,
     ("olmo2", "7B"): 7299,
     ("olmo2", "32B"): 32234,
+    ("mixtral", "8x7B"): 46703,
+    ("mixtral", "8x22B"): 140621,
+    ("olmoe", "1B-7B"): 6919,
+    ("qwen3", "30B-A3B"): 30532,
+    ("qwen3", "235B-A22B"): 235094,
+    ("deepseek_v3", "16B"): 15706,
+    ("deepseek_v3", "236B"): 235741,
+    ("deepseek_v3", "671B"): 671026,
 }
 
 

@@ -51,6 +51,11 @@ class DeepSeekV3(DecoderShape):
                 f"model.n_kv_heads = {self.n_kv_heads} does not suit a {self.family}, whose latent gives each of its "
                 f"{self.n_heads} heads its own keys and values. Leave it out."
             )
+        if self.qk_norm != "none":
+            raise InputError(
+                f"model.qk_norm = {shown(self.qk_norm)} means nothing to a {self.family}, which normalises its latents "
+                "instead. Leave it out."
+            )
         if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim >= self.head_dim:
             raise InputError(
                 f"model.qk_rope_head_dim = {self.qk_rope_head_dim} should be even, and below model.head_dim = "
@@ -188,6 +193,5 @@ FAMILY = Family(
         "moe_aux_loss_weight": 1e-4,
         "moe_bias_update_rate": 1e-3,
     },
-    unused_keys=("qk_norm",),
     huggingface=_HUGGINGFACE,
 )
