@@ -35,7 +35,7 @@ def plan(arguments: argparse.Namespace) -> int:
     search = Search(config, ranks, device)
     if search.cost.is_sparse:
         notes.append(EVEN_LOAD)
-    layouts = search.best(ranks)[: arguments.top]
+    layouts = search.best(ranks, arguments.top)
     needed = None if layouts else search.fewest_ranks(above=ranks)
     training = search.config.training
     if arguments.json:

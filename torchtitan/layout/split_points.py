@@ -15,6 +15,7 @@ from torchtitan.layout.model_cost import ModelCost
 Stage = tuple[str, ...]
 
 
+@functools.cache
 def model_units(n_layers: int) -> Stage:
     blocks = (f"layers.{layer}.{half}" for layer in range(n_layers) for half in ("attention", "feed_forward"))
     return ("tok_embeddings", *blocks, "norm", "output")
@@ -50,10 +51,18 @@ def stages_of_size(parallelism: Parallelism, layers_per_stage: int, n_layers: in
 
 def balanced_stages(parallelism: Parallelism, model: ModelCost, seq_len: int, count: int) -> list[Stage]:
     """By FLOPs, in units of the mean block. The last stage may hold only the output layer."""
-    flops = [layer.flops(seq_len) for layer in (model.layers[:1] if model.is_uniform else model.layers)]
-    mean = sum(flops) / len(flops)
     by_size = parallelism.pipeline_parallel_layers_per_stage is not None
-    first, last = _end_costs(parallelism, *((1, 1) if by_size else (0, model.head_flops / mean)))
+    usual = (1, 1) if by_size else (0, model.head_flops / _mean_flops(model, seq_len))
+    return list(_balanced(model, seq_len, count, by_size, *_end_costs(parallelism, *usual)))
+
+
+@functools.lru_cache(maxsize=2**4)
+def _mean_flops(model: ModelCost, seq_len: int) -> float:
+    return sum(layer.flops(seq_len) for layer in model.layers) / model.n_layers
+
+
+@functools.lru_cache(maxsize=2**8)  # a search asks for the same few many thousands of times
+def _balanced(model: ModelCost, seq_len: int, count: int, by_size: bool, first: float, last: float) -> list[Stage]:
     ends = [first, *[0] * (count - 2), last]
     layers = [1] * (count - 1) + [0]
     # Where blocks cost the same, handing each to the lightest stage is optimal.
@@ -62,7 +71,7 @@ def balanced_stages(parallelism: Parallelism, model: ModelCost, seq_len: int, co
         layers[min(reversed(range(count)), key=lambda stage: layers[stage] + ends[stage])] += 1
     bounds = [0, *itertools.accumulate(layers)]
     if not (model.is_uniform or by_size):
-        _even_out(bounds, [each / mean for each in flops], ends)
+        _even_out(bounds, [layer.flops(seq_len) / _mean_flops(model, seq_len) for layer in model.layers], ends)
     return _split(model_units(model.n_layers), [1 + 2 * bound for bound in bounds[1:-1]])
 
 

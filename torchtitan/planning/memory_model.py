@@ -14,9 +14,30 @@ from torchtitan.recipe.resolve import Recipe
 
 def worst_footprint(recipe: Recipe, device: Device) -> Footprint:
     model, stride = _Memory(recipe, device), recipe.layout.ranks // recipe.layout.pp
-    peaks = [model.peak(rank, stages) for rank, stages in enumerate(work.shares(recipe))]
-    rank, memory = max(enumerate(peaks), key=lambda peak: sum(peak[1].values()))
+    held = work.shares(recipe)
+    peaks = [(rank, model.peak(rank, held[rank])) for rank in _distinct_ranks(recipe)]
+    rank, memory = max(peaks, key=lambda peak: sum(peak[1].values()))
     return Footprint(rank * stride, {kind: int(size) for kind, size in memory.items()}, {})
+
+
+def _distinct_ranks(recipe: Recipe) -> list[int]:
+    """Of pipeline ranks with equal stages, the one with the most in flight. One with everything in flight is apart."""
+    most: dict[object, tuple[int, int]] = {}
+    for rank, stages in enumerate(work.shares(recipe)):
+        flying = work.in_flight(recipe, rank)
+        key = stages, flying < work.microbatches(recipe) * len(stages)
+        if key not in most or flying > most[key][0]:
+            most[key] = flying, rank
+    return sorted(rank for _, rank in most.values())
+
+
+def least_footprint(recipe: Recipe, device: Device) -> Footprint:
+    """What no variant can go below, if `recipe` has the layout but no stages. A pipeline holds its weights gathered."""
+    config, weights = recipe.config, work.weights_of(work.shares(recipe)[0], recipe, widths_of(recipe))
+    pp = recipe.layout.pp
+    away = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
+    whole = (4 + device.value_bytes(config.training.mixed_precision_param)) * weights.total * (pp > 1)
+    return Footprint(0, {"parameters": int((12 * weights.sharded(recipe.layout) * (not away) + whole) / pp)}, {})
 
 
 class _Memory:

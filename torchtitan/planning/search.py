@@ -6,12 +6,13 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.layout.degrees import (
+    BatchPlan,
     Layout,
     check_sequence,
     check_tensor_parallel,
@@ -20,9 +21,10 @@ from torchtitan.layout.degrees import (
     resolve_batch,
 )
 from torchtitan.layout.pipeline import resolve_pipeline
+from torchtitan.planning import work
 from torchtitan.planning.devices import Device
-from torchtitan.planning.memory_model import worst_footprint
-from torchtitan.planning.time_model import StepTime, step_time
+from torchtitan.planning.memory_model import least_footprint, worst_footprint
+from torchtitan.planning.time_model import StepTime, least_step_time, step_time
 from torchtitan.recipe.checks import check_float8, check_keys
 from torchtitan.recipe.resolve import Recipe, check_recipe
 
@@ -71,6 +73,13 @@ class Candidate:
         return self.time.total * self.recipe.config.training.steps
 
 
+class _Ranked(NamedTuple):
+    seconds: float
+    peak: int
+    place: int  # in the order of enumeration, which settles a tie
+    candidate: Candidate
+
+
 class Search:
     def __init__(self, config: Config, ranks: int, device: Device) -> None:
         """The global batch is resolved here, once, from the layout that `config` has on `ranks` ranks."""
@@ -84,11 +93,25 @@ class Search:
         alone = replace(self.config, {f"parallelism.{name}": 1 for name in (*_DEGREES, _EXPERT_DEGREE)})
         recipe = check_recipe(alone, 1)
         self.shape, self.cost = recipe.shape, recipe.cost
+        self._keeping_all = _updated(self.config, {"activation_checkpoint": {"mode": "none"}})
 
-    def best(self, ranks: int) -> list[Candidate]:
-        """The fastest way to run each set of degrees, fastest first."""
-        choices = (min(self._fitting(layout), key=_order, default=None) for layout in self._layouts(ranks))
-        return sorted(filter(None, choices), key=_order)
+    def best(self, ranks: int, top: int | None = None) -> list[Candidate]:
+        """The fastest way to run each set of the five degrees, fastest first. With `top`, only the first so many."""
+        layouts = [
+            (least_step_time(self._undivided(layout), self.device), place, layout)
+            for place, layout in enumerate(self._layouts(ranks))
+        ]
+        found: dict[Layout, _Ranked] = {}
+        slowest = math.inf  # of the first `top` so far
+        for least, place, layout in sorted(layouts):
+            mesh = dataclasses.replace(layout, ep=1)
+            limit = min(slowest, found[mesh].seconds if mesh in found else math.inf)
+            for candidate in self._fitting(layout, slack=limit / least - 1) if least <= limit else ():
+                ranked = _Ranked(candidate.time.total, candidate.peak, place, candidate)
+                if mesh not in found or ranked[:3] < found[mesh][:3]:
+                    found[mesh] = ranked
+                    slowest = sorted(found.values())[top - 1].seconds if top and len(found) >= top else math.inf
+        return [ranked.candidate for ranked in sorted(found.values())[:top]]
 
     def fewest_ranks(self, above: int) -> int | None:
         """The next count on which some layout fits: whole nodes, and past 64 of them, powers of two.
@@ -119,12 +142,25 @@ class Search:
                     continue
                 for pp in divisors(ranks // dp // tp):
                     if pp <= shape.n_layers:
-                        layout = Layout(pp, replicas, dp // replicas, ranks // (dp * tp * pp), tp)
-                        for ep in expert_degrees(layout, self.cost) if self.cost.is_sparse else [1]:
-                            yield dataclasses.replace(layout, ep=ep)
+                        yield from self._with_experts(Layout(pp, replicas, dp // replicas, ranks // (dp * tp * pp), tp))
 
-    def _fitting(self, layout: Layout, frugal: bool = False) -> Iterator[Candidate]:
-        """With `frugal`, only the variants that take the least memory."""
+    def _with_experts(self, mesh: Layout) -> Iterator[Layout]:
+        """At each degree of expert parallelism that leaves room for the weights."""
+        for ep in expert_degrees(mesh, self.cost) if self.cost.is_sparse else [1]:
+            layout = dataclasses.replace(mesh, ep=ep)
+            if self._fits(least_footprint(self._undivided(layout), self.device).peak(self.device)):
+                yield layout
+
+    def _fits(self, peak: int) -> bool:
+        return peak <= HEADROOM * self.device.capacity
+
+    def _undivided(self, layout: Layout) -> Recipe:
+        """No job to run, but one whose time and state bound those of the layout's variants from below."""
+        size = self.config.training.global_batch_size
+        return Recipe(self._keeping_all, self.shape, layout, BatchPlan(size, 1, size // layout.dp), None)
+
+    def _fitting(self, layout: Layout, frugal: bool = False, slack: float = math.inf) -> Iterator[Candidate]:
+        """With `frugal`, only the variants that take the least memory. `slack` is the most bubble, over the work."""
         degrees = dict(zip(_DEGREES, layout.dimensions().values(), strict=True))
         if self.cost.is_sparse:
             degrees[_EXPERT_DEGREE] = layout.ep
@@ -145,7 +181,7 @@ class Search:
                 changes = {"parallelism": degrees | pipeline | keeping, "training": training}
                 found = []
                 with contextlib.suppress(InputError):  # the schedule or float8 cannot run it
-                    found = list(self._by_ac_mode(layout, changes, frugal))
+                    found = list(self._by_ac_mode(layout, changes, frugal, slack))
                 if not found:
                     break  # the others keep more
                 yield from found
@@ -169,11 +205,16 @@ class Search:
                     )
                     yield local, cleared | {"pipeline_parallel_schedule": schedule} | chosen
 
-    def _by_ac_mode(self, layout: Layout, changes: dict[str, Any], frugal: bool) -> Iterator[Candidate]:
+    def _by_ac_mode(self, layout: Layout, changes: dict[str, Any], frugal: bool, slack: float) -> Iterator[Candidate]:
         config = _updated(self.config, changes)
         batch = resolve_batch(config.training, layout)
         pipeline = resolve_pipeline(config.parallelism, self.cost, config.training.seq_len, batch.pass_size)
         check_float8(config, layout, batch, pipeline)
+        ideal = Recipe(self._keeping_all, self.shape, layout, batch, pipeline)
+        if work.bubble(ideal) / work.microbatches(ideal) > slack:
+            return
+        if pipeline and pipeline.splits_backward and not ideal.split_backward:
+            return  # and no other mode would split it
         for mode, option in _AC_MODES[: 1 if frugal else None]:
             if mode != "none" and config.model.dropout and not config.activation_checkpoint.preserve_rng_state:
                 continue
@@ -182,7 +223,7 @@ class Search:
             if pipeline and pipeline.splits_backward and not recipe.split_backward:
                 continue  # it would keep the bubble that it is there to remove
             peak = worst_footprint(recipe, self.device).peak(self.device)
-            if peak <= HEADROOM * self.device.capacity:
+            if self._fits(peak):
                 sections = (changes | recompute).items()
                 flat = {f"{section}.{key}": value for section, values in sections for key, value in values.items()}
                 yield Candidate(recipe, flat, peak, step_time(recipe, self.device))
@@ -194,7 +235,3 @@ def _updated(config: Config, changes: dict[str, dict[str, Any]]) -> Config:
     """A hundred times faster than `replace`, since it validates nothing."""
     sections = {name: getattr(config, name).model_copy(update=values) for name, values in changes.items()}
     return config.model_copy(update=sections)
-
-
-def _order(candidate: Candidate) -> tuple[float, int]:
-    return candidate.time.total, candidate.peak

@@ -49,6 +49,12 @@ def step_time(recipe: Recipe, device: Device, efficiency: Efficiency | None = No
     return max(map(model.of_rank, set(work.shares(recipe))), key=lambda time: time.total)
 
 
+def least_step_time(recipe: Recipe, device: Device) -> float:
+    """What no variant can beat, if `recipe` has the layout but no stages, accumulation or activation checkpointing."""
+    model, ((whole,),) = _Time(recipe, device, Efficiency()), work.shares(recipe)
+    return (model.compute(whole) + model.within_microbatch(whole)) / recipe.layout.pp
+
+
 class _Time:
     def __init__(self, recipe: Recipe, device: Device, efficiency: Efficiency) -> None:
         config = recipe.config
@@ -69,8 +75,8 @@ class _Time:
 
     def of_rank(self, stages: tuple[Share, ...]) -> StepTime:
         recipe, layout = self.recipe, self.recipe.layout
-        compute = sum(map(self._compute, stages))
-        exposed = sum(map(self._within_microbatch, stages))
+        compute = sum(map(self.compute, stages))
+        exposed = sum(map(self.within_microbatch, stages))
         held = work.weights_of(stages, recipe, self.widths)
         weights, shard, passes, count = held.total, held.sharded(layout), recipe.batch.passes, work.microbatches(recipe)
         blocks, expert_units = sum(stage.blocks for stage in stages), sum(stage.expert_layers for stage in stages)
@@ -113,7 +119,7 @@ class _Time:
             return blocks.number / 2, 0.0, blocks.number
         return blocks.recomputed, blocks.recomputed, blocks.recomputed
 
-    def _compute(self, stage: Share) -> float:
+    def compute(self, stage: Share) -> float:
         """Forward and backward of one microbatch."""
         seconds = sum(map(self._in_blocks, stage.kinds))
         if stage.last:
@@ -153,7 +159,7 @@ class _Time:
         moved = _ROUTING_SWEEPS * widths.routed_rows * self.recipe.shape.dim + self.sweeps * 3 * widths.expert_hidden
         return (3 * blocks.number + again) * (matmuls + tokens * moved * self.value / self.bandwidth / 3)
 
-    def _within_microbatch(self, stage: Share) -> float:
+    def within_microbatch(self, stage: Share) -> float:
         """The transfers of tensor, context, expert and pipeline parallelism."""
         recipe, layout = self.recipe, self.recipe.layout
         sequence = self.tokens * recipe.shape.dim * self.value

@@ -55,11 +55,8 @@ class Weights(NamedTuple):
 def shares(recipe: Recipe) -> tuple[tuple[Share, ...], ...]:
     """The stages of each pipeline rank."""
     plan = recipe.pipeline
-    stages, ranks = (plan.stages, plan.stage_ranks) if plan else ((_whole(recipe.shape.n_layers),), (0,))
+    stages, ranks = (plan.stages, plan.stage_ranks) if plan else ((model_units(recipe.shape.n_layers),), (0,))
     return _shares(recipe.cost, stages, ranks, recompute_interval(recipe.config))
-
-
-_whole = functools.cache(model_units)
 
 
 @functools.lru_cache(maxsize=2**12)
