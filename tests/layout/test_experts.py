@@ -38,8 +38,8 @@ def test_whole_experts_take_their_ranks_from_three_dimensions_and_need_no_even_w
 
 @pytest.mark.parametrize(("experts", "top_k", "first"), [(8, 1, 2), (64, 1, 2), (64, 16, 5)])
 def test_stages_are_balanced_by_the_experts_that_a_token_uses(experts, top_k, first):
-    """A dense layer costs about 2.5 sparse ones with a top-k of 1, and 0.3 with a top-k of 16."""
-    sizes = {"model__ffn_hidden_dim": 400, "model__moe__hidden_dim": 100, "model__moe__first_dense_layers": 2}
+    """A dense layer costs about three sparse ones with a top-k of 1, and a third of one with a top-k of 16."""
+    sizes = {"model__ffn_hidden_dim": 500, "model__moe__hidden_dim": 100, "model__moe__first_dense_layers": 2}
     stages = check_recipe(tiny(pp=2, layers=8, experts=experts, **{TOP_K: top_k}, **sizes), 2).pipeline.stages
     assert sum(unit.endswith(".attention") for unit in stages[0]) == first
 

@@ -88,7 +88,7 @@ def test_experts_are_sharded_and_replicated_like_the_rest():
     worst, parameters, experts = result.worst, result.recipe.cost.parameters, 2 * 64 * 3 * 2048 * 768
     assert worst.memory["parameters"] == parameters
     assert worst.traffic["dp_replicate"] == pytest.approx(parameters, rel=1e-4)
-    # In each of two accumulation steps: two gathers in bfloat16 and a reduction in float32. The output is gathered once.
+    # In each accumulation step: two gathers in bfloat16 and a reduction in float32. The output is gathered once.
     rest = 8 * (parameters - experts) - 2 * 32000 * 2048
     assert worst.traffic["dp_shard"] == pytest.approx(2 * (rest * 3 / 4 + 8 * experts / 2 / 2), rel=1e-4)
 
