@@ -34,6 +34,8 @@ class Shape:
     device: str = "cpu"
     dtype: str = "float32"
     family: str = "llama3"
+    experts: int = 0  # each as wide as `ffn`
+    top_k: int = 1
 
     @property
     def tokens(self) -> int:
@@ -41,7 +43,8 @@ class Shape:
 
     def flops(self, causal_share: float) -> float:
         """Per step, forward and backward."""
-        block = self.dim * (2 * self.dim + 2 * self.dim * self.kv_heads // self.heads + 3 * self.ffn)
+        block = self.dim * (2 * self.dim + 2 * self.dim * self.kv_heads // self.heads + 3 * self.ffn * self.top_k)
+        block += self.dim * self.experts
         attention = 12 * self.dim * self.seq_len * causal_share
         return self.tokens * (self.layers * (6 * block + attention) + 6 * self.dim * self.vocab)
 
@@ -65,12 +68,15 @@ class Shape:
         }
         if self.family != "llama3":  # so that every family has the same sizes
             values |= {"model.head_dim": self.dim // self.heads, "model.tie_embeddings": False}
+        if self.experts:
+            values |= {"model.moe.n_experts": self.experts, "model.moe.top_k": self.top_k}
         return load_config([*(f"--{name}={value}" for name, value in values.items()), *flags])
 
 
 SHAPES = {
     "S": Shape(256, 8, 16, 16, 768, 2256, 512, 8),
     "V": Shape(256, 4, 8, 4, 768, 49152, 512, 4),
+    "E": Shape(256, 4, 8, 4, 192, 2256, 512, 8, family="qwen3", experts=32, top_k=4),
     "G": Shape(2048, 16, 32, 8, 8192, 128256, 4096, 4, "cuda", "bfloat16"),
 }
 BASELINE = "transformers"
@@ -113,7 +119,8 @@ def _baseline(shape: Shape, compiled: bool) -> Step:
     fields = to_document(ours, architecture_for(ours), "float32", shape.seq_len)
     sizes = AutoConfig.for_model(**fields, use_cache=False, bos_token_id=None, eos_token_id=None)
     with torch.device(shape.device):
-        model = AutoModelForCausalLM.from_config(sizes, attn_implementation="sdpa")
+        grouped = {"experts_implementation": "grouped_mm"} if shape.experts else {}
+        model = AutoModelForCausalLM.from_config(sizes, attn_implementation="sdpa", **grouped)
     forward = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 

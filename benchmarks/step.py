@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["S", "V"])
     parser.add_argument("--sides", nargs="*", choices=SIDES, help="default: all that suit the device")
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=["llama3"])
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=[None], help="default: the shape's")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the shape's")
     parser.add_argument("--batch", type=int, help="default: the shape's")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
@@ -104,7 +104,7 @@ def main() -> None:
     torch.set_num_threads(thread_count(1))
     ok = True
     for name, family in itertools.product(arguments.shapes, arguments.families):
-        shape = dataclasses.replace(SHAPES[name], family=family)
+        shape = dataclasses.replace(SHAPES[name], family=family or SHAPES[name].family)
         shape = dataclasses.replace(shape, dtype=arguments.dtype or shape.dtype, batch=arguments.batch or shape.batch)
         # A CPU only emulates float8, and a GPU has no room for the reference kernels' scores.
         unsuited = "torchtitan-float8" if shape.device == "cpu" else "torchtitan-reference"

@@ -1,4 +1,4 @@
-"""The integration cases of PyTorch's torchtitan and one of 32 ranks, each checked against one process.
+"""The integration cases of PyTorch's torchtitan and a few more, each checked against one process.
 
 python tests/integration_tests.py OUTPUT_DIR [--config_dir train_configs] [--test NAME] [--ngpu 8]
 """
@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from tests.helpers import ROOT, curve, flags, torchtitan
 from tests.jobs import tensors_at
-from tests.parity import against_one_process, plain
+from tests.parity import against_one_process, plain, replaying
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.runtime.fork import run_ranks
@@ -96,6 +96,7 @@ SAVE, COMPILE = {"checkpoint__enable_checkpoint": True}, {"training__compile": T
 WEIGHTS_ONLY = {**SAVE, "checkpoint__model_weights_only": True}
 OBSERVED = {"profiling__enable_profiling": True, "metrics__enable_tensorboard": True}
 CSV = {"schedule": "PipelineScheduleMulti", "csv": Path(__file__).parent / "parallel" / "eight_microbatches.csv"}
+SPARSE = {"experts": 8, "layers": 4, "model__moe__hidden_dim": 32, "model__moe__bias_update_rate": 0.001}
 CASES = [
     Case("default", 4, OBSERVED, also=traces_and_events),
     Case("1d_compile", 4, COMPILE),
@@ -129,11 +130,16 @@ CASES = [
     Case("fsdp2_memory_estimation", 2, also=estimate_is_near),
     Case("test_generate", 2, SAVE, also=generates_alike),
     Case("all_five", 32, {"pp": 2, "replicate": 2, "shard": 2, "cp": 2, "tp": 2, "microbatches": 2, "steps": 6}),
+    Case("moe_fsdp+ep", 4, {**SPARSE, "ep": 2, **SAVE}, resume=True),
+    Case("moe_tp", 4, {**SPARSE, "tp": 2}),
+    Case("moe_ep_compile", 4, {**SPARSE, "ep": 4, **COMPILE, "recompute": "selective", "selective": "op"}),
+    Case("moe_hsdp+tp+ep", 8, {**SPARSE, "replicate": 2, "tp": 2, "ep": 4}),
+    Case("moe_pp+cp+ep", 8, {**SPARSE, "pp": 2, "cp": 2, "ep": 4, "schedule": "Interleaved1F1B"}),
 ]
 
 
-def trace_then_train(world, config):
-    found = trace(world, replace(config, {"training.steps": 1}))
+def trace_then_train(world, config, options):
+    found = trace(world, replace(config, {"training.steps": 1}), **options)
     train(world, config)
     return found
 
@@ -145,8 +151,9 @@ def run_case(case, output, config_dir):
     for earlier in (dump, reference):
         shutil.rmtree(earlier, ignore_errors=True)
     config = load_config(flags(BASE, job__config_file=config_dir / "debug_model.toml", dump=dump, **case.changes))
-    traces = run_ranks(case.ranks, "cpu", trace_then_train, config)
-    result = against_one_process(replace(config, {"training.steps": 1, "job.dump_folder": "unused"}), traces)
+    one_step = replace(config, {"training.steps": 1, "job.dump_folder": "unused"})
+    traces = run_ranks(case.ranks, "cpu", trace_then_train, config, replaying(one_step))
+    result = against_one_process(one_step, traces)
     assert result.ok, f"{result.first_mismatch} differs by {result.max_grad_error}"
     if case.resume:
         config = replace(config, {"training.steps": 20})

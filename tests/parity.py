@@ -57,12 +57,12 @@ def complaints():
         )
 
 
-def each_watched(world, work, cases):
+def each_watched(world, work, cases, options):
     results = []
-    for case in cases:
+    for case, more in zip(cases, options, strict=True):
         try:
             with complaints() as heard:
-                result = work(world, tiny(**case))
+                result = work(world, tiny(**case), **more)
         except Exception:
             raise RunError(f"Rank {world.rank} failed in the case {case_id(case)}:\n{traceback.format_exc()}") from None
         results.append((result, heard))
@@ -83,11 +83,20 @@ def plain(config):
     return replace(one_process(config), changes)
 
 
-def against_one_process(config, traces, work=trace, precision="float32"):
+def reference_for(config, work=trace):
     key = work, to_toml(plain(config))
     if key not in _references:
         _references[key] = run_ranks(1, "cpu", work, plain(config))[0]
-    reference = _references[key]
+    return _references[key]
+
+
+def replaying(config, work=trace):
+    """The further arguments of `work`: a sparse model takes the routing of one process."""
+    return {"routing": reference_for(config, work).routing} if config.model.moe.n_experts else {}
+
+
+def against_one_process(config, traces, work=trace, precision="float32"):
+    reference = reference_for(config, work)
     if config.optimizer.early_step_in_backward:
         reference = dataclasses.replace(reference, grad_norms=[])
     return compare(reference, traces, precision)
@@ -104,8 +113,9 @@ class Table:
         waiting = [case for case in self.cases if id(case) in SELECTED and repr(case) not in self._outcomes]
         alike = [case for case in waiting if case != first and ranks_of(case) == ranks_of(first)]
         together = [first, *alike][:_CASES_PER_LAUNCH]
+        options = [replaying(tiny(**case), self.work) for case in together]
         try:
-            outcomes = zip(*run_ranks(ranks_of(first), "cpu", each_watched, self.work, together), strict=True)
+            outcomes = zip(*run_ranks(ranks_of(first), "cpu", each_watched, self.work, together, options), strict=True)
         except RunError as error:
             outcomes = [f"The launch of {', '.join(map(case_id, together))} failed. {error}"] * len(together)
         self._outcomes |= dict(zip(map(repr, together), outcomes, strict=True))
@@ -121,7 +131,7 @@ class Table:
         return [result for result, _ in self._by_rank(case)]
 
     def assert_matches(self, case):
-        assert not idle_notes(tiny(**case)), "the case sets a key that it does not test"
+        assert not idle_notes(tiny(**case), "experts" in case), "the case sets a key that it does not test"
         result = against_one_process(tiny(**case), self.results(case), self.work)
         assert result.ok, str(result)
 

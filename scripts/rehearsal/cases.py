@@ -74,6 +74,10 @@ RESUMED = ONE_SAVE | {"training.steps": 1 + STEPS, "checkpoint.last_save_in_hf":
 GEMMA = _in("model", name="gemma3", flavor="12B", sliding_window_layers=[0], logit_softcap=30.0)
 OPTIONS = _in("model", qk_norm="full", attention_bias=True)
 FSDP_WAITS = ("torch/distributed/fsdp/", "torchtitan/optim/")
+# No router here has scores to route by.
+EVEN = {"debug.moe_force_load_balance": True}
+ONE_DENSE = EVEN | {"model.moe.first_dense_layers": 1}
+SPARSE_TP = EVEN | _in("parallelism", tensor_parallel_degree=2, context_parallel_degree=2)
 
 ONCE = Fused(2, 2, 2, 2)
 # Backward runs the block's forward pass again, up to its last matmul.
@@ -86,6 +90,14 @@ CASES = [
     Case("405b-pipeline", "llama3_405b_pipeline", 512, VALIDATED, fused=RECOMPUTED, gathers_in="float8", layers=16),
     Case("debug", "debug_model", 1),
     Case("smollm2", "smollm2_135m", 8),
+    Case("debug-moe", "debug_moe", 1, EVEN),
+    Case("olmoe", "olmoe_1b_7b", 8, EVEN | VALIDATED),
+    Case("qwen3-30b", "qwen3_30b_a3b", 32, EVEN),
+    Case("deepseek-16b", "deepseek_v3_16b", 8, EVEN),
+    Case("deepseek-671b", "deepseek_v3_671b", 1024, ONE_DENSE),
+    Case("qwen3-30b-tp-cp-compiled", "qwen3_30b_a3b", 32, SPARSE_TP | COMPILED),
+    Case("olmoe-tp-alone", "olmoe_1b_7b", 8, SPARSE_TP | {"parallelism.expert_parallel_degree": 1}),
+    Case("deepseek-16b-pipeline", "deepseek_v3_16b", 32, EVEN | _pipeline(2, "Interleaved1F1B"), layers=8),
     Case("8b-compiled", "llama3_8b", 64, COMPILED),
     Case("8b-masked", "llama3_8b", 64, MASKED, attention="flex"),
     Case("8b-cp", "llama3_8b", 16, LONG | VALIDATED),

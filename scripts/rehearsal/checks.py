@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from scripts.rehearsal.cases import STEPS, Case, Fused
 from scripts.rehearsal.record import Record
 from torchtitan.planning import work
+from torchtitan.planning.approximations import recompute_interval
 from torchtitan.recipe.resolve import Recipe
 
 
@@ -17,12 +18,23 @@ class Seen:
     record: Record
 
     @property
-    def stages(self) -> list[work.Share]:
+    def stages(self) -> tuple[work.Share, ...]:
         return work.shares(self.recipe)[self.rank * self.recipe.layout.pp // self.case.ranks]
 
     @property
     def blocks(self) -> float:
         return sum(stage.blocks for stage in self.stages)
+
+    @property
+    def expert_forwards(self) -> int:
+        """In the steady steps, with those of blocks that backward recomputes whole."""
+        recipe, every = self.recipe, recompute_interval(self.recipe.config)
+        sparse = [index for index, layer in enumerate(recipe.cost.layers) if layer.n_experts]
+        if plan := recipe.pipeline:
+            own = [plan.stages[index] for index in plan.stages_of(self.rank * recipe.layout.pp // self.case.ranks)]
+            sparse = [index for index in sparse if any(f"layers.{index}.feed_forward" in stage for stage in own)]
+        calls = sum(1 + (every > 0 and (index + 1) % every == 0) for index in sparse)
+        return calls * self.record.steady_steps * recipe.batch.passes * work.microbatches(recipe)
 
     @property
     def attention(self) -> str:
@@ -79,7 +91,7 @@ def _attention(seen: Seen) -> Iterator[str]:
 def _recomputed_attention(seen: Seen) -> Iterator[str]:
     """Only a block that is checkpointed whole runs its attention again."""
     forward, backward = (seen.record.attention[seen.attention, direction] for direction in ("forward", "backward"))
-    allowed = seen.blocks + sum(stage.recomputed for stage in seen.stages)
+    allowed = seen.blocks + sum(kind.recomputed for stage in seen.stages for kind in stage.kinds)
     if forward * seen.blocks != backward * allowed:
         yield f"attention runs forward {forward} times for {backward} backward passes"
 
@@ -92,9 +104,17 @@ def _fusions(seen: Seen) -> Iterator[str]:
 
 
 def _waits(seen: Seen) -> Iterator[str]:
+    """The one exception: an all-to-all needs its sizes on the host, once in each forward pass of a sparse layer."""
+    dispatches = 0
     for (place, how), count in seen.record.waits.items():
-        if not any(part in place for part in seen.case.may_wait_in):
+        if place.startswith("torchtitan/parallel/expert.py"):
+            dispatches += count
+        elif not any(part in place for part in seen.case.may_wait_in):
             yield f"the host waits for the device in a step ({how}, {count} times), at {place}"
+    if dispatches > seen.expert_forwards:
+        yield f"the host waits {dispatches} times in {seen.expert_forwards} forward passes of a sparse layer"
+    if seen.recipe.layout.ep > 1 and seen.expert_forwards and not dispatches:
+        yield "no tokens were dispatched"
 
 
 def _builds(seen: Seen) -> Iterator[str]:

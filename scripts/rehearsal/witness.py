@@ -126,6 +126,8 @@ class Witness:
     def _collective(self, arguments: Arguments) -> None:
         if (group := group_of(arguments)).size() > 1:
             self._use(_described(group))
+            if "output_split_sizes" in arguments:  # NCCL connects each pair for it, apart from its rings and trees
+                self._use(f"all-to-all in {_described(group)}")
 
     def _transfer(self, role: str, arguments: Arguments) -> None:
         """A batch goes through the group's own communicator. A single transfer makes one for the pair."""

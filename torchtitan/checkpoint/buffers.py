@@ -1,17 +1,20 @@
-"""A plugin's buffers in a checkpoint. They are not sharded, so one rank saves each and every rank reads it."""
+"""The buffers of routers and of plugins in a checkpoint. They are not sharded, so one rank saves each."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import xxhash
 from torch import Tensor
 
+from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.checkpoint.tensors import Part, TensorSource
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
 Buffers = Sequence[tuple[str, Tensor]]  # a name comes once for each pipeline stage that has it
+# Rank 0 reads the buffers up to this size and sends them, or every rank would make a request for each router's.
+_SENT_ELEMENTS = 2**14
 
 
 class SavedBuffers:
@@ -46,7 +49,18 @@ def _lowest(tables: list[dict[str, int]]) -> dict[str, int]:
 
 def load_buffers(buffers: Buffers, source: TensorSource, world: World) -> None:
     """A buffer that the checkpoint lacks keeps the value that the model's constructor gave it."""
+    stored = [(name, buffer) for name, buffer in buffers if source.shapes.get(name) == buffer.shape and buffer.numel()]
+    small = world.merge({name: buffer.dtype for name, buffer in stored if buffer.numel() <= _SENT_ELEMENTS})
+    sent = from_first_rank(world, _read_together, source, small) if small else {}
     with world.raise_on_all_ranks():
-        for name, buffer in buffers:
-            if source.shapes.get(name) == buffer.shape and buffer.numel():
+        for name, buffer in stored:
+            if name in sent:
+                buffer.copy_(sent[name])
+            else:
                 source.read({name: Part.of(buffer)})
+
+
+def _read_together(source: TensorSource, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+    values = {name: torch.empty(source.shapes[name], dtype=dtype) for name, dtype in dtypes.items()}
+    source.read({name: Part.of(tensor) for name, tensor in values.items()})
+    return values

@@ -82,7 +82,10 @@ def _row(name: str) -> str:
         meaning.append(f"Older name: {', '.join(others)}.")
     for entry in (entry for entry in UNSUPPORTED if entry.key == name):
         values = ", ".join(f"`{value}`" for value in entry.values)
-        meaning.append(f"*Not supported{f' ({values})' * bool(values)}:* {entry.reason}.")
+        if entry.sparse is False:
+            meaning.append("A dense model refuses it.")
+        else:
+            meaning.append(f"*Not supported{f' ({values})' * bool(values)}:* {entry.reason}.")
     default = "unset" if field.default is None else f"`{json.dumps(field.default)}`"
     return f"| `{name.rpartition('.')[2]}` | {_type_name(field.annotation)} | {default} | {' '.join(meaning)} |"
 

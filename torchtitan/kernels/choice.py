@@ -82,7 +82,7 @@ def choose_kernels(
     # On a GPU each projection fills the device alone, so joining their weights would only add a copy.
     matmul = Matmul(onednn, past_mkl and native, not work.separate_projections, join_weights=device.type == "cpu")
     loss = ChunkedLoss(matmul, softmax=NATIVE_SOFTMAX if native else Softmax())
-    # On any processor, since PyTorch's grouped matmul is a loop there, which divides each small matmul among the threads.
+    # On any processor, since PyTorch's grouped matmul would divide each small matmul among the threads.
     experts = {"grouped_experts": True, "native_experts": native, "recompute_experts": work.separate_projections}
     return Kernels(backend, Matmul() if work.split_backward else matmul, loss, Pointwise(native), missing, **experts)
 

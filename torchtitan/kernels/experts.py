@@ -6,7 +6,7 @@ therefore one graph, for any counts of tokens, even where an all-to-all inside m
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -50,7 +50,7 @@ class GroupedExperts:
     """A routing weight scales the hidden channels and not the output, so backward needs no expert's output."""
 
     activation: str = "silu"
-    pointwise: Pointwise = Pointwise()
+    pointwise: Pointwise = field(default_factory=Pointwise)
     use_native: bool = False  # for float32 matmuls
     recompute: bool = False  # whether backward computes the gate and up projections again
 
@@ -62,10 +62,10 @@ class GroupedExperts:
 
     def forward(self, routed: Routed, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
         permutation = Permutation.of(routed.choices, len(matrices[0]))
-        projected = self._project(permutation.spread(routed.x), matrices, permutation.bounds)
-        hidden = self.pointwise.weighted_gate(self.activation, *projected, permutation.sorted(routed.weights))
+        gate, up = self._project(permutation.spread(routed.x), matrices, permutation.bounds)
+        hidden = self.pointwise.weighted_gate(self.activation, gate, up, permutation.sorted(routed.weights))
         outputs = grouped_matmul([hidden], [matrices[1].mT], permutation.bounds, self._is_native(hidden))
-        return permutation.summed(outputs), (permutation, None if self.recompute else projected)
+        return permutation.summed(outputs), (permutation, None if self.recompute else (gate, up))
 
     def backward(self, grad: Tensor, routed: Routed, matrices: Sequence[Tensor], kept: Any) -> list[Tensor]:
         (permutation, projected), (w1, w2, w3) = kept, matrices
@@ -113,7 +113,15 @@ def _forward(
 
 
 def _backward(
-    grad: Tensor, handle: Tensor, x: Tensor, weights: Tensor, choices: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, key: str
+    grad: Tensor,
+    handle: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    choices: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    w3: Tensor,
+    key: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     routed, kept = Routed(x.detach(), weights.detach(), choices), _KEPT[handle.untyped_storage()]
     grad_x, grad_weights, grad_w1, grad_w2, grad_w3 = _REGISTERED[key].backward(grad, routed, (w1, w2, w3), kept)

@@ -125,8 +125,8 @@ class DecoderShape(ModelShape):
         self.check_layers("moe_dense_layers")
         if self.moe_n_experts and not self.spec.routers:
             raise InputError(
-                f"model.moe.n_experts = {self.moe_n_experts} leaves none of this {self.family}'s {self.n_layers} layers "
-                "sparse. Lower model.moe.first_dense_layers or shorten dense_layers, or set n_experts to 0."
+                f"model.moe.n_experts = {self.moe_n_experts} leaves none of this {self.family}'s {self.n_layers} "
+                "layers sparse. Lower model.moe.first_dense_layers or shorten dense_layers, or set n_experts to 0."
             )
         if self.rope_scaling == "yarn" and self.rope_theta <= 1:
             raise InputError(f"model.rope_theta = {self.rope_theta} should be above 1, as YaRN needs.")

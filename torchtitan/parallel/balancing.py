@@ -61,7 +61,7 @@ class LoadBalancer:
             tally.grad = None
 
     def finish(self, skipped: Tensor) -> Load:
-        """After a step, on all ranks together. A step that was skipped leaves the biases and the counts as they were."""
+        """After a step, on all ranks together. A skipped step leaves the biases and the counts as they were."""
         table = self._scale.new_zeros(len(self._layers), self._widest + 2, dtype=torch.float64)
         for layer, tally in self._tallies.items():
             assert tally.grad is not None, f"the router of layer {layer} took no part in the loss"
@@ -73,9 +73,9 @@ class LoadBalancer:
         below_the_mean = (counts.sum(1, keepdim=True) - counts * self._experts[:, None]).sign()
         steps = self._rate * (below_the_mean * ~skipped).float()
         for layer, moe in self._own.items():
-            row, count = self._layers.index(layer), len(moe.expert_bias)
-            moe.expert_bias.add_(steps[row, :count])
-            moe.expert_counts.copy_(torch.where(skipped, moe.expert_counts, counts[row, :count]))
+            place = self._layers.index(layer), slice(len(moe.expert_bias))
+            moe.expert_bias.add_(steps[place])
+            moe.expert_counts.copy_(torch.where(skipped, moe.expert_counts, counts[place]))
         return Load(self._layers, counts, self._experts, aux_loss, z_loss)
 
 

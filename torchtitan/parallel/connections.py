@@ -28,7 +28,8 @@ def connect(meshes: Meshes, pipeline: PipelinePlan | None, tied: bool, ring: boo
             dist.all_reduce(torch.zeros(1, device=device), group=mesh.get_group())
             _finish(device)
     if meshes.ep is not None:  # an all-to-all connects every pair of the group's ranks, which an all-reduce does not
-        dist.all_to_all_single(*torch.zeros(2, meshes.ep.size(), device=device), group=meshes.ep.get_group())
+        sent = torch.zeros(meshes.ep.size(), device=device)
+        dist.all_to_all_single(torch.empty_like(sent), sent, group=meshes.ep.get_group())
         _finish(device)
     if ring:
         size = meshes.cp.size()

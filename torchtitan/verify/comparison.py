@@ -160,7 +160,8 @@ def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32"
             updates[name] = _share(max(0.0, error - reference.rounding[name]), _largest(update))
     losses = max(_distance(rank.losses, reference.losses) for rank in ranks)
     norms = max(_distance(rank.grad_norms, reference.grad_norms) for rank in ranks)
-    routing = reference.routing and compare_routing(reference.routing, [each.routing for each in ranks if each.routing], precision)
+    routed = [rank.routing for rank in ranks if rank.routing]
+    routing = compare_routing(reference.routing, routed, precision) if reference.routing else None
     return Comparison(losses, norms, gradients, tensors, scales, updates, limits, routing)
 
 

@@ -12,7 +12,7 @@ NEAR_TIE = {"float32": 1e-3, "bfloat16": 0.1, "float8": 0.3}
 
 
 class Routes(NamedTuple):
-    """Of one sequence in one step. By layer, [seq, top_k + 1]: each token's experts, and the margin that they won by."""
+    """Of one sequence in one step. By layer, [seq, top_k + 1]: each token's experts, and their winning margin."""
 
     labels: np.ndarray
     layers: dict[int, np.ndarray]
@@ -39,11 +39,18 @@ class RoutingComparison(NamedTuple):
 
     def lines(self, limit: float) -> list[str]:
         flips = f"{self.near_ties} near ties flipped in {self.decisions:,} decisions, and were replayed"
-        lines = [f"{'balancing':<15}{self.max_loss_error:.1e}  (limit {limit:.2g} of each loss)", f"{'routing':<15}{flips}"]
+        lines = [
+            f"{'balancing':<15}{self.max_loss_error:.1e}  (limit {limit:.2g} of each loss)",
+            f"{'routing':<15}{flips}",
+        ]
         if self.wrong_choices:
-            lines.append(f"{self.wrong_choices} decisions differ that were no near tie, by margins up to {self.max_margin:.1e}.")
+            lines.append(
+                f"{self.wrong_choices} decisions differ that were no near tie, by margins up to {self.max_margin:.1e}."
+            )
         if self.unequal_buffers:
-            lines.append(f"{len(self.unequal_buffers)} biases or counts differ. The first is {self.unequal_buffers[0]}.")
+            lines.append(
+                f"{len(self.unequal_buffers)} biases or counts differ. The first is {self.unequal_buffers[0]}."
+            )
         return lines
 
     def holds(self, limit: float) -> bool:

@@ -14,7 +14,9 @@ from torchtitan.verify.replay import Replayer
 from torchtitan.verify.routing import RoutingTrace
 
 
-def trace(world: World, config: Config, planted: dict[str, float] | None = None, routing: RoutingTrace | None = None) -> Trace:
+def trace(
+    world: World, config: Config, planted: dict[str, float] | None = None, routing: RoutingTrace | None = None
+) -> Trace:
     return trace_job(build_job(config, world), planted, routing)
 
 
@@ -27,7 +29,9 @@ def trace_job(job: Job, planted: dict[str, float] | None = None, routing: Routin
     config, weights = job.recipe.config, job.model.weights
     precision = "float8" if config.model.converters else str(job.dtype).removeprefix("torch.")
     replayer = Replayer(job, routing) if job.model.balancer and (routing or job.world.size == 1) else None
-    record = Trace([], [], {}, precision=precision, kernels=str(job.kernels), routing=replayer and replayer.trace)
+    record = Trace(
+        [], [], {}, precision=precision, kernels=str(job.kernels), routing=replayer.trace if replayer else None
+    )
     before = {name: _copy(local(weight)) for name, weight in weights.items()}
 
     def observe(name: str, gradient: Tensor) -> None:

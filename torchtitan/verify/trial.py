@@ -128,7 +128,9 @@ def _smaller_latents(recipe: Recipe, small: _Small, multiple: int) -> dict[str, 
     sizes = recipe.shape.sizes()
     if "kv_lora_rank" not in sizes or not isinstance(recipe.shape, DecoderShape):
         return {}
-    ranks = {name: _shrunk(sizes[name], small.dim // 2, multiple) for name in ("q_lora_rank", "kv_lora_rank") if sizes[name]}
+    ranks = {
+        name: _shrunk(sizes[name], small.dim // 2, multiple) for name in ("q_lora_rank", "kv_lora_rank") if sizes[name]
+    }
     if small.head_dim < recipe.shape.head_dim:
         ranks |= {"qk_rope_head_dim": small.head_dim // 2, "v_head_dim": small.head_dim - 2}
     return {f"model.{name}": size for name, size in ranks.items()}
@@ -143,7 +145,9 @@ def _smaller_experts(recipe: Recipe, small: _Small, multiple: int) -> dict[str, 
     fewest = max(2 * groups, 2 * shape.moe_top_k * groups // (shape.moe_top_groups or groups))
     return {
         "model.moe.n_experts": _shrunk(shape.moe_n_experts, fewest, math.lcm(recipe.layout.ep, groups)),
-        "model.moe.hidden_dim": _shrunk(shape.moe_hidden_dim or shape.ffn_hidden_dim, small.ffn_hidden_dim // 8, multiple),
+        "model.moe.hidden_dim": _shrunk(
+            shape.moe_hidden_dim or shape.ffn_hidden_dim, small.ffn_hidden_dim // 8, multiple
+        ),
     }
 
 

@@ -35,7 +35,14 @@ class Block(Wrappable):
         self.moe = MoE(spec.mlp, dim, kernels, dropout) if isinstance(spec.mlp, MoESpec) else None
         self.ffn_post_norm = norm(spec.post_norm)
 
-    def compute(self, x: Tensor, rotation: Tensor | None, positions: Tensor, cache: LayerCache | None, replay: Replay | None = None) -> Tensor:
+    def compute(
+        self,
+        x: Tensor,
+        rotation: Tensor | None,
+        positions: Tensor,
+        cache: LayerCache | None,
+        replay: Replay | None = None,
+    ) -> Tensor:
         if self.attention is not None:
             branch = self.attention(_normed(self.attention_norm, x), rotation, positions, cache)
             x = x + _normed(self.attention_post_norm, branch)

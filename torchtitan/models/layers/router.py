@@ -72,11 +72,13 @@ class Router(Wrappable):
             choices = in_turn(choices.numel(), spec.n_experts, choices.device).view(choices.shape)
         if not with_margin:
             return choices, None
-        gaps = [each.gather(-1, won[..., -1:]) - each.scatter(-1, won, -torch.inf).amax(-1, True) for each, won in decisions]
+        gaps = [
+            each.gather(-1, won[..., -1:]) - each.scatter(-1, won, -torch.inf).amax(-1, True) for each, won in decisions
+        ]
         return choices, torch.stack(gaps).amin(0) / scores.amax(-1, keepdim=True)
 
     def _balanced(self, weights: Tensor, logits: Tensor, scores: Tensor, choices: Tensor, earlier: Tensor) -> Tensor:
-        """Given the counts, each loss is a sum over tokens, so the ranks' shares add up like those of the cross-entropy."""
+        """Given the counts, each loss is a sum over tokens, so the ranks' shares add up as the cross-entropy's do."""
         assert self.balancer is not None
         settings, scale, experts = self.balancer.settings, self.balancer.scale, self.spec.n_experts
         chosen = choices.flatten(1)

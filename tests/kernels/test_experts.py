@@ -1,0 +1,78 @@
+"""The grouped experts against the plain loop."""
+
+import gc
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torchtitan.kernels import experts
+from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
+from torchtitan.kernels.native import library
+from torchtitan.kernels.pointwise import Pointwise
+
+needs_native = pytest.mark.skipif(bool(library.obstacle()), reason="needs a C++ compiler")
+
+
+def inputs(tokens, dim, hidden, count, top_k, dtype=torch.float32, device="cpu"):
+    """The last expert gets no token, unless all must."""
+    torch.manual_seed(0)
+    choices = torch.rand(tokens, max(top_k, count - 1)).argsort(-1)[:, :top_k].to(device)
+    sizes = (count, hidden, dim), (count, dim, hidden), (count, hidden, dim)
+    matrices = [(torch.randn(size) / size[2] ** 0.5).to(device, dtype).requires_grad_() for size in sizes]
+    x, weights = torch.randn(tokens, dim).to(device, dtype), torch.rand(tokens, top_k, device=device)
+    return Routed(x.requires_grad_(), weights.requires_grad_(), choices), matrices
+
+
+def assert_like_the_loop(grouped, routed, matrices, share):
+    leaves = [*routed[:2], *matrices]
+    wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    found = run_experts(register(grouped), routed, matrices)
+    expected = looped(Routed(*wide[:2], routed.choices), wide[2:], grouped.activation)
+    grad = torch.randn_like(found)
+    ours, theirs = torch.autograd.grad(found, leaves, grad), torch.autograd.grad(expected, wide, grad.double())
+    for one, other in zip((found, *ours), (expected, *theirs), strict=True):
+        assert one.shape == other.shape
+        assert not one.numel() or (one - other).abs().max() <= share * other.abs().max()
+
+
+@pytest.mark.parametrize("native", [False, pytest.param(True, marks=needs_native)])
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    tokens=st.sampled_from([0, 1, 7, 60, 1100]),
+    dim=st.sampled_from([1, 8, 33, 264]),
+    hidden=st.sampled_from([1, 12, 17, 260]),
+    count=st.integers(1, 5),
+    top_k=st.integers(1, 3),
+    activation=st.sampled_from(["silu", "gelu_tanh"]),
+    recompute=st.booleans(),
+)
+def test_any_sizes(native, tokens, dim, hidden, count, top_k, activation, recompute):
+    grouped = GroupedExperts(activation, Pointwise(native), native, recompute)
+    assert_like_the_loop(grouped, *inputs(tokens, dim, hidden, count, min(top_k, count)), share=2e-5)
+
+
+@pytest.mark.parametrize("native", [False, pytest.param(True, marks=needs_native)])
+def test_bfloat16(native):
+    assert_like_the_loop(
+        GroupedExperts("silu", Pointwise(native), native), *inputs(90, 32, 24, 5, 2, torch.bfloat16), 0.03
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize("tokens", [0, 3, 1001])
+def test_on_a_gpu(dtype, share, tokens):
+    assert_like_the_loop(GroupedExperts(), *inputs(tokens, 256, 192, 8, 2, dtype, "cuda"), share)
+
+
+def test_what_forward_keeps_goes_with_its_graph():
+    gc.collect()
+    key, before, (routed, matrices) = register(GroupedExperts()), len(experts._KEPT), inputs(9, 8, 8, 3, 2)
+    out = run_experts(key, routed, matrices)
+    assert len(experts._KEPT) == before + 1
+    out.sum().backward()
+    with torch.no_grad():
+        out = run_experts(key, routed, matrices)
+    assert len(experts._KEPT) == before
