@@ -3,11 +3,13 @@
 import contextlib
 import io
 import itertools
+import multiprocessing
 import os
 import tempfile
 import threading
 import time
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -239,6 +241,8 @@ def test_the_writer_process_s_progress_is_relayed_only_while_it_advances(tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 8])
 def test_405b_on_512_ranks_saves_in_little_memory_and_resumes_from_one_file(stages):
-    saving, resuming = (scale_state.in_a_child(work, 512, stages) for work in (scale_state.save, scale_state.resume))
+    # In a new process: a fork would inherit the allocator's settings from any job that an earlier test has trained.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        saving, resuming = process.submit(scale_state.figures_for, 512, stages, ["save", "resume"]).result().values()
     assert max(saving["memory"].value, resuming["memory"].value) < 100e6
     assert (resuming["files"].value, resuming["read_share"].value) == (1, 1)
