@@ -52,6 +52,5 @@ FAMILY = Family(
         fixed={"hidden_act": ("silu", "swish"), "sliding_window": (None,)},
         read=_read,
         write=_write,
-        tokenizer_class="GPTNeoXTokenizer",
     ),
 )

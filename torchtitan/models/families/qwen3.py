@@ -57,7 +57,6 @@ _SPARSE = Architecture(
     aliases={"num_local_experts": "num_experts"},
     read=_read_sparse,
     write=_write_sparse,
-    tokenizer_class="Qwen2Tokenizer",
 )
 _EXPERTS = {"moe_n_experts": 128, "moe_top_k": 8, "moe_hidden_dim": 768}
 
