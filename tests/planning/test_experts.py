@@ -94,6 +94,11 @@ def test_experts_are_sharded_and_replicated_like_the_rest():
 
 
 @pytest.mark.slow
+def test_reference_kernels_can_be_estimated():
+    assert "stand in for the plain loop" in estimate(tiny(experts=4, layers=1, reference=True), 1, H100).notes[-1]
+
+
+@pytest.mark.slow
 def test_real_tensors_give_the_figures_of_fake_ones():
     case = {"experts": 4, "shard": 2, "ep": 2, "layers": 2, "batch": 2, "seq_len": 512}
     fake, real = (estimate(tiny(memory_estimation__disable_fake_mode=real, **case), 2, H100) for real in (False, True))

@@ -66,7 +66,8 @@ def _refuse(keys: list[str]) -> None:
 
 def with_even_load(config: Config) -> tuple[Config, list[str]]:
     """For a mixture of experts. Tensors with no data have no scores to route by."""
-    return replace(config, {"debug.moe_force_load_balance": True}), [EVEN_LOAD]
+    loop = ["debug.reference_kernels: grouped matmuls stand in for the plain loop over the experts."]
+    return replace(config, {"debug.moe_force_load_balance": True}), [EVEN_LOAD, *loop * config.debug.reference_kernels]
 
 
 def recompute_interval(config: Config) -> int:

@@ -51,9 +51,11 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
 
     with compat.fake_process_group(rank, recipe.layout.ranks):
         meshes = Meshes(recipe.layout, "cpu")
+        # The plain loop over the experts has shapes that depend on the values.
+        kernels = dataclasses.replace(_kernels(recipe, device, dtype, compiled), grouped_experts=True)
         # A mesh cannot be sliced with fake tensors, so they begin where the model leaves the meta device.
         with compat.wrapped(nn.Module, "to_empty", allocating):
-            model = build_model(recipe, meshes, _CPU, dtype, _kernels(recipe, device, dtype, compiled))
+            model = build_model(recipe, meshes, _CPU, dtype, kernels)
         if meshes.ep is not None and not device.is_cpu:
             _prefetch_as_on_a_gpu(recipe, model)
         with tensors, tracker.watching():
