@@ -105,13 +105,13 @@ def _fusions(seen: Seen) -> Iterator[str]:
 
 def _waits(seen: Seen) -> Iterator[str]:
     """The one exception: an all-to-all needs its sizes on the host, once in each forward pass of a sparse layer."""
-    dispatches = 0
+    by_line: dict[str, int] = {}
     for (place, how), count in seen.record.waits.items():
         if place.startswith("torchtitan/parallel/expert.py"):
-            dispatches += count
+            by_line[place] = max(count, by_line.get(place, 0))  # one `cpu()` is heard as a copy and as a sync
         elif not any(part in place for part in seen.case.may_wait_in):
             yield f"the host waits for the device in a step ({how}, {count} times), at {place}"
-    if dispatches > seen.expert_forwards:
+    if (dispatches := sum(by_line.values())) > seen.expert_forwards:
         yield f"the host waits {dispatches} times in {seen.expert_forwards} forward passes of a sparse layer"
     if seen.recipe.layout.ep > 1 and seen.expert_forwards and not dispatches:
         yield "no tokens were dispatched"

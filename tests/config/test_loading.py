@@ -160,8 +160,7 @@ def test_show_prints_a_file_that_means_the_same(load, capsys):
 def test_what_this_version_cannot_do_passes_the_check_but_not_a_run(entry, capsys):
     name = entry.key
     for value in entry.values or [another_value(KEYS[name].annotation, KEYS[name].default)]:
-        words = [f"--{name}={as_flag(value)}", *[f"--{entry.only_with}=."] * bool(entry.only_with)]
-        words += ["--model.moe.n_experts=4"] * bool(entry.sparse)
+        words = [f"--{name}={as_flag(value)}", *["--model.moe.n_experts=4"] * bool(entry.sparse)]
         assert command(["config", "check", *words]) == 0
         assert entry.reason in capsys.readouterr().out
         with pytest.raises(InputError, match=f"does not support {name} = .*(?i:{value})") as refusal:

@@ -1,5 +1,7 @@
 """Small random models that `transformers` makes and trains, as the outside judge of each family."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,7 @@ from torchtitan.models.resolve import shape_from
 from torchtitan.training.resume import resume_job
 from torchtitan.training.start import find_start
 from torchtitan.verify.comparison import Trace, TracedShard
+from torchtitan.verify.routing import Routes, RoutingTrace
 from torchtitan.verify.trace import trace_job
 
 transformers = pytest.importorskip("transformers")
@@ -115,8 +118,9 @@ def training_job(home, **layout):
     return load_config(flags(SIZELESS, **data, **constant, checkpoint__initial_load_path=home / "model", **layout))
 
 
-def our_traces(world, configs):
-    return [trace_job(resume_job(config, find_start(config, world), world)[0]) for config in configs]
+def our_traces(world, configs, routings=None):
+    jobs = (resume_job(config, find_start(config, world), world)[0] for config in configs)
+    return [trace_job(job, routing=routings and routings[index]) for index, job in enumerate(jobs)]
 
 
 def their_trace(home):
@@ -140,8 +144,22 @@ def their_trace(home):
         return shards
 
     optimizer = torch.optim.AdamW(model.parameters(), LR, betas=(0.9, 0.95), weight_decay=0.1)
-    record, before = Trace([], [], {}), {weight: weight.detach().clone() for weight in model.parameters()}
+    routing = RoutingTrace(losses=[0.0, 0.0] * STEPS) if shape.spec.routers else None
+    record, before = (
+        Trace([], [], {}, routing=routing),
+        {weight: weight.detach().clone() for weight in model.parameters()},
+    )
+
+    def note_choices(layer, gate, inputs, outputs):
+        """Their margins are not known, so every choice that differs counts as a near tie. A test bounds their number."""
+        for routes, choices in zip(routing.steps[-1], outputs[2].view(BATCH, LENGTH, -1), strict=True):
+            routes.layers[layer] = F.pad(choices, (0, 1)).numpy()
+
+    for layer in shape.spec.routers:
+        model.model.layers[layer].mlp.gate.register_forward_hook(functools.partial(note_choices, layer))
     for batch in windows:
+        if routing:
+            routing.steps.append([Routes(labels.numpy(), {}) for labels in batch[:, 1:]])
         loss = F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
         if not record.losses:

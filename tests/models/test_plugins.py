@@ -24,7 +24,7 @@ from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import differences, resolve_shape, shape_from
-from torchtitan.planning.work import Widths
+from torchtitan.planning.widths import widths_of
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare
@@ -81,7 +81,7 @@ def test_a_module_is_counted_as_it_is_and_not_as_a_llama():
     weights = dict(build_module(recipe.shape).named_parameters())
     matrices = sum(weight.numel() for name, weight in weights.items() if name.startswith("h.") and weight.ndim == 2)
     assert recipe.cost.parameters == sum(weight.numel() for weight in weights.values())
-    assert Widths.of(recipe).weights * 4 == matrices
+    assert widths_of(recipe)[False].weights * 4 == matrices
     assert recipe.cost.flops_per_token(36) == 6 * (matrices + 101 * 40) + 4 * 12 * 48 * 36
 
 

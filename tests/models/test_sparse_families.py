@@ -109,9 +109,10 @@ LAYOUTS = [
 def test_six_steps_follow_transformers_on_every_gradient_and_update(homes, layout):
     references = list(map(cached_trace, homes.values()))
     jobs = [training_job(home, **layout, **UNBALANCED) for home in homes.values()]
-    by_rank = run_ranks(ranks_of(layout), "cpu", our_traces, jobs)
+    by_rank = run_ranks(ranks_of(layout), "cpu", our_traces, jobs, [each.routing for each in references])
     results = {kind: compare(*each) for kind, *each in zip(homes, references, zip(*by_rank, strict=True), strict=True)}
     assert not {kind: str(result) for kind, result in results.items() if not result.ok}
+    assert all(result.routing.near_ties <= 2 < 1000 < result.routing.decisions for result in results.values())
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "mixtral", slow("olmoe"), slow("qwen3_moe")])

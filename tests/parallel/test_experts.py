@@ -15,6 +15,7 @@ SPARSE = {
     "experts": 12,
     "model__moe__top_k": 3,
     "model__moe__hidden_dim": 12,
+    "model__moe__route_scale": 100,  # so that the experts count in the loss and the gradient norm from the start
     "model__moe__aux_loss_weight": 0.1,
     "model__moe__z_loss_weight": 0.01,
     "model__moe__bias_update_rate": 0.002,
@@ -24,7 +25,6 @@ LIKE_DEEPSEEK = {
     "model__moe__n_groups": 4,
     "model__moe__top_groups": 2,
     "model__moe__n_shared_experts": 2,
-    "model__moe__route_scale": 2.5,
     "model__moe__first_dense_layers": 1,
     "layers": 3,
 }

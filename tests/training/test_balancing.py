@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.helpers import curve, rows, tiny
-from tests.jobs import assert_close, assert_identical, finish, refusal, tensors_at
+from tests.jobs import assert_close, assert_identical, attempt, finish, refusal, tensors_at
 from tests.parallel.test_experts import GLOBAL, SPARSE
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
@@ -86,3 +86,11 @@ def test_with_no_balancing_a_loaded_bias_stays_and_applies(straight, tmp_path):
     assert curve(tmp_path, "aux_loss", "router_z_loss") == [[0, 0]] * 2
     finish(tmp_path, **SPARSE | start | {"steps": 3})  # the balancing may change on a resume; the routing may not
     assert "model.moe.top_k is 2, not 3" in refusal(tmp_path, **SPARSE | start | {"model__moe__top_k": 2})
+
+
+def test_a_loaded_bias_that_no_export_can_hold_is_refused_before_training(tmp_path):
+    job = {"experts": 4, "steps": 1, "model__n_heads": 10, "model__n_kv_heads": 5}
+    finish(tmp_path / "biased", **job, model__moe__bias_update_rate=0.1)
+    start = {"checkpoint__initial_load_path": tmp_path / "biased" / "checkpoint" / "step-1"}
+    ran = attempt(tmp_path / "next", **job, **start, checkpoint__last_save_in_hf=True)
+    assert ran.status == 2 and "expert_bias is not zero" in ran.error and "step:" not in ran.log

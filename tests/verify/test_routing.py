@@ -47,7 +47,7 @@ def test_a_near_tie_is_replayed_and_a_wrong_choice_is_an_error():
 
 
 @pytest.mark.parametrize("as_configured", [False, True])
-@pytest.mark.parametrize(("name", "ranks"), [("olmoe_1b_7b", 8), ("qwen3_30b_a3b", 32), ("deepseek_v3_671b", 1024)])
+@pytest.mark.parametrize(("name", "ranks"), [("olmoe_1b_7b", 8), ("qwen3_30b_a3b", 32), ("deepseek_v3_671b", 512)])
 def test_a_shipped_job_shrinks_and_keeps_its_degree(name, ranks, as_configured):
     config = load_config([f"--job.config_file={ROOT}/train_configs/{name}.toml"], ranks)
     small = runnable_recipe(plan_trial(config, ranks, 512, True, as_configured).layout, ranks)

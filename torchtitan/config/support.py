@@ -15,14 +15,13 @@ class Unsupported:
     key: str
     reason: str
     values: tuple[str, ...] = ()  # none listed means any but the default
-    only_with: str | None = None  # a key without which this one has no effect
     sparse: bool | None = None  # whether it concerns only mixtures of experts, or only dense models
 
     def applies(self, config: Config, sparse: bool) -> bool:
         value = value_of(config, self.key)
         if self.sparse not in (None, sparse):
             return False
-        if value == KEYS[self.key].default or (self.only_with and not value_of(config, self.only_with)):
+        if value == KEYS[self.key].default:
             return False
         return not self.values or any(item in self.values for item in (value if isinstance(value, list) else [value]))
 

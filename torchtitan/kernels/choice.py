@@ -82,8 +82,10 @@ def choose_kernels(
     # On a GPU each projection fills the device alone, so joining their weights would only add a copy.
     matmul = Matmul(onednn, past_mkl and native, not work.separate_projections, join_weights=device.type == "cpu")
     loss = ChunkedLoss(matmul, softmax=NATIVE_SOFTMAX if native else Softmax())
-    # On any processor, since PyTorch's grouped matmul would divide each small matmul among the threads.
-    experts = {"grouped_experts": True, "native_experts": native, "recompute_experts": work.separate_projections}
+    # PyTorch's grouped matmul divides each small matmul among the threads, and in bfloat16 builds a kernel for each
+    # count of rows. Only Intel's tile unit makes up for that.
+    grouped = native and not (work.dtype == torch.bfloat16 and compat.cpu_has_amx())
+    experts = {"grouped_experts": True, "native_experts": grouped, "recompute_experts": work.separate_projections}
     return Kernels(backend, Matmul() if work.split_backward else matmul, loss, Pointwise(native), missing, **experts)
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan.kernels.grouped import grouped_matmul, grouped_outer
+from torchtitan.kernels.native.library import DTYPES
 from torchtitan.kernels.permutation import Permutation
 from torchtitan.kernels.pointwise import Pointwise
 
@@ -51,11 +52,11 @@ class GroupedExperts:
 
     activation: str = "silu"
     pointwise: Pointwise = field(default_factory=Pointwise)
-    use_native: bool = False  # for float32 matmuls
+    use_native: bool = False  # for the matmuls
     recompute: bool = False  # whether backward computes the gate and up projections again
 
     def _is_native(self, x: Tensor) -> bool:
-        return self.use_native and x.dtype == torch.float32
+        return self.use_native and x.dtype in DTYPES
 
     def _project(self, rows: Tensor, matrices: Sequence[Tensor], bounds: Tensor) -> list[Tensor]:
         return [grouped_matmul([rows], [w.mT], bounds, self._is_native(rows)) for w in matrices[::2]]

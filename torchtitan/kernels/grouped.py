@@ -1,4 +1,7 @@
-"""Grouped matmuls. The rows are sorted by group, and group g has those from `bounds[g]` to `bounds[g + 1]`."""
+"""Grouped matmuls. The rows are sorted by group, and group g has those from `bounds[g]` to `bounds[g + 1]`.
+
+The native kernels compute in float32, and widen bfloat16 first.
+"""
 
 import itertools
 
@@ -29,13 +32,16 @@ def _require_native(operator: str, bounds: Tensor, rows: Tensor, other: Tensor, 
 @torch.library.custom_op("torchtitan::grouped_matmul", mutates_args=())
 def grouped_matmul(lefts: list[Tensor], rights: list[Tensor], bounds: Tensor, native: bool) -> Tensor:
     """The sum over the pairs of [rows, k] times, for each row, its group's matrix in [groups, k, n]."""
-    if native or not len(lefts[0]):
-        total = _result(lefts, rights)
-        for index, (left, right) in enumerate(zip(lefts, rights, strict=True) if len(total) else ()):
+    if not len(lefts[0]):
+        return _result(lefts, rights)
+    if native:
+        total = torch.empty_like(_result(lefts, rights), dtype=torch.float32)
+        for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
+            left, right = left.float(), right.float()
             fits = right.shape == (len(bounds) - 1, left.size(1), total.size(1)) and 1 in right.stride()[1:]
             _require_native("grouped_matmul", bounds, left, right, fits and len(left) == len(total))
             call("grouped_matmul", left, right, bounds, total, index > 0)
-        return total
+        return total.to(lefts[0].dtype)
     total = _product(lefts[0], rights[0], bounds)
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         total += _product(left, right, bounds)
@@ -54,9 +60,10 @@ def grouped_outer(left: Tensor, right: Tensor, bounds: Tensor, native: bool) -> 
     if not len(left):
         return _outer_result(left, right, bounds).zero_()
     if native:
+        dtype, left, right = left.dtype, left.float(), right.float()
         _require_native("grouped_outer", bounds, left, right, len(left) == len(right) and right.is_contiguous())
         call("grouped_outer", left, right, bounds, result := _outer_result(left, right, bounds))
-        return result
+        return result.to(dtype)
     if not _is_aligned(left, right):
         return torch.stack([left[rows].T @ right[rows] for rows in _groups(bounds)])
     result = F.grouped_mm(left.T, right, offs=bounds[1:].int())

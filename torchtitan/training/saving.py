@@ -10,6 +10,7 @@ import torch
 from torchtitan.checkpoint.buffers import SavedBuffers
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
+from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.checkpoint.native.commit import Committer, Save
 from torchtitan.checkpoint.native.saver import Saver
 from torchtitan.checkpoint.state import Progress, State
@@ -118,6 +119,8 @@ def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoin
     if config.checkpoint.last_save_in_hf:  # now, so that a model with no such form is refused before it trains
         seq_len, dtype = config.training.seq_len, config.checkpoint.export_dtype
         export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(start), seq_len, dtype)
+        if start:
+            from_first_rank(job.world, export.check, start.checkpoint.tensors)
     commit = Committer(store_of(config), config.checkpoint.keep_latest_k, job.world.new_channel())
     buffers = SavedBuffers(job.model.buffers(), job.world)
     parts = _whole(job) | buffers.parts()
