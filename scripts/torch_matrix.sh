@@ -60,7 +60,7 @@ check() {
     quietly_verify --parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule $schedule || failed=1
   done
   "${install[@]}" --extra float8 pytest hypothesis || return
-  "$environment/bin/python" -m pytest tests/parallel/test_layouts.py "$@" || failed=1
+  "$environment/bin/python" -m pytest tests/parallel/test_layouts.py tests/parallel/test_experts.py "$@" || failed=1
   return $failed
 }
 

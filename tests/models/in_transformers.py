@@ -151,7 +151,7 @@ def their_trace(home):
     )
 
     def note_choices(layer, gate, inputs, outputs):
-        """Their margins are not known, so every choice that differs counts as a near tie. A test bounds their number."""
+        """With no margins, every choice that differs counts as a near tie. A test bounds their number."""
         for routes, choices in zip(routing.steps[-1], outputs[2].view(BATCH, LENGTH, -1), strict=True):
             routes.layers[layer] = F.pad(choices, (0, 1)).numpy()
 
