@@ -112,6 +112,15 @@ def test_any_box_of_any_sharding_reads_back_and_no_byte_is_read_twice(data, kind
     assert len(positions) == len(set(positions))
 
 
+def test_some_rows_of_each_expert_are_read_without_the_rest(tmp_path):
+    tensors, box = {"experts": torch.randn(2, 32, 2**8)}, (range(2), range(8, 12), range(2**8))
+    folder, found = write(str(tmp_path), tensors, (1, 1, 1)), torch.empty(2, 4, 2**8)
+    with recorded_reads() as reads:
+        opened(folder).read({"experts": Part(tensors["experts"].shape, box, found)})
+    assert torch.equal(found, tensors["experts"][:, 8:12])
+    assert sum(len(span) for _, span in reads) < 2.1 * found.nbytes
+
+
 @pytest.mark.parametrize(
     "values",
     [torch.tensor(3.0), torch.arange(6.0)[2::5], torch.arange(6e3).view(60, 100).T[3:].bfloat16()],

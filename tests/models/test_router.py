@@ -81,4 +81,5 @@ def test_a_key_that_does_nothing_says_so():
     assert "n_groups: no effect" in notes(experts=4, model__moe__n_groups=2)
     assert "scope: no effect" in notes(experts=4, model__moe__aux_loss_scope="global", model__moe__aux_loss_weight=0)
     assert "only balancing trains the router" in notes(experts=4, model__moe__top_k=1)
+    assert "ffn_hidden_dim: no effect" in notes(experts=4, model__moe__hidden_dim=8)
     assert not notes(experts=4, model__moe__top_k=3)

@@ -236,7 +236,7 @@ def refusals(config: Config, sparse: bool = False) -> dict[str, str]:
 def absent_default_tokenizer(config: Config) -> str | None:
     """A note, if the job names a file of torchtitan's own checkout. A real model must never get a toy's vocabulary."""
     path = config.model.tokenizer_path or ""
-    is_default = os.path.normpath(path) in DEFAULT_TOKENIZERS and config.model.flavor.lower() == "debugmodel"
+    is_default = os.path.normpath(path) in DEFAULT_TOKENIZERS and config.model.flavor.lower().startswith("debugmodel")
     if is_default and not os.path.lexists(path):
         return f"model.tokenizer_path = {shown(path)} is torchtitan's default and is not here, so it counts as unset."
     return None

@@ -122,8 +122,10 @@ def inherited_keys(model: Model, sizes: Mapping[str, Any], family_wins: bool = F
         keys["flavor"] = next(iter(family.flavors))  # any will do, since the checkpoint has all the sizes
     elif model.flavor.lower() != Model().flavor:
         given |= dict.fromkeys(FLAVOR_SIZES)
-    if sizes and "moe_n_experts" not in sizes and _has_experts(family, keys.get("flavor", model.flavor)):
-        sizes = {**sizes, "moe_n_experts": 0}  # a dense model does not store it
+    # A dense model does not store its count of experts. A job that names a sparse family or flavor keeps its own.
+    is_left_open = stored == family.name and (family_wins or model.flavor.lower() == Model().flavor)
+    if is_left_open and "moe_n_experts" not in sizes and _has_experts(family, keys.get("flavor", model.flavor)):
+        sizes = {**sizes, "moe_n_experts": 0}
     wanted = (key for key in family.options if key in sizes and key not in given)
     return keys | {key_of(key): sizes[key] for key in wanted if _is_valid(key, sizes[key]) or not family.handwritten}
 

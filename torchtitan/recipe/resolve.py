@@ -85,8 +85,24 @@ class Recipe:
                 f"{self.pipeline.schedule} computes weight gradients together with input gradients here, which leaves "
                 f"some bubble. {'Only a dense model can split them.' if self.cost.is_sparse else advice}"
             )
-        if config.debug.moe_force_load_balance and self.cost.is_sparse:
+        return notes + (self._expert_notes() if self.cost.is_sparse else [])
+
+    def _expert_notes(self) -> list[str]:
+        config, shape, notes = self.config, self.shape, []
+        if config.debug.moe_force_load_balance:
             notes.append("debug.moe_force_load_balance overrides the router, so the result depends on the layout.")
+        if config.model.ffn_hidden_dim and all(
+            layer.n_experts and layer.expert_width != shape.ffn_hidden_dim for layer in self.cost.layers
+        ):
+            notes.append("model.ffn_hidden_dim: no effect, since every layer has experts of model.moe.hidden_dim.")
+        if self.layout.ep > 1 and self.layout.tp > 1 and config.parallelism.tensor_parallel_mlp_layers is not None:
+            notes.append("parallelism.tensor_parallel_mlp_layers: no effect on sparse layers under expert parallelism.")
+        is_longer = config.training.seq_len > shape.rope_original_length
+        if is_longer and hasattr(shape, "rope_mscale") and config.model.rope_scaling is None:
+            notes.append(
+                f"beyond {shape.rope_original_length} tokens, PyTorch's torchtitan turns YaRN on for this family. Here "
+                'only model.rope_scaling = "yarn" does.'
+            )
         return notes
 
     def _float8_notes(self) -> list[str]:

@@ -132,6 +132,15 @@ def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPl
         linears = [name for stage in model.stages for name in block_linears(stage, plan)]
         for note in unmatched_forced_notes(config.activation_checkpoint, world.merge(dict.fromkeys(linears))):
             logger.warning(f"note: {note}")
+    if (
+        model.balancer
+        and world.device.type == "cuda"
+        and torch.cuda.get_device_capability(world.device)[0] not in (9, 10)
+    ):
+        logger.warning(
+            "note: PyTorch has a grouped matmul only for compute capability 9 and 10. On this GPU it runs the experts "
+            "one by one, and waits for the device each time."
+        )
     offloads = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
     if offloads and world.device.type == "cpu":
         logger.warning("note: training.enable_cpu_offload and offload_state save no memory on a CPU.")

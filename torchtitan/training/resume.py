@@ -21,6 +21,7 @@ from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys
 from torchtitan.models.shape import key_of
+from torchtitan.models.spec import EXPERT_COUNTS, MOE
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -45,7 +46,8 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     while True:
         changes = _accepted_changes(job, start, terms)
         try:
-            _load_tensors(job, start, with_optimizer=terms.progress is not None and "optimizer" not in terms.skipped)
+            goes_on = terms.progress is not None
+            _load_tensors(job, start, goes_on and "optimizer" not in terms.skipped, goes_on)
             break
         except Damaged as damage:
             start.fall_back(damage, config, world)
@@ -176,7 +178,7 @@ def _misfits(job: Job, start: Start) -> list[str]:
     ]
 
 
-def _load_tensors(job: Job, start: Start, with_optimizer: bool) -> None:
+def _load_tensors(job: Job, start: Start, with_optimizer: bool, goes_on: bool = True) -> None:
     """Initialises the weights that the checkpoint does not supply."""
     source, weights = start.checkpoint.tensors, job.model.weights
     state = {name: weight_parts(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
@@ -187,7 +189,9 @@ def _load_tensors(job: Job, start: Start, with_optimizer: bool) -> None:
         if absent := [name for name, part in wanted if source.shapes.get(name) != part.shape]:
             raise InputError(f'{start.checkpoint.name} lacks {absent[0]}. Add "optimizer" to exclude_from_loading.')
     read_once(source, weights, state, job.world)
-    load_buffers(job.model.buffers(), source, job.world)
+    # The last step's counts belong to the run, and not to its weights.
+    buffers = [item for item in job.model.buffers() if goes_on or not item[0].endswith(f".{MOE}.{EXPERT_COUNTS}")]
+    load_buffers(buffers, source, job.world)
 
     unsupplied = {name: weight for name, weight in weights.items() if name not in state}
     initialise_weights(unsupplied, job.recipe, job.meshes)

@@ -150,6 +150,16 @@ def _rows_of(record: Record, span: range, dtype: torch.dtype, part: Part) -> Ite
         return
     stored, row_bytes = box[0], math.prod(map(len, box[1:])) * dtype.itemsize
     wanted = range(max(stored.start, part.box[0].start), min(stored.stop, part.box[0].stop))
+    if (
+        len(box) > 2
+        and (inner := range(max(box[1].start, part.box[1].start), min(box[1].stop, part.box[1].stop))) != box[1]
+    ):
+        # Of stacked experts, FSDP and TP often want only some rows of each.
+        for index in wanted:
+            first = begin + (index - stored.start) * row_bytes + (inner.start - box[1].start) * row_bytes // len(box[1])
+            values = range(first, first + len(inner) * row_bytes // len(box[1]))
+            yield _Rows(values, values, (range(index, index + 1), inner, *box[2:]), dtype, part)
+        return
     height = max(1, READ_BYTES // row_bytes)
     for rows in (wanted[first : first + height] for first in range(0, len(wanted), height)):
         values = range(begin + (rows.start - stored.start) * row_bytes, begin + (rows.stop - stored.start) * row_bytes)
