@@ -78,6 +78,7 @@ def test_one_run_moves_through_three_degrees(straight, tmp_path):
     assert_close(tensors_at(tmp_path, 6), tensors_at(straight, 6), 1e-3)
 
 
+@pytest.mark.slow
 def test_with_no_balancing_a_loaded_bias_stays_and_applies(straight, tmp_path):
     off = {f"model__moe__{name}": 0 for name in ("aux_loss_weight", "z_loss_weight", "bias_update_rate")}
     start = {"checkpoint__initial_load_path": straight / "checkpoint" / "step-6", "steps": 2}
@@ -88,6 +89,7 @@ def test_with_no_balancing_a_loaded_bias_stays_and_applies(straight, tmp_path):
     assert "model.moe.top_k is 2, not 3" in refusal(tmp_path, **SPARSE | start | {"model__moe__top_k": 2})
 
 
+@pytest.mark.slow
 def test_a_start_from_weights_leaves_the_old_runs_counts_behind(straight, tmp_path):
     finish(tmp_path, **JOB | {"checkpoint__initial_load_path": straight / "checkpoint" / "step-6", "steps": 1})
     assert rows(tmp_path)[1]["aux_loss"] == pytest.approx(2 * 0.1, rel=1e-6) != rows(straight)[6]["aux_loss"]
@@ -99,6 +101,7 @@ def test_a_sparse_job_never_turns_dense_for_its_initial_weights(tmp_path):
     assert "model.moe.n_experts is 8, not 0" in refusal(tmp_path / "sparse", model__name="mixtral", **start)
 
 
+@pytest.mark.slow
 def test_a_loaded_bias_that_no_export_can_hold_is_refused_before_training(tmp_path):
     job = {"experts": 4, "steps": 1, "model__n_heads": 10, "model__n_kv_heads": 5}
     finish(tmp_path / "biased", **job, model__moe__bias_update_rate=0.1)

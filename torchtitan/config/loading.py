@@ -90,6 +90,8 @@ def build_config(settings: Mapping[str, Setting]) -> Config:
 
 def to_toml(config: Config) -> str:
     exclude = {"job": {"config_file"}, "model": {name.removeprefix("model.") for name in _left_open(config)}}
+    if not config.model.moe.model_dump(exclude_none=True):
+        exclude["model"].add("moe")
     return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=exclude))
 
 

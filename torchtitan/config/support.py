@@ -63,6 +63,10 @@ UNSUPPORTED = (
 )
 
 _EAGER_AC_KEYS = tuple(f"activation_checkpoint.{leaf}" for leaf in ("early_stop", "determinism", "debug"))
+_OF_EXPERTS = (
+    *(name for name in KEYS if name.startswith("model.moe.") and name != "model.moe.n_experts"),
+    *("parallelism.expert_parallel_comm", "parallelism.pipeline_parallel_expert", "quantize.grouped_mm."),
+)
 _LOADING = tuple(name for name in KEYS if name.startswith(("checkpoint.initial", "checkpoint.excl", "checkpoint.acc")))
 
 
@@ -91,7 +95,6 @@ def _streams(config: Config) -> bool:
 # Prefixes of keys, when they have no effect, and why.
 _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("job.use_for_integration_test",), lambda c: True, "the integration table chooses its own files"),
-    (("parallelism.expert_parallel_comm",), lambda c: True, _NO_EXPERTS),
     (("parallelism.pipeline_parallel_expert",), lambda c: True, "no schedule overlaps the experts' all-to-all"),
     (("quantize.grouped_mm.",), lambda c: True, "no experts are quantized"),
     (("quantize.linear.mx.",), lambda c: True, "no linear is in MXFP8"),
@@ -246,8 +249,7 @@ def idle_notes(config: Config, sparse: bool = False) -> list[str]:
     """One line for each group of keys that differ from their defaults to no effect."""
     refused, notes = unsupported_keys(config, sparse), []
     changed = [name for name in changed_keys(config) if name not in refused]
-    of_experts = tuple(name for name in KEYS if name.startswith("model.moe.") and name != "model.moe.n_experts")
-    for prefixes, is_idle, reason in [*_IDLE, (of_experts, lambda c: not sparse, "model.moe.n_experts is 0")]:
+    for prefixes, is_idle, reason in [(_OF_EXPERTS, lambda c: not sparse, _NO_EXPERTS), *_IDLE]:
         if is_idle(config) and (names := [name for name in changed if name.startswith(prefixes)]):
             notes.append(f"{', '.join(names)}: no effect, since {reason}.")
             changed = [name for name in changed if name not in names]
