@@ -96,7 +96,7 @@ SAVE, COMPILE = {"checkpoint__enable_checkpoint": True}, {"training__compile": T
 WEIGHTS_ONLY = {**SAVE, "checkpoint__model_weights_only": True}
 OBSERVED = {"profiling__enable_profiling": True, "metrics__enable_tensorboard": True}
 CSV = {"schedule": "PipelineScheduleMulti", "csv": Path(__file__).parent / "parallel" / "eight_microbatches.csv"}
-SPARSE = {"experts": 8, "layers": 4, "model__moe__hidden_dim": 32, "model__moe__bias_update_rate": 0.001}
+SPARSE = {"experts": 8, "layers": 4, "model__ffn_hidden_dim": 32, "model__moe__bias_update_rate": 0.001}
 CASES = [
     Case("default", 4, OBSERVED, also=traces_and_events),
     Case("1d_compile", 4, COMPILE),
