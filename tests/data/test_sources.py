@@ -17,7 +17,7 @@ from tests.data.corpora import (
 )
 from tests.helpers import tiny
 from tests.tokenizer.test_loading import save_hf
-from torchtitan.config.schema import Data
+from torchtitan.config.data import Data
 from torchtitan.data.names import SourceSpec, check_datasets
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.texts import files_text

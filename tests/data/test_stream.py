@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from tests.data.corpora import Reader, documents, save_c4, save_jsonl, tokenizer, whole_documents
 from tests.helpers import ROOT
+from torchtitan.config.data import Data
 from torchtitan.config.plugins import import_plugins
-from torchtitan.config.schema import Data
 from torchtitan.data import register_dataset, registry
 from torchtitan.data.held_out import open_held_out
 from torchtitan.data.names import SourceSpec

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchtitan.config.schema import Optimizer, OptimizerGroup
+from torchtitan.config.optimizer import Optimizer, OptimizerGroup
 from torchtitan.errors import InputError
 from torchtitan.optim.adam import Adam
 from torchtitan.optim.groups import check_groups

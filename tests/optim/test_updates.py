@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import torch
 
-from torchtitan.config.schema import Optimizer
+from torchtitan.config.optimizer import Optimizer
 from torchtitan.optim.adam import Adam
 from torchtitan.optim.updates import InBackward
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1, le=2**40)]
 Natural = Annotated[int, Field(ge=0, le=2**40)]
+Tokens = Annotated[int, Field(ge=0, le=2**53)]
 CountOrAuto = Annotated[int, Field(ge=-1, le=2**40)]
 Size = Annotated[int, Field(ge=1, le=2**24)]
 Seconds = Annotated[int, Field(ge=1, le=10**7)]

@@ -1,9 +1,10 @@
-"""Every key, with its type, range, default and meaning. The key reference is generated from this file."""
+"""Every key, with its type, range, default and meaning. The key reference is generated from these classes."""
 
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from torchtitan.config.data import Data, Dataloader
 from torchtitan.config.fields import (
     BelowOne,
     Count,
@@ -16,8 +17,10 @@ from torchtitan.config.fields import (
     Seconds,
     Section,
     Size,
+    Tokens,
     key,
 )
+from torchtitan.config.optimizer import Optimizer
 from torchtitan.config.upstream import FaultTolerance, MxLinear, QuantizeGroupedMM
 
 FORMAT_VERSION = 1
@@ -70,6 +73,7 @@ class Metrics(Section):
     save_tb_folder: Name = key("tb", "Under the dump folder.")
     enable_wandb: bool = key(False, "Report to Weights & Biases; needs the `wandb` extra.")
     save_for_all_ranks: bool = key(False, "Every rank writes TensorBoard events, with its own memory and timing.")
+    layer_stats_freq: Natural = key(0, "Steps between each layer's gradient, weight and update norms. 0: never.")
     disable_color_printing: bool = key(False, "No colour, even on a terminal.")
 
 
@@ -177,38 +181,13 @@ class Model(Section):
         return not {"quantize.linear.float8", "float8"}.isdisjoint(self.converters)
 
 
-class OptimizerGroup(Section):
-    match: str = key(..., "A regular expression on the parameter's name.")
-    weight_decay: NonNegative | None = key(None, "Replaces `optimizer.weight_decay`.")
-    lr_scale: NonNegative = key(1.0, "Multiplies the learning rate.")
-    offload_state: bool = key(False, "Keep Adam's moments in host memory.")
-
-
-class Optimizer(Section):
-    name: Literal["AdamW", "Adam"] = key("AdamW", "Adam adds the decay to the gradient; AdamW decouples it.")
-    lr: NonNegative = key(8e-4, "Peak learning rate.")
-    beta1: BelowOne = key(0.9, "Decay of the first moment.")
-    beta2: BelowOne = key(0.95, "Decay of the second moment.")
-    eps: Positive = key(1e-8, "Added to the denominator.")
-    weight_decay: NonNegative = key(0.1, "On every parameter.")
-    implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which PyTorch kernel to use.")
-    early_step_in_backward: bool = key(False, "Update each parameter as its gradient arrives; cannot clip.")
-    groups: list[OptimizerGroup] = key([], "Settings for the parameters that match; the first match wins.")
-
-
 class LrScheduler(Section):
     warmup_steps: Natural = key(200, "Steps of linear warm-up.")
+    warmup_tokens: Tokens | None = key(None, "In place of `warmup_steps`, rounded up to a whole step.")
     total_steps: Count | None = key(None, "The schedule's horizon. Unset: `training.steps`.")
     decay_ratio: Fraction | None = key(None, "The share of the horizon that decays. Unset: all after the warm-up.")
     decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "Shape of the decay.")
     min_lr_factor: Fraction = key(0.0, "The floor, as a share of `optimizer.lr`.")
-
-
-class Dataloader(Section):
-    num_workers: Natural = key(0, "Loader processes for each stream on each rank. 0: a thread reads ahead.")
-    persistent_workers: bool = key(False, "Workers always last for the whole run.")
-    pin_memory: bool = key(False, "Batches for a GPU are always pinned.")
-    prefetch_factor: Count | None = key(None, "Samples that each worker prefetches per stream reader. Unset: 2.")
 
 
 class Training(Section):
@@ -226,6 +205,12 @@ class Training(Section):
     )
     seq_len: Size = key(2048, "Tokens per sequence.")
     steps: Count = key(10000, "Optimizer steps.")
+    total_tokens: Annotated[Tokens, Field(ge=1)] | None = key(None, "In place of `steps`, rounded up to a whole step.")
+    z_loss_weight: NonNegative = key(0.0, "Adds this times the mean of logsumexp(logits)² to the objective.")
+    ema_decay: Annotated[float, Field(gt=0, le=1)] | None = key(
+        None, "Keep a running average of the weights, which decays by this at each step. 1: a plain mean. Unset: none."
+    )
+    ema_start_step: Count = key(1, "The first step whose weights enter that average.")
     max_norm: NonNegative = key(1.0, "Clip the global gradient norm to this; 0 turns clipping off.")
     max_skipped_steps: Count = key(5, "Stop the run once this many steps in a row have been skipped.")
     loss_spike_sigma: Positive | None = key(
@@ -245,22 +230,16 @@ class Training(Section):
     dataloader: Dataloader = Dataloader()
 
 
-class Source(Section):
-    path: Name | None = key(None, "As `training.dataset_path`.")
-    dataset: Name | None = key(None, "As `training.dataset`.")
-    weight: Positive = key(1.0, "Its share of the samples, relative to the others.")
-    text_field: Name | None = key(None, "Replaces `data.text_field`.")
-    name: Name | None = key(None, "For the metrics. Unset: the dataset or the path.")
+class Phase(Section):
+    """What it leaves out carries on from the phase before."""
 
-
-class Data(Section):
-    shuffle: bool = key(True, "A new order each epoch. False: samples in the order of the files.")
-    shuffle_buffer: Size = key(1000, "Documents that each reader of a streamed dataset holds and shuffles at a time.")
-    text_field: Name = key("text", "The field or column that holds the text.")
-    cache_dir: Name | None = key(None, "Where tokenised text is kept. Unset: `torchtitan` in the user's cache folder.")
-    document_masking: bool = key(False, "Attention and positions restart at each document.")
-    streaming: bool = key(False, "Stream files of text, with no token cache. Hub datasets always stream.")
-    sources: list[Source] = key([], "A mixture, in place of `training.dataset` and `dataset_path`.")
+    start_step: Count | None = key(None, "Its first step.")
+    start_tokens: Tokens | None = key(None, "In place of `start_step`: it starts once so many tokens are trained on.")
+    global_batch_size: Size | None = key(None, "As `training.global_batch_size`.")
+    local_batch_size: Size | None = key(None, "As `training.local_batch_size`.")
+    seq_len: Size | None = key(None, "As `training.seq_len`.")
+    lr_scale: NonNegative | None = key(None, "Multiplies the schedule's learning rate.")
+    weights: dict[str, NonNegative] | None = key(None, "New weights for the sources that it names.")
 
 
 class Parallelism(Section):
@@ -411,6 +390,7 @@ class Validation(Section):
     seq_len: Size | None = key(None, "Tokens per sequence. Unset: `training.seq_len`.")
     freq: Count = key(10, "Steps between validations. The last step is always validated.")
     steps: CountOrAuto = key(-1, "How many batches of training's global size to score; -1 is all.")
+    score_ema: bool = key(True, "With `training.ema_decay`, also score the running average of the weights.")
     dataloader: Dataloader = Dataloader()
 
 
@@ -444,6 +424,7 @@ class Config(Section):
     """A whole job."""
 
     format_version: Annotated[int, Field(ge=1, le=FORMAT_VERSION)] = key(FORMAT_VERSION, "Of this file.")
+    phases: list[Phase] = key([], "Later batch sizes, lengths, learning rates and mixtures.")
     job: Job = Job()
     model: Model = Model()
     training: Training = Training()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan.config.schema import Data
+from torchtitan.config.data import Data
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.samples import Synthetic
 from torchtitan.data.sources import open_corpus

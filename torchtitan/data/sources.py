@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtitan.config.schema import Data
+from torchtitan.config.data import Data
 from torchtitan.data.files import TABLE, TEXT, TOKENS, files_at, find_files, is_url, kind_of
 from torchtitan.data.names import HUB_ID, SourceSpec, is_hub_id
 from torchtitan.data.readers.documents import Reading

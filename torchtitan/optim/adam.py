@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from torchtitan.config.schema import Optimizer, OptimizerGroup
+from torchtitan.config.optimizer import Optimizer, OptimizerGroup
 from torchtitan.optim.groups import group_of
 from torchtitan.runtime.device import synchronize
 from torchtitan.runtime.shards import local

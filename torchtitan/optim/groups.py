@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from torchtitan.config.schema import OptimizerGroup
+from torchtitan.config.optimizer import OptimizerGroup
 from torchtitan.errors import InputError, shown
 
 _NO_GROUP = OptimizerGroup(match="")

@@ -4,7 +4,7 @@ import functools
 import statistics
 from typing import NamedTuple
 
-from torchtitan.config.schema import OptimizerGroup
+from torchtitan.config.optimizer import OptimizerGroup
 from torchtitan.models.shape import ModelShape
 
 

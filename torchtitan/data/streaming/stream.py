@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from torchtitan.config.schema import Dataloader
+from torchtitan.config.data import Dataloader
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.streaming.lanes import LanePosition, Lanes, LaneSample
 from torchtitan.data.tokens.cache import digest_of
