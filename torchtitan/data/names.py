@@ -1,7 +1,9 @@
 """The data that a configuration names, and what can be checked of it without opening any."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torchtitan.config.schema import Config
 from torchtitan.data.registry import BUILT_IN, REGISTERED
@@ -28,6 +30,8 @@ class SourceSpec:
     path_key: str = "training.dataset_path"
     weight: float = 1.0
     alias: str | None = None
+    listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
+    version_1: bool = False  # read as for a stream's checkpoint of that version
 
     @property
     def name(self) -> str | None:
@@ -36,6 +40,14 @@ class SourceSpec:
     @property
     def label(self) -> str:
         return self.alias or self.dataset or self.path or "sample"
+
+    @property
+    def address(self) -> str:
+        """What decides its files."""
+        return " ".join(filter(None, [self.dataset, self.path]))
+
+    def listed(self, listings: Mapping[str, Any]) -> "SourceSpec":
+        return replace(self, listing=listings.get(self.address))
 
     def check(self, plugins_pending: bool = False) -> None:
         known = [*BUILT_IN, "c4_test", *ON_THE_HUB, *REGISTERED]
@@ -59,19 +71,18 @@ def is_hub_id(path: str) -> bool:
 
 
 def training_sources(config: Config) -> list[SourceSpec]:
-    field = config.data.text_field
     return [
         SourceSpec(
             source.dataset,
             source.path,
-            source.text_field or field,
+            source.text_field or config.data.text_field,
             f"data.sources[{index}].dataset",
             f"data.sources[{index}].path",
             source.weight,
             source.name,
         )
         for index, source in enumerate(config.data.sources)
-    ] or [SourceSpec(config.training.dataset, config.training.dataset_path, field)]
+    ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]
 
 
 def validation_source(config: Config) -> SourceSpec:

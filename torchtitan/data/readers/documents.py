@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -33,6 +33,7 @@ class Piece(NamedTuple):
     text: str
     opens: bool = True
     closes: bool = True
+    record: int = 1  # from 1: its line in JSON Lines or a table, its item in a JSON array, or its row in Parquet
 
 
 class Reading(NamedTuple):
@@ -62,6 +63,15 @@ class Shard(Protocol):
 
     def tell(self) -> FileCursor:
         """The place after the last piece yielded."""
+
+
+class Text(NamedTuple):
+    """Documents in shards, such as files."""
+
+    identity: str  # differs if the documents do
+    sizes: Sequence[int]  # of the shards in bytes, or 1 where that is unknown
+    open: Callable[[int, FileCursor], Shard]
+    names: Sequence[str] = ()  # each shard's file or URL
 
 
 class Documents:
@@ -104,16 +114,17 @@ class Documents:
         if kind in (PARQUET, ARROW):
             from torchtitan.data.readers.columns import read_columns
 
-            yield from map(Piece, read_columns(raw, field, self._start.records))
+            for row, text in enumerate(read_columns(raw, field, self._start.records), self._start.records + 1):
+                yield Piece(text, record=row)
             return
         stream = _decompressed(raw)
         self._compressed = stream is not raw
         lines = self._lines = Lines(decoded(stream), self._start)
         pieces: Iterator[Piece]
         if kind == JSON:
-            pieces = map(Piece, read_json(lines, field))
+            pieces = _numbered(read_json(lines, field), lines)
         elif kind == TABLE:
-            pieces = map(Piece, read_table(lines, field, functools.partial(_note, self._path)))
+            pieces = _numbered(read_table(lines, field, functools.partial(_note, self._path)), lines)
         else:
             pieces = _whole(lines, self._reading)
         try:
@@ -123,6 +134,12 @@ class Documents:
             offset = buffer.tell() - len(error.object) + error.start
             unpacked = " of its decompressed content" if self._compressed else ""
             raise InputError(f"{self._path} is not text at byte {offset}{unpacked}. Save it as UTF-8.") from None
+
+
+def _numbered(texts: Iterator[str], lines: Lines) -> Iterator[Piece]:
+    """A reader that cannot jump to a line always begins at the first item."""
+    for item, text in enumerate(texts, 1):
+        yield Piece(text, True, True, lines.record_line if lines.can_jump else item)
 
 
 def _decompressed(raw: IO[bytes]) -> Any:

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import xxhash
 
-from torchtitan.data.readers.documents import Documents, Piece, Reading
+from torchtitan.data.readers.documents import Documents, Piece, Reading, Text
 from torchtitan.data.readers.records import FileCursor, after
 from torchtitan.data.sample import read_sample
 from torchtitan.data.tokens.cache import digest_of, readable_stat
-from torchtitan.data.tokens.token_folder import Text
 from torchtitan.faults import reading as reading_from
 from torchtitan.runtime.progress import advance
 
@@ -27,14 +26,14 @@ class Counted:
     def __iter__(self) -> Iterator[Piece]:
         for text in self._texts:
             self._records += 1
-            yield Piece(text)
+            yield Piece(text, record=self._records)
 
     def tell(self) -> FileCursor:
         return FileCursor(self._records)
 
 
 def files_text(files: Sequence[Path], reading: Reading, identity: str) -> Text:
-    return Text(identity, _sizes(files), lambda index, start: Documents(files[index], reading, start))
+    return Text(identity, _sizes(files), lambda index, start: Documents(files[index], reading, start), _names(files))
 
 
 def sample_text(files: Sequence[Path], identity: str) -> Text:
@@ -42,7 +41,7 @@ def sample_text(files: Sequence[Path], identity: str) -> Text:
         with reading_from(files[index]):
             return Counted(after(start.records, read_sample(files[index])), start)
 
-    return Text(identity, _sizes(files), open_shard)
+    return Text(identity, _sizes(files), open_shard, _names(files))
 
 
 def sampled_identity(files: Sequence[Path], variant: str) -> str:
@@ -55,6 +54,10 @@ def sampled_identity(files: Sequence[Path], variant: str) -> str:
                 digest.update(file.read(_PROBE_BYTES))
                 advance()
     return digest_of(variant, sizes, digest.hexdigest())
+
+
+def _names(files: Sequence[Path]) -> list[str]:
+    return [*map(str, files)]
 
 
 def _sizes(files: Sequence[Path]) -> list[int]:

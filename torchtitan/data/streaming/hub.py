@@ -287,7 +287,8 @@ def _identified(spec: SourceSpec, records: Records, shards: int, files: list[Pat
     """The first records stand for the content, since reading all of it would take days."""
     first = [piece.text for piece in itertools.islice(records.open(0, FileCursor()), _ROWS)]
     local = sampled_identity(files, "") if (files := files or _files_of_a_plugin(spec)) else ""
-    return Text(digest_of(spec.name, local, spec.text_field, shards, first), [1] * shards, records.open)
+    names = [f"{spec.label}, shard {shard}" for shard in range(shards)]
+    return Text(digest_of(spec.name, local, spec.text_field, shards, first), [1] * shards, records.open, names)
 
 
 def _files_of_a_plugin(spec: SourceSpec) -> list[Path]:

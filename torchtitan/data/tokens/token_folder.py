@@ -19,7 +19,7 @@ import numpy as np
 import pydantic
 
 from torchtitan.data.files import MANIFEST, STARTS_FILE, TOKEN_FILE
-from torchtitan.data.readers.documents import Piece, Shard
+from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.tokens.encoding import Encoded, encode
 from torchtitan.errors import InputError
@@ -45,14 +45,6 @@ class TokenManifest(pydantic.BaseModel):
     documents: pydantic.NonNegativeInt = 0
     skipped: pydantic.NonNegativeInt = 0  # records with no text
     resume_at: tuple[int, FileCursor] | None = (0, FileCursor())  # a shard and a place in it; null once all is written
-
-
-class Text(NamedTuple):
-    """Documents in shards, such as files."""
-
-    identity: str  # differs if the documents do
-    sizes: Sequence[int]  # of the shards in bytes, or 1 where that is unknown
-    open: Callable[[int, FileCursor], Shard]
 
 
 class _Batch(NamedTuple):

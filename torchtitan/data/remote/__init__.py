@@ -1,0 +1,1 @@
+"""Text at URLs and on the hub: which files there are, and their bytes."""
