@@ -198,7 +198,7 @@ def test_any_texts_come_back(tmp_path_factory, texts, write):
 @given(st.text("ab \n", min_size=1).filter(str.strip), st.integers(1, 9), st.booleans())
 def test_the_pieces_of_a_text_file_are_one_document(tmp_path_factory, text, size, between_words):
     path = saved(tmp_path_factory.getbasetemp(), "a.txt", text)
-    texts, opens, closes = zip(*Documents(path, Reading("", size, between_words), FileCursor()), strict=True)
+    texts, opens, closes, _ = zip(*Documents(path, Reading("", size, between_words), FileCursor()), strict=True)
     assert "".join(texts) == trimmed(text)
     assert max(map(len, texts)) <= size
     assert opens == closes[::-1] == (True, *[False] * (len(texts) - 1))
