@@ -10,7 +10,10 @@ import struct
 import numpy as np
 
 from tests.helpers import tiny
+from torchtitan.config.data import Data
 from torchtitan.data.blend import open_blend
+from torchtitan.data.names import SourceSpec
+from torchtitan.data.sources import open_corpus
 from torchtitan.runtime.place import Place
 from torchtitan.tokenizer.loading import load_tokenizer
 
@@ -60,6 +63,11 @@ def save_megatron(prefix, docs, dtype="<u2", code=8):
     prefix.with_suffix(".idx").write_bytes(header + lengths.tobytes() + pointers.tobytes() + index.tobytes())
     np.concatenate(sequences).astype(dtype).tofile(prefix.with_suffix(".bin"))
     return prefix
+
+
+def open_tokens(path, cache=None, loaded=None, **settings):
+    data = Data(cache_dir=cache and str(cache), **settings)
+    return open_corpus(SourceSpec(path=str(path)), data, loaded or tokenizer(), 2256)
 
 
 def on_text(**changes):

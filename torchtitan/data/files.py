@@ -3,7 +3,7 @@
 import fnmatch
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path, PurePath
 
 from torchtitan.errors import InputError, either
@@ -18,15 +18,17 @@ KINDS = {
     **dict.fromkeys([".csv", ".tsv", ".tab"], TABLE),
     **dict.fromkeys([".parquet", ".pq"], PARQUET),
     **dict.fromkeys([".arrow", ".feather", ".ipc"], ARROW),
-    **dict.fromkeys([".npy", ".bin"], TOKENS),
+    **dict.fromkeys([".npy", ".bin", ".ds"], TOKENS),
 }
-_USUAL = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".bin")
+_USUAL = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".bin", ".ds")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 
 # What `torchtitan tokenize` writes.
 TOKEN_FILE, STARTS_FILE, MANIFEST, LOCK_FILE = "tokens.bin", "tokens.starts", "tokens.manifest", ".lock"
+ORIGINS_FILE, NAMES_FILE = "tokens.origins", "tokens.sources"
 # These describe the data beside them. The first two are `datasets`' own.
-_SIDE_FILES = ("dataset_info.json", "dataset_dict.json", STARTS_FILE, MANIFEST)
+_SIDE_FILES = ("dataset_info.json", "dataset_dict.json", STARTS_FILE, MANIFEST, ORIGINS_FILE, NAMES_FILE)
+_DATATROVE_SIDE_FILES = (".ds.index", ".ds.metadata", ".ds.loss")
 
 
 def kind_of(path: PurePath) -> str | None:
@@ -55,11 +57,12 @@ def find_files(location: str, key: str = "training.dataset_path", without: Path 
 
     `without` is a token folder that may lie among them.
     """
-    found = sorted(set(map(_data_of, files_at(location))))
-    if not found and not os.path.isdir(os.path.expanduser(location)):
+    listed = set(map(_data_of, files_at(location)))
+    if not listed and not os.path.isdir(os.path.expanduser(location)):
         raise InputError(f"{key} = {location!r} does not exist. Give a file, a folder or a glob.")
     own = without and (without / TOKEN_FILE).resolve()
-    found = [file for file in found if not _is_side_file(file) and (file.name != TOKEN_FILE or file.resolve() != own)]
+    found = [file for file in sorted(listed) if not _is_side_file(file, listed)]
+    found = [file for file in found if file.name != TOKEN_FILE or file.resolve() != own]
     files = [file for file in found if kind_of(file)]
     if not files:
         raise InputError(f"{key} = {location!r} has no {either(_USUAL)} file. Text may also be in .gz or .zst.")
@@ -78,8 +81,12 @@ def _data_of(file: Path) -> Path:
     return sibling(file, ".bin") if file.suffix.lower() == ".idx" else file
 
 
-def _is_side_file(file: Path) -> bool:
-    return file.name in _SIDE_FILES or (file.name == "state.json" and file.with_name(_SIDE_FILES[0]).exists())
+def _is_side_file(file: Path, found: Container[Path]) -> bool:
+    if file.name == "state.json":
+        return file.with_name(_SIDE_FILES[0]).exists()
+    if file.name.endswith(".csv.gz"):  # OLMo's list of the documents in a token file
+        return file.with_suffix("").with_suffix(".npy") in found
+    return file.name in _SIDE_FILES or file.name.endswith(_DATATROVE_SIDE_FILES)
 
 
 def _files_under(path: Path) -> Iterable[Path]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torchtitan.config.data import TokenDtype
 from torchtitan.config.schema import Config
 from torchtitan.data.registry import BUILT_IN, REGISTERED
 from torchtitan.errors import InputError, either, shown
@@ -30,6 +31,7 @@ class SourceSpec:
     path_key: str = "training.dataset_path"
     weight: float = 1.0
     alias: str | None = None
+    token_dtype: TokenDtype | None = None  # None: `data.token_dtype`
     listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
     version_1: bool = False  # read as for a stream's checkpoint of that version
 
@@ -80,6 +82,7 @@ def training_sources(config: Config) -> list[SourceSpec]:
             f"data.sources[{index}].path",
             source.weight,
             source.name,
+            source.token_dtype,
         )
         for index, source in enumerate(config.data.sources)
     ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]

@@ -17,7 +17,7 @@ from torchtitan.data.streaming.lanes import Lanes
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import reading_for
-from torchtitan.data.tokens.token_files import open_token_file
+from torchtitan.data.tokens.formats import open_token_file
 from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
@@ -36,11 +36,18 @@ def open_source(
     if spec.name == "synthetic":
         return Synthetic(window, vocab_size, seed)
     order = seed if data.shuffle else None
-    opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
+    opened = open_data(spec, data, tokenizer, vocab_size)
     if isinstance(opened, Corpus):
         return Packed(opened, window, order)
-    _read_first_document(spec, opened)
     return Lanes(opened, tokenizer, lanes, window, order, data.shuffle_buffer)
+
+
+def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Corpus | Text:
+    """The tokens of token files or of cached text, or the text of a stream. Not for `synthetic`."""
+    opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
+    if not isinstance(opened, Corpus):
+        _read_first_document(spec, opened)
+    return opened
 
 
 class Probe(NamedTuple):
@@ -95,7 +102,14 @@ def _open(
     if kind_of(files[0]) == TOKENS:
         if streaming and data.streaming:
             logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")
-        return _corpus(spec, Corpus(spec.label, [open_token_file(file, tokenizer) for file in files], vocab_size))
+        return _corpus(
+            spec,
+            Corpus(
+                spec.label,
+                [open_token_file(file, tokenizer, spec.token_dtype or data.token_dtype) for file in files],
+                vocab_size,
+            ),
+        )
 
     if hub_id:
         from torchtitan.data.streaming.hub import local_copy

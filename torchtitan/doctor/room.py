@@ -10,7 +10,7 @@ import torch
 from torchtitan.checkpoint.folders import LocalFolder, reported_as
 from torchtitan.config.schema import Config
 from torchtitan.data.sources import Probe
-from torchtitan.data.tokens.token_files import KEPT_OPEN
+from torchtitan.data.tokens.stored import KEPT_OPEN
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError
 from torchtitan.recipe.resolve import Recipe
@@ -29,7 +29,7 @@ def _size(count: float) -> str:
 def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Finding:
     limit = limits.raise_descriptor_limit()
     lanes = sum(source.is_stream for source in sources) * recipe.batch.global_size
-    token_files = 2 * min(KEPT_OPEN, sum(source.token_files for source in sources))  # each with its documents' starts
+    token_files = min(KEPT_OPEN, 2 * sum(source.token_files for source in sources))  # each with its documents' starts
     needed = limits.descriptors_needed(recipe.layout, on_gpu, lanes) + token_files
     detail = f"a process needs about {needed:,} open files and sockets, and may have {limit:,}"
     return (

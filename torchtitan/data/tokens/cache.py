@@ -9,7 +9,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from torchtitan.data.files import MANIFEST, TOKEN_FILE, kind_of
-from torchtitan.data.tokens.token_files import TokenFile, open_token_file
+from torchtitan.data.tokens.own_tokens import OwnTokens
 from torchtitan.data.tokens.token_folder import Text, is_finished, read_manifest, write_tokens
 from torchtitan.errors import InputError
 from torchtitan.faults import failure, reading
@@ -32,7 +32,7 @@ def digest_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-def cached_tokens(text: Text, tokenizer: Tokenizer, cache: Path, enough: int = 0) -> TokenFile:
+def cached_tokens(text: Text, tokenizer: Tokenizer, cache: Path, enough: int = 0) -> OwnTokens:
     """All of the text, or with `enough` at least that many of its first tokens."""
     folder = cache / digest_of(text.identity, tokenizer.fingerprint, enough)
     # A finished folder needs no lock, so a cache may be read-only.
@@ -47,7 +47,7 @@ def cached_tokens(text: Text, tokenizer: Tokenizer, cache: Path, enough: int = 0
                 write_tokens(text, tokenizer, folder, enough=enough)
     if skipped := read_manifest(folder).skipped:
         logger.warning(f"Skipped {skipped:,} records with no text.")
-    return open_token_file(folder / TOKEN_FILE, tokenizer)
+    return OwnTokens(folder, text)
 
 
 def content_identity(files: Sequence[Path], variant: str, cache: Path) -> str:

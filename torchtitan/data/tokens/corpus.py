@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from torchtitan.data.tokens.token_files import TokenFile
+from torchtitan.data.tokens.token_file import Origin, TokenFile
 from torchtitan.errors import InputError
 from torchtitan.runtime.progress import advance
 
@@ -33,7 +33,7 @@ class Windows(NamedTuple):
 
 class Corpus:
     def __init__(self, name: str, files: Sequence[TokenFile], vocab_size: int) -> None:
-        self.name, self._files, self._vocab_size = name, files, vocab_size
+        self.name, self.files, self._vocab_size = name, files, vocab_size
         self._starts = [0, *itertools.accumulate(file.tokens.length for file in files)]
         self.size, self.file_count = self._starts[-1], len(files)
 
@@ -49,11 +49,17 @@ class Corpus:
     def read(self, starts: Sequence[int], length: int, documents: bool) -> Windows:
         """What lies past the end reads as zeros."""
         windows = tokens, opens = Windows.blank(len(starts), length)
-        for row, start in enumerate(starts):
-            for file, low, high, column in self._spans(start, length):
-                tokens[row, column : column + high - low] = file.tokens.read(low, high)
-                if documents:
-                    opens[row, file.starts(low, high) - low + column] = True
+        used = set()
+        try:
+            for row, start in enumerate(starts):
+                for file, low, high, column in self._spans(start, length):
+                    used.add(file)
+                    tokens[row, column : column + high - low] = file.tokens.read(low, high)
+                    if documents:
+                        opens[row, file.starts(low, high) - low + column] = True
+        finally:  # a changed index may make the reading fail in any way
+            for file in used:
+                file.check_unchanged(with_index=documents)
         # As unsigned, a negative id is too large as well.
         if tokens.size and tokens.view(np.uint64).max() >= self._vocab_size:
             row, column = np.argwhere(tokens.view(np.uint64) >= self._vocab_size)[0].tolist()
@@ -64,11 +70,15 @@ class Corpus:
             )
         return windows
 
+    def origins(self, start: int, length: int) -> list[Origin]:
+        """The documents that those tokens belong to, in order."""
+        return [origin for file, low, high, _ in self._spans(start, length) for origin in file.origins(low, high)]
+
     def _spans(self, start: int, length: int) -> Iterator[tuple[TokenFile, int, int, int]]:
         """Each file, the range within it, and the tokens that came before."""
         at, stop = start, min(start + length, self.size)
         while at < stop:
             index = bisect.bisect_right(self._starts, at) - 1
             base, end = self._starts[index], min(stop, self._starts[index + 1])
-            yield self._files[index], at - base, end - base, at - start
+            yield self.files[index], at - base, end - base, at - start
             at = end

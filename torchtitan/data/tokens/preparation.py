@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from torchtitan.data.files import LOCK_FILE, MANIFEST, STARTS_FILE, TOKEN_FILE, TOKENS, find_files, kind_of
+from torchtitan.data.files import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, find_files, kind_of
 from torchtitan.data.readers.texts import files_text, sampled_identity
 from torchtitan.data.tokens.cache import digest_of, readable_stat
 from torchtitan.data.tokens.encoding import reading_for
@@ -34,8 +34,8 @@ def prepare(
         with FileLock(folder / LOCK_FILE, timeout=0):
             manifest = write_tokens(text, tokenizer, folder, threads)
             if not manifest.documents:
-                for name in (TOKEN_FILE, STARTS_FILE, MANIFEST):
-                    (folder / name).unlink()
+                for name in (*manifest.sizes(), NAMES_FILE, MANIFEST):
+                    (folder / name).unlink(missing_ok=True)
                 raise InputError(f"{', '.join(inputs)} is empty: it has no documents. Give it some text.")
     except Timeout:
         raise InputError(f"Another `torchtitan tokenize` is writing to {folder}. Wait for it.") from None

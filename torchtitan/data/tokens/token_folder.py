@@ -1,27 +1,30 @@
 """Writes text as a folder of tokens, on all cores, in bounded memory, and from where an earlier attempt stopped.
 
-`tokens.bin` holds the ids end to end, and `tokens.starts` each document's offset as a little-endian int64. The
-manifest says how much of the two is good, and is replaced only after they are on disk.
+`tokens.bin` holds the ids end to end, and `tokens.starts` each document's offset as a little-endian int64.
+`tokens.origins` and `tokens.sources` say where each document came from; a folder of version 1 has neither. The
+manifest says how much of the files is good, and is replaced only after they are on disk.
 """
 
 import collections
 import contextlib
+import json
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Final, Literal, NamedTuple
 
 import numpy as np
 import pydantic
 
-from torchtitan.data.files import MANIFEST, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.files import MANIFEST, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.tokens.encoding import Encoded, encode
+from torchtitan.data.tokens.origins import RUN_TYPE, Place, runs_of
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
@@ -30,25 +33,35 @@ from torchtitan.runtime.progress import advance
 from torchtitan.text_files import read_small_text
 from torchtitan.tokenizer.loading import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 2
 STARTS_TYPE = np.dtype("<i8")
 _BATCH_CHARACTERS, _BATCH_RECORDS = 2**18, 2**12
 _SAVE_SECONDS = 2.0
 
 
 class TokenManifest(pydantic.BaseModel):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     dtype: Literal["<u2", "<u4"]
     tokenizer: str  # its fingerprint
     inputs: str  # a digest of the text and of how it is read
     tokens: pydantic.NonNegativeInt = 0
     documents: pydantic.NonNegativeInt = 0
     skipped: pydantic.NonNegativeInt = 0  # records with no text
+    runs: pydantic.NonNegativeInt = 0  # in `tokens.origins`
     resume_at: tuple[int, FileCursor] | None = (0, FileCursor())  # a shard and a place in it; null once all is written
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes that are good in each of the files that grow."""
+        sizes = {
+            TOKEN_FILE: self.tokens * np.dtype(self.dtype).itemsize,
+            STARTS_FILE: self.documents * STARTS_TYPE.itemsize,
+        }
+        return sizes if self.format_version == 1 else sizes | {ORIGINS_FILE: self.runs * RUN_TYPE.itemsize}
 
 
 class _Batch(NamedTuple):
     pieces: list[Piece]
+    places: list[Place]  # of the documents that begin in it
     skipped: int
     end: tuple[int, FileCursor]
     progress: int
@@ -60,7 +73,7 @@ def read_manifest(folder: Path) -> TokenManifest:
         return TokenManifest.model_validate_json(read_small_text(path, "the manifest", 2**20))
     except pydantic.ValidationError as error:
         if error.errors()[0]["loc"] == ("format_version",):
-            raise InputError(f"{path} is not of format version {FORMAT_VERSION}. Upgrade torchtitan.") from None
+            raise InputError(f"{path} is not of format version 1 or {FORMAT_VERSION}. Upgrade torchtitan.") from None
         raise InputError(f"{path} is damaged. Run `torchtitan tokenize` again, into a new folder.") from None
 
 
@@ -72,37 +85,50 @@ def write_tokens(text: Text, tokenizer: Tokenizer, folder: Path, threads: int = 
     if tokenizer.eos_id is None:
         logger.warning("The tokenizer names no eos_token in a tokenizer_config.json, so no token ends a document.")
     with contextlib.ExitStack() as stack:
-        tokens, starts = files = [stack.enter_context((folder / name).open("ab")) for name in (TOKEN_FILE, STARTS_FILE)]
-        tokens.truncate(manifest.tokens * np.dtype(manifest.dtype).itemsize)
-        starts.truncate(manifest.documents * STARTS_TYPE.itemsize)
+        files = {name: stack.enter_context((folder / name).open("ab")) for name in manifest.sizes()}
+        for name, size in manifest.sizes().items():
+            files[name].truncate(size)
+        if ORIGINS_FILE in files:
+            names = files[NAMES_FILE] = stack.enter_context((folder / NAMES_FILE).open("wb"))
+            names.write(json.dumps([*text.names], indent=0).encode())
         show = stack.enter_context(_progress(sum(text.sizes)))
         threads = threads or usable_cores()
         pool = ThreadPoolExecutor(threads)
         stack.callback(pool.shutdown, cancel_futures=True)
         saved = time.monotonic()
         for batch, encoded in _encoded(_batches(text, *manifest.resume_at), tokenizer, pool, 2 * threads):
-            tokens.write(encoded.tokens.astype(manifest.dtype).data)
-            starts.write((encoded.starts + manifest.tokens).astype(STARTS_TYPE).data)
-            manifest.tokens += len(encoded.tokens)
-            manifest.documents += len(encoded.starts)
-            manifest.skipped += batch.skipped
-            manifest.resume_at = batch.end
+            _append(batch, encoded, files, manifest)
             show(batch.progress)
             advance()
             if 0 < enough <= manifest.tokens:
                 show(sum(text.sizes))
                 break
             if time.monotonic() - saved >= _SAVE_SECONDS:
-                _save(manifest, folder, files)
+                _save(manifest, folder, files.values())
                 saved = time.monotonic()
         manifest.resume_at = None
-        _save(manifest, folder, files)
+        _save(manifest, folder, files.values())
     return manifest
+
+
+def _append(batch: _Batch, encoded: Encoded, files: Mapping[str, IO[bytes]], manifest: TokenManifest) -> None:
+    files[TOKEN_FILE].write(encoded.tokens.astype(manifest.dtype).data)
+    files[STARTS_FILE].write((encoded.starts + manifest.tokens).astype(STARTS_TYPE).data)
+    if ORIGINS_FILE in files:
+        runs = runs_of(batch.places, manifest.documents)
+        files[ORIGINS_FILE].write(runs.tobytes())
+        manifest.runs += len(runs)
+    manifest.tokens += len(encoded.tokens)
+    manifest.documents += len(encoded.starts)
+    manifest.skipped += batch.skipped
+    manifest.resume_at = batch.end
 
 
 def _begin(text: Text, tokenizer: Tokenizer, folder: Path) -> TokenManifest:
     dtype: Literal["<u2", "<u4"] = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-    fresh = TokenManifest(format_version=1, dtype=dtype, tokenizer=tokenizer.fingerprint, inputs=text.identity)
+    fresh = TokenManifest(
+        format_version=FORMAT_VERSION, dtype=dtype, tokenizer=tokenizer.fingerprint, inputs=text.identity
+    )
     if (folder / MANIFEST).exists():
         found = read_manifest(folder)
         if (found.tokenizer, found.inputs) != (fresh.tokenizer, fresh.inputs):
@@ -127,15 +153,12 @@ def is_finished(folder: Path) -> bool:
 
 
 def _holds(folder: Path, manifest: TokenManifest) -> bool:
-    needed = {
-        folder / TOKEN_FILE: manifest.tokens * np.dtype(manifest.dtype).itemsize,
-        folder / STARTS_FILE: manifest.documents * STARTS_TYPE.itemsize,
-    }
+    needed = {folder / name: size for name, size in manifest.sizes().items()}
     with reading(folder):
         return all(path.exists() and path.stat().st_size >= size for path, size in needed.items())
 
 
-def _save(manifest: TokenManifest, folder: Path, files: Sequence[IO[bytes]]) -> None:
+def _save(manifest: TokenManifest, folder: Path, files: Iterable[IO[bytes]]) -> None:
     draft = folder / f".{MANIFEST}"
     with draft.open("wb") as note:
         note.write(manifest.model_dump_json(indent=2).encode())
@@ -147,6 +170,7 @@ def _save(manifest: TokenManifest, folder: Path, files: Sequence[IO[bytes]]) -> 
 
 def _batches(text: Text, first: int, start: FileCursor) -> Iterator[_Batch]:
     pieces: list[Piece] = []
+    places: list[Place] = []
     size = skipped = 0
     before = sum(text.sizes[:first])
     for index in range(first, len(text.sizes)):
@@ -155,14 +179,16 @@ def _batches(text: Text, first: int, start: FileCursor) -> Iterator[_Batch]:
             if piece.text:
                 pieces.append(piece)
                 size += len(piece.text)
+                if piece.opens:
+                    places.append((index, piece.record))
             else:
                 skipped += 1
                 advance()
             if size >= _BATCH_CHARACTERS or len(pieces) >= _BATCH_RECORDS:
-                yield _Batch(pieces, skipped, (index, shard.tell()), before + shard.bytes_read)
-                pieces, size, skipped = [], 0, 0
+                yield _Batch(pieces, places, skipped, (index, shard.tell()), before + shard.bytes_read)
+                pieces, places, size, skipped = [], [], 0, 0
         before += text.sizes[index]
-    yield _Batch(pieces, skipped, (len(text.sizes), FileCursor()), before)
+    yield _Batch(pieces, places, skipped, (len(text.sizes), FileCursor()), before)
 
 
 def _encoded(

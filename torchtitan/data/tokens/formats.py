@@ -1,0 +1,154 @@
+"""Tells a token file's format, and opens it as it is: ours, NumPy's, Megatron's, llm.c's, datatrove's, or plain ids."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from torchtitan.config.data import TokenDtype
+from torchtitan.data.files import MANIFEST, TOKEN_FILE, sibling
+from torchtitan.data.tokens.own_tokens import OwnTokens
+from torchtitan.data.tokens.stored import Stored, StoredFile
+from torchtitan.data.tokens.token_file import Bare, Listed, Megatron, TokenFile
+from torchtitan.errors import InputError
+from torchtitan.faults import reading
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
+from torchtitan.text_files import read_small_text
+from torchtitan.tokenizer.loading import Tokenizer
+
+_NUMPY_MAGIC = b"\x93NUMPY"
+_MEGATRON_MAGIC = b"MMIDIDX\x00\x00"
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, entries of the document index
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LLMC_HEADER, _LLMC_HEADER_BYTES = struct.Struct("<3i"), 1024  # magic, version, tokens
+# By magic, the version and dtype: for GPT-2, and for Llama 3.
+_LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
+# It names these `.bin` too.
+_LLMC_OTHERS = {20240326: "a GPT-2 model", 20240803: "a Llama 3 model", 20240328: "a tokenizer", 20240522: "a task"}
+_OFFSET = np.dtype("<i8")
+_SNIFFED_TOKENS = 2048
+
+
+def open_token_file(path: Path, tokenizer: Tokenizer, dtype: TokenDtype | None = None) -> TokenFile:
+    """`dtype` is for a file that does not state its own."""
+    advance()  # a corpus may have a million files
+    with reading(path):
+        if path.name == TOKEN_FILE and path.with_name(MANIFEST).exists():
+            return OwnTokens(path.parent)
+        file, suffix = StoredFile.at(path), path.suffix.lower()
+        if suffix == ".ds":
+            return _datatrove(file, tokenizer, dtype)
+        if suffix == ".bin" and (index := sibling(path, ".idx")).exists():
+            return _megatron(file, StoredFile.at(index))
+        head = file.read(0, _LLMC_HEADER.size)
+        if head.startswith(_NUMPY_MAGIC):
+            return Bare(_numpy(file), tokenizer)
+        if len(head) == _LLMC_HEADER.size and _LLMC_HEADER.unpack(head)[0] in (*_LLMC_FORMATS, *_LLMC_OTHERS):
+            return Bare(_llmc(file, *_LLMC_HEADER.unpack(head)), tokenizer)
+        lacks = "no NumPy header" if suffix == ".npy" else f"no header, and has no {path.stem}.idx beside it,"
+        return Bare(_plain(file, dtype, lacks), tokenizer, needs_dtype=True)
+
+
+def _plain(file: StoredFile, dtype: TokenDtype | None, lacks: str) -> Stored:
+    if not file.size:
+        raise InputError(f"{file.path} is empty. Copy it again, or remove it.")
+    if dtype is None:
+        raise InputError(
+            f'{file.path} has {lacks} to give the size of its ids. Set data.token_dtype to "uint16" or "uint32", as '
+            "the program that wrote it did."
+        )
+    stored = np.dtype(dtype).newbyteorder("<")
+    if file.size % stored.itemsize:
+        raise InputError(
+            f"{file.path} has {file.size:,} bytes, which is no whole number of {dtype} ids. Check data.token_dtype, "
+            "or copy the file again."
+        )
+    tokens = Stored(file, stored, file.size // stored.itemsize)
+    # The opposite mistake gives ids outside any vocabulary. This one would train in silence.
+    if dtype == "uint16" and tokens.length >= 64:
+        first = tokens.read(0, min(tokens.length, _SNIFFED_TOKENS))
+        if first[1::2].max() < 4 and len(np.unique(first[::2])) > 16:
+            logger.warning(
+                f"Every second id in {file.path} is near 0, as when uint32 ids are read as uint16. Check "
+                "data.token_dtype."
+            )
+    return tokens
+
+
+def _numpy(file: StoredFile) -> Stored:
+    try:
+        tokens = np.lib.format.open_memmap(file.path, mode="r")
+    except OSError:
+        raise
+    except Exception as error:  # a damaged header fails in many ways
+        raise InputError(f"{file.path} is cut short or not a NumPy array of integers: {error}.") from None
+    if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+        raise InputError(
+            f"{file.path} holds {tokens.dtype} of shape {tokens.shape}, but a token file is one-dimensional integers."
+        )
+    return Stored(file, tokens.dtype, len(tokens), tokens.offset)
+
+
+def _llmc(file: StoredFile, magic: int, version: int, count: int) -> Stored:
+    if magic in _LLMC_OTHERS:
+        raise InputError(
+            f"{file.path} is llm.c's file of {_LLMC_OTHERS[magic]}, not of tokens. Leave it out by a glob."
+        )
+    known, dtype = _LLMC_FORMATS[magic]
+    if version != known or count < 0:
+        raise InputError(f"{file.path} has an llm.c header that is damaged, or not of version {known}. Make it again.")
+    tokens = Stored(file, np.dtype(dtype), count, _LLMC_HEADER_BYTES)
+    tokens.check_size("its llm.c header")
+    return tokens
+
+
+def _megatron(file: StoredFile, index: StoredFile) -> TokenFile:
+    header = index.read(0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\xff")
+    magic, version, code, sequences, entries = _MEGATRON_HEADER.unpack(header)
+    if magic != _MEGATRON_MAGIC or version != 1 or code not in _MEGATRON_DTYPES:
+        raise InputError(f"{index.path} is not a Megatron index of version 1 over integer tokens.")
+    dtype = np.dtype(_MEGATRON_DTYPES[code])
+    lengths = Stored(index, np.dtype("<i4"), sequences, _MEGATRON_HEADER.size)
+    pointers = Stored(index, _OFFSET, sequences, lengths.end)
+    documents = Stored(index, _OFFSET, entries, pointers.end)
+    if index.size < documents.end:
+        raise InputError(f"{index.path} is cut short: its header promises {sequences:,} sequences. Copy it again.")
+    count = pointers.item(sequences - 1) // dtype.itemsize + lengths.item(sequences - 1) if sequences else 0
+    tokens = Stored(file, dtype, count)
+    tokens.check_size(index.path.name)
+    return Megatron(tokens, pointers, documents)
+
+
+def _datatrove(file: StoredFile, tokenizer: Tokenizer, dtype: TokenDtype | None) -> TokenFile:
+    """`.index` has the end of each document. Either that or `.metadata` gives the size of an id."""
+    index, metadata, masks = (Path(f"{file.path}{suffix}") for suffix in (".index", ".metadata", ".loss"))
+    if masks.exists():
+        logger.warning(f"{masks} is not read: every token counts in the loss.")
+    tokens = _described(file, metadata) if metadata.exists() else None
+    if not index.exists():
+        if tokens:
+            return Bare(tokens, tokenizer)
+        return Bare(_plain(file, dtype, "neither .index nor .metadata beside it"), tokenizer, needs_dtype=True)
+    listing = StoredFile.at(index)
+    ends = Stored(listing, _OFFSET, listing.size // _OFFSET.itemsize)
+    count = ends.item(ends.length - 1) if ends.length else 0
+    tokens = tokens or Stored(file, np.dtype("<u4" if file.size == 4 * count else "<u2"), count)
+    if ends.end != listing.size or tokens.length != count or tokens.end != file.size:
+        raise InputError(
+            f"{file.path} has {file.size:,} bytes, which does not fit the {count:,} tokens of {index.name}. Copy both "
+            "again."
+        )
+    return Listed(tokens, ends, first_is_implied=True)
+
+
+def _described(file: StoredFile, metadata: Path) -> Stored:
+    """Its first line is the tokenizer's name, `|` and the bytes of an id. The second is the number of tokens."""
+    name, count, *_ = *read_small_text(metadata, "datatrove's metadata", 2**16).splitlines(), "", ""
+    # With no size it is 2, as for datatrove itself. The number of tokens checks that.
+    size = name.rpartition("|")[2].strip() if "|" in name else "2"
+    if size not in ("2", "4") or not count.strip().isdecimal() or len(count) > 20:
+        raise InputError(f"{metadata} does not give a token size of 2 or 4 and a number of tokens. Copy it again.")
+    tokens = Stored(file, np.dtype(f"<u{size}"), int(count))
+    tokens.check_size(metadata.name)
+    return tokens

@@ -1,0 +1,79 @@
+"""Reads a token folder: the output of `torchtitan tokenize`, or an entry of the cache."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from torchtitan.data.files import MANIFEST, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.readers.documents import Text
+from torchtitan.data.tokens.origins import RUN_TYPE, Place, place_in, runs_by_reading
+from torchtitan.data.tokens.stored import Stored, StoredFile
+from torchtitan.data.tokens.token_file import Listed, Origin
+from torchtitan.data.tokens.token_folder import STARTS_TYPE, read_manifest
+from torchtitan.errors import InputError
+from torchtitan.faults import reading
+from torchtitan.runtime.log import logger
+
+
+class OwnTokens(Listed):
+    def __init__(self, folder: Path, text: Text | None = None) -> None:
+        """A cache gives the `text`: it is keyed by content, so the files may have had other names when it was made."""
+        self.folder, self._text = folder, text
+        self.manifest = manifest = read_manifest(folder)
+        if manifest.resume_at is not None:
+            raise InputError(f"{folder} is unfinished. Run the same `torchtitan tokenize` again, and it will go on.")
+        with reading(folder):
+            tokens = Stored(StoredFile.at(folder / TOKEN_FILE), np.dtype(manifest.dtype), manifest.tokens)
+            starts = Stored(StoredFile.at(folder / STARTS_FILE), STARTS_TYPE, manifest.documents)
+        for stored in (tokens, starts):
+            stored.check_size(MANIFEST)
+        super().__init__(tokens, starts)
+
+    def origins(self, low: int, high: int) -> list[Origin]:
+        """Only this opens the files that say so, and training never calls it."""
+        documents = self._documents(low, high)
+        if self.manifest.format_version == 1 and not self._text:
+            return self._numbered(documents)
+        places = [self._place(document) for document in documents]
+        if not all(0 <= shard < len(self._names) for shard, _ in places):
+            raise self._damaged(ORIGINS_FILE)
+        return [Origin(self._names[shard], record) for shard, record in places]
+
+    def _place(self, document: int) -> Place:
+        if self.manifest.format_version == 1:
+            return place_in(self._reread[self._reread[:, 0].searchsorted(document + 1) - 1], document)
+        if not (count := self._runs.count_below(document + 1)):
+            raise self._damaged(ORIGINS_FILE)
+        return place_in(self._runs.read(count - 1, count)[0], document)
+
+    @functools.cached_property
+    def _runs(self) -> Stored:
+        with reading(self.folder):
+            runs = Stored(StoredFile.at(self.folder / ORIGINS_FILE), RUN_TYPE, self.manifest.runs)
+        runs.check_size(MANIFEST)
+        return runs
+
+    @functools.cached_property
+    def _reread(self) -> np.ndarray:
+        assert self._text
+        logger.info(f"The cache in {self.folder} does not record its documents' files, so the text is read again.")
+        return np.concatenate([*runs_by_reading(self._text)])
+
+    @functools.cached_property
+    def _names(self) -> Sequence[str]:
+        if self._text:
+            return self._text.names
+        try:
+            with reading(self.folder):
+                names = json.loads((self.folder / NAMES_FILE).read_bytes())
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            names = None
+        if not isinstance(names, list):
+            raise self._damaged(NAMES_FILE)
+        return names
+
+    def _damaged(self, name: str) -> InputError:
+        return InputError(f"{self.folder / name} is damaged. Copy it or make it again.")

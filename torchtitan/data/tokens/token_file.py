@@ -1,0 +1,104 @@
+"""A file of tokens, and the ways in which files say where their documents begin."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtitan.data.tokens.stored import Stored
+from torchtitan.tokenizer.loading import Tokenizer
+
+
+class Origin(NamedTuple):
+    """Where a document came from."""
+
+    file: str
+    record: int | None  # from 1. None: the file does not number its documents
+
+
+class TokenFile(ABC):
+    needs_dtype = False  # whether `data.token_dtype` decided how it is read
+
+    def __init__(self, tokens: Stored, *indexes: Stored) -> None:
+        self.tokens, self._indexes = tokens, indexes
+
+    @abstractmethod
+    def starts(self, low: int, high: int) -> np.ndarray:
+        """The offsets from `low` up to `high` at which a document begins."""
+
+    @abstractmethod
+    def origins(self, low: int, high: int) -> list[Origin]:
+        """Of the documents that those tokens belong to."""
+
+    def check_unchanged(self, with_index: bool) -> None:
+        for stored in (self.tokens, *self._indexes) if with_index else (self.tokens,):
+            stored.file.check_unchanged()
+
+    def _numbered(self, documents: range) -> list[Origin]:
+        return [Origin(str(self.tokens.path), document + 1) for document in documents]
+
+
+class Listed(TokenFile):
+    """`offsets` has the start of each document, or with `first_is_implied` of each but the first."""
+
+    def __init__(self, tokens: Stored, offsets: Stored, first_is_implied: bool = False) -> None:
+        super().__init__(tokens, offsets)
+        self._offsets, self._implied = offsets, int(first_is_implied)
+
+    def starts(self, low: int, high: int) -> np.ndarray:
+        first = self._offsets.count_below(low)
+        found = self._offsets.read(first, self._offsets.count_below(high, first))
+        return np.append(0, found) if self._implied and low == 0 else found
+
+    def origins(self, low: int, high: int) -> list[Origin]:
+        return self._numbered(self._documents(low, high))
+
+    def _documents(self, low: int, high: int) -> range:
+        first, last = (self._offsets.count_below(offset) + self._implied for offset in (low + 1, high))
+        return range(first - 1, last)
+
+
+class Megatron(TokenFile):
+    """A document is a run of sequences, each of which has its offset in bytes."""
+
+    def __init__(self, tokens: Stored, pointers: Stored, documents: Stored) -> None:
+        super().__init__(tokens, pointers)
+        self._pointers, self._documents = pointers, documents
+
+    def starts(self, low: int, high: int) -> np.ndarray:
+        size = self.tokens.dtype.itemsize
+        first = self._pointers.count_below(low * size)
+        last = self._pointers.count_below(high * size, first)
+        before = self._documents.count_below(first)
+        sequences = self._documents.read(before, self._documents.count_below(last, before))
+        return self._pointers.read(first, last)[sequences - first] // size
+
+    def origins(self, low: int, high: int) -> list[Origin]:
+        sequences = (self._pointers.count_below(offset * self.tokens.dtype.itemsize) for offset in (low + 1, high))
+        first, last = map(self._documents.count_below, sequences)
+        return self._numbered(range(first - 1, last))
+
+
+class Bare(TokenFile):
+    """With no index, a document begins at a BOS or after an EOS."""
+
+    def __init__(self, tokens: Stored, tokenizer: Tokenizer, needs_dtype: bool = False) -> None:
+        super().__init__(tokens)
+        self._bos, self._eos = (-1 if token is None else token for token in (tokenizer.bos_id, tokenizer.eos_id))
+        self.needs_dtype = needs_dtype
+
+    def starts(self, low: int, high: int) -> np.ndarray:
+        # Two tokens of context come first.
+        tokens = np.full(high - low + 2, -2, np.int64)
+        tokens[max(0, 2 - low) :] = self.tokens.read(max(0, low - 2), high)
+        opens = tokens[1:-1] == self._eos
+        if self._bos == self._eos:
+            opens &= tokens[:-2] != self._eos  # the second of a pair is a BOS
+        else:
+            opens |= tokens[2:] == self._bos
+        if low == 0:
+            opens[0] = True
+        return opens.nonzero()[0] + low
+
+    def origins(self, low: int, high: int) -> list[Origin]:
+        return [Origin(str(self.tokens.path), None)]
