@@ -2,16 +2,16 @@
 
 from typing import Literal
 
-from torchtitan.config.fields import Count, Name, Natural, NonNegative, Section, Size, key
+from torchtitan.config.fields import Count, Name, Natural, NonNegative, Positive, Section, Size, key
 
 TokenDtype = Literal["uint16", "uint32"]
 
 
 class Dataloader(Section):
-    num_workers: Natural = key(0, "Loader processes for each stream on each rank. 0: a thread reads ahead.")
+    num_workers: Natural = key(0, "Processes that read and tokenise streams on each rank. 0: a thread does.")
     persistent_workers: bool = key(False, "Workers always last for the whole run.")
     pin_memory: bool = key(False, "Batches for a GPU are always pinned.")
-    prefetch_factor: Count | None = key(None, "Samples that each worker prefetches per stream reader. Unset: 2.")
+    prefetch_factor: Count | None = key(None, "Steps that the readers of a stream keep ahead. Unset: 2.")
 
 
 class Source(Section):
@@ -25,9 +25,13 @@ class Source(Section):
 
 class Data(Section):
     shuffle: bool = key(True, "A new order each epoch. False: samples in the order of the files.")
-    shuffle_buffer: Size = key(1000, "Documents that each reader of a streamed dataset holds and shuffles at a time.")
+    shuffle_buffer: Size = key(1000, "Documents of a streamed dataset, from all of its readers, shuffled at a time.")
+    stream_readers: Count | None = key(
+        None, "Shards of a stream that are read at once, in the whole job. Unset: 64, or 1 without `shuffle`."
+    )
     text_field: Name = key("text", "The field or column that holds the text.")
     cache_dir: Name | None = key(None, "Where tokenised text is kept. Unset: `torchtitan` in the user's cache folder.")
+    download_cache_gb: Positive = key(20.0, "The most that each node keeps of remote files, in `cache_dir`.")
     document_masking: bool = key(False, "Attention and positions restart at each document.")
     streaming: bool = key(False, "Stream files of text, with no token cache. Hub datasets always stream.")
     token_dtype: TokenDtype | None = key(None, "Of the ids in token files that have no header.")
