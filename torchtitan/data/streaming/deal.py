@@ -1,0 +1,60 @@
+"""Which shards each reader of a stream reads in an epoch, and in what order."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtitan.runtime.seeds import derive_seed
+
+_KEPT_EPOCHS = 4
+
+
+def shuffled(count: int, seed: int | None, *name: int | str) -> np.ndarray:
+    """From the generator's raw bits, which NumPy promises never to change."""
+    if seed is None:
+        return np.arange(count)
+    return np.random.PCG64(derive_seed(seed, *name)).random_raw(count).argsort(kind="stable")
+
+
+class Deal(NamedTuple):
+    seed: int | None  # none: in the order of the files
+    readers: int
+
+
+class Hands(NamedTuple):
+    """By reader."""
+
+    shards: list[list[int]]
+    weights: list[int]  # their bytes, and at least 1
+
+
+class Dealer:
+    def __init__(self, sizes: Sequence[int], deal: Deal, begun: tuple[int, Deal] | None = None) -> None:
+        """An epoch that was `begun` under another deal is finished under it, or documents would be missed."""
+        self._sizes, self._deal, self._begun = sizes, deal, dict([begun] if begun else [])
+        self.readers = min(len(sizes), max(each.readers for each in (deal, *self._begun.values())))
+        self._hands: dict[int, Hands] = {}
+
+    def deal_of(self, epoch: int) -> Deal:
+        return self._begun.get(epoch, self._deal)
+
+    def hands(self, epoch: int) -> Hands:
+        if epoch not in self._hands:
+            if len(self._hands) == _KEPT_EPOCHS:
+                del self._hands[next(iter(self._hands))]
+            self._hands[epoch] = self._dealt(epoch)
+        return self._hands[epoch]
+
+    def _dealt(self, epoch: int) -> Hands:
+        """Each shard in turn goes to the reader with the fewest bytes."""
+        seed, readers = self.deal_of(epoch)
+        hands = Hands([[] for _ in range(self.readers)], [1] * self.readers)
+        loads = [(0, reader) for reader in range(min(readers, self.readers))]
+        for shard in shuffled(len(self._sizes), seed, "shards", epoch).tolist():
+            load, reader = loads[0]
+            hands.shards[reader].append(shard)
+            hands.weights[reader] = load + max(1, self._sizes[shard])
+            heapq.heapreplace(loads, (hands.weights[reader], reader))
+        return hands

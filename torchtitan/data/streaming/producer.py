@@ -1,0 +1,152 @@
+"""Runs a rank's readers ahead of need, on a thread or in loader workers, and keeps their tokens until they are sent."""
+
+import collections
+import multiprocessing
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch.utils.data
+
+from torchtitan.data.streaming.readers import (
+    Block,
+    Cursor,
+    Dealt,
+    Failure,
+    ReaderId,
+    Readers,
+    Reply,
+    Target,
+    Tokenised,
+    as_run_error,
+)
+from torchtitan.data.streaming.spool import Spool
+from torchtitan.data.streaming.workers import load, with_workers
+from torchtitan.errors import RunError
+from torchtitan.runtime.background import Background
+from torchtitan.tokenizer.loading import Tokenizer
+
+
+class _Served(torch.utils.data.IterableDataset):
+    """Each worker answers each request with one reply."""
+
+    def __init__(self, readers: Sequence[Readers]) -> None:
+        self._readers = readers
+        self.requests = [multiprocessing.get_context("fork").SimpleQueue() for _ in readers]
+
+    def __iter__(self) -> Iterator[Reply]:
+        worker = torch.utils.data.get_worker_info()
+        assert worker is not None
+        return map(self._readers[worker.id].serve, iter(self.requests[worker.id].get, None))
+
+
+class _Workers:
+    """As `Readers`, which are divided among processes."""
+
+    def __init__(
+        self, streams: Sequence[Dealt], tokenizer: Tokenizer, cursors: Mapping[ReaderId, Cursor], count: int
+    ) -> None:
+        self._worker_of = {reader: index % count for index, reader in enumerate(cursors)}
+        parts = [dict(list(cursors.items())[index::count]) for index in range(count)]
+        self._served = _Served([Readers(streams, tokenizer, part, count) for part in parts])
+        self._replies: Iterator[Any] = load(self._served, count, prefetch=1)
+
+    def serve(self, targets: Mapping[ReaderId, Target]) -> Reply:
+        for index, requests in enumerate(self._served.requests):
+            requests.put({reader: to for reader, to in targets.items() if self._worker_of[reader] == index})
+        replies = [next(self._replies) for _ in self._served.requests]
+        return Reply([result for reply in replies for result in reply.results], any(reply.busy for reply in replies))
+
+    def close(self) -> None:
+        for requests in self._served.requests:
+            requests.put(None)
+
+
+class Kept(NamedTuple):
+    start: int  # among the reader's tokens
+    stop: int
+    key: int  # in the spool
+    origin: Tokenised | None  # with no tokens
+
+
+class Producer:
+    def __init__(
+        self,
+        streams: Sequence[Dealt],
+        tokenizer: Tokenizer,
+        cursors: Mapping[ReaderId, Cursor],
+        workers: int,
+        traced: bool,
+    ) -> None:
+        """On the main thread: workers are forked, and end with the thread that forked them."""
+        workers = min(workers, len(cursors))
+        helped = with_workers(lambda: _Workers(streams, tokenizer, cursors, workers)) if workers else None
+        self._readers = helped or Readers(streams, tokenizer, cursors)
+        self._thread, self._changed, self._spool = Background("readers"), threading.Condition(), Spool()
+        self._kept = {reader: collections.deque[Kept]() for reader in cursors}
+        self._totals = dict.fromkeys(cursors, 0)
+        self._targets: dict[ReaderId, Target] = {}
+        self._news: list[Block | Failure] = []
+        self._traced, self._closed = traced, False
+        self.busy = False
+        self.error: RunError | None = None  # of the workers or the spool, and so of no one reader
+
+    def request(self, targets: Mapping[ReaderId, Target]) -> None:
+        with self._changed:
+            for reader, target in targets.items():
+                self._targets[reader] = max(target, self._targets.get(reader, target))
+            if targets and not (self.busy or self.error):
+                self.busy = True
+                self._thread.submit(self._work)
+
+    def collect(self, timeout: float) -> list[Block | Failure]:
+        """What was read since the last call. If that is nothing, it waits for work that is under way."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._news or not self.busy, timeout)
+            news, self._news = self._news, []
+            return news
+
+    def kept(self, reader: ReaderId, start: int, stop: int) -> list[Kept]:
+        """The blocks that hold these tokens."""
+        with self._changed:
+            return [block for block in self._kept[reader] if block.stop > start and block.start < stop]
+
+    def tokens(self, blocks: Sequence[Kept]) -> bytes:
+        return b"".join(self._spool.get(block.key) for block in blocks)
+
+    def release(self, reader: ReaderId, before: int) -> None:
+        with self._changed:
+            kept = self._kept[reader]
+            while kept and kept[0].stop <= before:
+                self._spool.drop(kept.popleft().key)
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.submit(self._readers.close)
+        self._thread.submit(self._spool.close)
+
+    def _work(self) -> None:
+        """One reply at a time, so that the process can end between two."""
+        if self._closed:
+            return
+        with self._changed:
+            targets, self._targets = self._targets, {}
+        try:
+            reply = self._readers.serve(targets)
+            with self._changed:
+                self._news += [each if isinstance(each, Failure) else self._keep(each) for each in reply.results]
+        except Exception as error:
+            self.error = as_run_error(error, "the streams")
+        with self._changed:
+            self.busy = not self.error and (reply.busy or bool(self._targets))
+            if self.busy:
+                self._thread.submit(self._work)
+            self._changed.notify_all()
+
+    def _keep(self, result: Tokenised) -> Block:
+        reader = result.block.reader
+        start = self._totals[reader]
+        stop = self._totals[reader] = start + len(result.marked) // 4
+        origin = result._replace(marked=b"") if self._traced else None
+        self._kept[reader].append(Kept(start, stop, self._spool.put(result.marked), origin))
+        return result.block

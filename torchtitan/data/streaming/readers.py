@@ -1,0 +1,127 @@
+"""The readers of one process. Each goes through its shards of epoch after epoch, and tokenises them in blocks."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtitan.data.readers.documents import Piece, Text
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.streaming.deal import Dealer
+from torchtitan.data.streaming.shards import BLOCK_CHARACTERS, OpenShards, TextBlock
+from torchtitan.data.tokens.encoding import encode
+from torchtitan.errors import RunError
+from torchtitan.tokenizer.loading import Tokenizer
+
+# For a rank, and divided among its loader workers.
+MOST_OPEN, MOST_SPOOLED = 64, 2**32
+_REPLY_TOKENS, _REPLY_BLOCKS = 2**17, 256
+
+ReaderId = tuple[int, int]  # a stream, and a reader of it
+Target = tuple[int, int]  # an epoch, and the reader's tokens in it
+
+
+class Cursor(NamedTuple):
+    """A reader's place between two blocks."""
+
+    epoch: int = 0
+    turn: int = 0  # the shards that it has finished in this epoch
+    file: FileCursor = FileCursor()
+    tokens: int = 0  # in this epoch
+
+
+class Block(NamedTuple):
+    """What every rank learns of a block."""
+
+    reader: ReaderId
+    lengths: list[int]  # of each document in tokens; a negative number counts records with no text
+    end: Cursor
+
+
+class Failure(NamedTuple):
+    """Stands in place of a reader's next block."""
+
+    reader: ReaderId
+    error: RunError
+
+
+class Tokenised(NamedTuple):
+    block: Block
+    marked: bytes  # int32: twice each id, plus one where a document begins
+    shard: int
+    records: list[int]
+
+
+class Reply(NamedTuple):
+    results: list[Tokenised | Failure]
+    busy: bool  # some targets are not reached yet
+
+
+class Dealt(NamedTuple):
+    text: Text
+    dealer: Dealer
+
+
+def as_run_error(error: Exception, what: str) -> RunError:
+    """Other ranks must hear of a plugin's fault, or ours, and an arbitrary exception may not pickle."""
+    if isinstance(error, RunError):
+        return error
+    return RunError(f"Failed to read {what}:\n{''.join(traceback.format_exception(error))}")
+
+
+class Readers:
+    def __init__(
+        self, streams: Sequence[Dealt], tokenizer: Tokenizer, cursors: Mapping[ReaderId, Cursor], processes: int = 1
+    ) -> None:
+        """`processes` share the rank's bounds."""
+        self._streams, self._tokenizer, self._cursors = streams, tokenizer, dict(cursors)
+        most_ahead = MOST_SPOOLED // (processes * max(1, len(cursors)) * BLOCK_CHARACTERS)
+        self._shards = OpenShards(max(1, MOST_OPEN // processes), max(1, most_ahead))
+        self._targets: dict[ReaderId, Target] = {}
+
+    def serve(self, targets: Mapping[ReaderId, Target]) -> Reply:
+        """Does a fraction of a second's work towards these targets and the earlier ones."""
+        for reader, target in targets.items():
+            self._targets[reader] = max(target, self._targets.get(reader, target))
+        results: list[Tokenised | Failure] = []
+        tokens = 0
+        while self._targets and tokens < _REPLY_TOKENS and len(results) < _REPLY_BLOCKS:
+            reader = next(iter(self._targets))
+            cursor = self._cursors.get(reader)
+            if cursor is None or (cursor.epoch, cursor.tokens) >= self._targets[reader]:
+                del self._targets[reader]
+                continue
+            try:
+                result = self._read(reader, cursor)
+            except Exception as error:
+                results.append(Failure(reader, as_run_error(error, "a stream")))
+                del self._cursors[reader]
+                break  # if a server is down, the next reader would wait for it all over again
+            results.append(result)
+            self._cursors[reader] = result.block.end
+            tokens += len(result.marked) // 4
+        return Reply(results, bool(self._targets))
+
+    def close(self) -> None:
+        self._shards.close()
+
+    def _read(self, reader: ReaderId, at: Cursor) -> Tokenised:
+        text, dealer = self._streams[reader[0]]
+        hand = dealer.hands(at.epoch).shards[reader[1]]
+        shard = hand[at.turn] if hand else -1
+        read = self._shards.next_block(reader, text, shard, at.file) if hand else TextBlock([], [], None)
+
+        tokens, starts = encode([Piece(entry) for entry in read.entries if isinstance(entry, str)], self._tokenizer)
+        marked = tokens.astype(np.int32) * 2
+        marked[starts[starts < len(marked)]] |= 1
+        sizes = iter(np.diff(starts, append=len(marked)).tolist())
+        lengths = [next(sizes) if isinstance(entry, str) else -entry for entry in read.entries]
+
+        if read.end is not None:
+            end = Cursor(at.epoch, at.turn, read.end, at.tokens + len(marked))
+        elif at.turn + 1 < len(hand):
+            end = Cursor(at.epoch, at.turn + 1, FileCursor(), at.tokens + len(marked))
+        else:
+            end = Cursor(at.epoch + 1)
+        return Tokenised(Block(reader, lengths, end), marked.tobytes(), shard, read.records)

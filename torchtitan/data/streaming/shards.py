@@ -1,0 +1,108 @@
+"""Reads shards of text in blocks, with a bounded number of them open."""
+
+import collections
+import contextlib
+import pickle
+from collections.abc import Generator, Hashable
+from typing import NamedTuple
+
+from torchtitan.data.readers.documents import Text
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.streaming.spool import Spool
+from torchtitan.runtime.progress import advance
+
+# A saved position names a block by its start, so these two are part of the checkpoint's format.
+BLOCK_CHARACTERS, BLOCK_ENTRIES = 2**15, 2**8
+_LEAST_AHEAD, _GROWTH = 8, 3
+
+
+class TextBlock(NamedTuple):
+    entries: list[str | int]  # a document, or a count of consecutive records with no text
+    records: list[int]  # each document's number in its file
+    end: FileCursor | None  # none at the end of the shard
+
+
+def text_blocks(text: Text, shard: int, start: FileCursor) -> Generator[TextBlock, None, None]:
+    opened = text.open(shard, start)
+    pieces = iter(opened)
+    block, size = TextBlock([], [], None), 0
+    try:
+        for piece in pieces:
+            if block.end is not None:  # only now is it known not to be the last
+                yield block
+                block, size = TextBlock([], [], None), 0
+            entries = block.entries
+            if piece.text:
+                entries.append(piece.text)
+                block.records.append(piece.record)
+                size += len(piece.text)
+                advance()  # not for a record with no text: a stream of only those would never end
+                if size >= BLOCK_CHARACTERS or len(entries) >= BLOCK_ENTRIES:
+                    block = block._replace(end=opened.tell())
+            elif entries and isinstance(entries[-1], int):
+                entries[-1] += 1
+            else:
+                entries.append(1)
+    finally:
+        if isinstance(pieces, Generator):
+            pieces.close()
+    yield block._replace(end=None)
+
+
+class _Open(NamedTuple):
+    blocks: Generator[TextBlock, None, None]
+    last: TextBlock
+
+
+class OpenShards:
+    """A shard that must make way for another is first read ahead into the spool, unless it can be reopened with a
+    seek. How far ahead grows with how far it has been read, so that decompressing it again stays a constant factor."""
+
+    def __init__(self, most_open: int, most_ahead: int) -> None:
+        """`most_ahead` is in blocks, for each reader."""
+        self._most_open, self._most_ahead, self._spool = most_open, most_ahead, Spool()
+        self._open: dict[Hashable, _Open] = {}  # the least recently used first
+        self._ahead: dict[Hashable, collections.deque[int | Exception]] = {}
+
+    def next_block(self, reader: Hashable, text: Text, shard: int, start: FileCursor) -> TextBlock:
+        """Each call for a reader goes on where its last one ended."""
+        if reader in self._ahead:
+            return self._spooled(reader)
+        if reader not in self._open and len(self._open) == self._most_open:
+            self._close_oldest()
+        blocks = self._open.pop(reader).blocks if reader in self._open else text_blocks(text, shard, start)
+        block = next(blocks)
+        if block.end is not None:
+            self._open[reader] = _Open(blocks, TextBlock([], block.records, block.end))
+        return block
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].blocks.close()
+        self._spool.close()
+
+    def _spooled(self, reader: Hashable) -> TextBlock:
+        key = self._ahead[reader].popleft()
+        if not self._ahead[reader]:
+            del self._ahead[reader]
+        if isinstance(key, Exception):
+            raise key
+        block = pickle.loads(self._spool.get(key))
+        self._spool.drop(key)
+        return block
+
+    def _close_oldest(self) -> None:
+        reader = next(iter(self._open))
+        blocks, last = self._open.pop(reader)
+        assert last.end is not None
+        with contextlib.closing(blocks):
+            if last.end.cookie is not None:
+                return
+            passed = last.end.records // len(last.records)
+            wanted = min(self._most_ahead, max(_LEAST_AHEAD, _GROWTH * passed))
+            ahead = self._ahead[reader] = collections.deque()
+            try:
+                for _, block in zip(range(wanted), blocks, strict=False):
+                    ahead.append(self._spool.put(pickle.dumps(block)))
+            except Exception as error:  # it belongs to that reader, once it gets there
+                ahead.append(error)

@@ -1,0 +1,83 @@
+"""Loader workers that outlive a stop signal to the job, and that the job can do without."""
+
+import errno
+import functools
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch.utils.data
+
+from torchtitan.runtime.launch import die_with_parent
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.signals import STOP_SIGNALS, stop_signals_blocked
+
+T = TypeVar("T")
+
+
+def load(dataset: torch.utils.data.IterableDataset, workers: int, prefetch: int | None) -> Iterator[Any]:
+    """The items of each worker in turn."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*set_vital")  # torchdata 0.11 makes a deprecated call
+        loader = StatefulDataLoader(
+            dataset,
+            batch_size=None,
+            collate_fn=_as_it_is,
+            num_workers=workers,
+            worker_init_fn=_begin_worker,
+            prefetch_factor=prefetch if workers else None,
+            multiprocessing_context="fork" if workers else None,  # a plugin's functions may not pickle
+            generator=torch.Generator(),  # or it would draw from the one that dropout uses
+        )
+    with stop_signals_blocked():  # before the fork, at which some libraries start threads
+        return iter(loader)
+
+
+def with_workers(start: Callable[[], T]) -> T | None:
+    """None if the system has no room for loader workers. The samples are the same without them."""
+    others, hook = set(multiprocessing.active_children()), sys.unraisablehook
+    try:
+        return start()
+    except OSError as error:
+        where = " in /dev/shm" * (error.errno == errno.ENOSPC)  # their queues' locks are there
+        _warn_once(f"warning: cannot start loader workers: {error.strerror}{where}. The rank reads by itself.")
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+            worker.join()
+        sys.unraisablehook = lambda _: None  # the half-built loader fails again as it is freed, with the error
+    finally:
+        sys.unraisablehook = hook
+    return None
+
+
+def _begin_worker(index: int) -> None:
+    die_with_parent()
+    gc.enable()  # it was forked from a loop that schedules its own collections
+    if hasattr(signal, "sigwaitinfo"):
+        threading.Thread(target=_end_when_the_rank_says, daemon=True).start()
+    else:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _end_when_the_rank_says() -> None:
+    """A scheduler signals every process of a job. A worker that died of that would fail its rank's last save."""
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+        pass
+    os._exit(0)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+def _as_it_is(item: Any) -> Any:
+    return item
