@@ -208,7 +208,7 @@ def test_the_pieces_of_a_text_file_are_one_document(tmp_path_factory, text, size
     st.text("ab \n").map(lambda middle: f" a{middle}b"),
     st.sampled_from(["", "\n", " \r\n\n"]),
     st.text(" \t\r\n"),
-    st.builds(Reading, piece_size=st.integers(1, 9), between_words=st.booleans()),
+    st.builds(Reading, piece_size=st.integers(1, 9), between_words=st.booleans(), by_line=st.just(False)),
 )
 def test_blanks_around_a_text_file_change_no_piece(tmp_path_factory, text, before, after, reading):
     folder = tmp_path_factory.getbasetemp()

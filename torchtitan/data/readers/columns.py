@@ -6,25 +6,26 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from torchtitan.data.readers.records import Malformed, clean, find_column, missing_column
+from torchtitan.data.readers.records import Malformed, clean, find_column, missing_column, titled
 from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
 
-_ROWS = 256
+_ROWS, _BATCH_BYTES = 256, 2**20
 
 
-def read_columns(raw: IO[bytes], field: str, skip: int) -> Iterator[str]:
+def read_columns(raw: IO[bytes], field: str, title: str | None, skip: int) -> Iterator[str]:
     """From row `skip` on."""
+    fields = [title, field] if title else [field]
     try:
         magic = raw.read(6)
         raw.seek(0)
-        name, batches, skip = (
-            _parquet(raw, field, skip) if magic.startswith(b"PAR1") else _arrow(raw, field, skip, magic)
+        names, batches, skip = (
+            _parquet(raw, fields, skip) if magic.startswith(b"PAR1") else _arrow(raw, fields, skip, magic)
         )
         for batch in batches:
             for start in range(skip, len(batch), _ROWS):
-                for value in batch.column(name)[start : start + _ROWS]:
-                    yield clean(_decoded(value), repr(name))
+                columns = [_texts(batch.column(name)[start : start + _ROWS], name) for name in names]
+                yield from map(titled, *columns) if title else columns[0]
             if skip:
                 advance()
             skip = max(0, skip - len(batch))
@@ -34,27 +35,40 @@ def read_columns(raw: IO[bytes], field: str, skip: int) -> Iterator[str]:
         raise Malformed(f"the file is cut short, or is not Parquet or Arrow: {str(error).rstrip('.')}") from None
 
 
+def _texts(values: Any, name: str) -> Iterator[str]:
+    return (clean(_decoded(value), repr(name)) for value in values)
+
+
 def _column(schema: Any, field: str) -> str:
     if (name := find_column(schema.names, field)) is None:
         raise missing_column(schema.names, field)
     return name
 
 
-def _parquet(raw: IO[bytes], field: str, skip: int) -> tuple[str, Iterator[Any], int]:
+def _parquet(raw: IO[bytes], fields: list[str], skip: int) -> tuple[list[str], Iterator[Any], int]:
     file, first = pq.ParquetFile(raw, buffer_size=2**20, pre_buffer=False), 0
-    name = _column(file.schema_arrow, field)
+    names = [_column(file.schema_arrow, field) for field in fields]
     while first < file.num_row_groups and skip >= (rows := file.metadata.row_group(first).num_rows):
         first, skip = first + 1, skip - rows
-    groups = (file.iter_batches(_ROWS, [group], [name], False) for group in range(first, file.num_row_groups))
-    return name, (batch for group in groups for batch in group), skip
+    groups = (
+        file.iter_batches(_batch_rows(file.metadata.row_group(group)), [group], names, False)
+        for group in range(first, file.num_row_groups)
+    )
+    return names, (batch for group in groups for batch in group), skip
 
 
-def _arrow(raw: IO[bytes], field: str, skip: int, magic: bytes) -> tuple[str, Iterator[Any], int]:
+def _batch_rows(group: Any) -> int:
+    """Fewer where each row is a book."""
+    return max(1, min(_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+
+
+def _arrow(raw: IO[bytes], fields: list[str], skip: int, magic: bytes) -> tuple[list[str], Iterator[Any], int]:
     if magic == b"ARROW1":
         file = pa.ipc.open_file(raw)
-        return _column(file.schema, field), map(file.get_batch, range(file.num_record_batches)), skip
-    stream = pa.ipc.open_stream(raw)
-    return _column(stream.schema, field), stream, skip
+        batches = map(file.get_batch, range(file.num_record_batches))
+    else:
+        batches = file = pa.ipc.open_stream(raw)
+    return [_column(file.schema, field) for field in fields], batches, skip
 
 
 def _decoded(scalar: Any) -> Any:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
-from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE, kind_of
+from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE
 from torchtitan.data.readers.json_records import read_json
-from torchtitan.data.readers.records import FileCursor, Lines, Malformed, after, check_size
+from torchtitan.data.readers.local import LocalFile
+from torchtitan.data.readers.records import FileCursor, Lines, Malformed, after, check_size, clean
 from torchtitan.data.readers.tables import read_table
 from torchtitan.errors import InputError
 from torchtitan.faults import unreadable
@@ -40,6 +41,8 @@ class Reading(NamedTuple):
     field: str = "text"
     piece_size: int = MAX_PIECE  # of a plain text file
     between_words: bool = False
+    title: str | None = None  # a field that goes above the text
+    by_line: bool = False  # each line of a plain text file is a document
 
     def cut(self, text: str, start: int = 0) -> int:
         """Where the piece that begins at `start` ends."""
@@ -74,11 +77,25 @@ class Text(NamedTuple):
     names: Sequence[str] = ()  # each shard's file or URL
 
 
+class File(Protocol):
+    """Local or remote."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kind(self) -> str | None: ...
+
+    def open(self) -> Any:
+        """A seekable binary stream."""
+
+
 class Documents:
     """A plain text file is one document; the other kinds have one a record."""
 
-    def __init__(self, path: Path, reading: Reading, start: FileCursor) -> None:
-        self._path, self._reading, self._start = path, reading, start
+    def __init__(self, file: File | Path, reading: Reading, start: FileCursor) -> None:
+        self._file: File = LocalFile(file) if isinstance(file, Path) else file
+        self._name, self._reading, self._start = self._file.name, reading, start
         self._records = start.records
         self._lines: Lines | None = None
         self._raw: IO[bytes] | None = None
@@ -90,31 +107,34 @@ class Documents:
 
     def tell(self) -> FileCursor:
         lines = self._lines
-        if lines is None or self._compressed or not lines.can_jump or lines.text.closed:
+        if self._records == self._start.records:
+            return self._start
+        if lines is None or not lines.can_jump or lines.text.closed or len(lines.carry) > _MAX_CARRY:
             return FileCursor(self._records)
-        if len(lines.carry) > _MAX_CARRY:
-            return FileCursor(self._records)
+        if self._compressed:
+            return FileCursor(self._records, line=lines.number)
         return FileCursor(self._records, str(lines.text.tell()), lines.number, lines.carry)
 
     def __iter__(self) -> Iterator[Piece]:
         try:
-            with self._path.open("rb", buffering=0) as self._raw:
+            with self._file.open() as self._raw:
                 for piece in self._pieces(self._raw):
                     self._records += 1
                     yield piece
         except Malformed as error:
             place = f"line {self._lines.record_line}" if self._lines else f"row {self._records + 1}"
-            raise InputError(f"{self._path}, {place}: {error}.") from None
+            raise InputError(f"{self._name}, {place}: {error}.") from None
         except (OSError, EOFError, zlib.error) as error:
             place = f" after line {self._lines.number}" if self._lines and self._lines.number else ""
-            raise unreadable(f"{self._path}{place}", error) from None
+            raise unreadable(f"{self._name}{place}", error) from None
 
     def _pieces(self, raw: IO[bytes]) -> Iterator[Piece]:
-        kind, field = kind_of(self._path), self._reading.field
+        kind, field, title = self._file.kind, self._reading.field, self._reading.title
         if kind in (PARQUET, ARROW):
             from torchtitan.data.readers.columns import read_columns
 
-            for row, text in enumerate(read_columns(raw, field, self._start.records), self._start.records + 1):
+            done = self._start.records
+            for row, text in enumerate(read_columns(raw, field, title, done), done + 1):
                 yield Piece(text, record=row)
             return
         stream = _decompressed(raw)
@@ -122,18 +142,20 @@ class Documents:
         lines = self._lines = Lines(decoded(stream), self._start)
         pieces: Iterator[Piece]
         if kind == JSON:
-            pieces = _numbered(read_json(lines, field), lines)
+            pieces = _numbered(read_json(lines, field, title), lines)
         elif kind == TABLE:
-            pieces = _numbered(read_table(lines, field, functools.partial(_note, self._path)), lines)
+            pieces = _numbered(read_table(lines, field, title, functools.partial(_note, self._name)), lines)
+        elif self._reading.by_line:
+            pieces = _numbered(_each_line(lines), lines)
         else:
             pieces = _whole(lines, self._reading)
         try:
-            yield from after(0 if self._start.cookie else self._start.records, pieces)
+            yield from after(0 if self._start.can_jump else self._start.records, pieces)
         except UnicodeDecodeError as error:
             buffer: Any = lines.text.buffer
             offset = buffer.tell() - len(error.object) + error.start
             unpacked = " of its decompressed content" if self._compressed else ""
-            raise InputError(f"{self._path} is not text at byte {offset}{unpacked}. Save it as UTF-8.") from None
+            raise InputError(f"{self._name} is not text at byte {offset}{unpacked}. Save it as UTF-8.") from None
 
 
 def _numbered(texts: Iterator[str], lines: Lines) -> Iterator[Piece]:
@@ -178,6 +200,13 @@ def trimmed(text: str) -> str:
     return _BLANK_LINES.sub("", text).rstrip()
 
 
+def _each_line(lines: Lines) -> Iterator[str]:
+    lines.jump()
+    for line in lines:
+        lines.record_line = lines.number
+        yield clean(line.removesuffix("\n"), "the line")
+
+
 def _whole(lines: Lines, reading: Reading) -> Iterator[Piece]:
     """The `trimmed` text."""
     if opens := not lines.jump():
@@ -203,6 +232,6 @@ def _read_past(lines: Lines, size: int) -> str:
 
 
 @functools.cache
-def _note(path: Path, text: str) -> None:
-    """Logs the note once, however many lanes read the file."""
-    logger.warning(f"{path}: {text}.")
+def _note(name: str, text: str) -> None:
+    """Logs the note once, however often the file is opened."""
+    logger.warning(f"{name}: {text}.")

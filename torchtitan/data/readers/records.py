@@ -20,9 +20,14 @@ class FileCursor(NamedTuple):
     """A place between two records of a file, in plain JSON values."""
 
     records: int = 0
-    cookie: str | None = None  # from `tell`. With none, a reader gets here by skipping `records`
+    cookie: str | None = None  # from `tell`. With none, a reader gets here by skipping `line` lines, or else `records`
     line: int = 0
     carry: str = ""  # read, but not yet yielded
+
+    @property
+    def can_jump(self) -> bool:
+        """Whether a reader gets here without parsing the records before."""
+        return self.cookie is not None or self.line > 0
 
 
 class Lines:
@@ -46,12 +51,15 @@ class Lines:
         return line
 
     def jump(self) -> bool:
-        """Seeks to the start cursor, if it has a cookie. A reader that calls this reads no further than it yields."""
+        """Goes to the start cursor, if that allows it. A reader that calls this reads no further than it yields."""
         self.can_jump = True
         if self._start.cookie is not None:
             self.text.seek(int(self._start.cookie))
             self.number, self.carry = self._start.line, self._start.carry
-        return self._start.cookie is not None
+        else:
+            while self.number < self._start.line and next(self, ""):
+                advance()
+        return self._start.can_jump
 
 
 def after(count: int, records: Iterable[T]) -> Iterator[T]:
@@ -86,6 +94,10 @@ def text_of(record: Any, field: str) -> str:
     if name is None:
         raise missing_column(record, field)
     return clean(record[name], repr(name))
+
+
+def titled(title: str, text: str) -> str:
+    return text and f"{title}\n\n{text}"
 
 
 def clean(value: Any, what: str) -> str:

@@ -14,6 +14,8 @@ from torchtitan.data.readers.records import (
     clean,
     find_column,
     missing_column,
+    text_of,
+    titled,
 )
 
 MAX_TITLE_ROWS = 100
@@ -29,7 +31,7 @@ class _Header(NamedTuple):
     spaced: bool  # as in `id, text`
 
 
-def read_table(lines: Lines, field: str, note: Callable[[str], None]) -> Iterator[str]:
+def read_table(lines: Lines, field: str, title: str | None, note: Callable[[str], None]) -> Iterator[str]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     header = _find_header(lines, field, note)
     if header is None:
@@ -48,6 +50,9 @@ def read_table(lines: Lines, field: str, note: Callable[[str], None]) -> Iterato
                 f"the row has {len(row)} cells, but the header has {width}. It is cut short, or a text that holds "
                 f"{header.separator!r} or a line end needs double quotes around it"
             )
+        elif title:
+            cells = dict(itertools.zip_longest(header.names, row[:width]))
+            yield titled(text_of(cells, title), clean(row[column], "the text"))
         else:
             yield clean(row[column], "the text")
 

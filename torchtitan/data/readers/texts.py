@@ -1,11 +1,12 @@
 """Local text as shards of documents: the user's files, and `sample`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import xxhash
 
 from torchtitan.data.readers.documents import Documents, Piece, Reading, Text
+from torchtitan.data.readers.local import LocalFile
 from torchtitan.data.readers.records import FileCursor, after
 from torchtitan.data.sample import read_sample
 from torchtitan.data.tokens.cache import digest_of, readable_stat
@@ -32,8 +33,15 @@ class Counted:
         return FileCursor(self._records)
 
 
-def files_text(files: Sequence[Path], reading: Reading, identity: str) -> Text:
-    return Text(identity, _sizes(files), lambda index, start: Documents(files[index], reading, start), _names(files))
+def files_text(files: Sequence[Path], reading: Reading, identity: str | Callable[[], str]) -> Text:
+    """The files must not change from now on. A function for the identity is called within that time."""
+    local = [LocalFile(file) for file in files]
+    return Text(
+        identity if isinstance(identity, str) else identity(),
+        [file.size for file in local],
+        lambda index, start: Documents(local[index], reading, start),
+        _names(files),
+    )
 
 
 def sample_text(files: Sequence[Path], identity: str) -> Text:

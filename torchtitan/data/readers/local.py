@@ -1,0 +1,93 @@
+"""A local file that must stay as it was when the run first saw it."""
+
+import io
+import os
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from torchtitan.data.files import kind_of
+from torchtitan.errors import RunError
+from torchtitan.faults import reading
+from torchtitan.runtime.progress import advance
+
+
+class _Stamp(NamedTuple):
+    size: int
+    modified: int
+    inode: int
+    changed: int
+    linked: bool
+
+    @classmethod
+    def of(cls, stat: os.stat_result) -> "_Stamp":
+        return cls(stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns, stat.st_nlink > 0)
+
+
+class LocalFile:
+    __slots__ = ("_stamp", "path")
+
+    def __init__(self, path: Path) -> None:
+        with reading(path), path.open("rb", buffering=0) as raw:
+            self.path, self._stamp = path, _Stamp.of(os.fstat(raw.fileno()))
+        advance()  # a corpus may have a million files
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    @property
+    def kind(self) -> str | None:
+        return kind_of(self.path)
+
+    @property
+    def size(self) -> int:
+        return self._stamp.size
+
+    def open(self) -> io.RawIOBase:
+        try:
+            return _Checked(self, self.path.open("rb", buffering=0))
+        except FileNotFoundError:
+            raise self._error("deleted") from None
+
+    def check(self, stat: os.stat_result) -> None:
+        then, now = self._stamp, _Stamp.of(stat)
+        if (now.size, now.modified) != (then.size, then.modified):
+            raise self._error("changed" if now.size or not then.size else "emptied")
+        # Neither alone is enough: a mounted object store renumbers its inodes, and `chmod` moves the other time.
+        if (now.inode != then.inode and now.changed != then.changed) or then.linked > now.linked:
+            raise self._error("replaced or deleted")
+
+    def _error(self, fate: str) -> RunError:
+        return RunError(
+            f'{self.path} was {fate} during the run. Put it back and resume, or add "dataset" to '
+            "checkpoint.accept_changes to train on the files as they are now."
+        )
+
+
+class _Checked(io.RawIOBase):
+    """Looks at the file after each read, so that no byte of another version is passed on."""
+
+    def __init__(self, file: LocalFile, raw: IO[bytes]) -> None:
+        self._file, self._raw = file, raw
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._file.check(os.fstat(self._raw.fileno()))  # Parquet's reader learns the size by seeking
+        return self._raw.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._raw.tell()
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._raw.readinto(buffer)  # type: ignore[attr-defined]
+        self._file.check(os.fstat(self._raw.fileno()))
+        return count
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
