@@ -82,6 +82,12 @@ def gist(error: BaseException) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
+def root_gist(error: BaseException) -> str:
+    """`requests` wraps "Connection refused" in three layers, each of which repeats the last."""
+    *_, root = _causes(error)
+    return getattr(root, "strerror", None) or gist(root)
+
+
 def failure(cause: BaseException, message: str) -> RunError:
     return RunError(message) if is_passing(cause) else InputError(message)
 

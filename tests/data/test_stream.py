@@ -22,7 +22,7 @@ from torchtitan.data import register_dataset, registry
 from torchtitan.data.held_out import open_held_out
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.readers.texts import Counted
-from torchtitan.data.streaming import remote
+from torchtitan.data.remote import patience
 from torchtitan.data.streaming.lanes import LanePosition, Lanes
 from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError, RunError
@@ -228,7 +228,7 @@ def test_loaders_and_processors_that_are_wrong():
 
 
 def test_a_dropped_connection_loses_and_repeats_nothing(monkeypatch, log):
-    monkeypatch.setattr(remote, "PAUSES", (0, 0))
+    monkeypatch.setattr(patience, "PAUSES", (0, 0))
     faults = {10: 2, 30: 2}
 
     def load(path):

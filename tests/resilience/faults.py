@@ -12,7 +12,7 @@ import psutil
 
 from torchtitan import register_dataset
 from torchtitan.data.blend import Blend
-from torchtitan.data.streaming import remote
+from torchtitan.data.remote import patience
 from torchtitan.errors import InputError
 from torchtitan.parallel import connections
 from torchtitan.runtime.progress import advance
@@ -125,7 +125,7 @@ def poems():
 
 
 register_dataset("poems", poems)
-remote.PAUSES = (LONG_SECONDS,)
+patience.PAUSES = (LONG_SECONDS,)
 if KIND == "slow":  # gloo's own timeout must not end these waits either
     supervisor.HEAD_START_SECONDS = 1
 if RANK in (os.environ.get("RANK"), "all") and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":

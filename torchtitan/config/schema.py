@@ -194,7 +194,8 @@ class Training(Section):
     dataset: str | None = key(
         None,
         "`sample`, `synthetic`, `c4`, `c4_validation`, `c4_test`, `wikipedia`, a hub id as "
-        "`owner/name:configuration:split`, or a plugin's. Empty unsets it. With no `dataset_path` either: `sample`.",
+        "`owner/name@revision:configuration:split`, or a plugin's. Empty unsets it. With no `dataset_path` either: "
+        "`sample`.",
     )
     dataset_path: Name | None = key(
         None, "A file, folder, glob or URL of text or token files. With a `dataset`: where its files are."

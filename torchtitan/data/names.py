@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchtitan.config.data import TokenDtype
 from torchtitan.config.schema import Config
+from torchtitan.data.files import is_url
 from torchtitan.data.registry import BUILT_IN, REGISTERED
 from torchtitan.errors import InputError, either, shown
 from torchtitan.faults import exists
@@ -17,7 +18,25 @@ ON_THE_HUB = {
     "c4_validation": "allenai/c4:en:validation",
     "wikipedia": "wikimedia/wikipedia:20231101.en:train",
 }
-HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<configuration>[^:]*)(:(?P<split>[^:]*))?)?")
+HUB_ID = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:@\s]+))?"
+    r"(:(?P<configuration>[^:@]*)(:(?P<split>[^:@]*))?)?(?(revision)|(@(?P<last>[^:@\s]+))?)"
+)
+
+
+class HubName(NamedTuple):
+    repository: str
+    revision: str | None
+    configuration: str | None
+    split: str
+
+    @classmethod
+    def parse(cls, text: str) -> "HubName | None":
+        """`owner/name@revision:configuration:split`. The revision may also come last."""
+        if not (found := HUB_ID.fullmatch(text)):
+            return None
+        revision = found["revision"] or found["last"]
+        return cls(found["repository"], revision, found["configuration"] or None, found["split"] or "train")
 
 
 @dataclass(frozen=True)
@@ -48,6 +67,30 @@ class SourceSpec:
         """What decides its files."""
         return " ".join(filter(None, [self.dataset, self.path]))
 
+    @property
+    def named(self) -> HubName | None:
+        """The hub dataset that `dataset` names, wherever its files are."""
+        return None if self.name in REGISTERED else HubName.parse(ON_THE_HUB.get(self.name or "") or self.dataset or "")
+
+    @property
+    def hub_name(self) -> HubName | None:
+        """What it reads from the hub."""
+        if not (self.named and self.path):
+            return self.named
+        mirror = HubName.parse(self.path) if is_hub_id(self.path) else None
+        return mirror and self.named._replace(
+            repository=mirror.repository, revision=mirror.revision or self.named.revision
+        )
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it has files to list. A plugin's loader finds its own."""
+        return self.name not in REGISTERED and (self.hub_name is not None or is_url(self.path or ""))
+
+    @property
+    def title_field(self) -> str | None:
+        return "title" if self.name == "wikipedia" else None
+
     def listed(self, listings: Mapping[str, Any]) -> "SourceSpec":
         return replace(self, listing=listings.get(self.address))
 
@@ -57,13 +100,18 @@ class SourceSpec:
             raise InputError(
                 f"{self.dataset_key} = {self.name!r} reads no files, but {self.path_key} is set. Keep one."
             )
+        if self.named and self.named.revision and self.path and not self.hub_name:
+            raise InputError(
+                f"{self.dataset_key} = {shown(self.dataset)} names a revision on the hub, but {self.path_key} names "
+                "other files. Keep one."
+            )
         if not self.dataset or self.name in known or plugins_pending:
             return
         if not HUB_ID.fullmatch(self.dataset):
             raise InputError(
                 f"{self.dataset_key} = {shown(self.dataset)} is unknown. Use {either(known)}; a hub id, as "
-                f"owner/name:configuration:split; or a name that job.plugins registers. For your own files, set "
-                f"{self.path_key} instead."
+                f"owner/name@revision:configuration:split; or a name that job.plugins registers. For your own files, "
+                f"set {self.path_key} instead."
             )
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torchtitan.config.data import Data
 from torchtitan.data.files import TABLE, TEXT, TOKENS, files_at, find_files, is_url, kind_of
-from torchtitan.data.names import HUB_ID, SourceSpec, is_hub_id
+from torchtitan.data.local_copy import local_copy
+from torchtitan.data.names import HubName, SourceSpec, is_hub_id
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
@@ -83,20 +84,28 @@ def _through_datasets(spec: SourceSpec) -> bool:
 
 def open_corpus(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
     """Even a stream, through the token cache. With `enough`, text is tokenised only until there are that many."""
-    opened = _open(spec, data, tokenizer, vocab_size, streaming=False, enough=enough)
+    opened = _open(spec, data, tokenizer, vocab_size, streaming=False, enough=enough, to_cache=True)
     return opened if isinstance(opened, Corpus) else _cached(spec, opened, data, tokenizer, vocab_size, enough)
 
 
 def _open(
-    spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, streaming: bool, enough: int = 0
+    spec: SourceSpec,
+    data: Data,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    streaming: bool,
+    enough: int = 0,
+    to_cache: bool = False,
 ) -> Corpus | Text:
     spec.check()
-    hub_id, spec = HUB_ID.fullmatch(spec.dataset or ""), _as_plain_files(spec)
+    hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
+    field = spec.text_field
+    streamed = Reading(field, STREAMED_PIECE, between_words=True)
     if _through_datasets(spec):
-        from torchtitan.data.streaming.hub import dataset_text
+        from torchtitan.data.remote.text import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
-        return dataset_text(spec)
+        return dataset_text(spec, data, reading_for(tokenizer, field) if to_cache else streamed)
 
     files = find_files(spec.path, spec.path_key) if spec.path else sample_files()
     if kind_of(files[0]) == TOKENS:
@@ -112,18 +121,17 @@ def _open(
         )
 
     if hub_id:
-        from torchtitan.data.streaming.hub import local_copy
-
-        files = local_copy(files, hub_id["configuration"], hub_id["split"])
+        files = local_copy(files, hub_id.configuration, hub_id.split)
     _check_vocabulary(tokenizer, vocab_size)
-    field = spec.text_field
-    reading = Reading(field, STREAMED_PIECE, between_words=True) if streaming else reading_for(tokenizer, field)
+    reading = streamed if streaming else reading_for(tokenizer, field)
     variant = f"field {field}" if spec.path else "sample"
-    if streaming:
-        identity = sampled_identity(files, variant)
-    else:
-        identity = content_identity(files, variant, cache_folder(data.cache_dir))
-    text = files_text(files, reading, identity) if spec.path else sample_text(files, identity)
+
+    def identity() -> str:
+        if streaming:
+            return sampled_identity(files, variant)
+        return content_identity(files, variant, cache_folder(data.cache_dir))
+
+    text = files_text(files, reading, identity) if spec.path else sample_text(files, identity())
     return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
 
 

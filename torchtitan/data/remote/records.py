@@ -7,13 +7,12 @@ from typing import Any
 
 from torchtitan.data.readers.records import FileCursor, Malformed
 from torchtitan.data.readers.texts import Counted
+from torchtitan.data.remote import patience
 from torchtitan.errors import InputError, RunError
 from torchtitan.faults import gist, is_passing
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import pause
 
-# Seconds before each further attempt. A source that has never answered is more likely wrong than busy.
-PAUSES, FIRST_PAUSES = (0.1, 1, 2, 4, 8, 15, 30, 60), (0.1, 1)
 _MAX_EARLY_ENDS = 3  # a file that ends at the same record this often is truncated; the connection is not at fault
 _NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "urllib3")
 
@@ -65,7 +64,7 @@ class Records:
                 self._pause(next(attempts), shard, error)
 
     def _pause(self, attempt: int, shard: int, error: Exception) -> None:
-        pauses = PAUSES if self.answered else FIRST_PAUSES
+        pauses = patience.PAUSES if self.answered else patience.FIRST_PAUSES
         if attempt == len(pauses):
             raise (RunError if self.answered or is_passing(error) else InputError)(
                 f"Cannot read shard {shard} of {self.name} after {attempt + 1} attempts: {gist(error)}. Check the "

@@ -1,0 +1,144 @@
+"""Lists a dataset on the hub at one commit. `datasets` says which files a configuration and a split have."""
+
+import contextlib
+import dataclasses
+import posixpath
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+import datasets
+from huggingface_hub import HfApi, HfFileSystem, errors
+
+from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE, TEXT, TOKENS, kind_of
+from torchtitan.data.names import HubName, SourceSpec
+from torchtitan.data.remote.hub_session import patient_hub
+from torchtitan.data.remote.listing import Listing
+from torchtitan.data.remote.records import is_network_fault
+from torchtitan.data.remote.through_datasets import configure_datasets, listed_files_exist
+from torchtitan.data.remote.transport import GATED
+from torchtitan.errors import InputError, RunError, either, shown
+from torchtitan.faults import gist, is_passing
+from torchtitan.runtime.log import logger
+
+# Options in a dataset's card that change no text, or that our readers find out by themselves.
+_HARMLESS = {"name", "version", "data_dir", "data_files", "description", "features", "sep", "delimiter", "sample_by"}
+_HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/(.+)")
+
+
+def list_dataset(spec: SourceSpec, name: HubName) -> Listing:
+    configure_datasets()
+    with _explained(spec, name.repository):
+        commit = _commit(name.repository, name.revision)
+        builder = datasets.load_dataset_builder(name.repository, name.configuration, revision=commit)
+        splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
+        if name.split not in splits:
+            raise ValueError(f"it has no split {name.split!r}, but {either(splits)}")
+        paths = [url.partition(f"@{commit}/")[2] for url in splits[name.split]]
+        if (reader := _reader(builder, paths)) == "datasets":
+            logger.warning(
+                f"Only `datasets` can read the files of {spec.label}. Each rank asks the hub for them, and nothing is "
+                "cached. For a large job, convert them to JSON Lines or Parquet."
+            )
+            return Listing(repository=name.repository, commit=commit, reader="datasets")
+        return _listing(spec, name.repository, commit, paths, reader)
+
+
+def list_hub_url(spec: SourceSpec, patterns: list[str]) -> Listing | None:
+    """Of `hf://datasets/owner/name/...`, which would cost each rank API calls if `fsspec` read it."""
+    parts = [found for pattern in patterns if (found := _HUB_URL.fullmatch(pattern))]
+    if len(parts) < len(patterns) or len({found.group(1, 2) for found in parts}) > 1:
+        return None
+    repository, revision = parts[0].group(1, 2)
+    with _explained(spec, repository):
+        commit = _commit(repository, revision and unquote(revision))
+        paths, root = [found[3] for found in parts], f"datasets/{repository}@{commit}/"
+        if re.search(r"[*?[]", paths[0]):
+            system = HfFileSystem()
+            paths = [name.removeprefix(root) for path in paths for name in sorted(system.glob(root + path))]
+        if not (paths := [path for path in paths if kind_of(PurePosixPath(path)) not in (None, TOKENS)]):
+            raise InputError(f"{spec.path_key} = {shown(spec.path, 200)} names no file of text. End it in a glob.")
+        return _listing(spec, repository, commit, paths, "files")
+
+
+def load_from_hub(spec: SourceSpec, name: HubName) -> Any:
+    configure_datasets()
+    with _explained(spec, name.repository), listed_files_exist():
+        return datasets.load_dataset(
+            name.repository, name.configuration, split=name.split, revision=name.revision, streaming=True
+        )
+
+
+def _commit(repository: str, revision: str | None) -> str:
+    """`datasets` would learn it by downloading the card, and take the cached one if the hub failed."""
+    return HfApi().dataset_info(repository, revision=revision, expand=["sha"]).sha
+
+
+def _listing(spec: SourceSpec, repository: str, commit: str, paths: list[str], reader: str) -> Listing:
+    folders = {posixpath.dirname(path) for path in paths}
+    tree = HfApi().list_repo_tree(
+        repository,
+        posixpath.commonpath(folders) or None,
+        recursive=len(folders) > 1,
+        revision=commit,
+        repo_type="dataset",
+    )
+    found = {item.path: (item.path, item.size, item.blob_id[:16]) for item in tree if hasattr(item, "size")}
+    if absent := [path for path in paths if path not in found]:
+        raise InputError(f"{repository} has no file {absent[0]}. Check {spec.path_key}.")
+    logger.info(f"Listed {len(paths):,} files of {repository}@{commit}.")
+    return Listing.of(spec.label, [found[path] for path in paths], repository=repository, commit=commit, reader=reader)
+
+
+def _reader(builder: Any, paths: list[str]) -> str:
+    kinds, config = {kind_of(PurePosixPath(path)) for path in paths}, builder.config
+    plain = type(config)()
+    options = (field.name for field in dataclasses.fields(config) if field.name not in _HARMLESS)
+    if any(getattr(config, option) != getattr(plain, option) for option in options):
+        return "datasets"
+    if kinds == {TEXT}:
+        return {"line": "lines", "document": "files"}.get(getattr(config, "sample_by", ""), "datasets")
+    return "files" if kinds <= {JSON, PARQUET, ARROW, TABLE} else "datasets"
+
+
+@contextlib.contextmanager
+def _explained(spec: SourceSpec, repository: str) -> Iterator[None]:
+    """Waits out a busy hub, and says what to do about any other fault."""
+    try:
+        with patient_hub(f"{repository} on the hub"):
+            yield
+    except RunError:
+        raise
+    except Exception as error:
+        passing = _passing_cause(error)
+        given = f"{spec.dataset_key} = {shown(spec.dataset)}" if spec.dataset else spec.path_key
+        raise (RunError if passing else InputError)(
+            f"{given}: cannot stream {repository} from the hub: {gist(passing or error)}. "
+            f"{_remedy(error, bool(passing))}; or download its files, and name them in {spec.path_key}.",
+        ) from None
+
+
+def _remedy(error: Exception, passing: bool) -> str:
+    if passing:
+        return "Try again later, and check the connection and HF_ENDPOINT"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "After the @, name a branch, tag or commit that the dataset has"
+    refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404)
+    if (
+        refused
+        or isinstance(error, datasets.exceptions.DatasetNotFoundError)
+        or re.search(r"gated|\b40[13]\b", str(error))
+    ):
+        return f"Check the name. {GATED}"
+    if is_network_fault(error) and not isinstance(error, FileNotFoundError):
+        return "Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE"
+    return "Write it as owner/name:configuration:split"
+
+
+def _passing_cause(error: BaseException | None) -> BaseException | None:
+    """`datasets` hides the hub's answer behind its failure to find the dataset anywhere else."""
+    while error and not is_passing(error):
+        error = error.__context__
+    return None if datasets.config.HF_HUB_OFFLINE else error

@@ -1,0 +1,152 @@
+"""Records that `datasets` or a plugin's loader reads."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from torchtitan.data.files import files_at, is_url
+from torchtitan.data.names import SourceSpec
+from torchtitan.data.readers.documents import Documents, Reading, Text
+from torchtitan.data.readers.records import FileCursor, after, clean, text_of, titled
+from torchtitan.data.readers.texts import sampled_identity
+from torchtitan.data.registry import REGISTERED
+from torchtitan.data.remote.hub_session import patient_hub
+from torchtitan.data.remote.records import Records, is_network_fault
+from torchtitan.data.tokens.cache import digest_of
+from torchtitan.errors import InputError, RunError, either
+from torchtitan.faults import failure, gist, is_passing
+from torchtitan.runtime.progress import advance
+
+_ROWS = 256
+_FEW_SHARDS = 256
+
+
+def configure_datasets() -> None:
+    datasets.disable_progress_bars()
+    # Its own retries would hold a dead connection for minutes before ours open a new one.
+    for action in ("READ", "OPEN"):
+        setattr(datasets.config, f"STREAMING_{action}_MAX_RETRIES", 2)
+        setattr(datasets.config, f"STREAMING_{action}_RETRY_INTERVAL", 0.2)
+    # It would report each use of a file reader to a counter on the internet, even for local files.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.config.USE_PARQUET_EXPORT = False  # sizes from a second server, which a stream does not need
+
+
+def registered_text(spec: SourceSpec) -> Text:
+    configure_datasets()
+    entry = REGISTERED[spec.name or ""]
+
+    def load() -> Any:
+        arguments = [spec.path] if inspect.signature(entry.loader).parameters else []
+        with patient_hub(spec.label):
+            return entry.loader(*arguments)
+
+    try:
+        loaded = load()
+    except Exception as error:
+        if not is_network_fault(error):
+            raise  # a fault in the plugin keeps its traceback
+        message = f"The loader of {spec.dataset!r} failed: {gist(error)}. Check {spec.path_key}."
+        raise failure(error, message) from None
+    if isinstance(loaded, Mapping):
+        raise InputError(f"The loader of {spec.dataset!r} returns the splits {either(loaded)}. Return one of them.")
+    if isinstance(loaded, datasets.Dataset):
+        loaded = loaded.to_iterable_dataset(max(1, min(len(loaded) // _ROWS, _FEW_SHARDS)))
+    if isinstance(loaded, datasets.IterableDataset):
+        return iterable_text(spec, loaded)
+
+    def rows(shard: int, skip: int) -> Iterator[Any]:
+        return after(skip, loaded if isinstance(loaded, Sequence) else load())
+
+    records = Records(spec.label, rows, _processing(spec), lambda shard, error: None)
+    return identified(spec, records, 1, [])
+
+
+def _processing(spec: SourceSpec) -> Callable[[Any], str]:
+    if (entry := REGISTERED.get(spec.name or "")) and (processor := entry.processor):
+        return lambda record: clean(processor(record), "what its processor returns")
+    if title := spec.title_field:
+        return lambda record: (text := text_of(record, "text")) and titled(text_of(record, title), text)
+    return functools.partial(text_of, field=spec.text_field)
+
+
+def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = ()) -> Text:
+    """`files` are the local ones that it reads."""
+    # Not in a new run, whose shards would then depend on the version of `datasets`.
+    if spec.version_1 and dataset.num_shards < _FEW_SHARDS and not files and hasattr(dataset, "reshard"):
+        try:
+            dataset = dataset.reshard()  # Parquet into its row groups
+        except Exception as error:
+            raise failure(error, f"`datasets` cannot read {spec.label}: {gist(error)}.") from None
+    count = dataset.num_shards
+
+    def batches(shard: int) -> Iterator[dict[str, Any]]:
+        # Plain iteration would divide the shard again among loader workers.
+        rest = dataset.shard(count, shard).iter(_ROWS)
+        while True:
+            with listed_files_exist(), patient_hub(spec.label, answered=True):
+                batch = next(rest, None)
+            if batch is None:
+                return
+            yield batch
+
+    def rows(shard: int, skip: int) -> Iterator[Any]:
+        for batch in batches(shard):
+            columns = [column[skip:] for column in batch.values()]
+            if skip:
+                advance()
+            skip = max(0, skip - len(next(iter(batch.values()), ())))
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*columns, strict=True))
+
+    def diagnose(shard: int, error: Exception) -> None:
+        if isinstance(error, RunError):
+            return
+        if len(files) == count:
+            name_the_fault(files[shard], spec)
+        if spec.name not in REGISTERED and not is_passing(error) and (files or not is_network_fault(error)):
+            place = files[shard] if len(files) == count else f"shard {shard} of {spec.label}"
+            fix = f" Leave {spec.dataset_key} unset to read the files without it." if files else ""
+            raise InputError(f"`datasets` cannot read {place}: {gist(error)}.{fix}") from None
+
+    return identified(spec, Records(spec.label, rows, _processing(spec), diagnose), count, files)
+
+
+@contextlib.contextmanager
+def listed_files_exist() -> Iterator[None]:
+    """`datasets` checks a file that it has listed once more, and takes any failure of that request for absence."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if type(error) is FileNotFoundError and not error.__cause__ and re.match(r"\w+://", str(error)):
+            raise ConnectionError(
+                f"{str(error).rpartition('::')[2]} is listed, but the server did not send it"
+            ) from None
+        raise
+
+
+def name_the_fault(file: Path, spec: SourceSpec) -> None:
+    """`datasets` says that something is wrong with a file. Our own reader says where."""
+    for _ in Documents(file, Reading(spec.text_field), FileCursor()):
+        pass
+
+
+def identified(spec: SourceSpec, records: Records, shards: int, files: Sequence[Path]) -> Text:
+    """The first records stand for the content, since reading all of it would take days."""
+    first = [piece.text for piece in itertools.islice(records.open(0, FileCursor()), _ROWS)]
+    local = sampled_identity(files, "") if (files := files or _files_of_a_plugin(spec)) else ""
+    names = [f"{spec.label}, shard {shard}" for shard in range(shards)]
+    return Text(digest_of(spec.name, local, spec.text_field, shards, first), [1] * shards, records.open, names)
+
+
+def _files_of_a_plugin(spec: SourceSpec) -> list[Path]:
+    """Those that its loader presumably reads."""
+    if spec.name not in REGISTERED or not spec.path or is_url(spec.path):
+        return []
+    return files_at(spec.path)

@@ -1,0 +1,164 @@
+"""Single attempts at a remote file: HTTP through `requests`, and any other scheme through `fsspec`.
+
+`fsspec` does not show an HTTP answer's headers, which say whether the file has changed and how long to wait.
+"""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import fsspec
+import requests
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers
+
+from torchtitan.data.files import kind_of
+from torchtitan.errors import InputError, RunError
+
+TIMEOUT_SECONDS = 20  # of silence; well within comm.train_timeout_seconds
+GATED = "If the dataset is gated or private, ask for access on its page, then set HF_TOKEN"
+_CHUNK = 2**16
+_REMEMBERED_REDIRECTS = 256
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
+_local = threading.local()
+
+
+class Entry(NamedTuple):
+    """A remote file, as it was when it was listed."""
+
+    url: str
+    size: int
+    version: str  # empty if the server gives none
+    pinned: bool = False  # the URL names a commit, so its content cannot change
+
+
+def is_http(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def kind_at(url: str) -> str | None:
+    return kind_of(PurePosixPath(urlsplit(url).path if is_http(url) else url.partition("::")[0]))
+
+
+def entry_of(url: str, info: Mapping[str, Any]) -> Entry:
+    """From what `fsspec` says of a file."""
+    return Entry(url, info["size"], next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
+
+
+def describe(url: str) -> Entry:
+    if not is_http(url):
+        system, path = fsspec.url_to_fs(url)
+        system.invalidate_cache()
+        return entry_of(url, system.info(path))
+    with _request("HEAD", url) as response:
+        if response.status_code == 429 or response.status_code > 501:
+            response.raise_for_status()
+        if response.ok and (size := _size(response)):
+            return Entry(url, size, _version(response))
+    # A signed URL allows only GET.
+    with _request("GET", url, "bytes=0-0") as response:
+        if response.status_code == 416:
+            return Entry(url, 0, _version(response))
+        response.raise_for_status()
+        return Entry(url, _size(response) or sum(map(len, _body(response))), _version(response))
+
+
+def fetch(entry: Entry, start: int, end: int) -> Iterator[tuple[int, bytes]]:
+    """Those bytes in parts, each with its offset. A server that ignores ranges sends the whole file."""
+    if not is_http(entry.url):
+        system, path = fsspec.url_to_fs(entry.url)
+        try:
+            data = system.cat_file(path, start, end)
+        finally:  # a range past the end of a shorter file is an error in some stores
+            try:
+                _check(entry, describe(entry.url))
+            except FileNotFoundError:
+                raise _changed(entry, "deleted") from None
+        yield start, data
+        return
+    with _get(entry, f"bytes={start}-{end - 1}") as response:
+        if response.status_code in (404, 410, 416):
+            raise _changed(entry, "emptied or cut short" if response.status_code == 416 else "deleted")
+        if response.status_code in (401, 403) and entry.pinned:
+            raise InputError(f"The hub refuses {entry.url}. {GATED}.")
+        response.raise_for_status()
+        size = _size(response)
+        _check(entry, Entry(entry.url, entry.size if size is None else size, _version(response)))
+        part = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+        offset = int(part[1]) if part else start if response.status_code == 206 else 0
+        for data in _body(response):
+            yield offset, data
+            offset += len(data)
+
+
+def _check(listed: Entry, now: Entry) -> None:
+    versions = {listed.version, now.version} - {""}
+    if now.size != listed.size or (len(versions) > 1 and not listed.pinned):
+        raise _changed(listed, "replaced" if now.size else "emptied")
+
+
+def _changed(entry: Entry, fate: str) -> RunError:
+    remedy = "Name another commit as owner/name@revision, and add" if entry.pinned else "Put it back and resume, or add"
+    return RunError(
+        f'{entry.url} was {fate} since the run listed it. {remedy} "dataset" to checkpoint.accept_changes to train '
+        "on the files as they are now."
+    )
+
+
+@contextlib.contextmanager
+def _get(entry: Entry, span: str) -> Iterator[Any]:
+    """The hub counts each request against its rate limit, but not those to the store that it redirects to."""
+    redirects = _client().redirects
+    if target := redirects.pop(entry.url, None):
+        with _request("GET", target, span) as response:
+            if response.ok:  # else its signature may have expired
+                redirects[entry.url] = target
+                yield response
+                return
+            if response.status_code == 429 or response.status_code >= 500:
+                response.raise_for_status()
+    with _request("GET", entry.url, span) as response:
+        if entry.pinned and response.history and response.ok:
+            redirects[entry.url] = response.url
+            if len(redirects) > _REMEMBERED_REDIRECTS:
+                del redirects[next(iter(redirects))]
+        yield response
+
+
+def _request(method: str, url: str, span: str | None = None) -> Any:
+    headers = {"Accept-Encoding": "identity", "Range": span}
+    if url.startswith(f"{constants.ENDPOINT}/"):
+        if constants.HF_HUB_OFFLINE:
+            raise InputError(f"{url} is not in the download cache, and HF_HUB_OFFLINE is set. Unset it.")
+        headers |= build_hf_headers(library_name="torchtitan")  # `requests` drops the token at another host
+    return _client().session.request(method, url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+
+
+def _client() -> Any:
+    """A thread's own, and not one that a loader worker has inherited."""
+    if getattr(_local, "pid", None) != os.getpid():
+        _local.pid, _local.session, _local.redirects = os.getpid(), requests.Session(), {}
+    return _local
+
+
+def _body(response: Any) -> Iterator[bytes]:
+    """As stored: a range counts the bytes before any `Content-Encoding` is undone."""
+    return response.raw.stream(_CHUNK, decode_content=False)
+
+
+def _size(response: Any) -> int | None:
+    if response.status_code == 206:
+        part = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+        return int(part[2]) if part else None
+    length = response.headers.get("Content-Length", "")
+    return int(length) if length.isdecimal() else None
+
+
+def _version(response: Any) -> str:
+    return response.headers.get("ETag", "").removeprefix("W/").strip('"') or response.headers.get("Last-Modified", "")
