@@ -40,7 +40,8 @@ from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import OPTIMIZER, Box
 from torchtitan.config.loading import load_config
-from torchtitan.optim.adam import Adam
+from torchtitan.optim.optimizer import ModelOptimizer
+from torchtitan.optim.rules.base import Compute
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.channel import Channel, groups_of
 from torchtitan.runtime.mesh import Meshes
@@ -151,7 +152,7 @@ def rank_of(rank: int, ranks: int, stages: int) -> Iterator[Any]:
         weights = build_model(recipe, meshes, torch.device("meta"), torch.float32, kernels).weights
         model = SimpleNamespace(weights={name: w if w.ndim > 1 else allocated(w) for name, w in weights.items()})
         model.buffers = list
-        optimizer = Adam(model.weights, recipe.config.optimizer, reference=True)
+        optimizer = ModelOptimizer(model.weights, recipe.config.optimizer, Compute(reference=True))
         world = dataclasses.replace(world, control=_Tree(ranks, {}))
         yield SimpleNamespace(recipe=recipe, world=world, meshes=meshes, model=model, optimizer=optimizer)
 

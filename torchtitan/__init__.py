@@ -25,6 +25,8 @@ _PUBLIC = {
     "models.rope_spec": ("LinearScaling", "Llama3Scaling", "RopeSpec", "YarnScaling"),
     "models.shape": ("ModelShape",),
     "models.spec": ("AttentionSpec", "DecoderSpec", "Draw", "Init", "LayerSpec", "MLPSpec", "NormSpec", "QKNormSpec"),
+    "optim.rules.base": ("ElementwiseRule", "MatrixRule"),
+    "optim.rules.registry": ("register_update_rule",),
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = [*_MODULES]

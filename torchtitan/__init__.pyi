@@ -34,5 +34,8 @@ from torchtitan.models.spec import LayerSpec as LayerSpec
 from torchtitan.models.spec import MLPSpec as MLPSpec
 from torchtitan.models.spec import NormSpec as NormSpec
 from torchtitan.models.spec import QKNormSpec as QKNormSpec
+from torchtitan.optim.rules.base import ElementwiseRule as ElementwiseRule
+from torchtitan.optim.rules.base import MatrixRule as MatrixRule
+from torchtitan.optim.rules.registry import register_update_rule as register_update_rule
 
 __version__: str

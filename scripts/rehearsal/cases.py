@@ -116,7 +116,7 @@ CASES = [
     Case("70b-rowwise", "llama3_70b", 256, ASYNC_TP | ROWWISE | KEEP_ALL, fused=ONCE, gathers_in="float8"),
     Case("8b-offload", "llama3_8b", 64, OFFLOAD, may_wait_in=FSDP_WAITS),
     Case("8b-offload-in-backward", "llama3_8b", 64, OFFLOAD | IN_BACKWARD, may_wait_in=FSDP_WAITS),
-    Case("8b-offload-moments", "llama3_8b", 64, MOMENTS_AWAY, may_wait_in=("torchtitan/optim/adam.py",)),
+    Case("8b-offload-moments", "llama3_8b", 64, MOMENTS_AWAY, may_wait_in=("torchtitan/optim/optimizer.py",)),
     Case("8b-save", "llama3_8b", 64, _saving("disabled")),
     Case("8b-save-async", "llama3_8b", 64, _saving("async")),
     Case("8b-save-pinned", "llama3_8b", 64, _saving("async_with_pinned_mem")),

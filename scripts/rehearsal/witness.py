@@ -16,7 +16,7 @@ from torch import Tensor
 from scripts.rehearsal import compat
 from scripts.rehearsal.gpu import LIBRARY
 from scripts.rehearsal.record import Record
-from torchtitan.optim.adam import Adam
+from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.parallel.accumulation import WholeModel
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.parallel.pipeline import Pipeline
@@ -75,7 +75,7 @@ class Witness:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, slot, "value", None)
             stack.enter_context(wrapped(TrainStep, "__call__", self._stepping))
-            stack.enter_context(wrapped(Adam, "update", self._updating))
+            stack.enter_context(wrapped(ModelOptimizer, "update", self._updating))
             stack.enter_context(wrapped(dist, "batch_isend_irecv", self._batching))
             for runner, method in ((WholeModel, "run"), (Pipeline, "run"), (Scorer, "__call__")):
                 stack.enter_context(wrapped(runner, method, self._ending_start_up))
@@ -184,7 +184,7 @@ class Witness:
             self._fault("a chunk of the loss makes a temporary as large as the output layer")
 
     def _updating(self, update: Callable[..., None]) -> Callable[..., None]:
-        def checked(optimizer: Adam, names: list[str], *args: Any, **kwargs: Any) -> None:
+        def checked(optimizer: ModelOptimizer, names: list[str], *args: Any, **kwargs: Any) -> None:
             grads = [local(grad) for name in names if (grad := optimizer.weights[name].grad) is not None]
             if any(grad.is_cpu and grad.isnan().any() for grad in grads):
                 self._fault("a gradient is read while it is still being copied to the host")

@@ -3,8 +3,8 @@ import torch
 
 from torchtitan.config.optimizer import Optimizer, OptimizerGroup
 from torchtitan.errors import InputError
-from torchtitan.optim.adam import Adam
 from torchtitan.optim.groups import check_groups
+from torchtitan.optim.optimizer import ModelOptimizer
 
 SHAPES = {"embedding.weight": (9, 4), "layers.0.norm.weight": (4,), "layers.0.wq.weight": (4, 4), "norm.weight": (4,)}
 GROUPS = [
@@ -29,7 +29,7 @@ def test_matches_pytorch(name, implementation, grouped, device):
     theirs = [weight.detach().clone().requires_grad_() for weight in ours.values()]
     settings = Optimizer(name=name, implementation=implementation, eps=1e-3, groups=GROUPS if grouped else [])
     groups = [{"params": [weight], **(own if grouped else {})} for weight, own in zip(theirs, IN_GROUPS, strict=True)]
-    optimizer = Adam(ours, settings)
+    optimizer = ModelOptimizer(ours, settings)
     expected = getattr(torch.optim, name)(groups, lr=0.1, betas=(0.9, 0.95), eps=1e-3, weight_decay=0.1)
     state = dict(optimizer.state)
     for divisor in (1.0, 3.0, 1.0, 7.0):
@@ -41,8 +41,8 @@ def test_matches_pytorch(name, implementation, grouped, device):
     for (key, weight), reference in zip(ours.items(), theirs, strict=True):
         assert weight.grad is None
         torch.testing.assert_close(weight, reference)
-        torch.testing.assert_close(state[key]._asdict(), expected.state[reference], check_device=False)
-        assert state[key].exp_avg.is_cpu == (device == "cpu" or (grouped and "norm" in key))
+        torch.testing.assert_close(state[key], expected.state[reference], check_device=False)
+        assert state[key]["exp_avg"].is_cpu == (device == "cpu" or (grouped and "norm" in key))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -50,12 +50,12 @@ def test_matches_pytorch(name, implementation, grouped, device):
 def test_a_skipped_step_changes_nothing(implementation, device):
     weights = parameters(device)
     before = {name: weight.detach().clone() for name, weight in weights.items()}
-    optimizer = Adam(weights, Optimizer(implementation=implementation, groups=GROUPS))
+    optimizer = ModelOptimizer(weights, Optimizer(implementation=implementation, groups=GROUPS))
     for weight in weights.values():
         weight.grad = torch.full_like(weight, torch.nan)
     optimizer.update(list(weights), 0.1, torch.tensor(True, device=device), torch.tensor(torch.nan, device=device))
     torch.testing.assert_close(weights, before, rtol=0, atol=0)
-    assert not any(tensor.any() for moments in optimizer.state.values() for tensor in moments)
+    assert not any(tensor.any() for state in optimizer.state.values() for tensor in state.values())
 
 
 def test_a_group_that_applies_to_nothing_is_refused():

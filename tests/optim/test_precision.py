@@ -21,7 +21,7 @@ def worst_error(world, config):
     # Equal terms are the worst case for a short sum: its rounding errors do not cancel.
     first = LocalBatch(*(part[:1] for part in batch.passes[0]))
     repeated = LocalBatch(*torch.stack(first).repeat(1, job.recipe.batch.pass_size, 1))
-    job.optimizer.observer = lambda name, grad: grads.update({name: grad.clone()})
+    job.optimizer.observers.append(lambda name, grad: grads.update({name: grad.clone()}))
     job.step(batch._replace(passes=[repeated] * len(batch.passes)))
     (exact(*first) / first.labels.numel()).backward()
     expected = {name: exact.get_parameter(name).grad for name in job.model.weights}

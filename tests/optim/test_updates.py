@@ -3,15 +3,15 @@ from types import SimpleNamespace
 import torch
 
 from torchtitan.config.optimizer import Optimizer
-from torchtitan.optim.adam import Adam
+from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.updates import InBackward
 
 
 def test_an_offloaded_gradient_is_used_only_once_it_has_arrived(monkeypatch):
     """FSDP copies it to pinned memory, and PyTorch 2.11 runs the hook before that copy has ended."""
     weight, used = torch.nn.Parameter(torch.ones(3)), []
-    optimizer = Adam({"weight": weight}, Optimizer())
-    optimizer.observer = lambda name, grad: used.append(grad.tolist())
+    optimizer = ModelOptimizer({"weight": weight}, Optimizer())
+    optimizer.observers.append(lambda name, grad: used.append(grad.tolist()))
     InBackward(optimizer, late=()).before_last_pass(0.1)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(synchronize=lambda: weight.grad.fill_(2)))

@@ -96,7 +96,7 @@ def steps_after_compiling(world, config):
         loads.append(moe.expert_counts.tolist())
     held = sum(local(weight).numel() for weight in moe.experts.parameters())
     moments = sum(
-        state.exp_avg.numel() for name, state in job.optimizer.state.items() if "layers.0.moe.experts" in name
+        state["exp_avg"].numel() for name, state in job.optimizer.state.items() if "layers.0.moe.experts" in name
     )
     return graphs, counters["stats"]["unique_graphs"], dict(counters["graph_break"]), loads, held, moments
 
@@ -117,7 +117,7 @@ def with_idle_experts(world, config):
         block.moe.expert_bias[:3] = 10
     weight = job.model.weights["layers.1.moe.experts.w2"]
     before = local(weight).clone()
-    job.optimizer.observer = lambda name, gradient: gradients.update({name: gradient.clone()})
+    job.optimizer.observers.append(lambda name, gradient: gradients.update({name: gradient.clone()}))
     result = job.step(job.feed.next())
     return (
         gradients["layers.1.moe.experts.w2"].numpy(),

@@ -126,7 +126,9 @@ def test_bfloat16_stays_within_its_rounding(case):
 
 def gradients_alive(world, config):
     job, counts = build_job(config, world), []
-    job.optimizer.observer = lambda *_: counts.append(sum(w.grad is not None for w in job.model.weights.values()))
+    job.optimizer.observers.append(
+        lambda *_: counts.append(sum(w.grad is not None for w in job.model.weights.values()))
+    )
     job.step(job.feed.next())
     return max(counts), len(job.model.weights)
 

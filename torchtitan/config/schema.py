@@ -321,8 +321,8 @@ class Checkpoint(Section):
     )
     load_only: bool = key(False, "Load, but never save.")
     enable_ft_dataloader_checkpoints: bool = key(True, "Under TorchFT, each replica saves its place in the data.")
-    accept_changes: list[Literal["model", "tokenizer", "dataset"]] = key(
-        [], "What may differ from the checkpoint on purpose. Weights that no longer fit, or other data, start afresh."
+    accept_changes: list[Literal["model", "tokenizer", "dataset", "optimizer"]] = key(
+        [], "What may differ from the checkpoint on purpose. What no longer fits, such as other data, starts afresh."
     )
 
 

@@ -138,6 +138,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         lambda c: not (c.profiling.enable_profiling or c.profiling.enable_memory_snapshot),
         "profiling is off",
     ),
+    (("optimizer.muon.",), lambda c: c.optimizer.name in ("AdamW", "Adam"), "optimizer.name is not Muon"),
     (("optimizer.implementation",), lambda c: c.debug.reference_kernels, "debug.reference_kernels is on"),
     (
         ("parallelism.tensor_parallel_", "parallelism.disable_loss_parallel", "parallelism.enable_async"),

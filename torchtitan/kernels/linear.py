@@ -30,11 +30,11 @@ class Matmul:
     def _is_native(self, x: Tensor) -> bool:
         return self.use_native and x.dtype == torch.float32
 
-    def _is_default(self, x: Tensor) -> bool:
+    def is_default(self, x: Tensor) -> bool:
         return not (self.use_native or self.use_onednn) or x.dtype != torch.float32
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self._is_default(x) or x.numel() < _MIN_ROWS * x.size(-1):
+        if self.is_default(x) or x.numel() < _MIN_ROWS * x.size(-1):
             return F.linear(x, weight)
         return _Projections.apply(self, x, weight)[0]
 
@@ -49,7 +49,7 @@ class Matmul:
 
     def mm(self, left: Tensor, right: Tensor) -> Tensor:
         """Outside autograd, as are the methods below."""
-        if self._is_default(left):
+        if self.is_default(left):
             return left @ right
         if self.use_native:
             return native.matmul([left], [right])
@@ -59,7 +59,7 @@ class Matmul:
         """`total` may be of a wider dtype, so that a long sum keeps its precision."""
         if total.dtype == left.dtype and self._is_native(left):
             native.add_matmul(total, left, right)
-        elif total.dtype == left.dtype and self._is_default(left):
+        elif total.dtype == left.dtype and self.is_default(left):
             total.addmm_(left, right)
         elif total.is_cuda:  # cuBLAS adds to the wider sum itself, with no temporary of its size
             torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan.optim.adam import Adam
 from torchtitan.optim.clipping import GlobalNorm, clip_divisor
+from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.runtime.shards import local
 
 
@@ -28,7 +28,7 @@ class Update(Protocol):
 
 
 class AfterBackward:
-    def __init__(self, optimizer: Adam, max_norm: float, device: torch.device) -> None:
+    def __init__(self, optimizer: ModelOptimizer, max_norm: float, device: torch.device) -> None:
         self._optimizer, self._max_norm, self._lr = optimizer, max_norm, 0.0
         self._norm = GlobalNorm(optimizer.weights.values(), device)
 
@@ -48,7 +48,7 @@ class InBackward:
     No whole norm exists by then, so there is no clipping, and a non-finite gradient holds back only its own shard.
     """
 
-    def __init__(self, optimizer: Adam, late: Collection[str]) -> None:
+    def __init__(self, optimizer: ModelOptimizer, late: Collection[str]) -> None:
         self._optimizer = optimizer
         self._lr: float | None = None  # set only in the last accumulation step; earlier ones only accumulate
         self._verdicts: dict[str, Tensor] = {}

@@ -27,10 +27,8 @@ def connect(meshes: Meshes, pipeline: PipelinePlan | None, tied: bool, ring: boo
         if mesh is not None and mesh.size() > 1:
             dist.all_reduce(torch.zeros(1, device=device), group=mesh.get_group())
             _finish(device)
-    if meshes.ep is not None:  # an all-to-all connects every pair of the group's ranks, which an all-reduce does not
-        sent = torch.zeros(meshes.ep.size(), device=device)
-        dist.all_to_all_single(torch.empty_like(sent), sent, group=meshes.ep.get_group())
-        _finish(device)
+    if meshes.ep is not None:
+        connect_all_pairs([meshes.ep.get_group()], device)
     if ring:
         size = meshes.cp.size()
         _connect_peers(meshes.cp.get_group(), [(rank, (rank + 1) % size) for rank in range(size)], device, alone=False)
@@ -38,6 +36,14 @@ def connect(meshes: Meshes, pipeline: PipelinePlan | None, tied: bool, ring: boo
         owners = pipeline.stage_ranks
         pairs = [*itertools.pairwise(owners), *[(owners[0], owners[-1])] * tied]
         _connect_peers(meshes.pp.get_group(), pairs, device, alone=True)
+
+
+def connect_all_pairs(groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
+    """An all-to-all connects every pair of a group's ranks, which an all-reduce does not."""
+    for group in groups:
+        sent = torch.zeros(group.size(), device=device)
+        dist.all_to_all_single(torch.empty_like(sent), sent, group=group)
+        _finish(device)
 
 
 def _connect_peers(

@@ -16,6 +16,8 @@ from torchtitan.kernels.loss import NATIVE_SOFTMAX
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.models.families import family_of
 from torchtitan.optim.groups import group_of
+from torchtitan.optim.optimizer import ModelOptimizer
+from torchtitan.optim.rules.specs import spec_of
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.fsdp import prefetch_in_order
@@ -30,7 +32,7 @@ from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import local
 from torchtitan.training.feed import Batch
-from torchtitan.training.job import build_model, build_step, kernels_for
+from torchtitan.training.job import build_model, build_optimizer, build_step, kernels_for
 
 _CPU = torch.device("cpu")
 
@@ -56,10 +58,12 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
         # A mesh cannot be sliced with fake tensors, so they begin where the model leaves the meta device.
         with compat.wrapped(nn.Module, "to_empty", allocating):
             model = build_model(recipe, meshes, _CPU, dtype, kernels)
+        levels = meshes.split_large_groups() if spec_of(config.optimizer).whole_matrices else {}
         if meshes.ep is not None and not device.is_cpu:
             _prefetch_as_on_a_gpu(recipe, model)
         with tensors, tracker.watching():
-            sent, lasting, passing = _step(recipe, model, meshes, device, tracker)
+            optimizer = build_optimizer(recipe, model, levels, dtype, kernels)
+            sent, lasting, passing = _step(recipe, model, optimizer, meshes, device, tracker)
         traffic = _by_dimension(sent, meshes)
     memory = tracker.peak()
     on_host = memory.pop(HOST)
@@ -111,7 +115,12 @@ def _kernels(recipe: Recipe, device: Device, dtype: torch.dtype, compiled: bool)
 
 
 def _step(
-    recipe: Recipe, model: ParallelModel, meshes: Meshes, device: Device, tracker: MemoryTracker
+    recipe: Recipe,
+    model: ParallelModel,
+    optimizer: ModelOptimizer,
+    meshes: Meshes,
+    device: Device,
+    tracker: MemoryTracker,
 ) -> tuple[Counter[str], int, list[tuple[int, int]]]:
     """Returns the bytes that a whole step sends in each group; and the tracker's lasting and temporary blocks."""
     config = recipe.config
@@ -120,10 +129,10 @@ def _step(
         return HOST if (offloaded or config.training.enable_cpu_offload) and not device.is_cpu else name
 
     tracker.label([local(weight) for stage in model.stages for weight in stage.parameters()], kind("parameters"))
-    optimizer, step = build_step(recipe, model, meshes, _CPU, seed=0)
-    for name, moments in optimizer.state.items():
-        tracker.label(moments, kind("optimizer", group_of(name, config.optimizer.groups).offload_state))
-    optimizer.observer = lambda name, gradient: tracker.label(gradient, kind("gradients"))
+    step = build_step(recipe, model, optimizer, meshes, _CPU, seed=0)
+    for name, state in optimizer.state.items():
+        tracker.label([*state.values()], kind("optimizer", group_of(name, config.optimizer.groups).offload_state))
+    optimizer.observers.append(lambda name, gradient: tracker.label(gradient, kind("gradients")))
 
     after_pass: list[Counter[str]] = []
 

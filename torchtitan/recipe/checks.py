@@ -8,6 +8,7 @@ from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.names import check_attention
 from torchtitan.layout.degrees import BatchPlan, Layout
 from torchtitan.layout.pipeline import PipelinePlan
+from torchtitan.optim.rules.specs import check_rule
 
 FLOAT8 = "quantize.linear.float8"
 
@@ -60,6 +61,7 @@ def check_keys(config: Config) -> None:
                 f"compile.enable_compiled_autograd does not support {either(names)}. Set it to "
                 "false: each block's backward pass is still compiled."
             )
+    check_rule(config.optimizer)
     for group in config.optimizer.groups:
         try:
             re.compile(group.match)

@@ -23,6 +23,7 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import LLAMAS, family_of, replaces_built_in
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
+from torchtitan.optim.rules.specs import rule_name
 from torchtitan.recipe.checks import FLOAT8, check_float8, check_keys
 from torchtitan.recipe.peek import with_expected_model
 from torchtitan.runtime.log import logger
@@ -134,7 +135,8 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
         config = replace(config, {**plain, "training.global_batch_size": -1})
     try:
         # Only for a name that needs them: a plugin is likely to import torch.
-        if config.model.name.lower() not in LLAMAS or config.model.attention.lower() not in ATTENTION_NAMES:
+        is_built_in = config.model.name.lower() in LLAMAS and config.model.attention.lower() in ATTENTION_NAMES
+        if not (is_built_in and rule_name(config.optimizer.name)):
             import_plugins(config.job.plugins)
         check_keys(config)
         config = with_expected_model(config) if peek else config

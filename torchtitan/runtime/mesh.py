@@ -1,6 +1,7 @@
 """The five-dimensional mesh, and the meshes derived from it."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -8,10 +9,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtitan.config.schema import Comm
-from torchtitan.layout.degrees import Layout
+from torchtitan.layout.degrees import Layout, divisors
 from torchtitan.runtime import compat
 from torchtitan.runtime.channel import NO_TIMEOUT
 from torchtitan.runtime.world import World
+
+MOST_PEERS = 64  # of one all-to-all, which connects every pair of its ranks
 
 
 class Meshes:
@@ -20,6 +23,7 @@ class Meshes:
     def __init__(self, layout: Layout, device_type: str) -> None:
         degrees, self._timeout = layout.dimensions(), timedelta(seconds=Comm().init_timeout_seconds)
         self.root = init_device_mesh(device_type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
+        self._levels: list[dist.ProcessGroup] = []
         self.pp = self.root["pp"]
         self.dp_replicate = self.root["dp_replicate"]
         self.cp = self.root["cp"]
@@ -54,6 +58,24 @@ class Meshes:
             return self.expert_shard
         return self._experts["expert_replicate", "expert_shard"]
 
+    def split_large_groups(self) -> dict[dist.ProcessGroup, tuple[dist.ProcessGroup, dist.ProcessGroup]]:
+        """Lays each FSDP group of over `MOST_PEERS` ranks out as a grid, and gives this rank's row and column of it.
+
+        All ranks call it together. Two all-to-alls then reach all of the group through far fewer connections.
+        """
+        levels = {}
+        for mesh, inside in ((self.dp_shard_cp, self.tp), (self.expert_shard, self.ep)):
+            if mesh is None or inside is None or (size := mesh.size()) <= MOST_PEERS:
+                continue
+            row = min(divisor for divisor in divisors(size) if divisor >= math.sqrt(size))
+            if row < size:
+                sizes = self.root.size() // (size * inside.size()), size // row, row, inside.size()
+                grid = init_device_mesh(mesh.device_type, sizes, mesh_dim_names=("outside", "column", "row", "inside"))
+                levels[mesh.get_group()] = grid.get_group("row"), grid.get_group("column")
+                self._levels += levels[mesh.get_group()]
+                self.set_timeout(self._timeout)
+        return levels
+
     @contextlib.contextmanager
     def patiently(self, world: World) -> Iterator[None]:
         """For work that may take one rank much longer than another, such as compiling. All leave it together.
@@ -70,6 +92,6 @@ class Meshes:
         self._timeout = timeout
         meshes = (self.dp, self.dp_shard_cp, self.dp_cp, self.ep, self.expert_shard, self.expert_replicate)
         derived = (mesh.get_group() for mesh in meshes if mesh is not None)
-        for group in (dist.group.WORLD, *self.root.get_all_groups(), *derived):
+        for group in (dist.group.WORLD, *self.root.get_all_groups(), *derived, *self._levels):
             assert group is not None
             compat.set_timeout(group, timeout)

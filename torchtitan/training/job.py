@@ -19,9 +19,13 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.observe.profiling.pareto import pareto_plots
-from torchtitan.optim.adam import Adam
+from torchtitan.optim.exchange import Levels
 from torchtitan.optim.groups import check_groups
 from torchtitan.optim.guard import StepGuard
+from torchtitan.optim.matrices import block_matrices
+from torchtitan.optim.optimizer import ModelOptimizer
+from torchtitan.optim.rules.base import Compute
+from torchtitan.optim.rules.specs import spec_of
 from torchtitan.optim.schedule import lr_factor
 from torchtitan.optim.updates import AfterBackward, InBackward, Update
 from torchtitan.parallel.accumulation import LocalBatch
@@ -30,7 +34,7 @@ from torchtitan.parallel.apply import Parallelizer, ParallelModel
 from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
-from torchtitan.parallel.connections import connect
+from torchtitan.parallel.connections import connect, connect_all_pairs
 from torchtitan.parallel.float8 import float8_linears, unmatched_filters
 from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.sharding_check import check_sharding
@@ -58,7 +62,7 @@ class Job:
     kernels: Kernels
     tokenizer: Tokenizer
     model: ParallelModel
-    optimizer: Adam
+    optimizer: ModelOptimizer
     feed: Feed
     step: TrainStep
     validation: Validation
@@ -94,7 +98,12 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
             initialise_weights(model.weights, recipe, meshes)
     with task("compiling"), meshes.patiently(world), pareto_plots(config, world):
         compile_seconds = _compile_now(recipe, model, world.device) if config.compile.enable else 0.0
-    optimizer, step = build_step(recipe, model, meshes, world.device, seed)
+    levels = meshes.split_large_groups() if spec_of(config.optimizer).whole_matrices else {}
+    optimizer = build_optimizer(recipe, model, levels, dtype, kernels)
+    if optimizer.exchange:
+        with task("connecting the ranks"):
+            connect_all_pairs(optimizer.exchange.all_to_all_groups, world.device)
+    step = build_step(recipe, model, optimizer, meshes, world.device, seed)
     validation = Validation(recipe, scorer_for(model, recipe, meshes, world, dtype), held_out)
     return Job(
         recipe, world, meshes, dtype, kernels, tokenizer, model, optimizer, feed, step, validation, compile_seconds
@@ -173,11 +182,19 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
     return seconds
 
 
+def build_optimizer(
+    recipe: Recipe, model: ParallelModel, levels: Levels, dtype: torch.dtype, kernels: Kernels
+) -> ModelOptimizer:
+    settings, plan = recipe.config.optimizer, family_of(recipe.shape).plan
+    compute = Compute(dtype, kernels.matmul, recipe.config.debug.reference_kernels)
+    matrices = {name for stage in model.stages for name in block_matrices(stage, plan)}
+    return ModelOptimizer(model.weights, settings, compute, matrices, levels)
+
+
 def build_step(
-    recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device, seed: int
-) -> tuple[Adam, TrainStep]:
+    recipe: Recipe, model: ParallelModel, optimizer: ModelOptimizer, meshes: Meshes, device: torch.device, seed: int
+) -> TrainStep:
     config = recipe.config
-    optimizer = Adam(model.weights, config.optimizer, config.debug.reference_kernels)
     update: Update
     if config.optimizer.early_step_in_backward:
         update = InBackward(optimizer, model.late)
@@ -189,7 +206,7 @@ def build_step(
 
     guard = StepGuard(config.training, device)
     balancer = with_balancing(model, recipe, meshes, device).balancer
-    return optimizer, TrainStep(model.runner, update, guard, lr_at, RuntimeSeeds(seed, meshes), meshes, balancer)
+    return TrainStep(model.runner, update, guard, lr_at, RuntimeSeeds(seed, meshes), meshes, balancer)
 
 
 def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Kernels:

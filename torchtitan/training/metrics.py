@@ -86,7 +86,7 @@ def announce(job: Job) -> None:
         **describe(job.recipe),
         "data": job.feed.description,
         **({"held out": held_out.description} if (held_out := job.validation.held_out) else {}),
-        "kernels": f"{job.kernels}, {job.optimizer.implementation} {config.optimizer.name}",
+        "kernels": f"{job.kernels}, {job.optimizer}",
         "seed": config.debug.seed,
         "output": config.job.dump_folder,
     }

@@ -13,7 +13,7 @@ from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import weight_shapes
+from torchtitan.checkpoint.tensors import moment_name, weight_shapes
 from torchtitan.config.keys import KEYS, flatten, replace, value_of
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
@@ -22,12 +22,13 @@ from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys
 from torchtitan.models.shape import key_of
 from torchtitan.models.spec import EXPERT_COUNTS, MOE
+from torchtitan.optim.rules.specs import ADAM, share_state
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
-from torchtitan.training.saving import moment_parts, optimizer_parts, weight_parts
+from torchtitan.training.saving import optimizer_parts, state_parts, weight_parts
 from torchtitan.training.start import Start
 
 
@@ -96,6 +97,8 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
 
 def _accepted_changes(job: Job, start: Start, terms: _Terms) -> dict[str, str]:
     changes = _changes(job, start, terms.progress if "dataloader" not in terms.skipped else None)
+    if terms.progress and "optimizer" not in terms.skipped and (before := _other_rule(job, start)):
+        changes["optimizer"] = f"optimizer: optimizer.name is {shown(terms.config.optimizer.name)}, not {shown(before)}"
     if changes.keys() - set(terms.config.checkpoint.accept_changes):
         wanted = ", ".join(f'"{name}"' for name in changes)
         raise InputError(
@@ -162,6 +165,25 @@ def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str
     return changes
 
 
+def _other_rule(job: Job, start: Start) -> str | None:
+    """The rule whose state the checkpoint holds, unless this job's goes on from it."""
+    before = start.checkpoint.state.settings.get("optimizer.name", "AdamW")  # torchtitan's do not record it
+    goes_on = share_state(before, job.recipe.config.optimizer.name)
+    return before if start.checkpoint.has_optimizer and not goes_on else None
+
+
+def _keeping_state(job: Job, start: Start) -> set[str]:
+    """The weights whose optimizer state is loaded. After a change of rule, those that Adam had and still has."""
+    if not _other_rule(job, start):
+        return set(job.model.weights)
+    stored, adams = start.checkpoint.tensors.shapes, (*ADAM.slots, *ADAM.counters)
+    return {
+        name
+        for name, spec in job.optimizer.specs.items()
+        if spec is ADAM and all(moment_name(name, key) in stored for key in adams)
+    }
+
+
 def _misfits(job: Job, start: Start) -> list[str]:
     stored = weight_shapes(start.checkpoint.tensors)
     # The ranks of a pipeline hold different weights; the rest hold the same names.
@@ -184,7 +206,8 @@ def _load_tensors(job: Job, start: Start, with_optimizer: bool, goes_on: bool = 
     state = {name: weight_parts(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
     with job.world.raise_on_all_ranks():
         if with_optimizer and start.checkpoint.has_optimizer:
-            state = {name: parts | moment_parts(job, parts) for name, parts in state.items()}
+            for name in _keeping_state(job, start) & state.keys():
+                state[name] |= state_parts(job, state[name])
         wanted = (item for parts in state.values() for item in parts.items())
         if absent := [name for name, part in wanted if source.shapes.get(name) != part.shape]:
             raise InputError(f'{start.checkpoint.name} lacks {absent[0]}. Add "optimizer" to exclude_from_loading.')

@@ -27,18 +27,17 @@ def weight_parts(job: Job, names: Iterable[str]) -> dict[str, Part]:
 
 
 def optimizer_parts(job: Job, names: Iterable[str]) -> dict[str, Part]:
-    return moment_parts(job, weight_parts(job, names))
+    return state_parts(job, weight_parts(job, names))
 
 
-def moment_parts(job: Job, weights: Parts, once: bool = False) -> dict[str, Part]:
-    """With `once`, only a weight's first shard has its step count."""
-    parts = {}
+def state_parts(job: Job, weights: Parts, once: bool = False) -> dict[str, Part]:
+    """The optimizer's. With `once`, only a weight's first shard has its counters."""
+    parts: dict[str, Part] = {}
     for name, weight in weights.items():
-        moments = job.optimizer.state[name]
-        parts[moment_name(name, "exp_avg")] = weight._replace(values=moments.exp_avg)
-        parts[moment_name(name, "exp_avg_sq")] = weight._replace(values=moments.exp_avg_sq)
+        spec, state = job.optimizer.specs[name], job.optimizer.state[name]
+        parts |= {moment_name(name, slot): weight._replace(values=state[slot]) for slot in spec.slots}
         if not once or weight.is_first:
-            parts[moment_name(name, "step")] = Part.of(moments.step)
+            parts |= {moment_name(name, counter): Part.of(state[counter]) for counter in spec.counters}
     return parts
 
 
@@ -48,7 +47,7 @@ def _own_names(job: Job) -> list[str]:
 
 def _whole(job: Job) -> dict[str, Part]:
     weights = weight_parts(job, _own_names(job))
-    return weights | moment_parts(job, weights, once=True)
+    return weights | state_parts(job, weights, once=True)
 
 
 def _hints_of(start: Start | None) -> Mapping[str, Any]:

@@ -40,7 +40,7 @@ def trace_job(job: Job, planted: dict[str, float] | None = None, routing: Routin
         if not record.losses:
             record.gradients[name] = TracedShard(local_box(weights[name]), _copy(gradient))
 
-    job.optimizer.observer = observe
+    job.optimizer.observers.insert(0, observe)  # so that others see what is planted
     for index in range(config.training.steps):
         with replayer.step(index) if replayer else contextlib.nullcontext():
             result = job.step(job.feed.next())
@@ -50,7 +50,7 @@ def trace_job(job: Job, planted: dict[str, float] | None = None, routing: Routin
         record.losses.append(result.loss.item())
         if result.grad_norm is not None:
             record.grad_norms.append(result.grad_norm.item())
-    job.optimizer.observer = None
+    job.optimizer.observers.remove(observe)
     for name, weight in weights.items():
         after = _copy(local(weight))
         record.updates[name] = TracedShard(local_box(weight), after - before.pop(name))

@@ -1,0 +1,124 @@
+"""Applies the update rules to this rank's shards, and keeps their state by name."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from torchtitan.config.optimizer import Optimizer, OptimizerGroup
+from torchtitan.optim.exchange import Levels, MatrixExchange
+from torchtitan.optim.groups import group_of
+from torchtitan.optim.rules.adamw import AdamW, implementation_of
+from torchtitan.optim.rules.base import Compute, MatrixRule, Shard, ShardRule, State, Step
+from torchtitan.optim.rules.registry import RULES
+from torchtitan.optim.rules.specs import ADAM, RuleSpec, rule_name, spec_of
+from torchtitan.runtime.device import synchronize
+from torchtitan.runtime.shards import local
+
+Observer = Callable[[str, Tensor], None]
+
+
+class ModelOptimizer:
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        settings: Optimizer,
+        compute: Compute | None = None,
+        matrices: Collection[str] = (),
+        levels: Levels | None = None,
+    ) -> None:
+        """A rule that needs whole matrices takes the weights named in `matrices`, and leaves the rest to AdamW."""
+        compute, spec = compute or Compute(), spec_of(settings)
+        rule = RULES[rule_name(settings.name) or ""](settings, compute)
+        self.weights, self._settings = weights, settings
+        self._shard_rule = rule if isinstance(rule, ShardRule) else AdamW(settings, compute)
+        self._matrix_rule = rule if isinstance(rule, MatrixRule) else None
+        taken = {name: weight for name, weight in weights.items() if self._matrix_rule and name in matrices}
+        self.matrices = frozenset(taken)  # those that are updated whole
+        self.specs = {name: ADAM if self._matrix_rule and name not in taken else spec for name in weights}
+        self.exchange = None
+        if self._matrix_rule and taken and (flops := spec.matrix_flops):
+            dtype = self._matrix_rule.dtype
+            self.exchange = MatrixExchange(taken, lambda rows, columns: flops(rows, columns, settings), dtype, levels)
+        self._groups = {name: group_of(name, settings.groups) for name in weights}
+        self.state = {name: self._zeros(name, self.specs[name]) for name in weights}
+        # Each sees a parameter's name and this rank's shard of its gradient, before clipping and before its update.
+        self.observers: list[Observer] = []
+
+    def __str__(self) -> str:
+        adam = implementation_of(self._settings, self._shard_rule.compute)
+        if self._matrix_rule:
+            return f"{self._settings.name} in {str(self._matrix_rule.dtype).removeprefix('torch.')} with {adam} AdamW"
+        return f"{adam} {self._settings.name}" if isinstance(self._shard_rule, AdamW) else self._settings.name
+
+    def _zeros(self, name: str, spec: RuleSpec) -> State:
+        shard = local(self.weights[name])
+        rule = self._matrix_rule if self._matrix_rule and name in self.matrices else self._shard_rule
+
+        def slot() -> Tensor:
+            if self._groups[name].offload_state and shard.is_cuda:
+                return torch.zeros(shard.shape, dtype=shard.dtype, pin_memory=True)
+            return torch.zeros_like(shard)
+
+        counters = {key: torch.zeros((), device=rule.counter_device(shard)) for key in spec.counters}
+        return {key: slot() for key in spec.slots} | counters
+
+    def update(self, names: Sequence[str], lr: float, skip: Tensor, divisor: Tensor | None = None) -> None:
+        """Uses and frees the gradients of `names`, divided by `divisor`. If `skip` is true, nothing else changes.
+
+        If a rule needs whole matrices, all ranks call it together, with all their names.
+        """
+        by_group = self._take_gradients(names)
+
+        @functools.cache
+        def step_of(group: OptimizerGroup, device: torch.device) -> Step:  # the device is the host, if FSDP offloads
+            decay = self._settings.weight_decay if group.weight_decay is None else group.weight_decay
+            return Step(lr * group.lr_scale, decay, skip.to(device), None if divisor is None else divisor.to(device))
+
+        def deliver(name: str, index: slice | None, result: Tensor) -> None:
+            assert self._matrix_rule
+            weight, shape = local(self.weights[name])[index], self.weights[name].shape[-2:]
+            step = step_of(self._groups[name], weight.device)
+            self._matrix_rule.finish(weight, result.to(weight.device), shape, step)
+
+        directions: dict[str, Tensor] = {}
+        for group, grads in by_group.items():
+            device = next(iter(grads.values())).device
+            # With `offload_state`, one parameter's state at a time visits the device.
+            for batch in [[name] for name in grads] if group.offload_state else [list(grads)]:
+                directions |= self._begin({name: grads.pop(name) for name in batch}, step_of(group, device))
+            if group.offload_state:
+                synchronize(device)  # a checkpoint may read the state next
+        if self._matrix_rule and self.exchange:
+            self.exchange.run(directions, self._matrix_rule.transform, deliver)
+
+    def _take_gradients(self, names: Sequence[str]) -> dict[OptimizerGroup, dict[str, Tensor]]:
+        by_group: dict[OptimizerGroup, dict[str, Tensor]] = {}
+        for name in names:
+            weight = self.weights[name]
+            assert weight.grad is not None, f"{name} took no part in the loss"
+            grad = by_group.setdefault(self._groups[name], {})[name] = local(weight.grad)
+            weight.grad = None
+            for observer in self.observers:
+                observer(name, grad)
+        return by_group
+
+    def _begin(self, grads: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
+        """Does all that shards allow, and returns the shards of what must be transformed whole."""
+        with contextlib.ExitStack() as stack:
+            shards = {name: stack.enter_context(self._on_device(name, grad)) for name, grad in grads.items()}
+            if alone := [shard for name, shard in shards.items() if name not in self.matrices]:
+                self._shard_rule.update_all(alone, step)
+            rule = self._matrix_rule
+            return {name: rule.begin(shard, step) for name, shard in shards.items() if rule and name in self.matrices}
+
+    @contextlib.contextmanager
+    def _on_device(self, name: str, grad: Tensor) -> Iterator[Shard]:
+        home = self.state[name]
+        away = self.specs[name].slots if self._groups[name].offload_state else ()
+        visiting = {key: home[key].to(grad.device, non_blocking=True, copy=True) for key in away}
+        yield Shard(local(self.weights[name]), grad, home | visiting)
+        for key, slot in visiting.items():
+            home[key].copy_(slot, non_blocking=True)

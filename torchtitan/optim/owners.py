@@ -1,0 +1,57 @@
+"""Shares whole matrices out among ranks: evenly by their cost, and in rounds of bounded size. No torch here."""
+
+import heapq
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+BUCKET = 2**24  # the elements of whole matrices that a rank owns in one round, unless a single matrix has more
+
+Shape = tuple[int, int]
+
+
+class Stack(NamedTuple):
+    """A parameter: one matrix, or one for each expert."""
+
+    matrices: int
+    shape: Shape
+
+
+class Run(NamedTuple):
+    """Neighbouring matrices of one parameter, with one owner."""
+
+    name: str
+    start: int
+    stop: int
+    owner: int
+
+
+def share_out(stacks: Mapping[str, Stack], owners: int, cost: Callable[[int, int], float]) -> list[list[Run]]:
+    """The runs of each round. The costliest matrices go first, each to the owner with the least work so far."""
+    by_shape: dict[Shape, deque[tuple[str, range]]] = {}
+    for name, stack in stacks.items():
+        if stack.matrices:
+            by_shape.setdefault(stack.shape, deque()).append((name, range(stack.matrices)))
+    loads = [(0.0, owner) for owner in range(owners)]
+    rounds: list[list[Run]] = []
+    current, filled = [0] * owners, [0] * owners
+    for shape in sorted(by_shape, key=lambda shape: (-cost(*shape), shape)):
+        waiting, size, counts = by_shape[shape], max(1, shape[0] * shape[1]), Counter[int]()
+        for _ in range(sum(len(matrices) for _, matrices in waiting)):
+            load, owner = loads[0]
+            heapq.heapreplace(loads, (load + max(1.0, cost(*shape)), owner))
+            counts[owner] += 1
+        for owner, count in sorted(counts.items()):
+            while count:
+                if filled[owner] and filled[owner] + size > BUCKET:
+                    current[owner], filled[owner] = current[owner] + 1, 0
+                name, matrices = waiting.popleft()
+                taken = min(count, len(matrices), max(1, (BUCKET - filled[owner]) // size))
+                if rest := matrices[taken:]:
+                    waiting.appendleft((name, rest))
+                if current[owner] == len(rounds):
+                    rounds.append([])
+                rounds[current[owner]].append(Run(name, matrices.start, matrices.start + taken, owner))
+                filled[owner] += taken * size
+                count -= taken
+    return rounds
