@@ -116,7 +116,7 @@ def _baseline(shape: Shape, compiled: bool) -> Step:
     torch.set_num_threads(thread_count(1))
     ours = resolve_shape(shape.config().model)
     assert isinstance(ours, DecoderShape)
-    fields = to_document(ours, architecture_for(ours), "float32", shape.seq_len)
+    fields = to_document(ours, architecture_for(ours), shape.seq_len, {}) | {"dtype": "float32"}
     sizes = AutoConfig.for_model(**fields, use_cache=False, bos_token_id=None, eos_token_id=None)
     with torch.device(shape.device):
         grouped = {"experts_implementation": "grouped_mm"} if shape.experts else {}

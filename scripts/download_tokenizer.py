@@ -1,6 +1,7 @@
 """Downloads a model's tokenizer from the Hugging Face hub. The flags are those of PyTorch's torchtitan."""
 
 import argparse
+import filecmp
 import shutil
 import sys
 from pathlib import Path, PurePosixPath
@@ -8,7 +9,8 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import errors, hf_hub_download
 
 from torchtitan.errors import InputError
-from torchtitan.tokenizer.loading import HF, HF_CONFIG, HF_SPECIAL, TIKTOKEN, load_tokenizer
+from torchtitan.tokenizer.loading import TIKTOKEN, are_different_tokenizers, load_tokenizer
+from torchtitan.tokenizer.settings import HF, HF_FILES
 
 
 def fetch(repository: str, name: PurePosixPath, token: str | None) -> Path | None:
@@ -36,11 +38,12 @@ def download(repository: str, folder: str, target: Path, token: str | None) -> P
     inside = PurePosixPath(folder)
     if inside.is_absolute() or ".." in inside.parts:
         raise InputError(f"--tokenizer_path {folder} should be a folder inside the repository, such as original.")
-    found = {name: fetch(repository, inside / name, token) for name in (TIKTOKEN, HF, HF_CONFIG, HF_SPECIAL)}
+    found = {name: fetch(repository, inside / name, token) for name in (TIKTOKEN, *HF_FILES)}
     if not (found[TIKTOKEN] or found[HF]):
         lack = f"{repository} has no {inside / TIKTOKEN} or {inside / HF}"
         raise InputError(f"{lack}. Check --repo_id and --tokenizer_path.")
     try:
+        check_alone({target / inside / name: cached for name, cached in found.items()}, target)
         (target / inside).mkdir(parents=True, exist_ok=True)
         for name, cached in found.items():
             if cached:
@@ -48,6 +51,22 @@ def download(repository: str, folder: str, target: Path, token: str | None) -> P
     except OSError as error:
         raise InputError(f"Cannot write to --local_dir {target}: {error.strerror}.") from None
     return target / inside
+
+
+def check_alone(files: dict[Path, Path | None], target: Path) -> None:
+    """Of two tokenizers in a folder, a job would take one, or mix their files. One may be there in both formats."""
+    others = [
+        place for place, cached in files.items() if place.exists() and not (cached and filecmp.cmp(place, cached))
+    ]
+    main = next(cached for name in (HF, TIKTOKEN) for place, cached in files.items() if cached and place.name == name)
+    for place in (target / HF, target / TIKTOKEN, target / "original" / TIKTOKEN):
+        if place not in files and place.exists() and are_different_tokenizers(place, main):
+            others.append(place)
+    if others:
+        raise InputError(
+            f"--local_dir {target} already holds another tokenizer's {others[0].relative_to(target)}. Give each "
+            "tokenizer a folder of its own."
+        )
 
 
 def main() -> None:

@@ -6,21 +6,15 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import models, pre_tokenizers, trainers
 
 from torchtitan.data.sample import read_sample, sample_files
-from torchtitan.tokenizer.loading import SPLIT_PATTERN
+from torchtitan.tokenizer.byte_level import byte_level_tokenizer
 
 
 def train(texts: Iterable[str], size: int) -> list[bytes]:
     """Tokens in the order of their ranks: the single bytes, then each merge."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer = byte_level_tokenizer(models.BPE())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator(texts, trainer)

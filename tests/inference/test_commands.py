@@ -205,3 +205,13 @@ def test_smollm2_scores_and_writes_as_under_transformers(tmp_path):
     found = ours("generate", *(f"--prompt={prompt}" for prompt in prompts), "--temperature=0", "--max-new-tokens=32")
     for prompt, sample in zip(prompts, found["samples"], strict=True):
         assert sample["token_ids"] == their_greedy(theirs, tokenizer.encode(prompt), 32)
+
+
+def test_a_stop_token_is_named_by_its_text(model, report, capfd):
+    words = ["generate", "--checkpoint", model[0], "--prompt=Once", "--seed=1", "--max-new-tokens=12", *EXACT]
+    ids, tokenizer = report(*words)["token_ids"], load_tokenizer()
+    at = next(at for at, token in enumerate(ids) if at > 3 and tokenizer.decode([token]).isascii())
+    stopped = report(*words, f"--stop-token-text={tokenizer.decode([ids[at]])}", "--stop-token-text=7")
+    assert stopped["token_ids"] == ids[: at + 1]
+    assert "use --stop-token-text" in refusal(capfd, *words, "--stop-token=99999")
+    assert "'two tokens' should be the text of one token" in refusal(capfd, *words, "--stop-token=two tokens")

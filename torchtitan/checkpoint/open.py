@@ -13,6 +13,7 @@ from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import PARAMS
 from torchtitan.checkpoint.loading import Opened, from_first_rank, open_checkpoint
 from torchtitan.checkpoint.native.store import owner_of
+from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, Model
@@ -20,10 +21,13 @@ from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape, key_of
 from torchtitan.runtime.world import World
-from torchtitan.tokenizer.export import tokenizer_from
-from torchtitan.tokenizer.loading import HF, TIKTOKEN, Tokenizer, load_tokenizer
+from torchtitan.tokenizer.loading import READER, TIKTOKEN, HuggingFace, Tokenizer, load_tokenizer, tokenizer_from
+from torchtitan.tokenizer.settings import HF, HF_CONFIG, HF_FILES, HF_SPECIAL, TEMPLATE_FOLDER
 
-_HUB_FILES = ("*config.json", "special_tokens_map.json", HF, "model*.safetensors", "model.safetensors.index.json")
+_HUB_FILES = (
+    *("*config.json", *HF_FILES, f"{TEMPLATE_FOLDER}/*.jinja"),
+    *("model*.safetensors", "model.safetensors.index.json"),
+)
 
 
 def open_any(location: str, config: Config, world: World, in_hf: bool = False) -> Opened:
@@ -66,7 +70,9 @@ def _fetch(location: str) -> tuple[str, list[str]]:
             raise InputError(f"{location} has no {CONFIG}, so it is not a model that transformers wrote.")
         read_sizes(config)  # a model that we cannot use is refused before its gigabytes arrive
         folder = hub.download(location, _HUB_FILES)
-        return folder.name, sorted({file.name for pattern in _HUB_FILES for file in folder.glob(pattern)})
+        return folder.name, sorted(
+            {file.relative_to(folder).as_posix() for pattern in _HUB_FILES for file in folder.glob(pattern)}
+        )
 
 
 def _foreign_description(folder: Folder, name: str, in_hf: bool) -> str | None:
@@ -121,8 +127,21 @@ def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
     tokenizer = None
     if config.model.tokenizer_path:
         tokenizer = load_tokenizer(config.model.tokenizer_path)
+        tokenizer = as_first_read(state, tokenizer) or tokenizer
         check_tokenizer_fits(tokenizer.vocab_size, shape.vocab_size, config.model.tokenizer_path)
     elif state.tokenizer:
         tokenizer = tokenizer_from(state.tokenizer)
     # A run on token files stores the default tokenizer, which may have nothing to do with them.
-    return ResolvedModel(config, shape, tokenizer if tokenizer and tokenizer.vocab_size <= shape.vocab_size else None)
+    if tokenizer is None or tokenizer.vocab_size > shape.vocab_size:
+        return ResolvedModel(config, shape, None)
+    return ResolvedModel(config, shape, tokenizer.for_rope(getattr(shape, "rope_scaling", None)))
+
+
+def as_first_read(state: State, named: Tokenizer | None) -> Tokenizer | None:
+    """The checkpoint's tokenizer, if an earlier release read its files otherwise and `named` is none or those files."""
+    if HF not in state.tokenizer or (named and (READER not in named.files or named.files == state.tokenizer)):
+        return None
+    if named and any(named.files.get(name) != state.tokenizer.get(name) for name in (HF, HF_CONFIG, HF_SPECIAL)):
+        return None
+    stored = tokenizer_from(state.tokenizer)
+    return stored if isinstance(stored, HuggingFace) and stored.is_outdated else None

@@ -28,7 +28,7 @@ class State:
     tokenizer: Mapping[str, str] = field(default_factory=dict)  # its files
     settings: Mapping[str, Any] = field(default_factory=dict)  # the run's configuration, by dotted key
     progress: Progress | None = None  # None: these are initial weights
-    # What an imported model says of its use: `stop_ids`, and perhaps `context_length`. Empty if it began here.
+    # What the model that this one came from says of its use; see `interop/hints.py`. Empty if it began here.
     hints: Mapping[str, Any] = field(default_factory=dict)
 
     def files(self, inline: bool = False) -> dict[str, bytes]:

@@ -33,6 +33,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--top-p", type=float, default=1.0, help="sample from the likeliest that sum to this")
     parser.add_argument("--seed", type=int, help="default: debug.seed, or else a new one")
     parser.add_argument("--stop-token", action="append", default=[], help="its text or its id; may be repeated")
+    parser.add_argument("--stop-token-text", action="append", default=[], help="the same, but a number is text too")
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the model's own stop tokens")
     parser.add_argument("--no-cache", action="store_true", help="read the whole text again for each token")
     parser.add_argument("--ranks", type=at_least(1), help="tensor-parallel; default: the configuration's degree")
@@ -61,6 +62,7 @@ def generate(arguments: argparse.Namespace) -> int:
         arguments.ignore_eos,
         cache=not arguments.no_cache,
         echo=not arguments.json,
+        stop_texts=tuple(arguments.stop_token_text),
     )
 
     from torchtitan.inference import generation

@@ -1,9 +1,10 @@
 """Continues prompts with a checkpoint's model, on one rank or split by tensor parallelism."""
 
-import json
+import re
 import time
 from dataclasses import dataclass
 
+from torchtitan.checkpoint.interop.hints import all_stop_ids, hints_for
 from torchtitan.checkpoint.loading import Opened
 from torchtitan.checkpoint.open import ResolvedModel, open_any, resolve_model
 from torchtitan.config.schema import Config
@@ -23,9 +24,9 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
-from torchtitan.tokenizer.export import stop_ids
 from torchtitan.tokenizer.incremental import Echo, continuation
-from torchtitan.tokenizer.loading import HF, Tiktoken, Tokenizer
+from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.names import TokenNames
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,9 @@ def generate(world: World, config: Config, request: Request) -> Generated:
         prompts = [_encode(prompt, tokenizer) for prompt in request.prompts]
         longest = max(map(len, prompts)) + request.max_new_tokens - 1
         resolved.shape.check_length(longest, "The prompt with --max-new-tokens")
-        stop = {_token_id(token, tokenizer) for token in request.stop_tokens}
+        stop = _stop_tokens(request, tokenizer)
     if not request.ignore_eos:
-        stop |= {*stop_ids(tokenizer), *opened.state.hints.get("stop_ids", ())}
+        stop |= set(all_stop_ids(hints_for(opened.state, tokenizer), tokenizer))
     if longest > (known := opened.state.hints.get("context_length", longest)):
         logger.warning(f"The text may reach {longest:,} tokens, and the model was made for {known:,}.")
 
@@ -117,16 +118,21 @@ def _encode(prompt: str, tokenizer: Tokenizer) -> list[int]:
     return [start, *ids]
 
 
-def _token_id(token: str, tokenizer: Tokenizer) -> int:
-    if isinstance(tokenizer, Tiktoken):
-        special = tokenizer.special_ids
-    else:
-        special = {added["content"]: added["id"] for added in json.loads(tokenizer.files[HF]).get("added_tokens", ())}
-    ids = [special[token]] if token in special else tokenizer.encode(token)
-    if token.isascii() and token.isdecimal() and len(token) < 20:
-        ids = [int(token)]
-    if len(ids) != 1 or ids[0] >= tokenizer.vocab_size:
+def _stop_tokens(request: Request, tokenizer: Tokenizer) -> set[int]:
+    """A number is an id. A token whose text is a number has a flag of its own."""
+    ids = {token for token in request.stop_tokens if re.fullmatch("[0-9]{1,19}", token)}
+    stop = {int(token) for token in ids}
+    texts = [("--stop-token", token) for token in request.stop_tokens if token not in ids]
+    texts += [("--stop-token-text", text) for text in request.stop_texts]
+    if max(stop, default=0) >= tokenizer.vocab_size:
         raise InputError(
-            f"--stop-token {shown(token)} should be the text of one token, or an id below {tokenizer.vocab_size}."
+            f"--stop-token {max(stop)} should be the text of one token, or an id below {tokenizer.vocab_size}. "
+            "For a token whose text is a number, use --stop-token-text."
         )
-    return ids[0]
+    names = TokenNames(tokenizer)
+    for flag, text in texts:
+        if not (text and (found := names.ids_of(text))):
+            by_id = f", or an id below {tokenizer.vocab_size}" * (flag == "--stop-token")
+            raise InputError(f"{flag} {shown(text)} should be the text of one token{by_id}.")
+        stop.update(found)
+    return stop

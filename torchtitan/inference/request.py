@@ -34,3 +34,4 @@ class Request:
     ignore_eos: bool = False
     cache: bool = True
     echo: bool = False  # print the text as it is made
+    stop_texts: tuple[str, ...] = ()  # more stop tokens, each by its text even if that is a number

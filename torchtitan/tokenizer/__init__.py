@@ -1,1 +1,1 @@
-"""Loads tokenizers, exports them, and decodes tokens one at a time."""
+"""Loads, trains and exports tokenizers, finds tokens by their text, and decodes tokens one at a time."""

@@ -1,79 +1,101 @@
-"""A tokenizer from the files that a checkpoint stores, and as those that `transformers` reads."""
+"""A tokenizer as the files from which `transformers` encodes as we do."""
 
-import base64
 import json
-import tempfile
-from collections.abc import Mapping
-from pathlib import Path
+from typing import Any
 
-from torchtitan.tokenizer.loading import (
+from torchtitan.tokenizer.byte_level import byte_level_tokenizer, merges_of, start_with
+from torchtitan.tokenizer.loading import HuggingFace, Tiktoken, Tokenizer
+from torchtitan.tokenizer.settings import (
+    CHAT_TEMPLATE,
     HF,
+    HF_ADDED,
     HF_CONFIG,
-    SPLIT_PATTERN,
-    TIKTOKEN,
-    Tiktoken,
-    Tokenizer,
-    load_tokenizer,
-    special_tokens,
+    HF_FILES,
+    HF_SPECIAL,
+    NAMED_TEMPLATES,
+    TOKEN_LISTS,
+    Settings,
+    content_of,
+    document_in,
+    settings_of,
 )
 
 # Any other class would rebuild parts of the tokenizer in its own way, and encode differently.
-_AS_IT_IS = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-
-
-def tokenizer_from(files: Mapping[str, str]) -> Tokenizer:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in files.items():
-            Path(folder, Path(name).name).write_bytes(text.encode())
-        return load_tokenizer(folder)
+_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
+_UNLESS_GIVEN = {"clean_up_tokenization_spaces": False}
+_ENDS_OF_TURN = ("<|eom_id|>", "<|eot_id|>")
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
-    end_of_turn = [tokenizer.special_ids["<|eot_id|>"]] if isinstance(tokenizer, Tiktoken) else []
-    return [token for token in (tokenizer.eos_id, *end_of_turn) if token is not None]
+    """A tiktoken file is Llama 3's, and comes with no configuration that would name its ends of turn."""
+    turns = [tokenizer.special_ids.get(name) for name in _ENDS_OF_TURN] if isinstance(tokenizer, Tiktoken) else []
+    return [token for token in (tokenizer.eos_id, *turns) if token is not None]
+
+
+def new_config(bos: str | None, eos: str) -> str:
+    """The `tokenizer_config.json` of a tokenizer that has none."""
+    settings = {"bos_token": bos, "eos_token": eos, "model_input_names": ["input_ids", "attention_mask"]}
+    return _text(_CLASS | _UNLESS_GIVEN | settings)
 
 
 def for_transformers(tokenizer: Tokenizer) -> dict[str, str]:
-    files = dict(tokenizer.files)
-    if TIKTOKEN in files:
-        bos, eos, *_ = special_tokens()
-        settings = {"bos_token": bos, "eos_token": eos, "model_input_names": ["input_ids", "attention_mask"]}
-        return {HF: _converted(files[TIKTOKEN]), HF_CONFIG: json.dumps(_AS_IT_IS | settings, indent=2)}
-    return files | {HF_CONFIG: json.dumps(json.loads(files.get(HF_CONFIG, "{}")) | _AS_IT_IS, indent=2)}
+    if isinstance(tokenizer, Tiktoken):
+        return _converted(tokenizer)
+    assert isinstance(tokenizer, HuggingFace)
+    files = {name: text for name, text in tokenizer.files.items() if name in HF_FILES}
+    config = _UNLESS_GIVEN | document_in(files, HF_CONFIG) | _CLASS
+    config.pop("auto_map", None)  # it names code, which is not exported
+    if tokenizer.has_outdated_ids:
+        config = _with_known_tokens_only(settings_of(files) | config, tokenizer)
+        files = {name: text for name, text in files.items() if name not in (HF_SPECIAL, HF_ADDED)}
+    names = {index: name for name, index in tokenizer.vocabulary().items()}
+    for role, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
+        if token is not None and not config.get(role):
+            config[role] = names[token]
+    if templates := document_in(tokenizer.files, NAMED_TEMPLATES):
+        templates |= {"default": files.pop(CHAT_TEMPLATE)} if CHAT_TEMPLATE in files else {}
+        config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    if tokenizer.has_outdated_ids or tokenizer.had_dropout or tokenizer.adds_bos != tokenizer.file_adds_bos:
+        files[HF] = _as_we_encode(tokenizer, names)
+    return files | {HF_CONFIG: _text(config)}
 
 
-def _converted(text: str) -> str:
-    """tiktoken joins the two neighbours that make the token of the lowest rank, so every such pair is a merge."""
+def _as_we_encode(tokenizer: HuggingFace, names: dict[int, str]) -> str:
+    """Its `tokenizer.json` with no dropout, with every added token, and with the BOS that `add_bos_token` asks for."""
     import tokenizers
-    from tokenizers import decoders, models, pre_tokenizers, processors
 
-    letters = _byte_letters()
-    lines = (line.split() for line in text.splitlines())
-    ranks = {"".join(letters[byte] for byte in base64.b64decode(token)): int(rank) for token, rank in lines}
-    merges = [
-        (token[:split], token[split:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for split in range(1, len(token))
-        if token[:split] in ranks and token[split:] in ranks
-    ]
+    document = json.loads(tokenizer.files[HF])
+    document["added_tokens"] = [{"id": at, **token.__getstate__()} for at, token in tokenizer.added_tokens().items()]
+    if tokenizer.had_dropout:
+        document["model"]["dropout"] = None
+    if tokenizer.bos_id is not None and tokenizer.adds_bos != tokenizer.file_adds_bos:
+        framing = tokenizers.Tokenizer.from_str(json.dumps(document))
+        start_with(framing, names[tokenizer.bos_id])
+        document["post_processor"] = json.loads(framing.to_str())["post_processor"]
+    return json.dumps(document, ensure_ascii=False)
+
+
+def _with_known_tokens_only(config: Settings, tokenizer: Tokenizer) -> Settings:
+    """`transformers` would add the others, and a model that was trained without them has no rows for them."""
+    known = tokenizer.vocabulary()
+
+    def is_unknown(key: str, value: Any) -> bool:
+        return key.endswith("_token") and isinstance(value, str | dict) and content_of(value) not in known
+
+    lists = ("added_tokens_decoder", *TOKEN_LISTS)
+    return {key: value for key, value in config.items() if key not in lists and not is_unknown(key, value)}
+
+
+def _converted(tokenizer: Tiktoken) -> dict[str, str]:
+    from tokenizers import models
+
+    ranks, (bos, eos, *_) = tokenizer.ranks(), tokenizer.special_ids
     # As in tiktoken, a piece that is itself a token is not merged again from its bytes.
-    tokenizer = tokenizers.Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(SPLIT_PATTERN), behavior="isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(special_tokens())
-    bos = special_tokens()[0]
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=f"{bos} $A", pair=f"{bos} $A {bos}:1 $B:1", special_tokens=[(bos, len(ranks))]
-    )
-    return tokenizer.to_str()
+    converted = byte_level_tokenizer(models.BPE(ranks, list(merges_of(ranks)), ignore_merges=True))
+    converted.add_special_tokens(list(tokenizer.special_ids))
+    start_with(converted, bos)
+    return {HF: converted.to_str(), HF_CONFIG: new_config(bos, eos)}
 
 
-def _byte_letters() -> list[str]:
-    """The alphabet of byte-level BPE: a visible Latin-1 byte is its own letter, and the rest count on from 256."""
-    spare = iter(range(256, 512))
-    return [chr(byte if chr(byte).isprintable() and byte != ord(" ") else next(spare)) for byte in range(256)]
+def _text(document: Settings) -> str:
+    return json.dumps(document, indent=2)

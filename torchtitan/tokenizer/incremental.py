@@ -1,43 +1,61 @@
 """Text from tokens, one at a time."""
 
-import os
 import sys
 from collections.abc import Sequence
 
 from torchtitan.tokenizer.loading import Tokenizer
 
-_CONTEXT = 8  # earlier tokens that may change how the next one reads
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
 def continuation(tokenizer: Tokenizer, before: Sequence[int], new: Sequence[int]) -> str:
-    """Decoded alone, the new tokens could lose their leading space."""
-    before = before[-_CONTEXT:]
-    whole = tokenizer.decode([*before, *new])
-    return whole[len(os.path.commonprefix([tokenizer.decode(before), whole])) :]  # noqa: RUF071 (by letter)
+    """The text that `new` adds. Decoded alone, it could lose its leading space."""
+    head, whole = tokenizer.decode(before), tokenizer.decode([*before, *new])
+    if not whole.startswith(head):  # broken bytes have spoiled the run of bytes that ends `before`
+        before = tokenizer.encode("a")
+        head, whole = tokenizer.decode(before), tokenizer.decode([*before, *new])
+    return whole[len(head) :]
+
+
+class IncrementalDecoder:
+    """Gives out text once no later token can change it, so that its pieces add up to `continuation`."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer, self._context = tokenizer, list(prompt)
+        self._waiting: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._waiting.append(token)
+        if self._tokenizer.is_byte_fallback(token):
+            return ""
+        text = continuation(self._tokenizer, self._context, self._waiting)
+        if not text or text.endswith(UNFINISHED):
+            return ""
+        # A piece begins and ends between characters, so the last one is all the context that the next needs.
+        self._context, self._waiting = self._waiting, []
+        return text
+
+    def finish(self) -> str:
+        return continuation(self._tokenizer, self._context, self._waiting)
 
 
 class Echo:
-    """Prints each character once all its tokens have come."""
+    """Prints a continuation as its tokens come."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer, self._shown = tokenizer, list(prompt)
-        self._waiting: list[int] = []
+        self._decoder = IncrementalDecoder(tokenizer, prompt)
 
     def add(self, token: int) -> None:
-        self._waiting.append(token)
-        if not (text := continuation(self._tokenizer, self._shown, self._waiting)).endswith(_UNFINISHED):
+        if text := self._decoder.add(token):
             self.write(text)
-            self._shown += self._waiting
-            self._waiting = []
 
     def finish(self) -> None:
-        self.write(continuation(self._tokenizer, self._shown, self._waiting) + "\n")
+        self.write(self._decoder.finish() + "\n")
 
     @staticmethod
     def write(text: str) -> None:
         """A model can say anything, and a terminal would act on control characters."""
-        safe = "".join(_UNFINISHED if _is_control(letter) else letter for letter in text)
+        safe = "".join(UNFINISHED if _is_control(letter) else letter for letter in text)
         encoding = sys.stdout.encoding or "utf-8"
         print(safe.encode(encoding, "replace").decode(encoding), end="", flush=True)
 

@@ -11,6 +11,7 @@ import xxhash
 from torchtitan.checkpoint.buffers import load_buffers
 from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.checkpoint.open import as_first_read
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import moment_name, weight_shapes
@@ -25,7 +26,7 @@ from torchtitan.models.spec import EXPERT_COUNTS, MOE
 from torchtitan.optim.rules.specs import ADAM, share_state
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
-from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.saving import optimizer_parts, state_parts, weight_parts
@@ -126,6 +127,12 @@ def _inherited(config: Config, start: Start, progress: Progress | None) -> dict[
             logger.warning(f"{start.checkpoint.name} has no tokenizer. To train on text, set model.tokenizer_path.")
         if config.model.tokenizer_path is None and state.tokenizer and state.tokenizer != load_tokenizer().files:
             offered["model.tokenizer_path"] = str(_cached_tokenizer(state, config.data.cache_dir))
+    if (path := config.model.tokenizer_path) and as_first_read(state, load_tokenizer(path)):
+        logger.warning(
+            f"note: {start.checkpoint.name} was trained by a release that read {path} otherwise than transformers "
+            "does. This job keeps the ids that the model has learned."
+        )
+        sizes["model.tokenizer_path"] = str(_cached_tokenizer(state, config.data.cache_dir))
     return sizes | {
         name: value
         for name, value in offered.items()
@@ -135,11 +142,12 @@ def _inherited(config: Config, start: Start, progress: Progress | None) -> dict[
 
 def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
     """A copy that is local, and that outlives the checkpoint."""
-    name = xxhash.xxh3_128_hexdigest(repr(sorted(state.tokenizer.items())).encode())
+    files = tokenizer_from(state.tokenizer).files
+    name = xxhash.xxh3_128_hexdigest(repr(sorted(files.items())).encode())
     folder = cache_folder(cache_dir).with_name("tokenizers") / name
     with reported_as(InputError, f"Cannot write to data.cache_dir, {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        for file, text in state.tokenizer.items():
+        for file, text in files.items():
             draft = folder / f"{os.urandom(8).hex()}.partial"
             draft.write_bytes(text.encode())
             draft.replace(folder / file)
@@ -158,7 +166,8 @@ def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str
             logger.warning(f"{differing.pop(name)} as in {start.checkpoint.name}.")
     if misfits := list(differing.values()) or _misfits(job, start):
         changes["model"] = f"model: {', '.join(misfits[:6])}" + ", and more" * (len(misfits) > 6)
-    if state.tokenizer and state.tokenizer != job.tokenizer.files:
+    other_files = state.tokenizer and state.tokenizer != job.tokenizer.files
+    if other_files and not tokenizer_from(state.tokenizer).gives_same_ids(job.tokenizer):
         changes["tokenizer"] = f"tokenizer: model.tokenizer_path is {shown(job.recipe.config.model.tokenizer_path)}"
     if progress and progress.dataset not in (None, job.feed.fingerprint):
         changes["dataset"] = f"dataset, which is now {job.feed.description}"

@@ -2,14 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from torchtitan.checkpoint.buffers import SavedBuffers
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
+from torchtitan.checkpoint.interop.hints import Hints, hints_for
 from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.checkpoint.native.commit import Committer, Save
 from torchtitan.checkpoint.native.saver import Saver
@@ -50,8 +50,8 @@ def _whole(job: Job) -> dict[str, Part]:
     return weights | state_parts(job, weights, once=True)
 
 
-def _hints_of(start: Start | None) -> Mapping[str, Any]:
-    return start.checkpoint.state.hints if start else {}
+def _hints_of(job: Job, start: Start | None) -> Hints:
+    return hints_for(start.checkpoint.state, job.tokenizer, goes_on=start.step is not None) if start else {}
 
 
 class Checkpoints:
@@ -65,7 +65,7 @@ class Checkpoints:
     ) -> None:
         self._buffers = buffers
         self._job, self._saver, self._settings = job, saver, job.recipe.config.checkpoint
-        self._hints, self._export = _hints_of(start), export
+        self._hints, self._export = _hints_of(job, start), export
         self._excluded = self._settings.exclude_from_loading if start else []
         self._last_step, self._saved_at = job.recipe.config.training.steps, time.monotonic()
 
@@ -117,7 +117,7 @@ def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoin
     export = None
     if config.checkpoint.last_save_in_hf:  # now, so that a model with no such form is refused before it trains
         seq_len, dtype = config.training.seq_len, config.checkpoint.export_dtype
-        export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(start), seq_len, dtype)
+        export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(job, start), seq_len, dtype)
         if start:
             from_first_rank(job.world, export.check, start.checkpoint.tensors)
     commit = Committer(store_of(config), config.checkpoint.keep_latest_k, job.world.new_channel())

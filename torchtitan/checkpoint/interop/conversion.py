@@ -1,18 +1,18 @@
 """Converts a checkpoint of any format to a Hugging Face folder, or to a `step-0` of ours."""
 
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from torchtitan.checkpoint.folders import LocalFolder, open_folder, reported_as
 from torchtitan.checkpoint.interop.export import Export, foreign_contents
 from torchtitan.checkpoint.interop.foreign import check_weights
-from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes
+from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes, to_document
+from torchtitan.checkpoint.interop.hints import Hints, generation_document, hints_for, token_fields
 from torchtitan.checkpoint.native.commit import Save, save_alone
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
@@ -25,14 +25,15 @@ from torchtitan.models.shape import ModelShape
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.text_files import user_path
-from torchtitan.tokenizer.export import for_transformers, stop_ids
-from torchtitan.tokenizer.loading import HF, HF_CONFIG, Tokenizer
+from torchtitan.tokenizer.export import for_transformers
+from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
+from torchtitan.tokenizer.settings import HF_CONFIG, HF_FILES, document_in
 
 _USUAL_LENGTH = 2048
 
 
 def plan_export(
-    shape: ModelShape, tokenizer: Tokenizer | None, hints: Mapping[str, Any], seq_len: int | None, dtype: str | None
+    shape: ModelShape, tokenizer: Tokenizer | None, hints: Hints, seq_len: int | None, dtype: str | None
 ) -> Export:
     """`seq_len` is what the model was last trained on."""
     architecture = architecture_for(shape)
@@ -51,15 +52,30 @@ def plan_export(
             f"For a {architecture.class_name}, AutoTokenizer always uses {forced}, which may encode text differently "
             "from this tokenizer. Load the export's with PreTrainedTokenizerFast.from_pretrained."
         )
-    return Export(
-        shape,
-        architecture,
-        getattr(torch, dtype) if dtype else None,
-        max(seq_len or 0, hints.get("context_length", 0)) or _USUAL_LENGTH,
-        for_transformers(tokenizer) if tokenizer else {},
-        tokenizer.bos_id if tokenizer else None,
-        list(dict.fromkeys([*(stop_ids(tokenizer) if tokenizer else []), *hints.get("stop_ids", [])])),
-    )
+    tokenizer = tokenizer and tokenizer.for_rope(shape.rope_scaling)
+    source, length = hints.get("config", {}), max(seq_len or 0, hints.get("context_length", 0)) or _USUAL_LENGTH
+    config = to_document(shape, architecture, length, source) | token_fields(hints, tokenizer)
+    generation = generation_document(hints, tokenizer, _padding(tokenizer, shape.vocab_size))
+    files = for_transformers(tokenizer) if tokenizer else {}
+    # The tokenizer truncates to this length. If it was the model's, it grows with the model's.
+    before, settings = source.get("max_position_embeddings"), document_in(files, HF_CONFIG)
+    if before and settings.get("model_max_length") == before != config["max_position_embeddings"]:
+        files[HF_CONFIG] = json.dumps(settings | {"model_max_length": config["max_position_embeddings"]}, indent=2)
+    return Export(shape, architecture, getattr(torch, dtype) if dtype else None, config, generation, files)
+
+
+def _padding(tokenizer: Tokenizer | None, rows: int) -> range:
+    """The rows that stand for no token."""
+    if tokenizer is None:
+        return range(0)
+    # A run on token files stores the packaged tokenizer if it names none, and may have trained every row.
+    if rows > 2 * tokenizer.vocab_size and tokenizer.fingerprint == load_tokenizer().fingerprint:
+        logger.warning(
+            f"The export has the packaged tokenizer, with {tokenizer.vocab_size:,} tokens for {rows:,} rows, and any "
+            "row can be sampled. If the model was trained on another's tokens, name it as model.tokenizer_path."
+        )
+        return range(0)
+    return range(tokenizer.vocab_size, rows)
 
 
 def export_checkpoint(world: World, config: Config, source: str, destination: str, dtype: str | None) -> None:
@@ -70,7 +86,8 @@ def export_checkpoint(world: World, config: Config, source: str, destination: st
     _check_replaceable(target)
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
-    export = plan_export(shape, tokenizer, opened.state.hints, opened.state.settings.get("training.seq_len"), dtype)
+    hints, seq_len = hints_for(opened.state, tokenizer), opened.state.settings.get("training.seq_len")
+    export = plan_export(shape, tokenizer, hints, seq_len, dtype)
     check_weights(weight_shapes(opened.tensors), export.shape, source, f"a {shape.family} of its sizes")
     export.check(opened.tensors)
 
@@ -94,7 +111,7 @@ def export_checkpoint(world: World, config: Config, source: str, destination: st
 
 def _check_replaceable(target: Path) -> None:
     with reported_as(InputError, f"Cannot export to {target}"):
-        others = foreign_contents(target, (HF, HF_CONFIG, "special_tokens_map.json")) if target.exists() else []
+        others = foreign_contents(target, HF_FILES) if target.exists() else []
         if os.path.ismount(target) or target == Path.cwd():
             raise InputError(f"{target} is a mount point or the current folder. Export to a new folder inside it.")
     if others:
@@ -114,7 +131,7 @@ def import_checkpoint(world: World, config: Config, source: str, destination: st
         raise InputError(f"Only a family of layer specs can be imported, and model.name is {shape.family!r}.")
     if tokenizer is None:
         logger.warning(f"{source} has no tokenizer.json or tiktoken file. Name one as --model.tokenizer_path.")
-    state = State(portable_sizes(shape), tokenizer.files if tokenizer else {}, hints=opened.state.hints)
+    state = State(portable_sizes(shape), tokenizer.files if tokenizer else {}, hints=hints_for(opened.state, tokenizer))
     with reported_as(InputError, f"Cannot write to {folder}"):
         folder.begin()
     tensors = ((name, read_whole(opened.tensors, name)) for name in weight_shapes(opened.tensors))

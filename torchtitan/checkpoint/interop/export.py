@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, to_document
+from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION
 from torchtitan.checkpoint.interop.hf_files import DTYPES, INDEX, WEIGHTS
 from torchtitan.checkpoint.interop.hf_names import Piece, empty_pieces, pieces_of, shapes_for
 from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
@@ -55,10 +55,9 @@ class Export:
     shape: DecoderShape
     architecture: Architecture
     dtype: torch.dtype | None  # None: each tensor's own
-    context_length: int
+    config: Mapping[str, Any]  # `config.json`, but for the dtype
+    generation: Mapping[str, Any]
     tokenizer: Mapping[str, str]  # its files, in Hugging Face's format
-    bos_id: int | None
-    stop_ids: list[int]
 
     def check(self, source: TensorSource) -> None:
         """Refuses routers with a bias that the architecture has no place for."""
@@ -79,14 +78,8 @@ class Export:
             with writing(file if len(files) > 1 else WEIGHTS) as stream:
                 _write_shard(source, entries, stream)
 
-        tokens = {"bos_token_id": self.bos_id, "eos_token_id": self.stop_ids or None}
-        if len(self.stop_ids) == 1:
-            tokens["eos_token_id"] = self.stop_ids[0]
         dtype = str(self.dtype or source.dtypes[EMBEDDING]).removeprefix("torch.")
-        documents = {
-            CONFIG: to_document(self.shape, self.architecture, dtype, self.context_length) | tokens,
-            GENERATION: tokens,
-        }
+        documents = {CONFIG: {**self.config, "dtype": dtype, "torch_dtype": dtype}, GENERATION: self.generation}
         if len(files) > 1:
             places = {entry.piece.name: file for file, entries in files.items() for entry in entries}
             total = sum(entry.size for entries in shards for entry in entries)

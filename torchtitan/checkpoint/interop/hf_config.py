@@ -38,6 +38,12 @@ _OPTIONAL = {
 }
 _DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "attention_bias": False}
 _FIXED: dict[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": ({},)}
+# Fields that tell how one folder was written, and so are not true of an export.
+_OF_THE_STORAGE = (
+    *("architectures", "auto_map", "dtype", "torch_dtype", "quantization_config", "transformers_weights"),
+    *("rope_interleave", "num_nextn_predict_layers", "num_mtp_layers"),
+)
+_OF_THE_ROPE = ("rope_scaling", "rope_parameters", "original_max_position_embeddings")
 _MAX_LAYERS = 4096
 # Options that may keep a model from having an architecture, with the values that every family's can take.
 _PLAIN = {"norm_type": "rmsnorm", "sliding_window": 0, "sliding_window_layers": None, "rope_truncate": True}
@@ -202,15 +208,6 @@ def _is_original(auto_map: object, architecture: Architecture) -> bool:
     return all(name.startswith(architecture.original_code) for name in classes)
 
 
-def read_hints(folder: Path) -> dict[str, Any]:
-    """See `State.hints`."""
-    documents = [read_json(folder / name) for name in (CONFIG, GENERATION) if (folder / name).is_file()]
-    stops = [document.get("eos_token_id") for document in documents]
-    ids = [token for stop in stops for token in (stop if isinstance(stop, list) else [stop]) if type(token) is int]
-    length = documents[0].get("max_position_embeddings")
-    return {"stop_ids": list(dict.fromkeys(ids)), **({"context_length": length} if type(length) is int else {})}
-
-
 def architecture_for(shape: ModelShape) -> Architecture:
     """The architecture that computes this model's function, preferably its own family's."""
     if not isinstance(shape, DecoderShape) or family_of(shape).handwritten:
@@ -263,7 +260,7 @@ def _find_architecture(shape: DecoderShape) -> Architecture | None:
     for architecture in (*family_of(shape).architectures, *(each for _, each in _architectures().values())):
         if not (architecture.heads_divide_width and shape.dim % shape.n_heads):
             with contextlib.suppress(InputError):
-                if getattr(_read(_fields(shape, architecture)), "spec", None) == shape.spec:
+                if _describes(_fields(shape, architecture), shape):
                     return architecture
     return None
 
@@ -281,10 +278,36 @@ def _fields(shape: DecoderShape, architecture: Architecture) -> dict[str, Any]:
     return fields | {alias: fields[name] for alias, name in architecture.aliases.items() if name in fields}
 
 
-def to_document(shape: DecoderShape, architecture: Architecture, dtype: str, context_length: int) -> dict[str, Any]:
+def to_document(
+    shape: DecoderShape, architecture: Architecture, context_length: int, source: Document
+) -> dict[str, Any]:
+    """`source` is the `config.json` that the model came with, if any. What is still true of it is kept."""
+    was = None
+    with contextlib.suppress(InputError):
+        was = _read(source), _identify(source)[1]
+    unchanged = was is not None and (getattr(was[0], "spec", None), was[1]) == (shape.spec, architecture)
     # transformers warns of a context that is no longer than before the scaling.
-    if shape.rope_scaling in ("llama3", "yarn") and context_length <= shape.rope_original_length:
+    if not unchanged and shape.rope_scaling in ("llama3", "yarn") and context_length <= shape.rope_original_length:
         context_length = max(shape.rope_original_length + 1, int(shape.rope_original_length * shape.rope_factor))
     # Some classes default to a padding token, which may lie beyond this vocabulary.
-    more = {"max_position_embeddings": context_length, "pad_token_id": None, "dtype": dtype, "torch_dtype": dtype}
-    return _fields(shape, architecture) | more
+    ours = _fields(shape, architecture) | {"max_position_embeddings": context_length, "pad_token_id": None}
+    if was is None:
+        return ours
+
+    kept = {name: value for name, value in source.items() if name not in _OF_THE_STORAGE}
+    if unchanged:
+        document = ours | {name: value for name, value in kept.items() if value is not None or name not in ours}
+        if _describes(document := document | {"max_position_embeddings": context_length}, shape):
+            return document
+    assert isinstance(was[0], DecoderShape)
+    outdated = {*_fields(was[0], was[1]), *ours, *_OF_THE_ROPE}
+    for name in kept:
+        if name not in outdated and _describes(document := ours | {name: kept[name]}, shape):
+            ours = document
+    return ours
+
+
+def _describes(document: Document, shape: DecoderShape) -> bool:
+    with contextlib.suppress(InputError):
+        return getattr(_read(document), "spec", None) == shape.spec
+    return False

@@ -41,7 +41,7 @@ def cached(location: str, files: Sequence[str]) -> Path | None:
     with contextlib.suppress(OSError, ValueError):  # a download will say why
         found = [try_to_load_from_cache(match["repository"], file, revision=match["revision"]) for file in files]
         if all(isinstance(path, str) for path in found):
-            return Path(found[0]).parent
+            return Path(found[0]).parents[files[0].count("/")]
     return None
 
 

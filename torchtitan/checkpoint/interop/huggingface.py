@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from torchtitan.checkpoint.interop.foreign import check_tensors
-from torchtitan.checkpoint.interop.hf_config import CONFIG, Storage, read_hints, read_json, read_sizes, read_storage
+from torchtitan.checkpoint.interop.hf_config import CONFIG, Storage, read_json, read_sizes, read_storage
 from torchtitan.checkpoint.interop.hf_files import Stored, stored_tensors
 from torchtitan.checkpoint.interop.hf_float8 import BlockScaled, with_scales
 from torchtitan.checkpoint.interop.hf_names import empty_pieces, is_fused, pieces_of, shapes_for, their_name
+from torchtitan.checkpoint.interop.hints import read_hints
 from torchtitan.checkpoint.interop.rope_order import rotated_tensors
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Box, Part, Parts

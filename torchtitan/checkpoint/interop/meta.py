@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.interop.foreign import check_tensors, tensor_shapes
-from torchtitan.checkpoint.interop.meta_params import PARAMS, read_params
+from torchtitan.checkpoint.interop.meta_params import PARAMS, context_length, read_params
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Parts
 from torchtitan.errors import InputError
@@ -54,7 +54,8 @@ def open_meta(folder: Path) -> tuple[State, MetaSource]:
     for path, file in zip(paths, files, strict=True):
         check_tensors(_shapes(file), _shapes(files[0]), path, f"those in {paths[0].name}")
     source = MetaSource(folder, files, sizes)
-    return State(sizes | {"vocab_size": source.vocab_size}, hints={"stop_ids": []}), source
+    hints = {"stop_ids": [], "context_length": context_length(folder / PARAMS)}
+    return State(sizes | {"vocab_size": source.vocab_size}, hints=hints), source
 
 
 def _load(path: Path) -> dict[str, Tensor]:

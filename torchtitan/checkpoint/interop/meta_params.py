@@ -8,6 +8,8 @@ from torchtitan.errors import InputError
 from torchtitan.models.family import Flavor
 
 PARAMS = "params.json"
+_LENGTH_BY_THETA = {10_000: 4096, 1_000_000: 16_384, 500_000: 8192}  # Llama 2, Code Llama and Llama 3
+_LLAMA_3_1_LENGTH = 131_072
 
 
 def read_params(path: Path) -> dict[str, Any]:
@@ -27,3 +29,13 @@ def read_params(path: Path) -> dict[str, Any]:
         return sizes | {"ffn_hidden_dim": rule.ffn_hidden_dim(sizes["dim"])}
     except (ValueError, TypeError, ArithmeticError):
         raise InputError(f"{path}: ffn_dim_multiplier and multiple_of should be positive numbers.") from None
+
+
+def context_length(path: Path) -> int:
+    """The file seldom gives it, but each of Meta's releases has a RoPE of its own."""
+    params = read_json(path)
+    if type(length := params.get("max_seq_len")) is int and length > 0:
+        return length
+    if params.get("use_scaled_rope"):
+        return _LLAMA_3_1_LENGTH
+    return _LENGTH_BY_THETA.get(params.get("rope_theta") or 10_000, _LENGTH_BY_THETA[500_000])

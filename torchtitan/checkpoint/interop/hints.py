@@ -1,0 +1,103 @@
+"""What a source model says of itself besides its weights. Checkpoints carry it on, and an export writes it again.
+
+`State.hints` may hold `stop_ids`, `context_length`, and the source's `config` and `generation` documents.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, read_json
+from torchtitan.checkpoint.state import State
+from torchtitan.tokenizer.export import stop_ids
+from torchtitan.tokenizer.loading import Tokenizer, tokenizer_from
+from torchtitan.tokenizer.names import TokenNames
+
+Hints = Mapping[str, Any]
+
+_ABOUT_THE_FILE = ("transformers_version", "_from_model_config", "_name_or_path", "_commit_hash")
+# Older models have these in `config.json`, which `transformers` no longer consults once there is the other file.
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_length", "suppress_tokens")
+_WITH_IDS = ("_token_id", "_token_ids", "suppress_tokens")  # the ends of names
+_WITH_SEQUENCES = ("bad_words_ids", "force_words_ids", "forced_decoder_ids", "sequence_bias")
+
+
+def read_hints(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / CONFIG)
+    if (folder / GENERATION).is_file():
+        generation = read_json(folder / GENERATION)
+    else:
+        generation = {key: config[key] for key in (*_SAMPLING, "pad_token_id") if config.get(key) is not None}
+    stops = [*_ids(generation.get("eos_token_id")), *_ids(config.get("eos_token_id"))]
+    hints: dict[str, Any] = {"stop_ids": list(dict.fromkeys(stops))}
+    if type(length := config.get("max_position_embeddings")) is int:
+        hints["context_length"] = length
+    for name, document in (("config", config), ("generation", generation)):
+        hints[name] = {key: value for key, value in document.items() if key not in _ABOUT_THE_FILE}
+    return hints
+
+
+def hints_for(state: State, tokenizer: Tokenizer | None, goes_on: bool = False) -> Hints:
+    """The checkpoint's hints, for a model that now has this tokenizer. `goes_on` says that its own run resumes."""
+    hints = dict(state.hints)
+    if (length := state.settings.get("training.seq_len")) and state.progress and (hints or not goes_on):
+        hints["context_length"] = max(length, hints.get("context_length", 0))
+    if "stop_ids" not in hints or not state.tokenizer or tokenizer is None or tokenizer.files == state.tokenizer:
+        return hints
+    before = tokenizer_from(state.tokenizer).for_rope(state.sizes.get("rope_scaling"))
+    if before.vocab_size == tokenizer.vocab_size and before.gives_same_ids(tokenizer):
+        return hints
+
+    old, new = TokenNames(before), TokenNames(tokenizer)
+
+    def translate(value: Any) -> list[int]:
+        return [token for each in _ids(value) if (token := old.counterpart(each, new)) is not None]
+
+    documents = {name: _translated(hints[name], translate) for name in ("config", "generation") if name in hints}
+    return hints | documents | {"stop_ids": translate(hints["stop_ids"])}
+
+
+def _translated(document: Hints, translate: Callable[[Any], list[int]]) -> dict[str, Any]:
+    """Each id becomes that of the same text, or is left out. BOS and EOS are left to the new tokenizer."""
+    kept = {}
+    for key, value in document.items():
+        if key in ("bos_token_id", "eos_token_id", *_WITH_SEQUENCES):
+            continue
+        if not key.endswith(_WITH_IDS):
+            kept[key] = value
+        elif ids := translate(value):
+            kept[key] = ids if isinstance(value, list) else ids[0]
+    return kept
+
+
+def all_stop_ids(hints: Hints, tokenizer: Tokenizer | None) -> list[int]:
+    """The source's, and the tokenizer's: training ends each document with its EOS."""
+    return list(dict.fromkeys([*hints.get("stop_ids", ()), *(stop_ids(tokenizer) if tokenizer else ())]))
+
+
+def token_fields(hints: Hints, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The ids that `config.json` names."""
+    stops = all_stop_ids(hints, tokenizer)
+    ours = {"bos_token_id": tokenizer and tokenizer.bos_id, "eos_token_id": _one_or_list(stops)}
+    said = hints.get("config", {})
+    return ours | {key: said[key] for key in (*ours, "pad_token_id") if said.get(key) is not None}
+
+
+def generation_document(hints: Hints, tokenizer: Tokenizer | None, padding: range) -> dict[str, Any]:
+    """`padding` are the rows beyond the tokenizer, which must never be sampled."""
+    said, stops = hints.get("generation", {}), all_stop_ids(hints, tokenizer)
+    document = {"bos_token_id": token_fields(hints, tokenizer)["bos_token_id"], "eos_token_id": None}
+    document |= {key: value for key, value in said.items() if value is not None}
+    if _ids(document["eos_token_id"]) != stops:
+        document["eos_token_id"] = _one_or_list(stops)
+    if padding:
+        document["suppress_tokens"] = list(dict.fromkeys([*_ids(said.get("suppress_tokens")), *padding]))
+    return document
+
+
+def _ids(value: Any) -> list[int]:
+    return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int]
+
+
+def _one_or_list(ids: list[int]) -> int | list[int] | None:
+    return ids[0] if len(ids) == 1 else ids or None

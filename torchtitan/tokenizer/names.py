@@ -1,0 +1,63 @@
+"""Finds tokens by the text that they decode to, in any kind of tokenizer."""
+
+import functools
+import re
+
+from torchtitan.tokenizer.byte_level import spelled
+from torchtitan.tokenizer.incremental import UNFINISHED
+from torchtitan.tokenizer.loading import Tokenizer
+
+_BYTES = re.compile(r"(?:<0x[0-9A-Fa-f]{2}>)+")
+
+
+class TokenNames:
+    """Encoding the text would not do: it may add a space, split it otherwise, or leave a special token as text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, tokenizer.vocabulary()
+        self._before = tokenizer.encode("a")
+        self._skipped = len(tokenizer.decode(self._before))
+
+    def text_of(self, token: int) -> str:
+        """Inside a text. At the start of one, SentencePiece drops a token's leading space."""
+        return self._tokenizer.decode([*self._before, token])[self._skipped :]
+
+    def ids_of(self, name: str) -> list[int]:
+        """All the tokens that read as `name`: SentencePiece has both `a` and the byte `<0x61>`.
+
+        If none does, `name` may be a token's text at the start of a document, its spelling in the vocabulary, or the
+        bytes of part of a character: as `<0xE7>`, or raw, as Python passes them on from a command line.
+        """
+        if name in self._tokenizer.special_ids:
+            return [self._tokenizer.special_ids[name]]
+        alone = self._tokenizer.decode
+        return (
+            self._by_text.get(name)
+            or [token for token in self._by_text.get(f" {name}", ()) if alone([token]) == name]
+            or [self._vocabulary[spelling] for spelling in _spellings(name) if spelling in self._vocabulary][:1]
+        )
+
+    def counterpart(self, token: int, other: "TokenNames") -> int | None:
+        """The token of the other tokenizer that stands for the same text."""
+        if not 0 <= token < self._tokenizer.vocab_size or not (text := self.text_of(token)) or UNFINISHED in text:
+            return None
+        same = other._by_text.get(text, [])
+        return token if token in same else max(same, default=None)  # bytes come before the tokens that repeat them
+
+    @functools.cached_property
+    def _by_text(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for token in sorted(set(self._vocabulary.values())):
+            found.setdefault(self.text_of(token), []).append(token)
+        return found
+
+
+def _spellings(name: str) -> list[str]:
+    """How a vocabulary of either kind could write it."""
+    if _BYTES.fullmatch(name):
+        data = bytes.fromhex(name.replace("<0x", "").replace(">", ""))
+    elif name != name.encode(errors="replace").decode():
+        data = name.encode(errors="surrogateescape")
+    else:
+        return [name]
+    return ["".join(f"<0x{byte:02X}>" for byte in data), spelled(data)]
