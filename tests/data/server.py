@@ -1,4 +1,7 @@
-"""A web server on loopback that serves a folder, plays the hub for the repositories in it, and drops connections."""
+"""A web server on loopback that serves a folder, plays the hub for the repositories in it, and drops connections.
+
+The folder `owner/name` is a repository's first commit, and `owner/name@tag` is another.
+"""
 
 import contextlib
 import hashlib
@@ -7,17 +10,25 @@ import json
 import re
 import threading
 from typing import NamedTuple
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-COMMIT = "c" * 40
-_API = re.compile(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/[^/]+/?(.*))?")
-_RESOLVE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/[^/]+/(.*)")
+_API = re.compile(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
+_RESOLVE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
 
 
 class Outage(NamedTuple):
     after: int  # so many requests
     length: float  # in requests
     status: int | None  # None: the connection is closed with no answer
+    headers: dict | None = None
+
+
+def commit_of(folder):
+    return hashlib.sha1(folder.name.encode()).hexdigest()
+
+
+def _digest(path):
+    return hashlib.sha1(path.read_bytes() if path.is_file() else b"").hexdigest()
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -25,34 +36,44 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        path, root = unquote(urlsplit(self.path).path), self.server.root
-        self.server.requests += 1
-        if (outage := self.server.outage) and 0 < self.server.requests - outage.after <= outage.length:
-            return self._send(outage.status, b"") if outage.status else None
+        path, server = unquote(urlsplit(self.path).path), self.server
+        server.requests += 1
+        server.log.append((self.command, path, self.headers["Authorization"]))
+        if (outage := server.outage) and 0 < server.requests - outage.after <= outage.length:
+            return self._send(outage.status, b"", outage.headers) if outage.status else None
         found = _API.fullmatch(path) or _RESOLVE.fullmatch(path)
         if not found:
-            return self._file(root / path.lstrip("/"))
-        if "gated" in found[1] and self.headers["Authorization"] != "Bearer letmein":
+            return self._file(server.root / path.lstrip("/"))
+        name, action, revision, rest = found.groups()
+        # Anyone may list a gated dataset, and read its card.
+        closed = "gated" in name or ("listable" in name and action == "resolve" and "train" in rest)
+        if closed and self.headers["Authorization"] != "Bearer letmein":
             return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
-        if not (repository := root / found[1]).is_dir():
+        if not (server.root / name).is_dir():
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if found.re is _RESOLVE:
-            return self._file(repository / found[2])
-        if found[2] == "tree":
-            if not (folder := repository / found[3]).is_dir():
-                return self._file(folder / "absent")
+        if not (repository := self._revision(name, revision or "main")):
+            return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        commit = commit_of(repository)
+        if action == "resolve":
+            if server.store and (repository / rest).is_file() and "train" in rest:
+                moved = f"{server.store}/{quote(str((repository / rest).relative_to(server.root)))}"
+                return self._send(302, b"", {"Location": moved})
+            return self._file(repository / rest, commit)
+        if action == "tree":
+            if not (folder := repository / rest).is_dir():
+                return self._file(folder / "absent", commit)
             paths = folder.rglob("*") if "recursive=true" in self.path.lower() else folder.iterdir()
-        elif found[2] == "paths-info":
+        elif action == "paths-info":
             asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
             paths = [repository / name for name in asked if (repository / name).exists()]
         else:
-            return self._send(200, json.dumps({"id": found[1], "sha": COMMIT}).encode())
+            return self._send(200, json.dumps({"id": name, "sha": commit}).encode())
         entries = [
             {
                 "type": "directory" if path.is_dir() else "file",
                 "path": str(path.relative_to(repository)),
                 "size": path.stat().st_size,
-                "oid": COMMIT,
+                "oid": _digest(path),
             }
             for path in sorted(paths)
         ]
@@ -60,38 +81,61 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     do_HEAD = do_POST = do_GET
 
-    def _file(self, path):
+    def _revision(self, name, revision):
+        root = self.server.root
+        tag = self.server.heads.get(name) if revision == "main" else revision
+        if tag is None:
+            return root / name
+        commits = [root / name, *root.glob(f"{name}@*")]
+        return next((each for each in commits if tag in (each.name.partition("@")[2], commit_of(each))), None)
+
+    def _file(self, path, commit="c" * 40):
+        server = self.server
+        if path.is_dir():
+            links = "".join(f'<a href="{file.name}">a file</a>' for file in path.iterdir())
+            return self._send(200, links.encode(), {"Content-Type": "text/html"})
         if not path.is_file():
-            code = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            code = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             return self._send(404, b"", {} if "mirrored" in path.parts else code)
-        content = path.read_bytes()
-        headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"', "X-Repo-Commit": COMMIT, "Accept-Ranges": "bytes"}
-        drop = False
-        if self.command == "GET" and self.headers["Range"]:  # without one, fsspec only asks whether the file exists
-            self.server.fetched.append(path.name)
-            if drop := self.server.drops.get(path.name, 0) > 0:
-                self.server.drops[path.name] -= 1
-        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or ""):
+        if self.command == "HEAD" and "HEAD" in server.lacks:
+            return self._send(403, b"")
+        content, status = path.read_bytes(), 200
+        headers = {"ETag": f'"{_digest(path)}"', "X-Repo-Commit": commit, "Accept-Ranges": "bytes"}
+        fetching = self.command == "GET" and self.headers["Range"]  # without one, fsspec asks whether the file exists
+        if drop := fetching and server.drops.get(path.name, 0) > 0:
+            server.drops[path.name] -= 1
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        if asked and "Range" not in server.lacks:
+            if int(asked[1]) >= len(content):
+                return self._send(416, b"")
             part = content[int(asked[1]) : int(asked[2] or len(content)) + 1]
             headers["Content-Range"] = f"bytes {asked[1]}-{int(asked[1]) + len(part) - 1}/{len(content)}"
-            return self._send(206, part, headers, drop)
-        self._send(200, content, headers, drop)
+            content, status = part, 206
+        if fetching:
+            server.fetched.append(path.name)
+            server.sent += len(content) // 2 if drop else len(content)
+        self._send(status, content, headers, drop)
 
     def _send(self, status, content, headers=None, drop=False):
         self.send_response(status)
         for name, value in {"Content-Length": len(content), **(headers or {})}.items():
-            self.send_header(name, str(value))
+            if name not in self.server.lacks:
+                self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(content[: len(content) // 2] if drop else content)
+            with contextlib.suppress(ConnectionError):  # the client has read what it wanted
+                self.wfile.write(content[: len(content) // 2] if drop else content)
 
 
 @contextlib.contextmanager
 def serving(root):
-    """`drops` says how many downloads of each file to cut off; `fetched` lists all downloads."""
+    """`drops` says how many downloads of each file to cut off; `fetched` lists all downloads, and `sent` counts their
+    bytes. `heads` has the tag that a repository's `main` is at, `store` the server to which the hub redirects, and
+    `lacks` what this server does without: `HEAD`, `Range`, or a header of its answers."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.drops, server.fetched = root, {}, []
-        server.requests, server.outage = 0, None
+        server.root, server.drops, server.fetched, server.sent = root, {}, [], 0
+        server.requests, server.log, server.outage = 0, [], None
+        server.heads, server.store, server.lacks = {}, None, ()
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.environment = {
             "HF_ENDPOINT": server.url,
@@ -102,6 +146,6 @@ def serving(root):
             "HF_TOKEN": "",
             "no_proxy": "127.0.0.1",
         }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 
 import pyarrow as pa
 import pyarrow.feather
@@ -15,10 +16,11 @@ from hypothesis import strategies as st
 
 from tests.data.corpora import documents, jsonl
 from torchtitan.data.files import find_files
-from torchtitan.data.readers import records
+from torchtitan.data.readers import json_values, records
 from torchtitan.data.readers.documents import Documents, Reading, trimmed
 from torchtitan.data.readers.records import FileCursor
-from torchtitan.errors import InputError
+from torchtitan.data.readers.texts import files_text
+from torchtitan.errors import InputError, RunError
 
 TEXTS = ["Plain.", 'Café; "quoted", with\ta tab', "Two\n\nparagraphs 🙂", "NA", "text"]
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
@@ -103,6 +105,8 @@ BAD = {
     "deep.jsonl": ('{"text": "a", "b": ' + "[" * 101 + "]" * 101 + "}", "line 1: .*limit of 100 levels"),
     "deeper.json": ("[" * 10**6, "limit of 100 levels"),
     "digits.jsonl": ('{"text": "a", "b": ' + "1" * 5000 + "}", "too many digits"),
+    "digits.json": ('[{"text": "a", "b": ' + "1" * 5000 + "}]", "too many digits"),
+    "comma.json": ('[\n"a",\n"b"\n"c"]', "line 4: the record is cut short or is not JSON"),
     "cut.json": (json.dumps(RECORDS, indent=1)[:-12], "line 18: the record is cut short"),
     "unclosed.json": (json.dumps(RECORDS)[:-1], "ends before its array"),
     "latin.jsonl": (MANY + b'{"text": "\xe9"}', f"at byte {len(MANY) + 10}\\."),
@@ -241,3 +245,93 @@ def test_a_file_a_folder_or_a_glob(tmp_path, log):
     for location, message in [("none", "does not exist"), ("notes.md", "has no .txt"), ("", "both text and token")]:
         with pytest.raises(InputError, match=f"validation.dataset_path = .*{message}"):
             find_files(str(tmp_path / location), "validation.dataset_path")
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("blank.jsonl", [3, 5, 7, 9, 11]),
+        ("lines.json.gz", [1, 2, 3, 4, 5]),
+        ("indented.json", [1, 2, 3, 4, 5]),
+        ("title.csv", [4, 5, 6, 9, 10]),
+        ("nulls.parquet", [2, 3, 4, 5, 6]),
+    ],
+)
+def test_a_record_has_the_number_by_which_a_user_finds_it(tmp_path, name, numbers):
+    pieces = Documents(saved(tmp_path, name, SAME[name]), Reading(), FileCursor())
+    assert [piece.record for piece in pieces if piece.text] == numbers
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_a_cursor_that_only_counts_records_is_still_good(tmp_path, name):
+    """Token caches and checkpoints hold such cursors into arrays and compressed files."""
+    pieces = list(Documents(path := saved(tmp_path, name, SAME[name]), Reading(), FileCursor()))
+    assert list(Documents(path, Reading(), FileCursor(3))) == pieces[3:]
+
+
+SPELLINGS = ["a", ",", "{", "]", " NaN", "\t", "\ufeff", "é", r"\\", r"\"", r"\n", r"\ud83d", r"\ude42", r"\\ud83d"]
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(SPELLINGS)).map("".join), min_size=1),
+    st.sampled_from(["NaN", "-Infinity", "1e400", str(2**70), '{"text": [1, {}]}']),
+    st.sampled_from(["]", ",\n]"]),
+    st.integers(1, 40),
+)
+def test_an_array_reads_as_the_same_records_do_on_lines(tmp_path_factory, spelled, other, end, chunk):
+    folder, lines = tmp_path_factory.getbasetemp(), [f'{{"other": {other}, "text": "{text}"}}' for text in spelled]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_values, "_CHUNK", chunk)
+        array = read(saved(folder, "a.json", "[" + ",\n".join(lines) + end + "\n\ufeff[]"))
+    assert array == read(saved(folder, "a.jsonl", "\n".join(lines)))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_title_goes_above_its_text(tmp_path, name):
+    content = {
+        "a.jsonl": '{"title": "A", "text": "b"}\n{"title": "C", "text": ""}',
+        "a.csv": "title,text\nA,b\nC,\n",
+        "a.parquet": columns(
+            lambda content, output: parquet(content.append_column("title", [["A", "C"]]), output), ["b", ""]
+        ),
+    }[name]
+    pieces = Documents(saved(tmp_path, name, content), Reading(title="title"), FileCursor())
+    assert [piece.text for piece in pieces] == ["A\n\nb", ""]
+
+
+def test_one_large_row_group_of_parquet_is_read_in_little_memory(tmp_path):
+    books = pa.table({"text": [f"{number} " * 50_000 for number in range(100, 300)]})  # 40 MB
+    pq.write_table(books, tmp_path / "a.parquet", compression="none", use_dictionary=False, write_batch_size=1)
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() - before for _ in Documents(tmp_path / "a.parquet", Reading(), FileCursor())]
+    assert len(held) == 200 and max(held) < 8 * 2**20
+
+
+@pytest.mark.parametrize("begun", [False, True])
+@pytest.mark.parametrize("fate", ["changed", "emptied", "replaced", "deleted"])
+def test_a_file_that_changes_during_a_run_is_named(tmp_path, fate, begun):
+    path, other = saved(tmp_path, "a.jsonl", MANY), saved(tmp_path, "b.jsonl", MANY.replace(b"doc", b"new"))
+    os.utime(path, (0, 0))
+    os.utime(other, (0, 0))
+    text = files_text([path], Reading(), "")
+    pieces, found = iter(text.open(0, FileCursor())), []
+    if begun:
+        next(pieces)
+    while other.stat().st_ctime_ns == path.stat().st_ctime_ns:  # the file system's clock is coarse
+        other.chmod(0o644)
+    if fate == "replaced":
+        other.replace(path)
+    elif fate == "deleted":
+        path.unlink()
+    else:
+        path.write_bytes(other.read_bytes() if fate == "changed" else b"")
+    with pytest.raises(RunError, match=f"a.jsonl was .*{fate}") as caught:
+        found.extend(piece.text for piece in pieces)
+    assert caught.value.status == 1 and all(text.startswith("doc") for text in found)
+
+
+def test_a_new_link_or_mode_is_no_change(tmp_path):
+    text = files_text([path := saved(tmp_path, "a.jsonl", LINES)], Reading(), "")
+    path.chmod(0o400)
+    (tmp_path / "link").hardlink_to(path)
+    assert [piece.text for piece in text.open(0, FileCursor())] == TEXTS

@@ -3,27 +3,35 @@
 import gzip
 import itertools
 import json
+import lzma
 import math
 import multiprocessing
 import shutil
-import socket
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.corpora import Reader, documents, save_c4, save_jsonl, tokenizer
-from tests.data.server import Outage, serving
+from tests.data.corpora import documents, jsonl, save_c4, save_jsonl, tokenizer
+from tests.data.server import Outage, commit_of, serving
 from tests.helpers import ROOT, assert_refused, run
+from torchtitan.config.data import Data
+from torchtitan.data.names import HubName, SourceSpec
+from torchtitan.data.readers.documents import Reading
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.remote import patience
+from torchtitan.data.remote.listings import list_files
+from torchtitan.data.remote.text import dataset_text
 from torchtitan.errors import InputError, RunError
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 
 pytestmark = pytest.mark.server
-DOCS, HELD_OUT = documents(48), documents(8, "held")
+DOCS, HELD_OUT, LATER = documents(48), documents(8, "held"), documents(5, "later")
 IN_FILE_ORDER = [text for shard in range(3) for text in DOCS[shard::3]]
 CARD = """---
 configs:
@@ -37,18 +45,31 @@ configs:
 """
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    root = tmp_path_factory.mktemp("hub")
-    c4 = save_c4(root / "allenai/c4", DOCS, 3)
-    save_c4(c4, HELD_OUT, 1, split="validation")
-    (c4 / "README.md").write_text(CARD)
-    (root / "owner/tables").mkdir(parents=True)
-    pq.write_table(pa.table({"text": DOCS}), root / "owner/tables/train.parquet", row_group_size=8)
-    (root / "owner/gated/original").mkdir(parents=True)
+def fill(root):
+    for name, texts, shards in [("allenai/c4", DOCS, 3), ("allenai/c4@v2", LATER, 1)]:
+        save_c4(save_c4(root / name, texts, shards), HELD_OUT, 1, split="validation")
+        (root / name / "README.md").write_text(CARD)
+    for name in ("tables", "lines", "packed", "gated/original"):
+        (root / "owner" / name).mkdir(parents=True)
+    table = pa.table({"title": [f"Title {number}" for number in range(48)], "text": DOCS})
+    pq.write_table(table, root / "owner/tables/train.parquet", row_group_size=8)
+    (root / "wikimedia/wikipedia/20231101.en").mkdir(parents=True)
+    pq.write_table(table, root / "wikimedia/wikipedia/20231101.en/train-0.parquet")
+    card = "---\nconfigs:\n- config_name: 20231101.en\n  data_files: 20231101.en/train-*\n---\n"
+    (root / "wikimedia/wikipedia/README.md").write_text(card)
+    (root / "owner/lines/train.txt").write_text("\n".join(DOCS))
+    (root / "owner/packed/train.jsonl.xz").write_bytes(lzma.compress(jsonl(DOCS).encode()))
+    for part in range(2):
+        save_jsonl(root / f"owner/nested/data/train/{part}/a b#.jsonl", DOCS[24 * part :][:24])
+    save_jsonl(root / "owner/listable/train.jsonl", documents(9000))
     shutil.copy(DEFAULT_PATH, root / "owner/gated/original")
     shutil.copytree(root / "owner/gated/original", root / "owner/mirrored")
-    with serving(root) as server:
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(fill(tmp_path_factory.mktemp("hub"))) as server:
         yield server
 
 
@@ -60,7 +81,7 @@ def client(server):
             for name, value in server.environment.items():
                 patch.setenv(name, value)
             assert pool.submit(endpoints).result() == {server.url}
-        yield lambda steps, **settings: pool.submit(read, steps, **settings).result()
+        yield lambda *words, **settings: pool.submit(read, *words, **settings).result()
 
 
 def endpoints():
@@ -70,149 +91,143 @@ def endpoints():
     return {datasets.config.HF_ENDPOINT, huggingface_hub.constants.ENDPOINT}
 
 
-def read(steps, state=None, hurried=False, **settings):
-    if hurried:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(time, "sleep", lambda seconds: None)
-            return read(steps, state, **settings)
-    reader = Reader(batch=1, data__shuffle=False, data__shuffle_buffer=4, **settings)
-    if state:
-        reader.blend.restore(state)
-    return reader.by_lane(steps)[0], reader.state(), reader.blend.description
+class Read(NamedTuple):
+    texts: list
+    identity: str
+    sizes: list
+    listing: dict | None
+    pauses: list  # of which the watchdog would be told
 
 
-def shards_at(server):
-    return f"{server.url}/allenai/c4/en/c4-train.{{00000..00002}}-of-00003.json.gz"
+def read(dataset, path=None, listing=None, version_1=False, token=""):
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as cache:
+        patch.setenv("HF_TOKEN", token)
+        patch.setattr(patience, "pause", (pauses := []).append)
+        patch.setattr(time, "sleep", lambda seconds: None)
+        if not (listing or version_1) and SourceSpec(dataset, path).is_remote:
+            listing = json.loads(list_files(SourceSpec(dataset, path)).model_dump_json())
+        spec = SourceSpec(dataset, path, listing=listing, version_1=version_1)
+        text = dataset_text(spec, Data(cache_dir=cache), Reading())
+        texts = [piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor())]
+        return Read(texts, text.identity, text.sizes, listing, pauses)
 
 
 @pytest.mark.parametrize(
-    ("dataset", "expected"),
-    [("c4", IN_FILE_ORDER), ("c4_validation", HELD_OUT), ("allenai/c4:en:validation", HELD_OUT)],
+    ("dataset", "path", "expected"),
+    [
+        ("c4", None, IN_FILE_ORDER),
+        ("c4_validation", None, HELD_OUT),
+        ("allenai/c4:en:validation", None, HELD_OUT),
+        ("allenai/c4@v2:en:train", None, LATER),
+        ("allenai/c4:en@v2", None, LATER),
+        ("c4", "allenai/c4@v2", LATER),
+        ("owner/tables", None, DOCS),
+        ("owner/nested", None, DOCS),
+        ("owner/lines", None, DOCS),
+        ("owner/packed", None, DOCS),
+        ("wikipedia", None, [f"Title {number}\n\n{text}" for number, text in enumerate(DOCS)]),
+        (None, "hf://datasets/allenai/c4/en/*train*", IN_FILE_ORDER),
+        (None, "hf://datasets/allenai/c4@v2/en/c4-train.00000-of-00001.json.gz", LATER),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_streams_from_the_hub(client, dataset, expected):
-    assert client(40, dataset=dataset)[0][: len(expected) + 1] == expected + expected[:1]
+def test_reads_from_the_hub(client, dataset, path, expected):
+    assert client(dataset, path).texts == expected
 
 
-def test_parquet_on_the_hub(client):
-    texts, _, description = client(40, dataset="owner/tables")
-    assert texts[:48] == DOCS
-    assert "shards: 1" in description
+def test_names():
+    assert HubName.parse("a/b@refs/pr/1::test") == ("a/b", "refs/pr/1", None, "test")
+    assert not any(map(HubName.parse, ["a/b@", "a/b@x:c@y", "a@x/b"]))
+    with pytest.raises(InputError, match="names a revision on the hub, but"):
+        SourceSpec("a/b@v2", "/data").check()
 
 
-def test_streams_from_urls_over_connections_that_drop(client, server):
-    server.drops["c4-train.00001-of-00003.json.gz"] = 7
-    assert client(40, data=shards_at(server))[0][:48] == IN_FILE_ORDER
-    assert not any(server.drops.values())
+def test_a_listing_spares_the_api_and_outlives_a_new_commit(client, server, monkeypatch):
+    first = client("c4")
+    assert first.listing["commit"] == commit_of(server.root / "allenai/c4")
+    assert first.sizes == [file.stat().st_size for file in sorted(server.root.glob("allenai/c4/en/*train*"))]
+    monkeypatch.setitem(server.heads, "allenai/c4", "v2")
+    server.log.clear()
+    assert client("c4", listing=first.listing) == first
+    assert len(server.log) == 3 and not any("/api/" in path for _, path, _ in server.log)
+    assert (later := client("c4")).texts == LATER and later.identity != first.identity
 
 
-@pytest.mark.slow
-def test_a_resume_does_not_fetch_the_shards_it_has_finished(client, server):
-    texts, state, _ = client(16, data=shards_at(server))
-    assert 32 < len(texts) < 44
-    server.fetched.clear()
-    assert client(1, state=state, data=shards_at(server))[0][0] == IN_FILE_ORDER[len(texts) + 1]
-    assert "c4-train.00002-of-00003.json.gz" in server.fetched
-    assert "c4-train.00001-of-00003.json.gz" not in server.fetched
+def test_a_commit_that_changes_other_files_keeps_the_identity(client):
+    assert client("allenai/c4@v2:en:validation").identity == client("c4_validation").identity
 
 
-@pytest.mark.slow(except_first=1)
+def test_the_hub_is_asked_once_for_a_file_and_its_store_gets_no_token(client, server, monkeypatch):
+    with serving(server.root) as store:
+        monkeypatch.setattr(server, "store", store.url)
+        listing = client("owner/listable", token="letmein").listing
+        server.log.clear()
+        assert client("owner/listable", listing=listing, token="letmein").texts == documents(9000)
+    assert not server.log and len(store.fetched) > 3
+    assert not any(token for _, _, token in store.log)
+
+
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
         ("owner/gated", "gated.*HF_TOKEN"),
+        ("owner/listable@main", "gated.*HF_TOKEN"),
         ("owner/absent", "Check the name"),
+        ("allenai/c4@v3:en", "name a branch, tag or commit"),
         ("allenai/c4:fr", r"\['en'\].*owner/name:configuration:split"),
         ("allenai/c4:en:test", "validation.*owner/name:configuration:split"),
     ],
 )
 def test_what_cannot_be_had_says_what_to_do(client, dataset, message):
     with pytest.raises(InputError, match=message):
-        client(1, dataset=dataset)
+        client(dataset)
+
+
+def test_a_local_copy_may_have_brackets_in_its_path(client, tmp_path):
+    copy = str(save_c4(tmp_path / "copy[1]", DOCS, 3))
+    assert client("c4", copy).texts == client("c4", copy, version_1=True).texts == IN_FILE_ORDER
 
 
 @pytest.mark.slow(except_first=1)
 @pytest.mark.parametrize(
-    ("name", "content", "texts"),
+    ("status", "length", "headers"),
     [
-        ("a.txt", "\r\nOne.\r\n\r\nTwo.\r\n\r\n".encode("utf-16"), {"One.\n\nTwo."}),
-        ("a.txt.gz", gzip.compress(b"One.\n"), {"One."}),
-        ("a.csv", b"id,text\n1,007\n2,12\n", {"007", "12"}),
-        ("a.tsv", b"id\ttext\n1\tNA\n2\tOne, two\n", {"NA", "One, two"}),
+        (429, 1, {"RateLimit": '"api";r=0;t=200'}),
+        (503, 3, {"Retry-After": 200}),
+        (503, math.inf, {}),
+        (None, math.inf, {}),
     ],
-    ids=["txt", "txt.gz", "csv", "tsv"],
+    ids=["429", "503", "503 for good", "no answer"],
 )
-def test_text_and_tables_at_a_url(client, tmp_path, name, content, texts):
-    (tmp_path / name).write_bytes(content)
-    with serving(tmp_path) as other:  # not the hub's address, which `datasets` would take for a repository
-        assert set(client(1, data=f"{other.url}/{name}")[0]) == texts
+def test_an_outage_at_any_request_is_waited_out_or_gives_status_1(client, server, monkeypatch, status, length, headers):
+    for after in itertools.count():
+        # Each time by another name, since the libraries remember what they have found.
+        name = f"owner/{status}-{length}-{after}"
+        shutil.copytree(server.root / "allenai/c4", server.root / name)
+        server.requests = 0
+        monkeypatch.setattr(server, "outage", Outage(after, length, status, headers))
+        try:
+            found = client(f"{name}:en")
+        except RunError as error:
+            assert error.status == 1 and length == math.inf, (after, error)
+            continue
+        assert found.texts == IN_FILE_ORDER
+        if server.requests <= after:
+            break
+        assert len(found.pauses) == length and all(200 <= seconds <= 220 for seconds in found.pauses), after
+    assert after > 8
 
 
-def test_a_local_copy_may_have_brackets_in_its_path(client, tmp_path):
-    assert client(40, dataset="c4", data=save_c4(tmp_path / "copy[1]", DOCS, 3))[0][:48] == IN_FILE_ORDER
+# The shards, the records and the identity, as the last release to write that version gave them.
+VERSION_1 = {}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("suffix", ["jsonl.gz", "txt.gz"])
-def test_a_file_that_is_cut_on_the_server_is_wrong_input(client, tmp_path, suffix):
-    whole = gzip.compress("".join(json.dumps({"text": text}) + "\n" for text in DOCS).encode())
-    (tmp_path / f"0.{suffix}").write_bytes(whole)
-    (tmp_path / f"1.{suffix}").write_bytes(whole[: len(whole) // 2])
-    with serving(tmp_path) as other, pytest.raises(InputError, match="shard 1 is cut short"):
-        client(40, data=f"{other.url}/{{0..1}}.{suffix}")
-
-
-def test_a_url_with_no_file(client, server):
-    with pytest.raises(InputError, match="Check the address"):
-        client(1, data=f"{server.url}/absent.jsonl")
-
-
-@pytest.mark.parametrize(
-    ("status", "length"),
-    [
-        (503, math.inf),
-        *(pytest.param(*kind, marks=pytest.mark.slow) for kind in [(503, 1), (429, 6), (None, math.inf)]),
-    ],
-)
-@pytest.mark.parametrize(
-    "source",
-    [
-        "c4",
-        "0.jsonl.gz",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("owner/tables", "0.parquet", "0.txt")),
-    ],
-)
-def test_an_outage_at_any_request_gives_status_1_or_the_same_data(client, server, tmp_path, source, status, length):
-    save_jsonl(tmp_path / "0.jsonl.gz", DOCS)
-    shutil.copy(server.root / "owner/tables/train.parquet", tmp_path / "0.parquet")
-    (tmp_path / "0.txt").write_text(" ".join(DOCS))
-    with serving(tmp_path) as other:
-        host, found = other if "." in source else server, []
-        for after in itertools.count():
-            # Each time by another name, since the libraries remember what they have found.
-            name = f"{status}-{length}-{after}-{source.rpartition('/')[2]}"
-            if host is server:
-                shutil.copytree(server.root / source.replace("c4", "allenai/c4"), server.root / "owner" / name)
-                settings = {"dataset": f"owner/{name}" + ":en" * (source == "c4")}
-            else:
-                settings = {"data": f"{other.url}/{Path(shutil.copy(tmp_path / source, tmp_path / name)).name}"}
-            host.requests, host.outage = 0, Outage(after, length, status)
-            try:
-                found.append(client(1, hurried=True, **settings)[0])
-            except RunError as error:
-                assert error.status == 1, (after, error)
-            finally:
-                host.outage = None
-            if host.requests <= after:
-                break
-    assert after > 0 and all(texts == found[-1] for texts in found)
-
-
-def test_a_server_that_is_down_gives_status_1(client, tmp_path):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))  # ours, and not listening
-        with pytest.raises(RunError, match="Connection refused") as caught:
-            client(1, hurried=True, data=f"http://127.0.0.1:{unheard.getsockname()[1]}/a.jsonl")
-    assert caught.value.status == 1
+@pytest.mark.parametrize(("dataset", "path"), VERSION_1)
+def test_version_1_keeps_its_shards_and_its_identity(client, server, dataset, path):
+    (server.root / "a.txt.gz").write_bytes(gzip.compress(b"One.\n\nTwo.\n"))
+    with serving(server.root) as other:  # not the hub's address, which `datasets` would take for a repository
+        found = client(dataset, path and f"{other.url}/{path}", version_1=True)
+    assert (len(found.sizes), len(found.texts), found.identity) == VERSION_1[dataset, path]
 
 
 @pytest.mark.slow

@@ -76,9 +76,13 @@ def _find(pattern: str) -> list[Entry]:
     system.invalidate_cache()
     found = system.glob(path, detail=True) if is_glob else system.find(path, detail=True)
     files = [(name, info) for name, info in sorted(found.items()) if info["type"] == "file" and _is_text(name)]
-    if is_http(pattern):  # the links on an index page, which has no sizes
-        return [entry for name, _ in files for entry in _entries(name)]
-    return [entry_of(system.unstrip_protocol(name), info) for name, info in files]
+    # An index page has no sizes, and a listing may round a time that is all the version there is.
+    tagged = ((system.unstrip_protocol(name), info, info.get("ETag") or info.get("etag")) for name, info in files)
+    return [entry_of(url, info) if tag else _describe(url) for url, info, tag in tagged]
+
+
+def _describe(url: str) -> Entry:
+    return Patience(url).until_done(lambda: describe(url))
 
 
 def _is_text(url: str) -> bool:
