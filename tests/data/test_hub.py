@@ -219,7 +219,14 @@ def test_an_outage_at_any_request_is_waited_out_or_gives_status_1(client, server
 
 
 # The shards, the records and the identity, as the last release to write that version gave them.
-VERSION_1 = {}
+VERSION_1 = {
+    ("c4", None): (3, 48, "eef222c18e9892a08abe353961024102"),
+    ("owner/tables", None): (6, 48, "ad5224b5e5ac867053d42a2dbd1690d0"),
+    ("wikipedia", None): (1, 48, "c87534019b351aabcf124e6618beed95"),
+    (None, "allenai/c4/en/c4-train.{00000..00002}-of-00003.json.gz"): (3, 48, "279b31553db3fb2c71d4c49f73111f59"),
+    (None, "owner/tables/train.parquet"): (6, 48, "8cc0fa30bea3435a4c6cbd9e49acd4a3"),
+    (None, "a.txt.gz"): (1, 1, "1ea8ef4437e65c24534240c7b319e5ef"),
+}
 
 
 @pytest.mark.parametrize(("dataset", "path"), VERSION_1)

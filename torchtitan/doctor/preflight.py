@@ -13,6 +13,7 @@ import torch
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.names import SourceSpec, training_sources, validation_source
+from torchtitan.data.remote.listings import Listings, still_valid
 from torchtitan.data.sources import Probe, probe_source
 from torchtitan.doctor import room
 from torchtitan.doctor.finding import Finding
@@ -57,6 +58,7 @@ class _Job:
     def __init__(self, config: Config, ranks: int) -> None:
         self._config, self._ranks = config, ranks
         self._tokenizer: Tokenizer | None = None
+        self._listings: Listings = {}
         self.recipe: Recipe | None = None
         self.sources: list[Probe] = []
 
@@ -66,6 +68,8 @@ class _Job:
         if (start := inspect_start(self._config, world)) is None:
             return "none to load; the weights come from the seed"
         self._config = inherited_config(self._config, start, world)
+        if start.step is not None and (saved := start.checkpoint.state.progress) and saved.data:
+            self._listings = still_valid(self._config, saved.data.get("listings", {}))
         return f"{'starts' if start.step is None else 'resumes'} from {start.checkpoint.name}"
 
     def open_tokenizer(self) -> str:
@@ -80,6 +84,7 @@ class _Job:
     def open_data(self, spec: SourceSpec) -> str:
         # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.
         vocab_size = self.recipe.shape.vocab_size if self.recipe and self._tokenizer else 2**32
+        spec = spec.listed(self._listings)
         probe = probe_source(spec, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
         # Held-out text goes through the token cache, wherever it comes from.
         self.sources.append(probe if spec in training_sources(self._config) else probe._replace(is_stream=False))
@@ -93,9 +98,11 @@ def _attempt(seconds: int, check: str, fix: str, work: Callable[[], str]) -> Fin
     logger.addHandler(warnings)
     progress.advance()
     future = Background(check).submit(work)
+    paused = 0.0  # when it last waited as a server had asked
     try:
         while not concurrent.futures.wait([future], 0.2).done:
-            if time.monotonic() - progress.last_advance() > seconds:
+            paused = time.monotonic() if progress.is_pausing() else paused
+            if time.monotonic() - max(paused, progress.last_advance()) > seconds:
                 return Finding(check, "failed", f"no answer in {seconds} s", "Check the mount or the connection.")
         detail = future.result()
     except RunError as error:

@@ -11,6 +11,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.files import TOKENS, find_files, is_url, kind_of
 from torchtitan.data.held_out import open_held_out
 from torchtitan.data.names import SourceSpec
+from torchtitan.data.remote.listings import listed_once
 from torchtitan.errors import InputError
 from torchtitan.inference.weights import load_weights
 from torchtitan.layout.degrees import sequence_multiple
@@ -52,6 +53,7 @@ def evaluate(world: World, config: Config, checkpoint: str, data: SourceSpec) ->
 
     batch = max(config.training.global_batch_size, 0) or config.training.local_batch_size
     most, reader = max(0, config.validation.steps) * batch, tokenizer or load_tokenizer()
+    data = data.listed(listed_once([data], {}, world))
     held_out = open_in_turn(world, lambda: open_held_out(data, config.data, reader, shape.vocab_size, seq_len, most))
 
     set_determinism(config.debug)
