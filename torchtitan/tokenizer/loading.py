@@ -85,6 +85,10 @@ class Tokenizer(ABC):
         """Whether it is a byte such as `<0xE7>`. A run of those is decoded as a whole, and is valid or not as one."""
         return False
 
+    def is_packaged(self) -> bool:
+        """Whether it is the small one that a job gets if it names none."""
+        return self.fingerprint == load_tokenizer().fingerprint
+
     def for_rope(self, scaling: str | None) -> "Tokenizer":
         """The same ids, with the names that they have in a model whose `rope_scaling` this is."""
         return self

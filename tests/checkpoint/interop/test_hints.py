@@ -101,6 +101,12 @@ def test_under_a_new_tokenizer_each_id_is_that_of_the_same_text_or_is_dropped(so
     assert hints_for(state, load_tokenizer()) == {"stop_ids": []}
 
 
+def test_the_ids_of_a_source_with_no_tokenizer_outlast_a_run_on_token_files(source):
+    saved = hints_for(State({}, hints={"stop_ids": [1]}), load_tokenizer())
+    saved = hints_for(State({}, load_tokenizer().files, hints=saved), load_tokenizer(), goes_on=True)
+    assert hints_for(State({}, load_tokenizer().files, hints=saved), load_tokenizer(source)) == {"stop_ids": [1]}
+
+
 @pytest.mark.slow
 def test_a_run_under_a_new_tokenizer_saves_no_stale_stop_id(source, tmp_path):
     new = save(tmp_path / "new", byte_level(300), tokenizer_config={"eos_token": "<s>"})

@@ -1,6 +1,6 @@
 """What a source model says of itself besides its weights. Checkpoints carry it on, and an export writes it again.
 
-`State.hints` may hold `stop_ids`, `context_length`, and the source's `config` and `generation` documents.
+`State.hints` may hold `stop_ids`, `context_length`, the source's `config` and `generation`, and `tokenizer_unknown`.
 """
 
 from collections.abc import Callable, Mapping
@@ -42,10 +42,16 @@ def hints_for(state: State, tokenizer: Tokenizer | None, goes_on: bool = False) 
     hints = dict(state.hints)
     if (length := state.settings.get("training.seq_len")) and state.progress and (hints or not goes_on):
         hints["context_length"] = max(length, hints.get("context_length", 0))
-    if "stop_ids" not in hints or not state.tokenizer or tokenizer is None or tokenizer.files == state.tokenizer:
+    if "stop_ids" not in hints or tokenizer is None:
         return hints
-    before = tokenizer_from(state.tokenizer).for_rope(state.sizes.get("rope_scaling"))
-    if before.vocab_size == tokenizer.vocab_size and before.gives_same_ids(tokenizer):
+    # A source may have no tokenizer, and a run on token files then stores the packaged one. The ids are not its.
+    if hints.pop("tokenizer_unknown", False) or not state.tokenizer:
+        return hints | ({"tokenizer_unknown": True} if tokenizer.is_packaged() else {})
+    if tokenizer.files == state.tokenizer:
+        return hints
+    scaling = state.sizes.get("rope_scaling")
+    before, tokenizer = tokenizer_from(state.tokenizer).for_rope(scaling), tokenizer.for_rope(scaling)
+    if before.special_ids == tokenizer.special_ids and before.gives_same_ids(tokenizer):
         return hints
 
     old, new = TokenNames(before), TokenNames(tokenizer)
