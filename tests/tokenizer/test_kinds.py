@@ -45,8 +45,10 @@ def test_a_text_decodes_in_pieces_wherever_its_prompt_ends(kind, text, data):
 def test_any_tokens_decode_in_pieces_as_they_do_at_once(kind, prompt, data):
     """Broken bytes among them too. With byte fallback, one of those spoils its whole run."""
     tokenizer = of_kind(kind)
+    cat = tokenizer.encode("猫")[-3:]
     runs = st.integers(0, tokenizer.vocab_size - 1).map(lambda token: [token]) | texts.map(tokenizer.encode)
-    new = [token for run in data.draw(st.lists(runs, max_size=5)) for token in run[data.draw(st.integers(0, 1)) :]]
+    runs = st.lists(st.sampled_from([cat, cat[:1], cat[1:]]) | runs, min_size=2, max_size=8)
+    new = [token for run in data.draw(runs) for token in run]
     before = tokenizer.encode(prompt)
     assert "".join(in_pieces(tokenizer, [], new)) == tokenizer.decode(new)
     assert "".join(in_pieces(tokenizer, before, new)) == continuation(tokenizer, before, new)
@@ -60,6 +62,7 @@ def test_characters_that_are_spelled_in_bytes_follow_a_long_run_of_bytes():
     cat, word = prompt[-3:], tokenizer.encode("the")
     assert continuation(tokenizer, prompt, cat * 2) == "猫猫"
     assert continuation(tokenizer, prompt, cat + cat[:1]) == tokenizer.decode(cat + cat[:1]) == UNFINISHED * 4
+    assert "".join(in_pieces(tokenizer, word, cat + cat[:1])) == UNFINISHED * 4
     assert [*filter(None, in_pieces(tokenizer, prompt, cat + word + word))] == ["猫 the", " the"]
 
 
