@@ -22,7 +22,7 @@ from torchtitan.data.files import matching
 from torchtitan.data.readers.documents import Documents, Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text
-from torchtitan.data.tokens import cache
+from torchtitan.data.tokens import cache, locks
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.token_folder import write_tokens
 from torchtitan.errors import InputError, RunError
@@ -141,7 +141,9 @@ def test_patterns_match_as_in_glob(tmp_path, monkeypatch):
     parts = ["*", "**", "*.txt", ".*", "x", "?", "z[[]1]", "..", "c.txt", "broken.txt"]
     for root, first, second, end in itertools.product(["", f"{tmp_path}/"], parts[:7], ["", *parts], ["", "/"]):
         pattern = root + "/".join(filter(None, [first, second])) + end
-        assert {*map(Path, matching(pattern))} == {*map(Path, glob.glob(pattern, recursive=True))}, pattern
+        assert {*map(Path, matching(pattern, on_repeat=None))} == {*map(Path, glob.glob(pattern, recursive=True))}, (
+            pattern
+        )
 
 
 @pytest.fixture
@@ -172,12 +174,12 @@ def test_skipping_ahead_advances(tmp_path, advances, name):
 
 @pytest.mark.parametrize("holder_works", [True, False])
 def test_waiting_for_another_job_advances_only_while_that_one_does(tmp_path, advances, monkeypatch, holder_works):
-    monkeypatch.setattr(cache, "_LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(locks, "_LOOK_SECONDS", 0.01)
     looks, real_stat, lock = threading.Semaphore(0), Path.stat, FileLock(tmp_path / "lock")
     (tmp_path / "work").touch()
 
     def wait():
-        with cache._locked(tmp_path / "lock", tmp_path / "work"):
+        with locks.writing_alone(tmp_path / "lock", tmp_path / "work"):
             pass
 
     def stat(path, **options):

@@ -38,6 +38,7 @@ class Opened:
     name: str
     state: State
     tensors: TensorSource
+    is_version_1: bool = False  # of our own format
 
     @property
     def has_optimizer(self) -> bool:
@@ -78,7 +79,7 @@ def open_ours(folder: Folder, world: World) -> Opened:
             raise_damage(wrong_contents(folder, own))
         with reported_as(InputError, f"Cannot read {folder / SHARDS}"):
             source = ShardSource(folder, index_from_json(tensors)) if isinstance(tensors, bytes) else tensors
-    return Opened(str(folder), state, source)
+    return Opened(str(folder), state, source, is_version_1=not isinstance(tensors, bytes))
 
 
 def _describe(folder: Folder) -> _Description:

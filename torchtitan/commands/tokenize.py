@@ -3,12 +3,14 @@
 import argparse
 import json
 import logging
+import re
 import sys
 import time
 from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.errors import InputError
+from torchtitan.data.tokens.parts import MAX_PARTS, Part
+from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import user_path
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -20,8 +22,18 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--tokenizer", help="as model.tokenizer_path; default: the packaged one")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="give it to training.dataset_path")
     parser.add_argument("--text-field", "--text_field", "--data.text_field", default="text", metavar="NAME")
+    parser.add_argument(
+        "--part", type=_part, metavar="I/N", help="do only part I of N, from 0, into a folder inside DIR"
+    )
     parser.add_argument("--threads", type=at_least(1), default=0, help="default: one for each core")
     parser.add_argument("--json", action="store_true")
+
+
+def _part(text: str) -> Part:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not found or not int(found[1]) < int(found[2]) <= MAX_PARTS:
+        raise argparse.ArgumentTypeError(f"{shown(text)} is not I/N, with I from 0 to N - 1 and N up to {MAX_PARTS:,}")
+    return Part(index=int(found[1]), count=int(found[2]))
 
 
 def tokenize(arguments: argparse.Namespace) -> int:
@@ -35,7 +47,8 @@ def tokenize(arguments: argparse.Namespace) -> int:
     except InputError as error:
         raise InputError(str(error).replace("model.tokenizer_path", "--tokenizer")) from None
     began = time.perf_counter()
-    done = prepare(arguments.inputs, arguments.text_field, tokenizer, user_path(arguments.output), arguments.threads)
+    output, part = arguments.output, arguments.part
+    done = prepare(arguments.inputs, arguments.text_field, tokenizer, user_path(output), arguments.threads, part)
     seconds = time.perf_counter() - began
 
     if done.skipped:
@@ -43,5 +56,6 @@ def tokenize(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({**done.model_dump(include={"documents", "tokens", "skipped"}), "seconds": seconds}))
     else:
-        print(f"{arguments.output} has {done.documents:,} documents and {done.tokens:,} tokens ({seconds:.1f} s).")
+        folder = output / part.folder_name if part else output
+        print(f"{folder} has {done.documents:,} documents and {done.tokens:,} tokens ({seconds:.1f} s).")
     return 0

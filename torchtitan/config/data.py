@@ -35,6 +35,7 @@ class Data(Section):
     document_masking: bool = key(False, "Attention and positions restart at each document.")
     streaming: bool = key(False, "Stream files of text, with no token cache. Hub datasets always stream.")
     token_dtype: TokenDtype | None = key(None, "Of the ids in token files that have no header.")
+    keep_duplicate_files: bool = key(False, "A file counts once for each link that reaches it, and not just once.")
     skip_steps: list[Count | str] = key(
         [], 'Steps, or ranges such as `"120-125"`, whose samples are passed over. Numbered as in a run that skips none.'
     )

@@ -322,7 +322,9 @@ class Checkpoint(Section):
     load_only: bool = key(False, "Load, but never save.")
     enable_ft_dataloader_checkpoints: bool = key(True, "Under TorchFT, each replica saves its place in the data.")
     accept_changes: list[Literal["model", "tokenizer", "dataset", "optimizer"]] = key(
-        [], "What may differ from the checkpoint on purpose. What no longer fits, such as other data, starts afresh."
+        [],
+        "What may differ from the checkpoint on purpose. What no longer fits, such as other data, starts afresh. "
+        "`tokenizer` also accepts token files that another one made.",
     )
 
 

@@ -165,7 +165,24 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         lambda c: not (c.checkpoint.enable or c.checkpoint.create_seed_checkpoint),
         "checkpoint.enable is off",
     ),
-    (_LOADING, lambda c: not (c.checkpoint.enable or c.checkpoint.initial_load_path), "nothing is loaded"),
+    (
+        tuple(name for name in _LOADING if name != "checkpoint.accept_changes"),
+        lambda c: not (c.checkpoint.enable or c.checkpoint.initial_load_path),
+        "nothing is loaded",
+    ),
+    (
+        ("checkpoint.accept_changes",),
+        # Token files may be of another tokenizer too.
+        lambda c: (
+            not (c.checkpoint.enable or c.checkpoint.initial_load_path or "tokenizer" in c.checkpoint.accept_changes)
+        ),
+        "nothing is loaded",
+    ),
+    (
+        ("data.keep_duplicate_files",),
+        lambda c: not (any(path for _, path in _sources(c)) or c.validation.dataset_path),
+        "no path names files",
+    ),
     (
         ("checkpoint.initial_load_model_only", "checkpoint.initial_load_in_hf"),
         lambda c: not c.checkpoint.initial_load_path,

@@ -2,8 +2,9 @@
 
 import fnmatch
 import glob
+import heapq
 import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 
 from torchtitan.errors import InputError, either
@@ -30,6 +31,14 @@ ORIGINS_FILE, NAMES_FILE = "tokens.origins", "tokens.sources"
 _SIDE_FILES = ("dataset_info.json", "dataset_dict.json", STARTS_FILE, MANIFEST, ORIGINS_FILE, NAMES_FILE)
 _DATATROVE_SIDE_FILES = (".ds.index", ".ds.metadata", ".ds.loss")
 
+# Is told of each link to a folder that is listed already. None: the folder is listed again, and a cycle ends only at
+# the system's limit on the links in a path.
+OnRepeat = Callable[[str], None] | None
+
+
+def _ignore(_: str) -> None:
+    pass
+
 
 def kind_of(path: PurePath) -> str | None:
     if path.suffix.lower() in _COMPRESSED:
@@ -43,26 +52,29 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
-def files_at(location: str) -> list[Path]:
+def files_at(location: str, on_repeat: OnRepeat = _ignore) -> list[Path]:
     """Of any kind."""
     expanded = os.path.expanduser(location)
     # Megatron names a pair of files by their prefix.
     exact = [name for name in (expanded, f"{expanded}.bin") if exists(name)]
-    matches = exact[:1] or matching(expanded)
-    return sorted({file for match in matches for file in _files_under(Path(match))})
+    matches = exact[:1] or matching(expanded, on_repeat)
+    return sorted({file for match in matches for file in _files_under(Path(match), on_repeat)})
 
 
-def find_files(location: str, key: str = "training.dataset_path", without: Path | None = None) -> list[Path]:
+def find_files(
+    location: str, key: str = "training.dataset_path", without: Path | None = None, duplicates: bool = False
+) -> list[Path]:
     """In the order of their names, which is the same on every node. `key` is what the user set.
 
-    `without` is a token folder that may lie among them.
+    `without` is a token folder that may lie among them. With `duplicates`, a file counts once for each way to it.
     """
-    listed = set(map(_data_of, files_at(location)))
+    again: list[str] = []
+    listed = set(map(_data_of, files_at(location, None if duplicates else again.append)))
     if not listed and not os.path.isdir(os.path.expanduser(location)):
         raise InputError(f"{key} = {location!r} does not exist. Give a file, a folder or a glob.")
-    own = without and (without / TOKEN_FILE).resolve()
+    own = without and without.resolve()
     found = [file for file in sorted(listed) if not _is_side_file(file, listed)]
-    found = [file for file in found if file.name != TOKEN_FILE or file.resolve() != own]
+    found = [file for file in found if file.name != TOKEN_FILE or own not in file.resolve().parents[:2]]
     files = [file for file in found if kind_of(file)]
     if not files:
         raise InputError(f"{key} = {location!r} has no {either(_USUAL)} file. Text may also be in .gz or .zst.")
@@ -70,7 +82,36 @@ def find_files(location: str, key: str = "training.dataset_path", without: Path 
         logger.warning(f"Leaving out {len(others)} files of other types under {location}, such as {others[0]}.")
     if len({kind_of(file) == TOKENS for file in files}) > 1:
         raise InputError(f"{key} = {location!r} has both text and token files. Choose one by a glob.")
-    return files
+    return files if duplicates else distinct(files, again)
+
+
+def distinct(files: Sequence[Path], folders_left_out: Sequence[str] = ()) -> list[Path]:
+    """Each file once, under the name that has the fewest links, so that adding a link leaves the order as it was."""
+    kept: dict[object, Path] = {}
+    for file in dict.fromkeys(files):
+        if (other := kept.setdefault(identity := _identity(file), file)) != file:
+            kept[identity] = min(other, file, key=_links_in)
+        advance()
+    names = set(kept.values())
+    if repeated := [*folders_left_out, *(file for file in files if file not in names)]:
+        logger.warning(
+            f"Leaving out {repeated[0]} and whatever else links reach a second time. To resume a run that counted "
+            "those files again, set data.keep_duplicate_files."
+        )
+    return [file for file in dict.fromkeys(files) if file in names]
+
+
+def _identity(path: Path | str) -> object:
+    """The same for all symbolic and hard links to it."""
+    with unless_passing(path):
+        stat = os.stat(path)
+        # Some FUSE mounts have no inode numbers.
+        return (stat.st_dev, stat.st_ino) if stat.st_ino else os.path.realpath(path)
+    return path
+
+
+def _links_in(path: Path) -> int:
+    return sum(map(os.path.islink, (path, *path.parents)))
 
 
 def sibling(path: Path, suffix: str) -> Path:
@@ -89,20 +130,20 @@ def _is_side_file(file: Path, found: Container[Path]) -> bool:
     return file.name in _SIDE_FILES or file.name.endswith(_DATATROVE_SIDE_FILES)
 
 
-def _files_under(path: Path) -> Iterable[Path]:
+def _files_under(path: Path, on_repeat: OnRepeat) -> Iterable[Path]:
     with unless_passing(path):
         if path.is_dir():
-            return (Path(name) for name, is_folder in _below(str(path)) if not is_folder)
+            return (Path(name) for name, is_folder in _below(str(path), on_repeat) if not is_folder)
     return [path]
 
 
-def matching(pattern: str) -> list[str]:
+def matching(pattern: str, on_repeat: OnRepeat = _ignore) -> list[str]:
     """As a recursive `glob`, which would leave out in silence a folder that it fails to list."""
     found, parts = ["/" if pattern.startswith("/") else ""], [part for part in pattern.split("/") if part]
     for number, part in enumerate(parts, 1):
         last = number == len(parts) and not pattern.endswith("/")
         if part == "**":
-            below = [name for base in found for name, is_folder in _below(base) if is_folder or last]
+            below = [name for base in found for name, is_folder in _below(base, on_repeat) if is_folder or last]
             found = [*found, *below]
         elif glob.has_magic(part):
             entries = [entry for base in found for entry in _entries(base, hidden=part.startswith("."))]
@@ -114,11 +155,19 @@ def matching(pattern: str) -> list[str]:
     return [name for name in found if name]
 
 
-def _below(folder: str) -> Iterator[tuple[str, bool]]:
-    for name, is_folder in _entries(folder):
-        yield name, is_folder
-        if is_folder:
-            yield from _below(name)
+def _below(top: str, on_repeat: OnRepeat) -> Iterator[tuple[str, bool]]:
+    """Links are followed last, so a folder is listed under its own name if it has one here."""
+    waiting, seen = [(0, top)], set()
+    while waiting:
+        links, folder = heapq.heappop(waiting)
+        if (identity := _identity(folder or ".")) in seen and links and on_repeat:
+            on_repeat(folder)
+            continue
+        seen.add(identity)
+        for name, is_folder in _entries(folder):
+            yield name, is_folder
+            if is_folder:
+                heapq.heappush(waiting, (links + os.path.islink(name), name))
 
 
 def _entries(folder: str, hidden: bool = False) -> list[tuple[str, bool]]:

@@ -10,7 +10,7 @@ from torchtitan.config.data import Data
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.samples import Synthetic
 from torchtitan.data.sources import open_corpus
-from torchtitan.data.tokens.corpus import Windows
+from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.runtime.progress import advance
@@ -36,6 +36,7 @@ class HeldOut:
     size: int  # in tokens
     seq_len: int
     read_windows: Callable[[range], Windows]
+    corpus: Corpus | None = None  # none for `synthetic`
 
     @property
     def count(self) -> int:
@@ -79,4 +80,4 @@ def open_held_out(
     def read(rows: range) -> Windows:
         return corpus.read([row * window for row in rows], window, masking)
 
-    return HeldOut(corpus.name, corpus.fingerprint(), size, seq_len, read)
+    return HeldOut(corpus.name, corpus.fingerprint(), size, seq_len, read, corpus)

@@ -40,6 +40,10 @@ class Packed:
         starts = windows_for(samples, self._count, self._seed) * self._window
         return self._corpus.read(starts.tolist(), self._window, documents)
 
+    @property
+    def corpus(self) -> Corpus:
+        return self._corpus
+
 
 class Synthetic:
     """Endless random tokens. Low ids are the more common, as in text, so that there is something to learn."""

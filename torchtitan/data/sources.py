@@ -18,7 +18,7 @@ from torchtitan.data.streaming.lanes import Lanes
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import reading_for
-from torchtitan.data.tokens.formats import open_token_file
+from torchtitan.data.tokens.formats import open_token_files
 from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
@@ -55,6 +55,7 @@ class Probe(NamedTuple):
     description: str
     is_stream: bool = False
     token_files: int = 0
+    corpus: Corpus | None = None
 
 
 def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Probe:
@@ -64,7 +65,7 @@ def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size:
     opened = _open(spec, data, tokenizer, vocab_size, streaming=True)
     if isinstance(opened, Corpus):
         opened.read([0], _PROBED_TOKENS, documents=False)
-        return Probe(f"{opened.size:,} tokens", token_files=opened.file_count)
+        return Probe(f"{opened.size:,} tokens", token_files=opened.file_count, corpus=opened)
     _read_first_document(spec, opened)
     is_stream = data.streaming or _through_datasets(_as_plain_files(spec))
     return Probe(
@@ -107,18 +108,12 @@ def _open(
         _check_vocabulary(tokenizer, vocab_size)
         return dataset_text(spec, data, reading_for(tokenizer, field) if to_cache else streamed)
 
-    files = find_files(spec.path, spec.path_key) if spec.path else sample_files()
+    files = find_files(spec.path, spec.path_key, duplicates=data.keep_duplicate_files) if spec.path else sample_files()
     if kind_of(files[0]) == TOKENS:
         if streaming and data.streaming:
             logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")
-        return _corpus(
-            spec,
-            Corpus(
-                spec.label,
-                [open_token_file(file, tokenizer, spec.token_dtype or data.token_dtype) for file in files],
-                vocab_size,
-            ),
-        )
+        tokens = open_token_files(spec.path or "", files, tokenizer, spec.token_dtype or data.token_dtype)
+        return _corpus(spec, Corpus(spec.label, tokens, vocab_size))
 
     if hub_id:
         files = local_copy(files, hub_id.configuration, hub_id.split)

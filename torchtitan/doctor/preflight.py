@@ -15,6 +15,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.names import SourceSpec, training_sources, validation_source
 from torchtitan.data.remote.listings import Listings, still_valid
 from torchtitan.data.sources import Probe, probe_source
+from torchtitan.data.tokens.fitness import check_tokenizer
 from torchtitan.doctor import room
 from torchtitan.doctor.finding import Finding
 from torchtitan.errors import RunError
@@ -59,6 +60,7 @@ class _Job:
         self._config, self._ranks = config, ranks
         self._tokenizer: Tokenizer | None = None
         self._listings: Listings = {}
+        self._lenient = False
         self.recipe: Recipe | None = None
         self.sources: list[Probe] = []
 
@@ -67,6 +69,7 @@ class _Job:
         world = lone_world()
         if (start := inspect_start(self._config, world)) is None:
             return "none to load; the weights come from the seed"
+        self._lenient = start.excuses_token_files(self._config)
         self._config = inherited_config(self._config, start, world)
         if start.step is not None and (saved := start.checkpoint.state.progress) and saved.data:
             self._listings = still_valid(self._config, saved.data.get("listings", {}))
@@ -86,6 +89,8 @@ class _Job:
         vocab_size = self.recipe.shape.vocab_size if self.recipe and self._tokenizer else 2**32
         spec = spec.listed(self._listings)
         probe = probe_source(spec, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
+        if self._tokenizer:
+            check_tokenizer([probe.corpus], self._tokenizer, with_tokenizer_at_hand(self._config), self._lenient)
         # Held-out text goes through the token cache, wherever it comes from.
         self.sources.append(probe if spec in training_sources(self._config) else probe._replace(is_stream=False))
         return f"{spec.label}: {probe.description}"

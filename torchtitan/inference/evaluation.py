@@ -12,6 +12,7 @@ from torchtitan.data.files import TOKENS, find_files, is_url, kind_of
 from torchtitan.data.held_out import open_held_out
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.remote.listings import listed_once
+from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
 from torchtitan.inference.weights import load_weights
 from torchtitan.layout.degrees import sequence_multiple
@@ -55,6 +56,9 @@ def evaluate(world: World, config: Config, checkpoint: str, data: SourceSpec) ->
     most, reader = max(0, config.validation.steps) * batch, tokenizer or load_tokenizer()
     data = data.listed(listed_once([data], {}, world))
     held_out = open_in_turn(world, lambda: open_held_out(data, config.data, reader, shape.vocab_size, seq_len, most))
+    with world.raise_on_all_ranks():
+        check_tokenizer([held_out.corpus], reader, config, lenient=False)
+    note_idle_dtypes([data], [held_out.corpus], config)
 
     set_determinism(config.debug)
     meshes = Meshes(recipe.layout, world.device.type)

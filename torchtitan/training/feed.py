@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from torchtitan.data.blend import Blend, StepSamples, open_blend
+from torchtitan.data.samples import Packed
 from torchtitan.data.streaming.stream import Stream
+from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError, RunError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import BatchPlan
@@ -75,6 +77,11 @@ class Feed:
         self._ahead: Future[StepSamples] | None = None
         self._agreed = False  # that every rank has read its part of the next step
         self._rounds, self._skipped = dict.fromkeys(blend.streams, 0), dict.fromkeys(blend.streams, 0)
+
+    @property
+    def corpora(self) -> list[Corpus | None]:
+        """Of each source that has one."""
+        return [source.samples.corpus if isinstance(source.samples, Packed) else None for source in self._blend.sources]
 
     @property
     def description(self) -> str:

@@ -12,6 +12,8 @@ from torch import nn
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
+from torchtitan.data.names import training_sources, validation_source
+from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
 from torchtitan.models.build import build_module
@@ -69,8 +71,11 @@ class Job:
     compile_seconds: float
 
 
-def build_job(config: Config, world: World, initialise: bool = True) -> Job:
-    """Without `initialise`, the weights hold no values yet, and the caller must fill every one."""
+def build_job(config: Config, world: World, initialise: bool = True, any_tokens: bool = False) -> Job:
+    """Without `initialise`, the weights hold no values yet, and the caller must fill every one.
+
+    With `any_tokens`, token files of another tokenizer get a warning and are not refused.
+    """
     seed = world.broadcast(secrets.randbits(31)) if config.debug.seed is None else config.debug.seed
     with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)
@@ -84,6 +89,10 @@ def build_job(config: Config, world: World, initialise: bool = True) -> Job:
     meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
     feed = open_feed(recipe, tokenizer, meshes, world)
     held_out = open_validation(recipe, tokenizer, world, feed.fingerprint)
+    corpora = [*feed.corpora, held_out.corpus if held_out else None]
+    with world.raise_on_all_ranks():
+        check_tokenizer(corpora, tokenizer, config, lenient=any_tokens)
+    note_idle_dtypes([*training_sources(config), validation_source(config)], corpora, config)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     family = family_of(recipe.shape)
     with world.raise_on_all_ranks():

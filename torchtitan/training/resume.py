@@ -44,7 +44,7 @@ class _Terms(NamedTuple):
 def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progress | None]:
     """The job, and the progress that it has taken over, if any. If tensors turn out damaged, `start` falls back."""
     terms = _terms(config, start, world)
-    job = build_job(terms.config, world, initialise=False)
+    job = build_job(terms.config, world, initialise=False, any_tokens=start.excuses_token_files(config))
     while True:
         changes = _accepted_changes(job, start, terms)
         try:
@@ -59,7 +59,7 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
         else:  # it has another seed, batch or size
             del job
             gc.collect()
-            job = build_job(terms.config, world, initialise=False)
+            job = build_job(terms.config, world, initialise=False, any_tokens=start.excuses_token_files(config))
 
     opened, (_, progress, skipped) = start.checkpoint, terms
     if progress:

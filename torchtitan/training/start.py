@@ -23,6 +23,11 @@ class Start:
     steps: tuple[int, ...] = ()  # all in that folder that are its own
     damaged: Mapping[int, str] = field(default_factory=dict)  # newer steps that were skipped, with their faults
 
+    def excuses_token_files(self, config: Config) -> bool:
+        """From matching the tokenizer: the checkpoint chose that, or the run began before they had to match."""
+        resumes = self.step is not None or not config.checkpoint.initial_load_model_only
+        return not config.model.tokenizer_path or (resumes and self.checkpoint.is_version_1)
+
     def fall_back(self, damage: Damaged, config: Config, world: World) -> None:
         """For damage that shows while its tensors load: it becomes the next good one. Raises if there is none."""
         if self.step is None:

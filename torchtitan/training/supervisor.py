@@ -91,6 +91,8 @@ class Supervisor:
         job.feed.accept(vote.feed)
         failure = None if last or vote.stop else vote.feed.error
         validation = job.validation.due(step) and (last or not vote.stop)
+        if validation and (changed := job.validation.changed_data(job.world)):
+            validation, failure = False, failure or changed
         report = vote.stop or vote.save or validation or self.metrics.due(step)
         if report or job.world.device.type == "cpu":  # on a GPU it would wait for the device
             failure = _failure_of(job.step.guard, step) or failure

@@ -9,7 +9,7 @@ import torch
 from torchtitan.config.schema import Parallelism
 from torchtitan.data.held_out import HeldOut, open_held_out
 from torchtitan.data.names import validation_source
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, RunError
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
@@ -63,6 +63,16 @@ class Validation:
     def due(self, step: int) -> bool:
         config = self.recipe.config
         return self.held_out is not None and (step % config.validation.freq == 0 or step == config.training.steps)
+
+    def changed_data(self, world: World) -> RunError | None:
+        """All ranks call it together, before `run`, in which one rank's failure would leave the others waiting."""
+        try:
+            with world.raise_on_all_ranks():
+                if self.held_out and self.held_out.corpus:
+                    self.held_out.corpus.check_unchanged(self.recipe.config.data.document_masking)
+        except RunError as error:
+            return error
+        return None
 
     def run(self) -> Score:
         """All ranks call it together, between two steps. It changes nothing that training reads."""

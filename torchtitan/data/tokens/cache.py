@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock, Timeout
 
 from torchtitan.data.files import MANIFEST, TOKEN_FILE, kind_of
+from torchtitan.data.tokens.locks import writing_alone
 from torchtitan.data.tokens.own_tokens import OwnTokens
 from torchtitan.data.tokens.token_folder import Text, is_finished, read_manifest, write_tokens
 from torchtitan.errors import InputError
@@ -20,7 +20,6 @@ from torchtitan.tokenizer.loading import Tokenizer
 
 FORMAT_VERSION = 3
 _REMEMBER_ABOVE_BYTES = 2**26
-_LOOK_SECONDS = 1.0
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -39,12 +38,13 @@ def cached_tokens(text: Text, tokenizer: Tokenizer, cache: Path, enough: int = 0
     if not is_finished(folder):
         with _writing(cache):
             folder.mkdir(parents=True, exist_ok=True)
-            with _locked(folder.with_suffix(".lock"), folder / TOKEN_FILE):
-                try:
-                    read_manifest(folder)
-                except InputError:  # a damaged cache is only lost time
-                    (folder / MANIFEST).unlink(missing_ok=True)
-                write_tokens(text, tokenizer, folder, enough=enough)
+            with writing_alone(folder.with_suffix(".lock"), folder / TOKEN_FILE, lambda: is_finished(folder)) as claim:
+                if claim:
+                    try:
+                        read_manifest(folder)
+                    except InputError:  # a damaged cache is only lost time
+                        (folder / MANIFEST).unlink(missing_ok=True)
+                    write_tokens(text, tokenizer, folder, enough=enough, before_write=claim.check)
     if skipped := read_manifest(folder).skipped:
         logger.warning(f"Skipped {skipped:,} records with no text.")
     return OwnTokens(folder, text)
@@ -65,24 +65,6 @@ def _writing(cache: Path) -> Iterator[None]:
         raise failure(error, message) from None
 
 
-@contextlib.contextmanager
-def _locked(path: Path, work: Path) -> Iterator[None]:
-    """Another job may hold the lock for hours. For as long as that one changes `work`, this one advances too."""
-    lock, seen = FileLock(path), None
-    while not lock.is_locked:
-        try:
-            lock.acquire(timeout=_LOOK_SECONDS)
-        except Timeout:
-            with contextlib.suppress(FileNotFoundError):
-                stat = work.stat()
-                if seen != (seen := (stat.st_size, stat.st_mtime_ns)):
-                    advance()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 def readable_stat(file: Path) -> os.stat_result:
     with reading(file), file.open("rb"):
         advance()  # a corpus may have a million files
@@ -98,9 +80,11 @@ def _digest(file: Path, cache: Path) -> str:
     if not note.exists():
         cache.mkdir(parents=True, exist_ok=True)
         partial = note.with_suffix(".partial")
-        with _locked(note.with_suffix(".lock"), partial):
-            if not note.exists():
-                partial.write_text(_hash(file, partial.touch))
+        with writing_alone(note.with_suffix(".lock"), partial, note.exists) as claim:
+            if claim:
+                digest = _hash(file, partial.touch)
+                claim.check()
+                partial.write_text(digest)
                 partial.replace(note)
     return note.read_text()
 

@@ -64,11 +64,16 @@ class Corpus:
         if tokens.size and tokens.view(np.uint64).max() >= self._vocab_size:
             row, column = np.argwhere(tokens.view(np.uint64) >= self._vocab_size)[0].tolist()
             file, offset, _, _ = next(self._spans(starts[row] + column, 1))
+            check = "Check data.token_dtype, use" if file.needs_dtype else "Use"
             raise InputError(
                 f"{file.tokens.path}: token {offset:,} has the id {tokens[row, column]}, outside the vocabulary "
-                f"of {self._vocab_size}. Use the tokenizer that made the file, or set model.vocab_size."
+                f"of {self._vocab_size}. {check} the tokenizer that made the file, or set model.vocab_size."
             )
         return windows
+
+    def check_unchanged(self, documents: bool) -> None:
+        for file in self.files:
+            file.check_unchanged(with_index=documents)
 
     def origins(self, start: int, length: int) -> list[Origin]:
         """The documents that those tokens belong to, in order."""

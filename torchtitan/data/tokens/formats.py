@@ -1,6 +1,8 @@
 """Tells a token file's format, and opens it as it is: ours, NumPy's, Megatron's, llm.c's, datatrove's, or plain ids."""
 
+import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +10,14 @@ import numpy as np
 from torchtitan.config.data import TokenDtype
 from torchtitan.data.files import MANIFEST, TOKEN_FILE, sibling
 from torchtitan.data.tokens.own_tokens import OwnTokens
+from torchtitan.data.tokens.parts import check_parts
 from torchtitan.data.tokens.stored import Stored, StoredFile
 from torchtitan.data.tokens.token_file import Bare, Listed, Megatron, TokenFile
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
-from torchtitan.text_files import read_small_text
+from torchtitan.text_files import read_small_text, user_path
 from torchtitan.tokenizer.loading import Tokenizer
 
 _NUMPY_MAGIC = b"\x93NUMPY"
@@ -26,12 +29,26 @@ _LLMC_HEADER, _LLMC_HEADER_BYTES = struct.Struct("<3i"), 1024  # magic, version,
 _LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 # It names these `.bin` too.
 _LLMC_OTHERS = {20240326: "a GPT-2 model", 20240803: "a Llama 3 model", 20240328: "a tokenizer", 20240522: "a task"}
+# nanoGPT and llm.c write these beside the training files.
+_HELD_OUT = re.compile(r"(^|_)val(_\d+)?$")
 _OFFSET = np.dtype("<i8")
 _SNIFFED_TOKENS = 2048
 
 
-def open_token_file(path: Path, tokenizer: Tokenizer, dtype: TokenDtype | None = None) -> TokenFile:
-    """`dtype` is for a file that does not state its own."""
+def open_token_files(
+    location: str, paths: Sequence[Path], tokenizer: Tokenizer, dtype: TokenDtype | None
+) -> list[TokenFile]:
+    """`paths` are the files at `location`. `dtype` is for those that do not state their own."""
+    files = [_open(path, tokenizer, dtype) for path in paths]
+    parts = {file.folder: file.manifest.part for file in files if isinstance(file, OwnTokens) and file.manifest.part}
+    if user_path(location) not in (paths[0], paths[0].parent):  # a part that is named by itself may be used alone
+        check_parts(parts)
+    if 0 < len(held_out := [path for path in paths if _HELD_OUT.search(path.stem)]) < len(paths):
+        logger.warning(f"{location} includes {held_out[0].name}, which looks held out. A glob can leave it out.")
+    return files
+
+
+def _open(path: Path, tokenizer: Tokenizer, dtype: TokenDtype | None) -> TokenFile:
     advance()  # a corpus may have a million files
     with reading(path):
         if path.name == TOKEN_FILE and path.with_name(MANIFEST).exists():

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from torchtitan.data.files import MANIFEST, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
-from torchtitan.data.readers.documents import Text
+from torchtitan.data.readers.documents import Piece, Text
+from torchtitan.data.tokens.encoding import encode
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, place_in, runs_by_reading
 from torchtitan.data.tokens.stored import Stored, StoredFile
 from torchtitan.data.tokens.token_file import Listed, Origin
@@ -16,6 +17,9 @@ from torchtitan.data.tokens.token_folder import STARTS_TYPE, read_manifest
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
+from torchtitan.tokenizer.loading import Tokenizer
+
+_COMPARED_TOKENS = 2**15
 
 
 class OwnTokens(Listed):
@@ -31,6 +35,31 @@ class OwnTokens(Listed):
         for stored in (tokens, starts):
             stored.check_size(MANIFEST)
         super().__init__(tokens, starts)
+
+    def is_made_by(self, tokenizer: Tokenizer) -> bool:
+        if self.manifest.tokenizer == tokenizer.fingerprint:
+            return True
+        if self.manifest.vocabulary:
+            return self.manifest.vocabulary == tokenizer.vocabulary_digest
+        if alike := self._encodes_alike(tokenizer):
+            logger.info(f"{self.folder} is of version 1, and this run's tokenizer reproduces its first tokens.")
+        return alike
+
+    def _encodes_alike(self, tokenizer: Tokenizer) -> bool:
+        """Version 1 has only the fingerprint, which also differs for a copy with another tokenizer_config.json."""
+        stop = min(self.tokens.length, _COMPARED_TOKENS)
+        tokens = self.tokens.read(0, stop)
+        if tokens.max() >= tokenizer.vocab_size:
+            return False
+        for number, document in enumerate(documents := np.split(tokens, self.starts(0, stop)[1:]), 1):
+            ids = document.tolist()
+            text = tokenizer.decode([token for token in ids if token not in (tokenizer.bos_id, tokenizer.eos_id)])
+            again = encode([Piece(text)], tokenizer).tokens.tolist()
+            if number == len(documents) and stop < self.tokens.length:  # it may be cut inside a word
+                ids, again = ids[: len(ids) // 2], again[: len(ids) // 2]
+            if ids != again:
+                return False
+        return True
 
     def origins(self, low: int, high: int) -> list[Origin]:
         """Only this opens the files that say so, and training never calls it."""

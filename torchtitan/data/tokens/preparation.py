@@ -1,45 +1,94 @@
-"""The user's text files to a token folder of the user's choosing."""
+"""The user's text files, or one part of them, to a token folder of the user's choosing."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from torchtitan.data.files import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, find_files, kind_of
+from torchtitan.data.files import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
+from torchtitan.data.readers.documents import Text
 from torchtitan.data.readers.texts import files_text, sampled_identity
 from torchtitan.data.tokens.cache import digest_of, readable_stat
 from torchtitan.data.tokens.encoding import reading_for
+from torchtitan.data.tokens.locks import Busy, writing_alone
+from torchtitan.data.tokens.parts import PART_FOLDER, Part, share_of
 from torchtitan.data.tokens.token_folder import TokenManifest, write_tokens
 from torchtitan.errors import InputError
 from torchtitan.faults import failure
+from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.loading import Tokenizer
 
 
 def prepare(
-    inputs: Sequence[str], text_field: str, tokenizer: Tokenizer, folder: Path, threads: int = 0
+    inputs: Sequence[str],
+    text_field: str,
+    tokenizer: Tokenizer,
+    output: Path,
+    threads: int = 0,
+    part: Part | None = None,
 ) -> TokenManifest:
-    files = list(dict.fromkeys(file for location in inputs for file in find_files(location, "INPUT", without=folder)))
+    """A part goes into a folder of its own inside `output`."""
+    files = distinct([file for location in inputs for file in find_files(location, "INPUT", without=output)])
     if tokens := [file for file in files if kind_of(file) == TOKENS]:
         raise InputError(f"{tokens[0]} holds tokens already. Give it to training.dataset_path as it is.")
-    # Hashing terabytes again would make a resume slow. An edit that the samples miss still changes a time.
-    times = [readable_stat(file).st_mtime_ns for file in files]
-    text = files_text(files, reading_for(tokenizer, text_field), digest_of(sampled_identity(files, text_field), times))
+    folder = output
+    if part:
+        corpus = digest_of(sampled_identity(files, text_field), tokenizer.fingerprint)
+        part, folder = Part(index=part.index, count=part.count, corpus=corpus), output / part.folder_name
+        files = _share(files, part)
+    text = _text_of(files, text_field, tokenizer)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        names = {file.name for file in folder.iterdir() if not file.name.startswith(".")}
-        if names and MANIFEST not in names:
-            raise InputError(
-                f"--output {folder} holds other files, such as {min(names)}. Choose a new or empty folder."
+        _check_output(output, part)
+        if part:
+            _check_output(folder, None)
+        with writing_alone(folder / LOCK_FILE, work=None) as claim:
+            assert claim
+            manifest = write_tokens(
+                text,
+                tokenizer,
+                folder,
+                threads,
+                part=part,
+                vocabulary=tokenizer.vocabulary_digest,
+                before_write=claim.check,
             )
-        with FileLock(folder / LOCK_FILE, timeout=0):
-            manifest = write_tokens(text, tokenizer, folder, threads)
-            if not manifest.documents:
+            if not manifest.documents and not part:
                 for name in (*manifest.sizes(), NAMES_FILE, MANIFEST):
                     (folder / name).unlink(missing_ok=True)
                 raise InputError(f"{', '.join(inputs)} is empty: it has no documents. Give it some text.")
-    except Timeout:
+    except Busy:
         raise InputError(f"Another `torchtitan tokenize` is writing to {folder}. Wait for it.") from None
     except OSError as error:
         message = f"Cannot write to --output {folder}: {error.strerror}. Mend that, and run this again."
         raise failure(error, message) from None
     return manifest
+
+
+def _share(files: list[Path], part: Part) -> list[Path]:
+    sizes = [readable_stat(file).st_size for file in files]
+    share = share_of(sizes, part.index, part.count)
+    logger.info(
+        f"Part {part.index} of {part.count} has {len(files[share]):,} of {len(files):,} files, and "
+        f"{sum(sizes[share]):,} of {sum(sizes):,} bytes."
+    )
+    if max(sizes) * part.count > 2 * sum(sizes):
+        logger.warning(
+            f"{files[sizes.index(max(sizes))]} is more than two parts' share, and a file is never divided. Split it, "
+            "or use fewer parts."
+        )
+    return files[share]
+
+
+def _text_of(files: list[Path], text_field: str, tokenizer: Tokenizer) -> Text:
+    # Hashing terabytes again would make a resume slow. An edit that the samples miss still changes a time.
+    times = [readable_stat(file).st_mtime_ns for file in files]
+    identity = digest_of(sampled_identity(files, text_field), times) if files else ""
+    return files_text(files, reading_for(tokenizer, text_field), identity)
+
+
+def _check_output(folder: Path, part: Part | None) -> None:
+    """Makes the folder, unless it holds something else."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = {file.name for file in folder.iterdir() if not file.name.startswith(".")}
+    if part:
+        names = {name for name in names if not (PART_FOLDER.fullmatch(name) and int(name[-5:]) == part.count)}
+    if names and (part or MANIFEST not in names):
+        raise InputError(f"--output {folder} holds other files, such as {min(names)}. Choose a new or empty folder.")

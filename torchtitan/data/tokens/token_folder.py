@@ -25,6 +25,7 @@ from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.tokens.encoding import Encoded, encode
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, runs_of
+from torchtitan.data.tokens.parts import Part
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
@@ -43,6 +44,8 @@ class TokenManifest(pydantic.BaseModel):
     format_version: Literal[1, 2]
     dtype: Literal["<u2", "<u4"]
     tokenizer: str  # its fingerprint
+    vocabulary: str | None = None  # its `vocabulary_digest`, which version 1 and the cache lack
+    part: Part | None = None
     inputs: str  # a digest of the text and of how it is read
     tokens: pydantic.NonNegativeInt = 0
     documents: pydantic.NonNegativeInt = 0
@@ -77,17 +80,28 @@ def read_manifest(folder: Path) -> TokenManifest:
         raise InputError(f"{path} is damaged. Run `torchtitan tokenize` again, into a new folder.") from None
 
 
-def write_tokens(text: Text, tokenizer: Tokenizer, folder: Path, threads: int = 0, enough: int = 0) -> TokenManifest:
-    """The caller holds a lock on the folder. With `enough`, this stops soon after that many tokens."""
+def write_tokens(
+    text: Text,
+    tokenizer: Tokenizer,
+    folder: Path,
+    threads: int = 0,
+    enough: int = 0,
+    part: Part | None = None,
+    vocabulary: str | None = None,
+    before_write: Callable[[], None] = lambda: None,
+) -> TokenManifest:
+    """The caller holds a lock, which `before_write` checks. With `enough`, this stops soon after that many tokens."""
     manifest = _begin(text, tokenizer, folder)
+    # Also in a finished part, whose own tokens are still right after another part's file was mended.
+    if manifest.format_version > 1 and (manifest.part, manifest.vocabulary) != (part, vocabulary):
+        manifest.part, manifest.vocabulary = part, vocabulary
+        _save(manifest, folder, [])
     if manifest.resume_at is None:
         return manifest
     if tokenizer.eos_id is None:
         logger.warning("The tokenizer names no eos_token in a tokenizer_config.json, so no token ends a document.")
     with contextlib.ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("ab")) for name in manifest.sizes()}
-        for name, size in manifest.sizes().items():
-            files[name].truncate(size)
+        files = {name: stack.enter_context(_open_at(folder / name, size)) for name, size in manifest.sizes().items()}
         if ORIGINS_FILE in files:
             names = files[NAMES_FILE] = stack.enter_context((folder / NAMES_FILE).open("wb"))
             names.write(json.dumps([*text.names], indent=0).encode())
@@ -97,6 +111,7 @@ def write_tokens(text: Text, tokenizer: Tokenizer, folder: Path, threads: int = 
         stack.callback(pool.shutdown, cancel_futures=True)
         saved = time.monotonic()
         for batch, encoded in _encoded(_batches(text, *manifest.resume_at), tokenizer, pool, 2 * threads):
+            before_write()
             _append(batch, encoded, files, manifest)
             show(batch.progress)
             advance()
@@ -107,8 +122,18 @@ def write_tokens(text: Text, tokenizer: Tokenizer, folder: Path, threads: int = 
                 _save(manifest, folder, files.values())
                 saved = time.monotonic()
         manifest.resume_at = None
+        before_write()
         _save(manifest, folder, files.values())
     return manifest
+
+
+def _open_at(path: Path, size: int) -> IO[bytes]:
+    """Not for appending: a last write of a writer that lost its lock then lands on the same bytes, and does no harm."""
+    path.touch()
+    file = path.open("r+b")
+    file.truncate(size)
+    file.seek(size)
+    return file
 
 
 def _append(batch: _Batch, encoded: Encoded, files: Mapping[str, IO[bytes]], manifest: TokenManifest) -> None:
@@ -133,7 +158,9 @@ def _begin(text: Text, tokenizer: Tokenizer, folder: Path) -> TokenManifest:
         found = read_manifest(folder)
         if (found.tokenizer, found.inputs) != (fresh.tokenizer, fresh.inputs):
             if found.resume_at is None:
-                raise InputError(f"{folder} holds the tokens of other text or another tokenizer. Choose a new folder.")
+                raise InputError(
+                    f"{folder} holds the tokens of other text or another tokenizer. Remove it, or choose a new folder."
+                )
             if found.tokens:
                 logger.warning(f"{folder} was begun with other text or another tokenizer, so this starts afresh.")
         elif _holds(folder, found):
