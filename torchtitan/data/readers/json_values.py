@@ -13,7 +13,7 @@ TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 TOO_MANY_DIGITS = "a number has too many digits"
 _CHUNK = 2**16
 _CONTROL = re.compile(r"[\x00-\x1f]")
-_SURROGATES = re.compile(r"(\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
+_SURROGATES = re.compile(r"\\u[dD](?:([89abAB]\w\w\\u[dD][c-fC-F]\w\w)|[89a-fA-F]\w\w)")
 _NOT_A_NUMBER = re.compile(r"NaN|-?Infinity")
 _LAST_COMMA = re.compile(r",(?=\s*\])")
 _LONG_NUMBER = re.compile(r"\d{4301}")  # beyond Python's own limit
@@ -122,7 +122,7 @@ def _standard(text: str, in_string: bool) -> tuple[str, bool]:
     that were joined. Also returns whether the text ends within a string.
     """
     text = text.replace("\\\\", "\\u005c").replace('\\"', "\\u0022")  # now every quote opens or closes a string
-    parts = _SURROGATES.sub(lambda found: found[1] or "\\ufffd", text).split('"')
+    parts = _SURROGATES.sub(lambda found: found[0] if found[1] else "\\ufffd", text).split('"')
     inside, outside = slice(not in_string, None, 2), slice(in_string, None, 2)
     if parts[inside]:
         parts[inside] = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", '"'.join(parts[inside])).split('"')
