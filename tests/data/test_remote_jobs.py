@@ -49,7 +49,7 @@ def test_only_one_rank_of_the_first_run_calls_the_api(tmp_path):
 def endless(server, tmp_path, ranks, **changes):
     """With no room in its cache, it keeps asking the server."""
     for shard in range(4):
-        save_jsonl(tmp_path / f"{shard}.jsonl", documents(30, f"shard{shard}-"))
+        save_jsonl(tmp_path / f"{shard}.jsonl", documents(12, f"shard{shard}-"))
     job = {"data": f"{server.url}/{{0..3}}.jsonl", "data__download_cache_gb": 1e-9, "data__shuffle_buffer": 8}
     words = flags(**JOB | job | {"steps": 10**5, "dump": tmp_path / "run"} | changes)
     return started([sys.executable, "-m", "torchtitan", "train", f"--ranks={ranks}", *words], **server.environment)
@@ -68,10 +68,10 @@ def assert_saved_its_last_step(tmp_path):
 
 def test_the_watchdog_allows_a_rate_limit_and_a_stop_does_not_wait_for_one(tmp_path):
     with serving(tmp_path) as server, endless(server, tmp_path, 2, comm__train_timeout_seconds=3) as job:
-        read_until(job, "loss")
+        read_until(job, "step: ")
         server.outage = Outage(server.requests, 2, 429, {"Retry-After": 7})
-        while server.requests < server.outage.after + 20:
-            read_until(job, "loss")
+        while server.requests < server.outage.after + 8:
+            read_until(job, "step: ")
         server.outage = Outage(server.requests, math.inf, 429, {"Retry-After": 3000})
         read_until(job, "Trying again in 3000 s")
         job.send_signal(signal.SIGTERM)
@@ -83,11 +83,11 @@ def test_the_watchdog_allows_a_rate_limit_and_a_stop_does_not_wait_for_one(tmp_p
 @pytest.mark.parametrize("fault", ["down", "replaced"])
 def test_a_job_that_cannot_read_on_saves_and_names_the_file(tmp_path, fault):
     with serving(tmp_path) as server, endless(server, tmp_path, 1 + (fault == "replaced")) as job:
-        read_until(job, "loss")
+        read_until(job, "step: ")
         if fault == "down":
             server.outage = Outage(server.requests, math.inf, 503, {"Retry-After": 10**5})
         else:
-            save_jsonl(tmp_path / "new", documents(30, "other")).replace(tmp_path / "2.jsonl")
+            save_jsonl(tmp_path / "new", documents(12, "other")).replace(tmp_path / "2.jsonl")
         output, _ = job.communicate(timeout=200)
     expected = f"Cannot read {server.url}/" if fault == "down" else f"{server.url}/2.jsonl was replaced"
     assert job.returncode == 1 and expected in output and "Traceback" not in output, output

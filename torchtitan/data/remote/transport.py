@@ -74,7 +74,7 @@ def fetch(entry: Entry, start: int, end: int) -> Iterator[tuple[int, bytes]]:
     if not is_http(entry.url):
         system, path = fsspec.url_to_fs(entry.url)
         try:
-            data = system.cat_file(path, start, end)
+            data = system.cat_file(path, start=start, end=end)
         finally:  # a range past the end of a shorter file is an error in some stores
             try:
                 _check(entry, describe(entry.url))
