@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.checkpoint.foreign_models import TEXT, command, refusal, transformers
-from tests.data.corpora import documents
+from tests.data.corpora import documents, save_jsonl
+from tests.data.server import serving
 from tests.helpers import flags, torchtitan
 from torchtitan.data import excerpt
 from torchtitan.data.excerpt import Excerpt, open_text
@@ -140,3 +141,14 @@ def test_a_compressed_file_goes_on_where_its_first_share_ended(corpus):
 def test_a_long_text_is_cut_between_words_and_a_long_word_anywhere():
     parts = list(_parts(text := "word " * 5000 + "x" * 3000))
     assert "".join(parts) == text and parts[1].startswith(" word") and [len(part) for part in parts[2:]] == [1024, 952]
+
+
+@pytest.mark.slow
+def test_a_hub_dataset_and_local_files_give_the_same_tokenizer(tmp_path):
+    save_jsonl(file := tmp_path / "hub/owner/name/train.jsonl", DOCUMENTS)
+    assert command("tokenizer", "train", file, "--vocab-size=330", "--output", tmp_path / "local") == 0
+    with serving(tmp_path / "hub") as server:
+        words = ["owner/name", "--vocab-size=330", "--output", tmp_path / "remote"]
+        result = torchtitan("tokenizer", "train", *words, **server.environment)
+    assert result.returncode == 0, result.stderr
+    assert load_tokenizer(tmp_path / "remote").files == load_tokenizer(tmp_path / "local").files
