@@ -30,7 +30,7 @@ PRECISIONS = {
     "bfloat16": ["--training.mixed_precision_param=bfloat16"],
     "float8": ["--training.mixed_precision_param=bfloat16", "--model.converters=float8"],
 }
-MEASURES = ("loss", "grad_norm", "grad", "tensor", "scale", "update")
+MEASURES = ("loss", "grad_norm", "grad", "tensor", "scale", "update", "matrix_update")
 RANKS = 2
 
 
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     arguments, more = parser.parse_known_args()
     device, ok = "cuda" if has_gpus_for(RANKS) else "cpu", True
-    print(f"| Precision | Layout | Layers | Seed | {' | '.join(MEASURES)} | Verdict |\n{'|-' * 11}|")
+    print(f"| Precision | Layout | Layers | Seed | {' | '.join(MEASURES)} | Verdict |\n{'|-' * 12}|")
     for layers, seed in itertools.product(arguments.layers, arguments.seeds):
         references: dict[str, Trace] = {}
         for precision, layout in itertools.product(arguments.precisions, arguments.layouts):

@@ -67,7 +67,8 @@ def verify(arguments: argparse.Namespace) -> int:
     result = compare(reference, traces, precision)
 
     if arguments.json:
-        names = [f"max_{measure}_error" for measure in ("loss", "grad", "grad_norm", "tensor", "scale", "update")]
+        measures = "loss", "grad", "grad_norm", "tensor", "scale", "update", "matrix_update"
+        names = [f"max_{measure}_error" for measure in measures]
         document = {
             "ok": result.ok,
             **{name: _finite(getattr(result, name)) for name in names},

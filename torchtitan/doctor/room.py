@@ -13,13 +13,13 @@ from torchtitan.data.sources import Probe
 from torchtitan.data.tokens.stored import KEPT_OPEN
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError
+from torchtitan.optim.rules.specs import state_values
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import limits
 from torchtitan.training.start import store_of
 
 SHARED_MEMORY = Path("/dev/shm")
 _DOCKERS_DEFAULT, _NCCL_ADVISES = 2**26, 2**30
-_WHOLE_BYTES = 12  # of a parameter: its weight and Adam's two moments
 
 
 def _size(count: float) -> str:
@@ -59,7 +59,7 @@ def disk(recipe: Recipe) -> Finding:
     check, settings, store = "disk space", recipe.config.checkpoint, store_of(recipe.config)
     if not settings.enable or settings.load_only:
         return Finding(check, "ok", "this job saves no checkpoint")
-    each = _WHOLE_BYTES * recipe.cost.parameters
+    each = 4 * (recipe.cost.parameters + state_values(recipe.config.optimizer, recipe.cost))
     if not isinstance(store.folder, LocalFolder):
         return Finding(check, "ok", f"a checkpoint takes {_size(each)}; {store.folder} does not report its free space")
     try:

@@ -52,6 +52,7 @@ class MatrixExchange:
         weights: Mapping[str, Tensor],
         cost: Callable[[int, int], float],
         dtype: torch.dtype,
+        bucket: int,
         levels: Levels | None = None,
     ) -> None:
         """A weight is a matrix, or a stack of them. With offload it is on the host, and its mesh's device computes."""
@@ -69,7 +70,7 @@ class MatrixExchange:
                 hops.append(Hop(group, owners, {name: splits[index] for name, splits in members.items()}))
                 owners *= group.size()
             stacks = {name: Stack(self._shards[name][0], _matrix_shape(weights[name])) for name in members}
-            self._teams.append(_Team(hops, route.replicating, share_out(stacks, owners, cost)))
+            self._teams.append(_Team(hops, route.replicating, share_out(stacks, owners, cost, bucket)))
 
     @property
     def all_to_all_groups(self) -> list[dist.ProcessGroup]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchtitan.config.optimizer import Optimizer, OptimizerGroup
 from torchtitan.optim.exchange import Levels, MatrixExchange
 from torchtitan.optim.groups import group_of
+from torchtitan.optim.owners import bucket_size
 from torchtitan.optim.rules.adamw import AdamW, implementation_of
 from torchtitan.optim.rules.base import Compute, MatrixRule, Shard, ShardRule, State, Step
 from torchtitan.optim.rules.registry import RULES
@@ -40,8 +41,8 @@ class ModelOptimizer:
         self.specs = {name: ADAM if self._matrix_rule and name not in taken else spec for name in weights}
         self.exchange = None
         if self._matrix_rule and taken and (flops := spec.matrix_flops):
-            dtype = self._matrix_rule.dtype
-            self.exchange = MatrixExchange(taken, lambda rows, columns: flops(rows, columns, settings), dtype, levels)
+            dtype, bucket = self._matrix_rule.dtype, bucket_size(compute.on_cpu)
+            self.exchange = MatrixExchange(taken, lambda *shape: flops(*shape, settings), dtype, bucket, levels)
         self._groups = {name: group_of(name, settings.groups) for name in weights}
         self.state = {name: self._zeros(name, self.specs[name]) for name in weights}
         # Each sees a parameter's name and this rank's shard of its gradient, before clipping and before its update.
@@ -50,8 +51,13 @@ class ModelOptimizer:
     def __str__(self) -> str:
         adam = implementation_of(self._settings, self._shard_rule.compute)
         if self._matrix_rule:
-            return f"{self._settings.name} in {str(self._matrix_rule.dtype).removeprefix('torch.')} with {adam} AdamW"
+            return f"{self._settings.name} in {str(self.dtype).removeprefix('torch.')} with {adam} AdamW"
         return f"{adam} {self._settings.name}" if isinstance(self._shard_rule, AdamW) else self._settings.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The narrowest that an update is computed in."""
+        return self._matrix_rule.dtype if self._matrix_rule else torch.float32
 
     def _zeros(self, name: str, spec: RuleSpec) -> State:
         shard = local(self.weights[name])

@@ -5,8 +5,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-BUCKET = 2**24  # the elements of whole matrices that a rank owns in one round, unless a single matrix has more
-
 Shape = tuple[int, int]
 
 
@@ -26,7 +24,12 @@ class Run(NamedTuple):
     owner: int
 
 
-def share_out(stacks: Mapping[str, Stack], owners: int, cost: Callable[[int, int], float]) -> list[list[Run]]:
+def bucket_size(on_cpu: bool) -> int:
+    """The elements of whole matrices that a rank owns in one round, unless a single matrix has more."""
+    return 2**23 if on_cpu else 2**26  # a GPU needs a batch that outlasts the launches of its kernels
+
+
+def share_out(stacks: Mapping[str, Stack], owners: int, cost: Callable[[int, int], float], bucket: int) -> list[list[Run]]:
     """The runs of each round. The costliest matrices go first, each to the owner with the least work so far."""
     by_shape: dict[Shape, deque[tuple[str, range]]] = {}
     for name, stack in stacks.items():
@@ -43,10 +46,10 @@ def share_out(stacks: Mapping[str, Stack], owners: int, cost: Callable[[int, int
             counts[owner] += 1
         for owner, count in sorted(counts.items()):
             while count:
-                if filled[owner] and filled[owner] + size > BUCKET:
+                if filled[owner] and filled[owner] + size > bucket:
                     current[owner], filled[owner] = current[owner] + 1, 0
                 name, matrices = waiting.popleft()
-                taken = min(count, len(matrices), max(1, (BUCKET - filled[owner]) // size))
+                taken = min(count, len(matrices), max(1, (bucket - filled[owner]) // size))
                 if rest := matrices[taken:]:
                     waiting.appendleft((name, rest))
                 if current[owner] == len(rounds):

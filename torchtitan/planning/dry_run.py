@@ -15,6 +15,7 @@ from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.loss import NATIVE_SOFTMAX
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.models.families import family_of
+from torchtitan.optim.exchange import MatrixExchange
 from torchtitan.optim.groups import group_of
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.specs import spec_of
@@ -26,7 +27,7 @@ from torchtitan.planning import compat
 from torchtitan.planning.devices import Device
 from torchtitan.planning.footprint import DIMENSIONS, Footprint
 from torchtitan.planning.heap import heap_growth
-from torchtitan.planning.memory_tracker import ALL_TO_ALL, FSDP, HOST, MemoryTracker
+from torchtitan.planning.memory_tracker import ALL_TO_ALL, FSDP, HOST, OPTIMIZER, MemoryTracker
 from torchtitan.planning.work import keeps_weights, loss_chunk_rows
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
@@ -62,7 +63,7 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
         if meshes.ep is not None and not device.is_cpu:
             _prefetch_as_on_a_gpu(recipe, model)
         with tensors, tracker.watching():
-            optimizer = build_optimizer(recipe, model, levels, dtype, kernels)
+            optimizer = build_optimizer(recipe, model, levels, dtype, kernels, device.is_cpu)
             sent, lasting, passing = _step(recipe, model, optimizer, meshes, device, tracker)
         traffic = _by_dimension(sent, meshes)
     memory = tracker.peak()
@@ -83,6 +84,8 @@ def _prefetch_as_on_a_gpu(recipe: Recipe, model: ParallelModel) -> None:
 def _by_dimension(sent: Counter[str], meshes: Meshes) -> dict[str, int]:
     groups = {name: getattr(meshes, name).get_group().group_name for name in ("pp", "dp_replicate", "cp", "tp")}
     traffic = {name: sent[groups.get(name, FSDP)] for name in DIMENSIONS}
+    if sent[OPTIMIZER]:
+        traffic[OPTIMIZER] = sent[OPTIMIZER]
     if meshes.ep is None or meshes.expert_replicate is None:
         return traffic
     if (replicas := meshes.expert_replicate.get_group().group_name) != groups["dp_replicate"]:
@@ -150,7 +153,7 @@ def _step(
     passes = min(3 if keeps_weights(recipe) else 2, recipe.batch.passes)
     shape = (recipe.batch.pass_size, config.training.seq_len // recipe.layout.cp)
     batch = [LocalBatch(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]
-    with compat.wrapped(model.runner, "run", counting):
+    with compat.wrapped(model.runner, "run", counting), compat.wrapped(MatrixExchange, "run", tracker.in_exchange):
         step(Batch(batch, tokens=1, own_tokens=1))
     typical = after_pass[max(0, passes - 2)]
     repeated = Counter({name: sent * (recipe.batch.passes - passes) for name, sent in typical.items()})

@@ -16,7 +16,8 @@ _CPU_SLACK = 0.12  # typical of the heaps that dry runs replay
 class Footprint:
     rank: int
     memory: dict[str, int]  # bytes of each of KINDS, at the moment when their sum peaks
-    traffic: dict[str, int]  # bytes sent in a step along each of DIMENSIONS and any `ep`; FSDP's count as `dp_shard`
+    # Bytes sent in a step along each of DIMENSIONS and any `ep`, and by any `optimizer`. FSDP's count as `dp_shard`.
+    traffic: dict[str, int]
     host_memory: int = 0  # offloaded from an accelerator
     gaps: int | None = None  # what the allocator holds between the tensors, if that was worked out
 

@@ -6,7 +6,7 @@ from torchtitan.planning import work
 from torchtitan.planning.block_memory import block_memory
 from torchtitan.planning.devices import Device
 from torchtitan.planning.footprint import Footprint
-from torchtitan.planning.offload import offloaded_shares
+from torchtitan.planning.optimizer import exchange_bytes, offloaded_shares, slots_of
 from torchtitan.planning.widths import widths_of
 from torchtitan.planning.work import Blocks, Share
 from torchtitan.recipe.resolve import Recipe
@@ -37,7 +37,8 @@ def least_footprint(recipe: Recipe, device: Device) -> Footprint:
     pp = recipe.layout.pp
     away = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
     whole = (4 + device.value_bytes(config.training.mixed_precision_param)) * weights.total * (pp > 1)
-    return Footprint(0, {"parameters": int((12 * weights.sharded(recipe.layout) * (not away) + whole) / pp)}, {})
+    each = 4 + 4 * min(slots_of(config.optimizer))
+    return Footprint(0, {"parameters": int((each * weights.sharded(recipe.layout) * (not away) + whole) / pp)}, {})
 
 
 class _Memory:
@@ -46,6 +47,7 @@ class _Memory:
     def __init__(self, recipe: Recipe, device: Device) -> None:
         config, shape, layout = recipe.config, recipe.shape, recipe.layout
         self.recipe, self.widths, self.is_cpu = recipe, widths_of(recipe), device.is_cpu
+        self.device = device
         self.blocks = {sparse: block_memory(recipe, device, widths) for sparse, widths in self.widths.items()}
         self.embedding = embedding = work.embedding_weights(recipe)
         self.value = value = device.value_bytes(config.training.mixed_precision_param)
@@ -66,9 +68,9 @@ class _Memory:
             self.loss = 4 * embedding + value * logits + max(widened, value * embedding * (value != 4))
             self.loss += 2 * gathered + self.stream
 
-    def _moments(self, stages: Sequence[Share], weights: float) -> float:
-        """The share of a rank's optimizer state that is on its device."""
-        recipe = self.recipe
+    def _state(self, stages: Sequence[Share], weights: work.Weights) -> float:
+        """The optimizer's state that is on a rank's device."""
+        recipe, slots = self.recipe, slots_of(self.recipe.config.optimizer)
         away = offloaded_shares(() if self.is_cpu else tuple(recipe.config.optimizer.groups), recipe.shape)
         # A stage may hold just the blocks that offload least.
         share = away.least_block if recipe.pipeline else away.mean_block
@@ -76,7 +78,9 @@ class _Memory:
             kind.number * self.blocks[kind.sparse].weights.total for stage in stages for kind in stage.kinds
         )
         embeddings = self.embedding * sum(stage.first * away.embedding + stage.last * away.head for stage in stages)
-        return max(0.0, 1 - (share * in_blocks + embeddings) / weights)
+        on_device = max(0.0, 1 - (share * in_blocks + embeddings) / weights.total)
+        ends = max(0.0, weights.total - in_blocks - embeddings) / self.shards
+        return 4 * (slots.blocks * weights.sharded(recipe.layout) * on_device + (slots.ends - slots.blocks) * ends)
 
     def peak(self, rank: int, stages: Sequence[Share]) -> dict[str, float]:
         """The highest of the moments at which a step can peak."""
@@ -87,11 +91,13 @@ class _Memory:
             moments = self._in_pipeline(rank, stages, weights.total, shard)
         else:
             moments = [moment for kind in stages[0].kinds for moment in self._whole(stages[0], kind, shard)]
+        if exchange := exchange_bytes(recipe, stages, self.device):
+            moments.append((shard, 0, exchange))
         gradients, activations, buffers = max(moments, key=sum)
         return {
             "parameters": shard,
             "gradients": gradients,
-            "optimizer": 2 * shard * self._moments(stages, weights.total),
+            "optimizer": 0.0 if self.offloaded else self._state(stages, weights),
             "activations": activations,
             "buffers": buffers,
         }

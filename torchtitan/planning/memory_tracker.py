@@ -17,7 +17,8 @@ from torchtitan.planning import compat
 from torchtitan.planning.footprint import KINDS
 
 HOST = "host"  # the kind of what is offloaded
-FSDP, ALL_TO_ALL = "fsdp", "all-to-all"  # each stands for the name of its group, which other traffic may share
+# Each stands for the name of its group, which other traffic may share.
+FSDP, ALL_TO_ALL, OPTIMIZER = "fsdp", "all-to-all", "optimizer"
 _BODIES: dict[str, Callable[..., Any]] = {**context.BODIES, **experts.BODIES}
 _DEVICE = torch.ops.prim.device.default
 
@@ -28,6 +29,7 @@ _COLLECTIVES: dict[str, tuple[str | None, int]] = {
     "c10d::_reduce_scatter_base_": ("input_tensor", 1),
     "c10d::allreduce_": ("tensors", 2),
     "c10d::alltoall_base_": ("input", 1),
+    "c10d::broadcast_": ("tensors", 1),
     "c10d::send": ("tensors", 1),
     "_c10d_functional::all_gather_into_tensor": (None, 1),
     "_c10d_functional::reduce_scatter_tensor": ("input", 1),
@@ -58,7 +60,7 @@ class MemoryTracker(compat.DispatchMode):
         self.sent: Counter[str] = Counter()  # bytes, by the name of the group
         self._live: dict[int, _Block] = {}
         self._log: list[tuple[_Block, int]] = []
-        self._paused = False
+        self._paused = self._exchanging = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -68,6 +70,16 @@ class MemoryTracker(compat.DispatchMode):
             self,
         ):
             yield
+
+    def in_exchange(self, run: Callable[..., None]) -> Callable[..., None]:
+        """Within `run`, all new memory is buffers, and all traffic is the optimizer's."""
+
+        def exchanging(*args: Any) -> None:
+            self._exchanging = True
+            run(*args)
+            self._exchanging = False
+
+        return exchanging
 
     def label(self, tensors: Any, kind: str) -> None:
         for tensor in _tensors_in(tensors):
@@ -135,7 +147,7 @@ class MemoryTracker(compat.DispatchMode):
         is_fsdp = name.endswith("_base_") and self._note(tensors[0].untyped_storage()).kind == "buffers"
         share = 1 if name == "c10d::send" else (group.size() - 1) / group.size()
         sender = ALL_TO_ALL if "alltoall" in name else FSDP if is_fsdp else group.group_name
-        self.sent[sender] += int(rounds * share * payload)
+        self.sent[OPTIMIZER if self._exchanging else sender] += int(rounds * share * payload)
         if self._gloo and ("gather" in name or "scatter" in name):  # it works on a copy of the whole payload
             copy = _Block(kind="buffers")
             self._log += [(copy, payload), (copy, -payload)]
@@ -143,7 +155,7 @@ class MemoryTracker(compat.DispatchMode):
     def _note(self, storage: torch.UntypedStorage) -> _Block:
         key = compat.storage_key(storage)
         if (block := self._live.get(key)) is None:
-            block = self._live[key] = _Block()
+            block = self._live[key] = _Block(kind="buffers") if self._exchanging else _Block()
             weakref.finalize(storage, self._free, key).atexit = False
         if change := storage.nbytes() - block.size:
             block.size += change

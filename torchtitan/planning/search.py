@@ -24,6 +24,7 @@ from torchtitan.layout.pipeline import resolve_pipeline
 from torchtitan.planning import work
 from torchtitan.planning.devices import Device
 from torchtitan.planning.memory_model import least_footprint, worst_footprint
+from torchtitan.planning.optimizer import slots_of
 from torchtitan.planning.time_model import StepTime, least_step_time, step_time
 from torchtitan.recipe.checks import check_float8, check_keys
 from torchtitan.recipe.resolve import Recipe, check_recipe
@@ -133,11 +134,12 @@ class Search:
 
     def _layouts(self, ranks: int) -> Iterator[Layout]:
         config, shape = self.config, self.shape
-        least = 4 if any(group.offload_state for group in config.optimizer.groups) else 12  # bytes a parameter
+        is_away = any(group.offload_state for group in config.optimizer.groups)
+        least = 4 if is_away else 4 + 4 * min(slots_of(config.optimizer))  # bytes a parameter
         least *= not config.training.enable_cpu_offload
         for dp in divisors(math.gcd(ranks, config.training.global_batch_size)):
             for replicas, tp in itertools.product(divisors(dp), divisors(ranks // dp)):
-                # The weights and the two moments alone, evenly spread.
+                # The weights and their state alone, evenly spread.
                 if least * self.cost.parameters * replicas / ranks > self.device.capacity:
                     continue
                 for pp in divisors(ranks // dp // tp):

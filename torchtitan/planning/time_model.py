@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torchtitan.planning import work
 from torchtitan.planning.devices import Device
+from torchtitan.planning.optimizer import matrix_bytes, owned_matrices, slots_of
 from torchtitan.planning.widths import widths_of
 from torchtitan.planning.work import Blocks, Share, Weights
 from torchtitan.recipe.resolve import Recipe
@@ -23,6 +24,7 @@ class Efficiency:
 # Assumed, not fitted.
 _COMPILED_SWEEPS = 6.0
 _ROUTING_SWEEPS = 12.0  # how often a routed row is read or written, on its way to an expert and back
+_MATRIX_SWEEPS = 24.0  # how often a rule such as Muon reads or writes a shard, outside its transform
 _LINK_EFFICIENCY = 0.8
 _HOP_SECONDS = 5e-6
 _ASYNC_HIDES = 0.5  # of tensor parallelism's transfers
@@ -65,8 +67,7 @@ class _Time:
         self.compiled = config.compile.covers_blocks
         self.sweeps = _COMPILED_SWEEPS if self.compiled else efficiency.eager_sweeps
         self.bandwidth = 1e9 * device.memory_gb_per_second
-        float32 = device.float32_tflops or device.bfloat16_tflops / 16
-        self.peak = 1e12 * (device.bfloat16_tflops if self.value == 2 else float32)
+        self.peak = self._peak(self.value)
         self.rate = self.block_rate = self.peak * efficiency.matmul
         self.gathered_value = self.value
         if config.model.converters and device.float8_tflops:
@@ -104,14 +105,34 @@ class _Time:
                 for repeats, transfers in ((passes - 1, every_time), (1, every_time + once))
             )
             waited += max(replicas - compute * 2 / 3, ends * replicas)
-        update = 8 * 4 * shard / self.bandwidth
+        sweeps = 4 + 2 * slots_of(recipe.config.optimizer).blocks
+        update = sweeps * 4 * shard / self.bandwidth
         if recipe.config.training.enable_cpu_offload and not self.device.is_cpu:
-            update = (8 + 3 * passes) * 4 * shard / _HOST_BYTES_PER_SECOND
+            update = (sweeps + 3 * passes) * 4 * shard / _HOST_BYTES_PER_SECOND
+        transform, exchange = self._whole_matrices(stages)
         return StepTime(
-            passes * count * compute + copies / self.bandwidth + update,
-            passes * count * exposed + waited,
+            passes * count * compute + copies / self.bandwidth + update + transform,
+            passes * count * exposed + waited + exchange,
             passes * work.bubble(recipe) * (compute + exposed),
         )
+
+    def _whole_matrices(self, stages: tuple[Share, ...]) -> tuple[float, float]:
+        """The compute of a rule such as Muon, and the part of its transfers that this does not hide."""
+        layout, device, compute, exposed = self.recipe.layout, self.device, 0.0, 0.0
+        for owned in owned_matrices(self.recipe, stages, device):
+            value, members = matrix_bytes(self.recipe, device), layout.dp_shard * layout.cp * layout.tp
+            transform = owned.flops / (self._peak(value) * self.efficiency.matmul)
+            compute += transform + _MATRIX_SWEEPS * 4 * owned.held / self.bandwidth
+            trips = 2 * owned.hops * value * owned.elements / self._link(members, 1, rails=False)
+            # Nothing hides the first round's way to its owners, or the last one's way back.
+            exposed += max(trips - transform, trips * owned.bucket / owned.elements)
+            exposed += self._ring(value * owned.held, layout.dp_replicate, members, owned.elements / owned.bucket)
+        return compute, exposed
+
+    def _peak(self, value: int) -> float:
+        """FLOPS, for values of so many bytes."""
+        device = self.device
+        return 1e12 * (device.bfloat16_tflops if value == 2 else device.float32_tflops or device.bfloat16_tflops / 16)
 
     def _repeats(self, blocks: Blocks) -> tuple[float, float, float]:
         """How many blocks' worth of matmuls, of attention and of everything else backward computes again."""

@@ -108,7 +108,7 @@ def build_job(config: Config, world: World, initialise: bool = True, any_tokens:
     with task("compiling"), meshes.patiently(world), pareto_plots(config, world):
         compile_seconds = _compile_now(recipe, model, world.device) if config.compile.enable else 0.0
     levels = meshes.split_large_groups() if spec_of(config.optimizer).whole_matrices else {}
-    optimizer = build_optimizer(recipe, model, levels, dtype, kernels)
+    optimizer = build_optimizer(recipe, model, levels, dtype, kernels, on_cpu=world.device.type == "cpu")
     if optimizer.exchange:
         with task("connecting the ranks"):
             connect_all_pairs(optimizer.exchange.all_to_all_groups, world.device)
@@ -192,10 +192,10 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
 
 
 def build_optimizer(
-    recipe: Recipe, model: ParallelModel, levels: Levels, dtype: torch.dtype, kernels: Kernels
+    recipe: Recipe, model: ParallelModel, levels: Levels, dtype: torch.dtype, kernels: Kernels, on_cpu: bool
 ) -> ModelOptimizer:
     settings, plan = recipe.config.optimizer, family_of(recipe.shape).plan
-    compute = Compute(dtype, kernels.matmul, recipe.config.debug.reference_kernels)
+    compute = Compute(dtype, kernels.matmul, recipe.config.debug.reference_kernels, on_cpu)
     matrices = {name for stage in model.stages for name in block_matrices(stage, plan)}
     return ModelOptimizer(model.weights, settings, compute, matrices, levels)
 

@@ -28,12 +28,15 @@ class Limits(NamedTuple):
     # Adam divides by each element's size, and so magnifies the rounding of small ones. The updates of those below
     # this share of their gradient's largest are left out.
     floor: float
+    # Muon spreads the rounding over a whole matrix, and magnifies it up to 485 times where singular values are small.
+    # So this takes the place of `update`: the error's RMS in any shard, as a share of the update's.
+    matrix_update: float
 
 
 LIMITS = {
-    "float32": Limits(CURVE_TOLERANCE, CURVE_TOLERANCE, GRADIENT_TOLERANCE, 1e-4, 1e-4, 1e-2, 1e-3),
-    "bfloat16": Limits(0.03, 0.05, 0.05, 0.15, 0.012, 0.5, 0.25),
-    "float8": Limits(0.05, 0.1, 0.1, 0.6, 0.07, 0.6, 0.5),
+    "float32": Limits(CURVE_TOLERANCE, CURVE_TOLERANCE, GRADIENT_TOLERANCE, 1e-4, 1e-4, 1e-2, 1e-3, 2e-3),
+    "bfloat16": Limits(0.03, 0.05, 0.05, 0.15, 0.012, 0.5, 0.25, 0.5),
+    "float8": Limits(0.05, 0.1, 0.1, 0.6, 0.07, 0.6, 0.5, 0.8),
 }
 
 
@@ -54,6 +57,7 @@ class Trace:
     precision: str = "float32"
     kernels: str = ""
     routing: RoutingTrace | None = None  # of a sparse model
+    matrices: set[str] = field(default_factory=set)  # the weights that are updated as whole matrices
 
 
 class Mismatch(NamedTuple):
@@ -74,6 +78,7 @@ class Comparison:
     update_errors: dict[str, float]
     limits: Limits
     routing: RoutingComparison | None = None
+    matrix_update_errors: dict[str, float] = field(default_factory=dict)
 
     @property
     def max_grad_error(self) -> float:
@@ -92,12 +97,17 @@ class Comparison:
         return max(self.update_errors.values(), default=0.0)
 
     @property
+    def max_matrix_update_error(self) -> float:
+        return max(self.matrix_update_errors.values(), default=0.0)
+
+    @property
     def mismatches(self) -> list[Mismatch]:
         """One for each weight that is over a limit, the worst first. Gradients precede the updates that they cause."""
         gradients = self._over("tensor", self.tensor_errors) + self._over("scale", self.scale_errors)
         gradients += self._over("gradient", self.grad_errors)
         found: dict[str, Mismatch] = {}
-        for kind in (gradients, self._over("update", self.update_errors)):
+        updates = self._over("update", self.update_errors) + self._over("matrix_update", self.matrix_update_errors)
+        for kind in (gradients, updates):
             for mismatch in sorted(kind, key=lambda mismatch: -mismatch.error / mismatch.limit):
                 found.setdefault(mismatch.name, mismatch)
         return list(found.values())
@@ -110,7 +120,7 @@ class Comparison:
     def first_mismatch(self) -> str | None:
         """The first weight whose gradient differs, or else the first whose update does."""
         mismatches = self.mismatches
-        names = {each.name for each in mismatches if each.measure != "update"} or {each.name for each in mismatches}
+        names = {each.name for each in mismatches if "update" not in each.measure} or {each.name for each in mismatches}
         return next((name for name in self.grad_errors if name in names), None)
 
     @property
@@ -128,6 +138,8 @@ class Comparison:
             ("its scale", self.max_scale_error, limits.scale, ""),
             ("each update", self.max_update_error, limits.update, " of its own largest element"),
         ]
+        if self.matrix_update_errors:
+            rows.append(("whole matrices", self.max_matrix_update_error, limits.matrix_update, " of the update's RMS"))
         lines = [f"{name:<15}{error:.1e}  (limit {limit:.2g}{unit})" for name, error, limit, unit in rows]
         lines += self.routing.lines(limits.loss) if self.routing else []
         if mismatches := self.mismatches:
@@ -144,7 +156,7 @@ def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32"
     sizes = {name: _largest(shard.values) for name, shard in reference.gradients.items()}
     largest = max(sizes.values())
     zero = ZERO * largest
-    gradients, tensors, scales, updates = {}, {}, {}, {}
+    gradients, tensors, scales, updates, matrices = {}, {}, {}, {}, {}
     for name, (_, expected) in reference.gradients.items():
         copies = [rank.gradients[name] for rank in ranks if name in rank.gradients]
         error = _worst_difference(expected, copies)
@@ -154,7 +166,10 @@ def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32"
             continue
         tensors[name] = _share(error, sizes[name])
         scales[name] = _scale_error(expected, copies) if math.isfinite(gradients[name]) else math.inf
-        if name in reference.updates:
+        if name in reference.matrices:
+            shards = [rank.updates[name] for rank in ranks if name in rank.updates]
+            matrices[name] = _rms_error(reference.updates[name].values, shards, reference.rounding[name])
+        elif name in reference.updates:
             update, counted = reference.updates[name].values, np.abs(expected) >= limits.floor * sizes[name]
             error = _worst_difference(update, [rank.updates[name] for rank in ranks if name in rank.updates], counted)
             updates[name] = _share(max(0.0, error - reference.rounding[name]), _largest(update))
@@ -162,7 +177,7 @@ def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32"
     norms = max(_distance(rank.grad_norms, reference.grad_norms) for rank in ranks)
     routed = [rank.routing for rank in ranks if rank.routing]
     routing = compare_routing(reference.routing, routed, precision) if reference.routing else None
-    return Comparison(losses, norms, gradients, tensors, scales, updates, limits, routing)
+    return Comparison(losses, norms, gradients, tensors, scales, updates, limits, routing, matrices)
 
 
 def _largest(values: np.ndarray) -> float:
@@ -183,6 +198,17 @@ def _worst_difference(expected: np.ndarray, shards: Sequence[TracedShard], count
         worst = max(worst, _distance(values, expected[index], True if counted is None else counted[index]))
         seen[index] = True
     return worst if seen.all() else math.inf
+
+
+def _rms(values: np.ndarray) -> float:
+    return math.sqrt(np.square(values, dtype=np.float64).sum() / max(1, values.size))
+
+
+def _rms_error(expected: np.ndarray, shards: Sequence[TracedShard], rounding: float) -> float:
+    if math.isinf(_worst_difference(expected, shards)):
+        return math.inf
+    error = max(_rms(values - expected[index]) for index, values in _placed(shards))
+    return _share(max(0.0, error - rounding), _rms(expected))
 
 
 def _scale_error(expected: np.ndarray, shards: Sequence[TracedShard]) -> float:

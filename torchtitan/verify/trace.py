@@ -27,11 +27,13 @@ def trace_job(job: Job, planted: dict[str, float] | None = None, routing: Routin
     A sparse model replays `routing`. Without it, one process records its own.
     """
     config, weights = job.recipe.config, job.model.weights
-    precision = "float8" if config.model.converters else str(job.dtype).removeprefix("torch.")
+    narrowest = min(job.dtype, job.optimizer.dtype, key=lambda dtype: dtype.itemsize)
+    precision = "float8" if config.model.converters else str(narrowest).removeprefix("torch.")
     replayer = Replayer(job, routing) if job.model.balancer and (routing or job.world.size == 1) else None
     record = Trace(
         [], [], {}, precision=precision, kernels=str(job.kernels), routing=replayer.trace if replayer else None
     )
+    record.matrices.update(job.optimizer.matrices)
     before = {name: _copy(local(weight)) for name, weight in weights.items()}
 
     def observe(name: str, gradient: Tensor) -> None:

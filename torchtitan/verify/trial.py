@@ -98,6 +98,8 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
 def _in_float32(config: Config) -> dict[str, Any]:
     # float8 scales by the largest value that a rank sees, so it depends on the layout.
     changes: dict[str, Any] = {"model.converters": [], "training.mixed_precision_param": "float32"}
+    if config.optimizer.muon.precision == "bfloat16":  # it would magnify float32's rounding to its own
+        changes["optimizer.muon.precision"] = "float32"
     if config.model.attention.lower() in ("cudnn", "flex"):  # neither runs every small float32 model
         changes["model.attention"] = "auto"
     return changes

@@ -20,6 +20,7 @@ class Compute(NamedTuple):
     dtype: torch.dtype = torch.float32
     matmul: Matmul = Matmul()
     reference: bool = False  # as `debug.reference_kernels`
+    on_cpu: bool = True  # of the job, whatever is offloaded
 
 
 class Shard(NamedTuple):

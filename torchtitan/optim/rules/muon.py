@@ -49,8 +49,8 @@ class Muon(MatrixRule):
             steps, norms = [each] * settings.ns_steps, norms.clamp(min=1e-7)
         x, is_tall = matrices.div_(norms), matrices.size(1) > matrices.size(2)
         x = x.mT if is_tall else x
-        matmul = self.compute.matmul
-        strips = 1 if self.compute.reference or not x.is_cpu else min(_MOST_STRIPS, max(1, x.size(1) // _STRIP_ROWS))
+        matmul, is_plain = self.compute.matmul, self.compute.reference or not self.compute.on_cpu
+        strips = 1 if is_plain else min(_MOST_STRIPS, max(1, x.size(1) // _STRIP_ROWS))
         if strips == 1 and matmul.is_default(x):
             x = _iterate(x, steps, torch.matmul, torch.baddbmm)
         else:  # a CPU's cache holds one large matrix and not a batch, and its fastest float32 matmul takes only one

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torchtitan.config.optimizer import Optimizer
 from torchtitan.errors import InputError, either, shown
+from torchtitan.layout.model_cost import ModelCost
 
 Flops = Callable[[int, int, Optimizer], float]  # of one matrix, from its rows and columns
 
@@ -42,6 +43,14 @@ def spec_of(settings: Optimizer) -> RuleSpec:
             "in job.plugins."
         )
     return SPECS[name]
+
+
+def state_values(settings: Optimizer, model: ModelCost) -> int:
+    """The float32 values in the whole model's slots. Routers count as matrices here."""
+    spec = spec_of(settings)
+    matrices = sum(each.attention_weights + each.mlp_weights + each.n_experts * each.expert_weights for each in model.layers)
+    taken = matrices if spec.whole_matrices else model.parameters
+    return len(spec.slots) * taken + len(ADAM.slots) * (model.parameters - taken)
 
 
 def share_state(first: str, second: str) -> bool:
