@@ -78,6 +78,8 @@ FSDP_WAITS = ("torch/distributed/fsdp/", "torchtitan/optim/")
 EVEN = {"debug.moe_force_load_balance": True}
 ONE_DENSE = EVEN | {"model.moe.first_dense_layers": 1}
 SPARSE_TP = EVEN | _in("parallelism", tensor_parallel_degree=2, context_parallel_degree=2)
+MUON = {"optimizer.name": "Muon"}
+REPLICATED = {"parallelism.data_parallel_replicate_degree": 2}
 
 ONCE = Fused(2, 2, 2, 2)
 # Backward runs the block's forward pass again, up to its last matmul.
@@ -108,7 +110,7 @@ CASES = [
     Case("gemma3-cp-compiled", "llama3_8b", 16, GEMMA | LONG | COMPILED, attention="cudnn+flex"),
     Case("70b-options-async-tp", "llama3_70b", 256, OPTIONS | ASYNC_TP | KEEP_ALL, fused=ONCE),
     Case("70b-compiled", "llama3_70b", 256, COMPILED),
-    Case("8b-hsdp", "llama3_8b", 64, {"parallelism.data_parallel_replicate_degree": 2} | IN_BACKWARD),
+    Case("8b-hsdp", "llama3_8b", 64, REPLICATED | IN_BACKWARD),
     Case("8b-1f1b", "llama3_8b", 32, _pipeline(4, "1F1B") | VALIDATED, layers=8),
     Case("smollm2-zero-bubble", "smollm2_135m", 8, _pipeline(2, "ZBVZeroBubble") | VALIDATED, layers=16),
     Case("smollm2-tied-pipeline", "smollm2_135m", 8, _pipeline(4, "1F1B") | VALIDATED, layers=16),
@@ -117,6 +119,11 @@ CASES = [
     Case("8b-offload", "llama3_8b", 64, OFFLOAD, may_wait_in=FSDP_WAITS),
     Case("8b-offload-in-backward", "llama3_8b", 64, OFFLOAD | IN_BACKWARD, may_wait_in=FSDP_WAITS),
     Case("8b-offload-moments", "llama3_8b", 64, MOMENTS_AWAY, may_wait_in=("torchtitan/optim/optimizer.py",)),
+    Case("debug-muon", "debug_model", 1, MUON),
+    Case("8b-muon", "llama3_8b", 512, MUON | _saving("async")),
+    Case("8b-muon-hsdp-tp", "llama3_8b", 16, MUON | REPLICATED | {"parallelism.tensor_parallel_degree": 2}),
+    Case("8b-muon-offload", "llama3_8b", 8, MUON | OFFLOAD, may_wait_in=FSDP_WAITS),
+    Case("qwen3-30b-muon", "qwen3_30b_a3b", 32, MUON | EVEN),
     Case("8b-save", "llama3_8b", 64, _saving("disabled")),
     Case("8b-save-async", "llama3_8b", 64, _saving("async")),
     Case("8b-save-pinned", "llama3_8b", 64, _saving("async_with_pinned_mem")),

@@ -115,7 +115,7 @@ def training_job(home, **layout):
     """The model in `home`, on its tokens, with the optimizer of `their_trace`."""
     data = {"dataset": None, "data": home / "tokens.npy", "data__shuffle": False, "batch": BATCH, "seq_len": LENGTH}
     constant = {"lr": LR, "lr_scheduler__warmup_steps": 0, "lr_scheduler__min_lr_factor": 1}
-    return load_config(flags(SIZELESS, **data, **constant, checkpoint__initial_load_path=home / "model", **layout))
+    return load_config(flags(SIZELESS, **data | constant | layout, checkpoint__initial_load_path=home / "model"))
 
 
 def our_traces(world, configs, routings=None):
@@ -123,10 +123,14 @@ def our_traces(world, configs, routings=None):
     return [trace_job(job, routing=routings and routings[index]) for index, job in enumerate(jobs)]
 
 
-def their_trace(home):
+def adamw(model):
+    return [torch.optim.AdamW(model.parameters(), LR, betas=(0.9, 0.95), weight_decay=0.1)]
+
+
+def their_trace(home, optimizers_of=adamw, z_loss_weight=0.0, samples=BATCH):
     """Six steps of a plain loop, with each tensor under our name and in our order of channels."""
     model, shape = reload(home / "model"), shape_from(open_huggingface(home / "model")[0].sizes)
-    windows = torch.randint(101, (STEPS, BATCH, LENGTH + 1), generator=torch.Generator().manual_seed(1))
+    windows = torch.randint(101, (STEPS, samples, LENGTH + 1), generator=torch.Generator().manual_seed(1))
     np.save(home / "tokens.npy", windows.flatten().numpy())
 
     storage = read_storage(home / "model" / "config.json")
@@ -143,7 +147,7 @@ def their_trace(home):
             shards[name] = TracedShard(tuple(map(range, tensor.shape)), tensor.numpy().copy())
         return shards
 
-    optimizer = torch.optim.AdamW(model.parameters(), LR, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizers = optimizers_of(model)
     routing = RoutingTrace(losses=[0.0, 0.0] * STEPS) if shape.spec.routers else None
     record, before = (
         Trace([], [], {}, routing=routing),
@@ -152,7 +156,7 @@ def their_trace(home):
 
     def note_choices(layer, gate, inputs, outputs):
         """With no margins, every choice that differs counts as a near tie. A test bounds their number."""
-        for routes, choices in zip(routing.steps[-1], outputs[2].view(BATCH, LENGTH, -1), strict=True):
+        for routes, choices in zip(routing.steps[-1], outputs[2].view(samples, LENGTH, -1), strict=True):
             routes.layers[layer] = F.pad(choices, (0, 1)).numpy()
 
     for layer in shape.spec.routers:
@@ -160,14 +164,16 @@ def their_trace(home):
     for batch in windows:
         if routing:
             routing.steps.append([Routes(labels.numpy(), {}) for labels in batch[:, 1:]])
-        loss = F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
-        loss.backward()
+        logits = model(batch[:, :-1]).logits.flatten(0, 1)
+        loss = F.cross_entropy(logits, batch[:, 1:].flatten())
+        (loss + z_loss_weight * logits.logsumexp(1).square().mean()).backward()
         if not record.losses:
             record.gradients.update(each(lambda weight: weight.grad))
         record.losses.append(loss.item())
         record.grad_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), TINY["training.max_norm"]).item())
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
     record.updates.update(each(lambda weight: weight - before[weight]))
     record.rounding.update(dict.fromkeys(record.updates, STEPS * 2e-7))
     assert shape.parameter_count == sum(weight.numel() for weight in before)

@@ -11,6 +11,7 @@ from torchtitan.planning.devices import ACCELERATORS
 from torchtitan.planning.estimate import estimate
 from torchtitan.planning.memory_model import worst_footprint
 from torchtitan.planning.search import HEADROOM
+from torchtitan.planning.time_model import Efficiency, step_time
 from torchtitan.recipe.resolve import check_recipe
 
 H100 = ACCELERATORS["h100"]
@@ -58,6 +59,13 @@ OTHER_FAMILIES = [
     SIZES_OF_8B | {"model__name": "qwen3", "model__n_kv_heads": 8},
     SIZES_OF_8B | {"model__name": "gpt2", "plugins": ROOT / "examples" / "gpt2.py", "seq_len": 1024, "local": 16},
 ]
+MUON = {"optimizer__name": "Muon", "layers": 2}
+WITH_MUON = [
+    MUON | {"shard": 4, "seq_len": 256, "layers": 8, "recompute": "full"},
+    MUON | {"seq_len": 256, "precision": "float32"},
+    MUON | {"replicate": 2, "shard": 128, "tp": 2, "seq_len": 256},
+    MUON | {"shard": 2, "optimizer__groups": "[{match='feed_forward|output', offload_state=true}]"},
+]
 KEEP = "parallelism__fsdp_keep_unsharded"
 KEEPING = [
     case | {KEEP: kept}
@@ -81,7 +89,10 @@ def estimated(**case):
 
 @pytest.mark.parametrize(
     "case",
-    [*CASES, KEEPING[0], *(pytest.param(case, marks=pytest.mark.slow) for case in KEEPING[1:] + OTHER_FAMILIES)],
+    [
+        *(*CASES, KEEPING[0]),
+        *(pytest.param(case, marks=pytest.mark.slow) for case in KEEPING[1:] + OTHER_FAMILIES + WITH_MUON),
+    ],
     ids=case_id,
 )
 def test_the_formula_agrees_with_the_dry_run(case):
@@ -102,6 +113,24 @@ def test_fsdp_holds_and_sends_what_theory_says():
         "cp": 0,
         "tp": 0,
     }
+
+
+def test_muon_keeps_one_value_for_a_matrix_element_and_sends_it_there_and_back():
+    worst, matrices = estimated(**MUON, shard=2).worst, 2 * (BLOCK - 2 * DIM)
+    assert worst.memory["optimizer"] == pytest.approx(4 * (matrices + 2 * 2 * EMBEDDING) / 2, rel=1e-3)
+    # Half of a rank's shard belongs to the other's matrices, and travels in bfloat16.
+    assert worst.traffic["optimizer"] == 2 * 2 * matrices // 4
+
+
+def test_muons_time_shrinks_with_the_ranks_until_each_has_one_matrix():
+    def added(ranks):
+        recipes = (check_recipe(job(shard=ranks, layers=32, optimizer__name=name), ranks) for name in ("Muon", "AdamW"))
+        muon, adamw = (step_time(recipe, H100).compute for recipe in recipes)
+        return muon - adamw
+
+    largest = 5 * 2 * DIM**2 * (2 * 14336 + DIM) / (989e12 * Efficiency.matmul)
+    assert added(2) == pytest.approx(4 * added(8)) and added(2) > 32 * 3 * largest / 2
+    assert added(512) == pytest.approx(largest, rel=0.1)
 
 
 def test_replicas_meet_once_a_step_and_shards_once_an_accumulation_step():

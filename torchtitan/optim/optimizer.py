@@ -42,7 +42,7 @@ class ModelOptimizer:
         self.exchange = None
         if self._matrix_rule and taken and (flops := spec.matrix_flops):
             dtype, bucket = self._matrix_rule.dtype, bucket_size(compute.on_cpu)
-            self.exchange = MatrixExchange(taken, lambda *shape: flops(*shape, settings), dtype, bucket, levels)
+            self.exchange = MatrixExchange(taken, lambda m, n: flops(m, n, settings), dtype, bucket, levels)
         self._groups = {name: group_of(name, settings.groups) for name in weights}
         self.state = {name: self._zeros(name, self.specs[name]) for name in weights}
         # Each sees a parameter's name and this rank's shard of its gradient, before clipping and before its update.

@@ -29,7 +29,9 @@ def bucket_size(on_cpu: bool) -> int:
     return 2**23 if on_cpu else 2**26  # a GPU needs a batch that outlasts the launches of its kernels
 
 
-def share_out(stacks: Mapping[str, Stack], owners: int, cost: Callable[[int, int], float], bucket: int) -> list[list[Run]]:
+def share_out(
+    stacks: Mapping[str, Stack], owners: int, cost: Callable[[int, int], float], bucket: int
+) -> list[list[Run]]:
     """The runs of each round. The costliest matrices go first, each to the owner with the least work so far."""
     by_shape: dict[Shape, deque[tuple[str, range]]] = {}
     for name, stack in stacks.items():

@@ -64,7 +64,7 @@ class Muon(MatrixRule):
 
 
 def _iterate(x: Tensor, steps: list[Coefficients], mm: Product, addmm: Product, strips: int = 1) -> Tensor:
-    """`x` has no more rows than columns. With `strips`, only the lower halves of the symmetric products are computed."""
+    """`x` has no more rows than columns. With `strips`, it computes only the lower half of a symmetric product."""
     if strips == 1:
         for a, b, c in steps:
             gram = mm(x, x.mT)
