@@ -30,7 +30,7 @@ def experts(count, width):
 LAYOUTS = [
     {"shard": 2, "local": 6, "training__enable_cpu_offload": True, **experts(3, 12)},  # FSDP splits rows, not experts
     {"cp": 2, "optimizer__groups": "[{match='w[q1]', offload_state=true, lr_scale=0.5}]"},
-    {"pp": 2, "schedule": "Interleaved1F1B", "tied": True},  # some stages have no matrix
+    {"pp": 2, "tied": True, "cuts": "layers.0"},  # the first stage has no matrix
     {"replicate": 3, "local": 4},
     {"shard": 3, "local": 4, **experts(2, 10)},  # nothing divides, and one rank has no expert
     {"shard": 4, "local": 3, "model__n_kv_heads": 1, "model__head_dim": 2},  # two ranks have no row of wk
@@ -64,7 +64,7 @@ def counted(world, config, routing=None):
     ):
         job = build_job(config, world)
         record = trace_job(job, routing=routing)
-    groups = [group.size() for group in job.optimizer.exchange.all_to_all_groups]
+    groups = [group.size() for group in job.optimizer.exchange.all_to_all_groups] if job.optimizer.exchange else []
     return record if world.size == 1 else Counted(record, sizes, groups)
 
 

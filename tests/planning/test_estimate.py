@@ -64,7 +64,7 @@ WITH_MUON = [
     MUON | {"shard": 4, "seq_len": 256, "layers": 8, "recompute": "full"},
     MUON | {"seq_len": 256, "precision": "float32"},
     MUON | {"replicate": 2, "shard": 128, "tp": 2, "seq_len": 256},
-    MUON | {"shard": 2, "optimizer__groups": "[{match='feed_forward|output', offload_state=true}]"},
+    MUON | {"shard": 2, "layers": 4, "optimizer__groups": "[{match='feed_forward|output', offload_state=true}]"},
 ]
 KEEP = "parallelism__fsdp_keep_unsharded"
 KEEPING = [
