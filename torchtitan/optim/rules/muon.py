@@ -70,12 +70,12 @@ def _iterate(x: Tensor, steps: list[Coefficients], mm: Product, addmm: Product, 
             gram = mm(x, x.mT)
             x = addmm(x, addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         return x
-    size = len(x)
+    x, size = x.contiguous(), len(x)  # oneDNN has a fast kernel only for operands without gaps
     height = math.ceil(size / strips / 16) * 16
     rows = [slice(start, min(size, start + height)) for start in range(0, size, height)]
     for a, b, c in steps:
         gram = _mirrored([mm(x[each], x[: each.stop].T) for each in rows])
-        lower = [addmm(gram[each, : each.stop], gram[each], gram[:, : each.stop], beta=b, alpha=c) for each in rows]
+        lower = [addmm(gram[each, : each.stop], gram[each], gram[: each.stop].T, beta=b, alpha=c) for each in rows]
         x = addmm(x, _mirrored(lower), x, beta=a)
     return x
 
