@@ -5,6 +5,7 @@ import pytest
 from tests.data.corpora import documents, open_tokens, save_jsonl, tokenizer, tokens_of
 from torchtitan.data.files import find_files
 from torchtitan.data.tokens.preparation import prepare
+from torchtitan.errors import InputError
 
 DOCS = documents(9)
 
@@ -47,3 +48,6 @@ def test_a_run_that_began_with_duplicates_can_keep_them(data, tmp_path):
     (data / "alias").symlink_to("sub")
     corpus = open_tokens(data, tmp_path / "cache", keep_duplicate_files=True)
     assert corpus.read([0], corpus.size, documents=False).tokens[0].tolist() == tokens_of(DOCS[4:] + DOCS)
+    (data / "sub/up").symlink_to("..")
+    with pytest.raises(InputError, match="more than 1,000 ways"):
+        open_tokens(data, keep_duplicate_files=True)

@@ -1,5 +1,6 @@
 """Finds the files that a path, folder or glob names, and tells their kind."""
 
+import collections
 import fnmatch
 import glob
 import heapq
@@ -23,6 +24,7 @@ KINDS = {
 }
 _USUAL = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".bin", ".ds")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_MAX_VISITS = 1000
 
 # What `torchtitan tokenize` writes.
 TOKEN_FILE, STARTS_FILE, MANIFEST, LOCK_FILE = "tokens.bin", "tokens.starts", "tokens.manifest", ".lock"
@@ -157,13 +159,18 @@ def matching(pattern: str, on_repeat: OnRepeat = _ignore) -> list[str]:
 
 def _below(top: str, on_repeat: OnRepeat) -> Iterator[tuple[str, bool]]:
     """Links are followed last, so a folder is listed under its own name if it has one here."""
-    waiting, seen = [(0, top)], set()
+    waiting, visits = [(0, top)], collections.Counter[object]()
     while waiting:
         links, folder = heapq.heappop(waiting)
-        if (identity := _identity(folder or ".")) in seen and links and on_repeat:
+        visits[identity := _identity(folder or ".")] += 1
+        if visits[identity] > 1 and links and on_repeat:
             on_repeat(folder)
             continue
-        seen.add(identity)
+        if visits[identity] > _MAX_VISITS and links:  # two cycles double the paths at each level
+            raise InputError(
+                f"Links lead to {os.path.realpath(folder)} in more than {_MAX_VISITS:,} ways. Remove them, or turn "
+                "data.keep_duplicate_files off."
+            )
         for name, is_folder in _entries(folder):
             yield name, is_folder
             if is_folder:
