@@ -14,6 +14,7 @@ from torchtitan.config.data import Data
 from torchtitan.data.blend import open_blend
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.sources import open_corpus
+from torchtitan.recipe.schedule import timeline_of
 from torchtitan.runtime.place import Place
 from torchtitan.tokenizer.loading import load_tokenizer
 
@@ -87,12 +88,14 @@ class Reader:
     def __init__(self, **changes):
         config = tiny(**on_text(**changes))
         self.size = config.training.global_batch_size
-        self.blend = open_blend(config, tokenizer(), config.model.vocab_size or 2256, self.size, Place())
+        self.blend = open_blend(
+            config, tokenizer(), config.model.vocab_size or 2256, timeline_of(config, self.size), Place()
+        )
 
     def windows(self):
         for stream in self.blend.streams.values():
             stream.start()
-        step = self.blend.read(self.size, range(self.size))
+        step = self.blend.read(range(self.size))
         self.blend.advance(step)
         for item in step.streamed:
             step.windows.tokens[item.slot], step.windows.opens[item.slot] = np.divmod(item.sample.marked, 2)

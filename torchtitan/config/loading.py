@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from torchtitan.config.files import read_layers
 from torchtitan.config.flags import parse_flags
-from torchtitan.config.keys import KEYS, fewest_ranks, flatten, is_set, nest
+from torchtitan.config.keys import KEYS, TOKEN_FORMS, fewest_ranks, flatten, is_set, nest, value_of
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import Setting, may_be_a_plugins, plugin_setting
@@ -69,8 +69,8 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
         if layer.when:
             build_config(layer.settings)  # report a wrong value even where its rule does not apply
         if layer.when is None or layer.when.holds(ranks, device_name):
-            settings |= layer.settings
-    settings |= strongest
+            settings = _overridden(settings, layer.settings)
+    settings = _overridden(settings, strongest)
     written = [*(setting for layer in layers for setting in layer.settings.values()), *strongest.values()]
     if unknown := [setting for setting in written if may_be_a_plugins(setting.key)]:
         import_plugins(build_config({key: each for key, each in settings.items() if key in KEYS}).job.plugins)
@@ -79,6 +79,13 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
         typed = (each if key in KEYS else plugin_setting(each) for key, each in settings.items())
         settings = {each.key: each for each in typed}
     return settings
+
+
+def _overridden(weaker: Mapping[str, Setting], stronger: Mapping[str, Setting]) -> dict[str, Setting]:
+    """A budget in steps replaces one in tokens, and the other way round."""
+    given = {name for name, setting in stronger.items() if setting.value is not None}
+    replaced = {name for forms in TOKEN_FORMS.items() if given.intersection(forms) for name in forms}
+    return {name: setting for name, setting in weaker.items() if name not in replaced} | dict(stronger)
 
 
 def build_config(settings: Mapping[str, Setting]) -> Config:
@@ -92,7 +99,14 @@ def to_toml(config: Config) -> str:
     exclude = {"job": {"config_file"}, "model": {name.removeprefix("model.") for name in _left_open(config)}}
     if not config.model.moe.model_dump(exclude_none=True):
         exclude["model"].add("moe")
+    for section, _, leaf in (name.partition(".") for name in _given_in_tokens(config)):
+        exclude[section] = {leaf}
     return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=exclude))
+
+
+def _given_in_tokens(config: Config) -> list[str]:
+    """Budgets in steps that follow from those in tokens. Written out, the two could come to contradict each other."""
+    return [in_steps for in_steps, in_tokens in TOKEN_FORMS.items() if value_of(config, in_tokens) is not None]
 
 
 def _left_open(config: Config) -> list[str]:
@@ -104,7 +118,12 @@ def _left_open(config: Config) -> list[str]:
 
 def to_annotated_toml(config: Config, origins: Mapping[str, str]) -> str:
     """The same values, each followed by where it came from."""
-    hidden, sections = ["job.config_file", *_left_open(config)], [name.rpartition(".")[0] for name in KEYS]
+    hidden = [
+        "job.config_file",
+        *_left_open(config),
+        *(name for name in _given_in_tokens(config) if name not in origins),
+    ]
+    sections = [name.rpartition(".")[0] for name in KEYS]
     shown_keys = sorted(flatten(config).items(), key=lambda item: sections.index(item[0].rpartition(".")[0]))
     values = {name: value for name, value in shown_keys if value is not None and name not in hidden}
     lines = []
@@ -120,8 +139,13 @@ def _inline(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{key} = {_inline(item)}' for key, item in value.items() if item is not None)} }}"
+        return f"{{ {', '.join(_entry(key, item) for key, item in value.items() if item is not None)} }}"
     return tomli_w.dumps({"value": value}).removeprefix("value = ").rstrip("\n")
+
+
+def _entry(key: str, value: object) -> str:
+    """A source's name may need quotes."""
+    return tomli_w.dumps({key: 0}).removesuffix("0\n") + _inline(value)
 
 
 def _explain(error: ValidationError, settings: Mapping[str, Setting]) -> InputError:

@@ -103,6 +103,11 @@ def coerce(value: Any, kind: Any) -> Any:
     if get_origin(kind) is list:
         items = _split_list(value) if isinstance(value, str) else value
         return [coerce(item, bare_type(get_args(kind)[0])) for item in items] if isinstance(items, list) else value
+    if isinstance(value, dict) and (fields := getattr(kind, "model_fields", None)):  # a table in a list
+        return {
+            name: coerce(item, bare_type(fields[name].annotation)) if name in fields else item
+            for name, item in value.items()
+        }
     if kind is bool and isinstance(value, str):
         return _BOOLEANS.get(value.lower(), value)
     if kind is str and type(value) is int:

@@ -114,6 +114,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("data.text_field",), lambda c: not _has_columns(c), "the data has no columns to choose from"),
     (("data.streaming",), lambda c: all(name == "synthetic" for name, _ in _sources(c)), "the data is synthetic"),
     (("training.loss_spike_window",), lambda c: not c.training.loss_spike_sigma, "training.loss_spike_sigma is unset"),
+    (("training.ema_start", "validation.score_ema"), lambda c: not c.training.ema_decay, "training.ema_decay is unset"),
     (
         ("model.rope_low", "model.rope_high"),
         lambda c: c.model.rope_scaling != "llama3",

@@ -1,5 +1,6 @@
 """Which source gives each sample of a mixture. The order is deterministic."""
 
+import heapq
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,8 +11,26 @@ import numpy as np
 def quotas_of(weights: Sequence[float]) -> list[int]:
     """The smallest whole numbers in the proportion of the weights as they were written: 0.7 and 0.3 are 7 and 3."""
     exact = [Fraction(repr(weight)) for weight in weights]
-    whole = [int(weight * math.lcm(*(weight.denominator for weight in exact))) for weight in exact]
-    return [number // math.gcd(*whole) for number in whole]
+    denominator = math.lcm(*(weight.denominator for weight in exact))
+    whole = [int(weight * denominator) for weight in exact]
+    common = math.gcd(*whole)
+    return [number // common for number in whole]
+
+
+class _Turns:
+    """When a source that has given `count` samples may give its next, and when it must. Turns count from 1."""
+
+    def __init__(self, quotas: Sequence[int]) -> None:
+        self.sources = [source for source, quota in enumerate(quotas) if quota]
+        self.total, period = sum(quotas), math.lcm(*filter(None, quotas))
+        self._quotas, self._gaps = quotas, [quota and period // quota for quota in quotas]
+
+    def ready(self, source: int, count: int) -> int:
+        return count * self.total // self._quotas[source] + 1
+
+    def due(self, source: int, count: int) -> int:
+        """In a unit of its own, in which it is a whole number."""
+        return (count + 1) * self._gaps[source]
 
 
 def next_sources(quotas: Sequence[int], drawn: Sequence[int], count: int) -> np.ndarray:
@@ -20,12 +39,44 @@ def next_sources(quotas: Sequence[int], drawn: Sequence[int], count: int) -> np.
     This is Balinski and Young's quota method: of the sources that are not ahead of their share, the one whose next
     sample is due first. Each is then always less than one sample from its share of all that have been drawn.
     """
-    if len(quotas) == 1:
-        return np.zeros(count, np.int64)
-    counts, total, period, order = list(drawn), sum(quotas), math.lcm(*quotas), []
-    gaps = [period // quota for quota in quotas]
-    for number in range(sum(counts) + 1, sum(counts) + count + 1):
-        ready = (source for source, quota in enumerate(quotas) if counts[source] * total < number * quota)
-        order.append(min(ready, key=lambda source: (counts[source] + 1) * gaps[source]))
-        counts[order[-1]] += 1
-    return np.array(order)
+    turns, counts, order = _Turns(quotas), list(drawn), []
+    if len(turns.sources) == 1:
+        return np.full(count, turns.sources[0])
+    ahead, ready = sorted((turns.ready(source, counts[source]), source) for source in turns.sources), list[tuple]()
+    for turn in range(sum(counts) + 1, sum(counts) + count + 1):
+        while ahead and ahead[0][0] <= turn:
+            _, source = heapq.heappop(ahead)
+            heapq.heappush(ready, (turns.due(source, counts[source]), source))
+        _, source = heapq.heappop(ready)
+        order.append(source)
+        counts[source] += 1
+        heapq.heappush(ahead, (turns.ready(source, counts[source]), source))
+    return np.array(order, np.int64)
+
+
+def drawn_after(quotas: Sequence[int], count: int) -> list[int]:
+    """What each source gives of the first `count` samples of `next_sources`, without going through them.
+
+    Each gives its share rounded down, or one more. The extra samples go to those that are due first, provided that
+    a turn was free for them after they became ready.
+    """
+    turns = _Turns(quotas)
+    counts = [count * quota // turns.total for quota in quotas]
+    behind = [source for source in turns.sources if count * quotas[source] % turns.total]
+    # Sources whose shares add up to less than one sample were ready from the start, and take no other's turn.
+    sizable = [source for source in behind if count * quotas[source] * len(quotas) >= turns.total]
+    first = min((turns.ready(source, counts[source]) for source in sizable), default=count)
+    became_ready = [
+        turns.ready(source, earlier) - first
+        for source in turns.sources
+        for earlier in range(-(-(first - 1) * quotas[source] // turns.total), counts[source])
+    ]
+    # For each turn from `first`: how many from there on are not needed by the samples that became ready since.
+    free = (1 - np.bincount(np.array(became_ready, np.int64), minlength=count - first + 1))[::-1].cumsum()[::-1]
+    extra = count - sum(counts)
+    for source in sorted(behind, key=lambda source: turns.due(source, counts[source])):
+        spanned = free[: max(0, turns.ready(source, counts[source]) - first + 1)]
+        if extra and spanned.all():
+            spanned -= 1
+            counts[source], extra = counts[source] + 1, extra - 1
+    return counts

@@ -136,6 +136,14 @@ def training_sources(config: Config) -> list[SourceSpec]:
     ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]
 
 
+def source_names(config: Config) -> list[str]:
+    """By which the metrics and the phases know the training sources."""
+    names: dict[str, None] = {}
+    for index, spec in enumerate(training_sources(config)):
+        names[f"{spec.label}#{index}" if spec.label in names else spec.label] = None
+    return list(names)
+
+
 def validation_source(config: Config) -> SourceSpec:
     settings, keys = config.validation, ("validation.dataset", "validation.dataset_path")
     return SourceSpec(settings.dataset, settings.dataset_path, config.data.text_field, *keys)

@@ -6,6 +6,7 @@ import numpy as np
 
 from torchtitan.data.order import windows_for
 from torchtitan.data.tokens.corpus import Corpus, Windows
+from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError
 from torchtitan.runtime.seeds import keyed_generator
 
@@ -15,26 +16,37 @@ _SYNTHETIC_DOCUMENTS = 3  # in a window, on average
 class Samples(Protocol):
     description: str
     fingerprint: str
-    per_epoch: int | None
+    size: int  # in tokens; 0 if there is no end
+
+    def resized(self, window: int, seed: int) -> "Samples":
+        """The same tokens in windows of that length, and in that seed's order if they are shuffled."""
 
     def read(self, samples: range, documents: bool = False) -> Windows: ...
+
+    def origins(self, sample: int) -> list[Origin]:
+        """The documents in that sample."""
 
 
 class Packed:
     """A corpus split into disjoint windows. An epoch leaves out only the last, partial one."""
 
-    per_epoch: int | None
-
-    def __init__(self, corpus: Corpus, window: int, seed: int | None) -> None:
+    def __init__(self, corpus: Corpus, window: int, seed: int | None, fingerprint: str | None = None) -> None:
         self._corpus, self._window, self._seed = corpus, window, seed
-        self.per_epoch = self._count = corpus.size // window
+        self.size, self._count = corpus.size, corpus.size // window
         if not self._count:
             raise InputError(
                 f"{corpus.name} has {corpus.size} tokens, but one sample needs {window}. "
                 "Add text, or lower training.seq_len."
             )
         self.description = f"{corpus.name}: {corpus.size:,} tokens, {self._count:,} samples an epoch"
-        self.fingerprint = corpus.fingerprint()
+        self.fingerprint = fingerprint or corpus.fingerprint()
+
+    def resized(self, window: int, seed: int) -> "Packed":
+        return Packed(self._corpus, window, None if self._seed is None else seed, self.fingerprint)
+
+    def origins(self, sample: int) -> list[Origin]:
+        (index,) = windows_for(range(sample, sample + 1), self._count, self._seed).tolist()
+        return self._corpus.origins(index * self._window, self._window)
 
     def read(self, samples: range, documents: bool = False) -> Windows:
         starts = windows_for(samples, self._count, self._seed) * self._window
@@ -50,10 +62,16 @@ class Synthetic:
 
     description = "synthetic tokens"
     fingerprint = "synthetic"
-    per_epoch: int | None = None
+    size = 0
 
     def __init__(self, window: int, vocab_size: int, seed: int) -> None:
         self._window, self._vocab_size, self._seed = window, vocab_size, seed
+
+    def resized(self, window: int, seed: int) -> "Synthetic":
+        return Synthetic(window, self._vocab_size, seed)
+
+    def origins(self, sample: int) -> list[Origin]:
+        return []
 
     def read(self, samples: range, documents: bool = False) -> Windows:
         windows = Windows.blank(len(samples), self._window)

@@ -25,6 +25,27 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(_at_least_float32(logits).flatten(0, -2), labels.flatten(), reduction="sum")
 
 
+@dataclass
+class ZLoss:
+    """`weight` times logsumexp(logits)² joins the gradient of the loss, but not its value, so that runs compare."""
+
+    weight: float
+    total: Tensor  # of what was left out of the value, since it was last cleared
+    used: bool = False
+
+    def record(self, terms: Tensor) -> None:
+        self.total.add_(terms.detach().sum())
+        self.used = True
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The reference implementation. Logits [..., vocab], labels [...]."""
+        logits, labels = _at_least_float32(logits).flatten(0, -2), labels.flatten()
+        log_total, counted = logits.logsumexp(1), labels != IGNORE
+        picked = logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+        self.record(terms := self.weight * log_total.square() * counted)
+        return ((log_total - picked) * counted + (terms - terms.detach())).sum()
+
+
 def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
@@ -33,8 +54,10 @@ def _log_total(logits: Tensor) -> Tensor:
     return _at_least_float32(logits).logsumexp(1)
 
 
-def _to_gradient(logits: Tensor, log_total: Tensor, columns: Tensor) -> None:
+def _to_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, factors: Tensor | None = None) -> None:
     wide = _at_least_float32(logits).sub_(log_total[:, None]).exp_()
+    if factors is not None:
+        wide *= factors[:, None]
     if torch.compiler.is_compiling():  # it fuses a comparison into the same pass, but not a scatter
         wide = torch.where(torch.arange(wide.size(1), device=wide.device) == columns[:, None], wide - 1, wide)
     else:
@@ -47,8 +70,9 @@ class Softmax:
     """The loss's two passes over a chunk of logits [rows, vocab]."""
 
     log_total: Callable[[Tensor], Tensor] = _log_total
-    # (logits, log_total, columns), in place: the softmax, less one in each row's column unless that is negative
-    to_gradient: Callable[[Tensor, Tensor, Tensor], None] = _to_gradient
+    # (logits, log_total, columns, factors), in place: the softmax times its row's factor, if there are any, less one
+    # in each row's column unless that is negative
+    to_gradient: Callable[[Tensor, Tensor, Tensor, Tensor | None], None] = _to_gradient
 
 
 NATIVE_SOFTMAX = Softmax(native.logsumexp, native.softmax_gradient)
@@ -74,6 +98,7 @@ class ChunkedLoss:
     chunk_rows: int | None = None
     softmax: Softmax = field(default_factory=Softmax)
     softcap: float | None = None
+    z_loss: ZLoss | None = None
 
     def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """Hidden [..., dim], weight [vocab, dim], labels [...]."""
@@ -100,9 +125,13 @@ class ChunkedLoss:
             log_total, picked = self._across_shards(log_total, picked * mine[chunk])
             losses.append((log_total - picked) * counted[chunk])
             if grads:
+                factors = None
+                if self.z_loss:  # its gradient is a multiple of the softmax too
+                    self.z_loss.record(self.z_loss.weight * log_total.square() * counted[chunk])
+                    factors = 1 + 2 * self.z_loss.weight * log_total
                 slope = None if self.softcap is None else 1 - (logits / self.softcap).square()
                 # An infinite total gives a token that does not count a softmax of zero.
-                self.softmax.to_gradient(logits, log_total.where(counted[chunk], torch.inf), columns[chunk])
+                self.softmax.to_gradient(logits, log_total.where(counted[chunk], torch.inf), columns[chunk], factors)
                 if slope is not None:
                     logits *= slope
                 grads[0][chunk] = self.matmul.mm(logits, weight)

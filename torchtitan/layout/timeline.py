@@ -1,7 +1,7 @@
 """The batch, length, mixture and learning-rate scale of every step, as a pure function of the configuration."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torchtitan.config.schema import Config, Phase
@@ -37,6 +37,14 @@ class Timeline:
 
     def at(self, step: int) -> StepPlan:
         return self.phases[self.index_at(step)]
+
+    def stretches(self, done: int, step: int) -> Iterator[tuple[StepPlan, int]]:
+        """The phases after step `done` and up to `step`, each with its last step."""
+        if step > done:
+            last = self.index_at(step)
+            for index in range(self.index_at(done + 1), last):
+                yield self.phases[index], self.phases[index + 1].first_step - 1
+            yield self.phases[last], step
 
     def tokens_after(self, step: int) -> int:
         phase = self.at(step)

@@ -8,26 +8,30 @@ from torch import Tensor
 from torchtitan.config.schema import Training
 from torchtitan.errors import RunError
 
+_LEAST_HISTORY = 1000  # so that a rewind may widen the window too
+
 
 class StepGuard:
     def __init__(self, settings: Training, device: torch.device) -> None:
         self._sigma, self._limit = settings.loss_spike_sigma, settings.max_skipped_steps
-        # Oldest first. While any is still NaN, so is the threshold, and no loss exceeds it.
-        self._recent = torch.full([settings.loss_spike_window if self._sigma else 0], torch.nan, device=device)
+        self._window = settings.loss_spike_window
+        # Oldest first. While any is still NaN, so is the threshold, and no loss exceeds it. They are kept even while
+        # the rule is off, so that it works at once when a rewind turns it on.
+        self._recent = torch.full([max(settings.loss_spike_window, _LEAST_HISTORY)], torch.nan, device=device)
         self._skipped, self._streak, self._longest = (torch.zeros((), dtype=torch.int64, device=device) for _ in "...")
 
     def veto(self, loss: Tensor) -> Tensor:
         bad = ~loss.isfinite()
         if self._sigma:
-            bad |= loss > self._recent.mean() + self._sigma * self._recent.std()
+            recent = self._recent[-self._window :]
+            bad |= loss > recent.mean() + self._sigma * recent.std()
         return bad
 
     def record(self, loss: Tensor, skipped: Tensor) -> None:
         self._skipped = self._skipped + skipped
         self._streak = (self._streak + 1) * skipped
         self._longest = self._longest.maximum(self._streak)
-        if self._sigma:
-            self._recent = torch.where(skipped, self._recent, torch.cat([self._recent[1:], loss[None]]))
+        self._recent = torch.where(skipped, self._recent, torch.cat([self._recent[1:], loss[None]]))
 
     @property
     def skipped_steps(self) -> Tensor:

@@ -1,6 +1,6 @@
 """Builds this rank's part of the model. The order of the transformations is here, and nowhere else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +23,7 @@ from torchtitan.parallel.fsdp import KeepingUnsharded, apply_fsdp
 from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.pipeline import Pipeline, TiedEmbedding, keep_stage
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
+from torchtitan.parallel.z_loss import OutputZLoss
 from torchtitan.runtime import compat
 from torchtitan.runtime.mesh import Meshes
 
@@ -34,6 +35,7 @@ class ParallelModel:
     late: frozenset[str]  # those whose gradients are complete only after `runner.finish()`
     runner: Runner
     balancer: LoadBalancer | None = None  # of a sparse model that trains
+    z_loss: OutputZLoss | None = None
 
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
         """Those that a checkpoint holds. Each stage has its own copy of a buffer that belongs to no layer."""
@@ -53,6 +55,8 @@ class Parallelizer:
     offload: bool = False
     keep_unsharded: str = "none"  # as `parallelism.fsdp_keep_unsharded`, where a step accumulates
     round_robin: bool = False  # as `debug.moe_force_load_balance`
+    z_loss_weight: float = 0.0
+    shapes: int = 1  # of the batches that it will train on
 
     def transform(self, model: nn.Module, plan: ShardingPlan) -> None:
         """Transforms from the inside out. The model comes on the meta device, and leaves with its shards allocated."""
@@ -75,7 +79,7 @@ class Parallelizer:
         # backward calls the block again, and that call needs its local weights too.
         if self.compile.covers_blocks:
             apply_activation_checkpoint(model, plan, self.recompute)
-        apply_compile(model, plan, self.compile, self.recompute)
+        apply_compile(model, plan, self.compile, self.recompute, self.shapes)
         if meshes.tp.size() > 1 or meshes.ep is not None:
             compute_on_local_weights(model, plan)
         if not self.compile.covers_blocks:
@@ -93,17 +97,20 @@ class Parallelizer:
         self.transform(model, plan)
         runner = self._across_accumulation(WholeModel(model), [model])
         runner = compile_backward(runner, model, self.compile)
-        return ParallelModel([model], dict(model.named_parameters()), frozenset(), runner)
+        return ParallelModel(
+            [model], dict(model.named_parameters()), frozenset(), runner, z_loss=self._z_loss([model], plan)
+        )
 
     def pipelined(
         self,
         build: Callable[[], nn.Module],
         plan: ShardingPlan,
         pipeline: PipelinePlan,
-        microbatch: tuple[int, int, int],
+        microbatches: Mapping[int, int],
+        width: int,
         split_backward: bool,
     ) -> ParallelModel:
-        """`microbatch` is its sequences, their whole length and the model's width."""
+        """`microbatches` has their number for each size of batch. `width` is the model's."""
         meshes = self.meshes
         indices = pipeline.stages_of(meshes.pp.get_local_rank())
         stages = [build() for _ in indices]
@@ -117,12 +124,17 @@ class Parallelizer:
         if is_tied:
             weights.pop(head, None)
         tied = TiedEmbedding(stages, plan, pipeline, meshes.pp) if is_tied else None
-        batch, seq_len, dim = microbatch
-        share = seq_len // (meshes.cp.size() * meshes.tp.size())
-        activation = torch.empty(batch, share, dim, dtype=self.dtype, device="meta")
-        runner = Pipeline(stages, pipeline, meshes.pp, activation, self.device, split_backward, tied)
+
+        def activation(rows: int, length: int) -> torch.Tensor:
+            return torch.empty(rows, length // meshes.tp.size(), width, dtype=self.dtype, device="meta")
+
+        runner = Pipeline(stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, tied)
         late = frozenset([embedding] if is_tied else [])
-        return ParallelModel(stages, weights, late, self._across_accumulation(runner, stages))
+        z_loss = self._z_loss(stages, plan)
+        return ParallelModel(stages, weights, late, self._across_accumulation(runner, stages), z_loss=z_loss)
+
+    def _z_loss(self, stages: list[nn.Module], plan: ShardingPlan) -> OutputZLoss | None:
+        return OutputZLoss(self.z_loss_weight, stages, plan, self.device) if self.z_loss_weight else None
 
     def _across_accumulation(self, runner: Runner, stages: list[nn.Module]) -> Runner:
         """Adds what is done once a step, not once an accumulation step."""

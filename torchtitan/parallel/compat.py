@@ -17,11 +17,12 @@ _KINDS_OF_BLOCK = 64
 WITHOUT_OVERLAP = {"_micro_pipeline_tp": False}
 
 
-def configure_compiler(memory_budget: float) -> None:
+def configure_compiler(memory_budget: float, shapes: int) -> None:
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
 
-    dynamo.recompile_limit = max(dynamo.recompile_limit, _KINDS_OF_BLOCK)
+    dynamo.recompile_limit = max(dynamo.recompile_limit, _KINDS_OF_BLOCK * shapes)
+    dynamo.accumulated_recompile_limit = max(dynamo.accumulated_recompile_limit, dynamo.recompile_limit)
     functorch.activation_memory_budget = memory_budget
 
 

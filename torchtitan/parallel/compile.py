@@ -36,11 +36,13 @@ def check_toolchain(settings: Compile, device: torch.device) -> None:
             ) from None
 
 
-def apply_compile(model: nn.Module, plan: ShardingPlan, settings: Compile, recompute: ActivationCheckpoint) -> None:
+def apply_compile(
+    model: nn.Module, plan: ShardingPlan, settings: Compile, recompute: ActivationCheckpoint, shapes: int = 1
+) -> None:
     if not settings.enable:
         return
     compiled = _compiler(settings)
-    compat.configure_compiler(recompute.memory_budget if recompute.mode == "memory_budget" else 1.0)
+    compat.configure_compiler(recompute.memory_budget if recompute.mode == "memory_budget" else 1.0, shapes)
     if settings.covers_blocks:
         for block in blocks_of(model, plan).values():
             wrap_forward(block, compiled)

@@ -1,7 +1,9 @@
 """Pipeline parallelism: splits a model into stages, and runs them under one of PyTorch's schedules."""
 
+import gc
 import tempfile
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -78,46 +80,52 @@ class Pipeline:
         self,
         modules: list[nn.Module],
         plan: PipelinePlan,
+        microbatches: Mapping[int, int],
         mesh: DeviceMesh,
-        activation: Tensor,
+        activation: Callable[[int, int], Tensor],
         device: torch.device,
         split_backward: bool,
         tied: TiedEmbedding | None,
     ) -> None:
-        """`activation` is a meta tensor like one microbatch between two stages."""
+        """`activation` gives a meta tensor like what passes between two stages, for so many rows of so many tokens."""
+        self._modules, self._plan, self._microbatches, self._mesh = modules, plan, microbatches, mesh
+        self._activation, self._split_backward = activation, split_backward
+        self._tied, self._device, self._scale = tied, device, 1.0
+        self._indices = plan.stages_of(mesh.get_local_rank())
+        self._has_first, self._has_last = 0 in self._indices, len(plan.stages) - 1 in self._indices
+        self._shape, self._schedule = torch.Size(), cast(Any, None)
+
+    def _schedule_for(self, rows: int, length: int) -> Any:
         # Importing it costs seconds, which a job with no pipeline should not pay.
         from torch.distributed.pipelining import schedules
 
-        self._tied, self._device, self._scale = tied, device, 1.0
-        indices, last = plan.stages_of(mesh.get_local_rank()), len(plan.stages) - 1
-        self._has_first, self._has_last = 0 in indices, last in indices
+        plan, last, microbatches = self._plan, len(self._plan.stages) - 1, self._microbatches[rows]
+        activation = self._activation(rows // microbatches, length).requires_grad_()
         tokens = torch.empty(activation.shape[:2], dtype=torch.int64, device="meta")
         loss = torch.empty((), device="meta", requires_grad=True)
-        activation = activation.requires_grad_()
         stages = [
             # Given shapes spare the dry run with which PyTorch would infer them.
             pipeline_stage_type()(
                 module,
                 index,
                 len(plan.stages),
-                device,
+                self._device,
                 input_args=(tokens if index == 0 else activation,),
                 output_args=(loss if index == last else activation,),
-                group=mesh.get_group(),
+                group=self._mesh.get_group(),
                 # With a builder, the I action runs the whole backward pass, and W runs what was built: nothing.
-                dw_builder=None if split_backward else lambda: lambda: None,
+                dw_builder=None if self._split_backward else lambda: lambda: None,
             )
-            for index, module in zip(indices, modules, strict=True)
+            for index, module in zip(self._indices, self._modules, strict=True)
         ]
         # `scale_grads` would divide again what earlier accumulation steps have summed.
-        options: dict[str, Any] = {"n_microbatches": plan.microbatches, "loss_fn": self._loss, "scale_grads": False}
+        options: dict[str, Any] = {"n_microbatches": microbatches, "loss_fn": self._loss, "scale_grads": False}
         if plan.table:
             with tempfile.NamedTemporaryFile("w", suffix=".csv") as file:
                 print(*(",".join(map(str, row)) for row in plan.table.rows), sep="\n", file=file, flush=True)
-                self._schedule = compat.schedule_from_csv(stages, file.name, **options)
-        else:
-            kind: Any = schedules.get_schedule_class(plan.schedule)
-            self._schedule = kind(stages[0] if plan.schedule in ONE_STAGE_PER_RANK else stages, **options)
+                return compat.schedule_from_csv(stages, file.name, **options)
+        kind: Any = schedules.get_schedule_class(plan.schedule)
+        return kind(stages[0] if plan.schedule in ONE_STAGE_PER_RANK else stages, **options)
 
     def _loss(self, summed: Tensor, labels: Tensor) -> Tensor:
         """The last stage has computed the loss already, fused with its projection."""
@@ -128,6 +136,11 @@ class Pipeline:
             self._tied.share_weight()
 
     def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
+        if batch.tokens.shape != self._shape:  # a schedule holds receive buffers of one shape
+            if self._schedule is not None:
+                self._schedule = None
+                gc.collect()  # its stages refer to each other, and the loop collects only now and then
+            self._shape, self._schedule = batch.tokens.shape, self._schedule_for(*batch.tokens.shape)
         self._scale = scale
         losses: list[Tensor] = []
         self._schedule.step(

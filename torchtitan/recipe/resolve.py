@@ -1,5 +1,8 @@
 """A configuration resolved for a number of ranks, with every check that needs no device, data or torch."""
 
+import dataclasses
+import functools
+import re
 from dataclasses import dataclass
 
 from torchtitan.config.keys import KEYS, replace
@@ -19,6 +22,7 @@ from torchtitan.layout.degrees import (
 )
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import TABLE, PipelinePlan, resolve_pipeline
+from torchtitan.layout.timeline import StepPlan, Timeline
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import LLAMAS, family_of, replaces_built_in
 from torchtitan.models.resolve import resolve_shape
@@ -26,6 +30,7 @@ from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
 from torchtitan.recipe.checks import FLOAT8, check_float8, check_keys
 from torchtitan.recipe.peek import with_expected_model
+from torchtitan.recipe.schedule import WITHOUT_TIMELINE, schedule_notes, timeline_of, with_budgets_in_steps
 from torchtitan.runtime.log import logger
 
 
@@ -40,6 +45,60 @@ class Recipe:
     @property
     def cost(self) -> ModelCost:
         return family_of(self.shape).cost(self.shape)
+
+    @functools.cached_property
+    def timeline(self) -> Timeline:
+        return timeline_of(self.config, self.batch.global_size)
+
+    @functools.cached_property
+    def phases(self) -> tuple["Recipe", ...]:
+        """For each of the timeline, the job that would have its batch and length throughout."""
+        return tuple(map(self._throughout, self.timeline.phases)) if self.config.phases else (self,)
+
+    @property
+    def reached_phases(self) -> tuple["Recipe", ...]:
+        return self.phases[: self.timeline.index_at(self.config.training.steps) + 1]
+
+    def _throughout(self, plan: StepPlan) -> "Recipe":
+        sizes = {name: getattr(plan, name) for name in ("global_batch_size", "local_batch_size", "seq_len")}
+        training = self.config.training.model_copy(update={**sizes, "total_tokens": None})
+        scheduler = self.config.lr_scheduler.model_copy(update={"warmup_tokens": None})
+        config = self.config.model_copy(update={"training": training, "lr_scheduler": scheduler, "phases": []})
+        try:
+            phase = _fitted(config, self.shape, self.layout)
+        except InputError as error:
+            # Its keys replace those of `[training]`, which the checks name.
+            message = re.sub(rf"training\.(?={'|'.join(sizes)})", "", str(error))
+            raise InputError(f"In {plan.origin}, from step {plan.first_step:,}: {message}") from None
+        if not (self.pipeline and phase.pipeline):
+            return phase
+        return dataclasses.replace(phase, pipeline=dataclasses.replace(phase.pipeline, stages=self.pipeline.stages))
+
+    def flops_per_token(self, done: int, step: int) -> float:
+        """The mean of the steps after `done` and up to `step`, since attention costs more in a longer sequence."""
+        flops = tokens = 0
+        for plan, last in self.timeline.stretches(done, step):
+            count = (last - max(done, plan.first_step - 1)) * plan.tokens_per_step
+            flops, tokens = flops + count * self.cost.flops_per_token(plan.seq_len), tokens + count
+        return flops / tokens
+
+    @property
+    def accumulates(self) -> bool:
+        return any(phase.batch.passes > 1 for phase in self.phases)
+
+    @property
+    def largest(self) -> "Recipe":
+        """The phase in which a rank holds the most tokens at once; of equals, that with the longest sequences."""
+
+        def size(phase: Recipe) -> tuple[int, int, int]:
+            length = phase.config.training.seq_len
+            return phase.batch.pass_size * length, length, phase.batch.passes
+
+        return max(self.reached_phases, key=size)
+
+    @property
+    def longest(self) -> int:
+        return max(phase.config.training.seq_len for phase in self.reached_phases)
 
     @property
     def split_backward(self) -> bool:
@@ -72,7 +131,7 @@ class Recipe:
             )
         if self.layout.dp_shard * self.layout.cp == 1 and parallelism.fsdp_reshard_after_forward != "default":
             notes.append("parallelism.fsdp_reshard_after_forward: little effect, since no weight is sharded by FSDP.")
-        if parallelism.fsdp_keep_unsharded != "none" and self.batch.passes == 1:
+        if parallelism.fsdp_keep_unsharded != "none" and not self.accumulates:
             notes.append("parallelism.fsdp_keep_unsharded: no effect, since a step has one accumulation step.")
         elif parallelism.fsdp_keep_unsharded != "none" and self.layout.dp_shard * self.layout.cp == 1:
             notes.append("parallelism.fsdp_keep_unsharded: little effect, since no weight is sharded by FSDP.")
@@ -86,6 +145,7 @@ class Recipe:
                 f"{self.pipeline.schedule} computes weight gradients together with input gradients here, which leaves "
                 f"some bubble. {'Only a dense model can split them.' if self.cost.is_sparse else advice}"
             )
+        notes += schedule_notes(config, self.timeline)
         return notes + (self._expert_notes() if self.cost.is_sparse else [])
 
     def _expert_notes(self) -> list[str]:
@@ -98,7 +158,7 @@ class Recipe:
             notes.append("model.ffn_hidden_dim: no effect, since every layer has experts of model.moe.hidden_dim.")
         if self.layout.ep > 1 and self.layout.tp > 1 and config.parallelism.tensor_parallel_mlp_layers is not None:
             notes.append("parallelism.tensor_parallel_mlp_layers: no effect on sparse layers under expert parallelism.")
-        is_longer = config.training.seq_len > shape.rope_original_length
+        is_longer = self.longest > shape.rope_original_length
         if is_longer and hasattr(shape, "rope_mscale") and config.model.rope_scaling is None:
             notes.append(
                 f"beyond {shape.rope_original_length} tokens, PyTorch's torchtitan turns YaRN on for this family. Here "
@@ -132,7 +192,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
     """
     if config.checkpoint.create_seed_checkpoint:  # it runs no step, so no layout has to fit
         plain = {name: KEYS[name].default for name in KEYS if name.startswith("parallelism.")}
-        config = replace(config, {**plain, "training.global_batch_size": -1})
+        config = replace(config, {**plain, **WITHOUT_TIMELINE, "training.global_batch_size": -1})
     try:
         # Only for a name that needs them: a plugin is likely to import torch.
         is_built_in = config.model.name.lower() in LLAMAS and config.model.attention.lower() in ATTENTION_NAMES
@@ -143,17 +203,25 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
         shape = resolve_shape(config.model, tokenizer_size)
         cost = family_of(shape).cost(shape)
         check_attention(config.model.attention, False, False, cost.has_windows)
-        shape.check_length(config.training.seq_len, "training.seq_len")
         if config.validation.enable:
             shape.check_length(config.validation.seq_len or 0, "validation.seq_len")
         layout = with_experts(resolve_layout(config.parallelism, ranks), config.parallelism, cost)
         check_tensor_parallel(config.parallelism, cost)
-        check_sequence(config.training.seq_len, config.parallelism)
-        batch = resolve_batch(config.training, layout)
-        pipeline = resolve_pipeline(config.parallelism, cost, config.training.seq_len, batch.pass_size)
-        check_float8(config, layout, batch, pipeline)
+        recipe = _fitted(config, shape, layout)
+        recipe = dataclasses.replace(recipe, config=with_budgets_in_steps(config, recipe.timeline))
+        _ = recipe.phases  # each is checked as it is made
     except InputError as error:
         raise _in_file(config, str(error)) from None
+    return recipe
+
+
+def _fitted(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
+    """Fits the batch and the length of `[training]` to the layout."""
+    shape.check_length(config.training.seq_len, "training.seq_len")
+    check_sequence(config.training.seq_len, config.parallelism)
+    batch, cost = resolve_batch(config.training, layout), family_of(shape).cost(shape)
+    pipeline = resolve_pipeline(config.parallelism, cost, config.training.seq_len, batch.pass_size)
+    check_float8(config, layout, batch, pipeline)
     return Recipe(config, shape, layout, batch, pipeline)
 
 

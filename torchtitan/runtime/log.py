@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from typing import TextIO
 
 from torchtitan.errors import InputError, shown
 
@@ -17,9 +18,9 @@ def logging_ranks() -> set[int]:
     return set(map(int, words))
 
 
-def start_logging(rank: int) -> None:
+def start_logging(rank: int, stream: TextIO | None = None) -> None:
     ranks = logging_ranks()
-    handler = logging.StreamHandler(sys.stdout)
+    handler = logging.StreamHandler(stream or sys.stdout)
     prefix = f"[rank {rank}] " if ranks != {0} or rank else ""
     handler.setFormatter(logging.Formatter(f"%(asctime)s {prefix}%(message)s", "%H:%M:%S"))
     logger.handlers = [handler]

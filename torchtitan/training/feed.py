@@ -64,14 +64,26 @@ def share_of(whole: Sequence[np.ndarray], columns: np.ndarray, device: torch.dev
     return share.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else share
 
 
+class _Share(NamedTuple):
+    """What this rank has of each step of one phase."""
+
+    plan: BatchPlan
+    own: range  # of the samples
+    columns: np.ndarray  # of each of those
+
+    @classmethod
+    def of(cls, phase: Recipe, meshes: Meshes) -> "_Share":
+        config, rank, count = phase.config, meshes.dp.get_local_rank(), phase.batch.passes * phase.batch.pass_size
+        columns = SequenceShare.of(meshes.cp, config.parallelism).positions(config.training.seq_len)
+        return cls(phase.batch, range(count * rank, count * (rank + 1)), columns.numpy())
+
+
 class Feed:
-    def __init__(self, blend: Blend, plan: BatchPlan, columns: Tensor, meshes: Meshes, world: World) -> None:
-        """`columns` are those of each sequence that this rank holds."""
-        self._blend, self._plan, self._columns, self._world = blend, plan, columns.numpy(), world
-        share = plan.passes * plan.pass_size
-        self._own = range(share * meshes.dp.get_local_rank(), share * (meshes.dp.get_local_rank() + 1))
+    def __init__(self, blend: Blend, recipe: Recipe, meshes: Meshes, world: World) -> None:
+        self._blend, self._timeline, self._world = blend, recipe.timeline, world
+        self._shares = [_Share.of(phase, meshes) for phase in recipe.phases]
         self._copies = world.size // meshes.dp_cp.size()  # ranks that see the same tokens
-        self._delivery = Delivery(self._own, world) if blend.streams else None
+        self._delivery = Delivery(self._share.own, world) if blend.streams else None
         # The thread only reads. Every collective, and every change of the position, stays on the caller's thread.
         self._reader = Background("data")
         self._ahead: Future[StepSamples] | None = None
@@ -82,6 +94,11 @@ class Feed:
     def corpora(self) -> list[Corpus | None]:
         """Of each source that has one."""
         return [source.samples.corpus if isinstance(source.samples, Packed) else None for source in self._blend.sources]
+
+    @property
+    def _share(self) -> _Share:
+        """Of the next step."""
+        return self._shares[self._timeline.index_at(self._blend.position.step + 1)]
 
     @property
     def description(self) -> str:
@@ -100,25 +117,25 @@ class Feed:
             lanes[name] = json.loads(json.dumps([position for _, position in positions]))
         return self._blend.state(lanes)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """All ranks call it together."""
+    def restore(self, state: dict[str, Any] | None, step: int | None = None, fingerprint: str | None = None) -> None:
+        """As `Blend.restore`. All ranks call it together."""
         if self._ahead is not None:
             self._ahead.exception()  # waits, and drops what was read
             self._ahead, self._agreed = None, False
-        self._blend.restore(state)
+        self._blend.restore(state, step, fingerprint)
         self._tally_streams()
 
     def metrics(self) -> dict[str, float]:
         """Each source's tokens and epochs so far, in the whole job. Any rank may call it alone."""
         figures: dict[str, float] = {}
-        for source in self._blend.sources:
+        for index, source in enumerate(self._blend.sources):
             name, samples = source.name, source.samples
-            figures[f"data/{name}/tokens"] = source.tokens
+            figures[f"data/{name}/tokens"] = self._blend.position.tokens[index]
             if isinstance(samples, Stream):
                 figures[f"data/{name}/epochs"] = self._rounds[name] / samples.parts
                 figures[f"data/{name}/skipped_records"] = self._skipped[name]
-            elif samples.per_epoch:
-                figures[f"data/{name}/epochs"] = source.taken / samples.per_epoch
+            elif (epochs := self._blend.epochs(index)) is not None:
+                figures[f"data/{name}/epochs"] = epochs
         return figures
 
     def next(self) -> Batch:
@@ -126,15 +143,17 @@ class Feed:
         agreed, self._agreed = self._agreed, False
         with contextlib.nullcontext() if agreed else self._world.raise_on_all_ranks():
             step = (self._ahead or self._read_ahead()).result()
+        share = self._share
         self._blend.advance(step)
         if self._delivery:
             self._delivery.fill(step)
             if not agreed:
                 self._tally_streams()
         tokens = step.windows.tokens
-        passes = self._passes(tokens[:, :-1], step.windows.positions() if self._blend.masking else None, tokens[:, 1:])
+        positions = step.windows.positions() if self._blend.masking else None
+        passes = self._passes(share, tokens[:, :-1], positions, tokens[:, 1:])
         self._ahead = self._read_ahead()
-        return Batch(passes, self._plan.global_size * (tokens.shape[1] - 1), len(self._own) * len(self._columns))
+        return Batch(passes, share.plan.global_size * (tokens.shape[1] - 1), len(share.own) * len(share.columns))
 
     def status(self) -> FeedStatus:
         """This rank's status, once its next step is read or given up. Another thread may call it."""
@@ -169,20 +188,23 @@ class Feed:
 
     def batch_of(self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None) -> Batch:
         """From this data-parallel rank's whole sequences, on the host. With no positions, each is one document."""
-        passes = self._passes(tokens.numpy(), None if positions is None else positions.numpy(), labels.numpy())
-        own = int((labels.numpy()[:, self._columns] != IGNORE).sum())
+        share = self._share
+        passes = self._passes(share, tokens.numpy(), None if positions is None else positions.numpy(), labels.numpy())
+        own = int((labels.numpy()[:, share.columns] != IGNORE).sum())
         return Batch(passes, self._world.sum([own])[0] // self._copies, own)
 
-    def _passes(self, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray) -> list[LocalBatch]:
+    def _passes(
+        self, share: _Share, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray
+    ) -> list[LocalBatch]:
         whole = tokens, np.arange(tokens.shape[1]) if positions is None else positions, labels
-        share = share_of(whole, self._columns, self._world.device)
-        parts = share.split(self._plan.pass_size, dim=1) if len(tokens) > self._plan.pass_size else [share]
+        own = share_of(whole, share.columns, self._world.device)
+        parts = own.split(share.plan.pass_size, dim=1) if len(tokens) > share.plan.pass_size else [own]
         return [LocalBatch(*part.unbind()) for part in parts]
 
     def _read_ahead(self) -> "Future[StepSamples]":
         for stream in self._blend.streams.values():
             stream.start()
-        return self._reader.submit(lambda: self._blend.read(self._plan.global_size, self._own))
+        return self._reader.submit(lambda: self._blend.read(self._share.own))
 
     def _own_tallies(self) -> list[int]:
         streams = (stream.positions.values() for stream in self._blend.streams.values())
@@ -211,11 +233,10 @@ def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
 
 
 def open_feed(recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World) -> Feed:
-    config, plan = recipe.config, recipe.batch
+    config = recipe.config
     blend = open_in_turn(
-        world, lambda: open_blend(config, tokenizer, recipe.shape.vocab_size, plan.global_size, world.place)
+        world, lambda: open_blend(config, tokenizer, recipe.shape.vocab_size, recipe.timeline, world.place)
     )
     if not world.agree(blend.fingerprint):
         raise InputError(f"The ranks see different data in {blend.description}. Give every node the same files.")
-    columns = SequenceShare.of(meshes.cp, config.parallelism).positions(config.training.seq_len)
-    return Feed(blend, plan, columns, meshes, world)
+    return Feed(blend, recipe, meshes, world)

@@ -49,6 +49,7 @@ from torchtitan.runtime.progress import task
 from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
+from torchtitan.training.ema import RunningAverage
 from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.step import TrainStep
@@ -164,15 +165,20 @@ def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPl
         logger.warning("note: training.enable_cpu_offload and offload_state save no memory on a CPU.")
 
 
+def _pass_shape(phase: Recipe) -> tuple[int, int]:
+    return phase.batch.pass_size, phase.config.training.seq_len // phase.layout.cp
+
+
 def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> float:
-    """Runs a blank batch forward and backward, and drops its gradients, so that no timed step has to compile."""
+    """Runs a blank batch of each phase forward and backward, and drops the gradients, so that no step compiles."""
     logger.info("Compiling. A restart reuses the result.")
     start = time.perf_counter()
-    size = recipe.batch.pass_size, recipe.config.training.seq_len // recipe.layout.cp
+    sizes = dict.fromkeys(map(_pass_shape, reversed(recipe.reached_phases)))
     buffers = [(buffer, buffer.clone()) for stage in model.stages for buffer in stage.buffers()]
     model.runner.begin()
     try:
-        model.runner.run(LocalBatch(*torch.zeros(3, *size, dtype=torch.int64, device=device)), 1.0, last=True)
+        for size in sizes:
+            model.runner.run(LocalBatch(*torch.zeros(3, *size, dtype=torch.int64, device=device)), 1.0, last=True)
     except RuntimeError as error:
         if cause := compiler_failure(error):
             backend = recipe.config.compile.backend
@@ -210,12 +216,16 @@ def build_step(
     else:
         update = AfterBackward(optimizer, config.training.max_norm, device)
 
-    def lr_at(step: int) -> float:
-        return config.optimizer.lr * lr_factor(step, config.lr_scheduler, config.training.steps)
+    def lr_at(scheduled: int, step: int) -> float:
+        factor = lr_factor(scheduled, config.lr_scheduler, config.training.steps)
+        return config.optimizer.lr * factor * recipe.timeline.at(step).lr_scale
 
     guard = StepGuard(config.training, device)
     balancer = with_balancing(model, recipe, meshes, device).balancer
-    return TrainStep(model.runner, update, guard, lr_at, RuntimeSeeds(seed, meshes), meshes, balancer)
+    step = TrainStep(model.runner, update, guard, lr_at, RuntimeSeeds(seed, meshes), meshes, balancer, model.z_loss)
+    if decay := config.training.ema_decay:
+        step.average = RunningAverage(model.weights, decay, config.training.ema_start_step, device)
+    return step
 
 
 def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -250,10 +260,14 @@ def build_model(
         config.compile,
         float8=config.quantize.linear.float8 if config.model.converters else None,
         offload=config.training.enable_cpu_offload,
-        keep_unsharded=config.parallelism.fsdp_keep_unsharded if recipe.batch.passes > 1 else "none",
+        keep_unsharded=config.parallelism.fsdp_keep_unsharded if recipe.accumulates else "none",
         round_robin=config.debug.moe_force_load_balance,
+        z_loss_weight=config.training.z_loss_weight,
+        shapes=len({*map(_pass_shape, recipe.phases)}),
     )
     if recipe.pipeline is None:
         return parallelizer.whole(build(), family.plan)
-    microbatch = (recipe.batch.pass_size // recipe.pipeline.microbatches, config.training.seq_len, recipe.shape.dim)
-    return parallelizer.pipelined(build, family.plan, recipe.pipeline, microbatch, recipe.split_backward)
+    microbatches = {phase.batch.pass_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline}
+    return parallelizer.pipelined(
+        build, family.plan, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
+    )

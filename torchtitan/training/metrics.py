@@ -27,11 +27,12 @@ class Metrics:
         self._job, self._sinks, self._goodput, self._wandb_run_id = job, sinks, goodput, wandb_run_id
         self._every, self._last = config.metrics.log_freq, config.training.steps
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
-        flops = job.recipe.cost.flops_per_token(config.training.seq_len)
+        flops = job.recipe.flops_per_token
         self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last)
 
     def due(self, step: int) -> bool:
-        return step in (1, self._last) or step % self._every == 0
+        layer_stats = self._job.recipe.config.metrics.layer_stats_freq
+        return step in (1, self._last) or step % self._every == 0 or bool(layer_stats and step % layer_stats == 0)
 
     def measure(self, result: StepResult, peaks: Peaks) -> Report:
         report = self.meter.measure(result, peaks)
@@ -40,9 +41,19 @@ class Metrics:
     def validate(self, report: Report) -> Report:
         """Scores the held-out data, and adds the result."""
         with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
-            score = self._job.validation.run()
-        scored = Scored(score.loss, score.accuracy, score.tokens / score.seconds, memory_use(self._job.world.device))
+            score, ema = self._job.validation.run(), self._score_average()
+        scored = Scored(
+            score.loss, score.accuracy, score.tokens / score.seconds, memory_use(self._job.world.device), ema
+        )
         return dataclasses.replace(report, validation=scored, seconds=self._goodput.seconds())
+
+    def _score_average(self) -> dict[str, float]:
+        average = self._job.step.average
+        if not (average and self._job.recipe.config.validation.score_ema and average.shares.item()):
+            return {}
+        with average.in_place_of_the_weights():
+            score = self._job.validation.run()
+        return {"loss": score.loss, "accuracy": score.accuracy}
 
     def record(self, report: Report) -> None:
         """With the time that a save has taken since the report was measured."""

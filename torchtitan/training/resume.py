@@ -2,7 +2,6 @@
 
 import gc
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from torchtitan.checkpoint.open import as_first_read
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import moment_name, weight_shapes
-from torchtitan.config.keys import KEYS, flatten, replace, value_of
+from torchtitan.config.keys import KEYS, replace, value_of
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.tokens.cache import cache_folder
@@ -27,6 +26,7 @@ from torchtitan.optim.rules.specs import ADAM, share_state
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
+from torchtitan.training.changes import check_schedule, log_changed_settings
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.saving import optimizer_parts, state_parts, weight_parts
@@ -46,7 +46,7 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     terms = _terms(config, start, world)
     job = build_job(terms.config, world, initialise=False, any_tokens=start.excuses_token_files(config))
     while True:
-        changes = _accepted_changes(job, start, terms)
+        _accept_changes(job, start, terms)
         try:
             goes_on = terms.progress is not None
             _load_tensors(job, start, goes_on and "optimizer" not in terms.skipped, goes_on)
@@ -63,8 +63,9 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
 
     opened, (_, progress, skipped) = start.checkpoint, terms
     if progress:
-        _restore(job, progress, skipped | ({"dataloader"} if "dataset" in changes else set()))
-        _log_changed_settings(job.recipe.config, opened.state.settings)
+        _restore(job, progress, skipped)
+        log_changed_settings(job, opened.state)
+        check_schedule(job, progress)
         left_out = f", without its {', '.join(sorted(skipped))}" if skipped else ""
         logger.info(f"Resuming from {opened.name}{left_out}.")
     else:
@@ -96,7 +97,7 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
     return _Terms(config, progress, skipped)
 
 
-def _accepted_changes(job: Job, start: Start, terms: _Terms) -> dict[str, str]:
+def _accept_changes(job: Job, start: Start, terms: _Terms) -> None:
     changes = _changes(job, start, terms.progress if "dataloader" not in terms.skipped else None)
     if terms.progress and "optimizer" not in terms.skipped and (before := _other_rule(job, start)):
         changes["optimizer"] = f"optimizer: optimizer.name is {shown(terms.config.optimizer.name)}, not {shown(before)}"
@@ -108,7 +109,6 @@ def _accepted_changes(job: Job, start: Start, terms: _Terms) -> dict[str, str]:
         )
     for change in changes.values():
         logger.warning(f"Accepting a change in the {change}.")
-    return changes
 
 
 def _inherited(config: Config, start: Start, progress: Progress | None) -> dict[str, Any]:
@@ -243,13 +243,4 @@ def _restore(job: Job, progress: Progress, skipped: set[str]) -> None:
             job.step.guard.restore(progress.guard)
     if "lr_scheduler" not in skipped:
         job.step.scheduled = progress.scheduled
-    if progress.data is None or "dataloader" in skipped:
-        logger.info("The data starts from its beginning.")
-    else:
-        job.feed.restore(progress.data)
-
-
-def _log_changed_settings(config: Config, before: Mapping[str, Any]) -> None:
-    for name, value in flatten(config).items():
-        if name in before and before[name] != value:
-            logger.info(f"Changed since the checkpoint: {name} = {shown(value)}, was {shown(before[name])}.")
+    job.feed.restore(None if "dataloader" in skipped else progress.data, job.step.done, progress.dataset)

@@ -49,8 +49,9 @@ def train(world: World, config: Config, began: float | None = None) -> None:
         resumed = progress if start and start.step is not None else None
         stop = stack.enter_context(StopRequest(lambda: goodput.kind).listening())
         metrics = stack.enter_context(open_metrics(job, dump, goodput, resumed, seed_drawn=config.debug.seed is None))
-        if job.step.done >= config.training.steps:
-            logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise training.steps to go on.")
+        if job.step.done >= job.recipe.config.training.steps:
+            budget = "training.total_tokens" if config.training.total_tokens else "training.steps"
+            logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise {budget} to go on.")
             return
         with world.raise_on_all_ranks():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))

@@ -116,7 +116,7 @@ def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoin
         return
     export = None
     if config.checkpoint.last_save_in_hf:  # now, so that a model with no such form is refused before it trains
-        seq_len, dtype = config.training.seq_len, config.checkpoint.export_dtype
+        seq_len, dtype = job.recipe.longest, config.checkpoint.export_dtype
         export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(job, start), seq_len, dtype)
         if start:
             from_first_rank(job.world, export.check, start.checkpoint.tensors)

@@ -134,7 +134,9 @@ def _newest_good(
             damaged[step] = damage.fault
             _announce(step, damage)
             continue
-        needs_optimizer = step < config.training.steps and "optimizer" not in config.checkpoint.exclude_from_loading
+        budget, progress = config.training.total_tokens, opened.state.progress
+        goes_on = progress.tokens < budget if budget and progress else step < config.training.steps
+        needs_optimizer = goes_on and "optimizer" not in config.checkpoint.exclude_from_loading
         is_seed = opened.state.progress is None
         if is_seed and weights_only:  # going back to it would train everything again
             break

@@ -9,13 +9,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.observe.metrics.meter import StepResult
+from torchtitan.observe.metrics.meter import Figures, StepResult
 from torchtitan.optim.guard import StepGuard
 from torchtitan.optim.updates import Update
 from torchtitan.parallel.accumulation import Runner
 from torchtitan.parallel.balancing import LoadBalancer
+from torchtitan.parallel.z_loss import OutputZLoss
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import RuntimeSeeds
+from torchtitan.training.ema import RunningAverage
 from torchtitan.training.feed import Batch
 
 
@@ -34,10 +36,12 @@ class TrainStep:
     runner: Runner
     update: Update
     guard: StepGuard
-    lr_at: Callable[[int], float]
+    lr_at: Callable[[int, int], float]  # of `scheduled` and `done`
     seeds: RuntimeSeeds
     meshes: Meshes
     balancer: LoadBalancer | None = None
+    z_loss: OutputZLoss | None = None
+    average: RunningAverage | None = None
     done: int = 0
     scheduled: int = 0  # as `done`, unless a load left one of them out
     tokens: int = 0
@@ -47,25 +51,32 @@ class TrainStep:
         self.scheduled += 1
         self.tokens += batch.tokens
         self.seeds.begin_step(self.done)
-        lr = self.lr_at(self.scheduled)
+        lr = self.lr_at(self.scheduled, self.done)
 
         # The only scaling anywhere: summing over accumulation steps, microbatches and ranks then gives the mean.
         scale = 1 / max(1, batch.tokens)
         if self.balancer:
             self.balancer.begin(scale)
+        if self.z_loss:
+            self.z_loss.begin()
         loss = accumulate(self.runner, self.update, batch.passes, scale, lr)
-        loss, max_loss = self._across_ranks(loss, loss * (batch.tokens / max(1, batch.own_tokens)))
+        terms = torch.stack([loss, self.z_loss.finish() * scale]) if self.z_loss else loss[None]
+        (loss, *z_loss), max_loss = self._across_ranks(terms, loss * (batch.tokens / max(1, batch.own_tokens)))
         outcome = self.update.finish(self.guard.veto(loss))
         self.guard.record(loss, outcome.skipped)
-        experts = self.balancer.finish(outcome.skipped).figures if self.balancer else dict
+        figures: list[Figures] = [lambda: {"z_loss": z_loss[0].item()}] if z_loss else []
+        if self.balancer:
+            figures.append(self.balancer.finish(outcome.skipped).figures)
+        if self.average:
+            self.average.update(self.done, outcome.skipped)
         skipped = self.guard.skipped_steps
-        return StepResult(self.done, loss, max_loss, outcome.grad_norm, lr, self.tokens, skipped, experts)
+        return StepResult(self.done, loss, max_loss, outcome.grad_norm, lr, self.tokens, skipped, figures)
 
-    def _across_ranks(self, term: Tensor, own_mean: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum of the terms, and the largest mean. Each mean has a slot of its own, so one sum carries both."""
+    def _across_ranks(self, terms: Tensor, own_mean: Tensor) -> tuple[Tensor, Tensor]:
+        """The sums of the terms, and the largest mean. Each mean has a slot of its own, so one sum carries both."""
         rank, size = self.meshes.dp_cp.get_local_rank(), self.meshes.dp_cp.size()
-        figures = torch.cat([term[None], F.pad(own_mean[None], (rank, size - 1 - rank))])
+        figures = torch.cat([terms, F.pad(own_mean[None], (rank, size - 1 - rank))])
         for mesh in (self.meshes.dp_cp, self.meshes.pp):
             if mesh.size() > 1:
                 dist.all_reduce(figures, group=mesh.get_group())
-        return figures[0], figures[1:].amax()
+        return figures[: len(terms)], figures[len(terms) :].amax()

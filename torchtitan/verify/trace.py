@@ -47,7 +47,7 @@ def trace_job(job: Job, planted: dict[str, float] | None = None, routing: Routin
         with replayer.step(index) if replayer else contextlib.nullcontext():
             result = job.step(job.feed.next())
         if record.routing:
-            figures = result.experts()
+            figures = result.figures()
             record.routing.losses.extend([figures["aux_loss"], figures["router_z_loss"]])
         record.losses.append(result.loss.item())
         if result.grad_norm is not None:

@@ -12,6 +12,7 @@ from torchtitan.layout.degrees import divisors, sequence_multiple
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import key_of
 from torchtitan.recipe.resolve import Recipe, check_recipe, runnable_recipe
+from torchtitan.recipe.schedule import WITHOUT_TIMELINE
 
 STEPS = 6
 _MAX_PARAMETERS, _MAX_TOKENS, _SMALL_VOCAB = 20_000_000, 4096, 512
@@ -44,7 +45,9 @@ def one_process(config: Config) -> Config:
 def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as_configured: bool = False) -> Trial:
     """`as_configured` keeps the layout's precision and kernels, and compares them with float32 reference kernels."""
     recipe = check_recipe(config, ranks, tokenizer_size)
-    config = recipe.config  # with the model that an initial checkpoint implies
+    phased = bool(config.phases)
+    recipe = recipe.largest
+    config = replace(recipe.config, WITHOUT_TIMELINE)  # with the model that an initial checkpoint implies
     float8 = as_configured and bool(config.model.converters)
     small = _Small(64, 8, 128, 128)
     if as_configured:  # The heads' size chooses the attention kernel, and each context-parallel chunk fills a tile.
@@ -73,6 +76,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
     before = {**flatten(config), **{f"model.{key_of(name)}": size for name, size in recipe.shape.sizes().items()}}
     before["training.global_batch_size"] = recipe.batch.global_size
     told = [f"{name}: {shown(before[name])} to {shown(new)}" for name, new in changes.items() if before[name] != new]
+    told += ["phases: the batch and length of the largest, throughout"] * phased
     fixed: dict[str, Any] = {
         "model.tokenizer_path": None,
         "model.vocab_size": recipe.shape.vocab_size,

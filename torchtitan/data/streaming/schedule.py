@@ -90,7 +90,10 @@ class Schedule:
         self.position = at = saved if saved and saved.token else Position(deal, shuffle)
         self.dealer = Dealer(sizes, deal, (at.epoch, at.deal))
         # Those of an earlier deal may outnumber this one's; they have no shards.
-        starts = [*at.readers[: self.dealer.readers], *[(Cursor(at.epoch), 0)] * (self.dealer.readers - len(at.readers))]
+        starts = [
+            *at.readers[: self.dealer.readers],
+            *[(Cursor(at.epoch), 0)] * (self.dealer.readers - len(at.readers)),
+        ]
         self._readers = [_Reader(cursor, used, cursor) for cursor, used in starts]
         self.starts = [cursor for cursor, _ in starts]
         self._arrived: dict[int, list[tuple[int, int, int, int, list[int]]]] = collections.defaultdict(list)
@@ -161,7 +164,9 @@ class Schedule:
         """The horizon, before which all of this epoch's documents have been reported, and the reader that sets it."""
         epoch = self.position.epoch
         pairs = enumerate(zip(self._readers, self.dealer.hands(epoch).weights, strict=True))
-        times = ((reader.head.tokens / weight, index) for index, (reader, weight) in pairs if reader.head.epoch == epoch)
+        times = (
+            (reader.head.tokens / weight, index) for index, (reader, weight) in pairs if reader.head.epoch == epoch
+        )
         return min(times, default=(math.inf, 0))
 
     def _merge(self) -> None:
@@ -178,7 +183,12 @@ class Schedule:
         new = np.empty(len(entries), _DOCUMENT)
         weights = np.array(self.dealer.hands(self.position.epoch).weights, np.float64)
         new["time"] = (earlier + within + lengths / 2) / weights[readers]
-        new["reader"], new["offset"], new["length"], new["skipped"] = readers, offsets + within, lengths, lengths - entries
+        new["reader"], new["offset"], new["length"], new["skipped"] = (
+            readers,
+            offsets + within,
+            lengths,
+            lengths - entries,
+        )
         waiting = np.concatenate([self._waiting, new[np.arange(len(new)) - firsts >= used]])
         self._waiting = waiting[np.lexsort((waiting["reader"], waiting["time"]))]
 

@@ -218,15 +218,17 @@ extern "C" void logsumexp(const Tensor& logits, const Tensor& out, i64 threads) 
   });
 }
 
-// In place: exp(logits - log_total), less one in the row's column unless that is negative.
-extern "C" void softmax_gradient(const Tensor& logits, const Tensor& log_total, const Tensor& columns, i64 threads) {
+// In place: factor * exp(logits - log_total), less one in the row's column unless that is negative.
+extern "C" void softmax_gradient(const Tensor& logits, const Tensor& log_total, const Tensor& columns,
+                                 const Tensor& factors, i64 threads) {
   for_rows(logits, logits.size[0], threads, [&](auto element, i64 row) {
     auto* x = logits.at<decltype(element)>(row);
-    const float shift = *log_total.at<float>(row);
+    const float shift = *log_total.at<float>(row), factor = *factors.at<float>(row);
     const i64 column = *columns.at<i64>(row);
     const bool labelled = column >= 0 && column < logits.size[1];
     const vec picked = labelled ? load(x + column, 1) : vec{};
-    for_lanes(logits.size[1], LANES_AT(i, n) { store(x + i, power_of_two((load(x + i, n) - shift) * LOG2_E), n); });
-    if (labelled) store(x + column, power_of_two((picked - shift) * LOG2_E) - 1, 1);
+    const auto share = [&](vec logit) { return power_of_two((logit - shift) * LOG2_E) * factor; };
+    for_lanes(logits.size[1], LANES_AT(i, n) { store(x + i, share(load(x + i, n)), n); });
+    if (labelled) store(x + column, share(picked) - 1, 1);
   });
 }

@@ -127,14 +127,15 @@ def logsumexp(logits: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("torchtitan::softmax_gradient", mutates_args=("logits",), device_types="cpu")
-def softmax_gradient(logits: Tensor, log_total: Tensor, columns: Tensor) -> None:
-    """In place: exp(logits - log_total), less one in each row's column unless that is negative."""
+def softmax_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, factors: Tensor | None = None) -> None:
+    """In place: factors * exp(logits - log_total), less one in each row's column unless that is negative."""
     require_floats("softmax_gradient", logits)
-    fits = logits.ndim == 2 and logits.is_contiguous() and log_total.shape == columns.shape == logits.shape[:1]
-    rule = "a contiguous matrix, with a float32 and an int64 for each row"
-    typed = (log_total.dtype, columns.dtype) == (torch.float32, torch.int64)
-    require(fits and typed, "softmax_gradient", rule, logits, log_total, columns)
-    call("softmax_gradient", logits, log_total, columns)
+    factors = torch.ones_like(log_total) if factors is None else factors
+    fits = logits.is_contiguous() and log_total.shape == columns.shape == factors.shape == logits.shape[:-1]
+    rule = "a contiguous matrix, with a float32, an int64 and a float32 for each row"
+    typed = (log_total.dtype, columns.dtype, factors.dtype) == (torch.float32, torch.int64, torch.float32)
+    require(logits.ndim == 2 and fits and typed, "softmax_gradient", rule, logits, log_total, columns)
+    call("softmax_gradient", logits, log_total, columns, factors)
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.linear import Linear
-from torchtitan.kernels.loss import cross_entropy, soft_capped
+from torchtitan.kernels.loss import ZLoss, cross_entropy, soft_capped
 from torchtitan.kernels.score import score_in_chunks, score_logits
 
 
@@ -18,11 +18,16 @@ class Head(Linear):
     # For a plugin's module, whose `forward` does not pass the arguments of these names on.
     scoring = False
     at: Tensor | None = None
+    z_loss: ZLoss | None = None
 
     def __init__(self, dim: int, vocab_size: int, kernels: Kernels, softcap: float | None = None) -> None:
         super().__init__(dim, vocab_size, kernels.matmul)
         self.softcap = softcap
         self.fused_loss = kernels.loss and dataclasses.replace(kernels.loss, softcap=softcap)
+
+    def add_z_loss(self, z_loss: ZLoss) -> None:
+        self.z_loss = z_loss
+        self.fused_loss = self.fused_loss and dataclasses.replace(self.fused_loss, z_loss=z_loss)
 
     def logits(self, hidden: Tensor) -> Tensor:
         own = soft_capped(super().compute(at_positions(hidden, self.at)), self.softcap)
@@ -38,7 +43,8 @@ class Head(Linear):
         if labels is None:
             return self.logits(at_positions(input, at))
         if self.fused_loss is None:
-            return (score_logits if scoring or self.scoring else cross_entropy)(self.logits(input), labels)
+            loss = self.z_loss.cross_entropy if self.z_loss else cross_entropy
+            return (score_logits if scoring or self.scoring else loss)(self.logits(input), labels)
         if scoring or self.scoring:
             return score_in_chunks(input, self.weight, labels, self.matmul, self.fused_loss.shard, self.softcap)
         return self.fused_loss(input, self.weight, labels)

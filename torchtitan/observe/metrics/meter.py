@@ -13,6 +13,8 @@ from torchtitan.runtime.world import World
 # With long sequences an MFU above 1 can be right, since causal attention is counted in full.
 _SECOND_THOUGHTS = 3
 
+Figures = Callable[[], dict[str, float]]
+
 
 class StepResult(NamedTuple):
     """Its tensors are scalars that stay on the device until a report needs them."""
@@ -24,7 +26,11 @@ class StepResult(NamedTuple):
     lr: float
     tokens: int  # of all steps so far
     skipped_steps: Tensor
-    experts: Callable[[], dict[str, float]] = dict  # fetches the balancing losses and the loads
+    further: Sequence[Figures] = ()
+
+    def figures(self) -> dict[str, float]:
+        """Such as the other losses, the experts' loads and the layers' norms. It waits for the device."""
+        return {name: value for fetch in self.further for name, value in fetch().items()}
 
 
 class Peaks(NamedTuple):
@@ -43,13 +49,16 @@ class Meter:
         self,
         world: World,
         goodput: Goodput,
-        flops_per_token: int,
+        flops_per_token: Callable[[int, int], float],
         peak: Callable[[], float],
         step: int,
         tokens: int,
         last: int,
     ) -> None:
-        """`peak` finds this rank's. Counts from `step` and `tokens`; the job ends at step `last`."""
+        """Counts from `step` and `tokens`; the job ends at step `last`.
+
+        `flops_per_token` is the mean after one step and through another. `peak` finds this rank's best FLOP/s.
+        """
         self._world, self._goodput, self._flops_per_token = world, goodput, flops_per_token
         self._find_peak, self._own_peak, self._second_thoughts, self._last = peak, peak(), 0, last
         self._step, self._tokens, self._seconds = step, tokens, goodput.seconds()
@@ -69,7 +78,8 @@ class Meter:
         throughput = (result.tokens - self._tokens) / elapsed
         # The first report includes warm-up, so the second replaces it; after that the pace is smoothed.
         self._pace = elapsed / steps if self._reports < 2 else 0.8 * self._pace + 0.2 * elapsed / steps
-        mfu = throughput * self._flops_per_token / peaks.flops
+        flops = throughput * self._flops_per_token(self._step, result.step)
+        mfu = flops / peaks.flops
         if mfu > 1 and self._second_thoughts < _SECOND_THOUGHTS:  # the machine was busy when the peak was measured
             self._own_peak, self._second_thoughts = max(self._own_peak, self._find_peak()), self._second_thoughts + 1
             seconds = self._goodput.seconds()
@@ -86,11 +96,11 @@ class Meter:
             data_seconds=data / steps,
             tokens_per_second=throughput,
             ranks=self._world.size,
-            flops_per_second=throughput * self._flops_per_token,
+            flops_per_second=flops,
             mfu=mfu,
             memory=memory,
             peak_memory_bytes=max(peaks.memory, memory.reserved),
             seconds=seconds,
             seconds_left=self._pace * (self._last - result.step),
-            experts=result.experts(),
+            further=result.figures(),
         )

@@ -18,6 +18,7 @@ class Scored:
     accuracy: float
     tokens_per_second: float  # of the whole job
     memory: MemoryUse
+    ema: dict[str, float] = field(default_factory=dict)  # the `loss` and `accuracy` of the weights' running average
 
 
 def _peak_tags(memory: MemoryUse) -> dict[str, float]:
@@ -54,7 +55,7 @@ class Report:
     validation: Scored | None = None
     sources: dict[str, float] = field(default_factory=dict)  # tokens and epochs, by `data/<source>/<figure>`
     wandb_run_id: str | None = None
-    experts: dict[str, float] = field(default_factory=dict)  # the balancing losses and the loads
+    further: dict[str, float] = field(default_factory=dict)  # other losses, the experts' loads, the layers' norms
 
     @property
     def goodput(self) -> float:
@@ -66,9 +67,10 @@ class Report:
         names += ["peak_memory_bytes", "goodput", "skipped_steps"]
         if self.checkpoint_stall_seconds is not None:
             names.append("checkpoint_stall_seconds")
-        figures = {name: getattr(self, name) for name in names} | self.sources | self.experts
+        figures = {name: getattr(self, name) for name in names} | self.sources | self.further
         if self.validation:
             figures |= {"val_loss": self.validation.loss, "val_accuracy": self.validation.accuracy}
+            figures |= {f"val_ema_{name}": value for name, value in self.validation.ema.items()}
         finite = {name: None if value is None or not math.isfinite(value) else value for name, value in figures.items()}
         run = {"wandb_run_id": self.wandb_run_id} if self.wandb_run_id else {}
         return {**finite, "seconds": self.seconds, **run, "format_version": FORMAT_VERSION}
@@ -95,10 +97,11 @@ class Report:
             "memory/num_alloc_retries": memory.alloc_retries,
             "memory/num_ooms": memory.ooms,
             **self.sources,
-            **self.experts,
+            **self.further,
         }
         if scored := self.validation:
             per_rank = scored.tokens_per_second / self.ranks
             figures = {"loss": scored.loss, "accuracy": scored.accuracy, "throughput(tps)": per_rank}
+            figures |= {f"ema_{name}": value for name, value in scored.ema.items()}
             tags |= {f"validation_metrics/{tag}": value for tag, value in (figures | _peak_tags(scored.memory)).items()}
         return {tag: value for tag, value in tags.items() if value is not None}

@@ -25,7 +25,7 @@ def step_line(report: Report, colour: bool) -> str:
         "step": f"{report.step:2}",
         "loss": f"{report.loss:8.5f}",
         "grad_norm": None if report.grad_norm is None else f"{report.grad_norm:7.4f}",
-        "max_load": f"{report.experts['moe/max_load']:.2f}" if report.experts else None,
+        "max_load": f"{report.further['moe/max_load']:.2f}" if "moe/max_load" in report.further else None,
         "memory": f"{memory.reserved / GIB:5.2f}GiB({memory.reserved / memory.capacity:.2%})",
         "tps": f"{report.tokens_per_second / report.ranks:,.0f}",
         "tflops": f"{report.flops_per_second / report.ranks / 1e12:,.2f}",

@@ -1,0 +1,56 @@
+"""`torchtitan data show`."""
+
+import argparse
+import json
+import sys
+
+from torchtitan.commands.arguments import Parser, add_command, at_least
+from torchtitan.config.loading import build_config, named_device, settings_for_fewest_ranks
+from torchtitan.errors import InputError
+from torchtitan.layout.skipping import as_entry, skipped_steps
+from torchtitan.runtime.log import start_logging
+
+_LAST_STEP = 2**40
+
+
+def register(commands: "argparse._SubParsersAction[Parser]") -> None:
+    actions = commands.add_parser("data", help="Shows what a job trains on.").add_subparsers(
+        required=True, metavar="ACTION"
+    )
+    parser = add_command(actions, "show", show)
+    parser.add_argument("--step", type=at_least(1), required=True, metavar="N")
+    parser.add_argument("--ranks", type=at_least(1), help="for the file's rules; default: the fewest that it needs")
+    parser.add_argument("--device", metavar="NAME", help="for the file's rules, such as H100; default: cpu")
+    parser.add_argument("--json", action="store_true")
+
+
+def show(arguments: argparse.Namespace) -> int:
+    """Prints the samples of one step, with their files and records. It trains nothing."""
+    if arguments.step > _LAST_STEP:
+        raise InputError(f"--step should be at most {_LAST_STEP:,}.")
+    settings, ranks = settings_for_fewest_ranks(arguments.flags, arguments.ranks, named_device(arguments.device))
+    config = build_config(settings)
+
+    from torchtitan.training.preview import preview_step
+
+    start_logging(0, sys.stderr)
+    step = preview_step(config, ranks, arguments.step)
+    if arguments.json:
+        samples = [vars(each) | {"documents": [origin._asdict() for origin in each.documents]} for each in step.samples]
+        print(json.dumps({"step": arguments.step, "skip_steps": step.skip, "samples": samples}))
+        return 0
+    for number, sample in enumerate(step.samples, 1):
+        print(f"=== Sample {number} of {len(step.samples)}, from {_harmless(sample.source)}")
+        for file, record in sample.documents:
+            print(f"--- {_harmless(file)}" + ("" if record is None else f", record {record}"))
+        print(_harmless(sample.text), end="\n\n")
+    if step.skip:
+        print(f"To pass over these samples, add {', '.join(map(as_entry, skipped_steps(step.skip)))} to data.skip_steps.")
+    else:
+        print("data.skip_steps has no number for these samples: a run that skips nothing ends the phase before them.")
+    return 0
+
+
+def _harmless(text: str) -> str:
+    """A corpus may hold a terminal's control codes."""
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text)

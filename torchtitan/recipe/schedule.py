@@ -1,0 +1,99 @@
+"""A job's timeline and budgets, and notes wherever its schedule is not what the keys seem to say."""
+
+import itertools
+from typing import Any
+
+from torchtitan.config.keys import TOKEN_FORMS, is_set, replace, value_of
+from torchtitan.config.schema import Config
+from torchtitan.data.names import source_names, training_sources
+from torchtitan.errors import InputError
+from torchtitan.layout.skipping import as_entry, skipped_steps
+from torchtitan.layout.timeline import Timeline, resolve_timeline
+from torchtitan.optim.schedule import lr_factor
+
+# For whoever takes a job's model and layout, but not its run.
+WITHOUT_TIMELINE: dict[str, Any] = {"phases": [], "data.skip_steps": [], **dict.fromkeys(TOKEN_FORMS.values())}
+
+
+def timeline_of(config: Config, global_batch_size: int) -> Timeline:
+    skipped_steps(config.data.skip_steps)
+    weights = {name: spec.weight for name, spec in zip(source_names(config), training_sources(config), strict=True)}
+    return resolve_timeline(config, global_batch_size, weights)
+
+
+def with_budgets_in_steps(config: Config, timeline: Timeline) -> Config:
+    changes = {}
+    for in_steps, in_tokens in TOKEN_FORMS.items():
+        if (tokens := value_of(config, in_tokens)) is None:
+            continue
+        changes[in_steps] = steps = timeline.steps_for(tokens)
+        if is_set(config, in_steps) and value_of(config, in_steps) != steps:
+            raise InputError(
+                f"{in_steps} = {value_of(config, in_steps)} contradicts {in_tokens} = {tokens}, which takes {steps:,} "
+                "steps. Keep one of them."
+            )
+        if steps > 2**40:
+            raise InputError(f"{in_tokens} = {tokens} takes {steps:,} steps, more than the limit of {2**40:,}.")
+    return replace(config, changes) if changes else config
+
+
+def keys_in_tokens(config: Config) -> list[str]:
+    """Those that are set."""
+    phases = [f"phases[{at}].start_tokens" for at, phase in enumerate(config.phases) if phase.start_tokens]
+    return [name for name in TOKEN_FORMS.values() if value_of(config, name)] + phases
+
+
+def schedule_notes(config: Config, timeline: Timeline) -> list[str]:
+    return [*_learning_rate_notes(config), *_phase_notes(config, timeline), *_late_notes(config)]
+
+
+def _learning_rate_notes(config: Config) -> list[str]:
+    settings, steps, notes = config.lr_scheduler, config.training.steps, []
+    horizon, warmup = settings.total_steps or steps, settings.warmup_steps
+    if warmup > horizon:
+        notes.append(
+            f"the warm-up of {warmup:,} steps is longer than the schedule, so it is shortened to {horizon:,} and the "
+            "learning rate never decays. Lower it, or set lr_scheduler.total_steps to the whole run's length."
+        )
+    elif settings.decay_ratio is not None and (decay := round(horizon * settings.decay_ratio)) > horizon - warmup:
+        notes.append(
+            f"lr_scheduler.decay_ratio = {settings.decay_ratio} asks for {decay:,} steps of decay, but the warm-up "
+            f"leaves {horizon - warmup:,}, so the decay is shortened to that."
+        )
+    if steps > horizon:
+        notes.append(
+            f"the schedule ends with lr_scheduler.total_steps = {horizon}, so the {steps - horizon:,} steps after it "
+            f"run at its last learning rate, {config.optimizer.lr * lr_factor(steps, settings, steps):.3g}."
+        )
+    return notes
+
+
+def _phase_notes(config: Config, timeline: Timeline) -> list[str]:
+    steps, notes = config.training.steps, []
+    reached = timeline.phases[: timeline.index_at(steps) + 1]
+    if late := timeline.phases[len(reached) :]:
+        origins = ", ".join(plan.origin for plan in late[:6])
+        notes.append(
+            f"{origins}: no effect, since the run ends with step {steps:,}, before step {late[0].first_step:,}."
+        )
+    names = source_names(config)
+    if idle := [name for at, name in enumerate(names) if not any(plan.weights[at] for plan in reached)]:
+        notes.append(f"{', '.join(idle)}: never trained on, since the weight is 0 throughout.")
+    if config.data.shuffle and any(a.seq_len != b.seq_len for a, b in itertools.pairwise(reached)):
+        notes.append(
+            "a new seq_len splits cached text and token files into other windows. Each source goes on after as many "
+            "tokens as before, but in a new order, so some of that epoch's tokens come twice."
+        )
+    return notes
+
+
+def _late_notes(config: Config) -> list[str]:
+    training, notes, last = config.training, [], config.training.steps
+    for span in skipped_steps(config.data.skip_steps):
+        if span.start > last:
+            notes.append(f"data.skip_steps: no effect from {as_entry(span)} on, since the run ends before it.")
+            break
+        last += len(span)
+    if training.ema_decay and training.ema_start_step > training.steps:
+        notes.append("training.ema_decay: no effect, since the run ends before training.ema_start_step.")
+    return notes

@@ -1,0 +1,62 @@
+"""How a resumed job's settings and schedule differ from its checkpoint's."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torchtitan.checkpoint.state import Progress, State
+from torchtitan.config.keys import flatten
+from torchtitan.errors import InputError, shown
+from torchtitan.models.resolve import differences
+from torchtitan.models.shape import key_of
+from torchtitan.recipe.schedule import keys_in_tokens
+from torchtitan.runtime.log import logger
+from torchtitan.training.job import Job
+
+_LONGEST_VALUE = 2000
+_TOKENIZER = "model.tokenizer_path"
+
+
+def log_changed_settings(job: Job, state: State) -> None:
+    shape, now = job.recipe.shape, flatten(job.recipe.config)
+    # One file may spell out what the other left to the family or to a checkpoint.
+    same = {key_of(name) for name in shape.sizes().keys() - differences(shape, state.sizes).keys()}
+    same |= {"name"} if "family" in same else set()
+    if state.tokenizer == job.tokenizer.files and None in (now[_TOKENIZER], state.settings.get(_TOKENIZER)):
+        same.add("tokenizer_path")
+    shared = [name for name in now if name in state.settings and name not in {f"model.{key}" for key in same}]
+    after, before = (_by_field({name: settings[name] for name in shared}) for settings in (now, state.settings))
+    for name in after | before:
+        if after.get(name) != before.get(name):
+            new, old = (shown(values.get(name), _LONGEST_VALUE) for values in (after, before))
+            logger.info(f"Changed since the checkpoint: {name} = {new}, was {old}.")
+
+
+def _by_field(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A list of tables, such as a mixture, becomes an entry for each field."""
+    fields: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, list) and all(isinstance(table, dict) for table in value):
+            fields |= {f"{name}[{at}].{key}": item for at, table in enumerate(value) for key, item in table.items()}
+        else:
+            fields[name] = value
+    return fields
+
+
+def check_schedule(job: Job, progress: Progress) -> None:
+    """Call it once the job has taken over the checkpoint's counts."""
+    step, timeline = job.step, job.recipe.timeline
+    planned = timeline.tokens_after(step.done)
+    if planned != step.tokens and (keys := keys_in_tokens(job.recipe.config)):
+        raise InputError(
+            f"This run has trained on {step.tokens:,} tokens in {step.done:,} steps, but the file's batch sizes and "
+            f"lengths make that {planned:,}, so {keys[0]} would fall on the wrong step. Keep the earlier sizes, and "
+            f"give the new ones in a phase with start_step = {step.done + 1}; or count in steps."
+        )
+    ran_at, now = (progress.row or {}).get("lr"), step.lr_at(step.scheduled, step.done)
+    goes_on = (step.scheduled, step.done) == (progress.scheduled, progress.step)
+    if goes_on and ran_at is not None and not math.isclose(now, ran_at):
+        logger.warning(
+            f"The schedule has changed: step {step.done:,} ran at a learning rate of {ran_at:.4g}, where this job "
+            f"has {now:.4g}."
+        )

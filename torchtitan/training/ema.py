@@ -1,0 +1,46 @@
+"""A running average of the weights, kept on each rank's shards."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from torchtitan.runtime.shards import local
+
+
+class RunningAverage:
+    """The mean of the weights after each kept step, where an earlier step counts `decay` times as much as the next.
+
+    It is divided by the sum of those shares, so it owes nothing to the initial weights.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], decay: float, first_step: int, device: torch.device) -> None:
+        self._weights, self._decay, self._first_step = weights, decay, first_step
+        self.values = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
+        self.shares = torch.zeros((), dtype=torch.float64, device=device)  # their sum
+
+    def update(self, step: int, skipped: Tensor) -> None:
+        if step < self._first_step:
+            return
+        shares = self._decay * self.shares + 1
+        self.shares = torch.where(skipped, self.shares, shares)
+        newest = (~skipped / shares).float()
+        for name, average in self.values.items():
+            newest = newest.to(average.device)  # the host, if FSDP offloads
+            average.lerp_(local(self._weights[name]), newest)
+
+    @contextlib.contextmanager
+    def in_place_of_the_weights(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, average in self.values.items():
+            shard = local(self._weights[name])
+            held = shard.clone()
+            shard.copy_(average)
+            average.copy_(held)

@@ -1,0 +1,124 @@
+"""The samples that a job trains on at one step, found with no model and no other rank."""
+
+from dataclasses import dataclass
+
+from torchtitan.checkpoint.folders import reported_as
+from torchtitan.checkpoint.loading import open_ours, skimming
+from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.config.keys import replace
+from torchtitan.config.loading import load_config
+from torchtitan.config.plugins import import_plugins
+from torchtitan.config.schema import Config
+from torchtitan.data.blend import Blend, open_blend
+from torchtitan.data.itinerary import Draw, runs
+from torchtitan.data.names import training_sources
+from torchtitan.data.tokens.token_file import Origin
+from torchtitan.errors import InputError, RunError
+from torchtitan.observe.dump_folder import DumpFolder
+from torchtitan.recipe.resolve import check_recipe, with_tokenizer_at_hand
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.place import Place
+from torchtitan.runtime.world import World, lone_world
+from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.training.resume import inherited_config
+from torchtitan.training.start import Start, inspect_start, store_of
+
+
+@dataclass(frozen=True)
+class ShownSample:
+    source: str
+    token_ids: list[int]  # with the last one's label
+    text: str
+    documents: list[Origin]
+
+
+@dataclass(frozen=True)
+class ShownStep:
+    samples: list[ShownSample]
+    skip: list[int]  # what `data.skip_steps` calls those samples. Empty if a run that skips nothing lacks some
+
+
+def preview_step(config: Config, ranks: int, step: int) -> ShownStep:
+    """It goes on from the nearest checkpoint before the step, which knows of changes that the file no longer shows."""
+    import_plugins(config.job.plugins)
+    world = lone_world()
+    start = _nearest_start(config, step, world)
+    config = with_tokenizer_at_hand(inherited_config(config, start, world) if start else config)
+    config = _as_last_run(config)
+    tokenizer = load_tokenizer(config.model.tokenizer_path)
+    recipe = check_recipe(config, ranks, tokenizer.vocab_size)
+    if step > (last := recipe.config.training.steps):
+        logger.warning(f"note: the job ends with step {last:,}. This is what it would train on if it went on.")
+    blend = open_blend(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, Place())
+    if start and (progress := start.checkpoint.state.progress) and _continues(config, start):
+        excluded = config.checkpoint.exclude_from_loading if start.step is None else ()
+        done = 0 if "train_state" in excluded else progress.step
+        if done < step:
+            blend.restore(None if "dataloader" in excluded else progress.data, done, progress.dataset)
+        elif start.step is None:
+            raise InputError(f"This job goes on from step {done:,} of {start.checkpoint.name}. Ask that run's file.")
+
+    draw = blend.itinerary.draw(blend.itinerary.after(blend.position, step - 1))
+    shown = []
+    for source, index in zip(draw.sources.tolist(), draw.indices.tolist(), strict=True):
+        samples = blend.indexed(source, draw.after.window)
+        ids = samples.read(range(index, index + 1)).tokens[0].tolist()
+        text = tokenizer.decode([token for token in ids if token < tokenizer.vocab_size])
+        shown.append(ShownSample(blend.sources[source].name, ids, text, samples.origins(index)))
+    return ShownStep(shown, _unskipped_steps(blend, draw))
+
+
+def _continues(config: Config, start: Start) -> bool:
+    return start.step is not None or not config.checkpoint.initial_load_model_only
+
+
+def _nearest_start(config: Config, step: int, world: World) -> Start | None:
+    """The job's newest good checkpoint before `step`; else its initial one; else a later one, for its seed."""
+    store = store_of(config)
+    with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
+        saved = [number for number, owner in store.owners().items() if owner == "ours" and config.checkpoint.enable]
+
+    def first_good(numbers: list[int]) -> Start | None:
+        for number in numbers:
+            try:
+                with skimming():
+                    return Start(open_ours(store[number], world), number)
+            except Damaged:
+                continue
+        return None
+
+    return (
+        first_good(sorted((number for number in saved if number < step), reverse=True))
+        or inspect_start(replace(config, {"checkpoint.enable": False}), world)
+        or first_good(sorted(number for number in saved if number >= step))
+    )
+
+
+def _as_last_run(config: Config) -> Config:
+    """With the seed and the global batch that the run in the dump folder chose, where the file leaves them open."""
+    dump = DumpFolder(config.job.dump_folder)
+    if dump.saved_config() is not None:
+        ran = load_config([f"--job.config_file={dump.path / 'config.toml'}"])
+        if config.debug.seed is None:
+            config = replace(config, {"debug.seed": ran.debug.seed})
+        if config.training.global_batch_size == -1:
+            config = replace(config, {"training.global_batch_size": ran.training.global_batch_size})
+    if config.debug.seed is not None:
+        return config
+    if config.data.shuffle or any(spec.name == "synthetic" for spec in training_sources(config)):
+        raise InputError(
+            f"The order of samples follows debug.seed, which is unset, and {dump.path} holds no run that drew one. "
+            "Set debug.seed, or give the run's job.dump_folder."
+        )
+    return replace(config, {"debug.seed": 0})
+
+
+def _unskipped_steps(blend: Blend, draw: Draw) -> list[int]:
+    steps: set[int] = set()
+    for source in set(draw.sources.tolist()):
+        for run in runs(draw.indices[draw.sources == source]):
+            first, last = (blend.itinerary.unskipped_step(source, run[end], draw.after.window) for end in (0, -1))
+            if first is None or last is None:
+                return []
+            steps.update(range(first, last + 1))
+    return sorted(steps)
