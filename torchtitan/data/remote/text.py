@@ -34,7 +34,8 @@ def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
     reading = reading._replace(title=spec.title_field, field="text" if spec.title_field else reading.field)
     if not spec.is_remote:
         assert spec.path and spec.named
-        files = local_copy(find_files(spec.path, spec.path_key), spec.named.configuration, spec.named.split)
+        found = find_files(spec.path, spec.path_key, duplicates=data.keep_duplicate_files)
+        files = local_copy(found, spec.named.configuration, spec.named.split)
         return files_text(files, reading, lambda: sampled_identity(files, repr(tuple(reading))))
     listing = _listing(spec)
     if listing.reader == "datasets":

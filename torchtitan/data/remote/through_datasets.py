@@ -149,4 +149,4 @@ def _files_of_a_plugin(spec: SourceSpec) -> list[Path]:
     """Those that its loader presumably reads."""
     if spec.name not in REGISTERED or not spec.path or is_url(spec.path):
         return []
-    return files_at(spec.path)
+    return files_at(spec.path, on_repeat=None) if spec.version_1 else files_at(spec.path)

@@ -44,7 +44,8 @@ def version_1_text(spec: SourceSpec) -> Text:
             return _plain_texts(spec, numbered(spec.path))
         return iterable_text(spec, _from_files(spec, numbered(spec.path)))
     assert spec.named
-    files = local_copy(find_files(spec.path, spec.path_key), spec.named.configuration, spec.named.split)
+    found = find_files(spec.path, spec.path_key, duplicates=True)  # as that version counted linked files
+    files = local_copy(found, spec.named.configuration, spec.named.split)
     return iterable_text(spec, _from_files(spec, files), files)
 
 
