@@ -5,6 +5,7 @@ import pytest
 from filelock import FileLock
 
 from tests.data.corpora import Reader, documents, save_jsonl, tokenizer, tokens_of
+from tests.data.test_origins import as_version_1
 from tests.helpers import assert_refused, torchtitan
 from torchtitan.data.tokens import token_folder
 from torchtitan.data.tokens.preparation import prepare
@@ -41,8 +42,8 @@ def test_the_command(inputs, tmp_path):
     assert_refused(result, "a.jsonl, line 1", "'text' or 'url'")
 
 
-@pytest.mark.parametrize("batches", [0, 4, 15])
-def test_goes_on_after_an_interruption(inputs, tmp_path, monkeypatch, batches):
+@pytest.mark.parametrize(("batches", "version"), [(0, 2), (4, 2), (15, 2), (4, 1)])
+def test_goes_on_after_an_interruption(inputs, tmp_path, monkeypatch, batches, version):
     monkeypatch.setattr(token_folder, "_SAVE_SECONDS", 0)
     monkeypatch.setattr(token_folder, "_BATCH_RECORDS", 10)
     encode, output, seen = token_folder.encode, tmp_path / "out", []
@@ -59,11 +60,14 @@ def test_goes_on_after_an_interruption(inputs, tmp_path, monkeypatch, batches):
         Reader(data=output)
     for name in ("tokens.bin", "tokens.starts"):  # as a kill between two saves leaves them
         (output / name).write_bytes((output / name).read_bytes() + b"torn")
+    if version == 1:
+        as_version_1(output)
 
     monkeypatch.setattr(token_folder, "encode", lambda pieces, loaded: seen.extend(pieces) or encode(pieces, loaded))
     assert run(inputs, output, threads=3).skipped == 1
     assert_whole(output)
     assert len(seen) == 200 - 10 * batches
+    assert token_folder.read_manifest(output).format_version == version
 
 
 def test_finished_work_is_neither_redone_nor_overwritten(inputs, monkeypatch):
