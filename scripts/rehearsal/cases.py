@@ -120,7 +120,7 @@ CASES = [
     Case("8b-offload-in-backward", "llama3_8b", 64, OFFLOAD | IN_BACKWARD, may_wait_in=FSDP_WAITS),
     Case("8b-offload-moments", "llama3_8b", 64, MOMENTS_AWAY, may_wait_in=("torchtitan/optim/optimizer.py",)),
     Case("debug-muon", "debug_model", 1, MUON),
-    Case("8b-muon", "llama3_8b", 512, MUON | _saving("async")),
+    Case("8b-muon", "llama3_8b", 512, MUON | _saving("async") | {"training.global_batch_size": 512}),
     Case("8b-muon-hsdp-tp", "llama3_8b", 16, MUON | REPLICATED | {"parallelism.tensor_parallel_degree": 2}),
     Case("8b-muon-offload", "llama3_8b", 8, MUON | OFFLOAD, may_wait_in=FSDP_WAITS),
     Case("qwen3-30b-muon", "qwen3_30b_a3b", 32, MUON | EVEN),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import ROOT, tiny
-from tests.optim.plain_muon import STANDARD, PlainMuon
+from tests.optim.plain_muon import STANDARD, PlainMuon, orthogonalised
 from torchtitan.config.optimizer import Optimizer, OptimizerGroup
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Workload, choose_kernels
@@ -95,7 +95,7 @@ def test_polar_express_brings_singular_values_closer_to_one():
     assert express < 0.16 < 0.3 < standard
 
 
-@pytest.mark.parametrize("shape", [(390, 410), (610, 590), (1, 7)])
+@pytest.mark.parametrize("shape", [(390, 400), (800, 390), (64, 200), (1, 7)])
 def test_each_matmul_of_a_cpu_gives_the_plain_result(shape):
     matrices = torch.randn(2, *shape)
     matrices[1] = 0  # as an expert's gradient, if no token chose it
@@ -107,6 +107,17 @@ def test_each_matmul_of_a_cpu_gives_the_plain_result(shape):
     for matmul in {Matmul(), Matmul(use_onednn=True), choose_kernels(torch.device("cpu"), work=Workload()).matmul}:
         if not matmul.use_onednn or torch.backends.mkldnn.is_available():
             torch.testing.assert_close(Muon(Optimizer(), Compute(matmul=matmul)).transform(matrices.clone()), expected)
+
+
+@pytest.mark.parametrize("coefficients", ["standard", "polar_express"])
+@pytest.mark.parametrize("rank", [1, 96])
+def test_following_the_gram_matrix_stays_accurate_when_singular_values_are_small(rank, coefficients):
+    matrix = (torch.randn(96, rank) / torch.arange(1, rank + 1) ** 2) @ torch.randn(rank, 300)
+    plain = {"steps": _POLAR_EXPRESS, "margin": 1.02} if coefficients == "polar_express" else {}
+    expected = orthogonalised(matrix, **plain)
+    matmul = Matmul(use_onednn=torch.backends.mkldnn.is_available())
+    found = Muon(Optimizer(muon={"coefficients": coefficients}), Compute(matmul=matmul)).transform(matrix[None])
+    assert (found - expected).norm() < 3e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("device", DEVICES)

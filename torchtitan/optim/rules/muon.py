@@ -1,17 +1,15 @@
 """Muon: momentum, orthogonalised by a Newton-Schulz iteration, and scaled to the size of AdamW's update."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from torchtitan.optim.rules import newton_schulz
 from torchtitan.optim.rules.base import MatrixRule, State
+from torchtitan.optim.rules.newton_schulz import Coefficients
 
-Coefficients = tuple[float, ...]  # a, b and c of X <- aX + (bS + cS^2)X, where S = XX^T
-Product = Callable[..., Tensor]
 
-_STRIP_ROWS, _MOST_STRIPS = 192, 8
 _STANDARD = (3.4445, -4.7750, 2.0315)
 _POLAR_EXPRESS: list[Coefficients] = [  # arXiv 2505.16932, fitted to five steps
     (8.156554524902461, -22.48329292557795, 15.878769915207462),
@@ -49,43 +47,8 @@ class Muon(MatrixRule):
             steps, norms = [each] * settings.ns_steps, norms.clamp(min=1e-7)
         x, is_tall = matrices.div_(norms), matrices.size(1) > matrices.size(2)
         x = x.mT if is_tall else x
-        matmul, is_plain = self.compute.matmul, self.compute.reference or not self.compute.on_cpu
-        strips = 1 if is_plain else min(_MOST_STRIPS, max(1, x.size(1) // _STRIP_ROWS))
-        if strips == 1 and matmul.is_default(x):
-            x = _iterate(x, steps, torch.matmul, torch.baddbmm)
-        else:  # a CPU's cache holds one large matrix and not a batch, and its fastest float32 matmul takes only one
-            addmm = torch.addmm if matmul.is_default(x) else self._addmm
-            x = torch.stack([_iterate(matrix, steps, matmul.mm, addmm, strips) for matrix in x])
+        if self.compute.on_cpu and not self.compute.reference:
+            x = newton_schulz.on_cpu(x, steps, self.compute.matmul)
+        else:
+            x = newton_schulz.batched(x, steps)
         return x.mT if is_tall else x
-
-    def _addmm(self, base: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float = 1.0) -> Tensor:
-        product = self.compute.matmul.mm(left, right)
-        return (product if alpha == 1 else product.mul_(alpha)).add_(base, alpha=beta)
-
-
-def _iterate(x: Tensor, steps: list[Coefficients], mm: Product, addmm: Product, strips: int = 1) -> Tensor:
-    """`x` has no more rows than columns. With `strips`, it computes only the lower half of a symmetric product."""
-    if strips == 1:
-        for a, b, c in steps:
-            gram = mm(x, x.mT)
-            x = addmm(x, addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-        return x
-    x, size = x.contiguous(), len(x)  # oneDNN has a fast kernel only for operands without gaps
-    height = math.ceil(size / strips / 16) * 16
-    rows = [slice(start, min(size, start + height)) for start in range(0, size, height)]
-    for a, b, c in steps:
-        gram = _mirrored([mm(x[each], x[: each.stop].T) for each in rows])
-        lower = [addmm(gram[each, : each.stop], gram[each], gram[: each.stop].T, beta=b, alpha=c) for each in rows]
-        x = addmm(x, _mirrored(lower), x, beta=a)
-    return x
-
-
-def _mirrored(strips: list[Tensor]) -> Tensor:
-    """A symmetric matrix, from strips of its rows that end at the diagonal."""
-    size = strips[-1].size(1)
-    whole = strips[0].new_empty(size, size)
-    for strip in strips:
-        start, stop = strip.size(1) - len(strip), strip.size(1)
-        whole[start:stop, :stop] = strip
-        whole[:start, start:stop] = strip[:, :start].T
-    return whole
