@@ -20,6 +20,8 @@ class Progress:
     data: dict[str, Any] | None = None
     row: dict[str, Any] | None = None  # of `metrics.jsonl`, in case the job dies before it writes this step's
     excluded: Sequence[str] = ()  # what an earlier load of this run has left out
+    ema_shares: float = 0.0  # the sum of the steps' shares in the weights' running average; 0 if there is none
+    longest: int = 0  # of the sequences of the phases so far
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class State:
     progress: Progress | None = None  # None: these are initial weights
     # What the model that this one came from says of its use; see `interop/hints.py`. Empty if it began here.
     hints: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def trained_length(self) -> int | None:
+        return (self.progress and self.progress.longest) or self.settings.get("training.seq_len")
 
     def files(self, inline: bool = False) -> dict[str, bytes]:
         """The tokenizer keeps its own files, so that the folder serves as a `model.tokenizer_path`.

@@ -11,6 +11,7 @@ from torchtitan.runtime.progress import advance
 from torchtitan.runtime.shards import local, local_box
 
 OPTIMIZER = "optimizer.state."
+EMA = "ema.weights."  # before the name of a weight: its running average
 
 Box = tuple[range, ...]
 
@@ -94,4 +95,4 @@ def moment_name(weight: str, moment: str) -> str:
 
 
 def weight_shapes(source: TensorSource) -> dict[str, torch.Size]:
-    return {name: shape for name, shape in source.shapes.items() if not name.startswith(OPTIMIZER)}
+    return {name: shape for name, shape in source.shapes.items() if not name.startswith((OPTIMIZER, EMA))}

@@ -1,4 +1,4 @@
-"""`torchtitan checkpoint list`, `verify`, `export` and `import`."""
+"""`torchtitan checkpoint list`, `verify`, `export`, `import` and `average`."""
 
 import argparse
 import json
@@ -31,6 +31,24 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("source", metavar="SRC", help="a step-N folder")
     parser.add_argument("destination", metavar="DST", help="a new or empty folder, or an earlier export")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as stored")
+    parser = add_command(actions, "average", average)
+    parser.add_argument("sources", nargs="+", metavar="SRC", help="checkpoints of one model, of any layout or format")
+    parser.add_argument("--output", required=True, metavar="DST", help="a new folder, such as averaged/step-0")
+    parser.add_argument("--weights", type=numbers, metavar="W,...", help="their relative shares; default: equal")
+    parser.add_argument("--ema", action="store_true", help="take each one's running average in place of its weights")
+
+
+def numbers(text: str) -> list[float]:
+    return [float(word) for word in text.split(",")]
+
+
+def average(arguments: argparse.Namespace) -> int:
+    """Writes the mean of checkpoints' weights as a weights-only checkpoint."""
+    from torchtitan.checkpoint.average import average_checkpoints
+
+    config = load_config(arguments.flags)
+    note_idle_flags(arguments.flags, (), "checkpoint average", computes=False)
+    return _convert(average_checkpoints, config, arguments.sources, arguments.output, arguments.weights, arguments.ema)
 
 
 def import_(arguments: argparse.Namespace) -> int:
@@ -39,7 +57,7 @@ def import_(arguments: argparse.Namespace) -> int:
 
     config = load_config(arguments.flags)
     note_idle_flags(arguments.flags, (), "checkpoint import", computes=False)
-    return _convert(import_checkpoint, config, arguments)
+    return _convert(import_checkpoint, config, arguments.source, arguments.destination)
 
 
 def export(arguments: argparse.Namespace) -> int:
@@ -50,16 +68,16 @@ def export(arguments: argparse.Namespace) -> int:
     note_idle_flags(arguments.flags, () if dtype else (_DTYPE,), "checkpoint export", computes=False)
     if not dtype and _DTYPE in parse_flags(arguments.flags):
         dtype = config.checkpoint.export_dtype
-    return _convert(export_checkpoint, config, arguments, dtype)
+    return _convert(export_checkpoint, config, arguments.source, arguments.destination, dtype)
 
 
-def _convert(convert: Callable[..., None], config: Config, arguments: argparse.Namespace, *options: Any) -> int:
+def _convert(convert: Callable[..., None], config: Config, source: object, destination: str, *options: Any) -> int:
     from torchtitan.runtime.world import join_world
 
     start_logging(0)
     with join_world("cpu", config.comm) as world:
-        convert(world, config, arguments.source, arguments.destination, *options)
-    print(f"Wrote {arguments.destination}.")
+        convert(world, config, source, destination, *options)
+    print(f"Wrote {destination}.")
     return 0
 
 

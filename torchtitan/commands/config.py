@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import (
@@ -16,8 +16,11 @@ from torchtitan.config.loading import (
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.schema import Config
 from torchtitan.errors import shown
+from torchtitan.layout.degrees import resolve_batch, resolve_layout
+from torchtitan.layout.timeline import Timeline
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.recipe.summary import describe
+from torchtitan.recipe.schedule import keys_in_tokens, timeline_of, with_budgets_in_steps
+from torchtitan.recipe.summary import describe, describe_timeline, timeline_table
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
@@ -67,12 +70,26 @@ def check(arguments: argparse.Namespace) -> int:
 def show(arguments: argparse.Namespace) -> int:
     """Prints the configuration as TOML, under the keys' main names, with where each value came from."""
     config, ranks, origins = _resolve(arguments)
+    staged = _staged(config, ranks) if config.phases or keys_in_tokens(config) else None
     if arguments.json:
-        print(json.dumps(config.model_dump() | ({"origins": origins} if arguments.origins else {}), indent=2))
+        more: dict[str, Any] = {"origins": origins} if arguments.origins else {}
+        print(
+            json.dumps(config.model_dump() | more | ({"timeline": timeline_table(*staged)} if staged else {}), indent=2)
+        )
     else:
         print(f"# With --ranks {ranks} --device {shown(arguments.device or assumed_device(config.job.device))}")
+        for number, line in enumerate(describe_timeline(*staged) if staged else [], 1):
+            print(f"# Phase {number}: {line}")
         print(to_annotated_toml(config, origins))
     return 0
+
+
+def _staged(config: Config, ranks: int) -> tuple[Config, Timeline]:
+    size = config.training.global_batch_size
+    if size < 1:
+        size = resolve_batch(config.training, resolve_layout(config.parallelism, ranks)).global_size
+    timeline = timeline_of(config, size)
+    return with_budgets_in_steps(config, timeline), timeline
 
 
 def schema(arguments: argparse.Namespace) -> int:

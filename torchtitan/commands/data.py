@@ -45,7 +45,9 @@ def show(arguments: argparse.Namespace) -> int:
             print(f"--- {_harmless(file)}" + ("" if record is None else f", record {record}"))
         print(_harmless(sample.text), end="\n\n")
     if step.skip:
-        print(f"To pass over these samples, add {', '.join(map(as_entry, skipped_steps(step.skip)))} to data.skip_steps.")
+        print(
+            f"To pass over these samples, add {', '.join(map(as_entry, skipped_steps(step.skip)))} to data.skip_steps."
+        )
     else:
         print("data.skip_steps has no number for these samples: a run that skips nothing ends the phase before them.")
     return 0

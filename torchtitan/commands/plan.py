@@ -35,6 +35,8 @@ def plan(arguments: argparse.Namespace) -> int:
     search = Search(config, ranks, device)
     if search.cost.is_sparse:
         notes.append(EVEN_LOAD)
+    if config.phases:
+        notes.append("Each layout runs every phase. Its memory is the largest phase's, and its speed the whole run's.")
     layouts = search.best(ranks, arguments.top)
     needed = None if layouts else search.fewest_ranks(above=ranks)
     training = search.config.training
@@ -46,7 +48,8 @@ def plan(arguments: argparse.Namespace) -> int:
     active = f" ({search.cost.active_parameters:,} active)" if search.cost.is_sparse else ""
     print(
         f"{search.cost.parameters:,} parameters{active} on {ranks} x {device.name} ({device.capacity / GIB:,.1f} GiB): "
-        f"{training.steps:,} steps of {training.global_batch_size} sequences of {training.seq_len} tokens."
+        f"{training.steps:,} steps of {training.global_batch_size} sequences of {training.seq_len} tokens"
+        + (", which its phases change." if config.phases else ".")
     )
     for place, layout in enumerate(layouts, start=1):
         print(f"\n{place}. {_summary(layout)}\n   {' '.join(layout.flags)}")

@@ -9,6 +9,7 @@ from torchtitan.commands.arguments import Parser, add_command
 from torchtitan.errors import InputError, RunError
 from torchtitan.observe.outputs import is_wrong_path
 from torchtitan.observe.report.history import History, number, read_history
+from torchtitan.observe.report.spikes import find_spikes
 from torchtitan.text_files import user_path
 
 
@@ -57,4 +58,5 @@ def _summary(run: History) -> dict[str, Any]:
         "val_loss": run.latest("val_loss"),
         "losses": curve("loss"),
         "val_losses": curve("val_loss"),
+        "spikes": [spike._asdict() for spike in find_spikes(run)],
     }

@@ -94,5 +94,6 @@ def _forward_only(config: Config, seq_len: int, ranks: int) -> Recipe:
         "training.mixed_precision_param": config.training.mixed_precision_param,
         "activation_checkpoint.mode": "none",
         "model.converters": [],
+        "data.sources": [],
     }
     return runnable_recipe(replace(Config(**kept), changes), ranks)

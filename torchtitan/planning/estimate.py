@@ -7,14 +7,17 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Any
 
+from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.planning.approximations import in_eager_mode, with_even_load, with_vocabulary
 from torchtitan.planning.devices import GIB, Device
 from torchtitan.planning.footprint import Footprint
+from torchtitan.planning.memory_model import worst_footprint
 from torchtitan.planning.work import telling_ranks
 from torchtitan.recipe.resolve import Recipe, check_recipe
+from torchtitan.recipe.schedule import WITHOUT_TIMELINE
 from torchtitan.recipe.summary import describe
 from torchtitan.runtime.launch import die_with_parent
 from torchtitan.runtime.place import usable_cores
@@ -72,6 +75,13 @@ class Estimate:
 def estimate(config: Config, ranks: int, device: Device) -> Estimate:
     config, assumed = with_vocabulary(config)
     written = check_recipe(config, ranks)
+    if config.phases:
+        phases = written.reached_phases
+        index = max(range(len(phases)), key=lambda at: worst_footprint(phases[at], device).peak(device))
+        config = replace(phases[index].config, WITHOUT_TIMELINE)
+        assumed.append(
+            f"This is the largest phase, which starts at step {written.timeline.phases[index].first_step:,}."
+        )
     compiled = config.compile.covers_blocks
     config, omitted = in_eager_mode(config)
     if written.cost.is_sparse:

@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from torchtitan.layout.degrees import (
     resolve_batch,
 )
 from torchtitan.layout.pipeline import resolve_pipeline
+from torchtitan.layout.timeline import StepPlan
 from torchtitan.planning import work
 from torchtitan.planning.devices import Device
 from torchtitan.planning.memory_model import least_footprint, worst_footprint
@@ -58,8 +60,8 @@ _MICROBATCH_SIZES = (1, 2, 4, 8)
 class Candidate:
     recipe: Recipe
     settings: dict[str, Any]  # by key: what turns the given job into this one
-    peak: int
-    time: StepTime
+    peak: int  # of the largest phase
+    time: StepTime  # the mean of the run's steps
 
     @property
     def flags(self) -> list[str]:
@@ -67,7 +69,7 @@ class Candidate:
 
     @property
     def tokens_per_second(self) -> float:
-        return self.recipe.batch.global_size * self.recipe.config.training.seq_len / self.time.total
+        return self.recipe.timeline.tokens_after(self.recipe.config.training.steps) / self.seconds_to_finish
 
     @property
     def seconds_to_finish(self) -> float:
@@ -93,21 +95,24 @@ class Search:
         # Whatever is wrong with the job on one rank is wrong on any layout.
         alone = replace(self.config, {f"parallelism.{name}": 1 for name in (*_DEGREES, _EXPERT_DEGREE)})
         recipe = check_recipe(alone, 1)
-        self.shape, self.cost = recipe.shape, recipe.cost
+        self.shape, self.cost, steps = recipe.shape, recipe.cost, recipe.config.training.steps
+        self.config = replace(self.config, {"training.steps": steps})
+        # Each phase, and its share of the steps.
+        self._phases = [
+            (plan, (last - plan.first_step + 1) / steps) for plan, last in recipe.timeline.stretches(0, steps)
+        ]
         self._keeping_all = _updated(self.config, {"activation_checkpoint": {"mode": "none"}})
 
     def best(self, ranks: int, top: int | None = None) -> list[Candidate]:
         """The fastest way to run each set of the five degrees, fastest first. With `top`, only the first so many."""
-        layouts = [
-            (least_step_time(self._undivided(layout), self.device), place, layout)
-            for place, layout in enumerate(self._layouts(ranks))
-        ]
+        layouts = [(self._least_time(layout), place, layout) for place, layout in enumerate(self._layouts(ranks))]
         found: dict[Layout, _Ranked] = {}
         slowest = math.inf  # of the first `top` so far
         for least, place, layout in sorted(layouts):
             mesh = dataclasses.replace(layout, ep=1)
             limit = min(slowest, found[mesh].seconds if mesh in found else math.inf)
-            for candidate in self._fitting(layout, slack=limit / least - 1) if least <= limit else ():
+            slack = math.inf if self.config.phases else limit / least - 1  # each phase has a bubble of its own
+            for candidate in self._fitting(layout, slack=slack) if least <= limit else ():
                 ranked = _Ranked(candidate.time.total, candidate.peak, place, candidate)
                 if mesh not in found or ranked[:3] < found[mesh][:3]:
                     found[mesh] = ranked
@@ -137,7 +142,9 @@ class Search:
         is_away = any(group.offload_state for group in config.optimizer.groups)
         least = 4 if is_away else 4 + 4 * min(slots_of(config.optimizer))  # bytes a parameter
         least *= not config.training.enable_cpu_offload
-        for dp in divisors(math.gcd(ranks, config.training.global_batch_size)):
+        for dp in divisors(
+            math.gcd(ranks, config.training.global_batch_size, *(plan.global_batch_size for plan, _ in self._phases))
+        ):
             for replicas, tp in itertools.product(divisors(dp), divisors(ranks // dp)):
                 # The weights and their state alone, evenly spread.
                 if least * self.cost.parameters * replicas / ranks > self.device.capacity:
@@ -150,16 +157,24 @@ class Search:
         """At each degree of expert parallelism that leaves room for the weights."""
         for ep in expert_degrees(mesh, self.cost) if self.cost.is_sparse else [1]:
             layout = dataclasses.replace(mesh, ep=ep)
-            if self._fits(least_footprint(self._undivided(layout), self.device).peak(self.device)):
+            if self._fits(least_footprint(self._undivided(layout, self._phases[0][0]), self.device).peak(self.device)):
                 yield layout
 
     def _fits(self, peak: int) -> bool:
         return peak <= HEADROOM * self.device.capacity
 
-    def _undivided(self, layout: Layout) -> Recipe:
+    def _least_time(self, layout: Layout) -> float:
+        return sum(share * least_step_time(self._undivided(layout, plan), self.device) for plan, share in self._phases)
+
+    def _mean_time(self, phases: Sequence[Recipe]) -> StepTime:
+        times = [dataclasses.astuple(step_time(phase, self.device)) for phase in phases]
+        shares = [share for _, share in self._phases]
+        return StepTime(*(sum(map(operator.mul, shares, parts)) for parts in zip(*times, strict=True)))
+
+    def _undivided(self, layout: Layout, plan: StepPlan) -> Recipe:
         """No job to run, but one whose time and state bound those of the layout's variants from below."""
-        size = self.config.training.global_batch_size
-        return Recipe(self._keeping_all, self.shape, layout, BatchPlan(size, 1, size // layout.dp), None)
+        size, config = plan.global_batch_size, _updated(self._keeping_all, {"training": {"seq_len": plan.seq_len}})
+        return Recipe(config, self.shape, layout, BatchPlan(size, 1, size // layout.dp), None)
 
     def _fitting(self, layout: Layout, frugal: bool = False, slack: float = math.inf) -> Iterator[Candidate]:
         """With `frugal`, only the variants that take the least memory. `slack` is the most bubble, over the work."""
@@ -224,11 +239,12 @@ class Search:
             recipe = Recipe(_updated(config, recompute), self.shape, layout, batch, pipeline)
             if pipeline and pipeline.splits_backward and not recipe.split_backward:
                 continue  # it would keep the bubble that it is there to remove
-            peak = worst_footprint(recipe, self.device).peak(self.device)
+            phases = recipe.phases[: len(self._phases)]
+            peak = max(worst_footprint(phase, self.device).peak(self.device) for phase in phases)
             if self._fits(peak):
                 sections = (changes | recompute).items()
                 flat = {f"{section}.{key}": value for section, values in sections for key, value in values.items()}
-                yield Candidate(recipe, flat, peak, step_time(recipe, self.device))
+                yield Candidate(recipe, flat, peak, self._mean_time(phases))
             elif mode == "full":
                 return  # the others keep more
 

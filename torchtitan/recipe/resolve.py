@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from torchtitan.config.keys import KEYS, replace
 from torchtitan.config.plugins import import_plugins
@@ -64,15 +65,25 @@ class Recipe:
         training = self.config.training.model_copy(update={**sizes, "total_tokens": None})
         scheduler = self.config.lr_scheduler.model_copy(update={"warmup_tokens": None})
         config = self.config.model_copy(update={"training": training, "lr_scheduler": scheduler, "phases": []})
+        if self.pipeline:  # another length would be balanced differently
+            config = config.model_copy(update={"parallelism": config.parallelism.model_copy(update=self.split_points)})
         try:
-            phase = _fitted(config, self.shape, self.layout)
+            return _fitted(config, self.shape, self.layout)
         except InputError as error:
             # Its keys replace those of `[training]`, which the checks name.
             message = re.sub(rf"training\.(?={'|'.join(sizes)})", "", str(error))
             raise InputError(f"In {plan.origin}, from step {plan.first_step:,}: {message}") from None
-        if not (self.pipeline and phase.pipeline):
-            return phase
-        return dataclasses.replace(phase, pipeline=dataclasses.replace(phase.pipeline, stages=self.pipeline.stages))
+
+    @property
+    def split_points(self) -> dict[str, Any]:
+        """The keys of `[parallelism]` that give the same stages, whatever the sizes."""
+        if self.pipeline is None:
+            return {}
+        return {
+            "pipeline_parallel_split_points": [stage[0] for stage in self.pipeline.stages[1:]],
+            "module_fqns_per_model_part": None,
+            "pipeline_parallel_layers_per_stage": None,
+        }
 
     def flops_per_token(self, done: int, step: int) -> float:
         """The mean of the steps after `done` and up to `step`, since attention costs more in a longer sequence."""

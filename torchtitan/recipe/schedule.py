@@ -12,7 +12,12 @@ from torchtitan.layout.timeline import Timeline, resolve_timeline
 from torchtitan.optim.schedule import lr_factor
 
 # For whoever takes a job's model and layout, but not its run.
-WITHOUT_TIMELINE: dict[str, Any] = {"phases": [], "data.skip_steps": [], **dict.fromkeys(TOKEN_FORMS.values())}
+WITHOUT_TIMELINE: dict[str, Any] = {
+    "phases": [],
+    "data.sources": [],
+    "data.skip_steps": [],
+    **dict.fromkeys(TOKEN_FORMS.values()),
+}
 
 
 def timeline_of(config: Config, global_batch_size: int) -> Timeline:
@@ -76,6 +81,10 @@ def _phase_notes(config: Config, timeline: Timeline) -> list[str]:
         notes.append(
             f"{origins}: no effect, since the run ends with step {steps:,}, before step {late[0].first_step:,}."
         )
+    if config.phases and (first := timeline.phases[0]).origin != "training":
+        for name in ("global_batch_size", "local_batch_size", "seq_len"):
+            if is_set(config, f"training.{name}") and getattr(config.training, name) != getattr(first, name):
+                notes.append(f"training.{name}: no effect on the steps, since phases[0] replaces it from step 1.")
     names = source_names(config)
     if idle := [name for at, name in enumerate(names) if not any(plan.weights[at] for plan in reached)]:
         notes.append(f"{', '.join(idle)}: never trained on, since the weight is 0 throughout.")

@@ -1,5 +1,11 @@
 """What a job is about to do, in a few lines. No torch here, so that `config check` can print it too."""
 
+from typing import Any
+
+from torchtitan.config.schema import Config
+from torchtitan.data.names import source_names
+from torchtitan.errors import shown
+from torchtitan.layout.timeline import Timeline
 from torchtitan.models.families import family_of
 from torchtitan.recipe.resolve import Recipe
 
@@ -10,6 +16,33 @@ def _name(recipe: Recipe) -> str:
     flavor = family_of(shape).flavor(chosen)
     is_whole = flavor is not None and (flavor.dim, flavor.n_layers) == (shape.dim, shape.n_layers)
     return f"{shape.family} {chosen}" if is_whole else shape.family
+
+
+def timeline_table(config: Config, timeline: Timeline) -> list[dict[str, Any]]:
+    """Each phase that the run reaches. `config` has its budgets in steps."""
+    return [
+        {
+            "first_step": plan.first_step,
+            "last_step": last,
+            "tokens_after": timeline.tokens_after(last),
+            **{name: getattr(plan, name) for name in ("global_batch_size", "local_batch_size", "seq_len", "lr_scale")},
+            "weights": dict(zip(source_names(config), plan.weights, strict=True)),
+        }
+        for plan, last in timeline.stretches(0, config.training.steps)
+    ]
+
+
+def describe_timeline(config: Config, timeline: Timeline) -> list[str]:
+    lines = []
+    for phase in timeline_table(config, timeline):
+        line = (
+            "steps {first_step:,} to {last_step:,}, up to {tokens_after:,} tokens: {global_batch_size} sequences of "
+            "{seq_len}, learning rate x {lr_scale:g}"
+        ).format(**phase)
+        total = sum(phase["weights"].values())
+        shares = [f"{weight / total:.1%} {shown(name, 200)}" for name, weight in phase["weights"].items() if weight]
+        lines.append(", ".join([line, *shares * (len(phase["weights"]) > 1)]))
+    return lines
 
 
 def describe(recipe: Recipe) -> dict[str, str]:
@@ -24,6 +57,11 @@ def describe(recipe: Recipe) -> dict[str, str]:
         "batch": f"{batch.global_size} sequences of {config.training.seq_len} tokens a step, in {accumulation} of "
         f"{batch.pass_size} per data-parallel rank; {config.training.steps:,} steps",
     }
+    if config.phases:
+        lines |= {f"phase {number}": text for number, text in enumerate(describe_timeline(config, recipe.timeline), 1)}
+        lines["batch"] = (
+            f"by phase; {config.training.steps:,} steps, {recipe.timeline.tokens_after(config.training.steps):,} tokens"
+        )
     if plan := recipe.pipeline:
         starts = ", ".join(stage[0].removesuffix(".attention") for stage in plan.stages[1:])
         lines["pipeline"] = f"{plan.schedule}, {plan.microbatches} microbatches, split before {starts}"

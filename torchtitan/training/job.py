@@ -52,6 +52,7 @@ from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
 from torchtitan.training.ema import RunningAverage
 from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
+from torchtitan.training.layer_stats import LayerStats
 from torchtitan.training.step import TrainStep
 from torchtitan.training.validation import Validation, open_validation, scorer_for
 
@@ -225,6 +226,8 @@ def build_step(
     step = TrainStep(model.runner, update, guard, lr_at, RuntimeSeeds(seed, meshes), meshes, balancer, model.z_loss)
     if decay := config.training.ema_decay:
         step.average = RunningAverage(model.weights, decay, config.training.ema_start_step, device)
+    if every := config.metrics.layer_stats_freq:
+        step.layer_stats = LayerStats(optimizer, family_of(recipe.shape).plan, recipe.shape.n_layers, every, device)
     return step
 
 

@@ -13,7 +13,7 @@ from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.open import as_first_read
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import moment_name, weight_shapes
+from torchtitan.checkpoint.tensors import EMA, moment_name, weight_shapes
 from torchtitan.config.keys import KEYS, replace, value_of
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
@@ -29,7 +29,7 @@ from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
 from torchtitan.training.changes import check_schedule, log_changed_settings
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
-from torchtitan.training.saving import optimizer_parts, state_parts, weight_parts
+from torchtitan.training.saving import average_parts, optimizer_parts, state_parts, weight_parts
 from torchtitan.training.start import Start
 
 
@@ -50,6 +50,7 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
         try:
             goes_on = terms.progress is not None
             _load_tensors(job, start, goes_on and "optimizer" not in terms.skipped, goes_on)
+            _load_average(job, start, None if "train_state" in terms.skipped else terms.progress)
             break
         except Damaged as damage:
             start.fall_back(damage, config, world)
@@ -231,8 +232,26 @@ def _load_tensors(job: Job, start: Start, with_optimizer: bool, goes_on: bool = 
         logger.warning(f"These weights do not fit the checkpoint, and start afresh: {', '.join(fresh)}.")
 
 
+def _load_average(job: Job, start: Start, progress: Progress | None) -> None:
+    average, source, weights = job.step.average, start.checkpoint.tensors, job.model.weights
+    shares = progress.ema_shares if progress else 0.0
+    if average is None:
+        if shares:
+            logger.warning("The running average of the weights is dropped, since training.ema_decay is unset.")
+        return
+    misfits = sum(source.shapes.get(EMA + name) != weight.shape for name, weight in weights.items())
+    is_due = progress is not None and progress.step >= job.recipe.config.training.ema_start_step
+    if is_due and shares and not job.world.sum([misfits])[0]:
+        read_once(source, weights, {name: average_parts(job, weight_parts(job, [name])) for name in weights}, job.world)
+        average.shares.fill_(shares)
+    elif is_due or shares:
+        logger.info("The running average of the weights starts afresh.")
+
+
 def _clear_optimizer(job: Job) -> None:
     for part in optimizer_parts(job, job.model.weights).values():
+        part.values.zero_()
+    for part in average_parts(job, weight_parts(job, job.model.weights)).values():
         part.values.zero_()
 
 

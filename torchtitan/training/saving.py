@@ -14,7 +14,7 @@ from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.checkpoint.native.commit import Committer, Save
 from torchtitan.checkpoint.native.saver import Saver
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import Part, Parts, moment_name
+from torchtitan.checkpoint.tensors import EMA, Part, Parts, moment_name
 from torchtitan.config.keys import flatten
 from torchtitan.observe.metrics.row import Report
 from torchtitan.runtime.shards import is_first_replica
@@ -41,13 +41,18 @@ def state_parts(job: Job, weights: Parts, once: bool = False) -> dict[str, Part]
     return parts
 
 
+def average_parts(job: Job, weights: Parts) -> dict[str, Part]:
+    values = job.step.average.values if job.step.average else {}
+    return {EMA + name: weight._replace(values=values[name]) for name, weight in weights.items() if name in values}
+
+
 def _own_names(job: Job) -> list[str]:
     return [name for name, weight in job.model.weights.items() if is_first_replica(weight)]
 
 
 def _whole(job: Job) -> dict[str, Part]:
     weights = weight_parts(job, _own_names(job))
-    return weights | state_parts(job, weights, once=True)
+    return weights | state_parts(job, weights, once=True) | average_parts(job, weights)
 
 
 def _hints_of(job: Job, start: Start | None) -> Hints:
@@ -89,12 +94,15 @@ class Checkpoints:
         job, step = self._job, self._job.step
         data = job.feed.fingerprint, job.feed.state()
         counts = step.done, step.scheduled, step.tokens
-        progress = Progress(*counts, step.guard.state(), *data, report.row(), self._excluded)
+        shares = step.average.shares.item() if step.average else 0.0
+        longest = max(plan.seq_len for plan, _ in job.recipe.timeline.stretches(0, step.done))
+        progress = Progress(*counts, step.guard.state(), *data, report.row(), self._excluded, shares, longest)
         state = State(job.recipe.shape.sizes(), job.tokenizer.files, flatten(job.recipe.config), progress, self._hints)
         buffers = self._buffers.parts() if self._buffers else {}
         export = self._export if step.done == self._last_step else None
         if step.done == self._last_step and self._settings.last_save_model_only:
             dtype, weights = getattr(torch, self._settings.export_dtype), weight_parts(job, _own_names(job))
+            weights |= average_parts(job, weights)
             converted = {name: part._replace(values=part.values.to("cpu", dtype)) for name, part in weights.items()}
             self._saver.save(Save(step.done, "weights", state, export, keep_earlier), converted | buffers)
         else:

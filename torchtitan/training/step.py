@@ -19,6 +19,7 @@ from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import RuntimeSeeds
 from torchtitan.training.ema import RunningAverage
 from torchtitan.training.feed import Batch
+from torchtitan.training.layer_stats import LayerStats
 
 
 def accumulate(runner: Runner, update: Update, passes: Sequence[Any], scale: float, lr: float) -> Tensor:
@@ -42,6 +43,7 @@ class TrainStep:
     balancer: LoadBalancer | None = None
     z_loss: OutputZLoss | None = None
     average: RunningAverage | None = None
+    layer_stats: LayerStats | None = None
     done: int = 0
     scheduled: int = 0  # as `done`, unless a load left one of them out
     tokens: int = 0
@@ -59,6 +61,8 @@ class TrainStep:
             self.balancer.begin(scale)
         if self.z_loss:
             self.z_loss.begin()
+        if self.layer_stats:
+            self.layer_stats.begin(self.done)
         loss = accumulate(self.runner, self.update, batch.passes, scale, lr)
         terms = torch.stack([loss, self.z_loss.finish() * scale]) if self.z_loss else loss[None]
         (loss, *z_loss), max_loss = self._across_ranks(terms, loss * (batch.tokens / max(1, batch.own_tokens)))
@@ -67,6 +71,8 @@ class TrainStep:
         figures: list[Figures] = [lambda: {"z_loss": z_loss[0].item()}] if z_loss else []
         if self.balancer:
             figures.append(self.balancer.finish(outcome.skipped).figures)
+        if self.layer_stats:
+            figures.append(self.layer_stats.finish())
         if self.average:
             self.average.update(self.done, outcome.skipped)
         skipped = self.guard.skipped_steps

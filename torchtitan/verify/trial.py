@@ -90,7 +90,8 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
         "debug.seed": config.debug.seed or 0,
     }
     layout = replace(config, fixed | changes)
-    layout = replace(layout, _same_split_points(recipe))
+    # A smaller model would be balanced differently.
+    layout = replace(layout, {f"parallelism.{name}": value for name, value in recipe.split_points.items()})
     runnable_recipe(layout, ranks, peek=False)
     reference = one_process(layout)
     if as_configured:
@@ -200,15 +201,4 @@ def _smaller_batch(recipe: Recipe, seq_len: int) -> dict[str, int]:
     return {
         "training.local_batch_size": pass_size,
         "training.global_batch_size": pass_size * min(2, batch.passes) * recipe.layout.dp,
-    }
-
-
-def _same_split_points(recipe: Recipe) -> dict[str, Any]:
-    """A smaller model would be balanced differently."""
-    if recipe.pipeline is None:
-        return {}
-    return {
-        "parallelism.pipeline_parallel_split_points": [stage[0] for stage in recipe.pipeline.stages[1:]],
-        "parallelism.module_fqns_per_model_part": None,
-        "parallelism.pipeline_parallel_layers_per_stage": None,
     }

@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
-from torchtitan.checkpoint.folders import LocalFolder, open_folder, reported_as
+from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, reported_as
 from torchtitan.checkpoint.interop.export import Export, foreign_contents
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes, to_document
@@ -86,7 +87,7 @@ def export_checkpoint(world: World, config: Config, source: str, destination: st
     _check_replaceable(target)
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
-    hints, seq_len = hints_for(opened.state, tokenizer), opened.state.settings.get("training.seq_len")
+    hints, seq_len = hints_for(opened.state, tokenizer), opened.state.trained_length
     export = plan_export(shape, tokenizer, hints, seq_len, dtype)
     check_weights(weight_shapes(opened.tensors), export.shape, source, f"a {shape.family} of its sizes")
     export.check(opened.tensors)
@@ -121,10 +122,7 @@ def _check_replaceable(target: Path) -> None:
 
 def import_checkpoint(world: World, config: Config, source: str, destination: str) -> None:
     """Each tensor keeps its dtype, so that an export gives the same bits back."""
-    folder = open_folder(destination if "://" in destination else os.path.realpath(os.path.expanduser(destination)))
-    with reported_as(InputError, f"Cannot write to {folder}"):
-        if folder.list() or (isinstance(folder, LocalFolder) and folder.path.is_file()):
-            raise InputError(f"{destination} is not empty. Choose a new folder, such as {destination}/step-0.")
+    folder = new_folder(destination)
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
     if family_of(shape).handwritten:
@@ -132,9 +130,22 @@ def import_checkpoint(world: World, config: Config, source: str, destination: st
     if tokenizer is None:
         logger.warning(f"{source} has no tokenizer.json or tiktoken file. Name one as --model.tokenizer_path.")
     state = State(portable_sizes(shape), tokenizer.files if tokenizer else {}, hints=hints_for(opened.state, tokenizer))
+    tensors = ((name, read_whole(opened.tensors, name)) for name in weight_shapes(opened.tensors))
+    save_weights(folder, state, tensors)
+
+
+def new_folder(destination: str) -> Folder:
+    folder = open_folder(destination if "://" in destination else os.path.realpath(os.path.expanduser(destination)))
+    with reported_as(InputError, f"Cannot write to {folder}"):
+        if folder.list() or (isinstance(folder, LocalFolder) and folder.path.is_file()):
+            raise InputError(f"{destination} is not empty. Choose a new folder, such as {destination}/step-0.")
+    return folder
+
+
+def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """As a step 0, whole or not at all."""
     with reported_as(InputError, f"Cannot write to {folder}"):
         folder.begin()
-    tensors = ((name, read_whole(opened.tensors, name)) for name in weight_shapes(opened.tensors))
     try:
         save_alone(folder, Save(0, "weights", state), tensors)
     finally:

@@ -40,7 +40,7 @@ def read_hints(folder: Path) -> dict[str, Any]:
 def hints_for(state: State, tokenizer: Tokenizer | None, goes_on: bool = False) -> Hints:
     """The checkpoint's hints, for a model that now has this tokenizer. `goes_on` says that its own run resumes."""
     hints = dict(state.hints)
-    if (length := state.settings.get("training.seq_len")) and state.progress and (hints or not goes_on):
+    if (length := state.trained_length) and state.progress and (hints or not goes_on):
         hints["context_length"] = max(length, hints.get("context_length", 0))
     if "stop_ids" not in hints or tokenizer is None:
         return hints

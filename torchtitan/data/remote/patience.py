@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from torchtitan.errors import RunError
-from torchtitan.faults import root_gist, is_passing
+from torchtitan.faults import is_passing, root_gist
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance, pause
 

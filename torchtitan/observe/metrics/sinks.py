@@ -46,6 +46,7 @@ def _log(report: Report, colour: bool) -> None:
         logger.info(
             f"validate step: {report.step:2}  loss: {scored.loss:8.5f}  accuracy: {scored.accuracy:.2%}  "
             f"tps: {scored.tokens_per_second / report.ranks:,.0f}"
+            + (f"  ema_loss: {scored.ema['loss']:8.5f}" if scored.ema else "")
         )
 
 

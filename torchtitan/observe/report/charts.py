@@ -2,18 +2,19 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from torchtitan.errors import InputError
 from torchtitan.observe.report.history import History
+from torchtitan.observe.report.layer_norms import NORMS, LayerNorms
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("solid", "dashed", "dotted")
-_BUCKETS = 600
+_BUCKETS, _LAYER_BUCKETS = 600, 100
 _MARKED_POINTS = 40
 _MARKED_RESTARTS = 200
 
@@ -23,18 +24,57 @@ def style_of(index: int) -> tuple[str, str]:
     return COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
 
 
-def thinned(values: np.ndarray) -> np.ndarray:
+def thinned(values: np.ndarray, buckets: int = _BUCKETS) -> np.ndarray:
     """The indices to draw: both ends, and the lowest and highest of each bucket, so that no spike is lost."""
-    if len(values) <= 2 * _BUCKETS:
+    if len(values) <= 2 * buckets:
         return np.arange(len(values))
     kept = {0, len(values) - 1}
-    for bucket in np.array_split(np.arange(len(values)), _BUCKETS):
+    for bucket in np.array_split(np.arange(len(values)), buckets):
         kept |= {bucket[values[bucket].argmin()], bucket[values[bucket].argmax()]}
     return np.array(sorted(kept))
 
 
 def chart(runs: Sequence[History], name: str, unit: float = 1.0) -> str | None:
     """One series against the step; None if no run has a value of it."""
+
+    def draw(axes: Any) -> bool:
+        if not sum(_draw(axes, run, name, unit, index) for index, run in enumerate(runs)):
+            return False
+        axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 7))
+        if name in ("tokens_per_second", "peak_memory_bytes"):
+            axes.set_ylim(0, 1.08 * axes.dataLim.ymax or 1)
+        return True
+
+    return _figure(name, draw)
+
+
+def layers_chart(norms: LayerNorms, name: str) -> str | None:
+    """One of `NORMS`, with a line for each layer, coloured by its depth."""
+
+    def draw(axes: Any) -> bool:
+        from matplotlib import cm, colors
+
+        steps, table = np.array(norms.steps), np.array(norms.rows)[:, :, NORMS.index(name)]
+        depths = cm.ScalarMappable(colors.Normalize(0, max(1, len(norms.parts) - 1)), "viridis")
+        for depth, values in enumerate(table.T):
+            known = np.isfinite(values)
+            shown = np.flatnonzero(known)[thinned(values[known], _LAYER_BUCKETS)]
+            marker = "o" if len(shown) == 1 else None
+            axes.plot(steps[shown], values[shown], color=depths.to_rgba(np.array(depth)), lw=0.8, marker=marker, ms=2.5)
+        if not np.isfinite(table).any():
+            return False
+        axes.set_yscale("log")
+        ticks = sorted({round(share * (len(norms.parts) - 1) / 5) for share in range(6)})
+        bar = axes.figure.colorbar(
+            depths, ax=axes, boundaries=np.linspace(-0.5, len(norms.parts) - 0.5, min(32, len(norms.parts) + 1))
+        )
+        bar.set_ticks(ticks, labels=[norms.parts[depth].replace("s/", " ") for depth in ticks])
+        return True
+
+    return _figure(name, draw) if norms.rows else None
+
+
+def _figure(name: str, draw: Callable[[Any], bool]) -> str | None:
     try:
         import matplotlib
         from matplotlib.figure import Figure
@@ -44,14 +84,11 @@ def chart(runs: Sequence[History], name: str, unit: float = 1.0) -> str | None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name, "font.size": 9}):
         figure = Figure(figsize=(5, 2.7), layout="constrained")
         axes = figure.subplots()
-        if not sum(_draw(axes, run, name, unit, index) for index, run in enumerate(runs)):
+        if not draw(axes):
             return None
         axes.set_xlabel("step")
         axes.locator_params(axis="x", integer=True, nbins=6)
         axes.xaxis.set_major_formatter("{x:,.0f}")
-        axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 7))
-        if name in ("tokens_per_second", "peak_memory_bytes"):
-            axes.set_ylim(0, 1.08 * axes.dataLim.ymax or 1)
         axes.grid(color="#e6e6e6")
         axes.spines[["top", "right"]].set_visible(False)
         svg = io.StringIO()

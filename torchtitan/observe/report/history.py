@@ -12,9 +12,11 @@ import tomli
 
 from torchtitan.errors import InputError
 from torchtitan.observe.report.layer_loads import LayerLoads
+from torchtitan.observe.report.layer_norms import LayerNorms
 from torchtitan.text_files import decoded, read_small_text, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
+RECIPE_SERIES = ("z_loss", "val_ema_loss")
 BALANCING_SERIES = ("aux_loss", "router_z_loss", "moe/max_load")
 READS_FORMAT = 1
 MAX_ROW_LENGTH = 2**26  # a row has three figures for each source, named by its path
@@ -28,9 +30,10 @@ class History:
     settings: dict[str, Any]  # by dotted key
     # One entry for each step that stands, in order. What a row lacks is NaN.
     series: dict[str, "array[float]"] = field(
-        default_factory=lambda: {name: array("d") for name in SERIES + BALANCING_SERIES}
+        default_factory=lambda: {name: array("d") for name in SERIES + RECIPE_SERIES + BALANCING_SERIES}
     )
     layer_loads: LayerLoads = field(default_factory=LayerLoads)
+    layer_norms: LayerNorms = field(default_factory=LayerNorms)
     last_row: dict[str, Any] = field(default_factory=dict)
     restarts: list[int] = field(default_factory=list)  # the first step logged after each
     unreadable: int = 0
@@ -54,6 +57,7 @@ class History:
             for values in self.series.values():
                 values.pop()
         self.layer_loads.add(row, len(steps))
+        self.layer_norms.add(row)
         for name, values in self.series.items():
             values.append(number(row.get(name)))
         self.last_row = row

@@ -7,9 +7,10 @@ from datetime import timedelta
 from html import escape
 from typing import Any
 
-from torchtitan.observe.report.charts import chart, style_of
+from torchtitan.observe.report.charts import chart, layers_chart, style_of
 from torchtitan.observe.report.heatmap import heatmap
 from torchtitan.observe.report.history import History, number
+from torchtitan.observe.report.spikes import find_spikes
 
 _CHARTS = (
     ("Loss", "loss", 1),
@@ -20,6 +21,8 @@ _CHARTS = (
     ("Throughput, tokens per second", "tokens_per_second", 1),
     ("Peak memory of the worst rank, GiB", "peak_memory_bytes", 2**30),
 )
+_RECIPE_CHARTS = (("Z-loss", "z_loss"), ("Validation loss of the running average", "val_ema_loss"))
+_LAYER_CHARTS = (("Gradient norms", "grad_norm"), ("Weight norms", "weight_norm"), ("Update norms", "update_norm"))
 _BALANCING_CHARTS = (
     ("Load-balancing loss", "aux_loss"),
     ("Router z-loss", "router_z_loss"),
@@ -51,6 +54,7 @@ def page(runs: Sequence[History]) -> str:
     labels = [_key(*style_of(index)) + escape(name) for index, name in enumerate(_names(runs))]
     figures = [(title, chart(runs, name, unit)) for title, name, unit in _CHARTS]
     absent = [title.partition(",")[0].lower() for title, svg in figures if svg is None]
+    figures += _logged(runs, _RECIPE_CHARTS)
     notes = ["A dotted vertical line is a restart. A cross at the top is a loss that was not finite."]
     notes += [f"Not logged: {', '.join(absent)}."] * bool(absent)
     notes += [f"{run.folder}: skipped {run.unreadable:,} unreadable lines." for run in runs if run.unreadable]
@@ -59,6 +63,8 @@ def page(runs: Sequence[History]) -> str:
         '<h2>Curves</h2><div class="charts">',
         *(f"<section><h3>{title}</h3>{svg}</section>" for title, svg in figures if svg),
         f'</div><p class="note">{escape(" ".join(notes))}</p>',
+        *_spikes(runs, labels),
+        *_layers(runs, labels),
         *_experts(runs, labels),
         "<h2>Goodput: where the time went</h2>",
         _time(runs, labels),
@@ -116,10 +122,44 @@ def _summary(runs: Sequence[History], labels: list[str]) -> str:
     return _table(head, map(row, runs, labels))
 
 
+def _logged(runs: Sequence[History], charts: Iterable[tuple[str, str]]) -> list[tuple[str, str | None]]:
+    return [(title, chart(runs, name)) for title, name in charts if any(run.latest(name) is not None for run in runs)]
+
+
+def _spikes(runs: Sequence[History], labels: list[str]) -> list[str]:
+    rows = [
+        [
+            label,
+            str(spike.step),
+            f"{spike.loss:.4f}",
+            f"{spike.usual_loss:.4f}",
+            f"{spike.part}, {spike.gradient_factor:.1f} times" if spike.part else "not logged",
+        ]
+        for run, label in zip(runs, labels, strict=True)
+        for spike in find_spikes(run)
+    ]
+    if not rows:
+        return []
+    return [
+        "<h2>Loss spikes</h2>",
+        _table(["Run", "Step", "Loss", "Usual loss", "Steepest rise of a gradient norm"], rows),
+        '<p class="note"><code>torchtitan data show --step N</code> prints the samples of a step.</p>',
+    ]
+
+
+def _layers(runs: Sequence[History], labels: list[str]) -> list[str]:
+    sections = [
+        f"<section><h3>{title}: {label}</h3>{svg}</section>"
+        for run, label in zip(runs, labels, strict=True)
+        for title, name in _LAYER_CHARTS
+        if (svg := layers_chart(run.layer_norms, name))
+    ]
+    return ['<h2>Layers</h2><div class="charts">', *sections, "</div>"] if sections else []
+
+
 def _experts(runs: Sequence[History], labels: list[str]) -> list[str]:
     """Nothing, if every run is dense."""
-    logged = [(title, name) for title, name in _BALANCING_CHARTS if any(run.latest(name) is not None for run in runs)]
-    figures = [(title, chart(runs, name)) for title, name in logged]
+    figures = _logged(runs, _BALANCING_CHARTS)
     for run, label in zip(runs, labels, strict=True):
         if samples := run.layer_loads.samples():
             figures.append((f"Load of each layer: {label}", heatmap(samples)))
