@@ -47,7 +47,7 @@ def test_an_average_is_scored_as_validation_did_and_can_be_exported_and_trained_
     average(tmp_path, *steps(whole, 4), "--ema")
     (folder,), logged = steps(tmp_path, 0), rows(whole)
     capsys.readouterr()
-    assert run(["eval", "--checkpoint", str(folder), "--json", *flags(**HELD_OUT)]) == 0
+    assert run(["eval", "--checkpoint", str(folder), "--json", *flags(**HELD_OUT, layers=2)]) == 0
     loss = json.loads(capsys.readouterr().out.splitlines()[-1])["loss"]
     assert loss == pytest.approx(logged[4]["val_ema_loss"], rel=1e-6) and abs(loss - logged[4]["val_loss"]) > 1e-4
     assert "val_ema_loss" not in logged[1]

@@ -45,10 +45,14 @@ def numbers(text: str) -> list[float]:
 def average(arguments: argparse.Namespace) -> int:
     """Writes the mean of checkpoints' weights as a weights-only checkpoint."""
     from torchtitan.checkpoint.average import average_checkpoints
+    from torchtitan.runtime.world import lone_world
 
     config = load_config(arguments.flags)
     note_idle_flags(arguments.flags, (), "checkpoint average", computes=False)
-    return _convert(average_checkpoints, config, arguments.sources, arguments.output, arguments.weights, arguments.ema)
+    start_logging(0)
+    average_checkpoints(lone_world(), config, arguments.sources, arguments.output, arguments.weights, arguments.ema)
+    print(f"Wrote {arguments.output}.")
+    return 0
 
 
 def import_(arguments: argparse.Namespace) -> int:
@@ -57,7 +61,7 @@ def import_(arguments: argparse.Namespace) -> int:
 
     config = load_config(arguments.flags)
     note_idle_flags(arguments.flags, (), "checkpoint import", computes=False)
-    return _convert(import_checkpoint, config, arguments.source, arguments.destination)
+    return _convert(import_checkpoint, config, arguments)
 
 
 def export(arguments: argparse.Namespace) -> int:
@@ -68,16 +72,16 @@ def export(arguments: argparse.Namespace) -> int:
     note_idle_flags(arguments.flags, () if dtype else (_DTYPE,), "checkpoint export", computes=False)
     if not dtype and _DTYPE in parse_flags(arguments.flags):
         dtype = config.checkpoint.export_dtype
-    return _convert(export_checkpoint, config, arguments.source, arguments.destination, dtype)
+    return _convert(export_checkpoint, config, arguments, dtype)
 
 
-def _convert(convert: Callable[..., None], config: Config, source: object, destination: str, *options: Any) -> int:
+def _convert(convert: Callable[..., None], config: Config, arguments: argparse.Namespace, *options: Any) -> int:
     from torchtitan.runtime.world import join_world
 
     start_logging(0)
     with join_world("cpu", config.comm) as world:
-        convert(world, config, source, destination, *options)
-    print(f"Wrote {destination}.")
+        convert(world, config, arguments.source, arguments.destination, *options)
+    print(f"Wrote {arguments.destination}.")
     return 0
 
 
