@@ -79,6 +79,9 @@ EVEN = {"debug.moe_force_load_balance": True}
 ONE_DENSE = EVEN | {"model.moe.first_dense_layers": 1}
 SPARSE_TP = EVEN | _in("parallelism", tensor_parallel_degree=2, context_parallel_degree=2)
 MUON = {"optimizer.name": "Muon"}
+Z_LOSS = {"training.z_loss_weight": 1e-4}
+# The second phase starts in a steady step, so a kernel that is built for its length only then shows.
+STAGED = {"phases": [{"start_step": 2, "seq_len": 4096}], "training.ema_decay": 0.99, "metrics.layer_stats_freq": 1}
 REPLICATED = {"parallelism.data_parallel_replicate_degree": 2}
 
 ONCE = Fused(2, 2, 2, 2)
@@ -121,9 +124,10 @@ CASES = [
     Case("8b-offload-moments", "llama3_8b", 64, MOMENTS_AWAY, may_wait_in=("torchtitan/optim/optimizer.py",)),
     Case("debug-muon", "debug_model", 1, MUON),
     Case("8b-muon", "llama3_8b", 512, MUON | _saving("async") | {"training.global_batch_size": 512}),
-    Case("8b-muon-hsdp-tp", "llama3_8b", 16, MUON | REPLICATED | {"parallelism.tensor_parallel_degree": 2}),
+    Case("8b-muon-hsdp-tp", "llama3_8b", 16, MUON | Z_LOSS | REPLICATED | {"parallelism.tensor_parallel_degree": 2}),
     Case("8b-muon-offload", "llama3_8b", 8, MUON | OFFLOAD, may_wait_in=FSDP_WAITS),
     Case("qwen3-30b-muon", "qwen3_30b_a3b", 32, MUON | EVEN),
+    Case("8b-staged", "llama3_8b", 16, MUON | Z_LOSS | STAGED | _pipeline(2, "1F1B"), layers=4),
     Case("8b-save", "llama3_8b", 64, _saving("disabled")),
     Case("8b-save-async", "llama3_8b", 64, _saving("async")),
     Case("8b-save-pinned", "llama3_8b", 64, _saving("async_with_pinned_mem")),

@@ -60,7 +60,9 @@ OTHER_FAMILIES = [
     SIZES_OF_8B | {"model__name": "gpt2", "plugins": ROOT / "examples" / "gpt2.py", "seq_len": 1024, "local": 16},
 ]
 MUON = {"optimizer__name": "Muon", "layers": 2}
+AVERAGED = {"training__ema_decay": 0.99, "metrics__layer_stats_freq": 50}
 WITH_MUON = [
+    MUON | AVERAGED | {"shard": 2, "seq_len": 256, "layers": 8},
     MUON | {"shard": 4, "seq_len": 256, "layers": 8, "recompute": "full"},
     MUON | {"seq_len": 256, "precision": "float32"},
     MUON | {"replicate": 2, "shard": 128, "tp": 2, "seq_len": 256},
@@ -120,6 +122,12 @@ def test_muon_keeps_one_value_for_a_matrix_element_and_sends_it_there_and_back()
     assert worst.memory["optimizer"] == pytest.approx(4 * (matrices + 2 * 2 * EMBEDDING) / 2, rel=1e-3)
     # Half of a rank's shard belongs to the other's matrices, and travels in bfloat16.
     assert worst.traffic["optimizer"] == 2 * 2 * matrices // 4
+
+
+@pytest.mark.slow
+def test_a_running_average_is_one_more_copy_of_the_shard():
+    plain, averaged = estimated(shard=4).worst, estimated(shard=4, training__ema_decay=0.99).worst
+    assert averaged.memory["optimizer"] - plain.memory["optimizer"] == PARAMETERS
 
 
 def test_muons_time_shrinks_with_the_ranks_until_each_has_one_matrix():

@@ -59,7 +59,8 @@ def disk(recipe: Recipe) -> Finding:
     check, settings, store = "disk space", recipe.config.checkpoint, store_of(recipe.config)
     if not settings.enable or settings.load_only:
         return Finding(check, "ok", "this job saves no checkpoint")
-    each = 4 * (recipe.cost.parameters + state_values(recipe.config.optimizer, recipe.cost))
+    copies = 1 + bool(recipe.config.training.ema_decay)
+    each = 4 * (copies * recipe.cost.parameters + state_values(recipe.config.optimizer, recipe.cost))
     if not isinstance(store.folder, LocalFolder):
         return Finding(check, "ok", f"a checkpoint takes {_size(each)}; {store.folder} does not report its free space")
     try:

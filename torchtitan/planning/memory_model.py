@@ -37,7 +37,7 @@ def least_footprint(recipe: Recipe, device: Device) -> Footprint:
     pp = recipe.layout.pp
     away = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
     whole = (4 + device.value_bytes(config.training.mixed_precision_param)) * weights.total * (pp > 1)
-    each = 4 + 4 * min(slots_of(config.optimizer))
+    each = 4 + 4 * (min(slots_of(config.optimizer)) + bool(config.training.ema_decay))
     return Footprint(0, {"parameters": int((each * weights.sharded(recipe.layout) * (not away) + whole) / pp)}, {})
 
 
@@ -84,20 +84,23 @@ class _Memory:
 
     def peak(self, rank: int, stages: Sequence[Share]) -> dict[str, float]:
         """The highest of the moments at which a step can peak."""
-        recipe = self.recipe
+        recipe, config = self.recipe, self.recipe.config
         weights = work.weights_of(stages, recipe, self.widths)
         shard = 0.0 if self.offloaded else 4 * weights.sharded(recipe.layout)
         if recipe.pipeline:
             moments = self._in_pipeline(rank, stages, weights.total, shard)
         else:
             moments = [moment for kind in stages[0].kinds for moment in self._whole(stages[0], kind, shard)]
-        if exchange := exchange_bytes(recipe, stages, self.device):
-            moments.append((shard, 0, exchange))
+        # Layer statistics keep a copy of the weights through the update.
+        if updating := exchange_bytes(recipe, stages, self.device) + shard * (config.metrics.layer_stats_freq > 0):
+            moments.append((shard, 0, updating))
         gradients, activations, buffers = max(moments, key=sum)
         return {
             "parameters": shard,
             "gradients": gradients,
-            "optimizer": 0.0 if self.offloaded else self._state(stages, weights),
+            "optimizer": 0.0
+            if self.offloaded
+            else self._state(stages, weights) + shard * bool(config.training.ema_decay),
             "activations": activations,
             "buffers": buffers,
         }

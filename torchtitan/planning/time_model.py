@@ -105,7 +105,7 @@ class _Time:
                 for repeats, transfers in ((passes - 1, every_time), (1, every_time + once))
             )
             waited += max(replicas - compute * 2 / 3, ends * replicas)
-        sweeps = 4 + 2 * slots_of(recipe.config.optimizer).blocks
+        sweeps = 4 + 2 * slots_of(recipe.config.optimizer).blocks + 3 * bool(recipe.config.training.ema_decay)
         update = sweeps * 4 * shard / self.bandwidth
         if recipe.config.training.enable_cpu_offload and not self.device.is_cpu:
             update = (sweeps + 3 * passes) * 4 * shard / _HOST_BYTES_PER_SECOND
