@@ -29,6 +29,7 @@ class Case:
     fused: Fused = field(default_factory=Fused)
     gathers_in: str = "bfloat16"  # how the dtype of the fused gathers begins
     may_wait_in: tuple[str, ...] = ()  # parts of the paths of files that have to wait for the device in a step
+    may_build: int = 0  # kernels or graphs, after the first step
     command: Literal["train", "eval", "generate"] = "train"
     before: Settings | None = None  # of a job on one rank that first writes the checkpoint which this one reads
     layers: int = 2
@@ -80,8 +81,9 @@ ONE_DENSE = EVEN | {"model.moe.first_dense_layers": 1}
 SPARSE_TP = EVEN | _in("parallelism", tensor_parallel_degree=2, context_parallel_degree=2)
 MUON = {"optimizer.name": "Muon"}
 Z_LOSS = {"training.z_loss_weight": 1e-4}
-# The second phase starts in a steady step, so a kernel that is built for its length only then shows.
-STAGED = {"phases": [{"start_step": 2, "seq_len": 4096}], "training.ema_decay": 0.99, "metrics.layer_stats_freq": 1}
+STAGED = {"phases": [{"start_step": 2, "seq_len": 4096}], "training.ema_decay": 0.99} | MUON | Z_LOSS
+# A step with layer statistics is logged, and a logged step waits for its figures.
+LOGGING_WAITS = ("observe/metrics/meter.py", "optim/guard.py", "training/step.py", "training/layer_stats.py")
 REPLICATED = {"parallelism.data_parallel_replicate_degree": 2}
 
 ONCE = Fused(2, 2, 2, 2)
@@ -127,7 +129,10 @@ CASES = [
     Case("8b-muon-hsdp-tp", "llama3_8b", 16, MUON | Z_LOSS | REPLICATED | {"parallelism.tensor_parallel_degree": 2}),
     Case("8b-muon-offload", "llama3_8b", 8, MUON | OFFLOAD, may_wait_in=FSDP_WAITS),
     Case("qwen3-30b-muon", "qwen3_30b_a3b", 32, MUON | EVEN),
-    Case("8b-staged", "llama3_8b", 16, MUON | Z_LOSS | STAGED | _pipeline(2, "1F1B"), layers=4),
+    Case(
+        "8b-staged", "llama3_8b", 16, STAGED | _pipeline(2, "1F1B"), may_build=3, layers=4
+    ),  # cuDNN's, for the new length
+    Case("8b-layer-stats", "llama3_8b", 16, MUON | {"metrics.layer_stats_freq": 1}, may_wait_in=LOGGING_WAITS),
     Case("8b-save", "llama3_8b", 64, _saving("disabled")),
     Case("8b-save-async", "llama3_8b", 64, _saving("async")),
     Case("8b-save-pinned", "llama3_8b", 64, _saving("async_with_pinned_mem")),

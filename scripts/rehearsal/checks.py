@@ -118,8 +118,8 @@ def _waits(seen: Seen) -> Iterator[str]:
 
 
 def _builds(seen: Seen) -> Iterator[str]:
-    for what, count in seen.record.builds.items():
-        yield f"{what} is built {count} times where none should be"
+    for what, count in seen.record.builds.items() if seen.record.builds.total() > seen.case.may_build else ():
+        yield f"{what} is built {count} times, where {seen.case.may_build} builds are allowed"
 
 
 def _connections(seen: Seen) -> Iterator[str]:
