@@ -15,7 +15,7 @@ from torchtitan.errors import InputError
 
 
 def load(path: str | None) -> Any:
-    """Any iterable will do. A streamed Hugging Face dataset also has shards, which the lanes divide."""
+    """Any iterable will do. A streamed Hugging Face dataset also has shards, which several ranks read at once."""
     import datasets
 
     if path is None:

@@ -14,8 +14,8 @@ from torchtitan.config.data import Data
 from torchtitan.data.blend import open_blend
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.sources import open_corpus
+from torchtitan.data.streaming.supply import alone
 from torchtitan.recipe.schedule import timeline_of
-from torchtitan.runtime.place import Place
 from torchtitan.tokenizer.loading import load_tokenizer
 
 WORDS = ["the", "value", "of", "a", "list", "is", "returned", "when", "café", "object"]
@@ -88,26 +88,22 @@ class Reader:
     def __init__(self, **changes):
         config = tiny(**on_text(**changes))
         self.size = config.training.global_batch_size
-        self.blend = open_blend(
-            config, tokenizer(), config.model.vocab_size or 2256, timeline_of(config, self.size), Place()
-        )
+        timeline = timeline_of(config, self.size)
+        self.blend = open_blend(config, tokenizer(), config.model.vocab_size or 2256, timeline)
 
     def windows(self):
-        for stream in self.blend.streams.values():
-            stream.start()
+        self.blend.start(alone())
         step = self.blend.read(range(self.size))
         self.blend.advance(step)
-        for item in step.streamed:
-            step.windows.tokens[item.slot], step.windows.opens[item.slot] = np.divmod(item.sample.marked, 2)
         return step.windows
 
     def steps(self, count):
         """[count, batch, window]."""
         return np.stack([self.windows().tokens for _ in range(count)])
 
-    def by_lane(self, steps):
-        return [whole_documents(lane.ravel()) for lane in self.steps(steps).swapaxes(0, 1)]
+    def documents(self, steps):
+        """Of a stream, whose samples follow on each other."""
+        return whole_documents(self.steps(steps).ravel())
 
     def state(self):
-        lanes = {name: list(stream.positions.values()) for name, stream in self.blend.streams.items()}
-        return json.loads(json.dumps(self.blend.state(lanes)))
+        return json.loads(json.dumps(self.blend.state()))

@@ -152,4 +152,5 @@ def test_the_estimate_of_descriptors_covers_a_real_job(tmp_path):
     job = {"shard": 2, "cp": 2, "tp": 2, "batch": 48, "local": 24, "layers": 1, "data__streaming": True}
     config = tiny(**TEXT, **job, data=tmp_path)
     held = max(run_ranks(8, "cpu", open_descriptors, config))
-    assert held <= limits.descriptors_needed(runnable_recipe(config, 8).layout, False, lanes=48) < 3 * held
+    recipe = runnable_recipe(config, 8)
+    assert held <= limits.descriptors_needed(recipe.layout, False, room.stream_descriptors(recipe, 1)) < 3 * held

@@ -139,9 +139,8 @@ def test_each_epoch_has_every_window_once_in_a_new_order(folder, kind, texts):
 
 @pytest.mark.parametrize("kind", ["stream", "datasets"])
 def test_each_epoch_of_a_stream_has_every_document_once(folder, kind):
-    """There are as many parts as lanes, each of eight documents."""
-    lanes = [whole_documents(lane.ravel()) for lane in windows_of(unbroken(folder)[kind]).swapaxes(0, 1)]
-    epochs = [collections.Counter(text for lane in lanes for text in lane[at : at + 8]) for at in (0, 8)]
+    texts = whole_documents(windows_of(unbroken(folder)[kind]).ravel())
+    epochs = [collections.Counter(texts[at : at + len(DOCS)]) for at in (0, len(DOCS))]
     assert epochs == [dict.fromkeys(DOCS, 1)] * 2
     assert min(value for name, value in unbroken(folder)[kind][-1][2].items() if name.endswith("epochs")) >= 2
 

@@ -1,7 +1,6 @@
-"""A job's sources as one sequence of samples, and the position in it. Nothing here waits for another rank."""
+"""A job's sources as one sequence of samples, and the position in it. Only a stream waits for other ranks."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,17 +9,19 @@ import numpy as np
 from torchtitan.config.schema import Config
 from torchtitan.data.itinerary import Draw, Itinerary, Position, runs
 from torchtitan.data.names import source_names, training_sources
-from torchtitan.data.samples import Samples
-from torchtitan.data.saved_position import FORMAT_VERSION, as_saved, from_saved, joint_fingerprint, matches
-from torchtitan.data.sources import open_source
-from torchtitan.data.streaming.lanes import Lanes, LaneSample
-from torchtitan.data.streaming.stream import Stream
+from torchtitan.data.readers.documents import Text
+from torchtitan.data.remote.listings import Listings
+from torchtitan.data.samples import Packed, Samples, Synthetic
+from torchtitan.data.saved_position import FORMAT_VERSION, SavedData, as_saved, from_saved, joint_fingerprint, matches
+from torchtitan.data.sources import open_data
+from torchtitan.data.streaming.stream import Stream, stream_fingerprint
+from torchtitan.data.streaming.supply import AnyStream, Leg, Peers, Supplied, Supply
+from torchtitan.data.streaming.v1.lanes import Lanes
+from torchtitan.data.streaming.v1.stream import LaneStream
 from torchtitan.data.tokens.corpus import Windows
-from torchtitan.errors import InputError
 from torchtitan.layout.skipping import skipped_steps
 from torchtitan.layout.timeline import Timeline
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.place import Place
 from torchtitan.runtime.seeds import derive_seed
 from torchtitan.tokenizer.loading import Tokenizer
 
@@ -28,41 +29,42 @@ from torchtitan.tokenizer.loading import Tokenizer
 @dataclass
 class OpenSource:
     name: str
-    samples: Samples | Stream
+    samples: Samples | AnyStream
     seed_index: int  # its place in the list when it joined the run, which decides its order of samples
-
-
-class Streamed(NamedTuple):
-    slot: int  # in the step
-    stream: Stream
-    lane: int
-    sample: LaneSample
 
 
 class StepSamples(NamedTuple):
     draw: Draw
-    windows: Windows  # this rank's; those from streams are still blank
-    owners: np.ndarray  # for each sample of the step, the rank that reads its lane, or -1
-    streamed: list[Streamed]  # from this rank's lanes, for whichever ranks train on them
+    windows: Windows  # this rank's
+    streamed: Supplied
 
 
 class Blend:
-    def __init__(self, sources: Sequence[OpenSource], config: Config, timeline: Timeline, rank: int) -> None:
-        data, self._rank = config.data, rank
+    def __init__(
+        self, sources: list[OpenSource], config: Config, tokenizer: Tokenizer, timeline: Timeline, listings: Listings
+    ) -> None:
+        data = config.data
         assert config.debug.seed is not None
         self.sources, self.masking, self._seed = sources, data.document_masking, config.debug.seed
-        self.streams = {source.name: source.samples for source in sources if isinstance(source.samples, Stream)}
+        self.listings, self._config, self._tokenizer = listings, config, tokenizer
+        self.supply: Supply | None = None
         self._skipped = skipped_steps(data.skip_steps)
-        windowed = [not isinstance(source.samples, Stream) and bool(source.samples.size) for source in sources]
+        windowed = [not isinstance(source.samples, AnyStream) and bool(source.samples.size) for source in sources]
         self.itinerary = Itinerary(timeline, self._skipped, windowed)
         self.position, self._has_skipped = self.itinerary.beginning, False
         self._order: dict[str, Any] = {"data.shuffle": data.shuffle, "data.shuffle_buffer": data.shuffle_buffer}
+        if self.streams:
+            self._order["data.stream_readers"] = data.stream_readers
         if data.shuffle:
             self._order["debug.seed"] = self._seed
         for index, source in enumerate(sources):  # a source that is too short for a later phase is refused now
             for length in {plan.seq_len for plan in timeline.phases if plan.weights[index]}:
-                if not isinstance(source.samples, Stream):
+                if not isinstance(source.samples, AnyStream):
                     self.indexed(index, length + 1)
+
+    @property
+    def streams(self) -> dict[int, AnyStream]:
+        return {i: source.samples for i, source in enumerate(self.sources) if isinstance(source.samples, AnyStream)}
 
     @property
     def description(self) -> str:
@@ -79,23 +81,28 @@ class Blend:
     def indexed(self, index: int, window: int) -> Samples:
         """The samples of that length of a source that is no stream."""
         source = self.sources[index]
-        assert not isinstance(source.samples, Stream)
+        assert not isinstance(source.samples, AnyStream)
         return source.samples.resized(window, _own_seed(self._seed, source.seed_index))
 
+    def start(self, peers: Peers, traced: bool = False) -> None:
+        """Before a `read`, on the main thread. It starts the readers of streams, unless they are running."""
+        if self.supply is None and (streams := self.streams):
+            self.supply = Supply(streams, self._tokenizer, self._config.training.dataloader, peers, traced)
+
     def read(self, own: range) -> StepSamples:
-        """The next step, of whose samples this rank trains on `own`. The position moves in `advance`."""
-        draw = self.itinerary.draw(self.position)
+        """The next step, of whose samples this rank trains on `own`. The position moves in `advance`.
+
+        With a stream, all ranks call it together, and once for each step.
+        """
+        draw, streams = self.itinerary.draw(self.position), self.streams
         window = draw.after.window
-        windows, owners, streamed = Windows.blank(len(own), window), np.full(len(draw.sources), -1), []
-        for index in np.unique(draw.sources).tolist():
-            slots = np.flatnonzero(draw.sources == index)
-            if isinstance(stream := self.sources[index].samples, Stream):
-                (samples,) = runs(draw.indices[slots])
-                owners[slots] = stream.owners(samples)
-                for at in np.flatnonzero(owners[slots] == self._rank).tolist():
-                    streamed.append(Streamed(int(slots[at]), stream, *stream.take(samples[at])))
-                continue
-            slots = slots[slice(*slots.searchsorted([own.start, own.stop]).tolist())]
+        windows, streamed = Windows.blank(len(own), window), Supplied({}, {})
+        # First, since an error in another source may be this rank's alone, and would leave the others waiting.
+        if legs := {index: each for index in streams if (each := self._legs(draw, index))}:
+            assert self.supply is not None
+            streamed = self.supply.read(legs, windows, self.masking)
+        for index in sorted({*draw.sources[own.start : own.stop].tolist()} - streams.keys()):
+            slots = own.start + np.flatnonzero(draw.sources[own.start : own.stop] == index)
             for samples in runs(draw.indices[slots]):
                 part = self.indexed(index, window).read(samples, self.masking)
                 rows, slots = slots[: len(samples)] - own.start, slots[len(samples) :]
@@ -103,25 +110,53 @@ class Blend:
                     windows = part
                 else:
                     windows.tokens[rows], windows.opens[rows] = part
-        return StepSamples(draw, windows, owners, sorted(streamed, key=lambda item: item.slot))
+        return StepSamples(draw, windows, streamed)
+
+    def _legs(self, draw: Draw, index: int) -> list[Leg]:
+        at, end, legs = self.position.taken[index], draw.after.taken[index], list[Leg]()
+        if at == end:
+            return legs
+        slots = np.flatnonzero(draw.sources == index)
+        for samples in [*runs(draw.indices[slots]), range(end, end)]:
+            if (passed := range(at, samples.start)) or samples:
+                legs.append(Leg(passed, self.itinerary.tokens_passed_over(index, passed), slots[: len(samples)]))
+            at, slots = samples.stop, slots[len(samples) :]
+        return legs
 
     def advance(self, step: StepSamples) -> None:
-        self.position = step.draw.after
-        for item in step.streamed:
-            item.stream.positions[item.lane] = item.sample.after
+        self._move_to(step.draw.after, step.streamed)
+
+    def pass_to(self, step: int) -> None:
+        """As if it had read up to that step. Only a stream has to."""
+        for _, last in self.itinerary.timeline.stretches(self.position.step, step):
+            before, after, legs = self.position, self.itinerary.after(self.position, last), {}
+            for index in self.streams:
+                passed = range(before.taken[index], after.taken[index])
+                trained = (after.tokens[index] - before.tokens[index]) // (after.window - 1) * after.window
+                tokens = trained + self.itinerary.tokens_passed_over(index, passed)
+                legs[index] = [Leg(passed, tokens, np.arange(0))]
+            none = Windows.blank(0, after.window)
+            self._move_to(after, self.supply.read(legs, none, False) if self.supply else Supplied({}, {}))
+
+    def _move_to(self, position: Position, streamed: Supplied) -> None:
+        self.position, streams = position, self.streams
+        for index, moved in streamed.positions.items():
+            streams[index].position = moved
 
     def epochs(self, index: int) -> float | None:
-        """Of a source that is no stream, unless it is endless."""
+        """Unless the source is endless."""
         samples, position = self.sources[index].samples, self.position
-        assert not isinstance(samples, Stream)
+        if isinstance(samples, AnyStream):
+            return samples.epochs
         return position.taken[index] / max(1, samples.size // position.window) if samples.size else None
 
-    def state(self, lanes: dict[str, list[Any]]) -> dict[str, Any]:
-        """`lanes` has the positions of each stream's lanes, from all ranks."""
+    def state(self) -> dict[str, Any]:
         state = {"format_version": FORMAT_VERSION, "order": self._order, **as_saved(self.position)}
         for source, saved in zip(self.sources, state["sources"], strict=True):
             saved |= {"name": source.name, "fingerprint": source.samples.fingerprint, "seed_index": source.seed_index}
-            saved |= {"lanes": lanes[source.name]} if source.name in lanes else {}
+            saved |= source.samples.state() if isinstance(source.samples, AnyStream) else {}
+        if self.listings:
+            state["listings"] = self.listings
         if self._skipped or self._has_skipped:
             state["unskipped"] = as_saved(self.itinerary.unskipped_at(self.position.step))
         return state
@@ -136,6 +171,8 @@ class Blend:
         found = matches(state, named, fingerprint or self.fingerprint) if state else []
         if state is None or all(place is None for place in found):
             logger.info("The data starts from its beginning.")
+            for source in self.sources:
+                self._restore_stream(source, {})
             self._stand_at(start := replace(self.itinerary.beginning, step=step), start)
             return
         known = {state["sources"][place].get("seed_index", place) for place in found if place is not None}
@@ -144,21 +181,34 @@ class Blend:
             if place is None:
                 source.seed_index = next(unused)
                 logger.info(f"{source.name} is new to this run, and starts from its beginning.")
+                self._restore_stream(source, {})
                 continue
             source.seed_index = state["sources"][place].get("seed_index", place)
-            if isinstance(source.samples, Stream):
-                source.samples.restore(state["sources"][place]["lanes"])
+            self._restore_stream(source, state["sources"][place])
         self._stand_at(*(from_saved(saved, found, step) for saved in (state, state.get("unskipped", state))))
         self._warn_of_changes(state)
+
+    def _restore_stream(self, source: OpenSource, saved: dict[str, Any]) -> None:
+        if not isinstance(old := source.samples, AnyStream):
+            return
+        data, seed, self.supply = self._config.data, _own_seed(self._seed, source.seed_index), None
+        if "lanes" in saved:
+            window, order = self._config.training.seq_len + 1, seed if data.shuffle else None
+            lanes = Lanes(old.text, self._tokenizer, len(saved["lanes"]), window, order, data.shuffle_buffer)
+            source.samples = LaneStream(old.name, old.fingerprint, lanes, saved["lanes"])
+        else:
+            source.samples = Stream(old.name, old.fingerprint, old.text, data, seed, saved.get("stream"))
 
     def _stand_at(self, position: Position, unskipped: Position) -> None:
         self.position, self._has_skipped = position, position != unskipped
         self.itinerary.start_from(unskipped)
 
     def _warn_of_changes(self, state: dict[str, Any]) -> None:
+        exact = all(isinstance(source.samples, Stream) for source in self.sources)
+        effect = "a stream finishes its epoch first" if exact else "some samples of this epoch may come twice"
         for key, before in state["order"].items():
             if (now := self._order.get(key, before)) != before:
-                logger.warning(f"{key} was {before} and is now {now}: some samples of this epoch may come twice.")
+                logger.warning(f"{key} was {before} and is now {now}: {effect}.")
         position = self.position
         planned = self.itinerary.entering(position, self.itinerary.timeline.at(position.step))
         if planned.quotas != position.quotas:
@@ -175,18 +225,36 @@ def _own_seed(seed: int, index: int) -> int:
     return derive_seed(seed, "source", index) if index else seed
 
 
-def open_blend(config: Config, tokenizer: Tokenizer, vocab_size: int, timeline: Timeline, place: Place) -> Blend:
-    data, seed, sources = config.data, config.debug.seed, list[OpenSource]()
+def open_blend(
+    config: Config,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    timeline: Timeline,
+    listings: Listings | None = None,
+    saved: SavedData | None = None,
+) -> Blend:
+    """`saved` is the position that it will be restored to, which decides how a stream's files are divided."""
+    data, seed, listings = config.data, config.debug.seed, listings or {}
     assert seed is not None
-    for index, (spec, name) in enumerate(zip(training_sources(config), source_names(config), strict=True)):
-        plan = next((plan for plan in timeline.phases if plan.weights[index]), timeline.phases[0])
-        window, lanes = plan.seq_len + 1, plan.global_batch_size
-        opened = open_source(spec, data, tokenizer, vocab_size, window, _own_seed(seed, index), lanes)
-        if isinstance(opened, Lanes):
-            if config.phases or data.skip_steps:
-                raise InputError(f"{'phases' if config.phases else 'data.skip_steps'} cannot stream {name}.")
-            stream = Stream(name, opened, config.training.dataloader, place.rank, place.ranks)
-            sources.append(OpenSource(name, stream, index))
-        else:
-            sources.append(OpenSource(name, opened, index))
-    return Blend(sources, config, timeline, place.rank)
+    specs, names = [spec.listed(listings) for spec in training_sources(config)], source_names(config)
+
+    def open_source(index: int, version_1: bool) -> OpenSource:
+        spec, own_seed = replace(specs[index], version_1=version_1), _own_seed(seed, index)
+        window = 1 + next((plan for plan in timeline.phases if plan.weights[index]), timeline.phases[0]).seq_len
+        if spec.name == "synthetic":
+            return OpenSource(names[index], Synthetic(window, vocab_size, own_seed), index)
+        opened = open_data(spec, data, tokenizer, vocab_size)
+        if isinstance(opened, Text):
+            stream = Stream(names[index], stream_fingerprint(opened, tokenizer), opened, data, own_seed)
+            return OpenSource(names[index], stream, index)
+        return OpenSource(names[index], Packed(opened, window, own_seed if data.shuffle else None), index)
+
+    old = [bool(saved and saved.may_have_lanes(name)) for name in names]
+    sources = [*map(open_source, itertools.count(), old)]
+    if saved and any(old):  # only its fingerprint tells whether a source is one of those
+        found = matches(saved.state, [(each.name, each.samples.fingerprint) for each in sources], saved.fingerprint)
+        for index, place in enumerate(found):
+            has_lanes = place is not None and "lanes" in saved.state["sources"][place]
+            if old[index] and not has_lanes and isinstance(sources[index].samples, Stream):
+                sources[index] = open_source(index, version_1=False)
+    return Blend(sources, config, tokenizer, timeline, listings)

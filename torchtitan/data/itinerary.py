@@ -128,6 +128,11 @@ class Itinerary:
             position = replace(position, step=last)
         return position
 
+    def tokens_passed_over(self, source: int, indices: range) -> int:
+        """Among these samples of a stream. Each counts with the length of the step that it was meant for."""
+        spans = ((gap.indices[source], gap.window) for gap in self._gaps)
+        return sum(len(range(max(own.start, indices.start), min(own.stop, indices.stop))) * n for own, n in spans)
+
     def _without_skipping(self, position: Position, step: int) -> Position:
         for plan, last in self.timeline.stretches(position.step, step):
             position = self.entering(position, plan)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchtitan.data.itinerary import Position
 from torchtitan.data.tokens.cache import digest_of
@@ -11,6 +11,19 @@ from torchtitan.errors import InputError
 FORMAT_VERSION = 2  # version 1 has a fingerprint only of all sources together
 _MAX_GUESSES = 100_000
 _COUNTS = ("quota", "drawn", "taken", "tokens")
+
+
+class SavedData(NamedTuple):
+    """What a checkpoint says of its data, as far as that decides how the sources are opened."""
+
+    state: dict[str, Any]
+    fingerprint: str
+
+    def may_have_lanes(self, name: str) -> bool:
+        """Whether that source may be a stream that was begun in version 1, which kept no names."""
+        sources = self.state.get("sources", [])
+        named = [source for source in sources if source.get("name") == name]
+        return any("lanes" in source for source in named or sources)
 
 
 def joint_fingerprint(each: Sequence[str]) -> str:

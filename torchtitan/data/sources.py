@@ -13,8 +13,6 @@ from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.sample import sample_files
-from torchtitan.data.samples import Packed, Samples, Synthetic
-from torchtitan.data.streaming.lanes import Lanes
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import reading_for
@@ -26,21 +24,9 @@ from torchtitan.tokenizer.loading import Tokenizer
 
 # Where PyTorch's torchtitan keeps it.
 C4_TEST_FOLDER = Path("tests/assets/c4_test")
-# Lanes share a plain text file in documents of this many characters.
+# A stream divides a plain text file into documents of this many characters.
 STREAMED_PIECE = 2**13
 _PROBED_TOKENS = 2**16
-
-
-def open_source(
-    spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, window: int, seed: int, lanes: int
-) -> Samples | Lanes:
-    if spec.name == "synthetic":
-        return Synthetic(window, vocab_size, seed)
-    order = seed if data.shuffle else None
-    opened = open_data(spec, data, tokenizer, vocab_size)
-    if isinstance(opened, Corpus):
-        return Packed(opened, window, order)
-    return Lanes(opened, tokenizer, lanes, window, order, data.shuffle_buffer)
 
 
 def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Corpus | Text:

@@ -10,27 +10,38 @@ import torch
 from torchtitan.checkpoint.folders import LocalFolder, reported_as
 from torchtitan.config.schema import Config
 from torchtitan.data.sources import Probe
+from torchtitan.data.streaming.readers import MOST_OPEN
+from torchtitan.data.streaming.stream import READERS
 from torchtitan.data.tokens.stored import KEPT_OPEN
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError
 from torchtitan.optim.rules.specs import state_values
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import limits
+from torchtitan.runtime.exchange import lines_of
 from torchtitan.training.start import store_of
 
 SHARED_MEMORY = Path("/dev/shm")
 _DOCKERS_DEFAULT, _NCCL_ADVISES = 2**26, 2**30
+_SPOOLS, _PER_GROUP = 2, 3  # descriptors
 
 
 def _size(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
+def stream_descriptors(recipe: Recipe, streams: int) -> int:
+    """A rank's open shards, its temporary files, and the sockets over which it exchanges tokens."""
+    ranks = recipe.layout.ranks
+    shards = min(MOST_OPEN, streams * -(-(recipe.config.data.stream_readers or READERS) // ranks))
+    return shards + _SPOOLS + sum(len(line) - 1 + _PER_GROUP for line in lines_of(0, ranks)) if streams else 0
+
+
 def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Finding:
     limit = limits.raise_descriptor_limit()
-    lanes = sum(source.is_stream for source in sources) * recipe.batch.global_size
+    streaming = stream_descriptors(recipe, sum(source.is_stream for source in sources))
     token_files = min(KEPT_OPEN, 2 * sum(source.token_files for source in sources))  # each with its documents' starts
-    needed = limits.descriptors_needed(recipe.layout, on_gpu, lanes) + token_files
+    needed = limits.descriptors_needed(recipe.layout, on_gpu, streaming) + token_files
     detail = f"a process needs about {needed:,} open files and sockets, and may have {limit:,}"
     return (
         Finding("descriptors", "failed", detail, limits.FIX) if needed > limit else Finding("descriptors", "ok", detail)

@@ -44,13 +44,12 @@ def _check_room(who: str, more: int) -> None:
         raise InputError(f"{who} needs at least {needed} open files and sockets, but the hard limit is {limit}. {FIX}")
 
 
-def descriptors_needed(layout: Layout, on_gpu: bool, lanes: int) -> int:
-    """About how many the busiest process opens. `lanes` are those of all streams in the job, each with a file."""
+def descriptors_needed(layout: Layout, on_gpu: bool, streaming: int) -> int:
+    """About how many the busiest process opens, given those that a rank's streams take."""
     if on_gpu:
         sockets = _PER_GPU_RANK * (layout.ranks > 1)
     else:  # gloo connects every pair of a group: the default one, the mesh's own, and those that `Meshes` derives
         dp = layout.dp_replicate * layout.dp_shard
         sizes = (layout.ranks, *astuple(layout), dp, layout.dp_shard * layout.cp, dp * layout.cp)
         sockets = sum(size - 1 for size in sizes)
-    streaming = layout.ranks - 1 + -(-lanes // layout.ranks) if lanes else 0  # samples go from any rank to any other
     return _BASE + max(sockets + streaming, _STORE_CONNECTIONS * layout.ranks)

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torchtitan.errors import RunError
 from torchtitan.observe.metrics.meter import Peaks
 from torchtitan.runtime.background import Background
 from torchtitan.runtime.world import World
-from torchtitan.training.feed import FeedStatus
 
 
 class Vote(NamedTuple):
     """One rank's, or all ranks' combined."""
 
-    feed: FeedStatus
+    data_error: RunError | None  # of reading the next step
     stop: bool
     save: bool
     save_failed: bool
@@ -20,8 +20,8 @@ class Vote(NamedTuple):
 
     @classmethod
     def combine(cls, votes: list["Vote"]) -> "Vote":
-        feeds, stops, saves, failures, peaks = zip(*votes, strict=True)
-        return cls(FeedStatus.combine(feeds), any(stops), any(saves), any(failures), Peaks.combine(peaks))
+        errors, stops, saves, failures, peaks = zip(*votes, strict=True)
+        return cls(next(filter(None, errors), None), any(stops), any(saves), any(failures), Peaks.combine(peaks))
 
 
 class Agreement:

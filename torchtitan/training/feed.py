@@ -1,20 +1,24 @@
 """Hands this rank its part of each step's samples, reading the next step's meanwhile."""
 
 import contextlib
-import json
 import socket
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan.config.schema import Config
 from torchtitan.data.blend import Blend, StepSamples, open_blend
+from torchtitan.data.names import source_names, training_sources, validation_source
+from torchtitan.data.remote.listings import Listings, listed_once, still_valid
 from torchtitan.data.samples import Packed
-from torchtitan.data.streaming.stream import Stream
+from torchtitan.data.saved_position import SavedData
+from torchtitan.data.streaming.supply import alone
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError, RunError
 from torchtitan.kernels.loss import IGNORE
@@ -28,7 +32,7 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import Tokenizer
-from torchtitan.training.stream_exchange import Delivery
+from torchtitan.training.stream_exchange import connect_peers
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -38,18 +42,6 @@ class Batch(NamedTuple):
     passes: list[LocalBatch]
     tokens: int  # the labels that count, in the whole step
     own_tokens: int
-
-
-class FeedStatus(NamedTuple):
-    """Of one rank, or of all."""
-
-    error: RunError | None  # of reading the next step
-    tallies: list[int]  # for each stream, its finished rounds and its skipped records
-
-    @classmethod
-    def combine(cls, parts: Sequence["FeedStatus"]) -> "FeedStatus":
-        errors, tallies = zip(*parts, strict=True)
-        return cls(next(filter(None, errors), None), [*map(sum, zip(*tallies, strict=True))])
 
 
 class _Unwanted(Exception):
@@ -83,12 +75,13 @@ class Feed:
         self._blend, self._timeline, self._world = blend, recipe.timeline, world
         self._shares = [_Share.of(phase, meshes) for phase in recipe.phases]
         self._copies = world.size // meshes.dp_cp.size()  # ranks that see the same tokens
-        self._delivery = Delivery(self._share.own, world) if blend.streams else None
-        # The thread only reads. Every collective, and every change of the position, stays on the caller's thread.
+        timeout = timedelta(seconds=recipe.config.comm.init_timeout_seconds)
+        self._peers = connect_peers(world, meshes.dp.get_local_rank(), timeout) if blend.streams else alone()
+        # The thread reads, and exchanges the tokens of streams. The position changes only on the caller's thread.
         self._reader = Background("data")
         self._ahead: Future[StepSamples] | None = None
         self._agreed = False  # that every rank has read its part of the next step
-        self._rounds, self._skipped = dict.fromkeys(blend.streams, 0), dict.fromkeys(blend.streams, 0)
+        self._skipped = dict.fromkeys(blend.streams, 0)  # records with no text, as last logged
 
     @property
     def corpora(self) -> list[Corpus | None]:
@@ -109,13 +102,13 @@ class Feed:
         """Differs if a saved position would name other samples."""
         return self._blend.fingerprint
 
+    @property
+    def listings(self) -> Listings:
+        return self._blend.listings
+
     def state(self) -> dict[str, Any]:
-        """Plain JSON values, the same on every rank and layout. All ranks call it together."""
-        lanes = {}
-        for name, stream in self._blend.streams.items():
-            positions = sorted(item for part in self._world.gather(stream.positions) for item in part.items())
-            lanes[name] = json.loads(json.dumps([position for _, position in positions]))
-        return self._blend.state(lanes)
+        """Plain JSON values, the same on every rank and layout."""
+        return self._blend.state()
 
     def restore(self, state: dict[str, Any] | None, step: int | None = None, fingerprint: str | None = None) -> None:
         """As `Blend.restore`. All ranks call it together."""
@@ -123,68 +116,66 @@ class Feed:
             self._ahead.exception()  # waits, and drops what was read
             self._ahead, self._agreed = None, False
         self._blend.restore(state, step, fingerprint)
-        self._tally_streams()
+        self._note_skipped()
 
     def metrics(self) -> dict[str, float]:
         """Each source's tokens and epochs so far, in the whole job. Any rank may call it alone."""
         figures: dict[str, float] = {}
         for index, source in enumerate(self._blend.sources):
-            name, samples = source.name, source.samples
-            figures[f"data/{name}/tokens"] = self._blend.position.tokens[index]
-            if isinstance(samples, Stream):
-                figures[f"data/{name}/epochs"] = self._rounds[name] / samples.parts
-                figures[f"data/{name}/skipped_records"] = self._skipped[name]
-            elif (epochs := self._blend.epochs(index)) is not None:
-                figures[f"data/{name}/epochs"] = epochs
+            figures[f"data/{source.name}/tokens"] = self._blend.position.tokens[index]
+            if (epochs := self._blend.epochs(index)) is not None:
+                figures[f"data/{source.name}/epochs"] = epochs
+        for stream in self._blend.streams.values():
+            figures[f"data/{stream.name}/skipped_records"] = stream.skipped
         return figures
 
     def next(self) -> Batch:
-        """All ranks call it together. After `accept`, only a stream needs a collective for it."""
+        """All ranks call it together. After `accept`, it needs no collective."""
         agreed, self._agreed = self._agreed, False
         with contextlib.nullcontext() if agreed else self._world.raise_on_all_ranks():
             step = (self._ahead or self._read_ahead()).result()
         share = self._share
         self._blend.advance(step)
-        if self._delivery:
-            self._delivery.fill(step)
-            if not agreed:
-                self._tally_streams()
+        self._note_skipped()
         tokens = step.windows.tokens
         positions = step.windows.positions() if self._blend.masking else None
         passes = self._passes(share, tokens[:, :-1], positions, tokens[:, 1:])
         self._ahead = self._read_ahead()
         return Batch(passes, share.plan.global_size * (tokens.shape[1] - 1), len(share.own) * len(share.columns))
 
-    def status(self) -> FeedStatus:
-        """This rank's status, once its next step is read or given up. Another thread may call it."""
+    def error(self) -> RunError | None:
+        """This rank's, once its next step is read or given up. Another thread may call it."""
         assert self._ahead is not None
         error = self._ahead.exception()
         if error is None or isinstance(error, _Unwanted | RunError):
-            return FeedStatus(error if isinstance(error, RunError) else None, self._own_tallies())
+            return error if isinstance(error, RunError) else None
         cause = "".join(traceback.format_exception(error))  # a plugin's fault, or ours
-        return FeedStatus(RunError(f"rank {self._world.rank} failed to read its data:\n{cause}"), self._own_tallies())
+        return RunError(f"rank {self._world.rank} failed to read its data:\n{cause}")
 
-    def accept(self, status: FeedStatus) -> None:
-        """`status` is that of all ranks."""
-        self._agreed = status.error is None
-        self._note_tallies(status.tallies)
+    def accept(self, error: RunError | None) -> None:
+        """`error` is that of any rank."""
+        self._agreed = error is None
 
     def await_next(self, timeout: float, unwanted: Callable[[], bool]) -> None:
         """Until this rank's next step is read, is not wanted, or has made no progress for `timeout` seconds."""
         assert self._ahead is not None
-        idle, advanced = 0.0, progress.last_advance()
+        idle, advanced, supply = 0.0, progress.last_advance(), self._blend.supply
         # Counted in polls, so that the time for which the whole job is suspended does not count.
         while not (self._ahead.done() or unwanted()) and idle < timeout:
             wait([self._ahead], _POLL_SECONDS)
             moved = progress.is_pausing() or advanced != progress.last_advance()
+            moved |= bool(supply and supply.waits_for_others)  # the rank that is stuck says so, or the watchdog does
             idle, advanced = 0.0 if moved else idle + _POLL_SECONDS, progress.last_advance()
         if not self._ahead.done():
             stuck = RunError(
                 f"rank {self._world.rank} stopped responding on node {socket.gethostname()}, in phase data: it has "
                 f"read nothing for comm.train_timeout_seconds = {timeout:.0f}."
             )
+            reason = _Unwanted() if unwanted() else stuck
+            if supply:
+                supply.give_up(reason)
             with contextlib.suppress(InvalidStateError):
-                self._ahead.set_exception(_Unwanted() if unwanted() else stuck)
+                self._ahead.set_exception(reason)
 
     def batch_of(self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None) -> Batch:
         """From this data-parallel rank's whole sequences, on the host. With no positions, each is one document."""
@@ -202,22 +193,14 @@ class Feed:
         return [LocalBatch(*part.unbind()) for part in parts]
 
     def _read_ahead(self) -> "Future[StepSamples]":
-        for stream in self._blend.streams.values():
-            stream.start()
+        self._blend.start(self._peers)
         return self._reader.submit(lambda: self._blend.read(self._share.own))
 
-    def _own_tallies(self) -> list[int]:
-        streams = (stream.positions.values() for stream in self._blend.streams.values())
-        return [n for lanes in streams for n in (sum(x.round for x in lanes), sum(x.skipped for x in lanes))]
-
-    def _tally_streams(self) -> None:
-        self._note_tallies(self._world.sum(self._own_tallies()))
-
-    def _note_tallies(self, tallies: list[int]) -> None:
-        for name, rounds, skipped in zip(self._blend.streams, tallies[::2], tallies[1::2], strict=True):
-            if skipped.bit_length() > self._skipped[name].bit_length():  # each time that the count doubles
-                logger.warning(f"Skipped {skipped:,} records with no text in {name} so far.")
-            self._rounds[name], self._skipped[name] = rounds, skipped
+    def _note_skipped(self) -> None:
+        for index, stream in self._blend.streams.items():
+            if stream.skipped.bit_length() > self._skipped[index].bit_length():  # each time that the count doubles
+                logger.warning(f"Skipped {stream.skipped:,} records with no text in {stream.name} so far.")
+            self._skipped[index] = stream.skipped
 
 
 def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
@@ -232,10 +215,21 @@ def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
     return opened
 
 
-def open_feed(recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World) -> Feed:
-    config = recipe.config
+def listings_for(config: Config, saved: SavedData | None, world: World) -> Listings:
+    """Of the job's remote files, made on one rank where the checkpoint lacks them. Version 1 lists its own."""
+    pairs = zip(training_sources(config), source_names(config), strict=True)
+    specs = [spec for spec, name in pairs if not (saved and saved.may_have_lanes(name))]
+    specs += [validation_source(config)] * config.validation.enable
+    return listed_once(specs, still_valid(config, saved.state.get("listings", {}) if saved else {}), world)
+
+
+def open_feed(
+    recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World, saved: SavedData | None = None
+) -> Feed:
+    """`saved` is the position that it will be restored to."""
+    config, listings = recipe.config, listings_for(recipe.config, saved, world)
     blend = open_in_turn(
-        world, lambda: open_blend(config, tokenizer, recipe.shape.vocab_size, recipe.timeline, world.place)
+        world, lambda: open_blend(config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
     )
     if not world.agree(blend.fingerprint):
         raise InputError(f"The ranks see different data in {blend.description}. Give every node the same files.")

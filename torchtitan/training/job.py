@@ -13,6 +13,7 @@ from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.names import training_sources, validation_source
+from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
@@ -73,10 +74,13 @@ class Job:
     compile_seconds: float
 
 
-def build_job(config: Config, world: World, initialise: bool = True, any_tokens: bool = False) -> Job:
+def build_job(
+    config: Config, world: World, initialise: bool = True, any_tokens: bool = False, data: SavedData | None = None
+) -> Job:
     """Without `initialise`, the weights hold no values yet, and the caller must fill every one.
 
     With `any_tokens`, token files of another tokenizer get a warning and are not refused.
+    `data` is the position that the caller will restore.
     """
     seed = world.broadcast(secrets.randbits(31)) if config.debug.seed is None else config.debug.seed
     with world.raise_on_all_ranks():
@@ -89,8 +93,8 @@ def build_job(config: Config, world: World, initialise: bool = True, any_tokens:
     set_determinism(config.debug)
     meshes = Meshes(recipe.layout, world.device.type)
     meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
-    feed = open_feed(recipe, tokenizer, meshes, world)
-    held_out = open_validation(recipe, tokenizer, world, feed.fingerprint)
+    feed = open_feed(recipe, tokenizer, meshes, world, data)
+    held_out = open_validation(recipe, tokenizer, world, feed.fingerprint, feed.listings)
     corpora = [*feed.corpora, held_out.corpus if held_out else None]
     with world.raise_on_all_ranks():
         check_tokenizer(corpora, tokenizer, config, lenient=any_tokens)

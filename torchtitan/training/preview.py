@@ -12,14 +12,16 @@ from torchtitan.config.schema import Config
 from torchtitan.data.blend import Blend, open_blend
 from torchtitan.data.itinerary import Draw, runs
 from torchtitan.data.names import training_sources
+from torchtitan.data.saved_position import SavedData
+from torchtitan.data.streaming.supply import alone
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError, RunError
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.recipe.resolve import check_recipe, with_tokenizer_at_hand
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.place import Place
 from torchtitan.runtime.world import World, lone_world
 from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.training.feed import listings_for
 from torchtitan.training.resume import inherited_config
 from torchtitan.training.start import Start, inspect_start, store_of
 
@@ -49,23 +51,39 @@ def preview_step(config: Config, ranks: int, step: int) -> ShownStep:
     recipe = check_recipe(config, ranks, tokenizer.vocab_size)
     if step > (last := recipe.config.training.steps):
         logger.warning(f"note: the job ends with step {last:,}. This is what it would train on if it went on.")
-    blend = open_blend(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, Place())
-    if start and (progress := start.checkpoint.state.progress) and _continues(config, start):
-        excluded = config.checkpoint.exclude_from_loading if start.step is None else ()
-        done = 0 if "train_state" in excluded else progress.step
-        if done < step:
-            blend.restore(None if "dataloader" in excluded else progress.data, done, progress.dataset)
-        elif start.step is None:
-            raise InputError(f"This job goes on from step {done:,} of {start.checkpoint.name}. Ask that run's file.")
+    done, saved = _saved_before(step, config, start)
+    listings = listings_for(replace(recipe.config, {"validation.enable": False}), saved, world)
+    blend = open_blend(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
+    if done or saved:
+        blend.restore(saved.state if saved else None, done, saved.fingerprint if saved else None)
 
-    draw = blend.itinerary.draw(blend.itinerary.after(blend.position, step - 1))
-    shown = []
-    for source, index in zip(draw.sources.tolist(), draw.indices.tolist(), strict=True):
-        samples = blend.indexed(source, draw.after.window)
-        ids = samples.read(range(index, index + 1)).tokens[0].tolist()
+    blend.start(alone(), traced=True)
+    blend.pass_to(step - 1)
+    draw, windows, streamed = blend.read(range(recipe.timeline.at(step).global_batch_size))
+    shown, streams = [], blend.streams
+    for slot, (source, index) in enumerate(zip(draw.sources.tolist(), draw.indices.tolist(), strict=True)):
+        ids = windows.tokens[slot].tolist()
         text = tokenizer.decode([token for token in ids if token < tokenizer.vocab_size])
-        shown.append(ShownSample(blend.sources[source].name, ids, text, samples.origins(index)))
+        if source in streams:
+            origins = streamed.origins.get(slot, [])
+        else:
+            origins = blend.indexed(source, draw.after.window).origins(index)
+        shown.append(ShownSample(blend.sources[source].name, ids, text, origins))
     return ShownStep(shown, _unskipped_steps(blend, draw))
+
+
+def _saved_before(step: int, config: Config, start: Start | None) -> tuple[int, SavedData | None]:
+    """The steps that are done, and the position in the data, with which the job comes to `step`."""
+    if not (start and (progress := start.checkpoint.state.progress) and _continues(config, start)):
+        return 0, None
+    excluded = config.checkpoint.exclude_from_loading if start.step is None else ()
+    done = 0 if "train_state" in excluded else progress.step
+    if done >= step:
+        if start.step is None:
+            raise InputError(f"This job goes on from step {done:,} of {start.checkpoint.name}. Ask that run's file.")
+        return 0, None
+    kept = progress.data and "dataloader" not in excluded
+    return done, SavedData(progress.data, progress.dataset or "") if progress.data and kept else None
 
 
 def _continues(config: Config, start: Start) -> bool:

@@ -17,6 +17,7 @@ from torchtitan.checkpoint.tensors import EMA, moment_name, weight_shapes
 from torchtitan.config.keys import KEYS, replace, value_of
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
+from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys
@@ -40,11 +41,18 @@ class _Terms(NamedTuple):
     progress: Progress | None
     skipped: set[str]
 
+    @property
+    def data(self) -> SavedData | None:
+        progress = None if "dataloader" in self.skipped else self.progress
+        return SavedData(progress.data, progress.dataset or "") if progress and progress.data else None
+
 
 def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progress | None]:
     """The job, and the progress that it has taken over, if any. If tensors turn out damaged, `start` falls back."""
     terms = _terms(config, start, world)
-    job = build_job(terms.config, world, initialise=False, any_tokens=start.excuses_token_files(config))
+    job = build_job(
+        terms.config, world, initialise=False, any_tokens=start.excuses_token_files(config), data=terms.data
+    )
     while True:
         _accept_changes(job, start, terms)
         try:
@@ -60,7 +68,9 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
         else:  # it has another seed, batch or size
             del job
             gc.collect()
-            job = build_job(terms.config, world, initialise=False, any_tokens=start.excuses_token_files(config))
+            job = build_job(
+                terms.config, world, initialise=False, any_tokens=start.excuses_token_files(config), data=terms.data
+            )
 
     opened, (_, progress, skipped) = start.checkpoint, terms
     if progress:

@@ -78,9 +78,9 @@ class Supervisor:
             yield batch
 
     def _vote(self, step: int) -> Vote:
-        feed = self.job.feed.status()  # first, since it waits
+        error = self.job.feed.error()  # first, since it waits
         stop, checkpoints = self.stop.received, self.checkpoints
-        return Vote(feed, stop, checkpoints.due(step, stop), checkpoints.failed, self.metrics.meter.own_peaks())
+        return Vote(error, stop, checkpoints.due(step, stop), checkpoints.failed, self.metrics.meter.own_peaks())
 
     def agree(self, step: int) -> Due:
         """The vote has long been counted, unless some rank's next samples are late."""
@@ -88,8 +88,8 @@ class Supervisor:
         with self.goodput.spent_on("data"):
             job.feed.await_next(self._config.comm.train_timeout_seconds, unwanted=lambda: last or self.stop.received)
             vote = self._outcome()
-        job.feed.accept(vote.feed)
-        failure = None if last or vote.stop else vote.feed.error
+        job.feed.accept(vote.data_error)
+        failure = None if last or vote.stop else vote.data_error
         validation = job.validation.due(step) and (last or not vote.stop)
         if validation and (changed := job.validation.changed_data(job.world)):
             validation, failure = False, failure or changed

@@ -9,6 +9,7 @@ import torch
 from torchtitan.config.schema import Parallelism
 from torchtitan.data.held_out import HeldOut, open_held_out
 from torchtitan.data.names import validation_source
+from torchtitan.data.remote.listings import Listings
 from torchtitan.errors import InputError, RunError
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.parallel.accumulation import LocalBatch
@@ -81,12 +82,14 @@ class Validation:
         return score(self.held_out, self.scorer, config.parallelism, config.validation.local_batch_size)
 
 
-def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, trained_on: str) -> HeldOut | None:
+def open_validation(
+    recipe: Recipe, tokenizer: Tokenizer, world: World, trained_on: str, listings: Listings
+) -> HeldOut | None:
     """`trained_on` is the fingerprint of the training data."""
     config, settings = recipe.config, recipe.config.validation
     if not settings.enable:
         return None
-    spec, seq_len = validation_source(config), settings.seq_len or config.training.seq_len
+    spec, seq_len = validation_source(config).listed(listings), settings.seq_len or config.training.seq_len
     # By the global batch, so that the layout does not decide which windows are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
     held_out = open_in_turn(

@@ -4,18 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchtitan.config.schema import Config
-from torchtitan.data.names import SourceSpec, training_sources, validation_source
+from torchtitan.data.names import SourceSpec
 from torchtitan.data.remote.listing import Listing
 from torchtitan.runtime import progress
 from torchtitan.runtime.world import World
 
 Listings = dict[str, Any]  # plain JSON, by `SourceSpec.address`
-
-
-def shared_listings(config: Config, saved: Listings, world: World) -> Listings:
-    """Of the training and validation data. All ranks call it together. Only what `saved` lacks is listed."""
-    specs = training_sources(config) + [validation_source(config)] * config.validation.enable
-    return listed_once(specs, still_valid(config, saved), world)
 
 
 def still_valid(config: Config, saved: Listings) -> Listings:

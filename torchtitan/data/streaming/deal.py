@@ -41,11 +41,11 @@ class Dealer:
         return self._begun.get(epoch, self._deal)
 
     def hands(self, epoch: int) -> Hands:
-        if epoch not in self._hands:
-            if len(self._hands) == _KEPT_EPOCHS:
-                del self._hands[next(iter(self._hands))]
-            self._hands[epoch] = self._dealt(epoch)
-        return self._hands[epoch]
+        """The schedule and the readers call it from two threads, so the kept ones are replaced and never changed."""
+        if (hands := self._hands.get(epoch)) is None:
+            hands = self._dealt(epoch)
+            self._hands = dict([*self._hands.items(), (epoch, hands)][-_KEPT_EPOCHS:])
+        return hands
 
     def _dealt(self, epoch: int) -> Hands:
         """Each shard in turn goes to the reader with the fewest bytes."""

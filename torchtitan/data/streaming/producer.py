@@ -1,6 +1,8 @@
 """Runs a rank's readers ahead of need, on a thread or in loader workers, and keeps their tokens until they are sent."""
 
+import bisect
 import collections
+import itertools
 import multiprocessing
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -44,7 +46,7 @@ class _Workers:
     """As `Readers`, which are divided among processes."""
 
     def __init__(
-        self, streams: Sequence[Dealt], tokenizer: Tokenizer, cursors: Mapping[ReaderId, Cursor], count: int
+        self, streams: Mapping[int, Dealt], tokenizer: Tokenizer, cursors: Mapping[ReaderId, Cursor], count: int
     ) -> None:
         self._worker_of = {reader: index % count for index, reader in enumerate(cursors)}
         parts = [dict(list(cursors.items())[index::count]) for index in range(count)]
@@ -66,13 +68,19 @@ class Kept(NamedTuple):
     start: int  # among the reader's tokens
     stop: int
     key: int  # in the spool
-    origin: Tokenised | None  # with no tokens
+    origin: Tokenised | None  # with no tokens, if samples are traced
+
+    def origin_at(self, offset: int) -> tuple[int, int]:
+        """The shard and record of the document that has this token."""
+        assert self.origin is not None
+        ends = list(itertools.accumulate(length for length in self.origin.block.lengths if length >= 0))
+        return self.origin.shard, self.origin.records[bisect.bisect_right(ends, offset - self.start)]
 
 
 class Producer:
     def __init__(
         self,
-        streams: Sequence[Dealt],
+        streams: Mapping[int, Dealt],
         tokenizer: Tokenizer,
         cursors: Mapping[ReaderId, Cursor],
         workers: int,

@@ -1,7 +1,7 @@
 """The readers of one process. Each goes through its shards of epoch after epoch, and tokenises them in blocks."""
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ def as_run_error(error: Exception, what: str) -> RunError:
 
 class Readers:
     def __init__(
-        self, streams: Sequence[Dealt], tokenizer: Tokenizer, cursors: Mapping[ReaderId, Cursor], processes: int = 1
+        self, streams: Mapping[int, Dealt], tokenizer: Tokenizer, cursors: Mapping[ReaderId, Cursor], processes: int = 1
     ) -> None:
         """`processes` share the rank's bounds."""
         self._streams, self._tokenizer, self._cursors = streams, tokenizer, dict(cursors)

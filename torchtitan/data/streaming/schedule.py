@@ -49,7 +49,7 @@ class Position(NamedTuple):
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Position":
         readers = [(Cursor(a, b, FileCursor(*file), c), entries) for a, b, file, c, entries in saved["readers"]]
-        return cls(**saved | {"deal": Deal(*saved["deal"]), "shuffle": Shuffle(*saved["shuffle"]), "readers": readers})
+        return cls(**saved)._replace(deal=Deal(*saved["deal"]), shuffle=Shuffle(*saved["shuffle"]), readers=readers)
 
 
 class Spans(NamedTuple):

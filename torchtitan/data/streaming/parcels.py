@@ -1,0 +1,66 @@
+"""Tokens on their way from the rank that read them to the ranks that train on them."""
+
+import collections
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtitan.data.streaming.schedule import Spans
+from torchtitan.data.tokens.corpus import Windows
+
+
+class Parts(NamedTuple):
+    """Spans that are cut so that each lies within one sample."""
+
+    readers: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+    slots: np.ndarray  # in the step
+    columns: np.ndarray
+
+
+def parts_of(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: int) -> Parts:
+    """Of the `chosen` spans. All the spans together fill the samples at `slots`."""
+    starts = spans.lengths.cumsum() - spans.lengths
+    chosen = chosen & (spans.lengths > 0)
+    readers, offsets, lengths, starts = (column[chosen] for column in (*spans, starts))
+    counts = (starts + lengths - 1) // window - starts // window + 1
+    span = np.repeat(np.arange(len(counts)), counts)
+    samples = starts[span] // window + np.arange(len(span)) - (counts.cumsum() - counts)[span]
+    low = np.maximum(starts[span], samples * window)
+    high = np.minimum((starts + lengths)[span], (samples + 1) * window)
+    return Parts(readers[span], offsets[span] + low - starts[span], high - low, slots[samples], low % window)
+
+
+class Packer:
+    """Makes a parcel for each data-parallel rank: as int32, a count, that many starts and lengths, and the tokens."""
+
+    def __init__(self, share: int, window: int) -> None:
+        """`share` is the number of samples that each trains on."""
+        self._share, self._window = share, window
+        self._parts: dict[int, list[tuple[int, int, bytes]]] = collections.defaultdict(list)
+
+    def add(self, slot: int, column: int, marked: bytes) -> None:
+        rank, row = divmod(slot, self._share)
+        self._parts[rank].append((row * self._window + column, len(marked) // 4, marked))
+
+    def parcels(self) -> dict[int, bytes]:
+        parcels = {}
+        while self._parts:
+            rank, parts = self._parts.popitem()
+            starts, lengths, tokens = zip(*parts, strict=True)
+            parcels[rank] = b"".join([np.array([len(parts), *starts, *lengths], np.int32).tobytes(), *tokens])
+        return parcels
+
+
+def unpack(parcel: bytes, windows: Windows, documents: bool) -> None:
+    values = np.frombuffer(parcel, np.int32)
+    count = int(values[0])
+    starts, lengths, marked = values[1 : 1 + count], values[1 + count : 1 + 2 * count], values[1 + 2 * count :]
+    tokens, ids, begins = windows.tokens.reshape(-1), marked >> 1, lengths.cumsum() - lengths
+    for start, begin, length in zip(starts.tolist(), begins.tolist(), lengths.tolist(), strict=True):
+        tokens[start : start + length] = ids[begin : begin + length]
+    if documents:
+        opening = np.flatnonzero(marked & 1)
+        part = begins.searchsorted(opening, "right") - 1
+        windows.opens.reshape(-1)[starts[part] + opening - begins[part]] = True

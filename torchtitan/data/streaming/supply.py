@@ -1,0 +1,213 @@
+"""Fills a step's samples from the job's streams. Each reader runs on one rank, and every rank follows each schedule.
+
+All ranks call `read` together, on a thread beside the step. They tell each other of new blocks until the schedules
+decide the step, and then send its tokens. No rank waits long for its own readers in one round, so that any rank can
+end the rounds of all.
+"""
+
+import bisect
+import functools
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import wait
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchtitan.config.data import Dataloader
+from torchtitan.data.streaming.parcels import Packer, Parts, parts_of, unpack
+from torchtitan.data.streaming.producer import Producer
+from torchtitan.data.streaming.readers import Block, Cursor, Dealt, Failure, ReaderId, Target, as_run_error
+from torchtitan.data.streaming.schedule import Spans
+from torchtitan.data.streaming.stream import Stream
+from torchtitan.data.streaming.v1.stream import LaneStream
+from torchtitan.data.tokens.corpus import Windows
+from torchtitan.data.tokens.token_file import Origin
+from torchtitan.errors import RunError
+from torchtitan.runtime.background import Background
+from torchtitan.runtime.exchange import Exchange
+from torchtitan.tokenizer.loading import Tokenizer
+
+_ROUND_SECONDS = 0.25
+_STEPS_AHEAD = 2
+_PASSED_AT_ONCE = 2**22  # tokens
+
+AnyStream = Stream | LaneStream
+
+
+class Leg(NamedTuple):
+    """A stream passes over some samples, and then gives the next ones."""
+
+    passed: range
+    passed_tokens: int  # each at the length of the step that it was meant for
+    slots: np.ndarray  # in the step
+
+
+class Peers(NamedTuple):
+    exchange: Exchange
+    replicas: Sequence[Sequence[int]]  # for each data-parallel rank, the ranks that train on its samples
+
+
+class Supplied(NamedTuple):
+    positions: dict[int, Any]  # after the step, of the streams that moved
+    origins: dict[int, list[Origin]]  # by slot, if they are traced
+
+
+def alone() -> Peers:
+    return Peers(Exchange(0, 1, connect=NotImplemented), [[0]])
+
+
+class Supply:
+    def __init__(
+        self,
+        streams: Mapping[int, AnyStream],
+        tokenizer: Tokenizer,
+        settings: Dataloader,
+        peers: Peers,
+        traced: bool = False,
+    ) -> None:
+        """On the main thread. `streams` are by their place among the sources. Only a lone rank can trace samples."""
+        self._exchange, self._replicas = peers
+        self._streams = {index: each for index, each in streams.items() if isinstance(each, Stream)}
+        self._lanes = {index: each for index, each in streams.items() if isinstance(each, LaneStream)}
+        self._steps_ahead, self._traced = settings.prefetch_factor or _STEPS_AHEAD, traced
+        rank, ranks = self._exchange.rank, self._exchange.size
+        self._own, cursors = dict[int, list[int]](), dict[ReaderId, Cursor]()
+        for index, stream in self._streams.items():
+            count = stream.schedule.dealer.readers
+            self._own[index] = [reader for reader in range(count) if (reader * ranks // count + index) % ranks == rank]
+            cursors |= {(index, reader): stream.schedule.starts[reader] for reader in self._own[index]}
+        for lanes in self._lanes.values():
+            lanes.start(rank, ranks, settings)
+        dealt = {index: Dealt(stream.text, stream.schedule.dealer) for index, stream in self._streams.items()}
+        self._producer = Producer(dealt, tokenizer, cursors, settings.num_workers, traced)
+        weakref.finalize(self, self._producer.close).atexit = False
+        self._lane_thread = Background("lanes") if self._lanes else None
+        self._reason: Exception | None = None
+        self._reading = self._reading_lanes = False
+
+    @property
+    def waits_for_others(self) -> bool:
+        return self._reading and not (self._producer.busy or self._reading_lanes)
+
+    def give_up(self, reason: Exception) -> None:
+        """From any thread. Unless the step is decided already, `read` raises that on every rank."""
+        self._reason = reason
+
+    def read(self, legs: Mapping[int, Sequence[Leg]], windows: Windows, documents: bool) -> Supplied:
+        """Fills those of this rank's `windows` that come from streams."""
+        self._reading = True
+        try:
+            packer, origins = Packer(*windows.tokens.shape), dict[int, list[Origin]]()
+            window, own = windows.tokens.shape[1], {index: legs[index] for index in legs if index in self._streams}
+            counts = {index: sum(len(leg.slots) for leg in each) * window for index, each in own.items()}
+            self._request(counts)  # so that the ranks work on all streams at once
+            failure = None
+            for index, each in own.items():
+                for leg in each:
+                    self._pass_over(index, leg.passed_tokens)
+                    if len(leg.slots):
+                        spans = self._take(index, len(leg.slots) * window)
+                        parts = parts_of(spans, np.isin(spans.readers, self._own[index]), leg.slots, window)
+                        failure = failure or self._pack(index, parts, packer, origins)
+                self._release(index)
+            positions: dict[int, Any] = {index: self._streams[index].schedule.position for index in own}
+            self._request({index: count * self._steps_ahead for index, count in counts.items()})
+            if old := {index: legs[index] for index in legs if index in self._lanes}:
+                positions |= self._read_lanes(old, window, packer)
+            self._deliver(packer, failure, windows, documents)
+            return Supplied(positions, origins)
+        finally:
+            self._reading = False
+
+    def _take(self, index: int, count: int) -> Spans:
+        schedule, taken = self._streams[index].schedule, list[Spans]()
+        while True:
+            taken += (more := schedule.take(count))
+            if not (count := count - sum(int(spans.lengths.sum()) for spans in more)):
+                return Spans(*map(np.concatenate, zip(*taken, strict=True)))
+            self._request({index: count}, stalled=True)
+            for item in self._round(self._producer.collect(_ROUND_SECONDS)):
+                if isinstance(item, Block):
+                    self._streams[item.reader[0]].schedule.add(item)
+                elif isinstance(item, Failure):
+                    self._streams[item.reader[0]].schedule.fail(item.reader[1], item.error)
+
+    def _pass_over(self, index: int, count: int) -> None:
+        for done in range(0, count, _PASSED_AT_ONCE):
+            self._take(index, min(_PASSED_AT_ONCE, count - done))
+            self._release(index)
+
+    def _round(self, news: list[Any]) -> list[Any]:
+        news = self._exchange.gather([*news, *filter(None, [self._reason, self._producer.error])])
+        if reason := next((item for item in news if isinstance(item, Exception)), None):
+            raise reason
+        return news
+
+    def _request(self, counts: Mapping[int, int], stalled: bool = False) -> None:
+        targets: dict[ReaderId, Target] = {}
+        for index, count in counts.items():
+            if own := self._own[index]:
+                wanted = self._streams[index].schedule.targets(count, own, stalled)
+                targets |= {(index, reader): target for reader, target in wanted.items()}
+        self._producer.request(targets)
+
+    def _release(self, index: int) -> None:
+        for reader in self._own[index]:
+            self._producer.release((index, reader), self._streams[index].schedule.released(reader))
+
+    def _pack(self, index: int, parts: Parts, packer: Packer, origins: dict[int, list[Origin]]) -> RunError | None:
+        """An error is returned, since the other ranks have yet to hear of it."""
+        rows, held = list(zip(*(column.tolist() for column in parts), strict=True)), {}
+        try:
+            for reader in np.unique(parts.readers).tolist():
+                own = parts.readers == reader
+                start, stop = int(parts.offsets[own].min()), int((parts.offsets + parts.lengths)[own].max())
+                blocks = self._producer.kept((index, reader), start, stop)
+                held[reader] = blocks, self._producer.tokens(blocks)
+        except RunError as error:
+            return error
+        for reader, offset, length, slot, column in rows:
+            blocks, marked = held[reader]
+            at = 4 * (offset - blocks[0].start)
+            packer.add(slot, column, marked[at : at + 4 * length])
+            if self._traced:
+                block = blocks[bisect.bisect_right(blocks, offset, key=lambda each: each.start) - 1]
+                shard, record = block.origin_at(offset)
+                origins.setdefault(slot, []).append(Origin(self._streams[index].text.names[shard], record))
+        return None
+
+    def _deliver(self, packer: Packer, failure: RunError | None, windows: Windows, documents: bool) -> None:
+        parcels: list[Any] = [(self._replicas[rank], parcel) for rank, parcel in packer.parcels().items()]
+        for item in self._exchange.route([(range(self._exchange.size), failure)] if failure else parcels):
+            if isinstance(item, RunError):
+                raise item
+            unpack(item, windows, documents)
+
+    def _read_lanes(self, legs: Mapping[int, Sequence[Leg]], window: int, packer: Packer) -> dict[int, Any]:
+        assert self._lane_thread is not None
+        self._reading_lanes = True
+        reading = self._lane_thread.submit(functools.partial(self._own_lanes, legs, window, packer))
+        while True:
+            self._reading_lanes = bool(wait([reading], _ROUND_SECONDS).not_done)
+            news = self._round([None if self._reading_lanes else reading.result()])
+            if all(moved is not None for moved in news):
+                break
+        for moved in news:
+            for (index, lane), position in moved.items():
+                self._lanes[index].ahead[lane] = position
+        return {index: list(self._lanes[index].ahead) for index in legs}
+
+    def _own_lanes(self, legs: Mapping[int, Sequence[Leg]], window: int, packer: Packer) -> dict[Any, Any] | RunError:
+        moved = {}
+        try:
+            for index, each in legs.items():
+                for passed, _, slots in each:
+                    samples = range(passed.start, passed.stop + len(slots))
+                    for sample, lane, item in self._lanes[index].take(samples, window):
+                        moved[index, lane] = item.after
+                        if sample >= passed.stop:
+                            packer.add(int(slots[sample - passed.stop]), 0, item.marked.tobytes())
+        except Exception as error:
+            return as_run_error(error, "a stream")
+        return moved
