@@ -15,10 +15,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.corpora import documents, jsonl, save_jsonl
+from tests.data.corpora import documents, jsonl, on_text, save_jsonl, tokenizer
 from tests.data.server import Outage, serving
 from tests.data.test_documents import BAD, SAME, saved
+from tests.helpers import tiny
 from torchtitan.config.data import Data
+from torchtitan.data.blend import open_blend
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.readers.documents import Documents, Reading
 from torchtitan.data.readers.records import FileCursor
@@ -27,7 +29,9 @@ from torchtitan.data.remote.block_cache import BlockCache
 from torchtitan.data.remote.listings import list_files
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.remote.transport import describe
+from torchtitan.data.saved_position import SavedData
 from torchtitan.errors import InputError, RunError
+from torchtitan.recipe.schedule import timeline_of
 
 pytestmark = pytest.mark.server
 DOCS = documents(1500)
@@ -101,6 +105,16 @@ def test_a_resume_on_a_new_node_fetches_little_before_its_cursor(server):
     server.sent = 0
     assert [piece.record for piece in opened(server, "a.jsonl", "other").open(0, cursor)] == [*range(14_991, 15_001)]
     assert server.sent < size / 10
+
+
+def test_a_resume_opens_its_source_without_a_request(server):
+    save(server.root / "a.jsonl")
+    config = tiny(**on_text(data=(url := f"{server.url}/a.jsonl")))
+    listings = {url: list_files(SourceSpec(path=url)).model_dump(mode="json")}
+    for position, requests in [(SavedData({"listings": listings}, ""), 0), (None, 1)]:
+        server.requests = 0
+        open_blend(config, tokenizer(), 2256, timeline_of(config, 12), listings, position)
+        assert min(server.requests, 1) == requests
 
 
 def test_the_cache_keeps_to_its_bound_and_keeps_what_was_used_last(server):

@@ -243,7 +243,9 @@ def open_blend(
         window = 1 + next((plan for plan in timeline.phases if plan.weights[index]), timeline.phases[0]).seq_len
         if spec.name == "synthetic":
             return OpenSource(names[index], Synthetic(window, vocab_size, own_seed), index)
-        opened = open_data(spec, data, tokenizer, vocab_size)
+        # A resume would fetch the start of the first file only to check it again.
+        resumed = saved and spec.listing and spec.listing == saved.state.get("listings", {}).get(spec.address)
+        opened = open_data(spec, data, tokenizer, vocab_size, probe=not resumed)
         if isinstance(opened, Text):
             stream = Stream(names[index], stream_fingerprint(opened, tokenizer), opened, data, own_seed)
             return OpenSource(names[index], stream, index)

@@ -29,10 +29,10 @@ STREAMED_PIECE = 2**13
 _PROBED_TOKENS = 2**16
 
 
-def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Corpus | Text:
+def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, probe: bool = True) -> Corpus | Text:
     """The tokens of token files or of cached text, or the text of a stream. Not for `synthetic`."""
     opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
-    if not isinstance(opened, Corpus):
+    if probe and not isinstance(opened, Corpus):
         _read_first_document(spec, opened)
     return opened
 
