@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 from torchtitan.kernels.linear import Matmul
-from torchtitan.kernels.loss import IGNORE, NATIVE_SOFTMAX, ChunkedLoss, Softmax, VocabShard, cross_entropy
+from torchtitan.kernels.loss import IGNORE, NATIVE_SOFTMAX, ChunkedLoss, Softmax, VocabShard, ZLoss, cross_entropy, soft_capped
 from torchtitan.runtime.fork import run_ranks
 
 KERNELS = {"plain": (Matmul(), Softmax()), "native": (Matmul(use_native=True), NATIVE_SOFTMAX)}
@@ -81,3 +81,24 @@ def test_holds_one_chunk_of_logits():
 def test_on_cuda():
     check(ChunkedLoss(Matmul(), chunk_rows=16), 4099, torch.float32, 1e-5, device="cuda")
     check(ChunkedLoss(Matmul(), chunk_rows=16), 4099, torch.bfloat16, 3e-2, device="cuda")
+
+
+@pytest.mark.parametrize("shift", [0.0, -4.0], ids=["usual", "negative factors"])
+@pytest.mark.parametrize("name", [*KERNELS, "reference"])
+def test_the_z_loss_joins_the_gradients_but_not_the_value(name, shift):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(3, 21, 12), 0.3 * torch.randn(101, 12)
+    hidden[..., 0], weight[:, 0] = 2, shift
+    inputs, labels = (hidden.requires_grad_(), weight.requires_grad_()), torch.randint(101, (3, 21))
+    labels[0, :9] = IGNORE
+    z_loss = ZLoss(0.3, torch.zeros(()))
+    if name == "reference":
+        found = z_loss.cross_entropy(soft_capped(hidden @ weight.T, 30.0), labels)
+    else:
+        matmul, softmax = KERNELS[name]
+        found = ChunkedLoss(matmul, None, 10, softmax, 30.0, z_loss)(hidden, weight, labels)
+    logits = 30 * torch.tanh(hidden.double() @ weight.double().T / 30)
+    plain, term = cross_entropy(logits, labels), 0.3 * logits.logsumexp(-1)[labels != IGNORE].square().sum()
+    assert (found.item(), z_loss.total.item()) == pytest.approx((plain.item(), term.item()), rel=1e-5)
+    for ours, theirs in zip(*(torch.autograd.grad(total, inputs) for total in (found, plain + term)), strict=True):
+        assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
