@@ -3,7 +3,16 @@ import torch
 import torch.distributed as dist
 
 from torchtitan.kernels.linear import Matmul
-from torchtitan.kernels.loss import IGNORE, NATIVE_SOFTMAX, ChunkedLoss, Softmax, VocabShard, ZLoss, cross_entropy, soft_capped
+from torchtitan.kernels.loss import (
+    IGNORE,
+    NATIVE_SOFTMAX,
+    ChunkedLoss,
+    Softmax,
+    VocabShard,
+    ZLoss,
+    cross_entropy,
+    soft_capped,
+)
 from torchtitan.runtime.fork import run_ranks
 
 KERNELS = {"plain": (Matmul(), Softmax()), "native": (Matmul(use_native=True), NATIVE_SOFTMAX)}

@@ -98,7 +98,9 @@ def test_config_show_prints_the_timeline_and_a_file_that_reads_back(tmp_path, ca
 def test_plan_offers_only_layouts_that_run_every_phase_and_sizes_the_largest():
     def best(**changes):
         sizes = {"model__dim": 512, "seq_len": 1024, "batch": 8, "local": 8}
-        return {each.recipe.layout: each for each in Search(tiny(**sizes, **changes), 4, find_device("H100", 4)).best(4)}
+        return {
+            each.recipe.layout: each for each in Search(tiny(**sizes, **changes), 4, find_device("H100", 4)).best(4)
+        }
 
     plain, staged = best(), best(phases="[{start_step = 6, seq_len = 8192, global_batch_size = 2}]")
     assert {layout.dp for layout in plain} == {1, 2, 4} and {layout.dp for layout in staged} == {1, 2}

@@ -163,5 +163,6 @@ def test_a_resume_says_that_its_schedule_moved_and_refuses_a_budget_that_slipped
     finish(tmp_path, steps=2, lr_scheduler__warmup_steps=0)
     slipped = {"steps": None, "training__total_tokens": 2000, "batch": 24}
     assert "a phase with start_step = 3" in refusal(tmp_path, **slipped)
-    log = finish(tmp_path, steps=3, lr_scheduler__warmup_steps=0)
+    log = finish(tmp_path, steps=3, lr_scheduler__warmup_steps=0, data__skip_steps="2-3")
+    assert "note: 2 in data.skip_steps: no effect" in log
     assert "step 2 ran at a learning rate of 0.0015, where this job has 0.002" in log

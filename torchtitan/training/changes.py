@@ -1,5 +1,6 @@
 """How a resumed job's settings and schedule differ from its checkpoint's."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.config.keys import flatten
 from torchtitan.errors import InputError, shown
+from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.models.resolve import differences
 from torchtitan.models.shape import key_of
 from torchtitan.recipe.schedule import keys_in_tokens
@@ -41,6 +43,18 @@ def _by_field(settings: Mapping[str, Any]) -> dict[str, Any]:
         else:
             fields[name] = value
     return fields
+
+
+def warn_of_late_skips(job: Job, state: State) -> None:
+    passed, before = job.step.done, skipped_steps(state.settings.get("data.skip_steps", []))
+    for span in before:
+        passed += len(span) * (span.start <= passed)
+    added = {*itertools.chain(*skipped_steps(job.recipe.config.data.skip_steps))} - {*itertools.chain(*before)}
+    if late := skipped_steps(step for step in added if step <= passed):
+        logger.warning(
+            f"note: {', '.join(map(as_entry, late))} in data.skip_steps: no effect, since the checkpoint has trained "
+            "on those samples. Rewind with checkpoint.load_step."
+        )
 
 
 def check_schedule(job: Job, progress: Progress) -> None:

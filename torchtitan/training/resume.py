@@ -27,7 +27,7 @@ from torchtitan.optim.rules.specs import ADAM, share_state
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
-from torchtitan.training.changes import check_schedule, log_changed_settings
+from torchtitan.training.changes import check_schedule, log_changed_settings, warn_of_late_skips
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.saving import average_parts, optimizer_parts, state_parts, weight_parts
@@ -77,6 +77,7 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
         _restore(job, progress, skipped)
         log_changed_settings(job, opened.state)
         check_schedule(job, progress)
+        warn_of_late_skips(job, opened.state)
         left_out = f", without its {', '.join(sorted(skipped))}" if skipped else ""
         logger.info(f"Resuming from {opened.name}{left_out}.")
     else:

@@ -9,7 +9,6 @@ from torchtitan.optim.rules import newton_schulz
 from torchtitan.optim.rules.base import MatrixRule, State
 from torchtitan.optim.rules.newton_schulz import Coefficients
 
-
 _STANDARD = (3.4445, -4.7750, 2.0315)
 _POLAR_EXPRESS: list[Coefficients] = [  # arXiv 2505.16932, fitted to five steps
     (8.156554524902461, -22.48329292557795, 15.878769915207462),
