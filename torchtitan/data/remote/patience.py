@@ -54,8 +54,8 @@ class Patience:
         if spent or self._waited + seconds > LONGEST_WAIT:
             why = f"after {self._attempts + 1} attempts" if spent else f"for another {seconds:,.0f} s"
             raise RunError(
-                f"Cannot read {self._name} {why}: {root_gist(error)}. Check the address and the connection, and run the "
-                "job again; or download the files and train on those."
+                f"Cannot read {self._name} {why}: {root_gist(error)}. Check the address and the connection, and "
+                "run the job again; or download the files and train on those."
             ) from None
         logger.warning(f"{self._name}: {root_gist(error)}. Trying again in {round(seconds, 1):g} s.")
         seconds *= 1 + _JITTER * random.SystemRandom().random()
