@@ -26,8 +26,8 @@ class Replayer:
     def __init__(self, job: Job, reference: RoutingTrace | None) -> None:
         config, tp = job.recipe.config, job.meshes.tp
         self.trace, self._job, self._reference = RoutingTrace(), job, reference
-        self._columns = SequenceShare.of(job.meshes.cp, config.parallelism).positions(config.training.seq_len).numpy()
-        self._routed = np.split(self._columns, tp.size())[tp.get_local_rank()]
+        self._share, self._tp = SequenceShare.of(job.meshes.cp, config.parallelism), tp
+        self._timeline = job.recipe.timeline
         self._rows: list[Routes] = []  # of the microbatch in progress
         self._probes: list[tuple[int, list[Routes], Tensor]] = []
 
@@ -35,6 +35,8 @@ class Replayer:
     def step(self, index: int) -> Iterator[None]:
         # A microbatch is known by its labels, which every pipeline stage gets, in whatever order they come.
         expected = self._reference.steps[index] if self._reference else []
+        self._columns = self._share.positions(self._timeline.at(index + 1).seq_len).numpy()
+        self._routed = np.split(self._columns, self._tp.size())[self._tp.get_local_rank()]
         known = {routes.labels[self._columns].tobytes(): routes for routes in expected}
         self.trace.steps.append([])
         with contextlib.ExitStack() as hooks:
