@@ -1,6 +1,7 @@
 """What a stream covers, fetches, mixes and costs: `python -m benchmarks.streams WHAT [--scale 1 10]`."""
 
 import argparse
+import collections
 import gc
 import itertools
 import json
@@ -38,6 +39,7 @@ from torchtitan.training.feed import Feed, open_feed
 
 SHARDS, DOCUMENTS = 100, 10_000
 MEGABYTE = 10**6
+_BATCH, _SEQ_LEN, _RUNS = 8, 8192, 3  # of each rank in `rate`
 
 
 def config_of(cache: Path, batch: int, seq_len: int, *flags: str, ranks: int = 1) -> Config:
@@ -210,8 +212,8 @@ def _datasets_rate(files: list[str], path: str | None, tokens: int) -> tuple[flo
         ids: list[int | None] = []
         for row in itertools.chain.from_iterable(itertools.repeat(stream)):
             ids += [tokenizer.bos_id or 0, *row["ids"], tokenizer.eos_id or 0]
-            if len(ids) >= 8 * 2049:
-                batch, ids = torch.from_numpy(np.array(ids[: 8 * 2049]).reshape(8, 2049)), ids[8 * 2049 :]
+            if len(ids) >= (size := _BATCH * (_SEQ_LEN + 1)):
+                batch, ids = torch.from_numpy(np.array(ids[:size]).reshape(_BATCH, -1)), ids[size:]
                 yield batch[:, 1:].numel()
 
     return _timed(steps(), tokens)
@@ -220,20 +222,23 @@ def _datasets_rate(files: list[str], path: str | None, tokens: int) -> tuple[flo
 def rate(folder: Path, scale: int, tokenizer: str | None = None) -> None:
     os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HOME": str(folder / "home"), "HF_HUB_OFFLINE": "1"}
     write_corpus(folder / "corpus", SHARDS, DOCUMENTS * scale)
-    tokens, chosen = min(2 * MEGABYTE * scale, 8 * MEGABYTE), [f"--model.tokenizer_path={tokenizer}"] * bool(tokenizer)
+    tokens, chosen = min(2 * MEGABYTE * scale, 6 * MEGABYTE), [f"--model.tokenizer_path={tokenizer}"] * bool(tokenizer)
     local = f"--training.dataset_path={folder / 'corpus'}", "--data.streaming", *chosen
-    theirs, _ = in_a_process(_datasets_rate, sorted(map(str, (folder / "corpus").iterdir())), tokenizer, tokens)
-    print(f"datasets, local files: {theirs / 1e6:.2f} million tokens a second of CPU")
+    files, found = sorted(map(str, (folder / "corpus").iterdir())), collections.defaultdict(list)
     with serving(folder) as url:
         remote = f"--training.dataset_path={numbered(url)}", *chosen
-        for words, ranks, flags in (("local files", 1, local), ("the server", 1, remote), ("two ranks", 2, local)):
-            config = config_of(folder / "cache", 8, 2048, *flags, ranks=ranks)
-            rates = run_ranks(ranks, "cpu", _our_rate, config, tokens)
-            per_core = 1 / sum(1 / cpu for cpu, _ in rates)
-            print(
-                f"ours, {words}: {per_core / 1e6:.2f} million tokens a second of CPU, {per_core / theirs:.2f} times "
-                f"datasets; {rates[0][1] / 1e6:.2f} million a second of the clock"
-            )
+        for run in range(_RUNS):
+            found["datasets, local files"].append(in_a_process(_datasets_rate, files, tokenizer, tokens))
+            for words, ranks, flags in (("local files", 1, local), ("the server", 1, remote), ("two ranks", 2, local)):
+                config = config_of(folder / f"cache-{run}", _BATCH * ranks, _SEQ_LEN, *flags, ranks=ranks)
+                rates = run_ranks(ranks, "cpu", _our_rate, config, tokens)
+                found[f"ours, {words}"].append((1 / sum(1 / cpu for cpu, _ in rates), rates[0][1]))
+    for words, runs in found.items():
+        cpu, clock = np.array(runs).T / 1e6
+        print(
+            f"{words}: {np.median(cpu):.2f} million tokens a second of CPU ({cpu.min():.2f} to {cpu.max():.2f}), and "
+            f"{np.median(clock):.2f} million a second of the clock"
+        )
 
 
 def schedule() -> None:

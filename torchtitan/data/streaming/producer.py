@@ -4,6 +4,7 @@ import bisect
 import collections
 import itertools
 import multiprocessing
+import operator
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -114,13 +115,14 @@ class Producer:
             news, self._news = self._news, []
             return news
 
-    def kept(self, reader: ReaderId, start: int, stop: int) -> list[Kept]:
-        """The blocks that hold these tokens."""
+    def block_at(self, reader: ReaderId, offset: int) -> Kept:
+        """The one that has this token, and so all of its document."""
         with self._changed:
-            return [block for block in self._kept[reader] if block.stop > start and block.start < stop]
+            kept = self._kept[reader]
+            return kept[bisect.bisect_right(kept, offset, key=operator.attrgetter("stop"))]
 
-    def tokens(self, blocks: Sequence[Kept]) -> bytes:
-        return b"".join(self._spool.get(block.key) for block in blocks)
+    def tokens(self, block: Kept) -> bytes:
+        return self._spool.get(block.key)
 
     def release(self, reader: ReaderId, before: int) -> None:
         with self._changed:

@@ -5,7 +5,6 @@ decide the step, and then send its tokens. No rank waits long for its own reader
 end the rounds of all.
 """
 
-import bisect
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -158,21 +157,17 @@ class Supply:
 
     def _pack(self, index: int, parts: Parts, packer: Packer, origins: dict[int, list[Origin]]) -> RunError | None:
         """An error is returned, since the other ranks have yet to hear of it."""
-        rows, held = list(zip(*(column.tolist() for column in parts), strict=True)), {}
-        try:
-            for reader in np.unique(parts.readers).tolist():
-                own = parts.readers == reader
-                start, stop = int(parts.offsets[own].min()), int((parts.offsets + parts.lengths)[own].max())
-                blocks = self._producer.kept((index, reader), start, stop)
-                held[reader] = blocks, self._producer.tokens(blocks)
-        except RunError as error:
-            return error
-        for reader, offset, length, slot, column in rows:
-            blocks, marked = held[reader]
-            at = 4 * (offset - blocks[0].start)
-            packer.add(slot, column, marked[at : at + 4 * length])
+        held: dict[int, bytes] = {}
+        for reader, offset, length, slot, column in zip(*(column.tolist() for column in parts), strict=True):
+            block = self._producer.block_at((index, reader), offset)
+            if block.key not in held:
+                try:
+                    held[block.key] = self._producer.tokens(block)
+                except RunError as error:
+                    return error
+            at = 4 * (offset - block.start)
+            packer.add(slot, column, held[block.key][at : at + 4 * length])
             if self._traced:
-                block = blocks[bisect.bisect_right(blocks, offset, key=lambda each: each.start) - 1]
                 shard, record = block.origin_at(offset)
                 origins.setdefault(slot, []).append(Origin(self._streams[index].text.names[shard], record))
         return None
