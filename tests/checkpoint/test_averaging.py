@@ -99,3 +99,5 @@ def test_what_cannot_be_averaged_is_refused_and_nothing_is_written(whole, tmp_pa
         assert run(["checkpoint", "average", *map(str, words), "--output", str(tmp_path / "out")]) == 2
         assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
     assert run(["checkpoint", "average", str(*first), "--output", str(whole)]) == 2
+    assert run(["checkpoint", "average", str(*first), "--output", str(*steps(whole, 5))]) == 2
+    assert "would start over" in capsys.readouterr().err

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan.data.mixture import next_sources, quotas_of
-from torchtitan.data.order import permute, windows_for
+from torchtitan.data.order import permute, samples_for, windows_for
 
 WEIGHTS = st.lists(st.floats(1e-3, 1e3) | st.integers(1, 9).map(float), min_size=1, max_size=8)
 
@@ -53,3 +53,11 @@ def test_a_mixture_does_not_depend_on_where_steps_end(weights, cut):
     order = next_sources(quotas, [0] * len(quotas), 100)
     drawn = np.bincount(order[:cut], minlength=len(quotas)).tolist()
     assert next_sources(quotas, drawn, 100 - cut).tolist() == order[cut:].tolist()
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("windows", [1, 5, 1500])
+def test_a_window_is_found_again_among_an_epochs_samples(windows, seed):
+    found = samples_for(range(windows), 2, windows, seed)
+    assert windows_for(range(3 * windows), windows, seed)[found].tolist() == list(range(windows))
+    assert (found // windows == 2).all()

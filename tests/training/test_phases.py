@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from tests.data.corpora import Reader, sources
-from tests.helpers import case_id, curve, flags, rows
+from tests.helpers import case_id, curve, flags, rows, tiny
 from tests.jobs import SAVING, finish, refusal
 from tests.parity import Table, tiered
 from torchtitan.commands.main import run
+from torchtitan.recipe.resolve import check_recipe
 
 PHASES = (
     "[{start_step = 3, global_batch_size = 24, lr_scale = 1.5, weights = {b = 3}},"
@@ -152,11 +153,11 @@ def test_a_source_added_in_front_leaves_the_others_where_they_were(corpora, vers
 def test_a_run_takes_a_new_source_and_names_only_what_changed(corpora, tmp_path):
     common = {"dataset": None, "metrics__log_freq": 1, "lr_scheduler__total_steps": 4}
     finish(tmp_path, data__sources=sources(corpora["a"], corpora["b"]), steps=2, **common)
-    grown = {"data__sources": sources(*corpora.values()), "steps": 3, "model__rope_theta": 500000, **common}
+    grown = {"data__sources": sources(*reversed(corpora.values())), "steps": 3, "model__rope_theta": 500000, **common}
     log = finish(tmp_path, checkpoint__accept_changes="dataset", **grown)
     assert [rows(tmp_path)[3][name] for name in FIGURES[-3:]] == [576, 576, 144]
-    assert f"data.sources[2].path = '{corpora['c']['path']}', was None" in log and "c is new to this run" in log
-    assert "rope_theta" not in log and "sources[0]" not in log and "schedule has changed" not in log
+    assert f"data.sources['c'].path = '{corpora['c']['path']}', was None" in log and "c is new to this run" in log
+    assert "rope_theta" not in log and "sources['a']" not in log and "schedule has changed" not in log
 
 
 def test_a_resume_says_that_its_schedule_moved_and_refuses_a_budget_that_slipped(tmp_path):
@@ -166,3 +167,10 @@ def test_a_resume_says_that_its_schedule_moved_and_refuses_a_budget_that_slipped
     log = finish(tmp_path, steps=3, lr_scheduler__warmup_steps=0, data__skip_steps="2-3")
     assert "note: 2 in data.skip_steps: no effect" in log
     assert "step 2 ran at a learning rate of 0.0015, where this job has 0.002" in log
+
+
+def test_the_checks_before_a_resume_take_the_checkpoints_batch(tmp_path):
+    phases = "[{start_step = 2, lr_scale = 2}, {start_tokens = 800, lr_scale = 3}]"
+    finish(tmp_path, steps=1, batch=None, phases=phases)
+    resumed = tiny(**SAVING, dump=tmp_path, batch=None, phases=phases)
+    assert [plan.first_step for plan in check_recipe(resumed, 2).timeline.phases] == [1, 2, 3]

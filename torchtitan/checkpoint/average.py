@@ -1,15 +1,19 @@
 """Writes the mean of several checkpoints' weights as a new checkpoint, a tensor at a time."""
 
 import math
+import os
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from torchtitan.checkpoint.folders import open_folder, reported_as
 from torchtitan.checkpoint.interop.conversion import new_folder, save_weights
 from torchtitan.checkpoint.interop.hf_config import portable_sizes
 from torchtitan.checkpoint.interop.hints import hints_for
 from torchtitan.checkpoint.loading import Opened
+from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import EMA, read_whole, weight_shapes
@@ -28,6 +32,7 @@ def average_checkpoints(
 ) -> None:
     """With `ema`, each source stands for its running average. What cannot be averaged is the last source's."""
     shares = _checked(shares or [1.0] * len(sources), len(sources))
+    _check_apart_from_a_run(destination)
     folder = new_folder(destination)
     opened = [open_any(source, config, world) for source in sources]
     last = opened[-1]
@@ -52,6 +57,17 @@ def average_checkpoints(
     files = tokenizer.files if tokenizer else last.state.tokenizer
     state = State(sizes, files, settings, hints=hints_for(last.state, tokenizer))
     save_weights(folder, state, _means(opened, shares, ema))
+
+
+def _check_apart_from_a_run(destination: str) -> None:
+    parent, name = os.path.split(destination.rstrip("/"))
+    with reported_as(InputError, f"Cannot write to {destination}"):
+        is_among_steps = re.fullmatch(r"step-0*[1-9]\d*", name) and Store(open_folder(parent or ".")).numbers()
+    if is_among_steps:
+        raise InputError(
+            f"An average has no step, and a job that found {name} in {parent or '.'} would start over from it. Write it "
+            "to a folder of its own, such as averaged/step-0, and give that as checkpoint.initial_load_path."
+        )
 
 
 def _checked(shares: Sequence[float], count: int) -> Sequence[float]:

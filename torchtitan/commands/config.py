@@ -18,6 +18,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import shown
 from torchtitan.layout.degrees import resolve_batch, resolve_layout
 from torchtitan.layout.timeline import Timeline
+from torchtitan.recipe.peek import with_expected_batch
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.recipe.schedule import keys_in_tokens, timeline_of, with_budgets_in_steps
 from torchtitan.recipe.summary import describe, describe_timeline, timeline_table
@@ -85,7 +86,7 @@ def show(arguments: argparse.Namespace) -> int:
 
 
 def _staged(config: Config, ranks: int) -> tuple[Config, Timeline]:
-    size = config.training.global_batch_size
+    size = with_expected_batch(config).training.global_batch_size
     if size < 1:
         size = resolve_batch(config.training, resolve_layout(config.parallelism, ranks)).global_size
     timeline = timeline_of(config, size)

@@ -19,6 +19,9 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     )
     parser = add_command(actions, "show", show)
     parser.add_argument("--step", type=at_least(1), required=True, metavar="N")
+    parser.add_argument(
+        "--sample", type=at_least(1), metavar="K", help="only that one, with its documents' other steps"
+    )
     parser.add_argument("--ranks", type=at_least(1), help="for the file's rules; default: the fewest that it needs")
     parser.add_argument("--device", metavar="NAME", help="for the file's rules, such as H100; default: cpu")
     parser.add_argument("--json", action="store_true")
@@ -34,23 +37,33 @@ def show(arguments: argparse.Namespace) -> int:
     from torchtitan.training.preview import preview_step
 
     start_logging(0, sys.stderr)
-    step = preview_step(config, ranks, arguments.step)
+    step = preview_step(config, ranks, arguments.step, arguments.sample and arguments.sample - 1)
     if arguments.json:
         samples = [vars(each) | {"documents": [origin._asdict() for origin in each.documents]} for each in step.samples]
-        print(json.dumps({"step": arguments.step, "skip_steps": step.skip, "samples": samples}))
+        spread = [{**each.document._asdict(), "samples": each.samples, "skip_steps": each.skip} for each in step.spread]
+        print(json.dumps({"step": arguments.step, "skip_steps": step.skip, "samples": samples, "spread": spread}))
         return 0
-    for number, sample in enumerate(step.samples, 1):
-        print(f"=== Sample {number} of {len(step.samples)}, from {_harmless(sample.source)}")
-        for file, record in sample.documents:
-            print(f"--- {_harmless(file)}" + ("" if record is None else f", record {record}"))
+    for number, sample in enumerate(step.samples, arguments.sample or 1):
+        print(f"=== Sample {number}, from {_harmless(sample.source)}")
+        for document in sample.documents:
+            print(f"--- {_named(*document)}")
         print(_harmless(sample.text), end="\n\n")
+    for document, count, steps in step.spread:
+        where = f", at steps {_entries(steps)}" if steps else ""
+        print(f"{_named(*document)} is in {count:,} of this epoch's samples{where}.")
     if step.skip:
-        print(
-            f"To pass over these samples, add {', '.join(map(as_entry, skipped_steps(step.skip)))} to data.skip_steps."
-        )
+        print(f"To pass over this step's samples, add {_entries(step.skip)} to data.skip_steps.")
     else:
         print("data.skip_steps has no number for these samples: a run that skips nothing ends the phase before them.")
     return 0
+
+
+def _named(file: str, record: int | None) -> str:
+    return _harmless(file) + ("" if record is None else f", record {record}")
+
+
+def _entries(steps: list[int]) -> str:
+    return ", ".join(map(as_entry, skipped_steps(steps)))
 
 
 def _harmless(text: str) -> str:

@@ -87,9 +87,22 @@ def _has_columns(config: Config) -> bool:
     )
 
 
+def _is_remote(dataset: str | None, path: str | None) -> bool:
+    """Judged by names alone."""
+    return (dataset or "").lower() not in ("", "sample", "synthetic", "c4_test") or "://" in (path or "")
+
+
+def is_stream(config: Config, dataset: str | None, path: str | None) -> bool:
+    return config.data.streaming or _is_remote(dataset, path)
+
+
 def _streams(config: Config) -> bool:
-    indexed = ("", "sample", "synthetic", "c4_test")
-    return config.data.streaming or any(name not in indexed or "://" in path for name, path in _sources(config))
+    return any(is_stream(config, *source) for source in _sources(config))
+
+
+def _downloads(config: Config) -> bool:
+    held_out = [(config.validation.dataset, config.validation.dataset_path)] * config.validation.enable
+    return any(_is_remote(*source) for source in [*_sources(config), *held_out])
 
 
 # Prefixes of keys, when they have no effect, and why.
@@ -108,9 +121,13 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("comm.save_traces",), lambda c: not c.comm.trace_buf_size, "comm.trace_buf_size is 0"),
     (("training.dataset",), lambda c: bool(c.data.sources), "data.sources names the data"),
     (("training.dataloader.pin",), lambda c: True, "batches for a GPU are always pinned"),
-    (("training.dataloader.", "data.shuffle_buffer"), lambda c: not _streams(c), "nothing is streamed"),
+    (
+        ("training.dataloader.", "data.shuffle_buffer", "data.stream_readers"),
+        lambda c: not _streams(c),
+        "nothing is streamed",
+    ),
     (("training.dataloader.persistent",), lambda c: True, "workers always last for the whole run"),
-    (("training.dataloader.prefetch",), lambda c: not c.training.dataloader.num_workers, "there are no workers"),
+    (("data.download_cache_gb",), lambda c: not _downloads(c), "no data is remote"),
     (("data.text_field",), lambda c: not _has_columns(c), "the data has no columns to choose from"),
     (("data.streaming",), lambda c: all(name == "synthetic" for name, _ in _sources(c)), "the data is synthetic"),
     (("training.loss_spike_window",), lambda c: not c.training.loss_spike_sigma, "training.loss_spike_sigma is unset"),

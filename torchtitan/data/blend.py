@@ -19,6 +19,7 @@ from torchtitan.data.streaming.supply import AnyStream, Leg, Peers, Supplied, Su
 from torchtitan.data.streaming.v1.lanes import Lanes
 from torchtitan.data.streaming.v1.stream import LaneStream
 from torchtitan.data.tokens.corpus import Windows
+from torchtitan.errors import InputError
 from torchtitan.layout.skipping import skipped_steps
 from torchtitan.layout.timeline import Timeline
 from torchtitan.runtime.log import logger
@@ -57,10 +58,13 @@ class Blend:
             self._order["data.stream_readers"] = data.stream_readers
         if data.shuffle:
             self._order["debug.seed"] = self._seed
-        for index, source in enumerate(sources):  # a source that is too short for a later phase is refused now
-            for length in {plan.seq_len for plan in timeline.phases if plan.weights[index]}:
-                if not isinstance(source.samples, AnyStream):
-                    self.indexed(index, length + 1)
+        for plan, _ in timeline.stretches(0, config.training.steps):
+            for source, weight in zip(sources, plan.weights, strict=True):
+                if weight and isinstance(source.samples, Packed) and source.samples.size <= plan.seq_len:
+                    raise InputError(
+                        f"{source.name} has {source.samples.size} tokens, but one sample of {plan.origin} needs "
+                        f"{plan.seq_len + 1}. Add text, lower that seq_len, or give the source a weight of 0 there."
+                    )
 
     @property
     def streams(self) -> dict[int, AnyStream]:

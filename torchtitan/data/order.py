@@ -10,7 +10,7 @@ _ROUNDS = 6
 _BLOCK = 1024
 
 
-def permute(indices: np.ndarray, size: int, key: int) -> np.ndarray:
+def permute(indices: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
     """A Feistel network permutes a power of four; walking its cycles until they re-enter keeps it to `size`."""
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
@@ -19,8 +19,11 @@ def permute(indices: np.ndarray, size: int, key: int) -> np.ndarray:
     outside = np.ones(len(values), dtype=bool)
     while outside.any():
         left, right = values[outside] >> half, values[outside] & mask
-        for round_key in round_keys:
-            left, right = right, left ^ (_mix(right + round_key) & mask)
+        for round_key in round_keys[:: -1 if inverse else 1]:
+            if inverse:
+                left, right = right ^ (_mix(left + round_key) & mask), left
+            else:
+                left, right = right, left ^ (_mix(right + round_key) & mask)
         values[outside] = left << half | right
         outside = values >= size
     return values.astype(np.int64)
@@ -43,6 +46,14 @@ def windows_for(samples: range, windows: int, seed: int | None) -> np.ndarray:
         parts.append(_block(index // _BLOCK, windows, seed, epoch)[index % _BLOCK :][: samples.stop - sample])
         sample += len(parts[-1])
     return np.concatenate(parts)
+
+
+def samples_for(indices: range, epoch: int, windows: int, seed: int | None) -> np.ndarray:
+    """The samples that read those windows in that epoch."""
+    places = np.arange(indices.start, indices.stop)
+    if seed is not None:
+        places = permute(places, windows, derive_seed(seed, "epoch", epoch), inverse=True)
+    return epoch * windows + places
 
 
 @functools.lru_cache(256)

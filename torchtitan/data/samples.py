@@ -1,10 +1,11 @@
 """Samples by global index, so that any rank can read any of them."""
 
+import bisect
 from typing import Protocol
 
 import numpy as np
 
-from torchtitan.data.order import windows_for
+from torchtitan.data.order import samples_for, windows_for
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError
@@ -47,6 +48,20 @@ class Packed:
     def origins(self, sample: int) -> list[Origin]:
         (index,) = windows_for(range(sample, sample + 1), self._count, self._seed).tolist()
         return self._corpus.origins(index * self._window, self._window)
+
+    def samples_with(self, origin: Origin, sample: int) -> list[int]:
+        """All those of that sample's epoch that hold a part of one of its documents."""
+        (index,) = windows_for(range(sample, sample + 1), self._count, self._seed).tolist()
+
+        def lacks(other: int) -> bool:
+            return origin not in self._corpus.origins(other * self._window, self._window)
+
+        before, after = (
+            bisect.bisect(side, False, key=lacks) for side in (range(index)[::-1], range(index, self._count))
+        )
+        return samples_for(
+            range(index - before, index + after), sample // self._count, self._count, self._seed
+        ).tolist()
 
     def read(self, samples: range, documents: bool = False) -> Windows:
         starts = windows_for(samples, self._count, self._seed) * self._window

@@ -17,6 +17,7 @@ from torchtitan.config.schema import Config, Model
 from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
 from torchtitan.models.resolve import FLAVOR_SIZES, given_keys, inherited_keys
+from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.runtime.place import Place
 from torchtitan.text_files import user_path
 
@@ -35,6 +36,19 @@ def with_expected_model(config: Config) -> Config:
     sizes = own["sizes"] if own else peek_sizes(str(location))
     with contextlib.suppress(ValueError):  # loading will name the damage
         return replace(config, {f"model.{name}": size for name, size in inherited_keys(model, sizes).items()})
+    return config
+
+
+def with_expected_batch(config: Config) -> Config:
+    """With the global batch that a resumed job will take from its checkpoint, where its timeline depends on that."""
+    if config.training.global_batch_size != -1 or not (config.phases or keys_in_tokens(config)):
+        return config
+    state, settings = _newest_state(config), config.checkpoint
+    if not state and settings.initial_load_path and not settings.initial_load_model_only:
+        state = _state(user_path(settings.initial_load_path))
+    with contextlib.suppress(KeyError, TypeError, ValueError):  # loading will name the damage
+        if state["progress"]:
+            return replace(config, {"training.global_batch_size": state["settings"]["training.global_batch_size"]})
     return config
 
 

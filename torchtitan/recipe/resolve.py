@@ -30,7 +30,7 @@ from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
 from torchtitan.recipe.checks import FLOAT8, check_float8, check_keys
-from torchtitan.recipe.peek import with_expected_model
+from torchtitan.recipe.peek import with_expected_batch, with_expected_model
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE, schedule_notes, timeline_of, with_budgets_in_steps
 from torchtitan.runtime.log import logger
 
@@ -157,6 +157,13 @@ class Recipe:
                 f"some bubble. {'Only a dense model can split them.' if self.cost.is_sparse else advice}"
             )
         notes += schedule_notes(config, self.timeline)
+        for index, (given, phase) in enumerate(zip(config.phases[::-1], self.phases[::-1], strict=False), 1):
+            share = phase.batch.global_size // self.layout.dp
+            if (given.local_batch_size or 0) > share and not given.global_batch_size:
+                notes.append(
+                    f"phases[{len(config.phases) - index}].local_batch_size is only a limit, and a rank's share of the "
+                    f"step stays {share}. To grow the batch, set global_batch_size there."
+                )
         return notes + (self._expert_notes() if self.cost.is_sparse else [])
 
     def _expert_notes(self) -> list[str]:
@@ -210,7 +217,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
         if not (is_built_in and rule_name(config.optimizer.name)):
             import_plugins(config.job.plugins)
         check_keys(config)
-        config = with_expected_model(config) if peek else config
+        config = with_expected_batch(with_expected_model(config)) if peek else config
         shape = resolve_shape(config.model, tokenizer_size)
         cost = family_of(shape).cost(shape)
         check_attention(config.model.attention, False, False, cost.has_windows)

@@ -35,13 +35,16 @@ def log_changed_settings(job: Job, state: State) -> None:
 
 
 def _by_field(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A list of tables, such as a mixture, becomes an entry for each field."""
+    """A list of tables becomes an entry for each field. A source keeps its name when another is put before it."""
     fields: dict[str, Any] = {}
     for name, value in settings.items():
-        if isinstance(value, list) and all(isinstance(table, dict) for table in value):
-            fields |= {f"{name}[{at}].{key}": item for at, table in enumerate(value) for key, item in table.items()}
-        else:
+        if name not in ("data.sources", "phases", "optimizer.groups"):
             fields[name] = value
+            continue
+        labels = [table.get("name") or table.get("dataset") or table.get("path") for table in value]
+        for at, (label, table) in enumerate(zip(labels, value, strict=True)):
+            place = shown(label, _LONGEST_VALUE) if label and labels.count(label) == 1 else at
+            fields |= {f"{name}[{place}].{key}": item for key, item in table.items()}
     return fields
 
 

@@ -36,6 +36,8 @@ class Metrics:
 
     def measure(self, result: StepResult, peaks: Peaks) -> Report:
         report = self.meter.measure(result, peaks)
+        if (recipe := self._job.recipe).config.phases:
+            report.further["phase"] = recipe.timeline.index_at(result.step) + 1
         return dataclasses.replace(report, sources=self._job.feed.metrics(), wandb_run_id=self._wandb_run_id)
 
     def validate(self, report: Report) -> Report:

@@ -1,6 +1,7 @@
 """The samples that a job trains on at one step, found with no model and no other rank."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.loading import open_ours, skimming
@@ -12,6 +13,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.blend import Blend, open_blend
 from torchtitan.data.itinerary import Draw, runs
 from torchtitan.data.names import training_sources
+from torchtitan.data.samples import Packed
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.streaming.supply import alone
 from torchtitan.data.tokens.token_file import Origin
@@ -24,6 +26,8 @@ from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.feed import listings_for
 from torchtitan.training.resume import inherited_config
 from torchtitan.training.start import Start, inspect_start, store_of
+
+MOST_PARTS = 1000
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,18 @@ class ShownSample:
 class ShownStep:
     samples: list[ShownSample]
     skip: list[int]  # what `data.skip_steps` calls those samples. Empty if a run that skips nothing lacks some
+    spread: list["Spread"]  # of the documents in one sample, if that was asked for
 
 
-def preview_step(config: Config, ranks: int, step: int) -> ShownStep:
+class Spread(NamedTuple):
+    """Where a document's parts lie in the epoch, since a shuffle scatters them."""
+
+    document: Origin
+    samples: int
+    skip: list[int]  # the steps that hold them, from the nearest checkpoint on; empty if they are too many
+
+
+def preview_step(config: Config, ranks: int, step: int, sample: int | None = None) -> ShownStep:
     """It goes on from the nearest checkpoint before the step, which knows of changes that the file no longer shows."""
     import_plugins(config.job.plugins)
     world = lone_world()
@@ -51,6 +64,8 @@ def preview_step(config: Config, ranks: int, step: int) -> ShownStep:
     recipe = check_recipe(config, ranks, tokenizer.vocab_size)
     if step > (last := recipe.config.training.steps):
         logger.warning(f"note: the job ends with step {last:,}. This is what it would train on if it went on.")
+    if sample is not None and sample >= (size := recipe.timeline.at(step).global_batch_size):
+        raise InputError(f"Step {step:,} has {size:,} samples. Give --sample one of those, from 1.")
     done, saved = _saved_before(step, config, start)
     listings = listings_for(replace(recipe.config, {"validation.enable": False}), saved, world)
     blend = open_blend(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
@@ -69,7 +84,21 @@ def preview_step(config: Config, ranks: int, step: int) -> ShownStep:
         else:
             origins = blend.indexed(source, draw.after.window).origins(index)
         shown.append(ShownSample(blend.sources[source].name, ids, text, origins))
-    return ShownStep(shown, _unskipped_steps(blend, draw))
+    if sample is None:
+        return ShownStep(shown, _unskipped_steps(blend, draw), [])
+    return ShownStep([shown[sample]], _unskipped_steps(blend, draw), _spread(blend, draw, sample))
+
+
+def _spread(blend: Blend, draw: Draw, slot: int) -> list[Spread]:
+    source, index, window = int(draw.sources[slot]), int(draw.indices[slot]), draw.after.window
+    if source in blend.streams or not isinstance(packed := blend.indexed(source, window), Packed):
+        return []
+    found = []
+    for origin in packed.origins(index):
+        parts = packed.samples_with(origin, index)
+        steps = {blend.itinerary.unskipped_step(source, part, window) for part in parts if len(parts) <= MOST_PARTS}
+        found.append(Spread(origin, len(parts), sorted(filter(None, steps))))
+    return found
 
 
 def _saved_before(step: int, config: Config, start: Start | None) -> tuple[int, SavedData | None]:

@@ -16,7 +16,7 @@ from torchtitan.observe.report.layer_norms import LayerNorms
 from torchtitan.text_files import decoded, read_small_text, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
-RECIPE_SERIES = ("z_loss", "val_ema_loss")
+RECIPE_SERIES = ("z_loss", "val_ema_loss", "phase")
 BALANCING_SERIES = ("aux_loss", "router_z_loss", "moe/max_load")
 READS_FORMAT = 1
 MAX_ROW_LENGTH = 2**26  # a row has three figures for each source, named by its path

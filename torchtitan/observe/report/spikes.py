@@ -21,8 +21,8 @@ class Spike(NamedTuple):
 
 def find_spikes(run: History) -> list[Spike]:
     """The highest, in the order of their steps. Of several raised rows in succession, it names the first."""
-    steps, losses = np.asarray(run.series["step"]), np.asarray(run.series["loss"])
-    steps, losses = steps[np.isfinite(losses)], losses[np.isfinite(losses)]
+    finite = np.isfinite(run.series["loss"])
+    steps, losses, phases = (np.asarray(run.series[name])[finite] for name in ("step", "loss", "phase"))
     if len(losses) <= _WINDOW:
         return []
     before = np.lib.stride_tricks.sliding_window_view(losses[:-1], _WINDOW)
@@ -30,7 +30,8 @@ def find_spikes(run: History) -> list[Spike]:
     # From the differences, which a falling curve does not inflate. For normal noise their median is 0.95 sigma.
     sigma = np.median(np.abs(np.diff(before, axis=1)), axis=1) / 0.95
     raised = losses - usual > np.maximum(_SIGMAS * sigma, _LEAST_RISE * np.abs(usual))
-    onsets = np.flatnonzero(raised & ~np.append(False, raised[:-1]))
+    opens_a_phase = np.diff(phases)[_WINDOW - 1 :] > 0  # another mixture has another loss
+    onsets = np.flatnonzero(raised & ~np.append(False, raised[:-1]) & ~opens_a_phase)
     highest = np.sort(onsets[np.argsort((usual - losses)[onsets], kind="stable")[:MOST_SPIKES]])
     return [
         Spike(int(steps[at]), float(losses[at]), float(usual[at]), *run.layer_norms.steepest(steps[at]) or (None, None))
