@@ -65,8 +65,8 @@ def _check_apart_from_a_run(destination: str) -> None:
         is_among_steps = re.fullmatch(r"step-0*[1-9]\d*", name) and Store(open_folder(parent or ".")).numbers()
     if is_among_steps:
         raise InputError(
-            f"An average has no step, and a job that found {name} in {parent or '.'} would start over from it. Write it "
-            "to a folder of its own, such as averaged/step-0, and give that as checkpoint.initial_load_path."
+            f"An average has no step, and a job that found {name} in {parent or '.'} would start over from it. Write "
+            "it to a folder of its own, such as averaged/step-0, and give that as checkpoint.initial_load_path."
         )
 
 
