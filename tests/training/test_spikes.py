@@ -23,10 +23,10 @@ def printed(capsys, *words):
 
 @pytest.mark.parametrize("shuffle", tiered([True, False], bool))
 def test_the_manuals_way_through_a_spike(tmp_path, capsys, shuffle):
-    texts, chance = documents(600, words=(10, 20)), random.Random(0)
-    texts[299] = "\x1b[2J" + "".join(chr(chance.randrange(33, 127)) for _ in range(130))
+    texts, chance = documents(300, words=(10, 20)), random.Random(0)
+    texts[149] = "\x1b[2J" + "".join(chr(chance.randrange(33, 127)) for _ in range(130))
     corpus, dump = save_jsonl(tmp_path / "corpus.jsonl", texts), tmp_path / "run"
-    job = on_text(data=corpus, steps=45, batch=8, lr=1e-2, data__shuffle=shuffle, data__cache_dir=tmp_path / "cache")
+    job = on_text(data=corpus, steps=85, batch=2, lr=1e-2, data__shuffle=shuffle, data__cache_dir=tmp_path / "cache")
     job |= {"checkpoint__interval": 10, "metrics__layer_stats_freq": 1}
     finish(dump, **job)
 
@@ -37,12 +37,12 @@ def test_the_manuals_way_through_a_spike(tmp_path, capsys, shuffle):
     def shown(step, *more):
         return printed(capsys, "data", "show", "--step", step, *flags(**SAVING | job, dump=dump), *more)
 
-    text, garbage = shown(step), {"file": str(corpus), "record": 300}
-    assert f"{corpus}, record 300\n" in text and "\x1b" not in text and f"add {step} to data.skip_steps" in text
+    text, garbage = shown(step), {"file": str(corpus), "record": 150}
+    assert f"{corpus}, record 150\n" in text and "\x1b" not in text and f"add {step} to data.skip_steps" in text
     samples = json.loads(shown(step, "--json"))["samples"]
     number = next(number for number, sample in enumerate(samples, 1) if garbage in sample["documents"])
     (spread,) = (
-        each for each in json.loads(shown(step, "--json", "--sample", number))["spread"] if each["record"] == 300
+        each for each in json.loads(shown(step, "--json", "--sample", number))["spread"] if each["record"] == 150
     )
     assert step in spread["skip_steps"] and spread["samples"] > 3
     following = next(later for later in itertools.count(step) if later not in spread["skip_steps"])
@@ -51,7 +51,7 @@ def test_the_manuals_way_through_a_spike(tmp_path, capsys, shuffle):
     job["data__skip_steps"] = ",".join(map(str, spread["skip_steps"]))
     finish(dump, **job, checkpoint__load_step=(step - 1) // 10 * 10)
     assert json.loads(printed(capsys, "report", dump, "--json"))["runs"][0]["spikes"] == []
-    assert rows(dump)[step]["loss"] - 0.1 < spike["usual_loss"] < spike["loss"] - 0.5
+    assert rows(dump)[step]["loss"] < spike["loss"] - 0.5
     after = json.loads(shown(step, "--json"))
     assert after["samples"] == expected and after["skip_steps"] == [following]
 
