@@ -128,10 +128,11 @@ def old(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (2, 2)])
-def test_a_checkpoint_of_version_1_goes_on_with_the_samples_that_it_would_have_had(old, ranks, workers):
+@pytest.mark.parametrize(("ranks", "workers", "seed"), [(1, 0, 5), (2, 2, 6)])
+def test_a_checkpoint_of_version_1_goes_on_with_the_samples_that_it_would_have_had(old, ranks, workers, seed):
+    """Even under another seed than the 5 that it was saved with."""
     data, expected = old
-    changes = {"training.local_batch_size": 4 // ranks, "training.dataloader.num_workers": workers}
+    changes = {"training.local_batch_size": 4 // ranks, "training.dataloader.num_workers": workers, "debug.seed": seed}
     config = replace(load_config(["--job.config_file=run/config.toml"]), changes)
     shares = run_ranks(ranks, "cpu", samples_after, config, data, [5, 9])
     assert (np.concatenate(shares, axis=1) == expected[2:]).all()

@@ -188,7 +188,7 @@ class Blend:
                 self._restore_stream(source, {})
                 continue
             source.seed_index = state["sources"][place].get("seed_index", place)
-            self._restore_stream(source, state["sources"][place])
+            self._restore_stream(source, {"order": state["order"]} | state["sources"][place])
         self._stand_at(*(from_saved(saved, found, step) for saved in (state, state.get("unskipped", state))))
         self._warn_of_changes(state)
 
@@ -197,9 +197,13 @@ class Blend:
             return
         data, seed, self.supply = self._config.data, _own_seed(self._seed, source.seed_index), None
         if "lanes" in saved:
-            window, order = self._config.training.seq_len + 1, seed if data.shuffle else None
-            lanes = Lanes(old.text, self._tokenizer, len(saved["lanes"]), window, order, data.shuffle_buffer)
-            source.samples = LaneStream(old.name, old.fingerprint, lanes, saved["lanes"])
+            # Under other settings, a lane's cursor would point into another file.
+            order, window = saved["order"], self._config.training.seq_len + 1
+            if any(self._order.get(key, value) != value for key, value in order.items()):
+                logger.warning(f"{old.name} was begun in version 1, and keeps the seed and shuffling that it had.")
+            own = _own_seed(order["debug.seed"], source.seed_index) if order["data.shuffle"] else None
+            lanes = Lanes(old.text, self._tokenizer, len(saved["lanes"]), window, own, order["data.shuffle_buffer"])
+            source.samples = LaneStream(old.name, old.fingerprint, lanes, saved)
         else:
             source.samples = Stream(old.name, old.fingerprint, old.text, data, seed, saved.get("stream"))
 

@@ -35,11 +35,14 @@ class _Rounds(torch.utils.data.IterableDataset):
 
 
 class LaneStream:
-    def __init__(self, name: str, fingerprint: str, lanes: Lanes, saved: list[Any]) -> None:
-        """`saved` has every lane's position, as JSON gives it back."""
+    def __init__(self, name: str, fingerprint: str, lanes: Lanes, saved: dict[str, Any]) -> None:
+        """`saved` has every lane's position, and the settings that gave their order."""
+        self._order = saved["order"]
         self.name, self.fingerprint, self.text, self._lanes = name, fingerprint, lanes.text, lanes
         # After the samples that were trained on. The caller moves it on, since only it knows which those are.
-        self.position: Sequence[LanePosition] = [LanePosition(at[0], FileCursor(*at[1]), *at[2:]) for at in saved]
+        self.position: Sequence[LanePosition] = [
+            LanePosition(at[0], FileCursor(*at[1]), *at[2:]) for at in saved["lanes"]
+        ]
         self.ahead = list(self.position)  # after those that were read
         self._ready: dict[int, collections.deque[LaneSample]] = {}
         self._rounds: Iterator[Any] = iter(())
@@ -58,7 +61,7 @@ class LaneStream:
         return sum(at.skipped for at in self.position)
 
     def state(self) -> dict[str, Any]:
-        return {"lanes": json.loads(json.dumps(self.position))}
+        return {"lanes": json.loads(json.dumps(self.position)), "order": self._order}
 
     def start(self, rank: int, ranks: int, settings: Dataloader) -> None:
         """On the main thread: workers are forked, and end with the thread that forked them."""
