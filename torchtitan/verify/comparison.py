@@ -35,7 +35,7 @@ class Limits(NamedTuple):
 
 LIMITS = {
     "float32": Limits(CURVE_TOLERANCE, CURVE_TOLERANCE, GRADIENT_TOLERANCE, 1e-4, 1e-4, 1e-2, 1e-3, 2e-3),
-    "bfloat16": Limits(0.03, 0.05, 0.05, 0.15, 0.012, 0.5, 0.25, 0.5),
+    "bfloat16": Limits(0.03, 0.05, 0.05, 0.15, 0.012, 0.5, 0.25, 0.25),
     "float8": Limits(0.05, 0.1, 0.1, 0.6, 0.07, 0.6, 0.5, 0.8),
 }
 

@@ -26,6 +26,11 @@ def test_real_checkpoints_give_their_losses(tmp_path, version, loss, heads):
     assert rows(tmp_path / "whole")[201]["loss"] == pytest.approx(loss, abs=1e-4)
     assert tensors_at(tmp_path / "whole", 201)["optimizer.state.output.weight.step"] == 201
 
+    job |= {"steps": 201, "checkpoint__initial_load_model_only": False, "optimizer__name": "Muon"}
+    assert "optimizer.name is 'Muon', not 'AdamW'" in refusal(tmp_path / "muon", **job)
+    finish(tmp_path / "muon", **job, checkpoint__accept_changes="optimizer")
+    assert tensors_at(tmp_path / "muon", 201)["optimizer.state.output.weight.step"] == 201
+
 
 @pytest.fixture(scope="module")
 def square(tmp_path_factory):
