@@ -28,7 +28,7 @@ UPSTREAM = [
     for name in ("debug_model", "llama3_8b", "llama3_70b", "llama3_405b")
 ]
 NAME_FILES = ("job.config_file", "job.plugins", "experimental.custom_import")
-TABLES = {"optimizer.groups", "data.sources"}
+TABLES = {"optimizer.groups", "data.sources", "phases"}
 
 
 @pytest.fixture
@@ -144,7 +144,8 @@ def test_upstream_files_pass_the_check_and_the_json_schema(path):
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_files_can_run(path):
     ranks = {"llama3_70b": 64, "llama3_405b": 128, "llama3_405b_pipeline": 512}.get(path.stem, 8)
-    assert runnable_recipe(load_config(["--job.config_file", str(path)]), ranks).notes() == []
+    notes = runnable_recipe(load_config(["--job.config_file", str(path)]), ranks).notes()
+    assert [note.partition(" splits")[0] for note in notes] == ["a new seq_len"] * (path.stem == "debug_recipe")
 
 
 def test_the_packaged_debug_job_is_the_shipped_one():
@@ -180,14 +181,15 @@ def test_what_this_version_cannot_do_passes_the_check_but_not_a_run(entry, capsy
         ("checkpoint.enabled", "checkpoint.enable"),
         ("optimizer.steps", "training.steps or validation.steps"),
         ("seed", "debug.seed"),
-        ("training.z_loss", None),
+        ("training.z_loss", "training.z_loss_weight"),
+        ("training.kl_loss", None),
         ("training.max_steps", None),
         ("training.enable", None),
         ("model.attention_sinks", None),
         ("model.n_experts", "model.moe.n_experts"),
         ("model.n_adapters", None),
         ("metrics.enable_mlflow", None),
-        ("lr_scheduler.warmup_tokens", None),
+        ("lr_scheduler.warmup_samples", None),
         ("parallelism.sequence_parallel_degree", None),
         ("ema.enable", None),
     ],
