@@ -1,5 +1,6 @@
 """The chunked score against its reference implementation, with the vocabulary whole and split."""
 
+import numpy as np
 import torch
 
 from torchtitan.kernels.linear import Matmul
@@ -21,12 +22,12 @@ def scores(world):
     shard = VocabShard(world.rank * len(parts[0]), torch.distributed.group.WORLD)
     whole = score_in_chunks(hidden, weight, labels, Matmul())
     split = score_in_chunks(hidden, parts[world.rank], labels, Matmul(), shard)
-    return [figures.tolist() for figures in (score_logits(logits, labels), whole, split)]
+    return [figures.numpy() for figures in (score_logits(logits, labels), whole, split)]
 
 
 def test_chunks_and_shards_give_the_plain_score():
-    for (loss, *counts), *others in run_ranks(3, "cpu", scores):
-        assert 200 < counts[0] < counts[1] == 593
-        for own_loss, *own_counts in others:
-            assert own_counts == counts
-            assert abs(own_loss / loss - 1) < 1e-6
+    for (losses, right), *others in run_ranks(3, "cpu", scores):
+        assert 200 < right.sum() < np.count_nonzero(losses) == 593
+        for own_losses, own_right in others:
+            assert (own_right == right).all()
+            np.testing.assert_allclose(own_losses, losses, atol=1e-5)

@@ -18,6 +18,9 @@ from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.runtime.mesh import Meshes
 
+# Adds to the totals, given a batch's index, this rank's share of it, and its tokens' scores, as in `kernels/score.py`.
+Tally = Callable[[Tensor, int, LocalBatch, Tensor], object]
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -29,19 +32,19 @@ class Scorer:
     width: int
     _heads: dict[nn.Module, Head | None] = field(default_factory=dict)  # of a plugin's module, once known
 
-    def __call__(self, read: Callable[[int], LocalBatch], count: int) -> Tensor:
-        """Float64 [loss, correct, tokens], summed over all ranks. Each must give equally many batches, of one shape."""
-        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
+    def __call__(self, read: Callable[[int], LocalBatch], count: int, tally: Tally, size: int) -> Tensor:
+        """`size` float64 totals, summed over all ranks. Each must give equally many batches, of one shape."""
+        totals = torch.zeros(size, dtype=torch.float64, device=self.device)
         with torch.no_grad(), self._evaluating():
             self.model.runner.begin()  # a pipeline's copy of a tied embedding matrix is one update behind
-            for result in self._relay(read, count):
-                totals += result
+            for index, (batch, scores) in enumerate(self._relay(read, count)):
+                tally(totals, index, batch, scores)
         for mesh in (self.meshes.dp_cp, self.meshes.pp):
             if mesh.size() > 1:
                 dist.all_reduce(totals, group=mesh.get_group())
         return totals
 
-    def _relay(self, read: Callable[[int], LocalBatch], count: int) -> Iterator[Tensor]:
+    def _relay(self, read: Callable[[int], LocalBatch], count: int) -> Iterator[tuple[LocalBatch, Tensor]]:
         """At tick t, stage s runs batch t - s, and then all send at once. No placement of stages can deadlock."""
         owners = self.pipeline.stage_ranks if self.pipeline else (0,)
         me, last = self.meshes.pp.get_local_rank(), len(owners) - 1
@@ -61,7 +64,7 @@ class Scorer:
                     self._score(modules[stage], x, batch) if stage == last else modules[stage](x, *batch[1:])
                 )
             if last in outputs:
-                yield outputs[last]
+                yield batch, outputs[last]
             transfers = []
             for stage in range(active.start, min(active.stop, last)):
                 sender, receiver = owners[stage], owners[stage + 1]

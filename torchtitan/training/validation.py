@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchtitan.config.schema import Parallelism
 from torchtitan.data.held_out import HeldOut, open_held_out
 from torchtitan.data.names import validation_source
 from torchtitan.data.remote.listings import Listings
 from torchtitan.errors import InputError, RunError
+from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
@@ -51,7 +53,10 @@ def score(held_out: HeldOut, scorer: Scorer, parallelism: Parallelism, local_bat
         first = (index * meshes.dp.size() + meshes.dp.get_local_rank()) * rows
         return LocalBatch(*share_of(held_out.read(range(first, first + rows), length), columns, scorer.device))
 
-    loss, right, tokens = scorer(read, batches).tolist()
+    def tally(totals: Tensor, index: int, batch: LocalBatch, scores: Tensor) -> None:
+        totals += torch.stack([scores[0].sum(), scores[1].sum(), (batch.labels != IGNORE).sum()])
+
+    loss, right, tokens = scorer(read, batches, tally, 3).tolist()
     return Score(loss / tokens, right / tokens, round(tokens), time.perf_counter() - began)
 
 

@@ -38,7 +38,7 @@ class Head(Linear):
     ) -> Tensor:
         """From [batch, seq, dim] to the logits, or with `at` [batch] to those of that one position in each row.
 
-        With labels, returns the loss summed over the tokens, or while `scoring`, [loss, correct predictions, tokens].
+        With labels, returns the loss summed over the tokens, or while `scoring`, what `kernels/score.py` says.
         """
         if labels is None:
             return self.logits(at_positions(input, at))
