@@ -16,7 +16,7 @@ from scripts.rehearsal.cases import STEPS
 from scripts.rehearsal.record import Record
 from scripts.rehearsal.witness import Witness
 from torchtitan.config.schema import Config
-from torchtitan.data.names import validation_source
+from torchtitan.data.names import validation_sources
 from torchtitan.inference.evaluation import evaluate
 from torchtitan.inference.generation import generate
 from torchtitan.inference.request import Request, Sampling
@@ -33,7 +33,7 @@ def _checkpoint(config: Config) -> str:
 
 
 def _evaluate(world: World, config: Config) -> None:
-    evaluate(world, config, _checkpoint(config), validation_source(config))
+    evaluate(world, config, _checkpoint(config), validation_sources(config))
 
 
 def _generate(world: World, config: Config) -> None:

@@ -60,6 +60,20 @@ def test_runs_are_overlaid_with_their_differences_and_text_stays_text(tmp_path):
     assert "optimizer.eps" not in page.texts
 
 
+def test_sets_and_tasks_of_several_runs_stand_side_by_side_against_tokens(tmp_path, capsys):
+    name = f"val/{MARKUP}/loss"
+    rows = [row(step, tokens=step * 10**6, **{name: step / 8, "tasks/quiz/acc": 0.5}) for step in (1, 2, 3, 4, 2)]
+    first = write_run(tmp_path / "first", [*rows, row(3, tokens=3 * 10**6)])
+    second = write_run(tmp_path / "second", [row(1, tokens=10**7, **{name: 0.75})])
+    assert run(["report", first, second, "--json"]) == 0
+    scores = [each["scores"] for each in json.loads(capsys.readouterr().out)["runs"]]
+    assert scores == [{name: 0.25, "tasks/quiz/acc": 0.5}, {name: 0.75}]
+    page = Page(tmp_path / "first" / "report.html")
+    assert not {"script", "img"} & set(page.tags)
+    assert {name, "tasks/quiz/acc", "0.2500", "0.7500", "tokens", "10M"} <= set(page.texts)
+    assert "step" not in page.texts
+
+
 @pytest.mark.parametrize("saved", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}, {"encoding": "utf-16"}])
 def test_a_cut_last_line_is_no_damage(tmp_path, saved):
     history = read_history(write_run(tmp_path / "run", [row(1), row(2)], '{"step": 3, "lo', **saved))

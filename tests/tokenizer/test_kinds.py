@@ -23,6 +23,11 @@ def names_of(kind):
     return TokenNames(of_kind(kind))
 
 
+@functools.cache
+def sizes_of(kind):
+    return names_of(kind).sizes_in_bytes()
+
+
 def in_pieces(tokenizer, prompt, new):
     decoder = IncrementalDecoder(tokenizer, prompt)
     return [*map(decoder.add, new), decoder.finish()]
@@ -54,6 +59,17 @@ def test_any_tokens_decode_in_pieces_as_they_do_at_once(kind, prompt, data):
     assert "".join(in_pieces(tokenizer, before, new)) == continuation(tokenizer, before, new)
     if tokenizer.decode(before + new).startswith(head := tokenizer.decode(before)):
         assert head + continuation(tokenizer, before, new) == tokenizer.decode(before + new)
+
+
+@each_kind
+@settings(max_examples=60)
+@given(text=texts)
+def test_the_tokens_of_a_text_have_its_bytes(kind, text):
+    tokenizer, sizes = of_kind(kind), sizes_of(kind)
+    before, ids = tokenizer.encode("a"), tokenizer.encode(f"a {text}")
+    added = len(tokenizer.decode(ids).encode()) - 1
+    assert sum(sizes[token] for token in ids) - sum(sizes[token] for token in before) == added
+    assert not any(sizes[token] for token in tokenizer.special_ids.values())
 
 
 def test_characters_that_are_spelled_in_bytes_follow_a_long_run_of_bytes():

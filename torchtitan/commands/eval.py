@@ -4,13 +4,14 @@ import argparse
 import json
 import math
 from dataclasses import asdict
+from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.keys import fewest_ranks, replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
-from torchtitan.data.names import SourceSpec, validation_source
+from torchtitan.data.names import SourceSpec, held_out_sources
 from torchtitan.errors import InputError
 from torchtitan.inference.launch import note_idle_flags, on_ranks, rank_count
 from torchtitan.layout.degrees import resolve_layout
@@ -45,10 +46,10 @@ def evaluate(arguments: argparse.Namespace) -> int:
     ranks = rank_count(arguments.ranks, fewest_ranks(config))
     resolve_layout(config.parallelism, ranks)
     note_idle_flags(arguments.flags, _used(arguments, config), "eval")
-    data = validation_source(config)
+    data = held_out_sources(config)
     if arguments.data:
-        data = SourceSpec(None, arguments.data, config.data.text_field, path_key="--data")
-    elif not (data.dataset or data.path):
+        data = {arguments.data: SourceSpec(None, arguments.data, config.data.text_field, path_key="--data")}
+    elif not data:
         raise InputError("Give --data PATH, or name a dataset as --validation.dataset.")
     if config.validation.steps == 0:
         raise InputError("validation.steps = 0 would score nothing. Use at least 1, or -1 for all the data.")
@@ -60,20 +61,34 @@ def evaluate(arguments: argparse.Namespace) -> int:
     if (result := on_ranks(ranks, evaluation.evaluate, config, arguments.checkpoint, data)) is None:
         return 0
     if arguments.json:
-        figures = asdict(result).items()
-        print(json.dumps({name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in figures}))
+        print(json.dumps(_finite(asdict(result))))
     else:
         print(f"loss        {result.loss:.5f}")
         print(f"perplexity  {result.perplexity:.3f}")
         print(f"accuracy    {result.accuracy:.2%}")
+        if result.bits_per_byte is not None:
+            print(f"bits/byte   {result.bits_per_byte:.5f}")
         print(f"tokens      {result.tokens:,}, in sequences of {result.seq_len:,}, in {result.precision}")
+        for name, each in result.sources.items() if len(result.sources) > 1 else ():
+            bits = f", bits/byte {each['bits_per_byte']:.5f}" if "bits_per_byte" in each else ""
+            print(
+                f"  {name}: loss {each['loss']:.5f}, accuracy {each['accuracy']:.2%}{bits}, tokens {each['tokens']:,}"
+            )
     return 0
 
 
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {name: _finite(each) for name, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _used(arguments: argparse.Namespace, config: Config) -> tuple[str, ...]:
-    counted = config.validation.steps > 0
+    counted, splits = config.validation.steps > 0, bool(config.validation.split and not arguments.data)
     conditions = {
-        "validation.dataset": not arguments.data,
+        **dict.fromkeys(("validation.dataset", "validation.sources", "validation.split"), not arguments.data),
+        **dict.fromkeys(("training.dataset", "data.sources", "data.streaming"), splits),
         "validation.seq_len": not arguments.seq_len,
         "training.seq_len": not (arguments.seq_len or config.validation.seq_len),
         "training.global_batch_size": counted,

@@ -56,6 +56,7 @@ def _summary(run: History) -> dict[str, Any]:
         "restarts": run.restarts,
         "loss": None if math.isnan(loss) else loss,
         "val_loss": run.latest("val_loss"),
+        "scores": run.scores.latest(),
         "losses": curve("loss"),
         "val_losses": curve("val_loss"),
         "spikes": [spike._asdict() for spike in find_spikes(run)],

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from torchtitan.config.data import Data, Dataloader
+from torchtitan.config.data import Data, Dataloader, TokenDtype
 from torchtitan.config.fields import (
     BelowOne,
     Count,
@@ -385,14 +385,26 @@ class Quantize(Section):
     grouped_mm: QuantizeGroupedMM = QuantizeGroupedMM()
 
 
+class ValidationSource(Section):
+    path: Name | None = key(None, "As `training.dataset_path`.")
+    dataset: Name | None = key(None, "As `training.dataset`.")
+    name: Name | None = key(None, "For the metrics. Unset: the dataset or the path.")
+    text_field: Name | None = key(None, "Replaces `data.text_field`.")
+    token_dtype: TokenDtype | None = key(None, "Replaces `data.token_dtype`.")
+
+
 class Validation(Section):
     enable: bool = key(False, "Score held-out data during training.")
-    dataset: Name | None = key(None, "As `training.dataset`. With no `dataset_path` either: `sample`.")
+    dataset: Name | None = key(None, "As `training.dataset`. If no key names held-out data: `sample`.")
     dataset_path: Name | None = key(None, "As `training.dataset_path`.")
+    sources: list[ValidationSource] = key([], "Further held-out sets, each with a loss of its own.")
+    split: Annotated[float, Field(ge=0, lt=1)] = key(
+        0.0, "The share of each training source's documents that is held out, and never trained on."
+    )
     local_batch_size: Size = key(8, "Sequences per rank at once.")
     seq_len: Size | None = key(None, "Tokens per sequence. Unset: `training.seq_len`.")
     freq: Count = key(10, "Steps between validations. The last step is always validated.")
-    steps: CountOrAuto = key(-1, "How many batches of training's global size to score; -1 is all.")
+    steps: CountOrAuto = key(-1, "How many batches of training's global size to score of each set; -1 is all.")
     score_ema: bool = key(True, "With `training.ema_decay`, also score the running average of the weights.")
     dataloader: Dataloader = Dataloader()
 

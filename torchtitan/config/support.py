@@ -67,6 +67,8 @@ _OF_EXPERTS = (
     *(name for name in KEYS if name.startswith("model.moe.") and name != "model.moe.n_experts"),
     *("parallelism.expert_parallel_comm", "parallelism.pipeline_parallel_expert", "quantize.grouped_mm."),
 )
+# The split decides what is trained on, even while nothing is scored.
+_OF_VALIDATION = tuple(name for name in KEYS if name.startswith("validation.") and name != "validation.split")
 _LOADING = tuple(name for name in KEYS if name.startswith(("checkpoint.initial", "checkpoint.excl", "checkpoint.acc")))
 
 
@@ -76,14 +78,19 @@ def _sources(config: Config) -> list[tuple[str, str]]:
     return [((dataset or "").lower(), path or "") for dataset, path in given]
 
 
+def _held_out(config: Config) -> list[tuple[str, str]]:
+    settings = config.validation
+    given = [(settings.dataset, settings.dataset_path), *((each.dataset, each.path) for each in settings.sources)]
+    return [((dataset or "").lower(), path or "") for dataset, path in given]
+
+
 def _has_columns(config: Config) -> bool:
     """Judged by names alone."""
-    held_out = [((config.validation.dataset or "").lower(), config.validation.dataset_path or "")]
     return any(
         name not in ("sample", "synthetic", "wikipedia")
         if name
         else path and not path.lower().endswith((".txt", ".npy"))
-        for name, path in _sources(config) + held_out
+        for name, path in _sources(config) + _held_out(config)
     )
 
 
@@ -101,7 +108,7 @@ def _streams(config: Config) -> bool:
 
 
 def _downloads(config: Config) -> bool:
-    held_out = [(config.validation.dataset, config.validation.dataset_path)] * config.validation.enable
+    held_out = _held_out(config) * config.validation.enable
     return any(_is_remote(*source) for source in [*_sources(config), *held_out])
 
 
@@ -198,7 +205,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     ),
     (
         ("data.keep_duplicate_files",),
-        lambda c: not (any(path for _, path in _sources(c)) or c.validation.dataset_path),
+        lambda c: not any(path for _, path in _sources(c) + _held_out(c)),
         "no path names files",
     ),
     (
@@ -246,7 +253,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     ),
     (("compile.",), lambda c: not c.compile.enable, "compile.enable is off"),
     (("quantize.",), lambda c: not c.model.uses_float8, "float8 is off"),
-    (("validation.",), lambda c: not c.validation.enable, "validation.enable is off"),
+    (_OF_VALIDATION, lambda c: not c.validation.enable, "validation.enable is off"),
     (("validation.dataloader.",), lambda c: True, "held-out data is read from token files or the cache"),
     (("memory_estimation.",), lambda c: not c.memory_estimation.enable, "memory_estimation.enable is off"),
     (("debug.deterministic_warn_only",), lambda c: not c.debug.deterministic, "debug.deterministic is off"),

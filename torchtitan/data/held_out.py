@@ -1,6 +1,6 @@
 """Held-out tokens, split into windows as in training, in order and with the last window padded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,14 +9,16 @@ import numpy as np
 from torchtitan.config.data import Data
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.samples import Synthetic
-from torchtitan.data.sources import open_corpus
+from torchtitan.data.sources import NothingHeldOutError, open_corpus, streams
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.tokenizer.loading import Tokenizer
 
 SYNTHETIC_WINDOWS = 64
+HELD_OUT_OF_A_STREAM = 2**20  # tokens. Finding all of them would read the whole stream
 _SYNTHETIC_SEED = -1  # which no run trains on
 _CHECKED_AT_ONCE = 2**22
 
@@ -59,6 +61,23 @@ class HeldOut:
         return Sequences(windows.tokens[:, :-1], windows.positions(), labels)
 
 
+def open_sets(
+    specs: Mapping[str, SourceSpec], data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, most: int = 0
+) -> dict[str, HeldOut]:
+    """One small source of a mixture may have nothing held out, and is then left out."""
+    sets, empty = {}, []
+    for name, spec in specs.items():
+        try:
+            sets[name] = open_held_out(spec, data, tokenizer, vocab_size, seq_len, most)
+        except NothingHeldOutError as error:
+            empty.append(str(error))
+    if empty and not sets:
+        raise InputError(f"{empty[0]} Raise it, or name other data in validation.sources.")
+    for reason in empty:
+        logger.warning(f"{reason} That source has no validation loss.")
+    return sets
+
+
 def open_held_out(
     spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, most: int = 0
 ) -> HeldOut:
@@ -68,8 +87,11 @@ def open_held_out(
         samples, size = Synthetic(window, vocab_size, _SYNTHETIC_SEED), (most or SYNTHETIC_WINDOWS) * window
         return HeldOut("synthetic", "held-out synthetic", size, seq_len, lambda rows: samples.read(rows, masking))
 
-    corpus = open_corpus(spec, data, tokenizer, vocab_size, enough=most * window)
-    size = min(corpus.size, most * window or corpus.size)
+    enough = most * window
+    if spec.split and not enough and streams(spec, data):
+        enough = HELD_OUT_OF_A_STREAM
+    corpus = open_corpus(spec, data, tokenizer, vocab_size, enough)
+    size = min(corpus.size, enough or corpus.size)
     if size < 2:
         raise InputError(f"{corpus.name} has one token, so there is nothing to predict. Give {spec.path_key} more.")
     # A bad id is named now, and not by one rank while the others wait for it.

@@ -39,6 +39,13 @@ class HubName(NamedTuple):
         return cls(found["repository"], revision, found["configuration"] or None, found["split"] or "train")
 
 
+class Split(NamedTuple):
+    """One side of `validation.split`."""
+
+    share: float  # that is held out
+    held_out: bool = False
+
+
 @dataclass(frozen=True)
 class SourceSpec:
     """One source, as the user gave it. With neither a dataset nor a path, it is `sample`."""
@@ -53,6 +60,7 @@ class SourceSpec:
     token_dtype: TokenDtype | None = None  # None: `data.token_dtype`
     listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
     version_1: bool = False  # read as for a stream's checkpoint of that version
+    split: Split | None = None  # none: all of its documents
 
     @property
     def name(self) -> str | None:
@@ -121,7 +129,7 @@ def is_hub_id(path: str) -> bool:
 
 
 def training_sources(config: Config) -> list[SourceSpec]:
-    return [
+    specs = [
         SourceSpec(
             source.dataset,
             source.path,
@@ -134,27 +142,55 @@ def training_sources(config: Config) -> list[SourceSpec]:
         )
         for index, source in enumerate(config.data.sources)
     ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]
+    share = config.validation.split
+    return [replace(spec, split=Split(share)) if share and spec.name != "synthetic" else spec for spec in specs]
 
 
 def source_names(config: Config) -> list[str]:
     """By which the metrics and the phases know the training sources."""
-    names: dict[str, None] = {}
-    for index, spec in enumerate(training_sources(config)):
-        names[f"{spec.label}#{index}" if spec.label in names else spec.label] = None
-    return list(names)
+    return list(_by_name(training_sources(config)))
 
 
-def validation_source(config: Config) -> SourceSpec:
-    settings, keys = config.validation, ("validation.dataset", "validation.dataset_path")
-    return SourceSpec(settings.dataset, settings.dataset_path, config.data.text_field, *keys)
+def _by_name(specs: list[SourceSpec]) -> dict[str, SourceSpec]:
+    named: dict[str, SourceSpec] = {}
+    for index, spec in enumerate(specs):
+        named[f"{spec.label}#{index}" if spec.label in named else spec.label] = spec
+    return named
+
+
+def held_out_sources(config: Config) -> dict[str, SourceSpec]:
+    """Every set that `[validation]` names, by its name in the metrics."""
+    settings, field = config.validation, config.data.text_field
+    specs = [replace(spec, split=spec.split and Split(settings.split, True)) for spec in training_sources(config)]
+    specs *= bool(settings.split)
+    if settings.dataset or settings.dataset_path:
+        keys = ("validation.dataset", "validation.dataset_path")
+        specs.append(SourceSpec(settings.dataset, settings.dataset_path, field, *keys))
+    for index, source in enumerate(settings.sources):
+        keys = (f"validation.sources[{index}].dataset", f"validation.sources[{index}].path")
+        spec = SourceSpec(source.dataset, source.path, source.text_field or field, *keys)
+        specs.append(replace(spec, alias=source.name, token_dtype=source.token_dtype))
+    return _by_name(specs)
+
+
+def validation_sources(config: Config) -> dict[str, SourceSpec]:
+    """The sets that a training job scores."""
+    if not config.validation.enable:
+        return {}
+    default = SourceSpec(None, None, config.data.text_field, "validation.dataset", "validation.dataset_path")
+    return held_out_sources(config) or {default.label: default}
 
 
 def check_datasets(config: Config) -> None:
     """A name that a plugin may yet register passes here, and is checked again when it is opened."""
-    for index, source in enumerate(config.data.sources):
-        if not (source.path or source.dataset):
-            raise InputError(f"data.sources[{index}] names no data. Give it a path or a dataset.")
+    for key in ("data", "validation"):
+        for index, source in enumerate(getattr(config, key).sources):
+            if not (source.path or source.dataset):
+                raise InputError(f"{key}.sources[{index}] names no data. Give it a path or a dataset.")
+    for name, spec in held_out_sources(config).items():
+        if spec.alias not in (None, name) and spec.path_key.startswith("validation."):
+            raise InputError(f"Two held-out sets are called {shown(spec.alias)}. Rename one in validation.sources.")
     if config.validation.enable and config.validation.steps == 0:
         raise InputError("validation.steps = 0 would score nothing. Use at least 1, or -1 for all the held-out data.")
-    for spec in training_sources(config) + [validation_source(config)] * config.validation.enable:
+    for spec in [*training_sources(config), *validation_sources(config).values()]:
         spec.check(plugins_pending=bool(config.job.plugins))

@@ -13,6 +13,7 @@ from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.sample import sample_files
+from torchtitan.data.split import text_side, token_side
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import reading_for
@@ -53,10 +54,15 @@ def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size:
         opened.read([0], _PROBED_TOKENS, documents=False)
         return Probe(f"{opened.size:,} tokens", token_files=opened.file_count, corpus=opened)
     _read_first_document(spec, opened)
-    is_stream = data.streaming or _through_datasets(_as_plain_files(spec))
+    is_stream = streams(spec, data)
     return Probe(
         f"{'a stream' if is_stream else 'text'} (shards: {len(opened.sizes):,})", is_stream, int(not is_stream)
     )
+
+
+def streams(spec: SourceSpec, data: Data) -> bool:
+    """Whether training would stream it, if it is text."""
+    return data.streaming or _through_datasets(_as_plain_files(spec))
 
 
 def _read_first_document(spec: SourceSpec, text: Text) -> None:
@@ -88,32 +94,39 @@ def _open(
     hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
     field = spec.text_field
     streamed = Reading(field, STREAMED_PIECE, between_words=True)
+    # With a split, the cache must hold the documents that a stream would.
+    cached = streamed if spec.split else reading_for(tokenizer, field)
     if _through_datasets(spec):
         from torchtitan.data.remote.text import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
-        return dataset_text(spec, data, reading_for(tokenizer, field) if to_cache else streamed)
+        return _own_side(spec, dataset_text(spec, data, cached if to_cache else streamed))
 
     files = find_files(spec.path, spec.path_key, duplicates=data.keep_duplicate_files) if spec.path else sample_files()
     if kind_of(files[0]) == TOKENS:
         if streaming and data.streaming:
             logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")
         tokens = open_token_files(spec.path or "", files, tokenizer, spec.token_dtype or data.token_dtype)
-        return _corpus(spec, Corpus(spec.label, tokens, vocab_size))
+        corpus = Corpus(spec.label, tokens, vocab_size)
+        return _corpus(spec, token_side(corpus, spec.split) if spec.split and corpus.size else corpus)
 
     if hub_id:
         files = local_copy(files, hub_id.configuration, hub_id.split)
     _check_vocabulary(tokenizer, vocab_size)
-    reading = streamed if streaming else reading_for(tokenizer, field)
+    reading = streamed if streaming else cached
     variant = f"field {field}" if spec.path else "sample"
 
     def identity() -> str:
-        if streaming:
+        if streaming or (spec.split and data.streaming):  # which never reads all of the files
             return sampled_identity(files, variant)
         return content_identity(files, variant, cache_folder(data.cache_dir))
 
-    text = files_text(files, reading, identity) if spec.path else sample_text(files, identity())
+    text = _own_side(spec, files_text(files, reading, identity) if spec.path else sample_text(files, identity()))
     return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
+
+
+def _own_side(spec: SourceSpec, text: Text) -> Text:
+    return text_side(text, spec.split) if spec.split else text
 
 
 def _as_plain_files(spec: SourceSpec) -> SourceSpec:
@@ -144,7 +157,17 @@ def _corpus(spec: SourceSpec, corpus: Corpus) -> Corpus:
     return corpus
 
 
+class NothingHeldOutError(InputError):
+    """Of one source, by `validation.split`."""
+
+
 def _no_documents(spec: SourceSpec) -> InputError:
+    if spec.split and spec.split.held_out:
+        return NothingHeldOutError(f"validation.split = {spec.split.share} holds out no document of {spec.label}.")
+    if spec.split:
+        return InputError(
+            f"{spec.label} has no documents to train on. Give {spec.path_key} more, or lower validation.split."
+        )
     return InputError(f"{spec.label} is empty: it has no documents. Give {spec.path_key} some text or tokens.")
 
 

@@ -12,7 +12,7 @@ import torch
 
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.names import SourceSpec, training_sources, validation_source
+from torchtitan.data.names import SourceSpec, training_sources, validation_sources
 from torchtitan.data.remote.listings import Listings, still_valid
 from torchtitan.data.sources import Probe, probe_source
 from torchtitan.data.tokens.fitness import check_tokenizer
@@ -49,7 +49,7 @@ def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
 
 
 def _source_specs(config: Config) -> list[tuple[str, SourceSpec]]:
-    held_out = [("held-out data", validation_source(config))] * config.validation.enable
+    held_out = [("held-out data", spec) for spec in validation_sources(config).values() if not spec.split]
     return [("data", spec) for spec in training_sources(config)] + held_out
 
 

@@ -1,7 +1,7 @@
 """Scores a checkpoint on held-out data, with the trainer's own model and validation."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan.checkpoint.open import open_any, resolve_model
@@ -9,7 +9,6 @@ from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.data.files import TOKENS, find_files, is_url, kind_of
-from torchtitan.data.held_out import open_held_out
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.remote.listings import listed_once
 from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
@@ -22,9 +21,9 @@ from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.training.feed import open_in_turn
 from torchtitan.training.job import build_model, connect_ranks, kernels_for
-from torchtitan.training.validation import score, scorer_for
+from torchtitan.training.scoring import HeldOutSets
+from torchtitan.training.validation import open_on_all_ranks, scorer_for
 
 _USUAL_LENGTH = 2048
 
@@ -38,13 +37,15 @@ class Evaluation:
     seq_len: int
     precision: str
     seconds: float
+    bits_per_byte: float | None = None
+    sources: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
-def evaluate(world: World, config: Config, checkpoint: str, data: SourceSpec) -> Evaluation:
+def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, SourceSpec]) -> Evaluation:
     opened = open_any(checkpoint, config, world)
     with world.raise_on_all_ranks():
         config, shape, tokenizer = resolve_model(config, opened)
-        if tokenizer is None and not _is_tokens(data):
+        if tokenizer is None and not all(map(_is_tokens, specs.values())):
             raise InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
         seq_len = config.validation.seq_len or _known_length(opened.state, shape.max_positions)
         shape.check_length(seq_len, "--seq-len")
@@ -54,11 +55,13 @@ def evaluate(world: World, config: Config, checkpoint: str, data: SourceSpec) ->
 
     batch = max(config.training.global_batch_size, 0) or config.training.local_batch_size
     most, reader = max(0, config.validation.steps) * batch, tokenizer or load_tokenizer()
-    data = data.listed(listed_once([data], {}, world))
-    held_out = open_in_turn(world, lambda: open_held_out(data, config.data, reader, shape.vocab_size, seq_len, most))
+    listings = listed_once(list(specs.values()), {}, world)
+    listed = {name: spec.listed(listings) for name, spec in specs.items()}
+    sets = open_on_all_ranks(listed, recipe, reader, world, seq_len, most)
+    corpora = [each.corpus for each in sets.values()]
     with world.raise_on_all_ranks():
-        check_tokenizer([held_out.corpus], reader, config, lenient=False)
-    note_idle_dtypes([data], [held_out.corpus], config)
+        check_tokenizer(corpora, reader, config, lenient=False)
+    note_idle_dtypes([specs[name] for name in sets], corpora, config)
 
     set_determinism(config.debug)
     meshes = Meshes(recipe.layout, world.device.type)
@@ -68,9 +71,21 @@ def evaluate(world: World, config: Config, checkpoint: str, data: SourceSpec) ->
     connect_ranks(recipe, model, meshes, world.device)
     load_weights(model.weights, model.buffers(), opened, world)
     scorer = scorer_for(model, recipe, meshes, world, dtype)
-    loss, accuracy, tokens, seconds = score(held_out, scorer, config.parallelism, config.validation.local_batch_size)
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    return Evaluation(loss, perplexity, accuracy, tokens, seq_len, str(dtype).removeprefix("torch."), seconds)
+    held_out = HeldOutSets(sets, tokenizer, shape.vocab_size)
+    score = held_out.score(scorer, config.parallelism, config.validation.local_batch_size)
+    perplexity, precision = math.inf if score.loss > 700 else math.exp(score.loss), str(dtype).removeprefix("torch.")
+    sources = {name: each.figures() | {"tokens": each.tokens} for name, each in score.sets.items()}
+    return Evaluation(
+        score.loss,
+        perplexity,
+        score.accuracy,
+        score.tokens,
+        seq_len,
+        precision,
+        score.seconds,
+        score.bits_per_byte,
+        sources,
+    )
 
 
 def _is_tokens(data: SourceSpec) -> bool:

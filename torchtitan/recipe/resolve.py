@@ -10,6 +10,7 @@ from torchtitan.config.keys import KEYS, replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.config.support import absent_default_tokenizer, idle_notes, refusals
+from torchtitan.data.names import held_out_sources
 from torchtitan.errors import InputError
 from torchtitan.kernels.names import ATTENTION_NAMES, check_attention
 from torchtitan.layout.degrees import (
@@ -133,8 +134,10 @@ class Recipe:
             notes.append(f"a plugin has registered {self.shape.family}, and replaces the built-in family of that name.")
         if note := absent_default_tokenizer(config):
             notes.append(note)
-        if config.validation.enable and not (config.validation.dataset or config.validation.dataset_path):
+        if config.validation.enable and not held_out_sources(config):
             notes.append("validation scores `sample`, Python's documentation. Set validation.dataset_path for yours.")
+        if config.validation.split and not config.validation.enable:
+            notes.append("validation.split holds documents out, but they are scored only with validation.enable.")
         if config.optimizer.early_step_in_backward:
             notes.append(
                 "optimizer.early_step_in_backward cannot clip gradients: training.max_norm has no effect, and no "

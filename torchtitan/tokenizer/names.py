@@ -44,6 +44,20 @@ class TokenNames:
         same = other._by_text.get(text, [])
         return token if token in same else max(same, default=None)  # bytes come before the tokens that repeat them
 
+    def sizes_in_bytes(self) -> list[int]:
+        """Of each id's text in UTF-8. A special token has none."""
+        sizes, special = [0] * self._tokenizer.vocab_size, set(self._tokenizer.special_ids.values())
+        for spelling, token in self._vocabulary.items():
+            if token in special:
+                continue
+            if self._tokenizer.is_byte_fallback(token):
+                sizes[token] = 1
+            elif UNFINISHED in (text := self.text_of(token)) and UNFINISHED not in spelling:
+                sizes[token] = len(spelling)  # part of a character, in a byte-level vocabulary
+            else:
+                sizes[token] = len(text.encode())
+        return sizes
+
     @functools.cached_property
     def _by_text(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}

@@ -38,7 +38,7 @@ def _by_field(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A list of tables becomes an entry for each field. A source keeps its name when another is put before it."""
     fields: dict[str, Any] = {}
     for name, value in settings.items():
-        if name not in ("data.sources", "phases", "optimizer.groups"):
+        if name not in ("data.sources", "validation.sources", "phases", "optimizer.groups"):
             fields[name] = value
             continue
         labels = [table.get("name") or table.get("dataset") or table.get("path") for table in value]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchtitan.config.schema import Config
 from torchtitan.data.blend import Blend, StepSamples, open_blend
-from torchtitan.data.names import source_names, training_sources, validation_source
+from torchtitan.data.names import source_names, training_sources, validation_sources
 from torchtitan.data.remote.listings import Listings, listed_once, still_valid
 from torchtitan.data.samples import Packed
 from torchtitan.data.saved_position import SavedData
@@ -219,7 +219,7 @@ def listings_for(config: Config, saved: SavedData | None, world: World) -> Listi
     """Of the job's remote files, made on one rank where the checkpoint lacks them. Version 1 lists its own."""
     pairs = zip(training_sources(config), source_names(config), strict=True)
     specs = [spec for spec, name in pairs if not (saved and saved.may_have_lanes(name))]
-    specs += [validation_source(config)] * config.validation.enable
+    specs += validation_sources(config).values()
     return listed_once(specs, still_valid(config, saved.state.get("listings", {}) if saved else {}), world)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.names import training_sources, validation_source
+from torchtitan.data.names import training_sources, validation_sources
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
@@ -95,10 +95,11 @@ def build_job(
     meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
     feed = open_feed(recipe, tokenizer, meshes, world, data)
     held_out = open_validation(recipe, tokenizer, world, feed.fingerprint, feed.listings)
-    corpora = [*feed.corpora, held_out.corpus if held_out else None]
+    sets, specs = held_out.sets if held_out else {}, validation_sources(config)
+    corpora = [*feed.corpora, *(each.corpus for each in sets.values())]
     with world.raise_on_all_ranks():
         check_tokenizer(corpora, tokenizer, config, lenient=any_tokens)
-    note_idle_dtypes([*training_sources(config), validation_source(config)], corpora, config)
+    note_idle_dtypes([*training_sources(config), *map(specs.__getitem__, sets)], corpora, config)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     family = family_of(recipe.shape)
     with world.raise_on_all_ranks():

@@ -19,6 +19,7 @@ from torchtitan.recipe.summary import describe
 from torchtitan.runtime.device import device_name, memory_use
 from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
+from torchtitan.training.scoring import Score
 
 
 class Metrics:
@@ -44,18 +45,18 @@ class Metrics:
         """Scores the held-out data, and adds the result."""
         with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
             score, ema = self._job.validation.run(), self._score_average()
-        scored = Scored(
-            score.loss, score.accuracy, score.tokens / score.seconds, memory_use(self._job.world.device), ema
-        )
+        settings, memory = self._job.recipe.config.validation, memory_use(self._job.world.device)
+        sets = {name: _figures(each, ema and ema.sets[name]) for name, each in score.sets.items()}
+        named = sets if settings.sources or settings.split else {}
+        scored = Scored(_figures(score, ema), named, score.tokens / score.seconds, memory)
         return dataclasses.replace(report, validation=scored, seconds=self._goodput.seconds())
 
-    def _score_average(self) -> dict[str, float]:
+    def _score_average(self) -> Score | None:
         average = self._job.step.average
         if not (average and self._job.recipe.config.validation.score_ema and average.shares.item()):
-            return {}
+            return None
         with average.in_place_of_the_weights():
-            score = self._job.validation.run()
-        return {"loss": score.loss, "accuracy": score.accuracy}
+            return self._job.validation.run()
 
     def record(self, report: Report) -> None:
         """With the time that a save has taken since the report was measured."""
@@ -64,6 +65,10 @@ class Metrics:
             report = dataclasses.replace(report, seconds=seconds, checkpoint_stall_seconds=stall)
         for sink in self._sinks:
             sink(report)
+
+
+def _figures(score: Score, of_average: Score | None) -> dict[str, float]:
+    return score.figures() | {f"ema_{name}": x for name, x in (of_average.figures() if of_average else {}).items()}
 
 
 @contextlib.contextmanager
@@ -98,7 +103,7 @@ def announce(job: Job) -> None:
         "device": f"{device.type} ({device_name(device)}), {str(job.dtype).removeprefix('torch.')}{threads}",
         **describe(job.recipe),
         "data": job.feed.description,
-        **({"held out": held_out.description} if (held_out := job.validation.held_out) else {}),
+        **({"held out": "; ".join(each.description for each in sets)} if (sets := job.validation.sets) else {}),
         "kernels": f"{job.kernels}, {job.optimizer}",
         "seed": config.debug.seed,
         "output": config.job.dump_folder,

@@ -1,70 +1,37 @@
-"""Loss and next-token accuracy over held-out windows, each exactly once, on any layout."""
+"""When a training job scores its held-out sets, and which they are."""
 
-import time
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from torchtitan.config.schema import Parallelism
-from torchtitan.data.held_out import HeldOut, open_held_out
-from torchtitan.data.names import validation_source
+from torchtitan.data.held_out import HeldOut, open_sets
+from torchtitan.data.names import SourceSpec, validation_sources
 from torchtitan.data.remote.listings import Listings
 from torchtitan.errors import InputError, RunError
-from torchtitan.kernels.loss import IGNORE
-from torchtitan.layout.degrees import sequence_multiple
-from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
-from torchtitan.parallel.context import SequenceShare
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import Tokenizer
-from torchtitan.training.feed import open_in_turn, share_of
-
-
-class Score(NamedTuple):
-    loss: float
-    accuracy: float
-    tokens: int
-    seconds: float
+from torchtitan.training.feed import open_in_turn
+from torchtitan.training.scoring import HeldOutSets, Score
 
 
 def scorer_for(model: ParallelModel, recipe: Recipe, meshes: Meshes, world: World, dtype: torch.dtype) -> Scorer:
     return Scorer(model, recipe.pipeline, meshes, world.device, dtype, recipe.shape.dim)
 
 
-def score(held_out: HeldOut, scorer: Scorer, parallelism: Parallelism, local_batch_size: int) -> Score:
-    """All ranks call it together. One that runs out of windows goes on with padding, which counts for nothing."""
-    began, meshes = time.perf_counter(), scorer.meshes
-    share = -(-held_out.count // meshes.dp.size())
-    batches = -(-share // local_batch_size)
-    rows = -(-share // batches)
-    multiple = sequence_multiple(parallelism)
-    length = -(-held_out.seq_len // multiple) * multiple
-    columns = SequenceShare.of(meshes.cp, parallelism).positions(length).numpy()
-
-    def read(index: int) -> LocalBatch:
-        advance()
-        first = (index * meshes.dp.size() + meshes.dp.get_local_rank()) * rows
-        return LocalBatch(*share_of(held_out.read(range(first, first + rows), length), columns, scorer.device))
-
-    def tally(totals: Tensor, index: int, batch: LocalBatch, scores: Tensor) -> None:
-        totals += torch.stack([scores[0].sum(), scores[1].sum(), (batch.labels != IGNORE).sum()])
-
-    loss, right, tokens = scorer(read, batches, tally, 3).tolist()
-    return Score(loss / tokens, right / tokens, round(tokens), time.perf_counter() - began)
-
-
 @dataclass(frozen=True)
 class Validation:
     recipe: Recipe
     scorer: Scorer
-    held_out: HeldOut | None  # none: validation is off
+    held_out: HeldOutSets | None  # none: validation is off
+
+    @property
+    def sets(self) -> list[HeldOut]:
+        return list(self.held_out.sets.values()) if self.held_out else []
 
     def due(self, step: int) -> bool:
         config = self.recipe.config
@@ -74,8 +41,8 @@ class Validation:
         """All ranks call it together, before `run`, in which one rank's failure would leave the others waiting."""
         try:
             with world.raise_on_all_ranks():
-                if self.held_out and self.held_out.corpus:
-                    self.held_out.corpus.check_unchanged(self.recipe.config.data.document_masking)
+                for corpus in filter(None, (each.corpus for each in self.sets)):
+                    corpus.check_unchanged(self.recipe.config.data.document_masking)
         except RunError as error:
             return error
         return None
@@ -84,25 +51,33 @@ class Validation:
         """All ranks call it together, between two steps. It changes nothing that training reads."""
         assert self.held_out is not None
         config = self.recipe.config
-        return score(self.held_out, self.scorer, config.parallelism, config.validation.local_batch_size)
+        return self.held_out.score(self.scorer, config.parallelism, config.validation.local_batch_size)
 
 
 def open_validation(
     recipe: Recipe, tokenizer: Tokenizer, world: World, trained_on: str, listings: Listings
-) -> HeldOut | None:
+) -> HeldOutSets | None:
     """`trained_on` is the fingerprint of the training data."""
     config, settings = recipe.config, recipe.config.validation
     if not settings.enable:
         return None
-    spec, seq_len = validation_source(config).listed(listings), settings.seq_len or config.training.seq_len
+    specs = {name: spec.listed(listings) for name, spec in validation_sources(config).items()}
     # By the global batch, so that the layout does not decide which windows are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
-    held_out = open_in_turn(
-        world, lambda: open_held_out(spec, config.data, tokenizer, recipe.shape.vocab_size, seq_len, most)
-    )
-    # With unequal counts of windows, one rank would wait for a forward pass that another never runs.
-    if not world.agree(held_out.fingerprint):
-        raise InputError(f"The ranks see different held-out data in {held_out.name}. Give every node the same files.")
-    if held_out.fingerprint == trained_on:
+    sets = open_on_all_ranks(specs, recipe, tokenizer, world, settings.seq_len or config.training.seq_len, most)
+    if any(each.fingerprint == trained_on for each in sets.values()):
         logger.warning("Validation reads the training data. Set validation.dataset_path for a held-out score.")
-    return held_out
+    return HeldOutSets(sets, tokenizer, recipe.shape.vocab_size)
+
+
+def open_on_all_ranks(
+    specs: dict[str, SourceSpec], recipe: Recipe, tokenizer: Tokenizer, world: World, seq_len: int, most: int
+) -> dict[str, HeldOut]:
+    data, vocab_size = recipe.config.data, recipe.shape.vocab_size
+    sets = open_in_turn(world, lambda: open_sets(specs, data, tokenizer, vocab_size, seq_len, most))
+    # With unequal counts of windows, one rank would wait for a forward pass that another never runs.
+    if not world.agree(" ".join(each.fingerprint for each in sets.values())):
+        raise InputError(
+            f"The ranks see different held-out data in {' or '.join(specs)}. Give every node the same files."
+        )
+    return sets

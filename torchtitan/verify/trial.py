@@ -84,6 +84,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
         "training.dataset_path": None,
         "data.sources": [],
         "validation.enable": False,
+        "validation.split": 0.0,
         "training.global_batch_size": recipe.batch.global_size,
         "training.steps": STEPS,
         "lr_scheduler.total_steps": config.lr_scheduler.total_steps or config.training.steps,

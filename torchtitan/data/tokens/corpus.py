@@ -13,6 +13,7 @@ from torchtitan.errors import InputError
 from torchtitan.runtime.progress import advance
 
 _PROBES, _PROBE_TOKENS = 256, 2048
+_Part = tuple[TokenFile, int, int]  # a file, and the range within it
 
 
 class Windows(NamedTuple):
@@ -32,10 +33,24 @@ class Windows(NamedTuple):
 
 
 class Corpus:
-    def __init__(self, name: str, files: Sequence[TokenFile], vocab_size: int) -> None:
+    def __init__(
+        self, name: str, files: Sequence[TokenFile], vocab_size: int, parts: Sequence[_Part] | None = None
+    ) -> None:
         self.name, self.files, self._vocab_size = name, files, vocab_size
-        self._starts = [0, *itertools.accumulate(file.tokens.length for file in files)]
+        self._parts = [(file, 0, file.tokens.length) for file in files] if parts is None else parts
+        self._starts = [0, *itertools.accumulate(high - low for _, low, high in self._parts)]
         self.size, self.file_count = self._starts[-1], len(files)
+
+    def only(self, stretches: Sequence[range]) -> "Corpus":
+        """Those stretches of it, end to end."""
+        parts = [span[:3] for stretch in stretches for span in self._spans(stretch.start, len(stretch))]
+        return Corpus(self.name, self.files, self._vocab_size, parts)
+
+    def document_starts(self, start: int, stop: int) -> list[int]:
+        spans = self._spans(start, stop - start)
+        return [
+            at for file, low, high, before in spans for at in (file.starts(low, high) - low + start + before).tolist()
+        ]
 
     def fingerprint(self) -> str:
         """Of every token of a small corpus, and of evenly spread stretches of a large one."""
@@ -84,6 +99,7 @@ class Corpus:
         at, stop = start, min(start + length, self.size)
         while at < stop:
             index = bisect.bisect_right(self._starts, at) - 1
-            base, end = self._starts[index], min(stop, self._starts[index + 1])
-            yield self.files[index], at - base, end - base, at - start
+            file, low, _ = self._parts[index]
+            base, end = self._starts[index] - low, min(stop, self._starts[index + 1])
+            yield file, at - base, end - base, at - start
             at = end

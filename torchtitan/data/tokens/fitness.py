@@ -31,6 +31,15 @@ def check_tokenizer(corpora: Sequence[Corpus | None], tokenizer: Tokenizer, conf
         )
 
 
+def reads_as_text(corpus: Corpus | None, tokenizer: Tokenizer) -> bool:
+    """Whether its ids are that tokenizer's. A file that does not say is taken to be of the one that the job names."""
+    if corpus is None:
+        return False
+    own = {file.manifest.tokenizer: file for file in corpus.files if isinstance(file, OwnTokens) and file.tokens.length}
+    has_foreign = not all(isinstance(file, OwnTokens) for file in corpus.files)
+    return all(file.is_made_by(tokenizer) for file in own.values()) and not (has_foreign and tokenizer.is_packaged())
+
+
 def note_idle_dtypes(specs: Sequence[SourceSpec], corpora: Sequence[Corpus | None], config: Config) -> None:
     """`corpora` has that of each source, or None for a stream and for `synthetic`."""
     shared, idle = False, []
@@ -40,4 +49,6 @@ def note_idle_dtypes(specs: Sequence[SourceSpec], corpora: Sequence[Corpus | Non
         if spec.token_dtype and not is_needed:
             idle.append(f"{spec.path_key.removesuffix('path')}token_dtype")
     if idle := ["data.token_dtype"] * bool(config.data.token_dtype and not shared) + idle:
-        logger.warning(f"note: {', '.join(idle)}: no effect, since no token file without a header depends on it.")
+        logger.warning(
+            f"note: {', '.join(dict.fromkeys(idle))}: no effect, since no token file without a header depends on it."
+        )

@@ -14,11 +14,14 @@ GIB = 2**30
 class Scored:
     """A validation."""
 
-    loss: float
-    accuracy: float
+    figures: dict[str, float]  # `loss`, `accuracy` and `bits_per_byte`; after `ema_`, those of the running average
+    sets: dict[str, dict[str, float]]  # the same for each named set
     tokens_per_second: float  # of the whole job
     memory: MemoryUse
-    ema: dict[str, float] = field(default_factory=dict)  # the `loss` and `accuracy` of the weights' running average
+
+    @property
+    def by_set(self) -> dict[str, float]:
+        return {f"val/{name}/{figure}": x for name, figures in self.sets.items() for figure, x in figures.items()}
 
 
 def _peak_tags(memory: MemoryUse) -> dict[str, float]:
@@ -69,8 +72,8 @@ class Report:
             names.append("checkpoint_stall_seconds")
         figures = {name: getattr(self, name) for name in names} | self.sources | self.further
         if self.validation:
-            figures |= {"val_loss": self.validation.loss, "val_accuracy": self.validation.accuracy}
-            figures |= {f"val_ema_{name}": value for name, value in self.validation.ema.items()}
+            figures |= {f"val_{name}": value for name, value in self.validation.figures.items()}
+            figures |= self.validation.by_set
         finite = {name: None if value is None or not math.isfinite(value) else value for name, value in figures.items()}
         run = {"wandb_run_id": self.wandb_run_id} if self.wandb_run_id else {}
         return {**finite, "seconds": self.seconds, **run, "format_version": FORMAT_VERSION}
@@ -101,7 +104,7 @@ class Report:
         }
         if scored := self.validation:
             per_rank = scored.tokens_per_second / self.ranks
-            figures = {"loss": scored.loss, "accuracy": scored.accuracy, "throughput(tps)": per_rank}
-            figures |= {f"ema_{name}": value for name, value in scored.ema.items()}
+            figures = scored.figures | {"throughput(tps)": per_rank}
+            tags |= scored.by_set
             tags |= {f"validation_metrics/{tag}": value for tag, value in (figures | _peak_tags(scored.memory)).items()}
         return {tag: value for tag, value in tags.items() if value is not None}

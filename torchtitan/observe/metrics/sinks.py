@@ -43,11 +43,15 @@ def step_line(report: Report, colour: bool) -> str:
 def _log(report: Report, colour: bool) -> None:
     logger.info(step_line(report, colour))
     if scored := report.validation:
-        logger.info(
-            f"validate step: {report.step:2}  loss: {scored.loss:8.5f}  accuracy: {scored.accuracy:.2%}  "
-            f"tps: {scored.tokens_per_second / report.ranks:,.0f}"
-            + (f"  ema_loss: {scored.ema['loss']:8.5f}" if scored.ema else "")
-        )
+        rate = f"  tps: {scored.tokens_per_second / report.ranks:,.0f}"
+        logger.info(f"validate step: {report.step:2}  {_scores(scored.figures, rate)}")
+        for name, figures in scored.sets.items() if len(scored.sets) > 1 else ():
+            logger.info(f"  {name}  {_scores(figures)}")
+
+
+def _scores(figures: dict[str, float], rate: str = "") -> str:
+    further = "".join(f"  {name}: {figures[name]:8.5f}" for name in ("bits_per_byte", "ema_loss") if name in figures)
+    return f"loss: {figures['loss']:8.5f}  accuracy: {figures['accuracy']:.2%}{rate}{further}"
 
 
 @contextlib.contextmanager

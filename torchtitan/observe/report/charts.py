@@ -34,18 +34,24 @@ def thinned(values: np.ndarray, buckets: int = _BUCKETS) -> np.ndarray:
     return np.array(sorted(kept))
 
 
+def common_axis(runs: Sequence[History]) -> str:
+    """Steps of different runs may differ in size, so several runs are drawn against their tokens."""
+    return "tokens" if len(runs) > 1 and all(np.isfinite(run.series["tokens"]).all() for run in runs) else "step"
+
+
 def chart(runs: Sequence[History], name: str, unit: float = 1.0) -> str | None:
-    """One series against the step; None if no run has a value of it."""
+    """One series; None if no run has a value of it."""
+    against = common_axis(runs)
 
     def draw(axes: Any) -> bool:
-        if not sum(_draw(axes, run, name, unit, index) for index, run in enumerate(runs)):
+        if not sum(_draw(axes, run, name, against, unit, index) for index, run in enumerate(runs)):
             return False
         axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 7))
         if name in ("tokens_per_second", "peak_memory_bytes"):
             axes.set_ylim(0, 1.08 * axes.dataLim.ymax or 1)
         return True
 
-    return _figure(name, draw)
+    return _figure(name, draw, against)
 
 
 def layers_chart(norms: LayerNorms, name: str) -> str | None:
@@ -74,10 +80,11 @@ def layers_chart(norms: LayerNorms, name: str) -> str | None:
     return _figure(name, draw) if norms.rows else None
 
 
-def _figure(name: str, draw: Callable[[Any], bool]) -> str | None:
+def _figure(name: str, draw: Callable[[Any], bool], against: str = "step") -> str | None:
     try:
         import matplotlib
         from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter
     except ImportError:
         raise InputError("`torchtitan report` needs the report extra. Run `pip install matplotlib`.") from None
 
@@ -86,9 +93,9 @@ def _figure(name: str, draw: Callable[[Any], bool]) -> str | None:
         axes = figure.subplots()
         if not draw(axes):
             return None
-        axes.set_xlabel("step")
+        axes.set_xlabel(against)
         axes.locator_params(axis="x", integer=True, nbins=6)
-        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.xaxis.set_major_formatter("{x:,.0f}" if against == "step" else EngFormatter(sep=""))
         axes.grid(color="#e6e6e6")
         axes.spines[["top", "right"]].set_visible(False)
         svg = io.StringIO()
@@ -97,8 +104,8 @@ def _figure(name: str, draw: Callable[[Any], bool]) -> str | None:
     return re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", svg.getvalue()[svg.getvalue().index("<svg") :])
 
 
-def _draw(axes: Any, run: History, name: str, unit: float, index: int) -> bool:
-    steps, values = np.asarray(run.series["step"]), np.asarray(run.series[name])
+def _draw(axes: Any, run: History, name: str, against: str, unit: float, index: int) -> bool:
+    steps, values = np.asarray(run.series[against]), np.asarray(run.values(name))
     known = np.isfinite(values)
     if not known.any() and name != "loss":  # every row has one, so a missing loss was not finite
         return False
@@ -107,7 +114,8 @@ def _draw(axes: Any, run: History, name: str, unit: float, index: int) -> bool:
     marker = "o" if len(shown) <= _MARKED_POINTS else None
     axes.plot(steps[shown], values[shown] / unit, color=colour, linestyle=dash, linewidth=1.2, marker=marker, ms=2.5)
     along_the_top = {"transform": axes.get_xaxis_transform(), "color": colour, "clip_on": False}
-    for step in run.restarts[-_MARKED_RESTARTS:]:
+    restarts = run.restarts[-_MARKED_RESTARTS:]
+    for step in restarts if against == "step" else np.interp(restarts, run.series["step"], steps):
         axes.axvline(step, color=colour, linestyle=(0, (1, 2)), linewidth=1)
     if name == "loss" and not known.all():
         bad = steps[~known][thinned(steps[~known])]

@@ -3,7 +3,7 @@
 import json
 import math
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -13,10 +13,11 @@ import tomli
 from torchtitan.errors import InputError
 from torchtitan.observe.report.layer_loads import LayerLoads
 from torchtitan.observe.report.layer_norms import LayerNorms
+from torchtitan.observe.report.scores import Scores, is_score
 from torchtitan.text_files import decoded, read_small_text, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
-RECIPE_SERIES = ("z_loss", "val_ema_loss", "phase")
+RECIPE_SERIES = ("z_loss", "val_ema_loss", "val_bits_per_byte", "phase", "tokens")
 BALANCING_SERIES = ("aux_loss", "router_z_loss", "moe/max_load")
 READS_FORMAT = 1
 MAX_ROW_LENGTH = 2**26  # a row has three figures for each source, named by its path
@@ -34,6 +35,7 @@ class History:
     )
     layer_loads: LayerLoads = field(default_factory=LayerLoads)
     layer_norms: LayerNorms = field(default_factory=LayerNorms)
+    scores: Scores = field(default_factory=Scores)
     last_row: dict[str, Any] = field(default_factory=dict)
     restarts: list[int] = field(default_factory=list)  # the first step logged after each
     unreadable: int = 0
@@ -41,6 +43,15 @@ class History:
     def latest(self, name: str) -> float | None:
         """The last finite figure of that series."""
         return next((value for value in reversed(self.series[name]) if not math.isnan(value)), None)
+
+    def values(self, name: str) -> Sequence[float]:
+        """Of a series or a score, for each step."""
+        if name in self.series:
+            return self.series[name]
+        values = array("d", [math.nan]) * len(self.series["step"])
+        for index, value in self.scores.series.get(name, {}).items():
+            values[index] = value
+        return values
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -58,6 +69,8 @@ class History:
                 values.pop()
         self.layer_loads.add(row, len(steps))
         self.layer_norms.add(row)
+        scores = {name: x for name, x in row.items() if is_score(name) and not math.isnan(number(x))}
+        self.scores.add(scores, len(steps))
         for name, values in self.series.items():
             values.append(number(row.get(name)))
         self.last_row = row

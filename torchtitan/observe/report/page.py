@@ -21,7 +21,11 @@ _CHARTS = (
     ("Throughput, tokens per second", "tokens_per_second", 1),
     ("Peak memory of the worst rank, GiB", "peak_memory_bytes", 2**30),
 )
-_RECIPE_CHARTS = (("Z-loss", "z_loss"), ("Validation loss of the running average", "val_ema_loss"))
+_RECIPE_CHARTS = (
+    ("Validation bits per byte", "val_bits_per_byte"),
+    ("Validation loss of the running average", "val_ema_loss"),
+    ("Z-loss", "z_loss"),
+)
 _LAYER_CHARTS = (("Gradient norms", "grad_norm"), ("Weight norms", "weight_norm"), ("Update norms", "update_norm"))
 _BALANCING_CHARTS = (
     ("Load-balancing loss", "aux_loss"),
@@ -31,6 +35,7 @@ _BALANCING_CHARTS = (
 _TIME_COLOURS = {"steps": "#4c9a6a", "startup": "#9aa5b1", "data": "#e3b23c", "saves": "#5b8fd0", "redone": "#d1495b"}
 _OTHER_TIME = "#9b72b0"
 _LISTED_RESTARTS = 8
+_DRAWN_SCORES = 60
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -63,6 +68,7 @@ def page(runs: Sequence[History]) -> str:
         '<h2>Curves</h2><div class="charts">',
         *(f"<section><h3>{title}</h3>{svg}</section>" for title, svg in figures if svg),
         f'</div><p class="note">{escape(" ".join(notes))}</p>',
+        *_scores(runs, labels),
         *_spikes(runs, labels),
         *_layers(runs, labels),
         *_experts(runs, labels),
@@ -124,6 +130,22 @@ def _summary(runs: Sequence[History], labels: list[str]) -> str:
 
 def _logged(runs: Sequence[History], charts: Iterable[tuple[str, str]]) -> list[tuple[str, str | None]]:
     return [(title, chart(runs, name)) for title, name in charts if any(run.latest(name) is not None for run in runs)]
+
+
+def _scores(runs: Sequence[History], labels: list[str]) -> list[str]:
+    latest = [run.scores.latest() for run in runs]
+    if not (names := [*dict.fromkeys(name for scores in latest for name in scores)]):
+        return []
+    rows = [[escape(name), *(_figure(scores.get(name), ".4f") for scores in latest)] for name in names]
+    drawn = sorted(names, key=lambda name: name.startswith("val/"))[:_DRAWN_SCORES]
+    return [
+        "<h2>Held-out sets and tasks</h2>",
+        _table(["Latest score", *labels], rows),
+        '<div class="charts">',
+        *(f"<section><h3>{escape(name)}</h3>{chart(runs, name)}</section>" for name in drawn),
+        "</div>",
+        *[f'<p class="note">Only {_DRAWN_SCORES} of them are drawn.</p>'] * (len(names) > _DRAWN_SCORES),
+    ]
 
 
 def _spikes(runs: Sequence[History], labels: list[str]) -> list[str]:

@@ -1,0 +1,101 @@
+"""Loss, next-token accuracy and bits per byte over held-out windows, each exactly once, on any layout."""
+
+import itertools
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchtitan.config.schema import Parallelism
+from torchtitan.data.held_out import HeldOut, Sequences
+from torchtitan.data.tokens.fitness import reads_as_text
+from torchtitan.kernels.loss import IGNORE
+from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.parallel.accumulation import LocalBatch
+from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.forward_only import Scorer
+from torchtitan.runtime.progress import advance
+from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.names import TokenNames
+from torchtitan.training.feed import share_of
+
+_SUMS = 5  # for each set: the loss, correct predictions, tokens, the loss of the tokens that are text, and their bytes
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    accuracy: float
+    tokens: int
+    bits_per_byte: float | None  # none: the tokens' text is unknown
+    seconds: float = 0.0
+    sets: dict[str, "Score"] = field(default_factory=dict)
+
+    def figures(self) -> dict[str, float]:
+        known = {} if self.bits_per_byte is None else {"bits_per_byte": self.bits_per_byte}
+        return {"loss": self.loss, "accuracy": self.accuracy, **known}
+
+
+class HeldOutSets:
+    """Their windows are scored end to end, so that many small sets cost no more passes than one large one."""
+
+    def __init__(self, sets: Mapping[str, HeldOut], tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        self.sets = sets
+        self._starts = [0, *itertools.accumulate(each.count for each in sets.values())]
+        self._is_text = [bool(tokenizer and reads_as_text(each.corpus, tokenizer)) for each in sets.values()]
+        sizes = TokenNames(tokenizer).sizes_in_bytes() if tokenizer and any(self._is_text) else []
+        self._bytes = F.pad(torch.tensor(sizes, dtype=torch.int64), (0, vocab_size - len(sizes)))
+
+    def score(self, scorer: Scorer, parallelism: Parallelism, local_batch_size: int) -> Score:
+        """All ranks call it together. One that runs out of windows goes on with padding, which counts for nothing."""
+        began, meshes, device = time.perf_counter(), scorer.meshes, scorer.device
+        share = -(-self._starts[-1] // meshes.dp.size())
+        batches = -(-share // local_batch_size)
+        rows = -(-share // batches)
+        multiple = sequence_multiple(parallelism)
+        length = -(-max(each.seq_len for each in self.sets.values()) // multiple) * multiple
+        columns = SequenceShare.of(meshes.cp, parallelism).positions(length).numpy()
+        token_bytes = self._bytes.to(device)
+
+        def parts(index: int) -> dict[int, range]:
+            first = (index * meshes.dp.size() + meshes.dp.get_local_rank()) * rows
+            return self._parts(range(first, first + rows))
+
+        def read(index: int) -> LocalBatch:
+            advance()
+            read = [sets[place].read(windows, length) for place, windows in parts(index).items()]
+            return LocalBatch(*share_of(Sequences(*map(np.concatenate, zip(*read, strict=True))), columns, device))
+
+        def tally(totals: Tensor, index: int, batch: LocalBatch, scores: Tensor) -> None:
+            counts = batch.labels != IGNORE
+            sizes = token_bytes[batch.labels * counts] * counts
+            by_row = torch.stack([*scores, counts, scores[0] * (sizes > 0), sizes]).sum(2)
+            own = parts(index)
+            for place, part in zip(own, by_row.split([*map(len, own.values())], dim=1), strict=True):
+                totals.view(-1, _SUMS)[place] += part.sum(1)
+
+        sets = list(self.sets.values())
+        sums = np.reshape(scorer(read, batches, tally, len(sets) * _SUMS).tolist(), (-1, _SUMS))
+        each = dict(zip(self.sets, map(_means, sums, self._is_text), strict=True))
+        whole = _means(sums.sum(0), all(self._is_text))
+        return Score(whole.loss, whole.accuracy, whole.tokens, whole.bits_per_byte, time.perf_counter() - began, each)
+
+    def _parts(self, rows: range) -> dict[int, range]:
+        """The windows of each set in those rows. The last set also has the rows past its end, which it pads."""
+        ends = [*self._starts[1:-1], rows.stop]
+        spans = (
+            range(max(rows.start, low) - low, min(rows.stop, high) - low)
+            for low, high in zip(self._starts, ends, strict=False)
+        )
+        return {place: span for place, span in enumerate(spans) if span}
+
+
+def _means(sums: np.ndarray, is_text: bool) -> Score:
+    loss, right, tokens, text_loss, size = sums.tolist()
+    bits = text_loss / math.log(2) / size if is_text and size else None
+    return Score(loss / (tokens or math.nan), right / (tokens or math.nan), round(tokens), bits)
