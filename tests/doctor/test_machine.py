@@ -29,7 +29,7 @@ def test_each_failure_comes_with_its_fix(tmp_path):
 
 
 def test_an_optional_package_fails_only_the_job_that_needs_it(monkeypatch):
-    for name in ("torchao", "wandb", "s3fs", "matplotlib"):
+    for name in ("torchao", "wandb", "s3fs", "lm_eval", "matplotlib"):
         monkeypatch.setitem(sys.modules, name, None)
     findings = {finding.check: finding for finding in health._optional_packages(tiny(metrics__enable_wandb=True))}
     assert [name for name, finding in findings.items() if finding.status == "failed"] == ["wandb"]

@@ -13,9 +13,10 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.data.names import SourceSpec, held_out_sources
 from torchtitan.errors import InputError
-from torchtitan.inference.launch import note_idle_flags, on_ranks, rank_count
+from torchtitan.inference.launch import TASK_KEYS, note_idle_flags, on_ranks, rank_count
 from torchtitan.layout.degrees import resolve_layout
 from torchtitan.runtime.machine import device_at_hand
+from torchtitan.tasks.selection import Selection
 
 _USED = (
     "parallelism.",
@@ -35,26 +36,38 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "eval", evaluate)
     parser.add_argument("--checkpoint", required=True, help="a step-N folder, a Hugging Face folder or a hub id")
     parser.add_argument("--data", metavar="PATH", help="text or token files; default: the data of [validation]")
-    parser.add_argument("--seq-len", type=at_least(1), help="default: what the model was trained on, else up to 2048")
+    parser.add_argument("--tasks", metavar="A,B", help="lm-evaluation-harness tasks, in place of held-out data")
+    parser.add_argument("--include-path", metavar="DIR", help="a folder of your own task files")
+    parser.add_argument("--limit", type=at_least(1), help="score only the first so many documents of each task")
+    parser.add_argument("--num-fewshot", type=at_least(0), help="solved examples in each prompt; default: the task's")
+    parser.add_argument(
+        "--seq-len",
+        type=at_least(1),
+        help="default: what the model was trained on, else its context length (for held-out data, up to 2048)",
+    )
     parser.add_argument("--ranks", type=at_least(1), help="default: the fewest that the degrees need")
     parser.add_argument("--json", action="store_true")
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
-    """Reports a checkpoint's loss, perplexity and next-token accuracy on held-out data."""
+    """Reports a checkpoint's loss, perplexity and next-token accuracy on held-out data, or its scores on tasks."""
     config = load_config(arguments.flags, rank_count(arguments.ranks, 1), device_at_hand)
     ranks = rank_count(arguments.ranks, fewest_ranks(config))
     resolve_layout(config.parallelism, ranks)
+    if arguments.tasks is not None:
+        return _evaluate_tasks(arguments, config, ranks)
+    for flag in ("include_path", "limit", "num_fewshot"):
+        if getattr(arguments, flag) is not None:
+            raise InputError(f"--{flag.replace('_', '-')} applies to tasks. Give --tasks too, or leave it out.")
     note_idle_flags(arguments.flags, _used(arguments, config), "eval")
     data = held_out_sources(config)
     if arguments.data:
         data = {arguments.data: SourceSpec(None, arguments.data, config.data.text_field, path_key="--data")}
     elif not data:
-        raise InputError("Give --data PATH, or name a dataset as --validation.dataset.")
+        raise InputError("Give --data PATH or --tasks A,B, or name a dataset as --validation.dataset.")
     if config.validation.steps == 0:
         raise InputError("validation.steps = 0 would score nothing. Use at least 1, or -1 for all the data.")
-    flagged = config.training.seq_len if "training.seq_len" in parse_flags(arguments.flags) else None
-    config = replace(config, {"validation.seq_len": arguments.seq_len or config.validation.seq_len or flagged})
+    config = _with_length(arguments, config)
 
     from torchtitan.inference import evaluation
 
@@ -77,6 +90,32 @@ def evaluate(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _evaluate_tasks(arguments: argparse.Namespace, config: Config, ranks: int) -> int:
+    if arguments.data:
+        raise InputError("--tasks and --data are two evaluations. Run the command once for each.")
+    if not (names := tuple(filter(None, map(str.strip, arguments.tasks.split(","))))):
+        raise InputError("--tasks names no task. Give names with commas between them, such as hellaswag,piqa.")
+    selection = Selection(names, arguments.include_path, arguments.limit, arguments.num_fewshot)
+    selection.check()
+    note_idle_flags(arguments.flags, (*TASK_KEYS, *_length_keys(arguments, config)), "eval --tasks")
+
+    from torchtitan.inference.tasks import evaluate_tasks
+
+    result = on_ranks(ranks, evaluate_tasks, _with_length(arguments, config), arguments.checkpoint, selection)
+    if result is None:
+        return 0
+    if arguments.json:
+        print(json.dumps(_finite(asdict(result))))
+        return 0
+    rows = [(task, metric, value) for task, row in result.tasks.items() for metric, value in row.items()]
+    widths = max(map(len, result.tasks), default=0), max((len(metric) for _, metric, _ in rows), default=0)
+    for task, metric, value in rows:
+        error = f" +- {result.stderr[task][metric]:.4f}" if metric in result.stderr[task] else ""
+        print(f"{task:<{widths[0]}}  {metric:<{widths[1]}}  {value:{'.4f' if abs(value) < 1e6 else '.4e'}}{error}")
+    print(f"in sequences of up to {result.seq_len:,} tokens, in {result.precision}")
+    return 0
+
+
 def _finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
@@ -84,14 +123,23 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _with_length(arguments: argparse.Namespace, config: Config) -> Config:
+    flagged = config.training.seq_len if "training.seq_len" in parse_flags(arguments.flags) else None
+    return replace(config, {"validation.seq_len": arguments.seq_len or config.validation.seq_len or flagged})
+
+
+def _length_keys(arguments: argparse.Namespace, config: Config) -> tuple[str, ...]:
+    if arguments.seq_len:
+        return ()
+    return ("validation.seq_len",) if config.validation.seq_len else ("validation.seq_len", "training.seq_len")
+
+
 def _used(arguments: argparse.Namespace, config: Config) -> tuple[str, ...]:
     counted, splits = config.validation.steps > 0, bool(config.validation.split and not arguments.data)
     conditions = {
         **dict.fromkeys(("validation.dataset", "validation.sources", "validation.split"), not arguments.data),
         **dict.fromkeys(("training.dataset", "data.sources", "data.streaming"), splits),
-        "validation.seq_len": not arguments.seq_len,
-        "training.seq_len": not (arguments.seq_len or config.validation.seq_len),
         "training.global_batch_size": counted,
         "training.local_batch_size": counted and config.training.global_batch_size < 1,
     }
-    return (*_USED, *(key for key, holds in conditions.items() if holds))
+    return (*_USED, *_length_keys(arguments, config), *(key for key, holds in conditions.items() if holds))

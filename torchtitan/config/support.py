@@ -254,6 +254,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("compile.",), lambda c: not c.compile.enable, "compile.enable is off"),
     (("quantize.",), lambda c: not c.model.uses_float8, "float8 is off"),
     (_OF_VALIDATION, lambda c: not c.validation.enable, "validation.enable is off"),
+    (("validation.task_",), lambda c: not c.validation.tasks, "validation.tasks is empty"),
     (("validation.dataloader.",), lambda c: True, "held-out data is read from token files or the cache"),
     (("memory_estimation.",), lambda c: not c.memory_estimation.enable, "memory_estimation.enable is off"),
     (("debug.deterministic_warn_only",), lambda c: not c.debug.deterministic, "debug.deterministic is off"),

@@ -31,6 +31,7 @@ _OPTIONAL: tuple[tuple[str, str, Callable[[Config], bool]], ...] = (
     ("torchao", "float8", lambda config: bool(config.model.converters)),
     ("wandb", "Weights & Biases", lambda config: config.metrics.enable_wandb),
     ("s3fs", "checkpoints on S3", lambda config: config.checkpoint.folder.startswith("s3://")),
+    ("lm_eval", "downstream tasks", lambda config: config.validation.enable and bool(config.validation.tasks)),
     ("matplotlib", "`torchtitan report`", lambda config: False),
 )
 _REINSTALL = "Run `pip install --constraint constraints.txt .` in the checkout."

@@ -27,6 +27,7 @@ from torchtitan.runtime.world import lone_world
 from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
 from torchtitan.training.resume import inherited_config
 from torchtitan.training.start import inspect_start
+from torchtitan.training.tasks import read_tasks
 
 _LONGEST_WAIT_SECONDS = 120
 
@@ -41,6 +42,8 @@ def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
     yield attempt("job", "Change the file or --ranks; `torchtitan config check` tries them quickly.", job.resolve)
     for check, spec in _source_specs(config):
         yield attempt(check, f"Mend it, or change {spec.path_key}.", functools.partial(job.open_data, spec))
+    if config.validation.enable and config.validation.tasks:
+        yield attempt("tasks", "Mend it, or change validation.tasks.", job.open_tasks)
     if job.recipe:
         on_gpu = config.job.device == "cuda" or (config.job.device == "auto" and torch.cuda.is_available())
         yield room.descriptors(job.recipe, on_gpu, job.sources)
@@ -83,6 +86,11 @@ class _Job:
     def resolve(self) -> str:
         self.recipe = runnable_recipe(self._config, self._ranks, self._tokenizer.vocab_size if self._tokenizer else 0)
         return f"{self.recipe.cost.parameters:,} parameters on {self.recipe.layout}"
+
+    def open_tasks(self) -> str:
+        """Unlike a corpus, their data is fetched in full, into the cache where the job will find it."""
+        suites, _ = read_tasks(self._config, self._tokenizer or load_tokenizer())
+        return ", ".join(f"{suite.name}: {len(suite.requests):,} requests" for suite in suites)
 
     def open_data(self, spec: SourceSpec) -> str:
         # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.

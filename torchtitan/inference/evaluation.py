@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchtitan.checkpoint.loading import Opened
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
@@ -15,6 +16,7 @@ from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
 from torchtitan.inference.weights import load_weights
 from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.parallel.forward_only import Scorer
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.device import compute_dtype
 from torchtitan.runtime.mesh import Meshes
@@ -25,7 +27,7 @@ from torchtitan.training.job import build_model, connect_ranks, kernels_for
 from torchtitan.training.scoring import HeldOutSets
 from torchtitan.training.validation import open_on_all_ranks, scorer_for
 
-_USUAL_LENGTH = 2048
+USUAL_LENGTH = 2048
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,7 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
             raise InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
         seq_len = config.validation.seq_len or _known_length(opened.state, shape.max_positions)
         shape.check_length(seq_len, "--seq-len")
-        if config.debug.seed is None:  # which gives a plugin's unsaved buffers the values that they had in training
-            config = replace(config, {"debug.seed": opened.state.settings.get("debug.seed")})
-        recipe = _forward_only(config, seq_len, world.size)
+        recipe = forward_only(config, opened.state, seq_len, world.size)
 
     batch = max(config.training.global_batch_size, 0) or config.training.local_batch_size
     most, reader = max(0, config.validation.steps) * batch, tokenizer or load_tokenizer()
@@ -63,17 +63,11 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
         check_tokenizer(corpora, reader, config, lenient=False)
     note_idle_dtypes([specs[name] for name in sets], corpora, config)
 
-    set_determinism(config.debug)
-    meshes = Meshes(recipe.layout, world.device.type)
-    dtype = compute_dtype(config.training.mixed_precision_param, world.device)
-    with world.raise_on_all_ranks():
-        model = build_model(recipe, meshes, world.device, dtype, kernels_for(recipe, world.device, dtype))
-    connect_ranks(recipe, model, meshes, world.device)
-    load_weights(model.weights, model.buffers(), opened, world)
-    scorer = scorer_for(model, recipe, meshes, world, dtype)
+    scorer = load_scorer(recipe, Meshes(recipe.layout, world.device.type), opened, world)
     held_out = HeldOutSets(sets, tokenizer, shape.vocab_size)
     score = held_out.score(scorer, config.parallelism, config.validation.local_batch_size)
-    perplexity, precision = math.inf if score.loss > 700 else math.exp(score.loss), str(dtype).removeprefix("torch.")
+    perplexity = math.inf if score.loss > 700 else math.exp(score.loss)
+    precision = str(scorer.dtype).removeprefix("torch.")
     sources = {name: each.figures() | {"tokens": each.tokens} for name, each in score.sets.items()}
     return Evaluation(
         score.loss,
@@ -88,6 +82,16 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
     )
 
 
+def load_scorer(recipe: Recipe, meshes: Meshes, opened: Opened, world: World) -> Scorer:
+    set_determinism(recipe.config.debug)
+    dtype = compute_dtype(recipe.config.training.mixed_precision_param, world.device)
+    with world.raise_on_all_ranks():
+        model = build_model(recipe, meshes, world.device, dtype, kernels_for(recipe, world.device, dtype))
+    connect_ranks(recipe, model, meshes, world.device)
+    load_weights(model.weights, model.buffers(), opened, world)
+    return scorer_for(model, recipe, meshes, world, dtype)
+
+
 def _is_tokens(data: SourceSpec) -> bool:
     if data.name or not data.path or is_url(data.path):
         return data.name == "synthetic"
@@ -95,11 +99,11 @@ def _is_tokens(data: SourceSpec) -> bool:
 
 
 def _known_length(state: State, limit: int | None) -> int:
-    usual = min(_USUAL_LENGTH, state.hints.get("context_length", limit or _USUAL_LENGTH))
+    usual = min(USUAL_LENGTH, state.hints.get("context_length", limit or USUAL_LENGTH))
     return state.settings.get("training.seq_len", usual)
 
 
-def _forward_only(config: Config, seq_len: int, ranks: int) -> Recipe:
+def forward_only(config: Config, state: State, seq_len: int, ranks: int) -> Recipe:
     """Only the model and the layout are taken from a training file."""
     multiple = sequence_multiple(config.parallelism)
     kept = {name: getattr(config, name) for name in ("job", "model", "data", "parallelism", "compile", "debug")}
@@ -110,5 +114,8 @@ def _forward_only(config: Config, seq_len: int, ranks: int) -> Recipe:
         "activation_checkpoint.mode": "none",
         "model.converters": [],
         "data.sources": [],
+        "validation.local_batch_size": config.validation.local_batch_size,
     }
+    if config.debug.seed is None:  # which gives a plugin's unsaved buffers the values that they had in training
+        changes["debug.seed"] = state.settings.get("debug.seed")
     return runnable_recipe(replace(Config(**kept), changes), ranks)

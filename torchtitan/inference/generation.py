@@ -4,6 +4,8 @@ import re
 import time
 from dataclasses import dataclass
 
+from torch.distributed.device_mesh import DeviceMesh
+
 from torchtitan.checkpoint.interop.hints import all_stop_ids, hints_for
 from torchtitan.checkpoint.loading import Opened
 from torchtitan.checkpoint.open import ResolvedModel, open_any, resolve_model
@@ -83,8 +85,13 @@ def generate(world: World, config: Config, request: Request) -> Generated:
     return Generated(samples, seconds)
 
 
-def load_generator(world: World, resolved: ResolvedModel, opened: Opened) -> TextGenerator:
-    """Unlike the trainer's, its weights are held in the dtype that they compute in, and nothing is gathered."""
+def load_generator(
+    world: World, resolved: ResolvedModel, opened: Opened, tp: DeviceMesh | None = None
+) -> TextGenerator:
+    """Unlike the trainer's, its weights are held in the dtype that they compute in, and nothing is gathered.
+
+    `tp` are the ranks that share one copy of the model; by default, all.
+    """
     config, shape, tokenizer = resolved
     plan, cost = family_of(shape).plan, family_of(shape).cost(shape)
     set_determinism(config.debug)
@@ -98,14 +105,15 @@ def load_generator(world: World, resolved: ResolvedModel, opened: Opened) -> Tex
         weight.data = weight.data.to(dtype)
     embedding, head = child(model, plan.embedding), child(model, plan.head)
     tied = embedding.weight is head.weight
-    if world.size > 1:
-        apply_tensor_parallel(model, plan, Meshes(Layout(tp=world.size), world.device.type).tp, config.parallelism)
+    if (degree := world.size if tp is None else tp.size()) > 1:
+        mesh = Meshes(Layout(tp=degree), world.device.type).tp if tp is None else tp
+        apply_tensor_parallel(model, plan, mesh, config.parallelism)
         compute_on_local_weights(model, plan)
     allocate(model, world.device)
     if tied:
         head.weight = embedding.weight
     load_weights(dict(model.named_parameters()), list(saved_buffers(model).items()), opened, world)
-    return TextGenerator(model, plan, tokenizer.vocab_size if tokenizer else shape.vocab_size, world.size)
+    return TextGenerator(model, plan, tokenizer.vocab_size if tokenizer else shape.vocab_size, degree)
 
 
 def _encode(prompt: str, tokenizer: Tokenizer) -> list[int]:

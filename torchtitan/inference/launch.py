@@ -13,6 +13,8 @@ from torchtitan.runtime.place import Place
 from torchtitan.text_files import user_path
 
 T = TypeVar("T")
+# What scoring a checkpoint's tasks reads, besides its length.
+TASK_KEYS = ("parallelism.", "checkpoint.accept_changes", "validation.local_batch_size")
 _ONLY_IN_TRAINING = ("model.dropout", "model.depth_init", "model.converters")
 
 

@@ -27,8 +27,14 @@ def score_in_chunks(
     shard: VocabShard | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """Never holds the whole logits. With a `shard`, every rank of its group returns the whole result."""
-    hidden, flat = hidden.flatten(0, -2), labels.flatten()
+    """Never holds the whole logits, and computes none for a masked token.
+
+    With a `shard`, every rank of its group returns the whole result.
+    """
+    scores = labels.new_zeros(2, labels.numel(), dtype=torch.float64)
+    counted = (labels.flatten() != IGNORE).nonzero()[:, 0]
+    counted = counted if len(counted) else counted.new_zeros(1)  # not every matmul takes an empty matrix
+    hidden, flat = hidden.flatten(0, -2)[counted], labels.flatten()[counted]
     first, vocab = shard.start if shard else 0, len(weight)
     rows = chunk_rows(vocab, hidden.device.type)
     chunks = []
@@ -43,9 +49,10 @@ def score_in_chunks(
         shards = [torch.empty_like(own) for _ in range(shard.group.size())]
         dist.all_gather(shards, own, group=shard.group)
     log_totals, picks, tops, guesses = torch.stack(shards, dim=1)
-    losses = torch.where(flat != IGNORE, log_totals.logsumexp(0) - picks.sum(0), 0)
     # Of equal logits the first wins, here as within a shard.
-    return _by_token(losses, guesses.gather(0, tops.argmax(0, keepdim=True))[0], labels)
+    best = guesses.gather(0, tops.argmax(0, keepdim=True))[0]
+    scores[:, counted] = _by_token(torch.where(flat != IGNORE, log_totals.logsumexp(0) - picks.sum(0), 0), best, flat)
+    return scores.view(2, *labels.shape)
 
 
 def _by_token(losses: Tensor, guesses: Tensor, labels: Tensor) -> Tensor:

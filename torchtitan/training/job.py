@@ -55,6 +55,7 @@ from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.layer_stats import LayerStats
 from torchtitan.training.step import TrainStep
+from torchtitan.training.tasks import Tasks, open_tasks
 from torchtitan.training.validation import Validation, open_validation, scorer_for
 
 
@@ -72,6 +73,7 @@ class Job:
     step: TrainStep
     validation: Validation
     compile_seconds: float
+    tasks: Tasks | None = None
 
 
 def build_job(
@@ -93,6 +95,7 @@ def build_job(
     set_determinism(config.debug)
     meshes = Meshes(recipe.layout, world.device.type)
     meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
+    tasks = open_tasks(recipe, tokenizer, meshes, world)  # before the data, which can take long to tokenise
     feed = open_feed(recipe, tokenizer, meshes, world, data)
     held_out = open_validation(recipe, tokenizer, world, feed.fingerprint, feed.listings)
     sets, specs = held_out.sets if held_out else {}, validation_sources(config)
@@ -121,9 +124,8 @@ def build_job(
             connect_all_pairs(optimizer.exchange.all_to_all_groups, world.device)
     step = build_step(recipe, model, optimizer, meshes, world.device, seed)
     validation = Validation(recipe, scorer_for(model, recipe, meshes, world, dtype), held_out)
-    return Job(
-        recipe, world, meshes, dtype, kernels, tokenizer, model, optimizer, feed, step, validation, compile_seconds
-    )
+    parts = tokenizer, model, optimizer, feed, step, validation
+    return Job(recipe, world, meshes, dtype, kernels, *parts, compile_seconds, tasks)
 
 
 def with_balancing(model: ParallelModel, recipe: Recipe, meshes: Meshes, device: torch.device) -> ParallelModel:

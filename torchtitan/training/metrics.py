@@ -45,6 +45,8 @@ class Metrics:
         """Scores the held-out data, and adds the result."""
         with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
             score, ema = self._job.validation.run(), self._score_average()
+            if self._job.tasks:
+                report.further.update(self._job.tasks.run(self._job.validation.scorer, report.step))
         settings, memory = self._job.recipe.config.validation, memory_use(self._job.world.device)
         sets = {name: _figures(each, ema and ema.sets[name]) for name, each in score.sets.items()}
         named = sets if settings.sources or settings.split else {}

@@ -1,0 +1,113 @@
+"""Scores a checkpoint on lm-eval's tasks. Rank 0 alone runs lm-eval, and all ranks answer its requests."""
+
+import gc
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchtitan.checkpoint.interop.hints import all_stop_ids, hints_for
+from torchtitan.checkpoint.open import open_any, resolve_model
+from torchtitan.config.schema import Config
+from torchtitan.errors import InputError
+from torchtitan.inference.completion import Prompts, batch_prompts, complete
+from torchtitan.inference.evaluation import USUAL_LENGTH, forward_only, load_scorer
+from torchtitan.inference.generation import load_generator
+from torchtitan.parallel.forward_only import Scorer
+from torchtitan.runtime.device import compute_dtype, keep_freed_memory
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.mesh import Meshes
+from torchtitan.runtime.progress import task
+from torchtitan.runtime.world import World
+from torchtitan.tasks.encoding import GENERATION, Encoder, Questions
+from torchtitan.tasks.likelihood import Likelihoods
+from torchtitan.tasks.selection import Selection
+from torchtitan.tasks.suite import Scores, open_suites
+
+_STDERR = "_stderr"
+
+
+@dataclass(frozen=True)
+class TaskScores:
+    tasks: Scores
+    stderr: Scores  # of the metrics that have one
+    seq_len: int
+    precision: str
+    seconds: float
+
+
+class TaskModel:
+    """A checkpoint's model on a layout. All ranks make the same calls. The weights load when they are first needed."""
+
+    def __init__(self, world: World, config: Config, checkpoint: str, seq_len_name: str) -> None:
+        self._world, self._opened = world, (opened := open_any(checkpoint, config, world))
+        with world.raise_on_all_ranks():
+            self._resolved = config, shape, tokenizer = resolve_model(config, opened)
+            if tokenizer is None:
+                raise InputError(
+                    f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path."
+                )
+            made_for = opened.state.hints.get("context_length", shape.max_positions or USUAL_LENGTH)
+            self.seq_len = config.validation.seq_len or opened.state.settings.get("training.seq_len", made_for)
+            shape.check_length(self.seq_len, seq_len_name)
+            self._recipe = forward_only(config, opened.state, self.seq_len, world.size)
+        self.dtype = compute_dtype(config.training.mixed_precision_param, world.device)
+        self._encoder = Encoder(tokenizer, self.seq_len, seq_len_name)
+        self._meshes = Meshes(self._recipe.layout, world.device.type)
+        self._scorer: Scorer | None = None
+        keep_freed_memory()
+
+    def answer(self, requests: Sequence[Any]) -> list[Any]:
+        """`requests` are lm-eval's instances, of any kinds. A rank but the first may give none."""
+        world, batch_size = self._world, self._recipe.config.validation.local_batch_size
+        with world.raise_on_all_ranks():
+            questions = Questions([each for each in requests if each.request_type != GENERATION], self._encoder)
+            prompts = batch_prompts(
+                [each for each in requests if each.request_type == GENERATION], self._encoder, batch_size
+            )
+        likelihoods, texts = iter(self._score(questions)), iter(self._complete(prompts))
+        return [next(texts if each.request_type == GENERATION else likelihoods) for each in requests]
+
+    def _score(self, questions: Questions) -> list[Any]:
+        dealt = Likelihoods.deal(questions.take_continuations(), self._recipe, self.seq_len, self._meshes, self._world)
+        if not dealt.count:
+            return questions.answers(None)
+        self._scorer = self._scorer or load_scorer(self._recipe, self._meshes, self._opened, self._world)
+        logger.info(f"Scoring {dealt.count:,} continuations.")
+        with task("scoring the tasks"), self._meshes.patiently(self._world):
+            return questions.answers(dealt.score(self._scorer))
+
+    def _complete(self, batches: list[Prompts]) -> list[str]:
+        """Each tensor-parallel group holds the whole model, and takes its share of the batches."""
+        world, degree, tokenizer = self._world, self._meshes.tp.size(), self._encoder.tokenizer
+        if not (count := world.broadcast(sum(len(batch.tokens) for batch in batches))):
+            return []
+        self._scorer = None
+        gc.collect()  # so that the two copies of the weights are never held at once
+        shares = [batches[group :: world.size // degree] for group in range(world.size // degree)]
+        own = world.control.scatter([shares[rank // degree] for rank in range(world.size)])
+        generator = load_generator(world, self._resolved, self._opened, self._meshes.tp)
+        stop, texts = set(all_stop_ids(hints_for(self._opened.state, tokenizer), tokenizer)), dict[int, str]()
+        logger.info(f"Generating {count:,} answers.")
+        with task("generating"), world.raise_on_all_ranks():  # a group's ranks have the same logits, and fail alike
+            for batch in own:
+                texts |= complete(batch, generator, tokenizer, stop)
+        return [text for _, text in sorted(world.merge(texts).items())]
+
+
+def evaluate_tasks(world: World, config: Config, checkpoint: str, selection: Selection) -> TaskScores:
+    """Only rank 0's result holds the scores."""
+    model = TaskModel(world, config, checkpoint, selection.names.seq_len)
+    with task("opening the tasks"), world.raise_on_all_ranks():
+        suites = [] if world.rank else open_suites(selection)
+    began, scores = time.perf_counter(), Scores()
+    answers = iter(model.answer([request for suite in suites for request in suite.requests]))
+    with task("computing the metrics"), world.raise_on_all_ranks():
+        for suite in suites:
+            scores |= suite.scores([next(answers) for _ in suite.requests], stderr=True)
+    values = {name: {key: x for key, x in row.items() if _STDERR not in key} for name, row in scores.items()}
+    errors = {
+        name: {key.replace(_STDERR, ""): x for key, x in row.items() if _STDERR in key} for name, row in scores.items()
+    }
+    precision = str(model.dtype).removeprefix("torch.")
+    return TaskScores(values, errors, model.seq_len, precision, time.perf_counter() - began)

@@ -1,0 +1,52 @@
+"""Attention over prefix trees, in which sequences that begin alike hold that beginning once. Forward only.
+
+A row lists its trees depth first, and a token's position is its depth. So the positions alone give the trees' shape:
+0 1 2 3 2 3 0 1 is two continuations of one context of two tokens, and then another sequence.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Queries at once. Each slab reads its own keys and the ancestors of its first query, however long the row is.
+_SLAB = {"cpu": 64, "cuda": 512}
+
+
+def subtree_ends(positions: Sequence[int]) -> list[int]:
+    """For each token, the index after that of its last descendant."""
+    ends = [len(positions)] * len(positions)
+    path: list[int] = []
+    for index, depth in enumerate(positions):
+        while len(path) > depth:
+            ends[path.pop()] = index
+        path.append(index)
+    return ends
+
+
+class TreeAttention:
+    """For one row, in all layers. A token sees itself and its ancestors."""
+
+    def __init__(self, positions: Tensor, queries: Tensor) -> None:
+        """`positions` [keys] are the whole row's. `queries`, on the host, are the indices of this rank's tokens."""
+        device, ends = positions.device, torch.tensor(subtree_ends(positions.tolist()))
+        self._positions, self._ends, self._size = positions, ends.to(device), _SLAB[device.type]
+        self._slabs = [
+            (slab.to(device), (ends[: int(slab.max()) + 1] > slab.min()).nonzero()[:, 0].to(device))
+            for slab in queries.split(self._size)
+        ]
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        """q [1, heads, queries, head_dim]; k and v [1, kv_heads, keys, head_dim]."""
+        if q.is_cuda:  # its fused kernel that takes a mask has no grouped queries
+            k, v = (each.repeat_interleave(q.size(1) // each.size(1), dim=1) for each in (k, v))
+        k, v, parts = k.transpose(1, 2), v.transpose(1, 2), []
+        for part, (queries, keys) in zip(q.split(self._size, dim=2), self._slabs, strict=True):
+            sees = (keys <= queries[:, None]) & (queries[:, None] < self._ends[keys])
+            if window:
+                sees &= self._positions[queries, None] - self._positions[keys] < window
+            seen_k, seen_v = (each.index_select(1, keys).transpose(1, 2) for each in (k, v))
+            heads = F.scaled_dot_product_attention(part, seen_k, seen_v, sees, enable_gqa=q.is_cpu)
+            parts.append(heads.transpose(1, 2))
+        return torch.cat(parts, dim=1).transpose(1, 2)

@@ -1,0 +1,92 @@
+"""From lm-eval's requests to tokens, by the rules of its `transformers` back end, and from scores to its answers."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchtitan.errors import InputError, shown
+from torchtitan.runtime.log import logger
+from torchtitan.tasks.packing import Continuation
+from torchtitan.tokenizer.loading import Tokenizer
+
+ROLLING, GENERATION = "loglikelihood_rolling", "generate_until"
+_AT_ONCE = 512  # texts whose ids are held as Python lists
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, seq_len: int, seq_len_name: str) -> None:
+        self.tokenizer, self.seq_len, self.seq_len_name = tokenizer, seq_len, seq_len_name
+        self._bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+
+    def start(self) -> list[int]:
+        """The context of a text that has none."""
+        token = self.tokenizer.eos_id if self.tokenizer.bos_id is None else self.tokenizer.bos_id
+        if token is None:
+            raise InputError("The task scores a text from its start, and the tokenizer has no BOS or EOS to put first.")
+        return [token]
+
+    def encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        for first in range(0, len(texts), _AT_ONCE):
+            chunk = texts[first : first + _AT_ONCE]
+            distinct = list(dict.fromkeys(chunk))
+            ids = dict(zip(distinct, self.tokenizer.encode_batch(distinct), strict=True))
+            yield from (self._bos + ids[text] for text in chunk)
+
+    def note_truncated(self, count: int) -> None:
+        if count:
+            logger.warning(
+                f"note: {count:,} of the tasks' requests do not fit {self.seq_len_name} = {self.seq_len:,}, and lose "
+                "the start of their context."
+            )
+
+
+class Questions:
+    """Requests for log-likelihoods, plain or rolling. Each is some continuations, whose scores add up."""
+
+    def __init__(self, requests: Sequence[Any], encoder: Encoder) -> None:
+        self._encoder, self._truncated = encoder, 0
+        self._rolling = [request.request_type == ROLLING for request in requests]
+        plain = self._plain([request for request in requests if request.request_type != ROLLING])
+        texts = encoder.encode([request.args[0] for request in requests if request.request_type == ROLLING])
+        parts = [self._windows(next(texts)) if rolling else next(plain) for rolling in self._rolling]
+        encoder.note_truncated(self._truncated)
+        self._bounds = list(itertools.accumulate(map(len, parts), initial=0))
+        self._continuations = list(itertools.chain.from_iterable(parts))
+
+    def take_continuations(self) -> list[Continuation]:
+        """Once, since rank 0 should not hold all ranks' tokens for the whole job."""
+        taken, self._continuations = self._continuations, []
+        return taken
+
+    def answers(self, scores: np.ndarray | None) -> list[Any]:
+        """`scores` are those of `Likelihoods.score`, or None if there was nothing to score."""
+        sums, misses = ([], []) if scores is None else scores.tolist()
+        return [
+            float(sum(sums[first:stop])) if rolling else (float(sum(sums[first:stop])), not any(misses[first:stop]))
+            for rolling, (first, stop) in zip(self._rolling, itertools.pairwise(self._bounds), strict=True)
+        ]
+
+    def _plain(self, requests: Sequence[Any]) -> Iterator[list[Continuation]]:
+        """The whole text is encoded, and divided at the context's length. Spaces between them go with what follows."""
+        encoder = self._encoder
+        heads = encoder.encode([request.args[0].rstrip() for request in requests])
+        wholes = encoder.encode([request.args[0] + request.args[1] for request in requests])
+        for request, context, whole in zip(requests, heads, wholes, strict=True):
+            # One that has merged into the context's last token would otherwise be certain.
+            scored = whole[len(context) :] or encoder.tokenizer.encode(request.args[1])
+            if len(scored) > encoder.seq_len:
+                raise InputError(
+                    f"The task {shown(request.task_name)} scores a continuation of {len(scored):,} tokens, and "
+                    f"{encoder.seq_len_name} is {encoder.seq_len:,}. Raise that."
+                )
+            tokens = (context or encoder.start()) + scored
+            self._truncated += len(tokens) > encoder.seq_len + 1
+            yield [Continuation(np.array(tokens[-encoder.seq_len - 1 :], np.int32), len(scored))] if scored else []
+
+    def _windows(self, ids: list[int]) -> list[Continuation]:
+        """Each token is scored once. The last window reaches back, so that it is full too."""
+        tokens, size = np.array(self._encoder.start() + ids, np.int32), self._encoder.seq_len
+        spans = ((first, min(first + size, len(ids))) for first in range(0, len(ids), size))
+        return [Continuation(tokens[max(0, stop - size) : stop + 1], stop - first) for first, stop in spans]

@@ -1,0 +1,89 @@
+"""Log-likelihoods of continuations, from the sharded model on any layout."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.parallel.accumulation import LocalBatch
+from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.forward_only import Scorer
+from torchtitan.parallel.prefix_trees import reading_trees
+from torchtitan.recipe.resolve import Recipe
+from torchtitan.runtime.mesh import Meshes
+from torchtitan.runtime.progress import advance
+from torchtitan.runtime.world import World
+from torchtitan.tasks.packing import Batch, Continuation, Group, as_trees, one_per_row
+
+# Tokens in a batch. A GPU needs large matmuls to stay busy; a CPU gains from staying in its cache.
+_USUAL_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+
+@dataclass(frozen=True)
+class Likelihoods:
+    """This rank's share of some continuations, ready to be scored any number of times."""
+
+    groups: list[Group]
+    count: int  # of the continuations of all ranks
+    trees: bool
+    share: SequenceShare
+    compiled: bool
+
+    @classmethod
+    def deal(
+        cls, items: Sequence[Continuation], recipe: Recipe, seq_len: int, meshes: Meshes, world: World
+    ) -> "Likelihoods":
+        """All ranks call it together. Only rank 0's `items` are read, and each rank is sent only its own batches."""
+        config, replicas = recipe.config, meshes.dp.size()
+        # A plugin's own module may mix tokens outside its attention, or count the positions itself.
+        trees = isinstance(recipe.shape, DecoderShape) and not config.debug.reference_kernels
+        groups: list[Group] = []
+        if world.rank == 0 and items:
+            most, multiple = config.validation.local_batch_size * seq_len, sequence_multiple(config.parallelism)
+            usual = min(most, _USUAL_TOKENS[world.device.type])
+            if trees:
+                groups = as_trees(items, usual, most, replicas, multiple)
+            else:
+                groups = one_per_row(items, usual, replicas, multiple)
+        shares = [([group[replica::replicas] for group in groups], len(items)) for replica in range(replicas)]
+        own, count = world.control.scatter([shares[each] for each in world.control.collect(meshes.dp.get_local_rank())])
+        return cls(own, count, trees, SequenceShare.of(meshes.cp, config.parallelism), config.compile.enable)
+
+    def score(self, scorer: Scorer) -> np.ndarray:
+        """[2, continuations]: each one's log-likelihood, and how many of its tokens were not the likeliest.
+
+        All ranks call it together, and all get the whole result.
+        """
+        totals = np.zeros(2 * self.count)
+        with contextlib.ExitStack() as stack:
+            if self.trees:
+                stack.enter_context(reading_trees(scorer.model.stages, self.share, scorer.meshes.cp))
+            if self.compiled:  # the blocks are compiled for training's shapes, and each other one would add a graph
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for group in self.groups:
+                totals += self._score_group(group, scorer)
+        return totals.reshape(2, self.count)
+
+    def _score_group(self, batches: list[Batch], scorer: Scorer) -> np.ndarray:
+        length = batches[0].arrays.shape[2]
+        columns, local = self.share.positions(length).numpy(), np.full(length, -1)
+        local[columns] = np.arange(len(columns))
+
+        def read(index: int) -> LocalBatch:
+            advance()
+            own = batches[index].arrays.take(columns, axis=2)
+            return LocalBatch(*torch.from_numpy(own).to(scorer.device, torch.int64))
+
+        def tally(totals: Tensor, index: int, _: LocalBatch, scores: Tensor) -> None:
+            items, rows, at = batches[index].scored
+            here = np.stack([items, rows, local[at]])[:, local[at] >= 0]
+            item, row, column = torch.from_numpy(here).to(scorer.device)
+            loss, likeliest = scores[:, row, column]
+            totals.view(2, -1).index_add_(1, item, torch.stack([-loss, 1 - likeliest]))
+
+        return scorer(read, len(batches), tally, 2 * self.count).cpu().numpy()

@@ -1,0 +1,63 @@
+"""Downstream tasks on the live model. Rank 0 alone fetches their data and runs lm-eval; all ranks score."""
+
+from dataclasses import dataclass
+
+from torchtitan.config.schema import Config
+from torchtitan.errors import RunError
+from torchtitan.parallel.forward_only import Scorer
+from torchtitan.recipe.resolve import Recipe
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.mesh import Meshes
+from torchtitan.runtime.progress import task
+from torchtitan.runtime.world import World
+from torchtitan.tasks.encoding import Encoder, Questions
+from torchtitan.tasks.likelihood import Likelihoods
+from torchtitan.tasks.selection import Selection
+from torchtitan.tasks.suite import Suite, open_suites
+from torchtitan.tokenizer.loading import Tokenizer
+
+
+@dataclass(frozen=True)
+class Tasks:
+    suites: list[Suite]  # on rank 0
+    questions: Questions
+    likelihoods: Likelihoods
+    world: World
+
+    def run(self, scorer: Scorer, step: int) -> dict[str, float]:
+        """By `tasks/<task>/<metric>`. All ranks call it together. It changes nothing that training reads."""
+        figures: dict[str, float] = {}
+        with task("scoring the tasks"):
+            answers = iter(self.questions.answers(self.likelihoods.score(scorer)))
+            for suite in self.suites:
+                try:
+                    scores = suite.scores([next(answers) for _ in suite.requests])
+                except RunError as error:  # as when a young model's perplexity overflows, which is no reason to stop
+                    logger.warning(f"note: {error}")
+                    continue
+                for name, row in scores.items():
+                    logger.info(f"task step: {step:2}  {name}  " + "  ".join(f"{k}: {x:.5g}" for k, x in row.items()))
+                    figures |= {f"tasks/{name}/{metric}": value for metric, value in row.items()}
+            return self.world.broadcast(figures)
+
+
+def read_tasks(config: Config, tokenizer: Tokenizer) -> tuple[list[Suite], Questions]:
+    selection = Selection.of(config.validation)
+    suites = open_suites(selection, generation=False)
+    return suites, Questions([request for suite in suites for request in suite.requests], _encoder(config, tokenizer))
+
+
+def open_tasks(recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World) -> Tasks | None:
+    """All ranks call it together."""
+    if not (recipe.config.validation.enable and recipe.config.validation.tasks):
+        return None
+    encoder = _encoder(recipe.config, tokenizer)
+    with task("opening the tasks"):
+        with world.raise_on_all_ranks():
+            suites, questions = ([], Questions([], encoder)) if world.rank else read_tasks(recipe.config, tokenizer)
+        likelihoods = Likelihoods.deal(questions.take_continuations(), recipe, encoder.seq_len, meshes, world)
+    return Tasks(suites, questions, likelihoods, world)
+
+
+def _encoder(config: Config, tokenizer: Tokenizer) -> Encoder:
+    return Encoder(tokenizer, config.validation.seq_len or config.training.seq_len, "validation.seq_len")
