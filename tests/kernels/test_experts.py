@@ -30,7 +30,8 @@ def assert_like_the_loop(grouped, routed, matrices, share):
     wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
     found = run_experts(register(grouped), routed, matrices)
     expected = looped(Routed(*wide[:2], routed.choices), wide[2:], grouped.activation)
-    grad = torch.randn_like(found)
+    # With random signs, the gradient of a matrix of one element could cancel to less than its terms' rounding.
+    grad = torch.randn_like(found).copysign(found.detach())
     ours, theirs = torch.autograd.grad(found, leaves, grad), torch.autograd.grad(expected, wide, grad.double())
     for one, other in zip((found, *ours), (expected, *theirs), strict=True):
         assert one.shape == other.shape
