@@ -35,7 +35,7 @@ def run(inputs, output, count, indexes=None, loaded=None):
 
 
 def everything(corpus):
-    tokens, opens = corpus.read([0], corpus.size, documents=True)
+    tokens, opens, _ = corpus.read([0], corpus.size, documents=True)
     return tokens[0].tolist(), opens[0].tolist(), corpus.fingerprint(), corpus.origins(0, corpus.size)
 
 

@@ -38,7 +38,7 @@ def everything(path, cache, loaded=None, field="text"):
     corpus = open_corpus(
         SourceSpec(path=str(path), text_field=field), Data(cache_dir=str(cache)), loaded or tokenizer(), 2256
     )
-    tokens, opens = corpus.read([0], corpus.size, documents=True)
+    tokens, opens, _ = corpus.read([0], corpus.size, documents=True)
     # Any stretch sees the same boundaries as the whole.
     for start in range(0, corpus.size - 5, 3):
         assert corpus.read([start], 5, documents=True).opens[0].tolist() == opens[0, start : start + 5].tolist()

@@ -25,7 +25,7 @@ def side(path, share, is_held_out):
 
 
 def documents_in(corpus):
-    tokens, opens = (each[0] for each in corpus.read([0], corpus.size, documents=True))
+    tokens, opens, _ = (each[0] for each in corpus.read([0], corpus.size, documents=True))
     assert opens[0]
     return [document.tolist() for document in np.split(tokens, opens.nonzero()[0][1:])]
 

@@ -33,7 +33,7 @@ def save_datatrove(folder, size=2, index=True, metadata=True):
 
 
 def assert_holds_the_documents(corpus):
-    tokens, opens = corpus.read([0], corpus.size, documents=True)
+    tokens, opens, _ = corpus.read([0], corpus.size, documents=True)
     assert tokens[0].tolist() == IDS.tolist()
     assert opens[0].nonzero()[0].tolist() == [0, *ENDS[:-1]]
     assert (corpus.read(range(corpus.size), 1, documents=True).opens[:, 0] == opens[0]).all()

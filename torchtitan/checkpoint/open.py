@@ -21,6 +21,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape, key_of
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import READER, TIKTOKEN, HuggingFace, Tokenizer, load_tokenizer, tokenizer_from
 from torchtitan.tokenizer.settings import HF, HF_CONFIG, HF_FILES, HF_SPECIAL, TEMPLATE_FOLDER
 
@@ -129,11 +130,14 @@ def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
         tokenizer = load_tokenizer(config.model.tokenizer_path)
         tokenizer = as_first_read(state, tokenizer) or tokenizer
         check_tokenizer_fits(tokenizer.vocab_size, shape.vocab_size, config.model.tokenizer_path)
+        if state.settings.get("data.chat_template"):
+            tokenizer = tokenizer.with_templates(state.tokenizer)  # the one that the model has learned
     elif state.tokenizer:
         tokenizer = tokenizer_from(state.tokenizer)
     # A run on token files stores the default tokenizer, which may have nothing to do with them.
     if tokenizer is None or tokenizer.vocab_size > shape.vocab_size:
         return ResolvedModel(config, shape, None)
+    tokenizer = with_template(tokenizer, config.data.chat_template)
     return ResolvedModel(config, shape, tokenizer.for_rope(getattr(shape, "rope_scaling", None)))
 
 

@@ -60,7 +60,7 @@ def import_(arguments: argparse.Namespace) -> int:
     from torchtitan.checkpoint.interop.conversion import import_checkpoint
 
     config = load_config(arguments.flags)
-    note_idle_flags(arguments.flags, (), "checkpoint import", computes=False)
+    note_idle_flags(arguments.flags, ("data.chat_template",), "checkpoint import", computes=False)
     return _convert(import_checkpoint, config, arguments)
 
 
@@ -69,7 +69,9 @@ def export(arguments: argparse.Namespace) -> int:
     from torchtitan.checkpoint.interop.conversion import export_checkpoint
 
     config, dtype = load_config(arguments.flags), arguments.dtype
-    note_idle_flags(arguments.flags, () if dtype else (_DTYPE,), "checkpoint export", computes=False)
+    note_idle_flags(
+        arguments.flags, ("data.chat_template", *[_DTYPE] * (not dtype)), "checkpoint export", computes=False
+    )
     if not dtype and _DTYPE in parse_flags(arguments.flags):
         dtype = config.checkpoint.export_dtype
     return _convert(export_checkpoint, config, arguments, dtype)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from typing import TYPE_CHECKING, Any
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import build_config, named_device, settings_for_fewest_ranks
@@ -10,7 +11,11 @@ from torchtitan.errors import InputError
 from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.runtime.log import start_logging
 
+if TYPE_CHECKING:
+    from torchtitan.training.preview import ShownSample
+
 _LAST_STEP = 2**40
+_COUNTED = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}{}\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
@@ -39,7 +44,7 @@ def show(arguments: argparse.Namespace) -> int:
     start_logging(0, sys.stderr)
     step = preview_step(config, ranks, arguments.step, arguments.sample and arguments.sample - 1)
     if arguments.json:
-        samples = [vars(each) | {"documents": [origin._asdict() for origin in each.documents]} for each in step.samples]
+        samples = [*map(_as_json, step.samples)]
         spread = [{**each.document._asdict(), "samples": each.samples, "skip_steps": each.skip} for each in step.spread]
         print(json.dumps({"step": arguments.step, "skip_steps": step.skip, "samples": samples, "spread": spread}))
         return 0
@@ -47,7 +52,14 @@ def show(arguments: argparse.Namespace) -> int:
         print(f"=== Sample {number}, from {_harmless(sample.source)}")
         for document in sample.documents:
             print(f"--- {_named(*document)}")
-        print(_harmless(sample.text), end="\n\n")
+        if sample.parts is None or sample.counted is None:
+            print(_harmless(sample.text), end="\n\n")
+            continue
+        marks, count = _COUNTED.format("..."), sum(sample.counted)
+        print(f"--- The loss counts the {count:,} tokens in {marks}. {sample.padding:,} tokens of padding follow.")
+        print(
+            _harmless("".join(_COUNTED.format(text) if counts else text for text, counts in sample.parts)), end="\n\n"
+        )
     for document, count, steps in step.spread:
         where = f", at steps {_entries(steps)}" if steps else ""
         print(f"{_named(*document)} is in {count:,} of this epoch's samples{where}.")
@@ -56,6 +68,12 @@ def show(arguments: argparse.Namespace) -> int:
     else:
         print("data.skip_steps has no number for these samples: a run that skips nothing ends the phase before them.")
     return 0
+
+
+def _as_json(sample: "ShownSample") -> dict[str, Any]:
+    fields = {"source": sample.source, "token_ids": sample.token_ids, "text": sample.text}
+    chat = {} if sample.counted is None else {"counted": sample.counted, "padding": sample.padding}
+    return fields | {"documents": [origin._asdict() for origin in sample.documents]} | chat
 
 
 def _named(file: str, record: int | None) -> str:

@@ -13,6 +13,7 @@ from torchtitan.data.tokens.parts import MAX_PARTS, Part
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import user_path
+from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import load_tokenizer
 
 
@@ -22,6 +23,11 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--tokenizer", help="as model.tokenizer_path; default: the packaged one")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="give it to training.dataset_path")
     parser.add_argument("--text-field", "--text_field", "--data.text_field", default="text", metavar="NAME")
+    parser.add_argument("--messages-field", "--data.messages_field", default="messages", metavar="NAME")
+    parser.add_argument(
+        "--chat-template", "--data.chat_template", metavar="T", help="as data.chat_template; default: the tokenizer's"
+    )
+    parser.add_argument("--chat-date", "--data.chat_date", metavar="DATE", help="as data.chat_date; default: today")
     parser.add_argument(
         "--part", type=_part, metavar="I/N", help="do only part I of N, from 0, into a folder inside DIR"
     )
@@ -43,19 +49,32 @@ def tokenize(arguments: argparse.Namespace) -> int:
     logger.handlers = [logging.StreamHandler(sys.stderr if arguments.json else sys.stdout)]
     logger.setLevel(logging.INFO)
     try:
-        tokenizer = load_tokenizer(arguments.tokenizer)
+        tokenizer = with_template(load_tokenizer(arguments.tokenizer), arguments.chat_template)
     except InputError as error:
-        raise InputError(str(error).replace("model.tokenizer_path", "--tokenizer")) from None
+        raise InputError(_as_flags(error)) from None
     began = time.perf_counter()
     output, part = arguments.output, arguments.part
-    done = prepare(arguments.inputs, arguments.text_field, tokenizer, user_path(output), arguments.threads, part)
+    chat = arguments.messages_field, arguments.chat_date
+    try:
+        done = prepare(
+            arguments.inputs, arguments.text_field, tokenizer, user_path(output), arguments.threads, part, *chat
+        )
+    except InputError as error:
+        raise InputError(_as_flags(error)) from None
     seconds = time.perf_counter() - began
 
+    if (arguments.chat_template or arguments.chat_date) and not done.conversations:
+        logger.warning("note: --chat-template and --chat-date: no effect, since the input is plain text.")
     if done.skipped:
         logger.warning(f"Skipped {done.skipped:,} records with no text.")
     if arguments.json:
         print(json.dumps({**done.model_dump(include={"documents", "tokens", "skipped"}), "seconds": seconds}))
     else:
         folder = output / part.folder_name if part else output
-        print(f"{folder} has {done.documents:,} documents and {done.tokens:,} tokens ({seconds:.1f} s).")
+        kind = "conversations" if done.conversations else "documents"
+        print(f"{folder} has {done.documents:,} {kind} and {done.tokens:,} tokens ({seconds:.1f} s).")
     return 0
+
+
+def _as_flags(error: InputError) -> str:
+    return str(error).replace("model.tokenizer_path", "--tokenizer").replace("data.chat_", "--chat-")

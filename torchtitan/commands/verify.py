@@ -46,6 +46,7 @@ def verify(arguments: argparse.Namespace) -> int:
     from torchtitan.runtime.fork import run_ranks
     from torchtitan.runtime.gpu_sharing import has_gpus_for
     from torchtitan.verify.comparison import WORST, compare
+    from torchtitan.verify.conversations import on_conversations, trains_on_conversations
     from torchtitan.verify.trace import trace
 
     device = config.job.device
@@ -53,16 +54,18 @@ def verify(arguments: argparse.Namespace) -> int:
         device = "cuda" if has_gpus_for(ranks) else "cpu"
     trial = plan_trial(config, ranks, vocab_size, device == "cpu", arguments.as_configured)
     say = functools.partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
-    say(f"Comparing {layout} with one process: {STEPS} steps of synthetic tokens on {device}.")
+    data = "conversations" if trains_on_conversations(config) else "tokens"
+    say(f"Comparing {layout} with one process: {STEPS} steps of synthetic {data} on {device}.")
     if trial.changes:
         say("Changed for this comparison:", *trial.changes, sep="\n  ")
-    (reference,) = run_ranks(1, device, trace, trial.reference)
-    planted = {}
-    if arguments.plant_error:
-        victim = list(reference.gradients)[len(reference.gradients) // 2]
-        planted[victim] = arguments.plant_error
-        say(f"Planting an error of {planted[victim]:g} in the gradient of {victim}.")
-    traces = run_ranks(ranks, device, trace, trial.layout, planted, reference.routing)
+    with on_conversations(trial) if data == "conversations" else contextlib.nullcontext(trial) as trial:
+        (reference,) = run_ranks(1, device, trace, trial.reference)
+        planted = {}
+        if arguments.plant_error:
+            victim = list(reference.gradients)[len(reference.gradients) // 2]
+            planted[victim] = arguments.plant_error
+            say(f"Planting an error of {planted[victim]:g} in the gradient of {victim}.")
+        traces = run_ranks(ranks, device, trace, trial.layout, planted, reference.routing)
     precision, kernels = traces[0].precision, traces[0].kernels
     result = compare(reference, traces, precision)
 
@@ -76,6 +79,7 @@ def verify(arguments: argparse.Namespace) -> int:
             "worst": [each._asdict() | {"error": _finite(each.error)} for each in result.mismatches[:WORST]],
             "limits": {name: _finite(limit) for name, limit in result.limits._asdict().items()},
             "device": device,
+            "data": data,
             "precision": precision,
             "kernels": kernels,
             "changes": trial.changes,

@@ -30,6 +30,13 @@ class Data(Section):
         None, "Shards of a stream that are read at once, in the whole job. Unset: 64, or 1 without `shuffle`."
     )
     text_field: Name = key("text", "The field or column that holds the text.")
+    messages_field: Name = key("messages", "A record with this field or column, and no text, is a conversation.")
+    chat_template: Name | None = key(
+        None, "A file of Jinja, a tokenizer's folder, the template itself, or `chatml`. Unset: the tokenizer's."
+    )
+    chat_date: Name | None = key(
+        None, 'The date that a chat template sees, such as `"2025-01-31"`. Unset: the day on which the run began.'
+    )
     cache_dir: Name | None = key(None, "Where tokenised text is kept. Unset: `torchtitan` in the user's cache folder.")
     download_cache_gb: Positive = key(20.0, "The most that each node keeps of remote files, in `cache_dir`.")
     document_masking: bool = key(False, "Attention and positions restart at each document.")

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchtitan.config.schema import Config
+from torchtitan.data.chat.samples import Conversations
 from torchtitan.data.itinerary import Draw, Itinerary, Position, runs
 from torchtitan.data.names import source_names, training_sources
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.remote.listings import Listings
 from torchtitan.data.samples import Packed, Samples, Synthetic
 from torchtitan.data.saved_position import FORMAT_VERSION, SavedData, as_saved, from_saved, joint_fingerprint, matches
-from torchtitan.data.sources import open_data
+from torchtitan.data.sources import open_chat, open_data
 from torchtitan.data.streaming.stream import Stream, stream_fingerprint
 from torchtitan.data.streaming.supply import AnyStream, Leg, Peers, Supplied, Supply
 from torchtitan.data.streaming.v1.lanes import Lanes
@@ -65,10 +66,18 @@ class Blend:
                         f"{source.name} has {source.samples.size} tokens, but one sample of {plan.origin} needs "
                         f"{plan.seq_len + 1}. Add text, lower that seq_len, or give the source a weight of 0 there."
                     )
+                if weight and isinstance(source.samples, Conversations):
+                    source.samples.resized(plan.seq_len + 1, 0)  # packed now, so that no step waits for it
 
     @property
     def streams(self) -> dict[int, AnyStream]:
         return {i: source.samples for i, source in enumerate(self.sources) if isinstance(source.samples, AnyStream)}
+
+    @property
+    def conversations(self) -> list[int]:
+        """The sources that hold them."""
+        opened = enumerate(source.samples for source in self.sources)
+        return [i for i, each in opened if isinstance(each, Conversations) or (isinstance(each, Stream) and each.chat)]
 
     @property
     def description(self) -> str:
@@ -104,6 +113,8 @@ class Blend:
         # First, since an error in another source may be this rank's alone, and would leave the others waiting.
         if legs := {index: each for index in streams if (each := self._legs(draw, index))}:
             assert self.supply is not None
+            if packed := [index for index in self.conversations if index in legs]:
+                windows.pad(np.isin(draw.sources[own.start : own.stop], packed))
             streamed = self.supply.read(legs, windows, self.masking)
         for index in sorted({*draw.sources[own.start : own.stop].tolist()} - streams.keys()):
             slots = own.start + np.flatnonzero(draw.sources[own.start : own.stop] == index)
@@ -113,7 +124,7 @@ class Blend:
                 if len(samples) == len(own):
                     windows = part
                 else:
-                    windows.tokens[rows], windows.opens[rows] = part
+                    windows.tokens[rows], windows.opens[rows], windows.masked[rows] = part
         return StepSamples(draw, windows, streamed)
 
     def _legs(self, draw: Draw, index: int) -> list[Leg]:
@@ -152,6 +163,8 @@ class Blend:
         samples, position = self.sources[index].samples, self.position
         if isinstance(samples, AnyStream):
             return samples.epochs
+        if isinstance(samples, Conversations):
+            return samples.epochs(position.taken[index], position.window)
         return position.taken[index] / max(1, samples.size // position.window) if samples.size else None
 
     def state(self) -> dict[str, Any]:
@@ -159,6 +172,8 @@ class Blend:
         for source, saved in zip(self.sources, state["sources"], strict=True):
             saved |= {"name": source.name, "fingerprint": source.samples.fingerprint, "seed_index": source.seed_index}
             saved |= source.samples.state() if isinstance(source.samples, AnyStream) else {}
+        for index in self.conversations:
+            state["sources"][index]["conversations"] = True
         if self.listings:
             state["listings"] = self.listings
         if self._skipped or self._has_skipped:
@@ -205,7 +220,8 @@ class Blend:
             lanes = Lanes(old.text, self._tokenizer, len(saved["lanes"]), window, own, order["data.shuffle_buffer"])
             source.samples = LaneStream(old.name, old.fingerprint, lanes, saved)
         else:
-            source.samples = Stream(old.name, old.fingerprint, old.text, data, seed, saved.get("stream"))
+            chat = old.chat if isinstance(old, Stream) else None
+            source.samples = Stream(old.name, old.fingerprint, old.text, data, seed, saved.get("stream"), chat)
 
     def _stand_at(self, position: Position, unskipped: Position) -> None:
         self.position, self._has_skipped = position, position != unskipped
@@ -253,11 +269,14 @@ def open_blend(
             return OpenSource(names[index], Synthetic(window, vocab_size, own_seed), index)
         # A resume would fetch the start of the first file only to check it again.
         resumed = saved and spec.listing and spec.listing == saved.state.get("listings", {}).get(spec.address)
-        opened = open_data(spec, data, tokenizer, vocab_size, probe=not resumed)
+        opened = open_data(spec, data, tokenizer, vocab_size, probe=False)
         if isinstance(opened, Text):
-            stream = Stream(names[index], stream_fingerprint(opened, tokenizer), opened, data, own_seed)
-            return OpenSource(names[index], stream, index)
-        return OpenSource(names[index], Packed(opened, window, own_seed if data.shuffle else None), index)
+            is_known = resumed and saved and saved.is_plain_text(names[index])
+            chat = None if is_known else open_chat(spec, opened, data, tokenizer)
+            fingerprint = stream_fingerprint(opened, tokenizer, chat)
+            return OpenSource(names[index], Stream(names[index], fingerprint, opened, data, own_seed, chat=chat), index)
+        kind = Conversations if opened.holds_conversations else Packed
+        return OpenSource(names[index], kind(opened, window, own_seed if data.shuffle else None), index)
 
     old = [bool(saved and saved.may_have_lanes(name)) for name in names]
     sources = [*map(open_source, itertools.count(), old)]

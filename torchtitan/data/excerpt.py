@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from torchtitan.config.data import Data
+from torchtitan.data.chat.records import Conversation
 from torchtitan.data.files import TOKENS, files_at, is_url, kind_of
 from torchtitan.data.names import ON_THE_HUB, SourceSpec, is_hub_id
 from torchtitan.data.readers.documents import Piece, Text
@@ -50,7 +51,8 @@ class _Shard:
         shard = self.text.open(self.index, self.cursor)
         with contextlib.closing(cast(Generator[Piece, None, None], iter(shard))) as pieces:
             for piece in pieces:
-                rest = piece.text[self.offset :]
+                text = piece.text.plain_text() if isinstance(piece.text, Conversation) else piece.text
+                rest = text[self.offset :]
                 if len(data := rest.encode(errors="replace")) > wanted:
                     part = data[:wanted].decode(errors="ignore")
                     self.offset += len(part)

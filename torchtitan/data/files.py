@@ -29,8 +29,10 @@ _MAX_VISITS = 1000
 # What `torchtitan tokenize` writes.
 TOKEN_FILE, STARTS_FILE, MANIFEST, LOCK_FILE = "tokens.bin", "tokens.starts", "tokens.manifest", ".lock"
 ORIGINS_FILE, NAMES_FILE = "tokens.origins", "tokens.sources"
+MASK_FILE = "tokens.mask"
 # These describe the data beside them. The first two are `datasets`' own.
 _SIDE_FILES = ("dataset_info.json", "dataset_dict.json", STARTS_FILE, MANIFEST, ORIGINS_FILE, NAMES_FILE)
+_CHAT_SIDE_FILES = (MASK_FILE, "chat_template.jinja", "chat_templates.json")
 _DATATROVE_SIDE_FILES = (".ds.index", ".ds.metadata", ".ds.loss")
 
 # Is told of each link to a folder that is listed already. None: the folder is listed again, and a cycle ends only at
@@ -127,6 +129,8 @@ def _data_of(file: Path) -> Path:
 def _is_side_file(file: Path, found: Container[Path]) -> bool:
     if file.name == "state.json":
         return file.with_name(_SIDE_FILES[0]).exists()
+    if file.name in _CHAT_SIDE_FILES:
+        return file.with_name(MANIFEST) in found
     if file.name.endswith(".csv.gz"):  # OLMo's list of the documents in a token file
         return file.with_suffix("").with_suffix(".npy") in found
     return file.name in _SIDE_FILES or file.name.endswith(_DATATROVE_SIDE_FILES)

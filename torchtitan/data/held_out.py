@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan.config.data import Data
+from torchtitan.data.chat.samples import Packing
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.samples import Synthetic
 from torchtitan.data.sources import NothingHeldOutError, open_corpus, streams
@@ -39,6 +40,7 @@ class HeldOut:
     seq_len: int
     read_windows: Callable[[range], Windows]
     corpus: Corpus | None = None  # none for `synthetic`
+    conversations: bool = False  # `size` then counts their padding too
 
     @property
     def count(self) -> int:
@@ -47,6 +49,8 @@ class HeldOut:
 
     @property
     def description(self) -> str:
+        if self.conversations:
+            return f"{self.name}: conversations in {self.count:,} windows"
         return f"{self.name}: {self.size:,} tokens in {self.count:,} windows"
 
     def read(self, rows: range, length: int | None = None) -> Sequences:
@@ -57,18 +61,24 @@ class HeldOut:
         for whole, part in zip(windows, self.read_windows(real), strict=True):
             whole[: len(real), :window] = part
         present = np.minimum(self.size - np.array(rows)[:, None] * window, window)
-        labels = np.where(np.arange(1, length + 1) < present, windows.tokens[:, 1:], IGNORE)
+        labels = np.where((np.arange(1, length + 1) < present) & ~windows.masked[:, 1:], windows.tokens[:, 1:], IGNORE)
         return Sequences(windows.tokens[:, :-1], windows.positions(), labels)
 
 
 def open_sets(
-    specs: Mapping[str, SourceSpec], data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, most: int = 0
+    specs: Mapping[str, SourceSpec],
+    data: Data,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    seq_len: int,
+    most: int = 0,
+    masks: bool = False,
 ) -> dict[str, HeldOut]:
     """One small source of a mixture may have nothing held out, and is then left out."""
     sets, empty = {}, []
     for name, spec in specs.items():
         try:
-            sets[name] = open_held_out(spec, data, tokenizer, vocab_size, seq_len, most)
+            sets[name] = open_held_out(spec, data, tokenizer, vocab_size, seq_len, most, masks)
         except NothingHeldOutError as error:
             empty.append(str(error))
     if empty and not sets:
@@ -79,9 +89,18 @@ def open_sets(
 
 
 def open_held_out(
-    spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, seq_len: int, most: int = 0
+    spec: SourceSpec,
+    data: Data,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    seq_len: int,
+    most: int = 0,
+    masks: bool = False,
 ) -> HeldOut:
-    """The first `most` windows, or all. Text goes through the token cache, even if training streams."""
+    """The first `most` windows, or all. Text goes through the token cache, even if training streams.
+
+    Conversations share a window only if the model's attention `masks`, or does so for `data.document_masking`.
+    """
     window, masking = seq_len + 1, data.document_masking
     if spec.name == "synthetic":
         samples, size = Synthetic(window, vocab_size, _SYNTHETIC_SEED), (most or SYNTHETIC_WINDOWS) * window
@@ -91,6 +110,8 @@ def open_held_out(
     if spec.split and not enough and streams(spec, data):
         enough = HELD_OUT_OF_A_STREAM
     corpus = open_corpus(spec, data, tokenizer, vocab_size, enough)
+    if corpus.holds_conversations:
+        return _conversations(Packing(corpus, window, together=masks or masking), most)
     size = min(corpus.size, enough or corpus.size)
     if size < 2:
         raise InputError(f"{corpus.name} has one token, so there is nothing to predict. Give {spec.path_key} more.")
@@ -103,3 +124,18 @@ def open_held_out(
         return corpus.read([row * window for row in rows], window, masking)
 
     return HeldOut(corpus.name, corpus.fingerprint(), size, seq_len, read, corpus)
+
+
+def _conversations(packing: Packing, most: int) -> HeldOut:
+    corpus, window, count = packing.corpus, packing.window, min(packing.count, most or packing.count)
+    packing.note_cuts()
+    labels = 0
+    for index in range(count):  # a bad id is named now, as in plain text
+        labels += int((~packing.read([index]).masked).sum())
+        advance()
+    if not labels:
+        raise InputError(
+            f"{corpus.name} has no assistant's token within {window:,} tokens of a conversation's start, so there is "
+            "nothing to score. Give it answers, or use longer sequences."
+        )
+    return HeldOut(corpus.name, corpus.fingerprint(), count * window, window - 1, packing.read, corpus, True)

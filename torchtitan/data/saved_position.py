@@ -25,6 +25,9 @@ class SavedData(NamedTuple):
         named = [source for source in sources if source.get("name") == name]
         return any("lanes" in source for source in named or sources)
 
+    def is_plain_text(self, name: str) -> bool:
+        return any(each.get("name") == name and not each.get("conversations") for each in self.state.get("sources", []))
+
 
 def joint_fingerprint(each: Sequence[str]) -> str:
     return each[0] if len(each) == 1 else digest_of(*each)

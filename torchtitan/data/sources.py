@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan.config.data import Data
+from torchtitan.data.chat.opening import chat_for, first_document
+from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.files import TABLE, TEXT, TOKENS, files_at, find_files, is_url, kind_of
 from torchtitan.data.local_copy import local_copy
 from torchtitan.data.names import HubName, SourceSpec, is_hub_id
 from torchtitan.data.readers.documents import Reading
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.sample import sample_files
@@ -21,7 +22,8 @@ from torchtitan.data.tokens.formats import open_token_files
 from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
+from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
 
 # Where PyTorch's torchtitan keeps it.
 C4_TEST_FOLDER = Path("tests/assets/c4_test")
@@ -36,6 +38,19 @@ def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: in
     if probe and not isinstance(opened, Corpus):
         _read_first_document(spec, opened)
     return opened
+
+
+def open_chat(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer) -> ChatEncoder | None:
+    """What encodes that source's conversations, by its first document; None if that is plain text."""
+    return chat_for(_read_first_document(spec, text), tokenizer, data.chat_template, data.chat_date)
+
+
+def holds_conversations(spec: SourceSpec, data: Data) -> bool:
+    """It needs no tokenizer of the job's, and tokenises nothing."""
+    opened = _open(spec, data.model_copy(update={"streaming": False}), load_tokenizer(), 2**32, streaming=True)
+    return (
+        opened.holds_conversations if isinstance(opened, Corpus) else isinstance(first_document(opened), Conversation)
+    )
 
 
 class Probe(NamedTuple):
@@ -53,11 +68,9 @@ def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size:
     if isinstance(opened, Corpus):
         opened.read([0], _PROBED_TOKENS, documents=False)
         return Probe(f"{opened.size:,} tokens", token_files=opened.file_count, corpus=opened)
-    _read_first_document(spec, opened)
-    is_stream = streams(spec, data)
-    return Probe(
-        f"{'a stream' if is_stream else 'text'} (shards: {len(opened.sizes):,})", is_stream, int(not is_stream)
-    )
+    is_stream, kind = streams(spec, data), "conversations" if open_chat(spec, opened, data, tokenizer) else "text"
+    kind = "a stream" + " of conversations" * (kind != "text") if is_stream else kind
+    return Probe(f"{kind} (shards: {len(opened.sizes):,})", is_stream, int(not is_stream))
 
 
 def streams(spec: SourceSpec, data: Data) -> bool:
@@ -65,10 +78,11 @@ def streams(spec: SourceSpec, data: Data) -> bool:
     return data.streaming or _through_datasets(_as_plain_files(spec))
 
 
-def _read_first_document(spec: SourceSpec, text: Text) -> None:
+def _read_first_document(spec: SourceSpec, text: Text) -> str:
     """A wrong column or an empty stream is named before the model is built."""
-    if not any(piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor())):
+    if not (first := first_document(text)):
         raise _no_documents(spec)
+    return first
 
 
 def _through_datasets(spec: SourceSpec) -> bool:
@@ -93,9 +107,9 @@ def _open(
     spec.check()
     hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
     field = spec.text_field
-    streamed = Reading(field, STREAMED_PIECE, between_words=True)
+    streamed = Reading(field, STREAMED_PIECE, between_words=True, messages=data.messages_field)
     # With a split, the cache must hold the documents that a stream would.
-    cached = streamed if spec.split else reading_for(tokenizer, field)
+    cached = streamed if spec.split else reading_for(tokenizer, field, data.messages_field)
     if _through_datasets(spec):
         from torchtitan.data.remote.text import dataset_text
 
@@ -115,6 +129,7 @@ def _open(
     _check_vocabulary(tokenizer, vocab_size)
     reading = streamed if streaming else cached
     variant = f"field {field}" if spec.path else "sample"
+    variant += f" messages {data.messages_field}" * (data.messages_field != MESSAGES)
 
     def identity() -> str:
         if streaming or (spec.split and data.streaming):  # which never reads all of the files
@@ -147,7 +162,10 @@ def _as_plain_files(spec: SourceSpec) -> SourceSpec:
 
 
 def _cached(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int) -> Corpus:
-    tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough)
+    def find_chat() -> ChatEncoder | None:
+        return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)
+
+    tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough, find_chat)
     return _corpus(spec, Corpus(spec.label, [tokens], vocab_size))
 
 

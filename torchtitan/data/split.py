@@ -11,6 +11,7 @@ from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.runtime.progress import advance
+from torchtitan.tokenizer.chat.sandbox import MAX_CHARACTERS
 
 # Every rank finds the ends of every stretch, so their number must not grow with the corpus.
 _MOST_STRETCHES, _SHORTEST_STRETCH = 256, 1024
@@ -60,8 +61,9 @@ def token_side(corpus: Corpus, split: Split) -> Corpus:
 
 
 def _document_start(corpus: Corpus, token: int) -> int:
-    """That of the document which holds the token. A very long document is cut instead."""
-    for reach in (2**11, _LONGEST_WHOLE_DOCUMENT):  # a file with no index has to be read
+    """That of the document which holds the token. A very long document is cut instead, unless it is a conversation."""
+    further = [4 * MAX_CHARACTERS] * corpus.holds_conversations  # a character is at most four tokens
+    for reach in (2**11, _LONGEST_WHOLE_DOCUMENT, *further):  # a file with no index has to be read
         if starts := corpus.document_starts(max(0, token + 1 - reach), token + 1):
             return starts[-1]
     return token

@@ -14,6 +14,7 @@ from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.native import rows as native
 
 IGNORE = -100  # the label of a token that does not count
+_ROW_MULTIPLE = 16  # matmuls want aligned sizes, and some libraries build a kernel for each
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
@@ -44,6 +45,16 @@ class ZLoss:
         picked = logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
         self.record(terms := self.weight * log_total.square() * counted)
         return ((log_total - picked) * counted + (terms - terms.detach())).sum()
+
+
+def counted_rows(labels: Tensor) -> Tensor:
+    """The flat indices of the labels that count, and of a few others. It waits for the device.
+
+    There are always some, so that every weight gets a gradient and every collective runs.
+    """
+    ignored = labels.flatten() == IGNORE
+    count = max(1, len(ignored) - int(ignored.sum()))
+    return ignored.to(torch.uint8).argsort(stable=True)[: -(-count // _ROW_MULTIPLE) * _ROW_MULTIPLE]
 
 
 def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -99,6 +110,7 @@ class ChunkedLoss:
     softmax: Softmax = field(default_factory=Softmax)
     softcap: float | None = None
     z_loss: ZLoss | None = None
+    mostly_ignored: bool = False  # as with conversations: the output layer then leaves those tokens out first
 
     def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """Hidden [..., dim], weight [vocab, dim], labels [...]."""

@@ -55,6 +55,8 @@ def apply_compile(
             steps = head.fused_loss.softmax
             if settings.backend == "inductor" and compat.overlaps_tensor_parallel():
                 compiled = functools.partial(compiled, options=compat.WITHOUT_OVERLAP)
+            if head.fused_loss.mostly_ignored:  # the last chunk has another number of rows each time
+                compiled = functools.partial(compiled, dynamic=None)
             softmax = Softmax(compiled(steps.log_total), compiled(steps.to_gradient))
             head.fused_loss = dataclasses.replace(head.fused_loss, softmax=softmax)
 

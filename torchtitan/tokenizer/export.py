@@ -40,7 +40,8 @@ def new_config(bos: str | None, eos: str) -> str:
 
 def for_transformers(tokenizer: Tokenizer) -> dict[str, str]:
     if isinstance(tokenizer, Tiktoken):
-        return _converted(tokenizer)
+        files = _converted(tokenizer) | {name: text for name, text in tokenizer.files.items() if name == CHAT_TEMPLATE}
+        return _with_templates(files, document_in(files, HF_CONFIG), tokenizer)
     assert isinstance(tokenizer, HuggingFace)
     files = {name: text for name, text in tokenizer.files.items() if name in HF_FILES}
     config = _UNLESS_GIVEN | document_in(files, HF_CONFIG) | _CLASS
@@ -52,11 +53,17 @@ def for_transformers(tokenizer: Tokenizer) -> dict[str, str]:
     for role, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
         if token is not None and not config.get(role):
             config[role] = names[token]
+    if tokenizer.has_outdated_ids or tokenizer.had_dropout or tokenizer.adds_bos != tokenizer.file_adds_bos:
+        files[HF] = _as_we_encode(tokenizer, names)
+    return _with_templates(files, config, tokenizer)
+
+
+def _with_templates(files: dict[str, str], config: Settings, tokenizer: Tokenizer) -> dict[str, str]:
     if templates := document_in(tokenizer.files, NAMED_TEMPLATES):
         templates |= {"default": files.pop(CHAT_TEMPLATE)} if CHAT_TEMPLATE in files else {}
         config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
-    if tokenizer.has_outdated_ids or tokenizer.had_dropout or tokenizer.adds_bos != tokenizer.file_adds_bos:
-        files[HF] = _as_we_encode(tokenizer, names)
+    elif CHAT_TEMPLATE in files and "chat_template" in config:  # other programs read only the configuration
+        config["chat_template"] = files[CHAT_TEMPLATE]
     return files | {HF_CONFIG: _text(config)}
 
 

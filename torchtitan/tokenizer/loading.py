@@ -1,6 +1,7 @@
 """Llama 3's tiktoken format, and Hugging Face's `tokenizer.json`."""
 
 import base64
+import copy
 import functools
 import itertools
 import json
@@ -18,11 +19,13 @@ from torchtitan.runtime.log import logger
 from torchtitan.text_files import read_small_text, user_path
 from torchtitan.tokenizer.byte_level import PRE_TOKENIZER, SPLIT_PATTERN, merges_of, spelled
 from torchtitan.tokenizer.settings import (
+    CHAT_TEMPLATE,
     HF,
     HF_ADDED,
     HF_CONFIG,
     HF_SPECIAL,
     MAX_FILE_BYTES,
+    NAMED_TEMPLATES,
     Settings,
     content_of,
     document_in,
@@ -37,6 +40,7 @@ TIKTOKEN = "tokenizer.model"
 # Version 1 of the reader left out the tokens that only the configuration lists, and applied BPE dropout. This file
 # names the version wherever that matters, so that a checkpoint's model keeps the ids that it was trained on.
 READER = "tokenizer_reader.json"
+_TEMPLATES = (CHAT_TEMPLATE, NAMED_TEMPLATES)
 
 # Llama 3 splits longer texts, and longer runs with or without spaces, which would overflow its regex engine.
 MAX_PIECE, MAX_RUN = 400_000, 25_000
@@ -93,6 +97,20 @@ class Tokenizer(ABC):
         """The same ids, with the names that they have in a model whose `rope_scaling` this is."""
         return self
 
+    def with_templates(self, files: Mapping[str, str]) -> "Tokenizer":
+        """With the chat templates among those files in place of its own, if there are any. The ids stay the same."""
+        if not (templates := {name: files[name] for name in _TEMPLATES if name in files}):
+            return self
+        other = copy.copy(self)
+        other.files = {name: text for name, text in self.files.items() if name not in _TEMPLATES} | templates
+        return other
+
+    def __copy__(self) -> "Tokenizer":
+        """`__reduce__` would read the files again."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
     @functools.cached_property
     def vocabulary_digest(self) -> str:
         """Equal for tokenizers that encode every text alike, whatever their format. Token folders store it."""
@@ -148,7 +166,7 @@ class Tiktoken(Tokenizer):
     def for_rope(self, scaling: str | None) -> Tokenizer:
         """The file is the same for Llama 3 and 3.1. Only their RoPE tells them apart."""
         llama31 = scaling == "llama3"
-        return self if llama31 == self._llama31 else Tiktoken(self._ranks, llama31)
+        return self if llama31 == self._llama31 else Tiktoken(self._ranks, llama31).with_templates(self.files)
 
     def _rules(self) -> Settings:
         ranks = self.ranks()
@@ -156,7 +174,7 @@ class Tiktoken(Tokenizer):
         return {"normalizer": None, "pre_tokenizer": PRE_TOKENIZER, "model": model, "added_tokens": {}}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tiktoken, (self._ranks, self._llama31)
+        return Tiktoken, (self._ranks, self._llama31), {"files": self.files}
 
 
 class HuggingFace(Tokenizer):
@@ -241,7 +259,9 @@ class HuggingFace(Tokenizer):
         self.adds_bos = self.file_adds_bos or (self.bos_id is not None and bool(settings.get("add_bos_token")))
 
     def _special_id(self, name: str) -> int | None:
-        self._tokenizer.add_special_tokens([name])
+        # Adding it again would reset its flags, such as whether it takes the spaces beside it.
+        if not any(token.special and token.content == name for token in self.added_tokens().values()):
+            self._tokenizer.add_special_tokens([name])
         return self._tokenizer.token_to_id(name)
 
     def _outline(self) -> tuple[int, dict[int, Settings]]:
@@ -250,6 +270,10 @@ class HuggingFace(Tokenizer):
     def _plain_added_tokens(self) -> dict[int, Settings]:
         """Those that a text can contain."""
         return {index: token.__getstate__() for index, token in self.added_tokens().items() if not token.special}
+
+    def as_read(self) -> str:
+        """A `tokenizer.json` with all that its configuration adds."""
+        return self._tokenizer.to_str()
 
     def added_tokens(self) -> dict[int, Any]:
         return dict(sorted(self._tokenizer.get_added_tokens_decoder().items()))
@@ -283,7 +307,7 @@ def tokenizer_from(files: Mapping[str, str]) -> Tokenizer:
     """From `Tokenizer.files`, as a checkpoint of any age stores them."""
     if HF in files:
         return HuggingFace(files, f"the checkpoint's {HF}", version=1)
-    return Tiktoken(_read_ranks(files.get(TIKTOKEN, ""), f"the checkpoint's {TIKTOKEN}"))
+    return Tiktoken(_read_ranks(files.get(TIKTOKEN, ""), f"the checkpoint's {TIKTOKEN}")).with_templates(files)
 
 
 def _load(path: Path) -> Tokenizer:
@@ -297,7 +321,7 @@ def _load(path: Path) -> Tokenizer:
             f"{error} {fix}" + " scripts/download_tokenizer.py fetches one." * (not path.exists())
         ) from None
     if not text.lstrip().startswith("{"):
-        return Tiktoken(_read_ranks(text, path))
+        return Tiktoken(_read_ranks(text, path)).with_templates(files_beside(path, _TEMPLATES))
     files = {HF: text} | files_beside(path)
     if (reader := path.with_name(READER)).is_file():
         files[READER] = read_small_text(reader, "the tokenizer's configuration", MAX_FILE_BYTES)

@@ -1,7 +1,7 @@
 """What the files beside a `tokenizer.json` say, read as `transformers` reads them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ HF_ADDED, CHAT_TEMPLATE = "added_tokens.json", "chat_template.jinja"
 HF_FILES = (HF, HF_CONFIG, HF_SPECIAL, HF_ADDED, CHAT_TEMPLATE)
 # `transformers` keeps further templates in a folder. A checkpoint has no folders, so it has them in one file.
 TEMPLATE_FOLDER, NAMED_TEMPLATES = "additional_chat_templates", "chat_templates.json"
+_BESIDE = (HF_SPECIAL, HF_CONFIG, HF_ADDED, CHAT_TEMPLATE, NAMED_TEMPLATES)
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -20,11 +21,10 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 Settings = dict[str, Any]
 
 
-def files_beside(path: Path) -> dict[str, str]:
+def files_beside(path: Path, names: Sequence[str] = _BESIDE) -> dict[str, str]:
     def read(file: Path) -> str:
         return read_small_text(file, "the tokenizer's configuration", MAX_FILE_BYTES)
 
-    names = (HF_SPECIAL, HF_CONFIG, HF_ADDED, CHAT_TEMPLATE, NAMED_TEMPLATES)
     files = {name: read(path.with_name(name)) for name in names if path.with_name(name).is_file()}
     if templates := sorted(path.with_name(TEMPLATE_FOLDER).glob("*.jinja")):
         files[NAMED_TEMPLATES] = json.dumps({file.stem: read(file) for file in templates})

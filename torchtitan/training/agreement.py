@@ -17,11 +17,13 @@ class Vote(NamedTuple):
     save: bool
     save_failed: bool
     peaks: Peaks
+    labels: int = 0  # that count in the next step, if some may not
 
     @classmethod
     def combine(cls, votes: list["Vote"]) -> "Vote":
-        errors, stops, saves, failures, peaks = zip(*votes, strict=True)
-        return cls(next(filter(None, errors), None), any(stops), any(saves), any(failures), Peaks.combine(peaks))
+        errors, stops, saves, failures, peaks, labels = zip(*votes, strict=True)
+        error = next(filter(None, errors), None)
+        return cls(error, any(stops), any(saves), any(failures), Peaks.combine(peaks), sum(labels))
 
 
 class Agreement:

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from torchtitan.config.schema import Config
 from torchtitan.data.blend import Blend, StepSamples, open_blend
+from torchtitan.data.chat.samples import Conversations
 from torchtitan.data.names import source_names, training_sources, validation_sources
 from torchtitan.data.remote.listings import Listings, listed_once, still_valid
 from torchtitan.data.samples import Packed
 from torchtitan.data.saved_position import SavedData
+from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.streaming.supply import alone
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError, RunError
@@ -42,6 +44,7 @@ class Batch(NamedTuple):
     passes: list[LocalBatch]
     tokens: int  # the labels that count, in the whole step
     own_tokens: int
+    size: int | None = None  # with conversations: all of the step's tokens, which its budget and speed count
 
 
 class _Unwanted(Exception):
@@ -81,12 +84,16 @@ class Feed:
         self._reader = Background("data")
         self._ahead: Future[StepSamples] | None = None
         self._agreed = False  # that every rank has read its part of the next step
+        self._labels = 0  # that count in that step, summed over all ranks
         self._skipped = dict.fromkeys(blend.streams, 0)  # records with no text, as last logged
+        self._cut = dict.fromkeys(blend.streams, 0)  # conversations that were too long, likewise
+        self.has_conversations = bool(blend.conversations)
 
     @property
     def corpora(self) -> list[Corpus | None]:
         """Of each source that has one."""
-        return [source.samples.corpus if isinstance(source.samples, Packed) else None for source in self._blend.sources]
+        opened = (source.samples for source in self._blend.sources)
+        return [samples.corpus if isinstance(samples, Packed | Conversations) else None for samples in opened]
 
     @property
     def _share(self) -> _Share:
@@ -127,6 +134,8 @@ class Feed:
                 figures[f"data/{source.name}/epochs"] = epochs
         for stream in self._blend.streams.values():
             figures[f"data/{stream.name}/skipped_records"] = stream.skipped
+            if isinstance(stream, Stream) and stream.chat:
+                figures[f"data/{stream.name}/cut_conversations"] = stream.position.cut
         return figures
 
     def next(self) -> Batch:
@@ -134,14 +143,27 @@ class Feed:
         agreed, self._agreed = self._agreed, False
         with contextlib.nullcontext() if agreed else self._world.raise_on_all_ranks():
             step = (self._ahead or self._read_ahead()).result()
-        share = self._share
+        share, tokens, is_masked = self._share, step.windows.tokens, self.has_conversations
+        own, size = self._own_labels(step), share.plan.global_size * (tokens.shape[1] - 1)
+        if is_masked and not agreed:
+            self._labels = self._world.sum([own])[0]
         self._blend.advance(step)
         self._note_skipped()
-        tokens = step.windows.tokens
-        positions = step.windows.positions() if self._blend.masking else None
-        passes = self._passes(share, tokens[:, :-1], positions, tokens[:, 1:])
+        positions = step.windows.positions() if self._blend.masking or is_masked else None
+        labels = np.where(step.windows.masked[:, 1:], IGNORE, tokens[:, 1:]) if is_masked else tokens[:, 1:]
+        passes = self._passes(share, tokens[:, :-1], positions, labels)
         self._ahead = self._read_ahead()
-        return Batch(passes, share.plan.global_size * (tokens.shape[1] - 1), len(share.own) * len(share.columns))
+        return Batch(passes, self._labels // self._copies, own, size) if is_masked else Batch(passes, size, own)
+
+    def next_labels(self) -> int:
+        """This rank's that count, for the vote, which so spares the step a collective. Call it after `error`."""
+        assert self._ahead is not None
+        return self._own_labels(self._ahead.result()) if self.has_conversations and not self._ahead.exception() else 0
+
+    def _own_labels(self, step: StepSamples) -> int:
+        share = self._share
+        masked = step.windows.masked[:, 1:][:, share.columns].sum() if self.has_conversations else 0
+        return len(share.own) * len(share.columns) - int(masked)
 
     def error(self) -> RunError | None:
         """This rank's, once its next step is read or given up. Another thread may call it."""
@@ -152,9 +174,9 @@ class Feed:
         cause = "".join(traceback.format_exception(error))  # a plugin's fault, or ours
         return RunError(f"rank {self._world.rank} failed to read its data:\n{cause}")
 
-    def accept(self, error: RunError | None) -> None:
-        """`error` is that of any rank."""
-        self._agreed = error is None
+    def accept(self, error: RunError | None, labels: int) -> None:
+        """`error` is that of any rank, and `labels` the sum of all ranks' `next_labels`."""
+        self._agreed, self._labels = error is None, labels
 
     def await_next(self, timeout: float, unwanted: Callable[[], bool]) -> None:
         """Until this rank's next step is read, is not wanted, or has made no progress for `timeout` seconds."""
@@ -201,6 +223,13 @@ class Feed:
             if stream.skipped.bit_length() > self._skipped[index].bit_length():  # each time that the count doubles
                 logger.warning(f"Skipped {stream.skipped:,} records with no text in {stream.name} so far.")
             self._skipped[index] = stream.skipped
+            if (cut := stream.position.cut if isinstance(stream, Stream) else 0).bit_length() > self._cut[
+                index
+            ].bit_length():
+                logger.warning(
+                    f"{cut:,} conversations in {stream.name} were longer than a sample so far, and were cut."
+                )
+            self._cut[index] = cut
 
 
 def open_in_turn(world: World, open_data: Callable[[], T]) -> T:

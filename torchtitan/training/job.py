@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 import time
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import date, timedelta
 
 import torch
 from torch import nn
@@ -12,11 +12,13 @@ from torch import nn
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
+from torchtitan.data.chat.opening import note_idle_chat_keys, parse_date
 from torchtitan.data.names import training_sources, validation_sources
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
+from torchtitan.kernels.names import WITH_MASKS
 from torchtitan.models.build import build_module
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
@@ -49,6 +51,8 @@ from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import task
 from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
+from torchtitan.tokenizer.chat.templates import templates_in, with_template
 from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
 from torchtitan.training.ema import RunningAverage
 from torchtitan.training.feed import Feed, open_feed
@@ -87,9 +91,15 @@ def build_job(
     seed = world.broadcast(secrets.randbits(31)) if config.debug.seed is None else config.debug.seed
     with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)
-        tokenizer = load_tokenizer(config.model.tokenizer_path)
+        tokenizer = with_template(load_tokenizer(config.model.tokenizer_path), config.data.chat_template)
         recipe = runnable_recipe(config, world.size, tokenizer.vocab_size, peek=False)
+        if config.data.chat_template:  # checkpoints will carry it, even if no source needs it
+            ChatEncoder(tokenizer, parse_date(config.data.chat_date)).check()
     config = replace(recipe.config, {"debug.seed": seed, "training.global_batch_size": recipe.batch.global_size})
+    if templates_in(tokenizer.files):
+        tokenizer = tokenizer.for_rope(recipe.shape.rope_scaling)  # which names Llama 3.1's end of a tool call
+    if tells_the_date(tokenizer) and config.data.chat_date is None:  # resolved once, as the seed is
+        config = replace(config, {"data.chat_date": world.broadcast(str(date.today()))})
     recipe = dataclasses.replace(recipe, config=config)
 
     set_determinism(config.debug)
@@ -97,17 +107,19 @@ def build_job(
     meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
     tasks = open_tasks(recipe, tokenizer, meshes, world)  # before the data, which can take long to tokenise
     feed = open_feed(recipe, tokenizer, meshes, world, data)
-    held_out = open_validation(recipe, tokenizer, world, feed.fingerprint, feed.listings)
+    held_out = open_validation(recipe, tokenizer, world, feed.fingerprint, feed.listings, feed.has_conversations)
     sets, specs = held_out.sets if held_out else {}, validation_sources(config)
     corpora = [*feed.corpora, *(each.corpus for each in sets.values())]
     with world.raise_on_all_ranks():
         check_tokenizer(corpora, tokenizer, config, lenient=any_tokens)
     note_idle_dtypes([*training_sources(config), *map(specs.__getitem__, sets)], corpora, config)
+    if not (feed.has_conversations or any(each.conversations for each in sets.values())):
+        note_idle_chat_keys(config.data)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     family = family_of(recipe.shape)
     with world.raise_on_all_ranks():
         check_toolchain(config.compile, world.device)
-        kernels = kernels_for(recipe, world.device, dtype)
+        kernels = kernels_for(recipe, world.device, dtype, feed.has_conversations)
         model = with_balancing(build_model(recipe, meshes, world.device, dtype, kernels), recipe, meshes, world.device)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
     _check_settings_apply(config, model, family.plan, world)
@@ -238,18 +250,24 @@ def build_step(
     return step
 
 
-def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Kernels:
+def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype, conversations: bool = False) -> Kernels:
     config, checkpointing = recipe.config, recipe.config.activation_checkpoint
+    if conversations and config.model.attention.lower() not in WITH_MASKS:
+        raise InputError(
+            f'model.attention = {shown(config.model.attention)} cannot keep conversations apart. Use "auto".'
+        )
     work = Workload(
         dtype,
         recipe.shape.head_dim,
-        document_masking=config.data.document_masking,
+        document_masking=config.data.document_masking or conversations,
         context_parallel=recipe.layout.cp > 1,
         sliding_window=recipe.cost.has_windows,
         separate_projections=checkpointing.mode == "selective" and checkpointing.selective_ac_option.lower() == "op",
         split_backward=recipe.split_backward,
     )
-    return choose_kernels(device, config.model.attention, config.debug.reference_kernels, work)
+    kernels = choose_kernels(device, config.model.attention, config.debug.reference_kernels, work)
+    loss = kernels.loss and dataclasses.replace(kernels.loss, mostly_ignored=conversations)
+    return dataclasses.replace(kernels, loss=loss)
 
 
 def build_model(

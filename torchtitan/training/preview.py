@@ -1,5 +1,7 @@
 """The samples that a job trains on at one step, found with no model and no other rank."""
 
+import functools
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,7 +24,7 @@ from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.recipe.resolve import check_recipe, with_tokenizer_at_hand
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World, lone_world
-from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
 from torchtitan.training.feed import listings_for
 from torchtitan.training.resume import inherited_config
 from torchtitan.training.start import Start, inspect_start, store_of
@@ -36,6 +38,9 @@ class ShownSample:
     token_ids: list[int]  # with the last one's label
     text: str
     documents: list[Origin]
+    counted: list[bool] | None = None  # of conversations: whether the loss counts each token
+    parts: list[tuple[str, bool]] | None = None  # their text again, in stretches that count or do not
+    padding: int = 0  # the last of `token_ids`, which have no text
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     config = _as_last_run(config)
     tokenizer = load_tokenizer(config.model.tokenizer_path)
     recipe = check_recipe(config, ranks, tokenizer.vocab_size)
+    tokenizer = tokenizer.for_rope(recipe.shape.rope_scaling)
     if step > (last := recipe.config.training.steps):
         logger.warning(f"note: the job ends with step {last:,}. This is what it would train on if it went on.")
     if sample is not None and sample >= (size := recipe.timeline.at(step).global_batch_size):
@@ -78,15 +84,34 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     shown, streams = [], blend.streams
     for slot, (source, index) in enumerate(zip(draw.sources.tolist(), draw.indices.tolist(), strict=True)):
         ids = windows.tokens[slot].tolist()
-        text = tokenizer.decode([token for token in ids if token < tokenizer.vocab_size])
         if source in streams:
             origins = streamed.origins.get(slot, [])
         else:
             origins = blend.indexed(source, draw.after.window).origins(index)
-        shown.append(ShownSample(blend.sources[source].name, ids, text, origins))
+        sample_of = functools.partial(ShownSample, blend.sources[source].name, ids, documents=origins)
+        if source in blend.conversations:
+            counted, padding = (~windows.masked[slot]).tolist(), windows.padding(slot)
+            parts = _parts(ids[: len(ids) - padding], counted, tokenizer)
+            shown.append(sample_of("".join(text for text, _ in parts), counted=counted, parts=parts, padding=padding))
+        else:
+            shown.append(sample_of(_text(ids, tokenizer)))
     if sample is None:
         return ShownStep(shown, _unskipped_steps(blend, draw), [])
     return ShownStep([shown[sample]], _unskipped_steps(blend, draw), _spread(blend, draw, sample))
+
+
+def _text(ids: list[int], tokenizer: Tokenizer) -> str:
+    return tokenizer.decode([token for token in ids if token < tokenizer.vocab_size])
+
+
+def _parts(ids: list[int], counted: list[bool], tokenizer: Tokenizer) -> list[tuple[str, bool]]:
+    """Each is decoded after the one before, since some tokenizers drop a space at the start of a text."""
+    parts, before = [], list[int]()
+    for counts, group in itertools.groupby(zip(ids, counted, strict=False), key=lambda pair: pair[1]):
+        own = [token for token, _ in group]
+        parts.append((_text(before + own, tokenizer)[len(_text(before, tokenizer)) :], counts))
+        before = own
+    return parts
 
 
 def _spread(blend: Blend, draw: Draw, slot: int) -> list[Spread]:
@@ -148,6 +173,8 @@ def _as_last_run(config: Config) -> Config:
         ran = load_config([f"--job.config_file={dump.path / 'config.toml'}"])
         if config.debug.seed is None:
             config = replace(config, {"debug.seed": ran.debug.seed})
+        if config.data.chat_date is None:
+            config = replace(config, {"data.chat_date": ran.data.chat_date})
         if config.training.global_batch_size == -1:
             config = replace(config, {"training.global_batch_size": ran.training.global_batch_size})
     if config.debug.seed is not None:

@@ -129,6 +129,7 @@ def _inherited(config: Config, start: Start, progress: Progress | None) -> dict[
     offered: dict[str, Any] = {}
     if progress or start.step is not None:
         offered["debug.seed"] = state.settings.get("debug.seed")
+        offered["data.chat_date"] = state.settings.get("data.chat_date")
     if progress:
         offered["training.global_batch_size"] = state.settings.get("training.global_batch_size")
     sizes = {}

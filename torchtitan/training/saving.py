@@ -9,7 +9,7 @@ import torch
 from torchtitan.checkpoint.buffers import SavedBuffers
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
-from torchtitan.checkpoint.interop.hints import Hints, hints_for
+from torchtitan.checkpoint.interop.hints import Hints, hints_for, with_ends_of_turns
 from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.checkpoint.native.commit import Committer, Save
 from torchtitan.checkpoint.native.saver import Saver
@@ -56,7 +56,9 @@ def _whole(job: Job) -> dict[str, Part]:
 
 
 def _hints_of(job: Job, start: Start | None) -> Hints:
-    return hints_for(start.checkpoint.state, job.tokenizer, goes_on=start.step is not None) if start else {}
+    hints = hints_for(start.checkpoint.state, job.tokenizer, goes_on=start.step is not None) if start else {}
+    chats = job.feed.has_conversations or job.recipe.config.data.chat_template
+    return with_ends_of_turns(hints, job.tokenizer) if chats else hints
 
 
 class Checkpoints:

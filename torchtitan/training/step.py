@@ -51,14 +51,15 @@ class TrainStep:
     def __call__(self, batch: Batch) -> StepResult:
         self.done += 1
         self.scheduled += 1
-        self.tokens += batch.tokens
+        size = batch.tokens if batch.size is None else batch.size
+        self.tokens += size
         self.seeds.begin_step(self.done)
         lr = self.lr_at(self.scheduled, self.done)
 
         # The only scaling anywhere: summing over accumulation steps, microbatches and ranks then gives the mean.
         scale = 1 / max(1, batch.tokens)
         if self.balancer:
-            self.balancer.begin(scale)
+            self.balancer.begin(1 / max(1, size))  # every token is routed, whether its label counts or not
         if self.z_loss:
             self.z_loss.begin()
         if self.layer_stats:
@@ -69,6 +70,8 @@ class TrainStep:
         outcome = self.update.finish(self.guard.veto(loss))
         self.guard.record(loss, outcome.skipped)
         figures: list[Figures] = [lambda: {"z_loss": z_loss[0].item()}] if z_loss else []
+        if batch.size is not None:
+            figures.append(lambda: {"loss_tokens": batch.tokens})
         if self.balancer:
             figures.append(self.balancer.finish(outcome.skipped).figures)
         if self.layer_stats:

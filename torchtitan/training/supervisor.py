@@ -80,7 +80,8 @@ class Supervisor:
     def _vote(self, step: int) -> Vote:
         error = self.job.feed.error()  # first, since it waits
         stop, checkpoints = self.stop.received, self.checkpoints
-        return Vote(error, stop, checkpoints.due(step, stop), checkpoints.failed, self.metrics.meter.own_peaks())
+        peaks, labels = self.metrics.meter.own_peaks(), self.job.feed.next_labels()
+        return Vote(error, stop, checkpoints.due(step, stop), checkpoints.failed, peaks, labels)
 
     def agree(self, step: int) -> Due:
         """The vote has long been counted, unless some rank's next samples are late."""
@@ -88,7 +89,7 @@ class Supervisor:
         with self.goodput.spent_on("data"):
             job.feed.await_next(self._config.comm.train_timeout_seconds, unwanted=lambda: last or self.stop.received)
             vote = self._outcome()
-        job.feed.accept(vote.data_error)
+        job.feed.accept(vote.data_error, vote.labels)
         failure = None if last or vote.stop else vote.data_error
         validation = job.validation.due(step) and (last or not vote.stop)
         if validation and (changed := job.validation.changed_data(job.world)):

@@ -42,7 +42,7 @@ class Validation:
         try:
             with world.raise_on_all_ranks():
                 for corpus in filter(None, (each.corpus for each in self.sets)):
-                    corpus.check_unchanged(self.recipe.config.data.document_masking)
+                    corpus.check_unchanged(self.recipe.config.data.document_masking or corpus.holds_conversations)
         except RunError as error:
             return error
         return None
@@ -55,26 +55,32 @@ class Validation:
 
 
 def open_validation(
-    recipe: Recipe, tokenizer: Tokenizer, world: World, trained_on: str, listings: Listings
+    recipe: Recipe, tokenizer: Tokenizer, world: World, trained_on: str, listings: Listings, masks: bool = False
 ) -> HeldOutSets | None:
-    """`trained_on` is the fingerprint of the training data."""
+    """`trained_on` is the fingerprint of the training data. `masks` says that attention keeps conversations apart."""
     config, settings = recipe.config, recipe.config.validation
     if not settings.enable:
         return None
     specs = {name: spec.listed(listings) for name, spec in validation_sources(config).items()}
     # By the global batch, so that the layout does not decide which windows are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
-    sets = open_on_all_ranks(specs, recipe, tokenizer, world, settings.seq_len or config.training.seq_len, most)
+    sets = open_on_all_ranks(specs, recipe, tokenizer, world, settings.seq_len or config.training.seq_len, most, masks)
     if any(each.fingerprint == trained_on for each in sets.values()):
         logger.warning("Validation reads the training data. Set validation.dataset_path for a held-out score.")
     return HeldOutSets(sets, tokenizer, recipe.shape.vocab_size)
 
 
 def open_on_all_ranks(
-    specs: dict[str, SourceSpec], recipe: Recipe, tokenizer: Tokenizer, world: World, seq_len: int, most: int
+    specs: dict[str, SourceSpec],
+    recipe: Recipe,
+    tokenizer: Tokenizer,
+    world: World,
+    seq_len: int,
+    most: int,
+    masks: bool = False,
 ) -> dict[str, HeldOut]:
     data, vocab_size = recipe.config.data, recipe.shape.vocab_size
-    sets = open_in_turn(world, lambda: open_sets(specs, data, tokenizer, vocab_size, seq_len, most))
+    sets = open_in_turn(world, lambda: open_sets(specs, data, tokenizer, vocab_size, seq_len, most, masks))
     # With unequal counts of windows, one rank would wait for a forward pass that another never runs.
     if not world.agree(" ".join(each.fingerprint for each in sets.values())):
         raise InputError(

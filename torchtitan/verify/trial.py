@@ -82,6 +82,7 @@ def plan_trial(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as
         "model.vocab_size": recipe.shape.vocab_size,
         "training.dataset": "synthetic",
         "training.dataset_path": None,
+        "data.chat_template": None,
         "data.sources": [],
         "validation.enable": False,
         "validation.split": 0.0,

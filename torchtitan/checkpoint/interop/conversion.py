@@ -13,7 +13,7 @@ from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, repo
 from torchtitan.checkpoint.interop.export import Export, foreign_contents
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes, to_document
-from torchtitan.checkpoint.interop.hints import Hints, generation_document, hints_for, token_fields
+from torchtitan.checkpoint.interop.hints import Hints, generation_document, hints_for, token_fields, with_ends_of_turns
 from torchtitan.checkpoint.native.commit import Save, save_alone
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
@@ -88,6 +88,7 @@ def export_checkpoint(world: World, config: Config, source: str, destination: st
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
     hints, seq_len = hints_for(opened.state, tokenizer), opened.state.trained_length
+    hints = with_ends_of_turns(hints, tokenizer) if config.data.chat_template else hints
     export = plan_export(shape, tokenizer, hints, seq_len, dtype)
     check_weights(weight_shapes(opened.tensors), export.shape, source, f"a {shape.family} of its sizes")
     export.check(opened.tensors)

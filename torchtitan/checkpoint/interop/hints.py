@@ -9,6 +9,8 @@ from typing import Any
 
 from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, read_json
 from torchtitan.checkpoint.state import State
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
+from torchtitan.tokenizer.chat.templates import templates_in
 from torchtitan.tokenizer.export import stop_ids
 from torchtitan.tokenizer.loading import Tokenizer, tokenizer_from
 from torchtitan.tokenizer.names import TokenNames
@@ -74,6 +76,13 @@ def _translated(document: Hints, translate: Callable[[Any], list[int]]) -> dict[
         elif ids := translate(value):
             kept[key] = ids if isinstance(value, list) else ids[0]
     return kept
+
+
+def with_ends_of_turns(hints: Hints, tokenizer: Tokenizer | None) -> Hints:
+    """For a model that learns or uses its tokenizer's chat template, and so has to stop where that ends a turn."""
+    if tokenizer is None or not templates_in(tokenizer.files):
+        return hints
+    return {**hints, "stop_ids": list(dict.fromkeys([*hints.get("stop_ids", ()), *ChatEncoder(tokenizer).stop_ids]))}
 
 
 def all_stop_ids(hints: Hints, tokenizer: Tokenizer | None) -> list[int]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
+from torchtitan.data.chat.records import MESSAGES
 from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE
 from torchtitan.data.readers.json_records import read_json
 from torchtitan.data.readers.local import LocalFile
@@ -43,6 +44,12 @@ class Reading(NamedTuple):
     between_words: bool = False
     title: str | None = None  # a field that goes above the text
     by_line: bool = False  # each line of a plain text file is a document
+    messages: str = MESSAGES  # the field that holds a conversation
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """As fingerprints have it. Those of plain text are older than `messages`."""
+        return tuple(self)[: -1 if self.messages == MESSAGES else None]
 
     def cut(self, text: str, start: int = 0) -> int:
         """Where the piece that begins at `start` ends."""
@@ -129,12 +136,12 @@ class Documents:
             raise unreadable(f"{self._name}{place}", error) from None
 
     def _pieces(self, raw: IO[bytes]) -> Iterator[Piece]:
-        kind, field, title = self._file.kind, self._reading.field, self._reading.title
+        kind, fields = self._file.kind, (self._reading.field, self._reading.title, self._reading.messages)
         if kind in (PARQUET, ARROW):
             from torchtitan.data.readers.columns import read_columns
 
             done = self._start.records
-            for row, text in enumerate(read_columns(raw, field, title, done), done + 1):
+            for row, text in enumerate(read_columns(raw, *fields, done), done + 1):
                 yield Piece(text, record=row)
             return
         stream = _decompressed(raw)
@@ -142,9 +149,9 @@ class Documents:
         lines = self._lines = Lines(decoded(stream), self._start)
         pieces: Iterator[Piece]
         if kind == JSON:
-            pieces = _numbered(read_json(lines, field, title), lines)
+            pieces = _numbered(read_json(lines, *fields), lines)
         elif kind == TABLE:
-            pieces = _numbered(read_table(lines, field, title, functools.partial(_note, self._name)), lines)
+            pieces = _numbered(read_table(lines, *fields, functools.partial(_note, self._name)), lines)
         elif self._reading.by_line:
             pieces = _numbered(_each_line(lines), lines)
         else:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from torchtitan.data.chat.records import conversation_columns, document_of
 from torchtitan.data.readers.json_values import MAX_DEPTH, TOO_DEEP, TOO_MANY_DIGITS, not_json, read_values
 from torchtitan.data.readers.records import Lines, Malformed, find_column, text_of, titled
 
@@ -13,29 +14,31 @@ _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is unambiguou
 _BLANK = " \t\n\ufeff"
 
 
-def read_json(lines: Lines, field: str, title: str | None) -> Iterator[str]:
+def read_json(lines: Lines, field: str, title: str | None, messages: str) -> Iterator[str]:
     # By the character, since an array may be one line of any length.
     while (first := lines.text.read(1)) and first in _BLANK:
         lines.number += first == "\n"
     lines.record_line = lines.number + 1
     if first == "[":
-        records = _by_value(lines, first, field)
+        records = _by_value(lines, first, field, messages)
     elif first:
         lines.carry = first
         line = next(lines)
         lines.number -= 1
-        records = _by_line(lines, line) if _is_record(line, field) else _by_value(lines, line, field)
+        records = (
+            _by_line(lines, line) if _is_record(line, field, messages) else _by_value(lines, line, field, messages)
+        )
     else:
         return
     for record in records:
         _check_depth(record)
-        text = text_of(record, field)
+        text = text_of(record, field) if title else document_of(record, field, messages)
         yield titled(text_of(record, title), text) if title and text else text
 
 
-def _is_record(line: str, field: str) -> bool:
+def _is_record(line: str, field: str, messages: str) -> bool:
     try:
-        return _wrapped(_decode(line)[0], field) is None
+        return _wrapped(_decode(line)[0], field, messages) is None
     except json.JSONDecodeError:
         return False
 
@@ -81,20 +84,23 @@ def _check_depth(record: Any) -> None:
     raise Malformed(TOO_DEEP)
 
 
-def _wrapped(value: Any, field: str) -> list[Any] | None:
+def _wrapped(value: Any, field: str, messages: str) -> list[Any] | None:
     """The records of an export such as `{"data": [...]}`."""
     if not isinstance(value, dict) or find_column(value, field):
         return None
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-    return lists[0] if len(lists) == 1 else None
+    if len(lists) != 1:
+        return None
+    holds_records = find_column(lists[0][0], field) or conversation_columns(lists[0][0], messages)
+    return lists[0] if holds_records or not conversation_columns(value, messages) else None
 
 
-def _by_value(lines: Lines, begun: str, field: str) -> Iterator[Any]:
+def _by_value(lines: Lines, begun: str, field: str, messages: str) -> Iterator[Any]:
     values = read_values(lines, begun)
     if (first := next(values, None)) is None:
         return
     ahead = [first]
-    if not first.is_item and (inner := _wrapped(first.content, field)):
+    if not first.is_item and (inner := _wrapped(first.content, field, messages)):
         ahead += itertools.islice(values, 1)
         if len(ahead) == 1:
             ahead = [first._replace(content=record) for record in inner]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from torchtitan.data.chat.records import conversation_columns, conversation_of
 from torchtitan.data.readers.records import (
     MAX_RECORD_CHARACTERS,
     Lines,
@@ -31,13 +32,16 @@ class _Header(NamedTuple):
     spaced: bool  # as in `id, text`
 
 
-def read_table(lines: Lines, field: str, title: str | None, note: Callable[[str], None]) -> Iterator[str]:
+def read_table(
+    lines: Lines, field: str, title: str | None, messages: str, note: Callable[[str], None]
+) -> Iterator[str]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    header = _find_header(lines, field, note)
+    header = _find_header(lines, field, messages, note)
     if header is None:
         return
     lines.jump()
-    width, column = len(header.names), header.names.index(find_column(header.names, field) or field)
+    text = find_column(header.names, field)
+    width, column = len(header.names), header.names.index(text or conversation_columns(header.names, messages)[0])
     for row, ended in _rows(lines, header):
         if not any(cell.strip() for cell in row):
             if row:
@@ -50,6 +54,8 @@ def read_table(lines: Lines, field: str, title: str | None, note: Callable[[str]
                 f"the row has {len(row)} cells, but the header has {width}. It is cut short, or a text that holds "
                 f"{header.separator!r} or a line end needs double quotes around it"
             )
+        elif not text:
+            yield conversation_of(dict(itertools.zip_longest(header.names, row[:width])), messages)
         elif title:
             cells = dict(itertools.zip_longest(header.names, row[:width]))
             yield titled(text_of(cells, title), clean(row[column], "the text"))
@@ -66,7 +72,7 @@ def _readings(line: str) -> list[tuple[list[str], str]]:
     return sorted(((_cells(line, separator), separator) for separator in _SEPARATORS), key=lambda pair: -len(pair[0]))
 
 
-def _find_header(lines: Lines, field: str, note: Callable[[str], None]) -> _Header | None:
+def _find_header(lines: Lines, field: str, messages: str, note: Callable[[str], None]) -> _Header | None:
     above: list[tuple[int, list[str]]] = []
     for line in itertools.islice(filter(_has_cells, lines), MAX_TITLE_ROWS + 1):
         number = lines.number
@@ -76,7 +82,8 @@ def _find_header(lines: Lines, field: str, note: Callable[[str], None]) -> _Head
             line = line.replace("\n", " ") + rest  # a cell with a line break
         readings = _readings(line)
         for names, separator in readings:
-            if find_column(names, field) and not _is_data(names, number, above) and not _is_title(names, lines, field):
+            is_header = find_column(names, field) or _names_conversations(names, messages)
+            if is_header and not _is_data(names, number, above) and not _is_title(names, lines, field):
                 if above:
                     note(f"its header is on line {number}, and the lines above that are left out")
                 return _Header(names, separator if len(names) > 1 else _NO_SEPARATOR, f"{separator} " in line)
@@ -85,6 +92,12 @@ def _find_header(lines: Lines, field: str, note: Callable[[str], None]) -> _Head
         return None
     lines.record_line, names = next((found for found in above if _is_names(found[1])), above[0])
     raise missing_column(filter(None, names), field)
+
+
+def _names_conversations(row: list[str], messages: str) -> bool:
+    """A title such as `Conversations` stands alone in its row, and has a capital."""
+    found = conversation_columns(row, messages)
+    return bool(found) and (sum(map(bool, row)) > 1 or found[0] == messages or found[0].islower())
 
 
 def _has_cells(line: str) -> bool:

@@ -26,7 +26,7 @@ def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
     if spec.name in REGISTERED:
         from torchtitan.data.remote.through_datasets import registered_text
 
-        return registered_text(spec)
+        return registered_text(spec, reading.messages)
     if spec.version_1:
         from torchtitan.data.remote.version_1 import version_1_text
 
@@ -36,14 +36,16 @@ def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
         assert spec.path and spec.named
         found = find_files(spec.path, spec.path_key, duplicates=data.keep_duplicate_files)
         files = local_copy(found, spec.named.configuration, spec.named.split)
-        return files_text(files, reading, lambda: sampled_identity(files, repr(tuple(reading))))
+        return files_text(files, reading, lambda: sampled_identity(files, repr(reading.identity)))
     listing = _listing(spec)
     if listing.reader == "datasets":
         from torchtitan.data.remote.hub import load_from_hub
         from torchtitan.data.remote.through_datasets import iterable_text
 
         assert spec.hub_name
-        return iterable_text(spec, load_from_hub(spec, spec.hub_name._replace(revision=listing.commit)))
+        return iterable_text(
+            spec, load_from_hub(spec, spec.hub_name._replace(revision=listing.commit)), messages=reading.messages
+        )
     return _listed_text(listing, data, reading._replace(by_line=listing.reader == "lines"))
 
 
@@ -72,4 +74,4 @@ def _listed_text(listing: Listing, data: Data, reading: Reading) -> Text:
         entry = Entry(urls[index], sizes[index], versions[index], pinned=bool(listing.commit))
         return Documents(RemoteFile(entry, cache, listing.id), reading, start)
 
-    return Text(digest_of(names, sizes, versions, listing.excerpt, *reading), sizes, open_shard, urls)
+    return Text(digest_of(names, sizes, versions, listing.excerpt, *reading.identity), sizes, open_shard, urls)

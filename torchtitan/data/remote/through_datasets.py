@@ -11,6 +11,7 @@ from typing import Any
 
 import datasets
 
+from torchtitan.data.chat.records import MESSAGES, conversation_of, document_of
 from torchtitan.data.files import files_at, is_url
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.readers.documents import Documents, Reading, Text
@@ -39,7 +40,7 @@ def configure_datasets() -> None:
     datasets.config.USE_PARQUET_EXPORT = False  # sizes from a second server, which a stream does not need
 
 
-def registered_text(spec: SourceSpec) -> Text:
+def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> Text:
     configure_datasets()
     entry = REGISTERED[spec.name or ""]
 
@@ -60,24 +61,30 @@ def registered_text(spec: SourceSpec) -> Text:
     if isinstance(loaded, datasets.Dataset):
         loaded = loaded.to_iterable_dataset(max(1, min(len(loaded) // _ROWS, _FEW_SHARDS)))
     if isinstance(loaded, datasets.IterableDataset):
-        return iterable_text(spec, loaded)
+        return iterable_text(spec, loaded, messages=messages)
 
     def rows(shard: int, skip: int) -> Iterator[Any]:
         return after(skip, loaded if isinstance(loaded, Sequence) else load())
 
-    records = Records(spec.label, rows, _processing(spec), lambda shard, error: None)
+    records = Records(spec.label, rows, _processing(spec, messages), lambda shard, error: None)
     return identified(spec, records, 1, [])
 
 
-def _processing(spec: SourceSpec) -> Callable[[Any], str]:
+def _processing(spec: SourceSpec, messages: str) -> Callable[[Any], str]:
     if (entry := REGISTERED.get(spec.name or "")) and (processor := entry.processor):
-        return lambda record: clean(processor(record), "what its processor returns")
+        return lambda record: _processed(processor(record))
     if title := spec.title_field:
         return lambda record: (text := text_of(record, "text")) and titled(text_of(record, title), text)
-    return functools.partial(text_of, field=spec.text_field)
+    return functools.partial(document_of, field=spec.text_field, messages=messages)
 
 
-def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = ()) -> Text:
+def _processed(result: Any) -> str:
+    if isinstance(result, list) and result and isinstance(result[0], Mapping):
+        return conversation_of({MESSAGES: result})
+    return clean(result, "what its processor returns")
+
+
+def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), messages: str = MESSAGES) -> Text:
     """`files` are the local ones that it reads."""
     # Not in a new run, whose shards would then depend on the version of `datasets`.
     if spec.version_1 and dataset.num_shards < _FEW_SHARDS and not files and hasattr(dataset, "reshard"):
@@ -115,7 +122,7 @@ def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = ()) ->
             fix = f" Leave {spec.dataset_key} unset to read the files without it." if files else ""
             raise InputError(f"`datasets` cannot read {place}: {gist(error)}.{fix}") from None
 
-    return identified(spec, Records(spec.label, rows, _processing(spec), diagnose), count, files)
+    return identified(spec, Records(spec.label, rows, _processing(spec, messages), diagnose), count, files)
 
 
 @contextlib.contextmanager

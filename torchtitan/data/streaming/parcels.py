@@ -5,8 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan.data.streaming.schedule import Spans
 from torchtitan.data.tokens.corpus import Windows
+
+MASKED = 1 << 30
+
+
+class Spans(NamedTuple):
+    """Documents or parts of them, in the stream's order."""
+
+    readers: np.ndarray
+    offsets: np.ndarray  # among all tokens that the reader has reported to this schedule
+    lengths: np.ndarray
 
 
 class Parts(NamedTuple):
@@ -57,10 +66,15 @@ def unpack(parcel: bytes, windows: Windows, documents: bool) -> None:
     values = np.frombuffer(parcel, np.int32)
     count = int(values[0])
     starts, lengths, marked = values[1 : 1 + count], values[1 + count : 1 + 2 * count], values[1 + 2 * count :]
-    tokens, ids, begins = windows.tokens.reshape(-1), marked >> 1, lengths.cumsum() - lengths
+    tokens, ids, begins = windows.tokens.reshape(-1), (marked & ~MASKED) >> 1, lengths.cumsum() - lengths
     for start, begin, length in zip(starts.tolist(), begins.tolist(), lengths.tolist(), strict=True):
         tokens[start : start + length] = ids[begin : begin + length]
-    if documents:
-        opening = np.flatnonzero(marked & 1)
+    if has_chat := windows.masked.any():  # the samples of conversations begin as padding
+        for start, begin, length in zip(starts.tolist(), begins.tolist(), lengths.tolist(), strict=True):
+            windows.masked.reshape(-1)[start : start + length] = marked[begin : begin + length] & MASKED
+            windows.opens.reshape(-1)[start : start + length] = False
+    if documents or has_chat:
+        # A conversation's first token is always masked, and it opens whatever `documents` is.
+        opening = np.flatnonzero(marked & 1 if documents else marked & (MASKED | 1) == MASKED | 1)
         part = begins.searchsorted(opening, "right") - 1
         windows.opens.reshape(-1)[starts[part] + opening - begins[part]] = True

@@ -9,9 +9,11 @@ import numpy as np
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.streaming.deal import Dealer
+from torchtitan.data.streaming.parcels import MASKED
 from torchtitan.data.streaming.shards import BLOCK_CHARACTERS, OpenShards, TextBlock
-from torchtitan.data.tokens.encoding import encode
+from torchtitan.data.tokens.encoding import Unfit, encode, encode_conversations
 from torchtitan.errors import RunError
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.loading import Tokenizer
 
 # For a rank, and divided among its loader workers.
@@ -48,7 +50,7 @@ class Failure(NamedTuple):
 
 class Tokenised(NamedTuple):
     block: Block
-    marked: bytes  # int32: twice each id, plus one where a document begins
+    marked: bytes  # int32: twice each id, plus one where a document begins, plus `MASKED` if the loss leaves it out
     shard: int
     records: list[int]
 
@@ -61,6 +63,7 @@ class Reply(NamedTuple):
 class Dealt(NamedTuple):
     text: Text
     dealer: Dealer
+    chat: ChatEncoder | None = None
 
 
 def as_run_error(error: Exception, what: str) -> RunError:
@@ -107,13 +110,19 @@ class Readers:
         self._shards.close()
 
     def _read(self, reader: ReaderId, at: Cursor) -> Tokenised:
-        text, dealer = self._streams[reader[0]]
+        text, dealer, chat = self._streams[reader[0]]
         hand = dealer.hands(at.epoch).shards[reader[1]]
         shard = hand[at.turn] if hand else -1
         read = self._shards.next_block(reader, text, shard, at.file) if hand else TextBlock([], [], None)
 
-        tokens, starts = encode([Piece(entry) for entry in read.entries if isinstance(entry, str)], self._tokenizer)
+        try:
+            pieces = [Piece(entry) for entry in read.entries if isinstance(entry, str)]
+            tokens, starts, masked = encode_conversations(pieces, chat) if chat else encode(pieces, self._tokenizer)
+        except Unfit as error:
+            raise error.named(text, [(shard, record) for record in read.records]) from None
         marked = tokens.astype(np.int32) * 2
+        if masked is not None:
+            marked[masked] |= MASKED
         marked[starts[starts < len(marked)]] |= 1
         sizes = iter(np.diff(starts, append=len(marked)).tolist())
         lengths = [next(sizes) if isinstance(entry, str) else -entry for entry in read.entries]

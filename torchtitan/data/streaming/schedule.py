@@ -15,6 +15,7 @@ import numpy as np
 
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.streaming.deal import Deal, Dealer, shuffled
+from torchtitan.data.streaming.parcels import Spans
 from torchtitan.data.streaming.readers import Block, Cursor, Target
 from torchtitan.errors import InputError, RunError
 
@@ -41,23 +42,19 @@ class Position(NamedTuple):
     skipped: int = 0  # records with no text, to the end of the buffer
     epoch_tokens: int = 0  # once that is known
     time: float = 0.0  # of the buffer's last document
+    # Of conversations: each window that the buffer was packed for, with the samples taken; and how many were too long.
+    packings: Sequence[tuple[int, int]] = ()
+    cut: int = 0
 
     def to_json(self) -> dict[str, Any]:
         readers = [[at.epoch, at.turn, list(at.file), at.tokens, entries] for at, entries in self.readers]
-        return self._asdict() | {"deal": list(self.deal), "shuffle": list(self.shuffle), "readers": readers}
+        fields = {name: value for name, value in self._asdict().items() if value or name not in ("packings", "cut")}
+        return fields | {"deal": list(self.deal), "shuffle": list(self.shuffle), "readers": readers}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Position":
         readers = [(Cursor(a, b, FileCursor(*file), c), entries) for a, b, file, c, entries in saved["readers"]]
         return cls(**saved)._replace(deal=Deal(*saved["deal"]), shuffle=Shuffle(*saved["shuffle"]), readers=readers)
-
-
-class Spans(NamedTuple):
-    """Documents or parts of them, in the stream's order."""
-
-    readers: np.ndarray
-    offsets: np.ndarray  # among all tokens that the reader has reported to this schedule
-    lengths: np.ndarray
 
 
 @dataclass(slots=True)
@@ -117,8 +114,8 @@ class Schedule:
         """No later span begins before this offset."""
         return self._readers[reader].released
 
-    def take(self, count: int) -> list[Spans]:
-        """The next `count` tokens, or as many of them as the reported blocks decide."""
+    def take(self, count: int, window: int = 0) -> list[Spans]:
+        """The next `count` tokens, or as many of them as the reported blocks decide. Only packing needs `window`."""
         taken = []
         while count and (self.position.token < self._size or self._next_buffer()):
             assert self._buffer is not None
@@ -245,4 +242,5 @@ class Schedule:
         for reader in self._readers:
             reader.begin(at.epoch + 1)
         deal = self.dealer.deal_of(at.epoch + 1)
-        self.position = Position(deal, self._shuffle, at.epoch + 1, skipped=at.skipped, epoch_tokens=at.before)
+        totals: dict[str, Any] = {"skipped": at.skipped, "epoch_tokens": at.before, "cut": at.cut}
+        self.position = Position(deal, self._shuffle, at.epoch + 1, **totals)

@@ -3,34 +3,45 @@
 from typing import Any
 
 from torchtitan.config.data import Data
+from torchtitan.data.chat.schedule import PackedSchedule
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.streaming.deal import Deal
 from torchtitan.data.streaming.schedule import Position, Schedule, Shuffle
 from torchtitan.data.tokens.cache import digest_of
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.loading import Tokenizer
 
 READERS = 64  # one for each node of 512 GPUs, and as many as one process keeps open
 
 
-def stream_fingerprint(text: Text, tokenizer: Tokenizer) -> str:
-    return digest_of("stream", text.identity, tokenizer.fingerprint)
+def stream_fingerprint(text: Text, tokenizer: Tokenizer, chat: ChatEncoder | None = None) -> str:
+    return digest_of("stream", text.identity, tokenizer.fingerprint, *([chat.fingerprint] if chat else []))
 
 
 class Stream:
     def __init__(
-        self, name: str, fingerprint: str, text: Text, data: Data, seed: int, saved: dict[str, Any] | None = None
+        self,
+        name: str,
+        fingerprint: str,
+        text: Text,
+        data: Data,
+        seed: int,
+        saved: dict[str, Any] | None = None,
+        chat: ChatEncoder | None = None,
     ) -> None:
-        self.name, self.fingerprint, self.text = name, fingerprint, text
+        self.name, self.fingerprint, self.text, self.chat = name, fingerprint, text, chat
         order = seed if data.shuffle else None
         readers = min(len(text.sizes), data.stream_readers or (READERS if data.shuffle else 1))
         position = Position.from_json(saved) if saved else None
-        self.schedule = Schedule(name, text.sizes, Deal(order, readers), Shuffle(order, data.shuffle_buffer), position)
+        kind = PackedSchedule if chat else Schedule
+        self.schedule = kind(name, text.sizes, Deal(order, readers), Shuffle(order, data.shuffle_buffer), position)
         # After the tokens that were trained on, while the schedule is a step ahead. The caller moves it on.
         self.position = self.schedule.position
 
     @property
     def description(self) -> str:
-        return f"{self.name}: a stream (shards: {len(self.text.sizes):,}, readers: {self.position.deal.readers:,})"
+        kind = "a stream of conversations" if self.chat else "a stream"
+        return f"{self.name}: {kind} (shards: {len(self.text.sizes):,}, readers: {self.position.deal.readers:,})"
 
     @property
     def epochs(self) -> float:

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchtitan.config.data import Dataloader
-from torchtitan.data.streaming.parcels import Packer, Parts, parts_of, unpack
+from torchtitan.data.streaming.parcels import Packer, Parts, Spans, parts_of, unpack
 from torchtitan.data.streaming.producer import Producer
 from torchtitan.data.streaming.readers import Block, Cursor, Dealt, Failure, ReaderId, Target, as_run_error
-from torchtitan.data.streaming.schedule import Spans
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.streaming.v1.stream import LaneStream
 from torchtitan.data.tokens.corpus import Windows
@@ -78,7 +77,9 @@ class Supply:
             cursors |= {(index, reader): stream.schedule.starts[reader] for reader in self._own[index]}
         for lanes in self._lanes.values():
             lanes.start(rank, ranks, settings)
-        dealt = {index: Dealt(stream.text, stream.schedule.dealer) for index, stream in self._streams.items()}
+        dealt = {
+            index: Dealt(stream.text, stream.schedule.dealer, stream.chat) for index, stream in self._streams.items()
+        }
         self._producer = Producer(dealt, tokenizer, cursors, settings.num_workers, traced)
         weakref.finalize(self, self._producer.close).atexit = False
         self._lane_thread = Background("lanes") if self._lanes else None
@@ -104,9 +105,11 @@ class Supply:
             failure = None
             for index, each in own.items():
                 for leg in each:
-                    self._pass_over(index, leg.passed_tokens)
+                    # A packed sample is whole or not there, so those passed over have the present length too.
+                    passed = len(leg.passed) * window if self._streams[index].chat else leg.passed_tokens
+                    self._pass_over(index, passed, window)
                     if len(leg.slots):
-                        spans = self._take(index, len(leg.slots) * window)
+                        spans = self._take(index, len(leg.slots) * window, window)
                         parts = parts_of(spans, np.isin(spans.readers, self._own[index]), leg.slots, window)
                         failure = failure or self._pack(index, parts, packer, origins)
                 self._release(index)
@@ -119,10 +122,10 @@ class Supply:
         finally:
             self._reading = False
 
-    def _take(self, index: int, count: int) -> Spans:
+    def _take(self, index: int, count: int, window: int) -> Spans:
         schedule, taken = self._streams[index].schedule, list[Spans]()
         while True:
-            taken += (more := schedule.take(count))
+            taken += (more := schedule.take(count, window))
             if not (count := count - sum(int(spans.lengths.sum()) for spans in more)):
                 return Spans(*map(np.concatenate, zip(*taken, strict=True)))
             self._request({index: count}, stalled=True)
@@ -132,9 +135,10 @@ class Supply:
                 elif isinstance(item, Failure):
                     self._streams[item.reader[0]].schedule.fail(item.reader[1], item.error)
 
-    def _pass_over(self, index: int, count: int) -> None:
-        for done in range(0, count, _PASSED_AT_ONCE):
-            self._take(index, min(_PASSED_AT_ONCE, count - done))
+    def _pass_over(self, index: int, count: int, window: int) -> None:
+        at_once = -(-_PASSED_AT_ONCE // window) * window
+        for done in range(0, count, at_once):
+            self._take(index, min(at_once, count - done), window)
             self._release(index)
 
     def _round(self, news: list[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from torchtitan.faults import failure, reading
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_path
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.loading import Tokenizer
 
 FORMAT_VERSION = 3
@@ -31,9 +32,21 @@ def digest_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-def cached_tokens(text: Text, tokenizer: Tokenizer, cache: Path, enough: int = 0) -> OwnTokens:
-    """All of the text, or with `enough` at least that many of its first tokens."""
+def cached_tokens(
+    text: Text,
+    tokenizer: Tokenizer,
+    cache: Path,
+    enough: int = 0,
+    find_chat: Callable[[], ChatEncoder | None] = lambda: None,
+) -> OwnTokens:
+    """All of the text, or with `enough` at least that many of its first tokens.
+
+    `find_chat` reads the first document, so plain text that is in the cache already does without it.
+    """
     folder = cache / digest_of(text.identity, tokenizer.fingerprint, enough)
+    if chat := None if is_finished(folder) else find_chat():
+        text = text._replace(identity=digest_of(text.identity, chat.fingerprint))
+        folder = cache / digest_of(text.identity, tokenizer.fingerprint, enough)
     # A finished folder needs no lock, so a cache may be read-only.
     if not is_finished(folder):
         with _writing(cache):
@@ -44,7 +57,7 @@ def cached_tokens(text: Text, tokenizer: Tokenizer, cache: Path, enough: int = 0
                         read_manifest(folder)
                     except InputError:  # a damaged cache is only lost time
                         (folder / MANIFEST).unlink(missing_ok=True)
-                    write_tokens(text, tokenizer, folder, enough=enough, before_write=claim.check)
+                    write_tokens(text, tokenizer, folder, enough=enough, before_write=claim.check, chat=chat)
     if skipped := read_manifest(folder).skipped:
         logger.warning(f"Skipped {skipped:,} records with no text.")
     return OwnTokens(folder, text)

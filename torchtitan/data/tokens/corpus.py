@@ -21,10 +21,19 @@ class Windows(NamedTuple):
 
     tokens: np.ndarray  # int64, all within the vocabulary
     opens: np.ndarray  # whether a document begins at each; all false unless documents were asked for
+    masked: np.ndarray  # whether the loss leaves it out; all false in plain text
 
     @classmethod
     def blank(cls, samples: int, length: int) -> "Windows":
-        return cls(np.zeros((samples, length), np.int64), np.zeros((samples, length), bool))
+        return cls(*(np.zeros((samples, length), dtype) for dtype in (np.int64, bool, bool)))
+
+    def pad(self, rows: slice | np.ndarray) -> None:
+        """Before conversations are put into blank rows. A token of padding attends only to itself."""
+        self.opens[rows] = self.masked[rows] = True
+
+    def padding(self, row: int) -> int:
+        """How many of that row's last tokens are."""
+        return int((self.opens[row] & self.masked[row] & (self.tokens[row] == 0))[::-1].cumprod().sum())
 
     def positions(self) -> np.ndarray:
         """[samples, seq_len], counted from the start of the document or of the window, whichever is later."""
@@ -40,6 +49,13 @@ class Corpus:
         self._parts = [(file, 0, file.tokens.length) for file in files] if parts is None else parts
         self._starts = [0, *itertools.accumulate(high - low for _, low, high in self._parts)]
         self.size, self.file_count = self._starts[-1], len(files)
+        kinds = {file.mask is not None: file for file in files if file.tokens.length}
+        if len(kinds) > 1:
+            raise InputError(
+                f"{kinds[True].tokens.path} holds conversations, and {kinds[False].tokens.path} plain text. Give each "
+                "kind an entry of data.sources."
+            )
+        self.holds_conversations = True in kinds
 
     def only(self, stretches: Sequence[range]) -> "Corpus":
         """Those stretches of it, end to end."""
@@ -47,10 +63,13 @@ class Corpus:
         return Corpus(self.name, self.files, self._vocab_size, parts)
 
     def document_starts(self, start: int, stop: int) -> list[int]:
-        spans = self._spans(start, stop - start)
-        return [
-            at for file, low, high, before in spans for at in (file.starts(low, high) - low + start + before).tolist()
-        ]
+        found: list[int] = []
+        for file, low, high, before in self._spans(start, stop - start):
+            try:
+                found += (file.starts(low, high) - low + start + before).tolist()
+            finally:
+                file.check_unchanged(with_index=True)
+        return found
 
     def fingerprint(self) -> str:
         """Of every token of a small corpus, and of evenly spread stretches of a large one."""
@@ -58,18 +77,21 @@ class Corpus:
         for start in range(0, self.size, max(_PROBE_TOKENS, self.size // _PROBES)):
             for file, low, high, _ in self._spans(start, _PROBE_TOKENS):
                 digest.update(file.tokens.read(low, high).astype("<i8").tobytes())
+                digest.update(file.mask.read(low, high).tobytes() if file.mask else b"")
             advance()
         return digest.hexdigest()
 
     def read(self, starts: Sequence[int], length: int, documents: bool) -> Windows:
         """What lies past the end reads as zeros."""
-        windows = tokens, opens = Windows.blank(len(starts), length)
+        windows = tokens, opens, masked = Windows.blank(len(starts), length)
         used = set()
         try:
             for row, start in enumerate(starts):
                 for file, low, high, column in self._spans(start, length):
                     used.add(file)
                     tokens[row, column : column + high - low] = file.tokens.read(low, high)
+                    if file.mask:
+                        masked[row, column : column + high - low] = file.mask.read(low, high)
                     if documents:
                         opens[row, file.starts(low, high) - low + column] = True
         finally:  # a changed index may make the reading fail in any way

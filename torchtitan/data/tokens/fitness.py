@@ -8,6 +8,8 @@ from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.own_tokens import OwnTokens
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
+from torchtitan.tokenizer.chat.encoder import template_digest
+from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import Tokenizer
 
 
@@ -15,6 +17,8 @@ def check_tokenizer(corpora: Sequence[Corpus | None], tokenizer: Tokenizer, conf
     """Only our own token folders say which tokenizer made them. With `lenient`, another one gets just a warning."""
     path = config.model.tokenizer_path
     for corpus in filter(None, corpora):
+        if corpus.holds_conversations and "tokenizer" not in config.checkpoint.accept_changes:
+            _check_template(corpus, with_template(tokenizer, config.data.chat_template))
         own = (file for file in reversed(corpus.files) if isinstance(file, OwnTokens) and file.tokens.length)
         first_of_each = {file.manifest.tokenizer: file for file in own}.values()
         if not (other := next((file for file in first_of_each if not file.is_made_by(tokenizer)), None)):
@@ -29,6 +33,18 @@ def check_tokenizer(corpora: Sequence[Corpus | None], tokenizer: Tokenizer, conf
             f"{other.folder} was made by another tokenizer than this run's, so `generate` and exports would take its "
             "ids for other text. Check model.tokenizer_path."
         )
+
+
+def _check_template(corpus: Corpus, tokenizer: Tokenizer) -> None:
+    """Checkpoints would carry another template than the one that the model has learned, or none."""
+    ours = template_digest(tokenizer)
+    for file in corpus.files:
+        if isinstance(file, OwnTokens) and file.manifest.template not in (None, ours):
+            has = "another" if ours else "none"
+            raise InputError(
+                f"{file.folder} was made with a chat template, and this run has {has}. Set data.chat_template to that "
+                "folder, which holds its template, or tokenize the conversations again."
+            )
 
 
 def reads_as_text(corpus: Corpus | None, tokenizer: Tokenizer) -> bool:

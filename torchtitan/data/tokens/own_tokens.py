@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan.data.files import MANIFEST, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.files import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.tokens.encoding import encode
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, place_in, runs_by_reading
@@ -32,7 +32,9 @@ class OwnTokens(Listed):
         with reading(folder):
             tokens = Stored(StoredFile.at(folder / TOKEN_FILE), np.dtype(manifest.dtype), manifest.tokens)
             starts = Stored(StoredFile.at(folder / STARTS_FILE), STARTS_TYPE, manifest.documents)
-        for stored in (tokens, starts):
+            if manifest.conversations:
+                self.mask = Stored(StoredFile.at(folder / MASK_FILE), np.dtype(bool), manifest.tokens)
+        for stored in filter(None, (tokens, starts, self.mask)):
             stored.check_size(MANIFEST)
         super().__init__(tokens, starts)
 

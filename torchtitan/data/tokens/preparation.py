@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchtitan.data.chat.opening import chat_for, first_document
+from torchtitan.data.chat.records import MESSAGES
 from torchtitan.data.files import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
-from torchtitan.data.readers.documents import Text
+from torchtitan.data.readers.documents import Reading, Text
 from torchtitan.data.readers.texts import files_text, sampled_identity
 from torchtitan.data.tokens.cache import digest_of, readable_stat
 from torchtitan.data.tokens.encoding import reading_for
@@ -24,17 +26,23 @@ def prepare(
     output: Path,
     threads: int = 0,
     part: Part | None = None,
+    messages_field: str = MESSAGES,
+    chat_date: str | None = None,
 ) -> TokenManifest:
     """A part goes into a folder of its own inside `output`."""
     files = distinct([file for location in inputs for file in find_files(location, "INPUT", without=output)])
     if tokens := [file for file in files if kind_of(file) == TOKENS]:
         raise InputError(f"{tokens[0]} holds tokens already. Give it to training.dataset_path as it is.")
-    folder = output
+    folder, reading = output, reading_for(tokenizer, text_field, messages_field)
+    # By the first document of all, so that every part takes the corpus for the same kind.
+    firsts = (first_document(files_text([file], reading, "")) for file in files)
+    chat = chat_for(next(filter(None, firsts), ""), tokenizer, None, chat_date)
+    variant = digest_of(text_field, messages_field, chat.fingerprint) if chat else text_field
     if part:
-        corpus = digest_of(sampled_identity(files, text_field), tokenizer.fingerprint)
+        corpus = digest_of(sampled_identity(files, variant), tokenizer.fingerprint)
         part, folder = Part(index=part.index, count=part.count, corpus=corpus), output / part.folder_name
         files = _share(files, part)
-    text = _text_of(files, text_field, tokenizer)
+    text = _text_of(files, variant, reading)
     try:
         _check_output(output, part)
         if part:
@@ -49,6 +57,7 @@ def prepare(
                 part=part,
                 vocabulary=tokenizer.vocabulary_digest,
                 before_write=claim.check,
+                chat=chat,
             )
             if not manifest.documents and not part:
                 for name in (*manifest.sizes(), NAMES_FILE, MANIFEST):
@@ -77,11 +86,11 @@ def _share(files: list[Path], part: Part) -> list[Path]:
     return files[share]
 
 
-def _text_of(files: list[Path], text_field: str, tokenizer: Tokenizer) -> Text:
+def _text_of(files: list[Path], variant: str, reading: Reading) -> Text:
     # Hashing terabytes again would make a resume slow. An edit that the samples miss still changes a time.
     times = [readable_stat(file).st_mtime_ns for file in files]
-    identity = digest_of(sampled_identity(files, text_field), times) if files else ""
-    return files_text(files, reading_for(tokenizer, text_field), identity)
+    identity = digest_of(sampled_identity(files, variant), times) if files else ""
+    return files_text(files, reading, identity)
 
 
 def _check_output(folder: Path, part: Part | None) -> None:

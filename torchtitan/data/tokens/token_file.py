@@ -18,6 +18,7 @@ class Origin(NamedTuple):
 
 class TokenFile(ABC):
     needs_dtype = False  # whether `data.token_dtype` decided how it is read
+    mask: Stored | None = None  # of conversations: true for each token that the loss leaves out
 
     def __init__(self, tokens: Stored, *indexes: Stored) -> None:
         self.tokens, self._indexes = tokens, indexes
@@ -33,6 +34,8 @@ class TokenFile(ABC):
     def check_unchanged(self, with_index: bool) -> None:
         for stored in (self.tokens, *self._indexes) if with_index else (self.tokens,):
             stored.file.check_unchanged()
+        if self.mask:
+            self.mask.file.check_unchanged()
 
     def _numbered(self, documents: range) -> list[Origin]:
         return [Origin(str(self.tokens.path), document + 1) for document in documents]

@@ -1,12 +1,14 @@
 """Writes text as a folder of tokens, on all cores, in bounded memory, and from where an earlier attempt stopped.
 
 `tokens.bin` holds the ids end to end, and `tokens.starts` each document's offset as a little-endian int64.
-`tokens.origins` and `tokens.sources` say where each document came from; a folder of version 1 has neither. The
-manifest says how much of the files is good, and is replaced only after they are on disk.
+`tokens.origins` and `tokens.sources` say where each document came from; a folder of version 1 has neither. For
+conversations, `tokens.mask` has a byte for each token: 1 if the loss leaves it out. The manifest says how much of the
+files is good, and is replaced only after they are on disk.
 """
 
 import collections
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -20,10 +22,10 @@ from typing import IO, Final, Literal, NamedTuple
 import numpy as np
 import pydantic
 
-from torchtitan.data.files import MANIFEST, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.files import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.tokens.encoding import Encoded, encode
+from torchtitan.data.tokens.encoding import Encoded, Unfit, encode, encode_conversations
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, runs_of
 from torchtitan.data.tokens.parts import Part
 from torchtitan.errors import InputError
@@ -32,6 +34,8 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.place import usable_cores
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import read_small_text
+from torchtitan.tokenizer.chat.encoder import ChatEncoder, template_digest
+from torchtitan.tokenizer.chat.templates import template_files
 from torchtitan.tokenizer.loading import Tokenizer
 
 FORMAT_VERSION: Final = 2
@@ -45,6 +49,8 @@ class TokenManifest(pydantic.BaseModel):
     dtype: Literal["<u2", "<u4"]
     tokenizer: str  # its fingerprint
     vocabulary: str | None = None  # its `vocabulary_digest`, which version 1 and the cache lack
+    conversations: bool = False
+    template: str | None = None  # a digest of the chat template that made them
     part: Part | None = None
     inputs: str  # a digest of the text and of how it is read
     tokens: pydantic.NonNegativeInt = 0
@@ -59,6 +65,7 @@ class TokenManifest(pydantic.BaseModel):
             TOKEN_FILE: self.tokens * np.dtype(self.dtype).itemsize,
             STARTS_FILE: self.documents * STARTS_TYPE.itemsize,
         }
+        sizes |= {MASK_FILE: self.tokens} if self.conversations else {}
         return sizes if self.format_version == 1 else sizes | {ORIGINS_FILE: self.runs * RUN_TYPE.itemsize}
 
 
@@ -89,16 +96,20 @@ def write_tokens(
     part: Part | None = None,
     vocabulary: str | None = None,
     before_write: Callable[[], None] = lambda: None,
+    chat: ChatEncoder | None = None,
 ) -> TokenManifest:
     """The caller holds a lock, which `before_write` checks. With `enough`, this stops soon after that many tokens."""
-    manifest = _begin(text, tokenizer, folder)
+    manifest = _begin(text, tokenizer, folder, chat)
     # Also in a finished part, whose own tokens are still right after another part's file was mended.
     if manifest.format_version > 1 and (manifest.part, manifest.vocabulary) != (part, vocabulary):
         manifest.part, manifest.vocabulary = part, vocabulary
         _save(manifest, folder, [])
     if manifest.resume_at is None:
         return manifest
-    if tokenizer.eos_id is None:
+    if chat:
+        for name, source in template_files(chat.sources).items():
+            (folder / name).write_bytes(source.encode())
+    elif tokenizer.eos_id is None:
         logger.warning("The tokenizer names no eos_token in a tokenizer_config.json, so no token ends a document.")
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context(_open_at(folder / name, size)) for name, size in manifest.sizes().items()}
@@ -110,7 +121,8 @@ def write_tokens(
         pool = ThreadPoolExecutor(threads)
         stack.callback(pool.shutdown, cancel_futures=True)
         saved = time.monotonic()
-        for batch, encoded in _encoded(_batches(text, *manifest.resume_at), tokenizer, pool, 2 * threads):
+        work = functools.partial(_encode, text, tokenizer, chat)
+        for batch, encoded in _encoded(_batches(text, *manifest.resume_at), work, pool, 2 * threads):
             before_write()
             _append(batch, encoded, files, manifest)
             show(batch.progress)
@@ -139,6 +151,8 @@ def _open_at(path: Path, size: int) -> IO[bytes]:
 def _append(batch: _Batch, encoded: Encoded, files: Mapping[str, IO[bytes]], manifest: TokenManifest) -> None:
     files[TOKEN_FILE].write(encoded.tokens.astype(manifest.dtype).data)
     files[STARTS_FILE].write((encoded.starts + manifest.tokens).astype(STARTS_TYPE).data)
+    if encoded.masked is not None:
+        files[MASK_FILE].write(encoded.masked.data)
     if ORIGINS_FILE in files:
         runs = runs_of(batch.places, manifest.documents)
         files[ORIGINS_FILE].write(runs.tobytes())
@@ -149,20 +163,21 @@ def _append(batch: _Batch, encoded: Encoded, files: Mapping[str, IO[bytes]], man
     manifest.resume_at = batch.end
 
 
-def _begin(text: Text, tokenizer: Tokenizer, folder: Path) -> TokenManifest:
+def _begin(text: Text, tokenizer: Tokenizer, folder: Path, chat: ChatEncoder | None) -> TokenManifest:
     dtype: Literal["<u2", "<u4"] = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     fresh = TokenManifest(
         format_version=FORMAT_VERSION, dtype=dtype, tokenizer=tokenizer.fingerprint, inputs=text.identity
     )
+    if chat:
+        fresh.conversations, fresh.template = True, template_digest(chat.tokenizer)
     if (folder / MANIFEST).exists():
         found = read_manifest(folder)
-        if (found.tokenizer, found.inputs) != (fresh.tokenizer, fresh.inputs):
+        if (found.tokenizer, found.inputs, found.template) != (fresh.tokenizer, fresh.inputs, fresh.template):
+            other = "other text or another tokenizer" + " or chat template" * bool(chat)
             if found.resume_at is None:
-                raise InputError(
-                    f"{folder} holds the tokens of other text or another tokenizer. Remove it, or choose a new folder."
-                )
+                raise InputError(f"{folder} holds the tokens of {other}. Remove it, or choose a new folder.")
             if found.tokens:
-                logger.warning(f"{folder} was begun with other text or another tokenizer, so this starts afresh.")
+                logger.warning(f"{folder} was begun with {other}, so this starts afresh.")
         elif _holds(folder, found):
             if found.resume_at is not None and found.tokens:
                 logger.info(f"Resuming after {found.documents:,} documents and {found.tokens:,} tokens.")
@@ -218,13 +233,20 @@ def _batches(text: Text, first: int, start: FileCursor) -> Iterator[_Batch]:
     yield _Batch(pieces, places, skipped, (len(text.sizes), FileCursor()), before)
 
 
+def _encode(text: Text, tokenizer: Tokenizer, chat: ChatEncoder | None, batch: _Batch) -> Encoded:
+    try:
+        return encode_conversations(batch.pieces, chat) if chat else encode(batch.pieces, tokenizer)
+    except Unfit as error:
+        raise error.named(text, batch.places) from None
+
+
 def _encoded(
-    batches: Iterator[_Batch], tokenizer: Tokenizer, pool: ThreadPoolExecutor, ahead: int
+    batches: Iterator[_Batch], work: Callable[[_Batch], Encoded], pool: ThreadPoolExecutor, ahead: int
 ) -> Iterator[tuple[_Batch, Encoded]]:
     """In order. Both tokenizer libraries release the interpreter's lock, so threads use every core."""
     waiting: collections.deque[Future[tuple[_Batch, Encoded]]] = collections.deque()
     for batch in batches:
-        waiting.append(pool.submit(lambda batch: (batch, encode(batch.pieces, tokenizer)), batch))
+        waiting.append(pool.submit(lambda batch: (batch, work(batch)), batch))
         if len(waiting) > ahead:
             yield waiting.popleft().result()
     while waiting:

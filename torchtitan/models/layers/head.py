@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.linear import Linear
-from torchtitan.kernels.loss import ZLoss, cross_entropy, soft_capped
+from torchtitan.kernels.loss import ZLoss, counted_rows, cross_entropy, soft_capped
 from torchtitan.kernels.score import score_in_chunks, score_logits
 
 
@@ -24,6 +24,7 @@ class Head(Linear):
         super().__init__(dim, vocab_size, kernels.matmul)
         self.softcap = softcap
         self.fused_loss = kernels.loss and dataclasses.replace(kernels.loss, softcap=softcap)
+        self._skips_ignored = bool(kernels.loss and kernels.loss.mostly_ignored)
 
     def add_z_loss(self, z_loss: ZLoss) -> None:
         self.z_loss = z_loss
@@ -42,10 +43,20 @@ class Head(Linear):
         """
         if labels is None:
             return self.logits(at_positions(input, at))
+        scoring = scoring or self.scoring
+        if not self._skips_ignored or torch.compiler.is_compiling():
+            return self._loss(input, labels, scoring)
+        rows = counted_rows(labels)
+        result = self._loss(input.flatten(0, -2).index_select(0, rows)[None], labels.flatten()[rows][None], scoring)
+        if not scoring:
+            return result
+        return result.new_zeros(2, labels.numel()).index_copy_(1, rows, result[:, 0]).view(2, *labels.shape)
+
+    def _loss(self, input: Tensor, labels: Tensor, scoring: bool) -> Tensor:
         if self.fused_loss is None:
             loss = self.z_loss.cross_entropy if self.z_loss else cross_entropy
-            return (score_logits if scoring or self.scoring else loss)(self.logits(input), labels)
-        if scoring or self.scoring:
+            return (score_logits if scoring else loss)(self.logits(input), labels)
+        if scoring:
             return score_in_chunks(input, self.weight, labels, self.matmul, self.fused_loss.shard, self.softcap)
         return self.fused_loss(input, self.weight, labels)
 

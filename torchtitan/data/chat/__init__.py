@@ -1,0 +1,1 @@
+"""Conversations as data: the forms of their records, and their packing into windows."""

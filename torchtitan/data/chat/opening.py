@@ -1,0 +1,50 @@
+"""Whether a source holds conversations, and what encodes them."""
+
+import datetime
+
+from torchtitan.config.data import Data
+from torchtitan.data.chat.records import MESSAGES, Conversation
+from torchtitan.data.readers.documents import Text
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.errors import InputError, shown
+from torchtitan.runtime.log import logger
+from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
+from torchtitan.tokenizer.chat.templates import with_template
+from torchtitan.tokenizer.loading import Tokenizer
+
+
+def first_document(text: Text) -> str:
+    """Empty if there is none."""
+    pieces = (piece for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor()))
+    return next((piece.text for piece in pieces if piece.text), "")
+
+
+def chat_for(first: str, tokenizer: Tokenizer, template: str | None, date: str | None) -> ChatEncoder | None:
+    """For a source that begins with `first`; None for plain text. The others are the keys of `[data]`."""
+    if not isinstance(first, Conversation):
+        return None
+    chat = ChatEncoder(with_template(tokenizer, template), parse_date(date))
+    if date and not tells_the_date(chat.tokenizer):
+        logger.warning("note: data.chat_date: no effect, since the chat template asks for no date.")
+    if not chat.stop_ids:
+        ends = f"ends a turn with {shown(chat.end_markers[0])}, which is not one token" if chat.end_markers else ""
+        logger.warning(
+            f"note: the chat template {ends or 'ends a turn with no special token'}, so generation will not stop "
+            "there. `tokenizer train --special-token` makes one."
+        )
+    return chat
+
+
+def note_idle_chat_keys(data: Data) -> None:
+    """For a job with no conversations."""
+    if data.chat_template:
+        logger.warning("note: no source holds conversations, so data.chat_template only goes into the checkpoints.")
+    if data.messages_field != MESSAGES:
+        logger.warning("note: data.messages_field: no effect, since no source holds conversations.")
+
+
+def parse_date(text: str | None) -> datetime.date | None:
+    try:
+        return None if text is None else datetime.date.fromisoformat(text)
+    except ValueError:
+        raise InputError(f'data.chat_date = {shown(text)} should be a date such as "2025-01-31".') from None

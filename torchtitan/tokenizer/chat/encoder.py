@@ -1,0 +1,234 @@
+"""Turns a conversation into tokens, and says which of them the assistant wrote."""
+
+import bisect
+import datetime
+import functools
+import itertools
+import json
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from torchtitan.errors import InputError, either
+from torchtitan.tokenizer.chat.sandbox import END_GENERATION, END_HIDDEN, GENERATION, HIDDEN, Refused, Sandboxed
+from torchtitan.tokenizer.chat.templates import DEFAULT, KEY, MAX_TEMPLATE_CHARACTERS, templates_in
+from torchtitan.tokenizer.chat.turns import Span, Turns
+from torchtitan.tokenizer.export import for_transformers
+from torchtitan.tokenizer.loading import HuggingFace, Tokenizer
+from torchtitan.tokenizer.settings import HF, content_of, settings_of
+
+_FOR_TOOLS = "tool_use"
+_MARKS = re.compile(f"{HIDDEN}(\\d+){END_HIDDEN}|[{GENERATION}{END_GENERATION}]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_START, _END = operator.itemgetter(0), operator.itemgetter(1)
+
+
+class ChatTokens(NamedTuple):
+    ids: list[int]
+    masked: np.ndarray  # bool: left out of the loss. The first always is, since nothing predicts it
+
+
+class _Rendered(NamedTuple):
+    text: str
+    turns: list[Span]
+    quoted: list[Span]  # where a message holds the name of a special token, or another landmark
+
+
+class _Template:
+    def __init__(self, source: str, origin: str, tokenizer: Tokenizer, date: datetime.date | None) -> None:
+        if len(source) > MAX_TEMPLATE_CHARACTERS:
+            raise InputError(f"{origin} is longer than the limit of {MAX_TEMPLATE_CHARACTERS:,} characters.")
+        self._sandboxed, self._origin = Sandboxed(source, origin, _named_tokens(tokenizer), date), origin
+        self._special = _longest_of(list(tokenizer.special_ids))
+        self._names = list(tokenizer.special_ids)
+
+    @functools.cached_property
+    def turns(self) -> Turns:
+        return Turns(self._sandboxed, self._origin, self._special)
+
+    @functools.cached_property
+    def _landmarks(self) -> re.Pattern[str]:
+        return _longest_of([*self._names, *self.turns.landmarks])
+
+    def render(self, conversation: Mapping[str, Any], prompts: bool) -> _Rendered:
+        """A prompt's turns are not located, so any template can give one."""
+        hidden: list[str] = []
+
+        def hide(found: re.Match[str]) -> str:
+            hidden.append(found[0])
+            return f"{HIDDEN}{len(hidden) - 1}{END_HIDDEN}"
+
+        pattern = self._special if prompts else self._landmarks
+        conversation = _each_text(conversation, functools.partial(pattern.sub, hide))
+        text = self._sandboxed.render(conversation, prompts)
+        return _revealed(text, [] if prompts else self.turns.locate(text, conversation["messages"]), hidden)
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, date: datetime.date | None = None) -> None:
+        """With the tokenizer's own template. `date` is what that takes for today's."""
+        self.tokenizer, self.sources = tokenizer, templates_in(tokenizer.files)
+        if not self.sources:
+            raise InputError(
+                f"Conversations need a chat template, and the tokenizer has none. Set {KEY} to a file of Jinja, or to "
+                '"chatml".'
+            )
+        if DEFAULT not in self.sources:
+            raise InputError(f"The tokenizer has the chat templates {either(self.sources)}, and no default. Set {KEY}.")
+        self._templates = {
+            name: _Template(source, "the chat template" + f" {name}" * (name != DEFAULT), tokenizer, date)
+            for name, source in self.sources.items()
+            if name in (DEFAULT, _FOR_TOOLS)
+        }
+        self._special = set(tokenizer.special_ids.values())
+        dated = str(date or datetime.date.today()) if tells_the_date(tokenizer) else None
+        self.fingerprint = _digest([template_digest(tokenizer), dated, tokenizer.special_ids])
+
+    def check(self) -> None:
+        """Refuses a template whose assistant's turns cannot be located."""
+        _ = self.end_markers
+
+    @property
+    def end_markers(self) -> list[str]:
+        return list(dict.fromkeys(end for each in self._templates.values() for end in each.turns.ends))
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Of those end markers that are one token."""
+        special = self.tokenizer.special_ids
+        spelled = ([special[end]] if end in special else self.tokenizer.encode(end) for end in self.end_markers)
+        return [ids[0] for ids in spelled if len(ids) == 1]
+
+    def encode(self, conversation: Mapping[str, Any]) -> ChatTokens:
+        """`conversation` has `messages`, and any further variables of the template, such as `tools`."""
+        return self._tokens(self._template(conversation).render(conversation, prompts=False))
+
+    def prompt(self, conversation: Mapping[str, Any]) -> list[int]:
+        """Up to where the assistant's next turn begins."""
+        return self._tokens(self._template(conversation).render(conversation, prompts=True)).ids
+
+    def _template(self, conversation: Mapping[str, Any]) -> _Template:
+        has_own = conversation.get("tools") is not None and _FOR_TOOLS in self._templates
+        return self._templates[_FOR_TOOLS if has_own else DEFAULT]
+
+    def _tokens(self, rendered: _Rendered) -> ChatTokens:
+        # The whole text at once: a token may take the spaces beside it, and only the first word may get one added.
+        (encoded,) = self._with_names.encode_batch([rendered.text], add_special_tokens=False)
+        ids, offsets = encoded.ids, encoded.offsets
+        if not ids:
+            raise Refused("the chat template gives it no text")
+        if rendered.quoted:
+            ids, offsets = self._spelled_out(rendered, ids, offsets)
+        masked = np.ones(len(ids), bool)
+        for start, stop in rendered.turns:
+            first, last = bisect.bisect_right(offsets, start, key=_END), bisect.bisect_left(offsets, stop, key=_START)
+            # A header's last token may have taken the spaces with which the turn begins.
+            if first < last and ids[first] in self._special and rendered.text[start : offsets[first][1]].isspace():
+                first += 1
+            masked[max(1, first) : last] = False
+        return ChatTokens(ids, masked)
+
+    def _spelled_out(self, rendered: _Rendered, ids: list[int], offsets: list[Span]) -> tuple[list[int], list[Span]]:
+        """Each stretch between the template's special tokens is encoded again, if a message put one into it."""
+
+        def is_the_templates(token: tuple[int, Span]) -> bool:
+            start, stop = token[1]
+            if token[0] not in self._special:
+                return False
+            after = bisect.bisect_right(rendered.quoted, start, key=_END)
+            return after == len(rendered.quoted) or rendered.quoted[after][0] >= stop
+
+        tokens: list[tuple[int, Span]] = []
+        for genuine, group in itertools.groupby(zip(ids, offsets, strict=True), is_the_templates):
+            run = list(group)
+            if not genuine and any(token in self._special for token, _ in run):
+                start, stop = run[0][1][0], run[-1][1][1]
+                again = self._without_names.encode(rendered.text[start:stop], add_special_tokens=False)
+                run = [(token, (start + a, start + b)) for token, (a, b) in zip(again.ids, again.offsets, strict=True)]
+            tokens += run
+        return [token for token, _ in tokens], [span for _, span in tokens]
+
+    @functools.cached_property
+    def _with_names(self) -> Any:
+        import tokenizers
+
+        own = self.tokenizer
+        text = own.as_read() if isinstance(own, HuggingFace) else for_transformers(own)[HF]
+        loaded = tokenizers.Tokenizer.from_str(text)
+        loaded.post_processor = None  # it would trim the offsets of spaces
+        return loaded
+
+    @functools.cached_property
+    def _without_names(self) -> Any:
+        import tokenizers
+
+        loaded = tokenizers.Tokenizer.from_str(self._with_names.to_str())
+        loaded.encode_special_tokens = True
+        return loaded
+
+
+def template_digest(tokenizer: Tokenizer) -> str | None:
+    templates = templates_in(tokenizer.files)
+    return _digest({name: text.removesuffix("\n") for name, text in templates.items()}) if templates else None
+
+
+def tells_the_date(tokenizer: Tokenizer) -> bool:
+    return any("strftime_now" in source for source in templates_in(tokenizer.files).values())
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    """`bos_token`, `pad_token` and the like, as an export's configuration has them."""
+    settings = settings_of(tokenizer.files)
+    settings |= extra if isinstance(extra := settings.get("extra_special_tokens"), dict) else {}
+    names = {index: name for name, index in tokenizer.special_ids.items()}
+    ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    return {role: names[token] for role, token in ends.items() if token in names} | {
+        role: content_of(token)
+        for role, token in settings.items()
+        if role.endswith("_token") and token and isinstance(token, str | dict)
+    }
+
+
+def _longest_of(texts: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _each_text(value: Any, change: Any) -> Any:
+    """But for the roles, which are among a few known words."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {
+            change(key): item if key == "role" and item == "assistant" else _each_text(item, change)
+            for key, item in value.items()
+        }
+    return [_each_text(item, change) for item in value] if isinstance(value, list) else value
+
+
+def _revealed(text: str, turns: list[Span], hidden: Sequence[str]) -> _Rendered:
+    """With what was hidden back in its place, and without the marks of `{% generation %}`."""
+    if not _SURROGATE.search(text):
+        return _Rendered(text, turns, [])
+    parts, quoted, ends, shifts = list[str](), list[Span](), [0], [0]
+    for found in _MARKS.finditer(text):
+        original = hidden[int(found[1])] if found[1] and int(found[1]) < len(hidden) else ""
+        parts += [text[ends[-1] : found.start()], original]
+        if original:
+            quoted.append((start := found.start() + shifts[-1], start + len(original)))
+        ends.append(found.end())
+        shifts.append(shifts[-1] + len(original) - len(found[0]))
+    if _SURROGATE.search(text := "".join([*parts, text[ends[-1] :]])):
+        raise Refused("the chat template cuts through the name of a special token in a message")
+
+    def moved(place: int) -> int:
+        return place + shifts[bisect.bisect_right(ends, place) - 1]
+
+    return _Rendered(text, [(moved(start), moved(stop)) for start, stop in turns], quoted)

@@ -1,0 +1,161 @@
+"""Finds the assistant's turns in a rendered conversation.
+
+Comparing the renderings of ever longer conversations would fail for a template that rewrites earlier turns, as Qwen3's
+does. So a trial conversation shows the header that opens a turn and the marker that ends it, and those are searched for
+in the one final text. The caller hides them wherever a message holds them, so each that is found is the template's.
+"""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torchtitan.errors import InputError, shown
+from torchtitan.tokenizer.chat.sandbox import END_GENERATION, GENERATION, Refused, Sandboxed
+
+Span = tuple[int, int]
+Message = Mapping[str, Any]
+
+_FIX = "Put {% generation %} and {% endgeneration %} around what the assistant writes, or use another template"
+_ASKED, _ANSWERED = ("Qzfirst", "Qzsecond"), ("Azfirst", "Azsecond")
+_TRIAL = [
+    {"role": role, "content": content}
+    for pair in zip(_ASKED, _ANSWERED, strict=True)
+    for role, content in zip(("user", "assistant"), pair, strict=True)
+]
+_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "trial", "arguments": {"number": 1}}}
+_LAST_CHARACTERS = 8
+_TAGGED = re.compile(f"{GENERATION}(.*?){END_GENERATION}", re.DOTALL)
+
+
+class Turns:
+    def __init__(self, template: Sandboxed, origin: str, special: re.Pattern[str]) -> None:
+        """`special` matches the name of any special token. A template whose turns cannot be located is refused."""
+        self._template, self._special = template, special
+        self._header = self._prompt = ""
+        self.ends: list[str] = []  # the markers, with that of an ordinary turn first
+        try:
+            text = self._render(_TRIAL)
+            self._is_tagged = GENERATION in text
+            if self._is_tagged:
+                self.ends = [*dict.fromkeys(special.findall(text[text.rfind(_ANSWERED[1]) :])[:1])]
+            else:
+                self._learn(text)
+            self._end = _any_of(self.ends)
+            self._check()
+        except Refused as error:
+            raise InputError(f"Cannot locate the assistant's turns in {origin}: {error}. {_FIX}.") from None
+        if not self._is_tagged:
+            self._learn_end_of_call()
+            self._end = _any_of(self.ends)
+
+    @property
+    def landmarks(self) -> list[str]:
+        """What a message must not show to `locate`, besides the names of special tokens."""
+        return [mark.strip() for mark in (self._header, *self.ends) if mark and not self._special.search(mark)]
+
+    def locate(self, text: str, messages: Sequence[Message]) -> list[Span]:
+        """Each runs from after a header through the end marker."""
+        answers = [message for message in messages if message["role"] == "assistant"]
+        if self._is_tagged:
+            spans = [found.span(1) for found in _TAGGED.finditer(text)]
+            if answers and not spans:
+                raise Refused("the chat template marks none of its assistant's turns with {% generation %}")
+            return spans
+        spans = list(self._spans(text))
+        if len(spans) != len(answers):
+            raise Refused(
+                f"it has {len(answers)} assistant's turns, but the chat template writes {len(spans)} between "
+                f"{shown(self._header)} and {shown(self.ends[0])}. {_FIX}"
+            )
+        for (start, stop), answer in zip(spans, answers, strict=True):
+            if any(name not in text[start:stop] for name in _called(answer)):
+                raise Refused("the chat template leaves out its tool calls. Use one that writes them, such as chatml")
+            # Only its last word, since a template may trim an answer, or drop the reasoning at its start.
+            words = [] if answer.get("tool_calls") else re.findall(r"\w+", answer["content"][-_LAST_CHARACTERS:])
+            if words and words[-1] not in text[start:stop]:
+                raise Refused(f"the chat template writes an assistant's turn without the end of its content. {_FIX}")
+        return spans
+
+    def _spans(self, text: str) -> Iterator[Span]:
+        at = 0
+        while (start := text.find(self._header, at)) >= 0:
+            # What the prompt adds to the header, such as `<think>`, is given to the model, and not written by it.
+            start += len(self._prompt if text.startswith(self._prompt, start) else self._header)
+            if not (end := self._end.search(text, start)):
+                return
+            if text.find(self._header, start, end.start()) >= 0:
+                raise Refused(f"the chat template opens a turn with {shown(self._header)} and does not end it. {_FIX}")
+            yield start, (at := end.end())
+
+    def _render(self, messages: Sequence[Message], prompts: bool = False) -> str:
+        return self._template.render({"messages": messages}, prompts)
+
+    def _learn(self, text: str) -> None:
+        before_answer = _between(text, _ASKED[0], _ANSWERED[0])
+        closing, prompt = (_between(self._render(_TRIAL[:1], prompts), _ASKED[0]) for prompts in (False, True))
+        # With no prompt, as in Llama 2, the header is all that lies between a question and its answer.
+        lead = before_answer.rstrip(" ") if prompt == closing else prompt[: _shared(before_answer, prompt)]
+        closed = _shared(closing, lead)
+        if not (lead.startswith(closing) and lead[closed:].strip()):
+            closed = self._special_prefix(lead, closed)
+        self._header = lead[closed:]
+        self._prompt = prompt[closed:] if prompt.startswith(lead) and prompt != closing else self._header
+        if not self._header.strip():
+            raise Refused("nothing opens them")
+
+        within, last = _between(text, _ANSWERED[0], _ASKED[1]), _between(text, _ANSWERED[1])
+        shared = _shared(within, last)
+        token = self._special.search(last)
+        end = token[0] if token and token.end() <= shared else last[: min(shared, token.start() if token else shared)]
+        if not end.strip():
+            raise Refused("nothing ends them, so a model could not learn to stop")
+        self.ends = [end.strip()]
+
+    def _special_prefix(self, lead: str, closed: int) -> int:
+        """Where the header begins if a lone question is not closed as one that is answered, as with a last EOS."""
+        inside = [found.start() for found in self._special.finditer(lead) if found.start() < closed < found.end()]
+        start = inside[0] if inside else closed
+        return start if lead[start:].strip() else 0
+
+    def _check(self) -> None:
+        texts = [self._render(_TRIAL)]
+        with contextlib.suppress(Refused):  # it may take no system message
+            texts.append(self._render([{"role": "system", "content": "Qzsystem"}, *_TRIAL]))
+        for text in texts:
+            counted = "".join(text[start:stop] for start, stop in self.locate(text, _TRIAL))
+            if any(answer not in counted for answer in _ANSWERED) or "Qz" in counted:
+                raise Refused("what is found in a trial conversation is not its answers alone")
+
+    def _learn_end_of_call(self) -> None:
+        """Llama 3.1 ends a call of a tool with a marker of its own."""
+        with contextlib.suppress(Refused):  # it may know no tools
+            text = self._render([_TRIAL[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}])
+            turn = text.partition(self._header)[2]
+            if self.ends[0] not in turn:
+                self.ends += self._special.findall(turn.partition("trial")[2])[-1:]
+
+
+def _between(text: str, first: str, second: str | None = None) -> str:
+    """From the end of `first` to `second`, or to the end."""
+    _, found, rest = text.partition(first)
+    if not found or (second and second not in rest):
+        raise Refused("it leaves out messages of a trial conversation")
+    return rest.partition(second)[0] if second else rest
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of their common start."""
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+
+
+def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)))
+
+
+def _called(message: Message) -> Iterator[str]:
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call)
+        if isinstance(function, dict) and isinstance(name := function.get("name"), str) and name.isidentifier():
+            yield name

@@ -1,0 +1,64 @@
+"""A job that trains on conversations is verified on random ones, which go through the same packing and masks."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from torchtitan.config.keys import replace
+from torchtitan.config.schema import Config
+from torchtitan.data.files import MANIFEST, MASK_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.names import training_sources
+from torchtitan.data.sources import holds_conversations
+from torchtitan.data.tokens.token_folder import FORMAT_VERSION, STARTS_TYPE, TokenManifest
+from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import check_recipe
+from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.verify.trial import STEPS, Trial
+
+
+def trains_on_conversations(config: Config) -> bool:
+    """`verify` needs no data, so only local files that can be read have a say, besides the keys."""
+    for spec in training_sources(config):
+        with contextlib.suppress(InputError):
+            if spec.path and not spec.dataset and not spec.is_remote and holds_conversations(spec, config.data):
+                return True
+    return config.data.chat_template is not None
+
+
+@contextlib.contextmanager
+def on_conversations(trial: Trial) -> Iterator[Trial]:
+    with tempfile.TemporaryDirectory(prefix="torchtitan-verify-") as folder:
+        _write(Path(folder), trial.reference)
+        keys = {"training.dataset": None, "training.dataset_path": folder}
+        yield dataclasses.replace(trial, layout=replace(trial.layout, keys), reference=replace(trial.reference, keys))
+
+
+def _write(folder: Path, config: Config) -> None:
+    recipe, chance = check_recipe(config, 1, peek=False), np.random.default_rng(config.debug.seed)
+    window, masks, size = config.training.seq_len + 1, list[np.ndarray](), 0
+    while size < STEPS * recipe.batch.global_size * window:
+        turns = chance.integers(1, max(3, window // 12), 2 * chance.integers(1, 4))
+        # Some samples have no label at all. Not in a sparse model, whose replay knows a sample by its labels.
+        if not recipe.cost.is_sparse and len(masks) % 16 == 1:
+            turns[0] = window
+        masks.append(np.repeat(np.arange(len(turns)) % 2 == 0, turns))
+        size += len(masks[-1])
+    ids = ((recipe.shape.vocab_size + 1) ** chance.random(size)).clip(max=recipe.shape.vocab_size) - 1
+    ids.astype("<u4").tofile(folder / TOKEN_FILE)
+    np.concatenate(masks).tofile(folder / MASK_FILE)
+    np.cumsum([0, *map(len, masks[:-1])]).astype(STARTS_TYPE).tofile(folder / STARTS_FILE)
+    manifest = TokenManifest(
+        format_version=FORMAT_VERSION,
+        dtype="<u4",
+        tokenizer=load_tokenizer().fingerprint,
+        inputs="random",
+        conversations=True,
+        tokens=size,
+        documents=len(masks),
+        resume_at=None,
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json())
