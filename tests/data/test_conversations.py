@@ -168,6 +168,10 @@ def test_packing_keeps_each_conversation_once_and_whole(lengths, window):
     assert all(size <= window for size in sizes) and (len(sizes) < 2 or sizes[0] + sizes[1] > window)
 
 
+def test_packing_stays_as_saved_positions_expect_it():
+    assert pack([3, 7, 12, 2, 5, 4, 3, 1], 10) == [[0, 1], [2], [3, 6], [4, 5, 7]]
+
+
 @both_ways
 def test_padding_is_under_five_percent(tmp_path, streamed):
     """The lengths are log-normal, with a median of an eighth of the window."""

@@ -61,8 +61,11 @@ def conversation_of(record: Mapping[str, Any], messages: str = MESSAGES) -> str:
     # Parquet and tables give each record every column.
     present = {name: value for name, value in record.items() if value is not None and value != ""}
     if not (main := _main_columns(present, messages)):
-        if partial := [name for name in _main_columns(record, messages) if name in present]:
-            raise Malformed(f"it has {partial[0]!r}, but the other of {either(map(repr, _PAIR))} has no content")
+        columns = _main_columns(record, messages)
+        if present.keys() & columns:  # half of a pair
+            raise Malformed(
+                f"{next(name for name in columns if name not in present)!r} has no content. Mend or remove it"
+            )
         return ""
     if len(main) == 1:
         turns = _list_in(present[main[0]], main[0])
