@@ -1,6 +1,7 @@
 """`torchtitan data show`."""
 
 import argparse
+import io
 import json
 import sys
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,8 @@ def show(arguments: argparse.Namespace) -> int:
         spread = [{**each.document._asdict(), "samples": each.samples, "skip_steps": each.skip} for each in step.spread]
         print(json.dumps({"step": arguments.step, "skip_steps": step.skip, "samples": samples, "spread": spread}))
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack the marks, or the corpus's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     for number, sample in enumerate(step.samples, arguments.sample or 1):
         print(f"=== Sample {number}, from {_harmless(sample.source)}")
         for document in sample.documents:
@@ -57,9 +60,8 @@ def show(arguments: argparse.Namespace) -> int:
             continue
         marks, count = _COUNTED.format("..."), sum(sample.counted)
         print(f"--- The loss counts the {count:,} tokens in {marks}. {sample.padding:,} tokens of padding follow.")
-        print(
-            _harmless("".join(_COUNTED.format(text) if counts else text for text, counts in sample.parts)), end="\n\n"
-        )
+        marked = "".join(_COUNTED.format(text) if counts else text for text, counts in sample.parts)
+        print(_harmless(marked), end="\n\n")
     for document, count, steps in step.spread:
         where = f", at steps {_entries(steps)}" if steps else ""
         print(f"{_named(*document)} is in {count:,} of this epoch's samples{where}.")
