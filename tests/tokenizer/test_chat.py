@@ -123,6 +123,13 @@ def test_a_template_may_ignore_the_prompt_or_close_with_an_eos():
         assert counted(encoder(source), SHORT * 2) == "a list<|im_end|>" * 2
 
 
+def test_the_last_turn_may_have_an_end_of_its_own():
+    source = template("chatml").replace(
+        "{% endfor %}<|im_end|>", "{% endfor %}{{ eos_token if loop.last else '<|im_end|>' }}"
+    )
+    assert counted(encoder(source), SHORT * 2) == "a list<|im_end|>a list<|eos|>"
+
+
 CHAT = {style: ChatEncoder(chat_tokenizer(style)) for style in ("chatml", "plain")}
 TEXTS = st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "assistant\n", "<|eos|>", " [over]", "<|", "é", " a"]))
 
@@ -198,6 +205,9 @@ def test_a_conversation_that_the_template_cannot_take_is_refused():
         ChatEncoder(chat_tokenizer("gemma")).encode({"messages": [SHORT[0], *SHORT]})
     with pytest.raises(Refused, match="does not end it"):
         ChatEncoder(chat_tokenizer("llama2")).encode({"messages": [SHORT[0], *SHORT]})
+    unforeseen = template("llama3").replace("<|eom_id|>", "{{ '<|eom_id|>' if m.reasoning_content else '<|eot_id|>' }}")
+    with pytest.raises(Refused, match="does not end it"):
+        encoder(unforeseen).encode(CASES[-1])
     with pytest.raises(Refused, match="leaves out its tool calls"):
         encoder(template("chatml").replace("m.tool_calls or ", "")).encode(CASES[-1])
 

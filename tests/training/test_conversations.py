@@ -99,7 +99,7 @@ def test_every_layout_trains_as_one_process(folder, job, layouts, streamed):
         assert result.ok, f"{case_id(layout)}: {result}"
 
 
-@pytest.mark.slow(except_first=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [False, True], ids=["cached", "streamed"])
 def test_steps_and_ranks_with_no_label_train_on_and_the_count_costs_no_collective(job, tmp_path, streamed):
     """Step 2 has no label at all, and in step 3 only one rank has any."""
@@ -136,6 +136,7 @@ def test_a_resume_is_exact_and_keeps_the_date(folder, job, tmp_path, streamed):
     (tmp_path / "dated.jinja").write_text(template("llama3"))
     case = mixed(folder, job, streamed) | {"data__chat_template": tmp_path / "dated.jinja", "seq_len": 144, "steps": 6}
     case |= {"lr_scheduler__total_steps": 6, "metrics__log_freq": 1}
+    case |= {"training__dataloader__num_workers": 1} if streamed else {}
     finish(tmp_path / "whole", data__chat_date="2020-02-03", **case)
     finish(tmp_path / "parts", data__chat_date="2020-02-03", **case | {"steps": 2})
     assert "dataset" in refusal(tmp_path / "parts", data__chat_date="2021-02-03", **case)

@@ -24,7 +24,7 @@ _TRIAL = [
     for pair in zip(_ASKED, _ANSWERED, strict=True)
     for role, content in zip(("user", "assistant"), pair, strict=True)
 ]
-_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "trial", "arguments": {"number": 1}}}
+_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "trial", "arguments": {"word": "a"}}}
 _LAST_CHARACTERS = 8
 _TAGGED = re.compile(f"{GENERATION}(.*?){END_GENERATION}", re.DOTALL)
 
@@ -79,13 +79,14 @@ class Turns:
         return spans
 
     def _spans(self, text: str) -> Iterator[Span]:
-        at = 0
+        # Such as `<|im_start|>`, with which the others' turns begin too.
+        opener, at = found[0] if (found := self._special.match(self._header)) else self._header, 0
         while (start := text.find(self._header, at)) >= 0:
             # What the prompt adds to the header, such as `<think>`, is given to the model, and not written by it.
             start += len(self._prompt if text.startswith(self._prompt, start) else self._header)
             if not (end := self._end.search(text, start)):
                 return
-            if text.find(self._header, start, end.start()) >= 0:
+            if text.find(opener, start, end.start()) >= 0:
                 raise Refused(f"the chat template opens a turn with {shown(self._header)} and does not end it. {_FIX}")
             yield start, (at := end.end())
 
@@ -105,13 +106,19 @@ class Turns:
         if not self._header.strip():
             raise Refused("nothing opens them")
 
-        within, last = _between(text, _ANSWERED[0], _ASKED[1]), _between(text, _ANSWERED[1])
+        self.ends = self._ends_of(_between(text, _ANSWERED[0], _ASKED[1]), _between(text, _ANSWERED[1]), closing)
+
+    def _ends_of(self, within: str, last: str, closing: str) -> list[str]:
+        """From what follows an answer within the conversation, its last answer, and a question."""
         shared = _shared(within, last)
         token = self._special.search(last)
         end = token[0] if token and token.end() <= shared else last[: min(shared, token.start() if token else shared)]
-        if not end.strip():
-            raise Refused("nothing ends them, so a model could not learn to stop")
-        self.ends = [end.strip()]
+        if end.strip():
+            return [end.strip()]
+        # OLMo 3 ends the last turn with EOS, and the others as it ends a question.
+        if token and (usual := self._special.match(within.lstrip())) and closing.lstrip().startswith(usual[0]):
+            return [usual[0], token[0]]
+        raise Refused("nothing ends them, so a model could not learn to stop")
 
     def _special_prefix(self, lead: str, closed: int) -> int:
         """Where the header begins if a lone question is not closed as one that is answered, as with a last EOS."""
@@ -129,11 +136,12 @@ class Turns:
                 raise Refused("what is found in a trial conversation is not its answers alone")
 
     def _learn_end_of_call(self) -> None:
-        """Llama 3.1 ends a call of a tool with a marker of its own."""
+        """Llama 3.1 ends a call with a marker of its own, if the conversation has built-in tools."""
+        messages = [_TRIAL[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
         with contextlib.suppress(Refused):  # it may know no tools
-            text = self._render([_TRIAL[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}])
+            text = self._template.render({"messages": messages, "builtin_tools": ["other"]})
             turn = text.partition(self._header)[2]
-            if self.ends[0] not in turn:
+            if not self._end.search(turn):
                 self.ends += self._special.findall(turn.partition("trial")[2])[-1:]
 
 
