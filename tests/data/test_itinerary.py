@@ -44,6 +44,13 @@ def test_the_counts_after_any_number_of_samples_are_those_of_drawing_them(seed):
             assert drawn_after(quotas, count) == np.bincount(order[:count], minlength=len(quotas)).tolist(), quotas
 
 
+@pytest.mark.parametrize(("later_length", "number"), [(4, None), (8, 6), (16, 6)])
+def test_a_streams_sample_has_a_number_only_if_skipping_that_passes_all_of_it(later_length, number):
+    phases = StepPlan(1, 0, 2, 1, 8, 1, (1.0,)), StepPlan(6, 80, 2, 1, later_length, 1, (1.0,))
+    itinerary = Itinerary(Timeline(phases), skipped_steps([2]), [False])
+    assert itinerary.unskipped_step(0, int(walk(itinerary, 5)[-1].indices[0]), 9) == number
+
+
 def test_a_far_step_needs_no_walk():
     plan = StepPlan(1, 0, 4096, 1, 8, 1, tuple(random.Random(0).random() for _ in range(200)))
     itinerary = Itinerary(Timeline((plan,)), skipped_steps(["900000-900009"]), [True] * 200)

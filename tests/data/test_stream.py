@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,10 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.data import register_dataset, registry
 from torchtitan.data.held_out import open_held_out
 from torchtitan.data.names import SourceSpec
+from torchtitan.data.readers.documents import Text
 from torchtitan.data.remote import patience
+from torchtitan.data.streaming.deal import Deal, Dealer
+from torchtitan.data.streaming.readers import Cursor, Dealt, Readers
 from torchtitan.errors import InputError, RunError
 
 DOCS = documents(48)
@@ -84,6 +88,32 @@ def test_a_worker_outlives_a_stop_signal_to_the_whole_job(tmp_path):
     worker.terminate()
     worker.join()
     assert worker.exitcode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_killed_worker_is_an_error_of_the_data_and_interrupts_nothing_else(tmp_path):
+    before = set(multiprocessing.active_children())
+    reader = Reader(data=save_jsonl(tmp_path / "a.jsonl", DOCS), training__dataloader__num_workers=1, **STREAM)
+    reader.steps(1)
+    (worker,) = set(multiprocessing.active_children()) - before
+    worker.kill()
+    worker.join()
+    with pytest.raises(RunError, match="exited unexpectedly"):
+        reader.steps(3000)
+
+
+def test_the_readers_wait_for_a_dead_server_only_once(monkeypatch):
+    monkeypatch.setattr(patience, "pause", (pauses := []).append)
+
+    def open_shard(index, start):
+        patience.Patience("a shard").until_done(mock.Mock(side_effect=ConnectionResetError))
+
+    sizes, cursors = [1] * 8, {(0, reader): Cursor() for reader in range(8)}
+    readers = Readers({0: Dealt(Text("", sizes, open_shard), Dealer(sizes, Deal(0, 8)))}, tokenizer(), cursors)
+    results = [result for _ in cursors for result in readers.serve(dict.fromkeys(cursors, (1, 0))).results]
+    assert len(results) == 8 and all("Cannot read a shard" in str(result.error) for result in results)
+    assert len(pauses) == len(patience.PAUSES)
 
 
 def test_a_resume_goes_on_from_the_same_token_under_another_batch_and_length(tmp_path):

@@ -69,7 +69,9 @@ class Itinerary:
         position = self._origin
         for plan, last in self.timeline.stretches(position.step, _END_OF_TIME):
             position = self.entering(position, plan)
-            suits = plan.weights[source] and (position.window == window or not self._windowed[source])
+            # In a stream, skipping a shorter sample in its place would leave the rest of this one in.
+            covers = position.window == window if self._windowed[source] else position.window >= window
+            suits = plan.weights[source] and covers
             if suits and (needed := index + 1 - position.taken[source]) > 0:
                 # A source stays within one sample of its share, which leaves few steps to search.
                 a_step = Fraction(plan.global_batch_size * position.quotas[source], sum(position.quotas))

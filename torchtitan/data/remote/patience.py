@@ -21,6 +21,10 @@ _JITTER = 0.1  # or all ranks would come back at once
 _RATE_LIMIT = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")
 
 
+class ServerDownError(RunError):
+    """It was waited for in vain."""
+
+
 def asked_wait(headers: Mapping[str, str]) -> float:
     """In seconds, by `Retry-After` or the hub's `RateLimit`. Zero if the server does not say."""
     waits = [0.0, *map(float, _RATE_LIMIT.findall(headers.get("RateLimit", "")))]
@@ -53,7 +57,7 @@ class Patience:
         spent = self._attempts >= len(pauses) and self._waited >= sum(pauses)
         if spent or self._waited + seconds > LONGEST_WAIT:
             why = f"after {self._attempts + 1} attempts" if spent else f"for another {seconds:,.0f} s"
-            raise RunError(
+            raise ServerDownError(
                 f"Cannot read {self._name} {why}: {root_gist(error)}. Check the address and the connection, and "
                 "run the job again; or download the files and train on those."
             ) from None

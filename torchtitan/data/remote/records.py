@@ -66,7 +66,7 @@ class Records:
     def _pause(self, attempt: int, shard: int, error: Exception) -> None:
         pauses = patience.PAUSES if self.answered else patience.FIRST_PAUSES
         if attempt == len(pauses):
-            raise (RunError if self.answered or is_passing(error) else InputError)(
+            raise (patience.ServerDownError if self.answered or is_passing(error) else InputError)(
                 f"Cannot read shard {shard} of {self.name} after {attempt + 1} attempts: {gist(error)}. Check the "
                 "address and the connection, or download the files and train on those."
             ) from None

@@ -8,6 +8,7 @@ import numpy as np
 
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.remote.patience import ServerDownError
 from torchtitan.data.streaming.deal import Dealer
 from torchtitan.data.streaming.parcels import MASKED
 from torchtitan.data.streaming.shards import BLOCK_CHARACTERS, OpenShards, TextBlock
@@ -82,6 +83,7 @@ class Readers:
         most_ahead = MOST_SPOOLED // (processes * max(1, len(cursors)) * BLOCK_CHARACTERS)
         self._shards = OpenShards(max(1, MOST_OPEN // processes), max(1, most_ahead))
         self._targets: dict[ReaderId, Target] = {}
+        self._outage: ServerDownError | None = None
 
     def serve(self, targets: Mapping[ReaderId, Target]) -> Reply:
         """Does a fraction of a second's work towards these targets and the earlier ones."""
@@ -100,7 +102,8 @@ class Readers:
             except Exception as error:
                 results.append(Failure(reader, as_run_error(error, "a stream")))
                 del self._cursors[reader]
-                break  # if a server is down, the next reader would wait for it all over again
+                self._outage = error if isinstance(error, ServerDownError) else self._outage
+                break
             results.append(result)
             self._cursors[reader] = result.block.end
             tokens += len(result.marked) // 4
@@ -110,6 +113,8 @@ class Readers:
         self._shards.close()
 
     def _read(self, reader: ReaderId, at: Cursor) -> Tokenised:
+        if self._outage:  # the job will end, and each reader would first wait for the server all over again
+            raise self._outage
         text, dealer, chat = self._streams[reader[0]]
         hand = dealer.hands(at.epoch).shards[reader[1]]
         shard = hand[at.turn] if hand else -1

@@ -37,8 +37,13 @@ def load(dataset: torch.utils.data.IterableDataset, workers: int, prefetch: int 
             multiprocessing_context="fork" if workers else None,  # a plugin's functions may not pickle
             generator=torch.Generator(),  # or it would draw from the one that dropout uses
         )
+    before = signal.getsignal(signal.SIGCHLD)
     with stop_signals_blocked():  # before the fork, at which some libraries start threads
-        return iter(loader)
+        items = iter(loader)
+    # PyTorch's handler would raise a worker's death inside a collective. Reading finds it too, and the job then saves.
+    if signal.getsignal(signal.SIGCHLD) != before:
+        signal.signal(signal.SIGCHLD, before)
+    return items
 
 
 def with_workers(start: Callable[[], T]) -> T | None:
