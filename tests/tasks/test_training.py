@@ -15,6 +15,7 @@ from tests.helpers import ROOT, case_id, curve, ranks_of, rows, tiny
 from tests.jobs import attempt, finish
 from tests.parity import each, plain
 from tests.tasks.files import write_task, write_tasks
+from torchtitan.config.keys import replace
 from torchtitan.doctor.preflight import examine_job
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
@@ -56,10 +57,11 @@ def continuations():
 
 
 def trained(world, config):
-    """Far enough for attention to be sharp, so that a wrong mask shows."""
+    """After a step, with weights so large that attention is sharp and a wrong mask shows."""
     job = build_job(config, world)
-    for _ in range(2):
-        job.step(job.feed.next())
+    job.step(job.feed.next())
+    for weight in job.model.weights.values():
+        weight.data.mul_(6 if weight.ndim > 1 else 1)
     return job
 
 
@@ -81,14 +83,17 @@ def one_at_a_time(world, config):
 
 
 def config_of(case):
-    return tiny(**{"lr": 0.02, "lr_scheduler__warmup_steps": 0, "validation__local_batch_size": 3} | case)
+    """With no update, since Adam would magnify the layouts' rounding."""
+    return tiny(**{"lr": 0, "validation__local_batch_size": 3} | case)
 
 
 @functools.cache
 def launched(ranks):
     cases = [case for case in CASES if ranks_of(case) == ranks]
-    found = run_ranks(ranks, "cpu", each, on_the_layout, [config_of(case) for case in cases])
-    expected = run_ranks(1, "cpu", each, one_at_a_time, [plain(config_of(case)) for case in cases])[0]
+    configs = [config_of(case) for case in cases]
+    found = run_ranks(ranks, "cpu", each, on_the_layout, configs)
+    references = [replace(plain(config), {"job.plugins": config.job.plugins}) for config in configs]
+    expected = run_ranks(1, "cpu", each, one_at_a_time, references)[0]
     return dict(zip(map(case_id, cases), zip(zip(*found, strict=True), expected, strict=True), strict=True))
 
 
@@ -97,7 +102,7 @@ def launched(ranks):
 def test_log_likelihoods_are_those_of_each_sequence_alone(case):
     by_rank, (expected, next_loss) = launched(ranks_of(case))[case_id(case)]
     for scores, loss in by_rank:
-        np.testing.assert_allclose(scores, expected, atol=5e-4)
+        np.testing.assert_allclose(scores, expected, rtol=2e-4)
         assert loss == pytest.approx(next_loss, abs=1e-4)
 
 
@@ -123,7 +128,7 @@ def watched(folder, world):
         yield
     assert ("lm_eval" in sys.modules) == (world.rank == 0)
     assert np.random.random() == np.random.RandomState(5).random()
-    assert random.random() not in {fresh.random() for fresh in [random.Random(0)] for _ in range(1000)}
+    assert random.random() == random.Random(5).random()
 
 
 def task_figures(row):

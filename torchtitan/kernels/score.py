@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchtitan.kernels.chunks import chunk_rows
 from torchtitan.kernels.linear import Matmul
-from torchtitan.kernels.loss import IGNORE, VocabShard, soft_capped
+from torchtitan.kernels.loss import IGNORE, VocabShard, counted_rows, soft_capped
 
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
@@ -27,13 +27,12 @@ def score_in_chunks(
     shard: VocabShard | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """Never holds the whole logits, and computes none for a masked token.
+    """Never holds the whole logits, and leaves the masked tokens out.
 
     With a `shard`, every rank of its group returns the whole result.
     """
     scores = labels.new_zeros(2, labels.numel(), dtype=torch.float64)
-    counted = (labels.flatten() != IGNORE).nonzero()[:, 0]
-    counted = counted if len(counted) else counted.new_zeros(1)  # not every matmul takes an empty matrix
+    counted = counted_rows(labels)
     hidden, flat = hidden.flatten(0, -2)[counted], labels.flatten()[counted]
     first, vocab = shard.start if shard else 0, len(weight)
     rows = chunk_rows(vocab, hidden.device.type)
