@@ -5,6 +5,7 @@ import json
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.checkpoint.foreign_models import command, make_model, refusal
@@ -76,7 +77,10 @@ def assert_same_answers(ranks, layouts, *arguments):
     for ours in run_ranks(ranks, "cpu", answers_of, *arguments, layouts)[0]:
         assert ours.keys() == theirs.keys()
         for request, answer in theirs.items():
-            assert ours[request] == pytest.approx(answer, rel=1e-5, abs=1e-4), request
+            if isinstance(answer, str):
+                assert ours[request] == answer, request
+            else:  # a log-likelihood, and perhaps whether it is the greedy continuation
+                np.testing.assert_allclose(ours[request], answer, rtol=1e-5, atol=1e-4, err_msg=request)
 
 
 def assert_same_scores(capfd, flags, checkpoint, folder, length, shots):

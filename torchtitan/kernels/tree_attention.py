@@ -32,21 +32,24 @@ class TreeAttention:
         """`positions` [keys] are the whole row's. `queries`, on the host, are the indices of this rank's tokens."""
         device, ends = positions.device, torch.tensor(subtree_ends(positions.tolist()))
         self._positions, self._ends, self._size = positions, ends.to(device), _SLAB[device.type]
-        self._slabs = [
-            (slab.to(device), (ends[: int(slab.max()) + 1] > slab.min()).nonzero()[:, 0].to(device))
-            for slab in queries.split(self._size)
-        ]
+        self._slabs: list[tuple[Tensor, Tensor, slice | None]] = []
+        for slab in queries.split(self._size):
+            keys = (ends[: int(slab.max()) + 1] > slab.min()).nonzero()[:, 0]
+            first, stop = int(keys[0]), int(keys[-1]) + 1
+            # A long text's keys are one run, and need no copy.
+            run = slice(first, stop) if stop - first == len(keys) else None
+            self._slabs.append((slab.to(device), keys.to(device), run))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """q [1, heads, queries, head_dim]; k and v [1, kv_heads, keys, head_dim]."""
         if q.is_cuda:  # its fused kernel that takes a mask has no grouped queries
             k, v = (each.repeat_interleave(q.size(1) // each.size(1), dim=1) for each in (k, v))
         k, v, parts = k.transpose(1, 2), v.transpose(1, 2), []
-        for part, (queries, keys) in zip(q.split(self._size, dim=2), self._slabs, strict=True):
+        for part, (queries, keys, run) in zip(q.split(self._size, dim=2), self._slabs, strict=True):
             sees = (keys <= queries[:, None]) & (queries[:, None] < self._ends[keys])
             if window:
                 sees &= self._positions[queries, None] - self._positions[keys] < window
-            seen_k, seen_v = (each.index_select(1, keys).transpose(1, 2) for each in (k, v))
+            seen_k, seen_v = ((x[:, run] if run else x.index_select(1, keys)).transpose(1, 2) for x in (k, v))
             heads = F.scaled_dot_product_attention(part, seen_k, seen_v, sees, enable_gqa=q.is_cpu)
             parts.append(heads.transpose(1, 2))
         return torch.cat(parts, dim=1).transpose(1, 2)
