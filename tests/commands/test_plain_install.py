@@ -51,19 +51,22 @@ def test_every_import_is_a_dependency_or_in_an_extra_for_users():
     assert {name for name in packages if not brought & {*map(canonicalize_name, owners.get(name, [name]))}} == set()
 
 
-@pytest.fixture(scope="module")
-def plain_python(tmp_path_factory):
-    """It sees only what the dependencies bring, linked from this environment, so it needs no network."""
-    home = tmp_path_factory.mktemp("plain")
+def python_with(home, requirements):
+    """It sees only what the requirements bring, linked from this environment, so it needs no network."""
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": home}))
-    for distribution in brought_by(PROJECT["dependencies"]).values():
+    for distribution in brought_by(requirements).values():
         for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (packages / name).exists():
                 (packages / name).symlink_to(distribution.locate_file(name))
     python = home / "bin" / "python"
     assert "No module named 'pytest'" in run([python, "-c", "import pytest"]).stderr
     return python
+
+
+@pytest.fixture(scope="module")
+def plain_python(tmp_path_factory):
+    return python_with(tmp_path_factory.mktemp("plain"), PROJECT["dependencies"])
 
 
 @pytest.mark.slow

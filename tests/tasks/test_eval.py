@@ -3,12 +3,14 @@
 import functools
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tests.checkpoint.foreign_models import command, make_model, refusal
+from tests.commands.test_plain_install import PROJECT, python_with
 from tests.helpers import ROOT, run
 from tests.tasks.files import write_task, write_tasks
 from torchtitan.config.loading import load_config
@@ -118,20 +120,25 @@ def test_smollm2(task_files, capfd, monkeypatch, ranks):
     ours = assert_same_scores(capfd, [f"--ranks={ranks}"], *arguments)
     assert 0 < ours["tasks"]["own_answer"]["exact_match"] < 1
     assert_same_answers(ranks, [[TP.replace("tensor", "context")] * (ranks - 1)], *arguments)
-    with capfd.disabled():
-        print(ours["tasks"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_lm_eval_command(model, task_files, tmp_path, ranks):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"] * (ranks - 1)
+@pytest.mark.parametrize("how", [pytest.param("installed", marks=pytest.mark.network), "torchrun"])
+def test_the_lm_eval_command(model, task_files, tmp_path, how):
+    """The installed copy has only the `eval` extra, and so no `transformers`."""
+    start = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    start += ["-m", "torchtitan.harness"]
+    if how == "installed":
+        python = python_with(tmp_path / "home", PROJECT["dependencies"] + PROJECT["optional-dependencies"]["eval"])
+        pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--editable", ROOT]
+        assert run(pip, cwd=tmp_path, PYTHONPATH="").returncode == 0
+        start = [python, Path(sys.executable).with_name("lm_eval")]
     settings = f"checkpoint={model},max_length={LENGTH},training.mixed_precision_param=float32"
-    words = ["--model", "torchtitan", "--model_args", settings, "--device", "cpu", "--output_path", tmp_path]
+    words = ["--model", "torchtitan", "--model_args", settings, "--device", "cpu", "--output_path", tmp_path / "out"]
     words += ["--tasks", "own_choice,own_text,own_answer", "--include_path", task_files, "--num_fewshot", 1]
-    result = run([sys.executable, *launcher, "-m", "torchtitan.harness", *words], timeout=600)
+    result = run([*start, *words], cwd=tmp_path, timeout=600, PYTHONPATH="" if how == "installed" else str(ROOT))
     assert result.returncode == 0, result.stderr
-    (path,) = tmp_path.glob("**/results*.json")
+    (path,) = tmp_path.glob("out/**/results*.json")
     ours, (theirs, _) = json.loads(path.read_text())["results"], expected(model, task_files, LENGTH, 1)
     for task, metric in [("own_choice", "acc_norm"), ("own_text", "bits_per_byte"), ("own_answer", "exact_match")]:
         assert ours[task][f"{metric},none"] == pytest.approx(theirs[task][metric], rel=1e-5)
