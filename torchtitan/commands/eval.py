@@ -110,8 +110,9 @@ def _evaluate_tasks(arguments: argparse.Namespace, config: Config, ranks: int) -
     rows = [(task, metric, value) for task, row in result.tasks.items() for metric, value in row.items()]
     widths = max(map(len, result.tasks), default=0), max((len(metric) for _, metric, _ in rows), default=0)
     for task, metric, value in rows:
-        error = f" +- {result.stderr[task][metric]:.4f}" if metric in result.stderr[task] else ""
-        print(f"{task:<{widths[0]}}  {metric:<{widths[1]}}  {value:{'.4f' if abs(value) < 1e6 else '.4e'}}{error}")
+        form = ".4f" if abs(value) < 1e6 else ".4e"
+        error = f" +- {result.stderr[task][metric]:{form}}" if metric in result.stderr[task] else ""
+        print(f"{task:<{widths[0]}}  {metric:<{widths[1]}}  {value:{form}}{error}")
     print(f"in sequences of up to {result.seq_len:,} tokens, in {result.precision}")
     return 0
 

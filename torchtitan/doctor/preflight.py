@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import logging.handlers
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -43,7 +44,9 @@ def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
     for check, spec in _source_specs(config):
         yield attempt(check, f"Mend it, or change {spec.path_key}.", functools.partial(job.open_data, spec))
     if config.validation.enable and config.validation.tasks:
-        yield attempt("tasks", "Mend it, or change validation.tasks.", job.open_tasks)
+        with contextlib.redirect_stdout(sys.stderr):  # a task's code may print
+            finding = attempt("tasks", "Mend it, or change validation.tasks.", job.open_tasks)
+        yield finding
     if job.recipe:
         on_gpu = config.job.device == "cuda" or (config.job.device == "auto" and torch.cuda.is_available())
         yield room.descriptors(job.recipe, on_gpu, job.sources)

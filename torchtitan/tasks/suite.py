@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -16,6 +17,7 @@ import torch
 
 from torchtitan.errors import InputError, RunError, nearest, shown
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
 from torchtitan.tasks.encoding import GENERATION
 from torchtitan.tasks.selection import Selection
 from torchtitan.text_files import user_path
@@ -155,8 +157,11 @@ def _isolated(failure: str, kind: type[RunError] = InputError) -> Iterator[None]
     random.seed(_PYTHON_SEED)
     np.random.seed(_OTHER_SEED)
     torch.default_generator.manual_seed(_OTHER_SEED)
+    advance()
+    # `doctor` may give up on its thread, which would then keep the standard output from it.
+    is_main = threading.current_thread() is threading.main_thread()
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr) if is_main else contextlib.nullcontext():
             yield
     except RunError:
         raise
