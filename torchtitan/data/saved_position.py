@@ -26,7 +26,9 @@ class SavedData(NamedTuple):
         return any("lanes" in source for source in named or sources)
 
     def is_plain_text(self, name: str) -> bool:
-        return any(each.get("name") == name and not each.get("conversations") for each in self.state.get("sources", []))
+        """Whether that source needs no look at its first record. One that is new to the run does."""
+        sources = self.state.get("sources", [])
+        return not sources or any(each.get("name") == name and not each.get("conversations") for each in sources)
 
 
 def joint_fingerprint(each: Sequence[str]) -> str:
