@@ -8,7 +8,7 @@ from typing import Any
 from torchtitan.data.readers.records import FileCursor, Malformed
 from torchtitan.data.readers.texts import Counted
 from torchtitan.data.remote import patience
-from torchtitan.errors import InputError, RunError
+from torchtitan.errors import InputError
 from torchtitan.faults import gist, is_passing
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import pause
