@@ -232,6 +232,25 @@ def test_transformers_can_chat_with_the_export_and_stops_at_the_end_of_the_turn(
 
 
 @pytest.mark.slow
+def test_generate_chats_as_transformers_does(folder, tuned, capfd):
+    checkpoint, model, tokenizer = tuned
+    messages = [*said("system", "a list"), CHATS[3][0]]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    length, ids = prompt["input_ids"].size(1), model.generate(**prompt, max_new_tokens=64, do_sample=False)[0]
+    words = ["generate", "--chat", "--temperature=0", f"--prompt={messages[1]['content']}", "--checkpoint"]
+    for source in (checkpoint, folder / "export"):
+        (sample,) = report(capfd, *words, source, "--system=a list")["samples"]
+        assert (sample["prompt_tokens"], sample["token_ids"], sample["stopped"]) == (
+            length,
+            ids[length:].tolist(),
+            True,
+        )
+    assert command(*words, folder / "base/checkpoint/step-3") == 2
+    assert "need a chat template" in capfd.readouterr().err
+    assert report(capfd, *words, folder / "base/checkpoint/step-3", "--data.chat_template=chatml")["token_ids"]
+
+
+@pytest.mark.slow
 def test_eval_and_validation_give_the_loss_of_transformers(folder, tuned, capfd):
     checkpoint, model, tokenizer = tuned
     expected = their_score(model, tokenizer, CHATS[-20:], template(STYLE, tagged=True), LENGTH + 1)
@@ -276,5 +295,7 @@ def test_smollm2_instruct_has_the_loss_of_transformers(tmp_path, capfd, monkeypa
     for layout in ([], ["--parallelism.context_parallel_degree=2"]):
         found = report(capfd, *words, *layout)
         assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-5)
-    ours = ChatEncoder(load_tokenizer(folder))
-    assert ours.stop_ids == [tokenizer.eos_token_id]
+    prompt = tokenizer.apply_chat_template(chats[3][:1], add_generation_prompt=True, return_tensors="pt")
+    answer = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt["input_ids"].size(1) :]
+    words = ["generate", "--chat", "--checkpoint", folder, "--prompt=Name a colour.", "--temperature=0"]
+    assert report(capfd, *words, "--max-new-tokens=12")["token_ids"] == answer.tolist()

@@ -22,6 +22,8 @@ _USED = (
     "parallelism.",
     "compile.",
     "data.text_field",
+    "data.messages_field",
+    "data.chat_",
     "data.cache_dir",
     "data.token_dtype",
     "data.keep_duplicate_files",
@@ -35,7 +37,9 @@ _USED = (
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "eval", evaluate)
     parser.add_argument("--checkpoint", required=True, help="a step-N folder, a Hugging Face folder or a hub id")
-    parser.add_argument("--data", metavar="PATH", help="text or token files; default: the data of [validation]")
+    parser.add_argument(
+        "--data", metavar="PATH", help="text, tokens or conversations; default: the data of [validation]"
+    )
     parser.add_argument("--tasks", metavar="A,B", help="lm-evaluation-harness tasks, in place of held-out data")
     parser.add_argument("--include-path", metavar="DIR", help="a folder of your own task files")
     parser.add_argument("--limit", type=at_least(1), help="score only the first so many documents of each task")

@@ -26,6 +26,8 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--checkpoint", required=True, help="a step-N folder, a Hugging Face folder or a hub id")
     parser.add_argument("--prompt", action="append", default=[], help="repeat it for a batch")
     parser.add_argument("--prompt-file", action="append", default=[], help="a file that holds one more prompt")
+    parser.add_argument("--chat", action="store_true", help="answer each prompt as a user's turn, by the chat template")
+    parser.add_argument("--system", metavar="TEXT", help="with --chat: the system message")
     parser.add_argument("--samples", type=at_least(1), default=1, help="of each prompt")
     parser.add_argument("--max-new-tokens", type=at_least(1), default=64, help="default: 64")
     parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy; default: 1")
@@ -50,7 +52,10 @@ def generate(arguments: argparse.Namespace) -> int:
         raise InputError(
             f"{_DEGREE} = {degree}, but generate splits the model over all {ranks} ranks. Give one of them."
         )
-    note_idle_flags(arguments.flags, ("parallelism.tensor_parallel", "debug.seed"), "generate")
+    if arguments.system is not None and not arguments.chat:
+        raise InputError("--system is a message of a conversation. Add --chat.")
+    used = ("parallelism.tensor_parallel", "debug.seed", *["data.chat_"] * arguments.chat)
+    note_idle_flags(arguments.flags, used, "generate")
 
     seed = next(seed for seed in (arguments.seed, config.debug.seed, secrets.randbits(31)) if seed is not None)
     request = Request(
@@ -63,6 +68,8 @@ def generate(arguments: argparse.Namespace) -> int:
         cache=not arguments.no_cache,
         echo=not arguments.json,
         stop_texts=tuple(arguments.stop_token_text),
+        chat=arguments.chat,
+        system=arguments.system,
     )
 
     from torchtitan.inference import generation
@@ -76,7 +83,8 @@ def generate(arguments: argparse.Namespace) -> int:
         print(json.dumps(report))
     else:
         for number, sample in enumerate(result.samples[1:], 2):
-            Echo.write(f"\n--- {number} ---\n{sample.prompt}{sample.text}\n")
+            prompt = sample.prompt + "\n\n" * arguments.chat
+            Echo.write(f"\n--- {number} ---\n{prompt}{sample.text}\n")
         seed_note = f", seed {seed}" if arguments.temperature else ""
         print(f"{tokens} tokens, {tokens / result.seconds:.1f} a second{seed_note}", file=sys.stderr)
     if arguments.output:
@@ -91,9 +99,9 @@ def _prompts(arguments: argparse.Namespace) -> list[str]:
     ]
     if not prompts:
         raise InputError('Give --prompt TEXT or --prompt-file FILE; --prompt "" starts a new document.')
-    for prompt in prompts:
-        if prompt != prompt.encode(errors="replace").decode():
-            raise InputError(f"--prompt {shown(prompt)} is not UTF-8 text.")
+    for flag, text in [*(("--prompt", prompt) for prompt in prompts), ("--system", arguments.system or "")]:
+        if text != text.encode(errors="replace").decode():
+            raise InputError(f"{flag} {shown(text)} is not UTF-8 text.")
     return prompts
 
 

@@ -57,13 +57,14 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
     most, reader = max(0, config.validation.steps) * batch, tokenizer or load_tokenizer()
     listings = listed_once(list(specs.values()), {}, world)
     listed = {name: spec.listed(listings) for name, spec in specs.items()}
-    sets = open_on_all_ranks(listed, recipe, reader, world, seq_len, most)
+    sets = open_on_all_ranks(listed, recipe, reader, world, seq_len, most, masks=True)
     corpora = [each.corpus for each in sets.values()]
     with world.raise_on_all_ranks():
         check_tokenizer(corpora, reader, config, lenient=False)
     note_idle_dtypes([specs[name] for name in sets], corpora, config)
 
-    scorer = load_scorer(recipe, Meshes(recipe.layout, world.device.type), opened, world)
+    conversations = any(each.conversations for each in sets.values())
+    scorer = load_scorer(recipe, Meshes(recipe.layout, world.device.type), opened, world, conversations)
     held_out = HeldOutSets(sets, tokenizer, shape.vocab_size)
     score = held_out.score(scorer, config.parallelism, config.validation.local_batch_size)
     perplexity = math.inf if score.loss > 700 else math.exp(score.loss)
@@ -82,11 +83,13 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
     )
 
 
-def load_scorer(recipe: Recipe, meshes: Meshes, opened: Opened, world: World) -> Scorer:
+def load_scorer(recipe: Recipe, meshes: Meshes, opened: Opened, world: World, conversations: bool = False) -> Scorer:
     set_determinism(recipe.config.debug)
     dtype = compute_dtype(recipe.config.training.mixed_precision_param, world.device)
     with world.raise_on_all_ranks():
-        model = build_model(recipe, meshes, world.device, dtype, kernels_for(recipe, world.device, dtype))
+        model = build_model(
+            recipe, meshes, world.device, dtype, kernels_for(recipe, world.device, dtype, conversations)
+        )
     connect_ranks(recipe, model, meshes, world.device)
     load_weights(model.weights, model.buffers(), opened, world)
     return scorer_for(model, recipe, meshes, world, dtype)

@@ -11,6 +11,7 @@ from torchtitan.checkpoint.loading import Opened
 from torchtitan.checkpoint.open import ResolvedModel, open_any, resolve_model
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
+from torchtitan.inference.chat import chat_prompts
 from torchtitan.inference.decoding import TextGenerator
 from torchtitan.inference.kernels import for_decoding
 from torchtitan.inference.request import Request
@@ -53,10 +54,13 @@ def generate(world: World, config: Config, request: Request) -> Generated:
         resolved = resolve_model(config, opened)
         if (tokenizer := resolved.tokenizer) is None:
             raise InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
-        prompts = [_encode(prompt, tokenizer) for prompt in request.prompts]
+        if request.chat:
+            prompts, ends = chat_prompts(request, tokenizer, config.data.chat_date)
+        else:
+            prompts, ends = [_encode(prompt, tokenizer) for prompt in request.prompts], set()
         longest = max(map(len, prompts)) + request.max_new_tokens - 1
         resolved.shape.check_length(longest, "The prompt with --max-new-tokens")
-        stop = _stop_tokens(request, tokenizer)
+        stop = _stop_tokens(request, tokenizer) | ends
     if not request.ignore_eos:
         stop |= set(all_stop_ids(hints_for(opened.state, tokenizer), tokenizer))
     if longest > (known := opened.state.hints.get("context_length", longest)):
@@ -66,7 +70,7 @@ def generate(world: World, config: Config, request: Request) -> Generated:
     decoder = load_generator(world, resolved, opened)
     echo = Echo(tokenizer, prompts[0]) if request.echo and world.rank == 0 else None
     if echo:
-        echo.write(request.prompts[0])
+        echo.write(request.prompts[0] + "\n\n" * request.chat)
     made: list[list[int]] = [[] for _ in prompts]
     start = time.perf_counter()
     for tokens in decoder.stream(prompts, request.max_new_tokens, sampling, stop, request.cache):

@@ -35,3 +35,5 @@ class Request:
     cache: bool = True
     echo: bool = False  # print the text as it is made
     stop_texts: tuple[str, ...] = ()  # more stop tokens, each by its text even if that is a number
+    chat: bool = False  # each prompt is a user's turn, in the tokenizer's chat template
+    system: str | None = None  # the message before it
