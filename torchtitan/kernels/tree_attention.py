@@ -42,14 +42,15 @@ class TreeAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """q [1, heads, queries, head_dim]; k and v [1, kv_heads, keys, head_dim]."""
-        if q.is_cuda:  # its fused kernel that takes a mask has no grouped queries
-            k, v = (each.repeat_interleave(q.size(1) // each.size(1), dim=1) for each in (k, v))
+        group = q.size(1) // k.size(1)
         k, v, parts = k.transpose(1, 2), v.transpose(1, 2), []
         for part, (queries, keys, run) in zip(q.split(self._size, dim=2), self._slabs, strict=True):
             sees = (keys <= queries[:, None]) & (queries[:, None] < self._ends[keys])
             if window:
                 sees &= self._positions[queries, None] - self._positions[keys] < window
             seen_k, seen_v = ((x[:, run] if run else x.index_select(1, keys)).transpose(1, 2) for x in (k, v))
-            heads = F.scaled_dot_product_attention(part, seen_k, seen_v, sees, enable_gqa=q.is_cpu)
-            parts.append(heads.transpose(1, 2))
+            # The heads of a group count as so many queries of one head, which reads its keys once for all of them.
+            grouped = part.unflatten(1, (-1, group)).flatten(2, 3)
+            heads = F.scaled_dot_product_attention(grouped, seen_k, seen_v, sees.repeat(group, 1))
+            parts.append(heads.reshape(part.shape).transpose(1, 2))
         return torch.cat(parts, dim=1).transpose(1, 2)

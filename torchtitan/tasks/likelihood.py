@@ -21,7 +21,7 @@ from torchtitan.runtime.world import World
 from torchtitan.tasks.packing import Batch, Continuation, Group, as_trees, one_per_row
 
 # Tokens in a batch. A GPU needs large matmuls to stay busy; a CPU gains from staying in its cache.
-_USUAL_TOKENS = {"cpu": 1024, "cuda": 16384}
+_USUAL_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 @dataclass(frozen=True)
