@@ -28,7 +28,7 @@ UPSTREAM = [
     for name in ("debug_model", "llama3_8b", "llama3_70b", "llama3_405b")
 ]
 NAME_FILES = ("job.config_file", "job.plugins", "experimental.custom_import")
-TABLES = {"optimizer.groups", "data.sources", "phases"}
+TABLES = {"optimizer.groups", "data.sources", "validation.sources", "phases"}
 
 
 @pytest.fixture

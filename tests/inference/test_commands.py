@@ -88,7 +88,8 @@ def test_greedy_generation_gives_the_tokens_of_transformers(model, report, optio
     assert (found["text"], found["token_ids"]) == (found["samples"][0]["text"], found["samples"][0]["token_ids"])
 
 
-def test_sampling_repeats_by_seed_stops_and_prints_the_same_text(model, report, capfd):
+def test_sampling_repeats_by_seed_stops_and_prints_the_same_text(model, report, capfd, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 1234)
     words = ["generate", "--checkpoint", model[0], "--prompt=Once", "--top-k=500", "--top-p=0.9", *EXACT]
     first = report(*words)
     words.append(f"--seed={first['seed']}")

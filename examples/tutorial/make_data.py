@@ -1,4 +1,4 @@
-"""Writes the conversations and the task that docs/tutorial.md uses: python examples/tutorial_data.py FOLDER"""
+"""Writes the conversations and the task that docs/tutorial.md uses: python examples/tutorial/make_data.py FOLDER"""
 
 import calendar
 import json
