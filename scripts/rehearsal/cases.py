@@ -84,6 +84,8 @@ Z_LOSS = {"training.z_loss_weight": 1e-4}
 STAGED = {"phases": [{"start_step": 2, "seq_len": 4096}], "training.ema_decay": 0.99} | MUON | Z_LOSS
 # A step with layer statistics is logged, and a logged step waits for its figures.
 LOGGING_WAITS = ("observe/metrics/meter.py", "optim/guard.py", "training/step.py", "training/layer_stats.py")
+CHATS = _in("training", dataset=None, dataset_path=str(Path(__file__).with_name("chats.jsonl")))
+CHATS |= {"data.chat_template": "chatml"}
 REPLICATED = {"parallelism.data_parallel_replicate_degree": 2}
 
 ONCE = Fused(2, 2, 2, 2)
@@ -107,6 +109,7 @@ CASES = [
     Case("deepseek-16b-pipeline", "deepseek_v3_16b", 32, EVEN | _pipeline(2, "Interleaved1F1B"), "flash", layers=8),
     Case("8b-compiled", "llama3_8b", 64, COMPILED),
     Case("8b-masked", "llama3_8b", 64, MASKED, attention="flex"),
+    Case("8b-chat", "llama3_8b", 64, CHATS, attention="flex", may_wait_in=("torchtitan/kernels/loss.py",)),
     Case("8b-cp", "llama3_8b", 16, LONG | VALIDATED),
     Case("8b-cp-masked", "llama3_8b", 16, LONG | RING | MASKED | COMPILED, attention="flex"),
     Case("8b-cp-masked-eager", "llama3_8b", 16, LONG | MASKED, attention="flex"),
