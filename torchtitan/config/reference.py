@@ -22,7 +22,7 @@ _ASIDES = {
     "quantize.linear.mx": "These have no effect, and their converter is not supported.",
     "quantize.grouped_mm.float8": "This has no effect, and its converter is not supported.",
     "quantize.grouped_mm.mx": "These have no effect, and their converter is not supported.",
-    "fault_tolerance": "These are TorchFT's settings. They have no effect while `enable` is off.",
+    "fault_tolerance": "[Fault tolerance](fault-tolerance.md) explains these. They need `enable`.",
 }
 # Lists that PyTorch's torchtitan also takes as one string.
 _OR_TEXT = ("experimental.custom_import", "quantize.grouped_mm.float8.fqns", "quantize.grouped_mm.mx.fqns")

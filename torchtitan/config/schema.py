@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from torchtitan.config.data import Data, Dataloader, TokenDtype
+from torchtitan.config.fault_tolerance import FaultTolerance
 from torchtitan.config.fields import (
     BelowOne,
     Count,
@@ -21,7 +22,7 @@ from torchtitan.config.fields import (
     key,
 )
 from torchtitan.config.optimizer import Optimizer
-from torchtitan.config.upstream import FaultTolerance, MxLinear, QuantizeGroupedMM
+from torchtitan.config.upstream import MxLinear, QuantizeGroupedMM
 
 FORMAT_VERSION = 1
 

@@ -16,10 +16,11 @@ class Unsupported:
     reason: str
     values: tuple[str, ...] = ()  # none listed means any but the default
     sparse: bool | None = None  # whether it concerns only mixtures of experts, or only dense models
+    given: str | None = None  # a key without which this one has no effect
 
     def applies(self, config: Config, sparse: bool) -> bool:
         value = value_of(config, self.key)
-        if self.sparse not in (None, sparse):
+        if self.sparse not in (None, sparse) or (self.given and not value_of(config, self.given)):
             return False
         if value == KEYS[self.key].default:
             return False
@@ -27,6 +28,7 @@ class Unsupported:
 
 
 _NO_EXPERTS = "the model is not a mixture of experts"
+_RECOVERS = "fault_tolerance.enable"
 NO_OWN_KEYS = "a module in job.plugins can add a family with its [model] keys, a dataset or an attention back end"
 UNSUPPORTED = (
     Unsupported("job.custom_config_module", NO_OWN_KEYS),
@@ -55,9 +57,20 @@ UNSUPPORTED = (
         "a run's collectives are always real. `torchtitan estimate` tries a job on fake ranks, and `torchtitan "
         "verify` runs its layout on a CPU",
     ),
-    Unsupported(
-        "fault_tolerance.enable",
-        "TorchFT is not built in. With checkpoint.enable, `torchtitan train --max-restarts` resumes after a failure",
+    Unsupported("fault_tolerance.process_group", "snapshots travel between hosts over gloo", given=_RECOVERS),
+    *(
+        Unsupported(
+            f"fault_tolerance.{leaf}",
+            "every step sums all replicas' gradients, since LocalSGD and DiLoCo make the result depend on the layout",
+            given=_RECOVERS,
+        )
+        for leaf in (
+            "semi_sync_method",
+            "sync_steps",
+            "should_quantize",
+            "fragment_sync_delay",
+            "fragment_update_alpha",
+        )
     ),
     Unsupported("debug.moe_force_load_balance", _NO_EXPERTS, sparse=False),
 )
@@ -123,6 +136,17 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         ("fault_tolerance.", "checkpoint.enable_ft_"),
         lambda c: not c.fault_tolerance.enable,
         "fault_tolerance.enable is off",
+    ),
+    (("checkpoint.enable_ft_",), lambda c: True, "the job has one place in the data, which is always saved"),
+    (
+        ("fault_tolerance.replica_id", "fault_tolerance.min_replica_size"),
+        lambda c: c.fault_tolerance.group_size < 2,
+        "fault_tolerance.group_size is below 2",
+    ),
+    (
+        ("fault_tolerance.process_group_timeout",),
+        lambda c: c.fault_tolerance.node_timeout_seconds is not None,
+        "fault_tolerance.node_timeout_seconds replaces it",
     ),
     (("training.gc_freq",), lambda c: c.training.gc_debug, "training.gc_debug collects after every step"),
     (("comm.save_traces",), lambda c: not c.comm.trace_buf_size, "comm.trace_buf_size is 0"),

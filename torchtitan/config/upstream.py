@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from torchtitan.config.fields import Count, Name, Natural, NonNegative, Section, key
+from torchtitan.config.fields import Name, Section, key
 
 # Values that its files spell out to say nothing. They give way to another name of the same key.
 PLACEHOLDERS: Mapping[str, object] = {
@@ -33,17 +33,3 @@ class MxGroupedMM(Section):
 class QuantizeGroupedMM(Section):
     float8: Float8GroupedMM = Float8GroupedMM()
     mx: MxGroupedMM = MxGroupedMM()
-
-
-class FaultTolerance(Section):
-    enable: bool = key(False, "Train through TorchFT, whose replicas may leave and join.")
-    process_group: Name = key("gloo", "The back end between replicas.")
-    process_group_timeout_ms: Natural = key(10000, "Its timeout.")
-    replica_id: Natural = key(0, "This replica's index.")
-    group_size: Natural = key(0, "The number of replicas.")
-    min_replica_size: Natural = key(1, "The fewest replicas that may take a step.")
-    semi_sync_method: str | None = key(None, "`local_sgd` or `diloco`.")
-    sync_steps: Count = key(5, "Steps between that method's synchronisations.")
-    should_quantize: bool = key(False, "Quantize what it sends.")
-    fragment_sync_delay: Natural = key(0, "Steps for which a fragment's synchronisation may run behind.")
-    fragment_update_alpha: NonNegative = key(0.0, "The local weights' share in a synchronised fragment.")

@@ -43,13 +43,18 @@ def with_expected_batch(config: Config) -> Config:
     """With the global batch that a resumed job will take from its checkpoint, where its timeline depends on that."""
     if config.training.global_batch_size != -1 or not (config.phases or keys_in_tokens(config)):
         return config
+    return replace(config, {"training.global_batch_size": saved_batch(config) or -1})
+
+
+def saved_batch(config: Config) -> int | None:
+    """The global batch of the checkpoint that the job will go on from."""
     state, settings = _newest_state(config), config.checkpoint
     if not state and settings.initial_load_path and not settings.initial_load_model_only:
         state = _state(user_path(settings.initial_load_path))
-    with contextlib.suppress(KeyError, TypeError, ValueError):  # loading will name the damage
-        if state["progress"]:
-            return replace(config, {"training.global_batch_size": state["settings"]["training.global_batch_size"]})
-    return config
+    with contextlib.suppress(KeyError, TypeError):  # loading will name the damage
+        if state["progress"] and type(size := state["settings"]["training.global_batch_size"]) is int and size > 0:
+            return size
+    return None
 
 
 def _newest_state(config: Config) -> dict[str, Any]:
