@@ -17,6 +17,10 @@ class InputError(RunError, ValueError):
     status = 2
 
 
+class LastingError(RunError):
+    """A restart would fail in the same way, even if a step later."""
+
+
 def either(options: Iterable[object]) -> str:
     """`1, 2 or 4`."""
     words = [str(option) for option in options]

@@ -1,10 +1,14 @@
 """One rank of a job: `torchrun … -m torchtitan.train [flags]`."""
 
+import contextlib
 import os
 import signal
+import socket
 import sys
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError
@@ -17,6 +21,9 @@ from torchtitan.runtime.launch import LAUNCHER, die_with_parent, leave_message
 from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.runtime.place import Place
+
+if TYPE_CHECKING:
+    from torchtitan.resilience.elastic.attempt import Attempt
 
 _GRACE_SECONDS = 20
 
@@ -41,6 +48,29 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
         train(world, config)
 
 
+def run_attempt(attempt: "Attempt") -> None:
+    """One rank of a job that recovers from failures."""
+    from torchtitan.resilience.elastic.attempt import REGROUP
+    from torchtitan.runtime.world import join_world
+    from torchtitan.training.rescue import save_snapshot
+    from torchtitan.training.run import train
+
+    forgive_console()
+    place = Place.from_environment()
+    with _reporting_errors(), _naming_exceptions(place.rank):
+        start_logging(place.rank)
+        config = load_config(attempt.flags, place.ranks, device_at_hand)
+        device, store = (
+            "cpu" if attempt.saves_only else config.job.device,
+            attempt.store(config.comm.init_timeout_seconds),
+        )
+        with join_world(device, config.comm, store) as world:
+            if attempt.saves_only:
+                return save_snapshot(world, config, attempt)
+            regroups = train(world, config, attempt=attempt)
+    sys.exit(REGROUP if regroups else 0)
+
+
 def print_estimate(flags: Sequence[str], ranks: int) -> None:
     config, device = load_for(flags, ranks, None)
     print(estimate(config, ranks, device))
@@ -55,8 +85,14 @@ def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(f"{__doc__}\nThe flags are --job.config_file FILE and --section.key value; see `torchtitan config show`.")
         return
-    try:
+    with _reporting_errors():
         run_rank(sys.argv[1:], checked=LAUNCHER in os.environ)
+
+
+@contextlib.contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
     except RunError as error:
         if not leave_message(error):
             # The first rank of the node has the same error, and torchrun ends the others once that one exits.
@@ -67,6 +103,19 @@ def main() -> None:
         sys.stderr.flush()
         # A plain exit would tear down process groups that other ranks may have left already.
         os._exit(error.status)
+
+
+@contextlib.contextmanager
+def _naming_exceptions(rank: int) -> Iterator[None]:
+    """The launcher would know only the exit status."""
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        cause = traceback.format_exception_only(error)[0].strip().splitlines()[0].rstrip(".")
+        raise RunError(f"rank {rank} failed on node {socket.gethostname()}: {cause}.") from None
 
 
 if __name__ == "__main__":

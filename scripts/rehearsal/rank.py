@@ -43,7 +43,7 @@ def _generate(world: World, config: Config) -> None:
         generate(world, config, request)
 
 
-_COMMANDS: dict[str, Callable[[World, Config], None]] = {"train": train, "eval": _evaluate, "generate": _generate}
+_COMMANDS: dict[str, Callable[[World, Config], object]] = {"train": train, "eval": _evaluate, "generate": _generate}
 
 
 @contextlib.contextmanager

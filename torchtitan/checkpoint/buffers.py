@@ -29,6 +29,10 @@ class SavedBuffers:
         """Of the buffers that no earlier rank has."""
         if self._owners and not self._warned:
             self._warn_of_unequal_copies()
+        return self.unchecked_parts()
+
+    def unchecked_parts(self) -> dict[str, Part]:
+        """One rank may call it alone, and it does not wait for the device."""
         own = ((name, buffer) for name, buffer in reversed(self._buffers) if self._owners[name] == self._world.rank)
         return {name: Part.of(buffer) for name, buffer in own}
 

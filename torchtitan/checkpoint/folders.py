@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Protocol, Self
 
 import psutil
 
@@ -27,6 +27,16 @@ _REQUESTS_AT_ONCE = 16
 _DISK_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 ReadInto = Callable[[int, memoryview], None]  # fills the buffer with a file's bytes from that offset on
+
+
+class Readable(Protocol):
+    """What loading tensors needs of a folder. A snapshot has it too."""
+
+    def __truediv__(self, name: str) -> object: ...
+
+    def is_on_a_disk(self) -> bool: ...
+
+    def ranges(self, name: str) -> contextlib.AbstractContextManager[ReadInto]: ...
 
 
 class Writer:

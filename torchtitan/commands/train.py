@@ -4,8 +4,11 @@ import argparse
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import load_config
+from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import runnable_recipe
+from torchtitan.recovering import launch_recovering
+from torchtitan.resilience.elastic.nodes import ElasticNodes
 from torchtitan.runtime.console import forgive_console
 from torchtitan.runtime.launch import Nodes, launch
 from torchtitan.runtime.log import logging_ranks
@@ -16,25 +19,49 @@ from torchtitan.train import print_estimate, run_rank
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "train", train)
     parser.add_argument("--ranks", type=at_least(1), help="on this node; default: the number of GPUs, else 1")
-    parser.add_argument("--nodes", "--nnodes", type=at_least(1), default=1, help="the number of nodes")
+    parser.add_argument(
+        "--nodes", "--nnodes", type=_node_counts, help="the number of nodes, or MIN:MAX for an elastic job; default 1"
+    )
     parser.add_argument("--node-rank", type=at_least(0), help="this node's index, from 0")
     parser.add_argument("--rendezvous", "--rdzv-endpoint", metavar="HOST:PORT", help="node 0, where the nodes meet")
-    parser.add_argument("--max-restarts", type=at_least(0), default=0, help="after a rank has failed")
+    parser.add_argument(
+        "--max-restarts", type=at_least(0), help="after a rank has failed; default 0, and no limit with fault tolerance"
+    )
+
+
+def _node_counts(text: str) -> int | range:
+    least, colon, most = text.partition(":")
+    if not colon:
+        return at_least(1)(text)
+    if not (counts := range(at_least(1)(least), at_least(1)(most) + 1)):
+        raise argparse.ArgumentTypeError(f"{text!r} should be MIN:MAX, with MIN no more than MAX")
+    return counts
 
 
 def train(arguments: argparse.Namespace) -> int:
     """Starts this node's ranks, and trains."""
+    written = load_config(arguments.flags)
+    _take_replicas_as_nodes(arguments, written)
     _check_nodes(arguments)
-    ranks = arguments.ranks or _gpu_count(load_config(arguments.flags).job.device) or 1
+    ranks = arguments.ranks or _gpu_count(written.job.device) or 1
+    elastic = arguments.nodes if isinstance(arguments.nodes, range) else None
+    arguments.nodes = elastic[-1] if elastic else arguments.nodes
     config = load_config(arguments.flags, ranks * arguments.nodes, device_at_hand)
     if config.memory_estimation.enable:
         print_estimate(arguments.flags, ranks * arguments.nodes)
         return 0
     forgive_console()
     # Wrong input is found here once, before any rank starts.
-    runnable_recipe(config, ranks * arguments.nodes)
+    if not elastic:
+        runnable_recipe(config, ranks * arguments.nodes)
     if min(logging_ranks()) >= ranks * arguments.nodes:
         raise InputError(f"LOG_RANK names none of the ranks 0 to {ranks * arguments.nodes - 1}.")
+    if (elastic or config.fault_tolerance.enable) and not config.checkpoint.create_seed_checkpoint:
+        counts = (elastic[0] if elastic else arguments.nodes), arguments.nodes
+        meeting = arguments.node_rank, arguments.rendezvous
+        launch_recovering(ElasticNodes(ranks, *counts, *meeting, arguments.max_restarts), arguments.flags)
+        return 0
+    arguments.max_restarts = arguments.max_restarts or 0
     if arguments.max_restarts and not config.checkpoint.enable:
         print("note: checkpoint.enable is off, so a restart begins at step 1.", flush=True)
     if ranks * arguments.nodes == 1 and not arguments.max_restarts:
@@ -53,10 +80,39 @@ def _gpu_count(device: str) -> int:
     return torch.cuda.device_count()
 
 
+def _take_replicas_as_nodes(arguments: argparse.Namespace, config: Config) -> None:
+    """Under TorchFT each replica has a launcher of its own, and the degrees describe one replica."""
+    settings, given = config.fault_tolerance, arguments.nodes
+    arguments.nodes = given or 1
+    if not settings.enable or settings.group_size < 2:
+        return
+    nodes, group = (
+        range(max(1, settings.min_replica_size), settings.group_size + 1),
+        f"fault_tolerance.group_size = {settings.group_size}",
+    )
+    if not nodes or settings.replica_id >= settings.group_size:
+        raise InputError(f"{group} should be above replica_id, and no less than min_replica_size.")
+    if given not in (None, 1, nodes) or (
+        settings.replica_id and arguments.node_rank not in (None, settings.replica_id)
+    ):
+        raise InputError(
+            f"{group} makes each node a replica, and stands for --nodes {nodes[0]}:{nodes[-1]}. For replicas of "
+            "several nodes, leave it out and set parallelism.data_parallel_replicate_degree."
+        )
+    arguments.nodes = nodes
+    if arguments.node_rank is None and settings.replica_id:
+        arguments.node_rank = settings.replica_id
+    if config.parallelism.data_parallel_replicate_degree == 1:
+        arguments.flags = [*arguments.flags, f"--parallelism.data_parallel_replicate_degree={settings.group_size}"]
+
+
 def _check_nodes(arguments: argparse.Namespace) -> None:
-    if arguments.nodes > 1 and (arguments.rendezvous is None or arguments.node_rank is None):
+    if isinstance(arguments.nodes, range):
+        if arguments.rendezvous is None and arguments.nodes[-1] > 1:
+            raise InputError("An elastic job needs --rendezvous HOST:PORT (RDZV_ENDPOINT), where its nodes meet.")
+    elif arguments.nodes > 1 and (arguments.rendezvous is None or arguments.node_rank is None):
         raise InputError("Several nodes need --node-rank (NODE_RANK) and --rendezvous HOST:PORT (RDZV_ENDPOINT).")
-    if (arguments.node_rank or 0) >= arguments.nodes:
+    elif (arguments.node_rank or 0) >= arguments.nodes:
         raise InputError(f"--node-rank {arguments.node_rank} should be below --nodes, which is {arguments.nodes}.")
     if arguments.rendezvous is not None:
         host, _, port = arguments.rendezvous.rpartition(":")

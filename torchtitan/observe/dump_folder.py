@@ -1,4 +1,4 @@
-"""The files that describe a run: `config.toml`, `metrics.jsonl`, and its id for Weights & Biases."""
+"""The files that describe a run: `config.toml`, `metrics.jsonl`, `recoveries.jsonl`, and its W&B id."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,7 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.observe.outputs import Output, RecordFile, write_whole
-from torchtitan.observe.report.history import MAX_ROW_LENGTH
+from torchtitan.observe.report.history import MAX_ROW_LENGTH, RECOVERIES
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import user_path
 
@@ -34,16 +34,22 @@ class DumpFolder:
         self._unwritten: dict[str, bytes] = {}
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Keeps a second job out. The system drops the lock when its process dies, however that happens."""
+    def claimed(self, job: str = "") -> Iterator[None]:
+        """Keeps a second job out. The system drops the lock when its process dies, however that happens.
+
+        A job that has a name takes the lock over from its own earlier rank 0, whose node may be frozen or cut off.
+        """
         with contextlib.ExitStack() as stack:
             with self._opening():
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._lock(stack.enter_context((self.path / ".lock").open("a+")))
+                lock, holder = self.path / ".lock", f"process {os.getpid()} on {socket.gethostname()}"
+                if job and lock.is_file() and lock.read_bytes().endswith(job.encode()):
+                    lock.unlink()
+                self._lock(stack.enter_context(lock.open("a+")), f"{holder}, of job {job}" if job else holder)
             stack.callback(self._catch_up)
             yield
 
-    def _lock(self, lock: IO[str]) -> None:
+    def _lock(self, lock: IO[str], holder: str) -> None:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
         except (BlockingIOError, PermissionError):
@@ -55,7 +61,7 @@ class DumpFolder:
         except OSError as error:
             logger.warning(f"Cannot lock {self.path} ({error.strerror}), so a second job there would go unseen.")
         lock.truncate(0)
-        os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+        os.write(lock.fileno(), holder.encode())
 
     def _opening(self) -> contextlib.AbstractContextManager[None]:
         return self._output.opening(f"Cannot write to job.dump_folder = {str(self.path)!r}")
@@ -84,7 +90,7 @@ class DumpFolder:
             earlier_run = not resumed and self._metrics.exists() and self._metrics.stat().st_size > 0
             foreign = config.exists() and self.saved_config() is None
             if earlier_run or foreign:
-                self._set_aside([config, self._metrics] if earlier_run else [config])
+                self._set_aside([config, self._metrics, self.path / RECOVERIES] if earlier_run else [config])
             if not resumed:
                 (self.path / _RUN_ID).unlink(missing_ok=True)
             self._drop_partial_line()
@@ -153,3 +159,7 @@ class DumpFolder:
         self._rows.append(f"{json.dumps(row)}\n".encode())
         with self._output.writing():
             self._write_files()
+
+    def append_recovery(self, figures: dict[str, Any]) -> None:
+        with self._output.writing(), (self.path / RECOVERIES).open("a") as file:
+            file.write(json.dumps({**figures, "format_version": 1}) + "\n")

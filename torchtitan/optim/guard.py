@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.config.schema import Training
-from torchtitan.errors import RunError
+from torchtitan.errors import LastingError
 
 _LEAST_HISTORY = 1000  # so that a rewind may widen the window too
 
@@ -41,7 +41,7 @@ class StepGuard:
         """Waits for the device."""
         if (streak := int(self._longest)) >= self._limit:
             cause = "non-finite gradients or a loss spike" if self._sigma else "a non-finite loss or gradients"
-            raise RunError(
+            raise LastingError(
                 f"By step {step}, {streak} steps in a row were skipped for {cause}. Lower optimizer.lr, look at the "
                 "data, or raise training.max_skipped_steps."
             )

@@ -1,6 +1,5 @@
 """The devices that a job can be planned for: a table of accelerators, a TOML file, or this machine."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import tomli
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from torchtitan.errors import InputError, either, nearest, shown
+from torchtitan.runtime.place import host_memory, thread_count
 from torchtitan.text_files import read_small_text
 
 GIB = 2**30
@@ -137,7 +137,6 @@ def this_cpu(ranks: int) -> Cpu:
     import torchtitan.training.loop  # noqa: F401  (so that this process takes as much memory as a rank would)
     from torchtitan.observe.metrics.peak import peak_flops
     from torchtitan.runtime.compat import cpu_has_bfloat16
-    from torchtitan.runtime.place import thread_count
 
     interpreter = psutil.Process().memory_info().rss / GIB
     torch.set_num_threads(thread_count(ranks))
@@ -145,7 +144,7 @@ def this_cpu(ranks: int) -> Cpu:
     bfloat16, float32 = (peak_flops(torch.device("cpu"), dtype, ranks) / 1e12 for dtype in types)
     return Cpu(
         name="cpu",
-        memory_gib=_host_memory() / ranks / GIB,
+        memory_gib=host_memory() / ranks / GIB,
         bfloat16_tflops=max(bfloat16, 1e-6),
         float32_tflops=max(float32, 1e-6),
         memory_gb_per_second=15,
@@ -155,10 +154,3 @@ def this_cpu(ranks: int) -> Cpu:
         overhead_gib=interpreter + _CPU_RUNTIME_GIB,
         has_bfloat16=cpu_has_bfloat16(),
     )
-
-
-def _host_memory() -> int:
-    """Within the container's limit."""
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.is_file() else ""
-    return min(psutil.virtual_memory().total, int(text) if text.isdecimal() else sys.maxsize)

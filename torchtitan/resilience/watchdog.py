@@ -49,6 +49,7 @@ _BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out|
 class Watchdog:
     def __init__(self, world: World, config: Config, dump: Path, phase: Callable[[], str]) -> None:
         self._world, self._comm, self._dump = world, config.comm, dump
+        self._ended = "this attempt" if config.fault_tolerance.enable else "the job"
         self._idle_limit = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
         self._heartbeat = Heartbeat(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
         self._told = 0.0  # the time of the last progress of which this rank has told the others
@@ -224,7 +225,7 @@ class Watchdog:
         folder = self._evidence_folder()
         text = json.dumps([verdict.message, verdict.absent, folder.name, self._world.rank])
         if self._store.compare_set("verdict", "", text) == text.encode():
-            logger.error(f"{verdict.message}\nEnding the job. The other ranks leave their stacks in {folder}.")
+            logger.error(f"{verdict.message}\nEnding {self._ended}. The other ranks leave their stacks in {folder}.")
 
     def _end(self) -> NoReturn:
         message, absent, folder, _ = json.loads(self._store.get("verdict"))

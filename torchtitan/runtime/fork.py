@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from torchtitan.config.schema import Comm
 from torchtitan.errors import RunError
+from torchtitan.runtime import progress
 
 T = TypeVar("T")
 _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "torchtitan.training.job"]
@@ -76,6 +77,7 @@ def _rank(
     from torchtitan.runtime.world import join_world
 
     die_with_parent()
+    progress.unshare()
     threading.Thread(target=_end_with_caller, daemon=True).start()
     os.environ.clear()
     os.environ.update(environment)

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -19,14 +19,14 @@ from typing import Any
 
 import psutil
 
-from torchtitan.errors import InputError, RunError
+from torchtitan.errors import InputError, LastingError, RunError
 from torchtitan.runtime.limits import check_room_for_store, raise_descriptor_limit
 from torchtitan.runtime.place import thread_count
 from torchtitan.runtime.signals import INTERRUPTED, heeded_stop_signals
 
 # Set for the ranks: a folder in which one of them leaves the message for the launcher to print.
 LAUNCHER = "TORCHTITAN_LAUNCHER"
-_UNDER_WAY = "under-way"
+_UNDER_WAY, _LASTING = "under-way", "lasting"
 _PR_SET_PDEATHSIG = 1
 _FROZEN_GRACE_SECONDS = 15  # the watchdog, which can say more, goes first
 
@@ -68,7 +68,17 @@ def leave_message(error: RunError) -> bool:
         draft = Path(folder, f"draft-{os.getpid()}-{threading.get_ident()}")
         draft.write_text(str(error), errors="backslashreplace")
         draft.replace(message)
+    if folder and isinstance(error, LastingError):
+        Path(folder, _LASTING).touch()
     return bool(folder)
+
+
+def left_error(folder: Path) -> RunError | None:
+    """What the ranks have left."""
+    for kind in (InputError, RunError):
+        if (message := folder / f"status-{kind.status}").exists():
+            return (LastingError if kind is RunError and (folder / _LASTING).exists() else kind)(message.read_text())
+    return None
 
 
 def leave_word_of_first_step() -> None:
@@ -123,7 +133,7 @@ def launch(nodes: Nodes, flags: Sequence[str], timeout: int, start_timeout: int 
         config.logs_specs = BeforeEachStart(log_dir=folder)
         for number in heeded_stop_signals():
             signal.signal(number, attempts.forward)
-        threading.Thread(target=_end_frozen, args=(Path(folder), timeout, start_timeout), daemon=True).start()
+        threading.Thread(target=end_frozen, args=(Path(folder), timeout, start_timeout), daemon=True).start()
         try:
             elastic_launch(config, command)(*command_arguments)
         except ChildFailedError as error:
@@ -148,11 +158,7 @@ class _Attempts:
         self.stop_signal: int | None = None
 
     def error(self) -> RunError | None:
-        """What the ranks have left."""
-        for kind in (InputError, RunError):
-            if (message := self._folder / f"status-{kind.status}").exists():
-                return kind(message.read_text())
-        return None
+        return left_error(self._folder)
 
     def begin(self) -> None:
         """Raises if the ranks should not start again."""
@@ -178,8 +184,13 @@ class _Attempts:
                 rank.send_signal(number)
 
 
-def _end_frozen(folder: Path, timeout: int, start_timeout: int) -> None:
-    """For a stopped rank with no other rank on its node to end it, and for a rank's stopped writer or worker."""
+def end_frozen(
+    folder: Path, timeout: int, start_timeout: int, rank_of: Callable[[int], int | None] = lambda _: None
+) -> None:
+    """For a stopped rank with no other rank on its node to end it, and for a rank's stopped writer or worker.
+
+    `rank_of` knows the ranks that were forked, whose environment the system does not show.
+    """
     stopped: Counter[int] = Counter()
     while True:
         time.sleep(1)
@@ -188,7 +199,10 @@ def _end_frozen(folder: Path, timeout: int, start_timeout: int) -> None:
             with contextlib.suppress(psutil.Error):
                 stopped[process.pid] = stopped[process.pid] + 1 if process.status() == psutil.STATUS_STOPPED else 0
                 if stopped[process.pid] > limit:
-                    which = "process" if process.ppid() == os.getpid() else "its helper, process"
+                    is_rank = process.ppid() == os.getpid() or rank_of(process.pid) is not None
+                    which = "process" if is_rank else "its helper, process"
+                    known = (rank_of(process.pid), rank_of(process.ppid()), process.environ().get("RANK"))
+                    rank = next((rank for rank in known if rank is not None), "none")
                     where = f"on node {socket.gethostname()} ({which} {process.pid})"
-                    leave_message(RunError(f"rank {process.environ().get('RANK')} stopped responding {where}."))
+                    leave_message(RunError(f"rank {rank} stopped responding {where}."))
                     kill_tree(process.pid)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,3 +44,10 @@ def thread_count(local_ranks: int) -> int:
     if asked.isdecimal() and int(asked) > 0 and not from_torchrun:
         return int(asked)
     return max(1, usable_cores() // local_ranks)
+
+
+def host_memory() -> int:
+    """Within the container's limit."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.is_file() else ""
+    return min(psutil.virtual_memory().total, int(text) if text.isdecimal() else sys.maxsize)

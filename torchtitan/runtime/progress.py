@@ -12,6 +12,12 @@ _advanced = mmap.mmap(-1, _TIME.size)
 _task = ""
 
 
+def unshare() -> None:
+    """In a rank that was forked, which would otherwise take the other ranks' progress for its own."""
+    global _until, _advanced
+    _until, _advanced = mmap.mmap(-1, _TIME.size), mmap.mmap(-1, _TIME.size)
+
+
 @contextlib.contextmanager
 def task(name: str) -> Iterator[None]:
     """Names a part of a phase, such as `compiling`. After an error the name stays, so that a message can give it."""

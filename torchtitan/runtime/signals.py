@@ -12,7 +12,7 @@ from torchtitan.runtime.log import logger
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 INTERRUPTED = 128 + signal.SIGINT
-_PRESSES_TO_QUIT = 3  # a scheduler's one signal may arrive twice: directly, and from the launcher
+PRESSES_TO_QUIT = 3  # a scheduler's one signal may arrive twice: directly, and from the launcher
 
 
 def heeded_stop_signals() -> list[signal.Signals]:
@@ -66,7 +66,7 @@ class StopRequest:
                 if number[0] != signal.SIGINT:
                     continue
                 self.received, presses = True, presses + 1
-                if presses == _PRESSES_TO_QUIT:
+                if presses == PRESSES_TO_QUIT:
                     logger.warning("Quitting now. The job resumes from the last checkpoint that was finished.")
                     os._exit(INTERRUPTED)
                 again = "twice more" if presses == 1 else "once more"

@@ -297,10 +297,19 @@ class HuggingFace(Tokenizer):
         return parts | {"added_tokens": self._plain_added_tokens()}
 
 
+_kept: dict[Path, Tokenizer] = {}
+
+
 def load_tokenizer(location: str | Path | None = None) -> Tokenizer:
     path = user_path(location) if location else DEFAULT_PATH
     with reading(path):
-        return _load(path)
+        return _kept.get(path) or _load(path)
+
+
+def keep_tokenizer(location: str | None) -> None:
+    """This process and its forks will not read that one again, or the packaged one."""
+    for each in {location, None}:
+        _kept[user_path(each) if each else DEFAULT_PATH] = load_tokenizer(each)
 
 
 def tokenizer_from(files: Mapping[str, str]) -> Tokenizer:

@@ -18,12 +18,15 @@ class Vote(NamedTuple):
     save_failed: bool
     peaks: Peaks
     labels: int = 0  # that count in the next step, if some may not
+    snapshot: bool = False
+    regroup: bool = False
 
     @classmethod
     def combine(cls, votes: list["Vote"]) -> "Vote":
-        errors, stops, saves, failures, peaks, labels = zip(*votes, strict=True)
+        errors, stops, saves, failures, peaks, labels, snapshots, regroups = zip(*votes, strict=True)
         error = next(filter(None, errors), None)
-        return cls(error, any(stops), any(saves), any(failures), Peaks.combine(peaks), sum(labels))
+        recovery = any(snapshots), any(regroups)
+        return cls(error, any(stops), any(saves), any(failures), Peaks.combine(peaks), sum(labels), *recovery)
 
 
 class Agreement:

@@ -5,7 +5,8 @@ from torchtitan.training.metrics import Metrics
 from torchtitan.training.supervisor import Supervisor
 
 
-def run_steps(job: Job, metrics: Metrics, supervisor: Supervisor) -> None:
+def run_steps(job: Job, metrics: Metrics, supervisor: Supervisor) -> bool:
+    """Returns whether the job is to go on with other nodes."""
     for step in supervisor.steps():
         with supervisor.next_batch(step) as batch:
             result = job.step(batch)
@@ -19,6 +20,9 @@ def run_steps(job: Job, metrics: Metrics, supervisor: Supervisor) -> None:
                     supervisor.save(report, due)
             finally:  # a save that fails must not lose the step's row
                 metrics.record(report)
+        if due.snapshot:
+            supervisor.snapshot(step)
         if due.end:
             supervisor.finish(step, due)
-            return
+            return due.regroup
+    return False

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
@@ -16,6 +17,8 @@ from torchtitan.observe.metrics.peak import peak_flops
 from torchtitan.observe.metrics.row import Report, Scored
 from torchtitan.observe.metrics.sinks import Sink, open_sinks
 from torchtitan.recipe.summary import describe
+from torchtitan.resilience.elastic.attempt import Attempt
+from torchtitan.resilience.snapshots.folder import NodeFolder
 from torchtitan.runtime.device import device_name, memory_use
 from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
@@ -23,13 +26,21 @@ from torchtitan.training.scoring import Score
 
 
 class Metrics:
-    def __init__(self, job: Job, sinks: list[Sink], goodput: Goodput, wandb_run_id: str | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        sinks: list[Sink],
+        goodput: Goodput,
+        wandb_run_id: str | None = None,
+        node: NodeFolder | None = None,
+    ) -> None:
         config, world = job.recipe.config, job.world
-        self._job, self._sinks, self._goodput, self._wandb_run_id = job, sinks, goodput, wandb_run_id
+        self._job, self._sinks, self._goodput, self.wandb_run_id = job, sinks, goodput, wandb_run_id
         self._every, self._last = config.metrics.log_freq, config.training.steps
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
         flops = job.recipe.flops_per_token
-        self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last)
+        known = _remembered(peak, node.peak(world.place.local_rank)) if node else None
+        self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last, known)
 
     def due(self, step: int) -> bool:
         layer_stats = self._job.recipe.config.metrics.layer_stats_freq
@@ -39,7 +50,7 @@ class Metrics:
         report = self.meter.measure(result, peaks)
         if (recipe := self._job.recipe).config.phases:
             report.further["phase"] = recipe.timeline.index_at(result.step) + 1
-        return dataclasses.replace(report, sources=self._job.feed.metrics(), wandb_run_id=self._wandb_run_id)
+        return dataclasses.replace(report, sources=self._job.feed.metrics(), wandb_run_id=self.wandb_run_id)
 
     def validate(self, report: Report) -> Report:
         """Scores the held-out data, and adds the result."""
@@ -69,32 +80,47 @@ class Metrics:
             sink(report)
 
 
+def _remembered(measure: Callable[[], float], file: Path) -> float:
+    """On a CPU, measuring the peak takes longer than all the rest of a recovery."""
+    with contextlib.suppress(OSError, ValueError):
+        return float(file.read_text())
+    file.write_text(repr(peak := measure()))
+    return peak
+
+
 def _figures(score: Score, of_average: Score | None) -> dict[str, float]:
     return score.figures() | {f"ema_{name}": x for name, x in (of_average.figures() if of_average else {}).items()}
 
 
 @contextlib.contextmanager
 def open_metrics(
-    job: Job, dump: DumpFolder, goodput: Goodput, resumed: Progress | None, seed_drawn: bool = True
+    job: Job,
+    dump: DumpFolder,
+    goodput: Goodput,
+    resumed: Progress | None,
+    seed_drawn: bool = True,
+    attempt: Attempt | None = None,
 ) -> Iterator[Metrics]:
     config, world = job.recipe.config, job.world
+    mark = attempt.ledger.mark if attempt else None
     last_row, saved_row, run_id = {}, (resumed and resumed.row) or {}, None
     with world.raise_on_all_ranks():
         if world.rank == 0:
             before = dump.saved_config()
             # A job that died before its first save starts again from nothing, but is still the same job.
-            continues = resumed is not None or (config.checkpoint.enable and dump.held(config, seed_drawn))
+            continues = bool(resumed or mark) or (config.checkpoint.enable and dump.held(config, seed_drawn))
             dump.begin(to_toml(config), continues)
             last_row = dump.last_row()
-            if resumed and resumed.row and before and last_row.get("step", 0) < resumed.step:
-                dump.append_row(resumed.row)
+            if before and last_row.get("step", 0) < saved_row.get("step", 0):  # a snapshot has no whole row
+                dump.append_row(saved_row)
             if config.job.save_config_file:
                 dump.write(config.job.save_config_file, config.model_dump_json(indent=2))
             if config.metrics.enable_wandb:
                 run_id = dump.wandb_run_id(saved_row.get("wandb_run_id"))
-    goodput.carry_over(saved_row.get("seconds", {}), world.broadcast(last_row).get("seconds", {}))
+    last_seen = world.broadcast(last_row).get("seconds", {})
+    goodput.carry_over(saved_row.get("seconds", {}), mark.seconds if mark else last_seen)
     with open_sinks(config.metrics, dump, world, config.model_dump(), run_id) as sinks:
-        yield Metrics(job, sinks, goodput, run_id)
+        yield Metrics(job, sinks, goodput, run_id, attempt.folder if attempt else None)
 
 
 def announce(job: Job) -> None:

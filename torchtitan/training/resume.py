@@ -79,10 +79,11 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
         check_schedule(job, progress)
         warn_of_late_skips(job, opened.state)
         left_out = f", without its {', '.join(sorted(skipped))}" if skipped else ""
-        logger.info(f"Resuming from {opened.name}{left_out}.")
+        if not start.in_memory:  # the line about the recovery names it
+            logger.info(f"Resuming from {opened.name}{left_out}.")
     else:
         logger.info(f"Starting from the weights in {opened.name}.")
-    if start.step is not None and config.checkpoint.initial_load_path:
+    if start.step is not None and config.checkpoint.initial_load_path and not start.in_memory:
         logger.info("note: checkpoint.initial_load_path: no effect, since the job has a checkpoint of its own.")
     return job, progress
 
@@ -96,7 +97,7 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
     opened, settings = start.checkpoint, config.checkpoint
     weights_alone = start.step is None and settings.initial_load_model_only
     progress = None if weights_alone else opened.state.progress
-    skipped: set[str] = set(settings.exclude_from_loading)
+    skipped: set[str] = set(() if start.in_memory else settings.exclude_from_loading)
     # The key stays in the file, and must not undo the job's own progress at each restart.
     if skipped and start.step is not None and progress and skipped == set(progress.excluded):
         logger.info("note: checkpoint.exclude_from_loading: no effect, since this run has applied it already.")

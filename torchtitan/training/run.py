@@ -10,60 +10,63 @@ from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.recipe.resolve import with_tokenizer_at_hand
+from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.resilience.watchdog import Watchdog
 from torchtitan.runtime.device import keep_freed_memory
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import task
 from torchtitan.runtime.signals import StopRequest
 from torchtitan.runtime.world import World
-from torchtitan.training.job import build_job
 from torchtitan.training.loop import run_steps
 from torchtitan.training.metrics import announce, open_metrics
 from torchtitan.training.out_of_memory import out_of_memory_explained
-from torchtitan.training.resume import resume_job
+from torchtitan.training.recovery import account_for_recovery, begin_job
 from torchtitan.training.saving import open_checkpoints
 from torchtitan.training.seed import write_seed_checkpoint
-from torchtitan.training.start import find_start, set_aside_later
+from torchtitan.training.snapshots import open_snapshots
+from torchtitan.training.start import set_aside_later
 from torchtitan.training.supervisor import Supervisor
 
 
-def train(world: World, config: Config, began: float | None = None) -> None:
-    goodput, dump = Goodput(began), DumpFolder(config.job.dump_folder)
+def train(world: World, config: Config, began: float | None = None, attempt: Attempt | None = None) -> bool:
+    """`attempt` comes from a launcher that keeps snapshots. Returns whether the job is to go on with other nodes."""
+    goodput, dump = Goodput(attempt.began if attempt else began), DumpFolder(config.job.dump_folder)
     config = with_tokenizer_at_hand(config)
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(world, config, dump.path, lambda: goodput.kind).watching())
         stack.enter_context(out_of_memory_explained(config, world.device))
         with world.raise_on_all_ranks():
             if world.rank == 0:
-                stack.enter_context(dump.claimed())
+                stack.enter_context(dump.claimed(attempt.ledger.job if attempt else ""))
                 if config.checkpoint.create_seed_checkpoint:
                     write_seed_checkpoint(config)
         if config.checkpoint.create_seed_checkpoint:
-            return
+            return False
 
-        with task("finding a checkpoint"):
-            start = find_start(config, world)
-        with task("loading the checkpoint" if start else "building the job"):
-            job, progress = resume_job(config, start, world) if start else (build_job(config, world), None)
-        announce(job)
+        job, start, progress, restored = begun = begin_job(config, world, attempt)
+        if not (restored and restored.ranks == world.size):
+            announce(job)
         resumed = progress if start and start.step is not None else None
         stop = stack.enter_context(StopRequest(lambda: goodput.kind).listening())
-        metrics = stack.enter_context(open_metrics(job, dump, goodput, resumed, seed_drawn=config.debug.seed is None))
+        metrics = stack.enter_context(open_metrics(job, dump, goodput, resumed, config.debug.seed is None, attempt))
         if job.step.done >= job.recipe.config.training.steps:
             budget = "training.total_tokens" if config.training.total_tokens else "training.steps"
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise {budget} to go on.")
-            return
+            return False
         with world.raise_on_all_ranks():
             profiler = stack.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
         checkpoints = stack.enter_context(open_checkpoints(job, start))
         set_aside_later(config, start, world)
+        snapshots = stack.enter_context(open_snapshots(job, attempt, restored, checkpoints, goodput))
         stack.enter_context(_scheduled_garbage_collection())
         if not config.debug.reference_kernels:
             keep_freed_memory()
             if world.device.type == "cpu":
                 use_arena()
+        if attempt:
+            account_for_recovery(begun, attempt, goodput, dump)
+        supervisor = Supervisor(job, metrics, checkpoints, profiler, goodput, stop, watchdog, snapshots)
         with watchdog.explaining():
-            run_steps(job, metrics, Supervisor(job, metrics, checkpoints, profiler, goodput, stop, watchdog))
+            return run_steps(job, metrics, supervisor)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """When a job saves, and what."""
 
 import contextlib
+import copy
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -20,6 +22,8 @@ from torchtitan.observe.metrics.row import Report
 from torchtitan.runtime.shards import is_first_replica
 from torchtitan.training.job import Job
 from torchtitan.training.start import Start, store_of
+
+_UNSAVED = "unsaved_seconds"  # in a snapshot's row
 
 
 def weight_parts(job: Job, names: Iterable[str]) -> dict[str, Part]:
@@ -75,6 +79,11 @@ class Checkpoints:
         self._hints, self._export = _hints_of(job, start), export
         self._excluded = self._settings.exclude_from_loading if start else []
         self._last_step, self._saved_at = job.recipe.config.training.steps, time.monotonic()
+        self._constant, self._owed = (job.recipe.shape.sizes(), job.tokenizer.files, flatten(job.recipe.config)), False
+        if start and start.in_memory and (progress := start.checkpoint.state.progress):
+            # Or else a job that fails often enough would never save, or never finish a save.
+            self._saved_at -= (progress.row or {}).get(_UNSAVED, 0.0)
+            self._owed = max(start.steps, default=0) < progress.step - progress.step % self._settings.interval
 
     @property
     def failed(self) -> bool:
@@ -86,7 +95,7 @@ class Checkpoints:
         if settings.interval_type == "seconds":
             interval_over = time.monotonic() - self._saved_at >= settings.interval
         else:
-            interval_over = step % settings.interval == 0
+            interval_over = step % settings.interval == 0 or self._owed
         first = step == 1 and settings.enable_first_step_checkpoint
         return self._saver is not None and (interval_over or first or stopping or step == self._last_step)
 
@@ -94,12 +103,7 @@ class Checkpoints:
         """`keep_earlier` suspends `keep_latest_k`, for a job that is failing: it may have to go back to one of them."""
         assert self._saver
         job, step = self._job, self._job.step
-        data = job.feed.fingerprint, job.feed.state()
-        counts = step.done, step.scheduled, step.tokens
-        shares = step.average.shares.item() if step.average else 0.0
-        longest = max(plan.seq_len for plan, _ in job.recipe.timeline.stretches(0, step.done))
-        progress = Progress(*counts, step.guard.state(), *data, report.row(), self._excluded, shares, longest)
-        state = State(job.recipe.shape.sizes(), job.tokenizer.files, flatten(job.recipe.config), progress, self._hints)
+        state = self._state(report.row())()
         buffers = self._buffers.parts() if self._buffers else {}
         export = self._export if step.done == self._last_step else None
         if step.done == self._last_step and self._settings.last_save_model_only:
@@ -110,7 +114,30 @@ class Checkpoints:
         else:
             self._saver.save(Save(step.done, "whole", state, export, keep_earlier), _whole(job) | buffers)
         job.world.barrier()  # a rank that was slow to copy must not run out the next step's timeout
-        self._saved_at = time.monotonic()
+        self._saved_at, self._owed = time.monotonic(), False
+
+    def capture(self, row: dict[str, Any]) -> tuple[dict[str, Part], Callable[[], State]]:
+        """All that a save would hold, without a wait for the device. The parts stay right until the next update."""
+        buffers = self._buffers.unchecked_parts() if self._buffers else {}
+        copies = {
+            name: part._replace(values=part.values.clone()) for name, part in buffers.items()
+        }  # forward may count
+        return _whole(self._job) | copies, self._state(row | {_UNSAVED: time.monotonic() - self._saved_at})
+
+    def _state(self, row: dict[str, Any]) -> Callable[[], State]:
+        """What it returns waits for the device, and gives the state as it was now."""
+        job, step = self._job, self._job.step
+        data, counts = (job.feed.fingerprint, job.feed.state()), (step.done, step.scheduled, step.tokens)
+        guard = copy.copy(step.guard)  # a step replaces its tensors, and changes none
+        shares = step.average.shares.clone() if step.average else None
+        longest = max((plan.seq_len for plan, _ in job.recipe.timeline.stretches(0, step.done)), default=0)
+
+        def state() -> State:
+            averaged = 0.0 if shares is None else shares.item()
+            progress = Progress(*counts, guard.state(), *data, row, self._excluded, averaged, longest)
+            return State(*self._constant, progress, self._hints)
+
+        return state
 
     def wait(self) -> None:
         """For a save in the background. Raises what made it fail."""
@@ -122,7 +149,8 @@ class Checkpoints:
 def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoints]:
     config = job.recipe.config
     if not config.checkpoint.enable or config.checkpoint.load_only:
-        yield Checkpoints(job, None, start)
+        recovers = config.fault_tolerance.enable
+        yield Checkpoints(job, None, start, buffers=SavedBuffers(job.model.buffers(), job.world) if recovers else None)
         return
     export = None
     if config.checkpoint.last_save_in_hf:  # now, so that a model with no such form is refused before it trains

@@ -22,6 +22,7 @@ class Start:
     step: int | None  # of the job's own folder; None for `initial_load_path`
     steps: tuple[int, ...] = ()  # all in that folder that are its own
     damaged: Mapping[int, str] = field(default_factory=dict)  # newer steps that were skipped, with their faults
+    in_memory: bool = False  # it is a snapshot of this very run
 
     def excuses_token_files(self, config: Config) -> bool:
         """From matching the tokenizer: the checkpoint chose that, or the run began before they had to match."""
@@ -30,7 +31,7 @@ class Start:
 
     def fall_back(self, damage: Damaged, config: Config, world: World) -> None:
         """For damage that shows while its tensors load: it becomes the next good one. Raises if there is none."""
-        if self.step is None:
+        if self.step is None or self.in_memory:
             raise damage
         _announce(self.step, damage)
         earlier = _choose(self.steps, {**self.damaged, self.step: damage.fault}, config, world)
@@ -71,11 +72,24 @@ def set_aside_later(config: Config, start: Start | None, world: World) -> None:
     """Moves aside the damaged or later checkpoints that `start` skipped. Call it once nothing can refuse the job."""
     store = store_of(config)
     with world.raise_on_all_ranks(), reported_as(RunError, f"Could not tidy {store.folder}"):
-        if world.rank == 0 and start and start.step is not None and not config.checkpoint.load_only:
+        if (
+            world.rank == 0
+            and start
+            and start.step is not None
+            and not (config.checkpoint.load_only or start.in_memory)
+        ):
             for step in start.damaged:
                 store.set_aside(step, "damaged")
             if config.checkpoint.load_step >= 0:
                 store.set_aside_after(start.step)
+
+
+def own_steps(config: Config, world: World) -> tuple[int, ...]:
+    """Those that this run may have saved."""
+    if not config.checkpoint.enable or config.checkpoint.load_only:
+        return ()
+    owners = from_first_rank(world, _survey, store_of(config), False)
+    return tuple(step for step, owner in owners.items() if owner == "ours")
 
 
 def _survey(store: Store, load_only: bool) -> dict[int, Owner]:

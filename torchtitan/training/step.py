@@ -47,6 +47,7 @@ class TrainStep:
     done: int = 0
     scheduled: int = 0  # as `done`, unless a load left one of them out
     tokens: int = 0
+    before_update: Callable[[], None] | None = None  # until then, the step only reads the weights
 
     def __call__(self, batch: Batch) -> StepResult:
         self.done += 1
@@ -67,6 +68,8 @@ class TrainStep:
         loss = accumulate(self.runner, self.update, batch.passes, scale, lr)
         terms = torch.stack([loss, self.z_loss.finish() * scale]) if self.z_loss else loss[None]
         (loss, *z_loss), max_loss = self._across_ranks(terms, loss * (batch.tokens / max(1, batch.own_tokens)))
+        if self.before_update:
+            self.before_update()
         outcome = self.update.finish(self.guard.veto(loss))
         self.guard.record(loss, outcome.skipped)
         figures: list[Figures] = [lambda: {"z_loss": z_loss[0].item()}] if z_loss else []

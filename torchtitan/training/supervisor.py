@@ -26,6 +26,7 @@ from torchtitan.training.feed import Batch
 from torchtitan.training.job import Job
 from torchtitan.training.metrics import Metrics
 from torchtitan.training.saving import Checkpoints
+from torchtitan.training.snapshots import Snapshots
 
 
 class Due(NamedTuple):
@@ -38,6 +39,8 @@ class Due(NamedTuple):
     stop_requested: bool
     failure: RunError | None  # the job must end with it, once it has saved
     peaks: Peaks
+    snapshot: bool = False
+    regroup: bool = False  # the ranks end, and the job goes on with other nodes
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Supervisor:
     goodput: Goodput
     stop: StopRequest
     watchdog: Watchdog
+    snapshots: Snapshots | None = None
 
     def __post_init__(self) -> None:
         self._config, self._agreement = self.job.recipe.config, Agreement(self.job.world)
@@ -59,6 +63,8 @@ class Supervisor:
         self.goodput.switch("steps")
         for step in range(first, config.training.steps + 1):
             self.watchdog.begin_step(step)
+            if self.snapshots:
+                self.snapshots.begin_step(step)
             yield step
             if step == first:
                 self.job.meshes.set_timeout(timedelta(seconds=config.comm.train_timeout_seconds + HEAD_START_SECONDS))
@@ -81,7 +87,8 @@ class Supervisor:
         error = self.job.feed.error()  # first, since it waits
         stop, checkpoints = self.stop.received, self.checkpoints
         peaks, labels = self.metrics.meter.own_peaks(), self.job.feed.next_labels()
-        return Vote(error, stop, checkpoints.due(step, stop), checkpoints.failed, peaks, labels)
+        recovery = (self.snapshots.due(step), self.snapshots.must_regroup()) if self.snapshots else (False, False)
+        return Vote(error, stop, checkpoints.due(step, stop), checkpoints.failed, peaks, labels, *recovery)
 
     def agree(self, step: int) -> Due:
         """The vote has long been counted, unless some rank's next samples are late."""
@@ -100,15 +107,25 @@ class Supervisor:
         failed = failure is not None
         save = vote.save or (failed and self.checkpoints.due(step, stopping=True))
         end = last or failed or vote.stop or vote.save_failed
-        return Due(report or failed, validation, save, end, vote.stop, failure, vote.peaks)
+        snapshot, regroup = (vote.snapshot or vote.regroup) and not end, vote.regroup and not end
+        return Due(
+            report or failed, validation, save, end or regroup, vote.stop, failure, vote.peaks, snapshot, regroup
+        )
 
     def save(self, report: Report, due: Due) -> None:
         with self.goodput.spent_on("saves"):
             self.checkpoints.save(report, keep_earlier=due.failure is not None)
 
+    def snapshot(self, step: int) -> None:
+        assert self.snapshots
+        with self.goodput.spent_on("saves"):
+            self.snapshots.take(step, self.metrics.wandb_run_id)
+
     def finish(self, step: int, due: Due) -> None:
         self.goodput.switch("saves")
         self.checkpoints.wait()
+        if self.snapshots:
+            self.snapshots.finish(step)
         set_task("finishing")
         if due.failure:
             raise due.failure

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import xxhash
 
-from torchtitan.checkpoint.folders import Folder, Writer
+from torchtitan.checkpoint.folders import Folder, Readable, Writer
 from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
@@ -168,7 +168,7 @@ def _checked_chunks(folder: Folder, name: str, expected: Checksum) -> Iterator[b
 
 
 @contextlib.contextmanager
-def bad_sectors_as_damage(folder: Folder, name: str) -> Iterator[None]:
+def bad_sectors_as_damage(folder: Readable, name: str) -> Iterator[None]:
     """Any other failure says nothing of the file, and must not cost the steps since the checkpoint before it.
 
     That goes for EIO too across a network, where it is how a timeout shows.

@@ -54,13 +54,14 @@ class Meter:
         step: int,
         tokens: int,
         last: int,
+        known_peak: float | None = None,
     ) -> None:
         """Counts from `step` and `tokens`; the job ends at step `last`.
 
         `flops_per_token` is the mean after one step and through another. `peak` finds this rank's best FLOP/s.
         """
         self._world, self._goodput, self._flops_per_token = world, goodput, flops_per_token
-        self._find_peak, self._own_peak, self._second_thoughts, self._last = peak, peak(), 0, last
+        self._find_peak, self._own_peak, self._second_thoughts, self._last = peak, known_peak or peak(), 0, last
         self._step, self._tokens, self._seconds = step, tokens, goodput.seconds()
         self._reports, self._pace = 0, 0.0
 

@@ -20,6 +20,7 @@ SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens
 RECIPE_SERIES = ("z_loss", "val_ema_loss", "val_bits_per_byte", "phase", "tokens")
 BALANCING_SERIES = ("aux_loss", "router_z_loss", "moe/max_load")
 READS_FORMAT = 1
+RECOVERIES = "recoveries.jsonl"
 MAX_ROW_LENGTH = 2**26  # a row has three figures for each source, named by its path
 _MAX_OTHER_LINE = 2**16
 _MAX_CONFIG_BYTES = 2**24
@@ -38,6 +39,7 @@ class History:
     scores: Scores = field(default_factory=Scores)
     last_row: dict[str, Any] = field(default_factory=dict)
     restarts: list[int] = field(default_factory=list)  # the first step logged after each
+    recoveries: list[dict[str, Any]] = field(default_factory=list)
     unreadable: int = 0
 
     def latest(self, name: str) -> float | None:
@@ -100,17 +102,24 @@ def read_history(location: str) -> History:
             lack = "has no metrics.jsonl" if path.is_dir() else "does not exist"
             raise InputError(f"{path} {lack}. Name a run's job.dump_folder.")
         history = History(path, _settings(metrics.with_name(f"config{metrics.stem.removeprefix('metrics')}.toml")))
-        with metrics.open("rb") as stream, decoded(stream) as text:
-            text.reconfigure(errors="replace")
-            for row in _rows(text, history):
-                if number(row.get("format_version")) > READS_FORMAT:
-                    raise InputError(f"A newer torchtitan wrote {metrics}. Use that version to read it.")
-                history.add(row)
+        for row in _rows_in(metrics, history):
+            history.add(row)
+        recoveries = metrics.with_name(RECOVERIES).with_stem(f"recoveries{metrics.stem.removeprefix('metrics')}")
+        history.recoveries += _rows_in(recoveries, history) if recoveries.is_file() else ()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if not history.last_row:
         raise InputError(f"{metrics} holds no logged step. Wait for the run's first, or name another folder.")
     return history
+
+
+def _rows_in(file: Path, history: History) -> Iterator[dict[str, Any]]:
+    with file.open("rb") as stream, decoded(stream) as text:
+        text.reconfigure(errors="replace")
+        for row in _rows(text, history):
+            if number(row.get("format_version")) > READS_FORMAT:
+                raise InputError(f"A newer torchtitan wrote {file}. Use that version to read it.")
+            yield row
 
 
 def _rows(text: IO[str], history: History) -> Iterator[dict[str, Any]]:

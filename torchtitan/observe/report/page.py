@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from html import escape
 from typing import Any
@@ -35,6 +35,8 @@ _BALANCING_CHARTS = (
 _TIME_COLOURS = {"steps": "#4c9a6a", "startup": "#9aa5b1", "data": "#e3b23c", "saves": "#5b8fd0", "redone": "#d1495b"}
 _OTHER_TIME = "#9b72b0"
 _LISTED_RESTARTS = 8
+_LISTED_RECOVERIES = 200
+_RECOVERY_COSTS = ("steps_redone", "seconds_lost")
 _DRAWN_SCORES = 60
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -74,6 +76,7 @@ def page(runs: Sequence[History]) -> str:
         *_experts(runs, labels),
         "<h2>Goodput: where the time went</h2>",
         _time(runs, labels),
+        *_recoveries(runs, labels),
         _configuration(runs, labels),
     ]
     return _HEAD + "\n".join(parts) + "\n</body></html>\n"
@@ -126,6 +129,25 @@ def _summary(runs: Sequence[History], labels: list[str]) -> str:
 
     head = ["Run", "Description", "Step", "Tokens", "Loss", "Validation", "MFU", "Goodput", "Skipped", "Restarts"]
     return _table(head, map(row, runs, labels))
+
+
+def _recoveries(runs: Sequence[History], labels: Sequence[str]) -> Iterator[str]:
+    head = ["From step", "What happened", "State from", "Ranks", "Steps redone", "Seconds lost"]
+    for run, label in zip(runs, labels, strict=True):
+        if listed := run.recoveries[-_LISTED_RECOVERIES:]:
+            redone, lost = (sum(number(each.get(key)) for each in run.recoveries) for key in _RECOVERY_COSTS)
+            latest = f" The last {len(listed)} are listed." * (len(listed) < len(run.recoveries))
+            yield (
+                f"<h3>Recoveries of {label}</h3><p>{len(run.recoveries):,} in all, with {_figure(redone, ',.0f')} "
+                f"steps redone and {_figure(lost, ',.1f')} s lost.{latest}</p>"
+            )
+            yield _table(head, map(_recovery, listed))
+
+
+def _recovery(row: Mapping[str, Any]) -> list[str]:
+    texts = [escape(str(row.get(key, ""))) for key in ("cause", "source")]
+    counts = [_figure(row.get(key), ",.0f") for key in ("ranks", "steps_redone")]
+    return [_figure(row["step"], ",.0f"), *texts, *counts, _figure(row.get("seconds_lost"), ",.1f")]
 
 
 def _logged(runs: Sequence[History], charts: Iterable[tuple[str, str]]) -> list[tuple[str, str | None]]:

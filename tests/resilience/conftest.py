@@ -1,0 +1,3 @@
+from tests.resilience.recovering import trial
+
+__all__ = ["trial"]

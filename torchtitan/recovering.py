@@ -1,0 +1,52 @@
+"""Starts this node's part of a job that recovers from failures."""
+
+import os
+from collections.abc import Sequence
+
+from torchtitan.config.loading import load_config
+from torchtitan.errors import InputError
+from torchtitan.planning.snapshots import node_bytes
+from torchtitan.recipe.elastic import Elastic
+from torchtitan.resilience.elastic.nodes import ElasticNodes
+from torchtitan.resilience.elastic.ranks import Program
+from torchtitan.resilience.snapshots.folder import node_folder
+from torchtitan.runtime.launch import LAUNCHER
+from torchtitan.runtime.limits import raise_descriptor_limit
+from torchtitan.runtime.machine import device_at_hand
+from torchtitan.runtime.place import thread_count
+from torchtitan.train import run_attempt
+
+
+def launch_recovering(nodes: ElasticNodes, flags: Sequence[str]) -> None:
+    if not load_config(flags, nodes.most * nodes.ranks_each, device_at_hand).fault_tolerance.enable:
+        print("note: a job with MIN:MAX nodes turns fault_tolerance.enable on.", flush=True)
+    # The second differs from node to node, and rank 0 may be on any.
+    flags = [*flags, "--fault_tolerance.enable=true", "--fault_tolerance.replica_id=0"]
+    elastic = Elastic(flags, nodes.ranks_each, nodes.most, device_at_hand)
+    if not (smallest := elastic.fit(nodes.least)):
+        fewest = next(count for count in range(nodes.least, nodes.most + 1) if elastic.fit(count))
+        raise InputError(
+            f"No layout of this job fits the {nodes.least} nodes of --nodes {nodes.least}:{nodes.most}, at its global "
+            f"batch of {elastic.largest.recipe.batch.global_size}. Use {fewest}:{nodes.most}."
+        )
+    if smallest.nodes < nodes.least:
+        print(f"note: of {nodes.least} nodes, only {smallest.nodes} fit this job's batch and degrees.", flush=True)
+
+    def fit(count: int) -> tuple[int, list[str]]:
+        found = elastic.fit(count)
+        assert found, "no fewer than the least are asked for"
+        return found.nodes, flags if smallest.nodes == nodes.most else found.flags
+
+    config = elastic.largest.recipe.config
+    needed = max(node_bytes(each.recipe, nodes.ranks_each) for each in (smallest, elastic.largest))
+    raise_descriptor_limit()
+    os.environ["OMP_NUM_THREADS"] = str(thread_count(nodes.ranks_each))
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun does
+    with node_folder(config.fault_tolerance.snapshot_folder, needed) as folder:
+        os.environ[LAUNCHER] = str(folder.path)
+        program = Program(run_attempt, "torchtitan.training.warm_up")
+        program.start_warming(flags)
+        # Only now, so that this process and that one load torch side by side.
+        from torchtitan.resilience.elastic.agent import Work, run_agent
+
+        run_agent(nodes, Work(config, program, fit), folder)

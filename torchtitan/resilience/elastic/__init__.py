@@ -1,0 +1,1 @@
+"""The launcher of a job that recovers from failures, on torchrun's rendezvous."""

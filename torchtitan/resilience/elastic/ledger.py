@@ -1,0 +1,61 @@
+"""What a job remembers from one attempt to the next. Every launcher has a copy, so it outlives any of them."""
+
+import secrets
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+MOST_AT_A_STEP = 3
+MOST_IN_START_UP = 5
+
+
+class Mark(BaseModel):
+    """The last that is known of an attempt."""
+
+    step: int  # which was under way
+    at: float  # the time of day
+    seconds: dict[str, float]  # the job's wall time until then, by what it was spent on
+
+
+class Outcome(BaseModel):
+    """Why an attempt is over: the job goes on after a `failure` or to `regroup`, and else has reached its `end`."""
+
+    kind: Literal["failure", "regroup", "end"]
+    cause: str = ""
+    status: int = 0  # of an end
+    nodes_changed: bool = False
+
+
+class Ledger(BaseModel):
+    job: str = Field(default_factory=lambda: secrets.token_hex(8))
+    attempts: int = 0
+    failures: int = 0
+    mark: Mark | None = None  # of the last attempt that began a step
+    causes: list[str] = []  # of all interruptions since then
+    furthest: int = 0
+    failed_at: list[int] = []  # the step of each failure since the job last got further than before; 0 is start-up
+
+    def after(self, outcome: Outcome | None, mark: Mark | None) -> "Ledger":
+        new = self.model_copy(update={"attempts": self.attempts + 1}, deep=True)
+        if mark:
+            new.mark, new.causes = mark, []
+            new.failed_at = [step for step in self.failed_at if step and mark.step <= self.furthest]
+            new.furthest = max(self.furthest, mark.step)
+        if outcome and (new.mark or outcome.kind == "failure"):  # until it has begun, nodes are just arriving
+            new.causes = [*new.causes, outcome.cause][-MOST_IN_START_UP:]
+        if outcome and outcome.kind == "failure":
+            new.failures += 1
+            new.failed_at.append(mark.step if mark else 0)
+        return new
+
+    def reason_to_give_up(self, max_restarts: int | None) -> str | None:
+        if not self.failed_at:
+            return None
+        step, cause = self.failed_at[-1], self.causes[-1] if self.causes else ""
+        if max_restarts is not None and self.failures > max_restarts:
+            return f"{cause}\nThe job has used up its {max_restarts} restarts."
+        if (count := self.failed_at.count(step)) >= (MOST_AT_A_STEP if step else MOST_IN_START_UP):
+            return (
+                f"{cause}\nThe job has failed {count} times {f'at step {step}' if step else 'in start-up'}, so it ends."
+            )
+        return None

@@ -1,0 +1,1 @@
+"""A job's state in host memory, where it outlives the ranks."""

@@ -1,0 +1,135 @@
+"""One launcher's folder in memory: the snapshots on its node, and what it and its ranks tell each other."""
+
+import collections
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from torchtitan.errors import InputError
+from torchtitan.runtime.place import host_memory
+from torchtitan.text_files import user_path
+
+_PREFIX = "torchtitan-snapshots-"
+_CLAIMED, _PEAK = "claimed", ".peak"
+FILE = re.compile(r"step-(\d+)\.attempt-([0-9a-f]+)\.rank-(\d+)-of-(\d+)\.snapshot", re.ASCII)
+
+
+class Snapshot(NamedTuple):
+    """Files count as one snapshot only if their names agree in all of these."""
+
+    step: int
+    attempt: str
+    ranks: int
+
+    def file(self, rank: int) -> str:
+        return f"step-{self.step}.attempt-{self.attempt}.rank-{rank}-of-{self.ranks}.snapshot"
+
+
+@dataclass(frozen=True)
+class NodeFolder:
+    path: Path
+
+    @property
+    def key(self) -> Path:
+        """The job's secret, which a rank must know to read this node's snapshots."""
+        return self.path / "key"
+
+    @property
+    def mark(self) -> Path:
+        """How far this node's ranks have come in this attempt."""
+        return self.path / "mark"
+
+    @property
+    def regroup(self) -> Path:
+        """Exists if the ranks should take a snapshot after their step, and end."""
+        return self.path / "regroup"
+
+    def peak(self, local_rank: int) -> Path:
+        """The FLOP/s that an earlier attempt has measured."""
+        return self.path / f"{local_rank}{_PEAK}"
+
+    def snapshots(self) -> dict[Snapshot, list[int]]:
+        """With the ranks whose files are here."""
+        found = collections.defaultdict(list)
+        for name in os.listdir(self.path):
+            if match := FILE.fullmatch(name):
+                found[Snapshot(int(match[1]), match[2], int(match[4]))].append(int(match[3]))
+        return found
+
+    def remove(self, snapshot: Snapshot) -> None:
+        for rank in self.snapshots().get(snapshot, ()):
+            (self.path / snapshot.file(rank)).unlink(missing_ok=True)
+
+    def keep_only(self, kept: Snapshot | None) -> None:
+        for snapshot in self.snapshots().keys() - {kept}:
+            self.remove(snapshot)
+
+    def tidy(self) -> None:
+        """Between attempts: what the last one had to say goes, and its unfinished files."""
+        for file in self.path.iterdir():
+            if not (FILE.fullmatch(file.name) or file.suffix == _PEAK or file.name in (self.key.name, _CLAIMED)):
+                file.unlink()
+
+
+@contextlib.contextmanager
+def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
+    """Makes one that only this user can open, with room for `needed` bytes."""
+    memory = Path("/dev/shm")
+    root = user_path(location) if location else memory if memory.is_dir() else Path(tempfile.gettempdir())
+    with contextlib.ExitStack() as stack:
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(root)
+            _check_room(root, needed)
+            path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root)).absolute()
+            stack.callback(shutil.rmtree, path, ignore_errors=True)
+            stack.enter_context(_locked(path))
+            (path / _CLAIMED).touch()  # until now, another launcher must not try the lock
+        except OSError as error:
+            raise InputError(f"Cannot write to fault_tolerance.snapshot_folder, {root}: {error.strerror}.") from None
+        yield NodeFolder(path)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process dies. A process id would say nothing in another container."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(root: Path) -> None:
+    for folder in root.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if (folder / _CLAIMED).stat().st_uid == os.getuid():
+                with _locked(folder):
+                    shutil.rmtree(folder)
+
+
+def _check_room(root: Path, needed: int) -> None:
+    free, available = shutil.disk_usage(root).free, min(psutil.virtual_memory().available, host_memory())
+    if needed > min(free, available):
+        lack = (
+            f"{root} has {in_mib(free)} free. Enlarge it (docker run --shm-size), set fault_tolerance.snapshot_folder,"
+            if free < available
+            else f"it has {in_mib(available)} available. Use more nodes,"
+        )
+        raise InputError(
+            f"Snapshots need {in_mib(needed)} of host memory on this node, but {lack} or turn fault tolerance off."
+        )
+
+
+def in_mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

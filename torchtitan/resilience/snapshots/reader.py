@@ -1,0 +1,115 @@
+"""Opens a snapshot as a checkpoint. Each file is read from this node if it is here, and else from one that has it."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from torchtitan.checkpoint.folders import ReadInto, reported_as
+from torchtitan.checkpoint.loading import Opened
+from torchtitan.checkpoint.native.index import SHARDS, Index, Written, index_from_json, joined
+from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.checkpoint.native.reader import ShardSource
+from torchtitan.checkpoint.state import State
+from torchtitan.errors import RunError
+from torchtitan.resilience.snapshots.file import read_description
+from torchtitan.resilience.snapshots.folder import NodeFolder, Snapshot
+from torchtitan.resilience.snapshots.server import Address, RemoteFile
+from torchtitan.runtime.world import World
+
+_CONNECT_SECONDS = 30
+
+
+class Held(NamedTuple):
+    """A snapshot of which every file is on some node."""
+
+    snapshot: Snapshot
+    holders: list[Address]  # by the rank that wrote the file
+
+
+class _LocalFile:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb")
+        self.size = os.fstat(self._file.fileno()).st_size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._file.seek(offset)
+        self._file.readinto(buffer)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclass(frozen=True)
+class _Files:
+    folder: NodeFolder
+    held: Held
+    holders: dict[str, Address]
+
+    def __str__(self) -> str:
+        return f"the snapshot of step {self.held.snapshot.step}"
+
+    def __truediv__(self, name: str) -> str:
+        return name
+
+    def is_on_a_disk(self) -> bool:
+        return False
+
+    def _open(self, name: str) -> contextlib.closing[_LocalFile | RemoteFile]:
+        if (path := self.folder.path / name).exists():
+            return contextlib.closing(_LocalFile(path))
+        return contextlib.closing(RemoteFile(self.holders[name], self.folder.key.read_bytes(), name, _CONNECT_SECONDS))
+
+    @contextlib.contextmanager
+    def ranges(self, name: str) -> Iterator[ReadInto]:
+        with self._open(name) as file:
+
+            def read_into(offset: int, buffer: memoryview) -> None:
+                if offset + len(buffer) > file.size:
+                    raise Damaged(f"{name} is cut short")
+                file.read_into(offset, buffer)
+
+            yield read_into
+
+    def describe(self, name: str) -> dict[str, bytes]:
+        with reported_as(RunError, f"Cannot read {name}"), self._open(name) as file:
+
+            def last_bytes(count: int) -> bytes:
+                if count > file.size:
+                    raise Damaged(f"{name} is cut short")
+                file.read_into(file.size - count, memoryview(content := bytearray(count)))
+                return bytes(content)
+
+            return read_description(name, last_bytes)
+
+
+def share_key(folder: NodeFolder, world: World) -> None:
+    """Gives every node the job's key. It goes from rank to rank, since anybody can read the rendezvous store."""
+    own = folder.key.read_bytes() if folder.key.exists() else None
+    key = world.control.reduce(own, lambda keys: next(filter(None, keys), None))
+    key = key or world.broadcast(secrets.token_bytes(32))
+    if world.place.local_rank == 0 and own != key:
+        draft = folder.key.with_suffix(".draft")
+        draft.touch(0o600)
+        draft.write_bytes(key)
+        draft.replace(folder.key)
+    world.barrier()
+
+
+def open_snapshot(folder: NodeFolder, held: Held, world: World) -> tuple[Opened, Index]:
+    """As `open_ours`. Each rank reads the descriptions of its share of the files, which are mostly on its node."""
+    names = [held.snapshot.file(rank) for rank in range(held.snapshot.ranks)]
+    files = _Files(folder, held, dict(zip(names, held.holders, strict=True)))
+    with world.raise_on_all_ranks():
+        own = [files.describe(name) for name in names[world.rank :: world.size]]
+    index = world.control.reduce(_joined([index_from_json(each[SHARDS]) for each in own]), _joined)
+    state = world.broadcast(State.from_files(own[0]) if world.rank == 0 else None)
+    assert state is not None
+    return Opened(str(files), state, ShardSource(files, index)), index
+
+
+def _joined(indices: Sequence[Index]) -> Index:
+    return joined(Written(index, {}) for index in indices).index

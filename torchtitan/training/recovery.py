@@ -1,0 +1,82 @@
+"""Where a job goes on from after a failure, and what that has cost."""
+
+import gc
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.checkpoint.state import Progress
+from torchtitan.config.schema import Config
+from torchtitan.observe.dump_folder import DumpFolder
+from torchtitan.observe.metrics.goodput import Goodput
+from torchtitan.resilience.elastic.attempt import Attempt
+from torchtitan.resilience.snapshots.folder import Snapshot
+from torchtitan.resilience.snapshots.reader import open_snapshot, share_key
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import task
+from torchtitan.runtime.world import World
+from torchtitan.training.job import Job, build_job
+from torchtitan.training.resume import resume_job
+from torchtitan.training.start import Start, find_start, own_steps
+
+
+class Begun(NamedTuple):
+    job: Job
+    start: Start | None
+    progress: Progress | None
+    snapshot: Snapshot | None = None
+
+
+def begin_job(config: Config, world: World, attempt: Attempt | None) -> Begun:
+    """From the newest snapshot that is whole and sound, unless a checkpoint is newer; and else as any run does."""
+    for snapshot, start in _snapshots(config, world, attempt) if attempt else ():
+        try:
+            with task("loading the snapshot"):
+                job, progress = resume_job(config, start, world)
+            return Begun(job, start, progress, snapshot)
+        except Damaged as damage:
+            _announce(snapshot, damage)
+        gc.collect()  # the job that was half loaded
+    with task("finding a checkpoint"):
+        found = find_start(config, world)
+    with task("loading the checkpoint" if found else "building the job"):
+        job, progress = resume_job(config, found, world) if found else (build_job(config, world), None)
+    return Begun(job, found, progress)
+
+
+def _snapshots(config: Config, world: World, attempt: Attempt) -> Iterator[tuple[Snapshot, Start]]:
+    share_key(attempt.folder, world)
+    candidates = world.broadcast(attempt.held)
+    saved = own_steps(config, world) if candidates else ()
+    for held in candidates:
+        if held.snapshot.step < max(saved, default=0):
+            return
+        try:
+            opened, _ = open_snapshot(attempt.folder, held, world)
+        except Damaged as damage:
+            _announce(held.snapshot, damage)
+        else:
+            yield held.snapshot, Start(opened, held.snapshot.step, saved, in_memory=True)
+
+
+def _announce(snapshot: Snapshot, damage: Damaged) -> None:
+    logger.warning(f"The snapshot of step {snapshot.step} is damaged: {damage.fault}.")
+
+
+def account_for_recovery(begun: Begun, attempt: Attempt, goodput: Goodput, dump: DumpFolder) -> None:
+    """Call it just before the first step."""
+    ledger, world, seconds = attempt.ledger, begun.job.world, goodput.seconds()
+    if not ledger.causes:
+        return
+    step, before = begun.job.step.done, ledger.mark.seconds if ledger.mark else {}
+    redone = max(0, ledger.mark.step - step) if ledger.mark else 0
+    lost = sum(seconds[kind] - before.get(kind, 0.0) for kind in ("startup", "redone"))
+    cause = "; then ".join(" ".join(cause.split()).rstrip(".") for cause in ledger.causes)
+    source = begun.start.checkpoint.name if begun.start else "new initial weights"
+    logger.warning(
+        f"Recovered from {source}, on {world.size} rank{'s' * (world.size > 1)}, with {redone} "
+        f"step{'s' * (redone != 1)} redone and {lost:.1f} s lost, after: {cause}."
+    )
+    if world.rank == 0:
+        figures = {"step": step, "steps_redone": redone, "seconds_lost": lost, "ranks": world.size}
+        dump.append_recovery({"cause": cause, "source": source, **figures})

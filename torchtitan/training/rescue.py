@@ -1,0 +1,44 @@
+"""Saves the newest snapshot as a checkpoint, for a job that has too few nodes to go on. It builds no model."""
+
+import functools
+
+import torch
+
+from torchtitan.checkpoint.folders import Folder
+from torchtitan.checkpoint.loading import Opened
+from torchtitan.checkpoint.native.commit import Committer, Save
+from torchtitan.checkpoint.native.index import Index, Written, joined
+from torchtitan.checkpoint.native.writer import write_parts
+from torchtitan.checkpoint.tensors import Part
+from torchtitan.config.schema import Config
+from torchtitan.resilience.elastic.attempt import Attempt
+from torchtitan.resilience.snapshots.reader import open_snapshot, share_key
+from torchtitan.resilience.watchdog import Watchdog
+from torchtitan.runtime.world import World
+from torchtitan.text_files import user_path
+from torchtitan.training.start import own_steps, store_of
+
+
+def save_snapshot(world: World, config: Config, attempt: Attempt) -> None:
+    with Watchdog(world, config, user_path(config.job.dump_folder), lambda: "saves").watching():
+        share_key(attempt.folder, world)
+        held = world.broadcast(attempt.held)[0]
+        if held.snapshot.step > max(own_steps(config, world), default=0):
+            opened, index = open_snapshot(attempt.folder, held, world)
+            commit = Committer(store_of(config), config.checkpoint.keep_latest_k, world.new_channel())
+            save = Save(held.snapshot.step, "whole", opened.state, keep_earlier=True)
+            commit(save, functools.partial(_copy_share, opened, index, world.size))
+
+
+def _copy_share(opened: Opened, index: Index, ranks: int, folder: Folder, rank: int) -> Written:
+    """One of the snapshot's files at a time."""
+    source, written = opened.tensors, []
+    files = [(contents, file) for contents, each in index.items() for file in each.values()]
+    for number, (contents, file) in list(enumerate(files))[rank::ranks]:
+        parts = {}
+        for name, form in contents.tensors:
+            box = tuple(map(range, file.records[form].starts, file.records[form].stops))
+            parts[name] = Part(source.shapes[name], box, torch.empty([*map(len, box)], dtype=source.dtypes[name]))
+        source.read(parts)
+        written.append(write_parts(folder, number, parts))
+    return joined(written)

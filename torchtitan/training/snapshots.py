@@ -1,0 +1,79 @@
+"""When a job takes a snapshot, and of what."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.tensors import Parts
+from torchtitan.observe.metrics.goodput import Goodput
+from torchtitan.resilience.elastic.attempt import Attempt, write_mark
+from torchtitan.resilience.snapshots.folder import Snapshot
+from torchtitan.resilience.snapshots.writer import SnapshotWriter
+from torchtitan.runtime.log import logger
+from torchtitan.training.job import Job
+from torchtitan.training.saving import Checkpoints
+
+
+class Snapshots:
+    def __init__(
+        self, job: Job, attempt: Attempt, writer: SnapshotWriter, checkpoints: Checkpoints, goodput: Goodput
+    ) -> None:
+        self._job, self._folder, self._writer = job, attempt.folder, writer
+        self._checkpoints, self._goodput = checkpoints, goodput
+        self._interval = job.recipe.config.fault_tolerance.snapshot_interval
+        self._last: int | None = None
+        self._announced = bool(self._interval or attempt.ledger.mark)
+
+    def begin_step(self, step: int) -> None:
+        if self._job.world.place.local_rank == 0:
+            write_mark(self._folder, step, self._goodput.seconds())
+        if self._job.recipe.config.optimizer.early_step_in_backward:
+            self._writer.wait_for_copy()
+
+    def due(self, step: int) -> bool:
+        """In this rank's view. The first step's is due, since what the job came from may have no second copy."""
+        if self._last is None or self._interval:
+            return self._last is None or step % (self._interval or 1) == 0
+        interval = self._writer.pace.interval
+        return self._job.world.rank == 0 and step - self._last >= interval and (interval == 1 or not self._writer.busy)
+
+    def must_regroup(self) -> bool:
+        return self._job.world.rank == 0 and self._folder.regroup.exists()
+
+    def take(self, step: int, wandb_run_id: str | None) -> None:
+        def capture() -> tuple[Parts, Callable[[], State]]:
+            return self._checkpoints.capture({"seconds": self._goodput.seconds(), "wandb_run_id": wandb_run_id})
+
+        self._writer.take(step, capture)
+        self._last = step
+        if not self._announced and (cost := self._writer.pace.typical):
+            self._announced, every = True, self._writer.pace.interval
+            logger.info(f"A snapshot costs {1000 * cost.taken:,.1f} ms, so the interval between them is {every:,}.")
+
+    def finish(self, step: int) -> None:
+        self._writer.wait()
+        if self._job.world.place.local_rank == 0:
+            write_mark(self._folder, step, self._goodput.seconds())
+
+
+@contextlib.contextmanager
+def open_snapshots(
+    job: Job, attempt: Attempt | None, restored: Snapshot | None, checkpoints: Checkpoints, goodput: Goodput
+) -> Iterator[Snapshots | None]:
+    if attempt is None:
+        if job.recipe.config.fault_tolerance.enable:
+            logger.warning(
+                "note: fault_tolerance.enable: no effect, since snapshots are kept by the launcher of "
+                "`torchtitan train` and run_llama_train.sh, which did not start this job."
+            )
+        yield None
+        return
+    world, timeout = job.world, timedelta(seconds=job.recipe.config.comm.init_timeout_seconds)
+    world.barrier()  # another node may have been reading them
+    if world.place.local_rank == 0:
+        attempt.folder.keep_only(restored)
+    writer = SnapshotWriter(attempt.folder, attempt.name, checkpoints.capture({})[0], world, restored, timeout)
+    job.step.before_update = writer.wait_for_copy
+    yield Snapshots(job, attempt, writer, checkpoints, goodput)
+    writer.close()
