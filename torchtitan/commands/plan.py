@@ -3,14 +3,17 @@
 import argparse
 import dataclasses
 import json
+import math
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.planning.approximations import EVEN_LOAD, load_for, with_vocabulary
 from torchtitan.planning.devices import DEVICE_HELP, GIB
+from torchtitan.planning.failures import Failures
 from torchtitan.planning.search import MOST_RANKS, Candidate, Search
 
 FORMAT_VERSION = 1
+_HIGHEST_RATE = 1_000_000
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
@@ -18,7 +21,23 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--ranks", type=at_least(1), required=True, help="on all nodes together")
     parser.add_argument("--device", required=True, help=DEVICE_HELP)
     parser.add_argument("--top", type=at_least(1), default=5, help="how many layouts to print; default 5")
+    parser.add_argument(
+        "--failure-rate",
+        type=_failure_rate,
+        metavar="R",
+        help="failures per 1,000 ranks per day, such as Llama 3's 0.47; adds goodput, intervals and spares",
+    )
     parser.add_argument("--json", action="store_true")
+
+
+def _failure_rate(text: str) -> float:
+    try:
+        rate = float(text)
+    except ValueError:
+        rate = math.nan
+    if not 0 <= rate <= _HIGHEST_RATE:
+        raise argparse.ArgumentTypeError(f"{text!r} should be a number from 0 to {_HIGHEST_RATE}, such as 0.47")
+    return abs(rate)  # not -0.0
 
 
 def plan(arguments: argparse.Namespace) -> int:
@@ -39,10 +58,13 @@ def plan(arguments: argparse.Namespace) -> int:
         notes.append("Each layout runs every phase. Its memory is the largest phase's, and its speed the whole run's.")
     layouts = search.best(ranks, arguments.top)
     needed = None if layouts else search.fewest_ranks(above=ranks)
-    training = search.config.training
+    training, rate = search.config.training, arguments.failure_rate
+    failures = Failures(arguments.flags, layouts[0], device, rate) if layouts and rate is not None else None
     if arguments.json:
         job = {"device": device.name, "ranks": ranks, "global_batch_size": training.global_batch_size}
-        found = {"layouts": [_document(layout) for layout in layouts], "ranks_needed": needed}
+        found: dict[str, Any] = {"layouts": [_document(layout) for layout in layouts], "ranks_needed": needed}
+        if rate is not None:
+            found["failures"] = failures.document() if failures else None
         print(json.dumps({"format_version": FORMAT_VERSION, **job, **found, "notes": notes}))
         return 0
     active = f" ({search.cost.active_parameters:,} active)" if search.cost.is_sparse else ""
@@ -53,6 +75,8 @@ def plan(arguments: argparse.Namespace) -> int:
     )
     for place, layout in enumerate(layouts, start=1):
         print(f"\n{place}. {_summary(layout)}\n   {' '.join(layout.flags)}")
+    if failures:
+        print(f"\n{failures}")
     if layouts:
         print("\nThe figures are estimates by formula. `torchtitan estimate` with those flags checks the memory.")
     elif needed:

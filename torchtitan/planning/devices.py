@@ -8,6 +8,7 @@ import tomli
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from torchtitan.errors import InputError, either, nearest, shown
+from torchtitan.layout.degrees import divisors
 from torchtitan.runtime.place import host_memory, thread_count
 from torchtitan.text_files import read_small_text
 
@@ -47,6 +48,10 @@ class Device(BaseModel):
     @property
     def is_cpu(self) -> bool:
         return isinstance(self, Cpu)
+
+    def ranks_each(self, ranks: int) -> int:
+        """On each of the fewest nodes that share so many ranks equally."""
+        return max(count for count in divisors(ranks) if count <= self.per_host)
 
     def value_bytes(self, precision: str) -> int:
         """The size of one value under `training.mixed_precision_param`."""

@@ -15,6 +15,7 @@ from torchtitan.planning.approximations import in_eager_mode, with_even_load, wi
 from torchtitan.planning.devices import GIB, Device
 from torchtitan.planning.footprint import Footprint
 from torchtitan.planning.memory_model import worst_footprint
+from torchtitan.planning.snapshots import node_bytes
 from torchtitan.planning.work import telling_ranks
 from torchtitan.recipe.resolve import Recipe, check_recipe
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE
@@ -31,6 +32,7 @@ class Estimate:
     device: Device
     footprints: list[Footprint]  # of the ranks that were run
     notes: list[str]
+    snapshot_bytes: int = 0  # in the host memory of the worst node
 
     @property
     def worst(self) -> Footprint:
@@ -48,6 +50,8 @@ class Estimate:
             "worst_rank": worst.rank,
             "memory_bytes": worst.memory | {"overhead": worst.overhead(device)},
             "offloaded_bytes": worst.host_memory,
+            "snapshot_bytes_per_node": self.snapshot_bytes,
+            "ranks_per_node": device.ranks_each(self.recipe.layout.ranks),
             "sent_bytes_per_step": worst.traffic,
             "peak_memory_bytes_by_rank": {str(other.rank): other.peak(device) for other in self.footprints},
             "notes": self.notes,
@@ -65,6 +69,10 @@ class Estimate:
         lines += [row("overhead", worst.overhead(device)), row("peak", worst.peak(device))]
         if worst.host_memory:
             lines.append(row("host memory", worst.host_memory))
+        if self.snapshot_bytes:
+            each = device.ranks_each(self.recipe.layout.ranks)
+            lines += ["", f"Host memory of the worst node, with {each} rank{'s' * (each > 1)} on each:"]
+            lines.append(row("snapshots", self.snapshot_bytes))
         if moved := [name for name, sent in worst.traffic.items() if sent]:
             lines += ["", "Sent by that rank in a step:", *(row(name, worst.traffic[name]) for name in moved)]
         room = f"the {device.capacity / GIB:,.1f} GiB of " + ("a rank here" if device.is_cpu else f"one {device.name}")
@@ -75,6 +83,7 @@ class Estimate:
 def estimate(config: Config, ranks: int, device: Device) -> Estimate:
     config, assumed = with_vocabulary(config)
     written = check_recipe(config, ranks)
+    snapshots = node_bytes(written, device.ranks_each(ranks)) if config.fault_tolerance.enable else 0
     if config.phases:
         phases = written.reached_phases
         index = max(range(len(phases)), key=lambda at: worst_footprint(phases[at], device).peak(device))
@@ -95,7 +104,7 @@ def estimate(config: Config, ranks: int, device: Device) -> Estimate:
     with ProcessPoolExecutor(workers, context, die_with_parent, max_tasks_per_child=1) as pool:
         runs = [pool.submit(_dry_run, config, ranks, rank, device, compiled) for rank in chosen]
         try:
-            return Estimate(recipe, device, [run.result() for run in runs], assumed + omitted)
+            return Estimate(recipe, device, [run.result() for run in runs], assumed + omitted, snapshots)
         except BrokenProcessPool:
             raise RunError("The dry run was killed, most likely for want of memory on this machine.") from None
 

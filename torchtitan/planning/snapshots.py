@@ -28,9 +28,13 @@ class _Parameter(NamedTuple):
 
 def node_bytes(recipe: Recipe, ranks_each: int) -> int:
     """On the worst node, which keeps its own ranks' parts and those of the node before it."""
-    parts = rank_bytes(recipe)
-    own = [sum(parts[first : first + ranks_each]) for first in range(0, len(parts), ranks_each)]
+    own = own_bytes(rank_bytes(recipe), ranks_each)
     return GENERATIONS * max(size + own[node - 1] * (len(own) > 1) for node, size in enumerate(own))
+
+
+def own_bytes(parts: list[int], ranks_each: int) -> list[int]:
+    """For each node, the sum of its own ranks' parts."""
+    return [sum(parts[first : first + ranks_each]) for first in range(0, len(parts), ranks_each)]
 
 
 def rank_bytes(recipe: Recipe) -> list[int]:

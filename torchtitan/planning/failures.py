@@ -1,0 +1,79 @@
+"""What `plan --failure-rate` says of a layout, as text and as data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchtitan.planning.devices import Device
+from torchtitan.planning.goodput import Forecast, Recovery
+from torchtitan.planning.search import Candidate
+from torchtitan.planning.spares import COVERAGE, REPAIR_HOURS, node_loss
+
+_OTHER_SIZES = (512, 16_384)
+_ROW = "{:>10}{:>12}{:>12}{:>11}{:>13}{:>12}{:>13}"
+
+
+class Failures:
+    def __init__(self, flags: Sequence[str], layout: Candidate, device: Device, rate: float) -> None:
+        """`flags` are the job's own, and `rate` is per 1,000 ranks per day."""
+        recipe, ranks = layout.recipe, layout.recipe.layout.ranks
+        self._rate, self._step = rate, layout.time.total
+        self._recovery = Recovery(recipe, device.ranks_each(ranks), self._step)
+        self._forecasts = [self._recovery.forecast(size, rate) for size in dict.fromkeys((ranks, *_OTHER_SIZES))]
+        vocabulary = f"--model.vocab_size={recipe.shape.vocab_size}"
+        self._loss = node_loss([*flags, vocabulary, *layout.flags], ranks, device, rate)
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "failure_rate": self._rate,
+            "step_seconds": self._step,
+            "snapshot_seconds": self._recovery.memory._asdict(),
+            "checkpoint_seconds": self._recovery.disk._asdict(),
+            "estimates": [_document(forecast) for forecast in self._forecasts],
+            **self._loss._asdict(),
+            "repair_hours": REPAIR_HOURS,
+        }
+
+    def __str__(self) -> str:
+        lines = [
+            f"Estimates for layout 1, at {self._rate:g} failures per 1,000 ranks per day. "
+            f"Intervals are in steps of {self._step:,.3g} s.",
+            f"{'':27}{'Recovery from memory':<36}Restarts from disk",
+            _ROW.format("ranks", "failures/d", "goodput", "snapshots", "checkpoints", "goodput", "checkpoints"),
+            *map(_row, self._forecasts),
+            "The first row is this job. The others keep its step, save and restart times, and scale only the failures.",
+        ]
+        return "\n".join([*lines, *self._on_losing_a_node()])
+
+    def _on_losing_a_node(self) -> list[str]:
+        nodes, left, fits, spares = self._loss
+        if nodes == 1:
+            return ["The job has one node. If that is lost, it restarts from its checkpoint."]
+        falls = f"falls to {left:,} at this batch, and {nodes - 1 - left:,} more wait idle"
+        if not left:
+            falls = "stops, since no smaller layout keeps its batch and its other degrees"
+        elif not fits:
+            falls = f"would fall to {left:,} at this batch, where it does not fit in memory"
+        return [
+            f"If it loses one of its {nodes:,} nodes and has no spare, the job {falls}.",
+            f"With {spares:,} spare{'s' * (spares != 1)}, it has all {nodes:,} for at least {COVERAGE:.0%} of the time, "
+            f"if a repair takes {REPAIR_HOURS} hours.",
+        ]
+
+
+def _document(forecast: Forecast) -> dict[str, Any]:
+    return {
+        "ranks": forecast.ranks,
+        "failures_per_day": forecast.failures_per_day,
+        "from_memory": {
+            "goodput": forecast.from_memory,
+            "snapshot_interval": forecast.snapshots.interval,
+            "checkpoint_interval": forecast.fallback.interval,
+        },
+        "from_disk": {"goodput": forecast.disk.goodput, "checkpoint_interval": forecast.disk.interval},
+    }
+
+
+def _row(forecast: Forecast) -> str:
+    memory = f"{forecast.from_memory:.1%}", f"{forecast.snapshots.interval:,}", f"{forecast.fallback.interval:,}"
+    disk = f"{forecast.disk.goodput:.1%}", f"{forecast.disk.interval:,}"
+    return _ROW.format(f"{forecast.ranks:,}", f"{forecast.failures_per_day:,.3g}", *memory, *disk)
