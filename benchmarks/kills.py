@@ -84,9 +84,10 @@ def _train_until(world: World, config: Config, kill: Kill | None) -> None:
     train(world, config)
 
 
-def _ending(dump: Path, steps: int) -> tuple[dict[int, Any], dict[str, bytes]]:
+def ending(dump: Path, steps: int) -> tuple[dict[int, Any], dict[str, bytes]]:
     figures = ("loss", "grad_norm", "lr", "tokens")
     rows = {row["step"]: [row[name] for name in figures] for row in map(json.loads, _lines(dump))}
+    rows = {step: row for step, row in rows.items() if step <= steps}
     tensors = stored_tensors(dump / "checkpoint" / f"step-{steps}")
     return rows, {name: tensor.numpy().tobytes() for name, tensor in tensors.items()}
 
@@ -109,7 +110,7 @@ def survive(mode: str, kills: int, ranks: int, folder: Path, seed: int = 0) -> O
             landed += 1
             inside += any((folder / "killed" / "checkpoint").glob(".step-*"))
     run_ranks(ranks, "cpu", _train_until, config, None)
-    return Outcome(landed, inside, _ending(folder / "killed", steps) == _ending(folder / "calm", steps))
+    return Outcome(landed, inside, ending(folder / "killed", steps) == ending(folder / "calm", steps))
 
 
 def main() -> int:

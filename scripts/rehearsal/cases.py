@@ -86,6 +86,7 @@ STAGED = {"phases": [{"start_step": 2, "seq_len": 4096}], "training.ema_decay": 
 LOGGING_WAITS = ("observe/metrics/meter.py", "optim/guard.py", "training/step.py", "training/layer_stats.py")
 CHATS = _in("training", dataset=None, dataset_path=str(Path(__file__).with_name("chats.jsonl")))
 CHATS |= {"data.chat_template": "chatml"}
+SNAPSHOTS = _in("fault_tolerance", enable=True, snapshot_interval=1)
 REPLICATED = {"parallelism.data_parallel_replicate_degree": 2}
 
 ONCE = Fused(2, 2, 2, 2)
@@ -139,6 +140,8 @@ CASES = [
     Case("8b-save", "llama3_8b", 64, _saving("disabled")),
     Case("8b-save-async", "llama3_8b", 64, _saving("async")),
     Case("8b-save-pinned", "llama3_8b", 64, _saving("async_with_pinned_mem")),
+    Case("8b-snapshots", "llama3_8b", 64, SNAPSHOTS | MUON | {"training.ema_decay": 0.99}),
+    Case("olmoe-snapshots", "olmoe_1b_7b", 8, SNAPSHOTS | EVEN),
     Case("smollm2-resume", "smollm2_135m", 1, RESUMED, before=ONE_SAVE),
     Case("smollm2-eval", "smollm2_135m", 2, VALIDATED, command="eval", before=ONE_SAVE),
     Case("smollm2-generate", "smollm2_135m", 1, attention="efficient+flash", command="generate", before=ONE_SAVE),

@@ -53,6 +53,8 @@ class Seen:
             parts.append(f"{record.cubins} cubins")
         if record.connections:
             parts.append(f"{record.connections} connections")
+        if record.snapshot_copies:
+            parts.append(f"{record.snapshot_copies} copies to snapshots")
         if self.case.command == "train":
             parts.append(f"{record.waits.total() / max(1, record.steady_steps):g} waits a step")
         return ", ".join([*parts, f"{record.peak_bytes / 2**30:.1f} GiB"])
@@ -60,7 +62,7 @@ class Seen:
     def complaints(self) -> list[str]:
         speed = (_attention, _recomputed_attention, _fusions, _waits, _builds, _compiled)
         checks = {
-            "train": (_steps, _saves, _connections, *speed),
+            "train": (_steps, _saves, _snapshots, _connections, *speed),
             "eval": (_attention, _connections),
             "generate": (_attention, _builds),
         }
@@ -81,6 +83,15 @@ def _saves(seen: Seen) -> Iterator[str]:
     config = seen.recipe.config
     if config.checkpoint.enable and f"step-{config.training.steps}" not in seen.record.checkpoints:
         yield "the last step was not saved"
+
+
+def _snapshots(seen: Seen) -> Iterator[str]:
+    """The last step takes none."""
+    if seen.recipe.config.fault_tolerance.enable:
+        if seen.record.snapshots != [STEPS - 2, STEPS - 1]:
+            yield f"the snapshots of steps {seen.record.snapshots} are left"
+        if not seen.record.snapshot_copies:
+            yield "no snapshot was copied from the device"
 
 
 def _attention(seen: Seen) -> Iterator[str]:

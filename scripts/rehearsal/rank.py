@@ -1,8 +1,10 @@
 """Takes one rank of a case through the product's own entry point."""
 
 import contextlib
+import time
 import warnings
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,6 +25,10 @@ from torchtitan.inference.request import Request, Sampling
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.planning.compat import wrapped
 from torchtitan.recipe.resolve import runnable_recipe
+from torchtitan.resilience.elastic.attempt import Attempt
+from torchtitan.resilience.elastic.ledger import Ledger
+from torchtitan.resilience.snapshots.folder import node_folder
+from torchtitan.resilience.snapshots.ring import Ring
 from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.world import World
 from torchtitan.training.run import train
@@ -44,6 +50,23 @@ def _generate(world: World, config: Config) -> None:
 
 
 _COMMANDS: dict[str, Callable[[World, Config], object]] = {"train": train, "eval": _evaluate, "generate": _generate}
+
+
+class _MirrorRing(Ring):
+    """The previous node's rank sends what this one sends."""
+
+    def __init__(self, world: World, timeout: timedelta) -> None:
+        self.sender = (world.rank - world.place.local_ranks) % world.size
+
+    def shift(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+        incoming.copy_(outgoing)
+
+
+def _train_with_snapshots(world: World, config: Config) -> list[int]:
+    """As under a launcher. Returns the steps of the snapshots that are left."""
+    with node_folder(None, 0) as folder, mock.patch("torchtitan.resilience.snapshots.writer.Ring", _MirrorRing):
+        train(world, config, attempt=Attempt("0", [], folder, ("", 0), Ledger(), [], time.time()))
+        return sorted(snapshot.step for snapshot in folder.snapshots())
 
 
 @contextlib.contextmanager
@@ -87,7 +110,10 @@ def rehearse(command: str, config: Config, rank: int, ranks: int) -> Record:
         witness.watching() as record,
         fake_world(rank, ranks, device) as world,
     ):
-        _COMMANDS[command](world, config)
+        if config.fault_tolerance.enable:
+            record.snapshots = _train_with_snapshots(world, config)
+        else:
+            _COMMANDS[command](world, config)
     record.warnings = {f"{warning.category.__name__}: {warning.message}" for warning in caught} | set(unfused)
     record.checkpoints = [path.name for path in Path(_checkpoint(config)).parent.glob("step-*")]
     return record

@@ -23,4 +23,6 @@ class Record:
     late_connections: dict[str, str] = field(default_factory=dict)  # where each was first used
     warnings: set[str] = field(default_factory=set)
     checkpoints: list[str] = field(default_factory=list)
+    snapshot_copies: int = 0  # from the device
+    snapshots: list[int] = field(default_factory=list)  # the steps of those that are left
     peak_bytes: int = 0

@@ -47,7 +47,7 @@ class Witness:
     def __init__(self, recipe: Recipe, steps: int) -> None:
         """With no `steps`, the whole run counts as steady."""
         self.record, self._shape, self._tp = Record(), recipe.shape, recipe.layout.tp
-        self._steps, self._begun = steps, 0
+        self._steps, self._begun, self._takes_snapshots = steps, 0, recipe.config.fault_tolerance.enable
         self._steady, self._starting, self._batched = not steps, True, False
         self._connections: set[str] = set()
         self._listener = _LISTENER(self._hear)
@@ -69,6 +69,8 @@ class Witness:
             self._before(f"aten::{name}.Tensor", self._scaling)
         self._before("aten::cat", self._cat)
         self._before("aten::mm", self._mm)
+        if self._takes_snapshots:
+            self._before("aten::copy_", self._copy)
 
         slot = ctypes.c_void_p.in_dll(ctypes.CDLL(LIBRARY), "listener")
         slot.value = ctypes.cast(self._listener, ctypes.c_void_p).value
@@ -182,6 +184,14 @@ class Witness:
         result = len(arguments["self"]), arguments["mat2"].size(1)
         if result == (self._shape.vocab_size // self._tp, self._shape.dim):
             self._fault("a chunk of the loss makes a temporary as large as the output layer")
+
+    def _copy(self, arguments: Arguments) -> None:
+        if threading.current_thread().name.startswith("snapshot") and arguments["src"].is_cuda:
+            self.record.snapshot_copies += 1
+            if torch.cuda.current_stream(arguments["src"].device) == torch.cuda.default_stream(arguments["src"].device):
+                self._fault("a snapshot is copied on the step's stream")
+            if not (arguments["self"].is_pinned() and arguments.get("non_blocking")):
+                self._fault("a snapshot's copy blocks, or goes to memory that is not pinned")
 
     def _updating(self, update: Callable[..., None]) -> Callable[..., None]:
         def checked(optimizer: ModelOptimizer, names: list[str], *args: Any, **kwargs: Any) -> None:

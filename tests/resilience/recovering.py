@@ -33,7 +33,11 @@ class Trial:
         self._mishaps, self._settings, self._variables = mishaps, SETTINGS | settings, variables or {}
 
     def launch(self, *options, **changes):
-        own = {"dump": self.dump, "plugins": "tests.resilience.mishaps", "fault_tolerance__snapshot_folder": self.memory}
+        own = {
+            "dump": self.dump,
+            "plugins": "tests.resilience.mishaps",
+            "fault_tolerance__snapshot_folder": self.memory,
+        }
         job = flags(**RECOVERS | own | self._settings | changes)
         variables = environment(MISHAPS=json.dumps(self._mishaps), STRUCK=str(self.struck), **self._variables)
         log = self._stack.enter_context((self.folder / f"log-{len(self.launchers)}").open("w"))
@@ -81,7 +85,9 @@ class Trial:
         run_ranks(ranks, "cpu", train, config)
         folders = self.dump, self.folder / "calm"
         tolerance = {"rtol": 0, "atol": 0} if exactly else {"rtol": 1e-4, "atol": 2e-5}
-        torch.testing.assert_close(*(torch.tensor(sorted(curve(each)), dtype=torch.float64) for each in folders), **tolerance)
+        torch.testing.assert_close(
+            *(torch.tensor(sorted(curve(each)), dtype=torch.float64) for each in folders), **tolerance
+        )
         last = f"checkpoint/step-{config.training.steps}"
         torch.testing.assert_close(*(stored_tensors(each / last) for each in folders), **tolerance)
 

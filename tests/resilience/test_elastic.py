@@ -96,7 +96,9 @@ def test_with_the_store_elsewhere_the_first_node_may_freeze_and_wake_again(trial
         trial.node("2:3")
     trial.wait_for("is lost")
     trial.wait_for("step:  7 ")
-    (frozen,) = (each for each in map(psutil.Process, [each.pid for each in trial.launchers]) if each.status() == "stopped")
+    (frozen,) = (
+        each for each in map(psutil.Process, [each.pid for each in trial.launchers]) if each.status() == "stopped"
+    )
     frozen.resume()
     trial.ends_with(0, 0, 0)
     assert [each["ranks"] for each in trial.recoveries[-2:]] == [2, 3] and len(rows(trial.dump)) == 60

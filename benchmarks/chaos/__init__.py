@@ -1,0 +1,1 @@
+"""What failures cost a job that recovers from memory."""
