@@ -41,6 +41,7 @@ class Failures:
             _ROW.format("ranks", "failures/d", "goodput", "snapshots", "checkpoints", "goodput", "checkpoints"),
             *map(_row, self._forecasts),
             "The first row is this job. The others keep its step, save and restart times, and scale only the failures.",
+            "All rows assume that a lost node is replaced at once.",
         ]
         return "\n".join([*lines, *self._on_losing_a_node()])
 
@@ -48,14 +49,16 @@ class Failures:
         nodes, left, fits, spares = self._loss
         if nodes == 1:
             return ["The job has one node. If that is lost, it restarts from its checkpoint."]
-        falls = f"falls to {left:,} at this batch, and {nodes - 1 - left:,} more wait idle"
+        idle = nodes - 1 - left
+        falls = f"falls to {left:,} at this batch" + f", which leaves {idle:,} more idle" * (idle > 0)
         if not left:
             falls = "stops, since no smaller layout keeps its batch and its other degrees"
         elif not fits:
             falls = f"would fall to {left:,} at this batch, where it does not fit in memory"
+        enough = f"With {spares:,} spare{'s' * (spares > 1)}" if spares else "Even with none"
         return [
             f"If it loses one of its {nodes:,} nodes and has no spare, the job {falls}.",
-            f"With {spares:,} spare{'s' * (spares != 1)}, it has all {nodes:,} for at least {COVERAGE:.0%} of the time, "
+            f"A spare replaces one node. {enough}, the job has all {nodes:,} for at least {COVERAGE:.0%} of the time, "
             f"if a repair takes {REPAIR_HOURS} hours.",
         ]
 
@@ -74,6 +77,6 @@ def _document(forecast: Forecast) -> dict[str, Any]:
 
 
 def _row(forecast: Forecast) -> str:
-    memory = f"{forecast.from_memory:.1%}", f"{forecast.snapshots.interval:,}", f"{forecast.fallback.interval:,}"
-    disk = f"{forecast.disk.goodput:.1%}", f"{forecast.disk.interval:,}"
+    memory = f"{forecast.from_memory:.2%}", f"{forecast.snapshots.interval:,}", f"{forecast.fallback.interval:,}"
+    disk = f"{forecast.disk.goodput:.2%}", f"{forecast.disk.interval:,}"
     return _ROW.format(f"{forecast.ranks:,}", f"{forecast.failures_per_day:,.3g}", *memory, *disk)
