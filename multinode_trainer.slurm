@@ -58,6 +58,7 @@ run_on_other_node() {
   trap 'kill -USR1 "$pid" 2>/dev/null' USR1 TERM
   while kill -0 "$pid" 2>/dev/null; do wait "$pid"; done
   wait "$pid" && return
+  trap '' USR1 # the launcher's process id may be another's by now
   trap - TERM
   # Later nodes ask less often, so that thousands of them do not flood the controller.
   until left=$(nodes_left) && ! grep -qxF "$first" <<<"$left" && scontrol requeue "$SLURM_JOB_ID"; do
@@ -83,7 +84,7 @@ start_elastic() {
   least=${MIN_NODES:-$most}
   check_range MIN_NODES "$least" 1 "$most" "the nodes that are not spares"
   export NNODES=$least:$most RDZV_ENDPOINT=${RDZV_ENDPOINT:-$first:$port}
-  echo "Training on $least to $most of $allocated nodes. Without sbatch --no-kill, Slurm requeues when one goes down."
+  echo "NNODES=$NNODES, on $allocated nodes. Without sbatch --no-kill, Slurm requeues the job when one goes down."
   NODE_RANK=0 srun --nodes=1 --ntasks=1 --nodelist="$first" "$cpus" "${job[@]}" &
   step=$!
   if ((rest > 0)); then
