@@ -48,7 +48,7 @@ nodes_left() {
 }
 
 # This script dies with the first node, and Slurm would leave the rest allocated and idle, so they requeue the job.
-# shellcheck disable=SC2317  # srun calls it
+# shellcheck disable=SC2317,SC2329  # srun calls it
 run_on_other_node() {
   local first=$1 pid left
   shift
@@ -107,7 +107,7 @@ deserves_new_nodes() {
 }
 
 out_of_time=false others=
-# shellcheck disable=SC2317  # the trap calls it
+# shellcheck disable=SC2317,SC2329  # the trap calls it
 save_and_stop() {
   out_of_time=true
   echo "The time limit is near: saving and stopping."
