@@ -46,6 +46,7 @@ def launch_recovering(nodes: ElasticNodes, flags: Sequence[str]) -> None:
         os.environ[LAUNCHER] = str(folder.path)
         program = Program(run_attempt, "torchtitan.training.warm_up")
         program.start_warming(flags)
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a lost store would print a C++ stack for each call
         # Only now, so that this process and that one load torch side by side.
         from torchtitan.resilience.elastic.agent import Work, run_agent
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import numpy
 import psutil
 import pytest
 import torch
@@ -51,6 +52,7 @@ class Trial:
     def node(self, nodes, index=None, **changes):
         numbered = [] if index is None else [f"--node-rank={index}"]
         changes = {"fault_tolerance__node_timeout_seconds": 4} | changes
+        self._variables = self._variables | {"OMP_NUM_THREADS": "1"}  # each would take the whole machine for its own
         return self.launch("--ranks=1", f"--nodes={nodes}", f"--rendezvous={self.address}", *numbered, **changes)
 
     @property
@@ -85,9 +87,8 @@ class Trial:
         run_ranks(ranks, "cpu", train, config)
         folders = self.dump, self.folder / "calm"
         tolerance = {"rtol": 0, "atol": 0} if exactly else {"rtol": 1e-4, "atol": 2e-5}
-        torch.testing.assert_close(
-            *(torch.tensor(sorted(curve(each)), dtype=torch.float64) for each in folders), **tolerance
-        )
+        curves = (numpy.array(sorted(curve(each)), dtype=float) for each in folders)  # no gradient norm reads as NaN
+        torch.testing.assert_close(*curves, equal_nan=True, **tolerance)
         last = f"checkpoint/step-{config.training.steps}"
         torch.testing.assert_close(*(stored_tensors(each / last) for each in folders), **tolerance)
 

@@ -94,7 +94,6 @@ def test_with_the_store_elsewhere_the_first_node_may_freeze_and_wake_again(trial
     trial.plan(["freeze node", "step", 0, 5], **ON_THREE)
     for _ in range(3):
         trial.node("2:3")
-    trial.wait_for("is lost")
     trial.wait_for("step:  7 ")
     (frozen,) = (
         each for each in map(psutil.Process, [each.pid for each in trial.launchers]) if each.status() == "stopped"

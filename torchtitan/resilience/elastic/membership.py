@@ -17,7 +17,7 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
 from torchtitan.errors import InputError
-from torchtitan.resilience.compat import own_connection
+from torchtitan.resilience.compat import lend_store, own_connection
 from torchtitan.resilience.elastic.ledger import Outcome
 from torchtitan.resilience.elastic.nodes import ElasticNodes
 from torchtitan.resilience.elastic.roster import Card, Roster
@@ -80,6 +80,7 @@ class Membership:
             keep_alive_interval=beat,
             keep_alive_max_attempt=max(3, math.ceil(node_timeout / beat)),
         )
+        lend_store(self._handler, store)
         self._shared, self._beats = (dist.PrefixStore(self.run, each) for each in (store, own_connection(store)))
         if self._handler.is_closed():
             raise InputError(f"The job that met at {nodes.address} has ended. Set another RDZV_ID for a new one.")
