@@ -10,6 +10,7 @@ from torchtitan.recipe.elastic import Elastic
 from torchtitan.resilience.elastic.nodes import ElasticNodes
 from torchtitan.resilience.elastic.ranks import Program
 from torchtitan.resilience.snapshots.folder import node_folder
+from torchtitan.runtime import remembered
 from torchtitan.runtime.launch import LAUNCHER
 from torchtitan.runtime.limits import raise_descriptor_limit
 from torchtitan.runtime.machine import device_at_hand
@@ -43,7 +44,7 @@ def launch_recovering(nodes: ElasticNodes, flags: Sequence[str]) -> None:
     os.environ["OMP_NUM_THREADS"] = str(thread_count(nodes.ranks_each))
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun does
     with node_folder(config.fault_tolerance.snapshot_folder, needed) as folder:
-        os.environ[LAUNCHER] = str(folder.path)
+        os.environ |= {LAUNCHER: str(folder.path), remembered.FOLDER: str(folder.remembered)}
         program = Program(run_attempt, "torchtitan.training.warm_up")
         program.start_warming(flags)
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a lost store would print a C++ stack for each call

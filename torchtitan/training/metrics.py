@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 import torch
 
@@ -18,9 +17,9 @@ from torchtitan.observe.metrics.row import Report, Scored
 from torchtitan.observe.metrics.sinks import Sink, open_sinks
 from torchtitan.recipe.summary import describe
 from torchtitan.resilience.elastic.attempt import Attempt
-from torchtitan.resilience.snapshots.folder import NodeFolder
 from torchtitan.runtime.device import device_name, memory_use
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.remembered import remembered
 from torchtitan.training.job import Job
 from torchtitan.training.scoring import Score
 
@@ -32,14 +31,15 @@ class Metrics:
         sinks: list[Sink],
         goodput: Goodput,
         wandb_run_id: str | None = None,
-        node: NodeFolder | None = None,
+        recovers: bool = False,
     ) -> None:
         config, world = job.recipe.config, job.world
         self._job, self._sinks, self._goodput, self.wandb_run_id = job, sinks, goodput, wandb_run_id
         self._every, self._last = config.metrics.log_freq, config.training.steps
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
         flops = job.recipe.flops_per_token
-        known = _remembered(peak, node.peak(world.place.local_rank)) if node else None
+        # On a CPU, measuring the peak takes longer than all the rest of a recovery.
+        known = remembered(lambda: f"peak-{world.place.local_rank}", peak) if recovers else None
         self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last, known)
 
     def due(self, step: int) -> bool:
@@ -80,14 +80,6 @@ class Metrics:
             sink(report)
 
 
-def _remembered(measure: Callable[[], float], file: Path) -> float:
-    """On a CPU, measuring the peak takes longer than all the rest of a recovery."""
-    with contextlib.suppress(OSError, ValueError):
-        return float(file.read_text())
-    file.write_text(repr(peak := measure()))
-    return peak
-
-
 def _figures(score: Score, of_average: Score | None) -> dict[str, float]:
     return score.figures() | {f"ema_{name}": x for name, x in (of_average.figures() if of_average else {}).items()}
 
@@ -120,7 +112,7 @@ def open_metrics(
     last_seen = world.broadcast(last_row).get("seconds", {})
     goodput.carry_over(saved_row.get("seconds", {}), mark.seconds if mark else last_seen)
     with open_sinks(config.metrics, dump, world, config.model_dump(), run_id) as sinks:
-        yield Metrics(job, sinks, goodput, run_id, attempt.folder if attempt else None)
+        yield Metrics(job, sinks, goodput, run_id, attempt is not None)
 
 
 def announce(job: Job) -> None:

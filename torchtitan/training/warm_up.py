@@ -19,10 +19,14 @@ def _warm_up() -> None:
     flags = become_template()
     for module in _ALWAYS:
         importlib.import_module(module)
+    from torchtitan.parallel.compat import load_compiler
+
     with contextlib.suppress(Exception):  # each rank will meet the same error, and can report it
         config = load_config(flags)
         import_plugins(config.job.plugins)
         keep_tokenizer(config.model.tokenizer_path)
+        if config.compile.enable:
+            load_compiler()
     gc.collect()
     gc.freeze()  # a collection in a rank would touch, and so copy, every page
 

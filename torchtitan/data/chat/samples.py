@@ -12,6 +12,7 @@ from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
+from torchtitan.runtime.remembered import remembered
 
 # The conversations that begin within so many windows of tokens are packed together. Saved positions depend on it.
 GROUP = 128
@@ -26,15 +27,8 @@ class Packing:
     def __init__(self, corpus: Corpus, window: int, together: bool = True) -> None:
         """Without `together`, each conversation has a window of its own, and attention needs no mask."""
         self.corpus, self.window, self._together = corpus, window, together
-        self.conversations = self.cut = kept = 0
-        self._edges, self._ends = [0], [0]  # of the groups, in tokens and in windows
-        for bounds in self._groups():
-            lengths = np.diff(bounds)
-            self.conversations += len(lengths)
-            self.cut += int((lengths > window).sum())
-            kept += int(lengths.clip(max=window).sum())
-            self._edges.append(bounds[-1])
-            self._ends.append(self._ends[-1] + len(self._pack(lengths.tolist())))
+        survey = remembered(lambda: f"packing-{corpus.fingerprint()}-{window}-{together}", self._survey)
+        self._edges, self._ends, (self.conversations, self.cut, kept) = survey
         self.count = self._ends[-1]
         self.padding = 1 - kept / (self.count * window)
         self._group = functools.lru_cache(_KEPT_GROUPS)(self._spans_in)
@@ -60,6 +54,16 @@ class Packing:
                     whole[row, column : column + length] = part[0]
                 windows.opens[row, column], column = True, column + length
         return windows
+
+    def _survey(self) -> list[list[int]]:
+        """The groups' edges in tokens and in windows; and the counts of conversations, cuts and kept tokens."""
+        edges, ends, counts = [0], [0], np.zeros(3, np.int64)
+        for bounds in self._groups():
+            lengths = np.diff(bounds)
+            counts += len(lengths), (lengths > self.window).sum(), lengths.clip(max=self.window).sum()
+            edges.append(bounds[-1])
+            ends.append(ends[-1] + len(self._pack(lengths.tolist())))
+        return [edges, ends, counts.tolist()]
 
     def _groups(self) -> Iterator[list[int]]:
         """Where each of a group's conversations begins, and where the last one ends."""

@@ -6,6 +6,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import signal
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -28,6 +29,8 @@ class Program:
     def start_warming(self, flags: Sequence[str]) -> None:
         os.environ[_FLAGS] = json.dumps(flags)
         multiprocessing.set_forkserver_preload([self.warm_up])
+        # That helper removes a killed rank's semaphores, as it should, and would call them leaked.
+        sys.warnoptions.append("ignore::UserWarning:multiprocessing.resource_tracker")
         multiprocessing.forkserver.ensure_running()
 
     def wait_until_warm(self) -> None:
@@ -39,6 +42,7 @@ class Program:
 def become_template() -> list[str]:
     """For the module that warms up. Returns the job's flags."""
     die_with_parent()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else a library that asks for a GPU spoils CUDA for every fork
     for number in heeded_stop_signals():  # a scheduler signals every process of a job
         signal.signal(number, signal.SIG_IGN if number != signal.SIGHUP else lambda *_: None)
     return json.loads(os.environ[_FLAGS])

@@ -19,7 +19,7 @@ from torchtitan.runtime.place import host_memory
 from torchtitan.text_files import user_path
 
 _PREFIX = "torchtitan-snapshots-"
-_CLAIMED, _PEAK = "claimed", ".peak"
+_CLAIMED = "claimed"
 FILE = re.compile(r"step-(\d+)\.attempt-([0-9a-f]+)\.rank-(\d+)-of-(\d+)\.snapshot", re.ASCII)
 
 
@@ -53,9 +53,10 @@ class NodeFolder:
         """Exists if the ranks should take a snapshot after their step, and end."""
         return self.path / "regroup"
 
-    def peak(self, local_rank: int) -> Path:
-        """The FLOP/s that an earlier attempt has measured."""
-        return self.path / f"{local_rank}{_PEAK}"
+    @property
+    def remembered(self) -> Path:
+        """A folder for what one attempt has worked out, and the next would work out again."""
+        return self.path / "remembered"
 
     def snapshots(self) -> dict[Snapshot, list[int]]:
         """With the ranks whose files are here."""
@@ -76,7 +77,7 @@ class NodeFolder:
     def tidy(self) -> None:
         """Between attempts: what the last one had to say goes, and its unfinished files."""
         for file in self.path.iterdir():
-            if not (FILE.fullmatch(file.name) or file.suffix == _PEAK or file.name in (self.key.name, _CLAIMED)):
+            if not (FILE.fullmatch(file.name) or file in (self.key, self.remembered, self.path / _CLAIMED)):
                 file.unlink()
 
 
@@ -94,6 +95,7 @@ def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
             stack.callback(shutil.rmtree, path, ignore_errors=True)
             stack.enter_context(_locked(path))
             (path / _CLAIMED).touch()  # until now, another launcher must not try the lock
+            NodeFolder(path).remembered.mkdir()
         except OSError as error:
             raise InputError(f"Cannot write to fault_tolerance.snapshot_folder, {root}: {error.strerror}.") from None
         yield NodeFolder(path)
