@@ -9,6 +9,7 @@ from tests.helpers import ROOT, curve
 from tests.jobs import logged
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
+from torchtitan.observe.report.history import read_history
 from torchtitan.runtime.fork import run_ranks
 
 
@@ -19,3 +20,8 @@ def test_a_stored_run_resumes_onto_its_own_curve(stored, tmp_path, monkeypatch):
     (ran,) = run_ranks(1, "cpu", logged, load_config(["--job.config_file", "run/config.toml"]))
     assert ran.status == 0 and "Resuming from run/checkpoint/step-2" in ran.log and "step:  4" in ran.log
     np.testing.assert_allclose(curve("run"), curve(stored / "run"), rtol=0, atol=1e-4)
+
+
+def test_stored_recoveries_are_read():
+    (recovery,) = read_history(str(ROOT / "tests" / "stored" / "v2-recoveries" / "run")).recoveries
+    assert "SIGKILL" in recovery["cause"] and recovery["source"] == f"the snapshot of step {recovery['step']}"

@@ -186,9 +186,11 @@ class Witness:
             self._fault("a chunk of the loss makes a temporary as large as the output layer")
 
     def _copy(self, arguments: Arguments) -> None:
-        if threading.current_thread().name.startswith("snapshot") and arguments["src"].is_cuda:
+        """The snapshot's thread may wait for a few counters, such as that of skipped steps."""
+        source = arguments["src"]
+        if threading.current_thread().name.startswith("snapshot") and source.is_cuda and source.nbytes > 1024:
             self.record.snapshot_copies += 1
-            if torch.cuda.current_stream(arguments["src"].device) == torch.cuda.default_stream(arguments["src"].device):
+            if torch.cuda.current_stream(source.device) == torch.cuda.default_stream(source.device):
                 self._fault("a snapshot is copied on the step's stream")
             if not (arguments["self"].is_pinned() and arguments.get("non_blocking")):
                 self._fault("a snapshot's copy blocks, or goes to memory that is not pinned")

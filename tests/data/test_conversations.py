@@ -22,6 +22,7 @@ from torchtitan.data.readers.documents import Documents, Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.registry import REGISTERED, Registered
 from torchtitan.errors import InputError
+from torchtitan.runtime import remembered
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import with_template
 
@@ -180,6 +181,19 @@ def test_padding_is_under_five_percent(tmp_path, streamed):
     windows = Reader(data=path, data__streaming=streamed, **JOB | {"seq_len": 256, "batch": 300}).windows()
     assert np.median([len(ids) for row in unpacked(windows) for ids, _ in row]) == pytest.approx(32, abs=3)
     assert sum(map(windows.padding, range(300))) < 0.05 * windows.tokens.size
+
+
+def test_a_replacement_rank_reuses_the_packing_of_the_same_corpus_and_length_only(tmp_path, monkeypatch):
+    def samples(count, length):
+        path = save_chats(tmp_path / f"{count}.jsonl", conversations(count))
+        return Reader(data=path, **JOB | {"seq_len": length}).windows().tokens.tolist()
+
+    cases = [(40, 64), (50, 64), (40, 128)]
+    expected = [samples(*case) for case in cases]
+    monkeypatch.setenv(remembered.FOLDER, str(tmp_path))
+    assert [samples(*case) for case in cases] == expected
+    monkeypatch.delattr(chat_samples.Packing, "_groups")
+    assert [samples(*case) for case in cases] == expected
 
 
 @both_ways
