@@ -26,14 +26,15 @@ def configure_compiler(memory_budget: float, shapes: int) -> None:
     functorch.activation_memory_budget = memory_budget
 
 
-def load_compiler() -> None:
+def load_compiler(on_cpu: bool) -> None:
     """What the first compilation in a process does before it looks at any graph."""
     from torch._inductor import codecache, compile_fx, cpu_vec_isa  # noqa: F401
     from torch._inductor.fx_passes import fuse_attention, pad_mm, quantization  # noqa: F401
 
     torch.compiler.list_backends()
     codecache.torch_key()
-    cpu_vec_isa.pick_vec_isa()
+    if on_cpu or not torch.backends.cuda.is_built():  # it asks for a GPU, after which a fork may be unable to use one
+        cpu_vec_isa.pick_vec_isa()
 
 
 def overlaps_tensor_parallel() -> bool:

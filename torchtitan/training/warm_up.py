@@ -26,7 +26,7 @@ def _warm_up() -> None:
         import_plugins(config.job.plugins)
         keep_tokenizer(config.model.tokenizer_path)
         if config.compile.enable:
-            load_compiler()
+            load_compiler(on_cpu=config.job.device == "cpu")
     gc.collect()
     gc.freeze()  # a collection in a rank would touch, and so copy, every page
 
