@@ -222,7 +222,7 @@ class Training(Section):
         50, "The kept steps that count as recent. The rule waits until it has seen that many."
     )
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
-        "auto", "The dtype to compute in. `auto`: bfloat16 where the device has it natively."
+        "auto", "The dtype to compute in. `auto`: the faster one on this device, or a resumed run's own."
     )
     mixed_precision_reduce: Literal["float32"] = key("float32", "The dtype in which gradients are summed.")
     dtype: Literal["float32", "bfloat16"] = key("float32", "The dtype in which weights are stored.")

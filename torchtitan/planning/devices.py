@@ -61,7 +61,7 @@ class Device(BaseModel):
 class Cpu(Device):
     """An equal share of this machine."""
 
-    has_bfloat16: bool
+    has_bfloat16: bool  # and it is the faster dtype
 
     def value_bytes(self, precision: str) -> int:
         return 4 if precision == "auto" and not self.has_bfloat16 else super().value_bytes(precision)
@@ -141,7 +141,7 @@ def this_cpu(ranks: int) -> Cpu:
 
     import torchtitan.training.loop  # noqa: F401  (so that this process takes as much memory as a rank would)
     from torchtitan.observe.metrics.peak import peak_flops
-    from torchtitan.runtime.compat import cpu_has_bfloat16
+    from torchtitan.runtime.device import faster_dtype
 
     interpreter = psutil.Process().memory_info().rss / GIB
     torch.set_num_threads(thread_count(ranks))
@@ -157,5 +157,5 @@ def this_cpu(ranks: int) -> Cpu:
         within_host_gb_per_second=1.5,
         between_hosts_gb_per_second=1.5,
         overhead_gib=interpreter + _CPU_RUNTIME_GIB,
-        has_bfloat16=cpu_has_bfloat16(),
+        has_bfloat16=faster_dtype(torch.device("cpu")) == "bfloat16",
     )

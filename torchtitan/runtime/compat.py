@@ -26,8 +26,14 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     setter(timeout, group)
 
 
+def cpu_bfloat16_unit() -> str | None:
+    if torch.cpu._is_amx_tile_supported():
+        return "amx"
+    return "avx512" if torch.cpu._is_avx512_bf16_supported() else None
+
+
 def cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return cpu_bfloat16_unit() is not None
 
 
 def seed_dtensor_generator(seed: int, mesh: DeviceMesh) -> None:

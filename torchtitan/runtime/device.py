@@ -17,6 +17,14 @@ from torchtitan.runtime.gpu_sharing import claim_gpu, has_gpus_for
 from torchtitan.runtime.place import Place
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# By vendor and unit for bfloat16. A timing would make the result depend on the machine's load.
+_FASTER_DTYPE = {
+    ("AuthenticAMD", None): "float32",
+    ("AuthenticAMD", "avx512"): "bfloat16",
+    ("GenuineIntel", None): "float32",
+    ("GenuineIntel", "avx512"): "float32",  # it multiplies bfloat16 at half the rate
+    ("GenuineIntel", "amx"): "bfloat16",
+}
 
 
 @dataclass(frozen=True)
@@ -55,16 +63,34 @@ def device_name(device: torch.device) -> str:
     return _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
 
 
+def _vendor() -> str:
+    return _proc_field("cpuinfo", "vendor_id")
+
+
 def is_amd() -> bool:
-    return _proc_field("cpuinfo", "vendor_id") == "AuthenticAMD"
+    return _vendor() == "AuthenticAMD"
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware, which on a CPU does not make it fast."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return compat.cpu_has_bfloat16()
+
+
+def faster_dtype(device: torch.device) -> str | None:
+    """None for a processor that the table does not know."""
+    if device.type == "cuda":
+        return "bfloat16" if has_bfloat16(device) else "float32"
+    return _FASTER_DTYPE.get((_vendor(), compat.cpu_bfloat16_unit()))
+
+
+def dtype_name(asked: str, device: torch.device) -> str:
+    return (faster_dtype(device) or "float32") if asked == "auto" else asked
 
 
 def compute_dtype(asked: str, device: torch.device) -> torch.dtype:
-    if asked == "auto":
-        on_gpu = device.type == "cuda"
-        native = torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else compat.cpu_has_bfloat16()
-        return torch.bfloat16 if native else torch.float32
-    return {"bfloat16": torch.bfloat16, "float32": torch.float32}[asked]
+    return {"bfloat16": torch.bfloat16, "float32": torch.float32}[dtype_name(asked, device)]
 
 
 def keep_freed_memory() -> None:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.config.keys import flatten
 from torchtitan.errors import InputError, shown
@@ -12,11 +14,19 @@ from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.models.resolve import differences
 from torchtitan.models.shape import key_of
 from torchtitan.recipe.schedule import keys_in_tokens
+from torchtitan.runtime.device import has_bfloat16
 from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
 
+PRECISION = "training.mixed_precision_param"
 _LONGEST_VALUE = 2000
 _TOKENIZER = "model.tokenizer_path"
+
+
+def trained_dtype(state: State, device: torch.device) -> str | None:
+    """A checkpoint that still says `auto` is from when that meant bfloat16 on every device that has it."""
+    recorded = state.settings.get(PRECISION)
+    return ("bfloat16" if has_bfloat16(device) else "float32") if recorded == "auto" else recorded
 
 
 def log_changed_settings(job: Job, state: State) -> None:
@@ -27,7 +37,8 @@ def log_changed_settings(job: Job, state: State) -> None:
     if state.tokenizer == job.tokenizer.files and None in (now[_TOKENIZER], state.settings.get(_TOKENIZER)):
         same.add("tokenizer_path")
     shared = [name for name in now if name in state.settings and name not in {f"model.{key}" for key in same}]
-    after, before = (_by_field({name: settings[name] for name in shared}) for settings in (now, state.settings))
+    earlier = {**state.settings, PRECISION: trained_dtype(state, job.world.device)}
+    after, before = (_by_field({name: settings[name] for name in shared}) for settings in (now, earlier))
     for name in after | before:
         if after.get(name) != before.get(name):
             new, old = (shown(values.get(name), _LONGEST_VALUE) for values in (after, before))

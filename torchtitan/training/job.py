@@ -45,7 +45,7 @@ from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.resilience.watchdog import HEAD_START_SECONDS
-from torchtitan.runtime.device import compute_dtype, synchronize
+from torchtitan.runtime.device import compute_dtype, dtype_name, synchronize
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import task
@@ -95,7 +95,10 @@ def build_job(
         recipe = runnable_recipe(config, world.size, tokenizer.vocab_size, peek=False)
         if config.data.chat_template:  # checkpoints will carry it, even if no source needs it
             ChatEncoder(tokenizer, parse_date(config.data.chat_date)).check()
-    config = replace(recipe.config, {"debug.seed": seed, "training.global_batch_size": recipe.batch.global_size})
+    # Rank 0's choice holds for all, and checkpoints record it.
+    precision = world.broadcast(dtype_name(recipe.config.training.mixed_precision_param, world.device))
+    resolved = {"training.global_batch_size": recipe.batch.global_size, "training.mixed_precision_param": precision}
+    config = replace(recipe.config, {"debug.seed": seed, **resolved})
     if templates_in(tokenizer.files):
         tokenizer = tokenizer.for_rope(recipe.shape.rope_scaling)  # which names Llama 3.1's end of a tool call
     if tells_the_date(tokenizer) and config.data.chat_date is None:  # resolved once, as the seed is

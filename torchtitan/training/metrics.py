@@ -17,7 +17,7 @@ from torchtitan.observe.metrics.row import Report, Scored
 from torchtitan.observe.metrics.sinks import Sink, open_sinks
 from torchtitan.recipe.summary import describe
 from torchtitan.resilience.elastic.attempt import Attempt
-from torchtitan.runtime.device import device_name, memory_use
+from torchtitan.runtime.device import device_name, faster_dtype, memory_use
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.remembered import remembered
 from torchtitan.training.job import Job
@@ -132,6 +132,8 @@ def announce(job: Job) -> None:
         logger.info(f"{name:<9}{text}")
     for note in job.recipe.notes():
         logger.warning(f"note: {note}")
+    if device.type == "cpu" and (faster := faster_dtype(device)) not in (None, config.training.mixed_precision_param):
+        logger.info(f'note: this processor is faster with training.mixed_precision_param = "{faster}".')
     for stage in job.model.stages if config.model.print_after_conversion else ():
         logger.info(f"This rank's model:\n{stage}")
     if config.job.print_config:

@@ -27,7 +27,13 @@ from torchtitan.optim.rules.specs import ADAM, share_state
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
-from torchtitan.training.changes import check_schedule, log_changed_settings, warn_of_late_skips
+from torchtitan.training.changes import (
+    PRECISION,
+    check_schedule,
+    log_changed_settings,
+    trained_dtype,
+    warn_of_late_skips,
+)
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.saving import average_parts, optimizer_parts, state_parts, weight_parts
@@ -106,7 +112,7 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
         if start.step is None and not weights_alone and not (progress and opened.has_optimizer):
             raise InputError(f"{opened.name} holds weights alone. Set checkpoint.initial_load_model_only = true.")
         import_plugins(config.job.plugins)  # a family says which sizes it takes
-        config = replace(config, _inherited(config, start, progress))
+        config = replace(config, _inherited(config, start, progress, world))
     return _Terms(config, progress, skipped)
 
 
@@ -124,7 +130,7 @@ def _accept_changes(job: Job, start: Start, terms: _Terms) -> None:
         logger.warning(f"Accepting a change in the {change}.")
 
 
-def _inherited(config: Config, start: Start, progress: Progress | None) -> dict[str, Any]:
+def _inherited(config: Config, start: Start, progress: Progress | None, world: World) -> dict[str, Any]:
     """What the file leaves open, and the checkpoint decides."""
     state = start.checkpoint.state
     offered: dict[str, Any] = {}
@@ -133,6 +139,7 @@ def _inherited(config: Config, start: Start, progress: Progress | None) -> dict[
         offered["data.chat_date"] = state.settings.get("data.chat_date")
     if progress:
         offered["training.global_batch_size"] = state.settings.get("training.global_batch_size")
+        offered[PRECISION] = trained_dtype(state, world.device)
     sizes = {}
     # A job that began from other weights takes its sizes from them, also when it resumes.
     if config.checkpoint.initial_load_path or state.hints:
