@@ -1,6 +1,8 @@
 """Starts this node's part of a job that recovers from failures."""
 
 import os
+import signal
+import sys
 from collections.abc import Sequence
 
 from torchtitan.config.loading import load_config
@@ -15,6 +17,7 @@ from torchtitan.runtime.launch import LAUNCHER
 from torchtitan.runtime.limits import raise_descriptor_limit
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.runtime.place import thread_count
+from torchtitan.runtime.signals import heeded_stop_signals
 from torchtitan.train import run_attempt
 
 
@@ -33,16 +36,21 @@ def launch_recovering(nodes: ElasticNodes, flags: Sequence[str]) -> None:
     if smallest.nodes < nodes.least:
         print(f"note: of {nodes.least} nodes, only {smallest.nodes} fit this job's batch and degrees.", flush=True)
 
-    def fit(count: int) -> tuple[int, list[str]]:
-        found = elastic.fit(count)
-        assert found, "no fewer than the least are asked for"
-        return found.nodes, flags if smallest.nodes == nodes.most else found.flags
+    # All are read now, since the file may change or go while the job runs.
+    config, fits, layouts = load_config(flags, nodes.most * nodes.ranks_each, device_at_hand), {}, {}
+    for count in range(nodes.least, nodes.most + 1):
+        fit = elastic.fit(count) or smallest
+        if fit.nodes not in layouts:
+            own = flags if smallest.nodes == nodes.most else fit.flags
+            layouts[fit.nodes] = load_config(own, fit.nodes * nodes.ranks_each, device_at_hand)
+        fits[count] = fit.nodes, layouts[fit.nodes]
 
-    config = elastic.largest.recipe.config
     needed = max(node_bytes(each.recipe, nodes.ranks_each) for each in (smallest, elastic.largest))
     raise_descriptor_limit()
     os.environ["OMP_NUM_THREADS"] = str(thread_count(nodes.ranks_each))
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun does
+    for number in (*heeded_stop_signals(), signal.SIGQUIT):  # by default they would leave the folder behind
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
     with node_folder(config.fault_tolerance.snapshot_folder, needed) as folder:
         os.environ |= {LAUNCHER: str(folder.path), remembered.FOLDER: str(folder.remembered)}
         program = Program(run_attempt, "torchtitan.training.warm_up")
@@ -51,4 +59,4 @@ def launch_recovering(nodes: ElasticNodes, flags: Sequence[str]) -> None:
         # Only now, so that this process and that one load torch side by side.
         from torchtitan.resilience.elastic.agent import Work, run_agent
 
-        run_agent(nodes, Work(config, program, fit), folder)
+        run_agent(nodes, Work(config, program, lambda count: fits[min(count, nodes.most)]), folder)

@@ -59,12 +59,9 @@ def run_attempt(attempt: "Attempt") -> None:
     place = Place.from_environment()
     with _reporting_errors(), _naming_exceptions(place.rank):
         start_logging(place.rank)
-        config = load_config(attempt.flags, place.ranks, device_at_hand)
-        device, store = (
-            "cpu" if attempt.saves_only else config.job.device,
-            attempt.store(config.comm.init_timeout_seconds),
-        )
-        with join_world(device, config.comm, store) as world:
+        config = attempt.config
+        store = attempt.store(config.comm.init_timeout_seconds)
+        with join_world("cpu" if attempt.saves_only else config.job.device, config.comm, store) as world:
             if attempt.saves_only:
                 return save_snapshot(world, config, attempt)
             regroups = train(world, config, attempt=attempt)

@@ -65,7 +65,7 @@ class _MirrorRing(Ring):
 def _train_with_snapshots(world: World, config: Config) -> list[int]:
     """As under a launcher. Returns the steps of the snapshots that are left."""
     with node_folder(None, 0) as folder, mock.patch("torchtitan.resilience.snapshots.writer.Ring", _MirrorRing):
-        train(world, config, attempt=Attempt("0", [], folder, ("", 0), Ledger(), [], time.time()))
+        train(world, config, attempt=Attempt("0", config, folder, ("", 0), Ledger(), [], time.time()))
         return sorted(snapshot.step for snapshot in folder.snapshots())
 
 

@@ -3,15 +3,19 @@
 Unlike `faults.py`, it is imported before the ranks are forked, so it asks for the rank only when it strikes.
 """
 
+import errno
 import json
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import psutil
 import torch
 
+from torchtitan.checkpoint.native import saver
+from torchtitan.errors import InputError
 from torchtitan.resilience.snapshots.file import Slot
 from torchtitan.resilience.snapshots.folder import FILE
 from torchtitan.resilience.snapshots.writer import SnapshotWriter
@@ -55,6 +59,19 @@ def lose_nodes(*ranks):
     time.sleep(60)
 
 
+def stop_when_frozen():
+    subprocess.Popen(["sh", "-c", f"sleep 1; kill {launcher().pid}"])
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def refuse():
+    raise InputError("This node's data is wrong.")
+
+
+def full_disk(*arguments, **options):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 ACTIONS = {
     "die": die,
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
@@ -66,6 +83,8 @@ ACTIONS = {
     "lose node": lambda: lose_nodes(os.environ["RANK"]),
     "lose nodes 2 and 1": lambda: lose_nodes(2, 1),
     "freeze node": freeze_node,
+    "stop and freeze": stop_when_frozen,
+    "refuse": refuse,
     "stop": lambda: (launcher().terminate(), time.sleep(0.5)),
 }
 
@@ -105,3 +124,5 @@ before(Slot, "seal", lambda slot, name, tail: strike("snapshot", int(FILE.fullma
 before(resume, "_load_tensors", lambda job, start, *_: strike("recovery", start.step))
 if "LATE_COPIES" in os.environ:
     torch.Tensor.copy_ = late_copy
+if "FULL_DISK" in os.environ:
+    saver.write_parts = full_disk

@@ -123,7 +123,8 @@ def test_torchft_s_replicas_are_nodes_and_a_launcher_of_another_job_is_turned_aw
     for index in range(2):
         trial.launch(f"--rendezvous={trial.address}", fault_tolerance__replica_id=index, **replicas)
     trial.wait_for("layout   dp_replicate 2")
-    assert trial.node("2:2", dump=trial.folder / "other").wait() == 2 and "but this launcher has" in trial.log
+    assert trial.launch(f"--rendezvous={trial.address}", fault_tolerance__replica_id=1, lr=0.5, **replicas).wait() == 2
+    assert "has optimizer.lr = 0.003, but this launcher has 0.5" in trial.log
     (trial.struck / "hurry").touch()
     trial.ends_with(0, 0, 2)
     assert not trial.recoveries

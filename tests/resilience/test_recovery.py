@@ -82,6 +82,44 @@ def test_a_failure_that_recurs_ends_the_job_with_its_cause(trial, mishaps, optio
     message = trial.log.rpartition("error: ")[2]
     assert all(phrase in message for phrase in phrases), trial.log
     assert len(trial.recoveries) <= 2 and not trial.leftovers()
+    assert list((trial.dump / "checkpoint").glob("step-*"))
+
+
+@pytest.mark.slow
+def test_a_save_that_keeps_failing_in_the_background_ends_the_job(trial):
+    trial.plan(variables={"FULL_DISK": "1"}, steps=200, checkpoint__interval=3, checkpoint__async_mode="async")
+    trial.launch()
+    trial.ends_with(1)
+    assert "No space left" in (message := trial.log.rpartition("error: ")[2]) and "to save 3 times in a row" in message
+    assert len(trial.recoveries) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mishap", "status", "step"), [("refuse", 2, 3), ("stop and freeze", 0, None)])
+def test_a_job_that_ends_early_leaves_a_checkpoint(trial, mishap, status, step):
+    trial.plan([mishap, "step", 1, 4], steps=500, **IMPATIENT)
+    trial.launch("--ranks=2")
+    trial.ends_with(status)
+    (saved,) = (trial.dump / "checkpoint").iterdir()
+    assert saved.name == f"step-{step or max(rows(trial.dump))}" != "step-500" and not trial.leftovers()
+
+
+@pytest.mark.slow
+def test_the_file_is_read_only_at_the_launch_and_sigquit_leaves_nothing(trial):
+    (file := trial.folder / "job.toml").write_text("[optimizer]\nweight_decay = 0.3\n")
+    trial.plan(["die", "step", 0, 3], variables={"DAWDLES_ON": "1"}, steps=500)
+    launcher = trial.launch(f"--job.config_file={file}")
+    trial.wait_for("step:  1 ")
+    file.unlink()
+    trial.wait_for("step:  4 ")
+    launcher.send_signal(signal.SIGQUIT)
+    trial.ends_with(128 + signal.SIGQUIT)
+    assert len(trial.recoveries) == 1 and "Changed since" not in trial.log and not trial.leftovers()
+
+
+def test_a_temporary_folder_that_is_too_long_for_a_socket_is_refused(tmp_path):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    assert_refused(torchtitan("train", *flags(), "--fault_tolerance.enable", TMPDIR=str(long)), "Set another TMPDIR")
 
 
 @pytest.mark.slow

@@ -89,6 +89,11 @@ class Checkpoints:
     def failed(self) -> bool:
         return self._saver is not None and self._saver.failed
 
+    @property
+    def cannot_save(self) -> bool:
+        """A save has failed, and these ranks have made none."""
+        return self._saver is not None and self._saver.has_only_failed
+
     def due(self, step: int, stopping: bool) -> bool:
         """Whether a save is due in this rank's view. All ranks save if any says so."""
         settings = self._settings
@@ -119,9 +124,8 @@ class Checkpoints:
     def capture(self, row: dict[str, Any]) -> tuple[dict[str, Part], Callable[[], State]]:
         """All that a save would hold, without a wait for the device. The parts stay right until the next update."""
         buffers = self._buffers.unchecked_parts() if self._buffers else {}
-        copies = {
-            name: part._replace(values=part.values.clone()) for name, part in buffers.items()
-        }  # forward may count
+        # The next forward pass may count in them.
+        copies = {name: part._replace(values=part.values.clone()) for name, part in buffers.items()}
         return _whole(self._job) | copies, self._state(row | {_UNSAVED: time.monotonic() - self._saved_at})
 
     def _state(self, row: dict[str, Any]) -> Callable[[], State]:

@@ -75,5 +75,9 @@ def open_snapshots(
         attempt.folder.keep_only(restored)
     writer = SnapshotWriter(attempt.folder, attempt.name, checkpoints.capture({})[0], world, restored, timeout)
     job.step.before_update = writer.wait_for_copy
-    yield Snapshots(job, attempt, writer, checkpoints, goodput)
+    try:
+        yield Snapshots(job, attempt, writer, checkpoints, goodput)
+    finally:
+        if checkpoints.cannot_save:
+            attempt.folder.cannot_save.touch()
     writer.close()

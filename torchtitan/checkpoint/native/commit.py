@@ -85,6 +85,11 @@ class Committer:
 
     def __init__(self, store: Store, keep: int, channel: Channel) -> None:
         self._store, self._keep, self._channel = store, keep, channel
+        self._has_saved = self._has_failed = False
+
+    @property
+    def has_only_failed(self) -> bool:
+        return self._has_failed and not self._has_saved
 
     def __call__(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
         folder = self._store[save.step]
@@ -96,6 +101,7 @@ class Committer:
         except RunError as error:
             outcome = error
         self._on_first_rank(folder, outcome, lambda written: self._finish(save, written))
+        self._has_saved = True
 
     def _begin(self, step: int) -> None:
         if step in self._store.numbers():
@@ -122,6 +128,7 @@ class Committer:
             except RunError as error:
                 failure = error
         if failure := self._channel.broadcast(failure):
+            self._has_failed = True
             raise failure
 
 

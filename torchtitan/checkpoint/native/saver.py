@@ -27,6 +27,10 @@ class Saver:
         """Every rank's becomes true, though not at the same moment."""
         return self._failure is not None
 
+    @property
+    def has_only_failed(self) -> bool:
+        return self._commit.has_only_failed
+
     def save(self, save: Save, parts: Parts) -> None:
         """Returns once the tensors may change again."""
         self.wait()

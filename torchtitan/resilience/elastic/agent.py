@@ -16,6 +16,7 @@ import psutil
 from torch.distributed import DistError
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError
 
+from torchtitan.config.keys import flatten
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, LastingError, RunError
 from torchtitan.resilience.elastic.attempt import REGROUP, Attempt, read_mark
@@ -33,6 +34,7 @@ from torchtitan.runtime.network import own_address
 from torchtitan.runtime.signals import INTERRUPTED, PRESSES_TO_QUIT, heeded_stop_signals
 
 _BEAT_SECONDS = 0.5
+_OF_A_NODE = ("job.config_file", "data.cache_dir", "data.download_cache_gb", "fault_tolerance.snapshot_folder")
 _JOINED = Outcome(kind="regroup", cause="a node joined.", nodes_changed=True)
 
 
@@ -40,15 +42,14 @@ _JOINED = Outcome(kind="regroup", cause="a node joined.", nodes_changed=True)
 class Work:
     config: Config
     program: Program
-    fit: Callable[[int], tuple[int, list[str]]]  # how many of so many nodes train, and with which flags
+    fit: Callable[[int], tuple[int, Config]]  # how many of so many nodes train, and on which layout
 
 
 def run_agent(nodes: ElasticNodes, work: Work, folder: NodeFolder) -> None:
     """Returns if the job has finished, or has stopped on request."""
     config = work.config
-    job = (
-        f"{nodes.least}:{nodes.most} nodes of {nodes.ranks_each} ranks and job.dump_folder = {config.job.dump_folder!r}"
-    )
+    job = {"--nodes": f"{nodes.least}:{nodes.most}", "--ranks": nodes.ranks_each, "--max-restarts": nodes.max_restarts}
+    job |= {name: value for name, value in flatten(config).items() if name not in _OF_A_NODE}
     try:
         members = Membership(nodes, job, config.fault_tolerance.node_timeout, config.comm.init_timeout_seconds)
     except (DistError, RendezvousError) as error:
@@ -113,10 +114,13 @@ class _Agent:
             folder.keep_only(None)
             folder.key.unlink(missing_ok=True)
         self._card = self._card.model_copy(update={"ledger": roster.ledger, "place": place, "mark": None})
-        if reason := roster.ledger.reason_to_give_up(self._nodes.max_restarts):
-            return Outcome(kind="end", cause=reason, status=RunError.status)
+        if ending := roster.ledger.ending(self._nodes.max_restarts):
+            roster = roster.model_copy(update={"training": 0})  # the snapshot would end with the job
         try:
             self._ranks = self._start_ranks(roster, held, place)
+            if ending:
+                self._wait_for_rescue()
+                return ending
             outcome = self._watch(roster, place) if roster.training else self._wait_for_nodes(roster)
             # The last rank to end is still closing its files, on this node or another.
             deadline = time.monotonic() + self._settings.node_timeout * (
@@ -140,10 +144,10 @@ class _Agent:
                 _say(f"This node is a spare: {nodes} of the {len(roster.names)} nodes train.")
         else:
             nodes, each = len(roster.names) * (roster.has_snapshot and saving.enable and not saving.load_only), 1
-        _, flags = self._work.fit(roster.training or self._nodes.most)
+        _, config = self._work.fit(roster.training or self._nodes.most)
         store, launched = (self._members.host, self._members.port), psutil.Process().create_time()
         attempt = Attempt(
-            roster.attempt, flags, self._folder, store, roster.ledger, held, launched, not roster.training
+            roster.attempt, config, self._folder, store, roster.ledger, held, launched, not roster.training
         )
         shared = {"WORLD_SIZE": nodes * each, "LOCAL_WORLD_SIZE": each, "GROUP_RANK": place, "MASTER_ADDR": store[0]}
         shared["TORCHELASTIC_RESTART_COUNT"] = roster.ledger.failures or int(bool(roster.ledger.mark))
@@ -190,22 +194,24 @@ class _Agent:
             return Outcome(kind="end", status=INTERRUPTED)
         how = signal.Signals(-status).name if -status in set(signal.Signals) else f"status {status}"
         error = left_error(self._folder.path)
-        if error and (isinstance(error, InputError | LastingError) or self._signals):
-            return Outcome(kind="end", cause=str(error), status=error.status)
-        return Outcome(
-            kind="failure", cause=str(error or f"rank {rank} on node {socket.gethostname()} ended with {how}.")
-        )
+        if isinstance(error, InputError | LastingError):
+            return Outcome(kind="failure", cause=str(error), status=error.status)
+        cause = str(error or f"rank {rank} on node {socket.gethostname()} ended with {how}.")
+        return Outcome(kind="failure", cause=cause, cannot_save=self._folder.cannot_save.exists())
+
+    def _wait_for_rescue(self) -> None:
+        """For the one rank that saves this node's share of the snapshot, if there is one to save."""
+        while len(self._ranks.wait(self._members.pause)) < len(self._ranks):
+            pass
+        if error := left_error(self._folder.path):
+            _say(f"warning: the snapshot was not saved: {error}")
 
     def _wait_for_nodes(self, roster: Roster) -> Outcome:
-        """Meanwhile its one rank, if it has one, saves the snapshot."""
         members, limit = self._members, self._settings.min_nodes_timeout_seconds
         count = f"{len(roster.names)} of the {self._nodes.least} nodes that it needs"
         self._short_since = self._short_since or time.monotonic()
         _say(f"The job has {count}. It waits {self._short_since + limit - time.monotonic():.0f} s for more.")
-        while len(self._ranks.wait(members.pause)) < len(self._ranks):
-            pass
-        if error := left_error(self._folder.path):
-            _say(f"warning: the snapshot was not saved: {error}")
+        self._wait_for_rescue()
         while not (outcome := members.outcome()):
             if self._signals:
                 return members.post(Outcome(kind="end"))

@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from pydantic import ValidationError
 
+from torchtitan.config.schema import Config
 from torchtitan.resilience.elastic.ledger import Ledger, Mark
 from torchtitan.resilience.snapshots.folder import NodeFolder
 from torchtitan.resilience.snapshots.reader import Held
@@ -20,7 +21,7 @@ _MARK_BYTES = 1024
 @dataclass(frozen=True)
 class Attempt:
     name: str
-    flags: list[str]
+    config: Config  # as its file was at the launch
     folder: NodeFolder
     store_address: Address
     ledger: Ledger

@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from torchtitan.errors import RunError
+
 MOST_AT_A_STEP = 3
 MOST_IN_START_UP = 5
 
@@ -22,8 +24,9 @@ class Outcome(BaseModel):
 
     kind: Literal["failure", "regroup", "end"]
     cause: str = ""
-    status: int = 0  # of an end
+    status: int = 0  # of an end, or of a failure that no retry can mend
     nodes_changed: bool = False
+    cannot_save: bool = False
 
 
 class Ledger(BaseModel):
@@ -34,6 +37,8 @@ class Ledger(BaseModel):
     causes: list[str] = []  # of all interruptions since then
     furthest: int = 0
     failed_at: list[int] = []  # the step of each failure since the job last got further than before; 0 is start-up
+    failed_saves: int = 0  # attempts in a row. One in the background fails at a later step each time.
+    fatal: Outcome | None = None
 
     def after(self, outcome: Outcome | None, mark: Mark | None) -> "Ledger":
         new = self.model_copy(update={"attempts": self.attempts + 1}, deep=True)
@@ -46,7 +51,16 @@ class Ledger(BaseModel):
         if outcome and outcome.kind == "failure":
             new.failures += 1
             new.failed_at.append(mark.step if mark else 0)
+            new.failed_saves = (self.failed_saves + 1) * outcome.cannot_save
+            new.fatal = outcome if outcome.status else None
         return new
+
+    def ending(self, max_restarts: int | None) -> Outcome | None:
+        """If the job cannot go on."""
+        if self.fatal:
+            return Outcome(kind="end", cause=self.fatal.cause, status=self.fatal.status)
+        reason = self.reason_to_give_up(max_restarts)
+        return Outcome(kind="end", cause=reason, status=RunError.status) if reason else None
 
     def reason_to_give_up(self, max_restarts: int | None) -> str | None:
         if not self.failed_at:
@@ -54,6 +68,8 @@ class Ledger(BaseModel):
         step, cause = self.failed_at[-1], self.causes[-1] if self.causes else ""
         if max_restarts is not None and self.failures > max_restarts:
             return f"{cause}\nThe job has used up its {max_restarts} restarts."
+        if self.failed_saves >= MOST_AT_A_STEP:
+            return f"{cause}\nThe job has failed to save {self.failed_saves} times in a row, so it ends."
         if (count := self.failed_at.count(step)) >= (MOST_AT_A_STEP if step else MOST_IN_START_UP):
             return (
                 f"{cause}\nThe job has failed {count} times {f'at step {step}' if step else 'in start-up'}, so it ends."

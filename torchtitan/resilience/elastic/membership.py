@@ -2,13 +2,15 @@
 
 import contextlib
 import ipaddress
+import json
 import logging
 import math
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from pydantic import TypeAdapter
@@ -16,7 +18,7 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, shown
 from torchtitan.resilience.compat import lend_store, own_connection
 from torchtitan.resilience.elastic.ledger import Outcome
 from torchtitan.resilience.elastic.nodes import ElasticNodes
@@ -51,8 +53,8 @@ def _listener(nodes: ElasticNodes, host: str, port: int) -> socket.socket | None
 
 
 class Membership:
-    def __init__(self, nodes: ElasticNodes, job: str, node_timeout: float, start_timeout: float) -> None:
-        """`job` describes the job in words that are the same on all of its nodes."""
+    def __init__(self, nodes: ElasticNodes, job: Mapping[str, Any], node_timeout: float, start_timeout: float) -> None:
+        """`job` has the settings that must be the same on all of its nodes."""
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
         host, _, port = (nodes.address or "localhost:0").rpartition(":")
         self.host, self.port, self._node_timeout = host.strip("[]"), int(port), node_timeout
@@ -84,8 +86,14 @@ class Membership:
         self._shared, self._beats = (dist.PrefixStore(self.run, each) for each in (store, own_connection(store)))
         if self._handler.is_closed():
             raise InputError(f"The job that met at {nodes.address} has ended. Set another RDZV_ID for a new one.")
-        if (first := self._shared.compare_set("job", "", job).decode()) != job:
-            raise InputError(f"The job that meets at {nodes.address} has {first}, but this launcher has {job}.")
+        own = json.dumps(job, default=str)
+        first = json.loads(self._shared.compare_set("job", "", own))
+        for name, value in json.loads(own).items():
+            if first.get(name) != value:
+                raise InputError(
+                    f"The job that meets at {nodes.address} has {name} = {shown(first.get(name))}, but this launcher "
+                    f"has {shown(value)}."
+                )
         self._round: RendezvousInfo | None = None
         self._turns, self._turn = 0, self._shared
 

@@ -7,11 +7,13 @@ import multiprocessing.forkserver
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
+from torchtitan.errors import InputError
 from torchtitan.runtime import progress
 from torchtitan.runtime.launch import die_with_parent
 from torchtitan.runtime.signals import heeded_stop_signals
@@ -31,7 +33,10 @@ class Program:
         multiprocessing.set_forkserver_preload([self.warm_up])
         # That helper removes a killed rank's semaphores, as it should, and would call them leaked.
         sys.warnoptions.append("ignore::UserWarning:multiprocessing.resource_tracker")
-        multiprocessing.forkserver.ensure_running()
+        try:
+            multiprocessing.forkserver.ensure_running()
+        except OSError as error:
+            raise InputError(f"Cannot make a socket in {tempfile.gettempdir()}: {error}. Set another TMPDIR.") from None
 
     def wait_until_warm(self) -> None:
         process = multiprocessing.get_context("forkserver").Process()

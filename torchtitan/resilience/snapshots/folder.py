@@ -54,6 +54,11 @@ class NodeFolder:
         return self.path / "regroup"
 
     @property
+    def cannot_save(self) -> Path:
+        """Exists if this attempt has tried to write a checkpoint, and has never succeeded."""
+        return self.path / "cannot-save"
+
+    @property
     def remembered(self) -> Path:
         """A folder for what one attempt has worked out, and the next would work out again."""
         return self.path / "remembered"

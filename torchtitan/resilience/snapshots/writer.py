@@ -109,15 +109,18 @@ class SnapshotWriter:
                 self._copied.set()
             advance()
             table, index = self._records.summed(own, snapshot.file(rank))
+            described = time.thread_time()
             files = {SHARDS: index_to_json(index), **(state().files() if rank == 0 else {})}
             tail = table + description(snapshot.file(rank), files)
+            described = time.thread_time() - described
             own.seal(snapshot.file(rank), tail)
             if self._ring and copy:
                 copy.unseal()
                 self._ring.shift(own.records, copy.records)
                 copy.seal(snapshot.file(self._ring.sender), self._ring.shift_bytes(tail))
         # On a CPU all of it takes a core from the step. gloo's thread, which is not timed, copies as much again.
-        worked = 0.0 if self._stream else (time.thread_time() - worked) * (2 if self._ring else 1)
+        # On a GPU only the description counts, which holds the interpreter's lock, and on rank 0 has the tokenizer.
+        worked = described if self._stream else (time.thread_time() - worked) * (2 if self._ring else 1)
         cost = self._channel.reduce(Cost(cost.taken + worked, time.perf_counter() - began, cost.step), Cost.worst)
         if is_measured:
             self.pace.add(cost)
