@@ -15,14 +15,14 @@ SYNTHETIC = "--training.dataset synthetic --model.vocab_size 512"
 LAYOUTS = {
     "fsdp": f"--ranks 2 {SYNTHETIC}",
     "tp-pp": f"""--ranks 4 {SYNTHETIC} --parallelism.tensor_parallel_degree 2
-        --parallelism.pipeline_parallel_degree 2""",
+        --parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_microbatches 2""",
     "experts-muon-stream": """--ranks 2 --model.moe.n_experts 4 --parallelism.expert_parallel_degree 2
         --optimizer.name Muon --data.streaming""",
 }
 _RECOVERS = """--fault_tolerance.enable --fault_tolerance.snapshot_interval 1 --checkpoint.interval 25
 --comm.train_timeout_seconds 3 --comm.init_timeout_seconds 20"""
 _FREEZES, _IN_A_RECOVERY = 0.2, 0.25  # shares of the strikes
-_STEPS_EACH = 8
+_STEPS_EACH = 5
 
 
 class Storm(NamedTuple):
