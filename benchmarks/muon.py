@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.sides import Shape, allocate_as_in_training
+from benchmarks.sides import SHAPES, allocate_as_in_training
 from torchtitan.config.optimizer import Optimizer
 from torchtitan.config.schema import Config
 from torchtitan.optim.optimizer import ModelOptimizer
@@ -25,7 +25,7 @@ from torchtitan.runtime.shards import local
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job
 
-SHAPE = Shape(576, 30, 9, 3, 1536, 49152, 512, 2)  # the sizes of SmolLM2-135M, untied
+SHAPE = SHAPES["M"]
 
 
 class Update(NamedTuple):

@@ -76,12 +76,15 @@ class Shape:
 SHAPES = {
     "S": Shape(256, 8, 16, 16, 768, 2256, 512, 8),
     "V": Shape(256, 4, 8, 4, 768, 49152, 512, 4),
+    "M": Shape(576, 30, 9, 3, 1536, 49152, 512, 2),  # the sizes of SmolLM2-135M, untied
     "E": Shape(256, 4, 8, 4, 192, 2256, 512, 8, family="qwen3", experts=32, top_k=4),
     "G": Shape(2048, 16, 32, 8, 8192, 128256, 4096, 4, "cuda", "bfloat16"),
 }
 BASELINE = "transformers"
-OURS = {
+OTHER_DTYPES = {f"torchtitan-{name}": (f"--training.mixed_precision_param={name}",) for name in ("auto", "bfloat16")}
+OURS: dict[str, tuple[str, ...]] = {
     "torchtitan": (),
+    **OTHER_DTYPES,
     "torchtitan-compiled": ("--compile.enable",),
     "torchtitan-float8": ("--compile.enable", "--model.converters=float8"),
     "torchtitan-reference": ("--debug.reference_kernels",),

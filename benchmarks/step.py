@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.sides import BASELINE, SHAPES, SIDES, Process, Shape
+from benchmarks.sides import BASELINE, OTHER_DTYPES, SHAPES, SIDES, Process, Shape
 from torchtitan.models.families import FAMILIES
 from torchtitan.observe.metrics.peak import peak_flops
 from torchtitan.runtime.device import device_name
@@ -25,6 +25,13 @@ WARM_UP_STEPS = 3
 class Result(NamedTuple):
     seconds: float
     peak_memory: int
+    rounds: list[float]  # the median step of each
+
+    def speed_up(self, baseline: "Result") -> str:
+        """With its range over the rounds."""
+        ratios = [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=True)]
+        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" * (self is not baseline and len(ratios) > 1)
+        return f"{baseline.seconds / self.seconds:.2f}{spread}"
 
 
 def measure(shape: Shape, sides: Sequence[str], rounds: int, steps: int, warm_up: int) -> dict[str, Result]:
@@ -43,7 +50,9 @@ def measure(shape: Shape, sides: Sequence[str], rounds: int, steps: int, warm_up
                     except (EOFError, OSError):
                         del running[side]
         for side, process in running.items():
-            results[side] = Result(statistics.median(seconds[side][warm_up:]), process.peak_memory)
+            timed = seconds[side][warm_up:]
+            each = [statistics.median(timed[start : start + steps]) for start in range(0, len(timed), steps)]
+            results[side] = Result(statistics.median(timed), process.peak_memory, each)
     return results
 
 
@@ -61,11 +70,13 @@ def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: i
         if side not in results:
             print(f"| {side} | failed | | | | | | |")
             continue
-        seconds, memory = results[side]
-        ratios = (f"{baseline.seconds / seconds:.2f}", f"{memory / baseline.peak_memory:.2f}") if baseline else ("", "")
+        seconds, memory, _ = result = results[side]
+        ratios = (result.speed_up(baseline), f"{memory / baseline.peak_memory:.2f}") if baseline else ("", "")
+        # The limit is that of the shape's dtype.
+        shares = [f"{shape.flops(share) / seconds / limit:.0%}" * (side not in OTHER_DTYPES) for share in (0.5, 1)]
         print(
             f"| {side} | {seconds:.3f} | {shape.tokens / seconds:,.0f} | {ratios[0]} "
-            f"| {shape.flops(0.5) / seconds / limit:.0%} | {shape.flops(1) / seconds / limit:.0%} "
+            f"| {shares[0]} | {shares[1]} "
             f"| {memory / 1e6:,.0f} | {ratios[1]} |",
             flush=True,
         )
@@ -75,20 +86,21 @@ def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: i
 def grow(name: str, shape: Shape, steps: int) -> bool:
     one = dataclasses.replace(shape, batch=1)
     lengths = [dataclasses.replace(one, seq_len=factor * one.seq_len) for factor in (1, 5, 10)]
+    wider = [dataclasses.replace(one, experts=10 * one.experts)] * bool(one.experts)
     print(f"\nShape {name} with one sequence, longer and deeper\n")
-    print("| Sequence | Layers | Step, s | Peak memory, MB |\n|-|-|-|-|")
+    print("| Sequence | Layers | Step, s | Peak memory, MB | Experts |\n|-|-|-|-|-|")
     ok = True
-    for grown in (*lengths, dataclasses.replace(one, layers=10 * one.layers)):
+    for grown in (*lengths, dataclasses.replace(one, layers=10 * one.layers), *wider):
         result = measure(grown, ["torchtitan"], 1, steps, warm_up=1).get("torchtitan")
         figures = f"{result.seconds:.3f} | {result.peak_memory / 1e6:,.0f}" if result else "failed |"
-        print(f"| {grown.seq_len:,} | {grown.layers} | {figures} |", flush=True)
+        print(f"| {grown.seq_len:,} | {grown.layers} | {figures} | {grown.experts} |", flush=True)
         ok &= result is not None
     return ok
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["S", "V"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["S", "V", "M", "E"])
     parser.add_argument("--sides", nargs="*", choices=SIDES, help="default: all that suit the device")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=[None], help="default: the shape's")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the shape's")
@@ -107,11 +119,11 @@ def main() -> None:
         shape = dataclasses.replace(SHAPES[name], family=family or SHAPES[name].family)
         shape = dataclasses.replace(shape, dtype=arguments.dtype or shape.dtype, batch=arguments.batch or shape.batch)
         # A CPU only emulates float8, and a GPU has no room for the reference kernels' scores.
-        unsuited = "torchtitan-float8" if shape.device == "cpu" else "torchtitan-reference"
-        sides = [side for side in SIDES if side != unsuited] if arguments.sides is None else arguments.sides
+        unsuited = ["torchtitan-float8"] if shape.device == "cpu" else ["torchtitan-reference", *OTHER_DTYPES]
+        sides = [side for side in SIDES if side not in unsuited] if arguments.sides is None else arguments.sides
         if sides:
             ok &= compare(name, shape, sides, arguments.rounds, arguments.steps)
-        if arguments.growth:
+        if arguments.growth and name != "M":  # ten times as deep, it would need over 20 GB
             ok &= grow(name, shape, arguments.steps)
     raise SystemExit(not ok)
 

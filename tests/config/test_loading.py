@@ -163,6 +163,7 @@ def test_what_this_version_cannot_do_passes_the_check_but_not_a_run(entry, capsy
     name = entry.key
     for value in entry.values or [another_value(KEYS[name].annotation, KEYS[name].default)]:
         words = [f"--{name}={as_flag(value)}", *["--model.moe.n_experts=4"] * bool(entry.sparse)]
+        words += [f"--{entry.given}"] * bool(entry.given)
         assert command(["config", "check", *words]) == 0
         assert entry.reason in capsys.readouterr().out
         with pytest.raises(InputError, match=f"does not support {name} = .*(?i:{value})") as refusal:

@@ -124,7 +124,7 @@ def watched(folder, world):
         return job
 
     random.seed(5), np.random.seed(5)
-    with mock.patch("torchtitan.training.run.build_job", build):
+    with mock.patch("torchtitan.training.recovery.build_job", build):
         yield
     assert ("lm_eval" in sys.modules) == (world.rank == 0)
     assert np.random.random() == np.random.RandomState(5).random()

@@ -8,7 +8,7 @@ import torch
 
 from tests.helpers import rows
 from tests.jobs import assert_identical, attempt, finish, tensors_at
-from torchtitan.training import run as running
+from torchtitan.training import recovery
 
 WEIGHT = "layers.1.attention.wo.weight"
 
@@ -16,7 +16,7 @@ WEIGHT = "layers.1.attention.wo.weight"
 @contextlib.contextmanager
 def spoiled(steps, what, world):
     """On the last rank, one gradient element is NaN though the loss is finite; or else the loss is huge."""
-    build = running.build_job
+    build = recovery.build_job
 
     def build_spoiled(config, world):
         job = build(config, world)
@@ -33,7 +33,7 @@ def spoiled(steps, what, world):
         job.step.runner.run = spoiled_run
         return job
 
-    with mock.patch.object(running, "build_job", build_spoiled):
+    with mock.patch.object(recovery, "build_job", build_spoiled):
         yield
 
 
@@ -72,14 +72,14 @@ def test_a_loss_spike_is_skipped_and_the_count_survives_a_resume(tmp_path):
 
 @contextlib.contextmanager
 def nan_in_backward(world):
-    build = running.build_job
+    build = recovery.build_job
 
     def build_spoiled(config, world):
         job = build(config, world)
         job.model.weights[WEIGHT].register_hook(lambda grad: grad * (torch.nan if job.step.done == 2 else 1))
         return job
 
-    with mock.patch.object(running, "build_job", build_spoiled):
+    with mock.patch.object(recovery, "build_job", build_spoiled):
         yield
 
 
