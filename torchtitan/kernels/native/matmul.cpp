@@ -7,10 +7,12 @@
 namespace {
 
 // A block of the right operand, DEPTH by WIDTH, stays in the second-level cache while the left one streams past.
-constexpr i64 DEPTH = 256, WIDTH = 256, BAND = 16 * TILE_ROWS, LINE = 16;
+constexpr i64 DEPTH = 256, WIDTH = 256, BAND = 16 * TILE_ROWS;
+// Packing writes to all panels in turn. A power of two apart, they would share one set of the first-level cache.
+constexpr i64 PITCH = DEPTH + 3;
 
 struct Worker {
-  Buffer right{DEPTH * WIDTH}, band{DEPTH * BAND}, edge{TILE_ROWS * TILE_COLUMNS};
+  Buffer right{PITCH * WIDTH}, band{PITCH * BAND}, edge{TILE_ROWS * TILE_COLUMNS};
 
   // As panels of [depth][TILE_COLUMNS].
   void pack_right(const Tensor& b, i64 k0, i64 depth, i64 column, i64 width) {
@@ -19,7 +21,7 @@ struct Worker {
         const float* from = b.at<float>(k0 + k, column);
         for (i64 j = 0; j < width; j += LINE) __builtin_prefetch(from + 4 * b.stride[0] + j);
         for (i64 j = 0; j < width; j += TILE_COLUMNS)
-          copy_row(from + j, right + j * DEPTH + k * TILE_COLUMNS, std::min<i64>(TILE_COLUMNS, width - j));
+          copy_row(from + j, right + j * PITCH + k * TILE_COLUMNS, std::min<i64>(TILE_COLUMNS, width - j));
       }
       return;
     }
@@ -27,7 +29,7 @@ struct Worker {
       const float* from = b.at<float>(k0, column + j);
       for (i64 next = 4; next < 8; next++)
         for (i64 k = 0; k < depth; k += LINE) __builtin_prefetch(from + next * b.stride[1] + k);
-      float* to = right + j / TILE_COLUMNS * TILE_COLUMNS * DEPTH + j % TILE_COLUMNS;
+      float* to = right + j / TILE_COLUMNS * TILE_COLUMNS * PITCH + j % TILE_COLUMNS;
       transpose(from, b.stride[1], to, TILE_COLUMNS, std::min<i64>(4, width - j), depth);
     }
   }
@@ -39,14 +41,14 @@ struct Worker {
       for (i64 i = 0; i <= rows; i += LINE) __builtin_prefetch(from + 8 * a.stride[1] + i);
       i64 i = 0;
       for (; i + TILE_ROWS <= rows; i += TILE_ROWS)
-        std::memcpy(band + i * DEPTH + k * TILE_ROWS, from + i, TILE_ROWS * sizeof(float));
-      if (i < rows) std::memcpy(band + i * DEPTH + k * TILE_ROWS, from + i, (rows - i) * sizeof(float));
+        std::memcpy(band + i * PITCH + k * TILE_ROWS, from + i, TILE_ROWS * sizeof(float));
+      if (i < rows) std::memcpy(band + i * PITCH + k * TILE_ROWS, from + i, (rows - i) * sizeof(float));
     }
   }
 
   // Up to TILE_ROWS rows of the result, across the packed block.
   void sweep(Product product, i64 rows, i64 width) {
-    for (i64 j = 0; j < width; j += TILE_COLUMNS, product.b += DEPTH * TILE_COLUMNS, product.c += TILE_COLUMNS) {
+    for (i64 j = 0; j < width; j += TILE_COLUMNS, product.b += PITCH * TILE_COLUMNS, product.c += TILE_COLUMNS) {
       for (i64 i = 0; i < rows; i++) {
         for (i64 l = 0; l < TILE_COLUMNS; l += LINE) __builtin_prefetch(product.c + i * product.c_row + l, 1);
         if (product.a_step == 1)  // a share of the next rows on each tile
@@ -67,8 +69,7 @@ struct Worker {
   }
 
   // Inlined, it would look up its thread's worker again at every use.
-  __attribute__((noinline)) void multiply(const Tensor& a, const Tensor& b, const Tensor& c, bool add, i64 top,
-                                          i64 bottom, i64 column) {
+  NOINLINE void multiply(const Tensor& a, const Tensor& b, const Tensor& c, bool add, i64 top, i64 bottom, i64 column) {
     const i64 width = std::min(WIDTH, c.size[1] - column);
     const bool transposed = a.stride[1] != 1;
     for (i64 k0 = 0; k0 < a.size[1]; k0 += DEPTH) {
@@ -80,7 +81,7 @@ struct Worker {
         if (transposed) {
           const i64 within = (row - top) % BAND;
           if (within == 0) pack_band(a, row, std::min(BAND, bottom - row), k0, depth);
-          product.a = band + within * DEPTH, product.a_row = 1, product.a_step = TILE_ROWS;
+          product.a = band + within * PITCH, product.a_row = 1, product.a_step = TILE_ROWS;
         }
         sweep(product, std::min<i64>(TILE_ROWS, bottom - row), width);
       }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace {
@@ -23,6 +24,7 @@ constexpr int LANES = 8, TILE_VECTORS = 2;
 constexpr int LANES = 4, TILE_VECTORS = 2;
 #endif
 constexpr int TILE_ROWS = 6, TILE_COLUMNS = TILE_VECTORS * LANES;
+constexpr i64 LINE = 16;  // floats in a line of the cache
 constexpr float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -84,11 +86,10 @@ INLINE vec power_of_two(vec x) {
   x = larger(splat(-127), x);
   const float rounder = 12582912 + 127;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
   vec shifted = x + rounder, f = x - (shifted - rounder);
-  vec series = f * 1.5403530e-4f + 1.3333558e-3f;
-  series = series * f + 9.6181291e-3f;
-  series = series * f + 5.5504109e-2f;
-  series = series * f + 2.4022651e-1f;
-  series = series * f + LN_2;
+  vec series = f * 1.32647272e-3f + 9.67151281e-3f;  // fitted for the least relative error on [-1/2, 1/2]
+  series = series * f + 5.55073374e-2f;
+  series = series * f + 2.40222421e-1f;
+  series = series * f + 6.93146978e-1f;
   return (series * f + 1) * (vec)((words)shifted << 23);
 }
 
@@ -138,7 +139,7 @@ struct Product {
   bool add;
 
   template <int ROWS, int VECTORS>
-  __attribute__((noinline)) void tile(i64 row, i64 column) const {
+  INLINE void tile(i64 row, i64 column) const {
     vec sums[ROWS][VECTORS] = {};
     const float *left = a + row * a_row, *right = b + column;
     for (i64 k = 0; k < depth; k++, left += a_step, right += b_row) {
@@ -168,7 +169,7 @@ struct Product {
   }
 
   // `columns` is a multiple of LANES.
-  void run(i64 rows, i64 columns) const {
+  INLINE void run(i64 rows, i64 columns) const {
     i64 column = 0;
     for (; column + TILE_COLUMNS <= columns; column += TILE_COLUMNS) strip<TILE_ROWS, TILE_VECTORS>(rows, column);
     for (; column + 2 * LANES <= columns; column += 2 * LANES) strip<TILE_ROWS, 2>(rows, column);
