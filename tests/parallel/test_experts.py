@@ -1,11 +1,16 @@
 """Sparse models on every layout against one process, with all the balancing on."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table, tiered
+from torchtitan.kernels import dispatch
+from torchtitan.parallel import expert
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local
 from torchtitan.training.job import build_job
@@ -36,7 +41,7 @@ STARVED = {"seq_len": 2, "local": 1, "batch": 4, "model__moe__top_k": 1, "model_
 SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
 QUICK = [
     {"local": 4, "recompute": "full", **LIKE_DEEPSEEK},
-    {"shard": 2, "ep": 2, "local": 3, **BY_OP},
+    {"shard": 2, "ep": 2, "local": 3, "model__moe__n_shared_experts": 1, **BY_OP},
     {"tp": 2, **LIKE_DEEPSEEK},
     {"tp": 2, "ep": 2, **GLOBAL},
     {"cp": 2, "ep": 2},
@@ -69,6 +74,8 @@ SLOW = [
     {"tp": 2, "recompute": "none", **COMPILED},
     {"cp": 2, "ep": 2, **BY_OP, **COMPILED, "compile__backend": "inductor"},
     {"shard": 2, "ep": 2, "recompute": "none", "compile__enable_compiled_autograd": True, **COMPILED},
+    {"shard": 2, "ep": 2, "recompute": "full", **LIKE_DEEPSEEK, **COMPILED, "compile__backend": "inductor"},
+    {"shard": 2, "ep": 2, "recompute": "memory_budget", **LIKE_DEEPSEEK, **COMPILED, "compile__backend": "inductor"},
 ]
 CASES = [SPARSE | case for case in QUICK + SLOW]
 TABLE = Table(CASES)
@@ -108,6 +115,33 @@ def test_changing_counts_compile_nothing_and_each_rank_holds_half_of_the_experts
         assert (before, after, breaks) == (1, 1, {})
         assert len(set(map(tuple, loads))) == 3 and {sum(load) for load in loads} == {12 * 36 * 3}
         assert held == moments == 12 * 3 * 40 * 12 // 2
+
+
+def order_of_work(world, config):
+    job, events = build_job(config, world), []
+    shared, wait = job.model.stages[0].layers["0"].moe.shared_experts, expert._Transfer.wait
+    shared.register_forward_hook(lambda *_: events.append("shared"))
+    shared.register_full_backward_hook(lambda *_: events.append("shared"))
+
+    def started(*args, async_op=False, **kwargs):
+        events.extend(["start"] * async_op)
+        return all_to_all(*args, async_op=async_op, **kwargs)
+
+    all_to_all = dist.all_to_all_single
+    with (
+        mock.patch.object(dist, "all_to_all_single", started),
+        mock.patch.object(expert._Transfer, "wait", lambda transfer: events.append("wait") or wait(transfer)),
+    ):
+        job.step(job.feed.next())
+    return " ".join(events), len(dispatch._BEHIND)
+
+
+@pytest.mark.slow
+def test_the_shared_expert_runs_while_tokens_and_gradients_travel():
+    case = SPARSE | {"layers": 1, "shard": 2, "ep": 2, "local": 6, "recompute": "none"}
+    for events, kept in run_ranks(2, "cpu", order_of_work, tiny(**case, model__moe__n_shared_experts=1)):
+        assert events == "start start shared wait wait start wait " + "start wait start start shared wait wait"
+        assert kept == 0
 
 
 def with_idle_experts(world, config):

@@ -6,6 +6,8 @@ ALWAYS_KEPT = {
     "torchtitan::attention_in_slabs",
     "torchtitan::shared_attention",
     "torchtitan::experts",
+    "torchtitan::dispatch",
+    "torchtitan::collect",
     "flex_attention",
     "inductor_compiled_code",  # FlexAttention in a block that is not compiled
     "aten::_scaled_dot_product_flash_attention_for_cpu",

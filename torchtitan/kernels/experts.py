@@ -1,13 +1,13 @@
 """The routed experts of a sparse layer: from tokens, their choices and the weights of those, to the weighted sum.
 
 It is one operator, whose arguments and results have shapes that the routing does not change. A compiled block is
-therefore one graph, for any counts of tokens, even where an all-to-all inside makes the number of rows vary.
+therefore one graph, for any counts of tokens.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,16 +25,6 @@ class Routed(NamedTuple):
     choices: Tensor  # [tokens, top_k]
 
 
-class Experts(Protocol):
-    """`matrices` are w1, w2 and w3, each with one matrix for every expert that this rank holds."""
-
-    def forward(self, routed: Routed, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        """The result, and what backward needs."""
-
-    def backward(self, grad: Tensor, routed: Routed, matrices: Sequence[Tensor], kept: Any) -> list[Tensor]:
-        """The gradients of the tokens, of the weights, and of each of the matrices."""
-
-
 def looped(routed: Routed, matrices: Sequence[Tensor], activation: str) -> Tensor:
     """The reference implementation: one expert at a time, under autograd."""
     x, weights, choices = routed
@@ -48,7 +38,10 @@ def looped(routed: Routed, matrices: Sequence[Tensor], activation: str) -> Tenso
 
 @dataclass(frozen=True)
 class GroupedExperts:
-    """A routing weight scales the hidden channels and not the output, so backward needs no expert's output."""
+    """`matrices` are w1, w2 and w3, each with one matrix for every expert that this rank holds.
+
+    A routing weight scales the hidden channels and not the output, so backward needs no expert's output.
+    """
 
     activation: str = "silu"
     pointwise: Pointwise = field(default_factory=Pointwise)
@@ -62,6 +55,7 @@ class GroupedExperts:
         return [grouped_matmul([rows], [w.mT], bounds, self._is_native(rows)) for w in matrices[::2]]
 
     def forward(self, routed: Routed, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        """The result, and what backward needs."""
         permutation = Permutation.of(routed.choices, len(matrices[0]))
         gate, up = self._project(permutation.spread(routed.x), matrices, permutation.bounds)
         hidden = self.pointwise.weighted_gate(self.activation, gate, up, permutation.sorted(routed.weights))
@@ -69,6 +63,7 @@ class GroupedExperts:
         return permutation.summed(outputs), (permutation, None if self.recompute else (gate, up))
 
     def backward(self, grad: Tensor, routed: Routed, matrices: Sequence[Tensor], kept: Any) -> list[Tensor]:
+        """The gradients of the tokens, of the weights, and of each of the matrices."""
         (permutation, projected), (w1, w2, w3) = kept, matrices
         bounds, native = permutation.bounds, self._is_native(grad)
         gate, up = projected or self._project(permutation.spread(routed.x), matrices, bounds)
@@ -85,13 +80,13 @@ class GroupedExperts:
 
 
 # An operator takes no objects, only their keys here.
-_REGISTERED: dict[str, Experts] = {}
+_REGISTERED: dict[str, GroupedExperts] = {}
 # What a forward call keeps has no fixed shape, so it cannot be a result. It lives as long as the handle that is one,
 # which autograd and activation checkpointing keep or drop like any other tensor.
 _KEPT: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
 
 
-def register(experts: Experts) -> str:
+def register(experts: GroupedExperts) -> str:
     """Equal implementations get one key, so that their blocks share a compiled graph."""
     _REGISTERED[key := repr(experts)] = experts
     return key

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from torchtitan.kernels.experts import Experts, Routed, register
+from torchtitan.kernels.dispatch import register_dispatcher
+from torchtitan.kernels.experts import GroupedExperts, Routed
 from torchtitan.kernels.permutation import Permutation
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import sparse_layers
@@ -21,8 +22,25 @@ def apply_expert_parallel(model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh
     for moe in sparse_layers(model, plan).values():
         for name, weight in list(moe.experts.named_parameters()):
             setattr(moe.experts, name, nn.Parameter(distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None)))
-        shared = _SharedExperts(moe.apply_experts.grouped, group, group.group_name, moe.router.round_robin)
-        moe.apply_experts.key = register(shared)
+        held = moe.router.spec.n_experts // group.size()
+        all_to_all = _AllToAll(moe.apply_experts.grouped, held, group, group.group_name, moe.router.round_robin)
+        moe.dispatcher = register_dispatcher(all_to_all)
+
+
+class _Transfer:
+    """An all-to-all that has been started."""
+
+    def __init__(self, rows: Tensor, leaving: list[int], arriving: list[int], group: dist.ProcessGroup) -> None:
+        self._result = rows.new_empty(sum(arriving), rows.size(1))
+        work = dist.all_to_all_single(self._result, rows, arriving, leaving, group=group, async_op=True)
+        self._under_way: tuple[Any, Tensor] | None = work, rows
+
+    def wait(self) -> Tensor:
+        """On CUDA only the stream waits. The rows that left are freed."""
+        if self._under_way:
+            self._under_way[0].wait()
+            self._under_way = None
+        return self._result
 
 
 class _Trip(NamedTuple):
@@ -33,29 +51,25 @@ class _Trip(NamedTuple):
     sent: list[int]  # rows, for each rank
     received: list[int]
 
-    def there(self, rows: Tensor) -> Tensor:
-        return self._exchange(rows, self.sent, self.received)
+    def there(self, rows: Tensor) -> _Transfer:
+        return _Transfer(rows, self.sent, self.received, self.group)
 
-    def back(self, rows: Tensor) -> Tensor:
-        return self._exchange(rows, self.received, self.sent)
-
-    def _exchange(self, rows: Tensor, leaving: list[int], arriving: list[int]) -> Tensor:
-        result = rows.new_empty(sum(arriving), rows.size(1))
-        dist.all_to_all_single(result, rows, arriving, leaving, group=self.group)
-        return result
+    def back(self, rows: Tensor) -> _Transfer:
+        return _Transfer(rows, self.received, self.sent, self.group)
 
 
 @dataclass(frozen=True)
-class _SharedExperts:
+class _AllToAll:
     """To the experts of a rank, each row that arrives is a token with one choice."""
 
-    own: Experts
+    own: GroupedExperts
+    held: int  # experts, on each rank
     group: dist.ProcessGroup = field(repr=False)
     group_name: str
     round_robin: bool
 
-    def forward(self, routed: Routed, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        ranks, held = self.group.size(), len(matrices[0])
+    def send(self, routed: Routed) -> Any:
+        ranks, held = self.group.size(), self.held
         permutation = Permutation.of(routed.choices, ranks * held)
         leaving = permutation.bounds.diff().view(ranks, held)
         dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=self.group)
@@ -65,21 +79,26 @@ class _SharedExperts:
             trip = _Trip(self.group, permutation, *self._in_turn(routed.choices.numel(), held))
         else:
             trip = _Trip(self.group, permutation, *sizes.tolist())
+        transfers = trip.there(permutation.spread(routed.x)), trip.there(permutation.sorted(routed.weights))
         rows = torch.arange(sum(trip.received), device=leaving.device)
-        experts = torch.searchsorted(arriving.flatten().cumsum(0), rows, right=True) % held
-        arrived = Routed(
-            trip.there(permutation.spread(routed.x)), trip.there(permutation.sorted(routed.weights)), experts[:, None]
-        )
-        out, kept = self.own.forward(arrived, matrices)
-        return permutation.summed(trip.back(out)), (trip, arrived, kept)
+        return trip, *transfers, torch.searchsorted(arriving.flatten().cumsum(0), rows, right=True) % held
 
-    def backward(self, grad: Tensor, routed: Routed, matrices: Sequence[Tensor], kept: Any) -> list[Tensor]:
+    def forward(self, sent: Any, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        trip, x, weights, experts = sent
+        arrived = Routed(x.wait(), weights.wait(), experts[:, None])
+        out, kept = self.own.forward(arrived, matrices)
+        return trip.permutation.summed(trip.back(out).wait()), (trip, arrived, kept)
+
+    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any) -> tuple[Any, list[Tensor]]:
         trip, arrived, own_kept = kept
         grad_rows, grad_weights, *grad_matrices = self.own.backward(
-            trip.there(trip.permutation.spread(grad)), arrived, matrices, own_kept
+            trip.there(trip.permutation.spread(grad)).wait(), arrived, matrices, own_kept
         )
-        grad_x = trip.permutation.summed(trip.back(grad_rows))
-        return [grad_x, trip.permutation.unsorted(trip.back(grad_weights)), *grad_matrices]
+        return (trip.permutation, trip.back(grad_rows), trip.back(grad_weights)), grad_matrices
+
+    def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
+        permutation, grad_rows, grad_weights = returning
+        return permutation.summed(grad_rows.wait()), permutation.unsorted(grad_weights.wait())
 
     def _in_turn(self, rows: int, held: int) -> tuple[list[int], list[int]]:
         """What is sent and received if every rank deals its rows out to the experts in turn."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan.kernels import experts
+from torchtitan.kernels import dispatch, experts
 from torchtitan.parallel import context
 from torchtitan.planning import compat
 from torchtitan.planning.footprint import KINDS
@@ -19,7 +19,7 @@ from torchtitan.planning.footprint import KINDS
 HOST = "host"  # the kind of what is offloaded
 # Each stands for the name of its group, which other traffic may share.
 FSDP, ALL_TO_ALL, OPTIMIZER = "fsdp", "all-to-all", "optimizer"
-_BODIES: dict[str, Callable[..., Any]] = {**context.BODIES, **experts.BODIES}
+_BODIES: dict[str, Callable[..., Any]] = {**context.BODIES, **dispatch.BODIES, **experts.BODIES}
 _DEVICE = torch.ops.prim.device.default
 
 # The argument that holds a collective's whole payload, or None for its result; and how often a ring sends that.

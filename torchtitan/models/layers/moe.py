@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan.kernels.choice import Kernels
+from torchtitan.kernels.dispatch import collect, dispatch
 from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
 from torchtitan.kernels.wrappable import Forward, Wrappable
 from torchtitan.models.layers.dropout import Dropout
@@ -33,7 +34,7 @@ class ApplyExperts(Wrappable):
         super().__init__()
         self.activation = activation
         self.grouped = GroupedExperts(activation, kernels.pointwise, kernels.native_experts, kernels.recompute_experts)
-        # Of the implementation; None for the plain loop. Expert parallelism supplies its own.
+        # Of the implementation; None for the plain loop.
         self.key = register(self.grouped) if kernels.grouped_experts else None
 
     def compute(self, x: Tensor, weights: Tensor, choices: Tensor, *matrices: Tensor) -> Tensor:
@@ -47,6 +48,7 @@ class MoE(Wrappable):
 
     expert_bias: Tensor
     expert_counts: Tensor
+    dispatcher: str | None = None  # its key, under expert parallelism
 
     def __init__(self, spec: MoESpec, dim: int, kernels: Kernels, dropout: float) -> None:
         super().__init__()
@@ -61,5 +63,12 @@ class MoE(Wrappable):
 
     def compute(self, x: Tensor, replay: Replay | None = None) -> Tensor:
         weights, choices = self.router(x, self.expert_bias, self.expert_counts, replay)
-        out = self.apply_experts(x, weights, choices, self.experts.w1, self.experts.w2, self.experts.w3)
-        return self.dropout(out if self.shared_experts is None else out + self.shared_experts(x))
+        matrices = self.experts.w1, self.experts.w2, self.experts.w3
+        if self.dispatcher is None:
+            out = self.apply_experts(x, weights, choices, *matrices)
+            return self.dropout(out if self.shared_experts is None else out + self.shared_experts(x))
+        routed = Routed(*(each.flatten(0, 1) for each in (x, weights, choices)))
+        ticket = dispatch(self.dispatcher, routed)
+        shared = None if self.shared_experts is None else self.shared_experts(x)  # while the tokens travel
+        out = collect(self.dispatcher, ticket, routed.x.size(0), matrices).view(x.shape)
+        return self.dropout(out if shared is None else out + shared)
