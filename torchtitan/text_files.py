@@ -27,6 +27,10 @@ def user_path(location: str | Path) -> Path:
     return Path(os.path.expanduser(location))
 
 
+def user_cache() -> Path:
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torchtitan"
+
+
 def decoded(stream: Any) -> io.TextIOWrapper:
     """UTF-8, unless the first bytes say otherwise. Every kind of line end reads as a newline."""
     buffered = io.BufferedReader(stream, 2**16)

@@ -5,11 +5,13 @@ import re
 from unittest import mock
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import curve, rows
 from tests.jobs import finish, logged
 from torchtitan.config.loading import load_config
+from torchtitan.observe.metrics import peak as peaks
 from torchtitan.observe.metrics.peak import gpu_peak
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training import metrics as records
@@ -89,6 +91,21 @@ def busy_at_first(world):
 def test_a_peak_that_the_job_beats_is_measured_again(tmp_path):
     finish(tmp_path, busy_at_first, steps=3, checkpoint__enable=False)
     assert [mfu > 1 for (mfu,) in curve(tmp_path, "mfu")] == [True, False, False]
+
+
+def test_runs_on_one_machine_share_a_peak_that_only_a_clear_gain_replaces(tmp_path, monkeypatch):
+    def peak(measured, dtype=torch.float32):
+        with mock.patch.object(peaks, "matmul_flops", return_value=measured):
+            return peaks.peak_flops(torch.device("cpu"), dtype, 1)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert list(map(peak, (200.0, 130.0, 208.0, 250.0, 200.0))) == [200, 200, 200, 250, 250]
+    (file,) = tmp_path.glob("torchtitan/peaks/*")
+    assert peak(90.0, torch.bfloat16) == 90
+    file.write_bytes(b"\xff")
+    assert peak(100.0) == 100
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # which cannot be a folder
+    assert peak(70.0) == 70
 
 
 def test_wandb_offline(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from torchtitan.config.loading import to_toml
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.metrics.meter import Meter, Peaks, StepResult
-from torchtitan.observe.metrics.peak import peak_flops
+from torchtitan.observe.metrics.peak import describe_peak, peak_flops
 from torchtitan.observe.metrics.row import Report, Scored
 from torchtitan.observe.metrics.sinks import Sink, open_sinks
 from torchtitan.recipe.summary import describe
@@ -41,6 +41,7 @@ class Metrics:
         # On a CPU, measuring the peak takes longer than all the rest of a recovery.
         known = remembered(lambda: f"peak-{world.place.local_rank}", peak) if recovers else None
         self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last, known)
+        logger.info(f"{'MFU of':<9}{describe_peak(self.meter.own_peaks().flops, world.device, job.dtype)}")
 
     def due(self, step: int) -> bool:
         layer_stats = self._job.recipe.config.metrics.layer_stats_freq

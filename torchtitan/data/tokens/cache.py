@@ -15,7 +15,7 @@ from torchtitan.errors import InputError
 from torchtitan.faults import failure, reading
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
-from torchtitan.text_files import user_path
+from torchtitan.text_files import user_cache, user_path
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.loading import Tokenizer
 
@@ -24,8 +24,7 @@ _REMEMBER_ABOVE_BYTES = 2**26
 
 
 def cache_folder(chosen: str | None) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return user_path(chosen or f"{home}/torchtitan") / f"tokens-v{FORMAT_VERSION}"
+    return (user_path(chosen) if chosen else user_cache()) / f"tokens-v{FORMAT_VERSION}"
 
 
 def digest_of(*parts: object) -> str:

@@ -16,7 +16,7 @@ import xxhash
 from filelock import FileLock
 from torch import Tensor
 
-from torchtitan.text_files import user_path
+from torchtitan.text_files import user_cache
 
 DTYPES = (torch.float32, torch.bfloat16)
 TARGETS = {
@@ -103,7 +103,7 @@ def build_once(name: str, sources: Path, flags: tuple[str, ...]) -> ctypes.CDLL:
     """The library of the C++ files in the folder `sources`, from the cache if it is there."""
     text = b"".join(path.read_bytes() for path in sorted([*sources.glob("*.cpp"), *sources.glob("*.h")]))
     key = xxhash.xxh3_64_hexdigest(text + repr((flags, platform.machine(), platform.libc_ver())).encode())
-    folder = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torchtitan" / "kernels"
+    folder = user_cache() / "kernels"
     path = folder / f"{name}-{key}.so"
     with contextlib.suppress(OSError):
         return _open(path)
