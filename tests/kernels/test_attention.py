@@ -164,6 +164,15 @@ def test_flex_traces_as_one_graph_and_its_forward_pass_matches():
     assert_near([out], defined(q, k, v, grad, starts, 0)[:1], torch.float32)
 
 
+@pytest.mark.parametrize("window", [None, 7, 100])
+def test_the_kernel_with_more_keys_than_it_keeps(window):
+    q, k, v, grad = inputs(2, 1, 150, 1300, 5, torch.float32)
+    starts = window and (torch.arange(1150, 1300) - window + 1).expand(2, -1)
+    out, lse = attention(q, k, v, starts, 1150)
+    grads = torch.autograd.grad(out, (q, k, v), grad)
+    assert_near([out, lse, *grads], defined(q, k, v, grad, starts, 1150), torch.float32)
+
+
 @given(st.integers(1, 140), st.integers(1, 140), st.integers(1, 35), st.integers(-150, 150), st.booleans())
 def test_the_kernel_takes_any_lengths_and_offset(queries, keys, dim, offset, masked):
     q, k, v, grad = inputs(2, 1, queries, keys, dim, torch.float32)

@@ -61,6 +61,15 @@ def test_bfloat16(native):
     )
 
 
+@needs_native
+@pytest.mark.parametrize("choice", [-1, 3])
+def test_the_native_kernels_refuse_an_expert_that_does_not_exist(choice):
+    routed, matrices = inputs(9, 8, 8, 3, 2)
+    routed.choices[4, 1] = choice
+    with pytest.raises(ValueError, match="bounds that cover them"):
+        run_experts(register(GroupedExperts("silu", Pointwise(True), True)), routed, matrices)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
 @pytest.mark.parametrize("tokens", [0, 3, 1001])

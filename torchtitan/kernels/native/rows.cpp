@@ -17,12 +17,7 @@ INLINE vec sigmoid(vec x) {
   return (x < 0 ? small : splat(1)) / (1 + small);
 }
 
-template <class T>
-INLINE float inverse_rms(const T* x, i64 dim, double eps) {
-  vec squares{};
-  for_lanes(dim, LANES_AT(i, n) { squares += load(x + i, n) * load(x + i, n); });
-  return 1 / std::sqrt(sum_lanes(squares) / dim + float(eps));
-}
+INLINE float inverse_rms(vec squares, i64 dim, float eps) { return 1 / std::sqrt(sum_lanes(squares) / dim + eps); }
 
 }  // namespace
 
@@ -31,7 +26,9 @@ extern "C" void rms_norm(const Tensor& x, const Tensor& weight, double eps, cons
     using T = decltype(element);
     const T *from = x.at<T>(row), *gain = weight.at<T>();
     T* to = out.at<T>(row);
-    const float scale = inverse_rms(from, x.size[1], eps);
+    vec squares{};
+    for_lanes(x.size[1], LANES_AT(i, n) { squares += load(from + i, n) * load(from + i, n); });
+    const float scale = inverse_rms(squares, x.size[1], eps);
     for_lanes(x.size[1], LANES_AT(i, n) { store(to + i, load(from + i, n) * scale * load(gain + i, n), n); });
   });
 }
@@ -46,10 +43,12 @@ extern "C" void rms_norm_backward(const Tensor& grad, const Tensor& x, const Ten
     for (i64 row = part * share; row < std::min(x.size[0], (part + 1) * share); row++) {
       const T *from = x.at<T>(row), *g = grad.at<T>(row), *gain = weight.at<T>();
       T* to = grad_x.at<T>(row);
-      const float scale = inverse_rms(from, dim, eps);
-      vec dot{};
-      for_lanes(dim, LANES_AT(i, n) { dot += load(g + i, n) * load(gain + i, n) * load(from + i, n); });
-      const float along = sum_lanes(dot) * scale / dim;
+      vec squares{}, dot{};
+      for_lanes(dim, LANES_AT(i, n) {
+        vec value = load(from + i, n);
+        squares += value * value, dot += load(g + i, n) * load(gain + i, n) * value;
+      });
+      const float scale = inverse_rms(squares, dim, eps), along = sum_lanes(dot) * scale / dim;
       for_lanes(dim, LANES_AT(i, n) {
         vec normed = load(from + i, n) * scale, incoming = load(g + i, n);
         store(to + i, (incoming * load(gain + i, n) - normed * along) * scale, n);

@@ -40,10 +40,13 @@ INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 INLINE vec splat(float x) { return x - vec{}; }
 INLINE vec larger(vec a, vec b) { return a > b ? a : b; }
 
+// By halves: one lane after another would cost as much as a short row's multiplications.
 INLINE float sum_lanes(vec x) {
-  float total = 0;
-  for (int lane = 0; lane < LANES; lane++) total += x[lane];
-  return total;
+  typedef float four __attribute__((vector_size(16)));
+  four quarters[LANES / 4], total{};
+  std::memcpy(quarters, &x, sizeof x);
+  UNROLL for (four quarter : quarters) total += quarter;
+  return (total[0] + total[2]) + (total[1] + total[3]);
 }
 
 // Lanes from `count` on read as zero, and are not written.

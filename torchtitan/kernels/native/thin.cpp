@@ -6,15 +6,6 @@ namespace {
 constexpr int OUTPUTS = 4, MOST_ROWS = LANES == 16 ? 4 : 2;  // their sums fill half the registers
 constexpr int AHEAD_BYTES = 1024;  // the processor's own prefetching stops at the end of each page
 
-// By halves: one lane after another would cost as much as a short row's multiplications.
-INLINE float fold(vec x) {
-  typedef float four __attribute__((vector_size(16)));
-  four quarters[LANES / 4], total{};
-  std::memcpy(quarters, &x, sizeof x);
-  UNROLL for (four quarter : quarters) total += quarter;
-  return (total[0] + total[2]) + (total[1] + total[3]);
-}
-
 // to[row][output], for ROWS rows of x and OUTPUTS of the weight. No sum depends on its neighbours.
 template <int ROWS, class T>
 INLINE void dots(const float* x, i64 depth, const T* const (&weights)[OUTPUTS], float* to) {
@@ -31,7 +22,7 @@ INLINE void dots(const float* x, i64 depth, const T* const (&weights)[OUTPUTS], 
     }
   });
   UNROLL for (int i = 0; i < ROWS; i++)
-    UNROLL for (int j = 0; j < OUTPUTS; j++) to[i * OUTPUTS + j] = fold(sums[i][j]);
+    UNROLL for (int j = 0; j < OUTPUTS; j++) to[i * OUTPUTS + j] = sum_lanes(sums[i][j]);
 }
 
 }  // namespace
