@@ -88,6 +88,8 @@ CHATS = _in("training", dataset=None, dataset_path=str(Path(__file__).with_name(
 CHATS |= {"data.chat_template": "chatml"}
 SNAPSHOTS = _in("fault_tolerance", enable=True, snapshot_interval=1)
 REPLICATED = {"parallelism.data_parallel_replicate_degree": 2}
+SHAPE_G = _in("model", dim=2048, n_heads=32, n_kv_heads=8, ffn_hidden_dim=8192, vocab_size=128256) | KEEP_ALL
+SHAPE_G |= _in("training", seq_len=4096, local_batch_size=4, global_batch_size=4)
 
 ONCE = Fused(2, 2, 2, 2)
 # Backward runs the block's forward pass again, up to its last matmul.
@@ -99,6 +101,8 @@ CASES = [
     Case("405b", "llama3_405b", 128, fused=RECOMPUTED, gathers_in="float8"),
     Case("405b-pipeline", "llama3_405b_pipeline", 512, VALIDATED, fused=RECOMPUTED, gathers_in="float8", layers=16),
     Case("debug", "debug_model", 1),
+    Case("g", "llama3_8b", 1, SHAPE_G | {"model.n_layers": 16}),
+    Case("g-compiled", "llama3_8b", 1, SHAPE_G | {"model.n_layers": 16} | COMPILED),
     Case("smollm2", "smollm2_135m", 8),
     Case("debug-moe", "debug_moe", 1, EVEN),
     Case("olmoe", "olmoe_1b_7b", 8, EVEN | VALIDATED),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from scripts.rehearsal.cases import STEPS, Case, Fused
-from scripts.rehearsal.record import Record
+from scripts.rehearsal.record import Record, Work
 from torchtitan.planning import work
 from torchtitan.planning.approximations import recompute_interval
 from torchtitan.recipe.resolve import Recipe
@@ -58,6 +58,15 @@ class Seen:
         if self.case.command == "train":
             parts.append(f"{record.waits.total() / max(1, record.steady_steps):g} waits a step")
         return ", ".join([*parts, f"{record.peak_bytes / 2**30:.1f} GiB"])
+
+    def work_table(self) -> str:
+        rows = sorted(self.record.work.items(), key=lambda row: -row[1].bytes)
+        if small := [work for _, work in rows if work.bytes < 10**8]:
+            rows[-len(small) :] = [("the rest", Work(*map(sum, zip(*small, strict=True))))]
+        kernels = [work for name, work in self.record.work.items() if not name.startswith("c10d::")]
+        rows += [("all but collectives", Work(*map(sum, zip(*kernels, strict=True))))] if kernels else []
+        lines = [f"| {name} | {launches:,} | {size / 1e9:,.2f} |" for name, (launches, size) in rows]
+        return "\n".join(["", "| Operator | Launches | Operands, GB |", "|-|-|-|", *lines]) if rows else ""
 
     def complaints(self) -> list[str]:
         speed = (_attention, _recomputed_attention, _fusions, _waits, _builds, _compiled)

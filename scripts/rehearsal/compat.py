@@ -50,6 +50,18 @@ def skip_autotuning() -> None:
     config.triton.autotune_pointwise = False
 
 
+def before_triton_kernels(note: Callable[[tuple[Any, ...]], None]) -> contextlib.AbstractContextManager[Any]:
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    run = CachingAutotuner.run
+
+    def noted(kernel: Any, *operands: Any, **options: Any) -> Any:
+        note(operands)
+        return run(kernel, *operands, **options)
+
+    return mock.patch.object(CachingAutotuner, "run", noted)
+
+
 @contextlib.contextmanager
 def async_tp_warnings() -> Iterator[list[str]]:
     from torch._inductor.fx_passes import micro_pipeline_tp

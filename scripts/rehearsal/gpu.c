@@ -22,7 +22,8 @@
 #define SHARED_MEMORY 232448
 #define MAX_BLOCKS 65536
 
-// The rehearsal sets this. It hears of each "wait" for the device, Triton "launch", and "build" of a kernel.
+// The rehearsal sets this. It hears of each "wait" for the device, Triton "launch", "build" of a kernel, and
+// other "kernel" that is launched.
 void (*listener)(const char *kind, const char *name);
 
 static int tell(const char *kind, const char *name) {
@@ -38,6 +39,7 @@ static void *new_handle(void) { return calloc(1, 64); }
 // The headers declare these functions in full, so each is defined under another name and exported under its own.
 #define EXPORT(name, ...) int own_##name(__VA_ARGS__) __asm__(#name); int own_##name(__VA_ARGS__)
 #define IGNORED(name) EXPORT(name, void) { return 0; }
+#define LAUNCHES(name) EXPORT(name, void) { return tell("kernel", #name); }
 #define MAKES(name) EXPORT(name, void **made) { *made = new_handle(); return 0; }
 #define GIVES(name, value) EXPORT(name, int *result) { *result = (value); return 0; }
 #define GIVES_SECOND(name, value) EXPORT(name, void *handle, int *result) { *result = (value); return 0; }
@@ -199,7 +201,7 @@ EXPORT(cudaHostRegister, void *start, size_t size) { remember(start, size, cudaM
 EXPORT(cudaHostUnregister, void *start) { finish_copies(); find(start, 1); return 0; }
 EXPORT(cudaMemGetInfo, size_t *left, size_t *total) { *left = CAPACITY - in_use; *total = CAPACITY; return 0; }
 IGNORED(cudaMemset)
-IGNORED(cudaMemsetAsync)
+LAUNCHES(cudaMemsetAsync)
 
 EXPORT(cudaPointerGetAttributes, struct cudaPointerAttributes *attributes, void *address) {
     *attributes = (struct cudaPointerAttributes){find(address, 0).type, current_device, address, address};
@@ -208,6 +210,7 @@ EXPORT(cudaPointerGetAttributes, struct cudaPointerAttributes *attributes, void 
 
 EXPORT(cudaMemcpyAsync, void *to, const void *from, size_t size) {
     enum cudaMemoryType target = find(to, 0).type, source = find(from, 0).type;
+    tell("kernel", "cudaMemcpyAsync");
     if (target != cudaMemoryTypeDevice) {
         if (source == cudaMemoryTypeDevice) start_copy(to, size);
         else memmove(to, from, size);
@@ -243,9 +246,9 @@ EXPORT(cudaFuncGetAttributes, struct cudaFuncAttributes *attributes) {
 
 MAKES(__cudaGetKernel)
 GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 1)
-IGNORED(__cudaLaunchKernel)
-IGNORED(cudaLaunchKernel)
-IGNORED(cudaLaunchKernelExC)
+LAUNCHES(__cudaLaunchKernel)
+LAUNCHES(cudaLaunchKernel)
+LAUNCHES(cudaLaunchKernelExC)
 IGNORED(cudaFuncSetAttribute)
 
 // cuBLAS
@@ -267,12 +270,12 @@ IGNORED(cublasSetMathMode)
 IGNORED(cublasSetPointerMode_v2)
 IGNORED(cublasSetStream_v2)
 IGNORED(cublasSetWorkspace_v2)
-IGNORED(cublasGemmEx)
-IGNORED(cublasGemmStridedBatchedEx)
-IGNORED(cublasSgemmEx)
-IGNORED(cublasSgemm_v2)
-IGNORED(cublasSgemmStridedBatched)
-IGNORED(cublasLtMatmul)
+LAUNCHES(cublasGemmEx)
+LAUNCHES(cublasGemmStridedBatchedEx)
+LAUNCHES(cublasSgemmEx)
+LAUNCHES(cublasSgemm_v2)
+LAUNCHES(cublasSgemmStridedBatched)
+LAUNCHES(cublasLtMatmul)
 IGNORED(cublasLtMatmulDescSetAttribute)
 IGNORED(cublasLtMatmulDescDestroy)
 IGNORED(cublasLtMatmulPreferenceSetAttribute)
@@ -287,7 +290,7 @@ IGNORED(cudnnDestroy)
 IGNORED(cudnnSetStream)
 IGNORED(cudnnBackendSetAttribute)
 IGNORED(cudnnBackendFinalize)
-IGNORED(cudnnBackendExecute)
+LAUNCHES(cudnnBackendExecute)
 IGNORED(cudnnBackendDestroyDescriptor)
 
 EXPORT(cudnnBackendCreateDescriptor, int kind, void **descriptor) {

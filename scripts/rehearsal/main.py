@@ -44,8 +44,9 @@ On a GPU, scripts/gpu_check.sh covers the first five."""
 
 
 class Rehearsal:
-    def __init__(self, scratch: Path, logs: Path, all_layers: bool, first_rank: bool) -> None:
+    def __init__(self, scratch: Path, logs: Path, all_layers: bool, first_rank: bool, count: bool = False) -> None:
         self._scratch, self._logs, self._all_layers, self._first_rank = scratch, logs, all_layers, first_rank
+        self._count = count
         self._processes: Any = multiprocessing.get_context("forkserver")
         self._processes.set_forkserver_preload(["torch._dynamo", "scripts.rehearsal.rank"])
 
@@ -66,15 +67,15 @@ class Rehearsal:
             if case.before:
                 self._in_process(log, "train", self._config(case, case.before, 1), 0, 1)
             config = self._config(case, case.settings, case.ranks)
-            record = self._in_process(log, case.command, config, rank, case.ranks)
+            record = self._in_process(log, case.command, config, rank, case.ranks, self._count)
             seen = Seen(case, runnable_recipe(config, case.ranks), rank, record)
-            summary, complaints = seen.summary(), seen.complaints()
+            summary, complaints, table = seen.summary(), seen.complaints(), seen.work_table()
         except RunError as error:
-            summary, complaints = "did not finish", [f"{error} See {log}."]
+            summary, complaints, table = "did not finish", [f"{error} See {log}."], ""
         shutil.rmtree(self._scratch / case.name, ignore_errors=True)
         title = f"{'FAILED' if complaints else 'ok    '} {case.name}, rank {rank} of {case.ranks}"
         lines = [f"{title}: {summary} ({time.monotonic() - began:.0f} s)", *complaints]
-        print("\n         - ".join(lines), flush=True)
+        print("\n         - ".join(lines) + table, flush=True)
         return not complaints
 
     def _config(self, case: Case, settings: Settings, ranks: int) -> Config:
@@ -139,6 +140,7 @@ def main() -> int:
     parser.add_argument("--list", action="store_true", help="print the cases")
     parser.add_argument("--all-layers", action="store_true", help="keep each model's depth, to see its peak memory")
     parser.add_argument("--first-rank", action="store_true", help="of a pipeline, leave out the middle and last ranks")
+    parser.add_argument("--count", action="store_true", help="print a step's launches and bytes, by operator")
     parser.add_argument("--jobs", type=int, default=2, choices=range(1, 65), metavar="N", help="cases at once")
     parser.add_argument("--logs", type=Path, default=Path("outputs/cuda_rehearsal"), help="the folder for the logs")
     options = parser.parse_args()
@@ -160,7 +162,7 @@ def main() -> int:
         # A rank is killed once it has answered, so its semaphores are left to the tracker.
         os.environ.setdefault("PYTHONWARNINGS", "ignore::UserWarning:multiprocessing.resource_tracker")
         print(f"Rehearsing {len(cases)} cases on torch {metadata.version('torch')}, as if on H100s.", flush=True)
-        rehearsal = Rehearsal(Path(scratch), options.logs, options.all_layers, options.first_rank)
+        rehearsal = Rehearsal(Path(scratch), options.logs, options.all_layers, options.first_rank, options.count)
         with ThreadPool(options.jobs) as pool:
             verdicts = pool.map(rehearsal.run, cases, chunksize=1)
     failed = [case.name for case, passed in zip(cases, verdicts, strict=True) if not passed]

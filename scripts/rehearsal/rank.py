@@ -95,12 +95,12 @@ class _Zeros:
         return out
 
 
-def rehearse(command: str, config: Config, rank: int, ranks: int) -> Record:
+def rehearse(command: str, config: Config, rank: int, ranks: int, count: bool = False) -> Record:
     start_logging(0)
     device = torch.device("cuda", rank % RANKS_PER_NODE)
     torch.cuda.set_device(device)
     compat.skip_autotuning()
-    witness = Witness(runnable_recipe(config, ranks), STEPS if command == "train" else 0)
+    witness = Witness(runnable_recipe(config, ranks), STEPS if command == "train" else 0, count)
     with (
         warnings.catch_warnings(record=True) as caught,
         _usable_values(),

@@ -2,6 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Work(NamedTuple):
+    launches: int
+    bytes: int
 
 
 @dataclass
@@ -16,6 +22,7 @@ class Record:
     builds: Counter[str] = field(default_factory=Counter)
     triton_launches: int = 0
     faults: set[str] = field(default_factory=set)  # of arithmetic and of wasted work
+    work: dict[str, Work] = field(default_factory=dict)  # of the last step, by operator, if it was asked for
 
     # Over the whole run.
     cubins: int = 0

@@ -16,6 +16,7 @@ from torch import Tensor
 from scripts.rehearsal import compat
 from scripts.rehearsal.gpu import LIBRARY
 from scripts.rehearsal.record import Record
+from scripts.rehearsal.tally import Tally
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.parallel.accumulation import WholeModel
 from torchtitan.parallel.forward_only import Scorer
@@ -44,12 +45,13 @@ _HALF = (torch.bfloat16, torch.float16)
 
 
 class Witness:
-    def __init__(self, recipe: Recipe, steps: int) -> None:
+    def __init__(self, recipe: Recipe, steps: int, count: bool = False) -> None:
         """With no `steps`, the whole run counts as steady."""
         self.record, self._shape, self._tp = Record(), recipe.shape, recipe.layout.tp
         self._steps, self._begun, self._takes_snapshots = steps, 0, recipe.config.fault_tolerance.enable
         self._steady, self._starting, self._batched = not steps, True, False
         self._connections: set[str] = set()
+        self._tally = Tally(self.record.work) if count else None
         self._listener = _LISTENER(self._hear)
 
     @contextlib.contextmanager
@@ -97,7 +99,8 @@ class Witness:
         def watched(*args: Any, **kwargs: Any) -> Any:
             self._begun += 1
             self._steady = self._begun > 1
-            result = step(*args, **kwargs)
+            with self._tally.counting() if self._tally and self._begun == self._steps else contextlib.nullcontext():
+                result = step(*args, **kwargs)
             self.record.steady_steps += self._steady
             self._steady &= self._begun < self._steps
             return result
@@ -147,6 +150,10 @@ class Witness:
     # Kernels
 
     def _hear(self, kind: bytes, detail: bytes) -> None:
+        if kind == b"kernel":
+            if self._tally:
+                self._tally.launches += 1
+            return
         record, name = self.record, detail.decode()
         record.cubins += kind == b"build" and "cubin" in name
         if not (self._steady and _is_training_thread()):

@@ -62,18 +62,28 @@ def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
 
 
 def _log_total(logits: Tensor) -> Tensor:
-    return _at_least_float32(logits).logsumexp(1)
+    if torch.compiler.is_compiling():
+        return _at_least_float32(logits).logsumexp(1)
+    # The subtraction widens the logits, which `logsumexp` would need done first, in a pass and a copy of its own.
+    top = _at_least_float32(logits.amax(1))
+    return (logits - top[:, None]).exp_().sum(1).log_().add_(top)
 
 
 def _to_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, factors: Tensor | None = None) -> None:
-    wide = _at_least_float32(logits).sub_(log_total[:, None]).exp_()
-    if factors is not None:
-        wide *= factors[:, None]
+    log_total, columns = log_total[:, None], columns[:, None]
     if torch.compiler.is_compiling():  # it fuses a comparison into the same pass, but not a scatter
-        wide = torch.where(torch.arange(wide.size(1), device=wide.device) == columns[:, None], wide - 1, wide)
+        shares = (logits - log_total).exp() * (1 if factors is None else factors[:, None])
+        logits.copy_(torch.where(torch.arange(logits.size(1), device=logits.device) == columns, shares - 1, shares))
+        return
+    # The first pass widens and the last narrows. Only the label's own element needs its one taken off in between.
+    wide = logits.sub_(log_total) if logits.dtype == log_total.dtype else logits - log_total
+    picked = wide.gather(1, at := columns.clamp(min=0)).exp_()
+    if factors is None:
+        torch.exp(wide, out=logits)
     else:
-        wide.scatter_add_(1, columns.clamp(min=0)[:, None], -(columns >= 0).to(wide.dtype)[:, None])
-    logits.copy_(wide)
+        torch.mul(wide.exp_(), factors[:, None], out=logits)
+        picked *= factors[:, None]
+    logits.scatter_(1, at, (picked - (columns >= 0).to(picked.dtype)).to(logits.dtype))
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class _Memory:
             self.loss = 3 * 4.0 * tokens * shape.vocab_size
         else:
             logits = min(tokens, work.loss_chunk_rows(recipe, device)) * embedding / shape.dim
-            widened = 0 if device.is_cpu or config.compile.covers_blocks else logits * (4 + 4 * (value != 4))
+            widened = 0 if device.is_cpu or config.compile.covers_blocks else 4 * logits
             # The output's gradient is summed in float32 as the chunks go by.
             self.loss = 4 * embedding + value * logits + max(widened, value * embedding * (value != 4))
             self.loss += 2 * gathered + self.stream
