@@ -1,4 +1,4 @@
-"""What FSDP costs on two CPU ranks, and how compile time goes with depth: `python -m benchmarks.scaling`."""
+"""What FSDP and expert parallelism cost on two CPU ranks, and compile time by depth: `python -m benchmarks.scaling`."""
 
 import argparse
 import contextlib
@@ -9,21 +9,22 @@ import tempfile
 import time
 from unittest import mock
 
-from benchmarks.sides import SHAPES, Process, allocate_as_in_training
+from benchmarks.sides import SHAPES, Process, Shape, allocate_as_in_training
 from benchmarks.step import WARM_UP_STEPS
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.world import World
 from torchtitan.training.job import build_job
 
 SHAPE = SHAPES["S"]
+LAYOUTS = {"fsdp": ("FSDP", SHAPE, 1), "experts": ("expert-parallel", SHAPES["E"], 2)}
 
 
-def _sharded_and_alone(world: World, rounds: int) -> tuple[float, float]:
+def _sharded_and_alone(world: World, shape: Shape, ep: int, rounds: int) -> tuple[float, float]:
     """This rank's median step, and that of an independent job which takes turns with it."""
-    job = build_job(SHAPE.config(), world)
+    job = build_job(shape.config(f"--parallelism.expert_parallel_degree={ep}"), world)
     allocate_as_in_training(job.recipe.config)
     with mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1"):
-        independent = Process("torchtitan", SHAPE)
+        independent = Process("torchtitan", shape)
     sharded, alone = [], []
     with contextlib.closing(independent):
         for _ in range(WARM_UP_STEPS + rounds):
@@ -35,11 +36,11 @@ def _sharded_and_alone(world: World, rounds: int) -> tuple[float, float]:
     return statistics.median(sharded[WARM_UP_STEPS:]), statistics.median(alone[WARM_UP_STEPS:])
 
 
-def fsdp(rounds: int) -> None:
+def two_ranks(name: str, shape: Shape, ep: int, rounds: int) -> None:
     with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", TORCHTITAN_LAUNCHER="benchmark"):
-        results = run_ranks(2, "cpu", _sharded_and_alone, rounds)
-    sharded, alone = (sum(SHAPE.tokens / seconds for seconds in ranks) for ranks in zip(*results, strict=True))
-    print(f"Two FSDP ranks: {sharded:,.0f} tokens/s. Two independent jobs: {alone:,.0f}. Ratio {sharded / alone:.2f}.")
+        results = run_ranks(2, "cpu", _sharded_and_alone, shape, ep, rounds)
+    sharded, alone = (sum(shape.tokens / seconds for seconds in ranks) for ranks in zip(*results, strict=True))
+    print(f"Two {name} ranks: {sharded:,.0f} tokens/s. Independent jobs: {alone:,.0f}. Ratio {sharded / alone:.2f}.")
 
 
 def _compile_seconds(world: World, layers: int) -> float:
@@ -61,12 +62,13 @@ def compile_time() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["fsdp", "compile"])
+    parser.add_argument("--only", choices=[*LAYOUTS, "compile"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    if arguments.only != "compile":
-        fsdp(max(1, arguments.rounds))
-    if arguments.only != "fsdp":
+    for name, layout in LAYOUTS.items():
+        if arguments.only in (None, name):
+            two_ranks(*layout, max(1, arguments.rounds))
+    if arguments.only in (None, "compile"):
         compile_time()
 
 

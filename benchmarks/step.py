@@ -8,33 +8,28 @@ import contextlib
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 
 from benchmarks.sides import BASELINE, OTHER_DTYPES, SHAPES, SIDES, Process, Shape
+from benchmarks.targets import MEMORY, Comparison, Result, print_targets
 from torchtitan.models.families import FAMILIES
-from torchtitan.observe.metrics.peak import peak_flops
-from torchtitan.runtime.device import device_name
+from torchtitan.observe.metrics.peak import matmul_flops, peak_flops
+from torchtitan.runtime.device import device_name, has_bfloat16
 from torchtitan.runtime.place import thread_count
 
 WARM_UP_STEPS = 3
 
 
-class Result(NamedTuple):
-    seconds: float
-    peak_memory: int
-    rounds: list[float]  # the median step of each
-
-    def speed_up(self, baseline: "Result") -> str:
-        """With its range over the rounds."""
-        ratios = [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=True)]
-        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" * (self is not baseline and len(ratios) > 1)
-        return f"{baseline.seconds / self.seconds:.2f}{spread}"
-
-
-def measure(shape: Shape, sides: Sequence[str], rounds: int, steps: int, warm_up: int) -> dict[str, Result]:
+def measure(
+    shape: Shape,
+    sides: Sequence[str],
+    rounds: int,
+    steps: int,
+    warm_up: int,
+    between: Callable[[], None] = lambda: None,
+) -> dict[str, Result]:
     """Median step times. A side that dies, as from lack of memory, is left out."""
     # One GPU cannot hold two sides at once.
     groups = [sides] if shape.device == "cpu" else [[side] for side in sides]
@@ -49,6 +44,7 @@ def measure(shape: Shape, sides: Sequence[str], rounds: int, steps: int, warm_up
                         seconds[side] += process.run(count)
                     except (EOFError, OSError):
                         del running[side]
+                between()
         for side, process in running.items():
             timed = seconds[side][warm_up:]
             each = [statistics.median(timed[start : start + steps]) for start in range(0, len(timed), steps)]
@@ -56,10 +52,16 @@ def measure(shape: Shape, sides: Sequence[str], rounds: int, steps: int, warm_up
     return results
 
 
-def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: int) -> bool:
-    device = torch.device(shape.device)
-    results = measure(shape, sides, rounds, steps, WARM_UP_STEPS)
-    limit = max(peak_flops(device, getattr(torch, shape.dtype), 1) for _ in range(5))
+def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: int) -> Comparison:
+    device, dtype = torch.device(shape.device), getattr(torch, shape.dtype)
+    limits = []
+
+    def measure_limit() -> None:
+        if shape.device == "cpu":  # in each round, since a machine's best moments are few
+            limits.append(matmul_flops(device, dtype, 1))
+
+    results = measure(shape, sides, rounds, steps, WARM_UP_STEPS, measure_limit)
+    limit = max([peak_flops(device, dtype, 1), *limits])
     threads = f", {torch.get_num_threads()} threads" if shape.device == "cpu" else ""
     setting = f"{shape.family}, {shape.dtype}, {device_name(device)}{threads}"
     print(f"\nShape {name}, {setting}; limit {limit / 1e9:,.0f} GFLOP/s\n")
@@ -80,7 +82,7 @@ def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: i
             f"| {memory / 1e6:,.0f} | {ratios[1]} |",
             flush=True,
         )
-    return len(results) == len(sides)
+    return Comparison(results, shape.flops(0.5) / limit)
 
 
 def grow(name: str, shape: Shape, steps: int) -> bool:
@@ -114,17 +116,24 @@ def main() -> None:
     if not torch.cuda.is_available() and any(SHAPES[name].device == "cuda" for name in arguments.shapes):
         parser.error("shape G needs a GPU")
     torch.set_num_threads(thread_count(1))
-    ok = True
+    ok, targeted = True, {}
     for name, family in itertools.product(arguments.shapes, arguments.families):
         shape = dataclasses.replace(SHAPES[name], family=family or SHAPES[name].family)
         shape = dataclasses.replace(shape, dtype=arguments.dtype or shape.dtype, batch=arguments.batch or shape.batch)
         # A CPU only emulates float8, and a GPU has no room for the reference kernels' scores.
         unsuited = ["torchtitan-float8"] if shape.device == "cpu" else ["torchtitan-reference", *OTHER_DTYPES]
+        if shape.device == "cpu" and not has_bfloat16(torch.device("cpu")):
+            unsuited.append("torchtitan-bfloat16")  # emulated, a step would take minutes
         sides = [side for side in SIDES if side not in unsuited] if arguments.sides is None else arguments.sides
         if sides:
-            ok &= compare(name, shape, sides, arguments.rounds, arguments.steps)
+            comparison = compare(name, shape, sides, arguments.rounds, arguments.steps)
+            ok &= len(comparison.sides) == len(sides)
+            if name in MEMORY and shape == SHAPES[name] and {"torchtitan", BASELINE} <= comparison.sides.keys():
+                targeted[name] = comparison
         if arguments.growth and name != "M":  # ten times as deep, it would need over 20 GB
             ok &= grow(name, shape, arguments.steps)
+    if targeted:
+        print_targets(targeted)
     raise SystemExit(not ok)
 
 
