@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from torchtitan.kernels import experts
 from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
+from torchtitan.kernels.grouped import grouped_matmul, grouped_outer
 from torchtitan.kernels.native import library
 from torchtitan.kernels.pointwise import Pointwise
 
@@ -68,6 +69,16 @@ def test_the_native_kernels_refuse_an_expert_that_does_not_exist(choice):
     routed.choices[4, 1] = choice
     with pytest.raises(ValueError, match="bounds that cover them"):
         run_experts(register(GroupedExperts("silu", Pointwise(True), True)), routed, matrices)
+
+
+@needs_native
+@pytest.mark.parametrize("picks", [[0, 2], [-1, 0], [0]])
+def test_the_native_kernels_refuse_picks_outside_the_rows(picks):
+    rows, bounds = torch.ones(2, 3), torch.tensor([0, 2])
+    with pytest.raises(ValueError, match=r"picks among|bounds that cover"):
+        grouped_matmul([rows], [torch.ones(1, 3, 4)], bounds, True, torch.tensor(picks))
+    with pytest.raises(ValueError, match=r"picks among|bounds that cover"):
+        grouped_outer(rows, rows, bounds, True, None, torch.tensor(picks))
 
 
 @pytest.mark.cuda

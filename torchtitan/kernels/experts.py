@@ -51,13 +51,18 @@ class GroupedExperts:
     def _is_native(self, x: Tensor) -> bool:
         return self.use_native and x.dtype in DTYPES
 
-    def _project(self, rows: Tensor, matrices: Sequence[Tensor], bounds: Tensor) -> list[Tensor]:
-        return [grouped_matmul([rows], [w.mT], bounds, self._is_native(rows)) for w in matrices[::2]]
+    def _spread(self, x: Tensor, permutation: Permutation) -> tuple[Tensor, Tensor | None]:
+        """The rows, or for the native kernels the tokens and their `picks`."""
+        return (x, permutation.tokens()) if self._is_native(x) else (permutation.spread(x), None)
+
+    def _project(self, x: Tensor, matrices: Sequence[Tensor], permutation: Permutation) -> list[Tensor]:
+        rows, picks = self._spread(x, permutation)
+        return [grouped_matmul([rows], [w.mT], permutation.bounds, self._is_native(x), picks) for w in matrices[::2]]
 
     def forward(self, routed: Routed, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
         """The result, and what backward needs."""
         permutation = Permutation.of(routed.choices, len(matrices[0]))
-        gate, up = self._project(permutation.spread(routed.x), matrices, permutation.bounds)
+        gate, up = self._project(routed.x, matrices, permutation)
         hidden = self.pointwise.weighted_gate(self.activation, gate, up, permutation.sorted(routed.weights))
         outputs = grouped_matmul([hidden], [matrices[1].mT], permutation.bounds, self._is_native(hidden))
         return permutation.summed(outputs), (permutation, None if self.recompute else (gate, up))
@@ -66,16 +71,20 @@ class GroupedExperts:
         """The gradients of the tokens, of the weights, and of each of the matrices."""
         (permutation, projected), (w1, w2, w3) = kept, matrices
         bounds, native = permutation.bounds, self._is_native(grad)
-        gate, up = projected or self._project(permutation.spread(routed.x), matrices, bounds)
-        rows = permutation.spread(grad)
+        gate, up = projected or self._project(routed.x, matrices, permutation)
+        rows, picks = self._spread(grad, permutation)
         hidden, grad_gate, grad_up, grad_weights = self.pointwise.weighted_gate_backward(
-            self.activation, grouped_matmul([rows], [w2], bounds, native), gate, up, permutation.sorted(routed.weights)
+            self.activation,
+            grouped_matmul([rows], [w2], bounds, native, picks),
+            gate,
+            up,
+            permutation.sorted(routed.weights),
         )
-        grad_w2 = grouped_outer(rows, hidden, bounds, native)
+        grad_w2 = grouped_outer(rows, hidden, bounds, native, picks)
         del rows, hidden, gate, up  # each is top_k times the size of a dense layer's
         grad_x = permutation.summed(grouped_matmul([grad_gate, grad_up], [w1, w3], bounds, native))
-        rows = permutation.spread(routed.x)
-        grad_w1, grad_w3 = (grouped_outer(each, rows, bounds, native) for each in (grad_gate, grad_up))
+        rows, picks = self._spread(routed.x, permutation)
+        grad_w1, grad_w3 = (grouped_outer(each, rows, bounds, native, None, picks) for each in (grad_gate, grad_up))
         return [grad_x, permutation.unsorted(grad_weights), grad_w1, grad_w2, grad_w3]
 
 

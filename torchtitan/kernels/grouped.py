@@ -1,6 +1,7 @@
 """Grouped matmuls. The rows are sorted by group, and group g has those from `bounds[g]` to `bounds[g + 1]`.
 
-The native kernels compute in float32, and widen bfloat16 first.
+The native kernels compute in float32, and widen bfloat16 first. They alone take `picks`, which make an operand stand
+for `operand[picks]`, and read its rows where they lie.
 """
 
 import itertools
@@ -22,26 +23,39 @@ def _groups(bounds: Tensor) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(bounds.tolist())))
 
 
-def _require_native(operator: str, bounds: Tensor, rows: Tensor, other: Tensor, fits: bool) -> None:
-    floats = all(x.is_cpu and x.dtype == torch.float32 for x in (rows, other)) and rows.is_contiguous()
-    ordered = bounds.dtype == torch.int64 and bounds.is_contiguous() and bool((bounds.diff() >= 0).all())
-    covers = ordered and (int(bounds[0]), int(bounds[-1])) == (0, len(rows))
-    require(floats and covers and fits, operator, "float32 rows, and bounds that cover them", rows, other, bounds)
+def _count(rows: Tensor, picks: Tensor | None) -> int:
+    return len(rows if picks is None else picks)
+
+
+def _native_rows(operator: str, rows: Tensor, picks: Tensor | None, bounds: Tensor) -> Tensor:
+    indices = [bounds] if picks is None else [bounds, picks]
+    typed = all(x.is_cpu and x.ndim == 1 and x.dtype == torch.int64 and x.is_contiguous() for x in indices)
+    require(
+        typed and rows.is_cpu and rows.ndim == 2, operator, "a matrix and int64 indices, on the CPU", rows, *indices
+    )
+    covers = bool((bounds.diff() >= 0).all()) and (int(bounds[0]), int(bounds[-1])) == (0, _count(rows, picks))
+    require(covers, operator, "rows, and bounds that cover them", rows, *indices)
+    if picks is not None:
+        require(int(picks.min()) >= 0 and int(picks.max()) < len(rows), operator, "picks among the rows", rows, picks)
+    return rows.float().contiguous()
 
 
 @torch.library.custom_op("torchtitan::grouped_matmul", mutates_args=())
-def grouped_matmul(lefts: list[Tensor], rights: list[Tensor], bounds: Tensor, native: bool) -> Tensor:
+def grouped_matmul(
+    lefts: list[Tensor], rights: list[Tensor], bounds: Tensor, native: bool, picks: Tensor | None = None
+) -> Tensor:
     """The sum over the pairs of [rows, k] times, for each row, its group's matrix in [groups, k, n]."""
-    if not len(lefts[0]):
-        return _result(lefts, rights)
+    if not _count(lefts[0], picks):
+        return _result(lefts, rights, bounds, native, picks)
     if native:
-        total = torch.empty_like(_result(lefts, rights), dtype=torch.float32)
+        total = torch.empty_like(_result(lefts, rights, bounds, native, picks), dtype=torch.float32)
         for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
-            left, right = left.float(), right.float()
+            left, right = _native_rows("grouped_matmul", left, picks, bounds), right.float()
             fits = right.shape == (len(bounds) - 1, left.size(1), total.size(1)) and 1 in right.stride()[1:]
-            _require_native("grouped_matmul", bounds, left, right, fits and len(left) == len(total))
-            call("grouped_matmul", left, right, bounds, total, index > 0)
+            require(fits and right.is_cpu, "grouped_matmul", "a matrix for each group", left, right)
+            call("grouped_matmul", left, picks, right, bounds, total, index > 0)
         return total.to(lefts[0].dtype)
+    assert picks is None
     total = _product(lefts[0], rights[0], bounds)
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         total += _product(left, right, bounds)
@@ -55,15 +69,23 @@ def _product(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("torchtitan::grouped_outer", mutates_args=())
-def grouped_outer(left: Tensor, right: Tensor, bounds: Tensor, native: bool) -> Tensor:
+def grouped_outer(
+    left: Tensor,
+    right: Tensor,
+    bounds: Tensor,
+    native: bool,
+    left_picks: Tensor | None = None,
+    right_picks: Tensor | None = None,
+) -> Tensor:
     """[groups, m, n]: the transpose of each group's rows of `left` [rows, m], times those of `right` [rows, n]."""
-    if not len(left):
+    if not _count(left, left_picks):
         return _outer_result(left, right, bounds).zero_()
     if native:
-        dtype, left, right = left.dtype, left.float(), right.float()
-        _require_native("grouped_outer", bounds, left, right, len(left) == len(right) and right.is_contiguous())
-        call("grouped_outer", left, right, bounds, result := _outer_result(left, right, bounds))
+        dtype, left = left.dtype, _native_rows("grouped_outer", left, left_picks, bounds)
+        right, result = _native_rows("grouped_outer", right, right_picks, bounds), _outer_result(left, right, bounds)
+        call("grouped_outer", left, left_picks, right, right_picks, bounds, result)
         return result.to(dtype)
+    assert left_picks is None and right_picks is None
     if not _is_aligned(left, right):
         return torch.stack([left[rows].T @ right[rows] for rows in _groups(bounds)])
     result = F.grouped_mm(left.T, right, offs=bounds[1:].int())
@@ -71,8 +93,10 @@ def grouped_outer(left: Tensor, right: Tensor, bounds: Tensor, native: bool) -> 
     return result.masked_fill_((bounds.diff() == 0)[:, None, None], 0) if result.is_cuda else result
 
 
-def _result(lefts: list[Tensor], rights: list[Tensor], *_: object) -> Tensor:
-    return lefts[0].new_empty(len(lefts[0]), rights[0].size(2))
+def _result(
+    lefts: list[Tensor], rights: list[Tensor], bounds: Tensor, native: bool, picks: Tensor | None = None
+) -> Tensor:
+    return lefts[0].new_empty(_count(lefts[0], picks), rights[0].size(2))
 
 
 def _outer_result(left: Tensor, right: Tensor, bounds: Tensor, *_: object) -> Tensor:

@@ -21,9 +21,13 @@ class Permutation(NamedTuple):
         bounds = torch.searchsorted(experts, torch.arange(n_experts + 1, device=order.device))
         return cls(order, rows.view(choices.shape), bounds)
 
+    def tokens(self) -> Tensor:
+        """[rows]: each row's token."""
+        return self.order // self.rows.size(1)
+
     def spread(self, x: Tensor) -> Tensor:
         """[tokens, width] to [rows, width]."""
-        return x.index_select(0, self.order // self.rows.size(1))
+        return x.index_select(0, self.tokens())
 
     def summed(self, rows: Tensor) -> Tensor:
         """[rows, width] to [tokens, width]."""

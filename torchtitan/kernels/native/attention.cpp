@@ -206,7 +206,8 @@ struct Worker {
     read_queries(p.out, b, h, w, sums, sums_t);
     vec lse[VECTORS], expected[VECTORS] = {};
     for (i64 c = 0; c < tile_t; c += ROW)
-      UNROLL for (i64 i = 0; i < VECTORS; i++) expected[i] += load(grad_t + c + i * LANES) * load(sums_t + c + i * LANES);
+      UNROLL for (i64 i = 0; i < VECTORS; i++)
+        expected[i] += load(grad_t + c + i * LANES) * load(sums_t + c + i * LANES);
     for (i64 i = 0; i < QUERIES; i++) {
       const float value = i < w.rows ? *p.lse.at<float>(b, h, w.top + i) : 0;
       lse[i / LANES][i % LANES] = value == -INFINITY ? 0 : value * LOG2_E;
