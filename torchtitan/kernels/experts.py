@@ -5,7 +5,7 @@ therefore one graph, for any counts of tokens.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,8 +67,8 @@ class GroupedExperts:
         outputs = grouped_matmul([hidden], [matrices[1].mT], permutation.bounds, self._is_native(hidden))
         return permutation.summed(outputs), (permutation, None if self.recompute else (gate, up))
 
-    def backward(self, grad: Tensor, routed: Routed, matrices: Sequence[Tensor], kept: Any) -> list[Tensor]:
-        """The gradients of the tokens, of the weights, and of each of the matrices."""
+    def backward(self, grad: Tensor, routed: Routed, matrices: Sequence[Tensor], kept: Any) -> Iterator[Tensor]:
+        """The gradients of the tokens and of the weights, and then, when they are asked for, those of the matrices."""
         (permutation, projected), (w1, w2, w3) = kept, matrices
         bounds, native = permutation.bounds, self._is_native(grad)
         gate, up = projected or self._project(routed.x, matrices, permutation)
@@ -82,10 +82,11 @@ class GroupedExperts:
         )
         grad_w2 = grouped_outer(rows, hidden, bounds, native, picks)
         del rows, hidden, gate, up  # each is top_k times the size of a dense layer's
-        grad_x = permutation.summed(grouped_matmul([grad_gate, grad_up], [w1, w3], bounds, native))
+        yield permutation.summed(grouped_matmul([grad_gate, grad_up], [w1, w3], bounds, native))
+        yield permutation.unsorted(grad_weights)
         rows, picks = self._spread(routed.x, permutation)
         grad_w1, grad_w3 = (grouped_outer(each, rows, bounds, native, None, picks) for each in (grad_gate, grad_up))
-        return [grad_x, permutation.unsorted(grad_weights), grad_w1, grad_w2, grad_w3]
+        yield from (grad_w1, grad_w2, grad_w3)
 
 
 # An operator takes no objects, only their keys here.

@@ -91,10 +91,9 @@ class _AllToAll:
 
     def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any) -> tuple[Any, list[Tensor]]:
         trip, arrived, own_kept = kept
-        grad_rows, grad_weights, *grad_matrices = self.own.backward(
-            trip.there(trip.permutation.spread(grad)).wait(), arrived, matrices, own_kept
-        )
-        return (trip.permutation, trip.back(grad_rows), trip.back(grad_weights)), grad_matrices
+        grads = self.own.backward(trip.there(trip.permutation.spread(grad)).wait(), arrived, matrices, own_kept)
+        returning = trip.permutation, trip.back(next(grads)), trip.back(next(grads))
+        return returning, list(grads)  # the matrices' own are computed meanwhile
 
     def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
         permutation, grad_rows, grad_weights = returning
