@@ -124,6 +124,8 @@ def main() -> None:
         unsuited = ["torchtitan-float8"] if shape.device == "cpu" else ["torchtitan-reference", *OTHER_DTYPES]
         if shape.device == "cpu" and not has_bfloat16(torch.device("cpu")):
             unsuited.append("torchtitan-bfloat16")  # emulated, a step would take minutes
+        if name == "M":  # all the sides at once would need over 25 GB
+            unsuited += ["torchtitan-auto", "torchtitan-compiled", "torchtitan-reference"]
         sides = [side for side in SIDES if side not in unsuited] if arguments.sides is None else arguments.sides
         if sides:
             comparison = compare(name, shape, sides, arguments.rounds, arguments.steps)

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
+
 from benchmarks.sides import BASELINE
 from torchtitan.kernels.native import library
-from torchtitan.runtime.device import is_amd
+from torchtitan.runtime.device import dtype_name, is_amd
 
 SPEED_UPS = {
     "Intel with AVX-512": {"S": 1.65, "V": 1.8, "M": 1.4, "E": 1.7},
@@ -41,9 +43,9 @@ class Comparison(NamedTuple):
         }
         if compiled := self.sides.get(f"{BASELINE}-compiled"):
             figures["Speed-up over the compiled loop"] = ours.speed_up(compiled)
-        if default := self.sides.get("torchtitan-auto"):
-            faster = min(ours.seconds, self.sides.get("torchtitan-bfloat16", ours).seconds)
-            figures["Default dtype over the faster"] = f"{faster / default.seconds:.2f}"
+        if narrow := self.sides.get("torchtitan-bfloat16"):
+            default = narrow if dtype_name("auto", torch.device("cpu")) == "bfloat16" else ours
+            figures["Default dtype over the faster"] = f"{min(ours.seconds, narrow.seconds) / default.seconds:.2f}"
         return figures
 
 
