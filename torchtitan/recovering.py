@@ -43,7 +43,8 @@ def launch_recovering(nodes: ElasticNodes, flags: Sequence[str]) -> None:
         if fit.nodes not in layouts:
             own = flags if smallest.nodes == nodes.most else fit.flags
             layouts[fit.nodes] = load_config(own, fit.nodes * nodes.ranks_each, device_at_hand)
-        fits[count] = fit.nodes, layouts[fit.nodes]
+        # Those that train may be fewer than the least that must be present.
+        fits[count] = fits[fit.nodes] = fit.nodes, layouts[fit.nodes]
 
     needed = max(node_bytes(each.recipe, nodes.ranks_each) for each in (smallest, elastic.largest))
     raise_descriptor_limit()
