@@ -22,6 +22,7 @@ def s3():
         patch.setenv("AWS_ACCESS_KEY_ID", "test")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
         patch.setenv("NO_PROXY", "127.0.0.1")
+        s3fs.S3FileSystem.clear_instance_cache()  # an earlier test's client would keep its own endpoint
         files = s3fs.S3FileSystem(use_listings_cache=False)
         files.mkdir("bucket")
         yield files

@@ -279,7 +279,8 @@ def test_smollm2_instruct_has_the_loss_of_transformers(tmp_path, capfd, monkeypa
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # In float32, their own rounding can exceed the tolerance.
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     chats = [
         said("user", "What is 12 + 30?", "assistant", "12 + 30 is 42.", "user", "And twice that?", "assistant", "84."),
