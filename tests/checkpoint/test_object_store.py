@@ -26,6 +26,7 @@ def s3():
         files = s3fs.S3FileSystem(use_listings_cache=False)
         files.mkdir("bucket")
         yield files
+        files.rm("bucket", recursive=True)  # the servers of one process share their buckets
     server.stop()
 
 
