@@ -19,7 +19,9 @@ import psutil
 from torchtitan.data.sample import read_sample, sample_files
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.runtime.place import usable_cores
-from torchtitan.tokenizer.loading import HuggingFace, Tokenizer, load_tokenizer
+from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.hugging_face import HuggingFace
+from torchtitan.tokenizer.loading import load_tokenizer
 
 MEGABYTE = 10**6
 DOCUMENT_CHARACTERS = 2200  # as in C4

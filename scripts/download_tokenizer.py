@@ -9,8 +9,9 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import errors, hf_hub_download
 
 from torchtitan.errors import InputError
-from torchtitan.tokenizer.loading import TIKTOKEN, are_different_tokenizers, load_tokenizer
+from torchtitan.tokenizer.loading import are_different_tokenizers, load_tokenizer
 from torchtitan.tokenizer.settings import HF, HF_FILES
+from torchtitan.tokenizer.tiktoken_file import TIKTOKEN
 
 
 def fetch(repository: str, name: PurePosixPath, token: str | None) -> Path | None:

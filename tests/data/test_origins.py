@@ -13,7 +13,7 @@ from torchtitan.data.tokens.origins import place_in, runs_of
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError
-from torchtitan.tokenizer.loading import MAX_PIECE
+from torchtitan.tokenizer.tiktoken_file import MAX_PIECE
 
 DOCS = documents(30)
 LONG = "word " * (MAX_PIECE // 2) + "end"

@@ -11,7 +11,8 @@ from tests.helpers import ROOT, SHARED, needs_shared, run
 from torchtitan.data.readers.documents import Piece
 from torchtitan.data.tokens.encoding import encode
 from torchtitan.errors import InputError
-from torchtitan.tokenizer.loading import DEFAULT_PATH, MAX_PIECE, MAX_RUN, _pieces, load_tokenizer
+from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
+from torchtitan.tokenizer.tiktoken_file import MAX_PIECE, MAX_RUN, _pieces
 
 
 def save_hf(folder, settings=None, template=None):

@@ -21,9 +21,12 @@ from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape, key_of
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.templates import with_template
-from torchtitan.tokenizer.loading import READER, TIKTOKEN, HuggingFace, Tokenizer, load_tokenizer, tokenizer_from
+from torchtitan.tokenizer.hugging_face import READER, HuggingFace
+from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
 from torchtitan.tokenizer.settings import HF, HF_CONFIG, HF_FILES, HF_SPECIAL, TEMPLATE_FOLDER
+from torchtitan.tokenizer.tiktoken_file import TIKTOKEN
 
 _HUB_FILES = (
     *("*config.json", *HF_FILES, f"{TEMPLATE_FOLDER}/*.jinja"),

@@ -25,7 +25,7 @@ from torchtitan.layout.skipping import skipped_steps
 from torchtitan.layout.timeline import Timeline
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.seeds import derive_seed
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 
 @dataclass

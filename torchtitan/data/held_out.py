@@ -16,7 +16,7 @@ from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 SYNTHETIC_WINDOWS = 64
 HELD_OUT_OF_A_STREAM = 2**20  # tokens. Finding all of them would read the whole stream

@@ -22,8 +22,9 @@ from torchtitan.data.tokens.formats import open_token_files
 from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
-from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
+from torchtitan.tokenizer.loading import load_tokenizer
 
 # Where PyTorch's torchtitan keeps it.
 C4_TEST_FOLDER = Path("tests/assets/c4_test")

@@ -25,7 +25,8 @@ from torchtitan.runtime import progress
 from torchtitan.runtime.background import Background
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import lone_world
-from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
+from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.resume import inherited_config
 from torchtitan.training.start import inspect_start
 from torchtitan.training.tasks import read_tasks

@@ -5,9 +5,9 @@ import contextlib
 from torchtitan.data.chat.opening import parse_date
 from torchtitan.errors import InputError
 from torchtitan.inference.request import Request
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.sandbox import Refused
-from torchtitan.tokenizer.loading import Tokenizer
 
 
 def chat_prompts(request: Request, tokenizer: Tokenizer, date: str | None) -> tuple[list[list[int]], set[int]]:

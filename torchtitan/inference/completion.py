@@ -10,7 +10,7 @@ from torchtitan.inference.decoding import TextGenerator
 from torchtitan.inference.request import Sampling
 from torchtitan.runtime.progress import advance
 from torchtitan.tasks.encoding import Encoder
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 # Options of `transformers`' `generate` that tasks spell out, with the values that change nothing.
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0}

@@ -27,8 +27,8 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.incremental import Echo, continuation
-from torchtitan.tokenizer.loading import Tokenizer
 from torchtitan.tokenizer.names import TokenNames
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.tasks.packing import Continuation
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 ROLLING, GENERATION = "loglikelihood_rolling", "generate_until"
 _AT_ONCE = 512  # texts whose ids are held as Python lists

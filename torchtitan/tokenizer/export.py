@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.byte_level import byte_level_tokenizer, merges_of, start_with
-from torchtitan.tokenizer.loading import HuggingFace, Tiktoken, Tokenizer
+from torchtitan.tokenizer.hugging_face import HuggingFace
 from torchtitan.tokenizer.settings import (
     CHAT_TEMPLATE,
     HF,
@@ -19,6 +20,7 @@ from torchtitan.tokenizer.settings import (
     document_in,
     settings_of,
 )
+from torchtitan.tokenizer.tiktoken_file import Tiktoken
 
 # Any other class would rebuild parts of the tokenizer in its own way, and encode differently.
 _CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 

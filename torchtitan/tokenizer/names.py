@@ -3,9 +3,9 @@
 import functools
 import re
 
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.byte_level import spelled
 from torchtitan.tokenizer.incremental import UNFINISHED
-from torchtitan.tokenizer.loading import Tokenizer
 
 _BYTES = re.compile(r"(?:<0x[0-9A-Fa-f]{2}>)+")
 

@@ -33,7 +33,7 @@ from torchtitan.runtime.background import Background
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.training.stream_exchange import connect_peers
 
 T = TypeVar("T")

@@ -51,9 +51,10 @@ from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import task
 from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
 from torchtitan.tokenizer.chat.templates import templates_in, with_template
-from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
+from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.ema import RunningAverage
 from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights

@@ -24,7 +24,8 @@ from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.recipe.resolve import check_recipe, with_tokenizer_at_hand
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World, lone_world
-from torchtitan.tokenizer.loading import Tokenizer, load_tokenizer
+from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.feed import listings_for
 from torchtitan.training.resume import inherited_config
 from torchtitan.training.start import Start, inspect_start, store_of

@@ -20,7 +20,7 @@ from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.runtime.progress import advance
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.names import TokenNames
 from torchtitan.training.feed import share_of
 

@@ -14,7 +14,7 @@ from torchtitan.tasks.encoding import Encoder, Questions
 from torchtitan.tasks.likelihood import Likelihoods
 from torchtitan.tasks.selection import Selection
 from torchtitan.tasks.suite import Suite, open_suites
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 
 @dataclass(frozen=True)

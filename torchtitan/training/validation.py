@@ -14,7 +14,7 @@ from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.training.feed import open_in_turn
 from torchtitan.training.scoring import HeldOutSets, Score
 

@@ -26,8 +26,9 @@ from torchtitan.models.shape import ModelShape
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.text_files import user_path
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.export import for_transformers
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.loading import is_packaged
 from torchtitan.tokenizer.settings import HF_CONFIG, HF_FILES, document_in
 
 _USUAL_LENGTH = 2048
@@ -70,7 +71,7 @@ def _padding(tokenizer: Tokenizer | None, rows: int) -> range:
     if tokenizer is None:
         return range(0)
     # A run on token files stores the packaged tokenizer if it names none, and may have trained every row.
-    if rows > 2 * tokenizer.vocab_size and tokenizer.is_packaged():
+    if rows > 2 * tokenizer.vocab_size and is_packaged(tokenizer):
         logger.warning(
             f"The export has the packaged tokenizer, with {tokenizer.vocab_size:,} tokens for {rows:,} rows, and any "
             "row can be sampled. If the model was trained on another's tokens, name it as model.tokenizer_path."

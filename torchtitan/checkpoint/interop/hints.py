@@ -9,10 +9,11 @@ from typing import Any
 
 from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, read_json
 from torchtitan.checkpoint.state import State
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import templates_in
 from torchtitan.tokenizer.export import stop_ids
-from torchtitan.tokenizer.loading import Tokenizer, tokenizer_from
+from torchtitan.tokenizer.loading import is_packaged, tokenizer_from
 from torchtitan.tokenizer.names import TokenNames
 
 Hints = Mapping[str, Any]
@@ -48,7 +49,7 @@ def hints_for(state: State, tokenizer: Tokenizer | None, goes_on: bool = False) 
         return hints
     # A source may have no tokenizer, and a run on token files then stores the packaged one. The ids are not its.
     if hints.pop("tokenizer_unknown", False) or not state.tokenizer:
-        return hints | ({"tokenizer_unknown": True} if tokenizer.is_packaged() else {})
+        return hints | ({"tokenizer_unknown": True} if is_packaged(tokenizer) else {})
     if tokenizer.files == state.tokenizer:
         return hints
     scaling = state.sizes.get("rope_scaling")

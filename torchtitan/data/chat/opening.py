@@ -8,9 +8,9 @@ from torchtitan.data.readers.documents import Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
 from torchtitan.tokenizer.chat.templates import with_template
-from torchtitan.tokenizer.loading import Tokenizer
 
 
 def first_document(text: Text) -> str:

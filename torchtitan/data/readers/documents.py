@@ -19,7 +19,7 @@ from torchtitan.errors import InputError
 from torchtitan.faults import unreadable
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import decoded
-from torchtitan.tokenizer.loading import MAX_PIECE
+from torchtitan.tokenizer.tiktoken_file import MAX_PIECE
 
 _GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"
 # The last space between two words, before which the usual tokenizers split anyway.

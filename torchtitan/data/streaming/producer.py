@@ -27,7 +27,7 @@ from torchtitan.data.streaming.spool import Spool
 from torchtitan.data.streaming.workers import load, with_workers
 from torchtitan.errors import RunError
 from torchtitan.runtime.background import Background
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 
 class _Served(torch.utils.data.IterableDataset):

@@ -14,8 +14,8 @@ from torchtitan.data.streaming.parcels import MASKED
 from torchtitan.data.streaming.shards import BLOCK_CHARACTERS, OpenShards, TextBlock
 from torchtitan.data.tokens.encoding import Unfit, encode, encode_conversations
 from torchtitan.errors import RunError
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
-from torchtitan.tokenizer.loading import Tokenizer
 
 # For a rank, and divided among its loader workers.
 MOST_OPEN, MOST_SPOOLED = 64, 2**32

@@ -8,8 +8,8 @@ from torchtitan.data.readers.documents import Text
 from torchtitan.data.streaming.deal import Deal
 from torchtitan.data.streaming.schedule import Position, Schedule, Shuffle
 from torchtitan.data.tokens.cache import digest_of
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
-from torchtitan.tokenizer.loading import Tokenizer
 
 READERS = 64  # one for each node of 512 GPUs, and as many as one process keeps open
 

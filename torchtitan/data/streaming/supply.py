@@ -24,7 +24,7 @@ from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import RunError
 from torchtitan.runtime.background import Background
 from torchtitan.runtime.exchange import Exchange
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 _ROUND_SECONDS = 0.25
 _STEPS_AHEAD = 2

@@ -16,8 +16,8 @@ from torchtitan.faults import failure, reading
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_cache, user_path
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
-from torchtitan.tokenizer.loading import Tokenizer
 
 FORMAT_VERSION = 3
 _REMEMBER_ABOVE_BYTES = 2**26

@@ -9,9 +9,10 @@ import numpy as np
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.readers.documents import Piece, Reading, Text
 from torchtitan.errors import InputError
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.sandbox import Refused
-from torchtitan.tokenizer.loading import MAX_PIECE, Tokenizer
+from torchtitan.tokenizer.tiktoken_file import MAX_PIECE
 
 
 class Encoded(NamedTuple):

@@ -8,9 +8,10 @@ from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.own_tokens import OwnTokens
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import template_digest
 from torchtitan.tokenizer.chat.templates import with_template
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.loading import is_packaged
 
 
 def check_tokenizer(corpora: Sequence[Corpus | None], tokenizer: Tokenizer, config: Config, lenient: bool) -> None:
@@ -53,7 +54,7 @@ def reads_as_text(corpus: Corpus | None, tokenizer: Tokenizer) -> bool:
         return False
     own = {file.manifest.tokenizer: file for file in corpus.files if isinstance(file, OwnTokens) and file.tokens.length}
     has_foreign = not all(isinstance(file, OwnTokens) for file in corpus.files)
-    return all(file.is_made_by(tokenizer) for file in own.values()) and not (has_foreign and tokenizer.is_packaged())
+    return all(file.is_made_by(tokenizer) for file in own.values()) and not (has_foreign and is_packaged(tokenizer))
 
 
 def note_idle_dtypes(specs: Sequence[SourceSpec], corpora: Sequence[Corpus | None], config: Config) -> None:

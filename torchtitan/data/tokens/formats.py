@@ -18,7 +18,7 @@ from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import read_small_text, user_path
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 _NUMPY_MAGIC = b"\x93NUMPY"
 _MEGATRON_MAGIC = b"MMIDIDX\x00\x00"

@@ -17,7 +17,7 @@ from torchtitan.data.tokens.token_folder import STARTS_TYPE, read_manifest
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 _COMPARED_TOKENS = 2**15
 

@@ -16,7 +16,7 @@ from torchtitan.data.tokens.token_folder import TokenManifest, write_tokens
 from torchtitan.errors import InputError
 from torchtitan.faults import failure
 from torchtitan.runtime.log import logger
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 
 def prepare(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan.data.tokens.stored import Stored
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 
 class Origin(NamedTuple):

@@ -34,9 +34,9 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.place import usable_cores
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import read_small_text
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, template_digest
 from torchtitan.tokenizer.chat.templates import template_files
-from torchtitan.tokenizer.loading import Tokenizer
 
 FORMAT_VERSION: Final = 2
 STARTS_TYPE = np.dtype("<i8")

@@ -14,11 +14,12 @@ import numpy as np
 import xxhash
 
 from torchtitan.errors import InputError, either
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.sandbox import END_GENERATION, END_HIDDEN, GENERATION, HIDDEN, Refused, Sandboxed
 from torchtitan.tokenizer.chat.templates import DEFAULT, KEY, MAX_TEMPLATE_CHARACTERS, templates_in
 from torchtitan.tokenizer.chat.turns import Span, Turns
 from torchtitan.tokenizer.export import for_transformers
-from torchtitan.tokenizer.loading import HuggingFace, Tokenizer
+from torchtitan.tokenizer.hugging_face import HuggingFace
 from torchtitan.tokenizer.settings import HF, content_of, settings_of
 
 _FOR_TOOLS = "tool_use"

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchtitan.errors import InputError, shown
 from torchtitan.text_files import read_small_text, user_path
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.settings import (
     CHAT_TEMPLATE,
     HF_CONFIG,

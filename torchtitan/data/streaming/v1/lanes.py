@@ -20,7 +20,7 @@ from torchtitan.data.tokens.encoding import encode
 from torchtitan.data.tokens.token_folder import Text
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.seeds import derive_seed, keyed_generator
-from torchtitan.tokenizer.loading import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 
 MAX_BUFFER_CHARACTERS = 2**24
 _UNEVEN_SHARE = 0.02  # of an epoch's parts, that may fall into a round with those of another epoch

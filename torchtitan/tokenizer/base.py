@@ -1,0 +1,97 @@
+"""What a tokenizer of any format offers, and when two of them are the same."""
+
+import copy
+import functools
+import itertools
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import xxhash
+
+from torchtitan.tokenizer.settings import CHAT_TEMPLATE, NAMED_TEMPLATES, Settings
+
+TEMPLATES = (CHAT_TEMPLATE, NAMED_TEMPLATES)
+
+
+class Tokenizer(ABC):
+    files: Mapping[str, str]  # by their usual names: all that is needed to make it again
+    fingerprint: str  # of the files that decide the ids. Token folders and checkpoints store it.
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int | None
+    special_ids: dict[str, int]  # by name; encoding a text never gives these
+    adds_bos: bool  # to a prompt; a document always gets the BOS and EOS that there are
+    cuts_long_texts: bool  # at each `MAX_PIECE` characters, so that a reader may split there too
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Adds no BOS or EOS. The name of a special token in the text stays text."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int]:
+        """Every token, as a `tokenizer.json` spells it."""
+
+    @abstractmethod
+    def _rules(self) -> Settings:
+        """The parts of its `tokenizer.json` that turn a text into ids."""
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def is_byte_fallback(self, token: int) -> bool:
+        """Whether it is a byte such as `<0xE7>`. A run of those is decoded as a whole, and is valid or not as one."""
+        return False
+
+    def for_rope(self, scaling: str | None) -> "Tokenizer":
+        """The same ids, with the names that they have in a model whose `rope_scaling` this is."""
+        return self
+
+    def with_templates(self, files: Mapping[str, str]) -> "Tokenizer":
+        """With the chat templates among those files in place of its own, if there are any. The ids stay the same."""
+        if not (templates := {name: files[name] for name in TEMPLATES if name in files}):
+            return self
+        other = copy.copy(self)
+        other.files = {name: text for name, text in self.files.items() if name not in TEMPLATES} | templates
+        return other
+
+    def __copy__(self) -> "Tokenizer":
+        """`__reduce__` would read the files again."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    @functools.cached_property
+    def vocabulary_digest(self) -> str:
+        """Equal for tokenizers that encode every text alike, whatever their format. Token folders store it."""
+        rules = self._rules()
+        model = {key: value for key, value in rules["model"].items() if value and key != "dropout"}
+        if "merges" in model:
+            model["merges"] = _in_standard_order(model["merges"])
+        return digest([_without_offsets(rules | {"model": None}), model])
+
+    def gives_same_ids(self, other: "Tokenizer") -> bool:
+        """To every document, with its BOS and EOS."""
+        if (self.bos_id, self.eos_id) != (other.bos_id, other.eos_id):
+            return False
+        return self.fingerprint == other.fingerprint or self.vocabulary_digest == other.vocabulary_digest
+
+
+def digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _in_standard_order(merges: Iterable[str | Sequence[str]]) -> list[list[tuple[str, ...]]]:
+    """Converters list the ways to make one token in different orders, and older files write a pair as one string."""
+    pairs = (tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges)
+    return [sorted(group) for _, group in itertools.groupby(pairs, key="".join)]
+
+
+def _without_offsets(rules: Any) -> Any:
+    if isinstance(rules, dict):
+        return {key: _without_offsets(value) for key, value in rules.items() if key != "trim_offsets"}
+    return [_without_offsets(each) for each in rules] if isinstance(rules, list) else rules

@@ -1,0 +1,154 @@
+"""Hugging Face's `tokenizer.json`, with what its configuration adds."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torchtitan.errors import InputError, shown
+from torchtitan.tokenizer.base import Tokenizer, digest
+from torchtitan.tokenizer.settings import (
+    HF,
+    HF_ADDED,
+    HF_CONFIG,
+    HF_SPECIAL,
+    Settings,
+    content_of,
+    document_in,
+    listed_tokens,
+    named_tokens,
+    settings_of,
+)
+
+# Version 1 of the reader left out the tokens that only the configuration lists, and applied BPE dropout. This file
+# names the version wherever that matters, so that a checkpoint's model keeps the ids that it was trained on.
+READER = "tokenizer_reader.json"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class HuggingFace(Tokenizer):
+    cuts_long_texts = False
+
+    def __init__(self, files: Mapping[str, str], where: object, version: int) -> None:
+        """`version` is the reader's, unless the files name one."""
+        self.notes: list[str] = []
+        try:
+            version = document_in(files, READER).get("version", version)
+            if version not in (1, 2):
+                raise ValueError(f"its {READER} is from a newer version of torchtitan")
+            ids_differ, size_differs = self._read(files, version)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"model.tokenizer_path: cannot read {where} or its configuration: {error}") from None
+        self._tokenizer.encode_special_tokens = True
+        self.vocab_size = max(self.vocabulary().values(), default=0) + 1
+        self.special_ids = {token.content: index for index, token in self.added_tokens().items() if token.special}
+
+        self.is_outdated = version == 1 and (ids_differ or size_differs)
+        self.has_outdated_ids = version == 1 and ids_differ
+        self.files = {**files, READER: json.dumps({"version": version})} if ids_differ or size_differs else files
+        names = (HF, HF_CONFIG, HF_SPECIAL, *((HF_ADDED, READER) if ids_differ and version > 1 else ()))
+        self.fingerprint = digest({name: self.files[name] for name in names if name in self.files})
+
+    def _read(self, files: Mapping[str, str], version: int) -> tuple[bool, bool]:
+        """Whether the two versions of the reader give a document other ids, and whether the vocabulary differs."""
+        settings, first = settings_of(files), document_in(files, HF_SPECIAL) | document_in(files, HF_CONFIG)
+        self._open(files[HF])
+        plain = self._outline()
+        self._add_tokens(listed_tokens(files, settings), named_tokens(settings))
+        if self._outline() == plain and _ends(settings) == _ends(first) and not self.had_dropout:
+            self._find_ends(settings)  # the usual case, in which one reading of a large file is enough
+            return False, False
+
+        outlines = {}
+        for each in (3 - version, version):
+            self._open(files[HF])
+            if each > 1:
+                self._add_tokens(listed_tokens(files, settings), named_tokens(settings))
+            self._find_ends(settings if each > 1 else first)
+            outlines[each] = (self.bos_id, self.eos_id, self._plain_added_tokens()), self._outline()
+        return self.had_dropout or outlines[1][0] != outlines[2][0], outlines[1][1] != outlines[2][1]
+
+    def _open(self, text: str) -> None:
+        import tokenizers
+
+        self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.notes = []
+        self.had_dropout = bool(dropout := getattr(self._tokenizer.model, "dropout", None))
+        if self.had_dropout:
+            self._tokenizer.model.dropout = None
+            self.notes.append(f"has BPE dropout of {dropout:.3g}, which is turned off: no seed could repeat it")
+
+    def _add_tokens(self, listed: Mapping[int, Settings], named: Iterable[str]) -> None:
+        """As in `transformers`, new tokens follow the vocabulary in order, whatever ids the files give them."""
+        from tokenizers import AddedToken
+
+        self._tokenizer.add_tokens([AddedToken(**token) for _, token in sorted(listed.items())])
+        self._tokenizer.add_special_tokens([name for name in named if self._tokenizer.token_to_id(name) is None])
+        for index, token in sorted(listed.items()):
+            if (actual := self._tokenizer.token_to_id(token["content"])) != index:
+                self.notes.append(
+                    f"gives {shown(token['content'])} the id {actual}, and its configuration says {index}"
+                )
+                break
+
+    def _find_ends(self, settings: Settings) -> None:
+        """Where the configuration names no BOS or EOS, they are what the tokenizer itself puts around a text."""
+        framed = self._tokenizer.encode("a")
+        added = [
+            token if is_special else None
+            for token, is_special in zip(framed.ids, framed.special_tokens_mask, strict=True)
+        ]
+        before, after = (added[0], added[-1]) if len(added) > 1 else (None, None)
+        bos, eos = _ends(settings)
+        self.bos_id = self._special_id(bos) if bos else before
+        self.eos_id = self._special_id(eos) if eos else after
+        self.file_adds_bos = self.bos_id is not None and before == self.bos_id
+        self.adds_bos = self.file_adds_bos or (self.bos_id is not None and bool(settings.get("add_bos_token")))
+
+    def _special_id(self, name: str) -> int | None:
+        # Adding it again would reset its flags, such as whether it takes the spaces beside it.
+        if not any(token.special and token.content == name for token in self.added_tokens().values()):
+            self._tokenizer.add_special_tokens([name])
+        return self._tokenizer.token_to_id(name)
+
+    def _outline(self) -> tuple[int, dict[int, Settings]]:
+        return self._tokenizer.get_vocab_size(), self._plain_added_tokens()
+
+    def _plain_added_tokens(self) -> dict[int, Settings]:
+        """Those that a text can contain."""
+        return {index: token.__getstate__() for index, token in self.added_tokens().items() if not token.special}
+
+    def as_read(self) -> str:
+        """A `tokenizer.json` with all that its configuration adds."""
+        return self._tokenizer.to_str()
+
+    def added_tokens(self) -> dict[int, Any]:
+        return dict(sorted(self._tokenizer.get_added_tokens_decoder().items()))
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [item.ids for item in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    def is_byte_fallback(self, token: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
+
+    def _rules(self) -> Settings:
+        """From the file, since the library's own serialisation changes with its version."""
+        document = json.loads(self.files[HF])
+        parts = {name: document.get(name) for name in ("normalizer", "pre_tokenizer", "model")}
+        return parts | {"added_tokens": self._plain_added_tokens()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The library's own pickle forgets that the names of special tokens are text."""
+        return HuggingFace, (dict(self.files), f"a copy of {HF}", 1)
+
+
+def _ends(settings: Settings) -> list[str | None]:
+    return [content_of(settings[role]) if settings.get(role) else None for role in ("bos_token", "eos_token")]
