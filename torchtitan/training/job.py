@@ -146,7 +146,7 @@ def build_job(
 
 def with_balancing(model: ParallelModel, recipe: Recipe, meshes: Meshes, device: torch.device) -> ParallelModel:
     shape, plan = recipe.shape, family_of(recipe.shape).plan
-    if model.balancer or not (recipe.cost.is_sparse and isinstance(shape, DecoderShape)):
+    if not (recipe.cost.is_sparse and isinstance(shape, DecoderShape)):
         return model
     own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, plan).items()}
     return dataclasses.replace(model, balancer=LoadBalancer(shape.spec.routers, own, shape.balancing, meshes, device))
@@ -245,8 +245,8 @@ def build_step(
         return config.optimizer.lr * factor * recipe.timeline.at(step).lr_scale
 
     guard = StepGuard(config.training, device)
-    balancer = with_balancing(model, recipe, meshes, device).balancer
-    step = TrainStep(model.runner, update, guard, lr_at, RuntimeSeeds(seed, meshes), meshes, balancer, model.z_loss)
+    seeds = RuntimeSeeds(seed, meshes)
+    step = TrainStep(model.runner, update, guard, lr_at, seeds, meshes, model.balancer, model.z_loss)
     if decay := config.training.ema_decay:
         step.average = RunningAverage(model.weights, decay, config.training.ema_start_step, device)
     if every := config.metrics.layer_stats_freq:
