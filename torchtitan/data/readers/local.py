@@ -3,24 +3,13 @@
 import io
 import os
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from torchtitan.data.files import kind_of
+from torchtitan.data.stamp import Stamp
 from torchtitan.errors import RunError
 from torchtitan.faults import reading
 from torchtitan.runtime.progress import advance
-
-
-class _Stamp(NamedTuple):
-    size: int
-    modified: int
-    inode: int
-    changed: int
-    linked: bool
-
-    @classmethod
-    def of(cls, stat: os.stat_result) -> "_Stamp":
-        return cls(stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns, stat.st_nlink > 0)
 
 
 class LocalFile:
@@ -28,7 +17,7 @@ class LocalFile:
 
     def __init__(self, path: Path) -> None:
         with reading(path), path.open("rb", buffering=0) as raw:
-            self.path, self._stamp = path, _Stamp.of(os.fstat(raw.fileno()))
+            self.path, self._stamp = path, Stamp.of(os.fstat(raw.fileno()))
         advance()  # a corpus may have a million files
 
     @property
@@ -50,11 +39,10 @@ class LocalFile:
             raise self._error("deleted") from None
 
     def check(self, stat: os.stat_result) -> None:
-        then, now = self._stamp, _Stamp.of(stat)
-        if (now.size, now.modified) != (then.size, then.modified):
+        then, now = self._stamp, Stamp.of(stat)
+        if now.was_written_since(then):
             raise self._error("changed" if now.size or not then.size else "emptied")
-        # Neither alone is enough: a mounted object store renumbers its inodes, and `chmod` moves the other time.
-        if (now.inode != then.inode and now.changed != then.changed) or then.linked > now.linked:
+        if now.was_replaced_since(then):
             raise self._error("replaced or deleted")
 
     def _error(self, fate: str) -> RunError:

@@ -5,10 +5,10 @@ import os
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan.data.stamp import Stamp
 from torchtitan.errors import InputError
 from torchtitan.faults import unreadable
 
@@ -17,33 +17,16 @@ KEPT_OPEN = 64
 _SEARCHED_AT_ONCE = 1024
 
 
-class _Stamp(NamedTuple):
-    size: int
-    modified: int
-    inode: int
-    status_changed: int
-
-    @classmethod
-    def of(cls, path: Path) -> "_Stamp":
-        stat = os.stat(path)
-        return cls(stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns)
-
-    def matches(self, other: "_Stamp") -> bool:
-        # A `chmod` changes the status alone, and some FUSE mounts renumber a file. A replacement does both.
-        same_file = self.inode == other.inode or self.status_changed == other.status_changed
-        return same_file and (self.size, self.modified) == (other.size, other.modified)
-
-
 @dataclass(frozen=True, eq=False)
 class StoredFile:
     """Made before the header is read, so that the header belongs to the file that was stamped."""
 
     path: Path
-    stamp: _Stamp = field(repr=False)
+    stamp: Stamp = field(repr=False)
 
     @classmethod
     def at(cls, path: Path) -> "StoredFile":
-        return cls(path, _Stamp.of(path))
+        return cls(path, Stamp.of(os.stat(path)))
 
     @property
     def size(self) -> int:
@@ -61,12 +44,12 @@ class StoredFile:
     def check_unchanged(self) -> None:
         """Vouches for all that was read before."""
         try:
-            now = _Stamp.of(self.path)
+            now = Stamp.of(os.stat(self.path))
         except FileNotFoundError:
             raise self.changed("removed") from None
         except OSError as error:
             raise unreadable(self.path, error) from None
-        if not now.matches(self.stamp):
+        if now.was_written_since(self.stamp) or now.was_replaced_since(self.stamp):
             raise self.changed("replaced or changed" if now.size else "emptied")
 
     def changed(self, how: str) -> InputError:
