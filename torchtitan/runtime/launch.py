@@ -49,8 +49,8 @@ def die_with_parent() -> None:
 def is_running(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    except psutil.Error:  # it is gone, or is another user's
+        return psutil.pid_exists(pid)
 
 
 def kill_tree(pid: int) -> None:

@@ -16,9 +16,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import psutil
-
 from torchtitan.errors import RunError
+from torchtitan.runtime.launch import is_running
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 
@@ -144,7 +143,7 @@ class Claim:
         content, now = self._file(number).read_text(errors="replace"), time.monotonic()
         machine, process, *_ = *content.split("\n"), ""
         is_near = machine == _machine() and process.partition(" ")[0].isdecimal()
-        if is_near and not _is_running(int(process.partition(" ")[0])):
+        if is_near and not is_running(int(process.partition(" ")[0])):
             return True
         if self._seen is None:
             logger.info(
@@ -170,10 +169,3 @@ def _machine() -> str:
     with contextlib.suppress(OSError):
         marks += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
     return " ".join(marks)
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return psutil.pid_exists(pid)

@@ -4,17 +4,15 @@ import bisect
 import datetime
 import functools
 import itertools
-import json
 import operator
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from torchtitan.errors import InputError, either
-from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.base import Tokenizer, digest
 from torchtitan.tokenizer.chat.sandbox import END_GENERATION, END_HIDDEN, GENERATION, HIDDEN, Refused, Sandboxed
 from torchtitan.tokenizer.chat.templates import DEFAULT, KEY, MAX_TEMPLATE_CHARACTERS, templates_in
 from torchtitan.tokenizer.chat.turns import Span, Turns
@@ -87,7 +85,7 @@ class ChatEncoder:
         }
         self._special = set(tokenizer.special_ids.values())
         dated = str(date or datetime.date.today()) if tells_the_date(tokenizer) else None
-        self.fingerprint = _digest([template_digest(tokenizer), dated, tokenizer.special_ids])
+        self.fingerprint = digest([template_digest(tokenizer), dated, tokenizer.special_ids])
 
     def check(self) -> None:
         """Refuses a template whose assistant's turns cannot be located."""
@@ -174,15 +172,11 @@ class ChatEncoder:
 
 def template_digest(tokenizer: Tokenizer) -> str | None:
     templates = templates_in(tokenizer.files)
-    return _digest({name: text.removesuffix("\n") for name, text in templates.items()}) if templates else None
+    return digest({name: text.removesuffix("\n") for name, text in templates.items()}) if templates else None
 
 
 def tells_the_date(tokenizer: Tokenizer) -> bool:
     return any("strftime_now" in source for source in templates_in(tokenizer.files).values())
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def _named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
