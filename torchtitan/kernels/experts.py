@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.kernels.grouped import grouped_matmul, grouped_outer
+from torchtitan.kernels.grouped import combined_matmul, grouped_matmul, grouped_outer
 from torchtitan.kernels.native.library import DTYPES
 from torchtitan.kernels.permutation import Permutation
 from torchtitan.kernels.pointwise import Pointwise
@@ -59,13 +59,19 @@ class GroupedExperts:
         rows, picks = self._spread(x, permutation)
         return [grouped_matmul([rows], [w.mT], permutation.bounds, self._is_native(x), picks) for w in matrices[::2]]
 
+    def _combined(self, rows: list[Tensor], matrices: list[Tensor], permutation: Permutation) -> Tensor:
+        """For each token, the sum of its rows' matmuls."""
+        if self._is_native(rows[0]):
+            return combined_matmul(rows, matrices, permutation.bounds, permutation.tokens(), len(permutation.rows))
+        return permutation.summed(grouped_matmul(rows, matrices, permutation.bounds, False))
+
     def forward(self, routed: Routed, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
         """The result, and what backward needs."""
         permutation = Permutation.of(routed.choices, len(matrices[0]))
         gate, up = self._project(routed.x, matrices, permutation)
         hidden = self.pointwise.weighted_gate(self.activation, gate, up, permutation.sorted(routed.weights))
-        outputs = grouped_matmul([hidden], [matrices[1].mT], permutation.bounds, self._is_native(hidden))
-        return permutation.summed(outputs), (permutation, None if self.recompute else (gate, up))
+        out = self._combined([hidden], [matrices[1].mT], permutation)
+        return out, (permutation, None if self.recompute else (gate, up))
 
     def backward(self, grad: Tensor, routed: Routed, matrices: Sequence[Tensor], kept: Any) -> Iterator[Tensor]:
         """The gradients of the tokens and of the weights, and then, when they are asked for, those of the matrices."""
@@ -82,7 +88,7 @@ class GroupedExperts:
         )
         grad_w2 = grouped_outer(rows, hidden, bounds, native, picks)
         del rows, hidden, gate, up  # each is top_k times the size of a dense layer's
-        yield permutation.summed(grouped_matmul([grad_gate, grad_up], [w1, w3], bounds, native))
+        yield self._combined([grad_gate, grad_up], [w1, w3], permutation)
         yield permutation.unsorted(grad_weights)
         rows, picks = self._spread(routed.x, permutation)
         grad_w1, grad_w3 = (grouped_outer(each, rows, bounds, native, None, picks) for each in (grad_gate, grad_up))

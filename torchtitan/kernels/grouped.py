@@ -27,7 +27,7 @@ def _count(rows: Tensor, picks: Tensor | None) -> int:
     return len(rows if picks is None else picks)
 
 
-def _native_rows(operator: str, rows: Tensor, picks: Tensor | None, bounds: Tensor) -> Tensor:
+def _check_rows(operator: str, rows: Tensor, picks: Tensor | None, bounds: Tensor) -> None:
     indices = [bounds] if picks is None else [bounds, picks]
     typed = all(x.is_cpu and x.ndim == 1 and x.dtype == torch.int64 and x.is_contiguous() for x in indices)
     require(
@@ -37,7 +37,22 @@ def _native_rows(operator: str, rows: Tensor, picks: Tensor | None, bounds: Tens
     require(covers, operator, "rows, and bounds that cover them", rows, *indices)
     if picks is not None:
         require(int(picks.min()) >= 0 and int(picks.max()) < len(rows), operator, "picks among the rows", rows, picks)
+
+
+def _native_rows(operator: str, rows: Tensor, picks: Tensor | None, bounds: Tensor) -> Tensor:
+    _check_rows(operator, rows, picks, bounds)
+    require(rows.size(1) > 0, operator, "rows that are not empty", rows)
     return rows.float().contiguous()
+
+
+def _native_pairs(
+    operator: str, lefts: list[Tensor], rights: list[Tensor], picks: Tensor | None, bounds: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    lefts, rights = [_native_rows(operator, left, picks, bounds) for left in lefts], [x.float() for x in rights]
+    for left, right in zip(lefts, rights, strict=True):
+        fits = right.shape == (len(bounds) - 1, left.size(1), rights[0].size(-1)) and 1 in right.stride()[1:]
+        require(fits and right.is_cpu, operator, "a matrix for each group", left, right)
+    return lefts, rights
 
 
 @torch.library.custom_op("torchtitan::grouped_matmul", mutates_args=())
@@ -49,17 +64,27 @@ def grouped_matmul(
         return _result(lefts, rights, bounds, native, picks)
     if native:
         total = torch.empty_like(_result(lefts, rights, bounds, native, picks), dtype=torch.float32)
-        for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
-            left, right = _native_rows("grouped_matmul", left, picks, bounds), right.float()
-            fits = right.shape == (len(bounds) - 1, left.size(1), total.size(1)) and 1 in right.stride()[1:]
-            require(fits and right.is_cpu, "grouped_matmul", "a matrix for each group", left, right)
-            call("grouped_matmul", left, picks, right, bounds, total, index > 0)
+        rows, matrices = _native_pairs("grouped_matmul", lefts, rights, picks, bounds)
+        call("grouped_matmul", rows, picks, matrices, len(rows), bounds, total)
         return total.to(lefts[0].dtype)
     assert picks is None
     total = _product(lefts[0], rights[0], bounds)
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         total += _product(left, right, bounds)
     return total
+
+
+@torch.library.custom_op("torchtitan::combined_matmul", mutates_args=(), device_types="cpu")
+def combined_matmul(lefts: list[Tensor], rights: list[Tensor], bounds: Tensor, places: Tensor, count: int) -> Tensor:
+    """[count, n]: each row of the native `grouped_matmul` is added to the row that `places` names, and never stored."""
+    total = torch.zeros_like(_combined_result(lefts, rights, bounds, places, count), dtype=torch.float32)
+    if len(lefts[0]) and total.size(1):
+        rows, matrices = _native_pairs("combined_matmul", lefts, rights, None, bounds)
+        _check_rows("combined_matmul", total, places, bounds)
+        in_order = bool(torch.isin((places.diff() < 0).nonzero() + 1, bounds).all())
+        require(in_order, "combined_matmul", "places that ascend within each group", places, bounds)
+        call("combined_matmul", rows, matrices, len(rows), bounds, places, total)
+    return total.to(lefts[0].dtype)
 
 
 def _product(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
@@ -99,9 +124,14 @@ def _result(
     return lefts[0].new_empty(_count(lefts[0], picks), rights[0].size(2))
 
 
+def _combined_result(lefts: list[Tensor], rights: list[Tensor], bounds: Tensor, places: Tensor, count: int) -> Tensor:
+    return lefts[0].new_empty(count, rights[0].size(2))
+
+
 def _outer_result(left: Tensor, right: Tensor, bounds: Tensor, *_: object) -> Tensor:
     return left.new_empty(len(bounds) - 1, left.size(1), right.size(1))
 
 
 grouped_matmul.register_fake(_result)
+combined_matmul.register_fake(_combined_result)
 grouped_outer.register_fake(_outer_result)

@@ -68,8 +68,9 @@ class Matmul:
 
     def side_by_side(self, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """x @ weight.T for each weight."""
-        # The native matmul works through the columns in blocks anyway, so joining the weights would gain nothing.
-        if len(weights) == 1 or self._is_native(x) or not self.join_weights:
+        if len(weights) > 1 and self._is_native(x):
+            return native.matmuls([x] * len(weights), [weight.T for weight in weights], [1] * len(weights))
+        if len(weights) == 1 or not self.join_weights:
             return [self.mm(x, weight.T) for weight in weights]
         return self.mm(x, torch.cat(list(weights)).T).split([weight.size(0) for weight in weights], dim=1)
 
@@ -80,6 +81,13 @@ class Matmul:
         for left, right in zip(lefts[1:], rights[1:], strict=True):
             self.add_mm(total, left, right)
         return total
+
+    def gradients(self, grads: list[Tensor], x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+        """Of `side_by_side`: that of x, and that of each weight."""
+        if self._is_native(x):
+            count = len(grads)
+            return native.matmuls([*grads, *(g.T for g in grads)], [*weights, *[x] * count], [count, *[1] * count])
+        return [self.summed(grads, weights), *(self.mm(grad.T, x) for grad in grads)]
 
 
 def _projected(matmul: Matmul, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -100,8 +108,8 @@ class _Projections(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         rows, flat = x.reshape(-1, x.size(-1)), [grad.reshape(-1, grad.size(-1)) for grad in grads]
-        grad_x = ctx.matmul.summed(flat, weights).view(x.shape)
-        return None, grad_x, *[ctx.matmul.mm(grad.T, rows) for grad in flat]
+        grad_x, *grad_weights = ctx.matmul.gradients(flat, rows, weights)
+        return None, grad_x.view(x.shape), *grad_weights
 
 
 class Linear(Wrappable, nn.Linear):

@@ -27,6 +27,7 @@ TARGETS = {
 # The loader resolves OpenMP to the copy that PyTorch has loaded, so both use one pool of threads.
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared")
 _SOURCES = Path(__file__).parent
+Argument = Tensor | list[Tensor] | int | float | None
 
 
 class BuildError(Exception):
@@ -54,7 +55,7 @@ def obstacle() -> str | None:
     return str(library) if isinstance(library, BuildError) else None
 
 
-def call(name: str, *arguments: Tensor | int | float | None) -> None:
+def call(name: str, *arguments: Argument) -> None:
     """The caller has checked the tensors, since the kernels do not."""
     library = _library()
     if isinstance(library, BuildError):
@@ -78,10 +79,15 @@ def unit_stride(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def _for_c(argument: Tensor | int | float | None) -> object:
+def _described(tensor: Tensor) -> _Tensor:
+    return _Tensor(tensor.data_ptr(), tensor.dtype == torch.bfloat16, tensor.shape, tensor.stride())
+
+
+def _for_c(argument: Argument) -> object:
     if isinstance(argument, Tensor):
-        is_bfloat16 = argument.dtype == torch.bfloat16
-        return ctypes.byref(_Tensor(argument.data_ptr(), is_bfloat16, tuple(argument.shape), argument.stride()))
+        return ctypes.byref(_described(argument))
+    if isinstance(argument, list):
+        return (_Tensor * len(argument))(*map(_described, argument))
     if argument is None:
         return None
     return ctypes.c_double(argument) if isinstance(argument, float) else ctypes.c_int64(argument)

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #define INLINE inline __attribute__((always_inline))
@@ -105,29 +106,32 @@ class Buffer {
   operator float*() { return reinterpret_cast<float*>(vectors.data()); }
 };
 
+// The lanes of one half of `a` and of `b`, in turn.
+template <int HALF, int... LANE>
+INLINE vec interleave(vec a, vec b, std::integer_sequence<int, LANE...>) {
+  return vec{(LANE % 2 ? b : a)[HALF * LANES / 2 + LANE / 2]...};
+}
+
 // to[j][i] = from[i][j]
 inline void transpose(const float* from, i64 from_row, float* to, i64 to_row, i64 rows, i64 columns) {
-  typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
-  i64 i = 0;
-  for (; i + 4 <= rows; i += 4) {
-    i64 j = 0;
-    for (; j + 4 <= columns; j += 4) {
-      const float* corner = from + i * from_row + j;
-      four a = *(const four*)corner, b = *(const four*)(corner + from_row);
-      four c = *(const four*)(corner + 2 * from_row), d = *(const four*)(corner + 3 * from_row);
-      four ab_low{a[0], b[0], a[1], b[1]}, ab_high{a[2], b[2], a[3], b[3]};
-      four cd_low{c[0], d[0], c[1], d[1]}, cd_high{c[2], d[2], c[3], d[3]};
-      float* target = to + j * to_row + i;
-      *(four*)target = four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-      *(four*)(target + to_row) = four{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-      *(four*)(target + 2 * to_row) = four{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-      *(four*)(target + 3 * to_row) = four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
-    }
-    for (; j < columns; j++)
-      for (i64 row = i; row < i + 4; row++) to[j * to_row + row] = from[row * from_row + j];
-  }
-  for (; i < rows; i++)
-    for (i64 j = 0; j < columns; j++) to[j * to_row + i] = from[i * from_row + j];
+  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
+  for_lanes(rows, LANES_AT(top, height) {
+    for_lanes(columns, LANES_AT(left, width) {
+      vec square[LANES], shuffled[LANES];
+      UNROLL for (int i = 0; i < LANES; i++)
+        square[i] = i < height ? load(from + (top + i) * from_row + left, width) : vec{};
+      // Each perfect shuffle rotates the bits of an element's index by one, so these swap its row and its column.
+      UNROLL for (int span = 1; span < LANES; span *= 2) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+          shuffled[2 * i] = interleave<0>(square[i], square[i + LANES / 2], lanes);
+          shuffled[2 * i + 1] = interleave<1>(square[i], square[i + LANES / 2], lanes);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = shuffled[i];
+      }
+      UNROLL for (int j = 0; j < LANES; j++)
+        if (j < width) store(to + (left + j) * to_row + top, square[j], height);
+    });
+  });
 }
 
 // c[i][j] = sum over k < depth of a[i * a_row + k * a_step] * b[k][j], plus c[i][j] if `add`.

@@ -53,7 +53,7 @@ class MoE(Wrappable):
     def __init__(self, spec: MoESpec, dim: int, kernels: Kernels, dropout: float) -> None:
         super().__init__()
         count = spec.router.n_experts
-        self.router = Router(spec.router, dim)
+        self.router = Router(spec.router, dim, kernels.matmul)
         self.experts = ExpertWeights(count, dim, spec.expert.hidden_dim)
         self.apply_experts = ApplyExperts(spec.expert.activation, kernels)
         self.shared_experts = FeedForward(spec.shared, dim, kernels, 0.0) if spec.shared else None

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.moe_spec import Balancing, RouterSpec
 
@@ -35,15 +35,16 @@ class Router(Wrappable):
     balancer: Balancer | None = None
     round_robin = False  # as `debug.moe_force_load_balance`
 
-    def __init__(self, spec: RouterSpec, dim: int) -> None:
+    def __init__(self, spec: RouterSpec, dim: int, matmul: Matmul | None = None) -> None:
         super().__init__()
+        self.matmul = matmul or Matmul()
         self.spec, self.gate = spec, nn.Linear(dim, spec.n_experts, bias=False)
 
     def compute(self, x: Tensor, bias: Tensor, earlier_counts: Tensor, replay: Replay | None) -> tuple[Tensor, Tensor]:
         """From [batch, seq, dim] to the weights and the indices of the chosen experts, both [batch, seq, top_k]."""
         spec, wide = self.spec, torch.promote_types(x.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
-            logits = F.linear(x.to(wide), self.gate.weight.to(wide))
+            logits = self.matmul.linear(x.to(wide), self.gate.weight.to(wide))
         scores = logits.softmax(-1) if spec.score == "softmax" else logits.sigmoid()
         choices, margin = self._choose(scores.detach(), bias, with_margin=replay is not None)
         if replay is not None:
