@@ -29,6 +29,7 @@ PARAMETERS = 4 * BLOCK + 2 * EMBEDDING + DIM
 
 CASES = [
     {"precision": "float32"},
+    {"layers": 3},
     {"shard": 4},
     {"shard": 64, "recompute": "full"},
     {"shard": 8, "local": 4, "recompute": "selective", "selective": "op"},
@@ -68,6 +69,15 @@ WITH_MUON = [
     MUON | {"replicate": 2, "shard": 128, "tp": 2, "seq_len": 256},
     MUON | {"shard": 2, "layers": 4, "optimizer__groups": "[{match='feed_forward|output', offload_state=true}]"},
 ]
+ALONE = [
+    {"layers": 8, "seq_len": 256},
+    {"layers": 8, "seq_len": 256, "batch": 2},
+    {"seq_len": 256, "tied": True},
+    {"local": 4, "recompute": "full"},
+    {"local": 4, "batch": 8, "recompute": "selective", "selective": "op"},
+    {"local": 2, "recompute": "selective", "selective": "2", "compile__enable": True},
+    {"reshard": "always"},
+]
 KEEP = "parallelism__fsdp_keep_unsharded"
 KEEPING = [
     case | {KEEP: kept}
@@ -93,7 +103,7 @@ def estimated(**case):
     "case",
     [
         *(*CASES, KEEPING[0]),
-        *(pytest.param(case, marks=pytest.mark.slow) for case in KEEPING[1:] + OTHER_FAMILIES + WITH_MUON),
+        *(pytest.param(case, marks=pytest.mark.slow) for case in KEEPING[1:] + OTHER_FAMILIES + WITH_MUON + ALONE),
     ],
     ids=case_id,
 )

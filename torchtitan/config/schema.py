@@ -249,8 +249,8 @@ class Parallelism(Section):
     data_parallel_shard_degree: CountOrAuto = key(-1, "FSDP. -1 takes the ranks that are left.")
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = key(
         "default",
-        "Free gathered weights between forward and backward. `default`: yes, except in a pipeline or with "
-        "`fsdp_keep_unsharded`.",
+        "Free gathered weights between forward and backward. `default`: yes, except on one rank, in a pipeline or "
+        "with `fsdp_keep_unsharded`.",
     )
     fsdp_keep_unsharded: Literal["none", "weights", "weights_and_gradients"] = key(
         "none", "What FSDP keeps unsharded between accumulation steps, to gather or reduce it only once."

@@ -15,6 +15,7 @@ from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.accumulation import Runner, WholeModel
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoint
 from torchtitan.parallel.balancing import LoadBalancer
+from torchtitan.parallel.casting import compute_in
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
 from torchtitan.parallel.expert import apply_expert_parallel
@@ -57,6 +58,7 @@ class Parallelizer:
     round_robin: bool = False  # as `debug.moe_force_load_balance`
     z_loss_weight: float = 0.0
     shapes: int = 1  # of the batches that it will train on
+    needs_fsdp: bool = True  # as `Recipe.needs_fsdp`
 
     def transform(self, model: nn.Module, plan: ShardingPlan) -> None:
         """Transforms from the inside out. The model comes on the meta device, and leaves with its shards allocated."""
@@ -82,10 +84,12 @@ class Parallelizer:
         apply_compile(model, plan, self.compile, self.recompute, self.shapes)
         if meshes.tp.size() > 1 or meshes.ep is not None:
             compute_on_local_weights(model, plan)
+        if not self.needs_fsdp and self.dtype != torch.float32:
+            compute_in(self.dtype, model, plan)
         if not self.compile.covers_blocks:
             apply_activation_checkpoint(model, plan, self.recompute)
         # One rank in float32 stays a plain module: it is what every layout is compared with.
-        if meshes.root.size() > 1 or self.dtype != torch.float32 or self.offload:
+        if meshes.root.size() > 1 or (self.dtype != torch.float32 and self.needs_fsdp) or self.offload:
             # A pipeline would gather again for each microbatch; its split-backward schedules would read freed weights.
             usually = meshes.pp.size() == 1 and self.keep_unsharded == "none"
             reshard = {"always": True, "never": False, "default": usually}[self.parallelism.fsdp_reshard_after_forward]

@@ -1,4 +1,4 @@
-"""FSDP2, which also serves HSDP, DDP (one shard) and mixed precision, so that all layouts round alike."""
+"""FSDP2, which also serves HSDP, DDP (one shard) and their mixed precision, so that layouts round alike."""
 
 import contextlib
 import functools

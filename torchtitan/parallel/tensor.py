@@ -22,7 +22,7 @@ from torchtitan.models.layers.moe import MoE
 from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.plan import ShardingPlan, Sublayer
 from torchtitan.parallel.overlap import all_reduce, overlap_sublayer
-from torchtitan.parallel.parts import blocks_of, child, sparse_layers
+from torchtitan.parallel.parts import blocks_of, child, sparse_layers, substitute_weights
 from torchtitan.runtime.shards import chunk_range
 
 _SEQUENCE = Shard(1)
@@ -73,7 +73,7 @@ def compute_on_local_weights(model: nn.Module, plan: ShardingPlan) -> None:
     ends = (child(model, name) for name in (plan.embedding, plan.positions, plan.final_norm, plan.head) if name)
     for part in (*blocks_of(model, plan).values(), *ends):
         if part is not None:
-            _localise(part)
+            substitute_weights(part, lambda weight: isinstance(weight, DTensor), _localised)
 
 
 def gradient_placement(weight: DTensor) -> Placement:
@@ -81,31 +81,8 @@ def gradient_placement(weight: DTensor) -> Placement:
     return Partial() if weight.placements[0].is_replicate() else weight.placements[0]
 
 
-def _localise(part: nn.Module) -> None:
-    slots: list[tuple[Any, str]] = [
-        (module._parameters, name)
-        for module in part.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if isinstance(weight, DTensor)
-    ]
-    if not slots:
-        return
-
-    def wrapper(forward: Forward) -> Forward:
-        def local_forward(*args: Any, **kwargs: Any) -> Any:
-            # Read anew on each call: FSDP swaps its gathered parameters into the same slots.
-            weights = [owner[name] for owner, name in slots]
-            try:
-                for (owner, name), weight in zip(slots, weights, strict=True):
-                    owner[name] = weight.to_local(grad_placements=[gradient_placement(weight)])
-                return forward(*args, **kwargs)
-            finally:
-                for (owner, name), weight in zip(slots, weights, strict=True):
-                    owner[name] = weight
-
-        return local_forward
-
-    wrap_forward(part, wrapper)
+def _localised(weight: DTensor) -> Tensor:
+    return weight.to_local(grad_placements=[gradient_placement(weight)])
 
 
 def _distribute(model: nn.Module, placements: dict[Tensor, Placement], mesh: DeviceMesh) -> None:

@@ -53,7 +53,7 @@ class _Memory:
         self.value = value = device.value_bytes(config.training.mixed_precision_param)
         self.shards = layout.dp_shard * layout.cp
         self.offloaded = config.training.enable_cpu_offload and not device.is_cpu
-        self.has_fsdp = layout.ranks > 1 or value != 4
+        self.has_fsdp = layout.ranks > 1 or (value != 4 and recipe.needs_fsdp)
         self.by_operator = work.recomputes_by_operator(recipe)
 
         tokens, reference = work.tokens_at_once(recipe), config.debug.reference_kernels
@@ -130,11 +130,16 @@ class _Memory:
         at_end = earlier if recipe.config.optimizer.early_step_in_backward else shard
         one_block = sizes.kept + sizes.scratch
         if not self.has_fsdp:
+            # A block that is not recomputed keeps its cast weights, and their gradients are narrow at first.
+            cast = value * (value != 4)
+            kept = [(each.number - each.recomputed) * self.blocks[each.sparse].weights.total for each in stage.kinds]
+            held = cast * sum(kept) * (not self.by_operator)
+            twice = accumulates or (recipe.shape.tie_embeddings and not cast)
             return [
-                (earlier, saved + self.loss, 0),
-                (earlier + 4 * (block + embedding * (not accumulates)), saved + working, 0),
-                (at_end - 4 * embedding * (not accumulates), one_block, 0),
-                (at_end + 4 * embedding * (accumulates or recipe.shape.tie_embeddings), 0, 0),
+                (earlier, saved + self.loss, held + cast * embedding),
+                (earlier + 4 * (block + embedding * (not accumulates)), saved + working, held + cast * block),
+                (at_end - 4 * embedding * (not accumulates), one_block, cast * block),
+                (at_end + (4 * twice + cast) * embedding, 0, 0),
             ]
         gathers = value * (self.shards > 1)
         if work.keeps_weights(recipe):

@@ -95,6 +95,15 @@ class Recipe:
         return flops / tokens
 
     @property
+    def needs_fsdp(self) -> bool:
+        """For mixed precision. Otherwise the one rank just casts its weights."""
+        settings = self.config.parallelism
+        keeps = settings.fsdp_keep_unsharded != "none" and self.accumulates
+        asked = keeps or settings.fsdp_reshard_after_forward == "always" or self.config.training.enable_cpu_offload
+        # A plugin's module may read its weights again in backward, as under a checkpoint of its own.
+        return self.layout.ranks > 1 or asked or family_of(self.shape).handwritten is not None
+
+    @property
     def accumulates(self) -> bool:
         return any(phase.batch.passes > 1 for phase in self.phases)
 

@@ -296,6 +296,7 @@ def build_model(
         round_robin=config.debug.moe_force_load_balance,
         z_loss_weight=config.training.z_loss_weight,
         shapes=len({*map(_pass_shape, recipe.phases)}),
+        needs_fsdp=recipe.needs_fsdp,
     )
     if recipe.pipeline is None:
         return parallelizer.whole(build(), family.plan)
