@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from torchtitan.kernels import experts
 from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
-from torchtitan.kernels.grouped import grouped_matmul, grouped_outer
+from torchtitan.kernels.grouped import combined_matmul, grouped_matmul, grouped_outer
 from torchtitan.kernels.native import library
 from torchtitan.kernels.pointwise import Pointwise
 
@@ -79,6 +79,43 @@ def test_the_native_kernels_refuse_picks_outside_the_rows(picks):
         grouped_matmul([rows], [torch.ones(1, 3, 4)], bounds, True, torch.tensor(picks))
     with pytest.raises(ValueError, match=r"picks among|bounds that cover"):
         grouped_outer(rows, rows, bounds, True, None, torch.tensor(picks))
+    with pytest.raises(ValueError, match=r"picks among|bounds that cover"):
+        combined_matmul([rows], [torch.ones(1, 3, 4)], bounds, torch.tensor(picks), 2)
+
+
+@needs_native
+def test_the_native_combination_refuses_places_that_two_threads_would_share():
+    with pytest.raises(ValueError, match="ascend within each group"):
+        combined_matmul([torch.ones(3, 3)], [torch.ones(2, 3, 4)], torch.tensor([0, 1, 3]), torch.tensor([0, 1, 0]), 2)
+
+
+@needs_native
+@pytest.mark.parametrize(("tokens", "dim"), [(1500, 300), (40, 200), (3, 600)])
+def test_the_native_experts_give_the_same_bits_on_any_threads(threads, tokens, dim):
+    key, (routed, matrices) = register(GroupedExperts("silu", Pointwise(True), True)), inputs(tokens, dim, 270, 5, 3)
+    results = []
+    for count in (1, 2, 7):
+        threads(count)
+        out = run_experts(key, routed, matrices)
+        results.append([out, *torch.autograd.grad(out, [*routed[:2], *matrices], out)])
+    assert all(torch.equal(*pair) for other in results for pair in zip(results[0], other, strict=True))
+
+
+@pytest.mark.parametrize("native", [False, pytest.param(True, marks=needs_native)])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_the_experts_of_each_rank_add_up_to_all(native, tokens):
+    grouped, (routed, matrices) = GroupedExperts("silu", Pointwise(native), native), inputs(tokens, 24, 16, 6, 3)
+    expected = looped(routed, matrices, "silu")
+    expected = [expected, *torch.autograd.grad(expected, [*routed[:2], *matrices], grad := torch.randn_like(expected))]
+    parts = []
+    with torch.no_grad():
+        for first in (0, 3):
+            held, mine = [each[first : first + 3] for each in matrices], routed.choices // 3 == first // 3
+            arrived = routed._replace(choices=(routed.choices - first).where(mine, 3))
+            out, kept = grouped.forward(arrived, held, int(mine.sum()))
+            parts.append([out, *grouped.backward(grad, arrived, held, kept)])
+    for index, pair in enumerate(zip(*parts, strict=True)):
+        torch.testing.assert_close(sum(pair) if index < 3 else torch.cat(pair), expected[index])
 
 
 @pytest.mark.cuda

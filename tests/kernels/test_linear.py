@@ -1,10 +1,12 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan.kernels.linear import Linear, Matmul
-from torchtitan.kernels.native.matmul import add_matmul, matmul
+from torchtitan.kernels.native.matmul import add_matmul, matmul, matmuls
 
 LIBRARIES = [Matmul(fuse=True), Matmul(use_native=True, fuse=True), Matmul(use_native=True)]
 LIBRARIES.append(Matmul(fuse=True, join_weights=False))
@@ -31,6 +33,21 @@ def test_the_native_matmul_takes_any_sizes_and_strides(m, k, n, left_layout, rig
     torch.testing.assert_close(total.double(), start + expected, rtol=0, atol=2e-4)
 
 
+@given(
+    st.lists(
+        st.tuples(sizes, sizes, st.lists(st.tuples(sizes, layouts), min_size=1, max_size=3)), min_size=1, max_size=3
+    )
+)
+def test_native_matmuls_at_once_equal_each_alone(sums):
+    lefts = [[LAYOUTS[layout](m, k) for k, layout in terms] for m, _, terms in sums]
+    rights = [[LAYOUTS[layout](k, n) for k, layout in terms] for _, n, terms in sums]
+    found = matmuls([*itertools.chain(*lefts)], [*itertools.chain(*rights)], [len(each) for each in lefts])
+    for result, left, right in zip(found, lefts, rights, strict=True):
+        assert torch.equal(result, matmul(left, right))
+        expected = torch.cat(left, dim=1).double() @ torch.cat(right).double()
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=4e-4)
+
+
 def test_the_native_matmul_gives_the_same_bits_on_any_threads(threads):
     left, right, results = torch.randn(600, 1100).T, torch.randn(600, 300), []
     for count in (1, 2, 5):
@@ -48,6 +65,9 @@ def test_the_native_matmul_checks_its_arguments():
     for total in (square[1:], square.clone().T):
         with pytest.raises(ValueError, match="matmul needs"):
             add_matmul(total, square, square)
+    for counts in ([], [1], [2, 0], [3, -1]):
+        with pytest.raises(ValueError, match="counts that cover"):
+            matmuls([square] * 2, [square] * 2, counts)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])

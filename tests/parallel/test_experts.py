@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from tests.helpers import case_id, ranks_of, tiny
-from tests.parity import Table, tiered
+from tests.parity import Table, each, tiered
 from torchtitan.kernels import dispatch
 from torchtitan.parallel import expert
 from torchtitan.runtime.fork import run_ranks
@@ -142,6 +142,29 @@ def test_the_shared_expert_runs_while_tokens_and_gradients_travel():
     for events, kept in run_ranks(2, "cpu", order_of_work, tiny(**case, model__moe__n_shared_experts=1)):
         assert events == "start start shared wait wait start wait " + "start wait start start shared wait wait"
         assert kept == 0
+
+
+def rows_sent(world, config):
+    """By rank: the rows that it was sent, and the tokens that have an expert there."""
+    job, found, send = build_job(config, world), [], expert._AllToAll.send
+
+    def counted(dispatcher, routed):
+        sent = send(dispatcher, routed)
+        owners = routed.choices // dispatcher.held
+        found.append((sent[0].sent, [int((owners == rank).any(1).sum()) for rank in range(world.size)]))
+        return sent
+
+    with mock.patch.object(expert._AllToAll, "send", counted):
+        job.step(job.feed.next())
+    return found[0]
+
+
+def test_a_token_travels_once_to_each_rank_of_its_experts():
+    case = SPARSE | {"layers": 1, "shard": 2, "ep": 2, "local": 6}
+    configs = [tiny(**case, debug__moe_force_load_balance=even) for even in (False, True)]
+    for (sent, tokens), even in run_ranks(2, "cpu", each, rows_sent, configs):
+        assert sent == tokens and 6 * 36 < sum(sent) < 2 * 6 * 36
+        assert even == ([6 * 36] * 2,) * 2
 
 
 def with_idle_experts(world, config):

@@ -70,10 +70,10 @@ def test_the_formula_agrees_with_the_dry_run(case):
 def test_all_to_all_traffic_is_what_theory_says(index, tokens, calls, forwards):
     """`tokens` are a rank's in one call of a sparse layer, and `calls` counts those over all ranks of a pipeline."""
     result, ep = estimated(**CASES[index]), CASES[index]["ep"]
-    rows, counts = 8 * tokens, 64 * 8
-    # There and back in bfloat16, and each row's float32 weight, or its gradient, one way.
-    each_pass = rows * (2 * 2048 * 2 + 4)
-    expected = calls * (forwards * (each_pass + counts) + each_pass) * (ep - 1) // ep
+    rows, counts = min(8, ep) * tokens, ep * 2 * 8
+    # There and back in bfloat16. In float32, the weights and the choices go there, and the weights' gradients back.
+    each_pass, routing = rows * 2 * 2048 * 2, rows * 8 * 4
+    expected = calls * (forwards * (each_pass + 2 * routing + counts) + each_pass + routing) * (ep - 1) // ep
     assert sum(rank.traffic["ep"] for rank in result.footprints) == expected
 
 

@@ -65,9 +65,10 @@ class GroupedExperts:
             return combined_matmul(rows, matrices, permutation.bounds, permutation.tokens(), len(permutation.rows))
         return permutation.summed(grouped_matmul(rows, matrices, permutation.bounds, False))
 
-    def forward(self, routed: Routed, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        """The result, and what backward needs."""
+    def forward(self, routed: Routed, matrices: Sequence[Tensor], rows: int | None = None) -> tuple[Tensor, Any]:
+        """The result, and what backward needs. With `rows`, only so many choices are of these experts."""
         permutation = Permutation.of(routed.choices, len(matrices[0]))
+        permutation = permutation if rows is None else permutation.first(rows)
         gate, up = self._project(routed.x, matrices, permutation)
         hidden = self.pointwise.weighted_gate(self.activation, gate, up, permutation.sorted(routed.weights))
         out = self._combined([hidden], [matrices[1].mT], permutation)

@@ -21,6 +21,10 @@ class Permutation(NamedTuple):
         bounds = torch.searchsorted(experts, torch.arange(n_experts + 1, device=order.device))
         return cls(order, rows.view(choices.shape), bounds)
 
+    def first(self, count: int) -> "Permutation":
+        """Without the choices of `n_experts`, which stand for none. The others number `count`."""
+        return self._replace(order=self.order[:count])
+
     def tokens(self) -> Tensor:
         """[rows]: each row's token."""
         return self.order // self.rows.size(1)
@@ -31,6 +35,10 @@ class Permutation(NamedTuple):
 
     def summed(self, rows: Tensor) -> Tensor:
         """[rows, width] to [tokens, width]."""
+        if len(self.order) < self.rows.numel():
+            places, indices = self.order.sort()
+            starts = torch.arange(len(self.rows), device=places.device) * self.rows.size(1)
+            return F.embedding_bag(indices, rows, torch.searchsorted(places, starts), mode="sum")
         if self.rows.size(1) == 1:
             return rows.index_select(0, self.rows[:, 0])
         return F.embedding_bag(self.rows, rows, mode="sum")
@@ -40,4 +48,4 @@ class Permutation(NamedTuple):
         return values.flatten()[self.order, None]
 
     def unsorted(self, values: Tensor) -> Tensor:
-        return values.flatten()[self.rows]
+        return values.new_zeros(self.rows.numel()).index_copy_(0, self.order, values.flatten()).view(self.rows.shape)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -44,7 +45,7 @@ class _Transfer:
 
 
 class _Trip(NamedTuple):
-    """One dispatch. Experts are numbered rank by rank, so rows that are sorted by expert are sorted by rank too."""
+    """One dispatch. A row is one token on its way to one rank, and the rows are sorted by rank."""
 
     group: dist.ProcessGroup
     permutation: Permutation
@@ -60,7 +61,7 @@ class _Trip(NamedTuple):
 
 @dataclass(frozen=True)
 class _AllToAll:
-    """To the experts of a rank, each row that arrives is a token with one choice."""
+    """A token travels once to each rank that holds any of its experts, and their weighted sum travels back."""
 
     own: GroupedExperts
     held: int  # experts, on each rank
@@ -69,24 +70,25 @@ class _AllToAll:
     round_robin: bool
 
     def send(self, routed: Routed) -> Any:
-        ranks, held = self.group.size(), self.held
-        permutation = Permutation.of(routed.choices, ranks * held)
-        leaving = permutation.bounds.diff().view(ranks, held)
+        ranks, owners = self.group.size(), (routed.choices // self.held).sort().values
+        repeated = owners.diff(prepend=torch.full_like(owners[:, :1], -1)) == 0
+        permutation = Permutation.of(owners.masked_fill(repeated, ranks), ranks)
+        chosen = owners.new_zeros(ranks).scatter_add_(0, owners.flatten(), torch.ones_like(owners).flatten())
+        leaving = torch.stack([permutation.bounds.diff(), chosen], dim=1)
         dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=self.group)
-        sizes = torch.stack([leaving, arriving]).sum(-1).cpu()  # the layer's one wait for the device
-        if self.round_robin:  # fake ranks and fake tensors have no counts to read
-            arriving = leaving[self.group.rank()].repeat(ranks)
-            trip = _Trip(self.group, permutation, *self._in_turn(routed.choices.numel(), held))
-        else:
-            trip = _Trip(self.group, permutation, *sizes.tolist())
-        transfers = trip.there(permutation.spread(routed.x)), trip.there(permutation.sorted(routed.weights))
-        rows = torch.arange(sum(trip.received), device=leaving.device)
-        return trip, *transfers, torch.searchsorted(arriving.flatten().cumsum(0), rows, right=True) % held
+        sizes = torch.cat([leaving[:, :1], arriving], dim=1).cpu()  # the layer's one wait for the device
+        # Fake ranks and fake tensors have no counts to read.
+        sent, received, rows = self._in_turn(*routed.choices.shape) if self.round_robin else sizes.T.tolist()
+        trip = _Trip(self.group, permutation.first(sum(sent)), sent, received)
+        routing = torch.cat([routed.weights, routed.choices.to(routed.weights.dtype)], dim=1)
+        return trip, *(trip.there(trip.permutation.spread(each)) for each in (routed.x, routing)), sum(rows)
 
     def forward(self, sent: Any, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        trip, x, weights, experts = sent
-        arrived = Routed(x.wait(), weights.wait(), experts[:, None])
-        out, kept = self.own.forward(arrived, matrices)
+        trip, x, routing, rows = sent
+        weights, choices = routing.wait().chunk(2, dim=1)
+        own = choices.long() - self.group.rank() * self.held
+        arrived = Routed(x.wait(), weights, own.where((own >= 0) & (own < self.held), self.held))
+        out, kept = self.own.forward(arrived, matrices, rows)
         return trip.permutation.summed(trip.back(out).wait()), (trip, arrived, kept)
 
     def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any) -> tuple[Any, list[Tensor]]:
@@ -97,11 +99,13 @@ class _AllToAll:
 
     def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
         permutation, grad_rows, grad_weights = returning
-        return permutation.summed(grad_rows.wait()), permutation.unsorted(grad_weights.wait())
+        return permutation.summed(grad_rows.wait()), permutation.summed(grad_weights.wait())
 
-    def _in_turn(self, rows: int, held: int) -> tuple[list[int], list[int]]:
-        """What is sent and received if every rank deals its rows out to the experts in turn."""
-        ranks = self.group.size()
-        each, extra = divmod(rows, ranks * held)
-        sent = [each * held + min(held, max(0, extra - rank * held)) for rank in range(ranks)]
-        return sent, [sent[self.group.rank()]] * ranks
+    def _in_turn(self, tokens: int, top_k: int) -> tuple[list[int], list[int], list[int]]:
+        """The tokens that are sent and received, and the choices among those, if every rank routes as `in_turn`."""
+        ranks, rank = self.group.size(), self.group.rank()
+        experts = ranks * self.held
+        owners = (np.arange(tokens)[:, None] + np.arange(top_k) * experts // top_k) % experts // self.held
+        owners.sort()
+        sent = np.bincount(owners[np.diff(owners, prepend=-1) > 0], minlength=ranks).tolist()
+        return sent, [sent[rank]] * ranks, [int((owners == rank).sum())] * ranks

@@ -64,7 +64,7 @@ def _experts(recipe: Recipe, widths: Widths, value: int, fused: bool) -> _Half:
     tokens, layout = work.tokens_at_once(recipe), recipe.layout
     gathered = tokens * value * recipe.shape.dim
     rows, hidden = gathered * widths.routed_rows, tokens * value * widths.expert_hidden
-    arrived = rows * (layout.ep > 1)
+    arrived = gathered * widths.sent_rows
     router = 4 * tokens * (recipe.shape.dim / layout.tp * (value != 4) + 2 * widths.scores)  # in float32
     kept = router + gathered * widths.gathers_for_mlp * (layout.tp > 1) + arrived + 2 * hidden
     # The gradients of the hidden channels peak before those of the weights exist, which the caller adds.

@@ -192,7 +192,7 @@ class _Time:
             size = keys * ((2 * kind.number + rest) * self.value + 4 * kind.number)
             in_context += self._ring(size, layout.cp, layout.tp, 3 * kind.number + rest)
             if kind.sparse:
-                in_experts = (4 * kind.number + 2 * kind.recomputed) * self._all_to_all(widths.routed_rows * sequence)
+                in_experts = (4 * kind.number + 2 * kind.recomputed) * self._all_to_all(widths.sent_rows * sequence)
         seconds = self._ring(count * sequence, layout.tp, 1, count)
         if recipe.config.parallelism.enable_async_tensor_parallel:
             seconds *= 1 - _ASYNC_HIDES

@@ -32,6 +32,7 @@ class Widths:
     experts: float  # the weights of the routed experts that the rank computes with
     active_experts: float  # of those, per token
     routed_rows: float  # that reach those experts, per token and with an even load
+    sent_rows: float  # by all-to-all, per token, if its experts lie on as many ranks as they can
     expert_hidden: float  # the channels of their hidden layers
     scores: float  # the router's
 
@@ -94,6 +95,7 @@ def _routed(layer: LayerCost, tp: int, ep: int, gathers: bool) -> dict[str, floa
         "experts": layer.n_experts * layer.expert_weights / (tp if gathers else ep),
         "active_experts": layer.top_k * layer.expert_weights / tp,
         "routed_rows": layer.top_k / (1 if gathers else tp),
+        "sent_rows": min(layer.top_k, ep) / tp * (ep > 1),
         "expert_hidden": layer.top_k * layer.expert_width / tp,
         "scores": layer.n_experts / tp,
     }

@@ -74,7 +74,7 @@ struct Window {
 // One thread's scratch space and steps. A name that ends in `_t` is [channel][query]; the others are [row][channel].
 struct Worker {
   const Problem& p;
-  const i64 tile = QUERIES * p.padded, tile_t = p.dim * ROW, slots = std::min(KEPT_TILES, p.key_tiles);
+  const i64 tile = QUERIES * p.padded, tile_t = p.padded * ROW, slots = std::min(KEPT_TILES, p.key_tiles);
   Buffer q{tile}, q_t{tile_t}, grad{tile}, grad_t{tile_t}, sums{tile}, sums_t{tile_t};
   Buffer kept{slots * 2 * KEYS * p.padded}, scores{KEYS * ROW}, grad_scores{KEYS * ROW};
   std::vector<i64> in_slot = std::vector<i64>(slots, -1);
@@ -101,11 +101,11 @@ struct Worker {
   void read_queries(const Tensor& from, i64 b, i64 h, const Window& w, float* to, float* to_t, float factor = 1) {
     read(from, b, h, w.top, w.rows, to, factor);
     std::fill(to + w.rows * p.padded, to + tile, 0.f);
-    transpose(to, p.padded, to_t, ROW, QUERIES, p.dim);
+    transpose(to, p.padded, to_t, ROW, QUERIES, p.padded);
   }
 
   void write_sums(const Tensor& to, i64 b, i64 h, const Window& w, float factor = 1) {
-    transpose(sums_t, ROW, sums, p.padded, p.dim, w.rows);
+    transpose(sums_t, ROW, sums, p.padded, p.padded, w.rows);
     write(sums, to, b, h, w.top, w.rows, factor);
   }
 

@@ -70,7 +70,7 @@ class Router(Wrappable):
             biased = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(-2)
         decisions.append((biased, choices := top_k(biased, spec.top_k)))
         if self.round_robin:
-            choices = in_turn(choices.numel(), spec.n_experts, choices.device).view(choices.shape)
+            choices = in_turn(choices.numel() // spec.top_k, spec, choices.device).view(choices.shape)
         if not with_margin:
             return choices, None
         gaps = [
@@ -110,8 +110,10 @@ def top_k(scores: Tensor, count: int) -> Tensor:
     return torch.cat(chosen, dim=-1)
 
 
-def in_turn(choices: int, n_experts: int, device: torch.device) -> Tensor:
-    return torch.arange(choices, device=device) % n_experts
+def in_turn(tokens: int, spec: RouterSpec, device: torch.device) -> Tensor:
+    """A token's experts lie as far apart as they can, so that it travels to as many ranks as any could."""
+    apart = torch.arange(spec.top_k, device=device) * spec.n_experts // spec.top_k
+    return (torch.arange(tokens, device=device)[:, None] + apart) % spec.n_experts
 
 
 class _WithGradient(torch.autograd.Function):
