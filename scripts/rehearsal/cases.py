@@ -112,6 +112,7 @@ CASES = [
     Case("qwen3-30b-tp-cp-compiled", "qwen3_30b_a3b", 32, SPARSE_TP | COMPILED),
     Case("olmoe-tp-alone", "olmoe_1b_7b", 8, SPARSE_TP | {"parallelism.expert_parallel_degree": 1}),
     Case("deepseek-16b-pipeline", "deepseek_v3_16b", 32, EVEN | _pipeline(2, "Interleaved1F1B"), "flash", layers=8),
+    Case("8b-node-compiled", "llama3_8b", 8, COMPILED),
     Case("8b-compiled", "llama3_8b", 64, COMPILED),
     Case("8b-masked", "llama3_8b", 64, MASKED, attention="flex"),
     Case("8b-chat", "llama3_8b", 64, CHATS, attention="flex", may_wait_in=("torchtitan/kernels/loss.py",)),

@@ -146,7 +146,7 @@ def main() -> int:
     options = parser.parse_args()
     cases = _chosen(options.cases)
     if options.list:
-        print(*(f"{case.name:<24}{case.command:<10}{case.file}.toml, {case.ranks} ranks" for case in cases), sep="\n")
+        print(*(f"{case.name:<26}{case.command:<10}{case.file}.toml, {case.ranks} ranks" for case in cases), sep="\n")
         return 0
     try:
         options.logs.mkdir(parents=True, exist_ok=True)
