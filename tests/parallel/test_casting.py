@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from torch.distributed.fsdp import FSDPModule
 
-from tests.helpers import case_id, tiny
+from tests.helpers import ROOT, case_id, tiny
 from tests.parity import each, tiered
-from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
 from torchtitan.verify.trace import trace_job
@@ -21,7 +20,7 @@ SLOW = [
     {"in_backward": True, "training__max_norm": 0},
     {"optimizer__name": "Muon", "training__z_loss_weight": 0.01},
     {"reference": True, "dropout": 0.2, "recompute": "full"},
-    {"compile__enable": True, "compile__backend": "aot_eager", "recompute": "full"},
+    {"compile__enable": True, "compile__backend": "aot_eager"},
     {"compile__enable": True, "compile__backend": "aot_eager", "compile__enable_compiled_autograd": True},
 ]
 if importlib.util.find_spec("torchao"):
@@ -44,13 +43,17 @@ def test_casting_gives_the_bits_of_fsdp(case):
         assert np.array_equal(found.gradients[name].values, gradient.values), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
         {"training__enable_cpu_offload": True},
         {"local": 4, "parallelism__fsdp_keep_unsharded": "weights"},
+        {"compile__enable": True, "compile__backend": "aot_eager", "recompute": "full"},
+        {"model__name": "gpt2", "plugins": ROOT / "examples" / "gpt2.py"},
     ],
     ids=case_id,
 )
-def test_a_setting_of_fsdp_keeps_it(case):
-    assert check_recipe(tiny(**SMALL | case), 1).needs_fsdp
+def test_a_job_that_casts_would_not_serve_keeps_fsdp(case):
+    ((sharded, _),) = run_ranks(1, "cpu", traced, tiny(**SMALL | case))
+    assert sharded

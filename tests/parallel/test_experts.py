@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table, each, tiered
 from torchtitan.kernels import dispatch
+from torchtitan.models.layers.router import in_turn
 from torchtitan.parallel import expert
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local
@@ -157,6 +158,17 @@ def rows_sent(world, config):
     with mock.patch.object(expert._AllToAll, "send", counted):
         job.step(job.feed.next())
     return found[0]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 12])
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (5, 3), (31, 5), (24, 12)])
+def test_forced_balance_knows_its_counts_without_reading_them(ranks, tokens, top_k):
+    owners = in_turn(tokens, mock.Mock(n_experts=12, top_k=top_k), "cpu") // (12 // ranks)
+    sent = [int((owners == rank).any(1).sum()) for rank in range(ranks)]
+    assert sum(sent) == tokens * min(top_k, ranks)
+    for rank in range(ranks):
+        expected = sent, [sent[rank]] * ranks, [int((owners == rank).sum())] * ranks
+        assert expert._in_turn(tokens, top_k, 12 // ranks, ranks, rank) == expected
 
 
 def test_a_token_travels_once_to_each_rank_of_its_experts():

@@ -1,5 +1,6 @@
 """Expert parallelism: each rank holds some whole experts, and tokens travel to them and back by all-to-all."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -77,8 +78,10 @@ class _AllToAll:
         leaving = torch.stack([permutation.bounds.diff(), chosen], dim=1)
         dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=self.group)
         sizes = torch.cat([leaving[:, :1], arriving], dim=1).cpu()  # the layer's one wait for the device
-        # Fake ranks and fake tensors have no counts to read.
-        sent, received, rows = self._in_turn(*routed.choices.shape) if self.round_robin else sizes.T.tolist()
+        if self.round_robin:  # fake ranks and fake tensors have no counts to read
+            sent, received, rows = _in_turn(*routed.choices.shape, self.held, ranks, self.group.rank())
+        else:
+            sent, received, rows = sizes.T.tolist()
         trip = _Trip(self.group, permutation.first(sum(sent)), sent, received)
         routing = torch.cat([routed.weights, routed.choices.to(routed.weights.dtype)], dim=1)
         return trip, *(trip.there(trip.permutation.spread(each)) for each in (routed.x, routing)), sum(rows)
@@ -101,11 +104,12 @@ class _AllToAll:
         permutation, grad_rows, grad_weights = returning
         return permutation.summed(grad_rows.wait()), permutation.summed(grad_weights.wait())
 
-    def _in_turn(self, tokens: int, top_k: int) -> tuple[list[int], list[int], list[int]]:
-        """The tokens that are sent and received, and the choices among those, if every rank routes as `in_turn`."""
-        ranks, rank = self.group.size(), self.group.rank()
-        experts = ranks * self.held
-        owners = (np.arange(tokens)[:, None] + np.arange(top_k) * experts // top_k) % experts // self.held
-        owners.sort()
-        sent = np.bincount(owners[np.diff(owners, prepend=-1) > 0], minlength=ranks).tolist()
-        return sent, [sent[rank]] * ranks, [int((owners == rank).sum())] * ranks
+
+@functools.lru_cache
+def _in_turn(tokens: int, top_k: int, held: int, ranks: int, rank: int) -> tuple[list[int], list[int], list[int]]:
+    """The tokens that are sent and received, and the choices among those, if every rank routes as `in_turn`."""
+    experts = ranks * held
+    owners = (np.arange(tokens)[:, None] + np.arange(top_k) * experts // top_k) % experts // held
+    owners.sort()
+    sent = np.bincount(owners[np.diff(owners, prepend=-1) > 0], minlength=ranks).tolist()
+    return sent, [sent[rank]] * ranks, [int((owners == rank).sum())] * ranks

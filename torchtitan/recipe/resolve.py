@@ -97,11 +97,13 @@ class Recipe:
     @property
     def needs_fsdp(self) -> bool:
         """For mixed precision. Otherwise the one rank just casts its weights."""
-        settings = self.config.parallelism
+        config, settings = self.config, self.config.parallelism
         keeps = settings.fsdp_keep_unsharded != "none" and self.accumulates
-        asked = keeps or settings.fsdp_reshard_after_forward == "always" or self.config.training.enable_cpu_offload
+        asked = keeps or settings.fsdp_reshard_after_forward == "always" or config.training.enable_cpu_offload
+        # The casts lie outside a compiled block's checkpoint, which would keep them all for backward.
+        recomputes = config.compile.enable and config.activation_checkpoint.mode != "none"
         # A plugin's module may read its weights again in backward, as under a checkpoint of its own.
-        return self.layout.ranks > 1 or asked or family_of(self.shape).handwritten is not None
+        return self.layout.ranks > 1 or asked or recomputes or family_of(self.shape).handwritten is not None
 
     @property
     def accumulates(self) -> bool:
@@ -152,7 +154,10 @@ class Recipe:
                 "optimizer.early_step_in_backward cannot clip gradients: training.max_norm has no effect, and no "
                 "gradient norm is reported."
             )
-        if self.layout.dp_shard * self.layout.cp == 1 and parallelism.fsdp_reshard_after_forward != "default":
+        frees_casts = self.layout.ranks == 1 and parallelism.fsdp_reshard_after_forward == "always"
+        if frees_casts and self.config.training.mixed_precision_param != "float32":
+            notes.append("parallelism.fsdp_reshard_after_forward: on one rank, it only frees the bfloat16 weights.")
+        elif self.layout.dp_shard * self.layout.cp == 1 and parallelism.fsdp_reshard_after_forward != "default":
             notes.append("parallelism.fsdp_reshard_after_forward: little effect, since no weight is sharded by FSDP.")
         if parallelism.fsdp_keep_unsharded != "none" and not self.accumulates:
             notes.append("parallelism.fsdp_keep_unsharded: no effect, since a step has one accumulation step.")

@@ -42,6 +42,9 @@ def remedies(config: Config, on_gpu: bool) -> list[str]:
         'model.attention = "auto"': config.model.attention.lower() == "reference",
         "parallelism.disable_loss_parallel = false": parallelism.disable_loss_parallel,
         'parallelism.fsdp_reshard_after_forward = "default"': parallelism.fsdp_reshard_after_forward == "never",
+        'on one rank, parallelism.fsdp_reshard_after_forward = "always"': (
+            parallelism.fsdp_reshard_after_forward == "default" and training.mixed_precision_param != "float32"
+        ),
         f"training.local_batch_size below {training.local_batch_size}; with training.global_batch_size set, the "
         "result stays the same": training.local_batch_size > 1,
         'activation_checkpoint.mode = "full"': config.activation_checkpoint.mode != "full",
