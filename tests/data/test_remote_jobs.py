@@ -66,7 +66,8 @@ def assert_saved_its_last_step(tmp_path):
     assert (tmp_path / f"run/checkpoint/step-{max(rows(tmp_path / 'run'))}").is_dir()
 
 
-def test_the_watchdog_allows_a_rate_limit_and_a_stop_does_not_wait_for_one(tmp_path):
+def test_the_watchdog_allows_a_rate_limit_and_a_stop_does_not_wait_for_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOG_RANK", "0,1")  # either rank may be the only one to meet the limit
     with serving(tmp_path) as server, endless(server, tmp_path, 2, comm__train_timeout_seconds=3) as job:
         read_until(job, "step: ")
         server.outage = Outage(server.requests, 2, 429, {"Retry-After": 7})
