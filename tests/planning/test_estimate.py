@@ -29,7 +29,6 @@ PARAMETERS = 4 * BLOCK + 2 * EMBEDDING + DIM
 
 CASES = [
     {"precision": "float32"},
-    {"layers": 3},
     {"shard": 4},
     {"shard": 64, "recompute": "full"},
     {"shard": 8, "local": 4, "recompute": "selective", "selective": "op"},
@@ -45,6 +44,7 @@ CASES = [
     {"cp": 8, "seq_len": 2**19, "model__n_kv_heads": 32, "rotate": "alltoall", "recompute": "full", "layers": 2},
     {"cp": 2, "local": 8, "model__attention": "reference", "layers": 2},
     {"shard": 2, "optimizer__groups": "[{match='feed_forward', offload_state=true}]"},
+    {"layers": 3},
 ]
 SIZES_OF_8B = {
     "model__flavor": "debugmodel",
