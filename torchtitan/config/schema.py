@@ -466,6 +466,7 @@ class Validation(Section):
     freq: Count = key(10, "Steps between validations. The last step is always validated.")
     steps: CountOrAuto = key(-1, "How many batches of training's global size to score of each set; -1 is all.")
     score_ema: bool = key(True, "With `training.ema_decay`, also score the running average of the weights.")
+    prompts: list[str] = key([], "Texts that the job continues and prints at each validation.")
     tasks: list[Name] = key([], "Log-likelihood tasks of lm-evaluation-harness, scored at each validation.")
     task_include_path: Name | None = key(None, "A folder of your own task files.")
     task_limit: Count | None = key(None, "Score only the first so many documents of each task. Unset: all.")

@@ -30,6 +30,7 @@ from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.incremental import Echo, continuation
 from torchtitan.tokenizer.names import TokenNames
+from torchtitan.tokenizer.prompts import encode_prompt
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def generate(world: World, config: Config, request: Request) -> Generated:
         if request.chat:
             prompts, ends = chat_prompts(request, tokenizer, config.data.chat_date)
         else:
-            prompts, ends = [_encode(prompt, tokenizer) for prompt in request.prompts], set()
+            prompts, ends = [encode_prompt(prompt, tokenizer) for prompt in request.prompts], set()
         longest = max(map(len, prompts)) + request.max_new_tokens - 1
         resolved.shape.check_length(longest, "The prompt with --max-new-tokens")
         stop = _stop_tokens(request, tokenizer) | ends
@@ -120,16 +121,6 @@ def load_generator(
         head.weight = embedding.weight
     load_weights(dict(model.named_parameters()), list(saved_buffers(model).items()), opened, world)
     return TextGenerator(model, plan, tokenizer.vocab_size if tokenizer else shape.vocab_size, degree)
-
-
-def _encode(prompt: str, tokenizer: Tokenizer) -> list[int]:
-    """An empty prompt starts a document, as the model saw one start in training."""
-    ids, start = tokenizer.encode(prompt), tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
-    if ids and not tokenizer.adds_bos:
-        return ids
-    if start is None:
-        raise InputError("The prompt is empty, and the tokenizer has no BOS or EOS to start from. Give some text.")
-    return [start, *ids]
 
 
 def _stop_tokens(request: Request, tokenizer: Tokenizer) -> set[int]:

@@ -20,6 +20,8 @@ from torchtitan.runtime.mesh import Meshes
 
 # Adds to the totals, given a batch's index, this rank's share of it, and its tokens' scores, as in `kernels/score.py`.
 Tally = Callable[[Tensor, int, LocalBatch, Tensor], object]
+# Runs the last stage on its input, and returns what the tally gets in place of the scores.
+Output = Callable[[nn.Module, Tensor, LocalBatch], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,19 +34,23 @@ class Scorer:
     width: int
     _heads: dict[nn.Module, Head | None] = field(default_factory=dict)  # of a plugin's module, once known
 
-    def __call__(self, read: Callable[[int], LocalBatch], count: int, tally: Tally, size: int) -> Tensor:
+    def __call__(
+        self, read: Callable[[int], LocalBatch], count: int, tally: Tally, size: int, output: Output | None = None
+    ) -> Tensor:
         """`size` float64 totals, summed over all ranks. Each must give equally many batches, of one shape."""
         totals = torch.zeros(size, dtype=torch.float64, device=self.device)
         with torch.no_grad(), self._evaluating():
             self.model.runner.begin()  # a pipeline's copy of a tied embedding matrix is one update behind
-            for index, (batch, scores) in enumerate(self._relay(read, count)):
+            for index, (batch, scores) in enumerate(self._relay(read, count, output or self._score)):
                 tally(totals, index, batch, scores)
         for mesh in (self.meshes.dp_cp, self.meshes.pp):
             if mesh.size() > 1:
                 dist.all_reduce(totals, group=mesh.get_group())
         return totals
 
-    def _relay(self, read: Callable[[int], LocalBatch], count: int) -> Iterator[tuple[LocalBatch, Tensor]]:
+    def _relay(
+        self, read: Callable[[int], LocalBatch], count: int, output: Output
+    ) -> Iterator[tuple[LocalBatch, Tensor]]:
         """At tick t, stage s runs batch t - s, and then all send at once. No placement of stages can deadlock."""
         owners = self.pipeline.stage_ranks if self.pipeline else (0,)
         me, last = self.meshes.pp.get_local_rank(), len(owners) - 1
@@ -60,9 +66,7 @@ class Scorer:
             for stage in filter(modules.__contains__, active):
                 batch = read(tick - stage)
                 x = inputs.pop(stage) if stage else batch.tokens
-                outputs[stage] = (
-                    self._score(modules[stage], x, batch) if stage == last else modules[stage](x, *batch[1:])
-                )
+                outputs[stage] = output(modules[stage], x, batch) if stage == last else modules[stage](x, *batch[1:])
             if last in outputs:
                 yield batch, outputs[last]
             transfers = []

@@ -46,6 +46,8 @@ class Recipe:
     pipeline: PipelinePlan | None
     # By key: why `auto` chose the value that `config` has.
     reasons: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    # Whether no setting or checkpoint gave the global batch. `config` may have had it filled in since.
+    batch_follows_ranks: bool = dataclasses.field(default=False, compare=False)
 
     def settings_on(self, device_type: str) -> dict[str, Any]:
         """What a checkpoint records: the configuration, with the device and the FSDP degree that the job has."""
@@ -275,7 +277,7 @@ def _fitted(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
     batch, cost = resolve_batch(config.training, layout), family_of(shape).cost(shape)
     pipeline = resolve_pipeline(config.parallelism, cost, config.training.seq_len, batch.pass_size)
     check_float8(config, layout, batch, pipeline)
-    return Recipe(config, shape, layout, batch, pipeline)
+    return Recipe(config, shape, layout, batch, pipeline, batch_follows_ranks=config.training.global_batch_size == -1)
 
 
 def runnable_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool = True) -> Recipe:

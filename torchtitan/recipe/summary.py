@@ -65,6 +65,8 @@ def describe(recipe: Recipe) -> dict[str, str]:
         lines["batch"] = (
             f"by phase; {config.training.steps:,} steps, {recipe.timeline.tokens_after(config.training.steps):,} tokens"
         )
+    if recipe.batch_follows_ranks:
+        lines["batch"] += ". It follows the number of ranks, since training.global_batch_size is unset"
     if plan := recipe.pipeline:
         starts = ", ".join(stage[0].removesuffix(".attention") for stage in plan.stages[1:])
         lines["pipeline"] = f"{plan.schedule}, {plan.microbatches} microbatches, split before {starts}"

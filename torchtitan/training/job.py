@@ -62,6 +62,7 @@ from torchtitan.training.ema import RunningAverage
 from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.layer_stats import LayerStats
+from torchtitan.training.prompts import Prompts, open_prompts
 from torchtitan.training.step import TrainStep
 from torchtitan.training.tasks import Tasks, open_tasks
 from torchtitan.training.validation import Validation, open_validation, scorer_for
@@ -82,6 +83,7 @@ class Job:
     validation: Validation
     compile_seconds: float
     tasks: Tasks | None = None
+    prompts: Prompts | None = None
 
 
 def build_job(
@@ -116,6 +118,7 @@ def build_job(
     recipe = choose_on_all_ranks(dataclasses.replace(recipe, config=config), world, recorded)
     config = recipe.config
 
+    prompts = open_prompts(config, tokenizer)
     meshes = Meshes(recipe.layout, world.device.type)
     meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
     tasks = open_tasks(recipe, tokenizer, meshes, world)  # before the data, which can take long to tokenise
@@ -149,8 +152,22 @@ def build_job(
             connect_all_pairs(optimizer.exchange.all_to_all_groups, world.device)
     step = build_step(recipe, model, optimizer, meshes, world.device, seed)
     validation = Validation(recipe, scorer_for(model, recipe, meshes, world, dtype), held_out)
-    parts = tokenizer, model, optimizer, feed, step, validation
-    return Job(recipe, world, meshes, dtype, kernels, *parts, compile_seconds, tasks)
+    return Job(
+        recipe=recipe,
+        world=world,
+        meshes=meshes,
+        dtype=dtype,
+        kernels=kernels,
+        tokenizer=tokenizer,
+        model=model,
+        optimizer=optimizer,
+        feed=feed,
+        step=step,
+        validation=validation,
+        compile_seconds=compile_seconds,
+        tasks=tasks,
+        prompts=prompts,
+    )
 
 
 def with_balancing(model: ParallelModel, recipe: Recipe, meshes: Meshes, device: torch.device) -> ParallelModel:

@@ -59,6 +59,8 @@ class Metrics:
             score, ema = self._job.validation.run(), self._score_average()
             if self._job.tasks:
                 report.further.update(self._job.tasks.run(self._job.validation.scorer, report.step))
+            if self._job.prompts:
+                self._job.prompts.print(self._job.validation.scorer, report.step)
         settings, memory = self._job.recipe.config.validation, memory_use(self._job.world.device)
         sets = {name: _figures(each, ema and ema.sets[name]) for name, each in score.sets.items()}
         named = sets if settings.sources or settings.split else {}
