@@ -304,7 +304,11 @@ class Parallelism(Section):
 
 
 class Checkpoint(Section):
-    enable: bool = key(False, "Save, and resume from the newest good checkpoint.")
+    enable: bool | None = key(
+        None,
+        "`true`: save at intervals, and resume from the newest good checkpoint. Unset: save only when the job ends or "
+        "is stopped, and never resume. `false`: save nothing.",
+    )
     folder: Name = key("checkpoint", "Under the dump folder; or an absolute path, or a URL such as `s3://bucket/run`.")
     interval: Count = key(500, "Steps or seconds between saves. The last step is always saved.")
     interval_type: Literal["steps", "seconds"] = key("steps", "The unit of `interval`.")
@@ -331,9 +335,16 @@ class Checkpoint(Section):
     enable_ft_dataloader_checkpoints: bool = key(True, "Under TorchFT, each replica saves its place in the data.")
     accept_changes: list[Literal["model", "tokenizer", "dataset", "optimizer"]] = key(
         [],
-        "What may differ from the checkpoint on purpose. What no longer fits, such as other data, starts afresh. "
+        "What may differ from the checkpoint on purpose. New weights and other data start afresh. "
         "`tokenizer` also accepts token files that another one made.",
     )
+    reinitialize: list[Name] = key(
+        [], "Regular expressions for the checkpoint's trained tensors that may be discarded if they no longer fit."
+    )
+
+    @property
+    def saves(self) -> bool:
+        return self.enable is not False and not self.load_only
 
 
 class ActivationCheckpoint(Section):

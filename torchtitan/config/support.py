@@ -82,7 +82,9 @@ _OF_EXPERTS = (
 )
 # The split decides what is trained on, even while nothing is scored.
 _OF_VALIDATION = tuple(name for name in KEYS if name.startswith("validation.") and name != "validation.split")
-_LOADING = tuple(name for name in KEYS if name.startswith(("checkpoint.initial", "checkpoint.excl", "checkpoint.acc")))
+_OF_CHECKPOINT = tuple(name for name in KEYS if name.startswith("checkpoint.") and name != "checkpoint.enable")
+_LOADING = tuple(name for name in _OF_CHECKPOINT if name.split(".")[1].startswith(("initial", "excl", "acc", "reinit")))
+_OF_LAST_SAVE = ("checkpoint.folder", "checkpoint.last_save", "checkpoint.export_dtype", "checkpoint.load_only")
 
 
 def _sources(config: Config) -> list[tuple[str, str]]:
@@ -211,9 +213,14 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         "the split points are given by name",
     ),
     (
-        tuple(name for name in KEYS if name.startswith("checkpoint.") and name not in _LOADING),
+        tuple(name for name in _OF_CHECKPOINT if not name.startswith(_LOADING + _OF_LAST_SAVE)),
         lambda c: not (c.checkpoint.enable or c.checkpoint.create_seed_checkpoint),
         "checkpoint.enable is off",
+    ),
+    (
+        _OF_LAST_SAVE,
+        lambda c: c.checkpoint.enable is False and not c.checkpoint.create_seed_checkpoint,
+        "checkpoint.enable is false",
     ),
     (
         tuple(name for name in _LOADING if name != "checkpoint.accept_changes"),
