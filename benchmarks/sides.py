@@ -65,7 +65,7 @@ class Shape:
             "training.local_batch_size": self.micro_batch or self.batch,
             "training.global_batch_size": self.batch if self.micro_batch else -1,
             "training.mixed_precision_param": self.dtype,
-            "activation_checkpoint.mode": "none" if self.device == "cpu" else "auto",
+            "activation_checkpoint.mode": "auto",
             "debug.seed": 0,
         }
         if self.family != "llama3":  # so that every family has the same sizes
@@ -80,10 +80,12 @@ SHAPES = {
     "V": Shape(256, 4, 8, 4, 768, 49152, 512, 4),
     "M": Shape(576, 30, 9, 3, 1536, 49152, 512, 2),  # the sizes of SmolLM2-135M, untied
     "E": Shape(256, 4, 8, 4, 192, 2256, 512, 8, family="qwen3", experts=32, top_k=4),
+    "D": Shape(384, 6, 6, 2, 1024, 16384, 1024, 2),
+    "X": Shape(384, 4, 6, 2, 256, 8192, 512, 4, family="qwen3", experts=16, top_k=2),
     "G": Shape(2048, 16, 32, 8, 8192, 128256, 4096, 4, "cuda", "bfloat16"),
 }
-BASELINE = "transformers"
-OTHER_DTYPES = {f"torchtitan-{name}": (f"--training.mixed_precision_param={name}",) for name in ("auto", "bfloat16")}
+BASELINES = ("transformers", "transformers-compiled")
+OTHER_DTYPES = {f"torchtitan-{name}": (f"--training.mixed_precision_param={name}",) for name in ("float32", "bfloat16")}
 OURS: dict[str, tuple[str, ...]] = {
     "torchtitan": (),
     **OTHER_DTYPES,
@@ -92,7 +94,7 @@ OURS: dict[str, tuple[str, ...]] = {
     "torchtitan-float8": ("--compile.enable", "--model.converters=float8"),
     "torchtitan-reference": ("--debug.reference_kernels",),
 }
-SIDES = (*OURS, BASELINE, f"{BASELINE}-compiled")
+SIDES = (*OURS, *BASELINES)
 
 
 def allocate_as_in_training(config: Config) -> None:
@@ -119,7 +121,7 @@ def _ours(config: Config) -> Iterator[Step]:
 
 
 def _baseline(shape: Shape, compiled: bool) -> Step:
-    """The loop that a `transformers` user writes. Weights are float32 on both sides."""
+    """The `transformers` loop as its user would tune it. Weights are float32 on both sides."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.set_num_threads(thread_count(1))
@@ -149,8 +151,9 @@ def _baseline(shape: Shape, compiled: bool) -> Step:
 
 
 def open_side(side: str, shape: Shape) -> contextlib.AbstractContextManager[Step]:
-    if side not in OURS:
-        return contextlib.nullcontext(_baseline(shape, compiled=side != BASELINE))
+    if side in BASELINES:
+        keep_freed_memory()  # a user gets the same from MALLOC_MMAP_MAX_=0 and a large MALLOC_TRIM_THRESHOLD_
+        return contextlib.nullcontext(_baseline(shape, compiled=side == "transformers-compiled"))
     emulated = side == "torchtitan-float8" and shape.device == "cpu"
     return _ours(shape.config(*OURS[side], *(["--quantize.linear.float8.emulate"] if emulated else [])))
 

@@ -1,4 +1,4 @@
-"""Times a training step beside the `transformers` loop: `python -m benchmarks.step`.
+"""Times a training step beside a tuned `transformers` loop: `python -m benchmarks.step`.
 
 Only ratios from one run mean anything, since machines differ and drift.
 """
@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from benchmarks.sides import BASELINE, OTHER_DTYPES, SHAPES, SIDES, Process, Shape
-from benchmarks.targets import MEMORY, Comparison, Result, print_targets
+from benchmarks.sides import OTHER_DTYPES, SHAPES, SIDES, Process, Shape
+from benchmarks.targets import MEMORY, Comparison, Result, fastest_baseline, print_targets
 from torchtitan.models.families import FAMILIES
 from torchtitan.observe.metrics.peak import matmul_flops, peak_flops
-from torchtitan.runtime.device import device_name, has_bfloat16
+from torchtitan.runtime.device import device_name, dtype_name, has_bfloat16
 from torchtitan.runtime.place import thread_count
 
 WARM_UP_STEPS = 3
@@ -67,7 +67,7 @@ def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: i
     print(f"\nShape {name}, {setting}; limit {limit / 1e9:,.0f} GFLOP/s\n")
     print("| Loop | Step, s | Tokens/s | Speed-up | Share of the limit | MFU | Peak memory, MB | Memory ratio |")
     print("|-|-|-|-|-|-|-|-|")
-    baseline = results.get(BASELINE)
+    baseline = results.get(fastest_baseline(results) or "")
     for side in sides:
         if side not in results:
             print(f"| {side} | failed | | | | | | |")
@@ -75,7 +75,7 @@ def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: i
         seconds, memory, _ = result = results[side]
         ratios = (result.speed_up(baseline), f"{memory / baseline.peak_memory:.2f}") if baseline else ("", "")
         # The limit is that of the shape's dtype.
-        shares = [f"{shape.flops(share) / seconds / limit:.0%}" * (side not in OTHER_DTYPES) for share in (0.5, 1)]
+        shares = ["" if side in OTHER_DTYPES else f"{shape.flops(share) / seconds / limit:.0%}" for share in (0.5, 1)]
         print(
             f"| {side} | {seconds:.3f} | {shape.tokens / seconds:,.0f} | {ratios[0]} "
             f"| {shares[0]} | {shares[1]} "
@@ -88,7 +88,7 @@ def compare(name: str, shape: Shape, sides: Sequence[str], rounds: int, steps: i
 def grow(name: str, shape: Shape, steps: int) -> bool:
     one = dataclasses.replace(shape, batch=1)
     lengths = [dataclasses.replace(one, seq_len=factor * one.seq_len) for factor in (1, 5, 10)]
-    wider = [dataclasses.replace(one, experts=10 * one.experts)] * bool(one.experts)
+    wider = [dataclasses.replace(one, experts=10 * one.experts)] if one.experts else []
     print(f"\nShape {name} with one sequence, longer and deeper\n")
     print("| Sequence | Layers | Step, s | Peak memory, MB | Experts |\n|-|-|-|-|-|")
     ok = True
@@ -102,10 +102,10 @@ def grow(name: str, shape: Shape, steps: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["S", "V", "M", "E"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["D", "X", "S", "V", "M", "E"])
     parser.add_argument("--sides", nargs="*", choices=SIDES, help="default: all that suit the device")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=[None], help="default: the shape's")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the shape's")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the one that a job takes here")
     parser.add_argument("--batch", type=int, help="default: the shape's")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
     parser.add_argument("--steps", type=int, default=2, help="in each turn")
@@ -119,22 +119,24 @@ def main() -> None:
     ok, targeted = True, {}
     for name, family in itertools.product(arguments.shapes, arguments.families):
         shape = dataclasses.replace(SHAPES[name], family=family or SHAPES[name].family)
-        shape = dataclasses.replace(shape, dtype=arguments.dtype or shape.dtype, batch=arguments.batch or shape.batch)
+        default = dataclasses.replace(SHAPES[name], dtype=dtype_name("auto", torch.device(shape.device)))
+        shape = dataclasses.replace(shape, dtype=arguments.dtype or default.dtype, batch=arguments.batch or shape.batch)
         # A CPU only emulates float8, and a GPU has no room for the reference kernels' scores.
         # With no flag, a job is eager on a CPU and compiled on a GPU.
         if shape.device == "cpu":
-            unsuited = ["torchtitan-float8", "torchtitan-eager"]
+            unsuited = ["torchtitan-float8", "torchtitan-eager", f"torchtitan-{shape.dtype}"]
         else:
             unsuited = ["torchtitan-reference", "torchtitan-compiled", *OTHER_DTYPES]
         if shape.device == "cpu" and not has_bfloat16(torch.device("cpu")):
             unsuited.append("torchtitan-bfloat16")  # emulated, a step would take minutes
         if name == "M":  # all the sides at once would need over 25 GB
-            unsuited += ["torchtitan-auto", "torchtitan-compiled", "torchtitan-reference"]
+            unsuited += ["torchtitan-compiled", "torchtitan-reference"]
         sides = [side for side in SIDES if side not in unsuited] if arguments.sides is None else arguments.sides
         if sides:
             comparison = compare(name, shape, sides, arguments.rounds, arguments.steps)
             ok &= len(comparison.sides) == len(sides)
-            if name in MEMORY and shape == SHAPES[name] and {"torchtitan", BASELINE} <= comparison.sides.keys():
+            has_both = "torchtitan" in comparison.sides and fastest_baseline(comparison.sides)
+            if name in MEMORY and shape == default and has_both:
                 targeted[name] = comparison
         if arguments.growth and name != "M":  # ten times as deep, it would need over 20 GB
             ok &= grow(name, shape, arguments.steps)

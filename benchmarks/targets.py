@@ -3,18 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
+from benchmarks.sides import BASELINES, OTHER_DTYPES
 
-from benchmarks.sides import BASELINE
-from torchtitan.kernels.native import library
-from torchtitan.runtime.device import dtype_name, is_amd
-
-SPEED_UPS = {
-    "Intel with AVX-512": {"S": 1.65, "V": 1.8, "M": 1.4, "E": 1.7},
-    "AMD Zen 4 or later": {"S": 2.1, "V": 2.4, "M": 1.75, "E": 1.9},
-}
-MEMORY = {"S": 0.7, "V": 0.45, "M": 0.8, "E": 0.8}
-SHARE_OF_LIMIT = {"S": 0.72, "M": 0.8}
+SPEED_UP = 2
+MEMORY = {"S": 0.7, "V": 0.45, "M": 0.8, "E": 0.8, "D": 0.52, "X": 0.64}
+SHARE_OF_LIMIT = {"S": 0.72, "M": 0.8, "D": 0.68}
 DEFAULT_DTYPE = 0.95
 
 
@@ -26,8 +19,12 @@ class Result(NamedTuple):
     def speed_up(self, baseline: "Result") -> str:
         """With its range over the rounds."""
         ratios = [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=True)]
-        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" * (self is not baseline and len(ratios) > 1)
+        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if self is not baseline and len(ratios) > 1 else ""
         return f"{baseline.seconds / self.seconds:.2f}{spread}"
+
+
+def fastest_baseline(sides: Mapping[str, Result]) -> str | None:
+    return min((side for side in BASELINES if side in sides), key=lambda side: sides[side].seconds, default=None)
 
 
 class Comparison(NamedTuple):
@@ -35,31 +32,31 @@ class Comparison(NamedTuple):
     seconds_at_limit: float
 
     def figures(self) -> dict[str, str]:
-        ours, theirs = self.sides["torchtitan"], self.sides[BASELINE]
+        baseline = fastest_baseline(self.sides)
+        assert baseline is not None
+        ours, theirs = self.sides["torchtitan"], self.sides[baseline]
         figures = {
             "Speed-up": ours.speed_up(theirs),
+            "The faster loop": baseline,
             "Peak memory": f"{ours.peak_memory / theirs.peak_memory:.2f}",
             "Share of the limit": f"{self.seconds_at_limit / ours.seconds:.0%}",
+            "That loop's share": f"{self.seconds_at_limit / theirs.seconds:.0%}",
         }
-        if compiled := self.sides.get(f"{BASELINE}-compiled"):
-            figures["Speed-up over the compiled loop"] = ours.speed_up(compiled)
-        if narrow := self.sides.get("torchtitan-bfloat16"):
-            default = narrow if dtype_name("auto", torch.device("cpu")) == "bfloat16" else ours
-            figures["Default dtype over the faster"] = f"{min(ours.seconds, narrow.seconds) / default.seconds:.2f}"
+        if others := [self.sides[side].seconds for side in OTHER_DTYPES if side in self.sides]:
+            figures["Default dtype over the faster"] = f"{min(ours.seconds, *others) / ours.seconds:.2f}"
         return figures
 
 
 def print_targets(comparisons: Mapping[str, Comparison]) -> None:
     shapes = {name: each.figures() for name, each in comparisons.items()}
-    own = library.target() == "AVX512" and list(SPEED_UPS)[is_amd()]
-    targets: dict[str, dict[str, Mapping[str, object]]] = {
-        "Speed-up": {f"Target on {name}": row for name, row in SPEED_UPS.items() if own in (name, False)},
-        "Peak memory": {"Target": MEMORY},
-        "Share of the limit": {"Target": {name: f"{share:.0%}" for name, share in SHARE_OF_LIMIT.items()}},
-        "Default dtype over the faster": {"Target": dict.fromkeys(shapes, DEFAULT_DTYPE)},
+    targets: dict[str, Mapping[str, object]] = {
+        "Speed-up": dict.fromkeys(shapes, SPEED_UP),
+        "Peak memory": MEMORY,
+        "Share of the limit": {name: f"{share:.0%}" for name, share in SHARE_OF_LIMIT.items()},
+        "Default dtype over the faster": dict.fromkeys(shapes, DEFAULT_DTYPE),
     }
     print("\nBeside the targets\n\n| |", " | ".join(shapes), "|\n|-|" + "-|" * len(shapes))
     for measure in dict.fromkeys(measure for figures in shapes.values() for measure in figures):
-        found = {name: figures.get(measure, "") for name, figures in shapes.items()}
-        for label, row in {f"**{measure}**": found, **targets.get(measure, {})}.items():
-            print(f"| {label} |", " | ".join(str(row.get(name, "")) for name in shapes), "|")
+        print(f"| **{measure}** |", " | ".join(figures.get(measure, "") for figures in shapes.values()), "|")
+        if measure in targets:
+            print("| Target |", " | ".join(str(targets[measure].get(name, "")) for name in shapes), "|")
