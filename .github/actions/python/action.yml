@@ -4,7 +4,7 @@ description: Installs the pinned dependencies, with PyTorch's CPU build.
 runs:
   using: composite
   steps:
-    - uses: actions/setup-python@v5
+    - uses: actions/setup-python@v6
       with:
         python-version: "3.11"
         cache: pip

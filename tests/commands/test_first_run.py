@@ -1,0 +1,43 @@
+"""The README's first job."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, rows, run
+from torchtitan.config.loading import load_config
+from torchtitan.data.sample import read_sample, sample_files
+from torchtitan.recipe.resolve import check_recipe
+from torchtitan.recipe.summary import describe
+from torchtitan.tokenizer.loading import load_tokenizer
+
+FILE = ROOT / "train_configs" / "first_run.toml"
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
+def test_the_number_of_ranks_changes_neither_its_batch_nor_its_seed(ranks):
+    recipe = check_recipe(load_config([f"--job.config_file={FILE}"]), ranks, peek=False)
+    assert (recipe.batch.global_size, recipe.config.debug.seed) == (24, 0)
+    assert "follows the number of ranks" not in describe(recipe)["batch"]
+
+
+def test_a_job_whose_batch_follows_its_ranks_says_so():
+    assert "follows the number of ranks" in describe(check_recipe(load_config([]), 2, peek=False))["batch"]
+
+
+def unigram_entropy():
+    tokenizer = load_tokenizer(None)
+    tokens = [token for file in sample_files() for text in read_sample(file) for token in tokenizer.encode(text)]
+    shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
+    return -(shares * np.log(shares)).sum()
+
+
+@pytest.mark.slow
+def test_it_ends_far_below_the_unigram_entropy_and_prints_words(tmp_path):
+    result = run([ROOT / "run_llama_train.sh", f"--job.dump_folder={tmp_path}"], timeout=1200, CONFIG_FILE=str(FILE))
+    assert result.returncode == 0, result.stdout + result.stderr
+    *_, last = rows(tmp_path).values()
+    assert last["val_loss"] <= unigram_entropy() - 1.5
+    samples = re.findall(rf"sample step: {last['step']} .* -> (.*)", result.stdout)
+    assert len(set(re.findall("[a-z]{2,}", " ".join(samples)))) >= 10
