@@ -63,6 +63,7 @@ class SourceSpec:
     listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
     version_1: bool = False  # read as for a stream's checkpoint of that version
     split: Split | None = None  # none: all of its documents
+    in_pieces: bool = False  # whether long documents are divided, as in the positions of versions 1 to 3
     launch: str | None = field(default=None, compare=False, repr=False)  # random, and the same on all of a job's ranks
     is_debug: bool = True  # whether `sample` may stand in for a missing `c4_test`
     held_out: bool = False  # whether it is a set of its own in `[validation]`
@@ -81,6 +82,11 @@ class SourceSpec:
         """What decides its files."""
         address = " ".join(filter(None, [self.dataset, self.path]))
         return f"held out: {address}" if self.held_out and not self.named else address
+
+    @property
+    def pieces_key(self) -> str:
+        """The entry of a run's listings that says that it reads this source `in_pieces`."""
+        return f"in pieces: {self.address}"
 
     @property
     def old_files(self) -> bool:
@@ -133,7 +139,7 @@ class SourceSpec:
 
     def listed(self, listings: Mapping[str, Any]) -> "SourceSpec":
         without = tuple(other.listed(listings) for other in self.without)
-        return replace(self, listing=listings.get(self.address), without=without)
+        return replace(self, listing=listings.get(self.address), without=without, in_pieces=self.pieces_key in listings)
 
     def check(self, plugins_pending: bool = False) -> None:
         known = [*BUILT_IN, "c4_test", *ON_THE_HUB, *REGISTERED]
