@@ -88,7 +88,7 @@ class PackedSchedule(Schedule):
         assert self._buffer is not None
         if self._answers is None:  # it may have called itself, for a new epoch
             rows = []
-            for place, (_, reader, offset, length, skipped) in enumerate(self._buffer.tolist()):
+            for place, (_, reader, offset, length, skipped, *_) in enumerate(self._buffer.tolist()):
                 if not skipped:
                     waiting = self._reported[reader, offset, length]
                     rows += [(place, *answer) for answer in waiting.pop(0)]
