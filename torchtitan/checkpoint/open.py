@@ -102,7 +102,7 @@ def _open_foreign(folder: LocalFolder, name: str, model: Model, description: str
         try:
             with reported_as(InputError, f"Cannot read {path}"):
                 tokenizer = load_tokenizer(path)
-            check_tokenizer_fits(tokenizer.vocab_size, state.sizes["vocab_size"], path)
+            check_tokenizer_fits(tokenizer.needed_rows, state.sizes["vocab_size"], path)
             state = dataclasses.replace(state, tokenizer=tokenizer.files)
         except InputError:
             if model.tokenizer_path is None:  # else the user has replaced it
@@ -132,13 +132,13 @@ def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
     if config.model.tokenizer_path:
         tokenizer = load_tokenizer(config.model.tokenizer_path)
         tokenizer = as_first_read(state, tokenizer) or tokenizer
-        check_tokenizer_fits(tokenizer.vocab_size, shape.vocab_size, config.model.tokenizer_path)
+        check_tokenizer_fits(tokenizer.needed_rows, shape.vocab_size, config.model.tokenizer_path)
         if state.settings.get("data.chat_template"):
             tokenizer = tokenizer.with_templates(state.tokenizer)  # the one that the model has learned
     elif state.tokenizer:
         tokenizer = tokenizer_from(state.tokenizer)
     # A run on token files stores the default tokenizer, which may have nothing to do with them.
-    if tokenizer is None or tokenizer.vocab_size > shape.vocab_size:
+    if tokenizer is None or tokenizer.needed_rows > shape.vocab_size:
         return ResolvedModel(config, shape, None)
     tokenizer = with_template(tokenizer, config.data.chat_template)
     return ResolvedModel(config, shape, tokenizer.for_rope(getattr(shape, "rope_scaling", None)))

@@ -228,7 +228,7 @@ def _no_documents(spec: SourceSpec) -> InputError:
 
 
 def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
-    if vocab_size < tokenizer.vocab_size:
+    if vocab_size < tokenizer.needed_rows:
         raise InputError(
             f"model.vocab_size = {vocab_size} is smaller than the tokenizer's {tokenizer.vocab_size}. "
             "Raise it, or leave it unset."

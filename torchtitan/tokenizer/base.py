@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from torchtitan.tokenizer.settings import CHAT_TEMPLATE, NAMED_TEMPLATES, Settings
+from torchtitan.tokenizer.settings import CHAT_TEMPLATE, NAMED_TEMPLATES, Settings, settings_of
 
 TEMPLATES = (CHAT_TEMPLATE, NAMED_TEMPLATES)
 
@@ -42,6 +42,19 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
+
+    @property
+    def needed_rows(self) -> int:
+        """The fewest rows of an embedding that it fits.
+
+        Its last ids may lie beyond them, as Gemma 3's image token does, if they are special tokens that neither frame
+        a document nor appear in a chat template.
+        """
+        templates = "".join(self.files.get(name, "") for name in TEMPLATES)
+        templates += str(settings_of(self.files).get("chat_template", ""))
+        spare = {token for name, token in self.special_ids.items() if name not in templates}
+        spare -= {self.bos_id, self.eos_id}
+        return next((token + 1 for token in reversed(range(self.vocab_size)) if token not in spare), 0)
 
     def is_byte_fallback(self, token: int) -> bool:
         """Whether it is a byte such as `<0xE7>`. A run of those is decoded as a whole, and is valid or not as one."""

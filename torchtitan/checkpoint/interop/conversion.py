@@ -45,7 +45,7 @@ def plan_export(
             f"This model cannot be written for Hugging Face: model.moe.bias_update_rate = {shape.moe_bias_update_rate} "
             f"gives its routers a bias, which those of a {architecture.class_name} lack. Set it to 0."
         )
-    if tokenizer is None or tokenizer.vocab_size > shape.vocab_size:
+    if tokenizer is None or tokenizer.needed_rows > shape.vocab_size:
         logger.warning("The export will have no tokenizer: none is known that fits. Name one as model.tokenizer_path.")
         tokenizer = None
     forced = architecture.tokenizer_class
