@@ -49,6 +49,7 @@ class _Template:
     def __init__(self, sandboxed: Sandboxed, origin: str, tokenizer: Tokenizer, with_tools: bool) -> None:
         self._sandboxed, self._origin, self._tools = sandboxed, origin, ToolFormat(sandboxed, with_tools)
         self._special = _longest_of(list(tokenizer.special_ids))
+        self.render_as_given = sandboxed.render
         self._names = list(tokenizer.special_ids)
         self._passes_trial = functools.lru_cache(_KEPT_SHAPES)(self._try)
 
@@ -158,6 +159,14 @@ class ChatEncoder:
     def prompt(self, conversation: Mapping[str, Any]) -> list[int]:
         """Up to where the assistant's next turn begins."""
         return self._tokens(self._template(conversation).render(conversation, prompts=True)).ids
+
+    def text(self, conversation: Mapping[str, Any], prompts: bool = True) -> str:
+        """What the template renders. With `prompts`, it ends where the assistant's next turn begins."""
+        return self._template(conversation).render_as_given(conversation, prompts)
+
+    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        """For what `text` gave: the name of every special token becomes its id. It adds no BOS or EOS."""
+        return [each.ids for each in self._with_names.encode_batch(list(texts), add_special_tokens=False)]
 
     def _template(self, conversation: Mapping[str, Any]) -> _Template:
         return self._with_tools if conversation.get("tools") else self._without_tools
