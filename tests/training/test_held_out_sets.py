@@ -8,9 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import case_id, ranks_of, tiny
+from tests.jobs import refusal
 from tests.parity import each, plain
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import ValidationSource
+from torchtitan.data.names import training_sources, validation_sources
+from torchtitan.data.sample import sample_files
+from torchtitan.data.sources import open_corpus
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
@@ -108,3 +112,18 @@ def test_held_out_documents_are_never_trained_on(tmp_path):
 def test_bad_sets_are_refused(sources, message):
     with pytest.raises(InputError, match=message):
         check_recipe(with_sets(tiny(validation__enable=True), sources), 1)
+
+
+def test_a_held_out_copy_of_a_source_is_refused(tmp_path):
+    trained, copy = (write(tmp_path / name, SETS["prose"]) for name in ("a.jsonl", "b.jsonl"))
+    job = {"dataset": None, "data": trained, "data__cache_dir": tmp_path / "cache", "model__vocab_size": 2304}
+    error = refusal(tmp_path / "run", **job, validation__enable=True, validation__dataset_path=copy)
+    assert "is a copy of data that the job trains on" in error
+
+
+def test_the_default_held_out_set_has_other_documents_than_the_default_data(tmp_path):
+    config = tiny(dataset="sample", validation__enable=True, data__cache_dir=tmp_path)
+    specs = (*training_sources(config), *validation_sources(config).values())
+    trained, held_out = (open_corpus(spec, config.data, TOKENIZER, 2304) for spec in specs)
+    assert 10_000 < held_out.size < trained.size / 2
+    assert not set(sample_files()) & set(sample_files(held_out=True))

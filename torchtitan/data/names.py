@@ -221,7 +221,8 @@ def validation_sources(config: Config) -> dict[str, SourceSpec]:
     """The sets that a training job scores."""
     if not config.validation.enable:
         return {}
-    default = SourceSpec(None, None, config.data.text_field, "validation.dataset", "validation.dataset_path")
+    keys = ("validation.dataset", "validation.dataset_path")
+    default = SourceSpec(None, None, config.data.text_field, *keys, held_out=True)
     return held_out_sources(config) or {default.label: default}
 
 

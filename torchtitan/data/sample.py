@@ -7,10 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _SHORTEST = 80
+_HELD_OUT_PACKAGES = ("collections", "http", "json", "logging", "urllib")
 
 
-def sample_files() -> list[Path]:
+def sample_files(held_out: bool = False) -> list[Path]:
+    """Training reads the library's single modules, and a held-out set reads some of its packages."""
     library = Path(sysconfig.get_path("stdlib"))
+    if held_out:
+        return [path for package in _HELD_OUT_PACKAGES for path in sorted(library.glob(f"{package}/*.py"))]
     modules = [path for path in sorted(library.glob("*.py")) if not path.name.startswith("_sysconfig")]
     return [*library.glob("pydoc_data/topics.py"), *modules]
 

@@ -141,7 +141,7 @@ def _open(
         _check_vocabulary(tokenizer, vocab_size)
         return _own_side(spec, dataset_text(spec, data, cached if to_cache else streamed))
 
-    files = local_files(spec, hub_id, data) if spec.path else sample_files()
+    files = local_files(spec, hub_id, data) if spec.path else sample_files(spec.held_out)
     if kind_of(files[0]) == TOKENS:
         if streaming and data.streaming:
             logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")

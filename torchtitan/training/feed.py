@@ -109,6 +109,10 @@ class Feed:
         return self._blend.fingerprint
 
     @property
+    def source_fingerprints(self) -> set[str]:
+        return {source.samples.fingerprint for source in self._blend.sources}
+
+    @property
     def listings(self) -> Listings:
         return self._blend.listings
 

@@ -123,7 +123,7 @@ def build_job(
     meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
     tasks = open_tasks(recipe, tokenizer, meshes, world)  # before the data, which can take long to tokenise
     feed = open_feed(recipe, tokenizer, meshes, world, data)
-    held_out = open_validation(recipe, tokenizer, world, feed.fingerprint, feed.listings, feed.has_conversations)
+    held_out = open_validation(recipe, tokenizer, world, feed)
     sets, specs = held_out.sets if held_out else {}, validation_sources(config)
     corpora = [*feed.corpora, *(each.corpus for each in sets.values())]
     with world.raise_on_all_ranks():

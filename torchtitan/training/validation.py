@@ -7,16 +7,14 @@ import torch
 
 from torchtitan.data.held_out import HeldOut, open_sets
 from torchtitan.data.names import SourceSpec, validation_sources
-from torchtitan.data.remote.listings import Listings
-from torchtitan.errors import InputError, RunError
+from torchtitan.errors import InputError, RunError, shown
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.recipe.resolve import Recipe
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.training.feed import open_in_turn
+from torchtitan.training.feed import Feed, open_in_turn
 from torchtitan.training.scoring import HeldOutSets, Score
 
 
@@ -55,19 +53,21 @@ class Validation:
         return self.held_out.score(self.scorer, config.parallelism, config.validation.local_batch_size)
 
 
-def open_validation(
-    recipe: Recipe, tokenizer: Tokenizer, world: World, trained_on: str, listings: Listings, masks: bool = False
-) -> HeldOutSets | None:
-    """`trained_on` is the fingerprint of the training data. `masks` says that attention keeps conversations apart."""
+def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, feed: Feed) -> HeldOutSets | None:
     config, settings = recipe.config, recipe.config.validation
     if not settings.enable:
         return None
-    specs = {name: spec.listed(listings) for name, spec in validation_sources(config).items()}
+    specs = {name: spec.listed(feed.listings) for name, spec in validation_sources(config).items()}
     # By the global batch, so that the layout does not decide which windows are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
-    sets = open_on_all_ranks(specs, recipe, tokenizer, world, settings.seq_len or config.training.seq_len, most, masks)
-    if any(each.fingerprint == trained_on for each in sets.values()):
-        logger.warning("Validation reads the training data. Set validation.dataset_path for a held-out score.")
+    seq_len = settings.seq_len or config.training.seq_len
+    sets = open_on_all_ranks(specs, recipe, tokenizer, world, seq_len, most, feed.has_conversations)
+    for name, each in sets.items():
+        if each.corpus is not None and each.fingerprint in feed.source_fingerprints:
+            raise InputError(
+                f"The held-out set {shown(name)} is a copy of data that the job trains on. Name other data in "
+                f"{specs[name].path_key}, or hold out a share of the training data with validation.split."
+            )
     return HeldOutSets(sets, tokenizer, recipe.shape.vocab_size)
 
 
