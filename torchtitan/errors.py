@@ -5,11 +5,16 @@ import json
 import re
 from collections.abc import Iterable
 
+from torchtitan.redaction import public_values, without_secrets
+
 
 class RunError(Exception):
-    """The run cannot go on, for a reason that the message gives in full."""
+    """The run cannot go on, for a reason that the message gives in full. The message holds no URL's secret."""
 
     status = 1
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in arguments))
 
 
 class InputError(RunError, ValueError):
@@ -65,5 +70,5 @@ def _could_mean(given: str, name: str) -> bool:
 
 def shown(value: object, limit: int = 80) -> str:
     """A user's value, short enough for one line of a message."""
-    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    text = str(value).lower() if isinstance(value, bool) else without_secrets(repr(public_values(value)))
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator, Mapping
 
 from torchtitan.errors import InputError, RunError
+from torchtitan.redaction import without_secrets
 
 _ERRNO_NAMES = (
     "EAGAIN EBUSY EDQUOT EHOSTDOWN EHOSTUNREACH EINTR EIO ENETDOWN ENETRESET ENETUNREACH ENFILE ENOBUFS ENOLCK ENOLINK "
@@ -79,7 +80,7 @@ def _status_is_transient(error: BaseException) -> bool | None:
 
 
 def gist(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    return " ".join(without_secrets(str(error)).split())[:300].rstrip(".") or type(error).__name__
 
 
 def root_gist(error: BaseException) -> str:

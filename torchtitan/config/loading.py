@@ -12,6 +12,7 @@ from torchtitan.config.files import read_layers
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.keys import KEYS, TOKEN_FORMS, fewest_ranks, flatten, is_set, nest, value_of
 from torchtitan.config.plugins import import_plugins
+from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import Setting, may_be_a_plugins, plugin_setting
 from torchtitan.errors import InputError, shown
@@ -96,6 +97,8 @@ def build_config(settings: Mapping[str, Setting]) -> Config:
 
 
 def to_toml(config: Config) -> str:
+    """With no secret of any URL."""
+    config = public_config(config)
     exclude = {"job": {"config_file"}, "model": {name.removeprefix("model.") for name in _left_open(config)}}
     if not config.model.moe.model_dump(exclude_none=True):
         exclude["model"].add("moe")

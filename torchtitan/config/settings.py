@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from torchtitan.config.aliases import ALIASES
 from torchtitan.config.keys import KEYS, PLUGIN_KEYS, bare_type
 from torchtitan.errors import InputError, either, nearest, shown
+from torchtitan.redaction import remember_secrets
 
 NAMES = [*KEYS, *ALIASES]
 SECTIONS = {name.rsplit(".", depth)[0] for name in NAMES for depth in range(1, name.count(".") + 1)}
@@ -80,6 +81,7 @@ def plugin_setting(setting: Setting) -> Setting:
 
 
 def make_setting(name: str, value: Any, origin: str) -> Setting:
+    remember_secrets(value)
     if may_be_a_plugins(name):
         return Setting(name, value, name, origin)
     if name not in NAMES:

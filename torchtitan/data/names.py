@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torchtitan.config.data import TokenDtype
 from torchtitan.config.schema import Config
-from torchtitan.data.files import is_url
 from torchtitan.data.registry import BUILT_IN, REGISTERED
 from torchtitan.data.splits import Wanted
 from torchtitan.errors import InputError, either, shown
-from torchtitan.faults import exists
+from torchtitan.redaction import public
+from torchtitan.storage.locations import HubName, is_hub_id, is_url
 
 # As `owner/name:configuration:split`.
 ON_THE_HUB = {
@@ -19,26 +19,7 @@ ON_THE_HUB = {
     "c4_validation": "allenai/c4:en:validation",
     "wikipedia": "wikimedia/wikipedia:20231101.en:train",
 }
-HUB_ID = re.compile(
-    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:@\s]+))?"
-    r"(:(?P<configuration>[^:@]*)(:(?P<split>[^:@]*))?)?(?(revision)|(@(?P<last>[^:@\s]+))?)"
-)
 OLD_FILES = {"old_files": True}  # the listing of a local source that is read as `old_files.py` says
-
-
-class HubName(NamedTuple):
-    repository: str
-    revision: str | None
-    configuration: str | None
-    split: str
-
-    @classmethod
-    def parse(cls, text: str) -> "HubName | None":
-        """`owner/name@revision:configuration:split`. The revision may also come last."""
-        if not (found := HUB_ID.fullmatch(text)):
-            return None
-        revision = found["revision"] or found["last"]
-        return cls(found["repository"], revision, found["configuration"] or None, found["split"] or "train")
 
 
 class Split(NamedTuple):
@@ -75,7 +56,7 @@ class SourceSpec:
 
     @property
     def label(self) -> str:
-        return self.alias or self.dataset or self.path or "sample"
+        return public(self.alias or self.dataset or self.path or "sample")
 
     @property
     def address(self) -> str:
@@ -109,9 +90,9 @@ class SourceSpec:
         """The repository on the hub, or else the host."""
         if self.hub_name:
             return self.hub_name.repository
-        scheme, _, rest = (self.path or "").partition("://")
+        scheme, _, rest = public(self.path or "").partition("://")
         parts = re.split("[/@]", rest)
-        return "/".join(parts[1:3]) if scheme == "hf" else rest.partition("/")[0].rpartition("@")[2]
+        return "/".join(parts[1:3]) if scheme == "hf" else rest.partition("/")[0]
 
     @property
     def named(self) -> HubName | None:
@@ -154,17 +135,12 @@ class SourceSpec:
             )
         if not self.dataset or self.name in known or plugins_pending:
             return
-        if not HUB_ID.fullmatch(self.dataset):
+        if not HubName.parse(self.dataset):
             raise InputError(
                 f"{self.dataset_key} = {shown(self.dataset)} is unknown. Use {either(known)}; a hub id, as "
                 f"owner/name@revision:configuration:split; or a name that job.plugins registers. For your own files, "
                 f"set {self.path_key} instead."
             )
-
-
-def is_hub_id(path: str) -> bool:
-    """PyTorch's torchtitan takes a mirror's id as the path."""
-    return bool(HUB_ID.fullmatch(path)) and not exists(path.partition("/")[0])
 
 
 def training_sources(config: Config) -> list[SourceSpec]:

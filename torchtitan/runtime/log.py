@@ -6,8 +6,20 @@ import sys
 from typing import TextIO
 
 from torchtitan.errors import InputError, shown
+from torchtitan.redaction import without_secrets
 
 logger = logging.getLogger("torchtitan")
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """It filters the logger, so that every handler gets the clean line."""
+    record.msg, record.args = without_secrets(record.getMessage()), None
+    if record.exc_info:
+        record.exc_text = without_secrets(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+logger.addFilter(_hide_secrets)
 
 
 def logging_ranks() -> set[int]:

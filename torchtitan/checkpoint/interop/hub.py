@@ -1,8 +1,6 @@
 """Models on the Hugging Face hub, by id. No torch here."""
 
 import contextlib
-import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,22 +8,20 @@ from typing import Any
 from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
-
-_ID = re.compile(r"(hf://)?(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+from torchtitan.storage import locations
+from torchtitan.storage.locations import HUB_SCHEME, HubName
 
 
 def is_hub_id(location: str) -> bool:
-    """`owner/name`, with an optional `@revision`. A folder called `owner` makes it a path, unless `hf://` leads."""
-    match = _ID.fullmatch(location)
-    return match is not None and (location.startswith("hf://") or not _exists(match["owner"]))
+    """`owner/name`, with an optional `@revision`. With `hf://` before it, it is never taken for a path."""
+    name = location.removeprefix(HUB_SCHEME)
+    return ":" not in name and bool(HubName.parse(name)) and (name != location or locations.is_hub_id(name))
 
 
-def _exists(path: str) -> bool:
-    try:
-        os.stat(path)
-    except OSError as error:
-        return is_passing(error)  # then reading the path reports it
-    return True
+def _parse(location: str) -> HubName:
+    name = HubName.parse(location.removeprefix(HUB_SCHEME))
+    assert name
+    return name
 
 
 def at_commit(location: str, commit: str) -> str:
@@ -36,10 +32,9 @@ def cached(location: str, files: Sequence[str]) -> Path | None:
     """The folder in the hub's cache that holds all of those files, if there is one. It makes no request."""
     from huggingface_hub import try_to_load_from_cache
 
-    match = _ID.fullmatch(location)
-    assert match
+    name = _parse(location)
     with contextlib.suppress(OSError, ValueError):  # a download will say why
-        found = [try_to_load_from_cache(match["repository"], file, revision=match["revision"]) for file in files]
+        found = [try_to_load_from_cache(name.repository, file, revision=name.revision) for file in files]
         if all(isinstance(path, str) for path in found):
             return Path(found[0]).parents[files[0].count("/")]
     return None
@@ -55,14 +50,13 @@ def download(location: str, patterns: Sequence[str]) -> Path:
                 advance()
             return super().update(n)
 
-    match = _ID.fullmatch(location)
-    assert match
+    name = _parse(location)
     quiet = len(patterns) == 1 and not utils.are_progress_bars_disabled()
     try:
         if quiet:
             utils.disable_progress_bars()
-        options = {"revision": match["revision"], "allow_patterns": list(patterns), "tqdm_class": Advancing}
-        return Path(snapshot_download(match["repository"], **options))
+        options = {"revision": name.revision, "allow_patterns": list(patterns), "tqdm_class": Advancing}
+        return Path(snapshot_download(name.repository, **options))
     except errors.GatedRepoError:
         cause = "it is gated. Accept its terms on the hub, and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):

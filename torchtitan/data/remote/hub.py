@@ -13,7 +13,7 @@ import datasets
 from huggingface_hub import HfApi, HfFileSystem, errors
 
 from torchtitan.data.files import ARROW, JSON, MAX_CARD_BYTES, PARQUET, TABLE, TEXT, kind_of, select
-from torchtitan.data.names import HubName, SourceSpec
+from torchtitan.data.names import SourceSpec
 from torchtitan.data.remote.hub_session import patient_hub
 from torchtitan.data.remote.listing import Listing
 from torchtitan.data.remote.records import is_network_fault
@@ -22,6 +22,7 @@ from torchtitan.data.remote.transport import GATED
 from torchtitan.errors import InputError, RunError, either, shown
 from torchtitan.faults import gist, is_passing
 from torchtitan.runtime.log import logger
+from torchtitan.storage.locations import HubName
 
 # Options in a dataset's card that change no text, or that our readers find out by themselves.
 _HARMLESS = {"name", "version", "data_dir", "data_files", "description", "features", "sep", "delimiter", "sample_by"}
