@@ -56,6 +56,9 @@ class Job(Section):
     device: Literal["auto", "cpu", "cuda"] = key("auto", "`auto` uses CUDA if it is available.")
     print_config: bool = key(False, "Log the resolved configuration.")
     save_config_file: str | None = key(None, "Also write it as JSON to this file under the dump folder.")
+    stored_without_secrets: list[Name] = key(
+        [], "A stored configuration lists the data URLs that have lost a user, password or query. They are not read."
+    )
     use_for_integration_test: bool = key(False, "Accepted from older files; has no effect.")
     plugins: list[str] = key([], "Python modules or files to import first.")
     custom_config_module: str = key("", "A module that adds keys of its own.")
