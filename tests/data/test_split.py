@@ -39,18 +39,13 @@ def write(path, texts):
     return path
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "txt"])
-def test_the_cache_and_a_stream_hold_out_the_same_documents(tmp_path, kind):
+def test_the_cache_and_a_stream_hold_out_the_same_documents(tmp_path):
     texts = [f"Document number {n % 900}." for n in range(1000)]
-    path, data = tmp_path / f"a.{kind}", Data(cache_dir=str(tmp_path / "cache"))
-    write(path, texts) if kind == "jsonl" else path.write_text(" ".join(f"word {n}" for n in range(40000)))
+    path, data = write(tmp_path / "a.jsonl", texts), Data(cache_dir=str(tmp_path / "cache"))
     trained, held = (texts_in(open_corpus(side(path, 0.2, each), data, TOKENIZER, VOCAB)) for each in (False, True))
     assert not {*trained} & {*held}
     assert 0.1 < len(held) / (len(held) + len(trained)) < 0.3
-    if kind == "jsonl":
-        assert sorted(trained + held) == sorted(texts)
-    else:
-        assert sum(map(len, trained + held)) == path.stat().st_size
+    assert sorted(trained + held) == sorted(texts)
 
     streaming = Data(cache_dir=data.cache_dir, streaming=True)
     stream = open_data(side(path, 0.2, False), streaming, TOKENIZER, VOCAB)

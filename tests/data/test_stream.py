@@ -38,12 +38,6 @@ def private_registry():
     registry.REGISTERED.update(before)
 
 
-def test_a_plain_text_file_is_divided_into_documents(tmp_path):
-    text = " ".join(f"w{index}" for index in range(4000))
-    (tmp_path / "a.txt").write_text(text)
-    assert "".join(Reader(data=tmp_path, seq_len=8000, data__shuffle=False, **STREAM).documents(1)[:3]) == text
-
-
 @pytest.mark.parametrize("change", [{"debug__seed": 8}, {"data__shuffle": False}])
 def test_a_resume_under_another_order_seeks_in_the_right_files(tmp_path, log, change):
     texts = documents(1500)

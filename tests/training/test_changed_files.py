@@ -1,6 +1,8 @@
 """What a job trains on when its files have masks, change, or are listed otherwise than when it began."""
 
 import os
+import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,14 +13,14 @@ from tests.jobs import SAVING, finish, refusal
 from torchtitan import register_dataset
 from torchtitan.config.data import Data
 from torchtitan.data import contents
-from torchtitan.data.blend import open_blend
-from torchtitan.data.names import OLD_FILES, SourceSpec, held_out_sources
+from torchtitan.data.names import SourceSpec
 from torchtitan.data.registry import REGISTERED
-from torchtitan.data.saved_position import SavedData
 from torchtitan.data.sources import open_corpus, open_data
 from torchtitan.errors import InputError
-from torchtitan.recipe.schedule import timeline_of
-from torchtitan.runtime.log import logger
+from torchtitan.recipe.resolve import runnable_recipe
+from torchtitan.runtime.fork import run_ranks
+from torchtitan.runtime.mesh import Meshes
+from torchtitan.training.feed import open_feed
 from torchtitan.training.preview import preview_step
 
 
@@ -51,14 +53,49 @@ def test_a_resume_notices_a_small_edit_of_a_streams_only_file(tmp_path, monkeypa
         return open_data(SourceSpec(path=str(file)), Data(streaming=True), tokenizer(), 2256)
 
     before = contents.contents_of(first := opened())
+    before = contents.FirstHash(first, before).contents() if is_large else before
     with monkeypatch.context() as patch:
         patch.setattr(contents, "hash_file", None)  # an unchanged file is not read
+        patch.setattr(contents, "_hash_group", None)
         assert contents.contents_of(opened(), before) == before
     file.write_text(file.read_text().replace("doc500:", "new500:"))
     text = opened()
     assert text.identity == first.identity
-    with pytest.raises(InputError, match="too large to have been hashed" if is_large else r"has changed .*a\.jsonl"):
+    with pytest.raises(InputError, match=r"has changed .*a\.jsonl"):
         contents.check_contents("a", text, before, contents.contents_of(text, before), accepted=False)
+
+
+def test_a_large_source_resumes_after_a_copy_and_hashes_only_what_was_touched(tmp_path, monkeypatch):
+    monkeypatch.setattr(contents, "HASHED_TOKENS", 0)
+    monkeypatch.setattr(contents, "MOST_GROUPS", 4)
+    folder = save_shards(tmp_path / "tokens", 8)
+
+    def opened(path):
+        return open_corpus(SourceSpec(path=str(path)), Data(), tokenizer(), 2256)
+
+    unhashed = contents.contents_of(opened(folder))
+    before = contents.FirstHash(opened(folder), unhashed).contents()
+    copy = opened(shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy))
+    contents.check_contents("a", copy, before, contents.contents_of(copy, before), accepted=False)
+    with pytest.raises(InputError, match="before the run had hashed them"):
+        contents.check_contents("a", copy, unhashed, contents.contents_of(copy, unhashed), accepted=False)
+
+    os.utime(folder / "005.npy", (0, 0))
+    monkeypatch.setattr(contents, "_hash_group", hash_group := mock.Mock(wraps=contents._hash_group))
+    contents.check_contents("a", opened(folder), before, contents.contents_of(opened(folder), before), accepted=False)
+    assert [file.name for call in hash_group.call_args_list for file in call.args[0]] == ["004.npy", "005.npy"]
+
+
+def test_a_checkpoint_has_the_digests_of_a_large_source(tmp_path):
+    config = tiny(**on_text(data=save_shards(tmp_path / "tokens", 3)))
+    saved = run_ranks(1, "cpu", state_of_a_large_source, config)[0]
+    assert [bool(digest) for _, digest in saved["sources"][0]["contents"]["groups"]] == [True] * 3
+
+
+def state_of_a_large_source(world, config):
+    recipe = runnable_recipe(config, world.size, tokenizer().vocab_size)
+    with mock.patch.object(contents, "HASHED_TOKENS", 0):
+        return open_feed(recipe, tokenizer(), Meshes(recipe.layout, "cpu"), world).state()
 
 
 def test_a_plugins_held_out_set_is_never_stale(tmp_path):
@@ -83,31 +120,6 @@ def test_held_out_text_of_a_local_copy_is_never_stale(tmp_path):
         file.write_text(file.read_text().replace("doc500:", word))
         corpus = open_corpus(SourceSpec("c4", str(file)), Data(cache_dir=str(tmp_path)), tokenizer(), 2256)
         assert word in tokenizer().decode(corpus.read([0], 20_000, False).tokens[0].tolist())
-
-
-@pytest.mark.parametrize("case", ["split", "mask"])
-def test_a_run_that_began_with_the_old_files_goes_on_with_them_and_says_so(tmp_path, monkeypatch, case):
-    (folder := tmp_path / "data").mkdir()
-    np.save(folder / "token_ids.npy", np.arange(500))
-    np.save(folder / ("val.npy" if case == "split" else "labels_mask.npy"), np.arange(500) % 2)
-    np.save(tmp_path / "all.npy", np.concatenate([np.load(file) for file in sorted(folder.iterdir())]))
-    first = Reader(data=tmp_path / "all.npy")
-    first.steps(1)
-    state = first.state() | {"format_version": 2}
-    assert Reader(data=folder).blend.fingerprint != first.blend.fingerprint
-    monkeypatch.setattr(logger, "warning", (warnings := []).append)
-    resumed, config = Reader(data=folder), tiny(**on_text(data=folder))
-    for _ in range(2):  # also from a checkpoint that the resumed job saves
-        warnings.clear()
-        saved = SavedData(state, first.blend.fingerprint)
-        resumed.blend = open_blend(config, tokenizer(), 2256, timeline_of(config, resumed.size), saved=saved)
-        resumed.blend.restore(state)
-        assert resumed.blend.fingerprint == first.blend.fingerprint and not resumed.blend.masked
-        assert (resumed.steps(1) == first.steps(1)).all()
-        assert "A new run would leave out 1 files" in warnings[0]
-        state = resumed.state()
-    (side,) = held_out_sources(tiny(**on_text(data=folder), validation__split=0.1)).values()
-    assert side.listed(resumed.blend.listings).listing == OLD_FILES
 
 
 def test_the_loss_counts_only_what_a_mask_leaves_in_on_any_layout(tmp_path):

@@ -1,7 +1,7 @@
 """The local files of a source, less those that a held-out set names."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torchtitan.config.data import Data
@@ -52,8 +52,38 @@ def note_held_out(spec: SourceSpec, other: SourceSpec, shared: list[str], count:
         logger.warning(f"Leaving out {len(shared):,} files of {spec.label} that {key} holds out, such as {shared[0]}.")
 
 
+def places_passed_over(spec: SourceSpec, named: HubName | None, files: Sequence[Path]) -> frozenset[int]:
+    """Returns the places among a run's `old_files` of those that a new run would leave out."""
+    if not (spec.path and (spec.old_files or spec.version_1)) or spec.held_out or (spec.split and spec.split.held_out):
+        return frozenset()
+    try:
+        wanted = find_files(spec.path, spec.path_key, wanted=spec.wanted(named), quiet=True)
+    except InputError:  # the files leave the choice open, and this run has made it
+        wanted = list(files)
+    kept = {*map(identity_of, wanted)}
+    kept -= {identity_of(file) for other in spec.without for file in held_out_files(other, spec)}
+    return checked_places(spec, [identity_of(file) not in kept for file in files])
+
+
+class AllHeldOutError(InputError):
+    """Of a source that a resumed run has been training on."""
+
+
+def checked_places(spec: SourceSpec, is_passed_over: Sequence[bool]) -> frozenset[int]:
+    """Returns the places of the files that a resumed source passes over, and refuses if that is all of them."""
+    if all(is_passed_over):
+        raise AllHeldOutError(
+            f"Every file that this run reads of {spec.label} is held out, so nothing is left to train on. To go on "
+            "training on them, name other data in [validation]; the run then resumes where it was."
+        )
+    return frozenset(place for place, flag in enumerate(is_passed_over) if flag)
+
+
 def difference_from_old(spec: SourceSpec, named: HubName | None, data: Data) -> str | None:
-    """What a new run does otherwise than one that began with `old_files`, as the rest of "A new run would"."""
+    """What a new run would use that one with `old_files` does not, as the rest of "A new run would".
+
+    It is empty if they differ only in files that are passed over, and None if they do not differ.
+    """
     try:
         old = old_files(spec, named, data.keep_duplicate_files)
     except InputError:
@@ -62,10 +92,6 @@ def difference_from_old(spec: SourceSpec, named: HubName | None, data: Data) -> 
         new = local_files(spec, named, data, quiet=True)
     except InputError as error:
         return f"be refused ({str(error).rstrip('.')})"
-    changes = {
-        "leave out": sorted({*old} - {*new}),
-        "also read": sorted({*new} - {*old}),
-        "apply the loss masks of": [file for file in new if mask_of(file)],
-    }
+    changes = {"also read": sorted({*new} - {*old}), "apply the loss masks of": [file for file in new if mask_of(file)]}
     parts = [f"{verb} {len(files):,} files, such as {files[0]}" for verb, files in changes.items() if files]
-    return ", and ".join(parts) or None
+    return ", and ".join(parts) if parts or old != new else None

@@ -1,6 +1,7 @@
 """Opens the data that the configuration names."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,14 +10,15 @@ from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.files import TABLE, TEXT, TOKENS, files_at, is_url, kind_of
 from torchtitan.data.names import HubName, SourceSpec, is_hub_id
-from torchtitan.data.readers.documents import Reading
+from torchtitan.data.passing_over import note_passed_over, without_cached_shards, without_token_files
+from torchtitan.data.readers.documents import OLD_PIECE
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.sample import sample_files
-from torchtitan.data.source_files import difference_from_old, local_files
+from torchtitan.data.source_files import difference_from_old, local_files, places_passed_over
 from torchtitan.data.split import text_side, token_side
-from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
+from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity, digest_of
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import encode, reading_for
 from torchtitan.data.tokens.formats import open_token_files
@@ -29,8 +31,7 @@ from torchtitan.tokenizer.loading import load_tokenizer
 
 # Where PyTorch's torchtitan keeps it.
 C4_TEST_FOLDER = Path("tests/assets/c4_test")
-# A stream divides a plain text file into documents of this many characters.
-STREAMED_PIECE = 2**13
+_PLAIN_TEXT = re.compile(r"\.te?xt(\.\w+)?($|[?#])", re.IGNORECASE)
 _PROBED_TOKENS, _PROBED_CHARACTERS = 2**16, 2**20
 
 
@@ -68,6 +69,7 @@ def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size:
     if spec.name == "synthetic":
         return Probe("random tokens")
     opened = _open(spec, data, tokenizer, vocab_size, streaming=True)
+    note_passed_over(spec.label, opened)
     if isinstance(opened, Corpus):
         opened.read([0], _PROBED_TOKENS, documents=False)
         return Probe(f"{opened.size:,} tokens", token_files=opened.file_count, corpus=opened)
@@ -132,14 +134,19 @@ def _open(
     spec.check()
     hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
     field = spec.text_field
-    streamed = Reading(field, STREAMED_PIECE, between_words=True, messages=data.messages_field)
-    # With a split, the cache must hold the documents that a stream would.
-    cached = streamed if spec.split else reading_for(tokenizer, field, data.messages_field)
+    in_pieces = (spec.in_pieces or spec.old_files or spec.version_1) and bool(
+        spec.split or streaming or (_through_datasets(spec) and not to_cache)
+    )
+    reading = reading_for(tokenizer, field, data.messages_field)
+    if in_pieces:
+        reading = reading._replace(piece_size=OLD_PIECE, between_words=True, apart=True)
+    elif spec.split:
+        reading = reading._replace(tail_share=spec.split.share, only_tail=spec.split.held_out)
     if _through_datasets(spec):
         from torchtitan.data.remote.text import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
-        return _own_side(spec, dataset_text(spec, data, cached if to_cache else streamed))
+        return _own_side(spec, dataset_text(spec, data, reading), in_pieces)
 
     files = local_files(spec, hub_id, data) if spec.path else sample_files(spec.held_out)
     if kind_of(files[0]) == TOKENS:
@@ -148,10 +155,10 @@ def _open(
         dtype = spec.token_dtype or data.token_dtype
         tokens = open_token_files(spec.path or "", files, tokenizer, dtype, masks=not spec.old_files)
         corpus = Corpus(spec.label, tokens, vocab_size)
-        return _corpus(spec, token_side(corpus, spec.split) if spec.split and corpus.size else corpus)
+        corpus = without_token_files(corpus, places_passed_over(spec, hub_id, files))
+        return _corpus(spec, token_side(corpus, spec.split, in_pieces) if spec.split and corpus.size else corpus)
 
     _check_vocabulary(tokenizer, vocab_size)
-    reading = streamed if streaming else cached
     variant = f"field {field}" if spec.path else "sample"
     variant += f" messages {data.messages_field}" * (data.messages_field != MESSAGES)
     is_sampled = streaming or bool(spec.split and data.streaming)  # a stream never reads all of the files
@@ -161,7 +168,9 @@ def _open(
             return sampled_identity(files, variant)
         return content_identity(files, variant, cache_folder(data.cache_dir))
 
-    text = _own_side(spec, files_text(files, reading, identity) if spec.path else sample_text(files, identity()))
+    text = files_text(files, reading, identity) if spec.path else sample_text(files, identity())
+    text = text._replace(passed_over=places_passed_over(spec, hub_id, files))
+    text = _own_side(spec, text, in_pieces) if streaming or spec.split else text
     text = text._replace(sampled=files) if is_sampled and spec.path else text
     return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
 
@@ -173,7 +182,13 @@ def change_of_files(spec: SourceSpec, data: Data) -> str | None:
     return difference_from_old(spec, _as_plain_files(spec).named or HubName.parse(spec.dataset or ""), data)
 
 
-def _own_side(spec: SourceSpec, text: Text) -> Text:
+def has_text_files(text: Text) -> bool:
+    return any(map(_PLAIN_TEXT.search, text.names))
+
+
+def _own_side(spec: SourceSpec, text: Text, in_pieces: bool) -> Text:
+    if not in_pieces and has_text_files(text):  # the plain identity is that of their pieces
+        text = text._replace(identity=digest_of(text.identity, "whole files"))
     return text_side(text, spec.split) if spec.split else text
 
 
@@ -204,7 +219,7 @@ def _cached(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer, voca
         return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)
 
     tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough, find_chat, spec.launch)
-    return _corpus(spec, Corpus(spec.label, [tokens], vocab_size))
+    return _corpus(spec, without_cached_shards(Corpus(spec.label, [tokens], vocab_size), text))
 
 
 def _corpus(spec: SourceSpec, corpus: Corpus) -> Corpus:

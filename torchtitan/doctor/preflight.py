@@ -7,15 +7,18 @@ import logging
 import logging.handlers
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
+from torchtitan.data.earlier_runs import as_trained
 from torchtitan.data.itinerary import Itinerary
 from torchtitan.data.names import SourceSpec, training_sources, validation_sources
 from torchtitan.data.remote.listings import Listings, still_valid
+from torchtitan.data.saved_position import SavedData
 from torchtitan.data.sources import Probe, estimated_tokens, probe_source
 from torchtitan.data.tokens.fitness import check_tokenizer
 from torchtitan.doctor import room
@@ -68,6 +71,8 @@ class _Job:
         self._config, self._ranks = config, ranks
         self._tokenizer: Tokenizer | None = None
         self._listings: Listings = {}
+        self._saved: SavedData | None = None
+        self._settings: Mapping[str, Any] = {}  # of the run that it resumes
         self._lenient = False
         self.recipe: Recipe | None = None
         self.sources: list[Probe] = []
@@ -81,6 +86,8 @@ class _Job:
         self._config = inherited_config(self._config, start, world)
         if start.step is not None and (saved := start.checkpoint.state.progress) and saved.data:
             self._listings = still_valid(self._config, saved.data.get("listings", {}))
+            if "dataloader" not in self._config.checkpoint.exclude_from_loading:
+                self._saved, self._settings = SavedData(saved.data, ""), start.checkpoint.state.settings
         return f"{'starts' if start.step is None else 'resumes'} from {start.checkpoint.name}"
 
     def open_tokenizer(self) -> str:
@@ -100,8 +107,8 @@ class _Job:
     def open_data(self, spec: SourceSpec) -> str:
         # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.
         vocab_size = self.recipe.shape.vocab_size if self.recipe and self._tokenizer else 2**32
-        spec = spec.listed(self._listings)
-        probe = probe_source(spec, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
+        begun = as_trained(spec.listed(self._listings), self._config.data, self._saved, self._settings)
+        probe = probe_source(begun, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
         if self._tokenizer:
             check_tokenizer([probe.corpus], self._tokenizer, with_tokenizer_at_hand(self._config), self._lenient)
         # Held-out text goes through the token cache, wherever it comes from.

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from datetime import timedelta
@@ -13,12 +14,13 @@ import torch
 from torch import Tensor
 
 from torchtitan.config.schema import Config
-from torchtitan.data.blend import Blend, StepSamples, open_blend
-from torchtitan.data.contents import Contents, check_contents, contents_of
+from torchtitan.data.accounting import Accounts
+from torchtitan.data.blend import Blend, OpenSource, StepSamples, open_blend
+from torchtitan.data.contents import Contents, FirstHash, check_contents, contents_of
 from torchtitan.data.names import source_names, training_sources, validation_sources
+from torchtitan.data.readers.documents import Text
 from torchtitan.data.remote.listings import Listings, listed_once, still_valid
 from torchtitan.data.saved_position import SavedData, matches
-from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.streaming.supply import AnyStream, alone
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError, RunError
@@ -29,7 +31,6 @@ from torchtitan.parallel.context import SequenceShare
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import progress
 from torchtitan.runtime.background import Background
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
@@ -84,8 +85,12 @@ class Feed:
         self._ahead: Future[StepSamples] | None = None
         self._agreed = False  # that every rank has read its part of the next step
         self._labels = 0  # that count in that step, summed over all ranks
-        self._skipped = dict.fromkeys(blend.streams, 0)  # records with no text, as last logged
-        self._lost = dict.fromkeys(blend.streams, 0)  # tokens of conversations, likewise
+        self._accounts = Accounts(blend, recipe.config)
+        self._hashes: dict[int, FirstHash] = {}
+        for index, source in enumerate(blend.sources if world.rank == 0 else []):
+            if source.contents and source.contents.groups and (data := _data_of(source)):
+                self._hashes[index] = FirstHash(data, source.contents)
+                weakref.finalize(self, self._hashes[index].stop)
         self.has_conversations = bool(blend.conversations)
         self._is_masked = bool(blend.masked)
 
@@ -117,7 +122,9 @@ class Feed:
         return self._blend.listings
 
     def state(self) -> dict[str, Any]:
-        """Plain JSON values, the same on every rank and layout."""
+        """Plain JSON values, the same on every rank and layout. Only rank 0 has the digests that it is still making."""
+        for index, first_hash in self._hashes.items():
+            self._blend.sources[index].contents = first_hash.contents()
         return self._blend.state()
 
     def restore(self, state: dict[str, Any] | None, step: int | None = None, fingerprint: str | None = None) -> None:
@@ -126,28 +133,16 @@ class Feed:
             self._ahead.exception()  # waits, and drops what was read
             self._ahead, self._agreed = None, False
         self._blend.restore(state, step, fingerprint)
-        self._note_skipped()
 
     def metrics(self) -> dict[str, float]:
-        """Each source's tokens and epochs so far, in the whole job. Any rank may call it alone."""
-        figures: dict[str, float] = {}
-        for index, source in enumerate(self._blend.sources):
-            figures[f"data/{source.name}/tokens"] = self._blend.position.tokens[index]
-            if (epochs := self._blend.epochs(index)) is not None:
-                figures[f"data/{source.name}/epochs"] = epochs
-        for stream in self._blend.streams.values():
-            figures[f"data/{stream.name}/skipped_records"] = stream.skipped
-            if isinstance(stream, Stream) and stream.chat:
-                figures[f"data/{stream.name}/cut_conversations"] = stream.position.cut
-        for index in self._blend.conversations:
-            figures[f"data/{self._blend.sources[index].name}/lost_tokens"] = self._blend.lost_tokens(index)
-        return figures
+        """Each source's figures so far, in the whole job. Any rank may call it alone."""
+        return self._accounts.metrics()
 
     def next(self) -> Batch:
         """All ranks call it together. After `accept`, it needs no collective."""
         agreed, self._agreed = self._agreed, False
         if self._ahead is None:  # the first step, by which a resume has restored the position
-            self._blend.note_epochs()
+            self._accounts.note_sources()
         with contextlib.nullcontext() if agreed else self._world.raise_on_all_ranks():
             step = (self._ahead or self._read_ahead()).result()
         share, tokens, is_masked = self._share, step.windows.tokens, self._is_masked
@@ -155,7 +150,7 @@ class Feed:
         if is_masked and not agreed:
             self._labels = self._world.sum([own])[0]
         self._blend.advance(step)
-        self._note_skipped()
+        self._accounts.note_streams()
         positions = step.windows.positions() if self._blend.masking or self.has_conversations else None
         labels = np.where(step.windows.masked[:, 1:], IGNORE, tokens[:, 1:]) if is_masked else tokens[:, 1:]
         passes = self._passes(share, tokens[:, :-1], positions, labels)
@@ -225,19 +220,6 @@ class Feed:
         self._blend.start(self._peers)
         return self._reader.submit(lambda: self._blend.read(self._share.own))
 
-    def _note_skipped(self) -> None:
-        for index, stream in self._blend.streams.items():
-            if stream.skipped.bit_length() > self._skipped[index].bit_length():  # each time that the count doubles
-                lack = "no answer that fits, or an empty turn," if index in self._blend.conversations else "no text"
-                logger.warning(f"Skipped {stream.skipped:,} records with {lack} in {stream.name} so far.")
-            self._skipped[index] = stream.skipped
-            if isinstance(stream, Stream) and stream.position.lost.bit_length() > self._lost[index].bit_length():
-                self._lost[index] = stream.position.lost
-                logger.warning(
-                    f"{stream.name} has lost {stream.position.lost:,} assistant's tokens so far. "
-                    f"{stream.position.cut:,} conversations were longer than a sample, and lost their last turns."
-                )
-
 
 def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
     """One rank of each node goes first, so that the one which tokenises is the one which logs.
@@ -282,11 +264,15 @@ def _checked_contents(blend: Blend, config: Config, saved: SavedData | None) -> 
     """Of each source's local files. A change that its fingerprint missed is refused, unless the job accepts it."""
     named = [(source.name, source.samples.fingerprint) for source in blend.sources]
     places = matches(saved.state, named, saved.fingerprint) if saved else [None] * len(named)
-    found = []
+    found, accepted = [], "dataset" in config.checkpoint.accept_changes
     for source, place in zip(blend.sources, places, strict=True):
         before = Contents.saved_in(saved.state["sources"][place]) if saved and place is not None else None
-        data = source.samples.text if isinstance(source.samples, AnyStream) else source.corpus
-        found.append(now := contents_of(data, before) if data else None)
+        data = _data_of(source)
+        found.append(now := contents_of(data, before, accepted) if data else None)
         if data and before and now:
-            check_contents(source.name, data, before, now, "dataset" in config.checkpoint.accept_changes)
+            check_contents(source.name, data, before, now, accepted)
     return found
+
+
+def _data_of(source: OpenSource) -> Corpus | Text | None:
+    return source.samples.text if isinstance(source.samples, AnyStream) else source.corpus

@@ -13,10 +13,11 @@ from typing import IO, Any, NamedTuple, Protocol
 
 from torchtitan.data.chat.records import MESSAGES
 from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE
-from torchtitan.data.readers.json_records import read_json
+from torchtitan.data.readers.json_records import fields_beside_text, read_json
 from torchtitan.data.readers.local import LocalFile
 from torchtitan.data.readers.records import FileCursor, Lines, Malformed, after, check_size, clean
 from torchtitan.data.readers.tables import read_table
+from torchtitan.data.readers.tails import side_of
 from torchtitan.errors import InputError
 from torchtitan.faults import unreadable
 from torchtitan.runtime.log import logger
@@ -30,6 +31,8 @@ _ZSTD_WINDOW, _ZSTD_INPUT = 2**31, 2**13  # that of `zstd --long=31`; few enough
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _GAP_WITHIN = 1000
 _BLANK_LINES = re.compile(r"\A\s*\n")
+# Positions of versions 1 to 3 count each piece of a streamed or split text file as a document of its own.
+OLD_PIECE = 2**13
 _MAX_CARRY = 2**12  # the carry is saved in a cursor. Only a long run of blanks leaves more
 
 
@@ -42,6 +45,12 @@ class Piece(NamedTuple):
     record: int = 1  # from 1: its line in JSON Lines or a table, its item in a JSON array, or its row in Parquet
 
 
+class SidePiece(Piece):
+    """A piece of the head or the tail that `Reading.tail_share` has cut from a file."""
+
+    __slots__ = ()
+
+
 class Reading(NamedTuple):
     field: str = "text"
     piece_size: int = MAX_PIECE  # of a plain text file
@@ -49,11 +58,15 @@ class Reading(NamedTuple):
     title: str | None = None  # a field that goes above the text
     by_line: bool = False  # each line of a plain text file is a document
     messages: str = MESSAGES  # the field that holds a conversation
+    apart: bool = False  # whether each piece of a plain text file is a document of its own
+    tail_share: float = 0.0  # of a long plain text file, which is left out
+    only_tail: bool = False  # whether the rest is left out instead
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """As fingerprints have it. Those of plain text are older than `messages`."""
-        return tuple(self)[: -1 if self.messages == MESSAGES else None]
+        """What decides the records, in the form that saved fingerprints have."""
+        plain = (self.field, OLD_PIECE, True, self.title, self.by_line)
+        return plain if self.messages == MESSAGES else (*plain, self.messages)
 
     def cut(self, text: str, start: int = 0) -> int:
         """Where the piece that begins at `start` ends."""
@@ -88,6 +101,7 @@ class Text(NamedTuple):
     names: Sequence[str] = ()  # each shard's file or URL
     sampled: Sequence[Path] = ()  # local files of which `identity` covers only the sizes and excerpts
     may_change: bool = False  # whether the documents can change with neither `identity` nor those files showing it
+    passed_over: frozenset[int] = frozenset()  # held-out shards, in which a resumed run's position still counts
 
 
 class File(Protocol):
@@ -152,16 +166,21 @@ class Documents:
             return
         stream = _decompressed(raw)
         self._compressed = stream is not raw
+        reading, side = self._reading, None
+        if reading.tail_share and kind not in (JSON, TABLE) and not reading.by_line:
+            if not (side := side_of(raw, _decompressed, reading.tail_share, reading.only_tail)):
+                raw.seek(0)
+            stream = side or _decompressed(raw)
         lines = self._lines = Lines(decoded(stream), self._start)
         pieces: Iterator[Piece]
         if kind == JSON:
-            pieces = _numbered(read_json(lines, *fields), lines)
+            pieces = _numbered(read_json(lines, *fields, functools.cache(self._usual_fields)), lines)
         elif kind == TABLE:
             pieces = _numbered(read_table(lines, *fields, functools.partial(_note, self._name)), lines)
-        elif self._reading.by_line:
+        elif reading.by_line:
             pieces = _numbered(_each_line(lines), lines)
         else:
-            pieces = _whole(lines, self._reading)
+            pieces = _whole(lines, reading, SidePiece if side else Piece)
         try:
             yield from after(0 if self._start.can_jump else self._start.records, pieces)
         except UnicodeDecodeError as error:
@@ -169,6 +188,12 @@ class Documents:
             offset = buffer.tell() - len(error.object) + error.start
             unpacked = " of its decompressed content" if self._compressed else ""
             raise InputError(f"{self._name} is not text at byte {offset}{unpacked}. {remedy_for(error)}") from None
+
+    def _usual_fields(self) -> set[str]:
+        """From the start of the file, so that the answer is the same wherever a reader resumes."""
+        with self._file.open() as raw:
+            lines = Lines(decoded(_decompressed(raw)), FileCursor())
+            return fields_beside_text(lines, self._reading.field, self._reading.messages)
 
 
 def _numbered(texts: Iterator[str], lines: Lines) -> Iterator[Piece]:
@@ -243,14 +268,14 @@ def _each_line(lines: Lines) -> Iterator[str]:
         yield clean(line.removesuffix("\n"), "the line")
 
 
-def _whole(lines: Lines, reading: Reading) -> Iterator[Piece]:
+def _whole(lines: Lines, reading: Reading, piece: type[Piece]) -> Iterator[Piece]:
     """The `trimmed` text."""
     if opens := not lines.jump():
         lines.carry = _BLANK_LINES.sub("", _read_past(lines, 0))
     while text := _read_past(lines, reading.piece_size):
         end = reading.cut(text)
         lines.carry = text[end:]
-        yield Piece(text[:end], opens, not lines.carry)
+        yield piece(text[:end], opens or reading.apart, not lines.carry or reading.apart)
         opens = False
     if opens:
         yield Piece("")

@@ -12,6 +12,8 @@ from torchtitan.data.readers.records import Lines, Malformed, check_size
 MAX_DEPTH = 100
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 TOO_MANY_DIGITS = "a number has too many digits"
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is unambiguous
+_SPACE = " \t\n\r"
 _CHUNK = 2**16
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _SURROGATES = re.compile(r"\\u[dD](?:([89abAB]\w\w\\u[dD][c-fC-F]\w\w)|[89a-fA-F]\w\w)")
@@ -32,16 +34,23 @@ def not_json(fault: str, place: str) -> Malformed:
     )
 
 
-def parse_json(text: str) -> Any:
-    """Parses JSON text that a field holds, under the limits of a record. Raises `JSONDecodeError` for other text."""
+def decode_at(text: str, start: int = 0) -> tuple[Any, int]:
+    """Returns the value that begins there, and where it ends. Raises `JSONDecodeError` if none does."""
     try:
-        value = json.loads(text, strict=False)
+        return _DECODER.raw_decode(text, start)
     except RecursionError:
         raise Malformed(TOO_DEEP) from None
     except json.JSONDecodeError:
         raise
     except ValueError:
         raise Malformed(TOO_MANY_DIGITS) from None
+
+
+def parse_json(text: str) -> Any:
+    """Parses JSON text that a field holds, under the limits of a record. Raises `JSONDecodeError` for other text."""
+    value, end = decode_at(text, len(text) - len(text.lstrip(_SPACE)))
+    if text[end:].strip(_SPACE):
+        raise json.JSONDecodeError("Extra data", text, end)
     if text.count("[") + text.count("{") > MAX_DEPTH:
         check_depth(value)
     return value

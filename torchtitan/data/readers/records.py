@@ -21,6 +21,10 @@ class Malformed(InputError):
     """A fault in one record. Whoever knows the file and the line adds them."""
 
 
+class MissingText(Malformed):
+    """The record has no field for its text."""
+
+
 class FileCursor(NamedTuple):
     """A place between two records of a file, in plain JSON values."""
 
@@ -101,7 +105,7 @@ def missing_column(names: Iterable[str], field: str) -> Malformed:
             f"there is no {field!r} column, and no conversation in {found}. Name a question and its answer 'prompt' "
             "and 'completion', or set data.messages_field to a column that holds lists of messages"
         )
-    return Malformed(f"there is no {field!r} column. Set data.text_field to {found}")
+    return MissingText(f"there is no {field!r} column. Set data.text_field to {found}")
 
 
 def text_of(record: Any, field: str) -> str:

@@ -8,7 +8,6 @@ from huggingface_hub import hf_hub_url
 from torchtitan.config.data import Data
 from torchtitan.data.files import identity_of, select
 from torchtitan.data.names import SourceSpec
-from torchtitan.data.old_files import old_files_note
 from torchtitan.data.readers.documents import Documents, Reading, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text, sampled_identity
@@ -18,10 +17,9 @@ from torchtitan.data.remote.listing import Listing
 from torchtitan.data.remote.listings import list_files
 from torchtitan.data.remote.remote_file import RemoteFile
 from torchtitan.data.remote.transport import Entry, path_of
-from torchtitan.data.source_files import held_out_files, local_files, note_held_out
+from torchtitan.data.source_files import checked_places, held_out_files, local_files, note_held_out, places_passed_over
 from torchtitan.data.tokens.cache import cache_folder, digest_of
 from torchtitan.errors import InputError
-from torchtitan.runtime.log import logger
 
 
 def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
@@ -37,10 +35,9 @@ def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
     if not spec.is_remote:
         assert spec.path and spec.named
         files = local_files(spec, spec.named, data)
-        return files_text(files, reading, lambda: sampled_identity(files, repr(reading.identity)))._replace(
-            sampled=files
-        )
-    listing = _without_held_out(spec, _listing(spec))
+        text = files_text(files, reading, lambda: sampled_identity(files, repr(reading.identity)))
+        return text._replace(sampled=files, passed_over=places_passed_over(spec, spec.named, files))
+    listing, passed_over = _without_held_out(spec, _listing(spec))
     if listing.reader == "datasets":
         from torchtitan.data.remote.hub import load_from_hub
         from torchtitan.data.remote.through_datasets import iterable_text
@@ -49,7 +46,8 @@ def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
         return iterable_text(
             spec, load_from_hub(spec, spec.hub_name._replace(revision=listing.commit)), messages=reading.messages
         )
-    return _listed_text(listing, data, reading._replace(by_line=listing.reader == "lines"))
+    text = _listed_text(listing, data, reading._replace(by_line=listing.reader == "lines"))
+    return text._replace(passed_over=passed_over)
 
 
 def _listing(spec: SourceSpec) -> Listing:
@@ -64,12 +62,13 @@ def _listing(spec: SourceSpec) -> Listing:
         ) from None
 
 
-def _without_held_out(spec: SourceSpec, listing: Listing) -> Listing:
+def _without_held_out(spec: SourceSpec, listing: Listing) -> tuple[Listing, frozenset[int]]:
+    """An old listing keeps its files, since a position counts in them. The places of those to pass over follow it."""
     if listing.reader == "datasets":  # which has no list of files
         for other in spec.without:
             if listing.filtered and other.hub_name == spec.hub_name:
                 note_held_out(spec, other, [spec.label], 1)
-        return listing
+        return listing, frozenset()
     files = listing.files
     for other in spec.without:
         held_out = {identity_of(file) for file in held_out_files(other, spec)}
@@ -81,9 +80,8 @@ def _without_held_out(spec: SourceSpec, listing: Listing) -> Listing:
             note_held_out(spec, other, sorted(listing.prefix + rest for rest in shared), len(files))
         files = [file for file in files if file[0] not in shared]
     if listing.filtered:
-        return listing.model_copy(update={"files": files})
-    _note_old_listing(spec, listing, [rest for rest, _, _ in files])
-    return listing
+        return listing.model_copy(update={"files": files}), frozenset()
+    return listing, _passed_over(spec, listing, [rest for rest, _, _ in files])
 
 
 def _identity(listing: Listing, rest: str) -> object:
@@ -94,14 +92,16 @@ def _identity(listing: Listing, rest: str) -> object:
     return identity_of(path_of(name)) if name.startswith("file://") else unquote(path_of(name))
 
 
-def _note_old_listing(spec: SourceSpec, listing: Listing, not_held_out: list[str]) -> None:
-    names = [path_of(listing.prefix + rest) for rest in not_held_out]
+def _passed_over(spec: SourceSpec, listing: Listing, not_held_out: list[str]) -> frozenset[int]:
+    if spec.held_out or (spec.split and spec.split.held_out):
+        return frozenset()
+    names = [path_of(listing.prefix + rest) for rest, _, _ in listing.files]
     try:
         kept = {*select(names, None if spec.hub_name else spec.wanted(spec.named), lambda name: b"", "").kept}
-    except InputError:
-        kept = set()
-    if others := sorted({path_of(listing.prefix + rest) for rest, _, _ in listing.files} - kept):
-        logger.warning(old_files_note(spec.label, f"leave out {len(others):,} files, such as {others[0]}"))
+    except InputError:  # the files leave the choice open, and this run has made it
+        kept = {*names}
+    kept &= {path_of(listing.prefix + rest) for rest in not_held_out}
+    return checked_places(spec, [name not in kept for name in names])
 
 
 def _listed_text(listing: Listing, data: Data, reading: Reading) -> Text:

@@ -29,6 +29,7 @@ from torchtitan.data.remote.through_datasets import (
     name_the_fault,
 )
 from torchtitan.data.remote.urls import numbered
+from torchtitan.data.source_files import places_passed_over
 from torchtitan.errors import InputError, shown
 from torchtitan.faults import failure, gist, is_passing
 from torchtitan.text_files import decoded
@@ -45,7 +46,8 @@ def version_1_text(spec: SourceSpec) -> Text:
         return iterable_text(spec, _from_files(spec, numbered(spec.path)))
     assert spec.named
     files = old_files(spec, spec.named, duplicates=True)  # as that version counted linked files
-    return iterable_text(spec, _from_files(spec, files), files)
+    text = iterable_text(spec, _from_files(spec, files), files)
+    return text._replace(passed_over=places_passed_over(spec, spec.named, files))
 
 
 def _plain_texts(spec: SourceSpec, urls: list[str]) -> Text:

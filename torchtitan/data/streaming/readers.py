@@ -42,6 +42,8 @@ class Block(NamedTuple):
     lengths: list[int]  # of each document in tokens; a negative number counts records with no text
     end: Cursor
     answers: Sequence[list[tuple[int, int]]] = ()  # of each conversation: where each answer ends, and its tokens
+    goes_on: bool = False  # whether its last document continues in the reader's next block
+    passed_over: bool = False  # whether it is of one of `Text.passed_over`
 
 
 class Failure(NamedTuple):
@@ -122,8 +124,8 @@ class Readers:
         shard = hand[at.turn] if hand else -1
         read = self._shards.next_block(reader, text, shard, at.file) if hand else TextBlock([], [], None)
 
+        pieces = [entry for entry in read.entries if isinstance(entry, Piece)]
         try:
-            pieces = [Piece(entry) for entry in read.entries if isinstance(entry, str)]
             encoded = encode_conversations(pieces, chat) if chat else encode(pieces, self._tokenizer)
         except Unfit as error:
             raise error.named(text, [(shard, record) for record in read.records]) from None
@@ -132,8 +134,10 @@ class Readers:
         if masked is not None:
             marked[masked] |= MASKED
         marked[starts[starts < len(marked)]] |= 1
+        if pieces and not pieces[0].opens:
+            starts = np.append(0, starts)
         sizes = iter(np.diff(starts, append=len(marked)).tolist())
-        lengths = [next(sizes) if isinstance(entry, str) else -entry for entry in read.entries]
+        lengths = [next(sizes) if isinstance(entry, Piece) else -entry for entry in read.entries]
 
         if read.end is not None:
             end = Cursor(at.epoch, at.turn, read.end, at.tokens + len(marked))
@@ -141,7 +145,9 @@ class Readers:
             end = Cursor(at.epoch, at.turn + 1, FileCursor(), at.tokens + len(marked))
         else:
             end = Cursor(at.epoch + 1)
-        return Tokenised(Block(reader, lengths, end, _answers(encoded)), marked.tobytes(), shard, read.records)
+        goes_on = bool(pieces) and not pieces[-1].closes
+        block = Block(reader, lengths, end, _answers(encoded), goes_on, shard in text.passed_over)
+        return Tokenised(block, marked.tobytes(), shard, read.records)
 
 
 def _answers(encoded: Encoded) -> list[list[tuple[int, int]]]:

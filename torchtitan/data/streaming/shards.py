@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Generator, Hashable
 from typing import NamedTuple
 
-from torchtitan.data.readers.documents import Text
+from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.streaming.spool import Spool
 from torchtitan.runtime.progress import advance
@@ -17,12 +17,13 @@ _LEAST_AHEAD, _GROWTH = 8, 3
 
 
 class TextBlock(NamedTuple):
-    entries: list[str | int]  # a document, or a count of consecutive records with no text
+    entries: list[Piece | int]  # a document or a piece of one, or a count of consecutive records with no text
     records: list[int]  # each document's number in its file
     end: FileCursor | None  # none at the end of the shard
 
 
 def text_blocks(text: Text, shard: int, start: FileCursor) -> Generator[TextBlock, None, None]:
+    """A piece that does not close its document is the last of its block."""
     opened = text.open(shard, start)
     pieces = iter(opened)
     block, size = TextBlock([], [], None), 0
@@ -33,11 +34,11 @@ def text_blocks(text: Text, shard: int, start: FileCursor) -> Generator[TextBloc
                 block, size = TextBlock([], [], None), 0
             entries = block.entries
             if piece.text:
-                entries.append(piece.text)
+                entries.append(piece)
                 block.records.append(piece.record)
                 size += len(piece.text)
                 advance()  # not for a record with no text: a stream of only those would never end
-                if size >= BLOCK_CHARACTERS or len(entries) >= BLOCK_ENTRIES:
+                if size >= BLOCK_CHARACTERS or len(entries) >= BLOCK_ENTRIES or not piece.closes:
                     block = block._replace(end=opened.tell())
             elif entries and isinstance(entries[-1], int):
                 entries[-1] += 1
@@ -59,7 +60,7 @@ class OpenShards:
     seek. How far ahead grows with how far it has been read, so that decompressing it again stays a constant factor."""
 
     def __init__(self, most_open: int, most_ahead: int) -> None:
-        """`most_ahead` is in blocks, for each reader."""
+        """`most_ahead` is in blocks of the usual size, for each reader."""
         self._most_open, self._most_ahead, self._spool = most_open, most_ahead, Spool()
         self._open: dict[Hashable, _Open] = {}  # the least recently used first
         self._ahead: dict[Hashable, collections.deque[int | Exception]] = {}
@@ -99,10 +100,12 @@ class OpenShards:
             if last.end.cookie is not None:
                 return
             passed = last.end.records // len(last.records)
-            wanted = min(self._most_ahead, max(_LEAST_AHEAD, _GROWTH * passed))
+            wanted, room = max(_LEAST_AHEAD, _GROWTH * passed), self._most_ahead
             ahead = self._ahead[reader] = collections.deque()
             try:
-                for _, block in zip(range(wanted), blocks, strict=False):
+                while len(ahead) < wanted and room > 0 and (block := next(blocks, None)):
                     ahead.append(self._spool.put(pickle.dumps(block)))
+                    size = sum(len(entry.text) for entry in block.entries if isinstance(entry, Piece))
+                    room -= max(1, size // BLOCK_CHARACTERS)
             except Exception as error:  # it belongs to that reader, once it gets there
                 ahead.append(error)

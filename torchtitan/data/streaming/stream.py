@@ -4,11 +4,13 @@ import functools
 from typing import Any
 
 from torchtitan.config.data import Data
+from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.chat.schedule import PackedSchedule
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.streaming.deal import Deal
 from torchtitan.data.streaming.schedule import Position, Schedule, Shuffle
 from torchtitan.data.tokens.cache import digest_of
+from torchtitan.errors import InputError
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 
@@ -31,6 +33,7 @@ class Stream:
         chat: ChatEncoder | None = None,
     ) -> None:
         self.name, self.fingerprint, self.text, self.chat = name, fingerprint, text, chat
+        self._limit = data.max_lost_fraction
         order = seed if data.shuffle else None
         readers = min(len(text.sizes), data.stream_readers or (READERS if data.shuffle else 1))
         position = Position.from_json(saved) if saved else None
@@ -56,6 +59,12 @@ class Stream:
     @property
     def skipped(self) -> int:
         return self.position.skipped + self.position.unanswered
+
+    def check_losses(self, window: int) -> None:
+        """Stops a stream that was found to lose too much. It is called before a step, so there is one to save."""
+        at = self.schedule.position
+        if at.refusal and at.judged[0] == window and Tally(*at.judged[2:]).lost_fraction > self._limit:
+            raise InputError(at.refusal)
 
     def state(self) -> dict[str, Any]:
         return {"stream": self.position.to_json()}

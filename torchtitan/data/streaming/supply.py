@@ -101,6 +101,8 @@ class Supply:
             packer, origins = Packer(*windows.tokens.shape), dict[int, list[Origin]]()
             window, own = windows.tokens.shape[1], {index: legs[index] for index in legs if index in self._streams}
             counts = {index: sum(len(leg.slots) for leg in each) * window for index, each in own.items()}
+            for index in own:
+                self._streams[index].check_losses(window)
             self._request(counts)  # so that the ranks work on all streams at once
             failure = None
             for index, each in own.items():
@@ -125,9 +127,12 @@ class Supply:
     def _take(self, index: int, count: int, window: int) -> Spans:
         schedule, taken = self._streams[index].schedule, list[Spans]()
         while True:
-            taken += (more := schedule.take(count, window))
+            given = schedule.take(count, window)
+            taken += (more := schedule.without_held_out(given))
             if not (count := count - sum(int(spans.lengths.sum()) for spans in more)):
                 return Spans(*map(np.concatenate, zip(*taken, strict=True)))
+            if given and more is not given:  # some were passed over, and the schedule may have others
+                continue
             self._request({index: count}, stalled=True)
             for item in self._round(self._producer.collect(_ROUND_SECONDS)):
                 if isinstance(item, Block):

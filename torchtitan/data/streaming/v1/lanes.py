@@ -96,6 +96,10 @@ class Lanes:
     def _buffers(self, lane: int, first_round: int, start: FileCursor) -> Iterator[_Buffer]:
         for round_number in itertools.count(first_round):
             index, part = divmod(self._part(lane, round_number), self.parts_per_shard)
+            if index in self.text.passed_over:
+                start = FileCursor()
+                yield _Buffer(round_number, start, [], 0)
+                continue
             shard = self.text.open(index, start)
             own = itertools.islice(shard, (part - start.records) % self.parts_per_shard, None, self.parts_per_shard)
             while True:

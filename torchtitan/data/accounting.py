@@ -1,0 +1,115 @@
+"""Tells the user each source's tokens, the epochs that the job takes of it, and what is left out and why."""
+
+from torchtitan.config.schema import Config
+from torchtitan.data.blend import Blend
+from torchtitan.data.chat.samples import Conversations
+from torchtitan.data.passing_over import CorpusWithHeldOut
+from torchtitan.data.streaming.stream import Stream
+from torchtitan.data.streaming.supply import AnyStream
+from torchtitan.data.tokens.own_tokens import OwnTokens
+from torchtitan.runtime.log import logger
+
+
+class Accounts:
+    def __init__(self, blend: Blend, config: Config) -> None:
+        self._blend, self._steps, self._share = blend, config.training.steps, config.validation.split
+        self._logged = dict.fromkeys(blend.streams, (0, 0))  # a stream's skipped records and lost tokens
+        self._counted: set[int] = set()  # the streams whose size has been logged
+
+    def metrics(self) -> dict[str, float]:
+        """Skipped records and lost tokens are those so far in a stream, and otherwise those of each epoch."""
+        figures: dict[str, float] = {}
+        for index, source in enumerate(self._blend.sources):
+            own: dict[str, float] = {"tokens": self._blend.position.tokens[index]}
+            if (epochs := self._blend.epochs(index)) is not None:
+                own |= {"epochs": epochs, "skipped_records": self._skipped(index), "lost_tokens": self._lost(index)}
+            if isinstance(source.samples, Stream) and source.samples.chat:
+                own["cut_conversations"] = source.samples.position.cut
+            figures |= {f"data/{source.name}/{name}": value for name, value in own.items()}
+        return figures
+
+    def note_sources(self) -> None:
+        """Before the first step, once the position is restored."""
+        blend = self._blend
+        end = blend.itinerary.after(blend.position, max(blend.position.step, self._steps))
+        for index, source in enumerate(blend.sources):
+            if source.corpus:
+                logger.info(
+                    f"{source.name} has {source.corpus.size:,} tokens. By its last step, the job takes "
+                    f"{blend.epochs(index, end) or 0.0:.3g} epochs of it. {self._left_out(index, 'of each epoch')}"
+                )
+            elif isinstance(source.samples, AnyStream) and not self._epoch_tokens(index):
+                logger.info(
+                    f"{source.name} is a stream, of which the job takes {end.tokens[index]:,} tokens. Its size and "
+                    "what is left out are counted as it is read."
+                )
+        self.note_streams()
+
+    def note_streams(self) -> None:
+        """After each step's samples. It logs a stream's size once that is known, and each count when it doubles."""
+        blend = self._blend
+        for index, stream in blend.streams.items():
+            counts = self._skipped(index), self._lost(index)
+            if index not in self._counted and (size := self._epoch_tokens(index)):
+                self._counted.add(index)
+                logger.info(
+                    f"{stream.name} has {size:,} tokens. By its last step, the job takes about "
+                    f"{self._stream_epochs(index):.3g} epochs of it. {self._left_out(index, 'so far')}"
+                )
+            elif any(now.bit_length() > old.bit_length() for now, old in zip(counts, self._logged[index], strict=True)):
+                logger.warning(f"{stream.name}, after {stream.epochs:.3g} epochs. {self._left_out(index, 'so far')}")
+            self._logged[index] = counts
+
+    def _epoch_tokens(self, index: int) -> int:
+        stream = self._blend.sources[index].samples
+        return stream.position.epoch_tokens if isinstance(stream, Stream) else 0
+
+    def _stream_epochs(self, index: int) -> float:
+        """At the rate so far, which allows for padding and for what is left out."""
+        blend = self._blend
+        end = blend.itinerary.after(blend.position, max(blend.position.step, self._steps))
+        return blend.streams[index].epochs * end.tokens[index] / max(1, blend.position.tokens[index])
+
+    def _empty_records(self, index: int) -> int:
+        source = self._blend.sources[index]
+        if isinstance(source.samples, AnyStream):
+            return source.samples.position.skipped if isinstance(source.samples, Stream) else source.samples.skipped
+        files = source.corpus.files if source.corpus else []
+        return sum(file.manifest.skipped for file in files if isinstance(file, OwnTokens))
+
+    def _too_long(self, index: int) -> tuple[int, int]:
+        """The conversations that are skipped for want of an answer that fits, and those that lose their last turns."""
+        samples = self._blend.sources[index].samples
+        if isinstance(samples, Stream):
+            return samples.position.unanswered, samples.position.cut
+        if isinstance(samples, Conversations):
+            tally = samples.packing.tally
+            return tally.skipped, tally.cut
+        return 0, 0
+
+    def _skipped(self, index: int) -> int:
+        return self._empty_records(index) + self._too_long(index)[0]
+
+    def _lost(self, index: int) -> int:
+        corpus = self._blend.sources[index].corpus
+        if index in self._blend.conversations:
+            return self._blend.lost_tokens(index)
+        return corpus.size % self._blend.position.window if corpus else 0
+
+    def _left_out(self, index: int, when: str) -> str:
+        corpus, (unanswered, cut) = self._blend.sources[index].corpus, self._too_long(index)
+        is_chat = index in self._blend.conversations
+        counts = {
+            "empty records": self._empty_records(index),
+            "conversations with no answer that fits, or with an empty turn": unanswered,
+            "conversations' last turns, which do not fit a sample": cut,
+            "assistant's tokens in those" if is_chat else "tokens at its end, which fill no sample": self._lost(index),
+        }
+        if isinstance(corpus, CorpusWithHeldOut):
+            counts["tokens of held-out files"] = sum(map(len, corpus.passed_over))
+        parts = [f"{count:,} {what}" for what, count in counts.items() if count]
+        if self._share:
+            parts.append(f"the share of {self._share:g} that validation.split holds out")
+        if corpus and corpus.has_loss_masks:
+            parts.append("from the loss, the tokens that its masks mark")
+        return f"Left out {when}: {'; '.join(parts) or 'nothing'}."
