@@ -78,6 +78,7 @@ class PackedSchedule(Schedule):
                 unanswered=at.unanswered + tally.skipped,
                 lost=at.lost + tally.lost,
                 judged=judged,
+                refusal=self.position.refusal,
             )
             count -= len(chosen) * window
         return taken
@@ -135,12 +136,14 @@ class PackedSchedule(Schedule):
         return judged
 
     def _check(self, judged: Sequence[int], epoch_tokens: int | None) -> None:
-        """Every rank raises alike, at the same step, and the job saves before it ends."""
+        """Every rank judges alike. The stream stops before the next step, so that the job has one to save."""
         window, tokens, *counts = judged
         tally, has_ended = Tally(*counts), epoch_tokens is not None and tokens >= epoch_tokens
         too_many = tally.lost_fraction > self._limit and (has_ended or tally.conversations >= JUDGED_AFTER)
-        if too_many or (has_ended and not tally.kept):
+        if (too_many or has_ended) and not tally.kept:
             raise refusal(self._name, tally, window, self._beyond, self._limit)
+        reason = str(refusal(self._name, tally, window, self._beyond, self._limit)) if too_many else ""
+        self.position = self.position._replace(refusal=reason)
 
 
 def _padded(documents: np.ndarray, lengths: np.ndarray, window: int) -> Spans:
