@@ -12,6 +12,7 @@ from torchtitan.checkpoint.dcp import DcpSource
 from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.interop.foreign import tensor_shapes
 from torchtitan.checkpoint.interop.meta import open_meta
+from torchtitan.checkpoint.interop.meta_params import read_params
 from torchtitan.checkpoint.tensors import Part, read_whole
 from torchtitan.config.loading import load_config
 from torchtitan.models.resolve import shape_from
@@ -64,6 +65,24 @@ def test_a_rope_factor_counts_where_the_checkpoint_turns_scaling_on(tmp_path):
         assert any("rope_factor: no effect" in note for note in check_recipe(config, 1).notes()) == llama2
 
 
+@pytest.mark.parametrize(
+    ("sizes", "own", "factor", "width"),
+    [
+        ((2048, 16, 32, 1.5, 256), {}, 32, 8192),  # Llama 3.2 1B
+        ((3072, 28, 24, 1.0, 256), {}, 32, 8192),  # Llama 3.2 3B
+        ((4096, 32, 32, 1.3, 1024), {}, 8, 14336),  # Llama 3.1 8B
+        ((8192, 80, 64, 1.3, 4096), {}, 8, 28672),  # Llama 3.3 70B
+        ((2048, 16, 32, 1.5, 256), {"rope_scale_factor": 16}, 16, 8192),
+    ],
+)
+def test_each_release_has_its_own_rope_factor(tmp_path, sizes, own, factor, width):
+    params = dict(zip(("dim", "n_layers", "n_heads", "ffn_dim_multiplier", "multiple_of"), sizes, strict=True))
+    params |= {"n_kv_heads": 8, "vocab_size": 128256, "norm_eps": 1e-5, "rope_theta": 5e5, "use_scaled_rope": True}
+    (tmp_path / "params.json").write_text(json.dumps(params | own))
+    found = read_params(tmp_path / "params.json")
+    assert (found["rope_scaling"], found["rope_factor"], found["ffn_hidden_dim"]) == ("llama3", factor, width)
+
+
 def test_the_inherited_script_converts(tmp_path, monkeypatch):
     write_meta(tmp_path / "meta", 1)
     monkeypatch.setattr("sys.argv", ["", str(tmp_path / "meta"), str(tmp_path / "out"), "--max_seq_len", "8192"])
@@ -85,6 +104,7 @@ FAULTS = {
     "consolidated.01.pth is cut short": lambda f: (f / "consolidated.01.pth").write_bytes(b"PK\x03\x04"),
     "runs no code": lambda f: torch.save({"norm.weight": Toucher(f / "ran")}, f / "consolidated.01.pth"),
     "9 missing": lambda f: edit_json(f / "params.json", n_layers=3),
+    "use_qk_norm is not implemented": lambda f: edit_json(f / "params.json", use_qk_norm=True),
     "lacks dim": lambda f: edit_json(f / "params.json", dim=None),
     "multiple_of": lambda f: edit_json(f / "params.json", multiple_of=0),
     "SentencePiece": lambda f: (f / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\xff\xfe"),

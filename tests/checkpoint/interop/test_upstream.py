@@ -6,6 +6,9 @@ import torch.distributed.checkpoint as dcp
 
 from tests.helpers import SHARED, needs_shared, rows
 from tests.jobs import finish, refusal, tensors_at
+from torchtitan.checkpoint.folders import open_folder
+from torchtitan.checkpoint.interop.upstream import open_upstream
+from torchtitan.config.schema import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 # These are read from the tensors.
@@ -65,6 +68,21 @@ def test_the_dialect_decides_the_rope_scaling(square, tmp_path, dialect, scaling
     assert torch.equal(found["output.weight"], tensors["output.weight"])
     name = "optimizer.state.output.weight.exp_avg_sq"
     assert (found[name] >= 0.949 * tensors[name]).all()
+
+
+@pytest.mark.parametrize(
+    ("theta", "head_dim", "vocabulary", "expected"),
+    [(1e4, 128, 64, 1e4), (5e5, 128, 32_000, 5e5), (1e6, 4, 64, 1e6), (None, 128, 32_000, 1e4), (None, 128, 64, None)],
+)
+def test_the_stored_rotations_or_llama_2s_vocabulary_give_the_base(tmp_path, theta, head_dim, vocabulary, expected):
+    weights = {"tok_embeddings.weight": torch.zeros(vocabulary, head_dim)}
+    for name in ("attention.wq", "attention.wk", "feed_forward.w1"):
+        weights[f"layers.0.{name}.weight"] = torch.zeros(head_dim, head_dim)
+    if theta:
+        angles = torch.outer(torch.arange(8.0), 1 / theta ** (torch.arange(0, head_dim, 2) / head_dim))
+        weights["freqs_cis"] = torch.polar(torch.ones_like(angles), angles)
+    dcp.save({"model": weights, "train_state": {"step": torch.tensor(2)}}, checkpoint_id=tmp_path)
+    assert open_upstream(open_folder(str(tmp_path)), Model(n_heads=1))[0].sizes.get("rope_theta") == expected
 
 
 @pytest.mark.slow

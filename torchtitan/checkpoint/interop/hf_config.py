@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,11 +41,16 @@ _DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "attention_bias
 _FIXED: dict[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": ({},)}
 # Fields that tell how one folder was written, and so are not true of an export.
 _OF_THE_STORAGE = (
-    *("architectures", "auto_map", "dtype", "torch_dtype", "quantization_config", "transformers_weights"),
+    *("model_type", "architectures", "auto_map", "dtype", "torch_dtype", "quantization_config", "transformers_weights"),
     *("rope_interleave", "num_nextn_predict_layers", "num_mtp_layers"),
 )
 _OF_THE_ROPE = ("rope_scaling", "rope_parameters", "original_max_position_embeddings")
 _MAX_LAYERS = 4096
+# `transformers` goes by the type, and would load a folder of one of these as another model than its class names.
+_OTHER_TYPES = (
+    *("cohere", "cohere2", "deepseek_v2", "deepseek_v32", "exaone4", "gemma", "gemma2", "gemma3", "gpt2", "granite"),
+    *("helium", "ministral3", "olmo", "olmo3", "phi3", "phimoe", "qwen2_moe", "stablelm"),
+)
 # Options that may keep a model from having an architecture, with the values that every family's can take.
 _PLAIN = {"norm_type": "rmsnorm", "sliding_window": 0, "sliding_window_layers": None, "rope_truncate": True}
 _PLAIN_EXPERTS = {
@@ -78,7 +84,30 @@ def read_sizes(path: Path) -> dict[str, Any]:
     """By the names of `[model]`. It refuses what we do not implement."""
     document = read_json(path)
     with _about(path):
+        balancing_in(document)
         return portable_sizes(_read(document))
+
+
+def balancing_in(file: Document) -> dict[str, Any]:
+    """The keys of `[model.moe]` that give a sparse model the balancing loss that its `config.json` names."""
+    shape = _read(file)
+    if not (isinstance(shape, DecoderShape) and shape.moe_n_experts):
+        return {}
+    if file.get("router_aux_loss_coef") is not None:
+        # `transformers` takes one mean over the layers, of shares that sum to top-k. Here the layers' losses add up.
+        per_layer = shape.moe_top_k / len(shape.spec.routers)
+        return {"aux_loss_weight": _coefficient(file, "router_aux_loss_coef") * per_layer}
+    if file.get("aux_loss_alpha") is not None:  # DeepSeek's own code, whose loss is ours
+        weight = _coefficient(file, "aux_loss_alpha")
+        is_global = weight and file.get("seq_aux") is False
+        return {"aux_loss_weight": weight, **({"aux_loss_scope": "global"} if is_global else {})}
+    return {}
+
+
+def _coefficient(file: Document, name: str) -> float:
+    if type(value := file[name]) not in (int, float) or not 0 <= value < math.inf:
+        raise InputError(f"{name} = {shown(value)} should be a number, and not negative.")
+    return float(value)
 
 
 def read_storage(path: Path) -> Storage:
@@ -181,9 +210,12 @@ def _architectures() -> dict[str, tuple[Family, Architecture]]:
 
 
 def _identify(document: Document) -> tuple[Family, Architecture]:
+    """By its class, since a publisher may give a known one a type of its own, as Kimi K2 does. Else by its type."""
+    kind, classes = document.get("model_type"), document.get("architectures")
+    taken = (*_OTHER_TYPES, *(architecture.model_type for _, architecture in _architectures().values()))
     for name, (family, architecture) in _architectures().items():
-        classes = str(document.get("architectures") or [name])
-        if document.get("model_type") == architecture.model_type and classes.lower() == str([name]).lower():
+        is_named = str(classes).lower() == str([name]).lower()
+        if (is_named or not classes) if kind == architecture.model_type else (is_named and kind not in taken):
             return family, architecture
     found = ", ".join(f"{key} = {shown(document.get(key))}" for key in ("model_type", "architectures"))
     raise InputError(f"this architecture is not implemented ({found}). Use a {either(_architectures())}.")

@@ -3,12 +3,14 @@
 `State.hints` may hold `stop_ids`, `context_length`, the source's `config` and `generation`, and `tokenizer_unknown`.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, read_json
+from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, balancing_in, read_json
 from torchtitan.checkpoint.state import State
+from torchtitan.errors import InputError
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import templates_in
@@ -20,7 +22,11 @@ Hints = Mapping[str, Any]
 
 _ABOUT_THE_FILE = ("transformers_version", "_from_model_config", "_name_or_path", "_commit_hash")
 # Older models have these in `config.json`, which `transformers` no longer consults once there is the other file.
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_length", "suppress_tokens")
+_SAMPLING = (
+    *("do_sample", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
+    *("num_beams", "min_length", "max_length", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+)
+_BALANCING = ("aux_loss_weight", "aux_loss_scope")
 _WITH_IDS = ("_token_id", "_token_ids", "suppress_tokens")  # the ends of names
 _WITH_SEQUENCES = ("bad_words_ids", "force_words_ids", "forced_decoder_ids", "sequence_bias")
 
@@ -64,6 +70,20 @@ def hints_for(state: State, tokenizer: Tokenizer | None, goes_on: bool = False) 
 
     documents = {name: _translated(hints[name], translate) for name in ("config", "generation") if name in hints}
     return hints | documents | {"stop_ids": translate(hints["stop_ids"])}
+
+
+def inherited_balancing(state: State, goes_on: bool) -> dict[str, Any]:
+    """By dotted key, the balancing that a pretrained mixture brings to a job which sets none.
+
+    A run that `goes_on` keeps what it has recorded, even if that is the family's default.
+    """
+    if not state.hints.get("config"):
+        return {}
+    if goes_on:
+        return {f"model.moe.{name}": state.settings.get(f"model.moe.{name}") for name in _BALANCING}
+    with contextlib.suppress(InputError):  # it was read once, but may have needed a plugin that is now gone
+        return {f"model.moe.{name}": value for name, value in balancing_in(state.hints["config"]).items()}
+    return {}
 
 
 def _translated(document: Hints, translate: Callable[[Any], list[int]]) -> dict[str, Any]:

@@ -86,11 +86,17 @@ def open_huggingface(folder: Path) -> tuple[State, SafetensorsSource]:
     sizes = read_sizes(folder / CONFIG)
     shape = shape_from(sizes)
     assert isinstance(shape, DecoderShape)
-    if dropout := read_json(folder / CONFIG).get("attention_dropout"):
+    document, storage = read_json(folder / CONFIG), read_storage(folder / CONFIG)
+    if (kind := document.get("model_type")) != storage.architecture.model_type:
+        logger.warning(
+            f"note: {folder / CONFIG} has model_type = {shown(kind)}, and is read as the "
+            f"{storage.architecture.class_name} that its architectures name."
+        )
+    if dropout := document.get("attention_dropout"):
         logger.warning(
             f"note: {folder / CONFIG} has attention_dropout = {shown(dropout)}, which training here leaves out."
         )
-    return State(sizes, hints=read_hints(folder)), SafetensorsSource(folder, shape, read_storage(folder / CONFIG))
+    return State(sizes, hints=read_hints(folder)), SafetensorsSource(folder, shape, storage)
 
 
 def _read_box(tensor: Stored | BlockScaled, box: Box) -> Tensor:

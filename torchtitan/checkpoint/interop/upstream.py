@@ -27,6 +27,7 @@ _STEP, _TOKENS, _DATA_RANKS, _ROPE = (
     "freqs_cis",
 )
 _TELLING_MODULES = {"deepseek_v3": "wkv_a", "qwen3": "k_norm"}  # of attention, which no other family there has
+_LLAMA_2_VOCABULARY, _LLAMA_2_THETA = 32_000, 10_000.0  # for a checkpoint that has no rotations
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -39,6 +40,7 @@ def open_upstream(folder: Folder, model: Model) -> tuple[State, TensorSource]:
         step = source.number(_STEP)
         counted = _TOKENS in entries and _DATA_RANKS in entries  # each rank counted its own
         progress = Progress(step, step, source.number(_TOKENS) * source.number(_DATA_RANKS) if counted else 0)
+    theta = _rope_theta(source) if _ROPE in shapes else None
     source.shapes = {name: shape for name, shape in shapes.items() if name not in (_STEP, _ROPE)}
 
     for family, module in _TELLING_MODULES.items():
@@ -60,7 +62,22 @@ def open_upstream(folder: Folder, model: Model) -> tuple[State, TensorSource]:
             f'{folder} holds weights alone, which do not show their RoPE. Set model.rope_scaling to "llama3" if '
             'torchtitan v0.2 wrote it, or to "none" if a version of 2024 did.'
         )
+    if theta:
+        sizes["rope_theta"] = theta
+    elif sizes["vocab_size"] == _LLAMA_2_VOCABULARY and "name" not in model.model_fields_set:
+        sizes["rope_theta"] = _LLAMA_2_THETA
     return State(sizes, progress=progress), source
+
+
+def _rope_theta(source: DcpSource) -> float | None:
+    """The base of the stored rotations [positions, pairs], in which position 1 turns pair i by base ** (-i / pairs)."""
+    size = source.shapes[_ROPE]
+    if not source.dtypes[_ROPE].is_complex or len(size) != 2 or min(size) < 2:
+        return None
+    angle = _read_box(source, _ROPE, (range(1, 2), range(size[1]))).angle()[0, -1].item()
+    if not 0 < angle < 1:
+        return None
+    return float(f"{angle ** (-size[1] / (size[1] - 1)):.6g}")  # float32 holds no more digits
 
 
 def _named_shape(folder: Folder, source: DcpSource, model: Model, family: str) -> DecoderShape:
