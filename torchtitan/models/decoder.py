@@ -4,12 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan.kernels.choice import Kernels
+from torchtitan.kernels.loss import IGNORE
 from torchtitan.models.layers.block import Block
 from torchtitan.models.layers.cache import KVCache
 from torchtitan.models.layers.embedding import Embedding
 from torchtitan.models.layers.head import Head
 from torchtitan.models.layers.norm import Norm
 from torchtitan.models.layers.rope import rotations
+from torchtitan.models.layers.router import PADDING
 from torchtitan.models.spec import DecoderSpec
 
 
@@ -18,7 +20,7 @@ class Decoder(nn.Module):
 
     def __init__(self, spec: DecoderSpec, kernels: Kernels, dropout: float = 0.0) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self._is_sparse = spec, bool(spec.routers)
         self.tok_embeddings: Embedding | None = Embedding(spec.vocab_size, spec.dim, spec.embedding_scale)
         blocks = (Block(layer, spec.dim, kernels, dropout) for layer in spec.layers)
         self.layers = nn.ModuleDict({str(index): block for index, block in enumerate(blocks)})
@@ -41,13 +43,17 @@ class Decoder(nn.Module):
         if positions is None:
             positions = torch.arange(x.size(1), device=x.device)[None]
         positions = positions.contiguous()  # a compiled block would be compiled again for other strides
+        real = None
+        if self._is_sparse and labels is not None:
+            real = (labels != PADDING).contiguous()
+            labels = labels.where(real, IGNORE)
         specs = {int(index): self.spec.layers[int(index)].attention for index in self.layers}
         kinds = dict.fromkeys((spec.rope, spec.rope_dim) for spec in specs.values())
         rotation = {(rope, size): rope and rotations(positions, rope, size) for rope, size in kinds}
         if self.tok_embeddings is not None:
             x = self.tok_embeddings(x)
         for (index, spec), block in zip(specs.items(), self.layers.values(), strict=True):
-            x = block(x, rotation[spec.rope, spec.rope_dim], positions, None if cache is None else cache[index])
+            x = block(x, rotation[spec.rope, spec.rope_dim], positions, None if cache is None else cache[index], real)
         if self.norm is not None:
             x = self.norm(x)
         return x if self.output is None else self.output(x, labels, scoring, at)

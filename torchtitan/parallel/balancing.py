@@ -1,7 +1,7 @@
 """Balances the experts' load over a whole step, from exact counts, so that no layout changes it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan.models.layers.moe import MoE
-from torchtitan.models.layers.router import Balancer
+from torchtitan.models.layers.router import PADDING, Balancer
 from torchtitan.models.moe_spec import Balancing, RouterSpec
 from torchtitan.parallel.overlap import all_reduce
 from torchtitan.runtime.mesh import Meshes
@@ -48,17 +48,26 @@ class LoadBalancer:
         self._scale = torch.zeros((), dtype=torch.float32, device=device)
         self._tallies: dict[int, Tensor] = {}
         groups = tuple(mesh.get_group().group_name for mesh in (meshes.tp, meshes.cp) if mesh.size() > 1)
-        over_sequence = functools.partial(_summed, groups)
+        over_sequence, tp_rank = functools.partial(_summed, groups), meshes.tp.get_local_rank()
+        self._over_batch = meshes.dp_cp
         for layer, moe in own.items():
             # Float64 counts exactly up to 2 ** 53.
             tally = torch.zeros(routers[layer].n_experts + 2, dtype=torch.float64, device=device, requires_grad=True)
-            moe.router.balancer, self._tallies[layer] = Balancer(settings, self._scale, tally, over_sequence), tally
+            moe.router.balancer = Balancer(settings, self._scale, tally, over_sequence, tp_rank)
+            self._tallies[layer] = tally
 
     def begin(self, scale: float) -> None:
         """Before a step. It forgets any backward pass that was no step's, such as the compiler's warm-up."""
         self._scale.fill_(scale)
         for tally in self._tallies.values():
             tally.grad = None
+
+    def leave_out_padding(self, labels: Sequence[Tensor], size: int) -> None:
+        """After `begin`, on all ranks together. `labels` are this rank's, of a step with `size` tokens in all."""
+        padding = torch.stack([(each == PADDING).sum() for each in labels]).sum()
+        if self._over_batch.size() > 1:
+            dist.all_reduce(padding, group=self._over_batch.get_group())
+        self._scale.copy_(1 / (size - padding).clamp(min=1).double())
 
     def finish(self, skipped: Tensor) -> Load:
         """After a step, on all ranks together. A skipped step leaves the biases and the counts as they were."""

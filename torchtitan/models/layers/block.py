@@ -41,15 +41,17 @@ class Block(Wrappable):
         rotation: Tensor | None,
         positions: Tensor,
         cache: LayerCache | None,
+        real: Tensor | None = None,
         replay: Replay | None = None,
     ) -> Tensor:
+        """`real` [batch, seq] is false at padding, which a router leaves out of its balancing."""
         if self.attention is not None:
             branch = self.attention(_normed(self.attention_norm, x), rotation, positions, cache)
             x = x + _normed(self.attention_post_norm, branch)
         if self.feed_forward is not None:
             x = x + _normed(self.ffn_post_norm, self.feed_forward(_normed(self.ffn_norm, x)))
         if self.moe is not None:
-            x = x + _normed(self.ffn_post_norm, self.moe(_normed(self.ffn_norm, x), replay))
+            x = x + _normed(self.ffn_post_norm, self.moe(_normed(self.ffn_norm, x), replay, real))
         return x
 
 

@@ -61,8 +61,8 @@ class MoE(Wrappable):
         self.register_buffer(EXPERT_BIAS, torch.zeros(count, dtype=torch.float32, device="cpu"))
         self.register_buffer(EXPERT_COUNTS, torch.zeros(count, dtype=torch.int64, device="cpu"))
 
-    def compute(self, x: Tensor, replay: Replay | None = None) -> Tensor:
-        weights, choices = self.router(x, self.expert_bias, self.expert_counts, replay)
+    def compute(self, x: Tensor, replay: Replay | None = None, real: Tensor | None = None) -> Tensor:
+        weights, choices = self.router(x, self.expert_bias, self.expert_counts, replay, real)
         matrices = self.experts.w1, self.experts.w2, self.experts.w3
         if self.dispatcher is None:
             out = self.apply_experts(x, weights, choices, *matrices)

@@ -12,6 +12,8 @@ from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.moe_spec import Balancing, RouterSpec
 
+PADDING = -101  # a sparse model's label for a token of padding, which counts neither in the loss nor in the balancing
+
 
 @dataclass(frozen=True)
 class Balancer:
@@ -22,6 +24,7 @@ class Balancer:
     # Float64 [experts + 2]. Its gradient sums each expert's tokens, the auxiliary loss and the z-loss.
     tally: Tensor
     sum_over_sequence: Callable[[Tensor], Tensor]  # over the ranks that share the sequences
+    tp_rank: int = 0  # which slice of the sequence the router sees
 
 
 class Replay(NamedTuple):
@@ -41,8 +44,13 @@ class Router(Wrappable):
         self.matmul = matmul or Matmul()
         self.spec, self.gate = spec, nn.Linear(dim, spec.n_experts, bias=False)
 
-    def compute(self, x: Tensor, bias: Tensor, earlier_counts: Tensor, replay: Replay | None) -> tuple[Tensor, Tensor]:
-        """From [batch, seq, dim] to the weights and the indices of the chosen experts, both [batch, seq, top_k]."""
+    def compute(
+        self, x: Tensor, bias: Tensor, earlier_counts: Tensor, replay: Replay | None, real: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """From [batch, seq, dim] to the weights and the indices of the chosen experts, both [batch, seq, top_k].
+
+        `real` [batch, seq] is false at padding. Under tensor parallelism it covers the slices of all the ranks.
+        """
         spec, wide = self.spec, torch.promote_types(x.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
             logits = self.matmul.linear(x.to(wide), self.gate.weight.to(wide))
@@ -57,7 +65,11 @@ class Router(Wrappable):
         if spec.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         if self.balancer is not None and self.training and torch.is_grad_enabled():
-            weights = self._balanced(weights, logits, scores, choices, earlier_counts)
+            if real is None:
+                real = torch.ones_like(choices[..., 0], dtype=torch.bool)
+            else:
+                real = real.narrow(1, self.balancer.tp_rank * x.size(1), x.size(1))
+            weights = self._balanced(weights, logits, scores, choices, earlier_counts, real)
         return weights * spec.scale, choices
 
     def _choose(self, scores: Tensor, bias: Tensor, with_margin: bool) -> tuple[Tensor, Tensor | None]:
@@ -80,12 +92,14 @@ class Router(Wrappable):
         ]
         return choices, torch.stack(gaps).amin(0) / scores.amax(-1, keepdim=True)
 
-    def _balanced(self, weights: Tensor, logits: Tensor, scores: Tensor, choices: Tensor, earlier: Tensor) -> Tensor:
+    def _balanced(
+        self, weights: Tensor, logits: Tensor, scores: Tensor, choices: Tensor, earlier: Tensor, real: Tensor
+    ) -> Tensor:
         """Given the counts, each loss is a sum over tokens, so the ranks' shares add up as the cross-entropy's do."""
         assert self.balancer is not None
         settings, scale, experts = self.balancer.settings, self.balancer.scale, self.spec.n_experts
-        chosen = choices.flatten(1)
-        counts = chosen.new_zeros(len(chosen), experts).scatter_add(1, chosen, torch.ones_like(chosen))
+        chosen, counted = choices.flatten(1), real[..., None].expand_as(choices).flatten(1).long()
+        counts = chosen.new_zeros(len(chosen), experts).scatter_add(1, chosen, counted)
         aux_loss = z_loss = scores.new_zeros(())
         if settings.aux_loss_weight:
             if settings.aux_loss_scope == "sequence":
@@ -93,10 +107,11 @@ class Router(Wrappable):
             else:  # before the first step there are no counts, and the load is taken as even
                 load = (earlier + (earlier.sum() == 0))[None]
             probabilities = scores if self.spec.score == "softmax" else scores / (scores.sum(-1, keepdim=True) + 1e-20)
-            shares = load / load.sum(-1, keepdim=True)
-            aux_loss = settings.aux_loss_weight * experts * (shares * probabilities.sum(1)).sum()
+            shares = load / load.sum(-1, keepdim=True).clamp(min=1)
+            summed = probabilities.where(real[..., None], 0).sum(1)
+            aux_loss = settings.aux_loss_weight * experts * (shares * summed).sum()
         if settings.z_loss_weight:
-            z_loss = settings.z_loss_weight * logits.logsumexp(-1).square().sum()
+            z_loss = settings.z_loss_weight * logits.logsumexp(-1).square().where(real, 0).sum()
         if settings.aux_loss_weight or settings.z_loss_weight:
             weights = _WithGradient.apply(weights, aux_loss + z_loss, scale)
         figures = torch.cat([counts.sum(0).double(), torch.stack([aux_loss, z_loss]).detach().double() * scale])
