@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from torch import nn
 
+from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Kernels
 from torchtitan.layout.model_cost import LayerCost, ModelCost
 from torchtitan.models import families
@@ -46,10 +47,12 @@ def register_model(
 def _measure(plan: ShardingPlan, shape: ModelShape) -> ModelCost:
     """Measured on the module itself. The shape's FLOP count is used only if the shape overrides it."""
     model = build_module(shape if shape.vocab_size else dataclasses.replace(shape, vocab_size=_ANY_VOCABULARY))
+    _check_parts(model, plan, shape.family)
     layers = []
     for block in model.get_submodule(plan.blocks).children():
         attention, mlp = getattr(block, plan.attention.name), getattr(block, plan.mlp.name)
-        width = mlp.get_submodule(plan.mlp.rows[0]).weight.size(1) if mlp and plan.mlp.rows else shape.ffn_hidden_dim
+        row = dict(mlp.named_modules()).get(plan.mlp.rows[0]) if mlp and plan.mlp.rows else None
+        width = shape.ffn_hidden_dim if row is None else row.weight.size(1)
         sizes = shape.n_heads, shape.n_kv_heads, shape.head_dim, width
         layers.append(LayerCost(*sizes, _matrices(attention), _matrices(mlp), mlp_inputs=len(plan.mlp.columns)))
     ends = {weight for name in (plan.embedding, plan.head) for weight in model.get_submodule(name).parameters()}
@@ -57,6 +60,20 @@ def _measure(plan: ShardingPlan, shape: ModelShape) -> ModelCost:
     counts_itself = any(getattr(type(shape), name) is not getattr(ModelShape, name) for name in _FLOP_COUNTS)
     own_flops = shape.flops_per_token if counts_itself else None
     return ModelCost(tuple(layers), shape.vocab_size, parameters, shape.head_flops, own_flops)
+
+
+def _check_parts(model: nn.Module, plan: ShardingPlan, family: str) -> None:
+    names = [plan.embedding, plan.positions, plan.blocks, plan.final_norm, plan.head]
+    absent = [name for name in names if name and not hasattr(model, name)]
+    for layer, block in () if absent else model.get_submodule(plan.blocks).named_children():
+        absent += [
+            f"{plan.blocks}.{layer}.{part.name}" for part in (plan.attention, plan.mlp) if not hasattr(block, part.name)
+        ]
+    if absent:
+        raise InputError(
+            f"The plan of model.name = {shown(family)} names {absent[0]}, which its module lacks. Correct the plan, or "
+            "set a branch that a block does not have to None."
+        )
 
 
 def _count(weights: Iterable[nn.Parameter]) -> int:

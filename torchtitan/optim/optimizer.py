@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from torchtitan.config.optimizer import Optimizer, OptimizerGroup
+from torchtitan.errors import InputError
 from torchtitan.optim.exchange import Levels, MatrixExchange
 from torchtitan.optim.groups import group_of
 from torchtitan.optim.owners import bucket_size
@@ -30,7 +31,12 @@ class ModelOptimizer:
         matrices: Collection[str] = (),
         levels: Levels | None = None,
     ) -> None:
-        """A rule that needs whole matrices takes the weights named in `matrices`, and leaves the rest to AdamW."""
+        """A rule that needs whole matrices takes the weights named in `matrices`, and leaves the rest to AdamW.
+
+        A frozen weight has an empty spec and state, and is not among `self.weights`.
+        """
+        frozen = [name for name, weight in weights.items() if not weight.requires_grad]
+        weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         compute, spec = compute or Compute(), spec_of(settings)
         rule = RULES[rule_name(settings.name) or ""](settings, compute)
         self.weights, self._settings = weights, settings
@@ -45,6 +51,8 @@ class ModelOptimizer:
             self.exchange = MatrixExchange(taken, lambda m, n: flops(m, n, settings), dtype, bucket, levels)
         self._groups = {name: group_of(name, settings.groups) for name in weights}
         self.state = {name: self._zeros(name, self.specs[name]) for name in weights}
+        self.specs |= dict.fromkeys(frozen, RuleSpec())
+        self.state |= {name: {} for name in frozen}
         # Each sees a parameter's name and this rank's shard of its gradient, before clipping and before its update.
         self.observers: list[Observer] = []
 
@@ -70,6 +78,14 @@ class ModelOptimizer:
 
         counters = {key: torch.zeros((), device=rule.counter_device(shard)) for key in spec.counters}
         return {key: slot() for key in spec.slots} | counters
+
+    def check_gradients(self, names: Iterable[str]) -> None:
+        if idle := [name for name in names if self.weights[name].grad is None]:
+            more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
+            raise InputError(
+                f"The model's parameter {idle[0]}{more} took no part in the loss. Use it in every forward pass, "
+                "freeze it with requires_grad = False, or remove it."
+            )
 
     def update(self, names: Sequence[str], lr: float, skip: Tensor, divisor: Tensor | None = None) -> None:
         """Uses and frees the gradients of `names`, divided by `divisor`. If `skip` is true, nothing else changes.
@@ -104,7 +120,7 @@ class ModelOptimizer:
         by_group: dict[OptimizerGroup, dict[str, Tensor]] = {}
         for name in names:
             weight = self.weights[name]
-            assert weight.grad is not None, f"{name} took no part in the loss"
+            assert weight.grad is not None
             grad = by_group.setdefault(self._groups[name], {})[name] = local(weight.grad)
             weight.grad = None
             for observer in self.observers:

@@ -36,6 +36,7 @@ class AfterBackward:
         self._lr = lr
 
     def finish(self, veto: Tensor) -> Outcome:
+        self._optimizer.check_gradients(self._optimizer.weights)
         norm = self._norm()
         skip = veto | ~norm.isfinite()
         self._optimizer.update(list(self._optimizer.weights), self._lr, skip, clip_divisor(norm, self._max_norm))
@@ -71,6 +72,7 @@ class InBackward:
         self._optimizer.update([name], self._lr, self._verdicts[name])
 
     def finish(self, veto: Tensor) -> Outcome:
+        self._optimizer.check_gradients(name for name in self._optimizer.weights if name not in self._verdicts)
         for name, weight in self._optimizer.weights.items():
             if name not in self._verdicts:
                 self._update(name, weight)

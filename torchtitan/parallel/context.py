@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -174,7 +174,12 @@ def apply_context_parallel(
 ) -> None:
     shared = _ContextParallel(mesh, settings, backend)
     for block in blocks_of(model, plan).values():
-        if isinstance(attention := child(block, plan.attention.name), Attention | LatentAttention):
-            attention.backend = shared
-        elif attention is not None:
-            attention.attend = shared.attend
+        replace_backend(child(block, plan.attention.name), shared)
+
+
+def replace_backend(attention: Any, backend: Any) -> None:
+    """The sublayer, if there is one, now calls `backend.attend`."""
+    if isinstance(attention, Attention | LatentAttention):
+        attention.backend = backend
+    elif attention is not None:
+        attention.attend = backend.attend

@@ -23,7 +23,8 @@ def apply_expert_parallel(model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh
     group = mesh.get_group()
     for moe in sparse_layers(model, plan).values():
         for name, weight in list(moe.experts.named_parameters()):
-            setattr(moe.experts, name, nn.Parameter(distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None)))
+            shards = distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None)
+            setattr(moe.experts, name, nn.Parameter(shards, weight.requires_grad))
         held = moe.router.spec.n_experts // group.size()
         all_to_all = _AllToAll(moe.apply_experts.grouped, held, group, group.group_name, moe.router.round_robin)
         moe.dispatcher = register_dispatcher(all_to_all)

@@ -62,6 +62,8 @@ class TiedEmbedding:
         return received.to(local(like).device)
 
     def return_gradient(self) -> None:
+        if not any(weight is not None and weight.requires_grad for weight in (self.original, self.copy)):
+            return
         gradient = None
         if self.copy is not None:
             assert self.copy.grad is not None

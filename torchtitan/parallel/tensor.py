@@ -40,7 +40,7 @@ def apply_tensor_parallel(
     for layer, block in blocks_of(model, plan).items():
         if (attention := child(block, plan.attention.name)) is not None:
             if is_split(layer, settings.tensor_parallel_attention_layers):
-                placements |= _split_sublayer(attention, _own_plan(attention, plan.attention), mesh, overlap)
+                placements |= _split_sublayer(attention, own_plan(attention, plan.attention), mesh, overlap)
             else:
                 _repeat_on_whole_sequence(attention, mesh)
         if (mlp := child(block, plan.mlp.name)) is not None:
@@ -63,7 +63,7 @@ def apply_tensor_parallel(
     _distribute(model, placements, mesh)
 
 
-def _own_plan(module: nn.Module, usual: Sublayer) -> Sublayer:
+def own_plan(module: nn.Module, usual: Sublayer) -> Sublayer:
     """Latent attention has other linears than the model's plan names."""
     return own if isinstance(own := getattr(module, "plan", None), Sublayer) else usual
 
@@ -87,11 +87,12 @@ def _localised(weight: DTensor) -> Tensor:
 
 def _distribute(model: nn.Module, placements: dict[Tensor, Placement], mesh: DeviceMesh) -> None:
     """Each parameter is converted once, so that a tied one stays tied."""
-    converted = {
-        weight: nn.Parameter(distribute_tensor(weight, mesh, [placements.get(weight, Replicate())], src_data_rank=None))
-        for weight in model.parameters()
-        if not isinstance(weight, DTensor)
-    }
+
+    def distributed(weight: nn.Parameter) -> nn.Parameter:
+        shards = distribute_tensor(weight, mesh, [placements.get(weight, Replicate())], src_data_rank=None)
+        return nn.Parameter(shards, weight.requires_grad)
+
+    converted = {weight: distributed(weight) for weight in model.parameters() if not isinstance(weight, DTensor)}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, converted.get(weight, weight))
@@ -108,7 +109,7 @@ def _sum_and_scatter(x: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap: bool) -> dict[Tensor, Placement]:
     def wrapper(forward: Forward) -> Forward:
-        return lambda x, *args: _sum_and_scatter(forward(_gather_sequence(x, mesh), *args), mesh)
+        return lambda x, *args, **kwargs: _sum_and_scatter(forward(_gather_sequence(x, mesh), *args, **kwargs), mesh)
 
     dims = {**dict.fromkeys(plan.columns, 0), **dict.fromkeys(plan.rows, 1)}
     placements: dict[Tensor, Placement] = {}
@@ -156,7 +157,7 @@ def _repeat_on_whole_sequence(module: nn.Module, mesh: DeviceMesh) -> None:
     size, rank = mesh.size(), mesh.get_local_rank()
 
     def wrapper(forward: Forward) -> Forward:
-        return lambda x, *args: forward(_gather_sequence(x, mesh), *args).chunk(size, dim=1)[rank]
+        return lambda x, *args, **kwargs: forward(_gather_sequence(x, mesh), *args, **kwargs).chunk(size, dim=1)[rank]
 
     wrap_forward(module, wrapper)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.layout.degrees import sequence_multiple
-from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import family_of
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.parallel.forward_only import Scorer
@@ -41,7 +41,7 @@ class Likelihoods:
         """All ranks call it together. Only rank 0's `items` are read, and each rank is sent only its own batches."""
         config, replicas = recipe.config, meshes.dp.size()
         # A plugin's own module may mix tokens outside its attention, or count the positions itself.
-        trees = isinstance(recipe.shape, DecoderShape) and not config.debug.reference_kernels
+        trees = not family_of(recipe.shape).handwritten and not config.debug.reference_kernels
         groups: list[Group] = []
         if world.rank == 0 and items:
             most, multiple = config.validation.local_batch_size * seq_len, sequence_multiple(config.parallelism)
