@@ -7,6 +7,7 @@ Once torchtitan is installed, `harness.pth` does so for the `lm_eval` command. I
 import atexit
 import contextlib
 import functools
+import hashlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -56,13 +57,52 @@ class TorchtitanLM(LM):
         given = {"job.device": _DEVICES[device], "validation.seq_len": max_length, "validation.local_batch_size": rows}
         flags = [f"--{name}={value}" for name, value in (given | keys).items() if value is not None]
         config = load_config(flags, rank_count(None, 1), device_at_hand)
-        note_idle_flags(flags, (*TASK_KEYS, "validation.seq_len"), "lm_eval")
-        self._model = TaskModel(_world(config.job.device, config.comm), config, str(checkpoint), "max_length")
+        note_idle_flags(flags, (*TASK_KEYS, "validation.seq_len", "data.chat_"), "lm_eval")
+        self._ranks = _world(config.job.device, config.comm)
+        self._model = TaskModel(self._ranks, config, str(checkpoint), "max_length")
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[Any]:
         return self._model.answer(requests)
 
     loglikelihood_rolling = generate_until = loglikelihood  # each request says which kind it is
+
+    @functools.cached_property
+    def _chat(self) -> Any:
+        """lm-eval reaches it only under `--apply_chat_template`, and then before any request, even a cached one."""
+        return self._model.use_chat_template()
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Part of the key under which lm-eval caches the prompts that it has rendered."""
+        return str(self._chat.fingerprint)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        from torchtitan.tokenizer.chat.templates import DEFAULT
+
+        if chat_template not in (False, True, DEFAULT):
+            raise InputError(
+                f"--apply_chat_template {shown(chat_template)} takes no name here. For another template than the "
+                "tokenizer's default, add data.chat_template=FILE to --model_args."
+            )
+        return self._chat.sources[DEFAULT] if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        from torchtitan.inference.chat import task_text
+
+        return task_text(self._chat, chat_history, add_generation_prompt)
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """Under `--use_cache` each rank has a cache of its own. All get rank 0's, so that all ask for the same rest."""
+        super().set_cache_hook(cache_hook)
+        cache, world = cache_hook.dbdict, self._ranks
+        if cache is None or world.agree(hashlib.sha256("".join(sorted(cache)).encode()).hexdigest()):
+            return
+        answers = world.broadcast(None if world.rank else dict(cache.items()))
+        own = set(cache)
+        for key in own - answers.keys():
+            cache.pop(key, None)
+        cache.update({key: answer for key, answer in answers.items() if key not in own})
+        cache.commit()
 
 
 @functools.cache

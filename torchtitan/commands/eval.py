@@ -47,7 +47,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument(
         "--seq-len",
         type=at_least(1),
-        help="default: what the model was trained on, else its context length (for held-out data, up to 2048)",
+        help="default: for tasks, the context length; for data, the longest that it trained on, else up to 2048",
     )
     parser.add_argument("--ranks", type=at_least(1), help="default: the fewest that the degrees need")
     parser.add_argument("--json", action="store_true")

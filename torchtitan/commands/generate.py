@@ -18,6 +18,7 @@ from torchtitan.runtime.machine import device_at_hand
 from torchtitan.text_files import read_small_text
 
 MAX_PROMPT_BYTES = 2**22
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _DEGREE = "parallelism.tensor_parallel_degree"
 
 
@@ -30,9 +31,11 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--system", metavar="TEXT", help="with --chat: the system message")
     parser.add_argument("--samples", type=at_least(1), default=1, help="of each prompt")
     parser.add_argument("--max-new-tokens", type=at_least(1), default=64, help="default: 64")
-    parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy; default: 1")
+    parser.add_argument("--temperature", type=float, help="0 is greedy; default: the model's own, or else 1")
     parser.add_argument("--top-k", type=at_least(1), help="sample from this many of the likeliest tokens")
-    parser.add_argument("--top-p", type=float, default=1.0, help="sample from the likeliest that sum to this")
+    parser.add_argument("--top-p", type=float, help="sample from the likeliest that sum to this")
+    parser.add_argument("--min-p", type=float, help="leave out the tokens below this share of the likeliest one")
+    parser.add_argument("--repetition-penalty", type=float, help="on the tokens so far; 1 is none")
     parser.add_argument("--seed", type=int, help="default: debug.seed, or else a new one")
     parser.add_argument("--stop-token", action="append", default=[], help="its text or its id; may be repeated")
     parser.add_argument("--stop-token-text", action="append", default=[], help="the same, but a number is text too")
@@ -58,11 +61,12 @@ def generate(arguments: argparse.Namespace) -> int:
     note_idle_flags(arguments.flags, used, "generate")
 
     seed = next(seed for seed in (arguments.seed, config.debug.seed, secrets.randbits(31)) if seed is not None)
+    given = {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
     request = Request(
         arguments.checkpoint,
         [prompt for prompt in _prompts(arguments) for _ in range(arguments.samples)],
         arguments.max_new_tokens,
-        Sampling(arguments.temperature, arguments.top_k, arguments.top_p, seed),
+        Sampling(**given, seed=seed),
         tuple(arguments.stop_token),
         arguments.ignore_eos,
         cache=not arguments.no_cache,
@@ -70,6 +74,7 @@ def generate(arguments: argparse.Namespace) -> int:
         stop_texts=tuple(arguments.stop_token_text),
         chat=arguments.chat,
         system=arguments.system,
+        left_open=tuple(name for name in _SAMPLING if name not in given),
     )
 
     from torchtitan.inference import generation
@@ -85,7 +90,7 @@ def generate(arguments: argparse.Namespace) -> int:
         for number, sample in enumerate(result.samples[1:], 2):
             prompt = sample.prompt + "\n\n" * arguments.chat
             Echo.write(f"\n--- {number} ---\n{prompt}{sample.text}\n")
-        seed_note = f", seed {seed}" if arguments.temperature else ""
+        seed_note = f", seed {seed}" if arguments.temperature != 0 else ""
         print(f"{tokens} tokens, {tokens / result.seconds:.1f} a second{seed_note}", file=sys.stderr)
     if arguments.output:
         _write(arguments.output, report)

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 from torchtitan.errors import InputError, shown
 from torchtitan.inference.decoding import TextGenerator
+from torchtitan.inference.defaults import OPTIONS, is_neutral, with_options
 from torchtitan.inference.request import Sampling
 from torchtitan.runtime.progress import advance
 from torchtitan.tasks.encoding import Encoder
 from torchtitan.tokenizer.base import Tokenizer
-
-# Options of `transformers`' `generate` that tasks spell out, with the values that change nothing.
-_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0}
 
 
 class Options(NamedTuple):
@@ -29,12 +27,17 @@ class Prompts(NamedTuple):
     tokens: dict[int, list[int]]  # by the index of the request
 
 
-def batch_prompts(requests: Sequence[Any], encoder: Encoder, batch_size: int) -> list[Prompts]:
-    """By length, among requests with the same options. The batches and their seeds do not depend on the layout."""
+def batch_prompts(
+    requests: Sequence[Any], encoder: Encoder, batch_size: int, own: Sampling | None = None
+) -> list[Prompts]:
+    """By length, among requests with the same options. The batches and their seeds do not depend on the layout.
+
+    `own` is the model's sampling, which decides what a task leaves open.
+    """
     groups: dict[Options, dict[int, list[int]]] = {}
     encoded, truncated = encoder.encode([request.args[0] for request in requests]), 0
     for index, (request, ids) in enumerate(zip(requests, encoded, strict=True)):
-        options = _options(request)
+        options = _options(request, own or Sampling())
         if (room := encoder.seq_len - options.max_new_tokens) < 1:
             raise InputError(
                 f"The task {shown(request.task_name)} generates up to {options.max_new_tokens:,} tokens, which leaves "
@@ -73,23 +76,24 @@ def complete(batch: Prompts, generator: TextGenerator, tokenizer: Tokenizer, sto
     return dict(zip(batch.tokens, texts, strict=True))
 
 
-def _options(request: Any) -> Options:
+def _options(request: Any, own: Sampling) -> Options:
     from lm_eval.models.utils import normalize_gen_kwargs
 
     where = f"The task {shown(request.task_name)}"
     try:
         given = normalize_gen_kwargs(request.args[1])
         most, until = given.pop("max_gen_toks"), tuple(str(text) for text in given.pop("until") if text)
-        temperature, top_k, top_p = given.pop("temperature", None), given.pop("top_k", None), given.pop("top_p", 1.0)
-        sampling = Sampling(0.0)
-        if given.pop("do_sample"):
-            sampling = Sampling(1.0 if temperature is None else float(temperature), top_k or None, top_p)
+        options = {name: given.pop(name) for name in OPTIONS if name in given}
+        if not given.pop("do_sample"):
+            options = {name: options[name] for name in options.keys() & {"repetition_penalty"}} | {"temperature": 0.0}
+        elif options.get("temperature") is not None:
+            options["temperature"] = float(options["temperature"])
     except (TypeError, ValueError) as error:
         raise InputError(f"{where} has wrong generation_kwargs: {error}") from None
     for name, value in given.items():
-        if value != _NEUTRAL.get(name):
+        if value is not None and not is_neutral(name, value):
             raise InputError(
                 f"{where} sets {name} = {shown(value)} in its generation_kwargs, which this version cannot do. "
-                "It has until, max_gen_toks, do_sample, temperature, top_k and top_p."
+                "It has until, max_gen_toks, do_sample, temperature, top_k, top_p, min_p and repetition_penalty."
             )
-    return Options(most, until, sampling)
+    return Options(most, until, with_options(own, options, where))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchtitan.errors import RunError
 from torchtitan.inference.request import Sampling
-from torchtitan.inference.sampling import choose
+from torchtitan.inference.sampling import Penalties, choose
 from torchtitan.kernels.varying_length import without_cudnn
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.layers.cache import KVCache, LayerCache
@@ -28,6 +28,7 @@ class TextGenerator:
     plan: ShardingPlan
     vocab_size: int  # the tokenizer's: further rows of the head are padding, and are never chosen
     multiple: int = 1  # what must divide the length of each call: the tensor-parallel degree
+    can_cache: bool = True  # false for a plugin's module that mixes tokens where the cache does not see it
 
     @torch.no_grad()
     def stream(
@@ -48,7 +49,8 @@ class TextGenerator:
         tokens = torch.tensor([[*prompt, *[0] * (capacity - len(prompt))] for prompt in prompts], device=device)
         rows, going = torch.arange(len(prompts), device=device), set(range(len(prompts)))
         generators = [keyed_generator(sampling.seed, "sample", row) for row in going]
-        kv_cache = KVCache(capacity) if cache else None
+        kv_cache = KVCache(capacity) if cache and self.can_cache else None
+        penalties = Penalties(prompts, sampling, self.vocab_size, device)
         for made in range(max_new_tokens):
             last = lengths + (made - 1)
             if kv_cache and made:
@@ -58,7 +60,8 @@ class TextGenerator:
                 positions = torch.arange(max(sizes) + made, device=device).expand(len(prompts), -1)
                 logits = self._logits(tokens[:, : positions.size(1)], positions, last, kv_cache)
             uniform = torch.tensor([generator.random() for generator in generators], dtype=torch.float64, device=device)
-            tokens[rows, last + 1] = chosen = choose(logits, sampling, uniform)
+            tokens[rows, last + 1] = chosen = choose(penalties.apply(logits), sampling, uniform)
+            penalties.add(chosen)
             *ids, broken = torch.cat([chosen, logits.sum().isnan()[None]]).tolist()
             if broken:
                 raise RunError("The model's logits are not finite. Its weights are damaged, or it has diverged.")

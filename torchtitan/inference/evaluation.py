@@ -17,6 +17,7 @@ from torchtitan.errors import InputError
 from torchtitan.inference.weights import load_weights
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.parallel.forward_only import Scorer
+from torchtitan.parallel.plugin_check import check_module
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.device import compute_dtype
 from torchtitan.runtime.mesh import Meshes
@@ -87,9 +88,10 @@ def load_scorer(recipe: Recipe, meshes: Meshes, opened: Opened, world: World, co
     set_determinism(recipe.config.debug)
     dtype = compute_dtype(recipe.config.training.mixed_precision_param, world.device)
     with world.raise_on_all_ranks():
-        model = build_model(
-            recipe, meshes, world.device, dtype, kernels_for(recipe, world.device, dtype, conversations)
-        )
+        kernels = kernels_for(recipe, world.device, dtype, conversations)
+        masking = kernels.attention.document_masking
+        check_module(recipe.shape, recipe.layout, recipe.config.parallelism, world.device, recipe.pipeline, masking)
+        model = build_model(recipe, meshes, world.device, dtype, kernels)
     connect_ranks(recipe, model, meshes, world.device)
     load_weights(model.weights, model.buffers(), opened, world)
     return scorer_for(model, recipe, meshes, world, dtype)
@@ -103,7 +105,7 @@ def _is_tokens(data: SourceSpec) -> bool:
 
 def _known_length(state: State, limit: int | None) -> int:
     usual = min(USUAL_LENGTH, state.hints.get("context_length", limit or USUAL_LENGTH))
-    return state.settings.get("training.seq_len", usual)
+    return state.trained_length or usual
 
 
 def forward_only(config: Config, state: State, seq_len: int, ranks: int) -> Recipe:

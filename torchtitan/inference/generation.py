@@ -13,6 +13,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.inference.chat import chat_prompts
 from torchtitan.inference.decoding import TextGenerator
+from torchtitan.inference.defaults import for_generate
 from torchtitan.inference.kernels import for_decoding
 from torchtitan.inference.request import Request
 from torchtitan.inference.weights import load_weights
@@ -21,6 +22,7 @@ from torchtitan.layout.degrees import Layout, check_tensor_parallel
 from torchtitan.models.build import allocate, build_module, saved_buffers
 from torchtitan.models.families import family_of
 from torchtitan.parallel.parts import child
+from torchtitan.parallel.plugin_check import check_module, suits_the_cache
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
 from torchtitan.runtime.device import compute_dtype
 from torchtitan.runtime.log import logger
@@ -62,12 +64,13 @@ def generate(world: World, config: Config, request: Request) -> Generated:
         longest = max(map(len, prompts)) + request.max_new_tokens - 1
         resolved.shape.check_length(longest, "The prompt with --max-new-tokens")
         stop = _stop_tokens(request, tokenizer) | ends
+        sampling = for_generate(request, hints_for(opened.state, tokenizer).get("generation", {}), opened.name)
     if not request.ignore_eos:
         stop |= set(all_stop_ids(hints_for(opened.state, tokenizer), tokenizer))
     if longest > (known := opened.state.hints.get("context_length", longest)):
         logger.warning(f"The text may reach {longest:,} tokens, and the model was made for {known:,}.")
 
-    sampling = world.broadcast(request.sampling)  # under torchrun, each rank chose a seed of its own
+    sampling = world.broadcast(sampling)  # under torchrun, each rank chose a seed of its own
     decoder = load_generator(world, resolved, opened)
     echo = Echo(tokenizer, prompts[0]) if request.echo and world.rank == 0 else None
     if echo:
@@ -101,8 +104,11 @@ def load_generator(
     plan, cost = family_of(shape).plan, family_of(shape).cost(shape)
     set_determinism(config.debug)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
+    degree = world.size if tp is None else tp.size()
     with world.raise_on_all_ranks():
         check_tensor_parallel(config.parallelism, cost)
+        check_module(shape, Layout(tp=degree), config.parallelism, world.device)
+        can_cache = suits_the_cache(shape, world.device)
         work = Workload(
             dtype, shape.head_dim, value_dim=cost.value_dim, sliding_window=cost.has_windows, varying_length=True
         )
@@ -112,7 +118,7 @@ def load_generator(
         weight.data = weight.data.to(dtype)
     embedding, head = child(model, plan.embedding), child(model, plan.head)
     tied = embedding.weight is head.weight
-    if (degree := world.size if tp is None else tp.size()) > 1:
+    if degree > 1:
         mesh = Meshes(Layout(tp=degree), world.device.type).tp if tp is None else tp
         apply_tensor_parallel(model, plan, mesh, config.parallelism)
         compute_on_local_weights(model, plan)
@@ -120,7 +126,8 @@ def load_generator(
     if tied:
         head.weight = embedding.weight
     load_weights(dict(model.named_parameters()), list(saved_buffers(model).items()), opened, world)
-    return TextGenerator(model, plan, tokenizer.vocab_size if tokenizer else shape.vocab_size, degree)
+    vocab_size = min(tokenizer.vocab_size, shape.vocab_size) if tokenizer else shape.vocab_size
+    return TextGenerator(model, plan, vocab_size, degree, can_cache)
 
 
 def _stop_tokens(request: Request, tokenizer: Tokenizer) -> set[int]:

@@ -1,5 +1,7 @@
 """From logits [batch, vocab] to the next token."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,40 @@ def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
     if sampling.top_p < 1:
         ranked, order = chances.sort(descending=True, stable=True)
         chances = chances.scatter(-1, order, ranked * (ranked.cumsum(-1) - ranked < sampling.top_p))
+    if sampling.min_p:
+        chances = chances.where(chances >= sampling.min_p * chances.amax(-1, keepdim=True), 0)
     return chances / chances.sum(-1, keepdim=True)
+
+
+class Penalties:
+    """Changes each row's logits by the tokens that it holds, as `transformers` does, and rules out the suppressed."""
+
+    def __init__(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, vocab_size: int, device: torch.device
+    ) -> None:
+        self._factor = sampling.repetition_penalty
+        self._seen = self._suppressed = None
+        if self._factor != 1:
+            self._seen = torch.stack([_marked(prompt, vocab_size) for prompt in prompts]).to(device)
+        if sampling.suppressed:
+            self._suppressed = _marked(sampling.suppressed, vocab_size).to(device)
+
+    def apply(self, logits: Tensor) -> Tensor:
+        if self._seen is not None:
+            penalised = torch.where(logits < 0, logits * self._factor, logits / self._factor)
+            logits = penalised.where(self._seen, logits)
+        return logits if self._suppressed is None else logits.masked_fill(self._suppressed, -torch.inf)
+
+    def add(self, chosen: Tensor) -> None:
+        """`chosen` [batch] is each row's new token."""
+        if self._seen is not None:
+            self._seen.scatter_(1, chosen[:, None], True)
+
+
+def _marked(tokens: Sequence[int], vocab_size: int) -> Tensor:
+    marked = torch.zeros(vocab_size, dtype=torch.bool)
+    marked[[token for token in tokens if 0 <= token < vocab_size]] = True
+    return marked
 
 
 def choose(logits: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:

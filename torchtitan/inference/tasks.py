@@ -1,16 +1,19 @@
 """Scores a checkpoint on lm-eval's tasks. Rank 0 alone runs lm-eval, and all ranks answer its requests."""
 
+import contextlib
 import gc
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchtitan.checkpoint.interop.hints import all_stop_ids, hints_for
+from torchtitan.checkpoint.interop.hints import all_stop_ids, hints_for, with_ends_of_turns
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.config.schema import Config
+from torchtitan.data.chat.opening import parse_date
 from torchtitan.errors import InputError
 from torchtitan.inference.completion import Prompts, batch_prompts, complete
+from torchtitan.inference.defaults import of_model
 from torchtitan.inference.evaluation import USUAL_LENGTH, forward_only, load_scorer
 from torchtitan.inference.generation import load_generator
 from torchtitan.parallel.forward_only import Scorer
@@ -23,6 +26,7 @@ from torchtitan.tasks.encoding import GENERATION, Encoder, Questions
 from torchtitan.tasks.likelihood import Likelihoods
 from torchtitan.tasks.selection import Selection
 from torchtitan.tasks.suite import Scores, open_suites
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
 
 _STDERR = "_stderr"
 
@@ -47,24 +51,35 @@ class TaskModel:
                 raise InputError(
                     f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path."
                 )
-            made_for = opened.state.hints.get("context_length", shape.max_positions or USUAL_LENGTH)
-            self.seq_len = config.validation.seq_len or opened.state.settings.get("training.seq_len", made_for)
+            # A short fine-tune does not shorten the context that the model came with.
+            longest = max(opened.state.trained_length or 0, opened.state.hints.get("context_length", 0))
+            self.seq_len = config.validation.seq_len or longest or shape.max_positions or USUAL_LENGTH
             shape.check_length(self.seq_len, seq_len_name)
             self._recipe = forward_only(config, opened.state, self.seq_len, world.size)
         self.dtype = compute_dtype(config.training.mixed_precision_param, world.device)
         self._encoder = Encoder(tokenizer, self.seq_len, seq_len_name)
+        self._hints = hints_for(opened.state, tokenizer)
         self._meshes = Meshes(self._recipe.layout, world.device.type)
         self._scorer: Scorer | None = None
         keep_freed_memory()
+
+    def use_chat_template(self) -> ChatEncoder:
+        """From now on, the requests are taken for texts that it has rendered."""
+        chat = ChatEncoder(self._encoder.tokenizer, parse_date(self._resolved.config.data.chat_date))
+        self._encoder = self._encoder.with_template(chat)
+        with contextlib.suppress(InputError):  # a template that could not be trained on can still give a prompt
+            self._hints = with_ends_of_turns(self._hints, self._encoder.tokenizer)
+        return chat
 
     def answer(self, requests: Sequence[Any]) -> list[Any]:
         """`requests` are lm-eval's instances, of any kinds. A rank but the first may give none."""
         world, batch_size = self._world, self._recipe.config.validation.local_batch_size
         with world.raise_on_all_ranks():
             questions = Questions([each for each in requests if each.request_type != GENERATION], self._encoder)
-            prompts = batch_prompts(
-                [each for each in requests if each.request_type == GENERATION], self._encoder, batch_size
-            )
+            prompts = []
+            if wanted := [each for each in requests if each.request_type == GENERATION]:
+                own = of_model(self._hints.get("generation", {}), self._opened.name)
+                prompts = batch_prompts(wanted, self._encoder, batch_size, own)
         likelihoods, texts = iter(self._score(questions)), iter(self._complete(prompts))
         return [next(texts if each.request_type == GENERATION else likelihoods) for each in requests]
 
@@ -87,7 +102,7 @@ class TaskModel:
         shares = [batches[group :: world.size // degree] for group in range(world.size // degree)]
         own = world.control.scatter([shares[rank // degree] for rank in range(world.size)])
         generator = load_generator(world, self._resolved, self._opened, self._meshes.tp)
-        stop, texts = set(all_stop_ids(hints_for(self._opened.state, tokenizer), tokenizer)), dict[int, str]()
+        stop, texts = set(all_stop_ids(self._hints, tokenizer)), dict[int, str]()
         logger.info(f"Generating {count:,} answers.")
         with task("generating"), world.raise_on_all_ranks():  # a group's ranks have the same logits, and fail alike
             for batch in own:

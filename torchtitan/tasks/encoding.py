@@ -1,5 +1,6 @@
 """From lm-eval's requests to tokens, by the rules of its `transformers` back end, and from scores to its answers."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.tasks.packing import Continuation
 from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
 
 ROLLING, GENERATION = "loglikelihood_rolling", "generate_until"
 _AT_ONCE = 512  # texts whose ids are held as Python lists
@@ -19,6 +21,13 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, seq_len: int, seq_len_name: str) -> None:
         self.tokenizer, self.seq_len, self.seq_len_name = tokenizer, seq_len, seq_len_name
         self._bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+        self._encode_batch = tokenizer.encode_batch
+
+    def with_template(self, chat: ChatEncoder) -> "Encoder":
+        """For texts that the chat template has rendered, with its special tokens."""
+        other = copy.copy(self)
+        other._encode_batch = chat.encode_texts
+        return other
 
     def start(self) -> list[int]:
         """The context of a text that has none."""
@@ -31,8 +40,9 @@ class Encoder:
         for first in range(0, len(texts), _AT_ONCE):
             chunk = texts[first : first + _AT_ONCE]
             distinct = list(dict.fromkeys(chunk))
-            ids = dict(zip(distinct, self.tokenizer.encode_batch(distinct), strict=True))
-            yield from (self._bos + ids[text] for text in chunk)
+            ids = dict(zip(distinct, self._encode_batch(distinct), strict=True))
+            for text in chunk:  # a template may have put the BOS there
+                yield ids[text] if ids[text][:1] == self._bos else self._bos + ids[text]
 
     def note_truncated(self, count: int) -> None:
         if count:
