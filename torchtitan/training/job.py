@@ -44,6 +44,7 @@ from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.connections import connect, connect_all_pairs
 from torchtitan.parallel.converters import check_filter
 from torchtitan.parallel.parts import sparse_layers
+from torchtitan.parallel.plugin_check import check_module
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.resilience.watchdog import HEAD_START_SECONDS
@@ -136,6 +137,9 @@ def build_job(
     with world.raise_on_all_ranks():
         check_toolchain(config.compile, world.device, config.model.uses_mx)
         kernels = kernels_for(recipe, world.device, dtype, feed.has_conversations)
+        masking = kernels.attention.document_masking
+        fsdp = dtype != torch.float32 or config.training.enable_cpu_offload
+        check_module(recipe.shape, recipe.layout, config.parallelism, world.device, recipe.pipeline, masking, fsdp)
         model = with_balancing(build_model(recipe, meshes, world.device, dtype, kernels), recipe, meshes, world.device)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
     _check_settings_apply(config, model, family.plan, world)
