@@ -26,6 +26,7 @@ from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError, RunError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import BatchPlan
+from torchtitan.models.layers.router import PADDING
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.recipe.resolve import Recipe
@@ -92,6 +93,7 @@ class Feed:
                 self._hashes[index] = FirstHash(data, source.contents)
                 weakref.finalize(self, self._hashes[index].stop)
         self.has_conversations = bool(blend.conversations)
+        self._is_sparse = recipe.cost.is_sparse
         self._is_masked = bool(blend.masked)
 
     @property
@@ -153,6 +155,9 @@ class Feed:
         self._accounts.note_streams()
         positions = step.windows.positions() if self._blend.masking or self.has_conversations else None
         labels = np.where(step.windows.masked[:, 1:], IGNORE, tokens[:, 1:]) if is_masked else tokens[:, 1:]
+        if self._is_sparse and self.has_conversations:
+            alone = step.windows.opens & step.windows.masked & (tokens == 0)  # a conversation has a second token
+            labels = np.where(alone[:, :-1] & alone[:, 1:], PADDING, labels)
         passes = self._passes(share, tokens[:, :-1], positions, labels)
         self._ahead = self._read_ahead()
         return Batch(passes, self._labels // self._copies, own, size) if is_masked else Batch(passes, size, own)

@@ -61,6 +61,8 @@ class TrainStep:
         scale = 1 / max(1, batch.tokens)
         if self.balancer:
             self.balancer.begin(1 / max(1, size))  # every token is routed, whether its label counts or not
+            if batch.size is not None:
+                self.balancer.leave_out_padding([part.labels for part in batch.passes], size)
         if self.z_loss:
             self.z_loss.begin()
         if self.layer_stats:
