@@ -9,6 +9,7 @@ import xxhash
 
 from torchtitan.checkpoint.buffers import load_buffers
 from torchtitan.checkpoint.folders import reported_as
+from torchtitan.checkpoint.interop.hints import inherited_balancing
 from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.open import as_first_read
 from torchtitan.checkpoint.replicas import read_once
@@ -137,7 +138,7 @@ def _accept_changes(job: Job, start: Start, terms: _Terms) -> None:
 def _inherited(config: Config, start: Start, progress: Progress | None, world: World) -> dict[str, Any]:
     """What the file leaves open, and the checkpoint decides."""
     state = start.checkpoint.state
-    offered: dict[str, Any] = {}
+    offered = inherited_balancing(state, goes_on=progress is not None)
     if progress or start.step is not None:
         offered["debug.seed"] = state.settings.get("debug.seed")
         offered["data.chat_date"] = state.settings.get("data.chat_date")
