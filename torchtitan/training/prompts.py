@@ -71,7 +71,8 @@ class Prompts:
         answers = found.any(1) & (meshes.dp.get_local_rank() == 0)
 
         def tally(totals: Tensor, _: int, __: LocalBatch, logits: Tensor) -> None:
-            scores = logits[:, : noise.shape[1]].double() / _TEMPERATURE + torch.from_numpy(noise).to(device)
+            size = min(logits.size(1), noise.shape[1])  # either the model or the tokenizer may have spare ids
+            scores = logits[:, :size].double() / _TEMPERATURE + torch.from_numpy(noise[:, :size]).to(device)
             totals += torch.where(answers, scores.argmax(1), 0)
 
         logits_at = functools.partial(_logits_at, found.int().argmax(1))
