@@ -1,36 +1,19 @@
-import contextlib
 import functools
 import json
-import os
 import signal
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from tests.checkpoint.disturbances import signal_during
 from tests.helpers import curve, rows, tiny
 from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, refusal, saved, tensors_at
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.tokenizer.loading import DEFAULT_PATH
-from torchtitan.training.feed import Feed
 from torchtitan.training.resume import resume_job
 from torchtitan.training.saving import optimizer_parts, weight_parts
 from torchtitan.training.start import find_start
-
-
-@contextlib.contextmanager
-def signal_during(step, number, world):
-    """Sends it to the last rank alone, in the middle of that step of this attempt."""
-    calls, original = iter(range(1, 10**6)), Feed.next
-
-    def next_batch(feed):
-        if next(calls) == step and world.rank == world.size - 1:
-            os.kill(os.getpid(), number)
-        return original(feed)
-
-    with mock.patch.object(Feed, "next", next_batch):
-        yield
 
 
 @pytest.fixture
@@ -240,6 +223,15 @@ def test_an_exclusion_applies_once(calm, tmp_path):
     assert "applied it already" in finish(tmp_path, **job, steps=3)
     assert saved(tmp_path) == ["step-2", "step-3"]
     assert tensors_at(tmp_path, 3)["optimizer.state.norm.weight.step"] == 3
+
+
+@pytest.mark.slow
+def test_a_run_that_began_with_an_exclusion_loses_nothing_at_its_first_restart(calm, tmp_path):
+    job = {"checkpoint__exclude_from_loading": "dataloader,optimizer", "lr_scheduler__total_steps": 6}
+    finish(tmp_path, **job, steps=2)
+    finish(tmp_path, **job)
+    assert curve(tmp_path) == curve(calm)
+    assert_identical(tensors_at(tmp_path, 6), tensors_at(calm, 6))
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from benchmarks.kills import MODES, survive
+from tests.checkpoint.disturbances import contents
 from tests.helpers import ROOT, curve, flags, rows, run
 from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, refusal, saved, tensors_at
 from torchtitan.checkpoint.folders import LocalFolder
@@ -153,6 +154,24 @@ def test_retention_removes_only_its_own_finished_checkpoints(cut_short):
     assert "step-5 is not a checkpoint" in log
     assert saved(cut_short) == ["notes", "step-1", "step-3.backup", "step-5", "step-5.replaced", "step-6"]
     assert len(list(folder.glob("*/mine.txt"))) == 4
+
+
+@pytest.mark.slow(except_first=1)
+@pytest.mark.parametrize("killed", [False, True])
+def test_retention_and_a_rewind_spare_a_users_files_inside_a_step(done, killed):
+    folder = done / "checkpoint"
+    mine = ["step-2/notes.txt", "step-2/scores/eval.json", "step-2/tokenizer.model"]
+    for name in (*mine, "step-6/notes.txt"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("keep")
+    job = {"checkpoint__keep_latest_k": 1, "checkpoint__load_step": 4}
+    if killed:
+        with pytest.raises(RunError, match="died"):
+            attempt(done, functools.partial(killed_at, ("os.remove", "step-2/shards.json"), 1), **job)
+        job = {"checkpoint__keep_latest_k": 1, "steps": 7}
+    finish(done, **job)
+    assert sorted(str(path.relative_to(folder)) for path in contents(folder / "step-2")) == mine
+    assert (folder / "step-6.rewound" / "notes.txt").read_text() == "keep" and "step-4" not in saved(done)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The files of tensors on their own: any sharding is written, and any box is read."""
 
 import contextlib
+import functools
 import io
 import itertools
 import multiprocessing
@@ -123,16 +124,32 @@ def test_some_rows_of_each_expert_are_read_without_the_rest(tmp_path):
 
 @pytest.mark.parametrize(
     "values",
-    [torch.tensor(3.0), torch.arange(6.0)[2::5], torch.arange(6e3).view(60, 100).T[3:].bfloat16()],
-    ids=["number", "strided", "matrix"],
+    [
+        *(torch.tensor(3.0), torch.arange(6.0)[2::5], torch.arange(6e3).view(60, 100).T[3:].bfloat16()),
+        *(torch.arange(24).view(2, 3, 4), torch.tensor([True, False]), torch.randn(3, 3, dtype=torch.complex64)),
+    ],
+    ids=["number", "strided", "matrix", "counts", "flags", "complex"],
 )
-def test_a_framed_tensor_is_a_sound_archive_that_torch_loads(values):
-    frame = frame_of(values.dtype, values.shape)
+def test_a_framed_tensor_is_a_sound_archive_that_torch_loads_however_torch_saves(values):
+    with mock.patch("torch.save", functools.partial(torch.save, _use_new_zipfile_serialization=False)):
+        frame = frame_of.__wrapped__(values.dtype, values.shape)
     record = b"".join(frame.around(values.contiguous()))
     archive = zipfile.ZipFile(io.BytesIO(record))
     assert len(record) == frame.length and archive.testzip() is None
     assert record.count(archive.getinfo("archive/data/0").CRC.to_bytes(4, "little")) == 2
     assert_identical(torch.load(io.BytesIO(record), weights_only=True), values)
+
+
+def test_a_shard_of_over_4_gib_is_a_sound_archive(tmp_path):
+    """The file has a hole in place of its values, and is mapped and not read."""
+    frame = frame_of(torch.float32, torch.Size([2**15 + 1, 2**15]))
+    tail = bytes(4).join(frame.tail)
+    with (tmp_path / "shard").open("wb") as file:
+        file.write(frame.head)
+        file.seek(frame.length - len(tail) - 4)
+        file.write(torch.tensor([7.0]).numpy().tobytes() + tail)
+    values = torch.load(tmp_path / "shard", weights_only=True, mmap=True)
+    assert values.shape == (2**15 + 1, 2**15) and values[-1, -1] == 7
 
 
 def test_a_few_rows_of_a_large_shard_cost_a_few_blocks(tmp_path):

@@ -119,6 +119,10 @@ class Folder(ABC):
     def remove(self) -> None: ...
 
     @abstractmethod
+    def remove_files(self, names: Iterable[str]) -> None:
+        """Leaves all else in the folder."""
+
+    @abstractmethod
     def move_to(self, other: Self) -> None: ...
 
 
@@ -198,6 +202,11 @@ class LocalFolder(Folder):
         else:
             _remove_tree(self.path.rename(self.path.with_name(f".{self.name}.removed")))
 
+    def remove_files(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.path / name).unlink()
+            advance()
+
     def move_to(self, other: Self) -> None:
         self.path.rename(other.path)
         _sync(other.path.parent)
@@ -226,7 +235,7 @@ class RemoteFolder(Folder):
 
     @property
     def _fs(self) -> Any:
-        return _file_system(self.location.partition("://")[0])
+        return _file_system(self.location.partition("://")[0], os.getpid())
 
     def list(self) -> dict[str, int]:
         try:
@@ -272,6 +281,22 @@ class RemoteFolder(Folder):
         _for_each(self._fs.rm_file, [file for file in self._fs.find(self.location) if not file.endswith(_UNFINISHED)])
         self._fs.rm_file(str(self / _UNFINISHED))
 
+    def remove_files(self, names: Iterable[str]) -> None:
+        _for_each(self._fs.rm_file, [(self / name).location for name in names])
+
+    def get(self, name: str) -> bytes | None:
+        """Reads a small file in one request. Returns None if it does not exist."""
+        try:
+            return self._fs.cat_file((self / name).location)
+        except FileNotFoundError as error:
+            if is_passing(error):
+                raise
+            return None
+
+    def put(self, name: str, content: bytes) -> None:
+        """Writes a small file in one request."""
+        self._fs.pipe_file((self / name).location, content)
+
     def move_to(self, other: Self) -> None:
         def copy(file: str) -> None:
             self._fs.cp_file(file, str(other / file.rpartition(f"/{self.name}/")[2]))
@@ -288,7 +313,8 @@ def _for_each(request: Callable[[str], object], files: Iterable[str]) -> None:
 
 
 @functools.cache
-def _file_system(protocol: str) -> Any:
+def _file_system(protocol: str, pid: int) -> Any:
+    """Each process has its own, since a client does not survive a fork."""
     import fsspec
 
     try:

@@ -21,7 +21,8 @@ from torchtitan.checkpoint.native.manifest import (
     wrong_sizes,
 )
 from torchtitan.checkpoint.native.reader import ShardSource
-from torchtitan.checkpoint.native.store import Store, owner_of
+from torchtitan.checkpoint.native.store import owner_of
+from torchtitan.checkpoint.run_folder import checkpoints_under
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import OPTIMIZER, TensorSource
 from torchtitan.config.schema import Model
@@ -104,6 +105,15 @@ def open_checkpoint(folder: Folder, model: Model, world: World) -> Opened:
     return opened or open_ours(folder, world)
 
 
+def newest_in(folder: Folder) -> Folder:
+    """The newest checkpoint in a run's folder, and any other folder as it is."""
+    with reported_as(InputError, f"Cannot read {folder}"):
+        newest = checkpoints_under(folder).newest() if owner_of(folder) == "other" else None
+    if newest:
+        logger.info(f"Using {newest}, the newest checkpoint of that run.")
+    return newest or folder
+
+
 def _open_unless_ours(folder: Folder, model: Model) -> Opened | None:
     with reported_as(InputError, f"Cannot read {folder}"):
         owner = owner_of(folder)
@@ -115,9 +125,8 @@ def _open_unless_ours(folder: Folder, model: Model) -> Opened | None:
 def not_a_checkpoint(folder: Folder) -> InputError:
     if not folder.list():
         return InputError(f"{folder} is not a checkpoint: it is not a folder, or is empty.")
-    for store in (Store(folder), Store(folder / "checkpoint")):
-        if inside := [store[step] for step, owner in store.owners().items() if owner != "other"]:
-            return InputError(f"{folder} is not a checkpoint, but holds some. Use {either(inside[-3:])}.")
+    if inside := checkpoints_under(folder).all:
+        return InputError(f"{folder} is not a checkpoint, but holds some. Use {either(inside[-3:])}.")
     return InputError(
         f"{folder} is not a checkpoint: it has no {METADATA}, config.json or params.json, or was never finished."
     )

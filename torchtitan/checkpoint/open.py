@@ -11,7 +11,7 @@ from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
 from torchtitan.checkpoint.interop.huggingface import SafetensorsSource, open_huggingface
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import PARAMS
-from torchtitan.checkpoint.loading import Opened, from_first_rank, open_checkpoint
+from torchtitan.checkpoint.loading import Opened, from_first_rank, newest_in, open_checkpoint
 from torchtitan.checkpoint.native.store import owner_of
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
@@ -34,15 +34,18 @@ _HUB_FILES = (
 )
 
 
-def open_any(location: str, config: Config, world: World, in_hf: bool = False) -> Opened:
-    """Reads our format, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, only Hugging Face's."""
+def open_any(location: str, config: Config, world: World, in_hf: bool = False, exact: bool = False) -> Opened:
+    """Reads our format, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, only Hugging Face's.
+
+    A run's folder stands for its newest checkpoint, unless `exact` is set.
+    """
     with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)  # one may add the checkpoint's family
     on_hub = world.broadcast(hub.is_hub_id(location))
     folder = LocalFolder(str(_fetch_on_each_node(location, world))) if on_hub else open_folder(location)
     description = from_first_rank(world, _foreign_description, folder, location, in_hf)
     if description is None:
-        opened = open_checkpoint(folder, config.model, world)
+        opened = open_checkpoint(folder if exact else from_first_rank(world, newest_in, folder), config.model, world)
     else:
         assert isinstance(folder, LocalFolder)
         with world.raise_on_all_ranks(), reported_as(InputError, f"Cannot read {location}"):

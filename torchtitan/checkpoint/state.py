@@ -53,5 +53,14 @@ class State:
         tokenizer = document["tokenizer"]
         if isinstance(tokenizer, list):
             tokenizer = {name: files[name].decode() for name in tokenizer}
+        return cls._from_document(document, tokenizer)
+
+    @classmethod
+    def without_tokenizer(cls, content: bytes) -> "State":
+        """From `state.json` alone."""
+        return cls._from_document(json.loads(content), {})
+
+    @classmethod
+    def _from_document(cls, document: Mapping[str, Any], tokenizer: Mapping[str, str]) -> "State":
         progress = document["progress"] and Progress(**document["progress"])
         return cls(document["sizes"], tokenizer, document["settings"], progress, document.get("hints", {}))

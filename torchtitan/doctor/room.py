@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 
 from torchtitan.checkpoint.folders import LocalFolder, reported_as
+from torchtitan.checkpoint.room import shown_size
+from torchtitan.checkpoint.select import store_of
 from torchtitan.config.schema import Config
 from torchtitan.data.sources import Probe
 from torchtitan.data.streaming.readers import MOST_OPEN
@@ -19,15 +21,10 @@ from torchtitan.optim.rules.specs import state_values
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import limits
 from torchtitan.runtime.exchange import lines_of
-from torchtitan.training.start import store_of
 
 SHARED_MEMORY = Path("/dev/shm")
 _DOCKERS_DEFAULT, _NCCL_ADVISES = 2**26, 2**30
 _SPOOLS, _PER_GROUP = 2, 3  # descriptors
-
-
-def _size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def stream_descriptors(recipe: Recipe, streams: int) -> int:
@@ -56,10 +53,10 @@ def shared_memory(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Fin
     if not (for_nccl or for_workers):
         return Finding(check, "ok", "this job needs none")
     free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
-    detail = f"{SHARED_MEMORY} has {_size(free)} free"
+    detail = f"{SHARED_MEMORY} has {shown_size(free)} free"
     if for_nccl and free < _NCCL_ADVISES:
         status: Status = "failed" if free <= _DOCKERS_DEFAULT else "note"
-        return Finding(check, status, f"{detail}, and NCCL should have {_size(_NCCL_ADVISES)}", fix)
+        return Finding(check, status, f"{detail}, and NCCL should have {shown_size(_NCCL_ADVISES)}", fix)
     if free < 2**20:
         return Finding(check, "note", f"{detail}, so the ranks will read without loader workers", fix)
     return Finding(check, "ok", detail)
@@ -68,12 +65,14 @@ def shared_memory(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Fin
 def disk(recipe: Recipe) -> Finding:
     """Leaves nothing behind: a folder that does not exist yet is judged by its nearest parent that does."""
     check, settings, store = "disk space", recipe.config.checkpoint, store_of(recipe.config)
-    if not settings.enable or settings.load_only:
+    if not settings.saves:
         return Finding(check, "ok", "this job saves no checkpoint")
     copies = 1 + bool(recipe.config.training.ema_decay)
     each = 4 * (copies * recipe.cost.parameters + state_values(recipe.config.optimizer, recipe.cost))
     if not isinstance(store.folder, LocalFolder):
-        return Finding(check, "ok", f"a checkpoint takes {_size(each)}; {store.folder} does not report its free space")
+        return Finding(
+            check, "ok", f"a checkpoint takes {shown_size(each)}; {store.folder} does not report its free space"
+        )
     try:
         with reported_as(RunError, f"Cannot write to {store.folder}"):
             folder = store.folder.path.absolute()
@@ -84,17 +83,20 @@ def disk(recipe: Recipe) -> Finding:
         return Finding(check, "failed", str(error), "Set checkpoint.folder to a folder that you can write to.")
 
     export = getattr(torch, settings.export_dtype).itemsize * recipe.cost.parameters
-    count = more_checkpoints(recipe.config, stored)
+    count = more_checkpoints(recipe.config, stored) if settings.enable else 1
     needed = each * (count or 0) + export * settings.last_save_in_hf
     if count is None:
         fix = "Set checkpoint.keep_latest_k, since saves by the clock have no known number."
-        detail = f"{folder} has room for {free // each:,} checkpoints of {_size(each)}, and the job keeps them all"
+        detail = f"{folder} has room for {free // each:,} checkpoints of {shown_size(each)}, and the job keeps them all"
         return Finding(check, "note" if free >= needed + each else "failed", detail, fix)
-    if count and settings.last_save_model_only and count == _saves_left(recipe.config, stored):
+    if count and settings.last_save_model_only and (not settings.enable or count == _saves_left(recipe.config, stored)):
         needed -= each - export
-    detail = f"the job adds up to {_size(needed)} in checkpoints of {_size(each)}, and {folder} has {_size(free)} free"
+    detail = f"the job adds up to {shown_size(needed)} in checkpoints of {shown_size(each)}"
+    detail += f", and {folder} has {shown_size(free)} free"
     if needed > free:
-        fix = "Lower checkpoint.keep_latest_k (0 keeps all), free some space, or put checkpoint.folder elsewhere."
+        fix = "Free some space, or put checkpoint.folder elsewhere."
+        if count > 1:
+            fix = "Lower checkpoint.keep_latest_k (0 keeps all), free some space, or put checkpoint.folder elsewhere."
         return Finding(check, "failed", detail, fix)
     return Finding(check, "ok", detail)
 

@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from torchtitan.checkpoint.folders import LocalFolder, open_folder
+from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, reported_as
 from torchtitan.checkpoint.interop import hub
-from torchtitan.checkpoint.interop.hf_config import CONFIG, read_json, read_sizes
+from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
 from torchtitan.checkpoint.interop.meta_params import PARAMS, read_params
-from torchtitan.checkpoint.native.store import Store
-from torchtitan.checkpoint.state import STATE
+from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.checkpoint.select import NoGoodCheckpoint, Summary, read_summary, select_checkpoint, store_of
+from torchtitan.checkpoint.state import STATE, State
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, Model
@@ -18,6 +18,7 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
 from torchtitan.models.resolve import FLAVOR_SIZES, given_keys, inherited_keys
 from torchtitan.recipe.schedule import keys_in_tokens
+from torchtitan.runtime.launch import restart_count
 from torchtitan.runtime.place import Place
 from torchtitan.text_files import user_path
 
@@ -29,11 +30,11 @@ def with_expected_model(config: Config) -> Config:
     if "name" in given and (model.flavor.lower() != Model().flavor or given.keys() >= {*FLAVOR_SIZES}):
         return config
     # A job that resumes no longer needs the checkpoint that it began from.
-    own = _newest_state(config)
-    if not (location or own.get("hints")):
+    own = _selected_state(config)
+    if not (location or (own and own.hints)):
         return config
     import_plugins(config.job.plugins)  # one may add the checkpoint's family
-    sizes = own["sizes"] if own else peek_sizes(str(location))
+    sizes = own.sizes if own else peek_sizes(str(location))
     with contextlib.suppress(ValueError):  # loading will name the damage
         return replace(config, {f"model.{name}": size for name, size in inherited_keys(model, sizes).items()})
     return config
@@ -48,23 +49,26 @@ def with_expected_batch(config: Config) -> Config:
 
 def saved_batch(config: Config) -> int | None:
     """The global batch of the checkpoint that the job will go on from."""
-    state, settings = _newest_state(config), config.checkpoint
+    state, settings = _selected_state(config), config.checkpoint
     if not state and settings.initial_load_path and not settings.initial_load_model_only:
-        state = _state(user_path(settings.initial_load_path))
-    with contextlib.suppress(KeyError, TypeError):  # loading will name the damage
-        if state["progress"] and type(size := state["settings"]["training.global_batch_size"]) is int and size > 0:
-            return size
+        state = _state(open_folder(settings.initial_load_path))
+    return state.settings.get("training.global_batch_size") if state and state.progress else None
+
+
+def _selected_state(config: Config) -> State | None:
+    """That of the job's own checkpoint. None if it has none that it can load, which loading will explain."""
+    if not config.checkpoint.enable or config.checkpoint.create_seed_checkpoint:
+        return None
+    store = store_of(config)
+
+    def read(step: int) -> Summary:
+        # Every rank may come here, and a checkpoint has a file for every rank.
+        return read_summary(store[step], list_files=Place.from_environment().rank == 0)
+
+    with contextlib.suppress(InputError, NoGoodCheckpoint), reported_as(InputError, f"Cannot read {store.folder}"):
+        selected = select_checkpoint(config, store.numbers(), read, restart_count() > 0)
+        return selected.checkpoint.state if selected else None
     return None
-
-
-def _newest_state(config: Config) -> dict[str, Any]:
-    settings = config.checkpoint
-    store = Store(open_folder(settings.folder, under=config.job.dump_folder))
-    if settings.enable and not settings.create_seed_checkpoint and isinstance(store.folder, LocalFolder):
-        # Every rank comes here, so it lists no checkpoint: each has a file for every rank.
-        with _unless_unreadable(store.folder), contextlib.suppress(ValueError):
-            return next(filter(None, (_state(Path(str(store[step]))) for step in reversed(store.numbers()))), {})
-    return {}
 
 
 @contextlib.contextmanager
@@ -77,15 +81,21 @@ def _unless_unreadable(folder: object) -> Iterator[None]:
             raise RunError(f"Cannot read {folder}: {error.strerror or error}.") from None
 
 
-def _state(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(InputError):
-        if isinstance((document := read_json(folder / STATE)).get("sizes"), dict):
-            return document
-    return {}
+def _state(folder: Folder) -> State | None:
+    with contextlib.suppress(InputError, Damaged):
+        return read_summary(folder, list_files=False).state
+    return None
+
+
+def _sizes_in(folder: Folder) -> dict[str, Any]:
+    state = _state(folder)
+    return dict(state.sizes) if state else {}
 
 
 def peek_sizes(location: str) -> dict[str, Any]:
     """Empty if the sizes cannot be read, or if the checkpoint is not available: opening it will say why."""
+    if "://" in location:
+        return _sizes_in(open_folder(location))
     folder = user_path(location)
     with contextlib.suppress(InputError):
         if hub.is_hub_id(location):
@@ -94,7 +104,7 @@ def peek_sizes(location: str) -> dict[str, Any]:
             folder = fetched or hub.download(location, [CONFIG])
     with _unless_unreadable(location):
         if (folder / STATE).is_file():
-            return _state(folder).get("sizes", {})
+            return _sizes_in(LocalFolder(str(folder)))
         if (folder / CONFIG).is_file():
             return read_sizes(folder / CONFIG)
         if (folder / PARAMS).is_file():

@@ -14,7 +14,8 @@ from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.open import as_first_read
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import EMA, moment_name, weight_shapes
+from torchtitan.checkpoint.tensors import EMA, TensorSource, moment_name, weight_shapes
+from torchtitan.checkpoint.vocabulary import ExtendedSource, start_new_rows
 from torchtitan.config.keys import KEYS, replace, value_of
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
@@ -23,7 +24,6 @@ from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys
 from torchtitan.models.shape import key_of
-from torchtitan.models.spec import EXPERT_COUNTS, MOE
 from torchtitan.optim.rules.specs import ADAM, share_state
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
@@ -37,6 +37,7 @@ from torchtitan.training.changes import (
 )
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Job, build_job
+from torchtitan.training.reuse import Reuse, is_count, listed, plan_reuse
 from torchtitan.training.saving import average_parts, optimizer_parts, state_parts, weight_parts
 from torchtitan.training.start import Start
 
@@ -59,11 +60,12 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     terms = _terms(config, start, world)
     job = _build(config, start, terms, world)
     while True:
-        _accept_changes(job, start, terms)
+        reuse = plan_reuse(job, start.checkpoint.tensors, terms.progress, "train_state" not in terms.skipped)
+        _accept_changes(job, start, terms, reuse)
         try:
             goes_on = terms.progress is not None
-            _load_tensors(job, start, goes_on and "optimizer" not in terms.skipped, goes_on)
-            _load_average(job, start, None if "train_state" in terms.skipped else terms.progress)
+            _load_tensors(job, start, goes_on and "optimizer" not in terms.skipped, goes_on, reuse.source)
+            _load_average(job, reuse, terms.progress)
             break
         except Damaged as damage:
             start.fall_back(damage, config, world)
@@ -110,9 +112,11 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
     progress = None if weights_alone else opened.state.progress
     skipped: set[str] = set(() if start.in_memory else settings.exclude_from_loading)
     # The key stays in the file, and must not undo the job's own progress at each restart.
-    if skipped and start.step is not None and progress and skipped == set(progress.excluded):
-        logger.info("note: checkpoint.exclude_from_loading: no effect, since this run has applied it already.")
-        skipped = set()
+    applied = opened.state.settings.get("checkpoint.exclude_from_loading", ())
+    if skipped and start.step is not None and progress and skipped == set(applied):
+        skipped &= set() if opened.has_optimizer else {"optimizer"}
+        if not skipped:
+            logger.info("note: checkpoint.exclude_from_loading: no effect, since this run has applied it already.")
     with world.raise_on_all_ranks():
         if start.step is None and not weights_alone and not (progress and opened.has_optimizer):
             raise InputError(f"{opened.name} holds weights alone. Set checkpoint.initial_load_model_only = true.")
@@ -121,18 +125,27 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
     return _Terms(config, progress, skipped)
 
 
-def _accept_changes(job: Job, start: Start, terms: _Terms) -> None:
+def _accept_changes(job: Job, start: Start, terms: _Terms, reuse: Reuse) -> None:
     changes = _changes(job, start, terms.progress if "dataloader" not in terms.skipped else None)
     if terms.progress and "optimizer" not in terms.skipped and (before := _other_rule(job, start)):
         changes["optimizer"] = f"optimizer: optimizer.name is {shown(terms.config.optimizer.name)}, not {shown(before)}"
-    if changes.keys() - set(terms.config.checkpoint.accept_changes):
+    settings, refusals = terms.config.checkpoint, []
+    if changes.keys() - set(settings.accept_changes):
         wanted = ", ".join(f'"{name}"' for name in changes)
-        raise InputError(
+        refusals.append(
             f"This job differs from {start.checkpoint.name} in its {'; and in its '.join(changes.values())}. "
             f"If that is on purpose, set checkpoint.accept_changes = [{wanted}]."
         )
+    if reuse.forbidden:
+        refusals.append(reuse.refusal(start.checkpoint.name, settings.reinitialize))
+    if refusals:
+        raise InputError(" ".join(refusals))
     for change in changes.values():
         logger.warning(f"Accepting a change in the {change}.")
+    if reuse.discarded:
+        logger.warning(f"Discarding {listed(reuse.discarded)}, as checkpoint.reinitialize allows.")
+    elif settings.reinitialize and not start.in_memory:
+        logger.warning("note: checkpoint.reinitialize: no effect, since every trained tensor fits and is kept.")
 
 
 def _inherited(config: Config, start: Start, progress: Progress | None, world: World) -> dict[str, Any]:
@@ -207,11 +220,11 @@ def _other_rule(job: Job, start: Start) -> str | None:
     return before if start.checkpoint.has_optimizer and not goes_on else None
 
 
-def _keeping_state(job: Job, start: Start) -> set[str]:
+def _keeping_state(job: Job, start: Start, source: TensorSource) -> set[str]:
     """The weights whose optimizer state is loaded. After a change of rule, those that Adam had and still has."""
     if not _other_rule(job, start):
         return set(job.model.weights)
-    stored, adams = start.checkpoint.tensors.shapes, (*ADAM.slots, *ADAM.counters)
+    stored, adams = source.shapes, (*ADAM.slots, *ADAM.counters)
     return {
         name
         for name, spec in job.optimizer.specs.items()
@@ -235,42 +248,49 @@ def _misfits(job: Job, start: Start) -> list[str]:
     ]
 
 
-def _load_tensors(job: Job, start: Start, with_optimizer: bool, goes_on: bool = True) -> None:
-    """Initialises the weights that the checkpoint does not supply."""
-    source, weights = start.checkpoint.tensors, job.model.weights
+def _load_tensors(
+    job: Job, start: Start, with_optimizer: bool, goes_on: bool = True, source: ExtendedSource | None = None
+) -> None:
+    """Initialises the weights that the checkpoint does not supply. `source` is its tensors, as they suit this model."""
+    source, weights = source or ExtendedSource(start.checkpoint.tensors, {}, {}), job.model.weights
     state = {name: weight_parts(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
     with job.world.raise_on_all_ranks():
         if with_optimizer and start.checkpoint.has_optimizer:
-            for name in _keeping_state(job, start) & state.keys():
+            for name in _keeping_state(job, start, source) & state.keys():
                 state[name] |= state_parts(job, state[name])
         wanted = (item for parts in state.values() for item in parts.items())
         if absent := [name for name, part in wanted if source.shapes.get(name) != part.shape]:
             raise InputError(f'{start.checkpoint.name} lacks {absent[0]}. Add "optimizer" to exclude_from_loading.')
     read_once(source, weights, state, job.world)
-    # The last step's counts belong to the run, and not to its weights.
-    buffers = [item for item in job.model.buffers() if goes_on or not item[0].endswith(f".{MOE}.{EXPERT_COUNTS}")]
+    start_new_rows(weight_parts(job, state), weights, source.old_rows, job.world)
+    for name, rows in source.old_rows.items():
+        logger.info(f"{name} keeps its {rows:,} rows, and gains {source.shapes[name][0] - rows:,} that are their mean.")
+    buffers = [(name, buffer) for name, buffer in job.model.buffers() if goes_on or not is_count(name)]
     load_buffers(buffers, source, job.world)
 
     unsupplied = {name: weight for name, weight in weights.items() if name not in state}
     initialise_weights(unsupplied, job.recipe, job.meshes)
     if fresh := sorted(job.world.merge(dict.fromkeys(unsupplied))):
-        logger.warning(f"These weights do not fit the checkpoint, and start afresh: {', '.join(fresh)}.")
+        logger.warning(f"The checkpoint does not supply these weights, so they start afresh: {', '.join(fresh)}.")
 
 
-def _load_average(job: Job, start: Start, progress: Progress | None) -> None:
-    average, source, weights = job.step.average, start.checkpoint.tensors, job.model.weights
-    shares = progress.ema_shares if progress else 0.0
-    if average is None:
-        if shares:
-            logger.warning("The running average of the weights is dropped, since training.ema_decay is unset.")
+def _load_average(job: Job, reuse: Reuse, progress: Progress | None) -> None:
+    """The average of a weight that starts afresh starts as that weight."""
+    average, source, weights = job.step.average, reuse.source, job.model.weights
+    if average is None or progress is None:
         return
-    misfits = sum(source.shapes.get(EMA + name) != weight.shape for name, weight in weights.items())
-    is_due = progress is not None and progress.step >= job.recipe.config.training.ema_start_step
-    if is_due and shares and not job.world.sum([misfits])[0]:
-        read_once(source, weights, {name: average_parts(job, weight_parts(job, [name])) for name in weights}, job.world)
-        average.shares.fill_(shares)
-    elif is_due or shares:
-        logger.info("The running average of the weights starts afresh.")
+    if not reuse.keeps_average:
+        if progress.step >= job.recipe.config.training.ema_start_step:
+            logger.info("The running average of the weights starts afresh.")
+        return
+    parts = weight_parts(job, weights)
+    stored = {name: parts[name] for name, weight in weights.items() if source.shapes.get(EMA + name) == weight.shape}
+    read_once(source, weights, {name: average_parts(job, {name: part}) for name, part in stored.items()}, job.world)
+    averages = {name: part._replace(values=average.values[name]) for name, part in stored.items()}
+    start_new_rows(averages, weights, source.old_rows, job.world)
+    for name in parts.keys() - stored.keys():
+        average.values[name].copy_(parts[name].values)
+    average.shares.fill_(progress.ema_shares)
 
 
 def _clear_optimizer(job: Job) -> None:

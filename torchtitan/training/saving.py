@@ -9,18 +9,24 @@ from typing import Any
 import torch
 
 from torchtitan.checkpoint.buffers import SavedBuffers
+from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.hints import Hints, hints_for, with_ends_of_turns
 from torchtitan.checkpoint.loading import from_first_rank
+from torchtitan.checkpoint.native.claim import Check
 from torchtitan.checkpoint.native.commit import Committer, Save
 from torchtitan.checkpoint.native.saver import Saver
+from torchtitan.checkpoint.native.store import Store
+from torchtitan.checkpoint.room import check_room
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import EMA, Part, Parts, moment_name
+from torchtitan.errors import RunError
 from torchtitan.observe.metrics.row import Report
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.shards import is_first_replica
 from torchtitan.training.job import Job
-from torchtitan.training.start import Start, store_of
+from torchtitan.training.start import Start, destination
 
 _UNSAVED = "unsaved_seconds"  # in a snapshot's row
 
@@ -72,11 +78,12 @@ class Checkpoints:
         start: Start | None,
         export: Export | None = None,
         buffers: SavedBuffers | None = None,
+        store: Store | None = None,
     ) -> None:
-        self._buffers = buffers
+        self._buffers, self._store = buffers, store
         self._job, self._saver, self._settings = job, saver, job.recipe.config.checkpoint
         self._hints, self._export = _hints_of(job, start), export
-        self._excluded = self._settings.exclude_from_loading if start else []
+        self._excluded = self._settings.exclude_from_loading  # also of a new run, which must not lose it at a restart
         self._last_step, self._saved_at = job.recipe.config.training.steps, time.monotonic()
         self._constant = job.recipe.shape.sizes(), job.tokenizer.files, job.recipe.settings_on(job.world.device.type)
         self._owed = False
@@ -102,7 +109,8 @@ class Checkpoints:
         else:
             interval_over = step % settings.interval == 0 or self._owed
         first = step == 1 and settings.enable_first_step_checkpoint
-        return self._saver is not None and (interval_over or first or stopping or step == self._last_step)
+        periodic = bool(settings.enable) and (interval_over or first)
+        return self._saver is not None and (periodic or stopping or step == self._last_step)
 
     def save(self, report: Report, *, keep_earlier: bool = False) -> None:
         """`keep_earlier` suspends `keep_latest_k`, for a job that is failing: it may have to go back to one of them."""
@@ -148,11 +156,27 @@ class Checkpoints:
         if self._saver:
             self._saver.wait()
 
+    def announce_last_save(self, step: int) -> None:
+        """Says how to use the save of a job that will not resume by itself."""
+        if self._settings.enable or not self._store:
+            return
+        folder = self._store[step]
+        logger.info(f"The weights are in {folder}, for `torchtitan generate`, `eval` and `checkpoint export`.")
+        if step < self._last_step or not self._settings.last_save_model_only:
+            without = ", and no checkpoint.exclude_from_loading" if self._excluded else ""
+            logger.info(
+                "Launching again trains anew. To go on from here, add "
+                f"--checkpoint.initial_load_path {folder} --checkpoint.initial_load_model_only=false{without}"
+            )
+
 
 @contextlib.contextmanager
-def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoints]:
+def open_checkpoints(job: Job, start: Start | None = None, claim: Check | None = None) -> Iterator[Checkpoints]:
+    """Refuses a job whose last save would fail. It writes nothing."""
     config = job.recipe.config
-    if not config.checkpoint.enable or config.checkpoint.load_only:
+    if not config.checkpoint.saves:
+        if config.checkpoint.enable is False:
+            logger.info("note: checkpoint.enable is false, so this job saves no weights.")
         recovers = config.fault_tolerance.enable
         yield Checkpoints(job, None, start, buffers=SavedBuffers(job.model.buffers(), job.world) if recovers else None)
         return
@@ -162,10 +186,16 @@ def open_checkpoints(job: Job, start: Start | None = None) -> Iterator[Checkpoin
         export = plan_export(job.recipe.shape, job.tokenizer, _hints_of(job, start), seq_len, dtype)
         if start:
             from_first_rank(job.world, export.check, start.checkpoint.tensors)
-    commit = Committer(store_of(config), config.checkpoint.keep_latest_k, job.world.new_channel())
+    store = destination(config, job.world)
+    commit = Committer(store, config.checkpoint.keep_latest_k, job.world.new_channel(), claim)
+    mode = config.checkpoint.async_mode if config.checkpoint.enable else "disabled"  # no step follows a last save
     buffers = SavedBuffers(job.model.buffers(), job.world)
     parts = _whole(job) | buffers.parts()
     with contextlib.ExitStack() as stack:
         with job.world.raise_on_all_ranks():
-            saver = stack.enter_context(Saver(config.checkpoint.async_mode, commit, parts))
-        yield Checkpoints(job, saver, start, export, buffers)
+            saver = stack.enter_context(Saver(mode, commit, parts))
+        check_room(config, parts, job.tokenizer.files, job.world)
+        with job.world.raise_on_all_ranks(), reported_as(RunError, f"Cannot read {store.folder}"):
+            if claim:  # another job may have started at the same moment
+                claim()
+        yield Checkpoints(job, saver, start, export, buffers, store)

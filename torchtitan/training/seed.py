@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
+from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.native.commit import Save, save_alone
+from torchtitan.checkpoint.select import store_of
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import flatten, replace
 from torchtitan.config.plugins import import_plugins
@@ -17,7 +19,6 @@ from torchtitan.models.init import fill
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.training.start import prepare_store, store_of
 
 
 def write_seed_checkpoint(config: Config) -> None:
@@ -39,9 +40,10 @@ def write_seed_checkpoint(config: Config) -> None:
         yield from saved_buffers(model).items()
 
     store = store_of(config)
-    prepare_store(store)
-    if 0 in store.numbers():
-        store.set_aside(0, "replaced")
+    with reported_as(InputError, f"Cannot write to checkpoint.folder, {store.folder}"):
+        store.clear_scratch()
+        if 0 in store.numbers():
+            store.set_aside(0, "replaced")
     state = State(shape.sizes(), tokenizer.files, flatten(replace(config, {"debug.seed": seed})))
     save_alone(store[0], Save(0, "weights", state), weights())
     logger.info(f"Saved {store[0]}, with seed {seed}. A job with checkpoint.enable = true starts from it.")

@@ -1,19 +1,26 @@
 """Finds the checkpoint that a job starts from: its own newest good one, or else `initial_load_path`."""
 
-from collections.abc import Mapping
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from torchtitan.checkpoint.folders import open_folder, reported_as
+from torchtitan.checkpoint.folders import LocalFolder, reported_as
 from torchtitan.checkpoint.loading import Opened, from_first_rank, open_ours, skimming
+from torchtitan.checkpoint.native.claim import LOCK, Check, claimed
 from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.native.store import Owner, Store
 from torchtitan.checkpoint.open import open_any
+from torchtitan.checkpoint.select import select_checkpoint, store_of
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
-from torchtitan.errors import InputError, RunError, either
+from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.launch import restart_count
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
+
+_VISIBLE_AFTER_SECONDS = 65  # NFS may remember for a minute that a file did not exist
 
 
 @dataclass
@@ -35,32 +42,66 @@ class Start:
             raise damage
         _announce(self.step, damage)
         earlier = _choose(self.steps, {**self.damaged, self.step: damage.fault}, config, world)
+        assert earlier
         self.checkpoint, self.step, self.damaged = earlier.checkpoint, earlier.step, earlier.damaged
 
 
-def store_of(config: Config) -> Store:
-    return Store(open_folder(config.checkpoint.folder, under=config.job.dump_folder))
+@contextlib.contextmanager
+def claim_checkpoints(config: Config, world: World, job: str = "") -> Iterator[Check | None]:
+    """Keeps a second job out of the folder, if this one writes there. Rank 0 gets the check that it still holds it."""
+    if not (config.checkpoint.saves or config.checkpoint.create_seed_checkpoint):
+        yield None
+        return
+    with contextlib.ExitStack() as stack:
+        with world.raise_on_all_ranks():
+            folder = store_of(config).folder
+            check = stack.enter_context(claimed(folder, job)) if world.rank == 0 else None
+        with world.raise_on_all_ranks():
+            is_first_of_other_node = world.rank > 0 and world.place.local_rank == 0
+            if is_first_of_other_node and isinstance(folder, LocalFolder) and config.checkpoint.saves:
+                _check_shared(folder, world.rank)
+        yield check
 
 
-def prepare_store(store: Store) -> None:
-    with reported_as(InputError, f"Cannot write to checkpoint.folder, {store.folder}"):
-        store.prepare()
+def _check_shared(folder: LocalFolder, rank: int) -> None:
+    deadline = time.monotonic() + _VISIBLE_AFTER_SECONDS
+    with reported_as(InputError, f"Cannot read checkpoint.folder, {folder}"):
+        while not (folder.path / LOCK).exists():
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"Rank {rank} does not see the {folder} that rank 0 sees, so the job could not save its weights. "
+                    "Set checkpoint.folder to a URL or to a folder that all nodes share."
+                )
+            time.sleep(1)
+            advance()
+
+
+def destination(config: Config, world: World) -> Store:
+    """Where this launch saves: among the resumable checkpoints, or else in a new folder beside them."""
+    store = store_of(config)
+    return store if config.checkpoint.enable else from_first_rank(world, _new_last_store, store)
+
+
+def _new_last_store(store: Store) -> Store:
+    with reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):
+        return store.new_last_store()
 
 
 def find_start(config: Config, world: World) -> Start | None:
-    """Moves no checkpoint, so that a job which is refused leaves the folder as it was."""
+    """Writes nothing, so that a job which is refused leaves the folder as it was."""
     settings = config.checkpoint
     if settings.enable and (start := _own_start(config, world)):
         return start
     if settings.initial_load_path:
-        return Start(open_any(settings.initial_load_path, config, world, settings.initial_load_in_hf), None)
+        # Not a run's folder, whose newest checkpoint could be another one after a restart.
+        return Start(open_any(settings.initial_load_path, config, world, settings.initial_load_in_hf, exact=True), None)
     if settings.enable and settings.load_only:
         logger.warning(f"checkpoint.load_only finds nothing in {store_of(config).folder}: the weights start afresh.")
     return None
 
 
 def inspect_start(config: Config, world: World) -> Start | None:
-    """As `find_start`, but it writes nothing and reads no tensor, so it is quick, and safe beside a running job."""
+    """As `find_start`, but for a caller that reads no tensor, so it is quick."""
     settings, store = config.checkpoint, store_of(config)
     with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
         has_own = settings.enable and (settings.load_step >= 0 or bool(store.numbers()))
@@ -69,15 +110,16 @@ def inspect_start(config: Config, world: World) -> Start | None:
 
 
 def set_aside_later(config: Config, start: Start | None, world: World) -> None:
-    """Moves aside the damaged or later checkpoints that `start` skipped. Call it once nothing can refuse the job."""
+    """Moves aside the damaged or later checkpoints that `start` skipped, and clears away what killed saves have left.
+
+    Call it once nothing can refuse the job.
+    """
     store = store_of(config)
     with world.raise_on_all_ranks(), reported_as(RunError, f"Could not tidy {store.folder}"):
-        if (
-            world.rank == 0
-            and start
-            and start.step is not None
-            and not (config.checkpoint.load_only or start.in_memory)
-        ):
+        if world.rank > 0 or not config.checkpoint.saves:
+            return
+        store.clear_scratch()
+        if start and start.step is not None and not start.in_memory:
             for step in start.damaged:
                 store.set_aside(step, "damaged")
             if config.checkpoint.load_step >= 0:
@@ -88,20 +130,20 @@ def own_steps(config: Config, world: World) -> tuple[int, ...]:
     """Those that this run may have saved."""
     if not config.checkpoint.enable or config.checkpoint.load_only:
         return ()
-    owners = from_first_rank(world, _survey, store_of(config), False)
+    owners = from_first_rank(world, _survey, store_of(config))
     return tuple(step for step, owner in owners.items() if owner == "ours")
 
 
-def _survey(store: Store, load_only: bool) -> dict[int, Owner]:
+def _survey(store: Store) -> dict[int, Owner]:
+    """Leaves out the steps that were never finished."""
     with reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):
-        if not load_only:
-            prepare_store(store)
-        return store.owners()
+        owners = store.owners()
+        return {step: owner for step, owner in owners.items() if owner != "other" or not store[step].is_scratch()}
 
 
 def _own_start(config: Config, world: World) -> Start | None:
     settings, store = config.checkpoint, store_of(config)
-    owners = from_first_rank(world, _survey, store, settings.load_only)
+    owners = from_first_rank(world, _survey, store)
     steps = tuple(step for step, owner in owners.items() if owner == "ours")
 
     upstream = [step for step, owner in owners.items() if owner == "torchtitan"]
@@ -112,58 +154,26 @@ def _own_start(config: Config, world: World) -> Start | None:
         )
     for step in sorted(owners.keys() - steps):
         logger.warning(f"{store[step]} is not a checkpoint of this job, and is not loaded.")
-    return _choose(steps, {}, config, world) if steps or settings.load_step >= 0 else None
+    return _choose(steps, {}, config, world)
 
 
-def _choose(steps: tuple[int, ...], damaged: Mapping[int, str], config: Config, world: World) -> Start:
-    asked = config.checkpoint.load_step
-    if asked < 0:
-        return _newest_good(steps, steps, damaged, config, world)
-    # A restart of a job that has rewound already goes on from its newest.
-    if steps and world.broadcast(restart_count()) > 0:
-        start = _newest_good(steps, steps, damaged, config, world)
-        if start.checkpoint.state.settings.get("checkpoint.load_step") == asked:
-            return start
-    if asked not in steps:
-        fix = f"Use {either(steps)}; or -1 for the newest" if steps else "It has none"
-        raise InputError(f"checkpoint.load_step = {asked} is not in {store_of(config).folder}. {fix}.")
-    return _newest_good((asked,), steps, damaged, config, world)
+def _choose(steps: tuple[int, ...], damaged: Mapping[int, str], config: Config, world: World) -> Start | None:
+    store = store_of(config)
+
+    def read(step: int) -> Opened:
+        try:
+            return open_ours(store[step], world)
+        except Damaged as damage:
+            _announce(step, damage)
+            raise
+
+    selected = select_checkpoint(config, steps, read, world.broadcast(restart_count()) > 0, damaged)
+    if selected is None:
+        return None
+    for step in selected.weights_only:
+        logger.warning(f"{store[step]} holds weights alone, so training cannot go on from it.")
+    return Start(selected.checkpoint, selected.step, steps, selected.damaged)
 
 
 def _announce(step: int, damage: Damaged) -> None:
     logger.warning(f"The checkpoint of step {step} is damaged: {damage.fault}.")
-
-
-def _newest_good(
-    candidates: tuple[int, ...], steps: tuple[int, ...], known: Mapping[int, str], config: Config, world: World
-) -> Start:
-    """`known` are those that were found damaged before."""
-    store, damaged, weights_only = store_of(config), dict(known), None
-    for step in reversed(candidates):
-        if step in damaged:
-            continue
-        try:
-            opened = open_ours(store[step], world)
-        except Damaged as damage:
-            damaged[step] = damage.fault
-            _announce(step, damage)
-            continue
-        budget, progress = config.training.total_tokens, opened.state.progress
-        goes_on = progress.tokens < budget if budget and progress else step < config.training.steps
-        needs_optimizer = goes_on and "optimizer" not in config.checkpoint.exclude_from_loading
-        is_seed = opened.state.progress is None
-        if is_seed and weights_only:  # going back to it would train everything again
-            break
-        if opened.has_optimizer or is_seed or not needs_optimizer:
-            return Start(opened, step, steps, damaged)
-        logger.warning(f"{store[step]} holds weights alone, so training cannot go on from it.")
-        weights_only = weights_only or step
-    if weights_only:
-        raise InputError(
-            f"{store[weights_only]} holds weights alone, and there is no whole checkpoint to resume. To go on with a "
-            'fresh optimizer, set checkpoint.exclude_from_loading = ["optimizer"].'
-        )
-    fix = (
-        "Choose another checkpoint.load_step" if config.checkpoint.load_step >= 0 else "Move them away to start afresh"
-    )
-    raise RunError(f"There is no good checkpoint to load: {'; '.join(damaged.values())}. {fix}.")

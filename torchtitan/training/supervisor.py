@@ -130,10 +130,13 @@ class Supervisor:
         if self.snapshots:
             self.snapshots.finish(step)
         set_task("finishing")
+        if due.save:
+            self.checkpoints.announce_last_save(step)
         if due.failure:
             raise due.failure
         if due.stop_requested:
-            logger.info(f"Stopped on request after step {step}." + " Run it again to go on." * due.save)
+            advice = " Run it again to go on." if due.save and self._config.checkpoint.enable else ""
+            logger.info(f"Stopped on request after step {step}.{advice}")
 
 
 def _failure_of(guard: StepGuard, step: int) -> RunError | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchtitan.checkpoint.folders import Folder, reported_as
 from torchtitan.checkpoint.interop.export import Export
+from torchtitan.checkpoint.native.claim import Check
 from torchtitan.checkpoint.native.dcp_metadata import metadata_pieces
 from torchtitan.checkpoint.native.index import SHARDS, Written, index_to_json, joined
 from torchtitan.checkpoint.native.manifest import METADATA, Kind, Manifest, summed, write_manifest
@@ -83,8 +84,8 @@ def save_alone(folder: Folder, save: Save, tensors: Iterable[tuple[str, Tensor]]
 class Committer:
     """All ranks call it together, over a channel that nothing else uses. If any of them fails, all raise."""
 
-    def __init__(self, store: Store, keep: int, channel: Channel) -> None:
-        self._store, self._keep, self._channel = store, keep, channel
+    def __init__(self, store: Store, keep: int, channel: Channel, check_claim: Check | None = None) -> None:
+        self._store, self._keep, self._channel, self._check_claim = store, keep, channel, check_claim
         self._has_saved = self._has_failed = False
 
     @property
@@ -121,6 +122,9 @@ class Committer:
         total, failure = self._channel.fold(outcome, _joined_or_failed), None
         if self._channel.rank == 0:
             try:
+                if self._check_claim:  # not under `_saving`, which would remove the other job's draft
+                    with reported_as(RunError, f"Could not save {folder}"):
+                        self._check_claim()
                 with _saving(folder):
                     if isinstance(total, RunError):
                         raise total

@@ -1,18 +1,20 @@
-"""A job's `step-N` folders: which there are, which are ours, and which may go."""
+"""A job's `step-N` folders and last saves: which there are, which are ours, and which may go."""
 
 import contextlib
 import itertools
 import re
 from typing import Literal
 
-from torchtitan.checkpoint.folders import Folder
-from torchtitan.checkpoint.native.manifest import MANIFEST, METADATA, read_manifest
+from torchtitan.checkpoint.folders import Folder, LocalFolder
+from torchtitan.checkpoint.native.manifest import MANIFEST, METADATA, Damaged, read_manifest
 from torchtitan.checkpoint.state import STATE
 from torchtitan.errors import RunError
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 
 _STEP = re.compile(r"step-(0|[1-9]\d{0,17})", re.ASCII)
+_LAST = re.compile(r"last-([1-9]\d{0,17})", re.ASCII)
+_REMOVING = ".removing"  # marks a checkpoint whose own files are being removed from among a user's
 
 Owner = Literal["ours", "torchtitan", "other"]
 
@@ -23,6 +25,8 @@ def owner_of(folder: Folder) -> Owner:
         return "other"
     names = folder.names()
     advance()
+    if _REMOVING in names:
+        return "other"
     own = sum(name in names for name in (MANIFEST, STATE))
     if own == 2 or (own and any(name == METADATA or name.endswith(".distcp") for name in names)):
         return "ours"
@@ -47,14 +51,30 @@ class Store:
     def steps(self) -> list[int]:
         return [step for step, owner in self.owners().items() if owner == "ours"]
 
-    def prepare(self) -> None:
-        """Clears away what killed saves and removals have left, and shows that a save could be written."""
-        for name in list(self.folder.names()):
-            if (name.startswith(".step-") or _STEP.fullmatch(name)) and (self.folder / name).is_scratch():
-                (self.folder / name).remove()
-        trial = self[10**17]
-        trial.begin()
-        trial.draft.remove()
+    def last_stores(self) -> list["Store"]:
+        """Each holds the last save of one launch with `checkpoint.enable` unset. The oldest comes first."""
+        return [Store(self.folder / f"last-{number}") for number in self._last_numbers()]
+
+    def new_last_store(self) -> "Store":
+        return Store(self.folder / f"last-{max(self._last_numbers(), default=0) + 1}")
+
+    def _last_numbers(self) -> list[int]:
+        return sorted(int(match[1]) for name in self.folder.names() if (match := _LAST.fullmatch(name)))
+
+    def scratch(self) -> list[Folder]:
+        """What killed saves and removals have left."""
+        names = [name for name in self.folder.names() if name.startswith(".step-") or _STEP.fullmatch(name)]
+        own = [self.folder / name for name in names if (self.folder / name).is_scratch()]
+        return own + [folder for store in self.last_stores() for folder in store.scratch()]
+
+    def clear_scratch(self) -> None:
+        """Only the job that has claimed the folder may call it, since a save under way looks the same."""
+        for folder in self.scratch():
+            folder.remove()
+        for step in self.numbers():
+            if _REMOVING in self[step].names():
+                with contextlib.suppress(Damaged):
+                    _remove_own_files(self[step])
 
     def set_aside(self, step: int, reason: str) -> None:
         """Under a name that no job loads or removes."""
@@ -78,4 +98,21 @@ class Store:
         resumable = max((step for step, kind in kinds.items() if kind == "whole"), default=None)
         for step in list(kinds)[:-count]:
             if step != resumable:
-                self[step].remove()
+                _remove_own_files(self[step])
+
+
+def _remove_own_files(folder: Folder) -> None:
+    """Removes a checkpoint. A file that its manifest does not list, or lists with another length, stays where it is."""
+    sizes = folder.list()
+    files = read_manifest(folder).files if MANIFEST in sizes else {}
+    own = [name for name, checksum in files.items() if sizes.get(name) == checksum.size]
+    others = sorted(set(folder.names()) - {*own, MANIFEST, _REMOVING})
+    if not others or (isinstance(folder, LocalFolder) and folder.path.is_symlink()):
+        folder.remove()
+        return
+    with folder.writing(_REMOVING):
+        pass
+    # In this order, the next job can finish what a kill has cut short.
+    for names in (own, sizes.keys() & {MANIFEST}, [_REMOVING]):
+        folder.remove_files(names)
+    logger.info(f"Removed the checkpoint in {folder}, and left {', '.join(others)}, which no save wrote.")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from torchtitan.checkpoint.folders import Folder, open_folder, reported_as
 from torchtitan.checkpoint.native.manifest import Damaged, find_damage, read_manifest
-from torchtitan.checkpoint.native.store import Store, owner_of
+from torchtitan.checkpoint.native.store import owner_of
+from torchtitan.checkpoint.run_folder import checkpoints_under
 from torchtitan.errors import InputError
 
 
@@ -26,9 +27,8 @@ def survey(location: str, check: bool) -> list[Found]:
     with reported_as(InputError, f"Cannot read {folder}"):
         if owner_of(folder) != "other":
             return [_describe(folder, check)]
-        for store in (Store(folder), Store(folder / "checkpoint")):
-            if steps := [step for step, owner in store.owners().items() if owner != "other"]:
-                return [_describe(store[step], check) for step in steps]
+        if inside := checkpoints_under(folder).all:
+            return [_describe(each, check) for each in inside]
     raise InputError(f"{folder} is not a checkpoint and holds none. Give a dump folder, or a step-N folder.")
 
 

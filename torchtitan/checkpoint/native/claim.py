@@ -1,0 +1,191 @@
+"""Keeps a second job out of a checkpoint folder: by the system's lock on a disk, and by a lease in an object store."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import psutil
+
+from torchtitan.checkpoint.folders import Folder, LocalFolder, RemoteFolder, reported_as
+from torchtitan.errors import InputError
+from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
+
+LOCK = ".checkpoint-lock"
+RENEWAL_SECONDS = 5.0
+LEASE_SECONDS = 30.0  # a holder on another machine that renews nothing for this long has died
+
+Check = Callable[[], None]  # raises if another job has taken the folder
+
+
+class Holder(NamedTuple):
+    job: str  # empty unless the launcher has named it
+    host: str
+    machine: str  # processes with the same value can see each other
+    pid: int
+    started: float  # seconds after boot, which tells the process from a later one with its id
+    renewals: int = 0
+
+    @classmethod
+    def this_process(cls, job: str) -> "Holder":
+        host = machine = socket.gethostname()
+        if psutil.LINUX:  # containers can share a host name
+            machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+        return cls(job, host, machine, os.getpid(), _start_of(psutil.Process()))
+
+    @classmethod
+    def parse(cls, content: bytes) -> "Holder | None":
+        with contextlib.suppress(ValueError, TypeError):
+            return cls(**json.loads(content))
+        return None
+
+    def encode(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
+
+    def is_process(self, other: "Holder") -> bool:
+        return (self.machine, self.pid) == (other.machine, other.pid)
+
+    def is_running(self) -> bool:
+        """Only a process of the same machine can tell."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            return process.status() != psutil.STATUS_ZOMBIE and abs(_start_of(process) - self.started) < 2
+        return False
+
+
+def _start_of(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()
+
+
+def _in_use(folder: Folder, holder: Holder | None) -> InputError:
+    who = f" (process {holder.pid} on {holder.host})" if holder else ""
+    return InputError(
+        f"checkpoint.folder, {folder}, is in use by a running job{who}, whose saves this one would replace. Stop that "
+        "job, or choose another checkpoint.folder."
+    )
+
+
+@contextlib.contextmanager
+def claimed(folder: Folder, job: str = "") -> Iterator[Check]:
+    """Holds the folder for this process, and leaves nothing of its own behind.
+
+    A job that has a name takes the folder over from its own earlier rank 0, whose node may be frozen or cut off.
+    """
+    us = Holder.this_process(job)
+    with contextlib.ExitStack() as stack:
+        with reported_as(InputError, f"Cannot write to checkpoint.folder, {folder}"):
+            if isinstance(folder, LocalFolder):
+                check = stack.enter_context(_locked(folder, us))
+            else:
+                assert isinstance(folder, RemoteFolder)
+                check = stack.enter_context(_leased(folder, us))
+        yield check
+
+
+@contextlib.contextmanager
+def _locked(folder: LocalFolder, us: Holder) -> Iterator[Check]:
+    """The system drops the lock when its process dies, however that happens."""
+    path = folder.path / LOCK
+    new_folders = list(itertools.takewhile(lambda each: not each.exists(), path.absolute().parents))
+    try:
+        with _lock_file(folder, us) as file:
+            try:
+                file.truncate(0)
+                file.write(us.encode())
+                yield lambda: None
+            finally:
+                with contextlib.suppress(OSError):
+                    if _is_at(file, path):
+                        path.unlink()
+    finally:
+        for each in new_folders:
+            with contextlib.suppress(OSError):  # it holds something by now
+                each.rmdir()
+
+
+def _lock_file(folder: LocalFolder, us: Holder) -> IO[bytes]:
+    path = folder.path / LOCK
+    while True:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(path.open("a+b", buffering=0))
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
+            except (BlockingIOError, PermissionError):
+                file.seek(0)
+                holder = Holder.parse(file.read())
+                if not (us.job and holder and holder.job == us.job):
+                    raise _in_use(folder, holder) from None
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                logger.warning(f"Cannot lock {folder} ({error.strerror}), so a second job there would go unseen.")
+            if _is_at(file, path):  # or else a job has just ended, and removed the file
+                stack.pop_all()
+                return file
+
+
+def _is_at(file: IO[bytes], path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
+
+
+@contextlib.contextmanager
+def _leased(folder: RemoteFolder, us: Holder) -> Iterator[Check]:
+    """A thread rewrites the lock's file. Of two jobs that write it at once, `check` stops the one that was first."""
+
+    def check() -> None:
+        if (holder := _holder_of(folder)) and not holder.is_process(us):
+            raise _in_use(folder, holder)
+
+    def write(renewals: int) -> None:
+        # Not through `Folder.writing`, whose signs of progress would hide a hang from the watchdog.
+        folder.put(LOCK, us._replace(renewals=renewals).encode())
+
+    def renew() -> None:
+        renewals = itertools.count(1)
+        while not ended.wait(RENEWAL_SECONDS):
+            with contextlib.suppress(Exception):  # the next save reports a fault that lasts
+                check()
+                write(next(renewals))
+
+    if (holder := _holder_of(folder)) and _is_another_running_job(holder, folder, us):
+        raise _in_use(folder, holder)
+    write(0)
+    ended, thread = threading.Event(), threading.Thread(target=renew, name="checkpoint lease", daemon=True)
+    thread.start()
+    try:
+        yield check
+    finally:
+        ended.set()
+        thread.join()
+        with contextlib.suppress(Exception):  # the lease then runs out
+            check()
+            folder.remove_files([LOCK])
+
+
+def _holder_of(folder: RemoteFolder) -> Holder | None:
+    content = folder.get(LOCK)
+    return None if content is None else Holder.parse(content)
+
+
+def _is_another_running_job(holder: Holder, folder: RemoteFolder, us: Holder) -> bool:
+    if holder.is_process(us) or (us.job and holder.job == us.job):
+        return False
+    if holder.machine == us.machine:
+        return holder.is_running()
+    # Watching for a renewal needs no agreement between the machines' clocks.
+    logger.info(f"Waiting up to {LEASE_SECONDS:.0f} s to see whether the job on {holder.host} still uses {folder}.")
+    deadline = time.monotonic() + LEASE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(RENEWAL_SECONDS / 5)
+        advance()
+        if (now := _holder_of(folder)) != holder:
+            return now is not None
+    return False

@@ -1,0 +1,57 @@
+"""Finds at start-up that a job's last save would not fit."""
+
+import resource
+import shutil
+from collections.abc import Mapping
+
+import torch
+
+from torchtitan.checkpoint.folders import LocalFolder, reported_as
+from torchtitan.checkpoint.select import store_of
+from torchtitan.checkpoint.tensors import EMA, OPTIMIZER, Parts
+from torchtitan.config.schema import Config
+from torchtitan.errors import InputError
+from torchtitan.runtime.world import World
+
+_BYTES_PER_SHARD = 1200  # about what its frame and its entries in the two indexes take
+
+
+def shown_size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def check_room(config: Config, parts: Parts, tokenizer: Mapping[str, str], world: World) -> None:
+    """All ranks call it together, each with its parts of a whole save. An object store reports no free space."""
+    settings, store = config.checkpoint, store_of(config)
+    if not isinstance(store.folder, LocalFolder):
+        return
+    itemsize = getattr(torch, settings.export_dtype).itemsize
+    if settings.last_save_model_only:
+        sizes = [part.values.numel() * itemsize for name, part in parts.items() if not name.startswith(OPTIMIZER)]
+    else:
+        sizes = [part.values.nbytes for part in parts.values()]
+    own, exported = sum(sizes) + _BYTES_PER_SHARD * len(sizes), 0
+    if settings.last_save_in_hf:
+        exported = itemsize * sum(
+            p.values.numel() for name, p in parts.items() if not name.startswith((OPTIMIZER, EMA))
+        )
+    needed = world.sum([own + exported])[0] + sum(map(len, tokenizer.values()))
+
+    with world.raise_on_all_ranks(), reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        if limit != resource.RLIM_INFINITY and own > limit:
+            raise InputError(
+                f"Rank {world.rank} saves a file of {own:,} bytes, but files are limited to {limit:,}, so the trained "
+                "weights would be lost. Raise `ulimit -f`."
+            )
+        if world.rank > 0:
+            return
+        path = store.folder.path.absolute()
+        free = shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+        if needed > free and needed > free + sum(sum(folder.list().values()) for folder in store.scratch()):
+            smaller = "" if settings.last_save_model_only else " checkpoint.last_save_model_only makes it smaller, and"
+            raise InputError(
+                f"The last save takes {shown_size(needed)}, but checkpoint.folder, {store.folder}, has "
+                f"{shown_size(free)} free, so the trained weights would be lost. Free some space, or set "
+                f"checkpoint.folder to a larger disk or a URL.{smaller} checkpoint.enable = false saves nothing."
+            )
