@@ -9,9 +9,11 @@ from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
+from torchtitan.data.earlier_runs import as_trained
 from torchtitan.data.files import TOKENS, find_files, is_url, kind_of
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.remote.listings import listed_once
+from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
 from torchtitan.inference.weights import load_weights
@@ -56,8 +58,7 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
 
     batch = max(config.training.global_batch_size, 0) or config.training.local_batch_size
     most, reader = max(0, config.validation.steps) * batch, tokenizer or load_tokenizer()
-    listings = listed_once(list(specs.values()), {}, world)
-    listed = {name: spec.listed(listings) for name, spec in specs.items()}
+    listed = _as_held_out(specs, config, opened.state, world)
     sets = open_on_all_ranks(listed, recipe, reader, world, seq_len, most, masks=True)
     corpora = [each.corpus for each in sets.values()]
     with world.raise_on_all_ranks():
@@ -82,6 +83,19 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
         score.bits_per_byte,
         sources,
     )
+
+
+def _as_held_out(specs: dict[str, SourceSpec], config: Config, state: State, world: World) -> dict[str, SourceSpec]:
+    """A side of `validation.split` is the one that the checkpoint's run held out, so that none of it was trained on."""
+    saved = SavedData(state.progress.data, "") if state.progress and state.progress.data else None
+    theirs = saved.state.get("listings", {}) if saved else {}
+    kept = {spec.address: theirs[spec.address] for spec in specs.values() if spec.split and spec.address in theirs}
+    listings = listed_once(list(specs.values()), kept, world)
+    with world.raise_on_all_ranks():
+        return {
+            name: as_trained(spec.listed(listings), config.data, saved if spec.split else None, state.settings)
+            for name, spec in specs.items()
+        }
 
 
 def load_scorer(recipe: Recipe, meshes: Meshes, opened: Opened, world: World, conversations: bool = False) -> Scorer:
