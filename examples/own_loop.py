@@ -1,7 +1,7 @@
 """A hand-written loop on `make_train_step`: a small recurrent network learns this file, byte by byte.
 
 python examples/own_loop.py
-torchrun --standalone --nproc-per-node 2 examples/own_loop.py    # sharded, with the same losses
+python -m torchtitan.torchrun --nproc-per-node 2 examples/own_loop.py    # sharded, with the same losses
 """
 
 import os

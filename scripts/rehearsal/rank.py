@@ -29,7 +29,7 @@ from torchtitan.parallel.forward_only import Scorer
 from torchtitan.planning.compat import wrapped
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.resilience.elastic.attempt import Attempt
-from torchtitan.resilience.elastic.ledger import Ledger
+from torchtitan.resilience.restarts import Ledger
 from torchtitan.resilience.snapshots.folder import node_folder
 from torchtitan.resilience.snapshots.ring import Ring
 from torchtitan.runtime.log import start_logging

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import flags
 from torchtitan.recipe.elastic import Elastic
-from torchtitan.resilience.elastic.ledger import Ledger, Mark, Outcome
 from torchtitan.resilience.elastic.roster import Card, call_roll
+from torchtitan.resilience.restarts import Ledger, Mark, Outcome
 from torchtitan.resilience.snapshots.folder import Snapshot
 
 FAILURE = Outcome(kind="failure", cause="it broke.")

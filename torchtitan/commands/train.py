@@ -9,8 +9,8 @@ from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.recovering import launch_recovering
 from torchtitan.resilience.elastic.nodes import ElasticNodes
+from torchtitan.resilience.launcher import Nodes, launch
 from torchtitan.runtime.console import forgive_console
-from torchtitan.runtime.launch import Nodes, launch
 from torchtitan.runtime.log import logging_ranks
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.train import print_estimate, run_rank

@@ -162,7 +162,11 @@ def _collective(config: Config) -> Finding:
     import torch
 
     from torchtitan.runtime.fork import run_ranks
+    from torchtitan.runtime.network import missing_interfaces
 
+    if missing := missing_interfaces():  # the ranks below use loopback, but a job on several nodes would fail
+        fix = "Unset GLOO_SOCKET_IFNAME, or name an interface that `ip address` lists."
+        return Finding("collective", "failed", f"GLOO_SOCKET_IFNAME names {missing[0]}, which is no interface", fix)
     on_gpus = config.job.device != "cpu" and torch.cuda.device_count() >= 2
     backend, seconds = "NCCL" if on_gpus else "gloo", min(config.comm.init_timeout_seconds, 120)
     outcome: list[object] = []
@@ -182,9 +186,9 @@ def _collective(config: Config) -> Finding:
     if not outcome:
         for child in multiprocessing.active_children():
             child.kill()
-    fix = "Set GLOO_SOCKET_IFNAME to a working interface, such as lo, and check that the host name resolves."
+    fix = "Check that the loopback interface is up, and that no firewall blocks it."
     if on_gpus:
-        fix = "Run it again with NCCL_DEBUG=INFO. Check NCCL_SOCKET_IFNAME, and in a container, --ipc=host."
+        fix = "Run it again with NCCL_DEBUG=INFO. In a container, pass --ipc=host."
     reason = outcome[0] if outcome else f"no answer in {seconds} s"
     return Finding("collective", "failed", f"two ranks could not sum a tensor over {backend}: {reason}", fix)
 

@@ -11,15 +11,7 @@ from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
 
 
 def own_connection(store: dist.Store) -> dist.Store:
-    """A connection serves one call at a time, and the job's own may be blocked in a wait.
-
-    A file store polls while it waits, so it blocks no other thread, and the process keeps to one reader of the file.
-    """
-    underlying = store
-    while isinstance(underlying, dist.PrefixStore):
-        underlying = underlying.underlying_store
-    if isinstance(underlying, dist.FileStore):
-        return store
+    """A connection serves one call at a time, and the job's own may be blocked in a wait."""
     return store.clone()  # type: ignore[attr-defined]
 
 

@@ -40,6 +40,7 @@ class Beat:
     probe: float | None  # milliseconds that a fixed matmul takes on its GPU
     ended: bool = False
     failure: str | None = None
+    fatal_status: int = 0  # if no restart can mend the failure
 
     def encode(self) -> str:
         return json.dumps(asdict(self))

@@ -11,13 +11,15 @@ _NAMED = 8
 class Verdict(NamedTuple):
     message: str
     absent: list[int]  # the ranks that can leave no stack
+    fatal_status: int = 0  # if no restart can mend what one of them failed with
 
 
 def blame_absent(failed: Sequence[Beat], dead: Sequence[Beat], silent: Sequence[Beat]) -> Verdict:
     lines = [f"rank {beat.rank} failed {beat.whereabouts}: {(beat.failure or '').rstrip('.')}." for beat in failed]
     lines += [f"rank {beat.rank} stopped responding {beat.whereabouts}: its process died." for beat in dead]
     lines += [f"rank {beat.rank} stopped responding {beat.whereabouts}." for beat in silent]
-    return Verdict(_joined(lines), [beat.rank for beat in (*failed, *dead, *silent)])
+    status = max((beat.fatal_status for beat in failed), default=0)
+    return Verdict(_joined(lines), [beat.rank for beat in (*failed, *dead, *silent)], status)
 
 
 def blame_laggards(beats: Sequence[Beat], seconds: float) -> Verdict:

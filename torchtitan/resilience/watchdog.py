@@ -27,12 +27,14 @@ import torch.distributed as dist
 
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError, StartAgain
+from torchtitan.redaction import without_secrets
 from torchtitan.resilience import compat
 from torchtitan.resilience.flight_recorder import leave_flight_record
 from torchtitan.resilience.heartbeat import Beat, Heartbeat
+from torchtitan.resilience.restarts import fatal_error, fatal_status, mark_of
 from torchtitan.resilience.stragglers import Stragglers
 from torchtitan.resilience.verdict import Verdict, blame_absent, blame_laggards
-from torchtitan.runtime.launch import is_running, kill_tree, leave_message
+from torchtitan.runtime.launch import is_running, kill_tree, leave_message, tell_launcher
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import set_task
 from torchtitan.runtime.world import World
@@ -57,6 +59,8 @@ class Watchdog:
     ) -> None:
         self._world, self._comm, self._dump, self._restart = world, config.comm, dump, restart
         self._ended = "this attempt" if config.fault_tolerance.enable else "the job"
+        # A job that keeps snapshots marks its steps there, with the time that it has spent.
+        self._marks_steps = world.place.local_rank == 0 and not config.fault_tolerance.enable
         self._idle_limit = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
         self._heartbeat = Heartbeat(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
         self._told = 0.0  # the time of the last progress of which this rank has told the others
@@ -77,6 +81,8 @@ class Watchdog:
 
     def begin_step(self, step: int) -> None:
         self._heartbeat.begin_step(step)
+        if self._marks_steps:
+            tell_launcher("progress", mark_of(step, {}))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator["Watchdog"]:
@@ -87,7 +93,7 @@ class Watchdog:
         self._send()
         for thread in self._threads:
             thread.start()
-        failure = None
+        failure, status = None, 0
         try:
             with self.explaining():
                 self._world.barrier()
@@ -98,14 +104,16 @@ class Watchdog:
             if isinstance(error, StartAgain) and self._restart:
                 self._store.compare_set("verdict", "", json.dumps({"reason": error.reason, "changes": error.changes}))
                 self._cleared.wait()
-            failure = str(error) if isinstance(error, RunError) else repr(error)
+            failure = str(error) if isinstance(error, RunError) else without_secrets(repr(error))
+            if isinstance(error, RunError) and (status := fatal_status(error)):
+                leave_message(error)  # now, since another rank's exit may end this one
             raise
         finally:
             self._stopped.set()
             for thread in self._threads:
                 thread.join(self._limit)
             with contextlib.suppress(RuntimeError):
-                self._store.set(str(self._world.rank), self._last_beat(failure).encode())
+                self._store.set(str(self._world.rank), self._last_beat(failure, status).encode())
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -114,7 +122,7 @@ class Watchdog:
             yield
         except RuntimeError as error:
             if self._world.size > 1 and _BROKEN_COLLECTIVE.search(f"{error} {error.__cause__}"):
-                self._broken = traceback.format_exc()
+                self._broken = without_secrets(traceback.format_exc())
                 self._cleared.wait()
             raise
 
@@ -122,8 +130,9 @@ class Watchdog:
     def _limit(self) -> int:
         return self._comm.init_timeout_seconds if self._heartbeat.starting else self._comm.train_timeout_seconds
 
-    def _last_beat(self, failure: str | None) -> Beat:
-        return dataclasses.replace(self._heartbeat.beat(), ended=True, failure=failure and failure[:500])
+    def _last_beat(self, failure: str | None, status: int) -> Beat:
+        beat = self._heartbeat.beat()
+        return dataclasses.replace(beat, ended=True, failure=failure and failure[:500], fatal_status=status)
 
     def _sample(self) -> None:
         """Touches no store, and so outlives one that hangs."""
@@ -233,7 +242,7 @@ class Watchdog:
     def _post(self, verdict: Verdict) -> None:
         """The first verdict wins, and the rank that posted it logs it."""
         folder = self._evidence_folder()
-        text = json.dumps([verdict.message, verdict.absent, folder.name, self._world.rank])
+        text = json.dumps([verdict.message, verdict.absent, folder.name, verdict.fatal_status, self._world.rank])
         if self._store.compare_set("verdict", "", text) == text.encode():
             logger.error(f"{verdict.message}\nEnding {self._ended}. The other ranks leave their stacks in {folder}.")
 
@@ -241,9 +250,10 @@ class Watchdog:
         verdict = json.loads(self._store.get("verdict"))
         if isinstance(verdict, dict):
             self._start_again(StartAgain(**verdict))
-        message, absent, folder, _ = verdict
+        message, absent, folder, status, _ = verdict
         try:
-            leave_message(RunError(message))
+            # With its status, so that no node's launcher starts the job again if a restart cannot help.
+            leave_message(fatal_error(status, message) if status else RunError(message))
             self._leave_evidence(self._dump / "stacks" / folder)
             frozen = [self._read(rank) for rank in absent if rank in self._local]
             # The launcher ends every rank as soon as one exits.

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 
 from torchtitan.config.schema import Comm
 from torchtitan.errors import RunError
-from torchtitan.runtime import progress
+from torchtitan.runtime import network, progress
 
 T = TypeVar("T")
 _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "torchtitan.training.job"]
@@ -24,13 +23,16 @@ def run_ranks(ranks: int, device: str, work: Callable[..., T], *arguments: Any, 
     # The server has only imported: unlike this process, it has no threads or CUDA context that a fork would break.
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(_PRELOAD)
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    # The store is in this process, so that it outlives any rank. It is not a FileStore, whose readers spin for ever
+    # once a write has been cut short, as by a full disk.
+    store = network.serve_store(network.listen(network.LOOPBACK, 0)) if ranks > 1 else None
+    with contextlib.ExitStack() as stack:
         waiting: dict[Any, int] = {}
         for rank in range(ranks):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             environment = {**os.environ, **{name: str(value) for name, value in place.items()}}
             receiver, sender = context.Pipe(duplex=False)
-            setting = environment, folder, device, comm or Comm()
+            setting = environment, store.port if store else None, device, comm or Comm()
             process = context.Process(target=_rank, args=(*setting, sender, work, arguments))
             process.start()
             stack.callback(process.join)
@@ -64,15 +66,13 @@ def _end_with_caller() -> None:
 
 def _rank(
     environment: dict[str, str],
-    folder: str,
+    port: int | None,
     device: str,
     comm: Comm,
     sender: Connection,
     work: Callable[..., Any],
     arguments: tuple[Any, ...],
 ) -> None:
-    import torch.distributed as dist
-
     from torchtitan.runtime.launch import die_with_parent
     from torchtitan.runtime.world import join_world
 
@@ -82,7 +82,7 @@ def _rank(
     os.environ.clear()
     os.environ.update(environment)
     try:
-        store = dist.FileStore(os.path.join(folder, "store"), int(environment["WORLD_SIZE"]))
+        store = network.connect_store(network.LOOPBACK, port, comm.init_timeout_seconds) if port else None
         with join_world(device, comm, store) as world:
             result = work(world, *arguments)
     except RunError as error:

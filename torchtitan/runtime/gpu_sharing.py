@@ -23,6 +23,4 @@ def claim_gpu(place: Place) -> int:
     os.environ["NCCL_HOSTID"] = f"torchtitan-rank-{place.rank}"
     os.environ.setdefault("NCCL_NET", "Socket")
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
-    if place.ranks == place.local_ranks:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     return place.local_rank % gpus

@@ -19,6 +19,7 @@ def remembered(name: Callable[[], str], compute: Callable[[], T]) -> T:
     with contextlib.suppress(FileNotFoundError):
         return json.loads(file.read_text())
     result, draft = compute(), file.with_name(f"draft-{os.getpid()}")
-    draft.write_text(json.dumps(result))
-    draft.replace(file)
+    with contextlib.suppress(OSError):  # if the folder is full, the next attempt computes it again
+        draft.write_text(json.dumps(result))
+        draft.replace(file)
     return result

@@ -1,16 +1,65 @@
 """How the ranks of one attempt find each other in a store that earlier attempts may have used."""
 
+import contextlib
 import itertools
+import os
 import secrets
 import time
+from datetime import timedelta
 
+import psutil
 import torch.distributed as dist
 
-from torchtitan.errors import RunError
+from torchtitan.errors import InputError, RunError
+from torchtitan.runtime import network
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.place import Place
 
 _NAMED = 16  # of the ranks that are missing
 _POLLS_PER_SECOND = 2000  # of the whole job
+
+
+def store_from_environment(place: Place, timeout: float) -> dist.Store:
+    """Connects to the store at MASTER_ADDR. Under a launcher that hosts none, such as srun, rank 0 does."""
+    is_one_node = place.ranks == place.local_ranks
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        if is_one_node and place.rank == 0:
+            _warn_of_open_store()
+        return next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))[0]
+    if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT", "").isdecimal()):
+        raise InputError(f"WORLD_SIZE is {place.ranks}, so MASTER_ADDR and MASTER_PORT must say where rank 0 listens.")
+    host = network.LOOPBACK if is_one_node else network.rendezvous_host(os.environ["MASTER_ADDR"])
+    port = int(os.environ["MASTER_PORT"])
+    if place.rank:
+        return network.connect_store(host, port, timeout)
+    network.note_if_unreachable(host)
+    try:
+        return network.serve_store(network.listen(host, port), timeout)
+    except OSError as error:
+        raise network.cannot_listen(host, port, error) from None
+
+
+def _warn_of_open_store() -> None:
+    with contextlib.suppress(psutil.Error):
+        sockets = psutil.Process(os.getppid()).net_connections("tcp")
+        if any(each.status == psutil.CONN_LISTEN and not network.is_loopback(each.laddr[0]) for each in sockets):
+            logger.warning(
+                "warning: torchrun listens on every interface, with no authentication. To stay on loopback, use "
+                "`python -m torchtitan.torchrun` in its place, or `torchtitan train --ranks`."
+            )
+
+
+def meet_on_interface(shared: dist.Store, place: Place, timeout: float) -> tuple[dist.Store, dict[str, str]]:
+    """As `meet`. It also returns the variables that tell gloo and NCCL where this rank is to listen."""
+    if place.ranks == place.local_ranks:
+        return meet(shared, place, timeout), network.loopback_settings()
+    own = network.own_address(network.rendezvous_host(os.environ.get("MASTER_ADDR", network.LOOPBACK).strip("[]")))
+    if not network.is_loopback(own):
+        shared.add("remote ranks", 1)
+    attempt = meet(shared, place, timeout)
+    # Under torchrun, node 0 may call itself localhost while the others come over the network.
+    is_misleading = network.is_loopback(own) and shared.add("remote ranks", 0) > 0
+    return attempt, network.settings_for_nodes(None if is_misleading else own)
 
 
 def meet(shared: dist.Store, place: Place, timeout: float) -> dist.Store:

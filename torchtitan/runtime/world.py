@@ -20,9 +20,9 @@ from torchtitan.runtime.environment import set_defaults
 from torchtitan.runtime.launch import leave_message
 from torchtitan.runtime.limits import check_room_for_group, raise_descriptor_limit
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.network import choose_interface
+from torchtitan.runtime.network import using_interface
 from torchtitan.runtime.place import Place, thread_count
-from torchtitan.runtime.rendezvous import meet
+from torchtitan.runtime.rendezvous import meet_on_interface, store_from_environment
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -87,28 +87,29 @@ def join_world(device_name: str, comm: Comm, store: dist.Store | None = None) ->
     set_defaults()
     raise_descriptor_limit()
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(comm.trace_buf_size))  # NCCL reads it when it starts
-    if place.ranks > place.local_ranks:
-        choose_interface()
     device = choose_device(device_name, place)
     torch.set_num_threads(thread_count(place.local_ranks))
-    timeout = timedelta(seconds=comm.init_timeout_seconds)
+    seconds = comm.init_timeout_seconds
+    timeout = timedelta(seconds=seconds)
     if device.type == "cpu":
         check_room_for_group(place.ranks)
-    try:
-        if store is None:
-            store = dist.HashStore() if place.ranks == 1 else next(dist.rendezvous("env://", timeout=timeout))[0]
-        attempt = meet(store, place, comm.init_timeout_seconds)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=attempt, rank=place.rank, world_size=place.ranks, timeout=timeout)
-        new_channel = functools.partial(_connect_channel, attempt, place, timeout)
-        world = World(place, device, new_channel(), new_channel, attempt)
-    except RuntimeError as error:
-        raise RunError(f"rank {place.rank} could not join the others: {str(error).splitlines()[0]}") from None
-    yield world
-    # Not after a failure: other ranks may be inside a collective, and this would wait for them.
-    with _bounded(comm.init_timeout_seconds, f"rank {place.rank} is stuck in phase shutdown, with its work done."):
-        world.barrier()
-        dist.destroy_process_group()
+    with contextlib.ExitStack() as stack:
+        try:
+            if store is None:
+                store = dist.HashStore() if place.ranks == 1 else store_from_environment(place, seconds)
+            attempt, interface = meet_on_interface(store, place, seconds)
+            stack.enter_context(using_interface(interface))
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=attempt, rank=place.rank, world_size=place.ranks, timeout=timeout)
+            new_channel = functools.partial(_connect_channel, attempt, place, timeout)
+            world = World(place, device, new_channel(), new_channel, attempt)
+        except (RuntimeError, OSError) as error:
+            raise RunError(f"rank {place.rank} could not join the others: {str(error).splitlines()[0]}") from None
+        yield world
+        # Not after a failure: other ranks may be inside a collective, and this would wait for them.
+        with _bounded(seconds, f"rank {place.rank} is stuck in phase shutdown, with its work done."):
+            world.barrier()
+            dist.destroy_process_group()
 
 
 def lone_world() -> World:

@@ -7,9 +7,11 @@ from datetime import timedelta
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Parts
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.resilience.elastic.attempt import Attempt, write_mark
+from torchtitan.resilience.elastic.attempt import Attempt
+from torchtitan.resilience.restarts import mark_of
 from torchtitan.resilience.snapshots.folder import Snapshot
 from torchtitan.resilience.snapshots.writer import SnapshotWriter
+from torchtitan.runtime.launch import tell_launcher
 from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
 from torchtitan.training.saving import Checkpoints
@@ -27,7 +29,7 @@ class Snapshots:
 
     def begin_step(self, step: int) -> None:
         if self._job.world.place.local_rank == 0:
-            write_mark(self._folder, step, self._goodput.seconds())
+            tell_launcher("progress", mark_of(step, self._goodput.seconds()))
         if self._job.recipe.config.optimizer.early_step_in_backward:
             self._writer.wait_for_copy()
 
@@ -54,7 +56,7 @@ class Snapshots:
     def finish(self, step: int) -> None:
         self._writer.wait()
         if self._job.world.place.local_rank == 0:
-            write_mark(self._folder, step, self._goodput.seconds())
+            tell_launcher("progress", mark_of(step, self._goodput.seconds()))
 
 
 @contextlib.contextmanager
@@ -67,7 +69,8 @@ def open_snapshots(
                 "note: fault_tolerance.enable: no effect, since snapshots are kept by the launcher of "
                 "`torchtitan train` and run_llama_train.sh, which did not start this job."
             )
-        yield None
+        with _reporting_failed_saves(checkpoints):
+            yield None
         return
     world, timeout = job.world, timedelta(seconds=job.recipe.config.comm.init_timeout_seconds)
     world.barrier()  # another node may have been reading them
@@ -75,9 +78,15 @@ def open_snapshots(
         attempt.folder.keep_only(restored)
     writer = SnapshotWriter(attempt.folder, attempt.name, checkpoints.capture({})[0], world, restored, timeout)
     job.step.before_update = writer.wait_for_copy
-    try:
+    with _reporting_failed_saves(checkpoints):
         yield Snapshots(job, attempt, writer, checkpoints, goodput)
+    writer.close()
+
+
+@contextlib.contextmanager
+def _reporting_failed_saves(checkpoints: Checkpoints) -> Iterator[None]:
+    try:
+        yield
     finally:
         if checkpoints.cannot_save:
-            attempt.folder.cannot_save.touch()
-    writer.close()
+            tell_launcher("cannot save")

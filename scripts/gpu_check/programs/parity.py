@@ -18,7 +18,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.resilience.elastic.attempt import Attempt
-from torchtitan.resilience.elastic.ledger import Ledger
+from torchtitan.resilience.restarts import Ledger
 from torchtitan.resilience.snapshots.folder import node_folder
 from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.runtime.device import peak_memory

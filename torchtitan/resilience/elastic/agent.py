@@ -17,19 +17,20 @@ from torch.distributed import DistError
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError
 
 from torchtitan.config.keys import flatten
+from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
-from torchtitan.errors import InputError, LastingError, RunError
-from torchtitan.resilience.elastic.attempt import REGROUP, Attempt, read_mark
-from torchtitan.resilience.elastic.ledger import Ledger, Outcome
+from torchtitan.errors import InputError, RunError
+from torchtitan.resilience.elastic.attempt import REGROUP, Attempt
 from torchtitan.resilience.elastic.membership import Membership
 from torchtitan.resilience.elastic.nodes import ElasticNodes
 from torchtitan.resilience.elastic.ranks import Program, Ranks
 from torchtitan.resilience.elastic.roster import Card, Roster, call_roll
+from torchtitan.resilience.restarts import Ledger, Outcome, failure_in, read_mark
 from torchtitan.resilience.snapshots.folder import NodeFolder
 from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.resilience.snapshots.server import serving
 from torchtitan.runtime.background import Background
-from torchtitan.runtime.launch import end_frozen, left_error
+from torchtitan.runtime.launch import LAUNCH_ID, end_frozen
 from torchtitan.runtime.network import own_address
 from torchtitan.runtime.signals import INTERRUPTED, PRESSES_TO_QUIT, heeded_stop_signals
 
@@ -49,7 +50,7 @@ def run_agent(nodes: ElasticNodes, work: Work, folder: NodeFolder) -> None:
     """Returns if the job has finished, or has stopped on request."""
     config = work.config
     job = {"--nodes": f"{nodes.least}:{nodes.most}", "--ranks": nodes.ranks_each, "--max-restarts": nodes.max_restarts}
-    job |= {name: value for name, value in flatten(config).items() if name not in _OF_A_NODE}
+    job |= {name: value for name, value in flatten(public_config(config)).items() if name not in _OF_A_NODE}
     try:
         members = Membership(nodes, job, config.fault_tolerance.node_timeout, config.comm.init_timeout_seconds)
     except (DistError, RendezvousError) as error:
@@ -88,7 +89,7 @@ class _Agent:
         for number in heeded_stop_signals():
             signal.signal(number, self._note_signal)
         limits = self._comm.train_timeout_seconds, self._comm.init_timeout_seconds
-        frozen = self._folder.path, *limits, lambda pid: self._ranks.rank_of(pid)
+        frozen = self._folder.record, *limits, lambda pid: self._ranks.rank_of(pid)
         threading.Thread(target=end_frozen, args=frozen, daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()
         outcome = _JOINED
@@ -102,7 +103,12 @@ class _Agent:
         if outcome.status > InputError.status:
             raise SystemExit(outcome.status)
         if outcome.status:
-            raise (InputError if outcome.status == InputError.status else RunError)(outcome.cause)
+            raise outcome.error()
+
+    @property
+    def _has_stepped(self) -> bool:
+        """Whether this node's ranks have begun a step in this attempt."""
+        return bool(self._folder.record.read("progress"))
 
     def _training(self, present: int) -> int:
         return self._work.fit(present)[0] if present >= self._nodes.least else 0
@@ -126,13 +132,13 @@ class _Agent:
             deadline = time.monotonic() + self._settings.node_timeout * (
                 outcome.kind != "failure" and not outcome.status
             )
-            while len(self._ranks.wait(0.01)) < len(self._ranks) and time.monotonic() < deadline and read_mark(folder):
+            while len(self._ranks.wait(0.01)) < len(self._ranks) and time.monotonic() < deadline and self._has_stepped:
                 pass
         finally:
             killed = self._ranks.kill(self._comm.train_timeout_seconds)
         if not killed:  # the others go on without this node
             raise RunError(f"A rank on node {self._card.name} cannot be killed, so the node leaves the job.")
-        found = {"outcome": outcome, "mark": read_mark(folder), "snapshots": list(folder.snapshots().items())}
+        found = {"outcome": outcome, "mark": read_mark(folder.record), "snapshots": list(folder.snapshots().items())}
         self._card = self._card.model_copy(update=found)
         return outcome
 
@@ -143,7 +149,7 @@ class _Agent:
             if place >= nodes:
                 _say(f"This node is a spare: {nodes} of the {len(roster.names)} nodes train.")
         else:
-            nodes, each = len(roster.names) * (roster.has_snapshot and saving.enable and not saving.load_only), 1
+            nodes, each = len(roster.names) if roster.has_snapshot and saving.saves else 0, 1
         _, config = self._work.fit(roster.training or self._nodes.most)
         store, launched = (self._members.host, self._members.port), psutil.Process().create_time()
         attempt = Attempt(
@@ -151,6 +157,7 @@ class _Agent:
         )
         shared = {"WORLD_SIZE": nodes * each, "LOCAL_WORLD_SIZE": each, "GROUP_RANK": place, "MASTER_ADDR": store[0]}
         shared["TORCHELASTIC_RESTART_COUNT"] = roster.ledger.failures or int(bool(roster.ledger.mark))
+        shared[LAUNCH_ID] = roster.ledger.job
         ranks = range(place * each, (place + 1) * each) if place < nodes else ()
         variables = {rank: shared | {"RANK": rank, "LOCAL_RANK": rank % each} for rank in ranks}
         as_text = {rank: {name: str(value) for name, value in own.items()} for rank, own in variables.items()}
@@ -172,7 +179,7 @@ class _Agent:
                 silence = silence + members.pause if beats == (beats := members.beats_of(watched)) else 0.0
                 if silence > self._settings.node_timeout:
                     return members.post(Outcome(kind="failure", cause=f"node {watched} is lost.", nodes_changed=True))
-            is_under_way = self._folder.mark.exists()
+            is_under_way = self._has_stepped
             if self._signals and not self._ranks:
                 raise SystemExit(0)
             if is_under_way and len(self._signals) > forwarded:  # any earlier, and the snapshot would die unsaved
@@ -181,7 +188,8 @@ class _Agent:
             if place == 0 and members.is_anybody_waiting():
                 if not is_under_way:
                     return members.post(_JOINED)
-                self._folder.regroup.touch()
+                with self._folder.needing_room("a request to regroup"):
+                    self._folder.regroup.touch()
 
     def _judge(self, ended: dict[int, int]) -> Outcome | None:
         failed = {rank: status for rank, status in ended.items() if status not in (0, REGROUP)}
@@ -193,17 +201,13 @@ class _Agent:
         if status == INTERRUPTED:
             return Outcome(kind="end", status=INTERRUPTED)
         how = signal.Signals(-status).name if -status in set(signal.Signals) else f"status {status}"
-        error = left_error(self._folder.path)
-        if isinstance(error, InputError | LastingError):
-            return Outcome(kind="failure", cause=str(error), status=error.status)
-        cause = str(error or f"rank {rank} on node {socket.gethostname()} ended with {how}.")
-        return Outcome(kind="failure", cause=cause, cannot_save=self._folder.cannot_save.exists())
+        return failure_in(self._folder.record, f"rank {rank} on node {socket.gethostname()} ended with {how}.")
 
     def _wait_for_rescue(self) -> None:
         """For the one rank that saves this node's share of the snapshot, if there is one to save."""
         while len(self._ranks.wait(self._members.pause)) < len(self._ranks):
             pass
-        if error := left_error(self._folder.path):
+        if error := self._folder.record.error():
             _say(f"warning: the snapshot was not saved: {error}")
 
     def _wait_for_nodes(self, roster: Roster) -> Outcome:
@@ -225,7 +229,7 @@ class _Agent:
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals.append(number)
-        has_trained = self._card.ledger.mark or self._card.mark or self._folder.mark.exists()
+        has_trained = self._card.ledger.mark or self._card.mark or self._has_stepped
         is_spare = not self._ranks and self._card.ledger.attempts and self._short_since is None
         if not (has_trained or is_spare) or self._signals.count(signal.SIGINT) >= PRESSES_TO_QUIT:
             raise SystemExit(128 + number)

@@ -1,7 +1,6 @@
 """The launchers of a job, as torchrun's rendezvous finds them, and what they tell each other through its store."""
 
-import contextlib
-import ipaddress
+import hashlib
 import json
 import logging
 import math
@@ -20,10 +19,11 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 
 from torchtitan.errors import InputError, shown
 from torchtitan.resilience.compat import lend_store, own_connection
-from torchtitan.resilience.elastic.ledger import Outcome
 from torchtitan.resilience.elastic.nodes import ElasticNodes
 from torchtitan.resilience.elastic.roster import Card, Roster
+from torchtitan.resilience.restarts import Outcome
 from torchtitan.resilience.snapshots.reader import Held
+from torchtitan.runtime import network
 from torchtitan.runtime.limits import check_room_for_store
 
 _ANY_NUMBER = 2**30  # a spare is a member too, so that it can take a lost node's place at once
@@ -37,34 +37,42 @@ def _listener(nodes: ElasticNodes, host: str, port: int) -> socket.socket | None
     if nodes.index:
         return None
     try:
-        if nodes.index is None:
-            family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-            socket.create_server(address[:2], family=family).close()
-        with contextlib.suppress(ValueError):
-            if host == "localhost" or ipaddress.IPv4Address(host).is_loopback:
-                return socket.create_server((host, port), backlog=socket.SOMAXCONN)
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+        return network.listen(host, port)
     except OSError as error:
         if nodes.index == 0 or not nodes.address:
-            raise InputError(f"Node 0 cannot host the rendezvous at {host}:{port}: {error.strerror}.") from None
+            raise network.cannot_listen(host, port, error) from None
         return None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _check_same_job(store: dist.Store, job: Mapping[str, Any], address: str | None) -> None:
+    """Anybody who reaches the store can read it, so it gets no names and no text, only digests and numbers."""
+    own = {_digest(name): value if isinstance(value, int | float) else _digest(value) for name, value in job.items()}
+    first = json.loads(store.compare_set("job", "", json.dumps(own)))
+    for name, value in job.items():
+        if (theirs := first.get(_digest(name))) != own[_digest(name)]:
+            setting = f"{name} = {shown(theirs)}" if isinstance(theirs, int | float) else f"another {name}"
+            raise InputError(f"The job that meets at {address} has {setting}, but this launcher has {shown(value)}.")
 
 
 class Membership:
     def __init__(self, nodes: ElasticNodes, job: Mapping[str, Any], node_timeout: float, start_timeout: float) -> None:
         """`job` has the settings that must be the same on all of its nodes."""
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-        host, _, port = (nodes.address or "localhost:0").rpartition(":")
-        self.host, self.port, self._node_timeout = host.strip("[]"), int(port), node_timeout
-        timeout, listener = timedelta(seconds=start_timeout), _listener(nodes, self.host, self.port)
+        host, self.port = network.split_endpoint(nodes.address or f"{network.LOOPBACK}:0")
+        self.host, self._node_timeout = network.rendezvous_host(host), node_timeout
+        listener = _listener(nodes, self.host, self.port)
         self.hosts = listener is not None
         if listener:
             check_room_for_store(nodes.most * (nodes.ranks_each + 1))
-            self.port = listener.getsockname()[1]
-        descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(self.host, self.port, None, self.hosts, timeout, False, master_listen_fd=descriptor)
+            network.note_if_unreachable(self.host)
+            store = network.serve_store(listener, start_timeout)
+            self.port = store.port
+        else:
+            store = network.connect_store(self.host, self.port, start_timeout)
 
         variables = ("RDZV_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
         self.run = "-".join(["torchtitan", *(os.environ.get(name, "") for name in variables)])
@@ -86,14 +94,7 @@ class Membership:
         self._shared, self._beats = (dist.PrefixStore(self.run, each) for each in (store, own_connection(store)))
         if self._handler.is_closed():
             raise InputError(f"The job that met at {nodes.address} has ended. Set another RDZV_ID for a new one.")
-        own = json.dumps(job, default=str)
-        first = json.loads(self._shared.compare_set("job", "", own))
-        for name, value in json.loads(own).items():
-            if first.get(name) != value:
-                raise InputError(
-                    f"The job that meets at {nodes.address} has {name} = {shown(first.get(name))}, but this launcher "
-                    f"has {shown(value)}."
-                )
+        _check_same_job(self._shared, job, nodes.address)
         self._round: RendezvousInfo | None = None
         self._turns, self._turn = 0, self._shared
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
-from torchtitan.resilience.elastic.ledger import Ledger, Mark, Outcome
+from torchtitan.resilience.restarts import Ledger, Mark, Outcome
 from torchtitan.resilience.snapshots.folder import Snapshot
 from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.resilience.snapshots.server import Address

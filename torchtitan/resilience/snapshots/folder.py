@@ -6,6 +6,7 @@ import fcntl
 import os
 import re
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.attempt_record import AttemptRecord
 from torchtitan.runtime.place import host_memory
 from torchtitan.text_files import user_path
 
@@ -44,19 +46,13 @@ class NodeFolder:
         return self.path / "key"
 
     @property
-    def mark(self) -> Path:
-        """How far this node's ranks have come in this attempt."""
-        return self.path / "mark"
+    def record(self) -> AttemptRecord:
+        return AttemptRecord(self.path)
 
     @property
     def regroup(self) -> Path:
         """Exists if the ranks should take a snapshot after their step, and end."""
         return self.path / "regroup"
-
-    @property
-    def cannot_save(self) -> Path:
-        """Exists if this attempt has tried to write a checkpoint, and has never succeeded."""
-        return self.path / "cannot-save"
 
     @property
     def remembered(self) -> Path:
@@ -81,9 +77,22 @@ class NodeFolder:
 
     def tidy(self) -> None:
         """Between attempts: what the last one had to say goes, and its unfinished files."""
+        kept = self.key, self.remembered, self.record.path, self.path / _CLAIMED
         for file in self.path.iterdir():
-            if not (FILE.fullmatch(file.name) or file in (self.key, self.remembered, self.path / _CLAIMED)):
+            if not (FILE.fullmatch(file.name) or file in kept):
                 file.unlink()
+        with self.needing_room("the record of an attempt"):
+            self.record.clear()
+
+    @contextlib.contextmanager
+    def needing_room(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {what} to {self.path.parent} on node {socket.gethostname()}: {error.strerror}. Free "
+                "some space there, or set another fault_tolerance.snapshot_folder."
+            ) from None
 
 
 @contextlib.contextmanager
@@ -101,6 +110,7 @@ def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
             stack.enter_context(_locked(path))
             (path / _CLAIMED).touch()  # until now, another launcher must not try the lock
             NodeFolder(path).remembered.mkdir()
+            NodeFolder(path).record.clear()
         except OSError as error:
             raise InputError(f"Cannot write to fault_tolerance.snapshot_folder, {root}: {error.strerror}.") from None
         yield NodeFolder(path)

@@ -91,12 +91,12 @@ def share_key(folder: NodeFolder, world: World) -> None:
     own = folder.key.read_bytes() if folder.key.exists() else None
     key = world.control.reduce(own, lambda keys: next(filter(None, keys), None))
     key = key or world.broadcast(secrets.token_bytes(32))
-    if world.place.local_rank == 0 and own != key:
-        draft = folder.key.with_suffix(".draft")
-        draft.touch(0o600)
-        draft.write_bytes(key)
-        draft.replace(folder.key)
-    world.barrier()
+    with world.raise_on_all_ranks(), folder.needing_room("the job's key"):
+        if world.place.local_rank == 0 and own != key:
+            draft = folder.key.with_suffix(".draft")
+            draft.touch(0o600)
+            draft.write_bytes(key)
+            draft.replace(folder.key)
 
 
 def open_snapshot(folder: NodeFolder, held: Held, world: World) -> tuple[Opened, Index]:

@@ -1,9 +1,8 @@
 """Takes snapshots beside the next step, into two slots in turn, so that the last whole one always stays."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import NamedTuple
@@ -15,7 +14,6 @@ from torchtitan.checkpoint.folders import PIECE_BYTES
 from torchtitan.checkpoint.native.index import SHARDS, index_to_json
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Parts
-from torchtitan.errors import RunError
 from torchtitan.resilience.snapshots.file import Records, Slot, description
 from torchtitan.resilience.snapshots.folder import NodeFolder, Snapshot, in_mib
 from torchtitan.resilience.snapshots.pace import Cost, Pace
@@ -104,7 +102,8 @@ class SnapshotWriter:
 
     def _write(self, snapshot: Snapshot, parts: Parts, state: Callable[[], State], cost: Cost) -> None:
         rank, is_measured = self._world.rank, self._count >= GENERATIONS
-        with self._needing_room():
+        needed = in_mib(GENERATIONS * (self._records.size + self._copy_size))
+        with self._folder.needing_room(f"rank {rank}'s snapshots, of {needed},"):
             try:
                 if self._stream:  # a new thread is on GPU 0, and would open a context there
                     torch.cuda.set_device(self._world.device)
@@ -154,14 +153,3 @@ class SnapshotWriter:
             self._generations.append(_Generation(own, self._records.views(target), copy))
         self._count += 1
         return self._generations[(self._count - 1) % GENERATIONS]
-
-    @contextlib.contextmanager
-    def _needing_room(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            needed = in_mib(GENERATIONS * (self._records.size + self._copy_size))
-            raise RunError(
-                f"rank {self._world.rank} cannot write its snapshots, of {needed}, to {self._folder.path}: "
-                f"{error.strerror}."
-            ) from None

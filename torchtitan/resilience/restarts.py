@@ -1,11 +1,13 @@
-"""What a job remembers from one attempt to the next. Every launcher has a copy, so it outlives any of them."""
+"""The restart policy of every launcher: what a job remembers of its attempts, and when it gives up."""
 
 import secrets
+import time
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
-from torchtitan.errors import RunError
+from torchtitan.errors import InputError, LastingError, RunError
+from torchtitan.runtime.attempt_record import AttemptRecord
 
 MOST_AT_A_STEP = 3
 MOST_IN_START_UP = 5
@@ -19,6 +21,18 @@ class Mark(BaseModel):
     seconds: dict[str, float]  # the job's wall time until then, by what it was spent on
 
 
+def mark_of(step: int, seconds: dict[str, float]) -> str:
+    """The text for the field `progress` of an attempt's record."""
+    return Mark(step=step, at=time.time(), seconds=seconds).model_dump_json()
+
+
+def read_mark(record: AttemptRecord) -> Mark | None:
+    try:
+        return Mark.model_validate_json(record.read("progress"))
+    except ValidationError:
+        return None
+
+
 class Outcome(BaseModel):
     """Why an attempt is over: the job goes on after a `failure` or to `regroup`, and else has reached its `end`."""
 
@@ -28,8 +42,28 @@ class Outcome(BaseModel):
     nodes_changed: bool = False
     cannot_save: bool = False
 
+    def error(self) -> RunError:
+        return (InputError if self.status == InputError.status else RunError)(self.cause)
+
+
+def fatal_status(error: BaseException | None) -> int:
+    """The status with which this error ends the job, or 0 if a restart may help."""
+    return error.status if isinstance(error, InputError | LastingError) else 0
+
+
+def fatal_error(status: int, message: str) -> RunError:
+    return (InputError if status == InputError.status else LastingError)(message)
+
+
+def failure_in(record: AttemptRecord, cause: str) -> Outcome:
+    """The outcome of an attempt in which a rank has failed. `cause` is for ranks that have left no message."""
+    error, cannot_save = record.error(), bool(record.read("cannot save"))
+    return Outcome(kind="failure", cause=str(error or cause), status=fatal_status(error), cannot_save=cannot_save)
+
 
 class Ledger(BaseModel):
+    """Every launcher has a copy, so it outlives any of them."""
+
     job: str = Field(default_factory=lambda: secrets.token_hex(8))
     attempts: int = 0
     failures: int = 0
@@ -51,7 +85,7 @@ class Ledger(BaseModel):
         if outcome and outcome.kind == "failure":
             new.failures += 1
             new.failed_at.append(mark.step if mark else 0)
-            new.failed_saves = (self.failed_saves + 1) * outcome.cannot_save
+            new.failed_saves = self.failed_saves + 1 if outcome.cannot_save else 0
             new.fatal = outcome if outcome.status else None
         return new
 
@@ -67,7 +101,7 @@ class Ledger(BaseModel):
             return None
         step, cause = self.failed_at[-1], self.causes[-1] if self.causes else ""
         if max_restarts is not None and self.failures > max_restarts:
-            return f"{cause}\nThe job has used up its {max_restarts} restarts."
+            return f"{cause}\nThe job has used up its {max_restarts} restarts." if max_restarts else cause
         if self.failed_saves >= MOST_AT_A_STEP:
             return f"{cause}\nThe job has failed to save {self.failed_saves} times in a row, so it ends."
         if (count := self.failed_at.count(step)) >= (MOST_AT_A_STEP if step else MOST_IN_START_UP):
