@@ -4,8 +4,10 @@ A configuration keeps its locations whole, since they are needed to read the dat
 location that may be written down, `public_values` that of a JSON document, and `without_secrets` that of a message.
 """
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -14,6 +16,8 @@ _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{1,31}://?"
 # A password may hold an unescaped `/`, `?` or `@`. What follows a colon is a password unless it is a port.
 _USER = r"(?:[^/?#:@\[]*:(?!\d*(?:[/?#]|$))[^@]*@)?(?:[^/?#]*@)?"
 _URL = re.compile(rf"(?P<scheme>{_SCHEME})(?P<user>{_USER})(?P<rest>.*)", re.DOTALL)
+_START = re.compile(rf"(\w+::)*{_SCHEME}")
+_METRIC = re.compile(rf"(\w+/)((?:\w+::)*{_SCHEME}.*)(/\w+)", re.DOTALL)  # as `data/SOURCE/tokens`
 _CHAIN = re.compile(r"(::)(?=[A-Za-z][A-Za-z0-9+.-]+(?::/|::))")  # as in fsspec's `zip://a.txt::https://host/a.zip`
 # A trailing `#2` tells two sources of one name apart. Outside HTTP, a `?` with no `=` after it is a glob's.
 _HTTP_QUERY = re.compile(r"(?:\?|#(?!\d+$)).*?(?=(?:#\d+)?$)", re.DOTALL)
@@ -22,8 +26,8 @@ _AZURE = ("abfs:", "abfss:", "wasb:", "wasbs:")  # these have the container wher
 _URL_IN_TEXT = re.compile(rf"{_SCHEME}[^\s'\"`<>]*[^\s'\"`<>\\.,:;)]")
 _QUERY_IN_TEXT = re.compile(r"(?<![^\s'\"(])(/[^\s'\"?]*)\?[\w.%-]+=[^\s'\"]*")  # urllib3 leaves out the host
 _CREDENTIAL = re.compile(
-    r"x-(amz|goog|oss)-.*|.*(signature|token|secret|password|credentials?)|(api|access)[_-]?key(_?id)?|(aws|google)access(key)?id"
-    r"|key|key-pair-id|auth|expires|policy|sig|s[eprstv]|spr|sk[a-z]+",
+    r"x-(amz|goog|oss)-.*|.*(signature|token|secret|password|credentials?)|(api|access)[_-]?key(_?id)?"
+    r"|(aws|google)access(key)?id|key-pair-id|auth|expires|policy|sig|s[eprstv]|spr|sk[a-z]+",
     re.IGNORECASE,
 )
 _SHORTEST_SECRET = 8  # a shorter one is removed only beside its `@` or `?`, since other text may spell it by chance
@@ -58,20 +62,31 @@ def url_parts(location: str) -> Iterator[UrlParts]:
 
 def public(location: str) -> str:
     """The location without its user, password and query. A path or a hub id stays as it is."""
+    if not _may_hold_secrets(location):
+        return location
     return "".join(part.scheme + part.address + part.number for part in url_parts(location))
 
 
-def without_signature(location: str) -> str:
-    """The location with the part of its query that may select data. That may still be a secret, so store a digest."""
-    links = []
-    for part in url_parts(location):
-        fields = [field for field in _fields(part.query) if not _CREDENTIAL.fullmatch(field.partition("=")[0])]
-        links.append(part.scheme + part.address + (f"?{'&'.join(fields)}" if fields else ""))
-    return "".join(links)
+def _may_hold_secrets(text: str) -> bool:
+    return "@" in text or "?" in text or "#" in text
 
 
-def _fields(query: str) -> list[str]:
-    return [field for field in query[1:].split("&") if field]
+def has_query(location: str) -> bool:
+    return _may_hold_secrets(location) and any(part.query for part in url_parts(location))
+
+
+def query_may_select(location: str) -> bool:
+    """Whether its query has a field that is not known as a part of a signature, and so may choose the data."""
+    return any(not _CREDENTIAL.fullmatch(name) for part in url_parts(location) for name, _ in _fields(part.query))
+
+
+def _fields(query: str) -> list[tuple[str, str]]:
+    return [field.partition("=")[::2] for field in query[1:].split("&") if field]
+
+
+def is_whole_url(text: str) -> bool:
+    """Whether `text` is a URL or a chain of them, and not a sentence that holds one. It may have been a `Path`."""
+    return _START.match(text) is not None
 
 
 def public_values(value: Any) -> Any:
@@ -79,18 +94,21 @@ def public_values(value: Any) -> Any:
     if isinstance(value, str):
         if ":/" not in value:
             return value
-        return public(value) if _is_location(value) else _URL_IN_TEXT.sub(lambda url: public(url[0]), value)
+        return public(value) if is_whole_url(value) else without_secrets(value)
     if isinstance(value, Mapping):
         table: dict[Any, Any] = {}
-        for index, (key, item) in enumerate(value.items()):
-            name = public_values(key)
-            table[f"{name}#{index}" if name in table else name] = public_values(item)
+        for key, item in value.items():
+            table[next(name for name in _public_names(key) if name not in table)] = public_values(item)
         return table
     return type(value)(map(public_values, value)) if type(value) in (list, tuple) else value
 
 
-def _is_location(text: str) -> bool:
-    return re.match(rf"(\w+::)*{_SCHEME}", text) is not None
+def _public_names(key: Any) -> Iterator[Any]:
+    """First the plain one, then numbered ones for a key that differs from an earlier key only in its secret."""
+    metric = isinstance(key, str) and _METRIC.fullmatch(key)
+    start, end = (metric[1] + public(metric[2]), metric[3]) if metric else (public_values(key), "")
+    yield start + end if end else start
+    yield from (f"{start}#{number}{end}" for number in itertools.count(1))
 
 
 def remember_secrets(value: Any) -> None:
@@ -100,9 +118,8 @@ def remember_secrets(value: Any) -> None:
     if isinstance(value, list | tuple):
         for item in value:
             remember_secrets(item)
-    elif isinstance(value, str) and (start := re.search(_SCHEME, value)):
-        urls = [value[start.start() :]] if _is_location(value) else _URL_IN_TEXT.findall(value)
-        for part in (part for url in urls for part in url_parts(url)):
+    elif isinstance(value, str | PurePath) and is_whole_url(str(value)):
+        for part in url_parts(str(value)):
             _remember(part)
 
 
@@ -116,12 +133,12 @@ def _remember(part: UrlParts) -> None:
         found[part.user] = ""
     if len(part.query) > 1:
         found[part.address[-1:] + part.query] = part.address[-1:]
-    fields = [field.partition("=") for field in _fields(part.query)]
-    for secret in (password or user, *(value for name, _, value in fields if _CREDENTIAL.fullmatch(name))):
+    for secret in (password or user, *(value for name, value in _fields(part.query) if _CREDENTIAL.fullmatch(name))):
         if len(secret) >= _SHORTEST_SECRET and not secret.isdecimal():
             found |= dict.fromkeys((secret, unquote(secret), quote(secret, safe="")), _MASK)
-    # The longest goes first. The table is replaced whole, since other threads are reading it.
-    _known = dict(sorted((_known | found).items(), key=lambda item: -len(item[0])))
+    if found.keys() - _known.keys():
+        # The longest goes first. The table is replaced whole, since other threads are reading it.
+        _known = dict(sorted((_known | found).items(), key=lambda item: -len(item[0])))
 
 
 def without_known_secrets(text: str) -> str:
@@ -134,6 +151,6 @@ def without_known_secrets(text: str) -> str:
 def without_secrets(text: str) -> str:
     """For a message or a traceback. It also cleans URLs that the job never named, such as a redirect's."""
     text = without_known_secrets(text)
-    if "@" in text or "?" in text or "#" in text:
+    if _may_hold_secrets(text):
         text = _QUERY_IN_TEXT.sub(r"\1", _URL_IN_TEXT.sub(lambda url: public(url[0]), text))
     return text

@@ -13,6 +13,7 @@ from torchtitan.config.loading import (
     settings_for_fewest_ranks,
     to_annotated_toml,
 )
+from torchtitan.config.public import public_config
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.schema import Config
 from torchtitan.errors import shown
@@ -74,9 +75,8 @@ def show(arguments: argparse.Namespace) -> int:
     staged = _staged(config, ranks) if config.phases or keys_in_tokens(config) else None
     if arguments.json:
         more: dict[str, Any] = {"origins": origins} if arguments.origins else {}
-        print(
-            json.dumps(config.model_dump() | more | ({"timeline": timeline_table(*staged)} if staged else {}), indent=2)
-        )
+        more |= {"timeline": timeline_table(*staged)} if staged else {}
+        print(json.dumps(public_config(config).model_dump() | more, indent=2))
     else:
         print(f"# With --ranks {ranks} --device {shown(arguments.device or assumed_device(config.job.device))}")
         for number, line in enumerate(describe_timeline(*staged) if staged else [], 1):

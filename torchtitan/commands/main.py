@@ -1,5 +1,6 @@
 """The `torchtitan` command."""
 
+import argparse
 import errno
 import importlib
 import pkgutil
@@ -10,10 +11,13 @@ from pathlib import Path
 
 from torchtitan import __version__
 from torchtitan.commands.arguments import Parser
-from torchtitan.errors import RunError
+from torchtitan.errors import InputError, RunError, shown
+from torchtitan.redaction import is_whole_url, remember_secrets
+from torchtitan.runtime.console import hide_secrets
 from torchtitan.runtime.environment import set_defaults
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TEXT_ARGUMENTS = ("prompt", "system")  # a URL in these is text for the model
 
 
 def run(words: Sequence[str]) -> int:
@@ -28,6 +32,7 @@ def run(words: Sequence[str]) -> int:
         arguments, flags = parser.parse_known_args(words)
         if flags and not arguments.takes_flags:
             parser.error(f"unrecognized arguments: {' '.join(flags)}")
+        _check_locations(words[0], arguments)
         arguments.flags = flags
         status = arguments.run(arguments)
         if sys.stdout:
@@ -52,6 +57,14 @@ def run(words: Sequence[str]) -> int:
         return RunError.status
 
 
+def _check_locations(command: str, arguments: argparse.Namespace) -> None:
+    remember_secrets([value for name, value in vars(arguments).items() if name not in _TEXT_ARGUMENTS])
+    # A folder would be made with the URL, and any secret in it, as its name.
+    if command != "checkpoint" and is_whole_url(output := str(vars(arguments).get("output"))):
+        raise InputError(f"--output {shown(output)} must be on a disk. Write there, and copy the result.")
+
+
 def main() -> None:
     set_defaults()
+    hide_secrets()
     sys.exit(run(sys.argv[1:]))

@@ -12,12 +12,14 @@ from torchtitan.config.files import read_layers
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.keys import KEYS, TOKEN_FORMS, fewest_ranks, flatten, is_set, nest, value_of
 from torchtitan.config.plugins import import_plugins
-from torchtitan.config.public import public_config
+from torchtitan.config.public import public_config, with_public_source_names
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import Setting, may_be_a_plugins, plugin_setting
 from torchtitan.errors import InputError, shown
+from torchtitan.storage.locations import is_url
 
 DEFAULT_FILE = Path(__file__).with_name("debug_model.toml")
+_ON_DISK = ("_folder", "_dir", "save_config_file", "_file_prefix")  # the keys that name where a job writes
 _OF_LLAMA = ("model.name", "model.norm_", "model.rope_", "model.tie_embeddings")
 
 # The name that rules match, or a function from `job.device` to it.
@@ -91,9 +93,17 @@ def _overridden(weaker: Mapping[str, Setting], stronger: Mapping[str, Setting]) 
 
 def build_config(settings: Mapping[str, Setting]) -> Config:
     try:
-        return Config.model_validate(nest({key: setting.value for key, setting in settings.items()}))
+        config = Config.model_validate(nest({key: setting.value for key, setting in settings.items()}))
     except ValidationError as error:
         raise _explain(error, settings) from None
+    for key, setting in settings.items():
+        # A folder would be made with the URL, and any secret in it, as its name.
+        if key.endswith(_ON_DISK) and isinstance(setting.value, str) and is_url(setting.value):
+            raise InputError(
+                f"{setting.origin}: {setting.written_as} = {shown(setting.value)} must be on a disk. A URL goes in "
+                "checkpoint.folder."
+            )
+    return with_public_source_names(config)
 
 
 def to_toml(config: Config) -> str:
@@ -121,6 +131,7 @@ def _left_open(config: Config) -> list[str]:
 
 def to_annotated_toml(config: Config, origins: Mapping[str, str]) -> str:
     """The same values, each followed by where it came from."""
+    config = public_config(config)
     hidden = [
         "job.config_file",
         *_left_open(config),

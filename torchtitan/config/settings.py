@@ -81,13 +81,13 @@ def plugin_setting(setting: Setting) -> Setting:
 
 
 def make_setting(name: str, value: Any, origin: str) -> Setting:
-    remember_secrets(value)
     if may_be_a_plugins(name):
         return Setting(name, value, name, origin)
     if name not in NAMES:
         raise unknown_key(name, origin)
     alias = ALIASES.get(name)
     written, value = value, coerce(value, type_of(name))
+    remember_secrets(value)
     # TOML has no null, and this is how torchtitan's flags spell it. A choice called `none` stays that.
     if written == "None" and value != "none" and KEYS[alias.key if alias else name].default is None:
         value = None

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torchtitan.config.data import TokenDtype
+from torchtitan.config.public import STRIPPED, distinct_names
 from torchtitan.config.schema import Config
 from torchtitan.data.registry import BUILT_IN, REGISTERED
 from torchtitan.data.splits import Wanted
 from torchtitan.errors import InputError, either, shown
-from torchtitan.redaction import public
+from torchtitan.redaction import public, remember_secrets
 from torchtitan.storage.locations import HubName, is_hub_id, is_url
 
 # As `owner/name:configuration:split`.
@@ -19,6 +20,7 @@ ON_THE_HUB = {
     "c4_validation": "allenai/c4:en:validation",
     "wikipedia": "wikimedia/wikipedia:20231101.en:train",
 }
+OF_KEY = " as in "
 OLD_FILES = {"old_files": True}  # the listing of a local source that is read as `old_files.py` says
 
 
@@ -49,6 +51,10 @@ class SourceSpec:
     is_debug: bool = True  # whether `sample` may stand in for a missing `c4_test`
     held_out: bool = False  # whether it is a set of its own in `[validation]`
     without: tuple["SourceSpec", ...] = field(default=(), compare=False, repr=False)  # sets whose files it leaves out
+    lacks_secret: bool = False  # its URL is from a stored configuration, which has left out a part of it
+
+    def __post_init__(self) -> None:
+        remember_secrets(self.path)  # a rank may get its configuration from another process
 
     @property
     def name(self) -> str | None:
@@ -60,14 +66,19 @@ class SourceSpec:
 
     @property
     def address(self) -> str:
-        """What decides its files."""
-        address = " ".join(filter(None, [self.dataset, self.path]))
+        """What decides its files. The key stands in for a secret, in which alone two sources may differ."""
+        has_secret = self.path and public(self.path) != self.path
+        return f"{self.public_address}{OF_KEY}{self.path_key}" if has_secret else self.public_address
+
+    @property
+    def public_address(self) -> str:
+        address = " ".join(filter(None, [self.dataset, public(self.path or "")]))
         return f"held out: {address}" if self.held_out and not self.named else address
 
     @property
     def pieces_key(self) -> str:
         """The entry of a run's listings that says that it reads this source `in_pieces`."""
-        return f"in pieces: {self.address}"
+        return f"in pieces: {self.public_address}"
 
     @property
     def old_files(self) -> bool:
@@ -122,6 +133,14 @@ class SourceSpec:
         without = tuple(other.listed(listings) for other in self.without)
         return replace(self, listing=listings.get(self.address), without=without, in_pieces=self.pieces_key in listings)
 
+    def check_secret(self) -> None:
+        """Call it before the source is read. A command that reads no data has no need of the secret."""
+        if self.lacks_secret:
+            raise InputError(
+                f"{self.path_key} = {shown(self.path, 200)} was stored without its user, password or query. Give the "
+                f"whole URL again. If this one reads the same data, take it out of {STRIPPED}."
+            )
+
     def check(self, plugins_pending: bool = False) -> None:
         known = [*BUILT_IN, "c4_test", *ON_THE_HUB, *REGISTERED]
         if self.name in BUILT_IN and self.path:
@@ -158,7 +177,8 @@ def training_sources(config: Config) -> list[SourceSpec]:
         for index, source in enumerate(config.data.sources)
     ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]
     without, is_debug = tuple(_named_sets(config)), config.model.flavor.lower().startswith("debug")
-    specs, share = [replace(spec, without=without, is_debug=is_debug) for spec in specs], config.validation.split
+    specs = [replace(spec, without=without, is_debug=is_debug) for spec in _marked(specs, config)]
+    share = config.validation.split
     return [replace(spec, split=Split(share)) if share and spec.name != "synthetic" else spec for spec in specs]
 
 
@@ -168,10 +188,11 @@ def source_names(config: Config) -> list[str]:
 
 
 def _by_name(specs: list[SourceSpec]) -> dict[str, SourceSpec]:
-    named: dict[str, SourceSpec] = {}
-    for index, spec in enumerate(specs):
-        named[f"{spec.label}#{index}" if spec.label in named else spec.label] = spec
-    return named
+    return dict(zip(distinct_names(spec.label for spec in specs), specs, strict=True))
+
+
+def _marked(specs: list[SourceSpec], config: Config) -> list[SourceSpec]:
+    return [replace(spec, lacks_secret=spec.path in config.job.stored_without_secrets) for spec in specs]
 
 
 def held_out_sources(config: Config) -> dict[str, SourceSpec]:
@@ -190,7 +211,7 @@ def _named_sets(config: Config) -> list[SourceSpec]:
         keys = (f"validation.sources[{index}].dataset", f"validation.sources[{index}].path")
         spec = SourceSpec(source.dataset, source.path, source.text_field or field, *keys, held_out=True)
         specs.append(replace(spec, alias=source.name, token_dtype=source.token_dtype))
-    return specs
+    return _marked(specs, config)
 
 
 def validation_sources(config: Config) -> dict[str, SourceSpec]:

@@ -1,12 +1,14 @@
-"""Standard output and error of a training job, which outlives a closed pipe, a lost terminal and a full disk."""
+"""Standard output and error. They show no secret, and a job outlives a closed pipe, a lost terminal and a full disk."""
 
 import contextlib
 import errno
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
+
+from torchtitan.redaction import without_known_secrets, without_secrets
 
 _FOR_GOOD = (errno.EPIPE, errno.ECONNRESET)
 
@@ -34,6 +36,40 @@ class _Forgiving(io.FileIO):
             return len(data)
 
 
+class _Filtered:
+    """A stream that cleans all text, also that of libraries and of the interpreter's tracebacks."""
+
+    def __init__(self, stream: TextIO, clean: Callable[[str], str]) -> None:
+        self.unfiltered, self._clean = stream, clean
+
+    def write(self, text: str) -> int:
+        self.unfiltered.write(self._clean(text) if isinstance(text, str) else text)
+        return len(text)
+
+    def writelines(self, lines: Iterator[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unfiltered, name)
+
+
+def _unfiltered(stream: Any) -> Any:
+    return stream.unfiltered if isinstance(stream, _Filtered) else stream
+
+
+def hide_secrets() -> None:
+    """For the rest of the process."""
+    sys.stdout = sys.stdout and _Filtered(_unfiltered(sys.stdout), without_known_secrets)
+    sys.stderr = sys.stderr and _Filtered(_unfiltered(sys.stderr), without_secrets)
+
+
+@contextlib.contextmanager
+def beneath_the_filter() -> Iterator[None]:
+    """For importing a library that taps the streams which it finds, so that it later gets only clean text."""
+    with contextlib.redirect_stdout(_unfiltered(sys.stdout)), contextlib.redirect_stderr(_unfiltered(sys.stderr)):
+        yield
+
+
 def _forgiving(stream: Any, original: Any) -> TextIO:
     if stream is None:  # the process was started with it closed
         return open(os.devnull, "w")
@@ -47,7 +83,9 @@ def _forgiving(stream: Any, original: Any) -> TextIO:
 
 def forgive_console() -> None:
     """For the rest of the process. Not for a command whose output is its result."""
-    sys.stdout, sys.stderr = _forgiving(sys.stdout, sys.__stdout__), _forgiving(sys.stderr, sys.__stderr__)
+    sys.stdout = _forgiving(_unfiltered(sys.stdout), sys.__stdout__)
+    sys.stderr = _forgiving(_unfiltered(sys.stderr), sys.__stderr__)
+    hide_secrets()
 
 
 @contextlib.contextmanager

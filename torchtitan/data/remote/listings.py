@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchtitan.config.schema import Config
-from torchtitan.data.names import SourceSpec
-from torchtitan.data.remote.listing import Listing
+from torchtitan.data.names import OF_KEY, SourceSpec
+from torchtitan.data.remote.listing import Listing, signed_as
+from torchtitan.redaction import has_query, public_values, query_may_select
 from torchtitan.runtime import progress
 from torchtitan.runtime.world import World
 
@@ -19,6 +20,11 @@ def still_valid(config: Config, saved: Listings) -> Listings:
     return saved
 
 
+def as_stored(listings: Listings) -> Listings:
+    """With no secret, for a checkpoint."""
+    return {address: signed_as(listing, "") for address, listing in listings.items()}
+
+
 def listed_once(specs: Iterable[SourceSpec], saved: Listings, world: World) -> Listings:
     specs = list(specs)
     specs += [other for spec in specs for other in spec.without if spec.may_share_remote_files(other)]
@@ -27,21 +33,49 @@ def listed_once(specs: Iterable[SourceSpec], saved: Listings, world: World) -> L
     with progress.task("listing the data"), world.raise_on_all_ranks():
         if world.rank == 0:
             for address, spec in remote.items():
-                listings[address] = saved.get(address) or list_files(spec).model_dump(mode="json")
+                listings[address] = listing_for(spec, saved)
     return world.broadcast(listings)
 
 
-def list_files(spec: SourceSpec) -> Listing:
-    """The libraries take a second to import, which a rank that lists nothing is spared."""
+def listing_for(spec: SourceSpec, saved: Listings) -> dict[str, Any]:
+    """The one in a checkpoint's `saved`, with the job's user and password; or else a new one.
+
+    A new query may be a new signature, or may choose other data. Only the server can tell, so it is asked again.
+    """
+    spec.check_secret()
+    path = spec.path or ""
+    if not (earlier := saved.get(spec.address) or _under_another_secret(spec, saved)):
+        return list_files(spec).model_dump(mode="json")
+    earlier = signed_as(earlier, path)
+    if has_query(path) or earlier.get("had_queries"):
+        return list_files(spec, excerpt=bool(earlier.get("excerpt"))).model_dump(mode="json")
+    return earlier
+
+
+def _under_another_secret(spec: SourceSpec, saved: Listings) -> dict[str, Any] | None:
+    """The source has moved to another key, or gained or lost a secret, or the checkpoint has its whole URL."""
+    alike = [each for key, each in saved.items() if public_values(key.partition(OF_KEY)[0]) == spec.public_address]
+    if len(alike) > 1:
+        return {"had_queries": True, "excerpt": alike[0].get("excerpt")}
+    return alike[0] if alike else None
+
+
+def list_files(spec: SourceSpec, excerpt: bool | None = None) -> Listing:
+    """`excerpt` says whether the first bytes identify the data too. By default they do if the query may choose it.
+
+    The libraries take a second to import, which a rank that lists nothing is spared.
+    """
     from torchtitan.data.remote.urls import list_urls, numbered
 
     spec.check()
+    spec.check_secret()
+    excerpt = query_may_select(spec.path or "") if excerpt is None else excerpt
     patterns = [] if spec.hub_name else numbered(spec.path or "")
     if patterns and not patterns[0].startswith("hf://"):
-        return list_urls(spec, patterns)
+        return list_urls(spec, patterns, excerpt)
 
     from torchtitan.data.remote.hub import list_dataset, list_hub_url
 
     if name := spec.hub_name:
         return list_dataset(spec, name)
-    return list_hub_url(spec, patterns) or list_urls(spec, patterns)
+    return list_hub_url(spec, patterns) or list_urls(spec, patterns, excerpt)

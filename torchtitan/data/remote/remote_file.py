@@ -10,6 +10,7 @@ from torchtitan.data.remote.block_cache import BlockCache
 from torchtitan.data.remote.patience import Patience
 from torchtitan.data.remote.transport import Entry, fetch, kind_at
 from torchtitan.data.tokens.cache import digest_of
+from torchtitan.redaction import public, url_parts
 
 FIRST_BLOCK_BYTES, BLOCK_BYTES = 2**18, 2**22  # they double in between: a stream begins many files at once
 _UNASKED_SHARE = 8  # of the cache, that one answer from a server that ignores ranges may fill
@@ -23,7 +24,7 @@ class RemoteFile:
 
     @property
     def name(self) -> str:
-        return self.entry.url
+        return public(self.entry.url)
 
     @property
     def kind(self) -> str | None:
@@ -40,7 +41,9 @@ class RemoteFile:
         return (cached and self._kept(start)) or io.BytesIO(data)
 
     def _key(self, start: int) -> str:
-        return digest_of(self.name, self.entry.size, self.entry.version or self.listing_id, start, self.length(start))
+        """The user and the query may choose the data, so they count. A digest of a password could be guessed at."""
+        url = "".join("".join(part._replace(user=part.user.partition(":")[0])) for part in url_parts(self.entry.url))
+        return digest_of(url, self.entry.size, self.entry.version or self.listing_id, start, self.length(start))
 
     def length(self, start: int) -> int:
         return min(max(start, FIRST_BLOCK_BYTES), BLOCK_BYTES, self.entry.size - start)

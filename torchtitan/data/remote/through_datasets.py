@@ -12,7 +12,7 @@ from typing import Any
 import datasets
 
 from torchtitan.data.chat.records import MESSAGES, conversation_columns, conversation_of, document_of
-from torchtitan.data.files import files_at, is_url
+from torchtitan.data.files import files_at
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.readers.columns import restorer
 from torchtitan.data.readers.documents import Documents, Reading, Text
@@ -25,6 +25,7 @@ from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.faults import failure, gist, is_passing
 from torchtitan.runtime.progress import advance
+from torchtitan.storage.locations import is_url
 
 _ROWS = 256
 _FEW_SHARDS = 256
@@ -42,6 +43,7 @@ def configure_datasets() -> None:
 
 
 def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> Text:
+    spec.check_secret()
     configure_datasets()
     entry = REGISTERED[spec.name or ""]
 

@@ -45,7 +45,7 @@ def numbered(pattern: str) -> list[str]:
     return [f"{pattern[: found.start()]}{number:0{len(found[1])}}{pattern[found.end() :]}" for number in numbers]
 
 
-def list_urls(spec: SourceSpec, patterns: list[str]) -> Listing:
+def list_urls(spec: SourceSpec, patterns: list[str], with_excerpt: bool) -> Listing:
     try:
         found = {url: entry for each in _for_each(_find, patterns) for url, entry in each.items()}
         urls = {path_of(url): url for url in found}
@@ -68,8 +68,8 @@ def list_urls(spec: SourceSpec, patterns: list[str]) -> Listing:
                 "https://host/c4-train.{00000..01023}-of-01024.json.gz."
             )
         first_entry = entries[0]
-        unversioned = first_entry.size and not first_entry.version
-        excerpt = xxhash.xxh3_128_hexdigest(_head(first_entry, _EXCERPT_BYTES)) if unversioned else ""
+        with_excerpt = bool(first_entry.size) and (with_excerpt or not first_entry.version)
+        excerpt = xxhash.xxh3_128_hexdigest(_head(first_entry, _EXCERPT_BYTES)) if with_excerpt else ""
     except RunError:
         raise
     except (OSError, ValueError, ImportError) as error:  # the last two: a scheme that `fsspec` does not have

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from torchtitan.errors import InputError
 from torchtitan.observe.metrics.row import Report
 from torchtitan.observe.outputs import Output
+from torchtitan.redaction import public_values
+from torchtitan.runtime.console import beneath_the_filter
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 
@@ -20,10 +23,11 @@ _WAIT_SECONDS = 60  # for the server, at the start and at the end: less than the
 def wandb_sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callable[[Report], None]]:
     # On a full disk, each line of W&B's own debug log would print a traceback.
     before, logging.raiseExceptions = logging.raiseExceptions, False
+    command, sys.argv = sys.argv, public_values(sys.argv)  # W&B records it, and has no setting for that
     try:
-        yield from _sink(folder, run_id, config)
+        yield from _sink(folder, run_id, public_values(config))
     finally:
-        logging.raiseExceptions = before
+        logging.raiseExceptions, sys.argv = before, command
 
 
 def _sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callable[[Report], None]]:
@@ -63,7 +67,8 @@ def _sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callabl
 
 def _start(folder: Path, run_id: str, config: dict[str, Any]) -> Any:
     try:
-        import wandb
+        with beneath_the_filter():
+            import wandb
     except ImportError:
         raise InputError("metrics.enable_wandb needs the wandb extra. Run `pip install wandb`.") from None
     waits = {
