@@ -14,7 +14,7 @@ from torchtitan.data.itinerary import Draw, Itinerary, Position, runs
 from torchtitan.data.names import OLD_FILES, SourceSpec, source_names, training_sources
 from torchtitan.data.old_files import old_files_note
 from torchtitan.data.readers.documents import Text
-from torchtitan.data.remote.listings import Listings
+from torchtitan.data.remote.listings import Listings, as_stored
 from torchtitan.data.samples import Packed, Samples, Synthetic
 from torchtitan.data.saved_position import (
     FORMAT_VERSION,
@@ -66,6 +66,7 @@ class Blend:
         assert config.debug.seed is not None
         self.sources, self.masking, self._seed = sources, data.document_masking, config.debug.seed
         self.listings, self._config, self._tokenizer = listings, config, tokenizer
+        self._stored_listings = as_stored(listings)
         self.supply: Supply | None = None
         self._skipped = skipped_steps(data.skip_steps)
         windowed = [not isinstance(source.samples, AnyStream) and bool(source.samples.size) for source in sources]
@@ -228,7 +229,7 @@ class Blend:
         if self._dropped:
             state["dropped"] = self._dropped
         if self.listings:
-            state["listings"] = self.listings
+            state["listings"] = self._stored_listings
         if self._skipped or self._has_skipped:
             state["unskipped"] = as_saved(self.itinerary.unskipped_at(self.position.step))
         return state

@@ -17,7 +17,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.earlier_runs import as_trained
 from torchtitan.data.itinerary import Itinerary
 from torchtitan.data.names import SourceSpec, training_sources, validation_sources
-from torchtitan.data.remote.listings import Listings, still_valid
+from torchtitan.data.remote.listings import Listings, listing_for, still_valid
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.sources import Probe, estimated_tokens, probe_source
 from torchtitan.data.tokens.fitness import check_tokenizer
@@ -107,7 +107,8 @@ class _Job:
     def open_data(self, spec: SourceSpec) -> str:
         # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.
         vocab_size = self.recipe.shape.vocab_size if self.recipe and self._tokenizer else 2**32
-        begun = as_trained(spec.listed(self._listings), self._config.data, self._saved, self._settings)
+        listings = {spec.address: listing_for(spec, self._listings)} if spec.is_remote else {}
+        begun = as_trained(spec.listed(self._listings | listings), self._config.data, self._saved, self._settings)
         probe = probe_source(begun, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
         if self._tokenizer:
             check_tokenizer([probe.corpus], self._tokenizer, with_tokenizer_at_hand(self._config), self._lenient)

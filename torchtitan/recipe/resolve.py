@@ -9,6 +9,7 @@ from typing import Any
 
 from torchtitan.config.keys import KEYS, flatten, replace
 from torchtitan.config.plugins import import_plugins
+from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.config.support import absent_default_tokenizer, idle_notes, refusals
 from torchtitan.data.names import held_out_sources
@@ -52,7 +53,7 @@ class Recipe:
     def settings_on(self, device_type: str) -> dict[str, Any]:
         """What a checkpoint records: the configuration, with the device and the FSDP degree that the job has."""
         layout = {"job.device": device_type, "parallelism.data_parallel_shard_degree": self.layout.dp_shard}
-        return flatten(self.config) | layout
+        return flatten(public_config(self.config)) | layout
 
     @property
     def cost(self) -> ModelCost:

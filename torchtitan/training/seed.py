@@ -11,6 +11,7 @@ from torchtitan.checkpoint.select import store_of
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import flatten, replace
 from torchtitan.config.plugins import import_plugins
+from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.models.build import build_module, saved_buffers
@@ -44,6 +45,6 @@ def write_seed_checkpoint(config: Config) -> None:
         store.clear_scratch()
         if 0 in store.numbers():
             store.set_aside(0, "replaced")
-    state = State(shape.sizes(), tokenizer.files, flatten(replace(config, {"debug.seed": seed})))
+    state = State(shape.sizes(), tokenizer.files, flatten(public_config(replace(config, {"debug.seed": seed}))))
     save_alone(store[0], Save(0, "weights", state), weights())
     logger.info(f"Saved {store[0]}, with seed {seed}. A job with checkpoint.enable = true starts from it.")

@@ -16,10 +16,11 @@ from torchtitan.data.remote.block_cache import BlockCache
 from torchtitan.data.remote.listing import Listing
 from torchtitan.data.remote.listings import list_files
 from torchtitan.data.remote.remote_file import RemoteFile
-from torchtitan.data.remote.transport import Entry, path_of
+from torchtitan.data.remote.transport import Entry, is_http, path_of
 from torchtitan.data.source_files import checked_places, held_out_files, local_files, note_held_out, places_passed_over
 from torchtitan.data.tokens.cache import cache_folder, digest_of
 from torchtitan.errors import InputError
+from torchtitan.redaction import public
 
 
 def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
@@ -74,8 +75,8 @@ def _without_held_out(spec: SourceSpec, listing: Listing) -> tuple[Listing, froz
         held_out = {identity_of(file) for file in held_out_files(other, spec)}
         if spec.may_share_remote_files(other):
             theirs = _listing(other)
-            held_out |= {_identity(theirs, rest) for rest, _, _ in theirs.files}
-        shared = {rest for rest, _, _ in files if held_out and _identity(listing, rest) in held_out}
+            held_out |= {_identity(theirs, *file) for file in theirs.files if listing.may_share_files(theirs)}
+        shared = {file[0] for file in files if held_out and _identity(listing, *file) in held_out}
         if listing.filtered:
             note_held_out(spec, other, sorted(listing.prefix + rest for rest in shared), len(files))
         files = [file for file in files if file[0] not in shared]
@@ -84,11 +85,13 @@ def _without_held_out(spec: SourceSpec, listing: Listing) -> tuple[Listing, froz
     return listing, _passed_over(spec, listing, [rest for rest, _, _ in files])
 
 
-def _identity(listing: Listing, rest: str) -> object:
-    """The same for a file of one server, whatever its commit or signature."""
+def _identity(listing: Listing, rest: str, size: int, version: str) -> object:
+    """The same for a file of one server, whatever its commit or signature. A query may choose another file."""
     name = listing.prefix + rest
     if listing.repository:
         return name
+    if is_http(name):
+        return unquote(path_of(name)), size, version
     return identity_of(path_of(name)) if name.startswith("file://") else unquote(path_of(name))
 
 
@@ -110,7 +113,7 @@ def _listed_text(listing: Listing, data: Data, reading: Reading) -> Text:
     if listing.repository:
         urls = [hf_hub_url(listing.repository, name, repo_type="dataset", revision=listing.commit) for name in names]
     else:
-        names = [urlsplit(url).path for url in urls]  # another host or a new signature gives the same data
+        names = [urlsplit(public(url)).path for url in urls]  # another host or a new signature gives the same data
     sizes, versions = [size for _, size, _ in listing.files], [version for _, _, version in listing.files]
 
     def open_shard(index: int, start: FileCursor) -> Documents:
@@ -118,4 +121,4 @@ def _listed_text(listing: Listing, data: Data, reading: Reading) -> Text:
         return Documents(RemoteFile(entry, cache, listing.id), reading, start)
 
     identity = digest_of(names, sizes, versions, listing.excerpt, *reading.identity)
-    return Text(identity, sizes, open_shard, urls, may_change=not all(versions))
+    return Text(identity, sizes, open_shard, [*map(public, urls)], may_change=not all(versions))
