@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchtitan.config.schema import Training
 from torchtitan.errors import LastingError
+from torchtitan.layout.timeline import StepPlan
 
 _LEAST_HISTORY = 1000  # so that a rewind may widen the window too
 
@@ -19,6 +20,20 @@ class StepGuard:
         # the rule is off, so that it works at once when a rewind turns it on.
         self._recent = torch.full([max(settings.loss_spike_window, _LEAST_HISTORY)], torch.nan, device=device)
         self._skipped, self._streak, self._longest = (torch.zeros((), dtype=torch.int64, device=device) for _ in "...")
+        self._measured_on: list[float] | None = None  # the length and the sources' shares that gave the recent losses
+
+    def begin_step(self, plan: StepPlan, previous: StepPlan) -> None:
+        """Another length or mixture moves the loss to another level, which is no spike.
+
+        `previous` is the plan of the step before. It stands in for what an earlier release did not store.
+        """
+        before, self._measured_on = self._measured_on or _length_and_shares(previous), _length_and_shares(plan)
+        if before != self._measured_on:
+            self.forget_losses()
+
+    def forget_losses(self) -> None:
+        """The spike rule then waits for a new window of losses."""
+        self._recent = torch.full_like(self._recent, torch.nan)
 
     def veto(self, loss: Tensor) -> Tensor:
         bad = ~loss.isfinite()
@@ -41,17 +56,25 @@ class StepGuard:
         """Waits for the device."""
         if (streak := int(self._longest)) >= self._limit:
             cause = "non-finite gradients or a loss spike" if self._sigma else "a non-finite loss or gradients"
+            key = "loss_spike_sigma" if self._sigma else "max_skipped_steps"
             raise LastingError(
                 f"By step {step}, {streak} steps in a row were skipped for {cause}. Lower optimizer.lr, look at the "
-                "data, or raise training.max_skipped_steps."
+                f"data, or raise training.{key}."
             )
 
     def state(self) -> dict[str, Any]:
         recent = self._recent[self._recent.isfinite()].tolist()
-        return {"skipped": int(self._skipped), "streak": int(self._streak), "recent_losses": recent}
+        counts = {"skipped": int(self._skipped), "streak": int(self._streak)}
+        return {**counts, "recent_losses": recent, "measured_on": self._measured_on}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._skipped.fill_(state["skipped"])
         self._streak.fill_(state["streak"])
+        self._measured_on = state.get("measured_on")
         if kept := min(len(state["recent_losses"]), len(self._recent)):
             self._recent[-kept:] = torch.tensor(state["recent_losses"][-kept:])
+
+
+def _length_and_shares(plan: StepPlan) -> list[float]:
+    total = sum(plan.weights) or 1
+    return [plan.seq_len, *(round(weight / total, 9) for weight in plan.weights)]
