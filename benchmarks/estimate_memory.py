@@ -49,7 +49,7 @@ def main() -> None:
         flags = [f"--ranks={1 + len(degree)}", *(f"--{key}={value}" for key, value in JOB.items()), *degree, *extra]
         estimate = json.loads(torchtitan("estimate", "--device=cpu", "--json", *flags))
         with tempfile.TemporaryDirectory() as dump:
-            torchtitan("train", *flags, f"--job.dump_folder={dump}")
+            torchtitan("train", *flags, f"--job.dump_folder={dump}", "--checkpoint.enable=false")
             measured = json.loads(Path(dump, "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_bytes"]
         peak = estimate["peak_memory_bytes"]
         sizes = (measured, peak, peak - estimate["memory_bytes"]["overhead"])

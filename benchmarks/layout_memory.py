@@ -13,7 +13,8 @@ from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.run import train
 
 JOB = """--model.dim 768 --model.n_layers 12 --model.vocab_size 4096 --training.dataset synthetic --training.steps 2
---training.seq_len 256 --training.global_batch_size 4 --training.mixed_precision_param float32"""
+--training.seq_len 256 --training.global_batch_size 4 --training.mixed_precision_param float32
+--checkpoint.enable false"""
 DEGREES = {
     "dp_replicate": "data_parallel_replicate_degree",
     "dp_shard": "data_parallel_shard_degree",

@@ -28,7 +28,8 @@ _TIMEOUT = timedelta(seconds=120)
 _CHANNELS = ("control", "checkpoint")
 _STEPS = 12
 _JOB = """--model.dim 32 --model.n_heads 2 --model.n_layers 1 --model.vocab_size 64 --training.dataset synthetic
---training.seq_len 8 --training.local_batch_size 1 --parallelism.data_parallel_shard_degree 1 --metrics.log_freq 1"""
+--training.seq_len 8 --training.local_batch_size 1 --parallelism.data_parallel_shard_degree 1 --metrics.log_freq 1
+--checkpoint.enable false"""
 
 
 class PerStep(NamedTuple):
