@@ -47,7 +47,8 @@ def assert_origins(corpus, expected):
 
 def as_version_1(folder):
     manifest = json.loads((folder / "tokens.manifest").read_text())
-    kept = {key: value for key, value in manifest.items() if key not in ("runs", "vocabulary", "part")}
+    later = ("runs", "vocabulary", "part", "special_tokens", "single_separator")
+    kept = {key: value for key, value in manifest.items() if key not in later}
     (folder / "tokens.manifest").write_text(json.dumps(kept | {"format_version": 1}))
     for name in ("tokens.origins", "tokens.sources"):
         (folder / name).unlink()

@@ -29,6 +29,7 @@ from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.tokenizer.rule import FIRST_RULE
 
 DOCS = documents(60)
 IN_ORDER = {"data__shuffle": False}
@@ -56,7 +57,7 @@ def test_unshuffled_samples_are_the_packed_documents(tmp_path, log):
 
 
 def test_the_cache_is_keyed_by_content_field_and_tokenizer(tmp_path):
-    cache, hf = tmp_path / "cache", load_tokenizer(save_hf(tmp_path))
+    cache, hf = tmp_path / "cache", load_tokenizer(save_hf(tmp_path, {"eos_token": "</s>"}))
 
     def entries():
         return len(list(cache.glob("*/*/tokens.bin")))
@@ -66,7 +67,7 @@ def test_the_cache_is_keyed_by_content_field_and_tokenizer(tmp_path):
     assert entries() == 1
     assert everything(save_jsonl(tmp_path / "a.jsonl", ["two"]), cache)[0] == tokens_of(["two"])
     assert everything(tmp_path / "a.jsonl", cache, field="url")[0] == tokens_of(["x"])
-    assert everything(tmp_path / "a.jsonl", cache, hf)[0] == hf.encode("two")
+    assert everything(tmp_path / "a.jsonl", cache, hf)[0] == [*hf.encode("two"), hf.eos_id]
     assert entries() == 4
 
 
@@ -140,7 +141,7 @@ def test_token_files_are_used_as_they_are_with_their_documents(tmp_path, kind):
 
 
 def test_boundaries_need_no_special_tokens(tmp_path):
-    bare = load_tokenizer(save_hf(tmp_path))
+    bare = load_tokenizer(save_hf(tmp_path)).with_rule(FIRST_RULE)
     first = len(bare.encode(DOCS[0]))
     assert everything(save_jsonl(tmp_path / "a.jsonl", DOCS[:2]), tmp_path / "cache", bare)[1] == [0, first]
 

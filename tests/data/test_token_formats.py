@@ -42,7 +42,8 @@ def assert_holds_the_documents(corpus):
 @pytest.mark.parametrize("header", [(20240520, 1, "<u2"), (20240801, 7, "<u4")])
 @pytest.mark.parametrize("dtype", [None, "uint16", "uint32"])
 def test_an_llmc_header_decides(tmp_path, header, dtype):
-    assert_holds_the_documents(open_tokens(save_llmc(tmp_path / "train_000001.bin", *header), token_dtype=dtype))
+    corpus = open_tokens(save_llmc(tmp_path / "train_000001.bin", *header), token_dtype=dtype)
+    assert corpus.read([0], corpus.size, documents=False).tokens[0].tolist() == IDS.tolist()
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("train.bin", "uint16"), ("part-0.npy", "uint32"), ("a.ds", "uint32")])

@@ -42,7 +42,7 @@ def test_the_command(inputs, tmp_path):
     assert_refused(result, "a.jsonl, line 1", "'text' or 'url'")
 
 
-@pytest.mark.parametrize(("batches", "version"), [(0, 3), (4, 3), (15, 3), (4, 1)])
+@pytest.mark.parametrize(("batches", "version"), [(0, 4), (4, 4), (15, 4), (4, 1)])
 def test_goes_on_after_an_interruption(inputs, tmp_path, monkeypatch, batches, version):
     monkeypatch.setattr(token_folder, "_SAVE_SECONDS", 0)
     monkeypatch.setattr(token_folder, "_BATCH_RECORDS", 10)
@@ -102,6 +102,6 @@ def test_folders_that_it_must_not_use(inputs, tmp_path):
 def test_a_newer_format_is_refused(inputs, tmp_path):
     run(inputs, tmp_path / "out")
     manifest = tmp_path / "out/tokens.manifest"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 5}))
     with pytest.raises(InputError, match="Upgrade"):
         Reader(data=tmp_path / "out")

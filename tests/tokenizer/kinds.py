@@ -2,6 +2,7 @@
 
 import functools
 import json
+import string
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -78,3 +79,19 @@ def listed(first, *names, plain=()):
         str(index): {"content": name, "special": name not in plain, "normalized": False}
         for index, name in enumerate(names, first)
     }
+
+
+def with_special(folder, *names, model=None, **settings):
+    """Saves a tokenizer that has those special tokens besides `<s>` and `</s>`, and opens it."""
+    model = model or byte_level()
+    model.add_special_tokens(list(names))
+    return load_tokenizer(save(folder, model, tokenizer_config={"bos_token": "<s>", "eos_token": "</s>"} | settings))
+
+
+def without_spaces():
+    """It drops all white space, and has an unknown token for all but ASCII's letters."""
+    letters = ["<s>", "</s>", "<unk>", *string.ascii_letters]
+    model = tokenizers.Tokenizer(models.BPE({name: at for at, name in enumerate(letters)}, [], unk_token="<unk>"))
+    model.add_special_tokens(letters[:3])
+    model.pre_tokenizer, model.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
+    return model

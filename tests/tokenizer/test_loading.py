@@ -71,7 +71,7 @@ def test_bos_and_eos_come_from_the_configuration(tmp_path, settings, template, e
     loaded = load_tokenizer(save_hf(tmp_path, settings, template))
     assert (loaded.bos_id, loaded.eos_id, loaded.adds_bos) == expected
     text = "a </s> and a <s>, in a text longer than the saved truncation"
-    assert min(loaded.encode(text)) > 1
+    assert {0, 1} & {*loaded.encode(text)} == {0, 1} - {*expected[:2]}
     assert loaded.decode(loaded.encode(text)) == text
 
 

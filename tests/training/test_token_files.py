@@ -67,7 +67,8 @@ def test_only_another_tokenizer_is_refused(tokens, tmp_path, version):
             check(other)
     assert check(other, checkpoint__accept_changes="tokenizer")
     assert check(other, lenient=True)
-    assert check(None)
+    with pytest.raises(InputError, match="the packaged one"):
+        check(None)
 
 
 def test_a_dtype_with_no_effect_is_noted(tmp_path):

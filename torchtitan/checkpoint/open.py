@@ -24,7 +24,8 @@ from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.hugging_face import READER, HuggingFace
-from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
+from torchtitan.tokenizer.loading import as_learned, load_tokenizer, tokenizer_from, with_special_tokens
+from torchtitan.tokenizer.rule import without_rule
 from torchtitan.tokenizer.settings import HF, HF_CONFIG, HF_FILES, HF_SPECIAL, TEMPLATE_FOLDER
 from torchtitan.tokenizer.tiktoken_file import TIKTOKEN
 
@@ -138,18 +139,21 @@ def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
         check_tokenizer_fits(tokenizer.needed_rows, shape.vocab_size, config.model.tokenizer_path)
         if state.settings.get("data.chat_template"):
             tokenizer = tokenizer.with_templates(state.tokenizer)  # the one that the model has learned
+        tokenizer = as_learned(tokenizer, state.tokenizer)
     elif state.tokenizer:
         tokenizer = tokenizer_from(state.tokenizer)
     # A run on token files stores the default tokenizer, which may have nothing to do with them.
     if tokenizer is None or tokenizer.needed_rows > shape.vocab_size:
         return ResolvedModel(config, shape, None)
-    tokenizer = with_template(tokenizer, config.data.chat_template)
-    return ResolvedModel(config, shape, tokenizer.for_rope(getattr(shape, "rope_scaling", None)))
+    tokenizer = with_template(tokenizer.for_rope(getattr(shape, "rope_scaling", None)), config.data.chat_template)
+    return ResolvedModel(config, shape, with_special_tokens(tokenizer, config.data.special_tokens, shape.vocab_size))
 
 
 def as_first_read(state: State, named: Tokenizer | None) -> Tokenizer | None:
     """The checkpoint's tokenizer, if an earlier release read its files otherwise and `named` is none or those files."""
-    if HF not in state.tokenizer or (named and (READER not in named.files or named.files == state.tokenizer)):
+    if HF not in state.tokenizer:
+        return None
+    if named and (READER not in named.files or without_rule(named.files) == without_rule(state.tokenizer)):
         return None
     if named and any(named.files.get(name) != state.tokenizer.get(name) for name in (HF, HF_CONFIG, HF_SPECIAL)):
         return None

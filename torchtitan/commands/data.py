@@ -1,9 +1,11 @@
 """`torchtitan data show`."""
 
 import argparse
+import collections
 import io
 import json
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
@@ -45,7 +47,7 @@ def show(arguments: argparse.Namespace) -> int:
     start_logging(0, sys.stderr)
     step = preview_step(config, ranks, arguments.step, arguments.sample and arguments.sample - 1)
     if arguments.json:
-        samples = [*map(_as_json, step.samples)]
+        samples = [_as_json(sample, step.special_names) for sample in step.samples]
         spread = [{**each.document._asdict(), "samples": each.samples, "skip_steps": each.skip} for each in step.spread]
         print(json.dumps({"step": arguments.step, "skip_steps": step.skip, "samples": samples, "spread": spread}))
         return 0
@@ -56,12 +58,17 @@ def show(arguments: argparse.Namespace) -> int:
         for document in sample.documents:
             print(f"--- {_named(*document)}")
         if sample.parts is None or sample.counted is None:
-            print(_harmless(sample.text), end="\n\n")
-            continue
-        marks, count = _COUNTED.format("..."), sum(sample.counted)
-        print(f"--- The loss counts the {count:,} tokens in {marks}. {sample.padding:,} tokens of padding follow.")
-        marked = "".join(_COUNTED.format(text) if counts else text for text, counts in sample.parts)
-        print(_harmless(marked), end="\n\n")
+            print(_harmless(sample.text))
+        else:
+            marks, count = _COUNTED.format("..."), sum(sample.counted)
+            print(f"--- The loss counts the {count:,} tokens in {marks}. {sample.padding:,} tokens of padding follow.")
+            print(_harmless("".join(_COUNTED.format(text) if counts else text for text, counts in sample.parts)))
+        # The text alone reads the same whether a name is its special token or ordinary ones.
+        listed = (
+            f"{_harmless(step.special_names[token])} = {token}" + (f" ({count:,} times)" if count > 1 else "")
+            for token, count in collections.Counter(_special_ids(sample, step.special_names)).items()
+        )
+        print(f"--- Special ids: {', '.join(listed) or 'none'}", end="\n\n")
     for document, count, steps in step.spread:
         where = f", at steps {_entries(steps)}" if steps else ""
         print(f"{_named(*document)} is in {count:,} of this epoch's samples{where}.")
@@ -72,8 +79,14 @@ def show(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _as_json(sample: "ShownSample") -> dict[str, Any]:
+def _special_ids(sample: "ShownSample", names: Mapping[int, str]) -> list[int]:
+    """In order, and without the padding."""
+    return [token for token in sample.token_ids[: len(sample.token_ids) - sample.padding] if token in names]
+
+
+def _as_json(sample: "ShownSample", names: Mapping[int, str]) -> dict[str, Any]:
     fields = {"source": sample.source, "token_ids": sample.token_ids, "text": sample.text}
+    fields["special_ids"] = _special_ids(sample, names)
     chat = {} if sample.counted is None else {"counted": sample.counted, "padding": sample.padding}
     return fields | {"documents": [origin._asdict() for origin in sample.documents]} | chat
 

@@ -14,12 +14,12 @@ from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import user_path
 from torchtitan.tokenizer.chat.templates import with_template
-from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.tokenizer.loading import load_tokenizer, with_special_tokens
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "tokenize", tokenize, takes_flags=False)
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder or glob of text")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder or glob of text, or `sample`")
     parser.add_argument("--tokenizer", help="as model.tokenizer_path; default: the packaged one")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="give it to training.dataset_path")
     parser.add_argument("--text-field", "--text_field", "--data.text_field", default="text", metavar="NAME")
@@ -28,6 +28,15 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
         "--chat-template", "--data.chat_template", metavar="T", help="as data.chat_template; default: the tokenizer's"
     )
     parser.add_argument("--chat-date", "--data.chat_date", metavar="DATE", help="as data.chat_date; default: today")
+    parser.add_argument(
+        "--special-tokens",
+        "--special-token",
+        action="extend",
+        nargs="*",
+        metavar="NAME",
+        help="as data.special_tokens; with no name, text spells none",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace other tokens that DIR holds")
     parser.add_argument(
         "--part", type=_part, metavar="I/N", help="do only part I of N, from 0, into a folder inside DIR"
     )
@@ -45,31 +54,46 @@ def _part(text: str) -> Part:
 def tokenize(arguments: argparse.Namespace) -> int:
     """Turns text into token files, on all cores. Run it again to go on after an interruption."""
     from torchtitan.data.tokens.preparation import prepare
+    from torchtitan.data.tokens.token_folder import lost_text
 
     logger.handlers = [logging.StreamHandler(sys.stderr if arguments.json else sys.stdout)]
     logger.setLevel(logging.INFO)
     try:
         tokenizer = with_template(load_tokenizer(arguments.tokenizer), arguments.chat_template)
+        if arguments.special_tokens is not None:
+            tokenizer = with_special_tokens(tokenizer, arguments.special_tokens, tokenizer.vocab_size)
     except InputError as error:
         raise InputError(_as_flags(error)) from None
     began = time.perf_counter()
     output, part = arguments.output, arguments.part
-    chat = arguments.messages_field, arguments.chat_date
     try:
         done = prepare(
-            arguments.inputs, arguments.text_field, tokenizer, user_path(output), arguments.threads, part, *chat
+            arguments.inputs,
+            arguments.text_field,
+            tokenizer,
+            user_path(output),
+            arguments.threads,
+            part,
+            arguments.messages_field,
+            arguments.chat_date,
+            arguments.overwrite,
         )
     except InputError as error:
         raise InputError(_as_flags(error)) from None
     seconds = time.perf_counter() - began
 
-    if (arguments.chat_template or arguments.chat_date) and not done.conversations:
-        logger.warning("note: --chat-template and --chat-date: no effect, since the input is plain text.")
+    if arguments.chat_template and not done.conversations:
+        logger.warning("note: the input is plain text, so --chat-template only keeps its special tokens as text.")
+    if arguments.chat_date and not done.conversations:
+        logger.warning("note: --chat-date: no effect, since the input is plain text.")
+    if said := lost_text([done]):
+        logger.warning(said)
     if done.skipped:
         lost = f" or an empty turn, and the {done.lost:,} tokens of their answers" if done.lost else ""
         logger.warning(f"Skipped {done.skipped:,} records with no text{lost}.")
     if arguments.json:
-        print(json.dumps({**done.model_dump(include={"documents", "tokens", "skipped"}), "seconds": seconds}))
+        counts = {"documents", "tokens", "skipped", *(["lost_bytes"] if done.lost_bytes else [])}
+        print(json.dumps({**done.model_dump(include=counts), "seconds": seconds}))
     else:
         folder = output / part.folder_name if part else output
         kind = "conversations" if done.conversations else "documents"
@@ -78,4 +102,5 @@ def tokenize(arguments: argparse.Namespace) -> int:
 
 
 def _as_flags(error: InputError) -> str:
-    return str(error).replace("model.tokenizer_path", "--tokenizer").replace("data.chat_", "--chat-")
+    message = str(error).replace("model.tokenizer_path", "--tokenizer").replace("data.chat_", "--chat-")
+    return message.replace("data.special_tokens", "--special-tokens")

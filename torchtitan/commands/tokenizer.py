@@ -17,6 +17,8 @@ from torchtitan.errors import InputError
 from torchtitan.faults import failure
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import user_path
+from torchtitan.tokenizer.hugging_face import READER
+from torchtitan.tokenizer.settings import HF_ADDED, HF_FILES, HF_SPECIAL
 from torchtitan.tokenizer.training import Vocabulary, train
 
 MAX_MEGABYTES = 500
@@ -30,6 +32,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder, glob, URL, hub id, or `sample`")
     parser.add_argument("--vocab-size", type=at_least(1), required=True, metavar="N", help="with the special tokens")
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace a tokenizer that DIR holds")
     parser.add_argument(
         "--special-token",
         "--special-tokens",
@@ -60,13 +63,13 @@ def train_tokenizer(arguments: argparse.Namespace) -> int:
     logger.setLevel(logging.INFO)
     vocabulary = Vocabulary(arguments.vocab_size, arguments.bos_token, arguments.eos_token, arguments.special_token)
     began, folder = time.perf_counter(), user_path(arguments.output)
-    _check_output(folder)
+    _check_output(folder, arguments.overwrite)
     texts = [open_text(location, arguments.text_field) for location in dict.fromkeys(arguments.inputs)]
     excerpt = Excerpt(texts, int(arguments.max_megabytes * 1e6))
     trained = train(excerpt, vocabulary)
     if not excerpt.bytes:
         raise InputError(f"{', '.join(arguments.inputs)} is empty: it has no documents. Give it some text.")
-    _write(trained.files, folder)
+    _write(trained.files, folder, arguments.overwrite)
 
     if not excerpt.is_whole:
         logger.info(f"note: read {arguments.max_megabytes:g} MB of the text. --max-megabytes raises that limit.")
@@ -99,24 +102,32 @@ def _writing(folder: Path) -> Iterator[None]:
         raise failure(error, f"Cannot write to --output {folder}: {error.strerror}.") from None
 
 
-def _check_output(folder: Path) -> None:
+def _check_output(folder: Path, overwrite: bool) -> None:
     """Before the training too, which may take long. Another tokenizer's files beside ours would change its ids."""
     if ":/" in str(folder):
         raise InputError("--output is a URL, and a tokenizer goes to a disk. Train it, then copy the folder.")
     with _writing(folder):
-        if folder.exists() and (names := [file.name for file in folder.iterdir() if not file.name.startswith(".")]):
-            raise InputError(f"--output {folder} already holds {min(names)}. Choose a new or empty folder.")
+        names = {file.name for file in folder.iterdir() if not file.name.startswith(".")} if folder.exists() else set()
+        if others := names - {*HF_FILES, READER}:  # such as the weights of a model that needs its own tokenizer
+            raise InputError(f"--output {folder} already holds {min(others)}. Choose a new or empty folder.")
+        if names and not overwrite:
+            raise InputError(
+                f"--output {folder} already holds {min(names)}. Choose a new or empty folder, or replace that "
+                "tokenizer with --overwrite."
+            )
         nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
         tempfile.TemporaryFile(dir=nearest).close()
 
 
-def _write(files: Mapping[str, str], folder: Path) -> None:
+def _write(files: Mapping[str, str], folder: Path, overwrite: bool) -> None:
     """All of them or none, with `tokenizer.json` last."""
-    _check_output(folder)
+    _check_output(folder, overwrite)
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as draft:
             for name, text in files.items():
                 Path(draft, name).write_bytes(text.encode())
+            for name in (HF_SPECIAL, HF_ADDED, READER):  # they would change the new ids
+                (folder / name).unlink(missing_ok=True)
             for name in files:
                 os.replace(Path(draft, name), folder / name)

@@ -37,6 +37,9 @@ class Data(Section):
     chat_date: Name | None = key(
         None, 'The date that a chat template sees, such as `"2025-01-31"`. Unset: the day on which the run began.'
     )
+    special_tokens: list[Name] | None = key(
+        None, "The special tokens that text may spell. Unset: all but those that give a sample its structure."
+    )
     max_lost_fraction: Fraction = key(
         0.05, "The share of a source's assistant's tokens that may be left out before the job is refused or stops."
     )

@@ -21,6 +21,7 @@ from torchtitan.data.remote.listings import Listings, listing_for, still_valid
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.sources import Probe, estimated_tokens, probe_source
 from torchtitan.data.tokens.fitness import check_tokenizer
+from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.doctor import room
 from torchtitan.doctor.finding import Finding
 from torchtitan.errors import RunError
@@ -70,6 +71,8 @@ class _Job:
     def __init__(self, config: Config, ranks: int) -> None:
         self._config, self._ranks = config, ranks
         self._tokenizer: Tokenizer | None = None
+        self._resumed_tokenizer: Mapping[str, str] | None = None
+        self._inherits_tokenizer = False
         self._listings: Listings = {}
         self._saved: SavedData | None = None
         self._settings: Mapping[str, Any] = {}  # of the run that it resumes
@@ -83,6 +86,9 @@ class _Job:
         if (start := inspect_start(self._config, world)) is None:
             return "none to load; the weights come from the seed"
         self._lenient = start.excuses_token_files(self._config)
+        state, goes_on = start.checkpoint.state, not self._config.checkpoint.initial_load_model_only
+        self._resumed_tokenizer = state.tokenizer if state.progress and (start.step is not None or goes_on) else None
+        self._inherits_tokenizer = bool(state.tokenizer) and not self._config.model.tokenizer_path
         self._config = inherited_config(self._config, start, world)
         if start.step is not None and (saved := start.checkpoint.state.progress) and saved.data:
             self._listings = still_valid(self._config, saved.data.get("listings", {}))
@@ -97,6 +103,8 @@ class _Job:
 
     def resolve(self) -> str:
         self.recipe = runnable_recipe(self._config, self._ranks, self._tokenizer.vocab_size if self._tokenizer else 0)
+        if self._tokenizer:
+            self._tokenizer = for_job(self._tokenizer, self._config, self.recipe.shape, self._resumed_tokenizer)
         return f"{self.recipe.cost.parameters:,} parameters on {self.recipe.layout}"
 
     def open_tasks(self) -> str:
@@ -111,7 +119,8 @@ class _Job:
         begun = as_trained(spec.listed(self._listings | listings), self._config.data, self._saved, self._settings)
         probe = probe_source(begun, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
         if self._tokenizer:
-            check_tokenizer([probe.corpus], self._tokenizer, with_tokenizer_at_hand(self._config), self._lenient)
+            config = with_tokenizer_at_hand(self._config)
+            check_tokenizer([probe.corpus], self._tokenizer, config, self._lenient, self._inherits_tokenizer)
         # Held-out text goes through the token cache, wherever it comes from.
         self.sources.append(probe if spec in training_sources(self._config) else probe._replace(is_stream=False))
         return f"{spec.label}: {probe.description}{self._repeats(spec, probe)}"

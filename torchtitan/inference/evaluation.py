@@ -62,7 +62,8 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
     sets = open_on_all_ranks(listed, recipe, reader, world, seq_len, most, masks=True)
     corpora = [each.corpus for each in sets.values()]
     with world.raise_on_all_ranks():
-        check_tokenizer(corpora, reader, config, lenient=False)
+        learned = tokenizer is not None and not config.model.tokenizer_path
+        check_tokenizer(corpora, reader, config, lenient=False, learned=learned)
     note_idle_dtypes([specs[name] for name in sets], corpora, config)
 
     conversations = any(each.conversations for each in sets.values())

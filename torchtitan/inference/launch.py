@@ -31,6 +31,7 @@ def note_idle_flags(flags: Sequence[str], used: tuple[str, ...], command: str, c
     used = ("job.config_file", "job.plugins", "model.", "comm.init", *used)
     if computes:
         used = ("job.device", "training.mixed_precision_param", "debug.deterministic", "debug.reference", *used)
+        used += ("data.special_tokens",)
     idle = [key for key in parse_flags(flags) if not key.startswith(used) or key in _ONLY_IN_TRAINING]
     if idle and Place.from_environment().rank == 0:
         print(f"note: {', '.join(idle)}: no effect on {command}.", file=sys.stderr)

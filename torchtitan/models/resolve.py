@@ -79,6 +79,18 @@ def resolve_shape(model: Model, tokenizer_size: int = 0) -> ModelShape:
     return shape
 
 
+def vocabulary_note(model: Model, shape: ModelShape) -> str | None:
+    """Says so if the tokenizer has given a published model more rows than it has, as another model's would."""
+    family, flavor = find_flavor(model)
+    published = {**family.defaults, **flavor.options}.get("vocab_size", 0)
+    if model.vocab_size or not 0 < published < shape.vocab_size or model.flavor.lower().startswith("debugmodel"):
+        return None
+    return (
+        f"the tokenizer has {shape.vocab_size:,} tokens, so the vocabulary of {family.name} {model.flavor} grows from "
+        f"{published:,}. See that model.tokenizer_path is the one that you mean, and set model.vocab_size to say so."
+    )
+
+
 def _refuse_other_options(given: Mapping[str, Any], family: Family) -> None:
     for name, value in given.items():
         is_read = name not in family.unused_keys and (name in family.options or name in _BESIDE_THE_SHAPE)

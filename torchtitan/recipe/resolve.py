@@ -29,7 +29,7 @@ from torchtitan.layout.pipeline import TABLE, PipelinePlan, resolve_pipeline
 from torchtitan.layout.timeline import StepPlan, Timeline
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import LLAMAS, family_of, replaces_built_in
-from torchtitan.models.resolve import resolve_shape
+from torchtitan.models.resolve import resolve_shape, vocabulary_note
 from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
 from torchtitan.recipe.checks import FLOAT8, check_float8, check_keys
@@ -154,8 +154,7 @@ class Recipe:
                 notes.append("model.depth_init: no effect, since a norm follows each branch.")
         if replaces_built_in(self.shape.family):
             notes.append(f"a plugin has registered {self.shape.family}, and replaces the built-in family of that name.")
-        if note := absent_default_tokenizer(config):
-            notes.append(note)
+        notes += filter(None, (absent_default_tokenizer(config), vocabulary_note(config.model, self.shape)))
         if config.validation.enable and not held_out_sources(config):
             notes.append("validation scores `sample`, Python's documentation. Set validation.dataset_path for yours.")
         if config.validation.split and not config.validation.enable:

@@ -4,15 +4,19 @@ import copy
 import functools
 import itertools
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import xxhash
 
-from torchtitan.tokenizer.settings import CHAT_TEMPLATE, NAMED_TEMPLATES, Settings, settings_of
+from torchtitan.tokenizer.rule import FIRST_RULE, TextRule, recording, rule_in
+from torchtitan.tokenizer.settings import CHAT_TEMPLATE, NAMED_TEMPLATES, Settings, settings_of, tokens_by_role
 
 TEMPLATES = (CHAT_TEMPLATE, NAMED_TEMPLATES)
+# A tiktoken file has no configuration that would name its padding, and not every configuration does.
+_PADDING = re.compile(r"<\|finetune_right_pad_id\|>|<\|?pad(ding)?\|?>|\[pad\]", re.IGNORECASE)
 
 
 class Tokenizer(ABC):
@@ -21,13 +25,14 @@ class Tokenizer(ABC):
     vocab_size: int
     bos_id: int | None
     eos_id: int | None
-    special_ids: dict[str, int]  # by name; encoding a text never gives these
+    special_ids: dict[str, int]  # by name; encoding a text gives only those in `spelled`
+    unknown_id: int | None = None  # stands for text that the vocabulary lacks
     adds_bos: bool  # to a prompt; a document always gets the BOS and EOS that there are
     cuts_long_texts: bool  # at each `MAX_PIECE` characters, so that a reader may split there too
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Adds no BOS or EOS. The name of a special token in the text stays text."""
+        """Adds no BOS or EOS. The name of a special token stays text, unless it is in `spelled`."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -56,6 +61,70 @@ class Tokenizer(ABC):
         spare -= {self.bos_id, self.eos_id}
         return next((token + 1 for token in reversed(range(self.vocab_size)) if token not in spare), 0)
 
+    @functools.cached_property
+    def rule(self) -> TextRule:
+        return rule_in(self.files)
+
+    @functools.cached_property
+    def spelled(self) -> dict[str, int]:
+        """The special tokens that get their id where a text spells them."""
+        if (names := self.rule.special_tokens) is not None:
+            return {name: self.special_ids[name] for name in names if name in self.special_ids}
+        if settings_of(self.files).get("split_special_tokens"):
+            return {}
+        withheld, ends = {*self.template_tokens, tokens_by_role(self.files).get("pad_token")}, self.framing_ids
+        return {
+            name: token
+            for name, token in self.special_ids.items()
+            if not (name in withheld or token in ends or _PADDING.fullmatch(name))
+        }
+
+    @property
+    def framing_ids(self) -> set[int]:
+        """BOS and EOS."""
+        return {token for token in (self.bos_id, self.eos_id) if token is not None}
+
+    @property
+    def template_tokens(self) -> set[str]:
+        """The special tokens that its chat templates write, reasoning tags aside."""
+        if not (self.files.keys() & set(TEMPLATES) or settings_of(self.files).get("chat_template")):
+            return set()
+        from torchtitan.tokenizer.chat.structure import structural_tokens  # which imports Jinja
+
+        return structural_tokens(self.files, self.special_ids)
+
+    @property
+    def document_ends(self) -> tuple[list[int], list[int]]:
+        """The ids before a document's text, and those after it."""
+        before, after = ([] if token is None else [token] for token in (self.bos_id, self.eos_id))
+        if before == after and self.rule.single_separator:  # a document then begins as a prompt does
+            return (before, []) if self.adds_bos else ([], after)
+        return before, after
+
+    @property
+    def text_fingerprint(self) -> str:
+        """Of all that decides the tokens of a document: the files and the rule."""
+        if self.rule == FIRST_RULE:
+            return self.fingerprint
+        return digest([self.fingerprint, self.spelled, self.document_ends])
+
+    def with_rule(self, rule: TextRule) -> "Tokenizer":
+        return self if rule == self.rule else self.with_files(recording(self.files, rule))
+
+    def spelling(self, names: Iterable[str]) -> "Tokenizer":
+        """With just those as the special tokens that a text may spell."""
+        wanted = set(names)
+        in_order = tuple(name for name in self.special_ids if name in wanted)
+        return self.with_rule(self.rule._replace(special_tokens=in_order))
+
+    def with_files(self, files: Mapping[str, str]) -> "Tokenizer":
+        """The same vocabulary, with the rule and the chat templates of those files."""
+        other = copy.copy(self)
+        other.files = files
+        for name in ("rule", "spelled"):
+            vars(other).pop(name, None)
+        return other
+
     def is_byte_fallback(self, token: int) -> bool:
         """Whether it is a byte such as `<0xE7>`. A run of those is decoded as a whole, and is valid or not as one."""
         return False
@@ -68,8 +137,9 @@ class Tokenizer(ABC):
         """With the chat templates among those files in place of its own, if there are any. The ids stay the same."""
         if not (templates := {name: files[name] for name in TEMPLATES if name in files}):
             return self
-        other = copy.copy(self)
-        other.files = {name: text for name, text in self.files.items() if name not in TEMPLATES} | templates
+        other = self.with_files({name: text for name, text in self.files.items() if name not in TEMPLATES} | templates)
+        if self.rule.special_tokens is None and self.template_tokens:  # the model may have learned the replaced one
+            return other.spelling(other.spelled.keys() & self.spelled.keys())
         return other
 
     def __copy__(self) -> "Tokenizer":

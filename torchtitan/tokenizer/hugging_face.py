@@ -1,5 +1,6 @@
 """Hugging Face's `tokenizer.json`, with what its configuration adds."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 from torchtitan.errors import InputError, shown
 from torchtitan.tokenizer.base import Tokenizer, digest
+from torchtitan.tokenizer.rule import FIRST_RULE
 from torchtitan.tokenizer.settings import (
     HF,
     HF_ADDED,
@@ -18,6 +20,7 @@ from torchtitan.tokenizer.settings import (
     listed_tokens,
     named_tokens,
     settings_of,
+    tokens_by_role,
 )
 
 # Version 1 of the reader left out the tokens that only the configuration lists, and applied BPE dropout. This file
@@ -42,6 +45,8 @@ class HuggingFace(Tokenizer):
         self._tokenizer.encode_special_tokens = True
         self.vocab_size = max(self.vocabulary().values(), default=0) + 1
         self.special_ids = {token.content: index for index, token in self.added_tokens().items() if token.special}
+        unknown = getattr(self._tokenizer.model, "unk_token", None) or tokens_by_role(files).get("unk_token")
+        self.unknown_id = self._tokenizer.token_to_id(unknown) if unknown else None
 
         self.is_outdated = version == 1 and (ids_differ or size_differs)
         self.has_outdated_ids = version == 1 and ids_differ
@@ -128,7 +133,49 @@ class HuggingFace(Tokenizer):
         return dict(sorted(self._tokenizer.get_added_tokens_decoder().items()))
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [item.ids for item in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+        is_plain = not any(mark in text for mark in self._marks for text in texts)
+        library = self._tokenizer if is_plain else self.by_the_rule
+        return [item.ids for item in library.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def with_files(self, files: Mapping[str, str]) -> Tokenizer:
+        other = super().with_files(files)
+        for name in ("_marks", "by_the_rule"):
+            vars(other).pop(name, None)
+        return other
+
+    @functools.cached_property
+    def _marks(self) -> set[str]:
+        """A text with none of these needs no `by_the_rule`, which takes seconds to build for a large vocabulary."""
+        if self._tokenizer.normalizer is not None:
+            added = self.added_tokens()
+            if any(added[token].normalized for token in self.spelled.values()) or self._ordinary_spellings():
+                return {""}  # a name may appear only once the text is normalised
+        return {name[:3] for name in (*self.spelled, *self._ordinary_spellings())}
+
+    def _ordinary_spellings(self) -> list[str]:
+        """A Unigram model has its special tokens among its pieces, and would find them in any text."""
+        if self.rule == FIRST_RULE or type(self._tokenizer.model).__name__ != "Unigram":
+            return []
+        withheld = (name for name, token in self.special_ids.items() if token != self.unknown_id)
+        return [name for name in withheld if name not in self.spelled]
+
+    @functools.cached_property
+    def by_the_rule(self) -> Any:
+        """The library gives ids to all special tokens or to none, so here those in `spelled` are not special."""
+        import tokenizers
+
+        document, hidden = json.loads(self.as_read()), set(self._ordinary_spellings())
+        for token in document["added_tokens"]:
+            if token["content"] in self.spelled:
+                token["special"] = False
+        if hidden:
+            for entry in (*document["model"]["vocab"], *document["added_tokens"]):
+                key = 0 if isinstance(entry, list) else "content"
+                if entry[key] in hidden:
+                    entry[key] = f"\0{entry[key]}"  # no document has a NUL
+        library = tokenizers.Tokenizer.from_str(json.dumps(document))
+        library.encode_special_tokens = True
+        return library
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)

@@ -1,16 +1,18 @@
 """Finds and opens a tokenizer, from a path or from a checkpoint's files."""
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from torchtitan.errors import InputError, either
+from torchtitan.errors import InputError, either, shown
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import read_small_text, user_path
 from torchtitan.tokenizer.base import TEMPLATES, Tokenizer
 from torchtitan.tokenizer.byte_level import spelled
 from torchtitan.tokenizer.hugging_face import READER, HuggingFace
+from torchtitan.tokenizer.rule import TextRule, rule_in, without_rule
 from torchtitan.tokenizer.settings import HF, MAX_FILE_BYTES, files_beside
 from torchtitan.tokenizer.tiktoken_file import TIKTOKEN, Tiktoken, read_ranks
 
@@ -21,12 +23,17 @@ _kept: dict[Path, Tokenizer] = {}
 def load_tokenizer(location: str | Path | None = None) -> Tokenizer:
     path = user_path(location) if location else DEFAULT_PATH
     with reading(path):
-        return _kept.get(path) or _load(path)
+        return _kept.get(path) or _load(path).with_rule(TextRule())
 
 
 def is_packaged(tokenizer: Tokenizer) -> bool:
     """Whether it is the small one that a job gets if it names none."""
-    return tokenizer.fingerprint == load_tokenizer().fingerprint
+    return tokenizer.fingerprint == _packaged_fingerprint()
+
+
+@functools.cache
+def _packaged_fingerprint() -> str:
+    return load_tokenizer().fingerprint
 
 
 def keep_tokenizer(location: str | None) -> None:
@@ -39,7 +46,36 @@ def tokenizer_from(files: Mapping[str, str]) -> Tokenizer:
     """From `Tokenizer.files`, as a checkpoint of any age stores them."""
     if HF in files:
         return HuggingFace(files, f"the checkpoint's {HF}", version=1)
-    return Tiktoken(read_ranks(files.get(TIKTOKEN, ""), f"the checkpoint's {TIKTOKEN}")).with_templates(files)
+    tokenizer = Tiktoken(read_ranks(files.get(TIKTOKEN, ""), f"the checkpoint's {TIKTOKEN}")).with_templates(files)
+    return tokenizer.with_rule(rule_in(files))
+
+
+def as_learned(tokenizer: Tokenizer, files: Mapping[str, str]) -> Tokenizer:
+    """With the rule that a checkpoint's tokenizer files record, unless they are those of another tokenizer."""
+    if not files or (rule := rule_in(files)) == TextRule():
+        return tokenizer
+    is_same = without_rule(files) == without_rule(tokenizer.files) or tokenizer_from(files).gives_same_ids(tokenizer)
+    return tokenizer.with_rule(rule) if is_same else tokenizer
+
+
+def with_special_tokens(tokenizer: Tokenizer, names: Sequence[str] | None, rows: int) -> Tokenizer:
+    """With the value of `data.special_tokens`, for an embedding of that many rows. Its files then list the result."""
+    if names is None:
+        return tokenizer.spelling(name for name, token in tokenizer.spelled.items() if token < rows)
+    for name in names:
+        if (token := tokenizer.special_ids.get(name)) is None:
+            # An added token that is not marked as special has its id in any text.
+            if not (len(ids := tokenizer.encode(name)) == 1 and tokenizer.decode(ids) == name):
+                raise InputError(
+                    f"data.special_tokens has {shown(name)}, which is not a token of the tokenizer. Correct it, or "
+                    "leave it out."
+                )
+        elif token >= rows:
+            raise InputError(
+                f"data.special_tokens has {shown(name)}, whose id {token:,} is past the {rows:,} rows of the model's "
+                "embedding. Leave it out."
+            )
+    return tokenizer.spelling(names)
 
 
 def _load(path: Path) -> Tokenizer:

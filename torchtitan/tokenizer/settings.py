@@ -60,6 +60,17 @@ def named_tokens(settings: Settings) -> Iterator[str]:
             yield content_of(token)
 
 
+def tokens_by_role(files: Mapping[str, str]) -> dict[str, str]:
+    """Returns the names that `bos_token`, `pad_token` and the like stand for."""
+    settings = settings_of(files)
+    settings |= extra if isinstance(extra := settings.get("extra_special_tokens"), dict) else {}
+    return {
+        role: content_of(token)
+        for role, token in settings.items()
+        if role.endswith("_token") and token and isinstance(token, str | dict)
+    }
+
+
 def listed_tokens(files: Mapping[str, str], settings: Settings) -> dict[int, Settings]:
     """The added tokens by their ids, each as the arguments of `tokenizers.AddedToken`."""
     if "added_tokens_decoder" in settings:

@@ -48,7 +48,10 @@ class Tiktoken(Tokenizer):
         encoded: list[list[int]] = [[] for _ in texts]
         for ids, text in zip(encoded, texts, strict=True):
             for piece in _pieces(text):
-                ids += self._encoding.encode_ordinary(piece)
+                if "<|" in piece:  # as the name of each special token begins
+                    ids += self._encoding.encode(piece, allowed_special=set(self.spelled), disallowed_special=())
+                else:
+                    ids += self._encoding.encode_ordinary(piece)
         return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -63,7 +66,7 @@ class Tiktoken(Tokenizer):
     def for_rope(self, scaling: str | None) -> Tokenizer:
         """The file is the same for Llama 3 and 3.1. Only their RoPE tells them apart."""
         llama31 = scaling == "llama3"
-        return self if llama31 == self._llama31 else Tiktoken(self._ranks, llama31).with_templates(self.files)
+        return self if llama31 == self._llama31 else Tiktoken(self._ranks, llama31).with_files(self.files)
 
     def _rules(self) -> Settings:
         ranks = self.ranks()

@@ -18,6 +18,7 @@ from torchtitan.data.chat.opening import note_idle_chat_keys, parse_date
 from torchtitan.data.names import training_sources, validation_sources
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
+from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
 from torchtitan.kernels.names import WITH_MASKS
@@ -56,7 +57,6 @@ from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
-from torchtitan.tokenizer.chat.templates import templates_in, with_template
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.auto import choose_on_all_ranks, falling_back
 from torchtitan.training.ema import RunningAverage
@@ -94,25 +94,27 @@ def build_job(
     any_tokens: bool = False,
     data: SavedData | None = None,
     recorded: Mapping[str, Any] | None = None,
+    resumed_tokenizer: Mapping[str, str] | None = None,
+    inherits_tokenizer: bool = False,
 ) -> Job:
     """Without `initialise`, the weights hold no values yet, and the caller must fill every one.
 
     With `any_tokens`, token files of another tokenizer get a warning and are not refused.
     `data` is the position that the caller will restore, and `recorded` has the settings of the run that it resumes.
+    `resumed_tokenizer` has that run's tokenizer files. `inherits_tokenizer` says that a checkpoint chose the tokenizer.
     """
     seed = world.broadcast(secrets.randbits(31)) if config.debug.seed is None else config.debug.seed
     with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)
-        tokenizer = with_template(load_tokenizer(config.model.tokenizer_path), config.data.chat_template)
+        tokenizer = load_tokenizer(config.model.tokenizer_path)
         recipe = runnable_recipe(config, world.size, tokenizer.vocab_size, peek=False)
+        tokenizer = for_job(tokenizer, config, recipe.shape, resumed_tokenizer)
         if config.data.chat_template:  # checkpoints will carry it, even if no source needs it
             ChatEncoder(tokenizer, parse_date(config.data.chat_date)).check()
     # Rank 0's choice holds for all, and checkpoints record it.
     precision = world.broadcast(dtype_name(recipe.config.training.mixed_precision_param, world.device))
     resolved = {"training.global_batch_size": recipe.batch.global_size, "training.mixed_precision_param": precision}
     config = replace(recipe.config, {"debug.seed": seed, **resolved})
-    if templates_in(tokenizer.files):
-        tokenizer = tokenizer.for_rope(recipe.shape.rope_scaling)  # which names Llama 3.1's end of a tool call
     if tells_the_date(tokenizer) and config.data.chat_date is None:  # resolved once, as the seed is
         config = replace(config, {"data.chat_date": world.broadcast(str(date.today()))})
     set_determinism(config.debug)
@@ -128,7 +130,7 @@ def build_job(
     sets, specs = held_out.sets if held_out else {}, validation_sources(config)
     corpora = [*feed.corpora, *(each.corpus for each in sets.values())]
     with world.raise_on_all_ranks():
-        check_tokenizer(corpora, tokenizer, config, lenient=any_tokens)
+        tokenizer = check_tokenizer(corpora, tokenizer, config, lenient=any_tokens, learned=inherits_tokenizer)
     note_idle_dtypes([*training_sources(config), *map(specs.__getitem__, sets)], corpora, config)
     if not (feed.has_conversations or any(each.conversations for each in sets.values())):
         note_idle_chat_keys(config.data)

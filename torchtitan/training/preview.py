@@ -18,6 +18,7 @@ from torchtitan.data.names import training_sources
 from torchtitan.data.samples import Packed
 from torchtitan.data.saved_position import SavedData, from_saved, matches
 from torchtitan.data.streaming.supply import alone
+from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError, RunError
 from torchtitan.observe.dump_folder import DumpFolder
@@ -54,6 +55,7 @@ class ShownStep:
     samples: list[ShownSample]
     skip: list[int]  # what `data.skip_steps` calls those samples. Empty if a run that skips nothing lacks some
     spread: list["Spread"]  # of the documents in one sample, if that was asked for
+    special_names: dict[int, str]  # by their ids
 
 
 class Spread(NamedTuple):
@@ -74,7 +76,9 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     config = _as_last_run(config)
     tokenizer = load_tokenizer(config.model.tokenizer_path)
     recipe = check_recipe(config, ranks, tokenizer.vocab_size)
-    tokenizer = tokenizer.for_rope(recipe.shape.rope_scaling)
+    own = later or start
+    resumed = own.checkpoint.state if own and own.checkpoint.state.progress and _continues(config, own) else None
+    tokenizer = for_job(tokenizer, config, recipe.shape, resumed.tokenizer if resumed else None)
     if step > (last := recipe.config.training.steps):
         logger.warning(f"note: the job ends with step {last:,}. This is what it would train on if it went on.")
     if sample is not None and sample >= (size := recipe.timeline.at(step).global_batch_size):
@@ -105,9 +109,10 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
             shown.append(sample_of("".join(text for text, _ in parts), counted=counted, parts=parts, padding=padding))
         else:
             shown.append(sample_of(_text(ids, tokenizer)))
+    names = {token: name for name, token in tokenizer.special_ids.items()}
     if sample is None:
-        return ShownStep(shown, _unskipped_steps(blend, draw), [])
-    return ShownStep([shown[sample]], _unskipped_steps(blend, draw), _spread(blend, draw, sample))
+        return ShownStep(shown, _unskipped_steps(blend, draw), [], names)
+    return ShownStep([shown[sample]], _unskipped_steps(blend, draw), _spread(blend, draw, sample), names)
 
 
 def _text(ids: list[int], tokenizer: Tokenizer) -> str:

@@ -28,6 +28,7 @@ from torchtitan.optim.rules.specs import ADAM, share_state
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
+from torchtitan.tokenizer.rule import rule_in, without_rule
 from torchtitan.training.changes import (
     PRECISION,
     check_schedule,
@@ -97,8 +98,17 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
 
 def _build(config: Config, start: Start, terms: _Terms, world: World) -> Job:
     recorded = start.checkpoint.state.settings if terms.progress else None
-    any_tokens = start.excuses_token_files(config)
-    return build_job(terms.config, world, initialise=False, any_tokens=any_tokens, data=terms.data, recorded=recorded)
+    files = start.checkpoint.state.tokenizer
+    return build_job(
+        terms.config,
+        world,
+        initialise=False,
+        any_tokens=start.excuses_token_files(config),
+        data=terms.data,
+        recorded=recorded,
+        resumed_tokenizer=files if terms.progress else None,
+        inherits_tokenizer=bool(files) and not config.model.tokenizer_path,
+    )
 
 
 def inherited_config(config: Config, start: Start, world: World) -> Config:
@@ -164,7 +174,8 @@ def _inherited(config: Config, start: Start, progress: Progress | None, world: W
         sizes = {f"model.{name}": size for name, size in inherited_keys(config.model, state.sizes).items()}
         if config.model.tokenizer_path is None and not state.tokenizer:
             logger.warning(f"{start.checkpoint.name} has no tokenizer. To train on text, set model.tokenizer_path.")
-        if config.model.tokenizer_path is None and state.tokenizer and state.tokenizer != load_tokenizer().files:
+        is_other = without_rule(state.tokenizer) != without_rule(load_tokenizer().files)
+        if config.model.tokenizer_path is None and state.tokenizer and is_other:
             offered["model.tokenizer_path"] = str(_cached_tokenizer(state, config.data.cache_dir))
     if (path := config.model.tokenizer_path) and as_first_read(state, load_tokenizer(path)):
         logger.warning(
@@ -181,7 +192,7 @@ def _inherited(config: Config, start: Start, progress: Progress | None, world: W
 
 def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
     """A copy that is local, and that outlives the checkpoint."""
-    files = tokenizer_from(state.tokenizer).files
+    files = without_rule(tokenizer_from(state.tokenizer).files)
     name = xxhash.xxh3_128_hexdigest(repr(sorted(files.items())).encode())
     folder = cache_folder(cache_dir).with_name("tokenizers") / name
     with reported_as(InputError, f"Cannot write to data.cache_dir, {folder}"):
@@ -205,12 +216,20 @@ def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str
             logger.warning(f"{differing.pop(name)} as in {start.checkpoint.name}.")
     if misfits := list(differing.values()) or _misfits(job, start):
         changes["model"] = f"model: {', '.join(misfits[:6])}" + ", and more" * (len(misfits) > 6)
-    other_files = state.tokenizer and state.tokenizer != job.tokenizer.files
+    other_files = state.tokenizer and without_rule(state.tokenizer) != without_rule(job.tokenizer.files)
     if other_files and not tokenizer_from(state.tokenizer).gives_same_ids(job.tokenizer):
         changes["tokenizer"] = f"tokenizer: model.tokenizer_path is {shown(job.recipe.config.model.tokenizer_path)}"
+    elif progress and state.tokenizer and _spells_otherwise(job, state):
+        changes["tokenizer"] = f"tokenizer: data.special_tokens is {shown(job.recipe.config.data.special_tokens)}"
     if progress and progress.dataset not in (None, job.feed.fingerprint):
         changes["dataset"] = f"dataset, which is now {job.feed.description}"
     return changes
+
+
+def _spells_otherwise(job: Job, state: State) -> bool:
+    """Whether `data.special_tokens` gives text other ids than it had in the checkpoint's run."""
+    before = job.tokenizer.with_rule(rule_in(state.tokenizer))
+    return job.recipe.config.data.special_tokens is not None and before.spelled != job.tokenizer.spelled
 
 
 def _other_rule(job: Job, start: Start) -> str | None:

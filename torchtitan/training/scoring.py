@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchtitan.config.schema import Parallelism
 from torchtitan.data.held_out import HeldOut, Sequences
-from torchtitan.data.tokens.fitness import reads_as_text
+from torchtitan.data.tokens.fitness import bytes_per_token_byte
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.parallel.accumulation import LocalBatch
@@ -47,7 +47,10 @@ class HeldOutSets:
     def __init__(self, sets: Mapping[str, HeldOut], tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self.sets = sets
         self._starts = [0, *itertools.accumulate(each.count for each in sets.values())]
-        self._is_text = [bool(tokenizer and reads_as_text(each.corpus, tokenizer)) for each in sets.values()]
+        # Above 1 for a tokenizer that loses text, and 0 where the text is unknown.
+        scales = (bytes_per_token_byte(each.corpus, tokenizer) if tokenizer else None for each in sets.values())
+        self._byte_scales = [scale or 0.0 for scale in scales]
+        self._is_text = [*map(bool, self._byte_scales)]
         sizes = TokenNames(tokenizer).sizes_in_bytes() if tokenizer and any(self._is_text) else []
         self._bytes = F.pad(torch.tensor(sizes, dtype=torch.int64), (0, vocab_size - len(sizes)))
 
@@ -81,6 +84,7 @@ class HeldOutSets:
 
         sets = list(self.sets.values())
         sums = np.reshape(scorer(read, batches, tally, len(sets) * _SUMS).tolist(), (-1, _SUMS))
+        sums[:, -1] *= self._byte_scales
         each = dict(zip(self.sets, map(_means, sums, self._is_text), strict=True))
         whole = _means(sums.sum(0), all(self._is_text))
         return Score(whole.loss, whole.accuracy, whole.tokens, whole.bits_per_byte, time.perf_counter() - began, each)

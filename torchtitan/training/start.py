@@ -19,6 +19,7 @@ from torchtitan.runtime.launch import restart_count
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
+from torchtitan.tokenizer.rule import RULE_FILE
 
 _VISIBLE_AFTER_SECONDS = 65  # NFS may remember for a minute that a file did not exist
 
@@ -32,9 +33,11 @@ class Start:
     in_memory: bool = False  # it is a snapshot of this very run
 
     def excuses_token_files(self, config: Config) -> bool:
-        """From matching the tokenizer: the checkpoint chose that, or the run began before they had to match."""
+        """Whether token files from another tokenizer get a warning, not an error, as when the run began."""
         resumes = self.step is not None or not config.checkpoint.initial_load_model_only
-        return not config.model.tokenizer_path or (resumes and self.checkpoint.is_version_1)
+        files = self.checkpoint.state.tokenizer
+        was_unchecked = bool(files) and RULE_FILE not in files and not config.model.tokenizer_path
+        return resumes and (self.checkpoint.is_version_1 or was_unchecked)
 
     def fall_back(self, damage: Damaged, config: Config, world: World) -> None:
         """For damage that shows while its tensors load: it becomes the next good one. Raises if there is none."""

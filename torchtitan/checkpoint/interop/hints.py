@@ -17,6 +17,7 @@ from torchtitan.tokenizer.chat.templates import templates_in
 from torchtitan.tokenizer.export import stop_ids
 from torchtitan.tokenizer.loading import is_packaged, tokenizer_from
 from torchtitan.tokenizer.names import TokenNames
+from torchtitan.tokenizer.rule import without_rule
 
 Hints = Mapping[str, Any]
 
@@ -56,7 +57,7 @@ def hints_for(state: State, tokenizer: Tokenizer | None, goes_on: bool = False) 
     # A source may have no tokenizer, and a run on token files then stores the packaged one. The ids are not its.
     if hints.pop("tokenizer_unknown", False) or not state.tokenizer:
         return hints | ({"tokenizer_unknown": True} if is_packaged(tokenizer) else {})
-    if tokenizer.files == state.tokenizer:
+    if without_rule(tokenizer.files) == without_rule(state.tokenizer):
         return hints
     scaling = state.sizes.get("rope_scaling")
     before, tokenizer = tokenizer_from(state.tokenizer).for_rope(scaling), tokenizer.for_rope(scaling)

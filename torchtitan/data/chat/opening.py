@@ -6,6 +6,7 @@ from torchtitan.config.data import Data
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.tokens.encoding import check_for_text
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.base import Tokenizer
@@ -21,6 +22,7 @@ def first_document(text: Text) -> str:
 
 def chat_for(first: str, tokenizer: Tokenizer, template: str | None, date: str | None) -> ChatEncoder | None:
     """For a source that begins with `first`; None for plain text. The others are the keys of `[data]`."""
+    check_for_text(tokenizer, conversations=isinstance(first, Conversation))
     if not isinstance(first, Conversation):
         return None
     chat = ChatEncoder(with_template(tokenizer, template), parse_date(date))

@@ -129,7 +129,7 @@ class Readers:
             encoded = encode_conversations(pieces, chat) if chat else encode(pieces, self._tokenizer)
         except Unfit as error:
             raise error.named(text, [(shard, record) for record in read.records]) from None
-        tokens, starts, masked, _ = encoded
+        tokens, starts, masked = encoded.tokens, encoded.starts, encoded.masked
         marked = tokens.astype(np.int32) * 2
         if masked is not None:
             marked[masked] |= MASKED

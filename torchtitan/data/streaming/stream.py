@@ -18,7 +18,8 @@ READERS = 64  # one for each node of 512 GPUs, and as many as one process keeps 
 
 
 def stream_fingerprint(text: Text, tokenizer: Tokenizer, chat: ChatEncoder | None = None) -> str:
-    return digest_of("stream", text.identity, tokenizer.fingerprint, *([chat.position_fingerprint] if chat else []))
+    template = [chat.position_fingerprint] if chat else []
+    return digest_of("stream", text.identity, tokenizer.text_fingerprint, *template)
 
 
 class Stream:

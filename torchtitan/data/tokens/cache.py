@@ -51,10 +51,10 @@ def cached_tokens(
         text = text._replace(
             identity=digest_of(text.identity, [Stamp.of(readable_stat(file)) for file in text.sampled])
         )
-    folder = cache / digest_of(text.identity, tokenizer.fingerprint, enough)
+    folder = cache / digest_of(text.identity, tokenizer.text_fingerprint, enough)
     if chat := None if is_finished(folder) else find_chat():
         text = text._replace(identity=digest_of(text.identity, chat.fingerprint))
-        folder = cache / digest_of(text.identity, tokenizer.fingerprint, enough)
+        folder = cache / digest_of(text.identity, tokenizer.text_fingerprint, enough)
     if text.may_change:
         note = cache / f"{digest_of(folder.name, launch or secrets.token_hex())}.entry"
         folder = _read_anew(text, tokenizer, note, enough, chat)

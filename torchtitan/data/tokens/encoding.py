@@ -1,18 +1,22 @@
-"""Turns documents into tokens: BOS, the text and EOS of each, or what the chat template makes of it."""
+"""Turns documents into tokens: each one's text between its BOS and EOS, or what the chat template makes of it."""
 
 import array
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.readers.documents import Piece, Reading, Text
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, shown
+from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.conversation import answer_texts, has_empty_turn
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.sandbox import Refused
+from torchtitan.tokenizer.lost_text import loses_text, lost_bytes, what_is_lost
+from torchtitan.tokenizer.rule import FIRST_RULE
 from torchtitan.tokenizer.tiktoken_file import MAX_PIECE
 
 
@@ -22,6 +26,9 @@ class Encoded(NamedTuple):
     masked: np.ndarray | None = None  # of conversations: whether each token is left out of the loss
     # By its number, each conversation that has no tokens because a turn is empty: the tokens of its answers' text.
     lost: Mapping[int, int] = {}
+    # With a tokenizer that loses text: the bytes of the documents or of the answers, and those with no token.
+    text_bytes: int = 0
+    lost_bytes: int = 0
 
 
 class Unfit(InputError):
@@ -41,6 +48,19 @@ def reading_for(tokenizer: Tokenizer, field: str, messages: str = MESSAGES) -> R
     return Reading(field, MAX_PIECE, between_words=not tokenizer.cuts_long_texts, messages=messages)
 
 
+def check_for_text(tokenizer: Tokenizer, conversations: bool) -> None:
+    """Call it as a source of text opens. A run that began with no separator between its documents goes on."""
+    if not (conversations or tokenizer.framing_ids or tokenizer.rule == FIRST_RULE):
+        likely = (name for name in tokenizer.special_ids if re.search(r"end.?of.?(text|sen)|eos|^</s>$", name))
+        raise InputError(
+            "The tokenizer names no BOS or EOS, so nothing would separate the documents of plain text. Put the "
+            "model's tokenizer_config.json beside its tokenizer.json, and see that it has an eos_token, as in "
+            f'{{"eos_token": {shown(next(likely, "<|endoftext|>"))}}}.'
+        )
+    if kinds := what_is_lost(tokenizer):
+        logger.warning(f"The tokenizer loses {' and '.join(kinds)}: a model can neither read nor write what is lost.")
+
+
 def _check_kind(pieces: Sequence[Piece], conversations: bool) -> None:
     for document, piece in enumerate(piece for piece in pieces if piece.opens):
         if isinstance(piece.text, Conversation) != conversations:
@@ -52,6 +72,7 @@ def _check_kind(pieces: Sequence[Piece], conversations: bool) -> None:
 def encode_conversations(pieces: Sequence[Piece], chat: ChatEncoder) -> Encoded:
     _check_kind(pieces, conversations=True)
     tokens, starts, masks, lost = array.array("I"), [], [np.zeros(0, bool)], {}
+    answers: list[str] = []  # only if the tokenizer loses text
     for document, piece in enumerate(pieces):
         assert isinstance(piece.text, Conversation)
         starts.append(len(tokens))
@@ -65,29 +86,45 @@ def encode_conversations(pieces: Sequence[Piece], chat: ChatEncoder) -> Encoded:
             raise Unfit(document, str(error)) from None
         tokens.fromlist(ids)
         masks.append(masked)
-    return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64), np.concatenate(masks), lost)
+        if loses_text(chat.tokenizer):
+            answers += answer_texts(variables[MESSAGES])
+    counts = _bytes_of(zip(answers, chat.tokenizer.encode_batch(answers), strict=True), chat.tokenizer)
+    return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64), np.concatenate(masks), lost, *counts)
 
 
 def encode(pieces: Sequence[Piece], tokenizer: Tokenizer) -> Encoded:
     _check_kind(pieces, conversations=False)
-    bos, eos = ([] if token is None else [token] for token in (tokenizer.bos_id, tokenizer.eos_id))
+    (before, after), is_lossy = tokenizer.document_ends, loses_text(tokenizer)
     short = iter(tokenizer.encode_batch([piece.text for piece in pieces if len(piece.text) <= MAX_PIECE]))
-    tokens, starts = array.array("I"), []
+    tokens, starts, parts = array.array("I"), [], []
     for piece in pieces:
         if piece.opens:
             starts.append(len(tokens))
-            tokens.fromlist(bos)
-        for ids in [next(short)] if len(piece.text) <= MAX_PIECE else _in_parts(piece.text, tokenizer):
+            tokens.fromlist(before)
+        is_short = len(piece.text) <= MAX_PIECE
+        for text, ids in [(piece.text, next(short))] if is_short else _in_parts(piece.text, tokenizer):
             tokens.fromlist(ids)
+            if is_lossy:
+                parts.append((text, array.array("I", ids)))
         if piece.closes:
-            tokens.fromlist(eos)
-    return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64))
+            tokens.fromlist(after)
+    size, lost = _bytes_of(parts, tokenizer)
+    return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64), text_bytes=size, lost_bytes=lost)
 
 
-def _in_parts(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
+def _bytes_of(parts: Iterable[tuple[str, Sequence[int]]], tokenizer: Tokenizer) -> tuple[int, int]:
+    """Returns the bytes of those texts, and how many of them their ids do not stand for."""
+    size = lost = 0
+    for text, ids in parts:
+        size += len(text.encode())
+        lost += lost_bytes(text, ids, tokenizer)
+    return size, lost
+
+
+def _in_parts(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, list[int]]]:
     """A tokenizer needs a hundred times a text's size in memory."""
     reading, start = reading_for(tokenizer, ""), 0
     while start < len(text):
         end = reading.cut(text, start)
-        yield tokenizer.encode(text[start:end])
+        yield text[start:end], tokenizer.encode(text[start:end])
         start = end

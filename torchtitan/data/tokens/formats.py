@@ -8,24 +8,26 @@ import numpy as np
 
 from torchtitan.config.data import TokenDtype
 from torchtitan.data.files import MANIFEST, TOKEN_FILE, mask_of, sibling
+from torchtitan.data.tokens.makers import GPT2, LLAMA3, Maker, maker_named
 from torchtitan.data.tokens.own_tokens import OwnTokens
 from torchtitan.data.tokens.parts import check_parts
 from torchtitan.data.tokens.stored import Stored, StoredFile
-from torchtitan.data.tokens.token_file import Bare, Listed, Megatron, TokenFile
+from torchtitan.data.tokens.token_file import Bare, Listed, Megatron, Separators, TokenFile
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import read_small_text, user_path
 from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.loading import is_packaged
 
 _NUMPY_MAGIC = b"\x93NUMPY"
 _MEGATRON_MAGIC = b"MMIDIDX\x00\x00"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, entries of the document index
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC_HEADER, _LLMC_HEADER_BYTES = struct.Struct("<3i"), 1024  # magic, version, tokens
-# By magic, the version and dtype: for GPT-2, and for Llama 3.
-_LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
+# By magic: the version, the dtype and the tokenizer.
+_LLMC_FORMATS = {20240520: (1, "<u2", GPT2), 20240801: (7, "<u4", LLAMA3)}
 # It names these `.bin` too.
 _LLMC_OTHERS = {20240326: "a GPT-2 model", 20240803: "a Llama 3 model", 20240328: "a tokenizer", 20240522: "a task"}
 _OFFSET = np.dtype("<i8")
@@ -72,11 +74,15 @@ def _open(path: Path, tokenizer: Tokenizer, dtype: TokenDtype | None) -> TokenFi
             return _megatron(file, StoredFile.at(index))
         head = file.read(0, _LLMC_HEADER.size)
         if head.startswith(_NUMPY_MAGIC):
-            return Bare(_numpy(file), tokenizer)
+            return Bare(_numpy(file), _separators_of(tokenizer))
         if len(head) == _LLMC_HEADER.size and _LLMC_HEADER.unpack(head)[0] in (*_LLMC_FORMATS, *_LLMC_OTHERS):
-            return Bare(_llmc(file, *_LLMC_HEADER.unpack(head)), tokenizer)
+            return _llmc(file, tokenizer, *_LLMC_HEADER.unpack(head))
         lacks = "no NumPy header" if suffix == ".npy" else f"no header, and has no {path.stem}.idx beside it,"
-        return Bare(_plain(file, dtype, lacks), tokenizer, needs_dtype=True)
+        return Bare(_plain(file, dtype, lacks), _separators_of(tokenizer), needs_dtype=True)
+
+
+def _separators_of(tokenizer: Tokenizer) -> Separators:
+    return Separators(tokenizer.bos_id, tokenizer.eos_id)
 
 
 def _plain(file: StoredFile, dtype: TokenDtype | None, lacks: str) -> Stored:
@@ -119,17 +125,23 @@ def _numpy(file: StoredFile, kinds: str = "iu") -> Stored:
     return Stored(file, tokens.dtype, len(tokens), tokens.offset)
 
 
-def _llmc(file: StoredFile, magic: int, version: int, count: int) -> Stored:
+def _llmc(file: StoredFile, tokenizer: Tokenizer, magic: int, version: int, count: int) -> TokenFile:
+    """llm.c puts one token before each document, and none after it."""
     if magic in _LLMC_OTHERS:
         raise InputError(
             f"{file.path} is llm.c's file of {_LLMC_OTHERS[magic]}, not of tokens. Leave it out by a glob."
         )
-    known, dtype = _LLMC_FORMATS[magic]
+    known, dtype, maker = _LLMC_FORMATS[magic]
     if version != known or count < 0:
         raise InputError(f"{file.path} has an llm.c header that is damaged, or not of version {known}. Make it again.")
     tokens = Stored(file, np.dtype(dtype), count, _LLMC_HEADER_BYTES)
     tokens.check_size("its llm.c header")
-    return tokens
+    if maker.landmark and (maker.matches(tokenizer) or is_packaged(tokenizer)):
+        opened = Bare(tokens, Separators(maker.landmark[1], None, are_the_files=True))
+    else:  # other programs write this header over their own tokenizer's ids, and a job may accept that
+        opened = Bare(tokens, Separators(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id, None))
+    opened.maker = maker
+    return opened
 
 
 def _megatron(file: StoredFile, index: StoredFile) -> TokenFile:
@@ -152,11 +164,22 @@ def _megatron(file: StoredFile, index: StoredFile) -> TokenFile:
 def _datatrove(file: StoredFile, tokenizer: Tokenizer, dtype: TokenDtype | None) -> TokenFile:
     """`.index` has the end of each document. Either that or `.metadata` gives the size of an id."""
     index, metadata = (Path(f"{file.path}{suffix}") for suffix in (".index", ".metadata"))
-    tokens = _described(file, metadata) if metadata.exists() else None
-    if not index.exists():
-        if tokens:
-            return Bare(tokens, tokenizer)
-        return Bare(_plain(file, dtype, "neither .index nor .metadata beside it"), tokenizer, needs_dtype=True)
+    tokens, maker = _described(file, metadata) if metadata.exists() else (None, None)
+    opened: TokenFile
+    if index.exists():
+        opened = _indexed(file, index, tokens)
+    elif tokens and maker == GPT2 and maker.landmark:  # which has only one special token
+        opened = Bare(tokens, Separators(None, maker.landmark[1], are_the_files=True))
+    elif tokens:
+        opened = Bare(tokens, _separators_of(tokenizer))
+    else:
+        plain = _plain(file, dtype, "neither .index nor .metadata beside it")
+        opened = Bare(plain, _separators_of(tokenizer), needs_dtype=True)
+    opened.maker = maker
+    return opened
+
+
+def _indexed(file: StoredFile, index: Path, tokens: Stored | None) -> TokenFile:
     listing = StoredFile.at(index)
     ends = Stored(listing, _OFFSET, listing.size // _OFFSET.itemsize)
     count = ends.item(ends.length - 1) if ends.length else 0
@@ -169,7 +192,7 @@ def _datatrove(file: StoredFile, tokenizer: Tokenizer, dtype: TokenDtype | None)
     return Listed(tokens, ends, first_is_implied=True)
 
 
-def _described(file: StoredFile, metadata: Path) -> Stored:
+def _described(file: StoredFile, metadata: Path) -> tuple[Stored, Maker | None]:
     """Its first line is the tokenizer's name, `|` and the bytes of an id. The second is the number of tokens."""
     name, count, *_ = *read_small_text(metadata, "datatrove's metadata", 2**16).splitlines(), "", ""
     # With no size it is 2, as for datatrove itself. The number of tokens checks that.
@@ -178,4 +201,4 @@ def _described(file: StoredFile, metadata: Path) -> Stored:
         raise InputError(f"{metadata} does not give a token size of 2 or 4 and a number of tokens. Copy it again.")
     tokens = Stored(file, np.dtype(f"<u{size}"), int(count))
     tokens.check_size(metadata.name)
-    return tokens
+    return tokens, maker_named(name.partition("|")[0].strip(), narrow_ids="|" in name and size == "2")

@@ -18,6 +18,7 @@ from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.rule import FIRST_RULE
 
 _COMPARED_TOKENS = 2**15
 
@@ -53,7 +54,7 @@ class OwnTokens(Listed):
 
     def _encodes_alike(self, tokenizer: Tokenizer) -> bool:
         """Version 1 has only the fingerprint, which also differs for a copy with another tokenizer_config.json."""
-        stop = min(self.tokens.length, _COMPARED_TOKENS)
+        stop, tokenizer = min(self.tokens.length, _COMPARED_TOKENS), tokenizer.with_rule(FIRST_RULE)
         tokens = self.tokens.read(0, stop)
         if tokens.max() >= tokenizer.vocab_size:
             return False

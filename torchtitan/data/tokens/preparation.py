@@ -1,22 +1,35 @@
 """The user's text files, or one part of them, to a token folder of the user's choosing."""
 
+import contextlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES
 from torchtitan.data.files import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
-from torchtitan.data.readers.documents import Reading, Text
-from torchtitan.data.readers.texts import files_text, sampled_identity
+from torchtitan.data.readers.documents import Reading, Shard, Text
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
+from torchtitan.data.sample import sample_files
 from torchtitan.data.tokens.cache import digest_of, readable_stat
 from torchtitan.data.tokens.encoding import reading_for
 from torchtitan.data.tokens.locks import Busy, writing_alone
 from torchtitan.data.tokens.parts import PART_FOLDER, Part, share_of
-from torchtitan.data.tokens.token_folder import TokenManifest, write_tokens
+from torchtitan.data.tokens.token_folder import (
+    OTHER_TEXT,
+    TokenManifest,
+    difference,
+    new_manifest,
+    read_manifest,
+    write_tokens,
+)
 from torchtitan.errors import InputError
-from torchtitan.faults import failure
+from torchtitan.faults import exists, failure
 from torchtitan.runtime.log import logger
+from torchtitan.text_files import user_path
 from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.rule import FIRST_RULE
 
 
 def prepare(
@@ -28,15 +41,20 @@ def prepare(
     part: Part | None = None,
     messages_field: str = MESSAGES,
     chat_date: str | None = None,
+    overwrite: bool = False,
 ) -> TokenManifest:
-    """A part goes into a folder of its own inside `output`."""
-    files = distinct([file for location in inputs for file in find_files(location, "INPUT", without=output)])
+    """A part goes into a folder of its own inside `output`. With `overwrite`, it may replace other tokens there."""
+    files = distinct([file for location in inputs for file in _files_of(location, output)])
     if tokens := [file for file in files if kind_of(file) == TOKENS]:
         raise InputError(f"{tokens[0]} holds tokens already. Give it to training.dataset_path as it is.")
     folder, reading = output, reading_for(tokenizer, text_field, messages_field)
     # By the first document of all, so that every part takes the corpus for the same kind.
-    firsts = (first_document(files_text([file], reading, "")) for file in files)
-    chat = chat_for(next(filter(None, firsts), ""), tokenizer, None, chat_date)
+    firsts = (first_document(_documents_in([file], reading, "")) for file in files)
+    if not (first := next(filter(None, firsts), "")):
+        raise InputError(f"{', '.join(inputs)} is empty: it has no documents. Give it some text.")
+    if not overwrite:
+        tokenizer = _as_begun(tokenizer, output / part.folder_name if part else output)
+    chat = chat_for(first, tokenizer, None, chat_date)
     variant = digest_of(text_field, messages_field, chat.fingerprint) if chat else text_field
     if part:
         corpus = digest_of(sampled_identity(files, variant), tokenizer.fingerprint)
@@ -49,6 +67,7 @@ def prepare(
             _check_output(folder, None)
         with writing_alone(folder / LOCK_FILE, work=None) as claim:
             assert claim
+            _check_replaceable(folder, new_manifest(text, tokenizer, chat), text, overwrite)
             manifest = write_tokens(
                 text,
                 tokenizer,
@@ -59,8 +78,8 @@ def prepare(
                 before_write=claim.check,
                 chat=chat,
             )
-            if not manifest.documents and not part:
-                for name in (*manifest.sizes(), NAMES_FILE, MANIFEST):
+            if not manifest.documents and not part:  # each conversation has an empty turn
+                for name in (*manifest.file_names(), MANIFEST):
                     (folder / name).unlink(missing_ok=True)
                 raise InputError(f"{', '.join(inputs)} is empty: it has no documents. Give it some text.")
     except Busy:
@@ -69,6 +88,55 @@ def prepare(
         message = f"Cannot write to --output {folder}: {error.strerror}. Mend that, and run this again."
         raise failure(error, message) from None
     return manifest
+
+
+def _files_of(location: str, output: Path) -> list[Path]:
+    """As for `tokenizer train`, a file or folder that is named `sample` wins over the dataset."""
+    if location.lower() == "sample" and (not exists(location) or user_path(location).resolve() == output.resolve()):
+        return sample_files()
+    return find_files(location, "INPUT", without=output)
+
+
+def _documents_in(files: Sequence[Path], reading: Reading, identity: str) -> Text:
+    """Those of `sample` are the docstrings of its modules."""
+    text = files_text(files, reading, identity)
+    modules = set(sample_files()) if any(file.suffix == ".py" for file in files) else set()
+
+    def open_shard(index: int, start: FileCursor) -> Shard:
+        if files[index] in modules:
+            return sample_text([files[index]], identity).open(0, start)
+        return text.open(index, start)
+
+    return text._replace(open=open_shard) if modules else text
+
+
+def _as_begun(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
+    """A folder from before folders recorded their rule goes on by the rule of that time."""
+    if tokenizer.rule.special_tokens is not None or not exists(str(folder / MANIFEST)):
+        return tokenizer
+    found = read_manifest(folder)
+    return tokenizer.with_rule(FIRST_RULE) if found.tokens and found.rule == FIRST_RULE else tokenizer
+
+
+def _check_replaceable(folder: Path, wanted: TokenManifest, text: Text, overwrite: bool) -> None:
+    """Without `overwrite`, only unfinished tokens of these same files are replaced, when a file has been mended."""
+    if not (folder / MANIFEST).exists():
+        return
+    found = read_manifest(folder)
+    if overwrite or not (other := difference(found, wanted)):
+        return
+    # A template that was put beside the tokens is not ours to replace.
+    strangers = {name for name in wanted.file_names() if (folder / name).exists()} - set(found.file_names())
+    is_mended = other == OTHER_TEXT and _names_in(folder) == list(text.names)
+    if found.resume_at is None or strangers or (found.tokens and not is_mended):
+        kind = "tokens" if found.resume_at is None else "unfinished tokens"
+        raise InputError(f"{folder} holds the {kind} of {other}. Choose a new folder, or pass --overwrite.")
+
+
+def _names_in(folder: Path) -> object:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return json.loads((folder / NAMES_FILE).read_bytes())
+    return None
 
 
 def _share(files: list[Path], part: Part) -> list[Path]:
@@ -90,7 +158,7 @@ def _text_of(files: list[Path], variant: str, reading: Reading) -> Text:
     # Hashing terabytes again would make a resume slow. An edit that the samples miss still changes a time.
     times = [readable_stat(file).st_mtime_ns for file in files]
     identity = digest_of(sampled_identity(files, variant), times) if files else ""
-    return files_text(files, reading, identity)
+    return _documents_in(files, reading, identity)
 
 
 def _check_output(folder: Path, part: Part | None) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan.data.tokens.makers import Maker
 from torchtitan.data.tokens.stored import Stored, StoredFile
-from torchtitan.tokenizer.base import Tokenizer
 
 
 class Origin(NamedTuple):
@@ -20,6 +20,7 @@ class TokenFile(ABC):
     needs_dtype = False  # whether `data.token_dtype` decided how it is read
     mask: Stored | None = None  # of conversations: true for each token that the loss leaves out
     counted: Stored | None = None  # another program's loss mask: nonzero for each token that the loss counts
+    maker: Maker | None = None  # the tokenizer that another program's file names
 
     def __init__(self, tokens: Stored, *indexes: Stored) -> None:
         self.tokens, self._indexes = tokens, indexes
@@ -93,13 +94,19 @@ class Megatron(TokenFile):
         return self._numbered(range(first - 1, last))
 
 
+class Separators(NamedTuple):
+    bos: int | None
+    eos: int | None
+    are_the_files: bool = False  # the file's header or metadata gives them, and not the job's tokenizer
+
+
 class Bare(TokenFile):
     """With no index, a document begins at a BOS or after an EOS."""
 
-    def __init__(self, tokens: Stored, tokenizer: Tokenizer, needs_dtype: bool = False) -> None:
+    def __init__(self, tokens: Stored, separators: Separators, needs_dtype: bool = False) -> None:
         super().__init__(tokens)
-        self._bos, self._eos = (-1 if token is None else token for token in (tokenizer.bos_id, tokenizer.eos_id))
-        self.needs_dtype = needs_dtype
+        self._bos, self._eos = (-1 if token is None else token for token in (separators.bos, separators.eos))
+        self.separators, self.needs_dtype = separators, needs_dtype
 
     def starts(self, low: int, high: int) -> np.ndarray:
         # Two tokens of context come first.

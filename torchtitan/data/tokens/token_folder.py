@@ -14,7 +14,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Final, Literal, NamedTuple
@@ -34,18 +34,20 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.place import usable_cores
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import read_small_text
-from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.tokenizer.chat.encoder import ChatEncoder, template_digest
+from torchtitan.tokenizer.base import TEMPLATES, Tokenizer
+from torchtitan.tokenizer.chat.encoder import ChatEncoder, spelled_in_messages, template_digest
 from torchtitan.tokenizer.chat.templates import template_files
+from torchtitan.tokenizer.rule import TextRule
 
-FORMAT_VERSION: Final = 3
+FORMAT_VERSION: Final = 4
 STARTS_TYPE = np.dtype("<i8")
 _BATCH_CHARACTERS, _BATCH_RECORDS = 2**18, 2**12
 _SAVE_SECONDS = 2.0
+OTHER_TEXT = "other text"
 
 
 class TokenManifest(pydantic.BaseModel):
-    format_version: Literal[1, 2, 3]
+    format_version: Literal[1, 2, 3, 4]
     dtype: Literal["<u2", "<u4"]
     tokenizer: str  # its fingerprint
     vocabulary: str | None = None  # its `vocabulary_digest`, which version 1 and the cache lack
@@ -59,6 +61,20 @@ class TokenManifest(pydantic.BaseModel):
     lost: pydantic.NonNegativeInt = 0  # the tokens of the answers in those, which versions 1 and 2 did not count
     runs: pydantic.NonNegativeInt = 0  # in `tokens.origins`
     resume_at: tuple[int, FileCursor] | None = (0, FileCursor())  # a shard and a place in it; null once all is written
+    # Since version 4. The defaults are the rule of the versions before.
+    text_bytes: pydantic.NonNegativeInt = 0  # as in `Encoded`
+    lost_bytes: pydantic.NonNegativeInt = 0
+    single_separator: bool = False
+    spelled_ids: list[int] = []  # those of `special_tokens` that the text does spell
+    special_tokens: dict[str, int] = {}  # those that it could spell
+
+    @property
+    def rule(self) -> TextRule:
+        return TextRule(tuple(self.special_tokens), self.single_separator)
+
+    def file_names(self) -> list[str]:
+        """Of all that is written beside the manifest."""
+        return [*self.sizes(), NAMES_FILE, *(TEMPLATES if self.conversations else ())]
 
     def sizes(self) -> dict[str, int]:
         """The bytes that are good in each of the files that grow."""
@@ -76,6 +92,15 @@ class _Batch(NamedTuple):
     skipped: int
     end: tuple[int, FileCursor]
     progress: int
+
+
+def lost_text(manifests: Sequence[TokenManifest]) -> str | None:
+    """Returns a sentence on the text that their tokenizer has lost, if it has lost any."""
+    size, lost = sum(each.text_bytes for each in manifests), sum(each.lost_bytes for each in manifests)
+    if not lost:
+        return None
+    whose = "answers'" if manifests[0].conversations else "text's"
+    return f"The tokenizer has lost {lost:,} of the {whose} {size:,} bytes ({lost / size:.2%})."
 
 
 def read_manifest(folder: Path) -> TokenManifest:
@@ -111,7 +136,8 @@ def write_tokens(
         for name, source in template_files(chat.sources).items():
             (folder / name).write_bytes(source.encode())
     elif tokenizer.eos_id is None:
-        logger.warning("The tokenizer names no eos_token in a tokenizer_config.json, so no token ends a document.")
+        logger.warning("The tokenizer names no eos_token in a tokenizer_config.json, so generation will not stop.")
+    spellable = set((spelled_in_messages(chat.tokenizer) if chat else tokenizer.spelled).values())
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context(_open_at(folder / name, size)) for name, size in manifest.sizes().items()}
         if ORIGINS_FILE in files:
@@ -126,6 +152,7 @@ def write_tokens(
         for batch, encoded in _encoded(_batches(text, *manifest.resume_at), work, pool, 2 * threads):
             before_write()
             _append(batch, encoded, files, manifest)
+            manifest.spelled_ids = sorted({*manifest.spelled_ids, *_among(encoded.tokens, spellable)})
             show(batch.progress)
             advance()
             if 0 < enough <= manifest.tokens:
@@ -138,6 +165,13 @@ def write_tokens(
         before_write()
         _save(manifest, folder, files.values())
     return manifest
+
+
+def _among(tokens: np.ndarray, ids: set[int]) -> set[int]:
+    """Returns those of `ids` that occur."""
+    if not ids:
+        return set()
+    return ids.intersection(np.unique(tokens[(tokens >= min(ids)) & (tokens <= max(ids))]).tolist())
 
 
 def _open_at(path: Path, size: int) -> IO[bytes]:
@@ -166,24 +200,45 @@ def _append(batch: _Batch, encoded: Encoded, files: Mapping[str, IO[bytes]], man
     manifest.tokens += len(encoded.tokens)
     manifest.documents += len(encoded.starts)
     manifest.skipped += batch.skipped
+    manifest.text_bytes += encoded.text_bytes
+    manifest.lost_bytes += encoded.lost_bytes
     manifest.resume_at = batch.end
 
 
-def _begin(text: Text, tokenizer: Tokenizer, folder: Path, chat: ChatEncoder | None) -> TokenManifest:
-    dtype: Literal["<u2", "<u4"] = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-    fresh = TokenManifest(
-        format_version=FORMAT_VERSION, dtype=dtype, tokenizer=tokenizer.fingerprint, inputs=text.identity
+def new_manifest(text: Text, tokenizer: Tokenizer, chat: ChatEncoder | None) -> TokenManifest:
+    return TokenManifest(
+        format_version=FORMAT_VERSION,
+        dtype="<u2" if tokenizer.vocab_size <= 2**16 else "<u4",
+        tokenizer=tokenizer.fingerprint,
+        inputs=text.identity,
+        conversations=chat is not None,
+        template=template_digest(chat.tokenizer) if chat else None,
+        single_separator=tokenizer.rule.single_separator,
+        special_tokens=tokenizer.spelled,
     )
-    if chat:
-        fresh.conversations, fresh.template = True, template_digest(chat.tokenizer)
+
+
+def difference(found: TokenManifest, wanted: TokenManifest) -> str | None:
+    """Returns what a folder was made with that `wanted` is not, if anything."""
+    if found.tokenizer != wanted.tokenizer:
+        return "another tokenizer"
+    if found.template != wanted.template:
+        return "another chat template"
+    if found.rule != wanted.rule:
+        return "other special tokens"
+    return OTHER_TEXT if found.inputs != wanted.inputs else None
+
+
+def _begin(text: Text, tokenizer: Tokenizer, folder: Path, chat: ChatEncoder | None) -> TokenManifest:
+    """The caller has seen to it that whatever else the folder holds may be replaced."""
+    fresh = new_manifest(text, tokenizer, chat)
     if (folder / MANIFEST).exists():
         found = read_manifest(folder)
-        if (found.tokenizer, found.inputs, found.template) != (fresh.tokenizer, fresh.inputs, fresh.template):
-            other = "other text or another tokenizer" + " or chat template" * bool(chat)
-            if found.resume_at is None:
-                raise InputError(f"{folder} holds the tokens of {other}. Remove it, or choose a new folder.")
+        if other := difference(found, fresh):
             if found.tokens:
                 logger.warning(f"{folder} was begun with {other}, so this starts afresh.")
+            for name in found.file_names():
+                (folder / name).unlink(missing_ok=True)
         elif _holds(folder, found):
             if found.resume_at is not None and found.tokens:
                 logger.info(f"Resuming after {found.documents:,} documents and {found.tokens:,} tokens.")

@@ -20,7 +20,7 @@ from torchtitan.tokenizer.chat.tool_format import ToolFormat
 from torchtitan.tokenizer.chat.turns import Span, Turns
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.hugging_face import HuggingFace
-from torchtitan.tokenizer.settings import HF, content_of, settings_of
+from torchtitan.tokenizer.settings import HF, tokens_by_role
 
 RULES = 2  # raise it when a stored record gets other tokens or another mask, so that no cache is reused
 # Token folders and positions hold this digest. The template has since gained only reasoning and documents.
@@ -40,7 +40,7 @@ class ChatTokens(NamedTuple):
 class _Rendered(NamedTuple):
     text: str
     turns: list[Span]
-    quoted: list[Span]  # where a message holds the name of a special token, or another landmark
+    quoted: list[Span]  # where a message holds the name of a special token that stays text, or another landmark
 
 
 class _Template:
@@ -48,9 +48,11 @@ class _Template:
 
     def __init__(self, sandboxed: Sandboxed, origin: str, tokenizer: Tokenizer, with_tools: bool) -> None:
         self._sandboxed, self._origin, self._tools = sandboxed, origin, ToolFormat(sandboxed, with_tools)
-        self._special = _longest_of(list(tokenizer.special_ids))
+        # Those that a message may spell are ordinary text to a template, which may look for `</think>` in an answer.
+        spelled = spelled_in_messages(tokenizer)
+        self._names = [name for name in tokenizer.special_ids if name not in spelled]
+        self._special = _longest_of(self._names)
         self.render_as_given = sandboxed.render
-        self._names = list(tokenizer.special_ids)
         self._passes_trial = functools.lru_cache(_KEPT_SHAPES)(self._try)
 
     @functools.cached_property
@@ -222,9 +224,21 @@ class ChatEncoder:
     def _without_names(self) -> Any:
         import tokenizers
 
+        if isinstance(own := self.tokenizer.spelling([]), HuggingFace):
+            loaded = own.by_the_rule
+            loaded.post_processor = None
+            return loaded
         loaded = tokenizers.Tokenizer.from_str(self._with_names.to_str())
         loaded.encode_special_tokens = True
         return loaded
+
+
+def spelled_in_messages(tokenizer: Tokenizer) -> dict[str, int]:
+    """Whatever the rule lets a text spell, a message cannot forge the structure of its own conversation."""
+    if not tokenizer.spelled:
+        return {}
+    withheld, ends = tokenizer.template_tokens, tokenizer.framing_ids
+    return {name: token for name, token in tokenizer.spelled.items() if name not in withheld and token not in ends}
 
 
 def template_digest(tokenizer: Tokenizer) -> str | None:
@@ -240,15 +254,9 @@ def tells_the_date(tokenizer: Tokenizer) -> bool:
 
 def _named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
     """`bos_token`, `pad_token` and the like, as an export's configuration has them."""
-    settings = settings_of(tokenizer.files)
-    settings |= extra if isinstance(extra := settings.get("extra_special_tokens"), dict) else {}
     names = {index: name for name, index in tokenizer.special_ids.items()}
     ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-    return {role: names[token] for role, token in ends.items() if token in names} | {
-        role: content_of(token)
-        for role, token in settings.items()
-        if role.endswith("_token") and token and isinstance(token, str | dict)
-    }
+    return {role: names[token] for role, token in ends.items() if token in names} | tokens_by_role(tokenizer.files)
 
 
 def _longest_of(texts: Sequence[str]) -> re.Pattern[str]:

@@ -30,6 +30,10 @@ class Refused(InputError):
     """The template cannot take one conversation. Whoever knows the file and the record adds them."""
 
 
+class Exhausted(Refused):
+    """The template has passed one of its bounds on loops, time or size."""
+
+
 class _Generation(jinja2.ext.Extension):
     """`{% generation %}`, with which a template itself says what the assistant wrote."""
 
@@ -137,4 +141,5 @@ class Sandboxed:
         except Exception as error:  # it is code, and can fail in any way
             cause = "it may not read other files" if "no loader" in str(error) else str(error) or type(error).__name__
             cause = cause.encode(errors="replace").decode()[:300].rstrip(". ")
-            raise Refused(f"the chat template fails: {cause}") from None
+            kind = Exhausted if isinstance(error, OverflowError) else Refused
+            raise kind(f"the chat template fails: {cause}") from None
