@@ -3,6 +3,7 @@
 Unlike `faults.py`, it is imported before the ranks are forked, so it asks for the rank only when it strikes.
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -72,6 +73,12 @@ def full_disk(*arguments, **options):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
+def fill_snapshot_folder():
+    with contextlib.suppress(OSError), Path(os.environ[LAUNCHER]).with_name("filler").open("wb", buffering=0) as file:
+        for _ in range(64):  # the test has mounted a smaller one
+            file.write(bytes(2**20))
+
+
 ACTIONS = {
     "die": die,
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
@@ -85,6 +92,7 @@ ACTIONS = {
     "freeze node": freeze_node,
     "stop and freeze": stop_when_frozen,
     "refuse": refuse,
+    "fill": fill_snapshot_folder,
     "stop": lambda: (launcher().terminate(), time.sleep(0.5)),
 }
 

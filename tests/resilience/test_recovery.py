@@ -1,10 +1,14 @@
 """A job on one node that loses ranks."""
 
+import json
+import shutil
 import signal
+import sys
 
 import pytest
 
-from tests.helpers import assert_refused, flags, rows, torchtitan
+from tests.helpers import assert_refused, flags, rows, run, torchtitan
+from tests.resilience.recovering import RECOVERS, SETTINGS
 from torchtitan.observe.report.history import read_history
 
 IMPATIENT = {"comm__train_timeout_seconds": 3}
@@ -115,6 +119,20 @@ def test_the_file_is_read_only_at_the_launch_and_sigquit_leaves_nothing(trial):
     launcher.send_signal(signal.SIGQUIT)
     trial.ends_with(128 + signal.SIGQUIT)
     assert len(trial.recoveries) == 1 and "Changed since" not in trial.log and not trial.leftovers()
+
+
+@pytest.mark.slow
+def test_a_snapshot_folder_that_fills_ends_the_job_with_the_cause_and_a_checkpoint(trial):
+    trial.memory.mkdir()
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=16m none "$0" && exec "$@"', trial.memory]
+    if not shutil.which("unshare") or run([*mounted, "true"]).returncode:
+        pytest.skip("needs the right to mount a small file system in a namespace of its own")
+    own = {"dump": trial.dump, "plugins": "tests.resilience.mishaps", "fault_tolerance__snapshot_folder": trial.memory}
+    command = [*mounted, sys.executable, "-m", "torchtitan", "train", "--ranks=2", *flags(**SETTINGS | RECOVERS | own)]
+    result = run(command, MISHAPS=json.dumps([["fill", "step", 0, 2]]), STRUCK=str(trial.struck))
+    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr, result.stdout + result.stderr
+    assert "No space left" in result.stderr and "set another fault_tolerance.snapshot_folder" in result.stderr
+    assert (trial.dump / "checkpoint" / "step-1").is_dir()
 
 
 def test_a_temporary_folder_that_is_too_long_for_a_socket_is_refused(tmp_path):

@@ -43,7 +43,7 @@ def test_only_a_failure_that_recurs_ends_the_job(tmp_path):
     attempts = launcher(tmp_path)
     for step in (5, 5, 6, 7, 7):
         fail(attempts, RunError("It broke."), step)
-    with pytest.raises(RunError, match=r"It broke\.\nThe job has failed 3 times at step 7"):
+    with pytest.raises(RunError, match=r"failed 3 times at step 7, so it ends\. The last failure: It broke\."):
         fail(attempts, RunError("It broke."), 7)
 
 

@@ -97,15 +97,14 @@ class Ledger(BaseModel):
         return Outcome(kind="end", cause=reason, status=RunError.status) if reason else None
 
     def reason_to_give_up(self, max_restarts: int | None) -> str | None:
-        if not self.failed_at:
+        if not (self.failed_at and self.causes):
             return None
-        step, cause = self.failed_at[-1], self.causes[-1] if self.causes else ""
+        step, cause = self.failed_at[-1], f"The last failure: {self.causes[-1]}"
         if max_restarts is not None and self.failures > max_restarts:
-            return f"{cause}\nThe job has used up its {max_restarts} restarts." if max_restarts else cause
+            return f"The job has used up its {max_restarts} restarts. {cause}" if max_restarts else self.causes[-1]
         if self.failed_saves >= MOST_AT_A_STEP:
-            return f"{cause}\nThe job has failed to save {self.failed_saves} times in a row, so it ends."
+            return f"The job has failed to save {self.failed_saves} times in a row, so it ends. {cause}"
         if (count := self.failed_at.count(step)) >= (MOST_AT_A_STEP if step else MOST_IN_START_UP):
-            return (
-                f"{cause}\nThe job has failed {count} times {f'at step {step}' if step else 'in start-up'}, so it ends."
-            )
+            where = f"at step {step}" if step else "in start-up"
+            return f"The job has failed {count} times {where}, so it ends. {cause}"
         return None
