@@ -272,7 +272,7 @@ def build_step(
 
     guard = StepGuard(config.training, device)
     seeds = RuntimeSeeds(seed, meshes)
-    step = TrainStep(model.runner, update, guard, lr_at, seeds, meshes, model.balancer, model.z_loss)
+    step = TrainStep(model.runner, update, guard, recipe.timeline, lr_at, seeds, meshes, model.balancer, model.z_loss)
     if decay := config.training.ema_decay:
         step.average = RunningAverage(model.weights, decay, config.training.ema_start_step, device)
     if every := config.metrics.layer_stats_freq:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan.layout.timeline import Timeline
 from torchtitan.observe.metrics.meter import Figures, StepResult
 from torchtitan.optim.guard import StepGuard
 from torchtitan.optim.updates import Update
@@ -37,6 +38,7 @@ class TrainStep:
     runner: Runner
     update: Update
     guard: StepGuard
+    timeline: Timeline
     lr_at: Callable[[int, int], float]  # of `scheduled` and `done`
     seeds: RuntimeSeeds
     meshes: Meshes
@@ -55,6 +57,7 @@ class TrainStep:
         size = batch.tokens if batch.size is None else batch.size
         self.tokens += size
         self.seeds.begin_step(self.done)
+        self.guard.begin_step(self.timeline.at(self.done), previous=self.timeline.at(self.done - 1))
         lr = self.lr_at(self.scheduled, self.done)
 
         # The only scaling anywhere: summing over accumulation steps, microbatches and ranks then gives the mean.
