@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import numpy as np
 from torchtitan.config.schema import Config
 from torchtitan.data.chat.samples import Conversations
 from torchtitan.data.contents import Contents, have_changed
+from torchtitan.data.epochs import Stretch
 from torchtitan.data.itinerary import Draw, Itinerary, Position, runs
+from torchtitan.data.mixture import quotas_of
 from torchtitan.data.names import OLD_FILES, SourceSpec, source_names, training_sources
 from torchtitan.data.old_files import old_files_note
 from torchtitan.data.readers.documents import Text
@@ -24,6 +27,7 @@ from torchtitan.data.saved_position import (
     from_saved,
     joint_fingerprint,
     matches,
+    reshuffles,
     with_returning,
 )
 from torchtitan.data.sources import change_of_files, open_chat, open_data
@@ -68,11 +72,11 @@ class Blend:
         self.listings, self._config, self._tokenizer = listings, config, tokenizer
         self._stored_listings = as_stored(listings)
         self.supply: Supply | None = None
+        self._timeline = timeline
         self._skipped = skipped_steps(data.skip_steps)
-        windowed = [not isinstance(source.samples, AnyStream) and bool(source.samples.size) for source in sources]
-        self.itinerary = Itinerary(timeline, self._skipped, windowed)
-        self._windowed, self._dropped = windowed, list[dict[str, Any]]()
-        self.position, self._has_skipped = self.itinerary.beginning, False
+        self._windowed = [isinstance(source.samples, Packed) for source in sources]
+        self._dropped = list[dict[str, Any]]()
+        self._choose_order(reshuffled=False)
         self._order: dict[str, Any] = {"data.shuffle": data.shuffle, "data.shuffle_buffer": data.shuffle_buffer}
         if self.streams:
             self._order["data.stream_readers"] = data.stream_readers
@@ -87,6 +91,11 @@ class Blend:
                     )
                 if weight and isinstance(source.samples, Conversations):
                     source.samples.resized(plan.seq_len + 1, 0)  # packed now, so that no step waits for it
+        self._stand_at(self.itinerary.beginning, self.itinerary.beginning, [{}] * len(sources))
+
+    def _choose_order(self, reshuffled: bool) -> None:
+        windowed = [source.corpus is not None for source in self.sources] if reshuffled else self._windowed
+        self.itinerary = Itinerary(self._timeline, self._skipped, windowed, reshuffled)
 
     @property
     def streams(self) -> dict[int, AnyStream]:
@@ -126,16 +135,19 @@ class Blend:
                 source.samples.check_losses(self._config.data.max_lost_fraction, windows)
 
     def lost_tokens(self, index: int) -> int:
-        """Of a source of conversations: so far if it is a stream, and otherwise in each epoch."""
-        samples = self.sources[index].samples
-        assert isinstance(samples, Stream | Conversations)
-        return samples.position.lost if isinstance(samples, Stream) else samples.lost_tokens(self.position.window)
+        """Returns those that a stream has lost so far, or that another source loses in its present epoch."""
+        samples, at = self.sources[index].samples, self.position
+        if isinstance(samples, Packed):
+            return samples.order(at.window).lost(at.offset(index)) + at.passed[index]
+        if isinstance(samples, Conversations):
+            return samples.lost_tokens(at.taken[index], at.window)
+        return samples.position.lost if isinstance(samples, Stream) else 0
 
-    def indexed(self, index: int, window: int) -> Samples:
-        """The samples of that length of a source that is no stream."""
+    def indexed(self, index: int, position: Position) -> Samples:
+        """Returns the samples of a source that is no stream, as they are numbered at that position."""
         source = self.sources[index]
         assert not isinstance(source.samples, AnyStream)
-        return source.samples.resized(window, _own_seed(self._seed, source.seed_index))
+        return source.samples.resized(position.window, _own_seed(self._seed, source.seed_index), position.shifts[index])
 
     def start(self, peers: Peers, traced: bool = False) -> None:
         """Before a `read`, on the main thread. It starts the readers of streams, unless they are running."""
@@ -159,7 +171,7 @@ class Blend:
         for index in sorted({*draw.sources[own.start : own.stop].tolist()} - streams.keys()):
             slots = own.start + np.flatnonzero(draw.sources[own.start : own.stop] == index)
             for samples in runs(draw.indices[slots]):
-                part = self.indexed(index, window).read(samples, self.masking)
+                part = self.indexed(index, draw.after).read(samples, self.masking)
                 rows, slots = slots[: len(samples)] - own.start, slots[len(samples) :]
                 if len(samples) == len(own):
                     windows = part
@@ -213,19 +225,27 @@ class Blend:
             return samples.epochs
         if isinstance(samples, Conversations):
             return samples.epochs(position.taken[index], position.window)
-        return position.taken[index] / max(1, samples.size // position.window) if samples.size else None
+        return samples.order(position.window).epochs(position.offset(index)) if isinstance(samples, Packed) else None
+
+    def epoch_state(self, index: int, position: Position) -> dict[str, Any]:
+        """Returns what a checkpoint must know of a source's epoch at that position, besides the counts."""
+        samples = self.sources[index].samples
+        if isinstance(samples, Conversations):
+            return samples.state(position.taken[index], position.window)
+        return samples.state(position.offset(index), position.window) if isinstance(samples, Packed) else {}
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"format_version": FORMAT_VERSION, "order": self._order}
         state |= as_saved(self.position)
-        for source, saved in zip(self.sources, state["sources"], strict=True):
+        for index, (source, saved) in enumerate(zip(self.sources, state["sources"], strict=True)):
             saved |= {"name": source.name, "fingerprint": source.samples.fingerprint, "seed_index": source.seed_index}
             saved |= source.samples.state() if isinstance(source.samples, AnyStream) else {}
+            saved |= self.epoch_state(index, self.position)
             saved |= {"contents": source.contents._asdict()} if source.contents else {}
         for index in self.conversations:
-            if isinstance(samples := self.sources[index].samples, Conversations):
-                state["sources"][index] |= samples.state()
             state["sources"][index]["conversations"] = True
+        if self.itinerary.reshuffles:
+            state["reshuffles"] = True
         if self._dropped:
             state["dropped"] = self._dropped
         if self.listings:
@@ -251,7 +271,8 @@ class Blend:
             logger.info("The data starts from its beginning.")
             for source in self.sources:
                 self._restore_stream(source, {})
-            self._stand_at(start := replace(self.itinerary.beginning, step=step), start)
+            self._choose_order(reshuffled=False)
+            self._stand_at(start := replace(self.itinerary.beginning, step=step), start, [{}] * len(self.sources))
             return
         known = {state["sources"][place].get("seed_index", place) for place in found if place is not None}
         unused = (index for index in itertools.count() if index not in known)
@@ -263,8 +284,20 @@ class Blend:
                 continue
             source.seed_index = state["sources"][place].get("seed_index", place)
             self._restore_stream(source, {"order": state["order"]} | state["sources"][place])
-        self._stand_at(*(from_saved(saved, found, step) for saved in (state, state.get("unskipped", state))))
+        position, unskipped = (from_saved(saved, found, step) for saved in (state, state.get("unskipped", state)))
+        # The entries of data.skip_steps name samples in the order that the run had, through all of its phases.
+        same_length = self._timeline.at(step).seq_len + 1 == position.window
+        has_entries = bool(self._skipped and same_length and self.itinerary.changes_after(position))
+        self._choose_order(reshuffles(state) and has_entries)
+        rows = [{} if place is None else {"window": position.window} | state["sources"][place] for place in found]
+        self._stand_at(position, unskipped, rows)
         self._warn_of_changes(state)
+
+    def reshuffle_each_length(self) -> None:
+        """From here on, it gives the samples that a run with a position of version 3 or earlier was given."""
+        unskipped = self.itinerary.unskipped_at(self.position.step)
+        self._choose_order(reshuffled=True)
+        self._stand_at(self.position, unskipped, [{}] * len(self.sources))
 
     def _restore_stream(self, source: OpenSource, saved: dict[str, Any]) -> None:
         if isinstance(source.samples, Conversations):
@@ -284,9 +317,18 @@ class Blend:
             chat = old.chat if isinstance(old, Stream) else None
             source.samples = Stream(old.name, old.fingerprint, old.text, data, seed, saved.get("stream"), chat)
 
-    def _stand_at(self, position: Position, unskipped: Position) -> None:
-        self.position, self._has_skipped = position, position != unskipped
-        self.itinerary.start_from(unskipped)
+    def _stand_at(self, position: Position, unskipped: Position, saved: Sequence[Mapping[str, Any]]) -> None:
+        """`saved` has each source's entry in the checkpoint."""
+        self.position, self._has_skipped, itinerary = position, position != unskipped, self.itinerary
+        itinerary.start_from(unskipped)
+        entries = [position, *itinerary.entries_after(position)] if self.conversations else []
+        for index, (source, row) in enumerate(zip(self.sources, saved, strict=True)):
+            if isinstance(source.samples, Packed):
+                stretches = None if itinerary.reshuffles else itinerary.stretches(index)
+                source.samples.plan(stretches, row, position.offset(index))
+            elif isinstance(source.samples, Conversations):
+                stretches = None if itinerary.reshuffles else [Stretch(at.window, at.taken[index]) for at in entries]
+                source.samples.plan(stretches, row, _own_seed(self._seed, source.seed_index))
 
     def _warn_of_changes(self, state: dict[str, Any]) -> None:
         exact = all(isinstance(source.samples, Stream) for source in self.sources)
@@ -294,16 +336,21 @@ class Blend:
         for key, before in state["order"].items():
             if (now := self._order.get(key, before)) != before:
                 logger.warning(f"{key} was {before} and is now {now}: {effect}.")
-        position = self.position
-        planned = self.itinerary.entering(position, self.itinerary.timeline.at(position.step))
-        if planned.quotas != position.quotas:
+        position, plan = self.position, self._timeline.at(self.position.step)
+        if tuple(quotas_of(plan.weights)) != position.quotas:
             logger.warning("The weights of data.sources have changed. Each source goes on from where it was.")
-        for source, before, now in zip(self.sources, position.taken, planned.taken, strict=True):
-            if before != now:
-                logger.warning(
-                    f"training.seq_len was {position.window - 1}, so {source.name} is split into other windows. It "
-                    "goes on after as many tokens as before; if it is shuffled, some of this epoch's will come twice."
-                )
+        begun = [source for source, taken in zip(self.sources, position.taken, strict=True) if taken and source.corpus]
+        if begun and plan.seq_len + 1 != position.window:
+            logger.warning(
+                f"training.seq_len was {position.window - 1}. What this epoch has left of "
+                f"{', '.join(source.name for source in begun)} is split into other windows. It has no token twice."
+            )
+        if self.itinerary.reshuffles and self._config.data.shuffle and any(source.corpus for source in self.sources):
+            logger.warning(
+                "This run was begun by an earlier release, in whose order data.skip_steps names samples. So it keeps "
+                "that order, in which a new seq_len repeats some tokens of an epoch. If the run is past all of those "
+                "steps, remove data.skip_steps: they stay skipped, and no token comes twice."
+            )
 
 
 def _own_seed(seed: int, index: int) -> int:

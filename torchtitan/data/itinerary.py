@@ -1,6 +1,7 @@
 """Which samples of which sources each step takes, through phases and past skipped steps. It reads no data."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan.data.epochs import Stretch
 from torchtitan.data.mixture import drawn_after, next_sources, quotas_of
 from torchtitan.layout.timeline import StepPlan, Timeline
 
@@ -26,6 +28,12 @@ class Position:
     drawn: tuple[int, ...]  # samples since the weights last changed, with those passed over
     taken: tuple[int, ...]  # the index of the next sample
     tokens: tuple[int, ...]  # trained on
+    shifts: tuple[int, ...]  # in a windowed source, sample i begins at the offset i * window + shift
+    passed: tuple[int, ...]  # tokens of no skipped step that a run which skips some left out at a change of length
+
+    def offset(self, source: int) -> int:
+        """Returns where a windowed source stands in its `TokenOrder`."""
+        return self.taken[source] * self.window + self.shifts[source]
 
 
 class Draw(NamedTuple):
@@ -41,25 +49,61 @@ class _Gap(NamedTuple):
 
     window: int
     indices: list[range]  # for each source
+    shifts: tuple[int, ...]
+
+    def offsets(self, source: int) -> range:
+        own, shift = self.indices[source], self.shifts[source]
+        return range(own.start * self.window + shift, own.stop * self.window + shift)
 
 
 class Itinerary:
-    def __init__(self, timeline: Timeline, skipped: Sequence[range], windowed: Sequence[bool]) -> None:
-        """`windowed` sources number their samples anew for each length; the others go on counting."""
-        self.timeline, self._skipped, self._windowed = timeline, skipped, windowed
+    def __init__(
+        self, timeline: Timeline, skipped: Sequence[range], windowed: Sequence[bool], reshuffles: bool = False
+    ) -> None:
+        """`windowed` sources number their samples anew for each length; the others go on counting.
+
+        With `reshuffles`, each length has an order of its own, as in the positions of versions 1 to 3.
+        """
+        self.timeline, self._skipped, self._windowed, self.reshuffles = timeline, skipped, windowed, reshuffles
         self._quotas = {plan: tuple(quotas_of(plan.weights)) for plan in timeline.phases}
         first, zeros = timeline.phases[0], (0,) * len(windowed)
-        self.beginning = Position(0, first.seq_len + 1, self._quotas[first], zeros, zeros, zeros)
+        self.beginning = Position(0, first.seq_len + 1, self._quotas[first], zeros, zeros, zeros, zeros, zeros)
         self.start_from(self.beginning)
 
     def start_from(self, unskipped: Position) -> None:
         """`unskipped` is where a run that skips nothing stands. It says which samples a later step's number means."""
         self._origin, self._gaps = unskipped, list[_Gap]()
+        self._entries: dict[int, Position] = {}  # where it stands as each new length begins, by the phase's first step
+        for plan in self.changes_after(unskipped):
+            unskipped = self._entering(self._without_skipping(unskipped, plan.first_step - 1), plan)
+            self._entries[plan.first_step] = unskipped
+        unskipped = self._origin
         for span in self._skipped:
             unskipped = self._without_skipping(unskipped, span.start - 1)
             for plan, last in self.timeline.stretches(unskipped.step, span[-1]):
-                before, unskipped = self.entering(unskipped, plan), self._without_skipping(unskipped, last)
-                self._gaps.append(_Gap(before.window, list(map(range, before.taken, unskipped.taken))))
+                before, unskipped = self._entering(unskipped, plan), self._without_skipping(unskipped, last)
+                self._gaps.append(_Gap(before.window, list(map(range, before.taken, unskipped.taken)), before.shifts))
+
+    def changes_after(self, position: Position) -> list[StepPlan]:
+        """Returns the later phases that begin another length. A resume may make the present phase one of them."""
+        plans = [plan for plan, _ in self.timeline.stretches(position.step, _END_OF_TIME)]
+        windows = [position.window, *(plan.seq_len + 1 for plan in plans)]
+        return [plan for plan, (old, new) in zip(plans, itertools.pairwise(windows), strict=True) if old != new]
+
+    def stretches(self, source: int) -> list[Stretch]:
+        """Returns a windowed source's offsets in a run that skips nothing, up to its last phase with a weight."""
+        plans = [plan for plan, _ in self.timeline.stretches(self._origin.step, _END_OF_TIME) if plan.weights[source]]
+        if not plans:
+            return []
+        entries = (entry for first, entry in self._entries.items() if first <= plans[-1].first_step)
+        return [Stretch(each.window, each.offset(source)) for each in (self._origin, *entries)]
+
+    def entries_after(self, position: Position) -> list[Position]:
+        """Returns where this run stands as each later length begins."""
+        entries = []
+        for plan in self.changes_after(position):
+            entries.append(position := self.entering(self.after(position, plan.first_step - 1), plan))
+        return entries
 
     def unskipped_at(self, step: int) -> Position:
         return self._without_skipping(self._origin, step)
@@ -68,7 +112,7 @@ class Itinerary:
         """The step at which a run that skips nothing takes that sample. None if its phase ends before it does."""
         position = self._origin
         for plan, last in self.timeline.stretches(position.step, _END_OF_TIME):
-            position = self.entering(position, plan)
+            position = self._entering(position, plan)
             # In a stream, skipping a shorter sample in its place would leave the rest of this one in.
             covers = position.window == window if self._windowed[source] else position.window >= window
             suits = plan.weights[source] and covers
@@ -82,19 +126,54 @@ class Itinerary:
                 position = self._without_skipping(position, last)
         return None
 
+    def unskipped_steps(self, source: int, offsets: range) -> list[int]:
+        """Returns the steps at which a run that skips nothing takes those tokens of a windowed source."""
+        steps, entries = [], [self._origin, *self._entries.values()]
+        for entry, later in itertools.zip_longest(entries, entries[1:]):
+            stop = min(offsets.stop, later.offset(source)) if later else offsets.stop
+            for index in _samples_with(range(max(offsets.start, entry.offset(source)), stop), entry, source):
+                steps.append(self.unskipped_step(source, index, entry.window))
+        return [step for step in steps if step]
+
     def _taken(self, position: Position, source: int, step: int) -> int:
         return self._without_skipping(position, step).taken[source]
 
     def entering(self, position: Position, plan: StepPlan) -> Position:
-        """With that phase's weights and length. A source that is split anew goes on after as many tokens."""
+        """With that phase's weights and length. Its samples are those of a run that skips nothing."""
+        entered = self._entering(position, plan)
+        if entered.window == position.window or self.reshuffles:
+            return entered
+        unskipped, taken = self._entries[plan.first_step], list(entered.taken)
+        for source in itertools.compress(itertools.count(), self._windowed):
+            ahead = entered.offset(source) - unskipped.offset(source)
+            taken[source] = unskipped.taken[source] + max(0, -(-ahead // entered.window))
+        return self._with_passed(entered, replace(entered, taken=tuple(taken), shifts=unskipped.shifts))
+
+    def _with_passed(self, before: Position, after: Position) -> Position:
+        """Counts the tokens between two positions of one length that are neither trained on nor skipped."""
+        if self.reshuffles:
+            return after
+        passed = list(after.passed)
+        for source in itertools.compress(itertools.count(), self._windowed):
+            start, stop = before.offset(source), after.offset(source)
+            trained = (after.tokens[source] - before.tokens[source]) // (after.window - 1) * after.window
+            if left_out := stop - start - trained:
+                skipped = (gap.offsets(source) for gap in self._gaps)
+                passed[source] += left_out - sum(len(_shared(own, range(start, stop))) for own in skipped)
+        return replace(after, passed=tuple(passed))
+
+    def _entering(self, position: Position, plan: StepPlan) -> Position:
+        """A source that is split anew goes on from the same offset."""
         quotas, window = self._quotas[plan], plan.seq_len + 1
         if quotas != position.quotas:
             position = replace(position, quotas=quotas, drawn=(0,) * len(quotas))
-        if window != position.window:
-            pairs = zip(position.taken, self._windowed, strict=True)
-            taken = tuple(-(-index * position.window // window) if windowed else index for index, windowed in pairs)
-            position = replace(position, window=window, taken=taken)
-        return position
+        if window == position.window:
+            return position
+        taken, shifts = list(position.taken), [0] * len(quotas)
+        for source in itertools.compress(itertools.count(), self._windowed):
+            taken[source], shift = numbered(position.offset(source), window)
+            shifts[source] = 0 if self.reshuffles else shift
+        return replace(position, window=window, taken=tuple(taken), shifts=tuple(shifts))
 
     def draw(self, position: Position) -> Draw:
         """The step after `position`."""
@@ -107,11 +186,12 @@ class Itinerary:
             for source in np.flatnonzero(counts).tolist():
                 slots, first = np.flatnonzero(sources == source), position.taken[source]
                 indices[slots] = np.arange(first, first + len(slots))
-                for gap in self._passed_over(source, range(first, first + len(slots)), position.window):
+                for gap in self._passed_over(source, range(first, first + len(slots)), position):
                     kept[slots[gap.start - first : gap.stop - first]] = False
             parts.append((sources[kept], indices[kept]))
             trained = np.bincount(sources[kept], minlength=len(counts))
-            position, wanted = _moved(position, counts.tolist(), trained.tolist()), wanted - int(kept.sum())
+            position = self._with_passed(position, _moved(position, counts.tolist(), trained.tolist()))
+            wanted -= int(kept.sum())
         sources, indices = map(np.concatenate, zip(*parts, strict=True))
         return Draw(sources, indices, replace(position, step=position.step + 1))
 
@@ -123,31 +203,52 @@ class Itinerary:
                 counts = _counts(position, wanted)
                 spans = (range(first, first + count) for first, count in zip(position.taken, counts, strict=True))
                 trained = [
-                    len(span) - sum(map(len, self._passed_over(source, span, position.window)))
+                    len(span) - sum(map(len, self._passed_over(source, span, position)))
                     for source, span in enumerate(spans)
                 ]
-                position, wanted = _moved(position, counts, trained), wanted - sum(trained)
+                position = self._with_passed(position, _moved(position, counts, trained))
+                wanted -= sum(trained)
             position = replace(position, step=last)
         return position
 
     def tokens_passed_over(self, source: int, indices: range) -> int:
         """Among these samples of a stream. Each counts with the length of the step that it was meant for."""
         spans = ((gap.indices[source], gap.window) for gap in self._gaps)
-        return sum(len(range(max(own.start, indices.start), min(own.stop, indices.stop))) * n for own, n in spans)
+        return sum(len(_shared(own, indices)) * n for own, n in spans)
 
     def _without_skipping(self, position: Position, step: int) -> Position:
         for plan, last in self.timeline.stretches(position.step, step):
-            position = self.entering(position, plan)
+            position = self._entering(position, plan)
             counts = _counts(position, (last - position.step) * plan.global_batch_size)
             position = replace(_moved(position, counts, counts), step=last)
         return position
 
-    def _passed_over(self, source: int, indices: range, window: int) -> Iterator[range]:
+    def _passed_over(self, source: int, indices: range, position: Position) -> Iterator[range]:
+        """Yields those of the samples that hold a token of a skipped step, each once."""
         for gap in self._gaps:
             own = gap.indices[source]
-            shared = range(max(own.start, indices.start), min(own.stop, indices.stop))
-            if shared and (gap.window == window or not self._windowed[source]):
+            if self._windowed[source]:
+                if self.reshuffles and gap.window != position.window:
+                    continue
+                own = _samples_with(gap.offsets(source), position, source)
+            if shared := _shared(own, indices):
                 yield shared
+                indices = range(shared.stop, indices.stop)
+
+
+def numbered(offset: int, window: int) -> tuple[int, int]:
+    """Returns the index of the sample that begins at that offset, and its shift."""
+    index = -(-offset // window)
+    return index, offset - index * window
+
+
+def _shared(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def _samples_with(offsets: range, position: Position, source: int) -> range:
+    shift, window = position.shifts[source], position.window
+    return range((offsets.start - shift) // window, -((shift - offsets.stop) // window)) if offsets else range(0)
 
 
 def _counts(position: Position, samples: int) -> list[int]:

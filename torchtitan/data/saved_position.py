@@ -4,15 +4,17 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchtitan.data.itinerary import Position
+from torchtitan.data.itinerary import Position, numbered
 from torchtitan.data.names import OLD_FILES
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError
 
 # Version 1 has a fingerprint only of all sources together. Versions 1 and 2 may count in the files of `old_files.py`.
-FORMAT_VERSION = 3
+# Versions 1 to 3 shuffle each length by itself, so their epochs have one pool of windows.
+FORMAT_VERSION = 4
 _MAX_GUESSES = 100_000
 _COUNTS = ("quota", "drawn", "taken", "tokens")
+_RARE_COUNTS = ("shift", "passed")  # left out where they are 0
 
 
 class SavedData(NamedTuple):
@@ -41,6 +43,11 @@ class SavedData(NamedTuple):
         return not sources or any(each.get("name") == name and not each.get("conversations") for each in sources)
 
 
+def reshuffles(state: dict[str, Any]) -> bool:
+    """Whether the run that saved it gave each length an order of its own."""
+    return state.get("format_version", 1) < 4 or state.get("reshuffles", False)
+
+
 def joint_fingerprint(each: Sequence[str]) -> str:
     return each[0] if len(each) == 1 else digest_of(*each)
 
@@ -48,6 +55,8 @@ def joint_fingerprint(each: Sequence[str]) -> str:
 def as_saved(position: Position) -> dict[str, Any]:
     rows = zip(position.quotas, position.drawn, position.taken, position.tokens, strict=True)
     sources = [dict(zip(_COUNTS, row, strict=True)) for row in rows]
+    for source, *counts in zip(sources, position.shifts, position.passed, strict=True):
+        source |= {name: count for name, count in zip(_RARE_COUNTS, counts, strict=True) if count}
     return {"step": position.step, "window": position.window, "sources": sources}
 
 
@@ -55,9 +64,10 @@ def from_saved(saved: dict[str, Any], places: Sequence[int | None], step: int) -
     """`places` is the result of `matches`."""
     rows = [dict.fromkeys(_COUNTS, 0) if place is None else saved["sources"][place] for place in places]
     quotas, drawn, taken, tokens = (tuple(row[name] for row in rows) for name in _COUNTS)
+    shifts, passed = (tuple(row.get(name, 0) for row in rows) for name in _RARE_COUNTS)
     if [place for place in places if place is not None] != [*range(len(saved["sources"]))]:
         drawn = (0,) * len(rows)  # the turns were those of another list
-    return Position(step, saved["window"], quotas, drawn, taken, tokens)
+    return Position(step, saved["window"], quotas, drawn, taken, tokens, shifts, passed)
 
 
 def with_returning(
@@ -70,8 +80,9 @@ def with_returning(
     for (_, own), place, is_windowed in zip(sources, matches(state, sources, fingerprint), windowed, strict=True):
         if place is None and (old := next((each for each in dropped if each["fingerprint"] == own), None)):
             dropped.remove(old)
-            taken = -(-old["taken"] * old["window"] // state["window"]) if is_windowed else old["taken"]
-            returning.append(old | {"quota": 0, "drawn": 0, "taken": taken})
+            offset = old["taken"] * old["window"] + old.get("shift", 0)
+            taken, shift = numbered(offset, state["window"]) if is_windowed else (old["taken"], 0)
+            returning.append(old | {"quota": 0, "drawn": 0, "taken": taken, "shift": shift})
     state = state | {"sources": state["sources"] + returning, "dropped": dropped}
     if unskipped := state.get("unskipped"):
         state["unskipped"] = unskipped | {"sources": unskipped["sources"] + returning}

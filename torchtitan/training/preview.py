@@ -16,7 +16,7 @@ from torchtitan.data.blend import Blend, open_blend
 from torchtitan.data.itinerary import Draw, runs
 from torchtitan.data.names import training_sources
 from torchtitan.data.samples import Packed
-from torchtitan.data.saved_position import SavedData, from_saved, matches
+from torchtitan.data.saved_position import SavedData, from_saved, matches, reshuffles
 from torchtitan.data.streaming.supply import alone
 from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.token_file import Origin
@@ -88,6 +88,8 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     blend = open_blend(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
     if done or saved:
         blend.restore(saved.state if saved else None, done, saved.fingerprint if saved else None)
+    if later and (ahead := later.checkpoint.state.progress) and ahead.data and reshuffles(ahead.data):
+        blend.reshuffle_each_length()
     if later:
         _check_arrival(blend, recipe.config, later, step)
 
@@ -100,7 +102,7 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
         if source in streams:
             origins = streamed.origins.get(slot, [])
         else:
-            origins = blend.indexed(source, draw.after.window).origins(index)
+            origins = blend.indexed(source, draw.after).origins(index)
         sample_of = functools.partial(ShownSample, blend.sources[source].name, ids, documents=origins)
         if source in blend.masked:
             counted = (~windows.masked[slot]).tolist()
@@ -130,14 +132,17 @@ def _parts(ids: list[int], counted: list[bool], tokenizer: Tokenizer) -> list[tu
 
 
 def _spread(blend: Blend, draw: Draw, slot: int) -> list[Spread]:
-    source, index, window = int(draw.sources[slot]), int(draw.indices[slot]), draw.after.window
-    if source in blend.streams or not isinstance(packed := blend.indexed(source, window), Packed):
+    source, index, itinerary = int(draw.sources[slot]), int(draw.indices[slot]), blend.itinerary
+    if source in blend.streams or not isinstance(packed := blend.indexed(source, draw.after), Packed):
         return []
-    found = []
-    for origin in packed.origins(index):
-        parts = packed.samples_with(origin, index)
-        steps = {blend.itinerary.unskipped_step(source, part, window) for part in parts if len(parts) <= MOST_PARTS}
-        found.append(Spread(origin, len(parts), sorted(filter(None, steps))))
+    found, window = [], draw.after.window
+    for origin in dict.fromkeys(packed.origins(index)):
+        count, parts = packed.find(origin, index, MOST_PARTS)
+        if itinerary.reshuffles:
+            steps = [itinerary.unskipped_step(source, part.start // window, window) for part in parts]
+        else:
+            steps = [step for part in parts for step in itinerary.unskipped_steps(source, part)]
+        found.append(Spread(origin, count, sorted(set(filter(None, steps)))))
     return found
 
 
@@ -183,8 +188,13 @@ def _check_arrival(blend: Blend, config: Config, later: Start, step: int) -> Non
     if progress.dataset != blend.fingerprint:
         raise InputError(f"Step {step:,} was trained on other data than the file names now. Ask with that run's file.")
     named = [(source.name, source.samples.fingerprint) for source in blend.sources]
-    reached = from_saved(progress.data, matches(progress.data, named, blend.fingerprint), progress.step)
-    if blend.itinerary.after(blend.position, progress.step).taken != reached.taken:
+    places = matches(progress.data, named, blend.fingerprint)
+    reached = from_saved(progress.data, places, progress.step)
+    expected = blend.itinerary.after(blend.position, progress.step)
+    epochs = [None if place is None else progress.data["sources"][place].get("epoch") for place in places]
+    if expected.taken != reached.taken or epochs != [
+        blend.epoch_state(index, expected).get("epoch") for index in range(len(places))
+    ]:
         raise InputError(
             f"The run changed its batch size, length or mixture between steps {blend.position.step:,} and "
             f"{progress.step:,}, and the checkpoint of that change is gone, so the samples of step {step:,} cannot be "
