@@ -42,7 +42,7 @@ def test_more_padding_changes_no_loss_count_or_gradient(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [{"tp": 2, "cp": 2}, {"pp": 2, "shard": 2, "local": 1}], ids=case_id)
+@pytest.mark.parametrize("layout", [{"tp": 2, "cp": 2}, {"pp": 2, "shard": 2, "batch": 4}], ids=case_id)
 def test_no_layout_changes_that(job, layout):
     config = tiny(**job | layout, seq_len=120)
     (reference,) = run_ranks(1, "cpu", trace, one_process(config))
