@@ -168,6 +168,13 @@ def test_reads_like_the_clean_file(tmp_path, name):
     assert read(saved(tmp_path, name, SAME[name])) == TEXTS
 
 
+def test_an_absent_answer_is_an_empty_record_as_a_null_one_is(tmp_path):
+    question = {"instruction": "Say it.", "input": ""}
+    records = [question, question | {"output": None}, question | {"output": "Yes."}]
+    pieces = Documents(saved(tmp_path, "a.json", json.dumps(records)), Reading(), FileCursor())
+    assert [bool(piece.text) for piece in pieces] == [False, False, True]
+
+
 @pytest.mark.parametrize("name", [*SAME, "a.txt", "a.txt.gz"])
 def test_goes_on_from_every_cursor(tmp_path, name):
     text = "Seven or\r\neight words, with a café. ".encode() * 3

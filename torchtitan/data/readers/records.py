@@ -101,7 +101,7 @@ def missing_column(names: Iterable[str], field: str) -> Malformed:
             "data.messages_field to the field that holds its list"
         )
     if words & _LISTS_OF_TURNS or (words & _QUESTIONS and words & _ANSWERS) or words & _ONLY_IN_CONVERSATIONS:
-        return Malformed(
+        return MissingText(
             f"there is no {field!r} column, and no conversation in {found}. Name a question and its answer 'prompt' "
             "and 'completion', or set data.messages_field to a column that holds lists of messages"
         )
