@@ -39,6 +39,11 @@ def lost_bytes(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> int:
     return 0 if sizes is None else max(0, len(text.encode()) - sum(map(sizes.__getitem__, ids)))
 
 
+def describe_loss(lost: int, size: int, conversations: bool) -> str:
+    whose = "answers'" if conversations else "text's"
+    return f"The tokenizer has lost {lost:,} of the {whose} {size:,} bytes ({lost / size:.2%})."
+
+
 def _token_sizes(tokenizer: Tokenizer) -> list[int] | None:
     """None for a tokenizer that keeps all text, which so pays nothing for the count."""
     if tokenizer not in _sizes:

@@ -18,6 +18,7 @@ TIKTOKEN = "tokenizer.model"
 MAX_PIECE, MAX_RUN = 400_000, 25_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1},}}|(?<!\s)\s{{{MAX_RUN + 1},}}")
 _RUN = re.compile(r"\S++|\s++")
+_NAME = re.compile(r"<\|[a-z0-9_]+\|>")  # as that of each special token is
 
 
 def special_tokens(llama31: bool = False) -> list[str]:
@@ -47,12 +48,18 @@ class Tiktoken(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         encoded: list[list[int]] = [[] for _ in texts]
         for ids, text in zip(encoded, texts, strict=True):
-            for piece in _pieces(text):
-                if "<|" in piece:  # as the name of each special token begins
-                    ids += self._encoding.encode(piece, allowed_special=set(self.spelled), disallowed_special=())
-                else:
-                    ids += self._encoding.encode_ordinary(piece)
+            start = 0
+            for name in _NAME.finditer(text) if "<|" in text else ():
+                if name[0] in self.spelled:
+                    self._add_ordinary(text[start : name.start()], ids)
+                    ids.append(self.spelled[name[0]])
+                    start = name.end()
+            self._add_ordinary(text[start:], ids)
         return encoded
+
+    def _add_ordinary(self, text: str, ids: list[int]) -> None:
+        for piece in _pieces(text):
+            ids += self._encoding.encode_ordinary(piece)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoding.decode(list(ids))

@@ -37,6 +37,7 @@ from torchtitan.text_files import read_small_text
 from torchtitan.tokenizer.base import TEMPLATES, Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, spelled_in_messages, template_digest
 from torchtitan.tokenizer.chat.templates import template_files
+from torchtitan.tokenizer.lost_text import describe_loss
 from torchtitan.tokenizer.rule import TextRule
 
 FORMAT_VERSION: Final = 4
@@ -97,10 +98,7 @@ class _Batch(NamedTuple):
 def lost_text(manifests: Sequence[TokenManifest]) -> str | None:
     """Returns a sentence on the text that their tokenizer has lost, if it has lost any."""
     size, lost = sum(each.text_bytes for each in manifests), sum(each.lost_bytes for each in manifests)
-    if not lost:
-        return None
-    whose = "answers'" if manifests[0].conversations else "text's"
-    return f"The tokenizer has lost {lost:,} of the {whose} {size:,} bytes ({lost / size:.2%})."
+    return describe_loss(lost, size, manifests[0].conversations) if lost else None
 
 
 def read_manifest(folder: Path) -> TokenManifest:
