@@ -29,6 +29,7 @@ from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.tokenizer.rule import FIRST_RULE
+from torchtitan.tokenizer.tiktoken_file import MAX_PIECE
 
 TEXTS = [f"the list<fim> of {number}</s> is returned" for number in range(12)]
 GPT2_EOT = 50256
@@ -91,6 +92,14 @@ def test_plain_text_with_no_separator_is_refused(text, tmp_path, path):
         first_window(bare, text, tmp_path / "out", data__streaming=path == "stream")
     assert not [*tmp_path.glob("out/**/tokens.*")]
     assert first_window(bare.with_rule(FIRST_RULE), text, tmp_path / "cache", data__streaming=path == "stream")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+@pytest.mark.parametrize("inside", [1, 9])
+def test_a_long_text_is_not_cut_inside_a_name(tmp_path, name, inside):
+    long = ("the list " * MAX_PIECE)[: MAX_PIECE - inside] + "<|eot_id|> of"
+    (tmp_path / name).write_text(long if name == "a.txt" else json.dumps({"text": long}))
+    assert prepare([str(tmp_path / name)], "text", tokenizer(), tmp_path / "out").spelled_ids == [2009]
 
 
 def test_a_job_takes_the_rule_of_its_checkpoint_or_its_token_folders(ours, text, tmp_path, log):
@@ -191,6 +200,8 @@ def test_lost_text_is_counted(tmp_path, log):
     check_tokenizer([corpus], lossy, tiny(), lenient=False)
     assert "loses white space" in log.text and "lost 6 of the text's 12 bytes (50.00%)" in log.text
     assert bytes_per_token_byte(corpus, lossy) == 2
+    first_window(lossy, tmp_path / "a.jsonl", tmp_path, data__streaming=True)
+    assert "has read: The tokenizer has lost 6 of the text's 12 bytes" in log.text
     (tmp_path / "b.jsonl").write_text(json.dumps({"messages": said("user", "a b", "assistant", "c d e")}))
     manifest = prepare([str(tmp_path / "b.jsonl")], "text", with_template(lossy, "chatml"), tmp_path / "chats")
     assert (manifest.lost_bytes, manifest.text_bytes) == (2, 5)

@@ -30,6 +30,7 @@ _ZSTD_WINDOW, _ZSTD_INPUT = 2**31, 2**13  # that of `zstd --long=31`; few enough
 # The last space between two words, before which the usual tokenizers split anyway.
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _GAP_WITHIN = 1000
+_OPEN_NAME, _LONGEST_NAME = re.compile(r"<[^<>\s]*\Z"), 64
 _BLANK_LINES = re.compile(r"\A\s*\n")
 # Positions of versions 1 to 3 count each piece of a streamed or split text file as a document of its own.
 OLD_PIECE = 2**13
@@ -61,6 +62,7 @@ class Reading(NamedTuple):
     apart: bool = False  # whether each piece of a plain text file is a document of its own
     tail_share: float = 0.0  # of a long plain text file, which is left out
     only_tail: bool = False  # whether the rest is left out instead
+    whole_names: bool = False  # whether a piece never ends inside a name such as `<|eot_id|>`
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -77,6 +79,9 @@ class Reading(NamedTuple):
             and (gap := _LAST_GAP.match(text, max(start, end - _GAP_WITHIN), end))
         ):
             return gap.end()
+        if self.whole_names and end < len(text):
+            name = _OPEN_NAME.search(text, max(start + 1, end - _LONGEST_NAME), end)
+            return name.start() if name else end
         return end
 
 

@@ -44,6 +44,8 @@ class Block(NamedTuple):
     answers: Sequence[list[tuple[int, int]]] = ()  # of each conversation: where each answer ends, and its tokens
     goes_on: bool = False  # whether its last document continues in the reader's next block
     passed_over: bool = False  # whether it is of one of `Text.passed_over`
+    text_bytes: int = 0  # as in `Encoded`
+    lost_bytes: int = 0
 
 
 class Failure(NamedTuple):
@@ -147,6 +149,7 @@ class Readers:
             end = Cursor(at.epoch + 1)
         goes_on = bool(pieces) and not pieces[-1].closes
         block = Block(reader, lengths, end, _answers(encoded), goes_on, shard in text.passed_over)
+        block = block._replace(text_bytes=encoded.text_bytes, lost_bytes=encoded.lost_bytes)
         return Tokenised(block, marked.tobytes(), shard, read.records)
 
 

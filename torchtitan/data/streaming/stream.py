@@ -8,11 +8,14 @@ from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.chat.schedule import PackedSchedule
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.streaming.deal import Deal
+from torchtitan.data.streaming.readers import Block
 from torchtitan.data.streaming.schedule import Position, Schedule, Shuffle
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError
+from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
+from torchtitan.tokenizer.lost_text import describe_loss
 
 READERS = 64  # one for each node of 512 GPUs, and as many as one process keeps open
 
@@ -42,6 +45,17 @@ class Stream:
         self.schedule = kind(name, text.sizes, Deal(order, readers), Shuffle(order, data.shuffle_buffer), position)
         # After the tokens that were trained on, while the schedule is a step ahead. The caller moves it on.
         self.position = self.schedule.position
+        self._text_bytes = self._lost_bytes = 0  # of the blocks that this launch has read
+
+    def add(self, block: Block) -> None:
+        """Schedules a reader's next block. The text that the tokenizer has lost is logged whenever it doubles."""
+        self.schedule.add(block)
+        before = self._lost_bytes
+        self._text_bytes += block.text_bytes
+        self._lost_bytes += block.lost_bytes
+        if self._lost_bytes.bit_length() > before.bit_length():
+            said = describe_loss(self._lost_bytes, self._text_bytes, conversations=self.chat is not None)
+            logger.warning(f"{self.name}, as far as this launch has read: {said}")
 
     @property
     def description(self) -> str:

@@ -136,7 +136,7 @@ class Supply:
             self._request({index: count}, stalled=True)
             for item in self._round(self._producer.collect(_ROUND_SECONDS)):
                 if isinstance(item, Block):
-                    self._streams[item.reader[0]].schedule.add(item)
+                    self._streams[item.reader[0]].add(item)
                 elif isinstance(item, Failure):
                     self._streams[item.reader[0]].schedule.fail(item.reader[1], item.error)
 

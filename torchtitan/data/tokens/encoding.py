@@ -45,7 +45,8 @@ class Unfit(InputError):
 
 def reading_for(tokenizer: Tokenizer, field: str, messages: str = MESSAGES) -> Reading:
     """Splits long texts at places where that changes no token."""
-    return Reading(field, MAX_PIECE, between_words=not tokenizer.cuts_long_texts, messages=messages)
+    between_words, whole_names = not tokenizer.cuts_long_texts, bool(tokenizer.spelled)
+    return Reading(field, MAX_PIECE, between_words, messages=messages, whole_names=whole_names)
 
 
 def check_for_text(tokenizer: Tokenizer, conversations: bool) -> None:
