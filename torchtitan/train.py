@@ -78,8 +78,8 @@ def run_attempt(attempt: "Attempt") -> None:
             if attempt.saves_only:
                 return save_snapshot(world, config, attempt)
             changes = world.merge(changes)  # a node that has just joined knows of none
-            regroups = train(world, replace(config, changes), attempt=attempt, restart=leave_for_next_attempt)
-    sys.exit(REGROUP if regroups else 0)
+            ended = train(world, replace(config, changes), attempt=attempt, restart=leave_for_next_attempt)
+    sys.exit(REGROUP if ended.regroups else 0)
 
 
 def print_estimate(flags: Sequence[str], ranks: int) -> None:

@@ -7,18 +7,18 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT
 from torchtitan.config.keys import replace
-from torchtitan.config.loading import load_config
-from torchtitan.observe import dump_folder
+from torchtitan.config.loading import load_config, to_toml
+from torchtitan.observe import record
 from torchtitan.observe.dump_folder import DumpFolder
 
 
 @given(st.lists(st.integers(0, 40), max_size=4), st.integers(0, 40))
 def test_the_last_row_and_a_cut_one_are_found_whatever_their_length(tmp_path_factory, lengths, cut):
-    folder, rows = tmp_path_factory.mktemp("run"), [{"x": "x" * length} for length in lengths]
+    folder, rows = tmp_path_factory.mktemp("run"), [{"step": 1, "x": "x" * length} for length in lengths]
     whole = "".join(json.dumps(row) + "\n" for row in rows)
     (folder / "metrics.jsonl").write_text(whole + ('{"x": "' + "x" * 40)[:cut])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dump_folder, "_BLOCK_BYTES", 8)
+        patch.setattr(record, "_BLOCK_BYTES", 8)
         dump = DumpFolder(str(folder))
         dump.begin("", resumed=True)
         assert dump.last_row() == (rows[-1] if rows else {})
@@ -36,8 +36,6 @@ def test_a_row_of_many_sources_survives_a_resume(tmp_path):
 
 def test_a_configuration_that_an_older_version_saved_is_still_the_same_job(tmp_path):
     saved = shutil.copy(ROOT / "tests" / "stored" / "v1" / "run" / "config.toml", tmp_path)
-    config, dump = load_config([f"--job.config_file={saved}"]), DumpFolder(str(tmp_path))
-    reseeded = replace(config, {"debug.seed": 12345})
-    assert dump.held(config, seed_drawn=False) and dump.held(reseeded, seed_drawn=True)
-    assert not dump.held(reseeded, seed_drawn=False)
-    assert not dump.held(replace(config, {"optimizer.lr": 0.5}), seed_drawn=True)
+    config, earlier = load_config([f"--job.config_file={saved}"]), record.Record(tmp_path)
+    assert earlier.changes(to_toml(config)) == {}
+    assert earlier.changes(to_toml(replace(config, {"optimizer.lr": 0.5}))) == {"optimizer.lr": config.optimizer.lr}

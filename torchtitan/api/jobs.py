@@ -1,7 +1,6 @@
 """Configures and runs a job from Python."""
 
 import gc
-import json
 import os
 import time
 from collections.abc import Mapping
@@ -18,7 +17,6 @@ from torchtitan.runtime.console import console_forgiven
 from torchtitan.runtime.log import logger, start_logging
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.runtime.place import Place
-from torchtitan.text_files import user_path
 
 _ORIGIN = "make_config"
 
@@ -39,6 +37,9 @@ def make_config(
 
 def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
     """Trains, and returns the rows of `metrics.jsonl` in order of their steps (on rank 0; elsewhere none).
+
+    A job that has finished already trains nothing. It returns that run's rows if the settings are the same, and no
+    rows if they would give another curve.
 
     With `ranks` above 1 it starts that many local processes, which import the calling script again: call it under
     `if __name__ == "__main__"`. Otherwise it trains in this process, alone or as one of torchrun's ranks.
@@ -83,12 +84,8 @@ def _train(world: Any, config: Config, began: float) -> list[dict[str, Any]]:
 
     with console_forgiven():
         start_logging(world.rank)
-        train(world, config, began)
-    metrics = user_path(config.job.dump_folder) / "metrics.jsonl"
-    if world.rank or not metrics.is_file():
-        return []
-    rows = {row["step"]: row for row in map(json.loads, metrics.read_text().splitlines())}
-    return [rows[step] for step in sorted(rows)]
+        record = train(world, config, began).record
+    return record.curve() if record and world.rank == 0 else []
 
 
 def _plain(value: Any) -> Any:

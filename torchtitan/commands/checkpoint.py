@@ -27,9 +27,13 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(actions, "import", import_)
     parser.add_argument("source", metavar="SRC", help="a Hugging Face folder or hub id, or a folder in Meta's format")
     parser.add_argument("destination", metavar="DST", help="a new folder, such as imported/step-0")
+    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
     parser = add_command(actions, "export", export)
     parser.add_argument("source", metavar="SRC", help="a step-N folder")
-    parser.add_argument("destination", metavar="DST", help="a new or empty folder, or an earlier export")
+    parser.add_argument(
+        "destination", metavar="DST", help="a new or empty folder, or an export of the same run or model"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the export of another model")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as stored")
     parser = add_command(actions, "average", average)
     parser.add_argument("sources", nargs="+", metavar="SRC", help="checkpoints of one model, of any layout or format")
@@ -82,7 +86,7 @@ def _convert(convert: Callable[..., None], config: Config, arguments: argparse.N
 
     start_logging(0)
     with join_world("cpu", config.comm) as world:
-        convert(world, config, arguments.source, arguments.destination, *options)
+        convert(world, config, arguments.source, arguments.destination, *options, overwrite=arguments.overwrite)
     print(f"Wrote {arguments.destination}.")
     return 0
 

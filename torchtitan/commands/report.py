@@ -3,20 +3,26 @@
 import argparse
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command
 from torchtitan.errors import InputError, RunError
-from torchtitan.observe.outputs import is_wrong_path
+from torchtitan.observe.outputs import is_wrong_path, write_whole
+from torchtitan.observe.record import LOG, RUN_INFO
+from torchtitan.observe.report.held_out import held_out_labels
 from torchtitan.observe.report.history import History, number, read_history
 from torchtitan.observe.report.spikes import find_spikes
 from torchtitan.text_files import user_path
+
+_SIZES = ("parameters", "active_parameters", "flops_per_token")
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "report", report, takes_flags=False)
     parser.add_argument("folders", nargs="+", metavar="DUMP_FOLDER")
     parser.add_argument("--output", metavar="FILE", help="default: report.html in the first folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that is no report of these runs")
     parser.add_argument("--json", action="store_true")
 
 
@@ -26,22 +32,39 @@ def report(arguments: argparse.Namespace) -> int:
 
     from torchtitan.observe.report.page import page
 
-    first = runs[0].folder
-    output = user_path(arguments.output or (first if first.is_dir() else first.parent) / "report.html")
-    if output.suffix in (".jsonl", ".toml"):
+    output = user_path(arguments.output or runs[0].default_page)
+    if output.suffix in (".jsonl", ".toml") or output.name in (LOG, RUN_INFO):
         raise InputError(f"--output {output} could overwrite a run's own file. Use a name that ends in .html.")
-    html = page(runs)
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(html, encoding="utf-8", errors="backslashreplace")
+        if not arguments.overwrite:
+            _check_replaceable(output, runs)
+        write_whole(output, page(runs).encode(errors="backslashreplace"))
     except OSError as error:
         kind = InputError if is_wrong_path(error) else RunError
         raise kind(f"Cannot write {output}: {error.strerror}. Name another file with --output.") from None
     if arguments.json:
-        print(json.dumps({"output": str(output), "runs": [_summary(run) for run in runs]}))
+        summaries = [
+            _summary(run) | {"held_out": labels} for run, labels in zip(runs, held_out_labels(runs), strict=True)
+        ]
+        print(json.dumps({"output": str(output), "runs": summaries}))
     else:
         print(f"Wrote {output}")
     return 0
+
+
+def _check_replaceable(output: Path, runs: list[History]) -> None:
+    from torchtitan.observe.report.page import mark_of, runs_in
+
+    if not (output.is_file() and output.stat().st_size):
+        return
+    reported = runs_in(output)
+    if reported is None:
+        lost = "a file that is no report"
+    elif reported & set(map(mark_of, runs)) or (not reported and output.resolve() == runs[0].default_page.resolve()):
+        return
+    else:
+        lost = "a report of other runs"
+    raise InputError(f"{output} is {lost}. Name another file with --output, or add --overwrite to replace it.")
 
 
 def _summary(run: History) -> dict[str, Any]:
@@ -59,5 +82,6 @@ def _summary(run: History) -> dict[str, Any]:
         "scores": run.scores.latest(),
         "losses": curve("loss"),
         "val_losses": curve("val_loss"),
+        **(run.info.model_dump(include={"run_id", *_SIZES}) if run.info else {}),
         "spikes": [spike._asdict() for spike in find_spikes(run)],
     }

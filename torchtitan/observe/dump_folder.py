@@ -1,55 +1,95 @@
-"""The files that describe a run: `config.toml`, `metrics.jsonl`, `recoveries.jsonl`, and its W&B id."""
+"""Writes a run's record in its dump folder, and sets an earlier run's record aside."""
 
 import contextlib
 import fcntl
+import glob
 import itertools
 import json
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from torchtitan.config.keys import flatten
-from torchtitan.config.loading import load_config
-from torchtitan.config.schema import Config
-from torchtitan.errors import InputError
-from torchtitan.observe.outputs import Output, RecordFile, write_whole
-from torchtitan.observe.report.history import MAX_ROW_LENGTH, RECOVERIES
+from torchtitan.errors import InputError, RunError
+from torchtitan.observe.log_file import LogFile, is_console
+from torchtitan.observe.outputs import Output, RecordFile, is_wrong_path, write_whole
+from torchtitan.observe.record import (
+    CONFIG,
+    CONFIG_HEADER,
+    FILES,
+    LOG,
+    METRICS,
+    RECOVERIES,
+    RUN_INFO,
+    Record,
+    Row,
+    records_in,
+    settings_in,
+)
+from torchtitan.observe.undo import Undo
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_path
 
-_HEADER = "# The resolved configuration of the run in this folder. Running it repeats the job.\n"
 _RUN_ID = ".wandb_run_id"
-_BLOCK_BYTES = 2**16
+_ROWS_AT_ONCE, _HOLDER_BYTES = 256, 1024
+_CONFIG_COPY = "job.save_config_file"
+_PROFILE_FOLDERS = ("profiling.save_traces_folder", "profiling.save_memory_snapshot_folder")
 
 
 class DumpFolder:
     def __init__(self, location: str) -> None:
         self.path = user_path(location)
-        self._metrics = self.path / "metrics.jsonl"
-        self._output = Output(f"config.toml and metrics.jsonl in {self.path}")
-        self._rows = RecordFile(self._metrics, self._output)
+        self.undo = Undo()
+        self._output = Output(f"config.toml, metrics.jsonl and log.txt in {self.path}")
+        self._rows, self._log = RecordFile(self.path / METRICS, self._output), LogFile()
         self._unwritten: dict[str, bytes] = {}
+        self._has_begun = False
 
     @contextlib.contextmanager
     def claimed(self, job: str = "") -> Iterator[None]:
-        """Keeps a second job out. The system drops the lock when its process dies, however that happens.
+        """Keeps a second job out, and collects the log. The system drops the lock when its process dies.
 
         A job that has a name takes the lock over from its own earlier rank 0, whose node may be frozen or cut off.
         """
         with contextlib.ExitStack() as stack:
+            new_folders = Undo()
+            new_folders.before_making(self.path)
+            stack.callback(new_folders.run)
             with self._opening():
                 self.path.mkdir(parents=True, exist_ok=True)
-                lock, holder = self.path / ".lock", f"process {os.getpid()} on {socket.gethostname()}"
-                if job and lock.is_file() and lock.read_bytes().endswith(job.encode()):
-                    lock.unlink()
-                self._lock(stack.enter_context(lock.open("a+")), f"{holder}, of job {job}" if job else holder)
+                stack.enter_context(self._locked(job))
             stack.callback(self._catch_up)
+            stack.enter_context(self._log.listening())
             yield
 
-    def _lock(self, lock: IO[str], holder: str) -> None:
+    @contextlib.contextmanager
+    def _locked(self, job: str) -> Iterator[None]:
+        path, holder = self.path / ".lock", f"process {os.getpid()} on {socket.gethostname()}"
+        if job and path.is_file() and path.read_bytes().endswith(job.encode()):
+            path.unlink()
+        while True:
+            left_behind = path.is_file()
+            with path.open("a+") as lock:
+                self._lock(lock)
+                if not _is_at(lock, path):  # its holder removed it between our opening and locking it
+                    continue
+                last_holder = os.pread(lock.fileno(), _HOLDER_BYTES, 0)
+                with self._output.writing():
+                    _rewrite(lock, (f"{holder}, of job {job}" if job else holder).encode())
+                try:
+                    yield
+                finally:
+                    with contextlib.suppress(OSError):
+                        if left_behind and not self._has_begun:
+                            _rewrite(lock, last_holder)
+                        elif _is_at(lock, path):
+                            path.unlink()
+                return
+
+    def _lock(self, lock: IO[str]) -> None:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
         except (BlockingIOError, PermissionError):
@@ -60,46 +100,94 @@ class DumpFolder:
             ) from None
         except OSError as error:
             logger.warning(f"Cannot lock {self.path} ({error.strerror}), so a second job there would go unseen.")
-        lock.truncate(0)
-        os.write(lock.fileno(), holder.encode())
 
     def _opening(self) -> contextlib.AbstractContextManager[None]:
         return self._output.opening(f"Cannot write to job.dump_folder = {str(self.path)!r}")
 
     def saved_config(self) -> str | None:
-        """That of the run before, if there was one here."""
-        with contextlib.suppress(OSError, ValueError):
-            file = self.path / "config.toml"
-            if file.is_file() and (text := file.read_text(encoding="utf-8")).startswith(_HEADER):
-                return text.removeprefix(_HEADER)
-        return None
+        """The configuration of the current run here, if there is one."""
+        return Record(self.path).config_toml
 
-    def held(self, config: Config, seed_drawn: bool) -> bool:
-        """Whether the previous run here was this job. It compares values, since an older version wrote fewer keys."""
-        free = ("job.config_file", "debug.seed") if seed_drawn else ("job.config_file",)
-        with contextlib.suppress(InputError):
-            if self.saved_config() is not None:
-                before = flatten(load_config([f"--job.config_file={self.path / 'config.toml'}"]))
-                return all(value == before[name] for name, value in flatten(config).items() if name not in free)
-        return False
+    def last_row(self) -> Row:
+        return Record(self.path).last_row()
 
-    def begin(self, config_toml: str, resumed: bool) -> None:
-        """A new run moves an earlier one's files aside, and never overwrites a `config.toml` of the user's own."""
-        config = self.path / "config.toml"
+    def begin(self, config_toml: str, resumed: bool, keeps_wandb_run: bool = False) -> Record:
+        """Unless the launch has `resumed` the current run, it sets that run's record aside, and returns it there.
+
+        It also sets aside any file of the user's own that has the name of one of a run's.
+        """
+        current, settings, self._has_begun = Record(self.path), settings_in(config_toml), True
+        try:
+            aside = self._set_aside(current, settings, resumed)
+        except OSError as error:
+            kind = InputError if is_wrong_path(error) else RunError
+            raise kind(f"Cannot keep the earlier files in job.dump_folder, {self.path}: {error.strerror}.") from None
         with self._opening():
-            earlier_run = not resumed and self._metrics.exists() and self._metrics.stat().st_size > 0
-            foreign = config.exists() and self.saved_config() is None
-            if earlier_run or foreign:
-                self._set_aside([config, self._metrics, self.path / RECOVERIES] if earlier_run else [config])
-            if not resumed:
+            if not (resumed or keeps_wandb_run):
+                self.undo.before_writing(self.path / _RUN_ID)
                 (self.path / _RUN_ID).unlink(missing_ok=True)
             self._drop_partial_line()
-            self.write("config.toml", _HEADER + config_toml)
+            for name in (METRICS, RECOVERIES):
+                self.undo.before_appending(self.path / name)
+            self.write(CONFIG, CONFIG_HEADER + config_toml)
+            if not is_console(self.path / LOG):
+                self.undo.before_appending(self.path / LOG)
+                self._log.write_to(RecordFile(self.path / LOG, self._output))
+        return aside
+
+    def take_back(self) -> None:
+        """Leaves the folder as it was before `begin`, and writes nothing more."""
+        self._log.write_to(None)
+        self._rows, self._unwritten = RecordFile(self.path / METRICS, self._output), {}
+        self.undo.run()
+        self._has_begun = False
+
+    def _set_aside(self, current: Record, settings: Mapping[str, Any], resumed: bool) -> Record:
+        earlier = current.settings
+        if resumed:
+            names = [] if current.config_toml is not None else [CONFIG]
+            names += [] if current.info else [RUN_INFO, LOG]
+        else:
+            names = list(FILES)
+        if (copy := settings.get(_CONFIG_COPY)) and not (resumed and copy == earlier.get(_CONFIG_COPY)):
+            names.append(copy)
+        files = [name for name in dict.fromkeys(names) if _is_movable(self.path / name)]
+        for number in itertools.count((max(each.number or 0 for each in records_in(self.path))) + 1):
+            aside = Record(self.path, number)
+            moves = {self.path / name: aside.path(name) for name in files}
+            for profile in () if resumed else self._profiles(earlier, settings):
+                moves[profile] = profile.parent / f"earlier.{number}" / profile.name
+            if not any(map(os.path.lexists, [*moves.values(), *map(aside.path, FILES)])):
+                break
+        for path, target in moves.items():
+            self.undo.rename(path, target)
+        if files:
+            logger.info(
+                f"Kept the earlier files in {self.path} as {', '.join(aside.path(name).name for name in files)}."
+            )
+        return aside
+
+    def _profiles(self, *runs: Mapping[str, Any]) -> set[Path]:
+        """The profiles and flight records that those runs would write, and that are here."""
+        patterns = [(run.get(key), "iteration_*") for run in runs for key in _PROFILE_FOLDERS]
+        for run in runs:
+            prefix = glob.escape(str(run.get("comm.save_traces_file_prefix", "")))
+            patterns.append((run.get("comm.save_traces_folder"), f"{prefix}[0-9]*"))
+        folders = [((self.path / folder).resolve(), pattern) for folder, pattern in patterns if folder]
+        return {folder / name for folder, pattern in folders for name in glob.glob(pattern, root_dir=folder)}
+
+    def new_folder(self, name: str) -> Path:
+        """A path for a folder that no other launch has written in: that name, or that name with a number."""
+        paths = (self.path / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+        path = next(path for path in paths if not os.path.lexists(path))
+        self.undo.before_filling(path)
+        return path
 
     def write(self, name: str, text: str) -> None:
         """If there is no room now, it is written with a later row."""
         self._unwritten[name] = text.encode(errors="backslashreplace")
         with self._opening():
+            self.undo.before_writing(self.path / name)
             self._write_files()
 
     def _write_files(self) -> None:
@@ -121,45 +209,44 @@ class DumpFolder:
         self.write(_RUN_ID, run_id)
         return run_id
 
-    def _set_aside(self, files: list[Path]) -> None:
-        for number in itertools.count(1):
-            targets = {file: file.with_stem(f"{file.stem}.{number}") for file in files}
-            if not any(target.exists() for target in targets.values()):
-                break
-        moved = [file.rename(target).name for file, target in targets.items() if file.exists()]
-        logger.info(f"Kept the earlier files in {self.path} as {' and '.join(moved)}.")
-
-    def _lines_backwards(self) -> Iterator[bytes]:
-        """First comes what follows the last newline. A row of many sources is longer than a block."""
-        if not self._metrics.is_file():
-            return
-        with self._metrics.open("rb") as file:
-            position, line = file.seek(0, os.SEEK_END), b""
-            while position and len(line) <= MAX_ROW_LENGTH:
-                size = min(position, max(_BLOCK_BYTES, len(line)))
-                position = file.seek(position - size)
-                line, *whole = (file.read(size) + line).split(b"\n")
-                yield from reversed(whole)
-            yield line
-
     def _drop_partial_line(self) -> None:
         """A job that died in mid-row would otherwise spoil the next row too."""
-        if partial := next(self._lines_backwards(), b""):
-            os.truncate(self._metrics, self._metrics.stat().st_size - len(partial))
+        if partial := next(Record(self.path).lines_backwards(), b""):
+            self.undo.before_truncating(self.path / METRICS, partial)
+            os.truncate(self.path / METRICS, (self.path / METRICS).stat().st_size - len(partial))
 
-    def last_row(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError):
-            for line in self._lines_backwards():
-                with contextlib.suppress(ValueError, RecursionError):
-                    if isinstance(row := json.loads(line), dict):
-                        return row
-        return {}
+    def copy_rows(self, name: str, rows: Iterable[Row]) -> None:
+        """Appends an earlier record's metrics or recoveries."""
+        file, lines = self._rows if name == METRICS else RecordFile(self.path / name, self._output), map(_line, rows)
+        while some := b"".join(itertools.islice(lines, _ROWS_AT_ONCE)):
+            file.append(some)
+            advance()
 
-    def append_row(self, row: dict[str, Any]) -> None:
-        self._rows.append(f"{json.dumps(row)}\n".encode())
+    def append_row(self, row: Row) -> None:
+        self._rows.append(_line(row))
         with self._output.writing():
             self._write_files()
 
-    def append_recovery(self, figures: dict[str, Any]) -> None:
-        with self._output.writing(), (self.path / RECOVERIES).open("a") as file:
-            file.write(json.dumps({**figures, "format_version": 1}) + "\n")
+    def append_recovery(self, figures: Row) -> None:
+        RecordFile(self.path / RECOVERIES, self._output).append(_line({**figures, "format_version": 1}))
+
+
+def _line(row: Row) -> bytes:
+    return f"{json.dumps(row)}\n".encode()
+
+
+def _rewrite(file: IO[str], content: bytes) -> None:
+    file.truncate(0)
+    os.write(file.fileno(), content)
+
+
+def _is_at(file: IO[str], path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _is_movable(path: Path) -> bool:
+    """An empty file holds nothing to keep, and a device or the console stays where the user has put it."""
+    return path.is_file() and path.stat().st_size > 0 and not is_console(path)

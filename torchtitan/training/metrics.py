@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 
-from torchtitan.checkpoint.state import Progress
 from torchtitan.config.loading import to_toml
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
@@ -16,11 +15,11 @@ from torchtitan.observe.metrics.peak import describe_peak, peak_flops
 from torchtitan.observe.metrics.row import Report, Scored
 from torchtitan.observe.metrics.sinks import Sink, open_sinks
 from torchtitan.recipe.summary import describe
-from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.runtime.device import device_name, faster_dtype, memory_use
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.remembered import remembered
 from torchtitan.training.job import Job
+from torchtitan.training.record import OpenRecord
 from torchtitan.training.scoring import Score
 
 
@@ -30,11 +29,12 @@ class Metrics:
         job: Job,
         sinks: list[Sink],
         goodput: Goodput,
-        wandb_run_id: str | None = None,
+        identity: dict[str, str] | None = None,
         recovers: bool = False,
     ) -> None:
         config, world = job.recipe.config, job.world
-        self._job, self._sinks, self._goodput, self.wandb_run_id = job, sinks, goodput, wandb_run_id
+        self._job, self._sinks, self._goodput, self.identity = job, sinks, goodput, identity or {}
+        self.wandb_run_id = self.identity.get("wandb_run_id")
         self._every, self._last = config.metrics.log_freq, config.training.steps
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
         flops = job.recipe.flops_per_token
@@ -51,7 +51,7 @@ class Metrics:
         report = self.meter.measure(result, peaks)
         if (recipe := self._job.recipe).config.phases:
             report.further["phase"] = recipe.timeline.index_at(result.step) + 1
-        return dataclasses.replace(report, sources=self._job.feed.metrics(), wandb_run_id=self.wandb_run_id)
+        return dataclasses.replace(report, sources=self._job.feed.metrics(), identity=self.identity)
 
     def validate(self, report: Report) -> Report:
         """Scores the held-out data, and adds the result."""
@@ -88,34 +88,11 @@ def _figures(score: Score, of_average: Score | None) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def open_metrics(
-    job: Job,
-    dump: DumpFolder,
-    goodput: Goodput,
-    resumed: Progress | None,
-    seed_drawn: bool = True,
-    attempt: Attempt | None = None,
-) -> Iterator[Metrics]:
+def open_metrics(job: Job, dump: DumpFolder, goodput: Goodput, record: OpenRecord, recovers: bool) -> Iterator[Metrics]:
     config, world = job.recipe.config, job.world
-    mark = attempt.ledger.mark if attempt else None
-    last_row, saved_row, run_id = {}, (resumed and resumed.row) or {}, None
-    with world.raise_on_all_ranks():
-        if world.rank == 0:
-            before = dump.saved_config()
-            # A job that died before its first save starts again from nothing, but is still the same job.
-            continues = bool(resumed or mark) or (config.checkpoint.enable and dump.held(config, seed_drawn))
-            dump.begin(to_toml(config), continues)
-            last_row = dump.last_row()
-            if before and last_row.get("step", 0) < saved_row.get("step", 0):  # a snapshot has no whole row
-                dump.append_row(saved_row)
-            if config.job.save_config_file:
-                dump.write(config.job.save_config_file, config.model_dump_json(indent=2))
-            if config.metrics.enable_wandb:
-                run_id = dump.wandb_run_id(saved_row.get("wandb_run_id"))
-    last_seen = world.broadcast(last_row).get("seconds", {})
-    goodput.carry_over(saved_row.get("seconds", {}), mark.seconds if mark else last_seen)
-    with open_sinks(config.metrics, dump, world, config.model_dump(), run_id) as sinks:
-        yield Metrics(job, sinks, goodput, run_id, attempt is not None)
+    wandb_run_id = record.identity.get("wandb_run_id") if world.rank == 0 else None
+    with open_sinks(config.metrics, dump, world, config.model_dump(), record.tensorboard, wandb_run_id) as sinks:
+        yield Metrics(job, sinks, goodput, record.identity, recovers)
 
 
 def announce(job: Job) -> None:

@@ -3,12 +3,14 @@
 import contextlib
 import gc
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torchtitan.config.schema import Config
 from torchtitan.kernels.arena import use_arena
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.profiling.profiler import Profiler
+from torchtitan.observe.record import Record
 from torchtitan.recipe.resolve import with_tokenizer_at_hand
 from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.resilience.watchdog import Restart, Watchdog
@@ -19,6 +21,7 @@ from torchtitan.runtime.world import World
 from torchtitan.training.loop import run_steps
 from torchtitan.training.metrics import announce, open_metrics
 from torchtitan.training.out_of_memory import out_of_memory_explained
+from torchtitan.training.record import open_record, record_of_finished
 from torchtitan.training.recovery import account_for_recovery, begin_job
 from torchtitan.training.saving import open_checkpoints
 from torchtitan.training.seed import write_seed_checkpoint
@@ -27,17 +30,19 @@ from torchtitan.training.start import set_aside_later
 from torchtitan.training.supervisor import Supervisor
 
 
+class Ended(NamedTuple):
+    regroups: bool = False  # the job is to go on with other nodes
+    record: Record | None = None  # the one that holds the curve of this configuration, on rank 0
+
+
 def train(
     world: World,
     config: Config,
     began: float | None = None,
     attempt: Attempt | None = None,
     restart: Restart | None = None,
-) -> bool:
-    """Returns whether the job is to go on with other nodes.
-
-    `attempt` comes from a launcher that keeps snapshots. Without `restart`, the caller has to handle `StartAgain`.
-    """
+) -> Ended:
+    """`attempt` comes from a launcher that keeps snapshots. Without `restart`, the caller must handle `StartAgain`."""
     goodput, dump = Goodput(attempt.began if attempt else began), DumpFolder(config.job.dump_folder)
     config = with_tokenizer_at_hand(config)
     with contextlib.ExitStack() as stack:
@@ -49,21 +54,23 @@ def train(
                 if config.checkpoint.create_seed_checkpoint:
                     write_seed_checkpoint(config)
         if config.checkpoint.create_seed_checkpoint:
-            return False
+            return Ended()
 
-        job, start, progress, restored = begun = begin_job(config, world, attempt)
+        job, start, _, restored = begun = begin_job(config, world, attempt)
         if not (restored and restored.ranks == world.size):
             announce(job)
-        resumed = progress if start and start.step is not None else None
         stop = stack.enter_context(StopRequest(lambda: goodput.kind).listening())
-        metrics = stack.enter_context(open_metrics(job, dump, goodput, resumed, config.debug.seed is None, attempt))
         if job.step.done >= job.recipe.config.training.steps:
             budget = "training.total_tokens" if config.training.total_tokens else "training.steps"
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise {budget} to go on.")
-            return False
-        with world.raise_on_all_ranks():
-            profiler = stack.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
+            return Ended(record=record_of_finished(begun, dump))
+        # The logs open last, so that few refusals have anything to take back, and close last, after any save.
+        logs = stack.enter_context(contextlib.ExitStack())
         checkpoints = stack.enter_context(open_checkpoints(job, start))
+        record = logs.enter_context(open_record(begun, dump, goodput, config.debug.seed is None, attempt))
+        with world.raise_on_all_ranks():
+            profiler = logs.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
+        metrics = logs.enter_context(open_metrics(job, dump, goodput, record, attempt is not None))
         set_aside_later(config, start, world)
         snapshots = stack.enter_context(open_snapshots(job, attempt, restored, checkpoints, goodput))
         stack.enter_context(_scheduled_garbage_collection())
@@ -75,7 +82,7 @@ def train(
             account_for_recovery(begun, attempt, goodput, dump)
         supervisor = Supervisor(job, metrics, checkpoints, profiler, goodput, stop, watchdog, snapshots)
         with watchdog.explaining():
-            return run_steps(job, metrics, supervisor)
+            return Ended(run_steps(job, metrics, supervisor), Record(dump.path))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -10,11 +11,14 @@ from pathlib import Path
 import torch
 
 from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, reported_as
-from torchtitan.checkpoint.interop.export import Export, foreign_contents
+from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes, to_document
 from torchtitan.checkpoint.interop.hints import Hints, generation_document, hints_for, token_fields, with_ends_of_turns
+from torchtitan.checkpoint.interop.replacing import check_only_an_export, check_same_model
 from torchtitan.checkpoint.native.commit import Save, save_alone
+from torchtitan.checkpoint.native.manifest import MANIFEST, read_manifest
+from torchtitan.checkpoint.native.store import owner_of
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import read_whole, weight_shapes
@@ -23,21 +27,27 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.models.shape import ModelShape
+from torchtitan.observe.undo import Undo
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.text_files import user_path
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import is_packaged
-from torchtitan.tokenizer.settings import HF_CONFIG, HF_FILES, document_in
+from torchtitan.tokenizer.settings import HF_CONFIG, document_in
 
 _USUAL_LENGTH = 2048
 
 
 def plan_export(
-    shape: ModelShape, tokenizer: Tokenizer | None, hints: Hints, seq_len: int | None, dtype: str | None
+    shape: ModelShape,
+    tokenizer: Tokenizer | None,
+    hints: Hints,
+    seq_len: int | None,
+    dtype: str | None,
+    named: bool = False,
 ) -> Export:
-    """`seq_len` is what the model was last trained on."""
+    """`seq_len` is what the model was last trained on. `named` says that the user chose the tokenizer."""
     architecture = architecture_for(shape)
     assert isinstance(shape, DecoderShape)
     if shape.moe_n_experts and shape.moe_bias_update_rate and not architecture.expert_bias:
@@ -47,6 +57,13 @@ def plan_export(
         )
     if tokenizer is None or tokenizer.needed_rows > shape.vocab_size:
         logger.warning("The export will have no tokenizer: none is known that fits. Name one as model.tokenizer_path.")
+        tokenizer = None
+    # A run on token files stores the packaged tokenizer if it names none, and may have trained every row.
+    elif shape.vocab_size > 2 * tokenizer.vocab_size and is_packaged(tokenizer) and not named:
+        logger.warning(
+            f"The export will have no tokenizer: the packaged one has {tokenizer.vocab_size:,} tokens for "
+            f"{shape.vocab_size:,} rows. Name the one that the model was trained with as model.tokenizer_path."
+        )
         tokenizer = None
     forced = architecture.tokenizer_class
     if tokenizer and forced and forced not in tokenizer.files.get(HF_CONFIG, ""):
@@ -68,32 +85,30 @@ def plan_export(
 
 def _padding(tokenizer: Tokenizer | None, rows: int) -> range:
     """The rows that stand for no token."""
-    if tokenizer is None:
-        return range(0)
-    # A run on token files stores the packaged tokenizer if it names none, and may have trained every row.
-    if rows > 2 * tokenizer.vocab_size and is_packaged(tokenizer):
-        logger.warning(
-            f"The export has the packaged tokenizer, with {tokenizer.vocab_size:,} tokens for {rows:,} rows, and any "
-            "row can be sampled. If the model was trained on another's tokens, name it as model.tokenizer_path."
-        )
-        return range(0)
-    return range(tokenizer.vocab_size, rows)
+    return range(tokenizer.vocab_size, rows) if tokenizer else range(0)
 
 
-def export_checkpoint(world: World, config: Config, source: str, destination: str, dtype: str | None) -> None:
-    """The folder appears whole or not at all. It may replace an earlier export, and nothing else."""
+def export_checkpoint(
+    world: World, config: Config, source: str, destination: str, dtype: str | None, overwrite: bool = False
+) -> None:
+    """It appears whole or not at all. It may replace this run's or model's export, or any with `overwrite`."""
     if "://" in destination:
         raise InputError(f"An export goes to a disk, and {destination} is a URL. Export, then copy the folder.")
     target = user_path(destination).resolve()
-    _check_replaceable(target)
+    check_only_an_export(target)
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
     hints, seq_len = hints_for(opened.state, tokenizer), opened.state.trained_length
     hints = with_ends_of_turns(hints, tokenizer) if config.data.chat_template else hints
-    export = plan_export(shape, tokenizer, hints, seq_len, dtype)
+    export = plan_export(shape, tokenizer, hints, seq_len, dtype, named=bool(config.model.tokenizer_path))
     check_weights(weight_shapes(opened.tensors), export.shape, source, f"a {shape.family} of its sizes")
     export.check(opened.tensors)
+    run_id = ((opened.state.progress and opened.state.progress.row) or {}).get("run_id")
+    if not overwrite:
+        check_same_model(target, export, opened.tensors, run_id)
 
+    made = Undo()
+    made.before_making(target.parent)
     with reported_as(InputError, f"Cannot write to {target.parent}"):
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.partial-", dir=target.parent))
@@ -101,8 +116,8 @@ def export_checkpoint(world: World, config: Config, source: str, destination: st
         with reported_as(RunError, f"Could not write {target}"):
             draft = LocalFolder(str(scratch / "new"))
             draft.path.mkdir()
-            export.write(opened.tensors, draft.writing)
-            _check_replaceable(target)
+            export.write(opened.tensors, draft.writing, run_id)
+            check_only_an_export(target)
             if target.exists():
                 target.rename(scratch / "old")
             draft.move_to(LocalFolder(str(target)))
@@ -110,21 +125,12 @@ def export_checkpoint(world: World, config: Config, source: str, destination: st
         if (scratch / "old").exists() and not target.exists():
             (scratch / "old").rename(target)
         shutil.rmtree(scratch, ignore_errors=True)
+        made.run()
 
 
-def _check_replaceable(target: Path) -> None:
-    with reported_as(InputError, f"Cannot export to {target}"):
-        others = foreign_contents(target, HF_FILES) if target.exists() else []
-        if os.path.ismount(target) or target == Path.cwd():
-            raise InputError(f"{target} is a mount point or the current folder. Export to a new folder inside it.")
-    if others:
-        more = f" and {len(others) - 1} more" * (len(others) > 1)
-        raise InputError(f"{target} holds {others[0]}{more}, which no export wrote. Choose a new or empty folder.")
-
-
-def import_checkpoint(world: World, config: Config, source: str, destination: str) -> None:
+def import_checkpoint(world: World, config: Config, source: str, destination: str, overwrite: bool = False) -> None:
     """Each tensor keeps its dtype, so that an export gives the same bits back."""
-    folder = new_folder(destination)
+    folder = new_folder(destination, overwrite)
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
     if family_of(shape).handwritten:
@@ -136,20 +142,38 @@ def import_checkpoint(world: World, config: Config, source: str, destination: st
     save_weights(folder, state, tensors)
 
 
-def new_folder(destination: str) -> Folder:
+def new_folder(destination: str, overwrite: bool = False) -> Folder:
+    """With `overwrite`, it may hold a checkpoint, but no file that the checkpoint's manifest does not list."""
     folder = open_folder(destination if "://" in destination else os.path.realpath(os.path.expanduser(destination)))
     with reported_as(InputError, f"Cannot write to {folder}"):
-        if folder.list() or (isinstance(folder, LocalFolder) and folder.path.is_file()):
-            raise InputError(f"{destination} is not empty. Choose a new folder, such as {destination}/step-0.")
+        names = set(folder.list())
+        is_file = isinstance(folder, LocalFolder) and folder.path.is_file()
+        manifest = read_manifest(folder) if owner_of(folder) == "ours" else None
+    if is_file or (names and not (manifest and names <= {MANIFEST, *manifest.files})):
+        raise InputError(f"{destination} is not empty. Choose a new folder, such as {destination}/step-0.")
+    if manifest and not overwrite:
+        raise InputError(
+            f"{destination} is not empty: it holds a checkpoint of step {manifest.step}, which would be lost. Choose a "
+            "new folder, or add --overwrite to replace it."
+        )
     return folder
 
 
 def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """As a step 0, whole or not at all."""
-    with reported_as(InputError, f"Cannot write to {folder}"):
-        folder.begin()
+    """As a step 0, whole or not at all. A checkpoint in `folder` goes only once the new one is complete."""
+    new = type(folder)(f"{folder.location}.new-{secrets.token_hex(4)}") if folder.list() else folder
+    made = Undo()
+    if isinstance(new, LocalFolder):
+        made.before_making(new.path.parent)
     try:
-        save_alone(folder, Save(0, "weights", state), tensors)
+        with reported_as(InputError, f"Cannot write to {folder}"):
+            new.begin()
+        save_alone(new, Save(0, "weights", state), tensors)
     finally:
-        if isinstance(folder, LocalFolder):
-            shutil.rmtree(folder.draft.path, ignore_errors=True)
+        if isinstance(new, LocalFolder):
+            shutil.rmtree(new.draft.path, ignore_errors=True)
+        made.run()
+    if new is not folder:
+        with reported_as(RunError, f"Could not move {new} to {folder}"):
+            folder.remove()
+            new.move_to(folder)

@@ -1,14 +1,15 @@
 """Writes stored weights as a Hugging Face folder, with one tensor or one expert's matrix in memory at a time."""
 
+import functools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
 from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION
 from torchtitan.checkpoint.interop.hf_files import DTYPES, INDEX, WEIGHTS
@@ -21,7 +22,8 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.spec import EMBEDDING, EXPERT_BIAS
 
 SHARD_BYTES = 4 * 10**9
-_MARK = "torchtitan_export"  # in each file's header, with the version of this layout
+# Each file's header has the version of this layout, the id of the run, and a digest of each of the other files.
+MARK, RUN_MARK, FILES_MARK = "torchtitan_export", "torchtitan_run", "torchtitan_files"
 
 Writing = Callable[[str], AbstractContextManager[Any]]
 
@@ -69,15 +71,11 @@ class Export:
                     "model.moe.bias_update_rate = 0 has none."
                 )
 
-    def write(self, source: TensorSource, writing: Writing) -> None:
+    def write(self, source: TensorSource, writing: Writing, run_id: str | None = None) -> None:
         """`writing` opens a new file of the folder by name."""
         self.check(source)
         shards = list(_shards(self._entries(source)))
         files = {f"model-{n:05}-of-{len(shards):05}.safetensors": entries for n, entries in enumerate(shards, 1)}
-        for file, entries in files.items():
-            with writing(file if len(files) > 1 else WEIGHTS) as stream:
-                _write_shard(source, entries, stream)
-
         dtype = str(self.dtype or source.dtypes[EMBEDDING]).removeprefix("torch.")
         documents = {CONFIG: {**self.config, "dtype": dtype, "torch_dtype": dtype}, GENERATION: self.generation}
         if len(files) > 1:
@@ -85,9 +83,20 @@ class Export:
             total = sum(entry.size for entries in shards for entry in entries)
             documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
         texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
-        for name, text in {**texts, **self.tokenizer}.items():
+        small = {name: text.encode() for name, text in {**texts, **self.tokenizer}.items()}
+        digests = json.dumps({name: xxhash.xxh3_64_hexdigest(content) for name, content in small.items()})
+        metadata = {"format": "pt", MARK: "1", FILES_MARK: digests, **({RUN_MARK: run_id} if run_id else {})}
+        for file, entries in files.items():
+            with writing(file if len(files) > 1 else WEIGHTS) as stream:
+                _write_shard(source, entries, metadata, stream)
+        for name, content in small.items():
             with writing(name) as stream:
-                stream.write(text.encode())
+                stream.write(content)
+
+    def readers(self, source: TensorSource) -> dict[str, Callable[[], torch.Tensor]]:
+        """For each tensor of the folder, a function that reads it in its stored dtype."""
+        entries = replace(self, dtype=None)._entries(source)
+        return {entry.piece.name: functools.partial(entry.read, source) for entry in entries}
 
     def _entries(self, source: TensorSource) -> Iterator[_Entry]:
         spec, architecture = self.shape.spec, self.architecture
@@ -102,11 +111,11 @@ class Export:
             yield _Entry(piece, self.dtype or source.dtypes[EMBEDDING], None)
 
 
-def _write_shard(source: TensorSource, entries: list[_Entry], stream: Any) -> None:
+def _write_shard(source: TensorSource, entries: list[_Entry], metadata: Mapping[str, str], stream: Any) -> None:
     """The library's writer wants a path and all the tensors at once; this may be a stream to an object store."""
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # which keeps each one aligned
     codes, offset = {dtype: code for code, dtype in DTYPES.items()}, 0
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", _MARK: "1"}}
+    header: dict[str, Any] = {"__metadata__": metadata}
     for entry in entries:
         span = [offset, offset := offset + entry.size]
         header[entry.piece.name] = {"dtype": codes[entry.dtype], "shape": entry.piece.shape, "data_offsets": span}
@@ -128,22 +137,3 @@ def _shards(entries: Iterator[_Entry]) -> Iterator[list[_Entry]]:
         shard.append(entry)
         size += entry.size
     yield shard
-
-
-def foreign_contents(folder: Path, tokenizer_names: tuple[str, ...]) -> list[str]:
-    """The entries of a folder that no export wrote."""
-    entries = sorted(folder.iterdir())
-    ours = {entry.name for entry in entries if entry.suffix == ".safetensors" and _is_marked(entry)}
-    if ours:
-        ours |= {CONFIG, GENERATION, INDEX, *tokenizer_names}
-    return [entry.name for entry in entries if entry.name not in ours or not entry.is_file()]
-
-
-def _is_marked(file: Path) -> bool:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(file, "pt") as tensors:
-            return _MARK in (tensors.metadata() or {})
-    except (OSError, SafetensorError):
-        return False

@@ -57,7 +57,7 @@ class Report:
     checkpoint_stall_seconds: float | None = None
     validation: Scored | None = None
     sources: dict[str, float] = field(default_factory=dict)  # tokens and epochs, by `data/<source>/<figure>`
-    wandb_run_id: str | None = None
+    identity: dict[str, str] = field(default_factory=dict)  # `run_id`, and any `wandb_run_id`
     further: dict[str, float] = field(default_factory=dict)  # other losses, the experts' loads, the layers' norms
 
     @property
@@ -75,8 +75,7 @@ class Report:
             figures |= {f"val_{name}": value for name, value in self.validation.figures.items()}
             figures |= self.validation.by_set
         finite = {name: None if value is None or not math.isfinite(value) else value for name, value in figures.items()}
-        run = {"wandb_run_id": self.wandb_run_id} if self.wandb_run_id else {}
-        return {**finite, "seconds": self.seconds, **run, "format_version": FORMAT_VERSION}
+        return {**finite, "seconds": self.seconds, **self.identity, "format_version": FORMAT_VERSION}
 
     def tags(self) -> dict[str, float]:
         """For TensorBoard and W&B, under the names that PyTorch's torchtitan uses."""

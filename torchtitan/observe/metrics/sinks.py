@@ -4,7 +4,8 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from datetime import datetime, timedelta
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from torchtitan.config.schema import Metrics
@@ -56,20 +57,24 @@ def _scores(figures: dict[str, float], rate: str = "") -> str:
 
 @contextlib.contextmanager
 def open_sinks(
-    settings: Metrics, dump: DumpFolder, world: World, config: dict[str, Any], wandb_run_id: str | None = None
+    settings: Metrics,
+    dump: DumpFolder,
+    world: World,
+    config: dict[str, Any],
+    tensorboard: Path | None,
+    wandb_run_id: str | None,
 ) -> Iterator[list[Sink]]:
     """Only rank 0 has a `wandb_run_id`, and only if it reports there."""
     colour = sys.stdout.isatty() and not settings.disable_color_printing and not os.environ.get("NO_COLOR")
     sinks: list[Sink] = [lambda report: _log(report, colour)]
-    started = world.broadcast(datetime.now().strftime("%Y%m%d-%H%M"))
     with contextlib.ExitStack() as stack:
         with world.raise_on_all_ranks():
             if world.rank == 0:
                 sinks.append(lambda report: dump.append_row(report.row()))
-            if settings.enable_tensorboard and (world.rank == 0 or settings.save_for_all_ranks):
-                folder = dump.path / settings.save_tb_folder / started
-                folder = folder / f"rank_{world.rank}" if settings.save_for_all_ranks else folder
+            if tensorboard and (world.rank == 0 or settings.save_for_all_ranks):
+                folder = tensorboard / f"rank_{world.rank}" if settings.save_for_all_ranks else tensorboard
                 sinks.append(stack.enter_context(tensorboard_sink(folder)))
             if wandb_run_id:
+                dump.undo.before_filling(dump.path / "wandb")
                 sinks.append(stack.enter_context(wandb_sink(dump.path, wandb_run_id, config)))
         yield sinks

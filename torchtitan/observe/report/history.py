@@ -8,22 +8,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-import tomli
-
 from torchtitan.errors import InputError
+from torchtitan.observe.record import (
+    CONFIG,
+    MAX_ROW_LENGTH,
+    METRICS,
+    RECOVERIES,
+    REPORT,
+    RUN_INFO,
+    read_config_text,
+    settings_in,
+)
 from torchtitan.observe.report.layer_loads import LayerLoads
 from torchtitan.observe.report.layer_norms import LayerNorms
 from torchtitan.observe.report.scores import Scores, is_score
-from torchtitan.text_files import decoded, read_small_text, user_path
+from torchtitan.observe.run_info import RunInfo, read_run_info
+from torchtitan.text_files import decoded, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
 RECIPE_SERIES = ("z_loss", "val_ema_loss", "val_bits_per_byte", "phase", "tokens")
 BALANCING_SERIES = ("aux_loss", "router_z_loss", "moe/max_load")
 READS_FORMAT = 1
-RECOVERIES = "recoveries.jsonl"
-MAX_ROW_LENGTH = 2**26  # a row has three figures for each source, named by its path
 _MAX_OTHER_LINE = 2**16
-_MAX_CONFIG_BYTES = 2**24
 
 
 @dataclass
@@ -41,6 +47,12 @@ class History:
     restarts: list[int] = field(default_factory=list)  # the first step logged after each
     recoveries: list[dict[str, Any]] = field(default_factory=list)
     unreadable: int = 0
+    info: RunInfo | None = None
+    first_row: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def default_page(self) -> Path:
+        return self.folder / REPORT if self.folder.is_dir() else _beside(self.folder, REPORT)
 
     def latest(self, name: str) -> float | None:
         """The last finite figure of that series."""
@@ -75,7 +87,7 @@ class History:
         self.scores.add(scores, len(steps))
         for name, values in self.series.items():
             values.append(number(row.get(name)))
-        self.last_row = row
+        self.first_row, self.last_row = self.first_row or row, row
 
 
 def number(value: Any) -> float:
@@ -97,14 +109,15 @@ def read_history(location: str) -> History:
     """From a dump folder, or from one of its metrics files."""
     path = user_path(location)
     try:
-        metrics = path if path.is_file() else path / "metrics.jsonl"
+        metrics = path if path.is_file() else path / METRICS
         if not metrics.is_file():
             lack = "has no metrics.jsonl" if path.is_dir() else "does not exist"
             raise InputError(f"{path} {lack}. Name a run's job.dump_folder.")
-        history = History(path, _settings(metrics.with_name(f"config{metrics.stem.removeprefix('metrics')}.toml")))
+        history = History(path, settings_in(read_config_text(_beside(metrics, CONFIG))))
+        history.info = read_run_info(_beside(metrics, RUN_INFO))
         for row in _rows_in(metrics, history):
             history.add(row)
-        recoveries = metrics.with_name(RECOVERIES).with_stem(f"recoveries{metrics.stem.removeprefix('metrics')}")
+        recoveries = _beside(metrics, RECOVERIES)
         history.recoveries += _rows_in(recoveries, history) if recoveries.is_file() else ()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -139,17 +152,7 @@ def _rows(text: IO[str], history: History) -> Iterator[dict[str, Any]]:
             history.unreadable += 1
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    """Not validated, since another version may have written them. A run without them is still plotted."""
-    try:
-        return dict(_flat(tomli.loads(read_small_text(path, "the file", _MAX_CONFIG_BYTES)), ""))
-    except (ValueError, RecursionError):
-        return {}
-
-
-def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+def _beside(metrics: Path, name: str) -> Path:
+    """The run's file of that name, which has the same number as its metrics."""
+    path = metrics.with_name(name)
+    return path.with_stem(path.stem + metrics.stem.removeprefix("metrics"))

@@ -2,13 +2,18 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from html import escape
+from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from torchtitan.observe.report.charts import chart, layers_chart, style_of
 from torchtitan.observe.report.heatmap import heatmap
+from torchtitan.observe.report.held_out import held_out_labels
 from torchtitan.observe.report.history import History, number
 from torchtitan.observe.report.spikes import find_spikes
 
@@ -38,6 +43,13 @@ _LISTED_RESTARTS = 8
 _LISTED_RECOVERIES = 200
 _RECOVERY_COSTS = ("steps_redone", "seconds_lost")
 _DRAWN_SCORES = 60
+_NOT_ONE_SET = " (on different held-out sets)"
+_DIFFERENT_SETS = (
+    "<p><strong>These validation losses are not on the same held-out set.</strong> Only those with the same letter "
+    "compare. To compare the others, score their checkpoints on one set with <code>torchtitan eval</code>.</p>"
+)
+_TITLE = b"<title>torchtitan report</title>"
+_HEAD_BYTES = 2**16
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -62,11 +74,15 @@ def page(runs: Sequence[History]) -> str:
     figures = [(title, chart(runs, name, unit)) for title, name, unit in _CHARTS]
     absent = [title.partition(",")[0].lower() for title, svg in figures if svg is None]
     figures += _logged(runs, _RECIPE_CHARTS)
+    held_out = _marks(held_out_labels(runs))
+    if any(held_out):
+        figures = [(title + _NOT_ONE_SET if title.startswith("Validation") else title, svg) for title, svg in figures]
     notes = ["A dotted vertical line is a restart. A cross at the top is a loss that was not finite."]
     notes += [f"Not logged: {', '.join(absent)}."] * bool(absent)
     notes += [f"{run.folder}: skipped {run.unreadable:,} unreadable lines." for run in runs if run.unreadable]
     parts = [
-        _summary(runs, labels),
+        _summary(runs, labels, held_out),
+        *([_DIFFERENT_SETS] if any(held_out) else []),
         '<h2>Curves</h2><div class="charts">',
         *(f"<section><h3>{title}</h3>{svg}</section>" for title, svg in figures if svg),
         f'</div><p class="note">{escape(" ".join(notes))}</p>',
@@ -77,9 +93,33 @@ def page(runs: Sequence[History]) -> str:
         "<h2>Goodput: where the time went</h2>",
         _time(runs, labels),
         *_recoveries(runs, labels),
+        *_changes(runs, labels),
         _configuration(runs, labels),
     ]
-    return _HEAD + "\n".join(parts) + "\n</body></html>\n"
+    marks = f"<!-- runs: {' '.join(map(mark_of, runs))} -->\n"
+    return _HEAD + marks + "\n".join(parts) + "\n</body></html>\n"
+
+
+def mark_of(run: History) -> str:
+    """Tells a run from any other, however far it has come and wherever its folder is."""
+    first = [run.first_row.get(name) for name in ("step", "loss", "step_seconds")]
+    return xxhash.xxh3_64_hexdigest(json.dumps(first).encode())
+
+
+def runs_in(file: Path) -> set[str] | None:
+    """The marks of the runs on a page, or None if the file is no report. An older version wrote no marks."""
+    with file.open("rb") as stream:
+        head = stream.read(_HEAD_BYTES)
+    if _TITLE not in head:
+        return None
+    marks = re.search(rb"<!-- runs: ([0-9a-f ]*)", head)
+    return set(marks[1].decode().split()) if marks else set()
+
+
+def _marks(letters: Sequence[Sequence[str]]) -> list[str]:
+    """What follows each run's loss. All are empty if every loss is on one held-out set."""
+    differ = len({letter for own in letters for letter in own}) > 1
+    return [f" (set {', then '.join(own)})" if differ and own else "" for own in letters]
 
 
 def _names(runs: Sequence[History]) -> list[str]:
@@ -108,8 +148,8 @@ def _figure(value: Any, form: str) -> str:
     return "n/a" if math.isnan(number(value)) else format(value, form)
 
 
-def _summary(runs: Sequence[History], labels: list[str]) -> str:
-    def row(run: History, label: str) -> list[str]:
+def _summary(runs: Sequence[History], labels: list[str], held_out: list[str]) -> str:
+    def row(run: History, label: str, mark: str) -> list[str]:
         last = run.last_row
         validation = run.latest("val_loss")
         steps = ", ".join(f"{step:.0f}" for step in run.restarts[-_LISTED_RESTARTS:])
@@ -117,18 +157,19 @@ def _summary(runs: Sequence[History], labels: list[str]) -> str:
         return [
             label,
             escape(str(run.settings.get("job.description", ""))),
+            _figure(run.info and run.info.parameters, ",.0f"),
             _figure(last["step"], ",.0f"),
             _figure(last.get("tokens"), ",.0f"),
             _figure(last.get("loss"), ".4f"),
-            _figure(validation, ".4f"),
+            _figure(validation, ".4f") + mark,
             _figure(last.get("mfu"), ".1%"),
             _figure(last.get("goodput"), ".1%"),
             _figure(last.get("skipped_steps"), ",.0f"),
             f"{len(run.restarts)} (before step {earlier}{steps})" if run.restarts else "0",
         ]
 
-    head = ["Run", "Description", "Step", "Tokens", "Loss", "Validation", "MFU", "Goodput", "Skipped", "Restarts"]
-    return _table(head, map(row, runs, labels))
+    head = ["Run", "Description", "Parameters", "Step", "Tokens", "Loss", "Validation"]
+    return _table([*head, "MFU", "Goodput", "Skipped", "Restarts"], map(row, runs, labels, held_out))
 
 
 def _recoveries(runs: Sequence[History], labels: Sequence[str]) -> Iterator[str]:
@@ -158,13 +199,18 @@ def _scores(runs: Sequence[History], labels: list[str]) -> list[str]:
     latest = [run.scores.latest() for run in runs]
     if not (names := [*dict.fromkeys(name for scores in latest for name in scores)]):
         return []
-    rows = [[escape(name), *(_figure(scores.get(name), ".4f") for scores in latest)] for name in names]
+    marks = {name: _marks(held_out_labels(runs, name)) for name in names}
+    rows = [
+        [escape(name), *(_figure(own.get(name), ".4f") + mark for own, mark in zip(latest, marks[name], strict=True))]
+        for name in names
+    ]
+    titles = {name: escape(name) + _NOT_ONE_SET if any(marks[name]) else escape(name) for name in names}
     drawn = sorted(names, key=lambda name: name.startswith("val/"))[:_DRAWN_SCORES]
     return [
         "<h2>Held-out sets and tasks</h2>",
         _table(["Latest score", *labels], rows),
         '<div class="charts">',
-        *(f"<section><h3>{escape(name)}</h3>{chart(runs, name)}</section>" for name in drawn),
+        *(f"<section><h3>{titles[name]}</h3>{chart(runs, name)}</section>" for name in drawn),
         "</div>",
         *[f'<p class="note">Only {_DRAWN_SCORES} of them are drawn.</p>'] * (len(names) > _DRAWN_SCORES),
     ]
@@ -230,6 +276,17 @@ def _time(runs: Sequence[History], labels: list[str]) -> str:
 
     head = ["Run", "Wall time", "", *(_key(colour) + escape(kind) for kind, colour in kinds.items())]
     return _table(head, map(row, runs, labels))
+
+
+def _changes(runs: Sequence[History], labels: list[str]) -> list[str]:
+    """The configuration is that of a run's last launch, and its earlier steps may have had other values."""
+    rows = [
+        [label, f"{launch.first_step:,}", escape(key), escape(json.dumps(value, ensure_ascii=False, default=str))]
+        for run, label in zip(runs, labels, strict=True)
+        for launch in (run.info.launches if run.info else ())
+        for key, value in launch.previous_settings.items()
+    ]
+    return ["<h2>Changed at a resume</h2>", _table(["Run", "Before step", "Key", "Was"], rows)] if rows else []
 
 
 def _configuration(runs: Sequence[History], labels: list[str]) -> str:

@@ -1,0 +1,106 @@
+"""Decides which record in a dump folder a launch continues, if any."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchtitan.observe.record import Record, Row, records_in
+
+# These keys decide how a curve is computed and where it goes, and not what it is.
+_SAME_CURVE = (
+    *("job.", "metrics.", "profiling.", "comm.", "fault_tolerance.", "checkpoint.", "data.cache_dir"),
+    *("parallelism.", "activation_checkpoint.", "compile.", "training.local_batch_size", "training.enable_cpu_offload"),
+)
+_SOURCE_OF_WEIGHTS = ("checkpoint.initial_load_", "checkpoint.exclude_from_loading")
+_SEED = "debug.seed"
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """What a checkpoint or a snapshot says of the run that saved it."""
+
+    step: int
+    row: Row  # a snapshot has only a part of one
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Lineage:
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    earlier: Record | None = None  # holds the rows before this launch's
+    in_place: bool = False  # the launch appends to the current record. Otherwise that record is set aside.
+    retries: bool = False  # the current record is of this same job, which has nothing to resume from
+
+
+def curve_changes(record: Record, config_toml: str) -> list[str]:
+    """The keys for which that configuration gives another curve than the record's."""
+    changed = record.changes(config_toml)
+    return [key for key in changed if key.startswith(_SOURCE_OF_WEIGHTS) or not key.startswith(_SAME_CURVE)]
+
+
+def own_record(folder: Path, resumed: Resumed) -> Record | None:
+    """The newest record that holds the steps up to a checkpoint."""
+    return next((record for record in records_in(folder) if _leads_to(record, resumed)), None)
+
+
+def _leads_to(record: Record, resumed: Resumed) -> bool:
+    if run_id := resumed.row.get("run_id"):
+        info = record.info
+        return info is not None and (info.run_id == run_id or resumed.step <= info.ancestors.get(run_id, -1))
+    # A checkpoint from before runs had ids is known by its row, whose timing no other run repeats.
+    logged = False
+    for row in record.rows_backwards():
+        if is_same_row(row, resumed.row):
+            return True
+        logged |= row["step"] == resumed.step
+    if record.info or (logged and "step" in resumed.row):
+        return False
+    # The job died between the save and its row.
+    own = record.settings
+    keys = [key for key in own if key in resumed.settings and not key.startswith(_SAME_CURVE)]
+    return _SEED in keys and all(own[key] == _without_none(resumed.settings[key]) for key in keys)
+
+
+def is_same_row(first: Row, second: Row) -> bool:
+    return all(first.get(name) == second.get(name) for name in ("step", "loss", "step_seconds"))
+
+
+def _without_none(value: Any) -> Any:
+    """The value as TOML stores it."""
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    return [_without_none(item) for item in value] if isinstance(value, list) else value
+
+
+def of_resume(folder: Path, config_toml: str, resumed: Resumed, done: int, rewinds: bool) -> Lineage:
+    """`done` is the step that the job goes on from, and `rewinds` says that `checkpoint.load_step` chose it."""
+    earlier = own_record(folder, resumed)
+    if earlier is None:
+        return Lineage(resumed.row["run_id"]) if resumed.row.get("run_id") and not rewinds else Lineage()
+    if earlier.last_row().get("step", 0) > done:
+        # The later rows may be replaced only by the same steps, done again after a failure.
+        new_rewind = rewinds and earlier.settings.get("checkpoint.load_step") != done
+        if earlier.number or new_rewind or curve_changes(earlier, config_toml):
+            return Lineage(earlier=earlier)
+    return _continuing(earlier)
+
+
+def of_new_start(folder: Path, config_toml: str, seed_drawn: bool, saves: bool, recovering: bool) -> Lineage:
+    """A job that died before its first save starts again from nothing, but is still the same job."""
+    current = Record(folder)
+    free = {_SEED} if seed_drawn else set()
+    if current.config_toml is None or set(curve_changes(current, config_toml)) - free:
+        return Lineage()
+    if recovering or not current.last_row():
+        return _continuing(current)
+    changed = current.changes(config_toml).keys()
+    if saves and not changed:
+        return _continuing(current)
+    return Lineage(retries=saves and changed <= free)  # another seed gives another curve
+
+
+def _continuing(record: Record) -> Lineage:
+    in_place = record.number is None
+    return Lineage(record.info.run_id, record, in_place) if record.info else Lineage(earlier=record, in_place=in_place)
