@@ -114,9 +114,7 @@ def node(monkeypatch):
     names, resolve = {"this-node": "127.0.1.1"}, socket.getaddrinfo
     interfaces = {name: [SimpleNamespace(family=socket.AF_INET, address=address)] for name, address in own.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
-    monkeypatch.setattr(
-        socket, "getaddrinfo", lambda host, *args, **kw: resolve(names.get(host, host), *args, **kw)
-    )
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *args, **kw: resolve(names.get(host, host), *args, **kw))
     monkeypatch.setattr(network, "_address_towards", lambda host: own["fabric0" if host[:3] == "198" else "lo"])
     monkeypatch.setattr(os, "environ", {})
 

@@ -29,6 +29,7 @@ from torchtitan.observe.record import (
     settings_in,
 )
 from torchtitan.observe.undo import Undo
+from torchtitan.redaction import public_values
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_path
@@ -228,7 +229,7 @@ class DumpFolder:
             self._write_files()
 
     def append_recovery(self, figures: Row) -> None:
-        RecordFile(self.path / RECOVERIES, self._output).append(_line({**figures, "format_version": 1}))
+        RecordFile(self.path / RECOVERIES, self._output).append(_line({**public_values(figures), "format_version": 1}))
 
 
 def _line(row: Row) -> bytes:

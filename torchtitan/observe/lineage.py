@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchtitan.config.public import public_settings
 from torchtitan.observe.record import Record, Row, records_in
 
 # These keys decide how a curve is computed and where it goes, and not what it is.
@@ -58,9 +59,9 @@ def _leads_to(record: Record, resumed: Resumed) -> bool:
     if record.info or (logged and "step" in resumed.row):
         return False
     # The job died between the save and its row.
-    own = record.settings
-    keys = [key for key in own if key in resumed.settings and not key.startswith(_SAME_CURVE)]
-    return _SEED in keys and all(own[key] == _without_none(resumed.settings[key]) for key in keys)
+    own, saved = record.settings, public_settings(resumed.settings)
+    keys = [key for key in own if key in saved and not key.startswith(_SAME_CURVE)]
+    return _SEED in keys and all(own[key] == _without_none(saved[key]) for key in keys)
 
 
 def is_same_row(first: Row, second: Row) -> bool:

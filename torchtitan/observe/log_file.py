@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torchtitan.errors import RunError
 from torchtitan.observe.outputs import RecordFile
+from torchtitan.redaction import without_secrets
 from torchtitan.runtime.log import logger
 
 _COLOUR = re.compile(r"\033\[\d+m")
@@ -25,7 +26,8 @@ class LogFile(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if os.getpid() == self._process:  # a forked worker would write the waiting lines a second time
-            self._waiting += f"{_COLOUR.sub('', self.format(record))}\n".encode(errors="backslashreplace")
+            line = without_secrets(_COLOUR.sub("", self.format(record)))
+            self._waiting += f"{line}\n".encode(errors="backslashreplace")
             self._write()
 
     def write_to(self, file: RecordFile | None) -> None:

@@ -13,7 +13,9 @@ from typing import Any
 import tomli
 
 from torchtitan.config.keys import KEYS
+from torchtitan.config.public import STRIPPED, public_settings
 from torchtitan.observe.run_info import RunInfo, read_run_info
+from torchtitan.redaction import public_values
 from torchtitan.text_files import read_small_text
 
 CONFIG, METRICS, RECOVERIES = "config.toml", "metrics.jsonl", "recoveries.jsonl"
@@ -57,7 +59,7 @@ class Record:
         """This run's values of the keys in which that configuration differs. An older version wrote fewer keys."""
         own, other = self.settings, settings_in(config_toml)
         values = {key: [each.get(key, _default(key)) for each in (own, other)] for key in own | other}
-        return {key: before for key, (before, now) in values.items() if before != now}
+        return {key: before for key, (before, now) in values.items() if before != now and key != STRIPPED}
 
     def lines_backwards(self) -> Iterator[bytes]:
         """The lines of the metrics, starting with whatever follows the last newline."""
@@ -111,9 +113,9 @@ def read_config_text(path: Path) -> str:
 
 
 def settings_in(config_toml: str) -> dict[str, Any]:
-    """The values by dotted key. They are not validated, since another version may have written them."""
+    """The values by dotted key, with no secret. They are not validated, since any version may have written them."""
     try:
-        return dict(_flat(tomli.loads(config_toml), ""))
+        return public_settings(dict(_flat(tomli.loads(config_toml), "")))
     except (ValueError, RecursionError):
         return {}
 
@@ -137,4 +139,4 @@ def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:
         except (ValueError, RecursionError):
             continue
         if isinstance(row, dict) and isinstance(row.get("step"), int):
-            yield row
+            yield public_values(row) if b":/" in line else row

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from torchtitan.config.loading import to_toml
+from torchtitan.config.public import public_config
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.metrics.meter import Meter, Peaks, StepResult
@@ -91,7 +92,8 @@ def _figures(score: Score, of_average: Score | None) -> dict[str, float]:
 def open_metrics(job: Job, dump: DumpFolder, goodput: Goodput, record: OpenRecord, recovers: bool) -> Iterator[Metrics]:
     config, world = job.recipe.config, job.world
     wandb_run_id = record.identity.get("wandb_run_id") if world.rank == 0 else None
-    with open_sinks(config.metrics, dump, world, config.model_dump(), record.tensorboard, wandb_run_id) as sinks:
+    settings = public_config(config).model_dump()
+    with open_sinks(config.metrics, dump, world, settings, record.tensorboard, wandb_run_id) as sinks:
         yield Metrics(job, sinks, goodput, record.identity, recovers)
 
 

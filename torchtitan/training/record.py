@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan.config.loading import to_toml
+from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.observe.dump_folder import DumpFolder
@@ -15,6 +16,7 @@ from torchtitan.observe.lineage import Lineage, Resumed, curve_changes, is_same_
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.record import FILES, METRICS, RECOVERIES, RUN_INFO, Record, Row
 from torchtitan.observe.run_info import HeldOutSet, Launch, RunInfo, installed_versions
+from torchtitan.redaction import public_values
 from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
@@ -96,10 +98,10 @@ def _begin(job: Job, dump: DumpFolder, lineage: Lineage, resumed: Resumed | None
         logger.info(f"The rows up to step {done} are copied from {source.path(METRICS)}.")
     # The job may have died between a save and its row. A snapshot has no whole row.
     if earlier and dump.last_row().get("step", 0) < saved_row.get("step", 0) <= done:
-        dump.append_row(saved_row)
+        dump.append_row(public_values(saved_row))
     dump.write(RUN_INFO, info.model_dump_json(indent=2) + "\n")
     if config.job.save_config_file:
-        dump.write(config.job.save_config_file, config.model_dump_json(indent=2))
+        dump.write(config.job.save_config_file, public_config(config).model_dump_json(indent=2))
     for folder in (config.profiling.save_traces_folder, config.profiling.save_memory_snapshot_folder):
         dump.undo.before_making(dump.path / folder)
 

@@ -33,9 +33,7 @@ class Reuse:
             lost.append(f"the trained {listed(weights)}")
         if len(weights) < len(self.forbidden):
             lost.append("the running average of the weights")
-            keep = (
-                " To keep it, leave training.ema_decay and ema_start_step as they were, and load train_state."
-            )
+            keep = " To keep it, leave training.ema_decay and ema_start_step as they were, and load train_state."
         return (
             f"This job would discard {', and '.join(lost)}, which {checkpoint} holds.{keep} To train without what is "
             f"lost, set checkpoint.reinitialize = [{wanted}]."

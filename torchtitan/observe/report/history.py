@@ -23,6 +23,7 @@ from torchtitan.observe.report.layer_loads import LayerLoads
 from torchtitan.observe.report.layer_norms import LayerNorms
 from torchtitan.observe.report.scores import Scores, is_score
 from torchtitan.observe.run_info import RunInfo, read_run_info
+from torchtitan.redaction import public_values
 from torchtitan.text_files import decoded, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
@@ -147,7 +148,7 @@ def _rows(text: IO[str], history: History) -> Iterator[dict[str, Any]]:
         except (ValueError, RecursionError):
             row = None
         if isinstance(row, dict) and number(row.get("step")) >= 0:
-            yield row
+            yield public_values(row) if ":/" in line else row
         elif line.endswith("\n") and line.strip():  # a live run may be in the middle of its last line
             history.unreadable += 1
 
