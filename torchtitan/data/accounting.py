@@ -22,7 +22,11 @@ class Accounts:
         for index, source in enumerate(self._blend.sources):
             own: dict[str, float] = {"tokens": self._blend.position.tokens[index]}
             if (epochs := self._blend.epochs(index)) is not None:
-                own |= {"epochs": epochs, "skipped_records": self._skipped(index), "lost_tokens": self._lost(index)}
+                own |= {
+                    "epochs": epochs,
+                    "skipped_records": self._skipped(index),
+                    "lost_tokens": self._blend.lost_tokens(index),
+                }
             if isinstance(source.samples, Stream) and source.samples.chat:
                 own["cut_conversations"] = source.samples.position.cut
             figures |= {f"data/{source.name}/{name}": value for name, value in own.items()}
@@ -49,7 +53,7 @@ class Accounts:
         """After each step's samples. It logs a stream's size once that is known, and each count when it doubles."""
         blend = self._blend
         for index, stream in blend.streams.items():
-            counts = self._skipped(index), self._lost(index)
+            counts = self._skipped(index), self._blend.lost_tokens(index)
             if index not in self._counted and (size := self._epoch_tokens(index)):
                 self._counted.add(index)
                 logger.info(
@@ -83,18 +87,12 @@ class Accounts:
         if isinstance(samples, Stream):
             return samples.position.unanswered, samples.position.cut
         if isinstance(samples, Conversations):
-            tally = samples.packing.tally
+            tally = samples.tally(self._blend.position.taken[index], self._blend.position.window)
             return tally.skipped, tally.cut
         return 0, 0
 
     def _skipped(self, index: int) -> int:
         return self._empty_records(index) + self._too_long(index)[0]
-
-    def _lost(self, index: int) -> int:
-        corpus = self._blend.sources[index].corpus
-        if index in self._blend.conversations:
-            return self._blend.lost_tokens(index)
-        return corpus.size % self._blend.position.window if corpus else 0
 
     def _left_out(self, index: int, when: str) -> str:
         corpus, (unanswered, cut) = self._blend.sources[index].corpus, self._too_long(index)
@@ -103,7 +101,9 @@ class Accounts:
             "empty records": self._empty_records(index),
             "conversations with no answer that fits, or with an empty turn": unanswered,
             "conversations' last turns, which do not fit a sample": cut,
-            "assistant's tokens in those" if is_chat else "tokens at its end, which fill no sample": self._lost(index),
+            "assistant's tokens in those"
+            if is_chat
+            else "tokens at its end, which fill no sample": self._blend.lost_tokens(index),
         }
         if isinstance(corpus, CorpusWithHeldOut):
             counts["tokens of held-out files"] = sum(map(len, corpus.passed_over))

@@ -1,6 +1,5 @@
 """A job's sources as one sequence of samples, and the position in it. Only a stream waits for other ranks."""
 
-import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +10,12 @@ import numpy as np
 from torchtitan.config.schema import Config
 from torchtitan.data.chat.samples import Conversations
 from torchtitan.data.contents import Contents, have_changed
+from torchtitan.data.earlier_runs import open_as_begun
 from torchtitan.data.epochs import Stretch
 from torchtitan.data.itinerary import Draw, Itinerary, Position, runs
+from torchtitan.data.kept_samples import samples_of
 from torchtitan.data.mixture import quotas_of
-from torchtitan.data.names import OLD_FILES, SourceSpec, source_names, training_sources
-from torchtitan.data.old_files import old_files_note
+from torchtitan.data.names import SourceSpec, source_names, training_sources
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.remote.listings import Listings, as_stored
 from torchtitan.data.samples import Packed, Samples, Synthetic
@@ -30,7 +30,7 @@ from torchtitan.data.saved_position import (
     reshuffles,
     with_returning,
 )
-from torchtitan.data.sources import change_of_files, open_chat, open_data
+from torchtitan.data.sources import open_chat, open_data
 from torchtitan.data.streaming.stream import Stream, stream_fingerprint
 from torchtitan.data.streaming.supply import AnyStream, Leg, Peers, Supplied, Supply
 from torchtitan.data.streaming.v1.lanes import Lanes
@@ -210,14 +210,6 @@ class Blend:
         for index, moved in streamed.positions.items():
             streams[index].position = moved
 
-    def note_epochs(self) -> None:
-        """Logs how often the whole job goes through each source whose size is known."""
-        end = self.itinerary.after(self.position, max(self.position.step, self._config.training.steps))
-        for index, source in enumerate(self.sources):
-            if source.corpus and end.taken[index]:
-                epochs = self.epochs(index, end) or 0.0
-                logger.info(f"By its last step, the job takes {epochs:.3g} epochs of {source.name}.")
-
     def epochs(self, index: int, position: Position | None = None) -> float | None:
         """Those completed so far or at `position`, or None for an endless source."""
         samples, position = self.sources[index].samples, position or self.position
@@ -325,7 +317,7 @@ class Blend:
         for index, (source, row) in enumerate(zip(self.sources, saved, strict=True)):
             if isinstance(source.samples, Packed):
                 stretches = None if itinerary.reshuffles else itinerary.stretches(index)
-                source.samples.plan(stretches, row, position.offset(index))
+                source.samples.plan(stretches, row, position.offset(index), _own_seed(self._seed, source.seed_index))
             elif isinstance(source.samples, Conversations):
                 stretches = None if itinerary.reshuffles else [Stretch(at.window, at.taken[index]) for at in entries]
                 source.samples.plan(stretches, row, _own_seed(self._seed, source.seed_index))
@@ -353,6 +345,10 @@ class Blend:
             )
 
 
+def _identify(source: OpenSource) -> tuple[str, Corpus | Text | None]:
+    return source.samples.fingerprint, source.samples.text if isinstance(source.samples, AnyStream) else source.corpus
+
+
 def _own_seed(seed: int, index: int) -> int:
     return derive_seed(seed, "source", index) if index else seed
 
@@ -372,14 +368,7 @@ def open_blend(
 
     def open_source(index: int, version_1: bool) -> OpenSource:
         spec = replace(specs[index], version_1=version_1)
-        if saved and saved.may_have_old_files and (change := change_of_files(spec, data)):
-            with contextlib.suppress(InputError):  # then these are not the files that the run began with
-                source = open_spec(index, replace(spec, listing=OLD_FILES))
-                if saved.may_know(source.samples.fingerprint):
-                    logger.warning(old_files_note(source.name, change))
-                    listings[spec.address] = OLD_FILES  # the held-out side of validation.split must follow
-                    return source
-        return open_spec(index, spec)
+        return open_as_begun(spec, data, saved, listings, lambda each: open_spec(index, each), _identify)
 
     def open_spec(index: int, spec: SourceSpec) -> OpenSource:
         own_seed = _own_seed(seed, index)
@@ -395,8 +384,7 @@ def open_blend(
             chat = None if is_known else open_chat(spec, opened, data, tokenizer)
             fingerprint = stream_fingerprint(opened, tokenizer, chat)
             return OpenSource(names[index], Stream(names[index], fingerprint, opened, data, own_seed, chat=chat), index)
-        kind = Conversations if opened.holds_conversations else Packed
-        return OpenSource(names[index], kind(opened, window, own_seed if data.shuffle else None), index)
+        return OpenSource(names[index], samples_of(opened, window, own_seed if data.shuffle else None), index)
 
     old = [bool(saved and saved.may_have_lanes(name)) for name in names]
     sources = [*map(open_source, itertools.count(), old)]

@@ -86,7 +86,7 @@ class Placement:
         """Yields the corpus's tokens that make up that piece."""
         window, count = self._pools[piece.pool]
         places, before = range(piece.start // window, -(-piece.stop // window)), self._epoch * count
-        indices = windows_for(range(before + places.start, before + places.stop), count, self._seed_of(piece.pool))
+        indices = windows_for(range(before + places.start, before + places.stop), count, self.seed_of(piece.pool))
         for place, index in zip(places, indices.tolist(), strict=True):
             start, at = self.start(piece.pool, index), place * window
             yield range(start + max(0, piece.start - at), start + min(window, piece.stop - at))
@@ -100,12 +100,12 @@ class Placement:
 
     def pieces_with(self, pool: int, tokens: range) -> Iterator[Piece]:
         (window, count), indices = self._pools[pool], self.windows_with(pool, tokens)
-        places = samples_for(indices, self._epoch, count, self._seed_of(pool)) - self._epoch * count
+        places = samples_for(indices, self._epoch, count, self.seed_of(pool)) - self._epoch * count
         for index, place in zip(indices, places.tolist(), strict=True):
             start, at = self.start(pool, index), place * window
             yield Piece(pool, at + max(0, tokens.start - start), at + min(window, tokens.stop - start))
 
-    def _seed_of(self, pool: int) -> int | None:
+    def seed_of(self, pool: int) -> int | None:
         return derive_seed(self._seed, "pool", pool) if pool and self._seed is not None else self._seed
 
 

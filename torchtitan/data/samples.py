@@ -48,7 +48,7 @@ class Packed:
                 "Add text, or lower training.seq_len."
             )
 
-    def plan(self, stretches: Sequence[Stretch] | None, saved: Mapping[str, Any], offset: int) -> None:
+    def plan(self, stretches: Sequence[Stretch] | None, saved: Mapping[str, Any], offset: int, seed: int) -> None:
         """Goes on from `offset`, where `saved` was the result of `state`. With no stretches, each length is alone."""
         if stretches is None:
             self._planned = None

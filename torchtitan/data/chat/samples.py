@@ -205,7 +205,7 @@ def _lost_with_empty_turns(corpus: Corpus) -> int:
     return sum(each.lost for each in manifests) * corpus.size // max(1, sum(each.tokens for each in manifests))
 
 
-class _Part(NamedTuple):
+class EpochPart(NamedTuple):
     """The samples of one epoch at one length."""
 
     first: int  # the index of its first sample
@@ -220,12 +220,12 @@ class _Part(NamedTuple):
             return (self.epoch * self.packing.count + index - self.first) / self.packing.count
         return self.epoch + 1 - (1 - self.done) * (1 - (index - self.first) / max(1, self.packing.count))
 
-    def followed(self, taken: int, window: int) -> "_Part":
+    def followed(self, taken: int, window: int, kind: type[Remainder] = Remainder) -> "EpochPart":
         """Returns the rest of its epoch at another length."""
-        packing = Remainder(self.packing, taken, self.epoch, self.seed, window)
+        packing = kind(self.packing, taken, self.epoch, self.seed, window)
         seed = None if self.seed is None else derive_seed(self.seed, "rest")
         earlier, done = (*self.earlier, (self.packing.window, taken)), self.epochs(self.first + taken) - self.epoch
-        return _Part(self.first + taken, self.epoch, packing, seed, earlier, done)
+        return EpochPart(self.first + taken, self.epoch, packing, seed, earlier, done)
 
 
 class Conversations:
@@ -241,14 +241,17 @@ class Conversations:
         self._whole_turns = True
         self._checked: set[int] = set()
         # The part with which each stretch begins, as far as it has been needed. With none, each length is alone.
-        self._parts, self._stretches = list[_Part](), list[Stretch]()
+        self._parts, self._stretches = list[EpochPart](), list[Stretch]()
         self._check(window)
         self.description = self._describe()
 
     def _whole(self, window: int) -> Packing:
         if window not in self._packings:
-            self._packings[window] = Packing(self.corpus, window, whole_turns=self._whole_turns)
+            self._packings[window] = self._pack_all(window)
         return self._packings[window]
+
+    def _pack_all(self, window: int) -> Packing:
+        return Packing(self.corpus, window, whole_turns=self._whole_turns)
 
     def _check(self, window: int) -> None:
         if window not in self._checked:
@@ -277,6 +280,10 @@ class Conversations:
         """Returns those of the epoch that was last read, if its present length lasts to its end."""
         return self._last_read(index, window).packing.tally.lost
 
+    def tally(self, index: int, window: int) -> Tally:
+        """Returns that of the packing that was last read."""
+        return self._last_read(index, window).packing.tally
+
     def state(self, index: int, window: int) -> dict[str, Any]:
         state: dict[str, Any] = {"whole_turns": self._whole_turns}
         if self._parts and index:
@@ -297,7 +304,7 @@ class Conversations:
             )
         self._whole_turns = whole_turns
         for window in self._packings:
-            self._packings[window] = Packing(self.corpus, window, whole_turns=whole_turns)
+            self._packings[window] = self._pack_all(window)
         self.description = self._describe()
 
     def plan(self, stretches: Sequence[Stretch] | None, saved: Mapping[str, Any], seed: int) -> None:
@@ -305,23 +312,26 @@ class Conversations:
         self._seed, self._parts, self._stretches = None if self._seed is None else seed, [], []
         if stretches is None:
             return
-        index, epoch, packings = stretches[0].start, 0, [(self._window, 0)]
+        part, ends = self._begun(stretches[0].start, saved), [each.start for each in stretches[1:]]
+        used = [each for each, end in itertools.zip_longest(stretches, ends) if end != each.start]
+        self._parts, self._stretches = [part], [Stretch(part.packing.window, part.first), *used]
+
+    def _begun(self, index: int, saved: Mapping[str, Any]) -> EpochPart:
+        epoch, packings = 0, [(self._window, 0)]
         if "epoch" in saved:
             epoch, packings = saved["epoch"]["number"], saved["epoch"]["packings"]
         elif index and (count := self._whole(saved["window"]).count):
             epoch, packings = index // count, [(saved["window"], index % count)]
         (window, taken), *later = packings
-        part = _Part(index - sum(count for _, count in packings), epoch, self._whole(window), self._seed)
+        part = EpochPart(index - sum(count for _, count in packings), epoch, self._whole(window), self._seed)
         for window, count in later:
             part, taken = part.followed(taken, window), count
-        ends = [each.start for each in stretches[1:]]
-        used = [each for each, end in itertools.zip_longest(stretches, ends) if end != each.start]
-        self._parts, self._stretches = [part], [Stretch(part.packing.window, part.first), *used]
+        return part
 
-    def _part_at(self, index: int, window: int) -> _Part:
+    def _part_at(self, index: int, window: int) -> EpochPart:
         """Returns the part that holds that sample. `window` decides only where there is no plan."""
         if not self._parts:
-            return self._rolled(_Part(0, 0, self._packings.get(window, self.packing), self._seed), index)
+            return self._rolled(EpochPart(0, 0, self._packings.get(window, self.packing), self._seed), index)
         place = max(0, bisect.bisect(self._stretches, index, key=lambda each: each.start) - 1)
         for later, start in self._stretches[len(self._parts) : place + 1]:
             self._check(later)
@@ -333,15 +343,15 @@ class Conversations:
             self._parts.append(part)
         return self._rolled(self._parts[place], index)
 
-    def _rolled(self, part: _Part, index: int) -> _Part:
+    def _rolled(self, part: EpochPart, index: int) -> EpochPart:
         """Returns the part that holds that sample if the length stays."""
         if (beyond := index - part.first - part.packing.count) < 0:
             return part
         whole = self._whole(part.packing.window)
         epochs, taken = divmod(beyond, whole.count)
-        return _Part(index - taken, part.epoch + 1 + epochs, whole, self._seed)
+        return EpochPart(index - taken, part.epoch + 1 + epochs, whole, self._seed)
 
-    def _last_read(self, index: int, window: int) -> _Part:
+    def _last_read(self, index: int, window: int) -> EpochPart:
         return self._part_at(index - 1, window)
 
     def resized(self, window: int, seed: int, shift: int = 0) -> "Conversations":

@@ -1,0 +1,64 @@
+"""What the log and the rows say of each source's tokens, epochs and losses."""
+
+import pytest
+
+from tests.chats import conversations, said, save_chats
+from tests.data.corpora import Reader, documents, on_text, save_jsonl, tokenizer, tokens_of
+from tests.helpers import tiny
+from torchtitan.data.accounting import Accounts
+from torchtitan.data.tokens.preparation import prepare
+from torchtitan.errors import InputError
+
+TEXTS = documents(40)
+SIZE = len(tokens_of(TEXTS))
+JOB = {"seq_len": 31, "batch": 4, "local": 4, "steps": 20}
+
+
+def accounts_after(count, **job):
+    reader = Reader(**job)
+    accounts = Accounts(reader.blend, tiny(**on_text(**job)))
+    accounts.note_sources()
+    for _ in range(count):
+        reader.steps(1)
+        accounts.note_streams()
+    return {name.rpartition("/")[2]: value for name, value in accounts.metrics().items()}
+
+
+@pytest.fixture
+def with_empty_records(tmp_path):
+    path = save_jsonl(tmp_path / "a.jsonl", [None, *TEXTS, " "])
+    path.write_text(path.read_text() + '{"url": "x"}\n')
+    return path
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_start_up_gives_a_corpus_its_tokens_epochs_and_losses(tmp_path, with_empty_records, log, ahead):
+    if ahead:
+        prepare([str(with_empty_records)], "text", tokenizer(), tmp_path / "tokens")
+    row = accounts_after(1, data=tmp_path / "tokens" if ahead else with_empty_records, **JOB)
+    assert (row["skipped_records"], row["lost_tokens"]) == (3, SIZE % 32) and SIZE % 32
+    assert f"has {SIZE:,} tokens. By its last step, the job takes {80 / (SIZE // 32):.3g} epochs" in log.text
+    assert f"Left out of each epoch: 3 empty records; {SIZE % 32} tokens" in log.text
+
+
+def test_a_stream_gives_the_same_as_it_goes(with_empty_records, log):
+    row = accounts_after(1, data=with_empty_records, data__streaming=True, **JOB)
+    assert (row["skipped_records"], row["lost_tokens"]) == (3, 0)
+    assert "is a stream, of which the job takes 2,480 tokens" in log.text
+    assert f"has {SIZE:,} tokens. By its last step, the job takes about {80 * 32 / SIZE:.3g} epochs" in log.text
+    assert "Left out so far: 3 empty records." in log.text
+
+
+def test_a_stream_that_loses_too_much_has_a_step_to_save_and_stays_stopped(tmp_path):
+    chats = conversations(20, turns=(1, 1)) + [said("user", "a", "assistant", "the list " * 60)] * 5
+    job = {"data": save_chats(tmp_path / "a.jsonl", chats), "data__streaming": True, "data__chat_template": "chatml"}
+    job |= {"seq_len": 99, "batch": 1, "local": 1, "data__max_lost_fraction": 0.05}
+    first = Reader(**job)
+    first.steps(1)
+    again, allowed, longer = (Reader(**job | more) for more in ({}, {"data__max_lost_fraction": 1.0}, {"seq_len": 400}))
+    for reader in (again, allowed, longer):
+        reader.blend.restore(first.state())
+    for reader in (first, again):
+        with pytest.raises(InputError, match=r"A seq_len of \d+ would do"):
+            reader.steps(1)
+    assert len(allowed.steps(30)) == len(longer.steps(30)) == 30
