@@ -35,7 +35,6 @@ class Metrics:
     ) -> None:
         config, world = job.recipe.config, job.world
         self._job, self._sinks, self._goodput, self.identity = job, sinks, goodput, identity or {}
-        self.wandb_run_id = self.identity.get("wandb_run_id")
         self._every, self._last = config.metrics.log_freq, config.training.steps
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
         flops = job.recipe.flops_per_token

@@ -43,9 +43,9 @@ class Snapshots:
     def must_regroup(self) -> bool:
         return self._job.world.rank == 0 and self._folder.regroup.exists()
 
-    def take(self, step: int, wandb_run_id: str | None) -> None:
+    def take(self, step: int, identity: dict[str, str]) -> None:
         def capture() -> tuple[Parts, Callable[[], State]]:
-            return self._checkpoints.capture({"seconds": self._goodput.seconds(), "wandb_run_id": wandb_run_id})
+            return self._checkpoints.capture({"seconds": self._goodput.seconds(), **identity})
 
         self._writer.take(step, capture)
         self._last = step

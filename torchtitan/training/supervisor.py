@@ -122,7 +122,7 @@ class Supervisor:
     def snapshot(self, step: int) -> None:
         assert self.snapshots
         with self.goodput.spent_on("saves"):
-            self.snapshots.take(step, self.metrics.wandb_run_id)
+            self.snapshots.take(step, self.metrics.identity)
 
     def finish(self, step: int, due: Due) -> None:
         self.goodput.switch("saves")
