@@ -28,12 +28,18 @@ from torchtitan.tokenizer.loading import tokenizer_from
 
 
 def average_checkpoints(
-    world: World, config: Config, sources: Sequence[str], destination: str, shares: Sequence[float] | None, ema: bool
+    world: World,
+    config: Config,
+    sources: Sequence[str],
+    destination: str,
+    shares: Sequence[float] | None,
+    ema: bool,
+    overwrite: bool = False,
 ) -> None:
     """With `ema`, each source stands for its running average. What cannot be averaged is the last source's."""
     shares = _checked(shares or [1.0] * len(sources), len(sources))
     _check_apart_from_a_run(destination)
-    folder = new_folder(destination)
+    folder = new_folder(destination, overwrite)
     opened = [open_any(source, config, world) for source in sources]
     last = opened[-1]
     for other in opened[:-1]:

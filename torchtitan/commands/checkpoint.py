@@ -38,6 +38,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(actions, "average", average)
     parser.add_argument("sources", nargs="+", metavar="SRC", help="checkpoints of one model, of any layout or format")
     parser.add_argument("--output", required=True, metavar="DST", help="a new folder, such as averaged/step-0")
+    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
     parser.add_argument("--weights", type=numbers, metavar="W,...", help="their relative shares; default: equal")
     parser.add_argument("--ema", action="store_true", help="take each one's running average in place of its weights")
 
@@ -54,7 +55,9 @@ def average(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.flags)
     note_idle_flags(arguments.flags, (), "checkpoint average", computes=False)
     start_logging(0)
-    average_checkpoints(lone_world(), config, arguments.sources, arguments.output, arguments.weights, arguments.ema)
+    average_checkpoints(
+        lone_world(), config, arguments.sources, arguments.output, arguments.weights, arguments.ema, arguments.overwrite
+    )
     print(f"Wrote {arguments.output}.")
     return 0
 

@@ -1,7 +1,9 @@
 """`torchtitan generate`."""
 
 import argparse
+import contextlib
 import json
+import os
 import secrets
 import sys
 from dataclasses import asdict
@@ -14,11 +16,13 @@ from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError, shown
 from torchtitan.inference.launch import note_idle_flags, on_ranks, rank_count
 from torchtitan.inference.request import Request, Sampling
+from torchtitan.redaction import public
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.text_files import read_small_text
 
 MAX_PROMPT_BYTES = 2**22
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_MAX_OUTPUT_BYTES = 2**28
 _DEGREE = "parallelism.tensor_parallel_degree"
 
 
@@ -44,6 +48,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--ranks", type=at_least(1), help="tensor-parallel; default: the configuration's degree")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--output", metavar="FILE", help="also write that JSON to a file")
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that is not this checkpoint's output")
 
 
 def generate(arguments: argparse.Namespace) -> int:
@@ -57,6 +62,9 @@ def generate(arguments: argparse.Namespace) -> int:
         )
     if arguments.system is not None and not arguments.chat:
         raise InputError("--system is a message of a conversation. Add --chat.")
+    checkpoint = _identity(arguments.checkpoint)
+    if arguments.output and not arguments.overwrite:
+        _check_replaceable(arguments.output, checkpoint)
     used = ("parallelism.tensor_parallel", "debug.seed", *["data.chat_"] * arguments.chat)
     note_idle_flags(arguments.flags, used, "generate")
 
@@ -83,7 +91,13 @@ def generate(arguments: argparse.Namespace) -> int:
     if (result := on_ranks(ranks, generation.generate, keys.replace(config, {_DEGREE: ranks}), request)) is None:
         return 0
     first, tokens = result.samples[0], sum(len(sample.token_ids) for sample in result.samples)
-    report = {"text": first.text, "token_ids": first.token_ids, "seed": seed, **asdict(result)}
+    report = {
+        "text": first.text,
+        "token_ids": first.token_ids,
+        "seed": seed,
+        "checkpoint": checkpoint,
+        **asdict(result),
+    }
     if arguments.json:
         print(json.dumps(report))
     else:
@@ -108,6 +122,22 @@ def _prompts(arguments: argparse.Namespace) -> list[str]:
         if text != text.encode(errors="replace").decode():
             raise InputError(f"{flag} {shown(text)} is not UTF-8 text.")
     return prompts
+
+
+def _identity(checkpoint: str) -> str:
+    return os.path.realpath(checkpoint) if os.path.exists(checkpoint) else public(checkpoint)
+
+
+def _check_replaceable(path: str, checkpoint: str) -> None:
+    if not (os.path.isfile(path) and os.path.getsize(path)):
+        return
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        if json.loads(read_small_text(path, "--output", _MAX_OUTPUT_BYTES))["checkpoint"] == checkpoint:
+            return
+    raise InputError(
+        f"--output {path} holds something other than samples of this checkpoint, which would be lost. Name another "
+        "file, or add --overwrite."
+    )
 
 
 def _write(path: str, report: dict[str, Any]) -> None:

@@ -184,7 +184,8 @@ def open_checkpoints(job: Job, start: Start | None = None, claim: Check | None =
     if config.checkpoint.last_save_in_hf:  # now, so that a model with no such form is refused before it trains
         seq_len, dtype = job.recipe.longest, config.checkpoint.export_dtype
         tokenizer = job.tokenizer if job.tokenizer.files else None  # none: the token files are of another
-        export = plan_export(job.recipe.shape, tokenizer, _hints_of(job, start), seq_len, dtype)
+        named = bool(config.model.tokenizer_path)
+        export = plan_export(job.recipe.shape, tokenizer, _hints_of(job, start), seq_len, dtype, named)
         if start:
             from_first_rank(job.world, export.check, start.checkpoint.tensors)
     store = destination(config, job.world)
