@@ -49,10 +49,13 @@ def test_a_stream_gives_the_same_as_it_goes(with_empty_records, log):
     assert "Left out so far: 3 empty records." in log.text
 
 
-def test_a_stream_that_loses_too_much_has_a_step_to_save_and_stays_stopped(tmp_path):
+def test_a_stream_that_loses_too_much_has_a_step_to_save_and_stays_stopped(tmp_path, log):
     chats = conversations(20, turns=(1, 1)) + [said("user", "a", "assistant", "the list " * 60)] * 5
     job = {"data": save_chats(tmp_path / "a.jsonl", chats), "data__streaming": True, "data__chat_template": "chatml"}
     job |= {"seq_len": 99, "batch": 1, "local": 1, "data__max_lost_fraction": 0.05}
+    row = accounts_after(1, **job)
+    assert row["skipped_records"] == 5 and row["lost_tokens"] > 5 * 120
+    assert "5 conversations with no answer that fits" in log.text and f"{row['lost_tokens']:,} assistant's" in log.text
     first = Reader(**job)
     first.steps(1)
     again, allowed, longer = (Reader(**job | more) for more in ({}, {"data__max_lost_fraction": 1.0}, {"seq_len": 400}))

@@ -2,6 +2,7 @@
 
 from torchtitan.config.schema import Config
 from torchtitan.data.blend import Blend
+from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.chat.samples import Conversations
 from torchtitan.data.passing_over import CorpusWithHeldOut
 from torchtitan.data.streaming.stream import Stream
@@ -25,10 +26,10 @@ class Accounts:
                 own |= {
                     "epochs": epochs,
                     "skipped_records": self._skipped(index),
-                    "lost_tokens": self._blend.lost_tokens(index),
+                    "lost_tokens": self._lost(index),
                 }
             if isinstance(source.samples, Stream) and source.samples.chat:
-                own["cut_conversations"] = source.samples.position.cut
+                own["cut_conversations"] = self._too_long(index)[1]
             figures |= {f"data/{source.name}/{name}": value for name, value in own.items()}
         return figures
 
@@ -53,7 +54,7 @@ class Accounts:
         """After each step's samples. It logs a stream's size once that is known, and each count when it doubles."""
         blend = self._blend
         for index, stream in blend.streams.items():
-            counts = self._skipped(index), self._blend.lost_tokens(index)
+            counts = self._skipped(index), self._lost(index)
             if index not in self._counted and (size := self._epoch_tokens(index)):
                 self._counted.add(index)
                 logger.info(
@@ -66,7 +67,10 @@ class Accounts:
 
     def _epoch_tokens(self, index: int) -> int:
         stream = self._blend.sources[index].samples
-        return stream.position.epoch_tokens if isinstance(stream, Stream) else 0
+        # How many samples conversations fill is known only once all have been packed and taken.
+        if not isinstance(stream, Stream) or (stream.chat and stream.epochs < 1):
+            return 0
+        return stream.position.epoch_tokens
 
     def _stream_epochs(self, index: int) -> float:
         """At the rate so far, which allows for padding and for what is left out."""
@@ -85,7 +89,8 @@ class Accounts:
         """The conversations that are skipped for want of an answer that fits, and those that lose their last turns."""
         samples = self._blend.sources[index].samples
         if isinstance(samples, Stream):
-            return samples.position.unanswered, samples.position.cut
+            at, judged = samples.position, _judged(samples)
+            return max(at.unanswered, judged.skipped), max(at.cut, judged.cut)
         if isinstance(samples, Conversations):
             tally = samples.tally(self._blend.position.taken[index], self._blend.position.window)
             return tally.skipped, tally.cut
@@ -94,6 +99,10 @@ class Accounts:
     def _skipped(self, index: int) -> int:
         return self._empty_records(index) + self._too_long(index)[0]
 
+    def _lost(self, index: int) -> int:
+        samples = self._blend.sources[index].samples
+        return max(self._blend.lost_tokens(index), _judged(samples).lost if isinstance(samples, Stream) else 0)
+
     def _left_out(self, index: int, when: str) -> str:
         corpus, (unanswered, cut) = self._blend.sources[index].corpus, self._too_long(index)
         is_chat = index in self._blend.conversations
@@ -101,9 +110,7 @@ class Accounts:
             "empty records": self._empty_records(index),
             "conversations with no answer that fits, or with an empty turn": unanswered,
             "conversations' last turns, which do not fit a sample": cut,
-            "assistant's tokens in those"
-            if is_chat
-            else "tokens at its end, which fill no sample": self._blend.lost_tokens(index),
+            "assistant's tokens in those" if is_chat else "tokens that fill no sample": self._lost(index),
         }
         if isinstance(corpus, CorpusWithHeldOut):
             counts["tokens of held-out files"] = sum(map(len, corpus.passed_over))
@@ -113,3 +120,8 @@ class Accounts:
         if corpus and corpus.has_loss_masks:
             parts.append("from the loss, the tokens that its masks mark")
         return f"Left out {when}: {'; '.join(parts) or 'nothing'}."
+
+
+def _judged(stream: Stream) -> Tally:
+    """It includes the whole of the present buffer, whose losses the position counts only as it passes them."""
+    return Tally(*stream.position.judged[2:])
