@@ -1,5 +1,6 @@
 """The samples that a job trains on at one step, found with no model and no other rank."""
 
+import contextlib
 import functools
 import itertools
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.loading import open_ours, skimming
-from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.checkpoint.select import NoGoodCheckpoint, select_checkpoint, store_of
 from torchtitan.config.keys import KEYS, flatten, replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
@@ -29,7 +30,7 @@ from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.feed import listings_for
 from torchtitan.training.resume import inherited_config
-from torchtitan.training.start import Start, inspect_start, store_of
+from torchtitan.training.start import Start, inspect_start
 
 MOST_PARTS = 1000
 # What decides a step's samples, and may change on a resume.
@@ -211,17 +212,17 @@ def _nearest_starts(config: Config, step: int, world: World) -> tuple[Start | No
     with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
         saved = [number for number, owner in store.owners().items() if owner == "ours" and config.checkpoint.enable]
 
-    def first_good(numbers: list[int]) -> Start | None:
-        for number in numbers:
-            try:
-                with skimming():
-                    return Start(open_ours(store[number], world), number)
-            except Damaged:
-                continue
+    # Here any checkpoint will do, even one that holds weights alone.
+    newest = replace(config, {"checkpoint.load_step": -1, "checkpoint.exclude_from_loading": ["optimizer"]})
+
+    def newest_good(numbers: list[int]) -> Start | None:
+        with skimming(), contextlib.suppress(NoGoodCheckpoint):
+            found = select_checkpoint(newest, numbers, lambda number: open_ours(store[number], world), restarted=False)
+            return Start(found.checkpoint, found.step) if found else None
         return None
 
-    before = first_good(sorted((number for number in saved if number < step), reverse=True))
-    later = first_good(sorted(number for number in saved if number >= step))
+    before = newest_good([number for number in saved if number < step])
+    later = next(filter(None, (newest_good([number]) for number in saved if number >= step)), None)
     start = before or inspect_start(replace(config, {"checkpoint.enable": False}), world) or later
     return start, None if 0 <= config.checkpoint.load_step < step else later
 

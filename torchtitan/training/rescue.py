@@ -16,16 +16,17 @@ from torchtitan.resilience.snapshots.reader import open_snapshot, share_key
 from torchtitan.resilience.watchdog import Watchdog
 from torchtitan.runtime.world import World
 from torchtitan.text_files import user_path
-from torchtitan.training.start import own_steps, store_of
+from torchtitan.training.start import claim_checkpoints, destination, own_steps
 
 
 def save_snapshot(world: World, config: Config, attempt: Attempt) -> None:
-    with Watchdog(world, config, user_path(config.job.dump_folder), lambda: "saves").watching():
+    watchdog = Watchdog(world, config, user_path(config.job.dump_folder), lambda: "saves")
+    with watchdog.watching(), claim_checkpoints(config, world) as claim:
         share_key(attempt.folder, world)
         held = world.broadcast(attempt.held)[0]
         if held.snapshot.step > max(own_steps(config, world), default=0):
             opened, index = open_snapshot(attempt.folder, held, world)
-            commit = Committer(store_of(config), config.checkpoint.keep_latest_k, world.new_channel())
+            commit = Committer(destination(config, world), config.checkpoint.keep_latest_k, world.new_channel(), claim)
             save = Save(held.snapshot.step, "whole", opened.state, keep_earlier=True)
             commit(save, functools.partial(_copy_share, opened, index, world.size))
 

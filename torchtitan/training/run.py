@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.config.schema import Config
 from torchtitan.kernels.arena import use_arena
 from torchtitan.observe.dump_folder import DumpFolder
@@ -26,7 +27,7 @@ from torchtitan.training.recovery import account_for_recovery, begin_job
 from torchtitan.training.saving import open_checkpoints
 from torchtitan.training.seed import write_seed_checkpoint
 from torchtitan.training.snapshots import open_snapshots
-from torchtitan.training.start import set_aside_later
+from torchtitan.training.start import claim_checkpoints, set_aside_later
 from torchtitan.training.supervisor import Supervisor
 
 
@@ -51,9 +52,9 @@ def train(
         with world.raise_on_all_ranks():
             if world.rank == 0:
                 stack.enter_context(dump.claimed(attempt.ledger.job if attempt else ""))
-                if config.checkpoint.create_seed_checkpoint:
-                    write_seed_checkpoint(config)
+        claim = stack.enter_context(claim_checkpoints(config, world))
         if config.checkpoint.create_seed_checkpoint:
+            from_first_rank(world, write_seed_checkpoint, config)
             return Ended()
 
         job, start, _, restored = begun = begin_job(config, world, attempt)
@@ -66,7 +67,7 @@ def train(
             return Ended(record=record_of_finished(begun, dump))
         # The logs open last, so that few refusals have anything to take back, and close last, after any save.
         logs = stack.enter_context(contextlib.ExitStack())
-        checkpoints = stack.enter_context(open_checkpoints(job, start))
+        checkpoints = stack.enter_context(open_checkpoints(job, start, claim))
         record = logs.enter_context(open_record(begun, dump, goodput, config.debug.seed is None, attempt))
         with world.raise_on_all_ranks():
             profiler = logs.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
