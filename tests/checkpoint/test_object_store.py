@@ -1,12 +1,18 @@
+import functools
 import itertools
+import signal
 from unittest import mock
 
 import pytest
 
 from benchmarks.kills import stored_tensors
+from tests.checkpoint.disturbances import signal_during
 from tests.helpers import curve
 from tests.jobs import assert_identical, attempt, finish, refusal, tensors_at
+from torchtitan.checkpoint.folders import open_folder
+from torchtitan.checkpoint.native.claim import claimed
 from torchtitan.checkpoint.native.survey import survey
+from torchtitan.errors import RunError
 
 pytestmark = pytest.mark.server
 s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
@@ -49,6 +55,25 @@ def test_a_job_saves_resumes_and_survives_damage_in_s3(s3, calm, tmp_path):
     finish(tmp_path / "third", **job, steps=7, shard=2, checkpoint__async_mode="async")
     (found,) = survey("s3://bucket/run/step-7", check=True)
     assert found.verified and not found.damage
+
+
+@pytest.mark.slow
+def test_one_job_at_a_time_saves_in_s3_and_removes_no_users_file(s3, tmp_path):
+    job = {"checkpoint__folder": "s3://bucket/shared", "checkpoint__keep_latest_k": 1}
+    with pytest.raises(RunError, match="died"):
+        attempt(tmp_path / "killed", functools.partial(signal_during, 3, signal.SIGKILL), **job)
+    s3.pipe_file("bucket/shared/step-2/notes/mine.txt", b"keep")
+    s3.pipe_file("bucket/shared/step-4/.unfinished", b"")
+    with claimed(open_folder("s3://bucket/shared")):
+        before = s3.find("bucket/shared")
+        assert "in use by a running job" in refusal(tmp_path / "second", **job)
+        assert s3.find("bucket/shared") == before
+
+    assert "Resuming from" in finish(tmp_path / "killed", **job)
+    finish(tmp_path / "unset", **job, checkpoint__enable=None, steps=1)
+    assert s3.ls("bucket/shared") == [f"bucket/shared/{name}" for name in ("last-1", "step-2", "step-6")]
+    assert s3.find("bucket/shared/step-2") == ["bucket/shared/step-2/notes/mine.txt"]
+    assert [each.step for each in survey(str(tmp_path / "unset"), check=True) if not each.damage] == [6, 1]
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     job = _build(config, start, terms, world)
     while True:
         reuse = plan_reuse(job, start.checkpoint.tensors, terms.progress, "train_state" not in terms.skipped)
-        _accept_changes(job, start, terms, reuse)
+        changed = _accept_changes(job, start, terms, reuse)
         try:
             goes_on = terms.progress is not None
             _load_tensors(job, start, goes_on and "optimizer" not in terms.skipped, goes_on, reuse.source)
@@ -81,6 +81,8 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     opened, (_, progress, skipped) = start.checkpoint, terms
     if progress:
         _restore(job, progress, skipped)
+        if changed - {"optimizer"} or "dataloader" in skipped:  # the loss may have another level from here on
+            job.step.guard.forget_losses()
         log_changed_settings(job, opened.state)
         check_schedule(job, progress)
         warn_of_late_skips(job, opened.state)
@@ -135,7 +137,8 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
     return _Terms(config, progress, skipped)
 
 
-def _accept_changes(job: Job, start: Start, terms: _Terms, reuse: Reuse) -> None:
+def _accept_changes(job: Job, start: Start, terms: _Terms, reuse: Reuse) -> set[str]:
+    """Returns the words of `checkpoint.accept_changes` for what has changed, or raises if the job does not allow it."""
     changes = _changes(job, start, terms.progress if "dataloader" not in terms.skipped else None)
     if terms.progress and "optimizer" not in terms.skipped and (before := _other_rule(job, start)):
         changes["optimizer"] = f"optimizer: optimizer.name is {shown(terms.config.optimizer.name)}, not {shown(before)}"
@@ -156,6 +159,7 @@ def _accept_changes(job: Job, start: Start, terms: _Terms, reuse: Reuse) -> None
         logger.warning(f"Discarding {listed(reuse.discarded)}, as checkpoint.reinitialize allows.")
     elif settings.reinitialize and not start.in_memory:
         logger.warning("note: checkpoint.reinitialize: no effect, since every trained tensor fits and is kept.")
+    return set(changes)
 
 
 def _inherited(config: Config, start: Start, progress: Progress | None, world: World) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Start:
 
 
 @contextlib.contextmanager
-def claim_checkpoints(config: Config, world: World, job: str = "") -> Iterator[Check | None]:
+def claim_checkpoints(config: Config, world: World) -> Iterator[Check | None]:
     """Keeps a second job out of the folder, if this one writes there. Rank 0 gets the check that it still holds it."""
     if not (config.checkpoint.saves or config.checkpoint.create_seed_checkpoint):
         yield None
@@ -58,7 +58,7 @@ def claim_checkpoints(config: Config, world: World, job: str = "") -> Iterator[C
     with contextlib.ExitStack() as stack:
         with world.raise_on_all_ranks():
             folder = store_of(config).folder
-            check = stack.enter_context(claimed(folder, job)) if world.rank == 0 else None
+            check = stack.enter_context(claimed(folder)) if world.rank == 0 else None
         with world.raise_on_all_ranks():
             is_first_of_other_node = world.rank > 0 and world.place.local_rank == 0
             if is_first_of_other_node and isinstance(folder, LocalFolder) and config.checkpoint.saves:

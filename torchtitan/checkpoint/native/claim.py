@@ -16,6 +16,7 @@ import psutil
 
 from torchtitan.checkpoint.folders import Folder, LocalFolder, RemoteFolder, reported_as
 from torchtitan.errors import InputError
+from torchtitan.runtime.launch import Launch, current_launch
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 
@@ -27,7 +28,7 @@ Check = Callable[[], None]  # raises if another job has taken the folder
 
 
 class Holder(NamedTuple):
-    job: str  # empty unless the launcher has named it
+    launch: Launch
     host: str
     machine: str  # processes with the same value can see each other
     pid: int
@@ -35,16 +36,17 @@ class Holder(NamedTuple):
     renewals: int = 0
 
     @classmethod
-    def this_process(cls, job: str) -> "Holder":
+    def this_process(cls) -> "Holder":
         host = machine = socket.gethostname()
         if psutil.LINUX:  # containers can share a host name
             machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-        return cls(job, host, machine, os.getpid(), _start_of(psutil.Process()))
+        return cls(current_launch(), host, machine, os.getpid(), _start_of(psutil.Process()))
 
     @classmethod
     def parse(cls, content: bytes) -> "Holder | None":
-        with contextlib.suppress(ValueError, TypeError):
-            return cls(**json.loads(content))
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            fields = json.loads(content)
+            return cls(**fields | {"launch": Launch(*fields["launch"])})
         return None
 
     def encode(self) -> bytes:
@@ -74,12 +76,12 @@ def _in_use(folder: Folder, holder: Holder | None) -> InputError:
 
 
 @contextlib.contextmanager
-def claimed(folder: Folder, job: str = "") -> Iterator[Check]:
+def claimed(folder: Folder) -> Iterator[Check]:
     """Holds the folder for this process, and leaves nothing of its own behind.
 
-    A job that has a name takes the folder over from its own earlier rank 0, whose node may be frozen or cut off.
+    A restart takes the folder over from the job's earlier rank 0, whose node may be frozen or cut off.
     """
-    us = Holder.this_process(job)
+    us = Holder.this_process()
     with contextlib.ExitStack() as stack:
         with reported_as(InputError, f"Cannot write to checkpoint.folder, {folder}"):
             if isinstance(folder, LocalFolder):
@@ -122,7 +124,7 @@ def _lock_file(folder: LocalFolder, us: Holder) -> IO[bytes]:
             except (BlockingIOError, PermissionError):
                 file.seek(0)
                 holder = Holder.parse(file.read())
-                if not (us.job and holder and holder.job == us.job):
+                if not (holder and us.launch.replaces(holder.launch)):
                     raise _in_use(folder, holder) from None
                 path.unlink(missing_ok=True)
             except OSError as error:
@@ -176,7 +178,7 @@ def _holder_of(folder: RemoteFolder) -> Holder | None:
 
 
 def _is_another_running_job(holder: Holder, folder: RemoteFolder, us: Holder) -> bool:
-    if holder.is_process(us) or (us.job and holder.job == us.job):
+    if holder.is_process(us) or us.launch.replaces(holder.launch):
         return False
     if holder.machine == us.machine:
         return holder.is_running()
