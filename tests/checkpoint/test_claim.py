@@ -49,6 +49,7 @@ def test_a_second_job_is_refused_and_spares_the_save_under_way(done, tmp_path, c
     with claimed(open_folder(str(store))):
         error = refusal(tmp_path / "second", checkpoint__folder=store, **case)
     assert f"in use by a running job (process {os.getpid()}" in error and contents(store) == before
+    assert not (tmp_path / "second").exists()
 
 
 @pytest.mark.slow

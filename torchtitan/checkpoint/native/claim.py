@@ -119,19 +119,26 @@ def _lock_file(folder: LocalFolder, us: Holder) -> IO[bytes]:
         folder.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(path.open("a+b", buffering=0))
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
-            except (BlockingIOError, PermissionError):
+            if not _try_lock(file, folder):
                 file.seek(0)
                 holder = Holder.parse(file.read())
                 if not (holder and us.launch.replaces(holder.launch)):
-                    raise _in_use(folder, holder) from None
+                    raise _in_use(folder, holder)
                 path.unlink(missing_ok=True)
-            except OSError as error:
-                logger.warning(f"Cannot lock {folder} ({error.strerror}), so a second job there would go unseen.")
             if _is_at(file, path):  # or else a job has just ended, and removed the file
                 stack.pop_all()
                 return file
+
+
+def _try_lock(file: IO[bytes], folder: Folder) -> bool:
+    """Returns False if another process holds the lock."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        logger.warning(f"Cannot lock {folder} ({error.strerror}), so a second job there would go unseen.")
+    return True
 
 
 def _is_at(file: IO[bytes], path: Path) -> bool:
