@@ -81,6 +81,7 @@ def test_torchrun_runs_the_same_job(tmp_path, expected, entry):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=localhost"]
     result = run([*torchrun, "--nproc-per-node=2", *entry, *flags(dump=tmp_path)])
     assert result.returncode == 0, result.stderr
+    assert sys.platform != "linux" or result.stderr.count("torchrun listens on every interface") == 1
     np.testing.assert_allclose(curve(tmp_path), expected, rtol=0, atol=1e-4)
 
 

@@ -123,6 +123,15 @@ def test_wrong_input_is_not_retried(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.server
+def test_wrong_input_on_one_node_is_retried_on_none(tmp_path):
+    with two_nodes(tmp_path, "refuse,1,2", "--max-restarts=2", layers=1) as nodes:
+        outputs = [node.communicate(timeout=200)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [2, 2], outputs
+    assert all("the data is wrong" in output and "Restart 1" not in output for output in outputs), outputs
+
+
+@pytest.mark.slow
 def test_a_failure_after_a_request_to_stop_is_not_retried(tmp_path):
     result = train(tmp_path, "stop then fail,1,2", "--max-restarts", 2)
     assert result.returncode == 1, result.stdout + result.stderr

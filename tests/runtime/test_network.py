@@ -63,7 +63,7 @@ def sockets_of_job(folder, ranks, *launchers):
 
 ON_ONE_NODE = {
     "plain": [*TRAIN, "--ranks=2"],
-    "recovering": [*TRAIN, "--ranks=2", "--fault_tolerance.enable"],
+    "recovering": [*TRAIN, "--ranks=2", "--fault_tolerance.enable", f"--rendezvous={GIVEN}:29500"],
     "elastic": [*TRAIN, "--ranks=2", "--nodes=1:1"],
     "torchrun": ["-m", "torchtitan.torchrun", "--standalone", "--nproc-per-node=2", "-m", "torchtitan.train"],
 }

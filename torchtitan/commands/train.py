@@ -58,7 +58,8 @@ def train(arguments: argparse.Namespace) -> int:
         raise InputError(f"LOG_RANK names none of the ranks 0 to {ranks * arguments.nodes - 1}.")
     if (elastic or config.fault_tolerance.enable) and not config.checkpoint.create_seed_checkpoint:
         counts = (elastic[0] if elastic else arguments.nodes), arguments.nodes
-        meeting = arguments.node_rank, arguments.rendezvous
+        # With one node there is nobody to meet, so the store stays on loopback.
+        meeting = arguments.node_rank, arguments.rendezvous if elastic or arguments.nodes > 1 else None
         launch_recovering(ElasticNodes(ranks, *counts, *meeting, arguments.max_restarts), arguments.flags)
         return 0
     arguments.max_restarts = arguments.max_restarts or 0

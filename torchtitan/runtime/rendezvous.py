@@ -1,9 +1,11 @@
 """How the ranks of one attempt find each other in a store that earlier attempts may have used."""
 
 import contextlib
+import functools
 import itertools
 import os
 import secrets
+import sys
 import time
 from datetime import timedelta
 
@@ -12,7 +14,6 @@ import torch.distributed as dist
 
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime import network
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.place import Place
 
 _NAMED = 16  # of the ranks that are missing
@@ -30,11 +31,16 @@ def store_from_environment(place: Place, timeout: float) -> dist.Store:
         raise InputError(f"WORLD_SIZE is {place.ranks}, so MASTER_ADDR and MASTER_PORT must say where rank 0 listens.")
     host = network.LOOPBACK if is_one_node else network.rendezvous_host(os.environ["MASTER_ADDR"])
     port = int(os.environ["MASTER_PORT"])
-    if place.rank:
-        return network.connect_store(host, port, timeout)
+    if place.rank == 0:
+        _host_store(host, port)
+    return network.connect_store(host, port, timeout)
+
+
+@functools.cache  # the store stays for the next job of this process
+def _host_store(host: str, port: int) -> dist.Store:
     network.note_if_unreachable(host)
     try:
-        return network.serve_store(network.listen(host, port), timeout)
+        return network.serve_store(network.listen(host, port))
     except OSError as error:
         raise network.cannot_listen(host, port, error) from None
 
@@ -43,9 +49,10 @@ def _warn_of_open_store() -> None:
     with contextlib.suppress(psutil.Error):
         sockets = psutil.Process(os.getppid()).net_connections("tcp")
         if any(each.status == psutil.CONN_LISTEN and not network.is_loopback(each.laddr[0]) for each in sockets):
-            logger.warning(
+            print(
                 "warning: torchrun listens on every interface, with no authentication. To stay on loopback, use "
-                "`python -m torchtitan.torchrun` in its place, or `torchtitan train --ranks`."
+                "`python -m torchtitan.torchrun` in its place, or `torchtitan train --ranks`.",
+                file=sys.stderr,
             )
 
 
