@@ -193,3 +193,12 @@ def test_rows_of_many_sources_are_read_and_json_has_their_losses(tmp_path, capsy
 
 def test_a_full_disk_is_not_wrong_input(tmp_path):
     assert run(["report", write_run(tmp_path / "run", [row(1)]), "--output", "/dev/full"]) == 1
+
+
+def test_the_secrets_of_an_older_run_are_not_shown(tmp_path, capsys):
+    url = "https://me:hunter2hunter2@example.org/a.jsonl?Signature=opensesame"
+    folder = write_run(tmp_path / "run", [row(1, **{f"val/{url}/loss": 2.0})], training={"dataset_path": url})
+    (tmp_path / "run" / "recoveries.jsonl").write_text(json.dumps({"step": 1, "cause": f"Cannot read {url}."}) + "\n")
+    assert run(["report", folder, "--json"]) == 0
+    for text in (capsys.readouterr().out, (tmp_path / "run" / "report.html").read_text()):
+        assert "example.org/a.jsonl" in text and "hunter2" not in text and "opensesame" not in text
