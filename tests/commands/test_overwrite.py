@@ -79,3 +79,10 @@ def test_samples_replace_only_those_of_the_same_checkpoint(runs, tmp_path, capsy
     assert command(*words("a")) == command(*words("a")) == 0
     assert_needs_overwrite(capsys, tmp_path, "out.json", *words("b"))
     assert json.loads((tmp_path / "out.json").read_text())["checkpoint"] == str(runs / "b/checkpoint/step-4")
+
+
+def test_an_export_has_the_packaged_tokenizer_for_many_more_rows_only_if_it_is_named(tmp_path):
+    launch(tmp_path, **SAVES, **MODEL | {"model__vocab_size": 8192}, steps=1)
+    words = "checkpoint", "export", (step := tmp_path / "checkpoint/step-1"), tmp_path / "export"
+    assert command(*words) == 0 and not (tmp_path / "export/tokenizer.json").exists()
+    assert command(*words, "--model.tokenizer_path", step) == 0 and (tmp_path / "export/tokenizer.json").exists()

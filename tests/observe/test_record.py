@@ -179,3 +179,9 @@ def test_a_newer_run_json_is_refused_by_name(dump):
     (dump / "run.json").write_text(json.dumps(run_info(dump) | {"format_version": 2}))
     with pytest.raises(InputError, match=r"newer torchtitan wrote .*run\.json"):
         launch(dump, **SAVES, steps=6)
+
+
+def test_a_stored_run_json_is_read():
+    history = read_history(str(ROOT / "tests" / "stored" / "v4-record" / "run"))
+    assert history.info.run_id == history.last_row["run_id"] and history.info.parameters == 8664
+    assert history.info.launches[0].held_out["synthetic"].tokens == 68

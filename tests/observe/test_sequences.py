@@ -20,7 +20,7 @@ class Folder:
     def __init__(self, dump, chance):
         self.dump, self.chance, self.launches = dump, chance, 0
         self.saved_files = set()  # the digests of the files of every checkpoint, and of TensorBoard's
-        self.curves = []  # the learning rate, first step, rows and log of each launch that trained
+        self.curves = []  # the rows and the log of each launch that trained
         self.resumable = {}  # by step, the rows that lead to each checkpoint that a job would find
         self.exported = None  # the id of the run whose export is there
 
@@ -30,8 +30,8 @@ class Folder:
         lr, steps = self.launches / 1000, start + self.chance.randint(1, 3)
         rows = launch(self.dump, **MODEL, **job, lr=lr, steps=steps, lr_scheduler__warmup_steps=0)
         own = [row for row in rows if row["step"] > start]
-        assert [(row["step"], row["lr"]) for row in own] == [(step, lr) for step in range(start + 1, steps + 1)]
-        self.curves.append((lr, start + 1, rows, (self.dump / "log.txt").read_text()))
+        assert [(row["step"], _peak_lr(row)) for row in own] == [(step, lr) for step in range(start + 1, steps + 1)]
+        self.curves.append((rows, (self.dump / "log.txt").read_text()))
         return rows
 
     def new_run(self):
@@ -79,12 +79,16 @@ class Folder:
         digests = {hashlib.sha256(file.read_bytes()).digest() for file in files}
         assert self.saved_files <= digests
         self.saved_files = digests
-        for lr, first_step, rows, log in self.curves:
+        for rows, log in self.curves:
             holders = [record for record in records_in(self.dump) if record.curve()[: len(rows)] == rows]
-            assert any(
-                record.path("log.txt").read_text().startswith(log) and _lr_at(record, first_step) == lr
-                for record in holders
-            )
+            assert any(record.path("log.txt").read_text().startswith(log) for record in holders)
+        for record in records_in(self.dump):
+            assert all(_lr_at(record, row["step"]) == _peak_lr(row) for row in record.curve())
+
+
+def _peak_lr(row):
+    """The schedule falls to 0 in a line, over 20 steps."""
+    return round(row["lr"] / (1 - (row["step"] - 1) / 20), 6)
 
 
 def _lr_at(record, step):

@@ -55,9 +55,13 @@ class Record:
     def settings(self) -> dict[str, Any]:
         return settings_in(self.config_toml or "")
 
-    def changes(self, config_toml: str) -> dict[str, Any]:
-        """This run's values of the keys in which that configuration differs. An older version wrote fewer keys."""
+    def changes(self, config_toml: str, step: int | None = None) -> dict[str, Any]:
+        """This run's values, at that step or else at its last, of the keys in which that configuration differs."""
         own, other = self.settings, settings_in(config_toml)
+        for launch in reversed(self.info.launches if self.info else []):
+            if step is not None and launch.first_step > step:
+                own |= launch.previous_settings
+        # An older version wrote fewer keys.
         values = {key: [each.get(key, _default(key)) for each in (own, other)] for key in own | other}
         return {key: before for key, (before, now) in values.items() if before != now and key != STRIPPED}
 

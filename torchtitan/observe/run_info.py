@@ -48,7 +48,7 @@ class RunInfo(BaseModel):
     def continuing(self, earlier: "RunInfo") -> "RunInfo":
         """This launch's information, joined to that of the steps before it."""
         (launch,) = self.launches
-        launches = [each for each in earlier.launches if each.first_step <= launch.first_step]
+        launches = [each for each in earlier.launches if each.first_step < launch.first_step]
         if not launches or launch.previous_settings or not _alike(launch, launches[-1]):
             launches.append(launch)
         done = launch.first_step - 1

@@ -129,11 +129,12 @@ def _rows_until(record: Record, step: int, saved_row: Row) -> Iterator[Row]:
 
 def _run_info(job: Job, lineage: Lineage, tensorboard: Path | None) -> RunInfo:
     recipe, config, earlier, versions = job.recipe, job.recipe.config, lineage.earlier, installed_versions()
+    done = job.step.done
     launch = Launch(
-        first_step=job.step.done + 1,
+        first_step=done + 1,
         versions=versions,
         held_out=_held_out(job),
-        previous_settings=earlier.changes(to_toml(config)) if earlier and earlier.config_toml else {},
+        previous_settings=earlier.changes(to_toml(config), done) if done and earlier and earlier.config_toml else {},
     )
     info = RunInfo(
         run_id=lineage.run_id,
