@@ -75,7 +75,7 @@ def _without_none(value: Any) -> Any:
     return [_without_none(item) for item in value] if isinstance(value, list) else value
 
 
-def of_resume(folder: Path, config_toml: str, resumed: Resumed, done: int, rewinds: bool) -> Lineage:
+def of_resume(folder: Path, config_toml: str, resumed: Resumed, done: int, rewinds: bool, recovering: bool) -> Lineage:
     """`done` is the step that the job goes on from, and `rewinds` says that `checkpoint.load_step` chose it."""
     earlier = own_record(folder, resumed)
     if earlier is None:
@@ -83,7 +83,8 @@ def of_resume(folder: Path, config_toml: str, resumed: Resumed, done: int, rewin
     if earlier.last_row().get("step", 0) > done:
         # The later rows may be replaced only by the same steps, done again after a failure.
         new_rewind = rewinds and earlier.settings.get("checkpoint.load_step") != done
-        if earlier.number or new_rewind or curve_changes(earlier, config_toml):
+        is_same_job = recovering or not (new_rewind or curve_changes(earlier, config_toml))
+        if earlier.number or not is_same_job:
             return Lineage(earlier=earlier)
     return _continuing(earlier)
 

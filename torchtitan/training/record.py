@@ -76,7 +76,7 @@ def _lineage(begun: Begun, dump: DumpFolder, seed_drawn: bool, recovering: bool)
         saves = bool(settings.enable) and not settings.load_only
         return of_new_start(dump.path, config_toml, seed_drawn, saves, recovering)
     rewinds = from_checkpoint and settings.load_step == resumed.step
-    return of_resume(dump.path, config_toml, resumed, begun.job.step.done, rewinds)
+    return of_resume(dump.path, config_toml, resumed, begun.job.step.done, rewinds, recovering)
 
 
 def _begin(job: Job, dump: DumpFolder, lineage: Lineage, resumed: Resumed | None) -> OpenRecord:
