@@ -114,7 +114,8 @@ def test_resumes_that_change_the_recipe_repeat_nothing_and_those_that_do_not_cha
         reader, again = resumed(state, **recipe), resumed(state, **recipe)
         for _ in range(chance.randint(1, 30)):
             rows += (step := read(reader, 1))
-            assert read(again, 1) == step and again.state() == (state := reader.state())
+            state = reader.state()
+            assert read(again, 1) == step and again.state() == state
             assert (again.blend.epochs(0), again.blend.lost_tokens(0)) == (
                 reader.blend.epochs(0),
                 reader.blend.lost_tokens(0),
