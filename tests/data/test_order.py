@@ -70,6 +70,15 @@ def test_a_tiny_weight_does_not_lengthen_the_search(monkeypatch):
     assert len(calls) < 100
 
 
+def test_with_several_tiny_weights_close_counts_share_one_search():
+    quotas = quotas_of([3e-6, 4e-6, 5e-6, 0.31, 0.53, 0.77])
+    order = next_sources(quotas, [0] * 6, 300_000)
+    searches = mixture._searched.cache_info().misses
+    for count in range(299_500, 300_000, 50):
+        assert drawn_after(quotas, count) == np.bincount(order[:count], minlength=6).tolist()
+    assert mixture._searched.cache_info().misses == searches + 1
+
+
 @pytest.mark.parametrize("seed", [None, 3])
 @pytest.mark.parametrize("windows", [1, 5, 1500])
 def test_a_window_is_found_again_among_an_epochs_samples(windows, seed):

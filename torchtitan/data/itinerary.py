@@ -119,7 +119,8 @@ class Itinerary:
             if suits and (needed := index + 1 - position.taken[source]) > 0:
                 # A source stays within one sample of its share, which leaves few steps to search.
                 a_step = Fraction(plan.global_batch_size * position.quotas[source], sum(position.quotas))
-                steps = range(position.step + 1, min(last, position.step + math.ceil((needed + 2) / a_step)) + 1)
+                least, most = max(1, math.floor((needed - 3) / a_step)), math.ceil((needed + 2) / a_step)
+                steps = range(position.step + least, min(last, position.step + most) + 1)
                 if (at := bisect.bisect(steps, index, key=partial(self._taken, position, source))) < len(steps):
                     return steps[at]
             if last < _END_OF_TIME:

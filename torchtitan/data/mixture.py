@@ -1,5 +1,6 @@
 """Which source gives each sample of a mixture. The order is deterministic."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -7,6 +8,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
+
+_LONGEST_WALK = 4096  # turns
 
 
 def quotas_of(weights: Sequence[float]) -> list[int]:
@@ -28,6 +31,13 @@ class _Turns:
 
     def ready(self, source: int, count: int) -> int:
         return count * self.total // self._quotas[source] + 1
+
+    def all_ready(self, source: int, counts: range) -> np.ndarray:
+        """Returns `ready` for each of those counts, less that of the first."""
+        quota, steps = self._quotas[source], np.arange(len(counts))
+        if (len(counts) + 1) * self.total >= 2**63:
+            steps = steps.astype(object)
+        return ((steps * self.total + counts.start * self.total % quota) // quota).astype(np.int64)
 
     def due(self, source: int, count: int) -> int:
         """In a unit of its own, in which it is a whole number."""
@@ -61,26 +71,41 @@ def drawn_after(quotas: Sequence[int], count: int) -> list[int]:
     Each gives its share rounded down, or one more. The extra samples go to those that are due first, provided that
     a turn was free for them after they became ready.
     """
+    # Several tiny weights make a long search, which the counts that are close to each other then share.
+    start = count - count % _LONGEST_WALK
+    if start == count or count - _search_start(_Turns(quotas), quotas, count) < 16 * _LONGEST_WALK:
+        return list(_searched(tuple(quotas), count))
+    drawn = _searched(tuple(quotas), start)
+    return (drawn + np.bincount(next_sources(quotas, drawn, count - start), minlength=len(quotas))).tolist()
+
+
+def _search_start(turns: _Turns, quotas: Sequence[int], count: int) -> int:
+    """The earliest sources, while their shares add up to less than one sample, take no other's turn.
+
+    Starting after them keeps a tiny weight, whose sample was ready long ago, from lengthening the search.
+    """
+    shares = [(source, *divmod(count * quotas[source], turns.total)) for source in turns.sources]
+    behind = sorted((turns.ready(source, whole), part) for source, whole, part in shares if part)
+    owed = itertools.accumulate(part for _, part in behind)
+    return next((ready for (ready, _), total in zip(behind, owed, strict=True) if total > turns.total), count)
+
+
+@functools.lru_cache(64)
+def _searched(quotas: tuple[int, ...], count: int) -> tuple[int, ...]:
     turns = _Turns(quotas)
     counts = [count * quota // turns.total for quota in quotas]
     behind = [source for source in turns.sources if count * quotas[source] % turns.total]
-    # The earliest sources, while their shares add up to less than one sample, take no other's turn. Starting after
-    # them keeps a tiny weight, whose sample was ready long ago, from lengthening the search.
-    behind.sort(key=lambda source: turns.ready(source, counts[source]))
-    owed = itertools.accumulate(count * quotas[source] % turns.total for source in behind)
-    sizable = (source for source, total in zip(behind, owed, strict=True) if total > turns.total)
-    first = next((turns.ready(source, counts[source]) for source in sizable), count)
-    became_ready = [
-        turns.ready(source, earlier) - first
-        for source in turns.sources
-        for earlier in range(-(-(first - 1) * quotas[source] // turns.total), counts[source])
-    ]
+    first = _search_start(turns, quotas, count)
+    unneeded = np.ones(count - first + 1, np.int32)
+    for source in turns.sources:
+        if earlier := range(-(-(first - 1) * quotas[source] // turns.total), counts[source]):
+            unneeded[turns.ready(source, earlier.start) - first + turns.all_ready(source, earlier)] -= 1
     # For each turn from `first`: how many from there on are not needed by the samples that became ready since.
-    free = (1 - np.bincount(np.array(became_ready, np.int64), minlength=count - first + 1))[::-1].cumsum()[::-1]
+    free = unneeded[::-1].cumsum(dtype=np.int32)[::-1]
     extra = count - sum(counts)
     for source in sorted(behind, key=lambda source: (turns.due(source, counts[source]), source)):
         spanned = free[: max(0, turns.ready(source, counts[source]) - first + 1)]
         if extra and spanned.all():
             spanned -= 1
             counts[source], extra = counts[source] + 1, extra - 1
-    return counts
+    return tuple(counts)

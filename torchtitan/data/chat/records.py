@@ -1,7 +1,7 @@
 """The forms in which a record holds a conversation, brought to the one that chat templates take."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -22,7 +22,12 @@ _BESIDE_ALPACA = ("input", "history")
 class Conversation(str):
     """The template's variables as JSON. As a string, it is read, sized, hashed and spooled as any document is."""
 
-    __slots__ = ()
+    __slots__ = ("column", "record")
+    record: Mapping[str, Any]  # as it was stored, for `first_form`. A pickled conversation has neither
+    column: str
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Conversation, (str(self),)
 
     def variables(self) -> dict[str, Any]:
         """`messages` has a `Message` for each turn."""
@@ -31,6 +36,14 @@ class Conversation(str):
     def plain_text(self) -> str:
         contents = (message["content"] for message in self.variables()[MESSAGES])
         return "\n".join(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in contents)
+
+
+class RestoredRecord(dict[str, Any]):
+    """A row of Arrow with the JSON values that were stored in it."""
+
+    def __init__(self, row: Mapping[str, Any], restorers: Mapping[str, Callable[[Any], Any]]) -> None:
+        super().__init__({**row, **{name: restore(row[name]) for name, restore in restorers.items()}})
+        self.row = row
 
 
 def conversation_columns(names: Collection[str], messages: str) -> list[str]:
@@ -76,9 +89,15 @@ def conversation_of(record: Mapping[str, Any], messages: str = MESSAGES) -> str:
             return ""
         has_more = any(name.strip().casefold() in _BESIDE for name in present)
         variables = _variables(present, turns) if has_more else {MESSAGES: turns}
-        return Conversation(clean(json.dumps(variables, ensure_ascii=False, default=_plain), "the conversation"))
+        conversation = Conversation(clean(as_json(variables), "the conversation"))
     except RecursionError:
         raise Malformed(TOO_DEEP) from None
+    conversation.record, conversation.column = record.row if isinstance(record, RestoredRecord) else record, messages
+    return conversation
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_plain)
 
 
 def _plain(value: Any) -> Any:
