@@ -34,6 +34,8 @@ def open_as_begun(
 
     `identify` gives an opened source's fingerprint and data.
     """
+    if saved and _has_first_sides(spec, saved):
+        spec, listings[spec.sides_key] = replace(spec, first_sides=True), {"first_sides": True}
     for earlier, change in _earlier_readings(spec, data, saved) if saved else ():
         try:
             fingerprint, opened = identify(source := open_spec(earlier))
@@ -70,7 +72,14 @@ def as_trained(spec: SourceSpec, data: Data, saved: SavedData | None, settings: 
     if has_old_files or listings.get(spec.address) == OLD_FILES:
         spec = replace(spec, listing=OLD_FILES)
     had_split = version <= _LAST_VERSION_IN_PIECES and was_trained and bool(settings.get("validation.split"))
-    return replace(spec, in_pieces=had_split or spec.pieces_key in listings)
+    return replace(spec, in_pieces=had_split or spec.pieces_key in listings, first_sides=_has_first_sides(spec, saved))
+
+
+def _has_first_sides(spec: SourceSpec, saved: SavedData) -> bool:
+    """Whether the run held out conversations of that source by the text that version 2 gave them."""
+    if saved.state.get("format_version") != 2:
+        return bool(spec.split) and spec.sides_key in saved.state.get("listings", {})
+    return bool(spec.split) and not saved.is_plain_text(spec.label)
 
 
 def _earlier_readings(spec: SourceSpec, data: Data, saved: SavedData) -> Iterator[tuple[SourceSpec, str]]:

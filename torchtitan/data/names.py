@@ -47,6 +47,7 @@ class SourceSpec:
     version_1: bool = False  # read as for a stream's checkpoint of that version
     split: Split | None = None  # none: all of its documents
     in_pieces: bool = False  # whether long documents are divided, as in the positions of versions 1 to 3
+    first_sides: bool = False  # whether conversations are held out by their `first_form`, as in version 2
     launch: str | None = field(default=None, compare=False, repr=False)  # random, and the same on all of a job's ranks
     is_debug: bool = True  # whether `sample` may stand in for a missing `c4_test`
     held_out: bool = False  # whether it is a set of its own in `[validation]`
@@ -79,6 +80,11 @@ class SourceSpec:
     def pieces_key(self) -> str:
         """The entry of a run's listings that says that it reads this source `in_pieces`."""
         return f"in pieces: {self.public_address}"
+
+    @property
+    def sides_key(self) -> str:
+        """The entry of a run's listings that says that this source has `first_sides`."""
+        return f"first sides: {self.public_address}"
 
     @property
     def old_files(self) -> bool:
@@ -131,7 +137,10 @@ class SourceSpec:
 
     def listed(self, listings: Mapping[str, Any]) -> "SourceSpec":
         without = tuple(other.listed(listings) for other in self.without)
-        return replace(self, listing=listings.get(self.address), without=without, in_pieces=self.pieces_key in listings)
+        in_pieces, first_sides = self.pieces_key in listings, self.sides_key in listings
+        return replace(
+            self, listing=listings.get(self.address), without=without, in_pieces=in_pieces, first_sides=first_sides
+        )
 
     def check_secret(self) -> None:
         """Call it before the source is read. A command that reads no data has no need of the secret."""

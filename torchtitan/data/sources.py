@@ -189,7 +189,7 @@ def has_text_files(text: Text) -> bool:
 def _own_side(spec: SourceSpec, text: Text, in_pieces: bool) -> Text:
     if not in_pieces and has_text_files(text):  # the plain identity is that of their pieces
         text = text._replace(identity=digest_of(text.identity, "whole files"))
-    return text_side(text, spec.split) if spec.split else text
+    return text_side(text, spec.split, spec.first_sides) if spec.split else text
 
 
 def _as_plain_files(spec: SourceSpec) -> SourceSpec:
@@ -218,6 +218,8 @@ def _cached(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer, voca
     def find_chat() -> ChatEncoder | None:
         return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)
 
+    if spec.first_sides:  # only the cache may tell the two apart, since a stream's position holds the identity
+        text = text._replace(identity=digest_of(text.identity, "first sides"))
     tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough, find_chat, spec.launch)
     return _corpus(spec, without_cached_shards(Corpus(spec.label, [tokens], vocab_size), text))
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import xxhash
 
+from torchtitan.data.chat.first_form import first_form
+from torchtitan.data.chat.records import Conversation
 from torchtitan.data.names import Split
 from torchtitan.data.readers.documents import Piece, Shard, SidePiece, Text
 from torchtitan.data.readers.records import FileCursor
@@ -24,15 +26,17 @@ def _fraction(text: str) -> float:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) / 2**64
 
 
-def text_side(text: Text, split: Split) -> Text:
+def text_side(text: Text, split: Split, first_sides: bool = False) -> Text:
     """By a hash of the text, so that copies of a document stay together. The reader divides a long text file itself."""
-    return text._replace(identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split))
+    return text._replace(
+        identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split, first_sides)
+    )
 
 
 class _Side:
-    def __init__(self, text: Text, split: Split, shard: int, start: FileCursor) -> None:
+    def __init__(self, text: Text, split: Split, first_sides: bool, shard: int, start: FileCursor) -> None:
         self._whole: Shard = text.open(shard, start)
-        self._split = split
+        self._split, self._first_sides = split, first_sides
 
     @property
     def bytes_read(self) -> int:
@@ -45,8 +49,11 @@ class _Side:
         is_own = True  # a cursor lies within a document only if that is of this side
         for piece in self._whole:
             if piece.opens:
+                hashed = piece.text
+                if self._first_sides and isinstance(hashed, Conversation):
+                    hashed = first_form(hashed)
                 # Records with no text stay with training, which counts them.
-                is_held_out = bool(piece.text) and _fraction(piece.text) < self._split.share
+                is_held_out = bool(piece.text) and _fraction(hashed) < self._split.share
                 is_own = isinstance(piece, SidePiece) or is_held_out == self._split.held_out
             if is_own:
                 yield piece

@@ -7,7 +7,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from torchtitan.data.chat.records import conversation_columns, conversation_of
+from torchtitan.data.chat.records import RestoredRecord, conversation_columns, conversation_of
 from torchtitan.data.readers.json_values import parse_json
 from torchtitan.data.readers.records import Malformed, clean, find_column, missing_column, titled
 from torchtitan.faults import is_passing
@@ -36,8 +36,12 @@ def read_columns(raw: IO[bytes], field: str, title: str | None, messages: str, s
         for batch in batches:
             for start in range(skip, len(batch), _ROWS):
                 if is_chat:
-                    rows = zip(*(_values(batch.column(name)[start : start + _ROWS]) for name in names), strict=True)
-                    yield from (conversation_of(dict(zip(names, row, strict=True)), messages) for row in rows)
+                    rows = zip(
+                        *(map(_decoded, batch.column(name)[start : start + _ROWS]) for name in names), strict=True
+                    )
+                    restorers = {name: restorer(batch.column(name).type) for name in names}
+                    for row in rows:
+                        yield conversation_of(RestoredRecord(dict(zip(names, row, strict=True)), restorers), messages)
                     continue
                 columns = [_texts(batch.column(name)[start : start + _ROWS], name) for name in names]
                 yield from map(titled, *columns) if title else columns[0]
@@ -52,10 +56,6 @@ def read_columns(raw: IO[bytes], field: str, title: str | None, messages: str, s
 
 def _texts(values: Any, name: str) -> Iterator[str]:
     return (clean(_decoded(value), repr(name)) for value in values)
-
-
-def _values(column: Any) -> Iterator[Any]:
-    return map(restorer(column.type), map(_decoded, column))
 
 
 def restorer(kind: Any, is_parsed: bool = False) -> Callable[[Any], Any]:

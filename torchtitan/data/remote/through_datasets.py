@@ -11,7 +11,7 @@ from typing import Any
 
 import datasets
 
-from torchtitan.data.chat.records import MESSAGES, conversation_columns, conversation_of, document_of
+from torchtitan.data.chat.records import MESSAGES, RestoredRecord, conversation_columns, conversation_of, document_of
 from torchtitan.data.files import files_at
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.readers.columns import restorer
@@ -117,12 +117,12 @@ def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), me
 
     def rows(shard: int, skip: int) -> Iterator[Any]:
         for batch in batches(shard):
-            batch |= {name: [*map(restore, batch[name])] for name, restore in restorers.items()}
             columns = [column[skip:] for column in batch.values()]
             if skip:
                 advance()
             skip = max(0, skip - len(next(iter(batch.values()), ())))
-            yield from (dict(zip(batch, values, strict=True)) for values in zip(*columns, strict=True))
+            records = (dict(zip(batch, values, strict=True)) for values in zip(*columns, strict=True))
+            yield from (RestoredRecord(record, restorers) for record in records) if restorers else records
 
     def diagnose(shard: int, error: Exception) -> None:
         if isinstance(error, RunError):
