@@ -42,7 +42,8 @@ def open_record(
         with world.raise_on_all_ranks():
             if world.rank == 0:
                 record = _begin(job, dump, _lineage(begun, dump, seed_drawn, mark is not None), resumed)
-        shared: OpenRecord = world.broadcast(record)
+        shared = world.broadcast(record)
+        assert shared
         goodput.carry_over(resumed.row.get("seconds", {}) if resumed else {}, mark.seconds if mark else shared.seconds)
         yield shared
     except InputError:
