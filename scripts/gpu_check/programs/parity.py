@@ -97,7 +97,7 @@ def snapshots(world: World, trial: Trial, plant: bool) -> Finding:
                     expected = {name: part.values.clone() for name, part in checkpoints.capture({})[0].items()}
                     if plant:
                         local(job.model.weights[victim]).detach().view(-1)[0] += 1e-3
-                writer.take(step, None)
+                writer.take(step, {})
         del job, checkpoints, writer
         _release(world)
         held = [Held(snapshot, [("", 0)]) for snapshot in folder.snapshots() if snapshot.step == kept]
