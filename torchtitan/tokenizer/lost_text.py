@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.names import TokenNames
+from torchtitan.tokenizer.tiktoken_file import Tiktoken
 
 _TRIALS = {
     "white space": "a b  c\td\ne\r\nf\n\n    g",
@@ -18,6 +19,9 @@ _sizes = weakref.WeakKeyDictionary[Tokenizer, list[int] | None]()
 
 def what_is_lost(tokenizer: Tokenizer) -> list[str]:
     """Returns the kinds of text that do not come back from their tokens."""
+    # Its file has all 256 bytes. A trial on this thread would also slow the threads that use its regex later.
+    if isinstance(tokenizer, Tiktoken):
+        return []
 
     def comes_back(text: str) -> bool:
         try:

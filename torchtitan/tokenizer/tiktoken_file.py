@@ -49,7 +49,7 @@ class Tiktoken(Tokenizer):
         encoded: list[list[int]] = [[] for _ in texts]
         for ids, text in zip(encoded, texts, strict=True):
             start = 0
-            for name in _NAME.finditer(text) if "<|" in text else ():
+            for name in _NAME.finditer(text) if "|" in text else ():
                 if name[0] in self.spelled:
                     self._add_ordinary(text[start : name.start()], ids)
                     ids.append(self.spelled[name[0]])

@@ -169,7 +169,7 @@ def _among(tokens: np.ndarray, ids: set[int]) -> set[int]:
     """Returns those of `ids` that occur."""
     if not ids:
         return set()
-    return ids.intersection(np.unique(tokens[(tokens >= min(ids)) & (tokens <= max(ids))]).tolist())
+    return ids.intersection(tokens[(tokens >= min(ids)) & (tokens <= max(ids))].tolist())
 
 
 def _open_at(path: Path, size: int) -> IO[bytes]:
