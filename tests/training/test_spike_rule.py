@@ -12,7 +12,7 @@ from tests.jobs import finish
 from torchtitan.layout.timeline import StepPlan
 from torchtitan.optim.guard import StepGuard
 
-RULE = {"training__loss_spike_sigma": 3, "training__loss_spike_window": 4}
+RULE = {"training__loss_spike_sigma": 3, "training__loss_spike_window": 4, "metrics__log_freq": 1}
 PLAN = StepPlan(1, 0, 12, 12, 36, 1.0, (3.0, 1.0))
 
 
