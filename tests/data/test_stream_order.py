@@ -19,6 +19,7 @@ from torchtitan.data.streaming import readers, shards, spool
 from torchtitan.data.streaming.deal import Deal, Dealer, shuffled
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.streaming.supply import Leg, Peers, Supply, alone
+from torchtitan.data.tokens import encoding
 from torchtitan.data.tokens.corpus import Windows
 from torchtitan.errors import RunError
 
@@ -28,10 +29,17 @@ BOS, EOS = 0, 1
 class Numbers:
     """A tokenizer for texts that spell their ids."""
 
-    bos_id, eos_id = BOS, EOS
+    document_ends = [BOS], [EOS]
 
     def encode_batch(self, texts):
         return [[*map(int, text.split())] for text in texts]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def numbers_lose_no_text():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoding, "loses_text", lambda tokenizer: False)
+        yield
 
 
 class Corpus:
@@ -246,6 +254,25 @@ def test_a_bad_record_ends_the_same_step_on_every_layout():
 
     ((step, message),) = {*on_threads(1, steps_done), *on_threads(3, steps_done)}
     assert step > 20 and message == "a bad record"
+
+
+class InPieces(Opened):
+    """Each shard is one document."""
+
+    def __iter__(self):
+        count = len(self.corpus.shards[self.shard])
+        return (Piece(piece.text, piece.record == 1, piece.record == count) for piece in super().__iter__())
+
+
+def test_long_documents_are_unbroken_on_any_layout_and_after_a_resume():
+    corpus = Corpus([30, 1, 12, 2, 50])
+    corpus.text = corpus.text._replace(open=lambda shard, start: InPieces(corpus, shard, start))
+    tokens, state = run(corpus, 1, 1, 6, 10, 12, stream_readers=3)
+    first, saved = run(corpus, 3, 1, 2, 10, 3, stream_readers=3)
+    rest, last = run(corpus, 2, 1, 3, 10, 9, saved, stream_readers=3)
+    assert (first + rest, last) == (tokens, state)
+    found = [each.tolist() for each in np.split(tokens, np.flatnonzero(np.equal(tokens, BOS))[1:])]
+    assert sorted(found[:5]) == sorted([BOS, *map(int, "".join(shard).split()), EOS] for shard in corpus.shards)
 
 
 def test_a_stream_that_is_emptied_stops_by_name():
