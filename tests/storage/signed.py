@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, urlsplit
 from tests.data.server import Handler, serving
 from torchtitan.runtime import fork
 
-_PLANTED = re.compile(rb"(?:user|pw|sig|word)zq\d+x", re.IGNORECASE)
+_PLANTED = re.compile(rb"zq(?<=(?:er|pw|ig|rd)zq)\d+x")  # a pattern that starts with a literal is found much sooner
 
 
 class _Guarded(Handler):

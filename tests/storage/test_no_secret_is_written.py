@@ -22,6 +22,7 @@ from torchtitan.config.keys import KEYS, bare_type
 pytestmark = pytest.mark.server
 JOB = TINY | {"training.dataset": None, "model.vocab_size": None, "model.n_layers": 1, "training.steps": 2}
 JOB |= {"metrics.log_freq": 1, "lr_scheduler.total_steps": 6, "data.cache_dir": "cache", "data.shuffle_buffer": 8}
+TEXT_FOR_THE_MODEL = ("prompt", "system", "special_token", "special_tokens", "bos_token", "eos_token")
 PLUGIN = """
 import logging
 from torchtitan.data import register_dataset
@@ -190,7 +191,7 @@ def test_a_run_and_every_command_on_it(server, checked, tmp_path):
     url = server.signed("absent.jsonl")
     for words, arguments in working.items():
         for action in parsers[words]._actions:
-            if action.nargs == 0 or action.choices or action.dest in ("prompt", "system"):
+            if action.nargs == 0 or action.choices or action.dest in TEXT_FOR_THE_MODEL:
                 continue
             if not action.option_strings:
                 at = [each for each in parsers[words]._actions if not each.option_strings].index(action)
