@@ -310,7 +310,7 @@ def test_tokenize_gives_the_samples_of_the_cache_in_any_number_of_parts(tmp_path
 
     assert run([*command[:3], "chatml", "--output", str(tmp_path / "whole")]) == 2
     assert run([*command[:2], "--output", str(tmp_path / "other")]) == 2
-    assert re.search("or chat template.*Set --chat-template", capsys.readouterr().err, re.DOTALL)
+    assert re.search("another chat template.*Set --chat-template", capsys.readouterr().err, re.DOTALL)
 
 
 @pytest.mark.parametrize("tokenized", [False, True])

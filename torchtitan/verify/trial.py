@@ -101,6 +101,7 @@ def plan_trial(
     told += ["phases: the batch and length of the largest, throughout"] * phased
     fixed: dict[str, Any] = {
         "model.tokenizer_path": None,
+        "data.special_tokens": None,
         "model.vocab_size": recipe.shape.vocab_size,
         "training.dataset": "synthetic",
         "training.dataset_path": None,
