@@ -105,7 +105,8 @@ def random_recipe(chance, done=0):
     return {"seq_len": lengths[3], "phases": phases(dict(zip(steps, lengths, strict=False)))}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow(except_first=4)
+@pytest.mark.parametrize("seed", range(12))
 def test_resumes_that_change_the_recipe_repeat_nothing_and_those_that_do_not_change_nothing(counting, seed):
     chance, rows, state = random.Random(seed), [], None
     settings = counting | {"data__shuffle": seed % 4 > 0, "data__skip_steps": "3,20-22,41,70" if seed % 2 else ""}
@@ -215,6 +216,7 @@ def chat_step(reader):
     return re.findall(r"chat(\d+):", tokenizer().decode(windows.tokens[0].tolist())), int((~windows.masked).sum())
 
 
+@pytest.mark.slow(except_first=4)
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("by_phase", [True, False])
 @pytest.mark.parametrize("lengths", [(300, 700), (700, 300), (60, 400, 90, 330)], ids=str)
