@@ -123,7 +123,8 @@ def test_exclude_from_loading(cut_short, calm, part):
 def test_a_rewind_sets_later_checkpoints_aside(done, calm):
     finish(done, checkpoint__load_step=2, steps=3, lr_scheduler__total_steps=6)
     assert saved(done) == ["step-2", "step-3", "step-4.rewound", "step-6.rewound"]
-    assert curve(done) == curve(calm)
+    assert curve(done) == curve(calm)[:3]
+    assert (done / "metrics.1.jsonl").read_text() == (calm / "metrics.jsonl").read_text()
 
 
 def test_a_missing_load_step_lists_those_that_exist(done):
