@@ -281,7 +281,9 @@ class Blend:
         same_length = self._timeline.at(step).seq_len + 1 == position.window
         has_entries = bool(self._skipped and same_length and self.itinerary.changes_after(position))
         self._choose_order(reshuffles(state) and has_entries)
-        rows = [{} if place is None else {"window": position.window} | state["sources"][place] for place in found]
+        rows: list[dict[str, Any]] = [
+            {} if place is None else {"window": position.window} | state["sources"][place] for place in found
+        ]
         self._stand_at(position, unskipped, rows)
         self._warn_of_changes(state)
 
