@@ -13,7 +13,7 @@ from torchtitan.config.loading import load_config, to_toml
 from torchtitan.data.names import SourceSpec, source_names, training_sources
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.remote.listings import as_stored, list_files, listing_for
+from torchtitan.data.remote.listings import as_stored, list_files, listing_for, still_valid
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.errors import InputError
 from torchtitan.recipe.schedule import timeline_of
@@ -57,6 +57,8 @@ def test_a_renewed_secret_is_the_same_data(server, name, query, is_old):
     after, stored_again = opened(server, SourceSpec(path=server.signed(name, query)), saved or stored)
     assert after.identity == before.identity and texts(after) == DOCS
     assert not secrets_in(repr([stored, stored_again, after.names]))
+    accepted = still_valid(tiny(checkpoint__accept_changes="dataset"), stored)
+    assert opened(server, SourceSpec(path=server.signed(name, query)), accepted)[0].identity == before.identity
     if is_old:
         assert after.identity == opened(server, SourceSpec(path=server.signed(name, "")))[0].identity
 

@@ -20,7 +20,7 @@ def public_config(config: Config) -> Config:
     remember_secrets(settings)
     clean, listed = public_settings(settings), config.job.stored_without_secrets
     paths = [config.training.dataset_path, config.validation.dataset_path]
-    paths += [source.path for source in (*config.data.sources, *config.validation.sources)]
+    paths += [source.path for source in config.data.sources] + [source.path for source in config.validation.sources]
     clean[STRIPPED] = sorted({public(path) for path in paths if path and (public(path) != path or path in listed)})
     changes = {name: value for name, value in clean.items() if value != settings[name]}
     return replace(config, changes) if changes else config

@@ -16,8 +16,14 @@ Listings = dict[str, Any]  # plain JSON, by `SourceSpec.address`
 def still_valid(config: Config, saved: Listings) -> Listings:
     """Files at a URL can be replaced, and a user who accepts that wants them as they are now. A commit cannot be."""
     if "dataset" in config.checkpoint.accept_changes:
-        return {address: listing for address, listing in saved.items() if listing.get("commit")}
+        lists = {address: listing for address, listing in saved.items() if "files" in listing}
+        return {address: each if each.get("commit") else _to_list_again(each) for address, each in lists.items()}
     return saved
+
+
+def _to_list_again(listing: dict[str, Any]) -> dict[str, Any]:
+    """Files that have not changed must keep their identity, so it still says whether their first bytes count."""
+    return {"had_queries": True, "excerpt": listing.get("excerpt", "")}
 
 
 def as_stored(listings: Listings) -> Listings:
@@ -56,7 +62,7 @@ def _under_another_secret(spec: SourceSpec, saved: Listings) -> dict[str, Any] |
     """The source has moved to another key, or gained or lost a secret, or the checkpoint has its whole URL."""
     alike = [each for key, each in saved.items() if public_values(key.partition(OF_KEY)[0]) == spec.public_address]
     if len(alike) > 1:
-        return {"had_queries": True, "excerpt": alike[0].get("excerpt")}
+        return _to_list_again(alike[0])
     return alike[0] if alike else None
 
 
