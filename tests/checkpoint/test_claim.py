@@ -1,6 +1,7 @@
 """One job at a time writes to a checkpoint folder, on a disk or in an object store."""
 
 import contextlib
+import errno
 import functools
 import json
 import os
@@ -86,11 +87,12 @@ def test_a_node_that_does_not_share_the_folder_is_refused_at_start_up(tmp_path, 
         pass
 
 
-@pytest.fixture
-def remote(tmp_path, monkeypatch):
+@pytest.fixture(params=["object store", "file system without locks"])
+def remote(request, tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.lockf", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
     monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.01)
     monkeypatch.setattr(claim, "LEASE_SECONDS", 0.05)
-    return open_folder(f"memory://{tmp_path.name}")
+    return open_folder(f"memory://{tmp_path.name}" if request.param == "object store" else str(tmp_path))
 
 
 def test_a_lease_of_another_machine_holds_while_it_is_renewed(remote):
@@ -129,4 +131,4 @@ def test_a_job_that_has_lost_its_lease_touches_nothing(remote, monkeypatch):
         store[2].begin()
         with pytest.raises(InputError, match="in use"):
             Committer(store, 0, Channel(0, 1, None), check)(Save(2, "weights", State({})), mock.Mock())
-    assert set(remote.names()) == {LOCK, "step-2"} and store[2].is_scratch()
+    assert set(remote.names()) == {LOCK, store[2].draft.name} and store[2].draft.is_scratch()

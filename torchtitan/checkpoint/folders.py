@@ -119,6 +119,14 @@ class Folder(ABC):
     def remove(self) -> None: ...
 
     @abstractmethod
+    def get(self, name: str) -> bytes | None:
+        """Reads a small file in one request. Returns None if it does not exist."""
+
+    @abstractmethod
+    def put(self, name: str, content: bytes) -> None:
+        """Replaces a small file at once. Unlike `writing`, it gives the watchdog no sign of progress."""
+
+    @abstractmethod
     def remove_files(self, names: Iterable[str]) -> None:
         """Leaves all else in the folder."""
 
@@ -201,6 +209,16 @@ class LocalFolder(Folder):
             _remove_tree(self.path)
         else:
             _remove_tree(self.path.rename(self.path.with_name(f".{self.name}.removed")))
+
+    def get(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return (self.path / name).read_bytes()
+        return None
+
+    def put(self, name: str, content: bytes) -> None:
+        draft = self.path / f"{name}.partial"
+        draft.write_bytes(content)
+        draft.replace(self.path / name)
 
     def remove_files(self, names: Iterable[str]) -> None:
         for name in names:
@@ -285,7 +303,6 @@ class RemoteFolder(Folder):
         _for_each(self._fs.rm_file, [(self / name).location for name in names])
 
     def get(self, name: str) -> bytes | None:
-        """Reads a small file in one request. Returns None if it does not exist."""
         try:
             return self._fs.cat_file((self / name).location)
         except FileNotFoundError as error:
@@ -294,7 +311,6 @@ class RemoteFolder(Folder):
             return None
 
     def put(self, name: str, content: bytes) -> None:
-        """Writes a small file in one request."""
         self._fs.pipe_file((self / name).location, content)
 
     def move_to(self, other: Self) -> None:

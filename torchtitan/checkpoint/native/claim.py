@@ -1,6 +1,7 @@
-"""Keeps a second job out of a checkpoint folder: by the system's lock on a disk, and by a lease in an object store."""
+"""Keeps a second job out of a checkpoint folder: by the system's lock, and by a lease where there is no lock."""
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import json
@@ -14,7 +15,7 @@ from typing import IO, NamedTuple
 
 import psutil
 
-from torchtitan.checkpoint.folders import Folder, LocalFolder, RemoteFolder, reported_as
+from torchtitan.checkpoint.folders import Folder, LocalFolder, reported_as
 from torchtitan.errors import InputError
 from torchtitan.runtime.launch import Launch, current_launch
 from torchtitan.runtime.log import logger
@@ -23,6 +24,7 @@ from torchtitan.runtime.progress import advance
 LOCK = ".checkpoint-lock"
 RENEWAL_SECONDS = 5.0
 LEASE_SECONDS = 30.0  # a holder on another machine that renews nothing for this long has died
+_NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}  # as on Lustre, unless it is mounted with them
 
 Check = Callable[[], None]  # raises if another job has taken the folder
 
@@ -82,63 +84,71 @@ def claimed(folder: Folder) -> Iterator[Check]:
     A restart takes the folder over from the job's earlier rank 0, whose node may be frozen or cut off.
     """
     us = Holder.this_process()
+    check: Check | None = None
     with contextlib.ExitStack() as stack:
         with reported_as(InputError, f"Cannot write to checkpoint.folder, {folder}"):
             if isinstance(folder, LocalFolder):
-                check = stack.enter_context(_locked(folder, us))
-            else:
-                assert isinstance(folder, RemoteFolder)
-                check = stack.enter_context(_leased(folder, us))
+                stack.enter_context(_removing_empty(folder.path.absolute()))
+                if file := _lock_file(folder, us):
+                    stack.enter_context(_holding(file, folder.path / LOCK, us))
+                    check = _nothing_to_check
+            check = check or stack.enter_context(_leased(folder, us))
         yield check
 
 
+def _nothing_to_check() -> None:
+    """The system keeps a lock until its process dies, however that happens, and drops it then."""
+
+
 @contextlib.contextmanager
-def _locked(folder: LocalFolder, us: Holder) -> Iterator[Check]:
-    """The system drops the lock when its process dies, however that happens."""
-    path = folder.path / LOCK
-    new_folders = list(itertools.takewhile(lambda each: not each.exists(), path.absolute().parents))
+def _removing_empty(path: Path) -> Iterator[None]:
+    """Removes those folders on the way to `path` that the block has made and left empty."""
+    new_folders = list(itertools.takewhile(lambda each: not each.exists(), (path, *path.parents)))
     try:
-        with _lock_file(folder, us) as file:
-            try:
-                file.truncate(0)
-                file.write(us.encode())
-                yield lambda: None
-            finally:
-                with contextlib.suppress(OSError):
-                    if _is_at(file, path):
-                        path.unlink()
+        yield
     finally:
         for each in new_folders:
-            with contextlib.suppress(OSError):  # it holds something by now
+            with contextlib.suppress(OSError):
                 each.rmdir()
 
 
-def _lock_file(folder: LocalFolder, us: Holder) -> IO[bytes]:
+@contextlib.contextmanager
+def _holding(file: IO[bytes], path: Path, us: Holder) -> Iterator[None]:
+    with file:
+        try:
+            file.truncate(0)
+            file.write(us.encode())
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                if _is_at(file, path):
+                    path.unlink()
+
+
+def _lock_file(folder: LocalFolder, us: Holder) -> IO[bytes] | None:
+    """Returns the locked file, or None if the file system has no locks."""
     path = folder.path / LOCK
     while True:
         folder.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            file = stack.enter_context(path.open("a+b", buffering=0))
-            if not _try_lock(file, folder):
+            file, is_taken = stack.enter_context(path.open("a+b", buffering=0)), False
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
+            except (BlockingIOError, PermissionError):
+                is_taken = True  # refused below, since these errors would pass for transient faults
+            except OSError as error:
+                if error.errno in _NO_LOCKS:
+                    return None
+                raise
+            if is_taken:
                 file.seek(0)
                 holder = Holder.parse(file.read())
                 if not (holder and us.launch.replaces(holder.launch)):
                     raise _in_use(folder, holder)
                 path.unlink(missing_ok=True)
-            if _is_at(file, path):  # or else a job has just ended, and removed the file
+            elif _is_at(file, path):  # or else a job has just ended, and removed the file
                 stack.pop_all()
                 return file
-
-
-def _try_lock(file: IO[bytes], folder: Folder) -> bool:
-    """Returns False if another process holds the lock."""
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError as error:
-        logger.warning(f"Cannot lock {folder} ({error.strerror}), so a second job there would go unseen.")
-    return True
 
 
 def _is_at(file: IO[bytes], path: Path) -> bool:
@@ -146,7 +156,7 @@ def _is_at(file: IO[bytes], path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _leased(folder: RemoteFolder, us: Holder) -> Iterator[Check]:
+def _leased(folder: Folder, us: Holder) -> Iterator[Check]:
     """A thread rewrites the lock's file. Of two jobs that write it at once, `check` stops the one that was first."""
 
     def check() -> None:
@@ -154,7 +164,6 @@ def _leased(folder: RemoteFolder, us: Holder) -> Iterator[Check]:
             raise _in_use(folder, holder)
 
     def write(renewals: int) -> None:
-        # Not through `Folder.writing`, whose signs of progress would hide a hang from the watchdog.
         folder.put(LOCK, us._replace(renewals=renewals).encode())
 
     def renew() -> None:
@@ -179,12 +188,12 @@ def _leased(folder: RemoteFolder, us: Holder) -> Iterator[Check]:
             folder.remove_files([LOCK])
 
 
-def _holder_of(folder: RemoteFolder) -> Holder | None:
+def _holder_of(folder: Folder) -> Holder | None:
     content = folder.get(LOCK)
     return None if content is None else Holder.parse(content)
 
 
-def _is_another_running_job(holder: Holder, folder: RemoteFolder, us: Holder) -> bool:
+def _is_another_running_job(holder: Holder, folder: Folder, us: Holder) -> bool:
     if holder.is_process(us) or us.launch.replaces(holder.launch):
         return False
     if holder.machine == us.machine:
