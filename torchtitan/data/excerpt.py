@@ -8,13 +8,14 @@ from typing import cast
 
 from torchtitan.config.data import Data
 from torchtitan.data.chat.records import Conversation
-from torchtitan.data.files import TOKENS, files_at, is_url, kind_of
-from torchtitan.data.names import ON_THE_HUB, SourceSpec, is_hub_id
+from torchtitan.data.files import TOKENS, files_at, kind_of
+from torchtitan.data.names import ON_THE_HUB, SourceSpec
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.sources import open_data
 from torchtitan.errors import InputError
 from torchtitan.faults import exists
+from torchtitan.storage.locations import is_hub_id, is_url
 from torchtitan.tokenizer.loading import load_tokenizer
 
 # Opening a remote shard fetches a block or a row group, however little of it is wanted.

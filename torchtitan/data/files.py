@@ -59,10 +59,6 @@ def kind_of(path: PurePath) -> str | None:
     return KINDS.get(path.suffix.lower())
 
 
-def is_url(location: str) -> bool:
-    return "://" in location
-
-
 def files_at(location: str, on_repeat: OnRepeat = _ignore) -> list[Path]:
     """Of any kind."""
     expanded = os.path.expanduser(location)

@@ -5,8 +5,9 @@ from os.path import commonpath
 from pathlib import Path
 
 from torchtitan.data.files import TOKENS, distinct, files_at, is_side_file, kind_of, listed_at
-from torchtitan.data.names import HubName, SourceSpec
+from torchtitan.data.names import SourceSpec
 from torchtitan.errors import InputError
+from torchtitan.storage.locations import HubName
 
 
 def old_files(spec: SourceSpec, named: HubName | None, duplicates: bool) -> list[Path]:

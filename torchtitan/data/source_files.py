@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torchtitan.config.data import Data
-from torchtitan.data.files import files_at, find_files, identity_of, is_url, mask_of
-from torchtitan.data.names import HubName, SourceSpec
+from torchtitan.data.files import files_at, find_files, identity_of, mask_of
+from torchtitan.data.names import SourceSpec
 from torchtitan.data.old_files import old_files
 from torchtitan.data.registry import REGISTERED
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
+from torchtitan.storage.locations import HubName, is_url
 
 
 def local_files(spec: SourceSpec, named: HubName | None, data: Data, quiet: bool = False) -> list[Path]:

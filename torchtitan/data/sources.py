@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torchtitan.config.data import Data
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES, Conversation
-from torchtitan.data.files import TABLE, TEXT, TOKENS, files_at, is_url, kind_of
-from torchtitan.data.names import HubName, SourceSpec, is_hub_id
+from torchtitan.data.files import TABLE, TEXT, TOKENS, files_at, kind_of
+from torchtitan.data.names import SourceSpec
 from torchtitan.data.passing_over import note_passed_over, without_cached_shards, without_token_files
 from torchtitan.data.readers.documents import OLD_PIECE
 from torchtitan.data.readers.records import FileCursor
@@ -25,6 +25,7 @@ from torchtitan.data.tokens.formats import open_token_files
 from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
+from torchtitan.storage.locations import HubName, is_hub_id, is_url
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.loading import load_tokenizer

@@ -10,7 +10,7 @@ from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.data.earlier_runs import as_trained
-from torchtitan.data.files import TOKENS, find_files, is_url, kind_of
+from torchtitan.data.files import TOKENS, find_files, kind_of
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.remote.listings import listed_once
 from torchtitan.data.saved_position import SavedData
@@ -25,6 +25,7 @@ from torchtitan.runtime.device import compute_dtype
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
+from torchtitan.storage.locations import is_url
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.job import build_model, connect_ranks, kernels_for
 from torchtitan.training.scoring import HeldOutSets

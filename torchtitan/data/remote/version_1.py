@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import datasets
 import fsspec
 
-from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE, TEXT, is_url, kind_of
+from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE, TEXT, kind_of
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.old_files import old_files
 from torchtitan.data.readers.documents import Text, trimmed
@@ -32,6 +32,7 @@ from torchtitan.data.remote.urls import numbered
 from torchtitan.data.source_files import places_passed_over
 from torchtitan.errors import InputError, shown
 from torchtitan.faults import failure, gist, is_passing
+from torchtitan.storage.locations import is_url
 from torchtitan.text_files import decoded
 
 
