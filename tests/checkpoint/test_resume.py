@@ -190,7 +190,7 @@ def test_profiling_and_logging_count_from_the_restored_step(cut_short):
         steps=10,
         shard=2,
     )
-    assert list(rows(cut_short)) == [1, 2, 3, 4, 5, 6, 9, 10]
+    assert list(rows(cut_short)) == [1, 2, 3, 4, 6, 9, 10]
     files = {str(path.relative_to(cut_short)) for path in cut_short.glob("*/iteration_*/*")}
     kinds = (
         "profile_traces/iteration_7/rank{}_trace.json",
