@@ -12,6 +12,7 @@ from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError, RunError
 from torchtitan.observe.report.history import read_history
+from torchtitan.optim.updates import AfterBackward
 from torchtitan.training.feed import Feed
 
 LOGS = {"metrics__enable_tensorboard": True, "profiling__enable_profiling": True, "profiling__profile_freq": 4}
@@ -78,6 +79,14 @@ def test_a_refusal_at_any_stage_changes_nothing(dump, stage, resumes):
     with mock.patch.object(Feed, "next", side_effect=InputError("A bad id.")), pytest.raises(InputError) as refusal:
         launch(dump, **job)
     assert (str(refusal.value) == "A bad id.") == (stage == "first batch")
+    assert contents(dump) == before
+
+
+@pytest.mark.parametrize("part", [(Feed, "next"), (AfterBackward, "finish")], ids=["first batch", "first update"])
+def test_a_rewind_that_is_refused_in_its_first_step_moves_no_checkpoint(dump, part):
+    before = contents(dump)
+    with mock.patch.object(*part, side_effect=InputError("A bad id.")), pytest.raises(InputError, match="A bad id"):
+        launch(dump, **SAVES, checkpoint__load_step=2)
     assert contents(dump) == before
 
 

@@ -47,7 +47,7 @@ class DumpFolder:
         self._output = Output(f"config.toml, metrics.jsonl and log.txt in {self.path}")
         self._rows, self._log = RecordFile(self.path / METRICS, self._output), LogFile()
         self._unwritten: dict[str, bytes] = {}
-        self._has_begun = False
+        self._has_begun = self._is_kept = False
 
     @contextlib.contextmanager
     def claimed(self, job: str = "") -> Iterator[None]:
@@ -136,8 +136,14 @@ class DumpFolder:
                 self._log.write_to(RecordFile(self.path / LOG, self._output))
         return aside
 
+    def keep(self) -> None:
+        """The launch has trained, so its record stays however it ends."""
+        self._is_kept = True
+
     def take_back(self) -> None:
-        """Leaves the folder as it was before `begin`, and writes nothing more."""
+        """Unless the record is kept, it leaves the folder as it was before `begin`, and writes nothing more."""
+        if self._is_kept:
+            return
         self._log.write_to(None)
         self._rows, self._unwritten = RecordFile(self.path / METRICS, self._output), {}
         self.undo.run()

@@ -35,9 +35,9 @@ class OpenRecord(NamedTuple):
 def open_record(
     begun: Begun, dump: DumpFolder, goodput: Goodput, seed_drawn: bool, attempt: Attempt | None
 ) -> Iterator[OpenRecord]:
-    """If the job is refused in the block before it has done a step, the folder is left as it was."""
+    """If the job is refused in the block before it calls `dump.keep`, the folder is left as it was."""
     job, world, resumed = begun.job, begun.job.world, _resumed(begun)
-    done, mark, record = job.step.done, attempt.ledger.mark if attempt else None, None
+    mark, record = attempt.ledger.mark if attempt else None, None
     try:
         with world.raise_on_all_ranks():
             if world.rank == 0:
@@ -47,8 +47,7 @@ def open_record(
         goodput.carry_over(resumed.row.get("seconds", {}) if resumed else {}, mark.seconds if mark else shared.seconds)
         yield shared
     except InputError:
-        if job.step.done == done:
-            dump.take_back()
+        dump.take_back()
         raise
 
 

@@ -72,7 +72,6 @@ def train(
         with world.raise_on_all_ranks():
             profiler = logs.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
         metrics = logs.enter_context(open_metrics(job, dump, goodput, record, attempt is not None))
-        set_aside_later(config, start, world)
         snapshots = stack.enter_context(open_snapshots(job, attempt, restored, checkpoints, goodput))
         stack.enter_context(_scheduled_garbage_collection())
         if not config.debug.reference_kernels:
@@ -81,7 +80,15 @@ def train(
                 use_arena()
         if attempt:
             account_for_recovery(begun, attempt, goodput, dump)
-        supervisor = Supervisor(job, metrics, checkpoints, profiler, goodput, stop, watchdog, snapshots)
+
+        def after_first_step() -> None:
+            """Until now, a refusal has left the folders as they were."""
+            dump.keep()
+            set_aside_later(config, start, world)
+
+        supervisor = Supervisor(
+            job, metrics, checkpoints, profiler, goodput, stop, watchdog, after_first_step, snapshots
+        )
         with watchdog.explaining():
             return Ended(run_steps(job, metrics, supervisor), Record(dump.path))
 

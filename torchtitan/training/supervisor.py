@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
@@ -53,6 +53,7 @@ class Supervisor:
     goodput: Goodput
     stop: StopRequest
     watchdog: Watchdog
+    after_first_step: Callable[[], None]  # all ranks call it together, before any save or snapshot
     snapshots: Snapshots | None = None
 
     def __post_init__(self) -> None:
@@ -100,6 +101,9 @@ class Supervisor:
             job.feed.await_next(self._config.comm.train_timeout_seconds, unwanted=lambda: last or self.stop.received)
             vote = self._outcome()
         job.feed.accept(vote.data_error, vote.labels)
+        if step == self._first:
+            with self.goodput.spent_on("startup"):
+                self.after_first_step()
         failure = None if last or vote.stop else vote.data_error
         validation = job.validation.due(step) and (last or not vote.stop)
         if validation and (changed := job.validation.changed_data(job.world)):
