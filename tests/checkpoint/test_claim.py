@@ -15,9 +15,10 @@ import pytest
 from tests.checkpoint.disturbances import contents, signal_during
 from tests.helpers import tiny
 from tests.jobs import attempt, finish, refusal, saved
+from tests.observe.records import launch
 from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.native import claim
-from torchtitan.checkpoint.native.claim import LOCK, Holder, claimed
+from torchtitan.checkpoint.native.claim import LOCK, RECORD, Holder, claimed
 from torchtitan.checkpoint.native.commit import Committer, Save
 from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.state import State
@@ -121,6 +122,19 @@ def test_a_lease_of_this_machine_holds_while_its_process_runs(remote):
     remote.put(LOCK, holder._replace(started=holder.started - 60).encode())  # its id is now another process's
     with claimed(remote) as check:
         check()
+
+
+@pytest.mark.parametrize("remote", ["file system without locks"], indirect=True)
+def test_a_dump_folder_is_held_by_a_lease_too(remote):
+    parent = psutil.Process().parent()
+    holder = Holder.this_process()._replace(launch=ELSEWHERE.launch, pid=parent.pid, started=claim._start_of(parent))
+    remote.put(RECORD.file, holder.encode())
+    with pytest.raises(InputError, match=rf"job\.dump_folder, .* is in use by a running job \(process {parent.pid} "):
+        launch(remote.path, steps=1, checkpoint__enable=False)
+    assert remote.names() == {RECORD.file} and remote.get(RECORD.file) == holder.encode()
+
+    remote.put(RECORD.file, holder._replace(started=holder.started - 60).encode())
+    assert launch(remote.path, steps=1, checkpoint__enable=False) and RECORD.file not in remote.names()
 
 
 def test_a_job_that_has_lost_its_lease_touches_nothing(remote, monkeypatch):

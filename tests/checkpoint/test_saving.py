@@ -29,6 +29,7 @@ from torchtitan.optim.guard import StepGuard
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training import saving
 from torchtitan.training.feed import Feed
+from torchtitan.training.start import claim_record
 
 
 @pytest.mark.slow(except_first=1)
@@ -265,6 +266,6 @@ def test_an_unwritable_folder_is_named_before_training(tmp_path):
 
 @pytest.mark.slow
 def test_a_second_job_on_a_live_folder_is_refused(done):
-    with DumpFolder(str(done)).claimed():
+    with claim_record(DumpFolder(str(done))):
         assert f"in use by a running job (process {os.getpid()}" in refusal(done, steps=7)
     finish(done, steps=7)

@@ -20,6 +20,7 @@ from torchtitan.observe import outputs
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.outputs import Output, RecordFile
 from torchtitan.observe.profiling.profiler import Profiler
+from torchtitan.training.start import claim_record
 
 EVERY_LOG = {
     "checkpoint__enable": False,
@@ -87,7 +88,7 @@ def test_a_restart_on_a_full_disk_keeps_the_earlier_configuration_until_it_can_w
     dump = DumpFolder(str(tmp_path))
     with contextlib.ExitStack() as stack, mock.patch.object(outputs, "logger") as logger:
         with files_of_at_most(0):
-            stack.enter_context(dump.claimed())
+            stack.enter_context(claim_record(dump))
             dump.begin("new = 1", resumed=True)
             dump.append_row({"step": 1})
         assert dump.saved_config() == "old = 1" and logger.warning.call_count == 1

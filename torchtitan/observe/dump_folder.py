@@ -1,16 +1,14 @@
 """Writes a run's record in its dump folder, and sets an earlier run's record aside."""
 
 import contextlib
-import fcntl
 import glob
 import itertools
 import json
 import os
 import secrets
-import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from torchtitan.errors import InputError, RunError
 from torchtitan.observe.log_file import LogFile, is_console
@@ -35,7 +33,7 @@ from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_path
 
 _RUN_ID = ".wandb_run_id"
-_ROWS_AT_ONCE, _HOLDER_BYTES = 256, 1024
+_ROWS_AT_ONCE = 256
 _CONFIG_COPY = "job.save_config_file"
 _PROFILE_FOLDERS = ("profiling.save_traces_folder", "profiling.save_memory_snapshot_folder")
 
@@ -47,60 +45,18 @@ class DumpFolder:
         self._output = Output(f"config.toml, metrics.jsonl and log.txt in {self.path}")
         self._rows, self._log = RecordFile(self.path / METRICS, self._output), LogFile()
         self._unwritten: dict[str, bytes] = {}
-        self._has_begun = self._is_kept = False
+        self._check_lock: Callable[[], None] = lambda: None
+        self.has_begun = self._is_kept = False
 
     @contextlib.contextmanager
-    def claimed(self, job: str = "") -> Iterator[None]:
-        """Keeps a second job out, and collects the log. The system drops the lock when its process dies.
-
-        A job that has a name takes the lock over from its own earlier rank 0, whose node may be frozen or cut off.
-        """
+    def claimed(self, lock: contextlib.AbstractContextManager[Callable[[], None]]) -> Iterator[None]:
+        """Keeps a second job out, and collects the log. `lock` makes the folder, and gives a check that it holds."""
         with contextlib.ExitStack() as stack:
-            new_folders = Undo()
-            new_folders.before_making(self.path)
-            stack.callback(new_folders.run)
             with self._opening():
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(self._locked(job))
+                self._check_lock = stack.enter_context(lock)
             stack.callback(self._catch_up)
             stack.enter_context(self._log.listening())
             yield
-
-    @contextlib.contextmanager
-    def _locked(self, job: str) -> Iterator[None]:
-        path, holder = self.path / ".lock", f"process {os.getpid()} on {socket.gethostname()}"
-        if job and path.is_file() and path.read_bytes().endswith(job.encode()):
-            path.unlink()
-        while True:
-            left_behind = path.is_file()
-            with path.open("a+") as lock:
-                self._lock(lock)
-                if not _is_at(lock, path):  # its holder removed it between our opening and locking it
-                    continue
-                last_holder = os.pread(lock.fileno(), _HOLDER_BYTES, 0)
-                with self._output.writing():
-                    _rewrite(lock, (f"{holder}, of job {job}" if job else holder).encode())
-                try:
-                    yield
-                finally:
-                    with contextlib.suppress(OSError):
-                        if left_behind and not self._has_begun:
-                            _rewrite(lock, last_holder)
-                        elif _is_at(lock, path):
-                            path.unlink()
-                return
-
-    def _lock(self, lock: IO[str]) -> None:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
-        except (BlockingIOError, PermissionError):
-            lock.seek(0)
-            raise InputError(
-                f"job.dump_folder = {str(self.path)!r} is in use by a running job ({lock.read()}). "
-                "Stop that job, or choose another folder."
-            ) from None
-        except OSError as error:
-            logger.warning(f"Cannot lock {self.path} ({error.strerror}), so a second job there would go unseen.")
 
     def _opening(self) -> contextlib.AbstractContextManager[None]:
         return self._output.opening(f"Cannot write to job.dump_folder = {str(self.path)!r}")
@@ -117,7 +73,9 @@ class DumpFolder:
 
         It also sets aside any file of the user's own that has the name of one of a run's.
         """
-        current, settings, self._has_begun = Record(self.path), settings_in(config_toml), True
+        with self._opening():
+            self._check_lock()  # another job may have started at the same moment
+        current, settings, self.has_begun = Record(self.path), settings_in(config_toml), True
         try:
             aside = self._set_aside(current, settings, resumed)
         except OSError as error:
@@ -147,7 +105,7 @@ class DumpFolder:
         self._log.write_to(None)
         self._rows, self._unwritten = RecordFile(self.path / METRICS, self._output), {}
         self.undo.run()
-        self._has_begun = False
+        self.has_begun = False
 
     def _set_aside(self, current: Record, settings: Mapping[str, Any], resumed: bool) -> Record:
         earlier = current.settings
@@ -240,18 +198,6 @@ class DumpFolder:
 
 def _line(row: Row) -> bytes:
     return f"{json.dumps(row)}\n".encode()
-
-
-def _rewrite(file: IO[str], content: bytes) -> None:
-    file.truncate(0)
-    os.write(file.fileno(), content)
-
-
-def _is_at(file: IO[str], path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except FileNotFoundError:
-        return False
 
 
 def _is_movable(path: Path) -> bool:

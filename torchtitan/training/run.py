@@ -27,7 +27,7 @@ from torchtitan.training.recovery import account_for_recovery, begin_job
 from torchtitan.training.saving import open_checkpoints
 from torchtitan.training.seed import write_seed_checkpoint
 from torchtitan.training.snapshots import open_snapshots
-from torchtitan.training.start import claim_checkpoints, set_aside_later
+from torchtitan.training.start import claim_checkpoints, claim_record, set_aside_later
 from torchtitan.training.supervisor import Supervisor
 
 
@@ -51,7 +51,7 @@ def train(
         stack.enter_context(out_of_memory_explained(config, world.device))
         with world.raise_on_all_ranks():
             if world.rank == 0:
-                stack.enter_context(dump.claimed(attempt.ledger.job if attempt else ""))
+                stack.enter_context(claim_record(dump))
         claim = stack.enter_context(claim_checkpoints(config, world))
         if config.checkpoint.create_seed_checkpoint:
             from_first_rank(world, write_seed_checkpoint, config)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torchtitan.checkpoint.folders import LocalFolder, reported_as
 from torchtitan.checkpoint.loading import Opened, from_first_rank, open_ours, skimming
-from torchtitan.checkpoint.native.claim import LOCK, Check, claimed
+from torchtitan.checkpoint.native.claim import LOCK, RECORD, Check, claimed, held
 from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.native.store import Owner, Store
 from torchtitan.checkpoint.open import open_any
@@ -15,6 +15,7 @@ from torchtitan.checkpoint.select import select_checkpoint, store_of
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
+from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.runtime.launch import restart_count
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
@@ -47,6 +48,11 @@ class Start:
         earlier = _choose(self.steps, {**self.damaged, self.step: damage.fault}, config, world)
         assert earlier
         self.checkpoint, self.step, self.damaged = earlier.checkpoint, earlier.step, earlier.damaged
+
+
+def claim_record(dump: DumpFolder) -> contextlib.AbstractContextManager[None]:
+    """Keeps a second job out of the dump folder. Only rank 0 calls it."""
+    return dump.claimed(held(LocalFolder(str(dump.path)), RECORD, is_unchanged=lambda: not dump.has_begun))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Keeps a second job out of a checkpoint folder: by the system's lock, and by a lease where there is no lock."""
+"""Keeps a second job out of a folder: by the system's lock, and by a lease where there is no lock."""
 
 import contextlib
 import errno
@@ -27,6 +27,17 @@ LEASE_SECONDS = 30.0  # a holder on another machine that renews nothing for this
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}  # as on Lustre, unless it is mounted with them
 
 Check = Callable[[], None]  # raises if another job has taken the folder
+
+
+class Lock(NamedTuple):
+    """A folder has one for each key that may name it."""
+
+    key: str
+    file: str
+    at_stake: str  # what a second job would replace
+
+
+CHECKPOINTS, RECORD = Lock("checkpoint.folder", LOCK, "saves"), Lock("job.dump_folder", ".lock", "record")
 
 
 class Holder(NamedTuple):
@@ -69,31 +80,39 @@ def _start_of(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def _in_use(folder: Folder, holder: Holder | None) -> InputError:
+def _in_use(folder: Folder, lock: Lock, holder: Holder | None) -> InputError:
     who = f" (process {holder.pid} on {holder.host})" if holder else ""
     return InputError(
-        f"checkpoint.folder, {folder}, is in use by a running job{who}, whose saves this one would replace. Stop that "
-        "job, or choose another checkpoint.folder."
+        f"{lock.key}, {folder}, is in use by a running job{who}, whose {lock.at_stake} this one would replace. Stop "
+        f"that job, or choose another {lock.key}."
     )
 
 
 @contextlib.contextmanager
 def claimed(folder: Folder) -> Iterator[Check]:
+    """Holds a checkpoint folder. One that cannot be written is refused."""
+    with contextlib.ExitStack() as stack:
+        with reported_as(InputError, f"Cannot write to checkpoint.folder, {folder}"):
+            check = stack.enter_context(held(folder, CHECKPOINTS))
+        yield check
+
+
+@contextlib.contextmanager
+def held(folder: Folder, lock: Lock, is_unchanged: Callable[[], bool] = lambda: False) -> Iterator[Check]:
     """Holds the folder for this process, and leaves nothing of its own behind.
 
-    A restart takes the folder over from the job's earlier rank 0, whose node may be frozen or cut off.
+    A restart takes the folder over from the job's earlier rank 0, whose node may be frozen or cut off. If the job has
+    left the folder unchanged in the end, a locked file that an earlier job left behind stays too.
     """
     us = Holder.this_process()
     check: Check | None = None
     with contextlib.ExitStack() as stack:
-        with reported_as(InputError, f"Cannot write to checkpoint.folder, {folder}"):
-            if isinstance(folder, LocalFolder):
-                stack.enter_context(_removing_empty(folder.path.absolute()))
-                if file := _lock_file(folder, us):
-                    stack.enter_context(_holding(file, folder.path / LOCK, us))
-                    check = _nothing_to_check
-            check = check or stack.enter_context(_leased(folder, us))
-        yield check
+        if isinstance(folder, LocalFolder):
+            stack.enter_context(_removing_empty(folder.path.absolute()))
+            if file := _lock_file(folder, lock, us):
+                stack.enter_context(_holding(file, folder.path / lock.file, us, is_unchanged))
+                check = _nothing_to_check
+        yield check or stack.enter_context(_leased(folder, lock, us))
 
 
 def _nothing_to_check() -> None:
@@ -113,21 +132,29 @@ def _removing_empty(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _holding(file: IO[bytes], path: Path, us: Holder) -> Iterator[None]:
-    with file:
-        try:
+def _holding(file: IO[bytes], path: Path, us: Holder, is_unchanged: Callable[[], bool]) -> Iterator[None]:
+    def rewrite(content: bytes) -> None:
+        with contextlib.suppress(OSError):  # on a full disk the lock holds without its holder's name
             file.truncate(0)
-            file.write(us.encode())
+            file.write(content)
+
+    with file:
+        file.seek(0)
+        left_behind = file.read()
+        try:
+            rewrite(us.encode())
             yield
         finally:
             with contextlib.suppress(OSError):
-                if _is_at(file, path):
+                if left_behind and is_unchanged():
+                    rewrite(left_behind)
+                elif _is_at(file, path):
                     path.unlink()
 
 
-def _lock_file(folder: LocalFolder, us: Holder) -> IO[bytes] | None:
+def _lock_file(folder: LocalFolder, lock: Lock, us: Holder) -> IO[bytes] | None:
     """Returns the locked file, or None if the file system has no locks."""
-    path = folder.path / LOCK
+    path = folder.path / lock.file
     while True:
         folder.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -144,7 +171,7 @@ def _lock_file(folder: LocalFolder, us: Holder) -> IO[bytes] | None:
                 file.seek(0)
                 holder = Holder.parse(file.read())
                 if not (holder and us.launch.replaces(holder.launch)):
-                    raise _in_use(folder, holder)
+                    raise _in_use(folder, lock, holder)
                 path.unlink(missing_ok=True)
             elif _is_at(file, path):  # or else a job has just ended, and removed the file
                 stack.pop_all()
@@ -156,15 +183,15 @@ def _is_at(file: IO[bytes], path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _leased(folder: Folder, us: Holder) -> Iterator[Check]:
+def _leased(folder: Folder, lock: Lock, us: Holder) -> Iterator[Check]:
     """A thread rewrites the lock's file. Of two jobs that write it at once, `check` stops the one that was first."""
 
     def check() -> None:
-        if (holder := _holder_of(folder)) and not holder.is_process(us):
-            raise _in_use(folder, holder)
+        if (holder := _holder_of(folder, lock)) and not holder.is_process(us):
+            raise _in_use(folder, lock, holder)
 
     def write(renewals: int) -> None:
-        folder.put(LOCK, us._replace(renewals=renewals).encode())
+        folder.put(lock.file, us._replace(renewals=renewals).encode())
 
     def renew() -> None:
         renewals = itertools.count(1)
@@ -173,10 +200,10 @@ def _leased(folder: Folder, us: Holder) -> Iterator[Check]:
                 check()
                 write(next(renewals))
 
-    if (holder := _holder_of(folder)) and _is_another_running_job(holder, folder, us):
-        raise _in_use(folder, holder)
+    if (holder := _holder_of(folder, lock)) and _is_another_running_job(holder, folder, lock, us):
+        raise _in_use(folder, lock, holder)
     write(0)
-    ended, thread = threading.Event(), threading.Thread(target=renew, name="checkpoint lease", daemon=True)
+    ended, thread = threading.Event(), threading.Thread(target=renew, name=f"lease of {lock.key}", daemon=True)
     thread.start()
     try:
         yield check
@@ -185,15 +212,15 @@ def _leased(folder: Folder, us: Holder) -> Iterator[Check]:
         thread.join()
         with contextlib.suppress(Exception):  # the lease then runs out
             check()
-            folder.remove_files([LOCK])
+            folder.remove_files([lock.file])
 
 
-def _holder_of(folder: Folder) -> Holder | None:
-    content = folder.get(LOCK)
+def _holder_of(folder: Folder, lock: Lock) -> Holder | None:
+    content = folder.get(lock.file)
     return None if content is None else Holder.parse(content)
 
 
-def _is_another_running_job(holder: Holder, folder: Folder, us: Holder) -> bool:
+def _is_another_running_job(holder: Holder, folder: Folder, lock: Lock, us: Holder) -> bool:
     if holder.is_process(us) or us.launch.replaces(holder.launch):
         return False
     if holder.machine == us.machine:
@@ -204,6 +231,6 @@ def _is_another_running_job(holder: Holder, folder: Folder, us: Holder) -> bool:
     while time.monotonic() < deadline:
         time.sleep(RENEWAL_SECONDS / 5)
         advance()
-        if (now := _holder_of(folder)) != holder:
+        if (now := _holder_of(folder, lock)) != holder:
             return now is not None
     return False
