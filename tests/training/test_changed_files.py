@@ -165,3 +165,15 @@ def test_weights_that_meet_their_own_data_again_get_a_note(tmp_path):
     assert "trained on this same data" not in finish(
         tmp_path / "other", **job | {"data": save_shards(tmp_path / "b", 3)}
     )
+
+
+@pytest.mark.slow
+def test_data_show_follows_a_rewind_past_later_checkpoints(tmp_path):
+    np.save(tmp_path / "a.npy", np.random.default_rng(0).integers(50, size=5000))
+    job = {"dataset": None, "data": tmp_path / "a.npy", "layers": 1, "checkpoint__interval": 1}
+    finish(tmp_path / "run", **job, steps=3)
+
+    def shown(step, **changes):
+        return preview_step(tiny(**SAVING | job | changes, steps=9, dump=tmp_path / "run"), 1, step).samples
+
+    assert shown(4, checkpoint__load_step=1, data__skip_steps=2) == shown(5)

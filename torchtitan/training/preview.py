@@ -221,10 +221,12 @@ def _nearest_starts(config: Config, step: int, world: World) -> tuple[Start | No
             return Start(found.checkpoint, found.step) if found else None
         return None
 
-    before = newest_good([number for number in saved if number < step])
+    rewinds = 0 <= config.checkpoint.load_step < step
+    last = config.checkpoint.load_step if rewinds and config.checkpoint.load_step in saved else step - 1
+    before = newest_good([number for number in saved if number <= last])
     later = next(filter(None, (newest_good([number]) for number in saved if number >= step)), None)
     start = before or inspect_start(replace(config, {"checkpoint.enable": False}), world) or later
-    return start, None if 0 <= config.checkpoint.load_step < step else later
+    return start, None if rewinds else later
 
 
 def _as_last_run(config: Config) -> Config:
