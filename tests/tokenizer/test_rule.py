@@ -128,6 +128,15 @@ def test_the_key_names_the_tokens_and_the_embedding_bounds_them(tmp_path):
     assert spelled_by(with_special(tmp_path, "<fim>", split_special_tokens=True)) == []
 
 
+def test_a_rendered_text_spells_no_token_past_the_embedding(tmp_path):
+    ours = with_template(with_special(tmp_path, "<|im_start|>", "<|im_end|>", "<fim>", "<image>"), "chatml")
+    chat = ChatEncoder(with_special_tokens(ours, None, rows=ours.vocab_size - 1))
+    conversations = [{"messages": said("user", text)} for text in ("a <image> b <fim>", "plain")]
+    first, second = chat.encode_texts([*map(chat.text, conversations)])
+    assert [first, second] == [*map(chat.prompt, conversations)]
+    assert ours.special_ids["<fim>"] in first and ours.special_ids["<image>"] not in first
+
+
 def test_a_checkpoint_keeps_its_rule_and_one_that_records_none_has_the_first(tmp_path):
     ours = with_special(tmp_path / "a", "<fim>", "<gap>")
     assert spelled_by(tokenizer_from(without_rule(ours.files))) == []

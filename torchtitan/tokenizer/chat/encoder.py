@@ -167,8 +167,25 @@ class ChatEncoder:
         return self._template(conversation).render_as_given(conversation, prompts)
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        """For what `text` gave: the name of every special token becomes its id. It adds no BOS or EOS."""
-        return [each.ids for each in self._with_names.encode_batch(list(texts), add_special_tokens=False)]
+        """For what `text` gave. It adds no BOS or EOS.
+
+        A special token gets its id if the template may have written it, or if any text may spell it.
+        """
+        found = []
+        for text, each in zip(texts, self._with_names.encode_batch(list(texts), add_special_tokens=False), strict=True):
+            quoted = [name.span() for name in self._always_text.finditer(text)]
+            found.append(
+                self._spelled_out(_Rendered(text, [], quoted), each.ids, each.offsets)[0] if quoted else each.ids
+            )
+        return found
+
+    @functools.cached_property
+    def _always_text(self) -> re.Pattern[str]:
+        """The names of the other special tokens, among which are those past the model's embedding."""
+        own, sources = self.tokenizer, "".join(self.sources.values())
+        with_ids = {*own.spelled, *own.template_tokens}
+        others = (name for name, token in own.special_ids.items() if token not in own.framing_ids)
+        return _longest_of([name for name in others if name not in with_ids and name not in sources])
 
     def _template(self, conversation: Mapping[str, Any]) -> _Template:
         return self._with_tools if conversation.get("tools") else self._without_tools
