@@ -194,6 +194,15 @@ def test_documents_are_not_cut_at_the_ids_of_a_tokenizer_that_nobody_named(tmp_p
         check_tokenizer(corpora, tokenizer(), tiny(**keys, data__document_masking=True), lenient=False)
 
 
+def test_a_job_on_token_files_alone_keeps_no_tokenizer_that_nobody_named(ours, tmp_path):
+    np.save(tmp_path / "a.npy", [5, 6])
+    corpus = corpus_at(tmp_path / "a.npy", tokenizer())
+    assert check_tokenizer([corpus], tokenizer(), tiny(), lenient=False).files == {}
+    assert check_tokenizer([corpus], ours, tiny(model__tokenizer_path="given"), lenient=False) is ours
+    assert check_tokenizer([corpus], tokenizer(), tiny(), lenient=False, learned=True).files
+    assert check_tokenizer([corpus, None], tokenizer(), tiny(), lenient=False).files
+
+
 def test_lost_text_is_counted(tmp_path, log):
     lossy = with_special(tmp_path / "lossy", "<|im_start|>", "<|im_end|>", model=without_spaces())
     corpus = corpus_at(save_jsonl(tmp_path / "a.jsonl", ["a b c", "dé\n\nef"]), lossy, tmp_path)

@@ -72,7 +72,12 @@ def check_tokenizer(
     _note_lost_text(corpora)
     if config.data.document_masking and not lenient:
         _check_separators(files, is_unused and (bool(named) or _is_far_smaller(tokenizer, config)))
-    return tokenizer.with_files({}) if is_unused and named else tokenizer
+    if is_unused and files and not named:
+        logger.info(
+            "note: no tokenizer is named, so the model has none. To generate text, set model.tokenizer_path to the one "
+            "that made the token files."
+        )
+    return tokenizer.with_files({}) if is_unused and files else tokenizer
 
 
 def _is_far_smaller(tokenizer: Tokenizer, config: Config) -> bool:
