@@ -10,7 +10,7 @@ from huggingface_hub import errors, hf_hub_download
 
 from torchtitan.errors import InputError
 from torchtitan.tokenizer.loading import are_different_tokenizers, load_tokenizer
-from torchtitan.tokenizer.settings import HF, HF_FILES
+from torchtitan.tokenizer.settings import HF, HF_FILES, MODEL_CONFIG
 from torchtitan.tokenizer.tiktoken_file import TIKTOKEN
 
 
@@ -49,6 +49,10 @@ def download(repository: str, folder: str, target: Path, token: str | None) -> P
         for name, cached in found.items():
             if cached:
                 shutil.copyfile(cached, target / inside / name)
+        config = target / inside / MODEL_CONFIG  # only that names the EOS of some, such as GPT-2's
+        needs_config = not (config.exists() or load_tokenizer(target / inside).framing_ids)
+        if needs_config and (cached := fetch(repository, inside / MODEL_CONFIG, token)):
+            shutil.copyfile(cached, config)
     except OSError as error:
         raise InputError(f"Cannot write to --local_dir {target}: {error.strerror}.") from None
     return target / inside

@@ -107,6 +107,15 @@ def test_a_bad_configuration_is_named(tmp_path, config):
         load_tokenizer(save(tmp_path, byte_level(SIZE), tokenizer_config=config))
 
 
+def test_a_tokenizer_that_names_no_eos_takes_its_models(tmp_path):
+    ours = load_tokenizer(save(tmp_path / "a", byte_level(SIZE), config={"bos_token_id": 1, "eos_token_id": 1}))
+    assert ours.document_ends == tokenizer_from(ours.files).document_ends == ([], [1])
+    assert their(write(tmp_path / "export", for_transformers(ours))).eos_token == "</s>"
+    own = save(tmp_path / "b", byte_level(SIZE), config={"eos_token_id": 1}, tokenizer_config={"eos_token": "<s>"})
+    assert load_tokenizer(own).eos_id == 0
+    assert load_tokenizer(save(tmp_path / "c", byte_level(SIZE), config={"eos_token_id": 99})).eos_id is None
+
+
 def test_a_folder_with_two_tokenizers_is_refused(tmp_path):
     (tmp_path / "original").mkdir()
     shutil.copy(DEFAULT_PATH, tmp_path / "original")

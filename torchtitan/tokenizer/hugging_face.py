@@ -31,6 +31,7 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 class HuggingFace(Tokenizer):
     cuts_long_texts = False
+    files_as_found: Mapping[str, str] | None = None  # set if they name no EOS, and `files` has that of their model
 
     def __init__(self, files: Mapping[str, str], where: object, version: int) -> None:
         """`version` is the reader's, unless the files name one."""

@@ -13,7 +13,7 @@ from torchtitan.tokenizer.base import TEMPLATES, Tokenizer
 from torchtitan.tokenizer.byte_level import spelled
 from torchtitan.tokenizer.hugging_face import READER, HuggingFace
 from torchtitan.tokenizer.rule import TextRule, rule_in, without_rule
-from torchtitan.tokenizer.settings import HF, MAX_FILE_BYTES, files_beside
+from torchtitan.tokenizer.settings import HF, HF_CONFIG, MAX_FILE_BYTES, MODEL_CONFIG, document_in, files_beside
 from torchtitan.tokenizer.tiktoken_file import TIKTOKEN, Tiktoken, read_ranks
 
 DEFAULT_PATH = Path(__file__).parents[1] / "data" / "assets" / "tokenizer.model"
@@ -94,9 +94,24 @@ def _load(path: Path) -> Tokenizer:
     if (reader := path.with_name(READER)).is_file():
         files[READER] = read_small_text(reader, "the tokenizer's configuration", MAX_FILE_BYTES)
     tokenizer = HuggingFace(files, path, version=2)
+    if not tokenizer.framing_ids and (eos := _eos_of_model(path, tokenizer)):
+        config = json.dumps(document_in(files, HF_CONFIG) | {"eos_token": eos})
+        tokenizer = HuggingFace(files | {HF_CONFIG: config}, path, version=2)
+        tokenizer.files_as_found = files
     for note in tokenizer.notes:
         logger.warning(f"note: {path} {note}.")
     return tokenizer
+
+
+def _eos_of_model(path: Path, tokenizer: Tokenizer) -> str | None:
+    """Returns the special token that the model's `config.json` calls EOS. GPT-2's tokenizer files name none."""
+    try:
+        token = document_in(files_beside(path, [MODEL_CONFIG]), MODEL_CONFIG).get("eos_token_id")
+    except ValueError as error:
+        raise InputError(
+            f"model.tokenizer_path: cannot read the model's configuration beside {path}: {error}"
+        ) from None
+    return next((name for name, index in tokenizer.special_ids.items() if token in (index, [index])), None)
 
 
 def _file_in(folder: Path) -> Path:

@@ -10,6 +10,7 @@ from torchtitan.text_files import read_small_text
 MAX_FILE_BYTES = 2**27
 HF, HF_CONFIG, HF_SPECIAL = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 HF_ADDED, CHAT_TEMPLATE = "added_tokens.json", "chat_template.jinja"
+MODEL_CONFIG = "config.json"
 HF_FILES = (HF, HF_CONFIG, HF_SPECIAL, HF_ADDED, CHAT_TEMPLATE)
 # `transformers` keeps further templates in a folder. A checkpoint has no folders, so it has them in one file.
 TEMPLATE_FOLDER, NAMED_TEMPLATES = "additional_chat_templates", "chat_templates.json"
