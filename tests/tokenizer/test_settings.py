@@ -9,6 +9,8 @@ import xxhash
 from tests.checkpoint.foreign_models import TEXT, command, transformers
 from tests.helpers import curve, flags
 from tests.tokenizer.kinds import byte_level, listed, save, write
+from torchtitan.checkpoint.open import as_first_read
+from torchtitan.checkpoint.state import State
 from torchtitan.errors import InputError
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer, tokenizer_from
@@ -114,6 +116,13 @@ def test_a_tokenizer_that_names_no_eos_takes_its_models(tmp_path):
     own = save(tmp_path / "b", byte_level(SIZE), config={"eos_token_id": 1}, tokenizer_config={"eos_token": "<s>"})
     assert load_tokenizer(own).eos_id == 0
     assert load_tokenizer(save(tmp_path / "c", byte_level(SIZE), config={"eos_token_id": 99})).eos_id is None
+
+
+def test_a_model_that_learned_no_eos_keeps_its_tokenizer(tmp_path):
+    first = raw_files(save(tmp_path, byte_level(SIZE), tokenizer_config={"model_max_length": 99}))
+    named = load_tokenizer(save(tmp_path, byte_level(SIZE), config={"eos_token_id": 1}))
+    assert as_first_read(State({}, first, {}), named).document_ends == ([], [])
+    assert as_first_read(State({}, named.files, {}), named) is None
 
 
 def test_a_folder_with_two_tokenizers_is_refused(tmp_path):

@@ -153,6 +153,9 @@ def as_first_read(state: State, named: Tokenizer | None) -> Tokenizer | None:
     """The checkpoint's tokenizer, if an earlier release read its files otherwise and `named` is none or those files."""
     if HF not in state.tokenizer:
         return None
+    found = named.files_as_found if isinstance(named, HuggingFace) else None
+    if found and all(found.get(name) == state.tokenizer.get(name) for name in (HF, HF_CONFIG, HF_SPECIAL)):
+        return tokenizer_from(state.tokenizer)  # the model has learned no EOS
     if named and (READER not in named.files or without_rule(named.files) == without_rule(state.tokenizer)):
         return None
     if named and any(named.files.get(name) != state.tokenizer.get(name) for name in (HF, HF_CONFIG, HF_SPECIAL)):

@@ -25,7 +25,7 @@ from tests.helpers import SHARED, flags, needs_shared, tiny
 from torchtitan.checkpoint.interop import export
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.tokenizer.export import for_transformers
-from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 from torchtitan.training.run import train
 
 EXPORTABLE = {"model__dim": 48, "model__vocab_size": None, "layers": 2}
@@ -77,6 +77,7 @@ def test_the_last_save_of_any_layout_is_also_a_hugging_face_folder(tmp_path):
     np.save(tmp_path / "tokens.npy", windows.flatten().numpy())
     job = {**EXPORTABLE, "tied": True, "dataset": None, "data": tmp_path / "tokens.npy", "data__shuffle": False}
     job |= {"lr_scheduler__total_steps": 3, "lr": 0.03, "checkpoint__enable": True, "dump": tmp_path}
+    job |= {"model__tokenizer_path": DEFAULT_PATH}
     saving = {"checkpoint__last_save_in_hf": True, "checkpoint__async_mode": "async", "checkpoint__interval": 1}
     run_ranks(4, "cpu", train, tiny(**job, **saving, steps=2, tp=2, pp=2))
     first, last = tmp_path / "checkpoint" / "step-1", tmp_path / "checkpoint" / "step-2"
