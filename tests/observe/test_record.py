@@ -1,5 +1,7 @@
+import contextlib
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ from torchtitan.api.jobs import run_job
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError, RunError
+from torchtitan.observe.profiling import pareto
 from torchtitan.observe.report.history import read_history
 from torchtitan.optim.updates import AfterBackward
 from torchtitan.training.feed import Feed
@@ -110,6 +113,33 @@ def test_a_new_run_keeps_the_whole_earlier_record(dump, first):
     history = read_history(str(dump / "metrics.1.jsonl"))
     assert history.settings["optimizer.lr"] == 0.003 and len(history.recoveries) == 1
     assert history.info.run_id == history.last_row["run_id"] == first[1][0]["run_id"]
+
+
+def test_the_compilers_plots_are_part_of_the_record(tmp_path):
+    name = "memory_budget_pareto_rank_0_forward.svg"
+
+    def drawing(text, **job):
+        @contextlib.contextmanager
+        def plotting(folder):
+            yield
+            Path(folder, name).write_text(text)
+
+        job |= {"recompute": "memory_budget", "activation_checkpoint__visualize_memory_budget_pareto": True}
+        job |= {"compile__enable": True, "compile__components": "model", "compile__backend": "aot_eager"}
+        with mock.patch.object(pareto, "plotting_memory_budgets", plotting), mock.patch("torch.compile", unchanged):
+            launch(tmp_path, **job, steps=1, checkpoint__enable=False)
+
+    def unchanged(function, **options):
+        return function
+
+    drawing("first")
+    before = contents(tmp_path)
+    with pytest.raises(InputError):
+        drawing("refused", job__save_config_file="run.json")
+    assert contents(tmp_path) == before
+    drawing("second", lr=0.05)
+    plots = contents(tmp_path / "memory_budget_pareto")
+    assert plots == {name: b"second", "earlier.1": None, f"earlier.1/{name}": b"first"}
 
 
 def test_the_users_own_files_are_kept(tmp_path):

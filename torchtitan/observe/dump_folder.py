@@ -19,6 +19,7 @@ from torchtitan.observe.record import (
     FILES,
     LOG,
     METRICS,
+    PARETO_PLOTS,
     RECOVERIES,
     RUN_INFO,
     Record,
@@ -133,8 +134,9 @@ class DumpFolder:
         return aside
 
     def _profiles(self, *runs: Mapping[str, Any]) -> set[Path]:
-        """The profiles and flight records that those runs would write, and that are here."""
+        """The profiles, plots and flight records that those runs would write, and that are here."""
         patterns = [(run.get(key), "iteration_*") for run in runs for key in _PROFILE_FOLDERS]
+        patterns.append((PARETO_PLOTS, "memory_budget_pareto*.svg"))
         for run in runs:
             prefix = glob.escape(str(run.get("comm.save_traces_file_prefix", "")))
             patterns.append((run.get("comm.save_traces_folder"), f"{prefix}[0-9]*"))

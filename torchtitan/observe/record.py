@@ -21,6 +21,7 @@ from torchtitan.text_files import read_small_text
 CONFIG, METRICS, RECOVERIES = "config.toml", "metrics.jsonl", "recoveries.jsonl"
 LOG, RUN_INFO, REPORT = "log.txt", "run.json", "report.html"
 FILES = (CONFIG, METRICS, RECOVERIES, LOG, RUN_INFO, REPORT)
+PARETO_PLOTS = "memory_budget_pareto"  # a folder
 CONFIG_HEADER = "# The resolved configuration of the run in this folder. Running it repeats the job.\n"
 MAX_ROW_LENGTH = 2**26  # a row has three figures for each source, named by its path
 _MAX_CONFIG_BYTES = 2**24

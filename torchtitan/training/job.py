@@ -85,6 +85,7 @@ class Job:
     compile_seconds: float
     tasks: Tasks | None = None
     prompts: Prompts | None = None
+    plots: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the compiler's, for the run's record
 
 
 def build_job(
@@ -149,7 +150,7 @@ def build_job(
     if initialise:
         with task("initialising the weights"), meshes.patiently(world):
             initialise_weights(model.weights, recipe, meshes)
-    with task("compiling"), meshes.patiently(world), pareto_plots(config, world):
+    with task("compiling"), meshes.patiently(world), pareto_plots(config, world) as plots:
         compile_seconds = _compile_now(recipe, model, world.device) if config.compile.is_on else 0.0
     levels = meshes.split_large_groups() if spec_of(config.optimizer).whole_matrices else {}
     optimizer = build_optimizer(recipe, model, levels, dtype, kernels, on_cpu=world.device.type == "cpu")
@@ -173,6 +174,7 @@ def build_job(
         compile_seconds=compile_seconds,
         tasks=tasks,
         prompts=prompts,
+        plots=plots,
     )
 
 

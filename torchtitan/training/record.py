@@ -102,6 +102,9 @@ def _begin(job: Job, dump: DumpFolder, lineage: Lineage, resumed: Resumed | None
     dump.write(RUN_INFO, info.model_dump_json(indent=2) + "\n")
     if config.job.save_config_file:
         dump.write(config.job.save_config_file, public_config(config).model_dump_json(indent=2))
+    for name, plot in job.plots.items():
+        dump.write(name, plot)
+        logger.info(f"Wrote {dump.path / name}.")
     for folder in (config.profiling.save_traces_folder, config.profiling.save_memory_snapshot_folder):
         dump.undo.before_making(dump.path / folder)
 

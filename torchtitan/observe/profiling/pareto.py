@@ -7,38 +7,32 @@ from pathlib import Path
 
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
-from torchtitan.observe.outputs import Output, write_whole
 from torchtitan.observe.profiling.compat import plotting_memory_budgets
+from torchtitan.observe.record import PARETO_PLOTS
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
-from torchtitan.text_files import user_path
 
 _KEY = "activation_checkpoint.visualize_memory_budget_pareto"
 
 
 @contextlib.contextmanager
-def pareto_plots(config: Config, world: World) -> Iterator[None]:
-    """Around the compilation, on all ranks. Only rank 0 draws."""
+def pareto_plots(config: Config, world: World) -> Iterator[dict[str, str]]:
+    """Around the compilation, on all ranks. After it, rank 0's result has each plot by its path in the dump folder."""
+    plots: dict[str, str] = {}
     settings = config.activation_checkpoint
     if settings.mode != "memory_budget" or not settings.visualize_memory_budget_pareto:
-        yield
+        yield plots
         return
     with world.raise_on_all_ranks():
         if world.rank == 0:
             _draw_without_a_window()
     if world.rank:
-        yield
+        yield plots
         return
-    folder = user_path(config.job.dump_folder) / "memory_budget_pareto"
-    # Not straight into the dump folder, where a full disk would fail the compilation.
     with tempfile.TemporaryDirectory() as drafts:
         with plotting_memory_budgets(drafts):
-            yield
-        plots = sorted(Path(drafts).iterdir())
-        with Output(f"the plots in {folder}").writing():
-            for plot in plots:
-                write_whole(folder / plot.name, plot.read_bytes())
-                logger.info(f"Wrote {folder / plot.name}.")
+            yield plots
+        plots |= {f"{PARETO_PLOTS}/{plot.name}": plot.read_text() for plot in sorted(Path(drafts).iterdir())}
     if not plots:
         logger.warning(f"note: {_KEY}: no effect, since the compiler meets this budget with no search.")
 
