@@ -13,7 +13,7 @@ from torchtitan.inference.decoding import TextGenerator
 from torchtitan.inference.request import Sampling
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
-from torchtitan.parallel.plugin_check import check_module, suits_the_cache
+from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used, suits_the_cache
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare
@@ -51,6 +51,7 @@ def odd(oddity, **case):
 def check(oddity, case):
     recipe = check_recipe(config := tiny(**odd(oddity, **case)), ranks_of(case))
     check_module(recipe.shape, recipe.layout, config.parallelism, CPU, recipe.pipeline, config.data.document_masking)
+    check_parameters_are_used(recipe.shape, CPU, recipe.longest)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ def check(oddity, case):
         ("block_gain", HALVES, "the parameter h.1.gain is in neither branch"),
         ("scalar", {"shard": 2}, "the parameter gain has no dimension"),
         ("shared", {"shard": 2}, "h.0.mlp.expand.weight and h.1.mlp.expand.weight are one parameter"),
+        ("root_gain", {}, "never reads the parameter gain"),
         ("no_mlp", {}, "names h.1.mlp, which its module lacks"),
     ],
 )
@@ -94,7 +96,7 @@ ALLOWED = [
 
 
 def test_what_is_right_is_not_refused():
-    for oddity, case in [*ALLOWED, ("none", {"tp": 2, "cp": 2, "pp": 2, "tied": True, **MASKED})]:
+    for oddity, case in [*ALLOWED, ("late_gain", {}), ("none", {"tp": 2, "cp": 2, "pp": 2, "tied": True, **MASKED})]:
         check(oddity, case)
 
 
@@ -114,13 +116,15 @@ def test_what_is_not_refused_matches_one_process(oddity, case, frozen_names):
 @pytest.mark.parametrize(
     ("oddity", "case", "message"),
     [
-        ("root_gain", {}, "parameter gain took no part in the loss"),
+        ("root_gain", {}, "never reads the parameter gain"),
+        ("detached_gain", {}, "parameter gain took no part in the loss"),
         ("convolution", {"cp": 2}, "context_parallel_degree = 1"),
         ("convolution", MASKED, "data.document_masking = false"),
     ],
 )
 def test_a_job_is_refused(tmp_path, oddity, case, message):
     assert message in refusal(tmp_path, **odd(oddity, **case))
+    assert not any(tmp_path.glob("*.*"))
 
 
 @pytest.mark.parametrize("oddity", ["none", "bypass", "convolution", "running_mean", "twice", "own_positions"])

@@ -7,11 +7,12 @@ so a copy with random weights reads a few tokens, and shows what depends on what
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from torchtitan.config.schema import Parallelism
 from torchtitan.errors import InputError, shown
@@ -29,6 +30,7 @@ from torchtitan.parallel.tensor import is_split, own_plan
 from torchtitan.runtime.log import logger
 
 _LENGTH = 32
+_LONGEST = 2048  # tokens that are read before a parameter counts as unused
 _TOLERANCE = 1e-4  # as a share of a tensor's largest value
 _SMALL = 2**16  # a parameter of up to so many elements has values of its own
 
@@ -65,6 +67,20 @@ def check_module(
             _check_tensor_parallel(_Probe(shape, device), layout.tp, settings)
     except _Unsuited as error:
         raise InputError(f"model.name = {shown(shape.family)}: {error}") from None
+
+
+def check_parameters_are_used(shape: ModelShape, device: torch.device, seq_len: int) -> None:
+    """Raises `InputError` if the family is a plugin's module with a trainable parameter that it never reads."""
+    if not family_of(shape).handwritten:
+        return
+    probe = _Probe(shape, device)
+    # A short text may miss one that only some tokens or positions use, such as an expert.
+    if probe.unread(min(seq_len, _LENGTH)) and (unread := probe.unread(min(seq_len, _LONGEST))):
+        more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+        raise InputError(
+            f"model.name = {shown(shape.family)}: its forward pass never reads the parameter {unread[0]}{more}. Use "
+            "it, freeze it with requires_grad = False, or remove it."
+        )
 
 
 def suits_the_cache(shape: ModelShape, device: torch.device) -> bool:
@@ -183,13 +199,34 @@ class _TokenAlone:
         return v + (q + k).tanh().mean(-1, keepdim=True)
 
 
+class _Reads(TorchFunctionMode):
+    """Notes the id of each tensor that is given to a function of PyTorch's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self._note([args, kwargs])
+        return func(*args, **kwargs or {})
+
+    def _note(self, value: Any) -> None:
+        if isinstance(value, nn.Parameter):
+            self.ids.add(id(value))
+        elif isinstance(value, list | tuple | Mapping | nn.ParameterList):
+            for each in value.values() if isinstance(value, Mapping) else value:
+                self._note(each)
+
+
 class _Probe:
     """The module at its real sizes. Its large weights overlap, so it takes the memory of the largest one."""
 
     def __init__(self, shape: ModelShape, device: torch.device, masking: bool = False) -> None:
         self.plan = family_of(shape).plan
         self.model = build_module(shape, choose_kernels(device, "auto", True, Workload(document_masking=masking)))
-        generator = torch.Generator(device).manual_seed(0)
+        self._trainable = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
+        self._vocab_size = shape.vocab_size
+        self._generator = generator = torch.Generator(device).manual_seed(0)
         _give_random_weights(self.model, shape.dim, generator)
         self.model.to(device).eval()
         length = min(_LENGTH, shape.max_positions or _LENGTH)
@@ -202,6 +239,18 @@ class _Probe:
         for layer, block in blocks_of(self.model, self.plan).items():
             if (module := child(block, half.name)) is not None:
                 yield f"{self.plan.blocks}.{layer}.{half.name}", module
+
+    @torch.no_grad()
+    def unread(self, length: int) -> list[str]:
+        """The trainable parameters that a training pass over so many tokens does not read."""
+        device = self._generator.device
+        tokens = torch.randint(self._vocab_size, (1, length), generator=self._generator, device=device)
+        try:
+            with _Reads() as reads:
+                self.model.train()(tokens, torch.arange(length, device=device)[None])
+        except Exception:  # it shows nothing, and the job's own batch may well suit the module
+            return []
+        return [name for name in self._trainable if id(self.model.get_parameter(name)) not in reads.ids]
 
     def mixing_documents(self) -> str | None:
         """The first part whose output for a second document depends on the first."""

@@ -45,7 +45,7 @@ from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.connections import connect, connect_all_pairs
 from torchtitan.parallel.converters import check_filter
 from torchtitan.parallel.parts import sparse_layers
-from torchtitan.parallel.plugin_check import check_module
+from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.resilience.watchdog import HEAD_START_SECONDS
@@ -143,6 +143,7 @@ def build_job(
         masking = kernels.attention.document_masking
         fsdp = dtype != torch.float32 or config.training.enable_cpu_offload
         check_module(recipe.shape, recipe.layout, config.parallelism, world.device, recipe.pipeline, masking, fsdp)
+        check_parameters_are_used(recipe.shape, world.device, recipe.longest)
         model = with_balancing(build_model(recipe, meshes, world.device, dtype, kernels), recipe, meshes, world.device)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
     _check_settings_apply(config, model, family.plan, world)
