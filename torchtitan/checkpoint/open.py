@@ -20,6 +20,7 @@ from torchtitan.config.schema import Config, Model
 from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape, key_of
+from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.templates import with_template
@@ -73,10 +74,15 @@ def _fetch_on_each_node(location: str, world: World) -> Path:
 
 def _fetch(location: str) -> tuple[str, list[str]]:
     """The commit, and the names of its files that are needed."""
+    logger.info(f"Fetching the repository {location} from the Hugging Face hub.{hub.not_a_folder(location)}")
     with reported_as(InputError, f"Cannot read {location}"):
-        if not (config := hub.download(location, [CONFIG]) / CONFIG).is_file():
-            raise InputError(f"{location} has no {CONFIG}, so it is not a model that transformers wrote.")
-        read_sizes(config)  # a model that we cannot use is refused before its gigabytes arrive
+        config = hub.download(location, [CONFIG]) / CONFIG
+        try:
+            if not config.is_file():
+                raise InputError(f"It has no {CONFIG}, so it is not a model that transformers wrote.")
+            read_sizes(config)  # a model that we cannot use is refused before its gigabytes arrive
+        except InputError as error:
+            raise InputError(f"{location} on the Hugging Face hub: {error}{hub.not_a_folder(location)}") from None
         folder = hub.download(location, _HUB_FILES)
         return folder.name, sorted(
             {file.relative_to(folder).as_posix() for pattern in _HUB_FILES for file in folder.glob(pattern)}

@@ -231,9 +231,13 @@ def test_a_hub_id_loads_from_the_hubs_cache(tmp_path, monkeypatch, capsys):
     for blob in (repository / "blobs").iterdir():
         (repository / "snapshots" / commit / blob.name).symlink_to(blob)
     assert command("checkpoint", "import", "someone/small", "step-0") == 0
-    assert "someone/other is not a folder, and cannot be" in refusal(
-        capsys, "checkpoint", "import", "someone/other", "x"
-    )
+    assert "Fetching the repository someone/small from the Hugging Face hub" in capsys.readouterr().out
+    error = refusal(capsys, "checkpoint", "import", "someone/other", "x")
+    assert "someone/other is not a folder, and cannot be fetched" in error
+    assert f"{tmp_path / 'someone/other'} does not exist" in error
+    (repository / "blobs" / "config.json").write_text('{"model_type": "bert"}')
+    error = refusal(capsys, "checkpoint", "import", "someone/small", "x")
+    assert "someone/small on the Hugging Face hub" in error and f"{tmp_path / 'someone/small'} does not exist" in error
     for name, expected in itertools.chain(
         dict.fromkeys(["a/b", "a/b@v1.0", "hf://hub/b"], True).items(),
         dict.fromkeys(["hub/b", "./a/b", "../b", "/a/b", "a/b/c", "a", "s3://a/b"], False).items(),

@@ -18,6 +18,13 @@ def is_hub_id(location: str) -> bool:
     return ":" not in name and bool(HubName.parse(name)) and (name != location or locations.is_hub_id(name))
 
 
+def not_a_folder(location: str) -> str:
+    """For a message about a bare `owner/name`, which may be a mistyped path: a sentence with that reading."""
+    if location.startswith(HUB_SCHEME) or "@" in location:
+        return ""
+    return f" If you meant a folder, {Path(location).absolute()} does not exist."
+
+
 def _parse(location: str) -> HubName:
     name = HubName.parse(location.removeprefix(HUB_SCHEME))
     assert name
@@ -64,8 +71,10 @@ def download(location: str, patterns: Sequence[str]) -> Path:
     except Exception as error:  # its HTTP client's errors share no base class with its own
         cause = " ".join(str(error).split()).rstrip(".")
         if is_passing(error):
-            raise RunError(f"Could not fetch {location} from the Hugging Face hub: {cause}.") from None
+            failure = f"Could not fetch {location} from the Hugging Face hub: {cause}."
+            raise RunError(failure + not_a_folder(location)) from None
     finally:
         if quiet:
             utils.enable_progress_bars()
-    raise InputError(f"{location} is not a folder, and cannot be fetched as a Hugging Face model: {cause}.")
+    failure = f"{location} is not a folder, and cannot be fetched as a Hugging Face model: {cause}."
+    raise InputError(failure + not_a_folder(location))
