@@ -6,18 +6,22 @@ import importlib.util
 import json
 import math
 import pkgutil
+import socket
+import sys
+import time
 from typing import get_args, get_origin
 
 import pytest
 
 from tests.data.corpora import documents, save_jsonl
 from tests.data.server import Outage
-from tests.helpers import TINY, curve, flags, rows
+from tests.helpers import TINY, curve, flags, rows, started
 from tests.storage.signed import command, guarded, secrets_in, secrets_under
 from torchtitan import commands
 from torchtitan.commands.main import run
 from torchtitan.config.fields import Section
 from torchtitan.config.keys import KEYS, bare_type
+from torchtitan.runtime import network
 
 pytestmark = pytest.mark.server
 JOB = TINY | {"training.dataset": None, "model.vocab_size": None, "model.n_layers": 1, "training.steps": 2}
@@ -32,6 +36,19 @@ def load(path):
     raise KeyError(path.partition("//")[2])
 
 register_dataset("faulty", load)
+"""
+FAILS_ONCE = """
+import os
+from torchtitan.training.step import TrainStep
+
+take_step = TrainStep.__call__
+
+def failing(self, batch):
+    if self.done == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        raise ConnectionError(f"Lost {os.environ['URL']}")
+    return take_step(self, batch)
+
+TrainStep.__call__ = failing
 """
 
 
@@ -215,6 +232,36 @@ def test_failures(server, checked, tmp_path):
     assert "Traceback" in output and f"Opening {server.url}/0.jsonl" in output
     server.outage = Outage(server.requests, math.inf, None)
     assert "Trying again" in train(server.signed("0.jsonl"), 1)
+
+
+@pytest.mark.slow
+def test_the_rendezvous_store_holds_no_secret(server, tmp_path):
+    """The job has failed once, so the store also holds a cause that quotes the URL."""
+    (tmp_path / "plugin.py").write_text(FAILS_ONCE)
+    with socket.create_server((network.LOOPBACK, 0)) as free:
+        port = free.getsockname()[1]
+    url, plugins = server.signed("0.jsonl"), f"tests.runtime.listening,{tmp_path / 'plugin.py'}"
+    job = flags(
+        JOB,
+        data=url,
+        steps=3,
+        dump=tmp_path / "work/run",
+        plugins=plugins,
+        data__cache_dir=tmp_path / "work/cache",
+        job__description=f"on {url}",
+    )
+    words = [sys.executable, "-m", "torchtitan", "train", "--nodes=1:2", f"--rendezvous={network.LOOPBACK}:{port}"]
+    with started([*words, *job], HELD=str(tmp_path), URL=url) as process:
+        while not any(tmp_path.glob("held-*")):
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.1)
+        store = network.connect_store(network.LOOPBACK, port, 30)
+        keys = store.list_keys()
+        held = b"\n".join([*map(str.encode, keys), *store.multi_get(keys)])
+        (tmp_path / "go").touch()
+        output, _ = process.communicate(timeout=200)
+    assert process.returncode == 0 and f"Lost {server.url}/0.jsonl".encode() in held, output
+    assert not secrets_in(held) and not secrets_in(output) and not secrets_under(tmp_path / "work")
 
 
 def test_the_report_of_an_older_run(server, tmp_path, capsys):
