@@ -70,7 +70,7 @@ class Model(gpt2.GPT2):
         self.h[str(shape.n_layers - 1)] = Block(shape, kernels, dropout)
         if self.oddity in ("root_gain", "scalar"):
             self.gain = nn.Parameter(torch.empty(() if self.oddity == "scalar" else shape.dim))
-        if self.oddity in ("late_gain", "detached_gain"):
+        if self.oddity in ("late_gain", "detached_gain", "kernel_gain"):
             self.gain = nn.Parameter(torch.empty(shape.dim))
         if self.oddity == "shared":
             self.h["1"].mlp.expand.weight = self.h["0"].mlp.expand.weight
@@ -81,6 +81,9 @@ class Model(gpt2.GPT2):
 
     def forward(self, x, positions=None, labels=None):
         output = super().forward(x, None if self.oddity == "own_positions" else positions, labels)
+        if self.oddity == "kernel_gain":
+            with torch._C.DisableTorchFunction():  # as in a compiled extension
+                return output * self.gain.mean()
         if self.oddity == "late_gain" and x.size(1) > 32:
             return output * self.gain.mean()
         return output * self.gain.detach().mean() if self.oddity == "detached_gain" else output

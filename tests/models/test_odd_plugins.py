@@ -96,7 +96,12 @@ ALLOWED = [
 
 
 def test_what_is_right_is_not_refused():
-    for oddity, case in [*ALLOWED, ("late_gain", {}), ("none", {"tp": 2, "cp": 2, "pp": 2, "tied": True, **MASKED})]:
+    for oddity, case in [
+        *ALLOWED,
+        ("late_gain", {}),
+        ("kernel_gain", {}),
+        ("none", {"tp": 2, "cp": 2, "pp": 2, "tied": True, **MASKED}),
+    ]:
         check(oddity, case)
 
 

@@ -200,11 +200,23 @@ class _TokenAlone:
 
 
 class _Reads(TorchFunctionMode):
-    """Notes the id of each tensor that is given to a function of PyTorch's."""
+    """Notes the id of each parameter that is given to a function of PyTorch's, or is taken from its module.
 
-    def __init__(self) -> None:
+    Only the second shows one that goes straight into a kernel of the plugin's own.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.ids: set[int] = set()
+        note = self._note
+
+        class Parameters(dict[str, nn.Parameter | None]):
+            def __getitem__(self, name: str) -> nn.Parameter | None:
+                note(weight := super().__getitem__(name))
+                return weight
+
+        for module in model.modules():
+            module._parameters = Parameters(module._parameters.items())
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         self._note([args, kwargs])
@@ -224,7 +236,7 @@ class _Probe:
     def __init__(self, shape: ModelShape, device: torch.device, masking: bool = False) -> None:
         self.plan = family_of(shape).plan
         self.model = build_module(shape, choose_kernels(device, "auto", True, Workload(document_masking=masking)))
-        self._trainable = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
+        self._trainable = {name for name, weight in self.model.named_parameters() if weight.requires_grad}
         self._vocab_size = shape.vocab_size
         self._generator = generator = torch.Generator(device).manual_seed(0)
         _give_random_weights(self.model, shape.dim, generator)
@@ -246,11 +258,15 @@ class _Probe:
         device = self._generator.device
         tokens = torch.randint(self._vocab_size, (1, length), generator=self._generator, device=device)
         try:
-            with _Reads() as reads:
+            with _Reads(self.model) as reads:
                 self.model.train()(tokens, torch.arange(length, device=device)[None])
         except Exception:  # it shows nothing, and the job's own batch may well suit the module
             return []
-        return [name for name in self._trainable if id(self.model.get_parameter(name)) not in reads.ids]
+        return [
+            name
+            for name, weight in self.model.named_parameters()
+            if name in self._trainable and id(weight) not in reads.ids
+        ]
 
     def mixing_documents(self) -> str | None:
         """The first part whose output for a second document depends on the first."""
