@@ -144,8 +144,7 @@ def test_upstream_files_pass_the_check_and_the_json_schema(path):
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_files_can_run(path):
     ranks = {"llama3_70b": 64, "llama3_405b": 128, "llama3_405b_pipeline": 512}.get(path.stem, 8)
-    notes = runnable_recipe(load_config(["--job.config_file", str(path)]), ranks).notes()
-    assert [note.partition(" splits")[0] for note in notes] == ["a new seq_len"] * (path.stem == "debug_recipe")
+    assert not runnable_recipe(load_config(["--job.config_file", str(path)]), ranks).notes()
 
 
 def test_the_packaged_debug_job_is_the_shipped_one():

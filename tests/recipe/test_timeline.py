@@ -77,7 +77,6 @@ def test_a_wrong_timeline_is_refused_before_any_step(ranks, changes, message):
         ({"phases": "[{start_step = 1, seq_len = 8}]"}, "training.seq_len: no effect"),
         ({"dataset": None, "data__sources": TWO}, "sample: never trained on"),
         ({"phases": "[{start_step = 2, local_batch_size = 24}]"}, "phases[0].local_batch_size is only a limit"),
-        ({"dataset": "sample", "phases": "[{start_step = 2, seq_len = 8}]"}, "80% repeats"),
         ({"data__download_cache_gb": 1}, "no data is remote"),
         ({"data__skip_steps": "2,8"}, "no effect from 8 on"),
         ({"training__ema_decay": 0.5, "training__ema_start_step": 7}, "ema_decay: no effect"),

@@ -1,11 +1,9 @@
 """A job's timeline and budgets, and notes wherever its schedule is not what the keys seem to say."""
 
-import itertools
 from typing import Any
 
 from torchtitan.config.keys import TOKEN_FORMS, is_set, replace, value_of
 from torchtitan.config.schema import Config
-from torchtitan.config.support import is_stream
 from torchtitan.data.names import source_names, training_sources
 from torchtitan.errors import InputError
 from torchtitan.layout.skipping import as_entry, skipped_steps
@@ -89,19 +87,6 @@ def _phase_notes(config: Config, timeline: Timeline) -> list[str]:
     names = source_names(config)
     if idle := [name for at, name in enumerate(names) if not any(plan.weights[at] for plan in reached)]:
         notes.append(f"{', '.join(idle)}: never trained on, since the weight is 0 throughout.")
-    specs = training_sources(config)
-    indexed = [
-        at
-        for at, spec in enumerate(specs)
-        if spec.name != "synthetic" and not is_stream(config, spec.dataset, spec.path)
-    ]
-    resized = (pair for pair in itertools.pairwise(reached) if pair[0].seq_len != pair[1].seq_len)
-    if config.data.shuffle and any(a.weights[at] and b.weights[at] for a, b in resized for at in indexed):
-        notes.append(
-            "a new seq_len splits cached text and token files into other windows. Each source goes on after as many "
-            "tokens as before, but in a new order: one that was 80% through its epoch then gives 80% repeats. A source "
-            "that joins in that phase has none."
-        )
     return notes
 
 
