@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.chats import said, save_chats
 from tests.helpers import ROOT, tiny
 from tests.jobs import SAVING, finish
 from torchtitan.config.loading import load_config
@@ -17,6 +18,8 @@ from torchtitan.doctor import preflight, room
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime import limits
 from torchtitan.runtime.fork import run_ranks
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
+from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.job import build_job
 
@@ -57,7 +60,18 @@ def test_a_sound_job_passes_and_nothing_is_written(tmp_path):
 def test_a_job_that_repeats_its_text_says_how_often(tmp_path):
     (tmp_path / "a.txt").write_text(text := "Some words. " * 100)
     epochs = 6 * 12 * 36 / (len(load_tokenizer().encode(text.strip())) + 2)
-    assert f"about {epochs:.1f} epochs" in examine(**TEXT, data=tmp_path / "a.txt")["data"].detail
+    for streaming in (False, True):
+        found = examine(**TEXT, data=tmp_path / "a.txt", data__streaming=streaming)
+        assert f"about {epochs:.1f} epochs" in found["data"].detail
+
+
+def test_a_job_that_repeats_its_conversations_says_how_often(tmp_path):
+    messages, job = said("user", "a", "assistant", "b"), TEXT | {"data__chat_template": "chatml"}
+    size = len(ChatEncoder(with_template(load_tokenizer(), "chatml")).encode({"messages": messages}).ids)
+    path = save_chats(tmp_path / "a.jsonl", [messages] * 3)
+    assert f"about {6 * 12 * 36 / (3 * size):.1f} epochs" in examine(**job, data=path)["data"].detail
+    path.write_text(path.read_text() + '{"text": "plain"}\n')
+    assert "a.jsonl, record 4: it is plain text" in failures(examine(**job, data=path))["data"]
 
 
 def test_every_missing_file_is_named_in_one_run(tmp_path):

@@ -20,7 +20,7 @@ from torchtitan.data.source_files import difference_from_old, local_files, place
 from torchtitan.data.split import text_side, token_side
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity, digest_of
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.encoding import encode, reading_for
+from torchtitan.data.tokens.encoding import Unfit, encode, encode_conversations, reading_for
 from torchtitan.data.tokens.formats import open_token_files
 from torchtitan.data.tokens.token_folder import Text
 from torchtitan.errors import InputError
@@ -33,7 +33,7 @@ from torchtitan.tokenizer.loading import load_tokenizer
 # Where PyTorch's torchtitan keeps it.
 C4_TEST_FOLDER = Path("tests/assets/c4_test")
 _PLAIN_TEXT = re.compile(r"\.te?xt(\.\w+)?($|[?#])", re.IGNORECASE)
-_PROBED_TOKENS, _PROBED_CHARACTERS = 2**16, 2**20
+_PROBED_TOKENS, _PROBED_CHARACTERS, _PROBED_CHAT_CHARACTERS = 2**16, 2**20, 2**17
 
 
 def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, probe: bool = True) -> Corpus | Text:
@@ -62,7 +62,8 @@ class Probe(NamedTuple):
     is_stream: bool = False
     token_files: int = 0
     corpus: Corpus | None = None
-    text: Text | None = None
+    text: Text | None = None  # if it is in local files
+    chat: ChatEncoder | None = None
 
 
 def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> Probe:
@@ -74,29 +75,37 @@ def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size:
     if isinstance(opened, Corpus):
         opened.read([0], _PROBED_TOKENS, documents=False)
         return Probe(f"{opened.size:,} tokens", token_files=opened.file_count, corpus=opened)
-    is_stream, kind = streams(spec, data), "conversations" if open_chat(spec, opened, data, tokenizer) else "text"
+    is_stream, chat = streams(spec, data), open_chat(spec, opened, data, tokenizer)
+    kind = "conversations" if chat else "text"
     kind = "a stream" + " of conversations" * (kind != "text") if is_stream else kind
     return Probe(
         f"{kind} (shards: {len(opened.sizes):,})",
         is_stream,
         int(not is_stream),
-        text=opened if kind == "text" else None,
+        text=None if _through_datasets(_as_plain_files(spec)) else opened,
+        chat=chat,
     )
 
 
 def estimated_tokens(probe: Probe, tokenizer: Tokenizer) -> int | None:
     """Exact for token files and for little text; otherwise by the tokens in its first bytes. None if unknown."""
     if probe.corpus:
-        return None if probe.corpus.holds_conversations else probe.corpus.size
+        return probe.corpus.size
     if not probe.text:
         return None
     tokens, characters, sizes = 0, 0, probe.text.sizes
+    enough = _PROBED_CHAT_CHARACTERS if probe.chat else _PROBED_CHARACTERS
     for index in range(len(sizes)):
         shard = probe.text.open(index, FileCursor())
         for piece in shard:
-            tokens += len(encode([piece], tokenizer).tokens) if piece.text else 0
+            try:
+                if piece.text:
+                    encoded = encode_conversations([piece], probe.chat) if probe.chat else encode([piece], tokenizer)
+                    tokens += len(encoded.tokens)
+            except Unfit as error:
+                raise error.named(probe.text, [(index, piece.record)]) from None
             characters += len(piece.text)
-            if characters > _PROBED_CHARACTERS and (read := sum(sizes[:index]) + shard.bytes_read):
+            if characters > enough and (read := sum(sizes[:index]) + shard.bytes_read):
                 return tokens * sum(sizes) // read
     return tokens
 
