@@ -54,8 +54,9 @@ def test_the_log_has_every_launch_and_its_error_whatever_rank_prints(dump, monke
     assert not capsys.readouterr().out
 
 
-def test_a_finished_job_writes_nothing_and_returns_no_rows_for_other_settings(dump, first):
-    (dump / ".lock").write_text("process 1 on a node that has died")
+@pytest.mark.parametrize("holder", ["process 1 on a node that has died", ""], ids=["killed", "older release"])
+def test_a_finished_job_writes_nothing_and_returns_no_rows_for_other_settings(dump, first, holder):
+    (dump / ".lock").write_text(holder)
     before = contents(dump)
     assert launch(dump, **SAVES) == first[1]
     assert launch(dump, **SAVES, **LOGS, lr=0.05, seed=9) == []

@@ -109,8 +109,9 @@ def held(folder: Folder, lock: Lock, is_unchanged: Callable[[], bool] = lambda: 
     with contextlib.ExitStack() as stack:
         if isinstance(folder, LocalFolder):
             stack.enter_context(_removing_empty(folder.path.absolute()))
+            was_there = (path := folder.path / lock.file).exists()
             if file := _lock_file(folder, lock, us):
-                stack.enter_context(_holding(file, folder.path / lock.file, us, is_unchanged))
+                stack.enter_context(_holding(file, path, us, stays=lambda: was_there and is_unchanged()))
                 check = _nothing_to_check
         yield check or stack.enter_context(_leased(folder, lock, us))
 
@@ -132,7 +133,7 @@ def _removing_empty(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _holding(file: IO[bytes], path: Path, us: Holder, is_unchanged: Callable[[], bool]) -> Iterator[None]:
+def _holding(file: IO[bytes], path: Path, us: Holder, stays: Callable[[], bool]) -> Iterator[None]:
     def rewrite(content: bytes) -> None:
         with contextlib.suppress(OSError):  # on a full disk the lock holds without its holder's name
             file.truncate(0)
@@ -146,7 +147,7 @@ def _holding(file: IO[bytes], path: Path, us: Holder, is_unchanged: Callable[[],
             yield
         finally:
             with contextlib.suppress(OSError):
-                if left_behind and is_unchanged():
+                if stays():
                     rewrite(left_behind)
                 elif _is_at(file, path):
                     path.unlink()
