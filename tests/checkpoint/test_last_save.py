@@ -14,6 +14,8 @@ from benchmarks.kills import stored_tensors
 from tests.checkpoint.disturbances import contents, signal_during
 from tests.helpers import curve, tiny
 from tests.jobs import assert_identical, attempt, finish, saved, tensors_at
+from tests.observe.records import launch
+from torchtitan.checkpoint import run_folder
 from torchtitan.checkpoint.open import open_any
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config, to_toml
@@ -87,6 +89,21 @@ def test_the_commands_take_a_run_whose_checkpoint_folder_is_elsewhere(tmp_path, 
     ):
         assert run(words) == 0
         assert "store/last-2/step-1" in "".join(capsys.readouterr())
+
+
+def test_a_runs_folder_never_stands_for_another_runs_weights(tmp_path):
+    first, second, store = tmp_path / "first", tmp_path / "second", tmp_path / "first" / "checkpoint"
+    launch(first, steps=1)
+    launch(second, steps=1, checkpoint__folder=store)
+    launch(tmp_path / "third", steps=2, checkpoint__folder=store, checkpoint__enable=True)
+    with mock.patch.object(run_folder, "read_manifest", lambda folder: mock.Mock(saved_at=folder.name)):  # no ties
+        assert (newest(first), newest(second)) == (f"{store}/last-1/step-1", f"{store}/last-2/step-1")
+        assert newest(tmp_path / "third") == newest(store) == f"{store}/step-2"
+
+
+def test_a_job_with_load_only_says_that_it_saves_nothing(tmp_path):
+    launch(tmp_path, steps=1, checkpoint__load_only=True)
+    assert "checkpoint.load_only is true, so this job saves no weights" in (tmp_path / "log.txt").read_text()
 
 
 @contextlib.contextmanager

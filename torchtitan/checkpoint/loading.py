@@ -22,7 +22,7 @@ from torchtitan.checkpoint.native.manifest import (
 )
 from torchtitan.checkpoint.native.reader import ShardSource
 from torchtitan.checkpoint.native.store import owner_of
-from torchtitan.checkpoint.run_folder import checkpoints_under
+from torchtitan.checkpoint.run_folder import checkpoints_under, newest_under
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import OPTIMIZER, TensorSource
 from torchtitan.config.schema import Model
@@ -108,7 +108,7 @@ def open_checkpoint(folder: Folder, model: Model, world: World) -> Opened:
 def newest_in(folder: Folder) -> Folder:
     """The newest checkpoint in a run's folder, and any other folder as it is."""
     with reported_as(InputError, f"Cannot read {folder}"):
-        newest = checkpoints_under(folder).newest() if owner_of(folder) == "other" else None
+        newest = newest_under(folder) if owner_of(folder) == "other" else None
     if newest:
         logger.info(f"Using {newest}, the newest checkpoint of that run.")
     return newest or folder

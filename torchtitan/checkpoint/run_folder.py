@@ -1,13 +1,14 @@
 """Finds the checkpoints of a run from its dump folder or its checkpoint folder."""
 
 import contextlib
+from pathlib import Path
 from typing import NamedTuple
 
 import tomli
 
 from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder
 from torchtitan.checkpoint.native.manifest import Damaged, read_manifest
-from torchtitan.checkpoint.native.store import Store
+from torchtitan.checkpoint.native.store import Store, owner_of
 from torchtitan.checkpoint.select import read_summary
 
 _CONFIG = "config.toml"
@@ -23,11 +24,19 @@ class RunCheckpoints(NamedTuple):
     def all(self) -> list[Folder]:
         return self.steps + self.last_saves
 
-    def newest(self) -> Folder | None:
-        """The highest step or the latest last save, whichever was saved later."""
-        if not (self.steps and self.last_saves):
-            return next(reversed(self.all), None)
-        return max(self.last_saves[-1], self.steps[-1], key=lambda folder: read_manifest(folder).saved_at)
+
+def newest_under(folder: Folder) -> Folder | None:
+    """The highest step or the latest last save, whichever was saved later.
+
+    Several runs may share a checkpoint folder, so a dump folder prefers what its own jobs have saved.
+    """
+    found = checkpoints_under(folder)
+    own = next((each for each in reversed(found.last_saves) if _may_be_of_run(each, folder)), None)
+    candidates = [*([own] if own else found.last_saves[-1:]), *found.steps[-1:]]
+    candidates = [each for each in candidates if _may_be_of_run(each, folder)] or candidates
+    if len(candidates) < 2:
+        return next(iter(candidates), None)
+    return max(candidates, key=lambda each: read_manifest(each).saved_at)
 
 
 def checkpoints_under(folder: Folder) -> RunCheckpoints:
@@ -58,8 +67,11 @@ def _recorded_store(dump: Folder) -> list[Store]:
 
 
 def _may_be_of_run(checkpoint: Folder, dump: Folder) -> bool:
+    recorded = _recorded(dump, "job", "dump_folder")
+    if recorded is None or owner_of(checkpoint) != "ours":
+        return True
     try:
         settings = read_summary(checkpoint, list_files=False).state.settings
     except Damaged:  # opening it will name the damage
         return True
-    return settings.get("job.dump_folder") == _recorded(dump, "job", "dump_folder")
+    return Path(settings.get("job.dump_folder", recorded)).resolve() == Path(recorded).resolve()

@@ -175,8 +175,8 @@ def open_checkpoints(job: Job, start: Start | None = None, claim: Check | None =
     """Refuses a job whose last save would fail. It writes nothing."""
     config = job.recipe.config
     if not config.checkpoint.saves:
-        if config.checkpoint.enable is False:
-            logger.info("note: checkpoint.enable is false, so this job saves no weights.")
+        reason = "enable is false" if config.checkpoint.enable is False else "load_only is true"
+        logger.info(f"note: checkpoint.{reason}, so this job saves no weights.")
         recovers = config.fault_tolerance.enable
         yield Checkpoints(job, None, start, buffers=SavedBuffers(job.model.buffers(), job.world) if recovers else None)
         return
