@@ -133,7 +133,9 @@ def _remember(part: UrlParts) -> None:
         found[part.user] = ""
     if len(part.query) > 1:
         found[part.address[-1:] + part.query] = part.address[-1:]
-    for secret in (password or user, *(value for name, value in _fields(part.query) if _CREDENTIAL.fullmatch(name))):
+    # A token may stand in the user's place over HTTP. Elsewhere a user's name is a word that any text may have.
+    token = user if part.scheme.lower().startswith("http") else ""
+    for secret in (password or token, *(value for name, value in _fields(part.query) if _CREDENTIAL.fullmatch(name))):
         if len(secret) >= _SHORTEST_SECRET and not secret.isdecimal():
             found |= dict.fromkeys((secret, unquote(secret), quote(secret, safe="")), _MASK)
     if found.keys() - _known.keys():

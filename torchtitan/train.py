@@ -24,6 +24,7 @@ from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.runtime.place import Place
 from torchtitan.runtime.restart import exec_rank
+from torchtitan.storage.locations import is_url
 
 if TYPE_CHECKING:
     from torchtitan.resilience.elastic.attempt import Attempt
@@ -40,7 +41,8 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
         if place.rank == 0:
             print_estimate(flags, place.ranks)
         return
-    if not checked:
+    # The check reads a checkpoint's state, and hundreds of ranks would all fetch it. They check again once rank 0 has.
+    if not checked and not (place.local_rank and is_url(config.checkpoint.folder)):
         runnable_recipe(config, place.ranks)
 
     # Only now, so that a typo is reported before torch has loaded.

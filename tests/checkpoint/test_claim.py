@@ -96,6 +96,15 @@ def remote(request, tmp_path, monkeypatch):
     return open_folder(f"memory://{tmp_path.name}" if request.param == "object store" else str(tmp_path))
 
 
+def test_a_lock_that_is_local_to_each_node_still_keeps_another_node_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.01)
+    folder = open_folder(str(tmp_path))
+    with claimed(folder):  # a process may take its own lock again, as each node may under `localflock`
+        monkeypatch.setattr(Holder, "this_process", lambda: ELSEWHERE)
+        with pytest.raises(InputError, match="in use"), claimed(folder):
+            pass
+
+
 def test_a_lease_of_another_machine_holds_while_it_is_renewed(remote):
     remote.put(LOCK, ELSEWHERE.encode())
     renewed = ELSEWHERE._replace(renewals=1).encode()

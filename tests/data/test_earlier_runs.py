@@ -14,7 +14,7 @@ from torchtitan.config.keys import flatten
 from torchtitan.data.blend import open_blend
 from torchtitan.data.earlier_runs import IN_PIECES, as_trained
 from torchtitan.data.names import OLD_FILES, held_out_sources, training_sources
-from torchtitan.data.remote.listings import list_files
+from torchtitan.data.remote.listings import list_files, listing_for
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.sources import open_corpus
 from torchtitan.errors import InputError
@@ -131,6 +131,15 @@ def test_a_file_that_a_held_out_set_names_is_passed_over_at_a_url(tmp_path, log)
         resumed(job | {"validation__dataset_path": tmp_path / "data"}, as_version_2(first))
 
 
+def test_a_signed_url_that_is_listed_again_keeps_the_files_that_the_run_began_with(tmp_path):
+    save_jsonl(tmp_path / "data/a.jsonl", documents(3, "a"))
+    (spec,) = training_sources(tiny(**on_text(data=f"file://{tmp_path}/data")))
+    for filtered in (False, True):
+        stored = list_files(spec).model_dump(mode="json") | {"filtered": filtered, "had_queries": True, "files": []}
+        listing = listing_for(spec, {spec.address: stored})
+        assert len(listing["files"]) == 1 and listing["filtered"] == filtered
+
+
 def test_a_run_that_began_without_loss_masks_passes_over_them_and_says_so(tmp_path, log):
     (folder := tmp_path / "data").mkdir()
     np.save(folder / "token_ids.npy", np.arange(2, 502))
@@ -160,6 +169,8 @@ def test_a_run_that_began_in_pieces_keeps_them_and_its_held_out_side(tmp_path, s
     first.steps(1)
     assert first.blend.fingerprint != opened(job).blend.fingerprint
     saved = as_version_2(first)
+    spelled_otherwise = flatten(config) | {"training.dataset_path": f"{tmp_path}/./a.txt"}
+    assert as_trained(side, config.data, saved, spelled_otherwise).in_pieces
     for _ in range(2):  # also from a checkpoint that the resumed job saves
         reader = resumed(job, saved)
         assert (reader.steps(1) == first.steps(1)).all()

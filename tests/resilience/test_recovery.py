@@ -109,6 +109,15 @@ def test_a_job_that_ends_early_leaves_a_checkpoint(trial, mishap, status, step):
 
 
 @pytest.mark.slow
+def test_no_older_snapshot_is_saved_above_the_last_save_of_a_job_that_fails(trial):
+    trial.plan(steps=50, lr=1e30, checkpoint__enable=None, training__max_skipped_steps=3)
+    trial.launch("--ranks=1")
+    trial.ends_with(1)
+    saves = [path.relative_to(trial.dump).as_posix() for path in trial.dump.glob("checkpoint/last-*/*")]
+    assert saves == [f"checkpoint/last-1/step-{max(rows(trial.dump))}"]
+
+
+@pytest.mark.slow
 def test_the_file_is_read_only_at_the_launch_and_sigquit_leaves_nothing(trial):
     (file := trial.folder / "job.toml").write_text("[optimizer]\nweight_decay = 0.3\n")
     trial.plan(["die", "step", 0, 3], variables={"DAWDLES_ON": "1"}, steps=500)

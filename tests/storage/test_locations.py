@@ -10,6 +10,7 @@ from tests.storage.signed import command
 from torchtitan.checkpoint.interop import hub
 from torchtitan.data.names import SourceSpec
 from torchtitan.errors import InputError, shown
+from torchtitan.recipe import peek
 from torchtitan.redaction import public, public_values, remember_secrets, without_known_secrets, without_secrets
 from torchtitan.runtime.log import logger
 
@@ -58,6 +59,19 @@ def test_a_secret_outside_its_url():
         == "Max retries exceeded with url: /b (refused)"
     )
     assert without_known_secrets(document := "Read https://other.org/?page=2") == document
+
+
+def test_a_user_with_no_password_is_not_masked_as_a_word():
+    remember_secrets("sftp://research@host/corpus")
+    assert without_secrets("our research at sftp://research@host/corpus") == "our research at sftp://host/corpus"
+
+
+@pytest.mark.parametrize("location", ["owner/name", "hf://owner/name"])
+def test_both_forms_of_a_hub_id_give_the_models_sizes_before_the_job_starts(tmp_path, monkeypatch, location):
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setattr(hub, "download", lambda *_: tmp_path)
+    monkeypatch.setattr(peek, "read_sizes", lambda file: {"from": file})
+    assert peek.peek_sizes(location) == {"from": tmp_path / "config.json"}
 
 
 def test_the_metrics_of_an_older_run_stay_apart():

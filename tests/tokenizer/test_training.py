@@ -91,7 +91,7 @@ def test_too_little_text_gives_a_smaller_vocabulary_and_says_so(tmp_path, capsys
         (["a.txt", "--max-megabytes=nan"], "should be a number"),
         (["a.txt", "--output=a.txt"], "Cannot write to --output"),
         (["a.txt", "--output=a.txt/out"], "Cannot write to --output"),
-        (["a.txt", "--output=s3://bucket/out"], "is a URL"),
+        (["a.txt", "--output=s3://bucket/out"], "must be on a disk"),
         (["missing/b.txt"], "missing/b.txt"),
         (["empty.txt"], "is empty"),
         (["ids.npy"], "holds tokens"),

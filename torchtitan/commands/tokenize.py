@@ -30,7 +30,6 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--chat-date", "--data.chat_date", metavar="DATE", help="as data.chat_date; default: today")
     parser.add_argument(
         "--special-tokens",
-        "--special-token",
         action="extend",
         nargs="*",
         metavar="NAME",

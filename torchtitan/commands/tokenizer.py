@@ -104,8 +104,6 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def _check_output(folder: Path, overwrite: bool) -> None:
     """Before the training too, which may take long. Another tokenizer's files beside ours would change its ids."""
-    if ":/" in str(folder):
-        raise InputError("--output is a URL, and a tokenizer goes to a disk. Train it, then copy the folder.")
     with _writing(folder):
         names = {file.name for file in folder.iterdir() if not file.name.startswith(".")} if folder.exists() else set()
         if others := names - {*HF_FILES, READER}:  # such as the weights of a model that needs its own tokenizer

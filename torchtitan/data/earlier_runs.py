@@ -15,7 +15,10 @@ from torchtitan.data.source_files import AllHeldOutError
 from torchtitan.data.sources import change_of_files, has_text_files, streams
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError
+from torchtitan.redaction import public
 from torchtitan.runtime.log import logger
+from torchtitan.storage.locations import is_url
+from torchtitan.text_files import user_path
 
 T = TypeVar("T")
 IN_PIECES = {"in_pieces": True}  # in a run's listings, under `SourceSpec.pieces_key`
@@ -47,7 +50,7 @@ def open_as_begun(
         if saved.may_know(fingerprint) or any(each["fingerprint"] == fingerprint for each in _dropped(saved)):
             if earlier.old_files:
                 listings[spec.address] = OLD_FILES
-            elif has_text_files(opened) if isinstance(opened, Text) else spec.split:
+            if has_text_files(opened) if isinstance(opened, Text) else spec.split:
                 listings[spec.pieces_key] = IN_PIECES
             if change:
                 logger.warning(old_files_note(spec.label, change))
@@ -67,12 +70,19 @@ def as_trained(spec: SourceSpec, data: Data, saved: SavedData | None, settings: 
         return spec
     version, listings = saved.state.get("format_version", 1), saved.state.get("listings", {})
     paths = [source.get("path") for source in settings.get("data.sources", [])]
-    was_trained = spec.path in (paths or [settings.get("training.dataset_path")])
+    was_trained = _comparable(spec.path) in map(_comparable, paths or [settings.get("training.dataset_path")])
     has_old_files = version <= 2 and was_trained and change_of_files(spec, data) is not None
     if has_old_files or listings.get(spec.address) == OLD_FILES:
         spec = replace(spec, listing=OLD_FILES)
     had_split = version <= _LAST_VERSION_IN_PIECES and was_trained and bool(settings.get("validation.split"))
     return replace(spec, in_pieces=had_split or spec.pieces_key in listings, first_sides=_has_first_sides(spec, saved))
+
+
+def _comparable(path: str | None) -> str | None:
+    """The same for every spelling of a local path, and for a URL with any signature."""
+    if not path:
+        return None
+    return public(path) if is_url(path) else str(user_path(path).resolve())
 
 
 def _has_first_sides(spec: SourceSpec, saved: SavedData) -> bool:

@@ -20,6 +20,7 @@ from torchtitan.models.resolve import FLAVOR_SIZES, given_keys, inherited_keys
 from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.runtime.launch import restart_count
 from torchtitan.runtime.place import Place
+from torchtitan.storage.locations import is_url
 from torchtitan.text_files import user_path
 
 
@@ -94,7 +95,7 @@ def _sizes_in(folder: Folder) -> dict[str, Any]:
 
 def peek_sizes(location: str) -> dict[str, Any]:
     """Empty if the sizes cannot be read, or if the checkpoint is not available: opening it will say why."""
-    if "://" in location:
+    if is_url(location) and not hub.is_hub_id(location):
         return _sizes_in(open_folder(location))
     folder = user_path(location)
     with contextlib.suppress(InputError):

@@ -88,7 +88,8 @@ class Feed:
         self._labels = 0  # that count in that step, summed over all ranks
         self._accounts = Accounts(blend, recipe.config)
         self._hashes: dict[int, FirstHash] = {}
-        for index, source in enumerate(blend.sources if world.rank == 0 else []):
+        may_resume = recipe.config.checkpoint.saves or recipe.config.fault_tolerance.enable
+        for index, source in enumerate(blend.sources if world.rank == 0 and may_resume else []):
             if source.contents and source.contents.groups and (data := _data_of(source)):
                 self._hashes[index] = FirstHash(data, source.contents)
                 weakref.finalize(self, self._hashes[index].stop)

@@ -79,7 +79,8 @@ def _check_shared(folder: LocalFolder, rank: int) -> None:
             if time.monotonic() > deadline:
                 raise InputError(
                     f"Rank {rank} does not see the {folder} that rank 0 sees, so the job could not save its weights. "
-                    "Set checkpoint.folder to a URL or to a folder that all nodes share."
+                    "Set checkpoint.folder to a URL or to a folder that all nodes share, or checkpoint.enable = false "
+                    "to save nothing."
                 )
             time.sleep(1)
             advance()

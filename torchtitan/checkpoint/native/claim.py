@@ -1,4 +1,4 @@
-"""Keeps a second job out of a folder: by the system's lock, and by a lease where there is no lock."""
+"""Keeps a second job out of a folder: by the system's lock, and by a lease, since a lock may be local or absent."""
 
 import contextlib
 import errno
@@ -106,14 +106,20 @@ def held(folder: Folder, lock: Lock, is_unchanged: Callable[[], bool] = lambda: 
     """
     us = Holder.this_process()
     check: Check | None = None
+    expired: Holder | None = None
     with contextlib.ExitStack() as stack:
         if isinstance(folder, LocalFolder):
+            # With Lustre's `localflock` or NFS's `nolock`, a job on each node would get the lock.
+            if (holder := _holder_of(folder, lock)) and holder.machine != us.machine:
+                if _is_another_running_job(holder, folder, lock, us):
+                    raise _in_use(folder, lock, holder)
+                expired = holder
             stack.enter_context(_removing_empty(folder.path.absolute()))
             was_there = (path := folder.path / lock.file).exists()
             if file := _lock_file(folder, lock, us):
                 stack.enter_context(_holding(file, path, us, stays=lambda: was_there and is_unchanged()))
                 check = _nothing_to_check
-        yield check or stack.enter_context(_leased(folder, lock, us))
+        yield check or stack.enter_context(_leased(folder, lock, us, expired))
 
 
 def _nothing_to_check() -> None:
@@ -135,16 +141,22 @@ def _removing_empty(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _holding(file: IO[bytes], path: Path, us: Holder, stays: Callable[[], bool]) -> Iterator[None]:
     def rewrite(content: bytes) -> None:
+        """In place, since opening the file again would release the lock."""
         with contextlib.suppress(OSError):  # on a full disk the lock holds without its holder's name
-            file.truncate(0)
-            file.write(content)
+            os.pwrite(file.fileno(), content, 0)
+            file.truncate(len(content))
+
+    def renew(renewals: int) -> None:
+        rewrite(us._replace(renewals=renewals).encode())
+        os.fsync(file.fileno())  # or NFS would keep it from the other nodes
 
     with file:
         file.seek(0)
         left_behind = file.read()
         try:
             rewrite(us.encode())
-            yield
+            with _renewing(renew):
+                yield
         finally:
             with contextlib.suppress(OSError):
                 if stays():
@@ -159,7 +171,7 @@ def _lock_file(folder: LocalFolder, lock: Lock, us: Holder) -> IO[bytes] | None:
     while True:
         folder.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            file, is_taken = stack.enter_context(path.open("a+b", buffering=0)), False
+            file, is_taken = stack.enter_context(open(path, "r+b", buffering=0, opener=_creating)), False
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
             except (BlockingIOError, PermissionError):
@@ -179,13 +191,36 @@ def _lock_file(folder: LocalFolder, lock: Lock, us: Holder) -> IO[bytes] | None:
                 return file
 
 
+def _creating(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o666)
+
+
 def _is_at(file: IO[bytes], path: Path) -> bool:
     return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
 
 
 @contextlib.contextmanager
-def _leased(folder: Folder, lock: Lock, us: Holder) -> Iterator[Check]:
-    """A thread rewrites the lock's file. Of two jobs that write it at once, `check` stops the one that was first."""
+def _renewing(renew: Callable[[int], None]) -> Iterator[None]:
+    """A thread calls `renew` every few seconds, with the count of its calls."""
+
+    def run() -> None:
+        renewals = itertools.count(1)
+        while not ended.wait(RENEWAL_SECONDS):
+            with contextlib.suppress(Exception):  # the next save reports a fault that lasts
+                renew(next(renewals))
+
+    ended, thread = threading.Event(), threading.Thread(target=run, name="lease", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def _leased(folder: Folder, lock: Lock, us: Holder, expired: Holder | None) -> Iterator[Check]:
+    """Of two jobs that write the file at once, `check` stops the one that was first. `expired` is known to be dead."""
 
     def check() -> None:
         if (holder := _holder_of(folder, lock)) and not holder.is_process(us):
@@ -194,23 +229,18 @@ def _leased(folder: Folder, lock: Lock, us: Holder) -> Iterator[Check]:
     def write(renewals: int) -> None:
         folder.put(lock.file, us._replace(renewals=renewals).encode())
 
-    def renew() -> None:
-        renewals = itertools.count(1)
-        while not ended.wait(RENEWAL_SECONDS):
-            with contextlib.suppress(Exception):  # the next save reports a fault that lasts
-                check()
-                write(next(renewals))
+    def renew(renewals: int) -> None:
+        check()
+        write(renewals)
 
-    if (holder := _holder_of(folder, lock)) and _is_another_running_job(holder, folder, lock, us):
+    holder = _holder_of(folder, lock)
+    if holder and holder != expired and _is_another_running_job(holder, folder, lock, us):
         raise _in_use(folder, lock, holder)
     write(0)
-    ended, thread = threading.Event(), threading.Thread(target=renew, name=f"lease of {lock.key}", daemon=True)
-    thread.start()
     try:
-        yield check
+        with _renewing(renew):
+            yield check
     finally:
-        ended.set()
-        thread.join()
         with contextlib.suppress(Exception):  # the lease then runs out
             check()
             folder.remove_files([lock.file])

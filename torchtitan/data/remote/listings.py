@@ -54,7 +54,10 @@ def listing_for(spec: SourceSpec, saved: Listings) -> dict[str, Any]:
         return list_files(spec).model_dump(mode="json")
     earlier = signed_as(earlier, path)
     if has_query(path) or earlier.get("had_queries"):
-        return list_files(spec, excerpt=bool(earlier.get("excerpt"))).model_dump(mode="json")
+        listing = list_files(spec, excerpt=bool(earlier.get("excerpt"))).model_dump(mode="json")
+        # A run that began before files were filtered counts its position in all of them.
+        is_unfiltered = "files" in earlier and not earlier.get("filtered")
+        return listing | {"filtered": False} if is_unfiltered else listing
     return earlier
 
 
