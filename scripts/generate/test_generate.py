@@ -3,18 +3,8 @@
 import argparse
 import os
 import sys
-from pathlib import Path
 
-from torchtitan.checkpoint.folders import LocalFolder
-from torchtitan.checkpoint.native.store import Store
 from torchtitan.commands.main import run
-
-
-def newest(location: str) -> str:
-    """The last checkpoint in a folder of them; anything else as it is."""
-    store = Store(LocalFolder(location))
-    steps = [step for step, owner in store.owners().items() if owner != "other"] if Path(location).is_dir() else []
-    return str(store[steps[-1]]) if steps else location
 
 
 def main() -> int:
@@ -32,7 +22,7 @@ def main() -> int:
     given, others = parser.parse_known_args()  # among the others, --temperature and --seed keep their names
     options = {
         "job.config_file": given.config,
-        "checkpoint": newest(given.checkpoint),
+        "checkpoint": given.checkpoint,
         "prompt-file" if given.prompt_file else "prompt": given.prompt_file or given.prompt,
         "max-new-tokens": given.max_new_tokens,
         "samples": given.batch_size,

@@ -211,6 +211,7 @@ def _resume(machine: Machine, scratch: Path) -> Check:
 def _speed(machine: Machine, scratch: Path) -> Check:
     words = (*_train(machine, machine.gpus, scratch / "speed"), *_SHAPE_G, "--training.steps=12", _COMPILED)
     words += (f"--training.local_batch_size={machine.micro_batch}", "--activation_checkpoint.mode=none")
+    words += ("--checkpoint.enable=false",)
     return Check("speed", f"Shape G under FSDP, on {machine.gpus} GPUs", (Command(words),), needs=PROBE)
 
 

@@ -64,13 +64,13 @@ def check_keys(config: Config) -> None:
                 "false: each block's backward pass is still compiled."
             )
     check_rule(config.optimizer)
-    for group in config.optimizer.groups:
+    patterns = [("optimizer.groups: match =", group.match) for group in config.optimizer.groups]
+    patterns += [("checkpoint.reinitialize:", pattern) for pattern in config.checkpoint.reinitialize]
+    for setting, pattern in patterns:
         try:
-            re.compile(group.match)
+            re.compile(pattern)
         except (re.error, RecursionError, OverflowError) as error:
-            raise InputError(
-                f"optimizer.groups: match = {shown(group.match)} is not a regular expression: {error}."
-            ) from None
+            raise InputError(f"{setting} {shown(pattern)} is not a regular expression: {error}.") from None
 
 
 def check_float8(config: Config, layout: Layout, batch: BatchPlan, pipeline: PipelinePlan | None) -> None:

@@ -176,6 +176,8 @@ def _inherited(config: Config, start: Start, progress: Progress | None, world: W
     # A job that began from other weights takes its sizes from them, also when it resumes.
     if config.checkpoint.initial_load_path or state.hints:
         sizes = {f"model.{name}": size for name, size in inherited_keys(config.model, state.sizes).items()}
+        if "model.vocab_size" in sizes:
+            sizes["model.vocab_size"] = max(sizes["model.vocab_size"], _size_with_added_tokens(config, state))
         if config.model.tokenizer_path is None and not state.tokenizer:
             logger.warning(f"{start.checkpoint.name} has no tokenizer. To train on text, set model.tokenizer_path.")
         is_other = without_rule(state.tokenizer) != without_rule(load_tokenizer().files)
@@ -192,6 +194,14 @@ def _inherited(config: Config, start: Start, progress: Progress | None, world: W
         for name, value in offered.items()
         if value is not None and value_of(config, name) == KEYS[name].default
     }
+
+
+def _size_with_added_tokens(config: Config, state: State) -> int:
+    """The size of the job's tokenizer if it has more tokens than the checkpoint's own, and else 0."""
+    if not (config.model.tokenizer_path and state.tokenizer):
+        return 0
+    size, before = load_tokenizer(config.model.tokenizer_path).vocab_size, tokenizer_from(state.tokenizer).vocab_size
+    return size if size > before else 0
 
 
 def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
