@@ -46,7 +46,6 @@ def test_a_broken_package_is_a_finding(tmp_path, package, check):
     assert f"{package} fails to import (libstdc++.so.6" in finding["detail"] and "pip install" in finding["fix"]
 
 
-def test_a_compiler_that_builds_nothing_and_a_url_to_dump_into_fail(monkeypatch):
+def test_a_compiler_that_builds_nothing_fails(monkeypatch):
     monkeypatch.setenv("CXX", "false")
     assert health._compiler(tiny(compile__enable=True)).status == "failed"
-    assert health._dump_folder(tiny(dump="s3://bucket/run")).status == "failed"

@@ -14,6 +14,7 @@ from torchtitan.runtime.log import logger
 class Accounts:
     def __init__(self, blend: Blend, config: Config) -> None:
         self._blend, self._steps, self._share = blend, config.training.steps, config.validation.split
+        self._skips_steps = bool(config.data.skip_steps)
         self._logged = dict.fromkeys(blend.streams, (0, 0))  # a stream's skipped records and lost tokens
         self._counted: set[int] = set()  # the streams whose size has been logged
 
@@ -117,6 +118,8 @@ class Accounts:
         parts = [f"{count:,} {what}" for what, count in counts.items() if count]
         if self._share:
             parts.append(f"the share of {self._share:g} that validation.split holds out")
+        if self._skips_steps:
+            parts.append("once, its samples in data.skip_steps")
         if corpus and corpus.has_loss_masks:
             parts.append("from the loss, the tokens that its masks mark")
         return f"Left out {when}: {'; '.join(parts) or 'nothing'}."

@@ -102,9 +102,6 @@ def _optional_packages(config: Config) -> Iterator[Finding]:
 
 def _dump_folder(config: Config) -> Finding:
     """Leaves nothing behind: a folder that does not exist yet is judged by its nearest parent that does."""
-    if "://" in config.job.dump_folder:
-        fix = "Set job.dump_folder to a folder on a disk. A URL goes in checkpoint.folder."
-        return Finding("dump folder", "failed", f"{config.job.dump_folder} is a URL", fix)
     folder = user_path(config.job.dump_folder).absolute()
     try:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
