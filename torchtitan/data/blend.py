@@ -185,10 +185,15 @@ class Blend:
             return legs
         slots = np.flatnonzero(draw.sources == index)
         for samples in [*runs(draw.indices[slots]), range(end, end)]:
-            if (passed := range(at, samples.start)) or samples:
-                legs.append(Leg(passed, self.itinerary.tokens_passed_over(index, passed), slots[: len(samples)]))
+            legs += self._passing(index, range(at, samples.start), draw.after.window)
+            if samples:
+                legs.append(Leg(range(samples.start, samples.start), 0, slots[: len(samples)]))
             at, slots = samples.stop, slots[len(samples) :]
         return legs
+
+    def _passing(self, index: int, samples: range, window: int) -> list[Leg]:
+        parts = self.itinerary.by_length(index, samples, window)
+        return [Leg(passed, len(passed) * length, np.arange(0)) for passed, length in parts]
 
     def advance(self, step: StepSamples) -> None:
         self._move_to(step.draw.after, step.streamed)
@@ -198,10 +203,7 @@ class Blend:
         for _, last in self.itinerary.timeline.stretches(self.position.step, step):
             before, after, legs = self.position, self.itinerary.after(self.position, last), {}
             for index in self.streams:
-                passed = range(before.taken[index], after.taken[index])
-                trained = (after.tokens[index] - before.tokens[index]) // (after.window - 1) * after.window
-                tokens = trained + self.itinerary.tokens_passed_over(index, passed)
-                legs[index] = [Leg(passed, tokens, np.arange(0))]
+                legs[index] = self._passing(index, range(before.taken[index], after.taken[index]), after.window)
             none = Windows.blank(0, after.window)
             self._move_to(after, self.supply.read(legs, none, False) if self.supply else Supplied({}, {}))
 

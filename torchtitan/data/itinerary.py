@@ -212,10 +212,16 @@ class Itinerary:
             position = replace(position, step=last)
         return position
 
-    def tokens_passed_over(self, source: int, indices: range) -> int:
-        """Among these samples of a stream. Each counts with the length of the step that it was meant for."""
-        spans = ((gap.indices[source], gap.window) for gap in self._gaps)
-        return sum(len(_shared(own, indices)) * n for own, n in spans)
+    def by_length(self, source: int, indices: range, window: int) -> Iterator[tuple[range, int]]:
+        """Yields runs of a stream's samples with their length, which for a skipped step's is that of the step."""
+        for gap in self._gaps:
+            if shared := _shared(gap.indices[source], indices):
+                if before := range(indices.start, shared.start):
+                    yield before, window
+                yield shared, gap.window
+                indices = range(shared.stop, indices.stop)
+        if indices:
+            yield indices, window
 
     def _without_skipping(self, position: Position, step: int) -> Position:
         for plan, last in self.timeline.stretches(position.step, step):
