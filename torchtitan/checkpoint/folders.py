@@ -17,6 +17,7 @@ import psutil
 from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
+from torchtitan.storage.locations import is_url
 from torchtitan.text_files import user_path
 
 _SCRATCH = re.compile(r"\.step-\d+\.(partial|removed)")
@@ -343,7 +344,7 @@ def _file_system(protocol: str, pid: int) -> Any:
 def open_folder(location: str, under: str = ".") -> Folder:
     """A URL, an absolute path, or a path relative to `under`."""
     location = location.removeprefix("file://")
-    if "://" in location:
+    if is_url(location):
         return RemoteFolder(location.rstrip("/"))
     return LocalFolder(str(user_path(under) / user_path(location)))
 

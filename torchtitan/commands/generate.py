@@ -15,13 +15,12 @@ from torchtitan.config.flags import parse_flags
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError, shown
 from torchtitan.inference.launch import note_idle_flags, on_ranks, rank_count
-from torchtitan.inference.request import Request, Sampling
+from torchtitan.inference.request import SAMPLING_OPTIONS, Request, Sampling
 from torchtitan.redaction import public
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.text_files import read_small_text
 
 MAX_PROMPT_BYTES = 2**22
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MAX_OUTPUT_BYTES = 2**28
 _DEGREE = "parallelism.tensor_parallel_degree"
 
@@ -69,7 +68,7 @@ def generate(arguments: argparse.Namespace) -> int:
     note_idle_flags(arguments.flags, used, "generate")
 
     seed = next(seed for seed in (arguments.seed, config.debug.seed, secrets.randbits(31)) if seed is not None)
-    given = {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name in SAMPLING_OPTIONS if (value := getattr(arguments, name)) is not None}
     request = Request(
         arguments.checkpoint,
         [prompt for prompt in _prompts(arguments) for _ in range(arguments.samples)],
@@ -82,7 +81,7 @@ def generate(arguments: argparse.Namespace) -> int:
         stop_texts=tuple(arguments.stop_token_text),
         chat=arguments.chat,
         system=arguments.system,
-        left_open=tuple(name for name in _SAMPLING if name not in given),
+        left_open=tuple(name for name in SAMPLING_OPTIONS if name not in given),
     )
 
     from torchtitan.inference import generation

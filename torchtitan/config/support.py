@@ -8,6 +8,7 @@ from torchtitan.config.keys import KEYS, value_of
 from torchtitan.config.schema import Config
 from torchtitan.config.upstream import DEFAULT_TOKENIZERS
 from torchtitan.errors import shown
+from torchtitan.storage.locations import is_url
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def _has_columns(config: Config) -> bool:
 
 def _is_remote(dataset: str | None, path: str | None) -> bool:
     """Judged by names alone."""
-    return (dataset or "").lower() not in ("", "sample", "synthetic", "c4_test") or "://" in (path or "")
+    return (dataset or "").lower() not in ("", "sample", "synthetic", "c4_test") or is_url(path or "")
 
 
 def is_stream(config: Config, dataset: str | None, path: str | None) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torchtitan.errors import InputError, shown
 from torchtitan.inference.decoding import TextGenerator
-from torchtitan.inference.defaults import OPTIONS, is_neutral, with_options
-from torchtitan.inference.request import Sampling
+from torchtitan.inference.defaults import is_neutral, with_options
+from torchtitan.inference.request import SAMPLING_OPTIONS, Sampling
 from torchtitan.runtime.progress import advance
 from torchtitan.tasks.encoding import Encoder
 from torchtitan.tokenizer.base import Tokenizer
@@ -83,7 +83,7 @@ def _options(request: Any, own: Sampling) -> Options:
     try:
         given = normalize_gen_kwargs(request.args[1])
         most, until = given.pop("max_gen_toks"), tuple(str(text) for text in given.pop("until") if text)
-        options = {name: given.pop(name) for name in OPTIONS if name in given}
+        options = {name: given.pop(name) for name in SAMPLING_OPTIONS if name in given}
         if not given.pop("do_sample"):
             options = {name: options[name] for name in options.keys() & {"repetition_penalty"}} | {"temperature": 0.0}
         elif options.get("temperature") is not None:

@@ -6,10 +6,9 @@ from typing import Any
 
 from torchtitan.checkpoint.interop.hf_config import GENERATION
 from torchtitan.errors import InputError, shown
-from torchtitan.inference.request import Request, Sampling
+from torchtitan.inference.request import SAMPLING_OPTIONS, Request, Sampling
 from torchtitan.runtime.log import logger
 
-OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # The options of `transformers`' `generate` that change its text and are not implemented, with their neutral values.
 NOT_IMPLEMENTED: Mapping[str, Any] = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
@@ -40,7 +39,7 @@ def with_options(sampling: Sampling, options: Mapping[str, Any], where: str) -> 
     return sampling
 
 
-def of_model(generation: Mapping[str, Any], model: str, names: tuple[str, ...] = OPTIONS) -> Sampling:
+def of_model(generation: Mapping[str, Any], model: str, names: tuple[str, ...] = SAMPLING_OPTIONS) -> Sampling:
     """With those of the file's options, whether or not it asks to sample. The others that matter get a note."""
     where = f"The {GENERATION} of {model}"
     if others := [name for name in NOT_IMPLEMENTED if not is_neutral(name, generation.get(name))]:

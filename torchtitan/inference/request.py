@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torchtitan.errors import InputError
 
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from torchtitan.config.schema import ActivationCheckpoint, Compile, Float8, MxLinear, Parallelism
+from torchtitan.config.quantize import Float8, MxLinear
+from torchtitan.config.schema import ActivationCheckpoint, Compile, Parallelism
 from torchtitan.errors import InputError
 from torchtitan.kernels.attention import AttentionBackend
 from torchtitan.layout.pipeline import PipelinePlan

@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from torchtitan.config.schema import MX_KEYS, Config, MxLinear
+from torchtitan.config.quantize import MX_KEYS, MxLinear
+from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.parallel.float8 import _KEYS, _LARGE_ONLY, float8_linears
 from torchtitan.parallel.mx import mx_linears

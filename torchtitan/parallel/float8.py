@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtitan.config.schema import Float8
+from torchtitan.config.quantize import Float8
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.precision import Float8Precision, Precision
 from torchtitan.models.plan import ShardingPlan

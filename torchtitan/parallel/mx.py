@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
-from torchtitan.config.schema import MX_KEYS, MxLinear
+from torchtitan.config.quantize import MX_KEYS, MxLinear
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels import compat
 from torchtitan.kernels.linear import with_bias

@@ -2,7 +2,8 @@
 
 import re
 
-from torchtitan.config.schema import MX_KEYS, MX_RECIPES, Config
+from torchtitan.config.quantize import MX_KEYS, MX_RECIPES
+from torchtitan.config.schema import Config
 from torchtitan.data.names import check_datasets
 from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.names import check_attention
@@ -14,10 +15,6 @@ FLOAT8 = "quantize.linear.float8"
 
 
 def check_keys(config: Config) -> None:
-    if "://" in config.job.dump_folder:
-        raise InputError(
-            f"job.dump_folder = {shown(config.job.dump_folder)} must be on a disk. A URL goes in checkpoint.folder."
-        )
     check_datasets(config)
     profiling = config.profiling
     if profiling.enable_profiling and profiling.profiler_warmup + profiling.profiler_active > profiling.profile_freq:

@@ -30,6 +30,7 @@ from torchtitan.models.shape import ModelShape
 from torchtitan.observe.undo import Undo
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
+from torchtitan.storage.locations import is_url
 from torchtitan.text_files import user_path
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.export import for_transformers
@@ -92,7 +93,7 @@ def export_checkpoint(
     world: World, config: Config, source: str, destination: str, dtype: str | None, overwrite: bool = False
 ) -> None:
     """It appears whole or not at all. It may replace this run's or model's export, or any with `overwrite`."""
-    if "://" in destination:
+    if is_url(destination):
         raise InputError(f"An export goes to a disk, and {destination} is a URL. Export, then copy the folder.")
     target = user_path(destination).resolve()
     check_only_an_export(target)
@@ -144,7 +145,7 @@ def import_checkpoint(world: World, config: Config, source: str, destination: st
 
 def new_folder(destination: str, overwrite: bool = False) -> Folder:
     """With `overwrite`, it may hold a checkpoint, but no file that the checkpoint's manifest does not list."""
-    folder = open_folder(destination if "://" in destination else os.path.realpath(os.path.expanduser(destination)))
+    folder = open_folder(destination if is_url(destination) else os.path.realpath(os.path.expanduser(destination)))
     with reported_as(InputError, f"Cannot write to {folder}"):
         names = set(folder.list())
         is_file = isinstance(folder, LocalFolder) and folder.path.is_file()
