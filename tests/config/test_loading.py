@@ -204,7 +204,7 @@ def test_a_key_with_no_effect_says_so():
     notes = check_recipe(load_config(["--checkpoint.interval=3", "--parallelism.disable_loss_parallel"]), 1).notes()
     assert notes == [
         "parallelism.disable_loss_parallel: no effect, since the tensor-parallel degree is 1.",
-        "checkpoint.interval: no effect, since checkpoint.enable is off.",
+        "checkpoint.interval: no effect, since checkpoint.enable is not true.",
     ]
 
 

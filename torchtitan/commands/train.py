@@ -64,7 +64,7 @@ def train(arguments: argparse.Namespace) -> int:
         return 0
     arguments.max_restarts = arguments.max_restarts or 0
     if arguments.max_restarts and not config.checkpoint.enable:
-        print("note: checkpoint.enable is off, so a restart begins at step 1.", flush=True)
+        print("note: checkpoint.enable is not true, so a restart begins at step 1.", flush=True)
     if ranks * arguments.nodes == 1 and not arguments.max_restarts:
         run_rank(arguments.flags, checked=True)
     else:

@@ -216,7 +216,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (
         tuple(name for name in _OF_CHECKPOINT if not name.startswith(_LOADING + _OF_LAST_SAVE)),
         lambda c: not (c.checkpoint.enable or c.checkpoint.create_seed_checkpoint),
-        "checkpoint.enable is off",
+        "checkpoint.enable is not true",
     ),
     (
         _OF_LAST_SAVE,

@@ -61,6 +61,12 @@ def as_learned(tokenizer: Tokenizer, files: Mapping[str, str]) -> Tokenizer:
 def with_special_tokens(tokenizer: Tokenizer, names: Sequence[str] | None, rows: int) -> Tokenizer:
     """With the value of `data.special_tokens`, for an embedding of that many rows. Its files then list the result."""
     if names is None:
+        past = [name for name, token in tokenizer.special_ids.items() if token >= rows]
+        if past and rows >= tokenizer.needed_rows:  # with fewer rows, text is refused
+            logger.warning(
+                f"note: the model's embedding has {rows:,} rows, and none for {len(past):,} of the tokenizer's special "
+                f"tokens, such as {shown(past[0])}. Text that spells them stays text."
+            )
         return tokenizer.spelling(name for name, token in tokenizer.spelled.items() if token < rows)
     for name in names:
         if (token := tokenizer.special_ids.get(name)) is None:
