@@ -26,8 +26,9 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.streaming.deal import Deal
+from torchtitan.data.streaming.interleaving import TextSchedule
 from torchtitan.data.streaming.readers import Block, Cursor
-from torchtitan.data.streaming.schedule import Schedule, Shuffle
+from torchtitan.data.streaming.schedule import Shuffle
 from torchtitan.data.streaming.stream import READERS
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.exchange import lines_of
@@ -245,7 +246,7 @@ def schedule() -> None:
     """What every rank does, whichever shards it reads: it unpickles all blocks' lengths and follows the schedule."""
     gc.disable()  # as in training
     chance, step = np.random.default_rng(0), 4096 * 8193
-    plan = Schedule("", [10**10] * 1000, Deal(0, READERS), Shuffle(0, 1000), None)
+    plan = TextSchedule("", [10**10] * 1000, Deal(0, READERS), Shuffle(0, 1000), None)
     totals, blocks = [0] * READERS, list[Block]()
     while min(totals) < 1.5 * step / READERS:
         reader, lengths = totals.index(min(totals)), chance.geometric(1 / 500, 16).tolist()
@@ -254,7 +255,7 @@ def schedule() -> None:
     news, began = pickle.dumps(blocks), time.process_time()
     for block in pickle.loads(news):
         plan.add(block)
-    taken = sum(int(spans.lengths.sum()) for spans in plan.take(2 * step))
+    taken = sum(int(spans.lengths.sum()) for spans in plan.take(2 * step, 8193))
     seconds = (time.process_time() - began) * step / taken
     print(f"a step of 4,096 x 8,192: {seconds * 1000:.0f} ms of CPU and {len(news) * step / taken / 1e3:.0f} kB a rank")
     for ranks in (8, 64, 512, 4096):

@@ -91,7 +91,8 @@ class Rank:
         windows = Windows.blank(rows, window)
         self.supplied = self.supply.read({0: [Leg(range(0), passed, np.arange(rows * self.shares))]}, windows, True)
         self.stream.position = self.supplied.positions[0]
-        assert (windows.opens == (windows.tokens == BOS)).all()
+        assert (windows.opens[:, 0] == (windows.tokens[:, 0] == BOS)).all()
+        assert (windows.opens[:, 1:] == (windows.tokens[:, :-1] == EOS)).all()
         return windows.tokens.ravel().tolist()
 
     def state(self):
@@ -256,23 +257,126 @@ def test_a_bad_record_ends_the_same_step_on_every_layout():
     assert step > 20 and message == "a bad record"
 
 
-class InPieces(Opened):
-    """Each shard is one document."""
+class Books(Corpus):
+    """Each number is in it once. A shard with a negative count is one document, in that many pieces."""
 
+    def __init__(self, counts, seed=0, longest=6):
+        super().__init__([], seed)
+        chance, numbers, self.documents = random.Random(seed), itertools.count(2), []
+        for count in counts:
+            parts = [[*itertools.islice(numbers, chance.randint(1, longest))] for _ in range(abs(count))]
+            self.shards.append(["".join(f"{number:7} " for number in part) for part in parts])
+            self.shard_of |= {number: len(self.shards) - 1 for part in parts for number in part}
+            self.documents += [[*itertools.chain(*parts)]] if count < 0 else parts
+
+        def open_shard(shard, start):
+            return (InPieces if counts[shard] < 0 else Opened)(self, shard, start)
+
+        self.text = Text("", [sum(map(len, shard)) for shard in self.shards], open_shard, [*map(str, counts)])
+        self.size = len(self.shard_of) + 2 * len(self.documents)
+
+    def check(self, samples):
+        """Returns how often a sample goes on in the middle of a document, after the end of another."""
+        firsts, lasts = ({document[end] for document in self.documents} for end in (0, -1))
+        joins = 0
+        for before, token in (pair for sample in samples for pair in itertools.pairwise(sample)):
+            if before == BOS:
+                assert token in firsts
+            elif before == EOS:
+                joins += token != BOS
+            else:
+                assert token == (EOS if before in lasts else before + 1)
+        tokens = [*itertools.chain(*samples)]
+        epoch = collections.Counter(token for document in self.documents for token in (BOS, *document, EOS))
+        for start in range(0, len(tokens), self.size):
+            own = tokens[start : start + self.size]
+            assert collections.Counter(own) <= epoch
+            places = {token: place for place, token in enumerate(own)}
+            assert all(places[token - 1] < places[token] for token in places.keys() - {BOS, EOS, *firsts})
+        return joins
+
+
+class InPieces(Opened):
     def __iter__(self):
         count = len(self.corpus.shards[self.shard])
         return (Piece(piece.text, piece.record == 1, piece.record == count) for piece in super().__iter__())
 
 
-def test_long_documents_are_unbroken_on_any_layout_and_after_a_resume():
-    corpus = Corpus([30, 1, 12, 2, 50])
-    corpus.text = corpus.text._replace(open=lambda shard, start: InPieces(corpus, shard, start))
-    tokens, state = run(corpus, 1, 1, 6, 10, 12, stream_readers=3)
-    first, saved = run(corpus, 3, 1, 2, 10, 3, stream_readers=3)
-    rest, last = run(corpus, 2, 1, 3, 10, 9, saved, stream_readers=3)
-    assert (first + rest, last) == (tokens, state)
-    found = [each.tolist() for each in np.split(tokens, np.flatnonzero(np.equal(tokens, BOS))[1:])]
-    assert sorted(found[:5]) == sorted([BOS, *map(int, "".join(shard).split()), EOS] for shard in corpus.shards)
+def samples_in(tokens, window):
+    return np.reshape(tokens, (-1, window)).tolist()
+
+
+@pytest.mark.usefixtures("small_bounds")
+@settings(max_examples=30, deadline=None)
+@given(
+    st.lists(st.integers(-3, 3) | st.integers(-25, 25), max_size=7),
+    st.integers(0, 99),
+    st.integers(1, 5),
+    st.integers(1, 12),
+    st.lists(stretch, min_size=2, max_size=5),
+)
+def test_long_documents_give_unbroken_samples_in_one_order_on_any_layout_and_resume(counts, seed, count, buffer, job):
+    corpus, data = Books([*counts, -9], seed), {"seed": seed, "stream_readers": count, "shuffle_buffer": buffer}
+    whole, samples, saved = Rank(corpus, **data), [], None
+    for ranks, copies, rows, window, steps in job:
+        more, saved = run(corpus, ranks, copies, rows, window, steps, saved, **data)
+        assert more == [token for _ in range(ranks * rows * steps) for token in whole.step(1, window)]
+        assert saved == whole.state()
+        samples += samples_in(more, window)
+    samples += samples_in(whole.step(corpus.size // 7 + 1, 7), 7)
+    corpus.check(samples)
+
+
+def test_the_samples_of_a_step_come_from_every_reader_s_long_document():
+    corpus = Books([-40] * 16, longest=60)
+    rank = Rank(corpus, stream_readers=8)
+    steps = [samples_in(rank.step(16, 10), 10) for _ in range(corpus.size // 160)]
+    for step in steps[: len(steps) * 9 // 10]:
+        assert len({corpus.shard_of[token] for sample in step for token in sample if token > EOS}) >= 8
+    assert corpus.check([sample for step in steps for sample in step]) < 8
+
+
+def test_long_documents_are_read_side_by_side_and_little_ahead():
+    corpus = Books([-400] * 8, longest=20)
+    rank = Rank(corpus)
+    for _ in range(50):
+        rank.step(16, 10)
+    given = 50 * 160 / 8 / 10.5  # pieces of each
+    assert all(0.8 * given < corpus.read[shard] < 1.4 * given for shard in range(8))
+    wanted = rank.stream.schedule.targets(8000, range(8), stalled=False)
+    assert sorted(wanted) == [*range(8)] and all(1900 < tokens < 2100 for _, tokens in wanted.values())
+
+
+def test_records_keep_their_share_and_their_shuffle_beside_long_documents():
+    corpus = Books([-600, 600, -600])
+    samples = samples_in(Rank(corpus, shuffle_buffer=50).step(600, 10), 10)
+    records = [[token for token in sample if corpus.shard_of.get(token) == 1] for sample in samples]
+    for start in range(0, 600, 100):
+        assert 30 < sum(map(bool, records[start : start + 100])) < 55
+    assert (tokens := [*itertools.chain(*records)]) != sorted(tokens)
+    assert corpus.check(samples) == 0
+
+
+def test_without_shuffling_long_documents_come_in_the_order_of_the_files():
+    corpus = Books([-9, 4, -1, -7, -5, 3])
+    expected = [token for document in corpus.documents for token in (BOS, *document, EOS)]
+    assert Rank(corpus, shuffle=False).step(corpus.size, 2) == expected * 2
+
+
+def test_a_held_out_long_document_leaves_the_others_unbroken():
+    corpus, kept = Books([-30, 20, -30, -30]), Books([-30, 20, -30])
+    corpus.text = corpus.text._replace(passed_over=frozenset([3]))
+    kept.check(samples_in(Rank(corpus, shuffle_buffer=5).step(kept.size // 3, 7), 7))
+
+
+def test_a_long_document_that_is_cut_short_stops_by_name():
+    corpus = Books([-30, -30])
+    rank = Rank(corpus)
+    rank.step(4, 10)
+    state, text = rank.state(), corpus.text
+    corpus.text = text._replace(open=lambda shard, start: Opened(Corpus([0, 0]), shard, start))
+    with pytest.raises(RunError, match="numbers was cut short"):
+        Rank(corpus, saved=state).step(50, 50)
 
 
 def test_a_stream_that_is_emptied_stops_by_name():

@@ -18,6 +18,7 @@ from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.sources import open_corpus, open_data
 from torchtitan.data.streaming import readers
+from torchtitan.data.streaming.supply import alone
 from torchtitan.data.tokens.preparation import prepare
 
 STREAM = {"data__streaming": True, "batch": 2, "local": 2}
@@ -65,7 +66,7 @@ def test_a_stream_gives_a_long_file_the_tokens_of_the_cache(tmp_path, prefix):
 
 @settings(max_examples=12, deadline=None)
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=5), st.integers(1, 4), st.integers(1, 9), st.integers(1, 7))
-def test_each_file_comes_whole_once_an_epoch_through_resumes(tmp_path_factory, sizes, count, buffer, interval):
+def test_each_file_comes_unbroken_once_an_epoch_through_resumes(tmp_path_factory, sizes, count, buffer, interval):
     folder, texts = tmp_path_factory.mktemp("books"), [book(size, "abcde"[at]) for at, size in enumerate(sizes)]
     for at, text in enumerate(texts):
         (folder / f"{at}.txt{'.gz' if at % 2 else ''}").write_bytes(FORMS["a.txt.gz" if at % 2 else "a.txt"](text))
@@ -83,8 +84,14 @@ def test_each_file_comes_whole_once_an_epoch_through_resumes(tmp_path_factory, s
                 reader.blend.restore(state)
             assert (reader.steps(1)[0] == expected[step]).all()
     assert reader.state() == whole.state()
-    found = whole_documents(expected.ravel())
-    assert sorted(found[: len(texts)]) == sorted(found[len(texts) : 2 * len(texts)]) == sorted(texts)
+    given = tokens_of(texts)
+    first, second = expected.ravel()[: 2 * len(given)].reshape(2, -1).tolist()
+    assert sorted(first) == sorted(second) == sorted(given)
+    whole_text = "".join(map(chr, given))
+    for sample in expected.reshape(-1, 150):
+        assert all(
+            "".join(map(chr, part)) in whole_text for part in np.split(sample, np.flatnonzero(sample == EOS) + 1)
+        )
 
 
 def test_a_huge_file_is_neither_read_ahead_nor_read_again_on_a_resume(tmp_path, monkeypatch):
@@ -158,3 +165,19 @@ def test_the_sides_of_a_token_folder_divide_short_and_long_documents(tmp_path):
     for name in "ab":
         assert f"{name}é8999<|end_of_text|>" in tokenizer().decode(held)
         assert book(6000, name) in tokenizer().decode(trained)
+
+
+def test_long_files_give_the_same_samples_when_steps_are_skipped_or_passed(tmp_path, monkeypatch):
+    use_short_pieces(monkeypatch)
+    for name in "abc":
+        (tmp_path / f"{name}.txt").write_text(book(600, name))
+    job = {"data": tmp_path, "seq_len": 30, "steps": 20, **STREAM}
+    assert (Reader(**job, data__skip_steps="[3, 4]").steps(6) == Reader(**job).steps(8)[[0, 1, 4, 5, 6, 7]]).all()
+
+    job |= {"phases": "[{start_step = 4, seq_len = 47}]", "data__skip_steps": "[2, 4]"}
+    trained = Reader(**job)
+    for step in range(7):
+        shown = Reader(**job)
+        shown.blend.start(alone())
+        shown.blend.pass_to(step)
+        assert (shown.steps(1) == trained.steps(1)).all()

@@ -49,7 +49,7 @@ class PackedSchedule(Schedule):
                 offset += length
         super().add(block)
 
-    def take(self, count: int, window: int = 0) -> list[Spans]:
+    def take(self, count: int, window: int) -> list[Spans]:
         """As many whole windows of the `count` tokens as the reported blocks decide, each with its padding."""
         taken = []
         while count and (self.position.token < self._size or self._next_buffer()):

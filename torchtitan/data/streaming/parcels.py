@@ -26,19 +26,23 @@ class Parts(NamedTuple):
     lengths: np.ndarray
     slots: np.ndarray  # in the step
     columns: np.ndarray
+    joins: np.ndarray  # whether each follows other text in its sample
 
 
 def parts_of(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: int) -> Parts:
     """Of the `chosen` spans. All the spans together fill the samples at `slots`."""
     starts = spans.lengths.cumsum() - spans.lengths
     chosen = chosen & (spans.lengths > 0)
-    readers, offsets, lengths, starts = (column[chosen] for column in (*spans, starts))
+    jumps = np.append(True, (np.diff(spans.readers) != 0) | (np.diff(spans.offsets) != spans.lengths[:-1]))
+    readers, offsets, lengths, starts, jumps = (column[chosen] for column in (*spans, starts, jumps))
     counts = (starts + lengths - 1) // window - starts // window + 1
     span = np.repeat(np.arange(len(counts)), counts)
     samples = starts[span] // window + np.arange(len(span)) - (counts.cumsum() - counts)[span]
     low = np.maximum(starts[span], samples * window)
     high = np.minimum((starts + lengths)[span], (samples + 1) * window)
-    return Parts(readers[span], offsets[span] + low - starts[span], high - low, slots[samples], low % window)
+    columns = low % window
+    joins = jumps[span] & (columns > 0)
+    return Parts(readers[span], offsets[span] + low - starts[span], high - low, slots[samples], columns, joins)
 
 
 class Packer:

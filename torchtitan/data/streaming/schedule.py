@@ -4,13 +4,13 @@ A document's time is the number of tokens that its reader has given in this epoc
 the reader's bytes. Merged by time, all readers get through their shards together, whatever the files' sizes. The merged
 documents are cut into buffers, and each buffer is shuffled. Nothing depends on when a block is reported.
 
-A long text file comes in pieces. Its first piece ends a buffer, and each later one is a buffer of its own, so the
-document is unbroken and is never held whole.
+A long text file comes in pieces, and goes into no buffer. `interleaving.py` gives those.
 """
 
+import abc
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,9 +25,17 @@ from torchtitan.errors import InputError, RunError
 # A buffer of long documents ends early, at this many tokens for each document that it may hold.
 _TOKENS_PER_DOCUMENT, _LEAST_TOKENS = 2**12, 2**22
 _DOCUMENT = np.dtype(
-    [("time", "f8"), ("reader", "i4"), ("offset", "i8"), ("length", "i8"), ("skipped", "i8"), ("goes_on", "?")]
+    [
+        ("time", "f8"),
+        ("reader", "i4"),
+        ("offset", "i8"),
+        ("length", "i8"),
+        ("skipped", "i8"),
+        ("goes_on", "?"),
+        ("is_file", "?"),  # whether it is all of its shard, or a piece of a document that is
+    ]
 )
-_OPTIONAL = ("packings", "cut", "unanswered", "lost", "judged", "refusal", "within")
+_OPTIONAL = ("packings", "cut", "unanswered", "lost", "judged", "refusal", "solo", "apart")
 
 
 class Shuffle(NamedTuple):
@@ -42,8 +50,8 @@ class Position(NamedTuple):
     shuffle: Shuffle
     epoch: int = 0
     buffer: int = 0  # in this epoch
-    before: int = 0  # the tokens of this epoch's earlier buffers
-    token: int = 0  # in the buffer; 0 only before the stream's first sample
+    before: int = 0  # the tokens of this epoch, other than the buffer's
+    token: int = 0  # in the buffer; 0 if none is begun
     readers: Sequence[tuple[Cursor, int]] = ()  # each one's block, and how many of its entries came before the buffer
     skipped: int = 0  # records with no text, to the end of the buffer
     epoch_tokens: int = 0  # once that is known
@@ -55,7 +63,9 @@ class Position(NamedTuple):
     lost: int = 0  # tokens that would have counted
     judged: Sequence[int] = ()  # the present window, the tokens that were packed for it, and their `Tally`
     refusal: str = ""  # why that is too much to lose
-    within: Sequence[int] = ()  # the reader whose document the buffer continues, if it does
+    # Each reader that gives samples of its own: its number, the tokens taken of its block, and if a file is unfinished.
+    solo: Sequence[Sequence[int]] = ()
+    apart: Sequence[int] = ()  # the readers that did so when the buffer began, and that it therefore leaves out
 
     def to_json(self) -> dict[str, Any]:
         readers = [[at.epoch, at.turn, list(at.file), at.tokens, entries] for at, entries in self.readers]
@@ -92,10 +102,10 @@ class _Reader:
         self.used -= entries
 
 
-class Schedule:
+class Schedule(abc.ABC):
     def __init__(self, name: str, sizes: Sequence[int], deal: Deal, shuffle: Shuffle, saved: Position | None) -> None:
         self._name, self._shuffle = name, shuffle
-        self.position = at = saved if saved and saved.token else Position(deal, shuffle)
+        self.position = at = saved if saved and (saved.token or saved.before) else Position(deal, shuffle)
         self.dealer = Dealer(sizes, deal, (at.epoch, at.deal))
         # Those of an earlier deal may outnumber this one's; they have no shards.
         starts = [
@@ -104,17 +114,18 @@ class Schedule:
         ]
         self._readers = [_Reader(cursor, used, cursor) for cursor, used in starts]
         self.starts = [cursor for cursor, _ in starts]
-        self._arrived: dict[int, list[tuple[int, int, int, int, bool, list[int]]]] = collections.defaultdict(list)
+        self._arrived: dict[int, list[tuple[Any, ...]]] = collections.defaultdict(list)
         self._waiting = np.empty(0, _DOCUMENT)  # of this epoch, by time
         self._buffer: np.ndarray | None = None  # shuffled
         self._ends, self._size = np.empty(0, np.int64), 0  # of its documents and of the whole, in tokens
-        self._goes_on = list(at.within)  # the reader whose document the next buffer continues, if it does
+        self._times = 0.0, 0.0  # of its earliest and latest documents
         self._passed_over: dict[int, list[range]] = {}  # by reader, the offsets of held-out tokens
 
     def add(self, block: Block) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
         used = reader.used if reader.head == self.starts[index] else 0  # a resume begins within a block
-        arrival = (index, reader.head.tokens, reader.reported, used, block.goes_on, block.lengths)
+        is_file = len(block.lengths) == 1 and (block.goes_on or block.end.file == FileCursor())
+        arrival = (index, reader.head.tokens, reader.reported, used, block.goes_on, is_file, block.lengths)
         self._arrived[reader.head.epoch].append(arrival)
         start = reader.reported
         reader.reported += sum([length for length in block.lengths if length > 0])
@@ -133,21 +144,9 @@ class Schedule:
         """No later span begins before this offset."""
         return self._readers[reader].released
 
-    def take(self, count: int, window: int = 0) -> list[Spans]:
-        """The next `count` tokens, or as many of them as the reported blocks decide. Only packing needs `window`."""
-        taken = []
-        while count and (self.position.token < self._size or self._next_buffer()):
-            assert self._buffer is not None
-            start, stop = self.position.token, min(self.position.token + count, self._size)
-            if stop <= start:
-                continue
-            low, high = self._ends.searchsorted([start, stop - 1], "right").tolist()
-            documents, ends = self._buffer[low : high + 1], self._ends[low : high + 1]
-            begins = ends - documents["length"]
-            cut = np.maximum(begins, start)
-            taken.append(Spans(documents["reader"], documents["offset"] + cut - begins, np.minimum(ends, stop) - cut))
-            self.position, count = self.position._replace(token=stop), count - (stop - start)
-        return taken
+    @abc.abstractmethod
+    def take(self, count: int, window: int) -> list[Spans]:
+        """The next `count` tokens, or as many of them as the reported blocks decide. They end a sample of `window`."""
 
     def without_held_out(self, taken: list[Spans]) -> list[Spans]:
         """What `take` has just given, less the shards that are passed over. A packed sample gains padding instead."""
@@ -168,50 +167,68 @@ class Schedule:
 
     def targets(self, count: int, readers: Iterable[int], stalled: bool) -> dict[int, Target]:
         """How far these readers should read for `count` more tokens. Unless the guess is good, it takes more rounds."""
-        at = self.position
-        more, done = count - (self._size - at.token), at.before + self._size
-        if more <= 0:
-            return {}
         self._merge()
-        horizon, epoch, total = self._slowest()[0], at.epoch, at.epoch_tokens
-        if horizon == math.inf:
-            total = done + int(self._waiting["length"].sum())
-        if total and done + more > total:
-            further, rest = divmod(done + more, total)
-            epoch += further
-            weights = self.dealer.hands(epoch).weights
-            time = (rest + self._size) / sum(weights)
-        else:
-            weights = self.dealer.hands(epoch).weights
-            live = sum(w for w, reader in zip(weights, self._readers, strict=True) if reader.head.epoch == epoch)
-            if not live:
-                return {}
-            time = at.time + (more + self._size) / live
-            if stalled and not self._goes_on:
-                ready = self._waiting[: self._waiting["time"].searchsorted(horizon)]
-                time = max(time, horizon + (int(ready["length"].sum()) / 4 + 1) / live)
-        wanted = {index: (epoch, math.ceil(time * weights[index]) + 1) for index in readers}
-        for index in wanted.keys() & self._goes_on:  # it alone gives the next tokens
-            if (head := self._readers[index].head).epoch == at.epoch:
-                waiting = int(self._waiting["length"][self._waiting["reader"] == index].sum())
-                wanted[index] = max(wanted[index], (at.epoch, head.tokens - waiting + more + self._size))
+        wanted = self._next_epoch_targets(count, readers) or self._targets(count, readers, stalled)
         return {i: to for i, to in wanted.items() if to > (self._readers[i].head.epoch, self._readers[i].head.tokens)}
+
+    def _next_epoch_targets(self, count: int, readers: Iterable[int]) -> dict[int, Target]:
+        """Returns none unless this epoch is known to have fewer than `count` tokens left."""
+        at = self.position
+        total = at.epoch_tokens
+        if all(reader.head.epoch > at.epoch for reader in self._readers):
+            total = at.before + self._size + self._unbuffered()
+        if not total or at.before + at.token + count <= total:
+            return {}
+        further, rest = divmod(at.before + at.token + count, total)
+        weights = self.dealer.hands(at.epoch + further).weights
+        time = (rest + self._size) / sum(weights)
+        return {index: (at.epoch + further, math.ceil(time * weights[index]) + 1) for index in readers}
+
+    def _targets(self, count: int, readers: Iterable[int], stalled: bool) -> dict[int, Target]:
+        """Returns those for `count` more tokens from this epoch's buffers."""
+        at, weights = self.position, self.dealer.hands(self.position.epoch).weights
+        more, live = count - (self._size - at.token), self._live_weight()
+        if more <= 0 or not live:
+            return {}
+        time = at.time + (more + self._size) / live
+        if stalled and (horizon := self._slowest()[0]) < math.inf:
+            ready = self._waiting["length"][self._ready(horizon)]
+            time = max(time, horizon + (int(ready.sum()) / 4 + 1) / live)
+        return {index: (at.epoch, math.ceil(time * weights[index]) + 1) for index in readers}
+
+    def _unbuffered(self) -> int:
+        """Returns this epoch's tokens that have been reported, and have neither been given nor gone into a buffer."""
+        return int(self._waiting["length"].sum())
+
+    def _apart(self) -> Collection[int]:
+        """Returns the readers that have no part in the present buffer, or in the next one if none is begun."""
+        return ()
+
+    def _live(self) -> list[tuple[int, int]]:
+        """Returns each reader that may yet report documents for this epoch's buffers, with its weight."""
+        epoch, apart = self.position.epoch, self._apart()
+        weights = enumerate(self.dealer.hands(epoch).weights)
+        return [(i, weight) for i, weight in weights if self._readers[i].head.epoch == epoch and i not in apart]
+
+    def _live_weight(self) -> int:
+        return sum(weight for _, weight in self._live())
 
     def _slowest(self) -> tuple[float, int]:
         """The horizon, before which all of this epoch's documents have been reported, and the reader that sets it."""
-        epoch = self.position.epoch
-        pairs = enumerate(zip(self._readers, self.dealer.hands(epoch).weights, strict=True))
-        times = (
-            (reader.head.tokens / weight, index) for index, (reader, weight) in pairs if reader.head.epoch == epoch
-        )
+        times = ((self._readers[index].head.tokens / weight, index) for index, weight in self._live())
         return min(times, default=(math.inf, 0))
+
+    def _ready(self, horizon: float) -> np.ndarray:
+        """Returns the places among the waiting documents of those that buffers take before the horizon."""
+        readers = self._waiting["reader"][: self._waiting["time"].searchsorted(horizon)]
+        return np.flatnonzero(~np.isin(readers, [*apart])) if (apart := self._apart()) else np.arange(len(readers))
 
     def _merge(self) -> None:
         if not (arrived := self._arrived.pop(self.position.epoch, None)):
             return
         *columns, lists = zip(*arrived, strict=True)
         counts = np.array([len(each) for each in lists])
-        readers, earlier, offsets, used, goes_on = (np.repeat(column, counts) for column in columns)
+        readers, earlier, offsets, used, goes_on, is_file = (np.repeat(column, counts) for column in columns)
         entries = np.array([entry for each in lists for entry in each], np.int64)
         lengths, firsts = entries.clip(min=0), np.repeat(counts.cumsum() - counts, counts)
         starts = lengths.cumsum() - lengths
@@ -226,67 +243,52 @@ class Schedule:
             lengths,
             lengths - entries,
         )
-        new["goes_on"] = goes_on & (np.arange(len(new)) == firsts + np.repeat(counts, counts) - 1)
+        new["goes_on"], new["is_file"] = goes_on, is_file  # a piece is alone in its block
         waiting = np.concatenate([self._waiting, new[np.arange(len(new)) - firsts >= used]])
         self._waiting = waiting[np.lexsort((waiting["reader"], waiting["time"]))]
 
     def _next_buffer(self) -> bool:
-        """False if that takes blocks which have not been reported."""
+        """False if that takes blocks which have not been reported, or if a long text file has to come first."""
         if self._buffer is not None:
             self._leave_buffer()
         self._merge()
-        if self._goes_on:
-            return self._next_piece(*self._goes_on)
-        horizon, slowest = self._slowest()
-        if horizon == math.inf and not len(self._waiting):
+        (horizon, slowest), apart = self._slowest(), self._apart()
+        if horizon == math.inf and not len(self._waiting) and not apart:
             self._next_epoch()
             return self._next_buffer()
 
         at = self.position
         shuffle = at.shuffle if at.token else self._shuffle  # a resumed buffer must be the one that was begun
-        ready = self._waiting[: shuffle.size]
-        ready = ready[: ready["time"].searchsorted(horizon)]
+        places = self._ready(horizon)[: shuffle.size]
+        ready = self._waiting[places] if apart else self._waiting[: len(places)]
         most = max(_LEAST_TOKENS, _TOKENS_PER_DOCUMENT * shuffle.size)
         count = min(shuffle.size, int(ready["length"].cumsum().searchsorted(most)) + 1) if len(ready) else 1
         if len(unfinished := np.flatnonzero(ready["goes_on"][:count])):
-            count = int(unfinished[0]) + 1
+            count = int(unfinished[0])
         last = len(ready) < count
         if last and horizon < math.inf:
             if error := self._readers[slowest].error:
                 raise error
             return False
-
-        documents, self._waiting = ready[:count], self._waiting[count:]
-        order = shuffled(len(documents) - bool(len(unfinished)), shuffle.seed, "buffer", at.epoch, at.buffer)
-        self._begin_buffer(np.concatenate([documents[order], documents[len(order) :]]))
-        self.position = self.position._replace(
-            shuffle=shuffle,
-            time=float(documents["time"][-1]),
-            epoch_tokens=at.before + self._size if last else at.epoch_tokens,
-        )
-        return True
-
-    def _next_piece(self, reader: int) -> bool:
-        """It comes before its time, which so stays that of the document's first piece."""
-        if not len(place := np.flatnonzero(self._waiting["reader"] == reader)[:1]):
-            if error := self._readers[reader].error:
-                raise error
-            if self._readers[reader].head.epoch > self.position.epoch:
-                raise RunError(f"A text file of {self._name} was cut short during the run. Restore it, and resume.")
+        if not len(documents := ready[:count]):
             return False
-        self._begin_buffer(self._waiting[place])
-        self._waiting = np.delete(self._waiting, place)
-        return True
 
-    def _begin_buffer(self, documents: np.ndarray) -> None:
-        self._buffer, self._ends, at = documents, documents["length"].cumsum(), self.position
+        self._waiting = np.delete(self._waiting, places[:count]) if apart else self._waiting[count:]
+        self._buffer = documents[shuffled(len(documents), shuffle.seed, "buffer", at.epoch, at.buffer)]
+        self._ends, self._times = self._buffer["length"].cumsum(), tuple(documents["time"][[0, -1]].tolist())
         self._size = int(self._ends[-1])
         self.position = at._replace(
-            readers=[(reader.tail, reader.used) for reader in self._readers],
+            shuffle=shuffle,
+            readers=self._cursors(),
             skipped=at.skipped + (0 if at.token else int(documents["skipped"].sum())),
-            within=self._goes_on or (),
+            epoch_tokens=at.before + self._size if last and not apart else at.epoch_tokens,
+            time=self._times[1],
+            apart=sorted(apart) or (),
         )
-        self._goes_on = [int(documents["reader"][-1])] if documents["goes_on"][-1] else []
+        return True
+
+    def _cursors(self) -> list[tuple[Cursor, int]]:
+        return [(reader.tail, reader.used) for reader in self._readers]
 
     def _leave_buffer(self) -> None:
         assert self._buffer is not None
@@ -294,7 +296,7 @@ class Schedule:
             if entries:
                 self._readers[index].use(entries)
         at = self.position
-        self.position = at._replace(buffer=at.buffer + 1, before=at.before + self._size, token=0)
+        self.position = at._replace(buffer=at.buffer + 1, before=at.before + self._size, token=0, apart=())
         self._buffer, self._size = None, 0
 
     def _next_epoch(self) -> None:

@@ -8,8 +8,9 @@ from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.chat.schedule import PackedSchedule
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.streaming.deal import Deal
+from torchtitan.data.streaming.interleaving import TextSchedule
 from torchtitan.data.streaming.readers import Block
-from torchtitan.data.streaming.schedule import Position, Schedule, Shuffle
+from torchtitan.data.streaming.schedule import Position, Shuffle
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
@@ -41,7 +42,7 @@ class Stream:
         order = seed if data.shuffle else None
         readers = min(len(text.sizes), data.stream_readers or (READERS if data.shuffle else 1))
         position = Position.from_json(saved) if saved else None
-        kind = functools.partial(PackedSchedule, max_lost_fraction=data.max_lost_fraction) if chat else Schedule
+        kind = functools.partial(PackedSchedule, max_lost_fraction=data.max_lost_fraction) if chat else TextSchedule
         self.schedule = kind(name, text.sizes, Deal(order, readers), Shuffle(order, data.shuffle_buffer), position)
         # After the tokens that were trained on, while the schedule is a step ahead. The caller moves it on.
         self.position = self.schedule.position

@@ -37,7 +37,7 @@ class Leg(NamedTuple):
     """A stream passes over some samples, and then gives the next ones."""
 
     passed: range
-    passed_tokens: int  # each at the length of the step that it was meant for
+    passed_tokens: int  # they all have one length, that of the step that they were meant for
     slots: np.ndarray  # in the step
 
 
@@ -107,9 +107,10 @@ class Supply:
             failure = None
             for index, each in own.items():
                 for leg in each:
-                    # A packed sample is whole or not there, so those passed over have the present length too.
-                    passed = len(leg.passed) * window if self._streams[index].chat else leg.passed_tokens
-                    self._pass_over(index, passed, window)
+                    if self._streams[index].chat:  # a packed sample is whole or not there, so it has the present length
+                        self._pass_over(index, len(leg.passed) * window, window)
+                    elif leg.passed_tokens:
+                        self._pass_over(index, leg.passed_tokens, leg.passed_tokens // max(1, len(leg.passed)))
                     if len(leg.slots):
                         spans = self._take(index, len(leg.slots) * window, window)
                         parts = parts_of(spans, np.isin(spans.readers, self._own[index]), leg.slots, window)
@@ -167,7 +168,7 @@ class Supply:
     def _pack(self, index: int, parts: Parts, packer: Packer, origins: dict[int, list[Origin]]) -> RunError | None:
         """An error is returned, since the other ranks have yet to hear of it."""
         held: dict[int, bytes] = {}
-        for reader, offset, length, slot, column in zip(*(column.tolist() for column in parts), strict=True):
+        for reader, offset, length, slot, column, joins in zip(*(column.tolist() for column in parts), strict=True):
             block = self._producer.block_at((index, reader), offset)
             if block.key not in held:
                 try:
@@ -175,7 +176,10 @@ class Supply:
                 except RunError as error:
                     return error
             at = 4 * (offset - block.start)
-            packer.add(slot, column, held[block.key][at : at + 4 * length])
+            marked = held[block.key][at : at + 4 * length]
+            if joins and not marked[0] & 1:  # it resumes a document, which must not attend to the one that ended
+                marked = bytes([marked[0] | 1]) + marked[1:]
+            packer.add(slot, column, marked)
             if self._traced:
                 shard, record = block.origin_at(offset)
                 origins.setdefault(slot, []).append(Origin(self._streams[index].text.names[shard], record))

@@ -1,0 +1,167 @@
+"""The order of a stream of plain text, in which the readers of long text files take turns with the shuffle buffers.
+
+A reader goes solo when its next document is a long text file: it leaves the buffers, and gives whole samples of its
+own. It stays solo for as long as its shards are text files, so that where one ends in a sample, the next one begins.
+Each sample goes to whoever is furthest behind in time, be that a solo reader or the buffers. So a document is suspended
+only at the end of a sample.
+
+When a solo reader or the buffers run out within a sample, no document may be left to begin. The sample then goes on
+with one that was suspended. That could be avoided only by knowing the files' tokens in advance, or by leaving some out.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchtitan.data.streaming.parcels import Spans
+from torchtitan.data.streaming.readers import Target
+from torchtitan.data.streaming.schedule import Schedule
+from torchtitan.errors import RunError
+
+_BUFFERS = -1  # in place of a solo reader
+
+
+@dataclass(slots=True)
+class _Solo:
+    token: int = 0  # in the reader's oldest block, which has one piece or one short file
+    goes_on: bool = True  # whether the file has more after the last block that was begun
+    block: range | None = None  # its offsets, once it has been reported and begun
+
+
+class TextSchedule(Schedule):
+    """Its state changes only as tokens are needed, and a wait for blocks changes no choice."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._solo = {reader: _Solo(token, bool(goes_on)) for reader, token, goes_on in self.position.solo}
+        self._turns = {reader: self._turn_of(reader) for reader in self._solo}
+        self._giver = _BUFFERS  # of the present sample
+        self._buffers_ended = False  # until a solo reader comes back to them
+        self._window = 0
+
+    def take(self, count: int, window: int) -> list[Spans]:
+        taken, self._window = list[Spans](), window
+        # Held-out tokens leave room in their sample, which the caller tells by the next count.
+        while count and not (taken and self._passed_over):
+            if not count % window:
+                self._giver = self._furthest_behind()
+            room = (count % window or window) if self._solo else count
+            if (given := self._from_buffers(room) if self._giver == _BUFFERS else self._from_solo(room)) is None:
+                break
+            taken += given
+            count -= sum(int(spans.lengths.sum()) for spans in given)
+        solo = [(reader, each.token, int(each.goes_on)) for reader, each in sorted(self._solo.items())]
+        self.position = self.position._replace(readers=self._cursors(), solo=solo or ())
+        return taken
+
+    def _furthest_behind(self) -> int:
+        at = self.position
+        if not self._solo or (at.token and self._buffer is None):  # a resume first reads its buffer again
+            return _BUFFERS
+        time, reader = min(self._turns.values())
+        if self._buffers_ended:
+            return reader
+        first, last = self._times
+        reached = first + (last - first) * at.token / self._size if at.token < self._size else at.time
+        return _BUFFERS if reached <= time else reader
+
+    def _turn_of(self, reader: int) -> tuple[float, int]:
+        return self._given(reader) / self.dealer.hands(self.position.epoch).weights[reader], reader
+
+    def _given(self, reader: int) -> int:
+        """Returns a solo reader's tokens in this epoch so far."""
+        return self._readers[reader].tail.tokens + self._solo[reader].token
+
+    def _from_buffers(self, most: int) -> list[Spans] | None:
+        """Returns None if it needs more blocks. It may also change the state and give nothing yet."""
+        if self.position.token >= self._size:
+            is_resumed = self._buffer is None and self.position.token
+            if not self._next_buffer():
+                return [] if self._hand_over() else None
+            if not self._size:  # it has only records with no text
+                self._leave_buffer()
+            if is_resumed or not self._size:
+                return []
+        assert self._buffer is not None
+        start, stop = self.position.token, min(self.position.token + most, self._size)
+        low, high = self._ends.searchsorted([start, stop - 1], "right").tolist()
+        documents, ends = self._buffer[low : high + 1], self._ends[low : high + 1]
+        begins = ends - documents["length"]
+        cut = np.maximum(begins, start)
+        self.position = self.position._replace(token=stop)
+        return [Spans(documents["reader"], documents["offset"] + cut - begins, np.minimum(ends, stop) - cut)]
+
+    def _hand_over(self) -> bool:
+        """Gives the sample to a solo reader, if a long file is next or the buffers have ended. Otherwise they wait."""
+        horizon = self._slowest()[0]
+        following = self._waiting[self._ready(horizon)[:1]]
+        if following["goes_on"].any():
+            self._giver = reader = int(following["reader"][0])
+            self._solo[reader] = _Solo()
+            self._turns[reader] = self._turn_of(reader)
+        elif horizon < math.inf:
+            return False
+        elif self._solo:
+            self._buffers_ended, self._giver = True, min(self._turns.values())[1]
+        self.position = self.position._replace(token=0, apart=())  # a resumed buffer is gone if its files changed
+        return True
+
+    def _from_solo(self, most: int) -> list[Spans] | None:
+        """Returns as `_from_buffers` does."""
+        index, solo = self._giver, self._solo[self._giver]
+        if solo.block is None and not self._begin_block(index):
+            return None
+        if solo.block is None:
+            del self._solo[index], self._turns[index]
+            self._giver, self._buffers_ended = _BUFFERS, False
+            return []
+        own = solo.block[solo.token : solo.token + most]
+        solo.token += len(own)
+        if solo.token >= len(solo.block):
+            solo.token, solo.block = 0, None
+            self._readers[index].use(1)
+        self._turns[index] = self._turn_of(index)
+        self.position = self.position._replace(before=self.position.before + len(own))
+        return [Spans(np.array([index]), np.array([own.start]), np.array([len(own)]))] if own else []
+
+    def _begin_block(self, index: int) -> bool:
+        """False if it has not been reported. A solo reader that has no further text file is left with no block."""
+        self._merge()
+        solo, reader = self._solo[index], self._readers[index]
+        if not len(place := np.flatnonzero(self._waiting["reader"] == index)[:1]):
+            if reader.head.epoch == self.position.epoch:
+                if reader.error:
+                    raise reader.error
+                return False
+            if solo.goes_on:
+                raise RunError(f"A text file of {self._name} was cut short during the run. Restore it, and resume.")
+            return True
+        ((_, _, offset, length, skipped, goes_on, is_file),) = self._waiting[place].tolist()
+        if is_file:
+            solo.block, solo.goes_on = range(offset, offset + length), goes_on
+            self._waiting = np.delete(self._waiting, place)
+            self.position = self.position._replace(skipped=self.position.skipped + skipped)
+        return True
+
+    def _apart(self) -> Collection[int]:
+        return self.position.apart if self.position.token else self._solo.keys()
+
+    def _unbuffered(self) -> int:
+        """A resumed block waits whole, although a part of it has been given."""
+        return super()._unbuffered() + sum(len(solo.block or ()) - solo.token for solo in self._solo.values())
+
+    def _targets(self, count: int, readers: Iterable[int], stalled: bool) -> dict[int, Target]:
+        """Each solo reader has its share of the tokens, and may have to give a whole sample before that is due."""
+        if not self._solo:
+            return super()._targets(count, readers, stalled)
+        epoch, weights = self.position.epoch, self.dealer.hands(self.position.epoch).weights
+        buffered = self._live_weight()
+        share = count / (buffered + sum(weights[index] for index in self._solo))
+        stalled = stalled and self._giver == _BUFFERS
+        wanted = super()._targets(math.ceil(share * buffered), readers, stalled)
+        for index in self._solo.keys() & readers:
+            wanted[index] = epoch, self._given(index) + math.ceil(share * weights[index]) + self._window
+        return wanted
