@@ -14,6 +14,7 @@ from tests.data.corpora import BOS, EOS, Reader, documents, save_jsonl, tokenize
 from torchtitan.config.data import Data
 from torchtitan.data import sources
 from torchtitan.data.names import SourceSpec, Split
+from torchtitan.data.readers import tails
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.sources import open_corpus, open_data
@@ -127,6 +128,29 @@ def test_a_split_holds_out_the_tail_of_a_long_file(tmp_path, monkeypatch, name, 
         assert [*itertools.islice(some, 3), *stream.open(0, shard.tell())] == pieces
         found.append("".join(piece.text for piece in pieces))
     assert "".join(found) == text and len(found[1]) / len(text) == pytest.approx(0.2, abs=0.01)
+
+
+@pytest.mark.parametrize("prefix", ["", "file://"])
+def test_a_compressed_file_is_measured_once_for_each_content_and_share(tmp_path, monkeypatch, prefix):
+    skipped, skip = [], tails._skip
+    monkeypatch.setattr(tails, "_skip", lambda *arguments: skipped.append(skip(*arguments)) or skipped[-1])
+    path, data = tmp_path / "a.txt.gz", Data(streaming=True, cache_dir=str(tmp_path / "cache"))
+
+    def read(share, held_out):
+        skipped.clear()
+        stream = open_data(side(f"{prefix}{path}", share, held_out), data, tokenizer(), 2256)
+        return "".join(piece.text for piece in stream.open(0, FileCursor()))
+
+    for words, share in [(40_000, 0.2), (41_000, 0.2), (41_000, 0.1)]:
+        if share == 0.2:
+            path.write_bytes(FORMS[path.name](book(words)))
+        head = read(share, False)
+        assert len(book(words).encode()) in skipped and len(head) / len(book(words)) == pytest.approx(1 - share, 0.02)
+        assert read(share, False) == head and not any(skipped)
+        assert head + read(share, True) == book(words) and {*skipped} == {0, len(head.encode())}
+    for note in (tmp_path / "cache" / "cuts-v1").iterdir():
+        note.write_text(note.read_text()[:-1])
+    assert read(0.1, False) == head
 
 
 def test_every_path_holds_out_a_tail_and_short_files_stay_whole(tmp_path):

@@ -151,7 +151,8 @@ def _open(
     if in_pieces:
         reading = reading._replace(piece_size=OLD_PIECE, between_words=True, apart=True)
     elif spec.split:
-        reading = reading._replace(tail_share=spec.split.share, only_tail=spec.split.held_out)
+        cuts = cache_folder(data.cache_dir).with_name("cuts-v1")
+        reading = reading._replace(tail_share=spec.split.share, only_tail=spec.split.held_out, cuts=cuts)
     if _through_datasets(spec):
         from torchtitan.data.remote.text import dataset_text
 

@@ -17,7 +17,7 @@ from torchtitan.data.readers.json_records import fields_beside_text, read_json
 from torchtitan.data.readers.local import LocalFile
 from torchtitan.data.readers.records import FileCursor, Lines, Malformed, after, check_size, clean
 from torchtitan.data.readers.tables import read_table
-from torchtitan.data.readers.tails import side_of
+from torchtitan.data.readers.tails import note_for, side_of
 from torchtitan.errors import InputError
 from torchtitan.faults import unreadable
 from torchtitan.runtime.log import logger
@@ -63,6 +63,7 @@ class Reading(NamedTuple):
     tail_share: float = 0.0  # of a long plain text file, which is left out
     only_tail: bool = False  # whether the rest is left out instead
     whole_names: bool = False  # whether a piece never ends inside a name such as `<|eot_id|>`
+    cuts: Path | None = None  # the folder that remembers where the tails of compressed files begin
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -117,6 +118,10 @@ class File(Protocol):
 
     @property
     def kind(self) -> str | None: ...
+
+    @property
+    def identity(self) -> object:
+        """Its `repr` differs if the content may, and holds no secret."""
 
     def open(self) -> Any:
         """A seekable binary stream."""
@@ -173,7 +178,8 @@ class Documents:
         self._compressed = stream is not raw
         reading, side = self._reading, None
         if reading.tail_share and kind not in (JSON, TABLE) and not reading.by_line:
-            if not (side := side_of(raw, _decompressed, reading.tail_share, reading.only_tail)):
+            note = reading.cuts and note_for(reading.cuts, self._file.identity, reading.tail_share)
+            if not (side := side_of(raw, _decompressed, reading.tail_share, reading.only_tail, note)):
                 raw.seek(0)
             stream = side or _decompressed(raw)
         lines = self._lines = Lines(decoded(stream), self._start)

@@ -29,6 +29,10 @@ class LocalFile:
         return kind_of(self.path)
 
     @property
+    def identity(self) -> object:
+        return os.path.abspath(self.path), *self._stamp
+
+    @property
     def size(self) -> int:
         return self._stamp.size
 

@@ -1,9 +1,14 @@
 """Divides a long plain text file into its head and its tail, by bytes, so that neither side has to read the other."""
 
+import contextlib
 import io
+import json
 import os
 from collections.abc import Callable
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import xxhash
 
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import decoded
@@ -11,12 +16,27 @@ from torchtitan.text_files import decoded
 # A file is long if it has more bytes than the first, and its tail would have at least the second.
 LONG_FILE, SHORTEST_TAIL = 2**13, 2**8
 _SEARCHED_FOR_A_GAP, _CHUNK = 2**7, 2**16
+_LEAST_REMEMBERED = 2**16  # compressed bytes. A smaller file is measured in no time, and a corpus may have millions
 
 
-def side_of(raw: IO[bytes], unpack: Callable[[IO[bytes]], Any], share: float, tail: bool) -> "_Side | None":
+class _Cut(NamedTuple):
+    size: int  # of the unpacked file
+    at: int = 0  # 0 if the file is not long
+    encoding: str = ""
+
+
+def note_for(folder: Path, identity: object, share: float) -> Path:
+    """Returns the file that remembers where the file of that identity is divided."""
+    return folder / xxhash.xxh3_128_hexdigest(repr((identity, share)).encode())
+
+
+def side_of(
+    raw: IO[bytes], unpack: Callable[[IO[bytes]], Any], share: float, tail: bool, note: Path | None
+) -> "_Side | None":
     """Returns the head or the tail of the unpacked file, or None if the file is not long.
 
-    The tail has that `share` of the bytes, and begins with a space or a line end if there is one nearby.
+    The tail has that `share` of the bytes, and begins with a space or a line end if there is one nearby. A compressed
+    file has to be unpacked to find that place, so it is kept in `note`.
     """
 
     def opened_at(offset: int) -> Any:
@@ -27,17 +47,33 @@ def side_of(raw: IO[bytes], unpack: Callable[[IO[bytes]], Any], share: float, ta
             _skip(stream, offset)
         return stream
 
-    is_packed = (stream := opened_at(0)) is not raw
-    size = _skip(stream, 2**62) if is_packed else raw.seek(0, os.SEEK_END)
-    if size <= LONG_FILE or size * share < SHORTEST_TAIL:
+    def find_cut() -> _Cut:
+        size = _skip(opened_at(0), 2**62) if is_packed else stored
+        if size <= LONG_FILE or size * share < SHORTEST_TAIL:
+            return _Cut(size)
+        encoding = _encoding(_read(opened_at(0), _CHUNK))
+        width = len(" ".encode(encoding))
+        near = max(0, int(size * (1 - share)) // width - _SEARCHED_FOR_A_GAP) * width + 4  # never within a mark
+        return _Cut(size, near + _last_gap(_read(opened_at(near), _SEARCHED_FOR_A_GAP * width), encoding), encoding)
+
+    is_packed, stored = opened_at(0) is not raw, raw.seek(0, os.SEEK_END)
+    cut = _remembered(note, find_cut) if note and is_packed and stored >= _LEAST_REMEMBERED else find_cut()
+    if not cut.at:
         return None
-    encoding = _encoding(_read(opened_at(0), _CHUNK))
-    width = len(" ".encode(encoding))
-    near = max(0, int(size * (1 - share)) // width - _SEARCHED_FOR_A_GAP) * width + 4  # never within a mark
-    cut = near + _last_gap(_read(opened_at(near), _SEARCHED_FOR_A_GAP * width), encoding)
     if tail:
-        return _Side(opened_at(cut), cut, size, "\ufeff".encode(encoding), not is_packed)
-    return _Side(opened_at(0), 0, cut, b"", not is_packed)
+        return _Side(opened_at(cut.at), cut.at, cut.size, "\ufeff".encode(cut.encoding), not is_packed)
+    return _Side(opened_at(0), 0, cut.at, b"", not is_packed)
+
+
+def _remembered(note: Path, find_cut: Callable[[], _Cut]) -> _Cut:
+    """Every writer writes the same bytes, and a note that is unfinished is no JSON. The cache may be read-only."""
+    with contextlib.suppress(OSError, ValueError):
+        return _Cut(*json.loads(note.read_text()))
+    cut = find_cut()
+    with contextlib.suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps(cut))
+    return cut
 
 
 def _encoding(head: bytes) -> str:

@@ -30,6 +30,10 @@ class RemoteFile:
     def kind(self) -> str | None:
         return kind_at(self.entry.url)
 
+    @property
+    def identity(self) -> object:
+        return self._key(0)
+
     def open(self) -> io.RawIOBase:
         return _Reader(self)
 
