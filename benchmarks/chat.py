@@ -11,8 +11,8 @@ import numpy as np
 
 from torchtitan import make_config
 from torchtitan.data.blend import open_blend
+from torchtitan.data.chat.groups import GROUP
 from torchtitan.data.chat.packing import pack
-from torchtitan.data.chat.samples import GROUP
 from torchtitan.data.streaming.supply import alone
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.chat.encoder import ChatEncoder

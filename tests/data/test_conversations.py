@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tests.chats import CALL, conversations, said, save_chats, template
 from tests.data.corpora import Reader, documents, save_jsonl, sources, tokenizer
 from torchtitan.commands.main import run
-from torchtitan.data.chat import samples as chat_samples
+from torchtitan.data.chat import groups
 from torchtitan.data.chat.packing import pack
 from torchtitan.data.excerpt import Excerpt, open_text
 from torchtitan.data.readers.documents import Documents, Reading
@@ -195,13 +195,13 @@ def test_a_replacement_rank_reuses_the_packing_of_the_same_corpus_and_length_onl
     expected = [samples(*case) for case in cases]
     monkeypatch.setenv(remembered.FOLDER, str(tmp_path))
     assert [samples(*case) for case in cases] == expected
-    monkeypatch.delattr(chat_samples.Packing, "_groups")
+    monkeypatch.delattr(groups.Packing, "_groups")
     assert [samples(*case) for case in cases] == expected
 
 
 @both_ways
 def test_an_epoch_has_each_conversation_once_and_cuts_only_long_ones(tmp_path, monkeypatch, caplog, streamed):
-    monkeypatch.setattr(chat_samples, "GROUP", 4)
+    monkeypatch.setattr(groups, "GROUP", 4)
     chats = conversations(150, words=(1, 9))
     for index in range(3):
         save_chats(tmp_path / "chats" / f"{index}.jsonl", chats[index::3])

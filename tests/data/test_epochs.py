@@ -13,7 +13,7 @@ from tests.data.corpora import Reader, sources, tokenizer
 from tests.helpers import flags
 from tests.jobs import SAVING, finish
 from torchtitan.commands.main import run
-from torchtitan.data.chat import samples as chat_samples
+from torchtitan.data.chat import groups
 from torchtitan.data.order import windows_for
 
 SIZE = 2003
@@ -221,8 +221,7 @@ def chat_step(reader):
 @pytest.mark.parametrize("by_phase", [True, False])
 @pytest.mark.parametrize("lengths", [(300, 700), (700, 300), (60, 400, 90, 330)], ids=str)
 def test_each_answer_is_trained_on_or_lost_once_an_epoch(chats, monkeypatch, lengths, by_phase, streaming):
-    monkeypatch.setattr(chat_samples, "GROUP", 4)
-    monkeypatch.setattr(chat_samples, "_JOINED_GROUPS", 3)
+    monkeypatch.setattr(groups, "GROUP", 4)
     corpus = Reader(**chats, seq_len=700).blend.sources[0].corpus
     given = int((~corpus.masks(0, corpus.size)).sum())
     later = {6 * at + 1: length for at, length in enumerate(lengths)}
@@ -239,6 +238,18 @@ def test_each_answer_is_trained_on_or_lost_once_an_epoch(chats, monkeypatch, len
     assert epochs[-1] == 1 and epochs == sorted(epochs) and len(epochs) > max(later)
     assert len(set(seen)) == len(seen) and counted + reader.blend.lost_tokens(0) == given
     assert len(seen) == 90 or min(lengths) < 300
+
+
+def test_a_step_after_a_change_of_length_packs_only_the_conversations_near_its_own(chats, monkeypatch):
+    monkeypatch.setattr(groups, "GROUP", 2)
+    monkeypatch.setattr(groups, "_KEPT_GROUPS", 0)
+    count = Reader(**chats, seq_len=200).blend.sources[0].samples.packing.count
+    reader = Reader(**chats, seq_len=200, phases=phases({1: 200, count - 2: 400}))
+    reader.blend.pack_ahead()
+    reader.blend.pass_to(count - 3)
+    read, masks = [], (corpus := reader.blend.sources[0].corpus).masks
+    monkeypatch.setattr(corpus, "masks", lambda start, stop: read.append(stop - start) or masks(start, stop))
+    assert chat_step(reader)[0] and 0 < sum(read) < 2 * 2 * 401 < corpus.size / 4
 
 
 def test_conversations_of_an_earlier_position_are_not_repeated_at_a_new_length(chats):

@@ -134,6 +134,13 @@ class Blend:
                 windows = [plan.seq_len + 1 for plan in plans if plan.weights[index]]
                 source.samples.check_losses(self._config.data.max_lost_fraction, windows)
 
+    def pack_ahead(self) -> None:
+        """Packs cached conversations for each change of length from the position to the job's last step."""
+        end = self.itinerary.after(self.position, max(self.position.step, self._config.training.steps))
+        for source, taken in zip(self.sources, end.taken, strict=True):
+            if isinstance(source.samples, Conversations):
+                source.samples.pack_up_to(taken, end.window)
+
     def lost_tokens(self, index: int) -> int:
         """Returns those that a stream has lost so far, or that another source loses in its present epoch."""
         samples, at = self.sources[index].samples, self.position

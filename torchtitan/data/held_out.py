@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan.config.data import Data
-from torchtitan.data.chat.samples import Packing
+from torchtitan.data.chat.groups import Packing
 from torchtitan.data.names import SourceSpec
 from torchtitan.data.samples import Synthetic
 from torchtitan.data.sources import NothingHeldOutError, open_corpus, streams

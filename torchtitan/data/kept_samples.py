@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan.data.chat.samples import Conversations, EpochPart, Group, Packing, Remainder
+from torchtitan.data.chat.groups import Group, Packing, Remainder
+from torchtitan.data.chat.samples import Conversations, EpochPart
 from torchtitan.data.epochs import Epoch, Piece, Placement, Pool, Stretch, TokenOrder, begun_epoch
 from torchtitan.data.order import samples_for
 from torchtitan.data.passing_over import CorpusWithHeldOut

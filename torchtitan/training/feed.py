@@ -136,6 +136,7 @@ class Feed:
             self._ahead.exception()  # waits, and drops what was read
             self._ahead, self._agreed = None, False
         self._blend.restore(state, step, fingerprint)
+        _pack_ahead(self._blend)
 
     def metrics(self) -> dict[str, float]:
         """Each source's figures so far, in the whole job. Any rank may call it alone."""
@@ -263,7 +264,15 @@ def open_feed(
         contents = _checked_contents(blend, config, saved) if world.rank == 0 else []
     for index, each in enumerate(world.broadcast(contents)):
         blend.sources[index].contents = each
+    if saved is None:
+        _pack_ahead(blend)
     return Feed(blend, recipe, meshes, world)
+
+
+def _pack_ahead(blend: Blend) -> None:
+    """It reads all of a corpus of conversations, so it is done once the position is known, and before any step."""
+    with progress.task("packing conversations"):
+        blend.pack_ahead()
 
 
 def _checked_contents(blend: Blend, config: Config, saved: SavedData | None) -> list[Contents | None]:
