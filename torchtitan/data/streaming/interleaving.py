@@ -97,7 +97,7 @@ class TextSchedule(Schedule):
     def _hand_over(self) -> bool:
         """Gives the sample to a solo reader, if a long file is next or the buffers have ended. Otherwise they wait."""
         horizon = self._slowest()[0]
-        following = self._waiting[self._ready(horizon)[:1]]
+        following = self._waiting[self._ready(horizon, 1)]
         if following["goes_on"].any():
             self._giver = reader = int(following["reader"][0])
             self._solo[reader] = _Solo()

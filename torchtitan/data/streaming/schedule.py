@@ -218,10 +218,12 @@ class Schedule(abc.ABC):
         times = ((self._readers[index].head.tokens / weight, index) for index, weight in self._live())
         return min(times, default=(math.inf, 0))
 
-    def _ready(self, horizon: float) -> np.ndarray:
-        """Returns the places among the waiting documents of those that buffers take before the horizon."""
-        readers = self._waiting["reader"][: self._waiting["time"].searchsorted(horizon)]
-        return np.flatnonzero(~np.isin(readers, [*apart])) if (apart := self._apart()) else np.arange(len(readers))
+    def _ready(self, horizon: float, most: int | None = None) -> np.ndarray:
+        """Returns the places among the waiting documents of the first ones that buffers take before the horizon."""
+        apart = self._apart()
+        waiting = self._waiting if apart else self._waiting[:most]
+        readers = waiting["reader"][: waiting["time"].searchsorted(horizon)]
+        return np.flatnonzero(~np.isin(readers, [*apart]))[:most] if apart else np.arange(len(readers))
 
     def _merge(self) -> None:
         if not (arrived := self._arrived.pop(self.position.epoch, None)):
@@ -259,7 +261,7 @@ class Schedule(abc.ABC):
 
         at = self.position
         shuffle = at.shuffle if at.token else self._shuffle  # a resumed buffer must be the one that was begun
-        places = self._ready(horizon)[: shuffle.size]
+        places = self._ready(horizon, shuffle.size)
         ready = self._waiting[places] if apart else self._waiting[: len(places)]
         most = max(_LEAST_TOKENS, _TOKENS_PER_DOCUMENT * shuffle.size)
         count = min(shuffle.size, int(ready["length"].cumsum().searchsorted(most)) + 1) if len(ready) else 1
