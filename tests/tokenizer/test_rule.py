@@ -116,11 +116,11 @@ def test_a_template_sees_the_reasoning_tags_in_an_answer(tmp_path):
     assert ChatEncoder(ours).encode({"messages": messages}).ids == theirs.apply_chat_template(messages)["input_ids"]
 
 
-def test_the_key_names_the_tokens_and_the_embedding_bounds_them(tmp_path, log):
+def test_the_key_names_the_tokens_and_the_embedding_bounds_them(tmp_path, caplog):
     ours = with_special(tmp_path, "<fim>", "<image>")
     rows = ours.vocab_size - 1
     assert spelled_by(with_special_tokens(ours, None, rows)) == ["<fim>"]
-    assert "none for 1 of the tokenizer's special tokens, such as '<image>'" in log.text
+    assert "none for 1 of the tokenizer's special tokens, such as '<image>'" in caplog.text
     assert spelled_by(with_special_tokens(ours, ["</s>"], rows)) == ["</s>"]
     assert spelled_by(with_special_tokens(ours, [], rows)) == []
     for name, message in [("<image>", "past the"), ("<fin>", "not a token")]:
