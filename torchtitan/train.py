@@ -65,12 +65,13 @@ def run_attempt(attempt: "Attempt") -> None:
     from torchtitan.training.run import train
 
     forgive_console()
-    place, file = Place.from_environment(), attempt.folder.remembered / "fallback.json"
+    place = Place.from_environment()
+    # Each rank leaves its own, since the launcher ends the others as soon as one has exited.
+    file = attempt.folder.remembered / f"fallback-{place.local_rank}.json"
     changes = json.loads(file.read_text()) if file.exists() else {}
 
     def leave_for_next_attempt(error: StartAgain) -> None:
-        if place.local_rank == 0:
-            write_whole(file, json.dumps(changes | error.changes).encode())
+        write_whole(file, json.dumps(changes | error.changes).encode())
 
     with _reporting_errors(), _naming_exceptions(place.rank):
         start_logging(place.rank)
@@ -79,7 +80,7 @@ def run_attempt(attempt: "Attempt") -> None:
         with join_world("cpu" if attempt.saves_only else config.job.device, config.comm, store) as world:
             if attempt.saves_only:
                 return save_snapshot(world, config, attempt)
-            changes = world.merge(changes)  # a node that has just joined knows of none
+            changes = world.merge(changes)  # a rank that was ended first, or has just joined, knows of none
             ended = train(world, replace(config, changes), attempt=attempt, restart=leave_for_next_attempt)
     sys.exit(REGROUP if ended.regroups else 0)
 
