@@ -32,6 +32,7 @@ from torchtitan.formula.device import DeviceMemory
 from torchtitan.planning.approximations import recompute_interval
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.environment import set_defaults
+from torchtitan.tokenizer.loading import load_tokenizer
 
 SECONDS_FOR_A_RANK = 1800
 BLIND_SPOTS = """
@@ -111,7 +112,9 @@ class Rehearsal:
 
 
 def _resolved(config: Config, ranks: int) -> Recipe:
-    return resolve_auto(runnable_recipe(config, ranks), DeviceMemory(memory_gib=MEMORY_MIB / 1024))
+    return resolve_auto(
+        runnable_recipe(config, ranks, load_tokenizer().vocab_size), DeviceMemory(memory_gib=MEMORY_MIB / 1024)
+    )
 
 
 def _end_with_parent() -> None:
