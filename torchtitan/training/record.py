@@ -37,13 +37,12 @@ def open_record(
 ) -> Iterator[OpenRecord]:
     """If the job is refused in the block before it calls `dump.keep`, the folder is left as it was."""
     job, world, resumed = begun.job, begun.job.world, _resumed(begun)
-    mark, record = attempt.ledger.mark if attempt else None, None
+    mark, record = attempt.ledger.mark if attempt else None, OpenRecord({}, None, {})
     try:
         with world.raise_on_all_ranks():
             if world.rank == 0:
                 record = _begin(job, dump, _lineage(begun, dump, seed_drawn, mark is not None), resumed)
         shared = world.broadcast(record)
-        assert shared
         goodput.carry_over(resumed.row.get("seconds", {}) if resumed else {}, mark.seconds if mark else shared.seconds)
         yield shared
     except InputError:
