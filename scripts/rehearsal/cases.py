@@ -152,6 +152,7 @@ CASES = [
     Case("8b-compiled", "llama3_8b", 64, COMPILED | BY_OP),
     Case("8b-masked", "llama3_8b", 64, MASKED, attention="flex"),
     Case("8b-chat", "llama3_8b", 64, CHATS, attention="flex", may_wait_in=("torchtitan/kernels/loss.py",)),
+    Case("olmoe-chat", "olmoe_1b_7b", 8, CHATS, attention="flex", may_wait_in=("torchtitan/kernels/loss.py",)),
     Case("8b-cp", "llama3_8b", 16, LONG | VALIDATED),
     Case("8b-cp-masked", "llama3_8b", 16, LONG | RING | MASKED | COMPILED, attention="flex"),
     Case("8b-cp-masked-eager", "llama3_8b", 16, LONG | MASKED, attention="flex"),

@@ -48,7 +48,7 @@ def read_until(process, phrase):
 
 
 @pytest.mark.slow
-def test_the_debug_job_learns_english(tmp_path):
+def test_the_debug_job_s_loss_falls(tmp_path):
     result = run([SCRIPT, "--debug.seed=0"], cwd=tmp_path, timeout=900)
     assert result.returncode == 0, result.stderr
     assert "sample:" in result.stdout and "chunked loss" in result.stdout
