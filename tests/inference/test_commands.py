@@ -199,7 +199,7 @@ def test_smollm2_scores_and_writes_as_under_transformers(tmp_path):
 
     text = (ROOT / "LICENSE").read_text().rstrip()
     (tmp_path / "held.txt").write_text(text)
-    expected = their_score(theirs, [tokenizer.bos_token_id, *tokenizer.encode(text), tokenizer.eos_token_id], 128)
+    expected = their_score(theirs, [*tokenizer.encode(text), tokenizer.eos_token_id], 128)  # its BOS is its EOS
     found = ours("eval", "--data", tmp_path / "held.txt", "--seq-len=128")
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-3)
     prompts = ["The capital of France is", "def fibonacci(n):\n    if n"]

@@ -23,6 +23,7 @@ from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.tokenizer.rule import FIRST_RULE
 from torchtitan.training.feed import open_feed
 from torchtitan.training.step import TrainStep
 
@@ -106,7 +107,7 @@ def test_a_stream_goes_on_when_a_source_is_added_before_it(streams):
 
 def samples_after(world, config, data, steps):
     """This rank's, with a save and a resume before each step."""
-    own_tokenizer, found = load_tokenizer(config.model.tokenizer_path), []
+    own_tokenizer, found = load_tokenizer(config.model.tokenizer_path).with_rule(FIRST_RULE), []  # as a resume does
     recipe = runnable_recipe(config, world.size, own_tokenizer.vocab_size)
     meshes = Meshes(recipe.layout, "cpu")
     for count in steps:
