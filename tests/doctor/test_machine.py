@@ -24,7 +24,7 @@ def test_each_failure_comes_with_its_fix(tmp_path):
     assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
     lines = result.stdout.splitlines()
     failed = {line[8:22].strip(): lines[index + 1] for index, line in enumerate(lines) if line.startswith("failed")}
-    assert failed.keys() == {"dump folder", "devices", "compiler", "collective"}
+    assert failed.keys() == {"dump folder", "disk space", "devices", "compiler", "collective"}
     assert all("fix: " in fix for fix in failed.values())
 
 

@@ -251,7 +251,8 @@ def test_the_rendezvous_store_holds_no_secret(server, tmp_path):
         job__description=f"on {url}",
     )
     words = [sys.executable, "-m", "torchtitan", "train", "--nodes=1:2", f"--rendezvous={network.LOOPBACK}:{port}"]
-    with started([*words, *job], HELD=str(tmp_path), URL=url) as process:
+    # The launcher's socket has a short limit on its path.
+    with started([*words, *job], HELD=str(tmp_path), URL=url, TMPDIR="/tmp") as process:
         while not any(tmp_path.glob("held-*")):
             assert process.poll() is None, process.stdout.read()
             time.sleep(0.1)
