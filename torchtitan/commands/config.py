@@ -1,7 +1,6 @@
 """`torchtitan config check`, `show` and `schema`."""
 
 import argparse
-import dataclasses
 import json
 from typing import Any, NamedTuple
 
@@ -55,7 +54,12 @@ def check(arguments: argparse.Namespace) -> int:
     config, ranks, _ = _resolve(arguments)
     recipe = check_recipe(config, ranks)
     if arguments.json:
-        layout, batch = recipe.layout.degrees(), dataclasses.asdict(recipe.batch)
+        layout = recipe.layout.degrees()
+        batch = {
+            "global_size": recipe.batch.global_size,
+            "passes": recipe.batch.passes,
+            "KEEP_KEY": recipe.batch.pass_size,
+        }
         remarks = {"notes": recipe.notes(), "unsupported": recipe.unsupported(), "reasons": recipe.refusals()}
         print(json.dumps({"ok": True, "ranks": recipe.layout.ranks, "layout": layout, "batch": batch, **remarks}))
         return 0

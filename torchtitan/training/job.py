@@ -64,6 +64,7 @@ from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.layer_stats import LayerStats
 from torchtitan.training.prompts import Prompts, open_prompts
+from torchtitan.training.scoring import HeldOutSets
 from torchtitan.training.step import TrainStep
 from torchtitan.training.tasks import Tasks, open_tasks
 from torchtitan.training.validation import Validation, open_validation, scorer_for
@@ -85,80 +86,42 @@ class Job:
     compile_seconds: float
     tasks: Tasks | None = None
     prompts: Prompts | None = None
-    plots: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the compiler's, for the run's record
+    plots: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the compiler's plots, by file name
 
 
-def build_job(
-    config: Config,
-    world: World,
-    initialise: bool = True,
-    any_tokens: bool = False,
-    data: SavedData | None = None,
-    recorded: Mapping[str, Any] | None = None,
-    resumed_tokenizer: Mapping[str, str] | None = None,
-    inherits_tokenizer: bool = False,
-) -> Job:
-    """Without `initialise`, the weights hold no values yet, and the caller must fill every one.
+@dataclass(frozen=True)
+class Inheritance:
+    """What the checkpoint that a job starts from decides about how the job is built."""
 
-    With `any_tokens`, token files of another tokenizer get a warning and are not refused.
-    `data` is the position that the caller will restore, and `recorded` has the settings of the run that it resumes.
-    `resumed_tokenizer` has that run's tokenizer files. `inherits_tokenizer` says that a checkpoint chose the tokenizer.
+    data: SavedData | None = None  # the position in the data, which the caller will restore
+    settings: Mapping[str, Any] | None = None  # the settings of the run that the job resumes
+    tokenizer_files: Mapping[str, str] | None = None  # the tokenizer of that run
+    chose_tokenizer: bool = False  # whether the checkpoint supplied the tokenizer, which the job left unset
+    allows_other_tokens: bool = False  # whether token files from another tokenizer get a warning, not an error
+
+
+def build_job(config: Config, world: World, initialise: bool = True, inherited: Inheritance | None = None) -> Job:
+    """Builds this rank's part of a job. All ranks call it together.
+
+    Without `initialise`, the weights hold no values yet, and the caller must fill every one.
     """
-    seed = world.broadcast(secrets.randbits(31)) if config.debug.seed is None else config.debug.seed
-    with world.raise_on_all_ranks():
-        import_plugins(config.job.plugins)
-        tokenizer = load_tokenizer(config.model.tokenizer_path)
-        recipe = runnable_recipe(config, world.size, tokenizer.vocab_size, peek=False)
-        tokenizer = for_job(tokenizer, config, recipe.shape, resumed_tokenizer)
-        if config.data.chat_template:  # checkpoints will carry it, even if no source needs it
-            ChatEncoder(tokenizer, parse_date(config.data.chat_date)).check()
-    # Rank 0's choice holds for all, and checkpoints record it.
-    precision = world.broadcast(dtype_name(recipe.config.training.mixed_precision_param, world.device))
-    resolved = {"training.global_batch_size": recipe.batch.global_size, "training.mixed_precision_param": precision}
-    config = replace(recipe.config, {"debug.seed": seed, **resolved})
-    if tells_the_date(tokenizer) and config.data.chat_date is None:  # resolved once, as the seed is
-        config = replace(config, {"data.chat_date": world.broadcast(str(date.today()))})
-    set_determinism(config.debug)
-    recipe = choose_on_all_ranks(dataclasses.replace(recipe, config=config), world, recorded)
-    config = recipe.config
-
-    prompts = open_prompts(config, tokenizer)
-    meshes = Meshes(recipe.layout, world.device.type)
-    meshes.set_timeout(timedelta(seconds=config.comm.init_timeout_seconds + HEAD_START_SECONDS))
+    inherited = inherited or Inheritance()
+    recipe, tokenizer = _load_recipe_and_tokenizer(config, world, inherited)
+    recipe = _resolve_open_settings(recipe, tokenizer, world, inherited)
+    dtype = compute_dtype(recipe.config.training.mixed_precision_param, world.device)
+    prompts = open_prompts(recipe.config, tokenizer)
+    meshes = _build_meshes(recipe, world)
     tasks = open_tasks(recipe, tokenizer, meshes, world)  # before the data, which can take long to tokenise
-    feed = open_feed(recipe, tokenizer, meshes, world, data)
+    feed = open_feed(recipe, tokenizer, meshes, world, inherited.data)
     held_out = open_validation(recipe, tokenizer, world, feed)
-    sets, specs = held_out.sets if held_out else {}, validation_sources(config)
-    corpora = [*feed.corpora, *(each.corpus for each in sets.values())]
-    with world.raise_on_all_ranks():
-        tokenizer = check_tokenizer(corpora, tokenizer, config, lenient=any_tokens, learned=inherits_tokenizer)
-    note_idle_dtypes([*training_sources(config), *map(specs.__getitem__, sets)], corpora, config)
-    if not (feed.has_conversations or any(each.conversations for each in sets.values())):
-        note_idle_chat_keys(config.data)
-    dtype = compute_dtype(config.training.mixed_precision_param, world.device)
-    family = family_of(recipe.shape)
-    with world.raise_on_all_ranks():
-        check_toolchain(config.compile, world.device, config.model.uses_mx)
-        kernels = kernels_for(recipe, world.device, dtype, feed.has_conversations)
-        masking = kernels.attention.document_masking
-        fsdp = dtype != torch.float32 or config.training.enable_cpu_offload
-        check_module(recipe.shape, recipe.layout, config.parallelism, world.device, recipe.pipeline, masking, fsdp)
-        check_parameters_are_used(recipe.shape, world.device, recipe.longest)
-        model = with_balancing(build_model(recipe, meshes, world.device, dtype, kernels), recipe, meshes, world.device)
-        check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
-    _check_settings_apply(config, model, family.plan, world)
-    connect_ranks(recipe, model, meshes, world.device)
+    tokenizer = _check_data(recipe.config, tokenizer, feed, held_out, world, inherited)
+    kernels = _choose_kernels(recipe, world, dtype, feed.has_conversations)
+    model = _build_checked_model(recipe, meshes, world, dtype, kernels)
     if initialise:
-        with task("initialising the weights"), meshes.patiently(world):
-            initialise_weights(model.weights, recipe, meshes)
-    with task("compiling"), meshes.patiently(world), pareto_plots(config, world) as plots:
-        compile_seconds = _compile_now(recipe, model, world.device) if config.compile.is_on else 0.0
-    levels = meshes.split_large_groups() if spec_of(config.optimizer).whole_matrices else {}
-    optimizer = build_optimizer(recipe, model, levels, dtype, kernels, on_cpu=world.device.type == "cpu")
-    if optimizer.exchange:
-        with task("connecting the ranks"):
-            connect_all_pairs(optimizer.exchange.all_to_all_groups, world.device)
-    step = build_step(recipe, model, optimizer, meshes, world.device, seed)
+        _initialise(model, recipe, meshes, world)
+    compile_seconds, plots = _compile(recipe, model, meshes, world)
+    optimizer = _build_connected_optimizer(recipe, model, meshes, world, dtype, kernels)
+    step = build_step(recipe, model, optimizer, meshes, world.device, recipe.config.debug.seed or 0)
     validation = Validation(recipe, scorer_for(model, recipe, meshes, world, dtype), held_out)
     return Job(
         recipe=recipe,
@@ -179,6 +142,106 @@ def build_job(
     )
 
 
+def _load_recipe_and_tokenizer(config: Config, world: World, inherited: Inheritance) -> tuple[Recipe, Tokenizer]:
+    with world.raise_on_all_ranks():
+        import_plugins(config.job.plugins)
+        tokenizer = load_tokenizer(config.model.tokenizer_path)
+        recipe = runnable_recipe(config, world.size, tokenizer.vocab_size, peek=False)
+        tokenizer = for_job(tokenizer, config, recipe.shape, inherited.tokenizer_files)
+        if config.data.chat_template:  # checkpoints will carry it, even if no source needs it
+            ChatEncoder(tokenizer, parse_date(config.data.chat_date)).check()
+    return recipe, tokenizer
+
+
+def _resolve_open_settings(recipe: Recipe, tokenizer: Tokenizer, world: World, inherited: Inheritance) -> Recipe:
+    """Fills in the seed, the dtype, the global batch, the chat date and every `auto`, alike on all ranks.
+
+    Checkpoints record the result, so a resumed job makes the same choices.
+    """
+    config = recipe.config
+    precision = dtype_name(config.training.mixed_precision_param, world.device)
+    resolved: dict[str, Any] = {
+        "training.global_batch_size": recipe.batch.global_size,
+        "training.mixed_precision_param": world.broadcast(precision),
+    }
+    if config.debug.seed is None:
+        resolved["debug.seed"] = world.broadcast(secrets.randbits(31))
+    if tells_the_date(tokenizer) and config.data.chat_date is None:
+        resolved["data.chat_date"] = world.broadcast(str(date.today()))
+    config = replace(config, resolved)
+    set_determinism(config.debug)
+    return choose_on_all_ranks(dataclasses.replace(recipe, config=config), world, inherited.settings)
+
+
+def _build_meshes(recipe: Recipe, world: World) -> Meshes:
+    meshes = Meshes(recipe.layout, world.device.type)
+    meshes.set_timeout(timedelta(seconds=recipe.config.comm.init_timeout_seconds + HEAD_START_SECONDS))
+    return meshes
+
+
+def _check_data(
+    config: Config, tokenizer: Tokenizer, feed: Feed, held_out: HeldOutSets | None, world: World, inherited: Inheritance
+) -> Tokenizer:
+    """Checks the opened data against the tokenizer and the settings, and returns the tokenizer that checkpoints get."""
+    sets, specs = held_out.sets if held_out else {}, validation_sources(config)
+    corpora = [*feed.corpora, *(each.corpus for each in sets.values())]
+    with world.raise_on_all_ranks():
+        tokenizer = check_tokenizer(
+            corpora, tokenizer, config, lenient=inherited.allows_other_tokens, learned=inherited.chose_tokenizer
+        )
+    note_idle_dtypes([*training_sources(config), *(specs[name] for name in sets)], corpora, config)
+    if not (feed.has_conversations or any(each.conversations for each in sets.values())):
+        note_idle_chat_keys(config.data)
+    return tokenizer
+
+
+def _choose_kernels(recipe: Recipe, world: World, dtype: torch.dtype, conversations: bool) -> Kernels:
+    with world.raise_on_all_ranks():
+        check_toolchain(recipe.config.compile, world.device, recipe.config.model.uses_mx)
+        return kernels_for(recipe, world.device, dtype, conversations)
+
+
+def _build_checked_model(
+    recipe: Recipe, meshes: Meshes, world: World, dtype: torch.dtype, kernels: Kernels
+) -> ParallelModel:
+    """Builds this rank's stages with empty weights, checks them, and connects the ranks that they will talk to."""
+    config, family = recipe.config, family_of(recipe.shape)
+    with world.raise_on_all_ranks():
+        masking = kernels.attention.document_masking
+        fsdp = dtype != torch.float32 or config.training.enable_cpu_offload
+        check_module(recipe.shape, recipe.layout, config.parallelism, world.device, recipe.pipeline, masking, fsdp)
+        check_parameters_are_used(recipe.shape, world.device, recipe.longest)
+        model = with_balancing(build_model(recipe, meshes, world.device, dtype, kernels), recipe, meshes, world.device)
+        check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
+    _check_settings_apply(config, model, family.plan, world)
+    connect_ranks(recipe, model, meshes, world.device)
+    return model
+
+
+def _initialise(model: ParallelModel, recipe: Recipe, meshes: Meshes, world: World) -> None:
+    with task("initialising the weights"), meshes.patiently(world):
+        initialise_weights(model.weights, recipe, meshes)
+
+
+def _compile(recipe: Recipe, model: ParallelModel, meshes: Meshes, world: World) -> tuple[float, dict[str, str]]:
+    """Compiles the model if the job asks for it. Returns the seconds that took, and the compiler's plots."""
+    config = recipe.config
+    with task("compiling"), meshes.patiently(world), pareto_plots(config, world) as plots:
+        compile_seconds = _compile_now(recipe, model, world.device) if config.compile.is_on else 0.0
+    return compile_seconds, plots
+
+
+def _build_connected_optimizer(
+    recipe: Recipe, model: ParallelModel, meshes: Meshes, world: World, dtype: torch.dtype, kernels: Kernels
+) -> ModelOptimizer:
+    levels = meshes.split_large_groups() if spec_of(recipe.config.optimizer).whole_matrices else {}
+    optimizer = build_optimizer(recipe, model, levels, dtype, kernels, on_cpu=world.device.type == "cpu")
+    if optimizer.exchange:
+        with task("connecting the ranks"):
+            connect_all_pairs(optimizer.exchange.all_to_all_groups, world.device)
+    return optimizer
+
+
 def with_balancing(model: ParallelModel, recipe: Recipe, meshes: Meshes, device: torch.device) -> ParallelModel:
     shape, plan = recipe.shape, family_of(recipe.shape).plan
     if not (recipe.cost.is_sparse and isinstance(shape, DecoderShape)):
@@ -194,7 +257,7 @@ def connect_ranks(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: 
 
 
 def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPlan, world: World) -> None:
-    """Only all ranks together know the whole model."""
+    """Checks the settings that name parts of the model, which only all ranks together know whole."""
     if config.optimizer.groups:
         check_groups(config.optimizer.groups, world.merge(dict.fromkeys(model.weights)))
     if config.model.converters:
@@ -217,7 +280,7 @@ def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPl
         logger.warning("note: training.enable_cpu_offload and offload_state save no memory on a CPU.")
 
 
-def _pass_shape(phase: Recipe) -> tuple[int, int]:
+def _local_batch_shape(phase: Recipe) -> tuple[int, int]:
     return phase.batch.pass_size, phase.config.training.seq_len // phase.layout.cp
 
 
@@ -225,7 +288,7 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
     """Runs a blank batch of each phase forward and backward, and drops the gradients, so that no step compiles."""
     logger.info("Compiling. A restart reuses the result.")
     start = time.perf_counter()
-    sizes = dict.fromkeys(map(_pass_shape, reversed(recipe.reached_phases)))
+    sizes = dict.fromkeys(map(_local_batch_shape, reversed(recipe.reached_phases)))
     buffers = [(buffer, buffer.clone()) for stage in model.stages for buffer in stage.buffers()]
     model.runner.begin()
     try:
@@ -300,8 +363,9 @@ def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype, conver
         split_backward=recipe.split_backward,
     )
     kernels = choose_kernels(device, config.model.attention, config.debug.reference_kernels, work)
-    loss = kernels.loss and dataclasses.replace(kernels.loss, mostly_ignored=conversations)
-    return dataclasses.replace(kernels, loss=loss)
+    if kernels.loss is None:
+        return kernels
+    return dataclasses.replace(kernels, loss=dataclasses.replace(kernels.loss, mostly_ignored=conversations))
 
 
 def build_model(
@@ -326,7 +390,7 @@ def build_model(
         keep_unsharded=config.parallelism.fsdp_keep_unsharded if recipe.accumulates else "none",
         round_robin=config.debug.moe_force_load_balance,
         z_loss_weight=config.training.z_loss_weight,
-        shapes=len({*map(_pass_shape, recipe.phases)}),
+        shapes=len({*map(_local_batch_shape, recipe.phases)}),
         needs_fsdp=recipe.needs_fsdp,
     )
     if recipe.pipeline is None:

@@ -1,27 +1,46 @@
-"""A job's start-up summary and its metrics reports."""
+"""What a job reports: its start-up summary, its metrics, and its record in the dump folder."""
 
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from torchtitan.config.loading import to_toml
 from torchtitan.config.public import public_config
+from torchtitan.config.schema import Config
+from torchtitan.errors import InputError, shown
 from torchtitan.observe.dump_folder import DumpFolder
+from torchtitan.observe.lineage import Lineage, Resumed, curve_changes, is_same_row, of_new_start, of_resume, own_record
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.metrics.meter import Meter, Peaks, StepResult
 from torchtitan.observe.metrics.peak import describe_peak, peak_flops
 from torchtitan.observe.metrics.row import Report, Scored
 from torchtitan.observe.metrics.sinks import Sink, open_sinks
+from torchtitan.observe.record import FILES, METRICS, RECOVERIES, RUN_INFO, Record, Row
+from torchtitan.observe.run_info import HeldOutSet, Launch, RunInfo, installed_versions
 from torchtitan.recipe.summary import describe
+from torchtitan.redaction import public_values
+from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.runtime.device import device_name, faster_dtype, memory_use
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.remembered import remembered
 from torchtitan.training.job import Job
-from torchtitan.training.record import OpenRecord
+from torchtitan.training.recovery import Begun
 from torchtitan.training.scoring import Score
+
+
+class OpenRecord(NamedTuple):
+    """It is the same on every rank."""
+
+    identity: dict[str, str]  # the ids that each row and snapshot carries
+    tensorboard: Path | None
+    seconds: dict[str, float]  # the job's wall time at the last row of an earlier launch
 
 
 class Metrics:
@@ -119,3 +138,139 @@ def announce(job: Job) -> None:
         logger.info(f"This rank's model:\n{stage}")
     if config.job.print_config:
         logger.info(f"The resolved configuration:\n{to_toml(config)}")
+
+
+@contextlib.contextmanager
+def open_record(
+    begun: Begun, dump: DumpFolder, goodput: Goodput, seed_drawn: bool, attempt: Attempt | None
+) -> Iterator[OpenRecord]:
+    """If the job is refused in the block before it calls `dump.keep`, the folder is left as it was."""
+    job, world, resumed = begun.job, begun.job.world, _resumed(begun)
+    mark, record = attempt.ledger.mark if attempt else None, OpenRecord({}, None, {})
+    try:
+        with world.raise_on_all_ranks():
+            if world.rank == 0:
+                record = _begin(job, dump, _lineage(begun, dump, seed_drawn, mark is not None), resumed)
+        shared = world.broadcast(record)
+        goodput.carry_over(resumed.row.get("seconds", {}) if resumed else {}, mark.seconds if mark else shared.seconds)
+        yield shared
+    except InputError:
+        dump.take_back()
+        raise
+
+
+def record_of_finished(begun: Begun, dump: DumpFolder) -> Record | None:
+    """For a launch that has nothing to do: the record of its checkpoint, if that run had these same settings."""
+    resumed = _resumed(begun)
+    record = own_record(dump.path, resumed) if resumed and begun.job.world.rank == 0 else None
+    if record and (changed := curve_changes(record, to_toml(begun.job.recipe.config))):
+        logger.warning(f"note: {', '.join(changed)}: no effect, since the run has finished with other values.")
+        return None
+    return record
+
+
+def _resumed(begun: Begun) -> Resumed | None:
+    if not (begun.start and begun.progress and begun.start.step is not None):
+        return None
+    return Resumed(begun.progress.step, begun.progress.row or {}, begun.start.checkpoint.state.settings)
+
+
+def _lineage(begun: Begun, dump: DumpFolder, seed_drawn: bool, recovering: bool) -> Lineage:
+    config, resumed = begun.job.recipe.config, _resumed(begun)
+    config_toml, settings = to_toml(config), config.checkpoint
+    from_checkpoint = begun.start is not None and not begun.start.in_memory
+    # What a job with `load_only` trains is no part of the run that it loads.
+    if resumed is None or (settings.load_only and from_checkpoint):
+        saves = bool(settings.enable) and not settings.load_only
+        return of_new_start(dump.path, config_toml, seed_drawn, saves, recovering)
+    rewinds = from_checkpoint and settings.load_step == resumed.step
+    return of_resume(dump.path, config_toml, resumed, begun.job.step.done, rewinds, recovering)
+
+
+def _begin(job: Job, dump: DumpFolder, lineage: Lineage, resumed: Resumed | None) -> OpenRecord:
+    config, earlier, done = job.recipe.config, lineage.earlier, job.step.done
+    _check_config_copy(config, dump)
+    saved_row = resumed.row if resumed and not config.checkpoint.load_only else {}
+    timed = Record(dump.path) if lineage.retries else earlier
+    seconds = timed.last_row().get("seconds", {}) if timed else {}
+    tensorboard = None
+    if config.metrics.enable_tensorboard:
+        tensorboard = dump.new_folder(f"{config.metrics.save_tb_folder}/{datetime.now():%Y%m%d-%H%M}")
+    info = _run_info(job, lineage, tensorboard)
+
+    aside = dump.begin(to_toml(config), lineage.in_place, keeps_wandb_run=lineage.retries)
+    if earlier and not lineage.in_place:
+        source = earlier if earlier.number else aside
+        dump.copy_rows(METRICS, _rows_until(source, done, saved_row))
+        dump.copy_rows(RECOVERIES, itertools.takewhile(lambda row: row["step"] < done, source.rows(RECOVERIES)))
+        logger.info(f"The rows up to step {done} are copied from {source.path(METRICS)}.")
+    # The job may have died between a save and its row. A snapshot has no whole row.
+    if earlier and dump.last_row().get("step", 0) < saved_row.get("step", 0) <= done:
+        dump.append_row(public_values(saved_row))
+    dump.write(RUN_INFO, info.model_dump_json(indent=2) + "\n")
+    if config.job.save_config_file:
+        dump.write(config.job.save_config_file, public_config(config).model_dump_json(indent=2))
+    for name, plot in job.plots.items():
+        dump.write(name, plot)
+        logger.info(f"Wrote {dump.path / name}.")
+    for folder in (config.profiling.save_traces_folder, config.profiling.save_memory_snapshot_folder):
+        dump.undo.before_making(dump.path / folder)
+
+    identity = {"run_id": lineage.run_id}
+    if config.metrics.enable_wandb:
+        identity["wandb_run_id"] = dump.wandb_run_id(saved_row.get("wandb_run_id"))
+    return OpenRecord(identity, tensorboard, seconds)
+
+
+def _check_config_copy(config: Config, dump: DumpFolder) -> None:
+    name = config.job.save_config_file
+    if name and (dump.path / name).resolve() in [(dump.path / own).resolve() for own in FILES]:
+        raise InputError(
+            f"job.save_config_file = {shown(name)} would replace the run's own file. Use a name such as 'job.json'."
+        )
+
+
+def _rows_until(record: Record, step: int, saved_row: Row) -> Iterator[Row]:
+    for row in record.rows():
+        if row["step"] <= step:
+            yield row
+        if is_same_row(row, saved_row):
+            return
+
+
+def _run_info(job: Job, lineage: Lineage, tensorboard: Path | None) -> RunInfo:
+    recipe, config, earlier, versions = job.recipe, job.recipe.config, lineage.earlier, installed_versions()
+    done = job.step.done
+    launch = Launch(
+        first_step=done + 1,
+        versions=versions,
+        held_out=_held_out(job),
+        previous_settings=earlier.changes(to_toml(config), done) if done and earlier and earlier.config_toml else {},
+    )
+    info = RunInfo(
+        run_id=lineage.run_id,
+        versions=versions,
+        parameters=recipe.cost.parameters,
+        active_parameters=recipe.cost.active_parameters,
+        flops_per_token=recipe.flops_per_token(0, config.training.steps),
+        launches=[launch],
+        tensorboard=[f"{config.metrics.save_tb_folder}/{tensorboard.name}"] if tensorboard else [],
+    )
+    return info.continuing(earlier.info) if earlier and earlier.info else info
+
+
+def _held_out(job: Job) -> dict[str, HeldOutSet]:
+    sets, masking = (
+        job.validation.held_out.sets if job.validation.held_out else {},
+        job.recipe.config.data.document_masking,
+    )
+    return {
+        name: HeldOutSet(
+            fingerprint=each.fingerprint,
+            tokens=each.size,
+            seq_len=each.seq_len,
+            vocab_size=job.tokenizer.vocab_size if each.corpus else job.recipe.shape.vocab_size,
+            document_masking=masking,
+        )
+        for name, each in sets.items()
+    }

@@ -1,4 +1,4 @@
-"""Builds a job that goes on from a checkpoint, on whatever layout it now has."""
+"""Builds a job that resumes from a checkpoint, or starts from its weights, on whatever layout the job now has."""
 
 import gc
 import os
@@ -14,71 +14,72 @@ from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.open import as_first_read
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import EMA, TensorSource, moment_name, weight_shapes
+from torchtitan.checkpoint.tensors import EMA, TensorSource, moment_name
 from torchtitan.checkpoint.vocabulary import ExtendedSource, start_new_rows
 from torchtitan.config.keys import KEYS, replace, value_of
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.cache import cache_folder
-from torchtitan.errors import InputError, shown
-from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys
-from torchtitan.models.shape import key_of
-from torchtitan.optim.rules.specs import ADAM, share_state
+from torchtitan.errors import InputError
+from torchtitan.models.resolve import inherited_keys
+from torchtitan.optim.rules.specs import ADAM
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
-from torchtitan.tokenizer.rule import rule_in, without_rule
+from torchtitan.tokenizer.rule import without_rule
 from torchtitan.training.changes import (
     PRECISION,
+    KeptTensors,
+    accept_changes,
     check_schedule,
+    choose_kept_tensors,
+    is_expert_count,
     log_changed_settings,
+    replaced_optimizer,
     trained_dtype,
     warn_of_late_skips,
 )
 from torchtitan.training.initial_weights import initialise_weights
-from torchtitan.training.job import Job, build_job
-from torchtitan.training.reuse import Reuse, is_count, listed, plan_reuse
+from torchtitan.training.job import Inheritance, Job, build_job
 from torchtitan.training.saving import average_parts, optimizer_parts, state_parts, weight_parts
 from torchtitan.training.start import Start
 
 
-class _Terms(NamedTuple):
+class _LoadPlan(NamedTuple):
     """What a job takes from one checkpoint."""
 
-    config: Config
-    progress: Progress | None
-    skipped: set[str]
-
-    @property
-    def data(self) -> SavedData | None:
-        progress = None if "dataloader" in self.skipped else self.progress
-        return SavedData(progress.data, progress.dataset or "") if progress and progress.data else None
+    config: Config  # with what the checkpoint decides filled in
+    progress: Progress | None  # None if the job takes only the weights
+    skipped: set[str]  # the parts of `checkpoint.exclude_from_loading` that apply
 
 
 def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progress | None]:
-    """The job, and the progress that it has taken over, if any. If tensors turn out damaged, `start` falls back."""
-    terms = _terms(config, start, world)
-    job = _build(config, start, terms, world)
+    """Returns the job, and the progress that it has restored, if any.
+
+    If the tensors turn out to be damaged, `start` falls back to an earlier checkpoint.
+    """
+    plan = _plan_load(config, start, world)
+    job = _build(config, start, plan, world)
     while True:
-        reuse = plan_reuse(job, start.checkpoint.tensors, terms.progress, "train_state" not in terms.skipped)
-        changed = _accept_changes(job, start, terms, reuse)
+        kept = choose_kept_tensors(job, start.checkpoint.tensors, plan.progress, "train_state" not in plan.skipped)
+        changed = accept_changes(job, start, plan.progress, plan.skipped, kept)
         try:
-            goes_on = terms.progress is not None
-            _load_tensors(job, start, goes_on and "optimizer" not in terms.skipped, goes_on, reuse.source)
-            _load_average(job, reuse, terms.progress)
+            resumes = plan.progress is not None
+            _load_tensors(job, start, resumes and "optimizer" not in plan.skipped, resumes, kept.source)
+            _load_average(job, kept, plan.progress)
             break
         except Damaged as damage:
             start.fall_back(damage, config, world)
-        built_from, terms = terms.config, _terms(config, start, world)
-        if terms.config == built_from:
+        built_from, plan = plan.config, _plan_load(config, start, world)
+        if plan.config == built_from:
             _clear_optimizer(job)  # the earlier checkpoint may have no moments to replace those that were read
-        else:  # it has another seed, batch or size
+        else:  # the earlier checkpoint has another seed, batch or size
             del job
             gc.collect()
-            job = _build(config, start, terms, world)
+            job = _build(config, start, plan, world)
 
-    opened, (_, progress, skipped) = start.checkpoint, terms
+    opened, progress, skipped = start.checkpoint, plan.progress, plan.skipped
     if progress:
         _restore(job, progress, skipped)
         if changed - {"optimizer"} or "dataloader" in skipped:  # the loss may have another level from here on
@@ -98,27 +99,30 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     return job, progress
 
 
-def _build(config: Config, start: Start, terms: _Terms, world: World) -> Job:
-    recorded = start.checkpoint.state.settings if terms.progress else None
-    files = start.checkpoint.state.tokenizer
-    return build_job(
-        terms.config,
-        world,
-        initialise=False,
-        any_tokens=start.excuses_token_files(config),
-        data=terms.data,
-        recorded=recorded,
-        resumed_tokenizer=files if terms.progress else None,
-        inherits_tokenizer=bool(files) and not config.model.tokenizer_path,
+def _build(config: Config, start: Start, plan: _LoadPlan, world: World) -> Job:
+    return build_job(plan.config, world, initialise=False, inherited=_inheritance(config, start, plan))
+
+
+def _inheritance(config: Config, start: Start, plan: _LoadPlan) -> Inheritance:
+    state, progress = start.checkpoint.state, plan.progress
+    data = None
+    if progress and progress.data and "dataloader" not in plan.skipped:
+        data = SavedData(progress.data, progress.dataset or "")
+    return Inheritance(
+        data=data,
+        settings=state.settings if progress else None,
+        tokenizer_files=state.tokenizer if progress else None,
+        chose_tokenizer=bool(state.tokenizer) and not config.model.tokenizer_path,
+        allows_other_tokens=start.excuses_token_files(config),
     )
 
 
 def inherited_config(config: Config, start: Start, world: World) -> Config:
-    """With what the checkpoint decides, such as the sizes and the tokenizer."""
-    return _terms(config, start, world).config
+    """Returns the configuration with what the checkpoint decides filled in, such as the sizes and the tokenizer."""
+    return _plan_load(config, start, world).config
 
 
-def _terms(config: Config, start: Start, world: World) -> _Terms:
+def _plan_load(config: Config, start: Start, world: World) -> _LoadPlan:
     opened, settings = start.checkpoint, config.checkpoint
     weights_alone = start.step is None and settings.initial_load_model_only
     progress = None if weights_alone else opened.state.progress
@@ -126,44 +130,19 @@ def _terms(config: Config, start: Start, world: World) -> _Terms:
     # The key stays in the file, and must not undo the job's own progress at each restart.
     applied = opened.state.settings.get("checkpoint.exclude_from_loading", ())
     if skipped and start.step is not None and progress and skipped == set(applied):
-        skipped &= set() if opened.has_optimizer else {"optimizer"}
+        skipped = set() if opened.has_optimizer else skipped & {"optimizer"}
         if not skipped:
             logger.info("note: checkpoint.exclude_from_loading: no effect, since this run has applied it already.")
     with world.raise_on_all_ranks():
         if start.step is None and not weights_alone and not (progress and opened.has_optimizer):
             raise InputError(f"{opened.name} holds weights alone. Set checkpoint.initial_load_model_only = true.")
         import_plugins(config.job.plugins)  # a family says which sizes it takes
-        config = replace(config, _inherited(config, start, progress, world))
-    return _Terms(config, progress, skipped)
+        config = replace(config, _inherited_settings(config, start, progress, world))
+    return _LoadPlan(config, progress, skipped)
 
 
-def _accept_changes(job: Job, start: Start, terms: _Terms, reuse: Reuse) -> set[str]:
-    """Returns the words of `checkpoint.accept_changes` for what has changed, or raises if the job does not allow it."""
-    changes = _changes(job, start, terms.progress if "dataloader" not in terms.skipped else None)
-    if terms.progress and "optimizer" not in terms.skipped and (before := _other_rule(job, start)):
-        changes["optimizer"] = f"optimizer: optimizer.name is {shown(terms.config.optimizer.name)}, not {shown(before)}"
-    settings, refusals = terms.config.checkpoint, []
-    if changes.keys() - set(settings.accept_changes):
-        wanted = ", ".join(f'"{name}"' for name in changes)
-        refusals.append(
-            f"This job differs from {start.checkpoint.name} in its {'; and in its '.join(changes.values())}. "
-            f"If that is on purpose, set checkpoint.accept_changes = [{wanted}]."
-        )
-    if reuse.forbidden:
-        refusals.append(reuse.refusal(start.checkpoint.name, settings.reinitialize))
-    if refusals:
-        raise InputError(" ".join(refusals))
-    for change in changes.values():
-        logger.warning(f"Accepting a change in the {change}.")
-    if reuse.discarded:
-        logger.warning(f"Discarding {listed(reuse.discarded)}, as checkpoint.reinitialize allows.")
-    elif settings.reinitialize and not start.in_memory:
-        logger.warning("note: checkpoint.reinitialize: no effect, since every trained tensor fits and is kept.")
-    return set(changes)
-
-
-def _inherited(config: Config, start: Start, progress: Progress | None, world: World) -> dict[str, Any]:
-    """What the file leaves open, and the checkpoint decides."""
+def _inherited_settings(config: Config, start: Start, progress: Progress | None, world: World) -> dict[str, Any]:
+    """Returns the checkpoint's values for the keys that the configuration leaves open."""
     state = start.checkpoint.state
     offered = inherited_balancing(state, goes_on=progress is not None)
     if progress or start.step is not None:
@@ -197,7 +176,7 @@ def _inherited(config: Config, start: Start, progress: Progress | None, world: W
 
 
 def _size_with_added_tokens(config: Config, state: State) -> int:
-    """The size of the job's tokenizer if it has more tokens than the checkpoint's own, and else 0."""
+    """Returns the size of the job's tokenizer if it has more tokens than the checkpoint's, and else 0."""
     if not (config.model.tokenizer_path and state.tokenizer):
         return 0
     size, before = load_tokenizer(config.model.tokenizer_path).vocab_size, tokenizer_from(state.tokenizer).vocab_size
@@ -205,7 +184,7 @@ def _size_with_added_tokens(config: Config, state: State) -> int:
 
 
 def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
-    """A copy that is local, and that outlives the checkpoint."""
+    """Copies the checkpoint's tokenizer to a local folder that outlives the checkpoint, and returns that folder."""
     files = without_rule(tokenizer_from(state.tokenizer).files)
     name = xxhash.xxh3_128_hexdigest(repr(sorted(files.items())).encode())
     folder = cache_folder(cache_dir).with_name("tokenizers") / name
@@ -218,44 +197,9 @@ def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
     return folder
 
 
-def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str]:
-    """By the word that accepts each."""
-    state, changes = start.checkpoint.state, {}
-    differing = {
-        name: f"model.{'name' if name == 'family' else key_of(name)} is {shown(now)}, not {shown(size)}"
-        for name, (now, size) in differences(job.recipe.shape, state.sizes).items()
-    }
-    if job.recipe.config.checkpoint.initial_load_path and start.step is None:
-        for name in differing.keys() & set(FREE_OPTIONS):
-            logger.warning(f"{differing.pop(name)} as in {start.checkpoint.name}.")
-    if misfits := list(differing.values()) or _misfits(job, start):
-        changes["model"] = f"model: {', '.join(misfits[:6])}" + ", and more" * (len(misfits) > 6)
-    other_files = state.tokenizer and without_rule(state.tokenizer) != without_rule(job.tokenizer.files)
-    if other_files and not tokenizer_from(state.tokenizer).gives_same_ids(job.tokenizer):
-        changes["tokenizer"] = f"tokenizer: model.tokenizer_path is {shown(job.recipe.config.model.tokenizer_path)}"
-    elif progress and state.tokenizer and _spells_otherwise(job, state):
-        changes["tokenizer"] = f"tokenizer: data.special_tokens is {shown(job.recipe.config.data.special_tokens)}"
-    if progress and progress.dataset not in (None, job.feed.fingerprint):
-        changes["dataset"] = f"dataset, which is now {job.feed.description}"
-    return changes
-
-
-def _spells_otherwise(job: Job, state: State) -> bool:
-    """Whether `data.special_tokens` gives text other ids than it had in the checkpoint's run."""
-    before = job.tokenizer.with_rule(rule_in(state.tokenizer))
-    return job.recipe.config.data.special_tokens is not None and before.spelled != job.tokenizer.spelled
-
-
-def _other_rule(job: Job, start: Start) -> str | None:
-    """The rule whose state the checkpoint holds, unless this job's goes on from it."""
-    before = start.checkpoint.state.settings.get("optimizer.name", "AdamW")  # torchtitan's do not record it
-    goes_on = share_state(before, job.recipe.config.optimizer.name)
-    return before if start.checkpoint.has_optimizer and not goes_on else None
-
-
-def _keeping_state(job: Job, start: Start, source: TensorSource) -> set[str]:
-    """The weights whose optimizer state is loaded. After a change of rule, those that Adam had and still has."""
-    if not _other_rule(job, start):
+def _weights_with_loadable_state(job: Job, start: Start, source: TensorSource) -> set[str]:
+    """Names the weights whose optimizer state is loaded: after a change of rule, those that stay with Adam."""
+    if not replaced_optimizer(job, start):
         return set(job.model.weights)
     stored, adams = source.shapes, (*ADAM.slots, *ADAM.counters)
     return {
@@ -265,31 +209,18 @@ def _keeping_state(job: Job, start: Start, source: TensorSource) -> set[str]:
     }
 
 
-def _misfits(job: Job, start: Start) -> list[str]:
-    stored = weight_shapes(start.checkpoint.tensors)
-    # The ranks of a pipeline hold different weights; the rest hold the same names.
-    tensors = [*job.model.weights.items(), *((name, buffer) for name, buffer in job.model.buffers() if name in stored)]
-    needed = job.world.merge({name: tensor.shape for name, tensor in tensors})
-    return [
-        *(f"{name} is not in the checkpoint" for name in needed if name not in stored),
-        *(f"{name} is not in the model" for name in stored if name not in needed),
-        *(
-            f"{name} is {list(shape)}, not {list(stored[name])}"
-            for name, shape in needed.items()
-            if stored.get(name, shape) != shape
-        ),
-    ]
-
-
 def _load_tensors(
-    job: Job, start: Start, with_optimizer: bool, goes_on: bool = True, source: ExtendedSource | None = None
+    job: Job, start: Start, with_optimizer: bool, resumes: bool = True, source: ExtendedSource | None = None
 ) -> None:
-    """Initialises the weights that the checkpoint does not supply. `source` is its tensors, as they suit this model."""
+    """Loads the weights, optimizer state and buffers, and initialises the weights that the checkpoint lacks.
+
+    `source` holds the checkpoint's tensors, with the vocabulary extended to this model's.
+    """
     source, weights = source or ExtendedSource(start.checkpoint.tensors, {}, {}), job.model.weights
     state = {name: weight_parts(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
     with job.world.raise_on_all_ranks():
         if with_optimizer and start.checkpoint.has_optimizer:
-            for name in _keeping_state(job, start, source) & state.keys():
+            for name in _weights_with_loadable_state(job, start, source) & state.keys():
                 state[name] |= state_parts(job, state[name])
         wanted = (item for parts in state.values() for item in parts.items())
         if absent := [name for name, part in wanted if source.shapes.get(name) != part.shape]:
@@ -298,7 +229,7 @@ def _load_tensors(
     start_new_rows(weight_parts(job, state), weights, source.old_rows, job.world)
     for name, rows in source.old_rows.items():
         logger.info(f"{name} keeps its {rows:,} rows, and gains {source.shapes[name][0] - rows:,} that are their mean.")
-    buffers = [(name, buffer) for name, buffer in job.model.buffers() if goes_on or not is_count(name)]
+    buffers = [(name, buffer) for name, buffer in job.model.buffers() if resumes or not is_expert_count(name)]
     load_buffers(buffers, source, job.world)
 
     unsupplied = {name: weight for name, weight in weights.items() if name not in state}
@@ -307,12 +238,12 @@ def _load_tensors(
         logger.warning(f"The checkpoint does not supply these weights, so they start afresh: {', '.join(fresh)}.")
 
 
-def _load_average(job: Job, reuse: Reuse, progress: Progress | None) -> None:
-    """The average of a weight that starts afresh starts as that weight."""
-    average, source, weights = job.step.average, reuse.source, job.model.weights
+def _load_average(job: Job, kept: KeptTensors, progress: Progress | None) -> None:
+    """Loads the running average. The average of a weight that starts afresh starts as that weight."""
+    average, source, weights = job.step.average, kept.source, job.model.weights
     if average is None or progress is None:
         return
-    if not reuse.keeps_average:
+    if not kept.keeps_average:
         if progress.step >= job.recipe.config.training.ema_start_step:
             logger.info("The running average of the weights starts afresh.")
         return

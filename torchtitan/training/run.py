@@ -20,9 +20,8 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.signals import StopRequest
 from torchtitan.runtime.world import World
 from torchtitan.training.loop import run_steps
-from torchtitan.training.metrics import announce, open_metrics
+from torchtitan.training.metrics import announce, open_metrics, open_record, record_of_finished
 from torchtitan.training.out_of_memory import out_of_memory_explained
-from torchtitan.training.record import open_record, record_of_finished
 from torchtitan.training.recovery import account_for_recovery, begin_job
 from torchtitan.training.saving import open_checkpoints
 from torchtitan.training.seed import write_seed_checkpoint

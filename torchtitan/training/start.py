@@ -27,11 +27,13 @@ _VISIBLE_AFTER_SECONDS = 65  # NFS may remember for a minute that a file did not
 
 @dataclass
 class Start:
+    """The checkpoint or snapshot that a job starts from."""
+
     checkpoint: Opened
-    step: int | None  # of the job's own folder; None for `initial_load_path`
-    steps: tuple[int, ...] = ()  # all in that folder that are its own
+    step: int | None  # its step in the job's own folder, or None for `initial_load_path`
+    steps: tuple[int, ...] = ()  # the steps of all the job's own checkpoints
     damaged: Mapping[int, str] = field(default_factory=dict)  # newer steps that were skipped, with their faults
-    in_memory: bool = False  # it is a snapshot of this very run
+    in_memory: bool = False  # whether it is a snapshot of this very run
 
     def excuses_token_files(self, config: Config) -> bool:
         """Whether token files from another tokenizer get a warning, not an error, as when the run began."""
@@ -41,7 +43,7 @@ class Start:
         return resumes and (self.checkpoint.is_version_1 or was_unchecked)
 
     def fall_back(self, damage: Damaged, config: Config, world: World) -> None:
-        """For damage that shows while its tensors load: it becomes the next good one. Raises if there is none."""
+        """Switches to the next good checkpoint after damage has shown in loading. Raises if there is none."""
         if self.step is None or self.in_memory:
             raise damage
         _announce(self.step, damage)
@@ -87,7 +89,7 @@ def _check_shared(folder: LocalFolder, rank: int) -> None:
 
 
 def destination(config: Config, world: World) -> Store:
-    """Where this launch saves: among the resumable checkpoints, or else in a new folder beside them."""
+    """Returns the store that this launch saves in: that of the resumable checkpoints, or a new one beside it."""
     store = store_of(config)
     return store if config.checkpoint.enable else from_first_rank(world, _new_last_store, store)
 
@@ -98,7 +100,7 @@ def _new_last_store(store: Store) -> Store:
 
 
 def find_start(config: Config, world: World) -> Start | None:
-    """Writes nothing, so that a job which is refused leaves the folder as it was."""
+    """Finds what the job starts from. It writes nothing, so a job that is refused leaves the folder as it was."""
     settings = config.checkpoint
     if settings.enable and (start := _own_start(config, world)):
         return start
@@ -111,7 +113,7 @@ def find_start(config: Config, world: World) -> Start | None:
 
 
 def inspect_start(config: Config, world: World) -> Start | None:
-    """As `find_start`, but for a caller that reads no tensor, so it is quick."""
+    """Finds what the job would start from, quickly, for a caller that reads no tensor."""
     settings, store = config.checkpoint, store_of(config)
     with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
         has_own = settings.enable and (settings.load_step >= 0 or bool(store.numbers()))
@@ -137,7 +139,7 @@ def set_aside_later(config: Config, start: Start | None, world: World) -> None:
 
 
 def own_steps(config: Config, world: World) -> tuple[int, ...]:
-    """Those that this run may have saved."""
+    """Returns the steps in the checkpoint folder that this run may have saved."""
     if not config.checkpoint.enable or config.checkpoint.load_only:
         return ()
     owners = from_first_rank(world, _survey, store_of(config))
@@ -145,7 +147,7 @@ def own_steps(config: Config, world: World) -> tuple[int, ...]:
 
 
 def _survey(store: Store) -> dict[int, Owner]:
-    """Leaves out the steps that were never finished."""
+    """Says which program saved each step. Saves that were never finished are left out."""
     with reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):
         owners = store.owners()
         return {step: owner for step, owner in owners.items() if owner != "other" or not store[step].is_scratch()}
