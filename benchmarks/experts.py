@@ -11,7 +11,7 @@ from torchtitan.training.job import Job, build_job
 
 
 def forward_and_backward(job: Job) -> float:
-    (batch,) = job.feed.next().passes
+    (batch,) = job.feed.next().local_batches
     start = time.perf_counter()
     job.model.runner.run(batch, 1 / batch.tokens.numel(), last=True)
     seconds = time.perf_counter() - start

@@ -62,7 +62,7 @@ def _passes_seconds(job: Job) -> float:
     batch, runner, starts = job.feed.next(), job.model.runner, []
     for _ in range(2):  # to warm up
         runner.begin()
-        runner.run(batch.passes[0], 1.0, last=True)
+        runner.run(batch.local_batches[0], 1.0, last=True)
         runner.finish()
     job.model.stages[0].zero_grad()
     job.optimizer.observers.append(lambda name, grad: starts.append(time.perf_counter()))

@@ -46,8 +46,8 @@ from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.channel import Channel, groups_of
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import chunk_range, local
+from torchtitan.training import changes, saving
 from torchtitan.training import resume as resuming
-from torchtitan.training import saving
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import build_model, kernels_for
 from torchtitan.training.start import Start
@@ -137,7 +137,7 @@ def resume(ranks: int, stages: int = 1) -> dict[str, Figure]:
             measured(figures),
         ):
             start = Start(open_ours(folder, job.world), _SAVE.step)
-            resuming._misfits(job, start)
+            changes._shape_mismatches(job, start)
             resuming._load_tensors(job, start, with_optimizer=True)
         share = asked.total() / folder.list()[writer.file_name(0)]
     return figures | {"files": Figure(len(asked)), "requests": Figure(requests.total()), "read_share": Figure(share)}

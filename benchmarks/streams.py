@@ -55,7 +55,7 @@ def feed_of(world: World, config: Config) -> Feed:
 
 
 def tokens_of(feed: Feed) -> list[int]:
-    ((tokens, _, labels),) = feed.next().passes
+    ((tokens, _, labels),) = feed.next().local_batches
     return np.concatenate([tokens, labels[:, -1:]], axis=1).ravel().tolist()
 
 

@@ -37,7 +37,7 @@ class Seen:
             own = [plan.stages[index] for index in plan.stages_of(self.rank * recipe.layout.pp // self.case.ranks)]
             sparse = [index for index in sparse if any(f"layers.{index}.feed_forward" in stage for stage in own)]
         calls = sum(1 + (every > 0 and (index + 1) % every == 0) for index in sparse)
-        return calls * self.record.steady_steps * recipe.batch.passes * work.microbatches(recipe)
+        return calls * self.record.steady_steps * recipe.batch.accumulation_steps * work.microbatches(recipe)
 
     @property
     def attention(self) -> str:
@@ -45,7 +45,12 @@ class Seen:
 
     @property
     def fused(self) -> Fused:
-        calls = self.record.steady_steps * self.recipe.batch.passes * work.microbatches(self.recipe) * self.blocks
+        calls = (
+            self.record.steady_steps
+            * self.recipe.batch.accumulation_steps
+            * work.microbatches(self.recipe)
+            * self.blocks
+        )
         return Fused(*(self.record.fused[name] / max(1, calls) for name in Fused._fields))
 
     @property

@@ -52,7 +52,7 @@ def watched_resume(world, config):
         mock.patch.object(our_dcp, "_MetadataUnpickler", wraps=our_dcp._MetadataUnpickler) as unpickler,
         mock.patch.object(world.control, "gather", side_effect=AssertionError("its cost is the ranks squared")),
         mock.patch("torchtitan.training.job.open_feed", return_value=mock.MagicMock(corpora=[None])),
-        mock.patch("torchtitan.training.resume._changes", return_value={}),
+        mock.patch("torchtitan.training.changes._changes", return_value={}),
     ):
         job, _ = resume_job(config, find_start(config, world), world)
     parts = weight_parts(job, job.model.weights) | optimizer_parts(job, job.model.weights)

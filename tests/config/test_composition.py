@@ -136,7 +136,7 @@ def test_show_names_each_origin_and_is_the_same_job(write, capsys):
 def test_check_takes_the_ranks_and_device_for_the_rules(write, capsys):
     assert run(["config", "check", "--json", "--ranks=4", "--device=H100", *write(RULES)]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["layout"]["tp"], report["batch"]["KEEP_KEY"]) == (2, 5)
+    assert (report["layout"]["tp"], report["batch"]["pass_size"]) == (2, 5)
 
 
 @given(st.text(st.characters(codec="utf-8")))

@@ -55,8 +55,8 @@ def test_degrees_must_make_the_rank_count():
 @given(st.integers(1, 16), st.integers(1, 64), st.integers(1, 8))
 def test_a_share_runs_in_the_fewest_equal_accumulation_steps(local, share, dp):
     plan = resolve_batch(Training(local_batch_size=local, global_batch_size=share * dp), Layout(dp_shard=dp))
-    assert plan.passes * plan.pass_size == share and plan.pass_size <= local
-    assert all(share % passes or share // passes > local for passes in range(1, plan.passes))
+    assert plan.accumulation_steps * plan.local_batch_size == share and plan.local_batch_size <= local
+    assert all(share % passes or share // passes > local for passes in range(1, plan.accumulation_steps))
 
 
 @given(st.integers(2, 6), st.integers(6, 30), st.integers(100, 5000))

@@ -19,10 +19,10 @@ def worst_error(world, config):
     exact.load_state_dict({name: weight for part in parts for name, weight in part.items()})
     batch = job.feed.next()
     # Equal terms are the worst case for a short sum: its rounding errors do not cancel.
-    first = LocalBatch(*(part[:1] for part in batch.passes[0]))
-    repeated = LocalBatch(*torch.stack(first).repeat(1, job.recipe.batch.pass_size, 1))
+    first = LocalBatch(*(part[:1] for part in batch.local_batches[0]))
+    repeated = LocalBatch(*torch.stack(first).repeat(1, job.recipe.batch.local_batch_size, 1))
     job.optimizer.observers.append(lambda name, grad: grads.update({name: grad.clone()}))
-    job.step(batch._replace(passes=[repeated] * len(batch.passes)))
+    job.step(batch._replace(local_batches=[repeated] * len(batch.local_batches)))
     (exact(*first) / first.labels.numel()).backward()
     expected = {name: exact.get_parameter(name).grad for name in job.model.weights}
     return max(((grads[name] - grad).norm() / grad.norm()).item() for name, grad in expected.items())

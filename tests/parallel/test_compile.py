@@ -68,7 +68,7 @@ def observe(world, config):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        job.model.stages[0](*job.feed.next().passes[0])
+        job.model.stages[0](*job.feed.next().local_batches[0])
     return graphs, (hits["fxgraph_cache_hit"], hits["fxgraph_cache_miss"]), sum(kept.values())
 
 

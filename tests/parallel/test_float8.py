@@ -43,9 +43,11 @@ def trace_same_data(world, config):
 
     def repeated():
         batch = read()
-        size = len(batch.passes[0].tokens)
+        size = len(batch.local_batches[0].tokens)
         tokens = rows[:6].repeat(size // 6, 1)
-        return batch._replace(passes=[batch.passes[0]._replace(tokens=tokens[:, :-1], labels=tokens[:, 1:])])
+        return batch._replace(
+            local_batches=[batch.local_batches[0]._replace(tokens=tokens[:, :-1], labels=tokens[:, 1:])]
+        )
 
     job.feed.next = repeated
     return trace_job(job)

@@ -23,12 +23,12 @@ class Packed:
         positions = torch.arange(length) - (torch.arange(length) * opens).cummax(1).values
         mine = positions.chunk(job.meshes.dp.size())[job.meshes.dp.get_local_rank()]
         share = SequenceShare.of(job.meshes.cp, config.parallelism).positions(length)
-        self._positions = mine[:, share].to(job.world.device).split(job.recipe.batch.pass_size)
+        self._positions = mine[:, share].to(job.world.device).split(job.recipe.batch.local_batch_size)
 
     def next(self):
         batch = self._feed.next()
-        passes = [part._replace(positions=own) for part, own in zip(batch.passes, self._positions, strict=True)]
-        return batch._replace(passes=passes)
+        passes = [part._replace(positions=own) for part, own in zip(batch.local_batches, self._positions, strict=True)]
+        return batch._replace(local_batches=passes)
 
 
 def trace_packed(world, config):

@@ -55,7 +55,7 @@ def means(world, config):
     job = build_job(config, world)
     batch = job.feed.next()
     with torch.no_grad():
-        own = job.model.stages[0](*batch.passes[0]).item() / batch.own_tokens
+        own = job.model.stages[0](*batch.local_batches[0]).item() / batch.own_tokens
     result = job.step(batch)
     return own, result.loss.item(), result.max_loss.item()
 

@@ -166,7 +166,7 @@ def follow(world, folder, seed):
             feed.restore(saved.state, done, saved.fingerprint)
         for _ in range(chance.randint(1, 20)):
             owners = feed._blend.itinerary.draw(feed._blend.position).sources.tolist()
-            samples = [torch.cat([tokens, labels[:, -1:]], 1) for tokens, _, labels in feed.next().passes]
+            samples = [torch.cat([tokens, labels[:, -1:]], 1) for tokens, _, labels in feed.next().local_batches]
             for owner, sample in zip(owners, torch.cat(samples).tolist(), strict=True):
                 made[owner].take(sample)
             for source in made:

@@ -70,7 +70,7 @@ def config_of(folder, kind, **changes):
 def snapshot(feed):
     """This rank's [tokens, positions, labels] of the next step, and what a save after it would hold."""
     batch = feed.next()
-    parts = torch.cat([torch.stack(part) for part in batch.passes], dim=1).numpy()
+    parts = torch.cat([torch.stack(part) for part in batch.local_batches], dim=1).numpy()
     return parts, json.dumps(feed.state()), feed.metrics()
 
 
@@ -189,7 +189,7 @@ def packed_and_alone(world, config):
     for _ in range(2):
         job.step(job.feed.next())
     model, pairs = job.model.stages[0], []
-    for tokens, positions, labels in zip(*job.feed.next().passes[0], strict=True):
+    for tokens, positions, labels in zip(*job.feed.next().local_batches[0], strict=True):
         packed = torch.nn.functional.cross_entropy(model(tokens[None], positions[None])[0], labels, reduction="none")
         split_points = ((tokens[1:] == BOS).nonzero()[:, 0] + 1).tolist()
         for ids, targets, losses in zip(

@@ -81,7 +81,7 @@ def test_each_set_has_its_own_loss_and_bits_per_byte(cases, tmp_path):
 
 def both_sides(world, config):
     job = build_job(config, world)
-    trained = [job.feed.next().passes for _ in range(30)]
+    trained = [job.feed.next().local_batches for _ in range(30)]
     (held,) = job.validation.sets
     rows = [row for passes in trained for part in passes for row in part.tokens.tolist()]
     return " ".join(map(TOKENIZER.decode, rows)), TOKENIZER.decode(

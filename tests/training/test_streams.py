@@ -114,7 +114,7 @@ def samples_after(world, config, data, steps):
         feed = open_feed(recipe, own_tokenizer, meshes, world, data)
         feed.restore(data.state, data.state.get("step", 2), data.fingerprint)
         for _ in range(count):
-            ((tokens, _, labels),) = feed.next().passes
+            ((tokens, _, labels),) = feed.next().local_batches
             found.append(np.concatenate([tokens, labels[:, -1:]], axis=1))
         data = SavedData(json.loads(json.dumps(feed.state())), feed.fingerprint)
     return np.array(found)

@@ -57,8 +57,8 @@ def check(arguments: argparse.Namespace) -> int:
         layout = recipe.layout.degrees()
         batch = {
             "global_size": recipe.batch.global_size,
-            "passes": recipe.batch.passes,
-            "KEEP_KEY": recipe.batch.pass_size,
+            "passes": recipe.batch.accumulation_steps,
+            "pass_size": recipe.batch.local_batch_size,
         }
         remarks = {"notes": recipe.notes(), "unsupported": recipe.unsupported(), "reasons": recipe.refusals()}
         print(json.dumps({"ok": True, "ranks": recipe.layout.ranks, "layout": layout, "batch": batch, **remarks}))

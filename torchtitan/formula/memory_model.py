@@ -125,7 +125,7 @@ class _Memory:
         """Gradients, activations and buffers: in the loss, and in the last block, the first block and the embedding."""
         recipe, value, embedding, sizes = self.recipe, self.value, self.embedding, self.blocks[kind.sparse]
         block, working = sizes.weights.total, self._working(kind)
-        accumulates, saved = recipe.batch.passes > 1, self._saved(stage)
+        accumulates, saved = recipe.batch.accumulation_steps > 1, self._saved(stage)
         earlier = shard * accumulates
         at_end = earlier if recipe.config.optimizer.early_step_in_backward else shard
         one_block = sizes.kept + sizes.scratch
@@ -194,7 +194,7 @@ class _Memory:
         """A stage's weights stay gathered, and its gradients stay whole in float32, until its last microbatch."""
         recipe, value = self.recipe, self.value
         count, flying = work.microbatches(recipe), work.in_flight(recipe, rank)
-        earlier = shard * (recipe.batch.passes > 1 and not work.keeps_gradients(recipe))
+        earlier = shard * (recipe.batch.accumulation_steps > 1 and not work.keeps_gradients(recipe))
         # Every microbatch has its own buffers to receive into, and the gradient of each input stays until the end.
         links = sum(2 * (not stage.first) + (not stage.last) for stage in stages) * count * self.stream
         saved = flying * (sum(map(self._saved, stages)) / len(stages) + self.stream)

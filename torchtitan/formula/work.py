@@ -98,7 +98,7 @@ def microbatches(recipe: Recipe) -> int:
 
 def tokens_at_once(recipe: Recipe) -> int:
     """In one microbatch, on one context-parallel rank."""
-    return recipe.batch.pass_size // microbatches(recipe) * recipe.config.training.seq_len // recipe.layout.cp
+    return recipe.batch.local_batch_size // microbatches(recipe) * recipe.config.training.seq_len // recipe.layout.cp
 
 
 def recompute_interval(config: Config) -> int:
@@ -120,17 +120,19 @@ def recomputes_by_operator(recipe: Recipe) -> bool:
 
 def keeps_weights(recipe: Recipe) -> bool:
     """Gathered, from one accumulation step to the next."""
-    return recipe.batch.passes > 1 and recipe.config.parallelism.fsdp_keep_unsharded != "none"
+    return recipe.batch.accumulation_steps > 1 and recipe.config.parallelism.fsdp_keep_unsharded != "none"
 
 
 def keeps_gradients(recipe: Recipe) -> bool:
     """Whole and in float32, until the last accumulation step."""
-    return recipe.batch.passes > 1 and recipe.config.parallelism.fsdp_keep_unsharded == "weights_and_gradients"
+    return (
+        recipe.batch.accumulation_steps > 1 and recipe.config.parallelism.fsdp_keep_unsharded == "weights_and_gradients"
+    )
 
 
 def gathers_per_step(recipe: Recipe) -> int:
     """How often FSDP gathers each block's weights."""
-    passes, setting = recipe.batch.passes, recipe.config.parallelism.fsdp_reshard_after_forward
+    passes, setting = recipe.batch.accumulation_steps, recipe.config.parallelism.fsdp_reshard_after_forward
     before_forward = 1 if keeps_weights(recipe) else passes
     reshards = setting == "always" or (setting == "default" and not keeps_weights(recipe))
     return before_forward + passes * (reshards and not recipe.pipeline)

@@ -48,8 +48,8 @@ class Layout:
 @dataclass(frozen=True)
 class BatchPlan:
     global_size: int
-    passes: int
-    pass_size: int
+    accumulation_steps: int
+    local_batch_size: int
 
 
 def divisors(number: int) -> list[int]:
@@ -124,8 +124,8 @@ def resolve_batch(training: Training, layout: Layout) -> BatchPlan:
             f"Use {either(multiples_around(size, layout.dp))}, or a data-parallel degree of {either(divisors(size))}."
         )
     share = size // layout.dp
-    pass_size = max(factor for factor in divisors(share) if factor <= training.local_batch_size)
-    return BatchPlan(size, share // pass_size, pass_size)
+    local_batch_size = max(factor for factor in divisors(share) if factor <= training.local_batch_size)
+    return BatchPlan(size, share // local_batch_size, local_batch_size)
 
 
 def split_layers(chosen: Iterable[int] | None, model: ModelCost) -> set[int]:

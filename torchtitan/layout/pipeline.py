@@ -38,7 +38,9 @@ class PipelinePlan:
         return [stage for stage, owner in enumerate(self.stage_ranks) if owner == rank]
 
 
-def resolve_pipeline(parallelism: Parallelism, model: ModelCost, seq_len: int, pass_size: int) -> PipelinePlan | None:
+def resolve_pipeline(
+    parallelism: Parallelism, model: ModelCost, seq_len: int, local_batch_size: int
+) -> PipelinePlan | None:
     for rivals in _RIVALS:
         given = [f"parallelism.{name}" for name in rivals if getattr(parallelism, name)]
         if len(given) > 1:
@@ -58,7 +60,7 @@ def resolve_pipeline(parallelism: Parallelism, model: ModelCost, seq_len: int, p
         schedule,
         tuple(named or split_points.balanced_stages(parallelism, model, seq_len, count)),
         table.stage_ranks if table else _stage_ranks(schedule, pp, count),
-        _microbatches(parallelism, schedule, table, pass_size),
+        _microbatches(parallelism, schedule, table, local_batch_size),
         table,
     )
     if plan.splits_backward and parallelism.fsdp_reshard_after_forward == "always":
@@ -105,7 +107,7 @@ def _stage_ranks(schedule: str, pp: int, count: int) -> tuple[int, ...]:
     return tuple(stage % pp for stage in range(count))
 
 
-def _microbatches(parallelism: Parallelism, schedule: str, table: ScheduleTable | None, pass_size: int) -> int:
+def _microbatches(parallelism: Parallelism, schedule: str, table: ScheduleTable | None, local_batch_size: int) -> int:
     pp = parallelism.pipeline_parallel_degree
     least = table.microbatches if table else {"1F1B": pp, "DualPipeV": 2 * pp}.get(schedule, 1)
 
@@ -114,23 +116,27 @@ def _microbatches(parallelism: Parallelism, schedule: str, table: ScheduleTable 
             return count == least
         return count >= least and (schedule not in IN_ROUNDS or count % max(1, count // pp) == 0)
 
-    counts = [count for count in divisors(pass_size) if suits(count)]
+    counts = [count for count in divisors(local_batch_size) if suits(count)]
     if not counts:
         raise InputError(
             f"{schedule} on {pp} pipeline ranks needs {'exactly' if table else 'at least'} {least} microbatches, "
-            f"but a rank has {pass_size} sequences per accumulation step. Set training.local_batch_size and "
+            f"but a rank has {local_batch_size} sequences per accumulation step. Set training.local_batch_size and "
             f"training.global_batch_size to give each data-parallel rank {least} at once, or a multiple."
         )
     if count := parallelism.pipeline_parallel_microbatches:
         key, given, allowed = "pipeline_parallel_microbatches", count, counts
     elif size := parallelism.pipeline_parallel_microbatch_size:
-        key, given, allowed = "pipeline_parallel_microbatch_size", size, [pass_size // n for n in reversed(counts)]
-        count = pass_size // size
+        key, given, allowed = (
+            "pipeline_parallel_microbatch_size",
+            size,
+            [local_batch_size // n for n in reversed(counts)],
+        )
+        count = local_batch_size // size
     else:
         return counts[-1]
     if given not in allowed:
         raise InputError(
             f"parallelism.{key} = {given} does not suit {schedule} on {pp} pipeline ranks with "
-            f"{pass_size} sequences per accumulation step. Use {either(allowed)}."
+            f"{local_batch_size} sequences per accumulation step. Use {either(allowed)}."
         )
     return count

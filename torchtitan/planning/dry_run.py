@@ -154,11 +154,11 @@ def _step(
 
     # The second accumulation step adds to the gradients of the first. Any further one repeats the last but one,
     # which must not be the first if only that gathers.
-    passes = min(3 if keeps_weights(recipe) else 2, recipe.batch.passes)
-    shape = (recipe.batch.pass_size, config.training.seq_len // recipe.layout.cp)
+    passes = min(3 if keeps_weights(recipe) else 2, recipe.batch.accumulation_steps)
+    shape = (recipe.batch.local_batch_size, config.training.seq_len // recipe.layout.cp)
     batch = [LocalBatch(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]
     with compat.wrapped(model.runner, "run", counting), compat.wrapped(MatrixExchange, "run", tracker.in_exchange):
         step(Batch(batch, tokens=1, own_tokens=1))
     typical = after_pass[max(0, passes - 2)]
-    repeated = Counter({name: sent * (recipe.batch.passes - passes) for name, sent in typical.items()})
+    repeated = Counter({name: sent * (recipe.batch.accumulation_steps - passes) for name, sent in typical.items()})
     return tracker.sent + repeated, tracker.lasting(), tracker.passing()

@@ -240,7 +240,7 @@ class Search:
     def _by_ac_mode(self, layout: Layout, changes: dict[str, Any], frugal: bool, slack: float) -> Iterator[Candidate]:
         config = _updated(self.config, changes)
         batch = resolve_batch(config.training, layout)
-        pipeline = resolve_pipeline(config.parallelism, self.cost, config.training.seq_len, batch.pass_size)
+        pipeline = resolve_pipeline(config.parallelism, self.cost, config.training.seq_len, batch.local_batch_size)
         check_float8(config, layout, batch, pipeline)
         if pipeline and pipeline.splits_backward and self.compile_reason:
             config = _updated(config, {"compile": {"enable": False}})  # as `auto` chooses for such a schedule

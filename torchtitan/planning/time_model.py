@@ -68,7 +68,12 @@ class _Time:
         host = sum(map(self.compute.waiting_for_host, stages))
         exposed = sum(map(self.within_microbatch, stages))
         held = work.weights_of(stages, recipe, self.widths)
-        weights, shard, passes, count = held.total, held.sharded(layout), recipe.batch.passes, work.microbatches(recipe)
+        weights, shard, passes, count = (
+            held.total,
+            held.sharded(layout),
+            recipe.batch.accumulation_steps,
+            work.microbatches(recipe),
+        )
 
         whole = self._collectives(
             held, sum(stage.blocks for stage in stages), sum(stage.expert_layers for stage in stages)
@@ -117,7 +122,7 @@ class _Time:
 
         FSDP looks one block ahead, so a block's transfers hide only behind its neighbour, and only in the same pass.
         """
-        recipe, layout, passes = self.recipe, self.recipe.layout, self.recipe.batch.passes
+        recipe, layout, passes = self.recipe, self.recipe.layout, self.recipe.batch.accumulation_steps
         before_forward = 1 if work.keeps_weights(recipe) else passes
         gathers_again = work.gathers_per_step(recipe) > before_forward
         shares_network = self.links.leaves_domain(layout.dp_shard * layout.cp, layout.tp)

@@ -118,7 +118,7 @@ class Recipe:
 
     @property
     def accumulates(self) -> bool:
-        return any(phase.batch.passes > 1 for phase in self.phases)
+        return any(phase.batch.accumulation_steps > 1 for phase in self.phases)
 
     @property
     def largest(self) -> "Recipe":
@@ -126,7 +126,7 @@ class Recipe:
 
         def size(phase: Recipe) -> tuple[int, int, int]:
             length = phase.config.training.seq_len
-            return phase.batch.pass_size * length, length, phase.batch.passes
+            return phase.batch.local_batch_size * length, length, phase.batch.accumulation_steps
 
         return max(self.reached_phases, key=size)
 
@@ -275,7 +275,7 @@ def _fitted(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
     shape.check_length(config.training.seq_len, "training.seq_len")
     check_sequence(config.training.seq_len, config.parallelism)
     batch, cost = resolve_batch(config.training, layout), family_of(shape).cost(shape)
-    pipeline = resolve_pipeline(config.parallelism, cost, config.training.seq_len, batch.pass_size)
+    pipeline = resolve_pipeline(config.parallelism, cost, config.training.seq_len, batch.local_batch_size)
     check_float8(config, layout, batch, pipeline)
     return Recipe(config, shape, layout, batch, pipeline, batch_follows_ranks=config.training.global_batch_size == -1)
 

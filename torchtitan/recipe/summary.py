@@ -50,12 +50,14 @@ def describe(recipe: Recipe) -> dict[str, str]:
     size = f"{recipe.cost.parameters:,} parameters" + ("" if shape.vocab_size else " besides its vocabulary")
     if recipe.cost.is_sparse:
         size += f", {recipe.cost.active_parameters:,} of them active"
-    accumulation = f"{batch.passes} accumulation steps" if batch.passes > 1 else "1 accumulation step"
+    accumulation = (
+        f"{batch.accumulation_steps} accumulation steps" if batch.accumulation_steps > 1 else "1 accumulation step"
+    )
     lines = {
         "layout": str(recipe.layout),
         "model": f"{_name(recipe)}, {size}: {shape.n_layers} layers of width {shape.dim}",
         "batch": f"{batch.global_size} sequences of {config.training.seq_len} tokens a step, in {accumulation} of "
-        f"{batch.pass_size} per data-parallel rank; {config.training.steps:,} steps",
+        f"{batch.local_batch_size} per data-parallel rank; {config.training.steps:,} steps",
     }
     if config.model.uses_mx:
         mx = config.quantize.linear.mx

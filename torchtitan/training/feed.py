@@ -42,7 +42,7 @@ _POLL_SECONDS = 0.1
 
 
 class Batch(NamedTuple):
-    passes: list[LocalBatch]
+    local_batches: list[LocalBatch]
     tokens: int  # the labels that count, in the whole step
     own_tokens: int
     size: int | None = None  # with loss masks: all of the step's tokens, which its budget and speed count
@@ -69,7 +69,11 @@ class _Share(NamedTuple):
 
     @classmethod
     def of(cls, phase: Recipe, meshes: Meshes) -> "_Share":
-        config, rank, count = phase.config, meshes.dp.get_local_rank(), phase.batch.passes * phase.batch.pass_size
+        config, rank, count = (
+            phase.config,
+            meshes.dp.get_local_rank(),
+            phase.batch.accumulation_steps * phase.batch.local_batch_size,
+        )
         columns = SequenceShare.of(meshes.cp, config.parallelism).positions(config.training.seq_len)
         return cls(phase.batch, range(count * rank, count * (rank + 1)), columns.numpy())
 
@@ -220,7 +224,7 @@ class Feed:
     ) -> list[LocalBatch]:
         whole = tokens, np.arange(tokens.shape[1]) if positions is None else positions, labels
         own = share_of(whole, share.columns, self._world.device)
-        parts = own.split(share.plan.pass_size, dim=1) if len(tokens) > share.plan.pass_size else [own]
+        parts = own.split(share.plan.local_batch_size, dim=1) if len(tokens) > share.plan.local_batch_size else [own]
         return [LocalBatch(*part.unbind()) for part in parts]
 
     def _read_ahead(self) -> "Future[StepSamples]":

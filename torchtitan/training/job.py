@@ -281,7 +281,7 @@ def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPl
 
 
 def _local_batch_shape(phase: Recipe) -> tuple[int, int]:
-    return phase.batch.pass_size, phase.config.training.seq_len // phase.layout.cp
+    return phase.batch.local_batch_size, phase.config.training.seq_len // phase.layout.cp
 
 
 def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> float:
@@ -395,7 +395,9 @@ def build_model(
     )
     if recipe.pipeline is None:
         return parallelizer.whole(build(), family.plan)
-    microbatches = {phase.batch.pass_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline}
+    microbatches = {
+        phase.batch.local_batch_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline
+    }
     return parallelizer.pipelined(
         build, family.plan, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
     )

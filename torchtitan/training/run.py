@@ -24,7 +24,7 @@ from torchtitan.training.metrics import announce, open_metrics, open_record, rec
 from torchtitan.training.out_of_memory import out_of_memory_explained
 from torchtitan.training.recovery import account_for_recovery, begin_job
 from torchtitan.training.saving import open_checkpoints
-from torchtitan.training.seed import write_seed_checkpoint
+from torchtitan.training.seed_checkpoint import write_seed_checkpoint
 from torchtitan.training.snapshots import open_snapshots
 from torchtitan.training.start import claim_checkpoints, claim_record, set_aside_later
 from torchtitan.training.supervisor import Supervisor

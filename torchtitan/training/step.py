@@ -65,12 +65,12 @@ class TrainStep:
         if self.balancer:
             self.balancer.begin(1 / max(1, size))  # every token is routed, whether its label counts or not
             if batch.size is not None:
-                self.balancer.leave_out_padding([part.labels for part in batch.passes], size)
+                self.balancer.leave_out_padding([part.labels for part in batch.local_batches], size)
         if self.z_loss:
             self.z_loss.begin()
         if self.layer_stats:
             self.layer_stats.begin(self.done)
-        loss = accumulate(self.runner, self.update, batch.passes, scale, lr)
+        loss = accumulate(self.runner, self.update, batch.local_batches, scale, lr)
         terms = torch.stack([loss, self.z_loss.finish() * scale]) if self.z_loss else loss[None]
         (loss, *z_loss), max_loss = self._across_ranks(terms, loss * (batch.tokens / max(1, batch.own_tokens)))
         if self.before_update:

@@ -231,8 +231,12 @@ def _smaller_batch(recipe: Recipe, seq_len: int) -> dict[str, int]:
     batch = recipe.batch
     if batch.global_size * seq_len <= _MAX_TOKENS:
         return {}
-    pass_size = batch.pass_size if recipe.pipeline else max(size for size in divisors(batch.pass_size) if size <= 2)
+    local_batch_size = (
+        batch.local_batch_size
+        if recipe.pipeline
+        else max(size for size in divisors(batch.local_batch_size) if size <= 2)
+    )
     return {
-        "training.local_batch_size": pass_size,
-        "training.global_batch_size": pass_size * min(2, batch.passes) * recipe.layout.dp,
+        "training.local_batch_size": local_batch_size,
+        "training.global_batch_size": local_batch_size * min(2, batch.accumulation_steps) * recipe.layout.dp,
     }
