@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from torchtitan.planning.compat import fake_process_group
+from torchtitan.planning.dry_run.compat import fake_process_group
 from torchtitan.resilience.watchdog import Watchdog
 from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.place import Place

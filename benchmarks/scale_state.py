@@ -40,6 +40,7 @@ from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import OPTIMIZER, Box
 from torchtitan.config.loading import load_config
+from torchtitan.model_builder import build_model, kernels_for
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.base import Compute
 from torchtitan.recipe.resolve import runnable_recipe
@@ -49,7 +50,6 @@ from torchtitan.runtime.shards import chunk_range, local
 from torchtitan.training import changes, saving
 from torchtitan.training import resume as resuming
 from torchtitan.training.initial_weights import initialise_weights
-from torchtitan.training.job import build_model, kernels_for
 from torchtitan.training.start import Start
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from lm_eval.api.registry import register_model
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Comm
 from torchtitan.errors import InputError, shown
-from torchtitan.inference.launch import TASK_KEYS, note_idle_flags, rank_count
+from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, rank_count
 from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.machine import device_at_hand
 
@@ -45,7 +45,7 @@ class TorchtitanLM(LM):
         device: str | None = None,
         **keys: object,
     ) -> None:
-        from torchtitan.inference.tasks import TaskModel
+        from torchtitan.evaluation.tasks.checkpoint_scores import TaskModel
 
         super().__init__()
         if checkpoint is None:
@@ -87,7 +87,7 @@ class TorchtitanLM(LM):
         return self._chat.sources[DEFAULT] if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        from torchtitan.inference.chat import task_text
+        from torchtitan.evaluation.generation.chat import task_text
 
         return task_text(self._chat, chat_history, add_generation_prompt)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 
-from torchtitan.planning.compat import named_arguments, wrapped
+from torchtitan.planning.dry_run.compat import named_arguments, wrapped
 
 _LIBRARIES: list[torch.library.Library] = []  # a registration lasts as long as its library
 

@@ -21,12 +21,12 @@ from scripts.rehearsal.record import Record
 from scripts.rehearsal.witness import Witness
 from torchtitan.config.schema import Config
 from torchtitan.data.names import validation_sources
-from torchtitan.inference.evaluation import evaluate
-from torchtitan.inference.generation import generate
-from torchtitan.inference.request import Request, Sampling
+from torchtitan.evaluation.checkpoint_loss import evaluate
+from torchtitan.evaluation.generation.generate import generate
+from torchtitan.evaluation.generation.request import Request, Sampling
 from torchtitan.parallel import expert
 from torchtitan.parallel.forward_only import Scorer
-from torchtitan.planning.compat import wrapped
+from torchtitan.planning.dry_run.compat import wrapped
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.resilience.restarts import Ledger

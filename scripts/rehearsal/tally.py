@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from scripts.rehearsal import compat
 from scripts.rehearsal.record import Work
-from torchtitan.planning.compat import DispatchMode, named_arguments
+from torchtitan.planning.dry_run.compat import DispatchMode, named_arguments
 
 # These launch nothing here, since the process group is fake. The argument holds the whole payload.
 _COLLECTIVES = {

@@ -20,14 +20,14 @@ from scripts.rehearsal.record import Collective, Record
 from scripts.rehearsal.streams import Streams
 from scripts.rehearsal.tally import Tally
 from scripts.rehearsal.timeline import Kind
+from torchtitan.evaluation.tasks.likelihood import Likelihoods
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.parallel.accumulation import WholeModel
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.parallel.pipeline import Pipeline
-from torchtitan.planning.compat import group_of, wrapped
+from torchtitan.planning.dry_run.compat import group_of, wrapped
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.shards import local
-from torchtitan.tasks.likelihood import Likelihoods
 from torchtitan.training import job
 from torchtitan.training.step import TrainStep
 

@@ -12,9 +12,9 @@ from tests.parity import Table, tiered
 from torchtitan.kernels import attention, compat
 from torchtitan.kernels.attention import BACKENDS, register_attention
 from torchtitan.kernels.choice import Workload, choose_kernels
+from torchtitan.model_builder import kernels_for
 from torchtitan.models.build import build_module
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.training.job import kernels_for
 
 LATENT = {"model__name": "deepseek_v3", "model__n_kv_heads": None, "experts": 8, "layers": 2, "steps": 2}
 NARROW = LATENT | {"model__head_dim": 6, "model__qk_rope_head_dim": 2, "model__v_head_dim": 4}

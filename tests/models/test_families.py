@@ -24,8 +24,8 @@ from tests.models.in_transformers import (
 from torchtitan.checkpoint.interop.hf_config import read_sizes
 from torchtitan.config.loading import load_config, to_toml
 from torchtitan.config.schema import Model
-from torchtitan.inference.decoding import TextGenerator
-from torchtitan.inference.request import Sampling
+from torchtitan.evaluation.generation.decoding import TextGenerator
+from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.models.build import build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import resolve_shape

@@ -9,8 +9,8 @@ from tests.helpers import ROOT, case_id, curve, ranks_of, tiny
 from tests.jobs import assert_identical, finish, refusal, tensors_at
 from torchtitan import InputError
 from torchtitan.config.keys import PLUGIN_KEYS
-from torchtitan.inference.decoding import TextGenerator
-from torchtitan.inference.request import Sampling
+from torchtitan.evaluation.generation.decoding import TextGenerator
+from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used, suits_the_cache

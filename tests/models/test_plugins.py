@@ -18,9 +18,9 @@ from torchtitan import Head, InputError, ModelShape
 from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.config.loading import load_config, to_toml
 from torchtitan.config.schema import Model
+from torchtitan.evaluation.generation.decoding import TextGenerator
+from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.formula.widths import widths_of
-from torchtitan.inference.decoding import TextGenerator
-from torchtitan.inference.request import Sampling
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES

@@ -18,9 +18,9 @@ from torchtitan.checkpoint.interop.hints import inherited_balancing
 from torchtitan.checkpoint.state import State
 from torchtitan.config.schema import Model
 from torchtitan.errors import InputError
-from torchtitan.inference.defaults import for_generate
-from torchtitan.inference.request import Request, Sampling
-from torchtitan.inference.sampling import probabilities
+from torchtitan.evaluation.generation.defaults import for_generate
+from torchtitan.evaluation.generation.request import Request, Sampling
+from torchtitan.evaluation.generation.sampling import probabilities
 from torchtitan.models.resolve import resolve_shape, shape_from
 from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.loading import load_tokenizer

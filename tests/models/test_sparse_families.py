@@ -29,8 +29,8 @@ from torchtitan.checkpoint.loading import open_checkpoint
 from torchtitan.checkpoint.tensors import Part
 from torchtitan.config.schema import Model
 from torchtitan.errors import InputError
-from torchtitan.inference.decoding import TextGenerator
-from torchtitan.inference.request import Sampling
+from torchtitan.evaluation.generation.decoding import TextGenerator
+from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.layers.cache import KVCache

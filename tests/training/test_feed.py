@@ -30,7 +30,8 @@ from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime import compat
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.training.feed import open_feed, open_in_turn
+from torchtitan.runtime.world import open_in_turn
+from torchtitan.training.feed import open_feed
 from torchtitan.training.job import build_job
 from torchtitan.training.run import train
 from torchtitan.verify.trace import trace

@@ -10,7 +10,7 @@ from torchtitan.commands.arguments import Parser, add_command
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
-from torchtitan.inference.launch import note_idle_flags
+from torchtitan.evaluation.launch import note_idle_flags
 from torchtitan.runtime.log import start_logging
 
 _DTYPE = "checkpoint.export_dtype"

@@ -13,10 +13,10 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.data.names import SourceSpec, held_out_sources
 from torchtitan.errors import InputError
-from torchtitan.inference.launch import TASK_KEYS, note_idle_flags, on_ranks, rank_count
+from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, on_ranks, rank_count
+from torchtitan.evaluation.tasks.selection import Selection
 from torchtitan.layout.degrees import resolve_layout
 from torchtitan.runtime.machine import device_at_hand
-from torchtitan.tasks.selection import Selection
 
 _USED = (
     "parallelism.",
@@ -75,9 +75,9 @@ def evaluate(arguments: argparse.Namespace) -> int:
         raise InputError("validation.steps = 0 would score nothing. Use at least 1, or -1 for all the data.")
     config = _with_length(arguments, config)
 
-    from torchtitan.inference import evaluation
+    from torchtitan.evaluation import checkpoint_loss
 
-    if (result := on_ranks(ranks, evaluation.evaluate, config, arguments.checkpoint, data)) is None:
+    if (result := on_ranks(ranks, checkpoint_loss.evaluate, config, arguments.checkpoint, data)) is None:
         return 0
     if arguments.json:
         print(json.dumps(_finite(asdict(result))))
@@ -105,7 +105,7 @@ def _evaluate_tasks(arguments: argparse.Namespace, config: Config, ranks: int) -
     selection.check()
     note_idle_flags(arguments.flags, (*TASK_KEYS, *_length_keys(arguments, config)), "eval --tasks")
 
-    from torchtitan.inference.tasks import evaluate_tasks
+    from torchtitan.evaluation.tasks.checkpoint_scores import evaluate_tasks
 
     result = on_ranks(ranks, evaluate_tasks, _with_length(arguments, config), arguments.checkpoint, selection)
     if result is None:

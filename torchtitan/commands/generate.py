@@ -14,8 +14,8 @@ from torchtitan.config import keys
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError, shown
-from torchtitan.inference.launch import note_idle_flags, on_ranks, rank_count
-from torchtitan.inference.request import SAMPLING_OPTIONS, Request, Sampling
+from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Request, Sampling
+from torchtitan.evaluation.launch import note_idle_flags, on_ranks, rank_count
 from torchtitan.redaction import public
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.text_files import read_small_text
@@ -84,7 +84,7 @@ def generate(arguments: argparse.Namespace) -> int:
         left_open=tuple(name for name in SAMPLING_OPTIONS if name not in given),
     )
 
-    from torchtitan.inference import generation
+    from torchtitan.evaluation.generation import generate as generation
     from torchtitan.tokenizer.incremental import Echo
 
     if (result := on_ranks(ranks, generation.generate, keys.replace(config, {_DEGREE: ranks}), request)) is None:

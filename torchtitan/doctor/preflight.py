@@ -25,6 +25,7 @@ from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.doctor import room
 from torchtitan.doctor.finding import Finding
 from torchtitan.errors import RunError
+from torchtitan.evaluation.tasks.live_scores import read_tasks
 from torchtitan.recipe.resolve import Recipe, runnable_recipe, with_tokenizer_at_hand
 from torchtitan.runtime import progress
 from torchtitan.runtime.background import Background
@@ -34,7 +35,6 @@ from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.resume import inherited_config
 from torchtitan.training.start import inspect_start
-from torchtitan.training.tasks import read_tasks
 
 _LONGEST_WAIT_SECONDS = 120
 

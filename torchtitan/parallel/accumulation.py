@@ -1,7 +1,10 @@
 """Forward and backward over one accumulation step's batch, without a pipeline."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -57,3 +60,11 @@ class WholeModel:
 
     def finish(self) -> None:
         pass
+
+
+def local_columns(whole: Sequence[np.ndarray], columns: np.ndarray, device: torch.device) -> Tensor:
+    """[3, batch, columns] on the device, from the tokens, positions and labels of whole sequences."""
+    stacked = np.empty((3, *whole[0].shape), np.int64)
+    stacked[0], stacked[1], stacked[2] = whole
+    share = torch.from_numpy(stacked if len(columns) == stacked.shape[2] else stacked.take(columns, axis=2))
+    return share.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else share

@@ -105,7 +105,7 @@ def estimate(config: Config, ranks: int, device: Device) -> Estimate:
     recipe = dataclasses.replace(check_recipe(config, ranks), reasons=written.reasons)
     chosen = [index * ranks // recipe.layout.pp for index in telling_ranks(recipe)]
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(["torch._dynamo", "torchtitan.planning.dry_run"])
+    context.set_forkserver_preload(["torch._dynamo", "torchtitan.planning.dry_run.step"])
     workers = 1 if config.memory_estimation.disable_fake_mode else usable_cores()
     with ProcessPoolExecutor(workers, context, die_with_parent, max_tasks_per_child=1) as pool:
         runs = [pool.submit(_dry_run, config, ranks, rank, device, compiled) for rank in chosen]
@@ -117,7 +117,7 @@ def estimate(config: Config, ranks: int, device: Device) -> Estimate:
 
 def _dry_run(config: Config, ranks: int, rank: int, device: Device, compiled: bool) -> Footprint:
     # torch loads in the workers alone.
-    from torchtitan.planning.dry_run import dry_run
+    from torchtitan.planning.dry_run.step import dry_run
     from torchtitan.training.out_of_memory import is_out_of_memory
 
     import_plugins(config.job.plugins)  # a family's shape cannot be sent before its plugin is here

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from torchtitan.config.schema import Comm
 from torchtitan.errors import RunError
+from torchtitan.runtime import progress
 from torchtitan.runtime.channel import NO_TIMEOUT, Channel, GlooGroup
 from torchtitan.runtime.device import choose_device
 from torchtitan.runtime.environment import set_defaults
@@ -139,3 +140,15 @@ def _bounded(seconds: int, message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
+    """One rank of each node goes first, so that the one which tokenises is the one which logs.
+
+    The others wait on the control channel, for as long as the watchdog sees that one advance.
+    """
+    for turn in (True, False):
+        with progress.task("opening the data"), world.raise_on_all_ranks():
+            if (world.place.local_rank == 0) == turn:
+                opened = open_data()
+    return opened

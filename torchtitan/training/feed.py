@@ -4,13 +4,12 @@ import contextlib
 import socket
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchtitan.config.schema import Config
@@ -27,17 +26,16 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import BatchPlan
 from torchtitan.models.layers.router import PADDING
-from torchtitan.parallel.accumulation import LocalBatch
+from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import progress
 from torchtitan.runtime.background import Background
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.world import World
+from torchtitan.runtime.world import World, open_in_turn
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.training.stream_exchange import connect_peers
 
-T = TypeVar("T")
 _POLL_SECONDS = 0.1
 
 
@@ -50,14 +48,6 @@ class Batch(NamedTuple):
 
 class _Unwanted(Exception):
     """The job ends before the step that was being read."""
-
-
-def share_of(whole: Sequence[np.ndarray], columns: np.ndarray, device: torch.device) -> Tensor:
-    """[3, batch, columns] on the device, from the tokens, positions and labels of whole sequences."""
-    stacked = np.empty((3, *whole[0].shape), np.int64)
-    stacked[0], stacked[1], stacked[2] = whole
-    share = torch.from_numpy(stacked if len(columns) == stacked.shape[2] else stacked.take(columns, axis=2))
-    return share.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else share
 
 
 class _Share(NamedTuple):
@@ -223,25 +213,13 @@ class Feed:
         self, share: _Share, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray
     ) -> list[LocalBatch]:
         whole = tokens, np.arange(tokens.shape[1]) if positions is None else positions, labels
-        own = share_of(whole, share.columns, self._world.device)
+        own = local_columns(whole, share.columns, self._world.device)
         parts = own.split(share.plan.local_batch_size, dim=1) if len(tokens) > share.plan.local_batch_size else [own]
         return [LocalBatch(*part.unbind()) for part in parts]
 
     def _read_ahead(self) -> "Future[StepSamples]":
         self._blend.start(self._peers)
         return self._reader.submit(lambda: self._blend.read(self._share.own))
-
-
-def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
-    """One rank of each node goes first, so that the one which tokenises is the one which logs.
-
-    The others wait on the control channel, for as long as the watchdog sees that one advance.
-    """
-    for turn in (True, False):
-        with progress.task("opening the data"), world.raise_on_all_ranks():
-            if (world.place.local_rank == 0) == turn:
-                opened = open_data()
-    return opened
 
 
 def listings_for(config: Config, saved: SavedData | None, world: World) -> Listings:

@@ -9,7 +9,6 @@ from datetime import date, timedelta
 from typing import Any
 
 import torch
-from torch import nn
 
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
@@ -19,10 +18,12 @@ from torchtitan.data.names import training_sources, validation_sources
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
 from torchtitan.data.tokens.job_rule import for_job
-from torchtitan.errors import InputError, shown
-from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
-from torchtitan.kernels.names import WITH_MASKS
-from torchtitan.models.build import build_module
+from torchtitan.errors import InputError
+from torchtitan.evaluation.held_out import HeldOutSets, scorer_for
+from torchtitan.evaluation.prompts import Prompts, open_prompts
+from torchtitan.evaluation.tasks.live_scores import Tasks, open_tasks
+from torchtitan.kernels.choice import Kernels
+from torchtitan.model_builder import build_model, connect_ranks, kernels_for, local_batch_shape
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.models.plan import ShardingPlan
@@ -38,11 +39,11 @@ from torchtitan.optim.schedule import lr_factor
 from torchtitan.optim.updates import AfterBackward, InBackward, Update
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.activation_checkpoint import block_linears, unmatched_forced_notes
-from torchtitan.parallel.apply import Parallelizer, ParallelModel
+from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
-from torchtitan.parallel.connections import connect, connect_all_pairs
+from torchtitan.parallel.connections import connect_all_pairs
 from torchtitan.parallel.converters import check_filter
 from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used
@@ -63,11 +64,8 @@ from torchtitan.training.ema import RunningAverage
 from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.layer_stats import LayerStats
-from torchtitan.training.prompts import Prompts, open_prompts
-from torchtitan.training.scoring import HeldOutSets
 from torchtitan.training.step import TrainStep
-from torchtitan.training.tasks import Tasks, open_tasks
-from torchtitan.training.validation import Validation, open_validation, scorer_for
+from torchtitan.training.validation import Validation, open_validation
 
 
 @dataclass(frozen=True)
@@ -250,12 +248,6 @@ def with_balancing(model: ParallelModel, recipe: Recipe, meshes: Meshes, device:
     return dataclasses.replace(model, balancer=LoadBalancer(shape.spec.routers, own, shape.balancing, meshes, device))
 
 
-def connect_ranks(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> None:
-    ring = recipe.config.parallelism.context_parallel_rotate_method == "alltoall"
-    with task("connecting the ranks"):
-        connect(meshes, recipe.pipeline, bool(model.late), ring, device)
-
-
 def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPlan, world: World) -> None:
     """Checks the settings that name parts of the model, which only all ranks together know whole."""
     if config.optimizer.groups:
@@ -280,15 +272,11 @@ def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPl
         logger.warning("note: training.enable_cpu_offload and offload_state save no memory on a CPU.")
 
 
-def _local_batch_shape(phase: Recipe) -> tuple[int, int]:
-    return phase.batch.local_batch_size, phase.config.training.seq_len // phase.layout.cp
-
-
 def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> float:
     """Runs a blank batch of each phase forward and backward, and drops the gradients, so that no step compiles."""
     logger.info("Compiling. A restart reuses the result.")
     start = time.perf_counter()
-    sizes = dict.fromkeys(map(_local_batch_shape, reversed(recipe.reached_phases)))
+    sizes = dict.fromkeys(map(local_batch_shape, reversed(recipe.reached_phases)))
     buffers = [(buffer, buffer.clone()) for stage in model.stages for buffer in stage.buffers()]
     model.runner.begin()
     try:
@@ -344,60 +332,3 @@ def build_step(
     if every := config.metrics.layer_stats_freq:
         step.layer_stats = LayerStats(optimizer, family_of(recipe.shape).plan, recipe.shape.n_layers, every, device)
     return step
-
-
-def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype, conversations: bool = False) -> Kernels:
-    config, checkpointing = recipe.config, recipe.config.activation_checkpoint
-    if conversations and config.model.attention.lower() not in WITH_MASKS:
-        raise InputError(
-            f'model.attention = {shown(config.model.attention)} cannot keep conversations apart. Use "auto".'
-        )
-    work = Workload(
-        dtype,
-        recipe.shape.head_dim,
-        value_dim=recipe.cost.value_dim,
-        document_masking=config.data.document_masking or conversations,
-        context_parallel=recipe.layout.cp > 1,
-        sliding_window=recipe.cost.has_windows,
-        separate_projections=checkpointing.mode == "selective" and checkpointing.selective_ac_option.lower() == "op",
-        split_backward=recipe.split_backward,
-    )
-    kernels = choose_kernels(device, config.model.attention, config.debug.reference_kernels, work)
-    if kernels.loss is None:
-        return kernels
-    return dataclasses.replace(kernels, loss=dataclasses.replace(kernels.loss, mostly_ignored=conversations))
-
-
-def build_model(
-    recipe: Recipe, meshes: Meshes, device: torch.device, dtype: torch.dtype, kernels: Kernels
-) -> ParallelModel:
-    config, family = recipe.config, family_of(recipe.shape)
-
-    def build() -> nn.Module:
-        return build_module(recipe.shape, kernels, config.model.dropout, config.debug.seed or 0)
-
-    parallelizer = Parallelizer(
-        meshes,
-        device,
-        dtype,
-        kernels.attention,
-        config.parallelism,
-        config.activation_checkpoint,
-        config.compile,
-        float8=config.quantize.linear.float8 if config.model.uses_float8 else None,
-        mx=config.quantize.linear.mx if config.model.uses_mx else None,
-        offload=config.training.enable_cpu_offload,
-        keep_unsharded=config.parallelism.fsdp_keep_unsharded if recipe.accumulates else "none",
-        round_robin=config.debug.moe_force_load_balance,
-        z_loss_weight=config.training.z_loss_weight,
-        shapes=len({*map(_local_batch_shape, recipe.phases)}),
-        needs_fsdp=recipe.needs_fsdp,
-    )
-    if recipe.pipeline is None:
-        return parallelizer.whole(build(), family.plan)
-    microbatches = {
-        phase.batch.local_batch_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline
-    }
-    return parallelizer.pipelined(
-        build, family.plan, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
-    )

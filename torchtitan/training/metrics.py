@@ -15,6 +15,7 @@ from torchtitan.config.loading import to_toml
 from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
+from torchtitan.evaluation.held_out import Score
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.lineage import Lineage, Resumed, curve_changes, is_same_row, of_new_start, of_resume, own_record
 from torchtitan.observe.metrics.goodput import Goodput
@@ -32,7 +33,6 @@ from torchtitan.runtime.log import logger
 from torchtitan.runtime.remembered import remembered
 from torchtitan.training.job import Job
 from torchtitan.training.recovery import Begun
-from torchtitan.training.scoring import Score
 
 
 class OpenRecord(NamedTuple):

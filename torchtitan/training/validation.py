@@ -1,25 +1,16 @@
 """When a training job scores its held-out sets, and which they are."""
 
-import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
-
-from torchtitan.data.held_out import HeldOut, open_sets
-from torchtitan.data.names import SourceSpec, validation_sources
+from torchtitan.data.held_out import HeldOut
+from torchtitan.data.names import validation_sources
 from torchtitan.errors import InputError, RunError, shown
-from torchtitan.parallel.apply import ParallelModel
+from torchtitan.evaluation.held_out import HeldOutSets, Score, open_on_all_ranks
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.recipe.resolve import Recipe
-from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.training.feed import Feed, open_in_turn
-from torchtitan.training.scoring import HeldOutSets, Score
-
-
-def scorer_for(model: ParallelModel, recipe: Recipe, meshes: Meshes, world: World, dtype: torch.dtype) -> Scorer:
-    return Scorer(model, recipe.pipeline, meshes, world.device, dtype, recipe.shape.dim)
+from torchtitan.training.feed import Feed
 
 
 @dataclass(frozen=True)
@@ -69,24 +60,3 @@ def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, feed: Fe
                 f"{specs[name].path_key}, or hold out a share of the training data with validation.split."
             )
     return HeldOutSets(sets, tokenizer, recipe.shape.vocab_size)
-
-
-def open_on_all_ranks(
-    specs: dict[str, SourceSpec],
-    recipe: Recipe,
-    tokenizer: Tokenizer,
-    world: World,
-    seq_len: int,
-    most: int,
-    masks: bool = False,
-) -> dict[str, HeldOut]:
-    data, vocab_size = recipe.config.data, recipe.shape.vocab_size
-    launch = world.broadcast(secrets.token_hex())
-    specs = {name: replace(spec, launch=launch) for name, spec in specs.items()}
-    sets = open_in_turn(world, lambda: open_sets(specs, data, tokenizer, vocab_size, seq_len, most, masks))
-    # With unequal counts of windows, one rank would wait for a forward pass that another never runs.
-    if not world.agree(" ".join(each.fingerprint for each in sets.values())):
-        raise InputError(
-            f"The ranks see different held-out data in {' or '.join(specs)}. Give every node the same files."
-        )
-    return sets

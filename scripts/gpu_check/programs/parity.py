@@ -16,6 +16,8 @@ from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
+from torchtitan.evaluation.tasks.likelihood import Likelihoods
+from torchtitan.evaluation.tasks.packing import Continuation
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.resilience.restarts import Ledger
@@ -24,8 +26,6 @@ from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.runtime.device import peak_memory
 from torchtitan.runtime.shards import local
 from torchtitan.runtime.world import World, join_world
-from torchtitan.tasks.likelihood import Likelihoods
-from torchtitan.tasks.packing import Continuation
 from torchtitan.training.job import build_job
 from torchtitan.training.recovery import begin_job
 from torchtitan.training.saving import open_checkpoints

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchtitan.formula.footprint import KINDS
 from torchtitan.kernels import dispatch, experts
 from torchtitan.parallel import context
-from torchtitan.planning import compat
+from torchtitan.planning.dry_run import compat
 
 HOST = "host"  # the kind of what is offloaded
 # Each stands for the name of its group, which other traffic may share.

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from tests.helpers import tiny
 from torchtitan.errors import InputError, RunError
-from torchtitan.inference.decoding import TextGenerator
-from torchtitan.inference.request import Sampling
-from torchtitan.inference.sampling import choose, probabilities
+from torchtitan.evaluation.generation.decoding import TextGenerator
+from torchtitan.evaluation.generation.request import Sampling
+from torchtitan.evaluation.generation.sampling import choose, probabilities
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.families import family_of

@@ -11,12 +11,12 @@ from torchtitan.checkpoint.loading import Opened
 from torchtitan.checkpoint.open import ResolvedModel, open_any, resolve_model
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
-from torchtitan.inference.chat import chat_prompts
-from torchtitan.inference.decoding import TextGenerator
-from torchtitan.inference.defaults import for_generate
-from torchtitan.inference.kernels import for_decoding
-from torchtitan.inference.request import Request
-from torchtitan.inference.weights import load_weights
+from torchtitan.evaluation.generation.chat import chat_prompts
+from torchtitan.evaluation.generation.decoding import TextGenerator
+from torchtitan.evaluation.generation.defaults import for_generate
+from torchtitan.evaluation.generation.kernels import for_decoding
+from torchtitan.evaluation.generation.request import Request
+from torchtitan.evaluation.loading import load_weights
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.layout.degrees import Layout, check_tensor_parallel
 from torchtitan.models.build import allocate, build_module, saved_buffers

@@ -12,20 +12,20 @@ from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.config.schema import Config
 from torchtitan.data.chat.opening import parse_date
 from torchtitan.errors import InputError
-from torchtitan.inference.completion import Prompts, batch_prompts, complete
-from torchtitan.inference.defaults import of_model
-from torchtitan.inference.evaluation import USUAL_LENGTH, forward_only, load_scorer
-from torchtitan.inference.generation import load_generator
+from torchtitan.evaluation.checkpoint_loss import USUAL_LENGTH, forward_only, load_scorer
+from torchtitan.evaluation.generation.defaults import of_model
+from torchtitan.evaluation.generation.generate import load_generator
+from torchtitan.evaluation.tasks.completion import Prompts, batch_prompts, complete
+from torchtitan.evaluation.tasks.encoding import GENERATION, Encoder, Questions
+from torchtitan.evaluation.tasks.likelihood import Likelihoods
+from torchtitan.evaluation.tasks.selection import Selection
+from torchtitan.evaluation.tasks.suite import Scores, open_suites
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.runtime.device import compute_dtype, keep_freed_memory
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import task
 from torchtitan.runtime.world import World
-from torchtitan.tasks.encoding import GENERATION, Encoder, Questions
-from torchtitan.tasks.likelihood import Likelihoods
-from torchtitan.tasks.selection import Selection
-from torchtitan.tasks.suite import Scores, open_suites
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 
 _STDERR = "_stderr"

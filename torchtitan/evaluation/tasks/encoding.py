@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from torchtitan.errors import InputError, shown
+from torchtitan.evaluation.tasks.packing import Continuation
 from torchtitan.runtime.log import logger
-from torchtitan.tasks.packing import Continuation
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 

@@ -9,7 +9,7 @@ from tests.checkpoint.foreign_models import command, edit_json
 from tests.jobs import finish
 from tests.models.published import EXACT, FROM_THE_FOLDER, make_published, save_byte_tokenizer
 from torchtitan.config.loading import load_config
-from torchtitan.inference.tasks import TaskModel
+from torchtitan.evaluation.tasks.checkpoint_scores import TaskModel
 from torchtitan.runtime.fork import run_ranks
 
 pytest.importorskip("lm_eval")

@@ -16,8 +16,10 @@ from torchtitan.data.remote.listings import listed_once
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
-from torchtitan.inference.weights import load_weights
+from torchtitan.evaluation.held_out import HeldOutSets, open_on_all_ranks, scorer_for
+from torchtitan.evaluation.loading import load_weights
 from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.model_builder import build_model, connect_ranks, kernels_for
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.parallel.plugin_check import check_module
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
@@ -27,9 +29,6 @@ from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.storage.locations import is_url
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.training.job import build_model, connect_ranks, kernels_for
-from torchtitan.training.scoring import HeldOutSets
-from torchtitan.training.validation import open_on_all_ranks, scorer_for
 
 USUAL_LENGTH = 2048
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torchtitan.errors import InputError, shown
-from torchtitan.inference.decoding import TextGenerator
-from torchtitan.inference.defaults import is_neutral, with_options
-from torchtitan.inference.request import SAMPLING_OPTIONS, Sampling
+from torchtitan.evaluation.generation.decoding import TextGenerator
+from torchtitan.evaluation.generation.defaults import is_neutral, with_options
+from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Sampling
+from torchtitan.evaluation.tasks.encoding import Encoder
 from torchtitan.runtime.progress import advance
-from torchtitan.tasks.encoding import Encoder
 from torchtitan.tokenizer.base import Tokenizer
 
 

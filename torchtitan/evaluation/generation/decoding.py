@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan.errors import RunError
-from torchtitan.inference.request import Sampling
-from torchtitan.inference.sampling import Penalties, choose
+from torchtitan.evaluation.generation.request import Sampling
+from torchtitan.evaluation.generation.sampling import Penalties, choose
 from torchtitan.kernels.varying_length import without_cudnn
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.layers.cache import KVCache, LayerCache

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from torchtitan.errors import InputError, RunError, nearest, shown
+from torchtitan.evaluation.tasks.encoding import GENERATION
+from torchtitan.evaluation.tasks.selection import Selection
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
-from torchtitan.tasks.encoding import GENERATION
-from torchtitan.tasks.selection import Selection
 from torchtitan.text_files import user_path
 
 Scores = dict[str, dict[str, float]]  # by task or group, and then by metric

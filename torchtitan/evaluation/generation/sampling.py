@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchtitan.inference.request import Sampling
+from torchtitan.evaluation.generation.request import Sampling
 
 
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -16,6 +16,7 @@ from torchtitan.formula.work import keeps_weights, loss_chunk_rows
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.loss import NATIVE_SOFTMAX
 from torchtitan.kernels.pointwise import Pointwise
+from torchtitan.model_builder import build_model, kernels_for
 from torchtitan.models.families import family_of
 from torchtitan.optim.exchange import MatrixExchange
 from torchtitan.optim.groups import group_of
@@ -25,15 +26,15 @@ from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.fsdp import prefetch_in_order
 from torchtitan.parallel.parts import blocks_of, child
-from torchtitan.planning import compat
 from torchtitan.planning.devices import Device
-from torchtitan.planning.heap import heap_growth
-from torchtitan.planning.memory_tracker import ALL_TO_ALL, FSDP, HOST, OPTIMIZER, MemoryTracker
+from torchtitan.planning.dry_run import compat
+from torchtitan.planning.dry_run.heap import heap_growth
+from torchtitan.planning.dry_run.memory_tracker import ALL_TO_ALL, FSDP, HOST, OPTIMIZER, MemoryTracker
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import local
 from torchtitan.training.feed import Batch
-from torchtitan.training.job import build_model, build_optimizer, build_step, kernels_for, with_balancing
+from torchtitan.training.job import build_optimizer, build_step, with_balancing
 
 _CPU = torch.device("cpu")
 

@@ -11,16 +11,16 @@ import pytest
 
 from tests.checkpoint.foreign_models import command, make_model, refusal
 from tests.commands.test_plain_install import PROJECT, python_with
+from tests.evaluation.tasks.files import write_task, write_tasks
 from tests.helpers import ROOT, run
-from tests.tasks.files import write_task, write_tasks
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError
-from torchtitan.inference.completion import batch_prompts
-from torchtitan.inference.tasks import TaskModel
+from torchtitan.evaluation.tasks.checkpoint_scores import TaskModel
+from torchtitan.evaluation.tasks.completion import batch_prompts
+from torchtitan.evaluation.tasks.encoding import Encoder, Questions
+from torchtitan.evaluation.tasks.selection import Selection
+from torchtitan.evaluation.tasks.suite import open_suites
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.tasks.encoding import Encoder, Questions
-from torchtitan.tasks.selection import Selection
-from torchtitan.tasks.suite import open_suites
 from torchtitan.tokenizer.loading import load_tokenizer
 
 EXACT = ("--training.mixed_precision_param=float32", "--job.device=cpu")

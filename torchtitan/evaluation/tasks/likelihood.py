@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan.evaluation.tasks.packing import Batch, Continuation, Group, as_trees, one_per_row
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.models.families import family_of
 from torchtitan.parallel.accumulation import LocalBatch
@@ -18,7 +19,6 @@ from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
-from torchtitan.tasks.packing import Batch, Continuation, Group, as_trees, one_per_row
 
 # Tokens in a batch. A GPU needs large matmuls to stay busy; a CPU gains from staying in its cache.
 _USUAL_TOKENS = {"cpu": 2048, "cuda": 16384}

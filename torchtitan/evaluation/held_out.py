@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -12,17 +13,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan.config.schema import Parallelism
-from torchtitan.data.held_out import HeldOut, Sequences
+from torchtitan.data.held_out import HeldOut, Sequences, open_sets
+from torchtitan.data.names import SourceSpec
 from torchtitan.data.tokens.fitness import bytes_per_token_byte
+from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import sequence_multiple
-from torchtitan.parallel.accumulation import LocalBatch
+from torchtitan.parallel.accumulation import LocalBatch, local_columns
+from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.parallel.forward_only import Scorer
+from torchtitan.recipe.resolve import Recipe
+from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import advance
+from torchtitan.runtime.world import World, open_in_turn
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.names import TokenNames
-from torchtitan.training.feed import share_of
 
 _SUMS = 5  # for each set: the loss, correct predictions, tokens, the loss of the tokens that are text, and their bytes
 
@@ -72,7 +78,7 @@ class HeldOutSets:
         def read(index: int) -> LocalBatch:
             advance()
             read = [sets[place].read(windows, length) for place, windows in parts(index).items()]
-            return LocalBatch(*share_of(Sequences(*map(np.concatenate, zip(*read, strict=True))), columns, device))
+            return LocalBatch(*local_columns(Sequences(*map(np.concatenate, zip(*read, strict=True))), columns, device))
 
         def tally(totals: Tensor, index: int, batch: LocalBatch, scores: Tensor) -> None:
             counts = batch.labels != IGNORE
@@ -103,3 +109,28 @@ def _means(sums: np.ndarray, is_text: bool) -> Score:
     loss, right, tokens, text_loss, size = sums.tolist()
     bits = text_loss / math.log(2) / size if is_text and size else None
     return Score(loss / (tokens or math.nan), right / (tokens or math.nan), round(tokens), bits)
+
+
+def open_on_all_ranks(
+    specs: dict[str, SourceSpec],
+    recipe: Recipe,
+    tokenizer: Tokenizer,
+    world: World,
+    seq_len: int,
+    most: int,
+    masks: bool = False,
+) -> dict[str, HeldOut]:
+    data, vocab_size = recipe.config.data, recipe.shape.vocab_size
+    launch = world.broadcast(secrets.token_hex())
+    specs = {name: replace(spec, launch=launch) for name, spec in specs.items()}
+    sets = open_in_turn(world, lambda: open_sets(specs, data, tokenizer, vocab_size, seq_len, most, masks))
+    # With unequal counts of windows, one rank would wait for a forward pass that another never runs.
+    if not world.agree(" ".join(each.fingerprint for each in sets.values())):
+        raise InputError(
+            f"The ranks see different held-out data in {' or '.join(specs)}. Give every node the same files."
+        )
+    return sets
+
+
+def scorer_for(model: ParallelModel, recipe: Recipe, meshes: Meshes, world: World, dtype: torch.dtype) -> Scorer:
+    return Scorer(model, recipe.pipeline, meshes, world.device, dtype, recipe.shape.dim)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from torchtitan.data.chat.opening import parse_date
 from torchtitan.errors import InputError
-from torchtitan.inference.request import Request
+from torchtitan.evaluation.generation.request import Request
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.sandbox import Refused

@@ -13,7 +13,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.models.decoder import Decoder
-from torchtitan.parallel.accumulation import LocalBatch
+from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.context import SequenceShare
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.runtime.log import logger
@@ -22,7 +22,6 @@ from torchtitan.runtime.seeds import keyed_generator
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.incremental import continuation
 from torchtitan.tokenizer.prompts import encode_prompt
-from torchtitan.training.feed import share_of
 
 _NEW_TOKENS, _TEMPERATURE = 48, 0.7
 _ROW_MULTIPLE = 128  # of a rank's tokens, as MXFP8's kernels need
@@ -65,7 +64,7 @@ class Prompts:
         meshes, device = scorer.meshes, scorer.device
         columns = SequenceShare.of(meshes.cp, self.config.parallelism).positions(rows.shape[1]).numpy()
         positions = np.broadcast_to(np.arange(rows.shape[1]), rows.shape)
-        batch = LocalBatch(*share_of([rows, positions, np.full_like(rows, IGNORE)], columns, device))
+        batch = LocalBatch(*local_columns([rows, positions, np.full_like(rows, IGNORE)], columns, device))
         found = torch.from_numpy(columns == last[:, None]).to(device)
         # Every replica runs the same rows, since FSDP needs them all, and the first one answers.
         answers = found.any(1) & (meshes.dp.get_local_rank() == 0)

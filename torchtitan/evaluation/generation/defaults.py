@@ -6,7 +6,7 @@ from typing import Any
 
 from torchtitan.checkpoint.interop.hf_config import GENERATION
 from torchtitan.errors import InputError, shown
-from torchtitan.inference.request import SAMPLING_OPTIONS, Request, Sampling
+from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Request, Sampling
 from torchtitan.runtime.log import logger
 
 # The options of `transformers`' `generate` that change its text and are not implemented, with their neutral values.

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
+from torchtitan.evaluation.tasks.encoding import Encoder, Questions
+from torchtitan.evaluation.tasks.likelihood import Likelihoods
+from torchtitan.evaluation.tasks.selection import Selection
+from torchtitan.evaluation.tasks.suite import Suite, open_suites
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import task
 from torchtitan.runtime.world import World
-from torchtitan.tasks.encoding import Encoder, Questions
-from torchtitan.tasks.likelihood import Likelihoods
-from torchtitan.tasks.selection import Selection
-from torchtitan.tasks.suite import Suite, open_suites
 from torchtitan.tokenizer.base import Tokenizer
 
 
@@ -25,7 +25,7 @@ class Tasks:
     world: World
 
     def run(self, scorer: Scorer, step: int) -> dict[str, float]:
-        """By `tasks/<task>/<metric>`. All ranks call it together. It changes nothing that training reads."""
+        """By `evaluation/tasks/<task>/<metric>`. All ranks call it together. It changes nothing that training reads."""
         figures: dict[str, float] = {}
         with task("scoring the tasks"):
             answers = iter(self.questions.answers(self.likelihoods.score(scorer)))

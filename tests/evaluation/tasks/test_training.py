@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 import torch
 
+from tests.evaluation.tasks.files import write_task, write_tasks
 from tests.helpers import ROOT, case_id, curve, ranks_of, rows, tiny
 from tests.jobs import attempt, finish
 from tests.parity import each, plain
-from tests.tasks.files import write_task, write_tasks
 from torchtitan.config.keys import replace
 from torchtitan.doctor.preflight import examine_job
+from torchtitan.evaluation.tasks.likelihood import Likelihoods
+from torchtitan.evaluation.tasks.packing import Continuation
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks
-from torchtitan.tasks.likelihood import Likelihoods
-from torchtitan.tasks.packing import Continuation
 from torchtitan.training.job import build_job
 
 SPARSE = {"experts": 4, "model__moe__top_k": 2}

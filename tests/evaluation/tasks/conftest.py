@@ -1,6 +1,6 @@
 import pytest
 
-from tests.tasks.files import write_tasks
+from tests.evaluation.tasks.files import write_tasks
 
 
 @pytest.fixture(scope="session")

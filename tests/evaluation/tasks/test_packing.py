@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torchtitan.evaluation.tasks.packing import Continuation, as_trees, one_per_row
 from torchtitan.kernels.backends import reference
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.tree_attention import TreeAttention, subtree_ends
-from torchtitan.tasks.packing import Continuation, as_trees, one_per_row
 
 # With two ids, beginnings are often shared, and whole sequences repeat.
 IDS = st.lists(st.sampled_from([0, 70_000]), min_size=1, max_size=7)

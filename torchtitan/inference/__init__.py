@@ -1,1 +1,0 @@
-"""Evaluation and generation with a trained model."""

@@ -1,0 +1,84 @@
+"""Builds one rank's kernels and sharded model from a recipe, for training, evaluation and dry runs alike."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from torchtitan.errors import InputError, shown
+from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
+from torchtitan.kernels.names import WITH_MASKS
+from torchtitan.models.build import build_module
+from torchtitan.models.families import family_of
+from torchtitan.parallel.apply import Parallelizer, ParallelModel
+from torchtitan.parallel.connections import connect
+from torchtitan.recipe.resolve import Recipe
+from torchtitan.runtime.mesh import Meshes
+from torchtitan.runtime.progress import task
+
+
+def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype, conversations: bool = False) -> Kernels:
+    config, checkpointing = recipe.config, recipe.config.activation_checkpoint
+    if conversations and config.model.attention.lower() not in WITH_MASKS:
+        raise InputError(
+            f'model.attention = {shown(config.model.attention)} cannot keep conversations apart. Use "auto".'
+        )
+    work = Workload(
+        dtype,
+        recipe.shape.head_dim,
+        value_dim=recipe.cost.value_dim,
+        document_masking=config.data.document_masking or conversations,
+        context_parallel=recipe.layout.cp > 1,
+        sliding_window=recipe.cost.has_windows,
+        separate_projections=checkpointing.mode == "selective" and checkpointing.selective_ac_option.lower() == "op",
+        split_backward=recipe.split_backward,
+    )
+    kernels = choose_kernels(device, config.model.attention, config.debug.reference_kernels, work)
+    if kernels.loss is None:
+        return kernels
+    return dataclasses.replace(kernels, loss=dataclasses.replace(kernels.loss, mostly_ignored=conversations))
+
+
+def build_model(
+    recipe: Recipe, meshes: Meshes, device: torch.device, dtype: torch.dtype, kernels: Kernels
+) -> ParallelModel:
+    config, family = recipe.config, family_of(recipe.shape)
+
+    def build() -> nn.Module:
+        return build_module(recipe.shape, kernels, config.model.dropout, config.debug.seed or 0)
+
+    parallelizer = Parallelizer(
+        meshes,
+        device,
+        dtype,
+        kernels.attention,
+        config.parallelism,
+        config.activation_checkpoint,
+        config.compile,
+        float8=config.quantize.linear.float8 if config.model.uses_float8 else None,
+        mx=config.quantize.linear.mx if config.model.uses_mx else None,
+        offload=config.training.enable_cpu_offload,
+        keep_unsharded=config.parallelism.fsdp_keep_unsharded if recipe.accumulates else "none",
+        round_robin=config.debug.moe_force_load_balance,
+        z_loss_weight=config.training.z_loss_weight,
+        shapes=len({*map(local_batch_shape, recipe.phases)}),
+        needs_fsdp=recipe.needs_fsdp,
+    )
+    if recipe.pipeline is None:
+        return parallelizer.whole(build(), family.plan)
+    microbatches = {
+        phase.batch.local_batch_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline
+    }
+    return parallelizer.pipelined(
+        build, family.plan, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
+    )
+
+
+def connect_ranks(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> None:
+    ring = recipe.config.parallelism.context_parallel_rotate_method == "alltoall"
+    with task("connecting the ranks"):
+        connect(meshes, recipe.pipeline, bool(model.late), ring, device)
+
+
+def local_batch_shape(phase: Recipe) -> tuple[int, int]:
+    return phase.batch.local_batch_size, phase.config.training.seq_len // phase.layout.cp
