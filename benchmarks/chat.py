@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from torchtitan import make_config
-from torchtitan.data.blend import open_blend
 from torchtitan.data.chat.groups import GROUP
 from torchtitan.data.chat.packing import pack
+from torchtitan.data.mixture import open_mixture
 from torchtitan.data.streaming.supply import alone
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
@@ -36,10 +36,10 @@ def padding(path: Path, seq_len: int, steps: int, streamed: bool) -> float:
     data["max_lost_fraction"] = 1.0
     training = {"dataset": "", "dataset_path": path, "seq_len": seq_len, "global_batch_size": BATCH}
     config, tokenizer = make_config({"data": data, "training": training, "debug.seed": 0}), load_tokenizer()
-    blend, padded = open_blend(config, tokenizer, tokenizer.vocab_size, timeline_of(config, BATCH)), 0
-    blend.start(alone())
+    mixture, padded = open_mixture(config, tokenizer, tokenizer.vocab_size, timeline_of(config, BATCH)), 0
+    mixture.start(alone())
     for _ in range(steps):
-        blend.advance(step := blend.read(range(BATCH)))
+        mixture.advance(step := mixture.read(range(BATCH)))
         padded += sum(map(step.windows.padding, range(BATCH)))
     return padded / (steps * BATCH * (seq_len + 1))
 

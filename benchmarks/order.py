@@ -10,31 +10,31 @@ from typing import Any
 import numpy as np
 
 from torchtitan.config.loading import load_config
-from torchtitan.data.blend import Blend, open_blend
+from torchtitan.data.mixture import MixtureDataset, open_mixture
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.loading import load_tokenizer
 
 BATCH = 8
 
 
-def first_batch(name: str, flags: list[str], state: dict[str, Any] | None = None) -> Blend:
+def first_batch(name: str, flags: list[str], state: dict[str, Any] | None = None) -> MixtureDataset:
     config, tokenizer = load_config(flags), load_tokenizer()
 
-    def read() -> Blend:
-        blend = open_blend(config, tokenizer, tokenizer.vocab_size, timeline_of(config, BATCH))
+    def read() -> MixtureDataset:
+        mixture = open_mixture(config, tokenizer, tokenizer.vocab_size, timeline_of(config, BATCH))
         if state:
-            blend.restore(state)
-        blend.advance(blend.read(range(BATCH)))
-        return blend
+            mixture.restore(state)
+        mixture.advance(mixture.read(range(BATCH)))
+        return mixture
 
     began = time.process_time()
-    blend = read()
+    mixture = read()
     seconds = time.process_time() - began
     tracemalloc.start()
     read()
     print(f"  {name}: {seconds:.3f} CPU seconds, {tracemalloc.get_traced_memory()[1] / 1e6:.2f} MB at most")
     tracemalloc.stop()
-    return blend
+    return mixture
 
 
 def measure(tokens: int, folder: Path) -> None:
@@ -43,11 +43,11 @@ def measure(tokens: int, folder: Path) -> None:
     job = ["--debug.seed=0", f"--training.dataset_path={path}", f"--training.local_batch_size={BATCH}"]
     staged = [*job, "--training.seq_len=2048", f"--phases=[{{start_step = {half}, seq_len = 8192}}]"]
     print(f"{tokens:,} tokens")
-    blend = first_batch("the first batch", staged)
-    blend.pass_to(half // 2)
-    first_batch("a resume with another length", [*job, "--training.seq_len=3000"], blend.state())
-    blend.pass_to(half + half // 8)
-    first_batch("a resume in the longer phase", staged, blend.state())
+    mixture = first_batch("the first batch", staged)
+    mixture.pass_to(half // 2)
+    first_batch("a resume with another length", [*job, "--training.seq_len=3000"], mixture.state())
+    mixture.pass_to(half + half // 8)
+    first_batch("a resume in the longer phase", staged, mixture.state())
 
 
 def main() -> None:

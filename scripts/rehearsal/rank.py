@@ -20,7 +20,7 @@ from scripts.rehearsal.cases import STEPS
 from scripts.rehearsal.record import Record
 from scripts.rehearsal.witness import Witness
 from torchtitan.config.schema import Config
-from torchtitan.data.names import validation_sources
+from torchtitan.data.spec import validation_sources
 from torchtitan.evaluation.checkpoint_loss import evaluate
 from torchtitan.evaluation.generation.generate import generate
 from torchtitan.evaluation.generation.request import Request, Sampling

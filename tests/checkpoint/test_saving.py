@@ -22,7 +22,7 @@ from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, 
 from torchtitan.checkpoint.folders import LocalFolder
 from torchtitan.checkpoint.native.commit import Committer
 from torchtitan.checkpoint.native.staging import WriterProcess
-from torchtitan.data.blend import Blend
+from torchtitan.data.mixture import MixtureDataset
 from torchtitan.errors import RunError
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.optim.guard import StepGuard
@@ -178,7 +178,7 @@ def test_retention_and_a_rewind_spare_a_users_files_inside_a_step(done, killed):
 @contextlib.contextmanager
 def step_4_goes_wrong(how, world):
     """Its loss is not finite, or the samples that follow it cannot be read."""
-    calls, veto, read = itertools.count(1), StepGuard.veto, Blend.read
+    calls, veto, read = itertools.count(1), StepGuard.veto, MixtureDataset.read
 
     def vetoing(guard, loss):
         return veto(guard, loss * (torch.nan if next(calls) == 4 else 1))
@@ -188,7 +188,11 @@ def step_4_goes_wrong(how, world):
             raise RunError("The data is gone.")
         return read(*arguments)
 
-    with mock.patch.object(StepGuard, "veto", vetoing) if how == "loss" else mock.patch.object(Blend, "read", reading):
+    with (
+        mock.patch.object(StepGuard, "veto", vetoing)
+        if how == "loss"
+        else mock.patch.object(MixtureDataset, "read", reading)
+    ):
         yield
 
 

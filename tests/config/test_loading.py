@@ -17,7 +17,7 @@ from torchtitan.config.loading import DEFAULT_FILE, load_config, to_toml
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.settings import NAMES
 from torchtitan.config.support import UNSUPPORTED
-from torchtitan.data.names import training_sources
+from torchtitan.data.spec import training_sources
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe, runnable_recipe
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from tests.helpers import tiny
 from torchtitan.config.data import Data
-from torchtitan.data.blend import open_blend
-from torchtitan.data.names import SourceSpec
-from torchtitan.data.sources import open_corpus
+from torchtitan.data.mixture import open_mixture
+from torchtitan.data.opening import open_corpus
+from torchtitan.data.spec import SourceSpec
 from torchtitan.data.streaming.supply import alone
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -89,12 +89,12 @@ class Reader:
         config = tiny(**on_text(**changes))
         self.size = config.training.global_batch_size
         timeline = timeline_of(config, self.size)
-        self.blend = open_blend(config, tokenizer(), config.model.vocab_size or 2256, timeline)
+        self.mixture = open_mixture(config, tokenizer(), config.model.vocab_size or 2256, timeline)
 
     def windows(self):
-        self.blend.start(alone())
-        step = self.blend.read(range(self.size))
-        self.blend.advance(step)
+        self.mixture.start(alone())
+        step = self.mixture.read(range(self.size))
+        self.mixture.advance(step)
         return step.windows
 
     def steps(self, count):
@@ -106,4 +106,4 @@ class Reader:
         return whole_documents(self.steps(steps).ravel())
 
     def state(self):
-        return json.loads(json.dumps(self.blend.state()))
+        return json.loads(json.dumps(self.mixture.state()))

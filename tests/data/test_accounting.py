@@ -16,7 +16,7 @@ JOB = {"seq_len": 31, "batch": 4, "local": 4, "steps": 20}
 
 def accounts_after(count, **job):
     reader = Reader(**job)
-    accounts = Accounts(reader.blend, tiny(**on_text(**job)))
+    accounts = Accounts(reader.mixture, tiny(**on_text(**job)))
     accounts.note_sources()
     for _ in range(count):
         reader.steps(1)
@@ -60,7 +60,7 @@ def test_a_stream_that_loses_too_much_has_a_step_to_save_and_stays_stopped(tmp_p
     first.steps(1)
     again, allowed, longer = (Reader(**job | more) for more in ({}, {"data__max_lost_fraction": 1.0}, {"seq_len": 400}))
     for reader in (again, allowed, longer):
-        reader.blend.restore(first.state())
+        reader.mixture.restore(first.state())
     for reader in (first, again):
         with pytest.raises(InputError, match=r"A seq_len of \d+ would do"):
             reader.steps(1)

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.corpora import documents, jsonl
-from torchtitan.data.files import find_files
+from torchtitan.data.files.listing import find_files
 from torchtitan.data.readers import json_values, records
 from torchtitan.data.readers.documents import Documents, Reading, trimmed
 from torchtitan.data.readers.records import FileCursor

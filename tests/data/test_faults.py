@@ -18,7 +18,7 @@ import pytest
 from filelock import FileLock
 
 from tests.data.corpora import Reader, documents, save_jsonl, save_megatron, tokenizer, tokens_of
-from torchtitan.data.files import matching
+from torchtitan.data.files.listing import matching
 from torchtitan.data.readers.documents import Documents, Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text

@@ -9,10 +9,10 @@ import pytest
 
 from tests.data.corpora import on_text, tokenizer
 from tests.helpers import tiny
-from torchtitan.data.blend import open_blend
-from torchtitan.data.names import validation_sources
+from torchtitan.data.mixture import open_mixture
+from torchtitan.data.opening import open_corpus
 from torchtitan.data.saved_position import SavedData
-from torchtitan.data.sources import open_corpus
+from torchtitan.data.spec import validation_sources
 from torchtitan.data.streaming.supply import alone
 from torchtitan.recipe.schedule import timeline_of
 
@@ -39,13 +39,13 @@ def numbers_in(tokens):
 
 def sides(config, saved):
     """Returns what several epochs train on, what validation scores, and the position."""
-    blend = open_blend(config, tokenizer(), 2256, timeline_of(config, 60), saved=saved)
-    blend.start(alone())
-    blend.advance(step := blend.read(range(60)))
+    mixture = open_mixture(config, tokenizer(), 2256, timeline_of(config, 60), saved=saved)
+    mixture.start(alone())
+    mixture.advance(step := mixture.read(range(60)))
     (spec,) = validation_sources(config).values()
-    corpus = open_corpus(spec.listed(blend.listings), config.data, tokenizer(), 2256)
+    corpus = open_corpus(spec.listed(mixture.listings), config.data, tokenizer(), 2256)
     held_out = numbers_in(corpus.read([0], corpus.size, False).tokens)
-    return numbers_in(step.windows.tokens), held_out, SavedData(blend.state(), blend.fingerprint)
+    return numbers_in(step.windows.tokens), held_out, SavedData(mixture.state(), mixture.fingerprint)
 
 
 @pytest.mark.parametrize(("suffix", "streaming"), [("jsonl", True), ("parquet", True), ("jsonl", False)])

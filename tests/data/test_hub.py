@@ -22,12 +22,12 @@ from tests.data.corpora import documents, jsonl, save_c4, save_jsonl, tokenizer
 from tests.data.server import Outage, commit_of, serving
 from tests.helpers import ROOT, assert_refused, run
 from torchtitan.config.data import Data
-from torchtitan.data.names import SourceSpec
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.remote import patience
 from torchtitan.data.remote.listings import list_files
 from torchtitan.data.remote.text import dataset_text
+from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError
 from torchtitan.storage.locations import HubName
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer

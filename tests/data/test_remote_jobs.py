@@ -12,10 +12,10 @@ from tests.data.server import Outage, serving
 from tests.data.test_hub import fill
 from tests.helpers import curve, flags, rows, started, torchtitan
 from torchtitan.config.data import Data
-from torchtitan.data.names import SourceSpec
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.remote.text import dataset_text
+from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import RunError
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]

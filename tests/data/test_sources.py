@@ -18,10 +18,10 @@ from tests.data.corpora import (
 from tests.helpers import tiny
 from tests.tokenizer.test_loading import save_hf
 from torchtitan.config.data import Data
-from torchtitan.data.names import SourceSpec, check_datasets
+from torchtitan.data.opening import open_corpus
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.texts import files_text
-from torchtitan.data.sources import open_corpus
+from torchtitan.data.spec import SourceSpec, check_datasets
 from torchtitan.data.tokens import token_folder
 from torchtitan.data.tokens.cache import cached_tokens
 from torchtitan.data.tokens.preparation import prepare
@@ -207,7 +207,7 @@ def test_text_with_no_documents_or_too_small_a_model(tmp_path, streaming):
 def test_the_fingerprint_follows_the_tokens_alone(tmp_path):
     def fingerprint(name, tokens):
         np.save(tmp_path / name, tokens)
-        return Reader(data=tmp_path / name).blend.fingerprint
+        return Reader(data=tmp_path / name).mixture.fingerprint
 
     tokens = np.arange(100)
     assert (
@@ -219,7 +219,7 @@ def test_a_longer_sequence_goes_on_from_the_same_token(tmp_path, log):
     np.save(tmp_path / "a.npy", np.arange(2000))
     first, second = (Reader(data=tmp_path / "a.npy", seq_len=length, **IN_ORDER) for length in (9, 19))
     first.steps(3)
-    second.blend.restore(first.state())
+    second.mixture.restore(first.state())
     assert second.steps(1).ravel()[0] == 360
     assert "training.seq_len was 9" in log.text
 
@@ -234,7 +234,7 @@ def test_new_weights_apply_from_where_each_source_was(tmp_path, log):
 
     first, second = mixture(1), mixture(3)
     assert first.steps(2)[..., 0].ravel().tolist() == [0, 1000, 10, 1010, 20, 1020, 30, 1030]
-    second.blend.restore(first.state())
+    second.mixture.restore(first.state())
     assert sorted(second.steps(1)[0, :, 0]) == [40, 50, 60, 1040]
     assert "weights of data.sources have changed" in log.text
 

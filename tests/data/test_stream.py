@@ -18,9 +18,9 @@ from torchtitan.config.data import Data
 from torchtitan.config.plugins import import_plugins
 from torchtitan.data import register_dataset, registry
 from torchtitan.data.held_out import open_held_out
-from torchtitan.data.names import SourceSpec
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.remote import patience
+from torchtitan.data.spec import SourceSpec
 from torchtitan.data.streaming.deal import Deal, Dealer
 from torchtitan.data.streaming.readers import Cursor, Dealt, Readers
 from torchtitan.errors import InputError, RunError
@@ -47,7 +47,7 @@ def test_a_resume_under_another_order_seeks_in_the_right_files(tmp_path, log, ch
     first, second = Reader(**case), Reader(**case | change)
     before = first.steps(4)
     assert any(file[1] for _, _, file, _, _ in first.state()["sources"][0]["stream"]["readers"])
-    second.blend.restore(first.state())
+    second.mixture.restore(first.state())
     assert sorted(whole_documents(np.concatenate([before, second.steps(6)]).ravel())[:1500]) == sorted(texts)
     assert "a stream finishes its epoch first" in log.text
 
@@ -115,7 +115,7 @@ def test_a_resume_goes_on_from_the_same_token_under_another_batch_and_length(tmp
     first, wider, shorter = (Reader(data=path, **STREAM | new) for new in ({}, {"batch": 6}, {"seq_len": 20}))
     first.steps(2)
     for reader in (wider, shorter):
-        reader.blend.restore(first.state())
+        reader.mixture.restore(first.state())
     expected = first.steps(3).ravel()
     assert (wider.steps(2).ravel() == expected).all()
     assert (shorter.steps(5).ravel() == expected[:420]).all()
@@ -177,7 +177,7 @@ def test_wikipedia_is_title_blank_line_text(tmp_path):
     pq.write_table(pa.table({"title": ["A", "B", "C"], "text": ["one", None, "two"]}), tmp_path / "train-0.parquet")
     reader = Reader(dataset="wikipedia", data=tmp_path, **IN_ORDER)
     assert reader.documents(1)[:3] == ["A\n\none", "C\n\ntwo", "A\n\none"]
-    assert reader.blend.streams[0].skipped > 0
+    assert reader.mixture.streams[0].skipped > 0
 
 
 @pytest.mark.parametrize("kind", ["list", "generator", "dataset", "iterable dataset"])
@@ -192,7 +192,7 @@ def test_a_loader_may_return_any_iterable(kind):
     register_dataset("Mine", load, lambda record: record["body"].upper())
     first, second = (Reader(dataset="mine", data="!", data__shuffle_buffer=5, **IN_ORDER) for _ in range(2))
     assert first.documents(80)[:50] == [text.upper() + "!" for text in DOCS + DOCS[:2]]
-    second.blend.restore(first.state())
+    second.mixture.restore(first.state())
     assert (first.steps(9) == second.steps(9)).all()
 
 

@@ -365,7 +365,7 @@ def test_without_shuffling_long_documents_come_in_the_order_of_the_files():
 
 def test_a_held_out_long_document_leaves_the_others_unbroken():
     corpus, kept = Books([-30, 20, -30, -30]), Books([-30, 20, -30])
-    corpus.text = corpus.text._replace(passed_over=frozenset([3]))
+    corpus.text = corpus.text._replace(excluded=frozenset([3]))
     kept.check(samples_in(Rank(corpus, shuffle_buffer=5).step(kept.size // 3, 7), 7))
 
 

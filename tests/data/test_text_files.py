@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from tests.data.corpora import BOS, EOS, Reader, documents, save_jsonl, tokenizer, tokens_of, whole_documents
 from torchtitan.config.data import Data
-from torchtitan.data import sources
-from torchtitan.data.names import SourceSpec, Split
+from torchtitan.data import opening
+from torchtitan.data.opening import open_corpus, open_data
 from torchtitan.data.readers import tails
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.sources import open_corpus, open_data
+from torchtitan.data.spec import SourceSpec, SplitSide
 from torchtitan.data.streaming import readers
 from torchtitan.data.streaming.supply import alone
 from torchtitan.data.tokens.preparation import prepare
@@ -42,14 +42,14 @@ def all_of(corpus):
 
 
 def side(path, share, held_out):
-    return SourceSpec(path=str(path), split=Split(share, held_out))
+    return SourceSpec(path=str(path), split=SplitSide(share, held_out))
 
 
 def use_short_pieces(patch):
     def reading_for(_, field, messages):
         return Reading(field, 200, between_words=True, messages=messages)
 
-    patch.setattr(sources, "reading_for", reading_for)
+    patch.setattr(opening, "reading_for", reading_for)
 
 
 @pytest.mark.parametrize("prefix", ["", "file://"])
@@ -59,7 +59,7 @@ def test_a_stream_gives_a_long_file_the_tokens_of_the_cache(tmp_path, prefix):
     expected = all_of(open_corpus(SourceSpec(path=str(path)), Data(cache_dir=str(tmp_path / "c")), tokenizer(), 2256))
     assert expected == tokens_of([text])
     reader = Reader(data=f"{prefix}{path}", seq_len=len(expected) // 2, data__cache_dir=tmp_path / "c", **STREAM)
-    reader.blend.masking = True
+    reader.mixture.masking = True
     windows = reader.windows()
     assert windows.tokens.ravel()[: len(expected)].tolist() == expected
     assert (windows.opens == (windows.tokens == BOS)).all()
@@ -82,7 +82,7 @@ def test_each_file_comes_unbroken_once_an_epoch_through_resumes(tmp_path_factory
         for step in range(steps):
             if step and step % interval == 0:
                 state, reader = reader.state(), Reader(**job)
-                reader.blend.restore(state)
+                reader.mixture.restore(state)
             assert (reader.steps(1)[0] == expected[step]).all()
     assert reader.state() == whole.state()
     given = tokens_of(texts)
@@ -107,7 +107,7 @@ def test_a_huge_file_is_neither_read_ahead_nor_read_again_on_a_resume(tmp_path, 
     assert sum(len(piece.text) for piece in read) < 1.25 * trained
     state, expected = first.state(), first.steps(1)
     read.clear()
-    second.blend.restore(state)
+    second.mixture.restore(state)
     assert (second.steps(1) == expected).all()
     assert sum(len(piece.text) for piece in read) < trained / 4
 
@@ -202,6 +202,6 @@ def test_long_files_give_the_same_samples_when_steps_are_skipped_or_passed(tmp_p
     trained = Reader(**job)
     for step in range(7):
         shown = Reader(**job)
-        shown.blend.start(alone())
-        shown.blend.pass_to(step)
+        shown.mixture.start(alone())
+        shown.mixture.pass_to(step)
         assert (shown.steps(1) == trained.steps(1)).all()

@@ -20,8 +20,7 @@ from tests.data.server import Outage, serving
 from tests.data.test_documents import BAD, SAME, saved
 from tests.helpers import tiny
 from torchtitan.config.data import Data
-from torchtitan.data.blend import open_blend
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.mixture import open_mixture
 from torchtitan.data.readers.documents import Documents, Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.remote import patience, remote_file
@@ -30,6 +29,7 @@ from torchtitan.data.remote.listings import list_files
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.remote.transport import describe
 from torchtitan.data.saved_position import SavedData
+from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError
 from torchtitan.recipe.schedule import timeline_of
 
@@ -113,7 +113,7 @@ def test_a_resume_opens_its_source_without_a_request(server):
     listings = {url: list_files(SourceSpec(path=url)).model_dump(mode="json")}
     for position, requests in [(SavedData({"listings": listings}, ""), 0), (None, 1)]:
         server.requests = 0
-        open_blend(config, tokenizer(), 2256, timeline_of(config, 12), listings, position)
+        open_mixture(config, tokenizer(), 2256, timeline_of(config, 12), listings, position)
         assert min(server.requests, 1) == requests
 
 

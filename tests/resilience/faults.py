@@ -11,7 +11,7 @@ import time
 import psutil
 
 from torchtitan import register_dataset
-from torchtitan.data.blend import Blend
+from torchtitan.data.mixture import MixtureDataset
 from torchtitan.data.remote import patience
 from torchtitan.errors import InputError
 from torchtitan.parallel import connections
@@ -53,7 +53,7 @@ ACTIONS = {
     "refuse": refuse,
     "stop then fail": stop_then_fail,
 }
-take_step, read, read_samples, open_sinks = TrainStep.__call__, Feed.next, Blend.read, records.open_sinks
+take_step, read, read_samples, open_sinks = TrainStep.__call__, Feed.next, MixtureDataset.read, records.open_sinks
 reads, outages = itertools.count(1), [ConnectionError()]
 
 
@@ -133,7 +133,7 @@ if RANK in (os.environ.get("RANK"), "all") and os.environ.get("TORCHELASTIC_REST
     if KIND.endswith(" in data"):
         Feed.next = faulty_read
     if KIND.endswith(" in a read"):
-        Blend.read = faulty_samples
+        MixtureDataset.read = faulty_samples
     if KIND.startswith("stuck in "):
         places = {
             "connecting": (connections, "_finish"),

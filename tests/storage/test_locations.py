@@ -8,7 +8,7 @@ from tests.data.server import serving
 from tests.helpers import flags
 from tests.storage.signed import command
 from torchtitan.checkpoint.interop import hub
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, shown
 from torchtitan.recipe import peek
 from torchtitan.redaction import public, public_values, remember_secrets, without_known_secrets, without_secrets

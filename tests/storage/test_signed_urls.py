@@ -10,11 +10,11 @@ from tests.storage.signed import guarded, secrets_in
 from torchtitan.checkpoint.state import STATE, Progress, State
 from torchtitan.config.data import Data
 from torchtitan.config.loading import load_config, to_toml
-from torchtitan.data.names import SourceSpec, source_names, training_sources
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.remote.listings import as_stored, list_files, listing_for, still_valid
 from torchtitan.data.remote.text import dataset_text
+from torchtitan.data.spec import SourceSpec, source_names, training_sources
 from torchtitan.errors import InputError
 from torchtitan.recipe.schedule import timeline_of
 

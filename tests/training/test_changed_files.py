@@ -12,10 +12,10 @@ from tests.helpers import curve, tiny
 from tests.jobs import SAVING, finish, refusal
 from torchtitan import register_dataset
 from torchtitan.config.data import Data
-from torchtitan.data import contents
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.files import contents
+from torchtitan.data.opening import open_corpus, open_data
 from torchtitan.data.registry import REGISTERED
-from torchtitan.data.sources import open_corpus, open_data
+from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
@@ -34,11 +34,11 @@ def save_shards(folder, count=600):
 def test_a_resume_notices_one_replaced_shard_among_many(tmp_path):
     folder = save_shards(tmp_path / "tokens")
     assert "the job takes 0.000" in finish(tmp_path / "run", dataset=None, data=folder, steps=2)
-    before = Reader(data=folder).blend.fingerprint
+    before = Reader(data=folder).mixture.fingerprint
     os.utime(folder / "000.npy")
     assert "Accepting" not in finish(tmp_path / "run", dataset=None, data=folder, steps=3)
     np.save(folder / "001.npy", np.zeros(5000, "u2"))
-    assert Reader(data=folder).blend.fingerprint == before
+    assert Reader(data=folder).mixture.fingerprint == before
     assert "001.npy" in refusal(tmp_path / "run", dataset=None, data=folder, steps=4)
     log = finish(tmp_path / "run", dataset=None, data=folder, steps=4, checkpoint__accept_changes="dataset")
     assert "The data starts from its beginning" in log

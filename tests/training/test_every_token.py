@@ -24,8 +24,8 @@ from tests.data.corpora import BOS, jsonl, on_text, save_megatron, sources, toke
 from tests.helpers import tiny
 from torchtitan.commands.main import run
 from torchtitan.data.held_out import open_sets
-from torchtitan.data.names import validation_sources
 from torchtitan.data.saved_position import SavedData
+from torchtitan.data.spec import validation_sources
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
@@ -165,7 +165,7 @@ def follow(world, folder, seed):
         if saved:
             feed.restore(saved.state, done, saved.fingerprint)
         for _ in range(chance.randint(1, 20)):
-            owners = feed._blend.itinerary.draw(feed._blend.position).sources.tolist()
+            owners = feed.mixture.schedule.draw(feed.mixture.position).sources.tolist()
             samples = [torch.cat([tokens, labels[:, -1:]], 1) for tokens, _, labels in feed.next().local_batches]
             for owner, sample in zip(owners, torch.cat(samples).tolist(), strict=True):
                 made[owner].take(sample)

@@ -12,9 +12,9 @@ from tests.jobs import refusal
 from tests.parity import each, plain
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import ValidationSource
-from torchtitan.data.names import training_sources, validation_sources
+from torchtitan.data.opening import open_corpus
 from torchtitan.data.sample import sample_files
-from torchtitan.data.sources import open_corpus
+from torchtitan.data.spec import training_sources, validation_sources
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.fork import run_ranks

@@ -143,9 +143,9 @@ def test_a_source_added_in_front_leaves_the_others_where_they_were(corpora, vers
     if version == 1:
         kept = [{key: saved[key] for key in ("quota", "drawn", "taken", "tokens")} for saved in state["sources"]]
         state = {"format_version": 1, "window": 10, "order": state["order"], "sources": kept}
-    grown.blend.restore(state, 3, before.blend.fingerprint)
+    grown.mixture.restore(state, 3, before.mixture.fingerprint)
     first, again = grown.steps(1), reader("c", "a", "b")
-    again.blend.restore(grown.state())
+    again.mixture.restore(grown.state())
     found, expected = np.concatenate([first, again.steps(2)]), before.steps(2)
     assert of(found, "a") == of(expected, "a") and of(found, "b") == of(expected, "b") and len(of(found, "c")) == 6
 

@@ -101,7 +101,7 @@ def test_data_show_goes_on_from_a_checkpoint_and_names_each_record(staged, tmp_p
 def test_a_stream_goes_on_when_a_source_is_added_before_it(streams):
     alone, joined = Reader(**job_of(streams["a"])), Reader(**job_of(streams["b"], streams["a"]))
     alone.steps(3)
-    joined.blend.restore(alone.state())
+    joined.mixture.restore(alone.state())
     assert (joined.steps(2)[:, 1::2].ravel() == alone.steps(1).ravel()).all()
 
 

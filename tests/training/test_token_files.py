@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from tests.data.corpora import documents, on_text, open_tokens, save_jsonl, sources, tokenizer
-from tests.data.test_origins import as_version_1
+from tests.data.tokens.test_origins import as_version_1
 from tests.helpers import ROOT, assert_refused, curve, tiny, torchtitan
 from tests.jobs import attempt, finish, logged, refusal, saved
 from tests.tokenizer.test_loading import save_hf
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
-from torchtitan.data.names import training_sources
-from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
+from torchtitan.data.spec import training_sources
 from torchtitan.data.tokens.preparation import prepare
+from torchtitan.data.tokens.tokenizer_check import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -54,7 +54,7 @@ def reverse_ids(rules):
 def test_only_another_tokenizer_is_refused(tokens, tmp_path, version):
     def check(path, lenient=False, **changes):
         config = tiny(model__tokenizer_path=path, **changes)
-        with mock.patch("torchtitan.data.tokens.fitness.logger.warning") as warn:
+        with mock.patch("torchtitan.data.tokens.tokenizer_check.logger.warning") as warn:
             check_tokenizer([None, open_tokens(tokens)], load_tokenizer(path), config, lenient)
         return any(WARNING in call.args[0] for call in warn.mock_calls)
 
@@ -78,7 +78,7 @@ def test_a_dtype_with_no_effect_is_noted(tmp_path):
     def noted(*entries):
         config = tiny(data__sources=sources(*entries), data__token_dtype="uint16")
         corpora = [open_tokens(entry["path"], token_dtype="uint16") for entry in entries]
-        with mock.patch("torchtitan.data.tokens.fitness.logger.warning") as warn:
+        with mock.patch("torchtitan.data.tokens.tokenizer_check.logger.warning") as warn:
             note_idle_dtypes(training_sources(config), corpora, config)
         return [call.args[0].split(": ")[1] for call in warn.mock_calls]
 

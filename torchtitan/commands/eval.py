@@ -11,7 +11,7 @@ from torchtitan.config.flags import parse_flags
 from torchtitan.config.keys import fewest_ranks, replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
-from torchtitan.data.names import SourceSpec, held_out_sources
+from torchtitan.data.spec import SourceSpec, held_out_sources
 from torchtitan.errors import InputError
 from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, on_ranks, rank_count
 from torchtitan.evaluation.tasks.selection import Selection

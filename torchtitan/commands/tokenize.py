@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.data.tokens.parts import MAX_PARTS, Part
+from torchtitan.data.tokens.parts import MAX_PARTS, CorpusPart
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.text_files import user_path
@@ -43,11 +43,11 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--json", action="store_true")
 
 
-def _part(text: str) -> Part:
+def _part(text: str) -> CorpusPart:
     found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
     if not found or not int(found[1]) < int(found[2]) <= MAX_PARTS:
         raise argparse.ArgumentTypeError(f"{shown(text)} is not I/N, with I from 0 to N - 1 and N up to {MAX_PARTS:,}")
-    return Part(index=int(found[1]), count=int(found[2]))
+    return CorpusPart(index=int(found[1]), count=int(found[2]))
 
 
 def tokenize(arguments: argparse.Namespace) -> int:

@@ -1,21 +1,21 @@
 """Tells the user each source's tokens, the epochs that the job takes of it, and what is left out and why."""
 
 from torchtitan.config.schema import Config
-from torchtitan.data.blend import Blend
 from torchtitan.data.chat.fitting import Tally
-from torchtitan.data.chat.samples import Conversations
-from torchtitan.data.passing_over import CorpusWithHeldOut
+from torchtitan.data.chat.source import ConversationSource
+from torchtitan.data.mixture import MixtureDataset
 from torchtitan.data.streaming.stream import Stream
 from torchtitan.data.streaming.supply import AnyStream
-from torchtitan.data.tokens.own_tokens import OwnTokens
+from torchtitan.data.tokens.excluded import CorpusWithExclusions
+from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.runtime.log import logger
 
 
 class Accounts:
-    def __init__(self, blend: Blend, config: Config) -> None:
-        self._blend, self._steps, self._share = blend, config.training.steps, config.validation.split
+    def __init__(self, mixture: MixtureDataset, config: Config) -> None:
+        self._blend, self._steps, self._share = mixture, config.training.steps, config.validation.split
         self._skips_steps = bool(config.data.skip_steps)
-        self._logged = dict.fromkeys(blend.streams, (0, 0))  # a stream's skipped records and lost tokens
+        self._logged = dict.fromkeys(mixture.streams, (0, 0))  # a stream's skipped records and lost tokens
         self._counted: set[int] = set()  # the streams whose size has been logged
 
     def metrics(self) -> dict[str, float]:
@@ -36,13 +36,13 @@ class Accounts:
 
     def note_sources(self) -> None:
         """Before the first step, once the position is restored."""
-        blend = self._blend
-        end = blend.itinerary.after(blend.position, max(blend.position.step, self._steps))
-        for index, source in enumerate(blend.sources):
+        mixture = self._blend
+        end = mixture.schedule.after(mixture.position, max(mixture.position.step, self._steps))
+        for index, source in enumerate(mixture.sources):
             if source.corpus:
                 logger.info(
                     f"{source.name} has {source.corpus.size:,} tokens. By its last step, the job takes "
-                    f"{blend.epochs(index, end) or 0.0:.3g} epochs of it. {self._left_out(index, 'of each epoch')}"
+                    f"{mixture.epochs(index, end) or 0.0:.3g} epochs of it. {self._left_out(index, 'of each epoch')}"
                 )
             elif isinstance(source.samples, AnyStream) and not self._epoch_tokens(index):
                 logger.info(
@@ -53,8 +53,8 @@ class Accounts:
 
     def note_streams(self) -> None:
         """After each step's samples. It logs a stream's size once that is known, and each count when it doubles."""
-        blend = self._blend
-        for index, stream in blend.streams.items():
+        mixture = self._blend
+        for index, stream in mixture.streams.items():
             counts = self._skipped(index), self._lost(index)
             if index not in self._counted and (size := self._epoch_tokens(index)):
                 self._counted.add(index)
@@ -75,16 +75,16 @@ class Accounts:
 
     def _stream_epochs(self, index: int) -> float:
         """At the rate so far, which allows for padding and for what is left out."""
-        blend = self._blend
-        end = blend.itinerary.after(blend.position, max(blend.position.step, self._steps))
-        return blend.streams[index].epochs * end.tokens[index] / max(1, blend.position.tokens[index])
+        mixture = self._blend
+        end = mixture.schedule.after(mixture.position, max(mixture.position.step, self._steps))
+        return mixture.streams[index].epochs * end.tokens[index] / max(1, mixture.position.tokens[index])
 
     def _empty_records(self, index: int) -> int:
         source = self._blend.sources[index]
         if isinstance(source.samples, AnyStream):
             return source.samples.position.skipped if isinstance(source.samples, Stream) else source.samples.skipped
         files = source.corpus.files if source.corpus else []
-        return sum(file.manifest.skipped for file in files if isinstance(file, OwnTokens))
+        return sum(file.manifest.skipped for file in files if isinstance(file, TokenFolder))
 
     def _too_long(self, index: int) -> tuple[int, int]:
         """The conversations that are skipped for want of an answer that fits, and those that lose their last turns."""
@@ -92,7 +92,7 @@ class Accounts:
         if isinstance(samples, Stream):
             at, judged = samples.position, _judged(samples)
             return max(at.unanswered, judged.skipped), max(at.cut, judged.cut)
-        if isinstance(samples, Conversations):
+        if isinstance(samples, ConversationSource):
             tally = samples.tally(self._blend.position.taken[index], self._blend.position.window)
             return tally.skipped, tally.cut
         return 0, 0
@@ -113,8 +113,8 @@ class Accounts:
             "conversations' last turns, which do not fit a sample": cut,
             "assistant's tokens in those" if is_chat else "tokens that fill no sample": self._lost(index),
         }
-        if isinstance(corpus, CorpusWithHeldOut):
-            counts["tokens of held-out files"] = sum(map(len, corpus.passed_over))
+        if isinstance(corpus, CorpusWithExclusions):
+            counts["tokens of held-out files"] = sum(map(len, corpus.excluded))
         parts = [f"{count:,} {what}" for what, count in counts.items() if count]
         if self._share:
             parts.append(f"the share of {self._share:g} that validation.split holds out")

@@ -8,11 +8,11 @@ from typing import cast
 
 from torchtitan.config.data import Data
 from torchtitan.data.chat.records import Conversation
-from torchtitan.data.files import TOKENS, files_at, kind_of
-from torchtitan.data.names import ON_THE_HUB, SourceSpec
+from torchtitan.data.files.listing import TOKENS, files_at, kind_of
+from torchtitan.data.opening import open_data
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.sources import open_data
+from torchtitan.data.spec import ON_THE_HUB, SourceSpec
 from torchtitan.errors import InputError
 from torchtitan.faults import exists
 from torchtitan.storage.locations import is_hub_id, is_url

@@ -8,9 +8,9 @@ import numpy as np
 
 from torchtitan.config.data import Data
 from torchtitan.data.chat.groups import Packing
-from torchtitan.data.names import SourceSpec
-from torchtitan.data.samples import Synthetic
-from torchtitan.data.sources import NothingHeldOutError, open_corpus, streams
+from torchtitan.data.indexed.source import SyntheticSource
+from torchtitan.data.opening import NothingHeldOutError, open_corpus, streams
+from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
@@ -103,7 +103,7 @@ def open_held_out(
     """
     window, masking = seq_len + 1, data.document_masking
     if spec.name == "synthetic":
-        samples, size = Synthetic(window, vocab_size, _SYNTHETIC_SEED), (most or SYNTHETIC_WINDOWS) * window
+        samples, size = SyntheticSource(window, vocab_size, _SYNTHETIC_SEED), (most or SYNTHETIC_WINDOWS) * window
         return HeldOut("synthetic", "held-out synthetic", size, seq_len, lambda rows: samples.read(rows, masking))
 
     enough = most * window

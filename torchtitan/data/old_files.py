@@ -4,8 +4,8 @@ import re
 from os.path import commonpath
 from pathlib import Path
 
-from torchtitan.data.files import TOKENS, distinct, files_at, is_side_file, kind_of, listed_at
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.files.listing import TOKENS, distinct, files_at, is_side_file, kind_of, listed_at
+from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError
 from torchtitan.storage.locations import HubName
 

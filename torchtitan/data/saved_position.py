@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchtitan.data.itinerary import Position, numbered
-from torchtitan.data.names import OLD_FILES
+from torchtitan.data.schedule import MixturePosition, numbered
+from torchtitan.data.spec import OLD_FILES
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError
 
@@ -52,7 +52,7 @@ def joint_fingerprint(each: Sequence[str]) -> str:
     return each[0] if len(each) == 1 else digest_of(*each)
 
 
-def as_saved(position: Position) -> dict[str, Any]:
+def as_saved(position: MixturePosition) -> dict[str, Any]:
     rows = zip(position.quotas, position.drawn, position.taken, position.tokens, strict=True)
     sources = [dict(zip(_COUNTS, row, strict=True)) for row in rows]
     for source, *counts in zip(sources, position.shifts, position.passed, strict=True):
@@ -60,14 +60,14 @@ def as_saved(position: Position) -> dict[str, Any]:
     return {"step": position.step, "window": position.window, "sources": sources}
 
 
-def from_saved(saved: dict[str, Any], places: Sequence[int | None], step: int) -> Position:
+def from_saved(saved: dict[str, Any], places: Sequence[int | None], step: int) -> MixturePosition:
     """`places` is the result of `matches`."""
     rows = [dict.fromkeys(_COUNTS, 0) if place is None else saved["sources"][place] for place in places]
     quotas, drawn, taken, tokens = (tuple(row[name] for row in rows) for name in _COUNTS)
     shifts, passed = (tuple(row.get(name, 0) for row in rows) for name in _RARE_COUNTS)
     if [place for place in places if place is not None] != [*range(len(saved["sources"]))]:
         drawn = (0,) * len(rows)  # the turns were those of another list
-    return Position(step, saved["window"], quotas, drawn, taken, tokens, shifts, passed)
+    return MixturePosition(step, saved["window"], quotas, drawn, taken, tokens, shifts, passed)
 
 
 def with_returning(

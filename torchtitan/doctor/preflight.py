@@ -14,14 +14,14 @@ import torch
 
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.earlier_runs import as_trained
-from torchtitan.data.itinerary import Itinerary
-from torchtitan.data.names import SourceSpec, training_sources, validation_sources
+from torchtitan.data.migrate import as_trained
+from torchtitan.data.opening import SourceProbe, estimated_tokens, probe_source
 from torchtitan.data.remote.listings import Listings, listing_for, still_valid
 from torchtitan.data.saved_position import SavedData
-from torchtitan.data.sources import Probe, estimated_tokens, probe_source
-from torchtitan.data.tokens.fitness import check_tokenizer
+from torchtitan.data.schedule import SampleSchedule
+from torchtitan.data.spec import SourceSpec, training_sources, validation_sources
 from torchtitan.data.tokens.job_rule import for_job
+from torchtitan.data.tokens.tokenizer_check import check_tokenizer
 from torchtitan.doctor import room
 from torchtitan.doctor.finding import Finding
 from torchtitan.errors import RunError
@@ -78,7 +78,7 @@ class _Job:
         self._settings: Mapping[str, Any] = {}  # of the run that it resumes
         self._lenient = False
         self.recipe: Recipe | None = None
-        self.sources: list[Probe] = []
+        self.sources: list[SourceProbe] = []
 
     def open_start(self) -> str:
         import_plugins(self._config.job.plugins)
@@ -125,12 +125,12 @@ class _Job:
         self.sources.append(probe if spec in training_sources(self._config) else probe._replace(is_stream=False))
         return f"{spec.label}: {probe.description}{self._repeats(spec, probe)}"
 
-    def _repeats(self, spec: SourceSpec, probe: Probe) -> str:
+    def _repeats(self, spec: SourceSpec, probe: SourceProbe) -> str:
         """Says how many epochs the job takes of a training source, if that is more than one."""
         specs = training_sources(self._config)
         if not (self.recipe and self._tokenizer and spec in specs):
             return ""
-        itinerary = Itinerary(self.recipe.timeline, [], [False] * len(specs))
+        itinerary = SampleSchedule(self.recipe.timeline, [], [False] * len(specs))
         trained = itinerary.after(itinerary.beginning, self.recipe.config.training.steps).tokens[specs.index(spec)]
         size = estimated_tokens(probe, self._tokenizer)
         return f", of which the job takes about {trained / size:,.1f} epochs" if size and trained > size else ""

@@ -11,10 +11,10 @@ from torchtitan.checkpoint.folders import LocalFolder, reported_as
 from torchtitan.checkpoint.room import shown_size
 from torchtitan.checkpoint.select import store_of
 from torchtitan.config.schema import Config
-from torchtitan.data.sources import Probe
+from torchtitan.data.opening import SourceProbe
 from torchtitan.data.streaming.readers import MOST_OPEN
 from torchtitan.data.streaming.stream import READERS
-from torchtitan.data.tokens.stored import KEPT_OPEN
+from torchtitan.data.tokens.disk_array import KEPT_OPEN
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError
 from torchtitan.optim.rules.specs import state_values
@@ -34,7 +34,7 @@ def stream_descriptors(recipe: Recipe, streams: int) -> int:
     return shards + _SPOOLS + sum(len(line) - 1 + _PER_GROUP for line in lines_of(0, ranks)) if streams else 0
 
 
-def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Finding:
+def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[SourceProbe]) -> Finding:
     limit = limits.raise_descriptor_limit()
     streaming = stream_descriptors(recipe, sum(source.is_stream for source in sources))
     token_files = min(KEPT_OPEN, 2 * sum(source.token_files for source in sources))  # each with its documents' starts
@@ -45,7 +45,7 @@ def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Findi
     )
 
 
-def shared_memory(recipe: Recipe, on_gpu: bool, sources: Sequence[Probe]) -> Finding:
+def shared_memory(recipe: Recipe, on_gpu: bool, sources: Sequence[SourceProbe]) -> Finding:
     """NCCL's buffers between the ranks of a node are there, and so are the locks of loader workers."""
     check, fix = "shared memory", "Start the container with --ipc=host or --shm-size=1g, or free some of it."
     for_nccl = on_gpu and recipe.layout.ranks > 1

@@ -9,12 +9,12 @@ from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
-from torchtitan.data.earlier_runs import as_trained
-from torchtitan.data.files import TOKENS, find_files, kind_of
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.files.listing import TOKENS, find_files, kind_of
+from torchtitan.data.migrate import as_trained
 from torchtitan.data.remote.listings import listed_once
 from torchtitan.data.saved_position import SavedData
-from torchtitan.data.tokens.fitness import check_tokenizer, note_idle_dtypes
+from torchtitan.data.spec import SourceSpec
+from torchtitan.data.tokens.tokenizer_check import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
 from torchtitan.evaluation.held_out import HeldOutSets, open_on_all_ranks, scorer_for
 from torchtitan.evaluation.loading import load_weights

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from torchtitan.config.schema import Parallelism
 from torchtitan.data.held_out import HeldOut, Sequences, open_sets
-from torchtitan.data.names import SourceSpec
-from torchtitan.data.tokens.fitness import bytes_per_token_byte
+from torchtitan.data.spec import SourceSpec
+from torchtitan.data.tokens.tokenizer_check import bytes_per_token_byte
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import sequence_multiple

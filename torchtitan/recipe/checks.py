@@ -4,7 +4,7 @@ import re
 
 from torchtitan.config.quantize import MX_KEYS, MX_RECIPES
 from torchtitan.config.schema import Config
-from torchtitan.data.names import check_datasets
+from torchtitan.data.spec import check_datasets
 from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.names import check_attention
 from torchtitan.layout.degrees import BatchPlan, Layout

@@ -12,7 +12,7 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.config.support import absent_default_tokenizer, idle_notes, refusals
-from torchtitan.data.names import held_out_sources
+from torchtitan.data.spec import held_out_sources
 from torchtitan.errors import InputError
 from torchtitan.kernels.names import ATTENTION_NAMES, check_attention
 from torchtitan.layout.degrees import (

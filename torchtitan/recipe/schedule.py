@@ -4,7 +4,7 @@ from typing import Any
 
 from torchtitan.config.keys import TOKEN_FORMS, is_set, replace, value_of
 from torchtitan.config.schema import Config
-from torchtitan.data.names import source_names, training_sources
+from torchtitan.data.spec import source_names, training_sources
 from torchtitan.errors import InputError
 from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.layout.timeline import Timeline, resolve_timeline

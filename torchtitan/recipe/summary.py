@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchtitan.config.schema import Config
-from torchtitan.data.names import source_names
+from torchtitan.data.spec import source_names
 from torchtitan.errors import shown
 from torchtitan.layout.timeline import Timeline
 from torchtitan.models.families import family_of

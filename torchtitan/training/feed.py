@@ -14,12 +14,12 @@ from torch import Tensor
 
 from torchtitan.config.schema import Config
 from torchtitan.data.accounting import Accounts
-from torchtitan.data.blend import Blend, OpenSource, StepSamples, open_blend
-from torchtitan.data.contents import Contents, FirstHash, check_contents, contents_of
-from torchtitan.data.names import source_names, training_sources, validation_sources
+from torchtitan.data.files.contents import Contents, FirstHash, check_contents, contents_of
+from torchtitan.data.mixture import MixtureDataset, OpenSource, StepData, open_mixture
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.remote.listings import Listings, listed_once, still_valid
 from torchtitan.data.saved_position import SavedData, matches
+from torchtitan.data.spec import source_names, training_sources, validation_sources
 from torchtitan.data.streaming.supply import AnyStream, alone
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError, RunError
@@ -69,68 +69,68 @@ class _Share(NamedTuple):
 
 
 class Feed:
-    def __init__(self, blend: Blend, recipe: Recipe, meshes: Meshes, world: World) -> None:
-        self._blend, self._timeline, self._world = blend, recipe.timeline, world
+    def __init__(self, mixture: MixtureDataset, recipe: Recipe, meshes: Meshes, world: World) -> None:
+        self.mixture, self._timeline, self._world = mixture, recipe.timeline, world
         self._shares = [_Share.of(phase, meshes) for phase in recipe.phases]
         self._copies = world.size // meshes.dp_cp.size()  # ranks that see the same tokens
         timeout = timedelta(seconds=recipe.config.comm.init_timeout_seconds)
-        self._peers = connect_peers(world, meshes.dp.get_local_rank(), timeout) if blend.streams else alone()
+        self._peers = connect_peers(world, meshes.dp.get_local_rank(), timeout) if mixture.streams else alone()
         # The thread reads, and exchanges the tokens of streams. The position changes only on the caller's thread.
         self._reader = Background("data")
-        self._ahead: Future[StepSamples] | None = None
+        self._ahead: Future[StepData] | None = None
         self._agreed = False  # that every rank has read its part of the next step
         self._labels = 0  # that count in that step, summed over all ranks
-        self._accounts = Accounts(blend, recipe.config)
+        self._accounts = Accounts(mixture, recipe.config)
         self._hashes: dict[int, FirstHash] = {}
         may_resume = recipe.config.checkpoint.saves or recipe.config.fault_tolerance.enable
-        for index, source in enumerate(blend.sources if world.rank == 0 and may_resume else []):
+        for index, source in enumerate(mixture.sources if world.rank == 0 and may_resume else []):
             if source.contents and source.contents.groups and (data := _data_of(source)):
                 self._hashes[index] = FirstHash(data, source.contents)
                 weakref.finalize(self, self._hashes[index].stop)
-        self.has_conversations = bool(blend.conversations)
+        self.has_conversations = bool(mixture.conversations)
         self._is_sparse = recipe.cost.is_sparse
-        self._is_masked = bool(blend.masked)
+        self._is_masked = bool(mixture.masked)
 
     @property
     def corpora(self) -> list[Corpus | None]:
         """Of each source that has one."""
-        return [source.corpus for source in self._blend.sources]
+        return [source.corpus for source in self.mixture.sources]
 
     @property
     def _share(self) -> _Share:
         """Of the next step."""
-        return self._shares[self._timeline.index_at(self._blend.position.step + 1)]
+        return self._shares[self._timeline.index_at(self.mixture.position.step + 1)]
 
     @property
     def description(self) -> str:
-        return self._blend.description
+        return self.mixture.description
 
     @property
     def fingerprint(self) -> str:
         """Differs if a saved position would name other samples."""
-        return self._blend.fingerprint
+        return self.mixture.fingerprint
 
     @property
     def source_fingerprints(self) -> set[str]:
-        return {source.samples.fingerprint for source in self._blend.sources}
+        return {source.samples.fingerprint for source in self.mixture.sources}
 
     @property
     def listings(self) -> Listings:
-        return self._blend.listings
+        return self.mixture.listings
 
     def state(self) -> dict[str, Any]:
         """Plain JSON values, the same on every rank and layout. Only rank 0 has the digests that it is still making."""
         for index, first_hash in self._hashes.items():
-            self._blend.sources[index].contents = first_hash.contents()
-        return self._blend.state()
+            self.mixture.sources[index].contents = first_hash.contents()
+        return self.mixture.state()
 
     def restore(self, state: dict[str, Any] | None, step: int | None = None, fingerprint: str | None = None) -> None:
         """As `Blend.restore`. All ranks call it together."""
         if self._ahead is not None:
             self._ahead.exception()  # waits, and drops what was read
             self._ahead, self._agreed = None, False
-        self._blend.restore(state, step, fingerprint)
-        _pack_ahead(self._blend)
+        self.mixture.restore(state, step, fingerprint)
+        _pack_ahead(self.mixture)
 
     def metrics(self) -> dict[str, float]:
         """Each source's figures so far, in the whole job. Any rank may call it alone."""
@@ -147,9 +147,9 @@ class Feed:
         own, size = self._own_labels(step), share.plan.global_size * (tokens.shape[1] - 1)
         if is_masked and not agreed:
             self._labels = self._world.sum([own])[0]
-        self._blend.advance(step)
+        self.mixture.advance(step)
         self._accounts.note_streams()
-        positions = step.windows.positions() if self._blend.masking or self.has_conversations else None
+        positions = step.windows.positions() if self.mixture.masking or self.has_conversations else None
         labels = np.where(step.windows.masked[:, 1:], IGNORE, tokens[:, 1:]) if is_masked else tokens[:, 1:]
         if self._is_sparse and self.has_conversations:
             alone = step.windows.opens & step.windows.masked & (tokens == 0)  # a conversation has a second token
@@ -163,7 +163,7 @@ class Feed:
         assert self._ahead is not None
         return self._own_labels(self._ahead.result()) if self._is_masked and not self._ahead.exception() else 0
 
-    def _own_labels(self, step: StepSamples) -> int:
+    def _own_labels(self, step: StepData) -> int:
         share = self._share
         masked = step.windows.masked[:, 1:][:, share.columns].sum() if self._is_masked else 0
         return len(share.own) * len(share.columns) - int(masked)
@@ -184,7 +184,7 @@ class Feed:
     def await_next(self, timeout: float, unwanted: Callable[[], bool]) -> None:
         """Until this rank's next step is read, is not wanted, or has made no progress for `timeout` seconds."""
         assert self._ahead is not None
-        idle, advanced, supply = 0.0, progress.last_advance(), self._blend.supply
+        idle, advanced, supply = 0.0, progress.last_advance(), self.mixture.supply
         # Counted in polls, so that the time for which the whole job is suspended does not count.
         while not (self._ahead.done() or unwanted()) and idle < timeout:
             wait([self._ahead], _POLL_SECONDS)
@@ -217,9 +217,9 @@ class Feed:
         parts = own.split(share.plan.local_batch_size, dim=1) if len(tokens) > share.plan.local_batch_size else [own]
         return [LocalBatch(*part.unbind()) for part in parts]
 
-    def _read_ahead(self) -> "Future[StepSamples]":
-        self._blend.start(self._peers)
-        return self._reader.submit(lambda: self._blend.read(self._share.own))
+    def _read_ahead(self) -> "Future[StepData]":
+        self.mixture.start(self._peers)
+        return self._reader.submit(lambda: self.mixture.read(self._share.own))
 
 
 def listings_for(config: Config, saved: SavedData | None, world: World) -> Listings:
@@ -235,34 +235,34 @@ def open_feed(
 ) -> Feed:
     """`saved` is the position that it will be restored to."""
     config, listings = recipe.config, listings_for(recipe.config, saved, world)
-    blend = open_in_turn(
-        world, lambda: open_blend(config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
+    mixture = open_in_turn(
+        world, lambda: open_mixture(config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
     )
     with world.raise_on_all_ranks():
-        blend.check_losses(saved)
-    if not world.agree(blend.fingerprint):
-        raise InputError(f"The ranks see different data in {blend.description}. Give every node the same files.")
+        mixture.check_losses(saved)
+    if not world.agree(mixture.fingerprint):
+        raise InputError(f"The ranks see different data in {mixture.description}. Give every node the same files.")
     with progress.task("checking the data"), world.raise_on_all_ranks():
-        contents = _checked_contents(blend, config, saved) if world.rank == 0 else []
+        contents = _checked_contents(mixture, config, saved) if world.rank == 0 else []
     for index, each in enumerate(world.broadcast(contents)):
-        blend.sources[index].contents = each
+        mixture.sources[index].contents = each
     if saved is None:
-        _pack_ahead(blend)
-    return Feed(blend, recipe, meshes, world)
+        _pack_ahead(mixture)
+    return Feed(mixture, recipe, meshes, world)
 
 
-def _pack_ahead(blend: Blend) -> None:
+def _pack_ahead(mixture: MixtureDataset) -> None:
     """It reads all of a corpus of conversations, so it is done once the position is known, and before any step."""
     with progress.task("packing conversations"):
-        blend.pack_ahead()
+        mixture.pack_ahead()
 
 
-def _checked_contents(blend: Blend, config: Config, saved: SavedData | None) -> list[Contents | None]:
+def _checked_contents(mixture: MixtureDataset, config: Config, saved: SavedData | None) -> list[Contents | None]:
     """Of each source's local files. A change that its fingerprint missed is refused, unless the job accepts it."""
-    named = [(source.name, source.samples.fingerprint) for source in blend.sources]
+    named = [(source.name, source.samples.fingerprint) for source in mixture.sources]
     places = matches(saved.state, named, saved.fingerprint) if saved else [None] * len(named)
     found, accepted = [], "dataset" in config.checkpoint.accept_changes
-    for source, place in zip(blend.sources, places, strict=True):
+    for source, place in zip(mixture.sources, places, strict=True):
         before = Contents.saved_in(saved.state["sources"][place]) if saved and place is not None else None
         data = _data_of(source)
         found.append(now := contents_of(data, before, accepted) if data else None)

@@ -13,11 +13,11 @@ from torchtitan.config.keys import KEYS, flatten, replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.blend import Blend, open_blend
-from torchtitan.data.itinerary import Draw, runs
-from torchtitan.data.names import training_sources
-from torchtitan.data.samples import Packed
+from torchtitan.data.indexed.source import TokenSource
+from torchtitan.data.mixture import MixtureDataset, open_mixture
 from torchtitan.data.saved_position import SavedData, from_saved, matches, reshuffles
+from torchtitan.data.schedule import StepSamples, consecutive_runs
+from torchtitan.data.spec import training_sources
 from torchtitan.data.streaming.supply import alone
 from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.token_file import Origin
@@ -86,36 +86,36 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
         raise InputError(f"Step {step:,} has {size:,} samples. Give --sample one of those, from 1.")
     done, saved = _saved_before(step, config, start)
     listings = listings_for(replace(recipe.config, {"validation.enable": False}), saved, world)
-    blend = open_blend(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
+    mixture = open_mixture(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
     if done or saved:
-        blend.restore(saved.state if saved else None, done, saved.fingerprint if saved else None)
+        mixture.restore(saved.state if saved else None, done, saved.fingerprint if saved else None)
     if later and (ahead := later.checkpoint.state.progress) and ahead.data and reshuffles(ahead.data):
-        blend.reshuffle_each_length()
+        mixture.reshuffle_each_length()
     if later:
-        _check_arrival(blend, recipe.config, later, step)
+        _check_arrival(mixture, recipe.config, later, step)
 
-    blend.start(alone(), traced=True)
-    blend.pass_to(step - 1)
-    draw, windows, streamed = blend.read(range(recipe.timeline.at(step).global_batch_size))
-    shown, streams = [], blend.streams
+    mixture.start(alone(), traced=True)
+    mixture.pass_to(step - 1)
+    draw, windows, streamed = mixture.read(range(recipe.timeline.at(step).global_batch_size))
+    shown, streams = [], mixture.streams
     for slot, (source, index) in enumerate(zip(draw.sources.tolist(), draw.indices.tolist(), strict=True)):
         ids = windows.tokens[slot].tolist()
         if source in streams:
             origins = streamed.origins.get(slot, [])
         else:
-            origins = blend.indexed(source, draw.after).origins(index)
-        sample_of = functools.partial(ShownSample, blend.sources[source].name, ids, documents=origins)
-        if source in blend.masked:
+            origins = mixture.indexed(source, draw.after).origins(index)
+        sample_of = functools.partial(ShownSample, mixture.sources[source].name, ids, documents=origins)
+        if source in mixture.masked:
             counted = (~windows.masked[slot]).tolist()
-            padding = windows.padding(slot) if source in blend.conversations else 0
+            padding = windows.padding(slot) if source in mixture.conversations else 0
             parts = _parts(ids[: len(ids) - padding], counted, tokenizer)
             shown.append(sample_of("".join(text for text, _ in parts), counted=counted, parts=parts, padding=padding))
         else:
             shown.append(sample_of(_text(ids, tokenizer)))
     names = {token: name for name, token in tokenizer.special_ids.items()}
     if sample is None:
-        return ShownStep(shown, _unskipped_steps(blend, draw), [], names)
-    return ShownStep([shown[sample]], _unskipped_steps(blend, draw), _spread(blend, draw, sample), names)
+        return ShownStep(shown, _unskipped_steps(mixture, draw), [], names)
+    return ShownStep([shown[sample]], _unskipped_steps(mixture, draw), _spread(mixture, draw, sample), names)
 
 
 def _text(ids: list[int], tokenizer: Tokenizer) -> str:
@@ -132,17 +132,17 @@ def _parts(ids: list[int], counted: list[bool], tokenizer: Tokenizer) -> list[tu
     return parts
 
 
-def _spread(blend: Blend, draw: Draw, slot: int) -> list[Spread]:
-    source, index, itinerary = int(draw.sources[slot]), int(draw.indices[slot]), blend.itinerary
-    if source in blend.streams or not isinstance(packed := blend.indexed(source, draw.after), Packed):
+def _spread(mixture: MixtureDataset, draw: StepSamples, slot: int) -> list[Spread]:
+    source, index, schedule = int(draw.sources[slot]), int(draw.indices[slot]), mixture.schedule
+    if source in mixture.streams or not isinstance(packed := mixture.indexed(source, draw.after), TokenSource):
         return []
     found, window = [], draw.after.window
     for origin in dict.fromkeys(packed.origins(index)):
         count, parts = packed.find(origin, index, MOST_PARTS)
-        if itinerary.reshuffles:
-            steps = [itinerary.unskipped_step(source, part.start // window, window) for part in parts]
+        if schedule.reshuffles:
+            steps = [schedule.unskipped_step(source, part.start // window, window) for part in parts]
         else:
-            steps = [step for part in parts for step in itinerary.unskipped_steps(source, part)]
+            steps = [step for part in parts for step in schedule.unskipped_steps(source, part)]
         found.append(Spread(origin, count, sorted(set(filter(None, steps)))))
     return found
 
@@ -181,23 +181,23 @@ def _as_trained(config: Config, later: Start, step: int) -> Config:
     return replace(config, changed)
 
 
-def _check_arrival(blend: Blend, config: Config, later: Start, step: int) -> None:
+def _check_arrival(mixture: MixtureDataset, config: Config, later: Start, step: int) -> None:
     """Refuses unless going on from here leads to the position that the next checkpoint holds."""
     state, progress = later.checkpoint.state, later.checkpoint.state.progress
     if not (progress and progress.data) or state.settings.get("data.skip_steps", []) != config.data.skip_steps:
         return  # a file with other skips asks what a rewound run would train on
-    if progress.dataset != blend.fingerprint:
+    if progress.dataset != mixture.fingerprint:
         raise InputError(f"Step {step:,} was trained on other data than the file names now. Ask with that run's file.")
-    named = [(source.name, source.samples.fingerprint) for source in blend.sources]
-    places = matches(progress.data, named, blend.fingerprint)
+    named = [(source.name, source.samples.fingerprint) for source in mixture.sources]
+    places = matches(progress.data, named, mixture.fingerprint)
     reached = from_saved(progress.data, places, progress.step)
-    expected = blend.itinerary.after(blend.position, progress.step)
+    expected = mixture.schedule.after(mixture.position, progress.step)
     epochs = [None if place is None else progress.data["sources"][place].get("epoch") for place in places]
     if expected.taken != reached.taken or epochs != [
-        blend.epoch_state(index, expected).get("epoch") for index in range(len(places))
+        mixture.epoch_state(index, expected).get("epoch") for index in range(len(places))
     ]:
         raise InputError(
-            f"The run changed its batch size, length or mixture between steps {blend.position.step:,} and "
+            f"The run changed its batch size, length or mixture between steps {mixture.position.step:,} and "
             f"{progress.step:,}, and the checkpoint of that change is gone, so the samples of step {step:,} cannot be "
             f"told. Steps after {progress.step:,} can."
         )
@@ -250,11 +250,11 @@ def _as_last_run(config: Config) -> Config:
     return replace(config, {"debug.seed": 0})
 
 
-def _unskipped_steps(blend: Blend, draw: Draw) -> list[int]:
+def _unskipped_steps(mixture: MixtureDataset, draw: StepSamples) -> list[int]:
     steps: set[int] = set()
     for source in set(draw.sources.tolist()):
-        for run in runs(draw.indices[draw.sources == source]):
-            first, last = (blend.itinerary.unskipped_step(source, run[end], draw.after.window) for end in (0, -1))
+        for run in consecutive_runs(draw.indices[draw.sources == source]):
+            first, last = (mixture.schedule.unskipped_step(source, run[end], draw.after.window) for end in (0, -1))
             if first is None or last is None:
                 return []
             steps.update(range(first, last + 1))

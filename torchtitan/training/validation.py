@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from torchtitan.data.held_out import HeldOut
-from torchtitan.data.names import validation_sources
+from torchtitan.data.spec import validation_sources
 from torchtitan.errors import InputError, RunError, shown
 from torchtitan.evaluation.held_out import HeldOutSets, Score, open_on_all_ranks
 from torchtitan.parallel.forward_only import Scorer

@@ -10,9 +10,9 @@ import numpy as np
 
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
-from torchtitan.data.files import MANIFEST, MASK_FILE, STARTS_FILE, TOKEN_FILE
-from torchtitan.data.names import training_sources
-from torchtitan.data.sources import holds_conversations
+from torchtitan.data.files.listing import MANIFEST, MASK_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.opening import holds_conversations
+from torchtitan.data.spec import training_sources
 from torchtitan.data.tokens.token_folder import FORMAT_VERSION, STARTS_TYPE, TokenManifest
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe

@@ -11,10 +11,10 @@ import numpy as np
 
 from torchtitan.data.chat.fitting import NEVER, Answers, Fit, Tally, refusal
 from torchtitan.data.chat.packing import pack
-from torchtitan.data.order import samples_for
+from torchtitan.data.indexed.shuffle import samples_for
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.data.tokens.corpus import Corpus, Windows
-from torchtitan.data.tokens.own_tokens import OwnTokens
+from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
@@ -27,19 +27,19 @@ _KEPT_GROUPS = 64
 Span = tuple[int, int]  # a conversation's first token in the corpus, and its length in the window
 
 
-class Group(NamedTuple):
+class ConversationGroup(NamedTuple):
     """Conversations that are packed together."""
 
     starts: np.ndarray  # in the corpus
     whole: np.ndarray  # their lengths
     answers: Answers
 
-    def only(self, kept: np.ndarray) -> "Group":
+    def only(self, kept: np.ndarray) -> "ConversationGroup":
         owners, ends, sizes = (column[kept[self.answers.owners]] for column in self.answers)
-        return Group(self.starts[kept], self.whole[kept], Answers(kept.cumsum()[owners] - 1, ends, sizes))
+        return ConversationGroup(self.starts[kept], self.whole[kept], Answers(kept.cumsum()[owners] - 1, ends, sizes))
 
     @classmethod
-    def joined(cls, groups: Sequence["Group"]) -> "Group":
+    def joined(cls, groups: Sequence["ConversationGroup"]) -> "ConversationGroup":
         starts, whole, answers = zip(*groups, strict=True)
         firsts = np.cumsum([0, *map(len, starts)])
         moved = (each._replace(owners=each.owners + first) for each, first in zip(answers, firsts, strict=False))
@@ -113,7 +113,7 @@ class Packing:
             ends.append(ends[-1] + len(self._pack(fit.lengths)))
         return [edges, ends, [filled, *tally]]
 
-    def _groups(self) -> Iterator[tuple[int, Group]]:
+    def _groups(self) -> Iterator[tuple[int, ConversationGroup]]:
         """Yields each group after the edge at which it ends."""
         held: list[int] = []
         for start in range(0, self.corpus.size, GROUP * self.window):
@@ -128,15 +128,17 @@ class Packing:
         """Returns where it begins in the corpus."""
         return self._edges[group]
 
-    def _members(self, group: int) -> Group:
+    def _members(self, group: int) -> ConversationGroup:
         start, stop = self._edges[group : group + 2]
         return self._between([*self.corpus.document_starts(start, stop), stop])
 
-    def _between(self, bounds: list[int]) -> Group:
+    def _between(self, bounds: list[int]) -> ConversationGroup:
         starts = np.array(bounds[:-1], np.int64)
-        return Group(starts, np.diff(bounds), Answers.of(self.corpus.masks(bounds[0], bounds[-1]), starts - bounds[0]))
+        return ConversationGroup(
+            starts, np.diff(bounds), Answers.of(self.corpus.masks(bounds[0], bounds[-1]), starts - bounds[0])
+        )
 
-    def _fit(self, group: Group) -> Fit:
+    def _fit(self, group: ConversationGroup) -> Fit:
         fit = Fit.of(group.whole, group.answers, self.window)
         return fit if self._whole_turns else fit.cut_anywhere()
 
@@ -173,11 +175,11 @@ class Remainder(Packing):
         edges, ends, (filled, *counts) = super()._survey()
         return [edges, ends, [filled, *Tally(*counts).plus(Tally(lost=self._lost_earlier))]]
 
-    def _groups(self) -> Iterator[tuple[int, Group]]:
+    def _groups(self) -> Iterator[tuple[int, ConversationGroup]]:
         groups, span = range(len(self._before._edges) - 1), GROUP * self.window
         for _, joined in itertools.groupby(groups, lambda group: self._before._start_of(group) // span):
             members = [*joined]
-            left = Group.joined([self._left_in(group) for group in members])
+            left = ConversationGroup.joined([self._left_in(group) for group in members])
             self._lost_earlier -= int(self._before._fit(left).lost.sum())
             yield members[-1] + 1, left
             advance()
@@ -185,10 +187,10 @@ class Remainder(Packing):
     def _start_of(self, group: int) -> int:
         return self._before._start_of(self._edges[group])
 
-    def _members(self, group: int) -> Group:
-        return Group.joined([self._left_in(each) for each in range(*self._edges[group : group + 2])])
+    def _members(self, group: int) -> ConversationGroup:
+        return ConversationGroup.joined([self._left_in(each) for each in range(*self._edges[group : group + 2])])
 
-    def _left_in(self, group: int) -> Group:
+    def _left_in(self, group: int) -> ConversationGroup:
         before = self._before
         members = before._members(group)
         samples = samples_for(range(*before._ends[group : group + 2]), self._epoch, before.count, self._seed)
@@ -201,5 +203,5 @@ class Remainder(Packing):
 
 def _lost_with_empty_turns(corpus: Corpus) -> int:
     """Such records were never stored. A side of `validation.split` has its share of them."""
-    manifests = [file.manifest for file in corpus.files if isinstance(file, OwnTokens)]
+    manifests = [file.manifest for file in corpus.files if isinstance(file, TokenFolder)]
     return sum(each.lost for each in manifests) * corpus.size // max(1, sum(each.tokens for each in manifests))

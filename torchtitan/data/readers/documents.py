@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
 from torchtitan.data.chat.records import MESSAGES
-from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE
+from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE
 from torchtitan.data.readers.json_records import fields_beside_text, read_json
 from torchtitan.data.readers.local import LocalFile
 from torchtitan.data.readers.records import FileCursor, Lines, Malformed, after, check_size, clean
@@ -107,7 +107,7 @@ class Text(NamedTuple):
     names: Sequence[str] = ()  # each shard's file or URL
     sampled: Sequence[Path] = ()  # local files of which `identity` covers only the sizes and excerpts
     may_change: bool = False  # whether the documents can change with neither `identity` nor those files showing it
-    passed_over: frozenset[int] = frozenset()  # held-out shards, in which a resumed run's position still counts
+    excluded: frozenset[int] = frozenset()  # held-out shards, in which a resumed run's position still counts
 
 
 class File(Protocol):

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import IO, Any
 
-from torchtitan.data.files import kind_of
-from torchtitan.data.stamp import Stamp
+from torchtitan.data.files.listing import kind_of
+from torchtitan.data.files.stamp import Stamp
 from torchtitan.errors import RunError
 from torchtitan.faults import reading
 from torchtitan.runtime.progress import advance

@@ -6,8 +6,14 @@ import pydantic
 from huggingface_hub import hf_hub_url
 
 from torchtitan.config.data import Data
-from torchtitan.data.files import identity_of, select
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.files.listing import identity_of, select
+from torchtitan.data.files.selection import (
+    checked_exclusions,
+    excluded_indices,
+    held_out_files,
+    local_files,
+    note_held_out,
+)
 from torchtitan.data.readers.documents import Documents, Reading, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text, sampled_identity
@@ -17,7 +23,7 @@ from torchtitan.data.remote.listing import Listing
 from torchtitan.data.remote.listings import list_files
 from torchtitan.data.remote.remote_file import RemoteFile
 from torchtitan.data.remote.transport import Entry, is_http, path_of
-from torchtitan.data.source_files import checked_places, held_out_files, local_files, note_held_out, places_passed_over
+from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.cache import cache_folder, digest_of
 from torchtitan.errors import InputError
 from torchtitan.redaction import public
@@ -37,8 +43,8 @@ def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
         assert spec.path and spec.named
         files = local_files(spec, spec.named, data)
         text = files_text(files, reading, lambda: sampled_identity(files, repr(reading.identity)))
-        return text._replace(sampled=files, passed_over=places_passed_over(spec, spec.named, files))
-    listing, passed_over = _without_held_out(spec, _listing(spec))
+        return text._replace(sampled=files, excluded=excluded_indices(spec, spec.named, files))
+    listing, excluded = _without_held_out(spec, _listing(spec))
     if listing.reader == "datasets":
         from torchtitan.data.remote.hub import load_from_hub
         from torchtitan.data.remote.through_datasets import iterable_text
@@ -48,7 +54,7 @@ def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
             spec, load_from_hub(spec, spec.hub_name._replace(revision=listing.commit)), messages=reading.messages
         )
     text = _listed_text(listing, data, reading._replace(by_line=listing.reader == "lines"))
-    return text._replace(passed_over=passed_over)
+    return text._replace(excluded=excluded)
 
 
 def _listing(spec: SourceSpec) -> Listing:
@@ -104,7 +110,7 @@ def _passed_over(spec: SourceSpec, listing: Listing, not_held_out: list[str]) ->
     except InputError:  # the files leave the choice open, and this run has made it
         kept = {*names}
     kept &= {path_of(listing.prefix + rest) for rest in not_held_out}
-    return checked_places(spec, [name not in kept for name in names])
+    return checked_exclusions(spec, [name not in kept for name in names])
 
 
 def _listed_text(listing: Listing, data: Data, reading: Reading) -> Text:

@@ -12,8 +12,7 @@ from typing import Any
 import datasets
 
 from torchtitan.data.chat.records import MESSAGES, RestoredRecord, conversation_columns, conversation_of, document_of
-from torchtitan.data.files import files_at
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.files.listing import files_at
 from torchtitan.data.readers.columns import restorer
 from torchtitan.data.readers.documents import Documents, Reading, Text
 from torchtitan.data.readers.records import FileCursor, after, clean, text_of, titled
@@ -21,6 +20,7 @@ from torchtitan.data.readers.texts import sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.remote.hub_session import patient_hub
 from torchtitan.data.remote.records import Records, is_network_fault
+from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.faults import failure, gist, is_passing

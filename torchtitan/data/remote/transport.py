@@ -17,7 +17,7 @@ import requests
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers
 
-from torchtitan.data.files import kind_of
+from torchtitan.data.files.listing import kind_of
 from torchtitan.errors import InputError, RunError
 
 TIMEOUT_SECONDS = 20  # of silence; well within comm.train_timeout_seconds

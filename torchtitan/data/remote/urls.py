@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 import fsspec
 import xxhash
 
-from torchtitan.data.files import MAX_CARD_BYTES, select
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.files.listing import MAX_CARD_BYTES, select
 from torchtitan.data.remote.listing import Listing
 from torchtitan.data.remote.patience import Patience
 from torchtitan.data.remote.transport import (
@@ -23,6 +22,7 @@ from torchtitan.data.remote.transport import (
     kind_at,
     path_of,
 )
+from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError, shown
 from torchtitan.faults import failure, gist
 from torchtitan.runtime.background import Background

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import datasets
 import fsspec
 
-from torchtitan.data.files import ARROW, JSON, PARQUET, TABLE, TEXT, kind_of
-from torchtitan.data.names import SourceSpec
+from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE, TEXT, kind_of
+from torchtitan.data.files.selection import excluded_indices
 from torchtitan.data.old_files import old_files
 from torchtitan.data.readers.documents import Text, trimmed
 from torchtitan.data.readers.records import text_of
@@ -29,7 +29,7 @@ from torchtitan.data.remote.through_datasets import (
     name_the_fault,
 )
 from torchtitan.data.remote.urls import numbered
-from torchtitan.data.source_files import places_passed_over
+from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, shown
 from torchtitan.faults import failure, gist, is_passing
 from torchtitan.storage.locations import is_url
@@ -48,7 +48,7 @@ def version_1_text(spec: SourceSpec) -> Text:
     assert spec.named
     files = old_files(spec, spec.named, duplicates=True)  # as that version counted linked files
     text = iterable_text(spec, _from_files(spec, files), files)
-    return text._replace(passed_over=places_passed_over(spec, spec.named, files))
+    return text._replace(excluded=excluded_indices(spec, spec.named, files))
 
 
 def _plain_texts(spec: SourceSpec, urls: list[str]) -> Text:

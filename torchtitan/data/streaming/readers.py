@@ -13,7 +13,7 @@ from torchtitan.data.remote.patience import ServerDownError
 from torchtitan.data.streaming.deal import Dealer
 from torchtitan.data.streaming.parcels import MASKED
 from torchtitan.data.streaming.shards import BLOCK_CHARACTERS, OpenShards, TextBlock
-from torchtitan.data.tokens.encoding import Encoded, Unfit, encode, encode_conversations
+from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
 from torchtitan.errors import RunError
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
@@ -43,7 +43,7 @@ class Block(NamedTuple):
     end: Cursor
     answers: Sequence[list[tuple[int, int]]] = ()  # of each conversation: where each answer ends, and its tokens
     goes_on: bool = False  # whether its last document continues in the reader's next block
-    passed_over: bool = False  # whether it is of one of `Text.passed_over`
+    excluded: bool = False  # whether it is of one of `Text.excluded`
     text_bytes: int = 0  # as in `Encoded`
     lost_bytes: int = 0
 
@@ -129,7 +129,7 @@ class Readers:
         pieces = [entry for entry in read.entries if isinstance(entry, Piece)]
         try:
             encoded = encode_conversations(pieces, chat) if chat else encode(pieces, self._tokenizer)
-        except Unfit as error:
+        except EncodingError as error:
             raise error.named(text, [(shard, record) for record in read.records]) from None
         tokens, starts, masked = encoded.tokens, encoded.starts, encoded.masked
         marked = tokens.astype(np.int32) * 2
@@ -148,7 +148,7 @@ class Readers:
         else:
             end = Cursor(at.epoch + 1)
         goes_on = bool(pieces) and not pieces[-1].closes
-        block = Block(reader, lengths, end, _answers(encoded), goes_on, shard in text.passed_over)
+        block = Block(reader, lengths, end, _answers(encoded), goes_on, shard in text.excluded)
         block = block._replace(text_bytes=encoded.text_bytes, lost_bytes=encoded.lost_bytes)
         return Tokenised(block, marked.tobytes(), shard, read.records)
 

@@ -129,7 +129,7 @@ class Schedule(abc.ABC):
         self._arrived[reader.head.epoch].append(arrival)
         start = reader.reported
         reader.reported += sum([length for length in block.lengths if length > 0])
-        if block.passed_over:
+        if block.excluded:
             ranges = self._passed_over.setdefault(index, [])
             start = ranges.pop().start if ranges and ranges[-1].stop == start else start
             ranges.append(range(start, reader.reported))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import xxhash
 
-from torchtitan.data.files import MANIFEST, TOKEN_FILE, kind_of
-from torchtitan.data.stamp import Stamp
+from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, kind_of
+from torchtitan.data.files.stamp import Stamp
 from torchtitan.data.tokens.locks import writing_alone
-from torchtitan.data.tokens.own_tokens import OwnTokens
+from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.data.tokens.token_folder import Text, is_finished, read_manifest, write_tokens
 from torchtitan.errors import InputError
 from torchtitan.faults import failure, reading
@@ -41,7 +41,7 @@ def cached_tokens(
     enough: int = 0,
     find_chat: Callable[[], ChatEncoder | None] = lambda: None,
     launch: str | None = None,
-) -> OwnTokens:
+) -> TokenFolder:
     """All of the text, or with `enough` at least that many of its first tokens.
 
     `find_chat` reads the first document, so plain text that is in the cache already does without it.
@@ -71,7 +71,7 @@ def cached_tokens(
                     write_tokens(text, tokenizer, folder, enough=enough, before_write=claim.check, chat=chat)
     if skipped := read_manifest(folder).skipped:
         logger.warning(f"Skipped {skipped:,} records with no text.")
-    return OwnTokens(folder, text)
+    return TokenFolder(folder, text)
 
 
 def _read_anew(text: Text, tokenizer: Tokenizer, note: Path, enough: int, chat: ChatEncoder | None) -> Path:

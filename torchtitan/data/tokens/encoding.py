@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
     lost_bytes: int = 0
 
 
-class Unfit(InputError):
+class EncodingError(InputError):
     """A document cannot be encoded. Whoever knows its file and record adds them."""
 
     def __init__(self, document: int, reason: str) -> None:
@@ -67,7 +67,7 @@ def _check_kind(pieces: Sequence[Piece], conversations: bool) -> None:
         if isinstance(piece.text, Conversation) != conversations:
             this, first = ("plain text", "a conversation") if conversations else ("a conversation", "plain text")
             reason = f"it is {this}, but its source began with {first}. Give each kind an entry of data.sources"
-            raise Unfit(document, reason)
+            raise EncodingError(document, reason)
 
 
 def encode_conversations(pieces: Sequence[Piece], chat: ChatEncoder) -> Encoded:
@@ -84,7 +84,7 @@ def encode_conversations(pieces: Sequence[Piece], chat: ChatEncoder) -> Encoded:
         try:
             ids, masked = chat.encode(variables)
         except Refused as error:
-            raise Unfit(document, str(error)) from None
+            raise EncodingError(document, str(error)) from None
         tokens.fromlist(ids)
         masks.append(masked)
         if loses_text(chat.tokenizer):

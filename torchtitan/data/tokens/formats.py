@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from torchtitan.config.data import TokenDtype
-from torchtitan.data.files import MANIFEST, TOKEN_FILE, mask_of, sibling
-from torchtitan.data.tokens.makers import GPT2, LLAMA3, Maker, maker_named
-from torchtitan.data.tokens.own_tokens import OwnTokens
+from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, mask_of, sibling
+from torchtitan.data.tokens.declared_tokenizer import GPT2, LLAMA3, DeclaredTokenizer, declared_tokenizer
+from torchtitan.data.tokens.disk_array import DiskArray, StampedFile
+from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.data.tokens.parts import check_parts
-from torchtitan.data.tokens.stored import Stored, StoredFile
-from torchtitan.data.tokens.token_file import Bare, Listed, Megatron, Separators, TokenFile
+from torchtitan.data.tokens.token_file import IndexedFile, MegatronFile, Separators, TokenFile, UnindexedFile
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
@@ -39,7 +39,7 @@ def open_token_files(
 ) -> list[TokenFile]:
     """`paths` are the files at `location`. `dtype` is for those that do not state their own."""
     files = [_open(path, tokenizer, dtype) for path in paths]
-    parts = {file.folder: file.manifest.part for file in files if isinstance(file, OwnTokens) and file.manifest.part}
+    parts = {file.folder: file.manifest.part for file in files if isinstance(file, TokenFolder) and file.manifest.part}
     if user_path(location) not in (paths[0], paths[0].parent):  # a part that is named by itself may be used alone
         check_parts(parts)
     for file in files if masks else ():
@@ -48,12 +48,12 @@ def open_token_files(
     return files
 
 
-def _loss_mask(path: Path, tokens: Stored) -> Stored:
+def _loss_mask(path: Path, tokens: DiskArray) -> DiskArray:
     """A byte for each token, which is 0 if the loss leaves it out. It may have NumPy's header."""
     with reading(path):
-        file = StoredFile.at(path)
+        file = StampedFile.at(path)
         has_header = file.read(0, len(_NUMPY_MAGIC)) == _NUMPY_MAGIC
-        mask = _numpy(file, kinds="iub") if has_header else Stored(file, np.dtype("u1"), file.size)
+        mask = _numpy(file, kinds="iub") if has_header else DiskArray(file, np.dtype("u1"), file.size)
     if mask.length != tokens.length:
         raise InputError(
             f"The loss mask {path} has {mask.length:,} entries, but {tokens.path.name} has {tokens.length:,} tokens. "
@@ -66,26 +66,26 @@ def _open(path: Path, tokenizer: Tokenizer, dtype: TokenDtype | None) -> TokenFi
     advance()  # a corpus may have a million files
     with reading(path):
         if path.name == TOKEN_FILE and path.with_name(MANIFEST).exists():
-            return OwnTokens(path.parent)
-        file, suffix = StoredFile.at(path), path.suffix.lower()
+            return TokenFolder(path.parent)
+        file, suffix = StampedFile.at(path), path.suffix.lower()
         if suffix == ".ds":
             return _datatrove(file, tokenizer, dtype)
         if suffix == ".bin" and (index := sibling(path, ".idx")).exists():
-            return _megatron(file, StoredFile.at(index))
+            return _megatron(file, StampedFile.at(index))
         head = file.read(0, _LLMC_HEADER.size)
         if head.startswith(_NUMPY_MAGIC):
-            return Bare(_numpy(file), _separators_of(tokenizer))
+            return UnindexedFile(_numpy(file), _separators_of(tokenizer))
         if len(head) == _LLMC_HEADER.size and _LLMC_HEADER.unpack(head)[0] in (*_LLMC_FORMATS, *_LLMC_OTHERS):
             return _llmc(file, tokenizer, *_LLMC_HEADER.unpack(head))
         lacks = "no NumPy header" if suffix == ".npy" else f"no header, and has no {path.stem}.idx beside it,"
-        return Bare(_plain(file, dtype, lacks), _separators_of(tokenizer), needs_dtype=True)
+        return UnindexedFile(_plain(file, dtype, lacks), _separators_of(tokenizer), needs_dtype=True)
 
 
 def _separators_of(tokenizer: Tokenizer) -> Separators:
     return Separators(tokenizer.bos_id, tokenizer.eos_id)
 
 
-def _plain(file: StoredFile, dtype: TokenDtype | None, lacks: str) -> Stored:
+def _plain(file: StampedFile, dtype: TokenDtype | None, lacks: str) -> DiskArray:
     if not file.size:
         raise InputError(f"{file.path} is empty. Copy it again, or remove it.")
     if dtype is None:
@@ -99,7 +99,7 @@ def _plain(file: StoredFile, dtype: TokenDtype | None, lacks: str) -> Stored:
             f"{file.path} has {file.size:,} bytes, which is no whole number of {dtype} ids. Check data.token_dtype, "
             "or copy the file again."
         )
-    tokens = Stored(file, stored, file.size // stored.itemsize)
+    tokens = DiskArray(file, stored, file.size // stored.itemsize)
     # The opposite mistake gives ids outside any vocabulary. This one would train in silence.
     if dtype == "uint16" and tokens.length >= 64:
         first = tokens.read(0, min(tokens.length, _SNIFFED_TOKENS))
@@ -111,7 +111,7 @@ def _plain(file: StoredFile, dtype: TokenDtype | None, lacks: str) -> Stored:
     return tokens
 
 
-def _numpy(file: StoredFile, kinds: str = "iu") -> Stored:
+def _numpy(file: StampedFile, kinds: str = "iu") -> DiskArray:
     try:
         tokens = np.lib.format.open_memmap(file.path, mode="r")
     except OSError:
@@ -122,83 +122,85 @@ def _numpy(file: StoredFile, kinds: str = "iu") -> Stored:
         raise InputError(
             f"{file.path} holds {tokens.dtype} of shape {tokens.shape}, but a token file is one-dimensional integers."
         )
-    return Stored(file, tokens.dtype, len(tokens), tokens.offset)
+    return DiskArray(file, tokens.dtype, len(tokens), tokens.offset)
 
 
-def _llmc(file: StoredFile, tokenizer: Tokenizer, magic: int, version: int, count: int) -> TokenFile:
+def _llmc(file: StampedFile, tokenizer: Tokenizer, magic: int, version: int, count: int) -> TokenFile:
     """llm.c puts one token before each document, and none after it."""
     if magic in _LLMC_OTHERS:
         raise InputError(
             f"{file.path} is llm.c's file of {_LLMC_OTHERS[magic]}, not of tokens. Leave it out by a glob."
         )
-    known, dtype, maker = _LLMC_FORMATS[magic]
+    known, dtype, declared = _LLMC_FORMATS[magic]
     if version != known or count < 0:
         raise InputError(f"{file.path} has an llm.c header that is damaged, or not of version {known}. Make it again.")
-    tokens = Stored(file, np.dtype(dtype), count, _LLMC_HEADER_BYTES)
+    tokens = DiskArray(file, np.dtype(dtype), count, _LLMC_HEADER_BYTES)
     tokens.check_size("its llm.c header")
-    if maker.landmark and (maker.matches(tokenizer) or is_packaged(tokenizer)):
-        opened = Bare(tokens, Separators(maker.landmark[1], None, are_the_files=True))
+    if declared.known_token and (declared.matches(tokenizer) or is_packaged(tokenizer)):
+        opened = UnindexedFile(tokens, Separators(declared.known_token[1], None, are_the_files=True))
     else:  # other programs write this header over their own tokenizer's ids, and a job may accept that
-        opened = Bare(tokens, Separators(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id, None))
-    opened.maker = maker
+        opened = UnindexedFile(
+            tokens, Separators(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id, None)
+        )
+    opened.declared = declared
     return opened
 
 
-def _megatron(file: StoredFile, index: StoredFile) -> TokenFile:
+def _megatron(file: StampedFile, index: StampedFile) -> TokenFile:
     header = index.read(0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\xff")
     magic, version, code, sequences, entries = _MEGATRON_HEADER.unpack(header)
     if magic != _MEGATRON_MAGIC or version != 1 or code not in _MEGATRON_DTYPES:
         raise InputError(f"{index.path} is not a Megatron index of version 1 over integer tokens.")
     dtype = np.dtype(_MEGATRON_DTYPES[code])
-    lengths = Stored(index, np.dtype("<i4"), sequences, _MEGATRON_HEADER.size)
-    pointers = Stored(index, _OFFSET, sequences, lengths.end)
-    documents = Stored(index, _OFFSET, entries, pointers.end)
+    lengths = DiskArray(index, np.dtype("<i4"), sequences, _MEGATRON_HEADER.size)
+    pointers = DiskArray(index, _OFFSET, sequences, lengths.end)
+    documents = DiskArray(index, _OFFSET, entries, pointers.end)
     if index.size < documents.end:
         raise InputError(f"{index.path} is cut short: its header promises {sequences:,} sequences. Copy it again.")
     count = pointers.item(sequences - 1) // dtype.itemsize + lengths.item(sequences - 1) if sequences else 0
-    tokens = Stored(file, dtype, count)
+    tokens = DiskArray(file, dtype, count)
     tokens.check_size(index.path.name)
-    return Megatron(tokens, pointers, documents)
+    return MegatronFile(tokens, pointers, documents)
 
 
-def _datatrove(file: StoredFile, tokenizer: Tokenizer, dtype: TokenDtype | None) -> TokenFile:
+def _datatrove(file: StampedFile, tokenizer: Tokenizer, dtype: TokenDtype | None) -> TokenFile:
     """`.index` has the end of each document. Either that or `.metadata` gives the size of an id."""
     index, metadata = (Path(f"{file.path}{suffix}") for suffix in (".index", ".metadata"))
-    tokens, maker = _described(file, metadata) if metadata.exists() else (None, None)
+    tokens, declared = _described(file, metadata) if metadata.exists() else (None, None)
     opened: TokenFile
     if index.exists():
         opened = _indexed(file, index, tokens)
-    elif tokens and maker == GPT2 and maker.landmark:  # which has only one special token
-        opened = Bare(tokens, Separators(None, maker.landmark[1], are_the_files=True))
+    elif tokens and declared == GPT2 and declared.known_token:  # which has only one special token
+        opened = UnindexedFile(tokens, Separators(None, declared.known_token[1], are_the_files=True))
     elif tokens:
-        opened = Bare(tokens, _separators_of(tokenizer))
+        opened = UnindexedFile(tokens, _separators_of(tokenizer))
     else:
         plain = _plain(file, dtype, "neither .index nor .metadata beside it")
-        opened = Bare(plain, _separators_of(tokenizer), needs_dtype=True)
-    opened.maker = maker
+        opened = UnindexedFile(plain, _separators_of(tokenizer), needs_dtype=True)
+    opened.declared = declared
     return opened
 
 
-def _indexed(file: StoredFile, index: Path, tokens: Stored | None) -> TokenFile:
-    listing = StoredFile.at(index)
-    ends = Stored(listing, _OFFSET, listing.size // _OFFSET.itemsize)
+def _indexed(file: StampedFile, index: Path, tokens: DiskArray | None) -> TokenFile:
+    listing = StampedFile.at(index)
+    ends = DiskArray(listing, _OFFSET, listing.size // _OFFSET.itemsize)
     count = ends.item(ends.length - 1) if ends.length else 0
-    tokens = tokens or Stored(file, np.dtype("<u4" if file.size == 4 * count else "<u2"), count)
+    tokens = tokens or DiskArray(file, np.dtype("<u4" if file.size == 4 * count else "<u2"), count)
     if ends.end != listing.size or tokens.length != count or tokens.end != file.size:
         raise InputError(
             f"{file.path} has {file.size:,} bytes, which does not fit the {count:,} tokens of {index.name}. Copy both "
             "again."
         )
-    return Listed(tokens, ends, first_is_implied=True)
+    return IndexedFile(tokens, ends, first_is_implied=True)
 
 
-def _described(file: StoredFile, metadata: Path) -> tuple[Stored, Maker | None]:
+def _described(file: StampedFile, metadata: Path) -> tuple[DiskArray, DeclaredTokenizer | None]:
     """Its first line is the tokenizer's name, `|` and the bytes of an id. The second is the number of tokens."""
     name, count, *_ = *read_small_text(metadata, "datatrove's metadata", 2**16).splitlines(), "", ""
     # With no size it is 2, as for datatrove itself. The number of tokens checks that.
     size = name.rpartition("|")[2].strip() if "|" in name else "2"
     if size not in ("2", "4") or not count.strip().isdecimal() or len(count) > 20:
         raise InputError(f"{metadata} does not give a token size of 2 or 4 and a number of tokens. Copy it again.")
-    tokens = Stored(file, np.dtype(f"<u{size}"), int(count))
+    tokens = DiskArray(file, np.dtype(f"<u{size}"), int(count))
     tokens.check_size(metadata.name)
-    return tokens, maker_named(name.partition("|")[0].strip(), narrow_ids="|" in name and size == "2")
+    return tokens, declared_tokenizer(name.partition("|")[0].strip(), narrow_ids="|" in name and size == "2")

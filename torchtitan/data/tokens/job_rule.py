@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Mapping
 
 from torchtitan.config.schema import Config
-from torchtitan.data.files import MANIFEST, TOKEN_FILE
-from torchtitan.data.names import SourceSpec, training_sources
+from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE
+from torchtitan.data.spec import SourceSpec, training_sources
 from torchtitan.data.tokens.token_folder import TokenManifest, read_manifest
 from torchtitan.errors import InputError
 from torchtitan.models.shape import ModelShape

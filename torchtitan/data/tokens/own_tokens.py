@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan.data.files import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.readers.documents import Piece, Text
+from torchtitan.data.tokens.disk_array import DiskArray, StampedFile
 from torchtitan.data.tokens.encoding import encode
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, place_in, runs_by_reading
-from torchtitan.data.tokens.stored import Stored, StoredFile
-from torchtitan.data.tokens.token_file import Listed, Origin
+from torchtitan.data.tokens.token_file import IndexedFile, Origin
 from torchtitan.data.tokens.token_folder import STARTS_TYPE, read_manifest
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
@@ -23,7 +23,7 @@ from torchtitan.tokenizer.rule import FIRST_RULE
 _COMPARED_TOKENS = 2**15
 
 
-class OwnTokens(Listed):
+class TokenFolder(IndexedFile):
     def __init__(self, folder: Path, text: Text | None = None) -> None:
         """A cache gives the `text`: it is keyed by content, so the files may have had other names when it was made."""
         self.folder, self._text = folder, text
@@ -31,10 +31,10 @@ class OwnTokens(Listed):
         if manifest.resume_at is not None:
             raise InputError(f"{folder} is unfinished. Run the same `torchtitan tokenize` again, and it will go on.")
         with reading(folder):
-            tokens = Stored(StoredFile.at(folder / TOKEN_FILE), np.dtype(manifest.dtype), manifest.tokens)
-            starts = Stored(StoredFile.at(folder / STARTS_FILE), STARTS_TYPE, manifest.documents)
+            tokens = DiskArray(StampedFile.at(folder / TOKEN_FILE), np.dtype(manifest.dtype), manifest.tokens)
+            starts = DiskArray(StampedFile.at(folder / STARTS_FILE), STARTS_TYPE, manifest.documents)
             if manifest.conversations:
-                self.mask = Stored(StoredFile.at(folder / MASK_FILE), np.dtype(bool), manifest.tokens)
+                self.mask = DiskArray(StampedFile.at(folder / MASK_FILE), np.dtype(bool), manifest.tokens)
         for stored in filter(None, (tokens, starts, self.mask)):
             stored.check_size(MANIFEST)
         super().__init__(tokens, starts)
@@ -86,9 +86,9 @@ class OwnTokens(Listed):
         return place_in(self._runs.read(count - 1, count)[0], document)
 
     @functools.cached_property
-    def _runs(self) -> Stored:
+    def _runs(self) -> DiskArray:
         with reading(self.folder):
-            runs = Stored(StoredFile.at(self.folder / ORIGINS_FILE), RUN_TYPE, self.manifest.runs)
+            runs = DiskArray(StampedFile.at(self.folder / ORIGINS_FILE), RUN_TYPE, self.manifest.runs)
         runs.check_size(MANIFEST)
         return runs
 

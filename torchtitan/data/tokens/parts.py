@@ -16,7 +16,7 @@ PART_FOLDER = re.compile(r"part-\d{5}-of-\d{5}")
 _NAMED = 8
 
 
-class Part(pydantic.BaseModel, frozen=True):
+class CorpusPart(pydantic.BaseModel, frozen=True):
     index: pydantic.NonNegativeInt  # from 0, as Slurm and datatrove count
     count: int = pydantic.Field(ge=1, le=MAX_PARTS)
     corpus: str = ""  # a digest of the inputs of all parts, and of the tokenizer
@@ -43,7 +43,7 @@ def share_of(sizes: Sequence[int], index: int, count: int) -> slice:
     return slice(*boundaries(limit)[index : index + 2])
 
 
-def check_parts(parts: Mapping[Path, Part]) -> None:
+def check_parts(parts: Mapping[Path, CorpusPart]) -> None:
     """`parts` has each part of one source, by its folder."""
     wholes = collections.defaultdict[tuple[str, int], dict[int, Path]](dict)
     beside: dict[Path, Path] = {}
@@ -60,7 +60,7 @@ def check_parts(parts: Mapping[Path, Part]) -> None:
             raise InputError(f"{folder} and {same} are both part {part.index} of {part.count}. Remove one.")
     for (_, count), present in wholes.items():
         if missing := [index for index in range(count) if index not in present]:
-            names = ", ".join(Part(index=index, count=count).folder_name for index in missing[:_NAMED])
+            names = ", ".join(CorpusPart(index=index, count=count).folder_name for index in missing[:_NAMED])
             more = f" and {len(missing) - _NAMED:,} more" * (len(missing) > _NAMED)
             raise InputError(
                 f"{min(present.values()).parent} is missing {names}{more}. Run `torchtitan tokenize` for each, as "

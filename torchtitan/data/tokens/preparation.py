@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES
-from torchtitan.data.files import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
+from torchtitan.data.files.listing import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
 from torchtitan.data.readers.documents import Reading, Shard, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
@@ -15,7 +15,7 @@ from torchtitan.data.sample import sample_files
 from torchtitan.data.tokens.cache import digest_of, readable_stat
 from torchtitan.data.tokens.encoding import reading_for
 from torchtitan.data.tokens.locks import Busy, writing_alone
-from torchtitan.data.tokens.parts import PART_FOLDER, Part, share_of
+from torchtitan.data.tokens.parts import PART_FOLDER, CorpusPart, share_of
 from torchtitan.data.tokens.token_folder import (
     OTHER_TEXT,
     TokenManifest,
@@ -38,7 +38,7 @@ def prepare(
     tokenizer: Tokenizer,
     output: Path,
     threads: int = 0,
-    part: Part | None = None,
+    part: CorpusPart | None = None,
     messages_field: str = MESSAGES,
     chat_date: str | None = None,
     overwrite: bool = False,
@@ -58,7 +58,7 @@ def prepare(
     variant = digest_of(text_field, messages_field, chat.fingerprint) if chat else text_field
     if part:
         corpus = digest_of(sampled_identity(files, variant), tokenizer.fingerprint)
-        part, folder = Part(index=part.index, count=part.count, corpus=corpus), output / part.folder_name
+        part, folder = CorpusPart(index=part.index, count=part.count, corpus=corpus), output / part.folder_name
         files = _share(files, part)
     text = _text_of(files, variant, reading)
     try:
@@ -126,9 +126,9 @@ def _check_replaceable(folder: Path, wanted: TokenManifest, text: Text, overwrit
     if overwrite or not (other := difference(found, wanted)):
         return
     # A template that was put beside the tokens is not ours to replace.
-    strangers = {name for name in wanted.file_names() if (folder / name).exists()} - set(found.file_names())
+    foreign = {name for name in wanted.file_names() if (folder / name).exists()} - set(found.file_names())
     is_mended = other == OTHER_TEXT and _names_in(folder) == list(text.names)
-    if found.resume_at is None or strangers or (found.tokens and not is_mended):
+    if found.resume_at is None or foreign or (found.tokens and not is_mended):
         kind = "tokens" if found.resume_at is None else "unfinished tokens"
         raise InputError(f"{folder} holds the {kind} of {other}. Choose a new folder, or pass --overwrite.")
 
@@ -139,7 +139,7 @@ def _names_in(folder: Path) -> object:
     return None
 
 
-def _share(files: list[Path], part: Part) -> list[Path]:
+def _share(files: list[Path], part: CorpusPart) -> list[Path]:
     sizes = [readable_stat(file).st_size for file in files]
     share = share_of(sizes, part.index, part.count)
     logger.info(
@@ -161,7 +161,7 @@ def _text_of(files: list[Path], variant: str, reading: Reading) -> Text:
     return _documents_in(files, reading, identity)
 
 
-def _check_output(folder: Path, part: Part | None) -> None:
+def _check_output(folder: Path, part: CorpusPart | None) -> None:
     """Makes the folder, unless it holds something else."""
     folder.mkdir(parents=True, exist_ok=True)
     names = {file.name for file in folder.iterdir() if not file.name.startswith(".")}

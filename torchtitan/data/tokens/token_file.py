@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan.data.tokens.makers import Maker
-from torchtitan.data.tokens.stored import Stored, StoredFile
+from torchtitan.data.tokens.declared_tokenizer import DeclaredTokenizer
+from torchtitan.data.tokens.disk_array import DiskArray, StampedFile
 
 
 class Origin(NamedTuple):
@@ -18,11 +18,11 @@ class Origin(NamedTuple):
 
 class TokenFile(ABC):
     needs_dtype = False  # whether `data.token_dtype` decided how it is read
-    mask: Stored | None = None  # of conversations: true for each token that the loss leaves out
-    counted: Stored | None = None  # another program's loss mask: nonzero for each token that the loss counts
-    maker: Maker | None = None  # the tokenizer that another program's file names
+    mask: DiskArray | None = None  # of conversations: true for each token that the loss leaves out
+    counted: DiskArray | None = None  # another program's loss mask: nonzero for each token that the loss counts
+    declared: DeclaredTokenizer | None = None  # the tokenizer that another program's file names
 
-    def __init__(self, tokens: Stored, *indexes: Stored) -> None:
+    def __init__(self, tokens: DiskArray, *indexes: DiskArray) -> None:
         self.tokens, self._indexes = tokens, indexes
 
     @abstractmethod
@@ -40,7 +40,7 @@ class TokenFile(ABC):
             mask.file.check_unchanged()
 
     @property
-    def stored_files(self) -> list[StoredFile]:
+    def stored_files(self) -> list[StampedFile]:
         return [each.file for each in (self.tokens, *self._indexes, self.mask, self.counted) if each]
 
     def masked(self, low: int, high: int) -> np.ndarray | None:
@@ -53,10 +53,10 @@ class TokenFile(ABC):
         return [Origin(str(self.tokens.path), document + 1) for document in documents]
 
 
-class Listed(TokenFile):
+class IndexedFile(TokenFile):
     """`offsets` has the start of each document, or with `first_is_implied` of each but the first."""
 
-    def __init__(self, tokens: Stored, offsets: Stored, first_is_implied: bool = False) -> None:
+    def __init__(self, tokens: DiskArray, offsets: DiskArray, first_is_implied: bool = False) -> None:
         super().__init__(tokens, offsets)
         self._offsets, self._implied = offsets, int(first_is_implied)
 
@@ -73,10 +73,10 @@ class Listed(TokenFile):
         return range(first - 1, last)
 
 
-class Megatron(TokenFile):
+class MegatronFile(TokenFile):
     """A document is a run of sequences, each of which has its offset in bytes."""
 
-    def __init__(self, tokens: Stored, pointers: Stored, documents: Stored) -> None:
+    def __init__(self, tokens: DiskArray, pointers: DiskArray, documents: DiskArray) -> None:
         super().__init__(tokens, pointers)
         self._pointers, self._documents = pointers, documents
 
@@ -100,10 +100,10 @@ class Separators(NamedTuple):
     are_the_files: bool = False  # the file's header or metadata gives them, and not the job's tokenizer
 
 
-class Bare(TokenFile):
+class UnindexedFile(TokenFile):
     """With no index, a document begins at a BOS or after an EOS."""
 
-    def __init__(self, tokens: Stored, separators: Separators, needs_dtype: bool = False) -> None:
+    def __init__(self, tokens: DiskArray, separators: Separators, needs_dtype: bool = False) -> None:
         super().__init__(tokens)
         self._bos, self._eos = (-1 if token is None else token for token in (separators.bos, separators.eos))
         self.separators, self.needs_dtype = separators, needs_dtype

@@ -22,12 +22,12 @@ from typing import IO, Final, Literal, NamedTuple
 import numpy as np
 import pydantic
 
-from torchtitan.data.files import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.tokens.encoding import Encoded, Unfit, encode, encode_conversations
+from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, runs_of
-from torchtitan.data.tokens.parts import Part
+from torchtitan.data.tokens.parts import CorpusPart
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
@@ -54,7 +54,7 @@ class TokenManifest(pydantic.BaseModel):
     vocabulary: str | None = None  # its `vocabulary_digest`, which version 1 and the cache lack
     conversations: bool = False
     template: str | None = None  # a digest of the chat template that made them
-    part: Part | None = None
+    part: CorpusPart | None = None
     inputs: str  # a digest of the text and of how it is read
     tokens: pydantic.NonNegativeInt = 0
     documents: pydantic.NonNegativeInt = 0
@@ -117,7 +117,7 @@ def write_tokens(
     folder: Path,
     threads: int = 0,
     enough: int = 0,
-    part: Part | None = None,
+    part: CorpusPart | None = None,
     vocabulary: str | None = None,
     before_write: Callable[[], None] = lambda: None,
     chat: ChatEncoder | None = None,
@@ -295,7 +295,7 @@ def _batches(text: Text, first: int, start: FileCursor) -> Iterator[_Batch]:
 def _encode(text: Text, tokenizer: Tokenizer, chat: ChatEncoder | None, batch: _Batch) -> Encoded:
     try:
         return encode_conversations(batch.pieces, chat) if chat else encode(batch.pieces, tokenizer)
-    except Unfit as error:
+    except EncodingError as error:
         raise error.named(text, batch.places) from None
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan.data.order import windows_for
+from torchtitan.data.indexed.shuffle import windows_for
 from torchtitan.data.readers.documents import Piece
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.tokens.encoding import encode
@@ -96,7 +96,7 @@ class Lanes:
     def _buffers(self, lane: int, first_round: int, start: FileCursor) -> Iterator[_Buffer]:
         for round_number in itertools.count(first_round):
             index, part = divmod(self._part(lane, round_number), self.parts_per_shard)
-            if index in self.text.passed_over:
+            if index in self.text.excluded:
                 start = FileCursor()
                 yield _Buffer(round_number, start, [], 0)
                 continue

@@ -1,0 +1,183 @@
+"""A run that an earlier release began keeps its reading of the files, and no longer trains on held-out ones."""
+
+import collections
+import json
+import re
+
+import numpy as np
+import pytest
+
+from tests.chats import said, save_chats
+from tests.data.corpora import Reader, documents, on_text, save_jsonl, tokenizer, whole_documents
+from tests.helpers import tiny
+from torchtitan.config.keys import flatten
+from torchtitan.data.migrate import IN_PIECES, as_trained
+from torchtitan.data.mixture import open_mixture
+from torchtitan.data.opening import open_corpus
+from torchtitan.data.remote.listings import list_files, listing_for
+from torchtitan.data.saved_position import SavedData
+from torchtitan.data.spec import OLD_FILES, held_out_sources, training_sources
+from torchtitan.errors import InputError
+from torchtitan.recipe.schedule import timeline_of
+
+
+def opened(job, listings=None, saved=None):
+    reader, config = Reader.__new__(Reader), tiny(**on_text(**job))
+    reader.size = config.training.global_batch_size
+    reader.mixture = open_mixture(config, tokenizer(), 2256, timeline_of(config, reader.size), listings, saved)
+    if saved:
+        reader.mixture.restore(saved.state)
+    return reader
+
+
+def resumed(job, saved):
+    remote = {key: each for key, each in saved.state.get("listings", {}).items() if "files" in each}
+    return opened(job, remote, saved)
+
+
+def saved_by(reader, **changes):
+    return SavedData(reader.state() | changes, reader.mixture.fingerprint)
+
+
+def as_version_2(reader):
+    saved = saved_by(reader, format_version=2)
+    saved.state["listings"] = {key: each for key, each in saved.state.get("listings", {}).items() if "files" in each}
+    for source in saved.state["sources"]:
+        source.pop("epoch", None)
+    return saved
+
+
+def begun_on_all(folder, job, steps):
+    """A run whose files were named so that no filter left any out. `b.*` then becomes `b_val.*`."""
+    first = opened(job)
+    before = first.steps(steps)
+    saved, after = as_version_2(first), first.steps(40)
+    (held_out,) = folder.glob("b.*")
+    held_out.rename(held_out.with_stem("b_val"))
+    return before, saved, after
+
+
+def through_resumes(job, saved, steps):
+    """Each step from a new process, which must give what one process gives."""
+    whole, found = resumed(job, saved), []
+    for _ in range(steps):
+        reader = resumed(job, saved)
+        found.append(reader.steps(1)[0])
+        saved = saved_by(reader)
+    assert (np.array(found) == whole.steps(steps)).all()
+    return np.array(found), whole
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_token_files_keep_their_order_without_the_held_out_windows(tmp_path, log, shuffle):
+    for name, ids in {"a": (0, 500), "b": (1000, 1400), "c": (500, 1000)}.items():
+        np.save(tmp_path / f"{name}.npy", np.arange(*ids))
+    job = {"data": tmp_path, "seq_len": 15, "batch": 4, "local": 4, "data__shuffle": shuffle}
+    before, saved, after = begun_on_all(tmp_path, job, 5)
+    found, reader = through_resumes(job, saved, 20)
+    assert found.reshape(-1, 16).tolist() == [row for row in after.reshape(-1, 16).tolist() if max(row) < 1000][:80]
+    assert reader.mixture.lost_tokens(0) == 1000 - 16 * len(
+        {row[0] for row in after.reshape(-1, 16) if max(row) < 1000}
+    )
+    log.clear()
+    resumed(job, saved)
+    assert log.text.count("b_val.npy. It passes over them") == 1
+
+    longer, _ = through_resumes(job | {"seq_len": 22}, saved, 7)
+    tokens = [*before[before < 1000], *longer.ravel()]
+    assert max(tokens) < 1000 and len(set(tokens)) == len(tokens)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_text_and_conversations_finish_their_epoch_without_the_held_out_files(tmp_path, streamed, is_chat):
+    folder = tmp_path / "data"
+    for name in "abc":
+        texts = [f"{name}{index}." for index in range(40)]
+        folder.mkdir(exist_ok=True)
+        if is_chat:
+            save_chats(folder / f"{name}.jsonl", [said("user", "q", "assistant", text) for text in texts])
+        else:
+            save_jsonl(folder / f"{name}.jsonl", texts)
+    job = {"data": folder, "seq_len": 199 if is_chat else 15, "batch": 2, "local": 2, "data__streaming": streamed}
+    job |= {"data__shuffle_buffer": 30, "data__cache_dir": tmp_path / "cache"}
+    job |= {"data__chat_template": "chatml"} if is_chat else {}
+
+    def names(tokens):
+        return re.findall(r"(?<![a-z])[abc]\d+\.", "\n".join(map(tokenizer().decode, tokens.tolist())))
+
+    before, saved, after = begun_on_all(folder, job, 2)
+    found, _ = through_resumes(job, saved, 6)
+    later = resumed(job, saved).steps(60)
+    whole = streamed and not is_chat  # its samples follow on each other
+    before, after, found, later = (
+        names(each.reshape((1, -1) if whole else (-1, each.shape[2]))) for each in (before, after, found, later)
+    )
+    assert any(name[0] == "b" for name in after) and not any(name[0] == "b" for name in later)
+    kept, once = [name for name in [*before, *later] if name[0] != "b"], len(set(later))
+    assert found and (once == 80 if streamed or is_chat else once > 40)
+    counts = collections.Counter(kept[: once - 2])
+    assert set(counts.values()) == {1}
+
+
+def test_a_file_that_a_held_out_set_names_is_passed_over_at_a_url(tmp_path, log):
+    for name in "ab":
+        save_jsonl(tmp_path / f"data/{name}.jsonl", documents(30, name))
+    job = {"data": f"file://{tmp_path}/data", "data__cache_dir": tmp_path / "cache"}
+    (spec,) = training_sources(tiny(**on_text(**job)))
+    first = opened(job, {spec.address: list_files(spec).model_dump(mode="json") | {"filtered": False}})
+    assert {text[0] for text in first.documents(1)} == {"a", "b"}
+    reader = resumed(job | {"validation__dataset_path": tmp_path / "data/b.jsonl"}, as_version_2(first))
+    assert set(reader.documents(12)) == set(documents(30, "a")) and "passes over them" in log.text
+    with pytest.raises(InputError, match="Every file that this run reads"):
+        resumed(job | {"validation__dataset_path": tmp_path / "data"}, as_version_2(first))
+
+
+def test_a_signed_url_that_is_listed_again_keeps_the_files_that_the_run_began_with(tmp_path):
+    save_jsonl(tmp_path / "data/a.jsonl", documents(3, "a"))
+    (spec,) = training_sources(tiny(**on_text(data=f"file://{tmp_path}/data")))
+    for filtered in (False, True):
+        stored = list_files(spec).model_dump(mode="json") | {"filtered": filtered, "had_queries": True, "files": []}
+        listing = listing_for(spec, {spec.address: stored})
+        assert len(listing["files"]) == 1 and listing["filtered"] == filtered
+
+
+def test_a_run_that_began_without_loss_masks_passes_over_them_and_says_so(tmp_path, log):
+    (folder := tmp_path / "data").mkdir()
+    np.save(folder / "token_ids.npy", np.arange(2, 502))
+    np.save(folder / "labels_mask.npy", np.arange(500) % 2)
+    np.save(tmp_path / "all.npy", np.concatenate([np.load(file) for file in sorted(folder.iterdir())]))
+    first = Reader(data=tmp_path / "all.npy")
+    first.steps(1)
+    reader = resumed({"data": folder}, as_version_2(first))
+    assert reader.mixture.fingerprint == first.mixture.fingerprint and not reader.mixture.masked
+    assert reader.steps(5).min() >= 2 and "apply the loss masks" in log.text
+    config = tiny(**on_text(data=folder), validation__split=0.1)
+    (side,) = held_out_sources(config).values()
+    assert side.listed(reader.mixture.listings).listing == OLD_FILES
+    for saved in (as_version_2(first), saved_by(reader)):
+        assert as_trained(side, config.data, saved, flatten(config)).listing == OLD_FILES
+    assert as_trained(side, config.data, saved_by(first), flatten(config)).listing is None
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_run_that_began_in_pieces_keeps_them_and_its_held_out_side(tmp_path, streamed):
+    (tmp_path / "a.txt").write_text(" ".join(f"word{index}" for index in range(9000)))
+    job = {"data": tmp_path / "a.txt", "validation__split": 0.3, "data__streaming": streamed, "seq_len": 999}
+    job["data__cache_dir"] = tmp_path / "cache"
+    config = tiny(**on_text(**job))
+    (side,) = held_out_sources(config).values()
+    first = opened(job, {side.pieces_key: IN_PIECES})
+    first.steps(1)
+    assert first.mixture.fingerprint != opened(job).mixture.fingerprint
+    saved = as_version_2(first)
+    spelled_otherwise = flatten(config) | {"training.dataset_path": f"{tmp_path}/./a.txt"}
+    assert as_trained(side, config.data, saved, spelled_otherwise).in_pieces
+    for _ in range(2):  # also from a checkpoint that the resumed job saves
+        reader = resumed(job, saved)
+        assert (reader.steps(1) == first.steps(1)).all()
+        for spec in (side.listed(reader.mixture.listings), as_trained(side, config.data, saved, flatten(config))):
+            corpus = open_corpus(spec, config.data, tokenizer(), 2256)
+            pieces = whole_documents(corpus.read([0], corpus.size, False).tokens[0])
+            assert len(pieces) > 1 and max(map(len, pieces)) <= 8192
+        saved = SavedData(json.loads(json.dumps(reader.state())), reader.mixture.fingerprint)

@@ -1,0 +1,1 @@
+"""Finds the files that a source names, and tells whether they have changed."""

@@ -1,0 +1,1 @@
+"""Sources of plain tokens, of which any rank can read any sample by its index."""

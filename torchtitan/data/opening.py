@@ -1,0 +1,263 @@
+"""Opens the data that the configuration names."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from torchtitan.config.data import Data
+from torchtitan.data.chat.opening import chat_for, first_document
+from torchtitan.data.chat.records import MESSAGES, Conversation
+from torchtitan.data.files.listing import TABLE, TEXT, TOKENS, files_at, kind_of
+from torchtitan.data.files.selection import difference_from_old, excluded_indices, local_files
+from torchtitan.data.readers.documents import OLD_PIECE
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
+from torchtitan.data.registry import REGISTERED
+from torchtitan.data.sample import sample_files
+from torchtitan.data.spec import SourceSpec
+from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity, digest_of
+from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.encoding import EncodingError, encode, encode_conversations, reading_for
+from torchtitan.data.tokens.excluded import note_passed_over, without_cached_shards, without_token_files
+from torchtitan.data.tokens.formats import open_token_files
+from torchtitan.data.tokens.token_folder import Text
+from torchtitan.data.validation_split import text_side, token_side
+from torchtitan.errors import InputError
+from torchtitan.runtime.log import logger
+from torchtitan.storage.locations import HubName, is_hub_id, is_url
+from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.chat.encoder import ChatEncoder
+from torchtitan.tokenizer.loading import load_tokenizer
+
+# Where PyTorch's torchtitan keeps it.
+C4_TEST_FOLDER = Path("tests/assets/c4_test")
+_PLAIN_TEXT = re.compile(r"\.te?xt(\.\w+)?($|[?#])", re.IGNORECASE)
+_PROBED_TOKENS, _PROBED_CHARACTERS, _PROBED_CHAT_CHARACTERS = 2**16, 2**20, 2**17
+
+
+def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, probe: bool = True) -> Corpus | Text:
+    """The tokens of token files or of cached text, or the text of a stream. Not for `synthetic`."""
+    opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
+    if probe and not isinstance(opened, Corpus):
+        _read_first_document(spec, opened)
+    return opened
+
+
+def open_chat(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer) -> ChatEncoder | None:
+    """What encodes that source's conversations, by its first document; None if that is plain text."""
+    return chat_for(_read_first_document(spec, text), tokenizer, data.chat_template, data.chat_date)
+
+
+def holds_conversations(spec: SourceSpec, data: Data) -> bool:
+    """It needs no tokenizer of the job's, and tokenises nothing."""
+    opened = _open(spec, data.model_copy(update={"streaming": False}), load_tokenizer(), 2**32, streaming=True)
+    return (
+        opened.holds_conversations if isinstance(opened, Corpus) else isinstance(first_document(opened), Conversation)
+    )
+
+
+class SourceProbe(NamedTuple):
+    description: str
+    is_stream: bool = False
+    token_files: int = 0
+    corpus: Corpus | None = None
+    text: Text | None = None  # if it is in local files
+    chat: ChatEncoder | None = None
+
+
+def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> SourceProbe:
+    """Opens every local file and reads the start of the first. Nothing is tokenised or cached."""
+    if spec.name == "synthetic":
+        return SourceProbe("random tokens")
+    opened = _open(spec, data, tokenizer, vocab_size, streaming=True)
+    note_passed_over(spec.label, opened)
+    if isinstance(opened, Corpus):
+        opened.read([0], _PROBED_TOKENS, documents=False)
+        return SourceProbe(f"{opened.size:,} tokens", token_files=opened.file_count, corpus=opened)
+    is_stream, chat = streams(spec, data), open_chat(spec, opened, data, tokenizer)
+    kind = "conversations" if chat else "text"
+    kind = "a stream" + " of conversations" * (kind != "text") if is_stream else kind
+    return SourceProbe(
+        f"{kind} (shards: {len(opened.sizes):,})",
+        is_stream,
+        int(not is_stream),
+        text=None if _through_datasets(_as_plain_files(spec)) else opened,
+        chat=chat,
+    )
+
+
+def estimated_tokens(probe: SourceProbe, tokenizer: Tokenizer) -> int | None:
+    """Exact for token files and for little text; otherwise by the tokens in its first bytes. None if unknown."""
+    if probe.corpus:
+        return probe.corpus.size
+    if not probe.text:
+        return None
+    tokens, characters, sizes = 0, 0, probe.text.sizes
+    enough = _PROBED_CHAT_CHARACTERS if probe.chat else _PROBED_CHARACTERS
+    for index in range(len(sizes)):
+        shard = probe.text.open(index, FileCursor())
+        for piece in shard:
+            try:
+                if piece.text:
+                    encoded = encode_conversations([piece], probe.chat) if probe.chat else encode([piece], tokenizer)
+                    tokens += len(encoded.tokens)
+            except EncodingError as error:
+                raise error.named(probe.text, [(index, piece.record)]) from None
+            characters += len(piece.text)
+            if characters > enough and (read := sum(sizes[:index]) + shard.bytes_read):
+                return tokens * sum(sizes) // read
+    return tokens
+
+
+def streams(spec: SourceSpec, data: Data) -> bool:
+    """Whether training would stream it, if it is text."""
+    return data.streaming or _through_datasets(_as_plain_files(spec))
+
+
+def _read_first_document(spec: SourceSpec, text: Text) -> str:
+    """A wrong column or an empty stream is named before the model is built."""
+    if not (first := first_document(text)):
+        raise _no_documents(spec)
+    return first
+
+
+def _through_datasets(spec: SourceSpec) -> bool:
+    return spec.name not in (None, "sample") or is_url(spec.path or "")
+
+
+def open_corpus(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
+    """Even a stream, through the token cache. With `enough`, text is tokenised only until there are that many."""
+    opened = _open(spec, data, tokenizer, vocab_size, streaming=False, enough=enough, to_cache=True)
+    return opened if isinstance(opened, Corpus) else _cached(spec, opened, data, tokenizer, vocab_size, enough)
+
+
+def _open(
+    spec: SourceSpec,
+    data: Data,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    streaming: bool,
+    enough: int = 0,
+    to_cache: bool = False,
+) -> Corpus | Text:
+    spec.check()
+    hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
+    field = spec.text_field
+    in_pieces = (spec.in_pieces or spec.old_files or spec.version_1) and bool(
+        spec.split or streaming or (_through_datasets(spec) and not to_cache)
+    )
+    reading = reading_for(tokenizer, field, data.messages_field)
+    if in_pieces:
+        reading = reading._replace(piece_size=OLD_PIECE, between_words=True, apart=True)
+    elif spec.split:
+        cuts = cache_folder(data.cache_dir).with_name("cuts-v1")
+        reading = reading._replace(tail_share=spec.split.share, only_tail=spec.split.held_out, cuts=cuts)
+    if _through_datasets(spec):
+        from torchtitan.data.remote.text import dataset_text
+
+        _check_vocabulary(tokenizer, vocab_size)
+        return _own_side(spec, dataset_text(spec, data, reading), in_pieces)
+
+    files = local_files(spec, hub_id, data) if spec.path else sample_files(spec.held_out)
+    if kind_of(files[0]) == TOKENS:
+        if streaming and data.streaming:
+            logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")
+        dtype = spec.token_dtype or data.token_dtype
+        tokens = open_token_files(spec.path or "", files, tokenizer, dtype, masks=not spec.old_files)
+        corpus = Corpus(spec.label, tokens, vocab_size)
+        corpus = without_token_files(corpus, excluded_indices(spec, hub_id, files))
+        return _corpus(spec, token_side(corpus, spec.split, in_pieces) if spec.split and corpus.size else corpus)
+
+    _check_vocabulary(tokenizer, vocab_size)
+    variant = f"field {field}" if spec.path else "sample"
+    variant += f" messages {data.messages_field}" * (data.messages_field != MESSAGES)
+    is_sampled = streaming or bool(spec.split and data.streaming)  # a stream never reads all of the files
+
+    def identity() -> str:
+        if is_sampled:
+            return sampled_identity(files, variant)
+        return content_identity(files, variant, cache_folder(data.cache_dir))
+
+    text = files_text(files, reading, identity) if spec.path else sample_text(files, identity())
+    text = text._replace(excluded=excluded_indices(spec, hub_id, files))
+    text = _own_side(spec, text, in_pieces) if streaming or spec.split else text
+    text = text._replace(sampled=files) if is_sampled and spec.path else text
+    return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
+
+
+def change_of_files(spec: SourceSpec, data: Data) -> str | None:
+    """How a local source differs from what it was in a run that began with `old_files`, if it does."""
+    if not spec.path or spec.is_remote or spec.name in REGISTERED:
+        return None
+    return difference_from_old(spec, _as_plain_files(spec).named or HubName.parse(spec.dataset or ""), data)
+
+
+def has_text_files(text: Text) -> bool:
+    return any(map(_PLAIN_TEXT.search, text.names))
+
+
+def _own_side(spec: SourceSpec, text: Text, in_pieces: bool) -> Text:
+    if not in_pieces and has_text_files(text):  # the plain identity is that of their pieces
+        text = text._replace(identity=digest_of(text.identity, "whole files"))
+    return text_side(text, spec.split, spec.first_sides) if spec.split else text
+
+
+def _as_plain_files(spec: SourceSpec) -> SourceSpec:
+    """Drops a dataset's name where it says nothing about the files."""
+    if spec.name in (None, "sample", *REGISTERED):
+        return spec
+    if spec.name == "c4_test":
+        if not spec.path and not C4_TEST_FOLDER.is_dir():
+            if not spec.is_debug:
+                raise InputError(
+                    f"c4_test has no files in {C4_TEST_FOLDER}. Name them in {spec.path_key}; or, to train on Python's "
+                    f'documentation, set {spec.dataset_key} = "sample".'
+                )
+            logger.warning(f"c4_test has no files in {C4_TEST_FOLDER}, so this run uses `sample` instead.")
+            return dataclasses.replace(spec, dataset=None)
+        return dataclasses.replace(spec, dataset=None, path=spec.path or str(C4_TEST_FOLDER))
+    # As when a file says `c4`, and a flag gives the folder in which that was tokenised.
+    if spec.path and not is_url(spec.path) and not is_hub_id(spec.path):
+        plain = (TOKENS,) if spec.name == "wikipedia" else (TOKENS, TEXT, TABLE)
+        if all(kind_of(file) in (*plain, None) for file in files_at(spec.path)):
+            return dataclasses.replace(spec, dataset=None)
+    return spec
+
+
+def _cached(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int) -> Corpus:
+    def find_chat() -> ChatEncoder | None:
+        return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)
+
+    if spec.first_sides:  # only the cache may tell the two apart, since a stream's position holds the identity
+        text = text._replace(identity=digest_of(text.identity, "first sides"))
+    tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough, find_chat, spec.launch)
+    return _corpus(spec, without_cached_shards(Corpus(spec.label, [tokens], vocab_size), text))
+
+
+def _corpus(spec: SourceSpec, corpus: Corpus) -> Corpus:
+    if not corpus.size:
+        raise _no_documents(spec)
+    return corpus
+
+
+class NothingHeldOutError(InputError):
+    """Of one source, by `validation.split`."""
+
+
+def _no_documents(spec: SourceSpec) -> InputError:
+    if spec.split and spec.split.held_out:
+        return NothingHeldOutError(f"validation.split = {spec.split.share} holds out no document of {spec.label}.")
+    if spec.split:
+        return InputError(
+            f"{spec.label} has no documents to train on. Give {spec.path_key} more, or lower validation.split."
+        )
+    return InputError(f"{spec.label} is empty: it has no documents. Give {spec.path_key} some text or tokens.")
+
+
+def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
+    if vocab_size < tokenizer.needed_rows:
+        raise InputError(
+            f"model.vocab_size = {vocab_size} is smaller than the tokenizer's {tokenizer.vocab_size}. "
+            "Raise it, or leave it unset."
+        )

@@ -1,0 +1,255 @@
+"""The data that a configuration names, and what can be checked of it without opening any."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from torchtitan.config.data import TokenDtype
+from torchtitan.config.public import STRIPPED, distinct_names
+from torchtitan.config.schema import Config
+from torchtitan.data.files.splits import WantedSplit
+from torchtitan.data.registry import BUILT_IN, REGISTERED
+from torchtitan.errors import InputError, either, shown
+from torchtitan.redaction import public, remember_secrets
+from torchtitan.storage.locations import HubName, is_hub_id, is_url
+
+# As `owner/name:configuration:split`.
+ON_THE_HUB = {
+    "c4": "allenai/c4:en:train",
+    "c4_validation": "allenai/c4:en:validation",
+    "wikipedia": "wikimedia/wikipedia:20231101.en:train",
+}
+OF_KEY = " as in "
+OLD_FILES = {"old_files": True}  # the listing of a local source that is read as `old_files.py` says
+
+
+class SplitSide(NamedTuple):
+    """One side of `validation.split`."""
+
+    share: float  # that is held out
+    held_out: bool = False
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    """One source, as the user gave it. With neither a dataset nor a path, it is `sample`."""
+
+    dataset: str | None = None
+    path: str | None = None
+    text_field: str = "text"
+    dataset_key: str = "training.dataset"  # for messages
+    path_key: str = "training.dataset_path"
+    weight: float = 1.0
+    alias: str | None = None
+    token_dtype: TokenDtype | None = None  # None: `data.token_dtype`
+    listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
+    version_1: bool = False  # read as for a stream's checkpoint of that version
+    split: SplitSide | None = None  # none: all of its documents
+    in_pieces: bool = False  # whether long documents are divided, as in the positions of versions 1 to 3
+    first_sides: bool = False  # whether conversations are held out by their `first_form`, as in version 2
+    launch: str | None = field(default=None, compare=False, repr=False)  # random, and the same on all of a job's ranks
+    is_debug: bool = True  # whether `sample` may stand in for a missing `c4_test`
+    held_out: bool = False  # whether it is a set of its own in `[validation]`
+    without: tuple["SourceSpec", ...] = field(default=(), compare=False, repr=False)  # sets whose files it leaves out
+    lacks_secret: bool = False  # its URL is from a stored configuration, which has left out a part of it
+
+    def __post_init__(self) -> None:
+        remember_secrets(self.path)  # a rank may get its configuration from another process
+
+    @property
+    def name(self) -> str | None:
+        return self.dataset.lower() if self.dataset else None if self.path else "sample"
+
+    @property
+    def label(self) -> str:
+        return public(self.alias or self.dataset or self.path or "sample")
+
+    @property
+    def address(self) -> str:
+        """What decides its files. The key stands in for a secret, in which alone two sources may differ."""
+        has_secret = self.path and public(self.path) != self.path
+        return f"{self.public_address}{OF_KEY}{self.path_key}" if has_secret else self.public_address
+
+    @property
+    def public_address(self) -> str:
+        address = " ".join(filter(None, [self.dataset, public(self.path or "")]))
+        return f"held out: {address}" if self.held_out and not self.named else address
+
+    @property
+    def pieces_key(self) -> str:
+        """The entry of a run's listings that says that it reads this source `in_pieces`."""
+        return f"in pieces: {self.public_address}"
+
+    @property
+    def sides_key(self) -> str:
+        """The entry of a run's listings that says that this source has `first_sides`."""
+        return f"first sides: {self.public_address}"
+
+    @property
+    def old_files(self) -> bool:
+        return self.listing == OLD_FILES
+
+    def wanted(self, named: HubName | None) -> WantedSplit:
+        """Which of the files at its path it reads, if they are a copy of the dataset `named`."""
+        return (
+            WantedSplit(named.configuration, named.split, self.held_out)
+            if named
+            else WantedSplit(held_out=self.held_out)
+        )
+
+    def may_share_remote_files(self, other: "SourceSpec") -> bool:
+        """Whether both must be listed to tell."""
+        if not (self.is_remote and other.is_remote):
+            return False
+        if self.hub_name and other.hub_name and self.hub_name.split != other.hub_name.split:
+            return False
+        return self._server == other._server
+
+    @property
+    def _server(self) -> str:
+        """The repository on the hub, or else the host."""
+        if self.hub_name:
+            return self.hub_name.repository
+        scheme, _, rest = public(self.path or "").partition("://")
+        parts = re.split("[/@]", rest)
+        return "/".join(parts[1:3]) if scheme == "hf" else rest.partition("/")[0]
+
+    @property
+    def named(self) -> HubName | None:
+        """The hub dataset that `dataset` names, wherever its files are."""
+        return None if self.name in REGISTERED else HubName.parse(ON_THE_HUB.get(self.name or "") or self.dataset or "")
+
+    @property
+    def hub_name(self) -> HubName | None:
+        """What it reads from the hub."""
+        if not (self.named and self.path):
+            return self.named
+        mirror = HubName.parse(self.path) if is_hub_id(self.path) else None
+        return mirror and self.named._replace(
+            repository=mirror.repository, revision=mirror.revision or self.named.revision
+        )
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it has files to list. A plugin's loader finds its own."""
+        return self.name not in REGISTERED and (self.hub_name is not None or is_url(self.path or ""))
+
+    @property
+    def title_field(self) -> str | None:
+        return "title" if self.name == "wikipedia" else None
+
+    def listed(self, listings: Mapping[str, Any]) -> "SourceSpec":
+        without = tuple(other.listed(listings) for other in self.without)
+        in_pieces, first_sides = self.pieces_key in listings, self.sides_key in listings
+        return replace(
+            self, listing=listings.get(self.address), without=without, in_pieces=in_pieces, first_sides=first_sides
+        )
+
+    def check_secret(self) -> None:
+        """Call it before the source is read. A command that reads no data has no need of the secret."""
+        if self.lacks_secret:
+            raise InputError(
+                f"{self.path_key} = {shown(self.path, 200)} was stored without its user, password or query. Give the "
+                f"whole URL again. If this one reads the same data, take it out of {STRIPPED}."
+            )
+
+    def check(self, plugins_pending: bool = False) -> None:
+        known = [*BUILT_IN, "c4_test", *ON_THE_HUB, *REGISTERED]
+        if self.name in BUILT_IN and self.path:
+            raise InputError(
+                f"{self.dataset_key} = {self.name!r} reads no files, but {self.path_key} is set. Keep one."
+            )
+        if self.named and self.named.revision and self.path and not self.hub_name:
+            raise InputError(
+                f"{self.dataset_key} = {shown(self.dataset)} names a revision on the hub, but {self.path_key} names "
+                "other files. Keep one."
+            )
+        if not self.dataset or self.name in known or plugins_pending:
+            return
+        if not HubName.parse(self.dataset):
+            raise InputError(
+                f"{self.dataset_key} = {shown(self.dataset)} is unknown. Use {either(known)}; a hub id, as "
+                f"owner/name@revision:configuration:split; or a name that job.plugins registers. For your own files, "
+                f"set {self.path_key} instead."
+            )
+
+
+def training_sources(config: Config) -> list[SourceSpec]:
+    specs = [
+        SourceSpec(
+            source.dataset,
+            source.path,
+            source.text_field or config.data.text_field,
+            f"data.sources[{index}].dataset",
+            f"data.sources[{index}].path",
+            source.weight,
+            source.name,
+            source.token_dtype,
+        )
+        for index, source in enumerate(config.data.sources)
+    ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]
+    without, is_debug = tuple(_named_sets(config)), config.model.flavor.lower().startswith("debug")
+    specs = [replace(spec, without=without, is_debug=is_debug) for spec in _marked(specs, config)]
+    share = config.validation.split
+    return [replace(spec, split=SplitSide(share)) if share and spec.name != "synthetic" else spec for spec in specs]
+
+
+def source_names(config: Config) -> list[str]:
+    """By which the metrics and the phases know the training sources."""
+    return list(_by_name(training_sources(config)))
+
+
+def _by_name(specs: list[SourceSpec]) -> dict[str, SourceSpec]:
+    return dict(zip(distinct_names(spec.label for spec in specs), specs, strict=True))
+
+
+def _marked(specs: list[SourceSpec], config: Config) -> list[SourceSpec]:
+    return [replace(spec, lacks_secret=spec.path in config.job.stored_without_secrets) for spec in specs]
+
+
+def held_out_sources(config: Config) -> dict[str, SourceSpec]:
+    """Every set that `[validation]` names, by its name in the metrics."""
+    share = config.validation.split
+    sides = [replace(spec, split=spec.split and SplitSide(share, True)) for spec in training_sources(config) if share]
+    return _by_name([*sides, *_named_sets(config)])
+
+
+def _named_sets(config: Config) -> list[SourceSpec]:
+    settings, field, specs = config.validation, config.data.text_field, []
+    if settings.dataset or settings.dataset_path:
+        keys = ("validation.dataset", "validation.dataset_path")
+        specs.append(SourceSpec(settings.dataset, settings.dataset_path, field, *keys, held_out=True))
+    for index, source in enumerate(settings.sources):
+        keys = (f"validation.sources[{index}].dataset", f"validation.sources[{index}].path")
+        spec = SourceSpec(source.dataset, source.path, source.text_field or field, *keys, held_out=True)
+        specs.append(replace(spec, alias=source.name, token_dtype=source.token_dtype))
+    return _marked(specs, config)
+
+
+def validation_sources(config: Config) -> dict[str, SourceSpec]:
+    """The sets that a training job scores."""
+    if not config.validation.enable:
+        return {}
+    keys = ("validation.dataset", "validation.dataset_path")
+    default = SourceSpec(None, None, config.data.text_field, *keys, held_out=True)
+    return held_out_sources(config) or {default.label: default}
+
+
+def check_datasets(config: Config) -> None:
+    """A name that a plugin may yet register passes here, and is checked again when it is opened."""
+    for key in ("data", "validation"):
+        for index, source in enumerate(getattr(config, key).sources):
+            if not (source.path or source.dataset):
+                raise InputError(f"{key}.sources[{index}] names no data. Give it a path or a dataset.")
+    labels = [spec.label for spec in training_sources(config)]
+    for source in config.data.sources:
+        if source.name and labels.count(source.name) > 1:
+            raise InputError(f"Two sources are called {shown(source.name)}. Rename one in data.sources.")
+    for name, spec in held_out_sources(config).items():
+        if spec.alias not in (None, name) and spec.path_key.startswith("validation."):
+            raise InputError(f"Two held-out sets are called {shown(spec.alias)}. Rename one in validation.sources.")
+    if config.validation.enable and config.validation.steps == 0:
+        raise InputError("validation.steps = 0 would score nothing. Use at least 1, or -1 for all the held-out data.")
+    for spec in [*training_sources(config), *validation_sources(config).values()]:
+        spec.check(plugins_pending=bool(config.job.plugins))

@@ -1,0 +1,181 @@
+"""Whether a job's token files suit its settings: their tokenizer, and `data.token_dtype`."""
+
+from collections.abc import Callable, Sequence
+
+from torchtitan.config.schema import Config
+from torchtitan.data.spec import SourceSpec
+from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.own_tokens import TokenFolder
+from torchtitan.data.tokens.token_file import Separators, TokenFile, UnindexedFile
+from torchtitan.data.tokens.token_folder import lost_text
+from torchtitan.errors import InputError, shown
+from torchtitan.runtime.log import logger
+from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.chat.encoder import template_digest
+from torchtitan.tokenizer.chat.templates import with_template
+from torchtitan.tokenizer.loading import is_packaged
+from torchtitan.tokenizer.lost_text import loses_text
+
+_ON_PURPOSE = 'If this is on purpose, set checkpoint.accept_changes = ["tokenizer"].'
+
+
+def check_tokenizer(
+    corpora: Sequence[Corpus | None], tokenizer: Tokenizer, config: Config, lenient: bool, learned: bool = False
+) -> Tokenizer:
+    """Refuses token files that are known to be of another tokenizer. With `lenient`, they get just a warning.
+
+    `corpora` has None for a stream. `learned` says that the tokenizer came from the job's checkpoint.
+    Returns the tokenizer as checkpoints should store it: with no files if it has nothing to do with the model.
+    """
+    files = [file for corpus in filter(None, corpora) for file in corpus.files if file.tokens.length]
+    own = {(each.manifest.tokenizer, each.manifest.rule): each for each in files if isinstance(each, TokenFolder)}
+    named = {file.declared: file for file in files if file.declared}
+    encodes = own or None in corpora or config.validation.tasks or config.validation.prompts
+    # An earlier release stored the packaged tokenizer with a model that it trained on any token files.
+    learned = learned and not (is_packaged(tokenizer) and _is_far_smaller(tokenizer, config))
+    is_unused = not (encodes or learned or config.model.tokenizer_path) and is_packaged(tokenizer)
+    is_accepted = "tokenizer" in config.checkpoint.accept_changes
+
+    def refuse(fault: str, remedy: str) -> None:
+        if not (lenient or is_accepted):
+            raise InputError(f"{fault}. {remedy}. {_ON_PURPOSE}")
+        logger.warning(f"{fault}, so `generate` and exports would take its ids for other text.")
+
+    for corpus in filter(None, corpora):
+        if corpus.holds_conversations and not is_accepted:
+            _check_template(corpus, with_template(tokenizer, config.data.chat_template))
+    ours, remedy = _described(config, learned), "Tokenize the text again with this run's tokenizer"
+    if not learned:
+        remedy = "Set model.tokenizer_path to the one that made it, or tokenize the text again"
+    for folder in own.values():
+        if not folder.is_made_by(tokenizer):
+            refuse(f"{folder.folder} was made by another tokenizer than this run's, {ours}", remedy)
+        elif not folder.is_cached:
+            _check_rule(folder, files, tokenizer, refuse)
+    for declared, file in named.items():
+        if is_unused:
+            logger.warning(
+                f"{file.tokens.path} has the tokens of {shown(declared.name)}, and no tokenizer is named, so the model "
+                "has none. To generate text, set model.tokenizer_path to that one."
+            )
+        elif (matches := declared.matches(tokenizer)) is None:
+            logger.warning(
+                f"note: {file.tokens.path} was made by {shown(declared.name)}, which is neither on this disk nor in the "
+                f"hub's cache, so it cannot be compared with this run's tokenizer, {ours}."
+            )
+        elif not matches:
+            refuse(
+                f"{file.tokens.path} was made by another tokenizer than this run's, {ours}: it names "
+                f"{shown(declared.name)}",
+                remedy,
+            )
+    _note_lost_text(corpora)
+    if config.data.document_masking and not lenient:
+        _check_separators(files, is_unused and (bool(named) or _is_far_smaller(tokenizer, config)))
+    if is_unused and files and not named:
+        logger.info(
+            "note: no tokenizer is named, so the model has none. To generate text, set model.tokenizer_path to the one "
+            "that made the token files."
+        )
+    return tokenizer.with_files({}) if is_unused and files else tokenizer
+
+
+def _is_far_smaller(tokenizer: Tokenizer, config: Config) -> bool:
+    return (config.model.vocab_size or 0) > 2 * tokenizer.vocab_size
+
+
+def _described(config: Config, learned: bool) -> str:
+    if learned:
+        return "which is its checkpoint's"
+    path = config.model.tokenizer_path
+    return f"model.tokenizer_path = {shown(path)}" if path else "which is the packaged one"
+
+
+def _check_rule(
+    first: TokenFolder, files: Sequence[TokenFile], tokenizer: Tokenizer, refuse: Callable[[str, str], None]
+) -> None:
+    """Of the folders that have the rule of `first`, against the job's."""
+    ours = set(tokenizer.spelled.values())
+    names = {token: name for name, token in tokenizer.special_ids.items()}
+    alike = [file for file in files if isinstance(file, TokenFolder) and file.manifest.rule == first.manifest.rule]
+    if folder := next((file for file in alike if not ours.issuperset(file.manifest.spelled_ids)), None):
+        name = shown(names.get(min(set(folder.manifest.spelled_ids) - ours)))
+        refuse(
+            f"{folder.folder} has the id of {name} where its text spells that, but in this run it stays text",
+            "Tokenize the text again with this run's --chat-template and --special-tokens, or name that token in "
+            "data.special_tokens",
+        )
+    if missing := ours - set(first.manifest.special_tokens.values()):
+        logger.warning(
+            f"note: {first.folder} was tokenised with other special tokens than this run's. Where its text spells "
+            f"one such as {shown(names[min(missing)])}, that is text and not its id."
+        )
+
+
+def _check_separators(files: Sequence[TokenFile], has_no_tokenizer: bool) -> None:
+    """A file with no index is divided into documents at the tokenizer's BOS and EOS."""
+    for file in files:
+        if not isinstance(file, UnindexedFile) or file.separators.are_the_files:
+            continue
+        if has_no_tokenizer or file.separators == Separators(None, None):
+            raise InputError(
+                f"data.document_masking needs the token that separates the documents of {file.tokens.path}. Set "
+                "model.tokenizer_path to the tokenizer that made it, with an eos_token in its configuration."
+            )
+
+
+def _check_template(corpus: Corpus, tokenizer: Tokenizer) -> None:
+    """Checkpoints would carry another template than the one that the model has learned, or none."""
+    ours = template_digest(tokenizer)
+    for file in corpus.files:
+        if isinstance(file, TokenFolder) and file.manifest.template not in (None, ours):
+            has = "another" if ours else "none"
+            raise InputError(
+                f"{file.folder} was made with a chat template, and this run has {has}. Set data.chat_template to that "
+                "folder, which holds its template, or tokenize the conversations again."
+            )
+
+
+def bytes_per_token_byte(corpus: Corpus | None, tokenizer: Tokenizer) -> float | None:
+    """Returns the bytes of its text for each byte that its tokens spell: 1, unless the tokenizer has lost some.
+
+    None means that its text is unknown. A file that does not name its tokenizer is taken to be of the job's.
+    """
+    if corpus is None:
+        return None
+    own = [file for file in corpus.files if isinstance(file, TokenFolder) and file.tokens.length]
+    has_foreign = not all(isinstance(file, TokenFolder) for file in corpus.files)
+    if has_foreign and is_packaged(tokenizer):
+        return None
+    if not all(file.is_made_by(tokenizer) for file in {file.manifest.tokenizer: file for file in own}.values()):
+        return None
+    if any(
+        declared.matches(tokenizer) is False for declared in {file.declared for file in corpus.files if file.declared}
+    ):
+        return None
+    if not loses_text(tokenizer):
+        return 1.0
+    size, lost = sum(file.manifest.text_bytes for file in own), sum(file.manifest.lost_bytes for file in own)
+    is_counted = not has_foreign and all(file.manifest.text_bytes for file in own)
+    return size / (size - lost) if is_counted and size > lost else None
+
+
+def _note_lost_text(corpora: Sequence[Corpus | None]) -> None:
+    for corpus in filter(None, corpora):
+        manifests = [file.manifest for file in corpus.files if isinstance(file, TokenFolder)]
+        if said := lost_text(manifests):
+            logger.warning(f"{corpus.name}: {said}")
+
+
+def note_idle_dtypes(specs: Sequence[SourceSpec], corpora: Sequence[Corpus | None], config: Config) -> None:
+    """`corpora` has that of each source, or None for a stream and for `synthetic`."""
+    shared, idle = False, []
+    for spec, corpus in zip(specs, corpora, strict=True):
+        is_needed = corpus is not None and any(file.needs_dtype for file in corpus.files)
+        shared |= is_needed and not spec.token_dtype
+        if spec.token_dtype and not is_needed:
+            idle.append(f"{spec.path_key.removesuffix('path')}token_dtype")
+    if idle := ["data.token_dtype"] * bool(config.data.token_dtype and not shared) + idle:
+        logger.warning(
+            f"note: {', '.join(dict.fromkeys(idle))}: no effect, since no token file without a header depends on it."
+        )

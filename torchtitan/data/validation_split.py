@@ -1,0 +1,104 @@
+"""`validation.split`: which documents are held out. That depends on no seed, layout or order of reading."""
+
+import collections
+import functools
+from collections.abc import Iterator
+
+import xxhash
+
+from torchtitan.data.chat.first_form import first_form
+from torchtitan.data.chat.records import Conversation
+from torchtitan.data.readers.documents import Piece, Shard, SidePiece, Text
+from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.spec import SplitSide
+from torchtitan.data.tokens.cache import digest_of
+from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.own_tokens import TokenFolder
+from torchtitan.runtime.progress import advance
+from torchtitan.tokenizer.chat.sandbox import MAX_CHARACTERS
+
+# Every rank finds the ends of every stretch, so their number must not grow with the corpus.
+_MOST_STRETCHES, _SHORTEST_STRETCH = 256, 1024
+_LONGEST_WHOLE_DOCUMENT = 2**15
+
+
+def _fraction(text: str) -> float:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) / 2**64
+
+
+def text_side(text: Text, split: SplitSide, first_sides: bool = False) -> Text:
+    """By a hash of the text, so that copies of a document stay together. The reader divides a long text file itself."""
+    return text._replace(
+        identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split, first_sides)
+    )
+
+
+class _Side:
+    def __init__(self, text: Text, split: SplitSide, first_sides: bool, shard: int, start: FileCursor) -> None:
+        self._whole: Shard = text.open(shard, start)
+        self._split, self._first_sides = split, first_sides
+
+    @property
+    def bytes_read(self) -> int:
+        return self._whole.bytes_read
+
+    def tell(self) -> FileCursor:
+        return self._whole.tell()
+
+    def __iter__(self) -> Iterator[Piece]:
+        is_own = True  # a cursor lies within a document only if that is of this side
+        for piece in self._whole:
+            if piece.opens:
+                hashed = piece.text
+                if self._first_sides and isinstance(hashed, Conversation):
+                    hashed = first_form(hashed)
+                # Records with no text stay with training, which counts them.
+                is_held_out = bool(piece.text) and _fraction(hashed) < self._split.share
+                is_own = isinstance(piece, SidePiece) or is_held_out == self._split.held_out
+            if is_own:
+                yield piece
+            elif piece.text:
+                advance()
+
+
+def token_side(corpus: Corpus, split: SplitSide, in_pieces: bool = False) -> Corpus:
+    """Hashing the documents would read them all. Instead, a hash places one stretch in each of many equal parts.
+
+    In our own token folders, a long document gives its tail in place of the stretches within it, unless `in_pieces`.
+    """
+    count = max(1, min(_MOST_STRETCHES, int(corpus.size * split.share) // _SHORTEST_STRETCH))
+    has_tails = not (in_pieces or corpus.holds_conversations) and all(isinstance(f, TokenFolder) for f in corpus.files)
+    long = min(_LONGEST_WHOLE_DOCUMENT, corpus.size // count)
+    held_out, tails = list[range](), collections.Counter[int]()  # the tokens of each tail, by its end
+    for part in range(count):
+        place = part + _fraction(str(part)) * (1 - split.share)
+        low, high = (int(at * corpus.size / count) for at in (place, place + split.share))
+        if not has_tails:
+            held_out.append(range(_document_start(corpus, low), _document_start(corpus, high)))
+        elif (first := _document_at(corpus, low)) == (last := _document_at(corpus, high)):
+            tails[first.stop] += high - low if len(first) >= long else 0
+        else:
+            held_out.append(range(first.stop if len(first) >= long else first.start, last.start))
+            tails[first.stop] += first.stop - low if len(first) >= long else 0
+            tails[last.stop] += high - last.start if len(last) >= long else 0
+        advance()
+    held_out += [range(end - size, end) for end, size in tails.items()]
+    edges = [0, *(edge for pair in sorted((each.start, each.stop) for each in held_out if each) for edge in pair)]
+    return corpus.only([*map(range, edges, [*edges[1:], corpus.size])][split.held_out :: 2])
+
+
+def _document_at(corpus: Corpus, token: int) -> range:
+    """The tokens of the document that holds that one, in a corpus with an index."""
+    reaches = [4**power for power in range(5, 32)]
+    before = (corpus.document_starts(max(0, token + 1 - reach), token + 1) for reach in reaches)
+    after = (corpus.document_starts(token + 1, token + 1 + reach) for reach in reaches)
+    return range(next(filter(None, before), [0])[-1], next(filter(None, after), [corpus.size])[0])
+
+
+def _document_start(corpus: Corpus, token: int) -> int:
+    """That of the document which holds the token. A very long document is cut instead, unless it is a conversation."""
+    further = [4 * MAX_CHARACTERS] * corpus.holds_conversations  # a character is at most four tokens
+    for reach in (2**11, _LONGEST_WHOLE_DOCUMENT, *further):  # a file with no index has to be read
+        if starts := corpus.document_starts(max(0, token + 1 - reach), token + 1):
+            return starts[-1]
+    return token
