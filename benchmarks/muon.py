@@ -17,7 +17,7 @@ from benchmarks.sides import SHAPES, allocate_as_in_training
 from torchtitan.config.optimizer import Optimizer
 from torchtitan.config.schema import Config
 from torchtitan.optim.optimizer import ModelOptimizer
-from torchtitan.optim.rules.muon import Muon
+from torchtitan.optim.rules.muon import MuonRule
 from torchtitan.optim.rules.specs import SPECS
 from torchtitan.runtime.device import device_name, synchronize
 from torchtitan.runtime.fork import run_ranks
@@ -35,10 +35,10 @@ class Update(NamedTuple):
 
 
 def _timed_update(job: Job, optimizer: ModelOptimizer) -> Update:
-    flops, transform, count = [0.0], Muon.transform, SPECS["Muon"].matrix_flops
+    flops, transform, count = [0.0], MuonRule.transform, SPECS["Muon"].matrix_flops
     assert count
 
-    def counted(rule: Muon, matrices: torch.Tensor) -> torch.Tensor:
+    def counted(rule: MuonRule, matrices: torch.Tensor) -> torch.Tensor:
         flops.append(len(matrices) * count(matrices.size(1), matrices.size(2), rule.settings))
         return transform(rule, matrices)
 
@@ -48,7 +48,7 @@ def _timed_update(job: Job, optimizer: ModelOptimizer) -> Update:
     skip, divisor = (torch.tensor(value, device=job.world.device) for value in (False, 2.0))
     job.world.barrier()
     start = time.perf_counter()
-    with mock.patch.object(Muon, "transform", counted):
+    with mock.patch.object(MuonRule, "transform", counted):
         optimizer.update(list(optimizer.weights), 1e-4, skip, divisor)
     synchronize(job.world.device)
     seconds = time.perf_counter() - start

@@ -17,7 +17,7 @@ from torchtitan.optim.matrices import block_matrices
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.owners import Stack, share_out
 from torchtitan.optim.rules.base import Compute
-from torchtitan.optim.rules.muon import _POLAR_EXPRESS, Muon
+from torchtitan.optim.rules.muon import _POLAR_EXPRESS, MuonRule
 from torchtitan.recipe.resolve import check_recipe
 
 MATRICES = {"wide": (24, 40), "tall": (40, 24), "square": (32, 32), "also_wide": (24, 40)}
@@ -90,7 +90,7 @@ def test_follows_the_plain_rule_in_float32_and_leaves_the_rest_to_adamw(settings
 
 def test_polar_express_brings_singular_values_closer_to_one():
     matrix = torch.diag(torch.logspace(0, -2, 20))[None]
-    rules = (Muon(Optimizer(muon={"coefficients": name}), Compute()) for name in ("standard", "polar_express"))
+    rules = (MuonRule(Optimizer(muon={"coefficients": name}), Compute()) for name in ("standard", "polar_express"))
     standard, express = ((rule.transform(matrix.clone())[0].diag() - 1).abs().max() for rule in rules)
     assert express < 0.16 < 0.3 < standard
 
@@ -106,7 +106,9 @@ def test_each_matmul_of_a_cpu_gives_the_plain_result(shape):
     expected = torch.stack([x.float(), matrices[1]])
     for matmul in {Matmul(), Matmul(use_onednn=True), choose_kernels(torch.device("cpu"), work=Workload()).matmul}:
         if not matmul.use_onednn or torch.backends.mkldnn.is_available():
-            torch.testing.assert_close(Muon(Optimizer(), Compute(matmul=matmul)).transform(matrices.clone()), expected)
+            torch.testing.assert_close(
+                MuonRule(Optimizer(), Compute(matmul=matmul)).transform(matrices.clone()), expected
+            )
 
 
 @pytest.mark.parametrize("coefficients", ["standard", "polar_express"])
@@ -116,7 +118,7 @@ def test_following_the_gram_matrix_stays_accurate_when_singular_values_are_small
     plain = {"steps": _POLAR_EXPRESS, "margin": 1.02} if coefficients == "polar_express" else {}
     expected = orthogonalised(matrix, **plain)
     matmul = Matmul(use_onednn=torch.backends.mkldnn.is_available())
-    found = Muon(Optimizer(muon={"coefficients": coefficients}), Compute(matmul=matmul)).transform(matrix[None])
+    found = MuonRule(Optimizer(muon={"coefficients": coefficients}), Compute(matmul=matmul)).transform(matrix[None])
     assert (found - expected).norm() < 3e-4 * expected.norm()
 
 

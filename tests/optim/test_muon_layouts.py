@@ -12,7 +12,7 @@ from tests.models.in_transformers import LR, MODELS, SPARSE_MODELS, make, our_tr
 from tests.optim.plain_muon import PlainMuon
 from tests.parity import Table, against_one_process, tiered
 from torchtitan.optim import exchange, optimizer
-from torchtitan.optim.rules.muon import Muon
+from torchtitan.optim.rules.muon import MuonRule
 from torchtitan.runtime import mesh
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
@@ -50,7 +50,7 @@ class Counted(NamedTuple):
 
 def counted(world, config, routing=None):
     """With buckets so small that several rounds overlap, and with two all-to-alls for FSDP over four ranks."""
-    sizes, transform = [], Muon.transform
+    sizes, transform = [], MuonRule.transform
 
     def counting(rule, matrices):
         assert len(matrices) == 1 or matrices.numel() <= 2500
@@ -60,7 +60,7 @@ def counted(world, config, routing=None):
     with (
         mock.patch.object(optimizer, "bucket_size", lambda on_cpu: 2500),
         mock.patch.object(mesh, "MOST_PEERS", 3),
-        mock.patch.object(Muon, "transform", counting),
+        mock.patch.object(MuonRule, "transform", counting),
     ):
         job = build_job(config, world)
         record = trace_job(job, routing=routing)
@@ -98,8 +98,8 @@ def orthogonalising_shards():
 
 @contextlib.contextmanager
 def scaling_by_the_shard():
-    finish = Muon.finish
-    with mock.patch.object(Muon, "finish", lambda rule, w, x, shape, step: finish(rule, w, x, w.shape[-2:], step)):
+    finish = MuonRule.finish
+    with mock.patch.object(MuonRule, "finish", lambda rule, w, x, shape, step: finish(rule, w, x, w.shape[-2:], step)):
         yield
 
 

@@ -16,7 +16,7 @@ from torchtitan.kernels.wrappable import wrap_forward
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel import compat
 from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
-from torchtitan.parallel.parts import blocks_of, child, sparse_layers
+from torchtitan.parallel.parts import blocks_of, child, sparse_layers, substitute_weights
 from torchtitan.runtime.shards import local
 
 
@@ -119,3 +119,14 @@ def _ignoring(methods: list[str], modules: list[Any]) -> Iterator[None]:
     finally:
         for module, method in pairs:
             delattr(module, method)
+
+
+def compute_in(dtype: torch.dtype, model: nn.Module, plan: ShardingPlan) -> None:
+    """Each part casts its weights when it runs, so that backward widens their gradients as soon as it has them."""
+    ends = [child(model, plan.embedding), child(model, plan.head)]
+    tied = ends[0].weight is ends[1].weight  # then both read one copy, which the root makes
+    remaining = set(model.parameters())
+    for part in (*blocks_of(model, plan).values(), *([] if tied else ends), model):
+        own = remaining.intersection(part.parameters())
+        substitute_weights(part, own.__contains__, lambda weight: weight.to(dtype))
+        remaining -= own

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torchtitan.optim.rules.adamw import Adam, AdamW
 from torchtitan.optim.rules.base import MatrixRule, ShardRule
-from torchtitan.optim.rules.muon import Muon
+from torchtitan.optim.rules.muon import MuonRule
 from torchtitan.optim.rules.specs import SPECS, Flops, RuleSpec, rule_name
 
-RULES: dict[str, type[ShardRule] | type[MatrixRule]] = {"AdamW": AdamW, "Adam": Adam, "Muon": Muon}
+RULES: dict[str, type[ShardRule] | type[MatrixRule]] = {"AdamW": AdamW, "Adam": Adam, "Muon": MuonRule}
 _BUILT_IN = tuple(RULES)
 
 
