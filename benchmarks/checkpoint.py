@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from benchmarks.kills import MODES, stored_tensors
 from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.loading import open_ours
-from torchtitan.checkpoint.tensors import Part
+from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.world import World
@@ -49,7 +49,7 @@ def copy_and_load(world: World, folder: Path) -> dict[str, float]:
             copies[name].copy_(tensor)
 
     def verified() -> None:
-        open_ours(open_folder(str(folder)), world).tensors.read({name: Part.of(t) for name, t in state.items()})
+        open_ours(open_folder(str(folder)), world).tensors.read({name: TensorShard.of(t) for name, t in state.items()})
 
     ways: dict[str, Callable[[], object]] = {
         "copy": copy,

@@ -19,7 +19,7 @@ import torch
 
 from torchtitan.checkpoint.dcp import DcpSource
 from torchtitan.checkpoint.folders import open_folder
-from torchtitan.checkpoint.tensors import Part
+from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
@@ -53,7 +53,7 @@ class Outcome(NamedTuple):
 def stored_tensors(folder: Path | str) -> dict[str, torch.Tensor]:
     source = DcpSource(open_folder(str(folder)))
     tensors = {name: torch.empty(shape) for name, shape in source.shapes.items()}
-    source.read({name: Part.of(tensor) for name, tensor in tensors.items()})
+    source.read({name: TensorShard.of(tensor) for name, tensor in tensors.items()})
     return tensors
 
 

@@ -74,10 +74,10 @@ def test_the_running_average_resumes_on_any_layout_whose_checkpoints_average_tog
 
 
 def test_a_skipped_step_does_not_enter_the_running_average():
-    from torchtitan.training.ema import RunningAverage
+    from torchtitan.training.ema import WeightEMA
 
     weight = torch.zeros(1)
-    mean = RunningAverage({"w": weight}, 1.0, 1, weight.device)
+    mean = WeightEMA({"w": weight}, 1.0, 1, weight.device)
     for step, (value, skipped) in enumerate([(9, True), (1, False), (1, True), (4, False)], 1):
         weight.fill_(value)
         mean.update(step, torch.tensor(skipped))

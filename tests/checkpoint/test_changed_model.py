@@ -14,7 +14,7 @@ from tests.checkpoint.foreign_models import make_model
 from tests.helpers import ROOT, case_id, ranks_of, rows, tiny
 from tests.jobs import SAVING, assert_identical, finish, refusal, tensors_at
 from torchtitan.checkpoint.open import open_any
-from torchtitan.checkpoint.tensors import Part, read_whole
+from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.checkpoint.vocabulary import ExtendedSource
 from torchtitan.config.schema import Config, Model
 from torchtitan.errors import InputError
@@ -131,7 +131,7 @@ def test_a_part_across_the_last_old_row_is_read_from_any_format(calm, tmp_path, 
     stored = open_any(str(folder), config, lone_world()).tensors
     old = read_whole(stored, EMBEDDING, torch.float32)
     shape = torch.Size([len(old) + 5, old.size(1)])
-    part = Part(shape, (range(len(old) - 3, len(old) + 2), range(2, 6)), torch.full((5, 4), torch.nan))
+    part = TensorShard(shape, (range(len(old) - 3, len(old) + 2), range(2, 6)), torch.full((5, 4), torch.nan))
     ExtendedSource(stored, {EMBEDDING: EMBEDDING}, {EMBEDDING: shape}).read({EMBEDDING: part})
     assert_identical(part.values, torch.cat([old[-3:, 2:6], torch.zeros(2, 4)]))
 

@@ -178,7 +178,7 @@ def test_retention_and_a_rewind_spare_a_users_files_inside_a_step(done, killed):
 @contextlib.contextmanager
 def step_4_goes_wrong(how, world):
     """Its loss is not finite, or the samples that follow it cannot be read."""
-    calls, veto, read = itertools.count(1), StepGuard.veto, MixtureDataset.read
+    calls, veto, read = itertools.count(1), StepGuard.should_skip, MixtureDataset.read
 
     def vetoing(guard, loss):
         return veto(guard, loss * (torch.nan if next(calls) == 4 else 1))
@@ -189,7 +189,7 @@ def step_4_goes_wrong(how, world):
         return read(*arguments)
 
     with (
-        mock.patch.object(StepGuard, "veto", vetoing)
+        mock.patch.object(StepGuard, "should_skip", vetoing)
         if how == "loss"
         else mock.patch.object(MixtureDataset, "read", reading)
     ):

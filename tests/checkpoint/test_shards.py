@@ -33,7 +33,7 @@ from torchtitan.checkpoint.native.staging import WriterProcess
 from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.native.survey import survey
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.tensors import Part, read_whole
+from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.errors import InputError
 from torchtitan.runtime import progress
 from torchtitan.runtime.channel import Channel
@@ -64,7 +64,7 @@ def write(parent, tensors, degrees):
             splits = [*zip(degrees, place, strict=True), (1, 0)]
             box = tuple(chunk_range(range(size), *split) for size, split in zip(tensor.shape, splits, strict=False))
             if not any(place[tensor.ndim :]):
-                parts[name] = Part(tensor.shape, box, tensor[slices(box)])
+                parts[name] = TensorShard(tensor.shape, box, tensor[slices(box)])
         files.append(writer.write_parts(folder.draft, rank, parts))
     commit._publish(folder, SAVE, joined(files))
     return folder
@@ -107,7 +107,7 @@ def test_any_box_of_any_sharding_reads_back_and_no_byte_is_read_twice(data, kind
 
         for source in (opened(folder), DcpSource(folder)):
             found = {name: torch.full([*map(len, box)], torch.nan, dtype=torch.float64) for name, box in boxes.items()}
-            source.read({name: Part(tensors[name].shape, boxes[name], found[name]) for name in tensors})
+            source.read({name: TensorShard(tensors[name].shape, boxes[name], found[name]) for name in tensors})
             assert_identical(found, {name: tensors[name][slices(box)].double() for name, box in boxes.items()})
     positions = [(name, position) for name, span in reads for position in span]
     assert len(positions) == len(set(positions))
@@ -117,7 +117,7 @@ def test_some_rows_of_each_expert_are_read_without_the_rest(tmp_path):
     tensors, box = {"experts": torch.randn(2, 32, 2**8)}, (range(2), range(8, 12), range(2**8))
     folder, found = write(str(tmp_path), tensors, (1, 1, 1)), torch.empty(2, 4, 2**8)
     with recorded_reads() as reads:
-        opened(folder).read({"experts": Part(tensors["experts"].shape, box, found)})
+        opened(folder).read({"experts": TensorShard(tensors["experts"].shape, box, found)})
     assert torch.equal(found, tensors["experts"][:, 8:12])
     assert sum(len(span) for _, span in reads) < 2.1 * found.nbytes
 
@@ -156,7 +156,7 @@ def test_a_few_rows_of_a_large_shard_cost_a_few_blocks(tmp_path):
     tensor = torch.randn(1000, 50)
     source, rows = opened(write(tmp_path, {"t": tensor}, (1, 1))), torch.empty(10, 50)
     with recorded_reads() as reads:
-        source.read({"t": Part(tensor.shape, (range(500, 510), range(50)), rows)})
+        source.read({"t": TensorShard(tensor.shape, (range(500, 510), range(50)), rows)})
     _table, *blocks = (span for _, span in reads)
     assert torch.equal(rows, tensor[500:510]) and sum(map(len, blocks)) < rows.nbytes + 2 * BLOCK
 
@@ -170,7 +170,7 @@ def test_a_flip_anywhere_is_named_and_reaches_no_tensor(tmp_path):
         path.write_bytes(content[:position] + bytes([content[position] ^ 4]) + content[position + 1 :])
         found = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
         with pytest.raises(Damaged, match=f"{path} does not match its checksum"):
-            opened(folder).read({name: Part.of(tensor) for name, tensor in found.items()})
+            opened(folder).read({name: TensorShard.of(tensor) for name, tensor in found.items()})
         assert all(((found[name] == 0) | (found[name] == tensors[name])).all() for name in tensors)
 
 
@@ -183,7 +183,7 @@ def test_a_file_of_another_save_is_damage(tmp_path):
 
 def test_a_tensor_with_a_hole_is_refused(tmp_path):
     folder = LocalFolder(str(tmp_path))
-    written = writer.write_parts(folder, 0, {"t": Part(torch.Size([4]), (range(2),), torch.ones(2))})
+    written = writer.write_parts(folder, 0, {"t": TensorShard(torch.Size([4]), (range(2),), torch.ones(2))})
     with pytest.raises(InputError, match="holds only some of t"):
         read_whole(reader.ShardSource(folder, written.index), "t")
 
@@ -206,7 +206,8 @@ def test_a_save_looks_into_no_earlier_checkpoint(tmp_path):
 
     with mock.patch.multiple(LocalFolder, list=spy(LocalFolder.list), names=spy(LocalFolder.names)):
         commit.Committer(store, 0, Channel(0, 1, None))(
-            commit.Save(2, "weights", State({})), lambda *at: writer.write_parts(*at, {"t": Part.of(torch.ones(2))})
+            commit.Save(2, "weights", State({})),
+            lambda *at: writer.write_parts(*at, {"t": TensorShard.of(torch.ones(2))}),
         )
     assert store.steps() == [1, 2] and "step-1" not in looked_into
 
@@ -237,7 +238,7 @@ def test_long_work_shows_progress_all_along(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_writer_process_s_progress_is_relayed_only_while_it_advances(tmp_path):
-    parts, failures = {"t": Part.of(torch.zeros(2**22))}, []
+    parts, failures = {"t": TensorShard.of(torch.zeros(2**22))}, []
     os.mkfifo(tmp_path / "__0_0.distcp")  # a disk that takes only what this test reads
     process = WriterProcess(parts)
 

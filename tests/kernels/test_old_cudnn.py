@@ -9,7 +9,7 @@ from tests.kernels.test_attention import assert_near, defined
 from tests.kernels.test_latent_heads import unequal
 from torchtitan.config.schema import Parallelism
 from torchtitan.kernels.choice import Workload, choose_kernels
-from torchtitan.parallel.context import SequenceShare, _ContextParallel
+from torchtitan.parallel.context import SequenceShard, _ContextParallel
 from torchtitan.runtime.fork import run_ranks
 
 WORK = Workload(torch.bfloat16, 16, value_dim=8)
@@ -35,7 +35,7 @@ def blocks_given_to_cudnn(world, cases):
             backend = choose_kernels(GPU, work=WORK).attention
         settings = Parallelism(context_parallel_load_balancer=balancer)
         torch.manual_seed(0)
-        whole, held = unequal(16, 8, length=length), SequenceShare.of(mesh, settings).positions(length)
+        whole, held = unequal(16, 8, length=length), SequenceShard.of(mesh, settings).positions(length)
         q, k, v, grad = (x[:, :, held] for x in whole)
         out = _ContextParallel(mesh, settings, backend).attend(q, k, v)
         expected, _, *grads = (x[:, :, held] for x in defined(*whole, None, 0))

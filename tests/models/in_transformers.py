@@ -13,7 +13,7 @@ from torchtitan.checkpoint.interop.hf_config import read_storage
 from torchtitan.checkpoint.interop.hf_names import pieces_of
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.interop.rope_order import rotated_tensors
-from torchtitan.checkpoint.tensors import Part
+from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.models.build import allocate, build_module
@@ -106,8 +106,8 @@ def ours(folder, attention="auto", reference=False):
     shape, cpu = shape_from(state.sizes), torch.device("cpu")
     model = build_module(shape, choose_kernels(cpu, attention, reference, Workload(sliding_window=True)))
     allocate(model, cpu)
-    source.read({name: Part.of(weight) for name, weight in model.named_parameters()})
-    source.read({name: Part.of(buffer) for name, buffer in model.named_buffers() if name in source.shapes})
+    source.read({name: TensorShard.of(weight) for name, weight in model.named_parameters()})
+    source.read({name: TensorShard.of(buffer) for name, buffer in model.named_buffers() if name in source.shapes})
     return model.eval()
 
 

@@ -16,7 +16,7 @@ from tests.models.in_transformers import reload
 from tests.parity import Table, tiered
 from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.loading import open_checkpoint
-from torchtitan.checkpoint.tensors import Part
+from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.resolve import resolve_shape
@@ -95,7 +95,7 @@ def test_an_export_picks_the_architecture_with_the_same_function(tmp_path, case,
     model = build_module(resolve_shape(tiny(**case).model))
     allocate(model, CPU)
     source = open_checkpoint(step, tiny().model, lone_world()).tensors
-    source.read({name: Part.of(weight) for name, weight in model.named_parameters()})
+    source.read({name: TensorShard.of(weight) for name, weight in model.named_parameters()})
     tokens = torch.randint(101, (2, 30))
     assert type(theirs).__name__ == f"{architecture}ForCausalLM"
     with torch.no_grad():

@@ -26,7 +26,7 @@ from tests.models.test_families import assert_same_logits
 from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.interop.hf_config import architecture_for, read_sizes
 from torchtitan.checkpoint.loading import open_checkpoint
-from torchtitan.checkpoint.tensors import Part
+from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import Model
 from torchtitan.errors import InputError
 from torchtitan.evaluation.generation.decoding import TextGenerator
@@ -282,7 +282,7 @@ def test_a_trained_model_exports_as_the_class_with_the_same_function(tmp_path, c
     theirs, model = reload(step), build_module(resolve_shape(tiny(**case, layers=2).model))
     allocate(model, torch.device("cpu"))
     source = open_checkpoint(open_folder(str(step)), tiny().model, lone_world()).tensors
-    source.read({name: Part.of(tensor) for name, tensor in model.state_dict().items()})
+    source.read({name: TensorShard.of(tensor) for name, tensor in model.state_dict().items()})
     assert type(theirs).__name__ == f"{architecture}ForCausalLM"
     assert_same_logits(model.eval(), theirs)
 

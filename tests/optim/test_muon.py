@@ -15,7 +15,7 @@ from torchtitan.models.build import build_module
 from torchtitan.models.families import family_of
 from torchtitan.optim.matrices import block_matrices
 from torchtitan.optim.optimizer import ModelOptimizer
-from torchtitan.optim.owners import Stack, share_out
+from torchtitan.optim.owners import MatrixStack, assign_matrices
 from torchtitan.optim.rules.base import Compute
 from torchtitan.optim.rules.muon import _POLAR_EXPRESS, MuonRule
 from torchtitan.recipe.resolve import check_recipe
@@ -162,10 +162,12 @@ def test_it_takes_the_matrices_inside_the_blocks_except_routers(model, taken):
 def test_each_matrix_has_one_owner_and_the_work_is_even_and_the_buckets_are_bounded(seed):
     draw = random.Random(seed)
     shapes = [(draw.randint(1, 9), draw.randint(1, 9)) for _ in range(3)]
-    stacks = {str(index): Stack(draw.choice([0, 1, 1, 7]), draw.choice(shapes)) for index in range(draw.randint(1, 30))}
+    stacks = {
+        str(index): MatrixStack(draw.choice([0, 1, 1, 7]), draw.choice(shapes)) for index in range(draw.randint(1, 30))
+    }
     owners, bucket = draw.choice([1, 2, 3, 8, 512]), draw.choice([1, 50, 400])
     seen, loads = Counter(), [0] * owners
-    for runs in share_out(stacks, owners, lambda rows, columns: rows * rows * columns, bucket):
+    for runs in assign_matrices(stacks, owners, lambda rows, columns: rows * rows * columns, bucket):
         held = {}
         for name, start, stop, owner in runs:
             seen.update((name, index) for index in range(start, stop))

@@ -16,7 +16,7 @@ from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.spec import PLAN
-from torchtitan.parallel.float8 import apply_float8, check_float8_shapes, float8_linears
+from torchtitan.parallel.quantization import apply_float8, check_float8_shapes, float8_linears
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job

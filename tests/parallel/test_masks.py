@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table, against_one_process, tiered
-from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.context import SequenceShard
 from torchtitan.training.job import build_job
 from torchtitan.verify.trace import trace_job
 
@@ -22,7 +22,7 @@ class Packed:
         opens = torch.rand(rows, length, generator=torch.Generator().manual_seed(0)) < chance
         positions = torch.arange(length) - (torch.arange(length) * opens).cummax(1).values
         mine = positions.chunk(job.meshes.dp.size())[job.meshes.dp.get_local_rank()]
-        share = SequenceShare.of(job.meshes.cp, config.parallelism).positions(length)
+        share = SequenceShard.of(job.meshes.cp, config.parallelism).positions(length)
         self._positions = mine[:, share].to(job.world.device).split(job.recipe.batch.local_batch_size)
 
     def next(self):

@@ -10,7 +10,7 @@ import torch
 
 from tests.helpers import case_id, ranks_of, tiny
 from tests.jobs import finish, refusal
-from tests.parallel.test_overlap import ASYNC, trace_overlapped
+from tests.parallel.test_async_tp import ASYNC, trace_overlapped
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.kernels import compat
@@ -18,7 +18,7 @@ from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.spec import PLAN
-from torchtitan.parallel.mx import apply_mx, check_mx_shapes, mx_linears
+from torchtitan.parallel.quantization import apply_mx, check_mx_shapes, mx_linears
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare

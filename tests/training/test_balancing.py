@@ -25,7 +25,7 @@ def a_step_a_validation_and_a_skipped_step(world, config):
     look()
     job.validation.run()
     look()
-    job.step.guard.veto = lambda loss: torch.tensor(True)
+    job.step.guard.should_skip = lambda loss: torch.tensor(True)
     job.step(job.feed.next())
     look()
     return seen

@@ -24,7 +24,7 @@ def vetoes(guard, losses, plan, previous=None):
     found = []
     for loss in map(torch.tensor, losses):
         guard.begin_step(plan, previous or plan)
-        guard.record(loss, skipped := guard.veto(loss))
+        guard.record(loss, skipped := guard.should_skip(loss))
         found.append(bool(skipped))
     return found
 

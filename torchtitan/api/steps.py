@@ -17,8 +17,8 @@ from torchtitan.config.schema import ActivationCheckpoint
 from torchtitan.errors import shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.wrappable import wrap_forward
-from torchtitan.optim.clipping import GlobalNorm, clip_divisor
-from torchtitan.optim.updates import Outcome
+from torchtitan.optim.clipping import GlobalGradNorm, clip_divisor
+from torchtitan.optim.updates import UpdateResult
 from torchtitan.parallel.activation_checkpoint import recompute_blocks
 from torchtitan.runtime.shards import local
 from torchtitan.training.step import accumulate
@@ -34,7 +34,7 @@ class StepOutput(NamedTuple):
     skipped: bool  # the loss or a gradient was not finite, so the optimizer did not step
 
 
-class Step(Protocol):
+class StepFunction(Protocol):
     def __call__(self, inputs: Any, targets: Any = None) -> StepOutput: ...
 
 
@@ -50,7 +50,7 @@ def make_train_step(
     autocast: torch.dtype | None = None,
     blocks: Iterable[nn.Module] | None = None,
     count: Callable[[Any], int] | None = None,
-) -> Step:
+) -> StepFunction:
     """Returns `step(inputs, targets)`, which takes one optimizer step on `loss_fn(model(inputs), targets)`.
 
     `inputs` is a tensor, a tuple of arguments or a dict of keywords. `loss_fn` returns a mean. If the model is under
@@ -213,17 +213,17 @@ class _OptimizerUpdate:
     optimizers: list[torch.optim.Optimizer]
     max_norm: float
 
-    def before_last_pass(self, lr: float) -> None:
+    def before_last_backward(self, lr: float) -> None:
         """The optimizer keeps its own learning rate."""
 
-    def finish(self, veto: Tensor) -> Outcome:
+    def finish(self, bad_loss: Tensor) -> UpdateResult:
         weights = [weight for weight in _weights(self.optimizers) if weight.grad is not None]
-        norm = GlobalNorm(weights, veto.device, spread=any(isinstance(weight, DTensor) for weight in weights))()
-        skip = veto | ~norm.isfinite()
+        norm = GlobalGradNorm(weights, bad_loss.device, spread=any(isinstance(weight, DTensor) for weight in weights))()
+        skip = bad_loss | ~norm.isfinite()
         if not skip:
             if self.max_norm and (divisor := clip_divisor(norm, self.max_norm)) > 1:
                 for weight in weights:
                     local(weight.grad).div_(divisor)
             for optimizer in self.optimizers:
                 optimizer.step()
-        return Outcome(norm, skip)
+        return UpdateResult(norm, skip)

@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor
 
 from torchtitan.checkpoint.loading import from_first_rank
-from torchtitan.checkpoint.tensors import Part, TensorSource
+from torchtitan.checkpoint.tensors import TensorShard, TensorSource
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
@@ -25,16 +25,16 @@ class SavedBuffers:
         self._owners = world.control.reduce({name: world.rank for name, _ in self._buffers}, _lowest)
         self._warned = False
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, TensorShard]:
         """Of the buffers that no earlier rank has."""
         if self._owners and not self._warned:
             self._warn_of_unequal_copies()
         return self.unchecked_parts()
 
-    def unchecked_parts(self) -> dict[str, Part]:
+    def unchecked_parts(self) -> dict[str, TensorShard]:
         """One rank may call it alone, and it does not wait for the device."""
         own = ((name, buffer) for name, buffer in reversed(self._buffers) if self._owners[name] == self._world.rank)
-        return {name: Part.of(buffer) for name, buffer in own}
+        return {name: TensorShard.of(buffer) for name, buffer in own}
 
     def _warn_of_unequal_copies(self) -> None:
         raw = ((name, buffer.detach().cpu().reshape(-1).view(torch.uint8)) for name, buffer in self._buffers)
@@ -61,10 +61,10 @@ def load_buffers(buffers: Buffers, source: TensorSource, world: World) -> None:
             if name in sent:
                 buffer.copy_(sent[name])
             else:
-                source.read({name: Part.of(buffer)})
+                source.read({name: TensorShard.of(buffer)})
 
 
 def _read_together(source: TensorSource, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
     values = {name: torch.empty(source.shapes[name], dtype=dtype) for name, dtype in dtypes.items()}
-    source.read({name: Part.of(tensor) for name, tensor in values.items()})
+    source.read({name: TensorShard.of(tensor) for name, tensor in values.items()})
     return values

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 
 from torchtitan.checkpoint.folders import PIECE_BYTES, Folder, reported_as
 from torchtitan.checkpoint.native.manifest import METADATA
-from torchtitan.checkpoint.tensors import Box, Part, Parts, as_array, overlapping
+from torchtitan.checkpoint.tensors import Box, TensorShard, TensorShards, as_array, overlapping
 from torchtitan.errors import InputError
 from torchtitan.runtime.progress import advance
 
@@ -102,8 +102,8 @@ class DcpSource:
             raise ValueError(f"it names the file {outside[0]!r}, which is not in the folder")
         self._files = list(files)
 
-    def read(self, parts: Parts) -> None:
-        plan: dict[int, list[tuple[int, int, Box, Part]]] = defaultdict(list)
+    def read(self, parts: TensorShards) -> None:
+        plan: dict[int, list[tuple[int, int, Box, TensorShard]]] = defaultdict(list)
         for name, part in parts.items():
             boxes, places = self.entries[self._names[name]]
             numbers, covered = overlapping(boxes, part.box)

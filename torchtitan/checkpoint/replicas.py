@@ -6,25 +6,27 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torchtitan.checkpoint.tensors import Part, Parts, TensorSource
+from torchtitan.checkpoint.tensors import TensorShard, TensorShards, TensorSource
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.seeds import derive_seed
 from torchtitan.runtime.world import World
 
 
-def read_once(source: TensorSource, weights: Mapping[str, Tensor], state: Mapping[str, Parts], world: World) -> None:
+def read_once(
+    source: TensorSource, weights: Mapping[str, Tensor], state: Mapping[str, TensorShards], world: World
+) -> None:
     """All ranks call it together, and all raise what any read raised.
 
     `state` has the parts to fill for each of `weights`. Each is sharded as that weight is, or is one number.
     """
     readers = {name: _readers(name, weights[name]) for name in state}
-    own: dict[str, Part] = {}
+    own: dict[str, TensorShard] = {}
     for name, parts in state.items():
         weight = weights[name]
         if not isinstance(weight, DTensor):
             own |= parts
         elif all(weight.device_mesh.get_local_rank(axis) == reader for axis, reader in readers[name].items()):
-            is_first = Part.of(weight).is_first
+            is_first = TensorShard.of(weight).is_first
             own |= {key: part for key, part in parts.items() if part.box or is_first}
     with world.raise_on_all_ranks():
         source.read(own)

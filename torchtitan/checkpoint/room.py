@@ -8,7 +8,7 @@ import torch
 
 from torchtitan.checkpoint.folders import LocalFolder, reported_as
 from torchtitan.checkpoint.select import store_of
-from torchtitan.checkpoint.tensors import EMA, OPTIMIZER, Parts
+from torchtitan.checkpoint.tensors import EMA, OPTIMIZER, TensorShards
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.runtime.world import World
@@ -20,7 +20,7 @@ def shown_size(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
-def check_room(config: Config, parts: Parts, tokenizer: Mapping[str, str], world: World) -> None:
+def check_room(config: Config, parts: TensorShards, tokenizer: Mapping[str, str], world: World) -> None:
     """All ranks call it together, each with its parts of a whole save. An object store reports no free space."""
     settings, store = config.checkpoint, store_of(config)
     if not isinstance(store.folder, LocalFolder):

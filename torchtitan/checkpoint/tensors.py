@@ -16,7 +16,7 @@ EMA = "ema.weights."  # before the name of a weight: its running average
 Box = tuple[range, ...]
 
 
-class Part(NamedTuple):
+class TensorShard(NamedTuple):
     """`values` are the indices `box` of a tensor of size `shape`."""
 
     shape: torch.Size
@@ -24,7 +24,7 @@ class Part(NamedTuple):
     values: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Part":
+    def of(cls, tensor: Tensor) -> "TensorShard":
         """This rank's shard of a DTensor, or all of a plain tensor, sharing its memory."""
         return cls(tensor.shape, local_box(tensor), local(tensor))
 
@@ -46,7 +46,7 @@ class Part(NamedTuple):
         self.values[within(self.box)].copy_(values[within(box)])
 
 
-Parts = Mapping[str, Part]
+TensorShards = Mapping[str, TensorShard]
 
 
 class TensorSource(Protocol):
@@ -58,11 +58,11 @@ class TensorSource(Protocol):
     @property
     def dtypes(self) -> Mapping[str, torch.dtype]: ...
 
-    def read(self, parts: Parts) -> None:
+    def read(self, parts: TensorShards) -> None:
         """Fills the values of each part, converting their dtype, and reads no more of the files than it must."""
 
 
-def copied_to_host(parts: Parts) -> dict[str, Part]:
+def copied_to_host(parts: TensorShards) -> dict[str, TensorShard]:
     copies = {}
     for name, part in parts.items():
         copies[name] = part._replace(values=part.values.to("cpu", copy=True))
@@ -86,7 +86,7 @@ def overlapping(boxes: np.ndarray, box: Box) -> tuple[list[int], int]:
 
 def read_whole(source: TensorSource, name: str, dtype: torch.dtype | None = None) -> Tensor:
     tensor = torch.empty(source.shapes[name], dtype=dtype or source.dtypes[name])
-    source.read({name: Part.of(tensor)})
+    source.read({name: TensorShard.of(tensor)})
     return tensor
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.tensors import EMA, Part, Parts, TensorSource, moment_name
+from torchtitan.checkpoint.tensors import EMA, TensorShard, TensorShards, TensorSource, moment_name
 from torchtitan.runtime.shards import is_first_replica
 from torchtitan.runtime.world import World
 
@@ -33,7 +33,7 @@ class ExtendedSource:
         stored_rows = {name: source.shapes[origin][0] for name, origin in origins.items()}
         self.old_rows = {name: rows for name, rows in stored_rows.items() if rows < shapes[name][0]}
 
-    def read(self, parts: Parts) -> None:
+    def read(self, parts: TensorShards) -> None:
         self._source.read({name: part for name, part in parts.items() if name not in self._origins})
         for name, origin in self._origins.items():
             if (part := parts.get(name)) is None:
@@ -45,13 +45,15 @@ class ExtendedSource:
                 self._source.read({origin: part})
 
 
-def _first_rows(part: Part, count: int) -> Part:
+def _first_rows(part: TensorShard, count: int) -> TensorShard:
     """What this part holds of the tensor's first `count` rows, sharing its memory."""
     rows = part.box[0][: max(0, count - part.box[0].start)]
-    return Part(torch.Size([count, *part.shape[1:]]), (rows, *part.box[1:]), part.values[: len(rows)])
+    return TensorShard(torch.Size([count, *part.shape[1:]]), (rows, *part.box[1:]), part.values[: len(rows)])
 
 
-def start_new_rows(parts: Parts, weights: Mapping[str, Tensor], old_rows: Mapping[str, int], world: World) -> None:
+def start_new_rows(
+    parts: TensorShards, weights: Mapping[str, Tensor], old_rows: Mapping[str, int], world: World
+) -> None:
     """Sets each new row to the mean of the old ones. All ranks call it together.
 
     A new token's logit is then the mean of the old logits, so k new tokens among n raise the loss by at most
@@ -67,12 +69,12 @@ def start_new_rows(parts: Parts, weights: Mapping[str, Tensor], old_rows: Mappin
         parts[name].values[len(part.values) :] = mean.to(part.values)
 
 
-def _columns(part: Part) -> tuple[slice | None, ...]:
+def _columns(part: TensorShard) -> tuple[slice | None, ...]:
     """Indexes this part's columns in a row, as a tensor of one row."""
     return None, *(slice(axis.start, axis.stop) for axis in part.box[1:])
 
 
-def _column_sums(part: Part) -> np.ndarray:
+def _column_sums(part: TensorShard) -> np.ndarray:
     """In float64, so that the layout, which decides the order of the terms, does not show in float32."""
     sums = np.zeros(part.shape[1:])
     for rows in part.values.split(_SUMMED_ROWS):

@@ -21,7 +21,7 @@ from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.apply import ParallelModel
-from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
@@ -68,7 +68,7 @@ class HeldOutSets:
         rows = -(-share // batches)
         multiple = sequence_multiple(parallelism)
         length = -(-max(each.seq_len for each in self.sets.values()) // multiple) * multiple
-        columns = SequenceShare.of(meshes.cp, parallelism).positions(length).numpy()
+        columns = SequenceShard.of(meshes.cp, parallelism).positions(length).numpy()
         token_bytes = self._bytes.to(device)
 
         def parts(index: int) -> dict[int, range]:

@@ -8,7 +8,7 @@ from torchtitan.checkpoint.buffers import Buffers, load_buffers
 from torchtitan.checkpoint.interop.foreign import check_tensors
 from torchtitan.checkpoint.loading import Opened
 from torchtitan.checkpoint.replicas import read_once
-from torchtitan.checkpoint.tensors import Part, weight_shapes
+from torchtitan.checkpoint.tensors import TensorShard, weight_shapes
 from torchtitan.runtime.world import World
 
 
@@ -17,5 +17,7 @@ def load_weights(weights: Mapping[str, Tensor], buffers: Buffers, opened: Opened
     stored = weight_shapes(opened.tensors)
     tensors = [*weights.items(), *((name, buffer) for name, buffer in buffers if name in stored)]
     check_tensors(stored, world.merge({name: tensor.shape for name, tensor in tensors}), opened.name, "the model")
-    read_once(opened.tensors, weights, {name: {name: Part.of(weight)} for name, weight in weights.items()}, world)
+    read_once(
+        opened.tensors, weights, {name: {name: TensorShard.of(weight)} for name, weight in weights.items()}, world
+    )
     load_buffers(buffers, opened.tensors, world)

@@ -14,7 +14,7 @@ from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.models.decoder import Decoder
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
-from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
@@ -62,7 +62,7 @@ class Prompts:
     def _next_tokens(self, scorer: Scorer, rows: np.ndarray, last: np.ndarray, noise: np.ndarray) -> list[int]:
         """Samples the token after column `last` of each row: with Gumbel `noise`, the largest logit is a sample."""
         meshes, device = scorer.meshes, scorer.device
-        columns = SequenceShare.of(meshes.cp, self.config.parallelism).positions(rows.shape[1]).numpy()
+        columns = SequenceShard.of(meshes.cp, self.config.parallelism).positions(rows.shape[1]).numpy()
         positions = np.broadcast_to(np.arange(rows.shape[1]), rows.shape)
         batch = LocalBatch(*local_columns([rows, positions, np.full_like(rows, IGNORE)], columns, device))
         found = torch.from_numpy(columns == last[:, None]).to(device)

@@ -10,7 +10,7 @@ from torchtitan.runtime import compat
 from torchtitan.runtime.shards import is_first_replica, local
 
 
-class GlobalNorm:
+class GlobalGradNorm:
     """Each element counts on exactly one rank, so one sum over all ranks serves every layout."""
 
     def __init__(self, weights: Iterable[Tensor], device: torch.device, spread: bool = True) -> None:

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torchtitan.optim.hops import Hop, Pieces, Split
-from torchtitan.optim.owners import Run, Stack, share_out
+from torchtitan.optim.hops import Hop, HopSplit, Pieces
+from torchtitan.optim.owners import MatrixRange, MatrixStack, assign_matrices
 from torchtitan.runtime.shards import local
 
 # For a group too large for one all-to-all: the groups of its neighbouring ranks, and of those that lie that far apart.
@@ -33,14 +33,14 @@ class _Route(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Team:
+class _OwnerGroup:
     """The ranks that hold some parameters between them, and who transforms what."""
 
     hops: list[Hop]
     replicating: tuple[dist.ProcessGroup, ...]
-    rounds: list[list[Run]]
+    rounds: list[list[MatrixRange]]
 
-    def replica_of(self, run: Run) -> tuple[int, ...]:
+    def replica_of(self, run: MatrixRange) -> tuple[int, ...]:
         """The lowest digits of its owner's number."""
         sizes = [group.size() for group in self.replicating]
         return tuple(run.owner // math.prod(sizes[:axis]) % size for axis, size in enumerate(sizes))
@@ -59,7 +59,7 @@ class MatrixExchange:
         first = next(iter(weights.values()))
         self._device = torch.device(first.device_mesh.device_type) if isinstance(first, DTensor) else first.device
         self._dtype, self._shards = dtype, {name: _stacked(local(weight)).shape for name, weight in weights.items()}
-        by_route: dict[_Route, dict[str, list[Split]]] = {}
+        by_route: dict[_Route, dict[str, list[HopSplit]]] = {}
         for name, weight in weights.items():
             route, splits = _route_of(weight, levels or {})
             by_route.setdefault(route, {})[name] = splits
@@ -69,8 +69,8 @@ class MatrixExchange:
             for index, group in enumerate(route.splitting):
                 hops.append(Hop(group, owners, {name: splits[index] for name, splits in members.items()}))
                 owners *= group.size()
-            stacks = {name: Stack(self._shards[name][0], _matrix_shape(weights[name])) for name in members}
-            self._teams.append(_Team(hops, route.replicating, share_out(stacks, owners, cost, bucket)))
+            stacks = {name: MatrixStack(self._shards[name][0], _matrix_shape(weights[name])) for name in members}
+            self._teams.append(_OwnerGroup(hops, route.replicating, assign_matrices(stacks, owners, cost, bucket)))
 
     @property
     def all_to_all_groups(self) -> list[dist.ProcessGroup]:
@@ -89,7 +89,7 @@ class MatrixExchange:
         stacks = {name for name, shard in shards.items() if shard.ndim == 3}
         left = Counter(run.name for team in self._teams for runs in team.rounds for run in runs)
 
-        def take(run: Run) -> Tensor:
+        def take(run: MatrixRange) -> Tensor:
             left[run.name] -= 1
             return _stacked(shards[run.name] if left[run.name] else shards.pop(run.name))[run.start : run.stop]
 
@@ -103,9 +103,9 @@ class MatrixExchange:
 
     def _round(
         self,
-        team: _Team,
-        runs: list[Run],
-        take: Callable[[Run], Tensor],
+        team: _OwnerGroup,
+        runs: list[MatrixRange],
+        take: Callable[[MatrixRange], Tensor],
         transform: Callable[[Tensor], Tensor],
         give: Callable[[Pieces], None],
     ) -> Iterator[None]:
@@ -135,7 +135,7 @@ class MatrixExchange:
 
     def _transformed(self, pieces: Pieces, transform: Callable[[Tensor], Tensor]) -> Pieces:
         """In one batch for each shape. It empties `pieces`."""
-        by_shape: dict[torch.Size, list[Run]] = {}
+        by_shape: dict[torch.Size, list[MatrixRange]] = {}
         for run, piece in pieces.items():
             by_shape.setdefault(piece.shape[1:], []).append(run)
         results: Pieces = {}
@@ -147,7 +147,9 @@ class MatrixExchange:
             results |= zip(runs, transform(batch).split(counts), strict=True)
         return results
 
-    def _broadcast(self, team: _Team, replica: tuple[int, ...], runs: list[Run], own: Pieces) -> tuple[Any, Pieces]:
+    def _broadcast(
+        self, team: _OwnerGroup, replica: tuple[int, ...], runs: list[MatrixRange], own: Pieces
+    ) -> tuple[Any, Pieces]:
         """Starts to send the results of `runs` from that replica to the others."""
         shapes = [(run.stop - run.start, *self._shards[run.name][1:]) for run in runs]
         sizes = [math.prod(shape) for shape in shapes]
@@ -185,7 +187,7 @@ def _matrix_shape(weight: Tensor) -> tuple[int, int]:
     return weight.size(-2), weight.size(-1)
 
 
-def _route_of(weight: Tensor, levels: Levels) -> tuple[_Route, list[Split]]:
+def _route_of(weight: Tensor, levels: Levels) -> tuple[_Route, list[HopSplit]]:
     if not isinstance(weight, DTensor):
         return _Route((), (), ()), []
     mesh, held = weight.device_mesh, list(_matrix_shape(weight))
@@ -205,7 +207,7 @@ def _route_of(weight: Tensor, levels: Levels) -> tuple[_Route, list[Split]]:
                 within //= level.size()
                 own = min(within * chunk, max(0, held[dim - 1] - level.rank() * within * chunk))
                 splitting.append(level)
-                splits.append(Split(dim, (held[0], held[1]), within * chunk, own))
+                splits.append(HopSplit(dim, (held[0], held[1]), within * chunk, own))
                 held[dim - 1] = own
     assert tuple(held) == _matrix_shape(local(weight)), "the weight is not sharded as its placements say"
     return _Route(tuple(reversed(splitting)), tuple(replicating), tuple(dividing)), splits[::-1]

@@ -35,7 +35,7 @@ class StepGuard:
         """The spike rule then waits for a new window of losses."""
         self._recent = torch.full_like(self._recent, torch.nan)
 
-    def veto(self, loss: Tensor) -> Tensor:
+    def should_skip(self, loss: Tensor) -> Tensor:
         bad = ~loss.isfinite()
         if self._sigma:
             recent = self._recent[-self._window :]

@@ -9,13 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan.optim.owners import Run
+from torchtitan.optim.owners import MatrixRange
 
-Pieces = dict[Run, Tensor]  # each [matrices, rows, columns], of which this rank may hold only some rows or columns
+Pieces = dict[
+    MatrixRange, Tensor
+]  # each [matrices, rows, columns], of which this rank may hold only some rows or columns
 Transfer = Generator[None, None, Pieces]  # it pauses once, while the data travels
 
 
-class Split(NamedTuple):
+class HopSplit(NamedTuple):
     """How the ranks of a hop divide one parameter's pieces."""
 
     dim: int
@@ -23,7 +25,7 @@ class Split(NamedTuple):
     chunk: int  # what each holds along `dim`; the last ones may hold less, or nothing
     own: int
 
-    def shape(self, run: Run, length: int) -> list[int]:
+    def shape(self, run: MatrixRange, length: int) -> list[int]:
         shape = [run.stop - run.start, *self.joined]
         shape[self.dim] = length
         return shape
@@ -35,25 +37,25 @@ class Hop:
 
     group: dist.ProcessGroup
     stride: int  # of this hop's digit in an owner's number
-    splits: Mapping[str, Split]
+    splits: Mapping[str, HopSplit]
 
-    def _rank_of(self, run: Run) -> int:
+    def _rank_of(self, run: MatrixRange) -> int:
         return run.owner // self.stride % self.group.size()
 
-    def _sizes(self, runs: Sequence[Run]) -> list[int]:
+    def _sizes(self, runs: Sequence[MatrixRange]) -> list[int]:
         return [math.prod(self._padded(run)) for run in runs]
 
-    def _padded(self, run: Run) -> list[int]:
+    def _padded(self, run: MatrixRange) -> list[int]:
         split = self.splits[run.name]
         return split.shape(run, split.chunk)
 
-    def _by_rank(self, runs: Sequence[Run]) -> list[int]:
+    def _by_rank(self, runs: Sequence[MatrixRange]) -> list[int]:
         totals = [0] * self.group.size()
         for run, size in zip(runs, self._sizes(runs), strict=True):
             totals[self._rank_of(run)] += size
         return totals
 
-    def _shards(self, flat: Tensor, runs: Sequence[Run]) -> Pieces:
+    def _shards(self, flat: Tensor, runs: Sequence[MatrixRange]) -> Pieces:
         """Views of this rank's shard of each run, in a buffer that is ordered by owner."""
         ordered, views = sorted(runs, key=self._rank_of), {}
         for run, part in zip(ordered, flat.split(self._sizes(ordered)), strict=True):
@@ -61,7 +63,7 @@ class Hop:
             views[run] = part.view(self._padded(run)).narrow(split.dim, 0, split.own)
         return {run: views[run] for run in runs}
 
-    def _owned(self, flat: Tensor, runs: Sequence[Run]) -> Pieces:
+    def _owned(self, flat: Tensor, runs: Sequence[MatrixRange]) -> Pieces:
         """Views of all ranks' shards of the runs that come this way. The ranks are a dimension before the split one."""
         own, size = [run for run in runs if self._rank_of(run) == self.group.rank()], self.group.size()
         parts = flat.view(size, len(flat) // size).split(self._sizes(own), dim=1) if own else ()
@@ -89,7 +91,9 @@ class Hop:
             joined[run] = shards.flatten(dim, dim + 1).narrow(dim, 0, sizes[dim - 1])
         return joined
 
-    def scatter(self, pieces: Pieces, runs: Sequence[Run], dtype: torch.dtype, device: torch.device) -> Transfer:
+    def scatter(
+        self, pieces: Pieces, runs: Sequence[MatrixRange], dtype: torch.dtype, device: torch.device
+    ) -> Transfer:
         """Undoes the `gather` of `runs`. It empties `pieces`."""
         if not runs:
             yield
@@ -98,14 +102,14 @@ class Hop:
         leaving = [arriving[self.group.rank()]] * self.group.size()
         sent, received = (torch.empty(sum(sizes), dtype=dtype, device=device) for sizes in (leaving, arriving))
         for run, shards in self._owned(sent, runs).items():
-            _deal(pieces.pop(run), shards, self.splits[run.name])
+            _copy_to_shards(pieces.pop(run), shards, self.splits[run.name])
         work = dist.all_to_all_single(received, sent, arriving, leaving, self.group, async_op=True)
         yield
         work.wait()
         return self._shards(received, runs)
 
 
-def _deal(joined: Tensor, shards: Tensor, split: Split) -> None:
+def _copy_to_shards(joined: Tensor, shards: Tensor, split: HopSplit) -> None:
     dim, chunk = split.dim, split.chunk
     full, rest = divmod(joined.size(dim), max(1, chunk))
     shards.narrow(dim, 0, full).copy_(joined.narrow(dim, 0, full * chunk).unflatten(dim, (full, chunk)))

@@ -13,7 +13,7 @@ from torchtitan.optim.exchange import Levels, MatrixExchange
 from torchtitan.optim.groups import group_of
 from torchtitan.optim.owners import bucket_size
 from torchtitan.optim.rules.adamw import AdamW, implementation_of
-from torchtitan.optim.rules.base import Compute, MatrixRule, Shard, ShardRule, State, Step
+from torchtitan.optim.rules.base import Compute, MatrixRule, ParameterShard, ShardRule, State, UpdateStep
 from torchtitan.optim.rules.registry import RULES
 from torchtitan.optim.rules.specs import ADAM, RuleSpec, rule_name, spec_of
 from torchtitan.runtime.device import synchronize
@@ -95,9 +95,13 @@ class ModelOptimizer:
         by_group = self._take_gradients(names)
 
         @functools.cache
-        def step_of(group: OptimizerGroup, device: torch.device) -> Step:  # the device is the host, if FSDP offloads
+        def step_of(
+            group: OptimizerGroup, device: torch.device
+        ) -> UpdateStep:  # the device is the host, if FSDP offloads
             decay = self._settings.weight_decay if group.weight_decay is None else group.weight_decay
-            return Step(lr * group.lr_scale, decay, skip.to(device), None if divisor is None else divisor.to(device))
+            return UpdateStep(
+                lr * group.lr_scale, decay, skip.to(device), None if divisor is None else divisor.to(device)
+            )
 
         def deliver(name: str, index: slice | None, result: Tensor) -> None:
             assert self._matrix_rule
@@ -127,7 +131,7 @@ class ModelOptimizer:
                 observer(name, grad)
         return by_group
 
-    def _begin(self, grads: dict[str, Tensor], step: Step) -> dict[str, Tensor]:
+    def _begin(self, grads: dict[str, Tensor], step: UpdateStep) -> dict[str, Tensor]:
         """Does all that shards allow, and returns the shards of what must be transformed whole."""
         with contextlib.ExitStack() as stack:
             shards = {name: stack.enter_context(self._on_device(name, grad)) for name, grad in grads.items()}
@@ -137,10 +141,10 @@ class ModelOptimizer:
             return {name: rule.begin(shard, step) for name, shard in shards.items() if rule and name in self.matrices}
 
     @contextlib.contextmanager
-    def _on_device(self, name: str, grad: Tensor) -> Iterator[Shard]:
+    def _on_device(self, name: str, grad: Tensor) -> Iterator[ParameterShard]:
         home = self.state[name]
         away = self.specs[name].slots if self._groups[name].offload_state else ()
         visiting = {key: home[key].to(grad.device, non_blocking=True, copy=True) for key in away}
-        yield Shard(local(self.weights[name]), grad, home | visiting)
+        yield ParameterShard(local(self.weights[name]), grad, home | visiting)
         for key, slot in visiting.items():
             home[key].copy_(slot, non_blocking=True)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 Shape = tuple[int, int]
 
 
-class Stack(NamedTuple):
+class MatrixStack(NamedTuple):
     """A parameter: one matrix, or one for each expert."""
 
     matrices: int
     shape: Shape
 
 
-class Run(NamedTuple):
+class MatrixRange(NamedTuple):
     """Neighbouring matrices of one parameter, with one owner."""
 
     name: str
@@ -29,16 +29,16 @@ def bucket_size(on_cpu: bool) -> int:
     return 2**23 if on_cpu else 2**26  # a GPU needs a batch that outlasts the launches of its kernels
 
 
-def share_out(
-    stacks: Mapping[str, Stack], owners: int, cost: Callable[[int, int], float], bucket: int
-) -> list[list[Run]]:
+def assign_matrices(
+    stacks: Mapping[str, MatrixStack], owners: int, cost: Callable[[int, int], float], bucket: int
+) -> list[list[MatrixRange]]:
     """The runs of each round. The costliest matrices go first, each to the owner with the least work so far."""
     by_shape: dict[Shape, deque[tuple[str, range]]] = {}
     for name, stack in stacks.items():
         if stack.matrices:
             by_shape.setdefault(stack.shape, deque()).append((name, range(stack.matrices)))
     loads = [(0.0, owner) for owner in range(owners)]
-    rounds: list[list[Run]] = []
+    rounds: list[list[MatrixRange]] = []
     current, filled = [0] * owners, [0] * owners
     for shape in sorted(by_shape, key=lambda shape: (-cost(*shape), shape)):
         waiting, size, counts = by_shape[shape], max(1, shape[0] * shape[1]), Counter[int]()
@@ -56,7 +56,7 @@ def share_out(
                     waiting.appendleft((name, rest))
                 if current[owner] == len(rounds):
                     rounds.append([])
-                rounds[current[owner]].append(Run(name, matrices.start, matrices.start + taken, owner))
+                rounds[current[owner]].append(MatrixRange(name, matrices.start, matrices.start + taken, owner))
                 filled[owner] += taken * size
                 count -= taken
     return rounds

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan.optim.clipping import GlobalNorm, clip_divisor
+from torchtitan.optim.clipping import GlobalGradNorm, clip_divisor
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.runtime.shards import local
 
 
-class Outcome(NamedTuple):
+class UpdateResult(NamedTuple):
     """On the device, and the same on every rank."""
 
     grad_norm: Tensor | None
@@ -21,26 +21,26 @@ class Outcome(NamedTuple):
 
 
 class Update(Protocol):
-    def before_last_pass(self, lr: float) -> None: ...
+    def before_last_backward(self, lr: float) -> None: ...
 
-    def finish(self, veto: Tensor) -> Outcome:
-        """Call once the gradients are complete. `veto` is true if the loss alone is a reason to skip the step."""
+    def finish(self, bad_loss: Tensor) -> UpdateResult:
+        """Call once the gradients are complete. `bad_loss` is true if the loss alone is a reason to skip the step."""
 
 
 class AfterBackward:
     def __init__(self, optimizer: ModelOptimizer, max_norm: float, device: torch.device) -> None:
         self._optimizer, self._max_norm, self._lr = optimizer, max_norm, 0.0
-        self._norm = GlobalNorm(optimizer.weights.values(), device)
+        self._norm = GlobalGradNorm(optimizer.weights.values(), device)
 
-    def before_last_pass(self, lr: float) -> None:
+    def before_last_backward(self, lr: float) -> None:
         self._lr = lr
 
-    def finish(self, veto: Tensor) -> Outcome:
+    def finish(self, bad_loss: Tensor) -> UpdateResult:
         self._optimizer.check_gradients(self._optimizer.weights)
         norm = self._norm()
-        skip = veto | ~norm.isfinite()
+        skip = bad_loss | ~norm.isfinite()
         self._optimizer.update(list(self._optimizer.weights), self._lr, skip, clip_divisor(norm, self._max_norm))
-        return Outcome(norm, skip)
+        return UpdateResult(norm, skip)
 
 
 class InBackward:
@@ -57,7 +57,7 @@ class InBackward:
             if name not in late:
                 weight.register_post_accumulate_grad_hook(functools.partial(self._update, name))
 
-    def before_last_pass(self, lr: float) -> None:
+    def before_last_backward(self, lr: float) -> None:
         self._lr = lr
 
     def _update(self, name: str, weight: Tensor) -> None:
@@ -71,15 +71,15 @@ class InBackward:
         self._verdicts[name] = ~grad.sum().isfinite()
         self._optimizer.update([name], self._lr, self._verdicts[name])
 
-    def finish(self, veto: Tensor) -> Outcome:
+    def finish(self, bad_loss: Tensor) -> UpdateResult:
         self._optimizer.check_gradients(name for name in self._optimizer.weights if name not in self._verdicts)
         for name, weight in self._optimizer.weights.items():
             if name not in self._verdicts:
                 self._update(name, weight)
-        bad = veto.long()
+        bad = bad_loss.long()
         if self._verdicts:  # with offload, they are in host memory
-            bad = bad + torch.stack(list(self._verdicts.values())).sum().to(veto.device)
+            bad = bad + torch.stack(list(self._verdicts.values())).sum().to(bad_loss.device)
         self._lr, self._verdicts = None, {}
         if dist.get_world_size() > 1:
             dist.all_reduce(bad)
-        return Outcome(None, bad > 0)
+        return UpdateResult(None, bad > 0)

@@ -16,15 +16,19 @@ from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.accumulation import Runner, WholeModel
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoint
 from torchtitan.parallel.balancing import LoadBalancer
-from torchtitan.parallel.casting import compute_in
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
 from torchtitan.parallel.expert import apply_expert_parallel
-from torchtitan.parallel.float8 import PrecomputingScales, apply_float8, check_float8_shapes
-from torchtitan.parallel.fsdp import KeepingUnsharded, apply_fsdp
-from torchtitan.parallel.mx import apply_mx, check_mx_shapes
+from torchtitan.parallel.fsdp import KeepingUnsharded, apply_fsdp, apply_mixed_precision
 from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.pipeline import Pipeline, TiedEmbedding, keep_stage
+from torchtitan.parallel.quantization import (
+    PrecomputingScales,
+    apply_float8,
+    apply_mx,
+    check_float8_shapes,
+    check_mx_shapes,
+)
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
 from torchtitan.parallel.z_loss import OutputZLoss
 from torchtitan.runtime import compat
@@ -92,7 +96,7 @@ class Parallelizer:
         if meshes.tp.size() > 1 or meshes.ep is not None:
             compute_on_local_weights(model, plan)
         if not self.needs_fsdp and self.dtype != torch.float32:
-            compute_in(self.dtype, model, plan)
+            apply_mixed_precision(self.dtype, model, plan)
         if not self.compile.covers_blocks:
             apply_activation_checkpoint(model, plan, self.recompute)
         # One rank in float32 stays a plain module: it is what every layout is compared with.

@@ -11,11 +11,11 @@ from torch import Tensor
 from torchtitan.models.layers.moe import MoE
 from torchtitan.models.layers.router import PADDING, Balancer
 from torchtitan.models.moe_spec import Balancing, RouterSpec
-from torchtitan.parallel.overlap import all_reduce
+from torchtitan.parallel.async_tp import all_reduce
 from torchtitan.runtime.mesh import Meshes
 
 
-class Load(NamedTuple):
+class ExpertLoad(NamedTuple):
     """Of one step, on the device, and the same on every rank. The losses are weighted, and summed over the layers."""
 
     layers: tuple[int, ...]
@@ -69,7 +69,7 @@ class LoadBalancer:
             dist.all_reduce(padding, group=self._over_batch.get_group())
         self._scale.copy_(1 / (size - padding).clamp(min=1).double())
 
-    def finish(self, skipped: Tensor) -> Load:
+    def finish(self, skipped: Tensor) -> ExpertLoad:
         """After a step, on all ranks together. A skipped step leaves the biases and the counts as they were."""
         table = self._scale.new_zeros(len(self._layers), self._widest + 2, dtype=torch.float64)
         for layer, tally in self._tallies.items():
@@ -85,7 +85,7 @@ class LoadBalancer:
             place = self._layers.index(layer), slice(len(moe.expert_bias))
             moe.expert_bias.add_(steps[place])
             moe.expert_counts.copy_(torch.where(skipped, moe.expert_counts, counts[place]))
-        return Load(self._layers, counts, self._experts, aux_loss, z_loss)
+        return ExpertLoad(self._layers, counts, self._experts, aux_loss, z_loss)
 
 
 def _summed(groups: tuple[str, ...], counts: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Visible(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SequenceShare:
+class SequenceShard:
     """With head-tail balancing, rank r of n holds chunks r and 2n - 1 - r, so that all ranks attend as much."""
 
     rank: int
@@ -35,7 +35,7 @@ class SequenceShare:
     head_tail: bool
 
     @classmethod
-    def of(cls, mesh: DeviceMesh, settings: Parallelism) -> "SequenceShare":
+    def of(cls, mesh: DeviceMesh, settings: Parallelism) -> "SequenceShard":
         balanced = mesh.size() > 1 and settings.context_parallel_load_balancer == "headtail"
         return cls(mesh.get_local_rank(), mesh.size(), balanced)
 
@@ -75,7 +75,7 @@ def _unpacked(shard: Tensor, k: Tensor, v: Tensor, keys: slice = _ALL) -> tuple[
 class _SharedAttention:
     """Keeps only this rank's keys and values; backward fetches the others again."""
 
-    share: SequenceShare
+    share: SequenceShard
     exchange: KVExchange
     blocks: Blocks
 
@@ -152,7 +152,7 @@ class _ContextParallel:
     """Takes the place of an attention back end, for this rank's share of the sequence."""
 
     def __init__(self, mesh: DeviceMesh, settings: Parallelism, backend: AttentionBackend) -> None:
-        self._share, self._backend = SequenceShare.of(mesh, settings), backend
+        self._share, self._backend = SequenceShard.of(mesh, settings), backend
         method, group = settings.context_parallel_rotate_method, mesh.get_group()
         self._key = f" {method} {self._share.head_tail} {group.group_name}"
         for each in filter(None, (backend, backend.for_windows, backend.for_other_lengths)):

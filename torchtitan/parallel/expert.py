@@ -46,7 +46,7 @@ class _Transfer:
         return self._result
 
 
-class _Trip(NamedTuple):
+class _DispatchPlan(NamedTuple):
     """One dispatch. A row is one token on its way to one rank, and the rows are sorted by rank."""
 
     group: dist.ProcessGroup
@@ -83,7 +83,7 @@ class _AllToAll:
             sent, received, rows = _in_turn(*routed.choices.shape, self.held, ranks, self.group.rank())
         else:
             sent, received, rows = sizes.T.tolist()
-        trip = _Trip(self.group, permutation.first(sum(sent)), sent, received)
+        trip = _DispatchPlan(self.group, permutation.first(sum(sent)), sent, received)
         routing = torch.cat([routed.weights, routed.choices.to(routed.weights.dtype)], dim=1)
         return trip, *(trip.there(trip.permutation.spread(each)) for each in (routed.x, routing)), sum(rows)
 

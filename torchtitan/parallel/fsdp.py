@@ -121,7 +121,7 @@ def _ignoring(methods: list[str], modules: list[Any]) -> Iterator[None]:
             delattr(module, method)
 
 
-def compute_in(dtype: torch.dtype, model: nn.Module, plan: ShardingPlan) -> None:
+def apply_mixed_precision(dtype: torch.dtype, model: nn.Module, plan: ShardingPlan) -> None:
     """Each part casts its weights when it runs, so that backward widens their gradients as soon as it has them."""
     ends = [child(model, plan.embedding), child(model, plan.head)]
     tied = ends[0].weight is ends[1].weight  # then both read one copy, which the root makes

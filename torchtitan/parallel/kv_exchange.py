@@ -18,7 +18,7 @@ class KVExchange(Protocol):
         """Calls `gradient` on each shard, and returns what all ranks computed for this one's, summed."""
 
 
-class AllGather:
+class AllGatherExchange:
     """One collective, and all shards in memory during one layer's attention."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -43,7 +43,7 @@ class AllGather:
         return total
 
 
-class Ring:
+class RingExchange:
     """Each rank computes on one remote shard while the next arrives."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -88,4 +88,7 @@ class Ring:
         return received()
 
 
-KV_EXCHANGES: dict[str, Callable[[dist.ProcessGroup], KVExchange]] = {"allgather": AllGather, "alltoall": Ring}
+KV_EXCHANGES: dict[str, Callable[[dist.ProcessGroup], KVExchange]] = {
+    "allgather": AllGatherExchange,
+    "alltoall": RingExchange,
+}

@@ -13,11 +13,11 @@ from torchtitan.kernels.backends import padding
 from torchtitan.kernels.tree_attention import TreeAttention
 from torchtitan.models.layers.attention import Attention
 from torchtitan.models.layers.mla import LatentAttention
-from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.context import SequenceShard
 
 
 class _TreeBackend:
-    def __init__(self, share: SequenceShare, mesh: DeviceMesh) -> None:
+    def __init__(self, share: SequenceShard, mesh: DeviceMesh) -> None:
         self._share, self._mesh = share, mesh
         self._positions: Tensor | None = None
 
@@ -41,7 +41,7 @@ class _TreeBackend:
 
 
 @contextlib.contextmanager
-def reading_trees(stages: Sequence[nn.Module], share: SequenceShare, cp: DeviceMesh) -> Iterator[None]:
+def reading_trees(stages: Sequence[nn.Module], share: SequenceShard, cp: DeviceMesh) -> Iterator[None]:
     """Meanwhile each batch must be one row, as `kernels/tree_attention.py` describes it."""
     layers = (each for stage in stages for each in stage.modules() if isinstance(each, Attention | LatentAttention))
     before, backend = {layer: layer.backend for layer in layers}, _TreeBackend(share, cp)

@@ -21,7 +21,7 @@ from torchtitan.models.layers.head import Head
 from torchtitan.models.layers.moe import MoE
 from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.plan import ShardingPlan, Sublayer
-from torchtitan.parallel.overlap import all_reduce, overlap_sublayer
+from torchtitan.parallel.async_tp import all_reduce, overlap_sublayer
 from torchtitan.parallel.parts import blocks_of, child, sparse_layers, substitute_weights
 from torchtitan.runtime.shards import chunk_range
 

@@ -178,7 +178,7 @@ def choose_kept_tensors(job: Job, stored: TensorSource, progress: Progress | Non
 
     has_average = progress is not None and progress.ema_shares > 0
     is_averaging = progress is not None and keeps_step and progress.step >= config.training.ema_start_step
-    keeps_average = has_average and is_averaging and job.step.average is not None
+    keeps_average = has_average and is_averaging and job.step.ema is not None
     if has_average and not keeps_average and config.checkpoint.saves:
         discarded += [EMA + name for name in weights if EMA + name in source.shapes]
     discarded.sort()

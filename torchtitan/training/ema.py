@@ -9,7 +9,7 @@ from torch import Tensor
 from torchtitan.runtime.shards import local
 
 
-class RunningAverage:
+class WeightEMA:
     """The mean of the weights after each kept step, where an earlier step counts `decay` times as much as the next.
 
     It is divided by the sum of those shares, so it owes nothing to the initial weights.
@@ -31,7 +31,7 @@ class RunningAverage:
             average.lerp_(local(self._weights[name]), newest)
 
     @contextlib.contextmanager
-    def in_place_of_the_weights(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         self._swap()
         try:
             yield

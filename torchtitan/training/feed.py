@@ -27,7 +27,7 @@ from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import BatchPlan
 from torchtitan.models.layers.router import PADDING
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
-from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.context import SequenceShard
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import progress
 from torchtitan.runtime.background import Background
@@ -64,7 +64,7 @@ class _Share(NamedTuple):
             meshes.dp.get_local_rank(),
             phase.batch.accumulation_steps * phase.batch.local_batch_size,
         )
-        columns = SequenceShare.of(meshes.cp, config.parallelism).positions(config.training.seq_len)
+        columns = SequenceShard.of(meshes.cp, config.parallelism).positions(config.training.seq_len)
         return cls(phase.batch, range(count * rank, count * (rank + 1)), columns.numpy())
 
 

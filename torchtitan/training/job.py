@@ -44,9 +44,9 @@ from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.connections import connect_all_pairs
-from torchtitan.parallel.converters import check_filter
 from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used
+from torchtitan.parallel.quantization import check_filter
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.resilience.watchdog import HEAD_START_SECONDS
@@ -60,7 +60,7 @@ from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.auto import choose_on_all_ranks, falling_back
-from torchtitan.training.ema import RunningAverage
+from torchtitan.training.ema import WeightEMA
 from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.layer_stats import LayerStats
@@ -328,7 +328,7 @@ def build_step(
     seeds = RuntimeSeeds(seed, meshes)
     step = TrainStep(model.runner, update, guard, recipe.timeline, lr_at, seeds, meshes, model.balancer, model.z_loss)
     if decay := config.training.ema_decay:
-        step.average = RunningAverage(model.weights, decay, config.training.ema_start_step, device)
+        step.ema = WeightEMA(model.weights, decay, config.training.ema_start_step, device)
     if every := config.metrics.layer_stats_freq:
         step.layer_stats = LayerStats(optimizer, family_of(recipe.shape).plan, recipe.shape.n_layers, every, device)
     return step

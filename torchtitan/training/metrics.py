@@ -87,10 +87,10 @@ class Metrics:
         return dataclasses.replace(report, validation=scored, seconds=self._goodput.seconds())
 
     def _score_average(self) -> Score | None:
-        average = self._job.step.average
+        average = self._job.step.ema
         if not (average and self._job.recipe.config.validation.score_ema and average.shares.item()):
             return None
-        with average.in_place_of_the_weights():
+        with average.swapped_in():
             return self._job.validation.run()
 
     def record(self, report: Report) -> None:

@@ -13,7 +13,7 @@ from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.native.writer import write_parts
 from torchtitan.checkpoint.select import read_summary, store_of
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.tensors import Part
+from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import Config
 from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.resilience.snapshots.reader import open_snapshot, share_key
@@ -59,7 +59,9 @@ def _copy_share(opened: Opened, index: Index, ranks: int, folder: Folder, rank: 
         parts = {}
         for name, form in contents.tensors:
             box = tuple(map(range, file.records[form].starts, file.records[form].stops))
-            parts[name] = Part(source.shapes[name], box, torch.empty([*map(len, box)], dtype=source.dtypes[name]))
+            parts[name] = TensorShard(
+                source.shapes[name], box, torch.empty([*map(len, box)], dtype=source.dtypes[name])
+            )
         source.read(parts)
         written.append(write_parts(folder, number, parts))
     return joined(written)

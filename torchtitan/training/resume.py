@@ -240,7 +240,7 @@ def _load_tensors(
 
 def _load_average(job: Job, kept: KeptTensors, progress: Progress | None) -> None:
     """Loads the running average. The average of a weight that starts afresh starts as that weight."""
-    average, source, weights = job.step.average, kept.source, job.model.weights
+    average, source, weights = job.step.ema, kept.source, job.model.weights
     if average is None or progress is None:
         return
     if not kept.keeps_average:

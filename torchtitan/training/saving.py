@@ -20,7 +20,7 @@ from torchtitan.checkpoint.native.saver import Saver
 from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.room import check_room
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import EMA, Part, Parts, moment_name
+from torchtitan.checkpoint.tensors import EMA, TensorShard, TensorShards, moment_name
 from torchtitan.errors import RunError
 from torchtitan.observe.metrics.row import Report
 from torchtitan.runtime.log import logger
@@ -31,27 +31,27 @@ from torchtitan.training.start import Start, destination
 _UNSAVED = "unsaved_seconds"  # in a snapshot's row
 
 
-def weight_parts(job: Job, names: Iterable[str]) -> dict[str, Part]:
-    return {name: Part.of(job.model.weights[name]) for name in names}
+def weight_parts(job: Job, names: Iterable[str]) -> dict[str, TensorShard]:
+    return {name: TensorShard.of(job.model.weights[name]) for name in names}
 
 
-def optimizer_parts(job: Job, names: Iterable[str]) -> dict[str, Part]:
+def optimizer_parts(job: Job, names: Iterable[str]) -> dict[str, TensorShard]:
     return state_parts(job, weight_parts(job, names))
 
 
-def state_parts(job: Job, weights: Parts, once: bool = False) -> dict[str, Part]:
+def state_parts(job: Job, weights: TensorShards, once: bool = False) -> dict[str, TensorShard]:
     """The optimizer's. With `once`, only a weight's first shard has its counters."""
-    parts: dict[str, Part] = {}
+    parts: dict[str, TensorShard] = {}
     for name, weight in weights.items():
         spec, state = job.optimizer.specs[name], job.optimizer.state[name]
         parts |= {moment_name(name, slot): weight._replace(values=state[slot]) for slot in spec.slots}
         if not once or weight.is_first:
-            parts |= {moment_name(name, counter): Part.of(state[counter]) for counter in spec.counters}
+            parts |= {moment_name(name, counter): TensorShard.of(state[counter]) for counter in spec.counters}
     return parts
 
 
-def average_parts(job: Job, weights: Parts) -> dict[str, Part]:
-    values = job.step.average.values if job.step.average else {}
+def average_parts(job: Job, weights: TensorShards) -> dict[str, TensorShard]:
+    values = job.step.ema.values if job.step.ema else {}
     return {EMA + name: weight._replace(values=values[name]) for name, weight in weights.items() if name in values}
 
 
@@ -59,7 +59,7 @@ def _own_names(job: Job) -> list[str]:
     return [name for name, weight in job.model.weights.items() if is_first_replica(weight)]
 
 
-def _whole(job: Job) -> dict[str, Part]:
+def _whole(job: Job) -> dict[str, TensorShard]:
     weights = weight_parts(job, _own_names(job))
     return weights | state_parts(job, weights, once=True) | average_parts(job, weights)
 
@@ -129,7 +129,7 @@ class Checkpoints:
         job.world.barrier()  # a rank that was slow to copy must not run out the next step's timeout
         self._saved_at, self._owed = time.monotonic(), False
 
-    def capture(self, row: dict[str, Any]) -> tuple[dict[str, Part], Callable[[], State]]:
+    def capture(self, row: dict[str, Any]) -> tuple[dict[str, TensorShard], Callable[[], State]]:
         """All that a save would hold, without a wait for the device. The parts stay right until the next update."""
         buffers = self._buffers.unchecked_parts() if self._buffers else {}
         # The next forward pass may count in them.
@@ -141,7 +141,7 @@ class Checkpoints:
         job, step = self._job, self._job.step
         data, counts = (job.feed.fingerprint, job.feed.state()), (step.done, step.scheduled, step.tokens)
         guard = copy.copy(step.guard)  # a step replaces its tensors, and changes none
-        shares = step.average.shares.clone() if step.average else None
+        shares = step.ema.shares.clone() if step.ema else None
         longest = max((plan.seq_len for plan, _ in job.recipe.timeline.stretches(0, step.done)), default=0)
 
         def state() -> State:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.tensors import Parts
+from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.resilience.restarts import mark_of
@@ -44,7 +44,7 @@ class Snapshots:
         return self._job.world.rank == 0 and self._folder.regroup.exists()
 
     def take(self, step: int, identity: dict[str, str]) -> None:
-        def capture() -> tuple[Parts, Callable[[], State]]:
+        def capture() -> tuple[TensorShards, Callable[[], State]]:
             return self._checkpoints.capture({"seconds": self._goodput.seconds(), **identity})
 
         self._writer.take(step, capture)

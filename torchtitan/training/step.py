@@ -18,7 +18,7 @@ from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.z_loss import OutputZLoss
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import RuntimeSeeds
-from torchtitan.training.ema import RunningAverage
+from torchtitan.training.ema import WeightEMA
 from torchtitan.training.feed import Batch
 from torchtitan.training.layer_stats import LayerStats
 
@@ -27,7 +27,7 @@ def accumulate(runner: Runner, update: Update, passes: Sequence[Any], scale: flo
     """Completes the step's gradients, and returns this rank's term of its loss."""
     runner.begin()
     losses = [runner.run(part, scale, last=False) for part in passes[:-1]]
-    update.before_last_pass(lr)
+    update.before_last_backward(lr)
     losses.append(runner.run(passes[-1], scale, last=True))
     runner.finish()
     return torch.stack(losses).sum()
@@ -44,7 +44,7 @@ class TrainStep:
     meshes: Meshes
     balancer: LoadBalancer | None = None
     z_loss: OutputZLoss | None = None
-    average: RunningAverage | None = None
+    ema: WeightEMA | None = None
     layer_stats: LayerStats | None = None
     done: int = 0
     scheduled: int = 0  # as `done`, unless a load left one of them out
@@ -75,7 +75,7 @@ class TrainStep:
         (loss, *z_loss), max_loss = self._across_ranks(terms, loss * (batch.tokens / max(1, batch.own_tokens)))
         if self.before_update:
             self.before_update()
-        outcome = self.update.finish(self.guard.veto(loss))
+        outcome = self.update.finish(self.guard.should_skip(loss))
         self.guard.record(loss, outcome.skipped)
         figures: list[Figures] = [lambda: {"z_loss": z_loss[0].item()}] if z_loss else []
         if batch.size is not None:
@@ -84,8 +84,8 @@ class TrainStep:
             figures.append(self.balancer.finish(outcome.skipped).figures)
         if self.layer_stats:
             figures.append(self.layer_stats.finish())
-        if self.average:
-            self.average.update(self.done, outcome.skipped)
+        if self.ema:
+            self.ema.update(self.done, outcome.skipped)
         skipped = self.guard.skipped_steps
         return StepResult(self.done, loss, max_loss, outcome.grad_norm, lr, self.tokens, skipped, figures)
 

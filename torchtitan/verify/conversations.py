@@ -17,7 +17,7 @@ from torchtitan.data.tokens.token_folder import FORMAT_VERSION, STARTS_TYPE, Tok
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.verify.trial import STEPS, Trial
+from torchtitan.verify.trial import STEPS, VerifyTrial
 
 
 def trains_on_conversations(config: Config) -> bool:
@@ -30,7 +30,7 @@ def trains_on_conversations(config: Config) -> bool:
 
 
 @contextlib.contextmanager
-def on_conversations(trial: Trial) -> Iterator[Trial]:
+def on_conversations(trial: VerifyTrial) -> Iterator[VerifyTrial]:
     with tempfile.TemporaryDirectory(prefix="torchtitan-verify-") as folder:
         _write(Path(folder), trial.reference)
         keys = {"training.dataset": None, "training.dataset_path": folder, "data.max_lost_fraction": 1.0}

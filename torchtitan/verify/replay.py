@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchtitan.models.layers.router import Replay
 from torchtitan.models.spec import PLAN
-from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.parts import blocks_of, sparse_layers
 from torchtitan.training.job import Job
 from torchtitan.verify.routing import Routes, RoutingTrace
@@ -26,7 +26,7 @@ class Replayer:
     def __init__(self, job: Job, reference: RoutingTrace | None) -> None:
         config, tp = job.recipe.config, job.meshes.tp
         self.trace, self._job, self._reference = RoutingTrace(), job, reference
-        self._share, self._tp = SequenceShare.of(job.meshes.cp, config.parallelism), tp
+        self._share, self._tp = SequenceShard.of(job.meshes.cp, config.parallelism), tp
         self._timeline = job.recipe.timeline
         self._rows: list[Routes] = []  # of the microbatch in progress
         self._probes: list[tuple[int, list[Routes], Tensor]] = []

@@ -32,7 +32,7 @@ class _Small(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class VerifyTrial:
     layout: Config
     reference: Config
     changes: list[str]
@@ -55,7 +55,7 @@ def with_full_size_choices(config: Config, ranks: int, tokenizer_size: int, on_c
 
 def plan_trial(
     config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as_configured: bool = False, keep_sizes: bool = False
-) -> Trial:
+) -> VerifyTrial:
     """`as_configured` keeps the layout's precision and kernels, and compares them with float32 reference kernels.
 
     With `keep_sizes`, the model, the sequence and the batch are not shrunk.
@@ -122,7 +122,7 @@ def plan_trial(
     if as_configured:
         independent = {"model.attention": "auto", "debug.reference_kernels": True}
         reference = replace(reference, _in_float32(config) | independent)
-    return Trial(layout, reference, told)
+    return VerifyTrial(layout, reference, told)
 
 
 def _size_multiple(config: Config) -> int:
@@ -213,7 +213,7 @@ def _same_float8_linears(recipe: Recipe) -> dict[str, Any]:
     from torchtitan.models.build import build_module
     from torchtitan.models.families import family_of
     from torchtitan.parallel.compat import large_linear_filter
-    from torchtitan.parallel.float8 import _LARGE_ONLY, _torchao
+    from torchtitan.parallel.quantization import _LARGE_ONLY, _torchao
 
     settings = recipe.config.quantize.linear.float8
     if _LARGE_ONLY not in settings.filter_fqns:

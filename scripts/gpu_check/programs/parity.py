@@ -32,7 +32,7 @@ from torchtitan.training.saving import open_checkpoints
 from torchtitan.training.snapshots import open_snapshots
 from torchtitan.verify.comparison import CURVE_TOLERANCE, compare
 from torchtitan.verify.trace import trace
-from torchtitan.verify.trial import STEPS, Trial, plan_trial
+from torchtitan.verify.trial import STEPS, VerifyTrial, plan_trial
 
 # A real vocabulary would hold more weights than the layer, and comparing them would take most of the time.
 _VOCAB = 8192
@@ -58,7 +58,7 @@ def _release(world: World) -> None:
         torch.cuda.empty_cache()
 
 
-def training(world: World, trial: Trial, plant: bool) -> Finding:
+def training(world: World, trial: VerifyTrial, plant: bool) -> Finding:
     """The loss, every gradient and every update, against float32 on the reference kernels."""
     reference = trace(world, trial.reference)
     print(f"The reference ran in {reference.precision} with {reference.kernels}.")
@@ -74,7 +74,7 @@ def training(world: World, trial: Trial, plant: bool) -> Finding:
     return Finding(result.ok, figures | {"kernels": found.kernels}, result.first_mismatch == victim)
 
 
-def snapshots(world: World, trial: Trial, plant: bool) -> Finding:
+def snapshots(world: World, trial: VerifyTrial, plant: bool) -> Finding:
     """A job that is restored from a snapshot, against plain copies of the tensors that the snapshot was taken of."""
     settings = {"fault_tolerance.enable": True, "fault_tolerance.snapshot_interval": 1, "checkpoint.enable": False}
     config, kept = replace(trial.layout, settings), STEPS - 1  # a step runs beside the copy of this one
@@ -140,7 +140,7 @@ def _score(world: World, config: Config, items: list[Continuation]) -> tuple[np.
     return scores, seconds
 
 
-def tasks(world: World, trial: Trial, plant: bool) -> Finding:
+def tasks(world: World, trial: VerifyTrial, plant: bool) -> Finding:
     """Log-likelihoods from prefix trees, against float32 on the reference kernels with one sequence to a row."""
     items = _questions(trial.layout.training.seq_len, trial.layout.model.vocab_size or _VOCAB)
     expected, _ = _score(world, trial.reference, items)
@@ -160,14 +160,14 @@ def tasks(world: World, trial: Trial, plant: bool) -> Finding:
     )
 
 
-KINDS: dict[str, Callable[[World, Trial, bool], Finding]] = {
+KINDS: dict[str, Callable[[World, VerifyTrial, bool], Finding]] = {
     "training": training,
     "snapshots": snapshots,
     "tasks": tasks,
 }
 
 
-def trial_of(flags: Sequence[str], shrink: bool) -> Trial:
+def trial_of(flags: Sequence[str], shrink: bool) -> VerifyTrial:
     config = load_config([*_JOB, *flags], 1)
     return plan_trial(config, 1, _VOCAB, config.job.device == "cpu", as_configured=True, keep_sizes=not shrink)
 

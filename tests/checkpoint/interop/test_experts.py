@@ -20,7 +20,7 @@ from torchtitan.checkpoint.interop.hf_files import WEIGHTS
 from torchtitan.checkpoint.interop.hf_names import pieces_of
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.interop.upstream import open_upstream
-from torchtitan.checkpoint.tensors import Part, read_whole
+from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.schema import Model
 from torchtitan.errors import InputError
 
@@ -81,7 +81,7 @@ def test_any_box_is_that_part_of_the_whole_and_no_other_expert_is_read(sources, 
     source = sources[data.draw(st.sampled_from(list(sources)))]
     name = data.draw(st.sampled_from([name for name in source.shapes if ".experts." in name or "n.w" in name]))
     box = tuple(range(*sorted(data.draw(st.tuples(*[st.integers(0, size)] * 2)))) for size in source.shapes[name])
-    part, read, read_box = Part(source.shapes[name], box, torch.empty(*map(len, box))), [], huggingface._read_box
+    part, read, read_box = TensorShard(source.shapes[name], box, torch.empty(*map(len, box))), [], huggingface._read_box
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(huggingface, "_read_box", lambda *arguments: read.append(read_box(*arguments)) or read[-1])
         source.read({name: part})

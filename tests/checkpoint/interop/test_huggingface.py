@@ -16,7 +16,7 @@ from torchtitan.checkpoint.interop import hub, huggingface
 from torchtitan.checkpoint.interop.hf_config import read_sizes
 from torchtitan.checkpoint.interop.hf_files import INDEX, WEIGHTS
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
-from torchtitan.checkpoint.tensors import Part, read_whole
+from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.loading import load_config
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.run import train
@@ -86,7 +86,11 @@ def test_any_box_is_that_part_of_the_whole_and_little_more_is_read(plain, data):
     _, source = open_huggingface(plain)
     name = data.draw(st.sampled_from([name for name in source.shapes if "attention.w" in name]))
     box = tuple(range(*sorted(data.draw(st.tuples(*[st.integers(0, size)] * 2)))) for size in source.shapes[name])
-    part, asked, read_box = Part(source.shapes[name], box, torch.empty(*map(len, box))), [], huggingface._read_box
+    part, asked, read_box = (
+        TensorShard(source.shapes[name], box, torch.empty(*map(len, box))),
+        [],
+        huggingface._read_box,
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(huggingface, "_read_box", lambda tensor, box: asked.append(box) or read_box(tensor, box))
         source.read({name: part})

@@ -13,7 +13,7 @@ from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.interop.foreign import tensor_shapes
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import read_params
-from torchtitan.checkpoint.tensors import Part, read_whole
+from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.loading import load_config
 from torchtitan.models.resolve import shape_from
 from torchtitan.recipe.resolve import check_recipe
@@ -53,7 +53,7 @@ def test_the_ranks_files_are_joined(tmp_path, ranks, llama2):
     assert load_tokenizer(tmp_path / "step-0").fingerprint == load_tokenizer().fingerprint
 
     for name in ("layers.1.attention.wo.weight", "layers.1.attention.wq.weight", "tok_embeddings.weight"):
-        part = Part(whole[name].shape, (range(5, 21), range(7, 30)), torch.empty(16, 23))
+        part = TensorShard(whole[name].shape, (range(5, 21), range(7, 30)), torch.empty(16, 23))
         open_meta(tmp_path / "meta")[1].read({name: part})
         assert torch.equal(part.values, whole[name][5:21, 7:30].float())
 

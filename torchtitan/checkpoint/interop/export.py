@@ -15,7 +15,7 @@ from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION
 from torchtitan.checkpoint.interop.hf_files import DTYPES, INDEX, WEIGHTS
 from torchtitan.checkpoint.interop.hf_names import Piece, empty_pieces, pieces_of, shapes_for
 from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
-from torchtitan.checkpoint.tensors import Part, TensorSource, read_whole
+from torchtitan.checkpoint.tensors import TensorShard, TensorSource, read_whole
 from torchtitan.errors import InputError
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
@@ -48,7 +48,7 @@ class _Entry(NamedTuple):
             return self.heads.pair_halves(tensor) if self.heads else tensor
         matrix = torch.empty(1, *self.piece.shape, dtype=self.dtype)
         box = (range(expert, expert + 1), *map(range, self.piece.shape))
-        source.read({self.ours: Part(source.shapes[self.ours], box, matrix)})
+        source.read({self.ours: TensorShard(source.shapes[self.ours], box, matrix)})
         return matrix
 
 

@@ -14,7 +14,7 @@ from torchtitan.checkpoint.interop.hf_names import empty_pieces, is_fused, piece
 from torchtitan.checkpoint.interop.hints import read_hints
 from torchtitan.checkpoint.interop.rope_order import rotated_tensors
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.tensors import Box, Part, Parts
+from torchtitan.checkpoint.tensors import Box, TensorShard, TensorShards
 from torchtitan.errors import InputError, shown
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.resolve import shape_from
@@ -49,7 +49,7 @@ class SafetensorsSource:
         self.dtypes = {name: stored[pieces[0].name].dtype for name, pieces in self._pieces.items()}
         self.is_quantized = any(isinstance(tensor, BlockScaled) for tensor in stored.values())
 
-    def read(self, parts: Parts) -> None:
+    def read(self, parts: TensorShards) -> None:
         # The embedding matrix first: it alone can still fail a check, against a tied head.
         for name, part in sorted(parts.items(), key=lambda item: item[0] != EMBEDDING):
             if not part.values.numel():
@@ -69,7 +69,7 @@ class SafetensorsSource:
         rows = range(first.first_row + rows.start, first.first_row + rows.stop)
         return _read_box(self._stored[first.name], (range(expert, expert + 1), rows, columns))[0]
 
-    def _values(self, name: str, part: Part) -> Tensor:
+    def _values(self, name: str, part: TensorShard) -> Tensor:
         read = functools.partial(_read_box, self._stored[self._pieces[name][0].name])
         if heads := self._rotated.get(name):
             return heads.read_as_neighbours(read, part.box)

@@ -11,7 +11,7 @@ from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.interop.foreign import check_tensors, tensor_shapes
 from torchtitan.checkpoint.interop.meta_params import PARAMS, context_length, read_params
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.tensors import Parts
+from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.errors import InputError
 from torchtitan.models.resolve import shape_from
 from torchtitan.models.spec import EMBEDDING
@@ -32,7 +32,7 @@ class MetaSource:
         self.shapes = tensor_shapes(shape_from(sizes | {"vocab_size": self.vocab_size}))
         check_tensors(found, self.shapes, f"the {len(files)} consolidated.*.pth of {folder}", f"its {PARAMS}")
 
-    def read(self, parts: Parts) -> None:
+    def read(self, parts: TensorShards) -> None:
         for name, part in parts.items():
             dim, box = self._dims[name], [slice(axis.start, axis.stop) for axis in part.box]
             wanted = part.box[dim]

@@ -12,7 +12,15 @@ from torchtitan.checkpoint.folders import Folder
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import OPTIMIZER, Box, Part, Parts, TensorSource, moment_name, weight_shapes
+from torchtitan.checkpoint.tensors import (
+    OPTIMIZER,
+    Box,
+    TensorShard,
+    TensorShards,
+    TensorSource,
+    moment_name,
+    weight_shapes,
+)
 from torchtitan.config.schema import Model
 from torchtitan.errors import InputError, either
 from torchtitan.models.decoder_shape import DecoderShape
@@ -104,7 +112,7 @@ def _named_shape(folder: Folder, source: DcpSource, model: Model, family: str) -
 
 def _read_box(source: DcpSource, name: str, box: Box) -> torch.Tensor:
     values = torch.empty(*map(len, box), dtype=source.dtypes[name])
-    source.read({name: Part(source.shapes[name], box, values)})
+    source.read({name: TensorShard(source.shapes[name], box, values)})
     return values
 
 
@@ -119,7 +127,7 @@ class _Reordered:
         self._source, self._rotated = source, rotated
         self.shapes, self.dtypes = source.shapes, source.dtypes
 
-    def read(self, parts: Parts) -> None:
+    def read(self, parts: TensorShards) -> None:
         self._source.read({name: part for name, part in parts.items() if name not in self._rotated})
         for name, part in parts.items():
             if name in self._rotated and part.values.numel():

@@ -18,7 +18,7 @@ from torchtitan.checkpoint.native.reader import ShardSource
 from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.native.writer import write_parts
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.tensors import Part
+from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.errors import RunError
 from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.log import logger
@@ -72,9 +72,9 @@ def save_alone(folder: Folder, save: Save, tensors: Iterable[tuple[str, Tensor]]
     with _saving(folder):
         folder.begin()
         files: list[Written] = []
-        parts: dict[str, Part] = {}
+        parts: dict[str, TensorShard] = {}
         for name, tensor in tensors:
-            parts[name] = Part.of(tensor)
+            parts[name] = TensorShard.of(tensor)
             if sum(part.values.nbytes for part in parts.values()) >= _FILE_BYTES:
                 files.append(write_parts(folder.draft, len(files), parts))
                 parts = {}

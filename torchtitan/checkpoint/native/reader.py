@@ -13,7 +13,7 @@ import xxhash
 from torchtitan.checkpoint.folders import Readable, ReadInto, reported_as
 from torchtitan.checkpoint.native.index import Contents, Index, Record, ShardFile, padded
 from torchtitan.checkpoint.native.manifest import Damaged, bad_sectors_as_damage
-from torchtitan.checkpoint.tensors import Box, Part, Parts, as_array, overlapping
+from torchtitan.checkpoint.tensors import Box, TensorShard, TensorShards, as_array, overlapping
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.progress import advance
 
@@ -28,7 +28,7 @@ class _Rows(NamedTuple):
     values: range  # those of them that are the rows
     box: Box
     dtype: torch.dtype
-    part: Part
+    part: TensorShard
 
 
 class _File:
@@ -115,7 +115,7 @@ class ShardSource:
                 self.dtypes[name], self.shapes[name] = types[form]
                 self._places[name].append((group, position, form))
 
-    def read(self, parts: Parts) -> None:
+    def read(self, parts: TensorShards) -> None:
         for file, wanted in self._plan(parts).items():
             wanted.sort(key=lambda rows: rows.span.start)
             path = self._folder / file.name
@@ -126,7 +126,7 @@ class ShardSource:
                     values = torch.from_numpy(content[rows.values.start - rows.span.start :][: len(rows.values)])
                     rows.part.take(rows.box, values.view(rows.dtype).view([*map(len, rows.box)]))
 
-    def _plan(self, parts: Parts) -> dict[_File, list[_Rows]]:
+    def _plan(self, parts: TensorShards) -> dict[_File, list[_Rows]]:
         plan: dict[_File, list[_Rows]] = defaultdict(list)
         search = functools.cache(lambda group, form, box: overlapping(group.boxes(form), box))
         for name, part in parts.items():
@@ -142,7 +142,7 @@ class ShardSource:
         return plan
 
 
-def _rows_of(record: Record, span: range, dtype: torch.dtype, part: Part) -> Iterator[_Rows]:
+def _rows_of(record: Record, span: range, dtype: torch.dtype, part: TensorShard) -> Iterator[_Rows]:
     """`span` is the record's bytes. Its first and last rows take what surrounds them, so that all are checked."""
     box, begin = tuple(map(range, record.starts, record.stops)), span.start + record.header
     if not box:

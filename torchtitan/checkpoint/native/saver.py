@@ -10,12 +10,12 @@ from torchtitan.checkpoint.native.commit import Committer, Save
 from torchtitan.checkpoint.native.index import Written
 from torchtitan.checkpoint.native.staging import WriterProcess
 from torchtitan.checkpoint.native.writer import write_parts
-from torchtitan.checkpoint.tensors import Parts, copied_to_host
+from torchtitan.checkpoint.tensors import TensorShards, copied_to_host
 from torchtitan.errors import RunError
 
 
 class Saver:
-    def __init__(self, mode: str, commit: Committer, parts: Parts) -> None:
+    def __init__(self, mode: str, commit: Committer, parts: TensorShards) -> None:
         """`parts` are like those of every whole save to come."""
         self._mode, self._commit = mode, commit
         self._process = WriterProcess(parts) if mode == "async_with_pinned_mem" else None
@@ -31,7 +31,7 @@ class Saver:
     def has_only_failed(self) -> bool:
         return self._commit.has_only_failed
 
-    def save(self, save: Save, parts: Parts) -> None:
+    def save(self, save: Save, parts: TensorShards) -> None:
         """Returns once the tensors may change again."""
         self.wait()
         # Only the last save is of weights alone, and then there is no step to overlap.

@@ -19,7 +19,7 @@ import torch
 from torchtitan.checkpoint.folders import Folder, reported_as
 from torchtitan.checkpoint.native.index import Written
 from torchtitan.checkpoint.native.writer import write_parts
-from torchtitan.checkpoint.tensors import Part, Parts
+from torchtitan.checkpoint.tensors import TensorShard, TensorShards
 from torchtitan.errors import RunError
 from torchtitan.runtime.launch import die_with_parent
 from torchtitan.runtime.progress import advance, last_advance
@@ -37,10 +37,10 @@ class _Slot(NamedTuple):
     dtype: torch.dtype
     offset: int
 
-    def view(self, memory: mmap.mmap) -> Part:
+    def view(self, memory: mmap.mmap) -> TensorShard:
         sizes = torch.Size(map(len, self.box))
         values = torch.frombuffer(memory, dtype=self.dtype, count=sizes.numel(), offset=self.offset)
-        return Part(self.shape, self.box, values.view(sizes))
+        return TensorShard(self.shape, self.box, values.view(sizes))
 
 
 def _anonymous_file(size: int) -> int:
@@ -61,7 +61,7 @@ def _anonymous_file(size: int) -> int:
 
 
 class WriterProcess:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: TensorShards) -> None:
         """Takes room for `parts`, and starts now, so that the first save waits for neither."""
         parts = {name: part for name, part in parts.items() if part.values.numel()}
         sizes = (-(-part.values.nbytes // _ALIGNMENT) * _ALIGNMENT for part in parts.values())
@@ -87,7 +87,7 @@ class WriterProcess:
                 torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._whole.data_ptr(), len(memory), 0))
             self._connection = Connection(ours.detach())  # had anything failed, closing it would end the process
 
-    def stage(self, parts: Parts) -> None:
+    def stage(self, parts: TensorShards) -> None:
         for name, staged in self._staged.items():
             staged.copy_(parts[name].values, non_blocking=True)
             advance()

@@ -10,7 +10,7 @@ from torchtitan.checkpoint.folders import Folder
 from torchtitan.checkpoint.native.frames import frame_of
 from torchtitan.checkpoint.native.index import ALIGNMENT, Contents, Record, ShardFile, TensorType, Written
 from torchtitan.checkpoint.native.manifest import Checksum, summed
-from torchtitan.checkpoint.tensors import Part, Parts
+from torchtitan.checkpoint.tensors import TensorShard, TensorShards
 
 BLOCK_BYTES = 2**20  # the least that a load can read and verify
 
@@ -22,7 +22,7 @@ class RecordWriter:
         self._file, self._digest, self._room = file, xxhash.xxh3_64(), BLOCK_BYTES
         self.table = bytearray()
 
-    def append(self, part: Part) -> Record:
+    def append(self, part: TensorShard) -> Record:
         values = _on_host(part.values)
         frame = frame_of(values.dtype, values.shape)
         for piece in frame.around(values):
@@ -52,7 +52,7 @@ def _on_host(values: Tensor) -> Tensor:
     return values.detach().cpu().contiguous()
 
 
-def write_parts(folder: Folder, index: int, parts: Parts) -> Written:
+def write_parts(folder: Folder, index: int, parts: TensorShards) -> Written:
     """Writes `__<index>_0.distcp`. No other file may hold any of the same elements."""
     parts = {name: part for name, part in parts.items() if part.values.numel()}
     if not parts:
@@ -71,7 +71,7 @@ def file_name(index: int) -> str:
     return f"__{index}_0.distcp"
 
 
-def type_of(part: Part) -> TensorType:
+def type_of(part: TensorShard) -> TensorType:
     return TensorType(str(part.values.dtype).removeprefix("torch."), tuple(part.shape))
 
 

@@ -12,7 +12,7 @@ from torchtitan.evaluation.tasks.packing import Batch, Continuation, Group, as_t
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.models.families import family_of
 from torchtitan.parallel.accumulation import LocalBatch
-from torchtitan.parallel.context import SequenceShare
+from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.parallel.prefix_trees import reading_trees
 from torchtitan.recipe.resolve import Recipe
@@ -31,7 +31,7 @@ class Likelihoods:
     groups: list[Group]
     count: int  # of the continuations of all ranks
     trees: bool
-    share: SequenceShare
+    share: SequenceShard
     compiled: bool
 
     @classmethod
@@ -52,7 +52,7 @@ class Likelihoods:
                 groups = one_per_row(items, usual, replicas, multiple)
         shares = [([group[replica::replicas] for group in groups], len(items)) for replica in range(replicas)]
         own, count = world.control.scatter([shares[each] for each in world.control.collect(meshes.dp.get_local_rank())])
-        return cls(own, count, trees, SequenceShare.of(meshes.cp, config.parallelism), config.compile.is_on)
+        return cls(own, count, trees, SequenceShard.of(meshes.cp, config.parallelism), config.compile.is_on)
 
     def score(self, scorer: Scorer) -> np.ndarray:
         """[2, continuations]: each one's log-likelihood, and how many of its tokens were not the likeliest.

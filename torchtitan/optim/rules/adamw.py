@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from torchtitan.config.optimizer import Optimizer
-from torchtitan.optim.rules.base import Compute, Shard, ShardRule, Step
+from torchtitan.optim.rules.base import Compute, ParameterShard, ShardRule, UpdateStep
 
 
 def implementation_of(settings: Optimizer, compute: Compute) -> str:
@@ -20,7 +20,7 @@ class AdamW(ShardRule):
     def counter_device(self, shard: Tensor) -> torch.device:
         return shard.device if implementation_of(self.settings, self.compute) == "fused" else torch.device("cpu")
 
-    def update_all(self, shards: Sequence[Shard], step: Step) -> None:
+    def update_all(self, shards: Sequence[ParameterShard], step: UpdateStep) -> None:
         settings, implementation = self.settings, implementation_of(self.settings, self.compute)
         fused = implementation == "fused"
         # The fused kernel clips and skips on the device. The others need the host to wait for the decision to skip.

@@ -23,7 +23,7 @@ class Compute(NamedTuple):
     on_cpu: bool = True  # of the job, whatever is offloaded
 
 
-class Shard(NamedTuple):
+class ParameterShard(NamedTuple):
     """This rank's part of one parameter, all on one device."""
 
     weight: Tensor
@@ -31,7 +31,7 @@ class Shard(NamedTuple):
     state: State
 
 
-class Step(NamedTuple):
+class UpdateStep(NamedTuple):
     """One group's."""
 
     lr: float
@@ -52,7 +52,7 @@ class ShardRule(Rule, ABC):
     """It can update any part of a parameter without the rest."""
 
     @abstractmethod
-    def update_all(self, shards: Sequence[Shard], step: Step) -> None: ...
+    def update_all(self, shards: Sequence[ParameterShard], step: UpdateStep) -> None: ...
 
 
 class ElementwiseRule(ShardRule):
@@ -62,7 +62,7 @@ class ElementwiseRule(ShardRule):
     def update(self, weight: Tensor, grad: Tensor, state: State, lr: float, weight_decay: float) -> None:
         """Changes `weight` and the tensors of `state` in place. `grad` is clipped, and may be overwritten."""
 
-    def update_all(self, shards: Sequence[Shard], step: Step) -> None:
+    def update_all(self, shards: Sequence[ParameterShard], step: UpdateStep) -> None:
         for weight, grad, state in shards:
             with _unless(step.skip, state) as new_state, _unless(step.skip, {"": weight}) as new:
                 self.update(new[""], _clipped(grad, step), new_state, step.lr, step.weight_decay)
@@ -87,18 +87,18 @@ class MatrixRule(Rule, ABC):
     def scale(self, rows: int, columns: int) -> float:
         return 1.0
 
-    def begin(self, shard: Shard, step: Step) -> Tensor:
+    def begin(self, shard: ParameterShard, step: UpdateStep) -> Tensor:
         with _unless(step.skip, shard.state) as state:
             return self.direction(_clipped(shard.grad, step), state)
 
-    def finish(self, weight: Tensor, transformed: Tensor, shape: Sequence[int], step: Step) -> None:
+    def finish(self, weight: Tensor, transformed: Tensor, shape: Sequence[int], step: UpdateStep) -> None:
         """Both tensors are shards of matrices of that `shape`."""
         new = weight * (1 - step.lr * step.weight_decay)
         new.add_(transformed, alpha=-step.lr * self.scale(*shape))
         torch.where(step.skip, weight, new, out=weight)
 
 
-def _clipped(grad: Tensor, step: Step) -> Tensor:
+def _clipped(grad: Tensor, step: UpdateStep) -> Tensor:
     return grad if step.divisor is None else grad.div_(step.divisor)
 
 

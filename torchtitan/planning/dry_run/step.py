@@ -136,8 +136,8 @@ def _step(
     step = build_step(recipe, with_balancing(model, recipe, meshes, _CPU), optimizer, meshes, _CPU, seed=0)
     for name, state in optimizer.state.items():
         tracker.label([*state.values()], kind("optimizer", group_of(name, config.optimizer.groups).offload_state))
-    if step.average:
-        tracker.label([*step.average.values.values()], kind("optimizer"))
+    if step.ema:
+        tracker.label([*step.ema.values.values()], kind("optimizer"))
     if step.layer_stats and not config.training.enable_cpu_offload:
         step.layer_stats.begin(0)  # a step that is measured keeps a copy of the weights through the update
     optimizer.observers.append(lambda name, gradient: tracker.label(gradient, kind("gradients")))

@@ -19,7 +19,7 @@ from torchtitan.checkpoint.folders import PIECE_BYTES
 from torchtitan.checkpoint.native.index import ALIGNMENT, Index, Record, ShardFile
 from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.native.writer import BLOCK_BYTES, by_form, type_of
-from torchtitan.checkpoint.tensors import Parts
+from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.runtime.progress import advance
 
 _END = struct.Struct("<Q16s")  # the description's length and checksum
@@ -53,7 +53,7 @@ class Slot:
 class Records:
     """Where each of a rank's parts goes. That is the same in every snapshot."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: TensorShards) -> None:
         self._places: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
         self._blocks: list[slice] = []
         self.size, shards = 0, []

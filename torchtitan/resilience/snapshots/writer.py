@@ -13,7 +13,7 @@ from torch import Tensor
 from torchtitan.checkpoint.folders import PIECE_BYTES
 from torchtitan.checkpoint.native.index import SHARDS, index_to_json
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.tensors import Parts
+from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.resilience.snapshots.file import Records, Slot, description
 from torchtitan.resilience.snapshots.folder import NodeFolder, Snapshot, in_mib
 from torchtitan.resilience.snapshots.pace import Cost, Pace
@@ -39,7 +39,7 @@ class SnapshotWriter:
         self,
         folder: NodeFolder,
         attempt: str,
-        parts: Parts,
+        parts: TensorShards,
         world: World,
         restored: Snapshot | None,
         timeout: timedelta,
@@ -65,7 +65,7 @@ class SnapshotWriter:
     def busy(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
-    def take(self, step: int, capture: Callable[[], tuple[Parts, Callable[[], State]]]) -> None:
+    def take(self, step: int, capture: Callable[[], tuple[TensorShards, Callable[[], State]]]) -> None:
         """Returns at once. The tensors must not change before `wait_for_copy` has returned."""
         self.wait()
         began = time.perf_counter()
@@ -100,7 +100,7 @@ class SnapshotWriter:
             for slot in filter(None, (generation.own, generation.copy)):
                 slot.close()
 
-    def _write(self, snapshot: Snapshot, parts: Parts, state: Callable[[], State], cost: Cost) -> None:
+    def _write(self, snapshot: Snapshot, parts: TensorShards, state: Callable[[], State], cost: Cost) -> None:
         rank, is_measured = self._world.rank, self._count >= GENERATIONS
         needed = in_mib(GENERATIONS * (self._records.size + self._copy_size))
         with self._folder.needing_room(f"rank {rank}'s snapshots, of {needed},"):

@@ -9,10 +9,10 @@ import torch
 
 from tests.helpers import ROOT, case_id, tiny
 from tests.parity import Table
-from torchtitan.parallel import overlap
+from torchtitan.parallel import async_tp
 from torchtitan.parallel.apply import Parallelizer
 from torchtitan.parallel.compile import apply_compile
-from torchtitan.parallel.float8 import float8_precision
+from torchtitan.parallel.quantization import float8_precision
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
@@ -26,7 +26,7 @@ ASYNC |= {"compile__enable": True, "compile__backend": "aot_eager", "compile__co
 BY_OP = {"recompute": "selective", "selective": "op"}
 
 
-def gather_bytes(group, x, gather=overlap._Group.gather):
+def gather_bytes(group, x, gather=async_tp._TensorParallelGroup.gather):
     """gloo has no float8."""
     return gather(group, x.view(torch.uint8)).view(x.dtype) if x.dtype.itemsize == 1 else gather(group, x)
 
@@ -40,9 +40,9 @@ def trace_overlapped(world, config):
         torch.compiler.reset()
     with (
         mock.patch("torchtitan.parallel.apply.apply_compile", apply_compile if compiles else mock.Mock()),
-        mock.patch.object(overlap._Group, "gather", gather_bytes),
+        mock.patch.object(async_tp._TensorParallelGroup, "gather", gather_bytes),
         mock.patch.object(Parallelizer, "_overlap_tensor_parallel"),
-        mock.patch("torchtitan.parallel.tensor.overlap_sublayer", wraps=overlap.overlap_sublayer) as rewritten,
+        mock.patch("torchtitan.parallel.tensor.overlap_sublayer", wraps=async_tp.overlap_sublayer) as rewritten,
     ):
         record = trace(world, config)
     assert rewritten.called == config.parallelism.enable_async_tensor_parallel
@@ -104,12 +104,14 @@ def test_float8_is_near_float32_but_not_equal(case):
 class Alone:
     size, rank = 1, 0
     gather = scatter = largest = staticmethod(torch.clone)
-    cast_and_gather = overlap._Group.cast_and_gather
+    cast_and_gather = async_tp._TensorParallelGroup.cast_and_gather
 
 
 @needs_float8
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
-@pytest.mark.parametrize(("function", "weights"), [(overlap._Rows, 1), (overlap._Columns, 1), (overlap._Columns, 3)])
+@pytest.mark.parametrize(
+    ("function", "weights"), [(async_tp._RowParallel, 1), (async_tp._ColumnParallel, 1), (async_tp._ColumnParallel, 3)]
+)
 def test_float8_computes_what_torchao_does(recipe, function, weights):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 

@@ -18,7 +18,7 @@ from torchtitan.kernels.linear import Linear, with_bias
 from torchtitan.kernels.precision import Operand, Precision
 from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.plan import Sublayer
-from torchtitan.parallel.float8 import float8_precision
+from torchtitan.parallel.quantization import float8_precision
 
 collectives = torch.ops._c10d_functional
 
@@ -29,7 +29,7 @@ def all_reduce(x: Tensor, operation: str, group: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Group:
+class _TensorParallelGroup:
     name: str
     size: int
     rank: int
@@ -55,16 +55,20 @@ class _Group:
         return x.unflatten(0, (self.size, batch, -1)).transpose(0, 1).flatten(1, 2)
 
 
-def _columns(x: Tensor, weights: Sequence[Tensor], group: _Group, precision: Precision) -> tuple[Operand, list[Tensor]]:
+def _columns(
+    x: Tensor, weights: Sequence[Tensor], group: _TensorParallelGroup, precision: Precision
+) -> tuple[Operand, list[Tensor]]:
     whole = group.cast_and_gather(x, precision)
     return whole, [precision.matmul(whole, precision.cast(w, 1).transposed(), x.dtype, forward=True) for w in weights]
 
 
-class _Columns(torch.autograd.Function):
+class _ColumnParallel(torch.autograd.Function):
     """From this rank's rows to each weight's output for the rows of all ranks."""
 
     @staticmethod
-    def forward(ctx: Any, group: _Group, precision: Precision, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, group: _TensorParallelGroup, precision: Precision, x: Tensor, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
         whole, outputs = _columns(x, weights, group, precision)
         ctx.group, ctx.precision = group, precision
         ctx.save_for_backward(*whole, *weights)
@@ -86,11 +90,11 @@ class _Columns(torch.autograd.Function):
         return None, None, grad_x, *[precision.matmul(left, whole, dtype) for left in lefts]
 
 
-class _Rows(torch.autograd.Function):
+class _RowParallel(torch.autograd.Function):
     """From the rows of all ranks to this rank's rows of the summed output."""
 
     @staticmethod
-    def forward(ctx: Any, group: _Group, precision: Precision, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, group: _TensorParallelGroup, precision: Precision, x: Tensor, weight: Tensor) -> Tensor:
         ctx.group, ctx.precision = group, precision
         ctx.save_for_backward(x, weight)
         operands = precision.cast(x, 1), precision.cast(weight, 1).transposed()
@@ -105,14 +109,14 @@ class _Rows(torch.autograd.Function):
         return None, None, grad_x, precision.matmul(left, precision.cast(x, 0), grad.dtype)
 
 
-class _Sequence(torch.autograd.Function):
+class _SequenceExchange(torch.autograd.Function):
     """Gathers or reduce-scatters [batch, seq, width], around linears that compute in a way of their own.
 
     At a batch of one, DTensor would make a view in place of the `cat` by which the pass knows these.
     """
 
     @staticmethod
-    def forward(ctx: Any, group: _Group, gathers: bool, x: Tensor) -> Tensor:
+    def forward(ctx: Any, group: _TensorParallelGroup, gathers: bool, x: Tensor) -> Tensor:
         ctx.group, ctx.gathers = group, gathers
         return _exchanged(group, gathers, x)
 
@@ -121,7 +125,7 @@ class _Sequence(torch.autograd.Function):
         return None, None, _exchanged(ctx.group, not ctx.gathers, grad)
 
 
-def _exchanged(group: _Group, gathers: bool, x: Tensor) -> Tensor:
+def _exchanged(group: _TensorParallelGroup, gathers: bool, x: Tensor) -> Tensor:
     if gathers:
         return torch.cat(group.gather(x).chunk(group.size), dim=1)
     return group.scatter(torch.cat(x.chunk(group.size, dim=1)))
@@ -129,7 +133,7 @@ def _exchanged(group: _Group, gathers: bool, x: Tensor) -> Tensor:
 
 def overlap_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh) -> None:
     """The sublayer then takes and returns this rank's slice of the sequence."""
-    group = _Group(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
+    group = _TensorParallelGroup(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
     if plan.project is None:
         wrap_forward(module, lambda forward: _then_scatter(_after_gather(forward, group), group))
         return
@@ -147,20 +151,20 @@ def _shared_precision(linears: list[nn.Module]) -> Precision | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _after_gather(forward: Forward, group: _Group) -> Forward:
-    return lambda x, *args: forward(_Sequence.apply(group, True, x), *args)
+def _after_gather(forward: Forward, group: _TensorParallelGroup) -> Forward:
+    return lambda x, *args: forward(_SequenceExchange.apply(group, True, x), *args)
 
 
-def _then_scatter(forward: Forward, group: _Group) -> Forward:
-    return lambda *args: _Sequence.apply(group, False, forward(*args))
+def _then_scatter(forward: Forward, group: _TensorParallelGroup) -> Forward:
+    return lambda *args: _SequenceExchange.apply(group, False, forward(*args))
 
 
-def _projecting(group: _Group, precision: Precision) -> Callable[..., list[Tensor]]:
+def _projecting(group: _TensorParallelGroup, precision: Precision) -> Callable[..., list[Tensor]]:
     def project(x: Tensor, *linears: Any) -> list[Tensor]:
         rows, weights = x.flatten(0, 1), [linear.weight for linear in linears]
         # Without gradients, the compiler binds a function's `*weights` wrongly.
         if torch.is_grad_enabled():
-            outputs = _Columns.apply(group, precision, rows, *weights)
+            outputs = _ColumnParallel.apply(group, precision, rows, *weights)
         else:
             outputs = _columns(rows, weights, group, precision)[1]
         pairs = zip(outputs, linears, strict=True)
@@ -169,12 +173,12 @@ def _projecting(group: _Group, precision: Precision) -> Callable[..., list[Tenso
     return project
 
 
-def _summing(linear: Any, group: _Group, forward: Forward) -> Forward:
+def _summing(linear: Any, group: _TensorParallelGroup, forward: Forward) -> Forward:
     if (precision := _shared_precision([linear])) is None:
         return _then_scatter(forward, group)
 
     def summed(x: Tensor) -> Tensor:
-        rows = _Rows.apply(group, precision, group.by_rank(x), linear.weight)
+        rows = _RowParallel.apply(group, precision, group.by_rank(x), linear.weight)
         return with_bias(rows.unflatten(0, (x.size(0), -1)), linear)
 
     return summed
