@@ -1,27 +1,53 @@
 """Reads a TOML file, the files that it extends and their rules, as layers of settings."""
 
+import fnmatch
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomli
 
-from torchtitan.config.rules import Layer, read_when
 from torchtitan.config.schema import Config
-from torchtitan.config.settings import NAMES, SECTIONS, Setting, make_setting
+from torchtitan.config.settings import NAMES, SECTIONS, Setting, coerce, make_setting
 from torchtitan.config.support import NO_OWN_KEYS
 from torchtitan.config.upstream import PLACEHOLDERS
 from torchtitan.errors import InputError, either, nearest, shown
 from torchtitan.text_files import read_small_text
 
+CONDITIONS = {"device": str, "min_ranks": int, "max_ranks": int}
+_MAX_PATTERN = 200
+
 MAX_FILE_BYTES = 2**20
 MAX_FILES = 64  # a file counts each time that it is extended
 
 
-def read_layers(path: str | Path) -> list[Layer]:
+@dataclass(frozen=True)
+class RuleCondition:
+    device: str | None = None
+    min_ranks: int = 1
+    max_ranks: int | None = None
+
+    def holds(self, ranks: int, device: Callable[[], str]) -> bool:
+        """`device` is asked last, since naming a GPU costs an import of torch."""
+        if ranks < self.min_ranks or ranks > (self.max_ranks or ranks):
+            return False
+        return self.device is None or device_matches(self.device, device())
+
+
+@dataclass(frozen=True)
+class SettingsLayer:
+    """Settings that override those of earlier layers, if `when` holds."""
+
+    settings: dict[str, Setting]
+    when: RuleCondition | None = None
+
+
+def read_layers(path: str | Path) -> list[SettingsLayer]:
     """Weakest first: the extended files, each with its rules; then this file; then its own rules."""
-    layers: list[Layer] = []
+    layers: list[SettingsLayer] = []
     opened = 0
 
     def read(chain: list[Path]) -> None:
@@ -35,7 +61,7 @@ def read_layers(path: str | Path) -> list[Layer]:
         bases, rules = document.pop("extends", []), document.pop("rules", [])
         for base in _bases(bases, file):
             read([*chain, base])
-        layers.append(Layer(_own_settings(document, str(file))))
+        layers.append(SettingsLayer(_own_settings(document, str(file))))
         layers.extend(_rules(rules, file))
 
     read([Path(path)])
@@ -94,7 +120,7 @@ def _bases(value: Any, file: Path) -> list[Path]:
     return [file.parent / os.path.expanduser(name) for name in names]
 
 
-def _rules(rules: Any, file: Path) -> Iterator[Layer]:
+def _rules(rules: Any, file: Path) -> Iterator[SettingsLayer]:
     if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
         raise InputError(f"{file}: each rule starts with [[rules]], in double brackets.")
     for number, rule in enumerate(rules, 1):
@@ -104,7 +130,7 @@ def _rules(rules: Any, file: Path) -> Iterator[Layer]:
         settings = read_settings(rule["set"], origin)
         if "job.device" in settings:
             raise InputError(f"{origin} sets job.device, by which rules are chosen. Set it outside the rules.")
-        yield Layer(settings, read_when(rule["when"], origin))
+        yield SettingsLayer(settings, read_when(rule["when"], origin))
 
 
 def _entries(table: Mapping[str, Any], prefix: str, origin: str) -> Iterator[tuple[str, Any]]:
@@ -118,3 +144,39 @@ def _entries(table: Mapping[str, Any], prefix: str, origin: str) -> Iterator[tup
             guess = nearest(name.lower(), SECTIONS)
             fix = f"Did you mean [{guess}]?" if guess else f"Use {either(Config.model_fields)}."
             raise InputError(f"{origin}: unknown section [{name}]. {fix}")
+
+
+def device_matches(pattern: str, name: str) -> bool:
+    """Matches whole words, so that `A10` does not match an A100."""
+    words = f" {_words(name)} "
+    return any(fnmatch.fnmatchcase(words, f"* {_words(option)} *") for option in pattern.split("|"))
+
+
+def _words(text: str) -> str:
+    return " ".join(re.split(r"[\s_-]+", text.strip().lower()))
+
+
+def read_when(table: Any, origin: str) -> RuleCondition:
+    if not isinstance(table, dict):
+        raise InputError(f'{origin}: when = {shown(table)} should be a table, such as {{ device = "H100" }}.')
+    values = {}
+    for written, value in table.items():
+        name = written.replace("-", "_")
+        if name not in CONDITIONS:
+            raise InputError(f"{origin}: unknown condition {shown(written)}. Use {either(CONDITIONS)}.")
+        values[name] = value = coerce(value, CONDITIONS[name])
+        if name != "device" and (type(value) is not int or value < 1):
+            raise InputError(f"{origin}: when.{name} = {shown(value)} should be a whole number from 1.")
+    when = RuleCondition(**values)
+    if when.device is not None and not _is_pattern(when.device):
+        raise InputError(
+            f'{origin}: when.device = {shown(when.device)} should be words of a device\'s name, such as "cpu", '
+            f'"H100|H200" or "RTX 40*": not a regular expression, and at most {_MAX_PATTERN} characters.'
+        )
+    if when.max_ranks and when.min_ranks > when.max_ranks:
+        raise InputError(f"{origin}: no rank count is from {when.min_ranks} to {when.max_ranks}. Swap the two.")
+    return when
+
+
+def _is_pattern(value: Any) -> bool:
+    return isinstance(value, str) and 0 < len(value.strip()) <= _MAX_PATTERN and not re.search(r"\.\*|[\^$\\(+]", value)

@@ -1,18 +1,16 @@
 """Loads a configuration, and writes one as TOML. Precedence: flag, rule, file, extended file, default."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import tomli_w
 from pydantic import ValidationError
 
 from torchtitan.config.files import read_layers
 from torchtitan.config.flags import parse_flags
-from torchtitan.config.keys import KEYS, TOKEN_FORMS, fewest_ranks, flatten, is_set, nest, value_of
+from torchtitan.config.keys import KEYS, TOKEN_FORMS, fewest_ranks, nest
 from torchtitan.config.plugins import import_plugins
-from torchtitan.config.public import public_config, with_public_source_names
+from torchtitan.config.public import with_public_source_names
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import Setting, may_be_a_plugins, plugin_setting
 from torchtitan.errors import InputError, shown
@@ -20,7 +18,6 @@ from torchtitan.storage.locations import is_url
 
 DEFAULT_FILE = Path(__file__).with_name("debug_model.toml")
 _ON_DISK = ("_folder", "_dir", "save_config_file", "_file_prefix")  # the keys that name where a job writes
-_OF_LLAMA = ("model.name", "model.norm_", "model.rope_", "model.tie_embeddings")
 
 # The name that rules match, or a function from `job.device` to it.
 Device = str | Callable[[str], str]
@@ -104,62 +101,6 @@ def build_config(settings: Mapping[str, Setting]) -> Config:
                 "checkpoint.folder."
             )
     return with_public_source_names(config)
-
-
-def to_toml(config: Config) -> str:
-    """With no secret of any URL."""
-    config = public_config(config)
-    exclude = {"job": {"config_file"}, "model": {name.removeprefix("model.") for name in _left_open(config)}}
-    if not config.model.moe.model_dump(exclude_none=True):
-        exclude["model"].add("moe")
-    for section, _, leaf in (name.partition(".") for name in _given_in_tokens(config)):
-        exclude[section] = {leaf}
-    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=exclude))
-
-
-def _given_in_tokens(config: Config) -> list[str]:
-    """Budgets in steps that follow from those in tokens. Written out, the two could come to contradict each other."""
-    return [in_steps for in_steps, in_tokens in TOKEN_FORMS.items() if value_of(config, in_tokens) is not None]
-
-
-def _left_open(config: Config) -> list[str]:
-    """Unset keys whose defaults are Llama's. Written out, they would override a checkpoint's or a family's value."""
-    if config.model.name.lower() in ("llama2", "llama3") and not config.checkpoint.initial_load_path:
-        return []
-    return [name for name in KEYS if name.startswith(_OF_LLAMA) and not is_set(config, name)]
-
-
-def to_annotated_toml(config: Config, origins: Mapping[str, str]) -> str:
-    """The same values, each followed by where it came from."""
-    config = public_config(config)
-    hidden = [
-        "job.config_file",
-        *_left_open(config),
-        *(name for name in _given_in_tokens(config) if name not in origins),
-    ]
-    sections = [name.rpartition(".")[0] for name in KEYS]
-    shown_keys = sorted(flatten(config).items(), key=lambda item: sections.index(item[0].rpartition(".")[0]))
-    values = {name: value for name, value in shown_keys if value is not None and name not in hidden}
-    lines = []
-    for section, names in itertools.groupby(values, key=lambda name: name.rpartition(".")[0]):
-        lines += ["", f"[{section}]"] if section else []
-        for name in names:
-            origin = "".join(letter if letter.isprintable() else "?" for letter in origins.get(name, "default"))
-            lines.append(f"{name.rpartition('.')[2] + ' = ' + _inline(values[name]):<47} # {origin}")
-    return "\n".join(lines)
-
-
-def _inline(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_inline, value))}]"
-    if isinstance(value, dict):
-        return f"{{ {', '.join(_entry(key, item) for key, item in value.items() if item is not None)} }}"
-    return tomli_w.dumps({"value": value}).removeprefix("value = ").rstrip("\n")
-
-
-def _entry(key: str, value: object) -> str:
-    """A source's name may need quotes."""
-    return tomli_w.dumps({key: 0}).removesuffix("0\n") + _inline(value)
 
 
 def _explain(error: ValidationError, settings: Mapping[str, Setting]) -> InputError:

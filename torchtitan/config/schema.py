@@ -1,11 +1,12 @@
 """Every key, with its type, range, default and meaning. The key reference is generated from these classes."""
 
+import contextlib
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
 
-from torchtitan.config.data import Data, Dataloader, TokenDtype
-from torchtitan.config.fault_tolerance import FaultTolerance
 from torchtitan.config.fields import (
     BelowOne,
     BoolOrAuto,
@@ -22,11 +23,12 @@ from torchtitan.config.fields import (
     Tokens,
     key,
 )
-from torchtitan.config.optimizer import Optimizer
-from torchtitan.config.quantize import MX_KEYS, Quantize
 
 FORMAT_VERSION = 1
+MX_KEYS = "quantize.linear.mx"
+MX_RECIPES = ("mxfp8_cublas", "mxfp8_cublas_rceil", "mxfp8_emulated", "mxfp8")
 
+TokenDtype = Literal["uint16", "uint32"]
 Schedule = Literal[
     "GPipe",
     "1F1B",
@@ -190,6 +192,53 @@ class Model(Section):
         return not {MX_KEYS, "mx"}.isdisjoint(self.converters)
 
 
+def _built_in_spelling(name: str) -> str:
+    return {known.lower(): known for known in ("AdamW", "Adam", "Muon")}.get(name.lower(), name)
+
+
+def _name_or_three_numbers(value: Any) -> Any:
+    if value in ("standard", "polar_express"):
+        return value
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        items = value.strip("[] ").split(",") if isinstance(value, str) else value
+        numbers = [float(item) for item in items if not isinstance(item, bool)]
+        if len(numbers) == len(items) == 3 and all(map(math.isfinite, numbers)):
+            return numbers
+    raise PydanticCustomError("coefficients", 'should be "standard", "polar_express" or three numbers')
+
+
+class OptimizerGroupConfig(Section):
+    match: str = key(..., "A regular expression on the parameter's name.")
+    weight_decay: NonNegative | None = key(None, "Replaces `optimizer.weight_decay`.")
+    lr_scale: NonNegative = key(1.0, "Multiplies the learning rate.")
+    offload_state: bool = key(False, "Keep the optimizer's state in host memory.")
+
+
+class MuonConfig(Section):
+    momentum: BelowOne = key(0.95, "Decay of the momentum.")
+    nesterov: bool = key(True, "Mix the gradient into the momentum once more before it is orthogonalised.")
+    ns_steps: Annotated[int, Field(ge=1, le=99)] = key(5, "Steps of the Newton-Schulz iteration.")
+    coefficients: Annotated[
+        Literal["standard", "polar_express"] | list[float], BeforeValidator(_name_or_three_numbers)
+    ] = key("standard", "Of the iteration. `standard` is `torch.optim.Muon`'s; a list gives your own a, b and c.")
+    precision: Literal["auto", "bfloat16", "float32"] = key("auto", "Of the iteration; `auto` is the compute dtype.")
+
+
+class OptimizerConfig(Section):
+    name: Annotated[Name, AfterValidator(_built_in_spelling)] = key(
+        "AdamW", "`AdamW`; `Adam`, which adds the decay to the gradient; `Muon`; or a plugin's rule."
+    )
+    lr: NonNegative = key(8e-4, "Peak learning rate.")
+    beta1: BelowOne = key(0.9, "Decay of Adam's first moment.")
+    beta2: BelowOne = key(0.95, "Decay of Adam's second moment.")
+    eps: Positive = key(1e-8, "Added to Adam's denominator.")
+    weight_decay: NonNegative = key(0.1, "On every parameter.")
+    implementation: Literal["fused", "foreach", "for-loop"] = key("fused", "Which of PyTorch's Adam kernels.")
+    early_step_in_backward: bool = key(False, "Update each parameter as its gradient arrives; cannot clip.")
+    groups: list[OptimizerGroupConfig] = key([], "Settings for the parameters that match; the first match wins.")
+    muon: MuonConfig = MuonConfig()
+
+
 class LrScheduler(Section):
     warmup_steps: Natural = key(200, "Steps of linear warm-up.")
     warmup_tokens: Tokens | None = key(None, "In place of `warmup_steps`, rounded up to a whole step.")
@@ -197,6 +246,54 @@ class LrScheduler(Section):
     decay_ratio: Fraction | None = key(None, "The share of the horizon that decays. Unset: all after the warm-up.")
     decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "Shape of the decay.")
     min_lr_factor: Fraction = key(0.0, "The floor, as a share of `optimizer.lr`.")
+
+
+class DataloaderConfig(Section):
+    num_workers: Natural = key(0, "Processes that read and tokenise streams on each rank. 0: a thread does.")
+    persistent_workers: bool = key(False, "Workers always last for the whole run.")
+    pin_memory: bool = key(False, "Batches for a GPU are always pinned.")
+    prefetch_factor: Count | None = key(None, "Steps that the readers of a stream keep ahead. Unset: 2.")
+
+
+class SourceConfig(Section):
+    path: Name | None = key(None, "As `training.dataset_path`.")
+    dataset: Name | None = key(None, "As `training.dataset`.")
+    weight: NonNegative = key(1.0, "Its share of the samples, relative to the others. It may be 0.")
+    text_field: Name | None = key(None, "Replaces `data.text_field`.")
+    name: Name | None = key(None, "For the metrics and for `phases`. Unset: the dataset or the path.")
+    token_dtype: TokenDtype | None = key(None, "Replaces `data.token_dtype`.")
+
+
+class DataConfig(Section):
+    shuffle: bool = key(True, "A new order each epoch. False: samples in the order of the files.")
+    shuffle_buffer: Size = key(1000, "Documents of a streamed dataset, from all of its readers, shuffled at a time.")
+    stream_readers: Count | None = key(
+        None, "Shards of a stream that are read at once, in the whole job. Unset: 64, or 1 without `shuffle`."
+    )
+    text_field: Name = key("text", "The field or column that holds the text.")
+    messages_field: Name = key("messages", "A record with this field or column, and no text, is a conversation.")
+    chat_template: Name | None = key(
+        None, "A file of Jinja, a tokenizer's folder, the template itself, or `chatml`. Unset: the tokenizer's."
+    )
+    chat_date: Name | None = key(
+        None, 'The date that a chat template sees, such as `"2025-01-31"`. Unset: the day on which the run began.'
+    )
+    special_tokens: list[Name] | None = key(
+        None, "The special tokens that text may spell. Unset: all but those that give a sample its structure."
+    )
+    max_lost_fraction: Fraction = key(
+        0.05, "The share of a source's assistant's tokens that may be left out before the job is refused or stops."
+    )
+    cache_dir: Name | None = key(None, "Where tokenised text is kept. Unset: `torchtitan` in the user's cache folder.")
+    download_cache_gb: Positive = key(20.0, "The most that each node keeps of remote files, in `cache_dir`.")
+    document_masking: bool = key(False, "Attention and positions restart at each document.")
+    streaming: bool = key(False, "Stream files of text, with no token cache. Hub datasets always stream.")
+    token_dtype: TokenDtype | None = key(None, "Of the ids in token files that have no header.")
+    keep_duplicate_files: bool = key(False, "A file counts once for each link that reaches it, and not just once.")
+    skip_steps: list[Count | str] = key(
+        [], 'Steps, or ranges such as `"120-125"`, whose samples are passed over. Numbered as in a run that skips none.'
+    )
+    sources: list[SourceConfig] = key([], "A mixture, in place of `training.dataset` and `dataset_path`.")
 
 
 class Training(Section):
@@ -237,7 +334,7 @@ class Training(Section):
     enable_cpu_offload: bool = key(False, "Keep sharded state in host memory.")
     gc_freq: Count = key(50, "Steps between garbage collections, which all ranks run together.")
     gc_debug: bool = key(False, "Collect after every step, and log the tensors that only reference cycles held.")
-    dataloader: Dataloader = Dataloader()
+    dataloader: DataloaderConfig = DataloaderConfig()
 
 
 class Phase(Section):
@@ -404,6 +501,73 @@ class Compile(Section):
         return self.is_on and "model" in self.components
 
 
+class Float8Config(Section):
+    recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] | None = key(None, "The scaling recipe.")
+    enable_fsdp_float8_all_gather: bool = key(False, "Gather weights in float8.")
+    precompute_float8_dynamic_scale_for_fsdp: bool = key(False, "Reduce all scales at once.")
+    filter_fqns: list[str] = key([], "Linears to leave out.")
+    emulate: bool = key(False, "Without float8 hardware.")
+    force_recompute_fp8_weight_in_bwd: bool = key(False, "Accepted from older files; has no effect.")
+    scaling_type_input: Literal["dynamic", "delayed"] = key("dynamic", "How inputs are scaled. `delayed` is refused.")
+    scaling_type_weight: Literal["dynamic", "delayed"] = key("dynamic", "How weights are scaled. `delayed` is refused.")
+    scaling_type_grad_output: Literal["dynamic", "delayed"] = key(
+        "dynamic", "How gradients are scaled. `delayed` is refused."
+    )
+
+
+class MxLinearConfig(Section):
+    recipe_name: Name = key(
+        "mxfp8_cublas",
+        "`mxfp8_cublas` or `mxfp8`, which round scales down; `mxfp8_cublas_rceil`, up; or `mxfp8_emulated`.",
+    )
+    filter_fqns: list[str] = key(["output"], "Linears to leave out. The head always is.")
+    mxfp8_dim1_cast_kernel_choice: Literal["triton", "cuda", "torch"] = key("triton", "The kernel that casts columns.")
+    emulate: bool = key(False, "Without MXFP8 hardware.")
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.emulate or self.recipe_name == "mxfp8_emulated"
+
+    @property
+    def rounds_up(self) -> bool:
+        return self.recipe_name == "mxfp8_cublas_rceil"
+
+    @property
+    def multiple(self) -> int:
+        """It must divide all three sizes of a matmul: a scale covers 32 values, and a Triton tile covers 128."""
+        return 128 if self.mxfp8_dim1_cast_kernel_choice == "triton" and not self.is_emulated else 32
+
+    def way_out(self, *sizes: int) -> str:
+        """A further sentence of advice, for refused sizes that another kernel would take."""
+        if any(size % 32 for size in sizes):
+            return ""
+        return f' Or set {MX_KEYS}.mxfp8_dim1_cast_kernel_choice = "torch", which needs only multiples of 32.'
+
+
+class QuantizeLinearConfig(Section):
+    float8: Float8Config = Float8Config()
+    mx: MxLinearConfig = MxLinearConfig()
+
+
+class Float8GroupedMMConfig(Section):
+    fqns: list[str] = key([], "Experts to compute in float8.")
+
+
+class MxGroupedMMConfig(Section):
+    recipe_name: Literal["mxfp8"] = key("mxfp8", "The MXFP8 recipe.")
+    fqns: list[str] = key([], "Experts to compute in MXFP8.")
+
+
+class QuantizeGroupedMMConfig(Section):
+    float8: Float8GroupedMMConfig = Float8GroupedMMConfig()
+    mx: MxGroupedMMConfig = MxGroupedMMConfig()
+
+
+class QuantizeConfig(Section):
+    linear: QuantizeLinearConfig = QuantizeLinearConfig()
+    grouped_mm: QuantizeGroupedMMConfig = QuantizeGroupedMMConfig()
+
+
 class ValidationSource(Section):
     path: Name | None = key(None, "As `training.dataset_path`.")
     dataset: Name | None = key(None, "As `training.dataset`.")
@@ -430,7 +594,7 @@ class Validation(Section):
     task_include_path: Name | None = key(None, "A folder of your own task files.")
     task_limit: Count | None = key(None, "Score only the first so many documents of each task. Unset: all.")
     task_num_fewshot: Natural | None = key(None, "Solved examples in each prompt. Unset: the task's own number.")
-    dataloader: Dataloader = Dataloader()
+    dataloader: DataloaderConfig = DataloaderConfig()
 
 
 class Comm(Section):
@@ -447,6 +611,34 @@ class Comm(Section):
 class MemoryEstimation(Section):
     enable: bool = key(False, "Estimate memory instead of training.")
     disable_fake_mode: bool = key(False, "With real tensors.")
+
+
+class FaultToleranceConfig(Section):
+    enable: bool = key(False, "Keep snapshots in host memory, and recover from them when a rank or a node fails.")
+    snapshot_interval: Count | None = key(
+        None, "Steps between snapshots. Unset: the fewest at which their measured cost is 1% of the time."
+    )
+    snapshot_folder: Name | None = key(
+        None, "Each launcher keeps its snapshots in a folder of its own in here. Unset: `/dev/shm`, which is memory."
+    )
+    node_timeout_seconds: Seconds | None = key(
+        None, "A node whose launcher is silent for this long counts as lost. Unset: `process_group_timeout_ms`."
+    )
+    min_nodes_timeout_seconds: Seconds = key(600, "How long a job with too few nodes waits for more, before it fails.")
+    process_group: Name = key("gloo", "The back end on which snapshots travel. Only `gloo` is supported.")
+    process_group_timeout_ms: Natural = key(10000, "TorchFT's form of `node_timeout_seconds`.")
+    replica_id: Natural = key(0, "With `group_size`, this launcher's `NODE_RANK`.")
+    group_size: Natural = key(0, "Above 1, the most nodes of an elastic job in which each node is one replica.")
+    min_replica_size: Natural = key(1, "With `group_size`, the fewest nodes.")
+    semi_sync_method: str | None = key(None, "`local_sgd` or `diloco`.")
+    sync_steps: Count = key(5, "Steps between that method's synchronisations.")
+    should_quantize: bool = key(False, "Quantize what it sends.")
+    fragment_sync_delay: Natural = key(0, "Steps for which a fragment's synchronisation may run behind.")
+    fragment_update_alpha: NonNegative = key(0.0, "The local weights' share in a synchronised fragment.")
+
+    @property
+    def node_timeout(self) -> float:
+        return self.node_timeout_seconds or max(1.0, self.process_group_timeout_ms / 1000)
 
 
 class Debug(Section):
@@ -467,8 +659,8 @@ class Config(Section):
     job: Job = Job()
     model: Model = Model()
     training: Training = Training()
-    data: Data = Data()
-    optimizer: Optimizer = Optimizer()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
     lr_scheduler: LrScheduler = LrScheduler()
     parallelism: Parallelism = Parallelism()
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
@@ -476,9 +668,9 @@ class Config(Section):
     metrics: Metrics = Metrics()
     profiling: Profiling = Profiling()
     compile: Compile = Compile()
-    quantize: Quantize = Quantize()
+    quantize: QuantizeConfig = QuantizeConfig()
     validation: Validation = Validation()
     comm: Comm = Comm()
     memory_estimation: MemoryEstimation = MemoryEstimation()
-    fault_tolerance: FaultTolerance = FaultTolerance()
+    fault_tolerance: FaultToleranceConfig = FaultToleranceConfig()
     debug: Debug = Debug()

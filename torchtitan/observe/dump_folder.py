@@ -21,6 +21,7 @@ from torchtitan.observe.record import (
     METRICS,
     PARETO_PLOTS,
     RECOVERIES,
+    ROW_VERSION,
     RUN_INFO,
     Record,
     Row,
@@ -195,7 +196,8 @@ class DumpFolder:
             self._write_files()
 
     def append_recovery(self, figures: Row) -> None:
-        RecordFile(self.path / RECOVERIES, self._output).append(_line({**public_values(figures), "format_version": 1}))
+        row = {**public_values(figures), "format_version": ROW_VERSION}
+        RecordFile(self.path / RECOVERIES, self._output).append(_line(row))
 
 
 def _line(row: Row) -> bytes:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import json
 import os
+import platform
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,12 +13,19 @@ from pathlib import Path
 from typing import Any
 
 import tomli
+from pydantic import BaseModel
 
+from torchtitan import __version__
 from torchtitan.config.keys import KEYS
 from torchtitan.config.public import STRIPPED, public_settings
-from torchtitan.observe.run_info import RunInfo, read_run_info
+from torchtitan.errors import InputError
 from torchtitan.redaction import public_values
 from torchtitan.text_files import read_small_text
+
+RUN_INFO_VERSION = 1
+ROW_VERSION = 1  # of the metrics and the recoveries
+_MAX_RUN_INFO_BYTES = 2**26
+_PACKAGES = ("torch", "numpy", "datasets", "tiktoken", "tokenizers", "torchdata", "torchao", "triton")
 
 CONFIG, METRICS, RECOVERIES = "config.toml", "metrics.jsonl", "recoveries.jsonl"
 LOG, RUN_INFO, REPORT = "log.txt", "run.json", "report.html"
@@ -29,6 +38,52 @@ _BLOCK_BYTES = 2**16
 _NUMBERED = re.compile(r"(?:config|metrics|run)\.([1-9]\d{0,8})\.(?:toml|jsonl|json)", re.ASCII)
 
 Row = dict[str, Any]
+
+
+class HeldOutSet(BaseModel, frozen=True):
+    """Two losses compare if their sets are equal in all of this."""
+
+    fingerprint: str
+    tokens: int
+    seq_len: int
+    vocab_size: int
+    document_masking: bool
+
+
+class Launch(BaseModel):
+    first_step: int
+    versions: dict[str, str]
+    held_out: dict[str, HeldOutSet] = {}
+    previous_settings: dict[str, Any] = {}  # of the keys that this launch changed
+
+
+class RunInfo(BaseModel):
+    format_version: int = RUN_INFO_VERSION
+    run_id: str
+    versions: dict[str, str]
+    parameters: int
+    active_parameters: int
+    flops_per_token: float
+    launches: list[Launch]  # the first, and each resume that differed from the launch before it
+    ancestors: dict[str, int] = {}  # the runs whose rows this one begins with, each with the last such step
+    tensorboard: list[str] = []  # its folders of events
+
+    def continuing(self, earlier: "RunInfo") -> "RunInfo":
+        """This launch's information, joined to that of the steps before it."""
+        (launch,) = self.launches
+        launches = [each for each in earlier.launches if each.first_step < launch.first_step]
+        if not launches or launch.previous_settings or not _alike(launch, launches[-1]):
+            launches.append(launch)
+        done = launch.first_step - 1
+        ancestors = {run_id: min(step, done) for run_id, step in earlier.ancestors.items()}
+        if earlier.run_id != self.run_id:
+            return self.model_copy(update={"launches": launches, "ancestors": ancestors | {earlier.run_id: done}})
+        folders = [*earlier.tensorboard, *self.tensorboard]
+        return self.model_copy(update={"launches": launches, "ancestors": ancestors, "tensorboard": folders})
+
+
+def _alike(first: Launch, second: Launch) -> bool:
+    return first.versions == second.versions and first.held_out == second.held_out
 
 
 @dataclass(frozen=True)
@@ -137,11 +192,36 @@ def _default(key: str) -> Any:
     return KEYS[key].get_default(call_default_factory=True) if key in KEYS else None
 
 
+def parse_row(line: bytes | str) -> Row | None:
+    """Returns the row in a line of the metrics or the recoveries, with no secret, or None if the line holds none."""
+    try:
+        text = line.decode() if isinstance(line, bytes) else line
+        row = json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        return None
+    if not (isinstance(row, dict) and "step" in row):
+        return None
+    return public_values(row) if ":/" in text else row  # an older version wrote URLs whole
+
+
 def _parsed(lines: Iterable[bytes]) -> Iterator[Row]:
-    for line in lines:
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            yield public_values(row) if b":/" in line else row
+    return (row for row in map(parse_row, lines) if row and isinstance(row["step"], int))
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"torchtitan": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        if found := next(iter(importlib.metadata.distributions(name=name)), None):
+            versions[name] = found.version
+    return versions
+
+
+def read_run_info(path: Path) -> RunInfo | None:
+    """Returns None if there is no such file, or if no run wrote it."""
+    try:
+        document = json.loads(read_small_text(path, "the file", _MAX_RUN_INFO_BYTES))
+        if not ("run_id" in document and document["format_version"] > RUN_INFO_VERSION):
+            return RunInfo.model_validate(document)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    raise InputError(f"A newer torchtitan wrote {path}. Use that version, or another job.dump_folder.")

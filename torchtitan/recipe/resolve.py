@@ -11,8 +11,7 @@ from torchtitan.config.keys import KEYS, flatten, replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
-from torchtitan.config.support import absent_default_tokenizer, idle_notes, refusals
-from torchtitan.data.spec import held_out_sources
+from torchtitan.config.support import absent_default_tokenizer, refusals
 from torchtitan.errors import InputError
 from torchtitan.kernels.names import ATTENTION_NAMES, check_attention
 from torchtitan.layout.degrees import (
@@ -25,16 +24,16 @@ from torchtitan.layout.degrees import (
     with_experts,
 )
 from torchtitan.layout.model_cost import ModelCost
-from torchtitan.layout.pipeline import TABLE, PipelinePlan, resolve_pipeline
+from torchtitan.layout.pipeline import PipelinePlan, resolve_pipeline
 from torchtitan.layout.timeline import StepPlan, Timeline
-from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.families import LLAMAS, family_of, replaces_built_in
-from torchtitan.models.resolve import resolve_shape, vocabulary_note
+from torchtitan.models.families import LLAMAS, family_of
+from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
-from torchtitan.recipe.checks import FLOAT8, check_float8, check_keys
+from torchtitan.recipe.checks import check_float8, check_keys
+from torchtitan.recipe.notes import job_notes
 from torchtitan.recipe.peek import with_expected_batch, with_expected_model
-from torchtitan.recipe.schedule import WITHOUT_TIMELINE, schedule_notes, timeline_of, with_budgets_in_steps
+from torchtitan.recipe.schedule import WITHOUT_TIMELINE, timeline_of, with_budgets_in_steps
 from torchtitan.runtime.log import logger
 
 
@@ -66,13 +65,13 @@ class Recipe:
     @functools.cached_property
     def phases(self) -> tuple["Recipe", ...]:
         """For each of the timeline, the job that would have its batch and length throughout."""
-        return tuple(map(self._throughout, self.timeline.phases)) if self.config.phases else (self,)
+        return tuple(map(self._for_phase, self.timeline.phases)) if self.config.phases else (self,)
 
     @property
     def reached_phases(self) -> tuple["Recipe", ...]:
         return self.phases[: self.timeline.index_at(self.config.training.steps) + 1]
 
-    def _throughout(self, plan: StepPlan) -> "Recipe":
+    def _for_phase(self, plan: StepPlan) -> "Recipe":
         sizes = {name: getattr(plan, name) for name in ("global_batch_size", "local_batch_size", "seq_len")}
         training = self.config.training.model_copy(update={**sizes, "total_tokens": None})
         scheduler = self.config.lr_scheduler.model_copy(update={"warmup_tokens": None})
@@ -80,7 +79,7 @@ class Recipe:
         if self.pipeline:  # another length would be balanced differently
             config = config.model_copy(update={"parallelism": config.parallelism.model_copy(update=self.split_points)})
         try:
-            return _fitted(config, self.shape, self.layout)
+            return _fit_batch(config, self.shape, self.layout)
         except InputError as error:
             # Its keys replace those of `[training]`, which the checks name.
             message = re.sub(rf"training\.(?={'|'.join(sizes)})", "", str(error))
@@ -145,93 +144,7 @@ class Recipe:
         return self.pipeline is not None and self.pipeline.splits_backward and not (whole_blocks or self.cost.is_sparse)
 
     def notes(self) -> list[str]:
-        config, parallelism = self.config, self.config.parallelism
-        # The scaling may come from a checkpoint.
-        notes = idle_notes(replace(config, {"model.rope_scaling": self.shape.rope_scaling}), self.cost.is_sparse)
-        if isinstance(self.shape, DecoderShape):
-            notes += self.shape.notes()
-            if not config.model.depth_init and all(layer.post_norm for layer in self.shape.spec.layers):
-                notes.append("model.depth_init: no effect, since a norm follows each branch.")
-        if replaces_built_in(self.shape.family):
-            notes.append(f"a plugin has registered {self.shape.family}, and replaces the built-in family of that name.")
-        notes += filter(None, (absent_default_tokenizer(config), vocabulary_note(config.model, self.shape)))
-        if config.validation.enable and not held_out_sources(config):
-            notes.append("validation scores `sample`, Python's documentation. Set validation.dataset_path for yours.")
-        if config.validation.split and not config.validation.enable:
-            notes.append("validation.split holds documents out, but they are scored only with validation.enable.")
-        if config.optimizer.early_step_in_backward:
-            notes.append(
-                "optimizer.early_step_in_backward cannot clip gradients: training.max_norm has no effect, and no "
-                "gradient norm is reported."
-            )
-        frees_casts = self.layout.ranks == 1 and parallelism.fsdp_reshard_after_forward == "always"
-        if frees_casts and self.config.training.mixed_precision_param != "float32":
-            notes.append("parallelism.fsdp_reshard_after_forward: on one rank, it only frees the bfloat16 weights.")
-        elif self.layout.dp_shard * self.layout.cp == 1 and parallelism.fsdp_reshard_after_forward != "default":
-            notes.append("parallelism.fsdp_reshard_after_forward: little effect, since no weight is sharded by FSDP.")
-        if parallelism.fsdp_keep_unsharded != "none" and not self.accumulates:
-            notes.append("parallelism.fsdp_keep_unsharded: no effect, since a step has one accumulation step.")
-        elif parallelism.fsdp_keep_unsharded != "none" and self.layout.dp_shard * self.layout.cp == 1:
-            notes.append("parallelism.fsdp_keep_unsharded: little effect, since no weight is sharded by FSDP.")
-        if config.model.uses_float8:
-            notes += self._float8_notes()
-        if config.model.uses_mx:
-            notes += self._mx_notes()
-        if self.pipeline and self.pipeline.table and parallelism.pipeline_parallel_schedule not in (TABLE, "1F1B"):
-            notes.append("parallelism.pipeline_parallel_schedule: no effect, since the CSV schedule replaces it.")
-        if self.pipeline and self.pipeline.splits_backward and not self.split_backward:
-            advice = 'Set activation_checkpoint.mode = "none", without compile, to split them.'
-            notes.append(
-                f"{self.pipeline.schedule} computes weight gradients together with input gradients here, which leaves "
-                f"some bubble. {'Only a dense model can split them.' if self.cost.is_sparse else advice}"
-            )
-        notes += schedule_notes(config, self.timeline)
-        for index, (given, phase) in enumerate(zip(config.phases[::-1], self.phases[::-1], strict=False), 1):
-            share = phase.batch.global_size // self.layout.dp
-            if (given.local_batch_size or 0) > share and not given.global_batch_size:
-                notes.append(
-                    f"phases[{len(config.phases) - index}].local_batch_size is only a limit, and a rank's share of the "
-                    f"step stays {share}. To grow the batch, set global_batch_size there."
-                )
-        return notes + (self._expert_notes() if self.cost.is_sparse else [])
-
-    def _expert_notes(self) -> list[str]:
-        config, shape, notes = self.config, self.shape, []
-        if config.debug.moe_force_load_balance:
-            notes.append("debug.moe_force_load_balance overrides the router, so the result depends on the layout.")
-        if config.model.ffn_hidden_dim and all(
-            layer.n_experts and layer.expert_width != shape.ffn_hidden_dim for layer in self.cost.layers
-        ):
-            notes.append("model.ffn_hidden_dim: no effect, since every layer has experts of model.moe.hidden_dim.")
-        if self.layout.ep > 1 and self.layout.tp > 1 and config.parallelism.tensor_parallel_mlp_layers is not None:
-            notes.append("parallelism.tensor_parallel_mlp_layers: no effect on sparse layers under expert parallelism.")
-        is_longer = self.longest > shape.rope_original_length
-        if is_longer and hasattr(shape, "rope_mscale") and config.model.rope_scaling is None:
-            notes.append(
-                f"beyond {shape.rope_original_length} tokens, PyTorch's torchtitan turns YaRN on for this family. Here "
-                'only model.rope_scaling = "yarn" does.'
-            )
-        return notes
-
-    def _mx_notes(self) -> list[str]:
-        mx, notes = self.config.quantize.linear.mx, []
-        if "output" not in mx.filter_fqns:
-            notes.append("quantize.linear.mx.filter_fqns does not name the head, but the head is never in MXFP8.")
-        if not mx.is_emulated and self.config.compile.enable is False:
-            notes.append("MXFP8 is slower than bfloat16 unless its casts are fused. Set compile.enable = true.")
-        return notes
-
-    def _float8_notes(self) -> list[str]:
-        float8, notes = self.config.quantize.linear.float8, []
-        if float8.enable_fsdp_float8_all_gather and self.layout.dp_shard * self.layout.cp == 1:
-            notes.append(f"{FLOAT8}.enable_fsdp_float8_all_gather: no effect, since no weight is sharded by FSDP.")
-        if float8.precompute_float8_dynamic_scale_for_fsdp and not float8.enable_fsdp_float8_all_gather:
-            notes.append(
-                f"{FLOAT8}.precompute_float8_dynamic_scale_for_fsdp: no effect, since no weight is gathered in float8."
-            )
-        if not float8.emulate and self.config.compile.enable is False:
-            notes.append("float8 is slower than bfloat16 unless its casts are fused. Set compile.enable = true.")
-        return notes
+        return job_notes(self)
 
     def refusals(self) -> dict[str, str]:
         return refusals(self.config, self.cost.is_sparse)
@@ -240,10 +153,10 @@ class Recipe:
         return list(self.refusals())
 
 
-def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool = True) -> Recipe:
+def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_checkpoint: bool = True) -> Recipe:
     """Raises if the configuration is wrong. It may still ask for what this version cannot do.
 
-    With `peek`, it first takes what the job leaves open from the checkpoint that the job will start from.
+    With `read_checkpoint`, it first takes what the job leaves open from the checkpoint that the job will start from.
     """
     if config.checkpoint.create_seed_checkpoint:  # it runs no step, so no layout has to fit
         plain = {name: KEYS[name].default for name in KEYS if name.startswith("parallelism.")}
@@ -254,7 +167,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
         if not (is_built_in and rule_name(config.optimizer.name)):
             import_plugins(config.job.plugins)
         check_keys(config)
-        config = with_expected_batch(with_expected_model(config)) if peek else config
+        config = with_expected_batch(with_expected_model(config)) if read_checkpoint else config
         shape = resolve_shape(config.model, tokenizer_size)
         cost = family_of(shape).cost(shape)
         check_attention(config.model.attention, False, False, cost.has_windows)
@@ -262,7 +175,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
             shape.check_length(config.validation.seq_len or 0, "validation.seq_len")
         layout = with_experts(resolve_layout(config.parallelism, ranks), config.parallelism, cost)
         check_tensor_parallel(config.parallelism, cost)
-        recipe = _fitted(config, shape, layout)
+        recipe = _fit_batch(config, shape, layout)
         recipe = dataclasses.replace(recipe, config=with_budgets_in_steps(config, recipe.timeline))
         _ = recipe.phases  # each is checked as it is made
     except InputError as error:
@@ -270,7 +183,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool
     return recipe
 
 
-def _fitted(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
+def _fit_batch(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
     """Fits the batch and the length of `[training]` to the layout."""
     shape.check_length(config.training.seq_len, "training.seq_len")
     check_sequence(config.training.seq_len, config.parallelism)
@@ -280,8 +193,8 @@ def _fitted(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
     return Recipe(config, shape, layout, batch, pipeline, batch_follows_ranks=config.training.global_batch_size == -1)
 
 
-def runnable_recipe(config: Config, ranks: int, tokenizer_size: int = 0, peek: bool = True) -> Recipe:
-    recipe = check_recipe(config, ranks, tokenizer_size, peek)
+def runnable_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_checkpoint: bool = True) -> Recipe:
+    recipe = check_recipe(config, ranks, tokenizer_size, read_checkpoint)
     if refused := recipe.refusals():
         sentences = [f"This version does not support {setting}: {reason}." for setting, reason in refused.items()]
         raise _in_file(config, f"{' '.join(sentences)} Leave that out to run.")

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchtitan.observe.record import ROW_VERSION
 from torchtitan.runtime.device import MemoryUse
 
-FORMAT_VERSION = 1
 GIB = 2**30
 
 
@@ -75,7 +75,7 @@ class Report:
             figures |= {f"val_{name}": value for name, value in self.validation.figures.items()}
             figures |= self.validation.by_set
         finite = {name: None if value is None or not math.isfinite(value) else value for name, value in figures.items()}
-        return {**finite, "seconds": self.seconds, **self.identity, "format_version": FORMAT_VERSION}
+        return {**finite, "seconds": self.seconds, **self.identity, "format_version": ROW_VERSION}
 
     def tags(self) -> dict[str, float]:
         """For TensorBoard and W&B, under the names that PyTorch's torchtitan uses."""

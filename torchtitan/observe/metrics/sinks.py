@@ -1,8 +1,11 @@
 """Where reports go: the console, `metrics.jsonl`, TensorBoard, and Weights & Biases."""
 
 import contextlib
+import io
 import os
+import socket
 import sys
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -11,8 +14,8 @@ from typing import Any
 from torchtitan.config.schema import Metrics
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.row import GIB, Report
-from torchtitan.observe.metrics.tensorboard_events import tensorboard_sink
 from torchtitan.observe.metrics.wandb_run import wandb_sink
+from torchtitan.observe.outputs import Output, RecordFile
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
@@ -78,3 +81,37 @@ def open_sinks(
                 dump.undo.before_filling(dump.path / "wandb")
                 sinks.append(stack.enter_context(wandb_sink(dump.path, wandb_run_id, config)))
         yield sinks
+
+
+@contextlib.contextmanager
+def tensorboard_sink(folder: Path) -> Iterator[Callable[[Report], None]]:
+    """Writes reports as TensorBoard's events.
+
+    `SummaryWriter` is not used: it writes from a thread, which a full disk ends with a traceback and in the middle of a
+    record.
+    """
+    output = Output(f"TensorBoard's events in {folder}")
+    path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
+    with output.opening(f"metrics.save_tb_folder: cannot write to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    file = RecordFile(path, output)
+    file.append(_tensorboard_event(file_version="brain.Event:2"))
+
+    def write(report: Report) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in report.tags().items()]
+        file.append(_tensorboard_event(step=report.step, summary={"value": values}))
+
+    try:
+        yield write
+    finally:
+        file.flush()
+
+
+def _tensorboard_event(**fields: Any) -> bytes:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    framed = io.BytesIO()
+    RecordWriter(framed).write(Event(wall_time=time.time(), **fields).SerializeToString())
+    return framed.getvalue()

@@ -1,15 +1,24 @@
 """Plots of several runs as inline SVG. No text of the user's goes into them."""
 
+import bisect
 import io
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from torchtitan.errors import InputError
 from torchtitan.observe.report.history import History
+from torchtitan.observe.report.layer_loads import LoadSample
 from torchtitan.observe.report.layer_norms import NORMS, LayerNorms
+
+# The lowest load of each colour. The scale is fixed, so that runs can be compared.
+_LOAD_LEVELS = (1, 1.25, 1.5, 2, 3, 4, 8)
+_LOAD_COLOURS = ("#e8f1f8", "#b5d4ea", "#74add1", "#fdc980", "#f4894d", "#d7402b", "#7f0d22")
+_LEFT, _TOP, _WIDTH, _HEIGHT = 40, 8, 260, 150
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -121,3 +130,51 @@ def _draw(axes: Any, run: History, name: str, against: str, unit: float, index: 
         bad = steps[~known][thinned(steps[~known])]
         axes.plot(bad, np.ones(len(bad)), linestyle="none", marker="x", ms=5, **along_the_top)
     return True
+
+
+def heatmap(samples: Sequence[LoadSample]) -> str:
+    """Draws each layer's load against the step. matplotlib would embed an image, or write a path for each cell."""
+    layers = sorted({layer for sample in samples for layer in sample.loads})
+    scale = f"scale({_WIDTH / len(samples):.6g} {_HEIGHT / len(layers):.6g})"
+    return (
+        '<svg viewBox="0 0 360 194" font-size="9">'
+        f'<g transform="translate({_LEFT} {_TOP}) {scale}" shape-rendering="crispEdges">'
+        f"{''.join(_heatmap_cells(samples, layers))}</g>{''.join(_heatmap_axes(samples, layers))}{''.join(_heatmap_legend())}</svg>"
+    )
+
+
+def _heatmap_cells(samples: Sequence[LoadSample], layers: list[int]) -> Iterator[str]:
+    """One path for each colour, with a line for each run of cells. The first layer is at the top."""
+    lines = defaultdict(list)
+    for y, layer in enumerate(layers):
+        x = 0
+        for colour, cells in itertools.groupby(_load_colour(sample.loads.get(layer)) for sample in samples):
+            length = len(list(cells))
+            lines[colour].append(f"M{x} {y}.5h{length}")
+            x += length
+    return (f'<path stroke="{colour}" d="{"".join(parts)}"/>' for colour, parts in lines.items())
+
+
+def _load_colour(load: float | None) -> str:
+    return "none" if load is None else _LOAD_COLOURS[max(0, bisect.bisect_right(_LOAD_LEVELS, load) - 1)]
+
+
+def _heatmap_axes(samples: Sequence[LoadSample], layers: list[int]) -> Iterator[str]:
+    for index in range(0, len(layers), -(-len(layers) // 10)):
+        yield _text(_LEFT - 4, _TOP + 3 + (index + 0.5) * _HEIGHT / len(layers), str(layers[index]), "end")
+    for index in sorted({(len(samples) - 1) * third // 3 for third in range(4)}):
+        yield _text(_LEFT + (index + 0.5) * _WIDTH / len(samples), _TOP + _HEIGHT + 13, f"{samples[index].step:,.0f}")
+    yield _text(_LEFT + _WIDTH / 2, _TOP + _HEIGHT + 27, "step")
+    yield f'<g transform="rotate(-90)">{_text(-_TOP - _HEIGHT / 2, 12, "layer")}</g>'
+
+
+def _heatmap_legend() -> Iterator[str]:
+    x = _LEFT + _WIDTH + 10
+    for index, (level, colour) in enumerate(zip(_LOAD_LEVELS[::-1], _LOAD_COLOURS[::-1], strict=True)):
+        y = _TOP + 14 * index
+        yield f'<rect x="{x}" y="{y}" width="10" height="12" fill="{colour}"/>'
+        yield _text(x + 14, y + 9, f"≥ {level}", "start")
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'

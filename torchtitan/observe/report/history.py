@@ -1,6 +1,5 @@
 """Reads a run back from its dump folder, while it runs or after."""
 
-import json
 import math
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,9 @@ from torchtitan.observe.record import (
     METRICS,
     RECOVERIES,
     REPORT,
+    ROW_VERSION,
     RUN_INFO,
+    parse_row,
     read_config_text,
     settings_in,
 )
@@ -23,13 +24,11 @@ from torchtitan.observe.report.layer_loads import LayerLoads
 from torchtitan.observe.report.layer_norms import LayerNorms
 from torchtitan.observe.report.scores import Scores, is_score
 from torchtitan.observe.run_info import RunInfo, read_run_info
-from torchtitan.redaction import public_values
 from torchtitan.text_files import decoded, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
 RECIPE_SERIES = ("z_loss", "val_ema_loss", "val_bits_per_byte", "phase", "tokens")
 BALANCING_SERIES = ("aux_loss", "router_z_loss", "moe/max_load")
-READS_FORMAT = 1
 _MAX_OTHER_LINE = 2**16
 
 
@@ -131,7 +130,7 @@ def _rows_in(file: Path, history: History) -> Iterator[dict[str, Any]]:
     with file.open("rb") as stream, decoded(stream) as text:
         text.reconfigure(errors="replace")
         for row in _rows(text, history):
-            if number(row.get("format_version")) > READS_FORMAT:
+            if number(row.get("format_version")) > ROW_VERSION:
                 raise InputError(f"A newer torchtitan wrote {file}. Use that version to read it.")
             yield row
 
@@ -143,12 +142,9 @@ def _rows(text: IO[str], history: History) -> Iterator[dict[str, Any]]:
             line += text.readline(limit - len(line))
         if len(line) == limit and not line.endswith("\n"):
             raise InputError(f"{history.folder} has a metrics line of over {limit:,} characters. No run writes one.")
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            row = None
-        if isinstance(row, dict) and number(row.get("step")) >= 0:
-            yield public_values(row) if ":/" in line else row
+        row = parse_row(line)
+        if row and number(row["step"]) >= 0:
+            yield row
         elif line.endswith("\n") and line.strip():  # a live run may be in the middle of its last line
             history.unreadable += 1
 
