@@ -14,8 +14,7 @@ from unittest import mock
 import torch
 
 from benchmarks.sides import SHAPES, allocate_as_in_training
-from torchtitan.config.optimizer import Optimizer
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import Config, OptimizerConfig
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.muon import MuonRule
 from torchtitan.optim.rules.specs import SPECS
@@ -76,7 +75,7 @@ def measure(world: World, config: Config, rounds: int) -> tuple[float, dict[str,
     job = build_job(config, world)
     allocate_as_in_training(config)
     passes = _passes_seconds(job) if world.size == 1 else 0.0
-    optimizers = {"AdamW": ModelOptimizer(job.model.weights, Optimizer()), "Muon": job.optimizer}
+    optimizers = {"AdamW": ModelOptimizer(job.model.weights, OptimizerConfig()), "Muon": job.optimizer}
     turns = [{name: _timed_update(job, optimizer) for name, optimizer in optimizers.items()} for _ in range(rounds)]
     medians = {name: statistics.median(turn[name].seconds for turn in turns) for name in optimizers}
     return passes, {name: turns[0][name]._replace(seconds=medians[name]) for name in optimizers}

@@ -50,7 +50,7 @@ from torchtitan.runtime.shards import chunk_range, local
 from torchtitan.training import changes, saving
 from torchtitan.training import resume as resuming
 from torchtitan.training.initial_weights import initialise_weights
-from torchtitan.training.start import Start
+from torchtitan.training.start import StartingPoint
 
 T = TypeVar("T")
 JOB = """--model.flavor 405B --model.vocab_size 128256 --training.dataset synthetic --training.local_batch_size 8
@@ -136,7 +136,7 @@ def resume(ranks: int, stages: int = 1) -> dict[str, Figure]:
             mock.patch.object(reader, "xxhash", always_right),
             measured(figures),
         ):
-            start = Start(open_ours(folder, job.world), _SAVE.step)
+            start = StartingPoint(open_ours(folder, job.world), _SAVE.step)
             changes._shape_mismatches(job, start)
             resuming._load_tensors(job, start, with_optimizer=True)
         share = asked.total() / folder.list()[writer.file_name(0)]

@@ -8,7 +8,8 @@ import argparse
 import itertools
 from pathlib import Path
 
-from torchtitan.config.loading import load_config, to_toml
+from torchtitan.config.loading import load_config
+from torchtitan.config.public import to_toml
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.gpu_sharing import has_gpus_for
 from torchtitan.verify.comparison import Trace, compare

@@ -12,7 +12,7 @@ import pytest
 
 from tests.helpers import case_id, ranks_of, tiny
 from torchtitan.config.keys import replace
-from torchtitan.config.loading import to_toml
+from torchtitan.config.public import to_toml
 from torchtitan.config.support import idle_notes
 from torchtitan.errors import RunError
 from torchtitan.runtime.fork import run_ranks

@@ -18,7 +18,7 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from torchtitan.config.loading import load_config
-from torchtitan.config.schema import Comm
+from torchtitan.config.schema import CommConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, rank_count
 from torchtitan.runtime.log import start_logging
@@ -106,7 +106,7 @@ class TorchtitanLM(LM):
 
 
 @functools.cache
-def _world(device: str, comm: Comm) -> Any:
+def _world(device: str, comm: CommConfig) -> Any:
     """lm-eval never closes a model, and one process may score several."""
     import torch.distributed as dist
 

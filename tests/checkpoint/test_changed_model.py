@@ -16,7 +16,7 @@ from tests.jobs import SAVING, assert_identical, finish, refusal, tensors_at
 from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.checkpoint.vocabulary import ExtendedSource
-from torchtitan.config.schema import Config, Model
+from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.fork import run_ranks
@@ -127,7 +127,7 @@ def test_a_part_across_the_last_old_row_is_read_from_any_format(calm, tmp_path, 
     elif kind == "torchtitan":
         weights = {name: tensor for name, tensor in tensors_at(calm, 2).items() if not name.startswith("optimizer.")}
         dcp.save(weights, checkpoint_id=folder)
-    config = Config(model=Model(rope_scaling="none", **({"n_heads": 12} if kind == "torchtitan" else {})))
+    config = Config(model=ModelConfig(rope_scaling="none", **({"n_heads": 12} if kind == "torchtitan" else {})))
     stored = open_any(str(folder), config, lone_world()).tensors
     old = read_whole(stored, EMBEDDING, torch.float32)
     shape = torch.Size([len(old) + 5, old.size(1)])

@@ -25,9 +25,9 @@ from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.native.survey import survey
 from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.tensors import read_whole
-from torchtitan.config.schema import Config, Model
+from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import RunError
-from torchtitan.recipe import peek
+from torchtitan.recipe import from_checkpoint
 from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.place import Place
 from torchtitan.training.start import find_start
@@ -81,9 +81,9 @@ def fail_everywhere(world, dump, origins):
         (dump, lambda: [found.damage for found in survey(str(dump), check=True)]),
     ]
     for origin in map(str, origins):
-        job = Config(model=Model(rope_scaling="none"))
+        job = Config(model=ModelConfig(rope_scaling="none"))
         works += [(origin, lambda origin=origin, job=job: read_a_weight(open_any(origin, job, world)))]
-        works += [(origin, lambda origin=origin: peek.peek_sizes(origin))]
+        works += [(origin, lambda origin=origin: from_checkpoint.checkpoint_sizes(origin))]
     return [outcomes_of_each_failure(*work) for work in works]
 
 

@@ -18,7 +18,8 @@ from tests.observe.records import launch
 from torchtitan.checkpoint import run_folder
 from torchtitan.checkpoint.open import open_any
 from torchtitan.commands.main import run
-from torchtitan.config.loading import load_config, to_toml
+from torchtitan.config.loading import load_config
+from torchtitan.config.public import to_toml
 from torchtitan.config.schema import Config
 from torchtitan.runtime.world import lone_world
 

@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import flags, tiny
 from tests.jobs import SAVING, finish
 from torchtitan.recipe.elastic import Elastic
-from torchtitan.recipe.peek import saved_batch
+from torchtitan.recipe.from_checkpoint import saved_batch
 from torchtitan.runtime.world import lone_world
 from torchtitan.training.start import find_start
 

@@ -17,13 +17,13 @@ FILE = ROOT / "train_configs" / "first_run.toml"
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
 def test_the_number_of_ranks_changes_neither_its_batch_nor_its_seed(ranks):
-    recipe = check_recipe(load_config([f"--job.config_file={FILE}"]), ranks, peek=False)
+    recipe = check_recipe(load_config([f"--job.config_file={FILE}"]), ranks, read_checkpoint=False)
     assert (recipe.batch.global_size, recipe.config.debug.seed) == (24, 0)
     assert "follows the number of ranks" not in describe(recipe)["batch"]
 
 
 def test_a_job_whose_batch_follows_its_ranks_says_so():
-    assert "follows the number of ranks" in describe(check_recipe(load_config([]), 2, peek=False))["batch"]
+    assert "follows the number of ranks" in describe(check_recipe(load_config([]), 2, read_checkpoint=False))["batch"]
 
 
 def unigram_entropy():

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT
 from torchtitan.commands.main import run
+from torchtitan.config.files import device_matches
 from torchtitan.config.keys import replace
-from torchtitan.config.loading import load_config, named_device, to_annotated_toml, to_toml
+from torchtitan.config.loading import load_config, named_device
+from torchtitan.config.public import to_annotated_toml, to_toml
 from torchtitan.config.reference import json_schema
-from torchtitan.config.rules import device_matches
 from torchtitan.errors import InputError
 
 RULES = """

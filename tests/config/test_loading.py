@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT, SHARED, needs_shared, run
 from torchtitan.commands.main import run as command
-from torchtitan.config.aliases import ALIASES
 from torchtitan.config.keys import KEYS, bare_type, flatten, nest, value_of
-from torchtitan.config.loading import DEFAULT_FILE, load_config, to_toml
+from torchtitan.config.loading import DEFAULT_FILE, load_config
+from torchtitan.config.public import to_toml
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.settings import NAMES
 from torchtitan.config.support import UNSUPPORTED
+from torchtitan.config.upstream import ALIASES
 from torchtitan.data.spec import training_sources
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe, runnable_recipe

@@ -13,7 +13,7 @@ from torchtitan import InputError, make_config
 from torchtitan.config.keys import KEYS, flatten, nest, value_of
 from torchtitan.config.loading import load_config
 from torchtitan.config.reference import json_schema
-from torchtitan.recipe.resolve import runnable_recipe, with_tokenizer_at_hand
+from torchtitan.recipe.resolve import runnable_recipe, without_absent_tokenizer
 from torchtitan.runtime.fork import run_ranks
 
 KEY_COUNTS = {"v0.1.0": 102, "v0.2.0": 132, "v0.2.1": 147, "v0.2.2": 149}
@@ -79,7 +79,7 @@ def test_a_release_s_defaults_train(tmp_path, release):
 def test_only_the_debug_model_does_without_the_default_tokenizer(tmp_path, monkeypatch):
     def tokenizer(*flags):
         config = load_config(["--model.hf_assets_path=./tests/assets/tokenizer", *flags])
-        return with_tokenizer_at_hand(config).model.tokenizer_path
+        return without_absent_tokenizer(config).model.tokenizer_path
 
     monkeypatch.chdir(tmp_path)
     assert tokenizer() is None

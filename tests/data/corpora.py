@@ -10,7 +10,7 @@ import struct
 import numpy as np
 
 from tests.helpers import tiny
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.mixture import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.spec import SourceSpec
@@ -67,7 +67,7 @@ def save_megatron(prefix, docs, dtype="<u2", code=8):
 
 
 def open_tokens(path, cache=None, loaded=None, **settings):
-    data = Data(cache_dir=cache and str(cache), **settings)
+    data = DataConfig(cache_dir=cache and str(cache), **settings)
     return open_corpus(SourceSpec(path=str(path)), data, loaded or tokenizer(), 2256)
 
 

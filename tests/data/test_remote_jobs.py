@@ -11,7 +11,7 @@ from tests.data.corpora import documents, jsonl, save_jsonl
 from tests.data.server import Outage, serving
 from tests.data.test_hub import fill
 from tests.helpers import curve, flags, rows, started, torchtitan
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.remote.text import dataset_text
@@ -99,7 +99,7 @@ def test_a_folder_in_s3(s3, tmp_path):  # noqa: F811
     docs = documents(20_000)
     s3.pipe({"bucket/text/a.jsonl": jsonl(docs[:9]).encode(), "bucket/text/b.jsonl": jsonl(docs[9:]).encode()})
     first, second = (
-        dataset_text(SourceSpec(path="s3://bucket/text"), Data(cache_dir=str(tmp_path / name)), Reading())
+        dataset_text(SourceSpec(path="s3://bucket/text"), DataConfig(cache_dir=str(tmp_path / name)), Reading())
         for name in "ab"
     )
     assert [piece.text for shard in range(2) for piece in first.open(shard, FileCursor())] == docs

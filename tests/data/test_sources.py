@@ -17,7 +17,7 @@ from tests.data.corpora import (
 )
 from tests.helpers import tiny
 from tests.tokenizer.test_loading import save_hf
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.texts import files_text
@@ -37,7 +37,7 @@ IN_ORDER = {"data__shuffle": False}
 
 def everything(path, cache, loaded=None, field="text"):
     corpus = open_corpus(
-        SourceSpec(path=str(path), text_field=field), Data(cache_dir=str(cache)), loaded or tokenizer(), 2256
+        SourceSpec(path=str(path), text_field=field), DataConfig(cache_dir=str(cache)), loaded or tokenizer(), 2256
     )
     tokens, opens, _ = corpus.read([0], corpus.size, documents=True)
     # Any stretch sees the same boundaries as the whole.

@@ -14,8 +14,8 @@ import pytest
 
 from tests.data.corpora import Reader, documents, save_c4, save_jsonl, tokenizer, whole_documents
 from tests.helpers import ROOT
-from torchtitan.config.data import Data
 from torchtitan.config.plugins import import_plugins
+from torchtitan.config.schema import DataConfig
 from torchtitan.data import register_dataset, registry
 from torchtitan.data.held_out import open_held_out
 from torchtitan.data.readers.documents import Text
@@ -127,7 +127,7 @@ def test_a_copy_of_c4_gives_its_english_training_or_validation_split(tmp_path):
     save_c4(tmp_path, held_out, 1, split="validation")
     save_c4(tmp_path, documents(6, "other"), 1, language="realnewslike")
     assert Reader(dataset="c4", data=tmp_path, **IN_ORDER).documents(40)[:49] == DOCS[::2] + DOCS[1::2] + DOCS[:1]
-    windows = open_held_out(SourceSpec("c4_validation", str(tmp_path)), Data(), tokenizer(), 2256, 500)
+    windows = open_held_out(SourceSpec("c4_validation", str(tmp_path)), DataConfig(), tokenizer(), 2256, 500)
     assert whole_documents(windows.read(range(1)).tokens[0]) == held_out
 
 
@@ -136,7 +136,7 @@ def test_a_copy_of_c4_gives_its_english_training_or_validation_split(tmp_path):
 def test_a_local_copy_gives_only_the_split_that_is_named(tmp_path, log, split, suffix):
     for name in ("train", "test", "extra_2"):
         (tmp_path / f"{name}.{suffix}").write_text(f"text\n{name}\n" if suffix == "csv" else f'{{"text": "{name}"}}')
-    held_out = open_held_out(SourceSpec(f"owner/name::{split}", str(tmp_path)), Data(), tokenizer(), 2256, 99)
+    held_out = open_held_out(SourceSpec(f"owner/name::{split}", str(tmp_path)), DataConfig(), tokenizer(), 2256, 99)
     assert whole_documents(held_out.read(range(1)).tokens[0]) == [split or "train"]
     assert "Leaving out 2 files" in log.text
 
@@ -145,10 +145,10 @@ def test_a_local_copy_with_no_folder_for_the_configuration_is_refused(tmp_path):
     for language in ("de", "en"):
         (tmp_path / language).mkdir()
         (tmp_path / language / "train.jsonl").write_text(f'{{"text": "{language}"}}')
-    held_out = open_held_out(SourceSpec("owner/name:en", str(tmp_path)), Data(), tokenizer(), 2256, 99)
+    held_out = open_held_out(SourceSpec("owner/name:en", str(tmp_path)), DataConfig(), tokenizer(), 2256, 99)
     assert whole_documents(held_out.read(range(1)).tokens[0]) == ["en"]
     with pytest.raises(InputError, match=r"folders de or en.*configuration 'eng'"):
-        open_held_out(SourceSpec("owner/name:eng", str(tmp_path)), Data(), tokenizer(), 2256, 99)
+        open_held_out(SourceSpec("owner/name:eng", str(tmp_path)), DataConfig(), tokenizer(), 2256, 99)
 
 
 def test_a_bad_shard_is_named_with_its_line(tmp_path):
@@ -169,7 +169,7 @@ def test_a_plugins_held_out_files_may_change(tmp_path):
     register_dataset("lines", lambda path: Path(path).read_text().splitlines())
     for last in ("one", "another"):
         (tmp_path / "lines").write_text("a\n" * 300 + last)
-        held_out = open_held_out(SourceSpec("lines", str(tmp_path / "lines")), Data(), tokenizer(), 2256, 999)
+        held_out = open_held_out(SourceSpec("lines", str(tmp_path / "lines")), DataConfig(), tokenizer(), 2256, 999)
         assert whole_documents(held_out.read(range(1)).tokens[0])[-1] == last
 
 

@@ -12,7 +12,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.runtime.test_exchange import on_threads
-from torchtitan.config.data import Data, Dataloader
+from torchtitan.config.schema import DataConfig, DataloaderConfig
 from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.streaming import readers, shards, spool
@@ -82,8 +82,10 @@ class Opened:
 
 class Rank:
     def __init__(self, corpus, peers=None, saved=None, seed=1, traced=False, **data):
-        self.stream = Stream("numbers", "", corpus.text, Data(**data), seed, saved and json.loads(saved)["stream"])
-        self.supply = Supply({0: self.stream}, Numbers(), Dataloader(), peers or alone(), traced)
+        self.stream = Stream(
+            "numbers", "", corpus.text, DataConfig(**data), seed, saved and json.loads(saved)["stream"]
+        )
+        self.supply = Supply({0: self.stream}, Numbers(), DataloaderConfig(), peers or alone(), traced)
         self.shares = len(peers.replicas) if peers else 1
 
     def step(self, rows, window, passed=0):

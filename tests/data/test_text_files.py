@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.corpora import BOS, EOS, Reader, documents, save_jsonl, tokenizer, tokens_of, whole_documents
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data import opening
 from torchtitan.data.opening import open_corpus, open_data
 from torchtitan.data.readers import tails
@@ -56,7 +56,9 @@ def use_short_pieces(patch):
 def test_a_stream_gives_a_long_file_the_tokens_of_the_cache(tmp_path, prefix):
     (path := tmp_path / "a.txt").write_text(text := book(56_000))
     assert len(text) > 400_000
-    expected = all_of(open_corpus(SourceSpec(path=str(path)), Data(cache_dir=str(tmp_path / "c")), tokenizer(), 2256))
+    expected = all_of(
+        open_corpus(SourceSpec(path=str(path)), DataConfig(cache_dir=str(tmp_path / "c")), tokenizer(), 2256)
+    )
     assert expected == tokens_of([text])
     reader = Reader(data=f"{prefix}{path}", seq_len=len(expected) // 2, data__cache_dir=tmp_path / "c", **STREAM)
     reader.mixture.masking = True
@@ -119,7 +121,7 @@ def test_a_split_holds_out_the_tail_of_a_long_file(tmp_path, monkeypatch, name, 
     (path := tmp_path / name).write_bytes(FORMS[name](text))
     found = []
     for held_out in (False, True):
-        stream = open_data(side(path, 0.2, held_out), Data(streaming=True), tokenizer(), 2256)
+        stream = open_data(side(path, 0.2, held_out), DataConfig(streaming=True), tokenizer(), 2256)
         pieces = list(stream.open(0, FileCursor()))
         assert [piece.opens for piece in pieces] == [piece.closes for piece in pieces[::-1]]
         assert [piece.opens for piece in pieces] == [True] + [False] * (len(pieces) - 1)
@@ -134,7 +136,7 @@ def test_a_split_holds_out_the_tail_of_a_long_file(tmp_path, monkeypatch, name, 
 def test_a_compressed_file_is_measured_once_for_each_content_and_share(tmp_path, monkeypatch, prefix):
     skipped, skip = [], tails._skip
     monkeypatch.setattr(tails, "_skip", lambda *arguments: skipped.append(skip(*arguments)) or skipped[-1])
-    path, data = tmp_path / "a.txt.gz", Data(streaming=True, cache_dir=str(tmp_path / "cache"))
+    path, data = tmp_path / "a.txt.gz", DataConfig(streaming=True, cache_dir=str(tmp_path / "cache"))
 
     def read(share, held_out):
         skipped.clear()
@@ -156,7 +158,7 @@ def test_a_compressed_file_is_measured_once_for_each_content_and_share(tmp_path,
 def test_every_path_holds_out_a_tail_and_short_files_stay_whole(tmp_path):
     (folder := tmp_path / "texts").mkdir()
     (folder / "book.txt").write_text(text := book(8000))
-    data = Data(cache_dir=str(tmp_path / "cache"))
+    data = DataConfig(cache_dir=str(tmp_path / "cache"))
 
     def sides(path):
         return [all_of(open_corpus(side(path, 0.25, each), data, tokenizer(), 2256)) for each in (False, True)]
@@ -182,7 +184,8 @@ def test_the_sides_of_a_token_folder_divide_short_and_long_documents(tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     prepare([str(tmp_path / "a.jsonl")], "text", tokenizer(), tmp_path / "tokens")
     trained, held = (
-        all_of(open_corpus(side(tmp_path / "tokens", 0.2, each), Data(), tokenizer(), 2256)) for each in (False, True)
+        all_of(open_corpus(side(tmp_path / "tokens", 0.2, each), DataConfig(), tokenizer(), 2256))
+        for each in (False, True)
     )
     assert np.array_equal(np.sort(trained + held), np.sort(tokens_of(texts)))
     assert len(held) / len(trained) == pytest.approx(0.25, rel=0.1)

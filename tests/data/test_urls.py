@@ -19,7 +19,7 @@ from tests.data.corpora import documents, jsonl, on_text, save_jsonl, tokenizer
 from tests.data.server import Outage, serving
 from tests.data.test_documents import BAD, SAME, saved
 from tests.helpers import tiny
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.mixture import open_mixture
 from torchtitan.data.readers.documents import Documents, Reading
 from torchtitan.data.readers.records import FileCursor
@@ -55,7 +55,9 @@ def pauses(monkeypatch):
 
 def opened(server, name, cache="cache", bound=10**9, listing=None):
     spec = SourceSpec(path=name if "://" in name else f"{server.url}/{name}", listing=listing)
-    return dataset_text(spec, Data(cache_dir=str(server.root / cache), download_cache_gb=bound / 10**9), Reading())
+    return dataset_text(
+        spec, DataConfig(cache_dir=str(server.root / cache), download_cache_gb=bound / 10**9), Reading()
+    )
 
 
 def texts(text):

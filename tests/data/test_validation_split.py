@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data import held_out
 from torchtitan.data.opening import open_corpus, open_data
 from torchtitan.data.readers.records import FileCursor
@@ -41,13 +41,13 @@ def write(path, texts):
 
 def test_the_cache_and_a_stream_hold_out_the_same_documents(tmp_path):
     texts = [f"Document number {n % 900}." for n in range(1000)]
-    path, data = write(tmp_path / "a.jsonl", texts), Data(cache_dir=str(tmp_path / "cache"))
+    path, data = write(tmp_path / "a.jsonl", texts), DataConfig(cache_dir=str(tmp_path / "cache"))
     trained, held = (texts_in(open_corpus(side(path, 0.2, each), data, TOKENIZER, VOCAB)) for each in (False, True))
     assert not {*trained} & {*held}
     assert 0.1 < len(held) / (len(held) + len(trained)) < 0.3
     assert sorted(trained + held) == sorted(texts)
 
-    streaming = Data(cache_dir=data.cache_dir, streaming=True)
+    streaming = DataConfig(cache_dir=data.cache_dir, streaming=True)
     stream = open_data(side(path, 0.2, False), streaming, TOKENIZER, VOCAB)
     shard = stream.open(0, FileCursor())
     pieces = iter(shard)
@@ -61,7 +61,7 @@ def test_only_the_start_of_a_stream_is_searched(tmp_path, monkeypatch):
     path = write(tmp_path / "a.jsonl", [f"{n}" for n in range(300_000)])
     with path.open("a") as file:
         file.write("{not read\n")
-    data = Data(cache_dir=str(tmp_path / "cache"), streaming=True)
+    data = DataConfig(cache_dir=str(tmp_path / "cache"), streaming=True)
     assert held_out.open_held_out(side(path, 0.5, True), data, TOKENIZER, VOCAB, 16).size == 500
 
 
@@ -73,7 +73,7 @@ def test_token_files_are_divided_between_documents(tmp_path_factory, seed, files
         own = [[BOS, file, n, *chance.integers(0, 99, chance.integers(longest)).tolist()] for n in range(60)]
         np.save(folder / f"{file}.npy", np.concatenate(own).astype(np.uint16))
         documents += own
-    whole = open_corpus(SourceSpec(None, str(folder)), Data(), TOKENIZER, VOCAB)
+    whole = open_corpus(SourceSpec(None, str(folder)), DataConfig(), TOKENIZER, VOCAB)
     sides = [token_side(whole, SplitSide(share, each)) for each in (False, True)]
     assert sorted(document for each in sides if each.size for document in documents_in(each)) == sorted(documents)
 
@@ -83,7 +83,7 @@ def test_token_files_give_up_about_the_share_from_all_over(tmp_path, length):
     tokens = np.arange(3 * 10**6) // 3000
     tokens[::length] = BOS
     np.save(tmp_path / "a.npy", tokens.astype(np.uint16))
-    held = open_corpus(side(tmp_path / "a.npy", 0.05, True), Data(), TOKENIZER, VOCAB)
+    held = open_corpus(side(tmp_path / "a.npy", 0.05, True), DataConfig(), TOKENIZER, VOCAB)
     assert held.size / len(tokens) == pytest.approx(0.05, rel=0.2)
     assert {*(held.read([0], held.size, False).tokens[0] // 100).tolist()} >= {*range(10)}
 
@@ -91,7 +91,7 @@ def test_token_files_give_up_about_the_share_from_all_over(tmp_path, length):
 def test_a_source_with_nothing_held_out_is_left_out_unless_it_is_the_only_one(tmp_path):
     small = side(write(tmp_path / "small.jsonl", ["Just one."]), 0.01, True)
     large = side(write(tmp_path / "large.jsonl", [f"Number {n}." for n in range(900)]), 0.01, True)
-    rest = Data(cache_dir=str(tmp_path / "cache")), TOKENIZER, VOCAB, 16
+    rest = DataConfig(cache_dir=str(tmp_path / "cache")), TOKENIZER, VOCAB, 16
     assert [*held_out.open_sets({"small": small, "large": large}, *rest)] == ["large"]
     with pytest.raises(InputError, match=r"validation.split = 0.01 holds out no document of .*small.jsonl. Raise it"):
         held_out.open_sets({"small": small}, *rest)

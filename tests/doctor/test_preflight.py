@@ -14,7 +14,7 @@ from tests.chats import said, save_chats
 from tests.helpers import ROOT, tiny
 from tests.jobs import SAVING, finish
 from torchtitan.config.loading import load_config
-from torchtitan.doctor import preflight, room
+from torchtitan.doctor import preflight, resources
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime import limits
 from torchtitan.runtime.fork import run_ranks
@@ -144,18 +144,18 @@ def test_the_count_of_checkpoints_is_the_most_that_a_run_holds(steps, interval, 
     most = len(held)
     for step in saves[saves_done:]:
         most, held = max(most, len(held) + 1), [*held, step][-kept:]
-    assert room.more_checkpoints(config, stored) == most - len(stored)
+    assert resources.more_checkpoints(config, stored) == most - len(stored)
 
 
 def test_a_large_job_needs_descriptors_and_shared_memory(monkeypatch):
     recipe = runnable_recipe(load_config([f"--job.config_file={ROOT}/train_configs/llama3_405b.toml"], 512), 512)
     for limit, status in ((1024, "failed"), (4096, "ok")):
         monkeypatch.setattr(limits, "raise_descriptor_limit", lambda limit=limit: limit)
-        assert room.descriptors(recipe, True, []).status == status
+        assert resources.descriptors(recipe, True, []).status == status
     for free, status in ((2**26, "failed"), (2**29, "note"), (2**30, "ok")):
         with_free(monkeypatch, free)
-        assert room.shared_memory(recipe, True, []).status == status
-        assert room.shared_memory(recipe, False, []).status == "ok"
+        assert resources.shared_memory(recipe, True, []).status == status
+        assert resources.shared_memory(recipe, False, []).status == "ok"
 
 
 def open_descriptors(world, config):
@@ -173,4 +173,4 @@ def test_the_estimate_of_descriptors_covers_a_real_job(tmp_path):
     config = tiny(**TEXT, **job, data=tmp_path)
     held = max(run_ranks(8, "cpu", open_descriptors, config))
     recipe = runnable_recipe(config, 8)
-    assert held <= limits.descriptors_needed(recipe.layout, False, room.stream_descriptors(recipe, 1)) < 3 * held
+    assert held <= limits.descriptors_needed(recipe.layout, False, resources.stream_descriptors(recipe, 1)) < 3 * held

@@ -5,7 +5,8 @@ from hypothesis import given, strategies
 
 from tests.helpers import ROOT, flags, ranks_of, tiny
 from torchtitan.config.keys import replace
-from torchtitan.config.loading import load_config, to_toml
+from torchtitan.config.loading import load_config
+from torchtitan.config.public import to_toml
 from torchtitan.errors import InputError
 from torchtitan.formula.auto import resolve_auto
 from torchtitan.formula.device import GIB, DeviceMemory, HostMemory

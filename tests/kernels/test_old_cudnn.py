@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from tests.kernels.cudnn_stand_in import GPU, hopper
 from tests.kernels.test_attention import assert_near, defined
 from tests.kernels.test_latent_heads import unequal
-from torchtitan.config.schema import Parallelism
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.parallel.context import SequenceShard, _ContextParallel
 from torchtitan.runtime.fork import run_ranks
@@ -33,7 +33,7 @@ def blocks_given_to_cudnn(world, cases):
     for balancer, length in cases:
         with hopper(91002) as calls:
             backend = choose_kernels(GPU, work=WORK).attention
-        settings = Parallelism(context_parallel_load_balancer=balancer)
+        settings = ParallelismConfig(context_parallel_load_balancer=balancer)
         torch.manual_seed(0)
         whole, held = unequal(16, 8, length=length), SequenceShard.of(mesh, settings).positions(length)
         q, k, v, grad = (x[:, :, held] for x in whole)

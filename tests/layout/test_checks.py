@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import SHARED, case_id, needs_shared, ranks_of, tiny
-from torchtitan.config.schema import Training
+from torchtitan.config.schema import TrainingConfig
 from torchtitan.errors import InputError
 from torchtitan.layout.degrees import Layout, resolve_batch
 from torchtitan.layout.split_points import model_units
@@ -54,7 +54,7 @@ def test_degrees_must_make_the_rank_count():
 
 @given(st.integers(1, 16), st.integers(1, 64), st.integers(1, 8))
 def test_a_share_runs_in_the_fewest_equal_accumulation_steps(local, share, dp):
-    plan = resolve_batch(Training(local_batch_size=local, global_batch_size=share * dp), Layout(dp_shard=dp))
+    plan = resolve_batch(TrainingConfig(local_batch_size=local, global_batch_size=share * dp), Layout(dp_shard=dp))
     assert plan.accumulation_steps * plan.local_batch_size == share and plan.local_batch_size <= local
     assert all(share % passes or share // passes > local for passes in range(1, plan.accumulation_steps))
 

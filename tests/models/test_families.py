@@ -22,8 +22,9 @@ from tests.models.in_transformers import (
     training_job,
 )
 from torchtitan.checkpoint.interop.hf_config import read_sizes
-from torchtitan.config.loading import load_config, to_toml
-from torchtitan.config.schema import Model
+from torchtitan.config.loading import load_config
+from torchtitan.config.public import to_toml
+from torchtitan.config.schema import ModelConfig
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.models.build import build_module
@@ -210,7 +211,7 @@ PUBLISHED = {
 @pytest.mark.parametrize("name", sorted({*FAMILIES} - {"llama2", "llama3"}))
 def test_each_flavors_spec_lists_the_modules_tensors(name):
     for flavor in FAMILIES[name].flavors:
-        shape = resolve_shape(Model(name=name, flavor=flavor), 1000)
+        shape = resolve_shape(ModelConfig(name=name, flavor=flavor), 1000)
         tensors = [(key, tuple(weight.shape)) for key, weight in build_module(shape).named_parameters()]
         assert tensors == [(key, tensor.shape) for key, tensor in shape.spec.tensors().items()]
         assert round(shape.parameter_count / 1e6) == PUBLISHED.get((name, flavor), round(shape.parameter_count / 1e6))

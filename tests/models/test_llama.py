@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.helpers import tiny
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.pointwise import Pointwise
@@ -118,7 +118,7 @@ def test_each_packed_document_scores_as_it_does_alone(attention):
     ],
 )
 def test_flavors(name, flavor, sizes):
-    shape = resolve_shape(Model(name=name, flavor=flavor), {"llama2": 32000, "llama3": 128256}[name])
+    shape = resolve_shape(ModelConfig(name=name, flavor=flavor), {"llama2": 32000, "llama3": 128256}[name])
     assert (shape.dim, shape.n_layers, shape.n_heads, shape.n_kv_heads, shape.ffn_hidden_dim) == sizes
     assert shape.rope_theta == {"llama2": 1e4, "llama3": 5e5}[name]
     with torch.device("meta"):
@@ -139,7 +139,7 @@ def test_flavors(name, flavor, sizes):
     ],
 )
 def test_initial_spread(name, tied, depth_init, std):
-    shape, weight = resolve_shape(Model(tie_embeddings=tied), 1000), torch.empty(1000, 256)
+    shape, weight = resolve_shape(ModelConfig(tie_embeddings=tied), 1000), torch.empty(1000, 256)
     fill(weight, name, family_of(shape).initializer(shape, depth_init)(f"{name}.weight"), seed=0)
     assert weight.std().item() == pytest.approx(std, rel=0.005)
     assert weight.mean().abs() < 0.01 * std
@@ -149,7 +149,7 @@ def test_initial_spread(name, tied, depth_init, std):
 
 def test_initial_weights_follow_seed_and_name():
     def initialised(name, seed):
-        fill(weight := torch.empty(4, 8), name, resolve_shape(Model(), 10).spec.tensors()[name].init, seed)
+        fill(weight := torch.empty(4, 8), name, resolve_shape(ModelConfig(), 10).spec.tensors()[name].init, seed)
         return weight
 
     first = initialised("layers.0.attention.wq.weight", 0)
@@ -162,7 +162,7 @@ def test_initial_weights_follow_seed_and_name():
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2)])
 def test_rope_at_position_100_000(dtype, tolerance, native):
-    shape = dataclasses.replace(resolve_shape(Model(), 10), head_dim=128)
+    shape = dataclasses.replace(resolve_shape(ModelConfig(), 10), head_dim=128)
     x, positions = torch.randn(1, 2, 3, 128).to(dtype), torch.tensor([[100_000, 100_001]])
     frequencies = torch.tensor([500_000 ** (-pair / 64) for pair in range(64)], dtype=torch.float64)
     turned = (

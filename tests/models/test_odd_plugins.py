@@ -51,7 +51,7 @@ def odd(oddity, **case):
 def check(oddity, case):
     recipe = check_recipe(config := tiny(**odd(oddity, **case)), ranks_of(case))
     check_module(recipe.shape, recipe.layout, config.parallelism, CPU, recipe.pipeline, config.data.document_masking)
-    check_parameters_are_used(recipe.shape, CPU, recipe.longest)
+    check_parameters_are_used(recipe.shape, CPU, recipe.max_seq_len)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from tests.jobs import refusal as refused_job
 from tests.models.in_transformers import WINDOW, make, our_traces, reload, their_trace, training_job
 from torchtitan import Head, InputError, ModelShape
 from torchtitan.config.keys import PLUGIN_KEYS
-from torchtitan.config.loading import load_config, to_toml
-from torchtitan.config.schema import Model
+from torchtitan.config.loading import load_config
+from torchtitan.config.public import to_toml
+from torchtitan.config.schema import ModelConfig
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.formula.widths import widths_of
@@ -91,10 +92,10 @@ def test_an_older_plugins_fields_and_checkpoints_are_not_taken_for_a_built_in_fa
         qk_norm: bool = True
 
     FAMILIES["own"] = dataclasses.replace(FAMILIES["own"], shape_type=Shape)
-    sizes = resolve_shape(Model(name="own"), 10).sizes()
+    sizes = resolve_shape(ModelConfig(name="own"), 10).sizes()
     assert shape_from(sizes).qk_norm is True
     with pytest.raises(InputError, match="Name that plugin"):
-        differences(resolve_shape(Model(name="mistral"), 10), sizes | {"family": "mistral"})
+        differences(resolve_shape(ModelConfig(name="mistral"), 10), sizes | {"family": "mistral"})
 
 
 class CappedHead(Head):

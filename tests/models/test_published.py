@@ -16,7 +16,7 @@ from tests.models.published import EXACT, FROM_THE_FOLDER, PUBLISHED, make_publi
 from torchtitan.checkpoint.interop.hf_config import balancing_in, read_sizes
 from torchtitan.checkpoint.interop.hints import inherited_balancing
 from torchtitan.checkpoint.state import State
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
 from torchtitan.evaluation.generation.defaults import for_generate
 from torchtitan.evaluation.generation.request import Request, Sampling
@@ -34,7 +34,7 @@ QUICK = ("llama3/3.2-1B", "gemma3 1B", "deepseek_v3/Kimi-K2")
 def test_a_flavor_is_the_published_model(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(config := PUBLISHED[name]))
     family, flavor = name.split()
-    expected = resolve_shape(Model(name=family, flavor=flavor), config["vocab_size"])
+    expected = resolve_shape(ModelConfig(name=family, flavor=flavor), config["vocab_size"])
     assert shape_from(read_sizes(tmp_path / "config.json")).spec == expected.spec
 
 

@@ -27,7 +27,7 @@ from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.interop.hf_config import architecture_for, read_sizes
 from torchtitan.checkpoint.loading import open_checkpoint
 from torchtitan.checkpoint.tensors import TensorShard
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
@@ -231,14 +231,14 @@ DEEPSEEK_V3 = {
 
 def test_deepseeks_own_configuration_is_the_671b_flavor(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3))
-    flavor = resolve_shape(Model(name="deepseek_v3", flavor="671B", rope_scaling="yarn", norm_eps=1e-6))
+    flavor = resolve_shape(ModelConfig(name="deepseek_v3", flavor="671B", rope_scaling="yarn", norm_eps=1e-6))
     assert shape_from(read_sizes(tmp_path / "config.json")).spec == flavor.spec
     assert round(flavor.spec.cost.active_parameters / 1e9, 1) == 37.6
     assert architecture_for(flavor).model_type == "deepseek_v3"
 
 
 def test_latent_attention_counts_its_weights_and_its_narrower_values():
-    layer = resolve_shape(Model(name="deepseek_v3", flavor="671B")).spec.cost.layers[0]
+    layer = resolve_shape(ModelConfig(name="deepseek_v3", flavor="671B")).spec.cost.layers[0]
     weights = 7168 * 1536 + 1536 * 128 * 192 + 7168 * 576 + 512 * 128 * 256 + 128 * 128 * 7168
     assert layer.flops(4096) == 6 * (weights + 3 * 7168 * 18432) + 6 * 128 * (192 + 128) * 4096
 
@@ -253,14 +253,14 @@ def test_latent_attention_counts_its_weights_and_its_narrower_values():
     ],
 )
 def test_each_family_balances_by_default_and_has_a_class(name, flavor, balancing):
-    shape = resolve_shape(Model(name=name, flavor=flavor))
+    shape = resolve_shape(ModelConfig(name=name, flavor=flavor))
     assert shape.balancing == balancing and architecture_for(shape).model_type.startswith(name)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_any_family_can_be_sparse_or_dense(name):
     for count in (0, 4):
-        spec = resolve_shape(Model(name=name, moe={"n_experts": count, "first_dense_layers": 0}), 101).spec
+        spec = resolve_shape(ModelConfig(name=name, moe={"n_experts": count, "first_dense_layers": 0}), 101).spec
         assert len(spec.routers) == len(spec.layers) * bool(count)
 
 

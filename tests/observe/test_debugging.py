@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from tests.helpers import curve
 from tests.jobs import finish
-from torchtitan.config.schema import Comm, Profiling
+from torchtitan.config.schema import CommConfig, ProfilingConfig
 from torchtitan.observe.profiling.cycles import collect_and_log_cycles
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.resilience.flight_recorder import leave_flight_record
@@ -26,7 +26,7 @@ class Alone:
 
 def traced(folder, steps, **settings):
     """The steps in each trace, by the step that it is filed under."""
-    with contextlib.closing(Profiler(Profiling(enable_profiling=True, **settings), folder, Alone)) as profiler:
+    with contextlib.closing(Profiler(ProfilingConfig(enable_profiling=True, **settings), folder, Alone)) as profiler:
         for step in steps:
             with profiler.step(step), torch.profiler.record_function(f"work {step}"):
                 torch.ones(2).sum()
@@ -120,9 +120,9 @@ def test_the_memory_budget_s_plot(tmp_path):
 def leave_records(world, dump):
     dist.all_reduce(torch.ones(17))
     for name, settings in {
-        "unasked": Comm(),
-        "prefix": Comm(save_traces_file_prefix="r"),
-        "upstream": Comm(save_traces_folder="comm_traces", save_traces_file_prefix="rank_"),
+        "unasked": CommConfig(),
+        "prefix": CommConfig(save_traces_file_prefix="r"),
+        "upstream": CommConfig(save_traces_folder="comm_traces", save_traces_file_prefix="rank_"),
     }.items():
         leave_flight_record(settings, world, dump, dump / name, 30)
 

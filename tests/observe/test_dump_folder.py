@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT
 from torchtitan.config.keys import replace
-from torchtitan.config.loading import load_config, to_toml
+from torchtitan.config.loading import load_config
+from torchtitan.config.public import to_toml
 from torchtitan.observe import record
 from torchtitan.observe.dump_folder import DumpFolder
 
@@ -36,6 +37,6 @@ def test_a_row_of_many_sources_survives_a_resume(tmp_path):
 
 def test_a_configuration_that_an_older_version_saved_is_still_the_same_job(tmp_path):
     saved = shutil.copy(ROOT / "tests" / "stored" / "v1" / "run" / "config.toml", tmp_path)
-    config, earlier = load_config([f"--job.config_file={saved}"]), record.Record(tmp_path)
+    config, earlier = load_config([f"--job.config_file={saved}"]), record.RunRecord(tmp_path)
     assert earlier.changes(to_toml(config)) == {}
     assert earlier.changes(to_toml(replace(config, {"optimizer.lr": 0.5}))) == {"optimizer.lr": config.optimizer.lr}

@@ -18,7 +18,7 @@ from tests.helpers import ROOT, curve, environment, flags, rows, run
 from tests.jobs import finish, refusal
 from torchtitan.observe import outputs
 from torchtitan.observe.dump_folder import DumpFolder
-from torchtitan.observe.outputs import Output, RecordFile
+from torchtitan.observe.outputs import AppendOnlyFile, BestEffortOutput
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.training.start import claim_record
 
@@ -74,7 +74,7 @@ def test_each_log_warns_once_and_goes_on_when_there_is_room(tmp_path):
 
 def test_no_half_record_is_left_and_the_backlog_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(outputs, "MAX_BACKLOG_BYTES", 12)
-    file = RecordFile(tmp_path / "log", Output("the log"))
+    file = AppendOnlyFile(tmp_path / "log", BestEffortOutput("the log"))
     with files_of_at_most(8), mock.patch.object(outputs, "logger"):
         for number in range(5):
             file.append(b"row %d\n" % number)

@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan.commands.main import run
-from torchtitan.observe.report.charts import thinned
-from torchtitan.observe.report.heatmap import heatmap
+from torchtitan.observe.report.charts import heatmap, thinned
 from torchtitan.observe.report.history import History, read_history
-from torchtitan.observe.report.layer_loads import MOST_SAMPLES, LayerLoads, LoadSample
+from torchtitan.observe.report.series import MOST_SAMPLES, LayerLoads, LoadSample
 
 MARKUP = '<script>alert("$x^$")</script> & <img src=x>'
 

@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from torchtitan.config.optimizer import Optimizer, OptimizerGroup
+from torchtitan.config.schema import OptimizerConfig, OptimizerGroupConfig
 from torchtitan.errors import InputError
 from torchtitan.optim.groups import check_groups
 from torchtitan.optim.optimizer import ModelOptimizer
 
 SHAPES = {"embedding.weight": (9, 4), "layers.0.norm.weight": (4,), "layers.0.wq.weight": (4, 4), "norm.weight": (4,)}
 GROUPS = [
-    OptimizerGroup(match=r"norm\.weight$", weight_decay=0.0, offload_state=True),
-    OptimizerGroup(match="^layers", lr_scale=0.25),
+    OptimizerGroupConfig(match=r"norm\.weight$", weight_decay=0.0, offload_state=True),
+    OptimizerGroupConfig(match="^layers", lr_scale=0.25),
 ]
 IN_GROUPS = [{}, {"weight_decay": 0.0}, {"lr": 0.025}, {"weight_decay": 0.0}]
 IMPLEMENTATIONS = ["fused", "foreach", "for-loop"]
@@ -27,7 +27,7 @@ def parameters(device="cpu"):
 def test_matches_pytorch(name, implementation, grouped, device):
     ours = parameters(device)
     theirs = [weight.detach().clone().requires_grad_() for weight in ours.values()]
-    settings = Optimizer(name=name, implementation=implementation, eps=1e-3, groups=GROUPS if grouped else [])
+    settings = OptimizerConfig(name=name, implementation=implementation, eps=1e-3, groups=GROUPS if grouped else [])
     groups = [{"params": [weight], **(own if grouped else {})} for weight, own in zip(theirs, IN_GROUPS, strict=True)]
     optimizer = ModelOptimizer(ours, settings)
     expected = getattr(torch.optim, name)(groups, lr=0.1, betas=(0.9, 0.95), eps=1e-3, weight_decay=0.1)
@@ -50,7 +50,7 @@ def test_matches_pytorch(name, implementation, grouped, device):
 def test_a_skipped_step_changes_nothing(implementation, device):
     weights = parameters(device)
     before = {name: weight.detach().clone() for name, weight in weights.items()}
-    optimizer = ModelOptimizer(weights, Optimizer(implementation=implementation, groups=GROUPS))
+    optimizer = ModelOptimizer(weights, OptimizerConfig(implementation=implementation, groups=GROUPS))
     for weight in weights.values():
         weight.grad = torch.full_like(weight, torch.nan)
     optimizer.update(list(weights), 0.1, torch.tensor(True, device=device), torch.tensor(torch.nan, device=device))
@@ -61,6 +61,6 @@ def test_a_skipped_step_changes_nothing(implementation, device):
 def test_a_group_that_applies_to_nothing_is_refused():
     check_groups(GROUPS, SHAPES)
     with pytest.raises(InputError, match=r"'bias' matches no parameter.*embedding\.weight"):
-        check_groups([OptimizerGroup(match="bias")], SHAPES)
+        check_groups([OptimizerGroupConfig(match="bias")], SHAPES)
     with pytest.raises(InputError, match="'wq' matches only what earlier groups take"):
-        check_groups([*GROUPS, OptimizerGroup(match="wq")], SHAPES)
+        check_groups([*GROUPS, OptimizerGroupConfig(match="wq")], SHAPES)

@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers import ROOT, tiny
 from tests.optim.plain_muon import STANDARD, PlainMuon, orthogonalised
-from torchtitan.config.optimizer import Optimizer, OptimizerGroup
+from torchtitan.config.schema import OptimizerConfig, OptimizerGroupConfig
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.linear import Matmul
@@ -42,7 +42,9 @@ def step(optimizer, theirs, divisor=1.0):
 def test_one_step_matches_pytorchs_muon_in_bfloat16(device):
     ours, theirs = parameters(MATRICES | {"in_strips": (400, 384)}, device)
     before = {name: weight.detach().clone() for name, weight in ours.items()}
-    optimizer = ModelOptimizer(ours, Optimizer(name="Muon"), Compute(torch.bfloat16, on_cpu=device == "cpu"), ours)
+    optimizer = ModelOptimizer(
+        ours, OptimizerConfig(name="Muon"), Compute(torch.bfloat16, on_cpu=device == "cpu"), ours
+    )
     expected = torch.optim.Muon(theirs.values(), lr=0.1, adjust_lr_fn="match_rms_adamw")
     step(optimizer, theirs)
     expected.step()
@@ -65,8 +67,8 @@ def test_one_step_matches_pytorchs_muon_in_bfloat16(device):
 )
 def test_follows_the_plain_rule_in_float32_and_leaves_the_rest_to_adamw(settings, plain, device):
     ours, theirs = parameters(MATRICES | {"experts": (3, 8, 12), "embedding": (9, 4)}, device)
-    groups = [OptimizerGroup(match="^tall", lr_scale=0.25, weight_decay=0.0, offload_state=True)]
-    config = Optimizer(name="Muon", groups=groups, muon=settings | {"precision": "float32"})
+    groups = [OptimizerGroupConfig(match="^tall", lr_scale=0.25, weight_decay=0.0, offload_state=True)]
+    config = OptimizerConfig(name="Muon", groups=groups, muon=settings | {"precision": "float32"})
     optimizer = ModelOptimizer(ours, config, Compute(torch.bfloat16), [*MATRICES, "experts"])
     groups = [
         {"params": [theirs[name] for name in ("wide", "square", "also_wide")]},
@@ -90,7 +92,9 @@ def test_follows_the_plain_rule_in_float32_and_leaves_the_rest_to_adamw(settings
 
 def test_polar_express_brings_singular_values_closer_to_one():
     matrix = torch.diag(torch.logspace(0, -2, 20))[None]
-    rules = (MuonRule(Optimizer(muon={"coefficients": name}), Compute()) for name in ("standard", "polar_express"))
+    rules = (
+        MuonRule(OptimizerConfig(muon={"coefficients": name}), Compute()) for name in ("standard", "polar_express")
+    )
     standard, express = ((rule.transform(matrix.clone())[0].diag() - 1).abs().max() for rule in rules)
     assert express < 0.16 < 0.3 < standard
 
@@ -107,7 +111,7 @@ def test_each_matmul_of_a_cpu_gives_the_plain_result(shape):
     for matmul in {Matmul(), Matmul(use_onednn=True), choose_kernels(torch.device("cpu"), work=Workload()).matmul}:
         if not matmul.use_onednn or torch.backends.mkldnn.is_available():
             torch.testing.assert_close(
-                MuonRule(Optimizer(), Compute(matmul=matmul)).transform(matrices.clone()), expected
+                MuonRule(OptimizerConfig(), Compute(matmul=matmul)).transform(matrices.clone()), expected
             )
 
 
@@ -118,7 +122,9 @@ def test_following_the_gram_matrix_stays_accurate_when_singular_values_are_small
     plain = {"steps": _POLAR_EXPRESS, "margin": 1.02} if coefficients == "polar_express" else {}
     expected = orthogonalised(matrix, **plain)
     matmul = Matmul(use_onednn=torch.backends.mkldnn.is_available())
-    found = MuonRule(Optimizer(muon={"coefficients": coefficients}), Compute(matmul=matmul)).transform(matrix[None])
+    found = MuonRule(OptimizerConfig(muon={"coefficients": coefficients}), Compute(matmul=matmul)).transform(
+        matrix[None]
+    )
     assert (found - expected).norm() < 3e-4 * expected.norm()
 
 
@@ -126,7 +132,7 @@ def test_following_the_gram_matrix_stays_accurate_when_singular_values_are_small
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1.0])
 def test_a_skipped_step_changes_nothing(bad, device):
     ours, theirs = parameters(MATRICES | {"norm": (4,)}, device)
-    settings = Optimizer(name="Muon", groups=[OptimizerGroup(match="wide", offload_state=True)])
+    settings = OptimizerConfig(name="Muon", groups=[OptimizerGroupConfig(match="wide", offload_state=True)])
     optimizer = ModelOptimizer(ours, settings, matrices=MATRICES)
     step(optimizer, theirs)
     tensors = [*ours.values(), *(tensor for state in optimizer.state.values() for tensor in state.values())]

@@ -8,7 +8,7 @@ import torch
 from tests.helpers import ROOT, curve, tiny
 from tests.jobs import assert_close, assert_identical, finish, refusal, tensors_at
 from torchtitan import ElementwiseRule, MatrixRule, register_update_rule
-from torchtitan.config.optimizer import Optimizer
+from torchtitan.config.schema import OptimizerConfig
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.registry import RULES
 from torchtitan.optim.rules.specs import SPECS
@@ -41,7 +41,7 @@ def test_a_plugins_rule_is_clipped_and_skipped_without_knowing(registry):
 
     register_update_rule("Averaged", Averaged, slots=["total"], counters=["count"])
     weight = torch.zeros(2, requires_grad=True)
-    optimizer = ModelOptimizer({"weight": weight}, Optimizer(name="averaged", weight_decay=0.25))
+    optimizer = ModelOptimizer({"weight": weight}, OptimizerConfig(name="averaged", weight_decay=0.25))
     for grad in (4.0, torch.nan, 12.0):
         update(optimizer, [torch.full([2], grad)], skip=grad != grad)
     assert weight.tolist() == [-(1 + 0.25 + 2 + 0.25)] * 2
@@ -58,7 +58,7 @@ def test_a_plugins_rule_may_need_whole_matrices(registry):
 
     register_update_rule("Normalised", Normalised)
     weights = {"matrix": torch.zeros(2, 2, requires_grad=True), "norm": torch.zeros(2, requires_grad=True)}
-    optimizer = ModelOptimizer(weights, Optimizer(name="Normalised"), matrices=["matrix"])
+    optimizer = ModelOptimizer(weights, OptimizerConfig(name="Normalised"), matrices=["matrix"])
     update(optimizer, [torch.full([2, 2], 3.0), torch.ones(2)])
     assert weights["matrix"].tolist() == [[-0.125] * 2] * 2
     assert not optimizer.state["matrix"] and optimizer.state["norm"]["step"] == 1

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan.config.schema import LrScheduler
+from torchtitan.config.schema import LrSchedulerConfig
 from torchtitan.optim.schedule import lr_factor
 
 
 def factors(steps, **settings):
-    return [lr_factor(step, LrScheduler(**settings), steps) for step in range(1, steps + 1)]
+    return [lr_factor(step, LrSchedulerConfig(**settings), steps) for step in range(1, steps + 1)]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import torch
 
-from torchtitan.config.optimizer import Optimizer
+from torchtitan.config.schema import OptimizerConfig
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.updates import InBackward
 
@@ -10,7 +10,7 @@ from torchtitan.optim.updates import InBackward
 def test_an_offloaded_gradient_is_used_only_once_it_has_arrived(monkeypatch):
     """FSDP copies it to pinned memory, and PyTorch 2.11 runs the hook before that copy has ended."""
     weight, used = torch.nn.Parameter(torch.ones(3)), []
-    optimizer = ModelOptimizer({"weight": weight}, Optimizer())
+    optimizer = ModelOptimizer({"weight": weight}, OptimizerConfig())
     optimizer.observers.append(lambda name, grad: used.append(grad.tolist()))
     InBackward(optimizer, late=()).before_last_backward(0.1)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: True)

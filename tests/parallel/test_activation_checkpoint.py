@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointError
 from tests.helpers import case_id
 from tests.jobs import finish
 from tests.parity import Table
-from torchtitan.config.schema import ActivationCheckpoint
+from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.kernels.linear import Linear, Matmul
 from torchtitan.parallel.activation_checkpoint import recompute_blocks
 
@@ -60,7 +60,7 @@ def backward(matmul=None, shrinks=False, **settings):
     torch.manual_seed(0)
     block, x = Block(matmul or Matmul()), torch.randn(40, 8, requires_grad=True)
     block.shrinks = shrinks
-    recompute_blocks({3: block}, ActivationCheckpoint(**settings))
+    recompute_blocks({3: block}, ActivationCheckpointConfig(**settings))
     loss = block(x).sum()
     with Widths() as widths:
         loss.backward()

@@ -8,7 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch
 
 from tests.helpers import case_id
-from torchtitan.config.schema import ActivationCheckpoint
+from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.layers.router import Router
 from torchtitan.models.moe_spec import RouterSpec
@@ -46,7 +46,7 @@ def test_backward_does_not_choose_again(settings):
         chooses.append(any("argmax" in str(node.target) for node in graph.graph.nodes))
         return make_boxed_func(graph)
 
-    recompute_blocks({0: block}, ActivationCheckpoint(**settings))
+    recompute_blocks({0: block}, ActivationCheckpointConfig(**settings))
     backend = aot_autograd(fw_compiler=compiler, partition_fn=min_cut_rematerialization_partition)
     with functorch.patch(activation_memory_budget=settings.get("memory_budget", 1.0)):
         loss = torch.compile(block, backend=backend, fullgraph=True)(x)

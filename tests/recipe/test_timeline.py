@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT, flags, tiny
 from torchtitan.commands.main import run
-from torchtitan.config.loading import load_config, to_toml
+from torchtitan.config.loading import load_config
+from torchtitan.config.public import to_toml
 from torchtitan.errors import InputError
 from torchtitan.planning.devices import find_device
 from torchtitan.planning.search import Search

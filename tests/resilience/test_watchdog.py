@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from tests.helpers import curve, flags, started, torchtitan
 from tests.jobs import saved
-from torchtitan.config.schema import Comm
+from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
 from torchtitan.resilience.gpu_probe import ProbeTimes
 from torchtitan.resilience.heartbeat import Beat
@@ -109,7 +109,7 @@ def test_ranks_that_never_join_are_named(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     with (
         pytest.raises(RunError, match="rank 1, 2 did not join"),
-        join_world("cpu", Comm(init_timeout_seconds=1), dist.HashStore()),
+        join_world("cpu", CommConfig(init_timeout_seconds=1), dist.HashStore()),
     ):
         pass
 

@@ -10,7 +10,7 @@ from tests.storage.signed import command
 from torchtitan.checkpoint.interop import hub
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, shown
-from torchtitan.recipe import peek
+from torchtitan.recipe import from_checkpoint
 from torchtitan.redaction import public, public_values, remember_secrets, without_known_secrets, without_secrets
 from torchtitan.runtime.log import logger
 
@@ -70,8 +70,8 @@ def test_a_user_with_no_password_is_not_masked_as_a_word():
 def test_both_forms_of_a_hub_id_give_the_models_sizes_before_the_job_starts(tmp_path, monkeypatch, location):
     (tmp_path / "config.json").write_text("{}")
     monkeypatch.setattr(hub, "download", lambda *_: tmp_path)
-    monkeypatch.setattr(peek, "read_sizes", lambda file: {"from": file})
-    assert peek.peek_sizes(location) == {"from": tmp_path / "config.json"}
+    monkeypatch.setattr(from_checkpoint, "read_sizes", lambda file: {"from": file})
+    assert from_checkpoint.checkpoint_sizes(location) == {"from": tmp_path / "config.json"}
 
 
 def test_the_metrics_of_an_older_run_stay_apart():

@@ -8,8 +8,9 @@ from tests.data.corpora import documents, save_jsonl
 from tests.helpers import tiny
 from tests.storage.signed import guarded, secrets_in
 from torchtitan.checkpoint.state import STATE, Progress, State
-from torchtitan.config.data import Data
-from torchtitan.config.loading import load_config, to_toml
+from torchtitan.config.loading import load_config
+from torchtitan.config.public import to_toml
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.readers.documents import Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.remote.listings import as_stored, list_files, listing_for, still_valid
@@ -36,7 +37,9 @@ def server(tmp_path, monkeypatch):
 def opened(server, spec, saved=None):
     """Its text, and what a checkpoint would hold of its files."""
     listings = {spec.address: listing_for(spec, saved or {})}
-    text = dataset_text(spec.listed(listings), Data(cache_dir=str(server.root / f"cache-{server.secret}")), Reading())
+    text = dataset_text(
+        spec.listed(listings), DataConfig(cache_dir=str(server.root / f"cache-{server.secret}")), Reading()
+    )
     return text, json.loads(json.dumps(as_stored(listings)))
 
 

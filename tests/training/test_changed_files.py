@@ -11,7 +11,7 @@ from tests.data.corpora import Reader, documents, on_text, save_jsonl, sources, 
 from tests.helpers import curve, tiny
 from tests.jobs import SAVING, finish, refusal
 from torchtitan import register_dataset
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.files import contents
 from torchtitan.data.opening import open_corpus, open_data
 from torchtitan.data.registry import REGISTERED
@@ -50,7 +50,7 @@ def test_a_resume_notices_a_small_edit_of_a_streams_only_file(tmp_path, monkeypa
     file = save_jsonl(tmp_path / "a.jsonl", documents(20_000))
 
     def opened():
-        return open_data(SourceSpec(path=str(file)), Data(streaming=True), tokenizer(), 2256)
+        return open_data(SourceSpec(path=str(file)), DataConfig(streaming=True), tokenizer(), 2256)
 
     before = contents.contents_of(first := opened())
     before = contents.FirstHash(first, before).contents() if is_large else before
@@ -71,7 +71,7 @@ def test_a_large_source_resumes_after_a_copy_and_hashes_only_what_was_touched(tm
     folder = save_shards(tmp_path / "tokens", 8)
 
     def opened(path):
-        return open_corpus(SourceSpec(path=str(path)), Data(), tokenizer(), 2256)
+        return open_corpus(SourceSpec(path=str(path)), DataConfig(), tokenizer(), 2256)
 
     unhashed = contents.contents_of(opened(folder))
     before = contents.FirstHash(opened(folder), unhashed).contents()
@@ -103,7 +103,7 @@ def test_a_plugins_held_out_set_is_never_stale(tmp_path):
     register_dataset("changing", lambda: texts, lambda text: text)
 
     def opened():
-        return open_corpus(SourceSpec("changing"), Data(cache_dir=str(tmp_path)), tokenizer(), 2256)
+        return open_corpus(SourceSpec("changing"), DataConfig(cache_dir=str(tmp_path)), tokenizer(), 2256)
 
     try:
         assert opened().files[0].folder == opened().files[0].folder
@@ -118,7 +118,7 @@ def test_held_out_text_of_a_local_copy_is_never_stale(tmp_path):
     file = save_jsonl(tmp_path / "copy/a.jsonl", documents(8000))
     for word in ("doc500:", "new500:"):
         file.write_text(file.read_text().replace("doc500:", word))
-        corpus = open_corpus(SourceSpec("c4", str(file)), Data(cache_dir=str(tmp_path)), tokenizer(), 2256)
+        corpus = open_corpus(SourceSpec("c4", str(file)), DataConfig(cache_dir=str(tmp_path)), tokenizer(), 2256)
         assert word in tokenizer().decode(corpus.read([0], 20_000, False).tokens[0].tolist())
 
 

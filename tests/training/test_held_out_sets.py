@@ -11,7 +11,7 @@ from tests.helpers import case_id, ranks_of, tiny
 from tests.jobs import refusal
 from tests.parity import each, plain
 from torchtitan.config.keys import replace
-from torchtitan.config.schema import ValidationSource
+from torchtitan.config.schema import ValidationSourceConfig
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.sample import sample_files
 from torchtitan.data.spec import training_sources, validation_sources
@@ -36,7 +36,7 @@ def write(path, texts):
 
 
 def with_sets(config, sources):
-    return replace(config, {"validation.sources": [ValidationSource(**source) for source in sources]})
+    return replace(config, {"validation.sources": [ValidationSourceConfig(**source) for source in sources]})
 
 
 def config_of(folder, **case):

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtitan.api.blocks import find_blocks
-from torchtitan.config.schema import ActivationCheckpoint
+from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.errors import shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.wrappable import wrap_forward
@@ -122,12 +122,12 @@ def _weights(optimizers: Iterable[torch.optim.Optimizer]) -> list[Any]:
     return [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
 
 
-def _checkpointing_policy(choice: str | int) -> ActivationCheckpoint:
+def _checkpointing_policy(choice: str | int) -> ActivationCheckpointConfig:
     if choice in ("none", "full"):
-        return ActivationCheckpoint.model_validate({"mode": choice})
+        return ActivationCheckpointConfig.model_validate({"mode": choice})
     if choice != "op" and not (type(choice) is int and choice > 0):
         raise ValueError(f'recompute = {choice!r} should be "none", "full", "op" or a number of blocks.')
-    return ActivationCheckpoint(mode="selective", selective_ac_option=str(choice))
+    return ActivationCheckpointConfig(mode="selective", selective_ac_option=str(choice))
 
 
 def _is_sharded(model: nn.Module) -> bool:

@@ -25,7 +25,7 @@ from torchtitan.checkpoint.native.store import owner_of
 from torchtitan.checkpoint.run_folder import checkpoints_under, newest_under
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import OPTIMIZER, TensorSource
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
@@ -98,7 +98,7 @@ def _describe(folder: Folder) -> _Description:
         return _Description(State.from_files(small), tensors, unchecked)
 
 
-def open_checkpoint(folder: Folder, model: Model, world: World) -> Opened:
+def open_checkpoint(folder: Folder, model: ModelConfig, world: World) -> Opened:
     """Opens a checkpoint that the user has named. `model` supplies what a foreign checkpoint does not record."""
     if opened := from_first_rank(world, _open_unless_ours, folder, model):
         logger.info(f"{folder} is from PyTorch's torchtitan, which records no checksums.")
@@ -114,7 +114,7 @@ def newest_in(folder: Folder) -> Folder:
     return newest or folder
 
 
-def _open_unless_ours(folder: Folder, model: Model) -> Opened | None:
+def _open_unless_ours(folder: Folder, model: ModelConfig) -> Opened | None:
     with reported_as(InputError, f"Cannot read {folder}"):
         owner = owner_of(folder)
         if owner == "other":

@@ -16,7 +16,7 @@ from torchtitan.checkpoint.native.store import owner_of
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
-from torchtitan.config.schema import Config, Model
+from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape, key_of
@@ -102,7 +102,7 @@ def _foreign_description(folder: Folder, name: str, in_hf: bool) -> str | None:
     return CONFIG if CONFIG in files else PARAMS
 
 
-def _open_foreign(folder: LocalFolder, name: str, model: Model, description: str) -> Opened:
+def _open_foreign(folder: LocalFolder, name: str, model: ModelConfig, description: str) -> Opened:
     is_hf = description == CONFIG
     state, source = open_huggingface(folder.path) if is_hf else open_meta(folder.path)
 

@@ -5,20 +5,14 @@ import json
 from typing import Any, NamedTuple
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.config.loading import (
-    assumed_device,
-    build_config,
-    named_device,
-    settings_for_fewest_ranks,
-    to_annotated_toml,
-)
-from torchtitan.config.public import public_config
+from torchtitan.config.loading import assumed_device, build_config, named_device, settings_for_fewest_ranks
+from torchtitan.config.public import public_config, to_annotated_toml
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.schema import Config
 from torchtitan.errors import shown
 from torchtitan.layout.degrees import resolve_batch, resolve_layout
 from torchtitan.layout.timeline import Timeline
-from torchtitan.recipe.peek import with_expected_batch
+from torchtitan.recipe.from_checkpoint import with_expected_batch
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.recipe.schedule import keys_in_tokens, timeline_of, with_budgets_in_steps
 from torchtitan.recipe.summary import describe, describe_timeline, timeline_table

@@ -10,9 +10,8 @@ from torchtitan.commands.arguments import Parser, add_command
 from torchtitan.errors import InputError, RunError
 from torchtitan.observe.outputs import is_wrong_path, write_whole
 from torchtitan.observe.record import LOG, RUN_INFO
-from torchtitan.observe.report.held_out import held_out_labels
+from torchtitan.observe.report.analysis import find_spikes, held_out_labels
 from torchtitan.observe.report.history import History, number, read_history
-from torchtitan.observe.report.spikes import find_spikes
 from torchtitan.text_files import user_path
 
 _SIZES = ("parameters", "active_parameters", "flops_per_token")

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
-from torchtitan.config.settings import NAMES, Setting, make_setting, may_be_a_plugins, type_of, unknown_key
+from torchtitan.config.settings import NAMES, Setting, make_setting, may_be_plugin_key, type_of, unknown_key
 from torchtitan.errors import InputError, shown
 
 ORIGIN = "command line"
@@ -22,7 +22,7 @@ def parse_flags(words: Sequence[str]) -> dict[str, Setting]:
         name = name.replace("-", "_")
         section, _, leaf = name.rpartition(".")
         positive = f"{section}.{leaf.removeprefix('no_')}"
-        if name not in NAMES and not may_be_a_plugins(positive):
+        if name not in NAMES and not may_be_plugin_key(positive):
             if equals or positive not in NAMES or type_of(positive) is not bool:
                 raise unknown_key(name, ORIGIN)
             name, value = positive, "false"

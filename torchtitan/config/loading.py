@@ -12,7 +12,7 @@ from torchtitan.config.keys import KEYS, TOKEN_FORMS, fewest_ranks, nest
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.public import with_public_source_names
 from torchtitan.config.schema import Config
-from torchtitan.config.settings import Setting, may_be_a_plugins, plugin_setting
+from torchtitan.config.settings import Setting, may_be_plugin_key, plugin_setting
 from torchtitan.errors import InputError, shown
 from torchtitan.storage.locations import is_url
 
@@ -72,7 +72,7 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
             settings = _overridden(settings, layer.settings)
     settings = _overridden(settings, strongest)
     written = [*(setting for layer in layers for setting in layer.settings.values()), *strongest.values()]
-    if unknown := [setting for setting in written if may_be_a_plugins(setting.key)]:
+    if unknown := [setting for setting in written if may_be_plugin_key(setting.key)]:
         import_plugins(build_config({key: each for key, each in settings.items() if key in KEYS}).job.plugins)
         for setting in unknown:  # those of a rule that does not apply are checked too
             plugin_setting(setting)

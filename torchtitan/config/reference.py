@@ -4,12 +4,12 @@ import itertools
 import json
 from typing import Any, Literal, get_args, get_origin
 
-from torchtitan.config.aliases import ALIASES
 from torchtitan.config.fields import Section
+from torchtitan.config.files import CONDITIONS
 from torchtitan.config.keys import KEYS, bare_type
-from torchtitan.config.rules import CONDITIONS
 from torchtitan.config.schema import Config
 from torchtitan.config.support import UNSUPPORTED
+from torchtitan.config.upstream import ALIASES
 
 _INTRODUCTION = """# Keys
 

@@ -49,7 +49,7 @@ Converter = Literal[
 ]
 
 
-class Job(Section):
+class JobConfig(Section):
     config_file: str | None = key(None, "The TOML file; a flag only. Unset: the packaged debug job.")
     dump_folder: Name = key("./outputs", "Where the run writes.")
     description: str = key("default job", "A label for the log and W&B.")
@@ -64,7 +64,7 @@ class Job(Section):
     custom_config_module: str = key("", "A module that adds keys of its own.")
 
 
-class Profiling(Section):
+class ProfilingConfig(Section):
     enable_profiling: bool = key(False, "Record a Chrome trace of every `profile_freq`th step.")
     save_traces_folder: Name = key("profile_traces", "Under the dump folder.")
     profile_freq: Count = key(10, "Steps between traces or snapshots.")
@@ -74,7 +74,7 @@ class Profiling(Section):
     save_memory_snapshot_folder: Name = key("memory_snapshot", "Under the dump folder.")
 
 
-class Metrics(Section):
+class MetricsConfig(Section):
     log_freq: Count = key(10, "Steps between reports. The first and last steps are always reported.")
     enable_tensorboard: bool = key(False, "Write TensorBoard events.")
     save_tb_folder: Name = key("tb", "Under the dump folder.")
@@ -84,7 +84,7 @@ class Metrics(Section):
     disable_color_printing: bool = key(False, "No colour, even on a terminal.")
 
 
-class MoE(Section):
+class MoEConfig(Section):
     n_experts: Annotated[int, Field(ge=0, le=2**14)] | None = key(
         None, "Routed experts in each sparse layer; 0 for a dense model. Unset, here and below: the flavor's."
     )
@@ -106,7 +106,7 @@ class MoE(Section):
     bias_update_rate: NonNegative | None = key(None, "How far each step moves an expert's bias towards an even load.")
 
 
-class Model(Section):
+class ModelConfig(Section):
     # A plugin's family adds keys. The loader lets no other name in.
     model_config = ConfigDict(extra="allow", json_schema_extra={"additionalProperties": False})
 
@@ -181,7 +181,7 @@ class Model(Section):
     dropout: BelowOne = key(0.0, "On the output of each attention and MLP. Masks depend on the layout.")
     converters: list[Converter] = key([], "The first two turn float8 linears on, and the next two MXFP8 linears.")
     print_after_conversion: bool = key(False, "Log the rank's modules, after float8 and parallelism are applied.")
-    moe: MoE = MoE()
+    moe: MoEConfig = MoEConfig()
 
     @property
     def uses_float8(self) -> bool:
@@ -239,7 +239,7 @@ class OptimizerConfig(Section):
     muon: MuonConfig = MuonConfig()
 
 
-class LrScheduler(Section):
+class LrSchedulerConfig(Section):
     warmup_steps: Natural = key(200, "Steps of linear warm-up.")
     warmup_tokens: Tokens | None = key(None, "In place of `warmup_steps`, rounded up to a whole step.")
     total_steps: Count | None = key(None, "The schedule's horizon. Unset: `training.steps`.")
@@ -296,7 +296,7 @@ class DataConfig(Section):
     sources: list[SourceConfig] = key([], "A mixture, in place of `training.dataset` and `dataset_path`.")
 
 
-class Training(Section):
+class TrainingConfig(Section):
     dataset: str | None = key(
         None,
         "`sample`, `synthetic`, `c4`, `c4_validation`, `c4_test`, `wikipedia`, a hub id as "
@@ -337,7 +337,7 @@ class Training(Section):
     dataloader: DataloaderConfig = DataloaderConfig()
 
 
-class Phase(Section):
+class PhaseConfig(Section):
     """What it leaves out carries on from the phase before."""
 
     start_step: Count | None = key(None, "Its first step.")
@@ -349,7 +349,7 @@ class Phase(Section):
     weights: dict[str, NonNegative] | None = key(None, "New weights for the sources that it names.")
 
 
-class Parallelism(Section):
+class ParallelismConfig(Section):
     data_parallel_replicate_degree: Size = key(1, "Replicas: DDP, or HSDP together with sharding.")
     data_parallel_shard_degree: CountOrAuto = key(-1, "FSDP. -1 takes the ranks that are left.")
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = key(
@@ -401,7 +401,7 @@ class Parallelism(Section):
     )
 
 
-class Checkpoint(Section):
+class CheckpointConfig(Section):
     enable: bool | None = key(
         None,
         "`true`: save at intervals, and resume from the newest good checkpoint. Unset: save only when the job ends or "
@@ -445,7 +445,7 @@ class Checkpoint(Section):
         return self.enable is not False and not self.load_only
 
 
-class ActivationCheckpoint(Section):
+class ActivationCheckpointConfig(Section):
     mode: Literal["auto", "none", "selective", "full", "memory_budget"] = key(
         "auto", "What backward recomputes. `auto`: the least with which the job fits, or a resumed run's own."
     )
@@ -483,7 +483,7 @@ class ActivationCheckpoint(Section):
         return self.mode == "selective" and self.selective_ac_option.lower() == "op"
 
 
-class Compile(Section):
+class CompileConfig(Section):
     enable: BoolOrAuto = key(
         "auto", "Use `torch.compile`. `auto`: on CUDA where the compiler works and changes only the rounding."
     )
@@ -568,7 +568,7 @@ class QuantizeConfig(Section):
     grouped_mm: QuantizeGroupedMMConfig = QuantizeGroupedMMConfig()
 
 
-class ValidationSource(Section):
+class ValidationSourceConfig(Section):
     path: Name | None = key(None, "As `training.dataset_path`.")
     dataset: Name | None = key(None, "As `training.dataset`.")
     name: Name | None = key(None, "For the metrics. Unset: the dataset or the path.")
@@ -576,11 +576,11 @@ class ValidationSource(Section):
     token_dtype: TokenDtype | None = key(None, "Replaces `data.token_dtype`.")
 
 
-class Validation(Section):
+class ValidationConfig(Section):
     enable: bool = key(False, "Score held-out data during training.")
     dataset: Name | None = key(None, "As `training.dataset`. If no key names held-out data: `sample`.")
     dataset_path: Name | None = key(None, "As `training.dataset_path`.")
-    sources: list[ValidationSource] = key([], "Further held-out sets, each with a loss of its own.")
+    sources: list[ValidationSourceConfig] = key([], "Further held-out sets, each with a loss of its own.")
     split: Annotated[float, Field(ge=0, lt=1)] = key(
         0.0, "The share of each training source's documents that is held out, and never trained on."
     )
@@ -597,7 +597,7 @@ class Validation(Section):
     dataloader: DataloaderConfig = DataloaderConfig()
 
 
-class Comm(Section):
+class CommConfig(Section):
     init_timeout_seconds: Seconds = key(300, "How long a collective may wait, through the first step.")
     train_timeout_seconds: Seconds = key(100, "And afterwards.")
     trace_buf_size: Natural = key(20000, "Entries in NCCL's flight recorder; 0 turns it off.")
@@ -608,7 +608,7 @@ class Comm(Section):
     mode: Literal["default", "fake_backend", "local_tensor"] = key("default", "Real or simulated collectives.")
 
 
-class MemoryEstimation(Section):
+class MemoryEstimationConfig(Section):
     enable: bool = key(False, "Estimate memory instead of training.")
     disable_fake_mode: bool = key(False, "With real tensors.")
 
@@ -641,7 +641,7 @@ class FaultToleranceConfig(Section):
         return self.node_timeout_seconds or max(1.0, self.process_group_timeout_ms / 1000)
 
 
-class Debug(Section):
+class DebugConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = key(
         None, "Decides the weights, the order of samples and dropout. Unset: chosen at random, logged and saved."
     )
@@ -655,22 +655,22 @@ class Config(Section):
     """A whole job."""
 
     format_version: Annotated[int, Field(ge=1, le=FORMAT_VERSION)] = key(FORMAT_VERSION, "Of this file.")
-    phases: list[Phase] = key([], "Later batch sizes, lengths, learning rates and mixtures.")
-    job: Job = Job()
-    model: Model = Model()
-    training: Training = Training()
+    phases: list[PhaseConfig] = key([], "Later batch sizes, lengths, learning rates and mixtures.")
+    job: JobConfig = JobConfig()
+    model: ModelConfig = ModelConfig()
+    training: TrainingConfig = TrainingConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
-    lr_scheduler: LrScheduler = LrScheduler()
-    parallelism: Parallelism = Parallelism()
-    activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
-    checkpoint: Checkpoint = Checkpoint()
-    metrics: Metrics = Metrics()
-    profiling: Profiling = Profiling()
-    compile: Compile = Compile()
+    lr_scheduler: LrSchedulerConfig = LrSchedulerConfig()
+    parallelism: ParallelismConfig = ParallelismConfig()
+    activation_checkpoint: ActivationCheckpointConfig = ActivationCheckpointConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    metrics: MetricsConfig = MetricsConfig()
+    profiling: ProfilingConfig = ProfilingConfig()
+    compile: CompileConfig = CompileConfig()
     quantize: QuantizeConfig = QuantizeConfig()
-    validation: Validation = Validation()
-    comm: Comm = Comm()
-    memory_estimation: MemoryEstimation = MemoryEstimation()
+    validation: ValidationConfig = ValidationConfig()
+    comm: CommConfig = CommConfig()
+    memory_estimation: MemoryEstimationConfig = MemoryEstimationConfig()
     fault_tolerance: FaultToleranceConfig = FaultToleranceConfig()
-    debug: Debug = Debug()
+    debug: DebugConfig = DebugConfig()

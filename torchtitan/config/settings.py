@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 import tomli
 from pydantic import TypeAdapter, ValidationError
 
-from torchtitan.config.aliases import ALIASES
 from torchtitan.config.keys import KEYS, PLUGIN_KEYS, bare_type
+from torchtitan.config.upstream import ALIASES
 from torchtitan.errors import InputError, either, nearest, shown
 from torchtitan.redaction import remember_secrets
 
@@ -54,7 +54,7 @@ def _meant(name: str) -> list[str]:
     return [f"{section}.{sibling}".lstrip(".")] if sibling else []
 
 
-def may_be_a_plugins(name: str) -> bool:
+def may_be_plugin_key(name: str) -> bool:
     """Whether a plugin adds this key is known only after the plugins are imported."""
     return name not in NAMES and name.startswith("model.") and name.removeprefix("model.").isidentifier()
 
@@ -81,7 +81,7 @@ def plugin_setting(setting: Setting) -> Setting:
 
 
 def make_setting(name: str, value: Any, origin: str) -> Setting:
-    if may_be_a_plugins(name):
+    if may_be_plugin_key(name):
         return Setting(name, value, name, origin)
     if name not in NAMES:
         raise unknown_key(name, origin)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.records import Conversation
 from torchtitan.data.files.listing import TOKENS, files_at, kind_of
 from torchtitan.data.opening import open_data
@@ -33,7 +33,7 @@ def open_text(location: str, text_field: str) -> Text:
         if not is_url(location) and any(kind_of(file) == TOKENS for file in files_at(location)):
             raise InputError(f"{location} holds tokens. Give the text that they were made from.")
     unused = load_tokenizer()  # a stream is opened with one, and is not tokenised here
-    text = open_data(spec, Data(streaming=True), unused, unused.vocab_size)
+    text = open_data(spec, DataConfig(streaming=True), unused, unused.vocab_size)
     assert isinstance(text, Text)
     return text
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.groups import Packing
 from torchtitan.data.indexed.source import SyntheticSource
 from torchtitan.data.opening import NothingHeldOutError, open_corpus, streams
@@ -67,7 +67,7 @@ class HeldOut:
 
 def open_sets(
     specs: Mapping[str, SourceSpec],
-    data: Data,
+    data: DataConfig,
     tokenizer: Tokenizer,
     vocab_size: int,
     seq_len: int,
@@ -90,7 +90,7 @@ def open_sets(
 
 def open_held_out(
     spec: SourceSpec,
-    data: Data,
+    data: DataConfig,
     tokenizer: Tokenizer,
     vocab_size: int,
     seq_len: int,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.files.selection import AllHeldOutError
 from torchtitan.data.old_files import old_files_note
 from torchtitan.data.opening import change_of_files, has_text_files, streams
@@ -27,7 +27,7 @@ _LAST_VERSION_IN_PIECES = 3
 
 def open_as_begun(
     spec: SourceSpec,
-    data: Data,
+    data: DataConfig,
     saved: SavedData | None,
     listings: Listings,
     open_spec: Callable[[SourceSpec], T],
@@ -61,7 +61,7 @@ def open_as_begun(
     return source
 
 
-def as_trained(spec: SourceSpec, data: Data, saved: SavedData | None, settings: Mapping[str, Any]) -> SourceSpec:
+def as_trained(spec: SourceSpec, data: DataConfig, saved: SavedData | None, settings: Mapping[str, Any]) -> SourceSpec:
     """A training source or its held-out side as a checkpoint's run read it, for a command that restores no position.
 
     It tokenises nothing, so it knows the source by its path among the checkpoint's `settings`.
@@ -92,7 +92,7 @@ def _has_first_sides(spec: SourceSpec, saved: SavedData) -> bool:
     return bool(spec.split) and not saved.is_plain_text(spec.label)
 
 
-def _earlier_readings(spec: SourceSpec, data: Data, saved: SavedData) -> Iterator[tuple[SourceSpec, str]]:
+def _earlier_readings(spec: SourceSpec, data: DataConfig, saved: SavedData) -> Iterator[tuple[SourceSpec, str]]:
     """Each, and what a new run would use that it does not. Only a fingerprint tells which the run began with."""
     version, listings = saved.state.get("format_version", 1), saved.state.get("listings", {})
     may_return = any(each["name"] == spec.label for each in _dropped(saved))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.files.listing import TABLE, TEXT, TOKENS, files_at, kind_of
@@ -36,7 +36,9 @@ _PLAIN_TEXT = re.compile(r"\.te?xt(\.\w+)?($|[?#])", re.IGNORECASE)
 _PROBED_TOKENS, _PROBED_CHARACTERS, _PROBED_CHAT_CHARACTERS = 2**16, 2**20, 2**17
 
 
-def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, probe: bool = True) -> Corpus | Text:
+def open_data(
+    spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, probe: bool = True
+) -> Corpus | Text:
     """The tokens of token files or of cached text, or the text of a stream. Not for `synthetic`."""
     opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
     if probe and not isinstance(opened, Corpus):
@@ -44,12 +46,12 @@ def open_data(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: in
     return opened
 
 
-def open_chat(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer) -> ChatEncoder | None:
+def open_chat(spec: SourceSpec, text: Text, data: DataConfig, tokenizer: Tokenizer) -> ChatEncoder | None:
     """What encodes that source's conversations, by its first document; None if that is plain text."""
     return chat_for(_read_first_document(spec, text), tokenizer, data.chat_template, data.chat_date)
 
 
-def holds_conversations(spec: SourceSpec, data: Data) -> bool:
+def holds_conversations(spec: SourceSpec, data: DataConfig) -> bool:
     """It needs no tokenizer of the job's, and tokenises nothing."""
     opened = _open(spec, data.model_copy(update={"streaming": False}), load_tokenizer(), 2**32, streaming=True)
     return (
@@ -66,7 +68,7 @@ class SourceProbe(NamedTuple):
     chat: ChatEncoder | None = None
 
 
-def probe_source(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int) -> SourceProbe:
+def probe_source(spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> SourceProbe:
     """Opens every local file and reads the start of the first. Nothing is tokenised or cached."""
     if spec.name == "synthetic":
         return SourceProbe("random tokens")
@@ -110,7 +112,7 @@ def estimated_tokens(probe: SourceProbe, tokenizer: Tokenizer) -> int | None:
     return tokens
 
 
-def streams(spec: SourceSpec, data: Data) -> bool:
+def streams(spec: SourceSpec, data: DataConfig) -> bool:
     """Whether training would stream it, if it is text."""
     return data.streaming or _through_datasets(_as_plain_files(spec))
 
@@ -126,7 +128,7 @@ def _through_datasets(spec: SourceSpec) -> bool:
     return spec.name not in (None, "sample") or is_url(spec.path or "")
 
 
-def open_corpus(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
+def open_corpus(spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
     """Even a stream, through the token cache. With `enough`, text is tokenised only until there are that many."""
     opened = _open(spec, data, tokenizer, vocab_size, streaming=False, enough=enough, to_cache=True)
     return opened if isinstance(opened, Corpus) else _cached(spec, opened, data, tokenizer, vocab_size, enough)
@@ -134,7 +136,7 @@ def open_corpus(spec: SourceSpec, data: Data, tokenizer: Tokenizer, vocab_size: 
 
 def _open(
     spec: SourceSpec,
-    data: Data,
+    data: DataConfig,
     tokenizer: Tokenizer,
     vocab_size: int,
     streaming: bool,
@@ -186,7 +188,7 @@ def _open(
     return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
 
 
-def change_of_files(spec: SourceSpec, data: Data) -> str | None:
+def change_of_files(spec: SourceSpec, data: DataConfig) -> str | None:
     """How a local source differs from what it was in a run that began with `old_files`, if it does."""
     if not spec.path or spec.is_remote or spec.name in REGISTERED:
         return None
@@ -225,7 +227,9 @@ def _as_plain_files(spec: SourceSpec) -> SourceSpec:
     return spec
 
 
-def _cached(spec: SourceSpec, text: Text, data: Data, tokenizer: Tokenizer, vocab_size: int, enough: int) -> Corpus:
+def _cached(
+    spec: SourceSpec, text: Text, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, enough: int
+) -> Corpus:
     def find_chat() -> ChatEncoder | None:
         return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)
 

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torchtitan.config.data import TokenDtype
 from torchtitan.config.public import STRIPPED, distinct_names
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import Config, TokenDtype
 from torchtitan.data.files.splits import WantedSplit
 from torchtitan.data.registry import BUILT_IN, REGISTERED
 from torchtitan.errors import InputError, either, shown

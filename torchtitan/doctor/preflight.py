@@ -22,11 +22,11 @@ from torchtitan.data.schedule import SampleSchedule
 from torchtitan.data.spec import SourceSpec, training_sources, validation_sources
 from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.tokenizer_check import check_tokenizer
-from torchtitan.doctor import room
+from torchtitan.doctor import resources
 from torchtitan.doctor.finding import Finding
 from torchtitan.errors import RunError
 from torchtitan.evaluation.tasks.live_scores import read_tasks
-from torchtitan.recipe.resolve import Recipe, runnable_recipe, with_tokenizer_at_hand
+from torchtitan.recipe.resolve import Recipe, runnable_recipe, without_absent_tokenizer
 from torchtitan.runtime import progress
 from torchtitan.runtime.background import Background
 from torchtitan.runtime.log import logger
@@ -55,9 +55,9 @@ def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
         yield finding
     if job.recipe:
         on_gpu = config.job.device == "cuda" or (config.job.device == "auto" and torch.cuda.is_available())
-        yield room.descriptors(job.recipe, on_gpu, job.sources)
-        yield room.shared_memory(job.recipe, on_gpu, job.sources)
-        yield room.disk(job.recipe)
+        yield resources.descriptors(job.recipe, on_gpu, job.sources)
+        yield resources.shared_memory(job.recipe, on_gpu, job.sources)
+        yield resources.disk(job.recipe)
 
 
 def _source_specs(config: Config) -> list[tuple[str, SourceSpec]]:
@@ -85,7 +85,7 @@ class _Job:
         world = lone_world()
         if (start := inspect_start(self._config, world)) is None:
             return "none to load; the weights come from the seed"
-        self._lenient = start.excuses_token_files(self._config)
+        self._lenient = start.allows_other_tokens(self._config)
         state, goes_on = start.checkpoint.state, not self._config.checkpoint.initial_load_model_only
         self._resumed_tokenizer = state.tokenizer if state.progress and (start.step is not None or goes_on) else None
         self._inherits_tokenizer = bool(state.tokenizer) and not self._config.model.tokenizer_path
@@ -97,7 +97,7 @@ class _Job:
         return f"{'starts' if start.step is None else 'resumes'} from {start.checkpoint.name}"
 
     def open_tokenizer(self) -> str:
-        path = with_tokenizer_at_hand(self._config).model.tokenizer_path
+        path = without_absent_tokenizer(self._config).model.tokenizer_path
         self._tokenizer = load_tokenizer(path)
         return f"{path or 'the built-in one'}: {self._tokenizer.vocab_size:,} tokens"
 
@@ -119,7 +119,7 @@ class _Job:
         begun = as_trained(spec.listed(self._listings | listings), self._config.data, self._saved, self._settings)
         probe = probe_source(begun, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
         if self._tokenizer:
-            config = with_tokenizer_at_hand(self._config)
+            config = without_absent_tokenizer(self._config)
             check_tokenizer([probe.corpus], self._tokenizer, config, self._lenient, self._inherits_tokenizer)
         # Held-out text goes through the token cache, wherever it comes from.
         self.sources.append(probe if spec in training_sources(self._config) else probe._replace(is_stream=False))

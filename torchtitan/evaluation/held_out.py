@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.config.schema import Parallelism
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.data.held_out import HeldOut, Sequences, open_sets
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.tokenizer_check import bytes_per_token_byte
@@ -60,7 +60,7 @@ class HeldOutSets:
         sizes = TokenNames(tokenizer).sizes_in_bytes() if tokenizer and any(self._is_text) else []
         self._bytes = F.pad(torch.tensor(sizes, dtype=torch.int64), (0, vocab_size - len(sizes)))
 
-    def score(self, scorer: Scorer, parallelism: Parallelism, local_batch_size: int) -> Score:
+    def score(self, scorer: Scorer, parallelism: ParallelismConfig, local_batch_size: int) -> Score:
         """All ranks call it together. One that runs out of windows goes on with padding, which counts for nothing."""
         began, meshes, device = time.perf_counter(), scorer.meshes, scorer.device
         share = -(-self._starts[-1] // meshes.dp.size())

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchtitan.config.optimizer import Optimizer, OptimizerGroup
+from torchtitan.config.schema import OptimizerConfig, OptimizerGroupConfig
 from torchtitan.formula.device import DeviceMemory
 from torchtitan.formula.work import Share
 from torchtitan.models.decoder_shape import DecoderShape
@@ -25,7 +25,7 @@ class Slots(NamedTuple):
     ends: int  # the embedding and the output
 
 
-def slots_of(settings: Optimizer) -> Slots:
+def slots_of(settings: OptimizerConfig) -> Slots:
     spec = spec_of(settings)
     return Slots(len(spec.slots), len((ADAM if spec.whole_matrices else spec).slots))
 
@@ -122,7 +122,7 @@ class Offloaded(NamedTuple):
 
 
 @functools.cache
-def offloaded_shares(groups: tuple[OptimizerGroup, ...], shape: ModelShape) -> Offloaded:
+def offloaded_shares(groups: tuple[OptimizerGroupConfig, ...], shape: ModelShape) -> Offloaded:
     if not any(group.offload_state for group in groups):
         return Offloaded()
     # Groups match names, which only the model knows. No other plan needs torch.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
-from torchtitan.config.schema import Parallelism, Training
+from torchtitan.config.schema import ParallelismConfig, TrainingConfig
 from torchtitan.errors import InputError, either
 from torchtitan.layout.model_cost import ModelCost
 
@@ -62,7 +62,7 @@ def multiples_around(number: int, factor: int) -> list[int]:
     return [multiple for multiple in (below, below + factor) if multiple > 0]
 
 
-def resolve_layout(parallelism: Parallelism, ranks: int) -> Layout:
+def resolve_layout(parallelism: ParallelismConfig, ranks: int) -> Layout:
     degrees = {
         "pipeline_parallel_degree": parallelism.pipeline_parallel_degree,
         "data_parallel_replicate_degree": parallelism.data_parallel_replicate_degree,
@@ -93,7 +93,7 @@ def expert_degrees(layout: Layout, model: ModelCost) -> list[int]:
     return divisors(math.gcd(layout.dp_shard * layout.cp * layout.tp, *(layer.n_experts for layer in model.layers)))
 
 
-def with_experts(layout: Layout, parallelism: Parallelism, model: ModelCost) -> Layout:
+def with_experts(layout: Layout, parallelism: ParallelismConfig, model: ModelCost) -> Layout:
     degree, ranks = parallelism.expert_parallel_degree, layout.dp_shard * layout.cp * layout.tp
     if not model.is_sparse:
         return layout
@@ -111,7 +111,7 @@ def with_experts(layout: Layout, parallelism: Parallelism, model: ModelCost) -> 
     return replace(layout, ep=degree)
 
 
-def resolve_batch(training: Training, layout: Layout) -> BatchPlan:
+def resolve_batch(training: TrainingConfig, layout: Layout) -> BatchPlan:
     """Each rank's share of the step, in the fewest equal accumulation steps that fit the local batch size."""
     size = training.global_batch_size
     if size == 0:
@@ -132,7 +132,7 @@ def split_layers(chosen: Iterable[int] | None, model: ModelCost) -> set[int]:
     return set(range(model.n_layers) if chosen is None else chosen)
 
 
-def check_tensor_parallel(parallelism: Parallelism, model: ModelCost) -> None:
+def check_tensor_parallel(parallelism: ParallelismConfig, model: ModelCost) -> None:
     for name in ("tensor_parallel_attention_layers", "tensor_parallel_mlp_layers"):
         for layer in getattr(parallelism, name) or []:
             if not 0 <= layer < model.n_layers:
@@ -160,14 +160,14 @@ def check_tensor_parallel(parallelism: Parallelism, model: ModelCost) -> None:
         )
 
 
-def sequence_multiple(parallelism: Parallelism) -> int:
+def sequence_multiple(parallelism: ParallelismConfig) -> int:
     """What must divide the sequence: each context-parallel share is whole chunks, and is split again by TP."""
     cp, tp = parallelism.context_parallel_degree, parallelism.tensor_parallel_degree
     chunks = 2 if cp > 1 and parallelism.context_parallel_load_balancer != "none" else 1
     return cp * math.lcm(chunks, tp)
 
 
-def check_sequence(seq_len: int, parallelism: Parallelism) -> None:
+def check_sequence(seq_len: int, parallelism: ParallelismConfig) -> None:
     multiple = sequence_multiple(parallelism)
     if seq_len % multiple:
         raise InputError(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchtitan.config.schema import Parallelism
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import InputError, either
 from torchtitan.layout import split_points
 from torchtitan.layout.degrees import divisors, multiples_around
@@ -39,7 +39,7 @@ class PipelinePlan:
 
 
 def resolve_pipeline(
-    parallelism: Parallelism, model: ModelCost, seq_len: int, local_batch_size: int
+    parallelism: ParallelismConfig, model: ModelCost, seq_len: int, local_batch_size: int
 ) -> PipelinePlan | None:
     for rivals in _RIVALS:
         given = [f"parallelism.{name}" for name in rivals if getattr(parallelism, name)]
@@ -72,7 +72,7 @@ def resolve_pipeline(
 
 
 def _stage_count(
-    parallelism: Parallelism,
+    parallelism: ParallelismConfig,
     model: ModelCost,
     schedule: str,
     table: ScheduleTable | None,
@@ -107,7 +107,9 @@ def _stage_ranks(schedule: str, pp: int, count: int) -> tuple[int, ...]:
     return tuple(stage % pp for stage in range(count))
 
 
-def _microbatches(parallelism: Parallelism, schedule: str, table: ScheduleTable | None, local_batch_size: int) -> int:
+def _microbatches(
+    parallelism: ParallelismConfig, schedule: str, table: ScheduleTable | None, local_batch_size: int
+) -> int:
     pp = parallelism.pipeline_parallel_degree
     least = table.microbatches if table else {"1F1B": pp, "DualPipeV": 2 * pp}.get(schedule, 1)
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 
-from torchtitan.config.schema import Parallelism
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.layout.model_cost import ModelCost
 
@@ -21,7 +21,7 @@ def model_units(n_layers: int) -> Stage:
     return ("tok_embeddings", *blocks, "norm", "output")
 
 
-def named_stages(parallelism: Parallelism, n_layers: int) -> list[Stage] | None:
+def named_stages(parallelism: ParallelismConfig, n_layers: int) -> list[Stage] | None:
     """The stages that the file gives by name, if it does."""
     units = model_units(n_layers)
     if parallelism.module_fqns_per_model_part:
@@ -45,11 +45,11 @@ def named_stages(parallelism: Parallelism, n_layers: int) -> list[Stage] | None:
     return None
 
 
-def stages_of_size(parallelism: Parallelism, layers_per_stage: int, n_layers: int) -> int:
+def stages_of_size(parallelism: ParallelismConfig, layers_per_stage: int, n_layers: int) -> int:
     return math.ceil((n_layers + sum(_end_costs(parallelism, 1, 1))) / layers_per_stage)
 
 
-def balanced_stages(parallelism: Parallelism, model: ModelCost, seq_len: int, count: int) -> list[Stage]:
+def balanced_stages(parallelism: ParallelismConfig, model: ModelCost, seq_len: int, count: int) -> list[Stage]:
     """By FLOPs, in units of the mean block. The last stage may hold only the output layer."""
     by_size = parallelism.pipeline_parallel_layers_per_stage is not None
     usual = (1, 1) if by_size else (0, model.head_flops / _mean_flops(model, seq_len))
@@ -93,7 +93,7 @@ def _even_out(bounds: list[int], costs: list[float], ends: list[float]) -> None:
                 bounds[stage], moved = best, True
 
 
-def _end_costs(parallelism: Parallelism, first: float, last: float) -> tuple[float, float]:
+def _end_costs(parallelism: ParallelismConfig, first: float, last: float) -> tuple[float, float]:
     given_first = parallelism.pipeline_parallel_first_stage_less_layers
     given_last = parallelism.pipeline_parallel_last_stage_less_layers
     return first if given_first is None else given_first, last if given_last is None else given_last

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from torchtitan.config.schema import Config, Phase
+from torchtitan.config.schema import Config, PhaseConfig
 from torchtitan.errors import InputError, either, shown
 
 MAX_PHASES = 1000
@@ -88,7 +88,7 @@ def resolve_timeline(config: Config, global_batch_size: int, weights: Mapping[st
     return Timeline(tuple(plans))
 
 
-def _first_step(phase: Phase, so_far: Timeline, origin: str) -> int:
+def _first_step(phase: PhaseConfig, so_far: Timeline, origin: str) -> int:
     if phase.start_tokens is None:
         if phase.start_step is None:
             raise InputError(f"{origin} does not say when it starts. Give it start_step or start_tokens.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchtitan.config.keys import nest
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, either, shown
 from torchtitan.layout.degrees import divisors, multiples_around
 from torchtitan.models.decoder_shape import DecoderShape
@@ -14,7 +14,9 @@ from torchtitan.models.shape import ModelShape, key_of
 
 # No tensor depends on these, and a new use of old weights often changes them, as for a longer context.
 FREE_OPTIONS = tuple(
-    name for name in Model.model_fields if name.startswith(("norm_eps", "latent_norm_eps", "rope_", "sliding_window"))
+    name
+    for name in ModelConfig.model_fields
+    if name.startswith(("norm_eps", "latent_norm_eps", "rope_", "sliding_window"))
 )
 FLAVOR_SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
 # The keys of `[model]` that are not part of a shape.
@@ -30,14 +32,14 @@ _BESIDE_THE_SHAPE = (
 )
 
 
-def given_keys(model: Model) -> dict[str, Any]:
+def given_keys(model: ModelConfig) -> dict[str, Any]:
     """By the names of a shape's fields."""
     given = {name: value for name, value in model if name in model.model_fields_set and name != "moe"}
     given |= {f"moe_{name}": value for name, value in model.moe}
     return {name: value for name, value in given.items() if value is not None}
 
 
-def find_flavor(model: Model) -> tuple[Family, Flavor]:
+def find_flavor(model: ModelConfig) -> tuple[Family, Flavor]:
     if (family := FAMILIES.get(model.name.lower())) is None:
         raise InputError(
             f"model.name = {shown(model.name)} is not a known family. Use {either(sorted(FAMILIES))}, or name the "
@@ -48,7 +50,7 @@ def find_flavor(model: Model) -> tuple[Family, Flavor]:
     return family, flavor
 
 
-def resolve_shape(model: Model, tokenizer_size: int = 0) -> ModelShape:
+def resolve_shape(model: ModelConfig, tokenizer_size: int = 0) -> ModelShape:
     family, flavor = find_flavor(model)
     given = given_keys(model)
     _refuse_other_options(given, family)
@@ -79,7 +81,7 @@ def resolve_shape(model: Model, tokenizer_size: int = 0) -> ModelShape:
     return shape
 
 
-def vocabulary_note(model: Model, shape: ModelShape) -> str | None:
+def vocabulary_note(model: ModelConfig, shape: ModelShape) -> str | None:
     """Says so if the tokenizer has given a published model more rows than it has, as another model's would."""
     family, flavor = find_flavor(model)
     published = {**family.defaults, **flavor.options}.get("vocab_size", 0)
@@ -94,7 +96,7 @@ def vocabulary_note(model: Model, shape: ModelShape) -> str | None:
 def _refuse_other_options(given: Mapping[str, Any], family: Family) -> None:
     for name, value in given.items():
         is_read = name not in family.unused_keys and (name in family.options or name in _BESIDE_THE_SHAPE)
-        if not is_read and not (name in Model.model_fields and value == Model.model_fields[name].default):
+        if not is_read and not (name in ModelConfig.model_fields and value == ModelConfig.model_fields[name].default):
             owners = [other.name for other in FAMILIES.values() if name in other.options]
             whose = f" It is an option of {either(owners)}." if 0 < len(owners) < 3 else ""
             raise InputError(
@@ -117,14 +119,14 @@ def _check_heads(dim: int, n_heads: int, n_kv_heads: int, head_dim: int | None) 
         )
 
 
-def inherited_keys(model: Model, sizes: Mapping[str, Any], family_wins: bool = False) -> dict[str, Any]:
+def inherited_keys(model: ModelConfig, sizes: Mapping[str, Any], family_wins: bool = False) -> dict[str, Any]:
     """The keys of `[model]` that the job leaves to a checkpoint with these `sizes`.
 
     A flavor other than the default counts as setting its sizes. With `family_wins`, the checkpoint decides the family
     even if the job names another, except that a plugin's module may read a Llama's weights.
     """
     given, name, keys = given_keys(model), model.name.lower(), {}
-    stored = sizes.get("family") or (name if name in LLAMAS else Model().name)
+    stored = sizes.get("family") or (name if name in LLAMAS else ModelConfig().name)
     reads_llamas = name in LLAMAS or name not in FAMILIES or FAMILIES[name].handwritten
     if stored != name and ("name" not in given or (family_wins and not (stored in LLAMAS and reads_llamas))):
         keys["name"] = stored
@@ -132,10 +134,10 @@ def inherited_keys(model: Model, sizes: Mapping[str, Any], family_wins: bool = F
         return keys
     if keys and family.flavor(model.flavor) is None and (family_wins or "flavor" not in given):
         keys["flavor"] = next(iter(family.flavors))  # any will do, since the checkpoint has all the sizes
-    elif model.flavor.lower() != Model().flavor:
+    elif model.flavor.lower() != ModelConfig().flavor:
         given |= dict.fromkeys(FLAVOR_SIZES)
     # A dense model does not store its count of experts. A job that names a sparse family or flavor keeps its own.
-    is_left_open = stored == family.name and (family_wins or model.flavor.lower() == Model().flavor)
+    is_left_open = stored == family.name and (family_wins or model.flavor.lower() == ModelConfig().flavor)
     if is_left_open and "moe_n_experts" not in sizes and _has_experts(family, keys.get("flavor", model.flavor)):
         sizes = {**sizes, "moe_n_experts": 0}
     wanted = (key for key in family.options if key in sizes and key not in given)
@@ -150,7 +152,7 @@ def _has_experts(family: Family, name: str) -> bool:
 def _is_valid(key: str, value: Any) -> bool:
     """A plugin's field may share its name with a built-in key and have another type. It then keeps its default."""
     try:
-        Model.model_validate({key: value})
+        ModelConfig.model_validate({key: value})
     except ValueError:
         return False
     return True
@@ -159,7 +161,7 @@ def _is_valid(key: str, value: Any) -> bool:
 def shape_from(sizes: Mapping[str, Any]) -> ModelShape:
     """The shape that a checkpoint's `sizes` describe. One that names no family is a Llama."""
     known = {name: size for name, size in sizes.items() if name != "vocab_size" or size}
-    return resolve_shape(Model.model_validate(nest(inherited_keys(Model(), known))))
+    return resolve_shape(ModelConfig.model_validate(nest(inherited_keys(ModelConfig(), known))))
 
 
 def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -177,7 +179,7 @@ def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[
         } | stored
         if shape.moe_n_experts or "moe_n_experts" in stored:
             here, stored = {"moe_n_experts": 0} | here, {"moe_n_experts": 0} | stored
-        stored.setdefault("family", shape.family if shape.family in LLAMAS else Model().name)
+        stored.setdefault("family", shape.family if shape.family in LLAMAS else ModelConfig().name)
     found = {name: (here[name], size) for name, size in stored.items() if name in here and here[name] != size}
     if not (found and isinstance(shape, DecoderShape)):
         return found

@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from torchtitan.config.schema import MoE
+from torchtitan.config.schema import MoEConfig
 from torchtitan.errors import InputError
 
-MOE_FIELDS = {f"moe_{name}": f"moe.{name}" for name in MoE.model_fields}
+MOE_FIELDS = {f"moe_{name}": f"moe.{name}" for name in MoEConfig.model_fields}
 
 
 def key_of(field: str) -> str:

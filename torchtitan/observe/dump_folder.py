@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.observe.log_file import LogFile, is_console
-from torchtitan.observe.outputs import Output, RecordFile, is_wrong_path, write_whole
+from torchtitan.observe.outputs import AppendOnlyFile, BestEffortOutput, LogFile, is_console, is_wrong_path, write_whole
 from torchtitan.observe.record import (
     CONFIG,
     CONFIG_HEADER,
@@ -23,15 +22,15 @@ from torchtitan.observe.record import (
     RECOVERIES,
     ROW_VERSION,
     RUN_INFO,
-    Record,
     Row,
+    RunRecord,
     records_in,
     settings_in,
 )
-from torchtitan.observe.undo import Undo
 from torchtitan.redaction import public_values
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
+from torchtitan.storage.rollback import Rollback
 from torchtitan.text_files import user_path
 
 _RUN_ID = ".wandb_run_id"
@@ -43,9 +42,9 @@ _PROFILE_FOLDERS = ("profiling.save_traces_folder", "profiling.save_memory_snaps
 class DumpFolder:
     def __init__(self, location: str) -> None:
         self.path = user_path(location)
-        self.undo = Undo()
-        self._output = Output(f"config.toml, metrics.jsonl and log.txt in {self.path}")
-        self._rows, self._log = RecordFile(self.path / METRICS, self._output), LogFile()
+        self.rollback = Rollback()
+        self._output = BestEffortOutput(f"config.toml, metrics.jsonl and log.txt in {self.path}")
+        self._rows, self._log = AppendOnlyFile(self.path / METRICS, self._output), LogFile()
         self._unwritten: dict[str, bytes] = {}
         self._check_lock: Callable[[], None] = lambda: None
         self.has_begun = self._is_kept = False
@@ -65,19 +64,19 @@ class DumpFolder:
 
     def saved_config(self) -> str | None:
         """The configuration of the current run here, if there is one."""
-        return Record(self.path).config_toml
+        return RunRecord(self.path).config_toml
 
     def last_row(self) -> Row:
-        return Record(self.path).last_row()
+        return RunRecord(self.path).last_row()
 
-    def begin(self, config_toml: str, resumed: bool, keeps_wandb_run: bool = False) -> Record:
+    def begin(self, config_toml: str, resumed: bool, keeps_wandb_run: bool = False) -> RunRecord:
         """Unless the launch has `resumed` the current run, it sets that run's record aside, and returns it there.
 
         It also sets aside any file of the user's own that has the name of one of a run's.
         """
         with self._opening():
             self._check_lock()  # another job may have started at the same moment
-        current, settings, self.has_begun = Record(self.path), settings_in(config_toml), True
+        current, settings, self.has_begun = RunRecord(self.path), settings_in(config_toml), True
         try:
             aside = self._set_aside(current, settings, resumed)
         except OSError as error:
@@ -85,31 +84,31 @@ class DumpFolder:
             raise kind(f"Cannot keep the earlier files in job.dump_folder, {self.path}: {error.strerror}.") from None
         with self._opening():
             if not (resumed or keeps_wandb_run):
-                self.undo.before_writing(self.path / _RUN_ID)
+                self.rollback.before_writing(self.path / _RUN_ID)
                 (self.path / _RUN_ID).unlink(missing_ok=True)
             self._drop_partial_line()
             for name in (METRICS, RECOVERIES):
-                self.undo.before_appending(self.path / name)
+                self.rollback.before_appending(self.path / name)
             self.write(CONFIG, CONFIG_HEADER + config_toml)
             if not is_console(self.path / LOG):
-                self.undo.before_appending(self.path / LOG)
-                self._log.write_to(RecordFile(self.path / LOG, self._output))
+                self.rollback.before_appending(self.path / LOG)
+                self._log.write_to(AppendOnlyFile(self.path / LOG, self._output))
         return aside
 
     def keep(self) -> None:
         """The launch has trained, so its record stays however it ends."""
         self._is_kept = True
 
-    def take_back(self) -> None:
+    def roll_back(self) -> None:
         """Unless the record is kept, it leaves the folder as it was before `begin`, and writes nothing more."""
         if self._is_kept:
             return
         self._log.write_to(None)
-        self._rows, self._unwritten = RecordFile(self.path / METRICS, self._output), {}
-        self.undo.run()
+        self._rows, self._unwritten = AppendOnlyFile(self.path / METRICS, self._output), {}
+        self.rollback.run()
         self.has_begun = False
 
-    def _set_aside(self, current: Record, settings: Mapping[str, Any], resumed: bool) -> Record:
+    def _set_aside(self, current: RunRecord, settings: Mapping[str, Any], resumed: bool) -> RunRecord:
         earlier = current.settings
         if resumed:
             names = [] if current.config_toml is not None else [CONFIG]
@@ -120,14 +119,14 @@ class DumpFolder:
             names.append(copy)
         files = [name for name in dict.fromkeys(names) if _is_movable(self.path / name)]
         for number in itertools.count((max(each.number or 0 for each in records_in(self.path))) + 1):
-            aside = Record(self.path, number)
+            aside = RunRecord(self.path, number)
             moves = {self.path / name: aside.path(name) for name in files}
             for profile in () if resumed else self._profiles(earlier, settings):
                 moves[profile] = profile.parent / f"earlier.{number}" / profile.name
             if not any(map(os.path.lexists, [*moves.values(), *map(aside.path, FILES)])):
                 break
         for path, target in moves.items():
-            self.undo.rename(path, target)
+            self.rollback.rename(path, target)
         if files:
             logger.info(
                 f"Kept the earlier files in {self.path} as {', '.join(aside.path(name).name for name in files)}."
@@ -148,14 +147,14 @@ class DumpFolder:
         """A path for a folder that no other launch has written in: that name, or that name with a number."""
         paths = (self.path / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
         path = next(path for path in paths if not os.path.lexists(path))
-        self.undo.before_filling(path)
+        self.rollback.before_filling(path)
         return path
 
     def write(self, name: str, text: str) -> None:
         """If there is no room now, it is written with a later row."""
         self._unwritten[name] = text.encode(errors="backslashreplace")
         with self._opening():
-            self.undo.before_writing(self.path / name)
+            self.rollback.before_writing(self.path / name)
             self._write_files()
 
     def _write_files(self) -> None:
@@ -179,13 +178,16 @@ class DumpFolder:
 
     def _drop_partial_line(self) -> None:
         """A job that died in mid-row would otherwise spoil the next row too."""
-        if partial := next(Record(self.path).lines_backwards(), b""):
-            self.undo.before_truncating(self.path / METRICS, partial)
+        if partial := next(RunRecord(self.path).lines_backwards(), b""):
+            self.rollback.before_truncating(self.path / METRICS, partial)
             os.truncate(self.path / METRICS, (self.path / METRICS).stat().st_size - len(partial))
 
     def copy_rows(self, name: str, rows: Iterable[Row]) -> None:
         """Appends an earlier record's metrics or recoveries."""
-        file, lines = self._rows if name == METRICS else RecordFile(self.path / name, self._output), map(_line, rows)
+        file, lines = (
+            self._rows if name == METRICS else AppendOnlyFile(self.path / name, self._output),
+            map(_line, rows),
+        )
         while some := b"".join(itertools.islice(lines, _ROWS_AT_ONCE)):
             file.append(some)
             advance()
@@ -197,7 +199,7 @@ class DumpFolder:
 
     def append_recovery(self, figures: Row) -> None:
         row = {**public_values(figures), "format_version": ROW_VERSION}
-        RecordFile(self.path / RECOVERIES, self._output).append(_line(row))
+        AppendOnlyFile(self.path / RECOVERIES, self._output).append(_line(row))
 
 
 def _line(row: Row) -> bytes:

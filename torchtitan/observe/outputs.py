@@ -35,7 +35,7 @@ def is_wrong_path(error: OSError) -> bool:
     return error.errno in _WRONG_PATH
 
 
-class Output:
+class BestEffortOutput:
     """One kind of log. Its first failure is a warning, and the later ones are quiet."""
 
     def __init__(self, name: str, faults: type[Exception] = OSError) -> None:
@@ -79,10 +79,10 @@ def write_whole(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-class RecordFile:
+class AppendOnlyFile:
     """Grows by whole records. Those that find no room wait in memory, and are written with a later one."""
 
-    def __init__(self, path: Path, output: Output) -> None:
+    def __init__(self, path: Path, output: BestEffortOutput) -> None:
         self._path, self._output = path, output
         self._backlog = bytearray()
         self._partial_at: int | None = None  # where a half-written record begins, until it has been removed
@@ -131,7 +131,7 @@ class LogFile(logging.Handler):
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         self._process, self._waiting = os.getpid(), bytearray()
-        self._file: RecordFile | None = None
+        self._file: AppendOnlyFile | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         if os.getpid() == self._process:  # a forked worker would write the waiting lines a second time
@@ -139,7 +139,7 @@ class LogFile(logging.Handler):
             self._waiting += f"{line}\n".encode(errors="backslashreplace")
             self._write()
 
-    def write_to(self, file: RecordFile | None) -> None:
+    def write_to(self, file: AppendOnlyFile | None) -> None:
         self.acquire()
         try:
             self._file = file

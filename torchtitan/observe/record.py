@@ -40,7 +40,7 @@ _NUMBERED = re.compile(r"(?:config|metrics|run)\.([1-9]\d{0,8})\.(?:toml|jsonl|j
 Row = dict[str, Any]
 
 
-class HeldOutSet(BaseModel, frozen=True):
+class HeldOutInfo(BaseModel, frozen=True):
     """Two losses compare if their sets are equal in all of this."""
 
     fingerprint: str
@@ -50,10 +50,10 @@ class HeldOutSet(BaseModel, frozen=True):
     document_masking: bool
 
 
-class Launch(BaseModel):
+class LaunchInfo(BaseModel):
     first_step: int
     versions: dict[str, str]
-    held_out: dict[str, HeldOutSet] = {}
+    held_out: dict[str, HeldOutInfo] = {}
     previous_settings: dict[str, Any] = {}  # of the keys that this launch changed
 
 
@@ -64,7 +64,7 @@ class RunInfo(BaseModel):
     parameters: int
     active_parameters: int
     flops_per_token: float
-    launches: list[Launch]  # the first, and each resume that differed from the launch before it
+    launches: list[LaunchInfo]  # the first, and each resume that differed from the launch before it
     ancestors: dict[str, int] = {}  # the runs whose rows this one begins with, each with the last such step
     tensorboard: list[str] = []  # its folders of events
 
@@ -82,12 +82,12 @@ class RunInfo(BaseModel):
         return self.model_copy(update={"launches": launches, "ancestors": ancestors, "tensorboard": folders})
 
 
-def _alike(first: Launch, second: Launch) -> bool:
+def _alike(first: LaunchInfo, second: LaunchInfo) -> bool:
     return first.versions == second.versions and first.held_out == second.held_out
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     """It reads each of `config.toml` and `run.json` once, so it does not follow a job that writes them."""
 
     folder: Path
@@ -157,11 +157,11 @@ class Record:
         return rows
 
 
-def records_in(folder: Path) -> list[Record]:
+def records_in(folder: Path) -> list[RunRecord]:
     """The newest comes first, and is the current one."""
     names = os.listdir(folder) if folder.is_dir() else []
     numbers = {int(match[1]) for name in names if (match := _NUMBERED.fullmatch(name))}
-    return [Record(folder), *(Record(folder, number) for number in sorted(numbers, reverse=True))]
+    return [RunRecord(folder), *(RunRecord(folder, number) for number in sorted(numbers, reverse=True))]
 
 
 def read_config_text(path: Path) -> str:

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Collection, Sequence
 
-from torchtitan.config.optimizer import OptimizerGroup
+from torchtitan.config.schema import OptimizerGroupConfig
 from torchtitan.errors import InputError, shown
 
-_NO_GROUP = OptimizerGroup(match="")
+_NO_GROUP = OptimizerGroupConfig(match="")
 
 
-def group_of(name: str, groups: Sequence[OptimizerGroup]) -> OptimizerGroup:
+def group_of(name: str, groups: Sequence[OptimizerGroupConfig]) -> OptimizerGroupConfig:
     return next((group for group in groups if re.search(group.match, name)), _NO_GROUP)
 
 
-def check_groups(groups: Sequence[OptimizerGroup], names: Collection[str]) -> None:
+def check_groups(groups: Sequence[OptimizerGroupConfig], names: Collection[str]) -> None:
     """`names` are those of the whole model's parameters."""
     for group in groups:
         matching = [name for name in names if re.search(group.match, name)]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan.config.schema import Training
+from torchtitan.config.schema import TrainingConfig
 from torchtitan.errors import LastingError
 from torchtitan.layout.timeline import StepPlan
 
@@ -13,7 +13,7 @@ _LEAST_HISTORY = 1000  # so that a rewind may widen the window too
 
 
 class StepGuard:
-    def __init__(self, settings: Training, device: torch.device) -> None:
+    def __init__(self, settings: TrainingConfig, device: torch.device) -> None:
         self._sigma, self._limit = settings.loss_spike_sigma, settings.max_skipped_steps
         self._window = settings.loss_spike_window
         # Oldest first. While any is still NaN, so is the threshold, and no loss exceeds it. They are kept even while

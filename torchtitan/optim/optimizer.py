@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 import torch
 from torch import Tensor
 
-from torchtitan.config.optimizer import Optimizer, OptimizerGroup
+from torchtitan.config.schema import OptimizerConfig, OptimizerGroupConfig
 from torchtitan.errors import InputError
 from torchtitan.optim.exchange import Levels, MatrixExchange
 from torchtitan.optim.groups import group_of
@@ -26,7 +26,7 @@ class ModelOptimizer:
     def __init__(
         self,
         weights: Mapping[str, Tensor],
-        settings: Optimizer,
+        settings: OptimizerConfig,
         compute: Compute | None = None,
         matrices: Collection[str] = (),
         levels: Levels | None = None,
@@ -96,7 +96,7 @@ class ModelOptimizer:
 
         @functools.cache
         def step_of(
-            group: OptimizerGroup, device: torch.device
+            group: OptimizerGroupConfig, device: torch.device
         ) -> UpdateStep:  # the device is the host, if FSDP offloads
             decay = self._settings.weight_decay if group.weight_decay is None else group.weight_decay
             return UpdateStep(
@@ -120,8 +120,8 @@ class ModelOptimizer:
         if self._matrix_rule and self.exchange:
             self.exchange.run(directions, self._matrix_rule.transform, deliver)
 
-    def _take_gradients(self, names: Sequence[str]) -> dict[OptimizerGroup, dict[str, Tensor]]:
-        by_group: dict[OptimizerGroup, dict[str, Tensor]] = {}
+    def _take_gradients(self, names: Sequence[str]) -> dict[OptimizerGroupConfig, dict[str, Tensor]]:
+        by_group: dict[OptimizerGroupConfig, dict[str, Tensor]] = {}
         for name in names:
             weight = self.weights[name]
             assert weight.grad is not None

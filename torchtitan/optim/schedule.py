@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from torchtitan.config.schema import LrScheduler
+from torchtitan.config.schema import LrSchedulerConfig
 
 _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
@@ -12,7 +12,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def lr_factor(step: int, settings: LrScheduler, training_steps: int) -> float:
+def lr_factor(step: int, settings: LrSchedulerConfig, training_steps: int) -> float:
     """The share of the peak learning rate at `step`, counted from 1: warm-up, an optional plateau, then decay."""
     done, total = step - 1, settings.total_steps or training_steps
     warmup = min(settings.warmup_steps, total)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from torchtitan.config.schema import ActivationCheckpoint
+from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.kernels import kept
 from torchtitan.kernels.costly import ALWAYS_KEPT, MATMULS
 from torchtitan.kernels.wrappable import Forward, wrap_forward
@@ -21,11 +21,13 @@ from torchtitan.runtime.shards import local
 Shape = tuple[int, ...]
 
 
-def apply_activation_checkpoint(model: nn.Module, plan: ShardingPlan, settings: ActivationCheckpoint) -> None:
+def apply_activation_checkpoint(model: nn.Module, plan: ShardingPlan, settings: ActivationCheckpointConfig) -> None:
     recompute_blocks(blocks_of(model, plan), settings, plan.blocks)
 
 
-def recompute_blocks(blocks: Mapping[int, nn.Module], settings: ActivationCheckpoint, parent: str = "layers") -> None:
+def recompute_blocks(
+    blocks: Mapping[int, nn.Module], settings: ActivationCheckpointConfig, parent: str = "layers"
+) -> None:
     """`parent` is the name of the module that holds the blocks."""
     if not settings.recomputes:
         return
@@ -45,9 +47,11 @@ def block_linears(model: nn.Module, plan: ShardingPlan) -> list[str]:
     return [name for name, module in modules if isinstance(module, nn.Linear)]
 
 
-def unmatched_forced_notes(settings: ActivationCheckpoint, linears: Collection[str]) -> list[str]:
+def unmatched_forced_notes(settings: ActivationCheckpointConfig, linears: Collection[str]) -> list[str]:
     """The default names a router, which a dense model rightly lacks."""
-    parts, default = (each.per_op_sac_force_recompute_mm_shapes_by_fqns for each in (settings, ActivationCheckpoint()))
+    parts, default = (
+        each.per_op_sac_force_recompute_mm_shapes_by_fqns for each in (settings, ActivationCheckpointConfig())
+    )
     return [
         f"{part!r} in activation_checkpoint.per_op_sac_force_recompute_mm_shapes_by_fqns matches no linear of a block."
         for part in parts
@@ -60,7 +64,7 @@ def _routers(block: nn.Module) -> list[Router]:
 
 
 def _recomputed(
-    settings: ActivationCheckpoint, forced: frozenset[Shape], decides: bool
+    settings: ActivationCheckpointConfig, forced: frozenset[Shape], decides: bool
 ) -> Callable[[Forward], Forward]:
     """A module that `decides` has a value that `kernels/kept.py` marks."""
     options: dict[str, Any] = {
@@ -91,7 +95,7 @@ def _keep_decisions() -> Any:
     return create_selective_checkpoint_contexts(policy)
 
 
-def _forced_shapes(block: nn.Module, prefix: str, settings: ActivationCheckpoint) -> frozenset[Shape]:
+def _forced_shapes(block: nn.Module, prefix: str, settings: ActivationCheckpointConfig) -> frozenset[Shape]:
     parts = settings.per_op_sac_force_recompute_mm_shapes_by_fqns
     return frozenset(
         tuple(local(module.weight).shape)

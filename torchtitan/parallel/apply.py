@@ -6,8 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from torchtitan.config.quantize import Float8, MxLinear
-from torchtitan.config.schema import ActivationCheckpoint, Compile, Parallelism
+from torchtitan.config.schema import (
+    ActivationCheckpointConfig,
+    CompileConfig,
+    Float8Config,
+    MxLinearConfig,
+    ParallelismConfig,
+)
 from torchtitan.errors import InputError
 from torchtitan.kernels.attention import AttentionBackend
 from torchtitan.layout.pipeline import PipelinePlan
@@ -55,11 +60,11 @@ class Parallelizer:
     device: torch.device
     dtype: torch.dtype
     attention: AttentionBackend
-    parallelism: Parallelism
-    recompute: ActivationCheckpoint
-    compile: Compile
-    float8: Float8 | None = None
-    mx: MxLinear | None = None
+    parallelism: ParallelismConfig
+    recompute: ActivationCheckpointConfig
+    compile: CompileConfig
+    float8: Float8Config | None = None
+    mx: MxLinearConfig | None = None
     offload: bool = False
     keep_unsharded: str = "none"  # as `parallelism.fsdp_keep_unsharded`, where a step accumulates
     round_robin: bool = False  # as `debug.moe_force_load_balance`

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from torchtitan.config.schema import ActivationCheckpoint, Compile
+from torchtitan.config.schema import ActivationCheckpointConfig, CompileConfig
 from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.loss import Softmax
 from torchtitan.kernels.native.library import BuildError, find_compiler
@@ -19,14 +19,14 @@ from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
 from torchtitan.parallel.parts import blocks_of, child
 
 
-def _compiler(settings: Compile) -> Callable[..., Forward]:
+def _compiler(settings: CompileConfig) -> Callable[..., Forward]:
     if settings.backend not in torch.compiler.list_backends(exclude_tags=()):
         usual = either(["inductor", "aot_eager", "eager"])
         raise InputError(f"compile.backend = {shown(settings.backend)} is unknown. Use {usual}.")
     return functools.partial(torch.compile, backend=settings.backend, dynamic=False)
 
 
-def check_toolchain(settings: Compile, device: torch.device, uses_mx: bool = False) -> None:
+def check_toolchain(settings: CompileConfig, device: torch.device, uses_mx: bool = False) -> None:
     if settings.is_on and settings.backend == "inductor" and device.type == "cpu":
         if uses_mx and settings.covers_blocks:
             raise InputError(
@@ -40,7 +40,7 @@ def check_toolchain(settings: Compile, device: torch.device, uses_mx: bool = Fal
             ) from None
 
 
-def toolchain_fault(settings: Compile, device: torch.device) -> str | None:
+def toolchain_fault(settings: CompileConfig, device: torch.device) -> str | None:
     """Compiles one small kernel, and returns why that failed if it did: no Triton, no C compiler or an old GPU."""
     try:
         _compiler(settings)(lambda x: x * 2 + 1)(torch.ones(8, device=device))
@@ -50,7 +50,11 @@ def toolchain_fault(settings: Compile, device: torch.device) -> str | None:
 
 
 def apply_compile(
-    model: nn.Module, plan: ShardingPlan, settings: Compile, recompute: ActivationCheckpoint, shapes: int = 1
+    model: nn.Module,
+    plan: ShardingPlan,
+    settings: CompileConfig,
+    recompute: ActivationCheckpointConfig,
+    shapes: int = 1,
 ) -> None:
     if not settings.is_on:
         return
@@ -74,7 +78,7 @@ def apply_compile(
             head.fused_loss = dataclasses.replace(head.fused_loss, softmax=softmax)
 
 
-def compile_backward(runner: Runner, model: nn.Module, settings: Compile) -> Runner:
+def compile_backward(runner: Runner, model: nn.Module, settings: CompileConfig) -> Runner:
     wanted = settings.is_on and settings.enable_compiled_autograd
     return _CompiledAutograd(runner, model, _compiler(settings)) if wanted else runner
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtitan.config.schema import Parallelism
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.attention import AttentionBackend, Blocks
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
 from torchtitan.models.layers.attention import Attention
@@ -35,7 +35,7 @@ class SequenceShard:
     head_tail: bool
 
     @classmethod
-    def of(cls, mesh: DeviceMesh, settings: Parallelism) -> "SequenceShard":
+    def of(cls, mesh: DeviceMesh, settings: ParallelismConfig) -> "SequenceShard":
         balanced = mesh.size() > 1 and settings.context_parallel_load_balancer == "headtail"
         return cls(mesh.get_local_rank(), mesh.size(), balanced)
 
@@ -151,7 +151,7 @@ register_attention_pair(_attention, _attention_backward)
 class _ContextParallel:
     """Takes the place of an attention back end, for this rank's share of the sequence."""
 
-    def __init__(self, mesh: DeviceMesh, settings: Parallelism, backend: AttentionBackend) -> None:
+    def __init__(self, mesh: DeviceMesh, settings: ParallelismConfig, backend: AttentionBackend) -> None:
         self._share, self._backend = SequenceShard.of(mesh, settings), backend
         method, group = settings.context_parallel_rotate_method, mesh.get_group()
         self._key = f" {method} {self._share.head_tail} {group.group_name}"
@@ -170,7 +170,7 @@ class _ContextParallel:
 
 
 def apply_context_parallel(
-    model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: Parallelism, backend: AttentionBackend
+    model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: ParallelismConfig, backend: AttentionBackend
 ) -> None:
     shared = _ContextParallel(mesh, settings, backend)
     for block in blocks_of(model, plan).values():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchtitan.config.schema import Parallelism
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.layout.degrees import Layout
@@ -38,7 +38,7 @@ _SMALL = 2**16  # a parameter of up to so many elements has values of its own
 def check_module(
     shape: ModelShape,
     layout: Layout,
-    settings: Parallelism,
+    settings: ParallelismConfig,
     device: torch.device,
     pipeline: PipelinePlan | None = None,
     document_masking: bool = False,
@@ -139,7 +139,7 @@ def _check_parameters(
             )
 
 
-def _check_tensor_parallel(probe: "_Probe", degree: int, settings: Parallelism) -> None:
+def _check_tensor_parallel(probe: "_Probe", degree: int, settings: ParallelismConfig) -> None:
     plan, split, gathered = probe.plan, {}, []
     for half, key in ((plan.attention, "tensor_parallel_attention_layers"), (plan.mlp, "tensor_parallel_mlp_layers")):
         for name, module in probe.sublayers(half):

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
-from torchtitan.config.quantize import MX_KEYS, Float8, MxLinear
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import MX_KEYS, Config, Float8Config, MxLinearConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels import compat as kernel_compat
 from torchtitan.kernels.linear import with_bias
@@ -32,7 +31,12 @@ _ALIGNMENT = 16
 
 
 def apply_float8(
-    model: nn.Module, plan: ShardingPlan, settings: Float8, device: torch.device, dtype: torch.dtype, sharded: bool
+    model: nn.Module,
+    plan: ShardingPlan,
+    settings: Float8Config,
+    device: torch.device,
+    dtype: torch.dtype,
+    sharded: bool,
 ) -> None:
     """`sharded` says whether FSDP has anything to gather."""
     recipe = settings.recipe_name or "tensorwise"
@@ -106,7 +110,7 @@ class PrecomputingScales(RunnerWrapper):
             compat.forget_float8_scales(stage)
 
 
-def _check_float8_device(settings: Float8, recipe: str, device: torch.device, dtype: torch.dtype) -> None:
+def _check_float8_device(settings: Float8Config, recipe: str, device: torch.device, dtype: torch.dtype) -> None:
     if settings.emulate:
         return
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
@@ -154,7 +158,7 @@ class MXLinear(Wrappable, nn.Linear):
 
 
 def apply_mx(
-    model: nn.Module, plan: ShardingPlan, settings: MxLinear, device: torch.device, dtype: torch.dtype
+    model: nn.Module, plan: ShardingPlan, settings: MxLinearConfig, device: torch.device, dtype: torch.dtype
 ) -> None:
     _check_mx_device(settings, device, dtype)
     multiply = _multiplication(settings)
@@ -167,7 +171,7 @@ def mx_linears(model: nn.Module) -> dict[str, MXLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, MXLinear)}
 
 
-def check_mx_shapes(model: nn.Module, settings: MxLinear) -> None:
+def check_mx_shapes(model: nn.Module, settings: MxLinearConfig) -> None:
     """After tensor parallelism and before FSDP, when each weight has the shape that its matmuls see."""
     for name, linear in mx_linears(model).items():
         rows, columns = local(linear.weight).shape
@@ -178,7 +182,7 @@ def check_mx_shapes(model: nn.Module, settings: MxLinear) -> None:
             )
 
 
-def _check_mx_device(settings: MxLinear, device: torch.device, dtype: torch.dtype) -> None:
+def _check_mx_device(settings: MxLinearConfig, device: torch.device, dtype: torch.dtype) -> None:
     if settings.is_emulated:
         return
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (10, 0):
@@ -190,7 +194,7 @@ def _check_mx_device(settings: MxLinear, device: torch.device, dtype: torch.dtyp
         raise InputError('model.converters asks for MXFP8, which needs training.mixed_precision_param = "bfloat16".')
 
 
-def _multiplication(settings: MxLinear) -> Callable[[Tensor, Tensor], Tensor]:
+def _multiplication(settings: MxLinearConfig) -> Callable[[Tensor, Tensor], Tensor]:
     kernel = "torch" if settings.is_emulated else settings.mxfp8_dim1_cast_kernel_choice
     with importing_torchao("MXFP8"):
         if TorchVersion(installed := importlib.metadata.version("torchao")) < _TORCHAO:
@@ -211,7 +215,7 @@ def check_filter(config: Config, stages: list[nn.Module], world: World) -> None:
     if config.model.uses_mx:
         # The default names the head, which another family may call otherwise.
         keys, kind, count = MX_KEYS, "MXFP8", sum(len(mx_linears(stage)) for stage in stages)
-        parts = [part for part in config.quantize.linear.mx.filter_fqns if part not in MxLinear().filter_fqns]
+        parts = [part for part in config.quantize.linear.mx.filter_fqns if part not in MxLinearConfig().filter_fqns]
     else:
         keys, kind, count = _KEYS, "float8", sum(len(float8_linears(stage)) for stage in stages)
         parts = [part for part in config.quantize.linear.float8.filter_fqns if part != _LARGE_ONLY]

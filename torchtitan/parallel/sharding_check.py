@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from torchtitan.config.schema import Parallelism
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import RunError
 from torchtitan.layout.degrees import Layout
 from torchtitan.models.plan import ShardingPlan
@@ -15,7 +15,9 @@ from torchtitan.runtime.shards import shard_count
 _NAMED = 8
 
 
-def check_sharding(weights: Mapping[str, Tensor], plan: ShardingPlan, layout: Layout, settings: Parallelism) -> None:
+def check_sharding(
+    weights: Mapping[str, Tensor], plan: ShardingPlan, layout: Layout, settings: ParallelismConfig
+) -> None:
     """The expectation comes from the layout and not from the plan's lists, so a matrix that they miss shows."""
     held = implied = 0.0
     excess = {}
@@ -35,7 +37,7 @@ def check_sharding(weights: Mapping[str, Tensor], plan: ShardingPlan, layout: La
         )
 
 
-def _left_whole(name: str, plan: ShardingPlan, settings: Parallelism) -> bool:
+def _left_whole(name: str, plan: ShardingPlan, settings: ParallelismConfig) -> bool:
     if not name.startswith(f"{plan.blocks}."):
         return False
     layer, sublayer, *within = name.removeprefix(f"{plan.blocks}.").split(".")

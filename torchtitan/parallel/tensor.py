@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
-from torchtitan.config.schema import Parallelism
+from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.loss import VocabShard
 from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.layers.head import Head
@@ -33,7 +33,7 @@ def is_split(layer: int, chosen: list[int] | None) -> bool:
 
 
 def apply_tensor_parallel(
-    model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: Parallelism, overlap: bool = False
+    model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: ParallelismConfig, overlap: bool = False
 ) -> None:
     """With `overlap`, the split sublayers take the form that async tensor parallelism needs."""
     placements: dict[Tensor, Placement] = {}

@@ -12,7 +12,7 @@ from torchtitan.formula.work import recompute_interval
 from torchtitan.models.families import family_of
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.planning.devices import Device, find_device, local_device
-from torchtitan.recipe.peek import with_expected_model
+from torchtitan.recipe.from_checkpoint import with_expected_model
 from torchtitan.runtime.machine import device_at_hand
 from torchtitan.text_files import user_path
 

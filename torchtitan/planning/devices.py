@@ -8,7 +8,7 @@ import psutil
 import tomli
 from pydantic import Field, ValidationError
 
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, either, nearest, shown
 from torchtitan.formula.device import GIB, DeviceMemory, HostMemory, Rate
 from torchtitan.layout.degrees import divisors
@@ -44,7 +44,7 @@ class Device(DeviceMemory):
         most, nodes = (self.nvlink_domain or 0) // self.per_host, math.ceil(ranks / self.per_host)
         return self.per_host * (max(count for count in divisors(nodes) if count <= most) if most > 1 else 1)
 
-    def converted_tflops(self, model: Model) -> float | None:
+    def converted_tflops(self, model: ModelConfig) -> float | None:
         """The rate of the 8-bit linears that `model.converters` asks for, or None if they run in bfloat16."""
         return self.float8_tflops if model.uses_float8 or (model.converters and self.has_mxfp8) else None
 

@@ -2,8 +2,7 @@
 
 import re
 
-from torchtitan.config.quantize import MX_KEYS, MX_RECIPES
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import MX_KEYS, MX_RECIPES, Config
 from torchtitan.data.spec import check_datasets
 from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.names import check_attention

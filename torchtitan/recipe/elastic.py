@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchtitan.config.loading import Device, assumed_device, load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
-from torchtitan.recipe.peek import saved_batch
+from torchtitan.recipe.from_checkpoint import saved_batch
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 
 _REPLICATE, _SHARD = (f"--parallelism.data_parallel_{kind}_degree" for kind in ("replicate", "shard"))

@@ -99,7 +99,7 @@ def _expert_notes(recipe: "Recipe") -> list[str]:
         notes.append("model.ffn_hidden_dim: no effect, since every layer has experts of model.moe.hidden_dim.")
     if recipe.layout.ep > 1 and recipe.layout.tp > 1 and config.parallelism.tensor_parallel_mlp_layers is not None:
         notes.append("parallelism.tensor_parallel_mlp_layers: no effect on sparse layers under expert parallelism.")
-    is_longer = recipe.longest > shape.rope_original_length
+    is_longer = recipe.max_seq_len > shape.rope_original_length
     if is_longer and hasattr(shape, "rope_mscale") and config.model.rope_scaling is None:
         notes.append(
             f"beyond {shape.rope_original_length} tokens, PyTorch's torchtitan turns YaRN on for this family. Here "

@@ -31,8 +31,8 @@ from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
 from torchtitan.recipe.checks import check_float8, check_keys
+from torchtitan.recipe.from_checkpoint import with_expected_batch, with_expected_model
 from torchtitan.recipe.notes import job_notes
-from torchtitan.recipe.peek import with_expected_batch, with_expected_model
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE, timeline_of, with_budgets_in_steps
 from torchtitan.runtime.log import logger
 
@@ -120,7 +120,7 @@ class Recipe:
         return any(phase.batch.accumulation_steps > 1 for phase in self.phases)
 
     @property
-    def largest(self) -> "Recipe":
+    def largest_phase(self) -> "Recipe":
         """The phase in which a rank holds the most tokens at once; of equals, that with the longest sequences."""
 
         def size(phase: Recipe) -> tuple[int, int, int]:
@@ -130,7 +130,7 @@ class Recipe:
         return max(self.reached_phases, key=size)
 
     @property
-    def longest(self) -> int:
+    def max_seq_len(self) -> int:
         return max(phase.config.training.seq_len for phase in self.reached_phases)
 
     @property
@@ -201,7 +201,7 @@ def runnable_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_ch
     return recipe
 
 
-def with_tokenizer_at_hand(config: Config) -> Config:
+def without_absent_tokenizer(config: Config) -> Config:
     """For whoever is about to open the job's tokenizer."""
     if note := absent_default_tokenizer(config):
         logger.warning(f"note: {note}")

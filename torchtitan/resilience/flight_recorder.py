@@ -4,16 +4,16 @@ import contextlib
 import threading
 from pathlib import Path
 
-from torchtitan.config.schema import Comm
+from torchtitan.config.schema import CommConfig
 from torchtitan.observe.outputs import write_whole
 from torchtitan.resilience import compat
 from torchtitan.runtime.world import World
 
 
-def leave_flight_record(settings: Comm, world: World, dump: Path, stacks: Path, seconds: float) -> None:
+def leave_flight_record(settings: CommConfig, world: World, dump: Path, stacks: Path, seconds: float) -> None:
     """On a CPU it dumps only if a location is given, since the stacks say as much there."""
     on_gpu = world.device.type == "cuda"
-    asked = settings.save_traces_folder or settings.save_traces_file_prefix != Comm().save_traces_file_prefix
+    asked = settings.save_traces_folder or settings.save_traces_file_prefix != CommConfig().save_traces_file_prefix
     if not settings.trace_buf_size or not (on_gpu or asked):
         return
     folder = dump / settings.save_traces_folder if settings.save_traces_folder else stacks

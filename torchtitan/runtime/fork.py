@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from torchtitan.config.schema import Comm
+from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
 from torchtitan.runtime import network, progress
 
@@ -18,7 +18,9 @@ T = TypeVar("T")
 _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "torchtitan.training.job"]
 
 
-def run_ranks(ranks: int, device: str, work: Callable[..., T], *arguments: Any, comm: Comm | None = None) -> list[T]:
+def run_ranks(
+    ranks: int, device: str, work: Callable[..., T], *arguments: Any, comm: CommConfig | None = None
+) -> list[T]:
     """Each rank's `work(world, *arguments)`. If one fails, all are stopped and its error is raised here."""
     # The server has only imported: unlike this process, it has no threads or CUDA context that a fork would break.
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
@@ -32,7 +34,7 @@ def run_ranks(ranks: int, device: str, work: Callable[..., T], *arguments: Any, 
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
             environment = {**os.environ, **{name: str(value) for name, value in place.items()}}
             receiver, sender = context.Pipe(duplex=False)
-            setting = environment, store.port if store else None, device, comm or Comm()
+            setting = environment, store.port if store else None, device, comm or CommConfig()
             process = context.Process(target=_rank, args=(*setting, sender, work, arguments))
             process.start()
             stack.callback(process.join)
@@ -68,7 +70,7 @@ def _rank(
     environment: dict[str, str],
     port: int | None,
     device: str,
-    comm: Comm,
+    comm: CommConfig,
     sender: Connection,
     work: Callable[..., Any],
     arguments: tuple[Any, ...],

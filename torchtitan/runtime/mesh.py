@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from torchtitan.config.schema import Comm
+from torchtitan.config.schema import CommConfig
 from torchtitan.layout.degrees import Layout, divisors
 from torchtitan.runtime import compat
 from torchtitan.runtime.channel import NO_TIMEOUT
@@ -21,7 +21,7 @@ class Meshes:
     """Each attribute is the one-dimensional mesh of that name which holds this rank."""
 
     def __init__(self, layout: Layout, device_type: str) -> None:
-        degrees, self._timeout = layout.dimensions(), timedelta(seconds=Comm().init_timeout_seconds)
+        degrees, self._timeout = layout.dimensions(), timedelta(seconds=CommConfig().init_timeout_seconds)
         self.root = init_device_mesh(device_type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
         self._levels: list[dist.ProcessGroup] = []
         self.pp = self.root["pp"]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import xxhash
 
-from torchtitan.config.schema import Debug
+from torchtitan.config.schema import DebugConfig
 from torchtitan.runtime import compat
 from torchtitan.runtime.mesh import Meshes
 
@@ -20,7 +20,7 @@ def keyed_generator(*parts: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive_seed(*parts)))
 
 
-def set_determinism(debug: Debug) -> None:
+def set_determinism(debug: DebugConfig) -> None:
     if debug.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # Setting it imports the compiler, which costs seconds.

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from torchtitan.config.schema import Comm
+from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
 from torchtitan.runtime import progress
 from torchtitan.runtime.channel import NO_TIMEOUT, Channel, GlooGroup
@@ -82,7 +82,7 @@ class World:
 
 
 @contextlib.contextmanager
-def join_world(device_name: str, comm: Comm, store: dist.Store | None = None) -> Iterator[World]:
+def join_world(device_name: str, comm: CommConfig, store: dist.Store | None = None) -> Iterator[World]:
     """Joins the ranks that the launcher started; with no launcher, this process is the only rank."""
     place = Place.from_environment()
     set_defaults()

@@ -25,7 +25,7 @@ from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.loading import tokenizer_from
 from torchtitan.tokenizer.rule import rule_in, without_rule
 from torchtitan.training.job import Job
-from torchtitan.training.start import Start
+from torchtitan.training.start import StartingPoint
 
 _NAMED = 3
 
@@ -199,7 +199,7 @@ def _vocabulary_origins(job: Job, stored: TensorSource, needed: Mapping[str, tor
 
 
 def accept_changes(
-    job: Job, start: Start, progress: Progress | None, skipped: set[str], tensors: KeptTensors
+    job: Job, start: StartingPoint, progress: Progress | None, skipped: set[str], tensors: KeptTensors
 ) -> set[str]:
     """Refuses a job that differs from its checkpoint in a way that its settings do not allow.
 
@@ -229,7 +229,7 @@ def accept_changes(
     return set(changes)
 
 
-def _changes(job: Job, start: Start, progress: Progress | None) -> dict[str, str]:
+def _changes(job: Job, start: StartingPoint, progress: Progress | None) -> dict[str, str]:
     """Describes each change, keyed by the word of `checkpoint.accept_changes` that accepts it."""
     state, changes = start.checkpoint.state, {}
     differing = {
@@ -259,14 +259,14 @@ def _changes_special_tokens(job: Job, state: State) -> bool:
     return job.recipe.config.data.special_tokens is not None and before.spelled != job.tokenizer.spelled
 
 
-def replaced_optimizer(job: Job, start: Start) -> str | None:
+def replaced_optimizer(job: Job, start: StartingPoint) -> str | None:
     """Returns the checkpoint's `optimizer.name` if this job's optimizer cannot use that state, and else None."""
     before = start.checkpoint.state.settings.get("optimizer.name", "AdamW")  # torchtitan's do not record it
     goes_on = share_state(before, job.recipe.config.optimizer.name)
     return before if start.checkpoint.has_optimizer and not goes_on else None
 
 
-def _shape_mismatches(job: Job, start: Start) -> list[str]:
+def _shape_mismatches(job: Job, start: StartingPoint) -> list[str]:
     stored = weight_shapes(start.checkpoint.tensors)
     # The ranks of a pipeline hold different weights; the rest hold the same names.
     tensors = [*job.model.weights.items(), *((name, buffer) for name, buffer in job.model.buffers() if name in stored)]

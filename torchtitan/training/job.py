@@ -144,7 +144,7 @@ def _load_recipe_and_tokenizer(config: Config, world: World, inherited: Inherita
     with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)
         tokenizer = load_tokenizer(config.model.tokenizer_path)
-        recipe = runnable_recipe(config, world.size, tokenizer.vocab_size, peek=False)
+        recipe = runnable_recipe(config, world.size, tokenizer.vocab_size, read_checkpoint=False)
         tokenizer = for_job(tokenizer, config, recipe.shape, inherited.tokenizer_files)
         if config.data.chat_template:  # checkpoints will carry it, even if no source needs it
             ChatEncoder(tokenizer, parse_date(config.data.chat_date)).check()
@@ -208,7 +208,7 @@ def _build_checked_model(
         masking = kernels.attention.document_masking
         fsdp = dtype != torch.float32 or config.training.enable_cpu_offload
         check_module(recipe.shape, recipe.layout, config.parallelism, world.device, recipe.pipeline, masking, fsdp)
-        check_parameters_are_used(recipe.shape, world.device, recipe.longest)
+        check_parameters_are_used(recipe.shape, world.device, recipe.max_seq_len)
         model = with_balancing(build_model(recipe, meshes, world.device, dtype, kernels), recipe, meshes, world.device)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
     _check_settings_apply(config, model, family.plan, world)

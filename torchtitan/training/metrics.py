@@ -11,20 +11,37 @@ from typing import NamedTuple
 
 import torch
 
-from torchtitan.config.loading import to_toml
-from torchtitan.config.public import public_config
+from torchtitan.config.public import public_config, to_toml
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.held_out import Score
+from torchtitan.observe.continuation import (
+    Continuation,
+    ResumedRun,
+    continuation_of_new_start,
+    continuation_of_resume,
+    curve_changes,
+    is_same_row,
+    own_record,
+)
 from torchtitan.observe.dump_folder import DumpFolder
-from torchtitan.observe.lineage import Lineage, Resumed, curve_changes, is_same_row, of_new_start, of_resume, own_record
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.metrics.meter import Meter, Peaks, StepResult
 from torchtitan.observe.metrics.peak import describe_peak, peak_flops
-from torchtitan.observe.metrics.row import Report, Scored
+from torchtitan.observe.metrics.row import StepReport, ValidationReport
 from torchtitan.observe.metrics.sinks import Sink, open_sinks
-from torchtitan.observe.record import FILES, METRICS, RECOVERIES, RUN_INFO, Record, Row
-from torchtitan.observe.run_info import HeldOutSet, Launch, RunInfo, installed_versions
+from torchtitan.observe.record import (
+    FILES,
+    METRICS,
+    RECOVERIES,
+    RUN_INFO,
+    HeldOutInfo,
+    LaunchInfo,
+    Row,
+    RunInfo,
+    RunRecord,
+    installed_versions,
+)
 from torchtitan.recipe.summary import describe
 from torchtitan.redaction import public_values
 from torchtitan.resilience.elastic.attempt import Attempt
@@ -66,24 +83,24 @@ class Metrics:
         layer_stats = self._job.recipe.config.metrics.layer_stats_freq
         return step in (1, self._last) or step % self._every == 0 or bool(layer_stats and step % layer_stats == 0)
 
-    def measure(self, result: StepResult, peaks: Peaks) -> Report:
+    def measure(self, result: StepResult, peaks: Peaks) -> StepReport:
         report = self.meter.measure(result, peaks)
         if (recipe := self._job.recipe).config.phases:
-            report.further["phase"] = recipe.timeline.index_at(result.step) + 1
+            report.extra["phase"] = recipe.timeline.index_at(result.step) + 1
         return dataclasses.replace(report, sources=self._job.feed.metrics(), identity=self.identity)
 
-    def validate(self, report: Report) -> Report:
+    def validate(self, report: StepReport) -> StepReport:
         """Scores the held-out data, and adds the result."""
         with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
             score, ema = self._job.validation.run(), self._score_average()
             if self._job.tasks:
-                report.further.update(self._job.tasks.run(self._job.validation.scorer, report.step))
+                report.extra.update(self._job.tasks.run(self._job.validation.scorer, report.step))
             if self._job.prompts:
                 self._job.prompts.print(self._job.validation.scorer, report.step)
         settings, memory = self._job.recipe.config.validation, memory_use(self._job.world.device)
         sets = {name: _figures(each, ema and ema.sets[name]) for name, each in score.sets.items()}
         named = sets if settings.sources or settings.split else {}
-        scored = Scored(_figures(score, ema), named, score.tokens / score.seconds, memory)
+        scored = ValidationReport(_figures(score, ema), named, score.tokens / score.seconds, memory)
         return dataclasses.replace(report, validation=scored, seconds=self._goodput.seconds())
 
     def _score_average(self) -> Score | None:
@@ -93,7 +110,7 @@ class Metrics:
         with average.swapped_in():
             return self._job.validation.run()
 
-    def record(self, report: Report) -> None:
+    def record(self, report: StepReport) -> None:
         """With the time that a save has taken since the report was measured."""
         seconds = self._goodput.seconds()
         if stall := seconds["saves"] - report.seconds["saves"]:
@@ -150,16 +167,16 @@ def open_record(
     try:
         with world.raise_on_all_ranks():
             if world.rank == 0:
-                record = _begin(job, dump, _lineage(begun, dump, seed_drawn, mark is not None), resumed)
+                record = _begin(job, dump, _continuation(begun, dump, seed_drawn, mark is not None), resumed)
         shared = world.broadcast(record)
         goodput.carry_over(resumed.row.get("seconds", {}) if resumed else {}, mark.seconds if mark else shared.seconds)
         yield shared
     except InputError:
-        dump.take_back()
+        dump.roll_back()
         raise
 
 
-def record_of_finished(begun: Begun, dump: DumpFolder) -> Record | None:
+def record_of_finished(begun: Begun, dump: DumpFolder) -> RunRecord | None:
     """For a launch that has nothing to do: the record of its checkpoint, if that run had these same settings."""
     resumed = _resumed(begun)
     record = own_record(dump.path, resumed) if resumed and begun.job.world.rank == 0 else None
@@ -169,37 +186,37 @@ def record_of_finished(begun: Begun, dump: DumpFolder) -> Record | None:
     return record
 
 
-def _resumed(begun: Begun) -> Resumed | None:
+def _resumed(begun: Begun) -> ResumedRun | None:
     if not (begun.start and begun.progress and begun.start.step is not None):
         return None
-    return Resumed(begun.progress.step, begun.progress.row or {}, begun.start.checkpoint.state.settings)
+    return ResumedRun(begun.progress.step, begun.progress.row or {}, begun.start.checkpoint.state.settings)
 
 
-def _lineage(begun: Begun, dump: DumpFolder, seed_drawn: bool, recovering: bool) -> Lineage:
+def _continuation(begun: Begun, dump: DumpFolder, seed_drawn: bool, recovering: bool) -> Continuation:
     config, resumed = begun.job.recipe.config, _resumed(begun)
     config_toml, settings = to_toml(config), config.checkpoint
     from_checkpoint = begun.start is not None and not begun.start.in_memory
     # What a job with `load_only` trains is no part of the run that it loads.
     if resumed is None or (settings.load_only and from_checkpoint):
         saves = bool(settings.enable) and not settings.load_only
-        return of_new_start(dump.path, config_toml, seed_drawn, saves, recovering)
+        return continuation_of_new_start(dump.path, config_toml, seed_drawn, saves, recovering)
     rewinds = from_checkpoint and settings.load_step == resumed.step
-    return of_resume(dump.path, config_toml, resumed, begun.job.step.done, rewinds, recovering)
+    return continuation_of_resume(dump.path, config_toml, resumed, begun.job.step.done, rewinds, recovering)
 
 
-def _begin(job: Job, dump: DumpFolder, lineage: Lineage, resumed: Resumed | None) -> OpenRecord:
-    config, earlier, done = job.recipe.config, lineage.earlier, job.step.done
+def _begin(job: Job, dump: DumpFolder, continuation: Continuation, resumed: ResumedRun | None) -> OpenRecord:
+    config, earlier, done = job.recipe.config, continuation.earlier, job.step.done
     _check_config_copy(config, dump)
     saved_row = resumed.row if resumed and not config.checkpoint.load_only else {}
-    timed = Record(dump.path) if lineage.retries else earlier
+    timed = RunRecord(dump.path) if continuation.retries else earlier
     seconds = timed.last_row().get("seconds", {}) if timed else {}
     tensorboard = None
     if config.metrics.enable_tensorboard:
         tensorboard = dump.new_folder(f"{config.metrics.save_tb_folder}/{datetime.now():%Y%m%d-%H%M}")
-    info = _run_info(job, lineage, tensorboard)
+    info = _run_info(job, continuation, tensorboard)
 
-    aside = dump.begin(to_toml(config), lineage.in_place, keeps_wandb_run=lineage.retries)
-    if earlier and not lineage.in_place:
+    aside = dump.begin(to_toml(config), continuation.in_place, keeps_wandb_run=continuation.retries)
+    if earlier and not continuation.in_place:
         source = earlier if earlier.number else aside
         dump.copy_rows(METRICS, _rows_until(source, done, saved_row))
         dump.copy_rows(RECOVERIES, itertools.takewhile(lambda row: row["step"] < done, source.rows(RECOVERIES)))
@@ -214,9 +231,9 @@ def _begin(job: Job, dump: DumpFolder, lineage: Lineage, resumed: Resumed | None
         dump.write(name, plot)
         logger.info(f"Wrote {dump.path / name}.")
     for folder in (config.profiling.save_traces_folder, config.profiling.save_memory_snapshot_folder):
-        dump.undo.before_making(dump.path / folder)
+        dump.rollback.before_making(dump.path / folder)
 
-    identity = {"run_id": lineage.run_id}
+    identity = {"run_id": continuation.run_id}
     if config.metrics.enable_wandb:
         identity["wandb_run_id"] = dump.wandb_run_id(saved_row.get("wandb_run_id"))
     return OpenRecord(identity, tensorboard, seconds)
@@ -230,7 +247,7 @@ def _check_config_copy(config: Config, dump: DumpFolder) -> None:
         )
 
 
-def _rows_until(record: Record, step: int, saved_row: Row) -> Iterator[Row]:
+def _rows_until(record: RunRecord, step: int, saved_row: Row) -> Iterator[Row]:
     for row in record.rows():
         if row["step"] <= step:
             yield row
@@ -238,17 +255,17 @@ def _rows_until(record: Record, step: int, saved_row: Row) -> Iterator[Row]:
             return
 
 
-def _run_info(job: Job, lineage: Lineage, tensorboard: Path | None) -> RunInfo:
-    recipe, config, earlier, versions = job.recipe, job.recipe.config, lineage.earlier, installed_versions()
+def _run_info(job: Job, continuation: Continuation, tensorboard: Path | None) -> RunInfo:
+    recipe, config, earlier, versions = job.recipe, job.recipe.config, continuation.earlier, installed_versions()
     done = job.step.done
-    launch = Launch(
+    launch = LaunchInfo(
         first_step=done + 1,
         versions=versions,
         held_out=_held_out(job),
         previous_settings=earlier.changes(to_toml(config), done) if done and earlier and earlier.config_toml else {},
     )
     info = RunInfo(
-        run_id=lineage.run_id,
+        run_id=continuation.run_id,
         versions=versions,
         parameters=recipe.cost.parameters,
         active_parameters=recipe.cost.active_parameters,
@@ -259,13 +276,13 @@ def _run_info(job: Job, lineage: Lineage, tensorboard: Path | None) -> RunInfo:
     return info.continuing(earlier.info) if earlier and earlier.info else info
 
 
-def _held_out(job: Job) -> dict[str, HeldOutSet]:
+def _held_out(job: Job) -> dict[str, HeldOutInfo]:
     sets, masking = (
         job.validation.held_out.sets if job.validation.held_out else {},
         job.recipe.config.data.document_masking,
     )
     return {
-        name: HeldOutSet(
+        name: HeldOutInfo(
             fingerprint=each.fingerprint,
             tokens=each.size,
             seq_len=each.seq_len,

@@ -23,14 +23,14 @@ from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError, RunError
 from torchtitan.observe.dump_folder import DumpFolder
-from torchtitan.recipe.resolve import check_recipe, with_tokenizer_at_hand
+from torchtitan.recipe.resolve import check_recipe, without_absent_tokenizer
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World, lone_world
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.feed import listings_for
 from torchtitan.training.resume import inherited_config
-from torchtitan.training.start import Start, inspect_start
+from torchtitan.training.start import StartingPoint, inspect_start
 
 MOST_PARTS = 1000
 # What decides a step's samples, and may change on a resume.
@@ -73,7 +73,7 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     world = lone_world()
     start, later = _nearest_starts(config, step, world)
     config = _as_trained(config, later, step) if later else config
-    config = with_tokenizer_at_hand(inherited_config(config, start, world) if start else config)
+    config = without_absent_tokenizer(inherited_config(config, start, world) if start else config)
     config = _as_last_run(config)
     tokenizer = load_tokenizer(config.model.tokenizer_path)
     recipe = check_recipe(config, ranks, tokenizer.vocab_size)
@@ -147,7 +147,7 @@ def _spread(mixture: MixtureDataset, draw: StepSamples, slot: int) -> list[Sprea
     return found
 
 
-def _saved_before(step: int, config: Config, start: Start | None) -> tuple[int, SavedData | None]:
+def _saved_before(step: int, config: Config, start: StartingPoint | None) -> tuple[int, SavedData | None]:
     """The steps that are done, and the position in the data, with which the job comes to `step`."""
     if not (start and (progress := start.checkpoint.state.progress) and _continues(config, start)):
         return 0, None
@@ -161,11 +161,11 @@ def _saved_before(step: int, config: Config, start: Start | None) -> tuple[int, 
     return done, SavedData(progress.data, progress.dataset or "") if progress.data and kept else None
 
 
-def _continues(config: Config, start: Start) -> bool:
+def _continues(config: Config, start: StartingPoint) -> bool:
     return start.step is not None or not config.checkpoint.initial_load_model_only
 
 
-def _as_trained(config: Config, later: Start, step: int) -> Config:
+def _as_trained(config: Config, later: StartingPoint, step: int) -> Config:
     """With the settings of the launch that trained that step, which the next checkpoint records."""
     now, settings = flatten(config), later.checkpoint.state.settings
     then = {name: settings[name] for name in _ORDER_KEYS if name in settings}
@@ -181,7 +181,7 @@ def _as_trained(config: Config, later: Start, step: int) -> Config:
     return replace(config, changed)
 
 
-def _check_arrival(mixture: MixtureDataset, config: Config, later: Start, step: int) -> None:
+def _check_arrival(mixture: MixtureDataset, config: Config, later: StartingPoint, step: int) -> None:
     """Refuses unless going on from here leads to the position that the next checkpoint holds."""
     state, progress = later.checkpoint.state, later.checkpoint.state.progress
     if not (progress and progress.data) or state.settings.get("data.skip_steps", []) != config.data.skip_steps:
@@ -203,7 +203,7 @@ def _check_arrival(mixture: MixtureDataset, config: Config, later: Start, step: 
         )
 
 
-def _nearest_starts(config: Config, step: int, world: World) -> tuple[Start | None, Start | None]:
+def _nearest_starts(config: Config, step: int, world: World) -> tuple[StartingPoint | None, StartingPoint | None]:
     """The first is the newest good checkpoint before `step`; else the initial one; else a later one, for its seed.
 
     The second is the first one that has trained on that step, unless the job rewinds to before it.
@@ -215,10 +215,10 @@ def _nearest_starts(config: Config, step: int, world: World) -> tuple[Start | No
     # Here any checkpoint will do, even one that holds weights alone.
     newest = replace(config, {"checkpoint.load_step": -1, "checkpoint.exclude_from_loading": ["optimizer"]})
 
-    def newest_good(numbers: list[int]) -> Start | None:
+    def newest_good(numbers: list[int]) -> StartingPoint | None:
         with skimming(), contextlib.suppress(NoGoodCheckpoint):
             found = select_checkpoint(newest, numbers, lambda number: open_ours(store[number], world), restarted=False)
-            return Start(found.checkpoint, found.step) if found else None
+            return StartingPoint(found.checkpoint, found.step) if found else None
         return None
 
     rewinds = 0 <= config.checkpoint.load_step < step

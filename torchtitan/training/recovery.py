@@ -17,12 +17,12 @@ from torchtitan.runtime.progress import task
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.resume import resume_job
-from torchtitan.training.start import Start, find_start, own_steps
+from torchtitan.training.start import StartingPoint, find_start, own_steps
 
 
 class Begun(NamedTuple):
     job: Job
-    start: Start | None
+    start: StartingPoint | None
     progress: Progress | None
     snapshot: Snapshot | None = None
 
@@ -44,7 +44,7 @@ def begin_job(config: Config, world: World, attempt: Attempt | None) -> Begun:
     return Begun(job, found, progress)
 
 
-def _snapshots(config: Config, world: World, attempt: Attempt) -> Iterator[tuple[Snapshot, Start]]:
+def _snapshots(config: Config, world: World, attempt: Attempt) -> Iterator[tuple[Snapshot, StartingPoint]]:
     share_key(attempt.folder, world)
     candidates = world.broadcast(attempt.held)
     saved = own_steps(config, world) if candidates else ()
@@ -56,7 +56,7 @@ def _snapshots(config: Config, world: World, attempt: Attempt) -> Iterator[tuple
         except Damaged as damage:
             _announce(held.snapshot, damage)
         else:
-            yield held.snapshot, Start(opened, held.snapshot.step, saved, in_memory=True)
+            yield held.snapshot, StartingPoint(opened, held.snapshot.step, saved, in_memory=True)
 
 
 def _announce(snapshot: Snapshot, damage: Damaged) -> None:

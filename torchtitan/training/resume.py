@@ -43,7 +43,7 @@ from torchtitan.training.changes import (
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Inheritance, Job, build_job
 from torchtitan.training.saving import average_parts, optimizer_parts, state_parts, weight_parts
-from torchtitan.training.start import Start
+from torchtitan.training.start import StartingPoint
 
 
 class _LoadPlan(NamedTuple):
@@ -54,7 +54,7 @@ class _LoadPlan(NamedTuple):
     skipped: set[str]  # the parts of `checkpoint.exclude_from_loading` that apply
 
 
-def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progress | None]:
+def resume_job(config: Config, start: StartingPoint, world: World) -> tuple[Job, Progress | None]:
     """Returns the job, and the progress that it has restored, if any.
 
     If the tensors turn out to be damaged, `start` falls back to an earlier checkpoint.
@@ -99,11 +99,11 @@ def resume_job(config: Config, start: Start, world: World) -> tuple[Job, Progres
     return job, progress
 
 
-def _build(config: Config, start: Start, plan: _LoadPlan, world: World) -> Job:
+def _build(config: Config, start: StartingPoint, plan: _LoadPlan, world: World) -> Job:
     return build_job(plan.config, world, initialise=False, inherited=_inheritance(config, start, plan))
 
 
-def _inheritance(config: Config, start: Start, plan: _LoadPlan) -> Inheritance:
+def _inheritance(config: Config, start: StartingPoint, plan: _LoadPlan) -> Inheritance:
     state, progress = start.checkpoint.state, plan.progress
     data = None
     if progress and progress.data and "dataloader" not in plan.skipped:
@@ -113,16 +113,16 @@ def _inheritance(config: Config, start: Start, plan: _LoadPlan) -> Inheritance:
         settings=state.settings if progress else None,
         tokenizer_files=state.tokenizer if progress else None,
         chose_tokenizer=bool(state.tokenizer) and not config.model.tokenizer_path,
-        allows_other_tokens=start.excuses_token_files(config),
+        allows_other_tokens=start.allows_other_tokens(config),
     )
 
 
-def inherited_config(config: Config, start: Start, world: World) -> Config:
+def inherited_config(config: Config, start: StartingPoint, world: World) -> Config:
     """Returns the configuration with what the checkpoint decides filled in, such as the sizes and the tokenizer."""
     return _plan_load(config, start, world).config
 
 
-def _plan_load(config: Config, start: Start, world: World) -> _LoadPlan:
+def _plan_load(config: Config, start: StartingPoint, world: World) -> _LoadPlan:
     opened, settings = start.checkpoint, config.checkpoint
     weights_alone = start.step is None and settings.initial_load_model_only
     progress = None if weights_alone else opened.state.progress
@@ -141,7 +141,9 @@ def _plan_load(config: Config, start: Start, world: World) -> _LoadPlan:
     return _LoadPlan(config, progress, skipped)
 
 
-def _inherited_settings(config: Config, start: Start, progress: Progress | None, world: World) -> dict[str, Any]:
+def _inherited_settings(
+    config: Config, start: StartingPoint, progress: Progress | None, world: World
+) -> dict[str, Any]:
     """Returns the checkpoint's values for the keys that the configuration leaves open."""
     state = start.checkpoint.state
     offered = inherited_balancing(state, goes_on=progress is not None)
@@ -197,7 +199,7 @@ def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
     return folder
 
 
-def _weights_with_loadable_state(job: Job, start: Start, source: TensorSource) -> set[str]:
+def _weights_with_loadable_state(job: Job, start: StartingPoint, source: TensorSource) -> set[str]:
     """Names the weights whose optimizer state is loaded: after a change of rule, those that stay with Adam."""
     if not replaced_optimizer(job, start):
         return set(job.model.weights)
@@ -210,7 +212,7 @@ def _weights_with_loadable_state(job: Job, start: Start, source: TensorSource) -
 
 
 def _load_tensors(
-    job: Job, start: Start, with_optimizer: bool, resumes: bool = True, source: ExtendedSource | None = None
+    job: Job, start: StartingPoint, with_optimizer: bool, resumes: bool = True, source: ExtendedSource | None = None
 ) -> None:
     """Loads the weights, optimizer state and buffers, and initialises the weights that the checkpoint lacks.
 

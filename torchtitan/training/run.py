@@ -11,8 +11,8 @@ from torchtitan.kernels.arena import use_arena
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.profiling.profiler import Profiler
-from torchtitan.observe.record import Record
-from torchtitan.recipe.resolve import with_tokenizer_at_hand
+from torchtitan.observe.record import RunRecord
+from torchtitan.recipe.resolve import without_absent_tokenizer
 from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.resilience.watchdog import Restart, Watchdog
 from torchtitan.runtime.device import keep_freed_memory
@@ -30,9 +30,9 @@ from torchtitan.training.start import claim_checkpoints, claim_record, set_aside
 from torchtitan.training.supervisor import Supervisor
 
 
-class Ended(NamedTuple):
+class RunResult(NamedTuple):
     regroups: bool = False  # the job is to go on with other nodes
-    record: Record | None = None  # the one that holds the curve of this configuration, on rank 0
+    record: RunRecord | None = None  # the one that holds the curve of this configuration, on rank 0
 
 
 def train(
@@ -41,10 +41,10 @@ def train(
     began: float | None = None,
     attempt: Attempt | None = None,
     restart: Restart | None = None,
-) -> Ended:
+) -> RunResult:
     """`attempt` comes from a launcher that keeps snapshots. Without `restart`, the caller must handle `StartAgain`."""
     goodput, dump = Goodput(attempt.began if attempt else began), DumpFolder(config.job.dump_folder)
-    config = with_tokenizer_at_hand(config)
+    config = without_absent_tokenizer(config)
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(world, config, dump.path, lambda: goodput.kind, restart).watching())
         stack.enter_context(out_of_memory_explained(config, world.device))
@@ -54,7 +54,7 @@ def train(
         claim = stack.enter_context(claim_checkpoints(config, world))
         if config.checkpoint.create_seed_checkpoint:
             from_first_rank(world, write_seed_checkpoint, config)
-            return Ended()
+            return RunResult()
 
         job, start, _, restored = begun = begin_job(config, world, attempt)
         if not (restored and restored.ranks == world.size):
@@ -63,7 +63,7 @@ def train(
         if job.step.done >= job.recipe.config.training.steps:
             budget = "training.total_tokens" if config.training.total_tokens else "training.steps"
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise {budget} to go on.")
-            return Ended(record=record_of_finished(begun, dump))
+            return RunResult(record=record_of_finished(begun, dump))
         # The logs open last, so that few refusals have anything to take back, and close last, after any save.
         logs = stack.enter_context(contextlib.ExitStack())
         checkpoints = stack.enter_context(open_checkpoints(job, start, claim))
@@ -89,7 +89,7 @@ def train(
             job, metrics, checkpoints, profiler, goodput, stop, watchdog, after_first_step, snapshots
         )
         with watchdog.explaining():
-            return Ended(run_steps(job, metrics, supervisor), Record(dump.path))
+            return RunResult(run_steps(job, metrics, supervisor), RunRecord(dump.path))
 
 
 @contextlib.contextmanager

@@ -22,11 +22,11 @@ from torchtitan.checkpoint.room import check_room
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import EMA, TensorShard, TensorShards, moment_name
 from torchtitan.errors import RunError
-from torchtitan.observe.metrics.row import Report
+from torchtitan.observe.metrics.row import StepReport
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.shards import is_first_replica
 from torchtitan.training.job import Job
-from torchtitan.training.start import Start, destination
+from torchtitan.training.start import StartingPoint, destination
 
 _UNSAVED = "unsaved_seconds"  # in a snapshot's row
 
@@ -64,7 +64,7 @@ def _whole(job: Job) -> dict[str, TensorShard]:
     return weights | state_parts(job, weights, once=True) | average_parts(job, weights)
 
 
-def _hints_of(job: Job, start: Start | None) -> Hints:
+def _hints_of(job: Job, start: StartingPoint | None) -> Hints:
     hints = hints_for(start.checkpoint.state, job.tokenizer, goes_on=start.step is not None) if start else {}
     chats = job.feed.has_conversations or job.recipe.config.data.chat_template
     return with_ends_of_turns(hints, job.tokenizer) if chats else hints
@@ -75,7 +75,7 @@ class Checkpoints:
         self,
         job: Job,
         saver: Saver | None,
-        start: Start | None,
+        start: StartingPoint | None,
         export: Export | None = None,
         buffers: SavedBuffers | None = None,
         store: Store | None = None,
@@ -112,7 +112,7 @@ class Checkpoints:
         periodic = bool(settings.enable) and (interval_over or first)
         return self._saver is not None and (periodic or stopping or step == self._last_step)
 
-    def save(self, report: Report, *, keep_earlier: bool = False) -> None:
+    def save(self, report: StepReport, *, keep_earlier: bool = False) -> None:
         """`keep_earlier` suspends `keep_latest_k`, for a job that is failing: it may have to go back to one of them."""
         assert self._saver
         job, step = self._job, self._job.step
@@ -171,7 +171,7 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def open_checkpoints(job: Job, start: Start | None = None, claim: Check | None = None) -> Iterator[Checkpoints]:
+def open_checkpoints(job: Job, start: StartingPoint | None = None, claim: Check | None = None) -> Iterator[Checkpoints]:
     """Refuses a job whose last save would fail. It writes nothing."""
     config = job.recipe.config
     if not config.checkpoint.saves:
@@ -182,7 +182,7 @@ def open_checkpoints(job: Job, start: Start | None = None, claim: Check | None =
         return
     export = None
     if config.checkpoint.last_save_in_hf:  # now, so that a model with no such form is refused before it trains
-        seq_len, dtype = job.recipe.longest, config.checkpoint.export_dtype
+        seq_len, dtype = job.recipe.max_seq_len, config.checkpoint.export_dtype
         tokenizer = job.tokenizer if job.tokenizer.files else None  # none: the token files are of another
         named = bool(config.model.tokenizer_path)
         export = plan_export(job.recipe.shape, tokenizer, _hints_of(job, start), seq_len, dtype, named)

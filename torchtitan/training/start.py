@@ -26,7 +26,7 @@ _VISIBLE_AFTER_SECONDS = 65  # NFS may remember for a minute that a file did not
 
 
 @dataclass
-class Start:
+class StartingPoint:
     """The checkpoint or snapshot that a job starts from."""
 
     checkpoint: Opened
@@ -35,7 +35,7 @@ class Start:
     damaged: Mapping[int, str] = field(default_factory=dict)  # newer steps that were skipped, with their faults
     in_memory: bool = False  # whether it is a snapshot of this very run
 
-    def excuses_token_files(self, config: Config) -> bool:
+    def allows_other_tokens(self, config: Config) -> bool:
         """Whether token files from another tokenizer get a warning, not an error, as when the run began."""
         resumes = self.step is not None or not config.checkpoint.initial_load_model_only
         files = self.checkpoint.state.tokenizer
@@ -99,20 +99,22 @@ def _new_last_store(store: Store) -> Store:
         return store.new_last_store()
 
 
-def find_start(config: Config, world: World) -> Start | None:
+def find_start(config: Config, world: World) -> StartingPoint | None:
     """Finds what the job starts from. It writes nothing, so a job that is refused leaves the folder as it was."""
     settings = config.checkpoint
     if settings.enable and (start := _own_start(config, world)):
         return start
     if settings.initial_load_path:
         # Not a run's folder, whose newest checkpoint could be another one after a restart.
-        return Start(open_any(settings.initial_load_path, config, world, settings.initial_load_in_hf, exact=True), None)
+        return StartingPoint(
+            open_any(settings.initial_load_path, config, world, settings.initial_load_in_hf, exact=True), None
+        )
     if settings.enable and settings.load_only:
         logger.warning(f"checkpoint.load_only finds nothing in {store_of(config).folder}: the weights start afresh.")
     return None
 
 
-def inspect_start(config: Config, world: World) -> Start | None:
+def inspect_start(config: Config, world: World) -> StartingPoint | None:
     """Finds what the job would start from, quickly, for a caller that reads no tensor."""
     settings, store = config.checkpoint, store_of(config)
     with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
@@ -121,7 +123,7 @@ def inspect_start(config: Config, world: World) -> Start | None:
         return find_start(replace(config, {"checkpoint.enable": has_own, "checkpoint.load_only": True}), world)
 
 
-def set_aside_later(config: Config, start: Start | None, world: World) -> None:
+def set_aside_later(config: Config, start: StartingPoint | None, world: World) -> None:
     """Moves aside the damaged or later checkpoints that `start` skipped, and clears away what killed saves have left.
 
     Call it once nothing can refuse the job.
@@ -153,7 +155,7 @@ def _survey(store: Store) -> dict[int, Owner]:
         return {step: owner for step, owner in owners.items() if owner != "other" or not store[step].is_scratch()}
 
 
-def _own_start(config: Config, world: World) -> Start | None:
+def _own_start(config: Config, world: World) -> StartingPoint | None:
     settings, store = config.checkpoint, store_of(config)
     owners = from_first_rank(world, _survey, store)
     steps = tuple(step for step, owner in owners.items() if owner == "ours")
@@ -169,7 +171,7 @@ def _own_start(config: Config, world: World) -> Start | None:
     return _choose(steps, {}, config, world)
 
 
-def _choose(steps: tuple[int, ...], damaged: Mapping[int, str], config: Config, world: World) -> Start | None:
+def _choose(steps: tuple[int, ...], damaged: Mapping[int, str], config: Config, world: World) -> StartingPoint | None:
     store = store_of(config)
 
     def read(step: int) -> Opened:
@@ -184,7 +186,7 @@ def _choose(steps: tuple[int, ...], damaged: Mapping[int, str], config: Config, 
         return None
     for step in selected.weights_only:
         logger.warning(f"{store[step]} holds weights alone, so training cannot go on from it.")
-    return Start(selected.checkpoint, selected.step, steps, selected.damaged)
+    return StartingPoint(selected.checkpoint, selected.step, steps, selected.damaged)
 
 
 def _announce(step: int, damage: Damaged) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torchtitan.errors import RunError
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.metrics.meter import Peaks
-from torchtitan.observe.metrics.row import Report
+from torchtitan.observe.metrics.row import StepReport
 from torchtitan.observe.profiling.cycles import collect_and_log_cycles
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.optim.guard import StepGuard
@@ -119,7 +119,7 @@ class Supervisor:
             report or failed, validation, save, end or regroup, vote.stop, failure, vote.peaks, snapshot, regroup
         )
 
-    def save(self, report: Report, due: Due) -> None:
+    def save(self, report: StepReport, due: Due) -> None:
         with self.goodput.spent_on("saves"):
             self.checkpoints.save(report, keep_earlier=due.failure is not None)
 

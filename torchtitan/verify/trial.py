@@ -62,7 +62,7 @@ def plan_trial(
     """
     recipe = check_recipe(config, ranks, tokenizer_size)
     phased = bool(config.phases)
-    recipe = recipe.largest
+    recipe = recipe.largest_phase
     config = replace(recipe.config, WITHOUT_TIMELINE)  # with the model that an initial checkpoint implies
     float8 = as_configured and bool(config.model.converters)
     small = _Small(64, 8, 128, 128)
@@ -117,7 +117,7 @@ def plan_trial(
     layout = replace(config, fixed | changes)
     # A smaller model would be balanced differently.
     layout = replace(layout, {f"parallelism.{name}": value for name, value in recipe.split_points.items()})
-    runnable_recipe(layout, ranks, peek=False)
+    runnable_recipe(layout, ranks, read_checkpoint=False)
     reference = one_process(layout)
     if as_configured:
         independent = {"model.attention": "auto", "debug.reference_kernels": True}

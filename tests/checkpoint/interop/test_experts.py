@@ -21,7 +21,7 @@ from torchtitan.checkpoint.interop.hf_names import pieces_of
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -166,7 +166,7 @@ def test_torchtitans_moments_are_reordered_as_their_weights_are(tmp_path):
     tensors, _ = as_upstream(tmp_path / "model")
     name = "layers.0.attention.k_norm.weight"
     dcp.save(tensors | {f"optimizer.state.{name}.exp_avg": torch.arange(4.0)}, checkpoint_id=tmp_path / "step-5")
-    model = Model(name="qwen3", dim=24, n_layers=1, n_heads=4, n_kv_heads=2, head_dim=4, ffn_hidden_dim=40)
+    model = ModelConfig(name="qwen3", dim=24, n_layers=1, n_heads=4, n_kv_heads=2, head_dim=4, ffn_hidden_dim=40)
     state, source = open_upstream(open_folder(str(tmp_path / "step-5")), model)
     assert read_whole(source, f"optimizer.state.{name}.exp_avg").tolist() == [0, 2, 1, 3]
     assert not state.sizes["tie_embeddings"] and "output.weight" in source.shapes  # although the flavor is tied

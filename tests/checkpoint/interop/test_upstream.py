@@ -8,7 +8,7 @@ from tests.helpers import SHARED, needs_shared, rows
 from tests.jobs import finish, refusal, tensors_at
 from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.interop.upstream import open_upstream
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 # These are read from the tensors.
@@ -82,7 +82,7 @@ def test_the_stored_rotations_or_llama_2s_vocabulary_give_the_base(tmp_path, the
         angles = torch.outer(torch.arange(8.0), 1 / theta ** (torch.arange(0, head_dim, 2) / head_dim))
         weights["freqs_cis"] = torch.polar(torch.ones_like(angles), angles)
     dcp.save({"model": weights, "train_state": {"step": torch.tensor(2)}}, checkpoint_id=tmp_path)
-    assert open_upstream(open_folder(str(tmp_path)), Model(n_heads=1))[0].sizes.get("rope_theta") == expected
+    assert open_upstream(open_folder(str(tmp_path)), ModelConfig(n_heads=1))[0].sizes.get("rope_theta") == expected
 
 
 @pytest.mark.slow

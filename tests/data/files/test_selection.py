@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.data.corpora import Reader, documents, jsonl, open_tokens, save_c4, save_jsonl, sources, tokenizer
 from tests.data.server import serving
 from tests.helpers import tiny
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.files.listing import select
 from torchtitan.data.files.splits import KEYWORDS, WantedSplit
 from torchtitan.data.opening import open_data
@@ -42,7 +42,7 @@ configs:
 
 
 def texts_of(spec, cache):
-    text = open_data(spec, Data(streaming=True, cache_dir=str(cache / ".cache")), tokenizer(), 2256)
+    text = open_data(spec, DataConfig(streaming=True, cache_dir=str(cache / ".cache")), tokenizer(), 2256)
     return [piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor())]
 
 

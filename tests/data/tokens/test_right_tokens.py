@@ -13,8 +13,8 @@ from tests.checkpoint.foreign_models import command, refusal
 from tests.data.corpora import on_text, save_jsonl, sources, tokenizer
 from tests.helpers import ROOT, tiny
 from tests.tokenizer.kinds import byte_level, save, with_special, without_spaces
-from torchtitan.config.data import Data
 from torchtitan.config.loading import load_config
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.mixture import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.spec import SourceSpec
@@ -47,7 +47,7 @@ def ours(tmp_path):
 
 
 def corpus_at(path, loaded, cache=None, **data):
-    return open_corpus(SourceSpec(path=str(path)), Data(cache_dir=cache and str(cache), **data), loaded, 2**18)
+    return open_corpus(SourceSpec(path=str(path)), DataConfig(cache_dir=cache and str(cache), **data), loaded, 2**18)
 
 
 def first_window(loaded, path, cache, **changes):
@@ -234,7 +234,7 @@ def test_tokenize_reads_sample_as_training_does(text, tmp_path, monkeypatch):
     for user in ("tokens.preparation", "opening"):
         monkeypatch.setattr(f"torchtitan.data.{user}.sample_files", lambda *_: [module])
     monkeypatch.chdir(tmp_path)
-    expected = open_corpus(SourceSpec(dataset="sample"), Data(cache_dir="cache"), tokenizer(), 2256)
+    expected = open_corpus(SourceSpec(dataset="sample"), DataConfig(cache_dir="cache"), tokenizer(), 2256)
     assert command("tokenize", "sample", text, "--output", "out") == 0
     assert read_manifest(tmp_path / "out").documents == 1 + len(TEXTS)
     ids = np.fromfile("out/tokens.bin", "<u2")[: expected.size]

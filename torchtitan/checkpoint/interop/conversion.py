@@ -27,10 +27,10 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.models.shape import ModelShape
-from torchtitan.observe.undo import Undo
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.storage.locations import is_url
+from torchtitan.storage.rollback import Rollback
 from torchtitan.text_files import user_path
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.export import for_transformers
@@ -108,7 +108,7 @@ def export_checkpoint(
     if not overwrite:
         check_same_model(target, export, opened.tensors, run_id)
 
-    made = Undo()
+    made = Rollback()
     made.before_making(target.parent)
     with reported_as(InputError, f"Cannot write to {target.parent}"):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -163,7 +163,7 @@ def new_folder(destination: str, overwrite: bool = False) -> Folder:
 def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     """As a step 0, whole or not at all. A checkpoint in `folder` goes only once the new one is complete."""
     new = type(folder)(f"{folder.location}.new-{secrets.token_hex(4)}") if folder.list() else folder
-    made = Undo()
+    made = Rollback()
     if isinstance(new, LocalFolder):
         made.before_making(new.path.parent)
     try:

@@ -21,7 +21,7 @@ from torchtitan.checkpoint.tensors import (
     moment_name,
     weight_shapes,
 )
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, either
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES
@@ -39,7 +39,7 @@ _LLAMA_2_VOCABULARY, _LLAMA_2_THETA = 32_000, 10_000.0  # for a checkpoint that 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def open_upstream(folder: Folder, model: Model) -> tuple[State, TensorSource]:
+def open_upstream(folder: Folder, model: ModelConfig) -> tuple[State, TensorSource]:
     """`model` supplies what the tensors do not show."""
     source = DcpSource(folder, prefix="model.")
     entries, shapes = source.entries, source.shapes
@@ -88,7 +88,7 @@ def _rope_theta(source: DcpSource) -> float | None:
     return float(f"{angle ** (-size[1] / (size[1] - 1)):.6g}")  # float32 holds no more digits
 
 
-def _named_shape(folder: Folder, source: DcpSource, model: Model, family: str) -> DecoderShape:
+def _named_shape(folder: Folder, source: DcpSource, model: ModelConfig, family: str) -> DecoderShape:
     """The job's model, since no tensor shows how a router chooses. It drops a tied head from the source."""
     flavors = f"model.flavor to {either(FAMILIES[family].flavors)}"
     if model.name.lower() != family:
@@ -135,9 +135,9 @@ class _Reordered:
                 part.values.copy_(self._rotated[name].read_as_neighbours(read, part.box))
 
 
-def _sizes(folder: Folder, shapes: Mapping[str, torch.Size], model: Model) -> dict[str, Any]:
+def _sizes(folder: Folder, shapes: Mapping[str, torch.Size], model: ModelConfig) -> dict[str, Any]:
     vocab_size, dim = shapes["tok_embeddings.weight"]
-    flavor = resolve_shape(Model(name=model.name, flavor=model.flavor))
+    flavor = resolve_shape(ModelConfig(name=model.name, flavor=model.flavor))
     if _ROPE in shapes:
         n_heads = dim // (2 * shapes[_ROPE][-1])
     elif model.n_heads or flavor.dim == dim:

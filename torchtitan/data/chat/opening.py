@@ -2,7 +2,7 @@
 
 import datetime
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.readers.documents import Text
 from torchtitan.data.readers.records import FileCursor
@@ -37,7 +37,7 @@ def chat_for(first: str, tokenizer: Tokenizer, template: str | None, date: str |
     return chat
 
 
-def note_idle_chat_keys(data: Data) -> None:
+def note_idle_chat_keys(data: DataConfig) -> None:
     """For a job with no conversations."""
     if data.chat_template:
         logger.warning("note: no source holds conversations, so data.chat_template only goes into the checkpoints.")

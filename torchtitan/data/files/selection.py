@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.files.listing import files_at, find_files, identity_of, mask_of
 from torchtitan.data.old_files import old_files
 from torchtitan.data.registry import REGISTERED
@@ -14,7 +14,7 @@ from torchtitan.runtime.log import logger
 from torchtitan.storage.locations import HubName, is_url
 
 
-def local_files(spec: SourceSpec, named: HubName | None, data: Data, quiet: bool = False) -> list[Path]:
+def local_files(spec: SourceSpec, named: HubName | None, data: DataConfig, quiet: bool = False) -> list[Path]:
     """`named` is the hub dataset that they are a copy of."""
     assert spec.path
     if spec.old_files:
@@ -80,7 +80,7 @@ def checked_exclusions(spec: SourceSpec, is_passed_over: Sequence[bool]) -> froz
     return frozenset(place for place, flag in enumerate(is_passed_over) if flag)
 
 
-def difference_from_old(spec: SourceSpec, named: HubName | None, data: Data) -> str | None:
+def difference_from_old(spec: SourceSpec, named: HubName | None, data: DataConfig) -> str | None:
     """What a new run would use that one with `old_files` does not, as the rest of "A new run would".
 
     It is empty if they differ only in files that are passed over, and None if they do not differ.

@@ -5,7 +5,7 @@ from urllib.parse import unquote, urlsplit
 import pydantic
 from huggingface_hub import hf_hub_url
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.files.listing import identity_of, select
 from torchtitan.data.files.selection import (
     checked_exclusions,
@@ -29,7 +29,7 @@ from torchtitan.errors import InputError
 from torchtitan.redaction import public
 
 
-def dataset_text(spec: SourceSpec, data: Data, reading: Reading) -> Text:
+def dataset_text(spec: SourceSpec, data: DataConfig, reading: Reading) -> Text:
     if spec.name in REGISTERED:
         from torchtitan.data.remote.through_datasets import registered_text
 
@@ -113,7 +113,7 @@ def _passed_over(spec: SourceSpec, listing: Listing, not_held_out: list[str]) ->
     return checked_exclusions(spec, [name not in kept for name in names])
 
 
-def _listed_text(listing: Listing, data: Data, reading: Reading) -> Text:
+def _listed_text(listing: Listing, data: DataConfig, reading: Reading) -> Text:
     cache = BlockCache(cache_folder(data.cache_dir).with_name("downloads-v1"), int(data.download_cache_gb * 10**9))
     names = urls = [listing.prefix + rest for rest, _, _ in listing.files]
     if listing.repository:

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from torchtitan.config.data import Data
+from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.chat.schedule import PackedSchedule
 from torchtitan.data.readers.documents import Text
@@ -32,7 +32,7 @@ class Stream:
         name: str,
         fingerprint: str,
         text: Text,
-        data: Data,
+        data: DataConfig,
         seed: int,
         saved: dict[str, Any] | None = None,
         chat: ChatEncoder | None = None,

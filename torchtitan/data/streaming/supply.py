@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtitan.config.data import Dataloader
+from torchtitan.config.schema import DataloaderConfig
 from torchtitan.data.streaming.parcels import Packer, Parts, Spans, parts_of, unpack
 from torchtitan.data.streaming.producer import Producer
 from torchtitan.data.streaming.readers import Block, Cursor, Dealt, Failure, ReaderId, Target, as_run_error
@@ -60,7 +60,7 @@ class Supply:
         self,
         streams: Mapping[int, AnyStream],
         tokenizer: Tokenizer,
-        settings: Dataloader,
+        settings: DataloaderConfig,
         peers: Peers,
         traced: bool = False,
     ) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan.config.data import TokenDtype
+from torchtitan.config.schema import TokenDtype
 from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, mask_of, sibling
 from torchtitan.data.tokens.declared_tokenizer import GPT2, LLAMA3, DeclaredTokenizer, declared_tokenizer
 from torchtitan.data.tokens.disk_array import DiskArray, StampedFile

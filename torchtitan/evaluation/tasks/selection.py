@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchtitan.config.schema import Validation
+from torchtitan.config.schema import ValidationConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.text_files import user_path
 
@@ -31,7 +31,7 @@ class Selection:
     names: Names = FLAGS
 
     @classmethod
-    def of(cls, settings: Validation) -> "Selection":
+    def of(cls, settings: ValidationConfig) -> "Selection":
         return cls(
             tuple(settings.tasks), settings.task_include_path, settings.task_limit, settings.task_num_fewshot, KEYS
         )

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from torchtitan.config.keys import PLUGIN_KEYS
-from torchtitan.config.schema import Model
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import either
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
@@ -69,12 +69,12 @@ def add(family: Family) -> None:
         raise ValueError(f"{name} is a built-in family. Register yours under another name.")
     if not family.flavors:
         raise ValueError(f"{name} needs at least one flavor.")
-    if unknown := [key for key in family.unused_keys if key not in Model.model_fields]:
+    if unknown := [key for key in family.unused_keys if key not in ModelConfig.model_fields]:
         raise ValueError(f"unused_keys of {name}: [model] has no {either(unknown)}.")
     given = {*family.defaults, *(key for flavor in family.flavors.values() for key in flavor.options)}
     if unknown := sorted(given - {each.name for each in dataclasses.fields(family.shape_type)}):
         raise ValueError(f"The defaults or flavors of {name} set {either(unknown)}, which its shape lacks.")
-    if own := [option for option in family.options if option not in (*Model.model_fields, *MOE_FIELDS)]:
+    if own := [option for option in family.options if option not in (*ModelConfig.model_fields, *MOE_FIELDS)]:
         types = typing.get_type_hints(family.shape_type, include_extras=True)
         PLUGIN_KEYS.update({f"model.{option}": types[option] for option in own})
     FAMILIES[name] = family

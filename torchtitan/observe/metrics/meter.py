@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.observe.metrics.row import Report
+from torchtitan.observe.metrics.row import StepReport
 from torchtitan.runtime.device import memory_use, peak_memory
 from torchtitan.runtime.world import World
 
@@ -26,11 +26,11 @@ class StepResult(NamedTuple):
     lr: float
     tokens: int  # of all steps so far
     skipped_steps: Tensor
-    further: Sequence[Figures] = ()
+    extra: Sequence[Figures] = ()
 
     def figures(self) -> dict[str, float]:
         """Such as the other losses, the experts' loads and the layers' norms. It waits for the device."""
-        return {name: value for fetch in self.further for name, value in fetch().items()}
+        return {name: value for fetch in self.extra for name, value in fetch().items()}
 
 
 class Peaks(NamedTuple):
@@ -68,7 +68,7 @@ class Meter:
     def own_peaks(self) -> Peaks:
         return Peaks(peak_memory(self._world.device), self._own_peak)
 
-    def measure(self, result: StepResult, peaks: Peaks) -> Report:
+    def measure(self, result: StepResult, peaks: Peaks) -> StepReport:
         """`peaks` are all ranks', from the start of the step. Before the first step they say nothing of its memory."""
         if not self._reports:
             peaks = self._world.control.reduce(self.own_peaks(), Peaks.combine)
@@ -85,7 +85,7 @@ class Meter:
             self._own_peak, self._second_thoughts = max(self._own_peak, self._find_peak()), self._second_thoughts + 1
             seconds = self._goodput.seconds()
         self._step, self._tokens, self._seconds, self._reports = result.step, result.tokens, seconds, self._reports + 1
-        return Report(
+        return StepReport(
             step=result.step,
             loss=loss,
             max_loss=result.max_loss.item(),
@@ -103,5 +103,5 @@ class Meter:
             peak_memory_bytes=max(peaks.memory, memory.reserved),
             seconds=seconds,
             seconds_left=self._pace * (self._last - result.step),
-            further=result.figures(),
+            extra=result.figures(),
         )

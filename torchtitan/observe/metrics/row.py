@@ -11,7 +11,7 @@ GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Scored:
+class ValidationReport:
     """A validation."""
 
     figures: dict[str, float]  # `loss`, `accuracy` and `bits_per_byte`; after `ema_`, those of the running average
@@ -34,7 +34,7 @@ def _peak_tags(memory: MemoryUse) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class Report:
+class StepReport:
     """Throughputs and times are means since the previous report; the rest is this step's."""
 
     step: int
@@ -55,10 +55,10 @@ class Report:
     seconds: dict[str, float]  # the job's wall time so far, by what it was spent on
     seconds_left: float
     checkpoint_stall_seconds: float | None = None
-    validation: Scored | None = None
+    validation: ValidationReport | None = None
     sources: dict[str, float] = field(default_factory=dict)  # tokens and epochs, by `data/<source>/<figure>`
     identity: dict[str, str] = field(default_factory=dict)  # `run_id`, and any `wandb_run_id`
-    further: dict[str, float] = field(default_factory=dict)  # other losses, the experts' loads, the layers' norms
+    extra: dict[str, float] = field(default_factory=dict)  # other losses, the experts' loads, the layers' norms
 
     @property
     def goodput(self) -> float:
@@ -70,7 +70,7 @@ class Report:
         names += ["peak_memory_bytes", "goodput", "skipped_steps"]
         if self.checkpoint_stall_seconds is not None:
             names.append("checkpoint_stall_seconds")
-        figures = {name: getattr(self, name) for name in names} | self.sources | self.further
+        figures = {name: getattr(self, name) for name in names} | self.sources | self.extra
         if self.validation:
             figures |= {f"val_{name}": value for name, value in self.validation.figures.items()}
             figures |= self.validation.by_set
@@ -99,7 +99,7 @@ class Report:
             "memory/num_alloc_retries": memory.alloc_retries,
             "memory/num_ooms": memory.ooms,
             **self.sources,
-            **self.further,
+            **self.extra,
         }
         if scored := self.validation:
             per_rank = scored.tokens_per_second / self.ranks

@@ -11,25 +11,25 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torchtitan.config.schema import Metrics
+from torchtitan.config.schema import MetricsConfig
 from torchtitan.observe.dump_folder import DumpFolder
-from torchtitan.observe.metrics.row import GIB, Report
+from torchtitan.observe.metrics.row import GIB, StepReport
 from torchtitan.observe.metrics.wandb_run import wandb_sink
-from torchtitan.observe.outputs import Output, RecordFile
+from torchtitan.observe.outputs import AppendOnlyFile, BestEffortOutput
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
-Sink = Callable[[Report], None]
+Sink = Callable[[StepReport], None]
 _COLOURS = {"step": 31, "loss": 32, "memory": 33, "tps": 34, "mfu": 35, "skipped": 31}
 
 
-def step_line(report: Report, colour: bool) -> str:
+def step_line(report: StepReport, colour: bool) -> str:
     memory = report.memory
     fields = {
         "step": f"{report.step:2}",
         "loss": f"{report.loss:8.5f}",
         "grad_norm": None if report.grad_norm is None else f"{report.grad_norm:7.4f}",
-        "max_load": f"{report.further['moe/max_load']:.2f}" if "moe/max_load" in report.further else None,
+        "max_load": f"{report.extra['moe/max_load']:.2f}" if "moe/max_load" in report.extra else None,
         "memory": f"{memory.reserved / GIB:5.2f}GiB({memory.reserved / memory.capacity:.2%})",
         "tps": f"{report.tokens_per_second / report.ranks:,.0f}",
         "tflops": f"{report.flops_per_second / report.ranks / 1e12:,.2f}",
@@ -44,7 +44,7 @@ def step_line(report: Report, colour: bool) -> str:
     )
 
 
-def _log(report: Report, colour: bool) -> None:
+def _log(report: StepReport, colour: bool) -> None:
     logger.info(step_line(report, colour))
     if scored := report.validation:
         rate = f"  tps: {scored.tokens_per_second / report.ranks:,.0f}"
@@ -54,13 +54,13 @@ def _log(report: Report, colour: bool) -> None:
 
 
 def _scores(figures: dict[str, float], rate: str = "") -> str:
-    further = "".join(f"  {name}: {figures[name]:8.5f}" for name in ("bits_per_byte", "ema_loss") if name in figures)
-    return f"loss: {figures['loss']:8.5f}  accuracy: {figures['accuracy']:.2%}{rate}{further}"
+    extra = "".join(f"  {name}: {figures[name]:8.5f}" for name in ("bits_per_byte", "ema_loss") if name in figures)
+    return f"loss: {figures['loss']:8.5f}  accuracy: {figures['accuracy']:.2%}{rate}{extra}"
 
 
 @contextlib.contextmanager
 def open_sinks(
-    settings: Metrics,
+    settings: MetricsConfig,
     dump: DumpFolder,
     world: World,
     config: dict[str, Any],
@@ -78,27 +78,27 @@ def open_sinks(
                 folder = tensorboard / f"rank_{world.rank}" if settings.save_for_all_ranks else tensorboard
                 sinks.append(stack.enter_context(tensorboard_sink(folder)))
             if wandb_run_id:
-                dump.undo.before_filling(dump.path / "wandb")
+                dump.rollback.before_filling(dump.path / "wandb")
                 sinks.append(stack.enter_context(wandb_sink(dump.path, wandb_run_id, config)))
         yield sinks
 
 
 @contextlib.contextmanager
-def tensorboard_sink(folder: Path) -> Iterator[Callable[[Report], None]]:
+def tensorboard_sink(folder: Path) -> Iterator[Callable[[StepReport], None]]:
     """Writes reports as TensorBoard's events.
 
     `SummaryWriter` is not used: it writes from a thread, which a full disk ends with a traceback and in the middle of a
     record.
     """
-    output = Output(f"TensorBoard's events in {folder}")
+    output = BestEffortOutput(f"TensorBoard's events in {folder}")
     path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
     with output.opening(f"metrics.save_tb_folder: cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         path.touch()
-    file = RecordFile(path, output)
+    file = AppendOnlyFile(path, output)
     file.append(_tensorboard_event(file_version="brain.Event:2"))
 
-    def write(report: Report) -> None:
+    def write(report: StepReport) -> None:
         values = [{"tag": tag, "simple_value": value} for tag, value in report.tags().items()]
         file.append(_tensorboard_event(step=report.step, summary={"value": values}))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import InputError
-from torchtitan.observe.metrics.row import Report
-from torchtitan.observe.outputs import Output
+from torchtitan.observe.metrics.row import StepReport
+from torchtitan.observe.outputs import BestEffortOutput
 from torchtitan.redaction import public_values
 from torchtitan.runtime.console import beneath_the_filter
 from torchtitan.runtime.log import logger
@@ -20,7 +20,7 @@ _WAIT_SECONDS = 60  # for the server, at the start and at the end: less than the
 
 
 @contextlib.contextmanager
-def wandb_sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callable[[Report], None]]:
+def wandb_sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callable[[StepReport], None]]:
     # On a full disk, each line of W&B's own debug log would print a traceback.
     before, logging.raiseExceptions = logging.raiseExceptions, False
     command, sys.argv = sys.argv, public_values(sys.argv)  # W&B records it, and has no setting for that
@@ -30,8 +30,10 @@ def wandb_sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Ca
         logging.raiseExceptions, sys.argv = before, command
 
 
-def _sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callable[[Report], None]]:
-    output = Output("to Weights & Biases", faults=Exception)  # its helper process can fail in any call, in any way
+def _sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callable[[StepReport], None]]:
+    output = BestEffortOutput(
+        "to Weights & Biases", faults=Exception
+    )  # its helper process can fail in any call, in any way
     try:
         run = _start(folder, run_id, config)
     except InputError:
@@ -47,7 +49,7 @@ def _sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callabl
         run.define_metric("*", step_metric="step")
     unused = None if run.resumed else 0  # a resumed run tells where it stands only after its first row
 
-    def write(report: Report) -> None:
+    def write(report: StepReport) -> None:
         nonlocal unused
         with output.writing():
             row = None if unused is None else max(report.step, unused)

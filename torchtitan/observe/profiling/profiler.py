@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from torchtitan.config.schema import Profiling
-from torchtitan.observe.outputs import Output, write_whole
+from torchtitan.config.schema import ProfilingConfig
+from torchtitan.observe.outputs import BestEffortOutput, write_whole
 from torchtitan.observe.profiling.compat import memory_events
 from torchtitan.observe.profiling.snapshot import cpu_snapshot
 from torchtitan.runtime import compat
@@ -22,7 +22,7 @@ _TRACE_END_BYTES = 2**13
 
 class _Folder:
     def __init__(self, path: Path, what: str, rank: int, suffix: str) -> None:
-        self._path, self._name, self._output = path, f"rank{rank}_{suffix}", Output(f"{what} in {path}")
+        self._path, self._name, self._output = path, f"rank{rank}_{suffix}", BestEffortOutput(f"{what} in {path}")
         with self._output.opening(f"profiling: cannot write {path}"):
             path.mkdir(parents=True, exist_ok=True)
 
@@ -36,7 +36,7 @@ class _Folder:
 class Profiler:
     """A trace can span several steps, so `close` must end the one that a job leaves unfinished."""
 
-    def __init__(self, settings: Profiling, dump_folder: Path, world: World) -> None:
+    def __init__(self, settings: ProfilingConfig, dump_folder: Path, world: World) -> None:
         self._every, self._on_gpu = settings.profile_freq, world.device.type == "cuda"
         self._traces = self._snapshots = None
         self._warmup, self._active = 0, 1

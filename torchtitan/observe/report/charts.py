@@ -12,8 +12,7 @@ import numpy as np
 
 from torchtitan.errors import InputError
 from torchtitan.observe.report.history import History
-from torchtitan.observe.report.layer_loads import LoadSample
-from torchtitan.observe.report.layer_norms import NORMS, LayerNorms
+from torchtitan.observe.report.series import NORMS, LayerNorms, LoadSample
 
 # The lowest load of each colour. The scale is fixed, so that runs can be compared.
 _LOAD_LEVELS = (1, 1.25, 1.5, 2, 3, 4, 8)

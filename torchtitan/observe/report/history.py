@@ -16,14 +16,13 @@ from torchtitan.observe.record import (
     REPORT,
     ROW_VERSION,
     RUN_INFO,
+    RunInfo,
     parse_row,
     read_config_text,
+    read_run_info,
     settings_in,
 )
-from torchtitan.observe.report.layer_loads import LayerLoads
-from torchtitan.observe.report.layer_norms import LayerNorms
-from torchtitan.observe.report.scores import Scores, is_score
-from torchtitan.observe.run_info import RunInfo, read_run_info
+from torchtitan.observe.report.series import LayerLoads, LayerNorms, Scores, is_score
 from torchtitan.text_files import decoded, user_path
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")

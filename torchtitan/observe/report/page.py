@@ -11,11 +11,9 @@ from typing import Any
 
 import xxhash
 
-from torchtitan.observe.report.charts import chart, layers_chart, style_of
-from torchtitan.observe.report.heatmap import heatmap
-from torchtitan.observe.report.held_out import held_out_labels
+from torchtitan.observe.report.analysis import find_spikes, held_out_labels
+from torchtitan.observe.report.charts import chart, heatmap, layers_chart, style_of
 from torchtitan.observe.report.history import History, number
-from torchtitan.observe.report.spikes import find_spikes
 
 _CHARTS = (
     ("Loss", "loss", 1),

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from torchtitan.config.optimizer import Optimizer
+from torchtitan.config.schema import OptimizerConfig
 from torchtitan.optim.rules.base import Compute, ParameterShard, ShardRule, UpdateStep
 
 
-def implementation_of(settings: Optimizer, compute: Compute) -> str:
+def implementation_of(settings: OptimizerConfig, compute: Compute) -> str:
     return "for-loop" if compute.reference else settings.implementation
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchtitan.config.optimizer import Optimizer
+from torchtitan.config.schema import OptimizerConfig
 from torchtitan.kernels.linear import Matmul
 
 State = dict[str, Tensor]  # a weight's slots and counters, by name
@@ -41,7 +41,7 @@ class UpdateStep(NamedTuple):
 
 
 class Rule:
-    def __init__(self, settings: Optimizer, compute: Compute) -> None:
+    def __init__(self, settings: OptimizerConfig, compute: Compute) -> None:
         self.settings, self.compute = settings, compute
 
     def counter_device(self, shard: Tensor) -> torch.device:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchtitan.config.optimizer import Optimizer
+from torchtitan.config.schema import OptimizerConfig
 from torchtitan.errors import InputError, either, shown
 from torchtitan.layout.model_cost import ModelCost
 
-Flops = Callable[[int, int, Optimizer], float]  # of one matrix, from its rows and columns
+Flops = Callable[[int, int, OptimizerConfig], float]  # of one matrix, from its rows and columns
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class RuleSpec:
         return self.matrix_flops is not None
 
 
-def _newton_schulz_flops(rows: int, columns: int, settings: Optimizer) -> float:
+def _newton_schulz_flops(rows: int, columns: int, settings: OptimizerConfig) -> float:
     short, long = sorted((rows, columns))
     return settings.muon.ns_steps * 2 * short**2 * (2 * long + short)
 
@@ -36,7 +36,7 @@ def rule_name(name: str) -> str | None:
     return next((known for known in SPECS if known.lower() == name.lower()), None)
 
 
-def spec_of(settings: Optimizer) -> RuleSpec:
+def spec_of(settings: OptimizerConfig) -> RuleSpec:
     if (name := rule_name(settings.name)) is None:
         raise InputError(
             f"optimizer.name = {shown(settings.name)} is unknown. Use {either(SPECS)}, or name a plugin that adds it "
@@ -45,7 +45,7 @@ def spec_of(settings: Optimizer) -> RuleSpec:
     return SPECS[name]
 
 
-def state_values(settings: Optimizer, model: ModelCost) -> int:
+def state_values(settings: OptimizerConfig, model: ModelCost) -> int:
     """The float32 values in the whole model's slots. Routers count as matrices here."""
     spec = spec_of(settings)
     matrices = sum(
@@ -61,7 +61,7 @@ def share_state(first: str, second: str) -> bool:
     return len(names) == 1 or names == {"adam", "adamw"}
 
 
-def check_rule(settings: Optimizer) -> None:
+def check_rule(settings: OptimizerConfig) -> None:
     if spec_of(settings).whole_matrices and settings.early_step_in_backward:
         raise InputError(
             f"optimizer.name = {shown(settings.name)} cannot work with optimizer.early_step_in_backward: the ranks "

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from torchtitan.config.data import Dataloader
+from torchtitan.config.schema import DataloaderConfig
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.streaming.v1.lanes import LanePosition, Lanes, LaneSample
 from torchtitan.data.streaming.workers import load, with_workers
@@ -63,7 +63,7 @@ class LaneStream:
     def state(self) -> dict[str, Any]:
         return {"lanes": json.loads(json.dumps(self.position)), "order": self._order}
 
-    def start(self, rank: int, ranks: int, settings: Dataloader) -> None:
+    def start(self, rank: int, ranks: int, settings: DataloaderConfig) -> None:
         """On the main thread: workers are forked, and end with the thread that forked them."""
         count = self._lanes.count
         self._ready = {lane: collections.deque() for lane in range(count) if lane * ranks // count == rank}

@@ -13,7 +13,7 @@ from torchtitan.checkpoint.select import NoGoodCheckpoint, Summary, read_summary
 from torchtitan.checkpoint.state import STATE, State
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
-from torchtitan.config.schema import Config, Model
+from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
 from torchtitan.models.resolve import FLAVOR_SIZES, given_keys, inherited_keys
@@ -28,14 +28,14 @@ def with_expected_model(config: Config) -> Config:
     """With the family and sizes that the weights which the job starts from will supply, as far as they show."""
     location, model = config.checkpoint.initial_load_path, config.model
     given = given_keys(model)
-    if "name" in given and (model.flavor.lower() != Model().flavor or given.keys() >= {*FLAVOR_SIZES}):
+    if "name" in given and (model.flavor.lower() != ModelConfig().flavor or given.keys() >= {*FLAVOR_SIZES}):
         return config
     # A job that resumes no longer needs the checkpoint that it began from.
     own = _selected_state(config)
     if not (location or (own and own.hints)):
         return config
     import_plugins(config.job.plugins)  # one may add the checkpoint's family
-    sizes = own.sizes if own else peek_sizes(str(location))
+    sizes = own.sizes if own else checkpoint_sizes(str(location))
     with contextlib.suppress(ValueError):  # loading will name the damage
         return replace(config, {f"model.{name}": size for name, size in inherited_keys(model, sizes).items()})
     return config
@@ -93,7 +93,7 @@ def _sizes_in(folder: Folder) -> dict[str, Any]:
     return dict(state.sizes) if state else {}
 
 
-def peek_sizes(location: str) -> dict[str, Any]:
+def checkpoint_sizes(location: str) -> dict[str, Any]:
     """Empty if the sizes cannot be read, or if the checkpoint is not available: opening it will say why."""
     if is_url(location) and not hub.is_hub_id(location):
         return _sizes_in(open_folder(location))

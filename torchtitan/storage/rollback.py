@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 
-class Undo:
+class Rollback:
     def __init__(self) -> None:
         self._actions: list[Callable[[], object]] = []
 

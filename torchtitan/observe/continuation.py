@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.config.public import public_settings
-from torchtitan.observe.record import Record, Row, records_in
+from torchtitan.observe.record import Row, RunRecord, records_in
 
 # These keys decide how a curve is computed and where it goes, and not what it is.
 _SAME_CURVE = (
@@ -19,7 +19,7 @@ _SEED = "debug.seed"
 
 
 @dataclass(frozen=True)
-class Resumed:
+class ResumedRun:
     """What a checkpoint or a snapshot says of the run that saved it."""
 
     step: int
@@ -28,25 +28,25 @@ class Resumed:
 
 
 @dataclass(frozen=True)
-class Lineage:
+class Continuation:
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
-    earlier: Record | None = None  # holds the rows before this launch's
+    earlier: RunRecord | None = None  # holds the rows before this launch's
     in_place: bool = False  # the launch appends to the current record. Otherwise that record is set aside.
     retries: bool = False  # the current record is of this same job, which has nothing to resume from
 
 
-def curve_changes(record: Record, config_toml: str) -> list[str]:
+def curve_changes(record: RunRecord, config_toml: str) -> list[str]:
     """The keys for which that configuration gives another curve than the record's."""
     changed = record.changes(config_toml)
     return [key for key in changed if key.startswith(_SOURCE_OF_WEIGHTS) or not key.startswith(_SAME_CURVE)]
 
 
-def own_record(folder: Path, resumed: Resumed) -> Record | None:
+def own_record(folder: Path, resumed: ResumedRun) -> RunRecord | None:
     """The newest record that holds the steps up to a checkpoint."""
     return next((record for record in records_in(folder) if _leads_to(record, resumed)), None)
 
 
-def _leads_to(record: Record, resumed: Resumed) -> bool:
+def _leads_to(record: RunRecord, resumed: ResumedRun) -> bool:
     if run_id := resumed.row.get("run_id"):
         info = record.info
         return info is not None and (info.run_id == run_id or resumed.step <= info.ancestors.get(run_id, -1))
@@ -75,34 +75,42 @@ def _without_none(value: Any) -> Any:
     return [_without_none(item) for item in value] if isinstance(value, list) else value
 
 
-def of_resume(folder: Path, config_toml: str, resumed: Resumed, done: int, rewinds: bool, recovering: bool) -> Lineage:
+def continuation_of_resume(
+    folder: Path, config_toml: str, resumed: ResumedRun, done: int, rewinds: bool, recovering: bool
+) -> Continuation:
     """`done` is the step that the job goes on from, and `rewinds` says that `checkpoint.load_step` chose it."""
     earlier = own_record(folder, resumed)
     if earlier is None:
-        return Lineage(resumed.row["run_id"]) if resumed.row.get("run_id") and not rewinds else Lineage()
+        return Continuation(resumed.row["run_id"]) if resumed.row.get("run_id") and not rewinds else Continuation()
     if earlier.last_row().get("step", 0) > done:
         # The later rows may be replaced only by the same steps, done again after a failure.
         new_rewind = rewinds and earlier.settings.get("checkpoint.load_step") != done
         is_same_job = recovering or not (new_rewind or curve_changes(earlier, config_toml))
         if earlier.number or not is_same_job:
-            return Lineage(earlier=earlier)
+            return Continuation(earlier=earlier)
     return _continuing(earlier)
 
 
-def of_new_start(folder: Path, config_toml: str, seed_drawn: bool, saves: bool, recovering: bool) -> Lineage:
+def continuation_of_new_start(
+    folder: Path, config_toml: str, seed_drawn: bool, saves: bool, recovering: bool
+) -> Continuation:
     """A job that died before its first save starts again from nothing, but is still the same job."""
-    current = Record(folder)
+    current = RunRecord(folder)
     free = {_SEED} if seed_drawn else set()
     if current.config_toml is None or set(curve_changes(current, config_toml)) - free:
-        return Lineage()
+        return Continuation()
     if recovering or not current.last_row():
         return _continuing(current)
     changed = current.changes(config_toml).keys()
     if saves and not changed:
         return _continuing(current)
-    return Lineage(retries=saves and changed <= free)  # another seed gives another curve
+    return Continuation(retries=saves and changed <= free)  # another seed gives another curve
 
 
-def _continuing(record: Record) -> Lineage:
+def _continuing(record: RunRecord) -> Continuation:
     in_place = record.number is None
-    return Lineage(record.info.run_id, record, in_place) if record.info else Lineage(earlier=record, in_place=in_place)
+    return (
+        Continuation(record.info.run_id, record, in_place)
+        if record.info
+        else Continuation(earlier=record, in_place=in_place)
+    )
