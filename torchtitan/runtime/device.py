@@ -1,7 +1,8 @@
-"""What the device at hand is, and what it can do."""
+"""Chooses a rank's device, and says what it can do."""
 
 import contextlib
 import ctypes
+import os
 import platform
 import resource
 import sys
@@ -13,7 +14,6 @@ import torch
 
 from torchtitan.errors import InputError
 from torchtitan.runtime import compat
-from torchtitan.runtime.gpu_sharing import claim_gpu, has_gpus_for
 from torchtitan.runtime.place import Place
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -131,3 +131,23 @@ def peak_memory(device: torch.device) -> int:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+SWITCH = "TORCHTITAN_SHARE_GPUS"
+
+
+def has_gpus_for(ranks: int) -> bool:
+    shared = os.environ.get(SWITCH, "") not in ("", "0")
+    return torch.cuda.device_count() >= (1 if shared else ranks)
+
+
+def claim_gpu(place: Place) -> int:
+    """This rank's GPU. It must be called before NCCL starts."""
+    gpus = torch.cuda.device_count()
+    if place.local_ranks <= gpus:
+        return place.local_rank
+    # NCCL refuses two ranks of one node on the same GPU. Posing as nodes of their own, they talk over sockets.
+    os.environ["NCCL_HOSTID"] = f"torchtitan-rank-{place.rank}"
+    os.environ.setdefault("NCCL_NET", "Socket")
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+    return place.local_rank % gpus

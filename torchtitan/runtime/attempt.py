@@ -1,47 +1,74 @@
-"""What launchers and their ranks know of each other's processes."""
+"""A rank's side of an attempt: the record through which it talks to its launcher, and which start of the job it is."""
 
 import contextlib
-import ctypes
+import json
 import os
-import signal
 import socket
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 import psutil
 
-from torchtitan.errors import RunError
-from torchtitan.runtime.attempt_record import AttemptRecord, Field
+from torchtitan.errors import InputError, LastingError, RunError
+from torchtitan.runtime.environment import LAUNCH_ID, LAUNCHER
+from torchtitan.runtime.processes import kill_tree
 
-LAUNCHER = "TORCHTITAN_LAUNCHER"  # set for the ranks: the folder with the record of their attempt
-LAUNCH_ID = "TORCHTITAN_LAUNCH_ID"
-_PR_SET_PDEATHSIG = 1
+Field = Literal["progress", "first step done", "cannot save", "input error", "non-retryable error", "error"]
+_FIELDS = get_args(Field)
+_FIELD_BYTES = 4 * 4096
+# An error of an earlier kind explains those of the later kinds.
+_ERRORS: dict[Field, type[RunError]] = {
+    "input error": InputError,
+    "non-retryable error": LastingError,
+    "error": RunError,
+}
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    """Its room is taken before the ranks start, so that they can still report an error when the disk is full."""
+
+    folder: Path
+
+    @property
+    def path(self) -> Path:
+        return self.folder / "attempt"
+
+    def clear(self) -> None:
+        self._write_at(0, bytes(len(_FIELDS) * _FIELD_BYTES))
+
+    def write(self, field: Field, text: str = "yes") -> None:
+        """Writes in place and in one call, so that a kill leaves this text or the one before."""
+        content = text.encode(errors="backslashreplace")[: _FIELD_BYTES - 1] + b"\0"
+        self._write_at(_FIELDS.index(field) * _FIELD_BYTES, content)
+
+    def read(self, field: Field) -> str:
+        """Returns an empty string if no rank has written the field."""
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(_FIELDS.index(field) * _FIELD_BYTES)
+            return file.read(_FIELD_BYTES).partition(b"\0")[0].decode(errors="ignore")
+        return ""
+
+    def write_error(self, error: RunError) -> None:
+        """The first error of a kind is the cause, so it is kept."""
+        field = next(field for field, kind in _ERRORS.items() if isinstance(error, kind))
+        if not self.read(field):
+            self.write(field, str(error))
+
+    def error(self) -> RunError | None:
+        return next((kind(text) for field, kind in _ERRORS.items() if (text := self.read(field))), None)
+
+    def _write_at(self, offset: int, content: bytes) -> None:
+        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(offset)
+            file.write(content)
+
+
 _FROZEN_GRACE_SECONDS = 15  # the watchdog, which can say more, goes first
-
-
-def die_with_parent() -> None:
-    """torchrun puts each rank in a session of its own, where it would outlive a killed launcher."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:  # it is gone, or is another user's
-        return psutil.pid_exists(pid)
-
-
-def kill_tree(pid: int) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in (root, *root.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 def tell_launcher(field: Field, text: str = "yes") -> None:
@@ -120,3 +147,21 @@ def end_frozen(
                     where = f"on node {socket.gethostname()} ({which} {process.pid})"
                     leave_message(RunError(f"rank {rank} stopped responding {where}."))
                     kill_tree(process.pid)
+
+
+T = TypeVar("T")
+FOLDER = "TORCHTITAN_REMEMBERED"  # only the launcher of a job that recovers sets it
+
+
+def remembered(name: Callable[[], str], compute: Callable[[], T]) -> T:
+    """The result must come back from JSON as it was, and `name` must hold all that it depends on."""
+    if FOLDER not in os.environ:
+        return compute()
+    file = Path(os.environ[FOLDER], name())
+    with contextlib.suppress(FileNotFoundError):
+        return json.loads(file.read_text())
+    result, draft = compute(), file.with_name(f"draft-{os.getpid()}")
+    with contextlib.suppress(OSError):  # if the folder is full, the next attempt computes it again
+        draft.write_text(json.dumps(result))
+        draft.replace(file)
+    return result

@@ -1,14 +1,43 @@
-"""A request to stop, sent to any rank, becomes one decision of all."""
+"""Ends processes, and turns a signal to any rank into a request to stop."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
+from typing import NoReturn
+
+import psutil
 
 from torchtitan.runtime.log import logger
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    """torchrun puts each rank in a session of its own, where it would outlive a killed launcher."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:  # it is gone, or is another user's
+        return psutil.pid_exists(pid)
+
+
+def kill_tree(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 INTERRUPTED = 128 + signal.SIGINT
@@ -74,3 +103,16 @@ class StopRequest:
                     f"Stopping once the step and its save are done; this rank is in phase {self._phase()}. To quit "
                     f"without saving, press Ctrl-C {again}."
                 )
+
+
+def exec_rank(flags: Sequence[str]) -> NoReturn:
+    """The process keeps its id, so its launcher sees no failure. Any thread may call it, even if the main one hangs."""
+    sys.stdout.flush()
+    for child in psutil.Process().children():
+        kill_tree(child.pid)
+    # C++ libraries open sockets and devices that an exec would leave open.
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        if descriptor > 2:
+            with contextlib.suppress(OSError):
+                os.set_inheritable(descriptor, False)
+    os.execv(sys.executable, [sys.executable, "-u", "-m", "torchtitan.train", *flags])
