@@ -19,7 +19,7 @@ from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.loading import open_ours
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.world import World
 from torchtitan.training.run import train
 

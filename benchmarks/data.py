@@ -18,7 +18,7 @@ import psutil
 
 from torchtitan.data.sample import read_sample, sample_files
 from torchtitan.data.tokens.preparation import prepare
-from torchtitan.runtime.place import usable_cores
+from torchtitan.runtime.machine import usable_cores
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.hugging_face import HuggingFace
 from torchtitan.tokenizer.loading import load_tokenizer

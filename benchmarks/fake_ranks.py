@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from torchtitan.planning.dry_run.compat import fake_process_group
-from torchtitan.resilience.watchdog import Watchdog
 from torchtitan.runtime.channel import Channel
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.environment import Place
 from torchtitan.runtime.world import World
+from torchtitan.watchdog.monitor import Watchdog
 
 T = TypeVar("T")
 RANKS_PER_NODE = 8

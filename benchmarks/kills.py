@@ -23,7 +23,7 @@ from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 from torchtitan.training.run import train

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from torchtitan.config.loading import load_config
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.run import train
 
 JOB = """--model.dim 768 --model.n_layers 12 --model.vocab_size 4096 --training.dataset synthetic --training.steps 2

@@ -15,11 +15,11 @@ import torch
 
 from benchmarks.sides import SHAPES, allocate_as_in_training
 from torchtitan.config.schema import Config, OptimizerConfig
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.muon import MuonRule
 from torchtitan.optim.rules.specs import SPECS
 from torchtitan.runtime.device import device_name, synchronize
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job

@@ -18,11 +18,11 @@ import torch.distributed as dist
 from benchmarks.fake_ranks import fake_world
 from torchtitan.config.loading import load_config
 from torchtitan.layout.degrees import Layout
-from torchtitan.resilience.compat import own_connection
 from torchtitan.runtime.channel import Channel, GlooGroup, groups_of
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.training.run import train
 from torchtitan.training.step import TrainStep
+from torchtitan.watchdog.compat import clone_store
 
 _TIMEOUT = timedelta(seconds=120)
 _CHANNELS = ("control", "checkpoint")
@@ -48,7 +48,7 @@ def sockets(ranks: int) -> int:
     def channel(name: str) -> Channel:
         return Channel(0, ranks, lambda members: GlooGroup(dist.PrefixStore(name, store), members, 0, _TIMEOUT))
 
-    held = [own_connection(store), *map(channel, _CHANNELS)]
+    held = [clone_store(store), *map(channel, _CHANNELS)]
     count = len(psutil.Process().net_connections("tcp"))
     del held
     peers.kill()
@@ -61,7 +61,7 @@ def _be_the_peers(ranks: int, pipe: Connection) -> None:
     seats = [(name, members, rank) for name in _CHANNELS for members in groups_of(0, ranks) for rank in members[1:]]
 
     def sit(name: str, members: range, rank: int) -> GlooGroup:
-        return GlooGroup(dist.PrefixStore(name, own_connection(server)), members, rank, _TIMEOUT)
+        return GlooGroup(dist.PrefixStore(name, clone_store(server)), members, rank, _TIMEOUT)
 
     with ThreadPoolExecutor(len(seats)) as threads:
         held = [threads.submit(sit, *seat) for seat in seats]

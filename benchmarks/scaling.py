@@ -11,7 +11,7 @@ from unittest import mock
 
 from benchmarks.sides import SHAPES, Process, Shape, allocate_as_in_training
 from benchmarks.step import WARM_UP_STEPS
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.world import World
 from torchtitan.training.job import build_job
 

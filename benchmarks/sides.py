@@ -17,7 +17,7 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.runtime.device import keep_freed_memory, memory_use, synchronize
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.place import thread_count
+from torchtitan.runtime.machine import thread_count
 
 Step = Callable[[], torch.Tensor]  # returns the loss
 

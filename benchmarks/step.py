@@ -17,7 +17,7 @@ from benchmarks.targets import MEMORY, Comparison, Result, fastest_baseline, pri
 from torchtitan.models.families import FAMILIES
 from torchtitan.observe.metrics.peak import matmul_flops, peak_flops
 from torchtitan.runtime.device import device_name, dtype_name, has_bfloat16
-from torchtitan.runtime.place import thread_count
+from torchtitan.runtime.machine import thread_count
 
 WARM_UP_STEPS = 3
 

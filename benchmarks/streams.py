@@ -30,9 +30,9 @@ from torchtitan.data.streaming.interleaving import TextSchedule
 from torchtitan.data.streaming.readers import Block, Cursor
 from torchtitan.data.streaming.schedule import Shuffle
 from torchtitan.data.streaming.stream import READERS
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.exchange import lines_of
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.loading import load_tokenizer

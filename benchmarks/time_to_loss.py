@@ -17,8 +17,8 @@ import torch
 
 from benchmarks.sides import Shape, allocate_as_in_training
 from torchtitan.config.schema import Config
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.device import device_name
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.world import World
 from torchtitan.training.job import build_job
 

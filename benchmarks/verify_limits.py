@@ -10,8 +10,8 @@ from pathlib import Path
 
 from torchtitan.config.loading import load_config
 from torchtitan.config.public import to_toml
-from torchtitan.runtime.fork import run_ranks
-from torchtitan.runtime.gpu_sharing import has_gpus_for
+from torchtitan.launch.ranks import run_ranks
+from torchtitan.runtime.device import has_gpus_for
 from torchtitan.verify.comparison import Trace, compare
 from torchtitan.verify.trace import trace
 from torchtitan.verify.trial import plan_trial

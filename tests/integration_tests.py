@@ -23,7 +23,7 @@ from tests.jobs import tensors_at
 from tests.parity import against_one_process, plain, replaying
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.training.run import train
 from torchtitan.verify.comparison import CURVE_TOLERANCE
 from torchtitan.verify.trace import trace

@@ -10,7 +10,7 @@ import torch
 from benchmarks.kills import stored_tensors
 from tests.helpers import ranks_of, tiny
 from torchtitan.errors import RunError
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.log import logger
 from torchtitan.training.run import train
 

@@ -15,7 +15,7 @@ from torchtitan.config.keys import replace
 from torchtitan.config.public import to_toml
 from torchtitan.config.support import idle_notes
 from torchtitan.errors import RunError
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.log import logger
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace

@@ -9,8 +9,8 @@ from tests.helpers import ROOT, curve
 from tests.jobs import logged
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.observe.report.history import read_history
-from torchtitan.runtime.fork import run_ranks
 
 
 @pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)

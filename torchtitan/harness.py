@@ -22,7 +22,7 @@ from torchtitan.config.schema import CommConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, rank_count
 from torchtitan.runtime.log import start_logging
-from torchtitan.runtime.machine import device_at_hand
+from torchtitan.runtime.machine import detect_device
 
 # `cuda:0` is what lm-eval passes when it is told nothing. Each rank takes the GPU of its own number.
 _DEVICES = {None: None, "cuda:0": None, "cuda": "cuda", "cpu": "cpu"}
@@ -56,7 +56,7 @@ class TorchtitanLM(LM):
         rows = max_batch_size if str(batch_size).startswith(("auto", "None")) or str(batch_size) == "1" else batch_size
         given = {"job.device": _DEVICES[device], "validation.seq_len": max_length, "validation.local_batch_size": rows}
         flags = [f"--{name}={value}" for name, value in (given | keys).items() if value is not None]
-        config = load_config(flags, rank_count(None, 1), device_at_hand)
+        config = load_config(flags, rank_count(None, 1), detect_device)
         note_idle_flags(flags, (*TASK_KEYS, "validation.seq_len", "data.chat_"), "lm_eval")
         self._ranks = _world(config.job.device, config.comm)
         self._model = TaskModel(self._ranks, config, str(checkpoint), "max_length")

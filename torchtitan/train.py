@@ -17,17 +17,16 @@ from torchtitan.errors import RunError, StartAgain
 from torchtitan.planning.approximations import load_for
 from torchtitan.planning.estimate import estimate
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.console import forgive_console
-from torchtitan.runtime.environment import set_defaults
-from torchtitan.runtime.launch import LAUNCHER, die_with_parent, leave_message
+from torchtitan.runtime.attempt import report_to_launcher
+from torchtitan.runtime.console import ignore_stdout_errors
+from torchtitan.runtime.environment import LAUNCHER, Place, set_defaults
 from torchtitan.runtime.log import start_logging
-from torchtitan.runtime.machine import device_at_hand
-from torchtitan.runtime.place import Place
-from torchtitan.runtime.restart import exec_rank
+from torchtitan.runtime.machine import detect_device
+from torchtitan.runtime.processes import die_with_parent, exec_rank
 from torchtitan.storage.locations import is_url
 
 if TYPE_CHECKING:
-    from torchtitan.resilience.elastic.attempt import Attempt
+    from torchtitan.launch.attempt import Attempt
 
 _GRACE_SECONDS = 20
 
@@ -36,7 +35,7 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
     """`checked` says that our launcher has found nothing wrong with the job."""
     place = Place.from_environment()
     start_logging(place.rank)
-    config = load_config(flags, place.ranks, device_at_hand)
+    config = load_config(flags, place.ranks, detect_device)
     if config.memory_estimation.enable:
         if place.rank == 0:
             print_estimate(flags, place.ranks)
@@ -58,13 +57,13 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
 
 def run_attempt(attempt: "Attempt") -> None:
     """One rank of a job that recovers from failures."""
+    from torchtitan.launch.attempt import REGROUP
     from torchtitan.observe.outputs import write_whole
-    from torchtitan.resilience.elastic.attempt import REGROUP
     from torchtitan.runtime.world import join_world
     from torchtitan.training.rescue import save_snapshot
     from torchtitan.training.run import train
 
-    forgive_console()
+    ignore_stdout_errors()
     place = Place.from_environment()
     # Each rank leaves its own, since the launcher ends the others as soon as one has exited.
     file = attempt.folder.remembered / f"fallback-{place.local_rank}.json"
@@ -92,7 +91,7 @@ def print_estimate(flags: Sequence[str], ranks: int) -> None:
 
 def main() -> None:
     set_defaults()
-    forgive_console()
+    ignore_stdout_errors()
     if LAUNCHER in os.environ:
         die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the first step there is nothing to save, or to trace back
@@ -108,7 +107,7 @@ def _reporting_errors() -> Iterator[None]:
     try:
         yield
     except RunError as error:
-        if not leave_message(error):
+        if not report_to_launcher(error):
             # The first rank of the node has the same error, and torchrun ends the others once that one exits.
             if Place.from_environment().local_rank:
                 time.sleep(_GRACE_SECONDS)

@@ -24,12 +24,12 @@ from torchtitan.data.spec import validation_sources
 from torchtitan.evaluation.checkpoint_loss import evaluate
 from torchtitan.evaluation.generation.generate import generate
 from torchtitan.evaluation.generation.request import Request, Sampling
+from torchtitan.launch.attempt import Attempt
+from torchtitan.launch.restarts import RestartHistory
 from torchtitan.parallel import expert
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.planning.dry_run.compat import wrapped
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.resilience.elastic.attempt import Attempt
-from torchtitan.resilience.restarts import Ledger
 from torchtitan.resilience.snapshots.folder import node_folder
 from torchtitan.resilience.snapshots.ring import Ring
 from torchtitan.runtime.log import start_logging
@@ -71,7 +71,7 @@ def _train_with_snapshots(world: World, config: Config) -> list[int]:
         node_folder(config.fault_tolerance.snapshot_folder, 0) as folder,
         mock.patch("torchtitan.resilience.snapshots.writer.Ring", _MirrorRing),
     ):
-        train(world, config, attempt=Attempt("0", config, folder, ("", 0), Ledger(), [], time.time()))
+        train(world, config, attempt=Attempt("0", config, folder, ("", 0), RestartHistory(), [], time.time()))
         return sorted(snapshot.step for snapshot in folder.snapshots())
 
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.helpers import case_id
 from torchtitan import make_train_step, shard
 from torchtitan.api.blocks import find_blocks
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 
 MAX_NORM = 0.05
 

@@ -18,9 +18,9 @@ from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.checkpoint.vocabulary import ExtendedSource
 from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import InputError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
-from torchtitan.runtime.world import lone_world
+from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.loading import DEFAULT_PATH
 from torchtitan.training.resume import resume_job
 from torchtitan.training.saving import average_parts, optimizer_parts, weight_parts
@@ -128,7 +128,7 @@ def test_a_part_across_the_last_old_row_is_read_from_any_format(calm, tmp_path, 
         weights = {name: tensor for name, tensor in tensors_at(calm, 2).items() if not name.startswith("optimizer.")}
         dcp.save(weights, checkpoint_id=folder)
     config = Config(model=ModelConfig(rope_scaling="none", **({"n_heads": 12} if kind == "torchtitan" else {})))
-    stored = open_any(str(folder), config, lone_world()).tensors
+    stored = open_any(str(folder), config, single_process_world()).tensors
     old = read_whole(stored, EMBEDDING, torch.float32)
     shape = torch.Size([len(old) + 5, old.size(1)])
     part = TensorShard(shape, (range(len(old) - 3, len(old) + 2), range(2, 6)), torch.full((5, 4), torch.nan))

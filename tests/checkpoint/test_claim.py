@@ -23,12 +23,12 @@ from torchtitan.checkpoint.native.commit import Committer, Save
 from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.state import State
 from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.attempt import LaunchId
 from torchtitan.runtime.channel import Channel
-from torchtitan.runtime.launch import LAUNCH_ID, Launch
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.environment import LAUNCH_ID, Place
 from torchtitan.training import start
 
-ELSEWHERE = Holder(Launch("theirs", 0), "far", "another machine", 1, 0.0)
+ELSEWHERE = Holder(LaunchId("theirs", 0), "far", "another machine", 1, 0.0)
 
 
 @pytest.fixture(autouse=True)

@@ -27,9 +27,9 @@ from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.tensors import read_whole
 from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import RunError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe import from_checkpoint
-from torchtitan.runtime.fork import run_ranks
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.environment import Place
 from torchtitan.training.start import find_start
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -21,13 +21,13 @@ from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.config.public import to_toml
 from torchtitan.config.schema import Config
-from torchtitan.runtime.world import lone_world
+from torchtitan.runtime.world import single_process_world
 
 UNSET = {"checkpoint__enable": None, "checkpoint__interval": None}
 
 
 def newest(folder):
-    return open_any(str(folder), Config(), lone_world()).name
+    return open_any(str(folder), Config(), single_process_world()).name
 
 
 def test_each_launch_trains_anew_and_keeps_its_weights_beside_all_earlier_ones(done, calm, capsys):

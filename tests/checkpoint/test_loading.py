@@ -17,8 +17,8 @@ from tests.jobs import SAVING, assert_identical, attempt, finish, saved, tensors
 from torchtitan.checkpoint import dcp as our_dcp
 from torchtitan.checkpoint.folders import LocalFolder
 from torchtitan.config.loading import load_config
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.models import init
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.resume import resume_job
 from torchtitan.training.saving import optimizer_parts, weight_parts
 from torchtitan.training.start import find_start

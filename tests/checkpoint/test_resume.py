@@ -9,7 +9,7 @@ import torch
 from tests.checkpoint.disturbances import signal_during
 from tests.helpers import curve, rows, tiny
 from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, refusal, saved, tensors_at
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.tokenizer.loading import DEFAULT_PATH
 from torchtitan.training.resume import resume_job
 from torchtitan.training.saving import optimizer_parts, weight_parts

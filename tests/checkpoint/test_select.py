@@ -9,7 +9,7 @@ from tests.helpers import flags, tiny
 from tests.jobs import SAVING, finish
 from torchtitan.recipe.elastic import Elastic
 from torchtitan.recipe.from_checkpoint import saved_batch
-from torchtitan.runtime.world import lone_world
+from torchtitan.runtime.world import single_process_world
 from torchtitan.training.start import find_start
 
 
@@ -37,7 +37,7 @@ def test_the_batch_is_that_of_the_checkpoint_which_is_loaded(changed, tmp_path, 
     if lost:
         os.remove(dump / "checkpoint" / lost)
     config = tiny(**SAVING, **case, dump=dump, batch=None)
-    assert (find_start(config, lone_world()).step, saved_batch(config)) == (step, batch)
+    assert (find_start(config, single_process_world()).step, saved_batch(config)) == (step, batch)
 
 
 def test_an_elastic_job_keeps_its_batch_if_its_checkpoints_are_at_a_url(calm, tmp_path):

@@ -25,7 +25,7 @@ LocalFolder.publish = lambda folder: (time.sleep(33), publish(folder))
 """
 WAITING_RANKS = """
 import time
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 
 def wait(world):
     print("waiting", flush=True)

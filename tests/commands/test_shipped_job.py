@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import ROOT, curve, run, started
-from torchtitan.runtime.launch import kill_tree
+from torchtitan.runtime.processes import kill_tree
 
 SMALL = f"""--job.device cpu --model.dim 64 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 2
 --model.ffn_hidden_dim 128 --model.vocab_size 2304 --model.tokenizer_path {ROOT}/torchtitan/data/assets/tokenizer.model

@@ -193,7 +193,7 @@ def test_a_real_job_loses_a_node_and_finishes(job, tmp_path):
     (tmp_path / "sleep").unlink()  # the lost node's watch would take a core from the others
     settings = {"snapshot_interval": 1, "snapshot_folder": tmp_path / "memory", "node_timeout_seconds": 4}
     settings = {f"fault_tolerance__{name}": value for name, value in settings.items()}
-    words = flags(dump=dump, layers=2, steps=8, metrics__log_freq=1, plugins="tests.resilience.mishaps", **settings)
+    words = flags(dump=dump, layers=2, steps=8, metrics__log_freq=1, plugins="tests.launch.mishaps", **settings)
     mishaps = {"MISHAPS": json.dumps([["lose node", "step", 1, 4]]), "STRUCK": struck, "DAWDLES_ON": 2}
     launch = {"TORCHTITAN_ROOT": ROOT, "CONFIG_FILE": tmp_path / "job.toml", "NGPU": 1, "RDZV_ENDPOINT": address}
     job.submit(3, *words, SPARES=1, **launch, **mishaps)

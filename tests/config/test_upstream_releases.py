@@ -13,8 +13,8 @@ from torchtitan import InputError, make_config
 from torchtitan.config.keys import KEYS, flatten, nest, value_of
 from torchtitan.config.loading import load_config
 from torchtitan.config.reference import json_schema
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe, without_absent_tokenizer
-from torchtitan.runtime.fork import run_ranks
 
 KEY_COUNTS = {"v0.1.0": 102, "v0.2.0": 132, "v0.2.1": 147, "v0.2.2": 149}
 AC = "activation_checkpoint"

@@ -26,8 +26,8 @@ from torchtitan.data.tokens import token_folder
 from torchtitan.data.tokens.cache import cached_tokens
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import InputError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.tokenizer.rule import FIRST_RULE
 

@@ -15,9 +15,9 @@ from tests.helpers import ROOT, tiny
 from tests.jobs import SAVING, finish
 from torchtitan.config.loading import load_config
 from torchtitan.doctor import preflight, resources
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime import limits
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.runtime import machine
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -150,7 +150,7 @@ def test_the_count_of_checkpoints_is_the_most_that_a_run_holds(steps, interval, 
 def test_a_large_job_needs_descriptors_and_shared_memory(monkeypatch):
     recipe = runnable_recipe(load_config([f"--job.config_file={ROOT}/train_configs/llama3_405b.toml"], 512), 512)
     for limit, status in ((1024, "failed"), (4096, "ok")):
-        monkeypatch.setattr(limits, "raise_descriptor_limit", lambda limit=limit: limit)
+        monkeypatch.setattr(machine, "raise_descriptor_limit", lambda limit=limit: limit)
         assert resources.descriptors(recipe, True, []).status == status
     for free, status in ((2**26, "failed"), (2**29, "note"), (2**30, "ok")):
         with_free(monkeypatch, free)
@@ -173,4 +173,4 @@ def test_the_estimate_of_descriptors_covers_a_real_job(tmp_path):
     config = tiny(**TEXT, **job, data=tmp_path)
     held = max(run_ranks(8, "cpu", open_descriptors, config))
     recipe = runnable_recipe(config, 8)
-    assert held <= limits.descriptors_needed(recipe.layout, False, resources.stream_descriptors(recipe, 1)) < 3 * held
+    assert held <= machine.descriptors_needed(recipe.layout, False, resources.stream_descriptors(recipe, 1)) < 3 * held

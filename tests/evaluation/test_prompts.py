@@ -8,7 +8,7 @@ import torch
 
 from tests.helpers import case_id, ranks_of, tiny
 from tests.jobs import finish, refusal
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.seeds import keyed_generator
 from torchtitan.training.job import build_job
 

@@ -6,7 +6,7 @@ import torch
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.loss import IGNORE, VocabShard
 from torchtitan.kernels.score import score_in_chunks, score_logits
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 
 VOCAB = 9001  # so that 600 tokens are several chunks
 

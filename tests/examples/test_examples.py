@@ -9,9 +9,9 @@ import torch
 from tests.checkpoint.foreign_models import command, refusal
 from tests.helpers import ROOT, assert_refused, case_id, curve, flags, ranks_of, run, tiny, torchtitan
 from tests.parity import Table
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import build_module
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
 

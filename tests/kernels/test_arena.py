@@ -5,8 +5,8 @@ import psutil
 import torch
 
 from torchtitan.kernels.arena import use_arena
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.device import keep_freed_memory
-from torchtitan.runtime.fork import run_ranks
 
 
 def churn(world):

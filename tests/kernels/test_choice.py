@@ -11,8 +11,8 @@ from torchtitan.kernels.attention import register_attention
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.native import library
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.trace import trace
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")

@@ -13,7 +13,7 @@ from torchtitan.kernels.loss import (
     cross_entropy,
     soft_capped,
 )
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 
 KERNELS = {"plain": (Matmul(), Softmax()), "native": (Matmul(use_native=True), NATIVE_SOFTMAX)}
 if torch.backends.mkldnn.is_available():

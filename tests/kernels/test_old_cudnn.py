@@ -9,8 +9,8 @@ from tests.kernels.test_attention import assert_near, defined
 from tests.kernels.test_latent_heads import unequal
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.choice import Workload, choose_kernels
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.parallel.context import SequenceShard, _ContextParallel
-from torchtitan.runtime.fork import run_ranks
 
 WORK = Workload(torch.bfloat16, 16, value_dim=8)
 

@@ -27,12 +27,12 @@ from torchtitan.config.public import to_toml
 from torchtitan.config.schema import ModelConfig
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.spec import PLAN
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare
 
 each_family = pytest.mark.parametrize("kind", MODELS)

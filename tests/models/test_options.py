@@ -21,7 +21,7 @@ from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.world import lone_world
+from torchtitan.runtime.world import single_process_world
 from torchtitan.verify.trial import plan_trial
 
 CPU = torch.device("cpu")
@@ -94,7 +94,7 @@ def test_an_export_picks_the_architecture_with_the_same_function(tmp_path, case,
     theirs, step = reload(tmp_path / "checkpoint" / "step-2"), open_folder(str(tmp_path / "checkpoint" / "step-2"))
     model = build_module(resolve_shape(tiny(**case).model))
     allocate(model, CPU)
-    source = open_checkpoint(step, tiny().model, lone_world()).tensors
+    source = open_checkpoint(step, tiny().model, single_process_world()).tensors
     source.read({name: TensorShard.of(weight) for name, weight in model.named_parameters()})
     tokens = torch.randint(101, (2, 30))
     assert type(theirs).__name__ == f"{architecture}ForCausalLM"

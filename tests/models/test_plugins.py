@@ -23,11 +23,11 @@ from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.formula.widths import widths_of
 from torchtitan.kernels.choice import choose_kernels
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import differences, resolve_shape, shape_from
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
 from torchtitan.verify.trial import one_process

@@ -31,14 +31,14 @@ from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.layers.cache import KVCache
 from torchtitan.models.moe_spec import Balancing
 from torchtitan.models.resolve import resolve_shape, shape_from
 from torchtitan.models.spec import PLAN
-from torchtitan.runtime.fork import run_ranks
-from torchtitan.runtime.world import lone_world
+from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.verify.comparison import compare
@@ -281,7 +281,7 @@ def test_a_trained_model_exports_as_the_class_with_the_same_function(tmp_path, c
     step = tmp_path / "checkpoint" / "step-2"
     theirs, model = reload(step), build_module(resolve_shape(tiny(**case, layers=2).model))
     allocate(model, torch.device("cpu"))
-    source = open_checkpoint(open_folder(str(step)), tiny().model, lone_world()).tensors
+    source = open_checkpoint(open_folder(str(step)), tiny().model, single_process_world()).tensors
     source.read({name: TensorShard.of(tensor) for name, tensor in model.state_dict().items()})
     assert type(theirs).__name__ == f"{architecture}ForCausalLM"
     assert_same_logits(model.eval(), theirs)

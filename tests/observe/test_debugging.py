@@ -14,10 +14,10 @@ import torch.distributed as dist
 from tests.helpers import curve
 from tests.jobs import finish
 from torchtitan.config.schema import CommConfig, ProfilingConfig
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.observe.profiling.cycles import collect_and_log_cycles
 from torchtitan.observe.profiling.profiler import Profiler
-from torchtitan.resilience.flight_recorder import leave_flight_record
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.watchdog.flight_recorder import leave_flight_record
 
 
 class Alone:

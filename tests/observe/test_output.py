@@ -11,9 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.helpers import curve, rows
 from tests.jobs import finish, logged
 from torchtitan.config.loading import load_config
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.observe.metrics import peak as peaks
 from torchtitan.observe.metrics.peak import gpu_peak
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training import metrics as records
 
 UPSTREAM_TAGS = {

@@ -11,10 +11,10 @@ from tests.helpers import case_id, ranks_of, tiny
 from tests.models.in_transformers import LR, MODELS, SPARSE_MODELS, make, our_traces, their_trace, training_job
 from tests.optim.plain_muon import PlainMuon
 from tests.parity import Table, against_one_process, tiered
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.optim import exchange, optimizer
 from torchtitan.optim.rules.muon import MuonRule
 from torchtitan.runtime import mesh
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
 from torchtitan.verify.comparison import Trace, compare
 from torchtitan.verify.trace import trace, trace_job

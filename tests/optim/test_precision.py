@@ -3,9 +3,9 @@ import torch
 
 from tests.helpers import ranks_of, tiny
 from torchtitan.kernels.choice import choose_kernels
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.decoder import Decoder
 from torchtitan.parallel.accumulation import LocalBatch
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local
 from torchtitan.training.job import build_job
 

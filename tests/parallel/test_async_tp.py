@@ -9,11 +9,11 @@ import torch
 
 from tests.helpers import ROOT, case_id, tiny
 from tests.parity import Table
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.parallel import async_tp
 from torchtitan.parallel.apply import Parallelizer
 from torchtitan.parallel.compile import apply_compile
 from torchtitan.parallel.quantization import float8_precision
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
 

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from tests.helpers import ROOT, case_id, tiny
 from tests.parity import each, tiered
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.training.job import build_job
 from torchtitan.verify.trace import trace_job
 

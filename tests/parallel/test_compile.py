@@ -7,8 +7,8 @@ from torch._dynamo.utils import counters
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table, each, tiered
 from torchtitan.errors import InputError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
 from torchtitan.verify.trace import trace_job
 

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers import case_id, tiny
 from tests.parity import each
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.planning.dry_run.compat import group_of, named_arguments
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
 
 VALIDATED = {"validation__enable": True, "validation__dataset": "synthetic", "validation__steps": 1}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tests.helpers import case_id, curve, flags, tiny, torchtitan
 from tests.parity import each, plain
 from torchtitan.config.keys import replace
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
 

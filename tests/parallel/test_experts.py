@@ -10,9 +10,9 @@ from torch._dynamo.utils import counters
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import Table, each, tiered
 from torchtitan.kernels import dispatch
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.layers.router import in_turn
 from torchtitan.parallel import expert
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.shards import local
 from torchtitan.training.job import build_job
 

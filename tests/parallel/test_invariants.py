@@ -13,7 +13,7 @@ from tests.parity import Table, against_one_process
 from torchtitan.commands.main import run
 from torchtitan.errors import RunError
 from torchtitan.kernels.loss import IGNORE
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.shards import local, local_box
 from torchtitan.training.job import build_job
 from torchtitan.verify.trace import trace, trace_job

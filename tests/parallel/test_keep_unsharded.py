@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import case_id, tiny
 from tests.parity import Table, each
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.training.job import build_job
 
 KEEP = "parallelism__fsdp_keep_unsharded"

@@ -3,8 +3,8 @@ import pytest
 from tests.helpers import case_id, tiny
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.verify.trace import trace
 
 SMALL = {"layers": 2, "steps": 3}

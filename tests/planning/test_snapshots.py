@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, case_id, flags, run, tiny
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.planning.snapshots import node_bytes, rank_bytes
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
 from torchtitan.training.saving import _whole
 

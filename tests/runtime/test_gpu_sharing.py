@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from torchtitan.errors import InputError
-from torchtitan.runtime.device import choose_device
-from torchtitan.runtime.gpu_sharing import SWITCH
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.device import SHARE_GPUS, choose_device
+from torchtitan.runtime.environment import Place
 
 
 def chosen(gpus, ranks, share):
@@ -14,7 +13,13 @@ def chosen(gpus, ranks, share):
     found = []
     for rank in range(ranks):
         with pytest.MonkeyPatch.context() as patch:
-            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, SWITCH: share}
+            place = {
+                "RANK": rank,
+                "LOCAL_RANK": rank,
+                "WORLD_SIZE": ranks,
+                "LOCAL_WORLD_SIZE": ranks,
+                SHARE_GPUS: share,
+            }
             patch.setattr(os, "environ", {name: str(value) for name, value in place.items()})
             patch.setattr(torch.cuda, "device_count", lambda: gpus)
             patch.setattr(torch.cuda, "set_device", lambda _: None)

@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from tests.helpers import assert_refused, flags, started, torchtitan
 from torchtitan.errors import InputError
-from torchtitan.resilience.elastic.membership import Membership
-from torchtitan.resilience.elastic.nodes import ElasticNodes
+from torchtitan.launch.membership import Membership
+from torchtitan.launch.nodes import ElasticNodes
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime import network
-from torchtitan.runtime.fork import run_ranks
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.environment import Place
 from torchtitan.runtime.rendezvous import meet_on_interface
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, and all of 127.0.0.0/8")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tests.helpers import assert_refused, run, started
 from torchtitan.errors import RunError
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.environment import Place
 from torchtitan.runtime.rendezvous import meet
 
 
@@ -67,7 +67,7 @@ def test_nodes_that_have_counted_different_restarts_meet():
 
 LIMITED = """
 import resource, sys
-from torchtitan.runtime.limits import check_room_for_group
+from torchtitan.runtime.machine import check_room_for_group
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 600))
 check_room_for_group(512)
 print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)

@@ -9,8 +9,8 @@ from benchmarks.sides import SHAPES
 from scripts.gpu_check.checks import FIGURES, Machine, checks_for
 from scripts.gpu_check.programs import benchmark, parity, two_ranks
 from tests.helpers import ROOT
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
 
 TINY = ["--job.device=cpu", "--model.dim=256", "--model.n_heads=4", "--model.n_kv_heads=2", "--model.ffn_hidden_dim=96"]
 TINY += ["--model.vocab_size=128", "--training.seq_len=64"]

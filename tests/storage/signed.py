@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from tests.data.server import Handler, serving
-from torchtitan.runtime import fork
+from torchtitan.launch import ranks
 
 _PLANTED = re.compile(rb"zq(?<=(?:er|pw|ig|rd)zq)\d+x")  # a pattern that starts with a literal is found much sooner
 
@@ -70,7 +70,7 @@ class Ran(NamedTuple):
 def command(folder, *words, **variables):
     """Runs `torchtitan` in `folder`, forked from one import of PyTorch."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(fork._PRELOAD)
+    context.set_forkserver_preload(ranks._PRELOAD)
     with tempfile.NamedTemporaryFile() as console:
         arguments = str(folder), [*map(str, words)], {**os.environ, **variables}, console.name
         process = context.Process(target=_main, args=arguments)

@@ -11,7 +11,7 @@ import torch
 
 from tests.helpers import rows, tiny
 from tests.jobs import finish
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.training.job import build_job
 from torchtitan.training.step import TrainStep
 

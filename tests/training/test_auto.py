@@ -11,8 +11,8 @@ import torch
 from tests.helpers import curve, flags, run, tiny, torchtitan
 from tests.jobs import assert_identical, attempt, finish, tensors_at
 from torchtitan.formula.device import DeviceMemory, HostMemory
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.parallel.compile import toolchain_fault
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.run import train
 
 SHORT = {"plugins": "tests.training.short_of_memory", "recompute": "auto", "layers": 2, "steps": 3}

@@ -7,7 +7,7 @@ import torch
 from tests.helpers import curve, rows, tiny
 from tests.jobs import assert_close, assert_identical, attempt, finish, refusal, tensors_at
 from tests.parallel.test_experts import GLOBAL, SPARSE
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.training.job import build_job
 
 JOB = SPARSE | GLOBAL | {"metrics__log_freq": 1, "lr_scheduler__total_steps": 6, "lr_scheduler__warmup_steps": 2}

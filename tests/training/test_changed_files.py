@@ -17,8 +17,8 @@ from torchtitan.data.opening import open_corpus, open_data
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.training.feed import open_feed
 from torchtitan.training.preview import preview_step

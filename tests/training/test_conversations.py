@@ -17,7 +17,7 @@ from tests.jobs import SAVING, assert_identical, finish, refusal, saved, tensors
 from tests.parity import against_one_process, each
 from torchtitan.data.chat.fitting import Fit
 from torchtitan.kernels.loss import ChunkedLoss
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.loading import load_tokenizer

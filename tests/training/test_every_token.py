@@ -26,8 +26,8 @@ from torchtitan.commands.main import run
 from torchtitan.data.held_out import open_sets
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import validation_sources
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.training.feed import open_feed
 

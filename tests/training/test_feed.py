@@ -26,9 +26,9 @@ from tests.data.corpora import (
 from tests.helpers import case_id, ranks_of, rows, tiny
 from tests.parity import against_one_process, each
 from torchtitan.errors import InputError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime import compat
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import open_in_turn
 from torchtitan.training.feed import open_feed

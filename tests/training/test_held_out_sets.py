@@ -16,8 +16,8 @@ from torchtitan.data.opening import open_corpus
 from torchtitan.data.sample import sample_files
 from torchtitan.data.spec import training_sources, validation_sources
 from torchtitan.errors import InputError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.job import build_job
 

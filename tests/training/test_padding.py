@@ -6,7 +6,7 @@ import torch
 from tests.chats import conversations, save_chats, save_tokenizer
 from tests.data.corpora import on_text
 from tests.helpers import case_id, ranks_of, tiny
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.training.job import build_job
 from torchtitan.verify.comparison import compare

@@ -19,8 +19,8 @@ from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.data import register_dataset
 from torchtitan.data.saved_position import SavedData
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.tokenizer.rule import FIRST_RULE

@@ -15,7 +15,7 @@ from tests.tokenizer.kinds import byte_level, with_special, without_spaces
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.config.loading import load_config
 from torchtitan.data.tokens.preparation import prepare
-from torchtitan.runtime.world import lone_world
+from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.rule import FIRST_RULE
 
 TEXTS = [f"the list<fim> of<gap> {number}</s> is returned" for number in range(60)]
@@ -24,7 +24,7 @@ TEXTS = [f"the list<fim> of<gap> {number}</s> is returned" for number in range(6
 def tokenizer_of(checkpoint, *more):
     """That of prompts, tasks and `eval`."""
     config = load_config(list(more))
-    return resolve_model(config, open_any(str(checkpoint), config, lone_world())).tokenizer
+    return resolve_model(config, open_any(str(checkpoint), config, single_process_world())).tokenizer
 
 
 def test_a_checkpoint_records_the_rule_and_all_that_follows_keeps_it(tmp_path, capsys):

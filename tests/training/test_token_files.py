@@ -20,7 +20,7 @@ from torchtitan.data.spec import training_sources
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.tokenizer_check import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.step import TrainStep
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from tests.helpers import case_id, ranks_of, tiny
 from tests.parity import each, plain
 from torchtitan.errors import InputError
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
 from torchtitan.training.validation import Validation
 

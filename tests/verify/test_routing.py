@@ -7,8 +7,8 @@ from tests.helpers import ROOT, tiny, torchtitan
 from tests.parallel.test_experts import LIKE_DEEPSEEK, SPARSE
 from tests.parity import reference_for
 from torchtitan.config.loading import load_config
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace_job

@@ -13,10 +13,10 @@ from torchtitan.config.schema import Config
 from torchtitan.config.settings import make_setting
 from torchtitan.errors import InputError, StartAgain
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.console import console_forgiven
+from torchtitan.runtime.console import stdout_errors_ignored
+from torchtitan.runtime.environment import Place
 from torchtitan.runtime.log import logger, start_logging
-from torchtitan.runtime.machine import device_at_hand
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.machine import detect_device
 
 _ORIGIN = "make_config"
 
@@ -32,7 +32,7 @@ def make_config(
     strongest = read_settings(_plain(settings or {}), _ORIGIN)
     if file is not None:
         strongest["job.config_file"] = make_setting("job.config_file", os.fspath(file), _ORIGIN)
-    return build_config(resolve_settings(strongest, ranks or Place.from_environment().ranks, device_at_hand))
+    return build_config(resolve_settings(strongest, ranks or Place.from_environment().ranks, detect_device))
 
 
 def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
@@ -64,7 +64,7 @@ def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
 def _run(config: Config, ranks: int, place: Place, began: float) -> list[dict[str, Any]]:
     import torch.distributed as dist
 
-    from torchtitan.runtime.fork import run_ranks
+    from torchtitan.launch.ranks import run_ranks
     from torchtitan.runtime.world import join_world
 
     if ranks != place.ranks:
@@ -82,7 +82,7 @@ def _run(config: Config, ranks: int, place: Place, began: float) -> list[dict[st
 def _train(world: Any, config: Config, began: float) -> list[dict[str, Any]]:
     from torchtitan.training.run import train
 
-    with console_forgiven():
+    with stdout_errors_ignored():
         start_logging(world.rank)
         record = train(world, config, began).record
     return record.curve() if record and world.rank == 0 else []

@@ -50,13 +50,19 @@ def numbers(text: str) -> list[float]:
 def average(arguments: argparse.Namespace) -> int:
     """Writes the mean of checkpoints' weights as a weights-only checkpoint."""
     from torchtitan.checkpoint.average import average_checkpoints
-    from torchtitan.runtime.world import lone_world
+    from torchtitan.runtime.world import single_process_world
 
     config = load_config(arguments.flags)
     note_idle_flags(arguments.flags, (), "checkpoint average", computes=False)
     start_logging(0)
     average_checkpoints(
-        lone_world(), config, arguments.sources, arguments.output, arguments.weights, arguments.ema, arguments.overwrite
+        single_process_world(),
+        config,
+        arguments.sources,
+        arguments.output,
+        arguments.weights,
+        arguments.ema,
+        arguments.overwrite,
     )
     print(f"Wrote {arguments.output}.")
     return 0

@@ -9,7 +9,7 @@ import sys
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import assumed_device, build_config, settings_for_fewest_ranks
 from torchtitan.doctor.machine import examine, import_error
-from torchtitan.runtime.machine import device_at_hand
+from torchtitan.runtime.machine import detect_device
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
@@ -35,4 +35,4 @@ def doctor(arguments: argparse.Namespace) -> int:
 
 
 def _device(asked: str) -> str:
-    return assumed_device(asked) if import_error("torch") else device_at_hand(asked)
+    return assumed_device(asked) if import_error("torch") else detect_device(asked)

@@ -16,7 +16,7 @@ from torchtitan.errors import InputError
 from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, on_ranks, rank_count
 from torchtitan.evaluation.tasks.selection import Selection
 from torchtitan.layout.degrees import resolve_layout
-from torchtitan.runtime.machine import device_at_hand
+from torchtitan.runtime.machine import detect_device
 
 _USED = (
     "parallelism.",
@@ -55,7 +55,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
 
 def evaluate(arguments: argparse.Namespace) -> int:
     """Reports a checkpoint's loss, perplexity and next-token accuracy on held-out data, or its scores on tasks."""
-    config = load_config(arguments.flags, rank_count(arguments.ranks, 1), device_at_hand)
+    config = load_config(arguments.flags, rank_count(arguments.ranks, 1), detect_device)
     ranks = rank_count(arguments.ranks, fewest_ranks(config))
     resolve_layout(config.parallelism, ranks)
     if arguments.tasks is not None:

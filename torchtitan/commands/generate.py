@@ -17,7 +17,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Request, Sampling
 from torchtitan.evaluation.launch import note_idle_flags, on_ranks, rank_count
 from torchtitan.redaction import public
-from torchtitan.runtime.machine import device_at_hand
+from torchtitan.runtime.machine import detect_device
 from torchtitan.text_files import read_small_text
 
 MAX_PROMPT_BYTES = 2**22
@@ -52,7 +52,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
 
 def generate(arguments: argparse.Namespace) -> int:
     """Continues prompts, printing the first as it goes."""
-    config = load_config(arguments.flags, rank_count(arguments.ranks, 1), device_at_hand)
+    config = load_config(arguments.flags, rank_count(arguments.ranks, 1), detect_device)
     degree = config.parallelism.tensor_parallel_degree
     ranks = rank_count(arguments.ranks, degree)
     if ranks != degree and _DEGREE in parse_flags(arguments.flags):

@@ -6,13 +6,13 @@ from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
+from torchtitan.launch.launcher import Nodes, launch
+from torchtitan.launch.nodes import ElasticNodes
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.recovering import launch_recovering
-from torchtitan.resilience.elastic.nodes import ElasticNodes
-from torchtitan.resilience.launcher import Nodes, launch
-from torchtitan.runtime.console import forgive_console
+from torchtitan.runtime.console import ignore_stdout_errors
 from torchtitan.runtime.log import logging_ranks
-from torchtitan.runtime.machine import device_at_hand
+from torchtitan.runtime.machine import detect_device
 from torchtitan.train import print_estimate, run_rank
 
 
@@ -46,11 +46,11 @@ def train(arguments: argparse.Namespace) -> int:
     ranks = arguments.ranks or _gpu_count(written.job.device) or 1
     elastic = arguments.nodes if isinstance(arguments.nodes, range) else None
     arguments.nodes = elastic[-1] if elastic else arguments.nodes
-    config = load_config(arguments.flags, ranks * arguments.nodes, device_at_hand)
+    config = load_config(arguments.flags, ranks * arguments.nodes, detect_device)
     if config.memory_estimation.enable:
         print_estimate(arguments.flags, ranks * arguments.nodes)
         return 0
-    forgive_console()
+    ignore_stdout_errors()
     # Wrong input is found here once, before any rank starts.
     if not elastic:
         runnable_recipe(config, ranks * arguments.nodes)

@@ -10,7 +10,7 @@ import sys
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import load_config
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.machine import device_at_hand
+from torchtitan.runtime.machine import detect_device
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.verify.trial import STEPS, plan_trial, with_full_size_choices
 
@@ -39,12 +39,12 @@ def _share(text: str) -> float:
 
 def verify(arguments: argparse.Namespace) -> int:
     """Compares a layout with one process, on the loss and every gradient and update. Exits with 1 on a mismatch."""
-    config, ranks = load_config(arguments.flags, arguments.ranks, device_at_hand), arguments.ranks
+    config, ranks = load_config(arguments.flags, arguments.ranks, detect_device), arguments.ranks
     layout = check_recipe(config, ranks).layout
     vocab_size = config.model.vocab_size or load_tokenizer(config.model.tokenizer_path).vocab_size
 
-    from torchtitan.runtime.fork import run_ranks
-    from torchtitan.runtime.gpu_sharing import has_gpus_for
+    from torchtitan.launch.ranks import run_ranks
+    from torchtitan.runtime.device import has_gpus_for
     from torchtitan.verify.comparison import WORST, compare
     from torchtitan.verify.conversations import on_conversations, trains_on_conversations
     from torchtitan.verify.trace import trace

@@ -123,7 +123,7 @@ def _devices(config: Config) -> Finding:
     import torch
 
     from torchtitan.runtime.device import compute_dtype, device_name
-    from torchtitan.runtime.place import usable_cores
+    from torchtitan.runtime.machine import usable_cores
 
     if config.job.device != "cpu" and torch.cuda.is_available():
         cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
@@ -158,7 +158,7 @@ def _compiler(config: Config) -> Finding:
 def _collective(config: Config) -> Finding:
     import torch
 
-    from torchtitan.runtime.fork import run_ranks
+    from torchtitan.launch.ranks import run_ranks
     from torchtitan.runtime.network import missing_interfaces
 
     if missing := missing_interfaces():  # the ranks below use loopback, but a job on several nodes would fail

@@ -28,9 +28,9 @@ from torchtitan.errors import RunError
 from torchtitan.evaluation.tasks.live_scores import read_tasks
 from torchtitan.recipe.resolve import Recipe, runnable_recipe, without_absent_tokenizer
 from torchtitan.runtime import progress
-from torchtitan.runtime.background import Background
+from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.world import lone_world
+from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.resume import inherited_config
@@ -82,7 +82,7 @@ class _Job:
 
     def open_start(self) -> str:
         import_plugins(self._config.job.plugins)
-        world = lone_world()
+        world = single_process_world()
         if (start := inspect_start(self._config, world)) is None:
             return "none to load; the weights come from the seed"
         self._lenient = start.allows_other_tokens(self._config)
@@ -142,7 +142,7 @@ def _attempt(seconds: int, check: str, fix: str, work: Callable[[], str]) -> Fin
     warnings.setLevel(logging.WARNING)
     logger.addHandler(warnings)
     progress.advance()
-    future = Background(check).submit(work)
+    future = BackgroundThread(check).submit(work)
     paused = 0.0  # when it last waited as a server had asked
     try:
         while not concurrent.futures.wait([future], 0.2).done:

@@ -19,7 +19,7 @@ from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError
 from torchtitan.optim.rules.specs import state_values
 from torchtitan.recipe.resolve import Recipe
-from torchtitan.runtime import limits
+from torchtitan.runtime import machine
 from torchtitan.runtime.exchange import lines_of
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -35,13 +35,15 @@ def stream_descriptors(recipe: Recipe, streams: int) -> int:
 
 
 def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[SourceProbe]) -> Finding:
-    limit = limits.raise_descriptor_limit()
+    limit = machine.raise_descriptor_limit()
     streaming = stream_descriptors(recipe, sum(source.is_stream for source in sources))
     token_files = min(KEPT_OPEN, 2 * sum(source.token_files for source in sources))  # each with its documents' starts
-    needed = limits.descriptors_needed(recipe.layout, on_gpu, streaming) + token_files
+    needed = machine.descriptors_needed(recipe.layout, on_gpu, streaming) + token_files
     detail = f"a process needs about {needed:,} open files and sockets, and may have {limit:,}"
     return (
-        Finding("descriptors", "failed", detail, limits.FIX) if needed > limit else Finding("descriptors", "ok", detail)
+        Finding("descriptors", "failed", detail, machine.HOW_TO_RAISE_LIMIT)
+        if needed > limit
+        else Finding("descriptors", "ok", detail)
     )
 
 

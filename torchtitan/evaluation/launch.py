@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
+from torchtitan.runtime.environment import Place
 from torchtitan.runtime.log import logger, start_logging
-from torchtitan.runtime.place import Place
 from torchtitan.text_files import user_path
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def note_idle_flags(flags: Sequence[str], used: tuple[str, ...], command: str, c
 
 def on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments: Any) -> T | None:
     """Rank 0's `work(world, config, *arguments)`; None on torchrun's other ranks."""
-    from torchtitan.runtime.fork import run_ranks
+    from torchtitan.launch.ranks import run_ranks
     from torchtitan.runtime.world import join_world
 
     if ranks != Place.from_environment().ranks:
@@ -50,7 +50,7 @@ def on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments: Any
 
 
 def _logged(world: Any, work: Callable[..., T], config: Config, *arguments: Any) -> T:
-    from torchtitan.resilience.watchdog import Watchdog
+    from torchtitan.watchdog.monitor import Watchdog
 
     start_logging(world.rank)
     for handler in logger.handlers:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from torchtitan.runtime.place import host_memory
+from torchtitan.runtime.machine import host_memory
 
 GIB = 2**30
 _CPU_PROCESS_GIB = 0.5  # the interpreter, with PyTorch imported

@@ -13,7 +13,7 @@ from torchtitan.models.families import family_of
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.planning.devices import Device, find_device, local_device
 from torchtitan.recipe.from_checkpoint import with_expected_model
-from torchtitan.runtime.machine import device_at_hand
+from torchtitan.runtime.machine import detect_device
 from torchtitan.text_files import user_path
 
 _USUAL_VOCABULARY = {"llama2": 32_000, "llama3": 128_256}
@@ -26,7 +26,7 @@ EVEN_LOAD = (
 def load_for(flags: Sequence[str], ranks: int, asked: str | None) -> tuple[Config, Device]:
     """The job as the file's rules make it for `--device`; with none, for what would train here."""
     if asked is None:
-        config = load_config(flags, ranks, device_at_hand)
+        config = load_config(flags, ranks, detect_device)
         return config, local_device(config.job.device, ranks)
     device = find_device(asked, ranks)
     config = load_config(flags, ranks, named_device(device.name))

@@ -12,7 +12,7 @@ from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, either, nearest, shown
 from torchtitan.formula.device import GIB, DeviceMemory, HostMemory, Rate
 from torchtitan.layout.degrees import divisors
-from torchtitan.runtime.place import host_memory, thread_count
+from torchtitan.runtime.machine import host_memory, thread_count
 from torchtitan.text_files import read_small_text
 
 _MAX_FILE_BYTES = 2**16

@@ -22,8 +22,8 @@ from torchtitan.planning.snapshots import node_bytes
 from torchtitan.recipe.resolve import Recipe, check_recipe
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE
 from torchtitan.recipe.summary import describe
-from torchtitan.runtime.launch import die_with_parent
-from torchtitan.runtime.place import usable_cores
+from torchtitan.runtime.machine import usable_cores
+from torchtitan.runtime.processes import die_with_parent
 
 FORMAT_VERSION = 1
 

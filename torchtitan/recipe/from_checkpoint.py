@@ -18,8 +18,8 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.faults import is_passing
 from torchtitan.models.resolve import FLAVOR_SIZES, given_keys, inherited_keys
 from torchtitan.recipe.schedule import keys_in_tokens
-from torchtitan.runtime.launch import restart_count
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.attempt import restart_count
+from torchtitan.runtime.environment import Place
 from torchtitan.storage.locations import is_url
 from torchtitan.text_files import user_path
 

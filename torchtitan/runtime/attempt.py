@@ -77,7 +77,7 @@ def tell_launcher(field: Field, text: str = "yes") -> None:
             AttemptRecord(Path(folder)).write(field, text)
 
 
-def leave_message(error: RunError) -> bool:
+def report_to_launcher(error: RunError) -> bool:
     """Hands an error to the launcher, if ours started this rank. Returns False if the caller has to print it."""
     if folder := os.environ.get(LAUNCHER):
         with contextlib.suppress(OSError):
@@ -86,12 +86,12 @@ def leave_message(error: RunError) -> bool:
     return False
 
 
-def leave_word_of_first_step() -> None:
+def mark_first_step_done() -> None:
     """From then on, our launcher allows a frozen process only the shorter timeout."""
     tell_launcher("first step done")
 
 
-class Launch(NamedTuple):
+class LaunchId(NamedTuple):
     """Which start of which job a rank belongs to."""
 
     id: str  # the same in every attempt of one launch
@@ -99,20 +99,20 @@ class Launch(NamedTuple):
     slurm_job: str = ""
     requeues: int = 0
 
-    def replaces(self, earlier: "Launch") -> bool:
+    def replaces(self, earlier: "LaunchId") -> bool:
         """Whether this is a restart or a requeue of `earlier`, whose ranks can therefore do nothing more."""
         if self.id == earlier.id:
             return self.attempt >= earlier.attempt
         return self.slurm_job == earlier.slurm_job != "" and self.requeues > earlier.requeues
 
 
-def current_launch() -> Launch:
+def current_launch() -> LaunchId:
     """Call it on rank 0, since the launchers of other nodes may have other ids."""
     if not (name := os.environ.get(LAUNCH_ID)):
         launcher = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid())
         name = f"{socket.gethostname()}-{launcher.pid}-{launcher.create_time():.0f}"
     slurm_job = os.environ.get("SLURM_JOB_ID", "")
-    return Launch(name, _count("TORCHELASTIC_RESTART_COUNT"), slurm_job, _count("SLURM_RESTART_COUNT"))
+    return LaunchId(name, _count("TORCHELASTIC_RESTART_COUNT"), slurm_job, _count("SLURM_RESTART_COUNT"))
 
 
 def restart_count() -> int:
@@ -145,19 +145,19 @@ def end_frozen(
                     known = (rank_of(process.pid), rank_of(process.ppid()), process.environ().get("RANK"))
                     rank = next((rank for rank in known if rank is not None), "none")
                     where = f"on node {socket.gethostname()} ({which} {process.pid})"
-                    leave_message(RunError(f"rank {rank} stopped responding {where}."))
+                    report_to_launcher(RunError(f"rank {rank} stopped responding {where}."))
                     kill_tree(process.pid)
 
 
 T = TypeVar("T")
-FOLDER = "TORCHTITAN_REMEMBERED"  # only the launcher of a job that recovers sets it
+CACHE_FOLDER = "TORCHTITAN_REMEMBERED"  # only the launcher of a job that recovers sets it
 
 
-def remembered(name: Callable[[], str], compute: Callable[[], T]) -> T:
+def cached_across_attempts(name: Callable[[], str], compute: Callable[[], T]) -> T:
     """The result must come back from JSON as it was, and `name` must hold all that it depends on."""
-    if FOLDER not in os.environ:
+    if CACHE_FOLDER not in os.environ:
         return compute()
-    file = Path(os.environ[FOLDER], name())
+    file = Path(os.environ[CACHE_FOLDER], name())
     with contextlib.suppress(FileNotFoundError):
         return json.loads(file.read_text())
     result, draft = compute(), file.with_name(f"draft-{os.getpid()}")

@@ -14,7 +14,7 @@ _GRACE_SECONDS = 3
 _running: "weakref.WeakKeyDictionary[threading.Thread, queue.SimpleQueue[Any]]" = weakref.WeakKeyDictionary()
 
 
-class Background:
+class BackgroundThread:
     """As an executor with one thread, but a task that hangs, as on a dead mount, does not keep the process alive."""
 
     def __init__(self, name: str) -> None:

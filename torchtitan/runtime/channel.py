@@ -21,7 +21,7 @@ FAN_OUT = 8
 NO_TIMEOUT = timedelta(days=7)
 
 
-class Group(Protocol):
+class PeerGroup(Protocol):
     """Members count from 0, which leads the group."""
 
     def send(self, value: object, member: int) -> None: ...
@@ -61,7 +61,7 @@ def groups_of(rank: int, ranks: int) -> list[range]:
 class Channel:
     """All ranks make the same calls in the same order, from one thread at a time."""
 
-    def __init__(self, rank: int, size: int, connect: Callable[[range], Group]) -> None:
+    def __init__(self, rank: int, size: int, connect: Callable[[range], PeerGroup]) -> None:
         self.rank, self.size = rank, size
         self.collectives = 0
         groups = [(members, connect(members)) for members in groups_of(rank, size)]

@@ -64,7 +64,7 @@ def hide_secrets() -> None:
 
 
 @contextlib.contextmanager
-def beneath_the_filter() -> Iterator[None]:
+def unredacted_streams() -> Iterator[None]:
     """For importing a library that taps the streams which it finds, so that it later gets only clean text."""
     with contextlib.redirect_stdout(_unfiltered(sys.stdout)), contextlib.redirect_stderr(_unfiltered(sys.stderr)):
         yield
@@ -81,7 +81,7 @@ def _forgiving(stream: Any, original: Any) -> TextIO:
     return io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, "backslashreplace", line_buffering=True)
 
 
-def forgive_console() -> None:
+def ignore_stdout_errors() -> None:
     """For the rest of the process. Not for a command whose output is its result."""
     sys.stdout = _forgiving(_unfiltered(sys.stdout), sys.__stdout__)
     sys.stderr = _forgiving(_unfiltered(sys.stderr), sys.__stderr__)
@@ -89,8 +89,8 @@ def forgive_console() -> None:
 
 
 @contextlib.contextmanager
-def console_forgiven() -> Iterator[None]:
+def stdout_errors_ignored() -> Iterator[None]:
     """For a job inside somebody else's program."""
     with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr):
-        forgive_console()
+        ignore_stdout_errors()
         yield

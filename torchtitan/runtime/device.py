@@ -14,7 +14,7 @@ import torch
 
 from torchtitan.errors import InputError
 from torchtitan.runtime import compat
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.environment import Place
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # By vendor and unit for bfloat16. A timing would make the result depend on the machine's load.
@@ -133,11 +133,11 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-SWITCH = "TORCHTITAN_SHARE_GPUS"
+SHARE_GPUS = "TORCHTITAN_SHARE_GPUS"
 
 
 def has_gpus_for(ranks: int) -> bool:
-    shared = os.environ.get(SWITCH, "") not in ("", "0")
+    shared = os.environ.get(SHARE_GPUS, "") not in ("", "0")
     return torch.cuda.device_count() >= (1 if shared else ranks)
 
 

@@ -8,7 +8,7 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torchtitan.runtime.channel import FAN_OUT, Group
+from torchtitan.runtime.channel import FAN_OUT, PeerGroup
 
 T = TypeVar("T")
 Parcel = tuple[Sequence[int], T]  # the ranks that get it, and its value
@@ -32,7 +32,7 @@ def lines_of(rank: int, ranks: int) -> list[range]:
 class Exchange:
     """All ranks make the same calls in the same order, from one thread at a time."""
 
-    def __init__(self, rank: int, size: int, connect: Callable[[range], Group]) -> None:
+    def __init__(self, rank: int, size: int, connect: Callable[[range], PeerGroup]) -> None:
         self.rank, self.size, self._grid = rank, size, grid_size(size)
         self._lines = [(members, connect(members)) for members in lines_of(rank, size)]
         self._pair = self._lines.pop(0)[1] if rank % self._grid + self._grid < size else None
@@ -70,7 +70,7 @@ class Exchange:
             self._pair.send([value for receivers, value in parcels if self.rank + self._grid in receivers], 1)
         return [value for receivers, value in parcels if self.rank in receivers]
 
-    def _swap(self, members: range, group: Group, parts: Sequence[Any]) -> Iterator[Any]:
+    def _swap(self, members: range, group: PeerGroup, parts: Sequence[Any]) -> Iterator[Any]:
         """By member. In each round the members pair up, and the lower of two sends first, since a send blocks."""
         own, received = members.index(self.rank), list(parts)
         for other in (own ^ turn for turn in range(1, FAN_OUT) if own ^ turn < len(members)):

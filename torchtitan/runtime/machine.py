@@ -14,7 +14,7 @@ from torchtitan.errors import InputError
 from torchtitan.layout.degrees import Layout
 
 
-def device_at_hand(asked: str) -> str:
+def detect_device(asked: str) -> str:
     """`cpu`, or `cuda` and the first GPU's name. `asked` is `job.device`."""
     if asked == "cpu":
         return "cpu"
@@ -53,7 +53,9 @@ def host_memory() -> int:
     return min(psutil.virtual_memory().total, int(text) if text.isdecimal() else sys.maxsize)
 
 
-FIX = "Raise it with `ulimit -n` as root, `docker run --ulimit nofile=`, or LimitNOFILE of the Slurm daemon."
+HOW_TO_RAISE_LIMIT = (
+    "Raise it with `ulimit -n` as root, `docker run --ulimit nofile=`, or LimitNOFILE of the Slurm daemon."
+)
 _STORE_CONNECTIONS = 2  # for each rank: its own, and its watchdog's
 _MOST = 2**20  # Linux's usual ceiling, for where the hard limit is infinite
 _BASE = 128  # libraries, logs, data files, the control channels and the store
@@ -85,7 +87,9 @@ def check_room_for_store(ranks: int) -> None:
 def _check_room(who: str, more: int) -> None:
     limit, needed = raise_descriptor_limit(), psutil.Process().num_fds() + more + _SPARE
     if needed > limit:
-        raise InputError(f"{who} needs at least {needed} open files and sockets, but the hard limit is {limit}. {FIX}")
+        raise InputError(
+            f"{who} needs at least {needed} open files and sockets, but the hard limit is {limit}. {HOW_TO_RAISE_LIMIT}"
+        )
 
 
 def descriptors_needed(layout: Layout, on_gpu: bool, streaming: int) -> int:

@@ -77,7 +77,7 @@ class Meshes:
         return levels
 
     @contextlib.contextmanager
-    def patiently(self, world: World) -> Iterator[None]:
+    def without_timeout(self, world: World) -> Iterator[None]:
         """For work that may take one rank much longer than another, such as compiling. All leave it together.
 
         A back end's timeout cannot tell slow from stuck, so here the watchdog alone ends a wait.

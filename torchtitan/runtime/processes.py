@@ -44,7 +44,7 @@ INTERRUPTED = 128 + signal.SIGINT
 PRESSES_TO_QUIT = 3  # a scheduler's one signal may arrive twice: directly, and from the launcher
 
 
-def heeded_stop_signals() -> list[signal.Signals]:
+def handled_stop_signals() -> list[signal.Signals]:
     """Under `nohup`, a hang-up stays ignored."""
     ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (ignored and number == signal.SIGHUP)]
@@ -73,7 +73,7 @@ class StopRequest:
         if threading.current_thread() is not threading.main_thread():
             yield self
             return
-        before = {number: signal.signal(number, self._note) for number in heeded_stop_signals()}
+        before = {number: signal.signal(number, self._note) for number in handled_stop_signals()}
         # Python runs a handler only between the main thread's instructions, and so not while it is stuck.
         receiver, sender = socket.socketpair()
         sender.setblocking(False)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime import network
-from torchtitan.runtime.place import Place
+from torchtitan.runtime.environment import Place
 
 _NAMED = 16  # of the ranks that are missing
 _POLLS_PER_SECOND = 2000  # of the whole job

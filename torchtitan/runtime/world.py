@@ -15,14 +15,13 @@ import torch.distributed as dist
 from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
 from torchtitan.runtime import progress
+from torchtitan.runtime.attempt import report_to_launcher
 from torchtitan.runtime.channel import NO_TIMEOUT, Channel, GlooGroup
 from torchtitan.runtime.device import choose_device
-from torchtitan.runtime.environment import set_defaults
-from torchtitan.runtime.launch import leave_message
-from torchtitan.runtime.limits import check_room_for_group, raise_descriptor_limit
+from torchtitan.runtime.environment import Place, set_defaults
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.machine import check_room_for_group, raise_descriptor_limit, thread_count
 from torchtitan.runtime.network import using_interface
-from torchtitan.runtime.place import Place, thread_count
 from torchtitan.runtime.rendezvous import meet_on_interface, store_from_environment
 
 T = TypeVar("T")
@@ -113,7 +112,7 @@ def join_world(device_name: str, comm: CommConfig, store: dist.Store | None = No
             dist.destroy_process_group()
 
 
-def lone_world() -> World:
+def single_process_world() -> World:
     """This process alone and with no process group, for work on the host such as opening a checkpoint."""
     store = dist.HashStore()
     new_channel = functools.partial(_connect_channel, store, Place(), NO_TIMEOUT)
@@ -130,7 +129,7 @@ def _bounded(seconds: int, message: str) -> Iterator[None]:
     """For a call that cannot be interrupted, once the watchdog has gone."""
 
     def give_up() -> None:
-        if not leave_message(RunError(message)):
+        if not report_to_launcher(RunError(message)):
             logger.error(message)
         os._exit(RunError.status)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchtitan.errors import RunError
 from torchtitan.observe.metrics.meter import Peaks
-from torchtitan.runtime.background import Background
+from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.world import World
 
 
@@ -32,7 +32,7 @@ class Vote(NamedTuple):
 class Agreement:
     def __init__(self, world: World) -> None:
         self._channel = world.control
-        self._thread = Background("agreement") if world.size > 1 else None
+        self._thread = BackgroundThread("agreement") if world.size > 1 else None
 
     def begin(self, vote: Callable[[], Vote]) -> Callable[[], Vote]:
         """Call it before the step, and what it returns after. In between, nothing else may use the control channel."""

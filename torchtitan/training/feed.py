@@ -30,7 +30,7 @@ from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import progress
-from torchtitan.runtime.background import Background
+from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World, open_in_turn
 from torchtitan.tokenizer.base import Tokenizer
@@ -76,7 +76,7 @@ class Feed:
         timeout = timedelta(seconds=recipe.config.comm.init_timeout_seconds)
         self._peers = connect_peers(world, meshes.dp.get_local_rank(), timeout) if mixture.streams else alone()
         # The thread reads, and exchanges the tokens of streams. The position changes only on the caller's thread.
-        self._reader = Background("data")
+        self._reader = BackgroundThread("data")
         self._ahead: Future[StepData] | None = None
         self._agreed = False  # that every rank has read its part of the next step
         self._labels = 0  # that count in that step, summed over all ranks

@@ -49,7 +49,6 @@ from torchtitan.parallel.plugin_check import check_module, check_parameters_are_
 from torchtitan.parallel.quantization import check_filter
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
-from torchtitan.resilience.watchdog import HEAD_START_SECONDS
 from torchtitan.runtime.device import compute_dtype, dtype_name, synchronize
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
@@ -66,6 +65,7 @@ from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.layer_stats import LayerStats
 from torchtitan.training.step import TrainStep
 from torchtitan.training.validation import Validation, open_validation
+from torchtitan.watchdog.monitor import HEAD_START_SECONDS
 
 
 @dataclass(frozen=True)
@@ -217,14 +217,14 @@ def _build_checked_model(
 
 
 def _initialise(model: ParallelModel, recipe: Recipe, meshes: Meshes, world: World) -> None:
-    with task("initialising the weights"), meshes.patiently(world):
+    with task("initialising the weights"), meshes.without_timeout(world):
         initialise_weights(model.weights, recipe, meshes)
 
 
 def _compile(recipe: Recipe, model: ParallelModel, meshes: Meshes, world: World) -> tuple[float, dict[str, str]]:
     """Compiles the model if the job asks for it. Returns the seconds that took, and the compiler's plots."""
     config = recipe.config
-    with task("compiling"), meshes.patiently(world), pareto_plots(config, world) as plots:
+    with task("compiling"), meshes.without_timeout(world), pareto_plots(config, world) as plots:
         compile_seconds = _compile_now(recipe, model, world.device) if config.compile.is_on else 0.0
     return compile_seconds, plots
 

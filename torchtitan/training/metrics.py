@@ -15,6 +15,7 @@ from torchtitan.config.public import public_config, to_toml
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.held_out import Score
+from torchtitan.launch.attempt import Attempt
 from torchtitan.observe.continuation import (
     Continuation,
     ResumedRun,
@@ -44,12 +45,11 @@ from torchtitan.observe.record import (
 )
 from torchtitan.recipe.summary import describe
 from torchtitan.redaction import public_values
-from torchtitan.resilience.elastic.attempt import Attempt
+from torchtitan.runtime.attempt import cached_across_attempts
 from torchtitan.runtime.device import device_name, faster_dtype, memory_use
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.remembered import remembered
 from torchtitan.training.job import Job
-from torchtitan.training.recovery import Begun
+from torchtitan.training.recovery import StartedJob
 
 
 class OpenRecord(NamedTuple):
@@ -75,7 +75,7 @@ class Metrics:
         peak = functools.partial(peak_flops, world.device, job.dtype, world.place.local_ranks)
         flops = job.recipe.flops_per_token
         # On a CPU, measuring the peak takes longer than all the rest of a recovery.
-        known = remembered(lambda: f"peak-{world.place.local_rank}", peak) if recovers else None
+        known = cached_across_attempts(lambda: f"peak-{world.place.local_rank}", peak) if recovers else None
         self.meter = Meter(world, goodput, flops, peak, job.step.done, job.step.tokens, self._last, known)
         logger.info(f"{'MFU of':<9}{describe_peak(self.meter.own_peaks().flops, world.device, job.dtype)}")
 
@@ -91,7 +91,7 @@ class Metrics:
 
     def validate(self, report: StepReport) -> StepReport:
         """Scores the held-out data, and adds the result."""
-        with self._goodput.spent_on("validation"), self._job.meshes.patiently(self._job.world):
+        with self._goodput.spent_on("validation"), self._job.meshes.without_timeout(self._job.world):
             score, ema = self._job.validation.run(), self._score_average()
             if self._job.tasks:
                 report.extra.update(self._job.tasks.run(self._job.validation.scorer, report.step))
@@ -159,7 +159,7 @@ def announce(job: Job) -> None:
 
 @contextlib.contextmanager
 def open_record(
-    begun: Begun, dump: DumpFolder, goodput: Goodput, seed_drawn: bool, attempt: Attempt | None
+    begun: StartedJob, dump: DumpFolder, goodput: Goodput, seed_drawn: bool, attempt: Attempt | None
 ) -> Iterator[OpenRecord]:
     """If the job is refused in the block before it calls `dump.keep`, the folder is left as it was."""
     job, world, resumed = begun.job, begun.job.world, _resumed(begun)
@@ -176,7 +176,7 @@ def open_record(
         raise
 
 
-def record_of_finished(begun: Begun, dump: DumpFolder) -> RunRecord | None:
+def record_of_finished(begun: StartedJob, dump: DumpFolder) -> RunRecord | None:
     """For a launch that has nothing to do: the record of its checkpoint, if that run had these same settings."""
     resumed = _resumed(begun)
     record = own_record(dump.path, resumed) if resumed and begun.job.world.rank == 0 else None
@@ -186,13 +186,13 @@ def record_of_finished(begun: Begun, dump: DumpFolder) -> RunRecord | None:
     return record
 
 
-def _resumed(begun: Begun) -> ResumedRun | None:
+def _resumed(begun: StartedJob) -> ResumedRun | None:
     if not (begun.start and begun.progress and begun.start.step is not None):
         return None
     return ResumedRun(begun.progress.step, begun.progress.row or {}, begun.start.checkpoint.state.settings)
 
 
-def _continuation(begun: Begun, dump: DumpFolder, seed_drawn: bool, recovering: bool) -> Continuation:
+def _continuation(begun: StartedJob, dump: DumpFolder, seed_drawn: bool, recovering: bool) -> Continuation:
     config, resumed = begun.job.recipe.config, _resumed(begun)
     config_toml, settings = to_toml(config), config.checkpoint
     from_checkpoint = begun.start is not None and not begun.start.in_memory

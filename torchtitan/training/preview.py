@@ -25,7 +25,7 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.recipe.resolve import check_recipe, without_absent_tokenizer
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.world import World, lone_world
+from torchtitan.runtime.world import World, single_process_world
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.feed import listings_for
@@ -70,7 +70,7 @@ class Spread(NamedTuple):
 def preview_step(config: Config, ranks: int, step: int, sample: int | None = None) -> ShownStep:
     """It goes on from the nearest checkpoint before the step, which knows of changes that the file no longer shows."""
     import_plugins(config.job.plugins)
-    world = lone_world()
+    world = single_process_world()
     start, later = _nearest_starts(config, step, world)
     config = _as_trained(config, later, step) if later else config
     config = without_absent_tokenizer(inherited_config(config, start, world) if start else config)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.state import Progress
 from torchtitan.config.schema import Config
+from torchtitan.launch.attempt import Attempt
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.resilience.elastic.attempt import Attempt
 from torchtitan.resilience.snapshots.folder import Snapshot
 from torchtitan.resilience.snapshots.reader import open_snapshot, share_key
 from torchtitan.runtime.log import logger
@@ -20,20 +20,20 @@ from torchtitan.training.resume import resume_job
 from torchtitan.training.start import StartingPoint, find_start, own_steps
 
 
-class Begun(NamedTuple):
+class StartedJob(NamedTuple):
     job: Job
     start: StartingPoint | None
     progress: Progress | None
     snapshot: Snapshot | None = None
 
 
-def begin_job(config: Config, world: World, attempt: Attempt | None) -> Begun:
+def begin_job(config: Config, world: World, attempt: Attempt | None) -> StartedJob:
     """From the newest snapshot that is whole and sound, unless a checkpoint is newer; and else as any run does."""
     for snapshot, start in _snapshots(config, world, attempt) if attempt else ():
         try:
             with task("loading the snapshot"):
                 job, progress = resume_job(config, start, world)
-            return Begun(job, start, progress, snapshot)
+            return StartedJob(job, start, progress, snapshot)
         except Damaged as damage:
             _announce(snapshot, damage)
         gc.collect()  # the job that was half loaded
@@ -41,7 +41,7 @@ def begin_job(config: Config, world: World, attempt: Attempt | None) -> Begun:
         found = find_start(config, world)
     with task("loading the checkpoint" if found else "building the job"):
         job, progress = resume_job(config, found, world) if found else (build_job(config, world), None)
-    return Begun(job, found, progress)
+    return StartedJob(job, found, progress)
 
 
 def _snapshots(config: Config, world: World, attempt: Attempt) -> Iterator[tuple[Snapshot, StartingPoint]]:
@@ -63,7 +63,7 @@ def _announce(snapshot: Snapshot, damage: Damaged) -> None:
     logger.warning(f"The snapshot of step {snapshot.step} is damaged: {damage.fault}.")
 
 
-def account_for_recovery(begun: Begun, attempt: Attempt, goodput: Goodput, dump: DumpFolder) -> None:
+def account_for_recovery(begun: StartedJob, attempt: Attempt, goodput: Goodput, dump: DumpFolder) -> None:
     """Call it just before the first step."""
     ledger, world, seconds = attempt.ledger, begun.job.world, goodput.seconds()
     if not ledger.causes:

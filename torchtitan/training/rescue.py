@@ -15,12 +15,12 @@ from torchtitan.checkpoint.select import read_summary, store_of
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import Config
-from torchtitan.resilience.elastic.attempt import Attempt
+from torchtitan.launch.attempt import Attempt
 from torchtitan.resilience.snapshots.reader import open_snapshot, share_key
-from torchtitan.resilience.watchdog import Watchdog
 from torchtitan.runtime.world import World
 from torchtitan.text_files import user_path
 from torchtitan.training.start import claim_checkpoints, destination, own_steps
+from torchtitan.watchdog.monitor import Watchdog
 
 
 def save_snapshot(world: World, config: Config, attempt: Attempt) -> None:

@@ -8,16 +8,15 @@ from typing import NamedTuple
 from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.config.schema import Config
 from torchtitan.kernels.arena import use_arena
+from torchtitan.launch.attempt import Attempt
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.observe.record import RunRecord
 from torchtitan.recipe.resolve import without_absent_tokenizer
-from torchtitan.resilience.elastic.attempt import Attempt
-from torchtitan.resilience.watchdog import Restart, Watchdog
 from torchtitan.runtime.device import keep_freed_memory
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.signals import StopRequest
+from torchtitan.runtime.processes import StopRequest
 from torchtitan.runtime.world import World
 from torchtitan.training.loop import run_steps
 from torchtitan.training.metrics import announce, open_metrics, open_record, record_of_finished
@@ -28,6 +27,7 @@ from torchtitan.training.seed_checkpoint import write_seed_checkpoint
 from torchtitan.training.snapshots import open_snapshots
 from torchtitan.training.start import claim_checkpoints, claim_record, set_aside_later
 from torchtitan.training.supervisor import Supervisor
+from torchtitan.watchdog.monitor import Restart, Watchdog
 
 
 class RunResult(NamedTuple):

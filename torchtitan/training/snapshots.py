@@ -6,12 +6,12 @@ from datetime import timedelta
 
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShards
+from torchtitan.launch.attempt import Attempt
+from torchtitan.launch.restarts import mark_of
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.resilience.elastic.attempt import Attempt
-from torchtitan.resilience.restarts import mark_of
 from torchtitan.resilience.snapshots.folder import Snapshot
 from torchtitan.resilience.snapshots.writer import SnapshotWriter
-from torchtitan.runtime.launch import tell_launcher
+from torchtitan.runtime.attempt import tell_launcher
 from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
 from torchtitan.training.saving import Checkpoints

@@ -16,7 +16,7 @@ from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
 from torchtitan.observe.dump_folder import DumpFolder
-from torchtitan.runtime.launch import restart_count
+from torchtitan.runtime.attempt import restart_count
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World

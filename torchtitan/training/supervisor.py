@@ -15,12 +15,11 @@ from torchtitan.observe.metrics.row import StepReport
 from torchtitan.observe.profiling.cycles import collect_and_log_cycles
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.optim.guard import StepGuard
-from torchtitan.resilience.watchdog import HEAD_START_SECONDS, Watchdog
+from torchtitan.runtime.attempt import mark_first_step_done
 from torchtitan.runtime.channel import NO_TIMEOUT
-from torchtitan.runtime.launch import leave_word_of_first_step
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.processes import StopRequest
 from torchtitan.runtime.progress import set_task
-from torchtitan.runtime.signals import StopRequest
 from torchtitan.training.agreement import Agreement, Vote
 from torchtitan.training.auto import falling_back
 from torchtitan.training.feed import Batch
@@ -28,6 +27,7 @@ from torchtitan.training.job import Job
 from torchtitan.training.metrics import Metrics
 from torchtitan.training.saving import Checkpoints
 from torchtitan.training.snapshots import Snapshots
+from torchtitan.watchdog.monitor import HEAD_START_SECONDS, Watchdog
 
 
 class Due(NamedTuple):
@@ -71,7 +71,7 @@ class Supervisor:
             yield step
             if step == first:
                 self.job.meshes.set_timeout(timedelta(seconds=config.comm.train_timeout_seconds + HEAD_START_SECONDS))
-                leave_word_of_first_step()
+                mark_first_step_done()
             if config.training.gc_debug:
                 collect_and_log_cycles(step)
             elif step % config.training.gc_freq == 0:

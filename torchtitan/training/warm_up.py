@@ -9,7 +9,7 @@ import importlib
 
 from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
-from torchtitan.resilience.elastic.ranks import become_template
+from torchtitan.launch.fork_server import become_template
 from torchtitan.tokenizer.loading import keep_tokenizer
 
 _ALWAYS = ("torch._dynamo", "torch.distributed.pipelining", "torchtitan.train", "torchtitan.training.run")

@@ -18,9 +18,9 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
 from torchtitan.evaluation.tasks.packing import Continuation
+from torchtitan.launch.attempt import Attempt
+from torchtitan.launch.restarts import RestartHistory
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.resilience.elastic.attempt import Attempt
-from torchtitan.resilience.restarts import Ledger
 from torchtitan.resilience.snapshots.folder import node_folder
 from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.runtime.device import peak_memory
@@ -83,7 +83,7 @@ def snapshots(world: World, trial: VerifyTrial, plant: bool) -> Finding:
     with node_folder(None, 0) as folder:
 
         def attempt(name: str, held: list[Held]) -> Attempt:
-            return Attempt(name, config, folder, ("", 0), Ledger(), held, time.time())
+            return Attempt(name, config, folder, ("", 0), RestartHistory(), held, time.time())
 
         with (
             open_checkpoints(job) as checkpoints,

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from torchtitan.errors import RunError
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 
 if TYPE_CHECKING:
     from torchtitan.runtime.world import World

@@ -23,7 +23,7 @@ from tests.checkpoint.foreign_models import (
 )
 from tests.helpers import SHARED, flags, needs_shared, tiny
 from torchtitan.checkpoint.interop import export
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 from torchtitan.training.run import train

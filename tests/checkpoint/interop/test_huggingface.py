@@ -18,7 +18,7 @@ from torchtitan.checkpoint.interop.hf_files import INDEX, WEIGHTS
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.loading import load_config
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.training.run import train
 
 STEPS, BATCH, LENGTH, LR = 6, 4, 48, 3e-3

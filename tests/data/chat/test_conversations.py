@@ -22,7 +22,7 @@ from torchtitan.data.readers.documents import Documents, Reading
 from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.registry import REGISTERED, Registered
 from torchtitan.errors import InputError
-from torchtitan.runtime import remembered
+from torchtitan.runtime.attempt import CACHE_FOLDER
 from torchtitan.tokenizer.chat import encoder
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import with_template
@@ -193,7 +193,7 @@ def test_a_replacement_rank_reuses_the_packing_of_the_same_corpus_and_length_onl
 
     cases = [(40, 64), (50, 64), (40, 128)]
     expected = [samples(*case) for case in cases]
-    monkeypatch.setenv(remembered.FOLDER, str(tmp_path))
+    monkeypatch.setenv(CACHE_FOLDER, str(tmp_path))
     assert [samples(*case) for case in cases] == expected
     monkeypatch.delattr(groups.Packing, "_groups")
     assert [samples(*case) for case in cases] == expected

@@ -20,7 +20,7 @@ from torchtitan.evaluation.tasks.completion import batch_prompts
 from torchtitan.evaluation.tasks.encoding import Encoder, Questions
 from torchtitan.evaluation.tasks.selection import Selection
 from torchtitan.evaluation.tasks.suite import open_suites
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.tokenizer.loading import load_tokenizer
 
 EXACT = ("--training.mixed_precision_param=float32", "--job.device=cpu")

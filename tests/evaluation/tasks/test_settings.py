@@ -10,7 +10,7 @@ from tests.jobs import finish
 from tests.models.published import EXACT, FROM_THE_FOLDER, make_published, save_byte_tokenizer
 from torchtitan.config.loading import load_config
 from torchtitan.evaluation.tasks.checkpoint_scores import TaskModel
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 
 pytest.importorskip("lm_eval")
 

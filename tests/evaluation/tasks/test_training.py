@@ -19,8 +19,8 @@ from torchtitan.config.keys import replace
 from torchtitan.doctor.preflight import examine_job
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
 from torchtitan.evaluation.tasks.packing import Continuation
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.runtime.fork import run_ranks
 from torchtitan.training.job import build_job
 
 SPARSE = {"experts": 4, "model__moe__top_k": 2}

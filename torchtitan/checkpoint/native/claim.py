@@ -17,7 +17,7 @@ import psutil
 
 from torchtitan.checkpoint.folders import Folder, LocalFolder, reported_as
 from torchtitan.errors import InputError
-from torchtitan.runtime.launch import Launch, current_launch
+from torchtitan.runtime.attempt import LaunchId, current_launch
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 
@@ -41,7 +41,7 @@ CHECKPOINTS, RECORD = Lock("checkpoint.folder", LOCK, "saves"), Lock("job.dump_f
 
 
 class Holder(NamedTuple):
-    launch: Launch
+    launch: LaunchId
     host: str
     machine: str  # processes with the same value can see each other
     pid: int
@@ -59,7 +59,7 @@ class Holder(NamedTuple):
     def parse(cls, content: bytes) -> "Holder | None":
         with contextlib.suppress(ValueError, TypeError, KeyError):
             fields = json.loads(content)
-            return cls(**fields | {"launch": Launch(*fields["launch"])})
+            return cls(**fields | {"launch": LaunchId(*fields["launch"])})
         return None
 
     def encode(self) -> bytes:

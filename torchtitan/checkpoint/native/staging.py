@@ -21,9 +21,8 @@ from torchtitan.checkpoint.native.index import Written
 from torchtitan.checkpoint.native.writer import write_parts
 from torchtitan.checkpoint.tensors import TensorShard, TensorShards
 from torchtitan.errors import RunError
-from torchtitan.runtime.launch import die_with_parent
+from torchtitan.runtime.processes import die_with_parent, stop_signals_blocked
 from torchtitan.runtime.progress import advance, last_advance
-from torchtitan.runtime.signals import stop_signals_blocked
 
 _ALIGNMENT = 64
 _RELAY_SECONDS = 0.2

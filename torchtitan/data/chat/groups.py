@@ -16,9 +16,9 @@ from torchtitan.data.tokens.cache import digest_of
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.errors import InputError
+from torchtitan.runtime.attempt import cached_across_attempts
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
-from torchtitan.runtime.remembered import remembered
 
 # The conversations that begin within so many windows of tokens are packed together. Saved positions depend on it.
 GROUP = 128
@@ -57,7 +57,7 @@ class Packing:
         Without `whole_turns`, none is skipped and a long one is cut anywhere, as some saved positions expect.
         """
         self.corpus, self.window, self._together, self._whole_turns = corpus, window, together, whole_turns
-        survey = remembered(self._name, self._survey)
+        survey = cached_across_attempts(self._name, self._survey)
         self._edges, self._ends, (filled, *counts) = survey
         self._in_empty_turns = _lost_with_empty_turns(corpus)
         self.tally = Tally(*counts).plus(Tally(lost=self._in_empty_turns))

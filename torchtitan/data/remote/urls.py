@@ -25,7 +25,7 @@ from torchtitan.data.remote.transport import (
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError, shown
 from torchtitan.faults import failure, gist
-from torchtitan.runtime.background import Background
+from torchtitan.runtime.background import BackgroundThread
 
 T = TypeVar("T")
 _MAX_URLS = 2**16
@@ -90,7 +90,7 @@ def _for_each(ask: Callable[[str], T], urls: Sequence[str], answered: bool = Fal
         return Patience(url, answered).until_done(lambda: ask(url))
 
     answers = [answer(url, answered) for url in urls[:1]]
-    threads = [Background("listing") for _ in urls[1 : 1 + _AT_ONCE]]
+    threads = [BackgroundThread("listing") for _ in urls[1 : 1 + _AT_ONCE]]
     for first in range(1, len(urls), _AT_ONCE):
         some = zip(threads, urls[first : first + _AT_ONCE], strict=False)
         futures = [thread.submit(functools.partial(answer, url)) for thread, url in some]

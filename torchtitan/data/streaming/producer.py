@@ -26,7 +26,7 @@ from torchtitan.data.streaming.readers import (
 from torchtitan.data.streaming.spool import Spool
 from torchtitan.data.streaming.workers import load, with_workers
 from torchtitan.errors import RunError
-from torchtitan.runtime.background import Background
+from torchtitan.runtime.background import BackgroundThread
 from torchtitan.tokenizer.base import Tokenizer
 
 
@@ -91,7 +91,7 @@ class Producer:
         workers = min(workers, len(cursors))
         helped = with_workers(lambda: _Workers(streams, tokenizer, cursors, workers)) if workers else None
         self._readers = helped or Readers(streams, tokenizer, cursors)
-        self._thread, self._changed, self._spool = Background("readers"), threading.Condition(), Spool()
+        self._thread, self._changed, self._spool = BackgroundThread("readers"), threading.Condition(), Spool()
         self._kept = {reader: collections.deque[Kept]() for reader in cursors}
         self._totals = dict.fromkeys(cursors, 0)
         self._targets: dict[ReaderId, Target] = {}

@@ -22,7 +22,7 @@ from torchtitan.data.streaming.v1.stream import LaneStream
 from torchtitan.data.tokens.corpus import Windows
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import RunError
-from torchtitan.runtime.background import Background
+from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.exchange import Exchange
 from torchtitan.tokenizer.base import Tokenizer
 
@@ -82,7 +82,7 @@ class Supply:
         }
         self._producer = Producer(dealt, tokenizer, cursors, settings.num_workers, traced)
         weakref.finalize(self, self._producer.close).atexit = False
-        self._lane_thread = Background("lanes") if self._lanes else None
+        self._lane_thread = BackgroundThread("lanes") if self._lanes else None
         self._reason: Exception | None = None
         self._reading = self._reading_lanes = False
 

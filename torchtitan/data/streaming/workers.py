@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
-from torchtitan.runtime.launch import die_with_parent
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.signals import STOP_SIGNALS, stop_signals_blocked
+from torchtitan.runtime.processes import STOP_SIGNALS, die_with_parent, stop_signals_blocked
 
 T = TypeVar("T")
 

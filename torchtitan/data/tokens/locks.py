@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torchtitan.errors import RunError
-from torchtitan.runtime.launch import is_running
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.processes import is_running
 from torchtitan.runtime.progress import advance
 
 _LOOK_SECONDS, _RENEW_SECONDS = 1.0, 2.0

@@ -31,7 +31,7 @@ from torchtitan.data.tokens.parts import CorpusPart
 from torchtitan.errors import InputError
 from torchtitan.faults import reading
 from torchtitan.runtime.log import logger
-from torchtitan.runtime.place import usable_cores
+from torchtitan.runtime.machine import usable_cores
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import read_small_text
 from torchtitan.tokenizer.base import TEMPLATES, Tokenizer

@@ -89,7 +89,7 @@ class TaskModel:
             return questions.answers(None)
         self._scorer = self._scorer or load_scorer(self._recipe, self._meshes, self._opened, self._world)
         logger.info(f"Scoring {dealt.count:,} continuations.")
-        with task("scoring the tasks"), self._meshes.patiently(self._world):
+        with task("scoring the tasks"), self._meshes.without_timeout(self._world):
             return questions.answers(dealt.score(self._scorer))
 
     def _complete(self, batches: list[Prompts]) -> list[str]:

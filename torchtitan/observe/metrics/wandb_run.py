@@ -12,7 +12,7 @@ from torchtitan.errors import InputError
 from torchtitan.observe.metrics.row import StepReport
 from torchtitan.observe.outputs import BestEffortOutput
 from torchtitan.redaction import public_values
-from torchtitan.runtime.console import beneath_the_filter
+from torchtitan.runtime.console import unredacted_streams
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 
@@ -69,7 +69,7 @@ def _sink(folder: Path, run_id: str, config: dict[str, Any]) -> Iterator[Callabl
 
 def _start(folder: Path, run_id: str, config: dict[str, Any]) -> Any:
     try:
-        with beneath_the_filter():
+        with unredacted_streams():
             import wandb
     except ImportError:
         raise InputError("metrics.enable_wandb needs the wandb extra. Run `pip install wandb`.") from None

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import psutil
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.attempt_record import AttemptRecord
-from torchtitan.runtime.place import host_memory
+from torchtitan.runtime.attempt import AttemptRecord
+from torchtitan.runtime.machine import host_memory
 from torchtitan.text_files import user_path
 
 _PREFIX = "torchtitan-snapshots-"

@@ -19,7 +19,7 @@ from torchtitan.resilience.snapshots.folder import NodeFolder, Snapshot, in_mib
 from torchtitan.resilience.snapshots.pace import Cost, Pace
 from torchtitan.resilience.snapshots.pinning import anonymous_memory, can_pin_files, pin, unpin
 from torchtitan.resilience.snapshots.ring import Ring
-from torchtitan.runtime.background import Background
+from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
 
@@ -50,7 +50,7 @@ class SnapshotWriter:
         self._ring = Ring(world, timeout) if world.size > world.place.local_ranks else None
         self._copy_size = self._ring.shift_number(self._records.size) if self._ring else 0
         self._stream = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
-        self._thread, self._generations = Background("snapshot"), list[_Generation]()
+        self._thread, self._generations = BackgroundThread("snapshot"), list[_Generation]()
         # A GPU copies straight into the files if they can be pinned, and otherwise into one buffer on their way.
         is_staged = self._stream is not None and not can_pin_files(folder.path)
         self._staging = anonymous_memory(self._records.size) if is_staged else None

@@ -18,13 +18,13 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
 from torchtitan.errors import InputError, shown
-from torchtitan.resilience.compat import lend_store, own_connection
-from torchtitan.resilience.elastic.nodes import ElasticNodes
-from torchtitan.resilience.elastic.roster import Card, Roster
-from torchtitan.resilience.restarts import Outcome
+from torchtitan.launch.assignment import NodeStatus, RankAssignment
+from torchtitan.launch.nodes import ElasticNodes
+from torchtitan.launch.restarts import AttemptOutcome
 from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.runtime import network
-from torchtitan.runtime.limits import check_room_for_store
+from torchtitan.runtime.machine import check_room_for_store
+from torchtitan.watchdog.compat import clone_store, lend_store
 
 _ANY_NUMBER = 2**30  # a spare is a member too, so that it can take a lost node's place at once
 _POLLS_PER_SECOND = 500  # of the whole job
@@ -91,7 +91,7 @@ class Membership:
             keep_alive_max_attempt=max(3, math.ceil(node_timeout / beat)),
         )
         lend_store(self._handler, store)
-        self._shared, self._beats = (dist.PrefixStore(self.run, each) for each in (store, own_connection(store)))
+        self._shared, self._beats = (dist.PrefixStore(self.run, each) for each in (store, clone_store(store)))
         if self._handler.is_closed():
             raise InputError(f"The job that met at {nodes.address} has ended. Set another RDZV_ID for a new one.")
         _check_same_job(self._shared, job, nodes.address)
@@ -105,8 +105,8 @@ class Membership:
         return max(0.05, size / _POLLS_PER_SECOND) if size > 1 else 0.25
 
     def meet(
-        self, card: Card, anew: bool, decide: Callable[[Sequence[Card]], tuple[Roster, list[Held]]]
-    ) -> tuple[Roster, list[Held]]:
+        self, card: NodeStatus, anew: bool, decide: Callable[[Sequence[NodeStatus]], tuple[RankAssignment, list[Held]]]
+    ) -> tuple[RankAssignment, list[Held]]:
         """A round of the rendezvous takes seconds, so it is skipped if all members answer. Place 0 gets the `Held`."""
         while True:
             if anew or not self._round:
@@ -117,22 +117,22 @@ class Membership:
             size, deadline = self._round.world_size, time.monotonic() + self._patience * (2 if anew else 1)
             if turn.add("cards", 1) == size:
                 texts = turn.multi_get([f"card-{rank}" for rank in range(size)])
-                roster, held = decide([Card.model_validate_json(text) for text in texts])
+                roster, held = decide([NodeStatus.model_validate_json(text) for text in texts])
                 turn.set("held", _HELD.dump_json(held).decode())
                 turn.compare_set("roster", "", roster.model_dump_json())
             while not turn.check(["roster"]) and time.monotonic() < deadline:
                 time.sleep(self.pause / 5)
             if (text := turn.compare_set("roster", "", _NOBODY)) != _NOBODY.encode():
-                roster = Roster.model_validate_json(text)
+                roster = RankAssignment.model_validate_json(text)
                 return roster, _HELD.validate_json(turn.get("held")) if roster.names[0] == card.name else []
             anew = True
 
-    def post(self, outcome: Outcome) -> Outcome:
+    def post(self, outcome: AttemptOutcome) -> AttemptOutcome:
         """The first that any launcher posts is the attempt's."""
-        return Outcome.model_validate_json(self._turn.compare_set("outcome", "", outcome.model_dump_json()))
+        return AttemptOutcome.model_validate_json(self._turn.compare_set("outcome", "", outcome.model_dump_json()))
 
-    def outcome(self) -> Outcome | None:
-        return Outcome.model_validate_json(self._turn.get("outcome")) if self._turn.check(["outcome"]) else None
+    def outcome(self) -> AttemptOutcome | None:
+        return AttemptOutcome.model_validate_json(self._turn.get("outcome")) if self._turn.check(["outcome"]) else None
 
     def is_anybody_waiting(self) -> bool:
         return self._handler.num_nodes_waiting() > 0

@@ -75,7 +75,7 @@ def _rank(
     work: Callable[..., Any],
     arguments: tuple[Any, ...],
 ) -> None:
-    from torchtitan.runtime.launch import die_with_parent
+    from torchtitan.runtime.processes import die_with_parent
     from torchtitan.runtime.world import join_world
 
     die_with_parent()

@@ -7,13 +7,13 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from torchtitan.errors import InputError, LastingError, RunError
-from torchtitan.runtime.attempt_record import AttemptRecord
+from torchtitan.runtime.attempt import AttemptRecord
 
 MOST_AT_A_STEP = 3
 MOST_IN_START_UP = 5
 
 
-class Mark(BaseModel):
+class LastProgress(BaseModel):
     """The last that is known of an attempt."""
 
     step: int  # which was under way
@@ -23,17 +23,17 @@ class Mark(BaseModel):
 
 def mark_of(step: int, seconds: dict[str, float]) -> str:
     """The text for the field `progress` of an attempt's record."""
-    return Mark(step=step, at=time.time(), seconds=seconds).model_dump_json()
+    return LastProgress(step=step, at=time.time(), seconds=seconds).model_dump_json()
 
 
-def read_mark(record: AttemptRecord) -> Mark | None:
+def read_mark(record: AttemptRecord) -> LastProgress | None:
     try:
-        return Mark.model_validate_json(record.read("progress"))
+        return LastProgress.model_validate_json(record.read("progress"))
     except ValidationError:
         return None
 
 
-class Outcome(BaseModel):
+class AttemptOutcome(BaseModel):
     """Why an attempt is over: the job goes on after a `failure` or to `regroup`, and else has reached its `end`."""
 
     kind: Literal["failure", "regroup", "end"]
@@ -55,26 +55,28 @@ def fatal_error(status: int, message: str) -> RunError:
     return (InputError if status == InputError.status else LastingError)(message)
 
 
-def failure_in(record: AttemptRecord, cause: str) -> Outcome:
+def failure_in(record: AttemptRecord, cause: str) -> AttemptOutcome:
     """The outcome of an attempt in which a rank has failed. `cause` is for ranks that have left no message."""
     error, cannot_save = record.error(), bool(record.read("cannot save"))
-    return Outcome(kind="failure", cause=str(error or cause), status=fatal_status(error), cannot_save=cannot_save)
+    return AttemptOutcome(
+        kind="failure", cause=str(error or cause), status=fatal_status(error), cannot_save=cannot_save
+    )
 
 
-class Ledger(BaseModel):
+class RestartHistory(BaseModel):
     """Every launcher has a copy, so it outlives any of them."""
 
     job: str = Field(default_factory=lambda: secrets.token_hex(8))
     attempts: int = 0
     failures: int = 0
-    mark: Mark | None = None  # of the last attempt that began a step
+    mark: LastProgress | None = None  # of the last attempt that began a step
     causes: list[str] = []  # of all interruptions since then
     furthest: int = 0
     failed_at: list[int] = []  # the step of each failure since the job last got further than before; 0 is start-up
     failed_saves: int = 0  # attempts in a row. One in the background fails at a later step each time.
-    fatal: Outcome | None = None
+    fatal: AttemptOutcome | None = None
 
-    def after(self, outcome: Outcome | None, mark: Mark | None) -> "Ledger":
+    def after(self, outcome: AttemptOutcome | None, mark: LastProgress | None) -> "RestartHistory":
         new = self.model_copy(update={"attempts": self.attempts + 1}, deep=True)
         if mark:
             new.mark, new.causes = mark, []
@@ -89,12 +91,12 @@ class Ledger(BaseModel):
             new.fatal = outcome if outcome.status else None
         return new
 
-    def ending(self, max_restarts: int | None) -> Outcome | None:
+    def ending(self, max_restarts: int | None) -> AttemptOutcome | None:
         """If the job cannot go on."""
         if self.fatal:
-            return Outcome(kind="end", cause=self.fatal.cause, status=self.fatal.status)
+            return AttemptOutcome(kind="end", cause=self.fatal.cause, status=self.fatal.status)
         reason = self.reason_to_give_up(max_restarts)
-        return Outcome(kind="end", cause=reason, status=RunError.status) if reason else None
+        return AttemptOutcome(kind="end", cause=reason, status=RunError.status) if reason else None
 
     def reason_to_give_up(self, max_restarts: int | None) -> str | None:
         if not (self.failed_at and self.causes):

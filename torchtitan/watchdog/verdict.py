@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchtitan.resilience.heartbeat import Beat
+from torchtitan.watchdog.heartbeat import Heartbeat
 
 _NAMED = 8
 
@@ -14,7 +14,7 @@ class Verdict(NamedTuple):
     fatal_status: int = 0  # if no restart can mend what one of them failed with
 
 
-def blame_absent(failed: Sequence[Beat], dead: Sequence[Beat], silent: Sequence[Beat]) -> Verdict:
+def blame_absent(failed: Sequence[Heartbeat], dead: Sequence[Heartbeat], silent: Sequence[Heartbeat]) -> Verdict:
     lines = [f"rank {beat.rank} failed {beat.whereabouts}: {(beat.failure or '').rstrip('.')}." for beat in failed]
     lines += [f"rank {beat.rank} stopped responding {beat.whereabouts}: its process died." for beat in dead]
     lines += [f"rank {beat.rank} stopped responding {beat.whereabouts}." for beat in silent]
@@ -22,10 +22,10 @@ def blame_absent(failed: Sequence[Beat], dead: Sequence[Beat], silent: Sequence[
     return Verdict(_joined(lines), [beat.rank for beat in (*failed, *dead, *silent)], status)
 
 
-def blame_laggards(beats: Sequence[Beat], seconds: float) -> Verdict:
+def blame_laggards(beats: Sequence[Heartbeat], seconds: float) -> Verdict:
     """All ranks are alive. Of those that have not reached a collective, the furthest behind are at fault."""
 
-    def progress(beat: Beat) -> tuple[bool, int, bool, int]:
+    def progress(beat: Heartbeat) -> tuple[bool, int, bool, int]:
         return beat.waiting, beat.step, beat.phase != "data", beat.collectives
 
     if len(beats) == 1:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
 
 
-def own_connection(store: dist.Store) -> dist.Store:
+def clone_store(store: dist.Store) -> dist.Store:
     """A connection serves one call at a time, and the job's own may be blocked in a wait."""
     return store.clone()  # type: ignore[attr-defined]
 

@@ -7,12 +7,12 @@ import pytest
 
 from tests.helpers import flags, torchtitan
 from torchtitan.errors import InputError, LastingError, RunError
-from torchtitan.resilience.launcher import Attempts
-from torchtitan.resilience.restarts import mark_of
+from torchtitan.launch.launcher import Attempts
+from torchtitan.launch.ranks import run_ranks
+from torchtitan.launch.restarts import mark_of
 from torchtitan.runtime import network
-from torchtitan.runtime.attempt_record import AttemptRecord
-from torchtitan.runtime.fork import run_ranks
-from torchtitan.runtime.launch import LAUNCH_ID, current_launch
+from torchtitan.runtime.attempt import AttemptRecord, current_launch
+from torchtitan.runtime.environment import LAUNCH_ID
 
 
 def launcher(folder, store=None):

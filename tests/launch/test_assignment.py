@@ -5,26 +5,28 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import flags
+from torchtitan.launch.assignment import NodeStatus, assign_ranks
+from torchtitan.launch.restarts import AttemptOutcome, LastProgress, RestartHistory
 from torchtitan.recipe.elastic import Elastic
-from torchtitan.resilience.elastic.roster import Card, call_roll
-from torchtitan.resilience.restarts import Ledger, Mark, Outcome
 from torchtitan.resilience.snapshots.folder import Snapshot
 
-FAILURE = Outcome(kind="failure", cause="it broke.")
+FAILURE = AttemptOutcome(kind="failure", cause="it broke.")
 
 
 def mark(step):
-    return Mark(step=step, at=1000.0 + step, seconds={})
+    return LastProgress(step=step, at=1000.0 + step, seconds={})
 
 
 def veteran(place, snapshots=(), job="job"):
-    ledger, address = Ledger(job=job, attempts=1), (f"node{place}", 1)
+    ledger, address = RestartHistory(job=job, attempts=1), (f"node{place}", 1)
     known = {"outcome": FAILURE, "mark": mark(9), "snapshots": snapshots}
-    return Card(name=address[0], address=address, hosts=place == 0, place=place, ledger=ledger, **known)
+    return NodeStatus(name=address[0], address=address, hosts=place == 0, place=place, ledger=ledger, **known)
 
 
 def newcomer(name, snapshots=()):
-    return Card(name=name, address=(name, 1), hosts=False, place=None, ledger=Ledger(), snapshots=snapshots)
+    return NodeStatus(
+        name=name, address=(name, 1), hosts=False, place=None, ledger=RestartHistory(), snapshots=snapshots
+    )
 
 
 @given(st.integers(2, 9), st.data())
@@ -32,7 +34,7 @@ def test_a_snapshot_is_whole_unless_a_node_is_lost_with_its_peer_and_survivors_k
     lost, snapshot = data.draw(st.sets(st.integers(1, nodes - 1))), Snapshot(8, "a", nodes)
     cards = [veteran(node, [(snapshot, [node, (node - 1) % nodes])]) for node in range(nodes) if node not in lost]
     cards += [newcomer(f"spare{number}") for number in range(data.draw(st.integers(0, 3)))]
-    roster, held = call_roll(data.draw(st.permutations(cards)), lambda present: min(present, nodes))
+    roster, held = assign_ranks(data.draw(st.permutations(cards)), lambda present: min(present, nodes))
     assert bool(held) == all(node + 1 not in lost for node in lost)
     for each in held:
         assert all(int(host[4:]) in {rank, (rank + 1) % nodes} - lost for rank, (host, _) in enumerate(each.holders))
@@ -45,7 +47,7 @@ def test_files_of_other_steps_attempts_and_jobs_do_not_make_a_snapshot_whole():
     old, new = Snapshot(7, "a", 2), Snapshot(8, "a", 2)
     first = veteran(0, [(old, [0]), (new, [0])])
     second = veteran(1, [(old, [1]), (new._replace(attempt="b"), [1]), (new._replace(step=9), [1])])
-    _, held = call_roll([first, second, newcomer("stranger", [(new, [0, 1])])], lambda _: 2)
+    _, held = assign_ranks([first, second, newcomer("stranger", [(new, [0, 1])])], lambda _: 2)
     assert [each.snapshot for each in held] == [old]
 
 
@@ -61,7 +63,7 @@ def test_files_of_other_steps_attempts_and_jobs_do_not_make_a_snapshot_whole():
     ],
 )
 def test_only_a_failure_that_recurs_ends_the_job(steps, phrase):
-    ledger = Ledger()
+    ledger = RestartHistory()
     for step in steps:
         assert ledger.reason_to_give_up(None) is None
         ledger = ledger.after(FAILURE, step and mark(step))

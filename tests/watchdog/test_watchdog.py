@@ -18,11 +18,11 @@ from tests.helpers import curve, flags, started, torchtitan
 from tests.jobs import saved
 from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
-from torchtitan.resilience.gpu_probe import ProbeTimes
-from torchtitan.resilience.heartbeat import Beat
-from torchtitan.resilience.stragglers import Stragglers
-from torchtitan.resilience.verdict import blame_laggards
 from torchtitan.runtime.world import join_world
+from torchtitan.watchdog.gpu_probe import ProbeTimes
+from torchtitan.watchdog.heartbeat import Heartbeat
+from torchtitan.watchdog.stragglers import Stragglers
+from torchtitan.watchdog.verdict import blame_laggards
 
 FAULTS = Path(__file__).with_name("faults.py")
 SAVING = {"checkpoint__enable": True, "checkpoint__interval": 2, "dropout": 0.1}
@@ -289,7 +289,7 @@ def test_a_straggler_is_reported_and_the_job_goes_on(tmp_path):
 
 
 def beat(rank, **changes):
-    return dataclasses.replace(Beat(rank, "host", 1, 1, 9, "steps", 50, True, 60.0, 0.0, 0.0, None), **changes)
+    return dataclasses.replace(Heartbeat(rank, "host", 1, 1, 9, "steps", 50, True, 60.0, 0.0, 0.0, None), **changes)
 
 
 def reports(windows, stages=1, probes=(None,) * 4):

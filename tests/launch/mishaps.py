@@ -20,7 +20,7 @@ from torchtitan.errors import InputError
 from torchtitan.resilience.snapshots.file import Slot
 from torchtitan.resilience.snapshots.folder import FILE
 from torchtitan.resilience.snapshots.writer import SnapshotWriter
-from torchtitan.runtime.launch import LAUNCHER
+from torchtitan.runtime.environment import LAUNCHER
 from torchtitan.training import resume
 from torchtitan.training.step import TrainStep
 

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.kills import stored_tensors
 from tests.helpers import ROOT, curve, environment, flags, tiny
-from torchtitan.runtime.fork import run_ranks
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.training.run import train
 
 SETTINGS = {"metrics__log_freq": 1, "checkpoint__enable": True, "checkpoint__interval": 1000, "layers": 2}
@@ -36,7 +36,7 @@ class Trial:
     def launch(self, *options, **changes):
         own = {
             "dump": self.dump,
-            "plugins": "tests.resilience.mishaps",
+            "plugins": "tests.launch.mishaps",
             "fault_tolerance__snapshot_folder": self.memory,
         }
         job = flags(**RECOVERS | own | self._settings | changes)

@@ -16,13 +16,12 @@ from typing import Any
 import psutil
 
 from torchtitan.errors import RunError
-from torchtitan.resilience.restarts import Ledger, Outcome, failure_in, read_mark
+from torchtitan.launch.restarts import AttemptOutcome, RestartHistory, failure_in, read_mark
 from torchtitan.runtime import network
-from torchtitan.runtime.attempt_record import AttemptRecord
-from torchtitan.runtime.launch import LAUNCH_ID, LAUNCHER, end_frozen
-from torchtitan.runtime.limits import check_room_for_store, raise_descriptor_limit
-from torchtitan.runtime.place import thread_count
-from torchtitan.runtime.signals import INTERRUPTED, heeded_stop_signals
+from torchtitan.runtime.attempt import AttemptRecord, end_frozen
+from torchtitan.runtime.environment import LAUNCH_ID, LAUNCHER
+from torchtitan.runtime.machine import check_room_for_store, raise_descriptor_limit, thread_count
+from torchtitan.runtime.processes import INTERRUPTED, handled_stop_signals
 
 _CONNECT_SECONDS = 10  # to a store that has answered before
 
@@ -78,7 +77,7 @@ def launch(nodes: Nodes, flags: Sequence[str], timeout: int, start_timeout: int 
                 return super().reify(envs)
 
         config.logs_specs = BeforeEachStart(log_dir=folder)
-        for number in heeded_stop_signals():
+        for number in handled_stop_signals():
             signal.signal(number, attempts.forward)
         threading.Thread(target=end_frozen, args=(attempts.record, timeout, start_timeout), daemon=True).start()
         try:
@@ -106,7 +105,7 @@ class Attempts:
     def __init__(self, record: AttemptRecord, max_restarts: int, store: tuple[str, int] | None = None) -> None:
         """Launchers on several nodes tell each other through `store` that the job has ended."""
         self.record, self._max_restarts, self._store = record, max_restarts, store
-        self._ledger, self._has_begun = Ledger(), False
+        self._ledger, self._has_begun = RestartHistory(), False
         self.stop_signal: int | None = None
 
     def begin(self) -> None:
@@ -124,12 +123,12 @@ class Attempts:
         except OSError as error:
             raise RunError(f"Cannot write to {self.record.folder}: {error.strerror}. Set another TMPDIR.") from None
 
-    def after_failure(self, cause: str) -> Outcome | None:
+    def after_failure(self, cause: str) -> AttemptOutcome | None:
         """Returns the job's ending, if it must end. `cause` is for ranks that have left no message."""
         self._ledger = self._ledger.after(failure_in(self.record, cause), read_mark(self.record))
         return self._ledger.ending(self._max_restarts)
 
-    def _shared(self, ending: Outcome | None) -> Outcome | None:
+    def _shared(self, ending: AttemptOutcome | None) -> AttemptOutcome | None:
         if not self._store:
             return ending
         with contextlib.suppress(RuntimeError):  # if the store is lost, the next attempt says so
@@ -137,7 +136,7 @@ class Attempts:
             if ending:
                 store.set("ending", ending.model_dump_json())
             elif store.check(["ending"]):
-                return Outcome.model_validate_json(store.get("ending"))
+                return AttemptOutcome.model_validate_json(store.get("ending"))
         return ending
 
     def forward(self, number: int, frame: FrameType | None) -> None:

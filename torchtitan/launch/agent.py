@@ -20,23 +20,24 @@ from torchtitan.config.keys import flatten
 from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
-from torchtitan.resilience.elastic.attempt import REGROUP, Attempt
-from torchtitan.resilience.elastic.membership import Membership
-from torchtitan.resilience.elastic.nodes import ElasticNodes
-from torchtitan.resilience.elastic.ranks import Program, Ranks
-from torchtitan.resilience.elastic.roster import Card, Roster, call_roll
-from torchtitan.resilience.restarts import Ledger, Outcome, failure_in, read_mark
+from torchtitan.launch.assignment import NodeStatus, RankAssignment, assign_ranks
+from torchtitan.launch.attempt import REGROUP, Attempt
+from torchtitan.launch.fork_server import Program, Ranks
+from torchtitan.launch.membership import Membership
+from torchtitan.launch.nodes import ElasticNodes
+from torchtitan.launch.restarts import AttemptOutcome, RestartHistory, failure_in, read_mark
 from torchtitan.resilience.snapshots.folder import NodeFolder
 from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.resilience.snapshots.server import serving
-from torchtitan.runtime.background import Background
-from torchtitan.runtime.launch import LAUNCH_ID, end_frozen
+from torchtitan.runtime.attempt import end_frozen
+from torchtitan.runtime.background import BackgroundThread
+from torchtitan.runtime.environment import LAUNCH_ID
 from torchtitan.runtime.network import own_address
-from torchtitan.runtime.signals import INTERRUPTED, PRESSES_TO_QUIT, heeded_stop_signals
+from torchtitan.runtime.processes import INTERRUPTED, PRESSES_TO_QUIT, handled_stop_signals
 
 _BEAT_SECONDS = 0.5
 _OF_A_NODE = ("job.config_file", "data.cache_dir", "data.download_cache_gb", "fault_tolerance.snapshot_folder")
-_JOINED = Outcome(kind="regroup", cause="a node joined.", nodes_changed=True)
+_JOINED = AttemptOutcome(kind="regroup", cause="a node joined.", nodes_changed=True)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def run_agent(nodes: ElasticNodes, work: Work, folder: NodeFolder) -> None:
         raise RunError(f"Cannot meet the other nodes at {nodes.address}: {str(error).splitlines()[0]}") from None
     with serving(folder, own_address(members.host)) as address:
         name = f"{socket.gethostname()} (launcher {os.getpid()})"
-        card = Card(name=name, address=address, hosts=members.hosts, place=nodes.index, ledger=Ledger())
+        card = NodeStatus(name=name, address=address, hosts=members.hosts, place=nodes.index, ledger=RestartHistory())
         try:
             _Agent(nodes, work, folder, members, card).run()
         except RendezvousClosedError:
@@ -77,7 +78,9 @@ def _store_is_lost(nodes: ElasticNodes) -> RunError:
 
 
 class _Agent:
-    def __init__(self, nodes: ElasticNodes, work: Work, folder: NodeFolder, members: Membership, card: Card) -> None:
+    def __init__(
+        self, nodes: ElasticNodes, work: Work, folder: NodeFolder, members: Membership, card: NodeStatus
+    ) -> None:
         self._nodes, self._work, self._folder, self._members, self._card = nodes, work, folder, members, card
         self._settings, self._comm = work.config.fault_tolerance, work.config.comm
         self._ranks = Ranks(work.program, {}, None)
@@ -86,7 +89,7 @@ class _Agent:
 
     def run(self) -> None:
         self._work.program.wait_until_warm()  # so that a node which joins holds the others up no longer than it must
-        for number in heeded_stop_signals():
+        for number in handled_stop_signals():
             signal.signal(number, self._note_signal)
         limits = self._comm.train_timeout_seconds, self._comm.init_timeout_seconds
         frozen = self._folder.record, *limits, lambda pid: self._ranks.rank_of(pid)
@@ -95,7 +98,7 @@ class _Agent:
         outcome = _JOINED
         while outcome.kind != "end":
             roster, held = self._members.meet(
-                self._card, outcome.nodes_changed, lambda cards: call_roll(cards, self._training)
+                self._card, outcome.nodes_changed, lambda cards: assign_ranks(cards, self._training)
             )
             outcome = self._attempt(roster, held)
         with contextlib.suppress(DistError, RendezvousError):
@@ -113,7 +116,7 @@ class _Agent:
     def _training(self, present: int) -> int:
         return self._work.fit(present)[0] if present >= self._nodes.least else 0
 
-    def _attempt(self, roster: Roster, held: list[Held]) -> Outcome:
+    def _attempt(self, roster: RankAssignment, held: list[Held]) -> AttemptOutcome:
         folder, place = self._folder, roster.names.index(self._card.name)
         folder.tidy()
         if roster.ledger.job != self._card.ledger.job:
@@ -142,7 +145,7 @@ class _Agent:
         self._card = self._card.model_copy(update=found)
         return outcome
 
-    def _start_ranks(self, roster: Roster, held: list[Held], place: int) -> Ranks:
+    def _start_ranks(self, roster: RankAssignment, held: list[Held], place: int) -> Ranks:
         saving = self._work.config.checkpoint
         if roster.training:
             nodes, each = roster.training, self._nodes.ranks_each
@@ -163,7 +166,7 @@ class _Agent:
         as_text = {rank: {name: str(value) for name, value in own.items()} for rank, own in variables.items()}
         return Ranks(self._work.program, as_text, attempt)
 
-    def _watch(self, roster: Roster, place: int) -> Outcome:
+    def _watch(self, roster: RankAssignment, place: int) -> AttemptOutcome:
         """Each node watches the next one's launcher, so the cost does not grow with the job."""
         members, self._short_since = self._members, None
         watched = roster.names[place + 1 if place + 1 < roster.training else 0]
@@ -178,7 +181,9 @@ class _Agent:
                 # Counted in polls, so that the time for which the whole job is suspended does not count.
                 silence = silence + members.pause if beats == (beats := members.beats_of(watched)) else 0.0
                 if silence > self._settings.node_timeout:
-                    return members.post(Outcome(kind="failure", cause=f"node {watched} is lost.", nodes_changed=True))
+                    return members.post(
+                        AttemptOutcome(kind="failure", cause=f"node {watched} is lost.", nodes_changed=True)
+                    )
             is_under_way = self._has_stepped
             if self._signals and not self._ranks:
                 raise SystemExit(0)
@@ -191,15 +196,15 @@ class _Agent:
                 with self._folder.needing_room("a request to regroup"):
                     self._folder.regroup.touch()
 
-    def _judge(self, ended: dict[int, int]) -> Outcome | None:
+    def _judge(self, ended: dict[int, int]) -> AttemptOutcome | None:
         failed = {rank: status for rank, status in ended.items() if status not in (0, REGROUP)}
         if not failed:
             if not ended or len(ended) < len(self._ranks):
                 return None
-            return _JOINED if REGROUP in ended.values() else Outcome(kind="end")
+            return _JOINED if REGROUP in ended.values() else AttemptOutcome(kind="end")
         rank, status = min(failed.items(), key=lambda item: item[1])  # a signal is the cause, and the rest follow
         if status == INTERRUPTED:
-            return Outcome(kind="end", status=INTERRUPTED)
+            return AttemptOutcome(kind="end", status=INTERRUPTED)
         how = signal.Signals(-status).name if -status in set(signal.Signals) else f"status {status}"
         return failure_in(self._folder.record, f"rank {rank} on node {socket.gethostname()} ended with {how}.")
 
@@ -210,7 +215,7 @@ class _Agent:
         if error := self._folder.record.error():
             _say(f"warning: the snapshot was not saved: {error}")
 
-    def _wait_for_nodes(self, roster: Roster) -> Outcome:
+    def _wait_for_nodes(self, roster: RankAssignment) -> AttemptOutcome:
         members, limit = self._members, self._settings.min_nodes_timeout_seconds
         count = f"{len(roster.names)} of the {self._nodes.least} nodes that it needs"
         self._short_since = self._short_since or time.monotonic()
@@ -218,12 +223,12 @@ class _Agent:
         self._wait_for_rescue()
         while not (outcome := members.outcome()):
             if self._signals:
-                return members.post(Outcome(kind="end"))
+                return members.post(AttemptOutcome(kind="end"))
             if members.is_anybody_waiting():
                 return members.post(_JOINED)
             if time.monotonic() > self._short_since + limit:
                 cause = f"The job has had only {count} for fault_tolerance.min_nodes_timeout_seconds = {limit}."
-                return members.post(Outcome(kind="end", cause=cause, status=RunError.status))
+                return members.post(AttemptOutcome(kind="end", cause=cause, status=RunError.status))
             time.sleep(members.pause)
         return outcome
 
@@ -236,7 +241,7 @@ class _Agent:
 
     def _beat(self) -> None:
         """A store whose node has frozen answers no call, and fails none. The main thread may be stuck in one."""
-        thread = Background("beats")
+        thread = BackgroundThread("beats")
         while True:
             try:
                 thread.submit(lambda: self._members.beat(self._card.name)).result(self._comm.train_timeout_seconds)

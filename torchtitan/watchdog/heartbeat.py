@@ -12,10 +12,10 @@ from types import FrameType
 
 import torch
 
-from torchtitan.resilience import compat
-from torchtitan.resilience.activity import Activity
-from torchtitan.resilience.gpu_probe import GpuProbe
 from torchtitan.runtime import channel, progress
+from torchtitan.watchdog import compat
+from torchtitan.watchdog.activity import Activity
+from torchtitan.watchdog.gpu_probe import GpuProbe
 
 # In any other phase, such as a save or validation, a rank may take as long as it needs while it advances.
 _TIMED_PHASES = ("data", "steps")
@@ -25,7 +25,7 @@ _PROBE_EVERY = 20
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     rank: int
     host: str
     pid: int
@@ -46,7 +46,7 @@ class Beat:
         return json.dumps(asdict(self))
 
     @classmethod
-    def decode(cls, text: bytes) -> "Beat":
+    def decode(cls, text: bytes) -> "Heartbeat":
         return cls(**json.loads(text))
 
     @property
@@ -55,7 +55,7 @@ class Beat:
         return f"on node {self.host} (process {self.pid}), {step}, in phase {self.phase}"
 
 
-class Heartbeat:
+class HeartbeatSampler:
     """Samples the training thread from another. Its clock stands still while the whole process is suspended."""
 
     def __init__(self, rank: int, device: torch.device, phase: Callable[[], str], window: float) -> None:
@@ -116,9 +116,9 @@ class Heartbeat:
             self._elapsed += tick
             self._busy += tick * (not self._waiting and (phase == "data" or not self._probe))
 
-    def beat(self) -> Beat:
+    def beat(self) -> Heartbeat:
         self._count += 1
-        return Beat(
+        return Heartbeat(
             rank=self._rank,
             host=socket.gethostname(),
             pid=os.getpid(),

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.helpers import assert_refused, flags, rows, run, torchtitan
-from tests.resilience.recovering import RECOVERS, SETTINGS
+from tests.launch.recovering import RECOVERS, SETTINGS
 from torchtitan.observe.report.history import read_history
 
 IMPATIENT = {"comm__train_timeout_seconds": 3}
@@ -136,7 +136,7 @@ def test_a_snapshot_folder_that_fills_ends_the_job_with_the_cause_and_a_checkpoi
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=16m none "$0" && exec "$@"', trial.memory]
     if not shutil.which("unshare") or run([*mounted, "true"]).returncode:
         pytest.skip("needs the right to mount a small file system in a namespace of its own")
-    own = {"dump": trial.dump, "plugins": "tests.resilience.mishaps", "fault_tolerance__snapshot_folder": trial.memory}
+    own = {"dump": trial.dump, "plugins": "tests.launch.mishaps", "fault_tolerance__snapshot_folder": trial.memory}
     command = [*mounted, sys.executable, "-m", "torchtitan", "train", "--ranks=2", *flags(**SETTINGS | RECOVERS | own)]
     result = run(command, MISHAPS=json.dumps([["fill", "step", 0, 2]]), STRUCK=str(trial.struck))
     assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr, result.stdout + result.stderr

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from torchtitan.resilience.heartbeat import Beat
+from torchtitan.watchdog.heartbeat import Heartbeat
 
 # A window has at least this many steps and seconds, and a rank is reported once it is slow in several in a row.
 WINDOW_STEPS, WINDOW_SECONDS, WINDOWS = 3, 1.5, 3
@@ -16,17 +16,17 @@ _NOTICEABLE = 0.2  # of a step
 class Stragglers:
     def __init__(self, stages: int) -> None:
         self._stages = stages
-        self._before: Sequence[Beat] = ()
+        self._before: Sequence[Heartbeat] = ()
         self._streaks: Counter[int] = Counter()
         self._next_report: dict[int, int] = {}
 
-    def due(self, own: Beat) -> bool:
+    def due(self, own: Heartbeat) -> bool:
         if not self._before:
             return own.elapsed > 0
         before = self._before[own.rank]
         return own.step - before.step >= WINDOW_STEPS and own.elapsed - before.elapsed >= WINDOW_SECONDS
 
-    def judge(self, beats: Sequence[Beat]) -> list[str]:
+    def judge(self, beats: Sequence[Heartbeat]) -> list[str]:
         """Closes a window. A rank that stays slow is reported again after ten times as long."""
         before, self._before = self._before, beats
         if not before:

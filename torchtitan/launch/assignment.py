@@ -7,32 +7,32 @@ from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
-from torchtitan.resilience.restarts import Ledger, Mark, Outcome
+from torchtitan.launch.restarts import AttemptOutcome, LastProgress, RestartHistory
 from torchtitan.resilience.snapshots.folder import Snapshot
 from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.resilience.snapshots.server import Address
 
 
-class Card(BaseModel):
+class NodeStatus(BaseModel):
     name: str
     address: Address  # of its snapshots
     hosts: bool  # the rendezvous store
     place: int | None  # among the nodes, in its last attempt
-    ledger: Ledger
-    outcome: Outcome | None = None  # of its last attempt
-    mark: Mark | None = None
+    ledger: RestartHistory
+    outcome: AttemptOutcome | None = None  # of its last attempt
+    mark: LastProgress | None = None
     snapshots: list[tuple[Snapshot, list[int]]] = []
 
 
-class Roster(BaseModel):
+class RankAssignment(BaseModel):
     attempt: str
     names: list[str]  # by place
     training: int  # how many of the first of them; 0 if there are too few
-    ledger: Ledger
+    ledger: RestartHistory
     has_snapshot: bool
 
 
-def call_roll(cards: Sequence[Card], training: Callable[[int], int]) -> tuple[Roster, list[Held]]:
+def assign_ranks(cards: Sequence[NodeStatus], training: Callable[[int], int]) -> tuple[RankAssignment, list[Held]]:
     """`training` says how many of so many nodes can train. The snapshots come newest first."""
     newest = max(cards, key=_recency)
     same_job = [card for card in cards if card.ledger.job == newest.ledger.job]
@@ -41,26 +41,26 @@ def call_roll(cards: Sequence[Card], training: Callable[[int], int]) -> tuple[Ro
     count, held = training(len(cards)), _whole_snapshots(same_job)
     ledger = newest.ledger.after(newest.outcome, mark)
     names = [card.name for card in _placed(cards, count or len(cards), newest.ledger.job)]
-    return Roster(
+    return RankAssignment(
         attempt=secrets.token_hex(4), names=names, training=count, ledger=ledger, has_snapshot=bool(held)
     ), held
 
 
-def _recency(card: Card) -> tuple[float, int]:
+def _recency(card: NodeStatus) -> tuple[float, int]:
     """A node that was cut off, or has just come, knows less than the others."""
     return (card.ledger.mark.at if card.ledger.mark else float(bool(card.mark)), card.ledger.attempts)
 
 
-def _seniority(card: Card) -> tuple[bool, int]:
+def _seniority(card: NodeStatus) -> tuple[bool, int]:
     return card.place is None, card.place or 0
 
 
-def _placed(cards: Sequence[Card], count: int, job: str) -> list[Card]:
+def _placed(cards: Sequence[NodeStatus], count: int, job: str) -> list[NodeStatus]:
     """A node keeps its place if it can, since its own snapshot is then the one that it needs.
 
     The store's host comes first: the job cannot outlive it anyway, so rank 0 has to move least often there.
     """
-    kept: dict[int, Card] = {}
+    kept: dict[int, NodeStatus] = {}
     others = []
     for card in sorted(cards, key=lambda c: (not c.hosts, c.ledger.job != job, -c.ledger.attempts, *_seniority(c))):
         place = 0 if card.hosts else card.place
@@ -72,7 +72,7 @@ def _placed(cards: Sequence[Card], count: int, job: str) -> list[Card]:
     return [*(kept.get(place) or next(rest) for place in range(count)), *rest]
 
 
-def _whole_snapshots(cards: Sequence[Card]) -> list[Held]:
+def _whole_snapshots(cards: Sequence[NodeStatus]) -> list[Held]:
     holders: dict[Snapshot, dict[int, Address]] = collections.defaultdict(dict)
     for card in cards:
         for snapshot, ranks in card.snapshots:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torchtitan.config.schema import CommConfig
 from torchtitan.observe.outputs import write_whole
-from torchtitan.resilience import compat
 from torchtitan.runtime.world import World
+from torchtitan.watchdog import compat
 
 
 def leave_flight_record(settings: CommConfig, world: World, dump: Path, stacks: Path, seconds: float) -> None:

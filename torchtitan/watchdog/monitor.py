@@ -27,17 +27,18 @@ import torch.distributed as dist
 
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError, StartAgain
+from torchtitan.launch.restarts import fatal_error, fatal_status, mark_of
 from torchtitan.redaction import without_secrets
-from torchtitan.resilience import compat
-from torchtitan.resilience.flight_recorder import leave_flight_record
-from torchtitan.resilience.heartbeat import Beat, Heartbeat
-from torchtitan.resilience.restarts import fatal_error, fatal_status, mark_of
-from torchtitan.resilience.stragglers import Stragglers
-from torchtitan.resilience.verdict import Verdict, blame_absent, blame_laggards
-from torchtitan.runtime.launch import is_running, kill_tree, leave_message, tell_launcher
+from torchtitan.runtime.attempt import report_to_launcher, tell_launcher
 from torchtitan.runtime.log import logger
+from torchtitan.runtime.processes import is_running, kill_tree
 from torchtitan.runtime.progress import set_task
 from torchtitan.runtime.world import World
+from torchtitan.watchdog import compat
+from torchtitan.watchdog.flight_recorder import leave_flight_record
+from torchtitan.watchdog.heartbeat import Heartbeat, HeartbeatSampler
+from torchtitan.watchdog.stragglers import Stragglers
+from torchtitan.watchdog.verdict import Verdict, blame_absent, blame_laggards
 
 # A back end's own timeout is this much longer, so that the watchdog speaks first.
 HEAD_START_SECONDS = 30
@@ -62,7 +63,7 @@ class Watchdog:
         # A job that keeps snapshots marks its steps there, with the time that it has spent.
         self._marks_steps = world.place.local_rank == 0 and not config.fault_tolerance.enable
         self._idle_limit = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
-        self._heartbeat = Heartbeat(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
+        self._heartbeat = HeartbeatSampler(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
         self._told = 0.0  # the time of the last progress of which this rank has told the others
         self._progress, self._progress_seen = 0, 0.0  # the shared counter, and when it last moved
         self._threads = [
@@ -88,7 +89,7 @@ class Watchdog:
     def watching(self) -> Iterator["Watchdog"]:
         """All ranks enter it together."""
         set_task("")
-        store = compat.own_connection(self._world.store)
+        store = compat.clone_store(self._world.store)
         self._store = dist.PrefixStore(f"watchdog-{store.add(f'watchdogs/{self._world.rank}', 1)}", store)
         self._send()
         for thread in self._threads:
@@ -106,7 +107,7 @@ class Watchdog:
                 self._cleared.wait()
             failure = str(error) if isinstance(error, RunError) else without_secrets(repr(error))
             if isinstance(error, RunError) and (status := fatal_status(error)):
-                leave_message(error)  # now, since another rank's exit may end this one
+                report_to_launcher(error)  # now, since another rank's exit may end this one
             raise
         finally:
             self._stopped.set()
@@ -130,7 +131,7 @@ class Watchdog:
     def _limit(self) -> int:
         return self._comm.init_timeout_seconds if self._heartbeat.starting else self._comm.train_timeout_seconds
 
-    def _last_beat(self, failure: str | None, status: int) -> Beat:
+    def _last_beat(self, failure: str | None, status: int) -> Heartbeat:
         beat = self._heartbeat.beat()
         return dataclasses.replace(beat, ended=True, failure=failure and failure[:500], fatal_status=status)
 
@@ -183,16 +184,18 @@ class Watchdog:
         turn = int(time.time() / (_ROLL_CALL_BEATS * self._interval))
         return self._store.add(f"callers/{turn}", 1) <= _CALLERS
 
-    def _send(self) -> Beat:
+    def _send(self) -> Heartbeat:
         beat = self._heartbeat.beat()
         self._store.set(str(beat.rank), dataclasses.replace(beat, waiting=beat.waiting or bool(self._broken)).encode())
         return beat
 
-    def _read(self, rank: int) -> Beat:
-        return Beat.decode(self._store.get(str(rank)))
+    def _read(self, rank: int) -> Heartbeat:
+        return Heartbeat.decode(self._store.get(str(rank)))
 
-    def _read_all(self) -> list[Beat]:
-        return [Beat.decode(text) for text in self._store.multi_get([str(rank) for rank in range(self._world.size)])]
+    def _read_all(self) -> list[Heartbeat]:
+        return [
+            Heartbeat.decode(text) for text in self._store.multi_get([str(rank) for rank in range(self._world.size)])
+        ]
 
     def _lost_neighbours(self) -> list[int]:
         lost = []
@@ -205,10 +208,10 @@ class Watchdog:
         self._exchanged = self._heartbeat.clock
         return lost
 
-    def _is_lost(self, beat: Beat, silence: float) -> bool:
+    def _is_lost(self, beat: Heartbeat, silence: float) -> bool:
         return not beat.ended and (silence > self._limit or self._is_dead(beat))
 
-    def _is_dead(self, beat: Beat) -> bool:
+    def _is_dead(self, beat: Heartbeat) -> bool:
         return beat.rank in self._local and not is_running(beat.pid)
 
     def _call_roll(self, lost: list[int]) -> Verdict | None:
@@ -253,7 +256,7 @@ class Watchdog:
         message, absent, folder, status, _ = verdict
         try:
             # With its status, so that no node's launcher starts the job again if a restart cannot help.
-            leave_message(fatal_error(status, message) if status else RunError(message))
+            report_to_launcher(fatal_error(status, message) if status else RunError(message))
             self._leave_evidence(self._dump / "stacks" / folder)
             frozen = [self._read(rank) for rank in absent if rank in self._local]
             # The launcher ends every rank as soon as one exits.
@@ -295,7 +298,7 @@ class Watchdog:
 def _exit(message: str) -> NoReturn:
     """From any thread, and past every clean-up: the training thread may never return."""
     try:
-        leave_message(RunError(message))
+        report_to_launcher(RunError(message))
         sys.stdout.flush()
         for child in psutil.Process().children():
             kill_tree(child.pid)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from torchtitan.config.schema import Config
-from torchtitan.resilience.restarts import Ledger
+from torchtitan.launch.restarts import RestartHistory
 from torchtitan.resilience.snapshots.folder import NodeFolder
 from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.resilience.snapshots.server import Address
@@ -20,7 +20,7 @@ class Attempt:
     config: Config  # as its file was at the launch
     folder: NodeFolder
     store_address: Address
-    ledger: Ledger
+    ledger: RestartHistory
     held: list[Held]  # only on rank 0's node
     launched: float  # the time of day
     saves_only: bool = False  # there are too few nodes to train

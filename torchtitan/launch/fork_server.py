@@ -15,8 +15,7 @@ from typing import Any
 
 from torchtitan.errors import InputError
 from torchtitan.runtime import progress
-from torchtitan.runtime.launch import die_with_parent
-from torchtitan.runtime.signals import heeded_stop_signals
+from torchtitan.runtime.processes import die_with_parent, handled_stop_signals
 
 _FLAGS = "TORCHTITAN_FLAGS"
 
@@ -48,7 +47,7 @@ def become_template() -> list[str]:
     """For the module that warms up. Returns the job's flags."""
     die_with_parent()
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else a library that asks for a GPU spoils CUDA for every fork
-    for number in heeded_stop_signals():  # a scheduler signals every process of a job
+    for number in handled_stop_signals():  # a scheduler signals every process of a job
         signal.signal(number, signal.SIG_IGN if number != signal.SIGHUP else lambda *_: None)
     return json.loads(os.environ[_FLAGS])
 
@@ -56,7 +55,7 @@ def become_template() -> list[str]:
 def _rank(entry: Callable[[Any], None], variables: Mapping[str, str], argument: Any) -> None:
     os.setsid()  # as under torchrun, a terminal's Ctrl-C comes only through the launcher
     die_with_parent()
-    for number in heeded_stop_signals():
+    for number in handled_stop_signals():
         signal.signal(number, signal.SIG_DFL)
     progress.unshare()
     os.environ.update(variables)

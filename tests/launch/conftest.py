@@ -1,0 +1,3 @@
+from tests.launch.recovering import trial
+
+__all__ = ["trial"]

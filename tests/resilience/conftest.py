@@ -1,3 +1,0 @@
-from tests.resilience.recovering import trial
-
-__all__ = ["trial"]

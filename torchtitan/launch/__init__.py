@@ -1,0 +1,1 @@
+"""Starts a node's ranks, and starts them again after a failure."""

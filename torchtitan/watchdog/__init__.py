@@ -1,0 +1,1 @@
+"""Notices ranks that hang, die or fall behind."""
