@@ -13,7 +13,7 @@ from torchtitan import make_config
 from torchtitan.data.chat.groups import GROUP
 from torchtitan.data.chat.packing import pack
 from torchtitan.data.mixture import open_mixture
-from torchtitan.data.streaming.supply import alone
+from torchtitan.data.stream.loader import alone
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import with_template

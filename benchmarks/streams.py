@@ -24,12 +24,12 @@ import psutil
 from benchmarks.stream_server import DOCUMENT, serving, write_corpus
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.streaming.deal import Deal
-from torchtitan.data.streaming.interleaving import TextSchedule
-from torchtitan.data.streaming.readers import Block, Cursor
-from torchtitan.data.streaming.schedule import Shuffle
-from torchtitan.data.streaming.stream import READERS
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.stream.assignment import AssignmentKey
+from torchtitan.data.stream.readers import BlockReport, ReaderCursor
+from torchtitan.data.stream.schedule import Shuffle
+from torchtitan.data.stream.stream import READERS
+from torchtitan.data.stream.text_schedule import TextSchedule
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.exchange import lines_of
@@ -246,12 +246,12 @@ def schedule() -> None:
     """What every rank does, whichever shards it reads: it unpickles all blocks' lengths and follows the schedule."""
     gc.disable()  # as in training
     chance, step = np.random.default_rng(0), 4096 * 8193
-    plan = TextSchedule("", [10**10] * 1000, Deal(0, READERS), Shuffle(0, 1000), None)
-    totals, blocks = [0] * READERS, list[Block]()
+    plan = TextSchedule("", [10**10] * 1000, AssignmentKey(0, READERS), Shuffle(0, 1000), None)
+    totals, blocks = [0] * READERS, list[BlockReport]()
     while min(totals) < 1.5 * step / READERS:
         reader, lengths = totals.index(min(totals)), chance.geometric(1 / 500, 16).tolist()
         totals[reader] += sum(lengths)
-        blocks.append(Block((0, reader), lengths, Cursor(0, 0, FileCursor(len(blocks)), totals[reader])))
+        blocks.append(BlockReport((0, reader), lengths, ReaderCursor(0, 0, FileCursor(len(blocks)), totals[reader])))
     news, began = pickle.dumps(blocks), time.process_time()
     for block in pickle.loads(news):
         plan.add(block)

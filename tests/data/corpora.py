@@ -14,7 +14,7 @@ from torchtitan.config.schema import DataConfig
 from torchtitan.data.mixture import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.streaming.supply import alone
+from torchtitan.data.stream.loader import alone
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.loading import load_tokenizer
 

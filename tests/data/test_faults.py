@@ -18,10 +18,10 @@ import pytest
 from filelock import FileLock
 
 from tests.data.corpora import Reader, documents, save_jsonl, save_megatron, tokenizer, tokens_of
+from torchtitan.data.documents.reader import DocumentReader, ReadOptions
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.documents.texts import files_text
 from torchtitan.data.files.listing import matching
-from torchtitan.data.readers.documents import Documents, Reading
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.readers.texts import files_text
 from torchtitan.data.tokens import cache, locks
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.token_folder import write_tokens
@@ -128,7 +128,7 @@ def test_a_tokenizer_that_cannot_be_read(tmp_path, code, status, first):
 def test_a_file_that_may_not_be_read_is_wrong_input(tmp_path):
     file = save_jsonl(tmp_path / "a.jsonl", DOCS)
     with failing(tmp_path, 0, errno.EACCES), pytest.raises(InputError, match=r"a\.jsonl: Permission denied"):
-        list(Documents(file, Reading(), FileCursor()))
+        list(DocumentReader(file, ReadOptions(), FileCursor()))
 
 
 def test_patterns_match_as_in_glob(tmp_path, monkeypatch):
@@ -159,7 +159,7 @@ def test_hashing_and_tokenising_advance(tmp_path, advances):
     cache.content_identity([file], "", tmp_path)
     assert len(advances) >= file.stat().st_size // 2**20 >= 3
     advances.clear()
-    write_tokens(files_text([file], Reading(), "a"), tokenizer(), tmp_path)
+    write_tokens(files_text([file], ReadOptions(), "a"), tokenizer(), tmp_path)
     assert len(advances) >= 10
 
 
@@ -168,7 +168,7 @@ def test_skipping_ahead_advances(tmp_path, advances, name):
     texts = documents(2000)
     save_jsonl(tmp_path / "a.jsonl.gz", texts)
     pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet")
-    assert next(iter(Documents(tmp_path / name, Reading(), FileCursor(1999)))).text == texts[-1]
+    assert next(iter(DocumentReader(tmp_path / name, ReadOptions(), FileCursor(1999)))).text == texts[-1]
     assert len(advances) >= 7
 
 

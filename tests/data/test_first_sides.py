@@ -13,7 +13,7 @@ from torchtitan.data.mixture import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import validation_sources
-from torchtitan.data.streaming.supply import alone
+from torchtitan.data.stream.loader import alone
 from torchtitan.recipe.schedule import timeline_of
 
 # As the release with that version chose them.

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.data.corpora import documents, save_jsonl, tokenizer, tokens_of
-from torchtitan.data.readers.documents import Reading
-from torchtitan.data.readers.texts import files_text
+from torchtitan.data.documents.reader import ReadOptions
+from torchtitan.data.documents.texts import files_text
 from torchtitan.data.tokens import locks, token_folder
 from torchtitan.data.tokens.cache import cached_tokens
 from torchtitan.data.tokens.locks import Busy, writing_alone
@@ -40,7 +40,7 @@ def test_one_node_fills_the_cache(tmp_path, monkeypatch, mount):
     if mount == "noflock":
         monkeypatch.setattr(fcntl, "flock", unsupported)
     texts, opened, together = documents(3000), [], threading.Barrier(4)
-    text = files_text([save_jsonl(tmp_path / "a.jsonl", texts)], Reading(), "one identity")
+    text = files_text([save_jsonl(tmp_path / "a.jsonl", texts)], ReadOptions(), "one identity")
     noting, loaded = text._replace(open=lambda *place: opened.append(place) or text.open(*place)), tokenizer()
 
     def node(_):

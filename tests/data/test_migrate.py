@@ -14,7 +14,7 @@ from torchtitan.config.keys import flatten
 from torchtitan.data.migrate import IN_PIECES, as_trained
 from torchtitan.data.mixture import open_mixture
 from torchtitan.data.opening import open_corpus
-from torchtitan.data.remote.listings import list_files, listing_for
+from torchtitan.data.remote.discovery import list_files, listing_for
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import OLD_FILES, held_out_sources, training_sources
 from torchtitan.errors import InputError

@@ -8,12 +8,12 @@ import pytest
 
 from tests.checkpoint.test_object_store import s3  # noqa: F401
 from tests.data.corpora import documents, jsonl, save_jsonl
+from tests.data.remote.test_hub import fill
 from tests.data.server import Outage, serving
-from tests.data.test_hub import fill
 from tests.helpers import curve, flags, rows, started, torchtitan
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.readers.documents import Reading
-from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.documents.reader import ReadOptions
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import RunError
@@ -99,7 +99,7 @@ def test_a_folder_in_s3(s3, tmp_path):  # noqa: F811
     docs = documents(20_000)
     s3.pipe({"bucket/text/a.jsonl": jsonl(docs[:9]).encode(), "bucket/text/b.jsonl": jsonl(docs[9:]).encode()})
     first, second = (
-        dataset_text(SourceSpec(path="s3://bucket/text"), DataConfig(cache_dir=str(tmp_path / name)), Reading())
+        dataset_text(SourceSpec(path="s3://bucket/text"), DataConfig(cache_dir=str(tmp_path / name)), ReadOptions())
         for name in "ab"
     )
     assert [piece.text for shard in range(2) for piece in first.open(shard, FileCursor())] == docs

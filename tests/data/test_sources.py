@@ -18,9 +18,9 @@ from tests.data.corpora import (
 from tests.helpers import tiny
 from tests.tokenizer.test_loading import save_hf
 from torchtitan.config.schema import DataConfig
+from torchtitan.data.documents.reader import ReadOptions
+from torchtitan.data.documents.texts import files_text
 from torchtitan.data.opening import open_corpus
-from torchtitan.data.readers.documents import Reading
-from torchtitan.data.readers.texts import files_text
 from torchtitan.data.spec import SourceSpec, check_datasets
 from torchtitan.data.tokens import token_folder
 from torchtitan.data.tokens.cache import cached_tokens
@@ -72,7 +72,7 @@ def test_the_cache_is_keyed_by_content_field_and_tokenizer(tmp_path):
 
 
 def race(world, path, cache):
-    text, opened, loaded = files_text([path], Reading(), "one identity"), [], tokenizer()
+    text, opened, loaded = files_text([path], ReadOptions(), "one identity"), [], tokenizer()
     noting = text._replace(open=lambda *place: opened.append(place) or text.open(*place))
     world.sum([0])
     stored = cached_tokens(noting, loaded, cache).tokens

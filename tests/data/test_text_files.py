@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from tests.data.corpora import BOS, EOS, Reader, documents, save_jsonl, tokenizer, tokens_of, whole_documents
 from torchtitan.config.schema import DataConfig
 from torchtitan.data import opening
+from torchtitan.data.documents import tails
+from torchtitan.data.documents.reader import ReadOptions
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.opening import open_corpus, open_data
-from torchtitan.data.readers import tails
-from torchtitan.data.readers.documents import Reading
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.spec import SourceSpec, SplitSide
-from torchtitan.data.streaming import readers
-from torchtitan.data.streaming.supply import alone
+from torchtitan.data.stream import readers
+from torchtitan.data.stream.loader import alone
 from torchtitan.data.tokens.preparation import prepare
 
 STREAM = {"data__streaming": True, "batch": 2, "local": 2}
@@ -47,7 +47,7 @@ def side(path, share, held_out):
 
 def use_short_pieces(patch):
     def reading_for(_, field, messages):
-        return Reading(field, 200, between_words=True, messages=messages)
+        return ReadOptions(field, 200, between_words=True, messages=messages)
 
     patch.setattr(opening, "reading_for", reading_for)
 

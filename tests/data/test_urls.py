@@ -16,16 +16,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.corpora import documents, jsonl, on_text, save_jsonl, tokenizer
+from tests.data.documents.test_reader import BAD, SAME, saved
 from tests.data.server import Outage, serving
-from tests.data.test_documents import BAD, SAME, saved
 from tests.helpers import tiny
 from torchtitan.config.schema import DataConfig
+from torchtitan.data.documents.reader import DocumentReader, ReadOptions
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.mixture import open_mixture
-from torchtitan.data.readers.documents import Documents, Reading
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.remote import patience, remote_file
 from torchtitan.data.remote.block_cache import BlockCache
-from torchtitan.data.remote.listings import list_files
+from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.remote.transport import describe
 from torchtitan.data.saved_position import SavedData
@@ -56,7 +56,7 @@ def pauses(monkeypatch):
 def opened(server, name, cache="cache", bound=10**9, listing=None):
     spec = SourceSpec(path=name if "://" in name else f"{server.url}/{name}", listing=listing)
     return dataset_text(
-        spec, DataConfig(cache_dir=str(server.root / cache), download_cache_gb=bound / 10**9), Reading()
+        spec, DataConfig(cache_dir=str(server.root / cache), download_cache_gb=bound / 10**9), ReadOptions()
     )
 
 
@@ -68,7 +68,7 @@ def test_every_format_reads_as_the_local_file_does(server):
     for name, content in (SAME | {"a.txt": "\r\nOne.\r\n\r\nTwo.\r\n".encode("utf-16")}).items():
         path = saved(server.root, name, content)
         text = opened(server, name)
-        assert list(text.open(0, FileCursor())) == list(Documents(path, Reading(), FileCursor())), name
+        assert list(text.open(0, FileCursor())) == list(DocumentReader(path, ReadOptions(), FileCursor())), name
         assert (text.names, text.sizes) == ([f"{server.url}/{name}"], [path.stat().st_size])
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data import held_out
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.opening import open_corpus, open_data
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.spec import SourceSpec, SplitSide
 from torchtitan.data.validation_split import token_side
 from torchtitan.errors import InputError

@@ -11,9 +11,9 @@ from torchtitan.checkpoint.state import STATE, Progress, State
 from torchtitan.config.loading import load_config
 from torchtitan.config.public import to_toml
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.readers.documents import Reading
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.remote.listings import as_stored, list_files, listing_for, still_valid
+from torchtitan.data.documents.reader import ReadOptions
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.remote.discovery import as_stored, list_files, listing_for, still_valid
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.spec import SourceSpec, source_names, training_sources
 from torchtitan.errors import InputError
@@ -38,7 +38,7 @@ def opened(server, spec, saved=None):
     """Its text, and what a checkpoint would hold of its files."""
     listings = {spec.address: listing_for(spec, saved or {})}
     text = dataset_text(
-        spec.listed(listings), DataConfig(cache_dir=str(server.root / f"cache-{server.secret}")), Reading()
+        spec.listed(listings), DataConfig(cache_dir=str(server.root / f"cache-{server.secret}")), ReadOptions()
     )
     return text, json.loads(json.dumps(as_stored(listings)))
 

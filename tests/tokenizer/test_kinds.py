@@ -12,7 +12,7 @@ from tests.tokenizer.kinds import KINDS, of_kind, write
 from torchtitan.tokenizer.export import for_transformers, stop_ids
 from torchtitan.tokenizer.incremental import UNFINISHED, IncrementalDecoder, continuation
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.tokenizer.names import TokenNames
+from torchtitan.tokenizer.token_names import TokenNames
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 texts = st.text(st.characters(codec="utf-8", exclude_characters="▁"), max_size=12) | st.text("猫🎉é the\n", max_size=30)

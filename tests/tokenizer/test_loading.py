@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.data.corpora import documents, tokenizer
 from tests.helpers import ROOT, SHARED, needs_shared, run
-from torchtitan.data.readers.documents import Piece
+from torchtitan.data.documents.reader import TextChunk
 from torchtitan.data.tokens.encoding import encode
 from torchtitan.errors import InputError
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
@@ -92,7 +92,7 @@ def test_torchtitans_test_tokenizers():
 def test_a_long_document_has_the_tokens_of_the_whole(tmp_path, kind):
     loaded = load_tokenizer(save_hf(tmp_path)) if kind == "hf" else tokenizer()
     text = "returned " * (MAX_PIECE // 9 + 50)
-    assert encode([Piece(text, False, False)], loaded).tokens.tolist() == loaded.encode(text)
+    assert encode([TextChunk(text, False, False)], loaded).tokens.tolist() == loaded.encode(text)
 
 
 def test_a_tiktoken_file_saved_on_windows_is_the_same(tmp_path):

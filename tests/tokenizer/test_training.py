@@ -13,9 +13,9 @@ from tests.data.corpora import documents, save_jsonl
 from tests.data.server import serving
 from tests.helpers import flags, torchtitan
 from torchtitan.data import excerpt
+from torchtitan.data.documents.reader import ShardedText
+from torchtitan.data.documents.texts import CountingReader
 from torchtitan.data.excerpt import Excerpt, open_text
-from torchtitan.data.readers.documents import Text
-from torchtitan.data.readers.texts import Counted
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.tokenizer.training import _parts
 
@@ -33,10 +33,10 @@ def corpus(tmp_path):
 
 def text_of(shards, sizes=None):
     def open_shard(index, start):
-        return Counted(shards[index][start.records :], start)
+        return CountingReader(shards[index][start.records :], start)
 
     sizes = sizes or [len("".join(shard).encode()) for shard in shards]
-    return Text("", sizes, open_shard, [""] * len(shards))
+    return ShardedText("", sizes, open_shard, [""] * len(shards))
 
 
 def test_a_trained_tokenizer_has_the_size_and_special_tokens_asked_for(corpus, tmp_path, capsys):

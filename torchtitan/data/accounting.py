@@ -4,8 +4,8 @@ from torchtitan.config.schema import Config
 from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.chat.source import ConversationSource
 from torchtitan.data.mixture import MixtureDataset
-from torchtitan.data.streaming.stream import Stream
-from torchtitan.data.streaming.supply import AnyStream
+from torchtitan.data.stream.loader import AnyStream
+from torchtitan.data.stream.stream import Stream
 from torchtitan.data.tokens.excluded import CorpusWithExclusions
 from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.runtime.log import logger

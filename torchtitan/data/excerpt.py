@@ -8,10 +8,10 @@ from typing import cast
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.records import Conversation
+from torchtitan.data.documents.reader import ShardedText, TextChunk
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.files.listing import TOKENS, files_at, kind_of
 from torchtitan.data.opening import open_data
-from torchtitan.data.readers.documents import Piece, Text
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.spec import ON_THE_HUB, SourceSpec
 from torchtitan.errors import InputError
 from torchtitan.faults import exists
@@ -22,7 +22,7 @@ from torchtitan.tokenizer.loading import load_tokenizer
 MAX_SHARDS = 256
 
 
-def open_text(location: str, text_field: str) -> Text:
+def open_text(location: str, text_field: str) -> ShardedText:
     """What `training.dataset_path` or `training.dataset` would name. Where both could, files win."""
     # `folder/name.txt` also has the form of a hub id.
     is_name = location.lower() in ("sample", *ON_THE_HUB) or (is_hub_id(location) and not kind_of(Path(location)))
@@ -34,13 +34,13 @@ def open_text(location: str, text_field: str) -> Text:
             raise InputError(f"{location} holds tokens. Give the text that they were made from.")
     unused = load_tokenizer()  # a stream is opened with one, and is not tokenised here
     text = open_data(spec, DataConfig(streaming=True), unused, unused.vocab_size)
-    assert isinstance(text, Text)
+    assert isinstance(text, ShardedText)
     return text
 
 
 @dataclass
 class _Shard:
-    text: Text
+    text: ShardedText
     index: int
     size: int
     cursor: FileCursor = field(default_factory=FileCursor)
@@ -50,7 +50,7 @@ class _Shard:
     def read(self, wanted: int) -> Iterator[str]:
         """Its next `wanted` bytes of text, less a character that would be cut in two."""
         shard = self.text.open(self.index, self.cursor)
-        with contextlib.closing(cast(Generator[Piece, None, None], iter(shard))) as pieces:
+        with contextlib.closing(cast(Generator[TextChunk, None, None], iter(shard))) as pieces:
             for piece in pieces:
                 text = piece.text.plain_text() if isinstance(piece.text, Conversation) else piece.text
                 rest = text[self.offset :]
@@ -71,7 +71,7 @@ class Excerpt:
     What short shards leave unspent goes to the others, so a corpus within the limit is read whole.
     """
 
-    def __init__(self, texts: Sequence[Text], limit: int) -> None:
+    def __init__(self, texts: Sequence[ShardedText], limit: int) -> None:
         self._texts, self._limit = texts, limit
         self.bytes, self.is_whole = 0, False
 

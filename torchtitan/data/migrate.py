@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from torchtitan.config.schema import DataConfig
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.selection import AllHeldOutError
 from torchtitan.data.old_files import old_files_note
 from torchtitan.data.opening import change_of_files, has_text_files, streams
-from torchtitan.data.readers.documents import Text
-from torchtitan.data.remote.listings import Listings
+from torchtitan.data.remote.discovery import Listings
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import OLD_FILES, SourceSpec
 from torchtitan.data.tokens.corpus import Corpus
@@ -31,7 +31,7 @@ def open_as_begun(
     saved: SavedData | None,
     listings: Listings,
     open_spec: Callable[[SourceSpec], T],
-    identify: Callable[[T], tuple[str, Corpus | Text | None]],
+    identify: Callable[[T], tuple[str, Corpus | ShardedText | None]],
 ) -> T:
     """Tries each earlier reading, and adds the one that `saved` knows to `listings`, for the held-out side to follow.
 
@@ -50,7 +50,7 @@ def open_as_begun(
         if saved.may_know(fingerprint) or any(each["fingerprint"] == fingerprint for each in _dropped(saved)):
             if earlier.old_files:
                 listings[spec.address] = OLD_FILES
-            if has_text_files(opened) if isinstance(opened, Text) else spec.split:
+            if has_text_files(opened) if isinstance(opened, ShardedText) else spec.split:
                 listings[spec.pieces_key] = IN_PIECES
             if change:
                 logger.warning(old_files_note(spec.label, change))

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchtitan.config.schema import Config
 from torchtitan.data.chat.source import ConversationSource
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.contents import Contents, have_changed
 from torchtitan.data.indexed.epochs import LengthPhase
 from torchtitan.data.indexed.exclusion import samples_of
@@ -16,8 +17,7 @@ from torchtitan.data.indexed.source import Samples, SyntheticSource, TokenSource
 from torchtitan.data.migrate import open_as_begun
 from torchtitan.data.opening import open_chat, open_data
 from torchtitan.data.quotas import quotas_of
-from torchtitan.data.readers.documents import Text
-from torchtitan.data.remote.listings import Listings, as_stored
+from torchtitan.data.remote.discovery import Listings, as_stored
 from torchtitan.data.saved_position import (
     FORMAT_VERSION,
     SavedData,
@@ -31,10 +31,10 @@ from torchtitan.data.saved_position import (
 )
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, StepSamples, consecutive_runs
 from torchtitan.data.spec import SourceSpec, source_names, training_sources
-from torchtitan.data.streaming.stream import Stream, stream_fingerprint
-from torchtitan.data.streaming.supply import AnyStream, Leg, Peers, Supplied, Supply
-from torchtitan.data.streaming.v1.lanes import Lanes
-from torchtitan.data.streaming.v1.stream import LaneStream
+from torchtitan.data.stream.loader import AnyStream, Peers, SkipThenRead, StreamLoader, StreamStep
+from torchtitan.data.stream.stream import Stream, stream_fingerprint
+from torchtitan.data.stream.v1.lanes import Lanes
+from torchtitan.data.stream.v1.stream import LaneStream
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.errors import InputError
 from torchtitan.layout.skipping import skipped_steps
@@ -59,7 +59,7 @@ class OpenSource:
 class StepData(NamedTuple):
     draw: StepSamples
     windows: Windows  # this rank's
-    streamed: Supplied
+    streamed: StreamStep
 
 
 class MixtureDataset:
@@ -71,7 +71,7 @@ class MixtureDataset:
         self.sources, self.masking, self._seed = sources, data.document_masking, config.debug.seed
         self.listings, self._config, self._tokenizer = listings, config, tokenizer
         self._stored_listings = as_stored(listings)
-        self.supply: Supply | None = None
+        self.supply: StreamLoader | None = None
         self._timeline = timeline
         self._skipped = skipped_steps(data.skip_steps)
         self._windowed = [isinstance(source.samples, TokenSource) for source in sources]
@@ -161,7 +161,7 @@ class MixtureDataset:
     def start(self, peers: Peers, traced: bool = False) -> None:
         """Before a `read`, on the main thread. It starts the readers of streams, unless they are running."""
         if self.supply is None and (streams := self.streams):
-            self.supply = Supply(streams, self._tokenizer, self._config.training.dataloader, peers, traced)
+            self.supply = StreamLoader(streams, self._tokenizer, self._config.training.dataloader, peers, traced)
 
     def read(self, own: range) -> StepData:
         """The next step, of whose samples this rank trains on `own`. The position moves in `advance`.
@@ -170,7 +170,7 @@ class MixtureDataset:
         """
         draw, streams = self.schedule.draw(self.position), self.streams
         window = draw.after.window
-        windows, streamed = Windows.blank(len(own), window), Supplied({}, {})
+        windows, streamed = Windows.blank(len(own), window), StreamStep({}, {})
         # First, since an error in another source may be this rank's alone, and would leave the others waiting.
         if legs := {index: each for index in streams if (each := self._legs(draw, index))}:
             assert self.supply is not None
@@ -188,21 +188,21 @@ class MixtureDataset:
                     windows.tokens[rows], windows.opens[rows], windows.masked[rows] = part
         return StepData(draw, windows, streamed)
 
-    def _legs(self, draw: StepSamples, index: int) -> list[Leg]:
-        at, end, legs = self.position.taken[index], draw.after.taken[index], list[Leg]()
+    def _legs(self, draw: StepSamples, index: int) -> list[SkipThenRead]:
+        at, end, legs = self.position.taken[index], draw.after.taken[index], list[SkipThenRead]()
         if at == end:
             return legs
         slots = np.flatnonzero(draw.sources == index)
         for samples in [*consecutive_runs(draw.indices[slots]), range(end, end)]:
             legs += self._passing(index, range(at, samples.start), draw.after.window)
             if samples:
-                legs.append(Leg(range(samples.start, samples.start), 0, slots[: len(samples)]))
+                legs.append(SkipThenRead(range(samples.start, samples.start), 0, slots[: len(samples)]))
             at, slots = samples.stop, slots[len(samples) :]
         return legs
 
-    def _passing(self, index: int, samples: range, window: int) -> list[Leg]:
+    def _passing(self, index: int, samples: range, window: int) -> list[SkipThenRead]:
         parts = self.schedule.by_length(index, samples, window)
-        return [Leg(passed, len(passed) * length, np.arange(0)) for passed, length in parts]
+        return [SkipThenRead(passed, len(passed) * length, np.arange(0)) for passed, length in parts]
 
     def advance(self, step: StepData) -> None:
         self._move_to(step.draw.after, step.streamed)
@@ -214,9 +214,9 @@ class MixtureDataset:
             for index in self.streams:
                 legs[index] = self._passing(index, range(before.taken[index], after.taken[index]), after.window)
             none = Windows.blank(0, after.window)
-            self._move_to(after, self.supply.read(legs, none, False) if self.supply else Supplied({}, {}))
+            self._move_to(after, self.supply.read(legs, none, False) if self.supply else StreamStep({}, {}))
 
-    def _move_to(self, position: MixturePosition, streamed: Supplied) -> None:
+    def _move_to(self, position: MixturePosition, streamed: StreamStep) -> None:
         self.position, streams = position, self.streams
         for index, moved in streamed.positions.items():
             streams[index].position = moved
@@ -362,7 +362,7 @@ class MixtureDataset:
             )
 
 
-def _identify(source: OpenSource) -> tuple[str, Corpus | Text | None]:
+def _identify(source: OpenSource) -> tuple[str, Corpus | ShardedText | None]:
     return source.samples.fingerprint, source.samples.text if isinstance(source.samples, AnyStream) else source.corpus
 
 
@@ -396,7 +396,7 @@ def open_mixture(
         listed = saved.state.get("listings", {}).get(spec.address) if saved and spec.is_remote else None
         resumed = listed and listed == spec.listing
         opened = open_data(spec, data, tokenizer, vocab_size, probe=False)
-        if isinstance(opened, Text):
+        if isinstance(opened, ShardedText):
             is_known = resumed and saved and saved.is_plain_text(names[index])
             chat = None if is_known else open_chat(spec, opened, data, tokenizer)
             fingerprint = stream_fingerprint(opened, tokenizer, chat)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES, Conversation
+from torchtitan.data.documents.reader import OLD_PIECE, ShardedText
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import TABLE, TEXT, TOKENS, files_at, kind_of
 from torchtitan.data.files.selection import difference_from_old, excluded_indices, local_files
-from torchtitan.data.readers.documents import OLD_PIECE
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.sample import sample_files
 from torchtitan.data.spec import SourceSpec
@@ -21,7 +21,6 @@ from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import EncodingError, encode, encode_conversations, reading_for
 from torchtitan.data.tokens.excluded import note_passed_over, without_cached_shards, without_token_files
 from torchtitan.data.tokens.formats import open_token_files
-from torchtitan.data.tokens.token_folder import Text
 from torchtitan.data.validation_split import text_side, token_side
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
@@ -38,7 +37,7 @@ _PROBED_TOKENS, _PROBED_CHARACTERS, _PROBED_CHAT_CHARACTERS = 2**16, 2**20, 2**1
 
 def open_data(
     spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, probe: bool = True
-) -> Corpus | Text:
+) -> Corpus | ShardedText:
     """The tokens of token files or of cached text, or the text of a stream. Not for `synthetic`."""
     opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
     if probe and not isinstance(opened, Corpus):
@@ -46,7 +45,7 @@ def open_data(
     return opened
 
 
-def open_chat(spec: SourceSpec, text: Text, data: DataConfig, tokenizer: Tokenizer) -> ChatEncoder | None:
+def open_chat(spec: SourceSpec, text: ShardedText, data: DataConfig, tokenizer: Tokenizer) -> ChatEncoder | None:
     """What encodes that source's conversations, by its first document; None if that is plain text."""
     return chat_for(_read_first_document(spec, text), tokenizer, data.chat_template, data.chat_date)
 
@@ -64,7 +63,7 @@ class SourceProbe(NamedTuple):
     is_stream: bool = False
     token_files: int = 0
     corpus: Corpus | None = None
-    text: Text | None = None  # if it is in local files
+    text: ShardedText | None = None  # if it is in local files
     chat: ChatEncoder | None = None
 
 
@@ -117,7 +116,7 @@ def streams(spec: SourceSpec, data: DataConfig) -> bool:
     return data.streaming or _through_datasets(_as_plain_files(spec))
 
 
-def _read_first_document(spec: SourceSpec, text: Text) -> str:
+def _read_first_document(spec: SourceSpec, text: ShardedText) -> str:
     """A wrong column or an empty stream is named before the model is built."""
     if not (first := first_document(text)):
         raise _no_documents(spec)
@@ -142,7 +141,7 @@ def _open(
     streaming: bool,
     enough: int = 0,
     to_cache: bool = False,
-) -> Corpus | Text:
+) -> Corpus | ShardedText:
     spec.check()
     hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
     field = spec.text_field
@@ -195,11 +194,11 @@ def change_of_files(spec: SourceSpec, data: DataConfig) -> str | None:
     return difference_from_old(spec, _as_plain_files(spec).named or HubName.parse(spec.dataset or ""), data)
 
 
-def has_text_files(text: Text) -> bool:
+def has_text_files(text: ShardedText) -> bool:
     return any(map(_PLAIN_TEXT.search, text.names))
 
 
-def _own_side(spec: SourceSpec, text: Text, in_pieces: bool) -> Text:
+def _own_side(spec: SourceSpec, text: ShardedText, in_pieces: bool) -> ShardedText:
     if not in_pieces and has_text_files(text):  # the plain identity is that of their pieces
         text = text._replace(identity=digest_of(text.identity, "whole files"))
     return text_side(text, spec.split, spec.first_sides) if spec.split else text
@@ -228,7 +227,7 @@ def _as_plain_files(spec: SourceSpec) -> SourceSpec:
 
 
 def _cached(
-    spec: SourceSpec, text: Text, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, enough: int
+    spec: SourceSpec, text: ShardedText, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, enough: int
 ) -> Corpus:
     def find_chat() -> ChatEncoder | None:
         return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)

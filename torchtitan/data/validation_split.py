@@ -8,8 +8,8 @@ import xxhash
 
 from torchtitan.data.chat.first_form import first_form
 from torchtitan.data.chat.records import Conversation
-from torchtitan.data.readers.documents import Piece, Shard, SidePiece, Text
-from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.documents.reader import ShardedText, ShardReader, SplitChunk, TextChunk
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.spec import SplitSide
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.data.tokens.corpus import Corpus
@@ -26,7 +26,7 @@ def _fraction(text: str) -> float:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) / 2**64
 
 
-def text_side(text: Text, split: SplitSide, first_sides: bool = False) -> Text:
+def text_side(text: ShardedText, split: SplitSide, first_sides: bool = False) -> ShardedText:
     """By a hash of the text, so that copies of a document stay together. The reader divides a long text file itself."""
     return text._replace(
         identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split, first_sides)
@@ -34,8 +34,8 @@ def text_side(text: Text, split: SplitSide, first_sides: bool = False) -> Text:
 
 
 class _Side:
-    def __init__(self, text: Text, split: SplitSide, first_sides: bool, shard: int, start: FileCursor) -> None:
-        self._whole: Shard = text.open(shard, start)
+    def __init__(self, text: ShardedText, split: SplitSide, first_sides: bool, shard: int, start: FileCursor) -> None:
+        self._whole: ShardReader = text.open(shard, start)
         self._split, self._first_sides = split, first_sides
 
     @property
@@ -45,7 +45,7 @@ class _Side:
     def tell(self) -> FileCursor:
         return self._whole.tell()
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[TextChunk]:
         is_own = True  # a cursor lies within a document only if that is of this side
         for piece in self._whole:
             if piece.opens:
@@ -54,7 +54,7 @@ class _Side:
                     hashed = first_form(hashed)
                 # Records with no text stay with training, which counts them.
                 is_held_out = bool(piece.text) and _fraction(hashed) < self._split.share
-                is_own = isinstance(piece, SidePiece) or is_held_out == self._split.held_out
+                is_own = isinstance(piece, SplitChunk) or is_held_out == self._split.held_out
             if is_own:
                 yield piece
             elif piece.text:

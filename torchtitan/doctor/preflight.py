@@ -16,7 +16,7 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.migrate import as_trained
 from torchtitan.data.opening import SourceProbe, estimated_tokens, probe_source
-from torchtitan.data.remote.listings import Listings, listing_for, still_valid
+from torchtitan.data.remote.discovery import Listings, listing_for, still_valid
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.schedule import SampleSchedule
 from torchtitan.data.spec import SourceSpec, training_sources, validation_sources

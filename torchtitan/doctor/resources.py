@@ -12,8 +12,8 @@ from torchtitan.checkpoint.room import shown_size
 from torchtitan.checkpoint.select import store_of
 from torchtitan.config.schema import Config
 from torchtitan.data.opening import SourceProbe
-from torchtitan.data.streaming.readers import MOST_OPEN
-from torchtitan.data.streaming.stream import READERS
+from torchtitan.data.stream.readers import MOST_OPEN
+from torchtitan.data.stream.stream import READERS
 from torchtitan.data.tokens.disk_array import KEPT_OPEN
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError

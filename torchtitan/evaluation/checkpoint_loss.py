@@ -11,7 +11,7 @@ from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.data.files.listing import TOKENS, find_files, kind_of
 from torchtitan.data.migrate import as_trained
-from torchtitan.data.remote.listings import listed_once
+from torchtitan.data.remote.discovery import listed_once
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.tokenizer_check import check_tokenizer, note_idle_dtypes

@@ -28,7 +28,7 @@ from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World, open_in_turn
 from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.tokenizer.names import TokenNames
+from torchtitan.tokenizer.token_names import TokenNames
 
 _SUMS = 5  # for each set: the loss, correct predictions, tokens, the loss of the tokens that are text, and their bytes
 

@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Sequence
 
 from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.tokenizer.names import TokenNames
 from torchtitan.tokenizer.tiktoken_file import Tiktoken
+from torchtitan.tokenizer.token_names import TokenNames
 
 _TRIALS = {
     "white space": "a b  c\td\ne\r\nf\n\n    g",

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from torchtitan.config.schema import Config
 from torchtitan.data.accounting import Accounts
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.contents import Contents, FirstHash, check_contents, contents_of
 from torchtitan.data.mixture import MixtureDataset, OpenSource, StepData, open_mixture
-from torchtitan.data.readers.documents import Text
-from torchtitan.data.remote.listings import Listings, listed_once, still_valid
+from torchtitan.data.remote.discovery import Listings, listed_once, still_valid
 from torchtitan.data.saved_position import SavedData, matches
 from torchtitan.data.spec import source_names, training_sources, validation_sources
-from torchtitan.data.streaming.supply import AnyStream, alone
+from torchtitan.data.stream.loader import AnyStream, alone
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError, RunError
 from torchtitan.kernels.loss import IGNORE
@@ -271,5 +271,5 @@ def _checked_contents(mixture: MixtureDataset, config: Config, saved: SavedData 
     return found
 
 
-def _data_of(source: OpenSource) -> Corpus | Text | None:
+def _data_of(source: OpenSource) -> Corpus | ShardedText | None:
     return source.samples.text if isinstance(source.samples, AnyStream) else source.corpus

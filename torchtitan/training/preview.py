@@ -18,7 +18,7 @@ from torchtitan.data.mixture import MixtureDataset, open_mixture
 from torchtitan.data.saved_position import SavedData, from_saved, matches, reshuffles
 from torchtitan.data.schedule import StepSamples, consecutive_runs
 from torchtitan.data.spec import training_sources
-from torchtitan.data.streaming.supply import alone
+from torchtitan.data.stream.loader import alone
 from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError, RunError

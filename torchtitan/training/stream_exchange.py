@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from torchtitan.data.streaming.supply import Peers
+from torchtitan.data.stream.loader import Peers
 from torchtitan.runtime.channel import GlooGroup
 from torchtitan.runtime.exchange import Exchange
 from torchtitan.runtime.world import World

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.chats import said, template, tokenizer_files
-from torchtitan.data.readers.documents import Documents, Reading
-from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.documents.reader import DocumentReader, ReadOptions
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.errors import InputError
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import with_template
@@ -33,7 +33,7 @@ def calling(*calls, content=""):
 
 
 def read(path):
-    return [piece.text and piece.text.variables() for piece in Documents(path, Reading(), FileCursor())]
+    return [piece.text and piece.text.variables() for piece in DocumentReader(path, ReadOptions(), FileCursor())]
 
 
 def as_lines(path, records):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tests.chats import conversations, said, save_chats
 from tests.data.chat.test_conversations import JOB, both_ways, encoded, rows_of, whole_turns
 from tests.data.corpora import Reader, tokenizer
-from torchtitan.data.chat import schedule
 from torchtitan.data.chat.fitting import Answers, Fit
+from torchtitan.data.stream import chat_schedule
 from torchtitan.errors import InputError
 
 LONG_QUESTION = said("user", "the list " * 40, "assistant", "a")
@@ -95,5 +95,5 @@ def test_a_stream_is_judged_before_its_end_but_not_on_its_first_records(tmp_path
     job = JOB | {"data": path, "data__streaming": True, "data__shuffle": False, "data__shuffle_buffer": 10}
     job["data__max_lost_fraction"] = 0.05
     assert all(rows_of(Reader(**job), 40))
-    monkeypatch.setattr(schedule, "JUDGED_AFTER", 20)
+    monkeypatch.setattr(chat_schedule, "JUDGED_AFTER", 20)
     assert "loses 20 of its" in first_error(**job)

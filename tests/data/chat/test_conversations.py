@@ -17,9 +17,9 @@ from tests.data.corpora import Reader, documents, save_jsonl, sources, tokenizer
 from torchtitan.commands.main import run
 from torchtitan.data.chat import groups
 from torchtitan.data.chat.packing import pack
+from torchtitan.data.documents.reader import DocumentReader, ReadOptions
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.excerpt import Excerpt, open_text
-from torchtitan.data.readers.documents import Documents, Reading
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.registry import REGISTERED, Registered
 from torchtitan.errors import InputError
 from torchtitan.runtime.attempt import CACHE_FOLDER
@@ -39,7 +39,9 @@ both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["cached", "s
 
 
 def read(path, **reading):
-    return [piece.text and piece.text.variables() for piece in Documents(path, Reading(**reading), FileCursor())]
+    return [
+        piece.text and piece.text.variables() for piece in DocumentReader(path, ReadOptions(**reading), FileCursor())
+    ]
 
 
 def lines(path, *records):
@@ -124,7 +126,7 @@ def test_text_wins_and_the_field_can_be_named(tmp_path):
     path = lines(
         tmp_path / "a.jsonl", {"text": "words", "messages": PLAIN}, {"text": "", "prompt": "a", "completion": "b"}
     )
-    assert [piece.text for piece in Documents(path, Reading(), FileCursor())] == ["words", ""]
+    assert [piece.text for piece in DocumentReader(path, ReadOptions(), FileCursor())] == ["words", ""]
     assert read(lines(path, {"chosen": PLAIN}, {"chosen": None}), messages="chosen") == [{"messages": PLAIN}, ""]
 
 

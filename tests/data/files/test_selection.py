@@ -15,10 +15,10 @@ from tests.data.corpora import Reader, documents, jsonl, open_tokens, save_c4, s
 from tests.data.server import serving
 from tests.helpers import tiny
 from torchtitan.config.schema import DataConfig
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.files.listing import select
 from torchtitan.data.files.splits import KEYWORDS, WantedSplit
 from torchtitan.data.opening import open_data
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.remote import transport
 from torchtitan.data.spec import SourceSpec, check_datasets, held_out_sources, training_sources
 from torchtitan.errors import InputError

@@ -18,7 +18,7 @@ from torchtitan.config.schema import DataConfig
 from torchtitan.data.mixture import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.streaming.supply import alone
+from torchtitan.data.stream.loader import alone
 from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.token_folder import read_manifest

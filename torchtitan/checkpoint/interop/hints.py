@@ -16,8 +16,8 @@ from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import templates_in
 from torchtitan.tokenizer.export import stop_ids
 from torchtitan.tokenizer.loading import is_packaged, tokenizer_from
-from torchtitan.tokenizer.names import TokenNames
 from torchtitan.tokenizer.rule import without_rule
+from torchtitan.tokenizer.token_names import TokenNames
 
 Hints = Mapping[str, Any]
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, cast
 
-from torchtitan.data.readers.json_values import parse_json
-from torchtitan.data.readers.records import Malformed, find_column
+from torchtitan.data.documents.json_values import parse_json
+from torchtitan.data.documents.records import Malformed, find_column
 from torchtitan.errors import either, shown
 from torchtitan.tokenizer.chat.conversation import RESULT_ROLES, Message, ToolCall
 

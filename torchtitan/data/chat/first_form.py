@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchtitan.data.chat.records import Conversation, as_json
-from torchtitan.data.readers.records import find_column
+from torchtitan.data.documents.records import find_column
 
 _ROLE_OF = {"human": "user", "observation": "tool"}
 _ROLE_OF |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")

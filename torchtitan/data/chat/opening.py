@@ -4,8 +4,8 @@ import datetime
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.records import MESSAGES, Conversation
-from torchtitan.data.readers.documents import Text
-from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.documents.reader import ShardedText
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.tokens.encoding import check_for_text
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
@@ -14,7 +14,7 @@ from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
 from torchtitan.tokenizer.chat.templates import with_template
 
 
-def first_document(text: Text) -> str:
+def first_document(text: ShardedText) -> str:
     """Empty if there is none."""
     pieces = (piece for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor()))
     return next((piece.text for piece in pieces if piece.text), "")

@@ -6,8 +6,8 @@ from decimal import Decimal
 from typing import Any
 
 from torchtitan.data.chat import fields
-from torchtitan.data.readers.json_values import TOO_DEEP
-from torchtitan.data.readers.records import Malformed, clean, find_column, text_of
+from torchtitan.data.documents.json_values import TOO_DEEP
+from torchtitan.data.documents.records import Malformed, clean, find_column, text_of
 from torchtitan.errors import shown
 from torchtitan.tokenizer.chat.conversation import Message, answer_texts, has_empty_turn
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.stamp import Stamp
-from torchtitan.data.readers.documents import Text
 from torchtitan.data.tokens.cache import digest_of, hash_file, readable_stat
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.own_tokens import TokenFolder
@@ -41,14 +41,14 @@ class Contents(NamedTuple):
         return cls(**source["contents"]) if "contents" in source else None
 
 
-def contents_of(data: Corpus | Text, before: Contents | None = None, accepted: bool = False) -> Contents | None:
+def contents_of(data: Corpus | ShardedText, before: Contents | None = None, accepted: bool = False) -> Contents | None:
     """None if it has no local files. They are read only if their stamps differ from those of `before`.
 
     A large source goes on whatever has changed if that is `accepted`, and so is not read.
     """
     if not (stamps := _stamps(data)):
         return None
-    if isinstance(data, Text):
+    if isinstance(data, ShardedText):
         is_small = sum(stamp.size for stamp in stamps.values()) <= HASHED_BYTES
     else:
         is_small = data.size <= HASHED_TOKENS
@@ -59,7 +59,7 @@ def contents_of(data: Corpus | Text, before: Contents | None = None, accepted: b
     now = digest_of(*stamps.values())
     if before and before.stamps == now:
         return before
-    return Contents(now, digest_of(*map(hash_file, stamps)) if isinstance(data, Text) else _hash_tokens(data))
+    return Contents(now, digest_of(*map(hash_file, stamps)) if isinstance(data, ShardedText) else _hash_tokens(data))
 
 
 def _times(stamps: _Group) -> str:
@@ -107,7 +107,7 @@ def _hash_group(group: _Group, after_read: Callable[[int], None]) -> str:
 class FirstHash:
     """Hashes those groups of a large source that have no digest yet, on a thread. A resume takes up the rest."""
 
-    def __init__(self, data: Corpus | Text, contents: Contents) -> None:
+    def __init__(self, data: Corpus | ShardedText, contents: Contents) -> None:
         assert contents.groups
         self._contents, self._digests = contents, [digest for _, digest in contents.groups]
         self._left = {place: group for place, group in enumerate(_groups(_stamps(data))) if not self._digests[place]}
@@ -149,7 +149,7 @@ def have_changed(saved_source: Mapping[str, Any], now: Contents | None) -> bool:
     return bool(before and now and before.digest != now.digest)
 
 
-def check_contents(name: str, data: Corpus | Text, before: Contents, now: Contents, accepted: bool) -> None:
+def check_contents(name: str, data: Corpus | ShardedText, before: Contents, now: Contents, accepted: bool) -> None:
     if (before.stamps, before.digest) == (now.stamps, now.digest) or (now.digest and now.digest == before.digest):
         return
     pairs = [
@@ -180,8 +180,8 @@ def check_contents(name: str, data: Corpus | Text, before: Contents, now: Conten
     logger.warning(f"Accepting a change in the dataset: {change}. That source {effect}.")
 
 
-def _stamps(data: Corpus | Text) -> dict[Path, Stamp]:
-    if isinstance(data, Text):
+def _stamps(data: Corpus | ShardedText) -> dict[Path, Stamp]:
+    if isinstance(data, ShardedText):
         return {file: Stamp.of(readable_stat(file)) for file in data.sampled}
     return {stored.path: stored.stamp for file in data.files for stored in file.stored_files}
 

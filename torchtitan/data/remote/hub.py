@@ -14,9 +14,9 @@ from huggingface_hub import HfApi, HfFileSystem, errors
 
 from torchtitan.data.files.listing import ARROW, JSON, MAX_CARD_BYTES, PARQUET, TABLE, TEXT, kind_of, select
 from torchtitan.data.remote.hub_session import patient_hub
+from torchtitan.data.remote.iterables import configure_datasets, listed_files_exist
 from torchtitan.data.remote.listing import Listing
 from torchtitan.data.remote.records import is_network_fault
-from torchtitan.data.remote.through_datasets import configure_datasets, listed_files_exist
 from torchtitan.data.remote.transport import GATED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError, either, shown

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torchtitan.data.readers.records import FileCursor, Malformed
-from torchtitan.data.readers.texts import Counted
+from torchtitan.data.documents.records import FileCursor, Malformed
+from torchtitan.data.documents.texts import CountingReader
 from torchtitan.data.remote import patience
 from torchtitan.errors import InputError
 from torchtitan.faults import gist, is_passing
@@ -24,15 +24,15 @@ def is_network_fault(error: Exception) -> bool:
 
 
 @dataclass
-class Records:
+class RetriedRecords:
     name: str
     rows: Callable[[int, int], Iterator[Any]]  # of a shard, after skipping so many
     text_of: Callable[[Any], str]
     diagnose: Callable[[int, Exception], None]  # raises an error of its own, if it knows a better one
     answered: bool = False
 
-    def open(self, shard: int, start: FileCursor) -> Counted:
-        return Counted(self._texts(shard, start.records), start)
+    def open(self, shard: int, start: FileCursor) -> CountingReader:
+        return CountingReader(self._texts(shard, start.records), start)
 
     def _texts(self, shard: int, skip: int) -> Iterator[str]:
         for number, row in enumerate(self._retried(shard, skip), skip + 1):

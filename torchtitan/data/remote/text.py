@@ -6,6 +6,9 @@ import pydantic
 from huggingface_hub import hf_hub_url
 
 from torchtitan.config.schema import DataConfig
+from torchtitan.data.documents.reader import DocumentReader, ReadOptions, ShardedText
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.documents.texts import files_text, sampled_identity
 from torchtitan.data.files.listing import identity_of, select
 from torchtitan.data.files.selection import (
     checked_exclusions,
@@ -14,13 +17,10 @@ from torchtitan.data.files.selection import (
     local_files,
     note_held_out,
 )
-from torchtitan.data.readers.documents import Documents, Reading, Text
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.readers.texts import files_text, sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.remote.block_cache import BlockCache
+from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.listing import Listing
-from torchtitan.data.remote.listings import list_files
 from torchtitan.data.remote.remote_file import RemoteFile
 from torchtitan.data.remote.transport import Entry, is_http, path_of
 from torchtitan.data.spec import SourceSpec
@@ -29,9 +29,9 @@ from torchtitan.errors import InputError
 from torchtitan.redaction import public
 
 
-def dataset_text(spec: SourceSpec, data: DataConfig, reading: Reading) -> Text:
+def dataset_text(spec: SourceSpec, data: DataConfig, reading: ReadOptions) -> ShardedText:
     if spec.name in REGISTERED:
-        from torchtitan.data.remote.through_datasets import registered_text
+        from torchtitan.data.remote.iterables import registered_text
 
         return registered_text(spec, reading.messages)
     if spec.version_1:
@@ -47,7 +47,7 @@ def dataset_text(spec: SourceSpec, data: DataConfig, reading: Reading) -> Text:
     listing, excluded = _without_held_out(spec, _listing(spec))
     if listing.reader == "datasets":
         from torchtitan.data.remote.hub import load_from_hub
-        from torchtitan.data.remote.through_datasets import iterable_text
+        from torchtitan.data.remote.iterables import iterable_text
 
         assert spec.hub_name
         return iterable_text(
@@ -113,7 +113,7 @@ def _passed_over(spec: SourceSpec, listing: Listing, not_held_out: list[str]) ->
     return checked_exclusions(spec, [name not in kept for name in names])
 
 
-def _listed_text(listing: Listing, data: DataConfig, reading: Reading) -> Text:
+def _listed_text(listing: Listing, data: DataConfig, reading: ReadOptions) -> ShardedText:
     cache = BlockCache(cache_folder(data.cache_dir).with_name("downloads-v1"), int(data.download_cache_gb * 10**9))
     names = urls = [listing.prefix + rest for rest, _, _ in listing.files]
     if listing.repository:
@@ -122,9 +122,9 @@ def _listed_text(listing: Listing, data: DataConfig, reading: Reading) -> Text:
         names = [urlsplit(public(url)).path for url in urls]  # another host or a new signature gives the same data
     sizes, versions = [size for _, size, _ in listing.files], [version for _, _, version in listing.files]
 
-    def open_shard(index: int, start: FileCursor) -> Documents:
+    def open_shard(index: int, start: FileCursor) -> DocumentReader:
         entry = Entry(urls[index], sizes[index], versions[index], pinned=bool(listing.commit))
-        return Documents(RemoteFile(entry, cache, listing.id), reading, start)
+        return DocumentReader(RemoteFile(entry, cache, listing.id), reading, start)
 
     identity = digest_of(names, sizes, versions, listing.excerpt, *reading.identity)
-    return Text(identity, sizes, open_shard, [*map(public, urls)], may_change=not all(versions))
+    return ShardedText(identity, sizes, open_shard, [*map(public, urls)], may_change=not all(versions))

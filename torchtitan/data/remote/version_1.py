@@ -14,20 +14,20 @@ from urllib.parse import urlsplit
 import datasets
 import fsspec
 
+from torchtitan.data.documents.reader import ShardedText, trimmed
+from torchtitan.data.documents.records import text_of
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE, TEXT, kind_of
 from torchtitan.data.files.selection import excluded_indices
 from torchtitan.data.old_files import old_files
-from torchtitan.data.readers.documents import Text, trimmed
-from torchtitan.data.readers.records import text_of
 from torchtitan.data.remote.hub import load_from_hub
-from torchtitan.data.remote.records import Records, is_network_fault
-from torchtitan.data.remote.through_datasets import (
+from torchtitan.data.remote.iterables import (
     configure_datasets,
     identified,
     iterable_text,
     listed_files_exist,
     name_the_fault,
 )
+from torchtitan.data.remote.records import RetriedRecords, is_network_fault
 from torchtitan.data.remote.urls import numbered
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, shown
@@ -36,7 +36,7 @@ from torchtitan.storage.locations import is_url
 from torchtitan.text_files import decoded
 
 
-def version_1_text(spec: SourceSpec) -> Text:
+def version_1_text(spec: SourceSpec) -> ShardedText:
     configure_datasets()
     if spec.hub_name:
         return iterable_text(spec, load_from_hub(spec, spec.hub_name))
@@ -51,7 +51,7 @@ def version_1_text(spec: SourceSpec) -> Text:
     return text._replace(excluded=excluded_indices(spec, spec.named, files))
 
 
-def _plain_texts(spec: SourceSpec, urls: list[str]) -> Text:
+def _plain_texts(spec: SourceSpec, urls: list[str]) -> ShardedText:
     """Each file is one document. `datasets` cannot open an uncompressed one over HTTP."""
 
     def rows(shard: int, skip: int) -> Iterator[str]:
@@ -66,7 +66,10 @@ def _plain_texts(spec: SourceSpec, urls: list[str]) -> Text:
             raise InputError(f"Cannot read {urls[shard]}: {gist(error)}. Check {spec.path_key}.") from None
 
     return identified(
-        spec, Records(spec.label, rows, functools.partial(text_of, field=spec.text_field), diagnose), len(urls), []
+        spec,
+        RetriedRecords(spec.label, rows, functools.partial(text_of, field=spec.text_field), diagnose),
+        len(urls),
+        [],
     )
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import xxhash
 
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, kind_of
 from torchtitan.data.files.stamp import Stamp
 from torchtitan.data.tokens.locks import writing_alone
 from torchtitan.data.tokens.own_tokens import TokenFolder
-from torchtitan.data.tokens.token_folder import Text, is_finished, read_manifest, write_tokens
+from torchtitan.data.tokens.token_folder import is_finished, read_manifest, write_tokens
 from torchtitan.errors import InputError
 from torchtitan.faults import failure, reading
 from torchtitan.runtime.log import logger
@@ -35,7 +36,7 @@ def digest_of(*parts: object) -> str:
 
 
 def cached_tokens(
-    text: Text,
+    text: ShardedText,
     tokenizer: Tokenizer,
     cache: Path,
     enough: int = 0,
@@ -74,7 +75,7 @@ def cached_tokens(
     return TokenFolder(folder, text)
 
 
-def _read_anew(text: Text, tokenizer: Tokenizer, note: Path, enough: int, chat: ChatEncoder | None) -> Path:
+def _read_anew(text: ShardedText, tokenizer: Tokenizer, note: Path, enough: int, chat: ChatEncoder | None) -> Path:
     """The entry is named by all that it holds, so equal launches share one. `note` tells the other ranks that name."""
     cache, draft = note.parent, note.with_suffix(".draft")
     with _writing(cache):

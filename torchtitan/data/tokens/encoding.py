@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan.data.chat.records import MESSAGES, Conversation
-from torchtitan.data.readers.documents import Piece, Reading, Text
+from torchtitan.data.documents.reader import ReadOptions, ShardedText, TextChunk
 from torchtitan.errors import InputError, shown
 from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.base import Tokenizer
@@ -37,16 +37,16 @@ class EncodingError(InputError):
     def __init__(self, document: int, reason: str) -> None:
         super().__init__(document, reason)
 
-    def named(self, text: Text, places: Sequence[tuple[int, int]]) -> InputError:
+    def named(self, text: ShardedText, places: Sequence[tuple[int, int]]) -> InputError:
         """`places` has the shard and record of each document that begins among the pieces."""
         (shard, record), reason = places[self.args[0]], self.args[1]
         return InputError(f"{text.names[shard] if text.names else f'Shard {shard}'}, record {record}: {reason}.")
 
 
-def reading_for(tokenizer: Tokenizer, field: str, messages: str = MESSAGES) -> Reading:
+def reading_for(tokenizer: Tokenizer, field: str, messages: str = MESSAGES) -> ReadOptions:
     """Splits long texts at places where that changes no token."""
     between_words, whole_names = not tokenizer.cuts_long_texts, bool(tokenizer.spelled)
-    return Reading(field, MAX_PIECE, between_words, messages=messages, whole_names=whole_names)
+    return ReadOptions(field, MAX_PIECE, between_words, messages=messages, whole_names=whole_names)
 
 
 def check_for_text(tokenizer: Tokenizer, conversations: bool) -> None:
@@ -62,7 +62,7 @@ def check_for_text(tokenizer: Tokenizer, conversations: bool) -> None:
         logger.warning(f"The tokenizer loses {' and '.join(kinds)}: a model can neither read nor write what is lost.")
 
 
-def _check_kind(pieces: Sequence[Piece], conversations: bool) -> None:
+def _check_kind(pieces: Sequence[TextChunk], conversations: bool) -> None:
     for document, piece in enumerate(piece for piece in pieces if piece.opens):
         if isinstance(piece.text, Conversation) != conversations:
             this, first = ("plain text", "a conversation") if conversations else ("a conversation", "plain text")
@@ -70,7 +70,7 @@ def _check_kind(pieces: Sequence[Piece], conversations: bool) -> None:
             raise EncodingError(document, reason)
 
 
-def encode_conversations(pieces: Sequence[Piece], chat: ChatEncoder) -> Encoded:
+def encode_conversations(pieces: Sequence[TextChunk], chat: ChatEncoder) -> Encoded:
     _check_kind(pieces, conversations=True)
     tokens, starts, masks, lost = array.array("I"), [], [np.zeros(0, bool)], {}
     answers: list[str] = []  # only if the tokenizer loses text
@@ -93,7 +93,7 @@ def encode_conversations(pieces: Sequence[Piece], chat: ChatEncoder) -> Encoded:
     return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64), np.concatenate(masks), lost, *counts)
 
 
-def encode(pieces: Sequence[Piece], tokenizer: Tokenizer) -> Encoded:
+def encode(pieces: Sequence[TextChunk], tokenizer: Tokenizer) -> Encoded:
     _check_kind(pieces, conversations=False)
     (before, after), is_lossy = tokenizer.document_ends, loses_text(tokenizer)
     short = iter(tokenizer.encode_batch([piece.text for piece in pieces if len(piece.text) <= MAX_PIECE]))

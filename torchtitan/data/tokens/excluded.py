@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
-from torchtitan.data.readers.documents import Text
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.token_file import TokenFile
 from torchtitan.runtime.log import logger
@@ -39,7 +39,7 @@ def without_token_files(corpus: Corpus, places: frozenset[int]) -> Corpus:
     return CorpusWithExclusions(corpus, held_out, [str(file.tokens.path) for file in files])
 
 
-def without_cached_shards(corpus: Corpus, text: Text) -> Corpus:
+def without_cached_shards(corpus: Corpus, text: ShardedText) -> Corpus:
     """`corpus` is the cache's entry for that text."""
     if not text.excluded:
         return corpus
@@ -54,10 +54,10 @@ def without_cached_shards(corpus: Corpus, text: Text) -> Corpus:
     return CorpusWithExclusions(corpus, {file: ranges}, _names(text))
 
 
-def note_passed_over(label: str, data: Corpus | Text | None) -> None:
-    if not isinstance(data, Text | CorpusWithExclusions):
+def note_passed_over(label: str, data: Corpus | ShardedText | None) -> None:
+    if not isinstance(data, ShardedText | CorpusWithExclusions):
         return
-    if names := _names(data) if isinstance(data, Text) else data.held_out_names:
+    if names := _names(data) if isinstance(data, ShardedText) else data.held_out_names:
         logger.warning(
             f"This run began with {len(names):,} files of {label} that are held out or are no part of its training "
             f"split, such as {names[0]}. It passes over them from here on, and the other files keep their order. "
@@ -65,5 +65,5 @@ def note_passed_over(label: str, data: Corpus | Text | None) -> None:
         )
 
 
-def _names(text: Text) -> list[str]:
+def _names(text: ShardedText) -> list[str]:
     return [text.names[shard] for shard in sorted(text.excluded)]

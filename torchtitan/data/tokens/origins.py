@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchtitan.data.readers.documents import Text
-from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.documents.reader import ShardedText
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.runtime.progress import advance
 
 RUN_TYPE = np.dtype(("<i8", (3,)))
@@ -30,7 +30,7 @@ def place_in(run: np.ndarray, document: int) -> Place:
     return shard, record + document - first
 
 
-def runs_by_reading(text: Text) -> Iterator[np.ndarray]:
+def runs_by_reading(text: ShardedText) -> Iterator[np.ndarray]:
     """Those of each shard in turn."""
     documents = 0
     for shard in range(len(text.sizes)):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
-from torchtitan.data.readers.documents import Piece, Text
 from torchtitan.data.tokens.disk_array import DiskArray, StampedFile
 from torchtitan.data.tokens.encoding import encode
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, place_in, runs_by_reading
@@ -24,7 +24,7 @@ _COMPARED_TOKENS = 2**15
 
 
 class TokenFolder(IndexedFile):
-    def __init__(self, folder: Path, text: Text | None = None) -> None:
+    def __init__(self, folder: Path, text: ShardedText | None = None) -> None:
         """A cache gives the `text`: it is keyed by content, so the files may have had other names when it was made."""
         self.folder, self._text = folder, text
         self.manifest = manifest = read_manifest(folder)
@@ -61,7 +61,7 @@ class TokenFolder(IndexedFile):
         for number, document in enumerate(documents := np.split(tokens, self.starts(0, stop)[1:]), 1):
             ids = document.tolist()
             text = tokenizer.decode([token for token in ids if token not in (tokenizer.bos_id, tokenizer.eos_id)])
-            again = encode([Piece(text)], tokenizer).tokens.tolist()
+            again = encode([TextChunk(text)], tokenizer).tokens.tolist()
             if number == len(documents) and stop < self.tokens.length:  # it may be cut inside a word
                 ids, again = ids[: len(ids) // 2], again[: len(ids) // 2]
             if ids != again:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES
+from torchtitan.data.documents.reader import ReadOptions, ShardedText, ShardReader
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
-from torchtitan.data.readers.documents import Reading, Shard, Text
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.readers.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.sample import sample_files
 from torchtitan.data.tokens.cache import digest_of, readable_stat
 from torchtitan.data.tokens.encoding import reading_for
@@ -97,12 +97,12 @@ def _files_of(location: str, output: Path) -> list[Path]:
     return find_files(location, "INPUT", without=output)
 
 
-def _documents_in(files: Sequence[Path], reading: Reading, identity: str) -> Text:
+def _documents_in(files: Sequence[Path], reading: ReadOptions, identity: str) -> ShardedText:
     """Those of `sample` are the docstrings of its modules."""
     text = files_text(files, reading, identity)
     modules = set(sample_files()) if any(file.suffix == ".py" for file in files) else set()
 
-    def open_shard(index: int, start: FileCursor) -> Shard:
+    def open_shard(index: int, start: FileCursor) -> ShardReader:
         if files[index] in modules:
             return sample_text([files[index]], identity).open(0, start)
         return text.open(index, start)
@@ -118,7 +118,7 @@ def _as_begun(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     return tokenizer.with_rule(FIRST_RULE) if found.tokens and found.rule == FIRST_RULE else tokenizer
 
 
-def _check_replaceable(folder: Path, wanted: TokenManifest, text: Text, overwrite: bool) -> None:
+def _check_replaceable(folder: Path, wanted: TokenManifest, text: ShardedText, overwrite: bool) -> None:
     """Without `overwrite`, only unfinished tokens of these same files are replaced, when a file has been mended."""
     if not (folder / MANIFEST).exists():
         return
@@ -154,7 +154,7 @@ def _share(files: list[Path], part: CorpusPart) -> list[Path]:
     return files[share]
 
 
-def _text_of(files: list[Path], variant: str, reading: Reading) -> Text:
+def _text_of(files: list[Path], variant: str, reading: ReadOptions) -> ShardedText:
     # Hashing terabytes again would make a resume slow. An edit that the samples miss still changes a time.
     times = [readable_stat(file).st_mtime_ns for file in files]
     identity = digest_of(sampled_identity(files, variant), times) if files else ""

@@ -22,9 +22,9 @@ from typing import IO, Final, Literal, NamedTuple
 import numpy as np
 import pydantic
 
+from torchtitan.data.documents.reader import ShardedText, TextChunk
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
-from torchtitan.data.readers.documents import Piece, Text
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, runs_of
 from torchtitan.data.tokens.parts import CorpusPart
@@ -88,7 +88,7 @@ class TokenManifest(pydantic.BaseModel):
 
 
 class _Batch(NamedTuple):
-    pieces: list[Piece]
+    pieces: list[TextChunk]
     places: list[Place]  # of the documents that begin in it
     skipped: int
     end: tuple[int, FileCursor]
@@ -112,7 +112,7 @@ def read_manifest(folder: Path) -> TokenManifest:
 
 
 def write_tokens(
-    text: Text,
+    text: ShardedText,
     tokenizer: Tokenizer,
     folder: Path,
     threads: int = 0,
@@ -203,7 +203,7 @@ def _append(batch: _Batch, encoded: Encoded, files: Mapping[str, IO[bytes]], man
     manifest.resume_at = batch.end
 
 
-def new_manifest(text: Text, tokenizer: Tokenizer, chat: ChatEncoder | None) -> TokenManifest:
+def new_manifest(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None) -> TokenManifest:
     return TokenManifest(
         format_version=FORMAT_VERSION,
         dtype="<u2" if tokenizer.vocab_size <= 2**16 else "<u4",
@@ -227,7 +227,7 @@ def difference(found: TokenManifest, wanted: TokenManifest) -> str | None:
     return OTHER_TEXT if found.inputs != wanted.inputs else None
 
 
-def _begin(text: Text, tokenizer: Tokenizer, folder: Path, chat: ChatEncoder | None) -> TokenManifest:
+def _begin(text: ShardedText, tokenizer: Tokenizer, folder: Path, chat: ChatEncoder | None) -> TokenManifest:
     """The caller has seen to it that whatever else the folder holds may be replaced."""
     fresh = new_manifest(text, tokenizer, chat)
     if (folder / MANIFEST).exists():
@@ -269,8 +269,8 @@ def _save(manifest: TokenManifest, folder: Path, files: Iterable[IO[bytes]]) -> 
     draft.replace(folder / MANIFEST)
 
 
-def _batches(text: Text, first: int, start: FileCursor) -> Iterator[_Batch]:
-    pieces: list[Piece] = []
+def _batches(text: ShardedText, first: int, start: FileCursor) -> Iterator[_Batch]:
+    pieces: list[TextChunk] = []
     places: list[Place] = []
     size = skipped = 0
     before = sum(text.sizes[:first])
@@ -292,7 +292,7 @@ def _batches(text: Text, first: int, start: FileCursor) -> Iterator[_Batch]:
     yield _Batch(pieces, places, skipped, (len(text.sizes), FileCursor()), before)
 
 
-def _encode(text: Text, tokenizer: Tokenizer, chat: ChatEncoder | None, batch: _Batch) -> Encoded:
+def _encode(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None, batch: _Batch) -> Encoded:
     try:
         return encode_conversations(batch.pieces, chat) if chat else encode(batch.pieces, tokenizer)
     except EncodingError as error:

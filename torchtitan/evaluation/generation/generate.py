@@ -31,8 +31,8 @@ from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.incremental import Echo, continuation
-from torchtitan.tokenizer.names import TokenNames
 from torchtitan.tokenizer.prompts import encode_prompt
+from torchtitan.tokenizer.token_names import TokenNames
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def shape_of(conversation: Mapping[str, Any]) -> Shape:
     return Shape(tuple(messages), len(conversation.get("tools") or ()), tuple(documents), json.dumps(others))
 
 
-class Trial:
+class TrialConversation:
     def __init__(self, shape: Shape) -> None:
         self._parts: dict[str, str] = {}  # what each word stands for
         roles = [role for role, *_ in shape.messages]

@@ -13,7 +13,7 @@ import numpy as np
 
 from torchtitan.errors import InputError, either
 from torchtitan.tokenizer.base import Tokenizer, digest
-from torchtitan.tokenizer.chat.coverage import Shape, Trial, check_texts, shape_of
+from torchtitan.tokenizer.chat.coverage import Shape, TrialConversation, check_texts, shape_of
 from torchtitan.tokenizer.chat.sandbox import END_GENERATION, END_HIDDEN, GENERATION, HIDDEN, Refused, Sandboxed
 from torchtitan.tokenizer.chat.templates import CHATML, DEFAULT, KEY, MAX_TEMPLATE_CHARACTERS, templates_in
 from torchtitan.tokenizer.chat.tool_format import ToolFormat
@@ -90,7 +90,7 @@ class _Template:
 
     def _try(self, shape: Shape, prompts: bool) -> bool:
         """Refuses a shape of which the template leaves out a part. Returns False if it cannot render the trial."""
-        trial = Trial(shape)
+        trial = TrialConversation(shape)
         conversation = self._tools.adapted(trial.conversation)
         try:
             text = self._sandboxed.render(conversation, prompts)

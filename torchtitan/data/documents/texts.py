@@ -5,9 +5,9 @@ from pathlib import Path
 
 import xxhash
 
-from torchtitan.data.readers.documents import Documents, Piece, Reading, Text
-from torchtitan.data.readers.local import LocalFile
-from torchtitan.data.readers.records import FileCursor, after
+from torchtitan.data.documents.local import LocalFile
+from torchtitan.data.documents.reader import DocumentReader, ReadOptions, ShardedText, TextChunk
+from torchtitan.data.documents.records import FileCursor, after
 from torchtitan.data.sample import read_sample
 from torchtitan.data.tokens.cache import digest_of, readable_stat
 from torchtitan.faults import reading as reading_from
@@ -16,7 +16,7 @@ from torchtitan.runtime.progress import advance
 _PROBED_FILES, _PROBES, _PROBE_BYTES = 64, 16, 2**14
 
 
-class Counted:
+class CountingReader:
     """A shard of texts whose position is just the number read so far."""
 
     bytes_read = 0
@@ -24,32 +24,32 @@ class Counted:
     def __init__(self, texts_from_start: Iterable[str], start: FileCursor) -> None:
         self._texts, self._records = texts_from_start, start.records
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[TextChunk]:
         for text in self._texts:
             self._records += 1
-            yield Piece(text, record=self._records)
+            yield TextChunk(text, record=self._records)
 
     def tell(self) -> FileCursor:
         return FileCursor(self._records)
 
 
-def files_text(files: Sequence[Path], reading: Reading, identity: str | Callable[[], str]) -> Text:
+def files_text(files: Sequence[Path], reading: ReadOptions, identity: str | Callable[[], str]) -> ShardedText:
     """The files must not change from now on. A function for the identity is called within that time."""
     local = [LocalFile(file) for file in files]
-    return Text(
+    return ShardedText(
         identity if isinstance(identity, str) else identity(),
         [file.size for file in local],
-        lambda index, start: Documents(local[index], reading, start),
+        lambda index, start: DocumentReader(local[index], reading, start),
         _names(files),
     )
 
 
-def sample_text(files: Sequence[Path], identity: str) -> Text:
-    def open_shard(index: int, start: FileCursor) -> Counted:
+def sample_text(files: Sequence[Path], identity: str) -> ShardedText:
+    def open_shard(index: int, start: FileCursor) -> CountingReader:
         with reading_from(files[index]):
-            return Counted(after(start.records, read_sample(files[index])), start)
+            return CountingReader(after(start.records, read_sample(files[index])), start)
 
-    return Text(identity, _sizes(files), open_shard, _names(files))
+    return ShardedText(identity, _sizes(files), open_shard, _names(files))
 
 
 def sampled_identity(files: Sequence[Path], variant: str) -> str:

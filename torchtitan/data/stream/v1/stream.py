@@ -10,9 +10,9 @@ import numpy as np
 import torch.utils.data
 
 from torchtitan.config.schema import DataloaderConfig
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.streaming.v1.lanes import LanePosition, Lanes, LaneSample
-from torchtitan.data.streaming.workers import load, with_workers
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.stream.v1.lanes import LanePosition, Lanes, LaneSample
+from torchtitan.data.stream.workers import load, with_workers
 from torchtitan.errors import RunError
 
 

@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 
 import torch.utils.data
 
-from torchtitan.data.streaming.readers import (
-    Block,
-    Cursor,
-    Dealt,
-    Failure,
+from torchtitan.data.stream.readers import (
+    BlockReport,
+    ReaderCursor,
     ReaderId,
-    Readers,
+    ReaderPool,
+    ReadFailure,
     Reply,
+    StreamInput,
     Target,
-    Tokenised,
+    TokenBlock,
     as_run_error,
 )
-from torchtitan.data.streaming.spool import Spool
-from torchtitan.data.streaming.workers import load, with_workers
+from torchtitan.data.stream.spill_buffer import SpillBuffer
+from torchtitan.data.stream.workers import load, with_workers
 from torchtitan.errors import RunError
 from torchtitan.runtime.background import BackgroundThread
 from torchtitan.tokenizer.base import Tokenizer
@@ -33,7 +33,7 @@ from torchtitan.tokenizer.base import Tokenizer
 class _Served(torch.utils.data.IterableDataset):
     """Each worker answers each request with one reply."""
 
-    def __init__(self, readers: Sequence[Readers]) -> None:
+    def __init__(self, readers: Sequence[ReaderPool]) -> None:
         self._readers = readers
         self.requests = [multiprocessing.get_context("fork").SimpleQueue() for _ in readers]
 
@@ -47,11 +47,15 @@ class _Workers:
     """As `Readers`, which are divided among processes."""
 
     def __init__(
-        self, streams: Mapping[int, Dealt], tokenizer: Tokenizer, cursors: Mapping[ReaderId, Cursor], count: int
+        self,
+        streams: Mapping[int, StreamInput],
+        tokenizer: Tokenizer,
+        cursors: Mapping[ReaderId, ReaderCursor],
+        count: int,
     ) -> None:
         self._worker_of = {reader: index % count for index, reader in enumerate(cursors)}
         parts = [dict(list(cursors.items())[index::count]) for index in range(count)]
-        self._served = _Served([Readers(streams, tokenizer, part, count) for part in parts])
+        self._served = _Served([ReaderPool(streams, tokenizer, part, count) for part in parts])
         self._replies: Iterator[Any] = load(self._served, count, prefetch=1)
 
     def serve(self, targets: Mapping[ReaderId, Target]) -> Reply:
@@ -65,11 +69,11 @@ class _Workers:
             requests.put(None)
 
 
-class Kept(NamedTuple):
+class HeldBlock(NamedTuple):
     start: int  # among the reader's tokens
     stop: int
     key: int  # in the spool
-    origin: Tokenised | None  # with no tokens, if samples are traced
+    origin: TokenBlock | None  # with no tokens, if samples are traced
 
     def origin_at(self, offset: int) -> tuple[int, int]:
         """The shard and record of the document that has this token."""
@@ -78,24 +82,24 @@ class Kept(NamedTuple):
         return self.origin.shard, self.origin.records[bisect.bisect_right(ends, offset - self.start)]
 
 
-class Producer:
+class Prefetcher:
     def __init__(
         self,
-        streams: Mapping[int, Dealt],
+        streams: Mapping[int, StreamInput],
         tokenizer: Tokenizer,
-        cursors: Mapping[ReaderId, Cursor],
+        cursors: Mapping[ReaderId, ReaderCursor],
         workers: int,
         traced: bool,
     ) -> None:
         """On the main thread: workers are forked, and end with the thread that forked them."""
         workers = min(workers, len(cursors))
         helped = with_workers(lambda: _Workers(streams, tokenizer, cursors, workers)) if workers else None
-        self._readers = helped or Readers(streams, tokenizer, cursors)
-        self._thread, self._changed, self._spool = BackgroundThread("readers"), threading.Condition(), Spool()
-        self._kept = {reader: collections.deque[Kept]() for reader in cursors}
+        self._readers = helped or ReaderPool(streams, tokenizer, cursors)
+        self._thread, self._changed, self._spool = BackgroundThread("readers"), threading.Condition(), SpillBuffer()
+        self._kept = {reader: collections.deque[HeldBlock]() for reader in cursors}
         self._totals = dict.fromkeys(cursors, 0)
         self._targets: dict[ReaderId, Target] = {}
-        self._news: list[Block | Failure] = []
+        self._news: list[BlockReport | ReadFailure] = []
         self._traced, self._closed = traced, False
         self.busy = False
         self.error: RunError | None = None  # of the workers or the spool, and so of no one reader
@@ -108,20 +112,20 @@ class Producer:
                 self.busy = True
                 self._thread.submit(self._work)
 
-    def collect(self, timeout: float) -> list[Block | Failure]:
+    def collect(self, timeout: float) -> list[BlockReport | ReadFailure]:
         """What was read since the last call. If that is nothing, it waits for work that is under way."""
         with self._changed:
             self._changed.wait_for(lambda: self._news or not self.busy, timeout)
             news, self._news = self._news, []
             return news
 
-    def block_at(self, reader: ReaderId, offset: int) -> Kept:
+    def block_at(self, reader: ReaderId, offset: int) -> HeldBlock:
         """The one that has this token, and so all of its document."""
         with self._changed:
             kept = self._kept[reader]
             return kept[bisect.bisect_right(kept, offset, key=operator.attrgetter("stop"))]
 
-    def tokens(self, block: Kept) -> bytes:
+    def tokens(self, block: HeldBlock) -> bytes:
         return self._spool.get(block.key)
 
     def release(self, reader: ReaderId, before: int) -> None:
@@ -144,7 +148,7 @@ class Producer:
         try:
             reply = self._readers.serve(targets)
             with self._changed:
-                self._news += [each if isinstance(each, Failure) else self._keep(each) for each in reply.results]
+                self._news += [each if isinstance(each, ReadFailure) else self._keep(each) for each in reply.results]
         except Exception as error:
             self.error = as_run_error(error, "the streams")
         with self._changed:
@@ -153,10 +157,10 @@ class Producer:
                 self._thread.submit(self._work)
             self._changed.notify_all()
 
-    def _keep(self, result: Tokenised) -> Block:
+    def _keep(self, result: TokenBlock) -> BlockReport:
         reader = result.block.reader
         start = self._totals[reader]
         stop = self._totals[reader] = start + len(result.marked) // 4
         origin = result._replace(marked=b"") if self._traced else None
-        self._kept[reader].append(Kept(start, stop, self._spool.put(result.marked), origin))
+        self._kept[reader].append(HeldBlock(start, stop, self._spool.put(result.marked), origin))
         return result.block

@@ -17,12 +17,12 @@ from tests.helpers import ROOT
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import DataConfig
 from torchtitan.data import register_dataset, registry
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.held_out import open_held_out
-from torchtitan.data.readers.documents import Text
 from torchtitan.data.remote import patience
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.streaming.deal import Deal, Dealer
-from torchtitan.data.streaming.readers import Cursor, Dealt, Readers
+from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner
+from torchtitan.data.stream.readers import ReaderCursor, ReaderPool, StreamInput
 from torchtitan.errors import InputError, RunError
 
 DOCS = documents(48)
@@ -103,8 +103,12 @@ def test_the_readers_wait_for_a_dead_server_only_once(monkeypatch):
     def open_shard(index, start):
         patience.Patience("a shard").until_done(mock.Mock(side_effect=ConnectionResetError))
 
-    sizes, cursors = [1] * 8, {(0, reader): Cursor() for reader in range(8)}
-    readers = Readers({0: Dealt(Text("", sizes, open_shard), Dealer(sizes, Deal(0, 8)))}, tokenizer(), cursors)
+    sizes, cursors = [1] * 8, {(0, reader): ReaderCursor() for reader in range(8)}
+    readers = ReaderPool(
+        {0: StreamInput(ShardedText("", sizes, open_shard), ShardAssigner(sizes, AssignmentKey(0, 8)))},
+        tokenizer(),
+        cursors,
+    )
     results = [result for _ in cursors for result in readers.serve(dict.fromkeys(cursors, (1, 0))).results]
     assert len(results) == 8 and all("Cannot read a shard" in str(result.error) for result in results)
     assert len(pauses) == len(patience.PAUSES)

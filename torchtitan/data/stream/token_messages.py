@@ -18,7 +18,7 @@ class Spans(NamedTuple):
     lengths: np.ndarray
 
 
-class Parts(NamedTuple):
+class SampleParts(NamedTuple):
     """Spans that are cut so that each lies within one sample."""
 
     readers: np.ndarray
@@ -29,7 +29,7 @@ class Parts(NamedTuple):
     joins: np.ndarray  # whether each follows other text in its sample
 
 
-def parts_of(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: int) -> Parts:
+def cut_at_samples(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: int) -> SampleParts:
     """Of the `chosen` spans. All the spans together fill the samples at `slots`."""
     starts = spans.lengths.cumsum() - spans.lengths
     chosen = chosen & (spans.lengths > 0)
@@ -42,10 +42,10 @@ def parts_of(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: int) -
     high = np.minimum((starts + lengths)[span], (samples + 1) * window)
     columns = low % window
     joins = jumps[span] & (columns > 0)
-    return Parts(readers[span], offsets[span] + low - starts[span], high - low, slots[samples], columns, joins)
+    return SampleParts(readers[span], offsets[span] + low - starts[span], high - low, slots[samples], columns, joins)
 
 
-class Packer:
+class MessageBuilder:
     """Makes a parcel for each data-parallel rank: as int32, a count, that many starts and lengths, and the tokens."""
 
     def __init__(self, share: int, window: int) -> None:
@@ -66,7 +66,7 @@ class Packer:
         return parcels
 
 
-def unpack(parcel: bytes, windows: Windows, documents: bool) -> None:
+def unpack_message(parcel: bytes, windows: Windows, documents: bool) -> None:
     values = np.frombuffer(parcel, np.int32)
     count = int(values[0])
     starts, lengths, marked = values[1 : 1 + count], values[1 + count : 1 + 2 * count], values[1 + 2 * count :]

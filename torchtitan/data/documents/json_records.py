@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchtitan.data.chat.records import conversation_columns, document_of
-from torchtitan.data.readers.json_values import check_depth, decode_at, not_json, read_values
-from torchtitan.data.readers.records import Lines, Malformed, MissingText, find_column, text_of, titled
+from torchtitan.data.documents.json_values import check_depth, decode_at, not_json, read_values
+from torchtitan.data.documents.records import Lines, Malformed, MissingText, find_column, text_of, titled
 from torchtitan.errors import shown
 
 _COMPARED_RECORDS = 1000

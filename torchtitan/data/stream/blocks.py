@@ -6,9 +6,9 @@ import pickle
 from collections.abc import Generator, Hashable
 from typing import NamedTuple
 
-from torchtitan.data.readers.documents import Piece, Text
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.streaming.spool import Spool
+from torchtitan.data.documents.reader import ShardedText, TextChunk
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.stream.spill_buffer import SpillBuffer
 from torchtitan.runtime.progress import advance
 
 # A saved position names a block by its start, so these two are part of the checkpoint's format.
@@ -17,12 +17,12 @@ _LEAST_AHEAD, _GROWTH = 8, 3
 
 
 class TextBlock(NamedTuple):
-    entries: list[Piece | int]  # a document or a piece of one, or a count of consecutive records with no text
+    entries: list[TextChunk | int]  # a document or a piece of one, or a count of consecutive records with no text
     records: list[int]  # each document's number in its file
     end: FileCursor | None  # none at the end of the shard
 
 
-def text_blocks(text: Text, shard: int, start: FileCursor) -> Generator[TextBlock, None, None]:
+def text_blocks(text: ShardedText, shard: int, start: FileCursor) -> Generator[TextBlock, None, None]:
     """A piece that does not close its document is the last of its block."""
     opened = text.open(shard, start)
     pieces = iter(opened)
@@ -50,7 +50,7 @@ def text_blocks(text: Text, shard: int, start: FileCursor) -> Generator[TextBloc
     yield block._replace(end=None)
 
 
-class _Open(NamedTuple):
+class _OpenShard(NamedTuple):
     blocks: Generator[TextBlock, None, None]
     last: TextBlock
 
@@ -61,11 +61,11 @@ class OpenShards:
 
     def __init__(self, most_open: int, most_ahead: int) -> None:
         """`most_ahead` is in blocks of the usual size, for each reader."""
-        self._most_open, self._most_ahead, self._spool = most_open, most_ahead, Spool()
-        self._open: dict[Hashable, _Open] = {}  # the least recently used first
+        self._most_open, self._most_ahead, self._spool = most_open, most_ahead, SpillBuffer()
+        self._open: dict[Hashable, _OpenShard] = {}  # the least recently used first
         self._ahead: dict[Hashable, collections.deque[int | Exception]] = {}
 
-    def next_block(self, reader: Hashable, text: Text, shard: int, start: FileCursor) -> TextBlock:
+    def next_block(self, reader: Hashable, text: ShardedText, shard: int, start: FileCursor) -> TextBlock:
         """Each call for a reader goes on where its last one ended."""
         if reader in self._ahead:
             return self._spooled(reader)
@@ -74,7 +74,7 @@ class OpenShards:
         blocks = self._open.pop(reader).blocks if reader in self._open else text_blocks(text, shard, start)
         block = next(blocks)
         if block.end is not None:
-            self._open[reader] = _Open(blocks, TextBlock([], block.records, block.end))
+            self._open[reader] = _OpenShard(blocks, TextBlock([], block.records, block.end))
         return block
 
     def close(self) -> None:
@@ -105,7 +105,7 @@ class OpenShards:
             try:
                 while len(ahead) < wanted and room > 0 and (block := next(blocks, None)):
                     ahead.append(self._spool.put(pickle.dumps(block)))
-                    size = sum(len(entry.text) for entry in block.entries if isinstance(entry, Piece))
+                    size = sum(len(entry.text) for entry in block.entries if isinstance(entry, TextChunk))
                     room -= max(1, size // BLOCK_CHARACTERS)
             except Exception as error:  # it belongs to that reader, once it gets there
                 ahead.append(error)

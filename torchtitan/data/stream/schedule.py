@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.streaming.deal import Deal, Dealer, shuffled
-from torchtitan.data.streaming.parcels import Spans
-from torchtitan.data.streaming.readers import Block, Cursor, Target
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner, shuffled
+from torchtitan.data.stream.readers import BlockReport, ReaderCursor, Target
+from torchtitan.data.stream.token_messages import Spans
 from torchtitan.errors import InputError, RunError
 
 # A buffer of long documents ends early, at this many tokens for each document that it may hold.
@@ -43,16 +43,18 @@ class Shuffle(NamedTuple):
     size: int
 
 
-class Position(NamedTuple):
+class StreamPosition(NamedTuple):
     """It names where the present buffer began, so that the buffer is read again in place of being saved."""
 
-    deal: Deal
+    deal: AssignmentKey
     shuffle: Shuffle
     epoch: int = 0
     buffer: int = 0  # in this epoch
     before: int = 0  # the tokens of this epoch, other than the buffer's
     token: int = 0  # in the buffer; 0 if none is begun
-    readers: Sequence[tuple[Cursor, int]] = ()  # each one's block, and how many of its entries came before the buffer
+    readers: Sequence[
+        tuple[ReaderCursor, int]
+    ] = ()  # each one's block, and how many of its entries came before the buffer
     skipped: int = 0  # records with no text, to the end of the buffer
     epoch_tokens: int = 0  # once that is known
     time: float = 0.0  # of the buffer's last document
@@ -73,17 +75,19 @@ class Position(NamedTuple):
         return fields | {"deal": list(self.deal), "shuffle": list(self.shuffle), "readers": readers}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Position":
-        readers = [(Cursor(a, b, FileCursor(*file), c), entries) for a, b, file, c, entries in saved["readers"]]
-        return cls(**saved)._replace(deal=Deal(*saved["deal"]), shuffle=Shuffle(*saved["shuffle"]), readers=readers)
+    def from_json(cls, saved: dict[str, Any]) -> "StreamPosition":
+        readers = [(ReaderCursor(a, b, FileCursor(*file), c), entries) for a, b, file, c, entries in saved["readers"]]
+        return cls(**saved)._replace(
+            deal=AssignmentKey(*saved["deal"]), shuffle=Shuffle(*saved["shuffle"]), readers=readers
+        )
 
 
 @dataclass(slots=True)
-class _Reader:
-    tail: Cursor  # the start of its oldest block that is still needed
+class _ReaderQueue:
+    tail: ReaderCursor  # the start of its oldest block that is still needed
     used: int  # that block's entries that have gone into buffers
-    head: Cursor  # the end of its newest block
-    blocks: collections.deque[tuple[int, int, Cursor]] = field(default_factory=collections.deque)
+    head: ReaderCursor  # the end of its newest block
+    blocks: collections.deque[tuple[int, int, ReaderCursor]] = field(default_factory=collections.deque)
     reported: int = 0  # tokens, up to the head
     released: int = 0  # tokens, up to the tail
     error: RunError | None = None
@@ -102,17 +106,19 @@ class _Reader:
         self.used -= entries
 
 
-class Schedule(abc.ABC):
-    def __init__(self, name: str, sizes: Sequence[int], deal: Deal, shuffle: Shuffle, saved: Position | None) -> None:
+class StreamSchedule(abc.ABC):
+    def __init__(
+        self, name: str, sizes: Sequence[int], deal: AssignmentKey, shuffle: Shuffle, saved: StreamPosition | None
+    ) -> None:
         self._name, self._shuffle = name, shuffle
-        self.position = at = saved if saved and (saved.token or saved.before) else Position(deal, shuffle)
-        self.dealer = Dealer(sizes, deal, (at.epoch, at.deal))
+        self.position = at = saved if saved and (saved.token or saved.before) else StreamPosition(deal, shuffle)
+        self.dealer = ShardAssigner(sizes, deal, (at.epoch, at.deal))
         # Those of an earlier deal may outnumber this one's; they have no shards.
         starts = [
             *at.readers[: self.dealer.readers],
-            *[(Cursor(at.epoch), 0)] * (self.dealer.readers - len(at.readers)),
+            *[(ReaderCursor(at.epoch), 0)] * (self.dealer.readers - len(at.readers)),
         ]
-        self._readers = [_Reader(cursor, used, cursor) for cursor, used in starts]
+        self._readers = [_ReaderQueue(cursor, used, cursor) for cursor, used in starts]
         self.starts = [cursor for cursor, _ in starts]
         self._arrived: dict[int, list[tuple[Any, ...]]] = collections.defaultdict(list)
         self._waiting = np.empty(0, _DOCUMENT)  # of this epoch, by time
@@ -121,7 +127,7 @@ class Schedule(abc.ABC):
         self._times = 0.0, 0.0  # of its earliest and latest documents
         self._passed_over: dict[int, list[range]] = {}  # by reader, the offsets of held-out tokens
 
-    def add(self, block: Block) -> None:
+    def add(self, block: BlockReport) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
         used = reader.used if reader.head == self.starts[index] else 0  # a resume begins within a block
         is_file = len(block.lengths) == 1 and (block.goes_on or block.end.file == FileCursor())
@@ -289,7 +295,7 @@ class Schedule(abc.ABC):
         )
         return True
 
-    def _cursors(self) -> list[tuple[Cursor, int]]:
+    def _cursors(self) -> list[tuple[ReaderCursor, int]]:
         return [(reader.tail, reader.used) for reader in self._readers]
 
     def _leave_buffer(self) -> None:
@@ -312,4 +318,4 @@ class Schedule(abc.ABC):
         deal = self.dealer.deal_of(at.epoch + 1)
         totals: dict[str, Any] = {"skipped": at.skipped, "epoch_tokens": at.before, "cut": at.cut}
         totals |= {"unanswered": at.unanswered, "lost": at.lost, "judged": at.judged, "refusal": at.refusal}
-        self.position = Position(deal, self._shuffle, at.epoch + 1, **totals)
+        self.position = StreamPosition(deal, self._shuffle, at.epoch + 1, **totals)

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
 from torchtitan.data.chat.records import MESSAGES
+from torchtitan.data.documents.json_records import fields_beside_text, read_json
+from torchtitan.data.documents.local import LocalFile
+from torchtitan.data.documents.records import FileCursor, Lines, Malformed, after, check_size, clean
+from torchtitan.data.documents.tables import read_table
+from torchtitan.data.documents.tails import note_for, side_of
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE
-from torchtitan.data.readers.json_records import fields_beside_text, read_json
-from torchtitan.data.readers.local import LocalFile
-from torchtitan.data.readers.records import FileCursor, Lines, Malformed, after, check_size, clean
-from torchtitan.data.readers.tables import read_table
-from torchtitan.data.readers.tails import note_for, side_of
 from torchtitan.errors import InputError
 from torchtitan.faults import unreadable
 from torchtitan.runtime.log import logger
@@ -37,7 +37,7 @@ OLD_PIECE = 2**13
 _MAX_CARRY = 2**12  # the carry is saved in a cursor. Only a long run of blanks leaves more
 
 
-class Piece(NamedTuple):
+class TextChunk(NamedTuple):
     """A whole document, or part of a long one. An empty one stands for a document with no text."""
 
     text: str
@@ -46,13 +46,13 @@ class Piece(NamedTuple):
     record: int = 1  # from 1: its line in JSON Lines or a table, its item in a JSON array, or its row in Parquet
 
 
-class SidePiece(Piece):
+class SplitChunk(TextChunk):
     """A piece of the head or the tail that `Reading.tail_share` has cut from a file."""
 
     __slots__ = ()
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     field: str = "text"
     piece_size: int = MAX_PIECE  # of a plain text file
     between_words: bool = False
@@ -86,24 +86,24 @@ class Reading(NamedTuple):
         return end
 
 
-class Shard(Protocol):
+class ShardReader(Protocol):
     """A sequence of records whose reading can be stopped and resumed."""
 
     @property
     def bytes_read(self) -> int: ...
 
-    def __iter__(self) -> Iterator[Piece]: ...
+    def __iter__(self) -> Iterator[TextChunk]: ...
 
     def tell(self) -> FileCursor:
         """The place after the last piece yielded."""
 
 
-class Text(NamedTuple):
+class ShardedText(NamedTuple):
     """Documents in shards, such as files."""
 
     identity: str  # differs if the documents do
     sizes: Sequence[int]  # of the shards in bytes, or 1 where that is unknown
-    open: Callable[[int, FileCursor], Shard]
+    open: Callable[[int, FileCursor], ShardReader]
     names: Sequence[str] = ()  # each shard's file or URL
     sampled: Sequence[Path] = ()  # local files of which `identity` covers only the sizes and excerpts
     may_change: bool = False  # whether the documents can change with neither `identity` nor those files showing it
@@ -127,10 +127,10 @@ class File(Protocol):
         """A seekable binary stream."""
 
 
-class Documents:
+class DocumentReader:
     """A plain text file is one document; the other kinds have one a record."""
 
-    def __init__(self, file: File | Path, reading: Reading, start: FileCursor) -> None:
+    def __init__(self, file: File | Path, reading: ReadOptions, start: FileCursor) -> None:
         self._file: File = LocalFile(file) if isinstance(file, Path) else file
         self._name, self._reading, self._start = self._file.name, reading, start
         self._records = start.records
@@ -152,7 +152,7 @@ class Documents:
             return FileCursor(self._records, line=lines.number)
         return FileCursor(self._records, str(lines.text.tell()), lines.number, lines.carry)
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[TextChunk]:
         try:
             with self._file.open() as self._raw:
                 for piece in self._pieces(self._raw):
@@ -165,14 +165,14 @@ class Documents:
             place = f" after line {self._lines.number}" if self._lines and self._lines.number else ""
             raise unreadable(f"{self._name}{place}", error) from None
 
-    def _pieces(self, raw: IO[bytes]) -> Iterator[Piece]:
+    def _pieces(self, raw: IO[bytes]) -> Iterator[TextChunk]:
         kind, fields = self._file.kind, (self._reading.field, self._reading.title, self._reading.messages)
         if kind in (PARQUET, ARROW):
-            from torchtitan.data.readers.columns import read_columns
+            from torchtitan.data.documents.arrow import read_columns
 
             done = self._start.records
             for row, text in enumerate(read_columns(raw, *fields, done), done + 1):
-                yield Piece(text, record=row)
+                yield TextChunk(text, record=row)
             return
         stream = _decompressed(raw)
         self._compressed = stream is not raw
@@ -183,7 +183,7 @@ class Documents:
                 raw.seek(0)
             stream = side or _decompressed(raw)
         lines = self._lines = Lines(decoded(stream), self._start)
-        pieces: Iterator[Piece]
+        pieces: Iterator[TextChunk]
         if kind == JSON:
             pieces = _numbered(read_json(lines, *fields, functools.cache(self._usual_fields)), lines)
         elif kind == TABLE:
@@ -191,7 +191,7 @@ class Documents:
         elif reading.by_line:
             pieces = _numbered(_each_line(lines), lines)
         else:
-            pieces = _whole(lines, reading, SidePiece if side else Piece)
+            pieces = _whole(lines, reading, SplitChunk if side else TextChunk)
         try:
             yield from after(0 if self._start.can_jump else self._start.records, pieces)
         except UnicodeDecodeError as error:
@@ -207,10 +207,10 @@ class Documents:
             return fields_beside_text(lines, self._reading.field, self._reading.messages)
 
 
-def _numbered(texts: Iterator[str], lines: Lines) -> Iterator[Piece]:
+def _numbered(texts: Iterator[str], lines: Lines) -> Iterator[TextChunk]:
     """A reader that cannot jump to a line always begins at the first item."""
     for item, text in enumerate(texts, 1):
-        yield Piece(text, True, True, lines.record_line if lines.can_jump else item)
+        yield TextChunk(text, True, True, lines.record_line if lines.can_jump else item)
 
 
 def _decompressed(raw: IO[bytes]) -> Any:
@@ -279,7 +279,7 @@ def _each_line(lines: Lines) -> Iterator[str]:
         yield clean(line.removesuffix("\n"), "the line")
 
 
-def _whole(lines: Lines, reading: Reading, piece: type[Piece]) -> Iterator[Piece]:
+def _whole(lines: Lines, reading: ReadOptions, piece: type[TextChunk]) -> Iterator[TextChunk]:
     """The `trimmed` text."""
     if opens := not lines.jump():
         lines.carry = _BLANK_LINES.sub("", _read_past(lines, 0))
@@ -289,7 +289,7 @@ def _whole(lines: Lines, reading: Reading, piece: type[Piece]) -> Iterator[Piece
         yield piece(text[:end], opens or reading.apart, not lines.carry or reading.apart)
         opens = False
     if opens:
-        yield Piece("")
+        yield TextChunk("")
 
 
 def _read_past(lines: Lines, size: int) -> str:

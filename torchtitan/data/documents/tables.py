@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torchtitan.data.chat.records import conversation_columns, conversation_of
-from torchtitan.data.readers.records import (
+from torchtitan.data.documents.records import (
     MAX_RECORD_CHARACTERS,
     Lines,
     Malformed,

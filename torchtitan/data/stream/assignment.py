@@ -18,39 +18,41 @@ def shuffled(count: int, seed: int | None, *name: int | str) -> np.ndarray:
     return np.random.PCG64(derive_seed(seed, *name)).random_raw(count).argsort(kind="stable")
 
 
-class Deal(NamedTuple):
+class AssignmentKey(NamedTuple):
     seed: int | None  # none: in the order of the files
     readers: int
 
 
-class Hands(NamedTuple):
+class ShardAssignment(NamedTuple):
     """By reader."""
 
     shards: list[list[int]]
     weights: list[int]  # their bytes, and at least 1
 
 
-class Dealer:
-    def __init__(self, sizes: Sequence[int], deal: Deal, begun: tuple[int, Deal] | None = None) -> None:
+class ShardAssigner:
+    def __init__(
+        self, sizes: Sequence[int], deal: AssignmentKey, begun: tuple[int, AssignmentKey] | None = None
+    ) -> None:
         """An epoch that was `begun` under another deal is finished under it, or documents would be missed."""
         self._sizes, self._deal, self._begun = sizes, deal, dict([begun] if begun else [])
         self.readers = min(len(sizes), max(each.readers for each in (deal, *self._begun.values())))
-        self._hands: dict[int, Hands] = {}
+        self._hands: dict[int, ShardAssignment] = {}
 
-    def deal_of(self, epoch: int) -> Deal:
+    def deal_of(self, epoch: int) -> AssignmentKey:
         return self._begun.get(epoch, self._deal)
 
-    def hands(self, epoch: int) -> Hands:
+    def hands(self, epoch: int) -> ShardAssignment:
         """The schedule and the readers call it from two threads, so the kept ones are replaced and never changed."""
         if (hands := self._hands.get(epoch)) is None:
             hands = self._dealt(epoch)
             self._hands = dict([*self._hands.items(), (epoch, hands)][-_KEPT_EPOCHS:])
         return hands
 
-    def _dealt(self, epoch: int) -> Hands:
+    def _dealt(self, epoch: int) -> ShardAssignment:
         """Each shard in turn goes to the reader with the fewest bytes."""
         seed, readers = self.deal_of(epoch)
-        hands = Hands([[] for _ in range(self.readers)], [1] * self.readers)
+        hands = ShardAssignment([[] for _ in range(self.readers)], [1] * self.readers)
         loads = [(0, reader) for reader in range(min(readers, self.readers))]
         for shard in shuffled(len(self._sizes), seed, "shards", epoch).tolist():
             load, reader = loads[0]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import ijson
 
-from torchtitan.data.readers.records import Lines, Malformed, check_size
+from torchtitan.data.documents.records import Lines, Malformed, check_size
 
 MAX_DEPTH = 100
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"

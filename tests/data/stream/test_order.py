@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from tests.runtime.test_exchange import on_threads
 from torchtitan.config.schema import DataConfig, DataloaderConfig
-from torchtitan.data.readers.documents import Piece, Text
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.streaming import readers, shards, spool
-from torchtitan.data.streaming.deal import Deal, Dealer, shuffled
-from torchtitan.data.streaming.stream import Stream
-from torchtitan.data.streaming.supply import Leg, Peers, Supply, alone
+from torchtitan.data.documents.reader import ShardedText, TextChunk
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.stream import blocks, readers, spill_buffer
+from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner, shuffled
+from torchtitan.data.stream.loader import Peers, SkipThenRead, StreamLoader, alone
+from torchtitan.data.stream.stream import Stream
 from torchtitan.data.tokens import encoding
 from torchtitan.data.tokens.corpus import Windows
 from torchtitan.errors import RunError
@@ -54,7 +54,9 @@ class Corpus:
         self.shard_of = {int(text[:7]): index for index, shard in enumerate(self.shards) for text in shard if text}
         self.read, self.open, self.most_open = collections.Counter(), 0, 0
         sizes = [sum(map(len, shard)) for shard in self.shards]
-        self.text = Text("", sizes, lambda shard, start: Opened(self, shard, start), [*map(str, range(len(sizes)))])
+        self.text = ShardedText(
+            "", sizes, lambda shard, start: Opened(self, shard, start), [*map(str, range(len(sizes)))]
+        )
 
 
 class Opened:
@@ -72,7 +74,7 @@ class Opened:
                     raise text
                 self.records += 1
                 corpus.read[self.shard] += 1
-                yield Piece(text, record=self.records)
+                yield TextChunk(text, record=self.records)
         finally:
             corpus.open -= 1
 
@@ -85,13 +87,15 @@ class Rank:
         self.stream = Stream(
             "numbers", "", corpus.text, DataConfig(**data), seed, saved and json.loads(saved)["stream"]
         )
-        self.supply = Supply({0: self.stream}, Numbers(), DataloaderConfig(), peers or alone(), traced)
+        self.supply = StreamLoader({0: self.stream}, Numbers(), DataloaderConfig(), peers or alone(), traced)
         self.shares = len(peers.replicas) if peers else 1
 
     def step(self, rows, window, passed=0):
         """This rank's tokens."""
         windows = Windows.blank(rows, window)
-        self.supplied = self.supply.read({0: [Leg(range(0), passed, np.arange(rows * self.shares))]}, windows, True)
+        self.supplied = self.supply.read(
+            {0: [SkipThenRead(range(0), passed, np.arange(rows * self.shares))]}, windows, True
+        )
         self.stream.position = self.supplied.positions[0]
         assert (windows.opens[:, 0] == (windows.tokens[:, 0] == BOS)).all()
         assert (windows.opens[:, 1:] == (windows.tokens[:, :-1] == EOS)).all()
@@ -116,7 +120,7 @@ def run(corpus, ranks, copies, rows, window, steps, saved=None, **data):
 
 def plain_order(corpus, seed, count, buffer):
     """The definition, with the whole corpus at hand."""
-    dealer = Dealer(corpus.text.sizes, Deal(seed, count))
+    dealer = ShardAssigner(corpus.text.sizes, AssignmentKey(seed, count))
     for epoch in itertools.count():
         timed = []
         for reader, (hand, weight) in enumerate(zip(*dealer.hands(epoch), strict=True)):
@@ -139,9 +143,9 @@ def documents_in(tokens):
 
 @pytest.fixture
 def small_bounds(monkeypatch):
-    monkeypatch.setattr(shards, "BLOCK_CHARACTERS", 60)
+    monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 60)
     monkeypatch.setattr(readers, "MOST_OPEN", 2)
-    monkeypatch.setattr(spool, "IN_MEMORY", 300)
+    monkeypatch.setattr(spill_buffer, "IN_MEMORY", 300)
 
 
 stretch = st.tuples(st.integers(1, 5), st.integers(1, 2), st.integers(1, 3), st.integers(2, 20), st.integers(1, 3))
@@ -274,7 +278,7 @@ class Books(Corpus):
         def open_shard(shard, start):
             return (InPieces if counts[shard] < 0 else Opened)(self, shard, start)
 
-        self.text = Text("", [sum(map(len, shard)) for shard in self.shards], open_shard, [*map(str, counts)])
+        self.text = ShardedText("", [sum(map(len, shard)) for shard in self.shards], open_shard, [*map(str, counts)])
         self.size = len(self.shard_of) + 2 * len(self.documents)
 
     def check(self, samples):
@@ -301,7 +305,7 @@ class Books(Corpus):
 class InPieces(Opened):
     def __iter__(self):
         count = len(self.corpus.shards[self.shard])
-        return (Piece(piece.text, piece.record == 1, piece.record == count) for piece in super().__iter__())
+        return (TextChunk(piece.text, piece.record == 1, piece.record == count) for piece in super().__iter__())
 
 
 def samples_in(tokens, window):

@@ -17,11 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.corpora import documents, jsonl
+from torchtitan.data.documents import json_values, records
+from torchtitan.data.documents.reader import DocumentReader, ReadOptions, trimmed
+from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.documents.texts import files_text
 from torchtitan.data.files.listing import find_files
-from torchtitan.data.readers import json_values, records
-from torchtitan.data.readers.documents import Documents, Reading, trimmed
-from torchtitan.data.readers.records import FileCursor
-from torchtitan.data.readers.texts import files_text
 from torchtitan.errors import InputError, RunError
 
 TEXTS = ["Plain.", 'Café; "quoted", with\ta tab', "Two\n\nparagraphs 🙂", "NA", "text"]
@@ -160,7 +160,7 @@ def saved(folder, name, content):
 
 
 def read(path):
-    return [piece.text for piece in Documents(path, Reading(), FileCursor()) if piece.text]
+    return [piece.text for piece in DocumentReader(path, ReadOptions(), FileCursor()) if piece.text]
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -171,7 +171,7 @@ def test_reads_like_the_clean_file(tmp_path, name):
 def test_an_absent_answer_is_an_empty_record_as_a_null_one_is(tmp_path):
     question = {"instruction": "Say it.", "input": ""}
     records = [question, question | {"output": None}, question | {"output": "Yes."}]
-    pieces = Documents(saved(tmp_path, "a.json", json.dumps(records)), Reading(), FileCursor())
+    pieces = DocumentReader(saved(tmp_path, "a.json", json.dumps(records)), ReadOptions(), FileCursor())
     assert [bool(piece.text) for piece in pieces] == [False, False, True]
 
 
@@ -179,11 +179,11 @@ def test_an_absent_answer_is_an_empty_record_as_a_null_one_is(tmp_path):
 def test_goes_on_from_every_cursor(tmp_path, name):
     text = "Seven or\r\neight words, with a café. ".encode() * 3
     path = saved(tmp_path, name, (SAME | {"a.txt": text, "a.txt.gz": gzip.compress(text)})[name])
-    reading = Reading(piece_size=16, between_words=True)
-    pieces, cursor = list(Documents(path, reading, FileCursor())), FileCursor()
+    reading = ReadOptions(piece_size=16, between_words=True)
+    pieces, cursor = list(DocumentReader(path, reading, FileCursor())), FileCursor()
     for index in range(len(pieces) + 1):
-        assert list(Documents(path, reading, cursor)) == pieces[index:]
-        shard = Documents(path, reading, cursor)
+        assert list(DocumentReader(path, reading, cursor)) == pieces[index:]
+        shard = DocumentReader(path, reading, cursor)
         next(reader := iter(shard), None)
         cursor = FileCursor(*json.loads(json.dumps(shard.tell())))
         reader.close()
@@ -192,11 +192,11 @@ def test_goes_on_from_every_cursor(tmp_path, name):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 def test_a_cursor_spares_reading_what_came_before_and_keeps_the_line(tmp_path, name):
     content = (jsonl if name == "a.jsonl" else table)(["first", "second", "third", "fourth"])
-    shard = Documents(saved(tmp_path, name, content), Reading(), FileCursor())
+    shard = DocumentReader(saved(tmp_path, name, content), ReadOptions(), FileCursor())
     cursor = next(shard.tell() for piece in shard if piece.text == "third")
     damaged = saved(tmp_path, name, content.replace("second", '"{,,{"').replace("fourth", '"}'))
     with pytest.raises(InputError, match=f"line {4 + (name == 'a.csv')}:"):
-        list(Documents(damaged, Reading(), cursor))
+        list(DocumentReader(damaged, ReadOptions(), cursor))
 
 
 @pytest.mark.parametrize("name", BAD)
@@ -239,7 +239,9 @@ def test_any_texts_come_back(tmp_path_factory, texts, write):
 @given(st.text("ab \n", min_size=1).filter(str.strip), st.integers(1, 9), st.booleans())
 def test_the_pieces_of_a_text_file_are_one_document(tmp_path_factory, text, size, between_words):
     path = saved(tmp_path_factory.getbasetemp(), "a.txt", text)
-    texts, opens, closes, _ = zip(*Documents(path, Reading("", size, between_words), FileCursor()), strict=True)
+    texts, opens, closes, _ = zip(
+        *DocumentReader(path, ReadOptions("", size, between_words), FileCursor()), strict=True
+    )
     assert "".join(texts) == trimmed(text)
     assert max(map(len, texts)) <= size
     assert opens == closes[::-1] == (True, *[False] * (len(texts) - 1))
@@ -249,12 +251,12 @@ def test_the_pieces_of_a_text_file_are_one_document(tmp_path_factory, text, size
     st.text("ab \n").map(lambda middle: f" a{middle}b"),
     st.sampled_from(["", "\n", " \r\n\n"]),
     st.text(" \t\r\n"),
-    st.builds(Reading, piece_size=st.integers(1, 9), between_words=st.booleans(), by_line=st.just(False)),
+    st.builds(ReadOptions, piece_size=st.integers(1, 9), between_words=st.booleans(), by_line=st.just(False)),
 )
 def test_blanks_around_a_text_file_change_no_piece(tmp_path_factory, text, before, after, reading):
     folder = tmp_path_factory.getbasetemp()
     clean, padded = (
-        list(Documents(saved(folder, "a.txt", content), reading, FileCursor()))
+        list(DocumentReader(saved(folder, "a.txt", content), reading, FileCursor()))
         for content in (text, before + text + after)
     )
     assert padded == clean
@@ -262,12 +264,12 @@ def test_blanks_around_a_text_file_change_no_piece(tmp_path_factory, text, befor
 
 
 def test_a_cursor_within_a_long_run_of_blanks_stays_small(tmp_path):
-    path, reading = saved(tmp_path, "a.txt", "a" + "\n" * 50_000 + "b\n"), Reading(piece_size=8000)
-    shard = Documents(path, reading, FileCursor())
+    path, reading = saved(tmp_path, "a.txt", "a" + "\n" * 50_000 + "b\n"), ReadOptions(piece_size=8000)
+    shard = DocumentReader(path, reading, FileCursor())
     pieces, cursors = zip(*((piece, shard.tell()) for piece in shard), strict=True)
     for done, cursor in enumerate(cursors, 1):
         assert len(cursor.carry) < 5000
-        assert tuple(Documents(path, reading, cursor)) == pieces[done:]
+        assert tuple(DocumentReader(path, reading, cursor)) == pieces[done:]
     assert read(saved(tmp_path, "b.txt", " \n" * 500_000)) == []
 
 
@@ -295,15 +297,15 @@ def test_a_file_a_folder_or_a_glob(tmp_path, log):
     ],
 )
 def test_a_record_has_the_number_by_which_a_user_finds_it(tmp_path, name, numbers):
-    pieces = Documents(saved(tmp_path, name, SAME[name]), Reading(), FileCursor())
+    pieces = DocumentReader(saved(tmp_path, name, SAME[name]), ReadOptions(), FileCursor())
     assert [piece.record for piece in pieces if piece.text] == numbers
 
 
 @pytest.mark.parametrize("name", SAME)
 def test_a_cursor_that_only_counts_records_is_still_good(tmp_path, name):
     """Token caches and checkpoints hold such cursors into arrays and compressed files."""
-    pieces = list(Documents(path := saved(tmp_path, name, SAME[name]), Reading(), FileCursor()))
-    assert list(Documents(path, Reading(), FileCursor(3))) == pieces[3:]
+    pieces = list(DocumentReader(path := saved(tmp_path, name, SAME[name]), ReadOptions(), FileCursor()))
+    assert list(DocumentReader(path, ReadOptions(), FileCursor(3))) == pieces[3:]
 
 
 SPELLINGS = ["a", ",", "{", "]", " NaN", "\t", "\ufeff", "é", r"\\", r"\"", r"\n", r"\ud83d", r"\ude42", r"\\ud83d"]
@@ -332,7 +334,7 @@ def test_a_title_goes_above_its_text(tmp_path, name):
             lambda content, output: parquet(content.append_column("title", [["A", "C"]]), output), ["b", ""]
         ),
     }[name]
-    pieces = Documents(saved(tmp_path, name, content), Reading(title="title"), FileCursor())
+    pieces = DocumentReader(saved(tmp_path, name, content), ReadOptions(title="title"), FileCursor())
     assert [piece.text for piece in pieces] == ["A\n\nb", ""]
 
 
@@ -340,7 +342,9 @@ def test_one_large_row_group_of_parquet_is_read_in_little_memory(tmp_path):
     books = pa.table({"text": [f"{number} " * 50_000 for number in range(100, 300)]})  # 40 MB
     pq.write_table(books, tmp_path / "a.parquet", compression="none", use_dictionary=False, write_batch_size=1)
     before = pa.total_allocated_bytes()
-    held = [pa.total_allocated_bytes() - before for _ in Documents(tmp_path / "a.parquet", Reading(), FileCursor())]
+    held = [
+        pa.total_allocated_bytes() - before for _ in DocumentReader(tmp_path / "a.parquet", ReadOptions(), FileCursor())
+    ]
     assert len(held) == 200 and max(held) < 8 * 2**20
 
 
@@ -350,7 +354,7 @@ def test_a_file_that_changes_during_a_run_is_named(tmp_path, fate, begun):
     path, other = saved(tmp_path, "a.jsonl", MANY), saved(tmp_path, "b.jsonl", MANY.replace(b"doc", b"new"))
     os.utime(path, (0, 0))
     os.utime(other, (0, 0))
-    text = files_text([path], Reading(), "")
+    text = files_text([path], ReadOptions(), "")
     pieces, found = iter(text.open(0, FileCursor())), []
     if begun:
         next(pieces)
@@ -368,7 +372,7 @@ def test_a_file_that_changes_during_a_run_is_named(tmp_path, fate, begun):
 
 
 def test_a_new_link_or_mode_is_no_change(tmp_path):
-    text = files_text([path := saved(tmp_path, "a.jsonl", LINES)], Reading(), "")
+    text = files_text([path := saved(tmp_path, "a.jsonl", LINES)], ReadOptions(), "")
     path.chmod(0o400)
     (tmp_path / "link").hardlink_to(path)
     assert [piece.text for piece in text.open(0, FileCursor())] == TEXTS

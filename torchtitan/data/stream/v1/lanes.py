@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan.data.documents.reader import ShardedText, TextChunk
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.indexed.shuffle import windows_for
-from torchtitan.data.readers.documents import Piece
-from torchtitan.data.readers.records import FileCursor
 from torchtitan.data.tokens.encoding import encode
-from torchtitan.data.tokens.token_folder import Text
 from torchtitan.runtime.progress import advance
 from torchtitan.runtime.seeds import derive_seed, keyed_generator
 from torchtitan.tokenizer.base import Tokenizer
@@ -48,7 +47,7 @@ class _Buffer(NamedTuple):
 
 @dataclass(frozen=True)
 class Lanes:
-    text: Text
+    text: ShardedText
     tokenizer: Tokenizer
     count: int
     window: int
@@ -87,7 +86,7 @@ class Lanes:
         for buffer in self._buffers(lane, position.round, position.buffer):
             skipped += 0 if counted else buffer.skipped
             for index in range(first, len(buffer.texts)):
-                marked = encode([Piece(buffer.texts[index])], self.tokenizer).tokens.astype(np.int32) * 2
+                marked = encode([TextChunk(buffer.texts[index])], self.tokenizer).tokens.astype(np.int32) * 2
                 marked[:1] += 1
                 yield marked, LanePosition(buffer.round, buffer.start, index, token, skipped)
                 token = 0
@@ -111,7 +110,7 @@ class Lanes:
                 if not full:
                     break
 
-    def _fill(self, pieces: Iterator[Piece]) -> tuple[list[str], int, bool]:
+    def _fill(self, pieces: Iterator[TextChunk]) -> tuple[list[str], int, bool]:
         texts, size, skipped = [], 0, 0
         for piece in pieces:
             if not piece.text:

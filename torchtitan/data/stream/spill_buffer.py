@@ -11,7 +11,7 @@ from torchtitan.errors import RunError
 IN_MEMORY = 2**25
 
 
-class Spool:
+class SpillBuffer:
     """SQLite reuses the space of what was dropped, and its file goes with the process. Any thread may use it."""
 
     def __init__(self) -> None:

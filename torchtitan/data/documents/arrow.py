@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from torchtitan.data.chat.records import RestoredRecord, conversation_columns, conversation_of
-from torchtitan.data.readers.json_values import parse_json
-from torchtitan.data.readers.records import Malformed, clean, find_column, missing_column, titled
+from torchtitan.data.documents.json_values import parse_json
+from torchtitan.data.documents.records import Malformed, clean, find_column, missing_column, titled
 from torchtitan.faults import is_passing
 from torchtitan.runtime.progress import advance
 

@@ -12,14 +12,14 @@ from typing import Any
 import datasets
 
 from torchtitan.data.chat.records import MESSAGES, RestoredRecord, conversation_columns, conversation_of, document_of
+from torchtitan.data.documents.arrow import restorer
+from torchtitan.data.documents.reader import DocumentReader, ReadOptions, ShardedText
+from torchtitan.data.documents.records import FileCursor, after, clean, text_of, titled
+from torchtitan.data.documents.texts import sampled_identity
 from torchtitan.data.files.listing import files_at
-from torchtitan.data.readers.columns import restorer
-from torchtitan.data.readers.documents import Documents, Reading, Text
-from torchtitan.data.readers.records import FileCursor, after, clean, text_of, titled
-from torchtitan.data.readers.texts import sampled_identity
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.remote.hub_session import patient_hub
-from torchtitan.data.remote.records import Records, is_network_fault
+from torchtitan.data.remote.records import RetriedRecords, is_network_fault
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError, RunError, either
@@ -42,7 +42,7 @@ def configure_datasets() -> None:
     datasets.config.USE_PARQUET_EXPORT = False  # sizes from a second server, which a stream does not need
 
 
-def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> Text:
+def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> ShardedText:
     spec.check_secret()
     configure_datasets()
     entry = REGISTERED[spec.name or ""]
@@ -69,7 +69,7 @@ def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> Text:
     def rows(shard: int, skip: int) -> Iterator[Any]:
         return after(skip, loaded if isinstance(loaded, Sequence) else load())
 
-    records = Records(spec.label, rows, _processing(spec, messages), lambda shard, error: None)
+    records = RetriedRecords(spec.label, rows, _processing(spec, messages), lambda shard, error: None)
     return identified(spec, records, 1, [])
 
 
@@ -95,7 +95,7 @@ def _restorers(spec: SourceSpec, features: Any, messages: str) -> dict[str, Call
     return {name: restorer(schema.field(name).type, True) for name in conversation_columns(schema.names, messages)}
 
 
-def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), messages: str = MESSAGES) -> Text:
+def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), messages: str = MESSAGES) -> ShardedText:
     """`files` are the local ones that it reads."""
     # Not in a new run, whose shards would then depend on the version of `datasets`.
     if spec.version_1 and dataset.num_shards < _FEW_SHARDS and not files and hasattr(dataset, "reshard"):
@@ -134,7 +134,7 @@ def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), me
             fix = f" Leave {spec.dataset_key} unset to read the files without it." if files else ""
             raise InputError(f"`datasets` cannot read {place}: {gist(error)}.{fix}") from None
 
-    return identified(spec, Records(spec.label, rows, _processing(spec, messages), diagnose), count, files)
+    return identified(spec, RetriedRecords(spec.label, rows, _processing(spec, messages), diagnose), count, files)
 
 
 @contextlib.contextmanager
@@ -152,17 +152,17 @@ def listed_files_exist() -> Iterator[None]:
 
 def name_the_fault(file: Path, spec: SourceSpec) -> None:
     """`datasets` says that something is wrong with a file. Our own reader says where."""
-    for _ in Documents(file, Reading(spec.text_field), FileCursor()):
+    for _ in DocumentReader(file, ReadOptions(spec.text_field), FileCursor()):
         pass
 
 
-def identified(spec: SourceSpec, records: Records, shards: int, files: Sequence[Path]) -> Text:
+def identified(spec: SourceSpec, records: RetriedRecords, shards: int, files: Sequence[Path]) -> ShardedText:
     """The first records stand for the content, since reading all of it would take days."""
     first = [piece.text for piece in itertools.islice(records.open(0, FileCursor()), _ROWS)]
     local = sampled_identity(files, "") if (files := files or _files_of_a_plugin(spec)) else ""
     names = [f"{spec.label}, shard {shard}" for shard in range(shards)]
     identity = digest_of(spec.name, local, spec.text_field, shards, first)
-    return Text(identity, [1] * shards, records.open, names, sampled=files, may_change=True)
+    return ShardedText(identity, [1] * shards, records.open, names, sampled=files, may_change=True)
 
 
 def _files_of_a_plugin(spec: SourceSpec) -> list[Path]:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan.data.chat.fitting import NEVER, Answers
-from torchtitan.data.readers.documents import Piece, Text
-from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.documents.reader import ShardedText, TextChunk
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.remote.patience import ServerDownError
-from torchtitan.data.streaming.deal import Dealer
-from torchtitan.data.streaming.parcels import MASKED
-from torchtitan.data.streaming.shards import BLOCK_CHARACTERS, OpenShards, TextBlock
+from torchtitan.data.stream.assignment import ShardAssigner
+from torchtitan.data.stream.blocks import BLOCK_CHARACTERS, OpenShards, TextBlock
+from torchtitan.data.stream.token_messages import MASKED
 from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
 from torchtitan.errors import RunError
 from torchtitan.tokenizer.base import Tokenizer
@@ -26,7 +26,7 @@ ReaderId = tuple[int, int]  # a stream, and a reader of it
 Target = tuple[int, int]  # an epoch, and the reader's tokens in it
 
 
-class Cursor(NamedTuple):
+class ReaderCursor(NamedTuple):
     """A reader's place between two blocks."""
 
     epoch: int = 0
@@ -35,12 +35,12 @@ class Cursor(NamedTuple):
     tokens: int = 0  # in this epoch
 
 
-class Block(NamedTuple):
+class BlockReport(NamedTuple):
     """What every rank learns of a block."""
 
     reader: ReaderId
     lengths: list[int]  # of each document in tokens; a negative number counts records with no text
-    end: Cursor
+    end: ReaderCursor
     answers: Sequence[list[tuple[int, int]]] = ()  # of each conversation: where each answer ends, and its tokens
     goes_on: bool = False  # whether its last document continues in the reader's next block
     excluded: bool = False  # whether it is of one of `Text.excluded`
@@ -48,28 +48,28 @@ class Block(NamedTuple):
     lost_bytes: int = 0
 
 
-class Failure(NamedTuple):
+class ReadFailure(NamedTuple):
     """Stands in place of a reader's next block."""
 
     reader: ReaderId
     error: RunError
 
 
-class Tokenised(NamedTuple):
-    block: Block
+class TokenBlock(NamedTuple):
+    block: BlockReport
     marked: bytes  # int32: twice each id, plus one where a document begins, plus `MASKED` if the loss leaves it out
     shard: int
     records: list[int]
 
 
 class Reply(NamedTuple):
-    results: list[Tokenised | Failure]
+    results: list[TokenBlock | ReadFailure]
     busy: bool  # some targets are not reached yet
 
 
-class Dealt(NamedTuple):
-    text: Text
-    dealer: Dealer
+class StreamInput(NamedTuple):
+    text: ShardedText
+    dealer: ShardAssigner
     chat: ChatEncoder | None = None
 
 
@@ -80,9 +80,13 @@ def as_run_error(error: Exception, what: str) -> RunError:
     return RunError(f"Failed to read {what}:\n{''.join(traceback.format_exception(error))}")
 
 
-class Readers:
+class ReaderPool:
     def __init__(
-        self, streams: Mapping[int, Dealt], tokenizer: Tokenizer, cursors: Mapping[ReaderId, Cursor], processes: int = 1
+        self,
+        streams: Mapping[int, StreamInput],
+        tokenizer: Tokenizer,
+        cursors: Mapping[ReaderId, ReaderCursor],
+        processes: int = 1,
     ) -> None:
         """`processes` share the rank's bounds."""
         self._streams, self._tokenizer, self._cursors = streams, tokenizer, dict(cursors)
@@ -95,7 +99,7 @@ class Readers:
         """Does a fraction of a second's work towards these targets and the earlier ones."""
         for reader, target in targets.items():
             self._targets[reader] = max(target, self._targets.get(reader, target))
-        results: list[Tokenised | Failure] = []
+        results: list[TokenBlock | ReadFailure] = []
         tokens = 0
         while self._targets and tokens < _REPLY_TOKENS and len(results) < _REPLY_BLOCKS:
             reader = next(iter(self._targets))
@@ -106,7 +110,7 @@ class Readers:
             try:
                 result = self._read(reader, cursor)
             except Exception as error:
-                results.append(Failure(reader, as_run_error(error, "a stream")))
+                results.append(ReadFailure(reader, as_run_error(error, "a stream")))
                 del self._cursors[reader]
                 self._outage = error if isinstance(error, ServerDownError) else self._outage
                 break
@@ -118,7 +122,7 @@ class Readers:
     def close(self) -> None:
         self._shards.close()
 
-    def _read(self, reader: ReaderId, at: Cursor) -> Tokenised:
+    def _read(self, reader: ReaderId, at: ReaderCursor) -> TokenBlock:
         if self._outage:  # the job will end, and each reader would first wait for the server all over again
             raise self._outage
         text, dealer, chat = self._streams[reader[0]]
@@ -126,7 +130,7 @@ class Readers:
         shard = hand[at.turn] if hand else -1
         read = self._shards.next_block(reader, text, shard, at.file) if hand else TextBlock([], [], None)
 
-        pieces = [entry for entry in read.entries if isinstance(entry, Piece)]
+        pieces = [entry for entry in read.entries if isinstance(entry, TextChunk)]
         try:
             encoded = encode_conversations(pieces, chat) if chat else encode(pieces, self._tokenizer)
         except EncodingError as error:
@@ -139,18 +143,18 @@ class Readers:
         if pieces and not pieces[0].opens:
             starts = np.append(0, starts)
         sizes = iter(np.diff(starts, append=len(marked)).tolist())
-        lengths = [next(sizes) if isinstance(entry, Piece) else -entry for entry in read.entries]
+        lengths = [next(sizes) if isinstance(entry, TextChunk) else -entry for entry in read.entries]
 
         if read.end is not None:
-            end = Cursor(at.epoch, at.turn, read.end, at.tokens + len(marked))
+            end = ReaderCursor(at.epoch, at.turn, read.end, at.tokens + len(marked))
         elif at.turn + 1 < len(hand):
-            end = Cursor(at.epoch, at.turn + 1, FileCursor(), at.tokens + len(marked))
+            end = ReaderCursor(at.epoch, at.turn + 1, FileCursor(), at.tokens + len(marked))
         else:
-            end = Cursor(at.epoch + 1)
+            end = ReaderCursor(at.epoch + 1)
         goes_on = bool(pieces) and not pieces[-1].closes
-        block = Block(reader, lengths, end, _answers(encoded), goes_on, shard in text.excluded)
+        block = BlockReport(reader, lengths, end, _answers(encoded), goes_on, shard in text.excluded)
         block = block._replace(text_bytes=encoded.text_bytes, lost_bytes=encoded.lost_bytes)
-        return Tokenised(block, marked.tobytes(), shard, read.records)
+        return TokenBlock(block, marked.tobytes(), shard, read.records)
 
 
 def _answers(encoded: Encoded) -> list[list[tuple[int, int]]]:

@@ -14,11 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchtitan.config.schema import DataloaderConfig
-from torchtitan.data.streaming.parcels import Packer, Parts, Spans, parts_of, unpack
-from torchtitan.data.streaming.producer import Producer
-from torchtitan.data.streaming.readers import Block, Cursor, Dealt, Failure, ReaderId, Target, as_run_error
-from torchtitan.data.streaming.stream import Stream
-from torchtitan.data.streaming.v1.stream import LaneStream
+from torchtitan.data.stream.prefetch import Prefetcher
+from torchtitan.data.stream.readers import (
+    BlockReport,
+    ReaderCursor,
+    ReaderId,
+    ReadFailure,
+    StreamInput,
+    Target,
+    as_run_error,
+)
+from torchtitan.data.stream.stream import Stream
+from torchtitan.data.stream.token_messages import MessageBuilder, SampleParts, Spans, cut_at_samples, unpack_message
+from torchtitan.data.stream.v1.stream import LaneStream
 from torchtitan.data.tokens.corpus import Windows
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import RunError
@@ -33,7 +41,7 @@ _PASSED_AT_ONCE = 2**22  # tokens
 AnyStream = Stream | LaneStream
 
 
-class Leg(NamedTuple):
+class SkipThenRead(NamedTuple):
     """A stream passes over some samples, and then gives the next ones."""
 
     passed: range
@@ -46,7 +54,7 @@ class Peers(NamedTuple):
     replicas: Sequence[Sequence[int]]  # for each data-parallel rank, the ranks that train on its samples
 
 
-class Supplied(NamedTuple):
+class StreamStep(NamedTuple):
     positions: dict[int, Any]  # after the step, of the streams that moved
     origins: dict[int, list[Origin]]  # by slot, if they are traced
 
@@ -55,7 +63,7 @@ def alone() -> Peers:
     return Peers(Exchange(0, 1, connect=NotImplemented), [[0]])
 
 
-class Supply:
+class StreamLoader:
     def __init__(
         self,
         streams: Mapping[int, AnyStream],
@@ -70,7 +78,7 @@ class Supply:
         self._lanes = {index: each for index, each in streams.items() if isinstance(each, LaneStream)}
         self._steps_ahead, self._traced = settings.prefetch_factor or _STEPS_AHEAD, traced
         rank, ranks = self._exchange.rank, self._exchange.size
-        self._own, cursors = dict[int, list[int]](), dict[ReaderId, Cursor]()
+        self._own, cursors = dict[int, list[int]](), dict[ReaderId, ReaderCursor]()
         for index, stream in self._streams.items():
             count = stream.schedule.dealer.readers
             self._own[index] = [reader for reader in range(count) if (reader * ranks // count + index) % ranks == rank]
@@ -78,9 +86,10 @@ class Supply:
         for lanes in self._lanes.values():
             lanes.start(rank, ranks, settings)
         dealt = {
-            index: Dealt(stream.text, stream.schedule.dealer, stream.chat) for index, stream in self._streams.items()
+            index: StreamInput(stream.text, stream.schedule.dealer, stream.chat)
+            for index, stream in self._streams.items()
         }
-        self._producer = Producer(dealt, tokenizer, cursors, settings.num_workers, traced)
+        self._producer = Prefetcher(dealt, tokenizer, cursors, settings.num_workers, traced)
         weakref.finalize(self, self._producer.close).atexit = False
         self._lane_thread = BackgroundThread("lanes") if self._lanes else None
         self._reason: Exception | None = None
@@ -94,11 +103,11 @@ class Supply:
         """From any thread. Unless the step is decided already, `read` raises that on every rank."""
         self._reason = reason
 
-    def read(self, legs: Mapping[int, Sequence[Leg]], windows: Windows, documents: bool) -> Supplied:
+    def read(self, legs: Mapping[int, Sequence[SkipThenRead]], windows: Windows, documents: bool) -> StreamStep:
         """Fills those of this rank's `windows` that come from streams."""
         self._reading = True
         try:
-            packer, origins = Packer(*windows.tokens.shape), dict[int, list[Origin]]()
+            packer, origins = MessageBuilder(*windows.tokens.shape), dict[int, list[Origin]]()
             window, own = windows.tokens.shape[1], {index: legs[index] for index in legs if index in self._streams}
             counts = {index: sum(len(leg.slots) for leg in each) * window for index, each in own.items()}
             for index in own:
@@ -113,7 +122,7 @@ class Supply:
                         self._pass_over(index, leg.passed_tokens, leg.passed_tokens // max(1, len(leg.passed)))
                     if len(leg.slots):
                         spans = self._take(index, len(leg.slots) * window, window)
-                        parts = parts_of(spans, np.isin(spans.readers, self._own[index]), leg.slots, window)
+                        parts = cut_at_samples(spans, np.isin(spans.readers, self._own[index]), leg.slots, window)
                         failure = failure or self._pack(index, parts, packer, origins)
                 self._release(index)
             positions: dict[int, Any] = {index: self._streams[index].schedule.position for index in own}
@@ -121,7 +130,7 @@ class Supply:
             if old := {index: legs[index] for index in legs if index in self._lanes}:
                 positions |= self._read_lanes(old, window, packer)
             self._deliver(packer, failure, windows, documents)
-            return Supplied(positions, origins)
+            return StreamStep(positions, origins)
         finally:
             self._reading = False
 
@@ -136,9 +145,9 @@ class Supply:
                 continue
             self._request({index: count}, stalled=True)
             for item in self._round(self._producer.collect(_ROUND_SECONDS)):
-                if isinstance(item, Block):
+                if isinstance(item, BlockReport):
                     self._streams[item.reader[0]].add(item)
-                elif isinstance(item, Failure):
+                elif isinstance(item, ReadFailure):
                     self._streams[item.reader[0]].schedule.fail(item.reader[1], item.error)
 
     def _pass_over(self, index: int, count: int, window: int) -> None:
@@ -165,7 +174,9 @@ class Supply:
         for reader in self._own[index]:
             self._producer.release((index, reader), self._streams[index].schedule.released(reader))
 
-    def _pack(self, index: int, parts: Parts, packer: Packer, origins: dict[int, list[Origin]]) -> RunError | None:
+    def _pack(
+        self, index: int, parts: SampleParts, packer: MessageBuilder, origins: dict[int, list[Origin]]
+    ) -> RunError | None:
         """An error is returned, since the other ranks have yet to hear of it."""
         held: dict[int, bytes] = {}
         for reader, offset, length, slot, column, joins in zip(*(column.tolist() for column in parts), strict=True):
@@ -185,14 +196,16 @@ class Supply:
                 origins.setdefault(slot, []).append(Origin(self._streams[index].text.names[shard], record))
         return None
 
-    def _deliver(self, packer: Packer, failure: RunError | None, windows: Windows, documents: bool) -> None:
+    def _deliver(self, packer: MessageBuilder, failure: RunError | None, windows: Windows, documents: bool) -> None:
         parcels: list[Any] = [(self._replicas[rank], parcel) for rank, parcel in packer.parcels().items()]
         for item in self._exchange.route([(range(self._exchange.size), failure)] if failure else parcels):
             if isinstance(item, RunError):
                 raise item
-            unpack(item, windows, documents)
+            unpack_message(item, windows, documents)
 
-    def _read_lanes(self, legs: Mapping[int, Sequence[Leg]], window: int, packer: Packer) -> dict[int, Any]:
+    def _read_lanes(
+        self, legs: Mapping[int, Sequence[SkipThenRead]], window: int, packer: MessageBuilder
+    ) -> dict[int, Any]:
         assert self._lane_thread is not None
         self._reading_lanes = True
         reading = self._lane_thread.submit(functools.partial(self._own_lanes, legs, window, packer))
@@ -206,7 +219,9 @@ class Supply:
                 self._lanes[index].ahead[lane] = position
         return {index: list(self._lanes[index].ahead) for index in legs}
 
-    def _own_lanes(self, legs: Mapping[int, Sequence[Leg]], window: int, packer: Packer) -> dict[Any, Any] | RunError:
+    def _own_lanes(
+        self, legs: Mapping[int, Sequence[SkipThenRead]], window: int, packer: MessageBuilder
+    ) -> dict[Any, Any] | RunError:
         moved = {}
         try:
             for index, each in legs.items():

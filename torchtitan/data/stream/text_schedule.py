@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan.data.streaming.parcels import Spans
-from torchtitan.data.streaming.readers import Target
-from torchtitan.data.streaming.schedule import Schedule
+from torchtitan.data.stream.readers import Target
+from torchtitan.data.stream.schedule import StreamSchedule
+from torchtitan.data.stream.token_messages import Spans
 from torchtitan.errors import RunError
 
 _BUFFERS = -1  # in place of a solo reader
@@ -31,7 +31,7 @@ class _Solo:
     block: range | None = None  # its offsets, once it has been reported and begun
 
 
-class TextSchedule(Schedule):
+class TextSchedule(StreamSchedule):
     """Its state changes only as tokens are needed, and a wait for blocks changes no choice."""
 
     def __init__(self, *arguments: Any) -> None:

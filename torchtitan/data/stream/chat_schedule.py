@@ -8,9 +8,9 @@ import numpy as np
 
 from torchtitan.data.chat.fitting import Answers, Fit, Tally, refusal
 from torchtitan.data.chat.packing import pack
-from torchtitan.data.streaming.parcels import Spans
-from torchtitan.data.streaming.readers import Block
-from torchtitan.data.streaming.schedule import Schedule
+from torchtitan.data.stream.readers import BlockReport
+from torchtitan.data.stream.schedule import StreamSchedule
+from torchtitan.data.stream.token_messages import Spans
 
 PADDING = -1  # in place of a reader
 JUDGED_AFTER = 10_000  # conversations
@@ -25,7 +25,7 @@ class _Packed(NamedTuple):
     windows: list[np.ndarray]  # each has places in the buffer
 
 
-class PackedSchedule(Schedule):
+class ChatSchedule(StreamSchedule):
     """`position.token` counts the whole length of the buffer's conversations that have been taken, without padding."""
 
     def __init__(self, *arguments: Any, max_lost_fraction: float) -> None:
@@ -37,7 +37,7 @@ class PackedSchedule(Schedule):
         self._packed: _Packed | None = None
         self._beyond = collections.Counter[int]()  # since the process began or the length changed
 
-    def add(self, block: Block) -> None:
+    def add(self, block: BlockReport) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
         offset, answers = reader.reported, iter(block.answers)
         used = reader.used if reader.head == self.starts[index] else 0  # a resume begins within a block

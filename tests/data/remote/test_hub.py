@@ -22,10 +22,10 @@ from tests.data.corpora import documents, jsonl, save_c4, save_jsonl, tokenizer
 from tests.data.server import Outage, commit_of, serving
 from tests.helpers import ROOT, assert_refused, run
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.readers.documents import Reading
-from torchtitan.data.readers.records import FileCursor
+from torchtitan.data.documents.reader import ReadOptions
+from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.remote import patience
-from torchtitan.data.remote.listings import list_files
+from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError
@@ -111,7 +111,7 @@ def read(dataset, path=None, listing=None, version_1=False, token=""):
         if not (listing or version_1) and SourceSpec(dataset, path).is_remote:
             listing = json.loads(list_files(SourceSpec(dataset, path)).model_dump_json())
         spec = SourceSpec(dataset, path, listing=listing, version_1=version_1)
-        text = dataset_text(spec, DataConfig(cache_dir=cache), Reading())
+        text = dataset_text(spec, DataConfig(cache_dir=cache), ReadOptions())
         texts = [piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor())]
         return Read(texts, text.identity, text.sizes, listing, pauses)
 

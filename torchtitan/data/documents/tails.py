@@ -32,7 +32,7 @@ def note_for(folder: Path, identity: object, share: float) -> Path:
 
 def side_of(
     raw: IO[bytes], unpack: Callable[[IO[bytes]], Any], share: float, tail: bool, note: Path | None
-) -> "_Side | None":
+) -> "_ByteRange | None":
     """Returns the head or the tail of the unpacked file, or None if the file is not long.
 
     The tail has that `share` of the bytes, and begins with a space or a line end if there is one nearby. A compressed
@@ -61,8 +61,8 @@ def side_of(
     if not cut.at:
         return None
     if tail:
-        return _Side(opened_at(cut.at), cut.at, cut.size, "\ufeff".encode(cut.encoding), not is_packed)
-    return _Side(opened_at(0), 0, cut.at, b"", not is_packed)
+        return _ByteRange(opened_at(cut.at), cut.at, cut.size, "\ufeff".encode(cut.encoding), not is_packed)
+    return _ByteRange(opened_at(0), 0, cut.at, b"", not is_packed)
 
 
 def _remembered(note: Path, find_cut: Callable[[], _Cut]) -> _Cut:
@@ -107,7 +107,7 @@ def _skip(stream: Any, count: int) -> int:
     return skipped
 
 
-class _Side(io.RawIOBase):
+class _ByteRange(io.RawIOBase):
     """A byte-order mark, and then the bytes from `start` to `stop`. Offsets stay those of the whole file."""
 
     def __init__(self, stream: Any, start: int, stop: int, mark: bytes, can_seek: bool) -> None:

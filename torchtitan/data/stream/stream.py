@@ -5,12 +5,12 @@ from typing import Any
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.fitting import Tally
-from torchtitan.data.chat.schedule import PackedSchedule
-from torchtitan.data.readers.documents import Text
-from torchtitan.data.streaming.deal import Deal
-from torchtitan.data.streaming.interleaving import TextSchedule
-from torchtitan.data.streaming.readers import Block
-from torchtitan.data.streaming.schedule import Position, Shuffle
+from torchtitan.data.documents.reader import ShardedText
+from torchtitan.data.stream.assignment import AssignmentKey
+from torchtitan.data.stream.chat_schedule import ChatSchedule
+from torchtitan.data.stream.readers import BlockReport
+from torchtitan.data.stream.schedule import Shuffle, StreamPosition
+from torchtitan.data.stream.text_schedule import TextSchedule
 from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError
 from torchtitan.runtime.log import logger
@@ -21,7 +21,7 @@ from torchtitan.tokenizer.lost_text import describe_loss
 READERS = 64  # one for each node of 512 GPUs, and as many as one process keeps open
 
 
-def stream_fingerprint(text: Text, tokenizer: Tokenizer, chat: ChatEncoder | None = None) -> str:
+def stream_fingerprint(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None = None) -> str:
     template = [chat.position_fingerprint] if chat else []
     return digest_of("stream", text.identity, tokenizer.text_fingerprint, *template)
 
@@ -31,7 +31,7 @@ class Stream:
         self,
         name: str,
         fingerprint: str,
-        text: Text,
+        text: ShardedText,
         data: DataConfig,
         seed: int,
         saved: dict[str, Any] | None = None,
@@ -41,14 +41,16 @@ class Stream:
         self._limit = data.max_lost_fraction
         order = seed if data.shuffle else None
         readers = min(len(text.sizes), data.stream_readers or (READERS if data.shuffle else 1))
-        position = Position.from_json(saved) if saved else None
-        kind = functools.partial(PackedSchedule, max_lost_fraction=data.max_lost_fraction) if chat else TextSchedule
-        self.schedule = kind(name, text.sizes, Deal(order, readers), Shuffle(order, data.shuffle_buffer), position)
+        position = StreamPosition.from_json(saved) if saved else None
+        kind = functools.partial(ChatSchedule, max_lost_fraction=data.max_lost_fraction) if chat else TextSchedule
+        self.schedule = kind(
+            name, text.sizes, AssignmentKey(order, readers), Shuffle(order, data.shuffle_buffer), position
+        )
         # After the tokens that were trained on, while the schedule is a step ahead. The caller moves it on.
         self.position = self.schedule.position
         self._text_bytes = self._lost_bytes = 0  # of the blocks that this launch has read
 
-    def add(self, block: Block) -> None:
+    def add(self, block: BlockReport) -> None:
         """Schedules a reader's next block. The text that the tokenizer has lost is logged whenever it doubles."""
         self.schedule.add(block)
         before = self._lost_bytes
