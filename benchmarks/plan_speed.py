@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
-from torchtitan.planning.compute_time import Efficiency
-from torchtitan.planning.devices import ACCELERATORS, Device
+from torchtitan.formula.compute_time import Efficiency
+from torchtitan.formula.device import ACCELERATORS, Device
+from torchtitan.formula.time_model import step_time
 from torchtitan.planning.search import Search
-from torchtitan.planning.time_model import step_time
 from torchtitan.recipe.resolve import Recipe, check_recipe
 
 H100 = ACCELERATORS["h100"]

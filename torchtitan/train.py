@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError, StartAgain
-from torchtitan.planning.approximations import load_for
+from torchtitan.planning.approximations import load_config_and_device
 from torchtitan.planning.estimate import estimate
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.attempt import report_to_launcher
@@ -85,7 +85,7 @@ def run_attempt(attempt: "Attempt") -> None:
 
 
 def print_estimate(flags: Sequence[str], ranks: int) -> None:
-    config, device = load_for(flags, ranks, None)
+    config, device = load_config_and_device(flags, ranks, None)
     print(estimate(config, ranks, device))
 
 

@@ -8,8 +8,8 @@ from scripts.rehearsal.cases import STEPS, Case, Fused
 from scripts.rehearsal.record import Collective, Record, Work
 from scripts.rehearsal.timeline import Exposed
 from torchtitan.formula import work
+from torchtitan.formula.work import recompute_interval
 from torchtitan.layout.degrees import Layout
-from torchtitan.planning.approximations import recompute_interval
 from torchtitan.recipe.resolve import Recipe
 
 
@@ -21,8 +21,8 @@ class Seen:
     record: Record
 
     @property
-    def stages(self) -> tuple[work.Share, ...]:
-        return work.shares(self.recipe)[self.rank * self.recipe.layout.pp // self.case.ranks]
+    def stages(self) -> tuple[work.StageContents, ...]:
+        return work.stages_by_rank(self.recipe)[self.rank * self.recipe.layout.pp // self.case.ranks]
 
     @property
     def blocks(self) -> float:

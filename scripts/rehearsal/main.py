@@ -29,7 +29,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
 from torchtitan.formula.auto import MODE, OPTION, resolve_auto
 from torchtitan.formula.device import DeviceMemory
-from torchtitan.planning.approximations import recompute_interval
+from torchtitan.formula.work import recompute_interval
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.environment import set_defaults
 from torchtitan.tokenizer.loading import load_tokenizer

@@ -23,7 +23,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.spec import validation_sources
 from torchtitan.evaluation.checkpoint_loss import evaluate
 from torchtitan.evaluation.generation.generate import generate
-from torchtitan.evaluation.generation.request import Request, Sampling
+from torchtitan.evaluation.generation.request import GenerationRequest, Sampling
 from torchtitan.launch.attempt import Attempt
 from torchtitan.launch.restarts import RestartHistory
 from torchtitan.parallel import expert
@@ -48,7 +48,9 @@ def _evaluate(world: World, config: Config) -> None:
 def _generate(world: World, config: Config) -> None:
     """Prompts of one length need no mask, and so take another kernel."""
     for prompts, cache in ((["Once", "Once upon a time"], True), (["Once upon"], True), (["Once upon"], False)):
-        request = Request(_checkpoint(config), prompts, 8, Sampling(top_k=50, top_p=0.9), ignore_eos=True, cache=cache)
+        request = GenerationRequest(
+            _checkpoint(config), prompts, 8, Sampling(top_k=50, top_p=0.9), ignore_eos=True, cache=cache
+        )
         generate(world, config, request)
 
 

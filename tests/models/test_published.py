@@ -18,8 +18,8 @@ from torchtitan.checkpoint.interop.hints import inherited_balancing
 from torchtitan.checkpoint.state import State
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
-from torchtitan.evaluation.generation.defaults import for_generate
-from torchtitan.evaluation.generation.request import Request, Sampling
+from torchtitan.evaluation.generation.generation_config import resolve_sampling
+from torchtitan.evaluation.generation.request import GenerationRequest, Sampling
 from torchtitan.evaluation.generation.sampling import probabilities
 from torchtitan.models.resolve import resolve_shape, shape_from
 from torchtitan.runtime.log import logger
@@ -157,11 +157,11 @@ def test_sampling_is_that_of_transformers():
 
 def test_no_option_of_a_generation_config_passes_in_silence(caplog, monkeypatch):
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    request = Request("m", [""], 1, Sampling(top_p=0.5), left_open=("temperature", "top_k"))
+    request = GenerationRequest("m", [""], 1, Sampling(top_p=0.5), left_open=("temperature", "top_k"))
     with caplog.at_level(logging.INFO, logger.name):
         own = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "num_beams": 4, "typical_p": 1.0}
-        assert for_generate(request, own, "m") == Sampling(0.6, 20, 0.5)
+        assert resolve_sampling(request, own, "m") == Sampling(0.6, 20, 0.5)
     assert "num_beams = 4" in caplog.text and "typical_p" not in caplog.text and "--top-k 20" in caplog.text
-    assert for_generate(request, {"do_sample": False, "temperature": 0.6}, "m").temperature == 0
+    assert resolve_sampling(request, {"do_sample": False, "temperature": 0.6}, "m").temperature == 0
     with pytest.raises(InputError, match="has temperature = 'hot'"):
-        for_generate(request, {"temperature": "hot"}, "m")
+        resolve_sampling(request, {"temperature": "hot"}, "m")

@@ -6,13 +6,13 @@ import pytest
 from tests.helpers import ROOT, SHARED, case_id, flags, needs_shared, ranks_of, rows, run, torchtitan
 from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError
+from torchtitan.formula.compute_time import Efficiency
+from torchtitan.formula.device import ACCELERATORS
 from torchtitan.formula.memory_model import worst_footprint
-from torchtitan.planning.approximations import load_for
-from torchtitan.planning.compute_time import Efficiency
-from torchtitan.planning.devices import ACCELERATORS
+from torchtitan.formula.time_model import step_time
+from torchtitan.planning.approximations import load_config_and_device
 from torchtitan.planning.estimate import estimate
 from torchtitan.planning.search import HEADROOM
-from torchtitan.planning.time_model import step_time
 from torchtitan.recipe.resolve import check_recipe
 
 H100 = ACCELERATORS["h100"]
@@ -222,13 +222,15 @@ def test_real_tensors_give_the_figures_of_fake_ones(case):
 @pytest.mark.parametrize("version", ["2024-12", "v0.2.2"])
 def test_torchtitans_largest_file_needs_no_tokenizer_data_compiler_or_float8(version):
     path = SHARED / "configs" / version / "llama3_405b.toml"
-    config, device = load_for([f"--job.config_file={path}", "--model.n_layers=1"], 16, "h100")
+    config, device = load_config_and_device([f"--job.config_file={path}", "--model.n_layers=1"], 16, "h100")
     result = estimate(config, 16, device)
     assert result.recipe.shape.vocab_size == 128_256 and len(result.notes) == 4
 
 
 def test_a_family_from_a_plugin_can_be_estimated():
-    config, device = load_for([f"--job.config_file={ROOT / 'examples' / 'gpt2.toml'}", "--model.n_layers=1"], 1, "h100")
+    config, device = load_config_and_device(
+        [f"--job.config_file={ROOT / 'examples' / 'gpt2.toml'}", "--model.n_layers=1"], 1, "h100"
+    )
     result = estimate(config, 1, device)
     assert result.worst.memory["parameters"] == 4 * result.recipe.shape.parameter_count
 

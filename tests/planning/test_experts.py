@@ -11,10 +11,10 @@ from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.formula.auto import resolve_auto
 from torchtitan.formula.memory_model import worst_footprint
-from torchtitan.formula.work import telling_ranks
+from torchtitan.formula.time_model import step_time
+from torchtitan.formula.work import candidate_worst_ranks
 from torchtitan.planning.estimate import estimate
 from torchtitan.planning.search import HEADROOM, Search
-from torchtitan.planning.time_model import step_time
 from torchtitan.recipe.resolve import check_recipe
 
 # Many thin experts, as in Qwen3 30B-A3B; and few wide ones, as in Mixtral.
@@ -116,7 +116,7 @@ def test_real_tensors_give_the_figures_of_fake_ones():
     ],
 )
 def test_a_later_stage_with_more_experts_is_dry_run_too(case, ranks):
-    assert telling_ranks(check_recipe(tiny(experts=4, layers=8, pp=4, **case), 4)) == ranks
+    assert candidate_worst_ranks(check_recipe(tiny(experts=4, layers=8, pp=4, **case), 4)) == ranks
 
 
 @pytest.mark.parametrize("given", [{}, {"ep": 4, "model__moe__first_dense_layers": 1}], ids=case_id)

@@ -8,9 +8,9 @@ import torch
 
 from tests.helpers import ROOT, assert_refused, flags, tiny, torchtitan
 from torchtitan.commands.main import run
-from torchtitan.planning.devices import ACCELERATORS
+from torchtitan.formula.device import ACCELERATORS
 from torchtitan.planning.estimate import estimate
-from torchtitan.planning.goodput import Costs, best_schedule, goodput
+from torchtitan.planning.goodput import SaveCosts, best_schedule, goodput
 from torchtitan.planning.spares import COVERAGE, node_loss, spares_for
 
 H100 = ACCELERATORS["h100"]
@@ -29,7 +29,8 @@ def simulated(costs, work, rate, failures=20_000):
 
 
 @pytest.mark.parametrize(
-    ("costs", "work"), [(Costs(1, 0, 0), 20), (Costs(10, 0, 30), 50), (Costs(0.5, 8, 15), 10), (Costs(20, 40, 5), 150)]
+    ("costs", "work"),
+    [(SaveCosts(1, 0, 0), 20), (SaveCosts(10, 0, 30), 50), (SaveCosts(0.5, 8, 15), 10), (SaveCosts(20, 40, 5), 150)],
 )
 def test_the_formula_gives_the_goodput_of_a_simulated_job(costs, work):
     assert goodput(costs, work, 0.01) == pytest.approx(simulated(costs, work, 0.01), abs=0.01)
@@ -40,7 +41,7 @@ def test_no_other_interval_is_better(rate):
     generator = random.Random(0)
     for _ in range(20):
         pause, background, restart, step = (10 ** generator.uniform(-2, 2) for _ in range(4))
-        costs = Costs(pause, background, restart)
+        costs = SaveCosts(pause, background, restart)
         allowed = [interval for interval in range(1, 2000) if interval * step >= background] + [2000]
         best = best_schedule(costs, step, 2000, rate)
         assert best.interval in allowed

@@ -9,12 +9,13 @@ from tests.helpers import ROOT, SHARED, flags, needs_shared
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.formula.auto import resolve_auto
+from torchtitan.formula.compute_time import Efficiency
+from torchtitan.formula.device import ACCELERATORS
 from torchtitan.formula.memory_model import worst_footprint
+from torchtitan.formula.time_model import step_time
 from torchtitan.planning.assumptions import debug_length_notes
-from torchtitan.planning.compute_time import Efficiency
-from torchtitan.planning.devices import ACCELERATORS, read_device
+from torchtitan.planning.devices import read_device
 from torchtitan.planning.search import Search
-from torchtitan.planning.time_model import step_time
 from torchtitan.recipe.resolve import check_recipe
 
 H100 = ACCELERATORS["h100"]

@@ -21,7 +21,7 @@ AGAIN = 'The job starts again with activation_checkpoint.mode = "full".'
 
 def last_rank_is_small(world):
     memory = HostMemory(memory_gib=0.001 if world.rank == world.size - 1 else 100.0, overhead_gib=0.0)
-    return mock.patch("torchtitan.training.auto.memory_at_hand", return_value=memory)
+    return mock.patch("torchtitan.training.auto.local_memory", return_value=memory)
 
 
 def test_the_smallest_rank_decides_and_a_resume_on_the_same_layout_keeps_that(tmp_path):
@@ -52,7 +52,7 @@ def as_on_a_gpu(world, fault):
         "model": lambda graph: len(graph.graph.nodes) > 10,
     }
     torch._dynamo.register_backend(functools.partial(broken_backend, is_broken=tests[fault]), "broken")
-    with mock.patch("torchtitan.training.auto.memory_at_hand", return_value=DeviceMemory(memory_gib=80.0)):
+    with mock.patch("torchtitan.training.auto.local_memory", return_value=DeviceMemory(memory_gib=80.0)):
         yield
 
 

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.planning.approximations import load_for
+from torchtitan.planning.approximations import load_config_and_device
 from torchtitan.planning.assumptions import debug_length_notes
 from torchtitan.planning.devices import DEVICE_HELP
 from torchtitan.planning.estimate import estimate as estimate_layout
@@ -19,7 +19,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
 
 def estimate(arguments: argparse.Namespace) -> int:
     """Dry-runs a layout with no real tensors, and prints its worst rank's memory and traffic."""
-    config, device = load_for(arguments.flags, arguments.ranks, arguments.device)
+    config, device = load_config_and_device(arguments.flags, arguments.ranks, arguments.device)
     result = estimate_layout(config, arguments.ranks, device)
     result.notes.extend(debug_length_notes(result.recipe.config, arguments.flags))
     print(json.dumps(result.document()) if arguments.json else result)

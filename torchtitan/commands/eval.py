@@ -13,8 +13,8 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.data.spec import SourceSpec, held_out_sources
 from torchtitan.errors import InputError
-from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, on_ranks, rank_count
-from torchtitan.evaluation.tasks.selection import Selection
+from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, rank_count, run_on_ranks
+from torchtitan.evaluation.tasks.selection import TaskSelection
 from torchtitan.layout.degrees import resolve_layout
 from torchtitan.runtime.machine import detect_device
 
@@ -77,7 +77,7 @@ def evaluate(arguments: argparse.Namespace) -> int:
 
     from torchtitan.evaluation import checkpoint_loss
 
-    if (result := on_ranks(ranks, checkpoint_loss.evaluate, config, arguments.checkpoint, data)) is None:
+    if (result := run_on_ranks(ranks, checkpoint_loss.evaluate, config, arguments.checkpoint, data)) is None:
         return 0
     if arguments.json:
         print(json.dumps(_finite(asdict(result))))
@@ -101,13 +101,13 @@ def _evaluate_tasks(arguments: argparse.Namespace, config: Config, ranks: int) -
         raise InputError("--tasks and --data are two evaluations. Run the command once for each.")
     if not (names := tuple(filter(None, map(str.strip, arguments.tasks.split(","))))):
         raise InputError("--tasks names no task. Give names with commas between them, such as hellaswag,piqa.")
-    selection = Selection(names, arguments.include_path, arguments.limit, arguments.num_fewshot)
+    selection = TaskSelection(names, arguments.include_path, arguments.limit, arguments.num_fewshot)
     selection.check()
     note_idle_flags(arguments.flags, (*TASK_KEYS, *_length_keys(arguments, config)), "eval --tasks")
 
     from torchtitan.evaluation.tasks.checkpoint_scores import evaluate_tasks
 
-    result = on_ranks(ranks, evaluate_tasks, _with_length(arguments, config), arguments.checkpoint, selection)
+    result = run_on_ranks(ranks, evaluate_tasks, _with_length(arguments, config), arguments.checkpoint, selection)
     if result is None:
         return 0
     if arguments.json:

@@ -14,8 +14,8 @@ from torchtitan.config import keys
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError, shown
-from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Request, Sampling
-from torchtitan.evaluation.launch import note_idle_flags, on_ranks, rank_count
+from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, GenerationRequest, Sampling
+from torchtitan.evaluation.launch import note_idle_flags, rank_count, run_on_ranks
 from torchtitan.redaction import public
 from torchtitan.runtime.machine import detect_device
 from torchtitan.text_files import read_small_text
@@ -69,7 +69,7 @@ def generate(arguments: argparse.Namespace) -> int:
 
     seed = next(seed for seed in (arguments.seed, config.debug.seed, secrets.randbits(31)) if seed is not None)
     given = {name: value for name in SAMPLING_OPTIONS if (value := getattr(arguments, name)) is not None}
-    request = Request(
+    request = GenerationRequest(
         arguments.checkpoint,
         [prompt for prompt in _prompts(arguments) for _ in range(arguments.samples)],
         arguments.max_new_tokens,
@@ -84,10 +84,10 @@ def generate(arguments: argparse.Namespace) -> int:
         left_open=tuple(name for name in SAMPLING_OPTIONS if name not in given),
     )
 
-    from torchtitan.evaluation.generation import generate as generation
+    from torchtitan.evaluation.generation.generate import generate as generate_samples
     from torchtitan.tokenizer.incremental import Echo
 
-    if (result := on_ranks(ranks, generation.generate, keys.replace(config, {_DEGREE: ranks}), request)) is None:
+    if (result := run_on_ranks(ranks, generate_samples, keys.replace(config, {_DEGREE: ranks}), request)) is None:
         return 0
     first, tokens = result.samples[0], sum(len(sample.token_ids) for sample in result.samples)
     report = {

@@ -9,10 +9,11 @@ from typing import Any
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import load_config, named_device
 from torchtitan.errors import shown
-from torchtitan.planning.approximations import EVEN_LOAD, load_for, with_vocabulary
-from torchtitan.planning.assumptions import usual_sizes
-from torchtitan.planning.devices import DEVICE_HELP, GIB, Device
-from torchtitan.planning.failures import Failures
+from torchtitan.formula.device import GIB, Device
+from torchtitan.planning.approximations import EVEN_LOAD, load_config_and_device, with_vocabulary
+from torchtitan.planning.assumptions import assumed_sizes
+from torchtitan.planning.devices import DEVICE_HELP
+from torchtitan.planning.failures import FailureReport
 from torchtitan.planning.search import MOST_RANKS, Candidate, Search
 
 FORMAT_VERSION = 1
@@ -46,9 +47,9 @@ def _failure_rate(text: str) -> float:
 def plan(arguments: argparse.Namespace) -> int:
     """Ranks the layouts that fit, at the job's global batch, and prints them as flags."""
     ranks = arguments.ranks
-    config, device = load_for(arguments.flags, ranks, arguments.device)
+    config, device = load_config_and_device(arguments.flags, ranks, arguments.device)
     config, notes = with_vocabulary(config)
-    assumed = usual_sizes(config, arguments.flags, ranks)
+    assumed = assumed_sizes(config, arguments.flags, ranks)
     flags = [*arguments.flags, *assumed.flags]
     if assumed.flags:
         config, notes = with_vocabulary(load_config(flags, ranks, named_device(device.name)))
@@ -68,7 +69,7 @@ def plan(arguments: argparse.Namespace) -> int:
     layouts = search.best(ranks, arguments.top)
     needed = None if layouts else search.fewest_ranks(above=ranks)
     training, rate = search.config.training, arguments.failure_rate
-    failures = Failures(flags, layouts[0], device, rate) if layouts and rate is not None else None
+    failures = FailureReport(flags, layouts[0], device, rate) if layouts and rate is not None else None
     if arguments.json:
         job = {"device": device.name, "ranks": ranks, "global_batch_size": training.global_batch_size}
         job |= {"seq_len": training.seq_len, "steps": training.steps}

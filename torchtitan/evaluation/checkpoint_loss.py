@@ -30,7 +30,7 @@ from torchtitan.runtime.world import World
 from torchtitan.storage.locations import is_url
 from torchtitan.tokenizer.loading import load_tokenizer
 
-USUAL_LENGTH = 2048
+DEFAULT_LENGTH = 2048
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
             raise InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
         seq_len = config.validation.seq_len or _known_length(opened.state, shape.max_positions)
         shape.check_length(seq_len, "--seq-len")
-        recipe = forward_only(config, opened.state, seq_len, world.size)
+        recipe = forward_only_recipe(config, opened.state, seq_len, world.size)
 
     batch = max(config.training.global_batch_size, 0) or config.training.local_batch_size
     most, reader = max(0, config.validation.steps) * batch, tokenizer or load_tokenizer()
@@ -119,11 +119,11 @@ def _is_tokens(data: SourceSpec) -> bool:
 
 
 def _known_length(state: State, limit: int | None) -> int:
-    usual = min(USUAL_LENGTH, state.hints.get("context_length", limit or USUAL_LENGTH))
+    usual = min(DEFAULT_LENGTH, state.hints.get("context_length", limit or DEFAULT_LENGTH))
     return state.trained_length or usual
 
 
-def forward_only(config: Config, state: State, seq_len: int, ranks: int) -> Recipe:
+def forward_only_recipe(config: Config, state: State, seq_len: int, ranks: int) -> Recipe:
     """Only the model and the layout are taken from a training file."""
     multiple = sequence_multiple(config.parallelism)
     kept = {name: getattr(config, name) for name in ("job", "model", "data", "parallelism", "compile", "debug")}

@@ -37,7 +37,7 @@ def note_idle_flags(flags: Sequence[str], used: tuple[str, ...], command: str, c
         print(f"note: {', '.join(idle)}: no effect on {command}.", file=sys.stderr)
 
 
-def on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments: Any) -> T | None:
+def run_on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments: Any) -> T | None:
     """Rank 0's `work(world, config, *arguments)`; None on torchrun's other ranks."""
     from torchtitan.launch.ranks import run_ranks
     from torchtitan.runtime.world import join_world

@@ -28,7 +28,7 @@ _ROW_MULTIPLE = 128  # of a rank's tokens, as MXFP8's kernels need
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptSampler:
     """A sharded model has no cache, so each new token takes one forward pass over all the prompts."""
 
     config: Config
@@ -94,7 +94,7 @@ def _seq_len(config: Config) -> int:
     return config.validation.seq_len or config.training.seq_len
 
 
-def open_prompts(config: Config, tokenizer: Tokenizer) -> Prompts | None:
+def open_prompts(config: Config, tokenizer: Tokenizer) -> PromptSampler | None:
     if not (config.validation.enable and config.validation.prompts):
         return None
     tokens = [encode_prompt(prompt, tokenizer) for prompt in config.validation.prompts]
@@ -104,4 +104,4 @@ def open_prompts(config: Config, tokenizer: Tokenizer) -> Prompts | None:
                 f"validation.prompts has {shown(prompt)}, whose {len(ids):,} tokens leave no room in a sequence of "
                 f"{_seq_len(config):,}. Shorten it, or raise validation.seq_len."
             )
-    return Prompts(config, tokenizer, tokens)
+    return PromptSampler(config, tokenizer, tokens)

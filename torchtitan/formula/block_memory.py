@@ -14,7 +14,7 @@ class BlockMemory:
     kept: float  # by its forward pass, for backward
     by_operator: float  # the same under op-level activation checkpointing
     scratch: float  # what its backward pass adds, beside the gradients of its weights
-    weights: work.Weights
+    weights: work.WeightCounts
 
 
 class _Half(NamedTuple):
@@ -27,7 +27,7 @@ class _Half(NamedTuple):
 
 def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockMemory:
     config, shape, layout = recipe.config, recipe.shape, recipe.layout
-    tokens, value = work.tokens_at_once(recipe), device.value_bytes(config.training.mixed_precision_param)
+    tokens, value = work.microbatch_tokens(recipe), device.value_bytes(config.training.mixed_precision_param)
     row = tokens * value
     gathered, attention = row * shape.dim, row * 2 * (widths.queries + widths.keys)
     stream = gathered / layout.tp  # between blocks
@@ -56,12 +56,12 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
     # By the time that backward reaches attention, the MLP has freed what it kept.
     in_attention = (4 if layout.cp > 1 else 2) * scores + _other_shares(recipe, widths, value) - norms - mlp.kept
     scratch = max(mlp.scratch, in_attention) + gathered
-    return BlockMemory(kept, chosen + mlp.by_operator, scratch, work.Weights(widths.weights, widths.experts))
+    return BlockMemory(kept, chosen + mlp.by_operator, scratch, work.WeightCounts(widths.weights, widths.experts))
 
 
 def _experts(recipe: Recipe, widths: Widths, value: int, fused: bool) -> _Half:
     """The router and the routed experts."""
-    tokens, layout = work.tokens_at_once(recipe), recipe.layout
+    tokens, layout = work.microbatch_tokens(recipe), recipe.layout
     gathered = tokens * value * recipe.shape.dim
     rows, hidden = gathered * widths.routed_rows, tokens * value * widths.expert_hidden
     arrived = gathered * widths.sent_rows
@@ -78,4 +78,6 @@ def _other_shares(recipe: Recipe, widths: Widths, value: int) -> float:
     if cp == 1:
         return 0.0
     shares = 3.5 if recipe.config.parallelism.context_parallel_rotate_method == "alltoall" else cp + 2
-    return work.tokens_at_once(recipe) * (value + 4) * (2 * shares * widths.widest_keys + 1.5 * widths.widest_queries)
+    return (
+        work.microbatch_tokens(recipe) * (value + 4) * (2 * shares * widths.widest_keys + 1.5 * widths.widest_queries)
+    )

@@ -8,13 +8,13 @@ from torchtitan.formula.device import DeviceMemory
 from torchtitan.formula.footprint import Footprint
 from torchtitan.formula.optimizer import exchange_bytes, offloaded_shares, slots_of
 from torchtitan.formula.widths import widths_of
-from torchtitan.formula.work import Blocks, Share
+from torchtitan.formula.work import BlockGroup, StageContents
 from torchtitan.recipe.resolve import Recipe
 
 
 def worst_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
-    model, stride = _Memory(recipe, device), recipe.layout.ranks // recipe.layout.pp
-    held = work.shares(recipe)
+    model, stride = _MemoryModel(recipe, device), recipe.layout.ranks // recipe.layout.pp
+    held = work.stages_by_rank(recipe)
     peaks = [(rank, model.peak(rank, held[rank])) for rank in _distinct_ranks(recipe)]
     rank, memory = max(peaks, key=lambda peak: sum(peak[1].values()))
     return Footprint(rank * stride, {kind: int(size) for kind, size in memory.items()}, {})
@@ -23,7 +23,7 @@ def worst_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
 def _distinct_ranks(recipe: Recipe) -> list[int]:
     """Of pipeline ranks with equal stages, the one with the most in flight. One with everything in flight is apart."""
     most: dict[object, tuple[int, int]] = {}
-    for rank, stages in enumerate(work.shares(recipe)):
+    for rank, stages in enumerate(work.stages_by_rank(recipe)):
         flying = work.in_flight(recipe, rank)
         key = stages, flying < work.microbatches(recipe) * len(stages)
         if key not in most or flying > most[key][0]:
@@ -33,7 +33,7 @@ def _distinct_ranks(recipe: Recipe) -> list[int]:
 
 def least_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
     """What no variant can go below, if `recipe` has the layout but no stages. A pipeline holds its weights gathered."""
-    config, weights = recipe.config, work.weights_of(work.shares(recipe)[0], recipe, widths_of(recipe))
+    config, weights = recipe.config, work.weights_of(work.stages_by_rank(recipe)[0], recipe, widths_of(recipe))
     pp = recipe.layout.pp
     away = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
     whole = (4 + device.value_bytes(config.training.mixed_precision_param)) * weights.total * (pp > 1)
@@ -41,7 +41,7 @@ def least_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
     return Footprint(0, {"parameters": int((each * weights.sharded(recipe.layout) * (not away) + whole) / pp)}, {})
 
 
-class _Memory:
+class _MemoryModel:
     """Sizes are bytes."""
 
     def __init__(self, recipe: Recipe, device: DeviceMemory) -> None:
@@ -56,7 +56,7 @@ class _Memory:
         self.has_fsdp = layout.ranks > 1 or (value != 4 and recipe.needs_fsdp)
         self.by_operator = work.recomputes_by_operator(recipe)
 
-        tokens, reference = work.tokens_at_once(recipe), config.debug.reference_kernels
+        tokens, reference = work.microbatch_tokens(recipe), config.debug.reference_kernels
         gathered = tokens * value * shape.dim
         self.stream = gathered / layout.tp  # between blocks
         if reference or (layout.tp > 1 and config.parallelism.disable_loss_parallel):
@@ -68,7 +68,7 @@ class _Memory:
             self.loss = 4 * embedding + value * logits + max(widened, value * embedding * (value != 4))
             self.loss += 2 * gathered + self.stream
 
-    def _state(self, stages: Sequence[Share], weights: work.Weights) -> float:
+    def _state(self, stages: Sequence[StageContents], weights: work.WeightCounts) -> float:
         """The optimizer's state that is on a rank's device."""
         recipe, slots = self.recipe, slots_of(self.recipe.config.optimizer)
         away = offloaded_shares(() if self.is_cpu else tuple(recipe.config.optimizer.groups), recipe.shape)
@@ -82,7 +82,7 @@ class _Memory:
         ends = max(0.0, weights.total - in_blocks - embeddings) / self.shards
         return 4 * (slots.blocks * weights.sharded(recipe.layout) * on_device + (slots.ends - slots.blocks) * ends)
 
-    def peak(self, rank: int, stages: Sequence[Share]) -> dict[str, float]:
+    def peak(self, rank: int, stages: Sequence[StageContents]) -> dict[str, float]:
         """The highest of the moments at which a step can peak."""
         recipe, config = self.recipe, self.recipe.config
         weights = work.weights_of(stages, recipe, self.widths)
@@ -105,7 +105,7 @@ class _Memory:
             "buffers": buffers,
         }
 
-    def _saved(self, stage: Share) -> float:
+    def _saved(self, stage: StageContents) -> float:
         """What one forward pass of a stage leaves for backward."""
         if self.by_operator:
             return sum(kind.number * self.blocks[kind.sparse].by_operator for kind in stage.kinds)
@@ -114,14 +114,14 @@ class _Memory:
             for kind in stage.kinds
         )
 
-    def _working(self, kind: Blocks) -> float:
+    def _working(self, kind: BlockGroup) -> float:
         """What backward adds to that in the last of these blocks."""
         block = self.blocks[kind.sparse]
         if self.by_operator:
             return block.kept - block.by_operator + block.scratch
         return block.scratch + block.kept * (kind.recomputed > 0)
 
-    def _whole(self, stage: Share, kind: Blocks, shard: float) -> list[tuple[float, float, float]]:
+    def _whole(self, stage: StageContents, kind: BlockGroup, shard: float) -> list[tuple[float, float, float]]:
         """Gradients, activations and buffers: in the loss, and in the last block, the first block and the embedding."""
         recipe, value, embedding, sizes = self.recipe, self.value, self.embedding, self.blocks[kind.sparse]
         block, working = sizes.weights.total, self._working(kind)
@@ -175,7 +175,7 @@ class _Memory:
             (at_end + value * embedding, 0, 4 * embedding),
         ]
 
-    def _kept_unsharded(self, stage: Share, kind: Blocks, shard: float) -> list[tuple[float, float, float]]:
+    def _kept_unsharded(self, stage: StageContents, kind: BlockGroup, shard: float) -> list[tuple[float, float, float]]:
         """In the loss, after it, in the last block and at the end, with all the weights gathered."""
         value, block, embedding = self.value, self.blocks[kind.sparse].weights.total, self.embedding
         weights, saved = work.weights_of([stage], self.recipe, self.widths).total, self._saved(stage)
@@ -189,7 +189,7 @@ class _Memory:
         ]
 
     def _in_pipeline(
-        self, rank: int, stages: Sequence[Share], weights: float, shard: float
+        self, rank: int, stages: Sequence[StageContents], weights: float, shard: float
     ) -> list[tuple[float, float, float]]:
         """A stage's weights stay gathered, and its gradients stay whole in float32, until its last microbatch."""
         recipe, value = self.recipe, self.value

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchtitan.config.schema import OptimizerConfig, OptimizerGroupConfig
 from torchtitan.formula.device import DeviceMemory
-from torchtitan.formula.work import Share
+from torchtitan.formula.work import StageContents
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import ModelShape
 from torchtitan.models.spec import MOE
@@ -18,19 +18,19 @@ from torchtitan.optim.rules.specs import ADAM, spec_of
 from torchtitan.recipe.resolve import Recipe
 
 
-class Slots(NamedTuple):
+class StateSlots(NamedTuple):
     """Float32 values of state for each weight."""
 
     blocks: int
     ends: int  # the embedding and the output
 
 
-def slots_of(settings: OptimizerConfig) -> Slots:
+def slots_of(settings: OptimizerConfig) -> StateSlots:
     spec = spec_of(settings)
-    return Slots(len(spec.slots), len((ADAM if spec.whole_matrices else spec).slots))
+    return StateSlots(len(spec.slots), len((ADAM if spec.whole_matrices else spec).slots))
 
 
-class Owned(NamedTuple):
+class OwnedMatrices(NamedTuple):
     """The whole matrices that the busiest rank transforms, of those that travel alike."""
 
     flops: float
@@ -47,7 +47,7 @@ def matrix_bytes(recipe: Recipe, device: DeviceMemory) -> int:
     return device.value_bytes(config.training.mixed_precision_param if precision == "auto" else precision)
 
 
-def owned_matrices(recipe: Recipe, stages: Sequence[Share], device: DeviceMemory) -> list[Owned]:
+def owned_matrices(recipe: Recipe, stages: Sequence[StageContents], device: DeviceMemory) -> list[OwnedMatrices]:
     """The experts apart from the rest. Nothing, for a rule that works on shards."""
     settings, layout = recipe.config.optimizer, recipe.layout
     if not (flops := spec_of(settings).matrix_flops):
@@ -71,11 +71,11 @@ def owned_matrices(recipe: Recipe, stages: Sequence[Share], device: DeviceMemory
         if experts:  # FSDP gives each rank whole experts where it can
             count = max(layer.n_experts for layer in recipe.cost.layers) // layout.ep
             hops = (count % layout.expert_shards > 0) + (layout.tp > 1 and layout.ep == 1)
-        found.append(Owned(work, elements, bucket, total * layout.dp_replicate / ranks, hops))
+        found.append(OwnedMatrices(work, elements, bucket, total * layout.dp_replicate / ranks, hops))
     return found
 
 
-def exchange_bytes(recipe: Recipe, stages: Sequence[Share], device: DeviceMemory) -> float:
+def exchange_bytes(recipe: Recipe, stages: Sequence[StageContents], device: DeviceMemory) -> float:
     """The buffers of the rounds in flight, two for each all-to-all, and the transform's temporaries."""
     sizes = [
         2 * min(max(0, owned.elements - owned.bucket), 2 * owned.hops * owned.bucket)
@@ -112,7 +112,7 @@ def _block_matrices(shape: ModelShape) -> dict[bool, dict[tuple[tuple[int, int],
     return means
 
 
-class Offloaded(NamedTuple):
+class OffloadedShares(NamedTuple):
     """The shares of each part's weights whose state `[[optimizer.groups]]` keeps in host memory."""
 
     embedding: float = 0.0
@@ -122,9 +122,9 @@ class Offloaded(NamedTuple):
 
 
 @functools.cache
-def offloaded_shares(groups: tuple[OptimizerGroupConfig, ...], shape: ModelShape) -> Offloaded:
+def offloaded_shares(groups: tuple[OptimizerGroupConfig, ...], shape: ModelShape) -> OffloadedShares:
     if not any(group.offload_state for group in groups):
-        return Offloaded()
+        return OffloadedShares()
     # Groups match names, which only the model knows. No other plan needs torch.
     from torchtitan.models.build import build_module
     from torchtitan.models.families import family_of
@@ -140,4 +140,4 @@ def offloaded_shares(groups: tuple[OptimizerGroupConfig, ...], shape: ModelShape
 
     plan = family.plan
     blocks = [share(f"{plan.blocks}.{layer}") for layer in range(shape.n_layers)]
-    return Offloaded(share(plan.embedding), statistics.fmean(blocks), min(blocks), share(plan.head))
+    return OffloadedShares(share(plan.embedding), statistics.fmean(blocks), min(blocks), share(plan.head))

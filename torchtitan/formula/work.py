@@ -17,7 +17,7 @@ from torchtitan.layout.split_points import Stage, model_units
 from torchtitan.recipe.resolve import Recipe
 
 
-class Blocks(NamedTuple):
+class BlockGroup(NamedTuple):
     """A stage's dense blocks, or its sparse ones. A block that a split point divides counts as a half on each side."""
 
     sparse: bool
@@ -25,10 +25,10 @@ class Blocks(NamedTuple):
     recomputed: float  # of those, the ones that backward recomputes whole
 
 
-class Share(NamedTuple):
+class StageContents(NamedTuple):
     """One stage."""
 
-    kinds: tuple[Blocks, ...]  # one for each kind of block that the model has
+    kinds: tuple[BlockGroup, ...]  # one for each kind of block that the model has
     expert_layers: int  # the layers whose experts it holds
     first: bool
     last: bool
@@ -38,7 +38,7 @@ class Share(NamedTuple):
         return sum(kind.number for kind in self.kinds)
 
 
-class Weights(NamedTuple):
+class WeightCounts(NamedTuple):
     """Elements, before FSDP shards them. It shards the routed experts over other ranks than the rest."""
 
     common: float
@@ -52,39 +52,39 @@ class Weights(NamedTuple):
         return self.common / (layout.dp_shard * layout.cp) + self.experts / layout.expert_shards
 
 
-def shares(recipe: Recipe) -> tuple[tuple[Share, ...], ...]:
+def stages_by_rank(recipe: Recipe) -> tuple[tuple[StageContents, ...], ...]:
     """The stages of each pipeline rank."""
     plan = recipe.pipeline
     stages, ranks = (plan.stages, plan.stage_ranks) if plan else ((model_units(recipe.shape.n_layers),), (0,))
-    return _shares(recipe.cost, stages, ranks, recompute_interval(recipe.config))
+    return _stages_by_rank(recipe.cost, stages, ranks, recompute_interval(recipe.config))
 
 
 @functools.lru_cache(maxsize=2**12)
-def _shares(
+def _stages_by_rank(
     model: ModelCost, stages: tuple[Stage, ...], ranks: tuple[int, ...], every: int
-) -> tuple[tuple[Share, ...], ...]:
-    owned = [(owner, _share(model, units, every)) for owner, units in zip(ranks, stages, strict=True)]
+) -> tuple[tuple[StageContents, ...], ...]:
+    owned = [(owner, _stage_contents(model, units, every)) for owner, units in zip(ranks, stages, strict=True)]
     return tuple(tuple(share for owner, share in owned if owner == rank) for rank in range(max(ranks) + 1))
 
 
-def _share(model: ModelCost, units: Stage, every: int) -> Share:
+def _stage_contents(model: ModelCost, units: Stage, every: int) -> StageContents:
     halves = [int(unit.split(".")[1]) for unit in units if unit.startswith("layers.")]
     kinds = []
     for sparse in sorted({layer.is_sparse for layer in model.layers}):
         layers = [layer for layer in halves if model.layers[layer].is_sparse == sparse]
         recomputed = sum(every > 0 and (layer + 1) % every == 0 for layer in layers)
-        kinds.append(Blocks(sparse, len(layers) / 2, recomputed / 2))
+        kinds.append(BlockGroup(sparse, len(layers) / 2, recomputed / 2))
     experts = sum(model.layers[layer].is_sparse and f"layers.{layer}.feed_forward" in units for layer in set(halves))
-    return Share(tuple(kinds), experts, "tok_embeddings" in units, "output" in units)
+    return StageContents(tuple(kinds), experts, "tok_embeddings" in units, "output" in units)
 
 
-def weights_of(stages: Sequence[Share], recipe: Recipe, widths: Mapping[bool, Widths]) -> Weights:
+def weights_of(stages: Sequence[StageContents], recipe: Recipe, widths: Mapping[bool, Widths]) -> WeightCounts:
     embeddings = sum(stage.first + stage.last for stage in stages)
     if recipe.shape.tie_embeddings and recipe.pipeline is None:
         embeddings = 1
     common = sum(kind.number * widths[kind.sparse].weights for stage in stages for kind in stage.kinds)
     experts = sum(stage.expert_layers * widths[True].experts for stage in stages if stage.expert_layers)
-    return Weights(common + embeddings * embedding_weights(recipe), experts)
+    return WeightCounts(common + embeddings * embedding_weights(recipe), experts)
 
 
 def embedding_weights(recipe: Recipe) -> int:
@@ -96,7 +96,7 @@ def microbatches(recipe: Recipe) -> int:
     return recipe.pipeline.microbatches if recipe.pipeline else 1
 
 
-def tokens_at_once(recipe: Recipe) -> int:
+def microbatch_tokens(recipe: Recipe) -> int:
     """In one microbatch, on one context-parallel rank."""
     return recipe.batch.local_batch_size // microbatches(recipe) * recipe.config.training.seq_len // recipe.layout.cp
 
@@ -171,9 +171,9 @@ def bubble(recipe: Recipe) -> float:
     return idle / 3 if recipe.split_backward and plan.microbatches >= pp else idle
 
 
-def telling_ranks(recipe: Recipe) -> list[int]:
+def candidate_worst_ranks(recipe: Recipe) -> list[int]:
     """The pipeline ranks that can be the worst: the ends, and any that holds more than each one between before it."""
-    held = shares(recipe)
+    held = stages_by_rank(recipe)
     if recipe.pipeline and (recipe.pipeline.table or recipe.split_backward):
         return list(range(len(held)))
     chosen: dict[int, list[float]] = {}

@@ -13,7 +13,7 @@ MAX_TABLE_BYTES = 4 * 2**20
 _CELL = re.compile(r"(\d{1,6})([FBIW])(\d{1,6})", re.IGNORECASE | re.ASCII)
 
 
-class Action(NamedTuple):
+class PipelineAction(NamedTuple):
     stage: int
     kind: str  # Forward, Backward, or backward's two halves: Input gradient and Weight gradient
     microbatch: int
@@ -24,10 +24,10 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class ScheduleTable:
-    rows: tuple[tuple[Action, ...], ...]
+    rows: tuple[tuple[PipelineAction, ...], ...]
 
     @property
-    def actions(self) -> Iterator[Action]:
+    def actions(self) -> Iterator[PipelineAction]:
         return (action for row in self.rows for action in row)
 
     @property
@@ -53,7 +53,7 @@ def read_table(path: str, pp: int) -> ScheduleTable:
     return table
 
 
-def _rows(text: str) -> Iterator[tuple[Action, ...]]:
+def _rows(text: str) -> Iterator[tuple[PipelineAction, ...]]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.lower().startswith(("sep=", "#")):
             continue
@@ -66,14 +66,14 @@ def _rows(text: str) -> Iterator[tuple[Action, ...]]:
                     f"line {number} has {shown(cell)}; a cell is a stage, one of F, B, I and W, "
                     "and a microbatch, such as 2F0"
                 )
-            row.append(Action(int(match[1]), match[2].upper(), int(match[3])))
+            row.append(PipelineAction(int(match[1]), match[2].upper(), int(match[3])))
         if row:
             yield tuple(row)
 
 
 def _check_complete(table: ScheduleTable) -> None:
     owners: dict[int, int] = {}
-    seen: set[Action] = set()
+    seen: set[PipelineAction] = set()
     for rank, row in enumerate(table.rows):
         for action in row:
             if owners.setdefault(action.stage, rank) != rank:
@@ -84,7 +84,7 @@ def _check_complete(table: ScheduleTable) -> None:
     last, microbatches = max(owners), table.microbatches
     for stage in range(last + 1):
         for index in range(microbatches):
-            kinds = "".join(kind for kind in "FBIW" if Action(stage, kind, index) in seen)
+            kinds = "".join(kind for kind in "FBIW" if PipelineAction(stage, kind, index) in seen)
             if kinds not in ("FB", "FIW"):
                 raise InputError(
                     f"stage {stage} has {', '.join(kinds) or 'no action'} for microbatch {index}; "
@@ -100,16 +100,16 @@ def _check_progress(table: ScheduleTable) -> None:
     last = len(table.stage_ranks) - 1
     backward = {(action.stage, action.microbatch): action for action in table.actions if action.kind in "BI"}
 
-    def needs(action: Action) -> list[Action]:
+    def needs(action: PipelineAction) -> list[PipelineAction]:
         stage, kind, index = action
         if kind == "F":
-            return [Action(stage - 1, "F", index)] if stage else []
+            return [PipelineAction(stage - 1, "F", index)] if stage else []
         if kind == "W":
-            return [Action(stage, "I", index)]
-        return [Action(stage, "F", index), *([backward[stage + 1, index]] if stage < last else [])]
+            return [PipelineAction(stage, "I", index)]
+        return [PipelineAction(stage, "F", index), *([backward[stage + 1, index]] if stage < last else [])]
 
     queues = [deque(row) for row in table.rows]
-    done: set[Action] = set()
+    done: set[PipelineAction] = set()
     while any(queues):
         before = len(done)
         for queue in queues:

@@ -8,10 +8,11 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.config.support import unsupported_keys
 from torchtitan.errors import InputError, either, shown
+from torchtitan.formula.device import Device
 from torchtitan.formula.work import recompute_interval
 from torchtitan.models.families import family_of
 from torchtitan.models.resolve import resolve_shape
-from torchtitan.planning.devices import Device, find_device, local_device
+from torchtitan.planning.devices import find_device, local_device
 from torchtitan.recipe.from_checkpoint import with_expected_model
 from torchtitan.runtime.machine import detect_device
 from torchtitan.text_files import user_path
@@ -23,7 +24,7 @@ EVEN_LOAD = (
 )
 
 
-def load_for(flags: Sequence[str], ranks: int, asked: str | None) -> tuple[Config, Device]:
+def load_config_and_device(flags: Sequence[str], ranks: int, asked: str | None) -> tuple[Config, Device]:
     """The job as the file's rules make it for `--device`; with none, for what would train here."""
     if asked is None:
         config = load_config(flags, ranks, detect_device)

@@ -15,7 +15,7 @@ _TOKENS_A_STEP = 2**22
 _TOKENS_A_PARAMETER = 20  # the compute-optimal ratio of Hoffmann et al., 2022
 
 
-class Assumed(NamedTuple):
+class AssumedSizes(NamedTuple):
     flags: list[str]
     notes: list[str]
 
@@ -36,10 +36,10 @@ def debug_length_notes(config: Config, flags: Sequence[str]) -> list[str]:
     return [f"With no file, this job has the debug job's sequences of {length} tokens. Set training.seq_len."]
 
 
-def usual_sizes(config: Config, flags: Sequence[str], ranks: int) -> Assumed:
+def assumed_sizes(config: Config, flags: Sequence[str], ranks: int) -> AssumedSizes:
     """Flags for the sequence length, the global batch and the run's length, each unless `flags` set it."""
     if not is_real_with_no_file(config, flags):
-        return Assumed([], [])
+        return AssumedSizes([], [])
     given, shape = parse_flags(flags), resolve_shape(config.model)
     cost = family_of(shape).cost(shape)
     sizes, phrases = {}, []
@@ -57,6 +57,6 @@ def usual_sizes(config: Config, flags: Sequence[str], ranks: int) -> Assumed:
         kind = "active parameter" if cost.is_sparse else "parameter"
         phrases.append(f"{tokens:,} tokens in all, or {_TOKENS_A_PARAMETER} for each {kind}")
     if not sizes:
-        return Assumed([], [])
+        return AssumedSizes([], [])
     note = f"With no file, this assumes {'; '.join(phrases)}. For your own job, set {', '.join(sizes)}."
-    return Assumed([f"--{key}={value}" for key, value in sizes.items()], [note])
+    return AssumedSizes([f"--{key}={value}" for key, value in sizes.items()], [note])

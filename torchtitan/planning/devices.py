@@ -1,17 +1,13 @@
 """The devices that a job can be planned for: a table of accelerators, a TOML file, or this machine."""
 
-import math
 from pathlib import Path
-from typing import Annotated
 
 import psutil
 import tomli
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
-from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, either, nearest, shown
-from torchtitan.formula.device import GIB, DeviceMemory, HostMemory, Rate
-from torchtitan.layout.degrees import divisors
+from torchtitan.formula.device import ACCELERATORS, GIB, Cpu, Device
 from torchtitan.runtime.machine import host_memory, thread_count
 from torchtitan.text_files import read_small_text
 
@@ -20,62 +16,6 @@ _MAX_FILE_BYTES = 2**16
 _CPU_RUNTIME_GIB = 0.09
 
 
-class Device(DeviceMemory):
-    """One rank's hardware. TFLOPS are dense peaks, and links count one direction."""
-
-    format_version: Annotated[int, Field(ge=1, le=1)] = 1
-    name: str
-    bfloat16_tflops: Rate
-    float8_tflops: Rate | None = None
-    has_mxfp8: bool = False  # at the rate of float8
-    float32_tflops: Rate | None = None  # unset: a sixteenth of the bfloat16 rate
-    memory_gb_per_second: Rate
-    per_host: Annotated[int, Field(ge=1, le=2**24)] = 8
-    nvlink_domain: Annotated[int, Field(ge=1, le=2**24)] | None = None  # the GPUs that NVLink joins; unset: a node's
-    within_host_gb_per_second: Rate  # and between the nodes of one NVLink domain
-    between_hosts_gb_per_second: Rate
-
-    def ranks_each(self, ranks: int) -> int:
-        """On each of the fewest nodes that share so many ranks equally."""
-        return max(count for count in divisors(ranks) if count <= self.per_host)
-
-    def domain(self, ranks: int) -> int:
-        """How many neighbouring ranks NVLink joins, if the job's nodes lie evenly in the fewest domains."""
-        most, nodes = (self.nvlink_domain or 0) // self.per_host, math.ceil(ranks / self.per_host)
-        return self.per_host * (max(count for count in divisors(nodes) if count <= most) if most > 1 else 1)
-
-    def converted_tflops(self, model: ModelConfig) -> float | None:
-        """The rate of the 8-bit linears that `model.converters` asks for, or None if they run in bfloat16."""
-        return self.float8_tflops if model.uses_float8 or (model.converters and self.has_mxfp8) else None
-
-    def peak_flops(self, value_bytes: int) -> float:
-        """For a matmul of bfloat16 or float32 values."""
-        return 1e12 * (self.bfloat16_tflops if value_bytes == 2 else self.float32_tflops or self.bfloat16_tflops / 16)
-
-
-class Cpu(Device, HostMemory):
-    """An equal share of this machine."""
-
-    has_bfloat16: bool  # and it is the faster dtype
-
-    def value_bytes(self, precision: str) -> int:
-        return 4 if precision == "auto" and not self.has_bfloat16 else super().value_bytes(precision)
-
-
-def _accelerator(name: str, *figures: float | None, **others: int) -> Device:
-    fields = ["memory_gib", "bfloat16_tflops", "float8_tflops", "float32_tflops", "memory_gb_per_second"]
-    fields += ["within_host_gb_per_second", "between_hosts_gb_per_second"]
-    return Device.model_validate({"name": name, **dict(zip(fields, figures, strict=True)), **others})
-
-
-# The SXM cards, eight to a node, and one GPU of an NVL72 rack. docs/planning.md gives the sources.
-ACCELERATORS = {
-    "a100": _accelerator("A100", 80, 312, None, 19.5, 2039, 300, 25),
-    "h100": _accelerator("H100", 80, 989, 1979, 67, 3350, 450, 50),
-    "h200": _accelerator("H200", 141, 989, 1979, 67, 4800, 450, 50),
-    "b200": _accelerator("B200", 180, 2250, 4500, 75, 8000, 900, 50, has_mxfp8=True),
-    "gb200": _accelerator("GB200", 186, 2500, 5000, 80, 8000, 900, 50, has_mxfp8=True, per_host=4, nvlink_domain=72),
-}
 DEVICE_HELP = either(["cpu", *ACCELERATORS, "a TOML file"])
 
 

@@ -13,11 +13,11 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.formula.auto import resolve_auto
+from torchtitan.formula.device import GIB, Device
 from torchtitan.formula.footprint import Footprint
 from torchtitan.formula.memory_model import worst_footprint
-from torchtitan.formula.work import telling_ranks
+from torchtitan.formula.work import candidate_worst_ranks
 from torchtitan.planning.approximations import in_eager_mode, with_even_load, with_vocabulary
-from torchtitan.planning.devices import GIB, Device
 from torchtitan.planning.snapshots import node_bytes
 from torchtitan.recipe.resolve import Recipe, check_recipe
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE
@@ -103,7 +103,7 @@ def estimate(config: Config, ranks: int, device: Device) -> Estimate:
         config, even = with_even_load(config)
         omitted += even
     recipe = dataclasses.replace(check_recipe(config, ranks), reasons=written.reasons)
-    chosen = [index * ranks // recipe.layout.pp for index in telling_ranks(recipe)]
+    chosen = [index * ranks // recipe.layout.pp for index in candidate_worst_ranks(recipe)]
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(["torch._dynamo", "torchtitan.planning.dry_run.step"])
     workers = 1 if config.memory_estimation.disable_fake_mode else usable_cores()

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchtitan.planning.devices import Device
-from torchtitan.planning.goodput import Forecast, Recovery
+from torchtitan.formula.device import Device
+from torchtitan.planning.goodput import Forecast, RecoveryModel
 from torchtitan.planning.search import Candidate
 from torchtitan.planning.spares import COVERAGE, REPAIR_HOURS, node_loss
 
@@ -12,12 +12,12 @@ _OTHER_SIZES = (512, 16_384)
 _ROW = "{:>10}{:>12}{:>12}{:>11}{:>13}{:>12}{:>13}"
 
 
-class Failures:
+class FailureReport:
     def __init__(self, flags: Sequence[str], layout: Candidate, device: Device, rate: float) -> None:
         """`flags` are the job's own, and `rate` is per 1,000 ranks per day."""
         recipe, ranks = layout.recipe, layout.recipe.layout.ranks
         self._rate, self._step = rate, layout.time.total
-        self._recovery = Recovery(recipe, device.ranks_each(ranks), self._step)
+        self._recovery = RecoveryModel(recipe, device.ranks_each(ranks), self._step)
         self._forecasts = [self._recovery.forecast(size, rate) for size in dict.fromkeys((ranks, *_OTHER_SIZES))]
         vocabulary = f"--model.vocab_size={recipe.shape.vocab_size}"
         self._loss = node_loss([*flags, vocabulary, *layout.flags], ranks, device, rate)

@@ -16,7 +16,7 @@ _UNHIDDEN = 0.1  # of a copy that overlaps a step
 _RENDEZVOUS, _WARM_START, _COLD_START = 4.0, 30.0, 300.0
 
 
-class Costs(NamedTuple):
+class SaveCosts(NamedTuple):
     """Of one way to save and recover."""
 
     pause: float  # for which a save stops training
@@ -24,7 +24,7 @@ class Costs(NamedTuple):
     restart: float  # from a failure until training goes on
 
 
-class Schedule(NamedTuple):
+class SaveSchedule(NamedTuple):
     interval: int  # steps
     goodput: float
 
@@ -32,16 +32,16 @@ class Schedule(NamedTuple):
 class Forecast(NamedTuple):
     ranks: int
     failures_per_day: float
-    snapshots: Schedule
-    fallback: Schedule  # of the checkpoints, for the failures that no snapshot survives
-    disk: Schedule  # of the checkpoints, with no snapshots
+    snapshots: SaveSchedule
+    fallback: SaveSchedule  # of the checkpoints, for the failures that no snapshot survives
+    disk: SaveSchedule  # of the checkpoints, with no snapshots
 
     @property
     def from_memory(self) -> float:
         return self.snapshots.goodput * self.fallback.goodput
 
 
-def goodput(costs: Costs, work: float, rate: float) -> float:
+def goodput(costs: SaveCosts, work: float, rate: float) -> float:
     """With `work` between saves, and `rate` independent failures a second, which may also strike a restart."""
     period = work + costs.pause
     exposure = rate * period
@@ -50,7 +50,7 @@ def goodput(costs: Costs, work: float, rate: float) -> float:
     return work / period * kept * math.exp(-rate * (costs.restart + costs.background))
 
 
-def best_schedule(costs: Costs, step: float, steps: int, rate: float) -> Schedule:
+def best_schedule(costs: SaveCosts, step: float, steps: int, rate: float) -> SaveSchedule:
     """In whole steps, no shorter than the background work, and no longer than the run."""
     work = math.inf
     if rate:
@@ -59,10 +59,10 @@ def best_schedule(costs: Costs, step: float, steps: int, rate: float) -> Schedul
         work = young * (1 + ratio / 3 + ratio**2 / 9) - costs.pause if ratio < 1 else 1 / rate
     fewest, best = max(1, math.ceil(costs.background / step)), min(work / step, steps)
     intervals = sorted({min(steps, max(fewest, whole(best))) for whole in (math.floor, math.ceil)})
-    return max((Schedule(n, goodput(costs, n * step, rate)) for n in intervals), key=lambda each: each.goodput)
+    return max((SaveSchedule(n, goodput(costs, n * step, rate)) for n in intervals), key=lambda each: each.goodput)
 
 
-class Recovery:
+class RecoveryModel:
     """What a job pays to save and to recover, from memory and from disk."""
 
     def __init__(self, recipe: Recipe, ranks_each: int, step: float) -> None:
@@ -74,12 +74,12 @@ class Recovery:
         fetch = transfer * replicas * (len(nodes) > 1)
         restart = NODE_SHARE * (config.fault_tolerance.node_timeout + _RENDEZVOUS) + _WARM_START + fetch + copy
         pause = max(_UNHIDDEN * copy, copy - step)
-        self.memory = Costs(pause, copy - pause + transfer * (len(nodes) > 1), restart)
+        self.memory = SaveCosts(pause, copy - pause + transfer * (len(nodes) > 1), restart)
 
         write, read = (max(max(nodes) / _NODE_STORAGE, times * sum(parts) / _ALL_STORAGE) for times in (1, replicas))
         restart = NODE_SHARE * config.comm.train_timeout_seconds + _COLD_START + read + copy
         waits = config.checkpoint.async_mode == "disabled"
-        self.disk = Costs(copy + write * waits, write * (not waits), restart)
+        self.disk = SaveCosts(copy + write * waits, write * (not waits), restart)
 
     def forecast(self, ranks: int, failure_rate: float) -> Forecast:
         """On another number of ranks, only the failures scale: the step and the costs stay this job's."""

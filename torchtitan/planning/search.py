@@ -14,8 +14,10 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.formula import work
 from torchtitan.formula.auto import COMPILE, resolve_auto
+from torchtitan.formula.device import Device
 from torchtitan.formula.memory_model import least_footprint, worst_footprint
 from torchtitan.formula.optimizer import slots_of
+from torchtitan.formula.time_model import StepTime, least_step_time, step_time
 from torchtitan.layout.degrees import (
     BatchPlan,
     Layout,
@@ -27,8 +29,6 @@ from torchtitan.layout.degrees import (
 )
 from torchtitan.layout.pipeline import resolve_pipeline
 from torchtitan.layout.timeline import StepPlan
-from torchtitan.planning.devices import Device
-from torchtitan.planning.time_model import StepTime, least_step_time, step_time
 from torchtitan.recipe.checks import check_float8, check_keys
 from torchtitan.recipe.resolve import Recipe, check_recipe
 

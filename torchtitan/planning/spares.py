@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torchtitan.config.loading import named_device
 from torchtitan.formula.auto import resolve_auto
+from torchtitan.formula.device import Device
 from torchtitan.formula.memory_model import worst_footprint
-from torchtitan.planning.devices import Device
 from torchtitan.planning.goodput import NODE_SHARE, failures_per_day
 from torchtitan.planning.search import HEADROOM
 from torchtitan.recipe.elastic import Elastic

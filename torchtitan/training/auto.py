@@ -7,7 +7,7 @@ from typing import Any
 from torchtitan.config.support import changed_keys
 from torchtitan.errors import StartAgain
 from torchtitan.formula.auto import COMPILE, MODE, OPTION, can_recompute, resolve_auto
-from torchtitan.formula.device import memory_at_hand
+from torchtitan.formula.device import local_memory
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import toolchain_fault
 from torchtitan.recipe.resolve import Recipe
@@ -23,7 +23,7 @@ def choose_on_all_ranks(recipe: Recipe, world: World, recorded: Mapping[str, Any
         return recipe
     if recipe.config.activation_checkpoint.mode == "auto" and OPTION in changed_keys(recipe.config):
         logger.warning(f'note: {OPTION}: no effect, since {MODE} = "auto" chooses that too.')
-    own = memory_at_hand(world.device.type == "cpu", world.place.local_ranks)
+    own = local_memory(world.device.type == "cpu", world.place.local_ranks)
     memory = world.control.reduce(own, lambda devices: min(devices, key=lambda device: device.capacity))
     chosen = resolve_auto(recipe, memory, recorded)
     if COMPILE in chosen.reasons and chosen.config.compile.is_on:

@@ -20,8 +20,8 @@ from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.tokenizer_check import check_tokenizer, note_idle_dtypes
 from torchtitan.errors import InputError
 from torchtitan.evaluation.held_out import HeldOutSets, scorer_for
-from torchtitan.evaluation.prompts import Prompts, open_prompts
-from torchtitan.evaluation.tasks.live_scores import Tasks, open_tasks
+from torchtitan.evaluation.prompts import PromptSampler, open_prompts
+from torchtitan.evaluation.tasks.live_scores import TaskEvaluator, open_tasks
 from torchtitan.kernels.choice import Kernels
 from torchtitan.model_builder import build_model, connect_ranks, kernels_for, local_batch_shape
 from torchtitan.models.decoder_shape import DecoderShape
@@ -82,8 +82,8 @@ class Job:
     step: TrainStep
     validation: Validation
     compile_seconds: float
-    tasks: Tasks | None = None
-    prompts: Prompts | None = None
+    tasks: TaskEvaluator | None = None
+    prompts: PromptSampler | None = None
     plots: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the compiler's plots, by file name
 
 

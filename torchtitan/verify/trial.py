@@ -9,7 +9,7 @@ from torchtitan.config.schema import Config
 from torchtitan.config.support import unsupported_keys
 from torchtitan.errors import shown
 from torchtitan.formula.auto import COMPILE, MODE, OPTION, resolve_auto
-from torchtitan.formula.device import memory_at_hand
+from torchtitan.formula.device import local_memory
 from torchtitan.layout.degrees import divisors, sequence_multiple
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import key_of
@@ -46,7 +46,7 @@ def one_process(config: Config) -> Config:
 
 def with_full_size_choices(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool) -> Config:
     """Fixes what `auto` chooses for the job as it is. For a smaller model it would recompute nothing."""
-    chosen = resolve_auto(check_recipe(config, ranks, tokenizer_size), memory_at_hand(on_cpu, ranks)).config
+    chosen = resolve_auto(check_recipe(config, ranks, tokenizer_size), local_memory(on_cpu, ranks)).config
     recompute = chosen.activation_checkpoint
     changes: dict[str, Any] = {MODE: recompute.mode, OPTION: recompute.selective_ac_option}
     # Otherwise it may stay `auto`, since only the ranks find out whether the compiler works.

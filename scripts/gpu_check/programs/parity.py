@@ -132,7 +132,7 @@ def _score(world: World, config: Config, items: list[Continuation]) -> tuple[np.
     job = build_job(config, world)
     # In a new model each token's own embedding outweighs its context, and a wrong mask would hardly show.
     local(job.model.weights["tok_embeddings.weight"]).detach().mul_(0.01)
-    likelihoods = Likelihoods.deal(items, job.recipe, config.training.seq_len, job.meshes, world)
+    likelihoods = Likelihoods.distribute(items, job.recipe, config.training.seq_len, job.meshes, world)
     start = time.perf_counter()
     scores = likelihoods.score(job.validation.scorer)[0]
     seconds = time.perf_counter() - start

@@ -7,7 +7,7 @@ from tests.helpers import tiny
 from torchtitan.errors import InputError, RunError
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
-from torchtitan.evaluation.generation.sampling import choose, probabilities
+from torchtitan.evaluation.generation.sampling import probabilities, sample_tokens
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.families import family_of
@@ -73,7 +73,7 @@ def test_filters_as_transformers_does(temperature, top_k, top_p, seed):
 
 def test_tokens_are_drawn_in_proportion():
     logits = torch.tensor([0.1, 0.0, 0.6, 0.3, 0.0]).log().expand(1000, -1)
-    chosen = choose(logits, Sampling(), (torch.arange(1000, dtype=torch.float64) + 0.5) / 1000)
+    chosen = sample_tokens(logits, Sampling(), (torch.arange(1000, dtype=torch.float64) + 0.5) / 1000)
     assert chosen.bincount(minlength=5).tolist() == [100, 0, 600, 300, 0]
 
 

@@ -17,8 +17,8 @@ from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError
 from torchtitan.evaluation.tasks.checkpoint_scores import TaskModel
 from torchtitan.evaluation.tasks.completion import batch_prompts
-from torchtitan.evaluation.tasks.encoding import Encoder, Questions
-from torchtitan.evaluation.tasks.selection import Selection
+from torchtitan.evaluation.tasks.encoding import LikelihoodRequests, RequestEncoder
+from torchtitan.evaluation.tasks.selection import TaskSelection
 from torchtitan.evaluation.tasks.suite import open_suites
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -64,7 +64,7 @@ def expected(*arguments):
 
 
 def answers_of(world, checkpoint, folder, length, shots, layouts):
-    suites = [] if world.rank else open_suites(Selection(TASKS, str(folder), num_fewshot=shots))
+    suites = [] if world.rank else open_suites(TaskSelection(TASKS, str(folder), num_fewshot=shots))
     requests, found = [request for suite in suites for request in suite.requests], []
     for flags in layouts:
         config = load_config([*EXACT, f"--validation.seq_len={length}", "--validation.local_batch_size=3", *flags])
@@ -201,7 +201,7 @@ def test_an_unknown_task(model, tmp_path, task_files, capsys):
 def test_tasks_that_cannot_run(tmp_path, task_files):
     def refused(*tasks, **settings):
         with pytest.raises(InputError) as error:
-            open_suites(Selection(tasks, str(tmp_path), **settings))
+            open_suites(TaskSelection(tasks, str(tmp_path), **settings))
         return str(error.value)
 
     write_task(write_tasks(tmp_path), "own_code", "generate_until", unsafe_code=True)
@@ -217,14 +217,14 @@ def request(kind, *arguments):
 
 
 def test_requests_at_the_edges(task_files):
-    encoder = Encoder(tokenizer := load_tokenizer(), 8, "--seq-len")
+    encoder = RequestEncoder(tokenizer := load_tokenizer(), 8, "--seq-len")
     pairs = [("", "the"), ("th", "e"), ("the", "")]
-    questions = Questions([*(request("loglikelihood", *pair) for pair in pairs)], encoder)
+    questions = LikelihoodRequests([*(request("loglikelihood", *pair) for pair in pairs)], encoder)
     opening, merged = questions.take_continuations()
     assert opening.tokens.tolist() == [tokenizer.bos_id, *tokenizer.encode("the")]
     assert merged.tokens[-merged.scored :].tolist() == tokenizer.encode("e")
     with pytest.raises(InputError, match=r"a continuation of \d+ tokens, and --seq-len is 8"):
-        Questions([request("loglikelihood", "a", " b" * 9)], encoder)
+        LikelihoodRequests([request("loglikelihood", "a", " b" * 9)], encoder)
     for options, message in [({}, "no room for a prompt"), ({"num_beams": 4}, "num_beams = 4")]:
         with pytest.raises(InputError, match=message):
             batch_prompts([request("generate_until", "a", options)], encoder, 1)

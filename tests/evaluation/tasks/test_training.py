@@ -67,7 +67,7 @@ def trained(world, config):
 
 def on_the_layout(world, config):
     job = trained(world, config)
-    dealt = Likelihoods.deal([] if world.rank else continuations(), job.recipe, 36, job.meshes, world)
+    dealt = Likelihoods.distribute([] if world.rank else continuations(), job.recipe, 36, job.meshes, world)
     return dealt.score(job.validation.scorer), job.step(job.feed.next()).loss.item()
 
 

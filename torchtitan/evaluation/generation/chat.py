@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 
 from torchtitan.data.chat.opening import parse_date
 from torchtitan.errors import InputError
-from torchtitan.evaluation.generation.request import Request
+from torchtitan.evaluation.generation.request import GenerationRequest
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.sandbox import Refused
 
 
-def chat_prompts(request: Request, tokenizer: Tokenizer, date: str | None) -> tuple[list[list[int]], set[int]]:
+def chat_prompts(
+    request: GenerationRequest, tokenizer: Tokenizer, date: str | None
+) -> tuple[list[list[int]], set[int]]:
     """Each prompt as a user's turn, and the tokens that end the answer."""
     chat, ends = ChatEncoder(tokenizer, parse_date(date)), set[int]()
     system = [] if request.system is None else [{"role": "system", "content": request.system}]

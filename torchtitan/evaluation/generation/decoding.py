@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchtitan.errors import RunError
 from torchtitan.evaluation.generation.request import Sampling
-from torchtitan.evaluation.generation.sampling import Penalties, choose
+from torchtitan.evaluation.generation.sampling import Penalties, sample_tokens
 from torchtitan.kernels.varying_length import without_cudnn
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.layers.cache import KVCache, LayerCache
@@ -60,7 +60,7 @@ class TextGenerator:
                 positions = torch.arange(max(sizes) + made, device=device).expand(len(prompts), -1)
                 logits = self._logits(tokens[:, : positions.size(1)], positions, last, kv_cache)
             uniform = torch.tensor([generator.random() for generator in generators], dtype=torch.float64, device=device)
-            tokens[rows, last + 1] = chosen = choose(penalties.apply(logits), sampling, uniform)
+            tokens[rows, last + 1] = chosen = sample_tokens(penalties.apply(logits), sampling, uniform)
             penalties.add(chosen)
             *ids, broken = torch.cat([chosen, logits.sum().isnan()[None]]).tolist()
             if broken:

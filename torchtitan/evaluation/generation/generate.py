@@ -13,9 +13,9 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.generation.chat import chat_prompts
 from torchtitan.evaluation.generation.decoding import TextGenerator
-from torchtitan.evaluation.generation.defaults import for_generate
+from torchtitan.evaluation.generation.generation_config import resolve_sampling
 from torchtitan.evaluation.generation.kernels import for_decoding
-from torchtitan.evaluation.generation.request import Request
+from torchtitan.evaluation.generation.request import GenerationRequest
 from torchtitan.evaluation.loading import load_weights
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.layout.degrees import Layout, check_tensor_parallel
@@ -36,7 +36,7 @@ from torchtitan.tokenizer.token_names import TokenNames
 
 
 @dataclass(frozen=True)
-class Sample:
+class GeneratedSample:
     prompt: str
     prompt_tokens: int
     text: str  # of the new tokens, without a stop token
@@ -46,11 +46,11 @@ class Sample:
 
 @dataclass(frozen=True)
 class Generated:
-    samples: list[Sample]
+    samples: list[GeneratedSample]
     seconds: float
 
 
-def generate(world: World, config: Config, request: Request) -> Generated:
+def generate(world: World, config: Config, request: GenerationRequest) -> Generated:
     """All ranks form one tensor-parallel group. They compute the same logits, and so choose the same tokens."""
     opened = open_any(request.checkpoint, config, world)
     with world.raise_on_all_ranks():
@@ -64,7 +64,7 @@ def generate(world: World, config: Config, request: Request) -> Generated:
         longest = max(map(len, prompts)) + request.max_new_tokens - 1
         resolved.shape.check_length(longest, "The prompt with --max-new-tokens")
         stop = _stop_tokens(request, tokenizer) | ends
-        sampling = for_generate(request, hints_for(opened.state, tokenizer).get("generation", {}), opened.name)
+        sampling = resolve_sampling(request, hints_for(opened.state, tokenizer).get("generation", {}), opened.name)
     if not request.ignore_eos:
         stop |= set(all_stop_ids(hints_for(opened.state, tokenizer), tokenizer))
     if longest > (known := opened.state.hints.get("context_length", longest)):
@@ -86,7 +86,7 @@ def generate(world: World, config: Config, request: Request) -> Generated:
     if echo:
         echo.finish()
     samples = [
-        Sample(text, len(ids), continuation(tokenizer, ids, new[: -1 if ended else None]), new, ended)
+        GeneratedSample(text, len(ids), continuation(tokenizer, ids, new[: -1 if ended else None]), new, ended)
         for text, ids, new in zip(request.prompts, prompts, made, strict=True)
         for ended in [bool(new) and new[-1] in stop]
     ]
@@ -130,7 +130,7 @@ def load_generator(
     return TextGenerator(model, plan, vocab_size, degree, can_cache)
 
 
-def _stop_tokens(request: Request, tokenizer: Tokenizer) -> set[int]:
+def _stop_tokens(request: GenerationRequest, tokenizer: Tokenizer) -> set[int]:
     """A number is an id. A token whose text is a number has a flag of its own."""
     ids = {token for token in request.stop_tokens if re.fullmatch("[0-9]{1,19}", token)}
     stop = {int(token) for token in ids}

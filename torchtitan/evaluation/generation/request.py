@@ -34,7 +34,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     checkpoint: str
     prompts: list[str]
     max_new_tokens: int

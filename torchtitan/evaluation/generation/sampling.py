@@ -55,7 +55,7 @@ def _marked(tokens: Sequence[int], vocab_size: int) -> Tensor:
     return marked
 
 
-def choose(logits: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
+def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
     """`uniform` [batch] is each row's own draw from [0, 1), so that no row depends on another."""
     if sampling.temperature == 0:
         return logits.argmax(-1)

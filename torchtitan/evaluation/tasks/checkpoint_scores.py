@@ -12,13 +12,13 @@ from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.config.schema import Config
 from torchtitan.data.chat.opening import parse_date
 from torchtitan.errors import InputError
-from torchtitan.evaluation.checkpoint_loss import USUAL_LENGTH, forward_only, load_scorer
-from torchtitan.evaluation.generation.defaults import of_model
+from torchtitan.evaluation.checkpoint_loss import DEFAULT_LENGTH, forward_only_recipe, load_scorer
 from torchtitan.evaluation.generation.generate import load_generator
-from torchtitan.evaluation.tasks.completion import Prompts, batch_prompts, complete
-from torchtitan.evaluation.tasks.encoding import GENERATION, Encoder, Questions
+from torchtitan.evaluation.generation.generation_config import model_sampling
+from torchtitan.evaluation.tasks.completion import PromptBatch, batch_prompts, complete
+from torchtitan.evaluation.tasks.encoding import GENERATION, LikelihoodRequests, RequestEncoder
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
-from torchtitan.evaluation.tasks.selection import Selection
+from torchtitan.evaluation.tasks.selection import TaskSelection
 from torchtitan.evaluation.tasks.suite import Scores, open_suites
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.runtime.device import compute_dtype, keep_freed_memory
@@ -53,11 +53,11 @@ class TaskModel:
                 )
             # A short fine-tune does not shorten the context that the model came with.
             longest = max(opened.state.trained_length or 0, opened.state.hints.get("context_length", 0))
-            self.seq_len = config.validation.seq_len or longest or shape.max_positions or USUAL_LENGTH
+            self.seq_len = config.validation.seq_len or longest or shape.max_positions or DEFAULT_LENGTH
             shape.check_length(self.seq_len, seq_len_name)
-            self._recipe = forward_only(config, opened.state, self.seq_len, world.size)
+            self._recipe = forward_only_recipe(config, opened.state, self.seq_len, world.size)
         self.dtype = compute_dtype(config.training.mixed_precision_param, world.device)
-        self._encoder = Encoder(tokenizer, self.seq_len, seq_len_name)
+        self._encoder = RequestEncoder(tokenizer, self.seq_len, seq_len_name)
         self._hints = hints_for(opened.state, tokenizer)
         self._meshes = Meshes(self._recipe.layout, world.device.type)
         self._scorer: Scorer | None = None
@@ -75,16 +75,20 @@ class TaskModel:
         """`requests` are lm-eval's instances, of any kinds. A rank but the first may give none."""
         world, batch_size = self._world, self._recipe.config.validation.local_batch_size
         with world.raise_on_all_ranks():
-            questions = Questions([each for each in requests if each.request_type != GENERATION], self._encoder)
+            questions = LikelihoodRequests(
+                [each for each in requests if each.request_type != GENERATION], self._encoder
+            )
             prompts = []
             if wanted := [each for each in requests if each.request_type == GENERATION]:
-                own = of_model(self._hints.get("generation", {}), self._opened.name)
+                own = model_sampling(self._hints.get("generation", {}), self._opened.name)
                 prompts = batch_prompts(wanted, self._encoder, batch_size, own)
         likelihoods, texts = iter(self._score(questions)), iter(self._complete(prompts))
         return [next(texts if each.request_type == GENERATION else likelihoods) for each in requests]
 
-    def _score(self, questions: Questions) -> list[Any]:
-        dealt = Likelihoods.deal(questions.take_continuations(), self._recipe, self.seq_len, self._meshes, self._world)
+    def _score(self, questions: LikelihoodRequests) -> list[Any]:
+        dealt = Likelihoods.distribute(
+            questions.take_continuations(), self._recipe, self.seq_len, self._meshes, self._world
+        )
         if not dealt.count:
             return questions.answers(None)
         self._scorer = self._scorer or load_scorer(self._recipe, self._meshes, self._opened, self._world)
@@ -92,7 +96,7 @@ class TaskModel:
         with task("scoring the tasks"), self._meshes.without_timeout(self._world):
             return questions.answers(dealt.score(self._scorer))
 
-    def _complete(self, batches: list[Prompts]) -> list[str]:
+    def _complete(self, batches: list[PromptBatch]) -> list[str]:
         """Each tensor-parallel group holds the whole model, and takes its share of the batches."""
         world, degree, tokenizer = self._world, self._meshes.tp.size(), self._encoder.tokenizer
         if not (count := world.broadcast(sum(len(batch.tokens) for batch in batches))):
@@ -110,7 +114,7 @@ class TaskModel:
         return [text for _, text in sorted(world.merge(texts).items())]
 
 
-def evaluate_tasks(world: World, config: Config, checkpoint: str, selection: Selection) -> TaskScores:
+def evaluate_tasks(world: World, config: Config, checkpoint: str, selection: TaskSelection) -> TaskScores:
     """Only rank 0's result holds the scores."""
     model = TaskModel(world, config, checkpoint, selection.names.seq_len)
     with task("opening the tasks"), world.raise_on_all_ranks():

@@ -7,34 +7,34 @@ from typing import Any, NamedTuple
 
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.generation.decoding import TextGenerator
-from torchtitan.evaluation.generation.defaults import is_neutral, with_options
+from torchtitan.evaluation.generation.generation_config import is_neutral, with_options
 from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Sampling
-from torchtitan.evaluation.tasks.encoding import Encoder
+from torchtitan.evaluation.tasks.encoding import RequestEncoder
 from torchtitan.runtime.progress import advance
 from torchtitan.tokenizer.base import Tokenizer
 
 
-class Options(NamedTuple):
+class GenerationOptions(NamedTuple):
     max_new_tokens: int
     until: tuple[str, ...]
     sampling: Sampling
 
 
-class Prompts(NamedTuple):
+class PromptBatch(NamedTuple):
     """One batch."""
 
-    options: Options
+    options: GenerationOptions
     tokens: dict[int, list[int]]  # by the index of the request
 
 
 def batch_prompts(
-    requests: Sequence[Any], encoder: Encoder, batch_size: int, own: Sampling | None = None
-) -> list[Prompts]:
+    requests: Sequence[Any], encoder: RequestEncoder, batch_size: int, own: Sampling | None = None
+) -> list[PromptBatch]:
     """By length, among requests with the same options. The batches and their seeds do not depend on the layout.
 
     `own` is the model's sampling, which decides what a task leaves open.
     """
-    groups: dict[Options, dict[int, list[int]]] = {}
+    groups: dict[GenerationOptions, dict[int, list[int]]] = {}
     encoded, truncated = encoder.encode([request.args[0] for request in requests]), 0
     for index, (request, ids) in enumerate(zip(requests, encoded, strict=True)):
         options = _options(request, own or Sampling())
@@ -46,15 +46,17 @@ def batch_prompts(
         groups.setdefault(options, {})[index] = ids[-room:] or encoder.start()
         truncated += len(ids) > room
     encoder.note_truncated(truncated)
-    batches: list[Prompts] = []
+    batches: list[PromptBatch] = []
     for options, prompts in groups.items():
         longest_first = iter(sorted(prompts.items(), key=lambda item: -len(item[1])))
         while tokens := dict(itertools.islice(longest_first, batch_size)):
-            batches.append(Prompts(options._replace(sampling=replace(options.sampling, seed=len(batches))), tokens))
+            batches.append(PromptBatch(options._replace(sampling=replace(options.sampling, seed=len(batches))), tokens))
     return batches
 
 
-def complete(batch: Prompts, generator: TextGenerator, tokenizer: Tokenizer, stop: Collection[int]) -> dict[int, str]:
+def complete(
+    batch: PromptBatch, generator: TextGenerator, tokenizer: Tokenizer, stop: Collection[int]
+) -> dict[int, str]:
     """Each request's text, without special tokens, up to the first of its stop strings."""
     most, until, sampling = batch.options
     made: list[list[int]] = [[] for _ in batch.tokens]
@@ -76,7 +78,7 @@ def complete(batch: Prompts, generator: TextGenerator, tokenizer: Tokenizer, sto
     return dict(zip(batch.tokens, texts, strict=True))
 
 
-def _options(request: Any, own: Sampling) -> Options:
+def _options(request: Any, own: Sampling) -> GenerationOptions:
     from lm_eval.models.utils import normalize_gen_kwargs
 
     where = f"The task {shown(request.task_name)}"
@@ -96,4 +98,4 @@ def _options(request: Any, own: Sampling) -> Options:
                 f"{where} sets {name} = {shown(value)} in its generation_kwargs, which this version cannot do. "
                 "It has until, max_gen_toks, do_sample, temperature, top_k, top_p, min_p and repetition_penalty."
             )
-    return Options(most, until, with_options(own, options, where))
+    return GenerationOptions(most, until, with_options(own, options, where))

@@ -17,13 +17,13 @@ ROLLING, GENERATION = "loglikelihood_rolling", "generate_until"
 _AT_ONCE = 512  # texts whose ids are held as Python lists
 
 
-class Encoder:
+class RequestEncoder:
     def __init__(self, tokenizer: Tokenizer, seq_len: int, seq_len_name: str) -> None:
         self.tokenizer, self.seq_len, self.seq_len_name = tokenizer, seq_len, seq_len_name
         self._bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
         self._encode_batch = tokenizer.encode_batch
 
-    def with_template(self, chat: ChatEncoder) -> "Encoder":
+    def with_template(self, chat: ChatEncoder) -> "RequestEncoder":
         """For texts that the chat template has rendered, with its special tokens."""
         other = copy.copy(self)
         other._encode_batch = chat.encode_texts
@@ -52,10 +52,10 @@ class Encoder:
             )
 
 
-class Questions:
+class LikelihoodRequests:
     """Requests for log-likelihoods, plain or rolling. Each is some continuations, whose scores add up."""
 
-    def __init__(self, requests: Sequence[Any], encoder: Encoder) -> None:
+    def __init__(self, requests: Sequence[Any], encoder: RequestEncoder) -> None:
         self._encoder, self._truncated = encoder, 0
         self._rolling = [request.request_type == ROLLING for request in requests]
         plain = self._plain([request for request in requests if request.request_type != ROLLING])

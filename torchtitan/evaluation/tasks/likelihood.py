@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan.evaluation.tasks.packing import Batch, Continuation, Group, as_trees, one_per_row
+from torchtitan.evaluation.tasks.packing import BatchGroup, Continuation, ScoringBatch, as_trees, one_per_row
 from torchtitan.layout.degrees import sequence_multiple
 from torchtitan.models.families import family_of
 from torchtitan.parallel.accumulation import LocalBatch
@@ -28,21 +28,21 @@ _USUAL_TOKENS = {"cpu": 2048, "cuda": 16384}
 class Likelihoods:
     """This rank's share of some continuations, ready to be scored any number of times."""
 
-    groups: list[Group]
+    groups: list[BatchGroup]
     count: int  # of the continuations of all ranks
     trees: bool
     share: SequenceShard
     compiled: bool
 
     @classmethod
-    def deal(
+    def distribute(
         cls, items: Sequence[Continuation], recipe: Recipe, seq_len: int, meshes: Meshes, world: World
     ) -> "Likelihoods":
         """All ranks call it together. Only rank 0's `items` are read, and each rank is sent only its own batches."""
         config, replicas = recipe.config, meshes.dp.size()
         # A plugin's own module may mix tokens outside its attention, or count the positions itself.
         trees = not family_of(recipe.shape).handwritten and not config.debug.reference_kernels
-        groups: list[Group] = []
+        groups: list[BatchGroup] = []
         if world.rank == 0 and items:
             most, multiple = config.validation.local_batch_size * seq_len, sequence_multiple(config.parallelism)
             usual = min(most, _USUAL_TOKENS[world.device.type])
@@ -69,7 +69,7 @@ class Likelihoods:
                 totals += self._score_group(group, scorer)
         return totals.reshape(2, self.count)
 
-    def _score_group(self, batches: list[Batch], scorer: Scorer) -> np.ndarray:
+    def _score_group(self, batches: list[ScoringBatch], scorer: Scorer) -> np.ndarray:
         length = batches[0].arrays.shape[2]
         columns, local = self.share.positions(length).numpy(), np.full(length, -1)
         local[columns] = np.arange(len(columns))

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
-from torchtitan.evaluation.tasks.encoding import Encoder, Questions
+from torchtitan.evaluation.tasks.encoding import LikelihoodRequests, RequestEncoder
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
-from torchtitan.evaluation.tasks.selection import Selection
+from torchtitan.evaluation.tasks.selection import TaskSelection
 from torchtitan.evaluation.tasks.suite import Suite, open_suites
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.recipe.resolve import Recipe
@@ -18,9 +18,9 @@ from torchtitan.tokenizer.base import Tokenizer
 
 
 @dataclass(frozen=True)
-class Tasks:
+class TaskEvaluator:
     suites: list[Suite]  # on rank 0
-    questions: Questions
+    questions: LikelihoodRequests
     likelihoods: Likelihoods
     world: World
 
@@ -41,23 +41,27 @@ class Tasks:
             return self.world.broadcast(figures)
 
 
-def read_tasks(config: Config, tokenizer: Tokenizer) -> tuple[list[Suite], Questions]:
-    selection = Selection.of(config.validation)
+def read_tasks(config: Config, tokenizer: Tokenizer) -> tuple[list[Suite], LikelihoodRequests]:
+    selection = TaskSelection.of(config.validation)
     suites = open_suites(selection, generation=False)
-    return suites, Questions([request for suite in suites for request in suite.requests], _encoder(config, tokenizer))
+    return suites, LikelihoodRequests(
+        [request for suite in suites for request in suite.requests], _encoder(config, tokenizer)
+    )
 
 
-def open_tasks(recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World) -> Tasks | None:
+def open_tasks(recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World) -> TaskEvaluator | None:
     """All ranks call it together."""
     if not (recipe.config.validation.enable and recipe.config.validation.tasks):
         return None
     encoder = _encoder(recipe.config, tokenizer)
     with task("opening the tasks"):
         with world.raise_on_all_ranks():
-            suites, questions = ([], Questions([], encoder)) if world.rank else read_tasks(recipe.config, tokenizer)
-        likelihoods = Likelihoods.deal(questions.take_continuations(), recipe, encoder.seq_len, meshes, world)
-    return Tasks(suites, questions, likelihoods, world)
+            suites, questions = (
+                ([], LikelihoodRequests([], encoder)) if world.rank else read_tasks(recipe.config, tokenizer)
+            )
+        likelihoods = Likelihoods.distribute(questions.take_continuations(), recipe, encoder.seq_len, meshes, world)
+    return TaskEvaluator(suites, questions, likelihoods, world)
 
 
-def _encoder(config: Config, tokenizer: Tokenizer) -> Encoder:
-    return Encoder(tokenizer, config.validation.seq_len or config.training.seq_len, "validation.seq_len")
+def _encoder(config: Config, tokenizer: Tokenizer) -> RequestEncoder:
+    return RequestEncoder(tokenizer, config.validation.seq_len or config.training.seq_len, "validation.seq_len")

@@ -25,13 +25,13 @@ class Continuation(NamedTuple):
         return len(self.tokens) - 1
 
 
-class Batch(NamedTuple):
+class ScoringBatch(NamedTuple):
     arrays: np.ndarray  # [3, rows, length]: tokens, positions and labels
     # [3, scored tokens]: the continuation, the row and the column of each. Continuations may share a column.
     scored: np.ndarray
 
 
-Group = list[Batch]  # of one shape, and equally many for each data-parallel rank
+BatchGroup = list[ScoringBatch]  # of one shape, and equally many for each data-parallel rank
 
 
 class _Branch(NamedTuple):
@@ -44,7 +44,7 @@ class _Tree(NamedTuple):
     branches: list[_Branch]
 
 
-def as_trees(items: Sequence[Continuation], usual: int, most: int, replicas: int, multiple: int) -> list[Group]:
+def as_trees(items: Sequence[Continuation], usual: int, most: int, replicas: int, multiple: int) -> list[BatchGroup]:
     """Each batch is one row of up to `usual` tokens, or up to `most` where long contexts need the room."""
     branches = _in_tree_order(items)
     longest, shared = max(item.length for item in items), sum(branch.shared for branch in branches)
@@ -53,13 +53,13 @@ def as_trees(items: Sequence[Continuation], usual: int, most: int, replicas: int
     per_replica = (sum(item.length for item in items) - shared) // replicas
     trees = sorted(_trees(items, branches, min(capacity, longest + per_replica)), reverse=True)
     count = _round_up(-(-sum(tree.size for tree in trees) // capacity), replicas)
-    while (rows := _deal(trees, count))[0].size > capacity:
+    while (rows := _pack_rows(trees, count))[0].size > capacity:
         count = _round_up(count + 1 + count // 32, replicas)
     length = _round_up(rows[0].size, int(np.lcm(multiple, _ALIGNMENT)))
     return [[_batch(items, [row.branches], length) for row in rows]]
 
 
-def one_per_row(items: Sequence[Continuation], most: int, replicas: int, multiple: int) -> list[Group]:
+def one_per_row(items: Sequence[Continuation], most: int, replicas: int, multiple: int) -> list[BatchGroup]:
     """The reference, which any model can read. A batch holds up to `most` tokens."""
     waiting, groups = sorted(range(len(items)), key=lambda index: -items[index].length), []
     while waiting:
@@ -98,7 +98,7 @@ def _trees(items: Sequence[Continuation], branches: list[_Branch], limit: int) -
     yield _Tree(size, held)
 
 
-def _deal(trees: list[_Tree], count: int) -> list[_Tree]:
+def _pack_rows(trees: list[_Tree], count: int) -> list[_Tree]:
     """Each tree, the largest first, joins the emptiest row. Returns the rows, the fullest first."""
     rows = [_Tree(0, []) for _ in range(count)]
     for tree in trees:
@@ -107,7 +107,7 @@ def _deal(trees: list[_Tree], count: int) -> list[_Tree]:
     return sorted(rows, reverse=True)
 
 
-def _batch(items: Sequence[Continuation], rows: Sequence[list[_Branch]], length: int) -> Batch:
+def _batch(items: Sequence[Continuation], rows: Sequence[list[_Branch]], length: int) -> ScoringBatch:
     """Padding has position 0, so that in a row of trees it sees only itself."""
     arrays, scored = np.zeros((3, len(rows), length), np.int32), [np.empty((3, 0), np.int32)]
     tokens, positions, labels = arrays
@@ -121,7 +121,7 @@ def _batch(items: Sequence[Continuation], rows: Sequence[list[_Branch]], length:
             tokens[row, new], positions[row, new] = item.tokens[shared:-1], np.arange(shared, item.length)
             labels[row, path[-item.scored :]] = item.tokens[-item.scored :]
             scored.append(np.stack(np.broadcast_arrays(index, row, path[-item.scored :])).astype(np.int32))
-    return Batch(arrays, np.concatenate(scored, axis=1))
+    return ScoringBatch(arrays, np.concatenate(scored, axis=1))
 
 
 def _round_up(number: int, multiple: int) -> int:

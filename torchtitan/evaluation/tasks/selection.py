@@ -9,7 +9,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.text_files import user_path
 
 
-class Names(NamedTuple):
+class SettingNames(NamedTuple):
     """What the user calls each setting, for messages."""
 
     tasks: str
@@ -18,20 +18,22 @@ class Names(NamedTuple):
     seq_len: str
 
 
-FLAGS = Names("--tasks", "--include-path", "--num-fewshot", "--seq-len")
-KEYS = Names("validation.tasks", "validation.task_include_path", "validation.task_num_fewshot", "validation.seq_len")
+FLAGS = SettingNames("--tasks", "--include-path", "--num-fewshot", "--seq-len")
+KEYS = SettingNames(
+    "validation.tasks", "validation.task_include_path", "validation.task_num_fewshot", "validation.seq_len"
+)
 
 
 @dataclass(frozen=True)
-class Selection:
+class TaskSelection:
     tasks: tuple[str, ...]
     include_path: str | None = None
     limit: int | None = None
     num_fewshot: int | None = None
-    names: Names = FLAGS
+    names: SettingNames = FLAGS
 
     @classmethod
-    def of(cls, settings: ValidationConfig) -> "Selection":
+    def of(cls, settings: ValidationConfig) -> "TaskSelection":
         return cls(
             tuple(settings.tasks), settings.task_include_path, settings.task_limit, settings.task_num_fewshot, KEYS
         )

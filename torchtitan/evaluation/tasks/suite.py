@@ -17,7 +17,7 @@ import torch
 
 from torchtitan.errors import InputError, RunError, nearest, shown
 from torchtitan.evaluation.tasks.encoding import GENERATION
-from torchtitan.evaluation.tasks.selection import Selection
+from torchtitan.evaluation.tasks.selection import TaskSelection
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
 from torchtitan.text_files import user_path
@@ -65,7 +65,7 @@ class Suite:
         return {task: row for task, row in scores.items() if row}
 
 
-def open_suites(selection: Selection, generation: bool = True) -> list[Suite]:
+def open_suites(selection: TaskSelection, generation: bool = True) -> list[Suite]:
     """Fetches the data and builds every prompt. Without `generation`, a task that needs it is refused."""
     selection.check()
     with _isolated(f"{selection.names.tasks}: cannot import lm-eval"):
@@ -84,7 +84,7 @@ def open_suites(selection: Selection, generation: bool = True) -> list[Suite]:
     return suites
 
 
-def _manager(selection: Selection) -> Any:
+def _manager(selection: TaskSelection) -> Any:
     from lm_eval.tasks import TaskManager
 
     folder = user_path(selection.include_path) if selection.include_path else None
@@ -136,7 +136,7 @@ def _check_kind(task: Any, where: str, generation: bool) -> None:
         )
 
 
-def _build_prompts(task: Any, name: str, selection: Selection) -> None:
+def _build_prompts(task: Any, name: str, selection: TaskSelection) -> None:
     """With the shots and seed that the `lm_eval` command would give it."""
     own = task.get_config("num_fewshot")
     if own == 0 and selection.num_fewshot:

@@ -36,7 +36,7 @@ _COLLECTIVES: dict[str, tuple[str | None, int]] = {
     "_c10d_functional::all_reduce": ("input", 2),
 }
 # The kind of memory that an operator's arguments are known to be.
-_TELLING = {
+_ARGUMENT_KINDS = {
     "fsdp::all_gather_copy_in": {"all_gather_inputs": "buffers", "all_gather_output": "buffers"},
     "fsdp::chunk_cat": {"tensors": "gradients", "out": "buffers"},
     "c10d::_allgather_base_": {"output_tensor": "buffers"},
@@ -46,7 +46,7 @@ _TELLING = {
 
 
 @dataclass(slots=True)
-class _Block:
+class _Allocation:
     size: int = 0
     kind: str = "activations"  # until its use says otherwise
 
@@ -58,8 +58,8 @@ class MemoryTracker(compat.DispatchMode):
         super().__init__()
         self._gloo = gloo
         self.sent: Counter[str] = Counter()  # bytes, by the name of the group
-        self._live: dict[int, _Block] = {}
-        self._log: list[tuple[_Block, int]] = []
+        self._live: dict[int, _Allocation] = {}
+        self._log: list[tuple[_Allocation, int]] = []
         self._paused = self._exchanging = False
 
     @contextlib.contextmanager
@@ -129,11 +129,11 @@ class MemoryTracker(compat.DispatchMode):
         for tensor in _tensors_in(result):
             if not tensor.is_meta:
                 self._note(tensor.untyped_storage())
-        if name in _TELLING or name in _COLLECTIVES:
+        if name in _ARGUMENT_KINDS or name in _COLLECTIVES:
             arguments = compat.named_arguments(func, args, kwargs)
             if name in _COLLECTIVES:
                 self._count(name, arguments, result)
-            for argument, kind in _TELLING.get(name, {}).items():
+            for argument, kind in _ARGUMENT_KINDS.get(name, {}).items():
                 self.label(arguments[argument], kind)
         return result
 
@@ -149,13 +149,13 @@ class MemoryTracker(compat.DispatchMode):
         sender = ALL_TO_ALL if "alltoall" in name else FSDP if is_fsdp else group.group_name
         self.sent[OPTIMIZER if self._exchanging else sender] += int(rounds * share * payload)
         if self._gloo and ("gather" in name or "scatter" in name):  # it works on a copy of the whole payload
-            copy = _Block(kind="buffers")
+            copy = _Allocation(kind="buffers")
             self._log += [(copy, payload), (copy, -payload)]
 
-    def _note(self, storage: torch.UntypedStorage) -> _Block:
+    def _note(self, storage: torch.UntypedStorage) -> _Allocation:
         key = compat.storage_key(storage)
         if (block := self._live.get(key)) is None:
-            block = self._live[key] = _Block(kind="buffers") if self._exchanging else _Block()
+            block = self._live[key] = _Allocation(kind="buffers") if self._exchanging else _Allocation()
             weakref.finalize(storage, self._free, key).atexit = False
         if change := storage.nbytes() - block.size:
             block.size += change

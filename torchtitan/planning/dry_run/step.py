@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan.config.keys import replace
+from torchtitan.formula.device import Device
 from torchtitan.formula.footprint import DIMENSIONS, Footprint
 from torchtitan.formula.work import keeps_weights, loss_chunk_rows
 from torchtitan.kernels.choice import Kernels
@@ -26,7 +27,6 @@ from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.fsdp import prefetch_in_order
 from torchtitan.parallel.parts import blocks_of, child
-from torchtitan.planning.devices import Device
 from torchtitan.planning.dry_run import compat
 from torchtitan.planning.dry_run.heap import heap_growth
 from torchtitan.planning.dry_run.memory_tracker import ALL_TO_ALL, FSDP, HOST, OPTIMIZER, MemoryTracker

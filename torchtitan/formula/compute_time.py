@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchtitan.formula import work
+from torchtitan.formula.device import Device
 from torchtitan.formula.widths import widths_of
-from torchtitan.formula.work import Blocks, Share
-from torchtitan.planning.devices import Device
+from torchtitan.formula.work import BlockGroup, StageContents
 from torchtitan.recipe.resolve import Recipe
 
 
@@ -20,16 +20,16 @@ class Efficiency:
     eager_sweeps: float = 15.1  # how often a forward and backward pass move a block's activations through memory
 
 
-class Passes(NamedTuple):
+class ForwardBackward(NamedTuple):
     forward: float
     backward: float  # with what it recomputes
 
 
 # How often the experts' kernels read or write a tensor outside their matmuls, counted from kernels/experts.py and
 # parallel/expert.py. They are one operator, which the compiler cannot fuse.
-ROW_SWEEPS = Passes(3, 8)  # the routed rows
-HIDDEN_SWEEPS = Passes(7, 22)  # their hidden channels
-_SENT_SWEEPS = Passes(4, 4)  # the rows of an all-to-all
+ROW_SWEEPS = ForwardBackward(3, 8)  # the routed rows
+HIDDEN_SWEEPS = ForwardBackward(7, 22)  # their hidden channels
+_SENT_SWEEPS = ForwardBackward(4, 4)  # the rows of an all-to-all
 
 # Assumed, not fitted.
 _MEMORY_EFFICIENCY = 0.8  # of the memory's bandwidth, where the bytes are counted and no fit corrects them
@@ -41,7 +41,7 @@ _SMALL_KERNELS_SECONDS = 5e-4  # the device's time for a sparse layer's top-k, s
 _SYNC_SECONDS = 5e-4  # the device idles from the host's read of the token counts until the experts are launched
 
 
-class Repeats(NamedTuple):
+class RecomputedWork(NamedTuple):
     """How many blocks' worth of each kind of work backward computes again."""
 
     matmuls: float
@@ -55,13 +55,13 @@ class ComputeTime:
     def __init__(self, recipe: Recipe, device: Device, efficiency: Efficiency) -> None:
         config = recipe.config
         self.recipe, self.device, self.efficiency = recipe, device, efficiency
-        self.widths, self.tokens = widths_of(recipe), work.tokens_at_once(recipe)
+        self.widths, self.tokens = widths_of(recipe), work.microbatch_tokens(recipe)
         self.value = device.value_bytes(config.training.mixed_precision_param)
         self.by_operator = work.recomputes_by_operator(recipe)
         compiled = config.compile.covers_blocks
         self.sweeps = _COMPILED_SWEEPS if compiled else efficiency.eager_sweeps
         self.launch = _COMPILED_LAUNCH_SECONDS if compiled else _EAGER_LAUNCH_SECONDS
-        self._on_device: dict[Blocks, Passes] = {}
+        self._on_device: dict[BlockGroup, ForwardBackward] = {}
         self.bandwidth = 1e9 * device.memory_gb_per_second
         self.reached_bandwidth = _MEMORY_EFFICIENCY * self.bandwidth
         self.peak = device.peak_flops(self.value)
@@ -69,12 +69,12 @@ class ComputeTime:
         if tflops := device.converted_tflops(config.model):
             self.block_rate = 1e12 * tflops * efficiency.float8_matmul
 
-    def repeats(self, blocks: Blocks) -> Repeats:
+    def repeats(self, blocks: BlockGroup) -> RecomputedWork:
         if self.by_operator:
-            return Repeats(blocks.number / 2, 0.0, blocks.number)
-        return Repeats(blocks.recomputed, blocks.recomputed, blocks.recomputed)
+            return RecomputedWork(blocks.number / 2, 0.0, blocks.number)
+        return RecomputedWork(blocks.recomputed, blocks.recomputed, blocks.recomputed)
 
-    def on_device(self, stage: Share) -> float:
+    def on_device(self, stage: StageContents) -> float:
         seconds = sum(sum(self.blocks_on_device(kind)) for kind in stage.kinds)
         if stage.last:
             products = self.tokens * work.embedding_weights(self.recipe)
@@ -82,31 +82,31 @@ class ComputeTime:
             seconds += 6 * products / self.rate + self.sweeps * logits * self.value / self.bandwidth
         return seconds
 
-    def waiting_for_host(self, stage: Share) -> float:
+    def waiting_for_host(self, stage: StageContents) -> float:
         """The time for which the device has no kernel to run."""
         if self.recipe.layout.ep == 1:  # the host runs ahead, so the device idles only if it is faster overall
             return max(0.0, sum(sum(self._blocks_on_host(kind)) for kind in stage.kinds) - self.on_device(stage))
         return sum(sum(self.blocks_elapsed(kind)) - sum(self.blocks_on_device(kind)) for kind in stage.kinds)
 
-    def blocks_elapsed(self, blocks: Blocks) -> Passes:
+    def blocks_elapsed(self, blocks: BlockGroup) -> ForwardBackward:
         """Under expert parallelism the host waits for the device in each sparse layer, which costs it any lead."""
         device, host = self.blocks_on_device(blocks), self._blocks_on_host(blocks)
         sync = _SYNC_SECONDS if blocks.sparse and self.recipe.layout.ep > 1 else 0.0
-        return Passes(
+        return ForwardBackward(
             max(device.forward + blocks.number * sync, host.forward),
             max(device.backward + blocks.recomputed * sync, host.backward),
         )
 
-    def _blocks_on_host(self, blocks: Blocks) -> Passes:
+    def _blocks_on_host(self, blocks: BlockGroup) -> ForwardBackward:
         forward = self.launch[blocks.sparse] / 3 * self.recipe.layout.cp**0.5
-        return Passes(blocks.number * forward, (2 * blocks.number + self.repeats(blocks).rest) * forward)
+        return ForwardBackward(blocks.number * forward, (2 * blocks.number + self.repeats(blocks).rest) * forward)
 
-    def blocks_on_device(self, blocks: Blocks) -> Passes:
+    def blocks_on_device(self, blocks: BlockGroup) -> ForwardBackward:
         if blocks not in self._on_device:
             self._on_device[blocks] = self._in_blocks(blocks)
         return self._on_device[blocks]
 
-    def _in_blocks(self, blocks: Blocks) -> Passes:
+    def _in_blocks(self, blocks: BlockGroup) -> ForwardBackward:
         recipe, widths, tokens, count = self.recipe, self.widths[blocks.sparse], self.tokens, blocks.number
         # Each of these three is one block's forward pass.
         matmuls = 2 * tokens * widths.multiplied / self.block_rate + widths.weights * self.value / self.bandwidth
@@ -128,8 +128,8 @@ class ComputeTime:
         forward = count * (matmuls + attention + rest)
         backward = (2 * count + again.matmuls) * matmuls + (2.5 * count + again.attention) * attention
         backward += (2 * count + again.rest) * rest
-        experts = self._in_experts(blocks) if blocks.sparse else Passes(0.0, 0.0)
-        return Passes(forward + experts.forward, backward + experts.backward)
+        experts = self._in_experts(blocks) if blocks.sparse else ForwardBackward(0.0, 0.0)
+        return ForwardBackward(forward + experts.forward, backward + experts.backward)
 
     def _in_router(self) -> float:
         """One layer's router and sorts, forward. The router widens its input, and multiplies in float32."""
@@ -138,11 +138,11 @@ class ComputeTime:
         widening = self.tokens * dim / self.recipe.layout.tp * (self.value + 2 * 4) / self.reached_bandwidth
         return matmul + widening + _SMALL_KERNELS_SECONDS / 3
 
-    def beside_all_to_alls(self) -> Passes:
+    def beside_all_to_alls(self) -> ForwardBackward:
         """What runs beside one all-to-all of each pass: the shared experts, and two of the three weight gradients."""
         widths = self.widths[True]
         shared = 2 * self.tokens * (widths.mlp_inputs + 1) * widths.mlp * self.recipe.shape.dim / self.block_rate
-        return Passes(shared, 2 / 3 * self._expert_matmuls())
+        return ForwardBackward(shared, 2 / 3 * self._expert_matmuls())
 
     def _expert_matmuls(self) -> float:
         """One layer's three, forward. They are thin, so the time to move their operands counts beside their FLOPs."""
@@ -152,7 +152,7 @@ class ComputeTime:
         moving = (widths.experts + rows) * self.value / self.reached_bandwidth
         return 2 * self.tokens * widths.active_experts / self.rate + moving
 
-    def _in_experts(self, blocks: Blocks) -> Passes:
+    def _in_experts(self, blocks: BlockGroup) -> ForwardBackward:
         widths, dim = self.widths[True], self.recipe.shape.dim
         sweep = self.tokens * self.value / self.reached_bandwidth  # of one channel
         rows, hidden = sweep * widths.routed_rows * dim, sweep * widths.expert_hidden
@@ -163,4 +163,4 @@ class ComputeTime:
         )
         if self.by_operator:  # it gathers the rows again, and repeats the gate and up matmuls
             backward += 2 * rows + 2 / 3 * matmuls
-        return Passes(blocks.number * forward, blocks.number * backward + blocks.recomputed * forward)
+        return ForwardBackward(blocks.number * forward, blocks.number * backward + blocks.recomputed * forward)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchtitan.checkpoint.interop.hf_config import GENERATION
 from torchtitan.errors import InputError, shown
-from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Request, Sampling
+from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, GenerationRequest, Sampling
 from torchtitan.runtime.log import logger
 
 # The options of `transformers`' `generate` that change its text and are not implemented, with their neutral values.
@@ -39,7 +39,7 @@ def with_options(sampling: Sampling, options: Mapping[str, Any], where: str) -> 
     return sampling
 
 
-def of_model(generation: Mapping[str, Any], model: str, names: tuple[str, ...] = SAMPLING_OPTIONS) -> Sampling:
+def model_sampling(generation: Mapping[str, Any], model: str, names: tuple[str, ...] = SAMPLING_OPTIONS) -> Sampling:
     """With those of the file's options, whether or not it asks to sample. The others that matter get a note."""
     where = f"The {GENERATION} of {model}"
     if others := [name for name in NOT_IMPLEMENTED if not is_neutral(name, generation.get(name))]:
@@ -51,8 +51,8 @@ def of_model(generation: Mapping[str, Any], model: str, names: tuple[str, ...] =
     return with_options(Sampling(suppressed=suppressed), options, where)
 
 
-def for_generate(request: Request, generation: Mapping[str, Any], model: str) -> Sampling:
-    own = of_model(generation, model, request.left_open)
+def resolve_sampling(request: GenerationRequest, generation: Mapping[str, Any], model: str) -> Sampling:
+    own = model_sampling(generation, model, request.left_open)
     if generation.get("do_sample") is False:
         own = replace(own, temperature=0.0)
     taken = {name: getattr(own, name) for name in request.left_open if getattr(own, name) != getattr(Sampling, name)}

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchtitan.formula import work
+from torchtitan.formula.compute_time import ComputeTime, Efficiency
+from torchtitan.formula.device import Device
+from torchtitan.formula.links import HOP_SECONDS, Links, Transfer
 from torchtitan.formula.optimizer import matrix_bytes, owned_matrices, slots_of
-from torchtitan.formula.work import Share, Weights
-from torchtitan.planning.compute_time import ComputeTime, Efficiency
-from torchtitan.planning.devices import Device
-from torchtitan.planning.links import HOP_SECONDS, Links, Transfer
+from torchtitan.formula.work import StageContents, WeightCounts
 from torchtitan.recipe.resolve import Recipe
 
 # Assumed, not fitted.
@@ -33,13 +33,13 @@ class StepTime:
 
 
 def step_time(recipe: Recipe, device: Device, efficiency: Efficiency | None = None) -> StepTime:
-    model = _Time(recipe, device, efficiency or Efficiency())
-    return max(map(model.of_rank, set(work.shares(recipe))), key=lambda time: time.total)
+    model = _TimeModel(recipe, device, efficiency or Efficiency())
+    return max(map(model.of_rank, set(work.stages_by_rank(recipe))), key=lambda time: time.total)
 
 
 def least_step_time(recipe: Recipe, device: Device) -> float:
     """What no variant can beat, if `recipe` has the layout but no stages, accumulation or activation checkpointing."""
-    model, ((whole,),) = _Time(recipe, device, Efficiency()), work.shares(recipe)
+    model, ((whole,),) = _TimeModel(recipe, device, Efficiency()), work.stages_by_rank(recipe)
     busy = model.compute.on_device(whole) + model.compute.waiting_for_host(whole)
     return (busy + model.within_microbatch(whole)) / recipe.layout.pp
 
@@ -52,7 +52,7 @@ class _Collectives(NamedTuple):
     replicas: Transfer  # the all-reduce among replicas
 
 
-class _Time:
+class _TimeModel:
     def __init__(self, recipe: Recipe, device: Device, efficiency: Efficiency) -> None:
         config = recipe.config
         self.recipe, self.device, self.efficiency = recipe, device, efficiency
@@ -62,7 +62,7 @@ class _Time:
         in_float8 = config.model.uses_float8 and config.quantize.linear.float8.enable_fsdp_float8_all_gather
         self.gathered_value = 1 if in_float8 and device.float8_tflops else self.value
 
-    def of_rank(self, stages: tuple[Share, ...]) -> StepTime:
+    def of_rank(self, stages: tuple[StageContents, ...]) -> StepTime:
         recipe, layout = self.recipe, self.recipe.layout
         compute = sum(map(self.compute.on_device, stages))
         host = sum(map(self.compute.waiting_for_host, stages))
@@ -117,7 +117,7 @@ class _Time:
         slowdown = min(transfer.seconds, _OVERLAP_SWEEPS * transfer.sent / self.bandwidth)
         return (1 - share) * transfer.seconds + share * slowdown
 
-    def _outlasting_compute(self, model: Share) -> float:
+    def _outlasting_compute(self, model: StageContents) -> float:
         """The seconds of a step by which data parallelism's transfers outlast the compute beside them.
 
         FSDP looks one block ahead, so a block's transfers hide only behind its neighbour, and only in the same pass.
@@ -129,7 +129,7 @@ class _Time:
         seconds = 0.0
         for kind in model.kinds:
             widths, window = self.widths[kind.sparse], self.compute.blocks_elapsed(kind)
-            weights = Weights(kind.number * widths.weights, kind.number * widths.experts)
+            weights = WeightCounts(kind.number * widths.weights, kind.number * widths.experts)
             each = self._collectives(weights, kind.number, kind.number if kind.sparse else 0)
             again = each.gather.seconds if gathers_again else 0.0
             reducing, replicas = again + each.reduce.seconds, each.replicas.seconds
@@ -139,7 +139,7 @@ class _Time:
             seconds += (passes - 1) * max(0.0, earlier - window.backward) + max(0.0, last - window.backward)
         return seconds
 
-    def _collectives(self, weights: Weights, blocks: float, expert_layers: float) -> _Collectives:
+    def _collectives(self, weights: WeightCounts, blocks: float, expert_layers: float) -> _Collectives:
         layout, links = self.recipe.layout, self.links
         # Under expert parallelism, a layer's experts have collectives of their own, among other ranks.
         expert_calls, expert_stride = (expert_layers, layout.ep) if layout.ep > 1 else (0, layout.tp)
@@ -153,7 +153,7 @@ class _Time:
         replicas = 2 * links.ring(4 * weights.sharded(layout), layout.dp_replicate, stride, blocks + expert_calls)
         return _Collectives(among_shards(self.gathered_value, self.value), among_shards(4, 4), replicas)
 
-    def _whole_matrices(self, stages: tuple[Share, ...]) -> tuple[float, float]:
+    def _whole_matrices(self, stages: tuple[StageContents, ...]) -> tuple[float, float]:
         """The compute of a rule such as Muon, and the part of its transfers that this does not hide."""
         layout, device, compute, exposed = self.recipe.layout, self.device, 0.0, 0.0
         for owned in owned_matrices(self.recipe, stages, device):
@@ -167,7 +167,7 @@ class _Time:
             exposed += self.links.ring(value * owned.held, layout.dp_replicate, members, rounds).seconds
         return compute, exposed
 
-    def within_microbatch(self, stage: Share) -> float:
+    def within_microbatch(self, stage: StageContents) -> float:
         """The transfers of tensor, context, expert and pipeline parallelism."""
         recipe, layout, links = self.recipe, self.recipe.layout, self.links
         sequence = self.tokens * recipe.shape.dim * self.value

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from tests.helpers import flags
 from torchtitan.config.loading import load_config
+from torchtitan.formula.compute_time import HIDDEN_SWEEPS, ROW_SWEEPS
+from torchtitan.formula.device import ACCELERATORS
+from torchtitan.formula.links import Links
+from torchtitan.formula.time_model import step_time
 from torchtitan.kernels.experts import GroupedExperts, Routed
-from torchtitan.planning.compute_time import HIDDEN_SWEEPS, ROW_SWEEPS
-from torchtitan.planning.devices import ACCELERATORS
-from torchtitan.planning.links import Links
-from torchtitan.planning.time_model import step_time
 from torchtitan.recipe.resolve import check_recipe
 
 H100, B200, GB200 = (ACCELERATORS[name] for name in ("h100", "b200", "gb200"))

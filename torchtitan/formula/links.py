@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from torchtitan.planning.devices import Device
+from torchtitan.formula.device import Device
 
 # Assumed, not fitted.
 _EFFICIENCY = 0.8  # of a link's bandwidth
