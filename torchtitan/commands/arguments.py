@@ -17,7 +17,7 @@ class Parser(argparse.ArgumentParser):
 def add_command(
     commands: "argparse._SubParsersAction[Parser]", name: str, run: Callable[..., int], takes_flags: bool = True
 ) -> Parser:
-    """`run` takes the parsed arguments, whose `flags` are the configuration's, and returns the exit status."""
+    """Adds a subcommand. `run` takes its arguments, with the configuration's in `flags`, and returns a status."""
     epilog = FLAGS_HELP if takes_flags else None
     parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog, allow_abbrev=False)
     parser.set_defaults(run=run, takes_flags=takes_flags)

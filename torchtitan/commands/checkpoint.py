@@ -82,9 +82,8 @@ def export(arguments: argparse.Namespace) -> int:
     from torchtitan.checkpoint.interop.conversion import export_checkpoint
 
     config, dtype = load_config(arguments.flags), arguments.dtype
-    note_idle_flags(
-        arguments.flags, ("data.chat_template", *[_DTYPE] * (not dtype)), "checkpoint export", computes=False
-    )
+    used = ("data.chat_template",) if dtype else ("data.chat_template", _DTYPE)
+    note_idle_flags(arguments.flags, used, "checkpoint export", computes=False)
     if not dtype and _DTYPE in parse_flags(arguments.flags):
         dtype = config.checkpoint.export_dtype
     return _convert(export_checkpoint, config, arguments, dtype)
@@ -120,7 +119,12 @@ def _show(arguments: argparse.Namespace, check: bool) -> bool:
         print(json.dumps({**({"ok": ok} if check else {}), "checkpoints": [asdict(each) for each in found]}))
         return ok
     for each in found:
-        verdict = "DAMAGED" if each.damage else "ok" if each.verified else "has no checksums" * check
+        if each.damage:
+            verdict = "DAMAGED"
+        elif each.verified:
+            verdict = "ok"
+        else:
+            verdict = "has no checksums" if check else ""
         print(f"{each.path}  {each.kind}  {each.bytes / 2**20:,.1f} MiB  {each.saved_at or ''}  {verdict}".rstrip())
         for fault in each.damage:
             print(f"  {fault}")

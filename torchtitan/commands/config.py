@@ -70,20 +70,20 @@ def check(arguments: argparse.Namespace) -> int:
 def show(arguments: argparse.Namespace) -> int:
     """Prints the configuration as TOML, under the keys' main names, with where each value came from."""
     config, ranks, origins = _resolve(arguments)
-    staged = _staged(config, ranks) if config.phases or keys_in_tokens(config) else None
+    timeline = _resolve_timeline(config, ranks) if config.phases or keys_in_tokens(config) else None
     if arguments.json:
         more: dict[str, Any] = {"origins": origins} if arguments.origins else {}
-        more |= {"timeline": timeline_table(*staged)} if staged else {}
+        more |= {"timeline": timeline_table(*timeline)} if timeline else {}
         print(json.dumps(public_config(config).model_dump() | more, indent=2))
     else:
         print(f"# With --ranks {ranks} --device {shown(arguments.device or assumed_device(config.job.device))}")
-        for number, line in enumerate(describe_timeline(*staged) if staged else [], 1):
+        for number, line in enumerate(describe_timeline(*timeline) if timeline else [], 1):
             print(f"# Phase {number}: {line}")
         print(to_annotated_toml(config, origins))
     return 0
 
 
-def _staged(config: Config, ranks: int) -> tuple[Config, Timeline]:
+def _resolve_timeline(config: Config, ranks: int) -> tuple[Config, Timeline]:
     size = with_expected_batch(config).training.global_batch_size
     if size < 1:
         size = resolve_batch(config.training, resolve_layout(config.parallelism, ranks)).global_size

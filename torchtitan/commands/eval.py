@@ -124,7 +124,7 @@ def _evaluate_tasks(arguments: argparse.Namespace, config: Config, ranks: int) -
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces each number that is not finite with None, since JSON has no NaN."""
     if isinstance(value, dict):
         return {name: _finite(each) for name, each in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

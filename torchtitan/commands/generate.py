@@ -64,18 +64,18 @@ def generate(arguments: argparse.Namespace) -> int:
     checkpoint = _identity(arguments.checkpoint)
     if arguments.output and not arguments.overwrite:
         _check_replaceable(arguments.output, checkpoint)
-    used = ("parallelism.tensor_parallel", "debug.seed", *["data.chat_"] * arguments.chat)
-    note_idle_flags(arguments.flags, used, "generate")
+    used = ("parallelism.tensor_parallel", "debug.seed")
+    note_idle_flags(arguments.flags, (*used, "data.chat_") if arguments.chat else used, "generate")
 
     seed = next(seed for seed in (arguments.seed, config.debug.seed, secrets.randbits(31)) if seed is not None)
     given = {name: value for name in SAMPLING_OPTIONS if (value := getattr(arguments, name)) is not None}
     request = GenerationRequest(
-        arguments.checkpoint,
-        [prompt for prompt in _prompts(arguments) for _ in range(arguments.samples)],
-        arguments.max_new_tokens,
-        Sampling(**given, seed=seed),
-        tuple(arguments.stop_token),
-        arguments.ignore_eos,
+        checkpoint=arguments.checkpoint,
+        prompts=[prompt for prompt in _prompts(arguments) for _ in range(arguments.samples)],
+        max_new_tokens=arguments.max_new_tokens,
+        sampling=Sampling(**given, seed=seed),
+        stop_tokens=tuple(arguments.stop_token),
+        ignore_eos=arguments.ignore_eos,
         cache=not arguments.no_cache,
         echo=not arguments.json,
         stop_texts=tuple(arguments.stop_token_text),
@@ -101,7 +101,7 @@ def generate(arguments: argparse.Namespace) -> int:
         print(json.dumps(report))
     else:
         for number, sample in enumerate(result.samples[1:], 2):
-            prompt = sample.prompt + "\n\n" * arguments.chat
+            prompt = f"{sample.prompt}\n\n" if arguments.chat else sample.prompt
             Echo.write(f"\n--- {number} ---\n{prompt}{sample.text}\n")
         seed_note = f", seed {seed}" if arguments.temperature != 0 else ""
         print(f"{tokens} tokens, {tokens / result.seconds:.1f} a second{seed_note}", file=sys.stderr)

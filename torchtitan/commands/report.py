@@ -52,14 +52,16 @@ def report(arguments: argparse.Namespace) -> int:
 
 
 def _check_replaceable(output: Path, runs: list[History]) -> None:
-    from torchtitan.observe.report.page import mark_of, runs_in
+    from torchtitan.observe.report.page import run_fingerprint, runs_in
 
     if not (output.is_file() and output.stat().st_size):
         return
     reported = runs_in(output)
     if reported is None:
         lost = "a file that is no report"
-    elif reported & set(map(mark_of, runs)) or (not reported and output.resolve() == runs[0].default_page.resolve()):
+    elif reported & set(map(run_fingerprint, runs)) or (
+        not reported and output.resolve() == runs[0].default_page.resolve()
+    ):
         return
     else:
         lost = "a report of other runs"

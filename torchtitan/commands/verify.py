@@ -89,11 +89,12 @@ def verify(arguments: argparse.Namespace) -> int:
             document["routing"] = routing._asdict() | {"max_loss_error": _finite(routing.max_loss_error)}
         print(json.dumps(document))
     else:
-        say(f"The layout ran in {precision}{', compiled,' * traces[0].compiled} with {kernels}.")
+        compiled = ", compiled," if traces[0].compiled else ""
+        say(f"The layout ran in {precision}{compiled} with {kernels}.")
         say(result)
         if planted:
-            worst = result.mismatches and result.mismatches[0].name in planted
-            say("The planted error was caught." if worst else "The planted error did not stand out.")
+            caught = bool(result.mismatches) and result.mismatches[0].name in planted
+            say("The planted error was caught." if caught else "The planted error did not stand out.")
         if name := result.first_mismatch:
             say(f"MISMATCH: the first parameter that differs is {name}.")
         elif result.routing and not result.routing.holds(result.limits.loss):

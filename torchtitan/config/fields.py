@@ -1,4 +1,4 @@
-"""What the schema's sections are made of."""
+"""The value types and the base class that the schema's sections are made of."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,7 +7,7 @@ from pydantic_core import PydanticCustomError
 
 
 def _bool_or_auto(value: Any) -> Any:
-    """Pydantic would report a wrong value once for each member of the union."""
+    """Gives one message for a wrong value, where Pydantic would give one for each member of the union."""
     if isinstance(value, bool):
         return value
     if isinstance(value, str) and value.lower() == "auto":

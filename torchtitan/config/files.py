@@ -1,4 +1,4 @@
-"""Reads a TOML file, the files that it extends and their rules, as layers of settings."""
+"""Reads a TOML file, the files that it extends and their `[[rules]]`, as layers of settings."""
 
 import fnmatch
 import os
@@ -26,12 +26,14 @@ MAX_FILES = 64  # a file counts each time that it is extended
 
 @dataclass(frozen=True)
 class RuleCondition:
+    """The `when` of a rule."""
+
     device: str | None = None
     min_ranks: int = 1
     max_ranks: int | None = None
 
     def holds(self, ranks: int, device: Callable[[], str]) -> bool:
-        """`device` is asked last, since naming a GPU costs an import of torch."""
+        """Whether the rule applies. `device` is called last, since naming a GPU costs an import of torch."""
         if ranks < self.min_ranks or ranks > (self.max_ranks or ranks):
             return False
         return self.device is None or device_matches(self.device, device())
@@ -46,7 +48,7 @@ class SettingsLayer:
 
 
 def read_layers(path: str | Path) -> list[SettingsLayer]:
-    """Weakest first: the extended files, each with its rules; then this file; then its own rules."""
+    """Returns the layers weakest first: the extended files with their rules, this file, and then its own rules."""
     layers: list[SettingsLayer] = []
     opened = 0
 
@@ -69,7 +71,7 @@ def read_layers(path: str | Path) -> list[SettingsLayer]:
 
 
 def read_settings(table: Mapping[str, Any], origin: str) -> dict[str, Setting]:
-    """By main key, from nested tables, dotted names or a mixture."""
+    """Returns a table's settings by main key. It takes nested tables, dotted names or a mixture."""
     settings: dict[str, Setting] = {}
     for name, value in _entries(table, "", origin):
         if name == "job.config_file":
@@ -92,7 +94,7 @@ def _is_placeholder(setting: Setting) -> bool:
 
 
 def _own_settings(document: Mapping[str, Any], origin: str) -> dict[str, Setting]:
-    """If the file names a module that adds keys, that unsupported setting is why they are unknown."""
+    """Reads a file's settings. If it names a module that adds keys, an error says that this is not supported."""
     try:
         return read_settings(document, origin)
     except InputError as error:

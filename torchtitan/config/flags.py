@@ -10,7 +10,7 @@ ORIGIN = "command line"
 
 
 def parse_flags(words: Sequence[str]) -> dict[str, Setting]:
-    """Settings by main key. A later flag wins, so that a user can override what a script passes."""
+    """Returns the settings by main key. A later flag wins, so that a user can override what a script passes."""
     queue = deque(words)
     settings: dict[str, Setting] = {}
     while queue:

@@ -26,7 +26,7 @@ PLUGIN_KEYS: dict[str, Any] = {}  # those that plugins have added to `[model]`, 
 
 
 def bare_type(annotation: Any) -> Any:
-    """A type without its range and without `| None`."""
+    """Returns the type without its range and without `| None`."""
     if get_origin(annotation) in (Annotated, Union, types.UnionType):
         return bare_type(get_args(annotation)[0])
     return annotation
@@ -42,7 +42,7 @@ def is_set(config: Config, name: str) -> bool:
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    """Plain values by dotted key."""
+    """Returns the configuration's plain values by dotted key."""
     document = config.model_dump()
     names = [*KEYS, *(f"model.{leaf}" for leaf in config.model.model_extra or ())]
     return {name: functools.reduce(dict.__getitem__, name.split("."), document) for name in names}
@@ -70,6 +70,6 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def replace(config: Config, changes: Mapping[str, Any]) -> Config:
-    """A key that was unset stays unset, since a checkpoint may yet supply it."""
+    """Returns a copy with those values changed. An unset key stays unset, since a checkpoint may yet supply it."""
     kept = {name: value for name, value in flatten(config).items() if is_set(config, name)}
     return Config.model_validate(nest({**kept, **changes}))

@@ -1,4 +1,4 @@
-"""Loads a configuration, and writes one as TOML. Precedence: flag, rule, file, extended file, default."""
+"""Loads a configuration. A flag overrides a rule, a rule its file, and a file those that it extends."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -24,26 +24,26 @@ Device = str | Callable[[str], str]
 
 
 def assumed_device(asked: str) -> str:
-    """For a command that does not look at the hardware."""
+    """Returns the device name that rules see in a command that does not look at the hardware."""
     return "cuda" if asked == "cuda" else "cpu"
 
 
 def named_device(name: str | None) -> Device:
-    """For a `--device` option: any name but `cpu` is a GPU's."""
+    """Reads a `--device` option, in which any name but `cpu` is a GPU's."""
     if name is None:
         return assumed_device
     return "cpu" if name.lower() == "cpu" else f"cuda {name}"
 
 
 def load_config(flags: Sequence[str], ranks: int = 1, device: Device = assumed_device) -> Config:
-    """`ranks` and `device` choose among the file's rules."""
+    """Loads the configuration that the flags describe. `ranks` and `device` choose among the file's rules."""
     return build_config(resolve_settings(parse_flags(flags), ranks, device))
 
 
 def settings_for_fewest_ranks(
     flags: Sequence[str], ranks: int | None, device: Device
 ) -> tuple[dict[str, Setting], int]:
-    """The settings and the ranks that they are for: those given, or else the fewest that the degrees need."""
+    """Returns the settings and their rank count, which is `ranks` or else the fewest that the degrees need."""
     count = ranks or 1
     while True:  # a rule for more ranks may raise the degrees again
         settings = resolve_settings(parse_flags(flags), count, device)
@@ -54,7 +54,7 @@ def settings_for_fewest_ranks(
 
 
 def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Device) -> dict[str, Setting]:
-    """The winning setting of each key that is set anywhere. `strongest` may name the file."""
+    """Returns the winning setting of each key that is set anywhere. `strongest` may name the file."""
     chosen = strongest.get("job.config_file")
     layers = read_layers(chosen.value if chosen else DEFAULT_FILE)
 
@@ -82,7 +82,7 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
 
 
 def _overridden(weaker: Mapping[str, Setting], stronger: Mapping[str, Setting]) -> dict[str, Setting]:
-    """A budget in steps replaces one in tokens, and the other way round."""
+    """Merges two layers. A budget in steps replaces a weaker one in tokens, and the other way round."""
     given = {name for name, setting in stronger.items() if setting.value is not None}
     replaced = {name for forms in TOKEN_FORMS.items() if given.intersection(forms) for name in forms}
     return {name: setting for name, setting in weaker.items() if name not in replaced} | dict(stronger)

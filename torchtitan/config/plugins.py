@@ -10,7 +10,7 @@ from torchtitan.errors import InputError, shown
 
 
 def import_plugins(names: Iterable[str]) -> None:
-    """A plugin that is found but fails keeps its own traceback."""
+    """Imports the modules and files. A plugin that is found but fails keeps its own traceback."""
     for name in names:
         if name.endswith(".py"):
             _import_file(Path(name))

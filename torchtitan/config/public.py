@@ -1,4 +1,4 @@
-"""The form of a configuration that may be printed and stored."""
+"""Prints and stores a configuration, always without the secrets of its URLs."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -15,10 +15,10 @@ _OF_LLAMA = ("model.name", "model.norm_", "model.rope_", "model.tie_embeddings")
 
 
 def public_config(config: Config) -> Config:
-    """The configuration with no user, password or query in any URL. Compare a job with a stored one in this form.
+    """Returns the configuration with no user, password or query in any URL.
 
-    Without its query, a URL may name other data. So the result lists the data's URLs that have lost something, and a
-    job refuses to read those.
+    Compare a job with a stored one in this form. Without its query, a URL may name other data. So the result lists the
+    data's URLs that have lost something, and a job refuses to read those.
     """
     settings = flatten(config)
     remember_secrets(settings)
@@ -31,14 +31,14 @@ def public_config(config: Config) -> Config:
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Values by dotted key, with no secret. A URL in the text of a chat template is trained on, so it stays."""
+    """Removes the secrets from values by dotted key. A URL in a chat template's text is trained on, so it stays."""
     template = settings.get("data.chat_template")
     kept = {"data.chat_template": template} if isinstance(template, str) and not is_whole_url(template) else {}
     return public_values(settings) | kept
 
 
 def distinct_names(labels: Iterable[str]) -> list[str]:
-    """A label that an earlier source has too is followed by its own index."""
+    """Makes the sources' labels distinct: one that an earlier source has too is followed by its own index."""
     names: dict[str, None] = {}
     for index, label in enumerate(labels):
         names[f"{label}#{index}" if label in names else label] = None
@@ -46,7 +46,7 @@ def distinct_names(labels: Iterable[str]) -> list[str]:
 
 
 def with_public_source_names(config: Config) -> Config:
-    """A phase may call a source by its whole URL, and with an earlier signature. The job knows it by a public name."""
+    """Renames the sources in the phases' weights, where a whole or earlier signed URL may stand for a public name."""
     if all(public(name) == name for phase in config.phases for name in phase.weights or ()):
         return config
     labels = [source.name or source.dataset or source.path or "" for source in config.data.sources]
@@ -65,7 +65,7 @@ def with_public_source_names(config: Config) -> Config:
 
 
 def to_toml(config: Config) -> str:
-    """With no secret of any URL."""
+    """Returns the configuration as TOML, with no secret of any URL."""
     config = public_config(config)
     exclude = {"job": {"config_file"}, "model": {name.removeprefix("model.") for name in _left_open(config)}}
     if not config.model.moe.model_dump(exclude_none=True):
@@ -76,19 +76,19 @@ def to_toml(config: Config) -> str:
 
 
 def _given_in_tokens(config: Config) -> list[str]:
-    """Budgets in steps that follow from those in tokens. Written out, the two could come to contradict each other."""
+    """Names the budgets in steps that follow from budgets in tokens. If both were written, they could disagree."""
     return [in_steps for in_steps, in_tokens in TOKEN_FORMS.items() if value_of(config, in_tokens) is not None]
 
 
 def _left_open(config: Config) -> list[str]:
-    """Unset keys whose defaults are Llama's. Written out, they would override a checkpoint's or a family's value."""
+    """Names the unset keys whose defaults are Llama's. If written, they would override a checkpoint or a family."""
     if config.model.name.lower() in ("llama2", "llama3") and not config.checkpoint.initial_load_path:
         return []
     return [name for name in KEYS if name.startswith(_OF_LLAMA) and not is_set(config, name)]
 
 
 def to_annotated_toml(config: Config, origins: Mapping[str, str]) -> str:
-    """The same values, each followed by where it came from."""
+    """Returns the configuration as TOML, with a comment after each value that says where it came from."""
     config = public_config(config)
     hidden = [
         "job.config_file",
@@ -116,5 +116,5 @@ def _inline(value: object) -> str:
 
 
 def _entry(key: str, value: object) -> str:
-    """A source's name may need quotes."""
+    """Writes one entry of an inline table, with its key quoted if it needs that."""
     return tomli_w.dumps({key: 0}).removesuffix("0\n") + _inline(value)

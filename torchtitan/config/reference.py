@@ -28,7 +28,7 @@ _OR_TEXT = ("experimental.custom_import", "quantize.grouped_mm.float8.fqns", "qu
 
 
 def json_schema() -> dict[str, Any]:
-    """With the older names too, so that an editor accepts both dialects."""
+    """Returns the JSON Schema, which has torchtitan's older names too, so that an editor accepts them."""
     schema = Config.model_json_schema()
 
     def properties(sections: list[str]) -> dict[str, Any]:
@@ -77,14 +77,16 @@ def markdown_reference() -> str:
 def _row(name: str) -> str:
     field = KEYS[name]
     meaning = [str(field.description)]
-    if others := [f"`{other}`" + " (true or false)" * bool(a.switch) for other, a in ALIASES.items() if a.key == name]:
+    aliases = {other: alias for other, alias in ALIASES.items() if alias.key == name}
+    if others := [f"`{other}` (true or false)" if alias.switch else f"`{other}`" for other, alias in aliases.items()]:
         meaning.append(f"Older name: {', '.join(others)}.")
     for entry in (entry for entry in UNSUPPORTED if entry.key == name):
         values = ", ".join(f"`{value}`" for value in entry.values)
         if entry.sparse is False:
             meaning.append("A dense model refuses it.")
         else:
-            meaning.append(f"*Not supported{f' ({values})' * bool(values)}:* {entry.reason}.")
+            label = f"Not supported ({values})" if values else "Not supported"
+            meaning.append(f"*{label}:* {entry.reason}.")
     default = "unset" if field.default is None else f"`{json.dumps(field.default)}`"
     return f"| `{name.rpartition('.')[2]}` | {_type_name(field.annotation)} | {default} | {' '.join(meaning)} |"
 

@@ -41,7 +41,10 @@ def unknown_key(name: str, origin: str) -> InputError:
 
 
 def _meant(name: str) -> list[str]:
-    """Section and leaf are compared separately: a long section in common would make any two keys look alike."""
+    """Guesses the keys that a wrong name was meant to be.
+
+    Section and leaf are compared separately, since a long section in common would make any two keys look alike.
+    """
     section, _, leaf = name.lower().rpartition(".")
     section = nearest(section, SECTIONS) or section
     siblings = [known.rpartition(".")[2] for known in (*NAMES, *PLUGIN_KEYS) if known.rpartition(".")[0] == section]
@@ -55,7 +58,7 @@ def _meant(name: str) -> list[str]:
 
 
 def may_be_plugin_key(name: str) -> bool:
-    """Whether a plugin adds this key is known only after the plugins are imported."""
+    """Whether a plugin could add this key. Whether one does is known only after the plugins are imported."""
     return name not in NAMES and name.startswith("model.") and name.removeprefix("model.").isidentifier()
 
 
@@ -131,7 +134,7 @@ def _number(text: str) -> int | float | str:
 
 
 def _split_list(text: str) -> Any:
-    """`a,b`, or a TOML array for lists that nest."""
+    """Reads a list written as `a,b`, or as a TOML array, which can nest."""
     if not text.lstrip().startswith("["):
         return [item.strip() for item in text.split(",") if item.strip()]
     try:

@@ -101,17 +101,17 @@ def _held_out(config: Config) -> list[tuple[str, str]]:
 
 
 def _has_columns(config: Config) -> bool:
-    """Judged by names alone."""
-    return any(
-        name not in ("sample", "synthetic", "wikipedia")
-        if name
-        else path and not path.lower().endswith((".txt", ".npy"))
-        for name, path in _sources(config) + _held_out(config)
-    )
+    """Whether any source may have columns, judged by its name alone."""
+    for name, path in _sources(config) + _held_out(config):
+        if name and name not in ("sample", "synthetic", "wikipedia"):
+            return True
+        if not name and path and not path.lower().endswith((".txt", ".npy")):
+            return True
+    return False
 
 
 def _is_remote(dataset: str | None, path: str | None) -> bool:
-    """Judged by names alone."""
+    """Whether the source is remote, judged by its name alone."""
     return (dataset or "").lower() not in ("", "sample", "synthetic", "c4_test") or is_url(path or "")
 
 
@@ -124,11 +124,11 @@ def _streams(config: Config) -> bool:
 
 
 def _downloads(config: Config) -> bool:
-    held_out = _held_out(config) * config.validation.enable
+    held_out = _held_out(config) if config.validation.enable else []
     return any(_is_remote(*source) for source in [*_sources(config), *held_out])
 
 
-# Prefixes of keys, when they have no effect, and why.
+# Each entry has prefixes of keys, the condition under which those keys have no effect, and the reason.
 _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("job.use_for_integration_test",), lambda c: True, "the integration table chooses its own files"),
     (("parallelism.pipeline_parallel_expert",), lambda c: True, "no schedule overlaps the experts' all-to-all"),
@@ -299,12 +299,12 @@ def changed_keys(config: Config) -> list[str]:
 
 
 def unsupported_keys(config: Config, sparse: bool = False) -> list[str]:
-    """Those that turn on something which this version cannot do. `sparse` is whether the model has experts."""
+    """Names the keys that turn on something that this version cannot do. `sparse` says that the model has experts."""
     return list(dict.fromkeys(entry.key for entry in UNSUPPORTED if entry.applies(config, sparse)))
 
 
 def refusals(config: Config, sparse: bool = False) -> dict[str, str]:
-    """The reason for each, by `key = value`."""
+    """Returns the reason for each unsupported setting, keyed by `key = value`."""
     return {
         f"{name} = {shown(value_of(config, name))}": "; ".join(
             entry.reason for entry in UNSUPPORTED if entry.key == name and entry.applies(config, sparse)
@@ -314,7 +314,10 @@ def refusals(config: Config, sparse: bool = False) -> dict[str, str]:
 
 
 def absent_default_tokenizer(config: Config) -> str | None:
-    """A note, if the job names a file of torchtitan's own checkout. A real model must never get a toy's vocabulary."""
+    """Returns a note if a debug model names the tokenizer of torchtitan's checkout, and that file is missing.
+
+    A real model must never get a toy's vocabulary, so for one the path stays an error.
+    """
     path = config.model.tokenizer_path or ""
     is_default = os.path.normpath(path) in DEFAULT_TOKENIZERS and config.model.flavor.lower().startswith("debugmodel")
     if is_default and not os.path.lexists(path):
@@ -323,7 +326,7 @@ def absent_default_tokenizer(config: Config) -> str | None:
 
 
 def idle_notes(config: Config, sparse: bool = False) -> list[str]:
-    """One line for each group of keys that differ from their defaults to no effect."""
+    """Returns a note for each group of keys that differ from their defaults to no effect."""
     refused, notes = unsupported_keys(config, sparse), []
     changed = [name for name in changed_keys(config) if name not in refused]
     for prefixes, is_idle, reason in [(_OF_EXPERTS, lambda c: not sparse, _NO_EXPERTS), *_IDLE]:

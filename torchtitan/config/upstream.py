@@ -1,4 +1,4 @@
-"""What only PyTorch's torchtitan has: sections for features that are not here, and defaults that name its own files."""
+"""What lets the files and flags of PyTorch's torchtitan work here: its names for our keys, and its own defaults."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -101,7 +101,7 @@ def _optional_packages(config: Config) -> Iterator[Finding]:
 
 
 def _dump_folder(config: Config) -> Finding:
-    """Leaves nothing behind: a folder that does not exist yet is judged by its nearest parent that does."""
+    """Checks the dump folder and leaves nothing behind. A new one is judged by its nearest parent that exists."""
     folder = user_path(config.job.dump_folder).absolute()
     try:
         existing = next(path for path in (folder, *folder.parents) if path.exists())

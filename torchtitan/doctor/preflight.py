@@ -42,7 +42,7 @@ _LONGEST_WAIT_SECONDS = 120
 def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
     with contextlib.suppress(RunError):  # on the main thread, as in a job; the first check reports a failure
         import_plugins(config.job.plugins)
-    job = _Job(config, ranks)
+    job = _JobProbe(config, ranks)
     attempt = functools.partial(_attempt, min(config.comm.init_timeout_seconds, _LONGEST_WAIT_SECONDS))
     yield attempt("checkpoint", "Mend it, or change checkpoint.initial_load_path or checkpoint.folder.", job.open_start)
     yield attempt("tokenizer", "Mend it, or change model.tokenizer_path.", job.open_tokenizer)
@@ -65,8 +65,8 @@ def _source_specs(config: Config) -> list[tuple[str, SourceSpec]]:
     return [("data", spec) for spec in training_sources(config)] + held_out
 
 
-class _Job:
-    """What the checks have opened so far. Each goes on with a default for what an earlier one could not open."""
+class _JobProbe:
+    """Opens a job's parts in turn. Each check goes on with a default for what an earlier one could not open."""
 
     def __init__(self, config: Config, ranks: int) -> None:
         self._config, self._ranks = config, ranks
@@ -108,7 +108,7 @@ class _Job:
         return f"{self.recipe.cost.parameters:,} parameters on {self.recipe.layout}"
 
     def open_tasks(self) -> str:
-        """Unlike a corpus, their data is fetched in full, into the cache where the job will find it."""
+        """Opens the tasks. Unlike a corpus, their data is fetched in full, into the cache that the job will use."""
         suites, _ = read_tasks(self._config, self._tokenizer or load_tokenizer())
         return ", ".join(f"{suite.name}: {len(suite.requests):,} requests" for suite in suites)
 
@@ -137,7 +137,10 @@ class _Job:
 
 
 def _attempt(seconds: int, check: str, fix: str, work: Callable[[], str]) -> Finding:
-    """On a thread, since a dead mount or server hangs as often as it fails. A warning makes the finding a note."""
+    """Runs one check on a thread, since a dead mount or server hangs as often as it fails.
+
+    A warning that the check logs makes the finding a note.
+    """
     warnings = logging.handlers.BufferingHandler(capacity=2**20)
     warnings.setLevel(logging.WARNING)
     logger.addHandler(warnings)

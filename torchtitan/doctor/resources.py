@@ -1,5 +1,6 @@
-"""`torchtitan doctor`'s checks that a job has room: for its sockets, its shared memory and its checkpoints."""
+"""`torchtitan doctor`'s checks that a job has enough file descriptors, shared memory and disk space."""
 
+import math
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -28,9 +29,9 @@ _SPOOLS, _PER_GROUP = 2, 3  # descriptors
 
 
 def stream_descriptors(recipe: Recipe, streams: int) -> int:
-    """A rank's open shards, its temporary files, and the sockets over which it exchanges tokens."""
+    """Counts a rank's open shards, its temporary files, and the sockets over which it exchanges tokens."""
     ranks = recipe.layout.ranks
-    shards = min(MOST_OPEN, streams * -(-(recipe.config.data.stream_readers or READERS) // ranks))
+    shards = min(MOST_OPEN, streams * math.ceil((recipe.config.data.stream_readers or READERS) / ranks))
     return shards + _SPOOLS + sum(len(line) - 1 + _PER_GROUP for line in lines_of(0, ranks)) if streams else 0
 
 
@@ -48,7 +49,7 @@ def descriptors(recipe: Recipe, on_gpu: bool, sources: Sequence[SourceProbe]) ->
 
 
 def shared_memory(recipe: Recipe, on_gpu: bool, sources: Sequence[SourceProbe]) -> Finding:
-    """NCCL's buffers between the ranks of a node are there, and so are the locks of loader workers."""
+    """Checks the room for NCCL's buffers between the ranks of a node, and for the locks of loader workers."""
     check, fix = "shared memory", "Start the container with --ipc=host or --shm-size=1g, or free some of it."
     for_nccl = on_gpu and recipe.layout.ranks > 1
     for_workers = recipe.config.training.dataloader.num_workers and any(source.is_stream for source in sources)
@@ -65,11 +66,11 @@ def shared_memory(recipe: Recipe, on_gpu: bool, sources: Sequence[SourceProbe]) 
 
 
 def disk(recipe: Recipe) -> Finding:
-    """Leaves nothing behind: a folder that does not exist yet is judged by its nearest parent that does."""
+    """Checks the room for checkpoints, and leaves nothing behind. A new folder is judged by its nearest parent."""
     check, settings, store = "disk space", recipe.config.checkpoint, store_of(recipe.config)
     if not settings.saves:
         return Finding(check, "ok", "this job saves no checkpoint")
-    copies = 1 + bool(recipe.config.training.ema_decay)
+    copies = 2 if recipe.config.training.ema_decay else 1
     each = 4 * (copies * recipe.cost.parameters + state_values(recipe.config.optimizer, recipe.cost))
     if not isinstance(store.folder, LocalFolder):
         return Finding(
@@ -86,7 +87,7 @@ def disk(recipe: Recipe) -> Finding:
 
     export = getattr(torch, settings.export_dtype).itemsize * recipe.cost.parameters
     count = more_checkpoints(recipe.config, stored) if settings.enable else 1
-    needed = each * (count or 0) + export * settings.last_save_in_hf
+    needed = each * (count or 0) + (export if settings.last_save_in_hf else 0)
     if count is None:
         fix = "Set checkpoint.keep_latest_k, since saves by the clock have no known number."
         detail = f"{folder} has room for {free // each:,} checkpoints of {shown_size(each)}, and the job keeps them all"
@@ -104,7 +105,7 @@ def disk(recipe: Recipe) -> Finding:
 
 
 def more_checkpoints(config: Config, stored: list[int]) -> int | None:
-    """The most that the folder will hold beyond the `stored` steps. None if that cannot be known."""
+    """Returns the most checkpoints that the folder will hold beyond `stored`, or None if that cannot be known."""
     left, kept = _saves_left(config, stored), config.checkpoint.keep_latest_k
     if not kept:
         return left
@@ -120,5 +121,7 @@ def _saves_left(config: Config, stored: list[int]) -> int | None:
         return 0
     if settings.interval_type == "seconds":
         return None
-    first = settings.enable_first_step_checkpoint and not done and min(settings.interval, last) > 1
-    return first + -(-last // settings.interval) - done // settings.interval
+    saves = math.ceil(last / settings.interval) - done // settings.interval
+    if settings.enable_first_step_checkpoint and not done and min(settings.interval, last) > 1:
+        saves += 1
+    return saves

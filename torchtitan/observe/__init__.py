@@ -1,1 +1,1 @@
-"""Metrics and where they go."""
+"""A run's record in its dump folder, its metrics, its profiles and its HTML report."""

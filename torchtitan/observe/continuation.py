@@ -29,6 +29,8 @@ class ResumedRun:
 
 @dataclass(frozen=True)
 class Continuation:
+    """Says which run a launch belongs to, and where that run's earlier rows are."""
+
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
     earlier: RunRecord | None = None  # holds the rows before this launch's
     in_place: bool = False  # the launch appends to the current record. Otherwise that record is set aside.
@@ -36,13 +38,13 @@ class Continuation:
 
 
 def curve_changes(record: RunRecord, config_toml: str) -> list[str]:
-    """The keys for which that configuration gives another curve than the record's."""
+    """Names the keys for which that configuration gives another curve than the record's."""
     changed = record.changes(config_toml)
     return [key for key in changed if key.startswith(_SOURCE_OF_WEIGHTS) or not key.startswith(_SAME_CURVE)]
 
 
 def own_record(folder: Path, resumed: ResumedRun) -> RunRecord | None:
-    """The newest record that holds the steps up to a checkpoint."""
+    """Finds the newest record that holds the steps up to a checkpoint."""
     return next((record for record in records_in(folder) if _leads_to(record, resumed)), None)
 
 
@@ -69,7 +71,7 @@ def is_same_row(first: Row, second: Row) -> bool:
 
 
 def _without_none(value: Any) -> Any:
-    """The value as TOML stores it."""
+    """Returns the value as TOML stores it, without its null entries."""
     if isinstance(value, dict):
         return {key: _without_none(item) for key, item in value.items() if item is not None}
     return [_without_none(item) for item in value] if isinstance(value, list) else value
@@ -78,7 +80,10 @@ def _without_none(value: Any) -> Any:
 def continuation_of_resume(
     folder: Path, config_toml: str, resumed: ResumedRun, done: int, rewinds: bool, recovering: bool
 ) -> Continuation:
-    """`done` is the step that the job goes on from, and `rewinds` says that `checkpoint.load_step` chose it."""
+    """Chooses the record of a launch that resumes after step `done`.
+
+    `rewinds` says that `checkpoint.load_step` chose that step.
+    """
     earlier = own_record(folder, resumed)
     if earlier is None:
         return Continuation(resumed.row["run_id"]) if resumed.row.get("run_id") and not rewinds else Continuation()
@@ -94,7 +99,7 @@ def continuation_of_resume(
 def continuation_of_new_start(
     folder: Path, config_toml: str, seed_drawn: bool, saves: bool, recovering: bool
 ) -> Continuation:
-    """A job that died before its first save starts again from nothing, but is still the same job."""
+    """Chooses the record of a launch with no checkpoint, which may be a job that died before its first save."""
     current = RunRecord(folder)
     free = {_SEED} if seed_drawn else set()
     if current.config_toml is None or set(curve_changes(current, config_toml)) - free:

@@ -63,16 +63,17 @@ class DumpFolder:
         return self._output.opening(f"Cannot write to job.dump_folder = {str(self.path)!r}")
 
     def saved_config(self) -> str | None:
-        """The configuration of the current run here, if there is one."""
+        """Returns the configuration of the current run here, if there is one."""
         return RunRecord(self.path).config_toml
 
     def last_row(self) -> Row:
         return RunRecord(self.path).last_row()
 
     def begin(self, config_toml: str, resumed: bool, keeps_wandb_run: bool = False) -> RunRecord:
-        """Unless the launch has `resumed` the current run, it sets that run's record aside, and returns it there.
+        """Opens the record for this launch, and returns the place where an earlier run's record was set aside.
 
-        It also sets aside any file of the user's own that has the name of one of a run's.
+        The current record is set aside unless the launch has `resumed` it. So is any file of the user's own that has
+        the name of one of a run's.
         """
         with self._opening():
             self._check_lock()  # another job may have started at the same moment
@@ -96,11 +97,11 @@ class DumpFolder:
         return aside
 
     def keep(self) -> None:
-        """The launch has trained, so its record stays however it ends."""
+        """Marks the launch as having trained, so that its record stays however it ends."""
         self._is_kept = True
 
     def roll_back(self) -> None:
-        """Unless the record is kept, it leaves the folder as it was before `begin`, and writes nothing more."""
+        """Leaves the folder as it was before `begin`, and stops writing. After `keep`, it does nothing."""
         if self._is_kept:
             return
         self._log.write_to(None)
@@ -134,7 +135,7 @@ class DumpFolder:
         return aside
 
     def _profiles(self, *runs: Mapping[str, Any]) -> set[Path]:
-        """The profiles, plots and flight records that those runs would write, and that are here."""
+        """Finds the profiles, plots and flight records here that runs with those settings would have written."""
         patterns = [(run.get(key), "iteration_*") for run in runs for key in _PROFILE_FOLDERS]
         patterns.append((PARETO_PLOTS, "memory_budget_pareto*.svg"))
         for run in runs:
@@ -144,14 +145,14 @@ class DumpFolder:
         return {folder / name for folder, pattern in folders for name in glob.glob(pattern, root_dir=folder)}
 
     def new_folder(self, name: str) -> Path:
-        """A path for a folder that no other launch has written in: that name, or that name with a number."""
+        """Returns a path that no other launch has written in: that name, or that name with a number."""
         paths = (self.path / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
         path = next(path for path in paths if not os.path.lexists(path))
         self.rollback.before_filling(path)
         return path
 
     def write(self, name: str, text: str) -> None:
-        """If there is no room now, it is written with a later row."""
+        """Writes a whole file. If there is no room now, it tries again with each later row."""
         self._unwritten[name] = text.encode(errors="backslashreplace")
         with self._opening():
             self.rollback.before_writing(self.path / name)
@@ -168,7 +169,10 @@ class DumpFolder:
             self._write_files()
 
     def wandb_run_id(self, in_checkpoint: str | None) -> str:
-        """After `begin`. A checkpoint has it too, since a job may resume from one where this folder is gone."""
+        """Chooses and stores the W&B run's id. Call it after `begin`.
+
+        A checkpoint has the id too, since a job may resume from one where this folder is gone.
+        """
         kept = None
         with contextlib.suppress(OSError, ValueError):
             kept = (self.path / _RUN_ID).read_text().strip()
@@ -177,7 +181,7 @@ class DumpFolder:
         return run_id
 
     def _drop_partial_line(self) -> None:
-        """A job that died in mid-row would otherwise spoil the next row too."""
+        """Removes the half row of a job that died in writing it, which would spoil the next row too."""
         if partial := next(RunRecord(self.path).lines_backwards(), b""):
             self.rollback.before_truncating(self.path / METRICS, partial)
             os.truncate(self.path / METRICS, (self.path / METRICS).stat().st_size - len(partial))
@@ -207,5 +211,5 @@ def _line(row: Row) -> bytes:
 
 
 def _is_movable(path: Path) -> bool:
-    """An empty file holds nothing to keep, and a device or the console stays where the user has put it."""
+    """Whether to set the file aside. An empty one has nothing to keep, and a device or the console stays."""
     return path.is_file() and path.stat().st_size > 0 and not is_console(path)

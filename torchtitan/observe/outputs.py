@@ -1,4 +1,4 @@
-"""How logs are written: one that fails costs a warning, and never the run."""
+"""Writes logs so that a failure costs a warning and never the run, and copies rank 0's log to `log.txt`."""
 
 import contextlib
 import errno
@@ -36,7 +36,7 @@ def is_wrong_path(error: OSError) -> bool:
 
 
 class BestEffortOutput:
-    """One kind of log. Its first failure is a warning, and the later ones are quiet."""
+    """Guards the writes to one kind of log. The first failure is a warning, and later ones are silent."""
 
     def __init__(self, name: str, faults: type[Exception] = OSError) -> None:
         self._name, self._faults, self._warned = name, faults, False
@@ -50,7 +50,7 @@ class BestEffortOutput:
 
     @contextlib.contextmanager
     def opening(self, refusal: str) -> Iterator[None]:
-        """At start-up, where a wrong path is still worth refusing. `refusal` names its key."""
+        """Guards a write at start-up, when a wrong path is still refused. `refusal` names the path's key."""
         try:
             yield
         except OSError as error:
@@ -80,7 +80,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 class AppendOnlyFile:
-    """Grows by whole records. Those that find no room wait in memory, and are written with a later one."""
+    """A file that grows by whole records. Those that find no room wait in memory, and go with a later one."""
 
     def __init__(self, path: Path, output: BestEffortOutput) -> None:
         self._path, self._output = path, output
@@ -125,7 +125,7 @@ class AppendOnlyFile:
 
 
 class LogFile(logging.Handler):
-    """Keeps the lines in memory until `write_to` is called, since a launch that trains nothing writes nothing."""
+    """Copies the log to a file. Lines wait in memory until `write_to`, since a refused launch writes nothing."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -154,7 +154,7 @@ class LogFile(logging.Handler):
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """The file gets every line, whatever `LOG_RANK` says, and the error that ends the job."""
+        """Collects every line, whatever `LOG_RANK` says, and the error that ends the job."""
         level, levels = logger.level, {handler: handler.level for handler in logger.handlers}
         for handler in levels:
             handler.setLevel(max(handler.level, logger.getEffectiveLevel()))

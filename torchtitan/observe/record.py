@@ -1,4 +1,4 @@
-"""Reads the records in a dump folder: the current run's files, and the numbered files of the runs before it."""
+"""Reads the records in a dump folder, whichever version wrote them: the current run's, and the numbered ones before."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ Row = dict[str, Any]
 
 
 class HeldOutInfo(BaseModel, frozen=True):
-    """Two losses compare if their sets are equal in all of this."""
+    """Identifies a held-out set. Two losses can be compared if their sets are equal in every field."""
 
     fingerprint: str
     tokens: int
@@ -58,6 +58,8 @@ class LaunchInfo(BaseModel):
 
 
 class RunInfo(BaseModel):
+    """The contents of `run.json`: a run's id, its model's size, and the software and settings of each launch."""
+
     format_version: int = RUN_INFO_VERSION
     run_id: str
     versions: dict[str, str]
@@ -69,7 +71,7 @@ class RunInfo(BaseModel):
     tensorboard: list[str] = []  # its folders of events
 
     def continuing(self, earlier: "RunInfo") -> "RunInfo":
-        """This launch's information, joined to that of the steps before it."""
+        """Returns this launch's information joined to that of the steps before it."""
         (launch,) = self.launches
         launches = [each for each in earlier.launches if each.first_step < launch.first_step]
         if not launches or launch.previous_settings or not _alike(launch, launches[-1]):
@@ -88,7 +90,7 @@ def _alike(first: LaunchInfo, second: LaunchInfo) -> bool:
 
 @dataclass(frozen=True)
 class RunRecord:
-    """It reads each of `config.toml` and `run.json` once, so it does not follow a job that writes them."""
+    """One run's files. It reads `config.toml` and `run.json` once, so it does not follow a job that writes them."""
 
     folder: Path
     number: int | None = None  # None is the current run
@@ -112,7 +114,7 @@ class RunRecord:
         return settings_in(self.config_toml or "")
 
     def changes(self, config_toml: str, step: int | None = None) -> dict[str, Any]:
-        """This run's values, at that step or else at its last, of the keys in which that configuration differs."""
+        """Returns this run's values of the keys in which that configuration differs, at `step` or at its last step."""
         own, other = self.settings, settings_in(config_toml)
         for launch in reversed(self.info.launches if self.info else []):
             if step is not None and launch.first_step > step:
@@ -122,7 +124,7 @@ class RunRecord:
         return {key: before for key, (before, now) in values.items() if before != now and key != STRIPPED}
 
     def lines_backwards(self) -> Iterator[bytes]:
-        """The lines of the metrics, starting with whatever follows the last newline."""
+        """Yields the lines of the metrics from last to first, starting with whatever follows the last newline."""
         if not self.path(METRICS).is_file():
             return
         with self.path(METRICS).open("rb") as file:
@@ -142,13 +144,13 @@ class RunRecord:
         return next(self.rows_backwards(), {})
 
     def rows(self, name: str = METRICS) -> Iterator[Row]:
-        """The rows of the metrics or the recoveries, as they were written."""
+        """Yields the rows of the metrics or the recoveries, in the order in which they were written."""
         if self.path(name).is_file():
             with self.path(name).open("rb") as file:
                 yield from _parsed(file)
 
     def curve(self) -> list[Row]:
-        """The rows in order of their steps, without those that a resume went back over."""
+        """Returns the rows in order of their steps, without those that a resume went back over."""
         rows: list[Row] = []
         for row in self.rows():
             while rows and rows[-1]["step"] >= row["step"]:
@@ -158,7 +160,7 @@ class RunRecord:
 
 
 def records_in(folder: Path) -> list[RunRecord]:
-    """The newest comes first, and is the current one."""
+    """Lists a folder's records from the current one to the oldest."""
     names = os.listdir(folder) if folder.is_dir() else []
     numbers = {int(match[1]) for name in names if (match := _NUMBERED.fullmatch(name))}
     return [RunRecord(folder), *(RunRecord(folder, number) for number in sorted(numbers, reverse=True))]
@@ -173,7 +175,7 @@ def read_config_text(path: Path) -> str:
 
 
 def settings_in(config_toml: str) -> dict[str, Any]:
-    """The values by dotted key, with no secret. They are not validated, since any version may have written them."""
+    """Returns the values by dotted key, with no secret. Any version may have written them, so none is validated."""
     try:
         return public_settings(dict(_flat(tomli.loads(config_toml), "")))
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""A checkpoint's sizes without its tensors or torch, for the checks that come before any rank starts."""
+"""Reads what a job will take from its checkpoint, without tensors or torch, for the checks before any rank starts."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from torchtitan.text_files import user_path
 
 
 def with_expected_model(config: Config) -> Config:
-    """With the family and sizes that the weights which the job starts from will supply, as far as they show."""
+    """Fills in the family and sizes that the job's initial weights will supply, as far as they can be read."""
     location, model = config.checkpoint.initial_load_path, config.model
     given = given_keys(model)
     if "name" in given and (model.flavor.lower() != ModelConfig().flavor or given.keys() >= {*FLAVOR_SIZES}):
@@ -42,14 +42,14 @@ def with_expected_model(config: Config) -> Config:
 
 
 def with_expected_batch(config: Config) -> Config:
-    """With the global batch that a resumed job will take from its checkpoint, where its timeline depends on that."""
+    """Fills in the global batch that a resumed job will take from its checkpoint, if its timeline depends on it."""
     if config.training.global_batch_size != -1 or not (config.phases or keys_in_tokens(config)):
         return config
     return replace(config, {"training.global_batch_size": saved_batch(config) or -1})
 
 
 def saved_batch(config: Config) -> int | None:
-    """The global batch of the checkpoint that the job will go on from."""
+    """Returns the global batch of the checkpoint that the job will resume, if any."""
     state, settings = _selected_state(config), config.checkpoint
     if not state and settings.initial_load_path and not settings.initial_load_model_only:
         state = _state(open_folder(settings.initial_load_path))
@@ -57,7 +57,7 @@ def saved_batch(config: Config) -> int | None:
 
 
 def _selected_state(config: Config) -> State | None:
-    """That of the job's own checkpoint. None if it has none that it can load, which loading will explain."""
+    """Returns the state of the job's own checkpoint, or None if it can load none, which loading will explain."""
     if not config.checkpoint.enable or config.checkpoint.create_seed_checkpoint:
         return None
     store = store_of(config)
@@ -94,7 +94,7 @@ def _sizes_in(folder: Folder) -> dict[str, Any]:
 
 
 def checkpoint_sizes(location: str) -> dict[str, Any]:
-    """Empty if the sizes cannot be read, or if the checkpoint is not available: opening it will say why."""
+    """Returns the sizes of the checkpoint's model. They are empty if unreadable, and opening it will say why."""
     if is_url(location) and not hub.is_hub_id(location):
         return _sizes_in(open_folder(location))
     folder = user_path(location)

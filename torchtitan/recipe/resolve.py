@@ -50,7 +50,7 @@ class Recipe:
     batch_follows_ranks: bool = dataclasses.field(default=False, compare=False)
 
     def settings_on(self, device_type: str) -> dict[str, Any]:
-        """What a checkpoint records: the configuration, with the device and the FSDP degree that the job has."""
+        """Returns the settings that a checkpoint records, with the device and the FSDP degree that the job has."""
         layout = {"job.device": device_type, "parallelism.data_parallel_shard_degree": self.layout.dp_shard}
         return flatten(public_config(self.config)) | layout
 
@@ -64,7 +64,7 @@ class Recipe:
 
     @functools.cached_property
     def phases(self) -> tuple["Recipe", ...]:
-        """For each of the timeline, the job that would have its batch and length throughout."""
+        """For each phase of the timeline, the recipe of a job that has its batch and length throughout."""
         return tuple(map(self._for_phase, self.timeline.phases)) if self.config.phases else (self,)
 
     @property
@@ -97,7 +97,7 @@ class Recipe:
         }
 
     def flops_per_token(self, done: int, step: int) -> float:
-        """The mean of the steps after `done` and up to `step`, since attention costs more in a longer sequence."""
+        """Returns the mean over the steps after `done` up to `step`, since a longer sequence costs more per token."""
         flops = tokens = 0
         for plan, last in self.timeline.stretches(done, step):
             count = (last - max(done, plan.first_step - 1)) * plan.tokens_per_step
@@ -106,7 +106,7 @@ class Recipe:
 
     @property
     def needs_fsdp(self) -> bool:
-        """For mixed precision. Otherwise the one rank just casts its weights."""
+        """Whether mixed precision needs FSDP. Otherwise the job's one rank just casts its weights."""
         config, settings = self.config, self.config.parallelism
         keeps = settings.fsdp_keep_unsharded != "none" and self.accumulates
         asked = keeps or settings.fsdp_reshard_after_forward == "always" or config.training.enable_cpu_offload
@@ -202,7 +202,7 @@ def runnable_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_ch
 
 
 def without_absent_tokenizer(config: Config) -> Config:
-    """For whoever is about to open the job's tokenizer."""
+    """Unsets torchtitan's default tokenizer path if that file is missing. Call it before loading the tokenizer."""
     if note := absent_default_tokenizer(config):
         logger.warning(f"note: {note}")
         return replace(config, {"model.tokenizer_path": None})

@@ -42,7 +42,7 @@ def with_budgets_in_steps(config: Config, timeline: Timeline) -> Config:
 
 
 def keys_in_tokens(config: Config) -> list[str]:
-    """Those that are set."""
+    """Names the keys that are set and count in tokens."""
     phases = [f"phases[{at}].start_tokens" for at, phase in enumerate(config.phases) if phase.start_tokens]
     return [name for name in TOKEN_FORMS.values() if value_of(config, name)] + phases
 

@@ -1,4 +1,4 @@
-"""What a job is about to do, in a few lines. No torch here, so that `config check` can print it too."""
+"""Describes a job in a few lines. It imports no torch, so that `config check` can print them too."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from torchtitan.recipe.resolve import Recipe
 
 
 def _name(recipe: Recipe) -> str:
-    """Without the flavor where the file or a checkpoint has set another width or depth."""
+    """Names the model. The flavor is left out if the file or a checkpoint has set another width or depth."""
     shape, chosen = recipe.shape, recipe.config.model.flavor
     flavor = family_of(shape).flavor(chosen)
     is_whole = flavor is not None and (flavor.dim, flavor.n_layers) == (shape.dim, shape.n_layers)
@@ -19,7 +19,7 @@ def _name(recipe: Recipe) -> str:
 
 
 def timeline_table(config: Config, timeline: Timeline) -> list[dict[str, Any]]:
-    """Each phase that the run reaches. `config` has its budgets in steps."""
+    """Returns a row for each phase that the run reaches. `config` must have its budgets in steps."""
     return [
         {
             "first_step": plan.first_step,
@@ -41,7 +41,7 @@ def describe_timeline(config: Config, timeline: Timeline) -> list[str]:
         ).format(**phase)
         total = sum(phase["weights"].values())
         shares = [f"{weight / total:.1%} {shown(name, 200)}" for name, weight in phase["weights"].items() if weight]
-        lines.append(", ".join([line, *shares * (len(phase["weights"]) > 1)]))
+        lines.append(", ".join([line, *shares]) if len(phase["weights"]) > 1 else line)
     return lines
 
 
@@ -76,7 +76,7 @@ def describe(recipe: Recipe) -> dict[str, str]:
 
 
 def describe_choices(recipe: Recipe) -> dict[str, str]:
-    """What `auto` has chosen, and why."""
+    """Says what each `auto` has chosen, and why."""
     settings, lines = recipe.config.activation_checkpoint, {}
     if reason := recipe.reasons.get("compile.enable"):
         lines["compile"] = f'compile.enable = "auto" chose {shown(recipe.config.compile.enable)}, since {reason}'

@@ -1,4 +1,4 @@
-"""Takes back what a launch has changed in its dump folder, if it is refused before its first step is done."""
+"""Takes back the changes that a command has made to local files, if it is refused part of the way through."""
 
 import contextlib
 import functools
@@ -9,6 +9,8 @@ from pathlib import Path
 
 
 class Rollback:
+    """Records how to reverse each change. Tell it of a change beforehand, and call `run` to reverse them all."""
+
     def __init__(self) -> None:
         self._actions: list[Callable[[], object]] = []
 
@@ -19,11 +21,11 @@ class Rollback:
         self._actions.append(functools.partial(target.rename, path))
 
     def before_making(self, folder: Path) -> None:
-        """Those of the folder and its parents that are new will be removed, if they are empty."""
+        """Arranges to remove the folder and its parents, where they are new and still empty."""
         self._actions += [each.rmdir for each in (*reversed(folder.parents), folder) if not os.path.lexists(each)]
 
     def before_filling(self, folder: Path) -> None:
-        """If the folder is new, it will be removed with its contents."""
+        """Arranges to remove the folder with its contents, if it is new."""
         if not os.path.lexists(folder):
             self.before_making(folder.parent)
             self._actions.append(functools.partial(shutil.rmtree, folder))

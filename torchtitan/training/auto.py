@@ -18,7 +18,7 @@ from torchtitan.training.out_of_memory import failed_allocation
 
 
 def choose_on_all_ranks(recipe: Recipe, world: World, recorded: Mapping[str, Any] | None) -> Recipe:
-    """The rank with the least memory decides for all, and so does any rank that cannot compile."""
+    """Resolves every `auto`. The rank with the least memory decides for all, as does any that cannot compile."""
     if "auto" not in (recipe.config.compile.enable, recipe.config.activation_checkpoint.mode):
         return recipe
     if recipe.config.activation_checkpoint.mode == "auto" and OPTION in changed_keys(recipe.config):

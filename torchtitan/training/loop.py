@@ -6,7 +6,7 @@ from torchtitan.training.supervisor import Supervisor
 
 
 def run_steps(job: Job, metrics: Metrics, supervisor: Supervisor) -> bool:
-    """Returns whether the job is to go on with other nodes."""
+    """Trains until the job ends or stops. Returns whether it is to go on with other nodes."""
     for step in supervisor.steps():
         with supervisor.next_batch(step) as batch:
             result = job.step(batch)

@@ -53,7 +53,7 @@ from torchtitan.training.recovery import StartedJob
 
 
 class OpenRecord(NamedTuple):
-    """It is the same on every rank."""
+    """What every rank needs to know of the record that rank 0 has opened."""
 
     identity: dict[str, str]  # the ids that each row and snapshot carries
     tensorboard: Path | None
@@ -98,7 +98,7 @@ class Metrics:
             if self._job.prompts:
                 self._job.prompts.print(self._job.validation.scorer, report.step)
         settings, memory = self._job.recipe.config.validation, memory_use(self._job.world.device)
-        sets = {name: _figures(each, ema and ema.sets[name]) for name, each in score.sets.items()}
+        sets = {name: _figures(each, ema.sets[name] if ema else None) for name, each in score.sets.items()}
         named = sets if settings.sources or settings.split else {}
         scored = ValidationReport(_figures(score, ema), named, score.tokens / score.seconds, memory)
         return dataclasses.replace(report, validation=scored, seconds=self._goodput.seconds())
@@ -111,7 +111,7 @@ class Metrics:
             return self._job.validation.run()
 
     def record(self, report: StepReport) -> None:
-        """With the time that a save has taken since the report was measured."""
+        """Sends the report to every sink, with the time that a save has taken since it was measured."""
         seconds = self._goodput.seconds()
         if stall := seconds["saves"] - report.seconds["saves"]:
             report = dataclasses.replace(report, seconds=seconds, checkpoint_stall_seconds=stall)
@@ -120,7 +120,8 @@ class Metrics:
 
 
 def _figures(score: Score, of_average: Score | None) -> dict[str, float]:
-    return score.figures() | {f"ema_{name}": x for name, x in (of_average.figures() if of_average else {}).items()}
+    averaged = of_average.figures() if of_average else {}
+    return score.figures() | {f"ema_{name}": value for name, value in averaged.items()}
 
 
 @contextlib.contextmanager
@@ -161,7 +162,7 @@ def announce(job: Job) -> None:
 def open_record(
     begun: StartedJob, dump: DumpFolder, goodput: Goodput, seed_drawn: bool, attempt: Attempt | None
 ) -> Iterator[OpenRecord]:
-    """If the job is refused in the block before it calls `dump.keep`, the folder is left as it was."""
+    """Begins or continues the job's record. A refusal before `dump.keep` leaves the folder as it was."""
     job, world, resumed = begun.job, begun.job.world, _resumed(begun)
     mark, record = attempt.ledger.mark if attempt else None, OpenRecord({}, None, {})
     try:
@@ -177,7 +178,7 @@ def open_record(
 
 
 def record_of_finished(begun: StartedJob, dump: DumpFolder) -> RunRecord | None:
-    """For a launch that has nothing to do: the record of its checkpoint, if that run had these same settings."""
+    """Returns the checkpoint's record to a launch that has nothing to do, if that run had the same settings."""
     resumed = _resumed(begun)
     record = own_record(dump.path, resumed) if resumed and begun.job.world.rank == 0 else None
     if record and (changed := curve_changes(record, to_toml(begun.job.recipe.config))):

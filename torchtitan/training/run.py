@@ -42,7 +42,10 @@ def train(
     attempt: Attempt | None = None,
     restart: Restart | None = None,
 ) -> RunResult:
-    """`attempt` comes from a launcher that keeps snapshots. Without `restart`, the caller must handle `StartAgain`."""
+    """Runs a job on this rank. All ranks call it together.
+
+    `attempt` comes from our launcher. Without `restart`, the caller must handle `StartAgain`.
+    """
     goodput, dump = Goodput(attempt.began if attempt else began), DumpFolder(config.job.dump_folder)
     config = without_absent_tokenizer(config)
     with contextlib.ExitStack() as stack:
@@ -86,7 +89,15 @@ def train(
             set_aside_later(config, start, world)
 
         supervisor = Supervisor(
-            job, metrics, checkpoints, profiler, goodput, stop, watchdog, after_first_step, snapshots
+            job=job,
+            metrics=metrics,
+            checkpoints=checkpoints,
+            profiler=profiler,
+            goodput=goodput,
+            stop=stop,
+            watchdog=watchdog,
+            after_first_step=after_first_step,
+            snapshots=snapshots,
         )
         with watchdog.explaining():
             return RunResult(run_steps(job, metrics, supervisor), RunRecord(dump.path))
@@ -94,7 +105,7 @@ def train(
 
 @contextlib.contextmanager
 def _scheduled_garbage_collection() -> Iterator[None]:
-    """Left to itself, each rank would pause at a different step, and all would wait for each."""
+    """Turns automatic collection off. Each rank would pause at a different step, and all would wait for each."""
     gc.collect()
     gc.freeze()  # what start-up made is not walked again
     gc.disable()

@@ -79,7 +79,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def next_batch(self, step: int) -> Iterator[Batch]:
-        """The ranks vote on what is due while the block trains on the batch."""
+        """Yields the step's batch. The ranks vote on what is due while the block trains on it."""
         fallback = falling_back(self.job.recipe) if step == self._first else contextlib.nullcontext()
         with self.profiler.step(step), fallback:
             with self.goodput.spent_on("data"):
@@ -95,7 +95,7 @@ class Supervisor:
         return Vote(error, stop, checkpoints.due(step, stop), checkpoints.failed, peaks, labels, *recovery)
 
     def agree(self, step: int) -> Due:
-        """The vote has long been counted, unless some rank's next samples are late."""
+        """Decides what follows the step. The vote has long been counted, unless some rank's next samples are late."""
         job, last = self.job, step == self._config.training.steps
         with self.goodput.spent_on("data"):
             job.feed.await_next(self._config.comm.train_timeout_seconds, unwanted=lambda: last or self.stop.received)
@@ -116,7 +116,15 @@ class Supervisor:
         end = last or failed or vote.stop or vote.save_failed
         snapshot, regroup = (vote.snapshot or vote.regroup) and not end, vote.regroup and not end
         return Due(
-            report or failed, validation, save, end or regroup, vote.stop, failure, vote.peaks, snapshot, regroup
+            report=report or failed,
+            validation=validation,
+            save=save,
+            end=end or regroup,
+            stop_requested=vote.stop,
+            failure=failure,
+            peaks=vote.peaks,
+            snapshot=snapshot,
+            regroup=regroup,
         )
 
     def save(self, report: StepReport, due: Due) -> None:

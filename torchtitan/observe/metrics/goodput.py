@@ -1,4 +1,4 @@
-"""Where a job's wall time has gone, over all its restarts. Time with no job running is not counted."""
+"""Accounts for a job's wall time over all its restarts. Time with no job running is not counted."""
 
 import contextlib
 import time
@@ -23,7 +23,7 @@ class Goodput:
 
     @contextlib.contextmanager
     def spent_on(self, kind: str) -> Iterator[None]:
-        """After an error the phase stays, so that the watchdog can say where it came."""
+        """Counts the block's time as `kind`. After an error that kind stays, so that the watchdog can name it."""
         before = self.kind
         self.switch(kind)
         yield

@@ -11,13 +11,13 @@ from torchtitan.runtime.device import memory_use, peak_memory
 from torchtitan.runtime.world import World
 
 # With long sequences an MFU above 1 can be right, since causal attention is counted in full.
-_SECOND_THOUGHTS = 3
+_MAX_REMEASUREMENTS = 3
 
 Figures = Callable[[], dict[str, float]]
 
 
 class StepResult(NamedTuple):
-    """Its tensors are scalars that stay on the device until a report needs them."""
+    """The result of one step. Its tensors are scalars that stay on the device until a report needs them."""
 
     step: int
     loss: Tensor
@@ -29,12 +29,12 @@ class StepResult(NamedTuple):
     extra: Sequence[Figures] = ()
 
     def figures(self) -> dict[str, float]:
-        """Such as the other losses, the experts' loads and the layers' norms. It waits for the device."""
+        """Fetches extra figures, such as other losses, experts' loads and layers' norms. It waits for the device."""
         return {name: value for fetch in self.extra for name, value in fetch().items()}
 
 
 class Peaks(NamedTuple):
-    """Of one rank, or of all: the worst one's memory, and the sum of their best FLOP/s."""
+    """The peak memory and FLOP/s of one rank. Over all ranks, they are the highest memory and the summed FLOP/s."""
 
     memory: int
     flops: float
@@ -61,28 +61,28 @@ class Meter:
         `flops_per_token` is the mean after one step and through another. `peak` finds this rank's best FLOP/s.
         """
         self._world, self._goodput, self._flops_per_token = world, goodput, flops_per_token
-        self._find_peak, self._own_peak, self._second_thoughts, self._last = peak, known_peak or peak(), 0, last
+        self._find_peak, self._own_peak, self._remeasurements, self._last = peak, known_peak or peak(), 0, last
         self._step, self._tokens, self._seconds = step, tokens, goodput.seconds()
-        self._reports, self._pace = 0, 0.0
+        self._reports, self._step_seconds = 0, 0.0
 
     def own_peaks(self) -> Peaks:
         return Peaks(peak_memory(self._world.device), self._own_peak)
 
     def measure(self, result: StepResult, peaks: Peaks) -> StepReport:
-        """`peaks` are all ranks', from the start of the step. Before the first step they say nothing of its memory."""
-        if not self._reports:
+        """Makes the step's report. `peaks` are all ranks', as they were at the start of the step."""
+        if not self._reports:  # peaks from before the first step say nothing of its memory
             peaks = self._world.control.reduce(self.own_peaks(), Peaks.combine)
         loss, memory = result.loss.item(), memory_use(self._world.device)
         seconds, steps = self._goodput.seconds(), result.step - self._step
         data = seconds["data"] - self._seconds["data"]
         elapsed = data + seconds["steps"] - self._seconds["steps"]
         throughput = (result.tokens - self._tokens) / elapsed
-        # The first report includes warm-up, so the second replaces it; after that the pace is smoothed.
-        self._pace = elapsed / steps if self._reports < 2 else 0.8 * self._pace + 0.2 * elapsed / steps
+        # The first report includes warm-up, so the second replaces it; after that the time is smoothed.
+        self._step_seconds = elapsed / steps if self._reports < 2 else 0.8 * self._step_seconds + 0.2 * elapsed / steps
         flops = throughput * self._flops_per_token(self._step, result.step)
         mfu = flops / peaks.flops
-        if mfu > 1 and self._second_thoughts < _SECOND_THOUGHTS:  # the machine was busy when the peak was measured
-            self._own_peak, self._second_thoughts = max(self._own_peak, self._find_peak()), self._second_thoughts + 1
+        if mfu > 1 and self._remeasurements < _MAX_REMEASUREMENTS:  # the machine was busy when the peak was measured
+            self._own_peak, self._remeasurements = max(self._own_peak, self._find_peak()), self._remeasurements + 1
             seconds = self._goodput.seconds()
         self._step, self._tokens, self._seconds, self._reports = result.step, result.tokens, seconds, self._reports + 1
         return StepReport(
@@ -102,6 +102,6 @@ class Meter:
             memory=memory,
             peak_memory_bytes=max(peaks.memory, memory.reserved),
             seconds=seconds,
-            seconds_left=self._pace * (self._last - result.step),
+            seconds_left=self._step_seconds * (self._last - result.step),
             extra=result.figures(),
         )

@@ -37,7 +37,7 @@ def gpu_peak(name: str) -> float | None:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> float:
-    """This rank's peak FLOP/s: a listed GPU's, or else this machine's record for a matmul."""
+    """Returns this rank's peak FLOP/s: a listed GPU's, or else the fastest matmul recorded on this machine."""
     if listed := _listed(device):
         return listed
     # One timing can be a third too low on a busy machine, so all runs share a record that only a clear gain replaces.
@@ -65,7 +65,7 @@ def _listed(device: torch.device) -> float | None:
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> float:
-    """Of the fastest matmul that any library here manages just now."""
+    """Measures the FLOP/s of the fastest matmul that any library here manages just now."""
     if device.type == "cuda":
         return _measure(Matmul(), 8192, dtype, device)
     onednn, native = torch.backends.mkldnn.is_available(), not library.obstacle()

@@ -12,7 +12,7 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class ValidationReport:
-    """A validation."""
+    """The figures of one validation."""
 
     figures: dict[str, float]  # `loss`, `accuracy` and `bits_per_byte`; after `ema_`, those of the running average
     sets: dict[str, dict[str, float]]  # the same for each named set
@@ -35,7 +35,7 @@ def _peak_tags(memory: MemoryUse) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class StepReport:
-    """Throughputs and times are means since the previous report; the rest is this step's."""
+    """The figures of one logged step. Throughputs and times are means since the previous report."""
 
     step: int
     loss: float
@@ -65,7 +65,7 @@ class StepReport:
         return self.seconds["steps"] / sum(self.seconds.values())
 
     def row(self) -> dict[str, Any]:
-        """For `metrics.jsonl`. JSON has no NaN, so a figure that is not finite is null."""
+        """Returns the row for `metrics.jsonl`. JSON has no NaN, so a figure that is not finite is null."""
         names = ["step", "loss", "grad_norm", "lr", "tokens", "step_seconds", "tokens_per_second", "mfu"]
         names += ["peak_memory_bytes", "goodput", "skipped_steps"]
         if self.checkpoint_stall_seconds is not None:
@@ -78,7 +78,7 @@ class StepReport:
         return {**finite, "seconds": self.seconds, **self.identity, "format_version": ROW_VERSION}
 
     def tags(self) -> dict[str, float]:
-        """For TensorBoard and W&B, under the names that PyTorch's torchtitan uses."""
+        """Returns the figures for TensorBoard and W&B, under the names that PyTorch's torchtitan uses."""
         memory = self.memory
         tags = {
             "loss_metrics/global_avg_loss": self.loss,

@@ -67,7 +67,7 @@ def open_sinks(
     tensorboard: Path | None,
     wandb_run_id: str | None,
 ) -> Iterator[list[Sink]]:
-    """Only rank 0 has a `wandb_run_id`, and only if it reports there."""
+    """Opens this rank's sinks. `wandb_run_id` is None on every rank that does not report to W&B."""
     colour = sys.stdout.isatty() and not settings.disable_color_printing and not os.environ.get("NO_COLOR")
     sinks: list[Sink] = [lambda report: _log(report, colour)]
     with contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ from torch._C._profiler import _EventType, _TensorMetadata
 
 @contextlib.contextmanager
 def plotting_memory_budgets(folder: str) -> Iterator[None]:
-    """The partitioner draws the plots, and does not run for a graph that comes from the cache."""
+    """Has the partitioner draw its plots. The cache is off, since it would skip the partitioner."""
     from torch._functorch import config
 
     options = {"visualize_memory_budget_pareto": True, "memory_budget_pareto_dir": folder}
@@ -22,7 +22,7 @@ def plotting_memory_budgets(folder: str) -> Iterator[None]:
 
 
 class MemoryEvent(NamedTuple):
-    """A block is allocated, freed, or used as an operator's input. The stack has the innermost operator first."""
+    """The allocation, freeing or use of a block. The stack has the innermost operator first."""
 
     kind: Literal["alloc", "free", "use"]
     address: int
@@ -35,7 +35,7 @@ class MemoryEvent(NamedTuple):
 
 
 def memory_events(profile: Any) -> list[MemoryEvent]:
-    """Of a profile taken with shapes and memory, in the order of time."""
+    """Returns the events, in order of time, of a profile that was taken with shapes and memory."""
     timed: list[tuple[int, MemoryEvent]] = []
     roots = profile.profiler.kineto_results.experimental_event_tree()
     pending: list[tuple[Any, tuple[str, ...]]] = [(root, ()) for root in reversed(roots)]

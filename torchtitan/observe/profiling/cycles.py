@@ -1,4 +1,4 @@
-"""For `training.gc_debug`: finds the tensors that only a garbage collection frees."""
+"""Finds the tensors that only a garbage collection frees, for `training.gc_debug`."""
 
 import collections
 import gc

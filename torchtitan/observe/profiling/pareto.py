@@ -1,4 +1,4 @@
-"""For `activation_checkpoint.visualize_memory_budget_pareto`: the compiler's plot of time against memory."""
+"""Collects the compiler's plots of time against memory, for `visualize_memory_budget_pareto`."""
 
 import contextlib
 import tempfile
@@ -17,7 +17,7 @@ _KEY = "activation_checkpoint.visualize_memory_budget_pareto"
 
 @contextlib.contextmanager
 def pareto_plots(config: Config, world: World) -> Iterator[dict[str, str]]:
-    """Around the compilation, on all ranks. After it, rank 0's result has each plot by its path in the dump folder."""
+    """Wraps the compilation on all ranks. Afterwards, rank 0's result has each plot by its path in the dump folder."""
     plots: dict[str, str] = {}
     settings = config.activation_checkpoint
     if settings.mode != "memory_budget" or not settings.visualize_memory_budget_pareto:

@@ -20,7 +20,7 @@ from torchtitan.runtime.world import World
 _TRACE_END_BYTES = 2**13
 
 
-class _Folder:
+class _ProfileFolder:
     def __init__(self, path: Path, what: str, rank: int, suffix: str) -> None:
         self._path, self._name, self._output = path, f"rank{rank}_{suffix}", BestEffortOutput(f"{what} in {path}")
         with self._output.opening(f"profiling: cannot write {path}"):
@@ -34,18 +34,18 @@ class _Folder:
 
 
 class Profiler:
-    """A trace can span several steps, so `close` must end the one that a job leaves unfinished."""
+    """Profiles the steps that are due. A trace can span several, so `close` must end one that is unfinished."""
 
     def __init__(self, settings: ProfilingConfig, dump_folder: Path, world: World) -> None:
         self._every, self._on_gpu = settings.profile_freq, world.device.type == "cuda"
         self._traces = self._snapshots = None
         self._warmup, self._active = 0, 1
         if settings.enable_profiling:
-            self._traces = _Folder(dump_folder / settings.save_traces_folder, "traces", world.rank, "trace.json")
+            self._traces = _ProfileFolder(dump_folder / settings.save_traces_folder, "traces", world.rank, "trace.json")
             self._warmup, self._active = settings.profiler_warmup, settings.profiler_active
         if settings.enable_memory_snapshot:
             folder = dump_folder / settings.save_memory_snapshot_folder
-            self._snapshots = _Folder(folder, "memory snapshots", world.rank, "memory_snapshot.pickle")
+            self._snapshots = _ProfileFolder(folder, "memory snapshots", world.rank, "memory_snapshot.pickle")
             if self._on_gpu:
                 compat.record_cuda_memory_history()
         # A CPU's allocator keeps no history, so there the profiler follows the allocations.
@@ -102,7 +102,7 @@ class Profiler:
 
 
 def _export(profile: Any, path: Path) -> None:
-    """PyTorch's exporter raises nothing when it fails: it leaves no file, or one that is cut short."""
+    """Writes the trace, or raises. When PyTorch's exporter fails, it only leaves no file or a short one."""
     write_whole(path, b"\n")  # this does raise, with the system's reason
     try:
         profile.export_chrome_trace(str(path))
@@ -115,7 +115,7 @@ def _export(profile: Any, path: Path) -> None:
 
 
 def _is_whole(trace: Path) -> bool:
-    """Its last field is its name."""
+    """Whether the trace was written to its end, where its last field is its name."""
     if not trace.is_file():
         return False
     with trace.open("rb") as file:

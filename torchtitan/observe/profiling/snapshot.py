@@ -17,7 +17,7 @@ SEGMENT_GAP = 1 << 20
 
 def cpu_snapshot(events: Sequence[MemoryEvent]) -> dict[str, Any]:
     older = _older_tensors(events)
-    live = _Live()
+    live = _LiveBlocks()
     for block in older:
         live.add(block)
 
@@ -42,7 +42,7 @@ def cpu_snapshot(events: Sequence[MemoryEvent]) -> dict[str, Any]:
     return {"device_traces": [trace], "segments": [_segment(*span, live.within(*span)) for span in spans]}
 
 
-class _Live:
+class _LiveBlocks:
     """Blocks that do not overlap, by address."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class _Live:
 
 
 def _older_tensors(events: Iterable[MemoryEvent]) -> list[MemoryEvent]:
-    """Those that the step used and did not allocate, such as weights, each at the size of its largest view."""
+    """Finds the tensors that the step used but did not allocate, such as weights, at their largest view's size."""
     allocated = set()
     sizes: dict[int, int] = {}
     for event in events:

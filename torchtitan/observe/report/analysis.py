@@ -1,4 +1,4 @@
-"""Which validation losses compare, because they were scored on the same held-out tokens."""
+"""Analyses runs' curves: which validation losses can be compared, and where the training loss spiked."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ _KEYS = (*(f"validation.{key}" for key in _OWN_KEYS), "model.tokenizer_path", "d
 
 
 def held_out_labels(runs: Sequence[History], score: str = "val_loss") -> list[list[str]]:
-    """For each run, a letter for each held-out set on which it has that score, in order. A resume can change it."""
+    """Gives each run a letter for each held-out set on which it has that score. A resume can change the set."""
     if score.startswith("tasks/"):
         return [[] for _ in runs]
     steps = [_scored_steps(run, score) for run in runs]
@@ -78,7 +78,7 @@ class Spike(NamedTuple):
 
 
 def find_spikes(run: History) -> list[Spike]:
-    """The highest, in the order of their steps. Of several raised rows in succession, it names the first."""
+    """Finds the highest spikes, in order of their steps. Several raised rows in succession count as the first."""
     finite = np.isfinite(run.series["loss"])
     steps, losses, phases = (np.asarray(run.series[name])[finite] for name in ("step", "loss", "phase"))
     if len(losses) <= _WINDOW:
@@ -91,7 +91,8 @@ def find_spikes(run: History) -> list[Spike]:
     opens_a_phase = np.diff(phases)[_WINDOW - 1 :] > 0  # another mixture has another loss
     onsets = np.flatnonzero(raised & ~np.append(False, raised[:-1]) & ~opens_a_phase)
     highest = np.sort(onsets[np.argsort((usual - losses)[onsets], kind="stable")[:MOST_SPIKES]])
-    return [
-        Spike(int(steps[at]), float(losses[at]), float(usual[at]), *run.layer_norms.steepest(steps[at]) or (None, None))
-        for at in highest
-    ]
+    spikes = []
+    for at in highest:
+        part, factor = run.layer_norms.steepest(steps[at]) or (None, None)
+        spikes.append(Spike(int(steps[at]), float(losses[at]), float(usual[at]), part=part, gradient_factor=factor))
+    return spikes

@@ -1,4 +1,4 @@
-"""Plots of several runs as inline SVG. No text of the user's goes into them."""
+"""Draws the report's plots as inline SVG. No text of the user's goes into them."""
 
 import bisect
 import io
@@ -28,12 +28,12 @@ _MARKED_RESTARTS = 200
 
 
 def style_of(index: int) -> tuple[str, str]:
-    """A run's colour and dash."""
+    """Returns a run's colour and dash."""
     return COLOURS[index % len(COLOURS)], _DASHES[index // len(COLOURS) % len(_DASHES)]
 
 
 def thinned(values: np.ndarray, buckets: int = _BUCKETS) -> np.ndarray:
-    """The indices to draw: both ends, and the lowest and highest of each bucket, so that no spike is lost."""
+    """Returns the indices to draw: both ends, and each bucket's lowest and highest, so that no spike is lost."""
     if len(values) <= 2 * buckets:
         return np.arange(len(values))
     kept = {0, len(values) - 1}
@@ -48,7 +48,7 @@ def common_axis(runs: Sequence[History]) -> str:
 
 
 def chart(runs: Sequence[History], name: str, unit: float = 1.0) -> str | None:
-    """One series; None if no run has a value of it."""
+    """Plots one series of all runs. Returns None if no run has a value of it."""
     against = common_axis(runs)
 
     def draw(axes: Any) -> bool:
@@ -63,7 +63,7 @@ def chart(runs: Sequence[History], name: str, unit: float = 1.0) -> str | None:
 
 
 def layers_chart(norms: LayerNorms, name: str) -> str | None:
-    """One of `NORMS`, with a line for each layer, coloured by its depth."""
+    """Plots one of `NORMS`, with a line for each layer, coloured by its depth."""
 
     def draw(axes: Any) -> bool:
         from matplotlib import cm, colors
@@ -143,7 +143,7 @@ def heatmap(samples: Sequence[LoadSample]) -> str:
 
 
 def _heatmap_cells(samples: Sequence[LoadSample], layers: list[int]) -> Iterator[str]:
-    """One path for each colour, with a line for each run of cells. The first layer is at the top."""
+    """Returns one path for each colour, with a line for each run of cells. The first layer is at the top."""
     lines = defaultdict(list)
     for y, layer in enumerate(layers):
         x = 0

@@ -54,11 +54,11 @@ class History:
         return self.folder / REPORT if self.folder.is_dir() else _beside(self.folder, REPORT)
 
     def latest(self, name: str) -> float | None:
-        """The last finite figure of that series."""
+        """Returns the last finite figure of that series."""
         return next((value for value in reversed(self.series[name]) if not math.isnan(value)), None)
 
     def values(self, name: str) -> Sequence[float]:
-        """Of a series or a score, for each step."""
+        """Returns a series or a score with one value for each step, which is NaN where none was logged."""
         if name in self.series:
             return self.series[name]
         values = array("d", [math.nan]) * len(self.series["step"])
@@ -90,7 +90,7 @@ class History:
 
 
 def number(value: Any) -> float:
-    """NaN for anything that cannot be plotted."""
+    """Returns the value if it can be plotted, and else NaN."""
     return value if type(value) in (float, int) and -1e100 < value < 1e100 else math.nan
 
 
@@ -105,7 +105,7 @@ def _startup(row: Mapping[str, Any]) -> float:
 
 
 def read_history(location: str) -> History:
-    """From a dump folder, or from one of its metrics files."""
+    """Reads a run from its dump folder, or from one of its metrics files."""
     path = user_path(location)
     try:
         metrics = path if path.is_file() else path / METRICS
@@ -149,6 +149,6 @@ def _rows(text: IO[str], history: History) -> Iterator[dict[str, Any]]:
 
 
 def _beside(metrics: Path, name: str) -> Path:
-    """The run's file of that name, which has the same number as its metrics."""
+    """Returns the path of the run's file of that name, which has the same number as its metrics."""
     path = metrics.with_name(name)
     return path.with_stem(path.stem + metrics.stem.removeprefix("metrics"))

@@ -72,11 +72,12 @@ def page(runs: Sequence[History]) -> str:
     figures = [(title, chart(runs, name, unit)) for title, name, unit in _CHARTS]
     absent = [title.partition(",")[0].lower() for title, svg in figures if svg is None]
     figures += _logged(runs, _RECIPE_CHARTS)
-    held_out = _marks(held_out_labels(runs))
+    held_out = _set_suffixes(held_out_labels(runs))
     if any(held_out):
         figures = [(title + _NOT_ONE_SET if title.startswith("Validation") else title, svg) for title, svg in figures]
     notes = ["A dotted vertical line is a restart. A cross at the top is a loss that was not finite."]
-    notes += [f"Not logged: {', '.join(absent)}."] * bool(absent)
+    if absent:
+        notes.append(f"Not logged: {', '.join(absent)}.")
     notes += [f"{run.folder}: skipped {run.unreadable:,} unreadable lines." for run in runs if run.unreadable]
     parts = [
         _summary(runs, labels, held_out),
@@ -94,18 +95,18 @@ def page(runs: Sequence[History]) -> str:
         *_changes(runs, labels),
         _configuration(runs, labels),
     ]
-    marks = f"<!-- runs: {' '.join(map(mark_of, runs))} -->\n"
+    marks = f"<!-- runs: {' '.join(map(run_fingerprint, runs))} -->\n"
     return _HEAD + marks + "\n".join(parts) + "\n</body></html>\n"
 
 
-def mark_of(run: History) -> str:
-    """Tells a run from any other, however far it has come and wherever its folder is."""
+def run_fingerprint(run: History) -> str:
+    """Returns a hash that tells a run from any other, however far it has come and wherever its folder is."""
     first = [run.first_row.get(name) for name in ("step", "loss", "step_seconds")]
     return xxhash.xxh3_64_hexdigest(json.dumps(first).encode())
 
 
 def runs_in(file: Path) -> set[str] | None:
-    """The marks of the runs on a page, or None if the file is no report. An older version wrote no marks."""
+    """Returns the fingerprints of the runs on a page, or None if it is no report. An older version wrote none."""
     with file.open("rb") as stream:
         head = stream.read(_HEAD_BYTES)
     if _TITLE not in head:
@@ -114,14 +115,14 @@ def runs_in(file: Path) -> set[str] | None:
     return set(marks[1].decode().split()) if marks else set()
 
 
-def _marks(letters: Sequence[Sequence[str]]) -> list[str]:
-    """What follows each run's loss. All are empty if every loss is on one held-out set."""
+def _set_suffixes(letters: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the label that follows each run's loss. All are empty if every loss is on one held-out set."""
     differ = len({letter for own in letters for letter in own}) > 1
     return [f" (set {', then '.join(own)})" if differ and own else "" for own in letters]
 
 
 def _names(runs: Sequence[History]) -> list[str]:
-    """The shortest ends of their paths that tell the runs apart."""
+    """Returns the shortest ends of the runs' paths that tell them apart."""
     paths = [run.folder.absolute().parts for run in runs]
     depth = 1
     while len({path[-depth:] for path in paths}) < len(set(paths)):
@@ -134,7 +135,7 @@ def _key(colour: str, dash: str = "solid") -> str:
 
 
 def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The cells are HTML already."""
+    """Builds a table from cells that are HTML already."""
     lines = [
         "".join(f"<th>{cell}</th>" for cell in head),
         *("".join(f"<td>{cell}</td>" for cell in row) for row in rows),
@@ -151,11 +152,11 @@ def _summary(runs: Sequence[History], labels: list[str], held_out: list[str]) ->
         last = run.last_row
         validation = run.latest("val_loss")
         steps = ", ".join(f"{step:.0f}" for step in run.restarts[-_LISTED_RESTARTS:])
-        earlier = "…, " * (len(run.restarts) > _LISTED_RESTARTS)
+        earlier = "…, " if len(run.restarts) > _LISTED_RESTARTS else ""
         return [
             label,
             escape(str(run.settings.get("job.description", ""))),
-            _figure(run.info and run.info.parameters, ",.0f"),
+            _figure(run.info.parameters if run.info else None, ",.0f"),
             _figure(last["step"], ",.0f"),
             _figure(last.get("tokens"), ",.0f"),
             _figure(last.get("loss"), ".4f"),
@@ -175,7 +176,7 @@ def _recoveries(runs: Sequence[History], labels: Sequence[str]) -> Iterator[str]
     for run, label in zip(runs, labels, strict=True):
         if listed := run.recoveries[-_LISTED_RECOVERIES:]:
             redone, lost = (sum(number(each.get(key)) for each in run.recoveries) for key in _RECOVERY_COSTS)
-            latest = f" The last {len(listed)} are listed." * (len(listed) < len(run.recoveries))
+            latest = f" The last {len(listed)} are listed." if len(listed) < len(run.recoveries) else ""
             yield (
                 f"<h3>Recoveries of {label}</h3><p>{len(run.recoveries):,} in all, with {_figure(redone, ',.0f')} "
                 f"steps redone and {_figure(lost, ',.1f')} s lost.{latest}</p>"
@@ -197,21 +198,23 @@ def _scores(runs: Sequence[History], labels: list[str]) -> list[str]:
     latest = [run.scores.latest() for run in runs]
     if not (names := [*dict.fromkeys(name for scores in latest for name in scores)]):
         return []
-    marks = {name: _marks(held_out_labels(runs, name)) for name in names}
+    marks = {name: _set_suffixes(held_out_labels(runs, name)) for name in names}
     rows = [
         [escape(name), *(_figure(own.get(name), ".4f") + mark for own, mark in zip(latest, marks[name], strict=True))]
         for name in names
     ]
     titles = {name: escape(name) + _NOT_ONE_SET if any(marks[name]) else escape(name) for name in names}
     drawn = sorted(names, key=lambda name: name.startswith("val/"))[:_DRAWN_SCORES]
-    return [
+    parts = [
         "<h2>Held-out sets and tasks</h2>",
         _table(["Latest score", *labels], rows),
         '<div class="charts">',
         *(f"<section><h3>{titles[name]}</h3>{chart(runs, name)}</section>" for name in drawn),
         "</div>",
-        *[f'<p class="note">Only {_DRAWN_SCORES} of them are drawn.</p>'] * (len(names) > _DRAWN_SCORES),
     ]
+    if len(names) > _DRAWN_SCORES:
+        parts.append(f'<p class="note">Only {_DRAWN_SCORES} of them are drawn.</p>')
+    return parts
 
 
 def _spikes(runs: Sequence[History], labels: list[str]) -> list[str]:
@@ -246,7 +249,7 @@ def _layers(runs: Sequence[History], labels: list[str]) -> list[str]:
 
 
 def _experts(runs: Sequence[History], labels: list[str]) -> list[str]:
-    """Nothing, if every run is dense."""
+    """Builds the section on experts, which is empty if every run is dense."""
     figures = _logged(runs, _BALANCING_CHARTS)
     for run, label in zip(runs, labels, strict=True):
         if samples := run.layer_loads.samples():
@@ -277,7 +280,7 @@ def _time(runs: Sequence[History], labels: list[str]) -> str:
 
 
 def _changes(runs: Sequence[History], labels: list[str]) -> list[str]:
-    """The configuration is that of a run's last launch, and its earlier steps may have had other values."""
+    """Lists the keys that a resume changed, since the configuration shown is only that of the last launch."""
     rows = [
         [label, f"{launch.first_step:,}", escape(key), escape(json.dumps(value, ensure_ascii=False, default=str))]
         for run, label in zip(runs, labels, strict=True)
@@ -296,7 +299,7 @@ def _configuration(runs: Sequence[History], labels: list[str]) -> str:
     values = {key: [written(run, key) for run in known] for run in known for key in run.settings}
     rows = [[escape(cell) for cell in (key, *cells)] for key, cells in values.items()]
     different = [row for row in rows if len(set(row[1:])) > 1]
-    parts = [f"<h2>Configuration{' differences' * (len(runs) > 1)}</h2>"]
+    parts = ["<h2>Configuration differences</h2>" if len(runs) > 1 else "<h2>Configuration</h2>"]
     parts += [
         f'<p class="note">{escape(str(run.folder))} has no readable config.toml.</p>'
         for run in runs

@@ -1,4 +1,4 @@
-"""Each sparse layer's load at evenly spaced rows. Every row of a deep model's long run would take a gigabyte."""
+"""Keeps the wide series of a run in bounded memory: its layers' loads and norms, and its scores."""
 
 import math
 import re
@@ -31,12 +31,14 @@ def _sample(row: Mapping[str, Any]) -> LoadSample:
 
 @dataclass
 class LayerLoads:
+    """Each sparse layer's load at evenly spaced rows. Every row of a deep model's long run would take a gigabyte."""
+
     _kept: list[LoadSample] = field(default_factory=list)
     _stride: int = 1
     _latest: Mapping[str, Any] | None = None
 
     def add(self, row: Mapping[str, Any], index: int) -> None:
-        """`index` counts the rows that stand before this one, so it goes back after a restart."""
+        """Adds a row. `index` counts the rows that stand before it, so it goes back after a restart."""
         del self._kept[-(-index // self._stride) :]
         if index % self._stride == 0:
             self._kept.append(_sample(row))
@@ -45,13 +47,15 @@ class LayerLoads:
         self._latest = row if index % self._stride else None
 
     def samples(self) -> list[LoadSample]:
-        """In order, and ending with the last row. A dense run has none."""
+        """Returns the samples in order, ending with the last row's. A dense run has none."""
         latest = [_sample(self._latest)] if self._latest else []
         return [sample for sample in self._kept + latest if sample.loads]
 
 
 @dataclass
 class LayerNorms:
+    """Each layer's norms through a run. A long run's rows are merged by their maximum, so that no spike is lost."""
+
     parts: list[str] = field(default_factory=list)  # from the embedding to the output
     steps: list[float] = field(default_factory=list)  # the first of each row
     rows: list[np.ndarray] = field(default_factory=list)  # each [parts, norms]
@@ -78,7 +82,7 @@ class LayerNorms:
         self._in_last = 1
 
     def steepest(self, step: float) -> tuple[str, float] | None:
-        """The part whose gradient norm at that step is furthest above its recent median, and the factor."""
+        """Returns the part whose gradient norm at that step is furthest above its recent median, and the factor."""
         at = int(np.searchsorted(self.steps, step, side="right")) - 1
         if at < 1 or (self._stride == 1 and self.steps[at] != step):
             return None
@@ -96,6 +100,8 @@ def _positive(value: Any) -> float:
 
 @dataclass
 class Scores:
+    """The scores of each held-out set and task through a run. Few rows have them, so only those are kept."""
+
     series: dict[str, dict[int, float]] = field(default_factory=dict)  # by name, then by the row's index in the history
     _rows: int = 0
 
