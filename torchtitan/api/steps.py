@@ -1,8 +1,7 @@
-"""A training step for any module, built from the same parts as the trainer's."""
+"""A training step for any module, with the trainer's clipping and activation checkpointing."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -18,16 +17,14 @@ from torchtitan.errors import shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.wrappable import wrap_forward
 from torchtitan.optim.clipping import GlobalGradNorm, clip_divisor
-from torchtitan.optim.updates import UpdateResult
 from torchtitan.parallel.activation_checkpoint import recompute_blocks
 from torchtitan.runtime.shards import local
-from torchtitan.training.step import accumulate
 
 LossFn = Callable[[Any, Any], Tensor]
 
 
 class StepOutput(NamedTuple):
-    """The same on every rank."""
+    """The result of one step, which is the same on every rank."""
 
     loss: Tensor  # the mean over the whole batch
     grad_norm: Tensor  # before clipping
@@ -86,7 +83,6 @@ def make_train_step(
     recompute_blocks(dict(enumerate(parts)), policy)
 
     device = weights[0].device
-    runner, update = _ModuleRunner(model, loss_fn, device, autocast), _OptimizerUpdate(optimizers, max_norm or 0.0)
     ranks = dist.get_world_size() if _is_sharded(model) or isinstance(model, DistributedDataParallel) else 1
 
     def total(number: Tensor) -> Tensor:
@@ -95,15 +91,19 @@ def make_train_step(
         return number
 
     def step(inputs: Any, targets: Any = None) -> StepOutput:
-        passes = _split_batch(inputs, targets, accumulation, count)
-        terms = int(total(torch.tensor(sum(part.terms for part in passes), device=device)))
+        microbatches = _split_batch(inputs, targets, accumulation, count)
+        terms = int(total(torch.tensor(sum(part.terms for part in microbatches), device=device)))
         for each in optimizers:
             each.zero_grad()
-        # FSDP and DDP divide the sum of the ranks' gradients by their number.
-        loss = total(accumulate(runner, update, passes, ranks / max(1, terms), lr=0.0)) / ranks
-        norm, skipped = update.finish(~loss.isfinite())
-        assert norm is not None
-        return StepOutput(loss, norm, bool(skipped))
+        scale = ranks / max(1, terms)  # FSDP and DDP divide the sum of the ranks' gradients by their number
+        losses = []
+        for part in microbatches:
+            with _syncing_gradients(model, part is microbatches[-1]):
+                with torch.autocast(device.type, autocast) if autocast else contextlib.nullcontext():
+                    loss = loss_fn(_call(model, part.inputs), part.targets).float() * (part.terms * scale)
+                loss.backward()
+            losses.append(loss.detach() if part.terms else torch.zeros_like(loss))  # a mean over nothing is NaN
+        return _clip_and_step(optimizers, total(torch.stack(losses).sum()) / ranks, max_norm)
 
     return step
 
@@ -140,14 +140,17 @@ class _Microbatch(NamedTuple):
     terms: int
 
 
-def _split_batch(inputs: Any, targets: Any, passes: int, count: Callable[[Any], int] | None) -> list[_Microbatch]:
+def _split_batch(inputs: Any, targets: Any, accumulation: int, count: Callable[[Any], int] | None) -> list[_Microbatch]:
     sizes = {len(tensor) for tensor in _tensors((inputs, targets))}
-    if passes > 1 and (len(sizes) != 1 or min(sizes) < passes):
+    if accumulation > 1 and (len(sizes) != 1 or min(sizes) < accumulation):
         raise ValueError(
-            f"accumulation = {passes} needs inputs and targets with one first dimension, of {passes} or more. "
+            f"accumulation = {accumulation} needs inputs and targets with one first dimension, of {accumulation} or more. "
             f"Theirs are {sorted(sizes)}."
         )
-    parts = [_part((inputs, targets), index, passes) if passes > 1 else (inputs, targets) for index in range(passes)]
+    parts = [
+        _part((inputs, targets), index, accumulation) if accumulation > 1 else (inputs, targets)
+        for index in range(accumulation)
+    ]
     return [_Microbatch(x, y, int(count(y)) if count else _terms(x, y)) for x, y in parts]
 
 
@@ -176,54 +179,30 @@ def _part(value: Any, index: int, parts: int) -> Any:
     return value
 
 
-@dataclass(frozen=True)
-class _ModuleRunner:
-    model: nn.Module
-    loss_fn: LossFn
-    device: torch.device
-    autocast: torch.dtype | None
-
-    def begin(self) -> None:
-        pass
-
-    def run(self, batch: Any, scale: float, last: bool) -> Tensor:
-        with contextlib.ExitStack() as stack:
-            # Replicas all-reduce their gradients only once per step.
-            if isinstance(self.model, FSDPModule):
-                self.model.set_requires_all_reduce(last)
-            elif isinstance(self.model, DistributedDataParallel) and not last:
-                stack.enter_context(self.model.no_sync())
-            with torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext():
-                loss = self.loss_fn(self._outputs(batch.inputs), batch.targets).float() * (batch.terms * scale)
-            loss.backward()
-        # A mean over nothing is NaN.
-        return loss.detach() if batch.terms else torch.zeros_like(loss)
-
-    def _outputs(self, inputs: Any) -> Any:
-        if isinstance(inputs, Mapping):
-            return self.model(**inputs)
-        return self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
-
-    def finish(self) -> None:
-        pass
+def _call(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
 
-@dataclass(frozen=True)
-class _OptimizerUpdate:
-    optimizers: list[torch.optim.Optimizer]
-    max_norm: float
+def _syncing_gradients(model: nn.Module, is_last: bool) -> contextlib.AbstractContextManager[None]:
+    """Makes replicas all-reduce their gradients only in a step's last backward pass."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(is_last)
+    elif isinstance(model, DistributedDataParallel) and not is_last:
+        return model.no_sync()
+    return contextlib.nullcontext()
 
-    def before_last_backward(self, lr: float) -> None:
-        """The optimizer keeps its own learning rate."""
 
-    def finish(self, bad_loss: Tensor) -> UpdateResult:
-        weights = [weight for weight in _weights(self.optimizers) if weight.grad is not None]
-        norm = GlobalGradNorm(weights, bad_loss.device, spread=any(isinstance(weight, DTensor) for weight in weights))()
-        skip = bad_loss | ~norm.isfinite()
-        if not skip:
-            if self.max_norm and (divisor := clip_divisor(norm, self.max_norm)) > 1:
-                for weight in weights:
-                    local(weight.grad).div_(divisor)
-            for optimizer in self.optimizers:
-                optimizer.step()
-        return UpdateResult(norm, skip)
+def _clip_and_step(optimizers: list[torch.optim.Optimizer], loss: Tensor, max_norm: float | None) -> StepOutput:
+    weights = [weight for weight in _weights(optimizers) if weight.grad is not None]
+    is_sharded = any(isinstance(weight, DTensor) for weight in weights)
+    norm = GlobalGradNorm(weights, loss.device, is_sharded)()
+    if not (loss.isfinite() and norm.isfinite()):
+        return StepOutput(loss, norm, skipped=True)
+    if max_norm and (divisor := clip_divisor(norm, max_norm)) > 1:
+        for weight in weights:
+            local(weight.grad).div_(divisor)
+    for optimizer in optimizers:
+        optimizer.step()
+    return StepOutput(loss, norm, skipped=False)

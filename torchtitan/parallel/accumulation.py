@@ -1,20 +1,26 @@
 """Forward and backward over one accumulation step's batch, without a pipeline."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from torchtitan.models.objective import FIELDS_KEYWORD
+
 
 class LocalBatch(NamedTuple):
-    """This rank's sequences, and its share of their positions. Each is [batch, seq]."""
+    """This rank's sequences, at the positions that it holds. Each field is [batch, seq]."""
 
     tokens: Tensor
     positions: Tensor
     labels: Tensor
+
+    def for_objective(self, fields: Sequence[str]) -> dict[str, Any]:
+        """Returns the keyword arguments that carry those fields to the objective's hook on a stage."""
+        return {FIELDS_KEYWORD: {name: getattr(self, name) for name in fields}} if fields else {}
 
 
 class Runner(Protocol):
@@ -22,8 +28,11 @@ class Runner(Protocol):
 
     def begin(self) -> None: ...
 
-    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
-        """Adds the gradients of `scale` times the summed loss. Returns that scaled loss, or 0 on an earlier stage."""
+    def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> Tensor:
+        """Adds the gradients of `scale` times the summed loss. Returns that scaled loss, or 0 on an earlier stage.
+
+        `fields` names the fields of the batch that the objective's terms read during the forward pass.
+        """
 
     def finish(self) -> None: ...
 
@@ -37,8 +46,8 @@ class RunnerWrapper:
     def begin(self) -> None:
         self.inner.begin()
 
-    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
-        return self.inner.run(batch, scale, last)
+    def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> Tensor:
+        return self.inner.run(batch, scale, last, fields)
 
     def finish(self) -> None:
         self.inner.finish()
@@ -51,10 +60,10 @@ class WholeModel:
     def begin(self) -> None:
         pass
 
-    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
+    def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> Tensor:
         if isinstance(self._model, FSDPModule):
             self._model.set_requires_all_reduce(last)  # replicas all-reduce only once per step
-        loss = self._model(*batch) * scale
+        loss = self._model(batch.tokens, batch.positions, batch.labels, **batch.for_objective(fields)) * scale
         loss.backward()
         return loss.detach()
 
@@ -63,7 +72,7 @@ class WholeModel:
 
 
 def local_columns(whole: Sequence[np.ndarray], columns: np.ndarray, device: torch.device) -> Tensor:
-    """[3, batch, columns] on the device, from the tokens, positions and labels of whole sequences."""
+    """Stacks those columns of whole sequences' tokens, positions and labels, as [3, batch, columns] on the device."""
     stacked = np.empty((3, *whole[0].shape), np.int64)
     stacked[0], stacked[1], stacked[2] = whole
     share = torch.from_numpy(stacked if len(columns) == stacked.shape[2] else stacked.take(columns, axis=2))

@@ -20,7 +20,6 @@ from torchtitan.models.build import allocate, saved_buffers
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.accumulation import Runner, WholeModel
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoint
-from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
 from torchtitan.parallel.expert import apply_expert_parallel
@@ -35,7 +34,6 @@ from torchtitan.parallel.quantization import (
     check_mx_shapes,
 )
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
-from torchtitan.parallel.z_loss import OutputZLoss
 from torchtitan.runtime import compat
 from torchtitan.runtime.mesh import Meshes
 
@@ -46,8 +44,6 @@ class ParallelModel:
     weights: dict[str, nn.Parameter]  # those that this rank updates and saves, by their names in the whole model
     late: frozenset[str]  # those whose gradients are complete only after `runner.finish()`
     runner: Runner
-    balancer: LoadBalancer | None = None  # of a sparse model that trains
-    z_loss: OutputZLoss | None = None
 
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
         """Those that a checkpoint holds. Each stage has its own copy of a buffer that belongs to no layer."""
@@ -68,7 +64,6 @@ class Parallelizer:
     offload: bool = False
     keep_unsharded: str = "none"  # as `parallelism.fsdp_keep_unsharded`, where a step accumulates
     round_robin: bool = False  # as `debug.moe_force_load_balance`
-    z_loss_weight: float = 0.0
     shapes: int = 1  # of the batches that it will train on
     needs_fsdp: bool = True  # as `Recipe.needs_fsdp`
 
@@ -117,9 +112,7 @@ class Parallelizer:
         self.transform(model, plan)
         runner = self._across_accumulation(WholeModel(model), [model])
         runner = compile_backward(runner, model, self.compile)
-        return ParallelModel(
-            [model], dict(model.named_parameters()), frozenset(), runner, z_loss=self._z_loss([model], plan)
-        )
+        return ParallelModel([model], dict(model.named_parameters()), frozenset(), runner)
 
     def pipelined(
         self,
@@ -150,11 +143,7 @@ class Parallelizer:
 
         runner = Pipeline(stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, tied)
         late = frozenset([embedding] if is_tied else [])
-        z_loss = self._z_loss(stages, plan)
-        return ParallelModel(stages, weights, late, self._across_accumulation(runner, stages), z_loss=z_loss)
-
-    def _z_loss(self, stages: list[nn.Module], plan: ShardingPlan) -> OutputZLoss | None:
-        return OutputZLoss(self.z_loss_weight, stages, plan, self.device) if self.z_loss_weight else None
+        return ParallelModel(stages, weights, late, self._across_accumulation(runner, stages))
 
     def _across_accumulation(self, runner: Runner, stages: list[nn.Module]) -> Runner:
         """Adds what is done once a step, not once an accumulation step."""

@@ -1,7 +1,7 @@
 """Balances the experts' load over a whole step, from exact counts, so that no layout changes it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,12 +11,13 @@ from torch import Tensor
 from torchtitan.models.layers.moe import MoE
 from torchtitan.models.layers.router import PADDING, Balancer
 from torchtitan.models.moe_spec import Balancing, RouterSpec
+from torchtitan.models.objective import LazyMetrics, LossTerm, TokenCounts
 from torchtitan.parallel.async_tp import all_reduce
 from torchtitan.runtime.mesh import Meshes
 
 
 class ExpertLoad(NamedTuple):
-    """Of one step, on the device, and the same on every rank. The losses are weighted, and summed over the layers."""
+    """One step's load, on the device and the same on every rank. The losses are weighted and summed over layers."""
 
     layers: tuple[int, ...]
     counts: Tensor  # [layers, experts]
@@ -24,15 +25,22 @@ class ExpertLoad(NamedTuple):
     aux_loss: Tensor
     z_loss: Tensor
 
-    def figures(self) -> dict[str, float]:
-        """By the names of the metrics. It waits for the device."""
+    def metrics(self) -> dict[str, float]:
+        """Waits for the device."""
         busiest = (self.counts.amax(1) * self.experts / self.counts.sum(1)).tolist()
         by_layer = {f"layers/{layer}/max_load": load for layer, load in zip(self.layers, busiest, strict=True)}
         losses = {"aux_loss": self.aux_loss.item(), "router_z_loss": self.z_loss.item()}
         return {**losses, "moe/max_load": max(busiest), **by_layer}
 
 
-class LoadBalancer:
+class LoadBalancer(LossTerm):
+    """The routers' auxiliary loss and z-loss, as one term of the objective. It also updates the experts' biases.
+
+    Each router applies the two weights of `Balancing`, and adds the gradients from inside its layer.
+    """
+
+    name = "balancing"
+
     def __init__(
         self,
         routers: Mapping[int, RouterSpec],
@@ -49,28 +57,30 @@ class LoadBalancer:
         self._tallies: dict[int, Tensor] = {}
         groups = tuple(mesh.get_group().group_name for mesh in (meshes.tp, meshes.cp) if mesh.size() > 1)
         over_sequence, tp_rank = functools.partial(_summed, groups), meshes.tp.get_local_rank()
-        self._over_batch = meshes.dp_cp
         for layer, moe in own.items():
             # Float64 counts exactly up to 2 ** 53.
             tally = torch.zeros(routers[layer].n_experts + 2, dtype=torch.float64, device=device, requires_grad=True)
             moe.router.balancer = Balancer(settings, self._scale, tally, over_sequence, tp_rank)
             self._tallies[layer] = tally
 
-    def begin(self, scale: float) -> None:
-        """Before a step. It forgets any backward pass that was no step's, such as the compiler's warm-up."""
-        self._scale.fill_(scale)
+    def count(self, *fields: Tensor) -> Tensor:
+        (labels,) = fields
+        return (labels != PADDING).sum()
+
+    def known_count(self, counts: TokenCounts) -> int | None:
+        """Every token but padding is routed, whether its label counts or not."""
+        return None if counts.is_masked else counts.tokens
+
+    def begin(self, count: int | Tensor) -> None:
+        if isinstance(count, Tensor):
+            self._scale.copy_(1 / count.clamp(min=1).double())
+        else:
+            self._scale.fill_(1 / max(1, count))
         for tally in self._tallies.values():
             tally.grad = None
 
-    def leave_out_padding(self, labels: Sequence[Tensor], size: int) -> None:
-        """After `begin`, on all ranks together. `labels` are this rank's, of a step with `size` tokens in all."""
-        padding = torch.stack([(each == PADDING).sum() for each in labels]).sum()
-        if self._over_batch.size() > 1:
-            dist.all_reduce(padding, group=self._over_batch.get_group())
-        self._scale.copy_(1 / (size - padding).clamp(min=1).double())
-
-    def finish(self, skipped: Tensor) -> ExpertLoad:
-        """After a step, on all ranks together. A skipped step leaves the biases and the counts as they were."""
+    def finish(self, value: Tensor | None, skipped: Tensor) -> LazyMetrics:
+        """A skipped step leaves the biases and the counts as they were."""
         table = self._scale.new_zeros(len(self._layers), self._widest + 2, dtype=torch.float64)
         for layer, tally in self._tallies.items():
             assert tally.grad is not None, f"the router of layer {layer} took no part in the loss"
@@ -80,12 +90,12 @@ class LoadBalancer:
             dist.all_reduce(table)
         counts, (aux_loss, z_loss) = table[:, :-2].long(), table[:, -2:].sum(0)
         below_the_mean = (counts.sum(1, keepdim=True) - counts * self._experts[:, None]).sign()
-        steps = self._rate * (below_the_mean * ~skipped).float()
+        steps = self._rate * below_the_mean.masked_fill(skipped, 0).float()
         for layer, moe in self._own.items():
             place = self._layers.index(layer), slice(len(moe.expert_bias))
             moe.expert_bias.add_(steps[place])
             moe.expert_counts.copy_(torch.where(skipped, moe.expert_counts, counts[place]))
-        return ExpertLoad(self._layers, counts, self._experts, aux_loss, z_loss)
+        return ExpertLoad(self._layers, counts, self._experts, aux_loss, z_loss).metrics
 
 
 def _summed(groups: tuple[str, ...], counts: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -90,9 +90,9 @@ class _CompiledAutograd(RunnerWrapper):
         super().__init__(inner)
         self._model, self._compiler = model, compiler
 
-    def run(self, batch: LocalBatch, scale: float, last: bool) -> torch.Tensor:
+    def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> torch.Tensor:
         with compat.compiled_autograd(self._compiler):
-            loss = super().run(batch, scale, last)
+            loss = super().run(batch, scale, last, fields)
         if isinstance(self._model, FSDPModule):
             compat.finish_fsdp_backward(self._model)
         return loss

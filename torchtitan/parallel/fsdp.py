@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -101,12 +101,12 @@ class KeepingUnsharded(RunnerWrapper):
         # A pipeline schedule ends each accumulation step with these calls to FSDP, as if it were the last.
         self._endings = ["reshard", "set_reshard_after_backward", *["set_requires_gradient_sync"] * gradients]
 
-    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
+    def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> Tensor:
         for module in self._modules:
             module.set_reshard_after_backward(last, recurse=False)
             module.set_requires_gradient_sync(last or not self._gradients, recurse=False)
         with _ignoring([] if last else self._endings, self._modules):
-            return super().run(batch, scale, last)
+            return super().run(batch, scale, last, fields)
 
 
 @contextlib.contextmanager

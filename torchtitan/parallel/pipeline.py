@@ -2,7 +2,7 @@
 
 import gc
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -137,7 +137,7 @@ class Pipeline:
         if self._tied:
             self._tied.share_weight()
 
-    def run(self, batch: LocalBatch, scale: float, last: bool) -> Tensor:
+    def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> Tensor:
         if batch.tokens.shape != self._shape:  # a schedule holds receive buffers of one shape
             if self._schedule is not None:
                 self._schedule = None
@@ -152,6 +152,7 @@ class Pipeline:
             target=batch.labels if self._has_last else None,
             losses=losses,
             return_outputs=False,
+            **batch.for_objective(fields),
         )
         return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
 

@@ -26,6 +26,7 @@ from torchtitan.kernels.choice import Kernels
 from torchtitan.model_builder import build_model, connect_ranks, kernels_for, local_batch_shape
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
+from torchtitan.models.objective import Objective, OutputZLoss
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.observe.profiling.pareto import pareto_plots
 from torchtitan.optim.exchange import Levels
@@ -44,7 +45,7 @@ from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.connections import connect_all_pairs
-from torchtitan.parallel.parts import sparse_layers
+from torchtitan.parallel.parts import child, sparse_layers
 from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used
 from torchtitan.parallel.quantization import check_filter
 from torchtitan.parallel.sharding_check import check_sharding
@@ -115,11 +116,13 @@ def build_job(config: Config, world: World, initialise: bool = True, inherited: 
     tokenizer = _check_data(recipe.config, tokenizer, feed, held_out, world, inherited)
     kernels = _choose_kernels(recipe, world, dtype, feed.has_conversations)
     model = _build_checked_model(recipe, meshes, world, dtype, kernels)
+    with world.raise_on_all_ranks():
+        objective = build_objective(recipe, model, meshes, world.device)
     if initialise:
         _initialise(model, recipe, meshes, world)
     compile_seconds, plots = _compile(recipe, model, meshes, world)
     optimizer = _build_connected_optimizer(recipe, model, meshes, world, dtype, kernels)
-    step = build_step(recipe, model, optimizer, meshes, world.device, recipe.config.debug.seed or 0)
+    step = build_step(recipe, model, objective, optimizer, meshes, world.device, recipe.config.debug.seed or 0)
     validation = Validation(recipe, scorer_for(model, recipe, meshes, world, dtype), held_out)
     return Job(
         recipe=recipe,
@@ -209,9 +212,9 @@ def _build_checked_model(
         fsdp = dtype != torch.float32 or config.training.enable_cpu_offload
         check_module(recipe.shape, recipe.layout, config.parallelism, world.device, recipe.pipeline, masking, fsdp)
         check_parameters_are_used(recipe.shape, world.device, recipe.max_seq_len)
-        model = with_balancing(build_model(recipe, meshes, world.device, dtype, kernels), recipe, meshes, world.device)
+        model = build_model(recipe, meshes, world.device, dtype, kernels)
         check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
-    _check_settings_apply(config, model, family.plan, world)
+    _check_settings_apply(recipe, model, family.plan, world)
     connect_ranks(recipe, model, meshes, world.device)
     return model
 
@@ -240,16 +243,22 @@ def _build_connected_optimizer(
     return optimizer
 
 
-def with_balancing(model: ParallelModel, recipe: Recipe, meshes: Meshes, device: torch.device) -> ParallelModel:
+def build_objective(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> Objective:
+    """Attaches the terms of the loss to the model. It must precede the compiler's first pass."""
     shape, plan = recipe.shape, family_of(recipe.shape).plan
-    if not (recipe.cost.is_sparse and isinstance(shape, DecoderShape)):
-        return model
-    own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, plan).items()}
-    return dataclasses.replace(model, balancer=LoadBalancer(shape.spec.routers, own, shape.balancing, meshes, device))
+    objective = Objective(meshes, device, LocalBatch._fields)
+    if weight := recipe.config.training.z_loss_weight:
+        heads = [head for stage in model.stages if (head := child(stage, plan.head)) is not None]
+        objective.add(OutputZLoss(weight, heads, device))
+    if recipe.cost.is_sparse and isinstance(shape, DecoderShape):
+        own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, plan).items()}
+        objective.add(LoadBalancer(shape.spec.routers, own, shape.balancing, meshes, device))
+    return objective
 
 
-def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPlan, world: World) -> None:
+def _check_settings_apply(recipe: Recipe, model: ParallelModel, plan: ShardingPlan, world: World) -> None:
     """Checks the settings that name parts of the model, which only all ranks together know whole."""
+    config = recipe.config
     if config.optimizer.groups:
         check_groups(config.optimizer.groups, world.merge(dict.fromkeys(model.weights)))
     if config.model.converters:
@@ -259,7 +268,7 @@ def _check_settings_apply(config: Config, model: ParallelModel, plan: ShardingPl
         for note in unmatched_forced_notes(config.activation_checkpoint, world.merge(dict.fromkeys(linears))):
             logger.warning(f"note: {note}")
     if (
-        model.balancer
+        recipe.cost.is_sparse
         and world.device.type == "cuda"
         and torch.cuda.get_device_capability(world.device)[0] not in (9, 10)
     ):
@@ -311,7 +320,13 @@ def build_optimizer(
 
 
 def build_step(
-    recipe: Recipe, model: ParallelModel, optimizer: ModelOptimizer, meshes: Meshes, device: torch.device, seed: int
+    recipe: Recipe,
+    model: ParallelModel,
+    objective: Objective,
+    optimizer: ModelOptimizer,
+    meshes: Meshes,
+    device: torch.device,
+    seed: int,
 ) -> TrainStep:
     config = recipe.config
     update: Update
@@ -326,7 +341,7 @@ def build_step(
 
     guard = StepGuard(config.training, device)
     seeds = RuntimeSeeds(seed, meshes)
-    step = TrainStep(model.runner, update, guard, recipe.timeline, lr_at, seeds, meshes, model.balancer, model.z_loss)
+    step = TrainStep(model.runner, objective, update, guard, recipe.timeline, lr_at, seeds)
     if decay := config.training.ema_decay:
         step.ema = WeightEMA(model.weights, decay, config.training.ema_start_step, device)
     if every := config.metrics.layer_stats_freq:

@@ -29,7 +29,7 @@ def trace_job(job: Job, planted: dict[str, float] | None = None, routing: Routin
     config, weights = job.recipe.config, job.model.weights
     narrowest = min(job.dtype, job.optimizer.dtype, key=lambda dtype: dtype.itemsize)
     precision = "float8" if config.model.converters else str(narrowest).removeprefix("torch.")
-    replayer = Replayer(job, routing) if job.model.balancer and (routing or job.world.size == 1) else None
+    replayer = Replayer(job, routing) if job.recipe.cost.is_sparse and (routing or job.world.size == 1) else None
     record = Trace(
         [],
         [],
