@@ -60,7 +60,6 @@ def build_model(
         offload=config.training.enable_cpu_offload,
         keep_unsharded=config.parallelism.fsdp_keep_unsharded if recipe.accumulates else "none",
         round_robin=config.debug.moe_force_load_balance,
-        z_loss_weight=config.training.z_loss_weight,
         shapes=len({*map(local_batch_shape, recipe.phases)}),
         needs_fsdp=recipe.needs_fsdp,
     )

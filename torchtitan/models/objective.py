@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.loss import ZLoss
 from torchtitan.models.layers.head import Head
-from torchtitan.models.layers.router import _WithGradient
+from torchtitan.models.layers.router import WithGradient
 from torchtitan.runtime.mesh import Meshes
 
 LazyMetrics = Callable[[], dict[str, float]]  # calling it waits for the device
@@ -133,7 +133,7 @@ class HiddenStateLoss(LossTerm):
         fields = (microbatch[name].narrow(1, self._tp.get_local_rank() * length, length) for name in self.fields)
         loss = self.summed(hidden, *fields).float()
         self._total += loss.detach()
-        return _WithGradient.apply(hidden, loss, self._scale)
+        return WithGradient.apply(hidden, loss, self._scale)
 
     def local_value(self) -> Tensor:
         value = self._total * self._scale

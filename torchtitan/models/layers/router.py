@@ -58,7 +58,7 @@ class Router(Wrappable):
         choices, margin = self._choose(scores.detach(), bias, with_margin=replay is not None)
         if replay is not None:
             assert margin is not None
-            scores = _WithGradient.apply(scores, replay.probe, torch.cat([choices, margin], dim=-1).float())
+            scores = WithGradient.apply(scores, replay.probe, torch.cat([choices, margin], dim=-1).float())
             choices = choices if replay.choices is None else replay.choices
         choices = kept(choices)  # or a near tie could send a gradient to an expert that never saw the token
         weights = scores.gather(-1, choices)
@@ -113,9 +113,9 @@ class Router(Wrappable):
         if settings.z_loss_weight:
             z_loss = settings.z_loss_weight * logits.logsumexp(-1).square().where(real, 0).sum()
         if settings.aux_loss_weight or settings.z_loss_weight:
-            weights = _WithGradient.apply(weights, aux_loss + z_loss, scale)
+            weights = WithGradient.apply(weights, aux_loss + z_loss, scale)
         figures = torch.cat([counts.sum(0).double(), torch.stack([aux_loss, z_loss]).detach().double() * scale])
-        return _WithGradient.apply(weights, self.balancer.tally, figures)
+        return WithGradient.apply(weights, self.balancer.tally, figures)
 
 
 def top_k(scores: Tensor, count: int) -> Tensor:
@@ -133,7 +133,7 @@ def in_turn(tokens: int, spec: RouterSpec, device: torch.device) -> Tensor:
     return (torch.arange(tokens, device=device)[:, None] + apart) % spec.n_experts
 
 
-class _WithGradient(torch.autograd.Function):
+class WithGradient(torch.autograd.Function):
     """Passes `x` on. When backward comes to it, `target` gets `gradient`.
 
     A loss joins the objective this way from inside its layer, so a pipeline stage returns nothing more. Figures leave

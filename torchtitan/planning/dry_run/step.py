@@ -34,7 +34,7 @@ from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import local
 from torchtitan.training.feed import Batch
-from torchtitan.training.job import build_optimizer, build_step, with_balancing
+from torchtitan.training.job import build_objective, build_optimizer, build_step
 
 _CPU = torch.device("cpu")
 
@@ -133,7 +133,7 @@ def _step(
         return HOST if (offloaded or config.training.enable_cpu_offload) and not device.is_cpu else name
 
     tracker.label([local(weight) for stage in model.stages for weight in stage.parameters()], kind("parameters"))
-    step = build_step(recipe, with_balancing(model, recipe, meshes, _CPU), optimizer, meshes, _CPU, seed=0)
+    step = build_step(recipe, model, build_objective(recipe, model, meshes, _CPU), optimizer, meshes, _CPU, seed=0)
     for name, state in optimizer.state.items():
         tracker.label([*state.values()], kind("optimizer", group_of(name, config.optimizer.groups).offload_state))
     if step.ema:
