@@ -1,7 +1,6 @@
 """Finds at start-up that a job's last save would not fit."""
 
 import resource
-import shutil
 from collections.abc import Mapping
 
 import torch
@@ -12,12 +11,9 @@ from torchtitan.checkpoint.tensors import EMA, OPTIMIZER, TensorShards
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.runtime.world import World
+from torchtitan.storage.files import free_bytes, shown_size
 
 _BYTES_PER_SHARD = 1200  # about what its frame and its entries in the two indexes take
-
-
-def shown_size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def check_room(config: Config, parts: TensorShards, tokenizer: Mapping[str, str], world: World) -> None:
@@ -46,8 +42,7 @@ def check_room(config: Config, parts: TensorShards, tokenizer: Mapping[str, str]
             )
         if world.rank > 0:
             return
-        path = store.folder.path.absolute()
-        free = shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+        free = free_bytes(store.folder.path)
         if needed > free and needed > free + sum(sum(folder.list().values()) for folder in store.scratch()):
             smaller = "" if settings.last_save_model_only else " checkpoint.last_save_model_only makes it smaller, and"
             raise InputError(

@@ -1,1 +1,1 @@
-"""Locations, and what all readers and writers of files share. No torch here."""
+"""What all readers and writers of local and remote files share. Nothing here imports torch."""

@@ -1,13 +1,9 @@
 """Keeps a second job out of a folder: by the system's lock, and by a lease, since a lock may be local or absent."""
 
 import contextlib
-import errno
-import fcntl
-import itertools
 import json
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,11 +16,12 @@ from torchtitan.errors import InputError
 from torchtitan.runtime.attempt import LaunchId, current_launch
 from torchtitan.runtime.log import logger
 from torchtitan.runtime.progress import advance
+from torchtitan.storage.locks import LockHeldError, lock_file, machine_id, renewing
+from torchtitan.storage.rollback import Rollback
 
 LOCK = ".checkpoint-lock"
 RENEWAL_SECONDS = 5.0
 LEASE_SECONDS = 30.0  # a holder on another machine that renews nothing for this long has died
-_NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}  # as on Lustre, unless it is mounted with them
 
 Check = Callable[[], None]  # raises if another job has taken the folder
 
@@ -50,10 +47,7 @@ class Holder(NamedTuple):
 
     @classmethod
     def this_process(cls) -> "Holder":
-        host = machine = socket.gethostname()
-        if psutil.LINUX:  # containers can share a host name
-            machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-        return cls(current_launch(), host, machine, os.getpid(), _start_of(psutil.Process()))
+        return cls(current_launch(), socket.gethostname(), machine_id(), os.getpid(), _start_of(psutil.Process()))
 
     @classmethod
     def parse(cls, content: bytes) -> "Holder | None":
@@ -114,9 +108,11 @@ def held(folder: Folder, lock: Lock, is_unchanged: Callable[[], bool] = lambda: 
                 if _is_another_running_job(holder, folder, lock, us):
                     raise _in_use(folder, lock, holder)
                 expired = holder
-            stack.enter_context(_removing_empty(folder.path.absolute()))
+            new_folders = Rollback()
+            new_folders.before_making(folder.path.absolute())
+            stack.callback(new_folders.run)
             was_there = (path := folder.path / lock.file).exists()
-            if file := _lock_file(folder, lock, us):
+            if file := _open_locked(folder, lock, us):
                 stack.enter_context(_holding(file, path, us, stays=lambda: was_there and is_unchanged()))
                 check = _nothing_to_check
         yield check or stack.enter_context(_leased(folder, lock, us, expired))
@@ -124,18 +120,6 @@ def held(folder: Folder, lock: Lock, is_unchanged: Callable[[], bool] = lambda: 
 
 def _nothing_to_check() -> None:
     """The system keeps a lock until its process dies, however that happens, and drops it then."""
-
-
-@contextlib.contextmanager
-def _removing_empty(path: Path) -> Iterator[None]:
-    """Removes those folders on the way to `path` that the block has made and left empty."""
-    new_folders = list(itertools.takewhile(lambda each: not each.exists(), (path, *path.parents)))
-    try:
-        yield
-    finally:
-        for each in new_folders:
-            with contextlib.suppress(OSError):
-                each.rmdir()
 
 
 @contextlib.contextmanager
@@ -155,7 +139,7 @@ def _holding(file: IO[bytes], path: Path, us: Holder, stays: Callable[[], bool])
         left_behind = file.read()
         try:
             rewrite(us.encode())
-            with _renewing(renew):
+            with renewing(renew, RENEWAL_SECONDS):
                 yield
         finally:
             with contextlib.suppress(OSError):
@@ -165,28 +149,23 @@ def _holding(file: IO[bytes], path: Path, us: Holder, stays: Callable[[], bool])
                     path.unlink()
 
 
-def _lock_file(folder: LocalFolder, lock: Lock, us: Holder) -> IO[bytes] | None:
+def _open_locked(folder: LocalFolder, lock: Lock, us: Holder) -> IO[bytes] | None:
     """Returns the locked file, or None if the file system has no locks."""
     path = folder.path / lock.file
     while True:
         folder.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            file, is_taken = stack.enter_context(open(path, "r+b", buffering=0, opener=_creating)), False
+            file = stack.enter_context(open(path, "r+b", buffering=0, opener=_creating))
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike `flock`, not inherited by a forked worker
-            except (BlockingIOError, PermissionError):
-                is_taken = True  # refused below, since these errors would pass for transient faults
-            except OSError as error:
-                if error.errno in _NO_LOCKS:
+                if not lock_file(file.fileno(), inherited=False):
                     return None
-                raise
-            if is_taken:
-                file.seek(0)
+            except LockHeldError:
                 holder = Holder.parse(file.read())
                 if not (holder and us.launch.replaces(holder.launch)):
-                    raise _in_use(folder, lock, holder)
+                    raise _in_use(folder, lock, holder) from None
                 path.unlink(missing_ok=True)
-            elif _is_at(file, path):  # or else a job has just ended, and removed the file
+                continue
+            if _is_at(file, path):  # or else a job has just ended, and removed the file
                 stack.pop_all()
                 return file
 
@@ -197,25 +176,6 @@ def _creating(path: str, flags: int) -> int:
 
 def _is_at(file: IO[bytes], path: Path) -> bool:
     return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
-
-
-@contextlib.contextmanager
-def _renewing(renew: Callable[[int], None]) -> Iterator[None]:
-    """A thread calls `renew` every few seconds, with the count of its calls."""
-
-    def run() -> None:
-        renewals = itertools.count(1)
-        while not ended.wait(RENEWAL_SECONDS):
-            with contextlib.suppress(Exception):  # the next save reports a fault that lasts
-                renew(next(renewals))
-
-    ended, thread = threading.Event(), threading.Thread(target=run, name="lease", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
 
 
 @contextlib.contextmanager
@@ -238,7 +198,7 @@ def _leased(folder: Folder, lock: Lock, us: Holder, expired: Holder | None) -> I
         raise _in_use(folder, lock, holder)
     write(0)
     try:
-        with _renewing(renew):
+        with renewing(renew, RENEWAL_SECONDS):
             yield check
     finally:
         with contextlib.suppress(Exception):  # the lease then runs out

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -18,6 +17,7 @@ import psutil
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.attempt import AttemptRecord
 from torchtitan.runtime.machine import host_memory
+from torchtitan.storage.locks import LockHeldError, lock_file
 from torchtitan.text_files import user_path
 
 _PREFIX = "torchtitan-snapshots-"
@@ -117,22 +117,22 @@ def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[bool]:
     """The system drops the lock when its process dies. A process id would say nothing in another container."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+        yield lock_file(descriptor)
     finally:
         os.close(descriptor)
 
 
 def _remove_abandoned(root: Path) -> None:
     for folder in root.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, LockHeldError):
             if (folder / _CLAIMED).stat().st_uid == os.getuid():
-                with _locked(folder):
-                    shutil.rmtree(folder)
+                with _locked(folder) as has_locks:
+                    if has_locks:  # or else nothing shows whether its launcher still runs
+                        shutil.rmtree(folder)
 
 
 def _check_room(root: Path, needed: int) -> None:

@@ -19,6 +19,7 @@ from torchtitan.resilience.snapshots.file import read_description
 from torchtitan.resilience.snapshots.folder import NodeFolder, Snapshot
 from torchtitan.resilience.snapshots.server import Address, RemoteFile
 from torchtitan.runtime.world import World
+from torchtitan.storage.files import write_atomically
 
 _CONNECT_SECONDS = 30
 
@@ -93,10 +94,7 @@ def share_key(folder: NodeFolder, world: World) -> None:
     key = key or world.broadcast(secrets.token_bytes(32))
     with world.raise_on_all_ranks(), folder.needing_room("the job's key"):
         if world.place.local_rank == 0 and own != key:
-            draft = folder.key.with_suffix(".draft")
-            draft.touch(0o600)
-            draft.write_bytes(key)
-            draft.replace(folder.key)
+            write_atomically(folder.key, key, mode=0o600)
 
 
 def open_snapshot(folder: NodeFolder, held: Held, world: World) -> tuple[Opened, Index]:

@@ -12,13 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol, Self
 
-import psutil
-
-from torchtitan.errors import InputError, RunError
-from torchtitan.faults import is_passing
+from torchtitan.errors import InputError
 from torchtitan.runtime.progress import advance
-from torchtitan.storage.locations import is_url
-from torchtitan.text_files import user_path
+from torchtitan.storage.errors import is_transient
+from torchtitan.storage.files import file_system_type, write_atomically
+from torchtitan.storage.locations import is_url, user_path
 
 _SCRATCH = re.compile(r"\.step-\d+\.(partial|removed)")
 _UNFINISHED = ".unfinished"
@@ -30,17 +28,17 @@ _DISK_FILE_SYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay"
 ReadInto = Callable[[int, memoryview], None]  # fills the buffer with a file's bytes from that offset on
 
 
-class Readable(Protocol):
-    """What loading tensors needs of a folder. A snapshot has it too."""
+class ReadableFolder(Protocol):
+    """Loading tensors needs no more of a folder than this, so that a snapshot can stand in for one."""
 
     def __truediv__(self, name: str) -> object: ...
 
-    def is_on_a_disk(self) -> bool: ...
+    def is_on_local_disk(self) -> bool: ...
 
     def ranges(self, name: str) -> contextlib.AbstractContextManager[ReadInto]: ...
 
 
-class Writer:
+class FileWriter:
     """A file that reports its progress. With `sync`, it syncs as it goes, so that the last sync is short."""
 
     def __init__(self, file: IO[bytes], sync: Callable[[], None] | None = None) -> None:
@@ -79,16 +77,16 @@ class Folder(ABC):
         return bytes(content)
 
     def names(self) -> Collection[str]:
-        """Like `list`, for a store in which listing only the names is no cheaper."""
+        """Lists the entries without their sizes, which is cheaper on a disk."""
         return self.list()
 
-    def is_on_a_disk(self) -> bool:
-        """Whether the storage is on this node, and not across a network."""
+    def is_on_local_disk(self) -> bool:
+        """Says whether the storage is on this node, and not across a network."""
         return False
 
     @abstractmethod
     def list(self) -> dict[str, int]:
-        """The size of each entry. Empty if there is no such folder."""
+        """Returns the size of each entry, and nothing if there is no such folder."""
 
     @abstractmethod
     def reading(self, name: str) -> IO[bytes]: ...
@@ -98,13 +96,13 @@ class Folder(ABC):
         """Reads what is asked for and no more, in one request."""
 
     @abstractmethod
-    def writing(self, name: str) -> contextlib.AbstractContextManager[Writer]:
+    def writing(self, name: str) -> contextlib.AbstractContextManager[FileWriter]:
         """The file is durable once the block has ended."""
 
     @property
     @abstractmethod
     def draft(self) -> Self:
-        """Where the files go between `begin` and `publish`."""
+        """The files go into this folder between `begin` and `publish`."""
 
     @abstractmethod
     def begin(self) -> None: ...
@@ -114,7 +112,7 @@ class Folder(ABC):
 
     @abstractmethod
     def is_scratch(self) -> bool:
-        """Whether it is a draft, or partly removed."""
+        """Says whether the folder is a draft, or partly removed."""
 
     @abstractmethod
     def remove(self) -> None: ...
@@ -129,7 +127,7 @@ class Folder(ABC):
 
     @abstractmethod
     def remove_files(self, names: Iterable[str]) -> None:
-        """Leaves all else in the folder."""
+        """Removes those files, and leaves the folder with all else in it."""
 
     @abstractmethod
     def move_to(self, other: Self) -> None: ...
@@ -155,10 +153,8 @@ class LocalFolder(Folder):
             return set(os.listdir(self.path))
         return set()
 
-    def is_on_a_disk(self) -> bool:
-        path = self.path.resolve()
-        mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
-        return next((mounts[str(up)] for up in (path, *path.parents) if str(up) in mounts), "") in _DISK_FILE_SYSTEMS
+    def is_on_local_disk(self) -> bool:
+        return file_system_type(self.path) in _DISK_FILE_SYSTEMS
 
     def reading(self, name: str) -> IO[bytes]:
         return (self.path / name).open("rb")
@@ -177,14 +173,14 @@ class LocalFolder(Folder):
             yield read_into
 
     @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[Writer]:
+    def writing(self, name: str) -> Iterator[FileWriter]:
         with (self.path / name).open("wb") as file:
 
             def sync() -> None:
                 file.flush()
                 os.fsync(file.fileno())
 
-            yield Writer(file, sync)
+            yield FileWriter(file, sync)
             sync()
 
     @property
@@ -217,9 +213,7 @@ class LocalFolder(Folder):
         return None
 
     def put(self, name: str, content: bytes) -> None:
-        draft = self.path / f"{name}.partial"
-        draft.write_bytes(content)
-        draft.replace(self.path / name)
+        write_atomically(self.path / name, content)
 
     def remove_files(self, names: Iterable[str]) -> None:
         for name in names:
@@ -232,8 +226,9 @@ class LocalFolder(Folder):
 
 
 def _remove_tree(folder: Path) -> None:
-    """A file at a time, since freeing terabytes is slow."""
-    for entry in () if folder.is_symlink() else list(folder.iterdir()):
+    """Removes a file at a time and reports its progress, since freeing terabytes is slow."""
+    entries = [] if folder.is_symlink() else list(folder.iterdir())
+    for entry in entries:
         if entry.is_file():
             entry.unlink()
             advance()
@@ -260,7 +255,7 @@ class RemoteFolder(Folder):
         try:
             entries = self._fs.ls(self.location, detail=True)
         except FileNotFoundError as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
             return {}
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
@@ -278,9 +273,9 @@ class RemoteFolder(Folder):
         return contextlib.nullcontext(read_into)
 
     @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[Writer]:
+    def writing(self, name: str) -> Iterator[FileWriter]:
         with self._fs.open(str(self / name), "wb") as file:
-            yield Writer(file)
+            yield FileWriter(file)
 
     @property
     def draft(self) -> Self:
@@ -307,7 +302,7 @@ class RemoteFolder(Folder):
         try:
             return self._fs.cat_file((self / name).location)
         except FileNotFoundError as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
             return None
 
@@ -323,7 +318,7 @@ class RemoteFolder(Folder):
 
 
 def _for_each(request: Callable[[str], object], files: Iterable[str]) -> None:
-    """A checkpoint has a file for each rank."""
+    """Makes several requests at once, since a checkpoint has a file for each rank."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         for _ in threads.map(request, files):
             advance()
@@ -331,7 +326,7 @@ def _for_each(request: Callable[[str], object], files: Iterable[str]) -> None:
 
 @functools.cache
 def _file_system(protocol: str, pid: int) -> Any:
-    """Each process has its own, since a client does not survive a fork."""
+    """Each process has its own client, since none survives a fork."""
     import fsspec
 
     try:
@@ -342,24 +337,8 @@ def _file_system(protocol: str, pid: int) -> Any:
 
 
 def open_folder(location: str, under: str = ".") -> Folder:
-    """A URL, an absolute path, or a path relative to `under`."""
+    """`location` is a URL, an absolute path, or a path relative to `under`."""
     location = location.removeprefix("file://")
     if is_url(location):
         return RemoteFolder(location.rstrip("/"))
     return LocalFolder(str(user_path(under) / user_path(location)))
-
-
-@contextlib.contextmanager
-def reported_as(kind: type[RunError], what: str) -> Iterator[None]:
-    """The stores' clients share no base class for errors. A transient fault is never reported as wrong input."""
-    try:
-        yield
-    except InputError as error:
-        if error.__context__ and is_passing(error.__context__):
-            raise RunError(str(error)) from None
-        raise
-    except RunError:
-        raise
-    except Exception as error:
-        cause = str(getattr(error, "strerror", None) or error) or type(error).__name__
-        raise (RunError if is_passing(error) else kind)(f"{what}: {cause.rstrip('.')}.") from None

@@ -1,4 +1,4 @@
-"""Single attempts at a remote file: HTTP through `requests`, and any other scheme through `fsspec`.
+"""Makes single attempts at a remote file: HTTP through `requests`, and any other scheme through `fsspec`.
 
 `fsspec` does not show an HTTP answer's headers, which say whether the file has changed and how long to wait.
 """
@@ -8,17 +8,15 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import fsspec
 import requests
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers
 
-from torchtitan.data.files.listing import kind_of
 from torchtitan.errors import InputError, RunError
+from torchtitan.storage.locations import is_http
 
 TIMEOUT_SECONDS = 20  # of silence; well within comm.train_timeout_seconds
 GATED = "If the dataset is gated or private, ask for access on its page, then set HF_TOKEN"
@@ -31,7 +29,7 @@ _VERSION_KEYS = (*EXACT_VERSION_KEYS, "LastModified", "last_modified", "mtime", 
 _local = threading.local()
 
 
-class Entry(NamedTuple):
+class RemoteEntry(NamedTuple):
     """A remote file, as it was when it was listed."""
 
     url: str
@@ -40,22 +38,9 @@ class Entry(NamedTuple):
     pinned: bool = False  # the URL names a commit, so its content cannot change
 
 
-def is_http(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))
-
-
-def path_of(url: str) -> str:
-    """What the file is called: with no signature, and for `file://` as a local path."""
-    return urlsplit(url).path if is_http(url) else url.partition("::")[0].removeprefix("file://")
-
-
-def kind_at(url: str) -> str | None:
-    return kind_of(PurePosixPath(path_of(url)))
-
-
-def entry_of(url: str, info: Mapping[str, Any]) -> Entry:
-    """From what `fsspec` says of a file."""
-    return Entry(url, info["size"], next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
+def entry_of(url: str, info: Mapping[str, Any]) -> RemoteEntry:
+    """Builds an entry from what `fsspec` says of a file."""
+    return RemoteEntry(url, info["size"], next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
 
 
 def _info(url: str) -> Mapping[str, Any]:
@@ -64,18 +49,18 @@ def _info(url: str) -> Mapping[str, Any]:
     return system.info(path)
 
 
-def describe(url: str) -> Entry:
+def describe(url: str) -> RemoteEntry:
     if not is_http(url):
         return entry_of(url, _info(url))
     with _request("HEAD", url) as response:
         if response.status_code == 429 or response.status_code > 501:
             response.raise_for_status()
         if response.ok and (size := _size(response)):
-            return Entry(url, size, _version(response))
+            return RemoteEntry(url, size, _version(response))
     # A signed URL allows only GET.
     with _request("GET", url, "bytes=0-0") as response:
         if response.status_code == 416:
-            return Entry(url, 0, _version(response))
+            return RemoteEntry(url, 0, _version(response))
         response.raise_for_status()
         if response.status_code != 206 or _size(response):
             return _measured(url, response)
@@ -84,12 +69,12 @@ def describe(url: str) -> Entry:
         return _measured(url, response)
 
 
-def _measured(url: str, response: Any) -> Entry:
-    return Entry(url, _size(response) or sum(map(len, _body(response))), _version(response))
+def _measured(url: str, response: Any) -> RemoteEntry:
+    return RemoteEntry(url, _size(response) or sum(map(len, _body(response))), _version(response))
 
 
-def fetch(entry: Entry, start: int, end: int) -> Iterator[tuple[int, bytes]]:
-    """Those bytes in parts, each with its offset. A server that ignores ranges sends the whole file."""
+def fetch(entry: RemoteEntry, start: int, end: int) -> Iterator[tuple[int, bytes]]:
+    """Yields those bytes in parts, each with its offset. A server that ignores ranges sends the whole file."""
     if not is_http(entry.url):
         system, path = fsspec.url_to_fs(entry.url)
         try:
@@ -108,28 +93,30 @@ def fetch(entry: Entry, start: int, end: int) -> Iterator[tuple[int, bytes]]:
         if response.status_code in (404, 410, 416):
             raise _changed(entry, "emptied or cut short" if response.status_code == 416 else "deleted")
         if response.status_code in (401, 403) and entry.pinned:
-            if not response.url.startswith(
-                f"{constants.ENDPOINT}/"
-            ):  # the hub granted access, and signs anew each time
+            # After a redirect the hub has granted access, and it signs the address anew each time.
+            if not response.url.startswith(f"{constants.ENDPOINT}/"):
                 raise ConnectionError(f"the hub's file store answered with status {response.status_code}")
             raise InputError(f"The hub refuses {entry.url}. {GATED}.")
         response.raise_for_status()
         size = _size(response)
-        _check(entry, Entry(entry.url, entry.size if size is None else size, _version(response)))
+        _check(entry, RemoteEntry(entry.url, entry.size if size is None else size, _version(response)))
         part = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
-        offset = int(part[1]) if part else start if response.status_code == 206 else 0
+        if part:
+            offset = int(part[1])
+        else:
+            offset = start if response.status_code == 206 else 0
         for data in _body(response):
             yield offset, data
             offset += len(data)
 
 
-def _check(listed: Entry, now: Entry) -> None:
+def _check(listed: RemoteEntry, now: RemoteEntry) -> None:
     versions = {listed.version, now.version} - {""}
     if now.size != listed.size or (len(versions) > 1 and not listed.pinned):
         raise _changed(listed, "replaced" if now.size else "emptied")
 
 
-def _changed(entry: Entry, fate: str) -> RunError:
+def _changed(entry: RemoteEntry, fate: str) -> RunError:
     remedy = "Name another commit as owner/name@revision, and add" if entry.pinned else "Put it back and resume, or add"
     return RunError(
         f'{entry.url} was {fate} since the run listed it. {remedy} "dataset" to checkpoint.accept_changes to train '
@@ -138,8 +125,8 @@ def _changed(entry: Entry, fate: str) -> RunError:
 
 
 @contextlib.contextmanager
-def _get(entry: Entry, span: str) -> Iterator[Any]:
-    """The hub counts each request against its rate limit, but not those to the store that it redirects to."""
+def _get(entry: RemoteEntry, span: str) -> Iterator[Any]:
+    """Remembers redirects, since the hub's rate limit does not count requests to the store that it redirects to."""
     redirects = _client().redirects
     if target := redirects.pop(entry.url, None):
         with _request("GET", target, span) as response:
@@ -167,14 +154,14 @@ def _request(method: str, url: str, span: str | None = None) -> Any:
 
 
 def _client() -> Any:
-    """A thread's own, and not one that a loader worker has inherited."""
+    """Returns this thread's own session, and never one that a loader worker has inherited."""
     if getattr(_local, "pid", None) != os.getpid():
         _local.pid, _local.session, _local.redirects = os.getpid(), requests.Session(), {}
     return _local
 
 
 def _body(response: Any) -> Iterator[bytes]:
-    """As stored: a range counts the bytes before any `Content-Encoding` is undone."""
+    """Yields the body as it is stored, since a range counts the bytes before any `Content-Encoding` is undone."""
     return response.raw.stream(_CHUNK, decode_content=False)
 
 

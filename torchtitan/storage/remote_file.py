@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass
 from typing import IO, Any
 
-from torchtitan.data.remote.block_cache import BlockCache
-from torchtitan.data.remote.patience import Patience
-from torchtitan.data.remote.transport import Entry, fetch, kind_at
-from torchtitan.data.tokens.cache import digest_of
 from torchtitan.redaction import public, url_parts
+from torchtitan.storage.block_cache import BlockCache
+from torchtitan.storage.files import digest_of
+from torchtitan.storage.retry import RetryPolicy
+from torchtitan.storage.transport import RemoteEntry, fetch
 
 FIRST_BLOCK_BYTES, BLOCK_BYTES = 2**18, 2**22  # they double in between: a stream begins many files at once
 _UNASKED_SHARE = 8  # of the cache, that one answer from a server that ignores ranges may fill
@@ -18,31 +18,29 @@ _UNASKED_SHARE = 8  # of the cache, that one answer from a server that ignores r
 
 @dataclass(frozen=True)
 class RemoteFile:
-    entry: Entry
+    entry: RemoteEntry
     cache: BlockCache
     listing_id: str  # stands in for a version that the server does not give
+    kind: str | None = None  # the file's format, for its reader
 
     @property
     def name(self) -> str:
         return public(self.entry.url)
 
     @property
-    def kind(self) -> str | None:
-        return kind_at(self.entry.url)
-
-    @property
     def identity(self) -> object:
         return self._key(0)
 
     def open(self) -> io.RawIOBase:
-        return _Reader(self)
+        return _BlockReader(self)
 
     def block(self, start: int, cached: bool = True) -> IO[bytes]:
-        """On disk if the cache has room for it, so that an open file costs no memory."""
-        if cached and (kept := self._kept(start)):
+        """Opens a block: on disk if the cache has room for it, so that an open file costs no memory."""
+        if cached and (kept := self._from_cache(start)):
             return kept
         data = self._download(start)
-        return (cached and self._kept(start)) or io.BytesIO(data)
+        kept = self._from_cache(start) if cached else None
+        return kept or io.BytesIO(data)
 
     def _key(self, start: int) -> str:
         """The user and the query may choose the data, so they count. A digest of a password could be guessed at."""
@@ -52,7 +50,7 @@ class RemoteFile:
     def length(self, start: int) -> int:
         return min(max(start, FIRST_BLOCK_BYTES), BLOCK_BYTES, self.entry.size - start)
 
-    def _kept(self, start: int) -> IO[bytes] | None:
+    def _from_cache(self, start: int) -> IO[bytes] | None:
         if kept := self.cache.open(self._key(start)):
             with contextlib.suppress(OSError):
                 if os.fstat(kept.fileno()).st_size == self.length(start):  # a crash may have cut it short
@@ -62,8 +60,9 @@ class RemoteFile:
 
     def _download(self, start: int) -> bytearray:
         """After a fault it asks only for the rest. Whatever other blocks the server sends are kept too."""
-        patience, end = Patience(self.name), start + self.length(start)
-        at, held, furthest, wanted = start, bytearray(), 0, None
+        retry, end = RetryPolicy(self.name), start + self.length(start)
+        at, held = start, bytearray()  # the block that is arriving, and its bytes so far
+        furthest, wanted = 0, None
         while wanted is None:
             try:
                 for offset, data in fetch(self.entry, at + len(held), end):
@@ -75,28 +74,29 @@ class RemoteFile:
                     while 0 < (length := self.length(at)) <= len(held):
                         block, held = held[:length], held[length:]
                         self.cache.keep(self._key(at), block)
-                        wanted, at = block if at == start else wanted, at + length
+                        if at == start:
+                            wanted = block
+                        at += length
                     if at + len(held) > furthest:
                         furthest = at + len(held)
-                        patience.renew()
+                        retry.reset()
                     if at + len(held) > end + self.cache.bound // _UNASKED_SHARE:
                         break
                 if wanted is None:
                     raise ConnectionError(f"the answer ended at byte {at + len(held):,}")
             except Exception as error:
                 if wanted is None:
-                    patience.wait(error)
+                    retry.wait(error)
         return wanted
 
 
-def _block_at(position: int) -> int:
-    """Where it starts."""
+def _block_start(position: int) -> int:
     if position >= BLOCK_BYTES:
         return position - position % BLOCK_BYTES
     return 2 ** (position.bit_length() - 1) if position >= FIRST_BLOCK_BYTES else 0
 
 
-class _Reader(io.RawIOBase):
+class _BlockReader(io.RawIOBase):
     def __init__(self, file: RemoteFile) -> None:
         self._file, self._position = file, 0
         self._block: IO[bytes] = io.BytesIO()
@@ -112,7 +112,8 @@ class _Reader(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._file.entry.size)[whence])
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.entry.size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -120,7 +121,7 @@ class _Reader(io.RawIOBase):
         view = memoryview(buffer).cast("B")
         count, filled = min(len(view), self._file.entry.size - self._position), 0
         while filled < count:
-            start = _block_at(self._position)
+            start = _block_start(self._position)
             within = self._position - start
             data = self._read(start, within, min(count - filled, self._file.length(start) - within))
             view[filled : filled + len(data)] = data

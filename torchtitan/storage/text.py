@@ -1,28 +1,18 @@
-"""Reads paths as people type them, and text as editors and spreadsheets save it."""
+"""Reads text as editors and spreadsheets save it."""
 
 import io
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from torchtitan.errors import InputError, RunError
-from torchtitan.faults import is_passing
+from torchtitan.errors import InputError
+from torchtitan.storage.errors import reported_as
 
 _NUL = "a NUL character"
 
 
-def user_path(location: str | Path) -> Path:
-    """As `Path.expanduser`, but a `~name` that is no user's is an ordinary name, as in the shell."""
-    return Path(os.path.expanduser(location))
-
-
-def user_cache() -> Path:
-    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torchtitan"
-
-
 def decoded(stream: Any) -> io.TextIOWrapper:
-    """UTF-8, unless the first bytes say otherwise. Every kind of line end reads as a newline, and a NUL is an error."""
+    """Decodes UTF-8, unless the first bytes say otherwise. Any line end reads as a newline, and a NUL is an error."""
     buffered = _WithoutNuls(stream, 2**16)
     head = buffered.peek(4)
     encoding = json.detect_encoding(head)
@@ -63,15 +53,12 @@ def remedy_for(error: UnicodeDecodeError) -> str:
 
 
 def read_small_text(path: str | Path, what: str, limit: int) -> str:
-    """The whole of a file of at most `limit` bytes. `what` names it in errors."""
+    """Reads the whole of a file of at most `limit` bytes. `what` names it in errors."""
     try:
-        with open(path, "rb") as stream:
+        with reported_as(InputError, f"Cannot read {what} {path}", catching=OSError), open(path, "rb") as stream:
             content = stream.read(limit + 1)
         if len(content) > limit:
             raise InputError(f"{what} {path} is larger than the limit of {limit:,} bytes.")
         return decoded(io.BytesIO(content)).read()
-    except OSError as error:
-        kind = RunError if is_passing(error) else InputError
-        raise kind(f"Cannot read {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{what} {path} is not text at byte {error.start}. {remedy_for(error)}") from None
