@@ -15,12 +15,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from benchmarks.kills import MODES, stored_tensors
-from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.loading import open_ours
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.world import World
+from torchtitan.storage.folders import open_folder
 from torchtitan.training.run import train
 
 JOB = """--model.dim 1024 --model.n_layers 6 --model.vocab_size 4096 --training.dataset synthetic --training.seq_len 64

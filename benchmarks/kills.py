@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchtitan.checkpoint.dcp import DcpSource
-from torchtitan.checkpoint.folders import open_folder
+from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.runtime.world import World
+from torchtitan.storage.folders import open_folder
 from torchtitan.training.run import train
 
 MODES = ("disabled", "async", "async_with_pinned_mem")

@@ -29,15 +29,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from benchmarks.fake_ranks import fake_world
-from torchtitan.checkpoint.folders import LocalFolder, ReadInto
+from torchtitan.checkpoint import commit
+from torchtitan.checkpoint.format import reader, writer
+from torchtitan.checkpoint.format.frames import frame_of
+from torchtitan.checkpoint.format.index import Contents, Record, ShardFile, TensorType, Written, joined, padded
+from torchtitan.checkpoint.format.manifest import METADATA, Checksum
 from torchtitan.checkpoint.loading import open_ours
-from torchtitan.checkpoint.native import commit, reader, writer
-from torchtitan.checkpoint.native.frames import frame_of
-from torchtitan.checkpoint.native.index import Contents, Record, ShardFile, TensorType, Written, joined, padded
-from torchtitan.checkpoint.native.manifest import METADATA, Checksum
-from torchtitan.checkpoint.native.saver import Saver
-from torchtitan.checkpoint.native.store import Store
+from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import Store
 from torchtitan.checkpoint.tensors import OPTIMIZER, Box
 from torchtitan.config.loading import load_config
 from torchtitan.model_builder import build_model, kernels_for
@@ -47,6 +47,7 @@ from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.channel import Channel, groups_of
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import chunk_range, local
+from torchtitan.storage.folders import LocalFolder, ReadInto
 from torchtitan.training import changes, saving
 from torchtitan.training import resume as resuming
 from torchtitan.training.initial_weights import initialise_weights
@@ -105,7 +106,7 @@ def save(ranks: int, stages: int = 1) -> dict[str, Figure]:
         store = Store(LocalFolder(folder))
         with (
             mock.patch.object(writer, "_on_host", lambda values: one_value),
-            mock.patch("torchtitan.checkpoint.native.saver.write_parts", timed_write),
+            mock.patch("torchtitan.checkpoint.saver.write_parts", timed_write),
             measured(figures),
         ):
             parts = saving._whole(job)

@@ -13,10 +13,10 @@ import torch
 from torchtitan.checkpoint.interop.hf_config import architecture_for, to_document
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
+from torchtitan.log import logger
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.runtime.device import keep_freed_memory, memory_use, synchronize
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.machine import thread_count
 
 Step = Callable[[], torch.Tensor]  # returns the loss

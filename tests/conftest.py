@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from tests.parity import SELECTED
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

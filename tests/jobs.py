@@ -11,7 +11,7 @@ from benchmarks.kills import stored_tensors
 from tests.helpers import ranks_of, tiny
 from torchtitan.errors import RunError
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.training.run import train
 
 SAVING = {"checkpoint__enable": True, "checkpoint__interval": 2, "layers": 2}

@@ -16,7 +16,7 @@ from torchtitan.config.public import to_toml
 from torchtitan.config.support import idle_notes
 from torchtitan.errors import RunError
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
 from torchtitan.verify.trial import one_process

@@ -23,7 +23,7 @@ class InputError(RunError, ValueError):
     status = 2
 
 
-class LastingError(RunError):
+class NonRetryableError(RunError):
     """A restart would fail in the same way, even if a step later."""
 
 

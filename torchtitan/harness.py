@@ -21,7 +21,7 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.schema import CommConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.launch import TASK_KEYS, note_idle_flags, rank_count
-from torchtitan.runtime.log import start_logging
+from torchtitan.log import start_logging
 from torchtitan.runtime.machine import detect_device
 
 # `cuda:0` is what lm-eval passes when it is told nothing. Each rank takes the GPU of its own number.

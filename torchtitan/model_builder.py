@@ -12,9 +12,9 @@ from torchtitan.models.build import build_module
 from torchtitan.models.families import family_of
 from torchtitan.parallel.apply import Parallelizer, ParallelModel
 from torchtitan.parallel.connections import connect
+from torchtitan.progress import task
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.progress import task
 
 
 def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype, conversations: bool = False) -> Kernels:

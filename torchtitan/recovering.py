@@ -5,13 +5,13 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from torchtitan.checkpoint.snapshots.folder import node_folder
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError
 from torchtitan.launch.fork_server import Program
 from torchtitan.launch.nodes import ElasticNodes
 from torchtitan.planning.snapshots import node_bytes
 from torchtitan.recipe.elastic import Elastic
-from torchtitan.resilience.snapshots.folder import node_folder
 from torchtitan.runtime.attempt import CACHE_FOLDER
 from torchtitan.runtime.environment import LAUNCHER
 from torchtitan.runtime.machine import detect_device, raise_descriptor_limit, thread_count

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError, StartAgain
+from torchtitan.log import start_logging
 from torchtitan.planning.approximations import load_config_and_device
 from torchtitan.planning.estimate import estimate
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.attempt import report_to_launcher
 from torchtitan.runtime.console import ignore_stdout_errors
 from torchtitan.runtime.environment import LAUNCHER, Place, set_defaults
-from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.machine import detect_device
 from torchtitan.runtime.processes import die_with_parent, exec_rank
 from torchtitan.storage.locations import is_url
@@ -58,8 +58,8 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
 def run_attempt(attempt: "Attempt") -> None:
     """One rank of a job that recovers from failures."""
     from torchtitan.launch.attempt import REGROUP
-    from torchtitan.observe.outputs import write_whole
     from torchtitan.runtime.world import join_world
+    from torchtitan.storage.files import write_atomically
     from torchtitan.training.rescue import save_snapshot
     from torchtitan.training.run import train
 
@@ -70,7 +70,7 @@ def run_attempt(attempt: "Attempt") -> None:
     changes = json.loads(file.read_text()) if file.exists() else {}
 
     def leave_for_next_attempt(error: StartAgain) -> None:
-        write_whole(file, json.dumps(changes | error.changes).encode())
+        write_atomically(file, json.dumps(changes | error.changes).encode())
 
     with _reporting_errors(), _naming_exceptions(place.rank):
         start_logging(place.rank)

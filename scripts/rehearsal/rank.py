@@ -19,6 +19,8 @@ from scripts.rehearsal import compat
 from scripts.rehearsal.cases import STEPS
 from scripts.rehearsal.record import Record
 from scripts.rehearsal.witness import Witness
+from torchtitan.checkpoint.snapshots.folder import node_folder
+from torchtitan.checkpoint.snapshots.ring import Ring
 from torchtitan.config.schema import Config
 from torchtitan.data.spec import validation_sources
 from torchtitan.evaluation.checkpoint_loss import evaluate
@@ -26,13 +28,11 @@ from torchtitan.evaluation.generation.generate import generate
 from torchtitan.evaluation.generation.request import GenerationRequest, Sampling
 from torchtitan.launch.attempt import Attempt
 from torchtitan.launch.restarts import RestartHistory
+from torchtitan.log import start_logging
 from torchtitan.parallel import expert
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.planning.dry_run.compat import wrapped
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.resilience.snapshots.folder import node_folder
-from torchtitan.resilience.snapshots.ring import Ring
-from torchtitan.runtime.log import start_logging
 from torchtitan.runtime.world import World
 from torchtitan.training.run import train
 
@@ -71,7 +71,7 @@ def _train_with_snapshots(world: World, config: Config) -> list[int]:
     """As under a launcher. Returns the steps of the snapshots that are left."""
     with (
         node_folder(config.fault_tolerance.snapshot_folder, 0) as folder,
-        mock.patch("torchtitan.resilience.snapshots.writer.Ring", _MirrorRing),
+        mock.patch("torchtitan.checkpoint.snapshots.writer.Ring", _MirrorRing),
     ):
         train(world, config, attempt=Attempt("0", config, folder, ("", 0), RestartHistory(), [], time.time()))
         return sorted(snapshot.step for snapshot in folder.snapshots())

@@ -16,16 +16,16 @@ from tests.checkpoint.disturbances import contents, signal_during
 from tests.helpers import tiny
 from tests.jobs import attempt, finish, refusal, saved
 from tests.observe.records import launch
-from torchtitan.checkpoint.folders import open_folder
-from torchtitan.checkpoint.native import claim
-from torchtitan.checkpoint.native.claim import LOCK, RECORD, Holder, claimed
-from torchtitan.checkpoint.native.commit import Committer, Save
-from torchtitan.checkpoint.native.store import Store
+from torchtitan.checkpoint import claim
+from torchtitan.checkpoint.claim import LOCK, RECORD, Holder, claimed
+from torchtitan.checkpoint.commit import Committer, Save
 from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import Store
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.attempt import LaunchId
 from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.environment import LAUNCH_ID, Place
+from torchtitan.storage.folders import open_folder
 from torchtitan.training import start
 
 ELSEWHERE = Holder(LaunchId("theirs", 0), "far", "another machine", 1, 0.0)

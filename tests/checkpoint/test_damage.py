@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import curve
 from tests.jobs import assert_identical, attempt, finish, refusal, saved, tensors_at
-from torchtitan.checkpoint.native.survey import survey
+from torchtitan.checkpoint.survey import survey
 from torchtitan.commands.main import run
 from torchtitan.errors import InputError
 

@@ -20,16 +20,16 @@ from tests.checkpoint.foreign_models import command
 from tests.checkpoint.interop.test_upstream import write_upstream
 from tests.helpers import ROOT, tiny
 from tests.jobs import SAVING, attempt, finish, saved, tensors_at
-from torchtitan.checkpoint.folders import LocalFolder
 from torchtitan.checkpoint.interop import hub
-from torchtitan.checkpoint.native.survey import survey
 from torchtitan.checkpoint.open import open_any
+from torchtitan.checkpoint.survey import survey
 from torchtitan.checkpoint.tensors import read_whole
 from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import RunError
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe import from_checkpoint
 from torchtitan.runtime.environment import Place
+from torchtitan.storage.folders import LocalFolder
 from torchtitan.training.start import find_start
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -14,11 +14,11 @@ from tests.checkpoint.foreign_models import command
 from tests.checkpoint.test_damage import flip
 from tests.helpers import ROOT, case_id, curve, ranks_of, tiny
 from tests.jobs import SAVING, assert_identical, attempt, finish, saved, tensors_at
-from torchtitan.checkpoint import dcp as our_dcp
-from torchtitan.checkpoint.folders import LocalFolder
+from torchtitan.checkpoint.format import dcp as our_dcp
 from torchtitan.config.loading import load_config
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models import init
+from torchtitan.storage.folders import LocalFolder
 from torchtitan.training.resume import resume_job
 from torchtitan.training.saving import optimizer_parts, weight_parts
 from torchtitan.training.start import find_start
@@ -129,7 +129,7 @@ def test_weights_that_the_checkpoint_lacks_are_those_of_the_seed(cut_short, tmp_
 @contextlib.contextmanager
 def a_request_for_each_record(world):
     """So that all before the damage has reached the tensors when it shows."""
-    with mock.patch("torchtitan.checkpoint.native.reader.READ_BYTES", 1000):
+    with mock.patch("torchtitan.checkpoint.format.reader.READ_BYTES", 1000):
         yield
 
 

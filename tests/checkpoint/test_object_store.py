@@ -9,10 +9,10 @@ from benchmarks.kills import stored_tensors
 from tests.checkpoint.disturbances import signal_during
 from tests.helpers import curve
 from tests.jobs import assert_identical, attempt, finish, refusal, tensors_at
-from torchtitan.checkpoint.folders import open_folder
-from torchtitan.checkpoint.native.claim import claimed
-from torchtitan.checkpoint.native.survey import survey
+from torchtitan.checkpoint.claim import claimed
+from torchtitan.checkpoint.survey import survey
 from torchtitan.errors import RunError
+from torchtitan.storage.folders import open_folder
 
 pytestmark = pytest.mark.server
 s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")

@@ -19,13 +19,13 @@ from benchmarks.kills import MODES, survive
 from tests.checkpoint.disturbances import contents
 from tests.helpers import ROOT, curve, flags, rows, run
 from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, refusal, saved, tensors_at
-from torchtitan.checkpoint.folders import LocalFolder
-from torchtitan.checkpoint.native.commit import Committer
-from torchtitan.checkpoint.native.staging import WriterProcess
+from torchtitan.checkpoint.commit import Committer
+from torchtitan.checkpoint.staging import WriterProcess
 from torchtitan.data.mixture import MixtureDataset
 from torchtitan.errors import RunError
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.optim.guard import StepGuard
+from torchtitan.storage.folders import LocalFolder
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training import saving
 from torchtitan.training.feed import Feed

@@ -22,22 +22,23 @@ from hypothesis import strategies as st
 
 from benchmarks import scale_state
 from tests.jobs import assert_identical
-from torchtitan.checkpoint import folders
-from torchtitan.checkpoint.dcp import DcpSource
-from torchtitan.checkpoint.folders import LocalFolder
-from torchtitan.checkpoint.native import commit, reader, writer
-from torchtitan.checkpoint.native.frames import frame_of
-from torchtitan.checkpoint.native.index import SHARDS, index_from_json, joined
-from torchtitan.checkpoint.native.manifest import Damaged
-from torchtitan.checkpoint.native.staging import WriterProcess
-from torchtitan.checkpoint.native.store import Store
-from torchtitan.checkpoint.native.survey import survey
+from torchtitan import progress
+from torchtitan.checkpoint import commit
+from torchtitan.checkpoint.format import reader, writer
+from torchtitan.checkpoint.format.dcp import DcpSource
+from torchtitan.checkpoint.format.frames import frame_of
+from torchtitan.checkpoint.format.index import SHARDS, index_from_json, joined
+from torchtitan.checkpoint.format.manifest import Damaged
+from torchtitan.checkpoint.staging import WriterProcess
 from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.survey import survey
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.errors import InputError
-from torchtitan.runtime import progress
 from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.shards import chunk_range
+from torchtitan.storage import folders
+from torchtitan.storage.folders import LocalFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 BLOCK = 256
@@ -217,8 +218,8 @@ def test_long_work_shows_progress_all_along(tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "time", mock.Mock(monotonic=clock))
     monkeypatch.setattr(folders, "PIECE_BYTES", 1000)
     monkeypatch.setattr(folders, "_SYNC_BYTES", 10_000)
-    monkeypatch.setattr("torchtitan.checkpoint.dcp.PIECE_BYTES", 1000)
-    monkeypatch.setattr("torchtitan.checkpoint.native.manifest._CHUNK_BYTES", 1000)
+    monkeypatch.setattr("torchtitan.checkpoint.format.dcp.PIECE_BYTES", 1000)
+    monkeypatch.setattr("torchtitan.checkpoint.format.manifest._CHUNK_BYTES", 1000)
 
     def advances(work, *arguments):
         clock.reset_mock()

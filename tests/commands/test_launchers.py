@@ -18,7 +18,7 @@ from torchtitan.runtime.environment import set_defaults
 SCRIPT = ROOT / "run_llama_train.sh"
 SLOW_SAVE = """
 import time
-from torchtitan.checkpoint.folders import LocalFolder
+from torchtitan.storage.folders import LocalFolder
 
 publish = LocalFolder.publish
 LocalFolder.publish = lambda folder: (time.sleep(33), publish(folder))

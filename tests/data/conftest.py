@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 
 
 @pytest.fixture

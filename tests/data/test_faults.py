@@ -18,15 +18,16 @@ import pytest
 from filelock import FileLock
 
 from tests.data.corpora import Reader, documents, save_jsonl, save_megatron, tokenizer, tokens_of
+from torchtitan import progress
 from torchtitan.data.documents.reader import DocumentReader, ReadOptions
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.documents.texts import files_text
 from torchtitan.data.files.listing import matching
-from torchtitan.data.tokens import cache, locks
+from torchtitan.data.tokens import cache
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.token_folder import write_tokens
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime import progress
+from torchtitan.storage import locks
 from torchtitan.tokenizer.loading import load_tokenizer
 
 DOCS = documents(40)
@@ -174,7 +175,7 @@ def test_skipping_ahead_advances(tmp_path, advances, name):
 
 @pytest.mark.parametrize("holder_works", [True, False])
 def test_waiting_for_another_job_advances_only_while_that_one_does(tmp_path, advances, monkeypatch, holder_works):
-    monkeypatch.setattr(locks, "_LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(locks, "_POLL_SECONDS", 0.01)
     looks, real_stat, lock = threading.Semaphore(0), Path.stat, FileLock(tmp_path / "lock")
     (tmp_path / "work").touch()
 

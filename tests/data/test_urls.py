@@ -23,15 +23,15 @@ from torchtitan.config.schema import DataConfig
 from torchtitan.data.documents.reader import DocumentReader, ReadOptions
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.mixture import open_mixture
-from torchtitan.data.remote import patience, remote_file
-from torchtitan.data.remote.block_cache import BlockCache
 from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.text import dataset_text
-from torchtitan.data.remote.transport import describe
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError
 from torchtitan.recipe.schedule import timeline_of
+from torchtitan.storage import remote_file, retry
+from torchtitan.storage.block_cache import BlockCache
+from torchtitan.storage.transport import describe
 
 pytestmark = pytest.mark.server
 DOCS = documents(1500)
@@ -49,7 +49,7 @@ def server(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     """Those of which the watchdog would be told. None is taken."""
-    monkeypatch.setattr(patience, "pause", (asked := []).append)
+    monkeypatch.setattr(retry, "pause", (asked := []).append)
     return asked
 
 
@@ -228,7 +228,7 @@ def test_a_busy_server_is_waited_out_as_it_asks(server, pauses, after, status, h
 
 def test_a_wait_until_a_date(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 10**9)
-    assert patience.asked_wait({"Retry-After": email.utils.formatdate(10**9 + 90, usegmt=True)}) == 90
+    assert retry.retry_after({"Retry-After": email.utils.formatdate(10**9 + 90, usegmt=True)}) == 90
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """A plugin that makes a recovering job suffer. MISHAPS lists `[what, where, rank, step]`; each strikes once, in turn.
 
-Unlike `faults.py`, it is imported before the ranks are forked, so it asks for the rank only when it strikes.
+Unlike `storage/errors.py`, it is imported before the ranks are forked, so it asks for the rank only when it strikes.
 """
 
 import contextlib
@@ -15,11 +15,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from torchtitan.checkpoint.native import saver
+from torchtitan.checkpoint import saver
+from torchtitan.checkpoint.snapshots.file import Slot
+from torchtitan.checkpoint.snapshots.folder import FILE
+from torchtitan.checkpoint.snapshots.writer import SnapshotWriter
 from torchtitan.errors import InputError
-from torchtitan.resilience.snapshots.file import Slot
-from torchtitan.resilience.snapshots.folder import FILE
-from torchtitan.resilience.snapshots.writer import SnapshotWriter
 from torchtitan.runtime.environment import LAUNCHER
 from torchtitan.training import resume
 from torchtitan.training.step import TrainStep

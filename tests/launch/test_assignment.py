@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import flags
+from torchtitan.checkpoint.snapshots.folder import Snapshot
 from torchtitan.launch.assignment import NodeStatus, assign_ranks
 from torchtitan.launch.restarts import AttemptOutcome, LastProgress, RestartHistory
 from torchtitan.recipe.elastic import Elastic
-from torchtitan.resilience.snapshots.folder import Snapshot
 
 FAILURE = AttemptOutcome(kind="failure", cause="it broke.")
 

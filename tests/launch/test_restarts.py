@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from tests.helpers import flags, torchtitan
-from torchtitan.errors import InputError, LastingError, RunError
+from torchtitan.errors import InputError, NonRetryableError, RunError
 from torchtitan.launch.launcher import Attempts
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.launch.restarts import mark_of
@@ -28,7 +28,7 @@ def fail(attempts, error, step):
     attempts.begin()
 
 
-@pytest.mark.parametrize("error", [InputError("The data is wrong."), LastingError("It has diverged.")])
+@pytest.mark.parametrize("error", [InputError("The data is wrong."), NonRetryableError("It has diverged.")])
 def test_what_no_restart_can_mend_is_not_retried_on_any_node(tmp_path, error):
     store = network.serve_store(network.listen(network.LOOPBACK, 0))
     first, second = (launcher(tmp_path / name, (store.host, store.port)) for name in "ab")

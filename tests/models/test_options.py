@@ -14,7 +14,6 @@ from tests.jobs import finish
 from tests.jobs import refusal as refused_job
 from tests.models.in_transformers import reload
 from tests.parity import Table, tiered
-from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.loading import open_checkpoint
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.kernels.choice import choose_kernels
@@ -22,6 +21,7 @@ from torchtitan.models.build import allocate, build_module
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.world import single_process_world
+from torchtitan.storage.folders import open_folder
 from torchtitan.verify.trial import plan_trial
 
 CPU = torch.device("cpu")

@@ -21,8 +21,8 @@ from torchtitan.errors import InputError
 from torchtitan.evaluation.generation.generation_config import resolve_sampling
 from torchtitan.evaluation.generation.request import GenerationRequest, Sampling
 from torchtitan.evaluation.generation.sampling import probabilities
+from torchtitan.log import logger
 from torchtitan.models.resolve import resolve_shape, shape_from
-from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.loading import load_tokenizer
 
 TOKENS = torch.randint(101, (2, 24), generator=torch.Generator().manual_seed(1))

@@ -23,7 +23,6 @@ from tests.models.in_transformers import (
     training_job,
 )
 from tests.models.test_families import assert_same_logits
-from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.interop.hf_config import architecture_for, read_sizes
 from torchtitan.checkpoint.loading import open_checkpoint
 from torchtitan.checkpoint.tensors import TensorShard
@@ -39,6 +38,7 @@ from torchtitan.models.moe_spec import Balancing
 from torchtitan.models.resolve import resolve_shape, shape_from
 from torchtitan.models.spec import PLAN
 from torchtitan.runtime.world import single_process_world
+from torchtitan.storage.folders import open_folder
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.verify.comparison import compare

@@ -7,8 +7,8 @@ from unittest import mock
 
 from tests.helpers import tiny
 from torchtitan.api.jobs import run_job
+from torchtitan.log import logger
 from torchtitan.observe.record import records_in
-from torchtitan.runtime.log import logger
 from torchtitan.training import metrics, run
 
 SMALL = {"layers": 1, "local": 2, "batch": 2, "seq_len": 8, "steps": 4, "lr_scheduler__total_steps": 20}

@@ -127,7 +127,7 @@ def with_console(kind, command, both=False):
 @pytest.mark.parametrize("kind", ["closed pipe", "hung-up terminal", "full disk"])
 def test_a_lost_console_costs_one_warning_and_not_the_status(kind, both):
     code = (
-        "import sys; from torchtitan.runtime import console, log\n"
+        "import sys; from torchtitan import log; from torchtitan.runtime import console\n"
         "console.ignore_stdout_errors(); log.start_logging(0)\n"
         "for _ in range(3): log.logger.info('step'); print('from a plugin', end='')\n"
         "print('done', file=sys.stderr)"

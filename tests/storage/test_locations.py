@@ -10,9 +10,9 @@ from tests.storage.signed import command
 from torchtitan.checkpoint.interop import hub
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, shown
+from torchtitan.log import logger
 from torchtitan.recipe import from_checkpoint
 from torchtitan.redaction import public, public_values, remember_secrets, without_known_secrets, without_secrets
-from torchtitan.runtime.log import logger
 
 SIGNED = {
     "https://me:pw@host:80/a.jsonl?sig=x/y&b=1": "https://host:80/a.jsonl",

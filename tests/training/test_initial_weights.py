@@ -7,10 +7,10 @@ import torch
 import xxhash
 
 from tests.helpers import case_id, ranks_of, tiny
+from torchtitan import progress
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models import init
 from torchtitan.models.init import Init, fill
-from torchtitan.runtime import progress
 from torchtitan.runtime.shards import local, local_box
 from torchtitan.training import initial_weights
 from torchtitan.training.job import build_job

@@ -12,10 +12,10 @@ import psutil
 
 from torchtitan import register_dataset
 from torchtitan.data.mixture import MixtureDataset
-from torchtitan.data.remote import patience
 from torchtitan.errors import InputError
 from torchtitan.parallel import connections
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage import retry
 from torchtitan.training import job, supervisor
 from torchtitan.training import metrics as records
 from torchtitan.training.feed import Feed
@@ -125,7 +125,7 @@ def poems():
 
 
 register_dataset("poems", poems)
-patience.PAUSES = (LONG_SECONDS,)
+retry.PAUSES = (LONG_SECONDS,)
 if KIND == "slow":  # gloo's own timeout must not end these waits either
     supervisor.HEAD_START_SECONDS = 1
 if RANK in (os.environ.get("RANK"), "all") and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":

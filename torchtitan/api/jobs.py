@@ -12,10 +12,10 @@ from torchtitan.config.loading import build_config, resolve_settings
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import make_setting
 from torchtitan.errors import InputError, StartAgain
+from torchtitan.log import logger, start_logging
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.console import stdout_errors_ignored
 from torchtitan.runtime.environment import Place
-from torchtitan.runtime.log import logger, start_logging
 from torchtitan.runtime.machine import detect_device
 
 _ORIGIN = "make_config"

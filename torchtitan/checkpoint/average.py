@@ -8,22 +8,23 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.folders import open_folder, reported_as
 from torchtitan.checkpoint.interop.conversion import new_folder, save_weights
 from torchtitan.checkpoint.interop.hf_config import portable_sizes
 from torchtitan.checkpoint.interop.hints import hints_for
 from torchtitan.checkpoint.loading import Opened
-from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import Store
 from torchtitan.checkpoint.tensors import EMA, read_whole, weight_shapes
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
+from torchtitan.log import logger
 from torchtitan.models.families import family_of
 from torchtitan.models.resolve import FREE_OPTIONS, differences
 from torchtitan.models.shape import key_of
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import open_folder
 from torchtitan.tokenizer.loading import tokenizer_from
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.checkpoint.tensors import TensorShard, TensorSource
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.runtime.world import World
 
 Buffers = Sequence[tuple[str, Tensor]]  # a name comes once for each pipeline stage that has it

@@ -6,11 +6,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from torchtitan.checkpoint.dcp import DcpSource
-from torchtitan.checkpoint.folders import Folder, reported_as
-from torchtitan.checkpoint.interop.upstream import open_upstream
-from torchtitan.checkpoint.native.index import SHARDS, index_from_json
-from torchtitan.checkpoint.native.manifest import (
+from torchtitan.checkpoint.format.dcp import DcpSource
+from torchtitan.checkpoint.format.index import SHARDS, index_from_json
+from torchtitan.checkpoint.format.manifest import (
     METADATA,
     Checksum,
     raise_damage,
@@ -20,15 +18,18 @@ from torchtitan.checkpoint.native.manifest import (
     wrong_contents,
     wrong_sizes,
 )
-from torchtitan.checkpoint.native.reader import ShardSource
-from torchtitan.checkpoint.native.store import owner_of
+from torchtitan.checkpoint.format.reader import ShardSource
+from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.checkpoint.run_folder import checkpoints_under, newest_under
 from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import owner_of
 from torchtitan.checkpoint.tensors import OPTIMIZER, TensorSource
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, RunError, either
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.runtime.world import World
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder
 
 T = TypeVar("T")
 _skimming = ContextVar("skimming", default=False)

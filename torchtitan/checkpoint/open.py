@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, reported_as
 from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.interop.foreign import check_tokenizer_fits
 from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
@@ -12,16 +11,18 @@ from torchtitan.checkpoint.interop.huggingface import SafetensorsSource, open_hu
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import PARAMS
 from torchtitan.checkpoint.loading import Opened, from_first_rank, newest_in, open_checkpoint
-from torchtitan.checkpoint.native.store import owner_of
 from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import owner_of
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import InputError, shown
+from torchtitan.log import logger
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape, key_of
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder, LocalFolder, open_folder
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.hugging_face import READER, HuggingFace

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torchtitan.checkpoint.tensors import TensorShard, TensorShards, TensorSource
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 from torchtitan.runtime.seeds import derive_seed
 from torchtitan.runtime.world import World
 

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 import torch
 
-from torchtitan.checkpoint.folders import LocalFolder, reported_as
 from torchtitan.checkpoint.select import store_of
 from torchtitan.checkpoint.tensors import EMA, OPTIMIZER, TensorShards
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.runtime.world import World
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import free_bytes, shown_size
+from torchtitan.storage.folders import LocalFolder
 
 _BYTES_PER_SHARD = 1200  # about what its frame and its entries in the two indexes take
 

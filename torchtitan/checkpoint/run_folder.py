@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import tomli
 
-from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder
-from torchtitan.checkpoint.native.manifest import Damaged, read_manifest
-from torchtitan.checkpoint.native.store import Store, owner_of
+from torchtitan.checkpoint.format.manifest import Damaged, read_manifest
 from torchtitan.checkpoint.select import read_summary
+from torchtitan.checkpoint.store import Store, owner_of
+from torchtitan.storage.folders import Folder, LocalFolder, open_folder
 
 _CONFIG = "config.toml"
 

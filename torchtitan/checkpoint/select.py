@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from torchtitan.checkpoint.folders import Folder, open_folder, reported_as
-from torchtitan.checkpoint.native.manifest import Damaged, raise_damage, read_checked, read_manifest, wrong_sizes
-from torchtitan.checkpoint.native.store import Store, owner_of
+from torchtitan.checkpoint.format.manifest import Damaged, raise_damage, read_checked, read_manifest, wrong_sizes
 from torchtitan.checkpoint.state import STATE, State
+from torchtitan.checkpoint.store import Store, owner_of
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError, either
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder, open_folder
 
 
 class NoGoodCheckpoint(RunError):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 from torchtitan.runtime.shards import local, local_box
 
 OPTIMIZER = "optimizer.state."

@@ -11,7 +11,7 @@ from torchtitan.config.flags import parse_flags
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.evaluation.launch import note_idle_flags
-from torchtitan.runtime.log import start_logging
+from torchtitan.log import start_logging
 
 _DTYPE = "checkpoint.export_dtype"
 
@@ -111,7 +111,7 @@ def verify(arguments: argparse.Namespace) -> int:
 
 
 def _show(arguments: argparse.Namespace, check: bool) -> bool:
-    from torchtitan.checkpoint.native.survey import survey
+    from torchtitan.checkpoint.survey import survey
 
     found = survey(arguments.folder, check)
     ok = not any(each.damage for each in found)

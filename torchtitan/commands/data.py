@@ -12,7 +12,7 @@ from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import build_config, named_device, settings_for_fewest_ranks
 from torchtitan.errors import InputError
 from torchtitan.layout.skipping import as_entry, skipped_steps
-from torchtitan.runtime.log import start_logging
+from torchtitan.log import start_logging
 
 if TYPE_CHECKING:
     from torchtitan.training.preview import ShownSample

@@ -18,7 +18,7 @@ from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Generatio
 from torchtitan.evaluation.launch import note_idle_flags, rank_count, run_on_ranks
 from torchtitan.redaction import public
 from torchtitan.runtime.machine import detect_device
-from torchtitan.text_files import read_small_text
+from torchtitan.storage.text import read_small_text
 
 MAX_PROMPT_BYTES = 2**22
 _MAX_OUTPUT_BYTES = 2**28

@@ -8,11 +8,12 @@ from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command
 from torchtitan.errors import InputError, RunError
-from torchtitan.observe.outputs import is_wrong_path, write_whole
+from torchtitan.observe.outputs import is_wrong_path
 from torchtitan.observe.record import LOG, RUN_INFO
 from torchtitan.observe.report.analysis import find_spikes, held_out_labels
 from torchtitan.observe.report.history import History, number, read_history
-from torchtitan.text_files import user_path
+from torchtitan.storage.files import write_atomically
+from torchtitan.storage.locations import user_path
 
 _SIZES = ("parameters", "active_parameters", "flops_per_token")
 
@@ -37,7 +38,7 @@ def report(arguments: argparse.Namespace) -> int:
     try:
         if not arguments.overwrite:
             _check_replaceable(output, runs)
-        write_whole(output, page(runs).encode(errors="backslashreplace"))
+        write_atomically(output, page(runs).encode(errors="backslashreplace"))
     except OSError as error:
         kind = InputError if is_wrong_path(error) else RunError
         raise kind(f"Cannot write {output}: {error.strerror}. Name another file with --output.") from None

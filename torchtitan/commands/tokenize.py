@@ -11,8 +11,8 @@ from pathlib import Path
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.data.tokens.parts import MAX_PARTS, CorpusPart
 from torchtitan.errors import InputError, shown
-from torchtitan.runtime.log import logger
-from torchtitan.text_files import user_path
+from torchtitan.log import logger
+from torchtitan.storage.locations import user_path
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import load_tokenizer, with_special_tokens
 

@@ -9,14 +9,15 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.errors import InputError
-from torchtitan.faults import failure
-from torchtitan.runtime.log import logger
-from torchtitan.text_files import user_path
+from torchtitan.log import logger
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.files import nearest_existing
+from torchtitan.storage.locations import user_path
 from torchtitan.tokenizer.hugging_face import READER
 from torchtitan.tokenizer.settings import HF_ADDED, HF_FILES, HF_SPECIAL
 from torchtitan.tokenizer.training import Vocabulary, train
@@ -94,12 +95,8 @@ def _megabytes(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} should be a number, at least 0.001")
 
 
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise failure(error, f"Cannot write to --output {folder}: {error.strerror}.") from None
+def _writing(folder: Path) -> contextlib.AbstractContextManager[None]:
+    return reported_as(InputError, f"Cannot write to --output {folder}", catching=OSError)
 
 
 def _check_output(folder: Path, overwrite: bool) -> None:
@@ -113,8 +110,7 @@ def _check_output(folder: Path, overwrite: bool) -> None:
                 f"--output {folder} already holds {min(names)}. Choose a new or empty folder, or replace that "
                 "tokenizer with --overwrite."
             )
-        nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
 
 
 def _write(files: Mapping[str, str], folder: Path, overwrite: bool) -> None:

@@ -8,10 +8,10 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.launch.launcher import Nodes, launch
 from torchtitan.launch.nodes import ElasticNodes
+from torchtitan.log import logging_ranks
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.recovering import launch_recovering
 from torchtitan.runtime.console import ignore_stdout_errors
-from torchtitan.runtime.log import logging_ranks
 from torchtitan.runtime.machine import detect_device
 from torchtitan.train import print_estimate, run_rank
 

@@ -15,7 +15,7 @@ from torchtitan.config.settings import NAMES, SECTIONS, Setting, coerce, make_se
 from torchtitan.config.support import NO_OWN_KEYS
 from torchtitan.config.upstream import PLACEHOLDERS
 from torchtitan.errors import InputError, either, nearest, shown
-from torchtitan.text_files import read_small_text
+from torchtitan.storage.text import read_small_text
 
 CONDITIONS = {"device": str, "min_ranks": int, "max_ranks": int}
 _MAX_PATTERN = 200

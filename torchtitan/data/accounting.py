@@ -8,7 +8,7 @@ from torchtitan.data.stream.loader import AnyStream
 from torchtitan.data.stream.stream import Stream
 from torchtitan.data.tokens.excluded import CorpusWithExclusions
 from torchtitan.data.tokens.own_tokens import TokenFolder
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 
 
 class Accounts:

@@ -14,7 +14,7 @@ from torchtitan.data.files.listing import TOKENS, files_at, kind_of
 from torchtitan.data.opening import open_data
 from torchtitan.data.spec import ON_THE_HUB, SourceSpec
 from torchtitan.errors import InputError
-from torchtitan.faults import exists
+from torchtitan.storage.files import exists
 from torchtitan.storage.locations import is_hub_id, is_url
 from torchtitan.tokenizer.loading import load_tokenizer
 

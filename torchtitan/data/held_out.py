@@ -14,8 +14,8 @@ from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.log import logger
+from torchtitan.progress import advance
 from torchtitan.tokenizer.base import Tokenizer
 
 SYNTHETIC_WINDOWS = 64

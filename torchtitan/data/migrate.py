@@ -15,10 +15,9 @@ from torchtitan.data.spec import OLD_FILES, SourceSpec
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.excluded import note_passed_over
 from torchtitan.errors import InputError
+from torchtitan.log import logger
 from torchtitan.redaction import public
-from torchtitan.runtime.log import logger
-from torchtitan.storage.locations import is_url
-from torchtitan.text_files import user_path
+from torchtitan.storage.locations import is_url, user_path
 
 T = TypeVar("T")
 IN_PIECES = {"in_pieces": True}  # in a run's listings, under `SourceSpec.pieces_key`

@@ -39,7 +39,7 @@ from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.errors import InputError
 from torchtitan.layout.skipping import skipped_steps
 from torchtitan.layout.timeline import Timeline
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.runtime.seeds import derive_seed
 from torchtitan.tokenizer.base import Tokenizer
 

@@ -16,14 +16,15 @@ from torchtitan.data.files.selection import difference_from_old, excluded_indice
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.sample import sample_files
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity, digest_of
+from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import EncodingError, encode, encode_conversations, reading_for
 from torchtitan.data.tokens.excluded import note_passed_over, without_cached_shards, without_token_files
 from torchtitan.data.tokens.formats import open_token_files
 from torchtitan.data.validation_split import text_side, token_side
 from torchtitan.errors import InputError
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
+from torchtitan.storage.files import digest_of
 from torchtitan.storage.locations import HubName, is_hub_id, is_url
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder

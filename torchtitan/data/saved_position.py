@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torchtitan.data.schedule import MixturePosition, numbered
 from torchtitan.data.spec import OLD_FILES
-from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError
+from torchtitan.storage.files import digest_of
 
 # Version 1 has a fingerprint only of all sources together. Versions 1 and 2 may count in the files of `old_files.py`.
 # Versions 1 to 3 shuffle each length by itself, so their epochs have one pool of windows.

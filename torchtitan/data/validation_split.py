@@ -11,10 +11,10 @@ from torchtitan.data.chat.records import Conversation
 from torchtitan.data.documents.reader import ShardedText, ShardReader, SplitChunk, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.spec import SplitSide
-from torchtitan.data.tokens.cache import digest_of
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.own_tokens import TokenFolder
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.files import digest_of
 from torchtitan.tokenizer.chat.sandbox import MAX_CHARACTERS
 
 # Every rank finds the ends of every stretch, so their number must not grow with the corpus.

@@ -18,7 +18,8 @@ from torchtitan import __version__
 from torchtitan.config.schema import Config
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError
-from torchtitan.text_files import user_path
+from torchtitan.storage.files import nearest_existing
+from torchtitan.storage.locations import user_path
 
 if TYPE_CHECKING:
     from torchtitan.runtime.world import World
@@ -104,7 +105,7 @@ def _dump_folder(config: Config) -> Finding:
     """Checks the dump folder and leaves nothing behind. A new one is judged by its nearest parent that exists."""
     folder = user_path(config.job.dump_folder).absolute()
     try:
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        existing = nearest_existing(folder)
         with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
             file.write(b"torchtitan")
             os.fsync(file.fileno())

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torchtitan import progress
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.migrate import as_trained
@@ -26,10 +27,9 @@ from torchtitan.doctor import resources
 from torchtitan.doctor.finding import Finding
 from torchtitan.errors import RunError
 from torchtitan.evaluation.tasks.live_scores import read_tasks
+from torchtitan.log import logger
 from torchtitan.recipe.resolve import Recipe, runnable_recipe, without_absent_tokenizer
-from torchtitan.runtime import progress
 from torchtitan.runtime.background import BackgroundThread
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import torch
 
-from torchtitan.checkpoint.folders import LocalFolder, reported_as
-from torchtitan.checkpoint.room import shown_size
 from torchtitan.checkpoint.select import store_of
 from torchtitan.config.schema import Config
 from torchtitan.data.opening import SourceProbe
@@ -22,6 +20,9 @@ from torchtitan.optim.rules.specs import state_values
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import machine
 from torchtitan.runtime.exchange import lines_of
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.files import shown_size
+from torchtitan.storage.folders import LocalFolder
 
 SHARED_MEMORY = Path("/dev/shm")
 _DOCKERS_DEFAULT, _NCCL_ADVISES = 2**26, 2**30

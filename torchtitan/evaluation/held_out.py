@@ -23,9 +23,9 @@ from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
+from torchtitan.progress import advance
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World, open_in_turn
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.token_names import TokenNames

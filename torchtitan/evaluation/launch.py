@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
+from torchtitan.log import logger, start_logging
 from torchtitan.runtime.environment import Place
-from torchtitan.runtime.log import logger, start_logging
-from torchtitan.text_files import user_path
+from torchtitan.storage.locations import user_path
 
 T = TypeVar("T")
 # What scoring a checkpoint's tasks reads, besides its length.

@@ -12,12 +12,12 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.log import logger
 from torchtitan.models.decoder import Decoder
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 from torchtitan.runtime.seeds import keyed_generator
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.incremental import continuation

@@ -16,6 +16,9 @@ import psutil
 from torch.distributed import DistError
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError
 
+from torchtitan.checkpoint.snapshots.folder import NodeFolder
+from torchtitan.checkpoint.snapshots.reader import Held
+from torchtitan.checkpoint.snapshots.server import serving
 from torchtitan.config.keys import flatten
 from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
@@ -26,9 +29,6 @@ from torchtitan.launch.fork_server import Program, Ranks
 from torchtitan.launch.membership import Membership
 from torchtitan.launch.nodes import ElasticNodes
 from torchtitan.launch.restarts import AttemptOutcome, RestartHistory, failure_in, read_mark
-from torchtitan.resilience.snapshots.folder import NodeFolder
-from torchtitan.resilience.snapshots.reader import Held
-from torchtitan.resilience.snapshots.server import serving
 from torchtitan.runtime.attempt import end_frozen
 from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.environment import LAUNCH_ID

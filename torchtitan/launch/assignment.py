@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
+from torchtitan.checkpoint.snapshots.folder import Snapshot
+from torchtitan.checkpoint.snapshots.reader import Held
+from torchtitan.checkpoint.snapshots.server import Address
 from torchtitan.launch.restarts import AttemptOutcome, LastProgress, RestartHistory
-from torchtitan.resilience.snapshots.folder import Snapshot
-from torchtitan.resilience.snapshots.reader import Held
-from torchtitan.resilience.snapshots.server import Address
 
 
 class NodeStatus(BaseModel):

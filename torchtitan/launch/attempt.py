@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from torchtitan.checkpoint.snapshots.folder import NodeFolder
+from torchtitan.checkpoint.snapshots.reader import Held
+from torchtitan.checkpoint.snapshots.server import Address
 from torchtitan.config.schema import Config
 from torchtitan.launch.restarts import RestartHistory
-from torchtitan.resilience.snapshots.folder import NodeFolder
-from torchtitan.resilience.snapshots.reader import Held
-from torchtitan.resilience.snapshots.server import Address
 from torchtitan.runtime.network import connect_store
 
 REGROUP = 75  # the exit status of a rank that has stopped for a change of nodes

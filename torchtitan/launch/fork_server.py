@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
+from torchtitan import progress
 from torchtitan.errors import InputError
-from torchtitan.runtime import progress
 from torchtitan.runtime.processes import die_with_parent, handled_stop_signals
 
 _FLAGS = "TORCHTITAN_FLAGS"

@@ -17,11 +17,11 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
+from torchtitan.checkpoint.snapshots.reader import Held
 from torchtitan.errors import InputError, shown
 from torchtitan.launch.assignment import NodeStatus, RankAssignment
 from torchtitan.launch.nodes import ElasticNodes
 from torchtitan.launch.restarts import AttemptOutcome
-from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.runtime import network
 from torchtitan.runtime.machine import check_room_for_store
 from torchtitan.watchdog.compat import clone_store, lend_store

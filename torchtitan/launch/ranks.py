@@ -10,9 +10,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from torchtitan import progress
 from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
-from torchtitan.runtime import network, progress
+from torchtitan.runtime import network
 
 T = TypeVar("T")
 _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "torchtitan.training.job"]

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from torchtitan.errors import InputError, LastingError, RunError
+from torchtitan.errors import InputError, NonRetryableError, RunError
 from torchtitan.runtime.attempt import AttemptRecord
 
 MOST_AT_A_STEP = 3
@@ -48,11 +48,11 @@ class AttemptOutcome(BaseModel):
 
 def fatal_status(error: BaseException | None) -> int:
     """The status with which this error ends the job, or 0 if a restart may help."""
-    return error.status if isinstance(error, InputError | LastingError) else 0
+    return error.status if isinstance(error, InputError | NonRetryableError) else 0
 
 
 def fatal_error(status: int, message: str) -> RunError:
-    return (InputError if status == InputError.status else LastingError)(message)
+    return (InputError if status == InputError.status else NonRetryableError)(message)
 
 
 def failure_in(record: AttemptRecord, cause: str) -> AttemptOutcome:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchtitan.errors import InputError, shown
-from torchtitan.text_files import read_small_text
+from torchtitan.storage.text import read_small_text
 
 MAX_TABLE_BYTES = 4 * 2**20
 _CELL = re.compile(r"(\d{1,6})([FBIW])(\d{1,6})", re.IGNORECASE | re.ASCII)

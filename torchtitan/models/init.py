@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchtitan.models.spec import Init
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 from torchtitan.runtime.seeds import keyed_generator
 from torchtitan.runtime.shards import local, local_box
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.observe.outputs import AppendOnlyFile, BestEffortOutput, LogFile, is_console, is_wrong_path, write_whole
+from torchtitan.log import logger
+from torchtitan.observe.outputs import AppendOnlyFile, BestEffortOutput, LogFile, is_console, is_wrong_path
 from torchtitan.observe.record import (
     CONFIG,
     CONFIG_HEADER,
@@ -27,11 +28,11 @@ from torchtitan.observe.record import (
     records_in,
     settings_in,
 )
+from torchtitan.progress import advance
 from torchtitan.redaction import public_values
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.storage.files import write_atomically
+from torchtitan.storage.locations import user_path
 from torchtitan.storage.rollback import Rollback
-from torchtitan.text_files import user_path
 
 _RUN_ID = ".wandb_run_id"
 _ROWS_AT_ONCE = 256
@@ -160,7 +161,7 @@ class DumpFolder:
 
     def _write_files(self) -> None:
         for name in list(self._unwritten):
-            write_whole(self.path / name, self._unwritten[name])
+            write_atomically(self.path / name, self._unwritten[name])
             del self._unwritten[name]
 
     def _catch_up(self) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchtitan.errors import InputError, RunError
+from torchtitan.log import logger
 from torchtitan.redaction import without_secrets
-from torchtitan.runtime.log import logger
 
 _COLOUR = re.compile(r"\033\[\d+m")
 
@@ -63,20 +63,6 @@ class BestEffortOutput:
             self._warned = True
             reason = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
             logger.warning(f"warning: cannot write {self._name}: {reason.rstrip('.')}. Training goes on.")
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A failure leaves the file as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_symlink() or (path.exists() and not path.is_file()):  # a rename would replace the link or device
-        path.write_bytes(content)
-        return
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class AppendOnlyFile:

@@ -20,7 +20,7 @@ from torchtitan.config.keys import KEYS
 from torchtitan.config.public import STRIPPED, public_settings
 from torchtitan.errors import InputError
 from torchtitan.redaction import public_values
-from torchtitan.text_files import read_small_text
+from torchtitan.storage.text import read_small_text
 
 RUN_INFO_VERSION = 1
 ROW_VERSION = 1  # of the metrics and the recoveries

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.config.schema import TrainingConfig
-from torchtitan.errors import LastingError
+from torchtitan.errors import NonRetryableError
 from torchtitan.layout.timeline import StepPlan
 
 _LEAST_HISTORY = 1000  # so that a rewind may widen the window too
@@ -57,7 +57,7 @@ class StepGuard:
         if (streak := int(self._longest)) >= self._limit:
             cause = "non-finite gradients or a loss spike" if self._sigma else "a non-finite loss or gradients"
             key = "loss_spike_sigma" if self._sigma else "max_skipped_steps"
-            raise LastingError(
+            raise NonRetryableError(
                 f"By step {step}, {streak} steps in a row were skipped for {cause}. Lower optimizer.lr, look at the "
                 f"data, or raise training.{key}."
             )

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.layout.pipeline import PipelinePlan
+from torchtitan.progress import advance
 from torchtitan.runtime import compat
 from torchtitan.runtime.device import synchronize
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.progress import advance
 
 # Of a collective's whole payload: from where latency decides NCCL's choice, to where bandwidth does.
 _BYTES = (2**12, 2**20, 2**24, 2**28)

@@ -19,6 +19,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.layout.degrees import Layout
 from torchtitan.layout.pipeline import PipelinePlan
+from torchtitan.log import logger
 from torchtitan.models.build import build_module
 from torchtitan.models.families import family_of
 from torchtitan.models.layers.norm import ProjectionNorm
@@ -27,7 +28,6 @@ from torchtitan.models.shape import ModelShape
 from torchtitan.parallel.context import replace_backend
 from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.parallel.tensor import is_split, own_plan
-from torchtitan.runtime.log import logger
 
 _LENGTH = 32
 _LONGEST = 2048  # tokens that are read before a parameter counts as unused

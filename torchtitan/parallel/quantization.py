@@ -18,10 +18,10 @@ from torchtitan.kernels import compat as kernel_compat
 from torchtitan.kernels.linear import with_bias
 from torchtitan.kernels.precision import Float8Precision, Precision
 from torchtitan.kernels.wrappable import Wrappable
+from torchtitan.log import logger
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel import compat
 from torchtitan.parallel.accumulation import Runner, RunnerWrapper
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.shards import local
 from torchtitan.runtime.world import World
 

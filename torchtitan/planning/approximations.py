@@ -15,7 +15,7 @@ from torchtitan.models.resolve import resolve_shape
 from torchtitan.planning.devices import find_device, local_device
 from torchtitan.recipe.from_checkpoint import with_expected_model
 from torchtitan.runtime.machine import detect_device
-from torchtitan.text_files import user_path
+from torchtitan.storage.locations import user_path
 
 _USUAL_VOCABULARY = {"llama2": 32_000, "llama3": 128_256}
 EVEN_LOAD = (

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torchtitan.errors import InputError, either, nearest, shown
 from torchtitan.formula.device import ACCELERATORS, GIB, Cpu, Device
 from torchtitan.runtime.machine import host_memory, thread_count
-from torchtitan.text_files import read_small_text
+from torchtitan.storage.text import read_small_text
 
 _MAX_FILE_BYTES = 2**16
 # What a training process on a CPU holds beyond its imports: library code that steps page in, and the tokenizer.

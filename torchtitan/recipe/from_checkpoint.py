@@ -1,27 +1,25 @@
 """Reads what a job will take from its checkpoint, without tensors or torch, for the checks before any rank starts."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
-from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, reported_as
+from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
 from torchtitan.checkpoint.interop.meta_params import PARAMS, read_params
-from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.select import NoGoodCheckpoint, Summary, read_summary, select_checkpoint, store_of
 from torchtitan.checkpoint.state import STATE, State
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, ModelConfig
-from torchtitan.errors import InputError, RunError
-from torchtitan.faults import is_passing
+from torchtitan.errors import InputError
 from torchtitan.models.resolve import FLAVOR_SIZES, given_keys, inherited_keys
 from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.runtime.attempt import restart_count
 from torchtitan.runtime.environment import Place
-from torchtitan.storage.locations import is_url
-from torchtitan.text_files import user_path
+from torchtitan.storage.errors import ignore_missing, reported_as
+from torchtitan.storage.folders import Folder, LocalFolder, open_folder
+from torchtitan.storage.locations import is_url, user_path
 
 
 def with_expected_model(config: Config) -> Config:
@@ -72,16 +70,6 @@ def _selected_state(config: Config) -> State | None:
     return None
 
 
-@contextlib.contextmanager
-def _unless_unreadable(folder: object) -> Iterator[None]:
-    """A transient fault ends the job. If it went on with the default sizes, it could be refused as wrong input."""
-    try:
-        yield
-    except OSError as error:
-        if is_passing(error):
-            raise RunError(f"Cannot read {folder}: {error.strerror or error}.") from None
-
-
 def _state(folder: Folder) -> State | None:
     with contextlib.suppress(InputError, Damaged):
         return read_summary(folder, list_files=False).state
@@ -103,7 +91,8 @@ def checkpoint_sizes(location: str) -> dict[str, Any]:
             # Hundreds of ranks would exhaust the hub's rate limit. Their launcher has fetched it for them.
             fetched = Place.from_environment().rank and hub.cached(location, [CONFIG])
             folder = fetched or hub.download(location, [CONFIG])
-    with _unless_unreadable(location):
+    # A transient fault ends the job. If it went on with the default sizes, it could be refused as wrong input.
+    with ignore_missing(location):
         if (folder / STATE).is_file():
             return _sizes_in(LocalFolder(str(folder)))
         if (folder / CONFIG).is_file():

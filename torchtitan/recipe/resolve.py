@@ -26,6 +26,7 @@ from torchtitan.layout.degrees import (
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import PipelinePlan, resolve_pipeline
 from torchtitan.layout.timeline import StepPlan, Timeline
+from torchtitan.log import logger
 from torchtitan.models.families import LLAMAS, family_of
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
@@ -34,7 +35,6 @@ from torchtitan.recipe.checks import check_float8, check_keys
 from torchtitan.recipe.from_checkpoint import with_expected_batch, with_expected_model
 from torchtitan.recipe.notes import job_notes
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE, timeline_of, with_budgets_in_steps
-from torchtitan.runtime.log import logger
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 
 import psutil
 
-from torchtitan.errors import InputError, LastingError, RunError
+from torchtitan.errors import InputError, NonRetryableError, RunError
 from torchtitan.runtime.environment import LAUNCH_ID, LAUNCHER
 from torchtitan.runtime.processes import kill_tree
+from torchtitan.storage.files import write_atomically
 
 Field = Literal["progress", "first step done", "cannot save", "input error", "non-retryable error", "error"]
 _FIELDS = get_args(Field)
@@ -23,7 +24,7 @@ _FIELD_BYTES = 4 * 4096
 # An error of an earlier kind explains those of the later kinds.
 _ERRORS: dict[Field, type[RunError]] = {
     "input error": InputError,
-    "non-retryable error": LastingError,
+    "non-retryable error": NonRetryableError,
     "error": RunError,
 }
 
@@ -160,8 +161,7 @@ def cached_across_attempts(name: Callable[[], str], compute: Callable[[], T]) ->
     file = Path(os.environ[CACHE_FOLDER], name())
     with contextlib.suppress(FileNotFoundError):
         return json.loads(file.read_text())
-    result, draft = compute(), file.with_name(f"draft-{os.getpid()}")
+    result = compute()
     with contextlib.suppress(OSError):  # if the folder is full, the next attempt computes it again
-        draft.write_text(json.dumps(result))
-        draft.replace(file)
+        write_atomically(file, json.dumps(result).encode(), concurrent=True)
     return result

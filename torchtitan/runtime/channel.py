@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import psutil
 
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 
 _PR_SET_PDEATHSIG = 1
 
@@ -22,13 +22,6 @@ def die_with_parent() -> None:
     """torchrun puts each rank in a session of its own, where it would outlive a killed launcher."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:  # it is gone, or is another user's
-        return psutil.pid_exists(pid)
 
 
 def kill_tree(pid: int) -> None:

@@ -12,14 +12,14 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from torchtitan import progress
 from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
-from torchtitan.runtime import progress
+from torchtitan.log import logger
 from torchtitan.runtime.attempt import report_to_launcher
 from torchtitan.runtime.channel import NO_TIMEOUT, Channel, GlooGroup
 from torchtitan.runtime.device import choose_device
 from torchtitan.runtime.environment import Place, set_defaults
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.machine import check_room_for_group, raise_descriptor_limit, thread_count
 from torchtitan.runtime.network import using_interface
 from torchtitan.runtime.rendezvous import meet_on_interface, store_from_environment

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import IO
 
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.storage.files import write_atomically
 
 # Blocks are hashed into subfolders, each with its share of the bound, so eviction scans only one.

@@ -135,6 +135,8 @@ def ignore_missing(path: object) -> Iterator[None]:
     """Skips the rest of a block that finds no such file. A file system that has stalled is not taken for empty."""
     try:
         yield
+    except RunError:
+        raise
     except (OSError, ValueError) as error:
         if is_transient(error):
             raise unreadable(path, error) from None

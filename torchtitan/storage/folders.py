@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol, Self
 
 from torchtitan.errors import InputError
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 from torchtitan.storage.errors import is_transient
 from torchtitan.storage.files import file_system_type, write_atomically
 from torchtitan.storage.locations import is_url, user_path

@@ -19,8 +19,8 @@ from pathlib import Path
 import psutil
 
 from torchtitan.errors import RunError
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.log import logger
+from torchtitan.progress import advance
 
 _POLL_SECONDS, _RENEW_SECONDS = 1.0, 2.0
 ABANDONED_SECONDS = 90.0  # longer than NFS caches a folder's listing

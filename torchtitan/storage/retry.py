@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance, pause
+from torchtitan.log import logger
+from torchtitan.progress import advance, pause
 from torchtitan.storage.errors import is_transient, root_message
 
 T = TypeVar("T")

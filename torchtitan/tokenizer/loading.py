@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torchtitan.errors import InputError, either, shown
-from torchtitan.faults import reading
-from torchtitan.runtime.log import logger
-from torchtitan.text_files import read_small_text, user_path
+from torchtitan.log import logger
+from torchtitan.storage.errors import reading
+from torchtitan.storage.locations import user_path
+from torchtitan.storage.text import read_small_text
 from torchtitan.tokenizer.base import TEMPLATES, Tokenizer
 from torchtitan.tokenizer.byte_level import spelled
 from torchtitan.tokenizer.hugging_face import READER, HuggingFace

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchtitan.text_files import read_small_text
+from torchtitan.storage.text import read_small_text
 
 MAX_FILE_BYTES = 2**27
 HF, HF_CONFIG, HF_SPECIAL = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"

@@ -8,11 +8,11 @@ from torchtitan.config.support import changed_keys
 from torchtitan.errors import StartAgain
 from torchtitan.formula.auto import COMPILE, MODE, OPTION, can_recompute, resolve_auto
 from torchtitan.formula.device import local_memory
+from torchtitan.log import logger
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import toolchain_fault
+from torchtitan.progress import task
 from torchtitan.recipe.resolve import Recipe
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import task
 from torchtitan.runtime.world import World
 from torchtitan.training.out_of_memory import failed_allocation
 

@@ -14,6 +14,7 @@ from torchtitan.checkpoint.tensors import EMA, TensorSource, weight_shapes
 from torchtitan.checkpoint.vocabulary import ExtendedSource
 from torchtitan.errors import InputError, shown
 from torchtitan.layout.skipping import as_entry, skipped_steps
+from torchtitan.log import logger
 from torchtitan.models.families import family_of
 from torchtitan.models.resolve import FREE_OPTIONS, differences
 from torchtitan.models.shape import key_of
@@ -21,7 +22,6 @@ from torchtitan.models.spec import EXPERT_COUNTS, MOE
 from torchtitan.optim.rules.specs import share_state
 from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.runtime.device import has_bfloat16
-from torchtitan.runtime.log import logger
 from torchtitan.tokenizer.loading import tokenizer_from
 from torchtitan.tokenizer.rule import rule_in, without_rule
 from torchtitan.training.job import Job

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from torchtitan import progress
 from torchtitan.config.schema import Config
 from torchtitan.data.accounting import Accounts
 from torchtitan.data.documents.reader import ShardedText
@@ -29,7 +30,6 @@ from torchtitan.models.layers.router import PADDING
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.recipe.resolve import Recipe
-from torchtitan.runtime import progress
 from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World, open_in_turn

@@ -23,6 +23,7 @@ from torchtitan.evaluation.held_out import HeldOutSets, scorer_for
 from torchtitan.evaluation.prompts import PromptSampler, open_prompts
 from torchtitan.evaluation.tasks.live_scores import TaskEvaluator, open_tasks
 from torchtitan.kernels.choice import Kernels
+from torchtitan.log import logger
 from torchtitan.model_builder import build_model, connect_ranks, kernels_for, local_batch_shape
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
@@ -49,11 +50,10 @@ from torchtitan.parallel.parts import child, sparse_layers
 from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used
 from torchtitan.parallel.quantization import check_filter
 from torchtitan.parallel.sharding_check import check_sharding
+from torchtitan.progress import task
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.device import compute_dtype, dtype_name, synchronize
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.progress import task
 from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer

@@ -16,6 +16,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.held_out import Score
 from torchtitan.launch.attempt import Attempt
+from torchtitan.log import logger
 from torchtitan.observe.continuation import (
     Continuation,
     ResumedRun,
@@ -47,7 +48,6 @@ from torchtitan.recipe.summary import describe
 from torchtitan.redaction import public_values
 from torchtitan.runtime.attempt import cached_across_attempts
 from torchtitan.runtime.device import device_name, faster_dtype, memory_use
-from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
 from torchtitan.training.recovery import StartedJob
 

@@ -6,7 +6,6 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.loading import open_ours, skimming
 from torchtitan.checkpoint.select import NoGoodCheckpoint, select_checkpoint, store_of
 from torchtitan.config.keys import KEYS, flatten, replace
@@ -22,10 +21,11 @@ from torchtitan.data.stream.loader import alone
 from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError, RunError
+from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.recipe.resolve import check_recipe, without_absent_tokenizer
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World, single_process_world
+from torchtitan.storage.errors import reported_as
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.feed import listings_for

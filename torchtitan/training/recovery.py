@@ -4,16 +4,16 @@ import gc
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchtitan.checkpoint.native.manifest import Damaged
+from torchtitan.checkpoint.format.manifest import Damaged
+from torchtitan.checkpoint.snapshots.folder import Snapshot
+from torchtitan.checkpoint.snapshots.reader import open_snapshot, share_key
 from torchtitan.checkpoint.state import Progress
 from torchtitan.config.schema import Config
 from torchtitan.launch.attempt import Attempt
+from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.resilience.snapshots.folder import Snapshot
-from torchtitan.resilience.snapshots.reader import open_snapshot, share_key
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import task
+from torchtitan.progress import task
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.resume import resume_job

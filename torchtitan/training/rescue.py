@@ -5,20 +5,20 @@ import functools
 
 import torch
 
-from torchtitan.checkpoint.folders import Folder
+from torchtitan.checkpoint.commit import Committer, Save
+from torchtitan.checkpoint.format.index import Index, Written, joined
+from torchtitan.checkpoint.format.manifest import Damaged
+from torchtitan.checkpoint.format.writer import write_parts
 from torchtitan.checkpoint.loading import Opened, from_first_rank
-from torchtitan.checkpoint.native.commit import Committer, Save
-from torchtitan.checkpoint.native.index import Index, Written, joined
-from torchtitan.checkpoint.native.manifest import Damaged
-from torchtitan.checkpoint.native.writer import write_parts
 from torchtitan.checkpoint.select import read_summary, store_of
+from torchtitan.checkpoint.snapshots.reader import open_snapshot, share_key
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import Config
 from torchtitan.launch.attempt import Attempt
-from torchtitan.resilience.snapshots.reader import open_snapshot, share_key
 from torchtitan.runtime.world import World
-from torchtitan.text_files import user_path
+from torchtitan.storage.folders import Folder
+from torchtitan.storage.locations import user_path
 from torchtitan.training.start import claim_checkpoints, destination, own_steps
 from torchtitan.watchdog.monitor import Watchdog
 

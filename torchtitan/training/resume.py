@@ -1,16 +1,14 @@
 """Builds a job that resumes from a checkpoint, or starts from its weights, on whatever layout the job now has."""
 
 import gc
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
 from torchtitan.checkpoint.buffers import load_buffers
-from torchtitan.checkpoint.folders import reported_as
+from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.interop.hints import inherited_balancing
-from torchtitan.checkpoint.native.manifest import Damaged
 from torchtitan.checkpoint.open import as_first_read
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
@@ -22,10 +20,12 @@ from torchtitan.config.schema import Config
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.errors import InputError
+from torchtitan.log import logger
 from torchtitan.models.resolve import inherited_keys
 from torchtitan.optim.rules.specs import ADAM
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.files import write_atomically
 from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
 from torchtitan.tokenizer.rule import without_rule
 from torchtitan.training.changes import (
@@ -193,9 +193,7 @@ def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
     with reported_as(InputError, f"Cannot write to data.cache_dir, {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         for file, text in files.items():
-            draft = folder / f"{os.urandom(8).hex()}.partial"
-            draft.write_bytes(text.encode())
-            draft.replace(folder / file)
+            write_atomically(folder / file, text.encode(), concurrent=True)
     return folder
 
 

@@ -9,13 +9,13 @@ from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.config.schema import Config
 from torchtitan.kernels.arena import use_arena
 from torchtitan.launch.attempt import Attempt
+from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.observe.record import RunRecord
 from torchtitan.recipe.resolve import without_absent_tokenizer
 from torchtitan.runtime.device import keep_freed_memory
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.processes import StopRequest
 from torchtitan.runtime.world import World
 from torchtitan.training.loop import run_steps

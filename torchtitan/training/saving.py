@@ -9,22 +9,22 @@ from typing import Any
 import torch
 
 from torchtitan.checkpoint.buffers import SavedBuffers
-from torchtitan.checkpoint.folders import reported_as
+from torchtitan.checkpoint.claim import Check
+from torchtitan.checkpoint.commit import Committer, Save
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.hints import Hints, hints_for, with_ends_of_turns
 from torchtitan.checkpoint.loading import from_first_rank
-from torchtitan.checkpoint.native.claim import Check
-from torchtitan.checkpoint.native.commit import Committer, Save
-from torchtitan.checkpoint.native.saver import Saver
-from torchtitan.checkpoint.native.store import Store
 from torchtitan.checkpoint.room import check_room
+from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.state import Progress, State
+from torchtitan.checkpoint.store import Store
 from torchtitan.checkpoint.tensors import EMA, TensorShard, TensorShards, moment_name
 from torchtitan.errors import RunError
+from torchtitan.log import logger
 from torchtitan.observe.metrics.row import StepReport
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.shards import is_first_replica
+from torchtitan.storage.errors import reported_as
 from torchtitan.training.job import Job
 from torchtitan.training.start import StartingPoint, destination
 

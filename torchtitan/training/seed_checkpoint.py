@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchtitan.checkpoint.folders import reported_as
-from torchtitan.checkpoint.native.commit import Save, save_alone
+from torchtitan.checkpoint.commit import Save, save_alone
 from torchtitan.checkpoint.select import store_of
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import flatten, replace
@@ -14,11 +13,12 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
+from torchtitan.log import logger
 from torchtitan.models.build import build_module, saved_buffers
 from torchtitan.models.families import family_of
 from torchtitan.models.init import fill
 from torchtitan.models.resolve import resolve_shape
-from torchtitan.runtime.log import logger
+from torchtitan.storage.errors import reported_as
 from torchtitan.tokenizer.loading import load_tokenizer
 
 

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
+from torchtitan.checkpoint.snapshots.folder import Snapshot
+from torchtitan.checkpoint.snapshots.writer import SnapshotWriter
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.launch.attempt import Attempt
 from torchtitan.launch.restarts import mark_of
+from torchtitan.log import logger
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.resilience.snapshots.folder import Snapshot
-from torchtitan.resilience.snapshots.writer import SnapshotWriter
 from torchtitan.runtime.attempt import tell_launcher
-from torchtitan.runtime.log import logger
 from torchtitan.training.job import Job
 from torchtitan.training.saving import Checkpoints
 

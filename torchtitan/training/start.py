@@ -5,21 +5,22 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from torchtitan.checkpoint.folders import LocalFolder, reported_as
+from torchtitan.checkpoint.claim import LOCK, RECORD, Check, claimed, held
+from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.loading import Opened, from_first_rank, open_ours, skimming
-from torchtitan.checkpoint.native.claim import LOCK, RECORD, Check, claimed, held
-from torchtitan.checkpoint.native.manifest import Damaged
-from torchtitan.checkpoint.native.store import Owner, Store
 from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.select import select_checkpoint, store_of
+from torchtitan.checkpoint.store import Owner, Store
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
+from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
+from torchtitan.progress import advance
 from torchtitan.runtime.attempt import restart_count
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import LocalFolder
 from torchtitan.tokenizer.rule import RULE_FILE
 
 _VISIBLE_AFTER_SECONDS = 65  # NFS may remember for a minute that a file did not exist

@@ -9,17 +9,17 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from torchtitan.errors import RunError
+from torchtitan.log import logger
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.observe.metrics.meter import Peaks
 from torchtitan.observe.metrics.row import StepReport
 from torchtitan.observe.profiling.cycles import collect_and_log_cycles
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.optim.guard import StepGuard
+from torchtitan.progress import set_task
 from torchtitan.runtime.attempt import mark_first_step_done
 from torchtitan.runtime.channel import NO_TIMEOUT
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.processes import StopRequest
-from torchtitan.runtime.progress import set_task
 from torchtitan.training.agreement import Agreement, Vote
 from torchtitan.training.auto import falling_back
 from torchtitan.training.feed import Batch

@@ -5,8 +5,8 @@ import threading
 from pathlib import Path
 
 from torchtitan.config.schema import CommConfig
-from torchtitan.observe.outputs import write_whole
 from torchtitan.runtime.world import World
+from torchtitan.storage.files import write_atomically
 from torchtitan.watchdog import compat
 
 
@@ -20,7 +20,7 @@ def leave_flight_record(settings: CommConfig, world: World, dump: Path, stacks: 
 
     def write() -> None:
         with contextlib.suppress(OSError):
-            write_whole(folder / f"{settings.save_traces_file_prefix}{world.rank}", compat.flight_record(on_gpu))
+            write_atomically(folder / f"{settings.save_traces_file_prefix}{world.rank}", compat.flight_record(on_gpu))
 
     # It asks the GPU which collectives have finished, and a GPU in trouble may not answer.
     writer = threading.Thread(target=write, daemon=True)

@@ -12,7 +12,8 @@ from types import FrameType
 
 import torch
 
-from torchtitan.runtime import channel, progress
+from torchtitan import progress
+from torchtitan.runtime import channel
 from torchtitan.watchdog import compat
 from torchtitan.watchdog.activity import Activity
 from torchtitan.watchdog.gpu_probe import GpuProbe

@@ -28,12 +28,13 @@ import torch.distributed as dist
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError, StartAgain
 from torchtitan.launch.restarts import fatal_error, fatal_status, mark_of
+from torchtitan.log import logger
+from torchtitan.progress import set_task
 from torchtitan.redaction import without_secrets
 from torchtitan.runtime.attempt import report_to_launcher, tell_launcher
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.processes import is_running, kill_tree
-from torchtitan.runtime.progress import set_task
+from torchtitan.runtime.processes import kill_tree
 from torchtitan.runtime.world import World
+from torchtitan.storage.locks import is_running
 from torchtitan.watchdog import compat
 from torchtitan.watchdog.flight_recorder import leave_flight_record
 from torchtitan.watchdog.heartbeat import Heartbeat, HeartbeatSampler

@@ -16,10 +16,10 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.sides import SHAPES, SIDES, Step, open_side
 from scripts.gpu_check.checks import FIGURES
 from torchtitan.errors import RunError
+from torchtitan.log import start_logging
 from torchtitan.observe.metrics.peak import describe_peak, peak_flops
 from torchtitan.runtime.device import memory_use, synchronize
 from torchtitan.runtime.environment import set_defaults
-from torchtitan.runtime.log import start_logging
 
 _WARM_UP_STEPS, _ROUNDS, _STEPS_IN_A_ROUND = 3, 3, 3
 _TOP_KERNELS, _NAME_LENGTH = 15, 100

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 
 from scripts.gpu_check.checks import CAUGHT, FIGURES, PLANTED
+from torchtitan.checkpoint.snapshots.folder import node_folder
+from torchtitan.checkpoint.snapshots.reader import Held
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
@@ -21,8 +23,6 @@ from torchtitan.evaluation.tasks.packing import Continuation
 from torchtitan.launch.attempt import Attempt
 from torchtitan.launch.restarts import RestartHistory
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.resilience.snapshots.folder import node_folder
-from torchtitan.resilience.snapshots.reader import Held
 from torchtitan.runtime.device import peak_memory
 from torchtitan.runtime.shards import local
 from torchtitan.runtime.world import World, join_world

@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from tests.checkpoint.foreign_models import SIZELESS, assert_same_bits, command, edit_json, refusal, tensors_in
 from tests.helpers import flags
 from tests.models.in_transformers import SPARSE_MODELS, make, reload
-from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.interop import export, huggingface
 from torchtitan.checkpoint.interop.hf_config import read_storage
 from torchtitan.checkpoint.interop.hf_files import WEIGHTS
@@ -23,6 +22,7 @@ from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
+from torchtitan.storage.folders import open_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 BLOCK = (5, 7)  # which divides few of the sizes

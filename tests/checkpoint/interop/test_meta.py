@@ -8,8 +8,7 @@ import torch
 
 from tests.checkpoint.foreign_models import command, edit_json, refusal
 from tests.helpers import ROOT
-from torchtitan.checkpoint.dcp import DcpSource
-from torchtitan.checkpoint.folders import open_folder
+from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.interop.foreign import tensor_shapes
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import read_params
@@ -17,6 +16,7 @@ from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.loading import load_config
 from torchtitan.models.resolve import shape_from
 from torchtitan.recipe.resolve import check_recipe
+from torchtitan.storage.folders import open_folder
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 
 PARAMS = {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "multiple_of": 16, "ffn_dim_multiplier": 1.3}

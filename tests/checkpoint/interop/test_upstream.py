@@ -6,9 +6,9 @@ import torch.distributed.checkpoint as dcp
 
 from tests.helpers import SHARED, needs_shared, rows
 from tests.jobs import finish, refusal, tensors_at
-from torchtitan.checkpoint.folders import open_folder
 from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.config.schema import ModelConfig
+from torchtitan.storage.folders import open_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 # These are read from the tensors.

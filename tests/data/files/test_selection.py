@@ -19,9 +19,9 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.files.listing import select
 from torchtitan.data.files.splits import KEYWORDS, WantedSplit
 from torchtitan.data.opening import open_data
-from torchtitan.data.remote import transport
 from torchtitan.data.spec import SourceSpec, check_datasets, held_out_sources, training_sources
 from torchtitan.errors import InputError
+from torchtitan.storage import transport
 
 CARD = """---
 configs:

@@ -24,11 +24,11 @@ from tests.helpers import ROOT, assert_refused, run
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.documents.reader import ReadOptions
 from torchtitan.data.documents.records import FileCursor
-from torchtitan.data.remote import patience
 from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError
+from torchtitan.storage import retry
 from torchtitan.storage.locations import HubName
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 
@@ -106,7 +106,7 @@ class Read(NamedTuple):
 def read(dataset, path=None, listing=None, version_1=False, token=""):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as cache:
         patch.setenv("HF_TOKEN", token)
-        patch.setattr(patience, "pause", (pauses := []).append)
+        patch.setattr(retry, "pause", (pauses := []).append)
         patch.setattr(time, "sleep", lambda seconds: None)
         if not (listing or version_1) and SourceSpec(dataset, path).is_remote:
             listing = json.loads(list_files(SourceSpec(dataset, path)).model_dump_json())

@@ -19,11 +19,11 @@ from torchtitan.config.schema import DataConfig
 from torchtitan.data import register_dataset, registry
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.held_out import open_held_out
-from torchtitan.data.remote import patience
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner
 from torchtitan.data.stream.readers import ReaderCursor, ReaderPool, StreamInput
 from torchtitan.errors import InputError, RunError
+from torchtitan.storage import retry
 
 DOCS = documents(48)
 STREAM = {"data__streaming": True, "data__shuffle_buffer": 5, "batch": 4}
@@ -98,10 +98,10 @@ def test_a_killed_worker_is_an_error_of_the_data_and_interrupts_nothing_else(tmp
 
 
 def test_the_readers_wait_for_a_dead_server_only_once(monkeypatch):
-    monkeypatch.setattr(patience, "pause", (pauses := []).append)
+    monkeypatch.setattr(retry, "pause", (pauses := []).append)
 
     def open_shard(index, start):
-        patience.Patience("a shard").until_done(mock.Mock(side_effect=ConnectionResetError))
+        retry.RetryPolicy("a shard").call(mock.Mock(side_effect=ConnectionResetError))
 
     sizes, cursors = [1] * 8, {(0, reader): ReaderCursor() for reader in range(8)}
     readers = ReaderPool(
@@ -111,7 +111,7 @@ def test_the_readers_wait_for_a_dead_server_only_once(monkeypatch):
     )
     results = [result for _ in cursors for result in readers.serve(dict.fromkeys(cursors, (1, 0))).results]
     assert len(results) == 8 and all("Cannot read a shard" in str(result.error) for result in results)
-    assert len(pauses) == len(patience.PAUSES)
+    assert len(pauses) == len(retry.PAUSES)
 
 
 def test_a_resume_goes_on_from_the_same_token_under_another_batch_and_length(tmp_path):
@@ -212,7 +212,7 @@ def test_loaders_and_processors_that_are_wrong():
 
 
 def test_a_dropped_connection_loses_and_repeats_nothing(monkeypatch, log):
-    monkeypatch.setattr(patience, "PAUSES", (0, 0))
+    monkeypatch.setattr(retry, "PAUSES", (0, 0))
     faults = {10: 2, 30: 2}
 
     def load(path):

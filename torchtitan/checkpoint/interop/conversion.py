@@ -10,28 +10,28 @@ from pathlib import Path
 
 import torch
 
-from torchtitan.checkpoint.folders import Folder, LocalFolder, open_folder, reported_as
+from torchtitan.checkpoint.commit import Save, save_alone
+from torchtitan.checkpoint.format.manifest import MANIFEST, read_manifest
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes, to_document
 from torchtitan.checkpoint.interop.hints import Hints, generation_document, hints_for, token_fields, with_ends_of_turns
 from torchtitan.checkpoint.interop.replacing import check_only_an_export, check_same_model
-from torchtitan.checkpoint.native.commit import Save, save_alone
-from torchtitan.checkpoint.native.manifest import MANIFEST, read_manifest
-from torchtitan.checkpoint.native.store import owner_of
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import owner_of
 from torchtitan.checkpoint.tensors import read_whole, weight_shapes
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
+from torchtitan.log import logger
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.models.shape import ModelShape
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
-from torchtitan.storage.locations import is_url
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder, LocalFolder, open_folder
+from torchtitan.storage.locations import is_url, user_path
 from torchtitan.storage.rollback import Rollback
-from torchtitan.text_files import user_path
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import is_packaged

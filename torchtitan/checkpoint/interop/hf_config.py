@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.interop import hf_rope
 from torchtitan.errors import InputError, either, shown
 from torchtitan.models.architecture import Architecture, Document
@@ -19,7 +18,8 @@ from torchtitan.models.families import FAMILIES, LLAMAS, family_of
 from torchtitan.models.family import Family
 from torchtitan.models.resolve import shape_from
 from torchtitan.models.shape import ModelShape, key_of
-from torchtitan.text_files import read_small_text
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.text import read_small_text
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 MAX_JSON_BYTES = 2**24

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.interop.hf_config import read_json
 from torchtitan.checkpoint.tensors import Box
 from torchtitan.errors import InputError, shown
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reported_as
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}

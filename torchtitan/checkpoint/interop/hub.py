@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.faults import is_passing
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 from torchtitan.storage import locations
+from torchtitan.storage.errors import is_transient
 from torchtitan.storage.locations import HUB_SCHEME, HubName
 
 
@@ -70,7 +70,7 @@ def download(location: str, patterns: Sequence[str]) -> Path:
         cause = "the hub has no such model. Check the name, or set HF_TOKEN if it is private"
     except Exception as error:  # its HTTP client's errors share no base class with its own
         cause = " ".join(str(error).split()).rstrip(".")
-        if is_passing(error):
+        if is_transient(error):
             failure = f"Could not fetch {location} from the Hugging Face hub: {cause}."
             raise RunError(failure + not_a_folder(location)) from None
     finally:

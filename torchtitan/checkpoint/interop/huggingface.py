@@ -16,11 +16,11 @@ from torchtitan.checkpoint.interop.rope_order import rotated_tensors
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import Box, TensorShard, TensorShards
 from torchtitan.errors import InputError, shown
+from torchtitan.log import logger
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.resolve import shape_from
 from torchtitan.models.spec import EMBEDDING, HEAD
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 
 
 class SafetensorsSource:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.folders import reported_as
 from torchtitan.checkpoint.interop.foreign import check_tensors, tensor_shapes
 from torchtitan.checkpoint.interop.meta_params import PARAMS, context_length, read_params
 from torchtitan.checkpoint.state import State
@@ -15,7 +14,8 @@ from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.errors import InputError
 from torchtitan.models.resolve import shape_from
 from torchtitan.models.spec import EMBEDDING
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reported_as
 
 
 class MetaSource:

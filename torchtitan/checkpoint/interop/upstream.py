@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtitan.checkpoint.dcp import DcpSource
-from torchtitan.checkpoint.folders import Folder
+from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
 from torchtitan.checkpoint.state import Progress, State
@@ -27,6 +26,7 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.spec import EMBEDDING, HEAD
+from torchtitan.storage.folders import Folder
 
 _STEP, _TOKENS, _DATA_RANKS, _ROPE = (
     "train_state.step",

@@ -12,13 +12,13 @@ import numpy as np
 from torchtitan.data.chat.fitting import NEVER, Answers, Fit, Tally, refusal
 from torchtitan.data.chat.packing import pack
 from torchtitan.data.indexed.shuffle import samples_for
-from torchtitan.data.tokens.cache import digest_of
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.errors import InputError
+from torchtitan.log import logger
+from torchtitan.progress import advance
 from torchtitan.runtime.attempt import cached_across_attempts
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.storage.files import digest_of
 
 # The conversations that begin within so many windows of tokens are packed together. Saved positions depend on it.
 GROUP = 128

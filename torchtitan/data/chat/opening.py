@@ -8,7 +8,7 @@ from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.tokens.encoding import check_for_text
 from torchtitan.errors import InputError, shown
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
 from torchtitan.tokenizer.chat.templates import with_template

@@ -14,7 +14,7 @@ from torchtitan.data.indexed.epochs import LengthPhase
 from torchtitan.data.indexed.shuffle import windows_for
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.data.tokens.token_file import Origin
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.runtime.seeds import derive_seed
 
 

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from torchtitan.data.chat.records import RestoredRecord, conversation_columns, conversation_of
 from torchtitan.data.documents.json_values import parse_json
 from torchtitan.data.documents.records import Malformed, clean, find_column, missing_column, titled
-from torchtitan.faults import is_passing
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.errors import is_transient
 
 _ROWS, _BATCH_BYTES = 256, 2**20
 _Wanted = Callable[[Any], list[str]]  # from a schema to the columns that are read
@@ -49,7 +49,7 @@ def read_columns(raw: IO[bytes], field: str, title: str | None, messages: str, s
                 advance()
             skip = max(0, skip - len(batch))
     except (pa.ArrowException, OSError) as error:
-        if isinstance(error, OSError) and is_passing(error):
+        if isinstance(error, OSError) and is_transient(error):
             raise
         raise Malformed(f"the file is cut short, or is not Parquet or Arrow: {str(error).rstrip('.')}") from None
 

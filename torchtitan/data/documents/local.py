@@ -8,8 +8,8 @@ from typing import IO, Any
 from torchtitan.data.files.listing import kind_of
 from torchtitan.data.files.stamp import Stamp
 from torchtitan.errors import RunError
-from torchtitan.faults import reading
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reading
 
 
 class LocalFile:

@@ -19,9 +19,9 @@ from torchtitan.data.documents.tables import read_table
 from torchtitan.data.documents.tails import note_for, side_of
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE
 from torchtitan.errors import InputError
-from torchtitan.faults import unreadable
-from torchtitan.runtime.log import logger
-from torchtitan.text_files import decoded, remedy_for
+from torchtitan.log import logger
+from torchtitan.storage.errors import unreadable
+from torchtitan.storage.text import decoded, remedy_for
 from torchtitan.tokenizer.tiktoken_file import MAX_PIECE
 
 _GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"

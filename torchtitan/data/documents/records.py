@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from torchtitan.errors import InputError, either, shown
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 
 T = TypeVar("T")
 MAX_RECORD_CHARACTERS = 2**28

@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 
 import xxhash
 
-from torchtitan.runtime.progress import advance
-from torchtitan.text_files import decoded
+from torchtitan.progress import advance
+from torchtitan.storage.text import decoded
 
 # A file is long if it has more bytes than the first, and its tail would have at least the second.
 LONG_FILE, SHORTEST_TAIL = 2**13, 2**8

@@ -9,9 +9,10 @@ from torchtitan.data.documents.local import LocalFile
 from torchtitan.data.documents.reader import DocumentReader, ReadOptions, ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor, after
 from torchtitan.data.sample import read_sample
-from torchtitan.data.tokens.cache import digest_of, readable_stat
-from torchtitan.faults import reading as reading_from
-from torchtitan.runtime.progress import advance
+from torchtitan.data.tokens.cache import readable_stat
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reading as reading_from
+from torchtitan.storage.files import digest_of
 
 _PROBED_FILES, _PROBES, _PROBE_BYTES = 64, 16, 2**14
 

@@ -13,13 +13,14 @@ import xxhash
 
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.stamp import Stamp
-from torchtitan.data.tokens.cache import digest_of, hash_file, readable_stat
+from torchtitan.data.tokens.cache import hash_file, readable_stat
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.errors import InputError, RunError
-from torchtitan.faults import reading
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.log import logger
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reading
+from torchtitan.storage.files import digest_of
 
 # A larger source is hashed while the job trains, in groups of files that a checkpoint has room for.
 HASHED_BYTES, HASHED_TOKENS = 2**30, 2**28

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from torchtitan.data.files.splits import CARD, DATASET_DICT, Read, WantedSplit, chosen
 from torchtitan.errors import InputError, either
-from torchtitan.faults import exists, reading, unless_passing
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.log import logger
+from torchtitan.progress import advance
+from torchtitan.storage.errors import ignore_missing, reading
+from torchtitan.storage.files import exists
 
 TEXT, JSON, TABLE, PARQUET, ARROW, TOKENS = "text", "json", "csv", "parquet", "arrow", "tokens"
 KINDS = {
@@ -201,7 +202,7 @@ def distinct(files: Sequence[Path], folders_left_out: Sequence[str] = (), quiet:
 
 def identity_of(path: Path | str) -> object:
     """The same for all symbolic and hard links to it."""
-    with unless_passing(path):
+    with ignore_missing(path):
         stat = os.stat(path)
         # Some FUSE mounts have no inode numbers.
         return (stat.st_dev, stat.st_ino) if stat.st_ino else os.path.realpath(path)
@@ -232,7 +233,7 @@ def is_side_file(path: str, listed: Container[str]) -> bool:
 
 
 def _files_under(path: Path, on_repeat: OnRepeat) -> Iterable[Path]:
-    with unless_passing(path):
+    with ignore_missing(path):
         if path.is_dir():
             return (Path(name) for name, is_folder in _below(str(path), on_repeat) if not is_folder)
     return [path]
@@ -279,10 +280,10 @@ def _below(top: str, on_repeat: OnRepeat) -> Iterator[tuple[str, bool]]:
 def _entries(folder: str, hidden: bool = False) -> list[tuple[str, bool]]:
     """Each path, and whether it is a folder. Hidden files are left by editors and file managers: `._a.txt`."""
     found = []
-    with unless_passing(folder or "."), os.scandir(folder or ".") as entries:
+    with ignore_missing(folder or "."), os.scandir(folder or ".") as entries:
         for entry in (entry for entry in entries if hidden or not entry.name.startswith(".")):
             is_folder = False
-            with unless_passing(entry.path):
+            with ignore_missing(entry.path):
                 is_folder = entry.is_dir()
             found.append((os.path.join(folder, entry.name), is_folder))
             advance()

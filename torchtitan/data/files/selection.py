@@ -10,7 +10,7 @@ from torchtitan.data.old_files import old_files
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.storage.locations import HubName, is_url
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from torchtitan.errors import InputError, either
-from torchtitan.faults import gist
+from torchtitan.storage.errors import short_message
 
 CARD, DATASET_DICT = "README.md", "dataset_dict.json"
 TRAIN, VALIDATION, TEST, OTHER = "train", "validation", "test", "other"
@@ -186,5 +186,5 @@ def _read_card(card: str, content: bytes) -> tuple[dict[str, dict[str, re.Patter
         return patterns, configs.get_default_config_name()
     except Exception as error:  # YAML of any shape reaches both libraries
         raise InputError(
-            f"Cannot read the configurations in {card}: {gist(error)}. Mend it, or choose the files by a glob."
+            f"Cannot read the configurations in {card}: {short_message(error)}. Mend it, or choose the files by a glob."
         ) from None

@@ -12,9 +12,9 @@ from torchtitan.data.files.selection import AllHeldOutError
 from torchtitan.data.indexed.epochs import Epoch, LengthPhase, Pool, PoolLayout, PoolSlice, TokenOrder, begun_epoch
 from torchtitan.data.indexed.shuffle import samples_for
 from torchtitan.data.indexed.source import TokenSource
-from torchtitan.data.tokens.cache import digest_of
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.excluded import CorpusWithExclusions
+from torchtitan.storage.files import digest_of
 
 
 def samples_of(corpus: Corpus, window: int, seed: int | None) -> TokenSource | ConversationSource:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from torchtitan import progress
 from torchtitan.config.schema import Config
 from torchtitan.data.remote.listing import Listing, signed_as
 from torchtitan.data.spec import OF_KEY, SourceSpec
 from torchtitan.redaction import has_query, public_values, query_may_select
-from torchtitan.runtime import progress
 from torchtitan.runtime.world import World
 
 Listings = dict[str, Any]  # plain JSON, by `SourceSpec.address`

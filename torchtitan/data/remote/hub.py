@@ -7,26 +7,24 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
-from urllib.parse import unquote
 
 import datasets
 from huggingface_hub import HfApi, HfFileSystem, errors
 
 from torchtitan.data.files.listing import ARROW, JSON, MAX_CARD_BYTES, PARQUET, TABLE, TEXT, kind_of, select
-from torchtitan.data.remote.hub_session import patient_hub
 from torchtitan.data.remote.iterables import configure_datasets, listed_files_exist
 from torchtitan.data.remote.listing import Listing
 from torchtitan.data.remote.records import is_network_fault
-from torchtitan.data.remote.transport import GATED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError, either, shown
-from torchtitan.faults import gist, is_passing
-from torchtitan.runtime.log import logger
-from torchtitan.storage.locations import HubName
+from torchtitan.log import logger
+from torchtitan.storage.errors import is_transient, short_message
+from torchtitan.storage.hub import retrying_hub_requests
+from torchtitan.storage.locations import HubName, HubPath
+from torchtitan.storage.transport import GATED
 
 # Options in a dataset's card that change no text, or that our readers find out by themselves.
 _HARMLESS = {"name", "version", "data_dir", "data_files", "description", "features", "sep", "delimiter", "sample_by"}
-_HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/(.+)")
 
 
 def list_dataset(spec: SourceSpec, name: HubName) -> Listing:
@@ -51,13 +49,13 @@ def list_dataset(spec: SourceSpec, name: HubName) -> Listing:
 
 def list_hub_url(spec: SourceSpec, patterns: list[str]) -> Listing | None:
     """Of `hf://datasets/owner/name/...`, which would cost each rank API calls if `fsspec` read it."""
-    parts = [part for pattern in patterns if (part := _HUB_URL.fullmatch(pattern))]
-    if len(parts) < len(patterns) or len({part.group(1, 2) for part in parts}) > 1:
+    parts = [part for pattern in patterns if (part := HubPath.parse(pattern))]
+    if len(parts) < len(patterns) or len({(part.repository, part.revision) for part in parts}) > 1:
         return None
-    repository, revision = parts[0].group(1, 2)
+    repository, revision = parts[0].repository, parts[0].revision
     with _explained(spec, repository):
-        commit = _commit(repository, revision and unquote(revision))
-        paths, root = [part[3] for part in parts], f"datasets/{repository}@{commit}/"
+        commit = _commit(repository, revision)
+        paths, root = [part.path for part in parts], f"datasets/{repository}@{commit}/"
         system = HfFileSystem()
         if re.search(r"[*?[]", paths[0]):
             found = {
@@ -118,7 +116,7 @@ def _reader(builder: Any, paths: list[str]) -> str:
 def _explained(spec: SourceSpec, repository: str) -> Iterator[None]:
     """Waits out a busy hub, and says what to do about any other fault."""
     try:
-        with patient_hub(f"{repository} on the hub"):
+        with retrying_hub_requests(f"{repository} on the hub"):
             yield
     except RunError:
         raise
@@ -126,7 +124,7 @@ def _explained(spec: SourceSpec, repository: str) -> Iterator[None]:
         passing = _passing_cause(error)
         given = f"{spec.dataset_key} = {shown(spec.dataset)}" if spec.dataset else spec.path_key
         raise (RunError if passing else InputError)(
-            f"{given}: cannot stream {repository} from the hub: {gist(passing or error)}. "
+            f"{given}: cannot stream {repository} from the hub: {short_message(passing or error)}. "
             f"{_remedy(error, bool(passing))}; or download its files, and name them in {spec.path_key}.",
         ) from None
 
@@ -150,6 +148,6 @@ def _remedy(error: Exception, passing: bool) -> str:
 
 def _passing_cause(error: BaseException | None) -> BaseException | None:
     """`datasets` hides the hub's answer behind its failure to find the dataset anywhere else."""
-    while error and not is_passing(error):
+    while error and not is_transient(error):
         error = error.__context__
     return None if datasets.config.HF_HUB_OFFLINE else error

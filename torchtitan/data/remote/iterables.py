@@ -18,13 +18,13 @@ from torchtitan.data.documents.records import FileCursor, after, clean, text_of,
 from torchtitan.data.documents.texts import sampled_identity
 from torchtitan.data.files.listing import files_at
 from torchtitan.data.registry import REGISTERED
-from torchtitan.data.remote.hub_session import patient_hub
 from torchtitan.data.remote.records import RetriedRecords, is_network_fault
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError, RunError, either
-from torchtitan.faults import failure, gist, is_passing
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.errors import error_for, is_transient, short_message
+from torchtitan.storage.files import digest_of
+from torchtitan.storage.hub import retrying_hub_requests
 from torchtitan.storage.locations import is_url
 
 _ROWS = 256
@@ -49,7 +49,7 @@ def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> ShardedText:
 
     def load() -> Any:
         arguments = [spec.path] if inspect.signature(entry.loader).parameters else []
-        with patient_hub(spec.label):
+        with retrying_hub_requests(spec.label):
             return entry.loader(*arguments)
 
     try:
@@ -57,8 +57,8 @@ def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> ShardedText:
     except Exception as error:
         if not is_network_fault(error):
             raise  # a fault in the plugin keeps its traceback
-        message = f"The loader of {spec.dataset!r} failed: {gist(error)}. Check {spec.path_key}."
-        raise failure(error, message) from None
+        message = f"The loader of {spec.dataset!r} failed: {short_message(error)}. Check {spec.path_key}."
+        raise error_for(error, message) from None
     if isinstance(loaded, Mapping):
         raise InputError(f"The loader of {spec.dataset!r} returns the splits {either(loaded)}. Return one of them.")
     if isinstance(loaded, datasets.Dataset):
@@ -102,14 +102,14 @@ def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), me
         try:
             dataset = dataset.reshard()  # Parquet into its row groups
         except Exception as error:
-            raise failure(error, f"`datasets` cannot read {spec.label}: {gist(error)}.") from None
+            raise error_for(error, f"`datasets` cannot read {spec.label}: {short_message(error)}.") from None
     count, restorers = dataset.num_shards, _restorers(spec, dataset.features, messages)
 
     def batches(shard: int) -> Iterator[dict[str, Any]]:
         # Plain iteration would divide the shard again among loader workers.
         rest = dataset.shard(count, shard).iter(_ROWS)
         while True:
-            with listed_files_exist(), patient_hub(spec.label, answered=True):
+            with listed_files_exist(), retrying_hub_requests(spec.label, answered=True):
                 batch = next(rest, None)
             if batch is None:
                 return
@@ -129,10 +129,10 @@ def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), me
             return
         if len(files) == count:
             name_the_fault(files[shard], spec)
-        if spec.name not in REGISTERED and not is_passing(error) and (files or not is_network_fault(error)):
+        if spec.name not in REGISTERED and not is_transient(error) and (files or not is_network_fault(error)):
             place = files[shard] if len(files) == count else f"shard {shard} of {spec.label}"
             fix = f" Leave {spec.dataset_key} unset to read the files without it." if files else ""
-            raise InputError(f"`datasets` cannot read {place}: {gist(error)}.{fix}") from None
+            raise InputError(f"`datasets` cannot read {place}: {short_message(error)}.{fix}") from None
 
     return identified(spec, RetriedRecords(spec.label, rows, _processing(spec, messages), diagnose), count, files)
 

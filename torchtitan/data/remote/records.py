@@ -1,17 +1,14 @@
 """Records that come from someone else's code, perhaps over a connection that drops."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torchtitan.data.documents.records import FileCursor, Malformed
 from torchtitan.data.documents.texts import CountingReader
-from torchtitan.data.remote import patience
 from torchtitan.errors import InputError
-from torchtitan.faults import gist, is_passing
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import pause
+from torchtitan.storage.errors import is_transient, short_message
+from torchtitan.storage.retry import RetryPolicy
 
 _MAX_EARLY_ENDS = 3  # a file that ends at the same record this often is truncated; the connection is not at fault
 _NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "urllib3")
@@ -20,7 +17,7 @@ _NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "urllib3")
 def is_network_fault(error: Exception) -> bool:
     # A compressed file that stops early raises EOFError.
     lost = isinstance(error, OSError | EOFError) or type(error).__module__.startswith(_NETWORK_PACKAGES)
-    return lost or is_passing(error)
+    return lost or is_transient(error)
 
 
 @dataclass
@@ -42,7 +39,7 @@ class RetriedRecords:
                 raise InputError(f"{self.name}, shard {shard}, record {number}: {error}.") from None
 
     def _retried(self, shard: int, done: int) -> Iterator[Any]:
-        attempts, early_ends = itertools.count(), 0
+        retry, early_ends = RetryPolicy(f"shard {shard} of {self.name}", self.answered), 0
         while True:
             before = done
             try:
@@ -55,20 +52,11 @@ class RetriedRecords:
                 if not is_network_fault(error):
                     raise
                 if done > before:
-                    attempts, early_ends = itertools.count(), 0
+                    retry.reset()
+                    early_ends = 0
                 early_ends += isinstance(error, EOFError)
                 if early_ends == _MAX_EARLY_ENDS:
                     raise InputError(
-                        f"{self.name}, shard {shard} is cut short after record {done:,}: {gist(error)}. Replace it."
+                        f"{self.name}, shard {shard} is cut short after record {done:,}: {short_message(error)}. Replace it."
                     ) from None
-                self._pause(next(attempts), shard, error)
-
-    def _pause(self, attempt: int, shard: int, error: Exception) -> None:
-        pauses = patience.PAUSES if self.answered else patience.FIRST_PAUSES
-        if attempt == len(pauses):
-            raise (patience.ServerDownError if self.answered or is_passing(error) else InputError)(
-                f"Cannot read shard {shard} of {self.name} after {attempt + 1} attempts: {gist(error)}. Check the "
-                "address and the connection, or download the files and train on those."
-            ) from None
-        logger.warning(f"{self.name}, shard {shard}: {gist(error)}. Trying again in {pauses[attempt]} s.")
-        pause(pauses[attempt])
+                retry.back_off(error)

@@ -1,5 +1,6 @@
 """The text of a source that has a dataset's name or a URL."""
 
+from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 import pydantic
@@ -9,7 +10,7 @@ from torchtitan.config.schema import DataConfig
 from torchtitan.data.documents.reader import DocumentReader, ReadOptions, ShardedText
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.documents.texts import files_text, sampled_identity
-from torchtitan.data.files.listing import identity_of, select
+from torchtitan.data.files.listing import identity_of, kind_of, select
 from torchtitan.data.files.selection import (
     checked_exclusions,
     excluded_indices,
@@ -18,15 +19,17 @@ from torchtitan.data.files.selection import (
     note_held_out,
 )
 from torchtitan.data.registry import REGISTERED
-from torchtitan.data.remote.block_cache import BlockCache
 from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.listing import Listing
-from torchtitan.data.remote.remote_file import RemoteFile
-from torchtitan.data.remote.transport import Entry, is_http, path_of
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.tokens.cache import cache_folder, digest_of
+from torchtitan.data.tokens.cache import cache_folder
 from torchtitan.errors import InputError
 from torchtitan.redaction import public
+from torchtitan.storage.block_cache import BlockCache
+from torchtitan.storage.files import digest_of
+from torchtitan.storage.locations import is_http, path_of
+from torchtitan.storage.remote_file import RemoteFile
+from torchtitan.storage.transport import RemoteEntry
 
 
 def dataset_text(spec: SourceSpec, data: DataConfig, reading: ReadOptions) -> ShardedText:
@@ -123,8 +126,9 @@ def _listed_text(listing: Listing, data: DataConfig, reading: ReadOptions) -> Sh
     sizes, versions = [size for _, size, _ in listing.files], [version for _, _, version in listing.files]
 
     def open_shard(index: int, start: FileCursor) -> DocumentReader:
-        entry = Entry(urls[index], sizes[index], versions[index], pinned=bool(listing.commit))
-        return DocumentReader(RemoteFile(entry, cache, listing.id), reading, start)
+        entry = RemoteEntry(urls[index], sizes[index], versions[index], pinned=bool(listing.commit))
+        kind = kind_of(PurePosixPath(path_of(entry.url)))
+        return DocumentReader(RemoteFile(entry, cache, listing.id, kind), reading, start)
 
     identity = digest_of(names, sizes, versions, listing.excerpt, *reading.identity)
     return ShardedText(identity, sizes, open_shard, [*map(public, urls)], may_change=not all(versions))

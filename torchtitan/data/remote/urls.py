@@ -3,29 +3,22 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from pathlib import PurePosixPath
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 import fsspec
 import xxhash
 
-from torchtitan.data.files.listing import MAX_CARD_BYTES, select
+from torchtitan.data.files.listing import MAX_CARD_BYTES, kind_of, select
 from torchtitan.data.remote.listing import Listing
-from torchtitan.data.remote.patience import Patience
-from torchtitan.data.remote.transport import (
-    EXACT_VERSION_KEYS,
-    Entry,
-    describe,
-    entry_of,
-    fetch,
-    is_http,
-    kind_at,
-    path_of,
-)
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError, shown
-from torchtitan.faults import failure, gist
 from torchtitan.runtime.background import BackgroundThread
+from torchtitan.storage.errors import error_for, short_message
+from torchtitan.storage.locations import is_http, path_of
+from torchtitan.storage.retry import RetryPolicy
+from torchtitan.storage.transport import EXACT_VERSION_KEYS, RemoteEntry, describe, entry_of, fetch
 
 T = TypeVar("T")
 _MAX_URLS = 2**16
@@ -73,8 +66,8 @@ def list_urls(spec: SourceSpec, patterns: list[str], with_excerpt: bool) -> List
     except RunError:
         raise
     except (OSError, ValueError, ImportError) as error:  # the last two: a scheme that `fsspec` does not have
-        reason = f"there is no {gist(error)}" if isinstance(error, FileNotFoundError) else gist(error)
-        raise failure(
+        reason = f"there is no {short_message(error)}" if isinstance(error, FileNotFoundError) else short_message(error)
+        raise error_for(
             error,
             f"Cannot read {spec.path_key} = {shown(spec.path, 200)}: {reason}. Check the address and your access to "
             "it; or name a local copy of the files.",
@@ -87,7 +80,7 @@ def _for_each(ask: Callable[[str], T], urls: Sequence[str], answered: bool = Fal
     """The first goes alone, so that a wrong address costs one request."""
 
     def answer(url: str, answered: bool = True) -> T:
-        return Patience(url, answered).until_done(lambda: ask(url))
+        return RetryPolicy(url, answered).call(lambda: ask(url))
 
     answers = [answer(url, answered) for url in urls[:1]]
     threads = [BackgroundThread("listing") for _ in urls[1 : 1 + _AT_ONCE]]
@@ -98,10 +91,10 @@ def _for_each(ask: Callable[[str], T], urls: Sequence[str], answered: bool = Fal
     return answers
 
 
-def _find(pattern: str) -> dict[str, Entry | None]:
+def _find(pattern: str) -> dict[str, RemoteEntry | None]:
     """Files of any kind, each with its size and version if the listing gives those."""
     is_glob = "*" in urlsplit(pattern).path if is_http(pattern) else re.search(r"[*?[]", pattern)
-    if not is_glob and (is_http(pattern) or kind_at(pattern)):
+    if not is_glob and (is_http(pattern) or kind_of(PurePosixPath(path_of(pattern)))):
         return {pattern: None}
     system, path = fsspec.url_to_fs(pattern)
     system.invalidate_cache()
@@ -110,7 +103,7 @@ def _find(pattern: str) -> dict[str, Entry | None]:
     address = urlsplit(pattern)
     has_host = address.netloc and path.startswith("/") and not path.lstrip("/").startswith(address.netloc)
     has_host = has_host and address.scheme != "file" and "::" not in pattern
-    entries: dict[str, Entry | None] = {}
+    entries: dict[str, RemoteEntry | None] = {}
     for name, info in sorted(found.items()):
         if info["type"] == "file":
             url = f"{address.scheme}://{address.netloc}{name}" if has_host else system.unstrip_protocol(name)
@@ -119,11 +112,11 @@ def _find(pattern: str) -> dict[str, Entry | None]:
     return entries
 
 
-def _describe(url: str) -> Entry:
-    return Patience(url).until_done(lambda: describe(url))
+def _describe(url: str) -> RemoteEntry:
+    return RetryPolicy(url).call(lambda: describe(url))
 
 
-def _head(entry: Entry, most: int) -> bytes:
+def _head(entry: RemoteEntry, most: int) -> bytes:
     def attempt() -> bytes:
         size, held = min(entry.size, most), bytearray()
         for _, data in fetch(entry, 0, size) if size else ():
@@ -132,4 +125,4 @@ def _head(entry: Entry, most: int) -> bytes:
                 break
         return bytes(held[:size])
 
-    return Patience(entry.url).until_done(attempt)
+    return RetryPolicy(entry.url).call(attempt)

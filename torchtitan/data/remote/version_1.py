@@ -31,9 +31,9 @@ from torchtitan.data.remote.records import RetriedRecords, is_network_fault
 from torchtitan.data.remote.urls import numbered
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, shown
-from torchtitan.faults import failure, gist, is_passing
+from torchtitan.storage.errors import error_for, is_transient, short_message
 from torchtitan.storage.locations import is_url
-from torchtitan.text_files import decoded
+from torchtitan.storage.text import decoded
 
 
 def version_1_text(spec: SourceSpec) -> ShardedText:
@@ -63,7 +63,7 @@ def _plain_texts(spec: SourceSpec, urls: list[str]) -> ShardedText:
         if isinstance(error, UnicodeDecodeError):
             raise InputError(f"{urls[shard]} is not text at byte {error.start}. Save it as UTF-8.") from None
         if not is_network_fault(error):
-            raise InputError(f"Cannot read {urls[shard]}: {gist(error)}. Check {spec.path_key}.") from None
+            raise InputError(f"Cannot read {urls[shard]}: {short_message(error)}. Check {spec.path_key}.") from None
 
     return identified(
         spec,
@@ -99,16 +99,16 @@ def _from_files(spec: SourceSpec, files: Sequence[Path | str]) -> Any:
         if isinstance(files[0], Path):
             name_the_fault(files[0], spec)
         cause = _real_cause(error, files)
-        raise failure(
+        raise error_for(
             cause,
-            f"Cannot read {spec.path_key} = {shown(spec.path, 200)}: {gist(cause)}. Check the address and the "
+            f"Cannot read {spec.path_key} = {shown(spec.path, 200)}: {short_message(cause)}. Check the address and the "
             f"connection; or name a local copy of the files, and leave {spec.dataset_key} unset.",
         ) from None
 
 
 def _real_cause(error: Exception, files: Sequence[Path | str]) -> Exception:
     """`datasets` calls a file missing if its server is down or busy, so this asks for that file again."""
-    if isinstance(error, FileNotFoundError) and not is_passing(error):
+    if isinstance(error, FileNotFoundError) and not is_transient(error):
         for file in [file for file in map(str, files) if file in str(error)][:1]:
             try:
                 system, path = fsspec.url_to_fs(file)

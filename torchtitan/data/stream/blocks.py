@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.stream.spill_buffer import SpillBuffer
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 
 # A saved position names a block by its start, so these two are part of the checkpoint's format.
 BLOCK_CHARACTERS, BLOCK_ENTRIES = 2**15, 2**8

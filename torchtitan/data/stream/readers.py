@@ -9,12 +9,12 @@ import numpy as np
 from torchtitan.data.chat.fitting import NEVER, Answers
 from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
-from torchtitan.data.remote.patience import ServerDownError
 from torchtitan.data.stream.assignment import ShardAssigner
 from torchtitan.data.stream.blocks import BLOCK_CHARACTERS, OpenShards, TextBlock
 from torchtitan.data.stream.token_messages import MASKED
 from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
 from torchtitan.errors import RunError
+from torchtitan.storage.retry import ServerDownError
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 

@@ -11,9 +11,9 @@ from torchtitan.data.stream.chat_schedule import ChatSchedule
 from torchtitan.data.stream.readers import BlockReport
 from torchtitan.data.stream.schedule import Shuffle, StreamPosition
 from torchtitan.data.stream.text_schedule import TextSchedule
-from torchtitan.data.tokens.cache import digest_of
 from torchtitan.errors import InputError
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
+from torchtitan.storage.files import digest_of
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.lost_text import describe_loss

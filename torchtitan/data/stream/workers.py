@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.runtime.processes import STOP_SIGNALS, die_with_parent, stop_signals_blocked
 
 T = TypeVar("T")

@@ -12,14 +12,15 @@ import xxhash
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, kind_of
 from torchtitan.data.files.stamp import Stamp
-from torchtitan.data.tokens.locks import writing_alone
 from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.data.tokens.token_folder import is_finished, read_manifest, write_tokens
 from torchtitan.errors import InputError
-from torchtitan.faults import failure, reading
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
-from torchtitan.text_files import user_cache, user_path
+from torchtitan.log import logger
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reading, reported_as
+from torchtitan.storage.files import digest_of, write_atomically
+from torchtitan.storage.locations import user_cache, user_path
+from torchtitan.storage.locks import writing_alone
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 
@@ -29,10 +30,6 @@ _REMEMBER_ABOVE_BYTES = 2**26
 
 def cache_folder(chosen: str | None) -> Path:
     return (user_path(chosen) if chosen else user_cache()) / f"tokens-v{FORMAT_VERSION}"
-
-
-def digest_of(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
 def cached_tokens(
@@ -91,8 +88,7 @@ def _read_anew(text: ShardedText, tokenizer: Tokenizer, note: Path, enough: int,
                     kept = folder / file.name
                     if not kept.exists() or kept.stat().st_size != file.stat().st_size:
                         file.replace(kept)
-                (draft / note.name).write_text(folder.name)
-                (draft / note.name).replace(note)
+                write_atomically(note, folder.name.encode())
                 shutil.rmtree(draft)
         return cache / note.read_text()
 
@@ -103,13 +99,9 @@ def content_identity(files: Sequence[Path], variant: str, cache: Path) -> str:
         return digest_of(variant, *(f"{kind_of(file)} {_digest(file, cache)}" for file in files))
 
 
-@contextlib.contextmanager
-def _writing(cache: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        message = f"Cannot write the token cache in {cache}: {error.strerror}. Set data.cache_dir to another folder."
-        raise failure(error, message) from None
+def _writing(cache: Path) -> contextlib.AbstractContextManager[None]:
+    advice = "Set data.cache_dir to another folder."
+    return reported_as(InputError, f"Cannot write the token cache in {cache}", advice, catching=OSError)
 
 
 def readable_stat(file: Path) -> os.stat_result:
@@ -131,8 +123,8 @@ def _digest(file: Path, cache: Path) -> str:
             if claim:
                 digest = hash_file(file, partial.touch)
                 claim.check()
-                partial.write_text(digest)
-                partial.replace(note)
+                write_atomically(note, digest.encode())
+                partial.unlink(missing_ok=True)
     return note.read_text()
 
 

@@ -10,7 +10,7 @@ import xxhash
 
 from torchtitan.data.tokens.token_file import Origin, TokenFile
 from torchtitan.errors import InputError
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 
 _PROBES, _PROBE_TOKENS = 256, 2048
 _Part = tuple[TokenFile, int, int]  # a file, and the range within it

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchtitan.data.files.stamp import Stamp
 from torchtitan.errors import InputError
-from torchtitan.faults import unreadable
+from torchtitan.storage.errors import unreadable
 
 # A corpus may have more files than a process may hold open.
 KEPT_OPEN = 64

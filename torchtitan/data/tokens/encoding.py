@@ -10,7 +10,7 @@ import numpy as np
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.documents.reader import ReadOptions, ShardedText, TextChunk
 from torchtitan.errors import InputError, shown
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.conversation import answer_texts, has_empty_turn
 from torchtitan.tokenizer.chat.encoder import ChatEncoder

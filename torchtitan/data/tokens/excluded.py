@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.token_file import TokenFile
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 
 
 class CorpusWithExclusions(Corpus):

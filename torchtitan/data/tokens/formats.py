@@ -14,10 +14,11 @@ from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.data.tokens.parts import check_parts
 from torchtitan.data.tokens.token_file import IndexedFile, MegatronFile, Separators, TokenFile, UnindexedFile
 from torchtitan.errors import InputError
-from torchtitan.faults import reading
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
-from torchtitan.text_files import read_small_text, user_path
+from torchtitan.log import logger
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reading
+from torchtitan.storage.locations import user_path
+from torchtitan.storage.text import read_small_text
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import is_packaged
 

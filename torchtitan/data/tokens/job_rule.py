@@ -9,7 +9,7 @@ from torchtitan.data.spec import SourceSpec, training_sources
 from torchtitan.data.tokens.token_folder import TokenManifest, read_manifest
 from torchtitan.errors import InputError
 from torchtitan.models.shape import ModelShape
-from torchtitan.text_files import user_path
+from torchtitan.storage.locations import user_path
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import as_learned, with_special_tokens

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.documents.records import FileCursor
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 
 RUN_TYPE = np.dtype(("<i8", (3,)))
 Place = tuple[int, int]  # a shard, and a record in it

@@ -15,8 +15,8 @@ from torchtitan.data.tokens.origins import RUN_TYPE, Place, place_in, runs_by_re
 from torchtitan.data.tokens.token_file import IndexedFile, Origin
 from torchtitan.data.tokens.token_folder import STARTS_TYPE, read_manifest
 from torchtitan.errors import InputError
-from torchtitan.faults import reading
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
+from torchtitan.storage.errors import reading
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.rule import FIRST_RULE
 

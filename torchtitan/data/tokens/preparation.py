@@ -12,9 +12,8 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
 from torchtitan.data.sample import sample_files
-from torchtitan.data.tokens.cache import digest_of, readable_stat
+from torchtitan.data.tokens.cache import readable_stat
 from torchtitan.data.tokens.encoding import reading_for
-from torchtitan.data.tokens.locks import Busy, writing_alone
 from torchtitan.data.tokens.parts import PART_FOLDER, CorpusPart, share_of
 from torchtitan.data.tokens.token_folder import (
     OTHER_TEXT,
@@ -25,9 +24,11 @@ from torchtitan.data.tokens.token_folder import (
     write_tokens,
 )
 from torchtitan.errors import InputError
-from torchtitan.faults import exists, failure
-from torchtitan.runtime.log import logger
-from torchtitan.text_files import user_path
+from torchtitan.log import logger
+from torchtitan.storage.errors import error_for
+from torchtitan.storage.files import digest_of, exists
+from torchtitan.storage.locations import user_path
+from torchtitan.storage.locks import LockHeldError, writing_alone
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.rule import FIRST_RULE
 
@@ -82,11 +83,11 @@ def prepare(
                 for name in (*manifest.file_names(), MANIFEST):
                     (folder / name).unlink(missing_ok=True)
                 raise InputError(f"{', '.join(inputs)} is empty: it has no documents. Give it some text.")
-    except Busy:
+    except LockHeldError:
         raise InputError(f"Another `torchtitan tokenize` is writing to {folder}. Wait for it.") from None
     except OSError as error:
         message = f"Cannot write to --output {folder}: {error.strerror}. Mend that, and run this again."
-        raise failure(error, message) from None
+        raise error_for(error, message) from None
     return manifest
 
 

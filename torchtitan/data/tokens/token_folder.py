@@ -29,11 +29,12 @@ from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, enco
 from torchtitan.data.tokens.origins import RUN_TYPE, Place, runs_of
 from torchtitan.data.tokens.parts import CorpusPart
 from torchtitan.errors import InputError
-from torchtitan.faults import reading
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
+from torchtitan.progress import advance
 from torchtitan.runtime.machine import usable_cores
-from torchtitan.runtime.progress import advance
-from torchtitan.text_files import read_small_text
+from torchtitan.storage.errors import reading
+from torchtitan.storage.files import write_atomically
+from torchtitan.storage.text import read_small_text
 from torchtitan.tokenizer.base import TEMPLATES, Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, spelled_in_messages, template_digest
 from torchtitan.tokenizer.chat.templates import template_files
@@ -260,13 +261,10 @@ def _holds(folder: Path, manifest: TokenManifest) -> bool:
 
 
 def _save(manifest: TokenManifest, folder: Path, files: Iterable[IO[bytes]]) -> None:
-    draft = folder / f".{MANIFEST}"
-    with draft.open("wb") as note:
-        note.write(manifest.model_dump_json(indent=2).encode())
-        for file in (*files, note):
-            file.flush()
-            os.fsync(file.fileno())
-    draft.replace(folder / MANIFEST)
+    for file in files:
+        file.flush()
+        os.fsync(file.fileno())
+    write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=2).encode(), durable=True)
 
 
 def _batches(text: ShardedText, first: int, start: FileCursor) -> Iterator[_Batch]:

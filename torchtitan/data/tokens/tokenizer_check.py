@@ -9,7 +9,7 @@ from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.data.tokens.token_file import Separators, TokenFile, UnindexedFile
 from torchtitan.data.tokens.token_folder import lost_text
 from torchtitan.errors import InputError, shown
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import template_digest
 from torchtitan.tokenizer.chat.templates import with_template

@@ -19,13 +19,13 @@ from torchtitan.evaluation.generation.request import GenerationRequest
 from torchtitan.evaluation.loading import load_weights
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.layout.degrees import Layout, check_tensor_parallel
+from torchtitan.log import logger
 from torchtitan.models.build import allocate, build_module, saved_buffers
 from torchtitan.models.families import family_of
 from torchtitan.parallel.parts import child
 from torchtitan.parallel.plugin_check import check_module, suits_the_cache
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
 from torchtitan.runtime.device import compute_dtype
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World

@@ -7,7 +7,7 @@ from typing import Any
 from torchtitan.checkpoint.interop.hf_config import GENERATION
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, GenerationRequest, Sampling
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 
 # The options of `transformers`' `generate` that change its text and are not implemented, with their neutral values.
 NOT_IMPLEMENTED: Mapping[str, Any] = {

@@ -20,11 +20,11 @@ from torchtitan.evaluation.tasks.encoding import GENERATION, LikelihoodRequests,
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
 from torchtitan.evaluation.tasks.selection import TaskSelection
 from torchtitan.evaluation.tasks.suite import Scores, open_suites
+from torchtitan.log import logger
 from torchtitan.parallel.forward_only import Scorer
+from torchtitan.progress import task
 from torchtitan.runtime.device import compute_dtype, keep_freed_memory
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.progress import task
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 

@@ -10,7 +10,7 @@ from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.generation_config import is_neutral, with_options
 from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Sampling
 from torchtitan.evaluation.tasks.encoding import RequestEncoder
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 from torchtitan.tokenizer.base import Tokenizer
 
 

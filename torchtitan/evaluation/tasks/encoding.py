@@ -9,7 +9,7 @@ import numpy as np
 
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.tasks.packing import Continuation
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 

@@ -15,9 +15,9 @@ from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.parallel.prefix_trees import reading_trees
+from torchtitan.progress import advance
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
 
 # Tokens in a batch. A GPU needs large matmuls to stay busy; a CPU gains from staying in its cache.

@@ -8,11 +8,11 @@ from torchtitan.evaluation.tasks.encoding import LikelihoodRequests, RequestEnco
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
 from torchtitan.evaluation.tasks.selection import TaskSelection
 from torchtitan.evaluation.tasks.suite import Suite, open_suites
+from torchtitan.log import logger
 from torchtitan.parallel.forward_only import Scorer
+from torchtitan.progress import task
 from torchtitan.recipe.resolve import Recipe
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.progress import task
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torchtitan.config.schema import ValidationConfig
 from torchtitan.errors import InputError, shown
-from torchtitan.text_files import user_path
+from torchtitan.storage.locations import user_path
 
 
 class SettingNames(NamedTuple):

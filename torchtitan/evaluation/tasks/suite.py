@@ -18,9 +18,9 @@ import torch
 from torchtitan.errors import InputError, RunError, nearest, shown
 from torchtitan.evaluation.tasks.encoding import GENERATION
 from torchtitan.evaluation.tasks.selection import TaskSelection
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
-from torchtitan.text_files import user_path
+from torchtitan.log import logger
+from torchtitan.progress import advance
+from torchtitan.storage.locations import user_path
 
 Scores = dict[str, dict[str, float]]  # by task or group, and then by metric
 _PYTHON_SEED, _OTHER_SEED = 0, 1234  # the defaults of the `lm_eval` command

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 import xxhash
-from filelock import FileLock
 from torch import Tensor
 
-from torchtitan.text_files import user_cache
+from torchtitan.storage.locations import user_cache
+from torchtitan.storage.locks import lock_file
 
 DTYPES = (torch.float32, torch.bfloat16)
 TARGETS = {
@@ -115,7 +115,8 @@ def build_once(name: str, sources: Path, flags: tuple[str, ...]) -> ctypes.CDLL:
         return _open(path)
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        with path.with_suffix(".lock").open("a") as lock:
+            lock_file(lock.fileno(), wait=True)
             with contextlib.suppress(OSError):
                 return _open(path)  # another rank built it meanwhile
             return _build(path, sources, flags)

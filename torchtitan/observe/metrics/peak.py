@@ -12,7 +12,7 @@ from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.native import library
 from torchtitan.runtime.device import device_name
 from torchtitan.runtime.machine import usable_cores
-from torchtitan.text_files import user_cache
+from torchtitan.storage.locations import user_cache
 
 # Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that the device's name contains wins.
 GPU_PEAKS = {

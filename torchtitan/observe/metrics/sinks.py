@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.config.schema import MetricsConfig
+from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.row import GIB, StepReport
 from torchtitan.observe.metrics.wandb_run import wandb_sink
 from torchtitan.observe.outputs import AppendOnlyFile, BestEffortOutput
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
 Sink = Callable[[StepReport], None]

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.errors import InputError
+from torchtitan.log import logger
 from torchtitan.observe.metrics.row import StepReport
 from torchtitan.observe.outputs import BestEffortOutput
+from torchtitan.progress import advance
 from torchtitan.redaction import public_values
 from torchtitan.runtime.console import unredacted_streams
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
 
 _WAIT_SECONDS = 60  # for the server, at the start and at the end: less than the watchdog's timeouts
 

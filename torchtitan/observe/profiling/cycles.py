@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchtitan.runtime.log import logger
+from torchtitan.log import logger
 
 _LISTED = 5
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
+from torchtitan.log import logger
 from torchtitan.observe.profiling.compat import plotting_memory_budgets
 from torchtitan.observe.record import PARETO_PLOTS
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
 
 _KEY = "activation_checkpoint.visualize_memory_budget_pareto"

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from torchtitan.config.schema import ProfilingConfig
-from torchtitan.observe.outputs import BestEffortOutput, write_whole
+from torchtitan.log import logger
+from torchtitan.observe.outputs import BestEffortOutput
 from torchtitan.observe.profiling.compat import memory_events
 from torchtitan.observe.profiling.snapshot import cpu_snapshot
 from torchtitan.runtime import compat
-from torchtitan.runtime.log import logger
 from torchtitan.runtime.world import World
+from torchtitan.storage.files import write_atomically
 
 _TRACE_END_BYTES = 2**13
 
@@ -98,12 +99,12 @@ class Profiler:
 
     def _write_snapshot(self, label: object, snapshot: Any) -> None:
         assert self._snapshots
-        self._snapshots.write(label, lambda path: write_whole(path, pickle.dumps(snapshot)))
+        self._snapshots.write(label, lambda path: write_atomically(path, pickle.dumps(snapshot)))
 
 
 def _export(profile: Any, path: Path) -> None:
     """Writes the trace, or raises. When PyTorch's exporter fails, it only leaves no file or a short one."""
-    write_whole(path, b"\n")  # this does raise, with the system's reason
+    write_atomically(path, b"\n")  # this does raise, with the system's reason
     try:
         profile.export_chrome_trace(str(path))
         if not _is_whole(path):

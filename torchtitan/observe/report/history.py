@@ -23,7 +23,8 @@ from torchtitan.observe.record import (
     settings_in,
 )
 from torchtitan.observe.report.series import LayerLoads, LayerNorms, Scores, is_score
-from torchtitan.text_files import decoded, user_path
+from torchtitan.storage.locations import user_path
+from torchtitan.storage.text import decoded
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
 RECIPE_SERIES = ("z_loss", "val_ema_loss", "val_bits_per_byte", "phase", "tokens")

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchtitan.errors import InputError, shown
-from torchtitan.text_files import read_small_text, user_path
+from torchtitan.storage.locations import user_path
+from torchtitan.storage.text import read_small_text
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.settings import (
     CHAT_TEMPLATE,

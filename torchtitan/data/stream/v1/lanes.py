@@ -17,7 +17,7 @@ from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.indexed.shuffle import windows_for
 from torchtitan.data.tokens.encoding import encode
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
 from torchtitan.runtime.seeds import derive_seed, keyed_generator
 from torchtitan.tokenizer.base import Tokenizer
 

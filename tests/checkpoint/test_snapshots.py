@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from benchmarks.chaos.storm import LAYOUTS, weather
-from torchtitan.resilience.snapshots.folder import Snapshot, node_folder
-from torchtitan.resilience.snapshots.pace import Cost, Pace
-from torchtitan.resilience.snapshots.pinning import can_pin_files
-from torchtitan.resilience.snapshots.server import RemoteFile, serving
+from torchtitan.checkpoint.snapshots.folder import Snapshot, node_folder
+from torchtitan.checkpoint.snapshots.pace import Cost, Pace
+from torchtitan.checkpoint.snapshots.pinning import can_pin_files
+from torchtitan.checkpoint.snapshots.server import RemoteFile, serving
 
 
 def test_a_launcher_serves_only_snapshots_and_only_to_its_own_job(tmp_path):

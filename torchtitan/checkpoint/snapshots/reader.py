@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtitan.checkpoint.folders import ReadInto, reported_as
+from torchtitan.checkpoint.format.index import SHARDS, Index, Written, index_from_json, joined
+from torchtitan.checkpoint.format.manifest import Damaged
+from torchtitan.checkpoint.format.reader import ShardSource
 from torchtitan.checkpoint.loading import Opened
-from torchtitan.checkpoint.native.index import SHARDS, Index, Written, index_from_json, joined
-from torchtitan.checkpoint.native.manifest import Damaged
-from torchtitan.checkpoint.native.reader import ShardSource
+from torchtitan.checkpoint.snapshots.file import read_description
+from torchtitan.checkpoint.snapshots.folder import NodeFolder, Snapshot
+from torchtitan.checkpoint.snapshots.server import Address, RemoteFile
 from torchtitan.checkpoint.state import State
 from torchtitan.errors import RunError
-from torchtitan.resilience.snapshots.file import read_description
-from torchtitan.resilience.snapshots.folder import NodeFolder, Snapshot
-from torchtitan.resilience.snapshots.server import Address, RemoteFile
 from torchtitan.runtime.world import World
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import write_atomically
+from torchtitan.storage.folders import ReadInto
 
 _CONNECT_SECONDS = 30
 
@@ -56,7 +57,7 @@ class _Files:
     def __truediv__(self, name: str) -> str:
         return name
 
-    def is_on_a_disk(self) -> bool:
+    def is_on_local_disk(self) -> bool:
         return False
 
     def _open(self, name: str) -> contextlib.closing[_LocalFile | RemoteFile]:

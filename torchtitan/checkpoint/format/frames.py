@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.folders import PIECE_BYTES
-from torchtitan.checkpoint.native.index import ALIGNMENT
+from torchtitan.checkpoint.format.index import ALIGNMENT
+from torchtitan.storage.folders import PIECE_BYTES
 
 _VALUES = b"archive/data/0"
 _ZIP64 = 45  # the version of the zip format that has sizes beyond 4 GiB

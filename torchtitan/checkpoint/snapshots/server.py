@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
-from torchtitan.resilience.snapshots.folder import FILE, NodeFolder
+from torchtitan.checkpoint.snapshots.folder import FILE, NodeFolder
 
 Address = tuple[str, int]
 _NUMBER, _RANGE = struct.Struct("<q"), struct.Struct("<QQ")

@@ -15,12 +15,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from torchtitan.checkpoint.folders import PIECE_BYTES
-from torchtitan.checkpoint.native.index import ALIGNMENT, Index, Record, ShardFile
-from torchtitan.checkpoint.native.manifest import Damaged
-from torchtitan.checkpoint.native.writer import BLOCK_BYTES, by_form, type_of
+from torchtitan.checkpoint.format.index import ALIGNMENT, Index, Record, ShardFile
+from torchtitan.checkpoint.format.manifest import Damaged
+from torchtitan.checkpoint.format.writer import BLOCK_BYTES, by_form, type_of
 from torchtitan.checkpoint.tensors import TensorShards
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.folders import PIECE_BYTES
 
 _END = struct.Struct("<Q16s")  # the description's length and checksum
 

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import errors, snapshot_download
 
 from torchtitan.errors import InputError
-from torchtitan.faults import is_passing
+from torchtitan.storage.errors import is_transient
 
 
 class Answers(http.server.BaseHTTPRequestHandler):
@@ -76,7 +76,7 @@ def test_each_client_s_errors_are_told_apart(url, tmp_path, client):
         try:
             client(url, answer, tmp_path)
         except Exception as error:
-            found[answer] = is_passing(error)
+            found[answer] = is_transient(error)
     assert found == expected
 
 
@@ -99,7 +99,7 @@ def caused(error, cause):
     ids=repr,
 )
 def test_these_pass(error):
-    assert is_passing(error)
+    assert is_transient(error)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_these_pass(error):
     ids=repr,
 )
 def test_these_would_come_again(error):
-    assert not is_passing(error)
+    assert not is_transient(error)
 
 
 def test_a_fault_that_was_dealt_with_does_not_count():
@@ -125,4 +125,4 @@ def test_a_fault_that_was_dealt_with_does_not_count():
             raise TimeoutError
         except TimeoutError:
             raise ValueError from None
-    assert not is_passing(raised.value)
+    assert not is_transient(raised.value)

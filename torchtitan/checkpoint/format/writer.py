@@ -6,11 +6,11 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
-from torchtitan.checkpoint.folders import Folder
-from torchtitan.checkpoint.native.frames import frame_of
-from torchtitan.checkpoint.native.index import ALIGNMENT, Contents, Record, ShardFile, TensorType, Written
-from torchtitan.checkpoint.native.manifest import Checksum, summed
+from torchtitan.checkpoint.format.frames import frame_of
+from torchtitan.checkpoint.format.index import ALIGNMENT, Contents, Record, ShardFile, TensorType, Written
+from torchtitan.checkpoint.format.manifest import Checksum, summed
 from torchtitan.checkpoint.tensors import TensorShard, TensorShards
+from torchtitan.storage.folders import Folder
 
 BLOCK_BYTES = 2**20  # the least that a load can read and verify
 

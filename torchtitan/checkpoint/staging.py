@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 import torch
 
-from torchtitan.checkpoint.folders import Folder, reported_as
-from torchtitan.checkpoint.native.index import Written
-from torchtitan.checkpoint.native.writer import write_parts
+from torchtitan.checkpoint.format.index import Written
+from torchtitan.checkpoint.format.writer import write_parts
 from torchtitan.checkpoint.tensors import TensorShard, TensorShards
 from torchtitan.errors import RunError
+from torchtitan.progress import advance, last_advance
 from torchtitan.runtime.processes import die_with_parent, stop_signals_blocked
-from torchtitan.runtime.progress import advance, last_advance
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder
 
 _ALIGNMENT = 64
 _RELAY_SECONDS = 0.2

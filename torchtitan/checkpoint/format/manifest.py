@@ -12,10 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 import xxhash
 
-from torchtitan.checkpoint.folders import Folder, Readable, Writer
 from torchtitan.errors import InputError, RunError
-from torchtitan.faults import is_passing
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.errors import is_transient
+from torchtitan.storage.folders import FileWriter, Folder, ReadableFolder
 
 FORMAT_VERSION = 2  # version 1 has no shards.json, and a checksum only for each whole file
 MANIFEST, METADATA = "manifest.json", ".metadata"  # ours, and DCP's
@@ -51,7 +51,7 @@ class Manifest:
 
 
 class _Summing(io.RawIOBase):
-    def __init__(self, file: Writer) -> None:
+    def __init__(self, file: FileWriter) -> None:
         self._file, self.digest, self.size = file, xxhash.xxh3_128(), 0
 
     def write(self, data: Any) -> int:
@@ -87,7 +87,7 @@ def read_manifest(folder: Folder) -> Manifest:
     try:
         content = folder.read(MANIFEST, MAX_MANIFEST_BYTES)
     except FileNotFoundError as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         raise Damaged(f"{folder / MANIFEST} is missing") from None
     try:
@@ -132,7 +132,7 @@ def wrong_sizes(folder: Folder, files: Mapping[str, Checksum]) -> Iterator[tuple
             with folder.reading(name) as file:
                 size = file.seek(0, io.SEEK_END)
         except FileNotFoundError as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
             yield name, f"{folder / name} is missing"
         else:
@@ -168,7 +168,7 @@ def _checked_chunks(folder: Folder, name: str, expected: Checksum) -> Iterator[b
 
 
 @contextlib.contextmanager
-def bad_sectors_as_damage(folder: Readable, name: str) -> Iterator[None]:
+def bad_sectors_as_damage(folder: ReadableFolder, name: str) -> Iterator[None]:
     """Any other failure says nothing of the file, and must not cost the steps since the checkpoint before it.
 
     That goes for EIO too across a network, where it is how a timeout shows.
@@ -176,7 +176,7 @@ def bad_sectors_as_damage(folder: Readable, name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno == errno.EIO and folder.is_on_a_disk():
+        if error.errno == errno.EIO and folder.is_on_local_disk():
             raise Damaged(f"{folder / name} cannot be read ({error.strerror})") from None
         raise
 

@@ -11,11 +11,12 @@ from typing import IO, NamedTuple
 
 import psutil
 
-from torchtitan.checkpoint.folders import Folder, LocalFolder, reported_as
 from torchtitan.errors import InputError
+from torchtitan.log import logger
+from torchtitan.progress import advance
 from torchtitan.runtime.attempt import LaunchId, current_launch
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder, LocalFolder
 from torchtitan.storage.locks import LockHeldError, lock_file, machine_id, renewing
 from torchtitan.storage.rollback import Rollback
 

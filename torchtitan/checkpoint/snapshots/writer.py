@@ -10,18 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.folders import PIECE_BYTES
-from torchtitan.checkpoint.native.index import SHARDS, index_to_json
+from torchtitan.checkpoint.format.index import SHARDS, index_to_json
+from torchtitan.checkpoint.snapshots.file import Records, Slot, description
+from torchtitan.checkpoint.snapshots.folder import NodeFolder, Snapshot, in_mib
+from torchtitan.checkpoint.snapshots.pace import Cost, Pace
+from torchtitan.checkpoint.snapshots.pinning import anonymous_memory, can_pin_files, pin, unpin
+from torchtitan.checkpoint.snapshots.ring import Ring
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShards
-from torchtitan.resilience.snapshots.file import Records, Slot, description
-from torchtitan.resilience.snapshots.folder import NodeFolder, Snapshot, in_mib
-from torchtitan.resilience.snapshots.pace import Cost, Pace
-from torchtitan.resilience.snapshots.pinning import anonymous_memory, can_pin_files, pin, unpin
-from torchtitan.resilience.snapshots.ring import Ring
+from torchtitan.progress import advance
 from torchtitan.runtime.background import BackgroundThread
-from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
+from torchtitan.storage.folders import PIECE_BYTES
 
 GENERATIONS = 2
 

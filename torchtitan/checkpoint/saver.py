@@ -5,13 +5,13 @@ import functools
 import threading
 from collections.abc import Callable
 
-from torchtitan.checkpoint.folders import Folder
-from torchtitan.checkpoint.native.commit import Committer, Save
-from torchtitan.checkpoint.native.index import Written
-from torchtitan.checkpoint.native.staging import WriterProcess
-from torchtitan.checkpoint.native.writer import write_parts
+from torchtitan.checkpoint.commit import Committer, Save
+from torchtitan.checkpoint.format.index import Written
+from torchtitan.checkpoint.format.writer import write_parts
+from torchtitan.checkpoint.staging import WriterProcess
 from torchtitan.checkpoint.tensors import TensorShards, copied_to_host
 from torchtitan.errors import RunError
+from torchtitan.storage.folders import Folder
 
 
 class Saver:

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, TensorStorageMetadata
 
-from torchtitan.checkpoint.folders import PIECE_BYTES, Folder, reported_as
-from torchtitan.checkpoint.native.manifest import METADATA
+from torchtitan.checkpoint.format.manifest import METADATA
 from torchtitan.checkpoint.tensors import Box, TensorShard, TensorShards, as_array, overlapping
 from torchtitan.errors import InputError
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import PIECE_BYTES, Folder
 
 _DCP = "torch.distributed.checkpoint"
 _PLAIN_DATA = {

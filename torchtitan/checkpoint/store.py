@@ -5,12 +5,12 @@ import itertools
 import re
 from typing import Literal
 
-from torchtitan.checkpoint.folders import Folder, LocalFolder
-from torchtitan.checkpoint.native.manifest import MANIFEST, METADATA, Damaged, read_manifest
+from torchtitan.checkpoint.format.manifest import MANIFEST, METADATA, Damaged, read_manifest
 from torchtitan.checkpoint.state import STATE
 from torchtitan.errors import RunError
-from torchtitan.runtime.log import logger
-from torchtitan.runtime.progress import advance
+from torchtitan.log import logger
+from torchtitan.progress import advance
+from torchtitan.storage.folders import Folder, LocalFolder
 
 _STEP = re.compile(r"step-(0|[1-9]\d{0,17})", re.ASCII)
 _LAST = re.compile(r"last-([1-9]\d{0,17})", re.ASCII)

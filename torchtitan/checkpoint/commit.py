@@ -8,20 +8,21 @@ from datetime import UTC, datetime
 
 from torch import Tensor
 
-from torchtitan.checkpoint.folders import Folder, reported_as
+from torchtitan.checkpoint.claim import Check
+from torchtitan.checkpoint.format.dcp_metadata import metadata_pieces
+from torchtitan.checkpoint.format.index import SHARDS, Written, index_to_json, joined
+from torchtitan.checkpoint.format.manifest import METADATA, Kind, Manifest, summed, write_manifest
+from torchtitan.checkpoint.format.reader import ShardSource
+from torchtitan.checkpoint.format.writer import write_parts
 from torchtitan.checkpoint.interop.export import Export
-from torchtitan.checkpoint.native.claim import Check
-from torchtitan.checkpoint.native.dcp_metadata import metadata_pieces
-from torchtitan.checkpoint.native.index import SHARDS, Written, index_to_json, joined
-from torchtitan.checkpoint.native.manifest import METADATA, Kind, Manifest, summed, write_manifest
-from torchtitan.checkpoint.native.reader import ShardSource
-from torchtitan.checkpoint.native.store import Store
-from torchtitan.checkpoint.native.writer import write_parts
 from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import Store
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.errors import RunError
+from torchtitan.log import logger
 from torchtitan.runtime.channel import Channel
-from torchtitan.runtime.log import logger
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder
 
 _FILE_BYTES = 2**30
 

@@ -17,8 +17,8 @@ import psutil
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.attempt import AttemptRecord
 from torchtitan.runtime.machine import host_memory
+from torchtitan.storage.locations import user_path
 from torchtitan.storage.locks import LockHeldError, lock_file
-from torchtitan.text_files import user_path
 
 _PREFIX = "torchtitan-snapshots-"
 _CLAIMED = "claimed"

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan.progress import advance
 from torchtitan.runtime.channel import NO_TIMEOUT
-from torchtitan.runtime.progress import advance
 from torchtitan.runtime.world import World
 
 _PIECE_BYTES = 2**28

@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, field
 
-from torchtitan.checkpoint.folders import Folder, open_folder, reported_as
-from torchtitan.checkpoint.native.manifest import Damaged, find_damage, read_manifest
-from torchtitan.checkpoint.native.store import owner_of
+from torchtitan.checkpoint.format.manifest import Damaged, find_damage, read_manifest
 from torchtitan.checkpoint.run_folder import checkpoints_under
+from torchtitan.checkpoint.store import owner_of
 from torchtitan.errors import InputError
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder, open_folder
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan.checkpoint.native.manifest import Checksum
+from torchtitan.checkpoint.format.manifest import Checksum
 
 SHARDS = "shards.json"
 ALIGNMENT = 64  # of each record in its file

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,19 +12,20 @@ import pytest
 from tests.data.corpora import documents, save_jsonl, tokenizer, tokens_of
 from torchtitan.data.documents.reader import ReadOptions
 from torchtitan.data.documents.texts import files_text
-from torchtitan.data.tokens import locks, token_folder
+from torchtitan.data.tokens import token_folder
 from torchtitan.data.tokens.cache import cached_tokens
-from torchtitan.data.tokens.locks import Busy, writing_alone
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import RunError
+from torchtitan.storage import locks
+from torchtitan.storage.locks import LockHeldError, writing_alone
 
 
 @pytest.fixture(autouse=True)
 def separate_nodes(monkeypatch):
     """Each thread is a node, and each gets any file lock that it asks for."""
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    monkeypatch.setattr(locks, "_machine", lambda: threading.current_thread().name)
-    monkeypatch.setattr(locks, "_LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(locks, "machine_id", lambda: threading.current_thread().name)
+    monkeypatch.setattr(locks, "_POLL_SECONDS", 0.01)
     monkeypatch.setattr(locks, "_RENEW_SECONDS", 0.02)
 
 
@@ -60,7 +62,7 @@ def test_a_writer_on_another_node_is_not_disturbed(tmp_path):
 
     with ThreadPoolExecutor(1) as other:
         with writing_alone(tmp_path / "lock", None) as claim:
-            assert isinstance(other.submit(attempt).exception(), Busy)
+            assert isinstance(other.submit(attempt).exception(), LockHeldError)
             claim.check()
         other.submit(attempt).result()
     assert not (tmp_path / "lock.claims").exists()
@@ -69,7 +71,9 @@ def test_a_writer_on_another_node_is_not_disturbed(tmp_path):
 @pytest.mark.parametrize("where", ["here", "elsewhere"])
 def test_a_dead_writers_claim_is_taken_over(tmp_path, monkeypatch, where):
     (dead := subprocess.Popen(["true"])).wait()
-    leave_claim(tmp_path / "lock", locks._machine() if where == "here" else where, dead.pid)
+    leave_claim(
+        tmp_path / "lock", f"{socket.gethostname()} {locks.machine_id()}" if where == "here" else where, dead.pid
+    )
     monkeypatch.setattr(locks, "ABANDONED_SECONDS", 0.05)
     with writing_alone(tmp_path / "lock", None) as claim:
         claim.check()

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 import xxhash
 
-from torchtitan.checkpoint.folders import Readable, ReadInto, reported_as
-from torchtitan.checkpoint.native.index import Contents, Index, Record, ShardFile, padded
-from torchtitan.checkpoint.native.manifest import Damaged, bad_sectors_as_damage
+from torchtitan.checkpoint.format.index import Contents, Index, Record, ShardFile, padded
+from torchtitan.checkpoint.format.manifest import Damaged, bad_sectors_as_damage
 from torchtitan.checkpoint.tensors import Box, TensorShard, TensorShards, as_array, overlapping
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.progress import advance
+from torchtitan.progress import advance
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import ReadableFolder, ReadInto
 
 READ_BYTES = 2**24  # about the most that one request asks for, and that a load holds besides the tensors
 _DIGEST_BYTES = 8
@@ -50,7 +51,7 @@ class _File:
         within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         return np.append(np.repeat(self.offsets[:-1], counts) + within * self.entry.block_bytes, self.offsets[-1])
 
-    def read(self, folder: Readable, spans: Sequence[range]) -> Iterator[np.ndarray]:
+    def read(self, folder: ReadableFolder, spans: Sequence[range]) -> Iterator[np.ndarray]:
         """The bytes of each span, which come in the file's order. No block is read twice."""
         firsts = (np.searchsorted(self._edges, [span.start for span in spans], "right") - 1).tolist()
         stops = np.searchsorted(self._edges, [span.stop for span in spans], "left").tolist()
@@ -70,7 +71,7 @@ class _File:
                     held = range(first, stop)
                 yield content[span.start - edges[held.start] :][: len(span)]
 
-    def _fetch(self, folder: Readable, read_into: ReadInto, blocks: range, content: np.ndarray) -> None:
+    def _fetch(self, folder: ReadableFolder, read_into: ReadInto, blocks: range, content: np.ndarray) -> None:
         damage = Damaged(f"{folder / self.name} does not match its checksum")
         if self._table is None:
             table = np.empty((len(self._edges) - 1) * _DIGEST_BYTES, np.uint8)
@@ -103,7 +104,7 @@ class _Group:
 class ShardSource:
     """Raises `Damaged` from a read, before any of the damaged bytes reach a tensor."""
 
-    def __init__(self, folder: Readable, index: Index) -> None:
+    def __init__(self, folder: ReadableFolder, index: Index) -> None:
         self._folder = folder
         self.shapes: dict[str, torch.Size] = {}
         self.dtypes: dict[str, torch.dtype] = {}

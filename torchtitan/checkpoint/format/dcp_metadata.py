@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 
-from torchtitan.checkpoint.native.index import Contents, Index, Record, ShardFile, padded
+from torchtitan.checkpoint.format.index import Contents, Index, Record, ShardFile, padded
 
 _PROTOCOL = 3  # the last that has no frames and names each slot of its memo, so that pickles can be joined
 _DCP = b"torch.distributed.checkpoint"

@@ -1,1 +1,0 @@
-"""Notices ranks that hang, die or fall behind."""
