@@ -13,8 +13,8 @@ import torch
 
 from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.config.loading import load_config
-from torchtitan.evaluation.generation.generate import load_generator
 from torchtitan.evaluation.generation.request import Sampling
+from torchtitan.evaluation.loading import load_generator
 from torchtitan.runtime.device import device_name
 from torchtitan.runtime.world import World, join_world
 

@@ -68,12 +68,12 @@ class TorchtitanLM(LM):
 
     @functools.cached_property
     def _chat(self) -> Any:
-        """lm-eval reaches it only under `--apply_chat_template`, and then before any request, even a cached one."""
+        """The chat encoder. Only `--apply_chat_template` makes lm-eval reach it, and then before any request."""
         return self._model.use_chat_template()
 
     @property
     def tokenizer_name(self) -> str:
-        """Part of the key under which lm-eval caches the prompts that it has rendered."""
+        """The name that lm-eval puts in the key under which it caches rendered prompts."""
         return str(self._chat.fingerprint)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
@@ -87,12 +87,12 @@ class TorchtitanLM(LM):
         return self._chat.sources[DEFAULT] if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        from torchtitan.evaluation.generation.chat import task_text
+        from torchtitan.evaluation.tasks.encoding import task_text
 
         return task_text(self._chat, chat_history, add_generation_prompt)
 
     def set_cache_hook(self, cache_hook: Any) -> None:
-        """Under `--use_cache` each rank has a cache of its own. All get rank 0's, so that all ask for the same rest."""
+        """Copies rank 0's `--use_cache` entries to every rank's own cache, so that all ask for the same answers."""
         super().set_cache_hook(cache_hook)
         cache, world = cache_hook.dbdict, self._ranks
         if cache is None or world.agree(hashlib.sha256("".join(sorted(cache)).encode()).hexdigest()):
@@ -107,7 +107,7 @@ class TorchtitanLM(LM):
 
 @functools.cache
 def _world(device: str, comm: CommConfig) -> Any:
-    """lm-eval never closes a model, and one process may score several."""
+    """Joins the ranks once, since lm-eval never closes a model and one process may score several."""
     import torch.distributed as dist
 
     from torchtitan.runtime.world import join_world

@@ -1,4 +1,4 @@
-"""Loss, next-token accuracy and bits per byte over held-out windows, each exactly once, on any layout."""
+"""Computes loss, next-token accuracy and bits per byte over held-out windows, each exactly once, on any layout."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.tokenizer_check import bytes_per_token_byte
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
-from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.layout.degrees import round_up, sequence_multiple
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.context import SequenceShard
@@ -38,7 +38,7 @@ class Score:
     loss: float
     accuracy: float
     tokens: int
-    bits_per_byte: float | None  # none: the tokens' text is unknown
+    bits_per_byte: float | None  # None if the tokens' text is unknown
     seconds: float = 0.0
     sets: dict[str, "Score"] = field(default_factory=dict)
 
@@ -48,7 +48,7 @@ class Score:
 
 
 class HeldOutSets:
-    """Their windows are scored end to end, so that many small sets cost no more passes than one large one."""
+    """Scores the windows of all sets end to end, so that many small sets cost no more passes than one large one."""
 
     def __init__(self, sets: Mapping[str, HeldOut], tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self.sets = sets
@@ -61,13 +61,13 @@ class HeldOutSets:
         self._bytes = F.pad(torch.tensor(sizes, dtype=torch.int64), (0, vocab_size - len(sizes)))
 
     def score(self, scorer: Scorer, parallelism: ParallelismConfig, local_batch_size: int) -> Score:
-        """All ranks call it together. One that runs out of windows goes on with padding, which counts for nothing."""
+        """All ranks call this together. A rank that runs out of windows goes on with padding, which is not counted."""
         began, meshes, device = time.perf_counter(), scorer.meshes, scorer.device
-        share = -(-self._starts[-1] // meshes.dp.size())
-        batches = -(-share // local_batch_size)
-        rows = -(-share // batches)
-        multiple = sequence_multiple(parallelism)
-        length = -(-max(each.seq_len for each in self.sets.values()) // multiple) * multiple
+        share = math.ceil(self._starts[-1] / meshes.dp.size())
+        batches = math.ceil(share / local_batch_size)
+        rows = math.ceil(share / batches)
+        sets = list(self.sets.values())
+        length = round_up(max(each.seq_len for each in sets), sequence_multiple(parallelism))
         columns = SequenceShard.of(meshes.cp, parallelism).positions(length).numpy()
         token_bytes = self._bytes.to(device)
 
@@ -82,21 +82,19 @@ class HeldOutSets:
 
         def tally(totals: Tensor, index: int, batch: LocalBatch, scores: Tensor) -> None:
             counts = batch.labels != IGNORE
-            sizes = token_bytes[batch.labels * counts] * counts
-            by_row = torch.stack([*scores, counts, scores[0] * (sizes > 0), sizes]).sum(2)
+            sizes = token_bytes[batch.labels.where(counts, 0)].where(counts, 0)
+            by_row = torch.stack([*scores, counts, scores[0].where(sizes > 0, 0), sizes]).sum(2)
             own = parts(index)
             for place, part in zip(own, by_row.split([*map(len, own.values())], dim=1), strict=True):
                 totals.view(-1, _SUMS)[place] += part.sum(1)
 
-        sets = list(self.sets.values())
         sums = np.reshape(scorer(read, batches, tally, len(sets) * _SUMS).tolist(), (-1, _SUMS))
         sums[:, -1] *= self._byte_scales
         each = dict(zip(self.sets, map(_means, sums, self._is_text), strict=True))
-        whole = _means(sums.sum(0), all(self._is_text))
-        return Score(whole.loss, whole.accuracy, whole.tokens, whole.bits_per_byte, time.perf_counter() - began, each)
+        return replace(_means(sums.sum(0), all(self._is_text)), seconds=time.perf_counter() - began, sets=each)
 
     def _parts(self, rows: range) -> dict[int, range]:
-        """The windows of each set in those rows. The last set also has the rows past its end, which it pads."""
+        """Returns each set's windows in those rows. The last set also gets the rows past its end, which it pads."""
         ends = [*self._starts[1:-1], rows.stop]
         spans = (
             range(max(rows.start, low) - low, min(rows.stop, high) - low)

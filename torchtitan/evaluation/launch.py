@@ -1,4 +1,4 @@
-"""Runs `eval` or `generate` on its ranks. No torch at import, so that wrong flags are reported in a moment."""
+"""Runs `eval` or `generate` on its ranks. It imports torch late, so that wrong flags are reported in a moment."""
 
 import logging
 import sys
@@ -19,7 +19,7 @@ _ONLY_IN_TRAINING = ("model.dropout", "model.depth_init", "model.converters")
 
 
 def rank_count(asked: int | None, needed: int) -> int:
-    """torchrun's, else `--ranks`, else what the degrees need."""
+    """Returns torchrun's rank count, or else `--ranks`, or else what the degrees need."""
     started = Place.from_environment().ranks
     if started > 1 and asked not in (None, started):
         raise InputError(f"--ranks {asked} is not the {started} ranks that torchrun started. Leave it out.")
@@ -27,7 +27,10 @@ def rank_count(asked: int | None, needed: int) -> int:
 
 
 def note_idle_flags(flags: Sequence[str], used: tuple[str, ...], command: str, computes: bool = True) -> None:
-    """`used` are prefixes of keys. A training file's other keys pass quietly, but a flag was meant for this run."""
+    """Prints a note on the flags that have no effect. `used` has the prefixes of the keys that do.
+
+    A training file's other keys pass quietly, but a flag was meant for this run.
+    """
     used = ("job.config_file", "job.plugins", "model.", "comm.init", *used)
     if computes:
         used = ("job.device", "training.mixed_precision_param", "debug.deterministic", "debug.reference", *used)
@@ -38,7 +41,7 @@ def note_idle_flags(flags: Sequence[str], used: tuple[str, ...], command: str, c
 
 
 def run_on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments: Any) -> T | None:
-    """Rank 0's `work(world, config, *arguments)`; None on torchrun's other ranks."""
+    """Returns rank 0's result of `work(world, config, *arguments)`, or None on torchrun's other ranks."""
     from torchtitan.launch.ranks import run_ranks
     from torchtitan.runtime.world import join_world
 

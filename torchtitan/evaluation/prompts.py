@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.loss import IGNORE
-from torchtitan.layout.degrees import sequence_multiple
+from torchtitan.layout.degrees import round_up, sequence_multiple
 from torchtitan.log import logger
 from torchtitan.models.decoder import Decoder
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
@@ -36,11 +36,11 @@ class PromptSampler:
     tokens: list[list[int]]
 
     def continuations(self, scorer: Scorer) -> list[str]:
-        """All ranks call it together, and all get the same text. It changes nothing that training reads."""
+        """All ranks call this together, and all get the same texts. It changes nothing that training reads."""
         sizes = np.array([len(prompt) for prompt in self.tokens])
         new_tokens = min(_NEW_TOKENS, _seq_len(self.config) - sizes.max())
         multiple = sequence_multiple(self.config.parallelism) * (_ROW_MULTIPLE if self.config.model.converters else 1)
-        rows = np.zeros((len(sizes), -(-(sizes.max() + new_tokens) // multiple) * multiple), np.int64)
+        rows = np.zeros((len(sizes), round_up(sizes.max() + new_tokens, multiple)), np.int64)
         for row, prompt in zip(rows, self.tokens, strict=True):
             row[: len(prompt)] = prompt
         generators = [keyed_generator(self.config.debug.seed or 0, "prompt", row) for row in range(len(rows))]

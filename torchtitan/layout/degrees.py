@@ -57,6 +57,10 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
 def multiples_around(number: int, factor: int) -> list[int]:
     below = number // factor * factor
     return [multiple for multiple in (below, below + factor) if multiple > 0]

@@ -1,4 +1,4 @@
-"""When a training job scores its held-out sets, and which they are."""
+"""Opens a training job's held-out sets, and scores them when they are due."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from torchtitan.training.feed import Feed
 class Validation:
     recipe: Recipe
     scorer: Scorer
-    held_out: HeldOutSets | None  # none: validation is off
+    held_out: HeldOutSets | None  # None if validation is off
 
     @property
     def sets(self) -> list[HeldOut]:
@@ -28,7 +28,10 @@ class Validation:
         return self.held_out is not None and (step % config.validation.freq == 0 or step == config.training.steps)
 
     def changed_data(self, world: World) -> RunError | None:
-        """All ranks call it together, before `run`, in which one rank's failure would leave the others waiting."""
+        """Returns the error if held-out files have changed, and otherwise None.
+
+        All ranks call this together before `run`, in which one rank's failure would leave the others waiting.
+        """
         try:
             with world.raise_on_all_ranks():
                 for corpus in filter(None, (each.corpus for each in self.sets)):
@@ -38,7 +41,7 @@ class Validation:
         return None
 
     def run(self) -> Score:
-        """All ranks call it together, between two steps. It changes nothing that training reads."""
+        """Scores all sets, and changes nothing that training reads. All ranks call this together, between steps."""
         assert self.held_out is not None
         config = self.recipe.config
         return self.held_out.score(self.scorer, config.parallelism, config.validation.local_batch_size)

@@ -1,6 +1,7 @@
 """Generates tokens for a batch of prompts, one position at a time."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,10 @@ from torch import Tensor, nn
 from torchtitan.errors import RunError
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.evaluation.generation.sampling import Penalties, sample_tokens
+from torchtitan.kernels.choice import Kernels
+from torchtitan.kernels.linear import Matmul
+from torchtitan.kernels.native.thin import thin_linear
+from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.kernels.varying_length import without_cudnn
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.layers.cache import KVCache, LayerCache
@@ -20,6 +25,9 @@ from torchtitan.models.layers.head import Head, at_positions
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.runtime.seeds import keyed_generator
+
+# Up to this many rows a matmul is bound by reading its weights, and libraries lose time rearranging them.
+_FEW_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class TextGenerator:
         stop: Collection[int] = (),
         cache: bool = True,
     ) -> Iterator[dict[int, int]]:
-        """Per position, the new token of each row that is still going. A row's stop token is its last.
+        """Yields, for each position, the new token of every row that has not stopped. A stop token is yielded too.
 
         Without the `cache`, as the reference implementation, the model rereads every row for each token.
         """
@@ -70,12 +78,12 @@ class TextGenerator:
                 return
 
     def generate(self, prompts: Sequence[Sequence[int]], *args: Any, **kwargs: Any) -> list[list[int]]:
-        """As `stream`, collected by row."""
+        """Runs `stream` to its end, and returns the new tokens of each row."""
         steps = list(self.stream(prompts, *args, **kwargs))
         return [[step[row] for step in steps if row in step] for row in range(len(prompts))]
 
     def _logits(self, tokens: Tensor, positions: Tensor, at: Tensor, cache: KVCache | None) -> Tensor:
-        """[batch, vocab], at one column of each row. The output layer, the largest matmul, sees no other."""
+        """Returns the logits [batch, vocab] at one column of each row. The output layer computes no others."""
         if padding := -tokens.size(1) % self.multiple:
             tokens, positions = F.pad(tokens, (0, padding)), F.pad(positions, (0, padding))
         run = self.model if isinstance(self.model, Decoder) else self._run_handwritten
@@ -113,3 +121,17 @@ def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, before)
+
+
+class _ThinMatmul(Matmul):
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return thin_linear(x, weight) if x.numel() <= _FEW_ROWS * x.size(-1) else super().linear(x, weight)
+
+
+def for_decoding(kernels: Kernels) -> Kernels:
+    """Replaces those of the trainer's kernels that do not suit one token at a time."""
+    if not kernels.pointwise.use_native:
+        return kernels
+    # On a single row, calling a native norm or RoPE costs more than PyTorch takes to compute it.
+    matmul = _ThinMatmul(**vars(kernels.matmul) | {"fuse": False})
+    return dataclasses.replace(kernels, matmul=matmul, pointwise=Pointwise())

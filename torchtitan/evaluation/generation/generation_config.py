@@ -1,4 +1,4 @@
-"""The sampling that a model's `generation_config.json` asks for, where a flag or a task leaves it open."""
+"""Reads a model's `generation_config.json`, whose sampling options apply where a flag or a task leaves them open."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,12 +21,12 @@ NOT_IMPLEMENTED: Mapping[str, Any] = {
 
 
 def is_neutral(name: str, value: Any) -> bool:
-    """Whether the option is one that is not implemented, with a value that changes nothing."""
+    """Returns whether the option is one that is not implemented, with a value that changes nothing."""
     return name in NOT_IMPLEMENTED and (value in (None, []) or value == NOT_IMPLEMENTED[name])
 
 
 def with_options(sampling: Sampling, options: Mapping[str, Any], where: str) -> Sampling:
-    """`options` are in the terms of `transformers`, where null and a `top_k` of 0 turn an option off."""
+    """Applies options in the terms of `transformers`, where null and a `top_k` of 0 turn an option off."""
     for name, value in options.items():
         try:
             if value is None or (name == "top_k" and value in (0, -1)):
@@ -40,7 +40,7 @@ def with_options(sampling: Sampling, options: Mapping[str, Any], where: str) -> 
 
 
 def model_sampling(generation: Mapping[str, Any], model: str, names: tuple[str, ...] = SAMPLING_OPTIONS) -> Sampling:
-    """With those of the file's options, whether or not it asks to sample. The others that matter get a note."""
+    """Returns the file's values for `names`, and warns of any option there that is not implemented."""
     where = f"The {GENERATION} of {model}"
     if others := [name for name in NOT_IMPLEMENTED if not is_neutral(name, generation.get(name))]:
         settings = ", ".join(f"{name} = {shown(generation[name])}" for name in others)

@@ -1,4 +1,4 @@
-"""What `generate` is asked for. No torch here, so that a wrong option is reported in a moment."""
+"""The options of `generate`. This file imports no torch, so that a wrong option is reported in a moment."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalt
 
 @dataclass(frozen=True)
 class Sampling:
-    """The repetition penalty, then temperature, top-k, top-p and min-p. Temperature 0 is greedy."""
+    """The repetition penalty applies first, and then temperature, top-k, top-p and min-p. Temperature 0 is greedy."""
 
     temperature: float = 1.0
     top_k: int | None = None

@@ -1,4 +1,4 @@
-"""From logits [batch, vocab] to the next token."""
+"""Chooses the next token from logits [batch, vocab]."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from torchtitan.evaluation.generation.request import Sampling
 
 
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
-    """At a positive temperature."""
+    """Returns each token's probability after the filters. The temperature must be positive."""
     # With the largest at 0 first, a tiny temperature cannot overflow.
     logits = (logits.double() - logits.amax(-1, keepdim=True)) / sampling.temperature
     if sampling.top_k is not None and sampling.top_k < logits.size(-1):
@@ -44,7 +44,7 @@ class Penalties:
         return logits if self._suppressed is None else logits.masked_fill(self._suppressed, -torch.inf)
 
     def add(self, chosen: Tensor) -> None:
-        """`chosen` [batch] is each row's new token."""
+        """Records each row's new token, given as `chosen` [batch]."""
         if self._seen is not None:
             self._seen.scatter_(1, chosen[:, None], True)
 
@@ -56,7 +56,7 @@ def _marked(tokens: Sequence[int], vocab_size: int) -> Tensor:
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
-    """`uniform` [batch] is each row's own draw from [0, 1), so that no row depends on another."""
+    """Picks each row's token by its own draw `uniform` [batch] from [0, 1), so that no row depends on another."""
     if sampling.temperature == 0:
         return logits.argmax(-1)
     cumulative = probabilities(logits, sampling).cumsum(-1)

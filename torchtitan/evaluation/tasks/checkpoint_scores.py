@@ -12,9 +12,14 @@ from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.config.schema import Config
 from torchtitan.data.chat.opening import parse_date
 from torchtitan.errors import InputError
-from torchtitan.evaluation.checkpoint_loss import DEFAULT_LENGTH, forward_only_recipe, load_scorer
-from torchtitan.evaluation.generation.generate import load_generator
 from torchtitan.evaluation.generation.generation_config import model_sampling
+from torchtitan.evaluation.loading import (
+    DEFAULT_LENGTH,
+    forward_only_recipe,
+    load_generator,
+    load_scorer,
+    no_tokenizer_error,
+)
 from torchtitan.evaluation.tasks.completion import PromptBatch, batch_prompts, complete
 from torchtitan.evaluation.tasks.encoding import GENERATION, LikelihoodRequests, RequestEncoder
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
@@ -41,16 +46,18 @@ class TaskScores:
 
 
 class TaskModel:
-    """A checkpoint's model on a layout. All ranks make the same calls. The weights load when they are first needed."""
+    """Answers lm-eval's requests with a checkpoint's model, which it loads when first needed.
+
+    All ranks make the same calls.
+    """
 
     def __init__(self, world: World, config: Config, checkpoint: str, seq_len_name: str) -> None:
-        self._world, self._opened = world, (opened := open_any(checkpoint, config, world))
+        opened = open_any(checkpoint, config, world)
+        self._world, self._opened = world, opened
         with world.raise_on_all_ranks():
             self._resolved = config, shape, tokenizer = resolve_model(config, opened)
             if tokenizer is None:
-                raise InputError(
-                    f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path."
-                )
+                raise no_tokenizer_error(opened)
             # A short fine-tune does not shorten the context that the model came with.
             longest = max(opened.state.trained_length or 0, opened.state.hints.get("context_length", 0))
             self.seq_len = config.validation.seq_len or longest or shape.max_positions or DEFAULT_LENGTH
@@ -64,7 +71,7 @@ class TaskModel:
         keep_freed_memory()
 
     def use_chat_template(self) -> ChatEncoder:
-        """From now on, the requests are taken for texts that it has rendered."""
+        """Treats all later requests as texts that the chat template has rendered."""
         chat = ChatEncoder(self._encoder.tokenizer, parse_date(self._resolved.config.data.chat_date))
         self._encoder = self._encoder.with_template(chat)
         with contextlib.suppress(InputError):  # a template that could not be trained on can still give a prompt
@@ -72,32 +79,32 @@ class TaskModel:
         return chat
 
     def answer(self, requests: Sequence[Any]) -> list[Any]:
-        """`requests` are lm-eval's instances, of any kinds. A rank but the first may give none."""
+        """Answers lm-eval's instances, of any kinds. Ranks other than the first may pass none."""
         world, batch_size = self._world, self._recipe.config.validation.local_batch_size
         with world.raise_on_all_ranks():
-            questions = LikelihoodRequests(
+            likelihood_requests = LikelihoodRequests(
                 [each for each in requests if each.request_type != GENERATION], self._encoder
             )
             prompts = []
             if wanted := [each for each in requests if each.request_type == GENERATION]:
                 own = model_sampling(self._hints.get("generation", {}), self._opened.name)
                 prompts = batch_prompts(wanted, self._encoder, batch_size, own)
-        likelihoods, texts = iter(self._score(questions)), iter(self._complete(prompts))
+        likelihoods, texts = iter(self._score(likelihood_requests)), iter(self._complete(prompts))
         return [next(texts if each.request_type == GENERATION else likelihoods) for each in requests]
 
-    def _score(self, questions: LikelihoodRequests) -> list[Any]:
-        dealt = Likelihoods.distribute(
-            questions.take_continuations(), self._recipe, self.seq_len, self._meshes, self._world
+    def _score(self, likelihood_requests: LikelihoodRequests) -> list[Any]:
+        likelihoods = Likelihoods.distribute(
+            likelihood_requests.take_continuations(), self._recipe, self.seq_len, self._meshes, self._world
         )
-        if not dealt.count:
-            return questions.answers(None)
+        if not likelihoods.count:
+            return likelihood_requests.answers(None)
         self._scorer = self._scorer or load_scorer(self._recipe, self._meshes, self._opened, self._world)
-        logger.info(f"Scoring {dealt.count:,} continuations.")
+        logger.info(f"Scoring {likelihoods.count:,} continuations.")
         with task("scoring the tasks"), self._meshes.without_timeout(self._world):
-            return questions.answers(dealt.score(self._scorer))
+            return likelihood_requests.answers(likelihoods.score(self._scorer))
 
     def _complete(self, batches: list[PromptBatch]) -> list[str]:
-        """Each tensor-parallel group holds the whole model, and takes its share of the batches."""
+        """Generates the answers. Each tensor-parallel group holds the whole model, and takes a share of the batches."""
         world, degree, tokenizer = self._world, self._meshes.tp.size(), self._encoder.tokenizer
         if not (count := world.broadcast(sum(len(batch.tokens) for batch in batches))):
             return []
@@ -115,7 +122,7 @@ class TaskModel:
 
 
 def evaluate_tasks(world: World, config: Config, checkpoint: str, selection: TaskSelection) -> TaskScores:
-    """Only rank 0's result holds the scores."""
+    """Scores a checkpoint on the selected tasks. Only rank 0's result holds the scores."""
     model = TaskModel(world, config, checkpoint, selection.names.seq_len)
     with task("opening the tasks"), world.raise_on_all_ranks():
         suites = [] if world.rank else open_suites(selection)

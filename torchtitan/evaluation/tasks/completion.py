@@ -21,8 +21,6 @@ class GenerationOptions(NamedTuple):
 
 
 class PromptBatch(NamedTuple):
-    """One batch."""
-
     options: GenerationOptions
     tokens: dict[int, list[int]]  # by the index of the request
 
@@ -30,7 +28,7 @@ class PromptBatch(NamedTuple):
 def batch_prompts(
     requests: Sequence[Any], encoder: RequestEncoder, batch_size: int, own: Sampling | None = None
 ) -> list[PromptBatch]:
-    """By length, among requests with the same options. The batches and their seeds do not depend on the layout.
+    """Batches requests with the same options by length. The batches and their seeds do not depend on the layout.
 
     `own` is the model's sampling, which decides what a task leaves open.
     """
@@ -57,7 +55,7 @@ def batch_prompts(
 def complete(
     batch: PromptBatch, generator: TextGenerator, tokenizer: Tokenizer, stop: Collection[int]
 ) -> dict[int, str]:
-    """Each request's text, without special tokens, up to the first of its stop strings."""
+    """Returns each request's text, without special tokens, up to the first of its stop strings."""
     most, until, sampling = batch.options
     made: list[list[int]] = [[] for _ in batch.tokens]
     # A token holds at least a byte. One more keeps a leading space, which decoding may drop.

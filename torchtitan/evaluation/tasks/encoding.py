@@ -1,8 +1,8 @@
-"""From lm-eval's requests to tokens, by the rules of its `transformers` back end, and from scores to its answers."""
+"""Turns lm-eval's requests into tokens, by the rules of its `transformers` back end, and scores into answers."""
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torchtitan.evaluation.tasks.packing import Continuation
 from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
+from torchtitan.tokenizer.chat.sandbox import Refused
 
 ROLLING, GENERATION = "loglikelihood_rolling", "generate_until"
 _AT_ONCE = 512  # texts whose ids are held as Python lists
@@ -24,13 +25,13 @@ class RequestEncoder:
         self._encode_batch = tokenizer.encode_batch
 
     def with_template(self, chat: ChatEncoder) -> "RequestEncoder":
-        """For texts that the chat template has rendered, with its special tokens."""
+        """Returns an encoder for texts that the chat template has rendered, with its special tokens."""
         other = copy.copy(self)
         other._encode_batch = chat.encode_texts
         return other
 
     def start(self) -> list[int]:
-        """The context of a text that has none."""
+        """Returns the context for a text that has none."""
         token = self.tokenizer.eos_id if self.tokenizer.bos_id is None else self.tokenizer.bos_id
         if token is None:
             raise InputError("The task scores a text from its start, and the tokenizer has no BOS or EOS to put first.")
@@ -53,7 +54,7 @@ class RequestEncoder:
 
 
 class LikelihoodRequests:
-    """Requests for log-likelihoods, plain or rolling. Each is some continuations, whose scores add up."""
+    """Holds plain or rolling requests for log-likelihoods. Each becomes continuations, whose scores add up."""
 
     def __init__(self, requests: Sequence[Any], encoder: RequestEncoder) -> None:
         self._encoder, self._truncated = encoder, 0
@@ -66,12 +67,12 @@ class LikelihoodRequests:
         self._continuations = list(itertools.chain.from_iterable(parts))
 
     def take_continuations(self) -> list[Continuation]:
-        """Once, since rank 0 should not hold all ranks' tokens for the whole job."""
+        """Returns the continuations and forgets them, so that rank 0 does not hold all ranks' tokens for the job."""
         taken, self._continuations = self._continuations, []
         return taken
 
     def answers(self, scores: np.ndarray | None) -> list[Any]:
-        """`scores` are those of `Likelihoods.score`, or None if there was nothing to score."""
+        """Answers each request from the result of `Likelihoods.score`, which is None if nothing was scored."""
         sums, misses = ([], []) if scores is None else scores.tolist()
         return [
             float(sum(sums[first:stop])) if rolling else (float(sum(sums[first:stop])), not any(misses[first:stop]))
@@ -79,7 +80,7 @@ class LikelihoodRequests:
         ]
 
     def _plain(self, requests: Sequence[Any]) -> Iterator[list[Continuation]]:
-        """The whole text is encoded, and divided at the context's length. Spaces between them go with what follows."""
+        """Encodes the whole text and cuts it at the context's length. Spaces at the cut go with the continuation."""
         encoder = self._encoder
         heads = encoder.encode([request.args[0].rstrip() for request in requests])
         wholes = encoder.encode([request.args[0] + request.args[1] for request in requests])
@@ -96,7 +97,22 @@ class LikelihoodRequests:
             yield [Continuation(np.array(tokens[-encoder.seq_len - 1 :], np.int32), len(scored))] if scored else []
 
     def _windows(self, ids: list[int]) -> list[Continuation]:
-        """Each token is scored once. The last window reaches back, so that it is full too."""
+        """Cuts a text into windows that score each token once. The last one reaches back, so that it is full too."""
         tokens, size = np.array(self._encoder.start() + ids, np.int32), self._encoder.seq_len
         spans = ((first, min(first + size, len(ids))) for first in range(0, len(ids), size))
         return [Continuation(tokens[max(0, stop - size) : stop + 1], stop - first) for first, stop in spans]
+
+
+def task_text(chat: ChatEncoder, messages: Sequence[Mapping[str, str]], prompts: bool) -> str:
+    """Renders a task's messages. Without `prompts`, the text ends inside the last one, for the model to continue."""
+    try:
+        text = chat.text({"messages": list(messages)}, prompts)
+    except Refused as error:
+        raise InputError(f"--apply_chat_template: {error}.") from None
+    if prompts:
+        return text
+    last = messages[-1]["content"]
+    for ending in (last.lstrip(), last.strip()):  # a template may trim it
+        if (start := text.rfind(ending)) >= 0:
+            return text[: start + len(ending)]
+    raise InputError("--apply_chat_template: the chat template leaves out the start of the answer that the task gives.")

@@ -1,4 +1,4 @@
-"""Log-likelihoods of continuations, from the sharded model on any layout."""
+"""Computes the log-likelihoods of continuations with the sharded model, on any layout."""
 
 import contextlib
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _USUAL_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 @dataclass(frozen=True)
 class Likelihoods:
-    """This rank's share of some continuations, ready to be scored any number of times."""
+    """Holds this rank's share of some continuations, which can be scored any number of times."""
 
     groups: list[BatchGroup]
     count: int  # of the continuations of all ranks
@@ -38,7 +38,7 @@ class Likelihoods:
     def distribute(
         cls, items: Sequence[Continuation], recipe: Recipe, seq_len: int, meshes: Meshes, world: World
     ) -> "Likelihoods":
-        """All ranks call it together. Only rank 0's `items` are read, and each rank is sent only its own batches."""
+        """Sends each rank its own batches of rank 0's `items`. All ranks call this together."""
         config, replicas = recipe.config, meshes.dp.size()
         # A plugin's own module may mix tokens outside its attention, or count the positions itself.
         trees = not family_of(recipe.shape).handwritten and not config.debug.reference_kernels
@@ -55,7 +55,7 @@ class Likelihoods:
         return cls(own, count, trees, SequenceShard.of(meshes.cp, config.parallelism), config.compile.is_on)
 
     def score(self, scorer: Scorer) -> np.ndarray:
-        """[2, continuations]: each one's log-likelihood, and how many of its tokens were not the likeliest.
+        """Returns [2, continuations]: each one's log-likelihood, and how many of its tokens were not the likeliest.
 
         All ranks call it together, and all get the whole result.
         """

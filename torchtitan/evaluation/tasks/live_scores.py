@@ -1,4 +1,4 @@
-"""Downstream tasks on the live model. Rank 0 alone fetches their data and runs lm-eval; all ranks score."""
+"""Scores downstream tasks during training. Rank 0 alone fetches their data and runs lm-eval; all ranks score."""
 
 from dataclasses import dataclass
 
@@ -20,15 +20,18 @@ from torchtitan.tokenizer.base import Tokenizer
 @dataclass(frozen=True)
 class TaskEvaluator:
     suites: list[Suite]  # on rank 0
-    questions: LikelihoodRequests
+    requests: LikelihoodRequests
     likelihoods: Likelihoods
     world: World
 
     def run(self, scorer: Scorer, step: int) -> dict[str, float]:
-        """By `evaluation/tasks/<task>/<metric>`. All ranks call it together. It changes nothing that training reads."""
+        """Returns the scores by `tasks/<task>/<metric>`, and changes nothing that training reads.
+
+        All ranks call this together.
+        """
         figures: dict[str, float] = {}
         with task("scoring the tasks"):
-            answers = iter(self.questions.answers(self.likelihoods.score(scorer)))
+            answers = iter(self.requests.answers(self.likelihoods.score(scorer)))
             for suite in self.suites:
                 try:
                     scores = suite.scores([next(answers) for _ in suite.requests])
@@ -50,17 +53,17 @@ def read_tasks(config: Config, tokenizer: Tokenizer) -> tuple[list[Suite], Likel
 
 
 def open_tasks(recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World) -> TaskEvaluator | None:
-    """All ranks call it together."""
+    """Prepares `validation.tasks`, or returns None if there are none. All ranks call this together."""
     if not (recipe.config.validation.enable and recipe.config.validation.tasks):
         return None
     encoder = _encoder(recipe.config, tokenizer)
     with task("opening the tasks"):
         with world.raise_on_all_ranks():
-            suites, questions = (
+            suites, requests = (
                 ([], LikelihoodRequests([], encoder)) if world.rank else read_tasks(recipe.config, tokenizer)
             )
-        likelihoods = Likelihoods.distribute(questions.take_continuations(), recipe, encoder.seq_len, meshes, world)
-    return TaskEvaluator(suites, questions, likelihoods, world)
+        likelihoods = Likelihoods.distribute(requests.take_continuations(), recipe, encoder.seq_len, meshes, world)
+    return TaskEvaluator(suites, requests, likelihoods, world)
 
 
 def _encoder(config: Config, tokenizer: Tokenizer) -> RequestEncoder:

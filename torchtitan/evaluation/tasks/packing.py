@@ -2,12 +2,14 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from torchtitan.kernels.loss import IGNORE
+from torchtitan.layout.degrees import round_up
 
 # A tree ends where computing the shared tokens again adds at most this part of its size. Small trees pack evenly.
 _REPEATED = 1 / 32
@@ -21,7 +23,7 @@ class Continuation(NamedTuple):
 
     @property
     def length(self) -> int:
-        """What the model reads: the last token is only a label."""
+        """The number of tokens that the model reads. The last token is only a label."""
         return len(self.tokens) - 1
 
 
@@ -52,28 +54,28 @@ def as_trees(items: Sequence[Continuation], usual: int, most: int, replicas: int
     # A large tree is divided among the ranks, though each must then compute its trunk.
     per_replica = (sum(item.length for item in items) - shared) // replicas
     trees = sorted(_trees(items, branches, min(capacity, longest + per_replica)), reverse=True)
-    count = _round_up(-(-sum(tree.size for tree in trees) // capacity), replicas)
+    count = round_up(math.ceil(sum(tree.size for tree in trees) / capacity), replicas)
     while (rows := _pack_rows(trees, count))[0].size > capacity:
-        count = _round_up(count + 1 + count // 32, replicas)
-    length = _round_up(rows[0].size, int(np.lcm(multiple, _ALIGNMENT)))
+        count = round_up(count + 1 + count // 32, replicas)
+    length = round_up(rows[0].size, math.lcm(multiple, _ALIGNMENT))
     return [[_batch(items, [row.branches], length) for row in rows]]
 
 
 def one_per_row(items: Sequence[Continuation], most: int, replicas: int, multiple: int) -> list[BatchGroup]:
-    """The reference, which any model can read. A batch holds up to `most` tokens."""
+    """Gives each continuation a row of its own, which any model can read. A batch holds up to `most` tokens."""
     waiting, groups = sorted(range(len(items)), key=lambda index: -items[index].length), []
     while waiting:
         longest = items[waiting[0]].length
         similar = [index for index in waiting if items[index].length >= _SIMILAR * longest]
-        waiting, length = waiting[len(similar) :], _round_up(longest, multiple)
-        count = _round_up(-(-len(similar) // max(1, most // length)), replicas)
+        waiting, length = waiting[len(similar) :], round_up(longest, multiple)
+        count = round_up(math.ceil(len(similar) / max(1, most // length)), replicas)
         rows = [[_Branch(index, 0)] for index in similar] + [[]] * (-len(similar) % count)
         groups.append([_batch(items, rows[first::count], length) for first in range(count)])
     return groups
 
 
 def _in_tree_order(items: Sequence[Continuation]) -> list[_Branch]:
-    """Sorted, so that each shares the most with its neighbour. A shared token must have the same label too."""
+    """Sorts continuations so that each shares the most with its neighbour. A shared token has one label too."""
     marked = (2 * item.tokens + (np.arange(len(item.tokens)) > item.length - item.scored) for item in items)
     packed = [key.astype(np.uint32).tobytes() for key in marked]
     keys = [np.frombuffer(key, np.uint32) for key in packed]
@@ -108,7 +110,7 @@ def _pack_rows(trees: list[_Tree], count: int) -> list[_Tree]:
 
 
 def _batch(items: Sequence[Continuation], rows: Sequence[list[_Branch]], length: int) -> ScoringBatch:
-    """Padding has position 0, so that in a row of trees it sees only itself."""
+    """Lays out one batch. Padding has position 0, so that in a row of trees it sees only itself."""
     arrays, scored = np.zeros((3, len(rows), length), np.int32), [np.empty((3, 0), np.int32)]
     tokens, positions, labels = arrays
     labels.fill(IGNORE)
@@ -122,7 +124,3 @@ def _batch(items: Sequence[Continuation], rows: Sequence[list[_Branch]], length:
             labels[row, path[-item.scored :]] = item.tokens[-item.scored :]
             scored.append(np.stack(np.broadcast_arrays(index, row, path[-item.scored :])).astype(np.int32))
     return ScoringBatch(arrays, np.concatenate(scored, axis=1))
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

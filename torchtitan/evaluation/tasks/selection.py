@@ -1,4 +1,4 @@
-"""Which tasks to score. No torch or lm-eval here, so that a mistake is reported in a moment."""
+"""Says which tasks to score. This file imports no torch or lm-eval, so that a mistake is reported in a moment."""
 
 import importlib.util
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torchtitan.storage.locations import user_path
 
 
 class SettingNames(NamedTuple):
-    """What the user calls each setting, for messages."""
+    """Holds the flag or key by which the user knows each setting, for messages."""
 
     tasks: str
     include_path: str

@@ -1,4 +1,4 @@
-"""The calls into lm-evaluation-harness: tasks are loaded and their prompts built once, and then scored many times."""
+"""Calls into lm-evaluation-harness. Tasks are loaded and their prompts built once, and then scored many times."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ _RESAMPLES = 1000  # for a standard error that has no closed form
 
 @dataclass(frozen=True)
 class Suite:
-    """What one name stands for: a task, or those of a group or a tag."""
+    """Holds the tasks that one name stands for: a single task, or those of a group or a tag."""
 
     name: str
     loaded: Mapping[str, Any]
@@ -37,12 +37,12 @@ class Suite:
 
     @property
     def requests(self) -> list[Any]:
-        """lm-eval's instances, each as often as it is to be answered."""
+        """The instances of lm-eval, each repeated as often as it is to be answered."""
         instances = (each for task in self.loaded["tasks"].values() for each in task.instances)
         return [each for each in instances for _ in range(each.repeats)]
 
     def scores(self, answers: Sequence[Any], stderr: bool = False) -> Scores:
-        """From an answer to each of `requests`. A metric's standard error has `_stderr` after its name."""
+        """Computes the metrics from an answer to each of `requests`. A standard error's name ends in `_stderr`."""
         from lm_eval.evaluator import evaluate
 
         given: dict[int, list[Any]] = {}
@@ -56,7 +56,8 @@ class Suite:
         model = SimpleNamespace(rank=0, world_size=1, **{request.request_type: replay for request in self.requests})
         os.environ.setdefault("DISABLE_MULTIPROC", "1")  # its resampling would fork this rank once for each core
         with _isolated(f"cannot compute the metrics of {shown(self.name)}", RunError):
-            found = evaluate(model, self.loaded, self.limit, bootstrap_iters=_RESAMPLES * stderr, log_samples=False)
+            resamples = _RESAMPLES if stderr else 0
+            found = evaluate(model, self.loaded, self.limit, bootstrap_iters=resamples, log_samples=False)
         # A key is the metric and its filter, as in `acc,none`.
         scores = {
             task: {key.removesuffix(",none"): float(x) for key, x in row.items() if "," in key and isinstance(x, Real)}
@@ -101,7 +102,7 @@ def _manager(selection: TaskSelection) -> Any:
 
 
 def _is_complete(name: object, index: Mapping[str, Any], depth: int = 8) -> bool:
-    """Whether the index has the task, or the group with all its members."""
+    """Returns whether the index has the task, or the group with all its members."""
     if not (isinstance(name, str) and name in index and depth):
         return False
     settings = index[name].cfg or {}
@@ -110,7 +111,7 @@ def _is_complete(name: object, index: Mapping[str, Any], depth: int = 8) -> bool
 
 
 def _unread(folder: Any) -> str | None:
-    """lm-eval passes over a broken file in silence."""
+    """Describes the first task file that cannot be read, since lm-eval skips such a file in silence."""
     from lm_eval.tasks._yaml_loader import load_yaml
 
     for path in sorted(folder.glob("**/*.yaml")) if folder else ():
@@ -137,7 +138,7 @@ def _check_kind(task: Any, where: str, generation: bool) -> None:
 
 
 def _build_prompts(task: Any, name: str, selection: TaskSelection) -> None:
-    """With the shots and seed that the `lm_eval` command would give it."""
+    """Builds a task's prompts with the shots and seed that the `lm_eval` command would give it."""
     own = task.get_config("num_fewshot")
     if own == 0 and selection.num_fewshot:
         logger.warning(f"note: {selection.names.num_fewshot} has no effect on {name}, whose file sets 0 shots.")
@@ -152,7 +153,7 @@ def _build_prompts(task: Any, name: str, selection: TaskSelection) -> None:
 
 @contextlib.contextmanager
 def _isolated(failure: str, kind: type[RunError] = InputError) -> Iterator[None]:
-    """A task's code may print, raise anything, and draw from the global generators, which a plugin may use too."""
+    """Runs a task's code, which may print, raise anything, or draw from the global generators that a plugin uses."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(_PYTHON_SEED)
     np.random.seed(_OTHER_SEED)
@@ -174,6 +175,6 @@ def _isolated(failure: str, kind: type[RunError] = InputError) -> Iterator[None]
 
 
 def _one_line(error: BaseException) -> str:
-    """`datasets` wraps a bad file's error in one that says nothing."""
+    """Describes an error with its cause, since `datasets` wraps a bad file's error in one that says nothing."""
     chain = (each for each in (error, error.__cause__) if each)
     return " ".join(", from ".join(f"{type(each).__name__}: {each}" for each in chain).split())[:500]
