@@ -138,7 +138,8 @@ def heatmap(samples: Sequence[LoadSample]) -> str:
     return (
         '<svg viewBox="0 0 360 194" font-size="9">'
         f'<g transform="translate({_LEFT} {_TOP}) {scale}" shape-rendering="crispEdges">'
-        f"{''.join(_heatmap_cells(samples, layers))}</g>{''.join(_heatmap_axes(samples, layers))}{''.join(_heatmap_legend())}</svg>"
+        f"{''.join(_heatmap_cells(samples, layers))}</g>"
+        f"{''.join(_heatmap_axes(samples, layers))}{''.join(_heatmap_legend())}</svg>"
     )
 
 
