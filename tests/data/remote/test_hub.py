@@ -27,6 +27,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.spec import SourceSpec
+from torchtitan.data.stream.migrate import OldShard, Version1Shards
 from torchtitan.errors import InputError, RunError
 from torchtitan.storage import retry
 from torchtitan.storage.locations import HubName
@@ -108,11 +109,14 @@ def read(dataset, path=None, listing=None, version_1=False, token=""):
         patch.setenv("HF_TOKEN", token)
         patch.setattr(retry, "pause", (pauses := []).append)
         patch.setattr(time, "sleep", lambda seconds: None)
-        if not (listing or version_1) and SourceSpec(dataset, path).is_remote:
+        if not listing and SourceSpec(dataset, path).is_remote:
             listing = json.loads(list_files(SourceSpec(dataset, path)).model_dump_json())
-        spec = SourceSpec(dataset, path, listing=listing, version_1=version_1)
+        spec = SourceSpec(dataset, path, listing=listing)
         text = dataset_text(spec, DataConfig(cache_dir=cache), ReadOptions())
         texts = [piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor())]
+        if version_1:
+            old = Version1Shards.of(spec, text)
+            return Read(texts, old.identity, old.shards, listing, pauses)
         return Read(texts, text.identity, text.sizes, listing, pauses)
 
 
@@ -201,7 +205,8 @@ def test_what_cannot_be_had_says_what_to_do(client, dataset, message):
 
 def test_a_local_copy_may_have_brackets_in_its_path(client, tmp_path):
     copy = str(save_c4(tmp_path / "copy[1]", DOCS, 3))
-    assert client("c4", copy).texts == client("c4", copy, version_1=True).texts == IN_FILE_ORDER
+    found = client("c4", copy, version_1=True)
+    assert found.texts == IN_FILE_ORDER and found.sizes == [OldShard(0), OldShard(1), OldShard(2)]
 
 
 @pytest.mark.slow(except_first=1)
@@ -246,11 +251,16 @@ VERSION_1 = {
 
 
 @pytest.mark.parametrize(("dataset", "path"), VERSION_1)
-def test_version_1_keeps_its_shards_and_its_identity(client, server, dataset, path):
+def test_the_shards_and_the_identity_of_version_1_are_found_again(client, server, dataset, path):
     (server.root / "a.txt.gz").write_bytes(gzip.compress(b"One.\n\nTwo.\n"))
     with serving(server.root) as other:  # not the hub's address, which `datasets` would take for a repository
         found = client(dataset, path and f"{other.url}/{path}", version_1=True)
     assert (len(found.sizes), len(found.texts), found.identity) == VERSION_1[dataset, path]
+    places = [(shard.shard, shard.first_record) for shard in found.sizes]
+    if len(places) == 6:  # row groups
+        assert places == [(0, row) for row in range(0, 48, 8)]
+    else:
+        assert [shard for shard, _ in places] == [*range(len(places))]
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from torchtitan.config.schema import DataConfig, DataloaderConfig
 from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.stream import blocks, readers, spill_buffer
-from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner, shuffled
+from torchtitan.data.stream.assignment import AssignmentKey, assign_shards, shuffled
 from torchtitan.data.stream.loader import Peers, SkipThenRead, StreamLoader, alone
 from torchtitan.data.stream.stream import Stream
 from torchtitan.data.tokens import encoding
@@ -120,10 +120,12 @@ def run(corpus, ranks, copies, rows, window, steps, saved=None, **data):
 
 def plain_order(corpus, seed, count, buffer):
     """The definition, with the whole corpus at hand."""
-    dealer = ShardAssigner(corpus.text.sizes, AssignmentKey(seed, count))
+    key, sizes = AssignmentKey(seed, count), corpus.text.sizes
     for epoch in itertools.count():
         timed = []
-        for reader, (hand, weight) in enumerate(zip(*dealer.hands(epoch), strict=True)):
+        for reader, (hand, weight) in enumerate(
+            zip(*assign_shards(sizes, key, epoch, min(count, len(sizes))), strict=True)
+        ):
             before = 0
             for shard in hand:
                 for has_text, texts in itertools.groupby(corpus.shards[shard], bool):

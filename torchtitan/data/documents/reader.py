@@ -108,6 +108,7 @@ class ShardedText(NamedTuple):
     sampled: Sequence[Path] = ()  # local files of which `identity` covers only the sizes and excerpts
     may_change: bool = False  # whether the documents can change with neither `identity` nor those files showing it
     excluded: frozenset[int] = frozenset()  # held-out shards, in which a resumed run's position still counts
+    has_sizes: bool = True  # False for the records of `datasets` or a plugin, whose `sizes` are all 1
 
 
 class File(Protocol):

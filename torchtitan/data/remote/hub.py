@@ -80,6 +80,12 @@ def load_from_hub(spec: SourceSpec, name: HubName) -> Any:
         )
 
 
+def dataset_builder(spec: SourceSpec, name: HubName) -> Any:
+    configure_datasets()
+    with _explained(spec, name.repository), listed_files_exist():
+        return datasets.load_dataset_builder(name.repository, name.configuration, revision=name.revision)
+
+
 def _commit(repository: str, revision: str | None) -> str:
     """`datasets` would learn it by downloading the card, and take the cached one if the hub failed."""
     return HfApi().dataset_info(repository, revision=revision, expand=["sha"]).sha

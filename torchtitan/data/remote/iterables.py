@@ -13,7 +13,7 @@ import datasets
 
 from torchtitan.data.chat.records import MESSAGES, RestoredRecord, conversation_columns, conversation_of, document_of
 from torchtitan.data.documents.arrow import restorer
-from torchtitan.data.documents.reader import DocumentReader, ReadOptions, ShardedText
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.documents.records import FileCursor, after, clean, text_of, titled
 from torchtitan.data.documents.texts import sampled_identity
 from torchtitan.data.files.listing import files_at
@@ -22,13 +22,13 @@ from torchtitan.data.remote.records import RetriedRecords, is_network_fault
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.progress import advance
-from torchtitan.storage.errors import error_for, is_transient, short_message
+from torchtitan.storage.errors import error_for, short_message
 from torchtitan.storage.files import digest_of
 from torchtitan.storage.hub import retrying_hub_requests
 from torchtitan.storage.locations import is_url
 
 _ROWS = 256
-_FEW_SHARDS = 256
+_MOST_SHARDS = 256
 
 
 def configure_datasets() -> None:
@@ -43,17 +43,23 @@ def configure_datasets() -> None:
 
 
 def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> ShardedText:
+    """Opens the dataset that a plugin has registered. An iterable that is not of `datasets` is one shard."""
+    loaded = load_registered(spec)
+    if isinstance(loaded, datasets.IterableDataset):
+        return iterable_text(spec, loaded, messages)
+
+    def rows(shard: int, skip: int) -> Iterator[Any]:
+        return after(skip, loaded if isinstance(loaded, Sequence) else _call_loader(spec))
+
+    return _text_of(spec, RetriedRecords(spec.label, rows, _processing(spec, messages), lambda shard, error: None), 1)
+
+
+def load_registered(spec: SourceSpec) -> Any:
+    """Returns what the plugin's loader gives, with a `datasets.Dataset` made iterable."""
     spec.check_secret()
     configure_datasets()
-    entry = REGISTERED[spec.name or ""]
-
-    def load() -> Any:
-        arguments = [spec.path] if inspect.signature(entry.loader).parameters else []
-        with retrying_hub_requests(spec.label):
-            return entry.loader(*arguments)
-
     try:
-        loaded = load()
+        loaded = _call_loader(spec)
     except Exception as error:
         if not is_network_fault(error):
             raise  # a fault in the plugin keeps its traceback
@@ -62,15 +68,15 @@ def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> ShardedText:
     if isinstance(loaded, Mapping):
         raise InputError(f"The loader of {spec.dataset!r} returns the splits {either(loaded)}. Return one of them.")
     if isinstance(loaded, datasets.Dataset):
-        loaded = loaded.to_iterable_dataset(max(1, min(len(loaded) // _ROWS, _FEW_SHARDS)))
-    if isinstance(loaded, datasets.IterableDataset):
-        return iterable_text(spec, loaded, messages=messages)
+        return loaded.to_iterable_dataset(max(1, min(len(loaded) // _ROWS, _MOST_SHARDS)))
+    return loaded
 
-    def rows(shard: int, skip: int) -> Iterator[Any]:
-        return after(skip, loaded if isinstance(loaded, Sequence) else load())
 
-    records = RetriedRecords(spec.label, rows, _processing(spec, messages), lambda shard, error: None)
-    return identified(spec, records, 1, [])
+def _call_loader(spec: SourceSpec) -> Any:
+    loader = REGISTERED[spec.name or ""].loader
+    arguments = [spec.path] if inspect.signature(loader).parameters else []
+    with retrying_hub_requests(spec.label):
+        return loader(*arguments)
 
 
 def _processing(spec: SourceSpec, messages: str) -> Callable[[Any], str]:
@@ -88,21 +94,15 @@ def _processed(result: Any) -> str:
 
 
 def _restorers(spec: SourceSpec, features: Any, messages: str) -> dict[str, Callable[[Any], Any]]:
-    """For the columns of a conversation. A plugin's processor gets its records as `datasets` gives them."""
+    """Returns a `restorer` for each column of a conversation. A plugin's processor gets its records unchanged."""
     if not features or ((entry := REGISTERED.get(spec.name or "")) and entry.processor):
         return {}
     schema = features.arrow_schema
     return {name: restorer(schema.field(name).type, True) for name in conversation_columns(schema.names, messages)}
 
 
-def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), messages: str = MESSAGES) -> ShardedText:
-    """`files` are the local ones that it reads."""
-    # Not in a new run, whose shards would then depend on the version of `datasets`.
-    if spec.version_1 and dataset.num_shards < _FEW_SHARDS and not files and hasattr(dataset, "reshard"):
-        try:
-            dataset = dataset.reshard()  # Parquet into its row groups
-        except Exception as error:
-            raise error_for(error, f"`datasets` cannot read {spec.label}: {short_message(error)}.") from None
+def iterable_text(spec: SourceSpec, dataset: Any, messages: str = MESSAGES) -> ShardedText:
+    """Opens a `datasets.IterableDataset`, with the shards that it has."""
     count, restorers = dataset.num_shards, _restorers(spec, dataset.features, messages)
 
     def batches(shard: int) -> Iterator[dict[str, Any]]:
@@ -125,16 +125,10 @@ def iterable_text(spec: SourceSpec, dataset: Any, files: Sequence[Path] = (), me
             yield from (RestoredRecord(record, restorers) for record in records) if restorers else records
 
     def diagnose(shard: int, error: Exception) -> None:
-        if isinstance(error, RunError):
-            return
-        if len(files) == count:
-            name_the_fault(files[shard], spec)
-        if spec.name not in REGISTERED and not is_transient(error) and (files or not is_network_fault(error)):
-            place = files[shard] if len(files) == count else f"shard {shard} of {spec.label}"
-            fix = f" Leave {spec.dataset_key} unset to read the files without it." if files else ""
-            raise InputError(f"`datasets` cannot read {place}: {short_message(error)}.{fix}") from None
+        if not (isinstance(error, RunError) or spec.name in REGISTERED or is_network_fault(error)):
+            raise InputError(f"`datasets` cannot read shard {shard} of {spec.label}: {short_message(error)}.") from None
 
-    return identified(spec, RetriedRecords(spec.label, rows, _processing(spec, messages), diagnose), count, files)
+    return _text_of(spec, RetriedRecords(spec.label, rows, _processing(spec, messages), diagnose), count)
 
 
 @contextlib.contextmanager
@@ -150,23 +144,18 @@ def listed_files_exist() -> Iterator[None]:
         raise
 
 
-def name_the_fault(file: Path, spec: SourceSpec) -> None:
-    """`datasets` says that something is wrong with a file. Our own reader says where."""
-    for _ in DocumentReader(file, ReadOptions(spec.text_field), FileCursor()):
-        pass
-
-
-def identified(spec: SourceSpec, records: RetriedRecords, shards: int, files: Sequence[Path]) -> ShardedText:
-    """The first records stand for the content, since reading all of it would take days."""
-    first = [piece.text for piece in itertools.islice(records.open(0, FileCursor()), _ROWS)]
-    local = sampled_identity(files, "") if (files := files or _files_of_a_plugin(spec)) else ""
+def _text_of(spec: SourceSpec, records: RetriedRecords, shards: int) -> ShardedText:
+    has_files = spec.name in REGISTERED and not is_url(spec.path or "")
+    files = files_at(spec.path) if has_files and spec.path else []  # a plugin's loader presumably reads these
     names = [f"{spec.label}, shard {shard}" for shard in range(shards)]
-    identity = digest_of(spec.name, local, spec.text_field, shards, first)
-    return ShardedText(identity, [1] * shards, records.open, names, sampled=files, may_change=True)
+    text = ShardedText("", [1] * shards, records.open, names, sampled=files, may_change=True, has_sizes=False)
+    return text._replace(identity=identity_by_excerpt(spec, first_texts(text), shards, files))
 
 
-def _files_of_a_plugin(spec: SourceSpec) -> list[Path]:
-    """Those that its loader presumably reads."""
-    if spec.name not in REGISTERED or not spec.path or is_url(spec.path):
-        return []
-    return files_at(spec.path, on_repeat=None) if spec.version_1 else files_at(spec.path)
+def first_texts(text: ShardedText) -> list[str]:
+    return [chunk.text for chunk in itertools.islice(text.open(0, FileCursor()), _ROWS)]
+
+
+def identity_by_excerpt(spec: SourceSpec, excerpt: list[str], shards: int, files: Sequence[Path]) -> str:
+    """The first records stand for the content, since reading all of it would take days."""
+    return digest_of(spec.name, sampled_identity(files, "") if files else "", spec.text_field, shards, excerpt)

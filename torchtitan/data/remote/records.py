@@ -57,6 +57,7 @@ class RetriedRecords:
                 early_ends += isinstance(error, EOFError)
                 if early_ends == _MAX_EARLY_ENDS:
                     raise InputError(
-                        f"{self.name}, shard {shard} is cut short after record {done:,}: {short_message(error)}. Replace it."
+                        f"{self.name}, shard {shard} is cut short after record {done:,}: {short_message(error)}. "
+                        "Replace it."
                     ) from None
                 retry.back_off(error)

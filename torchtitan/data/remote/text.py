@@ -37,10 +37,6 @@ def dataset_text(spec: SourceSpec, data: DataConfig, reading: ReadOptions) -> Sh
         from torchtitan.data.remote.iterables import registered_text
 
         return registered_text(spec, reading.messages)
-    if spec.version_1:
-        from torchtitan.data.remote.version_1 import version_1_text
-
-        return version_1_text(spec)
     reading = reading._replace(title=spec.title_field, field="text" if spec.title_field else reading.field)
     if not spec.is_remote:
         assert spec.path and spec.named

@@ -1,62 +1,78 @@
 """Which shards each reader of a stream reads in an epoch, and in what order."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan.data.stream.consumed import ConsumedRecords
 from torchtitan.runtime.seeds import derive_seed
 
 _KEPT_EPOCHS = 4
 
 
 def shuffled(count: int, seed: int | None, *name: int | str) -> np.ndarray:
-    """From the generator's raw bits, which NumPy promises never to change."""
+    """Returns a permutation made from the generator's raw bits, which NumPy promises never to change."""
     if seed is None:
         return np.arange(count)
     return np.random.PCG64(derive_seed(seed, *name)).random_raw(count).argsort(kind="stable")
 
 
 class AssignmentKey(NamedTuple):
-    seed: int | None  # none: in the order of the files
+    """The settings that decide which reader gets which shard."""
+
+    seed: int | None  # None keeps the order of the files
     readers: int
 
 
 class ShardAssignment(NamedTuple):
-    """By reader."""
+    """Each list has an entry for each reader."""
 
     shards: list[list[int]]
-    weights: list[int]  # their bytes, and at least 1
+    weights: list[int]  # the bytes of those shards, and at least 1
+
+
+def assign_shards(
+    sizes: Sequence[int], key: AssignmentKey, epoch: int, readers: int, finished: Collection[int] = ()
+) -> ShardAssignment:
+    """Gives each shard in turn to the reader with the fewest bytes. Readers beyond those of `key` get none."""
+    assignment = ShardAssignment([[] for _ in range(readers)], [1] * readers)
+    loads = [(0, reader) for reader in range(min(key.readers, readers))]
+    for shard in shuffled(len(sizes), key.seed, "shards", epoch).tolist():
+        if shard not in finished:
+            load, reader = loads[0]
+            assignment.shards[reader].append(shard)
+            assignment.weights[reader] = load + max(1, sizes[shard])
+            heapq.heapreplace(loads, (assignment.weights[reader], reader))
+    return assignment
 
 
 class ShardAssigner:
+    """Computes the assignment of each epoch, and caches the latest ones."""
+
     def __init__(
-        self, sizes: Sequence[int], deal: AssignmentKey, begun: tuple[int, AssignmentKey] | None = None
+        self,
+        sizes: Sequence[int],
+        key: AssignmentKey,
+        begun: Mapping[int, AssignmentKey] = {},
+        consumed: Mapping[int, ConsumedRecords] = {},
     ) -> None:
-        """An epoch that was `begun` under another deal is finished under it, or documents would be missed."""
-        self._sizes, self._deal, self._begun = sizes, deal, dict([begun] if begun else [])
-        self.readers = min(len(sizes), max(each.readers for each in (deal, *self._begun.values())))
-        self._hands: dict[int, ShardAssignment] = {}
+        """An epoch that was `begun` under another key is finished under that one, or documents would be missed."""
+        self._sizes, self._key, self._begun, self.consumed = sizes, key, begun, consumed
+        self.readers = min(len(sizes), max(each.readers for each in (key, *begun.values())))
+        self._cache: dict[int, ShardAssignment] = {}
 
-    def deal_of(self, epoch: int) -> AssignmentKey:
-        return self._begun.get(epoch, self._deal)
+    def key_of(self, epoch: int) -> AssignmentKey:
+        return self._begun.get(epoch, self._key)
 
-    def hands(self, epoch: int) -> ShardAssignment:
-        """The schedule and the readers call it from two threads, so the kept ones are replaced and never changed."""
-        if (hands := self._hands.get(epoch)) is None:
-            hands = self._dealt(epoch)
-            self._hands = dict([*self._hands.items(), (epoch, hands)][-_KEPT_EPOCHS:])
-        return hands
+    def finished(self, epoch: int) -> Collection[int]:
+        """Returns the shards that no reader gets in that epoch, since all of their records are consumed."""
+        return self.consumed[epoch].finished if epoch in self.consumed else ()
 
-    def _dealt(self, epoch: int) -> ShardAssignment:
-        """Each shard in turn goes to the reader with the fewest bytes."""
-        seed, readers = self.deal_of(epoch)
-        hands = ShardAssignment([[] for _ in range(self.readers)], [1] * self.readers)
-        loads = [(0, reader) for reader in range(min(readers, self.readers))]
-        for shard in shuffled(len(self._sizes), seed, "shards", epoch).tolist():
-            load, reader = loads[0]
-            hands.shards[reader].append(shard)
-            hands.weights[reader] = load + max(1, self._sizes[shard])
-            heapq.heapreplace(loads, (hands.weights[reader], reader))
-        return hands
+    def assignment(self, epoch: int) -> ShardAssignment:
+        if (found := self._cache.get(epoch)) is None:
+            found = assign_shards(self._sizes, self.key_of(epoch), epoch, self.readers, self.finished(epoch))
+            # The schedule and the readers call this from two threads, so the cache is replaced and never changed.
+            self._cache = dict([*self._cache.items(), (epoch, found)][-_KEPT_EPOCHS:])
+        return found

@@ -2,20 +2,27 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from torchtitan.data.chat.fitting import Answers, Fit, Tally, refusal
 from torchtitan.data.chat.packing import pack
+from torchtitan.data.stream.assignment import ShardAssigner
 from torchtitan.data.stream.readers import BlockReport
-from torchtitan.data.stream.schedule import StreamSchedule
+from torchtitan.data.stream.schedule import Shuffle, StreamPosition, StreamSchedule
 from torchtitan.data.stream.token_messages import Spans
 
 PADDING = -1  # in place of a reader
 JUDGED_AFTER = 10_000  # conversations
-# The last number of an entry of `Position.packings`. A saved entry without it is finished as `Fit.cut_anywhere`.
-_WHOLE_TURNS = 1
+
+
+class _Packing(NamedTuple):
+    """Each change of the sample length packs what is left of the buffer again."""
+
+    window: int
+    taken: int = 0  # samples
+    keeps_turns: int = 1  # 0 if a long conversation is cut at the end of its sample
 
 
 class _Packed(NamedTuple):
@@ -28,8 +35,10 @@ class _Packed(NamedTuple):
 class ChatSchedule(StreamSchedule):
     """`position.token` counts the whole length of the buffer's conversations that have been taken, without padding."""
 
-    def __init__(self, *arguments: Any, max_lost_fraction: float) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, name: str, assigner: ShardAssigner, shuffle: Shuffle, start: StreamPosition, max_lost_fraction: float
+    ) -> None:
+        super().__init__(name, assigner, shuffle, start)
         self._limit = max_lost_fraction
         # By a conversation's reader, offset and length. Those with an empty turn have no length, and may share a key.
         self._reported: dict[tuple[int, int, int], list[list[tuple[int, int]]]] = {}
@@ -50,21 +59,21 @@ class ChatSchedule(StreamSchedule):
         super().add(block)
 
     def take(self, count: int, window: int) -> list[Spans]:
-        """As many whole windows of the `count` tokens as the reported blocks decide, each with its padding."""
+        """Returns as many whole samples of the `count` tokens as the reported blocks decide, each with its padding."""
         taken = []
         while count and (self.position.token < self._size or self._next_buffer()):
             assert self._buffer is not None
             at = self.position
             if at.token and at.token >= self._size:  # a resume at the very end of a buffer
                 continue
-            packings = [*at.packings] if at.token else []
-            if is_new := not packings or packings[-1][0] != window:
-                packings.append((window, 0, _WHOLE_TURNS))
+            packings = [_Packing(*each) for each in at.packings] if at.token else []
+            if is_new := not packings or packings[-1].window != window:
+                packings.append(_Packing(window))
             if not (self._packed and self._packed.window == window):
                 self._packed = self._pack(packings)
             _, fit, places, windows = self._packed
             judged = self._judged(self._packed) if is_new else at.judged
-            _, done, *rule = packings[-1]
+            done = packings[-1].taken
             chosen = windows[done : done + count // window]
             taken += [_padded(self._buffer[each], fit.lengths[each].clip(max=window), window) for each in chosen]
             # Only now is a conversation skipped for good, since a longer window might have come.
@@ -72,8 +81,8 @@ class ChatSchedule(StreamSchedule):
             gone = np.concatenate([*chosen, places[fit.lengths[places] == 0] if is_last else places[:0]])
             tally, token = fit.tally(gone), at.token + int(fit.whole[gone].sum())
             self.position = at._replace(
-                token=self._size if is_last else min(token, self._size - 1),  # an older release had other lengths
-                packings=[*packings[:-1], (window, done + len(chosen), *rule)],
+                token=self._size if is_last else min(token, self._size - 1),  # skipped ones may be left
+                packings=[*packings[:-1], packings[-1]._replace(taken=done + len(chosen))],
                 cut=at.cut + tally.cut,
                 unanswered=at.unanswered + tally.skipped,
                 lost=at.lost + tally.lost,
@@ -108,11 +117,11 @@ class ChatSchedule(StreamSchedule):
             self._check(at.judged, at.before)
         super()._next_epoch()
 
-    def _pack(self, packings: Sequence[Sequence[int]]) -> _Packed:
+    def _pack(self, packings: Sequence[_Packing]) -> _Packed:
         """Returns the last packing. Each packs what those before it have left."""
         assert self._buffer is not None and self._answers is not None
         whole, left = self._buffer["length"], self._buffer["skipped"] == 0
-        for window, done, *keeps_turns in packings:
+        for window, done, keeps_turns in packings:
             fit, places = Fit.of(whole, self._answers, window), np.flatnonzero(left)
             fit = fit if keeps_turns else fit.cut_anywhere()
             fitting = places[fit.lengths[places] > 0]
@@ -122,7 +131,7 @@ class ChatSchedule(StreamSchedule):
         return _Packed(window, fit, places, windows)
 
     def _judged(self, packed: _Packed) -> list[int]:
-        """Adds a packing to `Position.judged` before any of it is trained on. A new length begins a new count."""
+        """Adds a packing to the position's `judged` before any of it is trained on. A new length begins a new count."""
         assert self._answers is not None
         at, tally, tokens = self.position, packed.fit.tally(packed.places), int(packed.fit.whole[packed.places].sum())
         if at.judged and at.judged[0] == packed.window:

@@ -5,13 +5,13 @@ decide the step, and then send its tokens. No rank waits long for its own reader
 end the rounds of all.
 """
 
-import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import wait
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch.distributed as dist
 
 from torchtitan.config.schema import DataloaderConfig
 from torchtitan.data.stream.prefetch import Prefetcher
@@ -22,23 +22,21 @@ from torchtitan.data.stream.readers import (
     ReadFailure,
     StreamInput,
     Target,
-    as_run_error,
 )
+from torchtitan.data.stream.schedule import StreamPosition
 from torchtitan.data.stream.stream import Stream
 from torchtitan.data.stream.token_messages import MessageBuilder, SampleParts, Spans, cut_at_samples, unpack_message
-from torchtitan.data.stream.v1.stream import LaneStream
 from torchtitan.data.tokens.corpus import Windows
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import RunError
-from torchtitan.runtime.background import BackgroundThread
+from torchtitan.runtime.channel import GlooGroup
 from torchtitan.runtime.exchange import Exchange
+from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 
 _ROUND_SECONDS = 0.25
 _STEPS_AHEAD = 2
 _PASSED_AT_ONCE = 2**22  # tokens
-
-AnyStream = Stream | LaneStream
 
 
 class SkipThenRead(NamedTuple):
@@ -55,7 +53,7 @@ class Peers(NamedTuple):
 
 
 class StreamStep(NamedTuple):
-    positions: dict[int, Any]  # after the step, of the streams that moved
+    positions: dict[int, StreamPosition]  # after the step, of the streams that moved
     origins: dict[int, list[Origin]]  # by slot, if they are traced
 
 
@@ -63,10 +61,20 @@ def alone() -> Peers:
     return Peers(Exchange(0, 1, connect=NotImplemented), [[0]])
 
 
+def connect_peers(world: World, data_parallel_rank: int, timeout: timedelta) -> Peers:
+    """Connects all ranks, which call it together, since any may read the tokens that another trains on."""
+    shares = world.gather(data_parallel_rank)
+    replicas: list[list[int]] = [[] for _ in range(max(shares) + 1)]
+    for rank, share in enumerate(shares):
+        replicas[share].append(rank)
+    store = dist.PrefixStore(f"exchange-{world.store.add(f'exchanges/{world.rank}', 1)}", world.store)
+    return Peers(Exchange(world.rank, world.size, lambda line: GlooGroup(store, line, world.rank, timeout)), replicas)
+
+
 class StreamLoader:
     def __init__(
         self,
-        streams: Mapping[int, AnyStream],
+        streams: Mapping[int, Stream],
         tokenizer: Tokenizer,
         settings: DataloaderConfig,
         peers: Peers,
@@ -74,30 +82,26 @@ class StreamLoader:
     ) -> None:
         """On the main thread. `streams` are by their place among the sources. Only a lone rank can trace samples."""
         self._exchange, self._replicas = peers
-        self._streams = {index: each for index, each in streams.items() if isinstance(each, Stream)}
-        self._lanes = {index: each for index, each in streams.items() if isinstance(each, LaneStream)}
+        self._streams = streams
         self._steps_ahead, self._traced = settings.prefetch_factor or _STEPS_AHEAD, traced
         rank, ranks = self._exchange.rank, self._exchange.size
         self._own, cursors = dict[int, list[int]](), dict[ReaderId, ReaderCursor]()
         for index, stream in self._streams.items():
-            count = stream.schedule.dealer.readers
+            count = stream.schedule.assigner.readers
             self._own[index] = [reader for reader in range(count) if (reader * ranks // count + index) % ranks == rank]
             cursors |= {(index, reader): stream.schedule.starts[reader] for reader in self._own[index]}
-        for lanes in self._lanes.values():
-            lanes.start(rank, ranks, settings)
         dealt = {
-            index: StreamInput(stream.text, stream.schedule.dealer, stream.chat)
+            index: StreamInput(stream.text, stream.schedule.assigner, stream.chat)
             for index, stream in self._streams.items()
         }
         self._producer = Prefetcher(dealt, tokenizer, cursors, settings.num_workers, traced)
         weakref.finalize(self, self._producer.close).atexit = False
-        self._lane_thread = BackgroundThread("lanes") if self._lanes else None
         self._reason: Exception | None = None
-        self._reading = self._reading_lanes = False
+        self._reading = False
 
     @property
     def waits_for_others(self) -> bool:
-        return self._reading and not (self._producer.busy or self._reading_lanes)
+        return self._reading and not self._producer.busy
 
     def give_up(self, reason: Exception) -> None:
         """From any thread. Unless the step is decided already, `read` raises that on every rank."""
@@ -108,13 +112,13 @@ class StreamLoader:
         self._reading = True
         try:
             packer, origins = MessageBuilder(*windows.tokens.shape), dict[int, list[Origin]]()
-            window, own = windows.tokens.shape[1], {index: legs[index] for index in legs if index in self._streams}
-            counts = {index: sum(len(leg.slots) for leg in each) * window for index, each in own.items()}
-            for index in own:
+            window = windows.tokens.shape[1]
+            counts = {index: sum(len(leg.slots) for leg in each) * window for index, each in legs.items()}
+            for index in legs:
                 self._streams[index].check_losses(window)
             self._request(counts)  # so that the ranks work on all streams at once
             failure = None
-            for index, each in own.items():
+            for index, each in legs.items():
                 for leg in each:
                     if self._streams[index].chat:  # a packed sample is whole or not there, so it has the present length
                         self._pass_over(index, len(leg.passed) * window, window)
@@ -125,10 +129,8 @@ class StreamLoader:
                         parts = cut_at_samples(spans, np.isin(spans.readers, self._own[index]), leg.slots, window)
                         failure = failure or self._pack(index, parts, packer, origins)
                 self._release(index)
-            positions: dict[int, Any] = {index: self._streams[index].schedule.position for index in own}
+            positions = {index: self._streams[index].schedule.position for index in legs}
             self._request({index: count * self._steps_ahead for index, count in counts.items()})
-            if old := {index: legs[index] for index in legs if index in self._lanes}:
-                positions |= self._read_lanes(old, window, packer)
             self._deliver(packer, failure, windows, documents)
             return StreamStep(positions, origins)
         finally:
@@ -202,35 +204,3 @@ class StreamLoader:
             if isinstance(item, RunError):
                 raise item
             unpack_message(item, windows, documents)
-
-    def _read_lanes(
-        self, legs: Mapping[int, Sequence[SkipThenRead]], window: int, packer: MessageBuilder
-    ) -> dict[int, Any]:
-        assert self._lane_thread is not None
-        self._reading_lanes = True
-        reading = self._lane_thread.submit(functools.partial(self._own_lanes, legs, window, packer))
-        while True:
-            self._reading_lanes = bool(wait([reading], _ROUND_SECONDS).not_done)
-            news = self._round([None if self._reading_lanes else reading.result()])
-            if all(moved is not None for moved in news):
-                break
-        for moved in news:
-            for (index, lane), position in moved.items():
-                self._lanes[index].ahead[lane] = position
-        return {index: list(self._lanes[index].ahead) for index in legs}
-
-    def _own_lanes(
-        self, legs: Mapping[int, Sequence[SkipThenRead]], window: int, packer: MessageBuilder
-    ) -> dict[Any, Any] | RunError:
-        moved = {}
-        try:
-            for index, each in legs.items():
-                for passed, _, slots in each:
-                    samples = range(passed.start, passed.stop + len(slots))
-                    for sample, lane, item in self._lanes[index].take(samples, window):
-                        moved[index, lane] = item.after
-                        if sample >= passed.stop:
-                            packer.add(int(slots[sample - passed.stop]), 0, item.marked.tobytes())
-        except Exception as error:
-            return as_run_error(error, "a stream")
-        return moved

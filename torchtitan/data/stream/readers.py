@@ -69,7 +69,7 @@ class Reply(NamedTuple):
 
 class StreamInput(NamedTuple):
     text: ShardedText
-    dealer: ShardAssigner
+    assigner: ShardAssigner
     chat: ChatEncoder | None = None
 
 
@@ -125,10 +125,12 @@ class ReaderPool:
     def _read(self, reader: ReaderId, at: ReaderCursor) -> TokenBlock:
         if self._outage:  # the job will end, and each reader would first wait for the server all over again
             raise self._outage
-        text, dealer, chat = self._streams[reader[0]]
-        hand = dealer.hands(at.epoch).shards[reader[1]]
-        shard = hand[at.turn] if hand else -1
-        read = self._shards.next_block(reader, text, shard, at.file) if hand else TextBlock([], [], None)
+        text, assigner, chat = self._streams[reader[0]]
+        if consumed := assigner.consumed.get(at.epoch):
+            text = consumed.remainder_of(text)
+        shards = assigner.assignment(at.epoch).shards[reader[1]]
+        shard = shards[at.turn] if shards else -1
+        read = self._shards.next_block(reader, text, shard, at.file) if shards else TextBlock([], [], None)
 
         pieces = [entry for entry in read.entries if isinstance(entry, TextChunk)]
         try:
@@ -147,7 +149,7 @@ class ReaderPool:
 
         if read.end is not None:
             end = ReaderCursor(at.epoch, at.turn, read.end, at.tokens + len(marked))
-        elif at.turn + 1 < len(hand):
+        elif at.turn + 1 < len(shards):
             end = ReaderCursor(at.epoch, at.turn + 1, FileCursor(), at.tokens + len(marked))
         else:
             end = ReaderCursor(at.epoch + 1)

@@ -1,10 +1,10 @@
 """The order of a stream's documents. Every rank computes it alike, from the lengths that the readers report.
 
-A document's time is the number of tokens that its reader has given in this epoch, up to the document's middle, over
-the reader's bytes. Merged by time, all readers get through their shards together, whatever the files' sizes. The merged
-documents are cut into buffers, and each buffer is shuffled. Nothing depends on when a block is reported.
+A document's time is the number of tokens that its reader has given in this epoch, up to the document's middle, divided
+by the reader's bytes. Merged by time, all readers get through their shards together, whatever the files' sizes. The
+merged documents are cut into shuffle buffers. Nothing depends on when a block is reported.
 
-A long text file comes in pieces, and goes into no buffer. `interleaving.py` gives those.
+`text_schedule.py` and `chat_schedule.py` turn the buffers into samples.
 """
 
 import abc
@@ -32,7 +32,7 @@ _DOCUMENT = np.dtype(
         ("length", "i8"),
         ("skipped", "i8"),
         ("goes_on", "?"),
-        ("is_file", "?"),  # whether it is all of its shard, or a piece of a document that is
+        ("is_file", "?"),  # whether it is all of its shard, or a chunk of a document that is
     ]
 )
 _OPTIONAL = ("packings", "cut", "unanswered", "lost", "judged", "refusal", "solo", "apart")
@@ -40,53 +40,71 @@ _OPTIONAL = ("packings", "cut", "unanswered", "lost", "judged", "refusal", "solo
 
 class Shuffle(NamedTuple):
     seed: int | None
-    size: int
+    size: int  # of a buffer, in documents
 
 
 class StreamPosition(NamedTuple):
-    """It names where the present buffer began, so that the buffer is read again in place of being saved."""
+    """It names where the present shuffle buffer began, so that a resume reads the buffer again and none is saved."""
 
-    deal: AssignmentKey
+    assignment_key: AssignmentKey
     shuffle: Shuffle
     epoch: int = 0
-    buffer: int = 0  # in this epoch
-    before: int = 0  # the tokens of this epoch, other than the buffer's
-    token: int = 0  # in the buffer; 0 if none is begun
-    readers: Sequence[
-        tuple[ReaderCursor, int]
-    ] = ()  # each one's block, and how many of its entries came before the buffer
+    buffer: int = 0  # the buffer's number in this epoch
+    before: int = 0  # the tokens given in this epoch, other than the buffer's
+    token: int = 0  # the tokens given of the buffer; 0 if none is begun
+    readers: Sequence[tuple[ReaderCursor, int]] = ()  # each one's block, and its entries that came before the buffer
     skipped: int = 0  # records with no text, to the end of the buffer
-    epoch_tokens: int = 0  # once that is known
+    epoch_tokens: int = 0  # the size of an epoch, or 0 until that is known
     time: float = 0.0  # of the buffer's last document
-    # Of conversations: each window that the buffer was packed for, with the samples taken; and how many were too long.
-    packings: Sequence[Sequence[int]] = ()
-    cut: int = 0
+
+    # Only `ChatSchedule` sets these.
+    packings: Sequence[Sequence[int]] = ()  # of the buffer; each is a `_Packing`
+    cut: int = 0  # conversations that lost their last turns
     unanswered: int = 0  # conversations that were skipped, since no answer fits or a turn is empty
     lost: int = 0  # tokens that would have counted
-    judged: Sequence[int] = ()  # the present window, the tokens that were packed for it, and their `Tally`
-    refusal: str = ""  # why that is too much to lose
-    # Each reader that gives samples of its own: its number, the tokens taken of its block, and if a file is unfinished.
-    solo: Sequence[Sequence[int]] = ()
-    apart: Sequence[int] = ()  # the readers that did so when the buffer began, and that it therefore leaves out
+    judged: Sequence[int] = ()  # the present sample length, the tokens that were packed for it, and their tally
+    refusal: str = ""  # the error that stops the job, if too many tokens are lost
+
+    # Only `TextSchedule` sets these.
+    solo: Sequence[Sequence[int]] = ()  # of each solo reader: its number, and the first two fields of its `_Solo`
+    apart: Sequence[int] = ()  # the readers that were solo when the buffer began, and that it therefore leaves out
 
     def to_json(self) -> dict[str, Any]:
         readers = [[at.epoch, at.turn, list(at.file), at.tokens, entries] for at, entries in self.readers]
         fields = {name: value for name, value in self._asdict().items() if value or name not in _OPTIONAL}
-        return fields | {"deal": list(self.deal), "shuffle": list(self.shuffle), "readers": readers}
+        key = fields.pop("assignment_key")
+        return {"deal": list(key), **fields, "shuffle": list(self.shuffle), "readers": readers}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "StreamPosition":
-        readers = [(ReaderCursor(a, b, FileCursor(*file), c), entries) for a, b, file, c, entries in saved["readers"]]
-        return cls(**saved)._replace(
-            deal=AssignmentKey(*saved["deal"]), shuffle=Shuffle(*saved["shuffle"]), readers=readers
-        )
+        readers = [
+            (ReaderCursor(epoch, turn, FileCursor(*file), tokens), entries)
+            for epoch, turn, file, tokens, entries in saved["readers"]
+        ]
+        fields = saved | {"shuffle": Shuffle(*saved["shuffle"]), "readers": readers}
+        return cls(AssignmentKey(*fields.pop("deal")), **fields)
+
+
+class _Arrival(NamedTuple):
+    """A reported block whose documents have yet to be merged by time."""
+
+    reader: int
+    epoch_offset: int  # the reader's tokens before it, in its epoch
+    offset: int  # the reader's tokens before it, since this schedule began
+    used: int  # its entries that came before the position that was resumed
+    goes_on: bool
+    is_file: bool
+    lengths: list[int]
 
 
 @dataclass(slots=True)
 class _ReaderQueue:
-    tail: ReaderCursor  # the start of its oldest block that is still needed
+    """The blocks that one reader has reported, and that the schedule still needs."""
+
+    tail: ReaderCursor  # the start of the oldest block
     used: int  # that block's entries that have gone into buffers
-    head: ReaderCursor  # the end of its newest block
+    head: ReaderCursor  # the end of the newest block
+    # Of each block: its number of entries, the reader's tokens at its end, and the cursor there.
     blocks: collections.deque[tuple[int, int, ReaderCursor]] = field(default_factory=collections.deque)
     reported: int = 0  # tokens, up to the head
     released: int = 0  # tokens, up to the tail
@@ -107,92 +125,91 @@ class _ReaderQueue:
 
 
 class StreamSchedule(abc.ABC):
-    def __init__(
-        self, name: str, sizes: Sequence[int], deal: AssignmentKey, shuffle: Shuffle, saved: StreamPosition | None
-    ) -> None:
-        self._name, self._shuffle = name, shuffle
-        self.position = at = saved if saved and (saved.token or saved.before) else StreamPosition(deal, shuffle)
-        self.dealer = ShardAssigner(sizes, deal, (at.epoch, at.deal))
-        # Those of an earlier deal may outnumber this one's; they have no shards.
-        starts = [
-            *at.readers[: self.dealer.readers],
-            *[(ReaderCursor(at.epoch), 0)] * (self.dealer.readers - len(at.readers)),
-        ]
+    """Merges the readers' documents into shuffle buffers, and says how far each reader should read."""
+
+    def __init__(self, name: str, assigner: ShardAssigner, shuffle: Shuffle, start: StreamPosition) -> None:
+        self._name, self.assigner, self._shuffle, self.position = name, assigner, shuffle, start
+        # A saved position may have more readers than there are now. Those have no shards.
+        starts = [*start.readers[: assigner.readers]]
+        starts += [(ReaderCursor(start.epoch), 0)] * (assigner.readers - len(starts))
         self._readers = [_ReaderQueue(cursor, used, cursor) for cursor, used in starts]
         self.starts = [cursor for cursor, _ in starts]
-        self._arrived: dict[int, list[tuple[Any, ...]]] = collections.defaultdict(list)
+        self._arrived: dict[int, list[_Arrival]] = collections.defaultdict(list)
         self._waiting = np.empty(0, _DOCUMENT)  # of this epoch, by time
         self._buffer: np.ndarray | None = None  # shuffled
         self._ends, self._size = np.empty(0, np.int64), 0  # of its documents and of the whole, in tokens
         self._times = 0.0, 0.0  # of its earliest and latest documents
-        self._passed_over: dict[int, list[range]] = {}  # by reader, the offsets of held-out tokens
+        self._excluded: dict[int, list[range]] = {}  # by reader, the offsets of held-out tokens
 
     def add(self, block: BlockReport) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
         used = reader.used if reader.head == self.starts[index] else 0  # a resume begins within a block
         is_file = len(block.lengths) == 1 and (block.goes_on or block.end.file == FileCursor())
-        arrival = (index, reader.head.tokens, reader.reported, used, block.goes_on, is_file, block.lengths)
+        arrival = _Arrival(index, reader.head.tokens, reader.reported, used, block.goes_on, is_file, block.lengths)
         self._arrived[reader.head.epoch].append(arrival)
         start = reader.reported
         reader.reported += sum([length for length in block.lengths if length > 0])
         if block.excluded:
-            ranges = self._passed_over.setdefault(index, [])
+            ranges = self._excluded.setdefault(index, [])
             start = ranges.pop().start if ranges and ranges[-1].stop == start else start
             ranges.append(range(start, reader.reported))
         reader.blocks.append((len(block.lengths), reader.reported, block.end))
         reader.head = block.end
 
     def fail(self, reader: int, error: RunError) -> None:
-        """It is raised only once the stream gets there, and so at the same step on any layout."""
+        """Keeps a reader's error until the stream gets there, so that it is raised at the same step on any layout."""
         self._readers[reader].error = error
 
     def released(self, reader: int) -> int:
-        """No later span begins before this offset."""
+        """Returns the offset before which that reader's tokens are no longer needed."""
         return self._readers[reader].released
 
     @abc.abstractmethod
     def take(self, count: int, window: int) -> list[Spans]:
-        """The next `count` tokens, or as many of them as the reported blocks decide. They end a sample of `window`."""
+        """Returns the next `count` tokens, which end a sample of `window`, or as many as the reported blocks decide."""
 
     def without_held_out(self, taken: list[Spans]) -> list[Spans]:
-        """What `take` has just given, less the shards that are passed over. A packed sample gains padding instead."""
-        if not self._passed_over:
+        """Returns what `take` has just given, without the excluded shards. A packed sample gains padding instead."""
+        if not self._excluded:
             return taken
         kept = []
         for readers, offsets, lengths in taken:
             is_held_out, is_padding = np.zeros(len(readers), bool), readers < 0
-            for index, ranges in self._passed_over.items():
+            for index, ranges in self._excluded.items():
                 for each in ranges:
                     is_held_out |= (readers == index) & (each.start <= offsets) & (offsets < each.stop)
             if not (is_held_out | is_padding).all():
                 padded = np.where(is_padding, lengths + lengths[is_held_out].sum(), lengths)
                 kept.append(Spans(readers[~is_held_out], offsets[~is_held_out], padded[~is_held_out]))
-        for index, ranges in self._passed_over.items():
+        for index, ranges in self._excluded.items():
             ranges[:] = [each for each in ranges if each.stop > self._readers[index].released]
         return kept
 
     def targets(self, count: int, readers: Iterable[int], stalled: bool) -> dict[int, Target]:
-        """How far these readers should read for `count` more tokens. Unless the guess is good, it takes more rounds."""
+        """Estimates how far these readers must read for `count` more tokens. Too low a guess costs another round."""
         self._merge()
         wanted = self._next_epoch_targets(count, readers) or self._targets(count, readers, stalled)
         return {i: to for i, to in wanted.items() if to > (self._readers[i].head.epoch, self._readers[i].head.tokens)}
 
     def _next_epoch_targets(self, count: int, readers: Iterable[int]) -> dict[int, Target]:
-        """Returns none unless this epoch is known to have fewer than `count` tokens left."""
+        """Returns targets in a later epoch, if this one is known to have fewer than `count` tokens left."""
         at = self.position
         total = at.epoch_tokens
         if all(reader.head.epoch > at.epoch for reader in self._readers):
             total = at.before + self._size + self._unbuffered()
         if not total or at.before + at.token + count <= total:
             return {}
-        further, rest = divmod(at.before + at.token + count, total)
-        weights = self.dealer.hands(at.epoch + further).weights
+        if self._is_whole_epoch():
+            further, rest = divmod(at.before + at.token + count, total)
+        else:
+            further, rest = 1, at.before + at.token + count - total
+        weights = self.assigner.assignment(at.epoch + further).weights
         time = (rest + self._size) / sum(weights)
         return {index: (at.epoch + further, math.ceil(time * weights[index]) + 1) for index in readers}
 
     def _targets(self, count: int, readers: Iterable[int], stalled: bool) -> dict[int, Target]:
-        """Returns those for `count` more tokens from this epoch's buffers."""
-        at, weights = self.position, self.dealer.hands(self.position.epoch).weights
+        """Returns the targets for `count` more tokens from this epoch's buffers."""
+        at, weights = self.position, self.assigner.assignment(self.position.epoch).weights
         more, live = count - (self._size - at.token), self._live_weight()
         if more <= 0 or not live:
             return {}
@@ -201,6 +218,10 @@ class StreamSchedule(abc.ABC):
             ready = self._waiting["length"][self._ready(horizon)]
             time = max(time, horizon + (int(ready.sum()) / 4 + 1) / live)
         return {index: (at.epoch, math.ceil(time * weights[index]) + 1) for index in readers}
+
+    def _is_whole_epoch(self) -> bool:
+        """Whether the readers skip no consumed records, so that the tokens of this epoch tell the size of the next."""
+        return self.position.epoch not in self.assigner.consumed
 
     def _unbuffered(self) -> int:
         """Returns this epoch's tokens that have been reported, and have neither been given nor gone into a buffer."""
@@ -213,14 +234,14 @@ class StreamSchedule(abc.ABC):
     def _live(self) -> list[tuple[int, int]]:
         """Returns each reader that may yet report documents for this epoch's buffers, with its weight."""
         epoch, apart = self.position.epoch, self._apart()
-        weights = enumerate(self.dealer.hands(epoch).weights)
+        weights = enumerate(self.assigner.assignment(epoch).weights)
         return [(i, weight) for i, weight in weights if self._readers[i].head.epoch == epoch and i not in apart]
 
     def _live_weight(self) -> int:
         return sum(weight for _, weight in self._live())
 
     def _slowest(self) -> tuple[float, int]:
-        """The horizon, before which all of this epoch's documents have been reported, and the reader that sets it."""
+        """Returns the horizon, the time before which all documents have been reported, and the reader that sets it."""
         times = ((self._readers[index].head.tokens / weight, index) for index, weight in self._live())
         return min(times, default=(math.inf, 0))
 
@@ -232,6 +253,7 @@ class StreamSchedule(abc.ABC):
         return np.flatnonzero(~np.isin(readers, [*apart]))[:most] if apart else np.arange(len(readers))
 
     def _merge(self) -> None:
+        """Sorts the documents of the newly reported blocks into those that wait for a buffer."""
         if not (arrived := self._arrived.pop(self.position.epoch, None)):
             return
         *columns, lists = zip(*arrived, strict=True)
@@ -243,20 +265,16 @@ class StreamSchedule(abc.ABC):
         within = starts - starts[firsts]
 
         new = np.empty(len(entries), _DOCUMENT)
-        weights = np.array(self.dealer.hands(self.position.epoch).weights, np.float64)
+        weights = np.array(self.assigner.assignment(self.position.epoch).weights, np.float64)
         new["time"] = (earlier + within + lengths / 2) / weights[readers]
-        new["reader"], new["offset"], new["length"], new["skipped"] = (
-            readers,
-            offsets + within,
-            lengths,
-            lengths - entries,
-        )
-        new["goes_on"], new["is_file"] = goes_on, is_file  # a piece is alone in its block
+        new["reader"], new["offset"], new["length"] = readers, offsets + within, lengths
+        new["skipped"] = lengths - entries  # a negative entry counts records with no text
+        new["goes_on"], new["is_file"] = goes_on, is_file  # a chunk is alone in its block
         waiting = np.concatenate([self._waiting, new[np.arange(len(new)) - firsts >= used]])
         self._waiting = waiting[np.lexsort((waiting["reader"], waiting["time"]))]
 
     def _next_buffer(self) -> bool:
-        """False if that takes blocks which have not been reported, or if a long text file has to come first."""
+        """Begins the next buffer. Returns False if it needs more blocks, or if a long text file has to come first."""
         if self._buffer is not None:
             self._leave_buffer()
         self._merge()
@@ -289,7 +307,7 @@ class StreamSchedule(abc.ABC):
             shuffle=shuffle,
             readers=self._cursors(),
             skipped=at.skipped + (0 if at.token else int(documents["skipped"].sum())),
-            epoch_tokens=at.before + self._size if last and not apart else at.epoch_tokens,
+            epoch_tokens=at.before + self._size if last and not apart and self._is_whole_epoch() else at.epoch_tokens,
             time=self._times[1],
             apart=sorted(apart) or (),
         )
@@ -309,13 +327,21 @@ class StreamSchedule(abc.ABC):
 
     def _next_epoch(self) -> None:
         at = self.position
-        if not at.before:
+        if not at.before and self._is_whole_epoch():
             if at.epoch:
                 raise RunError(f"{self._name} has no documents left: it was emptied during the run. Restore it.")
             raise InputError(f"{self._name} is empty: it has no documents. Give it some text.")
         for reader in self._readers:
             reader.begin(at.epoch + 1)
-        deal = self.dealer.deal_of(at.epoch + 1)
-        totals: dict[str, Any] = {"skipped": at.skipped, "epoch_tokens": at.before, "cut": at.cut}
-        totals |= {"unanswered": at.unanswered, "lost": at.lost, "judged": at.judged, "refusal": at.refusal}
-        self.position = StreamPosition(deal, self._shuffle, at.epoch + 1, **totals)
+        self.position = StreamPosition(
+            self.assigner.key_of(at.epoch + 1),
+            self._shuffle,
+            epoch=at.epoch + 1,
+            skipped=at.skipped,
+            epoch_tokens=at.before if self._is_whole_epoch() else 0,
+            cut=at.cut,
+            unanswered=at.unanswered,
+            lost=at.lost,
+            judged=at.judged,
+            refusal=at.refusal,
+        )

@@ -1,15 +1,15 @@
 """A streamed source: one endless sequence of tokens, and the job's position in it."""
 
-import functools
 from typing import Any
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.documents.reader import ShardedText
-from torchtitan.data.stream.assignment import AssignmentKey
+from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner
 from torchtitan.data.stream.chat_schedule import ChatSchedule
+from torchtitan.data.stream.consumed import ConsumedRecords
 from torchtitan.data.stream.readers import BlockReport
-from torchtitan.data.stream.schedule import Shuffle, StreamPosition
+from torchtitan.data.stream.schedule import Shuffle, StreamPosition, StreamSchedule
 from torchtitan.data.stream.text_schedule import TextSchedule
 from torchtitan.errors import InputError
 from torchtitan.log import logger
@@ -27,6 +27,8 @@ def stream_fingerprint(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncode
 
 
 class Stream:
+    """Every rank holds the same schedule and position. `StreamLoader` runs the readers that feed them."""
+
     def __init__(
         self,
         name: str,
@@ -41,13 +43,22 @@ class Stream:
         self._limit = data.max_lost_fraction
         order = seed if data.shuffle else None
         readers = min(len(text.sizes), data.stream_readers or (READERS if data.shuffle else 1))
-        position = StreamPosition.from_json(saved) if saved else None
-        kind = functools.partial(ChatSchedule, max_lost_fraction=data.max_lost_fraction) if chat else TextSchedule
-        self.schedule = kind(
-            name, text.sizes, AssignmentKey(order, readers), Shuffle(order, data.shuffle_buffer), position
-        )
-        # After the tokens that were trained on, while the schedule is a step ahead. The caller moves it on.
-        self.position = self.schedule.position
+        key, shuffle = AssignmentKey(order, readers), Shuffle(order, data.shuffle_buffer)
+        saved = dict(saved or {})
+        self._consumed_json: dict[str, Any] = saved.pop("consumed", {})
+        if saved.get("token") or saved.get("before"):
+            start = StreamPosition.from_json(saved)
+        else:  # nothing of its epoch has been taken, so the present settings apply at once
+            start = StreamPosition(key, shuffle, saved.get("epoch", 0), skipped=saved.get("skipped", 0))
+        consumed = {int(epoch): ConsumedRecords.from_json(each) for epoch, each in self._consumed_json.items()}
+        assigner = ShardAssigner(text.sizes, key, {start.epoch: start.assignment_key}, consumed)
+        self.schedule: StreamSchedule
+        if chat:
+            self.schedule = ChatSchedule(name, assigner, shuffle, start, data.max_lost_fraction)
+        else:
+            self.schedule = TextSchedule(name, assigner, shuffle, start)
+        # This is the position after the tokens that were trained on, and the caller moves it. The schedule runs ahead.
+        self.position = start
         self._text_bytes = self._lost_bytes = 0  # of the blocks that this launch has read
 
     def add(self, block: BlockReport) -> None:
@@ -63,16 +74,19 @@ class Stream:
     @property
     def description(self) -> str:
         kind = "a stream of conversations" if self.chat else "a stream"
-        return f"{self.name}: {kind} (shards: {len(self.text.sizes):,}, readers: {self.position.deal.readers:,})"
+        readers = self.position.assignment_key.readers
+        return f"{self.name}: {kind} (shards: {len(self.text.sizes):,}, readers: {readers:,})"
 
     @property
     def epochs(self) -> float:
-        """By its tokens once they have been counted, and until then by its finished shards."""
-        at = self.position
+        """The epochs completed, measured in tokens once those have been counted, and until then in finished shards."""
+        at, assigner = self.position, self.schedule.assigner
         if at.epoch_tokens:
             return at.epoch + min(1.0, (at.before + at.token) / at.epoch_tokens)
-        hands = zip(at.readers, self.schedule.dealer.hands(0).shards, strict=False)
-        return sum(len(hand) if cursor.epoch else cursor.turn for (cursor, _), hand in hands) / len(self.text.sizes)
+        finished = len(assigner.finished(at.epoch))
+        for (cursor, _), shards in zip(at.readers, assigner.assignment(at.epoch).shards, strict=False):
+            finished += len(shards) if cursor.epoch > at.epoch else cursor.turn
+        return at.epoch + finished / len(self.text.sizes)
 
     @property
     def skipped(self) -> int:
@@ -85,4 +99,7 @@ class Stream:
             raise InputError(at.refusal)
 
     def state(self) -> dict[str, Any]:
-        return {"stream": self.position.to_json()}
+        saved = self.position.to_json()
+        if consumed := {epoch: each for epoch, each in self._consumed_json.items() if int(epoch) >= saved["epoch"]}:
+            saved["consumed"] = consumed
+        return {"stream": saved}

@@ -6,18 +6,19 @@ Each sample goes to whoever is furthest behind in time, be that a solo reader or
 only at the end of a sample.
 
 When a solo reader or the buffers run out within a sample, no document may be left to begin. The sample then goes on
-with one that was suspended. That could be avoided only by knowing the files' tokens in advance, or by leaving some out.
+with one that was suspended, after the EOS and marked as a new document. That happens about once for each reader in an
+epoch, and no token is lost or repeated by it. Avoiding it would take padding, or the files' token counts in advance.
 """
 
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from torchtitan.data.stream.assignment import ShardAssigner
 from torchtitan.data.stream.readers import Target
-from torchtitan.data.stream.schedule import StreamSchedule
+from torchtitan.data.stream.schedule import Shuffle, StreamPosition, StreamSchedule
 from torchtitan.data.stream.token_messages import Spans
 from torchtitan.errors import RunError
 
@@ -26,16 +27,16 @@ _BUFFERS = -1  # in place of a solo reader
 
 @dataclass(slots=True)
 class _Solo:
-    token: int = 0  # in the reader's oldest block, which has one piece or one short file
+    token: int = 0  # in the reader's oldest block, which has one chunk or one short file
     goes_on: bool = True  # whether the file has more after the last block that was begun
     block: range | None = None  # its offsets, once it has been reported and begun
 
 
 class TextSchedule(StreamSchedule):
-    """Its state changes only as tokens are needed, and a wait for blocks changes no choice."""
+    """The state changes only as tokens are taken, so a wait for blocks changes no choice."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, name: str, assigner: ShardAssigner, shuffle: Shuffle, start: StreamPosition) -> None:
+        super().__init__(name, assigner, shuffle, start)
         self._solo = {reader: _Solo(token, bool(goes_on)) for reader, token, goes_on in self.position.solo}
         self._turns = {reader: self._turn_of(reader) for reader in self._solo}
         self._giver = _BUFFERS  # of the present sample
@@ -45,7 +46,7 @@ class TextSchedule(StreamSchedule):
     def take(self, count: int, window: int) -> list[Spans]:
         taken, self._window = list[Spans](), window
         # Held-out tokens leave room in their sample, which the caller tells by the next count.
-        while count and not (taken and self._passed_over):
+        while count and not (taken and self._excluded):
             if not count % window:
                 self._giver = self._furthest_behind()
             room = (count % window or window) if self._solo else count
@@ -58,6 +59,7 @@ class TextSchedule(StreamSchedule):
         return taken
 
     def _furthest_behind(self) -> int:
+        """Returns the solo reader that gives the next sample, or `_BUFFERS`."""
         at = self.position
         if not self._solo or (at.token and self._buffer is None):  # a resume first reads its buffer again
             return _BUFFERS
@@ -69,14 +71,14 @@ class TextSchedule(StreamSchedule):
         return _BUFFERS if reached <= time else reader
 
     def _turn_of(self, reader: int) -> tuple[float, int]:
-        return self._given(reader) / self.dealer.hands(self.position.epoch).weights[reader], reader
+        return self._given(reader) / self.assigner.assignment(self.position.epoch).weights[reader], reader
 
     def _given(self, reader: int) -> int:
         """Returns a solo reader's tokens in this epoch so far."""
         return self._readers[reader].tail.tokens + self._solo[reader].token
 
     def _from_buffers(self, most: int) -> list[Spans] | None:
-        """Returns None if it needs more blocks. It may also change the state and give nothing yet."""
+        """Takes up to `most` tokens from the buffers, or perhaps none yet. Returns None if it needs more blocks."""
         if self.position.token >= self._size:
             is_resumed = self._buffer is None and self.position.token
             if not self._next_buffer():
@@ -95,7 +97,7 @@ class TextSchedule(StreamSchedule):
         return [Spans(documents["reader"], documents["offset"] + cut - begins, np.minimum(ends, stop) - cut)]
 
     def _hand_over(self) -> bool:
-        """Gives the sample to a solo reader, if a long file is next or the buffers have ended. Otherwise they wait."""
+        """Gives the sample to a solo reader if a long file is next or the buffers have ended. False means to wait."""
         horizon = self._slowest()[0]
         following = self._waiting[self._ready(horizon, 1)]
         if following["goes_on"].any():
@@ -110,7 +112,7 @@ class TextSchedule(StreamSchedule):
         return True
 
     def _from_solo(self, most: int) -> list[Spans] | None:
-        """Returns as `_from_buffers` does."""
+        """Takes up to `most` tokens from the solo reader whose sample this is. Returns None if it needs more blocks."""
         index, solo = self._giver, self._solo[self._giver]
         if solo.block is None and not self._begin_block(index):
             return None
@@ -128,7 +130,7 @@ class TextSchedule(StreamSchedule):
         return [Spans(np.array([index]), np.array([own.start]), np.array([len(own)]))] if own else []
 
     def _begin_block(self, index: int) -> bool:
-        """False if it has not been reported. A solo reader that has no further text file is left with no block."""
+        """Begins a solo reader's next block, if that is of a text file. Returns False if it has not been reported."""
         self._merge()
         solo, reader = self._solo[index], self._readers[index]
         if not len(place := np.flatnonzero(self._waiting["reader"] == index)[:1]):
@@ -157,7 +159,7 @@ class TextSchedule(StreamSchedule):
         """Each solo reader has its share of the tokens, and may have to give a whole sample before that is due."""
         if not self._solo:
             return super()._targets(count, readers, stalled)
-        epoch, weights = self.position.epoch, self.dealer.hands(self.position.epoch).weights
+        epoch, weights = self.position.epoch, self.assigner.assignment(self.position.epoch).weights
         buffered = self._live_weight()
         share = count / (buffered + sum(weights[index] for index in self._solo))
         stalled = stalled and self._giver == _BUFFERS

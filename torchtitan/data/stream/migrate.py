@@ -1,0 +1,429 @@
+"""Turns the position of a stream that an earlier release saved into one of today's, from which nothing is missed.
+
+Version 1 read a stream in lanes, one for each sample of the batch. It divided every shard into parts, by taking each
+nth record. Each epoch put all parts in an order, and the lanes took them in rounds, one each. A lane's position is its
+round, the start of its shuffle buffer in its part, and how many documents of that buffer it had begun. So arithmetic
+alone tells which records came before the buffers. Today's stream skips those, and the buffers come again.
+
+Version 2 gave conversations with tools other tokens than they get now, so its buffer cannot be packed as it was.
+"""
+
+import collections
+import glob
+import io
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from torchtitan.data.chat.records import MESSAGES, Conversation, as_json
+from torchtitan.data.documents.reader import ShardedText, trimmed
+from torchtitan.data.documents.records import FileCursor, clean, find_column
+from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE, TEXT, files_at, kind_of
+from torchtitan.data.indexed.shuffle import windows_for
+from torchtitan.data.old_files import old_files
+from torchtitan.data.registry import REGISTERED
+from torchtitan.data.spec import SourceSpec
+from torchtitan.data.stream.assignment import assign_shards
+from torchtitan.data.stream.consumed import BegunShard, ConsumedRecords, Segment
+from torchtitan.data.stream.schedule import StreamPosition
+from torchtitan.errors import RunError
+from torchtitan.log import logger
+from torchtitan.progress import advance
+from torchtitan.redaction import public
+from torchtitan.runtime.seeds import derive_seed
+from torchtitan.storage.errors import error_for, short_message
+from torchtitan.storage.locations import is_url
+from torchtitan.storage.text import decoded
+from torchtitan.tokenizer.chat.conversation import has_empty_turn
+
+_UNEVEN_SHARE = 0.02  # of an epoch's parts, that could fall into a round with those of another epoch
+_FEW_SHARDS = 256  # with fewer, Parquet files were divided into their row groups
+# In a tiny corpus, one lane may be thousands of epochs ahead of another. The epochs after these are given whole.
+_MOST_EPOCHS = 16
+_ALL = 2**62  # the limit of a finished part
+_HUB_PREFIX = re.compile(r"^(hf://datasets/[^/]+/[^/]+|\w+://.*?/datasets/[^/]+/[^/]+/resolve/[^/]+)/")
+_ROLE_OF = {"human": "user", "observation": "tool"}
+_ROLE_OF |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
+
+
+def migrate_stream(
+    name: str, entry: Mapping[str, Any], text: ShardedText, old: "Version1Shards | None"
+) -> dict[str, Any] | None:
+    """Returns what `Stream` resumes from, for a source's `entry` in a checkpoint of any age.
+
+    An entry with lanes needs `old`, and the keys "order" and "seed_index".
+    """
+    if "lanes" in entry:
+        assert old is not None
+        return _from_lanes(name, entry, text, old)
+    saved = entry.get("stream")
+    if saved and any(len(packing) == 2 for packing in saved.get("packings", ())):
+        return _from_cut_conversations(name, saved, text)
+    return saved
+
+
+class OldShard(NamedTuple):
+    """Where a shard of version 1 lies in today's text."""
+
+    shard: int | None  # None if its file is left out now
+    first_record: int | None = 0  # None if today's reader may number the records otherwise
+    is_one_document: bool = False
+
+
+class Version1Shards(NamedTuple):
+    identity: str  # the `ShardedText.identity` that the checkpoint knows
+    shards: Sequence[OldShard]
+
+    @classmethod
+    def of(cls, spec: SourceSpec, text: ShardedText) -> "Version1Shards":
+        """`text` is the source as it is opened today, with its plain text files in pieces."""
+        is_copy = spec.named and (
+            spec.title_field or any(kind_of(Path(name)) not in (TEXT, TABLE) for name in text.names)
+        )
+        if not (spec.name in REGISTERED or spec.is_remote or is_copy):
+            return cls(text.identity, [OldShard(shard) for shard in range(len(text.sizes))])
+        try:
+            return _plugin_shards(spec, text) if spec.name in REGISTERED else _dataset_shards(spec, text)
+        except RunError:
+            raise
+        except Exception as error:  # `datasets` raises nothing narrower
+            raise error_for(
+                error,
+                f"Cannot tell how this run first divided {spec.label}: {short_message(error)}. Check {spec.path_key}.",
+            ) from None
+
+
+def _plugin_shards(spec: SourceSpec, text: ShardedText) -> Version1Shards:
+    from torchtitan.data.remote import iterables
+
+    files = files_at(spec.path, None) if spec.path and not is_url(spec.path) else []
+    loaded = iterables.load_registered(spec)
+    if not hasattr(loaded, "num_shards"):
+        return Version1Shards(iterables.identity_by_excerpt(spec, iterables.first_texts(text), 1, files), [OldShard(0)])
+    identity, counts = _identity_and_row_groups(spec, loaded, files, reshards=True)
+    return Version1Shards(identity, _within_iterable(counts))
+
+
+def _dataset_shards(spec: SourceSpec, text: ShardedText) -> Version1Shards:
+    """Version 1 read the hub, URLs and local copies of datasets through `datasets`, whose shards it took."""
+    import datasets
+    import fsspec
+
+    from torchtitan.data.remote import hub, iterables, urls
+
+    iterables.configure_datasets()
+    local: list[Path] = []
+    if name := spec.hub_name:
+        builder, split = hub.dataset_builder(spec, name), name.split
+    else:
+        assert spec.path
+        if not is_url(spec.path):
+            local = old_files(spec, spec.named, duplicates=True)
+        patterns = [glob.escape(str(file)) for file in local] or urls.numbered(spec.path)
+        first = local[0] if local else PurePosixPath(urlsplit(patterns[0]).path)
+        if kind_of(first) == TEXT and not local:
+            with fsspec.open(patterns[0], "rb", compression="infer") as file:
+                document = clean(trimmed(decoded(io.BytesIO(file.read())).read()), "the text")
+            shards = [OldShard(shard, None, is_one_document=True) for shard in _indices_in(text, patterns)]
+            return Version1Shards(iterables.identity_by_excerpt(spec, [document], len(patterns), []), shards)
+        options = _builder_options(first, spec.text_field)
+        with iterables.listed_files_exist():
+            builder, split = datasets.load_dataset_builder(kind_of(first), data_files=patterns, **options), "train"
+
+    with iterables.listed_files_exist():
+        dataset = builder.as_streaming_dataset(split)
+    identity, counts = _identity_and_row_groups(spec, dataset, local, reshards=not local)
+    if not text.has_sizes:  # `datasets` reads it today as well
+        return Version1Shards(identity, _within_iterable(counts))
+    files, shards = [*map(str, builder.config.data_files[split])], []
+    for url, shard, count in zip(files, _indices_in(text, files), counts, strict=True):
+        kind = kind_of(PurePosixPath(urlsplit(url).path if is_url(url) else url))
+        if count != 1:
+            shards += [OldShard(shard, row) for row in _first_rows(url)]
+        elif kind in (JSON, PARQUET, ARROW) or getattr(builder.config, "sample_by", "") == "line":
+            shards.append(OldShard(shard))
+        else:  # pandas and our reader disagree on a table's blank rows
+            shards.append(OldShard(shard, None, is_one_document=kind == TEXT))
+    return Version1Shards(identity, shards)
+
+
+def _builder_options(first: PurePosixPath | Path, text_field: str) -> dict[str, Any]:
+    if kind_of(first) == TABLE:
+        separator = "," if ".csv" in first.name.lower() else "\t"
+        return {"sep": separator, "converters": {text_field: str}, "keep_default_na": False}
+    return {"sample_by": "document"} if kind_of(first) == TEXT else {}
+
+
+def _identity_and_row_groups(
+    spec: SourceSpec, dataset: Any, files: Sequence[Path], reshards: bool
+) -> tuple[str, list[int]]:
+    """Returns the old identity, and how many shards version 1 made of each of the dataset's."""
+    from torchtitan.data.remote import iterables
+
+    count = dataset.num_shards
+    counts = [1] * count
+    if reshards and count < _FEW_SHARDS and hasattr(dataset, "reshard"):
+        whole, dataset = dataset, dataset.reshard()
+        if dataset.num_shards != count:
+            counts = [whole.shard(count, shard).reshard().num_shards for shard in range(count)]
+    excerpt = iterables.first_texts(iterables.iterable_text(spec, dataset))
+    return iterables.identity_by_excerpt(spec, excerpt, sum(counts), files), counts
+
+
+def _within_iterable(counts: Sequence[int]) -> list[OldShard]:
+    """An iterable dataset does not tell at which rows its row groups begin."""
+    return [OldShard(shard, 0 if count == 1 else None) for shard, count in enumerate(counts) for _ in range(count)]
+
+
+def _first_rows(url: str) -> list[int]:
+    """Returns the row at which each row group of a Parquet file begins."""
+    import fsspec
+    import pyarrow.parquet as pq
+
+    with fsspec.open(url, "rb") as file:
+        metadata = pq.read_metadata(file)
+    advance()
+    rows = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+    return [*itertools.accumulate(rows, initial=0)][:-1]
+
+
+def _indices_in(text: ShardedText, files: Sequence[str]) -> list[int | None]:
+    """Returns the shard of each file in today's text, or None for one that it lacks."""
+
+    def by_name(names: Sequence[str]) -> dict[str, list[int]]:
+        found = collections.defaultdict(list)
+        for index, name in enumerate(names):
+            name = public(name).removeprefix("file://")
+            found[unquote(_HUB_PREFIX.sub("", name)) if is_url(name) else os.path.abspath(name)].append(index)
+        return found
+
+    today, shards = by_name(text.names), dict[int, int]()
+    for name, indices in by_name(files).items():
+        if len(indices) == len(today[name]):  # several URLs may differ only in their queries
+            shards.update(zip(indices, today[name], strict=True))
+    return [shards.get(index) for index in range(len(files))]
+
+
+class _Lane(NamedTuple):
+    round: int
+    buffer: FileCursor  # where its shuffle buffer begins
+    begun: int  # documents of that buffer
+    skipped: int  # records with no text
+
+
+class _PartProgress(NamedTuple):
+    cursor: FileCursor = FileCursor()  # the part's records before it were given
+    repeats: int = 0  # documents after it that were given too, wholly or in part
+
+
+def _from_lanes(name: str, entry: Mapping[str, Any], text: ShardedText, old: Version1Shards) -> dict[str, Any]:
+    lanes = [
+        _Lane(round_number, FileCursor(*buffer), document + 1 if token else document, skipped)
+        for round_number, buffer, document, token, skipped in entry["lanes"]
+    ]
+    seed = entry["order"]["debug.seed"] if entry["order"]["data.shuffle"] else None
+    if seed is not None and entry["seed_index"]:
+        seed = derive_seed(seed, "source", entry["seed_index"])
+    epochs = _progress_by_epoch(lanes, len(old.shards), seed)
+
+    old_indices = collections.defaultdict(list)
+    for index, each in enumerate(old.shards):
+        if each.shard is not None and each.shard not in text.excluded:
+            old_indices[each.shard].append(index)
+    consumed, repeats, restarted = {}, 0, 0
+    for epoch, progress in epochs.items():
+        finished, begun = set(), {}
+        for shard, indices in old_indices.items():
+            shards, parts = [old.shards[index] for index in indices], [progress[index] for index in indices]
+            if shards[0].is_one_document:
+                parts = [parts[0][:1]]  # the other parts were empty
+            flat = [part for each in parts for part in each]
+            if all(part.cursor.records >= (1 if shards[0].is_one_document else _ALL) for part in flat):
+                finished.add(shard)
+                continue
+            repeats += sum(part.repeats for part in flat)
+            if not any(part.cursor.records for part in flat):
+                continue
+            if shards[0].first_record is None:
+                restarted += 1
+            else:
+                begun[shard] = _begun_shard(shards, parts)
+        consumed[str(epoch)] = ConsumedRecords(frozenset(finished), begun).to_json()
+
+    message = (
+        f"{name} was begun in version 1, and goes on in today's order. No document of its epoch is missed. "
+        f"{repeats:,} documents from its shuffle buffers come again"
+    )
+    if restarted:
+        message += f", and so does what came before them in {restarted:,} shards whose rows cannot be matched"
+    if left_out := sum(each.shard is None for each in old.shards):
+        message += (
+            f". {left_out:,} of its shards are held out or are no part of its training split, and are left out from "
+            "here on. The model may have seen them, so scores on them may be too good"
+        )
+    logger.warning(f"{message}.")
+    return {"epoch": min(epochs), "skipped": sum(lane.skipped for lane in lanes), "consumed": consumed}
+
+
+def _progress_by_epoch(lanes: Sequence[_Lane], shards: int, seed: int | None) -> dict[int, list[list[_PartProgress]]]:
+    """Returns the progress in each part of each shard, from the slowest lane's epoch to that of the fastest."""
+    count = len(lanes)
+    per_shard = next(
+        parts
+        for parts in itertools.count(1)
+        if min(shards * parts % count, -shards * parts % count) <= _UNEVEN_SHARE * shards * parts
+    )
+    per_epoch = shards * per_shard
+
+    def rotation(round_number: int) -> int:
+        return derive_seed("seat", round_number) % count if round_number else 0
+
+    present = [
+        (lane.round * count + (index + rotation(lane.round)) % count) // per_epoch for index, lane in enumerate(lanes)
+    ]
+    epochs = {}
+    for epoch in range(min(present), max(present) + 1)[:_MOST_EPOCHS]:
+        progress = epochs[epoch] = [[_PartProgress()] * per_shard for _ in range(shards)]
+        turns = range(epoch * per_epoch, (epoch + 1) * per_epoch)
+        for turn, part in zip(turns, windows_for(turns, per_epoch, seed).tolist(), strict=True):
+            round_number, seat = divmod(turn, count)
+            lane = lanes[(seat - rotation(round_number)) % count]
+            if lane.round > round_number:
+                progress[part // per_shard][part % per_shard] = _PartProgress(FileCursor(_ALL))
+            elif lane.round == round_number:
+                progress[part // per_shard][part % per_shard] = _PartProgress(lane.buffer, lane.begun)
+    return epochs
+
+
+def _begun_shard(shards: Sequence[OldShard], parts: Sequence[Sequence[_PartProgress]]) -> BegunShard:
+    """`parts` has those of each of the old `shards` that one of today's is made of."""
+    segments, start = list[Segment](), None
+    for shard, own in zip(shards, parts, strict=True):
+        assert shard.first_record is not None
+        limits = [part.cursor.records for part in own]
+        is_uniform = set(limits) in ({0}, {_ALL})
+        if not (is_uniform and segments and segments[-1].limits == limits[:1]):
+            segments.append(Segment(shard.first_record, limits[:1] if is_uniform else limits))
+        if start is None and min(limits) < _ALL:
+            earliest = own[limits.index(min(limits))].cursor
+            start = earliest._replace(records=shard.first_record + earliest.records)
+    assert start is not None
+    return BegunShard(start, segments)
+
+
+def _from_cut_conversations(name: str, saved: dict[str, Any], text: ShardedText) -> dict[str, Any]:
+    """Migrates a position whose buffer was packed before a long conversation kept its whole turns."""
+    position = StreamPosition.from_json(saved)
+    if all(map(_has_same_tokens, _documents_near(position, text))):
+        return saved | {"packings": [[*packing, 0][:3] for packing in position.packings]}
+    # Even a block may end elsewhere now, so each reader goes back to the start of its own.
+    earlier = sum(entries for _, entries in position.readers)
+    samples = sum(packing[1] for packing in position.packings)
+    logger.warning(
+        f"Conversations of {name}, such as those with tools, now get other tokens than in this run's release. So that "
+        f"none is missed, those of its last {samples:,} samples ({position.token:,} tokens) come again, and "
+        f"{earlier:,} earlier ones."
+    )
+    readers = [(cursor, 0) for cursor, _ in position.readers]
+    position = position._replace(token=0, packings=(), readers=readers, epoch_tokens=0)
+    return position.to_json() | {"consumed": {str(position.epoch): ConsumedRecords().to_json()}}
+
+
+def _documents_near(position: StreamPosition, text: ShardedText) -> Iterator[str]:
+    """Yields every document that can be in the position's buffer, or before that in a reader's block."""
+    assignment = assign_shards(text.sizes, position.assignment_key, position.epoch, len(position.readers))
+    for (cursor, entries), shards in zip(position.readers, assignment.shards, strict=True):
+        if cursor.epoch == position.epoch:
+            starts = itertools.chain([cursor.file], itertools.repeat(FileCursor()))
+            chunks = itertools.chain.from_iterable(map(text.open, shards[cursor.turn :], starts))
+            yield from itertools.islice((chunk.text for chunk in chunks if chunk.text), entries + position.shuffle.size)
+            advance()
+
+
+def _has_same_tokens(document: str) -> bool:
+    """Whether version 2 surely encoded it as we do, which holds for a conversation of plain turns."""
+    if not isinstance(document, Conversation):
+        return True
+    variables = document.variables()
+    messages = variables.pop(MESSAGES)
+    is_plain = all(
+        message.keys() == {"role", "content"} and message["role"] in ("system", "user", "assistant")
+        for message in messages
+    )
+    if variables or not is_plain or has_empty_turn(messages):
+        return False
+    return json.loads(first_form(document)) == {MESSAGES: messages}
+
+
+def first_form(conversation: Conversation) -> str:
+    """Returns the text by whose hash version 2 chose a conversation's side of `validation.split`.
+
+    A record that those runs refused, and so never trained on, gets today's text.
+    """
+    try:
+        return as_json(_variables(conversation.record, conversation.column))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return conversation
+
+
+def _variables(record: Mapping[str, Any], column: str) -> dict[str, Any]:
+    present = {name: value for name, value in record.items() if value is not None and value != ""}
+
+    def field(name: str) -> Any:
+        return present.get(find_column(present, name) or name)
+
+    if lists := [each for name in (column, "conversations", "conversation") if (each := field(name)) is not None]:
+        turns = _parsed(lists[0])
+    else:
+        turns = [*_half(field("prompt"), "user"), *_half(field("completion"), "assistant")]
+    turns = [*map(_message, turns)]
+    if isinstance(system := field("system"), str) and system.strip() and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": system})
+    variables = _without_nulls(_parsed(field("chat_template_kwargs")) or {}) | {"messages": turns}
+    if field("tools") is not None:
+        variables["tools"] = _parsed(field("tools"))
+    if isinstance(field("documents"), list):
+        variables["documents"] = field("documents")
+    return variables
+
+
+def _parsed(value: Any) -> Any:
+    return json.loads(value, strict=False) if isinstance(value, str) else value
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _half(value: Any, role: str) -> list[Any]:
+    if value is None:
+        raise LookupError(role)
+    return value if isinstance(value, list) else [{"role": role, "content": value}]
+
+
+def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
+    message = _without_nulls(turn)
+    for ours, other in (("role", "from"), ("content", "value")):
+        if ours not in message and (name := find_column(message, ours) or find_column(message, other)):
+            message[ours] = message.pop(name)
+    given = message["role"].strip().lower()
+    message["role"] = _ROLE_OF.get(given, given)
+    if given == "function_call" and "content" in message:
+        calls = _parsed(message["content"])
+        calls = calls if isinstance(calls, list) else [calls]
+        message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+    if "tool_calls" in message:
+        message["tool_calls"] = _parsed(message["tool_calls"])
+    reasoning = next((message[key] for key in ("reasoning_content", "thinking", "reasoning") if key in message), None)
+    if reasoning:
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    if not isinstance(content := message.get("content", ""), str):
+        parts = content if isinstance(content, list) else []
+        texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+        message["content"] = "".join(texts) if texts and all(isinstance(t, str) for t in texts) else as_json(content)
+    return message
