@@ -4,7 +4,6 @@ from torchtitan.config.schema import Config
 from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.chat.source import ConversationSource
 from torchtitan.data.mixture import MixtureDataset
-from torchtitan.data.stream.loader import AnyStream
 from torchtitan.data.stream.stream import Stream
 from torchtitan.data.tokens.excluded import CorpusWithExclusions
 from torchtitan.data.tokens.own_tokens import TokenFolder
@@ -44,7 +43,7 @@ class Accounts:
                     f"{source.name} has {source.corpus.size:,} tokens. By its last step, the job takes "
                     f"{mixture.epochs(index, end) or 0.0:.3g} epochs of it. {self._left_out(index, 'of each epoch')}"
                 )
-            elif isinstance(source.samples, AnyStream) and not self._epoch_tokens(index):
+            elif isinstance(source.samples, Stream) and not self._epoch_tokens(index):
                 logger.info(
                     f"{source.name} is a stream, of which the job takes {end.tokens[index]:,} tokens. Its size and "
                     "what is left out are counted as it is read."
@@ -81,7 +80,7 @@ class Accounts:
 
     def _empty_records(self, index: int) -> int:
         source = self._blend.sources[index]
-        if isinstance(source.samples, AnyStream):
+        if isinstance(source.samples, Stream):
             return source.samples.position.skipped if isinstance(source.samples, Stream) else source.samples.skipped
         files = source.corpus.files if source.corpus else []
         return sum(file.manifest.skipped for file in files if isinstance(file, TokenFolder))

@@ -14,8 +14,8 @@ from torchtitan.data.files.contents import Contents, have_changed
 from torchtitan.data.indexed.epochs import LengthPhase
 from torchtitan.data.indexed.exclusion import samples_of
 from torchtitan.data.indexed.source import Samples, SyntheticSource, TokenSource
-from torchtitan.data.migrate import open_as_begun
-from torchtitan.data.opening import open_chat, open_data
+from torchtitan.data.migrate import IN_PIECES, open_as_begun
+from torchtitan.data.opening import has_text_files, open_chat, open_data
 from torchtitan.data.quotas import quotas_of
 from torchtitan.data.remote.discovery import Listings, as_stored
 from torchtitan.data.saved_position import (
@@ -31,10 +31,9 @@ from torchtitan.data.saved_position import (
 )
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, StepSamples, consecutive_runs
 from torchtitan.data.spec import SourceSpec, source_names, training_sources
-from torchtitan.data.stream.loader import AnyStream, Peers, SkipThenRead, StreamLoader, StreamStep
+from torchtitan.data.stream.loader import Peers, SkipThenRead, StreamLoader, StreamStep
+from torchtitan.data.stream.migrate import Version1Shards, migrate_stream
 from torchtitan.data.stream.stream import Stream, stream_fingerprint
-from torchtitan.data.stream.v1.lanes import Lanes
-from torchtitan.data.stream.v1.stream import LaneStream
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.errors import InputError
 from torchtitan.layout.skipping import skipped_steps
@@ -47,9 +46,10 @@ from torchtitan.tokenizer.base import Tokenizer
 @dataclass
 class OpenSource:
     name: str
-    samples: Samples | AnyStream
+    samples: Samples | Stream
     seed_index: int  # its place in the list when it joined the run, which decides its order of samples
     contents: Contents | None = None  # of its local files, once the job has looked at them
+    version_1: Version1Shards | None = None
 
     @property
     def corpus(self) -> Corpus | None:
@@ -98,8 +98,8 @@ class MixtureDataset:
         self.schedule = SampleSchedule(self._timeline, self._skipped, windowed, reshuffled)
 
     @property
-    def streams(self) -> dict[int, AnyStream]:
-        return {i: source.samples for i, source in enumerate(self.sources) if isinstance(source.samples, AnyStream)}
+    def streams(self) -> dict[int, Stream]:
+        return {i: source.samples for i, source in enumerate(self.sources) if isinstance(source.samples, Stream)}
 
     @property
     def conversations(self) -> list[int]:
@@ -155,7 +155,7 @@ class MixtureDataset:
     def indexed(self, index: int, position: MixturePosition) -> Samples:
         """Returns the samples of a source that is no stream, as they are numbered at that position."""
         source = self.sources[index]
-        assert not isinstance(source.samples, AnyStream)
+        assert not isinstance(source.samples, Stream)
         return source.samples.resized(position.window, _own_seed(self._seed, source.seed_index), position.shifts[index])
 
     def start(self, peers: Peers, traced: bool = False) -> None:
@@ -224,7 +224,7 @@ class MixtureDataset:
     def epochs(self, index: int, position: MixturePosition | None = None) -> float | None:
         """Those completed so far or at `position`, or None for an endless source."""
         samples, position = self.sources[index].samples, position or self.position
-        if isinstance(samples, AnyStream):
+        if isinstance(samples, Stream):
             return samples.epochs
         if isinstance(samples, ConversationSource):
             return samples.epochs(position.taken[index], position.window)
@@ -244,7 +244,7 @@ class MixtureDataset:
         state |= as_saved(self.position)
         for index, (source, saved) in enumerate(zip(self.sources, state["sources"], strict=True)):
             saved |= {"name": source.name, "fingerprint": source.samples.fingerprint, "seed_index": source.seed_index}
-            saved |= source.samples.state() if isinstance(source.samples, AnyStream) else {}
+            saved |= source.samples.state() if isinstance(source.samples, Stream) else {}
             saved |= self.epoch_state(index, self.position)
             saved |= {"contents": source.contents._asdict()} if source.contents else {}
         for index in self.conversations:
@@ -309,20 +309,12 @@ class MixtureDataset:
     def _restore_stream(self, source: OpenSource, saved: dict[str, Any]) -> None:
         if isinstance(source.samples, ConversationSource):
             source.samples.restore(saved)
-        if not isinstance(old := source.samples, AnyStream):
+        if not isinstance(old := source.samples, Stream):
             return
         data, seed, self.supply = self._config.data, _own_seed(self._seed, source.seed_index), None
-        if "lanes" in saved:
-            # Under other settings, a lane's cursor would point into another file.
-            order, window = saved["order"], self._config.training.seq_len + 1
-            if any(self._order.get(key, value) != value for key, value in order.items()):
-                logger.warning(f"{old.name} was begun in version 1, and keeps the seed and shuffling that it had.")
-            own = _own_seed(order["debug.seed"], source.seed_index) if order["data.shuffle"] else None
-            lanes = Lanes(old.text, self._tokenizer, len(saved["lanes"]), window, own, order["data.shuffle_buffer"])
-            source.samples = LaneStream(old.name, old.fingerprint, lanes, saved)
-        else:
-            chat = old.chat if isinstance(old, Stream) else None
-            source.samples = Stream(old.name, old.fingerprint, old.text, data, seed, saved.get("stream"), chat)
+        position = migrate_stream(old.name, {"seed_index": source.seed_index} | saved, old.text, source.version_1)
+        fingerprint = stream_fingerprint(old.text, self._tokenizer, old.chat)
+        source.samples = Stream(old.name, fingerprint, old.text, data, seed, position, old.chat)
 
     def _stand_at(
         self, position: MixturePosition, unskipped: MixturePosition, saved: Sequence[Mapping[str, Any]]
@@ -363,7 +355,7 @@ class MixtureDataset:
 
 
 def _identify(source: OpenSource) -> tuple[str, Corpus | ShardedText | None]:
-    return source.samples.fingerprint, source.samples.text if isinstance(source.samples, AnyStream) else source.corpus
+    return source.samples.fingerprint, source.samples.text if isinstance(source.samples, Stream) else source.corpus
 
 
 def _own_seed(seed: int, index: int) -> int:
@@ -384,10 +376,10 @@ def open_mixture(
     specs, names = [spec.listed(listings) for spec in training_sources(config)], source_names(config)
 
     def open_source(index: int, version_1: bool) -> OpenSource:
-        spec = replace(specs[index], version_1=version_1)
-        return open_as_begun(spec, data, saved, listings, lambda each: open_spec(index, each), _identify)
+        spec = replace(specs[index], in_pieces=True) if version_1 else specs[index]
+        return open_as_begun(spec, data, saved, listings, lambda each: open_spec(index, each, version_1), _identify)
 
-    def open_spec(index: int, spec: SourceSpec) -> OpenSource:
+    def open_spec(index: int, spec: SourceSpec, version_1: bool) -> OpenSource:
         own_seed = _own_seed(seed, index)
         window = 1 + next((plan for plan in timeline.phases if plan.weights[index]), timeline.phases[0]).seq_len
         if spec.name == "synthetic":
@@ -399,8 +391,11 @@ def open_mixture(
         if isinstance(opened, ShardedText):
             is_known = resumed and saved and saved.is_plain_text(names[index])
             chat = None if is_known else open_chat(spec, opened, data, tokenizer)
-            fingerprint = stream_fingerprint(opened, tokenizer, chat)
-            return OpenSource(names[index], Stream(names[index], fingerprint, opened, data, own_seed, chat=chat), index)
+            old = Version1Shards.of(spec, opened) if version_1 else None
+            fingerprint = stream_fingerprint(opened._replace(identity=old.identity) if old else opened, tokenizer, chat)
+            return OpenSource(
+                names[index], Stream(names[index], fingerprint, opened, data, own_seed, chat=chat), index, version_1=old
+            )
         return OpenSource(names[index], samples_of(opened, window, own_seed if data.shuffle else None), index)
 
     old = [bool(saved and saved.may_have_lanes(name)) for name in names]
@@ -411,4 +406,6 @@ def open_mixture(
             has_lanes = place is not None and "lanes" in saved.state["sources"][place]
             if old[index] and not has_lanes and isinstance(sources[index].samples, Stream):
                 sources[index] = open_source(index, version_1=False)
+            elif has_lanes and isinstance(stream := sources[index].samples, Stream) and has_text_files(stream.text):
+                listings[specs[index].pieces_key] = IN_PIECES
     return MixtureDataset(sources, config, tokenizer, timeline, listings)

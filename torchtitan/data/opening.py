@@ -64,7 +64,7 @@ class SourceProbe(NamedTuple):
     is_stream: bool = False
     token_files: int = 0
     corpus: Corpus | None = None
-    text: ShardedText | None = None  # if it is in local files
+    text: ShardedText | None = None  # if the sizes of its files are known
     chat: ChatEncoder | None = None
 
 
@@ -84,7 +84,7 @@ def probe_source(spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab
         f"{kind} (shards: {len(opened.sizes):,})",
         is_stream,
         int(not is_stream),
-        text=None if _through_datasets(_as_plain_files(spec)) else opened,
+        text=opened if opened.has_sizes else None,
         chat=chat,
     )
 
@@ -146,7 +146,7 @@ def _open(
     spec.check()
     hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
     field = spec.text_field
-    in_pieces = (spec.in_pieces or spec.old_files or spec.version_1) and bool(
+    in_pieces = (spec.in_pieces or spec.old_files) and bool(
         spec.split or streaming or (_through_datasets(spec) and not to_cache)
     )
     reading = reading_for(tokenizer, field, data.messages_field)

@@ -43,7 +43,6 @@ class SourceSpec:
     alias: str | None = None
     token_dtype: TokenDtype | None = None  # None: `data.token_dtype`
     listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
-    version_1: bool = False  # read as for a stream's checkpoint of that version
     split: SplitSide | None = None  # none: all of its documents
     in_pieces: bool = False  # whether long documents are divided, as in the positions of versions 1 to 3
     first_sides: bool = False  # whether conversations are held out by their `first_form`, as in version 2

@@ -20,8 +20,9 @@ from torchtitan.data.files.contents import Contents, FirstHash, check_contents, 
 from torchtitan.data.mixture import MixtureDataset, OpenSource, StepData, open_mixture
 from torchtitan.data.remote.discovery import Listings, listed_once, still_valid
 from torchtitan.data.saved_position import SavedData, matches
-from torchtitan.data.spec import source_names, training_sources, validation_sources
-from torchtitan.data.stream.loader import AnyStream, alone
+from torchtitan.data.spec import training_sources, validation_sources
+from torchtitan.data.stream.loader import alone, connect_peers
+from torchtitan.data.stream.stream import Stream
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError, RunError
 from torchtitan.kernels.loss import IGNORE
@@ -34,7 +35,6 @@ from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.world import World, open_in_turn
 from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.training.stream_exchange import connect_peers
 
 _POLL_SECONDS = 0.1
 
@@ -223,10 +223,8 @@ class Feed:
 
 
 def listings_for(config: Config, saved: SavedData | None, world: World) -> Listings:
-    """Of the job's remote files, made on one rank where the checkpoint lacks them. Version 1 lists its own."""
-    pairs = zip(training_sources(config), source_names(config), strict=True)
-    specs = [spec for spec, name in pairs if not (saved and saved.may_have_lanes(name))]
-    specs += validation_sources(config).values()
+    """Of the job's remote files, made on one rank where the checkpoint lacks them."""
+    specs = [*training_sources(config), *validation_sources(config).values()]
     return listed_once(specs, still_valid(config, saved.state.get("listings", {}) if saved else {}), world)
 
 
@@ -272,4 +270,4 @@ def _checked_contents(mixture: MixtureDataset, config: Config, saved: SavedData 
 
 
 def _data_of(source: OpenSource) -> Corpus | ShardedText | None:
-    return source.samples.text if isinstance(source.samples, AnyStream) else source.corpus
+    return source.samples.text if isinstance(source.samples, Stream) else source.corpus

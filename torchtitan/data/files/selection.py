@@ -55,7 +55,7 @@ def note_held_out(spec: SourceSpec, other: SourceSpec, shared: list[str], count:
 
 def excluded_indices(spec: SourceSpec, named: HubName | None, files: Sequence[Path]) -> frozenset[int]:
     """Returns the places among a run's `old_files` of those that a new run would leave out."""
-    if not (spec.path and (spec.old_files or spec.version_1)) or spec.held_out or (spec.split and spec.split.held_out):
+    if not (spec.path and spec.old_files) or spec.held_out or (spec.split and spec.split.held_out):
         return frozenset()
     try:
         wanted = find_files(spec.path, spec.path_key, wanted=spec.wanted(named), quiet=True)
