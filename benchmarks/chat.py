@@ -23,7 +23,7 @@ BATCH = 32
 
 
 def lengths_of(count: int, seq_len: int, sigma: float) -> np.ndarray:
-    """Log-normal, with a median of an eighth of the window."""
+    """Draws log-normal lengths, with a median of an eighth of the window."""
     return np.random.default_rng(0).lognormal(math.log(seq_len / 8), sigma, count).round().astype(int).clip(min=2)
 
 

@@ -31,7 +31,7 @@ INTERVAL = {"disabled": 1, "async": 8, "async_with_pinned_mem": 8}
 
 
 def stall(mode: str, dump: Path) -> float:
-    """The median over all saves but the first."""
+    """Returns the median stall over all saves but the first."""
     interval = INTERVAL[mode]
     flags = [f"--checkpoint.async_mode={mode}", f"--checkpoint.interval={interval}", f"--job.dump_folder={dump}"]
     run_ranks(1, "cpu", train, load_config([*JOB.split(), *flags, f"--training.steps={SAVES * interval}"]))

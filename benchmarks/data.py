@@ -53,7 +53,7 @@ def seconds_of(work: Callable[..., object], *arguments: Any) -> float:
 
 
 def library_alone(tokenizer: Any, texts: list[str]) -> None:
-    """Its fastest batch call, on texts that are in memory already, with nothing written."""
+    """Times the library's fastest batch call, on texts that are in memory already, with nothing written."""
     for at in range(0, len(texts), LIBRARY_BATCH):
         if isinstance(tokenizer, HuggingFace):
             tokenizer._tokenizer.encode_batch_fast(texts[at : at + LIBRARY_BATCH], add_special_tokens=False)

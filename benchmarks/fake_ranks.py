@@ -20,7 +20,7 @@ RANKS_PER_NODE = 8
 
 
 class MirrorChannel(Channel):
-    """Every other rank gives what this one gives."""
+    """A control channel on which every other rank gives what this one gives."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size, lambda members: mock.Mock())
@@ -39,7 +39,7 @@ class MirrorChannel(Channel):
 
 @contextlib.contextmanager
 def fake_world(rank: int, ranks: int, device: torch.device) -> Iterator[World]:
-    """In place of `join_world`. The watchdog is off, since it would miss the other ranks."""
+    """Stands in for `join_world`. The watchdog is off, since it would miss the other ranks."""
 
     def unwatched(watchdog: Any) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext(watchdog)

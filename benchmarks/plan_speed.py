@@ -81,7 +81,7 @@ CEILINGS = (
 
 
 def in_their_layout(run: Ceiling) -> float:
-    """With nothing recomputed, whether or not that would fit."""
+    """Predicts a published run in its own layout, with nothing recomputed, whether or not that would fit."""
     return _speed(check_recipe(replace(Config(), QWEN3 | run.settings), run.ranks), H100, Efficiency())
 
 

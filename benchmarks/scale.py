@@ -14,7 +14,8 @@ from benchmarks.scale_state import Figure, in_a_child
 
 def _shown(figure: Figure, unit: float = 1) -> str:
     value = figure.value / unit
-    return "~" * figure.extrapolated + (f"{value:,.0f}" if value >= 10 else f"{value:.2g}")
+    text = f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+    return f"~{text}" if figure.extrapolated else text
 
 
 def column(ranks: int) -> dict[str, str]:

@@ -38,7 +38,7 @@ class PerStep(NamedTuple):
 
 
 def sockets(ranks: int) -> int:
-    """Rank 0's on the host: real channels and store connections, whose other ends a second process holds."""
+    """Counts rank 0's sockets: real channels and store connections, whose other ends a second process holds."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     peers = context.Process(target=_be_the_peers, args=(ranks, theirs), daemon=True)
@@ -70,7 +70,7 @@ def _be_the_peers(ranks: int, pipe: Connection) -> None:
 
 
 def per_step(ranks: int) -> PerStep:
-    """Of the real loop with a report at every step, between the second step and the last."""
+    """Measures the real loop with a report at every step, between the second step and the last."""
     marks, waited = [], [0]
     with fake_world(0, ranks, torch.device("cpu")) as world, tempfile.TemporaryDirectory() as folder:
         take_step = TrainStep.__call__
@@ -98,7 +98,7 @@ def per_step(ranks: int) -> PerStep:
 
 
 def mesh_seconds(ranks: int) -> float:
-    """To make the meshes and their groups, before any is connected."""
+    """Times the making of the meshes and their groups, before any is connected."""
     with fake_world(0, ranks, torch.device("cpu")):
         start = time.process_time()
         Meshes(Layout(dp_shard=ranks // 8, tp=8), "cpu")

@@ -67,7 +67,7 @@ class Figure(NamedTuple):
 
 
 def initialisation(ranks: int, stages: int = 1) -> dict[str, Figure]:
-    """`seconds` on this process's threads, and `cpu_seconds`. Its all-gathers copy memory, and reach no other rank."""
+    """Measures `seconds` on this process's threads, and `cpu_seconds`. The all-gathers only copy memory."""
     with rank_of(0, ranks, stages) as job:
         parts: dict[str, dict[str, Any]] = {}
         for name, weight in job.model.weights.items():
@@ -86,10 +86,7 @@ def initialisation(ranks: int, stages: int = 1) -> dict[str, Figure]:
 
 
 def save(ranks: int, stages: int = 1) -> dict[str, Figure]:
-    """A first save: `seconds`, `cpu_seconds` and `memory` in the training process, and the size of `.metadata`.
-
-    With `async_with_pinned_mem`, `file_seconds` of that, which write rank 0's own file, go to the helper process.
-    """
+    """Measures a first save's `seconds`, `cpu_seconds` and `memory`, and the size of its `.metadata`."""
     answers = in_a_child(_subtrees, ranks, stages)
     figures: dict[str, Figure] = {}
     write_parts, one_value = writer.write_parts, torch.zeros(1)
@@ -146,7 +143,7 @@ def resume(ranks: int, stages: int = 1) -> dict[str, Figure]:
 
 @contextlib.contextmanager
 def rank_of(rank: int, ranks: int, stages: int) -> Iterator[Any]:
-    """As much of a `Job` as its state needs. The matrices are on the meta device."""
+    """Builds as much of a `Job` as its state needs. The matrices are on the meta device."""
     recipe = runnable_recipe(load_config([*JOB.split(), f"--parallelism.pipeline_parallel_degree={stages}"]), ranks)
     with fake_world(rank, ranks, _CPU) as world:
         meshes, kernels = Meshes(recipe.layout, "cpu"), kernels_for(recipe, _CPU, torch.float32)
@@ -160,7 +157,7 @@ def rank_of(rank: int, ranks: int, stages: int) -> Iterator[Any]:
 
 
 def allocated(weight: Any) -> DTensor:
-    """Its pages are touched now, since a GPU's memory has no page faults."""
+    """Allocates the tensor and touches its pages now, since a GPU's memory has no page faults."""
     values, sharding = torch.zeros(local(weight).shape), (weight.device_mesh, weight.placements)
     return DTensor.from_local(values, *sharding, run_check=False, shape=weight.shape, stride=weight.stride())
 
@@ -211,7 +208,7 @@ class _Sharding(NamedTuple):
     dims: tuple[int | None, ...]
 
     def box(self, degrees: tuple[int, ...], place: tuple[int, ...]) -> Box | None:
-        """Of the rank at that place. None if it has no elements, or another replica saves them."""
+        """Returns the box of the rank at that place, or None if it is empty or another replica saves it."""
         box = [range(size) for size in self.shape]
         for dim, degree, index in reversed(list(zip(self.dims, degrees, place, strict=True))):
             if dim is not None:
@@ -222,7 +219,7 @@ class _Sharding(NamedTuple):
 
 
 def _files_of_stage(first: int, ranks: int, stages: int) -> Iterator[tuple[Contents, tuple[Record, ...]]]:
-    """What each of its ranks saves. It is built on its first rank, which holds a shard of everything."""
+    """Returns what each rank of a stage saves, by building its first rank, which holds a shard of everything."""
     with rank_of(first, ranks, stages) as job:
         own, weights, tp = saving._whole(job), job.model.weights, job.recipe.layout.tp
     degrees, shardings = (ranks // stages // tp, tp), {}
@@ -265,14 +262,14 @@ def _every_ranks_file(ranks: int, stages: int) -> list[Written]:
 
 
 def _subtrees(ranks: int, stages: int) -> dict[int, bytes]:
-    """The message of each of rank 0's children."""
+    """Returns the message of each of rank 0's children."""
     files = _every_ranks_file(ranks, stages)
     children = ((child, members.step) for members in groups_of(0, ranks) for child in members[1:])
     return {child: pickle.dumps(joined(files[child : child + size])) for child, size in children}
 
 
 def _publish_empty_files(ranks: int, stages: int, folder: LocalFolder) -> None:
-    """They have their real lengths, and take no space."""
+    """Publishes a checkpoint of sparse files, which have their real lengths and take no space."""
     written = joined(_every_ranks_file(ranks, stages))
     folder.begin()
     for name, (size, _) in written.checksums.items():
@@ -302,7 +299,10 @@ def main() -> None:
     arguments = parser.parse_args()
     for ranks in arguments.ranks:
         for name, figures in figures_for(ranks, arguments.stages, arguments.only).items():
-            told = (f"{key} {value:.3g}{' (extrapolated)' * guess}" for key, (value, guess) in sorted(figures.items()))
+            told = (
+                f"{key} {value:.3g}{' (extrapolated)' if guess else ''}"
+                for key, (value, guess) in sorted(figures.items())
+            )
             print(f"{ranks:>5} ranks, {name}: {', '.join(told)}", flush=True)
 
 

@@ -20,7 +20,7 @@ LAYOUTS = {"fsdp": ("FSDP", SHAPE, 1), "experts": ("expert-parallel", SHAPES["E"
 
 
 def _sharded_and_alone(world: World, shape: Shape, ep: int, rounds: int) -> tuple[float, float]:
-    """This rank's median step, and that of an independent job which takes turns with it."""
+    """Returns this rank's median step, and that of an independent job that takes turns with it."""
     job = build_job(shape.config(f"--parallelism.expert_parallel_degree={ep}"), world)
     allocate_as_in_training(job.recipe.config)
     with mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1"):

@@ -44,7 +44,7 @@ class Shape:
         return self.batch * self.seq_len
 
     def flops(self, causal_share: float) -> float:
-        """Per step, forward and backward."""
+        """The FLOPs of one step, forward and backward."""
         block = self.dim * (2 * self.dim + 2 * self.dim * self.kv_heads // self.heads + 3 * self.ffn * self.top_k)
         block += self.dim * self.experts
         attention = 12 * self.dim * self.seq_len * causal_share
@@ -121,7 +121,7 @@ def _ours(config: Config) -> Iterator[Step]:
 
 
 def _baseline(shape: Shape, compiled: bool) -> Step:
-    """The `transformers` loop as its user would tune it. Weights are float32 on both sides."""
+    """Builds the `transformers` loop as its user would tune it. Weights are float32 on both sides."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.set_num_threads(thread_count(1))
@@ -184,7 +184,7 @@ class Process:
         self.peak_memory = 0
 
     def run(self, steps: int) -> list[float]:
-        """Each step's seconds. Raises EOFError or OSError if the process has died."""
+        """Returns each step's seconds. Raises EOFError or OSError if the process has died."""
         self._connection.send(steps)
         seconds, memory = self._connection.recv()
         self.peak_memory = max(self.peak_memory, memory)

@@ -30,7 +30,7 @@ def measure(
     warm_up: int,
     between: Callable[[], None] = lambda: None,
 ) -> dict[str, Result]:
-    """Median step times. A side that dies, as from lack of memory, is left out."""
+    """Returns each side's median step time. A side that dies, as from lack of memory, is left out."""
     # One GPU cannot hold two sides at once.
     groups = [sides] if shape.device == "cpu" else [[side] for side in sides]
     results = {}

@@ -22,7 +22,7 @@ _MEAN_WORDS = 150
 
 
 def write_corpus(folder: Path, shards: int, documents: int, sigma: float = 1.0) -> int:
-    """About so many documents. Returns their exact number."""
+    """Writes about so many documents, and returns their exact number."""
     chance = np.random.default_rng(0)
     words = " ".join(text for file in sample_files() for text in read_sample(file)).split()
     sizes, number = chance.lognormal(0, sigma, shards), 0
@@ -92,7 +92,7 @@ class _Server(http.server.ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def serving(root: Path, faulty: bool = True) -> Iterator[str]:
-    """Its address. `/sent` gives the bytes of files that it has sent."""
+    """Serves the folder, and yields the server's address. `/sent` gives the bytes of files that it has sent."""
     server: Any
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.root, server.faulty, server.lock, server.downloads, server.sent = root, faulty, threading.Lock(), 0, 0

@@ -78,7 +78,7 @@ def in_a_process(work: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _documents_by_step(feed: Feed) -> Iterator[list[tuple[int, int]]]:
-    """Each one's topic and number, from the text of the tokens."""
+    """Reads each document's topic and number from the text of the tokens."""
     tokenizer, rest = load_tokenizer(), ""
     while True:
         text = rest + tokenizer.decode(tokens_of(feed))
@@ -112,7 +112,7 @@ def epoch(folder: Path, scale: int) -> None:
             (found,) = run_ranks(1, "cpu", _epoch, config, url, documents)
             spread = np.array(found["topics"])
             print(
-                f"batch {batch:,} x {seq_len}{', with a cache for a quarter of the corpus' * quarter}:\n"
+                f"batch {batch:,} x {seq_len}{', with a cache for a quarter of the corpus' if quarter else ''}:\n"
                 f"  coverage: {found['distinct']:,} of {documents:,} documents before the first one comes again\n"
                 f"  traffic: {found['until nine tenths'] / size:.2f} times the corpus at nine tenths of the epoch, and "
                 f"{found['fetched'] / size:.2f} once the next has begun; the cache holds {bytes_in(cache) / size:.2f}\n"
@@ -187,7 +187,7 @@ def resources(folder: Path, scale: int) -> None:
 
 
 def _timed(steps: Iterator[int], tokens: int) -> tuple[float, float]:
-    """Tokens in a second of all threads' CPU time, and in one of the clock."""
+    """Returns the tokens per second of all threads' CPU time, and per second of the clock."""
     next(steps)
     cpu, clock, done = time.process_time(), time.perf_counter(), 0
     while done < tokens:
@@ -201,7 +201,7 @@ def _our_rate(world: World, config: Config, tokens: int) -> tuple[float, float]:
 
 
 def _datasets_rate(files: list[str], path: str | None, tokens: int) -> tuple[float, float]:
-    """Shuffled, tokenised in batches, and packed."""
+    """Measures the rate at which `datasets` shuffles, tokenises in batches, and packs."""
     import datasets
     import torch
 
@@ -223,7 +223,8 @@ def _datasets_rate(files: list[str], path: str | None, tokens: int) -> tuple[flo
 def rate(folder: Path, scale: int, tokenizer: str | None = None) -> None:
     os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HOME": str(folder / "home"), "HF_HUB_OFFLINE": "1"}
     write_corpus(folder / "corpus", SHARDS, DOCUMENTS * scale)
-    tokens, chosen = min(2 * MEGABYTE * scale, 6 * MEGABYTE), [f"--model.tokenizer_path={tokenizer}"] * bool(tokenizer)
+    tokens = min(2 * MEGABYTE * scale, 6 * MEGABYTE)
+    chosen = [f"--model.tokenizer_path={tokenizer}"] if tokenizer else []
     local = f"--training.dataset_path={folder / 'corpus'}", "--data.streaming", *chosen
     files, found = sorted(map(str, (folder / "corpus").iterdir())), collections.defaultdict(list)
     with serving(folder) as url:

@@ -17,7 +17,7 @@ class Result(NamedTuple):
     rounds: list[float]  # the median step of each
 
     def speed_up(self, baseline: "Result") -> str:
-        """With its range over the rounds."""
+        """Formats the speed-up, with its range over the rounds."""
         ratios = [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=True)]
         spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if self is not baseline and len(ratios) > 1 else ""
         return f"{baseline.seconds / self.seconds:.2f}{spread}"

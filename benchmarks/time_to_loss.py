@@ -38,7 +38,7 @@ def final_loss(world: World, config: Config) -> float:
 
 
 def step_seconds(world: World, configs: list[Config]) -> list[float]:
-    """Medians. The jobs take turns."""
+    """Returns the median step time of each job. The jobs take turns."""
     torch.set_num_threads(1)
     jobs, seconds = [build_job(config, world) for config in configs], [list[float]() for _ in configs]
     allocate_as_in_training(configs[0])
@@ -77,7 +77,7 @@ class Runs:
         return self._known[key]
 
     def best(self, name: str, steps: int) -> tuple[float, float]:
-        """The learning rate and its loss."""
+        """Returns the best learning rate and its loss."""
         losses, lr = {FIRST_LR: self.loss(name, FIRST_LR, steps)}, FIRST_LR
         while untried := [each for each in (lr / 2, lr * 2) if each not in losses]:
             losses |= {each: self.loss(name, each, steps) for each in untried}
@@ -85,7 +85,10 @@ class Runs:
         return lr, losses[lr]
 
     def steps_to(self, target: float, name: str, lr: float, steps: int, loss: float) -> float:
-        """Between the last run that reaches it and the first that does not. `steps` gave `loss`."""
+        """Interpolates the steps to a loss, between the last run that reaches it and the first that does not.
+
+        `steps` is the length of the run that gave `loss`.
+        """
         for fewer in [round(share * steps) for share in SHORTER]:
             if (worse := self.loss(name, lr, fewer)) > target:
                 return steps - (steps - fewer) * (target - loss) / (worse - loss)

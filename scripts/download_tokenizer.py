@@ -15,7 +15,7 @@ from torchtitan.tokenizer.tiktoken_file import TIKTOKEN
 
 
 def fetch(repository: str, name: PurePosixPath, token: str | None) -> Path | None:
-    """Into the hub's own cache. None if the repository has no such file."""
+    """Downloads a file into the hub's own cache. Returns None if the repository has no such file."""
     try:
         return Path(hf_hub_download(repository, str(name), token=token))
     except errors.GatedRepoError:
@@ -35,7 +35,7 @@ def fetch(repository: str, name: PurePosixPath, token: str | None) -> Path | Non
 
 
 def download(repository: str, folder: str, target: Path, token: str | None) -> Path:
-    """The folder under `target` that has the tokenizer, in both formats if the repository does."""
+    """Downloads the tokenizer, in both formats if the repository has both, and returns its folder under `target`."""
     inside = PurePosixPath(folder)
     if inside.is_absolute() or ".." in inside.parts:
         raise InputError(f"--tokenizer_path {folder} should be a folder inside the repository, such as original.")
@@ -59,7 +59,7 @@ def download(repository: str, folder: str, target: Path, token: str | None) -> P
 
 
 def check_alone(files: dict[Path, Path | None], target: Path) -> None:
-    """Of two tokenizers in a folder, a job would take one, or mix their files. One may be there in both formats."""
+    """Refuses a folder that holds another tokenizer, since a job would take one of the two or mix their files."""
     others = [
         place for place, cached in files.items() if place.exists() and not (cached and filecmp.cmp(place, cached))
     ]

@@ -13,7 +13,7 @@ from torchtitan.tokenizer.byte_level import byte_level_tokenizer
 
 
 def train(texts: Iterable[str], size: int) -> list[bytes]:
-    """Tokens in the order of their ranks: the single bytes, then each merge."""
+    """Returns the tokens in the order of their ranks: the single bytes, and then each merge."""
     tokenizer = byte_level_tokenizer(models.BPE())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)

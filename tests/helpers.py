@@ -94,7 +94,7 @@ def case_id(case):
 
 
 def environment(**extra):
-    """As with an activated virtual environment."""
+    """Returns the variables that an activated virtual environment would give a command."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), **extra}
 
@@ -128,7 +128,7 @@ def assert_refused(result, *phrases):
 
 
 def rows(dump):
-    """By step, a later row replacing an earlier one."""
+    """Returns a run's rows by step. A later row replaces an earlier one."""
     lines = (Path(dump) / "metrics.jsonl").read_text().splitlines()
     return {row["step"]: row for row in map(json.loads, lines)}
 

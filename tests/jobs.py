@@ -37,7 +37,7 @@ def logged(world, config, tamper=contextlib.nullcontext):
 
 
 def attempt(dump, tamper=contextlib.nullcontext, **case):
-    """Rank 0's log. Every rank must end in the same way."""
+    """Runs the job and returns rank 0's log. Every rank must end in the same way."""
     config = tiny(**{**SAVING, "dump": dump, **case})
     first, *others = run_ranks(ranks_of(case), "cpu", logged, config, tamper)
     assert all(other[1:] == first[1:] for other in others)
@@ -65,7 +65,7 @@ def tensors_at(dump, step):
 
 
 def assert_close(found, expected, share):
-    """Within that share of each tensor's own largest value, since second moments are tiny."""
+    """Compares within that share of each tensor's own largest value, since second moments are tiny."""
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         assert (found[name] - tensor).abs().max() <= share * tensor.abs().max(), name

@@ -32,7 +32,9 @@ def main() -> int:
         "ranks": given.ranks,
     }
     words = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    return run(["generate", *words, *["--json"] * (given.out == ""), *others])
+    if given.out == "":
+        words.append("--json")
+    return run(["generate", *words, *others])
 
 
 if __name__ == "__main__":

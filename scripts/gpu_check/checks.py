@@ -38,7 +38,7 @@ class Machine:
         return "cuda" if self.gpus else "cpu"
 
     def ranks(self, multiple: int = 2) -> int:
-        """The fewest that use every GPU and suit the layout. Those beyond the GPUs share one."""
+        """Returns the fewest ranks that use every GPU and suit the layout. Ranks beyond the GPUs share one."""
         return math.ceil(max(self.gpus, 1) / multiple) * multiple
 
     @property
@@ -48,7 +48,7 @@ class Machine:
 
     @property
     def baseline_micro_batch(self) -> int:
-        """With all 4 sequences at once, the `transformers` loop outgrows 80 GB."""
+        """How many sequences the `transformers` loop takes at once. With all 4, it outgrows 80 GB."""
         return 4 if self.memory > 120e9 else 2 if self.memory > 70e9 else 1
 
 
@@ -216,7 +216,7 @@ def _speed(machine: Machine, scratch: Path) -> Check:
 
 
 def _tests() -> list[Check]:
-    """In parts, so that each fits its time."""
+    """Makes the checks that run the CUDA tests, in parts that each fit their time."""
     # Collecting the other files would need every package of the `dev` extra.
     files = [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in file.read_text()]
     words = ("pytest", "--all", "-m", "cuda", "-v", "--tb=short", *(str(file.relative_to(ROOT)) for file in files))

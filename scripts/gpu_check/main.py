@@ -71,7 +71,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def find_machine(cpu: bool) -> Machine:
-    """From another process, so that this one holds no memory on a GPU."""
+    """Inspects the machine from another process, so that this one holds no memory on a GPU."""
     try:
         probe = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, timeout=SECONDS_EACH)
     except subprocess.TimeoutExpired:
@@ -102,7 +102,7 @@ def _commit() -> str:
 
 
 def code_digest() -> str:
-    """Of the files themselves, since a copy of the tree has no commit, and an edit changes none."""
+    """Hashes the source files themselves, since a copy of the tree has no commit, and an edit changes none."""
     digest = hashlib.sha256()
     for file in sorted(file for folder in _CODE for file in (ROOT / folder).rglob("*")):
         if file.is_file() and "__pycache__" not in file.parts:

@@ -88,7 +88,7 @@ class Results:
                 self.say(f"{check.name}: {outcome.verdict}")
 
     def to_do(self) -> list[Check]:
-        """The checks that have not ended. Once all have, those that have not passed."""
+        """Returns the checks that have not ended or, once all have, those that have not passed."""
         unfinished = [check for check in self._checks if self.verdict(check.name) in (NOT_RUN, INTERRUPTED)]
         needed = {check.needs for check in unfinished}
         chosen = [check for check in self._checks if not unfinished or check in unfinished or check.name in needed]
@@ -99,7 +99,7 @@ class Results:
         return {name.removeprefix("benchmark-"): each for name, each in found.items() if "tokens_per_second" in each}
 
     def speed(self) -> dict[str, float]:
-        """The figures that have targets, as far as they were measured."""
+        """Returns the figures that have targets, as far as they were measured."""
         sides = self._benchmarks()
         if "compiled" not in sides:
             return {}

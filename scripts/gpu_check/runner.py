@@ -26,7 +26,7 @@ _USABLE_MEMORY = 0.85
 
 
 def batches(checks: Sequence[Check], machine: Machine) -> list[list[Check]]:
-    """Neighbours run at the same time, as far as the memory and the cores allow."""
+    """Groups neighbouring checks to run at the same time, as far as the memory and the cores allow."""
     found: list[list[Check]] = []
     for check in checks:
         joined = [*found[-1], check] if found else []
@@ -39,7 +39,7 @@ def batches(checks: Sequence[Check], machine: Machine) -> list[list[Check]]:
 
 
 def seconds_for(remaining: Sequence[Sequence[Check]], elapsed: float) -> float:
-    """For the first of these batches. Those of the opening share what is left of it, so a hang starves no other."""
+    """Returns the first batch's time limit. The opening's batches share its time, so a hang starves no other."""
     first = remaining[0][0]
     if not first.weight:
         return first.seconds
@@ -47,7 +47,7 @@ def seconds_for(remaining: Sequence[Sequence[Check]], elapsed: float) -> float:
 
 
 def run_checks(checks: Sequence[Check], machine: Machine, began: float, seconds: float, results: Results) -> None:
-    """The call, which `began` at that monotonic time, ends within `seconds` of it."""
+    """Runs checks until at most `seconds` after `began`, which is a monotonic time."""
     planned, deadline, stop = batches(checks, machine), began + seconds, threading.Event()
     names = {check.name for check in checks}
     for index, batch in enumerate(planned):
@@ -92,7 +92,7 @@ def _run_check(check: Check, end: float, late: str, stop: threading.Event, resul
 
 
 def _run(command: Command, end: float, stop: threading.Event, heard: Callable[[str], None]) -> str | None:
-    """The verdict, or None if the command was stopped."""
+    """Runs one check and returns its verdict, or None if the command was stopped."""
     # A file, not a pipe: a rank that hangs in the driver would keep a pipe open.
     with tempfile.NamedTemporaryFile("ab") as log, Path(log.name).open(errors="replace") as reader:
         words = [sys.executable, "-u", "-m", *command.words]
@@ -118,7 +118,7 @@ def _run(command: Command, end: float, stop: threading.Event, heard: Callable[[s
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
-    """With its ranks, which would hold the GPUs that the next check needs."""
+    """Ends a check's process and its ranks, which would hold the GPUs that the next check needs."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, number)

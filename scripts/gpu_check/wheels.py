@@ -32,7 +32,7 @@ class WheelError(Exception):
 
 
 def _package(text: str) -> str:
-    """The normalised name at the start of a requirement."""
+    """Returns the normalised name at the start of a requirement."""
     return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", text)[0]).lower()
 
 
@@ -84,7 +84,7 @@ def suits(wheel: str, minor: int, architecture: str, free_threaded: bool = False
 
 
 def _is_installed(package: str) -> bool:
-    """In a version that the project accepts."""
+    """Whether the package is installed in a version that the project accepts."""
     try:
         version = metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -38,7 +38,7 @@ class Case:
 
     @property
     def unless_set(self) -> Settings:
-        """A case that is about something else runs eagerly, which takes a tenth of the time."""
+        """The defaults of this case. One that is about something else runs eagerly, in a tenth of the time."""
         return {} if self.is_shipped else {"compile.enable": False}
 
     @property

@@ -30,13 +30,13 @@ class Seen:
 
     @property
     def expert_forwards(self) -> int:
-        """In the steady steps, with those of blocks that backward recomputes whole."""
+        """Counts the experts' forward passes in the steady steps, with those that backward recomputes."""
         recipe, every = self.recipe, recompute_interval(self.recipe.config)
         sparse = [index for index, layer in enumerate(recipe.cost.layers) if layer.n_experts]
         if plan := recipe.pipeline:
             own = [plan.stages[index] for index in plan.stages_of(self.rank * recipe.layout.pp // self.case.ranks)]
             sparse = [index for index in sparse if any(f"layers.{index}.feed_forward" in stage for stage in own)]
-        calls = sum(1 + (every > 0 and (index + 1) % every == 0) for index in sparse)
+        calls = sum(2 if every > 0 and (index + 1) % every == 0 else 1 for index in sparse)
         return calls * self.record.steady_steps * recipe.batch.accumulation_steps * work.microbatches(recipe)
 
     @property
@@ -111,7 +111,7 @@ def _saves(seen: Seen) -> Iterator[str]:
 
 
 def _snapshots(seen: Seen) -> Iterator[str]:
-    """The last step takes none."""
+    """Checks the snapshots that were taken. The last step takes none."""
     if seen.recipe.config.fault_tolerance.enable:
         if seen.record.snapshots != [STEPS - 2, STEPS - 1]:
             yield f"the snapshots of steps {seen.record.snapshots} are left"
@@ -125,7 +125,7 @@ def _attention(seen: Seen) -> Iterator[str]:
 
 
 def _recomputed_attention(seen: Seen) -> Iterator[str]:
-    """Only a block that is checkpointed whole runs its attention again."""
+    """Checks that only a block that is checkpointed whole runs its attention again."""
     forward, backward = (seen.record.attention[seen.attention, direction] for direction in ("forward", "backward"))
     allowed = seen.blocks + sum(kind.recomputed for stage in seen.stages for kind in stage.kinds)
     if forward * seen.blocks != backward * allowed:
@@ -140,7 +140,7 @@ def _fusions(seen: Seen) -> Iterator[str]:
 
 
 def _waits(seen: Seen) -> Iterator[str]:
-    """The one exception: an all-to-all needs its sizes on the host, once in each forward pass of a sparse layer."""
+    """Checks that the host waits only for an all-to-all's sizes, once in each forward pass of a sparse layer."""
     by_line: dict[str, int] = {}
     for (place, how), count in seen.record.waits.items():
         if place.startswith("torchtitan/parallel/expert.py"):
@@ -171,7 +171,7 @@ def _own_gpu(seen: Seen) -> Iterator[str]:
 
 
 def _overlap(seen: Seen) -> Iterator[str]:
-    """Compute lies between the launch of each large collective and the wait for it."""
+    """Checks that compute lies between the launch of each large collective and the wait for it."""
     record, layout = seen.record, seen.recipe.layout
     if seen.case.ranks > 1 and not record.collectives:
         yield "no large collective was seen"
@@ -190,7 +190,10 @@ def _overlap(seen: Seen) -> Iterator[str]:
 
 
 def _feeds_the_next_matmul(collective: Collective) -> bool:
-    """The activations of expert, tensor and context parallelism. Async tensor parallelism has a check of its own."""
+    """Whether the collective carries activations of expert, tensor or context parallelism.
+
+    Async tensor parallelism has a check of its own.
+    """
     by_kind = {"all-to-all": "torchtitan/parallel/expert.py", "reduce-scatter": "torchtitan/parallel/kv_exchange.py"}
     if collective.kind in by_kind and by_kind[collective.kind] in collective.place:
         return True
@@ -205,11 +208,11 @@ def _is_for_a_whole_stage(collective: Collective, when: Exposed) -> bool:
 
 
 def _allowed_at_an_end(collective: Collective, when: Exposed, layout: Layout) -> int:
-    """Before the first compute of a pass or of the update, and after the last, there is none to overlap."""
+    """Allows for the ends of a pass or of the update, where there is no compute to overlap."""
     if "torchtitan/optim/" in collective.place:  # Muon's first matrices on their way out, and its last coming home
         return 1
     is_at_its_end = when.opens if collective.kind == "all-gather" else when.closes
-    units = 2 + (layout.ep > 1)  # the embedding, the first block, and its experts
+    units = 3 if layout.ep > 1 else 2  # the embedding, the first block, and its experts
     return units if is_at_its_end else 0
 
 

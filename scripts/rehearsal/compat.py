@@ -44,7 +44,7 @@ def in_backward() -> bool:
 
 
 def work_of(result: Any) -> dist.Work:
-    """From what a collective operator returns. It is the object that the collective's caller gets."""
+    """Returns the `Work` that a collective's caller gets, given what the collective's operator returns."""
     return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 

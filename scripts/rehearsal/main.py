@@ -84,7 +84,7 @@ class Rehearsal:
         return not complaints
 
     def _config(self, case: Case, settings: Settings, ranks: int) -> Config:
-        """Its recomputation is what the job would choose at its whole depth."""
+        """Returns the case's configuration, with the recomputation that the job would choose at its whole depth."""
         shipped = load_config([f"--job.config_file={CONFIGS / case.file}.toml"], ranks, named_device("H100"))
         own = {"job.dump_folder": str(self._scratch / case.name)} | case.unless_set | settings
         whole = replace(shipped, EVERY_CASE | own)
@@ -94,7 +94,7 @@ class Rehearsal:
         return replace(whole, depth | own | recomputation)
 
     def _in_process(self, log: Path, *arguments: Any) -> Record:
-        """Of its own, so that a crash or a hang ends only this rank."""
+        """Runs a rank in a process of its own, so that a crash or a hang ends only this rank."""
         answer, question = self._processes.Pipe(duplex=False)
         process = self._processes.Process(target=_child, args=(question, log, *arguments))
         process.start()
@@ -183,7 +183,8 @@ def main() -> int:
         with ThreadPool(options.jobs) as pool:
             verdicts = pool.map(rehearsal.run, cases, chunksize=1)
     failed = [case.name for case, passed in zip(cases, verdicts, strict=True) if not passed]
-    print(f"\n{len(cases) - len(failed)} of {len(cases)} cases passed." + f" Failed: {' '.join(failed)}" * bool(failed))
+    failures = f" Failed: {' '.join(failed)}" if failed else ""
+    print(f"\n{len(cases) - len(failed)} of {len(cases)} cases passed.{failures}")
     print(BLIND_SPOTS)
     return int(bool(failed))
 

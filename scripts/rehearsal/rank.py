@@ -68,7 +68,7 @@ class _MirrorRing(Ring):
 
 
 def _train_with_snapshots(world: World, config: Config) -> list[int]:
-    """As under a launcher. Returns the steps of the snapshots that are left."""
+    """Trains as under a launcher, and returns the steps of the snapshots that are left."""
     with (
         node_folder(config.fault_tolerance.snapshot_folder, 0) as folder,
         mock.patch("torchtitan.checkpoint.snapshots.writer.Ring", _MirrorRing),
@@ -79,7 +79,7 @@ def _train_with_snapshots(world: World, config: Config) -> list[int]:
 
 @contextlib.contextmanager
 def _usable_values() -> Iterator[None]:
-    """Two zeros from the device would not do: a pipeline's vote that it knows its shapes, and a count of tokens."""
+    """Replaces two zeros that the device would give: a pipeline's vote that it knows its shapes, and a token count."""
 
     def item(run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         value = run()
@@ -99,7 +99,7 @@ def _even_dispatch() -> contextlib.AbstractContextManager[None]:
 
 
 class _Zeros:
-    """In place of the initial weights' generator, whose work would take most of a case's time and never be seen."""
+    """Stands in for the initial weights' generator, whose work would take most of a case's time and never be seen."""
 
     def standard_normal(self, size: Any = None, dtype: Any = None, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:

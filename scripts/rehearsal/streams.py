@@ -57,7 +57,7 @@ class Streams:
             self.note(Kind.WAIT, ~number)
 
     def exposed(self) -> list[tuple[Collective, Exposed]]:
-        """One that was waited for out of Python's sight, as a functional collective is, counts as exposed."""
+        """Lists the exposed collectives. One awaited out of Python's sight, as a functional one is, counts too."""
         length = ctypes.c_size_t.in_dll(self._driver, "trace_length").value
         rows = ctypes.POINTER(ctypes.c_int64 * 3).in_dll(self._driver, "trace_entries")
         found = exposed_collectives(Entry(*rows[index]) for index in range(length))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Kind(IntEnum):
-    """As in `gpu.c`. A stream's and an event's numbers are their addresses."""
+    """The kinds of entry that `gpu.c` writes. A stream's and an event's numbers are their addresses."""
 
     RECORD = 0  # an event, on a stream
     WAIT = 1  # a stream waits for an event

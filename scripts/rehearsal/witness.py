@@ -55,7 +55,7 @@ _HALF = (torch.bfloat16, torch.float16)
 
 class Witness:
     def __init__(self, recipe: Recipe, device: torch.device, steps: int, count: bool = False) -> None:
-        """With no `steps`, the whole run counts as steady."""
+        """Watches a run of that many `steps`. With none, the whole run counts as steady."""
         self.record, self._shape, self._tp = Record(), recipe.shape, recipe.layout.tp
         self._steps, self._begun, self._takes_snapshots = steps, 0, recipe.config.fault_tolerance.enable
         self._steady, self._starting, self._batched = not steps, True, False
@@ -66,7 +66,7 @@ class Witness:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Record]:
-        """Once in a process: the kernels stay wrapped."""
+        """Watches the block. Call it once in a process, since the kernels stay wrapped."""
         for kind, names in _COLLECTIVES.items():
             for name in names:
                 compat.around_kernel(f"c10d::{name}", functools.partial(self._collective, kind))
@@ -109,7 +109,7 @@ class Witness:
         compat.around_kernel(operator, noted)
 
     def _stepping(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """What the loop does between two steady steps counts too."""
+        """Wraps a step. What the loop does between two steady steps counts too."""
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             self._begun += 1
@@ -141,7 +141,7 @@ class Witness:
     # Connections
 
     def _ending_start_up(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """Before the first forward pass, and before a later stage waits for its first input."""
+        """Ends start-up before the first forward pass, and before a later stage waits for its first input."""
 
         def ended(*args: Any, **kwargs: Any) -> Any:
             self._starting = False
@@ -291,13 +291,13 @@ def _described(group: dist.ProcessGroup) -> str:
 
 
 def _is_training_thread() -> bool:
-    """The main one, or autograd's, which Python did not start. A save's own thread may wait all it likes."""
+    """Whether this is the main thread, or autograd's, which Python did not start. A save's thread may wait."""
     thread = threading.current_thread()
     return thread is threading.main_thread() or thread.name.startswith("Dummy")
 
 
 def _caller() -> str:
-    """The innermost line of Python that is no go-between; and if that is a library's, the innermost of ours."""
+    """Names the innermost line of Python that is no wrapper and, if that is a library's, the innermost of ours."""
     places = [
         f"{frame.filename.rpartition('site-packages/')[2].removeprefix(f'{Path(__file__).parents[2]}/')}:{frame.lineno}"
         for frame in reversed(traceback.extract_stack())

@@ -26,7 +26,7 @@ _TOP_KERNELS, _NAME_LENGTH = 15, 100
 
 
 def _seconds_per_step(step: Step, count: int, device: torch.device) -> float:
-    """As in training, the host does not wait for the device between steps."""
+    """Times steps as training runs them, with the host not waiting for the device in between."""
     start = time.perf_counter()
     losses = [step() for _ in range(count)]
     synchronize(device)
@@ -37,7 +37,7 @@ def _seconds_per_step(step: Step, count: int, device: torch.device) -> float:
 
 
 def _kernels(step: Step, device: torch.device) -> list[dict[str, Any]]:
-    """Those of one step, the longest first. On a CPU they are operators."""
+    """Lists the kernels of one step, the longest first. On a CPU they are operators."""
     on_gpu = device.type == "cuda"
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
         _seconds_per_step(step, 1, device)

@@ -52,14 +52,14 @@ class Finding(NamedTuple):
 
 
 def _release(world: World) -> None:
-    """A finished job's memory, which the checks that run beside this one may need."""
+    """Frees a finished job's memory, which the checks that run beside this one may need."""
     gc.collect()
     if world.device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def training(world: World, trial: VerifyTrial, plant: bool) -> Finding:
-    """The loss, every gradient and every update, against float32 on the reference kernels."""
+    """Compares the loss, every gradient and every update with float32 on the reference kernels."""
     reference = trace(world, trial.reference)
     print(f"The reference ran in {reference.precision} with {reference.kernels}.")
     _release(world)
@@ -75,7 +75,7 @@ def training(world: World, trial: VerifyTrial, plant: bool) -> Finding:
 
 
 def snapshots(world: World, trial: VerifyTrial, plant: bool) -> Finding:
-    """A job that is restored from a snapshot, against plain copies of the tensors that the snapshot was taken of."""
+    """Compares a job that is restored from a snapshot with plain copies of the tensors that were saved."""
     settings = {"fault_tolerance.enable": True, "fault_tolerance.snapshot_interval": 1, "checkpoint.enable": False}
     config, kept = replace(trial.layout, settings), STEPS - 1  # a step runs beside the copy of this one
     job = build_job(config, world)
@@ -117,7 +117,7 @@ def snapshots(world: World, trial: VerifyTrial, plant: bool) -> Finding:
 
 
 def _questions(seq_len: int, vocab_size: int) -> list[Continuation]:
-    """Choices that share a context, as a multiple-choice task has them. Each context has a length of its own."""
+    """Makes choices that share a context, as a multiple-choice task has them. Each context has its own length."""
     generator, items = np.random.default_rng(0), []
     for length in np.geomspace(2, seq_len - _LONGEST_CHOICE, _QUESTIONS).astype(int):
         context = generator.integers(vocab_size, size=length)
@@ -128,7 +128,7 @@ def _questions(seq_len: int, vocab_size: int) -> list[Continuation]:
 
 
 def _score(world: World, config: Config, items: list[Continuation]) -> tuple[np.ndarray, float]:
-    """The log-likelihoods, and the seconds that they took."""
+    """Returns the log-likelihoods, and the seconds that they took."""
     job = build_job(config, world)
     # In a new model each token's own embedding outweighs its context, and a wrong mask would hardly show.
     local(job.model.weights["tok_embeddings.weight"]).detach().mul_(0.01)
@@ -141,7 +141,7 @@ def _score(world: World, config: Config, items: list[Continuation]) -> tuple[np.
 
 
 def tasks(world: World, trial: VerifyTrial, plant: bool) -> Finding:
-    """Log-likelihoods from prefix trees, against float32 on the reference kernels with one sequence to a row."""
+    """Compares log-likelihoods from prefix trees with float32 on the reference kernels, one sequence to a row."""
     items = _questions(trial.layout.training.seq_len, trial.layout.model.vocab_size or _VOCAB)
     expected, _ = _score(world, trial.reference, items)
     _release(world)
