@@ -10,8 +10,8 @@ from tests.helpers import ROOT, assert_refused, flags, tiny, torchtitan
 from torchtitan.commands.main import run
 from torchtitan.formula.device import ACCELERATORS
 from torchtitan.planning.estimate import estimate
+from torchtitan.planning.failures import COVERAGE, node_loss, spares_for
 from torchtitan.planning.goodput import SaveCosts, best_schedule, goodput
-from torchtitan.planning.spares import COVERAGE, node_loss, spares_for
 
 H100 = ACCELERATORS["h100"]
 LLAMA_8B, LLAMA_70B = (f"--job.config_file={ROOT / 'train_configs' / f'llama3_{size}.toml'}" for size in ("8b", "70b"))

@@ -1,1 +1,1 @@
-"""A rank's memory by formula, and the settings that a job chooses from it."""
+"""Predicts a rank's memory and a step's time by formula, and chooses a job's `auto` settings from them."""

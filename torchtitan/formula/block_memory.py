@@ -1,4 +1,4 @@
-"""What one block holds during a microbatch, in bytes: for the memory model."""
+"""Predicts the bytes that one block holds during a microbatch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class BlockMemory:
 
 
 class _Half(NamedTuple):
-    """The same figures for the MLP, or for the mixture of experts."""
+    """Holds the figures of `BlockMemory` for the MLP, or for the mixture of experts."""
 
     kept: float
     by_operator: float
@@ -60,7 +60,7 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
 
 
 def _experts(recipe: Recipe, widths: Widths, value: int, fused: bool) -> _Half:
-    """The router and the routed experts."""
+    """Counts the bytes of the router and the routed experts."""
     tokens, layout = work.microbatch_tokens(recipe), recipe.layout
     gathered = tokens * value * recipe.shape.dim
     rows, hidden = gathered * widths.routed_rows, tokens * value * widths.expert_hidden
@@ -73,7 +73,7 @@ def _experts(recipe: Recipe, widths: Widths, value: int, fused: bool) -> _Half:
 
 
 def _other_shares(recipe: Recipe, widths: Widths, value: int) -> float:
-    """What context parallelism's backward pass holds: keys and values, and gradients in float32."""
+    """Counts the keys, values and float32 gradients that context parallelism's backward pass holds."""
     cp = recipe.layout.cp
     if cp == 1:
         return 0.0

@@ -1,4 +1,4 @@
-"""How long the device and the host work on one microbatch, forward and backward, if they wait for no transfer."""
+"""Predicts how long the device and the host work on one microbatch, forward and backward, with no transfers."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,7 +42,7 @@ _SYNC_SECONDS = 5e-4  # the device idles from the host's read of the token count
 
 
 class RecomputedWork(NamedTuple):
-    """How many blocks' worth of each kind of work backward computes again."""
+    """Counts how many blocks' worth of each kind of work the backward pass computes again."""
 
     matmuls: float
     attention: float
@@ -50,7 +50,7 @@ class RecomputedWork(NamedTuple):
 
 
 class ComputeTime:
-    """Times are seconds."""
+    """Predicts the compute of one microbatch, in seconds."""
 
     def __init__(self, recipe: Recipe, device: Device, efficiency: Efficiency) -> None:
         config = recipe.config
@@ -83,13 +83,13 @@ class ComputeTime:
         return seconds
 
     def waiting_for_host(self, stage: StageContents) -> float:
-        """The time for which the device has no kernel to run."""
+        """Returns the time for which the device has no kernel to run."""
         if self.recipe.layout.ep == 1:  # the host runs ahead, so the device idles only if it is faster overall
             return max(0.0, sum(sum(self._blocks_on_host(kind)) for kind in stage.kinds) - self.on_device(stage))
         return sum(sum(self.blocks_elapsed(kind)) - sum(self.blocks_on_device(kind)) for kind in stage.kinds)
 
     def blocks_elapsed(self, blocks: BlockGroup) -> ForwardBackward:
-        """Under expert parallelism the host waits for the device in each sparse layer, which costs it any lead."""
+        """Adds the host's time. Under expert parallelism it waits in each sparse layer, which costs it any lead."""
         device, host = self.blocks_on_device(blocks), self._blocks_on_host(blocks)
         sync = _SYNC_SECONDS if blocks.sparse and self.recipe.layout.ep > 1 else 0.0
         return ForwardBackward(
@@ -132,20 +132,20 @@ class ComputeTime:
         return ForwardBackward(forward + experts.forward, backward + experts.backward)
 
     def _in_router(self) -> float:
-        """One layer's router and sorts, forward. The router widens its input, and multiplies in float32."""
+        """Times one layer's router and sorts, forward. The router widens its input, and multiplies in float32."""
         dim = self.recipe.shape.dim
         matmul = 2 * self.tokens * dim * self.widths[True].scores / (self.device.peak_flops(4) * self.efficiency.matmul)
         widening = self.tokens * dim / self.recipe.layout.tp * (self.value + 2 * 4) / self.reached_bandwidth
         return matmul + widening + _SMALL_KERNELS_SECONDS / 3
 
     def beside_all_to_alls(self) -> ForwardBackward:
-        """What runs beside one all-to-all of each pass: the shared experts, and two of the three weight gradients."""
+        """Times what overlaps one all-to-all of each pass: the shared experts, and two of three weight gradients."""
         widths = self.widths[True]
         shared = 2 * self.tokens * (widths.mlp_inputs + 1) * widths.mlp * self.recipe.shape.dim / self.block_rate
         return ForwardBackward(shared, 2 / 3 * self._expert_matmuls())
 
     def _expert_matmuls(self) -> float:
-        """One layer's three, forward. They are thin, so the time to move their operands counts beside their FLOPs."""
+        """Times one layer's expert matmuls, forward. They are thin, so moving their operands counts too."""
         widths = self.widths[True]
         rows = 3 * self.tokens * (widths.routed_rows * self.recipe.shape.dim + widths.expert_hidden)
         # Every expert's weights are read, however few rows it gets.

@@ -1,4 +1,4 @@
-"""What the memory formula needs to know of the device that a rank computes on."""
+"""Describes the device that a rank computes on: its memory, speeds and links."""
 
 import math
 from typing import Annotated
@@ -16,7 +16,7 @@ Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
 
 
 class DeviceMemory(BaseModel):
-    """One rank's memory on an accelerator."""
+    """Describes one rank's memory on an accelerator, which is all that the memory formula needs."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -36,12 +36,12 @@ class DeviceMemory(BaseModel):
         return False
 
     def value_bytes(self, precision: str) -> int:
-        """The size of one value under `training.mixed_precision_param`."""
+        """Returns the size of one value under `training.mixed_precision_param`."""
         return 4 if precision == "float32" else 2
 
 
 class HostMemory(DeviceMemory):
-    """One rank's share of a machine's main memory."""
+    """Describes one rank's share of a machine's main memory."""
 
     @property
     def is_cpu(self) -> bool:
@@ -49,7 +49,7 @@ class HostMemory(DeviceMemory):
 
 
 class Device(DeviceMemory):
-    """One rank's hardware. TFLOPS are dense peaks, and links count one direction."""
+    """Describes one rank's hardware. TFLOPS are dense peaks, and links count one direction."""
 
     format_version: Annotated[int, Field(ge=1, le=1)] = 1
     name: str
@@ -64,25 +64,25 @@ class Device(DeviceMemory):
     between_hosts_gb_per_second: Rate
 
     def ranks_each(self, ranks: int) -> int:
-        """On each of the fewest nodes that share so many ranks equally."""
+        """Returns the ranks on each node, if the fewest nodes share so many ranks equally."""
         return max(count for count in divisors(ranks) if count <= self.per_host)
 
     def domain(self, ranks: int) -> int:
-        """How many neighbouring ranks NVLink joins, if the job's nodes lie evenly in the fewest domains."""
+        """Returns how many neighbouring ranks NVLink joins, if the job's nodes lie evenly in the fewest domains."""
         most, nodes = (self.nvlink_domain or 0) // self.per_host, math.ceil(ranks / self.per_host)
         return self.per_host * (max(count for count in divisors(nodes) if count <= most) if most > 1 else 1)
 
     def converted_tflops(self, model: ModelConfig) -> float | None:
-        """The rate of the 8-bit linears that `model.converters` asks for, or None if they run in bfloat16."""
+        """Returns the rate of the 8-bit linears that `model.converters` asks for, or None if they run in bfloat16."""
         return self.float8_tflops if model.uses_float8 or (model.converters and self.has_mxfp8) else None
 
     def peak_flops(self, value_bytes: int) -> float:
-        """For a matmul of bfloat16 or float32 values."""
+        """Returns the peak rate of a matmul of bfloat16 or float32 values."""
         return 1e12 * (self.bfloat16_tflops if value_bytes == 2 else self.float32_tflops or self.bfloat16_tflops / 16)
 
 
 class Cpu(Device, HostMemory):
-    """An equal share of this machine."""
+    """Describes an equal share of this machine."""
 
     has_bfloat16: bool  # and it is the faster dtype
 
@@ -96,7 +96,7 @@ def _accelerator(name: str, *figures: float | None, **others: int) -> Device:
     return Device.model_validate({"name": name, **dict(zip(fields, figures, strict=True)), **others})
 
 
-# The SXM cards, eight to a node, and one GPU of an NVL72 rack. docs/planning.md gives the sources.
+# The SXM cards, eight to a node, and one GPU of an NVL72 rack. The manual gives the sources.
 ACCELERATORS = {
     "a100": _accelerator("A100", 80, 312, None, 19.5, 2039, 300, 25),
     "h100": _accelerator("H100", 80, 989, 1979, 67, 3350, 450, 50),
@@ -107,7 +107,7 @@ ACCELERATORS = {
 
 
 def local_memory(on_cpu: bool, local_ranks: int) -> DeviceMemory:
-    """The capacity is the total and not what is free now, so that the same job always makes the same choices."""
+    """Returns a rank's total memory here, not what is free now, so that a job always makes the same choices."""
     if on_cpu:
         return HostMemory(memory_gib=host_memory() / local_ranks / GIB, overhead_gib=_CPU_PROCESS_GIB)
     import torch

@@ -1,4 +1,4 @@
-"""What one rank holds at its peak, and what it sends."""
+"""Records what one rank holds at its peak and what it sends, whether by formula or from a dry run."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Footprint:
         return sum(self.memory.values())
 
     def overhead(self, device: DeviceMemory) -> int:
-        """The runtime itself, and the gaps that its allocator leaves."""
+        """Returns the bytes of the runtime itself, and of the gaps that its allocator leaves."""
         usual = int(self.tensors * (_CPU_SLACK if device.is_cpu else _CUDA_SLACK))
         return device.overhead + (usual if self.gaps is None else self.gaps)
 

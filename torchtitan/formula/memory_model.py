@@ -1,4 +1,4 @@
-"""A rank's peak memory by a formula that takes microseconds. The tests compare it with the dry run."""
+"""Predicts a rank's peak memory by a formula that takes microseconds. The tests compare it with the dry run."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,10 @@ def worst_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
 
 
 def _distinct_ranks(recipe: Recipe) -> list[int]:
-    """Of pipeline ranks with equal stages, the one with the most in flight. One with everything in flight is apart."""
+    """Keeps, of pipeline ranks with equal stages, the one with the most microbatches in flight.
+
+    A rank that has all of them in flight peaks differently, and is kept too.
+    """
     most: dict[object, tuple[int, int]] = {}
     for rank, stages in enumerate(work.stages_by_rank(recipe)):
         flying = work.in_flight(recipe, rank)
@@ -32,7 +35,10 @@ def _distinct_ranks(recipe: Recipe) -> list[int]:
 
 
 def least_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
-    """What no variant can go below, if `recipe` has the layout but no stages. A pipeline holds its weights gathered."""
+    """Returns a lower bound for a layout's variants, given a `recipe` with no stages.
+
+    A pipeline holds its weights gathered.
+    """
     config, weights = recipe.config, work.weights_of(work.stages_by_rank(recipe)[0], recipe, widths_of(recipe))
     pp = recipe.layout.pp
     away = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
@@ -42,7 +48,7 @@ def least_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
 
 
 class _MemoryModel:
-    """Sizes are bytes."""
+    """Predicts the bytes of one recipe's ranks."""
 
     def __init__(self, recipe: Recipe, device: DeviceMemory) -> None:
         config, shape, layout = recipe.config, recipe.shape, recipe.layout
@@ -69,7 +75,7 @@ class _MemoryModel:
             self.loss += 2 * gathered + self.stream
 
     def _state(self, stages: Sequence[StageContents], weights: work.WeightCounts) -> float:
-        """The optimizer's state that is on a rank's device."""
+        """Counts the optimizer's state that is on a rank's device."""
         recipe, slots = self.recipe, slots_of(self.recipe.config.optimizer)
         away = offloaded_shares(() if self.is_cpu else tuple(recipe.config.optimizer.groups), recipe.shape)
         # A stage may hold just the blocks that offload least.
@@ -83,7 +89,7 @@ class _MemoryModel:
         return 4 * (slots.blocks * weights.sharded(recipe.layout) * on_device + (slots.ends - slots.blocks) * ends)
 
     def peak(self, rank: int, stages: Sequence[StageContents]) -> dict[str, float]:
-        """The highest of the moments at which a step can peak."""
+        """Returns the bytes of each kind at the highest of the moments at which a step can peak."""
         recipe, config = self.recipe, self.recipe.config
         weights = work.weights_of(stages, recipe, self.widths)
         shard = 0.0 if self.offloaded else 4 * weights.sharded(recipe.layout)
@@ -106,7 +112,7 @@ class _MemoryModel:
         }
 
     def _saved(self, stage: StageContents) -> float:
-        """What one forward pass of a stage leaves for backward."""
+        """Counts what one forward pass of a stage leaves for backward."""
         if self.by_operator:
             return sum(kind.number * self.blocks[kind.sparse].by_operator for kind in stage.kinds)
         return sum(
@@ -115,14 +121,14 @@ class _MemoryModel:
         )
 
     def _working(self, kind: BlockGroup) -> float:
-        """What backward adds to that in the last of these blocks."""
+        """Counts what backward adds to the saved activations in the last of these blocks."""
         block = self.blocks[kind.sparse]
         if self.by_operator:
             return block.kept - block.by_operator + block.scratch
         return block.scratch + block.kept * (kind.recomputed > 0)
 
     def _whole(self, stage: StageContents, kind: BlockGroup, shard: float) -> list[tuple[float, float, float]]:
-        """Gradients, activations and buffers: in the loss, and in the last block, the first block and the embedding."""
+        """Lists the moments of a model with no pipeline: in the loss, the last block, the first and the embedding."""
         recipe, value, embedding, sizes = self.recipe, self.value, self.embedding, self.blocks[kind.sparse]
         block, working = sizes.weights.total, self._working(kind)
         accumulates, saved = recipe.batch.accumulation_steps > 1, self._saved(stage)
@@ -176,7 +182,7 @@ class _MemoryModel:
         ]
 
     def _kept_unsharded(self, stage: StageContents, kind: BlockGroup, shard: float) -> list[tuple[float, float, float]]:
-        """In the loss, after it, in the last block and at the end, with all the weights gathered."""
+        """Lists the moments with all weights gathered: in the loss, after it, in the last block and at the end."""
         value, block, embedding = self.value, self.blocks[kind.sparse].weights.total, self.embedding
         weights, saved = work.weights_of([stage], self.recipe, self.widths).total, self._saved(stage)
         held, whole = value * weights, work.keeps_gradients(self.recipe)
@@ -191,7 +197,7 @@ class _MemoryModel:
     def _in_pipeline(
         self, rank: int, stages: Sequence[StageContents], weights: float, shard: float
     ) -> list[tuple[float, float, float]]:
-        """A stage's weights stay gathered, and its gradients stay whole in float32, until its last microbatch."""
+        """Lists a pipeline rank's moments. Weights and float32 gradients stay whole until the last microbatch."""
         recipe, value = self.recipe, self.value
         count, flying = work.microbatches(recipe), work.in_flight(recipe, rank)
         earlier = shard * (recipe.batch.accumulation_steps > 1 and not work.keeps_gradients(recipe))

@@ -1,4 +1,4 @@
-"""What the update rule holds, computes and sends: for the memory and time models."""
+"""Works out what the update rule holds, computes and sends, for the memory and time models."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ from torchtitan.recipe.resolve import Recipe
 
 
 class StateSlots(NamedTuple):
-    """Float32 values of state for each weight."""
+    """Counts the float32 values of optimizer state for each weight."""
 
     blocks: int
     ends: int  # the embedding and the output
@@ -31,7 +31,7 @@ def slots_of(settings: OptimizerConfig) -> StateSlots:
 
 
 class OwnedMatrices(NamedTuple):
-    """The whole matrices that the busiest rank transforms, of those that travel alike."""
+    """Describes the whole matrices that the busiest rank transforms, among those that are sharded alike."""
 
     flops: float
     elements: float
@@ -41,14 +41,14 @@ class OwnedMatrices(NamedTuple):
 
 
 def matrix_bytes(recipe: Recipe, device: DeviceMemory) -> int:
-    """Of one element of a whole matrix."""
+    """Returns the size of one element of a whole matrix."""
     config = recipe.config
     precision = config.optimizer.muon.precision if config.optimizer.name == "Muon" else "float32"
     return device.value_bytes(config.training.mixed_precision_param if precision == "auto" else precision)
 
 
 def owned_matrices(recipe: Recipe, stages: Sequence[StageContents], device: DeviceMemory) -> list[OwnedMatrices]:
-    """The experts apart from the rest. Nothing, for a rule that works on shards."""
+    """Returns one entry for the routed experts and one for the rest, or none for a rule that works on shards."""
     settings, layout = recipe.config.optimizer, recipe.layout
     if not (flops := spec_of(settings).matrix_flops):
         return []
@@ -76,7 +76,7 @@ def owned_matrices(recipe: Recipe, stages: Sequence[StageContents], device: Devi
 
 
 def exchange_bytes(recipe: Recipe, stages: Sequence[StageContents], device: DeviceMemory) -> float:
-    """The buffers of the rounds in flight, two for each all-to-all, and the transform's temporaries."""
+    """Counts the buffers of the rounds in flight, two for each all-to-all, and the transform's temporaries."""
     sizes = [
         2 * min(max(0, owned.elements - owned.bucket), 2 * owned.hops * owned.bucket)
         + (4 + bool(owned.hops) + (recipe.layout.dp_replicate > 1)) * owned.bucket
@@ -113,7 +113,7 @@ def _block_matrices(shape: ModelShape) -> dict[bool, dict[tuple[tuple[int, int],
 
 
 class OffloadedShares(NamedTuple):
-    """The shares of each part's weights whose state `[[optimizer.groups]]` keeps in host memory."""
+    """Gives the share of each part's weights whose state `[[optimizer.groups]]` keeps in host memory."""
 
     embedding: float = 0.0
     mean_block: float = 0.0

@@ -1,4 +1,4 @@
-"""A step's time by formula: compute, what transfers add to it, the waits for the host and the pipeline's bubble."""
+"""Predicts a step's time: compute, what transfers add to it, the waits for the host and the pipeline's bubble."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _HOST_BYTES_PER_SECOND = 25e9  # offloaded state
 
 @dataclass(frozen=True)
 class StepTime:
-    """Seconds, on the slowest pipeline rank."""
+    """Divides the seconds of a step on the slowest pipeline rank."""
 
     compute: float
     communication: float  # the waits for transfers, and the time by which overlapped ones slow compute
@@ -38,14 +38,14 @@ def step_time(recipe: Recipe, device: Device, efficiency: Efficiency | None = No
 
 
 def least_step_time(recipe: Recipe, device: Device) -> float:
-    """What no variant can beat, if `recipe` has the layout but no stages, accumulation or activation checkpointing."""
+    """Returns a lower bound for a layout's variants, given a `recipe` with no stages, accumulation or recomputation."""
     model, ((whole,),) = _TimeModel(recipe, device, Efficiency()), work.stages_by_rank(recipe)
     busy = model.compute.on_device(whole) + model.compute.waiting_for_host(whole)
     return (busy + model.within_microbatch(whole)) / recipe.layout.pp
 
 
 class _Collectives(NamedTuple):
-    """Those of data parallelism, for some weights."""
+    """Holds the collectives of data parallelism for some weights."""
 
     gather: Transfer
     reduce: Transfer  # the reduce-scatter among shards
@@ -94,7 +94,7 @@ class _TimeModel:
         # Into and out of FSDP's buffers. Adding to a whole gradient moves as much as preparing its reduction.
         copies = (4 * self.value * (1 if work.keeps_weights(recipe) else passes) + 2 * 4 * passes) * weights
         copies += 3 * 4 * shard * (reductions - 1)  # each later reduction is added to the sharded gradient
-        sweeps = 4 + 2 * slots_of(recipe.config.optimizer).blocks + 3 * bool(recipe.config.training.ema_decay)
+        sweeps = 4 + 2 * slots_of(recipe.config.optimizer).blocks + (3 if recipe.config.training.ema_decay else 0)
         update = sweeps * 4 * shard / self.bandwidth
         if recipe.config.training.enable_cpu_offload and not self.device.is_cpu:
             update = (sweeps + 3 * passes) * 4 * shard / _HOST_BYTES_PER_SECOND
@@ -107,7 +107,7 @@ class _TimeModel:
         )
 
     def _cost(self, transfer: Transfer, hidden: float) -> float:
-        """The seconds that a transfer adds to a step, if compute runs beside it for up to `hidden` seconds.
+        """Returns the seconds that a transfer adds to a step, if compute runs beside it for up to `hidden` seconds.
 
         Overlap is not free, since a collective takes memory bandwidth and processors from the kernels beside it.
         """
@@ -118,7 +118,7 @@ class _TimeModel:
         return (1 - share) * transfer.seconds + share * slowdown
 
     def _outlasting_compute(self, model: StageContents) -> float:
-        """The seconds of a step by which data parallelism's transfers outlast the compute beside them.
+        """Returns the seconds of a step by which data parallelism's transfers outlast the compute beside them.
 
         FSDP looks one block ahead, so a block's transfers hide only behind its neighbour, and only in the same pass.
         """
@@ -154,7 +154,7 @@ class _TimeModel:
         return _Collectives(among_shards(self.gathered_value, self.value), among_shards(4, 4), replicas)
 
     def _whole_matrices(self, stages: tuple[StageContents, ...]) -> tuple[float, float]:
-        """The compute of a rule such as Muon, and the part of its transfers that this does not hide."""
+        """Times the compute of a rule such as Muon, and the part of its transfers that this does not hide."""
         layout, device, compute, exposed = self.recipe.layout, self.device, 0.0, 0.0
         for owned in owned_matrices(self.recipe, stages, device):
             value, members = matrix_bytes(self.recipe, device), layout.dp_shard * layout.cp * layout.tp
@@ -168,7 +168,7 @@ class _TimeModel:
         return compute, exposed
 
     def within_microbatch(self, stage: StageContents) -> float:
-        """The transfers of tensor, context, expert and pipeline parallelism."""
+        """Times the transfers of tensor, context, expert and pipeline parallelism."""
         recipe, layout, links = self.recipe, self.recipe.layout, self.links
         sequence = self.tokens * recipe.shape.dim * self.value
         count, in_context, in_experts = 2.0 * (stage.first + stage.last), 0.0, 0.0

@@ -1,4 +1,4 @@
-"""What each pipeline rank holds of the model, and how its schedule makes it wait: for the memory and time models."""
+"""Works out what each pipeline rank holds and how its schedule makes it wait, for the memory and time models."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from torchtitan.recipe.resolve import Recipe
 
 
 class BlockGroup(NamedTuple):
-    """A stage's dense blocks, or its sparse ones. A block that a split point divides counts as a half on each side."""
+    """Counts a stage's blocks of one kind. A block that a split point divides counts as a half on each side."""
 
     sparse: bool
     number: float
@@ -26,7 +26,7 @@ class BlockGroup(NamedTuple):
 
 
 class StageContents(NamedTuple):
-    """One stage."""
+    """Lists what one pipeline stage holds."""
 
     kinds: tuple[BlockGroup, ...]  # one for each kind of block that the model has
     expert_layers: int  # the layers whose experts it holds
@@ -39,7 +39,7 @@ class StageContents(NamedTuple):
 
 
 class WeightCounts(NamedTuple):
-    """Elements, before FSDP shards them. It shards the routed experts over other ranks than the rest."""
+    """Counts weights before FSDP, which shards the routed experts over other ranks than the rest."""
 
     common: float
     experts: float
@@ -53,7 +53,7 @@ class WeightCounts(NamedTuple):
 
 
 def stages_by_rank(recipe: Recipe) -> tuple[tuple[StageContents, ...], ...]:
-    """The stages of each pipeline rank."""
+    """Returns the stages of each pipeline rank."""
     plan = recipe.pipeline
     stages, ranks = (plan.stages, plan.stage_ranks) if plan else ((model_units(recipe.shape.n_layers),), (0,))
     return _stages_by_rank(recipe.cost, stages, ranks, recompute_interval(recipe.config))
@@ -88,7 +88,7 @@ def weights_of(stages: Sequence[StageContents], recipe: Recipe, widths: Mapping[
 
 
 def embedding_weights(recipe: Recipe) -> int:
-    """A tensor-parallel rank's part of the embedding, or of the output."""
+    """Counts a tensor-parallel rank's weights of the embedding, or of the output layer."""
     return math.ceil(recipe.shape.vocab_size / recipe.layout.tp) * recipe.shape.dim
 
 
@@ -97,12 +97,12 @@ def microbatches(recipe: Recipe) -> int:
 
 
 def microbatch_tokens(recipe: Recipe) -> int:
-    """In one microbatch, on one context-parallel rank."""
+    """Counts the tokens of one microbatch on one context-parallel rank."""
     return recipe.batch.local_batch_size // microbatches(recipe) * recipe.config.training.seq_len // recipe.layout.cp
 
 
 def recompute_interval(config: Config) -> int:
-    """N, where every Nth block is checkpointed whole; 0 for no or op-level activation checkpointing."""
+    """Returns N if every Nth block is checkpointed whole, and 0 for no or op-level activation checkpointing."""
     settings = config.activation_checkpoint
     if settings.mode == "selective":
         option = settings.selective_ac_option
@@ -119,19 +119,19 @@ def recomputes_by_operator(recipe: Recipe) -> bool:
 
 
 def keeps_weights(recipe: Recipe) -> bool:
-    """Gathered, from one accumulation step to the next."""
+    """Returns whether the weights stay gathered from one accumulation step to the next."""
     return recipe.batch.accumulation_steps > 1 and recipe.config.parallelism.fsdp_keep_unsharded != "none"
 
 
 def keeps_gradients(recipe: Recipe) -> bool:
-    """Whole and in float32, until the last accumulation step."""
+    """Returns whether the gradients stay unsharded, in float32, until the last accumulation step."""
     return (
         recipe.batch.accumulation_steps > 1 and recipe.config.parallelism.fsdp_keep_unsharded == "weights_and_gradients"
     )
 
 
 def gathers_per_step(recipe: Recipe) -> int:
-    """How often FSDP gathers each block's weights."""
+    """Returns how often FSDP gathers each block's weights."""
     passes, setting = recipe.batch.accumulation_steps, recipe.config.parallelism.fsdp_reshard_after_forward
     before_forward = 1 if keeps_weights(recipe) else passes
     reshards = setting == "always" or (setting == "default" and not keeps_weights(recipe))
@@ -139,7 +139,7 @@ def gathers_per_step(recipe: Recipe) -> int:
 
 
 def in_flight(recipe: Recipe, rank: int) -> int:
-    """The most forward passes of its stages for which a pipeline rank has not yet finished backward."""
+    """Returns the most forward passes of its stages for which a pipeline rank has not yet finished backward."""
     plan, pp = recipe.pipeline, recipe.layout.pp
     if plan is None:
         return 1
@@ -161,7 +161,7 @@ def in_flight(recipe: Recipe, rank: int) -> int:
 
 
 def bubble(recipe: Recipe) -> float:
-    """The time that an accumulation step idles, in units of one microbatch's work on one rank."""
+    """Returns the time that an accumulation step idles, in units of one microbatch's work on one rank."""
     plan, pp = recipe.pipeline, recipe.layout.pp
     if plan is None:
         return 0.0
@@ -172,7 +172,7 @@ def bubble(recipe: Recipe) -> float:
 
 
 def candidate_worst_ranks(recipe: Recipe) -> list[int]:
-    """The pipeline ranks that can be the worst: the ends, and any that holds more than each one between before it."""
+    """Returns the pipeline ranks that can be the worst: the ends, and any that no earlier inner rank outweighs."""
     held = stages_by_rank(recipe)
     if recipe.pipeline and (recipe.pipeline.table or recipe.split_backward):
         return list(range(len(held)))
@@ -187,6 +187,6 @@ def candidate_worst_ranks(recipe: Recipe) -> list[int]:
 
 
 def loss_chunk_rows(recipe: Recipe, device: DeviceMemory) -> int:
-    """The tokens whose logits the chunked loss holds at once."""
+    """Counts the tokens whose logits the chunked loss holds at once."""
     vocabulary = math.ceil(recipe.shape.vocab_size / recipe.layout.tp)
     return chunk_rows(vocabulary, "cpu" if device.is_cpu else "cuda")

@@ -1,1 +1,1 @@
-"""How a job is divided: degrees, the batch, and pipeline stages and schedules. It imports no torch."""
+"""Divides a job into degrees, batches, phases, and pipeline stages and schedules. It imports no torch."""

@@ -1,4 +1,4 @@
-"""How the ranks and a step's batch are divided, and whether they can be."""
+"""Divides the ranks and a step's batch, and refuses degrees that do not divide what they must."""
 
 import math
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from torchtitan.layout.model_cost import ModelCost
 
 @dataclass(frozen=True)
 class Layout:
-    """Degrees in mesh order: the last varies fastest over the ranks."""
+    """Holds the degrees in mesh order, where the last varies fastest over the ranks."""
 
     pp: int = 1
     dp_replicate: int = 1
@@ -21,7 +21,7 @@ class Layout:
     ep: int = 1  # no dimension of its own: it divides the ranks of dp_shard x cp x tp in another way
 
     def dimensions(self) -> dict[str, int]:
-        """The five that multiply to the rank count."""
+        """Returns the five degrees that multiply to the rank count."""
         return {name: degree for name, degree in asdict(self).items() if name != "ep"}
 
     def degrees(self) -> dict[str, int]:
@@ -29,7 +29,7 @@ class Layout:
 
     @property
     def expert_shards(self) -> int:
-        """The ranks over which FSDP shards a routed expert."""
+        """The number of ranks over which FSDP shards a routed expert."""
         return self.dp_shard * self.cp * self.tp // self.ep if self.ep > 1 else self.dp_shard * self.cp
 
     @property
@@ -93,7 +93,7 @@ def resolve_layout(parallelism: ParallelismConfig, ranks: int) -> Layout:
 
 
 def expert_degrees(layout: Layout, model: ModelCost) -> list[int]:
-    """The degrees of expert parallelism that suit both."""
+    """Returns the degrees of expert parallelism that divide both the ranks and the experts."""
     return divisors(math.gcd(layout.dp_shard * layout.cp * layout.tp, *(layer.n_experts for layer in model.layers)))
 
 
@@ -102,13 +102,11 @@ def with_experts(layout: Layout, parallelism: ParallelismConfig, model: ModelCos
     if not model.is_sparse:
         return layout
     if degree not in (possible := expert_degrees(layout, model)):
-        experts = next((layer.n_experts for layer in model.layers if layer.n_experts % degree), None)
-        what = f"the model's {experts} experts" if experts else f"the {ranks} ranks of dp_shard x cp x tp"
-        more = (
-            ""
-            if experts
-            else f", or launch a multiple of {math.lcm(degree, layout.cp * layout.tp) * layout.ranks // ranks} ranks"
-        )
+        if experts := next((layer.n_experts for layer in model.layers if layer.n_experts % degree), None):
+            what, more = f"the model's {experts} experts", ""
+        else:
+            what = f"the {ranks} ranks of dp_shard x cp x tp"
+            more = f", or launch a multiple of {math.lcm(degree, layout.cp * layout.tp) * layout.ranks // ranks} ranks"
         raise InputError(
             f"parallelism.expert_parallel_degree = {degree} does not divide {what}. Use {either(possible)}{more}."
         )
@@ -116,7 +114,7 @@ def with_experts(layout: Layout, parallelism: ParallelismConfig, model: ModelCos
 
 
 def resolve_batch(training: TrainingConfig, layout: Layout) -> BatchPlan:
-    """Each rank's share of the step, in the fewest equal accumulation steps that fit the local batch size."""
+    """Splits each rank's share of a step into the fewest equal accumulation steps that fit the local batch size."""
     size = training.global_batch_size
     if size == 0:
         raise InputError("training.global_batch_size = 0 should be at least 1, or -1 to derive it.")
@@ -165,7 +163,7 @@ def check_tensor_parallel(parallelism: ParallelismConfig, model: ModelCost) -> N
 
 
 def sequence_multiple(parallelism: ParallelismConfig) -> int:
-    """What must divide the sequence: each context-parallel share is whole chunks, and is split again by TP."""
+    """Returns what must divide the sequence: each context-parallel shard is whole chunks, and TP splits it again."""
     cp, tp = parallelism.context_parallel_degree, parallelism.tensor_parallel_degree
     chunks = 2 if cp > 1 and parallelism.context_parallel_load_balancer != "none" else 1
     return cp * math.lcm(chunks, tp)

@@ -1,4 +1,4 @@
-"""A pipeline's stages, their ranks and its microbatches, and whether its schedule can run them."""
+"""Resolves a pipeline's stages, their ranks and its microbatches, and checks that its schedule can run them."""
 
 from dataclasses import dataclass
 

@@ -10,7 +10,7 @@ _RANGE = re.compile(r"\s*([0-9]{1,13})\s*(?:[-\N{EN DASH}]\s*([0-9]{1,13})\s*)?"
 
 
 def skipped_steps(entries: Iterable[int | str]) -> list[range]:
-    """In order, with those that touch joined."""
+    """Returns the skipped steps as ranges in order, with those that touch joined."""
     spans: list[range] = []
     for span in sorted(map(_span, entries), key=lambda span: span.start):
         if spans and span.start <= spans[-1].stop:

@@ -1,4 +1,4 @@
-"""The batch, length, mixture and learning-rate scale of every step, as a pure function of the configuration."""
+"""Gives every step's batch, length, mixture and learning-rate scale, as a pure function of the configuration."""
 
 import bisect
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ MAX_PHASES = 1000
 
 @dataclass(frozen=True)
 class StepPlan:
-    """What every step of one phase has."""
+    """Holds the settings that all the steps of one phase share."""
 
     first_step: int
     tokens_before: int
@@ -39,7 +39,7 @@ class Timeline:
         return self.phases[self.index_at(step)]
 
     def stretches(self, done: int, step: int) -> Iterator[tuple[StepPlan, int]]:
-        """The phases after step `done` and up to `step`, each with its last step."""
+        """Yields the phases after step `done` and up to `step`, each with its last step."""
         if step > done:
             last = self.index_at(step)
             for index in range(self.index_at(done + 1), last):
@@ -51,13 +51,13 @@ class Timeline:
         return phase.tokens_before + (step - phase.first_step + 1) * phase.tokens_per_step
 
     def steps_for(self, tokens: int) -> int:
-        """The fewest steps that train on so many tokens."""
+        """Returns the fewest steps that train on so many tokens."""
         phase = self.phases[max(0, bisect.bisect_left(self.phases, tokens, key=lambda each: each.tokens_before) - 1)]
         return phase.first_step - 1 - (phase.tokens_before - tokens) // phase.tokens_per_step
 
 
 def resolve_timeline(config: Config, global_batch_size: int, weights: Mapping[str, float]) -> Timeline:
-    """The arguments are what holds until a phase changes it. `weights` is by the name of the source."""
+    """Lists the phases. The batch size and `weights`, by source name, hold until a phase changes them."""
     if len(config.phases) > MAX_PHASES:
         raise InputError(f"phases has {len(config.phases):,} entries, more than the limit of {MAX_PHASES:,}.")
     training = config.training
@@ -106,6 +106,6 @@ def _reweighted(
     names: Sequence[str], before: Sequence[float], given: Mapping[str, float], origin: str
 ) -> tuple[float, ...]:
     if unknown := [name for name in given if name not in names]:
-        known = either([shown(name) for name in names[:20]]) + ", among others" * (len(names) > 20)
+        known = either([shown(name) for name in names[:20]]) + (", among others" if len(names) > 20 else "")
         raise InputError(f"{origin}.weights names {shown(unknown[0])}, which is not a source. Use {known}.")
     return tuple(given.get(name, weight) for name, weight in zip(names, before, strict=True))

@@ -1,1 +1,1 @@
-"""Memory and time estimates, and the search for a layout."""
+"""Implements `estimate`, which dry-runs one layout, and `plan`, which searches all layouts by formula."""

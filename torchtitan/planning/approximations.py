@@ -1,4 +1,4 @@
-"""The job as it can be estimated anywhere: with no data, tokenizer, compiler, GPU or optional package."""
+"""Adapts a job so that it can be estimated anywhere: with no data, tokenizer, compiler, GPU or optional package."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ EVEN_LOAD = (
 
 
 def load_config_and_device(flags: Sequence[str], ranks: int, asked: str | None) -> tuple[Config, Device]:
-    """The job as the file's rules make it for `--device`; with none, for what would train here."""
+    """Loads the job as the file's rules make it for `--device`, or with none, for what would train here."""
     if asked is None:
         config = load_config(flags, ranks, detect_device)
         return config, local_device(config.job.device, ranks)
@@ -67,13 +67,15 @@ def _refuse(keys: list[str]) -> None:
 
 
 def with_even_load(config: Config) -> tuple[Config, list[str]]:
-    """For a mixture of experts. Tensors with no data have no scores to route by."""
-    loop = ["debug.reference_kernels: grouped matmuls stand in for the plain loop over the experts."]
-    return replace(config, {"debug.moe_force_load_balance": True}), [EVEN_LOAD, *loop * config.debug.reference_kernels]
+    """Routes a mixture of experts evenly, since tensors with no data have no scores to route by."""
+    notes = [EVEN_LOAD]
+    if config.debug.reference_kernels:
+        notes.append("debug.reference_kernels: grouped matmuls stand in for the plain loop over the experts.")
+    return replace(config, {"debug.moe_force_load_balance": True}), notes
 
 
 def in_eager_mode(config: Config) -> tuple[Config, list[str]]:
-    """Without what a dry run cannot execute, and with a note on what each omission does to the figure."""
+    """Removes what a dry run cannot execute, with a note on what each omission does to the figure."""
     changes: dict[str, object] = {}
     notes = []
     if config.checkpoint.create_seed_checkpoint:

@@ -1,4 +1,4 @@
-"""The sizes that `plan` assumes for a real model that comes with no file, in place of the debug job's."""
+"""Chooses the sizes that `plan` assumes, in place of the debug job's, for a real model that comes with no file."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class AssumedSizes(NamedTuple):
 
 
 def is_real_with_no_file(config: Config, flags: Sequence[str]) -> bool:
-    """Whether a model that is no toy would take its job's sizes from the debug job."""
+    """Returns whether a model that is no toy would take its job's sizes from the debug job."""
     if "job.config_file" in parse_flags(flags):
         return False
     shape = resolve_shape(config.model)
@@ -29,7 +29,7 @@ def is_real_with_no_file(config: Config, flags: Sequence[str]) -> bool:
 
 
 def debug_length_notes(config: Config, flags: Sequence[str]) -> list[str]:
-    """For `estimate`, which judges the very job that the same flags would launch."""
+    """Warns of the debug job's length, which `estimate` keeps since it judges the job that the flags would launch."""
     if "training.seq_len" in parse_flags(flags) or not is_real_with_no_file(config, flags):
         return []
     length = config.training.seq_len
@@ -37,7 +37,7 @@ def debug_length_notes(config: Config, flags: Sequence[str]) -> list[str]:
 
 
 def assumed_sizes(config: Config, flags: Sequence[str], ranks: int) -> AssumedSizes:
-    """Flags for the sequence length, the global batch and the run's length, each unless `flags` set it."""
+    """Returns flags for the sequence length, the global batch and the run's length, each unless `flags` set it."""
     if not is_real_with_no_file(config, flags):
         return AssumedSizes([], [])
     given, shape = parse_flags(flags), resolve_shape(config.model)

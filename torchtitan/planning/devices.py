@@ -1,4 +1,4 @@
-"""The devices that a job can be planned for: a table of accelerators, a TOML file, or this machine."""
+"""Finds the device that a job is planned for: in the table of accelerators, in a TOML file, or on this machine."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def find_device(asked: str, ranks: int) -> Device:
 
 
 def local_device(job_device: str, ranks: int) -> Device:
-    """What `job.device` would train on here. With CUDA asked for and no GPU, an H100."""
+    """Returns what `job.device` would train on here, or an H100 if it asks for CUDA and there is no GPU."""
     import torch
 
     if job_device == "cpu" or (job_device == "auto" and not torch.cuda.is_available()):

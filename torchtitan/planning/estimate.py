@@ -1,4 +1,4 @@
-"""The worst rank of a layout, found by dry runs."""
+"""Finds the worst rank of a layout by dry runs, and reports its memory and traffic."""
 
 import dataclasses
 import multiprocessing
@@ -76,7 +76,7 @@ class Estimate:
             lines.append(row("host memory", worst.host_memory))
         if self.snapshot_bytes:
             each = device.ranks_each(self.recipe.layout.ranks)
-            lines += ["", f"Host memory of the worst node, with {each} rank{'s' * (each > 1)} on each:"]
+            lines += ["", f"Host memory of the worst node, with {each} rank{'s' if each > 1 else ''} on each:"]
             lines.append(row("snapshots", self.snapshot_bytes))
         if moved := [name for name, sent in worst.traffic.items() if sent]:
             lines += ["", "Sent by that rank in a step:", *(row(name, worst.traffic[name]) for name in moved)]

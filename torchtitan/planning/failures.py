@@ -1,13 +1,20 @@
-"""What `plan --failure-rate` says of a layout, as text and as data."""
+"""Reports, for `plan --failure-rate`, a layout's goodput, what losing a node does, and how many spares it needs."""
 
+import math
+import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from torchtitan.config.loading import named_device
+from torchtitan.formula.auto import resolve_auto
 from torchtitan.formula.device import Device
-from torchtitan.planning.goodput import Forecast, RecoveryModel
-from torchtitan.planning.search import Candidate
-from torchtitan.planning.spares import COVERAGE, REPAIR_HOURS, node_loss
+from torchtitan.formula.memory_model import worst_footprint
+from torchtitan.planning.goodput import NODE_SHARE, Forecast, RecoveryModel, failures_per_day
+from torchtitan.planning.search import HEADROOM, Candidate
+from torchtitan.recipe.elastic import Elastic
 
+REPAIR_HOURS = 24
+COVERAGE = 0.99  # the share of the time for which the spares are enough
 _OTHER_SIZES = (512, 16_384)
 _ROW = "{:>10}{:>12}{:>12}{:>11}{:>13}{:>12}{:>13}"
 
@@ -50,12 +57,14 @@ class FailureReport:
         if nodes == 1:
             return ["The job has one node. If that is lost, it restarts from its checkpoint."]
         idle = nodes - 1 - left
-        falls = f"falls to {left:,} at this batch" + f", which leaves {idle:,} more idle" * (idle > 0)
+        falls = f"falls to {left:,} at this batch"
+        if idle > 0:
+            falls += f", which leaves {idle:,} more idle"
         if not left:
             falls = "stops, since no smaller layout keeps its batch and its other degrees"
         elif not fits:
             falls = f"would fall to {left:,} at this batch, where it does not fit in memory"
-        enough = f"With {spares:,} spare{'s' * (spares > 1)}" if spares else "Even with none"
+        enough = f"With {spares:,} spare{'s' if spares > 1 else ''}" if spares else "Even with none"
         return [
             f"If it loses one of its {nodes:,} nodes and has no spare, the job {falls}.",
             f"A spare replaces one node. {enough}, the job has all {nodes:,} for at least {COVERAGE:.0%} of the time, "
@@ -80,3 +89,35 @@ def _row(forecast: Forecast) -> str:
     memory = f"{forecast.from_memory:.2%}", f"{forecast.snapshots.interval:,}", f"{forecast.fallback.interval:,}"
     disk = f"{forecast.disk.goodput:.2%}", f"{forecast.disk.interval:,}"
     return _ROW.format(f"{forecast.ranks:,}", f"{forecast.failures_per_day:,.3g}", *memory, *disk)
+
+
+class NodeLoss(NamedTuple):
+    nodes: int
+    nodes_after_loss: int  # 0 if no layout has fewer
+    fits_after_loss: bool  # in the devices' memory
+    spares: int
+
+
+def node_loss(flags: Sequence[str], ranks: int, device: Device, failure_rate: float) -> NodeLoss:
+    """Works out what losing a node does to an elastic job at its global batch. `flags` include its layout's."""
+    each = device.ranks_each(ranks)
+    nodes = ranks // each
+    fit = Elastic(flags, each, nodes, named_device(device.name)).fit(nodes - 1)
+    phases = resolve_auto(fit.recipe, device).reached_phases if fit else ()
+    peak = max((worst_footprint(phase, device).peak(device) for phase in phases), default=math.inf)
+    # A lone node is the first, for which no spare can stand in.
+    in_repair = NODE_SHARE * failures_per_day(ranks, failure_rate) * REPAIR_HOURS / 24 if nodes > 1 else 0.0
+    return NodeLoss(nodes, fit.nodes if fit else 0, peak <= HEADROOM * device.capacity, spares_for(in_repair))
+
+
+def spares_for(in_repair: float) -> int:
+    """Returns the spares that suffice if the nodes in repair at once are Poisson-distributed with this mean."""
+    if in_repair > 500:  # the first term would underflow, and the distribution is all but normal
+        return math.ceil(statistics.NormalDist(in_repair, math.sqrt(in_repair)).inv_cdf(COVERAGE))
+    spares = 0
+    covered = term = math.exp(-in_repair)
+    while covered < COVERAGE:
+        spares += 1
+        term *= in_repair / spares
+        covered += term
+    return spares

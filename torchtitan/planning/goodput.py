@@ -1,4 +1,4 @@
-"""The share of its time that a job trains for when ranks fail, by Young and Daly's model. Times are seconds."""
+"""Predicts the share of its time that a job trains when ranks fail, by Young and Daly's model. Times are seconds."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torchtitan.planning.snapshots import own_bytes, rank_bytes
 from torchtitan.recipe.resolve import Recipe
 
-# Assumptions, none of them measured. docs/planning.md lists them.
+# Assumptions, none of them measured. The manual lists them.
 NODE_SHARE = 0.5  # of failures, those that lose a node
 _PEER_SHARE = 0.02  # of those, the ones that lose its peer too
 _HOST_LINK = 20e9  # bytes a second, for each rank
@@ -17,7 +17,7 @@ _RENDEZVOUS, _WARM_START, _COLD_START = 4.0, 30.0, 300.0
 
 
 class SaveCosts(NamedTuple):
-    """Of one way to save and recover."""
+    """Holds the costs of one way to save and recover."""
 
     pause: float  # for which a save stops training
     background: float  # from then until the save counts
@@ -42,7 +42,10 @@ class Forecast(NamedTuple):
 
 
 def goodput(costs: SaveCosts, work: float, rate: float) -> float:
-    """With `work` between saves, and `rate` independent failures a second, which may also strike a restart."""
+    """Returns the goodput with `work` seconds between saves, and `rate` independent failures a second.
+
+    A failure may also strike a restart.
+    """
     period = work + costs.pause
     exposure = rate * period
     kept = exposure * math.exp(-exposure) / -math.expm1(-exposure) if exposure else 1.0
@@ -51,7 +54,7 @@ def goodput(costs: SaveCosts, work: float, rate: float) -> float:
 
 
 def best_schedule(costs: SaveCosts, step: float, steps: int, rate: float) -> SaveSchedule:
-    """In whole steps, no shorter than the background work, and no longer than the run."""
+    """Returns the best interval in whole steps, no shorter than the background work and no longer than the run."""
     work = math.inf
     if rate:
         ratio = math.sqrt(costs.pause * rate / 2)
@@ -63,26 +66,28 @@ def best_schedule(costs: SaveCosts, step: float, steps: int, rate: float) -> Sav
 
 
 class RecoveryModel:
-    """What a job pays to save and to recover, from memory and from disk."""
+    """Predicts what a job pays to save and to recover, from memory and from disk."""
 
     def __init__(self, recipe: Recipe, ranks_each: int, step: float) -> None:
         config, parts, replicas = recipe.config, rank_bytes(recipe), recipe.layout.dp_replicate
         self._ranks_each, self._step, self._steps = ranks_each, step, config.training.steps
         nodes = own_bytes(parts, ranks_each)
-        copy, transfer = max(parts) / _HOST_LINK, max(nodes) / _PEER_LINK
+        copy, transfer = max(parts) / _HOST_LINK, max(nodes) / _PEER_LINK if len(nodes) > 1 else 0.0
         # Only the first replica has the state, so its nodes serve every replica.
-        fetch = transfer * replicas * (len(nodes) > 1)
+        fetch = transfer * replicas
         restart = NODE_SHARE * (config.fault_tolerance.node_timeout + _RENDEZVOUS) + _WARM_START + fetch + copy
         pause = max(_UNHIDDEN * copy, copy - step)
-        self.memory = SaveCosts(pause, copy - pause + transfer * (len(nodes) > 1), restart)
+        self.memory = SaveCosts(pause, copy - pause + transfer, restart)
 
         write, read = (max(max(nodes) / _NODE_STORAGE, times * sum(parts) / _ALL_STORAGE) for times in (1, replicas))
         restart = NODE_SHARE * config.comm.train_timeout_seconds + _COLD_START + read + copy
-        waits = config.checkpoint.async_mode == "disabled"
-        self.disk = SaveCosts(copy + write * waits, write * (not waits), restart)
+        if config.checkpoint.async_mode == "disabled":
+            self.disk = SaveCosts(pause=copy + write, background=0.0, restart=restart)
+        else:
+            self.disk = SaveCosts(pause=copy, background=write, restart=restart)
 
     def forecast(self, ranks: int, failure_rate: float) -> Forecast:
-        """On another number of ranks, only the failures scale: the step and the costs stay this job's."""
+        """Forecasts the job on `ranks`. Only the failures scale: the step and the costs stay this job's."""
         per_day = failures_per_day(ranks, failure_rate)
         # The first node holds the rendezvous store, so losing it ends the job.
         fatal = NODE_SHARE * min(1.0, 1 / math.ceil(ranks / self._ranks_each) + _PEER_SHARE)

@@ -82,7 +82,7 @@ class Candidate:
         return self.seconds_to_finish * self.recipe.layout.ranks / 3600
 
     def mfu(self, device: Device) -> float:
-        """As a run reports it: on a GPU against the dense bfloat16 peak, whatever the precision."""
+        """Returns the MFU as a run reports it: on a GPU against the dense bfloat16 peak, whatever the precision."""
         recipe, training = self.recipe, self.recipe.config.training
         peak = device.peak_flops(device.value_bytes(training.mixed_precision_param) if device.is_cpu else 2)
         return self.tokens_per_second * recipe.flops_per_token(0, training.steps) / (recipe.layout.ranks * peak)
@@ -119,7 +119,7 @@ class Search:
         self._keeping_all = _updated(self.config, _KEEPING_ALL)
 
     def best(self, ranks: int, top: int | None = None) -> list[Candidate]:
-        """The fastest way to run each set of the five degrees, fastest first. With `top`, only the first so many."""
+        """Returns the fastest way to run each set of the five degrees, fastest first, and at most `top` of them."""
         layouts = [(self._least_time(layout), place, layout) for place, layout in enumerate(self._layouts(ranks))]
         found: dict[Layout, _Ranked] = {}
         slowest = math.inf  # of the first `top` so far
@@ -135,18 +135,19 @@ class Search:
         return [ranked.candidate for ranked in sorted(found.values())[:top]]
 
     def fewest_ranks(self, above: int) -> int | None:
-        """The next count on which some layout fits: whole nodes, and past 64 of them, powers of two.
+        """Returns the next rank count on which some layout fits: whole nodes, and past 64 of them, powers of two.
 
-        If no larger one does, as when the batch is too small for so many, the nearest smaller one.
+        If no larger count fits, as when the batch is too small for so many, it returns the nearest smaller one.
         """
+        if self.device.is_cpu:  # its ranks divide one machine's memory, so no other count is worth naming
+            return None
         per_node = self.device.per_host
         counts = {
             *range(1, min(per_node, 64)),
             *range(per_node, 65 * per_node, per_node),
             *(2**power for power in range(15)),
         }
-        # A CPU's ranks divide one machine's memory, so no other count is worth naming.
-        counts = set() if self.device.is_cpu else {count for count in counts - {above} if count <= MOST_RANKS}
+        counts = {count for count in counts - {above} if count <= MOST_RANKS}
         for ranks in sorted(counts, key=lambda count: (count < above, abs(count - above))):
             if any(next(self._fitting(layout, frugal=True), None) for layout in self._layouts(ranks)):
                 return ranks
@@ -156,7 +157,8 @@ class Search:
         config, shape = self.config, self.shape
         is_away = any(group.offload_state for group in config.optimizer.groups)
         least = 4 if is_away else 4 + 4 * min(slots_of(config.optimizer))  # bytes a parameter
-        least *= not config.training.enable_cpu_offload
+        if config.training.enable_cpu_offload:
+            least = 0
         for dp in divisors(
             math.gcd(ranks, config.training.global_batch_size, *(plan.global_batch_size for plan, _ in self._phases))
         ):
@@ -169,7 +171,7 @@ class Search:
                         yield from self._with_experts(Layout(pp, replicas, dp // replicas, ranks // (dp * tp * pp), tp))
 
     def _with_experts(self, mesh: Layout) -> Iterator[Layout]:
-        """At each degree of expert parallelism that leaves room for the weights."""
+        """Yields the mesh at each degree of expert parallelism that leaves room for the weights."""
         for ep in expert_degrees(mesh, self.cost) if self.cost.is_sparse else [1]:
             layout = dataclasses.replace(mesh, ep=ep)
             if self._fits(least_footprint(self._undivided(layout, self._phases[0][0]), self.device).peak(self.device)):
@@ -187,12 +189,12 @@ class Search:
         return StepTime(*(sum(map(operator.mul, shares, parts)) for parts in zip(*times, strict=True)))
 
     def _undivided(self, layout: Layout, plan: StepPlan) -> Recipe:
-        """No job to run, but one whose time and state bound those of the layout's variants from below."""
+        """Returns a recipe that is not meant to run, but whose time and state bound the layout's variants below."""
         size, config = plan.global_batch_size, _updated(self._keeping_all, {"training": {"seq_len": plan.seq_len}})
         return Recipe(config, self.shape, layout, BatchPlan(size, 1, size // layout.dp), None)
 
     def _fitting(self, layout: Layout, frugal: bool = False, slack: float = math.inf) -> Iterator[Candidate]:
-        """With `frugal`, only the variants that take the least memory. `slack` is the most bubble, over the work."""
+        """Yields the variants that fit, or with `frugal` only the smallest. `slack` caps the bubble over the work."""
         degrees = dict(zip(_DEGREES, layout.dimensions().values(), strict=True))
         if self.cost.is_sparse:
             degrees[_EXPERT_DEGREE] = layout.ep
@@ -206,9 +208,8 @@ class Search:
         for local, pipeline in self._local_batches(layout, frugal):
             training = {"global_batch_size": self.config.training.global_batch_size, "local_batch_size": local}
             accumulates = local * layout.dp < training["global_batch_size"]
-            for kept in _KEPT_UNSHARDED[
-                : None if accumulates and layout.dp_shard * layout.cp > 1 and not frugal else 1
-            ]:
+            may_keep = accumulates and layout.dp_shard * layout.cp > 1 and not frugal
+            for kept in _KEPT_UNSHARDED if may_keep else ("none",):
                 keeping = {"fsdp_keep_unsharded": kept} if kept != settings.fsdp_keep_unsharded else {}
                 changes = {"parallelism": degrees | pipeline | keeping, "training": training}
                 found = []
@@ -219,7 +220,7 @@ class Search:
                 yield from found
 
     def _local_batches(self, layout: Layout, frugal: bool) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Local batch sizes, each with the settings of its pipeline."""
+        """Yields the local batch sizes, each with the settings of its pipeline."""
         given = self.config.parallelism
         cleared = {name: empty for name, empty in _BY_HAND.items() if getattr(given, name)}
         for local in divisors(self.config.training.global_batch_size // layout.dp):
@@ -268,6 +269,6 @@ class Search:
 
 
 def _updated(config: Config, changes: dict[str, dict[str, Any]]) -> Config:
-    """A hundred times faster than `replace`, since it validates nothing."""
+    """Changes keys a hundred times faster than `replace`, since it validates nothing."""
     sections = {name: getattr(config, name).model_copy(update=values) for name, values in changes.items()}
     return config.model_copy(update=sections)

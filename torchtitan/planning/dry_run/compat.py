@@ -1,4 +1,4 @@
-"""The private parts of PyTorch on which a dry run rests."""
+"""Wraps the private parts of PyTorch on which a dry run rests."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ DispatchMode = TorchDispatchMode
 
 @contextlib.contextmanager
 def fake_process_group(rank: int, ranks: int) -> Iterator[None]:
-    """Its collectives return at once, and move nothing."""
+    """Joins a process group whose collectives return at once, and move nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
@@ -42,7 +42,7 @@ def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def group_of(arguments: dict[str, Any]) -> dist.ProcessGroup:
-    """Of a collective operator."""
+    """Returns the process group among a collective operator's arguments."""
     group = arguments.get("process_group", arguments.get("group_name"))
     if isinstance(group, str):
         return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
@@ -60,5 +60,5 @@ def wrapped(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> Iterator[No
 
 
 def around_shape_inference(wrapper: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """DTensor finds a result's shape by running the operator on fake tensors of the whole, unsharded size."""
+    """Wraps DTensor's shape inference, which runs an operator on fake tensors of the whole, unsharded size."""
     return wrapped(ShardingPropagator, "_propagate_tensor_meta_non_cached", wrapper)

@@ -1,4 +1,4 @@
-"""How far a CPU's heap grows under a step's allocations. The trainer never gives it back, so it all stays resident."""
+"""Measures how far a CPU's heap grows in a step. The trainer never gives it back, so it all stays resident."""
 
 from collections.abc import Sequence
 
@@ -32,6 +32,6 @@ def heap_growth(changes: Sequence[tuple[int, int]], keeps_freed: bool) -> int:
 
 
 def _mapped(process: psutil.Process) -> int:
-    """On Linux, without addresses that are only reserved."""
+    """Returns the process's mapped bytes, which on Linux leave out addresses that are only reserved."""
     sizes = process.memory_info()
     return getattr(sizes, "data", sizes.vms)

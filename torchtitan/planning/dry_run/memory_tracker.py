@@ -72,7 +72,7 @@ class MemoryTracker(compat.DispatchMode):
             yield
 
     def in_exchange(self, run: Callable[..., None]) -> Callable[..., None]:
-        """Within `run`, all new memory is buffers, and all traffic is the optimizer's."""
+        """Wraps `run` so that all its new memory counts as buffers, and all its traffic as the optimizer's."""
 
         def exchanging(*args: Any) -> None:
             self._exchanging = True
@@ -89,7 +89,7 @@ class MemoryTracker(compat.DispatchMode):
                 block.kind = kind
 
     def peak(self) -> dict[str, int]:
-        """Bytes of each kind when their sum is highest; and the most that was ever in host memory."""
+        """Returns the bytes of each kind when their sum is highest, and the most that was ever in host memory."""
         held = dict.fromkeys((*KINDS, HOST), 0)
         best, total, highest, on_host = dict(held), 0, 0, 0
         for block, change in self._log:
@@ -100,12 +100,12 @@ class MemoryTracker(compat.DispatchMode):
                 best, highest = dict(held), total
         return best | {HOST: on_host}
 
-    def lasting(self) -> int:
-        """The bytes that outlive the step."""
+    def persistent_bytes(self) -> int:
+        """Counts the bytes that outlive the step."""
         return sum(block.size for block in self._live.values())
 
-    def passing(self) -> list[tuple[int, int]]:
-        """Each change of a block that does not outlive the step, as its identity and its new size."""
+    def temporary_allocations(self) -> list[tuple[int, int]]:
+        """Lists each change of an allocation that does not outlive the step, as its identity and its new size."""
         return [(id(block), max(0, change)) for block, change in self._log if not block.size]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -117,7 +117,9 @@ class MemoryTracker(compat.DispatchMode):
         name = func.name()
         if name == "aten::_local_scalar_dense":
             # No value here means anything. With these, no step is skipped and every pipeline stage knows its shapes.
-            return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
+            if args[0].dtype == torch.bool:
+                return False
+            return 1.0 if args[0].is_floating_point() else 1
         if name == "_c10d_functional::wait_tensor":
             return args[0]  # as the real one does; the fake one makes a copy
         if name in _BODIES:
@@ -146,7 +148,9 @@ class MemoryTracker(compat.DispatchMode):
         # FSDP may share its group with context parallelism, but only FSDP fills a buffer before the call.
         is_fsdp = name.endswith("_base_") and self._note(tensors[0].untyped_storage()).kind == "buffers"
         share = 1 if name == "c10d::send" else (group.size() - 1) / group.size()
-        sender = ALL_TO_ALL if "alltoall" in name else FSDP if is_fsdp else group.group_name
+        sender = FSDP if is_fsdp else group.group_name
+        if "alltoall" in name:
+            sender = ALL_TO_ALL
         self.sent[OPTIMIZER if self._exchanging else sender] += int(rounds * share * payload)
         if self._gloo and ("gather" in name or "scatter" in name):  # it works on a copy of the whole payload
             copy = _Allocation(kind="buffers")
@@ -168,7 +172,7 @@ class MemoryTracker(compat.DispatchMode):
         block.size = 0
 
     def _noting_resize(self, resize: Callable[..., Any]) -> Callable[..., Any]:
-        """FSDP frees and refills its gathered weights this way, past the dispatcher."""
+        """Watches `resize_`, by which FSDP frees and refills its gathered weights past the dispatcher."""
 
         def noted(storage: torch.UntypedStorage, size: int) -> Any:
             result = resize(storage, size)

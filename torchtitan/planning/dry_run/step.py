@@ -40,7 +40,7 @@ _CPU = torch.device("cpu")
 
 
 def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footprint:
-    """Once per process: DTensor's caches would go on naming the groups of an earlier run."""
+    """Measures one rank. Call it once in a process, since DTensor's caches would go on naming an earlier run's groups."""
     config, tracker = recipe.config, MemoryTracker(gloo=device.is_cpu)
     gc.disable()  # as in training, where a cycle keeps its tensors for many steps
     dtype = torch.bfloat16 if device.value_bytes(config.training.mixed_precision_param) == 2 else torch.float32
@@ -65,18 +65,18 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
             _prefetch_as_on_a_gpu(recipe, model)
         with tensors, tracker.watching():
             optimizer = build_optimizer(recipe, model, levels, dtype, kernels, device.is_cpu)
-            sent, lasting, passing = _step(recipe, model, optimizer, meshes, device, tracker)
+            sent, persistent, temporary = _step(recipe, model, optimizer, meshes, device, tracker)
         traffic = _by_dimension(sent, meshes)
     memory = tracker.peak()
     on_host = memory.pop(HOST)
     gaps, tensors_peak = None, sum(memory.values())
     if device.is_cpu and tensors_peak < device.capacity:  # the system may refuse more, even as address space
-        gaps = max(0, lasting + heap_growth(passing, not config.debug.reference_kernels) - tensors_peak)
+        gaps = max(0, persistent + heap_growth(temporary, not config.debug.reference_kernels) - tensors_peak)
     return Footprint(rank, memory, traffic, on_host, gaps)
 
 
 def _prefetch_as_on_a_gpu(recipe: Recipe, model: ParallelModel) -> None:
-    """On a CPU's mesh FSDP would look one unit ahead, which leaves out the next block's experts."""
+    """Sets a GPU's prefetch order. On a CPU's mesh FSDP looks one unit ahead, which misses the next experts."""
     plan = family_of(recipe.shape).plan
     for stage in model.stages:
         prefetch_in_order([child(stage, plan.embedding), *blocks_of(stage, plan).values(), child(stage, plan.head)])
@@ -102,7 +102,7 @@ class _EagerOnGpu(Pointwise):
 
 
 def _kernels(recipe: Recipe, device: Device, dtype: torch.dtype, compiled: bool) -> Kernels:
-    """For an accelerator, CPU operators that keep for backward what its own would."""
+    """Chooses the kernels. For an accelerator they are CPU operators that keep for backward what its own would."""
     config = recipe.config
     if device.is_cpu:
         return kernels_for(recipe, _CPU, dtype)
@@ -126,7 +126,7 @@ def _step(
     device: Device,
     tracker: MemoryTracker,
 ) -> tuple[Counter[str], int, list[tuple[int, int]]]:
-    """Returns the bytes that a whole step sends in each group; and the tracker's lasting and temporary blocks."""
+    """Returns the bytes that a whole step sends in each group, and its persistent and temporary allocations."""
     config = recipe.config
 
     def kind(name: str, offloaded: bool = False) -> str:
@@ -162,4 +162,4 @@ def _step(
         step(Batch(batch, tokens=1, own_tokens=1))
     typical = after_pass[max(0, passes - 2)]
     repeated = Counter({name: sent * (recipe.batch.accumulation_steps - passes) for name, sent in typical.items()})
-    return tracker.sent + repeated, tracker.lasting(), tracker.passing()
+    return tracker.sent + repeated, tracker.persistent_bytes(), tracker.temporary_allocations()
