@@ -1,1 +1,1 @@
-"""The trainer as a library. Import these names from `torchtitan` itself; docs/library.md describes them."""
+"""The trainer as a library. Import these names from `torchtitan` itself."""

@@ -24,7 +24,7 @@ _ORIGIN = "make_config"
 def make_config(
     settings: Mapping[str, Any] | None = None, *, file: str | os.PathLike[str] | None = None, ranks: int | None = None
 ) -> Config:
-    """`settings` override `file`, which overrides the defaults. With no file, they override the packaged debug job.
+    """Builds a configuration. `settings` override `file`, or the packaged debug job if there is no file.
 
     Keys are dotted, `{"training.steps": 10}`, or nested, `{"training": {"steps": 10}}`. `ranks` chooses among the
     file's rules, and defaults to the number that torchrun started, else 1. Wrong input raises `InputError`.
@@ -89,7 +89,7 @@ def _train(world: Any, config: Config, began: float) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
-    """The value as it would be read from a TOML file."""
+    """Returns the value as it would be read from a TOML file."""
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -144,8 +144,8 @@ def _split_batch(inputs: Any, targets: Any, accumulation: int, count: Callable[[
     sizes = {len(tensor) for tensor in _tensors((inputs, targets))}
     if accumulation > 1 and (len(sizes) != 1 or min(sizes) < accumulation):
         raise ValueError(
-            f"accumulation = {accumulation} needs inputs and targets with one first dimension, of {accumulation} or more. "
-            f"Theirs are {sorted(sizes)}."
+            f"accumulation = {accumulation} needs inputs and targets with one first dimension, "
+            f"of {accumulation} or more. Theirs are {sorted(sizes)}."
         )
     parts = [
         _part((inputs, targets), index, accumulation) if accumulation > 1 else (inputs, targets)

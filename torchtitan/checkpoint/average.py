@@ -37,7 +37,7 @@ def average_checkpoints(
     ema: bool,
     overwrite: bool = False,
 ) -> None:
-    """With `ema`, each source stands for its running average. What cannot be averaged is the last source's."""
+    """Writes the weighted mean of `sources`, or with `ema`, of their EMAs. The last source supplies the rest."""
     shares = _checked(shares or [1.0] * len(sources), len(sources))
     _check_apart_from_a_run(destination)
     folder = new_folder(destination, overwrite)

@@ -18,7 +18,7 @@ _SENT_ELEMENTS = 2**14
 
 
 class SavedBuffers:
-    """All ranks make it together, and call `parts` together."""
+    """Gives each buffer one rank that saves it. All ranks make it together, and call `parts` together."""
 
     def __init__(self, buffers: Buffers, world: World) -> None:
         self._buffers, self._world = [(name, buffer) for name, buffer in buffers if buffer.numel()], world
@@ -26,13 +26,13 @@ class SavedBuffers:
         self._warned = False
 
     def parts(self) -> dict[str, TensorShard]:
-        """Of the buffers that no earlier rank has."""
+        """Returns the buffers that this rank saves, and warns once if the ranks' copies of one differ."""
         if self._owners and not self._warned:
             self._warn_of_unequal_copies()
         return self.unchecked_parts()
 
     def unchecked_parts(self) -> dict[str, TensorShard]:
-        """One rank may call it alone, and it does not wait for the device."""
+        """Returns the buffers that no earlier rank has. It needs no other rank, and does not wait for the device."""
         own = ((name, buffer) for name, buffer in reversed(self._buffers) if self._owners[name] == self._world.rank)
         return {name: TensorShard.of(buffer) for name, buffer in own}
 
@@ -52,7 +52,7 @@ def _lowest(tables: list[dict[str, int]]) -> dict[str, int]:
 
 
 def load_buffers(buffers: Buffers, source: TensorSource, world: World) -> None:
-    """A buffer that the checkpoint lacks keeps the value that the model's constructor gave it."""
+    """Loads the buffers. One that the checkpoint lacks keeps the value that the model's constructor gave it."""
     stored = [(name, buffer) for name, buffer in buffers if source.shapes.get(name) == buffer.shape and buffer.numel()]
     small = world.merge({name: buffer.dtype for name, buffer in stored if buffer.numel() <= _SENT_ELEMENTS})
     sent = from_first_rank(world, _read_together, source, small) if small else {}

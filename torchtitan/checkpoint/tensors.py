@@ -17,7 +17,7 @@ Box = tuple[range, ...]
 
 
 class TensorShard(NamedTuple):
-    """`values` are the indices `box` of a tensor of size `shape`."""
+    """A shard of a tensor of size `shape`: `values` holds its elements at the indices `box`."""
 
     shape: torch.Size
     box: Box
@@ -25,7 +25,7 @@ class TensorShard(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorShard":
-        """This rank's shard of a DTensor, or all of a plain tensor, sharing its memory."""
+        """Returns this rank's shard of a DTensor, or all of a plain tensor, sharing its memory."""
         return cls(tensor.shape, local_box(tensor), local(tensor))
 
     @property
@@ -50,7 +50,7 @@ TensorShards = Mapping[str, TensorShard]
 
 
 class TensorSource(Protocol):
-    """Stored tensors."""
+    """Stored tensors, from which any shard can be read by name."""
 
     @property
     def shapes(self) -> Mapping[str, torch.Size]: ...
@@ -71,12 +71,12 @@ def copied_to_host(parts: TensorShards) -> dict[str, TensorShard]:
 
 
 def as_array(boxes: Sequence[Sequence[Sequence[int]]]) -> np.ndarray:
-    """Each box is its starts and its stops: [boxes, 2, dimensions]."""
+    """Packs boxes, each given as its starts and its stops, into [boxes, 2, dimensions]."""
     return np.array(boxes, dtype=np.int64)
 
 
 def overlapping(boxes: np.ndarray, box: Box) -> tuple[list[int], int]:
-    """Which of `boxes` share elements with `box`, and how many they share in all."""
+    """Returns the indices of the `boxes` that overlap `box`, and how many elements they share with it in all."""
     if not len(boxes):
         return [], 0
     starts, stops = as_array([[[axis.start for axis in box], [axis.stop for axis in box]]])[0]

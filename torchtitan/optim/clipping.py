@@ -1,4 +1,4 @@
-"""The gradient norm of the whole model, however it is spread over the ranks."""
+"""The gradient norm of the whole model, however it is is_sharded over the ranks."""
 
 from collections.abc import Iterable
 
@@ -11,11 +11,11 @@ from torchtitan.runtime.shards import is_first_replica, local
 
 
 class GlobalGradNorm:
-    """Each element counts on exactly one rank, so one sum over all ranks serves every layout."""
+    """Computes the norm of all gradients. Each element counts on one rank, so one sum serves every layout."""
 
-    def __init__(self, weights: Iterable[Tensor], device: torch.device, spread: bool = True) -> None:
-        """`spread` is false if this process holds the whole model; it then needs no process group."""
-        self._spread = spread
+    def __init__(self, weights: Iterable[Tensor], device: torch.device, is_sharded: bool = True) -> None:
+        """Without `is_sharded`, this process holds the whole model, and needs no process group."""
+        self._is_sharded = is_sharded
         self._weights = [weight for weight in weights if local(weight).numel()]
         # A replica's term is multiplied by zero, not left out, so that its NaN still shows.
         self._counted = torch.tensor([float(is_first_replica(weight)) for weight in self._weights], device=device)
@@ -28,7 +28,7 @@ class GlobalGradNorm:
         # With offload, the gradients are in host memory.
         norms = _norms(grads).to(self._counted.device) if grads else self._counted
         total = (norms.double().square() * self._counted).sum()
-        if self._spread and dist.get_world_size() > 1:
+        if self._is_sharded and dist.get_world_size() > 1:
             dist.all_reduce(total)
         return total.sqrt().float()
 
@@ -41,5 +41,5 @@ def _norms(grads: list[Tensor]) -> Tensor:
 
 
 def clip_divisor(norm: Tensor, max_norm: float) -> Tensor:
-    """What to divide the gradients by."""
+    """Returns the number by which the gradients are divided to clip them."""
     return ((norm + 1e-6) / max_norm).clamp(min=1.0) if max_norm else torch.ones_like(norm)

@@ -34,14 +34,14 @@ class _Route(NamedTuple):
 
 @dataclass(frozen=True)
 class _OwnerGroup:
-    """The ranks that hold some parameters between them, and who transforms what."""
+    """The ranks that hold some parameters between them, and which of them transforms each matrix."""
 
     hops: list[Hop]
     replicating: tuple[dist.ProcessGroup, ...]
     rounds: list[list[MatrixRange]]
 
     def replica_of(self, run: MatrixRange) -> tuple[int, ...]:
-        """The lowest digits of its owner's number."""
+        """Returns the replica that holds the owner, which the lowest digits of the owner's number give."""
         sizes = [group.size() for group in self.replicating]
         return tuple(run.owner // math.prod(sizes[:axis]) % size for axis, size in enumerate(sizes))
 
@@ -109,7 +109,7 @@ class MatrixExchange:
         transform: Callable[[Tensor], Tensor],
         give: Callable[[Pieces], None],
     ) -> Iterator[None]:
-        """Pauses whenever data travels."""
+        """Gathers, transforms and returns one round's matrices. It yields whenever data travels."""
         here = tuple(group.rank() for group in team.replicating)
         pieces = {run: take(run) for run in runs}
         pieces = {run: piece for run, piece in pieces.items() if team.replica_of(run) == here}
@@ -134,7 +134,7 @@ class MatrixExchange:
             give(results)
 
     def _transformed(self, pieces: Pieces, transform: Callable[[Tensor], Tensor]) -> Pieces:
-        """In one batch for each shape. It empties `pieces`."""
+        """Transforms the pieces in one batch for each shape, and empties `pieces`."""
         by_shape: dict[torch.Size, list[MatrixRange]] = {}
         for run, piece in pieces.items():
             by_shape.setdefault(piece.shape[1:], []).append(run)

@@ -1,4 +1,4 @@
-"""Which of `[[optimizer.groups]]` applies to each parameter: the first that matches its name."""
+"""Finds the entry of `[[optimizer.groups]]` that applies to a parameter: the first that matches its name."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -14,7 +14,7 @@ def group_of(name: str, groups: Sequence[OptimizerGroupConfig]) -> OptimizerGrou
 
 
 def check_groups(groups: Sequence[OptimizerGroupConfig], names: Collection[str]) -> None:
-    """`names` are those of the whole model's parameters."""
+    """Raises `InputError` for a group that applies to none of `names`, which are the whole model's parameters."""
     for group in groups:
         matching = [name for name in names if re.search(group.match, name)]
         setting = f"optimizer.groups: match = {shown(group.match)}"

@@ -19,20 +19,23 @@ class StepGuard:
         # Oldest first. While any is still NaN, so is the threshold, and no loss exceeds it. They are kept even while
         # the rule is off, so that it works at once when a rewind turns it on.
         self._recent = torch.full([max(settings.loss_spike_window, _LEAST_HISTORY)], torch.nan, device=device)
-        self._skipped, self._streak, self._longest = (torch.zeros((), dtype=torch.int64, device=device) for _ in "...")
+        self._skipped = torch.zeros((), dtype=torch.int64, device=device)
+        self._streak = torch.zeros_like(self._skipped)  # the skipped steps in a row that end with the latest
+        self._longest = torch.zeros_like(self._skipped)
         self._measured_on: list[float] | None = None  # the length and the sources' shares that gave the recent losses
 
     def begin_step(self, plan: StepPlan, previous: StepPlan) -> None:
-        """Another length or mixture moves the loss to another level, which is no spike.
+        """Forgets the recent losses if the length or the mixture changes, since the loss then moves without a spike.
 
         `previous` is the plan of the step before. It stands in for what an earlier release did not store.
         """
-        before, self._measured_on = self._measured_on or _length_and_shares(previous), _length_and_shares(plan)
+        before = self._measured_on or _length_and_shares(previous)
+        self._measured_on = _length_and_shares(plan)
         if before != self._measured_on:
             self.forget_losses()
 
     def forget_losses(self) -> None:
-        """The spike rule then waits for a new window of losses."""
+        """Makes the spike rule wait for a new window of losses."""
         self._recent = torch.full_like(self._recent, torch.nan)
 
     def should_skip(self, loss: Tensor) -> Tensor:
@@ -44,7 +47,7 @@ class StepGuard:
 
     def record(self, loss: Tensor, skipped: Tensor) -> None:
         self._skipped = self._skipped + skipped
-        self._streak = (self._streak + 1) * skipped
+        self._streak = torch.where(skipped, self._streak + 1, 0)
         self._longest = self._longest.maximum(self._streak)
         self._recent = torch.where(skipped, self._recent, torch.cat([self._recent[1:], loss[None]]))
 
@@ -53,7 +56,7 @@ class StepGuard:
         return self._skipped
 
     def check(self, step: int) -> None:
-        """Waits for the device."""
+        """Raises an error if too many steps in a row were skipped. It waits for the device."""
         if (streak := int(self._longest)) >= self._limit:
             cause = "non-finite gradients or a loss spike" if self._sigma else "a non-finite loss or gradients"
             key = "loss_spike_sigma" if self._sigma else "max_skipped_steps"

@@ -33,7 +33,7 @@ class HopSplit(NamedTuple):
 
 @dataclass(frozen=True)
 class Hop:
-    """Shards travel padded to one size, so that joining those of any number of ranks is a single copy."""
+    """One all-to-all in one group. Shards are padded to one size, so that joining them is a single copy."""
 
     group: dist.ProcessGroup
     stride: int  # of this hop's digit in an owner's number
@@ -56,7 +56,7 @@ class Hop:
         return totals
 
     def _shards(self, flat: Tensor, runs: Sequence[MatrixRange]) -> Pieces:
-        """Views of this rank's shard of each run, in a buffer that is ordered by owner."""
+        """Returns views of this rank's shard of each range, in a buffer that is ordered by owner."""
         ordered, views = sorted(runs, key=self._rank_of), {}
         for run, part in zip(ordered, flat.split(self._sizes(ordered)), strict=True):
             split = self.splits[run.name]
@@ -64,7 +64,7 @@ class Hop:
         return {run: views[run] for run in runs}
 
     def _owned(self, flat: Tensor, runs: Sequence[MatrixRange]) -> Pieces:
-        """Views of all ranks' shards of the runs that come this way. The ranks are a dimension before the split one."""
+        """Returns views of all ranks' shards of this rank's ranges. The ranks' dimension precedes the split one."""
         own, size = [run for run in runs if self._rank_of(run) == self.group.rank()], self.group.size()
         parts = flat.view(size, len(flat) // size).split(self._sizes(own), dim=1) if own else ()
         return {
@@ -73,7 +73,7 @@ class Hop:
         }
 
     def gather(self, pieces: Pieces, dtype: torch.dtype, device: torch.device) -> Transfer:
-        """It empties `pieces`, whose runs are the same on all ranks of the group."""
+        """Joins the shards on their owners, and empties `pieces`. All ranks of the group give the same ranges."""
         if not (runs := list(pieces)):
             yield
             return {}
@@ -94,7 +94,7 @@ class Hop:
     def scatter(
         self, pieces: Pieces, runs: Sequence[MatrixRange], dtype: torch.dtype, device: torch.device
     ) -> Transfer:
-        """Undoes the `gather` of `runs`. It empties `pieces`."""
+        """Undoes the `gather` of `runs`, and empties `pieces`."""
         if not runs:
             yield
             return {}

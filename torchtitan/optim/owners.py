@@ -1,4 +1,4 @@
-"""Shares whole matrices out among ranks: evenly by their cost, and in rounds of bounded size. No torch here."""
+"""Assigns whole matrices to ranks, evenly by their cost and in rounds of bounded size. It imports no torch."""
 
 import heapq
 from collections import Counter, deque
@@ -9,14 +9,14 @@ Shape = tuple[int, int]
 
 
 class MatrixStack(NamedTuple):
-    """A parameter: one matrix, or one for each expert."""
+    """The matrices of one parameter: one, or one for each expert."""
 
     matrices: int
     shape: Shape
 
 
 class MatrixRange(NamedTuple):
-    """Neighbouring matrices of one parameter, with one owner."""
+    """Neighbouring matrices of one parameter that have the same owner."""
 
     name: str
     start: int
@@ -25,14 +25,14 @@ class MatrixRange(NamedTuple):
 
 
 def bucket_size(on_cpu: bool) -> int:
-    """The elements of whole matrices that a rank owns in one round, unless a single matrix has more."""
+    """Returns how many elements a rank owns in one round, unless a single matrix has more."""
     return 2**23 if on_cpu else 2**26  # a GPU needs a batch that outlasts the launches of its kernels
 
 
 def assign_matrices(
     stacks: Mapping[str, MatrixStack], owners: int, cost: Callable[[int, int], float], bucket: int
 ) -> list[list[MatrixRange]]:
-    """The runs of each round. The costliest matrices go first, each to the owner with the least work so far."""
+    """Returns each round's ranges. The costliest matrices go first, each to the owner with the least work so far."""
     by_shape: dict[Shape, deque[tuple[str, range]]] = {}
     for name, stack in stacks.items():
         if stack.matrices:

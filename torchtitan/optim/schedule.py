@@ -13,7 +13,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def lr_factor(step: int, settings: LrSchedulerConfig, training_steps: int) -> float:
-    """The share of the peak learning rate at `step`, counted from 1: warm-up, an optional plateau, then decay."""
+    """Returns the share of the peak learning rate at `step`, counted from 1: warm-up, a plateau, then decay."""
     done, total = step - 1, settings.total_steps or training_steps
     warmup = min(settings.warmup_steps, total)
     if done < warmup:

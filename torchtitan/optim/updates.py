@@ -1,4 +1,4 @@
-"""When the optimizer runs: after backward, or inside it."""
+"""The two times at which the optimizer can run: after the backward pass, or inside it."""
 
 import functools
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from torchtitan.runtime.shards import local
 
 
 class UpdateResult(NamedTuple):
-    """On the device, and the same on every rank."""
+    """What an update found. Both are on the device, and the same on every rank."""
 
     grad_norm: Tensor | None
     skipped: Tensor
@@ -52,7 +52,7 @@ class InBackward:
     def __init__(self, optimizer: ModelOptimizer, late: Collection[str]) -> None:
         self._optimizer = optimizer
         self._lr: float | None = None  # set only in the last accumulation step; earlier ones only accumulate
-        self._verdicts: dict[str, Tensor] = {}
+        self._is_non_finite: dict[str, Tensor] = {}
         for name, weight in optimizer.weights.items():
             if name not in late:
                 weight.register_post_accumulate_grad_hook(functools.partial(self._update, name))
@@ -63,23 +63,25 @@ class InBackward:
     def _update(self, name: str, weight: Tensor) -> None:
         if self._lr is None:
             return
-        assert weight.grad is not None and name not in self._verdicts, f"{name} must get one gradient per backward pass"
+        assert weight.grad is not None and name not in self._is_non_finite, (
+            f"{name} must get one gradient per backward pass"
+        )
         grad = local(weight.grad)
         if grad.is_cpu and grad.is_pinned():
             # Offloaded. PyTorch 2.11 calls this hook while the current stream is still copying it from the GPU.
             torch.cuda.current_stream().synchronize()
-        self._verdicts[name] = ~grad.sum().isfinite()
-        self._optimizer.update([name], self._lr, self._verdicts[name])
+        self._is_non_finite[name] = ~grad.sum().isfinite()
+        self._optimizer.update([name], self._lr, self._is_non_finite[name])
 
     def finish(self, bad_loss: Tensor) -> UpdateResult:
-        self._optimizer.check_gradients(name for name in self._optimizer.weights if name not in self._verdicts)
+        self._optimizer.check_gradients(name for name in self._optimizer.weights if name not in self._is_non_finite)
         for name, weight in self._optimizer.weights.items():
-            if name not in self._verdicts:
+            if name not in self._is_non_finite:
                 self._update(name, weight)
         bad = bad_loss.long()
-        if self._verdicts:  # with offload, they are in host memory
-            bad = bad + torch.stack(list(self._verdicts.values())).sum().to(bad_loss.device)
-        self._lr, self._verdicts = None, {}
+        if self._is_non_finite:  # with offload, they are in host memory
+            bad = bad + torch.stack(list(self._is_non_finite.values())).sum().to(bad_loss.device)
+        self._lr, self._is_non_finite = None, {}
         if dist.get_world_size() > 1:
             dist.all_reduce(bad)
         return UpdateResult(None, bad > 0)

@@ -28,18 +28,18 @@ def apply_activation_checkpoint(model: nn.Module, plan: ShardingPlan, settings: 
 def recompute_blocks(
     blocks: Mapping[int, nn.Module], settings: ActivationCheckpointConfig, parent: str = "layers"
 ) -> None:
-    """`parent` is the name of the module that holds the blocks."""
+    """Checkpoints the blocks that the settings choose. `parent` is the path of the module that holds them."""
     if not settings.recomputes:
         return
     if settings.mode == "memory_budget":  # it is for the compiler to spend, but not on a router's choices
         for router in (each for block in blocks.values() for each in _routers(block)):
-            wrap_forward(router, _recomputed(settings, frozenset(), decides=True))
+            wrap_forward(router, _recomputed(settings, frozenset(), has_router=True))
         return
     every = 1 if settings.mode == "full" or settings.by_operator else max(1, int(settings.selective_ac_option))
     for layer, block in blocks.items():
         if (layer + 1) % every == 0:
             forced = _forced_shapes(block, f"{parent}.{layer}", settings)
-            wrap_forward(block, _recomputed(settings, forced, decides=bool(_routers(block))))
+            wrap_forward(block, _recomputed(settings, forced, has_router=bool(_routers(block))))
 
 
 def block_linears(model: nn.Module, plan: ShardingPlan) -> list[str]:
@@ -48,7 +48,7 @@ def block_linears(model: nn.Module, plan: ShardingPlan) -> list[str]:
 
 
 def unmatched_forced_notes(settings: ActivationCheckpointConfig, linears: Collection[str]) -> list[str]:
-    """The default names a router, which a dense model rightly lacks."""
+    """Returns a note for each name that matches no linear, except the default, a router that a dense model lacks."""
     parts, default = (
         each.per_op_sac_force_recompute_mm_shapes_by_fqns for each in (settings, ActivationCheckpointConfig())
     )
@@ -64,9 +64,9 @@ def _routers(block: nn.Module) -> list[Router]:
 
 
 def _recomputed(
-    settings: ActivationCheckpointConfig, forced: frozenset[Shape], decides: bool
+    settings: ActivationCheckpointConfig, forced: frozenset[Shape], has_router: bool
 ) -> Callable[[Forward], Forward]:
-    """A module that `decides` has a value that `kernels/kept.py` marks."""
+    """Returns a wrapper that checkpoints a forward. With `has_router`, the router's choices are never recomputed."""
     options: dict[str, Any] = {
         "use_reentrant": False,
         "preserve_rng_state": settings.preserve_rng_state,
@@ -76,14 +76,14 @@ def _recomputed(
     if settings.by_operator:
         options["context_fn"] = functools.partial(_keep_costly_results, forced)
         return lambda forward: functools.partial(checkpoint, forward, **options)
-    return lambda forward: functools.partial(_checkpoint_whole, settings.debug, decides, forward, **options)
+    return lambda forward: functools.partial(_checkpoint_whole, settings.debug, has_router, forward, **options)
 
 
-def _checkpoint_whole(debug: bool, decides: bool, *args: Any, **kwargs: Any) -> Any:
-    """`debug` takes the place of a `context_fn`, and the compiler always has one."""
+def _checkpoint_whole(debug: bool, has_router: bool, *args: Any, **kwargs: Any) -> Any:
+    """Checkpoints a whole call. `debug` would replace the `context_fn`, which the compiler always has."""
     if not torch.compiler.is_compiling():
         return checkpoint(*args, **kwargs, debug=debug)
-    if decides:
+    if has_router:
         return checkpoint(*args, **kwargs, context_fn=_keep_decisions)
     return checkpoint(*args, **kwargs)
 
@@ -105,7 +105,7 @@ def _forced_shapes(block: nn.Module, prefix: str, settings: ActivationCheckpoint
 
 
 def _weight_shape(operator: str, arguments: tuple[Any, ...]) -> Shape:
-    """Of a matmul's second operand, as `nn.Linear` stores it."""
+    """Returns the shape of a matmul's second operand, as `nn.Linear` stores it."""
     weight = arguments[1][0] if isinstance(arguments[1], list | tuple) else arguments[1]
     return tuple(weight.shape if "linear" in operator else reversed(weight.shape))
 

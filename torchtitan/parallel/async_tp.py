@@ -24,7 +24,7 @@ collectives = torch.ops._c10d_functional
 
 
 def all_reduce(x: Tensor, operation: str, group: str) -> Tensor:
-    """In a form that the compiler traces."""
+    """All-reduces `x`, in a form that the compiler traces."""
     return collectives.wait_tensor(collectives.all_reduce(x.contiguous(), operation, group))
 
 
@@ -48,7 +48,7 @@ class _TensorParallelGroup:
         return Operand(self.gather(data), self.gather(scale) if scale is not None and precision.rowwise else scale)
 
     def by_rank(self, x: Tensor) -> Tensor:
-        """[batch, seq, width] to [ranks * batch * slice, width]."""
+        """Reorders [batch, seq, width] as [ranks * batch * slice, width]."""
         return x.unflatten(1, (self.size, -1)).transpose(0, 1).flatten(0, 2)
 
     def by_sequence(self, x: Tensor, batch: int) -> Tensor:
@@ -63,7 +63,7 @@ def _columns(
 
 
 class _ColumnParallel(torch.autograd.Function):
-    """From this rank's rows to each weight's output for the rows of all ranks."""
+    """Gathers the rows of all ranks, and computes each weight's output for them."""
 
     @staticmethod
     def forward(
@@ -91,7 +91,7 @@ class _ColumnParallel(torch.autograd.Function):
 
 
 class _RowParallel(torch.autograd.Function):
-    """From the rows of all ranks to this rank's rows of the summed output."""
+    """Multiplies the rows of all ranks by this rank's weight, and reduce-scatters the sum."""
 
     @staticmethod
     def forward(ctx: Any, group: _TensorParallelGroup, precision: Precision, x: Tensor, weight: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ def overlap_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh) -> Non
 
 
 def _shared_precision(linears: list[nn.Module]) -> Precision | None:
-    """None if they differ, or if one computes in a way that is not known here."""
+    """Returns the linears' precision, or None if they differ or one computes in a way that is not known here."""
     found = {Precision() if type(linear) is Linear else float8_precision(linear) for linear in linears}
     return found.pop() if len(found) == 1 else None
 

@@ -27,7 +27,7 @@ def configure_compiler(memory_budget: float, shapes: int) -> None:
 
 
 def load_compiler(on_cpu: bool) -> None:
-    """What the first compilation in a process does before it looks at any graph."""
+    """Does what the first compilation in a process does before it looks at any graph."""
     from torch._inductor import codecache, compile_fx, cpu_vec_isa  # noqa: F401
     from torch._inductor.fx_passes import fuse_attention, pad_mm, quantization  # noqa: F401
 
@@ -44,7 +44,7 @@ def overlaps_tensor_parallel() -> bool:
 
 
 def compiler_failure(error: BaseException | None) -> str | None:
-    """What the compiler said, if it caused `error`. A pipeline wraps what its stages raise."""
+    """Returns the compiler's message, if it caused `error`. A pipeline wraps what its stages raise."""
     from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 
     if isinstance(error, BackendCompilerFailed):
@@ -61,12 +61,12 @@ def compiled_autograd(compiler: Callable[..., Any]) -> contextlib.AbstractContex
 
 
 def finish_fsdp_backward(root: Any) -> None:
-    """FSDP queues this for the end of backward, but compiled autograd drops it, and the last gradients with it."""
+    """Runs FSDP's callback for the end of backward, which compiled autograd drops with the last gradients."""
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
 def overlap_two_reductions(block: Any) -> None:
-    """The block's reduce-scatter starts right after that of its experts, and does not make compute wait for it.
+    """Lets the block's reduce-scatter start right after that of its experts, without making compute wait.
 
     By itself FSDP waits for one reduce-scatter before it prepares the next, so as to free its input.
     """
@@ -78,7 +78,7 @@ def overlap_two_reductions(block: Any) -> None:
 
 
 def _reduce_without_waiting(group: Any, post_backward: Callable[..., None], *unused: Any) -> None:
-    """The reduction in flight is out of FSDP's sight meanwhile. The next unit then waits for both."""
+    """Hides the reduction in flight from FSDP during `post_backward`. The next unit then waits for both."""
     context = group.comm_ctx
     if hasattr(context, "reduce_scatter_states"):  # 2.12
         earlier, context.reduce_scatter_states = context.reduce_scatter_states, []
@@ -94,7 +94,7 @@ def _reduce_without_waiting(group: Any, post_backward: Callable[..., None], *unu
 
 @functools.cache
 def pipeline_stage_type() -> Any:
-    """PyTorch's stage, patched so that the schedules which split backward are right on every version."""
+    """Returns PyTorch's stage class, patched so that the schedules which split backward are right on every version."""
     from torch.distributed.pipelining import PipelineStage
 
     # 2.16 advises communicators that are made at their first use. Ours are made at start-up, on purpose.
@@ -104,7 +104,7 @@ def pipeline_stage_type() -> Any:
 
     class Stage(base):
         def _get_init_p2p_neighbors_ops(self) -> list[Any]:
-            """At the bottom of a V, a stage's neighbour is on its own rank, to which 2.11 would send."""
+            """Leaves out a neighbour on the same rank, as at the bottom of a V, to which 2.11 would send."""
             return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
         def backward_maybe_with_nosync(self, kind: str, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -122,13 +122,13 @@ def pipeline_stage_type() -> Any:
 
 
 def _graph_of(outputs: Any) -> list[Any]:
-    """The I pass detaches the outputs. On 2.11, that frees a Python function's node, from which W would start."""
+    """Keeps the outputs' graph alive. On 2.11, the I pass would free a Python function's node, which W needs."""
     with torch.enable_grad():
         return [output.view_as(output).grad_fn for output in outputs if isinstance(output, Tensor)]
 
 
 def _widen_gradients(stage: nn.Module) -> None:
-    """The W pass adds to a gathered weight's gradient, which may be bfloat16. This moves it into its float32 sum."""
+    """Moves each gathered weight's gradient, which the W pass may have left in bfloat16, into its float32 sum."""
     for module in stage.modules():
         if not isinstance(module, FSDPModule):
             continue
@@ -141,7 +141,7 @@ def _widen_gradients(stage: nn.Module) -> None:
 
 
 def large_linear_filter(recipe: str) -> Callable[[nn.Module, str], bool]:
-    """Accepts the linears that torchao has measured to gain from float8."""
+    """Returns a filter that accepts the linears that torchao has measured to gain from float8."""
     from torchao.float8 import _auto_filter_for_recipe
 
     return _auto_filter_for_recipe("tensorwise" if recipe == "tensorwise" else "rowwise", filter_fqns=[])

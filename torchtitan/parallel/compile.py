@@ -1,4 +1,4 @@
-"""`torch.compile` on each block and on the loss. The blocks share one graph."""
+"""Applies `torch.compile` to each block and to the loss. The blocks share one graph."""
 
 import dataclasses
 import functools
@@ -84,7 +84,7 @@ def compile_backward(runner: Runner, model: nn.Module, settings: CompileConfig) 
 
 
 class _CompiledAutograd(RunnerWrapper):
-    """Each backward call is traced as a whole, across blocks."""
+    """Traces each backward call as a whole, across blocks."""
 
     def __init__(self, inner: Runner, model: nn.Module, compiler: Callable[..., Forward]) -> None:
         super().__init__(inner)

@@ -39,15 +39,17 @@ def connect(meshes: Meshes, pipeline: PipelinePlan | None, tied: bool, ring: boo
         connect_all_pairs([meshes.ep.get_group()], device)
     if ring:
         size = meshes.cp.size()
-        _connect_peers(meshes.cp.get_group(), [(rank, (rank + 1) % size) for rank in range(size)], device, alone=False)
+        _connect_peers(
+            meshes.cp.get_group(), [(rank, (rank + 1) % size) for rank in range(size)], device, unbatched=False
+        )
     if pipeline:
         owners = pipeline.stage_ranks
         pairs = [*itertools.pairwise(owners), *[(owners[0], owners[-1])] * tied]
-        _connect_peers(meshes.pp.get_group(), pairs, device, alone=True)
+        _connect_peers(meshes.pp.get_group(), pairs, device, unbatched=True)
 
 
 def _connect_algorithms(meshes: Meshes, device: torch.device) -> None:
-    """Only in the groups that carry weights, gradients or activations, since each algorithm takes memory."""
+    """Warms up NCCL's algorithms. Each takes memory, so only groups that carry large tensors get them."""
     for group in _groups(meshes.tp, meshes.cp, meshes.dp_shard_cp, meshes.expert_shard):
         for size in _BYTES:
             shard = torch.zeros(max(1, size // 4 // group.size()), device=device)
@@ -66,7 +68,7 @@ def _groups(*meshes: DeviceMesh | None) -> list[dist.ProcessGroup]:
 
 
 def connect_all_pairs(groups: Iterable[dist.ProcessGroup], device: torch.device) -> None:
-    """An all-to-all connects every pair of a group's ranks, which an all-reduce does not."""
+    """Connects every pair of each group's ranks, which an all-to-all needs and an all-reduce does not do."""
     if device.type == "cuda":  # after the compiler's warm-up, the allocator holds a step's peak, and NCCL needs room
         torch.cuda.empty_cache()
     for group in groups:
@@ -76,9 +78,9 @@ def connect_all_pairs(groups: Iterable[dist.ProcessGroup], device: torch.device)
 
 
 def _connect_peers(
-    group: dist.ProcessGroup, pairs: Iterable[tuple[int, int]], device: torch.device, alone: bool
+    group: dist.ProcessGroup, pairs: Iterable[tuple[int, int]], device: torch.device, unbatched: bool
 ) -> None:
-    """A batch of transfers uses the group's communicator. A transfer made `alone` uses one of the pair's own."""
+    """Connects the pairs for batched transfers, and with `unbatched`, for single ones, which have own communicators."""
     # All ranks take the pairs in one order, so none waits for a peer that is waiting for it elsewhere.
     for low, high in sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}):
         if group.rank() not in (low, high):
@@ -89,12 +91,13 @@ def _connect_peers(
         for work in dist.batch_isend_irecv(transfers):
             work.wait()
         _finish(device)
-        for transfer in transfers if alone else ():
-            transfer.op(transfer.tensor, peer, group).wait()
-            _finish(device)
+        if unbatched:
+            for transfer in transfers:
+                transfer.op(transfer.tensor, peer, group).wait()
+                _finish(device)
 
 
 def _finish(device: torch.device) -> None:
-    """Making a communicator while another's kernel runs can deadlock."""
+    """Waits for the device, since making a communicator while another's kernel runs can deadlock."""
     synchronize(device)
     advance()

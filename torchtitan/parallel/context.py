@@ -28,7 +28,7 @@ class Visible(NamedTuple):
 
 @dataclass(frozen=True)
 class SequenceShard:
-    """With head-tail balancing, rank r of n holds chunks r and 2n - 1 - r, so that all ranks attend as much."""
+    """One rank's positions. With head-tail balancing, rank r of n holds chunks r and 2n - 1 - r, for equal work."""
 
     rank: int
     size: int
@@ -41,7 +41,7 @@ class SequenceShard:
 
     @property
     def chunks(self) -> int:
-        """Of the whole sequence. The queries and the keys of a block are each one or two chunks."""
+        """The number of chunks in the whole sequence. A block's queries and keys are each one or two of them."""
         return 2 * self.size if self.head_tail else self.size
 
     def positions(self, seq_len: int, device: torch.device | None = None) -> Tensor:
@@ -50,7 +50,7 @@ class SequenceShard:
         return torch.cat([torch.arange(chunk * length, (chunk + 1) * length, device=device) for chunk in chunks])
 
     def visible(self, source: int, length: int) -> Visible | None:
-        """Which of this rank's queries come after which of the keys of `source`."""
+        """Returns which of this rank's queries see which of the keys of rank `source`, or None if none does."""
         if source == self.rank:
             return Visible(_ALL, _ALL, causal=True)
         if source < self.rank:
@@ -59,7 +59,7 @@ class SequenceShard:
 
 
 def _packed(k: Tensor, v: Tensor) -> Tensor:
-    """One buffer, for one transfer. The two may differ in their channels."""
+    """Packs keys and values, which may differ in their channels, into one buffer for one transfer."""
     shard = k.new_empty(k.numel() + v.numel())
     for part, source in zip(_unpacked(shard, k, v), (k, v), strict=True):
         part.copy_(source)
@@ -67,20 +67,20 @@ def _packed(k: Tensor, v: Tensor) -> Tensor:
 
 
 def _unpacked(shard: Tensor, k: Tensor, v: Tensor, keys: slice = _ALL) -> tuple[Tensor, Tensor]:
-    """Views of some of a shard's keys and values, which have the shapes of this rank's `k` and `v`."""
+    """Returns views of some of a shard's keys and values, which have the shapes of this rank's `k` and `v`."""
     return shard[: k.numel()].view(k.shape)[:, :, keys], shard[k.numel() :].view(v.shape)[:, :, keys]
 
 
 @dataclass(frozen=True)
 class _SharedAttention:
-    """Keeps only this rank's keys and values; backward fetches the others again."""
+    """Attention over all ranks' keys and values. It keeps only this rank's, and backward fetches the others again."""
 
     share: SequenceShard
     exchange: KVExchange
     blocks: Blocks
 
     def _first_keys(self, starts: Tensor | None, source: int, rows: slice) -> Tensor | None:
-        """From indices in the whole sequence to indices among the keys of `source`, which are in the same order."""
+        """Converts indices in the whole sequence to indices among the keys of `source`, which keep that order."""
         if starts is None:
             return None
         held = replace(self.share, rank=source).positions(starts.size(1) * self.share.size, starts.device)

@@ -36,34 +36,34 @@ class _Transfer:
     def __init__(self, rows: Tensor, leaving: list[int], arriving: list[int], group: dist.ProcessGroup) -> None:
         self._result = rows.new_empty(sum(arriving), rows.size(1))
         work = dist.all_to_all_single(self._result, rows, arriving, leaving, group=group, async_op=True)
-        self._under_way: tuple[Any, Tensor] | None = work, rows
+        self._in_flight: tuple[Any, Tensor] | None = work, rows
 
     def wait(self) -> Tensor:
-        """On CUDA only the stream waits. The rows that left are freed."""
-        if self._under_way:
-            self._under_way[0].wait()
-            self._under_way = None
+        """Returns the rows that arrived, and frees those that left. On CUDA only the stream waits."""
+        if self._in_flight:
+            self._in_flight[0].wait()
+            self._in_flight = None
         return self._result
 
 
 class _DispatchPlan(NamedTuple):
-    """One dispatch. A row is one token on its way to one rank, and the rows are sorted by rank."""
+    """The sizes and order of one dispatch. A row is one token bound for one rank, and rows are sorted by rank."""
 
     group: dist.ProcessGroup
     permutation: Permutation
     sent: list[int]  # rows, for each rank
     received: list[int]
 
-    def there(self, rows: Tensor) -> _Transfer:
+    def dispatch(self, rows: Tensor) -> _Transfer:
         return _Transfer(rows, self.sent, self.received, self.group)
 
-    def back(self, rows: Tensor) -> _Transfer:
+    def combine(self, rows: Tensor) -> _Transfer:
         return _Transfer(rows, self.received, self.sent, self.group)
 
 
 @dataclass(frozen=True)
 class _AllToAll:
-    """A token travels once to each rank that holds any of its experts, and their weighted sum travels back."""
+    """Sends a token once to each rank that holds any of its experts, which returns their weighted sum."""
 
     own: GroupedExperts
     held: int  # experts, on each rank
@@ -83,22 +83,22 @@ class _AllToAll:
             sent, received, rows = _in_turn(*routed.choices.shape, self.held, ranks, self.group.rank())
         else:
             sent, received, rows = sizes.T.tolist()
-        trip = _DispatchPlan(self.group, permutation.first(sum(sent)), sent, received)
+        plan = _DispatchPlan(self.group, permutation.first(sum(sent)), sent, received)
         routing = torch.cat([routed.weights, routed.choices.to(routed.weights.dtype)], dim=1)
-        return trip, *(trip.there(trip.permutation.spread(each)) for each in (routed.x, routing)), sum(rows)
+        return plan, *(plan.dispatch(plan.permutation.spread(each)) for each in (routed.x, routing)), sum(rows)
 
     def forward(self, sent: Any, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        trip, x, routing, rows = sent
+        plan, x, routing, rows = sent
         weights, choices = routing.wait().chunk(2, dim=1)
         own = choices.long() - self.group.rank() * self.held
         arrived = Routed(x.wait(), weights, own.where((own >= 0) & (own < self.held), self.held))
         out, kept = self.own.forward(arrived, matrices, rows)
-        return trip.permutation.summed(trip.back(out).wait()), (trip, arrived, kept)
+        return plan.permutation.summed(plan.combine(out).wait()), (plan, arrived, kept)
 
     def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any) -> tuple[Any, list[Tensor]]:
-        trip, arrived, own_kept = kept
-        grads = self.own.backward(trip.there(trip.permutation.spread(grad)).wait(), arrived, matrices, own_kept)
-        returning = trip.permutation, trip.back(next(grads)), trip.back(next(grads))
+        plan, arrived, own_kept = kept
+        grads = self.own.backward(plan.dispatch(plan.permutation.spread(grad)).wait(), arrived, matrices, own_kept)
+        returning = plan.permutation, plan.combine(next(grads)), plan.combine(next(grads))
         return returning, list(grads)  # the matrices' own are computed meanwhile
 
     def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
@@ -108,7 +108,7 @@ class _AllToAll:
 
 @functools.lru_cache
 def _in_turn(tokens: int, top_k: int, held: int, ranks: int, rank: int) -> tuple[list[int], list[int], list[int]]:
-    """The tokens that are sent and received, and the choices among those, if every rank routes as `in_turn`."""
+    """Returns the tokens sent and received, and the choices among those, if every rank routes as `in_turn`."""
     experts = ranks * held
     owners = (np.arange(tokens)[:, None] + np.arange(top_k) * experts // top_k) % experts // held
     owners.sort()

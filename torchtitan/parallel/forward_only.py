@@ -37,18 +37,18 @@ class Scorer:
     def __call__(
         self, read: Callable[[int], LocalBatch], count: int, tally: Tally, size: int, output: Output | None = None
     ) -> Tensor:
-        """`size` float64 totals, summed over all ranks. Each must give equally many batches, of one shape."""
+        """Returns `size` float64 totals, summed over all ranks. Each gives equally many batches, of one shape."""
         totals = torch.zeros(size, dtype=torch.float64, device=self.device)
         with torch.no_grad(), self._evaluating():
             self.model.runner.begin()  # a pipeline's copy of a tied embedding matrix is one update behind
-            for index, (batch, scores) in enumerate(self._relay(read, count, output or self._score)):
+            for index, (batch, scores) in enumerate(self._run_stages(read, count, output or self._score)):
                 tally(totals, index, batch, scores)
         for mesh in (self.meshes.dp_cp, self.meshes.pp):
             if mesh.size() > 1:
                 dist.all_reduce(totals, group=mesh.get_group())
         return totals
 
-    def _relay(
+    def _run_stages(
         self, read: Callable[[int], LocalBatch], count: int, output: Output
     ) -> Iterator[tuple[LocalBatch, Tensor]]:
         """At tick t, stage s runs batch t - s, and then all send at once. No placement of stages can deadlock."""

@@ -69,13 +69,13 @@ def apply_fsdp(
 
 
 def _even_shards(experts: Tensor, mesh: DeviceMesh) -> Shard:
-    """There are often fewer experts than ranks, and FSDP would pad them up to one for each."""
+    """Shards the first dimension that divides evenly. FSDP would pad the experts up to one for each rank."""
     sizes = local(experts).shape
     return Shard(next((dim for dim, size in enumerate(sizes) if size % mesh.size(mesh.ndim - 1) == 0), 0))
 
 
 def prefetch_in_order(parts: list[nn.Module | None]) -> None:
-    """Each part starts the next one's gather. Backward does so by itself; forward only if the host is ahead."""
+    """Makes each part start the next one's gather. By itself, forward does so only if the host is ahead."""
     sharded: list[Any] = [part for part in parts if isinstance(part, FSDPModule)]
     units = {part: [module for module in part.modules() if isinstance(module, FSDPModule)] for part in sharded}
     for part, following in itertools.pairwise(sharded):
@@ -85,21 +85,23 @@ def prefetch_in_order(parts: list[nn.Module | None]) -> None:
 
 
 def keep_last_block(blocks: Iterable[nn.Module]) -> None:
-    """It stays gathered for backward. The loss has its gradients by then, so no compute would hide a second gather."""
+    """Keeps the last block gathered for backward, since no compute would hide a second gather of it."""
     for block in list(blocks)[-1:]:
         assert isinstance(block, FSDPModule)
         block.set_reshard_after_forward(False)
 
 
 class KeepingUnsharded(RunnerWrapper):
-    """The weights stay gathered until a step's last accumulation step. With `gradients`, only that one reduces."""
+    """Keeps the weights gathered until a step's last accumulation step. With `gradients`, only that one reduces."""
 
     def __init__(self, inner: Runner, stages: list[nn.Module], gradients: bool) -> None:
         super().__init__(inner)
         self._gradients = gradients
         self._modules = [module for stage in stages for module in stage.modules() if isinstance(module, FSDPModule)]
         # A pipeline schedule ends each accumulation step with these calls to FSDP, as if it were the last.
-        self._endings = ["reshard", "set_reshard_after_backward", *["set_requires_gradient_sync"] * gradients]
+        self._endings = ["reshard", "set_reshard_after_backward"]
+        if gradients:
+            self._endings.append("set_requires_gradient_sync")
 
     def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> Tensor:
         for module in self._modules:

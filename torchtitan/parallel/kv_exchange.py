@@ -12,14 +12,14 @@ from torchtitan.runtime import compat
 
 class KVExchange(Protocol):
     def shards(self, own: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each rank's shard with that rank, this one's first. A transfer runs while the caller computes."""
+        """Yields each rank with its shard, this one first. A transfer runs while the caller computes."""
 
     def sum_gradients(self, own: Tensor, gradient: Callable[[int, Tensor], Tensor]) -> Tensor:
         """Calls `gradient` on each shard, and returns what all ranks computed for this one's, summed."""
 
 
 class AllGatherExchange:
-    """One collective, and all shards in memory during one layer's attention."""
+    """Uses one collective, and holds all shards in memory during one layer's attention."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._rank, self._size = group, group.rank(), group.size()
@@ -44,7 +44,7 @@ class AllGatherExchange:
 
 
 class RingExchange:
-    """Each rank computes on one remote shard while the next arrives."""
+    """Passes the shards around a ring. Each rank computes on one while the next arrives."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._rank, self._size = group, group.rank(), group.size()

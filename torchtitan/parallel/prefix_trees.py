@@ -31,7 +31,7 @@ class _TreeBackend:
         return padding.attend(self._attention, q, self._whole(k, 2), self._whole(v, 2), window)
 
     def _whole(self, own: Tensor, dim: int) -> Tensor:
-        """Under context parallelism, all ranks' shares in the order of the row."""
+        """Gathers all context-parallel ranks' shards, in the order of the row."""
         if self._share.size == 1:
             return own
         own = own.contiguous()

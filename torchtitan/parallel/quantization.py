@@ -67,7 +67,7 @@ def float8_linears(model: nn.Module) -> dict[str, Any]:
 
 
 def float8_precision(linear: Any) -> Precision | None:
-    """How a converted linear computes. None for any other, and for a recipe that needs its input in bfloat16 too."""
+    """Returns a float8 linear's precision. None stands for other linears, and recipes that also need bfloat16."""
     if type(linear).__name__ != "Float8Linear":
         return None
     casts = linear.config.cast_config_input, linear.config.cast_config_input_for_grad_weight
@@ -77,7 +77,7 @@ def float8_precision(linear: Any) -> Precision | None:
 
 
 def check_float8_shapes(model: nn.Module, shards: int) -> None:
-    """After tensor parallelism and before FSDP, when each weight has the shape that its matmuls see."""
+    """Call it between tensor parallelism and FSDP, when each weight has the shape that its matmuls see."""
     for name, linear in float8_linears(model).items():
         rows, columns = local(linear.weight).shape
         way_out = f"Add {shown(name.rpartition('.')[2])} to {_KEYS}.filter_fqns"
@@ -93,7 +93,7 @@ def check_float8_shapes(model: nn.Module, shards: int) -> None:
 
 
 class PrecomputingScales(RunnerWrapper):
-    """One all-reduce per step, not per all-gather. The scales last only while the weights do, so loading is safe."""
+    """Computes the scales with one all-reduce per step. They last only while the weights do, so loading is safe."""
 
     def __init__(self, inner: Runner, stages: list[nn.Module]) -> None:
         super().__init__(inner)
@@ -144,7 +144,7 @@ _TORCHAO = "0.18"
 
 
 class MXLinear(Wrappable, nn.Linear):
-    """Takes over the parameters of `linear`. Fused projections and async tensor parallelism call it as it is."""
+    """A linear in MXFP8, which takes over the parameters of `linear` and casts them inside each matmul."""
 
     def __init__(self, linear: nn.Linear, multiply: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__(linear.in_features, linear.out_features, bias=False, device="meta")
@@ -172,7 +172,7 @@ def mx_linears(model: nn.Module) -> dict[str, MXLinear]:
 
 
 def check_mx_shapes(model: nn.Module, settings: MxLinearConfig) -> None:
-    """After tensor parallelism and before FSDP, when each weight has the shape that its matmuls see."""
+    """Call it between tensor parallelism and FSDP, when each weight has the shape that its matmuls see."""
     for name, linear in mx_linears(model).items():
         rows, columns = local(linear.weight).shape
         if rows % settings.multiple or columns % settings.multiple:

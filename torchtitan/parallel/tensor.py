@@ -134,7 +134,6 @@ def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap
 
 
 def _split_experts(moe: MoE, mesh: DeviceMesh) -> dict[Tensor, Placement]:
-    """Along each expert's hidden channels. Each rank routes its own slice, and the routing is gathered with it."""
 
     def wrapper(forward: Forward) -> Forward:
         def on_whole_sequence(x: Tensor, weights: Tensor, choices: Tensor, *matrices: Tensor) -> Tensor:
@@ -149,7 +148,7 @@ def _split_experts(moe: MoE, mesh: DeviceMesh) -> dict[Tensor, Placement]:
 
 
 def _share_bias(linear: nn.Linear, ranks: int) -> None:
-    """The ranks' outputs are summed, so each adds its share of the bias."""
+    """Makes each rank add only its share of the bias, since the ranks' outputs are summed."""
     wrap_forward(linear, lambda forward: lambda x: forward(x) - linear.bias * (1 - 1 / ranks))
 
 
@@ -163,7 +162,7 @@ def _repeat_on_whole_sequence(module: nn.Module, mesh: DeviceMesh) -> None:
 
 
 def _separate_dropout(module: nn.Module, mesh: DeviceMesh) -> None:
-    """The group shares a generator, which would give every slice of the sequence the same mask."""
+    """Gives each slice of the sequence its own dropout masks, although the group shares a generator."""
     size, rank = mesh.size(), mesh.get_local_rank()
 
     def wrapper(forward: Forward) -> Forward:

@@ -1,4 +1,4 @@
-"""A running average of the weights, kept on each rank's shards."""
+"""An exponential moving average of the weights, kept on each rank's shards."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -12,20 +12,21 @@ from torchtitan.runtime.shards import local
 class WeightEMA:
     """The mean of the weights after each kept step, where an earlier step counts `decay` times as much as the next.
 
-    It is divided by the sum of those shares, so it owes nothing to the initial weights.
+    It is divided by the sum of those shares, so it owes nothing to the initial weights. A frozen weight is averaged
+    too, since an earlier part of the run may have trained it.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], decay: float, first_step: int, device: torch.device) -> None:
         self._weights, self._decay, self._first_step = weights, decay, first_step
         self.values = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
-        self.shares = torch.zeros((), dtype=torch.float64, device=device)  # their sum
+        self.shares = torch.zeros((), dtype=torch.float64, device=device)  # the sum of the steps' shares
 
     def update(self, step: int, skipped: Tensor) -> None:
         if step < self._first_step:
             return
         shares = self._decay * self.shares + 1
         self.shares = torch.where(skipped, self.shares, shares)
-        newest = (~skipped / shares).float()
+        newest = torch.where(skipped, 0.0, 1 / shares).float()
         for name, average in self.values.items():
             newest = newest.to(average.device)  # the host, if FSDP offloads
             average.lerp_(local(self._weights[name]), newest)

@@ -17,7 +17,7 @@ WORST = 5  # how many weights a report names
 
 
 class Limits(NamedTuple):
-    """What rounding may change. `python -m benchmarks.verify_limits` measures how much it does."""
+    """The errors that rounding may cause. `python -m benchmarks.verify_limits` measures those that it does."""
 
     loss: float
     grad_norm: float
@@ -34,9 +34,22 @@ class Limits(NamedTuple):
 
 
 LIMITS = {
-    "float32": Limits(CURVE_TOLERANCE, CURVE_TOLERANCE, GRADIENT_TOLERANCE, 1e-4, 1e-4, 1e-2, 1e-3, 2e-3),
-    "bfloat16": Limits(0.03, 0.05, 0.05, 0.15, 0.012, 0.5, 0.25, 0.25),
-    "float8": Limits(0.05, 0.1, 0.1, 0.6, 0.07, 0.6, 0.5, 0.8),
+    "float32": Limits(
+        loss=CURVE_TOLERANCE,
+        grad_norm=CURVE_TOLERANCE,
+        gradient=GRADIENT_TOLERANCE,
+        tensor=1e-4,
+        scale=1e-4,
+        update=1e-2,
+        floor=1e-3,
+        matrix_update=2e-3,
+    ),
+    "bfloat16": Limits(
+        loss=0.03, grad_norm=0.05, gradient=0.05, tensor=0.15, scale=0.012, update=0.5, floor=0.25, matrix_update=0.25
+    ),
+    "float8": Limits(
+        loss=0.05, grad_norm=0.1, gradient=0.1, tensor=0.6, scale=0.07, update=0.6, floor=0.5, matrix_update=0.8
+    ),
 }
 
 
@@ -47,18 +60,19 @@ class TracedShard(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """One rank's."""
+    """What one rank computed in the steps that are compared."""
 
     losses: list[float]
     grad_norms: list[float]
     gradients: dict[str, TracedShard]
     updates: dict[str, TracedShard] = field(default_factory=dict)
-    rounding: dict[str, float] = field(default_factory=dict)  # of an update, from storing the weight at each step
+    rounding: dict[str, float] = field(default_factory=dict)  # what storing a weight at each step may add to its update
     precision: str = "float32"
     kernels: str = ""
     compiled: bool = False
-    routing: RoutingTrace | None = None  # of a sparse model
+    routing: RoutingTrace | None = None  # only a sparse model has one
     matrices: set[str] = field(default_factory=set)  # the weights that are updated as whole matrices
+    frozen: set[str] = field(default_factory=set)  # the weights that do not train
 
 
 class Mismatch(NamedTuple):
@@ -103,7 +117,7 @@ class Comparison:
 
     @property
     def mismatches(self) -> list[Mismatch]:
-        """One for each weight that is over a limit, the worst first. Gradients precede the updates that they cause."""
+        """A mismatch for each weight over a limit, the worst first. Gradients precede the updates that they cause."""
         gradients = self._over("tensor", self.tensor_errors) + self._over("scale", self.scale_errors)
         gradients += self._over("gradient", self.grad_errors)
         found: dict[str, Mismatch] = {}
@@ -122,7 +136,7 @@ class Comparison:
         """The first weight whose gradient differs, or else the first whose update does."""
         mismatches = self.mismatches
         names = {each.name for each in mismatches if "update" not in each.measure} or {each.name for each in mismatches}
-        return next((name for name in self.grad_errors if name in names), None)
+        return next((name for name in self.grad_errors | self.update_errors if name in names), None)
 
     @property
     def ok(self) -> bool:
@@ -150,7 +164,7 @@ class Comparison:
 
 
 def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32") -> Comparison:
-    """Every rank's copy of every figure counts. One that is missing, or NaN, is infinitely wrong."""
+    """Compares every rank's copy of every value. One that is missing, or NaN, is infinitely wrong."""
     limits = LIMITS[precision]
     if precision != "float32":  # its rounding grows with the norm
         limits = limits._replace(grad_norm=limits.grad_norm * max(reference.grad_norms, default=1.0))
@@ -174,6 +188,8 @@ def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32"
             update, counted = reference.updates[name].values, np.abs(expected) >= limits.floor * sizes[name]
             error = _worst_difference(update, [rank.updates[name] for rank in ranks if name in rank.updates], counted)
             updates[name] = _share(max(0.0, error - reference.rounding[name]), _largest(update))
+    for name in (name for name in reference.updates if name in reference.frozen):
+        updates[name] = 0.0 if _stayed_frozen(name, reference, ranks) else math.inf
     losses = max(_distance(rank.losses, reference.losses) for rank in ranks)
     norms = max(_distance(rank.grad_norms, reference.grad_norms) for rank in ranks)
     routed = [rank.routing for rank in ranks if rank.routing]
@@ -181,12 +197,22 @@ def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32"
     return Comparison(losses, norms, gradients, tensors, scales, updates, limits, routing, matrices)
 
 
+def _stayed_frozen(name: str, reference: Trace, ranks: Sequence[Trace]) -> bool:
+    """Returns whether no rank gave that weight a gradient or changed any element of it."""
+    if any(name in rank.gradients for rank in ranks):
+        return False
+    shards = [rank.updates[name] for rank in ranks if name in rank.updates]
+    return _worst_difference(np.zeros_like(reference.updates[name].values), shards) == 0
+
+
 def _largest(values: np.ndarray) -> float:
     return float(np.abs(values).max(initial=0.0))
 
 
 def _share(error: float, size: float) -> float:
-    return error / size if 0 < size < math.inf else math.inf if error else 0.0
+    if 0 < size < math.inf:
+        return error / size
+    return math.inf if error else 0.0
 
 
 def _placed(shards: Sequence[TracedShard]) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
@@ -213,7 +239,7 @@ def _rms_error(expected: np.ndarray, shards: Sequence[TracedShard], rounding: fl
 
 
 def _scale_error(expected: np.ndarray, shards: Sequence[TracedShard]) -> float:
-    """How far from 1 the factor is that best fits the expected gradient to the one found."""
+    """Returns how far from 1 the factor is that best fits the expected gradient to the one found."""
     along = length = 0.0
     for index, values in _placed(shards):
         wanted = expected[index].astype(np.float64)

@@ -1,4 +1,4 @@
-"""A job that trains on conversations is verified on random ones, which go through the same packing and masks."""
+"""Makes random conversations for `verify`, which go through the same packing and masks as a job's own."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from torchtitan.verify.trial import STEPS, VerifyTrial
 
 
 def trains_on_conversations(config: Config) -> bool:
-    """`verify` needs no data, so only local files that can be read have a say, besides the keys."""
+    """Decides from the keys and from the local files that can be read, since `verify` needs no data."""
     for spec in training_sources(config):
         with contextlib.suppress(InputError):
             if spec.path and not spec.dataset and not spec.is_remote and holds_conversations(spec, config.data):

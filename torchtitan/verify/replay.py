@@ -21,7 +21,7 @@ from torchtitan.verify.routing import Routes, RoutingTrace
 
 
 class Replayer:
-    """With no `reference` it records, which needs a job whose ranks hold whole sequences."""
+    """Replays `reference`, or without one records the routing, which needs ranks that hold whole sequences."""
 
     def __init__(self, job: Job, reference: RoutingTrace | None) -> None:
         config, tp = job.recipe.config, job.meshes.tp
@@ -60,7 +60,7 @@ class Replayer:
         return np.stack([routes.layers[layer][self._routed] for routes in rows])
 
     def _add_replay(self, layer: int, top_k: int, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """As an argument, it is there again when the block is recomputed."""
+        """Adds the replay to the block's arguments, so that it is there again when the block is recomputed."""
         x, choices = args[0], None
         if self._reference:
             choices = torch.from_numpy(self._expected(layer, self._rows)[..., :-1].astype(np.int64)).to(x.device)

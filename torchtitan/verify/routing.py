@@ -12,7 +12,7 @@ NEAR_TIE = {"float32": 1e-3, "bfloat16": 0.1, "float8": 0.3}
 
 
 class Routes(NamedTuple):
-    """Of one sequence in one step. By layer, [seq, top_k + 1]: each token's experts, and their winning margin."""
+    """One sequence's routing in one step. By layer, [seq, top_k + 1] has each token's experts and their margin."""
 
     labels: np.ndarray
     layers: dict[int, np.ndarray]
@@ -20,7 +20,7 @@ class Routes(NamedTuple):
 
 @dataclass(frozen=True)
 class RoutingTrace:
-    """One rank's. A run that replays another records only the margins, in that other, of the tokens that differ."""
+    """One rank's routing. A replay records only the reference's margins at the tokens whose choices differ."""
 
     steps: list[list[Routes]] = field(default_factory=list)
     flipped: list[float] = field(default_factory=list)

@@ -21,7 +21,7 @@ def trace(
 
 
 def trace_job(job: Job, planted: dict[str, float] | None = None, routing: RoutingTrace | None = None) -> Trace:
-    """Every gradient of the first step, the loss and gradient norm of each, and what they all add to each weight.
+    """Records the first step's gradients, each step's loss and gradient norm, and each weight's total update.
 
     `planted` makes the gradients of the weights that it names too large, each by that share.
     A sparse model replays `routing`. Without it, one process records its own.
@@ -31,15 +31,16 @@ def trace_job(job: Job, planted: dict[str, float] | None = None, routing: Routin
     precision = "float8" if config.model.converters else str(narrowest).removeprefix("torch.")
     replayer = Replayer(job, routing) if job.recipe.cost.is_sparse and (routing or job.world.size == 1) else None
     record = Trace(
-        [],
-        [],
-        {},
+        losses=[],
+        grad_norms=[],
+        gradients={},
         precision=precision,
         kernels=str(job.kernels),
         compiled=config.compile.is_on,
         routing=replayer.trace if replayer else None,
+        matrices=set(job.optimizer.matrices),
+        frozen={name for name in weights if not weights[name].requires_grad},
     )
-    record.matrices.update(job.optimizer.matrices)
     before = {name: _copy(local(weight)) for name, weight in weights.items()}
 
     def observe(name: str, gradient: Tensor) -> None:

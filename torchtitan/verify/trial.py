@@ -24,7 +24,7 @@ _TILE = 128  # of a GPU's attention kernels
 _BESIDE_THE_STEP = ("checkpoint.", "validation.", "data.streaming", "data.sources", "memory_estimation.")
 
 
-class _Small(NamedTuple):
+class _SmallSizes(NamedTuple):
     dim: int
     head_dim: int
     ffn_hidden_dim: int
@@ -39,7 +39,7 @@ class VerifyTrial:
 
 
 def one_process(config: Config) -> Config:
-    """The same training run with no parallelism, activation checkpointing, offload or compilation."""
+    """Returns the same training run with no parallelism, activation checkpointing, offload or compilation."""
     plain = {name: KEYS[name].default for name in KEYS if name.startswith(("parallelism.", "compile."))}
     return replace(config, {**plain, COMPILE: False, MODE: "none", "training.enable_cpu_offload": False})
 
@@ -56,7 +56,7 @@ def with_full_size_choices(config: Config, ranks: int, tokenizer_size: int, on_c
 def plan_trial(
     config: Config, ranks: int, tokenizer_size: int, on_cpu: bool, as_configured: bool = False, keep_sizes: bool = False
 ) -> VerifyTrial:
-    """`as_configured` keeps the layout's precision and kernels, and compares them with float32 reference kernels.
+    """Plans the comparison. `as_configured` keeps the layout's precision and kernels, against a float32 reference.
 
     With `keep_sizes`, the model, the sequence and the batch are not shrunk.
     """
@@ -65,9 +65,10 @@ def plan_trial(
     recipe = recipe.largest_phase
     config = replace(recipe.config, WITHOUT_TIMELINE)  # with the model that an initial checkpoint implies
     float8 = as_configured and bool(config.model.converters)
-    small = _Small(64, 8, 128, 128)
+    small = _SmallSizes(dim=64, head_dim=8, ffn_hidden_dim=128, seq_len=128)
     if as_configured:  # The heads' size chooses the attention kernel, and each context-parallel chunk fills a tile.
-        small = _Small(256, recipe.shape.head_dim, 512, _TILE * max(4, 2 * recipe.layout.cp))
+        tiles = max(4, 2 * recipe.layout.cp)
+        small = _SmallSizes(dim=256, head_dim=recipe.shape.head_dim, ffn_hidden_dim=512, seq_len=_TILE * tiles)
     if keep_sizes:
         small = small._replace(seq_len=config.training.seq_len)
     seq_len = config.training.seq_len
@@ -98,7 +99,8 @@ def plan_trial(
     before = {**flatten(config), **{f"model.{key_of(name)}": size for name, size in recipe.shape.sizes().items()}}
     before["training.global_batch_size"] = recipe.batch.global_size
     told = [f"{name}: {shown(before[name])} to {shown(new)}" for name, new in changes.items() if before[name] != new]
-    told += ["phases: the batch and length of the largest, throughout"] * phased
+    if phased:
+        told.append("phases: the batch and length of the largest, throughout")
     fixed: dict[str, Any] = {
         "model.tokenizer_path": None,
         "data.special_tokens": None,
@@ -144,7 +146,7 @@ def _in_float32(config: Config) -> dict[str, Any]:
     return changes
 
 
-def _smaller_model(recipe: Recipe, small: _Small, float8: bool) -> dict[str, int]:
+def _smaller_model(recipe: Recipe, small: _SmallSizes, float8: bool) -> dict[str, int]:
     """Keeps the layers, so that split points and layer lists hold, and the vocabulary's remainder under TP."""
     shape, tp = recipe.shape, recipe.layout.tp
     if recipe.cost.parameters <= _MAX_PARAMETERS:
@@ -165,7 +167,7 @@ def _smaller_model(recipe: Recipe, small: _Small, float8: bool) -> dict[str, int
     }
 
 
-def _smaller_latents(recipe: Recipe, small: _Small, multiple: int) -> dict[str, int]:
+def _smaller_latents(recipe: Recipe, small: _SmallSizes, multiple: int) -> dict[str, int]:
     sizes = recipe.shape.sizes()
     if "kv_lora_rank" not in sizes or not isinstance(recipe.shape, DecoderShape):
         return {}
@@ -177,7 +179,7 @@ def _smaller_latents(recipe: Recipe, small: _Small, multiple: int) -> dict[str, 
     return {f"model.{name}": size for name, size in ranks.items()}
 
 
-def _smaller_experts(recipe: Recipe, small: _Small, multiple: int) -> dict[str, int]:
+def _smaller_experts(recipe: Recipe, small: _SmallSizes, multiple: int) -> dict[str, int]:
     """Keeps the top-k and the groups, and enough experts for both to leave a choice."""
     shape = recipe.shape
     if not (recipe.cost.is_sparse and isinstance(shape, DecoderShape)):
@@ -193,7 +195,7 @@ def _smaller_experts(recipe: Recipe, small: _Small, multiple: int) -> dict[str, 
 
 
 def _smaller_window(recipe: Recipe, seq_len: int) -> dict[str, int]:
-    """A window that hides keys in the job hides some here too, and ends inside a tile."""
+    """Shrinks a window so that, if it hides keys in the job, it hides some here too and ends inside a tile."""
     window, length = getattr(recipe.shape, "sliding_window", 0), recipe.config.training.seq_len
     if not (recipe.cost.has_windows and seq_len // 2 < window < length and seq_len < length):
         return {}
@@ -201,7 +203,7 @@ def _smaller_window(recipe: Recipe, seq_len: int) -> dict[str, int]:
 
 
 def _shrunk(size: int, least: int, multiple: int) -> int:
-    """As much of `multiple` divides the result as divides `size`."""
+    """Returns a size of at least `least`, which as much of `multiple` divides as divides `size`."""
     step = math.gcd(size, multiple)
     return min(size, math.ceil(least / step) * step)
 

@@ -15,12 +15,12 @@ State = dict[str, Tensor]  # a weight's slots and counters, by name
 
 
 class Compute(NamedTuple):
-    """How the job computes."""
+    """The dtype, kernels and device with which the job computes."""
 
     dtype: torch.dtype = torch.float32
     matmul: Matmul = Matmul()
     reference: bool = False  # as `debug.reference_kernels`
-    on_cpu: bool = True  # of the job, whatever is offloaded
+    on_cpu: bool = True  # whether the job's device is a CPU, whatever is offloaded
 
 
 class ParameterShard(NamedTuple):
@@ -32,12 +32,12 @@ class ParameterShard(NamedTuple):
 
 
 class UpdateStep(NamedTuple):
-    """One group's."""
+    """The settings of one update, for the parameters that share them."""
 
     lr: float
     weight_decay: float
     skip: Tensor  # if true, nothing may change. The gradients may then be NaN
-    divisor: Tensor | None  # of the gradients, to clip them
+    divisor: Tensor | None  # the gradients are divided by it, to clip them
 
 
 class Rule:
@@ -49,7 +49,7 @@ class Rule:
 
 
 class ShardRule(Rule, ABC):
-    """It can update any part of a parameter without the rest."""
+    """A rule that can update any part of a parameter without the rest."""
 
     @abstractmethod
     def update_all(self, shards: Sequence[ParameterShard], step: UpdateStep) -> None: ...
@@ -73,16 +73,16 @@ class MatrixRule(Rule, ABC):
 
     @property
     def dtype(self) -> torch.dtype:
-        """In which the matrices travel and are transformed."""
+        """The dtype in which the matrices travel and are transformed."""
         return torch.float32
 
     @abstractmethod
     def direction(self, grad: Tensor, state: State) -> Tensor:
-        """A shard of U, element by element. It changes `state` in place. `grad` is clipped, and may be overwritten."""
+        """Returns a shard of U, element by element, and updates `state`. `grad` is clipped, and may be overwritten."""
 
     @abstractmethod
     def transform(self, matrices: Tensor) -> Tensor:
-        """[count, rows, columns] to the same, each matrix alone. The input may be overwritten."""
+        """Transforms each matrix of [count, rows, columns] alone, keeping the shape. The input may be overwritten."""
 
     def scale(self, rows: int, columns: int) -> float:
         return 1.0
@@ -92,7 +92,7 @@ class MatrixRule(Rule, ABC):
             return self.direction(_clipped(shard.grad, step), state)
 
     def finish(self, weight: Tensor, transformed: Tensor, shape: Sequence[int], step: UpdateStep) -> None:
-        """Both tensors are shards of matrices of that `shape`."""
+        """Applies the update. Both tensors are shards of matrices of that `shape`."""
         new = weight * (1 - step.lr * step.weight_decay)
         new.add_(transformed, alpha=-step.lr * self.scale(*shape))
         torch.where(step.skip, weight, new, out=weight)

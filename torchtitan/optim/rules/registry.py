@@ -38,6 +38,10 @@ def register_update_rule(
     if matrix_flops and not issubclass(rule, MatrixRule):
         raise ValueError(f"matrix_flops is for a MatrixRule, which {name!r} is not.")
     if issubclass(rule, MatrixRule) and not matrix_flops:
-        matrix_flops = lambda rows, columns, settings: 2 * rows * columns * min(rows, columns)  # noqa: E731
+        matrix_flops = _gram_flops
     name = rule_name(name) or name
     RULES[name], SPECS[name] = rule, RuleSpec(tuple(slots), tuple(counters), matrix_flops)
+
+
+def _gram_flops(rows: int, columns: int, settings: object) -> float:
+    return 2 * rows * columns * min(rows, columns)

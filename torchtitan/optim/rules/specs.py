@@ -7,7 +7,7 @@ from torchtitan.config.schema import OptimizerConfig
 from torchtitan.errors import InputError, either, shown
 from torchtitan.layout.model_cost import ModelCost
 
-Flops = Callable[[int, int, OptimizerConfig], float]  # of one matrix, from its rows and columns
+Flops = Callable[[int, int, OptimizerConfig], float]  # gives one matrix's FLOPs from its rows and columns
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ SPECS = {"AdamW": ADAM, "Adam": ADAM, "Muon": RuleSpec(("momentum_buffer",), mat
 
 
 def rule_name(name: str) -> str | None:
-    """As it was registered, whatever the case of `name`."""
+    """Returns the name under which a rule was registered, whatever the case of `name`."""
     return next((known for known in SPECS if known.lower() == name.lower()), None)
 
 
@@ -56,7 +56,7 @@ def state_values(settings: OptimizerConfig, model: ModelCost) -> int:
 
 
 def share_state(first: str, second: str) -> bool:
-    """Whether a run can go on under the other rule. Adam and AdamW differ only in how they decay."""
+    """Returns whether a run can go on under the other rule. Adam and AdamW differ only in how they decay."""
     names = {first.lower(), second.lower()}
     return len(names) == 1 or names == {"adam", "adamw"}
 
