@@ -5,6 +5,7 @@ import pickle
 import pytest
 import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
+from torchtitan.tokenizer.prompts import encode_prompt
 
 from tests.chats import said
 from tests.checkpoint.foreign_models import transformers
@@ -15,7 +16,6 @@ from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import as_learned, load_tokenizer, tokenizer_from, with_special_tokens
 from torchtitan.tokenizer.lost_text import lost_bytes, what_is_lost
-from torchtitan.tokenizer.prompts import encode_prompt
 from torchtitan.tokenizer.rule import FIRST_RULE, RULE_FILE, TextRule, without_rule
 
 CHAT = ("<|im_start|>", "<|im_end|>", "<think>", "</think>", "<fim>")

@@ -1,6 +1,7 @@
 """The files beside a `tokenizer.json`, against `transformers`."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -9,11 +10,9 @@ import xxhash
 from tests.checkpoint.foreign_models import TEXT, command, transformers
 from tests.helpers import curve, flags
 from tests.tokenizer.kinds import byte_level, listed, save, write
-from torchtitan.checkpoint.open import as_first_read
-from torchtitan.checkpoint.state import State
 from torchtitan.errors import InputError
 from torchtitan.tokenizer.export import for_transformers
-from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer, tokenizer_from
+from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer, stored_tokenizer_for, tokenizer_from
 from torchtitan.training import job
 
 SIZE = 300
@@ -66,6 +65,33 @@ def test_tokens_outside_tokenizer_json_have_the_ids_of_transformers(tmp_path, ca
     assert (stored.vocabulary(), stored.fingerprint) == (ours.vocabulary(), ours.fingerprint)
     # A token cache with the earlier ids is not used again, and every other is.
     assert (ours.fingerprint == first_fingerprint(source)) == (case in ("roles", "the map is outdated"))
+
+
+# The EOS and the size that c4e945e gave each.
+FIRST_READ = {
+    "listed in the configuration": (SIZE, SIZE + 1),
+    "listed with gaps": (SIZE, SIZE + 1),
+    "added_tokens.json": (SIZE, SIZE + 1),
+    "roles": (SIZE, SIZE + 1),
+    "the map wins": (0, SIZE),
+    "the map is outdated": (0, SIZE),
+}
+
+
+@pytest.mark.parametrize("case", OUTSIDE)
+def test_a_tokenizer_of_the_first_release_is_rewritten_with_the_ids_that_it_had(tmp_path, case):
+    source = save(tmp_path / "source", byte_level(SIZE), **OUTSIDE[case])
+    migrated, named = tokenizer_from(raw_files(source)), load_tokenizer(source)
+    ids = byte_level(SIZE).encode("a<think>b").ids
+    copies = [tokenizer_from(migrated.files), load_tokenizer(write(tmp_path / "copy", migrated.files))]
+    if case != "the map is outdated":  # which both releases read alike
+        copies += [stored_tokenizer_for(files, named) for files in (raw_files(source), migrated.files)]
+    for each in (migrated, pickle.loads(pickle.dumps(migrated)), *copies):
+        assert (each.eos_id, each.vocab_size, each.encode("a<think>b")) == (*FIRST_READ[case], ids)
+        assert each.fingerprint == first_fingerprint(source)
+    exported = their(write(tmp_path / "export", for_transformers(migrated)))
+    assert (exported.eos_token_id, len(exported), exported.encode("a<think>b")) == (*FIRST_READ[case], ids)
+    assert stored_tokenizer_for(named.files, named) is None
 
 
 def test_dropout_is_turned_off_here_and_in_an_export(tmp_path, caplog):
@@ -121,8 +147,8 @@ def test_a_tokenizer_that_names_no_eos_takes_its_models(tmp_path):
 def test_a_model_that_learned_no_eos_keeps_its_tokenizer(tmp_path):
     first = raw_files(save(tmp_path, byte_level(SIZE), tokenizer_config={"model_max_length": 99}))
     named = load_tokenizer(save(tmp_path, byte_level(SIZE), config={"eos_token_id": 1}))
-    assert as_first_read(State({}, first, {}), named).document_ends == ([], [])
-    assert as_first_read(State({}, named.files, {}), named) is None
+    assert stored_tokenizer_for(first, named).document_ends == ([], [])
+    assert stored_tokenizer_for(named.files, named) is None
 
 
 def test_a_folder_with_two_tokenizers_is_refused(tmp_path):

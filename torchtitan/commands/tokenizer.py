@@ -18,7 +18,7 @@ from torchtitan.log import logger
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import nearest_existing
 from torchtitan.storage.locations import user_path
-from torchtitan.tokenizer.hugging_face import READER
+from torchtitan.tokenizer.migrate import VERSION_FILE
 from torchtitan.tokenizer.settings import HF_ADDED, HF_FILES, HF_SPECIAL
 from torchtitan.tokenizer.training import Vocabulary, train
 
@@ -103,7 +103,7 @@ def _check_output(folder: Path, overwrite: bool) -> None:
     """Before the training too, which may take long. Another tokenizer's files beside ours would change its ids."""
     with _writing(folder):
         names = {file.name for file in folder.iterdir() if not file.name.startswith(".")} if folder.exists() else set()
-        if others := names - {*HF_FILES, READER}:  # such as the weights of a model that needs its own tokenizer
+        if others := names - {*HF_FILES, VERSION_FILE}:  # such as the weights of a model that needs its own tokenizer
             raise InputError(f"--output {folder} already holds {min(others)}. Choose a new or empty folder.")
         if names and not overwrite:
             raise InputError(
@@ -121,7 +121,7 @@ def _write(files: Mapping[str, str], folder: Path, overwrite: bool) -> None:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as draft:
             for name, text in files.items():
                 Path(draft, name).write_bytes(text.encode())
-            for name in (HF_SPECIAL, HF_ADDED, READER):  # they would change the new ids
+            for name in (HF_SPECIAL, HF_ADDED, VERSION_FILE):  # they would change the new ids
                 (folder / name).unlink(missing_ok=True)
             for name in files:
                 os.replace(Path(draft, name), folder / name)

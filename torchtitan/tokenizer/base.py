@@ -32,18 +32,18 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """Adds no BOS or EOS. The name of a special token stays text, unless it is in `spelled`."""
+        """Returns each text's ids, with no BOS or EOS. A special token stays text unless it is in `spelled`."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
     @abstractmethod
     def vocabulary(self) -> dict[str, int]:
-        """Every token, as a `tokenizer.json` spells it."""
+        """Returns every token, as a `tokenizer.json` spells it."""
 
     @abstractmethod
     def _rules(self) -> Settings:
-        """The parts of its `tokenizer.json` that turn a text into ids."""
+        """Returns the parts of its `tokenizer.json` that turn a text into ids."""
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -81,7 +81,7 @@ class Tokenizer(ABC):
 
     @property
     def framing_ids(self) -> set[int]:
-        """BOS and EOS."""
+        """The ids of BOS and EOS, where it has them."""
         return {token for token in (self.bos_id, self.eos_id) if token is not None}
 
     @property
@@ -103,7 +103,7 @@ class Tokenizer(ABC):
 
     @property
     def text_fingerprint(self) -> str:
-        """Of all that decides the tokens of a document: the files and the rule."""
+        """A digest of all that decides the tokens of a document: the files and the rule."""
         if self.rule == FIRST_RULE:
             return self.fingerprint
         return digest([self.fingerprint, self.spelled, self.document_ends])
@@ -112,13 +112,13 @@ class Tokenizer(ABC):
         return self if rule == self.rule else self.with_files(recording(self.files, rule))
 
     def spelling(self, names: Iterable[str]) -> "Tokenizer":
-        """With just those as the special tokens that a text may spell."""
+        """Returns a copy in which a text may spell just those special tokens."""
         wanted = set(names)
         in_order = tuple(name for name in self.special_ids if name in wanted)
         return self.with_rule(self.rule._replace(special_tokens=in_order))
 
     def with_files(self, files: Mapping[str, str]) -> "Tokenizer":
-        """The same vocabulary, with the rule and the chat templates of those files."""
+        """Returns the same vocabulary, with the rule and the chat templates of those files."""
         other = copy.copy(self)
         other.files = files
         for name in ("rule", "spelled"):
@@ -130,11 +130,11 @@ class Tokenizer(ABC):
         return False
 
     def for_rope(self, scaling: str | None) -> "Tokenizer":
-        """The same ids, with the names that they have in a model whose `rope_scaling` this is."""
+        """Returns the same ids, with the names that they have in a model whose `rope_scaling` this is."""
         return self
 
     def with_templates(self, files: Mapping[str, str]) -> "Tokenizer":
-        """With the chat templates among those files in place of its own, if there are any. The ids stay the same."""
+        """Returns a copy with the chat templates among those files, if there are any. The ids stay the same."""
         if not (templates := {name: files[name] for name in TEMPLATES if name in files}):
             return self
         other = self.with_files({name: text for name, text in self.files.items() if name not in TEMPLATES} | templates)
@@ -143,14 +143,14 @@ class Tokenizer(ABC):
         return other
 
     def __copy__(self) -> "Tokenizer":
-        """`__reduce__` would read the files again."""
+        """Copies the attributes, since the default goes through `__reduce__` and would read the files again."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         return other
 
     @functools.cached_property
     def vocabulary_digest(self) -> str:
-        """Equal for tokenizers that encode every text alike, whatever their format. Token folders store it."""
+        """A digest that tokenizers of any format share if they encode every text alike. Token folders store it."""
         rules = self._rules()
         model = {key: value for key, value in rules["model"].items() if value and key != "dropout"}
         if "merges" in model:
@@ -158,7 +158,7 @@ class Tokenizer(ABC):
         return digest([_without_offsets(rules | {"model": None}), model])
 
     def gives_same_ids(self, other: "Tokenizer") -> bool:
-        """To every document, with its BOS and EOS."""
+        """Whether both give every document the same ids, with its BOS and EOS."""
         if (self.bos_id, self.eos_id) != (other.bos_id, other.eos_id):
             return False
         return self.fingerprint == other.fingerprint or self.vocabulary_digest == other.vocabulary_digest

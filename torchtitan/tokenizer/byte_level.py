@@ -30,7 +30,7 @@ _LETTERS = _letters()
 
 
 def spelled(token: bytes) -> str:
-    """As a byte-level vocabulary writes it: `b" the"` is `Ġthe`."""
+    """Returns the token as a byte-level vocabulary writes it: `b" the"` is `Ġthe`."""
     return token.decode("latin-1").translate(_LETTERS)
 
 
@@ -58,7 +58,7 @@ def byte_level_tokenizer(model: Any) -> "tokenizers.Tokenizer":
 
 
 def start_with(tokenizer: "tokenizers.Tokenizer", bos: str) -> None:
-    """Makes it put that token before each text."""
+    """Makes the tokenizer put that token before each text."""
     from tokenizers import processors
 
     # The template's own syntax cannot name a token that has a space or a colon.

@@ -1,7 +1,6 @@
 """A tokenizer as the files from which `transformers` encodes as we do."""
 
 import json
-from typing import Any
 
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.byte_level import byte_level_tokenizer, merges_of, start_with
@@ -9,16 +8,11 @@ from torchtitan.tokenizer.hugging_face import HuggingFace
 from torchtitan.tokenizer.settings import (
     CHAT_TEMPLATE,
     HF,
-    HF_ADDED,
     HF_CONFIG,
     HF_FILES,
-    HF_SPECIAL,
     NAMED_TEMPLATES,
-    TOKEN_LISTS,
     Settings,
-    content_of,
     document_in,
-    settings_of,
 )
 from torchtitan.tokenizer.tiktoken_file import Tiktoken
 
@@ -35,7 +29,7 @@ def stop_ids(tokenizer: Tokenizer) -> list[int]:
 
 
 def new_config(bos: str | None, eos: str) -> str:
-    """The `tokenizer_config.json` of a tokenizer that has none."""
+    """Returns the `tokenizer_config.json` of a tokenizer that has none."""
     settings = {"bos_token": bos, "eos_token": eos, "model_input_names": ["input_ids", "attention_mask"]}
     return _text(_CLASS | _UNLESS_GIVEN | settings)
 
@@ -48,14 +42,11 @@ def for_transformers(tokenizer: Tokenizer) -> dict[str, str]:
     files = {name: text for name, text in tokenizer.files.items() if name in HF_FILES}
     config = _UNLESS_GIVEN | document_in(files, HF_CONFIG) | _CLASS
     config.pop("auto_map", None)  # it names code, which is not exported
-    if tokenizer.has_outdated_ids:
-        config = _with_known_tokens_only(settings_of(files) | config, tokenizer)
-        files = {name: text for name, text in files.items() if name not in (HF_SPECIAL, HF_ADDED)}
     names = {index: name for name, index in tokenizer.vocabulary().items()}
     for role, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
         if token is not None and not config.get(role):
             config[role] = names[token]
-    if tokenizer.has_outdated_ids or tokenizer.had_dropout or tokenizer.adds_bos != tokenizer.file_adds_bos:
+    if tokenizer.had_dropout or tokenizer.adds_bos != tokenizer.file_adds_bos:
         files[HF] = _as_we_encode(tokenizer, names)
     return _with_templates(files, config, tokenizer)
 
@@ -70,7 +61,7 @@ def _with_templates(files: dict[str, str], config: Settings, tokenizer: Tokenize
 
 
 def _as_we_encode(tokenizer: HuggingFace, names: dict[int, str]) -> str:
-    """Its `tokenizer.json` with no dropout, with every added token, and with the BOS that `add_bos_token` asks for."""
+    """Returns its `tokenizer.json` with no dropout, every added token, and the BOS that `add_bos_token` asks for."""
     import tokenizers
 
     document = json.loads(tokenizer.files[HF])
@@ -82,17 +73,6 @@ def _as_we_encode(tokenizer: HuggingFace, names: dict[int, str]) -> str:
         start_with(framing, names[tokenizer.bos_id])
         document["post_processor"] = json.loads(framing.to_str())["post_processor"]
     return json.dumps(document, ensure_ascii=False)
-
-
-def _with_known_tokens_only(config: Settings, tokenizer: Tokenizer) -> Settings:
-    """`transformers` would add the others, and a model that was trained without them has no rows for them."""
-    known = tokenizer.vocabulary()
-
-    def is_unknown(key: str, value: Any) -> bool:
-        return key.endswith("_token") and isinstance(value, str | dict) and content_of(value) not in known
-
-    lists = ("added_tokens_decoder", *TOKEN_LISTS)
-    return {key: value for key, value in config.items() if key not in lists and not is_unknown(key, value)}
 
 
 def _converted(tokenizer: Tiktoken) -> dict[str, str]:

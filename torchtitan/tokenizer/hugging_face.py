@@ -11,21 +11,17 @@ from torchtitan.tokenizer.base import Tokenizer, digest
 from torchtitan.tokenizer.rule import FIRST_RULE
 from torchtitan.tokenizer.settings import (
     HF,
-    HF_ADDED,
     HF_CONFIG,
     HF_SPECIAL,
     Settings,
     content_of,
-    document_in,
     listed_tokens,
     named_tokens,
     settings_of,
     tokens_by_role,
 )
 
-# Version 1 of the reader left out the tokens that only the configuration lists, and applied BPE dropout. This file
-# names the version wherever that matters, so that a checkpoint's model keeps the ids that it was trained on.
-READER = "tokenizer_reader.json"
+IDENTIFYING_FILES = (HF, HF_CONFIG, HF_SPECIAL)
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
@@ -33,14 +29,17 @@ class HuggingFace(Tokenizer):
     cuts_long_texts = False
     files_as_found: Mapping[str, str] | None = None  # set if they name no EOS, and `files` has that of their model
 
-    def __init__(self, files: Mapping[str, str], where: object, version: int) -> None:
-        """`version` is the reader's, unless the files name one."""
+    def __init__(self, files: Mapping[str, str], where: object) -> None:
+        """`where` names the files in an error. Files that may be of an earlier release go through `migrate.py`."""
+        self.files, self.fingerprint = files, files_fingerprint(files)
         self.notes: list[str] = []
         try:
-            version = document_in(files, READER).get("version", version)
-            if version not in (1, 2):
-                raise ValueError(f"its {READER} is from a newer version of torchtitan")
-            ids_differ, size_differs = self._read(files, version)
+            settings = settings_of(files)
+            self._open(files[HF])
+            before = self._tokenizer.get_vocab_size(), self.plain_added_tokens()
+            self._add_tokens(listed_tokens(files, settings), named_tokens(settings))
+            self.has_configured_tokens = before != (self._tokenizer.get_vocab_size(), self.plain_added_tokens())
+            self._find_ends(settings)
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"model.tokenizer_path: cannot read {where} or its configuration: {error}") from None
         self._tokenizer.encode_special_tokens = True
@@ -49,38 +48,12 @@ class HuggingFace(Tokenizer):
         unknown = getattr(self._tokenizer.model, "unk_token", None) or tokens_by_role(files).get("unk_token")
         self.unknown_id = self._tokenizer.token_to_id(unknown) if unknown else None
 
-        self.is_outdated = version == 1 and (ids_differ or size_differs)
-        self.has_outdated_ids = version == 1 and ids_differ
-        self.files = {**files, READER: json.dumps({"version": version})} if ids_differ or size_differs else files
-        names = (HF, HF_CONFIG, HF_SPECIAL, *((HF_ADDED, READER) if ids_differ and version > 1 else ()))
-        self.fingerprint = digest({name: self.files[name] for name in names if name in self.files})
-
-    def _read(self, files: Mapping[str, str], version: int) -> tuple[bool, bool]:
-        """Whether the two versions of the reader give a document other ids, and whether the vocabulary differs."""
-        settings, first = settings_of(files), document_in(files, HF_SPECIAL) | document_in(files, HF_CONFIG)
-        self._open(files[HF])
-        plain = self._outline()
-        self._add_tokens(listed_tokens(files, settings), named_tokens(settings))
-        if self._outline() == plain and _ends(settings) == _ends(first) and not self.had_dropout:
-            self._find_ends(settings)  # the usual case, in which one reading of a large file is enough
-            return False, False
-
-        outlines = {}
-        for each in (3 - version, version):
-            self._open(files[HF])
-            if each > 1:
-                self._add_tokens(listed_tokens(files, settings), named_tokens(settings))
-            self._find_ends(settings if each > 1 else first)
-            outlines[each] = (self.bos_id, self.eos_id, self._plain_added_tokens()), self._outline()
-        return self.had_dropout or outlines[1][0] != outlines[2][0], outlines[1][1] != outlines[2][1]
-
     def _open(self, text: str) -> None:
         import tokenizers
 
         self._tokenizer = tokenizers.Tokenizer.from_str(text)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self.notes = []
         self.had_dropout = bool(dropout := getattr(self._tokenizer.model, "dropout", None))
         if self.had_dropout:
             self._tokenizer.model.dropout = None
@@ -107,7 +80,7 @@ class HuggingFace(Tokenizer):
             for token, is_special in zip(framed.ids, framed.special_tokens_mask, strict=True)
         ]
         before, after = (added[0], added[-1]) if len(added) > 1 else (None, None)
-        bos, eos = _ends(settings)
+        bos, eos = names_of_ends(settings)
         self.bos_id = self._special_id(bos) if bos else before
         self.eos_id = self._special_id(eos) if eos else after
         self.file_adds_bos = self.bos_id is not None and before == self.bos_id
@@ -119,33 +92,30 @@ class HuggingFace(Tokenizer):
             self._tokenizer.add_special_tokens([name])
         return self._tokenizer.token_to_id(name)
 
-    def _outline(self) -> tuple[int, dict[int, Settings]]:
-        return self._tokenizer.get_vocab_size(), self._plain_added_tokens()
-
-    def _plain_added_tokens(self) -> dict[int, Settings]:
-        """Those that a text can contain."""
+    def plain_added_tokens(self) -> dict[int, Settings]:
+        """Returns the added tokens that are not special, and so get their id in any text."""
         return {index: token.__getstate__() for index, token in self.added_tokens().items() if not token.special}
 
     def as_read(self) -> str:
-        """A `tokenizer.json` with all that its configuration adds."""
+        """Returns a `tokenizer.json` with all that its configuration adds."""
         return self._tokenizer.to_str()
 
     def added_tokens(self) -> dict[int, Any]:
         return dict(sorted(self._tokenizer.get_added_tokens_decoder().items()))
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        is_plain = not any(mark in text for mark in self._marks for text in texts)
+        is_plain = not any(mark in text for mark in self._name_prefixes for text in texts)
         library = self._tokenizer if is_plain else self.by_the_rule
         return [item.ids for item in library.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def with_files(self, files: Mapping[str, str]) -> Tokenizer:
         other = super().with_files(files)
-        for name in ("_marks", "by_the_rule"):
+        for name in ("_name_prefixes", "by_the_rule"):
             vars(other).pop(name, None)
         return other
 
     @functools.cached_property
-    def _marks(self) -> set[str]:
+    def _name_prefixes(self) -> set[str]:
         """A text with none of these needs no `by_the_rule`, which takes seconds to build for a large vocabulary."""
         if self._tokenizer.normalizer is not None:
             added = self.added_tokens()
@@ -188,15 +158,20 @@ class HuggingFace(Tokenizer):
         return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
 
     def _rules(self) -> Settings:
-        """From the file, since the library's own serialisation changes with its version."""
+        """They are taken from the file, since the library's own serialisation changes with its version."""
         document = json.loads(self.files[HF])
         parts = {name: document.get(name) for name in ("normalizer", "pre_tokenizer", "model")}
-        return parts | {"added_tokens": self._plain_added_tokens()}
+        return parts | {"added_tokens": self.plain_added_tokens()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The library's own pickle forgets that the names of special tokens are text."""
-        return HuggingFace, (dict(self.files), f"a copy of {HF}", 1)
+        return HuggingFace, (dict(self.files), f"a copy of {HF}"), {"fingerprint": self.fingerprint}
 
 
-def _ends(settings: Settings) -> list[str | None]:
+def files_fingerprint(files: Mapping[str, str]) -> str:
+    return digest({name: files[name] for name in IDENTIFYING_FILES if name in files})
+
+
+def names_of_ends(settings: Settings) -> list[str | None]:
+    """Returns the names that the configuration gives BOS and EOS."""
     return [content_of(settings[role]) if settings.get(role) else None for role in ("bos_token", "eos_token")]

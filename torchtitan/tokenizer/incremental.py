@@ -1,15 +1,26 @@
-"""Text from tokens, one at a time."""
+"""Turns a prompt into tokens, and generated tokens into text as they come."""
 
 import sys
 from collections.abc import Sequence
 
+from torchtitan.errors import InputError
 from torchtitan.tokenizer.base import Tokenizer
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
+def encode_prompt(prompt: str, tokenizer: Tokenizer) -> list[int]:
+    """Returns a plain prompt's ids. An empty one starts a document, as the model saw one start in training."""
+    ids, start = tokenizer.encode(prompt), tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+    if ids and not tokenizer.adds_bos:
+        return ids
+    if start is None:
+        raise InputError("The prompt is empty, and the tokenizer has no BOS or EOS to start from. Give some text.")
+    return [start, *ids]
+
+
 def continuation(tokenizer: Tokenizer, before: Sequence[int], new: Sequence[int]) -> str:
-    """The text that `new` adds. Decoded alone, it could lose its leading space."""
+    """Returns the text that `new` adds. Decoded alone, it could lose its leading space."""
     head, whole = tokenizer.decode(before), tokenizer.decode([*before, *new])
     if not whole.startswith(head):  # broken bytes have spoiled the run of bytes that ends `before`
         before = tokenizer.encode("a")

@@ -12,7 +12,8 @@ from torchtitan.storage.locations import user_path
 from torchtitan.storage.text import read_small_text
 from torchtitan.tokenizer.base import TEMPLATES, Tokenizer
 from torchtitan.tokenizer.byte_level import spelled
-from torchtitan.tokenizer.hugging_face import READER, HuggingFace
+from torchtitan.tokenizer.hugging_face import IDENTIFYING_FILES, HuggingFace, files_fingerprint
+from torchtitan.tokenizer.migrate import VERSION, VERSION_FILE, open_hugging_face, was_rewritten
 from torchtitan.tokenizer.rule import TextRule, rule_in, without_rule
 from torchtitan.tokenizer.settings import HF, HF_CONFIG, MAX_FILE_BYTES, MODEL_CONFIG, document_in, files_beside
 from torchtitan.tokenizer.tiktoken_file import TIKTOKEN, Tiktoken, read_ranks
@@ -38,21 +39,33 @@ def _packaged_fingerprint() -> str:
 
 
 def keep_tokenizer(location: str | None) -> None:
-    """This process and its forks will not read that one again, or the packaged one."""
+    """Caches that tokenizer and the packaged one, so that this process and its forks do not read them again."""
     for each in {location, None}:
         _kept[user_path(each) if each else DEFAULT_PATH] = load_tokenizer(each)
 
 
 def tokenizer_from(files: Mapping[str, str]) -> Tokenizer:
-    """From `Tokenizer.files`, as a checkpoint of any age stores them."""
+    """Opens a tokenizer from its `files`, as a checkpoint of any age stores them."""
     if HF in files:
-        return HuggingFace(files, f"the checkpoint's {HF}", version=1)
+        return open_hugging_face(files, f"the checkpoint's {HF}", default_version=1)
     tokenizer = Tiktoken(read_ranks(files.get(TIKTOKEN, ""), f"the checkpoint's {TIKTOKEN}")).with_templates(files)
     return tokenizer.with_rule(rule_in(files))
 
 
+def stored_tokenizer_for(files: Mapping[str, str], named: Tokenizer) -> Tokenizer | None:
+    """Returns a checkpoint's tokenizer if it came from the files of `named`, but its model has learned other ids."""
+    if HF not in files or not isinstance(named, HuggingFace):
+        return None
+    if (found := named.files_as_found) and all(found.get(name) == files.get(name) for name in IDENTIFYING_FILES):
+        return tokenizer_from(files)  # the model has learned no EOS
+    if VERSION_FILE not in named.files or without_rule(named.files) == without_rule(files):
+        return None
+    stored = tokenizer_from(files)
+    return stored if was_rewritten(stored.files) and stored.fingerprint == files_fingerprint(named.files) else None
+
+
 def as_learned(tokenizer: Tokenizer, files: Mapping[str, str]) -> Tokenizer:
-    """With the rule that a checkpoint's tokenizer files record, unless they are those of another tokenizer."""
+    """Returns the tokenizer with the rule that a checkpoint's files record, unless those are of another tokenizer."""
     if not files or (rule := rule_in(files)) == TextRule():
         return tokenizer
     is_same = without_rule(files) == without_rule(tokenizer.files) or tokenizer_from(files).gives_same_ids(tokenizer)
@@ -60,7 +73,7 @@ def as_learned(tokenizer: Tokenizer, files: Mapping[str, str]) -> Tokenizer:
 
 
 def with_special_tokens(tokenizer: Tokenizer, names: Sequence[str] | None, rows: int) -> Tokenizer:
-    """With the value of `data.special_tokens`, for an embedding of that many rows. Its files then list the result."""
+    """Applies `data.special_tokens` for an embedding of that many rows. The result's files record the choice."""
     if names is None:
         past = [name for name, token in tokenizer.special_ids.items() if token >= rows]
         if past and rows >= tokenizer.needed_rows:  # with fewer rows, text is refused
@@ -92,18 +105,18 @@ def _load(path: Path) -> Tokenizer:
         text = read_small_text(path, "model.tokenizer_path", MAX_FILE_BYTES)
     except InputError as error:
         fix = "It should be a tiktoken file or a tokenizer.json; not SentencePiece."
-        raise InputError(
-            f"{error} {fix}" + " scripts/download_tokenizer.py fetches one." * (not path.exists())
-        ) from None
+        if not path.exists():
+            fix += " scripts/download_tokenizer.py fetches one."
+        raise InputError(f"{error} {fix}") from None
     if not text.lstrip().startswith("{"):
         return Tiktoken(read_ranks(text, path)).with_templates(files_beside(path, TEMPLATES))
     files = {HF: text} | files_beside(path)
-    if (reader := path.with_name(READER)).is_file():
-        files[READER] = read_small_text(reader, "the tokenizer's configuration", MAX_FILE_BYTES)
-    tokenizer = HuggingFace(files, path, version=2)
+    if (version_file := path.with_name(VERSION_FILE)).is_file():
+        files[VERSION_FILE] = read_small_text(version_file, "the tokenizer's configuration", MAX_FILE_BYTES)
+    tokenizer = open_hugging_face(files, path, VERSION)
     if not tokenizer.framing_ids and (eos := _eos_of_model(path, tokenizer)):
         config = json.dumps(document_in(files, HF_CONFIG) | {"eos_token": eos})
-        tokenizer = HuggingFace(files | {HF_CONFIG: config}, path, version=2)
+        tokenizer = open_hugging_face(files | {HF_CONFIG: config}, path, VERSION)
         tokenizer.files_as_found = files
     for note in tokenizer.notes:
         logger.warning(f"note: {path} {note}.")
@@ -122,7 +135,7 @@ def _eos_of_model(path: Path, tokenizer: Tokenizer) -> str | None:
 
 
 def _file_in(folder: Path) -> Path:
-    """Llama 3 is published in both formats. Two different tokenizers in one folder are a mistake."""
+    """Returns the folder's tokenizer file. It may hold one tokenizer in both formats, as Llama 3's does."""
     names = (HF, TIKTOKEN, f"original/{TIKTOKEN}")
     found = [folder / name for name in names if (folder / name).is_file()]
     if not found:
@@ -136,7 +149,7 @@ def _file_in(folder: Path) -> Path:
 
 
 def are_different_tokenizers(first: Path, second: Path) -> bool:
-    """By their ordinary tokens. False if either file is none that we read, such as SentencePiece's."""
+    """Compares their ordinary tokens. Returns False if either file is none that we read, such as SentencePiece's."""
 
     def vocabulary(path: Path) -> dict[str, int]:
         if (text := read_small_text(path, "the tokenizer", MAX_FILE_BYTES)).lstrip().startswith("{"):

@@ -49,7 +49,7 @@ def describe_loss(lost: int, size: int, conversations: bool) -> str:
 
 
 def _token_sizes(tokenizer: Tokenizer) -> list[int] | None:
-    """None for a tokenizer that keeps all text, which so pays nothing for the count."""
+    """Returns each token's bytes, or None for a tokenizer that keeps all text and so needs no count."""
     if tokenizer not in _sizes:
         sizes = TokenNames(tokenizer).sizes_in_bytes() if what_is_lost(tokenizer) else None
         for name, token in tokenizer.spelled.items():

@@ -53,7 +53,7 @@ def content_of(token: str | Mapping[str, Any]) -> str:
 
 
 def named_tokens(settings: Settings) -> Iterator[str]:
-    """The tokens that have a role, such as padding, in the order in which `transformers` adds those that are new."""
+    """Yields the tokens that have a role, such as padding, in the order in which `transformers` adds new ones."""
     others = [value for key, value in settings.items() if key.endswith("_token") and key not in ROLES]
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     for token in (*map(settings.get, ROLES), *others, *(extra.values() if isinstance(extra, dict) else extra)):
@@ -73,7 +73,7 @@ def tokens_by_role(files: Mapping[str, str]) -> dict[str, str]:
 
 
 def listed_tokens(files: Mapping[str, str], settings: Settings) -> dict[int, Settings]:
-    """The added tokens by their ids, each as the arguments of `tokenizers.AddedToken`."""
+    """Returns the added tokens by their ids, each as the arguments of `tokenizers.AddedToken`."""
     if "added_tokens_decoder" in settings:
         return {
             int(index): {key: token[key] for key in ("content", *_FLAGS) if key in token}

@@ -8,9 +8,7 @@ from typing import Any
 from torchtitan.errors import InputError
 from torchtitan.tokenizer.base import Tokenizer, digest
 from torchtitan.tokenizer.byte_level import PRE_TOKENIZER, SPLIT_PATTERN, merges_of, spelled
-from torchtitan.tokenizer.settings import (
-    Settings,
-)
+from torchtitan.tokenizer.settings import Settings
 
 TIKTOKEN = "tokenizer.model"
 
@@ -22,7 +20,7 @@ _NAME = re.compile(r"<\|[a-z0-9_]+\|>")  # as that of each special token is
 
 
 def special_tokens(llama31: bool = False) -> list[str]:
-    """The 256 special tokens that follow the ranks of a Llama 3 file. Llama 3.1 gave names to three more."""
+    """Returns the 256 special tokens that follow the ranks of a Llama 3 file. Llama 3.1 gave names to three more."""
     named = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
     named |= {4: "finetune_right_pad_id", 8: "eom_id", 10: "python_tag"} if llama31 else {}
     reserved = iter(range(256))
@@ -85,7 +83,7 @@ class Tiktoken(Tokenizer):
 
 
 def read_ranks(text: str, path: object) -> dict[bytes, int]:
-    """Not through `tiktoken.load`, which caches by path and would miss a changed file."""
+    """Parses the file itself, since `tiktoken.load` caches by path and would miss a changed file."""
     ranks = {}
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():

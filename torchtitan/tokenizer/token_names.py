@@ -11,7 +11,7 @@ _BYTES = re.compile(r"(?:<0x[0-9A-Fa-f]{2}>)+")
 
 
 class TokenNames:
-    """Encoding the text would not do: it may add a space, split it otherwise, or leave a special token as text."""
+    """Looks tokens up by text. Encoding would not do: it may add a space, or leave a special token as text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._vocabulary = tokenizer, tokenizer.vocabulary()
@@ -19,11 +19,11 @@ class TokenNames:
         self._skipped = len(tokenizer.decode(self._before))
 
     def text_of(self, token: int) -> str:
-        """Inside a text. At the start of one, SentencePiece drops a token's leading space."""
+        """Returns the token's text inside a document. At the start of one, SentencePiece drops a leading space."""
         return self._tokenizer.decode([*self._before, token])[self._skipped :]
 
     def ids_of(self, name: str) -> list[int]:
-        """All the tokens that read as `name`: SentencePiece has both `a` and the byte `<0x61>`.
+        """Returns all tokens that read as `name`: SentencePiece has both `a` and the byte `<0x61>`.
 
         If none does, `name` may be a token's text at the start of a document, its spelling in the vocabulary, or the
         bytes of part of a character: as `<0xE7>`, or raw, as Python passes them on from a command line.
@@ -38,14 +38,14 @@ class TokenNames:
         )
 
     def counterpart(self, token: int, other: "TokenNames") -> int | None:
-        """The token of the other tokenizer that stands for the same text."""
+        """Returns the token of the other tokenizer that stands for the same text."""
         if not 0 <= token < self._tokenizer.vocab_size or not (text := self.text_of(token)) or UNFINISHED in text:
             return None
         same = other._by_text.get(text, [])
         return token if token in same else max(same, default=None)  # bytes come before the tokens that repeat them
 
     def sizes_in_bytes(self) -> list[int]:
-        """Of each id's text in UTF-8. A special token has none."""
+        """Returns the size of each id's text in UTF-8. A special token has none."""
         sizes, special = [0] * self._tokenizer.vocab_size, set(self._tokenizer.special_ids.values())
         for spelling, token in self._vocabulary.items():
             if token in special:
@@ -67,7 +67,7 @@ class TokenNames:
 
 
 def _spellings(name: str) -> list[str]:
-    """How a vocabulary of either kind could write it."""
+    """Returns the ways in which a vocabulary of either kind could write that name."""
     if _BYTES.fullmatch(name):
         data = bytes.fromhex(name.replace("<0x", "").replace(">", ""))
     elif name != name.encode(errors="replace").decode():

@@ -83,7 +83,7 @@ def train(texts: Iterable[str], vocabulary: Vocabulary) -> Trained:
 
 
 class _Sample:
-    """Every n-th text, with n doubling whenever they outgrow their room."""
+    """Keeps every n-th text, with n doubling whenever they outgrow their room."""
 
     def __init__(self) -> None:
         self.texts: list[str] = []

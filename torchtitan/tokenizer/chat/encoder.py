@@ -64,7 +64,7 @@ class _Template:
         return _longest_of([*self._names, *self.turns.landmarks])
 
     def render(self, conversation: Mapping[str, Any], prompts: bool) -> _Rendered:
-        """A prompt's turns are not located, so any template can give one."""
+        """Renders a conversation and locates its answers. Those of a prompt are not, so any template can give one."""
         hidden: list[str] = []
 
         def hide(found: re.Match[str]) -> str:
@@ -111,7 +111,7 @@ def _compiled(name: str, source: str, tokenizer: Tokenizer, date: datetime.date 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, date: datetime.date | None = None) -> None:
-        """With the tokenizer's own template. `date` is what that takes for today's."""
+        """Uses the tokenizer's own template, which takes `date` for today's."""
         self.tokenizer, self.sources = tokenizer, templates_in(tokenizer.files)
         if not self.sources:
             raise InputError(
@@ -136,7 +136,7 @@ class ChatEncoder:
 
     @functools.cached_property
     def end_markers(self) -> list[str]:
-        """If the template fails for just one of the two kinds, only a conversation of that kind is refused."""
+        """The texts that end an answer. It raises only if the template fails both with tools and without."""
         ends, failures = list[str](), list[Refused]()
         for template in (self._without_tools, self._with_tools):
             try:
@@ -149,7 +149,7 @@ class ChatEncoder:
 
     @property
     def stop_ids(self) -> list[int]:
-        """Of those end markers that are one token."""
+        """The ids of those end markers that are one token."""
         special = self.tokenizer.special_ids
         spelled = ([special[end]] if end in special else self.tokenizer.encode(end) for end in self.end_markers)
         return [ids[0] for ids in spelled if len(ids) == 1]
@@ -159,15 +159,15 @@ class ChatEncoder:
         return self._tokens(self._template(conversation).render(conversation, prompts=False))
 
     def prompt(self, conversation: Mapping[str, Any]) -> list[int]:
-        """Up to where the assistant's next turn begins."""
+        """Returns the ids up to where the assistant's next turn begins."""
         return self._tokens(self._template(conversation).render(conversation, prompts=True)).ids
 
     def text(self, conversation: Mapping[str, Any], prompts: bool = True) -> str:
-        """What the template renders. With `prompts`, it ends where the assistant's next turn begins."""
+        """Returns what the template renders. With `prompts`, it ends where the assistant's next turn begins."""
         return self._template(conversation).render_as_given(conversation, prompts)
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        """For what `text` gave. It adds no BOS or EOS.
+        """Encodes what `text` gave, and adds no BOS or EOS.
 
         A special token gets its id if the template may have written it, or if any text may spell it.
         """
@@ -181,7 +181,7 @@ class ChatEncoder:
 
     @functools.cached_property
     def _always_text(self) -> re.Pattern[str]:
-        """The names of the other special tokens, among which are those past the model's embedding."""
+        """Matches the special tokens that never get their id, such as those past the model's embedding."""
         own, sources = self.tokenizer, "".join(self.sources.values())
         with_ids = {*own.spelled, *own.template_tokens}
         others = (name for name, token in own.special_ids.items() if token not in own.framing_ids)
@@ -251,7 +251,7 @@ class ChatEncoder:
 
 
 def spelled_in_messages(tokenizer: Tokenizer) -> dict[str, int]:
-    """Whatever the rule lets a text spell, a message cannot forge the structure of its own conversation."""
+    """Returns the special tokens that a message may spell. It can never forge the structure of its conversation."""
     if not tokenizer.spelled:
         return {}
     withheld, ends = tokenizer.template_tokens, tokenizer.framing_ids
@@ -270,7 +270,7 @@ def tells_the_date(tokenizer: Tokenizer) -> bool:
 
 
 def _named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
-    """`bos_token`, `pad_token` and the like, as an export's configuration has them."""
+    """Returns `bos_token`, `pad_token` and the like, as an export's configuration has them."""
     names = {index: name for name, index in tokenizer.special_ids.items()}
     ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
     return {role: names[token] for role, token in ends.items() if token in names} | tokens_by_role(tokenizer.files)
@@ -281,7 +281,7 @@ def _longest_of(texts: Sequence[str]) -> re.Pattern[str]:
 
 
 def _each_text(value: Any, change: Any) -> Any:
-    """But for the roles, which are among a few known words."""
+    """Applies `change` to every string in a JSON value, except the assistant's role."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
@@ -293,7 +293,7 @@ def _each_text(value: Any, change: Any) -> Any:
 
 
 def _revealed(text: str, turns: list[Span], hidden: Sequence[str]) -> _Rendered:
-    """With what was hidden back in its place, and without the marks of `{% generation %}`."""
+    """Puts what was hidden back in its place, and removes the marks of `{% generation %}`."""
     if not _SURROGATE.search(text):
         return _Rendered(text, turns, [])
     parts, quoted, ends, shifts = list[str](), list[Span](), [0], [0]

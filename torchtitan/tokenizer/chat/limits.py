@@ -126,7 +126,7 @@ _GROWTH: dict[str, Callable[[Any, Sequence[Any]], int]] = {
 
 
 def call_method(call: Callable[..., Any], function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
-    """`call` calls the function, which may also be a macro."""
+    """Runs a method or a macro through `call`, within the bounds."""
     owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)  # the sandbox wraps `format`
     if isinstance(owner, str):
         if function.__name__ == "join" and arguments:

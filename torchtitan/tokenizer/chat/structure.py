@@ -45,7 +45,7 @@ def _written(source: str, variables: tuple[tuple[str, str], ...]) -> str:
 
 
 def _trials() -> Iterator[dict[str, Any]]:
-    """Each has one thing that a template may refuse."""
+    """Yields trial conversations, each with one thing that a template may refuse."""
     (question, call), answer = trial_exchange(), {"role": "assistant", "content": "Azanswer"}
     yield {"messages": [question]}
     yield {"messages": [question, answer, question, answer]}

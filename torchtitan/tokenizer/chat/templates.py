@@ -52,7 +52,7 @@ CHATML = """\
 
 
 def templates_in(files: Mapping[str, str]) -> dict[str, str]:
-    """By name. As in `transformers`, files of their own replace those of the configuration."""
+    """Returns the templates by name. As in `transformers`, files of their own replace those of the configuration."""
     own = document_in(files, NAMED_TEMPLATES) | ({DEFAULT: files[CHAT_TEMPLATE]} if CHAT_TEMPLATE in files else {})
     found: Any = own or document_in(files, HF_CONFIG).get("chat_template") or {}
     if isinstance(found, list) and all(isinstance(each, dict) for each in found):
@@ -62,14 +62,14 @@ def templates_in(files: Mapping[str, str]) -> dict[str, str]:
 
 
 def template_files(templates: Mapping[str, str]) -> dict[str, str]:
-    """The files in which `templates_in` finds them again."""
+    """Returns the files in which `templates_in` finds them again."""
     others = {name: text for name, text in templates.items() if name != DEFAULT}
     files = {CHAT_TEMPLATE: templates[DEFAULT]} if DEFAULT in templates else {}
     return files | ({NAMED_TEMPLATES: json.dumps(others)} if others else {})
 
 
 def with_template(tokenizer: Tokenizer, chosen: str | None) -> Tokenizer:
-    """With the value of `data.chat_template` among its files, so that checkpoints and exports carry it."""
+    """Puts `data.chat_template` among the tokenizer's files, so that checkpoints and exports carry it."""
     return tokenizer if chosen is None else tokenizer.with_templates(template_files(_read(chosen)))
 
 

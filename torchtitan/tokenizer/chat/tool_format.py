@@ -32,7 +32,7 @@ def trial_result(content: Any, role: str = "tool") -> dict[str, Any]:
 
 
 def trial_exchange() -> list[dict[str, Any]]:
-    """A question, and a call in answer to it."""
+    """Returns a question, and a call in answer to it."""
     return [{"role": "user", "content": "Qzfirst"}, {"role": "assistant", "content": "", "tool_calls": [trial_call()]}]
 
 

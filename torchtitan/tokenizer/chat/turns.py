@@ -139,7 +139,7 @@ class Turns:
         self.ends = self._ends_of(_between(text, _ANSWERED[0], _ASKED[1]), _between(text, _ANSWERED[1]), closing)
 
     def _ends_of(self, within: str, last: str, closing: str) -> list[str]:
-        """From what follows an answer within the conversation, its last answer, and a question."""
+        """Returns the end markers, given what follows an inner answer, the last answer, and a question."""
         shared = _shared(within, last)
         token = self._special.search(last)
         end = token[0] if token and token.end() <= shared else last[: min(shared, token.start() if token else shared)]
@@ -151,7 +151,7 @@ class Turns:
         raise Refused("nothing ends them, so a model could not learn to stop")
 
     def _special_prefix(self, lead: str, closed: int) -> int:
-        """Where the header begins if a lone question is not closed as one that is answered, as with a last EOS."""
+        """Returns where the header begins if a lone question ends otherwise than an answered one, as with an EOS."""
         inside = [found.start() for found in self._special.finditer(lead) if found.start() < closed < found.end()]
         start = inside[0] if inside else closed
         return start if lead[start:].strip() else 0
@@ -197,7 +197,7 @@ def _check_answer(answer: Message, written: str) -> None:
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:
-    """From the end of `first` to `second`, or to the end."""
+    """Returns the text from the end of `first` to `second`, or to its own end."""
     _, found, rest = text.partition(first)
     if not found or (second and second not in rest):
         raise Refused("it leaves out messages of a trial conversation")
@@ -205,7 +205,7 @@ def _between(text: str, first: str, second: str | None = None) -> str:
 
 
 def _shared(first: str, second: str) -> int:
-    """The length of their common start."""
+    """Returns the length of their common start."""
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
