@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.checkpoint.foreign_models import SCALED, TEXT, command, make_model, refusal, transformers
 from tests.helpers import ROOT, flags, run, torchtitan
-from torchtitan.tokenizer.incremental import Echo
+from torchtitan.tokenizer.generation import Echo
 from torchtitan.tokenizer.loading import load_tokenizer
 
 EXACT = ("--training.mixed_precision_param=float32", "--job.device=cpu")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.checkpoint.foreign_models import TEXT, transformers
 from tests.tokenizer.kinds import KINDS, of_kind, write
 from torchtitan.tokenizer.export import for_transformers, stop_ids
-from torchtitan.tokenizer.incremental import UNFINISHED, IncrementalDecoder, continuation
+from torchtitan.tokenizer.generation import UNFINISHED, IncrementalDecoder, continuation
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.tokenizer.token_names import TokenNames
 

@@ -5,7 +5,6 @@ import pickle
 import pytest
 import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
-from torchtitan.tokenizer.prompts import encode_prompt
 
 from tests.chats import said
 from tests.checkpoint.foreign_models import transformers
@@ -14,6 +13,7 @@ from torchtitan.errors import InputError
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.export import for_transformers
+from torchtitan.tokenizer.generation import encode_prompt
 from torchtitan.tokenizer.loading import as_learned, load_tokenizer, tokenizer_from, with_special_tokens
 from torchtitan.tokenizer.lost_text import lost_bytes, what_is_lost
 from torchtitan.tokenizer.rule import FIRST_RULE, RULE_FILE, TextRule, without_rule

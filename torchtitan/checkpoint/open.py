@@ -11,7 +11,6 @@ from torchtitan.checkpoint.interop.huggingface import SafetensorsSource, open_hu
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import PARAMS
 from torchtitan.checkpoint.loading import Opened, from_first_rank, newest_in, open_checkpoint
-from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import owner_of
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
@@ -25,10 +24,14 @@ from torchtitan.storage.errors import reported_as
 from torchtitan.storage.folders import Folder, LocalFolder, open_folder
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.templates import with_template
-from torchtitan.tokenizer.hugging_face import READER, HuggingFace
-from torchtitan.tokenizer.loading import as_learned, load_tokenizer, tokenizer_from, with_special_tokens
-from torchtitan.tokenizer.rule import without_rule
-from torchtitan.tokenizer.settings import HF, HF_CONFIG, HF_FILES, HF_SPECIAL, TEMPLATE_FOLDER
+from torchtitan.tokenizer.loading import (
+    as_learned,
+    load_tokenizer,
+    stored_tokenizer_for,
+    tokenizer_from,
+    with_special_tokens,
+)
+from torchtitan.tokenizer.settings import HF, HF_FILES, TEMPLATE_FOLDER
 from torchtitan.tokenizer.tiktoken_file import TIKTOKEN
 
 _HUB_FILES = (
@@ -142,7 +145,7 @@ def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
     tokenizer = None
     if config.model.tokenizer_path:
         tokenizer = load_tokenizer(config.model.tokenizer_path)
-        tokenizer = as_first_read(state, tokenizer) or tokenizer
+        tokenizer = stored_tokenizer_for(state.tokenizer, tokenizer) or tokenizer
         check_tokenizer_fits(tokenizer.needed_rows, shape.vocab_size, config.model.tokenizer_path)
         if state.settings.get("data.chat_template"):
             tokenizer = tokenizer.with_templates(state.tokenizer)  # the one that the model has learned
@@ -154,18 +157,3 @@ def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
         return ResolvedModel(config, shape, None)
     tokenizer = with_template(tokenizer.for_rope(getattr(shape, "rope_scaling", None)), config.data.chat_template)
     return ResolvedModel(config, shape, with_special_tokens(tokenizer, config.data.special_tokens, shape.vocab_size))
-
-
-def as_first_read(state: State, named: Tokenizer | None) -> Tokenizer | None:
-    """The checkpoint's tokenizer, if an earlier release read its files otherwise and `named` is none or those files."""
-    if HF not in state.tokenizer:
-        return None
-    found = named.files_as_found if isinstance(named, HuggingFace) else None
-    if found and all(found.get(name) == state.tokenizer.get(name) for name in (HF, HF_CONFIG, HF_SPECIAL)):
-        return tokenizer_from(state.tokenizer)  # the model has learned no EOS
-    if named and (READER not in named.files or without_rule(named.files) == without_rule(state.tokenizer)):
-        return None
-    if named and any(named.files.get(name) != state.tokenizer.get(name) for name in (HF, HF_CONFIG, HF_SPECIAL)):
-        return None
-    stored = tokenizer_from(state.tokenizer)
-    return stored if isinstance(stored, HuggingFace) and stored.is_outdated else None

@@ -85,7 +85,7 @@ def generate(arguments: argparse.Namespace) -> int:
     )
 
     from torchtitan.evaluation.generation.generate import generate as generate_samples
-    from torchtitan.tokenizer.incremental import Echo
+    from torchtitan.tokenizer.generation import Echo
 
     if (result := run_on_ranks(ranks, generate_samples, keys.replace(config, {_DEGREE: ranks}), request)) is None:
         return 0

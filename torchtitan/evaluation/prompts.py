@@ -20,8 +20,7 @@ from torchtitan.parallel.forward_only import Scorer
 from torchtitan.progress import advance
 from torchtitan.runtime.seeds import keyed_generator
 from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.tokenizer.incremental import continuation
-from torchtitan.tokenizer.prompts import encode_prompt
+from torchtitan.tokenizer.generation import continuation, encode_prompt
 
 _NEW_TOKENS, _TEMPERATURE = 48, 0.7
 _ROW_MULTIPLE = 128  # of a rank's tokens, as MXFP8's kernels need

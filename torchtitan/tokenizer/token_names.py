@@ -5,7 +5,7 @@ import re
 
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.byte_level import spelled
-from torchtitan.tokenizer.incremental import UNFINISHED
+from torchtitan.tokenizer.generation import UNFINISHED
 
 _BYTES = re.compile(r"(?:<0x[0-9A-Fa-f]{2}>)+")
 

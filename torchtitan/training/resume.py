@@ -9,7 +9,6 @@ import xxhash
 from torchtitan.checkpoint.buffers import load_buffers
 from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.interop.hints import inherited_balancing
-from torchtitan.checkpoint.open import as_first_read
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import EMA, TensorSource, moment_name
@@ -26,7 +25,7 @@ from torchtitan.optim.rules.specs import ADAM
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import write_atomically
-from torchtitan.tokenizer.loading import load_tokenizer, tokenizer_from
+from torchtitan.tokenizer.loading import load_tokenizer, stored_tokenizer_for, tokenizer_from
 from torchtitan.tokenizer.rule import without_rule
 from torchtitan.training.changes import (
     PRECISION,
@@ -164,7 +163,7 @@ def _inherited_settings(
         is_other = without_rule(state.tokenizer) != without_rule(load_tokenizer().files)
         if config.model.tokenizer_path is None and state.tokenizer and is_other:
             offered["model.tokenizer_path"] = str(_cached_tokenizer(state, config.data.cache_dir))
-    if (path := config.model.tokenizer_path) and as_first_read(state, load_tokenizer(path)):
+    if (path := config.model.tokenizer_path) and stored_tokenizer_for(state.tokenizer, load_tokenizer(path)):
         logger.warning(
             f"note: {start.checkpoint.name} was trained by a release that read {path} otherwise than transformers "
             "does. This job keeps the ids that the model has learned."

@@ -18,8 +18,7 @@ from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 from torchtitan.tokenizer.chat.sandbox import Refused
-from torchtitan.tokenizer.incremental import Echo, continuation
-from torchtitan.tokenizer.prompts import encode_prompt
+from torchtitan.tokenizer.generation import Echo, continuation, encode_prompt
 from torchtitan.tokenizer.token_names import TokenNames
 
 
