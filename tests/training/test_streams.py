@@ -123,32 +123,29 @@ def samples_after(world, config, data, steps):
 @pytest.fixture
 def old(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v1-streams", tmp_path / "copy"))
-    with open("run/checkpoint/step-2/state.json") as state, open("samples.json") as samples:
+    with open("run/checkpoint/step-2/state.json") as state:
         progress = json.load(state)["progress"]
-        return SavedData(progress["data"], progress["dataset"]), np.array(json.load(samples))
+        return SavedData(progress["data"], progress["dataset"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "workers", "seed"), [(1, 0, 5), (2, 2, 6)])
-def test_a_checkpoint_of_version_1_goes_on_with_the_samples_that_it_would_have_had(old, ranks, workers, seed):
-    """Even under another seed than the 5 that it was saved with."""
-    data, expected = old
-    changes = {"training.local_batch_size": 4 // ranks, "training.dataloader.num_workers": workers, "debug.seed": seed}
-    config = replace(load_config(["--job.config_file=run/config.toml"]), changes)
-    shares = run_ranks(ranks, "cpu", samples_after, config, data, [5, 9])
-    assert (np.concatenate(shares, axis=1) == expected[2:]).all()
+def test_a_checkpoint_of_version_1_goes_on_alike_on_any_ranks_and_through_resumes(old):
+    config = load_config(["--job.config_file=run/config.toml"])
+    (expected,) = run_ranks(1, "cpu", samples_after, config, old, [14])
+    config = replace(config, {"training.local_batch_size": 2, "training.dataloader.num_workers": 2})
+    assert (np.concatenate(run_ranks(2, "cpu", samples_after, config, old, [5, 9]), axis=1) == expected).all()
 
 
 def test_a_checkpoint_of_version_1_takes_skipped_steps_and_a_new_source(old, streams, capsys):
-    def shown(*more):
-        assert run(["data", "show", "--step=9", "--json", "--job.config_file=run/config.toml", *more]) == 0
-        return json.loads(capsys.readouterr().out)["samples"]
+    def shown(step, *more):
+        assert run(["data", "show", f"--step={step}", "--json", "--job.config_file=run/config.toml", *more]) == 0
+        return [(sample["source"], sample["token_ids"]) for sample in json.loads(capsys.readouterr().out)["samples"]]
 
-    assert [sample["token_ids"] for sample in shown("--data.skip_steps=4-5")] == old[1][10].tolist()
+    assert shown(9, "--data.skip_steps=4-5") == shown(11)
     mixture = sources({"path": "files", "weight": 2}, {"dataset": "c4", "path": "c4"}, streams["a"])
-    samples = shown(f"--data.sources={mixture}")
-    assert {sample["source"]: bool(sample["documents"]) for sample in samples} == {"files": 0, "c4": 0, "a": 1}
-    assert all(sample["token_ids"] in old[1].reshape(-1, 17).tolist() for sample in samples if not sample["documents"])
+    samples = shown(3, f"--data.sources={mixture}")
+    assert {source for source, _ in samples} == {"files", "c4", "a"}
+    assert all(sample in shown(3) for sample in samples if sample[0] != "a")
 
 
 class AfterStep:

@@ -237,7 +237,7 @@ def _from_lanes(name: str, entry: Mapping[str, Any], text: ShardedText, old: Ver
             old_indices[each.shard].append(index)
     consumed, repeats, restarted = {}, 0, 0
     for epoch, progress in epochs.items():
-        finished, begun = set(), {}
+        finished, begun = set(text.excluded), {}
         for shard, indices in old_indices.items():
             shards, parts = [old.shards[index] for index in indices], [progress[index] for index in indices]
             if shards[0].is_one_document:
