@@ -28,7 +28,7 @@ Check = Callable[[], None]  # raises if another job has taken the folder
 
 
 class Lock(NamedTuple):
-    """A folder has one for each key that may name it."""
+    """A folder has one lock file for each key of the configuration that may name it."""
 
     key: str
     file: str
@@ -64,7 +64,7 @@ class Holder(NamedTuple):
         return (self.machine, self.pid) == (other.machine, other.pid)
 
     def is_running(self) -> bool:
-        """Only a process of the same machine can tell."""
+        """Only a process on the same machine can tell whether the holder still runs."""
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(self.pid)
             return process.status() != psutil.STATUS_ZOMBIE and abs(_start_of(process) - self.started) < 2
@@ -126,7 +126,7 @@ def _nothing_to_check() -> None:
 @contextlib.contextmanager
 def _holding(file: IO[bytes], path: Path, us: Holder, stays: Callable[[], bool]) -> Iterator[None]:
     def rewrite(content: bytes) -> None:
-        """In place, since opening the file again would release the lock."""
+        """Writes in place, since opening the file again would release the lock."""
         with contextlib.suppress(OSError):  # on a full disk the lock holds without its holder's name
             os.pwrite(file.fileno(), content, 0)
             file.truncate(len(content))

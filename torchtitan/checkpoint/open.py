@@ -1,21 +1,44 @@
 """Opens a checkpoint of any format by its path or hub id, and resolves the model that it holds."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import torch
+
+from torchtitan.checkpoint.format.index import index_from_json
+from torchtitan.checkpoint.format.manifest import (
+    METADATA,
+    SHARDS,
+    Checksum,
+    raise_damage,
+    read_checked,
+    read_manifest,
+    share_of_files,
+    wrong_contents,
+    wrong_sizes,
+)
+from torchtitan.checkpoint.format.reader import ShardSource
 from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.interop.foreign import check_tokenizer_fits
 from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
 from torchtitan.checkpoint.interop.huggingface import SafetensorsSource, open_huggingface
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import PARAMS
-from torchtitan.checkpoint.loading import Opened, from_first_rank, newest_in, open_checkpoint
+from torchtitan.checkpoint.interop.upstream import open_upstream
+from torchtitan.checkpoint.migrate import TokenCheck, migrate_state, open_unindexed_tensors, token_check_of
+from torchtitan.checkpoint.select import checkpoints_under, newest_under
+from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import owner_of
+from torchtitan.checkpoint.tensors import OPTIMIZER, TensorSource
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, ModelConfig
-from torchtitan.errors import InputError, shown
+from torchtitan.errors import InputError, RunError, either, shown
 from torchtitan.log import logger
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape, key_of
@@ -34,10 +57,115 @@ from torchtitan.tokenizer.loading import (
 from torchtitan.tokenizer.settings import HF, HF_FILES, TEMPLATE_FOLDER
 from torchtitan.tokenizer.tiktoken_file import TIKTOKEN
 
+T = TypeVar("T")
+_skips_checksums = ContextVar("skimming", default=False)
 _HUB_FILES = (
     *("*config.json", *HF_FILES, f"{TEMPLATE_FOLDER}/*.jinja"),
     *("model*.safetensors", "model.safetensors.index.json"),
 )
+
+
+@dataclass(frozen=True)
+class Opened:
+    name: str
+    state: State
+    tensors: TensorSource
+    token_check: TokenCheck = "always"
+
+    @property
+    def has_optimizer(self) -> bool:
+        return any(name.startswith(OPTIMIZER) for name in self.tensors.shapes)
+
+
+class _StoredDescription(NamedTuple):
+    """Rank 0 reads this, and sends it to the other ranks."""
+
+    state: State
+    tensors: bytes | TensorSource  # the index, which each rank parses, or the tensors of an earlier format
+    unchecked: dict[str, Checksum]  # the files that no read of tensors will check
+    token_check: TokenCheck
+
+
+def from_first_rank(world: World, work: Callable[..., T], *arguments: object) -> T:
+    """Only rank 0 calls it. All ranks get its result, or raise its error."""
+    results = []
+    with world.raise_on_all_ranks():
+        if world.rank == 0:
+            results.append(work(*arguments))
+    return world.broadcast(results)[0]
+
+
+@contextlib.contextmanager
+def skimming() -> Iterator[None]:
+    """Judges large files by their sizes and not their checksums during the block, for a caller that loads no tensor."""
+    token = _skips_checksums.set(True)
+    try:
+        yield
+    finally:
+        _skips_checksums.reset(token)
+
+
+def open_ours(folder: Folder, world: World) -> Opened:
+    """All ranks raise `Damaged` for any fault, except that damage in a tensor's bytes shows only when it is read."""
+    found = from_first_rank(world, _describe, folder, world.device)
+    with world.raise_on_all_ranks():
+        with reported_as(RunError, f"Cannot read {folder}"):
+            own = {} if _skips_checksums.get() else share_of_files(found.unchecked, world.rank, world.size)
+            raise_damage(wrong_contents(folder, own))
+        with reported_as(InputError, f"Cannot read {folder / SHARDS}"):
+            tensors = found.tensors
+            source = ShardSource(folder, index_from_json(tensors)) if isinstance(tensors, bytes) else tensors
+    return Opened(str(folder), found.state, source, found.token_check)
+
+
+def _describe(folder: Folder, device: torch.device) -> _StoredDescription:
+    with reported_as(RunError, f"Cannot read {folder}"):
+        files = read_manifest(folder).files
+        raise_damage(fault for _, fault in wrong_sizes(folder, files))
+        large = {name: files[name] for name in files if name.endswith((".distcp", ".safetensors", METADATA))}
+        small = {name: read_checked(folder, name, files[name]) for name in files if name not in large}
+    with reported_as(InputError, f"Cannot read {folder}"):
+        state = migrate_state(State.from_files(small), device)
+    token_check = token_check_of(state, files)
+    if unindexed := open_unindexed_tensors(folder, files):
+        del large[METADATA]  # it has just been read
+        return _StoredDescription(state, unindexed, large, token_check)
+    unchecked = {name: checksum for name, checksum in large.items() if not name.endswith(".distcp")}
+    return _StoredDescription(state, small[SHARDS], unchecked, token_check)
+
+
+def open_checkpoint(folder: Folder, model: ModelConfig, world: World) -> Opened:
+    """Opens a checkpoint that the user has named. `model` supplies what a foreign checkpoint does not record."""
+    if opened := from_first_rank(world, _open_unless_ours, folder, model):
+        logger.info(f"{folder} is from PyTorch's torchtitan, which records no checksums.")
+    return opened or open_ours(folder, world)
+
+
+def newest_in(folder: Folder) -> Folder:
+    """Returns the newest checkpoint in a run's folder, and any other folder as it is."""
+    with reported_as(InputError, f"Cannot read {folder}"):
+        newest = newest_under(folder) if owner_of(folder) == "other" else None
+    if newest:
+        logger.info(f"Using {newest}, the newest checkpoint of that run.")
+    return newest or folder
+
+
+def _open_unless_ours(folder: Folder, model: ModelConfig) -> Opened | None:
+    with reported_as(InputError, f"Cannot read {folder}"):
+        owner = owner_of(folder)
+        if owner == "other":
+            raise not_a_checkpoint(folder)
+        return None if owner == "ours" else Opened(str(folder), *open_upstream(folder, model))
+
+
+def not_a_checkpoint(folder: Folder) -> InputError:
+    if not folder.list():
+        return InputError(f"{folder} is not a checkpoint: it is not a folder, or is empty.")
+    if inside := checkpoints_under(folder).all:
+        return InputError(f"{folder} is not a checkpoint, but holds some. Use {either(inside[-3:])}.")
+    return InputError(
+        f"{folder} is not a checkpoint: it has no {METADATA}, config.json or params.json, or was never finished."
+    )
 
 
 def open_any(location: str, config: Config, world: World, in_hf: bool = False, exact: bool = False) -> Opened:
@@ -77,7 +205,7 @@ def _fetch_on_each_node(location: str, world: World) -> Path:
 
 
 def _fetch(location: str) -> tuple[str, list[str]]:
-    """The commit, and the names of its files that are needed."""
+    """Downloads a model, and returns its commit and the names of its files."""
     logger.info(f"Fetching the repository {location} from the Hugging Face hub.{hub.not_a_folder(location)}")
     with reported_as(InputError, f"Cannot read {location}"):
         config = hub.download(location, [CONFIG]) / CONFIG
@@ -94,7 +222,7 @@ def _fetch(location: str) -> tuple[str, list[str]]:
 
 
 def _foreign_description(folder: Folder, name: str, in_hf: bool) -> str | None:
-    """The name of the file that describes the model, in a folder of Hugging Face's or Meta's."""
+    """Returns the name of the file that describes the model, in a folder of Hugging Face's or Meta's."""
     with reported_as(InputError, f"Cannot read {name}"):
         files = folder.names()
         if in_hf and CONFIG not in files:
@@ -131,7 +259,7 @@ class ResolvedModel(NamedTuple):
 
 
 def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
-    """The checkpoint's model as it is, for any use but training. Its tokenizer, unless `config` names another."""
+    """Resolves the checkpoint's model for any use but training, with its own tokenizer unless `config` names one."""
     state = opened.state
     inherited = inherited_keys(config.model, state.sizes, family_wins=True)
     config = replace(config, {f"model.{name}": value for name, value in inherited.items()})

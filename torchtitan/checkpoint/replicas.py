@@ -15,33 +15,33 @@ from torchtitan.runtime.world import World
 def read_once(
     source: TensorSource, weights: Mapping[str, Tensor], state: Mapping[str, TensorShards], world: World
 ) -> None:
-    """All ranks call it together, and all raise what any read raised.
+    """Fills the shards in `state`. All ranks call it together, and all raise what any read raised.
 
-    `state` has the parts to fill for each of `weights`. Each is sharded as that weight is, or is one number.
+    `state` has the shards to fill for each of `weights`. Each is sharded as that weight is, or is one number.
     """
     readers = {name: _readers(name, weights[name]) for name in state}
     own: dict[str, TensorShard] = {}
-    for name, parts in state.items():
+    for name, shards in state.items():
         weight = weights[name]
         if not isinstance(weight, DTensor):
-            own |= parts
+            own |= shards
         elif all(weight.device_mesh.get_local_rank(axis) == reader for axis, reader in readers[name].items()):
             is_first = TensorShard.of(weight).is_first
-            own |= {key: part for key, part in parts.items() if part.box or is_first}
+            own |= {key: shard for key, shard in shards.items() if shard.box or is_first}
     with world.raise_on_all_ranks():
         source.read(own)
 
-    numbers = world.merge({key: part.values.item() for key, part in own.items() if not part.box})
-    for name, parts in state.items():
-        for key, part in parts.items():
-            if not part.box:
-                part.values.fill_(numbers[key])
-            elif part.values.numel():
-                _share(part.values, weights[name], readers[name])
+    numbers = world.merge({key: shard.values.item() for key, shard in own.items() if not shard.box})
+    for name, shards in state.items():
+        for key, shard in shards.items():
+            if not shard.box:
+                shard.values.fill_(numbers[key])
+            elif shard.values.numel():
+                _share(shard.values, weights[name], readers[name])
 
 
 def _readers(name: str, weight: Tensor) -> dict[int, int]:
-    """For each mesh dimension that holds replicas, which of them reads.
+    """Says which replica reads, for each mesh dimension that holds replicas.
 
     The matrices are spread over them. The rest is too small to be worth opening the file for.
     """

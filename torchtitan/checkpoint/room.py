@@ -17,21 +17,20 @@ from torchtitan.storage.folders import LocalFolder
 _BYTES_PER_SHARD = 1200  # about what its frame and its entries in the two indexes take
 
 
-def check_room(config: Config, parts: TensorShards, tokenizer: Mapping[str, str], world: World) -> None:
+def check_room(config: Config, shards: TensorShards, tokenizer: Mapping[str, str], world: World) -> None:
     """All ranks call it together, each with its parts of a whole save. An object store reports no free space."""
     settings, store = config.checkpoint, store_of(config)
     if not isinstance(store.folder, LocalFolder):
         return
     itemsize = getattr(torch, settings.export_dtype).itemsize
     if settings.last_save_model_only:
-        sizes = [part.values.numel() * itemsize for name, part in parts.items() if not name.startswith(OPTIMIZER)]
+        sizes = [shard.values.numel() * itemsize for name, shard in shards.items() if not name.startswith(OPTIMIZER)]
     else:
-        sizes = [part.values.nbytes for part in parts.values()]
+        sizes = [shard.values.nbytes for shard in shards.values()]
     own, exported = sum(sizes) + _BYTES_PER_SHARD * len(sizes), 0
     if settings.last_save_in_hf:
-        exported = itemsize * sum(
-            p.values.numel() for name, p in parts.items() if not name.startswith((OPTIMIZER, EMA))
-        )
+        weights = [shard for name, shard in shards.items() if not name.startswith((OPTIMIZER, EMA))]
+        exported = itemsize * sum(shard.values.numel() for shard in weights)
     needed = world.sum([own + exported])[0] + sum(map(len, tokenizer.values()))
 
     with world.raise_on_all_ranks(), reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):

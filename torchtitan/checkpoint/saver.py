@@ -1,47 +1,179 @@
-"""The three ways to save: synchronously, from a thread, or from a process."""
+"""Saves a checkpoint: each rank writes its shards to a draft, and rank 0 adds the rest and publishes it."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
 
-from torchtitan.checkpoint.commit import Committer, Save
-from torchtitan.checkpoint.format.index import Written
+from torch import Tensor
+
+from torchtitan.checkpoint.claim import Check
+from torchtitan.checkpoint.format.dcp_metadata import metadata_pieces
+from torchtitan.checkpoint.format.index import Written, index_to_json, joined
+from torchtitan.checkpoint.format.manifest import METADATA, SHARDS, Kind, Manifest, checksummed, write_manifest
+from torchtitan.checkpoint.format.reader import ShardSource
 from torchtitan.checkpoint.format.writer import write_parts
-from torchtitan.checkpoint.staging import WriterProcess
-from torchtitan.checkpoint.tensors import TensorShards, copied_to_host
+from torchtitan.checkpoint.interop.export import Export
+from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.tensors import TensorShard, TensorShards, copied_to_host
+from torchtitan.checkpoint.writer_process import WriterProcess
 from torchtitan.errors import RunError
+from torchtitan.log import logger
+from torchtitan.runtime.channel import Channel
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.folders import Folder
+
+_FILE_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Save:
+    step: int
+    kind: Kind
+    state: State
+    export: Export | None = None  # makes the folder a Hugging Face model too
+    keep_earlier: bool = False  # removes no checkpoint, however many there are
+
+
+def _publish(folder: Folder, save: Save, tensors: Written) -> None:
+    checksums = dict(tensors.checksums)
+    if absent := sorted(checksums.keys() - folder.draft.names()):
+        raise OSError(f"rank 0 cannot see {absent[0]}; checkpoint.folder must be one that all nodes share")
+    writing = functools.partial(checksummed, folder.draft, checksums=checksums)
+    with writing(METADATA) as file:
+        for piece in metadata_pieces(tensors.index):
+            file.write(piece)
+    small = {SHARDS: index_to_json(tensors.index), **save.state.files(inline=save.export is not None)}
+    for name, content in small.items():
+        with writing(name) as file:
+            file.write(content)
+    if save.export:
+        save.export.write(ShardSource(folder.draft, tensors.index), writing)
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    write_manifest(folder.draft, Manifest(save.step, save.kind, now, checksums))
+    folder.publish()
+
+
+@contextlib.contextmanager
+def _saving(folder: Folder) -> Iterator[None]:
+    """A save that fails gives its space back."""
+    try:
+        with reported_as(RunError, f"Could not save {folder}"):
+            yield
+    except RunError:
+        with contextlib.suppress(Exception):
+            if folder.draft.is_scratch():
+                folder.draft.remove()
+        raise
+
+
+def save_alone(folder: Folder, save: Save, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Writes a new folder from one process, which holds about a gigabyte of the tensors at a time."""
+    with _saving(folder):
+        folder.begin()
+        files: list[Written] = []
+        shards: dict[str, TensorShard] = {}
+        for name, tensor in tensors:
+            shards[name] = TensorShard.of(tensor)
+            if sum(shard.values.nbytes for shard in shards.values()) >= _FILE_BYTES:
+                files.append(write_parts(folder.draft, len(files), shards))
+                shards = {}
+        _publish(folder, save, joined([*files, write_parts(folder.draft, len(files), shards)]))
+
+
+class Committer:
+    """Runs one save on all ranks together, over a channel that nothing else uses. If any of them fails, all raise."""
+
+    def __init__(self, store: Store, keep: int, channel: Channel, check_claim: Check | None = None) -> None:
+        self._store, self._keep, self._channel, self._check_claim = store, keep, channel, check_claim
+        self._has_saved = self._has_failed = False
+
+    @property
+    def has_only_failed(self) -> bool:
+        return self._has_failed and not self._has_saved
+
+    def __call__(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
+        folder = self._store[save.step]
+        self._on_first_rank(folder, Written({}, {}), lambda _: self._begin(save.step))
+        outcome: Written | RunError
+        try:
+            with reported_as(RunError, f"Could not save {folder}"):
+                outcome = write(folder.draft, self._channel.rank)
+        except RunError as error:
+            outcome = error
+        self._on_first_rank(folder, outcome, lambda written: self._finish(save, written))
+        self._has_saved = True
+
+    def _begin(self, step: int) -> None:
+        if step in self._store.numbers():
+            self._store.set_aside(step, "replaced")
+        self._store[step].begin()
+
+    def _finish(self, save: Save, written: Written) -> None:
+        _publish(self._store[save.step], save, written)
+        logger.info(f"Saved {self._store[save.step]}.")
+        with reported_as(RunError, f"Could not tidy {self._store.folder}"):
+            self._store.set_aside_after(save.step)
+            if self._keep and not save.keep_earlier:
+                self._store.retain(self._keep)
+
+    def _on_first_rank(self, folder: Folder, outcome: Written | RunError, work: Callable[[Written], None]) -> None:
+        """`work` gets all ranks' files, unless a rank has failed."""
+        total, failure = self._channel.fold(outcome, _joined_or_failed), None
+        if self._channel.rank == 0:
+            try:
+                if self._check_claim:  # not under `_saving`, which would remove the other job's draft
+                    with reported_as(RunError, f"Could not save {folder}"):
+                        self._check_claim()
+                with _saving(folder):
+                    if isinstance(total, RunError):
+                        raise total
+                    work(total)
+            except RunError as error:
+                failure = error
+        if failure := self._channel.broadcast(failure):
+            self._has_failed = True
+            raise failure
+
+
+def _joined_or_failed(outcomes: list[Written | RunError]) -> Written | RunError:
+    failure = next((outcome for outcome in outcomes if isinstance(outcome, RunError)), None)
+    return failure or joined(outcome for outcome in outcomes if isinstance(outcome, Written))
 
 
 class Saver:
-    def __init__(self, mode: str, commit: Committer, parts: TensorShards) -> None:
-        """`parts` are like those of every whole save to come."""
+    """Saves synchronously, from a thread or from a process, as `checkpoint.async_mode` says."""
+
+    def __init__(self, mode: str, commit: Committer, shards: TensorShards) -> None:
+        """`shards` are like those of every whole save to come."""
         self._mode, self._commit = mode, commit
-        self._process = WriterProcess(parts) if mode == "async_with_pinned_mem" else None
+        self._process = WriterProcess(shards) if mode == "async_with_pinned_mem" else None
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
     @property
     def failed(self) -> bool:
-        """Every rank's becomes true, though not at the same moment."""
+        """It becomes true on every rank once a save in the background has failed, though not at the same moment."""
         return self._failure is not None
 
     @property
     def has_only_failed(self) -> bool:
         return self._commit.has_only_failed
 
-    def save(self, save: Save, parts: TensorShards) -> None:
+    def save(self, save: Save, shards: TensorShards) -> None:
         """Returns once the tensors may change again."""
         self.wait()
         # Only the last save is of weights alone, and then there is no step to overlap.
         if self._mode == "disabled" or save.kind != "whole":
-            self._commit(save, functools.partial(write_parts, parts=parts))
+            self._commit(save, functools.partial(write_parts, shards=shards))
         elif self._process:
-            self._process.stage(parts)
+            self._process.stage(shards)
             self._in_background(save, self._process.write)
         else:
-            self._in_background(save, functools.partial(write_parts, parts=copied_to_host(parts)))
+            self._in_background(save, functools.partial(write_parts, shards=copied_to_host(shards)))
 
     def _in_background(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
         def work() -> None:
@@ -50,7 +182,7 @@ class Saver:
             except Exception as error:
                 self._failure = error
 
-        # A daemon: after a crash it could wait for a rank that will never answer.
+        # It is a daemon, since after a crash it could wait for a rank that will never answer.
         self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
         self._thread.start()
 

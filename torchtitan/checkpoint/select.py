@@ -1,16 +1,26 @@
-"""The one rule by which a job chooses among its own checkpoints. It needs no torch, so launchers follow it too."""
+"""Chooses among checkpoints: the one that a job resumes from, and the one that a run's folder stands for.
 
+It needs no torch, so a launcher expects the very checkpoint that its ranks then load.
+"""
+
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from pathlib import Path
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import tomli
 
 from torchtitan.checkpoint.format.manifest import Damaged, raise_damage, read_checked, read_manifest, wrong_sizes
+from torchtitan.checkpoint.migrate import migrate_state
 from torchtitan.checkpoint.state import STATE, State
 from torchtitan.checkpoint.store import Store, owner_of
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.storage.errors import reported_as
-from torchtitan.storage.folders import Folder, open_folder
+from torchtitan.storage.folders import Folder, LocalFolder, open_folder
+
+_CONFIG = "config.toml"
 
 
 class NoGoodCheckpoint(RunError):
@@ -18,7 +28,7 @@ class NoGoodCheckpoint(RunError):
 
 
 class Described(Protocol):
-    """What the rule needs to know of a checkpoint."""
+    """`select_checkpoint` needs no more of a checkpoint than this."""
 
     @property
     def state(self) -> State: ...
@@ -57,7 +67,7 @@ def read_summary(folder: Folder, list_files: bool = True) -> Summary:
         if list_files:
             raise_damage(fault for _, fault in wrong_sizes(folder, manifest.files))
         state = State.without_tokenizer(read_checked(folder, STATE, manifest.files[STATE]))
-    return Summary(state, manifest.kind == "whole")
+    return Summary(migrate_state(state), manifest.kind == "whole")
 
 
 def select_checkpoint(
@@ -117,3 +127,67 @@ def _newest_good(
         "Choose another checkpoint.load_step" if config.checkpoint.load_step >= 0 else "Move them away to start afresh"
     )
     raise NoGoodCheckpoint(f"There is no good checkpoint to load: {'; '.join(damaged.values())}. {fix}.")
+
+
+class RunCheckpoints(NamedTuple):
+    """Lists the checkpoints of a run, the oldest first."""
+
+    steps: list[Folder]
+    last_saves: list[Folder]
+
+    @property
+    def all(self) -> list[Folder]:
+        return self.steps + self.last_saves
+
+
+def newest_under(folder: Folder) -> Folder | None:
+    """Chooses for a command that is given a run's folder: the highest step or last save, whichever is later.
+
+    Several runs may share a checkpoint folder, so a dump folder prefers what its own jobs have saved.
+    """
+    found = checkpoints_under(folder)
+    own = next((each for each in reversed(found.last_saves) if _may_be_of_run(each, folder)), None)
+    candidates = [*([own] if own else found.last_saves[-1:]), *found.steps[-1:]]
+    candidates = [each for each in candidates if _may_be_of_run(each, folder)] or candidates
+    if len(candidates) < 2:
+        return next(iter(candidates), None)
+    return max(candidates, key=lambda each: read_manifest(each).saved_at)
+
+
+def checkpoints_under(folder: Folder) -> RunCheckpoints:
+    """`folder` is a dump folder or a checkpoint folder."""
+    for store in (Store(folder), *_recorded_store(folder), Store(folder / "checkpoint")):
+        last_saves = [each for last in store.last_stores() for each in _finished(last)]
+        if not str(store.folder).startswith(str(folder)):  # other runs may have used it too
+            last_saves = [each for each in last_saves if _may_be_of_run(each, folder)]
+        if (found := RunCheckpoints(_finished(store), last_saves)).all:
+            return found
+    return RunCheckpoints([], [])
+
+
+def _finished(store: Store) -> list[Folder]:
+    return [store[step] for step, owner in store.owners().items() if owner != "other"]
+
+
+def _recorded(dump: Folder, section: str, key: str) -> str | None:
+    """Reads a setting of the run, if `dump` is its dump folder."""
+    if isinstance(dump, LocalFolder) and _CONFIG in dump.names():
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a file of the user's own
+            return str(tomli.loads(dump.read(_CONFIG).decode())[section][key])
+    return None
+
+
+def _recorded_store(dump: Folder) -> list[Store]:
+    location = _recorded(dump, "checkpoint", "folder")
+    return [Store(open_folder(location, under=dump.location))] if location else []
+
+
+def _may_be_of_run(checkpoint: Folder, dump: Folder) -> bool:
+    recorded = _recorded(dump, "job", "dump_folder")
+    if recorded is None or owner_of(checkpoint) != "ours":
+        return True
+    try:
+        settings = read_summary(checkpoint, list_files=False).state.settings
+    except Damaged:  # opening it will name the damage
+        return True
+    return Path(settings.get("job.dump_folder", recorded)).resolve() == Path(recorded).resolve()

@@ -1,4 +1,4 @@
-"""A job's `step-N` folders and last saves: which there are, which are ours, and which may go."""
+"""Lists a job's `step-N` folders and last saves, sets them aside and removes them."""
 
 import contextlib
 import itertools
@@ -41,11 +41,11 @@ class Store:
         return self.folder / f"step-{step}"
 
     def numbers(self) -> list[int]:
-        """Of all that is named like a step, oldest first. Unlike the rest, it looks into none of them."""
+        """Lists all that is named like a step, oldest first, without looking into any of it."""
         return sorted(int(match[1]) for name in self.folder.names() if (match := _STEP.fullmatch(name)))
 
     def owners(self) -> dict[int, Owner]:
-        """Oldest first."""
+        """Says which program has written each step, oldest first."""
         return {step: owner_of(self[step]) for step in self.numbers()}
 
     def steps(self) -> list[int]:
@@ -62,7 +62,7 @@ class Store:
         return sorted(int(match[1]) for name in self.folder.names() if (match := _LAST.fullmatch(name)))
 
     def scratch(self) -> list[Folder]:
-        """What killed saves and removals have left."""
+        """Lists the folders that killed saves and removals have left."""
         names = [name for name in self.folder.names() if name.startswith(".step-") or _STEP.fullmatch(name)]
         own = [self.folder / name for name in names if (self.folder / name).is_scratch()]
         return own + [folder for store in self.last_stores() for folder in store.scratch()]
@@ -77,9 +77,10 @@ class Store:
                     _remove_own_files(self[step])
 
     def set_aside(self, step: int, reason: str) -> None:
-        """Under a name that no job loads or removes."""
+        """Moves a step to a name that no job loads or removes."""
         taken = self.folder.names()
-        names = (f"step-{step}.{reason}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+        plain = f"step-{step}.{reason}"
+        names = itertools.chain([plain], (f"{plain}-{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in taken)
         self[step].move_to(self.folder / name)
         logger.warning(f"Set {self[step]} aside as {name}.")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from torchtitan.checkpoint.format.manifest import Damaged, find_damage, read_manifest
-from torchtitan.checkpoint.run_folder import checkpoints_under
+from torchtitan.checkpoint.select import checkpoints_under
 from torchtitan.checkpoint.store import owner_of
 from torchtitan.errors import InputError
 from torchtitan.storage.errors import reported_as

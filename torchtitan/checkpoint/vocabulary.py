@@ -14,7 +14,7 @@ _SUMMED_ROWS = 1024  # at a time, since they are converted to float64
 
 
 class ExtendedSource:
-    """Stored tensors, of which some weights, with their state and average, gain rows of zeros or a second name."""
+    """Shows stored tensors in which some weights, with their state and average, gain zero rows or a second name."""
 
     def __init__(self, source: TensorSource, origins: Mapping[str, str], shapes: Mapping[str, torch.Size]) -> None:
         """`origins` names the stored weight that each such weight comes from, and `shapes` has its new shape."""
@@ -33,52 +33,52 @@ class ExtendedSource:
         stored_rows = {name: source.shapes[origin][0] for name, origin in origins.items()}
         self.old_rows = {name: rows for name, rows in stored_rows.items() if rows < shapes[name][0]}
 
-    def read(self, parts: TensorShards) -> None:
-        self._source.read({name: part for name, part in parts.items() if name not in self._origins})
+    def read(self, shards: TensorShards) -> None:
+        self._source.read({name: shard for name, shard in shards.items() if name not in self._origins})
         for name, origin in self._origins.items():
-            if (part := parts.get(name)) is None:
+            if (shard := shards.get(name)) is None:
                 continue
-            if part.box:
-                part.values.zero_()
-                part = _first_rows(part, self._source.shapes[origin][0])
-            if part.values.numel():
-                self._source.read({origin: part})
+            if shard.box:
+                shard.values.zero_()
+                shard = _first_rows(shard, self._source.shapes[origin][0])
+            if shard.values.numel():
+                self._source.read({origin: shard})
 
 
-def _first_rows(part: TensorShard, count: int) -> TensorShard:
-    """What this part holds of the tensor's first `count` rows, sharing its memory."""
-    rows = part.box[0][: max(0, count - part.box[0].start)]
-    return TensorShard(torch.Size([count, *part.shape[1:]]), (rows, *part.box[1:]), part.values[: len(rows)])
+def _first_rows(shard: TensorShard, count: int) -> TensorShard:
+    """Returns what this shard holds of the tensor's first `count` rows, sharing its memory."""
+    rows = shard.box[0][: max(0, count - shard.box[0].start)]
+    return TensorShard(torch.Size([count, *shard.shape[1:]]), (rows, *shard.box[1:]), shard.values[: len(rows)])
 
 
 def start_new_rows(
-    parts: TensorShards, weights: Mapping[str, Tensor], old_rows: Mapping[str, int], world: World
+    shards: TensorShards, weights: Mapping[str, Tensor], old_rows: Mapping[str, int], world: World
 ) -> None:
     """Sets each new row to the mean of the old ones. All ranks call it together.
 
     A new token's logit is then the mean of the old logits, so k new tokens among n raise the loss by at most
-    log(1 + k / n), and by far less in a trained model. Each of `parts` is sharded as the weight of its name is.
+    log(1 + k / n), and by far less in a trained model. Each of `shards` is sharded as the weight of its name is.
     """
     if not old_rows:
         return
-    old = {name: _first_rows(parts[name], rows) for name, rows in old_rows.items() if name in parts}
-    own = {name: _column_sums(part) for name, part in old.items() if is_first_replica(weights[name])}
+    old = {name: _first_rows(shards[name], rows) for name, rows in old_rows.items() if name in shards}
+    own = {name: _column_sums(shard) for name, shard in old.items() if is_first_replica(weights[name])}
     sums = world.control.reduce(own, _added)
-    for name, part in old.items():
-        mean = torch.from_numpy(sums[name][_columns(part)] / old_rows[name])
-        parts[name].values[len(part.values) :] = mean.to(part.values)
+    for name, shard in old.items():
+        mean = torch.from_numpy(sums[name][_columns(shard)] / old_rows[name])
+        shards[name].values[len(shard.values) :] = mean.to(shard.values)
 
 
-def _columns(part: TensorShard) -> tuple[slice | None, ...]:
-    """Indexes this part's columns in a row, as a tensor of one row."""
-    return None, *(slice(axis.start, axis.stop) for axis in part.box[1:])
+def _columns(shard: TensorShard) -> tuple[slice | None, ...]:
+    """Indexes this shard's columns in a row, as a tensor of one row."""
+    return None, *(slice(axis.start, axis.stop) for axis in shard.box[1:])
 
 
-def _column_sums(part: TensorShard) -> np.ndarray:
-    """In float64, so that the layout, which decides the order of the terms, does not show in float32."""
-    sums = np.zeros(part.shape[1:])
-    for rows in part.values.split(_SUMMED_ROWS):
-        sums[_columns(part)] += rows.sum(0, dtype=torch.float64).cpu().numpy()
+def _column_sums(shard: TensorShard) -> np.ndarray:
+    """Sums in float64, so that the layout, which decides the order of the terms, does not show in float32."""
+    sums = np.zeros(shard.shape[1:])
+    for rows in shard.values.split(_SUMMED_ROWS):
+        sums[_columns(shard)] += rows.sum(0, dtype=torch.float64).cpu().numpy()
     return sums
 
 

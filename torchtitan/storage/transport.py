@@ -101,10 +101,8 @@ def fetch(entry: RemoteEntry, start: int, end: int) -> Iterator[tuple[int, bytes
         size = _size(response)
         _check(entry, RemoteEntry(entry.url, entry.size if size is None else size, _version(response)))
         part = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
-        if part:
-            offset = int(part[1])
-        else:
-            offset = start if response.status_code == 206 else 0
+        asked = start if response.status_code == 206 else 0
+        offset = int(part[1]) if part else asked
         for data in _body(response):
             yield offset, data
             offset += len(data)

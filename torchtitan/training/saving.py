@@ -1,7 +1,8 @@
-"""When a job saves, and what."""
+"""Decides when a job saves, and gathers what a save or a snapshot holds."""
 
 import contextlib
 import copy
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,13 +11,12 @@ import torch
 
 from torchtitan.checkpoint.buffers import SavedBuffers
 from torchtitan.checkpoint.claim import Check
-from torchtitan.checkpoint.commit import Committer, Save
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.hints import Hints, hints_for, with_ends_of_turns
 from torchtitan.checkpoint.loading import from_first_rank
 from torchtitan.checkpoint.room import check_room
-from torchtitan.checkpoint.saver import Saver
+from torchtitan.checkpoint.saver import Committer, Save, Saver
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.store import Store
 from torchtitan.checkpoint.tensors import EMA, TensorShard, TensorShards, moment_name
@@ -40,14 +40,14 @@ def optimizer_parts(job: Job, names: Iterable[str]) -> dict[str, TensorShard]:
 
 
 def state_parts(job: Job, weights: TensorShards, once: bool = False) -> dict[str, TensorShard]:
-    """The optimizer's. With `once`, only a weight's first shard has its counters."""
-    parts: dict[str, TensorShard] = {}
+    """Returns the optimizer's state of those weights. With `once`, only a weight's first shard has its counters."""
+    shards: dict[str, TensorShard] = {}
     for name, weight in weights.items():
         spec, state = job.optimizer.specs[name], job.optimizer.state[name]
-        parts |= {moment_name(name, slot): weight._replace(values=state[slot]) for slot in spec.slots}
+        shards |= {moment_name(name, slot): weight._replace(values=state[slot]) for slot in spec.slots}
         if not once or weight.is_first:
-            parts |= {moment_name(name, counter): TensorShard.of(state[counter]) for counter in spec.counters}
-    return parts
+            shards |= {moment_name(name, counter): TensorShard.of(state[counter]) for counter in spec.counters}
+    return shards
 
 
 def average_parts(job: Job, weights: TensorShards) -> dict[str, TensorShard]:
@@ -82,10 +82,11 @@ class Checkpoints:
     ) -> None:
         self._buffers, self._store = buffers, store
         self._job, self._saver, self._settings = job, saver, job.recipe.config.checkpoint
-        self._hints, self._export = _hints_of(job, start), export
+        self._export = export
         self._excluded = self._settings.exclude_from_loading  # also of a new run, which must not lose it at a restart
         self._last_step, self._saved_at = job.recipe.config.training.steps, time.monotonic()
-        self._constant = job.recipe.shape.sizes(), job.tokenizer.files, job.recipe.settings_on(job.world.device.type)
+        settings = job.recipe.settings_on(job.world.device.type)
+        self._constant = State(job.recipe.shape.sizes(), job.tokenizer.files, settings, hints=_hints_of(job, start))
         self._owed = False
         if start and start.in_memory and (progress := start.checkpoint.state.progress):
             # Or else a job that fails often enough would never save, or never finish a save.
@@ -98,11 +99,11 @@ class Checkpoints:
 
     @property
     def cannot_save(self) -> bool:
-        """A save has failed, and these ranks have made none."""
+        """It is true once a save has failed, if these ranks have made none."""
         return self._saver is not None and self._saver.has_only_failed
 
     def due(self, step: int, stopping: bool) -> bool:
-        """Whether a save is due in this rank's view. All ranks save if any says so."""
+        """Says whether a save is due in this rank's view. All ranks save if any says so."""
         settings = self._settings
         if settings.interval_type == "seconds":
             interval_over = time.monotonic() - self._saved_at >= settings.interval
@@ -122,7 +123,7 @@ class Checkpoints:
         if step.done == self._last_step and self._settings.last_save_model_only:
             dtype, weights = getattr(torch, self._settings.export_dtype), weight_parts(job, _own_names(job))
             weights |= average_parts(job, weights)
-            converted = {name: part._replace(values=part.values.to("cpu", dtype)) for name, part in weights.items()}
+            converted = {name: shard._replace(values=shard.values.to("cpu", dtype)) for name, shard in weights.items()}
             self._saver.save(Save(step.done, "weights", state, export, keep_earlier), converted | buffers)
         else:
             self._saver.save(Save(step.done, "whole", state, export, keep_earlier), _whole(job) | buffers)
@@ -130,29 +131,38 @@ class Checkpoints:
         self._saved_at, self._owed = time.monotonic(), False
 
     def capture(self, row: dict[str, Any]) -> tuple[dict[str, TensorShard], Callable[[], State]]:
-        """All that a save would hold, without a wait for the device. The parts stay right until the next update."""
+        """Gathers what a save would hold, with no wait for the device. The shards stay right until the next update."""
         buffers = self._buffers.unchecked_parts() if self._buffers else {}
         # The next forward pass may count in them.
-        copies = {name: part._replace(values=part.values.clone()) for name, part in buffers.items()}
+        copies = {name: shard._replace(values=shard.values.clone()) for name, shard in buffers.items()}
         return _whole(self._job) | copies, self._state(row | {_UNSAVED: time.monotonic() - self._saved_at})
 
     def _state(self, row: dict[str, Any]) -> Callable[[], State]:
-        """What it returns waits for the device, and gives the state as it was now."""
+        """Returns a function that waits for the device, and then gives the state as it is now."""
         job, step = self._job, self._job.step
-        data, counts = (job.feed.fingerprint, job.feed.state()), (step.done, step.scheduled, step.tokens)
+        longest = max((plan.seq_len for plan, _ in job.recipe.timeline.stretches(0, step.done)), default=0)
+        known = Progress(
+            step=step.done,
+            scheduled=step.scheduled,
+            tokens=step.tokens,
+            dataset=job.feed.fingerprint,
+            data=job.feed.state(),
+            row=row,
+            excluded=self._excluded,
+            longest=longest,
+        )
         guard = copy.copy(step.guard)  # a step replaces its tensors, and changes none
         shares = step.ema.shares.clone() if step.ema else None
-        longest = max((plan.seq_len for plan, _ in job.recipe.timeline.stretches(0, step.done)), default=0)
 
         def state() -> State:
             averaged = 0.0 if shares is None else shares.item()
-            progress = Progress(*counts, guard.state(), *data, row, self._excluded, averaged, longest)
-            return State(*self._constant, progress, self._hints)
+            progress = dataclasses.replace(known, guard=guard.state(), ema_shares=averaged)
+            return dataclasses.replace(self._constant, progress=progress)
 
         return state
 
     def wait(self) -> None:
-        """For a save in the background. Raises what made it fail."""
+        """Waits for a save in the background, or raises what made it fail."""
         if self._saver:
             self._saver.wait()
 
@@ -192,11 +202,11 @@ def open_checkpoints(job: Job, start: StartingPoint | None = None, claim: Check 
     commit = Committer(store, config.checkpoint.keep_latest_k, job.world.new_channel(), claim)
     mode = config.checkpoint.async_mode if config.checkpoint.enable else "disabled"  # no step follows a last save
     buffers = SavedBuffers(job.model.buffers(), job.world)
-    parts = _whole(job) | buffers.parts()
+    shards = _whole(job) | buffers.parts()
     with contextlib.ExitStack() as stack:
         with job.world.raise_on_all_ranks():
-            saver = stack.enter_context(Saver(mode, commit, parts))
-        check_room(config, parts, job.tokenizer.files, job.world)
+            saver = stack.enter_context(Saver(mode, commit, shards))
+        check_room(config, shards, job.tokenizer.files, job.world)
         with job.world.raise_on_all_ranks(), reported_as(RunError, f"Cannot read {store.folder}"):
             if claim:  # another job may have started at the same moment
                 claim()

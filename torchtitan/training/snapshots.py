@@ -1,4 +1,4 @@
-"""When a job takes a snapshot, and of what."""
+"""Decides when a job takes a snapshot."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -34,9 +34,11 @@ class Snapshots:
             self._writer.wait_for_copy()
 
     def due(self, step: int) -> bool:
-        """In this rank's view. The first step's is due, since what the job came from may have no second copy."""
-        if self._last is None or self._interval:
-            return self._last is None or step % (self._interval or 1) == 0
+        """Gives this rank's view. The first step's is due, since what the job came from may have no second copy."""
+        if self._last is None:
+            return True
+        if self._interval:
+            return step % self._interval == 0
         interval = self._writer.pace.interval
         return self._job.world.rank == 0 and step - self._last >= interval and (interval == 1 or not self._writer.busy)
 

@@ -1,1 +1,1 @@
-"""Our own checkpoint format: writing, committing, verifying and reading."""
+"""The files of a checkpoint: how they are written, indexed, checked and read."""

@@ -48,15 +48,15 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _Advancing(io.BytesIO):
-    """A large job's metadata takes a minute to unpickle."""
+class _ProgressStream(io.BytesIO):
+    """Reports progress as it is read, since a large job's metadata takes a minute to unpickle."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         advance()
         return super().read(size)
 
 
-class _Chunks(NamedTuple):
+class _StoredChunks(NamedTuple):
     boxes: np.ndarray  # [chunks, 2, dimensions]
     places: np.ndarray  # [chunks, 3]: the number of the file, the offset and the length
 
@@ -68,9 +68,9 @@ class DcpSource:
         """`prefix` is left out of the names that have it. `metadata` is that file, if it has been read already."""
         self._folder = folder
         self._files: list[str] = []
-        self.entries: dict[str, _Chunks] = {}
+        self.entries: dict[str, _StoredChunks] = {}
         with reported_as(InputError, f"Cannot read {folder / METADATA}"):
-            stored: Metadata = _MetadataUnpickler(_Advancing(metadata or folder.read(METADATA))).load()
+            stored: Metadata = _MetadataUnpickler(_ProgressStream(metadata or folder.read(METADATA))).load()
             self._compact(stored)
             tensors = {
                 name: entry
@@ -97,33 +97,33 @@ class DcpSource:
             if sharding not in alike:
                 alike[sharding] = as_array(sharding).cumsum(axis=1) if sharding else as_array([])
             rows = [(files.setdefault(each.relative_path, len(files)), each.offset, each.length) for each in found]
-            self.entries[name] = _Chunks(alike[sharding], np.array(rows, dtype=np.int64))
+            self.entries[name] = _StoredChunks(alike[sharding], np.array(rows, dtype=np.int64))
             advance()
         if outside := [name for name in files if "/" in name]:
             raise ValueError(f"it names the file {outside[0]!r}, which is not in the folder")
         self._files = list(files)
 
-    def read(self, parts: TensorShards) -> None:
+    def read(self, shards: TensorShards) -> None:
         plan: dict[int, list[tuple[int, int, Box, TensorShard]]] = defaultdict(list)
-        for name, part in parts.items():
+        for name, shard in shards.items():
             boxes, places = self.entries[self._names[name]]
-            numbers, covered = overlapping(boxes, part.box)
-            if covered != part.values.numel():
+            numbers, covered = overlapping(boxes, shard.box)
+            if covered != shard.values.numel():
                 raise InputError(f"{self._folder} holds only some of {name}.")
             for number in numbers:
                 file, offset, length = places[number].tolist()
-                plan[file].append((offset, length, tuple(map(range, *boxes[number].tolist())), part))
+                plan[file].append((offset, length, tuple(map(range, *boxes[number].tolist())), shard))
         with reported_as(InputError, f"Cannot read the tensors in {self._folder}"):
             for file, wanted in plan.items():
                 with self._folder.reading(self._files[file]) as stream:
-                    for offset, length, box, part in sorted(wanted, key=lambda each: each[0]):
+                    for offset, length, box, shard in sorted(wanted, key=lambda each: each[0]):
                         values = _load(stream, offset, length)
                         if values.shape != tuple(map(len, box)):
                             raise ValueError(f"{self._files[file]} does not match {METADATA}")
-                        part.take(box, values.detach())
+                        shard.take(box, values.detach())
 
     def number(self, name: str) -> int:
-        """An entry that is one whole number, stored as a tensor or not."""
+        """Reads an entry that is one whole number, stored as a tensor or not."""
         with reported_as(InputError, f"Cannot read {name} in {self._folder}"):
             file, offset, length = self.entries[name].places[0].tolist()
             with self._folder.reading(self._files[file]) as stream:
@@ -131,7 +131,7 @@ class DcpSource:
 
 
 def _load(stream: IO[bytes], offset: int, length: int) -> Any:
-    """Not straight from the stream, since `torch.load` would report a failed read as a malformed file."""
+    """Reads the record first, since `torch.load` would report a failed read as a malformed file."""
     record = io.BytesIO()
     stream.seek(offset)
     while piece := stream.read(min(PIECE_BYTES, length - record.tell())):

@@ -35,11 +35,11 @@ _ITEM: list[bytes | tuple[str, str]] = [
 
 
 def metadata_pieces(index: Index) -> Iterator[bytes]:
-    """The pickle of `Metadata(entries, None, storage_data)`."""
+    """Yields the pickle of `Metadata(entries, None, storage_data)`."""
     yield pickle.PROTO + bytes([_PROTOCOL]) + _global(b"metadata", b"Metadata")
     yield _pushed(_entries(index)) + pickle.NONE + pickle.EMPTY_DICT
-    yield _global(b"metadata", b"MetadataIndex") + _kept(_KEY_CLASS)
-    yield _global(b"filesystem", b"_StorageInfo") + _kept(_PLACE_CLASS)
+    yield _global(b"metadata", b"MetadataIndex") + _memoized(_KEY_CLASS)
+    yield _global(b"filesystem", b"_StorageInfo") + _memoized(_PLACE_CLASS)
     for contents, files in index.items():
         yield from _storage_data(contents, files)
     yield pickle.TUPLE3 + pickle.REDUCE + pickle.STOP
@@ -66,11 +66,11 @@ def _chunk(record: Record) -> ChunkStorageMetadata:
 
 
 def _storage_data(contents: Contents, files: dict[str, ShardFile]) -> Iterator[bytes]:
-    """For each tensor, its items in all these files at once."""
+    """Yields, for each tensor, its items in all these files at once."""
     starts = dict.fromkeys(record.starts for file in files.values() for record in file.records)
     slots: dict[Any, int] = {value: slot for slot, value in enumerate([*files, *starts], _FIRST_FREE)}
     for value, slot in slots.items():
-        yield _pushed(value if isinstance(value, str) else torch.Size(value)) + _kept(slot)
+        yield _pushed(value if isinstance(value, str) else torch.Size(value)) + _memoized(slot)
 
     start_slots = np.array([[slots[record.starts] for record in file.records] for file in files.values()])
     lengths = np.array([[record.length for record in file.records] for file in files.values()], dtype=np.int64)
@@ -78,7 +78,7 @@ def _storage_data(contents: Contents, files: dict[str, ShardFile]) -> Iterator[b
     items["file"] = [slots[name] for name in files]
     for name, form in contents.tensors:
         items["starts"], items["length"] = start_slots[:, form], lengths[:, form]
-        yield _pushed(name) + _kept(_NAME) + pickle.MARK + items.tobytes() + pickle.SETITEMS
+        yield _pushed(name) + _memoized(_NAME) + pickle.MARK + items.tobytes() + pickle.SETITEMS
         items["offset"] += padded(lengths[:, form])
 
 
@@ -89,7 +89,7 @@ def _blank_items(count: int) -> np.ndarray:
 
 
 def _pushed(value: Any) -> bytes:
-    """The instructions that put it on the stack."""
+    """Returns the instructions that put the value on the unpickler's stack."""
     return pickle.dumps(value, _PROTOCOL)[2:-1]
 
 
@@ -97,6 +97,6 @@ def _global(module: bytes, name: bytes) -> bytes:
     return b"%s%s.%s\n%s\n" % (pickle.GLOBAL, _DCP, module, name)
 
 
-def _kept(slot: int) -> bytes:
+def _memoized(slot: int) -> bytes:
     """Moves the top of the stack to that slot of the memo."""
     return pickle.LONG_BINPUT + slot.to_bytes(4, "little") + pickle.POP

@@ -1,4 +1,4 @@
-"""The bytes around a tensor's values that make them a file for `torch.load`, as DCP expects each shard to be.
+"""Builds the bytes around a tensor's values that make them a file for `torch.load`, as DCP expects each shard to be.
 
 That file is a zip archive. It is written here and not by `torch.save`, which takes most of a millisecond for each of a
 rank's thousands of shards, and whose archives may differ from one version to the next. What `torch.load` reads cannot.
@@ -32,7 +32,7 @@ class Frame(NamedTuple):
     length: int  # with the values
 
     def around(self, values: Tensor) -> Iterator[bytes | memoryview]:
-        """The archive of a contiguous tensor on the host, in pieces that share its memory."""
+        """Yields the archive of a contiguous tensor on the host, in pieces that share its memory."""
         content, crc = values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data, 0
         yield self.head
         for start in range(0, len(content), PIECE_BYTES):
@@ -68,7 +68,7 @@ def frame_of(dtype: torch.dtype, shape: torch.Size) -> Frame:
 
 
 def _fields(name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
-    """What a member's header and its entry in the directory have in common. Nothing is compressed."""
+    """Packs what a member's header and its entry in the directory have in common. Nothing is compressed."""
     return struct.pack("<5H3I2H", _ZIP64, flags, 0, 0, _FIRST_DATE, crc, size, size, len(name), len(extra))
 
 
@@ -89,7 +89,7 @@ def _end(members: int, start: int, length: int) -> bytes:
 
 
 def _pickled(dtype: torch.dtype, shape: torch.Size) -> bytes:
-    """The pickle of `_rebuild_tensor_v3(storage, 0, shape, strides, False, OrderedDict(), dtype)`."""
+    """Returns the pickle of `_rebuild_tensor_v3(storage, 0, shape, strides, False, OrderedDict(), dtype)`."""
 
     def plain(*values: object) -> bytes:
         return b"".join(pickle.dumps(value, 2)[2:-1] for value in values)

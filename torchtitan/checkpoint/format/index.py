@@ -5,15 +5,14 @@ ranks' files list the same tensors. So each list is stored once, and each file a
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan.checkpoint.format.manifest import Checksum
+from torchtitan.checkpoint.format.manifest import SHARDS, Checksum
 
-SHARDS = "shards.json"
 ALIGNMENT = 64  # of each record in its file
 
 
@@ -23,16 +22,24 @@ class TensorType(NamedTuple):
 
 
 class Record(NamedTuple):
-    """One shard, in the format of `torch.save`."""
+    """Describes one stored shard: its indices in the whole tensor, and its bytes."""
 
     starts: tuple[int, ...]
     stops: tuple[int, ...]
     header: int  # the bytes before its values
     length: int
 
+    @classmethod
+    def of(cls, box: Sequence[range], header: int, length: int) -> "Record":
+        return cls(tuple(axis.start for axis in box), tuple(axis.stop for axis in box), header, length)
+
+    @property
+    def box(self) -> tuple[range, ...]:
+        return tuple(map(range, self.starts, self.stops))
+
 
 class Contents(NamedTuple):
-    """What several files have in common."""
+    """Lists the tensors in a file. The files of many ranks have the same list."""
 
     tensors: tuple[tuple[str, int], ...]  # in the order of their records, each with the number of its form
     types: tuple[TensorType, ...]  # by form
@@ -51,7 +58,7 @@ Index = dict[Contents, dict[str, ShardFile]]
 
 @dataclass(frozen=True)
 class Written:
-    """The files of one rank, or of several."""
+    """Describes the files that one rank has written, or several."""
 
     index: Index
     checksums: dict[str, Checksum]

@@ -17,17 +17,18 @@ from torchtitan.progress import advance
 from torchtitan.storage.errors import is_transient
 from torchtitan.storage.folders import FileWriter, Folder, ReadableFolder
 
-FORMAT_VERSION = 2  # version 1 has no shards.json, and a checksum only for each whole file
-MANIFEST, METADATA = "manifest.json", ".metadata"  # ours, and DCP's
+FORMAT_VERSION = 2
+MANIFEST, SHARDS = "manifest.json", "shards.json"
+METADATA = ".metadata"  # the index that PyTorch's own loader reads
 MAX_MANIFEST_BYTES = 2**26
 _CHUNK_BYTES = 2**20
-_NAMED = 4
+_MAX_NAMED_FAULTS = 4
 
 Kind = Literal["whole", "weights"]
 
 
 class Damaged(RunError):
-    """Its argument, the fault, names the file."""
+    """A file is not as it was saved. The argument says which file, and how it differs."""
 
     @property
     def fault(self) -> str:
@@ -50,7 +51,7 @@ class Manifest:
     files: Mapping[str, Checksum]
 
 
-class _Summing(io.RawIOBase):
+class _ChecksumStream(io.RawIOBase):
     def __init__(self, file: FileWriter) -> None:
         self._file, self.digest, self.size = file, xxhash.xxh3_128(), 0
 
@@ -62,10 +63,10 @@ class _Summing(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def summed(folder: Folder, name: str, checksums: dict[str, Checksum]) -> Iterator[io.RawIOBase]:
+def checksummed(folder: Folder, name: str, checksums: dict[str, Checksum]) -> Iterator[io.RawIOBase]:
     """Opens a file for writing. Its checksum is of what was meant to be written, not of what is read back."""
     with folder.writing(name) as file:
-        stream = _Summing(file)
+        stream = _ChecksumStream(file)
         yield stream
     checksums[name] = Checksum(stream.size, stream.digest.hexdigest())
 
@@ -111,19 +112,20 @@ def read_manifest(folder: Folder) -> Manifest:
 
 
 def share_of_files(files: Mapping[str, Checksum], rank: int, ranks: int) -> dict[str, Checksum]:
-    """The largest go to the last ranks, since rank 0 has the most else to do."""
+    """Divides the files among the ranks. The largest go to the last ranks, since rank 0 is the busiest."""
     names = sorted(files, key=lambda name: (-files[name].size, name))[ranks - 1 - rank :: ranks]
     return {name: files[name] for name in names}
 
 
 def raise_damage(faults: Iterable[str]) -> None:
-    """If there is any."""
-    if first := list(itertools.islice(faults, _NAMED + 1)):
-        raise Damaged("; ".join(first[:_NAMED]) + "; and more" * (len(first) > _NAMED))
+    """Raises `Damaged` if `faults` is not empty."""
+    if first := list(itertools.islice(faults, _MAX_NAMED_FAULTS + 1)):
+        more = "; and more" if len(first) > _MAX_NAMED_FAULTS else ""
+        raise Damaged("; ".join(first[:_MAX_NAMED_FAULTS]) + more)
 
 
 def wrong_sizes(folder: Folder, files: Mapping[str, Checksum]) -> Iterator[tuple[str, str]]:
-    """Each file that is missing or has another length, with a line that says so. It takes one listing."""
+    """Yields each file that is missing or has another length, with a line that says so. It takes one listing."""
     listed = folder.list()
     for name, (expected, _) in files.items():
         if listed.get(name) == expected:
@@ -141,7 +143,7 @@ def wrong_sizes(folder: Folder, files: Mapping[str, Checksum]) -> Iterator[tuple
 
 
 def wrong_contents(folder: Folder, files: Mapping[str, Checksum]) -> Iterator[str]:
-    """A line for each file that is not as it was written. Their sizes must have been found right."""
+    """Yields a line for each file that is not as it was written. Their sizes must have been found right."""
     for name, expected in files.items():
         try:
             collections.deque(_checked_chunks(folder, name, expected), maxlen=0)
@@ -169,9 +171,10 @@ def _checked_chunks(folder: Folder, name: str, expected: Checksum) -> Iterator[b
 
 @contextlib.contextmanager
 def bad_sectors_as_damage(folder: ReadableFolder, name: str) -> Iterator[None]:
-    """Any other failure says nothing of the file, and must not cost the steps since the checkpoint before it.
+    """Counts EIO on a local disk as damage.
 
-    That goes for EIO too across a network, where it is how a timeout shows.
+    Any other failure says nothing of the file, and must not cost the steps since the checkpoint before it. That goes
+    for EIO too across a network, where it is how a timeout shows.
     """
     try:
         yield
@@ -182,7 +185,7 @@ def bad_sectors_as_damage(folder: ReadableFolder, name: str) -> Iterator[None]:
 
 
 def find_damage(folder: Folder, manifest: Manifest) -> list[str]:
-    """Reads every byte."""
+    """Reads every byte, and returns a line for each damaged file."""
     wrong_size = dict(wrong_sizes(folder, manifest.files))
     rest = {name: checksum for name, checksum in manifest.files.items() if name not in wrong_size}
     return [*wrong_size.values(), *wrong_contents(folder, rest)]

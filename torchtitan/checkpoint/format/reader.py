@@ -22,37 +22,37 @@ READ_BYTES = 2**24  # about the most that one request asks for, and that a load 
 _DIGEST_BYTES = 8
 
 
-class _Rows(NamedTuple):
-    """Rows of one record, and the part that wants some of them."""
+class _RowRead(NamedTuple):
+    """Names rows of one record, and the shard that wants some of them."""
 
     span: range  # the bytes of the file to check
     values: range  # those of them that are the rows
     box: Box
     dtype: torch.dtype
-    part: TensorShard
+    shard: TensorShard
 
 
-class _File:
+class _ShardFileReader:
     def __init__(self, name: str, entry: ShardFile, forms: np.ndarray) -> None:
-        """`forms` is that of each record in turn."""
+        """`forms` has the form of each record in turn."""
         self.name, self.entry, self._forms = name, entry, forms
         self._table: np.ndarray | None = None
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        """The offset of each record, and then of the checksum table."""
+        """These are the offsets of the records, and then that of the checksum table."""
         lengths = padded(np.array([record.length for record in self.entry.records], dtype=np.int64))
         return np.concatenate([[0], lengths[self._forms].cumsum()])
 
     @functools.cached_property
     def _edges(self) -> np.ndarray:
-        """The offset of each block, and then of the checksum table. Each record begins a block."""
+        """These are the offsets of the blocks, and then that of the checksum table. Each record begins a block."""
         counts = -(-np.diff(self.offsets) // self.entry.block_bytes)
         within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         return np.append(np.repeat(self.offsets[:-1], counts) + within * self.entry.block_bytes, self.offsets[-1])
 
     def read(self, folder: ReadableFolder, spans: Sequence[range]) -> Iterator[np.ndarray]:
-        """The bytes of each span, which come in the file's order. No block is read twice."""
+        """Yields the bytes of each span. The spans come in the file's order. No block is read twice."""
         firsts = (np.searchsorted(self._edges, [span.start for span in spans], "right") - 1).tolist()
         stops = np.searchsorted(self._edges, [span.stop for span in spans], "left").tolist()
         edges, held, content = self._edges, range(0), np.empty(0, np.uint8)
@@ -87,12 +87,12 @@ class _File:
         advance()
 
 
-class _Group:
-    """The files that list the same tensors."""
+class _FileGroup:
+    """Holds the files that list the same tensors."""
 
     def __init__(self, contents: Contents, files: Mapping[str, ShardFile]) -> None:
         forms = np.array([form for _, form in contents.tensors])
-        self.files = [_File(name, entry, forms) for name, entry in files.items()]
+        self.files = [_ShardFileReader(name, entry, forms) for name, entry in files.items()]
         self._boxes: dict[int, np.ndarray] = {}
 
     def boxes(self, form: int) -> np.ndarray:
@@ -108,16 +108,16 @@ class ShardSource:
         self._folder = folder
         self.shapes: dict[str, torch.Size] = {}
         self.dtypes: dict[str, torch.dtype] = {}
-        self._places: dict[str, list[tuple[_Group, int, int]]] = defaultdict(list)  # with the position and the form
+        self._places: dict[str, list[tuple[_FileGroup, int, int]]] = defaultdict(list)  # with the position and the form
         for contents, files in index.items():
-            group = _Group(contents, files)
+            group = _FileGroup(contents, files)
             types = [(getattr(torch, dtype), torch.Size(shape)) for dtype, shape in contents.types]
             for position, (name, form) in enumerate(contents.tensors):
                 self.dtypes[name], self.shapes[name] = types[form]
                 self._places[name].append((group, position, form))
 
-    def read(self, parts: TensorShards) -> None:
-        for file, wanted in self._plan(parts).items():
+    def read(self, shards: TensorShards) -> None:
+        for file, wanted in self._plan(shards).items():
             wanted.sort(key=lambda rows: rows.span.start)
             path = self._folder / file.name
             # Not wrong input, whatever it is: the file was there, and of its full length, when the folder was opened.
@@ -125,45 +125,46 @@ class ShardSource:
                 contents = file.read(self._folder, [rows.span for rows in wanted])
                 for rows, content in zip(wanted, contents, strict=True):
                     values = torch.from_numpy(content[rows.values.start - rows.span.start :][: len(rows.values)])
-                    rows.part.take(rows.box, values.view(rows.dtype).view([*map(len, rows.box)]))
+                    rows.shard.take(rows.box, values.view(rows.dtype).view([*map(len, rows.box)]))
 
-    def _plan(self, parts: TensorShards) -> dict[_File, list[_Rows]]:
-        plan: dict[_File, list[_Rows]] = defaultdict(list)
+    def _plan(self, shards: TensorShards) -> dict[_ShardFileReader, list[_RowRead]]:
+        plan: dict[_ShardFileReader, list[_RowRead]] = defaultdict(list)
         search = functools.cache(lambda group, form, box: overlapping(group.boxes(form), box))
-        for name, part in parts.items():
+        for name, shard in shards.items():
             covered = 0
             for group, position, form in self._places[name]:
-                numbers, elements = search(group, form, part.box)
+                numbers, elements = search(group, form, shard.box)
                 covered += elements
                 for file in map(group.files.__getitem__, numbers):
                     span = range(*file.offsets[position : position + 2].tolist())
-                    plan[file] += _rows_of(file.entry.records[form], span, self.dtypes[name], part)
-            if covered != part.values.numel():
+                    plan[file] += _rows_of(file.entry.records[form], span, self.dtypes[name], shard)
+            if covered != shard.values.numel():
                 raise InputError(f"{self._folder} holds only some of {name}.")
         return plan
 
 
-def _rows_of(record: Record, span: range, dtype: torch.dtype, part: TensorShard) -> Iterator[_Rows]:
+def _rows_of(record: Record, span: range, dtype: torch.dtype, shard: TensorShard) -> Iterator[_RowRead]:
     """`span` is the record's bytes. Its first and last rows take what surrounds them, so that all are checked."""
-    box, begin = tuple(map(range, record.starts, record.stops)), span.start + record.header
+    box, begin = record.box, span.start + record.header
     if not box:
-        yield _Rows(span, range(begin, begin + dtype.itemsize), box, dtype, part)
+        yield _RowRead(span, range(begin, begin + dtype.itemsize), box, dtype, shard)
         return
     stored, row_bytes = box[0], math.prod(map(len, box[1:])) * dtype.itemsize
-    wanted = range(max(stored.start, part.box[0].start), min(stored.stop, part.box[0].stop))
-    if (
-        len(box) > 2
-        and (inner := range(max(box[1].start, part.box[1].start), min(box[1].stop, part.box[1].stop))) != box[1]
-    ):
+    wanted = _overlap(stored, shard.box[0])
+    if len(box) > 2 and (inner := _overlap(box[1], shard.box[1])) != box[1]:
         # Of stacked experts, FSDP and TP often want only some rows of each.
         for index in wanted:
             first = begin + (index - stored.start) * row_bytes + (inner.start - box[1].start) * row_bytes // len(box[1])
             values = range(first, first + len(inner) * row_bytes // len(box[1]))
-            yield _Rows(values, values, (range(index, index + 1), inner, *box[2:]), dtype, part)
+            yield _RowRead(values, values, (range(index, index + 1), inner, *box[2:]), dtype, shard)
         return
     height = max(1, READ_BYTES // row_bytes)
     for rows in (wanted[first : first + height] for first in range(0, len(wanted), height)):
         values = range(begin + (rows.start - stored.start) * row_bytes, begin + (rows.stop - stored.start) * row_bytes)
         start = span.start if rows.start == stored.start else values.start
         stop = span.stop if rows.stop == stored.stop else values.stop
-        yield _Rows(range(start, stop), values, (rows, *box[1:]), dtype, part)
+        yield _RowRead(range(start, stop), values, (rows, *box[1:]), dtype, shard)
+
+
+def _overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))

@@ -1,81 +1,86 @@
 """Writes a rank's shards as one file that PyTorch's Distributed Checkpoint can read, with a checksum for each block."""
 
+import io
+import itertools
 from collections.abc import Iterable
-from typing import Any
 
+import torch
 import xxhash
 from torch import Tensor
 
 from torchtitan.checkpoint.format.frames import frame_of
-from torchtitan.checkpoint.format.index import ALIGNMENT, Contents, Record, ShardFile, TensorType, Written
-from torchtitan.checkpoint.format.manifest import Checksum, summed
-from torchtitan.checkpoint.tensors import TensorShard, TensorShards
+from torchtitan.checkpoint.format.index import ALIGNMENT, Contents, Index, Record, ShardFile, TensorType, Written
+from torchtitan.checkpoint.format.manifest import Checksum, checksummed
+from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.storage.folders import Folder
 
 BLOCK_BYTES = 2**20  # the least that a load can read and verify
 
 
-class RecordWriter:
-    """Appends records to a file, and keeps the checksum of each block."""
+class BlockChecksums:
+    """Builds a file's table of checksums. With a `file`, it also writes each block while the CPU's cache holds it."""
 
-    def __init__(self, file: Any) -> None:
-        self._file, self._digest, self._room = file, xxhash.xxh3_64(), BLOCK_BYTES
+    def __init__(self, file: io.RawIOBase | None = None) -> None:
+        self._file = file
         self.table = bytearray()
 
-    def append(self, part: TensorShard) -> Record:
-        values = _on_host(part.values)
-        frame = frame_of(values.dtype, values.shape)
-        for piece in frame.around(values):
-            self._emit(memoryview(piece))
-        self._emit(memoryview(bytes(-frame.length % ALIGNMENT)))
-        if self._room < BLOCK_BYTES:
-            self._end_block()
-        starts, stops = tuple(axis.start for axis in part.box), tuple(axis.stop for axis in part.box)
-        return Record(starts, stops, len(frame.head), frame.length)
+    def add_record(self, pieces: Iterable[bytes | memoryview]) -> None:
+        """Takes the bytes of one record with its padding. Each record begins a block."""
+        # Unlike the one-shot call, a running digest lets the training thread run.
+        digest, room = xxhash.xxh3_64(), BLOCK_BYTES
+        for piece in pieces:
+            rest = memoryview(piece)
+            while rest:
+                data, rest = rest[:room], rest[room:]
+                if self._file:
+                    self._file.write(data)
+                digest.update(data)
+                room -= len(data)
+                if not room:
+                    self.table += digest.digest()
+                    digest, room = xxhash.xxh3_64(), BLOCK_BYTES
+        if room < BLOCK_BYTES:
+            self.table += digest.digest()
 
-    def _emit(self, data: memoryview) -> None:
-        while data:
-            piece, data = data[: self._room], data[self._room :]
-            self._file.write(piece)
-            self._digest.update(piece)
-            self._room -= len(piece)
-            if not self._room:
-                self._end_block()
+    def index(self, name: str, contents: Contents, records: tuple[Record, ...]) -> Index:
+        """Returns the index of the one file `name`, whose records have all been added."""
+        entry = ShardFile(records, BLOCK_BYTES, xxhash.xxh3_128_hexdigest(self.table))
+        return {contents: {name: entry}} if records else {}
 
-    def _end_block(self) -> None:
-        self.table += self._digest.digest()
-        self._digest.reset()
-        self._room = BLOCK_BYTES
+
+def write_parts(folder: Folder, index: int, shards: TensorShards) -> Written:
+    """Writes `__<index>_0.distcp`. No other file may hold any of the same elements."""
+    shards = {name: shard for name, shard in shards.items() if shard.values.numel()}
+    if not shards:
+        return Written({}, {})
+    checksums: dict[str, Checksum] = {}
+    records = []
+    with checksummed(folder, file_name(index), checksums) as file:
+        blocks = BlockChecksums(file)
+        for name, shard in shards.items():
+            values = _on_host(shard.values)
+            frame = frame_of(values.dtype, values.shape)
+            blocks.add_record(itertools.chain(frame.around(values), [bytes(-frame.length % ALIGNMENT)]))
+            record = Record.of(shard.box, len(frame.head), frame.length)
+            records.append((name, type_of(shard.values.dtype, shard.shape), record))
+        file.write(blocks.table)
+    return Written(blocks.index(file_name(index), *by_form(records)), checksums)
 
 
 def _on_host(values: Tensor) -> Tensor:
     return values.detach().cpu().contiguous()
 
 
-def write_parts(folder: Folder, index: int, parts: TensorShards) -> Written:
-    """Writes `__<index>_0.distcp`. No other file may hold any of the same elements."""
-    parts = {name: part for name, part in parts.items() if part.values.numel()}
-    if not parts:
-        return Written({}, {})
-    checksums: dict[str, Checksum] = {}
-    with summed(folder, file_name(index), checksums) as file:
-        writer = RecordWriter(file)
-        shards = [(name, type_of(part), writer.append(part)) for name, part in parts.items()]
-        file.write(writer.table)
-    contents, records = by_form(shards)
-    entry = ShardFile(records, BLOCK_BYTES, xxhash.xxh3_128_hexdigest(writer.table))
-    return Written({contents: {file_name(index): entry}}, checksums)
-
-
 def file_name(index: int) -> str:
     return f"__{index}_0.distcp"
 
 
-def type_of(part: TensorShard) -> TensorType:
-    return TensorType(str(part.values.dtype).removeprefix("torch."), tuple(part.shape))
+def type_of(dtype: torch.dtype, shape: torch.Size) -> TensorType:
+    return TensorType(str(dtype).removeprefix("torch."), tuple(shape))
 
 
-def by_form(shards: Iterable[tuple[str, TensorType, Record]]) -> tuple[Contents, tuple[Record, ...]]:
+def by_form(records: Iterable[tuple[str, TensorType, Record]]) -> tuple[Contents, tuple[Record, ...]]:
+    """Numbers the distinct forms among a file's records. Returns the file's contents, and one record for each form."""
     forms: dict[tuple[TensorType, Record], int] = {}
-    tensors = tuple((name, forms.setdefault((kind, record), len(forms))) for name, kind, record in shards)
+    tensors = tuple((name, forms.setdefault((kind, record), len(forms))) for name, kind, record in records)
     return Contents(tensors, tuple(kind for kind, _ in forms)), tuple(record for _, record in forms)

@@ -1,1 +1,1 @@
-"""A job's state in host memory, where it outlives the ranks."""
+"""Snapshots are saves to host memory, where a job's state outlives its ranks."""

@@ -5,20 +5,18 @@ serves many snapshots in turn. It has a snapshot's name only while it holds all 
 """
 
 import json
-import mmap
 import struct
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import torch
 import xxhash
 from torch import Tensor
 
-from torchtitan.checkpoint.format.index import ALIGNMENT, Index, Record, ShardFile
+from torchtitan.checkpoint.format.index import Index, Record
 from torchtitan.checkpoint.format.manifest import Damaged
-from torchtitan.checkpoint.format.writer import BLOCK_BYTES, by_form, type_of
-from torchtitan.checkpoint.tensors import TensorShards
+from torchtitan.checkpoint.format.writer import BlockChecksums, by_form, type_of
+from torchtitan.checkpoint.staging import StagingLayout, map_memory
 from torchtitan.progress import advance
 from torchtitan.storage.folders import PIECE_BYTES
 
@@ -35,12 +33,14 @@ class Slot:
             self._file.write(bytes(min(PIECE_BYTES, size + 1 - start)))
             advance()
         self._file.flush()
-        self.records = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)[:size]
+        self.memory = map_memory(size, descriptor)
 
     def unseal(self) -> None:
+        """Takes the snapshot's name from the file, before its records are overwritten."""
         self._path = self._path.rename(self._draft)
 
     def seal(self, name: str, tail: bytes | memoryview) -> None:
+        """Appends the checksums and the description, and only then gives the file its name."""
         self._file.seek(self._size)
         self._file.write(tail)
         self._file.truncate()
@@ -50,39 +50,26 @@ class Slot:
         self._file.close()
 
 
-class Records:
-    """Where each of a rank's parts goes. That is the same in every snapshot."""
+class SnapshotIndexer:
+    """Computes the checksums and the index of a rank's file. Its records are the same in every snapshot."""
 
-    def __init__(self, parts: TensorShards) -> None:
-        self._places: dict[str, tuple[slice, torch.dtype, torch.Size]] = {}
-        self._blocks: list[slice] = []
-        self.size, shards = 0, []
-        for name, part in parts.items():
-            if length := part.values.nbytes:
-                start, self.size = self.size, self.size + length + -length % ALIGNMENT
-                self._places[name] = slice(start, start + length), part.values.dtype, part.values.shape
-                edges = range(start, self.size, BLOCK_BYTES)
-                self._blocks += [slice(edge, min(edge + BLOCK_BYTES, self.size)) for edge in edges]
-                starts, stops = tuple(axis.start for axis in part.box), tuple(axis.stop for axis in part.box)
-                shards.append((name, type_of(part), Record(starts, stops, 0, length)))
-        self._contents, self._forms = by_form(shards)
+    def __init__(self, layout: StagingLayout) -> None:
+        self._spans = [slice(place.offset, place.end) for place in layout.places.values()]
+        self._contents, self._records = by_form(
+            (name, type_of(place.dtype, place.shape), Record.of(place.box, 0, place.length))
+            for name, place in layout.places.items()
+        )
 
-    def views(self, memory: Tensor) -> dict[str, Tensor]:
-        return {name: memory[span].view(dtype).view(shape) for name, (span, dtype, shape) in self._places.items()}
-
-    def summed(self, slot: Slot, name: str) -> tuple[bytes, Index]:
-        """The table of checksums, and the index of the file if it is given that name."""
-        memory, digest, table = slot.records.numpy().data, xxhash.xxh3_64(), bytearray()
-        for block in self._blocks:
-            digest.update(memory[block])  # unlike the one-shot call, it lets the training thread run
-            table += digest.digest()
-            digest.reset()
-        entry = ShardFile(self._forms, BLOCK_BYTES, xxhash.xxh3_128_hexdigest(table))
-        return bytes(table), {self._contents: {name: entry}} if table else {}
+    def __call__(self, memory: Tensor, name: str) -> tuple[bytes, Index]:
+        """Returns the table of checksums of those records, and their index if their file is given that name."""
+        content, blocks = memory.numpy().data, BlockChecksums()
+        for span in self._spans:
+            blocks.add_record([content[span]])
+        return bytes(blocks.table), blocks.index(name, self._contents, self._records)
 
 
 def description(name: str, files: Mapping[str, bytes]) -> bytes:
-    """The end of the file that has that name. It holds small files, such as the index and the state."""
+    """Builds the end of the file that has that name. It holds small files, such as the index and the state."""
     head = json.dumps([name, {file: len(content) for file, content in files.items()}]).encode()
     whole = b"".join([head, b"\n", *files.values()])
     return whole + _END.pack(len(whole), xxhash.xxh3_128_digest(whole))

@@ -24,6 +24,8 @@ _PREFIX = "torchtitan-snapshots-"
 _CLAIMED = "claimed"
 FILE = re.compile(r"step-(\d+)\.attempt-([0-9a-f]+)\.rank-(\d+)-of-(\d+)\.snapshot", re.ASCII)
 
+Address = tuple[str, int]  # the host and port at which a node serves its snapshots
+
 
 class Snapshot(NamedTuple):
     """Files count as one snapshot only if their names agree in all of these."""
@@ -34,6 +36,13 @@ class Snapshot(NamedTuple):
 
     def file(self, rank: int) -> str:
         return f"step-{self.step}.attempt-{self.attempt}.rank-{rank}-of-{self.ranks}.snapshot"
+
+
+class Held(NamedTuple):
+    """Names a snapshot of which every file is on some node."""
+
+    snapshot: Snapshot
+    holders: list[Address]  # by the rank that wrote the file
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class NodeFolder:
         return self.path / "remembered"
 
     def snapshots(self) -> dict[Snapshot, list[int]]:
-        """With the ranks whose files are here."""
+        """Lists the snapshots on this node, each with the ranks whose files are here."""
         found = collections.defaultdict(list)
         for name in os.listdir(self.path):
             if match := FILE.fullmatch(name):
@@ -97,7 +106,7 @@ class NodeFolder:
 
 @contextlib.contextmanager
 def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
-    """Makes one that only this user can open, with room for `needed` bytes."""
+    """Makes a folder that only this user can open, with room for `needed` bytes."""
     memory = Path("/dev/shm")
     root = user_path(location) if location else memory if memory.is_dir() else Path(tempfile.gettempdir())
     with contextlib.ExitStack() as stack:

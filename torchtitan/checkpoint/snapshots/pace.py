@@ -1,4 +1,4 @@
-"""The default interval between snapshots, from what they are measured to cost."""
+"""Chooses the default interval between snapshots from what they are measured to cost."""
 
 import collections
 import math
@@ -6,16 +6,16 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-SHARE = 0.01  # of the job's time
-_REMEMBERED = 5
+_MAX_SHARE = 0.01  # of the job's time
+_RECENT_COSTS = 5
 
 
 class Cost(NamedTuple):
-    """Seconds."""
+    """Says in seconds what one snapshot has cost."""
 
-    taken: float  # from training
+    taken: float  # from the steps' time
     in_background: float
-    step: float
+    step: float  # the length of a step, to compare the others with
 
     @classmethod
     def worst(cls, costs: Sequence["Cost"]) -> "Cost":
@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 
 class Pace:
     def __init__(self) -> None:
-        self._costs: collections.deque[Cost] = collections.deque(maxlen=_REMEMBERED)
+        self._costs: collections.deque[Cost] = collections.deque(maxlen=_RECENT_COSTS)
         self.typical: Cost | None = None
 
     def add(self, cost: Cost) -> None:
@@ -36,4 +36,4 @@ class Pace:
         """It is 1 only if a snapshot is known to end well within a step, since the next one would wait for it."""
         if not (cost := self.typical):
             return 2
-        return max(math.ceil(cost.taken / (SHARE * cost.step)), 1 if cost.in_background < cost.step / 2 else 2)
+        return max(math.ceil(cost.taken / (_MAX_SHARE * cost.step)), 1 if cost.in_background < cost.step / 2 else 2)

@@ -6,15 +6,14 @@ import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from torchtitan.checkpoint.format.index import SHARDS, Index, Written, index_from_json, joined
-from torchtitan.checkpoint.format.manifest import Damaged
+from torchtitan.checkpoint.format.index import Index, Written, index_from_json, joined
+from torchtitan.checkpoint.format.manifest import SHARDS, Damaged
 from torchtitan.checkpoint.format.reader import ShardSource
-from torchtitan.checkpoint.loading import Opened
+from torchtitan.checkpoint.open import Opened
 from torchtitan.checkpoint.snapshots.file import read_description
-from torchtitan.checkpoint.snapshots.folder import NodeFolder, Snapshot
-from torchtitan.checkpoint.snapshots.server import Address, RemoteFile
+from torchtitan.checkpoint.snapshots.folder import Address, Held, NodeFolder
+from torchtitan.checkpoint.snapshots.server import PeerFile
 from torchtitan.checkpoint.state import State
 from torchtitan.errors import RunError
 from torchtitan.runtime.world import World
@@ -25,14 +24,7 @@ from torchtitan.storage.folders import ReadInto
 _CONNECT_SECONDS = 30
 
 
-class Held(NamedTuple):
-    """A snapshot of which every file is on some node."""
-
-    snapshot: Snapshot
-    holders: list[Address]  # by the rank that wrote the file
-
-
-class _LocalFile:
+class _NodeFile:
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb")
         self.size = os.fstat(self._file.fileno()).st_size
@@ -46,7 +38,7 @@ class _LocalFile:
 
 
 @dataclass(frozen=True)
-class _Files:
+class _SnapshotReader:
     folder: NodeFolder
     held: Held
     holders: dict[str, Address]
@@ -60,10 +52,10 @@ class _Files:
     def is_on_local_disk(self) -> bool:
         return False
 
-    def _open(self, name: str) -> contextlib.closing[_LocalFile | RemoteFile]:
+    def _open(self, name: str) -> contextlib.closing[_NodeFile | PeerFile]:
         if (path := self.folder.path / name).exists():
-            return contextlib.closing(_LocalFile(path))
-        return contextlib.closing(RemoteFile(self.holders[name], self.folder.key.read_bytes(), name, _CONNECT_SECONDS))
+            return contextlib.closing(_NodeFile(path))
+        return contextlib.closing(PeerFile(self.holders[name], self.folder.key.read_bytes(), name, _CONNECT_SECONDS))
 
     @contextlib.contextmanager
     def ranges(self, name: str) -> Iterator[ReadInto]:
@@ -99,9 +91,9 @@ def share_key(folder: NodeFolder, world: World) -> None:
 
 
 def open_snapshot(folder: NodeFolder, held: Held, world: World) -> tuple[Opened, Index]:
-    """As `open_ours`. Each rank reads the descriptions of its share of the files, which are mostly on its node."""
+    """Opens it on all ranks. Each reads the descriptions of its share of the files, which are mostly on its node."""
     names = [held.snapshot.file(rank) for rank in range(held.snapshot.ranks)]
-    files = _Files(folder, held, dict(zip(names, held.holders, strict=True)))
+    files = _SnapshotReader(folder, held, dict(zip(names, held.holders, strict=True)))
     with world.raise_on_all_ranks():
         own = [files.describe(name) for name in names[world.rank :: world.size]]
     index = world.control.reduce(_joined([index_from_json(each[SHARDS]) for each in own]), _joined)

@@ -15,7 +15,7 @@ _PIECE_BYTES = 2**28
 
 
 class Ring:
-    """All ranks of a job on several nodes make it together."""
+    """All ranks of a job on several nodes create their rings together."""
 
     def __init__(self, world: World, timeout: timedelta) -> None:
         each = world.place.local_ranks

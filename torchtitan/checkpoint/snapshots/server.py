@@ -13,14 +13,15 @@ from collections.abc import Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
-from torchtitan.checkpoint.snapshots.folder import FILE, NodeFolder
+from torchtitan.checkpoint.snapshots.folder import FILE, Address, NodeFolder
 
-Address = tuple[str, int]
 _NUMBER, _RANGE = struct.Struct("<q"), struct.Struct("<QQ")
 _LONGEST_NAME = 256
 
 
-class RemoteFile:
+class PeerFile:
+    """Reads one file of a snapshot from the node that has it."""
+
     def __init__(self, address: Address, key: bytes, name: str, timeout: float) -> None:
         self._socket = socket.create_connection(address, timeout)
         self._socket.settimeout(None)  # the watchdog ends a wait for a node that has frozen
