@@ -15,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from benchmarks.kills import MODES, stored_tensors
-from torchtitan.checkpoint.loading import open_ours
+from torchtitan.checkpoint.open import open_native
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.launch.ranks import run_ranks
@@ -49,7 +49,9 @@ def copy_and_load(world: World, folder: Path) -> dict[str, float]:
             copies[name].copy_(tensor)
 
     def verified() -> None:
-        open_ours(open_folder(str(folder)), world).tensors.read({name: TensorShard.of(t) for name, t in state.items()})
+        open_native(open_folder(str(folder)), world).tensors.read(
+            {name: TensorShard.of(t) for name, t in state.items()}
+        )
 
     ways: dict[str, Callable[[], object]] = {
         "copy": copy,

@@ -29,15 +29,23 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from benchmarks.fake_ranks import fake_world
-from torchtitan.checkpoint import commit
+from torchtitan.checkpoint import saver
 from torchtitan.checkpoint.format import reader, writer
 from torchtitan.checkpoint.format.frames import frame_of
-from torchtitan.checkpoint.format.index import Contents, Record, ShardFile, TensorType, Written, joined, padded
+from torchtitan.checkpoint.format.index import (
+    FileContents,
+    ShardFile,
+    ShardRecord,
+    TensorType,
+    WrittenFiles,
+    joined,
+    padded,
+)
 from torchtitan.checkpoint.format.manifest import METADATA, Checksum
-from torchtitan.checkpoint.loading import open_ours
+from torchtitan.checkpoint.open import open_native
 from torchtitan.checkpoint.saver import Saver
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.checkpoint.tensors import OPTIMIZER, Box
 from torchtitan.config.loading import load_config
 from torchtitan.model_builder import build_model, kernels_for
@@ -57,7 +65,7 @@ T = TypeVar("T")
 JOB = """--model.flavor 405B --model.vocab_size 128256 --training.dataset synthetic --training.local_batch_size 8
 --parallelism.tensor_parallel_degree 8 --debug.seed 0 --job.device cpu"""
 _CPU = torch.device("cpu")
-_SAVE = commit.Save(1, "whole", State({}))
+_SAVE = saver.SaveRequest(1, "whole", State({}))
 _MOST_VALUES = 2 * 10**8  # that a rank initialises here; the remaining blocks are extrapolated
 
 
@@ -89,25 +97,25 @@ def save(ranks: int, stages: int = 1) -> dict[str, Figure]:
     """Measures a first save's `seconds`, `cpu_seconds` and `memory`, and the size of its `.metadata`."""
     answers = in_a_child(_subtrees, ranks, stages)
     figures: dict[str, Figure] = {}
-    write_parts, one_value = writer.write_parts, torch.zeros(1)
+    write_shards, one_value = writer.write_shards, torch.zeros(1)
 
-    def timed_write(folder: Any, index: int, parts: Any) -> Written:
+    def timed_write(folder: Any, index: int, parts: Any) -> WrittenFiles:
         for name in range(1, ranks):  # the other ranks' files
             (folder.path / writer.file_name(name)).touch()
         start = time.perf_counter()
-        written = write_parts(folder, index, parts)
+        written = write_shards(folder, index, parts)
         figures["file_seconds"] = Figure(time.perf_counter() - start)
         return written
 
     with rank_of(0, ranks, stages) as job, tempfile.TemporaryDirectory() as folder:
-        store = Store(LocalFolder(folder))
+        store = CheckpointStore(LocalFolder(folder))
         with (
             mock.patch.object(writer, "_on_host", lambda values: one_value),
-            mock.patch("torchtitan.checkpoint.saver.write_parts", timed_write),
+            mock.patch("torchtitan.checkpoint.saver.write_shards", timed_write),
             measured(figures),
         ):
             parts = saving._whole(job)
-            Saver("disabled", commit.Committer(store, 1, _Tree(ranks, answers)), parts).save(_SAVE, parts)
+            Saver("disabled", saver.Committer(store, 1, _Tree(ranks, answers)), parts).save(_SAVE, parts)
         return figures | {"metadata_bytes": Figure(store[_SAVE.step].list()[METADATA])}
 
 
@@ -126,7 +134,7 @@ def resume(ranks: int, stages: int = 1) -> dict[str, Figure]:
 
     always_right = SimpleNamespace(xxh3_64_intdigest=lambda _: mock.ANY, xxh3_128_hexdigest=lambda _: mock.ANY)
     with tempfile.TemporaryDirectory() as parent:
-        folder = Store(LocalFolder(parent))[_SAVE.step]
+        folder = CheckpointStore(LocalFolder(parent))[_SAVE.step]
         in_a_child(_publish_empty_files, ranks, stages, folder)
         with (
             rank_of(0, ranks, stages) as job,
@@ -134,7 +142,7 @@ def resume(ranks: int, stages: int = 1) -> dict[str, Figure]:
             mock.patch.object(reader, "xxhash", always_right),
             measured(figures),
         ):
-            start = StartingPoint(open_ours(folder, job.world), _SAVE.step)
+            start = StartingPoint(open_native(folder, job.world), _SAVE.step)
             changes._shape_mismatches(job, start)
             resuming._load_tensors(job, start, with_optimizer=True)
         share = asked.total() / folder.list()[writer.file_name(0)]
@@ -197,7 +205,7 @@ class _Tree(Channel):
         self._echo = b""
 
     def _up(self, value: T, combine: Callable[[list[T]], T]) -> T:
-        self._echo = b"" if isinstance(value, Written) and value.index else pickle.dumps(value)
+        self._echo = b"" if isinstance(value, WrittenFiles) and value.index else pickle.dumps(value)
         return super()._up(value, combine)
 
 
@@ -218,7 +226,7 @@ class _Sharding(NamedTuple):
         return tuple(box) if all(box) else None
 
 
-def _files_of_stage(first: int, ranks: int, stages: int) -> Iterator[tuple[Contents, tuple[Record, ...]]]:
+def _files_of_stage(first: int, ranks: int, stages: int) -> Iterator[tuple[FileContents, tuple[ShardRecord, ...]]]:
     """Returns what each rank of a stage saves, by building its first rank, which holds a shard of everything."""
     with rank_of(first, ranks, stages) as job:
         own, weights, tp = saving._whole(job), job.model.weights, job.recipe.layout.tp
@@ -231,7 +239,7 @@ def _files_of_stage(first: int, ranks: int, stages: int) -> Iterator[tuple[Conte
     kinds = list(dict.fromkeys(shardings.values()))
 
     @functools.cache
-    def by_name(by_kind: Contents) -> Contents:
+    def by_name(by_kind: FileContents) -> FileContents:
         forms = {kinds[int(kind)]: form for kind, form in by_kind.tensors}
         return by_kind._replace(
             tensors=tuple((name, forms[sharding]) for name, sharding in shardings.items() if sharding in forms)
@@ -243,21 +251,21 @@ def _files_of_stage(first: int, ranks: int, stages: int) -> Iterator[tuple[Conte
         yield by_name(by_kind), records
 
 
-def _form(shape: torch.Size, box: Box) -> tuple[TensorType, Record]:
+def _form(shape: torch.Size, box: Box) -> tuple[TensorType, ShardRecord]:
     starts, stops = tuple(axis.start for axis in box), tuple(axis.stop for axis in box)
     frame = frame_of(torch.float32, torch.Size(map(len, box)))
-    return TensorType("float32", tuple(shape)), Record(starts, stops, len(frame.head), frame.length)
+    return TensorType("float32", tuple(shape)), ShardRecord(starts, stops, len(frame.head), frame.length)
 
 
-def _every_ranks_file(ranks: int, stages: int) -> list[Written]:
-    files: list[Written] = []
+def _every_ranks_file(ranks: int, stages: int) -> list[WrittenFiles]:
+    files: list[WrittenFiles] = []
     for first in range(0, ranks, ranks // stages):
         for contents, records in _files_of_stage(first, ranks, stages):
             lengths = padded(np.array([record.length for record in records]))[[form for _, form in contents.tensors]]
             size = int(lengths.sum() + 8 * (-(-lengths // writer.BLOCK_BYTES)).sum())
             name, digest = writer.file_name(len(files)), f"{len(files):032}"
             entry = ShardFile(records, writer.BLOCK_BYTES, digest)
-            files.append(Written({contents: {name: entry}}, {name: Checksum(size, digest)}))
+            files.append(WrittenFiles({contents: {name: entry}}, {name: Checksum(size, digest)}))
     return files
 
 
@@ -275,7 +283,7 @@ def _publish_empty_files(ranks: int, stages: int, folder: LocalFolder) -> None:
     for name, (size, _) in written.checksums.items():
         with (folder.draft.path / name).open("wb") as file:
             file.truncate(size)
-    commit._publish(folder, _SAVE, written)
+    saver._publish(folder, _SAVE, written)
 
 
 def in_a_child(work: Callable[..., T], *arguments: Any) -> T:

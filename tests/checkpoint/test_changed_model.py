@@ -23,7 +23,7 @@ from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.loading import DEFAULT_PATH
 from torchtitan.training.resume import resume_job
-from torchtitan.training.saving import average_parts, optimizer_parts, weight_parts
+from torchtitan.training.saving import average_shards, optimizer_shards, weight_shards
 from torchtitan.training.start import find_start
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -61,8 +61,8 @@ def dump(trained, tmp_path):
 
 def loaded_parts(world, config):
     job, _ = resume_job(config, find_start(config, world), world)
-    weights = weight_parts(job, job.model.weights)
-    parts = weights | optimizer_parts(job, job.model.weights) | average_parts(job, weights)
+    weights = weight_shards(job, job.model.weights)
+    parts = weights | optimizer_shards(job, job.model.weights) | average_shards(job, weights)
     return {name: (part.shape, part.box, part.values.numpy()) for name, part in parts.items()}
 
 

@@ -17,10 +17,10 @@ from tests.helpers import tiny
 from tests.jobs import attempt, finish, refusal, saved
 from tests.observe.records import launch
 from torchtitan.checkpoint import claim
-from torchtitan.checkpoint.claim import LOCK, RECORD, Holder, claimed
-from torchtitan.checkpoint.commit import Committer, Save
+from torchtitan.checkpoint.claim import LOCK, RECORD, LockHolder, claimed
+from torchtitan.checkpoint.saver import Committer, SaveRequest
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.attempt import LaunchId
 from torchtitan.runtime.channel import Channel
@@ -28,7 +28,7 @@ from torchtitan.runtime.environment import LAUNCH_ID, Place
 from torchtitan.storage.folders import open_folder
 from torchtitan.training import start
 
-ELSEWHERE = Holder(LaunchId("theirs", 0), "far", "another machine", 1, 0.0)
+ELSEWHERE = LockHolder(LaunchId("theirs", 0), "far", "another machine", 1, 0.0)
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_a_lock_that_is_local_to_each_node_still_keeps_another_node_out(tmp_path
     monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.01)
     folder = open_folder(str(tmp_path))
     with claimed(folder):  # a process may take its own lock again, as each node may under `localflock`
-        monkeypatch.setattr(Holder, "this_process", lambda: ELSEWHERE)
+        monkeypatch.setattr(LockHolder, "this_process", lambda: ELSEWHERE)
         with pytest.raises(InputError, match="in use"), claimed(folder):
             pass
 
@@ -122,7 +122,9 @@ def test_a_lease_of_another_machine_holds_while_it_is_renewed(remote):
 
 def test_a_lease_of_this_machine_holds_while_its_process_runs(remote):
     parent = psutil.Process().parent()
-    holder = Holder.this_process()._replace(launch=ELSEWHERE.launch, pid=parent.pid, started=claim._start_of(parent))
+    holder = LockHolder.this_process()._replace(
+        launch=ELSEWHERE.launch, pid=parent.pid, started=claim._start_of(parent)
+    )
     remote.put(LOCK, holder.encode())
     with pytest.raises(InputError, match="in use"), claimed(remote):
         pass
@@ -136,7 +138,9 @@ def test_a_lease_of_this_machine_holds_while_its_process_runs(remote):
 @pytest.mark.parametrize("remote", ["file system without locks"], indirect=True)
 def test_a_dump_folder_is_held_by_a_lease_too(remote):
     parent = psutil.Process().parent()
-    holder = Holder.this_process()._replace(launch=ELSEWHERE.launch, pid=parent.pid, started=claim._start_of(parent))
+    holder = LockHolder.this_process()._replace(
+        launch=ELSEWHERE.launch, pid=parent.pid, started=claim._start_of(parent)
+    )
     remote.put(RECORD.file, holder.encode())
     with pytest.raises(InputError, match=rf"job\.dump_folder, .* is in use by a running job \(process {parent.pid} "):
         launch(remote.path, steps=1, checkpoint__enable=False)
@@ -148,10 +152,10 @@ def test_a_dump_folder_is_held_by_a_lease_too(remote):
 
 def test_a_job_that_has_lost_its_lease_touches_nothing(remote, monkeypatch):
     monkeypatch.setattr(claim, "RENEWAL_SECONDS", 3600)
-    store = Store(remote)
+    store = CheckpointStore(remote)
     with claimed(remote) as check:
         remote.put(LOCK, ELSEWHERE.encode())
         store[2].begin()
         with pytest.raises(InputError, match="in use"):
-            Committer(store, 0, Channel(0, 1, None), check)(Save(2, "weights", State({})), mock.Mock())
+            Committer(store, 0, Channel(0, 1, None), check)(SaveRequest(2, "weights", State({})), mock.Mock())
     assert set(remote.names()) == {LOCK, store[2].draft.name} and store[2].draft.is_scratch()

@@ -1,6 +1,7 @@
 """A job with `checkpoint.enable` unset keeps its weights, apart from the checkpoints that jobs resume."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import re
@@ -15,7 +16,8 @@ from tests.checkpoint.disturbances import contents, signal_during
 from tests.helpers import curve, tiny
 from tests.jobs import assert_identical, attempt, finish, saved, tensors_at
 from tests.observe.records import launch
-from torchtitan.checkpoint import run_folder
+from torchtitan.checkpoint import select
+from torchtitan.checkpoint.format.manifest import read_manifest
 from torchtitan.checkpoint.open import open_any
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
@@ -97,7 +99,11 @@ def test_a_runs_folder_never_stands_for_another_runs_weights(tmp_path):
     launch(first, steps=1)
     launch(second, steps=1, checkpoint__folder=store)
     launch(tmp_path / "third", steps=2, checkpoint__folder=store, checkpoint__enable=True)
-    with mock.patch.object(run_folder, "read_manifest", lambda folder: mock.Mock(saved_at=folder.name)):  # no ties
+
+    def without_ties(folder):
+        return dataclasses.replace(read_manifest(folder), saved_at=folder.name)
+
+    with mock.patch.object(select, "read_manifest", without_ties):
         assert (newest(first), newest(second)) == (f"{store}/last-1/step-1", f"{store}/last-2/step-1")
         assert newest(tmp_path / "third") == newest(store) == f"{store}/step-2"
 

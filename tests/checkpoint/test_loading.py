@@ -20,7 +20,7 @@ from torchtitan.launch.ranks import run_ranks
 from torchtitan.models import init
 from torchtitan.storage.folders import LocalFolder
 from torchtitan.training.resume import resume_job
-from torchtitan.training.saving import optimizer_parts, weight_parts
+from torchtitan.training.saving import optimizer_shards, weight_shards
 from torchtitan.training.start import find_start
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -55,7 +55,7 @@ def watched_resume(world, config):
         mock.patch("torchtitan.training.changes._changes", return_value={}),
     ):
         job, _ = resume_job(config, find_start(config, world), world)
-    parts = weight_parts(job, job.model.weights) | optimizer_parts(job, job.model.weights)
+    parts = weight_shards(job, job.model.weights) | optimizer_shards(job, job.model.weights)
     return {name: (part.box, part.values.numpy()) for name, part in parts.items()}, read, unpickler.call_count
 
 

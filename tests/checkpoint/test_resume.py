@@ -12,7 +12,7 @@ from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, 
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.tokenizer.loading import DEFAULT_PATH
 from torchtitan.training.resume import resume_job
-from torchtitan.training.saving import optimizer_parts, weight_parts
+from torchtitan.training.saving import optimizer_shards, weight_shards
 from torchtitan.training.start import find_start
 
 
@@ -49,7 +49,7 @@ def test_one_process_loads_the_very_state_that_a_pipeline_saved(tmp_path):
 
 def resumed_state(world, config):
     job, _ = resume_job(config, find_start(config, world), world)
-    parts = weight_parts(job, job.model.weights) | optimizer_parts(job, job.model.weights)
+    parts = weight_shards(job, job.model.weights) | optimizer_shards(job, job.model.weights)
     return {name: part.values.detach().numpy() for name, part in parts.items()}
 
 

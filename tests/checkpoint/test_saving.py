@@ -19,8 +19,8 @@ from benchmarks.kills import MODES, survive
 from tests.checkpoint.disturbances import contents
 from tests.helpers import ROOT, curve, flags, rows, run
 from tests.jobs import SAVING, assert_close, assert_identical, attempt, finish, refusal, saved, tensors_at
-from torchtitan.checkpoint.commit import Committer
-from torchtitan.checkpoint.staging import WriterProcess
+from torchtitan.checkpoint.saver import Committer
+from torchtitan.checkpoint.writer_process import WriterProcess
 from torchtitan.data.mixture import MixtureDataset
 from torchtitan.errors import RunError
 from torchtitan.observe.dump_folder import DumpFolder

@@ -23,17 +23,17 @@ from hypothesis import strategies as st
 from benchmarks import scale_state
 from tests.jobs import assert_identical
 from torchtitan import progress
-from torchtitan.checkpoint import commit
+from torchtitan.checkpoint import saver
 from torchtitan.checkpoint.format import reader, writer
 from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.format.frames import frame_of
-from torchtitan.checkpoint.format.index import SHARDS, index_from_json, joined
-from torchtitan.checkpoint.format.manifest import Damaged
-from torchtitan.checkpoint.staging import WriterProcess
+from torchtitan.checkpoint.format.index import index_from_json, joined
+from torchtitan.checkpoint.format.manifest import SHARDS, Damaged
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.checkpoint.survey import survey
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
+from torchtitan.checkpoint.writer_process import WriterProcess
 from torchtitan.errors import InputError
 from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.shards import chunk_range
@@ -42,7 +42,7 @@ from torchtitan.storage.folders import LocalFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 BLOCK = 256
-SAVE = commit.Save(1, "weights", State({}))
+SAVE = saver.SaveRequest(1, "weights", State({}))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -66,8 +66,8 @@ def write(parent, tensors, degrees):
             box = tuple(chunk_range(range(size), *split) for size, split in zip(tensor.shape, splits, strict=False))
             if not any(place[tensor.ndim :]):
                 parts[name] = TensorShard(tensor.shape, box, tensor[slices(box)])
-        files.append(writer.write_parts(folder.draft, rank, parts))
-    commit._publish(folder, SAVE, joined(files))
+        files.append(writer.write_shards(folder.draft, rank, parts))
+    saver._publish(folder, SAVE, joined(files))
     return folder
 
 
@@ -184,7 +184,7 @@ def test_a_file_of_another_save_is_damage(tmp_path):
 
 def test_a_tensor_with_a_hole_is_refused(tmp_path):
     folder = LocalFolder(str(tmp_path))
-    written = writer.write_parts(folder, 0, {"t": TensorShard(torch.Size([4]), (range(2),), torch.ones(2))})
+    written = writer.write_shards(folder, 0, {"t": TensorShard(torch.Size([4]), (range(2),), torch.ones(2))})
     with pytest.raises(InputError, match="holds only some of t"):
         read_whole(reader.ShardSource(folder, written.index), "t")
 
@@ -199,16 +199,16 @@ def test_the_index_grows_with_tensors_plus_ranks(tmp_path):
 
 def test_a_save_looks_into_no_earlier_checkpoint(tmp_path):
     """Each has a file for every rank, and a long job keeps hundreds."""
-    store, looked_into = Store(LocalFolder(str(tmp_path))), set()
+    store, looked_into = CheckpointStore(LocalFolder(str(tmp_path))), set()
     write(tmp_path, {"t": torch.ones(2)}, (1,))
 
     def spy(original):
         return lambda folder: (looked_into.add(folder.name), original(folder))[1]
 
     with mock.patch.multiple(LocalFolder, list=spy(LocalFolder.list), names=spy(LocalFolder.names)):
-        commit.Committer(store, 0, Channel(0, 1, None))(
-            commit.Save(2, "weights", State({})),
-            lambda *at: writer.write_parts(*at, {"t": TensorShard.of(torch.ones(2))}),
+        saver.Committer(store, 0, Channel(0, 1, None))(
+            saver.SaveRequest(2, "weights", State({})),
+            lambda *at: writer.write_shards(*at, {"t": TensorShard.of(torch.ones(2))}),
         )
     assert store.steps() == [1, 2] and "step-1" not in looked_into
 

@@ -1,6 +1,6 @@
 """A plugin that makes a recovering job suffer. MISHAPS lists `[what, where, rank, step]`; each strikes once, in turn.
 
-Unlike `storage/errors.py`, it is imported before the ranks are forked, so it asks for the rank only when it strikes.
+Unlike `faults.py`, it is imported before the ranks are forked, so it asks for the rank only when it strikes.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from torchtitan.checkpoint import saver
-from torchtitan.checkpoint.snapshots.file import Slot
+from torchtitan.checkpoint.snapshots.file import SnapshotFile
 from torchtitan.checkpoint.snapshots.folder import FILE
 from torchtitan.checkpoint.snapshots.writer import SnapshotWriter
 from torchtitan.errors import InputError
@@ -128,9 +128,9 @@ def late_copy(self, other, non_blocking=False):
 copy, slept = torch.Tensor.copy_, []
 before(TrainStep, "__call__", before_step)
 before(SnapshotWriter, "take", lambda writer, *_: (writers.append(writer), slept.clear()))
-before(Slot, "seal", lambda slot, name, tail: strike("snapshot", int(FILE.fullmatch(name)[1])))
+before(SnapshotFile, "seal", lambda slot, name, tail: strike("snapshot", int(FILE.fullmatch(name)[1])))
 before(resume, "_load_tensors", lambda job, start, *_: strike("recovery", start.step))
 if "LATE_COPIES" in os.environ:
     torch.Tensor.copy_ = late_copy
 if "FULL_DISK" in os.environ:
-    saver.write_parts = full_disk
+    saver.write_shards = full_disk

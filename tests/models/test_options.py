@@ -14,7 +14,7 @@ from tests.jobs import finish
 from tests.jobs import refusal as refused_job
 from tests.models.in_transformers import reload
 from tests.parity import Table, tiered
-from torchtitan.checkpoint.loading import open_checkpoint
+from torchtitan.checkpoint.open import open_checkpoint
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.build import allocate, build_module

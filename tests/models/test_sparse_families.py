@@ -24,7 +24,7 @@ from tests.models.in_transformers import (
 )
 from tests.models.test_families import assert_same_logits
 from torchtitan.checkpoint.interop.hf_config import architecture_for, read_sizes
-from torchtitan.checkpoint.loading import open_checkpoint
+from torchtitan.checkpoint.open import open_checkpoint
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError

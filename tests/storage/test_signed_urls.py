@@ -7,6 +7,7 @@ import pytest
 from tests.data.corpora import documents, save_jsonl
 from tests.helpers import tiny
 from tests.storage.signed import guarded, secrets_in
+from torchtitan.checkpoint.migrate import migrate_state
 from torchtitan.checkpoint.state import STATE, Progress, State
 from torchtitan.config.loading import load_config
 from torchtitan.config.public import to_toml
@@ -114,7 +115,7 @@ def test_the_state_of_an_older_checkpoint_is_cleaned_as_it_is_read(server):
     data, row = {"sources": [{"name": url}], "dropped": [{"name": f"{url}#1"}]}, {f"data/{url}/tokens": 5}
     settings = {"data.sources": [{"path": url}], "phases": [{"weights": {url: 1}}], "data.chat_template": template}
     files = State({}, {}, settings, Progress(1, 1, 5, data=data, row=row)).files()
-    state = State.from_files(files)
+    state = migrate_state(State.from_files(files))
     assert secrets_in(files[STATE]) and not secrets_in(state.files()[STATE])
     assert state.progress.row == {f"data/{server.url}/0.jsonl/tokens": 5}
     assert state.settings["data.chat_template"] == template

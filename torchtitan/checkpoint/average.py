@@ -11,10 +11,9 @@ from torch import Tensor
 from torchtitan.checkpoint.interop.conversion import new_folder, save_weights
 from torchtitan.checkpoint.interop.hf_config import portable_sizes
 from torchtitan.checkpoint.interop.hints import hints_for
-from torchtitan.checkpoint.loading import Opened
-from torchtitan.checkpoint.open import open_any, resolve_model
+from torchtitan.checkpoint.open import OpenedCheckpoint, open_any, resolve_model
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.checkpoint.tensors import EMA, read_whole, weight_shapes
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
@@ -69,7 +68,9 @@ def average_checkpoints(
 def _check_apart_from_a_run(destination: str) -> None:
     parent, name = os.path.split(destination.rstrip("/"))
     with reported_as(InputError, f"Cannot write to {destination}"):
-        is_among_steps = re.fullmatch(r"step-0*[1-9]\d*", name) and Store(open_folder(parent or ".")).numbers()
+        is_among_steps = (
+            re.fullmatch(r"step-0*[1-9]\d*", name) and CheckpointStore(open_folder(parent or ".")).numbers()
+        )
     if is_among_steps:
         raise InputError(
             f"An average has no step, and a job that found {name} in {parent or '.'} would start over from it. Write "
@@ -85,7 +86,7 @@ def _checked(shares: Sequence[float], count: int) -> Sequence[float]:
     return shares
 
 
-def _check_tensors(first: Opened, second: Opened) -> None:
+def _check_tensors(first: OpenedCheckpoint, second: OpenedCheckpoint) -> None:
     ours, theirs = weight_shapes(first.tensors), weight_shapes(second.tensors)
     for name in sorted(ours | theirs):
         if ours.get(name) != theirs.get(name):
@@ -101,7 +102,7 @@ def _tokenizers_differ(first: State, second: State) -> bool:
     return not tokenizer_from(first.tokenizer).gives_same_ids(tokenizer_from(second.tokenizer))
 
 
-def _means(opened: Sequence[Opened], shares: Sequence[float], ema: bool) -> Iterator[tuple[str, Tensor]]:
+def _means(opened: Sequence[OpenedCheckpoint], shares: Sequence[float], ema: bool) -> Iterator[tuple[str, Tensor]]:
     last = opened[-1].tensors
     for name in weight_shapes(last):
         if not last.dtypes[name].is_floating_point:  # such as a count

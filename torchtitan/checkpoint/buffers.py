@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from torchtitan.checkpoint.loading import from_first_rank
+from torchtitan.checkpoint.open import from_first_rank
 from torchtitan.checkpoint.tensors import TensorShard, TensorSource
 from torchtitan.log import logger
 from torchtitan.runtime.world import World

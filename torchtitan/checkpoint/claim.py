@@ -24,10 +24,10 @@ LOCK = ".checkpoint-lock"
 RENEWAL_SECONDS = 5.0
 LEASE_SECONDS = 30.0  # a holder on another machine that renews nothing for this long has died
 
-Check = Callable[[], None]  # raises if another job has taken the folder
+ClaimCheck = Callable[[], None]  # raises if another job has taken the folder
 
 
-class Lock(NamedTuple):
+class FolderLock(NamedTuple):
     """A folder has one lock file for each key of the configuration that may name it."""
 
     key: str
@@ -35,10 +35,10 @@ class Lock(NamedTuple):
     at_stake: str  # what a second job would replace
 
 
-CHECKPOINTS, RECORD = Lock("checkpoint.folder", LOCK, "saves"), Lock("job.dump_folder", ".lock", "record")
+CHECKPOINTS, RECORD = FolderLock("checkpoint.folder", LOCK, "saves"), FolderLock("job.dump_folder", ".lock", "record")
 
 
-class Holder(NamedTuple):
+class LockHolder(NamedTuple):
     launch: LaunchId
     host: str
     machine: str  # processes with the same value can see each other
@@ -47,11 +47,11 @@ class Holder(NamedTuple):
     renewals: int = 0
 
     @classmethod
-    def this_process(cls) -> "Holder":
+    def this_process(cls) -> "LockHolder":
         return cls(current_launch(), socket.gethostname(), machine_id(), os.getpid(), _start_of(psutil.Process()))
 
     @classmethod
-    def parse(cls, content: bytes) -> "Holder | None":
+    def parse(cls, content: bytes) -> "LockHolder | None":
         with contextlib.suppress(ValueError, TypeError, KeyError):
             fields = json.loads(content)
             return cls(**fields | {"launch": LaunchId(*fields["launch"])})
@@ -60,7 +60,7 @@ class Holder(NamedTuple):
     def encode(self) -> bytes:
         return json.dumps(self._asdict()).encode()
 
-    def is_process(self, other: "Holder") -> bool:
+    def is_process(self, other: "LockHolder") -> bool:
         return (self.machine, self.pid) == (other.machine, other.pid)
 
     def is_running(self) -> bool:
@@ -75,7 +75,7 @@ def _start_of(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def _in_use(folder: Folder, lock: Lock, holder: Holder | None) -> InputError:
+def _in_use(folder: Folder, lock: FolderLock, holder: LockHolder | None) -> InputError:
     who = f" (process {holder.pid} on {holder.host})" if holder else ""
     return InputError(
         f"{lock.key}, {folder}, is in use by a running job{who}, whose {lock.at_stake} this one would replace. Stop "
@@ -84,7 +84,7 @@ def _in_use(folder: Folder, lock: Lock, holder: Holder | None) -> InputError:
 
 
 @contextlib.contextmanager
-def claimed(folder: Folder) -> Iterator[Check]:
+def claimed(folder: Folder) -> Iterator[ClaimCheck]:
     """Holds a checkpoint folder. One that cannot be written is refused."""
     with contextlib.ExitStack() as stack:
         with reported_as(InputError, f"Cannot write to checkpoint.folder, {folder}"):
@@ -93,15 +93,15 @@ def claimed(folder: Folder) -> Iterator[Check]:
 
 
 @contextlib.contextmanager
-def held(folder: Folder, lock: Lock, is_unchanged: Callable[[], bool] = lambda: False) -> Iterator[Check]:
+def held(folder: Folder, lock: FolderLock, is_unchanged: Callable[[], bool] = lambda: False) -> Iterator[ClaimCheck]:
     """Holds the folder for this process, and leaves nothing of its own behind.
 
     A restart takes the folder over from the job's earlier rank 0, whose node may be frozen or cut off. If the job has
     left the folder unchanged in the end, a locked file that an earlier job left behind stays too.
     """
-    us = Holder.this_process()
-    check: Check | None = None
-    expired: Holder | None = None
+    us = LockHolder.this_process()
+    check: ClaimCheck | None = None
+    expired: LockHolder | None = None
     with contextlib.ExitStack() as stack:
         if isinstance(folder, LocalFolder):
             # With Lustre's `localflock` or NFS's `nolock`, a job on each node would get the lock.
@@ -124,7 +124,7 @@ def _nothing_to_check() -> None:
 
 
 @contextlib.contextmanager
-def _holding(file: IO[bytes], path: Path, us: Holder, stays: Callable[[], bool]) -> Iterator[None]:
+def _holding(file: IO[bytes], path: Path, us: LockHolder, stays: Callable[[], bool]) -> Iterator[None]:
     def rewrite(content: bytes) -> None:
         """Writes in place, since opening the file again would release the lock."""
         with contextlib.suppress(OSError):  # on a full disk the lock holds without its holder's name
@@ -150,7 +150,7 @@ def _holding(file: IO[bytes], path: Path, us: Holder, stays: Callable[[], bool])
                     path.unlink()
 
 
-def _open_locked(folder: LocalFolder, lock: Lock, us: Holder) -> IO[bytes] | None:
+def _open_locked(folder: LocalFolder, lock: FolderLock, us: LockHolder) -> IO[bytes] | None:
     """Returns the locked file, or None if the file system has no locks."""
     path = folder.path / lock.file
     while True:
@@ -161,7 +161,7 @@ def _open_locked(folder: LocalFolder, lock: Lock, us: Holder) -> IO[bytes] | Non
                 if not lock_file(file.fileno(), inherited=False):
                     return None
             except LockHeldError:
-                holder = Holder.parse(file.read())
+                holder = LockHolder.parse(file.read())
                 if not (holder and us.launch.replaces(holder.launch)):
                     raise _in_use(folder, lock, holder) from None
                 path.unlink(missing_ok=True)
@@ -180,7 +180,7 @@ def _is_at(file: IO[bytes], path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _leased(folder: Folder, lock: Lock, us: Holder, expired: Holder | None) -> Iterator[Check]:
+def _leased(folder: Folder, lock: FolderLock, us: LockHolder, expired: LockHolder | None) -> Iterator[ClaimCheck]:
     """Of two jobs that write the file at once, `check` stops the one that was first. `expired` is known to be dead."""
 
     def check() -> None:
@@ -207,12 +207,12 @@ def _leased(folder: Folder, lock: Lock, us: Holder, expired: Holder | None) -> I
             folder.remove_files([lock.file])
 
 
-def _holder_of(folder: Folder, lock: Lock) -> Holder | None:
+def _holder_of(folder: Folder, lock: FolderLock) -> LockHolder | None:
     content = folder.get(lock.file)
-    return None if content is None else Holder.parse(content)
+    return None if content is None else LockHolder.parse(content)
 
 
-def _is_another_running_job(holder: Holder, folder: Folder, lock: Lock, us: Holder) -> bool:
+def _is_another_running_job(holder: LockHolder, folder: Folder, lock: FolderLock, us: LockHolder) -> bool:
     if holder.is_process(us) or us.launch.replaces(holder.launch):
         return False
     if holder.machine == us.machine:

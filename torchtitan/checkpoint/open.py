@@ -66,7 +66,7 @@ _HUB_FILES = (
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedCheckpoint:
     name: str
     state: State
     tensors: TensorSource
@@ -96,7 +96,7 @@ def from_first_rank(world: World, work: Callable[..., T], *arguments: object) ->
 
 
 @contextlib.contextmanager
-def skimming() -> Iterator[None]:
+def skipping_checksums() -> Iterator[None]:
     """Judges large files by their sizes and not their checksums during the block, for a caller that loads no tensor."""
     token = _skips_checksums.set(True)
     try:
@@ -105,7 +105,7 @@ def skimming() -> Iterator[None]:
         _skips_checksums.reset(token)
 
 
-def open_ours(folder: Folder, world: World) -> Opened:
+def open_native(folder: Folder, world: World) -> OpenedCheckpoint:
     """All ranks raise `Damaged` for any fault, except that damage in a tensor's bytes shows only when it is read."""
     found = from_first_rank(world, _describe, folder, world.device)
     with world.raise_on_all_ranks():
@@ -115,7 +115,7 @@ def open_ours(folder: Folder, world: World) -> Opened:
         with reported_as(InputError, f"Cannot read {folder / SHARDS}"):
             tensors = found.tensors
             source = ShardSource(folder, index_from_json(tensors)) if isinstance(tensors, bytes) else tensors
-    return Opened(str(folder), found.state, source, found.token_check)
+    return OpenedCheckpoint(str(folder), found.state, source, found.token_check)
 
 
 def _describe(folder: Folder, device: torch.device) -> _StoredDescription:
@@ -134,11 +134,11 @@ def _describe(folder: Folder, device: torch.device) -> _StoredDescription:
     return _StoredDescription(state, small[SHARDS], unchecked, token_check)
 
 
-def open_checkpoint(folder: Folder, model: ModelConfig, world: World) -> Opened:
+def open_checkpoint(folder: Folder, model: ModelConfig, world: World) -> OpenedCheckpoint:
     """Opens a checkpoint that the user has named. `model` supplies what a foreign checkpoint does not record."""
     if opened := from_first_rank(world, _open_unless_ours, folder, model):
         logger.info(f"{folder} is from PyTorch's torchtitan, which records no checksums.")
-    return opened or open_ours(folder, world)
+    return opened or open_native(folder, world)
 
 
 def newest_in(folder: Folder) -> Folder:
@@ -150,12 +150,12 @@ def newest_in(folder: Folder) -> Folder:
     return newest or folder
 
 
-def _open_unless_ours(folder: Folder, model: ModelConfig) -> Opened | None:
+def _open_unless_ours(folder: Folder, model: ModelConfig) -> OpenedCheckpoint | None:
     with reported_as(InputError, f"Cannot read {folder}"):
         owner = owner_of(folder)
         if owner == "other":
             raise not_a_checkpoint(folder)
-        return None if owner == "ours" else Opened(str(folder), *open_upstream(folder, model))
+        return None if owner == "ours" else OpenedCheckpoint(str(folder), *open_upstream(folder, model))
 
 
 def not_a_checkpoint(folder: Folder) -> InputError:
@@ -168,7 +168,7 @@ def not_a_checkpoint(folder: Folder) -> InputError:
     )
 
 
-def open_any(location: str, config: Config, world: World, in_hf: bool = False, exact: bool = False) -> Opened:
+def open_any(location: str, config: Config, world: World, in_hf: bool = False, exact: bool = False) -> OpenedCheckpoint:
     """Reads our format, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, only Hugging Face's.
 
     A run's folder stands for its newest checkpoint, unless `exact` is set.
@@ -234,7 +234,7 @@ def _foreign_description(folder: Folder, name: str, in_hf: bool) -> str | None:
     return CONFIG if CONFIG in files else PARAMS
 
 
-def _open_foreign(folder: LocalFolder, name: str, model: ModelConfig, description: str) -> Opened:
+def _open_foreign(folder: LocalFolder, name: str, model: ModelConfig, description: str) -> OpenedCheckpoint:
     is_hf = description == CONFIG
     state, source = open_huggingface(folder.path) if is_hf else open_meta(folder.path)
 
@@ -249,7 +249,7 @@ def _open_foreign(folder: LocalFolder, name: str, model: ModelConfig, descriptio
         except InputError:
             if model.tokenizer_path is None:  # else the user has replaced it
                 raise
-    return Opened(name, state, source)
+    return OpenedCheckpoint(name, state, source)
 
 
 class ResolvedModel(NamedTuple):
@@ -258,7 +258,7 @@ class ResolvedModel(NamedTuple):
     tokenizer: Tokenizer | None
 
 
-def resolve_model(config: Config, opened: Opened) -> ResolvedModel:
+def resolve_model(config: Config, opened: OpenedCheckpoint) -> ResolvedModel:
     """Resolves the checkpoint's model for any use but training, with its own tokenizer unless `config` names one."""
     state = opened.state
     inherited = inherited_keys(config.model, state.sizes, family_wins=True)

@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 
 from torch import Tensor
 
-from torchtitan.checkpoint.claim import Check
+from torchtitan.checkpoint.claim import ClaimCheck
 from torchtitan.checkpoint.format.dcp_metadata import metadata_pieces
-from torchtitan.checkpoint.format.index import Written, index_to_json, joined
+from torchtitan.checkpoint.format.index import WrittenFiles, index_to_json, joined
 from torchtitan.checkpoint.format.manifest import METADATA, SHARDS, Kind, Manifest, checksummed, write_manifest
 from torchtitan.checkpoint.format.reader import ShardSource
-from torchtitan.checkpoint.format.writer import write_parts
+from torchtitan.checkpoint.format.writer import write_shards
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.state import State
-from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.checkpoint.tensors import TensorShard, TensorShards, copied_to_host
 from torchtitan.checkpoint.writer_process import WriterProcess
 from torchtitan.errors import RunError
@@ -30,7 +30,7 @@ _FILE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
-class Save:
+class SaveRequest:
     step: int
     kind: Kind
     state: State
@@ -38,7 +38,7 @@ class Save:
     keep_earlier: bool = False  # removes no checkpoint, however many there are
 
 
-def _publish(folder: Folder, save: Save, tensors: Written) -> None:
+def _publish(folder: Folder, save: SaveRequest, tensors: WrittenFiles) -> None:
     checksums = dict(tensors.checksums)
     if absent := sorted(checksums.keys() - folder.draft.names()):
         raise OSError(f"rank 0 cannot see {absent[0]}; checkpoint.folder must be one that all nodes share")
@@ -70,24 +70,26 @@ def _saving(folder: Folder) -> Iterator[None]:
         raise
 
 
-def save_alone(folder: Folder, save: Save, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def save_alone(folder: Folder, save: SaveRequest, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Writes a new folder from one process, which holds about a gigabyte of the tensors at a time."""
     with _saving(folder):
         folder.begin()
-        files: list[Written] = []
+        files: list[WrittenFiles] = []
         shards: dict[str, TensorShard] = {}
         for name, tensor in tensors:
             shards[name] = TensorShard.of(tensor)
             if sum(shard.values.nbytes for shard in shards.values()) >= _FILE_BYTES:
-                files.append(write_parts(folder.draft, len(files), shards))
+                files.append(write_shards(folder.draft, len(files), shards))
                 shards = {}
-        _publish(folder, save, joined([*files, write_parts(folder.draft, len(files), shards)]))
+        _publish(folder, save, joined([*files, write_shards(folder.draft, len(files), shards)]))
 
 
 class Committer:
     """Runs one save on all ranks together, over a channel that nothing else uses. If any of them fails, all raise."""
 
-    def __init__(self, store: Store, keep: int, channel: Channel, check_claim: Check | None = None) -> None:
+    def __init__(
+        self, store: CheckpointStore, keep: int, channel: Channel, check_claim: ClaimCheck | None = None
+    ) -> None:
         self._store, self._keep, self._channel, self._check_claim = store, keep, channel, check_claim
         self._has_saved = self._has_failed = False
 
@@ -95,10 +97,10 @@ class Committer:
     def has_only_failed(self) -> bool:
         return self._has_failed and not self._has_saved
 
-    def __call__(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
+    def __call__(self, save: SaveRequest, write: Callable[[Folder, int], WrittenFiles]) -> None:
         folder = self._store[save.step]
-        self._on_first_rank(folder, Written({}, {}), lambda _: self._begin(save.step))
-        outcome: Written | RunError
+        self._on_first_rank(folder, WrittenFiles({}, {}), lambda _: self._begin(save.step))
+        outcome: WrittenFiles | RunError
         try:
             with reported_as(RunError, f"Could not save {folder}"):
                 outcome = write(folder.draft, self._channel.rank)
@@ -112,7 +114,7 @@ class Committer:
             self._store.set_aside(step, "replaced")
         self._store[step].begin()
 
-    def _finish(self, save: Save, written: Written) -> None:
+    def _finish(self, save: SaveRequest, written: WrittenFiles) -> None:
         _publish(self._store[save.step], save, written)
         logger.info(f"Saved {self._store[save.step]}.")
         with reported_as(RunError, f"Could not tidy {self._store.folder}"):
@@ -120,7 +122,9 @@ class Committer:
             if self._keep and not save.keep_earlier:
                 self._store.retain(self._keep)
 
-    def _on_first_rank(self, folder: Folder, outcome: Written | RunError, work: Callable[[Written], None]) -> None:
+    def _on_first_rank(
+        self, folder: Folder, outcome: WrittenFiles | RunError, work: Callable[[WrittenFiles], None]
+    ) -> None:
         """`work` gets all ranks' files, unless a rank has failed."""
         total, failure = self._channel.fold(outcome, _joined_or_failed), None
         if self._channel.rank == 0:
@@ -139,9 +143,9 @@ class Committer:
             raise failure
 
 
-def _joined_or_failed(outcomes: list[Written | RunError]) -> Written | RunError:
+def _joined_or_failed(outcomes: list[WrittenFiles | RunError]) -> WrittenFiles | RunError:
     failure = next((outcome for outcome in outcomes if isinstance(outcome, RunError)), None)
-    return failure or joined(outcome for outcome in outcomes if isinstance(outcome, Written))
+    return failure or joined(outcome for outcome in outcomes if isinstance(outcome, WrittenFiles))
 
 
 class Saver:
@@ -163,19 +167,19 @@ class Saver:
     def has_only_failed(self) -> bool:
         return self._commit.has_only_failed
 
-    def save(self, save: Save, shards: TensorShards) -> None:
+    def save(self, save: SaveRequest, shards: TensorShards) -> None:
         """Returns once the tensors may change again."""
         self.wait()
         # Only the last save is of weights alone, and then there is no step to overlap.
         if self._mode == "disabled" or save.kind != "whole":
-            self._commit(save, functools.partial(write_parts, shards=shards))
+            self._commit(save, functools.partial(write_shards, shards=shards))
         elif self._process:
             self._process.stage(shards)
             self._in_background(save, self._process.write)
         else:
-            self._in_background(save, functools.partial(write_parts, shards=copied_to_host(shards)))
+            self._in_background(save, functools.partial(write_shards, shards=copied_to_host(shards)))
 
-    def _in_background(self, save: Save, write: Callable[[Folder, int], Written]) -> None:
+    def _in_background(self, save: SaveRequest, write: Callable[[Folder, int], WrittenFiles]) -> None:
         def work() -> None:
             try:
                 self._commit(save, write)

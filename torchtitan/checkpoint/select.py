@@ -14,7 +14,7 @@ import tomli
 from torchtitan.checkpoint.format.manifest import Damaged, raise_damage, read_checked, read_manifest, wrong_sizes
 from torchtitan.checkpoint.migrate import migrate_state
 from torchtitan.checkpoint.state import STATE, State
-from torchtitan.checkpoint.store import Store, owner_of
+from torchtitan.checkpoint.store import CheckpointStore, owner_of
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.storage.errors import reported_as
@@ -27,7 +27,7 @@ class NoGoodCheckpoint(RunError):
     """Every checkpoint that the job could resume from is damaged."""
 
 
-class Described(Protocol):
+class SelectableCheckpoint(Protocol):
     """`select_checkpoint` needs no more of a checkpoint than this."""
 
     @property
@@ -37,11 +37,11 @@ class Described(Protocol):
     def has_optimizer(self) -> bool: ...
 
 
-T = TypeVar("T", bound=Described)
+T = TypeVar("T", bound=SelectableCheckpoint)
 
 
 @dataclass(frozen=True)
-class Selection(Generic[T]):
+class SelectedCheckpoint(Generic[T]):
     step: int
     checkpoint: T
     damaged: Mapping[int, str]  # the newer steps that were skipped for damage, with their faults
@@ -49,16 +49,16 @@ class Selection(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Summary:
+class CheckpointSummary:
     state: State  # without the tokenizer's files
     has_optimizer: bool
 
 
-def store_of(config: Config) -> Store:
-    return Store(open_folder(config.checkpoint.folder, under=config.job.dump_folder))
+def store_of(config: Config) -> CheckpointStore:
+    return CheckpointStore(open_folder(config.checkpoint.folder, under=config.job.dump_folder))
 
 
-def read_summary(folder: Folder, list_files: bool = True) -> Summary:
+def read_summary(folder: Folder, list_files: bool = True) -> CheckpointSummary:
     """Reads two small files, or raises `Damaged`. With `list_files`, it also checks the length of every file."""
     with reported_as(InputError, f"Cannot read {folder}"):
         if list_files and owner_of(folder) != "ours":
@@ -67,7 +67,7 @@ def read_summary(folder: Folder, list_files: bool = True) -> Summary:
         if list_files:
             raise_damage(fault for _, fault in wrong_sizes(folder, manifest.files))
         state = State.without_tokenizer(read_checked(folder, STATE, manifest.files[STATE]))
-    return Summary(migrate_state(state), manifest.kind == "whole")
+    return CheckpointSummary(migrate_state(state), manifest.kind == "whole")
 
 
 def select_checkpoint(
@@ -76,7 +76,7 @@ def select_checkpoint(
     read: Callable[[int], T],
     restarted: bool,
     damaged: Mapping[int, str] | None = None,
-) -> Selection[T] | None:
+) -> SelectedCheckpoint[T] | None:
     """Chooses `checkpoint.load_step`, or else the newest good one of `steps` from which the job can go on.
 
     `steps` are in order, `read` opens one or raises `Damaged`, and `damaged` are known to be so already. `restarted`
@@ -98,7 +98,7 @@ def select_checkpoint(
 
 def _newest_good(
     config: Config, steps: Sequence[int], read: Callable[[int], T], known: Mapping[int, str]
-) -> Selection[T]:
+) -> SelectedCheckpoint[T]:
     damaged = dict(known)
     weights_only: list[int] = []
     for step in reversed(steps):
@@ -116,7 +116,7 @@ def _newest_good(
         if is_seed and weights_only:  # going back to it would train everything again
             break
         if checkpoint.has_optimizer or is_seed or not needs_optimizer:
-            return Selection(step, checkpoint, damaged, weights_only)
+            return SelectedCheckpoint(step, checkpoint, damaged, weights_only)
         weights_only.append(step)
     if weights_only:
         raise InputError(
@@ -156,7 +156,7 @@ def newest_under(folder: Folder) -> Folder | None:
 
 def checkpoints_under(folder: Folder) -> RunCheckpoints:
     """`folder` is a dump folder or a checkpoint folder."""
-    for store in (Store(folder), *_recorded_store(folder), Store(folder / "checkpoint")):
+    for store in (CheckpointStore(folder), *_recorded_store(folder), CheckpointStore(folder / "checkpoint")):
         last_saves = [each for last in store.last_stores() for each in _finished(last)]
         if not str(store.folder).startswith(str(folder)):  # other runs may have used it too
             last_saves = [each for each in last_saves if _may_be_of_run(each, folder)]
@@ -165,7 +165,7 @@ def checkpoints_under(folder: Folder) -> RunCheckpoints:
     return RunCheckpoints([], [])
 
 
-def _finished(store: Store) -> list[Folder]:
+def _finished(store: CheckpointStore) -> list[Folder]:
     return [store[step] for step, owner in store.owners().items() if owner != "other"]
 
 
@@ -177,9 +177,9 @@ def _recorded(dump: Folder, section: str, key: str) -> str | None:
     return None
 
 
-def _recorded_store(dump: Folder) -> list[Store]:
+def _recorded_store(dump: Folder) -> list[CheckpointStore]:
     location = _recorded(dump, "checkpoint", "folder")
-    return [Store(open_folder(location, under=dump.location))] if location else []
+    return [CheckpointStore(open_folder(location, under=dump.location))] if location else []
 
 
 def _may_be_of_run(checkpoint: Folder, dump: Folder) -> bool:

@@ -5,9 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchtitan.config.public import public_settings
-from torchtitan.redaction import public_values
-
 STATE = "state.json"
 
 
@@ -65,15 +62,5 @@ class State:
 
     @classmethod
     def _from_document(cls, document: Mapping[str, Any], tokenizer: Mapping[str, str]) -> "State":
-        """An earlier release stored the secrets of URLs. They end here, so that nothing copies them."""
-        progress = document["progress"] and Progress(**_public_progress(document["progress"]))
-        return cls(
-            document["sizes"], tokenizer, public_settings(document["settings"]), progress, document.get("hints", {})
-        )
-
-
-def _public_progress(progress: Mapping[str, Any]) -> dict[str, Any]:
-    """The lists of remote files split each URL in two, and `listing_for` cleans those that a job takes over."""
-    data = progress.get("data")
-    data = data and {name: value if name == "listings" else public_values(value) for name, value in data.items()}
-    return {**progress, "data": data, "row": public_values(progress.get("row"))}
+        progress = Progress(**document["progress"]) if document["progress"] else None
+        return cls(document["sizes"], tokenizer, document["settings"], progress, document.get("hints", {}))

@@ -33,7 +33,7 @@ def owner_of(folder: Folder) -> Owner:
     return "torchtitan" if METADATA in names else "other"
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
 
@@ -51,12 +51,12 @@ class Store:
     def steps(self) -> list[int]:
         return [step for step, owner in self.owners().items() if owner == "ours"]
 
-    def last_stores(self) -> list["Store"]:
+    def last_stores(self) -> list["CheckpointStore"]:
         """Each holds the last save of one launch with `checkpoint.enable` unset. The oldest comes first."""
-        return [Store(self.folder / f"last-{number}") for number in self._last_numbers()]
+        return [CheckpointStore(self.folder / f"last-{number}") for number in self._last_numbers()]
 
-    def new_last_store(self) -> "Store":
-        return Store(self.folder / f"last-{max(self._last_numbers(), default=0) + 1}")
+    def new_last_store(self) -> "CheckpointStore":
+        return CheckpointStore(self.folder / f"last-{max(self._last_numbers(), default=0) + 1}")
 
     def _last_numbers(self) -> list[int]:
         return sorted(int(match[1]) for name in self.folder.names() if (match := _LAST.fullmatch(name)))

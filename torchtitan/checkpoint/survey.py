@@ -12,7 +12,7 @@ from torchtitan.storage.folders import Folder, open_folder
 
 
 @dataclass(frozen=True)
-class Found:
+class CheckpointInfo:
     path: str
     step: int | None
     kind: str
@@ -22,7 +22,7 @@ class Found:
     damage: list[str] = field(default_factory=list)
 
 
-def survey(location: str, check: bool) -> list[Found]:
+def survey(location: str, check: bool) -> list[CheckpointInfo]:
     """`location` is a dump folder, its checkpoint folder, or one checkpoint. `check` reads every byte."""
     folder = open_folder(location)
     with reported_as(InputError, f"Cannot read {folder}"):
@@ -33,14 +33,14 @@ def survey(location: str, check: bool) -> list[Found]:
     raise InputError(f"{folder} is not a checkpoint and holds none. Give a dump folder, or a step-N folder.")
 
 
-def _describe(folder: Folder, check: bool) -> Found:
+def _describe(folder: Folder, check: bool) -> CheckpointInfo:
     named, size = re.match(r"step-(\d+)", folder.name), sum(folder.list().values())
     step = int(named[1]) if named else None
     if owner_of(folder) == "torchtitan":
-        return Found(str(folder), step, "from PyTorch's torchtitan", size)
+        return CheckpointInfo(str(folder), step, "from PyTorch's torchtitan", size)
     try:
         manifest = read_manifest(folder)
     except Damaged as damage:
-        return Found(str(folder), step, "unknown", size, damage=[damage.fault])
+        return CheckpointInfo(str(folder), step, "unknown", size, damage=[damage.fault])
     faults = find_damage(folder, manifest) if check else []
-    return Found(str(folder), manifest.step, manifest.kind, size, manifest.saved_at, check, faults)
+    return CheckpointInfo(str(folder), manifest.step, manifest.kind, size, manifest.saved_at, check, faults)

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from torchtitan.checkpoint.format.index import Written
-from torchtitan.checkpoint.format.writer import write_parts
+from torchtitan.checkpoint.format.index import WrittenFiles
+from torchtitan.checkpoint.format.writer import write_shards
 from torchtitan.checkpoint.staging import StagingBuffer, StagingLayout, map_memory
 from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.errors import RunError
@@ -66,7 +66,7 @@ class WriterProcess:
         if self._on_gpu:
             torch.cuda.synchronize()
 
-    def write(self, folder: Folder, index: int) -> Written:
+    def write(self, folder: Folder, index: int) -> WrittenFiles:
         try:
             self._connection.send((folder, index, self._layout))
             while (outcome := self._connection.recv()) is None:
@@ -99,7 +99,7 @@ def _serve(parent: int, descriptor: int, connection: Connection) -> None:
     while connection.poll(None) and os.getppid() == parent:
         folder, index, layout = connection.recv()
         shards, relayed = StagingBuffer(layout, memory).shards, last_advance()
-        writing = thread.submit(write_parts, folder, index, shards)
+        writing = thread.submit(write_shards, folder, index, shards)
         # The watchdog is in the rank's process. It hears of progress, and of nothing while a write is stuck.
         while not wait([writing], _RELAY_SECONDS).done:
             if (advanced := last_advance()) != relayed:

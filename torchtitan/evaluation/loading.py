@@ -8,8 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.checkpoint.buffers import Buffers, load_buffers
 from torchtitan.checkpoint.interop.foreign import check_tensors
-from torchtitan.checkpoint.loading import Opened
-from torchtitan.checkpoint.open import ResolvedModel
+from torchtitan.checkpoint.open import OpenedCheckpoint, ResolvedModel
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShard, weight_shapes
@@ -36,11 +35,11 @@ from torchtitan.runtime.world import World
 DEFAULT_LENGTH = 2048  # for a checkpoint that names no context length
 
 
-def no_tokenizer_error(opened: Opened) -> InputError:
+def no_tokenizer_error(opened: OpenedCheckpoint) -> InputError:
     return InputError(f"{opened.name} has no tokenizer that fits its model. Name one as --model.tokenizer_path.")
 
 
-def load_weights(weights: Mapping[str, Tensor], buffers: Buffers, opened: Opened, world: World) -> None:
+def load_weights(weights: Mapping[str, Tensor], buffers: Buffers, opened: OpenedCheckpoint, world: World) -> None:
     """Fills this rank's `weights`. Those of all ranks together must be exactly the checkpoint's."""
     stored = weight_shapes(opened.tensors)
     tensors = [*weights.items(), *((name, buffer) for name, buffer in buffers if name in stored)]
@@ -68,7 +67,9 @@ def forward_only_recipe(config: Config, state: State, seq_len: int, ranks: int) 
     return runnable_recipe(replace(Config(**kept), changes), ranks)
 
 
-def load_scorer(recipe: Recipe, meshes: Meshes, opened: Opened, world: World, conversations: bool = False) -> Scorer:
+def load_scorer(
+    recipe: Recipe, meshes: Meshes, opened: OpenedCheckpoint, world: World, conversations: bool = False
+) -> Scorer:
     set_determinism(recipe.config.debug)
     dtype = compute_dtype(recipe.config.training.mixed_precision_param, world.device)
     with world.raise_on_all_ranks():
@@ -82,7 +83,7 @@ def load_scorer(recipe: Recipe, meshes: Meshes, opened: Opened, world: World, co
 
 
 def load_generator(
-    world: World, resolved: ResolvedModel, opened: Opened, tp: DeviceMesh | None = None
+    world: World, resolved: ResolvedModel, opened: OpenedCheckpoint, tp: DeviceMesh | None = None
 ) -> TextGenerator:
     """Loads a model whose weights, unlike the trainer's, are held in the compute dtype and are never gathered.
 

@@ -16,8 +16,7 @@ import psutil
 from torch.distributed import DistError
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError
 
-from torchtitan.checkpoint.snapshots.folder import NodeFolder
-from torchtitan.checkpoint.snapshots.reader import Held
+from torchtitan.checkpoint.snapshots.folder import CompleteSnapshot, NodeFolder
 from torchtitan.checkpoint.snapshots.server import serving
 from torchtitan.config.keys import flatten
 from torchtitan.config.public import public_config
@@ -116,7 +115,7 @@ class _Agent:
     def _training(self, present: int) -> int:
         return self._work.fit(present)[0] if present >= self._nodes.least else 0
 
-    def _attempt(self, roster: RankAssignment, held: list[Held]) -> AttemptOutcome:
+    def _attempt(self, roster: RankAssignment, held: list[CompleteSnapshot]) -> AttemptOutcome:
         folder, place = self._folder, roster.names.index(self._card.name)
         folder.tidy()
         if roster.ledger.job != self._card.ledger.job:
@@ -145,7 +144,7 @@ class _Agent:
         self._card = self._card.model_copy(update=found)
         return outcome
 
-    def _start_ranks(self, roster: RankAssignment, held: list[Held], place: int) -> Ranks:
+    def _start_ranks(self, roster: RankAssignment, held: list[CompleteSnapshot], place: int) -> Ranks:
         saving = self._work.config.checkpoint
         if roster.training:
             nodes, each = roster.training, self._nodes.ranks_each

@@ -7,9 +7,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
-from torchtitan.checkpoint.snapshots.folder import Snapshot
-from torchtitan.checkpoint.snapshots.reader import Held
-from torchtitan.checkpoint.snapshots.server import Address
+from torchtitan.checkpoint.snapshots.folder import Address, CompleteSnapshot, Snapshot
 from torchtitan.launch.restarts import AttemptOutcome, LastProgress, RestartHistory
 
 
@@ -32,7 +30,9 @@ class RankAssignment(BaseModel):
     has_snapshot: bool
 
 
-def assign_ranks(cards: Sequence[NodeStatus], training: Callable[[int], int]) -> tuple[RankAssignment, list[Held]]:
+def assign_ranks(
+    cards: Sequence[NodeStatus], training: Callable[[int], int]
+) -> tuple[RankAssignment, list[CompleteSnapshot]]:
     """`training` says how many of so many nodes can train. The snapshots come newest first."""
     newest = max(cards, key=_recency)
     same_job = [card for card in cards if card.ledger.job == newest.ledger.job]
@@ -72,10 +72,12 @@ def _placed(cards: Sequence[NodeStatus], count: int, job: str) -> list[NodeStatu
     return [*(kept.get(place) or next(rest) for place in range(count)), *rest]
 
 
-def _whole_snapshots(cards: Sequence[NodeStatus]) -> list[Held]:
+def _whole_snapshots(cards: Sequence[NodeStatus]) -> list[CompleteSnapshot]:
     holders: dict[Snapshot, dict[int, Address]] = collections.defaultdict(dict)
     for card in cards:
         for snapshot, ranks in card.snapshots:
             holders[snapshot].update(zip(ranks, itertools.repeat(card.address)))
     whole = (snapshot for snapshot in sorted(holders, reverse=True) if len(holders[snapshot]) == snapshot.ranks)
-    return [Held(snapshot, [holders[snapshot][rank] for rank in range(snapshot.ranks)]) for snapshot in whole]
+    return [
+        CompleteSnapshot(snapshot, [holders[snapshot][rank] for rank in range(snapshot.ranks)]) for snapshot in whole
+    ]

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from torchtitan.checkpoint.snapshots.folder import NodeFolder
-from torchtitan.checkpoint.snapshots.reader import Held
-from torchtitan.checkpoint.snapshots.server import Address
+from torchtitan.checkpoint.snapshots.folder import Address, CompleteSnapshot, NodeFolder
 from torchtitan.config.schema import Config
 from torchtitan.launch.restarts import RestartHistory
 from torchtitan.runtime.network import connect_store
@@ -21,7 +19,7 @@ class Attempt:
     folder: NodeFolder
     store_address: Address
     ledger: RestartHistory
-    held: list[Held]  # only on rank 0's node
+    held: list[CompleteSnapshot]  # only on rank 0's node
     launched: float  # the time of day
     saves_only: bool = False  # there are too few nodes to train
 

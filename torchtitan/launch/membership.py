@@ -17,7 +17,7 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
-from torchtitan.checkpoint.snapshots.reader import Held
+from torchtitan.checkpoint.snapshots.folder import CompleteSnapshot
 from torchtitan.errors import InputError, shown
 from torchtitan.launch.assignment import NodeStatus, RankAssignment
 from torchtitan.launch.nodes import ElasticNodes
@@ -29,7 +29,7 @@ from torchtitan.watchdog.compat import clone_store, lend_store
 _ANY_NUMBER = 2**30  # a spare is a member too, so that it can take a lost node's place at once
 _POLLS_PER_SECOND = 500  # of the whole job
 _NOBODY = "null"
-_HELD = TypeAdapter(list[Held])
+_HELD = TypeAdapter(list[CompleteSnapshot])
 
 
 def _listener(nodes: ElasticNodes, host: str, port: int) -> socket.socket | None:
@@ -105,8 +105,11 @@ class Membership:
         return max(0.05, size / _POLLS_PER_SECOND) if size > 1 else 0.25
 
     def meet(
-        self, card: NodeStatus, anew: bool, decide: Callable[[Sequence[NodeStatus]], tuple[RankAssignment, list[Held]]]
-    ) -> tuple[RankAssignment, list[Held]]:
+        self,
+        card: NodeStatus,
+        anew: bool,
+        decide: Callable[[Sequence[NodeStatus]], tuple[RankAssignment, list[CompleteSnapshot]]],
+    ) -> tuple[RankAssignment, list[CompleteSnapshot]]:
         """A round of the rendezvous takes seconds, so it is skipped if all members answer. Place 0 gets the `Held`."""
         while True:
             if anew or not self._round:

@@ -7,7 +7,7 @@ from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
 from torchtitan.checkpoint.interop.meta_params import PARAMS, read_params
-from torchtitan.checkpoint.select import NoGoodCheckpoint, Summary, read_summary, select_checkpoint, store_of
+from torchtitan.checkpoint.select import CheckpointSummary, NoGoodCheckpoint, read_summary, select_checkpoint, store_of
 from torchtitan.checkpoint.state import STATE, State
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
@@ -60,7 +60,7 @@ def _selected_state(config: Config) -> State | None:
         return None
     store = store_of(config)
 
-    def read(step: int) -> Summary:
+    def read(step: int) -> CheckpointSummary:
         # Every rank may come here, and a checkpoint has a file for every rank.
         return read_summary(store[step], list_files=Place.from_environment().rank == 0)
 

@@ -28,6 +28,11 @@ def load_tokenizer(location: str | Path | None = None) -> Tokenizer:
         return _kept.get(path) or _load(path).with_rule(TextRule())
 
 
+def is_far_smaller(tokenizer: Tokenizer, rows: int) -> bool:
+    """Says whether a model with so many rows is too large to have been made for this tokenizer."""
+    return rows > 2 * tokenizer.vocab_size
+
+
 def is_packaged(tokenizer: Tokenizer) -> bool:
     """Whether it is the small one that a job gets if it names none."""
     return tokenizer.fingerprint == _packaged_fingerprint()

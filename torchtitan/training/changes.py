@@ -21,7 +21,6 @@ from torchtitan.models.shape import key_of
 from torchtitan.models.spec import EXPERT_COUNTS, MOE
 from torchtitan.optim.rules.specs import share_state
 from torchtitan.recipe.schedule import keys_in_tokens
-from torchtitan.runtime.device import has_bfloat16
 from torchtitan.tokenizer.loading import tokenizer_from
 from torchtitan.tokenizer.rule import rule_in, without_rule
 from torchtitan.training.job import Job
@@ -32,13 +31,6 @@ _NAMED = 3
 PRECISION = "training.mixed_precision_param"
 _LONGEST_VALUE = 2000
 _TOKENIZER = "model.tokenizer_path"
-_LEFT_OPEN = (("job.device", "auto"), ("parallelism.data_parallel_shard_degree", -1))
-
-
-def trained_dtype(state: State, device: torch.device) -> str | None:
-    """A checkpoint that still says `auto` is from when that meant bfloat16 on every device that has it."""
-    recorded = state.settings.get(PRECISION)
-    return ("bfloat16" if has_bfloat16(device) else "float32") if recorded == "auto" else recorded
 
 
 def log_changed_settings(job: Job, state: State) -> None:
@@ -50,10 +42,7 @@ def log_changed_settings(job: Job, state: State) -> None:
     if state.tokenizer == job.tokenizer.files and None in (now[_TOKENIZER], state.settings.get(_TOKENIZER)):
         same.add("tokenizer_path")
     shared = [name for name in now if name in state.settings and name not in {f"model.{key}" for key in same}]
-    # An earlier release did not record what these came to.
-    shared = [name for name in shared if (name, state.settings[name]) not in _LEFT_OPEN]
-    earlier = {**state.settings, PRECISION: trained_dtype(state, job.world.device)}
-    after, before = (_by_field({name: settings[name] for name in shared}) for settings in (now, earlier))
+    after, before = (_by_field({name: settings[name] for name in shared}) for settings in (now, state.settings))
     for name in after | before:
         if after.get(name) != before.get(name):
             new, old = (shown(values.get(name), _LONGEST_VALUE) for values in (after, before))

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchtitan.checkpoint.loading import open_ours, skimming
+from torchtitan.checkpoint.open import open_native, skipping_checksums
 from torchtitan.checkpoint.select import NoGoodCheckpoint, select_checkpoint, store_of
 from torchtitan.config.keys import KEYS, flatten, replace
 from torchtitan.config.loading import load_config
@@ -216,8 +216,10 @@ def _nearest_starts(config: Config, step: int, world: World) -> tuple[StartingPo
     newest = replace(config, {"checkpoint.load_step": -1, "checkpoint.exclude_from_loading": ["optimizer"]})
 
     def newest_good(numbers: list[int]) -> StartingPoint | None:
-        with skimming(), contextlib.suppress(NoGoodCheckpoint):
-            found = select_checkpoint(newest, numbers, lambda number: open_ours(store[number], world), restarted=False)
+        with skipping_checksums(), contextlib.suppress(NoGoodCheckpoint):
+            found = select_checkpoint(
+                newest, numbers, lambda number: open_native(store[number], world), restarted=False
+            )
             return StartingPoint(found.checkpoint, found.step) if found else None
         return None
 

@@ -5,11 +5,11 @@ import functools
 
 import torch
 
-from torchtitan.checkpoint.commit import Committer, Save
-from torchtitan.checkpoint.format.index import Index, Written, joined
+from torchtitan.checkpoint.format.index import ShardIndex, WrittenFiles, joined
 from torchtitan.checkpoint.format.manifest import Damaged
-from torchtitan.checkpoint.format.writer import write_parts
-from torchtitan.checkpoint.loading import Opened, from_first_rank
+from torchtitan.checkpoint.format.writer import write_shards
+from torchtitan.checkpoint.open import OpenedCheckpoint, from_first_rank
+from torchtitan.checkpoint.saver import Committer, SaveRequest
 from torchtitan.checkpoint.select import read_summary, store_of
 from torchtitan.checkpoint.snapshots.reader import open_snapshot, share_key
 from torchtitan.checkpoint.state import State
@@ -33,7 +33,7 @@ def save_snapshot(world: World, config: Config, attempt: Attempt) -> None:
         opened, index = open_snapshot(attempt.folder, held, world)
         if held.snapshot.step > from_first_rank(world, _step_of_last_save, config, _run_id(opened.state)):
             commit = Committer(destination(config, world), config.checkpoint.keep_latest_k, world.new_channel(), claim)
-            save = Save(held.snapshot.step, "whole", opened.state, keep_earlier=True)
+            save = SaveRequest(held.snapshot.step, "whole", opened.state, keep_earlier=True)
             commit(save, functools.partial(_copy_share, opened, index, world.size))
 
 
@@ -51,7 +51,7 @@ def _step_of_last_save(config: Config, run_id: str | None) -> int:
     return 0
 
 
-def _copy_share(opened: Opened, index: Index, ranks: int, folder: Folder, rank: int) -> Written:
+def _copy_share(opened: OpenedCheckpoint, index: ShardIndex, ranks: int, folder: Folder, rank: int) -> WrittenFiles:
     """One of the snapshot's files at a time."""
     source, written = opened.tensors, []
     files = [(contents, file) for contents, each in index.items() for file in each.values()]
@@ -63,5 +63,5 @@ def _copy_share(opened: Opened, index: Index, ranks: int, folder: Folder, rank: 
                 source.shapes[name], box, torch.empty([*map(len, box)], dtype=source.dtypes[name])
             )
         source.read(parts)
-        written.append(write_parts(folder, number, parts))
+        written.append(write_shards(folder, number, parts))
     return joined(written)

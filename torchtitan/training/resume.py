@@ -36,12 +36,11 @@ from torchtitan.training.changes import (
     is_expert_count,
     log_changed_settings,
     replaced_optimizer,
-    trained_dtype,
     warn_of_late_skips,
 )
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Inheritance, Job, build_job
-from torchtitan.training.saving import average_parts, optimizer_parts, state_parts, weight_parts
+from torchtitan.training.saving import average_shards, optimizer_shards, state_shards, weight_shards
 from torchtitan.training.start import StartingPoint
 
 
@@ -151,7 +150,7 @@ def _inherited_settings(
         offered["data.chat_date"] = state.settings.get("data.chat_date")
     if progress:
         offered["training.global_batch_size"] = state.settings.get("training.global_batch_size")
-        offered[PRECISION] = trained_dtype(state, world.device)
+        offered[PRECISION] = state.settings.get(PRECISION)
     sizes = {}
     # A job that began from other weights takes its sizes from them, also when it resumes.
     if config.checkpoint.initial_load_path or state.hints:
@@ -216,16 +215,16 @@ def _load_tensors(
     `source` holds the checkpoint's tensors, with the vocabulary extended to this model's.
     """
     source, weights = source or ExtendedSource(start.checkpoint.tensors, {}, {}), job.model.weights
-    state = {name: weight_parts(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
+    state = {name: weight_shards(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
     with job.world.raise_on_all_ranks():
         if with_optimizer and start.checkpoint.has_optimizer:
             for name in _weights_with_loadable_state(job, start, source) & state.keys():
-                state[name] |= state_parts(job, state[name])
+                state[name] |= state_shards(job, state[name])
         wanted = (item for parts in state.values() for item in parts.items())
         if absent := [name for name, part in wanted if source.shapes.get(name) != part.shape]:
             raise InputError(f'{start.checkpoint.name} lacks {absent[0]}. Add "optimizer" to exclude_from_loading.')
     read_once(source, weights, state, job.world)
-    start_new_rows(weight_parts(job, state), weights, source.old_rows, job.world)
+    start_new_rows(weight_shards(job, state), weights, source.old_rows, job.world)
     for name, rows in source.old_rows.items():
         logger.info(f"{name} keeps its {rows:,} rows, and gains {source.shapes[name][0] - rows:,} that are their mean.")
     buffers = [(name, buffer) for name, buffer in job.model.buffers() if resumes or not is_expert_count(name)]
@@ -246,9 +245,9 @@ def _load_average(job: Job, kept: KeptTensors, progress: Progress | None) -> Non
         if progress.step >= job.recipe.config.training.ema_start_step:
             logger.info("The running average of the weights starts afresh.")
         return
-    parts = weight_parts(job, weights)
+    parts = weight_shards(job, weights)
     stored = {name: parts[name] for name, weight in weights.items() if source.shapes.get(EMA + name) == weight.shape}
-    read_once(source, weights, {name: average_parts(job, {name: part}) for name, part in stored.items()}, job.world)
+    read_once(source, weights, {name: average_shards(job, {name: part}) for name, part in stored.items()}, job.world)
     averages = {name: part._replace(values=average.values[name]) for name, part in stored.items()}
     start_new_rows(averages, weights, source.old_rows, job.world)
     for name in parts.keys() - stored.keys():
@@ -257,9 +256,9 @@ def _load_average(job: Job, kept: KeptTensors, progress: Progress | None) -> Non
 
 
 def _clear_optimizer(job: Job) -> None:
-    for part in optimizer_parts(job, job.model.weights).values():
+    for part in optimizer_shards(job, job.model.weights).values():
         part.values.zero_()
-    for part in average_parts(job, weight_parts(job, job.model.weights)).values():
+    for part in average_shards(job, weight_shards(job, job.model.weights)).values():
         part.values.zero_()
 
 

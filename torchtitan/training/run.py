@@ -5,7 +5,7 @@ import gc
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchtitan.checkpoint.loading import from_first_rank
+from torchtitan.checkpoint.open import from_first_rank
 from torchtitan.config.schema import Config
 from torchtitan.kernels.arena import use_arena
 from torchtitan.launch.attempt import Attempt

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from torchtitan.checkpoint.buffers import SavedBuffers
-from torchtitan.checkpoint.claim import Check
+from torchtitan.checkpoint.claim import ClaimCheck
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.hints import Hints, hints_for, with_ends_of_turns
-from torchtitan.checkpoint.loading import from_first_rank
+from torchtitan.checkpoint.open import from_first_rank
 from torchtitan.checkpoint.room import check_room
-from torchtitan.checkpoint.saver import Committer, Save, Saver
+from torchtitan.checkpoint.saver import Committer, Saver, SaveRequest
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.store import Store
+from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.checkpoint.tensors import EMA, TensorShard, TensorShards, moment_name
 from torchtitan.errors import RunError
 from torchtitan.log import logger
@@ -31,15 +31,15 @@ from torchtitan.training.start import StartingPoint, destination
 _UNSAVED = "unsaved_seconds"  # in a snapshot's row
 
 
-def weight_parts(job: Job, names: Iterable[str]) -> dict[str, TensorShard]:
+def weight_shards(job: Job, names: Iterable[str]) -> dict[str, TensorShard]:
     return {name: TensorShard.of(job.model.weights[name]) for name in names}
 
 
-def optimizer_parts(job: Job, names: Iterable[str]) -> dict[str, TensorShard]:
-    return state_parts(job, weight_parts(job, names))
+def optimizer_shards(job: Job, names: Iterable[str]) -> dict[str, TensorShard]:
+    return state_shards(job, weight_shards(job, names))
 
 
-def state_parts(job: Job, weights: TensorShards, once: bool = False) -> dict[str, TensorShard]:
+def state_shards(job: Job, weights: TensorShards, once: bool = False) -> dict[str, TensorShard]:
     """Returns the optimizer's state of those weights. With `once`, only a weight's first shard has its counters."""
     shards: dict[str, TensorShard] = {}
     for name, weight in weights.items():
@@ -50,7 +50,7 @@ def state_parts(job: Job, weights: TensorShards, once: bool = False) -> dict[str
     return shards
 
 
-def average_parts(job: Job, weights: TensorShards) -> dict[str, TensorShard]:
+def average_shards(job: Job, weights: TensorShards) -> dict[str, TensorShard]:
     values = job.step.ema.values if job.step.ema else {}
     return {EMA + name: weight._replace(values=values[name]) for name, weight in weights.items() if name in values}
 
@@ -60,8 +60,8 @@ def _own_names(job: Job) -> list[str]:
 
 
 def _whole(job: Job) -> dict[str, TensorShard]:
-    weights = weight_parts(job, _own_names(job))
-    return weights | state_parts(job, weights, once=True) | average_parts(job, weights)
+    weights = weight_shards(job, _own_names(job))
+    return weights | state_shards(job, weights, once=True) | average_shards(job, weights)
 
 
 def _hints_of(job: Job, start: StartingPoint | None) -> Hints:
@@ -78,7 +78,7 @@ class Checkpoints:
         start: StartingPoint | None,
         export: Export | None = None,
         buffers: SavedBuffers | None = None,
-        store: Store | None = None,
+        store: CheckpointStore | None = None,
     ) -> None:
         self._buffers, self._store = buffers, store
         self._job, self._saver, self._settings = job, saver, job.recipe.config.checkpoint
@@ -121,12 +121,12 @@ class Checkpoints:
         buffers = self._buffers.parts() if self._buffers else {}
         export = self._export if step.done == self._last_step else None
         if step.done == self._last_step and self._settings.last_save_model_only:
-            dtype, weights = getattr(torch, self._settings.export_dtype), weight_parts(job, _own_names(job))
-            weights |= average_parts(job, weights)
+            dtype, weights = getattr(torch, self._settings.export_dtype), weight_shards(job, _own_names(job))
+            weights |= average_shards(job, weights)
             converted = {name: shard._replace(values=shard.values.to("cpu", dtype)) for name, shard in weights.items()}
-            self._saver.save(Save(step.done, "weights", state, export, keep_earlier), converted | buffers)
+            self._saver.save(SaveRequest(step.done, "weights", state, export, keep_earlier), converted | buffers)
         else:
-            self._saver.save(Save(step.done, "whole", state, export, keep_earlier), _whole(job) | buffers)
+            self._saver.save(SaveRequest(step.done, "whole", state, export, keep_earlier), _whole(job) | buffers)
         job.world.barrier()  # a rank that was slow to copy must not run out the next step's timeout
         self._saved_at, self._owed = time.monotonic(), False
 
@@ -181,7 +181,9 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def open_checkpoints(job: Job, start: StartingPoint | None = None, claim: Check | None = None) -> Iterator[Checkpoints]:
+def open_checkpoints(
+    job: Job, start: StartingPoint | None = None, claim: ClaimCheck | None = None
+) -> Iterator[Checkpoints]:
     """Refuses a job whose last save would fail. It writes nothing."""
     config = job.recipe.config
     if not config.checkpoint.saves:

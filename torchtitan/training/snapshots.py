@@ -39,7 +39,7 @@ class Snapshots:
             return True
         if self._interval:
             return step % self._interval == 0
-        interval = self._writer.pace.interval
+        interval = self._writer.interval.steps
         return self._job.world.rank == 0 and step - self._last >= interval and (interval == 1 or not self._writer.busy)
 
     def must_regroup(self) -> bool:
@@ -51,8 +51,8 @@ class Snapshots:
 
         self._writer.take(step, capture)
         self._last = step
-        if not self._announced and (cost := self._writer.pace.typical):
-            self._announced, every = True, self._writer.pace.interval
+        if not self._announced and (cost := self._writer.interval.typical):
+            self._announced, every = True, self._writer.interval.steps
             logger.info(f"A snapshot costs {1000 * cost.taken:,.1f} ms, so the interval between them is {every:,}.")
 
     def finish(self, step: int) -> None:

@@ -5,12 +5,11 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from torchtitan.checkpoint.claim import LOCK, RECORD, Check, claimed, held
+from torchtitan.checkpoint.claim import LOCK, RECORD, ClaimCheck, claimed, held
 from torchtitan.checkpoint.format.manifest import Damaged
-from torchtitan.checkpoint.loading import Opened, from_first_rank, open_ours, skimming
-from torchtitan.checkpoint.open import open_any
+from torchtitan.checkpoint.open import OpenedCheckpoint, from_first_rank, open_any, open_native, skipping_checksums
 from torchtitan.checkpoint.select import select_checkpoint, store_of
-from torchtitan.checkpoint.store import Owner, Store
+from torchtitan.checkpoint.store import CheckpointStore, Owner
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
@@ -21,7 +20,6 @@ from torchtitan.runtime.attempt import restart_count
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.folders import LocalFolder
-from torchtitan.tokenizer.rule import RULE_FILE
 
 _VISIBLE_AFTER_SECONDS = 65  # NFS may remember for a minute that a file did not exist
 
@@ -30,7 +28,7 @@ _VISIBLE_AFTER_SECONDS = 65  # NFS may remember for a minute that a file did not
 class StartingPoint:
     """The checkpoint or snapshot that a job starts from."""
 
-    checkpoint: Opened
+    checkpoint: OpenedCheckpoint
     step: int | None  # its step in the job's own folder, or None for `initial_load_path`
     steps: tuple[int, ...] = ()  # the steps of all the job's own checkpoints
     damaged: Mapping[int, str] = field(default_factory=dict)  # newer steps that were skipped, with their faults
@@ -39,9 +37,9 @@ class StartingPoint:
     def allows_other_tokens(self, config: Config) -> bool:
         """Whether token files from another tokenizer get a warning, not an error, as when the run began."""
         resumes = self.step is not None or not config.checkpoint.initial_load_model_only
-        files = self.checkpoint.state.tokenizer
-        was_unchecked = bool(files) and RULE_FILE not in files and not config.model.tokenizer_path
-        return resumes and (self.checkpoint.is_version_1 or was_unchecked)
+        check = self.checkpoint.token_check
+        was_checked = check == "always" or (check == "if a tokenizer is named" and config.model.tokenizer_path)
+        return resumes and not was_checked
 
     def fall_back(self, damage: Damaged, config: Config, world: World) -> None:
         """Switches to the next good checkpoint after damage has shown in loading. Raises if there is none."""
@@ -59,7 +57,7 @@ def claim_record(dump: DumpFolder) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def claim_checkpoints(config: Config, world: World) -> Iterator[Check | None]:
+def claim_checkpoints(config: Config, world: World) -> Iterator[ClaimCheck | None]:
     """Keeps a second job out of the folder, if this one writes there. Rank 0 gets the check that it still holds it."""
     if not (config.checkpoint.saves or config.checkpoint.create_seed_checkpoint):
         yield None
@@ -89,13 +87,13 @@ def _check_shared(folder: LocalFolder, rank: int) -> None:
             advance()
 
 
-def destination(config: Config, world: World) -> Store:
+def destination(config: Config, world: World) -> CheckpointStore:
     """Returns the store that this launch saves in: that of the resumable checkpoints, or a new one beside it."""
     store = store_of(config)
     return store if config.checkpoint.enable else from_first_rank(world, _new_last_store, store)
 
 
-def _new_last_store(store: Store) -> Store:
+def _new_last_store(store: CheckpointStore) -> CheckpointStore:
     with reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):
         return store.new_last_store()
 
@@ -120,7 +118,7 @@ def inspect_start(config: Config, world: World) -> StartingPoint | None:
     settings, store = config.checkpoint, store_of(config)
     with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
         has_own = settings.enable and (settings.load_step >= 0 or bool(store.numbers()))
-    with skimming():
+    with skipping_checksums():
         return find_start(replace(config, {"checkpoint.enable": has_own, "checkpoint.load_only": True}), world)
 
 
@@ -149,7 +147,7 @@ def own_steps(config: Config, world: World) -> tuple[int, ...]:
     return tuple(step for step, owner in owners.items() if owner == "ours")
 
 
-def _survey(store: Store) -> dict[int, Owner]:
+def _survey(store: CheckpointStore) -> dict[int, Owner]:
     """Says which program saved each step. Saves that were never finished are left out."""
     with reported_as(InputError, f"Cannot read checkpoint.folder, {store.folder}"):
         owners = store.owners()
@@ -175,9 +173,9 @@ def _own_start(config: Config, world: World) -> StartingPoint | None:
 def _choose(steps: tuple[int, ...], damaged: Mapping[int, str], config: Config, world: World) -> StartingPoint | None:
     store = store_of(config)
 
-    def read(step: int) -> Opened:
+    def read(step: int) -> OpenedCheckpoint:
         try:
-            return open_ours(store[step], world)
+            return open_native(store[step], world)
         except Damaged as damage:
             _announce(step, damage)
             raise

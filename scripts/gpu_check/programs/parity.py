@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from scripts.gpu_check.checks import CAUGHT, FIGURES, PLANTED
-from torchtitan.checkpoint.snapshots.folder import node_folder
-from torchtitan.checkpoint.snapshots.reader import Held
+from torchtitan.checkpoint.snapshots.folder import CompleteSnapshot, node_folder
 from torchtitan.config.keys import replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
@@ -82,7 +81,7 @@ def snapshots(world: World, trial: VerifyTrial, plant: bool) -> Finding:
     victim = list(job.model.weights)[len(job.model.weights) // 2]
     with node_folder(None, 0) as folder:
 
-        def attempt(name: str, held: list[Held]) -> Attempt:
+        def attempt(name: str, held: list[CompleteSnapshot]) -> Attempt:
             return Attempt(name, config, folder, ("", 0), RestartHistory(), held, time.time())
 
         with (
@@ -100,7 +99,7 @@ def snapshots(world: World, trial: VerifyTrial, plant: bool) -> Finding:
                 writer.take(step, {})
         del job, checkpoints, writer
         _release(world)
-        held = [Held(snapshot, [("", 0)]) for snapshot in folder.snapshots() if snapshot.step == kept]
+        held = [CompleteSnapshot(snapshot, [("", 0)]) for snapshot in folder.snapshots() if snapshot.step == kept]
         restored = begin_job(config, world, attempt("1", held)).job
     with open_checkpoints(restored) as checkpoints:
         found = checkpoints.capture({})[0]

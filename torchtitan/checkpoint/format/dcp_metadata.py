@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 
-from torchtitan.checkpoint.format.index import Contents, Index, Record, ShardFile, padded
+from torchtitan.checkpoint.format.index import FileContents, ShardFile, ShardIndex, ShardRecord, padded
 
 _PROTOCOL = 3  # the last that has no frames and names each slot of its memo, so that pickles can be joined
 _DCP = b"torch.distributed.checkpoint"
@@ -34,7 +34,7 @@ _ITEM: list[bytes | tuple[str, str]] = [
 ]
 
 
-def metadata_pieces(index: Index) -> Iterator[bytes]:
+def metadata_pieces(index: ShardIndex) -> Iterator[bytes]:
     """Yields the pickle of `Metadata(entries, None, storage_data)`."""
     yield pickle.PROTO + bytes([_PROTOCOL]) + _global(b"metadata", b"Metadata")
     yield _pushed(_entries(index)) + pickle.NONE + pickle.EMPTY_DICT
@@ -45,7 +45,7 @@ def metadata_pieces(index: Index) -> Iterator[bytes]:
     yield pickle.TUPLE3 + pickle.REDUCE + pickle.STOP
 
 
-def _entries(index: Index) -> dict[str, TensorStorageMetadata]:
+def _entries(index: ShardIndex) -> dict[str, TensorStorageMetadata]:
     """Tensors that are sharded alike share one list of chunks, which is then pickled once."""
     places: dict[str, tuple[tuple[int, int], ...]] = {}
     for group, contents in enumerate(index):
@@ -60,12 +60,12 @@ def _entries(index: Index) -> dict[str, TensorStorageMetadata]:
     return {name: TensorStorageMetadata(*entries[key]) for name, key in places.items()}
 
 
-def _chunk(record: Record) -> ChunkStorageMetadata:
+def _chunk(record: ShardRecord) -> ChunkStorageMetadata:
     sizes = [stop - start for start, stop in zip(record.starts, record.stops, strict=True)]
     return ChunkStorageMetadata(torch.Size(record.starts), torch.Size(sizes))
 
 
-def _storage_data(contents: Contents, files: dict[str, ShardFile]) -> Iterator[bytes]:
+def _storage_data(contents: FileContents, files: dict[str, ShardFile]) -> Iterator[bytes]:
     """Yields, for each tensor, its items in all these files at once."""
     starts = dict.fromkeys(record.starts for file in files.values() for record in file.records)
     slots: dict[Any, int] = {value: slot for slot, value in enumerate([*files, *starts], _FIRST_FREE)}

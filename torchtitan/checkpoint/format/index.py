@@ -21,7 +21,7 @@ class TensorType(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Record(NamedTuple):
+class ShardRecord(NamedTuple):
     """Describes one stored shard: its indices in the whole tensor, and its bytes."""
 
     starts: tuple[int, ...]
@@ -30,7 +30,7 @@ class Record(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, box: Sequence[range], header: int, length: int) -> "Record":
+    def of(cls, box: Sequence[range], header: int, length: int) -> "ShardRecord":
         return cls(tuple(axis.start for axis in box), tuple(axis.stop for axis in box), header, length)
 
     @property
@@ -38,7 +38,7 @@ class Record(NamedTuple):
         return tuple(map(range, self.starts, self.stops))
 
 
-class Contents(NamedTuple):
+class FileContents(NamedTuple):
     """Lists the tensors in a file. The files of many ranks have the same list."""
 
     tensors: tuple[tuple[str, int], ...]  # in the order of their records, each with the number of its form
@@ -48,24 +48,24 @@ class Contents(NamedTuple):
 class ShardFile(NamedTuple):
     """A rank's file. Its records are followed by a table, with a checksum for each block of each record."""
 
-    records: tuple[Record, ...]  # by form
+    records: tuple[ShardRecord, ...]  # by form
     block_bytes: int
     table_checksum: str
 
 
-Index = dict[Contents, dict[str, ShardFile]]
+ShardIndex = dict[FileContents, dict[str, ShardFile]]
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenFiles:
     """Describes the files that one rank has written, or several."""
 
-    index: Index
+    index: ShardIndex
     checksums: dict[str, Checksum]
 
 
-def joined(written: Iterable[Written]) -> Written:
-    whole = Written({}, {})
+def joined(written: Iterable[WrittenFiles]) -> WrittenFiles:
+    whole = WrittenFiles({}, {})
     for each in written:
         whole.checksums.update(each.checksums)
         for contents, files in each.index.items():
@@ -77,19 +77,19 @@ def padded(lengths: np.ndarray) -> np.ndarray:
     return -(-lengths // ALIGNMENT) * ALIGNMENT
 
 
-def index_to_json(index: Index) -> bytes:
+def index_to_json(index: ShardIndex) -> bytes:
     groups = [{**contents._asdict(), "files": files} for contents, files in index.items()]
     return json.dumps(groups, separators=(",", ":")).encode()
 
 
-def index_from_json(text: bytes) -> Index:
-    index: Index = {}
+def index_from_json(text: bytes) -> ShardIndex:
+    index: ShardIndex = {}
     for group in json.loads(text):
         types = tuple(TensorType(dtype, tuple(shape)) for dtype, shape in group["types"])
-        files = index[Contents(tuple(map(tuple, group["tensors"])), types)] = {}
+        files = index[FileContents(tuple(map(tuple, group["tensors"])), types)] = {}
         for name, (records, *rest) in group["files"].items():
             if "/" in name:
                 raise ValueError(f"{SHARDS} names the file {name!r}, which is not in the folder")
-            forms = tuple(Record(tuple(starts), tuple(stops), *sizes) for starts, stops, *sizes in records)
+            forms = tuple(ShardRecord(tuple(starts), tuple(stops), *sizes) for starts, stops, *sizes in records)
             files[name] = ShardFile(forms, *rest)
     return index

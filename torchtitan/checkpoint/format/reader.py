@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from torchtitan.checkpoint.format.index import Contents, Index, Record, ShardFile, padded
+from torchtitan.checkpoint.format.index import FileContents, ShardFile, ShardIndex, ShardRecord, padded
 from torchtitan.checkpoint.format.manifest import Damaged, bad_sectors_as_damage
 from torchtitan.checkpoint.tensors import Box, TensorShard, TensorShards, as_array, overlapping
 from torchtitan.errors import InputError, RunError
@@ -90,7 +90,7 @@ class _ShardFileReader:
 class _FileGroup:
     """Holds the files that list the same tensors."""
 
-    def __init__(self, contents: Contents, files: Mapping[str, ShardFile]) -> None:
+    def __init__(self, contents: FileContents, files: Mapping[str, ShardFile]) -> None:
         forms = np.array([form for _, form in contents.tensors])
         self.files = [_ShardFileReader(name, entry, forms) for name, entry in files.items()]
         self._boxes: dict[int, np.ndarray] = {}
@@ -104,7 +104,7 @@ class _FileGroup:
 class ShardSource:
     """Raises `Damaged` from a read, before any of the damaged bytes reach a tensor."""
 
-    def __init__(self, folder: ReadableFolder, index: Index) -> None:
+    def __init__(self, folder: ReadableFolder, index: ShardIndex) -> None:
         self._folder = folder
         self.shapes: dict[str, torch.Size] = {}
         self.dtypes: dict[str, torch.dtype] = {}
@@ -143,7 +143,7 @@ class ShardSource:
         return plan
 
 
-def _rows_of(record: Record, span: range, dtype: torch.dtype, shard: TensorShard) -> Iterator[_RowRead]:
+def _rows_of(record: ShardRecord, span: range, dtype: torch.dtype, shard: TensorShard) -> Iterator[_RowRead]:
     """`span` is the record's bytes. Its first and last rows take what surrounds them, so that all are checked."""
     box, begin = record.box, span.start + record.header
     if not box:

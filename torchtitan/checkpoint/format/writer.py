@@ -9,7 +9,15 @@ import xxhash
 from torch import Tensor
 
 from torchtitan.checkpoint.format.frames import frame_of
-from torchtitan.checkpoint.format.index import ALIGNMENT, Contents, Index, Record, ShardFile, TensorType, Written
+from torchtitan.checkpoint.format.index import (
+    ALIGNMENT,
+    FileContents,
+    ShardFile,
+    ShardIndex,
+    ShardRecord,
+    TensorType,
+    WrittenFiles,
+)
 from torchtitan.checkpoint.format.manifest import Checksum, checksummed
 from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.storage.folders import Folder
@@ -42,17 +50,17 @@ class BlockChecksums:
         if room < BLOCK_BYTES:
             self.table += digest.digest()
 
-    def index(self, name: str, contents: Contents, records: tuple[Record, ...]) -> Index:
+    def index(self, name: str, contents: FileContents, records: tuple[ShardRecord, ...]) -> ShardIndex:
         """Returns the index of the one file `name`, whose records have all been added."""
         entry = ShardFile(records, BLOCK_BYTES, xxhash.xxh3_128_hexdigest(self.table))
         return {contents: {name: entry}} if records else {}
 
 
-def write_parts(folder: Folder, index: int, shards: TensorShards) -> Written:
+def write_shards(folder: Folder, index: int, shards: TensorShards) -> WrittenFiles:
     """Writes `__<index>_0.distcp`. No other file may hold any of the same elements."""
     shards = {name: shard for name, shard in shards.items() if shard.values.numel()}
     if not shards:
-        return Written({}, {})
+        return WrittenFiles({}, {})
     checksums: dict[str, Checksum] = {}
     records = []
     with checksummed(folder, file_name(index), checksums) as file:
@@ -61,10 +69,10 @@ def write_parts(folder: Folder, index: int, shards: TensorShards) -> Written:
             values = _on_host(shard.values)
             frame = frame_of(values.dtype, values.shape)
             blocks.add_record(itertools.chain(frame.around(values), [bytes(-frame.length % ALIGNMENT)]))
-            record = Record.of(shard.box, len(frame.head), frame.length)
+            record = ShardRecord.of(shard.box, len(frame.head), frame.length)
             records.append((name, type_of(shard.values.dtype, shard.shape), record))
         file.write(blocks.table)
-    return Written(blocks.index(file_name(index), *by_form(records)), checksums)
+    return WrittenFiles(blocks.index(file_name(index), *by_form(records)), checksums)
 
 
 def _on_host(values: Tensor) -> Tensor:
@@ -79,8 +87,8 @@ def type_of(dtype: torch.dtype, shape: torch.Size) -> TensorType:
     return TensorType(str(dtype).removeprefix("torch."), tuple(shape))
 
 
-def by_form(records: Iterable[tuple[str, TensorType, Record]]) -> tuple[Contents, tuple[Record, ...]]:
+def by_form(records: Iterable[tuple[str, TensorType, ShardRecord]]) -> tuple[FileContents, tuple[ShardRecord, ...]]:
     """Numbers the distinct forms among a file's records. Returns the file's contents, and one record for each form."""
-    forms: dict[tuple[TensorType, Record], int] = {}
+    forms: dict[tuple[TensorType, ShardRecord], int] = {}
     tensors = tuple((name, forms.setdefault((kind, record), len(forms))) for name, kind, record in records)
-    return Contents(tensors, tuple(kind for kind, _ in forms)), tuple(record for _, record in forms)
+    return FileContents(tensors, tuple(kind for kind, _ in forms)), tuple(record for _, record in forms)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from torchtitan.checkpoint.commit import Save, save_alone
 from torchtitan.checkpoint.format.manifest import MANIFEST, read_manifest
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.foreign import check_weights
@@ -18,6 +17,7 @@ from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_s
 from torchtitan.checkpoint.interop.hints import Hints, generation_document, hints_for, token_fields, with_ends_of_turns
 from torchtitan.checkpoint.interop.replacing import check_only_an_export, check_same_model
 from torchtitan.checkpoint.open import open_any, resolve_model
+from torchtitan.checkpoint.saver import SaveRequest, save_alone
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import owner_of
 from torchtitan.checkpoint.tensors import read_whole, weight_shapes
@@ -34,7 +34,7 @@ from torchtitan.storage.locations import is_url, user_path
 from torchtitan.storage.rollback import Rollback
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.export import for_transformers
-from torchtitan.tokenizer.loading import is_packaged
+from torchtitan.tokenizer.loading import is_far_smaller, is_packaged
 from torchtitan.tokenizer.settings import HF_CONFIG, document_in
 
 _USUAL_LENGTH = 2048
@@ -60,7 +60,7 @@ def plan_export(
         logger.warning("The export will have no tokenizer: none is known that fits. Name one as model.tokenizer_path.")
         tokenizer = None
     # A run on token files stores the packaged tokenizer if it names none, and may have trained every row.
-    elif shape.vocab_size > 2 * tokenizer.vocab_size and is_packaged(tokenizer) and not named:
+    elif is_far_smaller(tokenizer, shape.vocab_size) and is_packaged(tokenizer) and not named:
         logger.warning(
             f"The export will have no tokenizer: the packaged one has {tokenizer.vocab_size:,} tokens for "
             f"{shape.vocab_size:,} rows. Name the one that the model was trained with as model.tokenizer_path."
@@ -169,7 +169,7 @@ def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, torc
     try:
         with reported_as(InputError, f"Cannot write to {folder}"):
             new.begin()
-        save_alone(new, Save(0, "weights", state), tensors)
+        save_alone(new, SaveRequest(0, "weights", state), tensors)
     finally:
         if isinstance(new, LocalFolder):
             shutil.rmtree(new.draft.path, ignore_errors=True)

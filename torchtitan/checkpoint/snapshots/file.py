@@ -13,7 +13,7 @@ from pathlib import Path
 import xxhash
 from torch import Tensor
 
-from torchtitan.checkpoint.format.index import Index, Record
+from torchtitan.checkpoint.format.index import ShardIndex, ShardRecord
 from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.format.writer import BlockChecksums, by_form, type_of
 from torchtitan.checkpoint.staging import StagingLayout, map_memory
@@ -23,7 +23,7 @@ from torchtitan.storage.folders import PIECE_BYTES
 _END = struct.Struct("<Q16s")  # the description's length and checksum
 
 
-class Slot:
+class SnapshotFile:
     def __init__(self, folder: Path, size: int) -> None:
         descriptor, draft = tempfile.mkstemp(".draft", dir=folder)
         self._file, self._size = open(descriptor, "r+b"), size  # noqa: SIM115
@@ -56,11 +56,11 @@ class SnapshotIndexer:
     def __init__(self, layout: StagingLayout) -> None:
         self._spans = [slice(place.offset, place.end) for place in layout.places.values()]
         self._contents, self._records = by_form(
-            (name, type_of(place.dtype, place.shape), Record.of(place.box, 0, place.length))
+            (name, type_of(place.dtype, place.shape), ShardRecord.of(place.box, 0, place.length))
             for name, place in layout.places.items()
         )
 
-    def __call__(self, memory: Tensor, name: str) -> tuple[bytes, Index]:
+    def __call__(self, memory: Tensor, name: str) -> tuple[bytes, ShardIndex]:
         """Returns the table of checksums of those records, and their index if their file is given that name."""
         content, blocks = memory.numpy().data, BlockChecksums()
         for span in self._spans:

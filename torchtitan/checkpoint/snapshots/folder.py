@@ -38,7 +38,7 @@ class Snapshot(NamedTuple):
         return f"step-{self.step}.attempt-{self.attempt}.rank-{rank}-of-{self.ranks}.snapshot"
 
 
-class Held(NamedTuple):
+class CompleteSnapshot(NamedTuple):
     """Names a snapshot of which every file is on some node."""
 
     snapshot: Snapshot

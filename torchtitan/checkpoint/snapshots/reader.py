@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan.checkpoint.format.index import Index, Written, index_from_json, joined
+from torchtitan.checkpoint.format.index import ShardIndex, WrittenFiles, index_from_json, joined
 from torchtitan.checkpoint.format.manifest import SHARDS, Damaged
 from torchtitan.checkpoint.format.reader import ShardSource
-from torchtitan.checkpoint.open import Opened
+from torchtitan.checkpoint.open import OpenedCheckpoint
 from torchtitan.checkpoint.snapshots.file import read_description
-from torchtitan.checkpoint.snapshots.folder import Address, Held, NodeFolder
+from torchtitan.checkpoint.snapshots.folder import Address, CompleteSnapshot, NodeFolder
 from torchtitan.checkpoint.snapshots.server import PeerFile
 from torchtitan.checkpoint.state import State
 from torchtitan.errors import RunError
@@ -40,7 +40,7 @@ class _NodeFile:
 @dataclass(frozen=True)
 class _SnapshotReader:
     folder: NodeFolder
-    held: Held
+    held: CompleteSnapshot
     holders: dict[str, Address]
 
     def __str__(self) -> str:
@@ -90,7 +90,7 @@ def share_key(folder: NodeFolder, world: World) -> None:
             write_atomically(folder.key, key, mode=0o600)
 
 
-def open_snapshot(folder: NodeFolder, held: Held, world: World) -> tuple[Opened, Index]:
+def open_snapshot(folder: NodeFolder, held: CompleteSnapshot, world: World) -> tuple[OpenedCheckpoint, ShardIndex]:
     """Opens it on all ranks. Each reads the descriptions of its share of the files, which are mostly on its node."""
     names = [held.snapshot.file(rank) for rank in range(held.snapshot.ranks)]
     files = _SnapshotReader(folder, held, dict(zip(names, held.holders, strict=True)))
@@ -99,8 +99,8 @@ def open_snapshot(folder: NodeFolder, held: Held, world: World) -> tuple[Opened,
     index = world.control.reduce(_joined([index_from_json(each[SHARDS]) for each in own]), _joined)
     state = world.broadcast(State.from_files(own[0]) if world.rank == 0 else None)
     assert state is not None
-    return Opened(str(files), state, ShardSource(files, index)), index
+    return OpenedCheckpoint(str(files), state, ShardSource(files, index)), index
 
 
-def _joined(indices: Sequence[Index]) -> Index:
-    return joined(Written(index, {}) for index in indices).index
+def _joined(indices: Sequence[ShardIndex]) -> ShardIndex:
+    return joined(WrittenFiles(index, {}) for index in indices).index

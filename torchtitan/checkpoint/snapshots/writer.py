@@ -11,9 +11,9 @@ import torch
 
 from torchtitan.checkpoint.format.index import index_to_json
 from torchtitan.checkpoint.format.manifest import SHARDS
-from torchtitan.checkpoint.snapshots.file import Slot, SnapshotIndexer, description
+from torchtitan.checkpoint.snapshots.file import SnapshotFile, SnapshotIndexer, description
 from torchtitan.checkpoint.snapshots.folder import NodeFolder, Snapshot, in_mib
-from torchtitan.checkpoint.snapshots.pace import Cost, Pace
+from torchtitan.checkpoint.snapshots.interval import SnapshotCost, SnapshotInterval
 from torchtitan.checkpoint.snapshots.ring import Ring
 from torchtitan.checkpoint.staging import StagingBuffer, StagingLayout, can_pin_files, map_memory
 from torchtitan.checkpoint.state import State
@@ -27,9 +27,9 @@ GENERATIONS = 2
 
 
 class _SnapshotFiles(NamedTuple):
-    own: Slot
+    own: SnapshotFile
     buffer: StagingBuffer  # the memory of `own`, or a buffer on the way to it
-    replica: Slot | None  # the file of the previous node's rank
+    replica: SnapshotFile | None  # the file of the previous node's rank
 
 
 class SnapshotWriter:
@@ -59,7 +59,7 @@ class SnapshotWriter:
         self._copied.set()
         self._count, self._blocked = 0, 0.0
         self._last_step, self._last_began = 0, 0.0
-        self.pace = Pace()
+        self.interval = SnapshotInterval()
 
     @property
     def busy(self) -> bool:
@@ -76,7 +76,7 @@ class SnapshotWriter:
         self._last_step, self._last_began = step, began
         # Until the step after a snapshot is over, it is not known how long that step has waited for the copy.
         blocked, self._blocked = self._blocked + time.perf_counter() - began, 0.0
-        cost = Cost(blocked, 0.0, step_seconds)
+        cost = SnapshotCost(blocked, 0.0, step_seconds)
         self._copied.clear()
         snapshot = Snapshot(step, self._attempt, self._world.size)
         self._pending = self._thread.submit(lambda: self._write(snapshot, shards, state, cost))
@@ -100,7 +100,7 @@ class SnapshotWriter:
             for file in filter(None, (generation.own, generation.replica)):
                 file.close()
 
-    def _write(self, snapshot: Snapshot, shards: TensorShards, state: Callable[[], State], cost: Cost) -> None:
+    def _write(self, snapshot: Snapshot, shards: TensorShards, state: Callable[[], State], cost: SnapshotCost) -> None:
         rank, is_measured = self._world.rank, self._count >= GENERATIONS
         needed = in_mib(GENERATIONS * (self._layout.size + self._replica_size))
         with self._folder.needing_room(f"rank {rank}'s snapshots, of {needed},"):
@@ -134,9 +134,11 @@ class SnapshotWriter:
         # On a CPU all of it takes a core from the step. gloo's thread, which is not timed, copies as much again.
         # On a GPU only the description counts, which holds the interpreter's lock, and on rank 0 has the tokenizer.
         worked = described if self._stream else (time.thread_time() - worked) * (2 if self._ring else 1)
-        cost = self._channel.reduce(Cost(cost.taken + worked, time.perf_counter() - began, cost.step), Cost.worst)
+        cost = self._channel.reduce(
+            SnapshotCost(cost.taken + worked, time.perf_counter() - began, cost.step), SnapshotCost.worst
+        )
         if is_measured:
-            self.pace.add(cost)
+            self.interval.add(cost)
         if self._restored and self._world.place.local_rank == 0:
             self._folder.remove(self._restored)
         self._restored = None
@@ -148,11 +150,11 @@ class SnapshotWriter:
         return self._generations[(self._count - 1) % GENERATIONS]
 
     def _new_generation(self) -> _SnapshotFiles:
-        own, on_gpu = Slot(self._folder.path, self._layout.size), self._stream is not None
+        own, on_gpu = SnapshotFile(self._folder.path, self._layout.size), self._stream is not None
         if self._copies_directly:
             buffer = StagingBuffer(self._layout, own.memory, pin=on_gpu)
         elif self._generations:
             buffer = self._generations[0].buffer
         else:
             buffer = StagingBuffer(self._layout, map_memory(self._layout.size), pin=True)
-        return _SnapshotFiles(own, buffer, Slot(self._folder.path, self._replica_size) if self._ring else None)
+        return _SnapshotFiles(own, buffer, SnapshotFile(self._folder.path, self._replica_size) if self._ring else None)

@@ -13,7 +13,7 @@ from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import template_digest
 from torchtitan.tokenizer.chat.templates import with_template
-from torchtitan.tokenizer.loading import is_packaged
+from torchtitan.tokenizer.loading import is_far_smaller, is_packaged
 from torchtitan.tokenizer.lost_text import loses_text
 
 _ON_PURPOSE = 'If this is on purpose, set checkpoint.accept_changes = ["tokenizer"].'
@@ -32,7 +32,7 @@ def check_tokenizer(
     named = {file.declared: file for file in files if file.declared}
     encodes = own or None in corpora or config.validation.tasks or config.validation.prompts
     # An earlier release stored the packaged tokenizer with a model that it trained on any token files.
-    learned = learned and not (is_packaged(tokenizer) and _is_far_smaller(tokenizer, config))
+    learned = learned and not (is_packaged(tokenizer) and is_far_smaller(tokenizer, config.model.vocab_size or 0))
     is_unused = not (encodes or learned or config.model.tokenizer_path) and is_packaged(tokenizer)
     is_accepted = "tokenizer" in config.checkpoint.accept_changes
 
@@ -71,17 +71,13 @@ def check_tokenizer(
             )
     _note_lost_text(corpora)
     if config.data.document_masking and not lenient:
-        _check_separators(files, is_unused and (bool(named) or _is_far_smaller(tokenizer, config)))
+        _check_separators(files, is_unused and (bool(named) or is_far_smaller(tokenizer, config.model.vocab_size or 0)))
     if is_unused and files and not named:
         logger.info(
             "note: no tokenizer is named, so the model has none. To generate text, set model.tokenizer_path to the one "
             "that made the token files."
         )
     return tokenizer.with_files({}) if is_unused and files else tokenizer
-
-
-def _is_far_smaller(tokenizer: Tokenizer, config: Config) -> bool:
-    return (config.model.vocab_size or 0) > 2 * tokenizer.vocab_size
 
 
 def _described(config: Config, learned: bool) -> str:

@@ -10,7 +10,7 @@ _MAX_SHARE = 0.01  # of the job's time
 _RECENT_COSTS = 5
 
 
-class Cost(NamedTuple):
+class SnapshotCost(NamedTuple):
     """Says in seconds what one snapshot has cost."""
 
     taken: float  # from the steps' time
@@ -18,21 +18,21 @@ class Cost(NamedTuple):
     step: float  # the length of a step, to compare the others with
 
     @classmethod
-    def worst(cls, costs: Sequence["Cost"]) -> "Cost":
+    def worst(cls, costs: Sequence["SnapshotCost"]) -> "SnapshotCost":
         return cls(*map(max, zip(*costs, strict=True)))
 
 
-class Pace:
+class SnapshotInterval:
     def __init__(self) -> None:
-        self._costs: collections.deque[Cost] = collections.deque(maxlen=_RECENT_COSTS)
-        self.typical: Cost | None = None
+        self._costs: collections.deque[SnapshotCost] = collections.deque(maxlen=_RECENT_COSTS)
+        self.typical: SnapshotCost | None = None
 
-    def add(self, cost: Cost) -> None:
+    def add(self, cost: SnapshotCost) -> None:
         self._costs.append(cost)
-        self.typical = Cost(*map(statistics.median, zip(*self._costs, strict=True)))
+        self.typical = SnapshotCost(*map(statistics.median, zip(*self._costs, strict=True)))
 
     @property
-    def interval(self) -> int:
+    def steps(self) -> int:
         """It is 1 only if a snapshot is known to end well within a step, since the next one would wait for it."""
         if not (cost := self.typical):
             return 2
