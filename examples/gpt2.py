@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan import Draw, Flavor, Head, Kernels, ModelShape, ShardingPlan, Sublayer, register_model
+from torchtitan import Flavor, Head, Init, Kernels, ModelShape, ShardingPlan, Sublayer, register_model
 
 MAX_POSITIONS = 1024
 
 
 class Shape(ModelShape):
-    """For the check of the sequence's length, and the log's parameter count and MFU."""
+    """Limits the sequence to the learned positions, and counts the parameters and FLOPs of this model."""
 
     max_positions = MAX_POSITIONS
 
@@ -97,30 +97,31 @@ class GPT2(nn.Module):
         return x if self.lm_head is None else self.lm_head(x, labels)
 
 
-def init(name: str, shape: ModelShape, depth_init: bool) -> Draw:
+def init(name: str, shape: ModelShape, depth_init: bool) -> Init:
     *_, module, kind = name.split(".")
     if kind == "bias":
-        return Draw()
+        return Init()
     if module.startswith("ln_"):
-        return Draw(mean=1.0)
-    return Draw(std=0.02 / (2 * shape.n_layers) ** 0.5 if module == "project" else 0.02)
+        return Init(mean=1.0)
+    return Init(std=0.02 / (2 * shape.n_layers) ** 0.5 if module == "project" else 0.02)
 
 
+PLAN = ShardingPlan(
+    embedding="wte",
+    positions="wpe",
+    blocks="h",
+    attention=Sublayer("attn", norm="ln_1", columns=("query", "key", "value"), rows=("project",)),
+    mlp=Sublayer("mlp", norm="ln_2", columns=("expand",), rows=("project",)),
+    final_norm="ln_f",
+    head="lm_head",
+)
 register_model(
     "gpt2",
     GPT2,
     # The multiplier applies to Llama's 8/3, so 1.5 gives an MLP of four times the width.
     flavors={"debugmodel": Flavor(128, 4, 4, ffn_multiplier=1.5), "124M": Flavor(768, 12, 12, ffn_multiplier=1.5)},
     init=init,
-    plan=ShardingPlan(
-        embedding="wte",
-        positions="wpe",
-        blocks="h",
-        attention=Sublayer("attn", norm="ln_1", columns=("query", "key", "value"), rows=("project",)),
-        mlp=Sublayer("mlp", norm="ln_2", columns=("expand",), rows=("project",)),
-        final_norm="ln_f",
-        head="lm_head",
-    ),
+    plan=PLAN,
     shape_type=Shape,
     unused_keys=("norm_type", "rope_theta", "rope_scaling", "depth_init"),
 )

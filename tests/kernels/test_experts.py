@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from torchtitan.kernels import experts
 from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
 from torchtitan.kernels.grouped import combined_matmul, grouped_matmul, grouped_outer
+from torchtitan.kernels.names import Activation
 from torchtitan.kernels.native import library
 from torchtitan.kernels.pointwise import Pointwise
 
+SILU = Activation("silu")
 needs_native = pytest.mark.skipif(bool(library.obstacle()), reason="needs a C++ compiler")
 
 
@@ -51,14 +53,14 @@ def assert_like_the_loop(grouped, routed, matrices, share):
     recompute=st.booleans(),
 )
 def test_any_sizes(native, tokens, dim, hidden, count, top_k, activation, recompute):
-    grouped = GroupedExperts(activation, Pointwise(native), native, recompute)
+    grouped = GroupedExperts(Activation(activation), Pointwise(native), native, recompute)
     assert_like_the_loop(grouped, *inputs(tokens, dim, hidden, count, min(top_k, count)), share=2e-5)
 
 
 @pytest.mark.parametrize("native", [False, pytest.param(True, marks=needs_native)])
 def test_bfloat16(native):
     assert_like_the_loop(
-        GroupedExperts("silu", Pointwise(native), native), *inputs(90, 32, 24, 5, 2, torch.bfloat16), 0.03
+        GroupedExperts(SILU, Pointwise(native), native), *inputs(90, 32, 24, 5, 2, torch.bfloat16), 0.03
     )
 
 
@@ -68,7 +70,7 @@ def test_the_native_kernels_refuse_an_expert_that_does_not_exist(choice):
     routed, matrices = inputs(9, 8, 8, 3, 2)
     routed.choices[4, 1] = choice
     with pytest.raises(ValueError, match="bounds that cover them"):
-        run_experts(register(GroupedExperts("silu", Pointwise(True), True)), routed, matrices)
+        run_experts(register(GroupedExperts(SILU, Pointwise(True), True)), routed, matrices)
 
 
 @needs_native
@@ -92,7 +94,7 @@ def test_the_native_combination_refuses_places_that_two_threads_would_share():
 @needs_native
 @pytest.mark.parametrize(("tokens", "dim"), [(1500, 300), (40, 200), (3, 600)])
 def test_the_native_experts_give_the_same_bits_on_any_threads(threads, tokens, dim):
-    key, (routed, matrices) = register(GroupedExperts("silu", Pointwise(True), True)), inputs(tokens, dim, 270, 5, 3)
+    key, (routed, matrices) = register(GroupedExperts(SILU, Pointwise(True), True)), inputs(tokens, dim, 270, 5, 3)
     results = []
     for count in (1, 2, 7):
         threads(count)
@@ -104,8 +106,8 @@ def test_the_native_experts_give_the_same_bits_on_any_threads(threads, tokens, d
 @pytest.mark.parametrize("native", [False, pytest.param(True, marks=needs_native)])
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_the_experts_of_each_rank_add_up_to_all(native, tokens):
-    grouped, (routed, matrices) = GroupedExperts("silu", Pointwise(native), native), inputs(tokens, 24, 16, 6, 3)
-    expected = looped(routed, matrices, "silu")
+    grouped, (routed, matrices) = GroupedExperts(SILU, Pointwise(native), native), inputs(tokens, 24, 16, 6, 3)
+    expected = looped(routed, matrices, SILU)
     expected = [expected, *torch.autograd.grad(expected, [*routed[:2], *matrices], grad := torch.randn_like(expected))]
     parts = []
     with torch.no_grad():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from torchtitan.kernels.names import Activation
 from torchtitan.kernels.native import rows
 from torchtitan.kernels.pointwise import Pointwise
 
@@ -11,7 +12,8 @@ def rotation(batch, length, dim):
 
 
 def run(kernels, name, tensors, rest, grad):
-    out = getattr(kernels, name)(*tensors, *rest)
+    is_activation = name in ("silu", "gelu_tanh")
+    out = kernels.activate(Activation(name), *tensors) if is_activation else getattr(kernels, name)(*tensors, *rest)
     return out, *torch.autograd.grad(out, tensors, grad.to(out.dtype))
 
 
@@ -19,9 +21,9 @@ def steps(dim):
     x = 3 * torch.randn(3, 50, 2, dim)
     return [
         ("rms_norm", [x, torch.randn(dim)], [1e-2]),
-        ("swiglu", [x * 10, torch.randn(3, 50, 2, 2 * dim)[..., ::2]], []),
-        ("geglu", [x * 10, torch.randn(3, 50, 2, dim)], []),
-        ("geglu", [x, torch.randn(3, 50, 2, dim)], []),
+        ("silu", [x * 10, torch.randn(3, 50, 2, 2 * dim)[..., ::2]], []),
+        ("gelu_tanh", [x * 10, torch.randn(3, 50, 2, dim)], []),
+        ("gelu_tanh", [x, torch.randn(3, 50, 2, dim)], []),
         ("rotate", [x], [rotation(3, 50, dim)]),
         ("rotate", [x.transpose(1, 2).contiguous().transpose(1, 2)], [rotation(1, 50, dim)]),
     ]

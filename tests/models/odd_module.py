@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from examples import gpt2
-from torchtitan import Draw, Flavor, ModelShape, register_model
-from torchtitan.models.families import FAMILIES
+from torchtitan import Flavor, Init, ModelShape, register_model
 
 FROZEN = ("wte.", "wpe.", "h.0.", "h.1.attn.query.", "h.1.mlp.project.bias", "ln_f.weight")
 
@@ -90,9 +89,7 @@ class Model(gpt2.GPT2):
 
 
 def init(name, shape, depth_init):
-    return Draw(mean=1.0) if "gain" in name else gpt2.init(name, shape, depth_init)
+    return Init(mean=1.0) if "gain" in name else gpt2.init(name, shape, depth_init)
 
 
-register_model(
-    "odd", Model, flavors={"debugmodel": Flavor(128, 4, 4)}, init=init, plan=FAMILIES["gpt2"].plan, shape_type=Shape
-)
+register_model("odd", Model, flavors={"debugmodel": Flavor(128, 4, 4)}, init=init, plan=gpt2.PLAN, shape_type=Shape)

@@ -8,7 +8,6 @@ from torch import nn
 
 from examples import gpt2
 from torchtitan import Flavor, ModelShape, register_model
-from torchtitan.models.families import FAMILIES
 
 
 @dataclass(frozen=True)
@@ -45,5 +44,5 @@ class Model(gpt2.GPT2):
 
 
 for name in ("own", "qwen3"):
-    flavors, plan = {"debugmodel": Flavor(128, 4, 4)}, FAMILIES["gpt2"].plan
+    flavors, plan = {"debugmodel": Flavor(128, 4, 4)}, gpt2.PLAN
     register_model(name, Model, flavors=flavors, init=gpt2.init, plan=plan, shape_type=Shape)

@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from torchtitan.models.layers.rope import rotations
 
 from tests.helpers import tiny
 from torchtitan.config.schema import ModelConfig
@@ -10,9 +11,8 @@ from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.models.init import Init, fill
-from torchtitan.models.layers.rope import rotations
 from torchtitan.models.resolve import resolve_shape
 
 CPU = torch.device("cpu")
@@ -140,7 +140,7 @@ def test_flavors(name, flavor, sizes):
 )
 def test_initial_spread(name, tied, depth_init, std):
     shape, weight = resolve_shape(ModelConfig(tie_embeddings=tied), 1000), torch.empty(1000, 256)
-    fill(weight, name, family_of(shape).initializer(shape, depth_init)(f"{name}.weight"), seed=0)
+    fill(weight, name, describe(shape, depth_init).params[f"{name}.weight"].init, seed=0)
     assert weight.std().item() == pytest.approx(std, rel=0.005)
     assert weight.mean().abs() < 0.01 * std
     assert (weight.abs().max() <= 3 / 16) == (name != "tok_embeddings" or tied)

@@ -47,11 +47,6 @@ class Kernels:
     native_experts: bool = False
     recompute_experts: bool = False  # their hidden channels, under op-level activation checkpointing
 
-    @property
-    def products(self) -> Matmul:
-        """Another name for `matmul`."""
-        return self.matmul
-
     def __str__(self) -> str:
         loss = "chunked" if self.loss else "plain"
         windows = f" ({self.attention.for_windows.name} in windows)" if self.attention.for_windows else ""

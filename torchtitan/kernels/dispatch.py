@@ -15,19 +15,19 @@ from torchtitan.kernels.experts import Routed
 
 
 class Dispatcher(Protocol):
-    """`matrices` are w1, w2 and w3, each with one matrix for every expert that this rank holds."""
+    """Each of `tensors` stacks one tensor of every expert that this rank holds."""
 
     def send(self, routed: Routed) -> Any:
         """Starts the transfer, and returns it."""
 
-    def forward(self, sent: Any, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        """The result, and what backward needs."""
+    def forward(self, sent: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        """Returns the result, and what backward needs."""
 
-    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any) -> tuple[Any, list[Tensor]]:
-        """The transfer that it has started, and the gradient of each of the matrices."""
+    def backward(self, grad: Tensor, tensors: Sequence[Tensor], kept: Any) -> tuple[Any, list[Tensor]]:
+        """Returns the transfer that it has started, and the gradient of each of the tensors."""
 
     def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
-        """The gradients of the tokens and of the weights."""
+        """Returns the gradients of the tokens and of the weights."""
 
 
 # An operator takes no objects, only their keys here.
@@ -37,7 +37,7 @@ _BEHIND: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyD
 
 
 def register_dispatcher(dispatcher: Dispatcher) -> str:
-    """Equal ones get one key, so that their blocks share a compiled graph."""
+    """Equal dispatchers get one key, so that their blocks share a compiled graph."""
     _REGISTERED[key := repr(dispatcher)] = dispatcher
     return key
 
@@ -46,8 +46,8 @@ def dispatch(key: str, routed: Routed) -> Tensor:
     return _dispatch(*routed, key)
 
 
-def collect(key: str, ticket: Tensor, tokens: int, matrices: Sequence[Tensor]) -> Tensor:
-    return _collect(ticket, *matrices, tokens, key)[0]
+def collect(key: str, ticket: Tensor, tokens: int, tensors: Sequence[Tensor]) -> Tensor:
+    return _collect(ticket, list(tensors), tokens, key)[0]
 
 
 def _ticket(like: Tensor, value: Any) -> Tensor:
@@ -60,16 +60,14 @@ def _send(x: Tensor, weights: Tensor, choices: Tensor, key: str) -> Tensor:
     return _ticket(x, _REGISTERED[key].send(Routed(x.detach(), weights.detach(), choices)))
 
 
-def _forward(ticket: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, tokens: int, key: str) -> tuple[Tensor, Tensor]:
-    out, kept = _REGISTERED[key].forward(_BEHIND[ticket.untyped_storage()], (w1, w2, w3))
+def _forward(ticket: Tensor, tensors: list[Tensor], tokens: int, key: str) -> tuple[Tensor, Tensor]:
+    out, kept = _REGISTERED[key].forward(_BEHIND[ticket.untyped_storage()], tensors)
     return out, _ticket(ticket, kept)
 
 
-def _backward(
-    grad: Tensor, kept: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, key: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    returning, grads = _REGISTERED[key].backward(grad, (w1, w2, w3), _BEHIND[kept.untyped_storage()])
-    return _ticket(grad, returning), grads[0], grads[1], grads[2]
+def _backward(grad: Tensor, kept: Tensor, tensors: list[Tensor], key: str) -> list[Tensor]:
+    returning, grads = _REGISTERED[key].backward(grad, tensors, _BEHIND[kept.untyped_storage()])
+    return [_ticket(grad, returning), *grads]
 
 
 def _receive(ticket: Tensor, tokens: int, dim: int, top_k: int, key: str) -> tuple[Tensor, Tensor]:
@@ -81,10 +79,16 @@ def _keep_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.arguments = *x.shape, weights.size(1), key
 
 
-def _keep_matrices(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _keep_tensors(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _, tensors, _, ctx.key = inputs
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(output[1], *inputs[1:4])
-    ctx.key = inputs[-1]
+    ctx.save_for_backward(output[1], *tensors)
+
+
+def _collect_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    kept, *tensors = ctx.saved_tensors
+    ticket, *grad_tensors = _collect_backward(grad, kept, tensors, ctx.key)
+    return ticket, grad_tensors, None, None
 
 
 def _empty_gradients(ticket: Tensor, tokens: int, dim: int, top_k: int, key: str) -> tuple[Tensor, Tensor]:
@@ -104,16 +108,13 @@ _dispatch, _collect, _collect_backward, _dispatch_backward = (
 )
 _dispatch.register_fake(lambda x, *_: x.new_empty(1))
 _collect.register_fake(
-    lambda ticket, w1, w2, w3, tokens, key: (ticket.new_empty(tokens, w1.size(2)), ticket.new_empty(1))
+    lambda ticket, tensors, tokens, key: (ticket.new_empty(tokens, tensors[0].size(2)), ticket.new_empty(1))
 )
 _collect_backward.register_fake(
-    lambda grad, kept, w1, w2, w3, key: tuple(each.new_empty(each.shape) for each in (kept, w1, w2, w3))
+    lambda grad, kept, tensors, key: [each.new_empty(each.shape) for each in (kept, *tensors)]
 )
 _dispatch_backward.register_fake(_empty_gradients)
 _dispatch.register_autograd(
     lambda ctx, ticket: (*_dispatch_backward(ticket, *ctx.arguments), None, None), setup_context=_keep_sizes
 )
-_collect.register_autograd(
-    lambda ctx, grad, _: (*_collect_backward(grad, *ctx.saved_tensors, ctx.key), None, None),
-    setup_context=_keep_matrices,
-)
+_collect.register_autograd(_collect_gradients, setup_context=_keep_tensors)

@@ -123,11 +123,6 @@ class Linear(Wrappable, nn.Linear):
     def compute(self, input: Tensor) -> Tensor:
         return with_bias(self.matmul.linear(input, self.weight), self)
 
-    @property
-    def products(self) -> Matmul:
-        """Another name for `matmul`."""
-        return self.matmul
-
 
 def with_bias(output: Tensor, linear: Any) -> Tensor:
     return output if linear.bias is None else output + linear.bias

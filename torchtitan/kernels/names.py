@@ -1,5 +1,8 @@
 """The back ends that a file may name. No torch here, so that a configuration is checked in a moment."""
 
+from dataclasses import dataclass
+from typing import Literal, get_args
+
 from torchtitan.errors import InputError, either, shown
 
 ATTENTION_NAMES = ("auto", "native", "sdpa", "cudnn", "flex", "reference")
@@ -20,3 +23,28 @@ def check_attention(name: str, masked: bool, context_parallel: bool, windowed: b
             f"{setting} cannot attend block by block, as parallelism.context_parallel_degree needs. "
             f"Use {either(ATTENTION_NAMES)}."
         )
+
+
+ActivationName = Literal["silu", "gelu_tanh", "relu2"]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What lies between an MLP's linears: f(gate) * (up + `up_offset`), or f(gate) alone if it is not `gated`."""
+
+    function: ActivationName = "silu"  # `relu2` is the square of ReLU
+    gated: bool = True
+    alpha: float = 1.0  # makes SiLU x * sigmoid(alpha * x)
+    limit: float | None = None  # first, the gate is clamped from above, and `up` from both sides
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.function not in get_args(ActivationName):
+            raise ValueError(f"The activation {self.function!r} is unknown. Use {either(get_args(ActivationName))}.")
+        if self.alpha <= 0 or (self.alpha != 1 and self.function != "silu") or (self.up_offset and not self.gated):
+            raise ValueError(f"{self}: only silu takes an alpha, which is above 0, and only a gate takes an up_offset.")
+
+    @property
+    def has_native_kernel(self) -> bool:
+        is_plain = self.alpha == 1 and self.limit is None and self.up_offset == 0
+        return is_plain and self.gated and self.function != "relu2"

@@ -22,19 +22,28 @@ class Permutation(NamedTuple):
         return cls(order, rows.view(choices.shape), bounds)
 
     def first(self, count: int) -> "Permutation":
-        """Without the choices of `n_experts`, which stand for none. The others number `count`."""
+        """Leaves out the choices of `n_experts`, which stand for none. The others number `count`."""
         return self._replace(order=self.order[:count])
 
     def tokens(self) -> Tensor:
-        """[rows]: each row's token."""
+        """Returns each row's token, as [rows]."""
         return self.order // self.rows.size(1)
 
+    def experts(self) -> Tensor:
+        """Returns each row's expert, as [rows]."""
+        rows = torch.arange(len(self.order), device=self.order.device)
+        return torch.searchsorted(self.bounds[1:], rows, right=True)
+
+    def summed_by_expert(self, rows: Tensor) -> Tensor:
+        """Sums [rows, width] to [experts, width]."""
+        return F.embedding_bag(torch.arange(len(rows), device=rows.device), rows, self.bounds[:-1], mode="sum")
+
     def spread(self, x: Tensor) -> Tensor:
-        """[tokens, width] to [rows, width]."""
+        """Copies [tokens, width] to [rows, width]."""
         return x.index_select(0, self.tokens())
 
     def summed(self, rows: Tensor) -> Tensor:
-        """[rows, width] to [tokens, width]."""
+        """Sums [rows, width] to [tokens, width]."""
         if len(self.order) < self.rows.numel():
             places, indices = self.order.sort()
             starts = torch.arange(len(self.rows), device=places.device) * self.rows.size(1)
@@ -44,7 +53,7 @@ class Permutation(NamedTuple):
         return F.embedding_bag(self.rows, rows, mode="sum")
 
     def sorted(self, values: Tensor) -> Tensor:
-        """One value for each choice, from [tokens, top_k] to [rows, 1]."""
+        """Sorts one value for each choice, from [tokens, top_k] to [rows, 1]."""
         return values.flatten()[self.order, None]
 
     def unsorted(self, values: Tensor) -> Tensor:

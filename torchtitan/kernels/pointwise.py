@@ -1,12 +1,13 @@
-"""RMSNorm, RoPE, SwiGLU and GeGLU: in one pass each on a CPU, or else as PyTorch computes them."""
+"""RMSNorm, RoPE and the MLP's activations: in one pass each on a CPU, or else as PyTorch computes them."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan.kernels.names import Activation
 from torchtitan.kernels.native import rows
 from torchtitan.kernels.native.library import DTYPES
 
@@ -21,40 +22,44 @@ class Pointwise:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rows.rms_norm(x, weight, eps) if self.is_native(x) else F.rms_norm(x, weight.shape, weight, eps)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return rows.swiglu(gate, up) if self.is_native(gate) else F.silu(gate) * up
+    def activate(self, activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        """An activation that is not gated takes no `up`."""
+        if self.is_native(gate) and activation.has_native_kernel:
+            return rows.swiglu(gate, up) if activation.function == "silu" else rows.geglu(gate, up)
+        return _activated(activation, gate, up)
 
-    def geglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        """With GELU's tanh approximation."""
-        return rows.geglu(gate, up) if self.is_native(gate) else F.gelu(gate, approximate="tanh") * up
+    def weighted_activation(self, activation: Activation, projected: Sequence[Tensor], weights: Tensor) -> Tensor:
+        """Activates the gate and any `up`, and scales each row by its weight in [rows, 1]. It is outside autograd."""
+        if self._fuses(activation, projected[0]):
+            return rows.weighted_gate(activation.function != "silu", *projected, weights)
+        return _activated(activation, *projected).mul_(weights)
 
-    def gated(self, activation: str) -> Callable[[Tensor, Tensor], Tensor]:
-        return {"silu": self.swiglu, "gelu_tanh": self.geglu}[activation]
-
-    def weighted_gate(self, activation: str, gate: Tensor, up: Tensor, weights: Tensor) -> Tensor:
-        """Each row of the gate's result times its weight in [rows, 1]. Outside autograd, as is the next method."""
-        if self.is_native(gate) and len(gate):
-            return rows.weighted_gate(activation != "silu", gate, up, weights)
-        return Pointwise().gated(activation)(gate, up).mul_(weights)
-
-    def weighted_gate_backward(
-        self, activation: str, grad: Tensor, gate: Tensor, up: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """That result again, and the gradients of the gate, of `up` and of the weights. It may overwrite `grad`."""
-        if self.is_native(gate) and len(gate):
-            return rows.weighted_gate_backward(activation != "silu", grad, gate, up, weights)
-        opened = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
-        hidden = opened * up
+    def weighted_activation_backward(
+        self, activation: Activation, grad: Tensor, projected: Sequence[Tensor], weights: Tensor
+    ) -> tuple[Tensor, list[Tensor], Tensor]:
+        """Returns that result again, the gradients of `projected`, and that of the weights. It may overwrite `grad`."""
+        if self._fuses(activation, gate := projected[0]):
+            is_gelu = activation.function != "silu"
+            hidden, *grads, grad_weights = rows.weighted_gate_backward(is_gelu, grad, *projected, weights)
+            return hidden, grads, grad_weights
+        up = _prepared_up(activation, projected[1]) if activation.gated else None
+        opened = _opened(activation, gate)
+        hidden = opened if up is None else opened * up
         grad_weights = (grad * hidden).sum(-1, keepdim=True, dtype=weights.dtype)
-        grad_up = opened.mul_(grad.mul_(weights))
-        if activation == "silu":
-            grad_gate = torch.ops.aten.silu_backward(grad.mul_(up), gate)
-        else:
-            grad_gate = torch.ops.aten.gelu_backward(grad.mul_(up), gate, approximate="tanh")
-        return hidden.mul_(weights), grad_gate, grad_up, grad_weights
+        grad.mul_(weights)
+        if up is None:
+            return hidden.mul_(weights), [_opened_backward(activation, grad, gate)], grad_weights
+        grad_up = opened.mul_(grad)
+        if activation.limit is not None:
+            grad_up.masked_fill_(projected[1].abs() > activation.limit, 0)
+        grad_gate = _opened_backward(activation, grad.mul_(up), gate)
+        return hidden.mul_(weights), [grad_gate, grad_up], grad_weights
+
+    def _fuses(self, activation: Activation, gate: Tensor) -> bool:
+        return self.is_native(gate) and activation.has_native_kernel and len(gate) > 0
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
-        """x [batch, seq, heads, head_dim], rotated in float32 over adjacent pairs of channels."""
+        """Rotates x [batch, seq, heads, head_dim] in float32, over adjacent pairs of channels."""
         if self.is_native(x):
             return rows.rope(x, rotation, False)
         pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
@@ -64,3 +69,35 @@ class Pointwise:
         else:
             turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
         return turned.flatten(-2).to(x.dtype)
+
+
+def _activated(activation: Activation, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    opened = _opened(activation, gate)
+    return opened if up is None else opened * _prepared_up(activation, up)
+
+
+def _prepared_up(activation: Activation, up: Tensor) -> Tensor:
+    if activation.limit is not None:
+        up = up.clamp(-activation.limit, activation.limit)
+    return up + activation.up_offset if activation.up_offset else up
+
+
+def _opened(activation: Activation, gate: Tensor) -> Tensor:
+    if activation.limit is not None:
+        gate = gate.clamp(max=activation.limit)
+    if activation.function == "gelu_tanh":
+        return F.gelu(gate, approximate="tanh")
+    if activation.function == "relu2":
+        return F.relu(gate).square()
+    return F.silu(gate) if activation.alpha == 1 else gate * torch.sigmoid(activation.alpha * gate)
+
+
+def _opened_backward(activation: Activation, grad: Tensor, gate: Tensor) -> Tensor:
+    """Autograd does not run inside an operator, so the derivative of `_opened` is written out."""
+    if activation.function == "gelu_tanh":
+        grad_gate = torch.ops.aten.gelu_backward(grad, gate, approximate="tanh")
+    elif activation.function == "relu2":
+        grad_gate = 2 * F.relu(gate) * grad
+    else:
+        grad_gate = torch.ops.aten.silu_backward(grad, gate if activation.alpha == 1 else activation.alpha * gate)
+    return grad_gate if activation.limit is None else grad_gate.masked_fill_(gate > activation.limit, 0)

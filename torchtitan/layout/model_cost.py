@@ -6,45 +6,62 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class MixerCost:
+    """The sizes of one layer's mixer, before any parallelism divides them."""
+
+    weights: int  # the elements of its linears
+    tp_sizes: tuple[tuple[str, int], ...] = ()  # what the tensor-parallel degree must divide, each with its name
+    # What it costs beside its linears and any attention.
+    flops: int = 0  # for each token, forward and backward
+    activations: int = 0  # the channels of each token that it keeps for the backward pass
+    state: int = 0  # the elements for each sequence that generation keeps, and that context parallelism sends
+    # Attention's cost, its cache and its traffic grow with the length, and follow from these.
+    n_heads: int = 0
+    n_kv_heads: int = 0
+    head_dim: int = 0
+    window: int | None = None
+    qk_norm: bool = False
+    # In latent attention: a head's values, and the outputs of the linears that tensor parallelism leaves whole.
+    value_dim: int | None = None
+    latent_width: int = 0
+
+    def attended(self, seq_len: int) -> int:
+        """Returns the most keys that a query sees."""
+        return min(seq_len, self.window or seq_len)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Counts forward and backward. The causal mask saves nothing, as in MFU figures by convention."""
+        attention = 6 * self.n_heads * (self.head_dim + (self.value_dim or self.head_dim)) * self.attended(seq_len)
+        return 6 * self.weights + self.flops + attention
+
+
+@dataclass(frozen=True)
 class LayerCost:
-    n_heads: int
-    n_kv_heads: int
-    head_dim: int
-    mlp_width: int
-    attention_weights: int  # the elements of its linears
+    mixer: MixerCost
+    mlp_width: int  # 0 in a layer with no MLP
     mlp_weights: int
     mlp_inputs: int = 2  # linears that read the MLP's input: 2 if it is gated
-    window: int | None = None
-    # Norms beyond one before each branch. Each keeps its input for the backward pass.
-    qk_norm: bool = False
-    extra_norms: int = 0
+    extra_norms: int = 0  # beyond one before each branch; each keeps its input for the backward pass
     float32_norms: bool = False  # whether they all keep it in float32
     # In a sparse layer, the MLP above is the shared experts and the router, which tensor parallelism leaves whole.
     n_experts: int = 0
     top_k: int = 0
     expert_width: int = 0
     expert_weights: int = 0  # of one routed expert
-    # In latent attention: a head's values, and the outputs of the linears that tensor parallelism leaves whole.
-    value_dim: int | None = None
-    latent_width: int = 0
 
     @property
     def is_sparse(self) -> bool:
         return self.n_experts > 0
 
-    def attended(self, seq_len: int) -> int:
-        """The most keys that a query sees."""
-        return min(seq_len, self.window or seq_len)
-
     def flops(self, seq_len: int) -> int:
-        """Per token, forward and backward. The causal mask saves nothing, as in MFU figures by convention."""
-        attention = 6 * self.n_heads * (self.head_dim + (self.value_dim or self.head_dim)) * self.attended(seq_len)
-        return 6 * (self.attention_weights + self.mlp_weights + self.top_k * self.expert_weights) + attention
+        """Counts one token, forward and backward."""
+        return self.mixer.flops_per_token(seq_len) + 6 * (self.mlp_weights + self.top_k * self.expert_weights)
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCost:
     layers: tuple[LayerCost, ...]
+    units: tuple[str, ...]  # the names of the parts between which a pipeline can cut, in order
     vocab_size: int
     parameters: int
     head_flops: int
@@ -70,11 +87,11 @@ class ModelCost:
     @property
     def value_dim(self) -> int | None:
         """The channels of a head's values, in a model with latent attention."""
-        return next((layer.value_dim for layer in self.layers if layer.value_dim), None)
+        return next((layer.mixer.value_dim for layer in self.layers if layer.mixer.value_dim), None)
 
     @property
     def has_windows(self) -> bool:
-        return any(layer.window for layer in self.layers)
+        return any(layer.mixer.window for layer in self.layers)
 
     def flops_per_token(self, seq_len: int) -> int:
         if self.own_flops:

@@ -55,7 +55,7 @@ def read_windows(document: Document, window: Any, is_windowed: Callable[[int], b
 
 
 def write_windows(spec: DecoderSpec) -> Document:
-    windows = [layer.attention.window for layer in spec.layers]
+    windows = [attention.window for attention in spec.attentions()]
     types = [SLIDING if window else FULL for window in windows]
     return {"sliding_window": next(filter(None, windows), None), "layer_types": types}
 

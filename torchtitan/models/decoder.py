@@ -1,18 +1,69 @@
-"""The decoder of every built-in family, for one device."""
+"""The decoder of every family of layer specs, for one device."""
 
 import torch
 from torch import Tensor, nn
 
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.loss import IGNORE
-from torchtitan.models.layers.block import Block
-from torchtitan.models.layers.cache import KVCache
-from torchtitan.models.layers.embedding import Embedding
+from torchtitan.kernels.wrappable import Wrappable
+from torchtitan.models.layers.cache import GenerationCache
 from torchtitan.models.layers.head import Head
+from torchtitan.models.layers.mlp import FeedForward, MoE
 from torchtitan.models.layers.norm import Norm
-from torchtitan.models.layers.rope import rotations
-from torchtitan.models.layers.router import PADDING
-from torchtitan.models.spec import DecoderSpec
+from torchtitan.models.layers.router import PADDING, Replay
+from torchtitan.models.specs.decoder import DecoderSpec, LayerSpec
+from torchtitan.models.specs.mixer import MixerInputs
+from torchtitan.models.specs.mlp import MLPSpec, MoESpec
+from torchtitan.models.specs.params import NormSpec
+
+
+class Embedding(Wrappable, nn.Embedding):
+    def __init__(self, vocab_size: int, dim: int, scale: float = 1.0) -> None:
+        super().__init__(vocab_size, dim)
+        # Gemma rounds the factor to the weights' dtype, and its published weights were trained that way.
+        dtypes = (torch.bfloat16, torch.float16, torch.float32, torch.float64) if scale != 1 else ()
+        self._scales = {dtype: torch.tensor(scale, dtype=dtype, device="cpu").item() for dtype in dtypes}
+
+    def reset_parameters(self) -> None:
+        """Weights are initialised after sharding, by `models.init`."""
+
+    def compute(self, tokens: Tensor) -> Tensor:
+        x = nn.Embedding.forward(self, tokens)
+        return x * self._scales[x.dtype] if self._scales else x
+
+
+class DecoderBlock(Wrappable):
+    """A pipeline stage sets a branch to None if another stage has it."""
+
+    def __init__(self, spec: LayerSpec, dim: int, kernels: Kernels, dropout: float) -> None:
+        super().__init__()
+
+        def norm(spec: NormSpec | None) -> Norm | None:
+            return None if spec is None else Norm(spec, dim, kernels.pointwise)
+
+        self.attention_norm = norm(spec.pre_norm)
+        self.attention: nn.Module | None = spec.attention.module(dim, kernels, dropout)  # the mixer, of any kind
+        self.attention_post_norm = norm(spec.post_norm)
+        self.ffn_norm = norm(spec.pre_norm) if spec.mlp else None
+        self.feed_forward = FeedForward(spec.mlp, dim, kernels, dropout) if isinstance(spec.mlp, MLPSpec) else None
+        self.moe = MoE(spec.mlp, dim, kernels, dropout) if isinstance(spec.mlp, MoESpec) else None
+        self.ffn_post_norm = norm(spec.post_norm) if spec.mlp else None
+
+    def compute(
+        self, x: Tensor, inputs: MixerInputs, real: Tensor | None = None, replay: Replay | None = None
+    ) -> Tensor:
+        """`real` [batch, seq] is false at padding, which a router leaves out of its balancing."""
+        if self.attention is not None:
+            x = x + _normed(self.attention_post_norm, self.attention(_normed(self.attention_norm, x), inputs))
+        if self.feed_forward is not None:
+            x = x + _normed(self.ffn_post_norm, self.feed_forward(_normed(self.ffn_norm, x)))
+        if self.moe is not None:
+            x = x + _normed(self.ffn_post_norm, self.moe(_normed(self.ffn_norm, x), replay, real))
+        return x
+
+
+def _normed(norm: Norm | None, x: Tensor) -> Tensor:
+    return x if norm is None else norm(x)
 
 
 class Decoder(nn.Module):
@@ -21,8 +72,9 @@ class Decoder(nn.Module):
     def __init__(self, spec: DecoderSpec, kernels: Kernels, dropout: float = 0.0) -> None:
         super().__init__()
         self.spec, self._is_sparse = spec, bool(spec.routers)
+        self._position_embeddings = [layer.attention.position_embedding for layer in spec.layers]
         self.tok_embeddings: Embedding | None = Embedding(spec.vocab_size, spec.dim, spec.embedding_scale)
-        blocks = (Block(layer, spec.dim, kernels, dropout) for layer in spec.layers)
+        blocks = (DecoderBlock(layer, spec.dim, kernels, dropout) for layer in spec.layers)
         self.layers = nn.ModuleDict({str(index): block for index, block in enumerate(blocks)})
         self.norm: Norm | None = Norm(spec.final_norm, spec.dim, kernels.pointwise)
         self.output: Head | None = Head(spec.dim, spec.vocab_size, kernels, spec.logit_softcap)
@@ -35,7 +87,7 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         labels: Tensor | None = None,
         *,
-        cache: KVCache | None = None,
+        cache: GenerationCache | None = None,
         scoring: bool = False,
         at: Tensor | None = None,
     ) -> Tensor:
@@ -47,13 +99,17 @@ class Decoder(nn.Module):
         if self._is_sparse and labels is not None:
             real = (labels != PADDING).contiguous()
             labels = labels.where(real, IGNORE)
-        specs = {int(index): self.spec.layers[int(index)].attention for index in self.layers}
-        kinds = dict.fromkeys((spec.rope, spec.rope_dim) for spec in specs.values())
-        rotation = {(rope, size): rope and rotations(positions, rope, size) for rope, size in kinds}
+        functions = {int(index): self._position_embeddings[int(index)] for index in self.layers}
+        embedded = {each: None if each is None else each(positions) for each in dict.fromkeys(functions.values())}
         if self.tok_embeddings is not None:
             x = self.tok_embeddings(x)
-        for (index, spec), block in zip(specs.items(), self.layers.values(), strict=True):
-            x = block(x, rotation[spec.rope, spec.rope_dim], positions, None if cache is None else cache[index], real)
+        for (index, function), block in zip(functions.items(), self.layers.values(), strict=True):
+            x = block(x, MixerInputs(positions, embedded[function], None if cache is None else cache[index]), real)
         if self.norm is not None:
             x = self.norm(x)
         return x if self.output is None else self.output(x, labels, scoring, at)
+
+
+def meta_decoder(spec: DecoderSpec, kernels: Kernels, dropout: float) -> Decoder:
+    with torch.device("meta"):
+        return Decoder(spec, kernels, dropout)

@@ -65,7 +65,7 @@ class DecoderShape(ModelShape):
     def layer(self, index: int) -> LayerSpec:
         return LayerSpec(self.attention(index), self.feed_forward(index), pre_norm=self.norm())
 
-    def feed_forward(self, index: int) -> MLPSpec | MoESpec:
+    def feed_forward(self, index: int) -> MLPSpec | MoESpec | None:
         if not self.moe_n_experts or index < self.moe_first_dense_layers or index in self.moe_dense_layers:
             return self.mlp(self.ffn_hidden_dim)
         return MoESpec(self.router(), self.mlp(self.moe_hidden_dim or self.ffn_hidden_dim), self.moe_n_shared_experts)
@@ -161,7 +161,7 @@ class DecoderShape(ModelShape):
     def _window_notes(self) -> list[str]:
         if self.sliding_window_layers and not self.sliding_window:
             return ["model.sliding_window_layers: no effect, since the model has no model.sliding_window."]
-        if self.sliding_window and not any(layer.attention.window for layer in self.spec.layers):
+        if self.sliding_window and not self.spec.cost.has_windows:
             return ["model.sliding_window: no effect, since no layer has it. List them in model.sliding_window_layers."]
         return []
 

@@ -1,31 +1,45 @@
-"""Families whose module a plugin writes itself, for an architecture that the layer specs cannot express."""
+"""Adapts a module that a plugin writes itself to `ModelDescription`, so that nothing else treats it apart."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from torchtitan.errors import InputError, shown
-from torchtitan.kernels.choice import Kernels
-from torchtitan.layout.model_cost import LayerCost, ModelCost
+from torchtitan.errors import InputError
+from torchtitan.kernels.choice import Kernels, choose_kernels
+from torchtitan.kernels.score import score_logits
+from torchtitan.layout.model_cost import LayerCost, MixerCost, ModelCost
 from torchtitan.models import families
-from torchtitan.models.build import build_module
-from torchtitan.models.family import Family, Flavor, Handwritten
-from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.description import ModelDescription
+from torchtitan.models.family import Family, Flavor
+from torchtitan.models.layers.cache import GenerationCache, LayerCache
+from torchtitan.models.layers.head import Head, at_positions
+from torchtitan.models.layers.norm import ProjectionNorm
+from torchtitan.models.plan import ShardingPlan, Sublayer
 from torchtitan.models.shape import ModelShape
-from torchtitan.models.spec import Init
+from torchtitan.models.specs.decoder import StageUnit
+from torchtitan.models.specs.mixer import Mixer
+from torchtitan.models.specs.params import Init, Params, ParamSpec, Role
 
 _FLOP_COUNTS = ("block_matrix_size", "block_flops", "head_flops", "flops_per_token")
 _ANY_VOCABULARY = 2**18  # until the tokenizer is read; it holds any token that a module may name
 
+Builder = Callable[[ModelShape, Kernels, float], nn.Module]
+Initialiser = Callable[[str, ModelShape, bool], Init]
+
 
 def register_model(
     name: str,
-    build: Callable[[ModelShape, Kernels, float], nn.Module],
+    build: Builder,
     *,
     flavors: Mapping[str, Flavor],
-    init: Callable[[str, ModelShape, bool], Init],
+    init: Initialiser,
     plan: ShardingPlan,
     rope_theta: float = 10_000.0,
     shape_type: type[ModelShape] = ModelShape,
@@ -39,46 +53,254 @@ def register_model(
     `shape_type` is a subclass of `ModelShape`. Each dataclass field that it adds becomes a key of `[model]`.
     `unused_keys` are keys of `[model]` that the family does not read. A job that sets one is refused.
     """
-    module = Handwritten(build, plan, init, functools.cache(functools.partial(_measure, plan)))
-    defaults = {"rope_theta": rope_theta}
-    families.add(Family(name.lower(), dict(flavors), shape_type, defaults, None, tuple(unused_keys), module))
+    family = Family(
+        name.lower(),
+        dict(flavors),
+        shape_type,
+        defaults={"rope_theta": rope_theta},
+        unused_keys=tuple(unused_keys),
+        describe=functools.cache(functools.partial(_HandwrittenDescription, build, init, plan)),
+        plan=plan,
+    )
+    families.add(family)
 
 
-def _measure(plan: ShardingPlan, shape: ModelShape) -> ModelCost:
-    """Measured on the module itself. The shape's FLOP count is used only if the shape overrides it."""
-    model = build_module(shape if shape.vocab_size else dataclasses.replace(shape, vocab_size=_ANY_VOCABULARY))
-    _check_parts(model, plan, shape.family)
-    layers = []
-    for block in model.get_submodule(plan.blocks).children():
-        attention, mlp = getattr(block, plan.attention.name), getattr(block, plan.mlp.name)
-        row = dict(mlp.named_modules()).get(plan.mlp.rows[0]) if mlp and plan.mlp.rows else None
-        width = shape.ffn_hidden_dim if row is None else row.weight.size(1)
-        sizes = shape.n_heads, shape.n_kv_heads, shape.head_dim, width
-        layers.append(LayerCost(*sizes, _matrices(attention), _matrices(mlp), mlp_inputs=len(plan.mlp.columns)))
-    ends = {weight for name in (plan.embedding, plan.head) for weight in model.get_submodule(name).parameters()}
-    parameters = _count(model.parameters()) - (0 if shape.vocab_size else _count(ends))
-    counts_itself = any(getattr(type(shape), name) is not getattr(ModelShape, name) for name in _FLOP_COUNTS)
-    own_flops = shape.flops_per_token if counts_itself else None
-    return ModelCost(tuple(layers), shape.vocab_size, parameters, shape.head_flops, own_flops)
+@dataclass(frozen=True)
+class _HandwrittenAttention(Mixer):
+    """A sublayer that mixes tokens by calling its attribute `attend`. Start-up's probes test that it does no more."""
+
+    description: "_HandwrittenDescription"
+    layer: int
+
+    supports_tensor_parallel = supports_context_parallel = supports_cache = True
+
+    def tensors(self, dim: int, output_std: float) -> Params:
+        return self.description.params_of(self._unit)
+
+    def cost(self, dim: int) -> MixerCost:
+        return self.description.cost.layers[self.layer].mixer
+
+    def module(self, dim: int, kernels: Kernels, dropout: float) -> nn.Module:
+        return self.description.build(kernels, dropout, seed=0).get_submodule(self._unit.module)
+
+    @property
+    def _unit(self) -> StageUnit:
+        return next(unit for unit in self.description.units if unit.mixer is self)
+
+    def apply_context_parallel(self, module: nn.Module, context: Any) -> None:
+        self.set_attention(module, context.attention)
+
+    def set_attention(self, module: nn.Module, backend: Any) -> Any:
+        previous, module.attend = SimpleNamespace(attend=getattr(module, "attend", None)), backend.attend
+        return previous
 
 
-def _check_parts(model: nn.Module, plan: ShardingPlan, family: str) -> None:
-    names = [plan.embedding, plan.positions, plan.blocks, plan.final_norm, plan.head]
-    absent = [name for name in names if name and not hasattr(model, name)]
-    for layer, block in () if absent else model.get_submodule(plan.blocks).named_children():
-        absent += [
-            f"{plan.blocks}.{layer}.{part.name}" for part in (plan.attention, plan.mlp) if not hasattr(block, part.name)
-        ]
-    if absent:
-        raise InputError(
-            f"The plan of model.name = {shown(family)} names {absent[0]}, which its module lacks. Correct the plan, or "
-            "set a branch that a block does not have to None."
+class _HandwrittenDescription(ModelDescription):
+    """Everything here is read from the plan, and from a copy of the module on the meta device."""
+
+    needs_probing = may_reread_weights = may_draw_random_numbers = True
+
+    def __init__(
+        self, build: Builder, init: Initialiser, plan: ShardingPlan, shape: ModelShape, depth_init: bool
+    ) -> None:
+        self._build, self._init, self._plan, self._depth_init = build, init, plan, depth_init
+        self.shape, self.blocks = shape, plan.blocks
+        self._sized = shape if shape.vocab_size else dataclasses.replace(shape, vocab_size=_ANY_VOCABULARY)
+        kernels = choose_kernels(torch.device("cpu"), reference=True)
+        with torch.device("meta"):
+            self._model = build(self._sized, kernels, 0.0)
+        self._check_plan()
+        self.units = tuple(self._units())
+        self.cost = self._measure()
+
+    def _blocks(self) -> Iterator[tuple[str, nn.Module]]:
+        return self._model.get_submodule(self.blocks).named_children()
+
+    def _check_plan(self) -> None:
+        plan = self._plan
+        parts = (plan.embedding, plan.positions, plan.blocks, plan.final_norm, plan.head)
+        absent = [name for name in parts if name and not hasattr(self._model, name)]
+        if not absent:
+            for layer, block in self._blocks():
+                branches = (plan.attention.name, plan.mlp.name)
+                absent += [f"{plan.blocks}.{layer}.{name}" for name in branches if not hasattr(block, name)]
+        if absent:
+            raise InputError(
+                f"The plan of {self._setting} names {absent[0]}, which its module lacks. Correct the plan, or set a "
+                "branch that a block does not have to None."
+            )
+
+    def _units(self) -> Iterator[StageUnit]:
+        plan = self._plan
+
+        def paths(layer: int, branch: Sublayer) -> tuple[str, ...]:
+            names = filter(None, (branch.name, branch.norm, branch.post_norm))
+            return tuple(f"{plan.blocks}.{layer}.{name}" for name in names)
+
+        embeddings = tuple(filter(None, (plan.embedding, plan.positions)))
+        yield StageUnit("tok_embeddings", "embedding", plan.embedding, embeddings)
+        for layer in (int(key) for key, _ in self._blocks()):
+            first, second = paths(layer, plan.attention), paths(layer, plan.mlp)
+            mixer = _HandwrittenAttention(self, layer)
+            yield StageUnit(f"layers.{layer}.attention", "mixer", first[0], first, layer, mixer, plan.attention.project)
+            yield StageUnit(
+                f"layers.{layer}.feed_forward", "mlp", second[0], second, layer, projection=plan.mlp.project
+            )
+        yield StageUnit("norm", "norm", plan.final_norm, (plan.final_norm,))
+        yield StageUnit("output", "head", plan.head, (plan.head,))
+
+    def _measure(self) -> ModelCost:
+        """The shape's own count of FLOPs is used only if its class overrides one of them."""
+        plan, shape, layers = self._plan, self.shape, []
+        for _, block in self._blocks():
+            attention, mlp = getattr(block, plan.attention.name), getattr(block, plan.mlp.name)
+            mixer = MixerCost(
+                weights=_matrix_elements(attention),
+                tp_sizes=(("heads", shape.n_heads), ("key-value heads", shape.n_kv_heads)),
+                n_heads=shape.n_heads,
+                n_kv_heads=shape.n_kv_heads,
+                head_dim=shape.head_dim,
+            )
+            row: Any = dict(mlp.named_modules()).get(plan.mlp.rows[0]) if mlp and plan.mlp.rows else None
+            width = shape.ffn_hidden_dim if row is None else row.weight.size(1)
+            layers.append(LayerCost(mixer, width, _matrix_elements(mlp), mlp_inputs=len(plan.mlp.columns)))
+        weights = set(self._model.parameters())
+        if not shape.vocab_size:
+            for name in (plan.embedding, plan.head):
+                weights -= set(self._model.get_submodule(name).parameters())
+        counts_itself = any(getattr(type(shape), name) is not getattr(ModelShape, name) for name in _FLOP_COUNTS)
+        return ModelCost(
+            layers=tuple(layers),
+            units=tuple(unit.name for unit in self.units),
+            vocab_size=shape.vocab_size,
+            parameters=sum(weight.numel() for weight in weights),
+            head_flops=shape.head_flops,
+            own_flops=shape.flops_per_token if counts_itself else None,
         )
 
+    def _declared_params(self) -> Params:
+        params: Params = {}
+        first_names: dict[Tensor, str] = {}
+        tp_dims = self._tp_dims()
+        for name, weight in self._model.named_parameters(remove_duplicate=False):
+            first = first_names.setdefault(weight, name)
+            init = self._init(name, self._sized, self._depth_init) if first == name else params[first].init
+            params[name] = ParamSpec(
+                tuple(weight.shape),
+                init,
+                self._role(name, weight, init),
+                tp_dims.get(weight),
+                trainable=weight.requires_grad,
+                tied_to=None if first == name else first,
+            )
+        return params
 
-def _count(weights: Iterable[nn.Parameter]) -> int:
-    return sum(weight.numel() for weight in weights)
+    def _tp_dims(self) -> dict[Tensor, int]:
+        plan, model = self._plan, self._model
+        dims: dict[Tensor, int] = dict.fromkeys(model.get_submodule(plan.head).parameters(), 0)
+        dims |= {model.get_parameter(f"{path}.weight"): 0 for path in self.embedding.modules}
+        for _, block in self._blocks():
+            for branch in (plan.attention, plan.mlp):
+                if (sublayer := getattr(block, branch.name)) is None:
+                    continue
+                for path, module in sublayer.named_modules():
+                    if path in branch.columns or isinstance(module, ProjectionNorm):
+                        dims |= dict.fromkeys(module.parameters(recurse=False), 0)
+                    elif path in branch.rows:
+                        dims[module.weight] = 1
+        return dims
+
+    def _role(self, name: str, weight: Tensor, init: Init) -> Role:
+        """The owner's type decides if it can. Otherwise gains and biases start as constants, and matrices do not."""
+        owner, unit = self._model.get_submodule(name.rpartition(".")[0]), self.unit_of(name)
+        if isinstance(owner, nn.Embedding):
+            return "embedding"
+        if weight is getattr(owner, "bias", None):
+            return "bias"
+        if unit and unit.kind == "head":
+            return "head"
+        is_planned_norm = unit and (unit.kind == "norm" or not name.startswith(f"{unit.module}."))
+        if is_planned_norm or isinstance(owner, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm):
+            return "norm"
+        is_matrix = weight.ndim == 2 and (isinstance(owner, nn.Linear) or not init.is_constant)
+        return "matrix" if is_matrix and self.layer_of(name) is not None else "other"
+
+    def linears(self, unit: StageUnit, tp_dim: int) -> tuple[str, ...]:
+        branch = self._plan.attention if unit.kind == "mixer" else self._plan.mlp
+        return branch.rows if tp_dim else branch.columns
+
+    def build(self, kernels: Kernels, dropout: float, seed: int) -> nn.Module:
+        if next(self._model.buffers(), None) is None:
+            with torch.device("meta"):
+                return self._build(self.shape, kernels, dropout)
+        # Buffers need their values, so only the parameters go to the meta device, each as soon as it is made.
+        hook: Any = _to_meta
+        with nn.modules.module.register_module_parameter_registration_hook(hook), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return self._build(self.shape, kernels, dropout)
+
+    def logits_at(
+        self, stage: nn.Module, x: Tensor, positions: Tensor, at: Tensor, cache: GenerationCache | None = None
+    ) -> Tensor:
+        """The module takes neither `cache` nor `at`, so they reach it through `attend` and its `Head`."""
+        with contextlib.ExitStack() as stack:
+            if cache is not None:
+                for layer, block in stage.get_submodule(self.blocks).named_children():
+                    attention = getattr(block, self._plan.attention.name)
+                    cached = functools.partial(_attend_with_cache, attention.attend, cache[int(layer)])
+                    stack.enter_context(_replaced(attention, "attend", cached))
+            if isinstance(head := getattr(stage, self._plan.head), Head):
+                stack.enter_context(_replaced(head, "at", at))
+            logits = stage(x, positions, None)
+        return (logits if logits.size(1) == 1 else at_positions(logits, at))[:, 0]
+
+    def scorer(self) -> Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]:
+        heads: dict[nn.Module, Head | None] = {}
+
+        def score(stage: nn.Module, x: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
+            if stage not in heads:
+                heads[stage] = _head_with_the_loss(stage, x, positions, labels)
+            if (head := heads[stage]) is None:  # the module's own loss may hold more than the cross-entropy
+                return score_logits(stage(x, positions, None), labels)
+            with _replaced(head, "scoring", True):
+                return stage(x, positions, labels)
+
+        return score
 
 
-def _matrices(module: nn.Module | None) -> int:
-    return _count(weight for weight in module.parameters() if weight.ndim > 1) if module is not None else 0
+def _matrix_elements(module: nn.Module | None) -> int:
+    return 0 if module is None else sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
+
+
+def _to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+
+def _attend_with_cache(
+    attend: Any, cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """The further arguments are `positions` and `window`."""
+    cache.store(k, v)
+    window = args[1] if len(args) > 1 else kwargs.get("window")
+    return cache.attend(q, window) if cache.is_decoding else attend(q, k, v, *args, **kwargs)
+
+
+def _head_with_the_loss(stage: nn.Module, *inputs: Tensor) -> Head | None:
+    """Returns the `Head` whose result the module returns untouched, if any. It can score without the whole logits."""
+    results: dict[Any, Tensor] = {}
+    with contextlib.ExitStack() as stack:
+        for head in stage.modules():
+            if isinstance(head, Head) and type(head).forward is Head.forward:
+                stack.enter_context(head.register_forward_hook(lambda head, _, result: results.update({head: result})))
+        loss = stage(*inputs)
+    return next((head for head, result in results.items() if result is loss), None)
+
+
+@contextlib.contextmanager
+def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)

@@ -37,29 +37,40 @@ class RowBlocks:
         return range(rows.start // self.height * self.height, rows.stop, self.height)
 
     def buffer(self, blocks: int, device_type: str) -> torch.Tensor:
-        """Host memory for so many blocks, pinned if they are bound for a GPU."""
+        """Returns host memory for so many blocks, pinned if they are bound for a GPU."""
         size = (blocks * self.height, *self.shape[1:])
         return torch.empty(size, dtype=torch.float32, device="cpu", pin_memory=device_type == "cuda")
 
     def generate(self, tops: range, out: torch.Tensor) -> None:
-        """Into the first rows of `out`, on PyTorch's number of threads."""
+        """Writes the blocks at `tops` into the first rows of `out`, on PyTorch's number of threads."""
         rows, height = out.numpy(), self.height
 
         def generate_one(top: int) -> None:
             block = rows[top - tops.start :][: min(height, self.shape[0] - top)]
-            _sample(keyed_generator(self.seed, self.name, top), self.init, block)
+            generator = keyed_generator(self.seed, self.name, top)
+            if self.init.function:
+                index = np.arange(block.size).reshape(block.shape) + top * math.prod(self.shape[1:])
+                block[...] = self.init.function(generator.random(block.shape), index)
+            else:
+                _sample(generator, self.init, block)
 
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            list((threads.map if len(tops) > 1 and torch.get_num_threads() > 1 else map)(generate_one, tops))
+        if len(tops) > 1 and torch.get_num_threads() > 1:
+            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+                list(threads.map(generate_one, tops))
+        else:
+            for top in tops:
+                generate_one(top)
         advance()
 
 
 def fill(parameter: torch.Tensor, name: str, init: Init, seed: int) -> None:
     """Generates only the blocks of rows that this rank's shard touches."""
     shard = local(parameter)
-    if init.std == 0 or shard.numel() == 0:
+    if init.is_constant or shard.numel() == 0:
         shard.fill_(init.mean)
         return
+    if parameter.ndim == 0:
+        parameter = shard = shard.view(1)
     box = local_box(parameter)
     if not init.stacked:
         _fill_rows(shard, RowBlocks(name, parameter.shape, init, seed), box)

@@ -28,3 +28,14 @@ class ShardingPlan:
     head: str
     positions: str | None = None  # an embedding of learned positions, which goes wherever `embedding` goes
     moe: str | None = None  # a sparse block's `MoE`, which takes the place of its MLP, between the same norms
+
+
+PLAN = ShardingPlan(
+    embedding="tok_embeddings",
+    blocks="layers",
+    attention=Sublayer("attention", "attention_norm", ("wq", "wk", "wv"), ("wo",), "project", "attention_post_norm"),
+    mlp=Sublayer("feed_forward", "ffn_norm", ("w1", "w3"), ("w2",), "project", "ffn_post_norm"),
+    final_norm="norm",
+    head="output",
+    moe="moe",
+)

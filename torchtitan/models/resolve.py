@@ -127,7 +127,7 @@ def inherited_keys(model: ModelConfig, sizes: Mapping[str, Any], family_wins: bo
     """
     given, name, keys = given_keys(model), model.name.lower(), {}
     stored = sizes.get("family") or (name if name in LLAMAS else ModelConfig().name)
-    reads_llamas = name in LLAMAS or name not in FAMILIES or FAMILIES[name].handwritten
+    reads_llamas = name in LLAMAS or name not in FAMILIES or not FAMILIES[name].has_specs
     if stored != name and ("name" not in given or (family_wins and not (stored in LLAMAS and reads_llamas))):
         keys["name"] = stored
     if (family := FAMILIES.get(keys.get("name", name))) is None:
@@ -141,7 +141,7 @@ def inherited_keys(model: ModelConfig, sizes: Mapping[str, Any], family_wins: bo
     if is_left_open and "moe_n_experts" not in sizes and _has_experts(family, keys.get("flavor", model.flavor)):
         sizes = {**sizes, "moe_n_experts": 0}
     wanted = (key for key in family.options if key in sizes and key not in given)
-    return keys | {key_of(key): sizes[key] for key in wanted if _is_valid(key, sizes[key]) or not family.handwritten}
+    return keys | {key_of(key): sizes[key] for key in wanted if family.has_specs or _is_valid(key, sizes[key])}
 
 
 def _has_experts(family: Family, name: str) -> bool:

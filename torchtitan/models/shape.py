@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 from torchtitan.config.schema import MoEConfig
 from torchtitan.errors import InputError
+from torchtitan.models.specs.params import ParamSpec
 
 MOE_FIELDS = {f"moe_{name}": f"moe.{name}" for name in MoEConfig.model_fields}
 
 
 def key_of(field: str) -> str:
-    """The key under `[model]` that sets this field of a shape."""
+    """Returns the key under `[model]` that sets this field of a shape."""
     return MOE_FIELDS.get(field, field)
 
 
@@ -38,18 +39,25 @@ class ModelShape:
     max_positions: ClassVar[int | None] = None  # for a family that learns position embeddings
 
     def sizes(self) -> dict[str, Any]:
-        """Its fields, as a checkpoint stores them."""
+        """Returns the fields as a checkpoint stores them."""
         return {name: list(size) if isinstance(size, tuple) else size for name, size in asdict(self).items()}
 
     def check_length(self, length: int, what: str) -> None:
         if length > (self.max_positions or length):
             raise InputError(f"{what} is {length} tokens, but a {self.family} has only {self.max_positions} positions.")
 
-    # These count a plain Llama, for a plugin's subclass to build on. A job counts by `Family.cost`.
+    def configure_parameter(self, name: str, param: ParamSpec) -> ParamSpec:
+        """A family overrides this to freeze a parameter, or to change its multipliers, its role or its initial values.
+
+        It is called once for each parameter. A tied one has the first of its names, which is the embedding's.
+        """
+        return param
+
+    # These count a plain Llama, for a plugin's subclass to build on. A job counts by its `ModelDescription`.
 
     @property
     def block_matrix_size(self) -> int:
-        """Weights in one block's linears."""
+        """The number of weights in one block's linears."""
         return self.dim * (2 * (self.n_heads + self.n_kv_heads) * self.head_dim + 3 * self.ffn_hidden_dim)
 
     @property
@@ -59,7 +67,7 @@ class ModelShape:
         return self.n_layers * (self.block_matrix_size + 2 * norm) + norm + embeddings
 
     def block_flops(self, seq_len: int) -> int:
-        """Per token, forward and backward. Attention counts in full, as MFU figures do by convention."""
+        """Counts one token, forward and backward. Attention counts in full, as it does in MFU by convention."""
         return 6 * self.block_matrix_size + 12 * self.n_heads * self.head_dim * seq_len
 
     @property

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.models.init import BATCH_BLOCKS, RowBlocks, copy_rows, fill
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import compat
@@ -20,19 +20,20 @@ _GATHERED_BLOCKS = 128  # about 32 MiB on each device, unless more ranks than th
 def initialise_weights(weights: Mapping[str, Tensor], recipe: Recipe, meshes: Meshes) -> None:
     """All ranks call it together, each with its own weights."""
     config = recipe.config
-    init_of = family_of(recipe.shape).initializer(recipe.shape, config.model.depth_init)
+    params = describe(recipe.shape, config.model.depth_init).params
     assert config.debug.seed is not None
     for name, weight in weights.items():
-        init = init_of(name)
+        init = params[name].init
         blocks = RowBlocks(name, weight.shape, init, config.debug.seed)
-        if init.std and not init.stacked and isinstance(weight, DTensor) and (axes := _sharing_axes(weight, blocks)):
+        has_blocks = not (init.is_constant or init.stacked)
+        if has_blocks and isinstance(weight, DTensor) and (axes := _sharing_axes(weight, blocks)):
             _fill_together(weight, blocks, axes)
         else:
             fill(weight, name, init, config.debug.seed)
 
 
 def _sharing_axes(weight: DTensor, blocks: RowBlocks) -> list[int]:
-    """The mesh dimensions that shard columns or hold replicas, innermost first, while each rank still gets a block."""
+    """Returns the mesh dimensions that shard columns or hold replicas, innermost first, while all ranks get a block."""
     rows, axes, ranks = local_box(weight)[0], [], 1
     for axis in reversed(range(weight.device_mesh.ndim)):
         size, shards_rows = weight.device_mesh.size(axis), getattr(weight.placements[axis], "dim", None) == 0
@@ -62,7 +63,7 @@ def _fill_together(weight: DTensor, blocks: RowBlocks, axes: list[int]) -> None:
 
 
 def _index_among(mesh: DeviceMesh, axes: list[int]) -> int:
-    """Where this rank's rows lie after gathering over those dimensions in turn."""
+    """Returns where this rank's rows lie after gathering over those dimensions in turn."""
     index = 0
     for axis in reversed(axes):
         index = index * mesh.size(axis) + mesh.get_local_rank(axis)

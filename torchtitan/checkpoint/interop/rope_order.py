@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.checkpoint.tensors import Box
-from torchtitan.models.spec import DecoderSpec, LatentAttentionSpec
+from torchtitan.models.spec import DecoderSpec
 
 
 class Heads(NamedTuple):
@@ -36,13 +36,9 @@ class Heads(NamedTuple):
 
 
 def rotated_tensors(spec: DecoderSpec, latent: bool = False) -> dict[str, Heads]:
-    """The tensors whose rows RoPE orders. Latent attention's usually pair neighbours, and count only with `latent`."""
-    tensors = spec.tensors()
-    found = {name: Heads(size, size) for name, tensor in tensors.items() if (size := tensor.head_dim)}
-    for index, layer in enumerate(spec.layers):
-        if latent and isinstance(attention := layer.attention, LatentAttentionSpec):
-            queries, key = attention.head_dim, attention.kv_rank + attention.rope_dim
-            sizes = {"wq.weight": queries, "wq_b.weight": queries, "wkv_a.weight": key, "wkv_a.bias": key}
-            names = {f"layers.{index}.attention.{name}": size for name, size in sizes.items()}
-            found |= {name: Heads(size, attention.rope_dim) for name, size in names.items() if name in tensors}
-    return found
+    """Returns the tensors whose rows must be reordered. Those that usually pair neighbours count only with `latent`."""
+    return {
+        name: Heads(rows.head_dim, rows.rope_dim)
+        for name, param in spec.tensors().items()
+        if (rows := param.rope_rows) and (latent or not rows.interleaved)
+    }

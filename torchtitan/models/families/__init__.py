@@ -10,6 +10,7 @@ from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import either
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import deepseek_v3, gemma3, llama, mistral, mixtral, olmo2, olmoe, qwen2, qwen3, smollm3
 from torchtitan.models.family import Family, Flavor
 from torchtitan.models.shape import MOE_FIELDS, ModelShape
@@ -35,6 +36,11 @@ LLAMAS = ("llama2", "llama3")
 
 def family_of(shape: ModelShape) -> Family:
     return FAMILIES[shape.family]
+
+
+def describe(shape: ModelShape, depth_init: bool = True) -> ModelDescription:
+    """`depth_init` changes only the parameters' initial values."""
+    return family_of(shape).describe(shape, depth_init)
 
 
 def replaces_built_in(name: str) -> bool:
@@ -63,7 +69,7 @@ def register_family(
 
 
 def add(family: Family) -> None:
-    """It replaces any family of that name except a Llama, so a plugin keeps working when its name becomes built in."""
+    """Replaces any family of that name except a Llama, so a plugin keeps working when its name becomes built in."""
     name = family.name
     if name in LLAMAS:
         raise ValueError(f"{name} is a built-in family. Register yours under another name.")

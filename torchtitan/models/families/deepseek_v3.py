@@ -79,7 +79,7 @@ def _read(document: Document) -> Document:
 
 
 def _write(spec: DecoderSpec) -> Document:
-    attention = spec.layers[0].attention
+    attention = spec.attentions()[0]
     if not isinstance(attention, LatentAttentionSpec):
         return {}
     first, router = next(iter(spec.routers.items()), (len(spec.layers), None))

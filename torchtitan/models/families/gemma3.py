@@ -45,7 +45,7 @@ def _read(document: Document) -> Document:
 
 
 def _write(spec: DecoderSpec) -> Document:
-    windows, first = write_windows(spec), spec.layers[0].attention
+    windows, first = write_windows(spec), spec.attentions()[0]
     return {
         **windows,
         "sliding_window": windows["sliding_window"] or 4096,  # transformers makes this mask even if no layer uses it

@@ -21,6 +21,6 @@ FAMILY = Family(
         "MistralForCausalLM",
         defaults={"num_key_value_heads": 8, "sliding_window": 4096},
         read=lambda document: read_windows(document, document.get("sliding_window"), lambda index: True),
-        write=lambda spec: {"sliding_window": spec.layers[0].attention.window},
+        write=lambda spec: {"sliding_window": spec.attentions()[0].window},
     ),
 )

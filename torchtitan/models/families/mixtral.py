@@ -11,7 +11,7 @@ def _read(document: Document) -> Document:
 
 
 def _write(spec: DecoderSpec) -> Document:
-    return {**write_experts(spec, "intermediate_size"), "sliding_window": spec.layers[0].attention.window}
+    return {**write_experts(spec, "intermediate_size"), "sliding_window": spec.attentions()[0].window}
 
 
 FAMILY = Family(

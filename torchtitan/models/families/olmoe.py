@@ -22,7 +22,7 @@ def _read(document: Document) -> Document:
 
 
 def _write(spec: DecoderSpec) -> Document:
-    first = spec.layers[0].attention
+    first = spec.attentions()[0]
     # Its QK-norm is as wide as the model, so it has no other head size.
     return {**write_experts(spec, "intermediate_size"), "clip_qkv": first.clip, "head_dim": spec.dim // first.n_heads}
 

@@ -24,7 +24,7 @@ def _read_sparse(document: Document) -> Document:
 
 
 def _write_sparse(spec: DecoderSpec) -> Document:
-    window, routers = spec.layers[0].attention.window, spec.routers
+    window, routers = spec.attentions()[0].window, spec.routers
     return {
         **write_experts(spec, "moe_intermediate_size"),
         "decoder_sparse_step": 1,

@@ -42,7 +42,7 @@ def _read(document: Document) -> Document:
 
 
 def _write(spec: DecoderSpec) -> Document:
-    windows, has_rope = write_windows(spec), [int(layer.attention.rope is not None) for layer in spec.layers]
+    windows, has_rope = write_windows(spec), [int(each.rope is not None) for each in spec.attentions()]
     return {**windows, "use_sliding_window": bool(windows["sliding_window"]), "no_rope_layers": has_rope}
 
 

@@ -1,19 +1,22 @@
-"""The KV cache: the keys and values of the tokens so far, kept by position.
+"""What the mixers keep of the tokens so far during generation: keys and values by position, or a state of their own.
 
 Prompts are padded on the right, where causal attention never looks, so a layer's own back end reads them. Each new
 token then overwrites the padding at its own position.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-class KVCache:
+class GenerationCache:
     """Holds each layer's cache, and says where the tokens of the call in progress belong."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, prompt_lengths: Tensor) -> None:
         self.capacity = capacity  # in positions
+        self.prompt_lengths = prompt_lengths  # [batch]
         self.positions: Tensor | None = None  # [batch], of each row's one new token; None while reading the prompts
         self._shortest = self._longest = 0
         self._visible: dict[int | None, tuple[slice, Tensor | None]] = {}
@@ -29,7 +32,7 @@ class KVCache:
         self.positions, self._shortest, self._longest, self._visible = positions, shortest, longest, {}
 
     def visible(self, window: int | None) -> tuple[slice, Tensor | None]:
-        """The keys that some row sees; and unless all rows are equally long, a mask [batch, 1, 1, keys] of them."""
+        """Returns the keys that some row sees, and their mask [batch, 1, 1, keys] if the rows differ in length."""
         if window not in self._visible:
             assert self.positions is not None
             reach = window or self._longest
@@ -42,9 +45,16 @@ class KVCache:
 
 
 class LayerCache:
-    def __init__(self, whole: KVCache) -> None:
+    def __init__(self, whole: GenerationCache) -> None:
         self._whole = whole
         self._keys = self._values = self._rows = torch.empty(0)
+        self.state: Any = None  # for a mixer that keeps something other than keys and values
+
+    @property
+    def lengths(self) -> Tensor:
+        """[batch]: how many of each row's tokens in this call are real. The padding after them must change no state."""
+        prompts = self._whole.prompt_lengths
+        return torch.ones_like(prompts) if self.is_decoding else prompts
 
     @property
     def is_decoding(self) -> bool:

@@ -7,18 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtitan.errors import InputError
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.spec import NormSpec
 
 
 class Norm(Wrappable):
-    """Over the last dimension."""
+    """Normalises over the last dimension."""
 
     def __init__(self, spec: NormSpec, width: int, pointwise: Pointwise) -> None:
         super().__init__()
         self.kind, self.eps, self.zero_centered, self.pointwise = spec.kind, spec.eps, spec.zero_centered, pointwise
-        self.weight = nn.Parameter(torch.empty(width)) if spec.tensors(width) else None
+        self.weight = nn.Parameter(torch.empty(width)) if spec.has_weight else None
 
     def compute(self, x: Tensor) -> Tensor:
         if self.kind != "rmsnorm":
@@ -50,6 +51,19 @@ class ProjectionNorm(Norm):
         if self.sum_over_ranks is None:
             return super().compute(x)
         return _SplitRMSNorm.apply(x, self._gain(), self.width, self.eps, self.sum_over_ranks)
+
+
+def split_projection_norms(module: nn.Module, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
+    """Makes each `ProjectionNorm` in the module sum its squares over the ranks of tensor parallelism."""
+    for norm in module.modules():
+        if not isinstance(norm, ProjectionNorm):
+            continue
+        if norm.kind != "rmsnorm":
+            raise InputError(
+                f"Tensor parallelism cannot split a {norm.kind} over all heads, only an rmsnorm. Leave its layers out "
+                "of parallelism.tensor_parallel_attention_layers, or set parallelism.tensor_parallel_degree = 1."
+            )
+        norm.sum_over_ranks = sum_over_ranks
 
 
 class _SplitRMSNorm(torch.autograd.Function):

@@ -1,0 +1,212 @@
+"""What the rest of the package knows of a model. Every family answers through this one interface."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torchtitan.config.schema import ParallelismConfig
+from torchtitan.errors import InputError, shown
+from torchtitan.layout.model_cost import ModelCost
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.shape import ModelShape
+from torchtitan.models.specs.decoder import DecoderSpec, StageUnit
+from torchtitan.models.specs.mixer import Mixer
+from torchtitan.models.specs.mlp import RouterSpec
+from torchtitan.models.specs.params import Params
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from torchtitan.kernels.choice import Kernels
+    from torchtitan.models.layers.cache import GenerationCache
+
+    # From the last stage, its input, the positions and the labels to the scores that `kernels/score.py` describes.
+    ScoreFunction = Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]
+
+
+class ModelDescription(ABC):
+    """A model's parameters, stage units and cost, and the way to build and call its module."""
+
+    shape: ModelShape
+    units: tuple[StageUnit, ...]
+    blocks: str  # the path of the ModuleDict that holds the blocks by their layers' indices
+    cost: ModelCost
+    spec: DecoderSpec | None = None  # import and export need it
+
+    # Whether the description is only a claim about the module, which start-up must test before a layout relies on it.
+    needs_probing = False
+    may_reread_weights = False  # in the backward pass, as under an activation checkpoint of the module's own
+    may_draw_random_numbers = False  # other than for `model.dropout`
+
+    @abstractmethod
+    def _declared_params(self) -> Params:
+        """Returns `params` as they are before the shape's `configure_parameter`."""
+
+    @abstractmethod
+    def build(self, kernels: Kernels, dropout: float, seed: int) -> nn.Module:
+        """Builds the whole module, as `build_module` describes it."""
+
+    @abstractmethod
+    def logits_at(
+        self, stage: nn.Module, x: Tensor, positions: Tensor, at: Tensor, cache: GenerationCache | None = None
+    ) -> Tensor:
+        """Runs the last stage, and returns the logits [batch, vocab] at the one column `at` of each row."""
+
+    @abstractmethod
+    def scorer(self) -> ScoreFunction:
+        """Returns a function that scores the labels with the last stage. It may remember the stages that it sees."""
+
+    @functools.cached_property
+    def params(self) -> Params:
+        """Every name of a parameter, in the model's order. A tied one trains as the one that it is tied to."""
+        declared = self._declared_params()
+        params = {
+            name: param if param.tied_to else self.shape.configure_parameter(name, param)
+            for name, param in declared.items()
+        }
+        for name, param in declared.items():
+            if params[name].tied_to != param.tied_to:
+                raise InputError(f"{self._setting}: configure_parameter cannot tie {name}. Only the module can.")
+            if param.tied_to:
+                params[name] = replace(params[param.tied_to], role=param.role, tied_to=param.tied_to)
+        return params
+
+    @functools.cached_property
+    def unique_params(self) -> Params:
+        """The parameters that the optimizer updates and a checkpoint holds: each tied one under its first name."""
+        return {name: param for name, param in self.params.items() if not param.tied_to}
+
+    @property
+    def tied(self) -> dict[str, str]:
+        """For each second name of a parameter, its first. Stages that hold the two must share the parameter."""
+        return {name: param.tied_to for name, param in self.params.items() if param.tied_to}
+
+    @property
+    def routers(self) -> dict[int, RouterSpec]:
+        return self.spec.routers if self.spec else {}
+
+    @property
+    def embedding(self) -> StageUnit:
+        return next(unit for unit in self.units if unit.kind == "embedding")
+
+    @property
+    def head(self) -> StageUnit:
+        return next(unit for unit in self.units if unit.kind == "head")
+
+    @functools.cached_property
+    def _units_by_module(self) -> dict[str, StageUnit]:
+        return {path: unit for unit in self.units for path in unit.modules}
+
+    def unit_of(self, name: str) -> StageUnit | None:
+        """Returns the unit that holds a parameter, a buffer or a module, if any unit does."""
+        while name and name not in self._units_by_module:
+            name = name.rpartition(".")[0]
+        return self._units_by_module.get(name)
+
+    def layer_of(self, name: str) -> int | None:
+        """Returns the index of the block that holds a parameter, a buffer or a module, if any block does."""
+        if not name.startswith(f"{self.blocks}."):
+            return None
+        return int(name.removeprefix(f"{self.blocks}.").partition(".")[0])
+
+    @functools.cached_property
+    def _params_by_unit(self) -> dict[str, Params]:
+        found: dict[str, Params] = {unit.name: {} for unit in self.units}
+        for name, param in self.params.items():
+            if (unit := self.unit_of(name)) and name.startswith(f"{unit.module}."):
+                found[unit.name][name.removeprefix(f"{unit.module}.")] = param
+        return found
+
+    def params_of(self, unit: StageUnit) -> Params:
+        """Returns the parameters of the unit's main module, by their names in it."""
+        return self._params_by_unit[unit.name]
+
+    def linears(self, unit: StageUnit, tp_dim: int) -> tuple[str, ...]:
+        """Returns the paths in that module of the linears whose outputs (0) or inputs (1) tensor parallelism splits."""
+        params = self.params_of(unit).items()
+        paths = (name.rpartition(".")[0] for name, each in params if each.role == "matrix" and each.tp_dim == tp_dim)
+        return tuple(filter(None, paths))
+
+    def _mixers(self) -> Iterator[tuple[int | None, Mixer]]:
+        return ((unit.layer, unit.mixer) for unit in self.units if unit.mixer)
+
+    @property
+    def supports_prefix_trees(self) -> bool:
+        return all(mixer.supports_prefix_trees for _, mixer in self._mixers())
+
+    def check_parallelism(self, settings: ParallelismConfig) -> None:
+        """Raises `InputError` if a mixer has no rule for the tensor or context parallelism that it would be under."""
+        split = settings.tensor_parallel_attention_layers
+        for layer, mixer in self._mixers():
+            if settings.context_parallel_degree > 1 and not mixer.supports_context_parallel:
+                raise InputError(
+                    f"{self._setting}: the {mixer.name} of layer {layer} has no rule for context parallelism. Set "
+                    "parallelism.context_parallel_degree = 1."
+                )
+            is_split = settings.tensor_parallel_degree > 1 and (split is None or layer in split)
+            if is_split and not mixer.supports_tensor_parallel:
+                raise InputError(
+                    f"{self._setting}: the {mixer.name} of layer {layer} has no rule for tensor parallelism. Leave its "
+                    "layers out of parallelism.tensor_parallel_attention_layers, or set "
+                    "parallelism.tensor_parallel_degree = 1."
+                )
+
+    def check_cache(self) -> None:
+        """Raises `InputError` if a mixer cannot generate from a cache."""
+        for layer, mixer in self._mixers():
+            if not mixer.supports_cache:
+                raise InputError(
+                    f"{self._setting}: the {mixer.name} of layer {layer} has no rule for the cache. Generate with "
+                    "--no-cache, which reads the whole text again for each token."
+                )
+
+    @property
+    def _setting(self) -> str:
+        return f"model.name = {shown(self.shape.family)}"
+
+
+class _DecoderDescription(ModelDescription):
+    spec: DecoderSpec
+
+    def __init__(self, shape: DecoderShape, depth_init: bool) -> None:
+        self.shape, self.spec, self._depth_init = shape, shape.spec, depth_init
+        self.units, self.blocks, self.cost = self.spec.units, "layers", self.spec.cost
+
+    def _declared_params(self) -> Params:
+        return self.spec.tensors(self._depth_init, with_tied=True)
+
+    def build(self, kernels: Kernels, dropout: float, seed: int) -> nn.Module:
+        from torchtitan.models.decoder import meta_decoder
+
+        model = meta_decoder(self.spec, kernels, dropout)
+        self._check_shapes({name: each.shape for name, each in model.named_parameters(remove_duplicate=False)})
+        return model
+
+    def _check_shapes(self, built: Mapping[str, tuple[int, ...]]) -> None:
+        """A plugin's mixer states its parameters twice, in its `tensors` and in its module."""
+        listed = {name: param.shape for name, param in self.params.items()}
+        for name in {**listed, **built}:
+            if listed.get(name) != built.get(name):
+                in_spec, in_module = (list(each[name]) if name in each else "absent" for each in (listed, built))
+                raise InputError(
+                    f"{self._setting}: the parameter {name} is {in_spec} in the spec's tensors, but {in_module} in the "
+                    "module. Make the two agree."
+                )
+
+    def logits_at(
+        self, stage: nn.Module, x: Tensor, positions: Tensor, at: Tensor, cache: GenerationCache | None = None
+    ) -> Tensor:
+        return stage(x, positions, cache=cache, at=at)[:, 0]
+
+    def scorer(self) -> ScoreFunction:
+        return lambda stage, x, positions, labels: stage(x, positions, labels, scoring=True)
+
+
+@functools.lru_cache(maxsize=2**6)
+def describe_decoder(shape: ModelShape, depth_init: bool) -> ModelDescription:
+    assert isinstance(shape, DecoderShape)
+    return _DecoderDescription(shape, depth_init)

@@ -1,0 +1,158 @@
+"""A decoder as data: one spec for each layer. The module, its weights, its layouts and its exports all follow from it.
+
+Two models with equal specs compute the same function from the same tensors.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torchtitan.errors import InputError
+from torchtitan.layout.model_cost import LayerCost, ModelCost
+from torchtitan.models.specs.attention import AttentionSpec
+from torchtitan.models.specs.mixer import Mixer
+from torchtitan.models.specs.mlp import MLPSpec, MoESpec, RouterSpec
+from torchtitan.models.specs.params import LINEAR_STD, Init, NormSpec, Params, ParamSpec, matrix_elements, prefixed
+
+EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
+# A sparse layer's module, and its two buffers: the bias of each expert's score, and its tokens in the last step.
+MOE, EXPERT_BIAS, EXPERT_COUNTS = "moe", "expert_bias", "expert_counts"
+
+
+@dataclass(frozen=True)
+class StageUnit:
+    """A part of a model that a pipeline keeps on one stage. Its paths start at the whole model."""
+
+    name: str  # what the split points of `[parallelism]` call it
+    kind: Literal["embedding", "mixer", "mlp", "moe", "norm", "head"]
+    module: str
+    modules: tuple[str, ...]  # `module`, and what goes wherever it goes, such as its norms
+    layer: int | None = None
+    mixer: Mixer | None = None
+    projection: str | None = None  # the attribute of `module` that async tensor parallelism replaces
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Each branch computes x + post_norm(branch(pre_norm(x)))."""
+
+    attention: Mixer  # of any kind
+    mlp: MLPSpec | MoESpec | None
+    pre_norm: NormSpec | None
+    post_norm: NormSpec | None = None
+
+    def tensors(self, dim: int, depth: int) -> Params:
+        # A norm after the branch would undo a smaller start, and only make the first updates larger in proportion.
+        output_std = LINEAR_STD if self.post_norm else LINEAR_STD / (2 * depth) ** 0.5
+        params = self._with_norms("attention", prefixed("attention", self.attention.tensors(dim, output_std)), dim)
+        if self.mlp:
+            params |= self._with_norms("ffn", prefixed(self._mlp_module, self.mlp.tensors(dim, output_std)), dim)
+        return params
+
+    @property
+    def _mlp_module(self) -> str:
+        return MOE if isinstance(self.mlp, MoESpec) else "feed_forward"
+
+    def _with_norms(self, branch: str, params: Params, dim: int) -> Params:
+        before = self.pre_norm.tensors(f"{branch}_norm", dim) if self.pre_norm else {}
+        after = self.post_norm.tensors(f"{branch}_post_norm", dim) if self.post_norm else {}
+        return before | params | after
+
+    def units(self, index: int) -> list[StageUnit]:
+        block, mixer = f"layers.{index}", self.attention
+        paths = tuple(f"{block}.{name}" for name in ("attention", "attention_norm", "attention_post_norm"))
+        first = StageUnit(f"{block}.attention", "mixer", paths[0], paths, index, mixer, mixer.projection)
+        if self.mlp is None:
+            return [first]
+        name = f"{block}.feed_forward"
+        paths = tuple(f"{block}.{name}" for name in (self._mlp_module, "ffn_norm", "ffn_post_norm"))
+        if isinstance(self.mlp, MoESpec):
+            return [first, StageUnit(name, "moe", paths[0], paths, index)]
+        return [first, StageUnit(name, "mlp", paths[0], paths, index, projection="project")]
+
+    def cost(self, dim: int) -> LayerCost:
+        mlp, branches = self.mlp, 2 if self.mlp else 1
+        dense = mlp.shared if isinstance(mlp, MoESpec) else mlp
+        form = mlp.expert if isinstance(mlp, MoESpec) else mlp
+        cost = LayerCost(
+            self.attention.cost(dim),
+            mlp_width=dense.hidden_dim if dense else 0,
+            mlp_weights=matrix_elements(dense.tensors(dim, output_std=0.0)) if dense else 0,
+            mlp_inputs=2 if form and form.nonlinearity.gated else 1,
+            extra_norms=branches if self.pre_norm and self.post_norm else 0,
+            float32_norms=any(norm and norm.zero_centered for norm in (self.pre_norm, self.post_norm)),
+        )
+        if not isinstance(mlp, MoESpec):
+            return cost
+        return replace(
+            cost,
+            mlp_weights=cost.mlp_weights + dim * mlp.router.n_experts,
+            n_experts=mlp.router.n_experts,
+            top_k=mlp.router.top_k,
+            expert_width=mlp.expert.hidden_dim,
+            expert_weights=matrix_elements(mlp.expert.tensors(dim, output_std=0.0)),
+        )
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    dim: int
+    vocab_size: int
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    tie_embeddings: bool = False
+    embedding_scale: float = 1.0
+    logit_softcap: float | None = None  # c in c * tanh(logits / c)
+
+    def tensors(self, depth_init: bool = True, with_tied: bool = False) -> Params:
+        """Returns every parameter by name, in the model's order. Only `with_tied` does a tied one come twice."""
+        size = (self.vocab_size, self.dim)
+        head = ParamSpec(size, Init(self.dim**-0.5, limit=3 * self.dim**-0.5), "head", tp_dim=0)
+        # A tied matrix is initialised as an output layer: with an embedding's variance, the first loss would be 95.
+        init = head.init if self.tie_embeddings else Init(1 / self.embedding_scale)
+        params = {EMBEDDING: ParamSpec(size, init, "embedding", tp_dim=0)}
+        for index, layer in enumerate(self.layers):
+            depth = index + 1 if depth_init else len(self.layers)
+            params |= prefixed(f"layers.{index}", layer.tensors(self.dim, depth))
+        params |= self.final_norm.tensors("norm", self.dim)
+        if not self.tie_embeddings:
+            params[HEAD] = head
+        elif with_tied:
+            params[HEAD] = replace(head, tied_to=EMBEDDING)
+        return params
+
+    @functools.cached_property
+    def units(self) -> tuple[StageUnit, ...]:
+        """The parts between which a pipeline can cut, in the order in which they run."""
+        return (
+            StageUnit("tok_embeddings", "embedding", "tok_embeddings", ("tok_embeddings",)),
+            *(unit for index, layer in enumerate(self.layers) for unit in layer.units(index)),
+            StageUnit("norm", "norm", "norm", ("norm",)),
+            StageUnit("output", "head", "output", ("output",)),
+        )
+
+    @property
+    def routers(self) -> dict[int, RouterSpec]:
+        """The router of each sparse layer, by the layer's index."""
+        return {index: layer.mlp.router for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoESpec)}
+
+    def attentions(self) -> list[AttentionSpec]:
+        """Returns each layer's attention, for a format that knows no other mixer. Raises `InputError` for another."""
+        mixers = [layer.attention for layer in self.layers]
+        if others := [mixer.name for mixer in mixers if not isinstance(mixer, AttentionSpec)]:
+            raise InputError(f"This model has {others[0]} layers, where only attention can be described.")
+        return [mixer for mixer in mixers if isinstance(mixer, AttentionSpec)]
+
+    def buffers(self, name: str) -> dict[str, tuple[int, ...]]:
+        """Returns the full name and the shape of each sparse layer's `EXPERT_BIAS` or `EXPERT_COUNTS`."""
+        return {f"layers.{index}.{MOE}.{name}": (router.n_experts,) for index, router in self.routers.items()}
+
+    @functools.cached_property
+    def cost(self) -> ModelCost:
+        return ModelCost(
+            layers=tuple(layer.cost(self.dim) for layer in self.layers),
+            units=tuple(unit.name for unit in self.units),
+            vocab_size=self.vocab_size,
+            parameters=sum(param.numel for param in self.tensors().values()),
+            head_flops=6 * self.vocab_size * self.dim,
+        )
