@@ -17,7 +17,7 @@ def test_the_public_names_load_lazily_and_are_typed_and_documented():
     assert typed == set(torchtitan.__all__)
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("library.md", "adding-a-family.md"))
     for name in torchtitan.__all__:
-        assert getattr(torchtitan, name).__name__ == {"Draw": "Init"}.get(name, name) and f"`{name}" in manual
+        assert getattr(torchtitan, name).__name__ == name and f"`{name}" in manual
 
 
 def test_settings_are_read_as_flags_are(tmp_path):

@@ -5,7 +5,6 @@ import json
 
 import pytest
 import torch
-from torchtitan.models.spec import PLAN
 
 from tests.checkpoint.foreign_models import assert_same_bits, command, edit_json, refusal, tensors_in
 from tests.helpers import SHARED, case_id, needs_shared, ranks_of
@@ -31,6 +30,7 @@ from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import build_module
 from torchtitan.models.families import FAMILIES
+from torchtitan.models.plan import PLAN
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.verify.comparison import compare

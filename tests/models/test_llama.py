@@ -3,7 +3,6 @@ import dataclasses
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from torchtitan.models.layers.rope import rotations
 
 from tests.helpers import tiny
 from torchtitan.config.schema import ModelConfig
@@ -13,6 +12,7 @@ from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.families import describe
 from torchtitan.models.init import Init, fill
+from torchtitan.models.layers.attention import rotations
 from torchtitan.models.resolve import resolve_shape
 
 CPU = torch.device("cpu")

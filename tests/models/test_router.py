@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchtitan.models.moe_spec import Balancing, RouterSpec
 
 from tests.helpers import flags
 from torchtitan.config.loading import load_config
 from torchtitan.models.layers.router import Balancer, Router, top_k
+from torchtitan.models.specs.mlp import Balancing, RouterSpec
 from torchtitan.recipe.resolve import check_recipe
 
 EXPERTS, TOP_K, DIM = 6, 2, 8

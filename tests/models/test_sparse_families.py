@@ -6,8 +6,6 @@ import shutil
 
 import pytest
 import torch
-from torchtitan.models.moe_spec import Balancing
-from torchtitan.models.spec import PLAN
 
 from tests.checkpoint.foreign_models import assert_same_bits, command, edit_json, refusal, tensors_in
 from tests.helpers import case_id, flags, ranks_of, tiny
@@ -35,8 +33,10 @@ from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
-from torchtitan.models.layers.cache import KVCache
+from torchtitan.models.layers.cache import GenerationCache
+from torchtitan.models.plan import PLAN
 from torchtitan.models.resolve import resolve_shape, shape_from
+from torchtitan.models.specs.mlp import Balancing
 from torchtitan.runtime.world import single_process_world
 from torchtitan.storage.folders import open_folder
 from torchtitan.tokenizer.export import for_transformers
@@ -128,7 +128,7 @@ def test_an_import_exports_the_same_bits_and_generates_the_same_tokens(homes, tm
 
 
 def test_latent_attention_caches_only_the_latent_and_one_rotary_key(homes):
-    model, cache = ours(homes["deepseek_v3"] / "model"), KVCache(9, torch.tensor([8, 8]))
+    model, cache = ours(homes["deepseek_v3"] / "model"), GenerationCache(9, torch.tensor([8, 8]))
     tokens = torch.randint(101, (2, 9), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         model(tokens[:, :8], cache=cache)

@@ -11,7 +11,7 @@ from tests.helpers import case_id
 from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.layers.router import Router
-from torchtitan.models.moe_spec import RouterSpec
+from torchtitan.models.specs.mlp import RouterSpec
 from torchtitan.parallel.activation_checkpoint import recompute_blocks
 
 

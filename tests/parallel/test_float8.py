@@ -15,8 +15,8 @@ from torchtitan.errors import InputError
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.decoder import Decoder
+from torchtitan.models.plan import PLAN
 from torchtitan.models.resolve import resolve_shape
-from torchtitan.models.spec import PLAN
 from torchtitan.parallel.quantization import apply_float8, check_float8_shapes, float8_linears
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.training.job import build_job

@@ -17,8 +17,8 @@ from torchtitan.kernels import compat
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.decoder import Decoder
+from torchtitan.models.plan import PLAN
 from torchtitan.models.resolve import resolve_shape
-from torchtitan.models.spec import PLAN
 from torchtitan.parallel.quantization import apply_mx, check_mx_shapes, mx_linears
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.verify.comparison import compare

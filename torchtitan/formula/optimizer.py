@@ -12,7 +12,7 @@ from torchtitan.formula.device import DeviceMemory
 from torchtitan.formula.work import StageContents
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import ModelShape
-from torchtitan.models.spec import MOE
+from torchtitan.models.specs.decoder import MOE
 from torchtitan.optim.owners import bucket_size
 from torchtitan.optim.rules.specs import ADAM, spec_of
 from torchtitan.recipe.resolve import Recipe

@@ -59,18 +59,20 @@ def _widths(
     for index, layer in enumerate(model.layers):
         heads_split, mlp_split = (tp if chosen is None or index in chosen else 1 for chosen in (attention, mlp))
         gathers = (mlp is None or index in mlp) and not (layer.is_sparse and ep > 1)
-        queries, keys = (heads * layer.head_dim / heads_split for heads in (layer.n_heads, layer.n_kv_heads))
-        to_latents = dim * layer.latent_width
-        in_attention = (layer.attention_weights - to_latents) / heads_split + to_latents
+        queries, keys = (
+            heads * layer.mixer.head_dim / heads_split for heads in (layer.mixer.n_heads, layer.mixer.n_kv_heads)
+        )
+        to_latents = dim * layer.mixer.latent_width
+        in_attention = (layer.mixer.weights - to_latents) / heads_split + to_latents
         # Without a latent of the queries, their projection and the output's alone would have more weights.
-        outer = dim * layer.n_heads * (layer.head_dim + (layer.value_dim or layer.head_dim))
-        projected = layer.latent_width if layer.attention_weights < outer else queries + keys
+        outer = dim * layer.mixer.n_heads * (layer.mixer.head_dim + (layer.mixer.value_dim or layer.mixer.head_dim))
+        projected = layer.mixer.latent_width if layer.mixer.weights < outer else queries + keys
         rows.setdefault(layer.is_sparse, []).append(
             {
                 "queries": queries,
                 "keys": keys,
-                "values": layer.n_heads * (layer.value_dim or layer.head_dim) / heads_split,
-                "latents": layer.latent_width,
+                "values": layer.mixer.n_heads * (layer.mixer.value_dim or layer.mixer.head_dim) / heads_split,
+                "latents": layer.mixer.latent_width,
                 "kept_by_operator": queries + projected,
                 # An MLP that is not split runs on a slice of the sequence, so its activations are as small.
                 "mlp": layer.mlp_width / tp,
@@ -79,10 +81,10 @@ def _widths(
                 "split_sublayers": 1 + gathers,
                 "gathers_for_mlp": gathers,
                 "mlp_inputs": layer.mlp_inputs,
-                "qk_normed": (queries + keys) * layer.qk_norm,
+                "qk_normed": (queries + keys) * layer.mixer.qk_norm,
                 "extra_norms": layer.extra_norms,
                 "float32_norms": layer.float32_norms,
-                "attended": 1 - (1 - layer.attended(seq_len) / seq_len) ** 2,
+                "attended": 1 - (1 - layer.mixer.attended(seq_len) / seq_len) ** 2,
                 **_routed(layer, tp, ep, gathers),
             }
         )

@@ -143,8 +143,7 @@ def check_tensor_parallel(parallelism: ParallelismConfig, model: ModelCost) -> N
         [model.layers[index] for index in sorted(split_layers(chosen, model))]
         for chosen in (parallelism.tensor_parallel_attention_layers, parallelism.tensor_parallel_mlp_layers)
     )
-    sizes = [("heads", layer.n_heads) for layer in attention]
-    sizes += [("key-value heads", layer.n_kv_heads) for layer in attention]
+    sizes = [size for layer in attention for size in layer.mixer.tp_sizes]
     sizes += [("MLP channels", layer.mlp_width) for layer in mlp if not layer.n_experts]
     if parallelism.expert_parallel_degree == 1:
         sizes += [("channels of an expert", layer.expert_width) for layer in mlp if layer.n_experts]

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan.errors import InputError, shown
-from torchtitan.models.spec import DecoderSpec, MoESpec
+from torchtitan.models.specs.decoder import DecoderSpec
+from torchtitan.models.specs.mlp import MoESpec
 
 Document = Mapping[str, Any]  # a `config.json`, or options by the names of `[model]`
 SLIDING, FULL = "sliding_attention", "full_attention"

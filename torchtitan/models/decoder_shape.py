@@ -6,10 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan.errors import InputError
-from torchtitan.models.moe_spec import Balancing, RouterSpec
-from torchtitan.models.rope_spec import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
 from torchtitan.models.shape import ModelShape, key_of
-from torchtitan.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MLPSpec, MoESpec, NormSpec, QKNormSpec
+from torchtitan.models.specs.attention import (
+    AttentionSpec,
+    LinearScaling,
+    Llama3Scaling,
+    QKNormSpec,
+    RopeSpec,
+    YarnScaling,
+)
+from torchtitan.models.specs.decoder import DecoderSpec, LayerSpec
+from torchtitan.models.specs.mlp import Balancing, MLPSpec, MoESpec, RouterSpec
+from torchtitan.models.specs.params import NormSpec
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from torchtitan.models.spec import Init
+from torchtitan.models.specs.params import Init
 from torchtitan.progress import advance
 from torchtitan.runtime.seeds import keyed_generator
 from torchtitan.runtime.shards import local, local_box

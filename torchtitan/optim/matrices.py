@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from torchtitan.models.layers.moe import ExpertWeights
+from torchtitan.models.layers.mlp import ExpertWeights
 from torchtitan.models.plan import ShardingPlan
 
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan.models.layers.moe import MoE
+from torchtitan.models.layers.mlp import MoE
 from torchtitan.models.layers.router import PADDING, Balancer
-from torchtitan.models.moe_spec import Balancing, RouterSpec
 from torchtitan.models.objective import LazyMetrics, LossTerm, TokenCounts
+from torchtitan.models.specs.mlp import Balancing, RouterSpec
 from torchtitan.parallel.async_tp import all_reduce
 from torchtitan.runtime.mesh import Meshes
 

@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.attention import AttentionBackend, Blocks
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
-from torchtitan.models.layers.attention import Attention
-from torchtitan.models.layers.mla import LatentAttention
+from torchtitan.models.layers.attention import Attention, LatentAttention
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.kv_exchange import KV_EXCHANGES, KVExchange
 from torchtitan.parallel.parts import blocks_of, child

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchtitan.kernels.wrappable import Forward, wrap_forward
-from torchtitan.models.layers.moe import MoE
+from torchtitan.models.layers.mlp import MoE
 from torchtitan.models.plan import ShardingPlan
 
 

@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.kernels.backends import padding
 from torchtitan.kernels.tree_attention import TreeAttention
-from torchtitan.models.layers.attention import Attention
-from torchtitan.models.layers.mla import LatentAttention
+from torchtitan.models.layers.attention import Attention, LatentAttention
 from torchtitan.parallel.context import SequenceShard
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import RunError
 from torchtitan.layout.degrees import Layout
-from torchtitan.models.plan import ShardingPlan
-from torchtitan.models.spec import PLAN
+from torchtitan.models.plan import PLAN, ShardingPlan
 from torchtitan.parallel.tensor import is_split
 from torchtitan.runtime.shards import shard_count
 

@@ -18,7 +18,7 @@ from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.loss import VocabShard
 from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.layers.head import Head
-from torchtitan.models.layers.moe import MoE
+from torchtitan.models.layers.mlp import MoE
 from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.plan import ShardingPlan, Sublayer
 from torchtitan.parallel.async_tp import all_reduce, overlap_sublayer

@@ -9,7 +9,7 @@ from torchtitan.layout.degrees import Layout, split_layers
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.models.plan import ShardingPlan, Sublayer
-from torchtitan.models.spec import LatentAttentionSpec
+from torchtitan.models.specs.attention import LatentAttentionSpec
 from torchtitan.optim.rules.specs import ADAM, spec_of
 from torchtitan.planning.approximations import with_vocabulary
 from torchtitan.recipe.resolve import Recipe, check_recipe

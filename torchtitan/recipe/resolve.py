@@ -27,7 +27,7 @@ from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import PipelinePlan, resolve_pipeline
 from torchtitan.layout.timeline import StepPlan, Timeline
 from torchtitan.log import logger
-from torchtitan.models.families import LLAMAS, family_of
+from torchtitan.models.families import LLAMAS, describe, family_of
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
@@ -113,7 +113,7 @@ class Recipe:
         # The casts lie outside a compiled block's checkpoint, which would keep them all for backward.
         recomputes = config.compile.is_on and config.activation_checkpoint.recomputes
         # A plugin's module may read its weights again in backward, as under a checkpoint of its own.
-        return self.layout.ranks > 1 or asked or recomputes or family_of(self.shape).handwritten is not None
+        return self.layout.ranks > 1 or asked or recomputes or describe(self.shape).may_reread_weights
 
     @property
     def accumulates(self) -> bool:
@@ -174,6 +174,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
         if config.validation.enable:
             shape.check_length(config.validation.seq_len or 0, "validation.seq_len")
         layout = with_experts(resolve_layout(config.parallelism, ranks), config.parallelism, cost)
+        describe(shape).check_parallelism(config.parallelism)
         check_tensor_parallel(config.parallelism, cost)
         recipe = _fit_batch(config, shape, layout)
         recipe = dataclasses.replace(recipe, config=with_budgets_in_steps(config, recipe.timeline))

@@ -18,7 +18,7 @@ from torchtitan.log import logger
 from torchtitan.models.families import family_of
 from torchtitan.models.resolve import FREE_OPTIONS, differences
 from torchtitan.models.shape import key_of
-from torchtitan.models.spec import EXPERT_COUNTS, MOE
+from torchtitan.models.specs.decoder import EXPERT_COUNTS, MOE
 from torchtitan.optim.rules.specs import share_state
 from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.tokenizer.loading import tokenizer_from

@@ -15,7 +15,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.log import logger
 from torchtitan.models.build import build_module, saved_buffers
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.models.init import fill
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.storage.errors import reported_as
@@ -31,12 +31,12 @@ def write_seed_checkpoint(config: Config) -> None:
     import_plugins(config.job.plugins)
     tokenizer = load_tokenizer(config.model.tokenizer_path)
     shape = resolve_shape(config.model, tokenizer.vocab_size)
-    model, init_of = build_module(shape, seed=seed), family_of(shape).initializer(shape, config.model.depth_init)
+    model, params = build_module(shape, seed=seed), describe(shape, config.model.depth_init).params
 
     def weights() -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in model.named_parameters():
             weight = torch.empty(parameter.shape)
-            fill(weight, name, init_of(name), seed)
+            fill(weight, name, params[name].init, seed)
             yield name, weight
         yield from saved_buffers(model).items()
 

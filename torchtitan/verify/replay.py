@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan.models.layers.router import Replay
-from torchtitan.models.spec import PLAN
+from torchtitan.models.plan import PLAN
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.parts import blocks_of, sparse_layers
 from torchtitan.training.job import Job

@@ -19,7 +19,7 @@ from torchtitan.checkpoint.tensors import TensorShard, TensorSource, read_whole
 from torchtitan.errors import InputError
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.spec import EMBEDDING, EXPERT_BIAS
+from torchtitan.models.specs.decoder import EMBEDDING, EXPERT_BIAS
 
 SHARD_BYTES = 4 * 10**9
 # Each file's header has the version of this layout, the id of the run, and a digest of each of the other files.

@@ -7,7 +7,7 @@ import torch
 from torchtitan.errors import InputError
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import ModelShape
-from torchtitan.models.spec import EXPERT_BIAS, EXPERT_COUNTS
+from torchtitan.models.specs.decoder import EXPERT_BIAS, EXPERT_COUNTS
 
 _NAMED = 4
 

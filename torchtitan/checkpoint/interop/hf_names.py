@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 from torchtitan.models.architecture import Architecture
-from torchtitan.models.spec import EXPERT_BIAS, MOE, DecoderSpec, MoESpec
+from torchtitan.models.specs.decoder import EXPERT_BIAS, MOE, DecoderSpec
+from torchtitan.models.specs.mlp import MoESpec
 
 _MODULES = {
     "tok_embeddings": "model.embed_tokens",

@@ -19,7 +19,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.log import logger
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.resolve import shape_from
-from torchtitan.models.spec import EMBEDDING, HEAD
+from torchtitan.models.specs.decoder import EMBEDDING, HEAD
 from torchtitan.progress import advance
 
 

@@ -13,7 +13,7 @@ from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.errors import InputError
 from torchtitan.models.resolve import shape_from
-from torchtitan.models.spec import EMBEDDING
+from torchtitan.models.specs.decoder import EMBEDDING
 from torchtitan.progress import advance
 from torchtitan.storage.errors import reported_as
 

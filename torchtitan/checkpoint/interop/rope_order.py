@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.checkpoint.tensors import Box
-from torchtitan.models.spec import DecoderSpec
+from torchtitan.models.specs.decoder import DecoderSpec
 
 
 class Heads(NamedTuple):

@@ -25,7 +25,7 @@ from torchtitan.errors import InputError, either
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import resolve_shape
-from torchtitan.models.spec import EMBEDDING, HEAD
+from torchtitan.models.specs.decoder import EMBEDDING, HEAD
 from torchtitan.storage.folders import Folder
 
 _STEP, _TOKENS, _DATA_RANKS, _ROPE = (

@@ -20,7 +20,7 @@ from torchtitan.kernels.native.thin import thin_linear
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.kernels.varying_length import without_cudnn
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.layers.cache import KVCache, LayerCache
+from torchtitan.models.layers.cache import GenerationCache, LayerCache
 from torchtitan.models.layers.head import Head, at_positions
 from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import blocks_of, child
@@ -57,7 +57,7 @@ class TextGenerator:
         tokens = torch.tensor([[*prompt, *[0] * (capacity - len(prompt))] for prompt in prompts], device=device)
         rows, going = torch.arange(len(prompts), device=device), set(range(len(prompts)))
         generators = [keyed_generator(sampling.seed, "sample", row) for row in going]
-        kv_cache = KVCache(capacity) if cache and self.can_cache else None
+        kv_cache = GenerationCache(capacity, lengths) if cache and self.can_cache else None
         penalties = Penalties(prompts, sampling, self.vocab_size, device)
         for made in range(max_new_tokens):
             last = lengths + (made - 1)
@@ -82,7 +82,7 @@ class TextGenerator:
         steps = list(self.stream(prompts, *args, **kwargs))
         return [[step[row] for step in steps if row in step] for row in range(len(prompts))]
 
-    def _logits(self, tokens: Tensor, positions: Tensor, at: Tensor, cache: KVCache | None) -> Tensor:
+    def _logits(self, tokens: Tensor, positions: Tensor, at: Tensor, cache: GenerationCache | None) -> Tensor:
         """Returns the logits [batch, vocab] at one column of each row. The output layer computes no others."""
         if padding := -tokens.size(1) % self.multiple:
             tokens, positions = F.pad(tokens, (0, padding)), F.pad(positions, (0, padding))
@@ -90,7 +90,7 @@ class TextGenerator:
         with without_cudnn(tokens.device):  # the keys grow by one with each token
             return run(tokens, positions, cache=cache, at=at)[:, 0, : self.vocab_size].float()
 
-    def _run_handwritten(self, tokens: Tensor, positions: Tensor, cache: KVCache | None, at: Tensor) -> Tensor:
+    def _run_handwritten(self, tokens: Tensor, positions: Tensor, cache: GenerationCache | None, at: Tensor) -> Tensor:
         """A plugin's module takes neither argument, so they reach it through `attend` and its `Head`."""
         with contextlib.ExitStack() as stack:
             if cache is not None:

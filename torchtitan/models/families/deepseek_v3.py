@@ -11,8 +11,9 @@ from torchtitan.errors import InputError, shown
 from torchtitan.models.architecture import Architecture, Document, write_experts
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.rope_spec import RopeSpec, YarnScaling
-from torchtitan.models.spec import AttentionSpec, DecoderSpec, LatentAttentionSpec, NormSpec
+from torchtitan.models.specs.attention import AttentionSpec, LatentAttentionSpec, RopeSpec, YarnScaling
+from torchtitan.models.specs.decoder import DecoderSpec
+from torchtitan.models.specs.params import NormSpec
 
 _LATENT_EPS = 1e-6  # in transformers, whatever `rms_norm_eps` says
 

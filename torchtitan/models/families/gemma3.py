@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from torchtitan.models.architecture import Architecture, Document, read_windows, write_windows
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.rope_spec import RopeSpec
-from torchtitan.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MLPSpec, NormSpec
+from torchtitan.models.specs.attention import AttentionSpec, RopeSpec
+from torchtitan.models.specs.decoder import DecoderSpec, LayerSpec
+from torchtitan.models.specs.mlp import MLPSpec
+from torchtitan.models.specs.params import NormSpec
 
 _PATTERN = 6
 

@@ -2,7 +2,7 @@
 
 from torchtitan.models.architecture import Architecture, Document, read_windows, require_experts, write_experts
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.spec import DecoderSpec
+from torchtitan.models.specs.decoder import DecoderSpec
 
 
 def _read(document: Document) -> Document:

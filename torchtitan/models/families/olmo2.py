@@ -5,7 +5,7 @@ from dataclasses import replace
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.spec import LayerSpec
+from torchtitan.models.specs.decoder import LayerSpec
 
 
 class Olmo2(DecoderShape):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from torchtitan.models.architecture import Architecture, Document, require_experts, write_experts
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.spec import AttentionSpec, DecoderSpec
+from torchtitan.models.specs.attention import AttentionSpec
+from torchtitan.models.specs.decoder import DecoderSpec
 
 
 @dataclass(frozen=True)

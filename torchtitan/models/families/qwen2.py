@@ -5,7 +5,8 @@ from dataclasses import replace
 from torchtitan.models.architecture import SLIDING, Architecture, Document, read_windows, write_windows
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.spec import AttentionSpec, DecoderSpec
+from torchtitan.models.specs.attention import AttentionSpec
+from torchtitan.models.specs.decoder import DecoderSpec
 
 
 class Qwen2(DecoderShape):

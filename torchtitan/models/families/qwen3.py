@@ -4,7 +4,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.models.architecture import Architecture, Document, read_windows, write_experts
 from torchtitan.models.families import qwen2
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.spec import DecoderSpec
+from torchtitan.models.specs.decoder import DecoderSpec
 
 
 def _read_sparse(document: Document) -> Document:

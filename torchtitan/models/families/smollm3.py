@@ -6,7 +6,8 @@ from torchtitan.errors import InputError, shown
 from torchtitan.models.architecture import Architecture, Document, read_windows, write_windows
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.spec import AttentionSpec, DecoderSpec
+from torchtitan.models.specs.attention import AttentionSpec
+from torchtitan.models.specs.decoder import DecoderSpec
 
 _INTERVAL = 4
 

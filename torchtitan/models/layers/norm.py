@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchtitan.errors import InputError
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.kernels.wrappable import Wrappable
-from torchtitan.models.spec import NormSpec
+from torchtitan.models.specs.params import NormSpec
 
 
 class Norm(Wrappable):

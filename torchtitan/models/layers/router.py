@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchtitan.kernels.kept import kept
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.wrappable import Wrappable
-from torchtitan.models.moe_spec import Balancing, RouterSpec
+from torchtitan.models.specs.mlp import Balancing, RouterSpec
 
 PADDING = -101  # a sparse model's label for a token of padding, which counts neither in the loss nor in the balancing
 

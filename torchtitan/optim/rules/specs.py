@@ -49,7 +49,7 @@ def state_values(settings: OptimizerConfig, model: ModelCost) -> int:
     """The float32 values in the whole model's slots. Routers count as matrices here."""
     spec = spec_of(settings)
     matrices = sum(
-        each.attention_weights + each.mlp_weights + each.n_experts * each.expert_weights for each in model.layers
+        each.mixer.weights + each.mlp_weights + each.n_experts * each.expert_weights for each in model.layers
     )
     taken = matrices if spec.whole_matrices else model.parameters
     return len(spec.slots) * taken + len(ADAM.slots) * (model.parameters - taken)
