@@ -2,11 +2,7 @@
 
 import ast
 import sys
-import sysconfig
-import tomllib
-import venv
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -15,21 +11,7 @@ from packaging.utils import canonicalize_name
 from tests.data.corpora import documents, save_jsonl
 from tests.data.server import serving
 from tests.helpers import ROOT, assert_refused, flags, rows, run
-
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-
-
-def brought_by(lines):
-    """The installed distributions that pip would install for these requirements."""
-    found, waiting = {}, [Requirement(line) for line in lines]
-    while waiting:
-        wanted = waiting.pop()
-        for extra in ("", *wanted.extras):
-            if (key := (canonicalize_name(wanted.name), extra)) not in found:
-                found[key] = metadata.distribution(wanted.name)
-                needs = map(Requirement, found[key].requires or ())
-                waiting += [each for each in needs if not each.marker or each.marker.evaluate({"extra": extra})]
-    return {name: distribution for (name, _), distribution in found.items()}
+from tests.installs import PROJECT, brought_by, python_with
 
 
 def imported_packages():
@@ -49,19 +31,6 @@ def test_every_import_is_a_dependency_or_in_an_extra_for_users():
     owners = metadata.packages_distributions()
     packages = set(imported_packages()) - {"torchtitan", *sys.stdlib_module_names}
     assert {name for name in packages if not brought & {*map(canonicalize_name, owners.get(name, [name]))}} == set()
-
-
-def python_with(home, requirements):
-    """It sees only what the requirements bring, linked from this environment, so it needs no network."""
-    venv.create(home, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": home}))
-    for distribution in brought_by(requirements).values():
-        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            if not (packages / name).exists():
-                (packages / name).symlink_to(distribution.locate_file(name))
-    python = home / "bin" / "python"
-    assert "No module named 'pytest'" in run([python, "-c", "import pytest"]).stderr
-    return python
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,8 @@ from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.training.resume import inherited_config
+from torchtitan.training.job import Inheritance
+from torchtitan.training.resume import plan_load
 from torchtitan.training.start import inspect_start
 
 _LONGEST_WAIT_SECONDS = 120
@@ -71,12 +72,10 @@ class _JobProbe:
     def __init__(self, config: Config, ranks: int) -> None:
         self._config, self._ranks = config, ranks
         self._tokenizer: Tokenizer | None = None
-        self._resumed_tokenizer: Mapping[str, str] | None = None
-        self._inherits_tokenizer = False
+        self._inherited = Inheritance()
         self._listings: Listings = {}
         self._saved: SavedData | None = None
         self._settings: Mapping[str, Any] = {}  # of the run that it resumes
-        self._lenient = False
         self.recipe: Recipe | None = None
         self.sources: list[SourceProbe] = []
 
@@ -85,11 +84,8 @@ class _JobProbe:
         world = single_process_world()
         if (start := inspect_start(self._config, world)) is None:
             return "none to load; the weights come from the seed"
-        self._lenient = start.allows_other_tokens(self._config)
-        state, goes_on = start.checkpoint.state, not self._config.checkpoint.initial_load_model_only
-        self._resumed_tokenizer = state.tokenizer if state.progress and (start.step is not None or goes_on) else None
-        self._inherits_tokenizer = bool(state.tokenizer) and not self._config.model.tokenizer_path
-        self._config = inherited_config(self._config, start, world)
+        plan = plan_load(self._config, start, world)
+        self._config, self._inherited = plan.config, plan.inherited
         if start.step is not None and (saved := start.checkpoint.state.progress) and saved.data:
             self._listings = still_valid(self._config, saved.data.get("listings", {}))
             if "dataloader" not in self._config.checkpoint.exclude_from_loading:
@@ -104,7 +100,7 @@ class _JobProbe:
     def resolve(self) -> str:
         self.recipe = runnable_recipe(self._config, self._ranks, self._tokenizer.vocab_size if self._tokenizer else 0)
         if self._tokenizer:
-            self._tokenizer = for_job(self._tokenizer, self._config, self.recipe.shape, self._resumed_tokenizer)
+            self._tokenizer = for_job(self._tokenizer, self._config, self.recipe.shape, self._inherited.tokenizer_files)
         return f"{self.recipe.cost.parameters:,} parameters on {self.recipe.layout}"
 
     def open_tasks(self) -> str:
@@ -120,7 +116,13 @@ class _JobProbe:
         probe = probe_source(begun, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
         if self._tokenizer:
             config = without_absent_tokenizer(self._config)
-            check_tokenizer([probe.corpus], self._tokenizer, config, self._lenient, self._inherits_tokenizer)
+            check_tokenizer(
+                [probe.corpus],
+                self._tokenizer,
+                config,
+                lenient=self._inherited.allows_other_tokens,
+                learned=self._inherited.chose_tokenizer,
+            )
         # Held-out text goes through the token cache, wherever it comes from.
         self.sources.append(probe if spec in training_sources(self._config) else probe._replace(is_stream=False))
         return f"{spec.label}: {probe.description}{self._repeats(spec, probe)}"
@@ -130,8 +132,8 @@ class _JobProbe:
         specs = training_sources(self._config)
         if not (self.recipe and self._tokenizer and spec in specs):
             return ""
-        itinerary = SampleSchedule(self.recipe.timeline, [], [False] * len(specs))
-        trained = itinerary.after(itinerary.beginning, self.recipe.config.training.steps).tokens[specs.index(spec)]
+        schedule = SampleSchedule(self.recipe.timeline, [], [False] * len(specs))
+        trained = schedule.after(schedule.beginning, self.recipe.config.training.steps).tokens[specs.index(spec)]
         size = estimated_tokens(probe, self._tokenizer)
         return f", of which the job takes about {trained / size:,.1f} epochs" if size and trained > size else ""
 

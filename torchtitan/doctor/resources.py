@@ -21,7 +21,7 @@ from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import machine
 from torchtitan.runtime.exchange import lines_of
 from torchtitan.storage.errors import reported_as
-from torchtitan.storage.files import shown_size
+from torchtitan.storage.files import nearest_existing, shown_size
 from torchtitan.storage.folders import LocalFolder
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -80,7 +80,7 @@ def disk(recipe: Recipe) -> Finding:
     try:
         with reported_as(RunError, f"Cannot write to {store.folder}"):
             folder = store.folder.path.absolute()
-            existing = next(path for path in (folder, *folder.parents) if path.exists())
+            existing = nearest_existing(folder)
             tempfile.TemporaryFile(dir=existing).close()
             free, stored = shutil.disk_usage(existing).free, store.steps()
     except RunError as error:

@@ -64,7 +64,7 @@ class Recipe:
 
     @functools.cached_property
     def phases(self) -> tuple["Recipe", ...]:
-        """For each phase of the timeline, the recipe of a job that has its batch and length throughout."""
+        """The recipe of each phase, as if the job had that phase's batch and length throughout."""
         return tuple(map(self._for_phase, self.timeline.phases)) if self.config.phases else (self,)
 
     @property

@@ -152,7 +152,7 @@ def is_expert_count(name: str) -> bool:
 
 
 def choose_kept_tensors(job: Job, stored: TensorSource, progress: Progress | None, keeps_step: bool) -> KeptTensors:
-    """All ranks call it together. `progress` is the checkpoint's, or None if the job takes only its weights."""
+    """Decides which tensors to keep. All ranks call it together. `progress` is None if only weights are taken."""
     config = job.recipe.config
     # The ranks of a pipeline hold different tensors.
     needed = job.world.merge({name: each.shape for name, each in (*job.model.weights.items(), *job.model.buffers())})

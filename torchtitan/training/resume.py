@@ -44,12 +44,13 @@ from torchtitan.training.saving import average_shards, optimizer_shards, state_s
 from torchtitan.training.start import StartingPoint
 
 
-class _LoadPlan(NamedTuple):
+class LoadPlan(NamedTuple):
     """What a job takes from one checkpoint."""
 
     config: Config  # with what the checkpoint decides filled in
     progress: Progress | None  # None if the job takes only the weights
     skipped: set[str]  # the parts of `checkpoint.exclude_from_loading` that apply
+    inherited: Inheritance
 
 
 def resume_job(config: Config, start: StartingPoint, world: World) -> tuple[Job, Progress | None]:
@@ -57,8 +58,8 @@ def resume_job(config: Config, start: StartingPoint, world: World) -> tuple[Job,
 
     If the tensors turn out to be damaged, `start` falls back to an earlier checkpoint.
     """
-    plan = _plan_load(config, start, world)
-    job = _build(config, start, plan, world)
+    plan = plan_load(config, start, world)
+    job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
     while True:
         kept = choose_kept_tensors(job, start.checkpoint.tensors, plan.progress, "train_state" not in plan.skipped)
         changed = accept_changes(job, start, plan.progress, plan.skipped, kept)
@@ -69,13 +70,13 @@ def resume_job(config: Config, start: StartingPoint, world: World) -> tuple[Job,
             break
         except Damaged as damage:
             start.fall_back(damage, config, world)
-        built_from, plan = plan.config, _plan_load(config, start, world)
+        built_from, plan = plan.config, plan_load(config, start, world)
         if plan.config == built_from:
             _clear_optimizer(job)  # the earlier checkpoint may have no moments to replace those that were read
         else:  # the earlier checkpoint has another seed, batch or size
             del job
             gc.collect()
-            job = _build(config, start, plan, world)
+            job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
 
     opened, progress, skipped = start.checkpoint, plan.progress, plan.skipped
     if progress:
@@ -97,30 +98,8 @@ def resume_job(config: Config, start: StartingPoint, world: World) -> tuple[Job,
     return job, progress
 
 
-def _build(config: Config, start: StartingPoint, plan: _LoadPlan, world: World) -> Job:
-    return build_job(plan.config, world, initialise=False, inherited=_inheritance(config, start, plan))
-
-
-def _inheritance(config: Config, start: StartingPoint, plan: _LoadPlan) -> Inheritance:
-    state, progress = start.checkpoint.state, plan.progress
-    data = None
-    if progress and progress.data and "dataloader" not in plan.skipped:
-        data = SavedData(progress.data, progress.dataset or "")
-    return Inheritance(
-        data=data,
-        settings=state.settings if progress else None,
-        tokenizer_files=state.tokenizer if progress else None,
-        chose_tokenizer=bool(state.tokenizer) and not config.model.tokenizer_path,
-        allows_other_tokens=start.allows_other_tokens(config),
-    )
-
-
-def inherited_config(config: Config, start: StartingPoint, world: World) -> Config:
-    """Returns the configuration with what the checkpoint decides filled in, such as the sizes and the tokenizer."""
-    return _plan_load(config, start, world).config
-
-
-def _plan_load(config: Config, start: StartingPoint, world: World) -> _LoadPlan:
+def plan_load(config: Config, start: StartingPoint, world: World) -> LoadPlan:
+    """Works out what the job takes from the checkpoint, without reading a tensor. All ranks call it together."""
     opened, settings = start.checkpoint, config.checkpoint
     weights_alone = start.step is None and settings.initial_load_model_only
     progress = None if weights_alone else opened.state.progress
@@ -135,8 +114,22 @@ def _plan_load(config: Config, start: StartingPoint, world: World) -> _LoadPlan:
         if start.step is None and not weights_alone and not (progress and opened.has_optimizer):
             raise InputError(f"{opened.name} holds weights alone. Set checkpoint.initial_load_model_only = true.")
         import_plugins(config.job.plugins)  # a family says which sizes it takes
-        config = replace(config, _inherited_settings(config, start, progress, world))
-    return _LoadPlan(config, progress, skipped)
+        resolved = replace(config, _inherited_settings(config, start, progress, world))
+    return LoadPlan(resolved, progress, skipped, _inheritance(config, start, progress, skipped))
+
+
+def _inheritance(config: Config, start: StartingPoint, progress: Progress | None, skipped: set[str]) -> Inheritance:
+    state = start.checkpoint.state
+    data = None
+    if progress and progress.data and "dataloader" not in skipped:
+        data = SavedData(progress.data, progress.dataset or "")
+    return Inheritance(
+        data=data,
+        settings=state.settings if progress else None,
+        tokenizer_files=state.tokenizer if progress else None,
+        chose_tokenizer=bool(state.tokenizer) and not config.model.tokenizer_path,
+        allows_other_tokens=start.allows_other_tokens(config),
+    )
 
 
 def _inherited_settings(
