@@ -29,7 +29,7 @@ from torchtitan.storage.errors import reported_as
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.feed import listings_for
-from torchtitan.training.resume import inherited_config
+from torchtitan.training.resume import plan_load
 from torchtitan.training.start import StartingPoint, inspect_start
 
 MOST_PARTS = 1000
@@ -73,7 +73,7 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     world = single_process_world()
     start, later = _nearest_starts(config, step, world)
     config = _as_trained(config, later, step) if later else config
-    config = without_absent_tokenizer(inherited_config(config, start, world) if start else config)
+    config = without_absent_tokenizer(plan_load(config, start, world).config if start else config)
     config = _as_last_run(config)
     tokenizer = load_tokenizer(config.model.tokenizer_path)
     recipe = check_recipe(config, ranks, tokenizer.vocab_size)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from tests.checkpoint.foreign_models import command, make_model, refusal
-from tests.commands.test_plain_install import PROJECT, python_with
 from tests.evaluation.tasks.files import write_task, write_tasks
 from tests.helpers import ROOT, run
+from tests.installs import PROJECT, python_with
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError
 from torchtitan.evaluation.tasks.checkpoint_scores import TaskModel
