@@ -2,7 +2,14 @@
 
 import torch
 
+from torchtitan import Init, ParamSpec
+
 STANDARD = [(3.4445, -4.7750, 2.0315)] * 5
+
+
+def as_matrices(weights, names):
+    """Returns specs that give those of the weights to a rule for whole matrices."""
+    return {name: ParamSpec(tuple(weights[name].shape), Init(), "matrix") for name in names}
 
 
 def orthogonalised(matrix, steps=STANDARD, margin=1.0):

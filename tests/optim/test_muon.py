@@ -6,14 +6,13 @@ import pytest
 import torch
 
 from tests.helpers import ROOT, tiny
-from tests.optim.plain_muon import STANDARD, PlainMuon, orthogonalised
+from tests.optim.plain_muon import STANDARD, PlainMuon, as_matrices, orthogonalised
 from torchtitan.config.schema import OptimizerConfig, OptimizerGroupConfig
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.linear import Matmul
 from torchtitan.models.build import build_module
-from torchtitan.models.families import family_of
-from torchtitan.optim.matrices import block_matrices
+from torchtitan.models.families import describe
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.owners import MatrixStack, assign_matrices
 from torchtitan.optim.rules.base import Compute
@@ -43,7 +42,7 @@ def test_one_step_matches_pytorchs_muon_in_bfloat16(device):
     ours, theirs = parameters(MATRICES | {"in_strips": (400, 384)}, device)
     before = {name: weight.detach().clone() for name, weight in ours.items()}
     optimizer = ModelOptimizer(
-        ours, OptimizerConfig(name="Muon"), Compute(torch.bfloat16, on_cpu=device == "cpu"), ours
+        ours, OptimizerConfig(name="Muon"), Compute(torch.bfloat16, on_cpu=device == "cpu"), as_matrices(ours, ours)
     )
     expected = torch.optim.Muon(theirs.values(), lr=0.1, adjust_lr_fn="match_rms_adamw")
     step(optimizer, theirs)
@@ -69,7 +68,7 @@ def test_follows_the_plain_rule_in_float32_and_leaves_the_rest_to_adamw(settings
     ours, theirs = parameters(MATRICES | {"experts": (3, 8, 12), "embedding": (9, 4)}, device)
     groups = [OptimizerGroupConfig(match="^tall", lr_scale=0.25, weight_decay=0.0, offload_state=True)]
     config = OptimizerConfig(name="Muon", groups=groups, muon=settings | {"precision": "float32"})
-    optimizer = ModelOptimizer(ours, config, Compute(torch.bfloat16), [*MATRICES, "experts"])
+    optimizer = ModelOptimizer(ours, config, Compute(torch.bfloat16), as_matrices(ours, [*MATRICES, "experts"]))
     groups = [
         {"params": [theirs[name] for name in ("wide", "square", "also_wide")]},
         {"params": [theirs["tall"]], "lr": 0.025, "weight_decay": 0.0},
@@ -133,7 +132,7 @@ def test_following_the_gram_matrix_stays_accurate_when_singular_values_are_small
 def test_a_skipped_step_changes_nothing(bad, device):
     ours, theirs = parameters(MATRICES | {"norm": (4,)}, device)
     settings = OptimizerConfig(name="Muon", groups=[OptimizerGroupConfig(match="wide", offload_state=True)])
-    optimizer = ModelOptimizer(ours, settings, matrices=MATRICES)
+    optimizer = ModelOptimizer(ours, settings, params=as_matrices(ours, MATRICES))
     step(optimizer, theirs)
     tensors = [*ours.values(), *(tensor for state in optimizer.state.values() for tensor in state.values())]
     before = [tensor.detach().clone() for tensor in tensors]
@@ -156,12 +155,15 @@ def test_a_skipped_step_changes_nothing(bad, device):
 )
 def test_it_takes_the_matrices_inside_the_blocks_except_routers(model, taken):
     shape = check_recipe(tiny(**model), 1).shape
-    module, plan = build_module(shape), family_of(shape).plan
-    names = block_matrices(module, plan)
-    last = [name.removesuffix(".weight").split(".")[-1] for name in names if name.startswith(f"{plan.blocks}.3.")]
+    module, description = build_module(shape), describe(shape)
+    optimizer = ModelOptimizer(dict(module.named_parameters()), OptimizerConfig(name="Muon"), params=description.params)
+    names = [name for name in optimizer.weights if name in optimizer.matrices]
+    last = [
+        name.removesuffix(".weight").split(".")[-1] for name in names if name.startswith(f"{description.blocks}.3.")
+    ]
     assert last == taken.split() if taken else len(last) == 6
     left = {name for name, weight in module.named_parameters() if weight.ndim > 1} - set(names)
-    assert left and all(".router." in name or not name.startswith(f"{plan.blocks}.") for name in left)
+    assert left and all(".router." in name or not name.startswith(f"{description.blocks}.") for name in left)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -7,6 +7,7 @@ import torch
 
 from tests.helpers import ROOT, curve, tiny
 from tests.jobs import assert_close, assert_identical, finish, refusal, tensors_at
+from tests.optim.plain_muon import as_matrices
 from torchtitan import ElementwiseRule, MatrixRule, register_update_rule
 from torchtitan.config.schema import OptimizerConfig
 from torchtitan.optim.optimizer import ModelOptimizer
@@ -58,7 +59,7 @@ def test_a_plugins_rule_may_need_whole_matrices(registry):
 
     register_update_rule("Normalised", Normalised)
     weights = {"matrix": torch.zeros(2, 2, requires_grad=True), "norm": torch.zeros(2, requires_grad=True)}
-    optimizer = ModelOptimizer(weights, OptimizerConfig(name="Normalised"), matrices=["matrix"])
+    optimizer = ModelOptimizer(weights, OptimizerConfig(name="Normalised"), params=as_matrices(weights, ["matrix"]))
     update(optimizer, [torch.full([2, 2], 3.0), torch.ones(2)])
     assert weights["matrix"].tolist() == [[-0.125] * 2] * 2
     assert not optimizer.state["matrix"] and optimizer.state["norm"]["step"] == 1

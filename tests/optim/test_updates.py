@@ -12,7 +12,7 @@ def test_an_offloaded_gradient_is_used_only_once_it_has_arrived(monkeypatch):
     weight, used = torch.nn.Parameter(torch.ones(3)), []
     optimizer = ModelOptimizer({"weight": weight}, OptimizerConfig())
     optimizer.observers.append(lambda name, grad: used.append(grad.tolist()))
-    InBackward(optimizer, late=()).before_last_backward(0.1)
+    InBackward(optimizer, deferred=()).before_last_backward(0.1)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(synchronize=lambda: weight.grad.fill_(2)))
     weight.backward(torch.full((3,), torch.nan))

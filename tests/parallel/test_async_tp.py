@@ -1,52 +1,23 @@
 """Async tensor parallelism's form of the sublayers, on CPU ranks. The rehearsal checks that Inductor fuses it."""
 
 import dataclasses
-import importlib.util
-from unittest import mock
 
 import pytest
 import torch
 
 from tests.helpers import ROOT, case_id, tiny
+from tests.parallel.cases import ASYNC, needs_torchao, trace_overlapped
 from tests.parity import Table
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.parallel import async_tp
-from torchtitan.parallel.apply import Parallelizer
-from torchtitan.parallel.compile import apply_compile
 from torchtitan.parallel.quantization import float8_precision
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
 
-needs_float8 = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs the float8 extra")
 slow = pytest.mark.slow
 
 SMALL = {"layers": 2, "steps": 2, "recompute": "none"}
-ASYNC = SMALL | {"tp": 2, "parallelism__enable_async_tensor_parallel": True}
-ASYNC |= {"compile__enable": True, "compile__backend": "aot_eager", "compile__components": "model"}
 BY_OP = {"recompute": "selective", "selective": "op"}
-
-
-def gather_bytes(group, x, gather=async_tp._TensorParallelGroup.gather):
-    """gloo has no float8."""
-    return gather(group, x.view(torch.uint8)).view(x.dtype) if x.dtype.itemsize == 1 else gather(group, x)
-
-
-def trace_overlapped(world, config):
-    """Without Inductor's pass, which needs CUDA, the collectives run where they stand.
-
-    To save time, only the cases with activation checkpointing are compiled.
-    """
-    if compiles := config.activation_checkpoint.mode != "none":
-        torch.compiler.reset()
-    with (
-        mock.patch("torchtitan.parallel.apply.apply_compile", apply_compile if compiles else mock.Mock()),
-        mock.patch.object(async_tp._TensorParallelGroup, "gather", gather_bytes),
-        mock.patch.object(Parallelizer, "_overlap_tensor_parallel"),
-        mock.patch("torchtitan.parallel.tensor.overlap_sublayer", wraps=async_tp.overlap_sublayer) as rewritten,
-    ):
-        record = trace(world, config)
-    assert rewritten.called == config.parallelism.enable_async_tensor_parallel
-    return record
 
 
 def test_matches_one_process():
@@ -93,7 +64,7 @@ FLOAT8_TABLE = Table([SMALL, *ROUNDED], trace_overlapped)
 
 
 @slow
-@needs_float8
+@needs_torchao
 @pytest.mark.parametrize("case", ROUNDED, ids=case_id)
 def test_float8_is_near_float32_but_not_equal(case):
     result = compare(FLOAT8_TABLE.results(SMALL)[0], FLOAT8_TABLE.results(case))
@@ -107,7 +78,7 @@ class Alone:
     cast_and_gather = async_tp._TensorParallelGroup.cast_and_gather
 
 
-@needs_float8
+@needs_torchao
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 @pytest.mark.parametrize(
     ("function", "weights"), [(async_tp._RowParallel, 1), (async_tp._ColumnParallel, 1), (async_tp._ColumnParallel, 3)]

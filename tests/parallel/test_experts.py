@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from tests.helpers import case_id, ranks_of, tiny
+from tests.parallel.cases import GLOBAL, LIKE_DEEPSEEK, SPARSE
 from tests.parity import Table, each, tiered
 from torchtitan.kernels import dispatch
 from torchtitan.launch.ranks import run_ranks
@@ -16,25 +17,6 @@ from torchtitan.parallel import expert
 from torchtitan.runtime.shards import local
 from torchtitan.training.job import build_job
 
-SPARSE = {
-    "layers": 2,
-    "experts": 12,
-    "model__moe__top_k": 3,
-    "model__moe__hidden_dim": 12,
-    "model__moe__route_scale": 100,  # so that the experts count in the loss and the gradient norm from the start
-    "model__moe__aux_loss_weight": 0.1,
-    "model__moe__z_loss_weight": 0.01,
-    "model__moe__bias_update_rate": 0.002,
-}
-LIKE_DEEPSEEK = {
-    "model__moe__score": "sigmoid",
-    "model__moe__n_groups": 4,
-    "model__moe__top_groups": 2,
-    "model__moe__n_shared_experts": 2,
-    "model__moe__first_dense_layers": 1,
-    "layers": 3,
-}
-GLOBAL = {"model__moe__aux_loss_scope": "global"}
 BY_OP = {"recompute": "selective", "selective": "op"}
 COMPILED = {"compile__enable": True, "compile__backend": "aot_eager", "steps": 3}
 # Two tokens a rank, so that most experts get none, and some ranks too.

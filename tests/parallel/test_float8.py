@@ -1,7 +1,6 @@
 """Emulated float8. Its scales follow the values that a rank sees, so layouts agree to its rounding, not float32's."""
 
 import functools
-import importlib.util
 import re
 
 import numpy as np
@@ -10,12 +9,13 @@ import torch
 
 from tests.helpers import case_id, ranks_of, tiny
 from tests.jobs import finish
+from tests.parallel.cases import needs_torchao
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.models.decoder import Decoder
-from torchtitan.models.plan import PLAN
+from torchtitan.models.build import build_module
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.parallel.quantization import apply_float8, check_float8_shapes, float8_linears
 from torchtitan.recipe.resolve import runnable_recipe
@@ -24,7 +24,7 @@ from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace_job
 from torchtitan.verify.trial import plan_trial
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs the float8 extra")
+pytestmark = needs_torchao
 
 CPU = torch.device("cpu")
 SMALL = {"layers": 2, "steps": 3, "recompute": "none"}
@@ -94,9 +94,9 @@ def test_matches_float8_in_one_process(case):
 
 def converted(case, sharded=False, device=CPU):
     config = tiny(**case)
-    with torch.device("meta"):
-        model = Decoder(resolve_shape(config.model).spec, choose_kernels(CPU, reference=True))
-    apply_float8(model, PLAN, config.quantize.linear.float8, device, torch.float32, sharded)
+    shape = resolve_shape(config.model)
+    model = build_module(shape, choose_kernels(CPU, reference=True))
+    apply_float8(model, describe(shape), config.quantize.linear.float8, device, torch.float32, sharded)
     return model
 
 

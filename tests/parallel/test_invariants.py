@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.helpers import case_id, flags, ranks_of, tiny
+from tests.parallel.cases import UNSUMMED_NORMS
 from tests.parity import Table, against_one_process
 from torchtitan.commands.main import run
 from torchtitan.errors import RunError
@@ -138,14 +139,10 @@ def test_the_optimizer_in_backward_frees_each_gradient():
     assert alive < weights / 4
 
 
-UNSUMMED_NORMS = """
-from torchtitan.parallel import tensor
-tensor.gradient_placement = lambda weight: weight.placements[0]
-"""
 UNSPLIT_MLP = """
 from torchtitan.parallel import tensor
-split = tensor._split_sublayer
-tensor._split_sublayer = lambda module, plan, *rest: split(module, plan, *rest) if plan.name == "attention" else {}
+import torchtitan.parallel.sharding_check  # first, so that it keeps the right `is_split`
+tensor.is_split = lambda unit, settings: unit.kind != "mlp"
 """
 
 

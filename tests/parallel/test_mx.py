@@ -10,32 +10,23 @@ import torch
 
 from tests.helpers import case_id, ranks_of, tiny
 from tests.jobs import finish, refusal
-from tests.parallel.test_async_tp import ASYNC, trace_overlapped
+from tests.parallel.cases import ASYNC, MX_SMALL, mx, needs_torchao, trace_overlapped
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.kernels import compat
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.models.decoder import Decoder
-from torchtitan.models.plan import PLAN
+from torchtitan.models.build import build_module
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.parallel.quantization import apply_mx, check_mx_shapes, mx_linears
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs the float8 extra")
+pytestmark = needs_torchao
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
-SMALL = {"layers": 2, "steps": 2, "recompute": "none", "seq_len": 128, "batch": 4, "local": 2, "model__dim": 64}
-SMALL |= {"model__n_heads": 4, "model__n_kv_heads": 2, "model__head_dim": 32, "model__ffn_hidden_dim": 128}
-
-
-def mx(**keys):
-    settings = {f"quantize__linear__mx__{name}": value for name, value in {"emulate": True, **keys}.items()}
-    return SMALL | {"model__converters": "mx", **settings}
-
-
 BASE = mx()
 RECIPES = [BASE, mx(recipe_name="mxfp8_cublas_rceil")]
 COMPILED = {"compile__enable": True, "compile__backend": "aot_eager"}
@@ -50,7 +41,7 @@ LAYOUTS = [
     BASE | COMPILED | {"shard": 2, "tp": 2, "recompute": "selective", "selective": "op"},
 ]
 BFLOAT16 = BASE | {"shard": 2, "precision": "bfloat16"}
-TABLE = Table([SMALL, *RECIPES, *LAYOUTS, BFLOAT16])
+TABLE = Table([MX_SMALL, *RECIPES, *LAYOUTS, BFLOAT16])
 
 
 def error_from(reference, case):
@@ -59,7 +50,7 @@ def error_from(reference, case):
 
 @pytest.mark.parametrize("case", tiered([*RECIPES, BFLOAT16], lambda case: case in RECIPES), ids=case_id)
 def test_is_near_float32_but_not_equal(case):
-    result = error_from(SMALL, case)
+    result = error_from(MX_SMALL, case)
     assert 1e-3 < result.max_grad_error < 0.2
     assert result.max_loss_error < 0.02
 
@@ -79,9 +70,9 @@ def test_async_tensor_parallelism_keeps_it():
 
 def converted(case, device=CPU, dtype=torch.float32):
     config = tiny(**case)
-    with torch.device("meta"):
-        model = Decoder(resolve_shape(config.model).spec, choose_kernels(CPU))
-    apply_mx(model, PLAN, config.quantize.linear.mx, device, dtype)
+    shape = resolve_shape(config.model)
+    model = build_module(shape, choose_kernels(CPU))
+    apply_mx(model, describe(shape), config.quantize.linear.mx, device, dtype)
     check_mx_shapes(model, config.quantize.linear.mx)
     return model
 
@@ -127,7 +118,7 @@ def test_a_job_validates_saves_and_goes_on_without_it(tmp_path):
     log = finish(tmp_path, **mx(filter_fqns="atention,layers.1.attention"), **saving, **validating)
     assert re.findall(r"note: '(.*)' in quantize.linear.mx", log) == ["atention"]
     assert "the head is never in MXFP8" in log and "emulated MXFP8" in log
-    assert "model.converters = [], was ['mx']" in finish(tmp_path, **SMALL | {"steps": 3}, **saving)
+    assert "model.converters = [], was ['mx']" in finish(tmp_path, **MX_SMALL | {"steps": 3}, **saving)
 
 
 def test_what_the_device_cannot_run_is_refused(monkeypatch):

@@ -1,10 +1,12 @@
 import pytest
 
 from tests.helpers import ROOT
-from tests.parallel.test_mx import mx, pytestmark  # noqa: F401
-from tests.verify.test_verify import verify
+from tests.parallel.cases import mx, needs_torchao
+from tests.verify.command import verify
 from torchtitan.config.loading import load_config
 from torchtitan.verify.trial import plan_trial
+
+pytestmark = needs_torchao
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tests.helpers import ROOT, tiny, torchtitan
-from tests.parallel.test_experts import LIKE_DEEPSEEK, SPARSE
+from tests.parallel.cases import LIKE_DEEPSEEK, SPARSE
 from tests.parity import reference_for
 from torchtitan.config.loading import load_config
 from torchtitan.launch.ranks import run_ranks

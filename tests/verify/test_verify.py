@@ -1,18 +1,16 @@
 """`verify --as-configured` passes what is right, and fails on a planted error at each precision."""
 
-import json
-
 import pytest
 
 from scripts.gpu_check.checks import PLANTED
-from tests.helpers import ROOT, flags
-from tests.parallel.test_invariants import UNSUMMED_NORMS
+from tests.helpers import ROOT
+from tests.parallel.cases import UNSUMMED_NORMS
+from tests.verify.command import verify
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.verify.trial import plan_trial
 
-JOB = {"tp": 2, "layers": 2, "local": 4, "batch": 4, "seq_len": 64, "model__dim": 64, "model__head_dim": 16}
 PRECISIONS = {
     "float32": {},
     "bfloat16": {"precision": "bfloat16"},
@@ -31,13 +29,6 @@ def attend(q, *others):
 
 BACKENDS["sdpa"] = dataclasses.replace(right, function=attend)
 """
-
-
-def verify(capsys, *words, **changes):
-    status = run(["verify", "--ranks=2", "--json", *words, *flags(**JOB | changes)])
-    result = json.loads(capsys.readouterr().out)
-    assert status == (0 if result["ok"] else 1)
-    return result
 
 
 @pytest.mark.parametrize(

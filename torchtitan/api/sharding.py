@@ -1,6 +1,5 @@
 """Shards any module over the ranks, for a loop of the user's own."""
 
-import collections
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from torchtitan.api.blocks import find_blocks
+from torchtitan.parallel.parts import self_contained
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -34,10 +34,7 @@ def shard(
         "mesh": mesh or init_device_mesh(first.device.type, (dist.get_world_size(),)),
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=first.dtype),
     }
-    uses = collections.Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
-    for block in find_blocks(model, blocks):
-        # A weight that is tied to one elsewhere can be in only one group: the root's.
-        if all(uses[weight] == 1 for weight in block.parameters()):
-            fully_shard(block, **options)
+    for block in self_contained(model, find_blocks(model, blocks)):
+        fully_shard(block, **options)
     fully_shard(model, **options)
     return model

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchtitan.config.schema import OptimizerConfig, OptimizerGroupConfig
+from torchtitan.config.schema import OptimizerConfig
 from torchtitan.errors import InputError
+from torchtitan.models.specs.params import ParamSpec
 from torchtitan.optim.exchange import Levels, MatrixExchange
 from torchtitan.optim.groups import group_of
 from torchtitan.optim.owners import bucket_size
@@ -22,34 +24,55 @@ from torchtitan.runtime.shards import local
 Observer = Callable[[str, Tensor], None]
 
 
+class _ParamGroup(NamedTuple):
+    """The settings of one weight. Weights with equal settings are updated together."""
+
+    lr_scale: float
+    weight_decay: float
+    offload_state: bool
+
+
+def _param_group(name: str, param: ParamSpec | None, settings: OptimizerConfig) -> _ParamGroup:
+    """Multiplies what the job and its groups set for a weight by the multipliers of the weight's spec."""
+    group = group_of(name, settings.groups)
+    lr_scale = group.lr_scale
+    weight_decay = settings.weight_decay if group.weight_decay is None else group.weight_decay
+    if param is not None:
+        lr_scale, weight_decay = lr_scale * param.lr_scale, weight_decay * param.decay_scale
+    return _ParamGroup(lr_scale, weight_decay, group.offload_state)
+
+
 class ModelOptimizer:
     def __init__(
         self,
         weights: Mapping[str, Tensor],
         settings: OptimizerConfig,
         compute: Compute | None = None,
-        matrices: Collection[str] = (),
+        params: Mapping[str, ParamSpec] | None = None,
         levels: Levels | None = None,
     ) -> None:
-        """A rule that needs whole matrices takes the weights named in `matrices`, and leaves the rest to AdamW.
+        """`params` gives the weights' roles and multipliers. A weight that it lacks is no matrix, and has none.
 
-        A frozen weight has an empty spec and state, and is not among `self.weights`.
+        A rule that needs whole matrices takes those, and leaves the rest to AdamW. A frozen weight has an empty spec
+        and state, and is not among `self.weights`.
         """
+        params = params or {}
         frozen = [name for name, weight in weights.items() if not weight.requires_grad]
         weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        matrices = {name for name, param in params.items() if param.is_matrix}
         compute, spec = compute or Compute(), spec_of(settings)
         rule = RULES[rule_name(settings.name) or ""](settings, compute)
         self.weights, self._settings = weights, settings
         self._shard_rule = rule if isinstance(rule, ShardRule) else AdamW(settings, compute)
         self._matrix_rule = rule if isinstance(rule, MatrixRule) else None
         taken = {name: weight for name, weight in weights.items() if self._matrix_rule and name in matrices}
-        self.matrices = frozenset(taken)  # those that are updated whole
+        self.matrices = frozenset(taken)  # the weights that are updated as whole matrices
         self.specs = {name: ADAM if self._matrix_rule and name not in taken else spec for name in weights}
         self.exchange = None
         if self._matrix_rule and taken and (flops := spec.matrix_flops):
             dtype, bucket = self._matrix_rule.dtype, bucket_size(compute.on_cpu)
             self.exchange = MatrixExchange(taken, lambda m, n: flops(m, n, settings), dtype, bucket, levels)
-        self._groups = {name: group_of(name, settings.groups) for name in weights}
+        self._groups = {name: _param_group(name, params.get(name), settings) for name in weights}
         self.state = {name: self._zeros(name, self.specs[name]) for name in weights}
         self.specs |= dict.fromkeys(frozen, RuleSpec())
         self.state |= {name: {} for name in frozen}
@@ -64,7 +87,7 @@ class ModelOptimizer:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The narrowest that an update is computed in."""
+        """The narrowest dtype that an update is computed in."""
         return self._matrix_rule.dtype if self._matrix_rule else torch.float32
 
     def _zeros(self, name: str, spec: RuleSpec) -> State:
@@ -95,12 +118,12 @@ class ModelOptimizer:
         by_group = self._take_gradients(names)
 
         @functools.cache
-        def step_of(
-            group: OptimizerGroupConfig, device: torch.device
-        ) -> UpdateStep:  # the device is the host, if FSDP offloads
-            decay = self._settings.weight_decay if group.weight_decay is None else group.weight_decay
+        def step_of(group: _ParamGroup, device: torch.device) -> UpdateStep:  # the device is the host, if FSDP offloads
             return UpdateStep(
-                lr * group.lr_scale, decay, skip.to(device), None if divisor is None else divisor.to(device)
+                lr * group.lr_scale,
+                group.weight_decay,
+                skip.to(device),
+                None if divisor is None else divisor.to(device),
             )
 
         def deliver(name: str, index: slice | None, result: Tensor) -> None:
@@ -120,8 +143,8 @@ class ModelOptimizer:
         if self._matrix_rule and self.exchange:
             self.exchange.run(directions, self._matrix_rule.transform, deliver)
 
-    def _take_gradients(self, names: Sequence[str]) -> dict[OptimizerGroupConfig, dict[str, Tensor]]:
-        by_group: dict[OptimizerGroupConfig, dict[str, Tensor]] = {}
+    def _take_gradients(self, names: Sequence[str]) -> dict[_ParamGroup, dict[str, Tensor]]:
+        by_group: dict[_ParamGroup, dict[str, Tensor]] = {}
         for name in names:
             weight = self.weights[name]
             assert weight.grad is not None

@@ -49,12 +49,13 @@ class InBackward:
     No whole norm exists by then, so there is no clipping, and a non-finite gradient holds back only its own shard.
     """
 
-    def __init__(self, optimizer: ModelOptimizer, late: Collection[str]) -> None:
+    def __init__(self, optimizer: ModelOptimizer, deferred: Collection[str]) -> None:
+        """The weights in `deferred` are updated in `finish`, since their gradients are complete only then."""
         self._optimizer = optimizer
         self._lr: float | None = None  # set only in the last accumulation step; earlier ones only accumulate
         self._is_non_finite: dict[str, Tensor] = {}
         for name, weight in optimizer.weights.items():
-            if name not in late:
+            if name not in deferred:
                 weight.register_post_accumulate_grad_hook(functools.partial(self._update, name))
 
     def before_last_backward(self, lr: float) -> None:

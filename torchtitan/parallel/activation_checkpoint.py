@@ -13,16 +13,18 @@ from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.kernels import kept
 from torchtitan.kernels.costly import ALWAYS_KEPT, MATMULS
 from torchtitan.kernels.wrappable import Forward, wrap_forward
+from torchtitan.models.description import ModelDescription
 from torchtitan.models.layers.router import Router
-from torchtitan.models.plan import ShardingPlan
 from torchtitan.parallel.parts import blocks_of
 from torchtitan.runtime.shards import local
 
 Shape = tuple[int, ...]
 
 
-def apply_activation_checkpoint(model: nn.Module, plan: ShardingPlan, settings: ActivationCheckpointConfig) -> None:
-    recompute_blocks(blocks_of(model, plan), settings, plan.blocks)
+def apply_activation_checkpoint(
+    model: nn.Module, description: ModelDescription, settings: ActivationCheckpointConfig
+) -> None:
+    recompute_blocks(blocks_of(model, description), settings, description.blocks)
 
 
 def recompute_blocks(
@@ -42,8 +44,8 @@ def recompute_blocks(
             wrap_forward(block, _recomputed(settings, forced, has_router=bool(_routers(block))))
 
 
-def block_linears(model: nn.Module, plan: ShardingPlan) -> list[str]:
-    modules = model.get_submodule(plan.blocks).named_modules(prefix=plan.blocks)
+def block_linears(model: nn.Module, description: ModelDescription) -> list[str]:
+    modules = model.get_submodule(description.blocks).named_modules(prefix=description.blocks)
     return [name for name, module in modules if isinstance(module, nn.Linear)]
 
 

@@ -1,6 +1,6 @@
 """Builds this rank's part of the model. The order of the transformations is here, and nowhere else."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +17,7 @@ from torchtitan.errors import InputError
 from torchtitan.kernels.attention import AttentionBackend
 from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.models.build import allocate, saved_buffers
-from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.accumulation import Runner, WholeModel
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoint
 from torchtitan.parallel.compile import apply_compile, compile_backward
@@ -25,7 +25,7 @@ from torchtitan.parallel.context import apply_context_parallel
 from torchtitan.parallel.expert import apply_expert_parallel
 from torchtitan.parallel.fsdp import KeepingUnsharded, apply_fsdp, apply_mixed_precision
 from torchtitan.parallel.parts import sparse_layers
-from torchtitan.parallel.pipeline import Pipeline, TiedEmbedding, keep_stage
+from torchtitan.parallel.pipeline import Pipeline, SharedParameter, keep_stage, shared_parameters
 from torchtitan.parallel.quantization import (
     PrecomputingScales,
     apply_float8,
@@ -40,13 +40,17 @@ from torchtitan.runtime.mesh import Meshes
 
 @dataclass(frozen=True)
 class ParallelModel:
+    """This rank's part of a model: all of it, or some pipeline stages."""
+
+    description: ModelDescription
     stages: list[nn.Module]
-    weights: dict[str, nn.Parameter]  # those that this rank updates and saves, by their names in the whole model
-    late: frozenset[str]  # those whose gradients are complete only after `runner.finish()`
+    weights: dict[str, nn.Parameter]  # those that this rank owns and saves, by their names in the whole model
     runner: Runner
+    # The parameters that several stages use. Their gradients are complete only after `runner.finish()`.
+    shared: Sequence[SharedParameter] = ()
 
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
-        """Those that a checkpoint holds. Each stage has its own copy of a buffer that belongs to no layer."""
+        """Returns the buffers that a checkpoint holds. Each stage has a copy of any that belongs to no layer."""
         return [item for stage in self.stages for item in saved_buffers(stage).items()]
 
 
@@ -64,25 +68,25 @@ class Parallelizer:
     offload: bool = False
     keep_unsharded: str = "none"  # as `parallelism.fsdp_keep_unsharded`, where a step accumulates
     round_robin: bool = False  # as `debug.moe_force_load_balance`
-    shapes: int = 1  # of the batches that it will train on
+    shapes: int = 1  # how many shapes of batch it will train on
     needs_fsdp: bool = True  # as `Recipe.needs_fsdp`
 
-    def transform(self, model: nn.Module, plan: ShardingPlan) -> None:
+    def transform(self, model: nn.Module, description: ModelDescription) -> None:
         """Transforms from the inside out. The model comes on the meta device, and leaves with its shards allocated."""
         meshes, shards = self.meshes, self.meshes.dp_shard_cp.size()
         if self.float8:
-            apply_float8(model, plan, self.float8, self.device, self.dtype, sharded=shards > 1)
+            apply_float8(model, description, self.float8, self.device, self.dtype, sharded=shards > 1)
         if self.mx:
-            apply_mx(model, plan, self.mx, self.device, self.dtype)
+            apply_mx(model, description, self.mx, self.device, self.dtype)
         if meshes.cp.size() > 1:
-            apply_context_parallel(model, plan, meshes.cp, self.parallelism, self.attention)
-        for moe in sparse_layers(model, plan).values():
+            apply_context_parallel(model, description, meshes.cp, self.parallelism, self.attention)
+        for moe in sparse_layers(model, description).values():
             moe.router.round_robin = self.round_robin
         if meshes.ep is not None:
-            apply_expert_parallel(model, plan, meshes.ep)
+            apply_expert_parallel(model, description, meshes.ep)
         if meshes.tp.size() > 1:
             overlap = self.parallelism.enable_async_tensor_parallel
-            apply_tensor_parallel(model, plan, meshes.tp, self.parallelism, overlap)
+            apply_tensor_parallel(model, description, meshes.tp, self.parallelism, overlap)
             self._overlap_tensor_parallel()
         if self.float8:
             check_float8_shapes(model, shards)
@@ -91,59 +95,55 @@ class Parallelizer:
         # The compiler plans the recomputation that is inside its graph, and must see plain weights. Without it,
         # backward calls the block again, and that call needs its local weights too.
         if self.compile.covers_blocks:
-            apply_activation_checkpoint(model, plan, self.recompute)
-        apply_compile(model, plan, self.compile, self.recompute, self.shapes)
+            apply_activation_checkpoint(model, description, self.recompute)
+        apply_compile(model, description, self.compile, self.recompute, self.shapes)
         if meshes.tp.size() > 1 or meshes.ep is not None:
-            compute_on_local_weights(model, plan)
+            compute_on_local_weights(model, description)
         if not self.needs_fsdp and self.dtype != torch.float32:
-            apply_mixed_precision(self.dtype, model, plan)
+            apply_mixed_precision(self.dtype, model, description)
         if not self.compile.covers_blocks:
-            apply_activation_checkpoint(model, plan, self.recompute)
+            apply_activation_checkpoint(model, description, self.recompute)
         # One rank in float32 stays a plain module: it is what every layout is compared with.
         if meshes.root.size() > 1 or (self.dtype != torch.float32 and self.needs_fsdp) or self.offload:
             # A pipeline would gather again for each microbatch; its split-backward schedules would read freed weights.
             usually = meshes.pp.size() == 1 and self.keep_unsharded == "none"
             reshard = {"always": True, "never": False, "default": usually}[self.parallelism.fsdp_reshard_after_forward]
-            apply_fsdp(model, plan, meshes.fsdp, self.dtype, reshard, self.offload, meshes.expert_fsdp)
+            apply_fsdp(model, description, meshes.fsdp, self.dtype, reshard, self.offload, meshes.expert_fsdp)
         # FSDP fetches only the parameters that are offloaded, so the buffers stay on the device.
         allocate(model, torch.device("cpu") if self.offload else self.device, self.device)
 
-    def whole(self, model: nn.Module, plan: ShardingPlan) -> ParallelModel:
-        self.transform(model, plan)
+    def whole(self, model: nn.Module, description: ModelDescription) -> ParallelModel:
+        self.transform(model, description)
         runner = self._across_accumulation(WholeModel(model), [model])
         runner = compile_backward(runner, model, self.compile)
-        return ParallelModel([model], dict(model.named_parameters()), frozenset(), runner)
+        return ParallelModel(description, [model], dict(model.named_parameters()), runner)
 
     def pipelined(
         self,
         build: Callable[[], nn.Module],
-        plan: ShardingPlan,
+        description: ModelDescription,
         pipeline: PipelinePlan,
         microbatches: Mapping[int, int],
         width: int,
         split_backward: bool,
     ) -> ParallelModel:
-        """`microbatches` has their number for each size of batch. `width` is the model's."""
+        """`microbatches` gives their number for each local batch size, and `width` is the model's dimension."""
         meshes = self.meshes
         indices = pipeline.stages_of(meshes.pp.get_local_rank())
         stages = [build() for _ in indices]
-        embedding, head = f"{plan.embedding}.weight", f"{plan.head}.weight"
-        is_tied = stages[0].get_parameter(embedding) is stages[0].get_parameter(head)
         for index, stage in zip(indices, stages, strict=True):
-            keep_stage(stage, plan, pipeline.stages[index])
-            self.transform(stage, plan)
+            keep_stage(stage, description, pipeline.stages[index])
+            self.transform(stage, description)
 
         weights = {name: weight for stage in stages for name, weight in stage.named_parameters()}
-        if is_tied:
-            weights.pop(head, None)
-        tied = TiedEmbedding(stages, plan, pipeline, meshes.pp) if is_tied else None
+        weights = {name: weight for name, weight in weights.items() if name not in description.tied}
+        shared = shared_parameters(description, pipeline)
 
         def activation(rows: int, length: int) -> torch.Tensor:
             return torch.empty(rows, length // meshes.tp.size(), width, dtype=self.dtype, device="meta")
 
-        runner = Pipeline(stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, tied)
-        late = frozenset([embedding] if is_tied else [])
-        return ParallelModel(stages, weights, late, self._across_accumulation(runner, stages))
+        runner = Pipeline(stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, shared)
+        return ParallelModel(description, stages, weights, self._across_accumulation(runner, stages), shared)
 
     def _across_accumulation(self, runner: Runner, stages: list[nn.Module]) -> Runner:
         """Adds what is done once a step, not once an accumulation step."""

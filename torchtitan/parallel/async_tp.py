@@ -17,7 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.kernels.linear import Linear, with_bias
 from torchtitan.kernels.precision import Operand, Precision
 from torchtitan.kernels.wrappable import Forward, wrap_forward
-from torchtitan.models.plan import Sublayer
+from torchtitan.models.description import ModelDescription
+from torchtitan.models.specs.decoder import StageUnit
 from torchtitan.parallel.quantization import float8_precision
 
 collectives = torch.ops._c10d_functional
@@ -131,17 +132,17 @@ def _exchanged(group: _TensorParallelGroup, gathers: bool, x: Tensor) -> Tensor:
     return group.scatter(torch.cat(x.chunk(group.size, dim=1)))
 
 
-def overlap_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh) -> None:
-    """The sublayer then takes and returns this rank's slice of the sequence."""
+def overlap_sublayer(module: nn.Module, unit: StageUnit, description: ModelDescription, mesh: DeviceMesh) -> None:
+    """Makes the sublayer take and return this rank's slice of the sequence."""
     group = _TensorParallelGroup(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
-    if plan.project is None:
+    if unit.projection is None:
         wrap_forward(module, lambda forward: _then_scatter(_after_gather(forward, group), group))
         return
-    if precision := _shared_precision([module.get_submodule(name) for name in plan.columns]):
-        setattr(module, plan.project, _projecting(group, precision))
+    if precision := _shared_precision([module.get_submodule(name) for name in description.linears(unit, 0)]):
+        setattr(module, unit.projection, _projecting(group, precision))
     else:
-        setattr(module, plan.project, _after_gather(getattr(module, plan.project), group))
-    for linear in map(module.get_submodule, plan.rows):
+        setattr(module, unit.projection, _after_gather(getattr(module, unit.projection), group))
+    for linear in map(module.get_submodule, description.linears(unit, 1)):
         wrap_forward(linear, functools.partial(_summing, linear, group))
 
 

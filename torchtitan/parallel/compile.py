@@ -13,10 +13,10 @@ from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.loss import Softmax
 from torchtitan.kernels.native.library import BuildError, find_compiler
 from torchtitan.kernels.wrappable import Forward, wrap_forward
-from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.description import ModelDescription
 from torchtitan.parallel import compat
 from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
-from torchtitan.parallel.parts import blocks_of, child
+from torchtitan.parallel.parts import blocks_of, module_at
 
 
 def _compiler(settings: CompileConfig) -> Callable[..., Forward]:
@@ -51,7 +51,7 @@ def toolchain_fault(settings: CompileConfig, device: torch.device) -> str | None
 
 def apply_compile(
     model: nn.Module,
-    plan: ShardingPlan,
+    description: ModelDescription,
     settings: CompileConfig,
     recompute: ActivationCheckpointConfig,
     shapes: int = 1,
@@ -61,9 +61,9 @@ def apply_compile(
     compiled = _compiler(settings)
     compat.configure_compiler(recompute.memory_budget if recompute.mode == "memory_budget" else 1.0, shapes)
     if settings.covers_blocks:
-        for block in blocks_of(model, plan).values():
+        for block in blocks_of(model, description).values():
             wrap_forward(block, compiled)
-    head = child(model, plan.head)
+    head = module_at(model, description.head.module)
     if "loss" in settings.components and head is not None:
         if getattr(head, "fused_loss", None) is None:
             wrap_forward(head, compiled)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.layout.pipeline import PipelinePlan
+from torchtitan.parallel.pipeline import SharedParameter
 from torchtitan.progress import advance
 from torchtitan.runtime import compat
 from torchtitan.runtime.device import synchronize
@@ -22,8 +23,10 @@ from torchtitan.runtime.mesh import Meshes
 _BYTES = (2**12, 2**20, 2**24, 2**28)
 
 
-def connect(meshes: Meshes, pipeline: PipelinePlan | None, tied: bool, ring: bool, device: torch.device) -> None:
-    """All ranks call it together. `tied` embeddings join a pipeline's two ends, and `ring` is context parallelism's."""
+def connect(
+    meshes: Meshes, pipeline: PipelinePlan | None, shared: Iterable[SharedParameter], ring: bool, device: torch.device
+) -> None:
+    """All ranks call it together. `ring` says whether context parallelism sends to neighbours."""
     used = (mesh.get_group() for mesh in (meshes.tp, meshes.cp, meshes.dp_shard_cp, meshes.dp_replicate, meshes.dp_cp))
     for group in dict.fromkeys([dist.group.WORLD, *used, meshes.pp.get_group()]):
         if group and group.size() > 1:
@@ -44,7 +47,7 @@ def connect(meshes: Meshes, pipeline: PipelinePlan | None, tied: bool, ring: boo
         )
     if pipeline:
         owners = pipeline.stage_ranks
-        pairs = [*itertools.pairwise(owners), *[(owners[0], owners[-1])] * tied]
+        pairs = [*itertools.pairwise(owners), *((owners[each.stage], owners[each.alias_stage]) for each in shared)]
         _connect_peers(meshes.pp.get_group(), pairs, device, unbatched=True)
 
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.attention import AttentionBackend, Blocks
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
-from torchtitan.models.layers.attention import Attention, LatentAttention
-from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.kv_exchange import KV_EXCHANGES, KVExchange
-from torchtitan.parallel.parts import blocks_of, child
+from torchtitan.parallel.parts import units_of
 
 _ALL = slice(None)
 
@@ -71,10 +71,10 @@ def _unpacked(shard: Tensor, k: Tensor, v: Tensor, keys: slice = _ALL) -> tuple[
 
 
 @dataclass(frozen=True)
-class _SharedAttention:
+class _ShardedAttention:
     """Attention over all ranks' keys and values. It keeps only this rank's, and backward fetches the others again."""
 
-    share: SequenceShard
+    sequence: SequenceShard
     exchange: KVExchange
     blocks: Blocks
 
@@ -82,7 +82,7 @@ class _SharedAttention:
         """Converts indices in the whole sequence to indices among the keys of `source`, which keep that order."""
         if starts is None:
             return None
-        held = replace(self.share, rank=source).positions(starts.size(1) * self.share.size, starts.device)
+        held = replace(self.sequence, rank=source).positions(starts.size(1) * self.sequence.size, starts.device)
         return torch.searchsorted(held, starts[:, rows].contiguous())
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -91,7 +91,7 @@ class _SharedAttention:
         lse.fill_(-torch.inf)
         # This rank's own block comes first, and there each query sees itself: from then on, `lse` is finite.
         for source, shard in self.exchange.shards(_packed(k, v)):
-            if visible := self.share.visible(source, q.size(2)):
+            if visible := self.sequence.visible(source, q.size(2)):
                 rows, keys, causal = visible
                 first = self._first_keys(starts, source, rows)
                 block, block_lse = self.blocks.forward(q[:, :, rows], *_unpacked(shard, k, v, keys), first, causal)
@@ -107,7 +107,7 @@ class _SharedAttention:
 
         def shard_gradient(source: int, shard: Tensor) -> Tensor:
             grad_shard = torch.zeros_like(shard, dtype=lse.dtype)
-            if visible := self.share.visible(source, q.size(2)):
+            if visible := self.sequence.visible(source, q.size(2)):
                 rows, keys, causal = visible
                 seen, (dk, dv) = _unpacked(shard, k, v, keys), _unpacked(grad_shard, k, v, keys)
                 first = self._first_keys(starts, source, rows)
@@ -123,17 +123,17 @@ class _SharedAttention:
 
 # As one operator, it keeps a compiled block one graph, and op-level activation checkpointing saves one result, not
 # one per rank. An operator takes no objects, only their key here.
-_SHARED: dict[str, _SharedAttention] = {}
+_REGISTERED: dict[str, _ShardedAttention] = {}
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, key: str) -> tuple[Tensor, Tensor]:
-    return _SHARED[key].forward(q, k, v, starts)
+    return _REGISTERED[key].forward(q, k, v, starts)
 
 
 def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor | None, key: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _SHARED[key].backward(grad, q, k, v, out, lse, starts)
+    return _REGISTERED[key].backward(grad, q, k, v, out, lse, starts)
 
 
 # By operator. The estimator runs these, to see their collectives and buffers.
@@ -151,34 +151,44 @@ class _ContextParallel:
     """Takes the place of an attention back end, for this rank's share of the sequence."""
 
     def __init__(self, mesh: DeviceMesh, settings: ParallelismConfig, backend: AttentionBackend) -> None:
-        self._share, self._backend = SequenceShard.of(mesh, settings), backend
+        self._shard, self._backend = SequenceShard.of(mesh, settings), backend
         method, group = settings.context_parallel_rotate_method, mesh.get_group()
-        self._key = f" {method} {self._share.head_tail} {group.group_name}"
+        self._key = f" {method} {self._shard.head_tail} {group.group_name}"
         for each in filter(None, (backend, backend.for_windows, backend.for_other_lengths)):
             assert each.blocks is not None
-            _SHARED[each.name + self._key] = _SharedAttention(self._share, KV_EXCHANGES[method](group), each.blocks)
+            _REGISTERED[each.name + self._key] = _ShardedAttention(
+                self._shard, KV_EXCHANGES[method](group), each.blocks
+            )
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, window: int | None = None
     ) -> Tensor:
-        length, starts = q.size(2) * self._share.size, None
-        backend, window = self._backend.for_length(length, window, self._share.chunks)
+        length, starts = q.size(2) * self._shard.size, None
+        backend, window = self._backend.for_length(length, window, self._shard.chunks)
         if backend.document_masking or window:
-            starts = backend.starts(self._share.positions(length, q.device), positions, window).expand(q.size(0), -1)
+            starts = backend.starts(self._shard.positions(length, q.device), positions, window).expand(q.size(0), -1)
         return _attention(q, k, v, starts, backend.name + self._key)[0]
 
 
+class ContextParallelInfo(NamedTuple):
+    """What a mixer's rule for context parallelism is given."""
+
+    group: dist.ProcessGroup
+    rank: int
+    size: int
+    head_tail: bool  # whether rank r of n holds chunks r and 2n - 1 - r of the sequence, and not just chunk r of n
+    attention: _ContextParallel  # an attention back end that sees the keys and values of all ranks
+
+
 def apply_context_parallel(
-    model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: ParallelismConfig, backend: AttentionBackend
+    model: nn.Module,
+    description: ModelDescription,
+    mesh: DeviceMesh,
+    settings: ParallelismConfig,
+    backend: AttentionBackend,
 ) -> None:
-    shared = _ContextParallel(mesh, settings, backend)
-    for block in blocks_of(model, plan).values():
-        replace_backend(child(block, plan.attention.name), shared)
-
-
-def replace_backend(attention: Any, backend: Any) -> None:
-    """The sublayer, if there is one, now calls `backend.attend`."""
-    if isinstance(attention, Attention | LatentAttention):
-        attention.backend = backend
-    elif attention is not None:
-        attention.attend = backend.attend
+    shard, attention = SequenceShard.of(mesh, settings), _ContextParallel(mesh, settings, backend)
+    info = ContextParallelInfo(mesh.get_group(), shard.rank, shard.size, shard.head_tail, attention)
+    for unit, module in units_of(model, description, "mixer"):
+        assert unit.mixer is not None
+        unit.mixer.apply_context_parallel(module, info)

@@ -15,13 +15,13 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torchtitan.kernels.dispatch import register_dispatcher
 from torchtitan.kernels.experts import GroupedExperts, Routed
 from torchtitan.kernels.permutation import Permutation
-from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.parts import sparse_layers
 
 
-def apply_expert_parallel(model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh) -> None:
+def apply_expert_parallel(model: nn.Module, description: ModelDescription, mesh: DeviceMesh) -> None:
     group = mesh.get_group()
-    for moe in sparse_layers(model, plan).values():
+    for moe in sparse_layers(model, description).values():
         for name, weight in list(moe.experts.named_parameters()):
             shards = distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None)
             setattr(moe.experts, name, nn.Parameter(shards, weight.requires_grad))

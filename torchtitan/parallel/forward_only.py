@@ -1,19 +1,16 @@
 """Scores batches on any layout, with no gradients. PyTorch's schedules cannot all run forward alone, so this does."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from torchtitan.kernels.score import score_logits
 from torchtitan.layout.pipeline import PipelinePlan
-from torchtitan.models.decoder import Decoder
-from torchtitan.models.layers.head import Head
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.runtime.mesh import Meshes
@@ -32,7 +29,6 @@ class Scorer:
     device: torch.device
     dtype: torch.dtype  # of what passes between two stages
     width: int
-    _heads: dict[nn.Module, Head | None] = field(default_factory=dict)  # of a plugin's module, once known
 
     def __call__(
         self, read: Callable[[int], LocalBatch], count: int, tally: Tally, size: int, output: Output | None = None
@@ -40,7 +36,7 @@ class Scorer:
         """Returns `size` float64 totals, summed over all ranks. Each gives equally many batches, of one shape."""
         totals = torch.zeros(size, dtype=torch.float64, device=self.device)
         with torch.no_grad(), self._evaluating():
-            self.model.runner.begin()  # a pipeline's copy of a tied embedding matrix is one update behind
+            self.model.runner.begin()  # a pipeline's copy of a shared parameter is one update behind
             for index, (batch, scores) in enumerate(self._run_stages(read, count, output or self._score)):
                 tally(totals, index, batch, scores)
         for mesh in (self.meshes.dp_cp, self.meshes.pp):
@@ -66,7 +62,11 @@ class Scorer:
             for stage in filter(modules.__contains__, active):
                 batch = read(tick - stage)
                 x = inputs.pop(stage) if stage else batch.tokens
-                outputs[stage] = output(modules[stage], x, batch) if stage == last else modules[stage](x, *batch[1:])
+                outputs[stage] = (
+                    output(modules[stage], x, batch)
+                    if stage == last
+                    else modules[stage](x, batch.positions, batch.labels)
+                )
             if last in outputs:
                 yield batch, outputs[last]
             transfers = []
@@ -82,18 +82,12 @@ class Scorer:
             for work in dist.batch_isend_irecv(transfers) if transfers else ():
                 work.wait()
 
+    @functools.cached_property
+    def _scorer(self) -> Callable[..., Tensor]:
+        return self.model.description.scorer()
+
     def _score(self, stage: nn.Module, x: Tensor, batch: LocalBatch) -> Tensor:
-        if isinstance(stage, Decoder):
-            return stage(x, batch.positions, batch.labels, scoring=True)
-        if stage not in self._heads:
-            self._heads[stage] = _head_with_the_loss(stage, x, batch)
-        if (head := self._heads[stage]) is None:  # a plugin's own loss may hold more than the cross-entropy
-            return score_logits(stage(x, batch.positions, None), batch.labels)
-        head.scoring = True
-        try:
-            return stage(x, batch.positions, batch.labels)
-        finally:
-            head.scoring = False
+        return self._scorer(stage, x, batch.positions, batch.labels)
 
     def _transfer(self, action: Callable[..., object], tensor: Tensor, peer: int) -> dist.P2POp:
         group = self.meshes.pp.get_group()
@@ -112,14 +106,3 @@ class Scorer:
                 # Some stay gathered for a backward pass that will not come, and would hide their shards from a save.
                 if isinstance(module, FSDPModule):
                     module.reshard()
-
-
-def _head_with_the_loss(stage: nn.Module, x: Tensor, batch: LocalBatch) -> Head | None:
-    """The `Head` whose result the module returns untouched, if there is one. It can score without the whole logits."""
-    results: dict[Any, Tensor] = {}
-    with contextlib.ExitStack() as stack:
-        for head in stage.modules():
-            if isinstance(head, Head) and type(head).forward is Head.forward:
-                stack.enter_context(head.register_forward_hook(lambda head, _, result: results.update({head: result})))
-        loss = stage(x, batch.positions, batch.labels)
-    return next((head for head, result in results.items() if result is loss), None)

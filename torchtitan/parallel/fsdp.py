@@ -13,16 +13,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import Shard
 
 from torchtitan.kernels.wrappable import wrap_forward
-from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.description import ModelDescription
 from torchtitan.parallel import compat
 from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
-from torchtitan.parallel.parts import blocks_of, child, sparse_layers, substitute_weights
+from torchtitan.parallel.parts import blocks_of, module_at, self_contained, sparse_layers, substitute_weights
 from torchtitan.runtime.shards import local
 
 
 def apply_fsdp(
     model: nn.Module,
-    plan: ShardingPlan,
+    description: ModelDescription,
     mesh: DeviceMesh,
     dtype: torch.dtype,
     reshard: bool,
@@ -34,7 +34,7 @@ def apply_fsdp(
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     place = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
 
-    sparse = sparse_layers(model, plan)
+    sparse = sparse_layers(model, description)
     stacked = {weight for moe in sparse.values() for weight in moe.experts.parameters()}
 
     def shard(module: nn.Module, reshard: bool, mesh: DeviceMesh = mesh) -> None:
@@ -47,25 +47,29 @@ def apply_fsdp(
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
 
-    embedding, head = child(model, plan.embedding), child(model, plan.head)
-    # A tied embedding matrix stays with the root, since one parameter can be in only one group.
-    tied = embedding is not None and head is not None and embedding.weight is head.weight
-    if embedding is not None and not tied:
+    embedding, head = module_at(model, description.embedding.module), module_at(model, description.head.module)
+    ends = self_contained(model, [embedding, head])
+    if embedding in ends:
         shard(embedding, reshard)
-    for layer, block in blocks_of(model, plan).items():
+    for layer, block in blocks_of(model, description).items():
         if expert_mesh is not None and layer in sparse:
             shard(sparse[layer].experts, reshard, expert_mesh)
-            wrap_forward(block, functools.partial(functools.partial, sparse[layer].experts))
+            _run_inside(sparse[layer].experts, block)
         shard(block, reshard)
         if expert_mesh is not None and layer in sparse and expert_mesh.size(expert_mesh.ndim - 1) > 1:
             compat.overlap_two_reductions(block)
-    if head is not None and not tied:
+    if head in ends:
         shard(head, reshard=False)  # its backward comes next
     shard(model, reshard=False)
     if mesh.device_type == "cuda":
-        prefetch_in_order([embedding, *blocks_of(model, plan).values(), head])
+        prefetch_in_order(model, description)
         if head is not None:
-            keep_last_block(blocks_of(model, plan).values())
+            _keep_last_block(blocks_of(model, description).values())
+
+
+def _run_inside(experts: nn.Module, block: nn.Module) -> None:
+    """Calls the experts' module around the whole block, so that its FSDP hooks lie outside what is compiled."""
+    wrap_forward(block, lambda forward: functools.partial(experts, forward))
 
 
 def _even_shards(experts: Tensor, mesh: DeviceMesh) -> Shard:
@@ -74,8 +78,10 @@ def _even_shards(experts: Tensor, mesh: DeviceMesh) -> Shard:
     return Shard(next((dim for dim, size in enumerate(sizes) if size % mesh.size(mesh.ndim - 1) == 0), 0))
 
 
-def prefetch_in_order(parts: list[nn.Module | None]) -> None:
+def prefetch_in_order(model: nn.Module, description: ModelDescription) -> None:
     """Makes each part start the next one's gather. By itself, forward does so only if the host is ahead."""
+    embedding, head = module_at(model, description.embedding.module), module_at(model, description.head.module)
+    parts = [embedding, *blocks_of(model, description).values(), head]
     sharded: list[Any] = [part for part in parts if isinstance(part, FSDPModule)]
     units = {part: [module for module in part.modules() if isinstance(module, FSDPModule)] for part in sharded}
     for part, following in itertools.pairwise(sharded):
@@ -84,7 +90,7 @@ def prefetch_in_order(parts: list[nn.Module | None]) -> None:
             following.set_modules_to_backward_prefetch(units[part])
 
 
-def keep_last_block(blocks: Iterable[nn.Module]) -> None:
+def _keep_last_block(blocks: Iterable[nn.Module]) -> None:
     """Keeps the last block gathered for backward, since no compute would hide a second gather of it."""
     for block in list(blocks)[-1:]:
         assert isinstance(block, FSDPModule)
@@ -123,12 +129,14 @@ def _ignoring(methods: list[str], modules: list[Any]) -> Iterator[None]:
             delattr(module, method)
 
 
-def apply_mixed_precision(dtype: torch.dtype, model: nn.Module, plan: ShardingPlan) -> None:
-    """Each part casts its weights when it runs, so that backward widens their gradients as soon as it has them."""
-    ends = [child(model, plan.embedding), child(model, plan.head)]
-    tied = ends[0].weight is ends[1].weight  # then both read one copy, which the root makes
+def apply_mixed_precision(dtype: torch.dtype, model: nn.Module, description: ModelDescription) -> None:
+    """Gives one rank mixed precision that rounds as FSDP does, without the copies that FSDP makes of a single shard.
+
+    Each part casts its weights when it runs, so that backward widens their gradients as soon as it has them.
+    """
+    ends = [module_at(model, description.embedding.module), module_at(model, description.head.module)]
     remaining = set(model.parameters())
-    for part in (*blocks_of(model, plan).values(), *([] if tied else ends), model):
+    for part in (*blocks_of(model, description).values(), *self_contained(model, ends), model):
         own = remaining.intersection(part.parameters())
         substitute_weights(part, own.__contains__, lambda weight: weight.to(dtype))
         remaining -= own

@@ -3,7 +3,7 @@
 import gc
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -12,69 +12,86 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.layout.pipeline import ONE_STAGE_PER_RANK, PipelinePlan
 from torchtitan.layout.split_points import Stage
-from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.compat import pipeline_stage_type
-from torchtitan.parallel.parts import blocks_of, child
+from torchtitan.parallel.parts import blocks_of
 from torchtitan.runtime import compat
 from torchtitan.runtime.shards import local
 
 
-def keep_stage(model: nn.Module, plan: ShardingPlan, units: Stage) -> None:
+def keep_stage(model: nn.Module, description: ModelDescription, units: Stage) -> None:
     """Removes from a whole model what other stages hold."""
-    ends = {"tok_embeddings": (plan.embedding, plan.positions), "norm": (plan.final_norm,), "output": (plan.head,)}
-    for unit in ends.keys() - units:
-        for name in filter(None, ends[unit]):
-            setattr(model, name, None)
-    for layer, block in blocks_of(model, plan).items():
-        halves = {"attention": plan.attention, "feed_forward": plan.mlp}
-        absent = [sublayer for half, sublayer in halves.items() if f"layers.{layer}.{half}" not in units]
-        for sublayer in absent:
-            for name in filter(None, (sublayer.name, sublayer.norm, sublayer.post_norm)):
-                setattr(block, name, None)
-        if plan.moe and plan.mlp in absent:
-            setattr(block, plan.moe, None)
-        if len(absent) == len(halves):
-            delattr(model.get_submodule(plan.blocks), str(layer))
+    for unit in description.units:
+        if unit.name not in units:
+            for path in unit.modules:
+                parent, _, name = path.rpartition(".")
+                setattr(model.get_submodule(parent), name, None)
+    kept = {unit.layer for unit in description.units if unit.name in units}
+    for layer in blocks_of(model, description).keys() - kept:
+        delattr(model.get_submodule(description.blocks), str(layer))
 
 
-class TiedEmbedding:
-    """The first stage owns a tied embedding matrix. The last computes with a copy, and sends its gradient back."""
+class SharedParameter(NamedTuple):
+    """A parameter that one stage owns and another uses under the name `alias`, as a tied embedding matrix is."""
 
-    def __init__(self, stages: list[nn.Module], names: ShardingPlan, plan: PipelinePlan, mesh: DeviceMesh) -> None:
-        embedding, head = child(stages[0], names.embedding), child(stages[-1], names.head)
-        self.original: Tensor | None = None if embedding is None else embedding.weight
-        self.copy: Tensor | None = None if head is None else head.weight
+    name: str
+    stage: int
+    alias: str
+    alias_stage: int
+
+
+def shared_parameters(description: ModelDescription, plan: PipelinePlan) -> list[SharedParameter]:
+    """Returns one entry for each copy of a parameter that lies outside its owner's stage."""
+    stage_of = {unit: index for index, units in enumerate(plan.stages) for unit in units}
+    copies = {}
+    for alias, name in description.tied.items():
+        unit, alias_unit = description.unit_of(name), description.unit_of(alias)
+        if unit and alias_unit and stage_of[unit.name] != stage_of[alias_unit.name]:
+            shared = SharedParameter(name, stage_of[unit.name], alias, stage_of[alias_unit.name])
+            copies[name, shared.alias_stage] = shared
+    return list(copies.values())
+
+
+class _ParameterCopy:
+    """Keeps one copy of a shared parameter equal to its original, and adds the copy's gradient to the original's."""
+
+    def __init__(
+        self, shared: SharedParameter, stages: Mapping[int, nn.Module], plan: PipelinePlan, mesh: DeviceMesh
+    ) -> None:
+        def held(stage: int, name: str) -> Tensor | None:
+            return stages[stage].get_parameter(name) if stage in stages else None
+
+        self._original, self._copy = held(shared.stage, shared.name), held(shared.alias_stage, shared.alias)
         self._group, self._device = mesh.get_group(), mesh.device_type  # offloaded weights are sent via the device
-        self._first, self._last = (dist.get_global_rank(self._group, plan.stage_ranks[end]) for end in (0, -1))
+        self._original_rank = dist.get_global_rank(self._group, plan.stage_ranks[shared.stage])
+        self._copy_rank = dist.get_global_rank(self._group, plan.stage_ranks[shared.alias_stage])
 
-    def share_weight(self) -> None:
-        if self.original is not None and self.copy is not None:
-            local(self.copy).copy_(local(self.original))
-        elif self.original is not None:
-            dist.send(local(self.original).to(self._device), self._last, self._group)
-        elif self.copy is not None:
-            local(self.copy).copy_(self._receive(self.copy, self._first))
+    def update(self) -> None:
+        if self._original is not None and self._copy is not None:
+            local(self._copy).copy_(local(self._original))
+        elif self._original is not None:
+            dist.send(local(self._original).to(self._device), self._copy_rank, self._group)
+        elif self._copy is not None:
+            local(self._copy).copy_(self._receive(self._copy, self._original_rank))
+
+    def return_gradient(self) -> None:
+        gradient = None
+        if self._copy is not None and self._copy.requires_grad:
+            assert self._copy.grad is not None
+            gradient, self._copy.grad = local(self._copy.grad), None
+            if self._original is None:
+                dist.send(gradient.to(self._device), self._original_rank, self._group)
+        if self._original is not None and self._original.requires_grad:
+            assert self._original.grad is not None
+            if gradient is None:
+                gradient = self._receive(self._original, self._copy_rank)
+            local(self._original.grad).add_(gradient)
 
     def _receive(self, like: Tensor, source: int) -> Tensor:
         received = torch.empty_like(local(like), device=self._device)
         dist.recv(received, source, self._group)
         return received.to(local(like).device)
-
-    def return_gradient(self) -> None:
-        if not any(weight is not None and weight.requires_grad for weight in (self.original, self.copy)):
-            return
-        gradient = None
-        if self.copy is not None:
-            assert self.copy.grad is not None
-            gradient, self.copy.grad = local(self.copy.grad), None
-            if self.original is None:
-                dist.send(gradient.to(self._device), self._first, self._group)
-        if self.original is not None:
-            assert self.original.grad is not None
-            if gradient is None:
-                gradient = self._receive(self.original, self._last)
-            local(self.original.grad).add_(gradient)
 
 
 class Pipeline:
@@ -87,13 +104,15 @@ class Pipeline:
         activation: Callable[[int, int], Tensor],
         device: torch.device,
         split_backward: bool,
-        tied: TiedEmbedding | None,
+        shared: Sequence[SharedParameter],
     ) -> None:
         """`activation` gives a meta tensor like what passes between two stages, for so many rows of so many tokens."""
         self._modules, self._plan, self._microbatches, self._mesh = modules, plan, microbatches, mesh
         self._activation, self._split_backward = activation, split_backward
-        self._tied, self._device, self._scale = tied, device, 1.0
+        self._device, self._scale = device, 1.0
         self._indices = plan.stages_of(mesh.get_local_rank())
+        by_index = dict(zip(self._indices, modules, strict=True))
+        self._copies = [_ParameterCopy(each, by_index, plan, mesh) for each in shared]
         self._has_first, self._has_last = 0 in self._indices, len(plan.stages) - 1 in self._indices
         self._shape, self._schedule = torch.Size(), cast(Any, None)
 
@@ -130,12 +149,12 @@ class Pipeline:
         return kind(stages[0] if plan.schedule in ONE_STAGE_PER_RANK else stages, **options)
 
     def _loss(self, summed: Tensor, labels: Tensor) -> Tensor:
-        """The last stage has computed the loss already, fused with its projection."""
+        """Only scales the loss, which the last stage has computed already, fused with its projection."""
         return summed * self._scale
 
     def begin(self) -> None:
-        if self._tied:
-            self._tied.share_weight()
+        for copy in self._copies:
+            copy.update()
 
     def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> Tensor:
         if batch.tokens.shape != self._shape:  # a schedule holds receive buffers of one shape
@@ -157,5 +176,5 @@ class Pipeline:
         return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
 
     def finish(self) -> None:
-        if self._tied:
-            self._tied.return_gradient()
+        for copy in self._copies:
+            copy.return_gradient()

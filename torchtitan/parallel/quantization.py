@@ -5,6 +5,7 @@ import dataclasses
 import importlib.metadata
 import importlib.util
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,20 +20,20 @@ from torchtitan.kernels.linear import with_bias
 from torchtitan.kernels.precision import Float8Precision, Precision
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.log import logger
-from torchtitan.models.plan import ShardingPlan
+from torchtitan.models.description import ModelDescription
 from torchtitan.parallel import compat
 from torchtitan.parallel.accumulation import Runner, RunnerWrapper
 from torchtitan.runtime.shards import local
 from torchtitan.runtime.world import World
 
-_KEYS = "quantize.linear.float8"
-_LARGE_ONLY = "auto_filter_small_kn"  # in `filter_fqns`, as torchtitan spells it
+_FLOAT8_KEYS = "quantize.linear.float8"
+LARGE_ONLY = "auto_filter_small_kn"  # in `filter_fqns`, as torchtitan spells it
 _ALIGNMENT = 16
 
 
 def apply_float8(
     model: nn.Module,
-    plan: ShardingPlan,
+    description: ModelDescription,
     settings: Float8Config,
     device: torch.device,
     dtype: torch.dtype,
@@ -47,17 +48,18 @@ def apply_float8(
         emulate=settings.emulate,
         enable_fsdp_float8_all_gather=settings.enable_fsdp_float8_all_gather and sharded,
     )
-    is_large = compat.large_linear_filter(recipe) if _LARGE_ONLY in settings.filter_fqns else lambda *_: True
+    is_large = compat.large_linear_filter(recipe) if LARGE_ONLY in settings.filter_fqns else lambda *_: True
 
     def chosen(linear: nn.Module, name: str) -> bool:
-        return may_quantize(name, plan, settings.filter_fqns) and is_large(linear, name)
+        return _may_quantize(name, description, settings.filter_fqns) and is_large(linear, name)
 
     torchao.convert_to_float8_training(model, config=config, module_filter_fn=chosen)
 
 
-def may_quantize(name: str, plan: ShardingPlan, filters: list[str]) -> bool:
-    is_router = plan.moe is not None and name.endswith(f".{plan.moe}.router.gate")  # which stays in float32
-    return name.startswith(f"{plan.blocks}.") and not is_router and not any(part in name for part in filters)
+def _may_quantize(linear: str, description: ModelDescription, filters: list[str]) -> bool:
+    """Accepts the blocks' matrices. A router stays in float32, and the head stays fused with the loss."""
+    param = description.params.get(f"{linear}.weight")
+    return param is not None and param.role == "matrix" and not any(part in linear for part in filters)
 
 
 def float8_linears(model: nn.Module) -> dict[str, Any]:
@@ -67,8 +69,9 @@ def float8_linears(model: nn.Module) -> dict[str, Any]:
 
 
 def float8_precision(linear: Any) -> Precision | None:
-    """Returns a float8 linear's precision. None stands for other linears, and recipes that also need bfloat16."""
-    if type(linear).__name__ != "Float8Linear":
+    """Returns the precision of a float8 linear, or None for other linears and recipes that also need bfloat16."""
+    torchao = sys.modules.get("torchao.float8.float8_linear")  # no linear was converted unless it is imported
+    if torchao is None or not isinstance(linear, torchao.Float8Linear):
         return None
     casts = linear.config.cast_config_input, linear.config.cast_config_input_for_grad_weight
     if any(cast.scaling_type.name == "DISABLED" for cast in casts):
@@ -80,15 +83,15 @@ def check_float8_shapes(model: nn.Module, shards: int) -> None:
     """Call it between tensor parallelism and FSDP, when each weight has the shape that its matmuls see."""
     for name, linear in float8_linears(model).items():
         rows, columns = local(linear.weight).shape
-        way_out = f"Add {shown(name.rpartition('.')[2])} to {_KEYS}.filter_fqns"
+        way_out = f"Add {shown(name.rpartition('.')[2])} to {_FLOAT8_KEYS}.filter_fqns"
         if not linear.config.emulate and (rows % _ALIGNMENT or columns % _ALIGNMENT):
             raise InputError(
                 f"float8 needs sizes that {_ALIGNMENT} divides, but {name} is {rows} by {columns} on a rank. {way_out}."
             )
         if linear.config.enable_fsdp_float8_all_gather and rows % shards:
             raise InputError(
-                f"{_KEYS}.enable_fsdp_float8_all_gather needs equal shards, but {shards} ranks do not divide the "
-                f"{rows} rows of {name}. {way_out}, or set it to false."
+                f"{_FLOAT8_KEYS}.enable_fsdp_float8_all_gather needs equal shards, but {shards} ranks do not divide "
+                f"the {rows} rows of {name}. {way_out}, or set it to false."
             )
 
 
@@ -116,19 +119,21 @@ def _check_float8_device(settings: Float8Config, recipe: str, device: torch.devi
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
         raise InputError(
             f"model.converters asks for float8 ({recipe}), which needs a GPU of compute capability 8.9 or later. "
-            f"Remove it, or set {_KEYS}.emulate = true to try it slowly."
+            f"Remove it, or set {_FLOAT8_KEYS}.emulate = true to try it slowly."
         )
     if recipe != "tensorwise" and dtype != torch.bfloat16:
-        raise InputError(f'{_KEYS}.recipe_name = {shown(recipe)} needs training.mixed_precision_param = "bfloat16".')
+        raise InputError(
+            f'{_FLOAT8_KEYS}.recipe_name = {shown(recipe)} needs training.mixed_precision_param = "bfloat16".'
+        )
 
 
 def _torchao() -> Any:
-    with importing_torchao("float8"):
+    with _importing_torchao("float8"):
         return importlib.import_module("torchao.float8")
 
 
 @contextlib.contextmanager
-def importing_torchao(wanted: str) -> Iterator[None]:
+def _importing_torchao(wanted: str) -> Iterator[None]:
     if importlib.util.find_spec("torchao") is None:
         raise InputError(f"model.converters asks for {wanted}, which needs torchao. Install the `float8` extra.")
     # On every rank, it would warn about optional extensions that are not used here.
@@ -158,12 +163,12 @@ class MXLinear(Wrappable, nn.Linear):
 
 
 def apply_mx(
-    model: nn.Module, plan: ShardingPlan, settings: MxLinearConfig, device: torch.device, dtype: torch.dtype
+    model: nn.Module, description: ModelDescription, settings: MxLinearConfig, device: torch.device, dtype: torch.dtype
 ) -> None:
     _check_mx_device(settings, device, dtype)
     multiply = _multiplication(settings)
     for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear) and may_quantize(name, plan, settings.filter_fqns):
+        if isinstance(module, nn.Linear) and _may_quantize(name, description, settings.filter_fqns):
             model.set_submodule(name, MXLinear(module, multiply))
 
 
@@ -196,7 +201,7 @@ def _check_mx_device(settings: MxLinearConfig, device: torch.device, dtype: torc
 
 def _multiplication(settings: MxLinearConfig) -> Callable[[Tensor, Tensor], Tensor]:
     kernel = "torch" if settings.is_emulated else settings.mxfp8_dim1_cast_kernel_choice
-    with importing_torchao("MXFP8"):
+    with _importing_torchao("MXFP8"):
         if TorchVersion(installed := importlib.metadata.version("torchao")) < _TORCHAO:
             raise InputError(
                 f"model.converters asks for MXFP8, which needs torchao {_TORCHAO} or later, but {installed} is "
@@ -211,14 +216,23 @@ def _multiplication(settings: MxLinearConfig) -> Callable[[Tensor, Tensor], Tens
     return multiply
 
 
+def small_linears(model: nn.Module, description: ModelDescription, settings: Float8Config) -> list[str]:
+    """Returns the names of the blocks' linears that the filter by size leaves out."""
+    _torchao()
+    is_large = compat.large_linear_filter(settings.recipe_name or "tensorwise")
+    modules = model.get_submodule(description.blocks).named_modules(prefix=description.blocks)
+    return [name for name, module in modules if isinstance(module, nn.Linear) and not is_large(module, name)]
+
+
 def check_filter(config: Config, stages: list[nn.Module], world: World) -> None:
+    """Checks the filter against the whole model, which only all ranks together know."""
     if config.model.uses_mx:
         # The default names the head, which another family may call otherwise.
         keys, kind, count = MX_KEYS, "MXFP8", sum(len(mx_linears(stage)) for stage in stages)
         parts = [part for part in config.quantize.linear.mx.filter_fqns if part not in MxLinearConfig().filter_fqns]
     else:
-        keys, kind, count = _KEYS, "float8", sum(len(float8_linears(stage)) for stage in stages)
-        parts = [part for part in config.quantize.linear.float8.filter_fqns if part != _LARGE_ONLY]
+        keys, kind, count = _FLOAT8_KEYS, "float8", sum(len(float8_linears(stage)) for stage in stages)
+        parts = [part for part in config.quantize.linear.float8.filter_fqns if part != LARGE_ONLY]
     if not world.sum([count])[0]:
         raise InputError(
             f"{keys}.filter_fqns leaves no linear to compute in {kind}. Shorten it, or empty model.converters."

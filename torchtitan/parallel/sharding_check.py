@@ -7,7 +7,7 @@ from torch import Tensor
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import RunError
 from torchtitan.layout.degrees import Layout
-from torchtitan.models.plan import PLAN, ShardingPlan
+from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.tensor import is_split
 from torchtitan.runtime.shards import shard_count
 
@@ -15,13 +15,13 @@ _NAMED = 8
 
 
 def check_sharding(
-    weights: Mapping[str, Tensor], plan: ShardingPlan, layout: Layout, settings: ParallelismConfig
+    weights: Mapping[str, Tensor], description: ModelDescription, layout: Layout, settings: ParallelismConfig
 ) -> None:
-    """The expectation comes from the layout and not from the plan's lists, so a matrix that they miss shows."""
+    """Raises `RunError` if this rank holds more of the parameters than the layout implies."""
     held = implied = 0.0
     excess = {}
     for name, weight in weights.items():
-        split = weight.ndim > 1 and not _left_whole(name, plan, settings)
+        split = _should_be_split(name, description, settings)
         shards, expected = shard_count(weight), layout.dp_shard * layout.cp * (layout.tp if split else 1)
         held += weight.numel() / shards
         implied += weight.numel() / expected
@@ -36,17 +36,11 @@ def check_sharding(
         )
 
 
-def _left_whole(name: str, plan: ShardingPlan, settings: ParallelismConfig) -> bool:
-    if not name.startswith(f"{plan.blocks}."):
-        return False
-    layer, sublayer, *within = name.removeprefix(f"{plan.blocks}.").split(".")
-    if plan.moe and sublayer == plan.moe:  # its router and shared experts run on the slice of the sequence
-        is_divided = settings.expert_parallel_degree > 1 or is_split(int(layer), settings.tensor_parallel_mlp_layers)
-        return not (within[0] == "experts" and is_divided)
-    if plan is PLAN and within[0] in ("wq_a", "wkv_a"):  # all the heads of latent attention read these
+def _should_be_split(name: str, description: ModelDescription, settings: ParallelismConfig) -> bool:
+    param, unit = description.params[name], description.unit_of(name)
+    if param.routed and settings.expert_parallel_degree > 1:
         return True
-    chosen = {
-        plan.attention.name: settings.tensor_parallel_attention_layers,
-        plan.mlp.name: settings.tensor_parallel_mlp_layers,
-    }
-    return not is_split(int(layer), chosen.get(sublayer))
+    if unit is not None and not is_split(unit, settings):
+        return False
+    # Where placements were inferred and not declared, a matrix that they leave whole may have been missed.
+    return param.tp_dim is not None or (description.needs_probing and len(param.shape) > 1)

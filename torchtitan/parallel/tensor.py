@@ -7,7 +7,6 @@ computes on their local tensors, so that every kernel runs as on one device.
 
 import dataclasses
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,67 +16,68 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.loss import VocabShard
 from torchtitan.kernels.wrappable import Forward, wrap_forward
+from torchtitan.models.description import ModelDescription
 from torchtitan.models.layers.head import Head
 from torchtitan.models.layers.mlp import MoE
-from torchtitan.models.layers.norm import ProjectionNorm
-from torchtitan.models.plan import ShardingPlan, Sublayer
+from torchtitan.models.specs.decoder import StageUnit
 from torchtitan.parallel.async_tp import all_reduce, overlap_sublayer
-from torchtitan.parallel.parts import blocks_of, child, sparse_layers, substitute_weights
+from torchtitan.parallel.parts import blocks_of, module_at, substitute_weights, units_of
 from torchtitan.runtime.shards import chunk_range
 
 _SEQUENCE = Shard(1)
 
 
-def is_split(layer: int, chosen: list[int] | None) -> bool:
-    return chosen is None or layer in chosen
+def is_split(unit: StageUnit, settings: ParallelismConfig) -> bool:
+    """Returns whether the job divides the unit's weights. It may choose that for each layer's mixer and MLP."""
+    if unit.layer is None:
+        return True
+    chosen = settings.tensor_parallel_attention_layers if unit.kind == "mixer" else settings.tensor_parallel_mlp_layers
+    return chosen is None or unit.layer in chosen
+
+
+def sharded_dim(name: str, description: ModelDescription, settings: ParallelismConfig) -> int | None:
+    """Returns the dimension along which the job divides that parameter, or None if every rank holds all of it."""
+    unit = description.unit_of(name)
+    return description.params[name].tp_dim if unit and is_split(unit, settings) else None
 
 
 def apply_tensor_parallel(
-    model: nn.Module, plan: ShardingPlan, mesh: DeviceMesh, settings: ParallelismConfig, overlap: bool = False
+    model: nn.Module,
+    description: ModelDescription,
+    mesh: DeviceMesh,
+    settings: ParallelismConfig,
+    overlap: bool = False,
 ) -> None:
     """With `overlap`, the split sublayers take the form that async tensor parallelism needs."""
-    placements: dict[Tensor, Placement] = {}
-    for layer, block in blocks_of(model, plan).items():
-        if (attention := child(block, plan.attention.name)) is not None:
-            if is_split(layer, settings.tensor_parallel_attention_layers):
-                placements |= _split_sublayer(attention, own_plan(attention, plan.attention), mesh, overlap)
-            else:
-                _repeat_on_whole_sequence(attention, mesh)
-        if (mlp := child(block, plan.mlp.name)) is not None:
-            if is_split(layer, settings.tensor_parallel_mlp_layers):
-                placements |= _split_sublayer(mlp, plan.mlp, mesh, overlap)
-            else:
-                _separate_dropout(mlp, mesh)  # it treats each position alone, so it runs on the slice
-    for layer, moe in sparse_layers(model, plan).items():
+    for unit, module in units_of(model, description, "mixer", "mlp"):
+        if is_split(unit, settings):
+            _split_sublayer(module, unit, description, mesh, overlap)
+        elif unit.kind == "mixer":
+            _repeat_on_whole_sequence(module, mesh)
+        else:
+            _separate_dropout(module, mesh)  # an MLP treats each position alone, so it runs on the slice
+    for unit, moe in units_of(model, description, "moe"):
         _separate_dropout(moe, mesh)
-        # Under expert parallelism they are distributed already.
-        if is_split(layer, settings.tensor_parallel_mlp_layers) and not isinstance(moe.experts.w1, DTensor):
-            placements |= _split_experts(moe, mesh)
-    for name in filter(None, (plan.embedding, plan.positions)):
-        if (embedding := child(model, name)) is not None:
-            placements[embedding.weight] = Shard(0)
+        if is_split(unit, settings) and moe.dispatcher is None:  # otherwise expert parallelism has divided them
+            _split_experts(moe, mesh)
+    for path in description.embedding.modules:
+        if (embedding := module_at(model, path)) is not None:
             _split_embedding(embedding, mesh)
-    if (head := child(model, plan.head)) is not None:
-        placements |= dict.fromkeys(head.parameters(), Shard(0))
+    if (head := module_at(model, description.head.module)) is not None:
         _split_head(head, mesh, loss_parallel=not settings.disable_loss_parallel)
-    _distribute(model, placements, mesh)
+    _distribute(model, description, mesh, settings)
 
 
-def own_plan(module: nn.Module, usual: Sublayer) -> Sublayer:
-    """Latent attention has other linears than the model's plan names."""
-    return own if isinstance(own := getattr(module, "plan", None), Sublayer) else usual
-
-
-def compute_on_local_weights(model: nn.Module, plan: ShardingPlan) -> None:
-    """While a part runs, its parameters read as this rank's plain tensors."""
-    ends = (child(model, name) for name in (plan.embedding, plan.positions, plan.final_norm, plan.head) if name)
-    for part in (*blocks_of(model, plan).values(), *ends):
+def compute_on_local_weights(model: nn.Module, description: ModelDescription) -> None:
+    """Makes each part's parameters read as this rank's plain tensors while the part runs."""
+    ends = (module_at(model, path) for unit in description.units if unit.layer is None for path in unit.modules)
+    for part in (*blocks_of(model, description).values(), *ends):
         if part is not None:
             substitute_weights(part, lambda weight: isinstance(weight, DTensor), _localised)
 
 
 def gradient_placement(weight: DTensor) -> Placement:
-    """A replicated weight sees one slice of the sequence on each rank, so its gradients must be summed."""
+    """A replicated weight sees only some positions or heads on each rank, so its gradients must be summed."""
     return Partial() if weight.placements[0].is_replicate() else weight.placements[0]
 
 
@@ -85,14 +85,14 @@ def _localised(weight: DTensor) -> Tensor:
     return weight.to_local(grad_placements=[gradient_placement(weight)])
 
 
-def _distribute(model: nn.Module, placements: dict[Tensor, Placement], mesh: DeviceMesh) -> None:
-    """Each parameter is converted once, so that a tied one stays tied."""
-
-    def distributed(weight: nn.Parameter) -> nn.Parameter:
-        shards = distribute_tensor(weight, mesh, [placements.get(weight, Replicate())], src_data_rank=None)
-        return nn.Parameter(shards, weight.requires_grad)
-
-    converted = {weight: distributed(weight) for weight in model.parameters() if not isinstance(weight, DTensor)}
+def _distribute(model: nn.Module, description: ModelDescription, mesh: DeviceMesh, settings: ParallelismConfig) -> None:
+    """Turns the parameters into DTensors. Each is converted once, so that a tied one stays tied."""
+    converted = {}
+    for name, weight in model.named_parameters():
+        if not isinstance(weight, DTensor):
+            dim = sharded_dim(name, description, settings)
+            shards = distribute_tensor(weight, mesh, [Replicate() if dim is None else Shard(dim)], src_data_rank=None)
+            converted[weight] = nn.Parameter(shards, weight.requires_grad)
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, converted.get(weight, weight))
@@ -107,44 +107,39 @@ def _sum_and_scatter(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Partial()], run_check=False).redistribute(mesh, [_SEQUENCE]).to_local()
 
 
-def _split_sublayer(module: nn.Module, plan: Sublayer, mesh: DeviceMesh, overlap: bool) -> dict[Tensor, Placement]:
+def _split_sublayer(
+    module: nn.Module, unit: StageUnit, description: ModelDescription, mesh: DeviceMesh, overlap: bool
+) -> None:
     def wrapper(forward: Forward) -> Forward:
         return lambda x, *args, **kwargs: _sum_and_scatter(forward(_gather_sequence(x, mesh), *args, **kwargs), mesh)
 
-    dims = {**dict.fromkeys(plan.columns, 0), **dict.fromkeys(plan.rows, 1)}
-    placements: dict[Tensor, Placement] = {}
-    for name, dim in dims.items():
-        linear: Any = module.get_submodule(name)
-        placements[linear.weight] = Shard(dim)
-        if linear.bias is not None and dim == 0:
-            placements[linear.bias] = Shard(0)
-        elif linear.bias is not None:
+    for name in description.linears(unit, 1):
+        linear = module_at(module, name)
+        if getattr(linear, "bias", None) is not None:
             _share_bias(linear, mesh.size())
-    for norm in module.children():
-        if isinstance(norm, ProjectionNorm) and norm.weight is not None:
-            placements[norm.weight] = Shard(0)
-            norm.sum_over_ranks = functools.partial(all_reduce, operation="sum", group=mesh.get_group().group_name)
+    if unit.mixer is not None:
+        sum_over_ranks = functools.partial(all_reduce, operation="sum", group=mesh.get_group().group_name)
+        unit.mixer.apply_tensor_parallel(module, sum_over_ranks)
     if overlap:
-        overlap_sublayer(module, plan, mesh)
-        if plan.project:
+        overlap_sublayer(module, unit, description, mesh)
+        if unit.projection:
             _separate_dropout(module, mesh)  # what follows the rows now runs on the slice
     else:
         wrap_forward(module, wrapper)
-    return placements
 
 
-def _split_experts(moe: MoE, mesh: DeviceMesh) -> dict[Tensor, Placement]:
+def _split_experts(moe: MoE, mesh: DeviceMesh) -> None:
+    """Runs each rank's hidden channels of the experts on the whole sequence. A rank routes only its own slice."""
 
     def wrapper(forward: Forward) -> Forward:
-        def on_whole_sequence(x: Tensor, weights: Tensor, choices: Tensor, *matrices: Tensor) -> Tensor:
+        def on_whole_sequence(x: Tensor, weights: Tensor, choices: Tensor, *tensors: Tensor) -> Tensor:
             routing = _gather_sequence(torch.stack([weights, choices.to(weights.dtype)], dim=-1), mesh)
             whole = _gather_sequence(x, mesh), routing[..., 0], routing[..., 1].long()
-            return _sum_and_scatter(forward(*whole, *matrices), mesh)
+            return _sum_and_scatter(forward(*whole, *tensors), mesh)
 
         return on_whole_sequence
 
     wrap_forward(moe.apply_experts, wrapper)
-    return {moe.experts.w1: Shard(1), moe.experts.w2: Shard(2), moe.experts.w3: Shard(1)}
 
 
 def _share_bias(linear: nn.Linear, ranks: int) -> None:
@@ -180,7 +175,7 @@ def _split_embedding(embedding: nn.Embedding, mesh: DeviceMesh) -> None:
         def look_up(tokens: Tensor) -> Tensor:
             mine = (tokens >= rows.start) & (tokens < rows.stop)
             # FSDP's backward hook on a view would be lost to an update in place.
-            return _sum_and_scatter(forward((tokens - rows.start) * mine) * mine[..., None], mesh).clone()
+            return _sum_and_scatter(forward(torch.where(mine, tokens - rows.start, 0)) * mine[..., None], mesh).clone()
 
         return look_up
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan.models.layers.router import Replay
-from torchtitan.models.plan import PLAN
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.parts import blocks_of, sparse_layers
 from torchtitan.training.job import Job
@@ -43,9 +42,11 @@ class Replayer:
             for stage in self._job.model.stages:
                 begin = functools.partial(self._begin, known)
                 hooks.enter_context(stage.register_forward_pre_hook(begin, with_kwargs=True))
-                for layer, moe in sparse_layers(stage, PLAN).items():
+                for layer, moe in sparse_layers(stage, self._job.model.description).items():
                     add = functools.partial(self._add_replay, layer, moe.router.spec.top_k)
-                    hooks.enter_context(blocks_of(stage, PLAN)[layer].register_forward_pre_hook(add))
+                    hooks.enter_context(
+                        blocks_of(stage, self._job.model.description)[layer].register_forward_pre_hook(add)
+                    )
             yield
         while self._probes:
             self._read(*self._probes.pop())

@@ -12,6 +12,7 @@ from torchtitan.formula.auto import COMPILE, MODE, OPTION, resolve_auto
 from torchtitan.formula.device import local_memory
 from torchtitan.layout.degrees import divisors, sequence_multiple
 from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import describe
 from torchtitan.models.shape import key_of
 from torchtitan.recipe.resolve import Recipe, check_recipe, runnable_recipe
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE
@@ -210,22 +211,14 @@ def _shrunk(size: int, least: int, multiple: int) -> int:
 
 def _same_float8_linears(recipe: Recipe) -> dict[str, Any]:
     """A filter by size would reject all of a smaller model's linears, so those that it leaves out are named."""
-    import torch
-
     from torchtitan.models.build import build_module
-    from torchtitan.models.families import family_of
-    from torchtitan.parallel.compat import large_linear_filter
-    from torchtitan.parallel.quantization import _LARGE_ONLY, _torchao
+    from torchtitan.parallel.quantization import LARGE_ONLY, small_linears
 
     settings = recipe.config.quantize.linear.float8
-    if _LARGE_ONLY not in settings.filter_fqns:
+    if LARGE_ONLY not in settings.filter_fqns:
         return {}
-    _torchao()
-    family, is_large = family_of(recipe.shape), large_linear_filter(settings.recipe_name or "tensorwise")
-    blocks = build_module(recipe.shape).get_submodule(family.plan.blocks)
-    modules = blocks.named_modules(prefix=family.plan.blocks)
-    small = [name for name, module in modules if isinstance(module, torch.nn.Linear) and not is_large(module, name)]
-    return {f"{_FLOAT8}.filter_fqns": [part for part in settings.filter_fqns if part != _LARGE_ONLY] + small}
+    small = small_linears(build_module(recipe.shape), describe(recipe.shape), settings)
+    return {f"{_FLOAT8}.filter_fqns": [part for part in settings.filter_fqns if part != LARGE_ONLY] + small}
 
 
 def _smaller_batch(recipe: Recipe, seq_len: int) -> dict[str, int]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torchtitan.config.schema import OptimizerConfig
 from torchtitan.errors import InputError, either, shown
-from torchtitan.layout.model_cost import ModelCost
+from torchtitan.models.description import ModelDescription
+from torchtitan.models.specs.params import ParamSpec
 
 Flops = Callable[[int, int, OptimizerConfig], float]  # gives one matrix's FLOPs from its rows and columns
 
@@ -45,14 +46,18 @@ def spec_of(settings: OptimizerConfig) -> RuleSpec:
     return SPECS[name]
 
 
-def state_values(settings: OptimizerConfig, model: ModelCost) -> int:
-    """The float32 values in the whole model's slots. Routers count as matrices here."""
+def spec_for(param: ParamSpec, settings: OptimizerConfig) -> RuleSpec:
+    """Returns the spec of the rule that updates that parameter. It is empty for a parameter that does not train."""
+    if not param.trainable:
+        return RuleSpec()
     spec = spec_of(settings)
-    matrices = sum(
-        each.mixer.weights + each.mlp_weights + each.n_experts * each.expert_weights for each in model.layers
-    )
-    taken = matrices if spec.whole_matrices else model.parameters
-    return len(spec.slots) * taken + len(ADAM.slots) * (model.parameters - taken)
+    return ADAM if spec.whole_matrices and not param.is_matrix else spec
+
+
+def state_values(settings: OptimizerConfig, description: ModelDescription) -> int:
+    """Counts the float32 values in the whole model's optimizer state."""
+    params = description.unique_params.values()
+    return sum(len(spec_for(param, settings).slots) * param.numel for param in params)
 
 
 def share_state(first: str, second: str) -> bool:
