@@ -24,6 +24,7 @@ _PUBLIC = {
     "models.family": ("Flavor",),
     "models.handwritten": ("register_model",),
     "models.layers.head": ("Head",),
+    "models.objective": ("HiddenStateLoss",),
     "models.layers.norm": ("ProjectionNorm",),
     "models.plan": ("ShardingPlan", "Sublayer"),
     "models.shape": ("ModelShape",),

@@ -23,6 +23,7 @@ from torchtitan.models.family import Flavor as Flavor
 from torchtitan.models.handwritten import register_model as register_model
 from torchtitan.models.layers.head import Head as Head
 from torchtitan.models.layers.norm import ProjectionNorm as ProjectionNorm
+from torchtitan.models.objective import HiddenStateLoss as HiddenStateLoss
 from torchtitan.models.plan import ShardingPlan as ShardingPlan
 from torchtitan.models.plan import Sublayer as Sublayer
 from torchtitan.models.shape import ModelShape as ModelShape

@@ -9,7 +9,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
 from torchtitan.kernels.names import WITH_MASKS
 from torchtitan.models.build import build_module
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.parallel.apply import Parallelizer, ParallelModel
 from torchtitan.parallel.connections import connect
 from torchtitan.progress import task
@@ -42,7 +42,7 @@ def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype, conver
 def build_model(
     recipe: Recipe, meshes: Meshes, device: torch.device, dtype: torch.dtype, kernels: Kernels
 ) -> ParallelModel:
-    config, family = recipe.config, family_of(recipe.shape)
+    config, description = recipe.config, describe(recipe.shape)
 
     def build() -> nn.Module:
         return build_module(recipe.shape, kernels, config.model.dropout, config.debug.seed or 0)
@@ -64,19 +64,19 @@ def build_model(
         needs_fsdp=recipe.needs_fsdp,
     )
     if recipe.pipeline is None:
-        return parallelizer.whole(build(), family.plan)
+        return parallelizer.whole(build(), description)
     microbatches = {
         phase.batch.local_batch_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline
     }
     return parallelizer.pipelined(
-        build, family.plan, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
+        build, description, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
     )
 
 
 def connect_ranks(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> None:
     ring = recipe.config.parallelism.context_parallel_rotate_method == "alltoall"
     with task("connecting the ranks"):
-        connect(meshes, recipe.pipeline, bool(model.late), ring, device)
+        connect(meshes, recipe.pipeline, model.shared, ring, device)
 
 
 def local_batch_shape(phase: Recipe) -> tuple[int, int]:

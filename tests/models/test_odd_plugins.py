@@ -14,7 +14,7 @@ from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
-from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used, suits_the_cache
+from torchtitan.parallel.module_checks import check_module, check_parameters_are_used, suits_the_cache
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace

@@ -6,7 +6,7 @@ import torch
 
 from tests.helpers import curve, rows, tiny
 from tests.jobs import assert_close, assert_identical, attempt, finish, refusal, tensors_at
-from tests.parallel.test_experts import GLOBAL, SPARSE
+from tests.parallel.cases import GLOBAL, SPARSE
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.training.job import build_job
 

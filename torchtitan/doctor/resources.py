@@ -16,6 +16,7 @@ from torchtitan.data.stream.stream import READERS
 from torchtitan.data.tokens.disk_array import KEPT_OPEN
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError
+from torchtitan.models.families import describe
 from torchtitan.optim.rules.specs import state_values
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import machine
@@ -72,7 +73,7 @@ def disk(recipe: Recipe) -> Finding:
     if not settings.saves:
         return Finding(check, "ok", "this job saves no checkpoint")
     copies = 2 if recipe.config.training.ema_decay else 1
-    each = 4 * (copies * recipe.cost.parameters + state_values(recipe.config.optimizer, recipe.cost))
+    each = 4 * (copies * recipe.cost.parameters + state_values(recipe.config.optimizer, describe(recipe.shape)))
     if not isinstance(store.folder, LocalFolder):
         return Finding(
             check, "ok", f"a checkpoint takes {shown_size(each)}; {store.folder} does not report its free space"

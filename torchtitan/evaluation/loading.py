@@ -21,10 +21,10 @@ from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.layout.degrees import Layout, check_tensor_parallel, round_up, sequence_multiple
 from torchtitan.model_builder import build_model, connect_ranks, kernels_for
 from torchtitan.models.build import allocate, build_module, saved_buffers
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe, family_of
 from torchtitan.parallel.forward_only import Scorer
+from torchtitan.parallel.module_checks import check_module, suits_the_cache
 from torchtitan.parallel.parts import child
-from torchtitan.parallel.plugin_check import check_module, suits_the_cache
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.device import compute_dtype
@@ -109,8 +109,8 @@ def load_generator(
     tied = embedding.weight is head.weight
     if degree > 1:
         mesh = Meshes(Layout(tp=degree), world.device.type).tp if tp is None else tp
-        apply_tensor_parallel(model, plan, mesh, config.parallelism)
-        compute_on_local_weights(model, plan)
+        apply_tensor_parallel(model, describe(shape), mesh, config.parallelism)
+        compute_on_local_weights(model, describe(shape))
     allocate(model, world.device)
     if tied:
         head.weight = embedding.weight

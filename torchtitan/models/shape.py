@@ -1,5 +1,6 @@
 """A model's sizes, once its flavor and the file's overrides are resolved."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -52,6 +53,10 @@ class ModelShape:
         It is called once for each parameter. A tied one has the first of its names, which is the embedding's.
         """
         return param
+
+    def loss_terms(self) -> Sequence[Any]:
+        """A family overrides this to add terms to the objective. It returns a new `HiddenStateLoss` for each."""
+        return ()
 
     # These count a plain Llama, for a plugin's subclass to build on. A job counts by its `ModelDescription`.
 

@@ -9,6 +9,7 @@ from datetime import date, timedelta
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
@@ -26,14 +27,11 @@ from torchtitan.kernels.choice import Kernels
 from torchtitan.log import logger
 from torchtitan.model_builder import build_model, connect_ranks, kernels_for, local_batch_shape
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.families import family_of
 from torchtitan.models.objective import Objective, OutputZLoss
-from torchtitan.models.plan import ShardingPlan
 from torchtitan.observe.profiling.pareto import pareto_plots
 from torchtitan.optim.exchange import Levels
 from torchtitan.optim.groups import check_groups
 from torchtitan.optim.guard import StepGuard
-from torchtitan.optim.matrices import block_matrices
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.base import Compute
 from torchtitan.optim.rules.specs import spec_of
@@ -46,8 +44,8 @@ from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.connections import connect_all_pairs
-from torchtitan.parallel.parts import child, sparse_layers
-from torchtitan.parallel.plugin_check import check_module, check_parameters_are_used
+from torchtitan.parallel.module_checks import check_module, check_parameters_are_used
+from torchtitan.parallel.parts import sparse_layers, units_of
 from torchtitan.parallel.quantization import check_filter
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.progress import task
@@ -206,15 +204,15 @@ def _build_checked_model(
     recipe: Recipe, meshes: Meshes, world: World, dtype: torch.dtype, kernels: Kernels
 ) -> ParallelModel:
     """Builds this rank's stages with empty weights, checks them, and connects the ranks that they will talk to."""
-    config, family = recipe.config, family_of(recipe.shape)
+    config = recipe.config
     with world.raise_on_all_ranks():
         masking = kernels.attention.document_masking
         fsdp = dtype != torch.float32 or config.training.enable_cpu_offload
         check_module(recipe.shape, recipe.layout, config.parallelism, world.device, recipe.pipeline, masking, fsdp)
         check_parameters_are_used(recipe.shape, world.device, recipe.max_seq_len)
         model = build_model(recipe, meshes, world.device, dtype, kernels)
-        check_sharding(model.weights, family.plan, recipe.layout, config.parallelism)
-    _check_settings_apply(recipe, model, family.plan, world)
+        check_sharding(model.weights, model.description, recipe.layout, config.parallelism)
+    _check_settings_apply(recipe, model, world)
     connect_ranks(recipe, model, meshes, world.device)
     return model
 
@@ -245,26 +243,34 @@ def _build_connected_optimizer(
 
 def build_objective(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> Objective:
     """Attaches the terms of the loss to the model. It must precede the compiler's first pass."""
-    shape, plan = recipe.shape, family_of(recipe.shape).plan
+    shape, description = recipe.shape, model.description
+
+    def modules(kind: str) -> list[nn.Module]:
+        return [module for stage in model.stages for _, module in units_of(stage, description, kind)]
+
     objective = Objective(meshes, device, LocalBatch._fields)
     if weight := recipe.config.training.z_loss_weight:
-        heads = [head for stage in model.stages if (head := child(stage, plan.head)) is not None]
-        objective.add(OutputZLoss(weight, heads, device))
-    if recipe.cost.is_sparse and isinstance(shape, DecoderShape):
-        own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, plan).items()}
-        objective.add(LoadBalancer(shape.spec.routers, own, shape.balancing, meshes, device))
+        objective.add(OutputZLoss(weight, modules("head"), device))
+    if description.routers:
+        assert isinstance(shape, DecoderShape)
+        own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, description).items()}
+        objective.add(LoadBalancer(description.routers, own, shape.balancing, meshes, device))
+    objective.add_hidden_state_losses(shape.loss_terms(), model.stages, modules("norm"))
     return objective
 
 
-def _check_settings_apply(recipe: Recipe, model: ParallelModel, plan: ShardingPlan, world: World) -> None:
+def _check_settings_apply(recipe: Recipe, model: ParallelModel, world: World) -> None:
     """Checks the settings that name parts of the model, which only all ranks together know whole."""
     config = recipe.config
+    params = model.description.unique_params
+    if not any(param.trainable for param in params.values()):
+        raise InputError(f"model.name = {recipe.shape.family!r} has no parameter that trains. Leave some unfrozen.")
     if config.optimizer.groups:
-        check_groups(config.optimizer.groups, world.merge(dict.fromkeys(model.weights)))
+        check_groups(config.optimizer.groups, params)
     if config.model.converters:
         check_filter(config, model.stages, world)
     if config.activation_checkpoint.by_operator:
-        linears = [name for stage in model.stages for name in block_linears(stage, plan)]
+        linears = [name for stage in model.stages for name in block_linears(stage, model.description)]
         for note in unmatched_forced_notes(config.activation_checkpoint, world.merge(dict.fromkeys(linears))):
             logger.warning(f"note: {note}")
     if (
@@ -313,10 +319,8 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
 def build_optimizer(
     recipe: Recipe, model: ParallelModel, levels: Levels, dtype: torch.dtype, kernels: Kernels, on_cpu: bool
 ) -> ModelOptimizer:
-    settings, plan = recipe.config.optimizer, family_of(recipe.shape).plan
     compute = Compute(dtype, kernels.matmul, recipe.config.debug.reference_kernels, on_cpu)
-    matrices = {name for stage in model.stages for name in block_matrices(stage, plan)}
-    return ModelOptimizer(model.weights, settings, compute, matrices, levels)
+    return ModelOptimizer(model.weights, recipe.config.optimizer, compute, model.description.params, levels)
 
 
 def build_step(
@@ -331,7 +335,7 @@ def build_step(
     config = recipe.config
     update: Update
     if config.optimizer.early_step_in_backward:
-        update = InBackward(optimizer, model.late)
+        update = InBackward(optimizer, deferred={each.name for each in model.shared})
     else:
         update = AfterBackward(optimizer, config.training.max_norm, device)
 
@@ -345,5 +349,5 @@ def build_step(
     if decay := config.training.ema_decay:
         step.ema = WeightEMA(model.weights, decay, config.training.ema_start_step, device)
     if every := config.metrics.layer_stats_freq:
-        step.layer_stats = LayerStats(optimizer, family_of(recipe.shape).plan, recipe.shape.n_layers, every, device)
+        step.layer_stats = LayerStats(model, optimizer, every, device)
     return step

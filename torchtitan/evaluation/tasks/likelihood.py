@@ -62,7 +62,7 @@ class Likelihoods:
         totals = np.zeros(2 * self.count)
         with contextlib.ExitStack() as stack:
             if self.trees:
-                stack.enter_context(reading_trees(scorer.model.stages, self.share, scorer.meshes.cp))
+                stack.enter_context(reading_trees(scorer.model, self.share, scorer.meshes.cp))
             if self.compiled:  # the blocks are compiled for training's shapes, and each other one would add a graph
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for group in self.groups:

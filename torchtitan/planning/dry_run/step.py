@@ -18,7 +18,6 @@ from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.loss import NATIVE_SOFTMAX
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.model_builder import build_model, kernels_for
-from torchtitan.models.families import family_of
 from torchtitan.optim.exchange import MatrixExchange
 from torchtitan.optim.groups import group_of
 from torchtitan.optim.optimizer import ModelOptimizer
@@ -26,7 +25,6 @@ from torchtitan.optim.rules.specs import spec_of
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.fsdp import prefetch_in_order
-from torchtitan.parallel.parts import blocks_of, child
 from torchtitan.planning.dry_run import compat
 from torchtitan.planning.dry_run.heap import heap_growth
 from torchtitan.planning.dry_run.memory_tracker import ALL_TO_ALL, FSDP, HOST, OPTIMIZER, MemoryTracker
@@ -77,9 +75,8 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
 
 def _prefetch_as_on_a_gpu(recipe: Recipe, model: ParallelModel) -> None:
     """Sets a GPU's prefetch order. On a CPU's mesh FSDP looks one unit ahead, which misses the next experts."""
-    plan = family_of(recipe.shape).plan
     for stage in model.stages:
-        prefetch_in_order([child(stage, plan.embedding), *blocks_of(stage, plan).values(), child(stage, plan.head)])
+        prefetch_in_order(stage, model.description)
 
 
 def _by_dimension(sent: Counter[str], meshes: Meshes) -> dict[str, int]:
