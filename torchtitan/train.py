@@ -1,14 +1,14 @@
 """One rank of a job: `torchrun … -m torchtitan.train [flags]`."""
 
+import atexit
 import contextlib
-import json
 import os
 import signal
 import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torchtitan.config.keys import replace
@@ -18,21 +18,32 @@ from torchtitan.log import start_logging
 from torchtitan.planning.approximations import load_config_and_device
 from torchtitan.planning.estimate import estimate
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.attempt import report_to_launcher
+from torchtitan.runtime.attempt import report_to_launcher, request_overrides
 from torchtitan.runtime.console import ignore_stdout_errors
-from torchtitan.runtime.environment import LAUNCHER, Place, set_defaults
+from torchtitan.runtime.environment import Place, set_defaults
 from torchtitan.runtime.machine import detect_device
-from torchtitan.runtime.processes import die_with_parent, exec_rank
+from torchtitan.runtime.processes import exec_rank, handled_stop_signals
 from torchtitan.storage.locations import is_url
 
 if TYPE_CHECKING:
-    from torchtitan.launch.attempt import Attempt
+    from torchtitan.launch.attempt import AnyAttempt, Attempt
 
 _GRACE_SECONDS = 20
 
 
+def main() -> None:
+    set_defaults()
+    ignore_stdout_errors()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the first step there is nothing to save, or to trace back
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(f"{__doc__}\nThe flags are --job.config_file FILE and --section.key value; see `torchtitan config show`.")
+        return
+    with _reporting_errors():
+        run_rank(sys.argv[1:])
+
+
 def run_rank(flags: Sequence[str], checked: bool = False) -> None:
-    """`checked` says that our launcher has found nothing wrong with the job."""
+    """Runs a rank that our launcher did not start. `checked` says that the job is known to be runnable."""
     place = Place.from_environment()
     start_logging(place.rank)
     config = load_config(flags, place.ranks, detect_device)
@@ -44,44 +55,65 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
     if not checked and not (place.local_rank and is_url(config.checkpoint.folder)):
         runnable_recipe(config, place.ranks)
 
-    # Only now, so that a typo is reported before torch has loaded.
+    # They are imported only now, so that a typo is reported before torch has loaded.
     from torchtitan.runtime.world import join_world
     from torchtitan.training.run import train
 
     def restart(error: StartAgain) -> None:
-        exec_rank([*flags, *(f"--{name}={value}" for name, value in error.changes.items())])
+        exec_rank([*flags, *_as_flags(error.changes)])
 
     with join_world(config.job.device, config.comm) as world:
         train(world, config, restart=restart)
 
 
-def run_attempt(attempt: "Attempt") -> None:
-    """One rank of a job that recovers from failures."""
+def run_attempt(attempt: "AnyAttempt") -> None:
+    """Runs a rank that our launcher has just forked."""
+    from torchtitan.launch.attempt import Attempt
+
+    os.setsid()  # as under torchrun, a terminal's Ctrl-C comes only through the launcher
+    for number in handled_stop_signals():  # the fork server ignores them
+        signal.signal(number, signal.SIG_DFL)
+    if os.isatty(0):  # multiprocessing has closed it, and pdb needs it
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    ignore_stdout_errors()
+    place = Place.from_environment()
+    with _reporting_errors(), _naming_exceptions(place.rank):
+        start_logging(place.rank)
+        if isinstance(attempt, Attempt):
+            _run_with_snapshots(attempt)
+        else:
+            _run_without_snapshots(attempt, place)
+
+
+def _run_without_snapshots(attempt: "AnyAttempt", place: Place) -> None:
+    from torchtitan.runtime.world import join_world
+    from torchtitan.training.run import train
+
+    config = load_config([*attempt.flags, *_as_flags(attempt.history.overrides)], place.ranks, detect_device)
+    with join_world(config.job.device, config.comm, attempt.store(config.comm.init_timeout_seconds)) as world:
+        train(world, config, restart=request_overrides)
+    atexit._run_exitfuncs()  # a forked process would skip them, and this rank's plugins may have registered some
+
+
+def _run_with_snapshots(attempt: "Attempt") -> None:
     from torchtitan.launch.attempt import REGROUP
     from torchtitan.runtime.world import join_world
-    from torchtitan.storage.files import write_atomically
     from torchtitan.training.rescue import save_snapshot
     from torchtitan.training.run import train
 
-    ignore_stdout_errors()
-    place = Place.from_environment()
-    # Each rank leaves its own, since the launcher ends the others as soon as one has exited.
-    file = attempt.folder.remembered / f"fallback-{place.local_rank}.json"
-    changes = json.loads(file.read_text()) if file.exists() else {}
+    config = replace(attempt.config, attempt.history.overrides)
+    device = "cpu" if attempt.saves_only else config.job.device
+    with join_world(device, config.comm, attempt.store(config.comm.init_timeout_seconds)) as world:
+        if attempt.saves_only:
+            save_snapshot(world, config, attempt)
+            return
+        ended = train(world, config, attempt=attempt, restart=request_overrides)
+    if ended.regroups:
+        sys.exit(REGROUP)
 
-    def leave_for_next_attempt(error: StartAgain) -> None:
-        write_atomically(file, json.dumps(changes | error.changes).encode())
 
-    with _reporting_errors(), _naming_exceptions(place.rank):
-        start_logging(place.rank)
-        config = attempt.config
-        store = attempt.store(config.comm.init_timeout_seconds)
-        with join_world("cpu" if attempt.saves_only else config.job.device, config.comm, store) as world:
-            if attempt.saves_only:
-                return save_snapshot(world, config, attempt)
-            changes = world.merge(changes)  # a rank that was ended first, or has just joined, knows of none
-            ended = train(world, replace(config, changes), attempt=attempt, restart=leave_for_next_attempt)
-    sys.exit(REGROUP if ended.regroups else 0)
+def _as_flags(settings: Mapping[str, str | bool]) -> list[str]:
+    return [f"--{key}={value}" for key, value in settings.items()]
 
 
 def print_estimate(flags: Sequence[str], ranks: int) -> None:
@@ -89,21 +121,9 @@ def print_estimate(flags: Sequence[str], ranks: int) -> None:
     print(estimate(config, ranks, device))
 
 
-def main() -> None:
-    set_defaults()
-    ignore_stdout_errors()
-    if LAUNCHER in os.environ:
-        die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the first step there is nothing to save, or to trace back
-    if {"-h", "--help"} & set(sys.argv[1:]):
-        print(f"{__doc__}\nThe flags are --job.config_file FILE and --section.key value; see `torchtitan config show`.")
-        return
-    with _reporting_errors():
-        run_rank(sys.argv[1:], checked=LAUNCHER in os.environ)
-
-
 @contextlib.contextmanager
 def _reporting_errors() -> Iterator[None]:
+    """Ends the process with a `RunError`'s status, after handing its message to the launcher or printing it."""
     try:
         yield
     except RunError as error:
@@ -120,7 +140,7 @@ def _reporting_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _naming_exceptions(rank: int) -> Iterator[None]:
-    """The launcher would know only the exit status."""
+    """Turns any other exception into a `RunError`, since the launcher would otherwise know only the exit status."""
     try:
         yield
     except RunError:

@@ -7,40 +7,48 @@ from hypothesis import strategies as st
 from tests.helpers import flags
 from torchtitan.checkpoint.snapshots.folder import Snapshot
 from torchtitan.launch.assignment import NodeStatus, assign_ranks
-from torchtitan.launch.restarts import AttemptOutcome, LastProgress, RestartHistory
-from torchtitan.recipe.elastic import Elastic
+from torchtitan.launch.elastic import ElasticLayouts
+from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
+from torchtitan.runtime.attempt import LastProgress
 
 FAILURE = AttemptOutcome(kind="failure", cause="it broke.")
 
 
-def mark(step):
+def progress_at(step):
     return LastProgress(step=step, at=1000.0 + step, seconds={})
 
 
 def veteran(place, snapshots=(), job="job"):
-    ledger, address = RestartHistory(job=job, attempts=1), (f"node{place}", 1)
-    known = {"outcome": FAILURE, "mark": mark(9), "snapshots": snapshots}
-    return NodeStatus(name=address[0], address=address, hosts=place == 0, place=place, ledger=ledger, **known)
+    history, address = RestartHistory(job=job, attempts=1), (f"node{place}", 1)
+    known = {"outcome": FAILURE, "progress": progress_at(9), "snapshots": snapshots}
+    return NodeStatus(
+        name=address[0], snapshot_server=address, hosts_store=place == 0, node_rank=place, history=history, **known
+    )
 
 
 def newcomer(name, snapshots=()):
     return NodeStatus(
-        name=name, address=(name, 1), hosts=False, place=None, ledger=RestartHistory(), snapshots=snapshots
+        name=name,
+        snapshot_server=(name, 1),
+        hosts_store=False,
+        node_rank=None,
+        history=RestartHistory(),
+        snapshots=snapshots,
     )
 
 
 @given(st.integers(2, 9), st.data())
 def test_a_snapshot_is_whole_unless_a_node_is_lost_with_its_peer_and_survivors_keep_their_places(nodes, data):
     lost, snapshot = data.draw(st.sets(st.integers(1, nodes - 1))), Snapshot(8, "a", nodes)
-    cards = [veteran(node, [(snapshot, [node, (node - 1) % nodes])]) for node in range(nodes) if node not in lost]
-    cards += [newcomer(f"spare{number}") for number in range(data.draw(st.integers(0, 3)))]
-    roster, held = assign_ranks(data.draw(st.permutations(cards)), lambda present: min(present, nodes))
+    statuses = [veteran(node, [(snapshot, [node, (node - 1) % nodes])]) for node in range(nodes) if node not in lost]
+    statuses += [newcomer(f"spare{number}") for number in range(data.draw(st.integers(0, 3)))]
+    assignment, held = assign_ranks(data.draw(st.permutations(statuses)), lambda present: min(present, nodes))
     assert bool(held) == all(node + 1 not in lost for node in lost)
     for each in held:
         assert all(int(host[4:]) in {rank, (rank + 1) % nodes} - lost for rank, (host, _) in enumerate(each.holders))
-    assert sorted(roster.names) == sorted(card.name for card in cards)
-    assert all(roster.names[node] == f"node{node}" for node in range(roster.training) if node not in lost)
-    assert (roster.ledger.job, roster.ledger.failures) == ("job", 1)
+    assert sorted(assignment.names) == sorted(status.name for status in statuses)
+    assert all(assignment.names[node] == f"node{node}" for node in range(assignment.training_nodes) if node not in lost)
+    assert (assignment.history.job, assignment.history.failures) == ("job", 1)
 
 
 def test_files_of_other_steps_attempts_and_jobs_do_not_make_a_snapshot_whole():
@@ -63,11 +71,11 @@ def test_files_of_other_steps_attempts_and_jobs_do_not_make_a_snapshot_whole():
     ],
 )
 def test_only_a_failure_that_recurs_ends_the_job(steps, phrase):
-    ledger = RestartHistory()
+    history = RestartHistory()
     for step in steps:
-        assert ledger.reason_to_give_up(None) is None
-        ledger = ledger.after(FAILURE, step and mark(step))
-    reason = ledger.reason_to_give_up(None)
+        assert history.reason_to_give_up(None) is None
+        history = history.after(FAILURE, progress_at(step) if step else None)
+    reason = history.reason_to_give_up(None)
     assert reason is None if phrase is None else phrase in reason and "it broke." in reason
 
 
@@ -83,7 +91,7 @@ def test_only_a_failure_that_recurs_ends_the_job(steps, phrase):
     ],
 )
 def test_fewer_nodes_keep_the_batch(changes, nodes, expected):
-    elastic = Elastic(flags(**{"local": 1, "batch": 24} | changes), ranks_each=2, most=6)
+    elastic = ElasticLayouts(flags(**{"local": 1, "batch": 24} | changes), ranks_each=2, most=6)
     fit = elastic.fit(nodes)
     assert (fit.nodes, fit.recipe.layout.dp_replicate, fit.recipe.layout.dp_shard) == expected
     assert fit.recipe.batch.global_size == elastic.largest.recipe.batch.global_size == 24

@@ -144,9 +144,12 @@ def test_a_snapshot_folder_that_fills_ends_the_job_with_the_cause_and_a_checkpoi
     assert (trial.dump / "checkpoint" / "step-1").is_dir()
 
 
-def test_a_temporary_folder_that_is_too_long_for_a_socket_is_refused(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["--fault_tolerance.enable", "--max-restarts=1"])
+def test_a_temporary_folder_may_be_too_long_for_the_fork_server_s_socket(tmp_path, option):
     (long := tmp_path / ("x" * 100)).mkdir()
-    assert_refused(torchtitan("train", *flags(), "--fault_tolerance.enable", TMPDIR=str(long)), "Set another TMPDIR")
+    result = torchtitan("train", option, *flags(dump=tmp_path / "run", layers=1, steps=2), TMPDIR=str(long))
+    assert result.returncode == 0 and sorted(rows(tmp_path / "run"))[-1] == 2, result.stdout + result.stderr
 
 
 @pytest.mark.slow

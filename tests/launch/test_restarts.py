@@ -1,54 +1,82 @@
-"""The restart policy, as the launcher without snapshots applies it."""
+"""The restart policy, on the records that attempts leave."""
 
 import os
 import resource
+import socket
 
 import pytest
 
 from tests.helpers import flags, torchtitan
-from torchtitan.errors import InputError, NonRetryableError, RunError
-from torchtitan.launch.launcher import Attempts
+from torchtitan.errors import InputError, NonRetryableError, RunError, StartAgain
+from torchtitan.launch.assignment import NodeStatus
+from torchtitan.launch.membership import Membership
+from torchtitan.launch.plan import Nodes
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.launch.restarts import mark_of
+from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
 from torchtitan.runtime import network
-from torchtitan.runtime.attempt import AttemptRecord, current_launch
-from torchtitan.runtime.environment import LAUNCH_ID
+from torchtitan.runtime.attempt import AttemptRecord, current_launch, request_overrides
+from torchtitan.runtime.environment import LAUNCH_ID, LAUNCHER
 
 
-def launcher(folder, store=None):
-    folder.mkdir(exist_ok=True)
-    attempts = Attempts(AttemptRecord(folder), 100, store)
-    attempts.begin()
-    return attempts
+def new_record(folder):
+    record = AttemptRecord(folder)
+    record.clear()
+    return record
 
 
-def fail(attempts, error, step):
-    attempts.record.write("progress", mark_of(step, {}))
-    attempts.record.write_error(error)
-    attempts.begin()
+def after_failure(history, folder, step, *errors):
+    record = new_record(folder)
+    record.write_progress(step, {})
+    for error in errors:
+        record.write_error(error)
+    return history.after(AttemptOutcome.from_record(record, "A rank failed."), record.progress())
+
+
+def two_fixed_nodes():
+    with socket.create_server((network.LOOPBACK, 0)) as free:
+        address = f"{network.LOOPBACK}:{free.getsockname()[1]}"
+    return [Membership(Nodes(1, 2, 2, index, address), {}, 10, 30, fixed=True) for index in (0, 1)]
 
 
 @pytest.mark.parametrize("error", [InputError("The data is wrong."), NonRetryableError("It has diverged.")])
 def test_what_no_restart_can_mend_is_not_retried_on_any_node(tmp_path, error):
-    store = network.serve_store(network.listen(network.LOOPBACK, 0))
-    first, second = (launcher(tmp_path / name, (store.host, store.port)) for name in "ab")
-    second.record.write_error(RunError("A collective broke."))
-    for attempts, seen in ((second, error), (first, RunError("A collective broke."))):
-        with pytest.raises(RunError) as raised:
-            fail(attempts, seen, 5)
-        assert (str(raised.value), raised.value.status) == (str(error), error.status)
+    first, second = two_fixed_nodes()
+    broken = RunError("A collective broke.")
+    ending = after_failure(RestartHistory(), tmp_path, 5, broken, error).ending(100)
+    assert ending and (str(ending.error()), ending.error().status) == (str(error), error.status)
+    second.close(ending)
+
+    history = after_failure(RestartHistory(), tmp_path, 5, broken)
+    assert history.ending(100) is None
+    status = NodeStatus(name="first", hosts_store=True, node_rank=0, history=history)
+    assert first.meet(status, False, lambda nodes: pytest.fail("The nodes have met again.")) == ending
 
 
 def test_only_a_failure_that_recurs_ends_the_job(tmp_path):
-    attempts = launcher(tmp_path)
-    for step in (5, 5, 6, 7, 7):
-        fail(attempts, RunError("It broke."), step)
-    with pytest.raises(RunError, match=r"failed 3 times at step 7, so it ends\. The last failure: It broke\."):
-        fail(attempts, RunError("It broke."), 7)
+    history = RestartHistory()
+    for step in (5, 5, 6, 7, 7, 7):
+        assert history.ending(100) is None
+        history = after_failure(history, tmp_path, step, RunError("It broke."))
+    ending = history.ending(100)
+    assert ending and ending.cause == "The job has failed 3 times at step 7, so it ends. The last failure: It broke."
+
+
+def test_a_start_with_other_settings_uses_up_no_restart_and_keeps_the_earlier_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv(LAUNCHER, str(tmp_path))
+    history = RestartHistory()
+    for error in (
+        StartAgain("Why.", {"compile.enable": False}),
+        StartAgain("Why.", {"activation_checkpoint.mode": "full"}),
+    ):
+        record = new_record(tmp_path)
+        request_overrides(error)
+        history = history.after(AttemptOutcome.from_record(record, "A rank failed."), None)
+    assert history.ending(0) is None
+    assert history.overrides == {"compile.enable": False, "activation_checkpoint.mode": "full"}
 
 
 def test_an_error_takes_no_room_that_was_not_reserved(tmp_path):
-    record = launcher(tmp_path).record
+    record = new_record(tmp_path)
     before = record.path.stat()
     record.write_error(RunError("é" * 100_000))
     after = record.path.stat()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tests.helpers import assert_refused, flags, started, torchtitan
 from torchtitan.errors import InputError
 from torchtitan.launch.membership import Membership
-from torchtitan.launch.nodes import ElasticNodes
+from torchtitan.launch.plan import Nodes
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime import network
 from torchtitan.runtime.environment import Place
@@ -160,13 +160,13 @@ def test_the_elastic_store_holds_no_text_of_the_configuration_and_still_tells_jo
     job = {"training.dataset_path": "private-corpus.jsonl", "optimizer.lr": 0.25}
 
     def join(index, settings):
-        return Membership(ElasticNodes(1, 1, 2, index, f"{GIVEN}:{port}"), settings, 10, 30)
+        return Membership(Nodes(1, 1, 2, index, f"{GIVEN}:{port}"), settings, 10, 30)
 
     first = join(0, job)
     assert {host for host, own in listening(psutil.Process()) if own == port} == {GIVEN}
-    held = network.connect_store(GIVEN, port, 30).get(f"{first.run}/job").decode()
+    held = network.connect_store(GIVEN, port, 30).get(f"{first.run_id}/job").decode()
     assert "private" not in held and "dataset_path" not in held
-    assert not join(1, job).hosts
+    assert not join(1, job).hosts_store
     with pytest.raises(InputError, match=r"has another training\.dataset_path, but this launcher has 'other'"):
         join(1, job | {"training.dataset_path": "other"})
     with pytest.raises(InputError, match=r"has optimizer\.lr = 0\.25, but this launcher has 0\.5"):

@@ -31,14 +31,19 @@ def refuse():
     raise InputError("the data is wrong.")
 
 
+def launcher():
+    """A rank's parent is the fork server."""
+    return psutil.Process().parents()[1]
+
+
 def freeze_node():
     """As if its power were cut: the launcher holds the store, and no connection is closed."""
-    psutil.Process().parent().suspend()
+    launcher().suspend()
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def stop_then_fail():
-    psutil.Process().parent().terminate()
+    launcher().terminate()
     time.sleep(1)
     raise RuntimeError("the device is gone")
 

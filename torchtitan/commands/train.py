@@ -1,4 +1,4 @@
-"""`torchtitan train`."""
+"""`torchtitan train` checks a job, and starts this node's part of it."""
 
 import argparse
 
@@ -6,14 +6,14 @@ from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
-from torchtitan.launch.launcher import Nodes, launch
-from torchtitan.launch.nodes import ElasticNodes
+from torchtitan.launch.launcher import launch
+from torchtitan.launch.plan import LaunchPlan, Nodes, plan_with_snapshots
 from torchtitan.log import logging_ranks
+from torchtitan.planning.snapshots import node_bytes
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.recovering import launch_recovering
 from torchtitan.runtime.console import ignore_stdout_errors
 from torchtitan.runtime.machine import detect_device
-from torchtitan.train import print_estimate, run_rank
+from torchtitan.train import print_estimate, run_attempt, run_rank
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
@@ -44,32 +44,34 @@ def train(arguments: argparse.Namespace) -> int:
     _take_replicas_as_nodes(arguments, written)
     _check_nodes(arguments)
     ranks = arguments.ranks or _gpu_count(written.job.device) or 1
-    elastic = arguments.nodes if isinstance(arguments.nodes, range) else None
-    arguments.nodes = elastic[-1] if elastic else arguments.nodes
-    config = load_config(arguments.flags, ranks * arguments.nodes, detect_device)
+    is_elastic = isinstance(arguments.nodes, range)
+    least, most = (arguments.nodes[0], arguments.nodes[-1]) if is_elastic else (arguments.nodes, arguments.nodes)
+    flags, world_size = arguments.flags, ranks * most
+    config = load_config(flags, world_size, detect_device)
     if config.memory_estimation.enable:
-        print_estimate(arguments.flags, ranks * arguments.nodes)
+        print_estimate(flags, world_size)
         return 0
     ignore_stdout_errors()
-    # Wrong input is found here once, before any rank starts.
-    if not elastic:
-        runnable_recipe(config, ranks * arguments.nodes)
-    if min(logging_ranks()) >= ranks * arguments.nodes:
-        raise InputError(f"LOG_RANK names none of the ranks 0 to {ranks * arguments.nodes - 1}.")
-    if (elastic or config.fault_tolerance.enable) and not config.checkpoint.create_seed_checkpoint:
-        counts = (elastic[0] if elastic else arguments.nodes), arguments.nodes
+    # Wrong input is found here once, before any rank starts. An elastic job is checked as its layouts are planned.
+    if not is_elastic:
+        runnable_recipe(config, world_size)
+    if min(logging_ranks()) >= world_size:
+        raise InputError(f"LOG_RANK names none of the ranks 0 to {world_size - 1}.")
+    if (is_elastic or config.fault_tolerance.enable) and not config.checkpoint.create_seed_checkpoint:
         # With one node there is nobody to meet, so the store stays on loopback.
-        meeting = arguments.node_rank, arguments.rendezvous if elastic or arguments.nodes > 1 else None
-        launch_recovering(ElasticNodes(ranks, *counts, *meeting, arguments.max_restarts), arguments.flags)
+        address = arguments.rendezvous if is_elastic or most > 1 else None
+        nodes = Nodes(ranks, least, most, arguments.node_rank if address else 0, address, arguments.max_restarts)
+        launch(plan_with_snapshots(nodes, flags, node_bytes), run_attempt)
         return 0
-    arguments.max_restarts = arguments.max_restarts or 0
-    if arguments.max_restarts and not config.checkpoint.enable:
+    max_restarts = arguments.max_restarts or 0
+    if max_restarts and not config.checkpoint.enable:
         print("note: checkpoint.enable is not true, so a restart begins at step 1.", flush=True)
-    if ranks * arguments.nodes == 1 and not arguments.max_restarts:
-        run_rank(arguments.flags, checked=True)
+    if world_size == 1 and not max_restarts:
+        run_rank(flags, checked=True)
     else:
-        nodes = Nodes(ranks, arguments.nodes, arguments.node_rank or 0, arguments.rendezvous, arguments.max_restarts)
-        launch(nodes, arguments.flags, config.comm.train_timeout_seconds, config.comm.init_timeout_seconds)
+        address = arguments.rendezvous if most > 1 else None
+        nodes = Nodes(ranks, most, most, (arguments.node_rank or 0) if address else 0, address, max_restarts)
+        launch(LaunchPlan(nodes, flags, config), run_attempt)
     return 0
 
 
@@ -82,20 +84,17 @@ def _gpu_count(device: str) -> int:
 
 
 def _take_replicas_as_nodes(arguments: argparse.Namespace, config: Config) -> None:
-    """Under TorchFT each replica has a launcher of its own, and the degrees describe one replica."""
+    """Turns TorchFT's keys into options. There each replica has its own launcher, and the degrees describe one."""
     settings, given = config.fault_tolerance, arguments.nodes
     arguments.nodes = given or 1
     if not settings.enable or settings.group_size < 2:
         return
-    nodes, group = (
-        range(max(1, settings.min_replica_size), settings.group_size + 1),
-        f"fault_tolerance.group_size = {settings.group_size}",
-    )
+    nodes = range(max(1, settings.min_replica_size), settings.group_size + 1)
+    group = f"fault_tolerance.group_size = {settings.group_size}"
     if not nodes or settings.replica_id >= settings.group_size:
         raise InputError(f"{group} should be above replica_id, and no less than min_replica_size.")
-    if given not in (None, 1, nodes) or (
-        settings.replica_id and arguments.node_rank not in (None, settings.replica_id)
-    ):
+    has_other_index = settings.replica_id > 0 and arguments.node_rank not in (None, settings.replica_id)
+    if given not in (None, 1, nodes) or has_other_index:
         raise InputError(
             f"{group} makes each node a replica, and stands for --nodes {nodes[0]}:{nodes[-1]}. For replicas of "
             "several nodes, leave it out and set parallelism.data_parallel_replicate_degree."

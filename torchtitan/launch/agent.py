@@ -1,4 +1,4 @@
-"""One node's launcher: meets the others, runs its ranks until the attempt is over, and meets them again."""
+"""The launcher's loop: it meets the other nodes, runs its ranks until the attempt is over, and meets them again."""
 
 import contextlib
 import os
@@ -8,247 +8,397 @@ import socket
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import wait
 from types import FrameType
+from typing import Any
 
 import psutil
 from torch.distributed import DistError
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError
 
-from torchtitan.checkpoint.snapshots.folder import CompleteSnapshot, NodeFolder
+from torchtitan.checkpoint.snapshots.folder import Address, NodeFolder
 from torchtitan.checkpoint.snapshots.server import serving
 from torchtitan.config.keys import flatten
 from torchtitan.config.public import public_config
-from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
-from torchtitan.launch.assignment import NodeStatus, RankAssignment, assign_ranks
-from torchtitan.launch.attempt import REGROUP, Attempt
-from torchtitan.launch.fork_server import Program, Ranks
+from torchtitan.launch.assignment import Meeting, NodeStatus, RankAssignment, assign_ranks
+from torchtitan.launch.attempt import REGROUP, AnyAttempt, Attempt
 from torchtitan.launch.membership import Membership
-from torchtitan.launch.nodes import ElasticNodes
-from torchtitan.launch.restarts import AttemptOutcome, RestartHistory, failure_in, read_mark
-from torchtitan.runtime.attempt import end_frozen
+from torchtitan.launch.plan import LaunchPlan
+from torchtitan.launch.ranks import RankProcesses, wait_for_fork_server
+from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
+from torchtitan.runtime.attempt import AttemptRecord
 from torchtitan.runtime.background import BackgroundThread
-from torchtitan.runtime.environment import LAUNCH_ID
+from torchtitan.runtime.environment import LAUNCH_ID, RESTART_COUNT, Place
 from torchtitan.runtime.network import own_address
-from torchtitan.runtime.processes import INTERRUPTED, PRESSES_TO_QUIT, handled_stop_signals
+from torchtitan.runtime.processes import INTERRUPTED, PRESSES_TO_QUIT, handled_stop_signals, kill_tree
+from torchtitan.storage.locks import is_running
 
-_BEAT_SECONDS = 0.5
-_OF_A_NODE = ("job.config_file", "data.cache_dir", "data.download_cache_gb", "fault_tolerance.snapshot_folder")
-_JOINED = AttemptOutcome(kind="regroup", cause="a node joined.", nodes_changed=True)
-
-
-@dataclass(frozen=True)
-class Work:
-    config: Config
-    program: Program
-    fit: Callable[[int], tuple[int, Config]]  # how many of so many nodes train, and on which layout
+_HEARTBEAT_SECONDS = 0.5
+_EXIT_GRACE_SECONDS = 30  # for ranks to explain a failure before they are killed, as under torchrun
+_FROZEN_GRACE_SECONDS = 15  # the watchdog, which can say more about a frozen rank, goes first
+_PER_NODE_KEYS = ("job.config_file", "data.cache_dir", "data.download_cache_gb", "fault_tolerance.snapshot_folder")
+_NODE_JOINED = AttemptOutcome(kind="regroup", cause="a node joined.", nodes_changed=True)
 
 
-def run_agent(nodes: ElasticNodes, work: Work, folder: NodeFolder) -> None:
-    """Returns if the job has finished, or has stopped on request."""
-    config = work.config
-    job = {"--nodes": f"{nodes.least}:{nodes.most}", "--ranks": nodes.ranks_each, "--max-restarts": nodes.max_restarts}
-    job |= {name: value for name, value in flatten(public_config(config)).items() if name not in _OF_A_NODE}
-    try:
-        members = Membership(nodes, job, config.fault_tolerance.node_timeout, config.comm.init_timeout_seconds)
-    except (DistError, RendezvousError) as error:
-        raise RunError(f"Cannot meet the other nodes at {nodes.address}: {str(error).splitlines()[0]}") from None
-    with serving(folder, own_address(members.host)) as address:
-        name = f"{socket.gethostname()} (launcher {os.getpid()})"
-        card = NodeStatus(name=name, address=address, hosts=members.hosts, place=nodes.index, ledger=RestartHistory())
+def run_agent(
+    plan: LaunchPlan, run_attempt: Callable[[Any], None], record: AttemptRecord, snapshots: NodeFolder | None
+) -> None:
+    """Returns if the job has finished, or has stopped on request. `snapshots` is None if the job keeps none."""
+    members = _join(plan)
+    with serving(snapshots, own_address(members.host)) if snapshots else contextlib.nullcontext() as server:
+        agent = _Agent(plan, run_attempt, members, record, snapshots, server)
         try:
-            _Agent(nodes, work, folder, members, card).run()
+            ending = agent.run()
         except RendezvousClosedError:
             _say("The job ended before this node could join it.")
+            return
         except (DistError, RendezvousError):
-            raise _store_is_lost(nodes) from None
+            raise agent.error_for_lost_store() from None
+    if ending.status > InputError.status:  # it stands for a signal, and needs no message
+        raise SystemExit(ending.status)
+    if ending.status:
+        raise ending.error()
+
+
+def _join(plan: LaunchPlan) -> Membership:
+    nodes, config = plan.nodes, plan.config
+    settings: dict[str, Any] = {"--nodes": f"{nodes.least}:{nodes.most}", "--ranks": nodes.ranks_each}
+    if plan.keeps_snapshots:  # rank 0, whose settings count, may then move to any node
+        settings["--max-restarts"] = nodes.max_restarts
+        settings |= {key: value for key, value in flatten(public_config(config)).items() if key not in _PER_NODE_KEYS}
+    fixed = not (plan.keeps_snapshots and nodes.address)
+    try:
+        return Membership(nodes, settings, config.fault_tolerance.node_timeout, config.comm.init_timeout_seconds, fixed)
+    except (DistError, RendezvousError) as error:
+        raise RunError(f"Cannot meet the other nodes at {nodes.address}: {str(error).splitlines()[0]}") from None
 
 
 def _say(text: str) -> None:
     print(time.strftime("%H:%M:%S"), text, flush=True)
 
 
-def _store_is_lost(nodes: ElasticNodes) -> RunError:
-    return RunError(
-        f"The rendezvous store at {nodes.address} is lost. Start the job again, to go on from its checkpoint."
-    )
-
-
 class _Agent:
     def __init__(
-        self, nodes: ElasticNodes, work: Work, folder: NodeFolder, members: Membership, card: NodeStatus
+        self,
+        plan: LaunchPlan,
+        run_attempt: Callable[[Any], None],
+        members: Membership,
+        record: AttemptRecord,
+        snapshots: NodeFolder | None,
+        snapshot_server: Address | None,
     ) -> None:
-        self._nodes, self._work, self._folder, self._members, self._card = nodes, work, folder, members, card
-        self._settings, self._comm = work.config.fault_tolerance, work.config.comm
-        self._ranks = Ranks(work.program, {}, None)
-        self._signals: list[int] = []
-        self._short_since: float | None = None
+        self._plan, self._run_attempt, self._members = plan, run_attempt, members
+        self._record, self._snapshots = record, snapshots
+        self._comm, self._fault_tolerance = plan.config.comm, plan.config.fault_tolerance
+        self._status = NodeStatus(
+            name=f"{socket.gethostname()} (launcher {os.getpid()})",
+            hosts_store=members.hosts_store,
+            snapshot_server=snapshot_server,
+            node_rank=plan.nodes.index,
+            history=RestartHistory(),
+        )
+        self._ranks = RankProcesses()
+        self._stop_signals: list[int] = []  # all that this launcher has received
+        self._too_few_since: float | None = None  # when the job began to lack nodes, if it does
 
-    def run(self) -> None:
-        self._work.program.wait_until_warm()  # so that a node which joins holds the others up no longer than it must
+    def run(self) -> AttemptOutcome:
+        """Makes attempts until the job ends, and returns how it ends."""
+        wait_for_fork_server()  # so that a node which joins holds the others up no longer than it must
         for number in handled_stop_signals():
-            signal.signal(number, self._note_signal)
-        limits = self._comm.train_timeout_seconds, self._comm.init_timeout_seconds
-        frozen = self._folder.record, *limits, lambda pid: self._ranks.rank_of(pid)
-        threading.Thread(target=end_frozen, args=frozen, daemon=True).start()
-        threading.Thread(target=self._beat, daemon=True).start()
-        outcome = _JOINED
+            signal.signal(number, self._on_stop_signal)
+        for watch in (self._kill_frozen_processes, self._send_heartbeats):
+            threading.Thread(target=watch, daemon=True).start()
+        outcome = _NODE_JOINED
         while outcome.kind != "end":
-            roster, held = self._members.meet(
-                self._card, outcome.nodes_changed, lambda cards: assign_ranks(cards, self._training)
+            if not self._snapshots:
+                self._forget_last_attempt()
+            meeting = self._members.meet(
+                self._status, outcome.nodes_changed, lambda nodes: assign_ranks(nodes, self._plan.training_nodes)
             )
-            outcome = self._attempt(roster, held)
+            outcome = self._attempt(meeting) if isinstance(meeting, Meeting) else meeting
         with contextlib.suppress(DistError, RendezvousError):
-            self._members.close()
-        if outcome.status > InputError.status:
-            raise SystemExit(outcome.status)
-        if outcome.status:
-            raise outcome.error()
+            self._members.close(outcome)
+        return outcome
+
+    def _attempt(self, meeting: Meeting) -> AttemptOutcome:
+        self._accept(meeting.assignment)
+        ending = meeting.assignment.history.ending(self._plan.nodes.max_restarts)
+        trains = meeting.assignment.training_nodes > 0 and not ending
+        try:
+            self._start_ranks(meeting, trains)
+            if ending:
+                self._wait_for_rescue()
+                return ending
+            outcome = self._watch(meeting.assignment) if trains else self._wait_for_nodes(meeting.assignment)
+            self._let_ranks_exit(outcome)
+        finally:
+            killed = self._ranks.kill(self._comm.train_timeout_seconds)
+        if not killed:  # an elastic job goes on without this node
+            raise RunError(f"A rank on node {self._status.name} cannot be killed, so the node leaves the job.")
+        self._status.progress = self._record.progress()
+        if not self._snapshots:
+            return self._decide_alone(outcome)
+        self._status.outcome, self._status.snapshots = outcome, list(self._snapshots.snapshots().items())
+        return outcome
+
+    # The start of an attempt.
+
+    def _forget_last_attempt(self) -> None:
+        """Without snapshots a job has nothing to save between attempts, so from here on a signal ends the launcher."""
+        try:
+            self._record.clear()
+        except OSError as error:
+            raise RunError(f"Cannot write to {self._record.folder}: {error.strerror}. Set another TMPDIR.") from None
+        if self._stop_signals:
+            raise SystemExit(128 + self._stop_signals[-1])
+
+    def _accept(self, assignment: RankAssignment) -> None:
+        history, before = assignment.history, self._status.history
+        if self._snapshots:
+            self._snapshots.tidy()
+            if history.job != before.job:  # what this node holds belongs to another job
+                self._snapshots.keep_only(None)
+                self._snapshots.key.unlink(missing_ok=True)
+        elif history.failures > before.failures and not history.ending(self._plan.nodes.max_restarts):
+            restarts = f"{history.failures} of {self._plan.nodes.max_restarts}"
+            print(f"Restart {restarts}, after: {history.causes[-1]}", flush=True)
+        self._status.history, self._status.progress = history, None
+        self._status.node_rank = assignment.names.index(self._status.name)
+
+    def _start_ranks(self, meeting: Meeting, trains: bool) -> None:
+        """Forks this node's ranks. If the job cannot train but has a snapshot, one rank on each node saves that."""
+        assignment, history = meeting.assignment, meeting.assignment.history
+        node_rank, present = assignment.names.index(self._status.name), len(assignment.names)
+        if trains:
+            nodes, ranks_each = assignment.training_nodes, self._plan.nodes.ranks_each
+        else:
+            nodes, ranks_each = present if assignment.has_snapshot and self._plan.config.checkpoint.saves else 0, 1
+        self._ranks = RankProcesses()
+        if node_rank >= nodes:
+            if trains:
+                _say(f"This node is a spare: {nodes} of the {present} nodes train.")
+            return
+        # A job that has trained must go on from its own state, even if all that has happened is that a node joined.
+        restarts = max(history.failures, 1) if self._snapshots and history.progress else history.failures
+        variables = {
+            "GROUP_RANK": str(node_rank),
+            "MASTER_ADDR": self._members.host,
+            "MASTER_PORT": str(self._members.port),
+            LAUNCH_ID: history.job,
+            RESTART_COUNT: str(restarts),
+        }
+        attempt = self._describe_attempt(meeting, trains)
+        for local_rank in range(ranks_each):
+            place = Place(node_rank * ranks_each + local_rank, nodes * ranks_each, local_rank, ranks_each)
+            self._ranks.fork(place.rank, variables | place.to_environment(), self._run_attempt, attempt)
+
+    def _describe_attempt(self, meeting: Meeting, trains: bool) -> AnyAttempt:
+        assignment, plan = meeting.assignment, self._plan
+        store = self._members.host, self._members.port
+        if not self._snapshots:
+            return AnyAttempt(
+                name=assignment.attempt, flags=plan.flags, store_address=store, history=assignment.history
+            )
+        return Attempt(
+            name=assignment.attempt,
+            store_address=store,
+            history=assignment.history,
+            config=plan.layouts[assignment.training_nodes if trains else plan.nodes.most].config,
+            folder=self._snapshots,
+            launched=psutil.Process().create_time(),
+            held=meeting.held,
+            saves_only=not trains,
+        )
+
+    # While the ranks run.
 
     @property
     def _has_stepped(self) -> bool:
         """Whether this node's ranks have begun a step in this attempt."""
-        return bool(self._folder.record.read("progress"))
+        return bool(self._record.read("progress"))
 
-    def _training(self, present: int) -> int:
-        return self._work.fit(present)[0] if present >= self._nodes.least else 0
-
-    def _attempt(self, roster: RankAssignment, held: list[CompleteSnapshot]) -> AttemptOutcome:
-        folder, place = self._folder, roster.names.index(self._card.name)
-        folder.tidy()
-        if roster.ledger.job != self._card.ledger.job:
-            folder.keep_only(None)
-            folder.key.unlink(missing_ok=True)
-        self._card = self._card.model_copy(update={"ledger": roster.ledger, "place": place, "mark": None})
-        if ending := roster.ledger.ending(self._nodes.max_restarts):
-            roster = roster.model_copy(update={"training": 0})  # the snapshot would end with the job
-        try:
-            self._ranks = self._start_ranks(roster, held, place)
-            if ending:
-                self._wait_for_rescue()
-                return ending
-            outcome = self._watch(roster, place) if roster.training else self._wait_for_nodes(roster)
-            # The last rank to end is still closing its files, on this node or another.
-            deadline = time.monotonic() + self._settings.node_timeout * (
-                outcome.kind != "failure" and not outcome.status
-            )
-            while len(self._ranks.wait(0.01)) < len(self._ranks) and time.monotonic() < deadline and self._has_stepped:
-                pass
-        finally:
-            killed = self._ranks.kill(self._comm.train_timeout_seconds)
-        if not killed:  # the others go on without this node
-            raise RunError(f"A rank on node {self._card.name} cannot be killed, so the node leaves the job.")
-        found = {"outcome": outcome, "mark": read_mark(folder.record), "snapshots": list(folder.snapshots().items())}
-        self._card = self._card.model_copy(update=found)
-        return outcome
-
-    def _start_ranks(self, roster: RankAssignment, held: list[CompleteSnapshot], place: int) -> Ranks:
-        saving = self._work.config.checkpoint
-        if roster.training:
-            nodes, each = roster.training, self._nodes.ranks_each
-            if place >= nodes:
-                _say(f"This node is a spare: {nodes} of the {len(roster.names)} nodes train.")
-        else:
-            nodes, each = len(roster.names) if roster.has_snapshot and saving.saves else 0, 1
-        _, config = self._work.fit(roster.training or self._nodes.most)
-        store, launched = (self._members.host, self._members.port), psutil.Process().create_time()
-        attempt = Attempt(
-            roster.attempt, config, self._folder, store, roster.ledger, held, launched, not roster.training
-        )
-        shared = {"WORLD_SIZE": nodes * each, "LOCAL_WORLD_SIZE": each, "GROUP_RANK": place, "MASTER_ADDR": store[0]}
-        shared["TORCHELASTIC_RESTART_COUNT"] = roster.ledger.failures or int(bool(roster.ledger.mark))
-        shared[LAUNCH_ID] = roster.ledger.job
-        ranks = range(place * each, (place + 1) * each) if place < nodes else ()
-        variables = {rank: shared | {"RANK": rank, "LOCAL_RANK": rank % each} for rank in ranks}
-        as_text = {rank: {name: str(value) for name, value in own.items()} for rank, own in variables.items()}
-        return Ranks(self._work.program, as_text, attempt)
-
-    def _watch(self, roster: RankAssignment, place: int) -> AttemptOutcome:
-        """Each node watches the next one's launcher, so the cost does not grow with the job."""
-        members, self._short_since = self._members, None
-        watched = roster.names[place + 1 if place + 1 < roster.training else 0]
-        beats, silence, forwarded = -1, 0.0, 0
+    def _watch(self, assignment: RankAssignment) -> AttemptOutcome:
+        """Waits until this launcher or another finds that the attempt is over."""
+        members, self._too_few_since = self._members, None
+        neighbour = _NeighbourWatch(members, assignment, self._status.name)
+        forwarded = 0
         while True:
-            ended = self._ranks.wait(members.pause)
-            if outcome := self._judge(ended):
+            self._ranks.wait(members.poll_seconds)
+            if outcome := self._outcome_of_exits():
                 return members.post(outcome)
             if outcome := members.outcome():
                 return outcome
-            if watched != self._card.name:
-                # Counted in polls, so that the time for which the whole job is suspended does not count.
-                silence = silence + members.pause if beats == (beats := members.beats_of(watched)) else 0.0
-                if silence > self._settings.node_timeout:
-                    return members.post(
-                        AttemptOutcome(kind="failure", cause=f"node {watched} is lost.", nodes_changed=True)
-                    )
-            is_under_way = self._has_stepped
-            if self._signals and not self._ranks:
+            if not self._snapshots:  # no node can be replaced or join, and the watchdog names one that is lost
+                continue
+            if neighbour.silent_seconds() > self._fault_tolerance.node_timeout:
+                cause = f"node {neighbour.name} is lost."
+                return members.post(AttemptOutcome(kind="failure", cause=cause, nodes_changed=True))
+            if self._stop_signals and not self._ranks:  # a spare just leaves
                 raise SystemExit(0)
-            if is_under_way and len(self._signals) > forwarded:  # any earlier, and the snapshot would die unsaved
-                self._ranks.send(self._signals[forwarded])
+            has_stepped = self._has_stepped
+            if has_stepped and len(self._stop_signals) > forwarded:  # any earlier, and the snapshot would die unsaved
+                self._ranks.send(self._stop_signals[forwarded])
                 forwarded += 1
-            if place == 0 and members.is_anybody_waiting():
-                if not is_under_way:
-                    return members.post(_JOINED)
-                with self._folder.needing_room("a request to regroup"):
-                    self._folder.regroup.touch()
+            if self._status.node_rank == 0 and members.is_anybody_waiting():
+                if not has_stepped:
+                    return members.post(_NODE_JOINED)
+                self._record.write("regroup")
 
-    def _judge(self, ended: dict[int, int]) -> AttemptOutcome | None:
-        failed = {rank: status for rank, status in ended.items() if status not in (0, REGROUP)}
+    def _outcome_of_exits(self) -> AttemptOutcome | None:
+        """Returns None while this node's ranks give no reason to end the attempt."""
+        statuses = self._ranks.statuses
+        failed = {rank: status for rank, status in statuses.items() if status not in (0, REGROUP)}
         if not failed:
-            if not ended or len(ended) < len(self._ranks):
+            if not (statuses and self._ranks.have_ended):
                 return None
-            return _JOINED if REGROUP in ended.values() else AttemptOutcome(kind="end")
+            return _NODE_JOINED if REGROUP in statuses.values() else AttemptOutcome(kind="end")
         rank, status = min(failed.items(), key=lambda item: item[1])  # a signal is the cause, and the rest follow
-        if status == INTERRUPTED:
+        if status == INTERRUPTED:  # the user would not wait for the save
             return AttemptOutcome(kind="end", status=INTERRUPTED)
+        if not self._snapshots and -status in self._stop_signals:  # the rank was not yet listening, or no longer
+            return AttemptOutcome(kind="end", status=128 - status)
         how = signal.Signals(-status).name if -status in set(signal.Signals) else f"status {status}"
-        return failure_in(self._folder.record, f"rank {rank} on node {socket.gethostname()} ended with {how}.")
+        return AttemptOutcome.from_record(self._record, f"rank {rank} on node {socket.gethostname()} ended with {how}.")
 
     def _wait_for_rescue(self) -> None:
-        """For the one rank that saves this node's share of the snapshot, if there is one to save."""
-        while len(self._ranks.wait(self._members.pause)) < len(self._ranks):
-            pass
-        if error := self._folder.record.error():
+        """Waits for the rank that saves this node's share of the snapshot, if there is one."""
+        while not self._ranks.have_ended:
+            self._ranks.wait(self._members.poll_seconds)
+        if error := self._record.error():
             _say(f"warning: the snapshot was not saved: {error}")
 
-    def _wait_for_nodes(self, roster: RankAssignment) -> AttemptOutcome:
-        members, limit = self._members, self._settings.min_nodes_timeout_seconds
-        count = f"{len(roster.names)} of the {self._nodes.least} nodes that it needs"
-        self._short_since = self._short_since or time.monotonic()
-        _say(f"The job has {count}. It waits {self._short_since + limit - time.monotonic():.0f} s for more.")
+    def _wait_for_nodes(self, assignment: RankAssignment) -> AttemptOutcome:
+        members, limit = self._members, self._fault_tolerance.min_nodes_timeout_seconds
+        count = f"{len(assignment.names)} of the {self._plan.nodes.least} nodes that it needs"
+        self._too_few_since = self._too_few_since or time.monotonic()
+        deadline = self._too_few_since + limit
+        _say(f"The job has {count}. It waits {deadline - time.monotonic():.0f} s for more.")
         self._wait_for_rescue()
         while not (outcome := members.outcome()):
-            if self._signals:
+            if self._stop_signals:
                 return members.post(AttemptOutcome(kind="end"))
             if members.is_anybody_waiting():
-                return members.post(_JOINED)
-            if time.monotonic() > self._short_since + limit:
+                return members.post(_NODE_JOINED)
+            if time.monotonic() > deadline:
                 cause = f"The job has had only {count} for fault_tolerance.min_nodes_timeout_seconds = {limit}."
                 return members.post(AttemptOutcome(kind="end", cause=cause, status=RunError.status))
-            time.sleep(members.pause)
+            time.sleep(members.poll_seconds)
         return outcome
 
-    def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        self._signals.append(number)
-        has_trained = self._card.ledger.mark or self._card.mark or self._has_stepped
-        is_spare = not self._ranks and self._card.ledger.attempts and self._short_since is None
-        if not (has_trained or is_spare) or self._signals.count(signal.SIGINT) >= PRESSES_TO_QUIT:
+    # The end of an attempt.
+
+    def _let_ranks_exit(self, outcome: AttemptOutcome) -> None:
+        """Gives the ranks the time that they need before they are killed."""
+        has_failed = outcome.kind == "failure" or outcome.status != 0
+        if not self._snapshots:
+            seconds: float = _EXIT_GRACE_SECONDS
+            if has_failed:  # it ends a rank in start-up, and one that trains is ended by its watchdog
+                self._ranks.send(signal.SIGTERM)
+        elif not has_failed and self._has_stepped:
+            seconds = self._fault_tolerance.node_timeout  # the last rank to end is still closing its files
+        else:
+            return
+        deadline = time.monotonic() + seconds
+        while not self._ranks.have_ended and time.monotonic() < deadline:
+            self._ranks.wait(deadline - time.monotonic())
+
+    def _decide_alone(self, outcome: AttemptOutcome) -> AttemptOutcome:
+        """Applies the restart policy at once. With no snapshot to save, a job that ends need not meet again first.
+
+        That meeting would wait for a node that may be lost.
+        """
+        if outcome.kind == "failure" and not outcome.status:
+            # By now the watchdog has said more than the first exit did.
+            explained = AttemptOutcome.from_record(self._record, outcome.cause)
+            outcome = explained.model_copy(update={"cannot_save": outcome.cannot_save or explained.cannot_save})
+            if self._stop_signals:  # a job that was asked to stop is not started again
+                outcome.status = outcome.status or RunError.status
+        self._status.outcome = outcome
+        history = self._status.history.after(outcome, self._status.progress)
+        return history.ending(self._plan.nodes.max_restarts) or outcome
+
+    def error_for_lost_store(self) -> RunError:
+        if not self._snapshots and (error := self._record.error()):
+            return error
+        address = self._plan.nodes.address
+        return RunError(
+            f"The rendezvous store at {address} is lost. Start the job again, to go on from its checkpoint."
+        )
+
+    # The signal handler, and the two threads.
+
+    def _on_stop_signal(self, number: int, frame: FrameType | None) -> None:
+        """Quits at once if the job has nothing to save. Otherwise the ranks finish their step, save and exit."""
+        self._stop_signals.append(number)
+        if not self._snapshots:
+            if not self._has_stepped:
+                raise SystemExit(128 + number)
+            self._ranks.send(number)
+            return
+        # `_watch` passes the signal on, once there are ranks that can save.
+        has_trained = self._status.history.progress or self._status.progress or self._has_stepped
+        is_spare = not self._ranks and self._status.history.attempts > 0 and self._too_few_since is None
+        if not (has_trained or is_spare) or self._stop_signals.count(signal.SIGINT) >= PRESSES_TO_QUIT:
             raise SystemExit(128 + number)
 
-    def _beat(self) -> None:
-        """A store whose node has frozen answers no call, and fails none. The main thread may be stuck in one."""
-        thread = BackgroundThread("beats")
+    def _send_heartbeats(self) -> None:
+        """Also ends the launcher if the store's node has frozen, since the main thread may be stuck in a call to it."""
+        sender = BackgroundThread("heartbeats")
         while True:
-            try:
-                thread.submit(lambda: self._members.beat(self._card.name)).result(self._comm.train_timeout_seconds)
-            except DistError:
+            heartbeat = sender.submit(lambda: self._members.send_heartbeat(self._status.name))
+            while not wait([heartbeat], self._comm.train_timeout_seconds).done:
+                # Without snapshots the watchdog goes first, as after any failure.
+                if self._snapshots or not any(map(is_running, self._ranks.pids.values())):
+                    print(f"error: {self.error_for_lost_store()}", file=sys.stderr, flush=True)
+                    self._ranks.send(signal.SIGKILL)
+                    shutil.rmtree(self._record.folder, ignore_errors=True)
+                    os._exit(RunError.status)
+            if heartbeat.exception():  # the store has closed its connections, which the main thread notices too
                 return
-            except TimeoutError:
-                print(f"error: {_store_is_lost(self._nodes)}", file=sys.stderr, flush=True)
-                self._ranks.send(signal.SIGKILL)
-                shutil.rmtree(self._folder.path, ignore_errors=True)
-                os._exit(RunError.status)
-            time.sleep(_BEAT_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
+
+    def _kill_frozen_processes(self) -> None:
+        """Kills what no watchdog would: a stopped rank that is alone on its node, and a rank's stopped helper."""
+        seconds_stopped: Counter[int] = Counter()
+        while True:
+            time.sleep(1)
+            timeout = self._comm.train_timeout_seconds
+            if not self._record.read("first step done"):
+                timeout = max(timeout, self._comm.init_timeout_seconds)
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    is_stopped = process.status() == psutil.STATUS_STOPPED
+                    seconds_stopped[process.pid] = seconds_stopped[process.pid] + 1 if is_stopped else 0
+                    if seconds_stopped[process.pid] > timeout + _FROZEN_GRACE_SECONDS:
+                        self._kill_frozen(process)
+
+    def _kill_frozen(self, process: psutil.Process) -> None:
+        ranks = {pid: rank for rank, pid in self._ranks.pids.items()}
+        rank = next((ranks[each.pid] for each in (process, *process.parents()) if each.pid in ranks), "none")
+        which = "process" if process.pid in ranks else "its helper, process"
+        message = f"rank {rank} stopped responding on node {socket.gethostname()} ({which} {process.pid})."
+        with contextlib.suppress(OSError):
+            self._record.write_error(RunError(message))
+        kill_tree(process.pid)
+
+
+class _NeighbourWatch:
+    """Watches the next training node's launcher. Each node watches one, so the cost does not grow with the job."""
+
+    def __init__(self, members: Membership, assignment: RankAssignment, own_name: str) -> None:
+        following = assignment.names.index(own_name) + 1
+        self.name = assignment.names[following if following < assignment.training_nodes else 0]
+        self._members, self._is_alone = members, self.name == own_name
+        self._heartbeats, self._silent_polls = -1, 0
+
+    def silent_seconds(self) -> float:
+        """Call it once in each poll. It counts polls, so the time for which the whole job is suspended is left out."""
+        if self._is_alone:
+            return 0.0
+        heartbeats = self._members.heartbeats_of(self.name)
+        self._silent_polls = self._silent_polls + 1 if heartbeats == self._heartbeats else 0
+        self._heartbeats = heartbeats
+        return self._silent_polls * self._members.poll_seconds

@@ -1,82 +1,107 @@
-"""Decides from what each launcher says of itself which nodes train, as which ranks, and from which snapshot."""
+"""Decides, from what each launcher says of its node, which nodes train, in which order, and from which snapshot."""
 
 import collections
-import itertools
 import secrets
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from torchtitan.checkpoint.snapshots.folder import Address, CompleteSnapshot, Snapshot
-from torchtitan.launch.restarts import AttemptOutcome, LastProgress, RestartHistory
+from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
+from torchtitan.runtime.attempt import LastProgress
 
 
 class NodeStatus(BaseModel):
+    """What a launcher brings to a meeting. All but its first three fields describe its last attempt."""
+
     name: str
-    address: Address  # of its snapshots
-    hosts: bool  # the rendezvous store
-    place: int | None  # among the nodes, in its last attempt
-    ledger: RestartHistory
-    outcome: AttemptOutcome | None = None  # of its last attempt
-    mark: LastProgress | None = None
-    snapshots: list[tuple[Snapshot, list[int]]] = []
+    hosts_store: bool
+    snapshot_server: Address | None = None
+    node_rank: int | None
+    history: RestartHistory  # as it was when that attempt began
+    outcome: AttemptOutcome | None = None
+    progress: LastProgress | None = None
+    snapshots: list[tuple[Snapshot, list[int]]] = []  # each with the ranks whose files are on this node
 
 
 class RankAssignment(BaseModel):
+    """What all launchers learn at a meeting."""
+
     attempt: str
-    names: list[str]  # by place
-    training: int  # how many of the first of them; 0 if there are too few
-    ledger: RestartHistory
+    names: list[str]  # of the nodes, by node rank
+    training_nodes: int  # this many of the first nodes train, and the rest are spares; 0 if they are too few
+    history: RestartHistory
     has_snapshot: bool
 
 
-def assign_ranks(
-    cards: Sequence[NodeStatus], training: Callable[[int], int]
-) -> tuple[RankAssignment, list[CompleteSnapshot]]:
-    """`training` says how many of so many nodes can train. The snapshots come newest first."""
-    newest = max(cards, key=_recency)
-    same_job = [card for card in cards if card.ledger.job == newest.ledger.job]
-    present = sorted((card for card in same_job if card.ledger.attempts == newest.ledger.attempts), key=_seniority)
-    mark = max(filter(None, (card.mark for card in present)), key=lambda mark: mark.step, default=None)
-    count, held = training(len(cards)), _whole_snapshots(same_job)
-    ledger = newest.ledger.after(newest.outcome, mark)
-    names = [card.name for card in _placed(cards, count or len(cards), newest.ledger.job)]
-    return RankAssignment(
-        attempt=secrets.token_hex(4), names=names, training=count, ledger=ledger, has_snapshot=bool(held)
-    ), held
+class Meeting(NamedTuple):
+    assignment: RankAssignment
+    held: list[
+        CompleteSnapshot
+    ]  # the whole snapshots, newest first; the list grows with the ranks, so only node 0 fetches it
 
 
-def _recency(card: NodeStatus) -> tuple[float, int]:
-    """A node that was cut off, or has just come, knows less than the others."""
-    return (card.ledger.mark.at if card.ledger.mark else float(bool(card.mark)), card.ledger.attempts)
+def assign_ranks(nodes: Sequence[NodeStatus], training_nodes: Callable[[int], int]) -> Meeting:
+    """Plans the next attempt. `training_nodes` says how many of a given number of nodes can train."""
+    best_informed = max(nodes, key=_knowledge)
+    known = best_informed.history
+    same_job = [node for node in nodes if node.history.job == known.job]
+    in_last_attempt = sorted((node for node in same_job if node.history.attempts == known.attempts), key=_by_node_rank)
+    reported = [node.progress for node in in_last_attempt if node.progress]
+    progress = max(reported, key=lambda each: each.step, default=None)
+    count, held = training_nodes(len(nodes)), _whole_snapshots(same_job)
+    assignment = RankAssignment(
+        attempt=secrets.token_hex(4),
+        names=[node.name for node in _in_order(nodes, count or len(nodes), known.job)],
+        training_nodes=count,
+        history=known.after(best_informed.outcome, progress),
+        has_snapshot=bool(held),
+    )
+    return Meeting(assignment, held)
 
 
-def _seniority(card: NodeStatus) -> tuple[bool, int]:
-    return card.place is None, card.place or 0
+def _knowledge(node: NodeStatus) -> tuple[float, bool, int]:
+    """Orders nodes by how recent their history is. One that was cut off, or has just come, knows less."""
+    if node.history.progress:
+        return node.history.progress.at, True, node.history.attempts
+    return 0.0, node.progress is not None, node.history.attempts
 
 
-def _placed(cards: Sequence[NodeStatus], count: int, job: str) -> list[NodeStatus]:
-    """A node keeps its place if it can, since its own snapshot is then the one that it needs.
+def _by_node_rank(node: NodeStatus) -> tuple[bool, int]:
+    """Orders nodes by their last node rank, and those with none last."""
+    return node.node_rank is None, node.node_rank or 0
+
+
+def _in_order(nodes: Sequence[NodeStatus], count: int, job: str) -> list[NodeStatus]:
+    """Fills the first `count` node ranks. A node keeps its own if it can, since it then has the snapshot that it needs.
 
     The store's host comes first: the job cannot outlive it anyway, so rank 0 has to move least often there.
     """
+
+    def precedence(node: NodeStatus) -> tuple[object, ...]:
+        return not node.hosts_store, node.history.job != job, -node.history.attempts, _by_node_rank(node)
+
     kept: dict[int, NodeStatus] = {}
     others = []
-    for card in sorted(cards, key=lambda c: (not c.hosts, c.ledger.job != job, -c.ledger.attempts, *_seniority(c))):
-        place = 0 if card.hosts else card.place
-        if place is not None and place < count and place not in kept:
-            kept[place] = card
+    for node in sorted(nodes, key=precedence):
+        wanted = 0 if node.hosts_store else node.node_rank
+        if wanted is not None and wanted < count and wanted not in kept:
+            kept[wanted] = node
         else:
-            others.append(card)
+            others.append(node)
     rest = iter(others)
-    return [*(kept.get(place) or next(rest) for place in range(count)), *rest]
+    training = [kept.get(node_rank) or next(rest) for node_rank in range(count)]
+    return [*training, *rest]
 
 
-def _whole_snapshots(cards: Sequence[NodeStatus]) -> list[CompleteSnapshot]:
+def _whole_snapshots(nodes: Sequence[NodeStatus]) -> list[CompleteSnapshot]:
+    """Returns the snapshots of which every rank's file is on some node, newest first."""
     holders: dict[Snapshot, dict[int, Address]] = collections.defaultdict(dict)
-    for card in cards:
-        for snapshot, ranks in card.snapshots:
-            holders[snapshot].update(zip(ranks, itertools.repeat(card.address)))
+    for node in nodes:
+        for snapshot, ranks in node.snapshots:
+            assert node.snapshot_server
+            holders[snapshot] |= dict.fromkeys(ranks, node.snapshot_server)
     whole = (snapshot for snapshot in sorted(holders, reverse=True) if len(holders[snapshot]) == snapshot.ranks)
     return [
         CompleteSnapshot(snapshot, [holders[snapshot][rank] for rank in range(snapshot.ranks)]) for snapshot in whole

@@ -1,98 +1,84 @@
-"""The restart policy of every launcher: what a job remembers of its attempts, and when it gives up."""
+"""The restart policy: what a job remembers of its attempts, and when it gives up."""
 
 import secrets
-import time
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from torchtitan.errors import InputError, NonRetryableError, RunError
-from torchtitan.runtime.attempt import AttemptRecord
+from torchtitan.errors import InputError, RunError
+from torchtitan.runtime.attempt import AttemptRecord, LastProgress, fatal_status
 
-MOST_AT_A_STEP = 3
-MOST_IN_START_UP = 5
-
-
-class LastProgress(BaseModel):
-    """The last that is known of an attempt."""
-
-    step: int  # which was under way
-    at: float  # the time of day
-    seconds: dict[str, float]  # the job's wall time until then, by what it was spent on
-
-
-def mark_of(step: int, seconds: dict[str, float]) -> str:
-    """The text for the field `progress` of an attempt's record."""
-    return LastProgress(step=step, at=time.time(), seconds=seconds).model_dump_json()
-
-
-def read_mark(record: AttemptRecord) -> LastProgress | None:
-    try:
-        return LastProgress.model_validate_json(record.read("progress"))
-    except ValidationError:
-        return None
+MAX_FAILURES_AT_A_STEP = 3
+MAX_FAILURES_IN_START_UP = 5
+_START_UP = 0  # stands for the step of a failure before the first
 
 
 class AttemptOutcome(BaseModel):
-    """Why an attempt is over: the job goes on after a `failure` or to `regroup`, and else has reached its `end`."""
+    """Why an attempt is over.
+
+    After a `failure` the job goes on if its history allows. A `regroup` is no failure: the ranks make way for others,
+    on other nodes or with other settings. An `end` is the end of the job.
+    """
 
     kind: Literal["failure", "regroup", "end"]
     cause: str = ""
-    status: int = 0  # of an end, or of a failure that no retry can mend
+    status: int = 0  # the job's exit status, after an end or after a failure that no restart can mend
     nodes_changed: bool = False
     cannot_save: bool = False
+    overrides: dict[str, str | bool] = {}  # settings that later attempts must use
+
+    @classmethod
+    def from_record(cls, record: AttemptRecord, cause: str) -> Self:
+        """Explains why a rank has exited with an error. `cause` stands in if the ranks have left no message."""
+        error = record.error()
+        cause = str(error) if error else cause
+        if overrides := record.overrides():
+            return cls(kind="regroup", cause=cause, overrides=overrides)
+        return cls(
+            kind="failure", cause=cause, status=fatal_status(error), cannot_save=bool(record.read("cannot save"))
+        )
 
     def error(self) -> RunError:
-        return (InputError if self.status == InputError.status else RunError)(self.cause)
-
-
-def fatal_status(error: BaseException | None) -> int:
-    """The status with which this error ends the job, or 0 if a restart may help."""
-    return error.status if isinstance(error, InputError | NonRetryableError) else 0
-
-
-def fatal_error(status: int, message: str) -> RunError:
-    return (InputError if status == InputError.status else NonRetryableError)(message)
-
-
-def failure_in(record: AttemptRecord, cause: str) -> AttemptOutcome:
-    """The outcome of an attempt in which a rank has failed. `cause` is for ranks that have left no message."""
-    error, cannot_save = record.error(), bool(record.read("cannot save"))
-    return AttemptOutcome(
-        kind="failure", cause=str(error or cause), status=fatal_status(error), cannot_save=cannot_save
-    )
+        return InputError(self.cause) if self.status == InputError.status else RunError(self.cause)
 
 
 class RestartHistory(BaseModel):
-    """Every launcher has a copy, so it outlives any of them."""
+    """What a job remembers of its attempts. Every launcher has a copy, so it outlives any of them."""
 
     job: str = Field(default_factory=lambda: secrets.token_hex(8))
     attempts: int = 0
     failures: int = 0
-    mark: LastProgress | None = None  # of the last attempt that began a step
-    causes: list[str] = []  # of all interruptions since then
-    furthest: int = 0
-    failed_at: list[int] = []  # the step of each failure since the job last got further than before; 0 is start-up
-    failed_saves: int = 0  # attempts in a row. One in the background fails at a later step each time.
-    fatal: AttemptOutcome | None = None
+    progress: LastProgress | None = None  # of the last attempt that began a step
+    causes: list[str] = []  # of the interruptions since that attempt's last step
+    furthest_step: int = 0
+    failed_at: list[int] = []  # the step of each failure since the job last got further than before
+    failed_saves: int = 0  # in a row; counted apart, since a save in the background fails at a later step each time
+    fatal: AttemptOutcome | None = None  # a failure that no restart can mend
+    overrides: dict[str, str | bool] = {}
 
-    def after(self, outcome: AttemptOutcome | None, mark: LastProgress | None) -> "RestartHistory":
+    def after(self, outcome: AttemptOutcome | None, progress: LastProgress | None) -> Self:
+        """Returns the history with one more attempt. `outcome` is None at a job's first meeting."""
         new = self.model_copy(update={"attempts": self.attempts + 1}, deep=True)
-        if mark:
-            new.mark, new.causes = mark, []
-            new.failed_at = [step for step in self.failed_at if step and mark.step <= self.furthest]
-            new.furthest = max(self.furthest, mark.step)
-        if outcome and (new.mark or outcome.kind == "failure"):  # until it has begun, nodes are just arriving
-            new.causes = [*new.causes, outcome.cause][-MOST_IN_START_UP:]
-        if outcome and outcome.kind == "failure":
+        if progress:
+            new.progress, new.causes = progress, []
+            if progress.step > self.furthest_step:
+                new.furthest_step, new.failed_at = progress.step, []
+            else:
+                new.failed_at = [step for step in self.failed_at if step != _START_UP]
+        if outcome is None:
+            return new
+        new.overrides |= outcome.overrides
+        if new.progress or outcome.kind == "failure":  # nodes that arrive before the first step interrupt nothing
+            new.causes = [*new.causes, outcome.cause][-MAX_FAILURES_IN_START_UP:]
+        if outcome.kind == "failure":
             new.failures += 1
-            new.failed_at.append(mark.step if mark else 0)
+            new.failed_at.append(progress.step if progress else _START_UP)
             new.failed_saves = self.failed_saves + 1 if outcome.cannot_save else 0
             new.fatal = outcome if outcome.status else None
         return new
 
     def ending(self, max_restarts: int | None) -> AttemptOutcome | None:
-        """If the job cannot go on."""
+        """Returns how the job ends, or None if it may go on."""
         if self.fatal:
             return AttemptOutcome(kind="end", cause=self.fatal.cause, status=self.fatal.status)
         reason = self.reason_to_give_up(max_restarts)
@@ -104,9 +90,11 @@ class RestartHistory(BaseModel):
         step, cause = self.failed_at[-1], f"The last failure: {self.causes[-1]}"
         if max_restarts is not None and self.failures > max_restarts:
             return f"The job has used up its {max_restarts} restarts. {cause}" if max_restarts else self.causes[-1]
-        if self.failed_saves >= MOST_AT_A_STEP:
+        if self.failed_saves >= MAX_FAILURES_AT_A_STEP:
             return f"The job has failed to save {self.failed_saves} times in a row, so it ends. {cause}"
-        if (count := self.failed_at.count(step)) >= (MOST_AT_A_STEP if step else MOST_IN_START_UP):
-            where = f"at step {step}" if step else "in start-up"
-            return f"The job has failed {count} times {where}, so it ends. {cause}"
+        count = self.failed_at.count(step)
+        if step == _START_UP and count >= MAX_FAILURES_IN_START_UP:
+            return f"The job has failed {count} times in start-up, so it ends. {cause}"
+        if step != _START_UP and count >= MAX_FAILURES_AT_A_STEP:
+            return f"The job has failed {count} times at step {step}, so it ends. {cause}"
         return None

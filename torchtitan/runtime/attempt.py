@@ -5,20 +5,30 @@ import json
 import os
 import socket
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar, get_args
 
 import psutil
+from pydantic import BaseModel, ValidationError
 
-from torchtitan.errors import InputError, NonRetryableError, RunError
-from torchtitan.runtime.environment import LAUNCH_ID, LAUNCHER
-from torchtitan.runtime.processes import kill_tree
+from torchtitan.errors import InputError, NonRetryableError, RunError, StartAgain
+from torchtitan.runtime.environment import LAUNCH_ID, LAUNCHER, RESTART_COUNT
 from torchtitan.storage.files import write_atomically
 
-Field = Literal["progress", "first step done", "cannot save", "input error", "non-retryable error", "error"]
+T = TypeVar("T")
+CACHE_FOLDER = "TORCHTITAN_CACHE_FOLDER"  # only the launcher of a job with snapshots sets it
+Field = Literal[
+    "progress",  # a `LastProgress`
+    "first step done",
+    "cannot save",
+    "overrides",  # settings with which the job should start again
+    "regroup",  # the launcher writes this one: the ranks are to take a snapshot after their step, and exit
+    "input error",
+    "non-retryable error",
+    "error",
+]
 _FIELDS = get_args(Field)
 _FIELD_BYTES = 4 * 4096
 # An error of an earlier kind explains those of the later kinds.
@@ -29,9 +39,20 @@ _ERRORS: dict[Field, type[RunError]] = {
 }
 
 
+class LastProgress(BaseModel):
+    """The last that is known of an attempt's training."""
+
+    step: int  # the one that was under way
+    at: float  # the time of day
+    seconds: dict[str, float]  # the job's wall time until then, by what it was spent on
+
+
 @dataclass(frozen=True)
 class AttemptRecord:
-    """Its room is taken before the ranks start, so that they can still report an error when the disk is full."""
+    """The one file through which a node's ranks and their launcher talk. Each field has a fixed place in it.
+
+    Its room is taken before the ranks start, so that they can still report an error when the disk is full.
+    """
 
     folder: Path
 
@@ -55,7 +76,7 @@ class AttemptRecord:
         return ""
 
     def write_error(self, error: RunError) -> None:
-        """The first error of a kind is the cause, so it is kept."""
+        """Keeps the first error of each kind, since that is the cause of the others."""
         field = next(field for field, kind in _ERRORS.items() if isinstance(error, kind))
         if not self.read(field):
             self.write(field, str(error))
@@ -63,37 +84,69 @@ class AttemptRecord:
     def error(self) -> RunError | None:
         return next((kind(text) for field, kind in _ERRORS.items() if (text := self.read(field))), None)
 
+    def write_progress(self, step: int, seconds: dict[str, float]) -> None:
+        self.write("progress", LastProgress(step=step, at=time.time(), seconds=seconds).model_dump_json())
+
+    def progress(self) -> LastProgress | None:
+        """Returns None if no step has begun."""
+        try:
+            return LastProgress.model_validate_json(self.read("progress"))
+        except ValidationError:
+            return None
+
+    def overrides(self) -> dict[str, str | bool]:
+        return json.loads(self.read("overrides") or "{}")
+
     def _write_at(self, offset: int, content: bytes) -> None:
         with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(offset)
             file.write(content)
 
 
-_FROZEN_GRACE_SECONDS = 15  # the watchdog, which can say more, goes first
-
-
-def tell_launcher(field: Field, text: str = "yes") -> None:
+def _write_to_record(write: Callable[[AttemptRecord], None]) -> bool:
+    """Returns False if our launcher did not start this rank, or if the write has failed."""
     if folder := os.environ.get(LAUNCHER):
         with contextlib.suppress(OSError):
-            AttemptRecord(Path(folder)).write(field, text)
-
-
-def report_to_launcher(error: RunError) -> bool:
-    """Hands an error to the launcher, if ours started this rank. Returns False if the caller has to print it."""
-    if folder := os.environ.get(LAUNCHER):
-        with contextlib.suppress(OSError):
-            AttemptRecord(Path(folder)).write_error(error)
+            write(AttemptRecord(Path(folder)))
             return True
     return False
 
 
+def report_to_launcher(error: RunError) -> bool:
+    """Hands an error to the launcher, if ours started this rank. Returns False if the caller has to print it."""
+    return _write_to_record(lambda record: record.write_error(error))
+
+
+def mark_progress(step: int, seconds: dict[str, float]) -> None:
+    _write_to_record(lambda record: record.write_progress(step, seconds))
+
+
 def mark_first_step_done() -> None:
-    """From then on, our launcher allows a frozen process only the shorter timeout."""
-    tell_launcher("first step done")
+    """Tells our launcher to allow a frozen process only the shorter timeout from now on."""
+    _write_to_record(lambda record: record.write("first step done"))
+
+
+def mark_save_failed() -> None:
+    _write_to_record(lambda record: record.write("cannot save"))
+
+
+def request_overrides(error: StartAgain) -> None:
+    """Asks our launcher to start the job again with the error's changes, once this rank has exited."""
+    _write_to_record(lambda record: record.write("overrides", json.dumps(error.changes)))
+
+
+def fatal_status(error: BaseException | None) -> int:
+    """Returns the status with which this error ends the job, or 0 if a restart may help."""
+    return error.status if isinstance(error, InputError | NonRetryableError) else 0
+
+
+def fatal_error(status: int, message: str) -> RunError:
+    """Makes an error whose `fatal_status` is `status`."""
+    return InputError(message) if status == InputError.status else NonRetryableError(message)
 
 
 class LaunchId(NamedTuple):
-    """Which start of which job a rank belongs to."""
+    """Identifies one start of one job. The locks on a job's folders store it."""
 
     id: str  # the same in every attempt of one launch
     attempt: int  # the restarts of that launch so far
@@ -113,12 +166,12 @@ def current_launch() -> LaunchId:
         launcher = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid())
         name = f"{socket.gethostname()}-{launcher.pid}-{launcher.create_time():.0f}"
     slurm_job = os.environ.get("SLURM_JOB_ID", "")
-    return LaunchId(name, _count("TORCHELASTIC_RESTART_COUNT"), slurm_job, _count("SLURM_RESTART_COUNT"))
+    return LaunchId(name, _count(RESTART_COUNT), slurm_job, _count("SLURM_RESTART_COUNT"))
 
 
 def restart_count() -> int:
-    """How often a launcher and Slurm have started this job again."""
-    return _count("TORCHELASTIC_RESTART_COUNT") + _count("SLURM_RESTART_COUNT")
+    """Returns how often a launcher and Slurm have started this job again."""
+    return _count(RESTART_COUNT) + _count("SLURM_RESTART_COUNT")
 
 
 def _count(variable: str) -> int:
@@ -126,36 +179,11 @@ def _count(variable: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def end_frozen(
-    record: AttemptRecord, timeout: int, start_timeout: int, rank_of: Callable[[int], int | None] = lambda _: None
-) -> None:
-    """For a stopped rank with no other rank on its node to end it, and for a rank's stopped writer or worker.
-
-    `rank_of` knows the ranks that were forked, whose environment the system does not show.
-    """
-    stopped: Counter[int] = Counter()
-    while True:
-        time.sleep(1)
-        limit = _FROZEN_GRACE_SECONDS + (timeout if record.read("first step done") else max(timeout, start_timeout))
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                stopped[process.pid] = stopped[process.pid] + 1 if process.status() == psutil.STATUS_STOPPED else 0
-                if stopped[process.pid] > limit:
-                    is_rank = process.ppid() == os.getpid() or rank_of(process.pid) is not None
-                    which = "process" if is_rank else "its helper, process"
-                    known = (rank_of(process.pid), rank_of(process.ppid()), process.environ().get("RANK"))
-                    rank = next((rank for rank in known if rank is not None), "none")
-                    where = f"on node {socket.gethostname()} ({which} {process.pid})"
-                    report_to_launcher(RunError(f"rank {rank} stopped responding {where}."))
-                    kill_tree(process.pid)
-
-
-T = TypeVar("T")
-CACHE_FOLDER = "TORCHTITAN_REMEMBERED"  # only the launcher of a job that recovers sets it
-
-
 def cached_across_attempts(name: Callable[[], str], compute: Callable[[], T]) -> T:
-    """The result must come back from JSON as it was, and `name` must hold all that it depends on."""
+    """Computes a result once for all the attempts on this node, if its launcher has a folder for that.
+
+    The result must come back from JSON as it was, and `name` must hold all that it depends on.
+    """
     if CACHE_FOLDER not in os.environ:
         return compute()
     file = Path(os.environ[CACHE_FOLDER], name())

@@ -26,6 +26,19 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     setter(timeout, group)
 
 
+def clone_store(store: dist.Store) -> dist.Store:
+    """Opens another connection. Each serves one call at a time, and the first may be blocked in a wait."""
+    return store.clone()  # type: ignore[attr-defined]
+
+
+def lend_store(rendezvous: Any, store: dist.TCPStore) -> None:
+    """Keeps torchrun's rendezvous from opening a second store, whose address it never tells a node that joins later."""
+    from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
+
+    rendezvous._bootstrap_store_info = RendezvousStoreInfo(store.host, store.port)
+    rendezvous._shared_tcp_store_server = store
+
+
 def cpu_bfloat16_unit() -> str | None:
     if torch.cpu._is_amx_tile_supported():
         return "amx"

@@ -56,7 +56,7 @@ def host_memory() -> int:
 HOW_TO_RAISE_LIMIT = (
     "Raise it with `ulimit -n` as root, `docker run --ulimit nofile=`, or LimitNOFILE of the Slurm daemon."
 )
-_STORE_CONNECTIONS = 2  # for each rank: its own, and its watchdog's
+_STORE_CONNECTIONS = 2  # for each rank and each launcher: its own, and one for heartbeats
 _MOST = 2**20  # Linux's usual ceiling, for where the hard limit is infinite
 _BASE = 128  # libraries, logs, data files, the control channels and the store
 _SPARE = 32
@@ -79,9 +79,9 @@ def check_room_for_group(ranks: int) -> None:
         _check_room(f"A rank of {ranks}", ranks)
 
 
-def check_room_for_store(ranks: int) -> None:
-    """In the first node's launcher, which serves the store."""
-    _check_room(f"The first launcher of {ranks} ranks", _STORE_CONNECTIONS * ranks)
+def check_room_for_store(ranks: int, launchers: int) -> None:
+    """Raises `InputError` if this process cannot hold all the connections to the store that it is about to serve."""
+    _check_room(f"The first launcher of {ranks} ranks", _STORE_CONNECTIONS * (ranks + launchers))
 
 
 def _check_room(who: str, more: int) -> None:

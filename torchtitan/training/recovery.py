@@ -65,13 +65,14 @@ def _announce(snapshot: Snapshot, damage: Damaged) -> None:
 
 def account_for_recovery(begun: StartedJob, attempt: Attempt, goodput: Goodput, dump: DumpFolder) -> None:
     """Call it just before the first step."""
-    ledger, world, seconds = attempt.ledger, begun.job.world, goodput.seconds()
-    if not ledger.causes:
+    history, world, seconds = attempt.history, begun.job.world, goodput.seconds()
+    if not history.causes:
         return
-    step, before = begun.job.step.done, ledger.mark.seconds if ledger.mark else {}
-    redone = max(0, ledger.mark.step - step) if ledger.mark else 0
+    step = begun.job.step.done
+    before = history.progress.seconds if history.progress else {}
+    redone = max(0, history.progress.step - step) if history.progress else 0
     lost = sum(seconds[kind] - before.get(kind, 0.0) for kind in ("startup", "redone"))
-    cause = "; then ".join(" ".join(cause.split()).rstrip(".") for cause in ledger.causes)
+    cause = "; then ".join(" ".join(cause.split()).rstrip(".") for cause in history.causes)
     source = begun.start.checkpoint.name if begun.start else "new initial weights"
     logger.warning(
         f"Recovered from {source}, on {world.size} rank{'s' * (world.size > 1)}, with {redone} "

@@ -1,24 +1,11 @@
-"""The private parts of PyTorch that the watchdog and the launchers use."""
+"""The private parts of PyTorch that the watchdog uses."""
 
 import contextlib
 import sys
 from types import FrameType
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
-
-
-def clone_store(store: dist.Store) -> dist.Store:
-    """A connection serves one call at a time, and the job's own may be blocked in a wait."""
-    return store.clone()  # type: ignore[attr-defined]
-
-
-def lend_store(handler: Any, store: dist.TCPStore) -> None:
-    """Else the rendezvous opens a second store, whose address it never tells a node that joins a later round."""
-    handler._bootstrap_store_info = RendezvousStoreInfo(store.host, store.port)
-    handler._shared_tcp_store_server = store
 
 
 def collectives_started() -> int:

@@ -27,15 +27,14 @@ import torch.distributed as dist
 
 from torchtitan.config.schema import Config
 from torchtitan.errors import RunError, StartAgain
-from torchtitan.launch.restarts import fatal_error, fatal_status, mark_of
 from torchtitan.log import logger
 from torchtitan.progress import set_task
 from torchtitan.redaction import without_secrets
-from torchtitan.runtime.attempt import report_to_launcher, tell_launcher
+from torchtitan.runtime.attempt import fatal_error, fatal_status, mark_progress, report_to_launcher
+from torchtitan.runtime.compat import clone_store
 from torchtitan.runtime.processes import kill_tree
 from torchtitan.runtime.world import World
 from torchtitan.storage.locks import is_running
-from torchtitan.watchdog import compat
 from torchtitan.watchdog.flight_recorder import leave_flight_record
 from torchtitan.watchdog.heartbeat import Heartbeat, HeartbeatSampler
 from torchtitan.watchdog.stragglers import Stragglers
@@ -84,13 +83,13 @@ class Watchdog:
     def begin_step(self, step: int) -> None:
         self._heartbeat.begin_step(step)
         if self._marks_steps:
-            tell_launcher("progress", mark_of(step, {}))
+            mark_progress(step, {})
 
     @contextlib.contextmanager
     def watching(self) -> Iterator["Watchdog"]:
         """All ranks enter it together."""
         set_task("")
-        store = compat.clone_store(self._world.store)
+        store = clone_store(self._world.store)
         self._store = dist.PrefixStore(f"watchdog-{store.add(f'watchdogs/{self._world.rank}', 1)}", store)
         self._send()
         for thread in self._threads:

@@ -1,4 +1,4 @@
-"""How many of the nodes at hand an elastic job trains on, and with which data-parallel degrees."""
+"""Finds how many of the nodes that are present an elastic job can train on, and with which data-parallel degrees."""
 
 import contextlib
 import functools
@@ -14,45 +14,45 @@ from torchtitan.recipe.resolve import Recipe, runnable_recipe
 _REPLICATE, _SHARD = (f"--parallelism.data_parallel_{kind}_degree" for kind in ("replicate", "shard"))
 
 
-class Fit(NamedTuple):
+class ElasticFit(NamedTuple):
     nodes: int
     flags: list[str]  # the job's, and after them those that fit it to that many nodes
     recipe: Recipe
 
 
-class Elastic:
+class ElasticLayouts:
     """Only the data-parallel degrees and the accumulation steps follow the nodes, so the job stays the same job."""
 
     def __init__(self, flags: Sequence[str], ranks_each: int, most: int, device: Device = assumed_device) -> None:
-        """Raises if no number of nodes up to `most` fits."""
+        """Raises `InputError` if no number of nodes up to `most` fits."""
         self._flags, self._ranks_each, self._device = list(flags), ranks_each, device
         self._exactly = functools.cache(self._first_that_fits)
         config = load_config(flags, most * ranks_each, device)
         if config.training.global_batch_size == -1 and (size := saved_batch(config)):
             self._flags.append(f"--training.global_batch_size={size}")
-        self.largest = self._up_to(most) or Fit(most, self._flags, runnable_recipe(config, most * ranks_each))
+        self.largest = self._up_to(most) or ElasticFit(most, self._flags, runnable_recipe(config, most * ranks_each))
         # Left open, the batch would follow the nodes too.
         self._flags = [*self.largest.flags, f"--training.global_batch_size={self.largest.recipe.batch.global_size}"]
         self._exactly.cache_clear()
 
-    def fit(self, nodes: int) -> Fit | None:
-        """The layout that uses the most of that many nodes. The rest are spares."""
+    def fit(self, nodes: int) -> ElasticFit | None:
+        """Returns the layout that uses the most of that many nodes, or None if none fits. The rest are spares."""
         return self._up_to(min(nodes, self.largest.nodes))
 
-    def _up_to(self, nodes: int) -> Fit | None:
+    def _up_to(self, nodes: int) -> ElasticFit | None:
         return next(filter(None, map(self._exactly, range(nodes, 0, -1))), None)
 
-    def _first_that_fits(self, nodes: int) -> Fit | None:
+    def _first_that_fits(self, nodes: int) -> ElasticFit | None:
         ranks = nodes * self._ranks_each
         for degrees in _degrees_to_try(load_config(self._flags, ranks, self._device), ranks):
             flags = [*self._flags, *degrees]
             with contextlib.suppress(InputError):
-                return Fit(nodes, flags, runnable_recipe(load_config(flags, ranks, self._device), ranks))
+                return ElasticFit(nodes, flags, runnable_recipe(load_config(flags, ranks, self._device), ranks))
         return None
 
 
 def _degrees_to_try(config: Config, ranks: int) -> Iterator[list[str]]:
-    """Replicas go before shards, since fewer shards need more memory on each rank."""
+    """Yields the flags of each candidate. Replicas are given up before shards, since fewer shards need more memory."""
     given, batch = config.parallelism, max(0, config.training.global_batch_size)
     others = given.pipeline_parallel_degree * given.context_parallel_degree * given.tensor_parallel_degree
     dp, rest = divmod(ranks, others)
@@ -60,7 +60,8 @@ def _degrees_to_try(config: Config, ranks: int) -> Iterator[list[str]]:
         return
     yield []
     replicas, shards = given.data_parallel_replicate_degree, given.data_parallel_shard_degree
-    if 0 <= replicas * shards <= dp:  # degrees that are all written out are the most that the user wants
+    are_written_out = replicas * shards >= 0  # -1 leaves a degree open
+    if are_written_out and replicas * shards <= dp:  # they are the most that the user wants
         return
     for fewer in range(min(replicas, dp), 0, -1):
         if dp % fewer == 0 and dp // fewer >= min(shards, dp):

@@ -1,0 +1,83 @@
+"""What a launcher decides before its first attempt: the nodes that the job wants, and its layout on any number."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torchtitan.config.loading import load_config
+from torchtitan.config.schema import Config
+from torchtitan.errors import InputError
+from torchtitan.launch.elastic import ElasticLayouts
+from torchtitan.recipe.resolve import Recipe
+from torchtitan.runtime.machine import detect_device
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The options of `torchtitan train` that describe the nodes."""
+
+    ranks_each: int
+    least: int = 1
+    most: int = 1
+    index: int | None = None  # this node's, from --node-rank
+    address: str | None = None  # host:port of the rendezvous store; None if no other node can join
+    max_restarts: int | None = None  # None sets no limit
+
+
+class TrainingNodes(NamedTuple):
+    """How many of the nodes that are present train, and with which configuration."""
+
+    number: int
+    config: Config
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    nodes: Nodes
+    flags: Sequence[str]
+    config: Config  # on the most nodes
+    keeps_snapshots: bool = False
+    snapshot_bytes: int = 0  # on one node
+    layouts: Mapping[int, TrainingNodes] = field(default_factory=dict)  # by nodes present; only with snapshots
+
+    def training_nodes(self, present: int) -> int:
+        """Returns how many of that many nodes train, or 0 if they are too few. The others are spares."""
+        if present < self.nodes.least:
+            return 0
+        return self.layouts[min(present, self.nodes.most)].number if self.keeps_snapshots else present
+
+
+def plan_with_snapshots(nodes: Nodes, flags: Sequence[str], node_bytes: Callable[[Recipe, int], int]) -> LaunchPlan:
+    """Reads the configuration for every number of nodes now, since the file may change or go while the job runs.
+
+    `node_bytes` gives the size of a node's snapshots, from a recipe and the ranks on a node.
+    """
+
+    def config_on(count: int, flags: Sequence[str]) -> Config:
+        return load_config(flags, count * nodes.ranks_each, detect_device)
+
+    if not config_on(nodes.most, flags).fault_tolerance.enable:
+        print("note: a job with MIN:MAX nodes turns fault_tolerance.enable on.", flush=True)
+    # The replica's id differs from node to node, and rank 0 may be on any.
+    flags = [*flags, "--fault_tolerance.enable=true", "--fault_tolerance.replica_id=0"]
+    elastic = ElasticLayouts(flags, nodes.ranks_each, nodes.most, detect_device)
+    smallest = elastic.fit(nodes.least)
+    if smallest is None:
+        fewest = next(count for count in range(nodes.least, nodes.most + 1) if elastic.fit(count))
+        raise InputError(
+            f"No layout of this job fits the {nodes.least} nodes of --nodes {nodes.least}:{nodes.most}, at its global "
+            f"batch of {elastic.largest.recipe.batch.global_size}. Use {fewest}:{nodes.most}."
+        )
+    if smallest.nodes < nodes.least:
+        print(f"note: of {nodes.least} nodes, only {smallest.nodes} fit this job's batch and degrees.", flush=True)
+
+    never_resizes = smallest.nodes == nodes.most
+    layouts: dict[int, TrainingNodes] = {}
+    for present in range(nodes.least, nodes.most + 1):
+        fit = elastic.fit(present) or smallest
+        if fit.nodes not in layouts:
+            layouts[fit.nodes] = TrainingNodes(fit.nodes, config_on(fit.nodes, flags if never_resizes else fit.flags))
+        layouts[present] = layouts[fit.nodes]
+    needed = max(node_bytes(fit.recipe, nodes.ranks_each) for fit in (smallest, elastic.largest))
+    config = config_on(nodes.most, flags)
+    return LaunchPlan(nodes, flags, config, keeps_snapshots=True, snapshot_bytes=needed, layouts=layouts)
