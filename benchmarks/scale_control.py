@@ -19,10 +19,10 @@ from benchmarks.fake_ranks import fake_world
 from torchtitan.config.loading import load_config
 from torchtitan.layout.degrees import Layout
 from torchtitan.runtime.channel import Channel, GlooGroup, groups_of
+from torchtitan.runtime.compat import clone_store
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.training.run import train
 from torchtitan.training.step import TrainStep
-from torchtitan.watchdog.compat import clone_store
 
 _TIMEOUT = timedelta(seconds=120)
 _CHANNELS = ("control", "checkpoint")

@@ -26,7 +26,7 @@ from torchtitan.runtime.processes import exec_rank, handled_stop_signals
 from torchtitan.storage.locations import is_url
 
 if TYPE_CHECKING:
-    from torchtitan.launch.attempt import AnyAttempt, Attempt
+    from torchtitan.launch.attempt import Attempt, SnapshotAttempt
 
 _GRACE_SECONDS = 20
 
@@ -66,9 +66,9 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
         train(world, config, restart=restart)
 
 
-def run_attempt(attempt: "AnyAttempt") -> None:
+def run_attempt(attempt: "Attempt") -> None:
     """Runs a rank that our launcher has just forked."""
-    from torchtitan.launch.attempt import Attempt
+    from torchtitan.launch.attempt import SnapshotAttempt
 
     os.setsid()  # as under torchrun, a terminal's Ctrl-C comes only through the launcher
     for number in handled_stop_signals():  # the fork server ignores them
@@ -79,13 +79,13 @@ def run_attempt(attempt: "AnyAttempt") -> None:
     place = Place.from_environment()
     with _reporting_errors(), _naming_exceptions(place.rank):
         start_logging(place.rank)
-        if isinstance(attempt, Attempt):
+        if isinstance(attempt, SnapshotAttempt):
             _run_with_snapshots(attempt)
         else:
             _run_without_snapshots(attempt, place)
 
 
-def _run_without_snapshots(attempt: "AnyAttempt", place: Place) -> None:
+def _run_without_snapshots(attempt: "Attempt", place: Place) -> None:
     from torchtitan.runtime.world import join_world
     from torchtitan.training.run import train
 
@@ -95,7 +95,7 @@ def _run_without_snapshots(attempt: "AnyAttempt", place: Place) -> None:
     atexit._run_exitfuncs()  # a forked process would skip them, and this rank's plugins may have registered some
 
 
-def _run_with_snapshots(attempt: "Attempt") -> None:
+def _run_with_snapshots(attempt: "SnapshotAttempt") -> None:
     from torchtitan.launch.attempt import REGROUP
     from torchtitan.runtime.world import join_world
     from torchtitan.training.rescue import save_snapshot

@@ -26,8 +26,7 @@ from torchtitan.data.spec import validation_sources
 from torchtitan.evaluation.checkpoint_loss import evaluate
 from torchtitan.evaluation.generation.generate import generate
 from torchtitan.evaluation.generation.request import GenerationRequest, Sampling
-from torchtitan.launch.attempt import Attempt
-from torchtitan.launch.restarts import RestartHistory
+from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.log import start_logging
 from torchtitan.parallel import expert
 from torchtitan.parallel.forward_only import Scorer
@@ -73,7 +72,7 @@ def _train_with_snapshots(world: World, config: Config) -> list[int]:
         node_folder(config.fault_tolerance.snapshot_folder, 0) as folder,
         mock.patch("torchtitan.checkpoint.snapshots.writer.Ring", _MirrorRing),
     ):
-        train(world, config, attempt=Attempt("0", config, folder, ("", 0), RestartHistory(), [], time.time()))
+        train(world, config, attempt=SnapshotAttempt(name="0", config=config, folder=folder, launched=time.time()))
         return sorted(snapshot.step for snapshot in folder.snapshots())
 
 

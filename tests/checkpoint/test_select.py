@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import flags, tiny
 from tests.jobs import SAVING, finish
-from torchtitan.recipe.elastic import Elastic
+from torchtitan.launch.elastic import ElasticLayouts
 from torchtitan.recipe.from_checkpoint import saved_batch
 from torchtitan.runtime.world import single_process_world
 from torchtitan.training.start import find_start
@@ -48,4 +48,4 @@ def test_an_elastic_job_keeps_its_batch_if_its_checkpoints_are_at_a_url(calm, tm
     job = {**SAVING, "dump": tmp_path, "batch": None, "local": 6, "steps": 7}
     whole = {"checkpoint__initial_load_path": f"{url}/step-4", "checkpoint__initial_load_model_only": False}
     for case, batch in (({}, 24), ({"checkpoint__folder": url}, 12), (whole, 12)):
-        assert Elastic(flags(**job, **case), ranks_each=1, most=4).largest.recipe.batch.global_size == batch
+        assert ElasticLayouts(flags(**job, **case), ranks_each=1, most=4).largest.recipe.batch.global_size == batch

@@ -70,7 +70,7 @@ class Ran(NamedTuple):
 def command(folder, *words, **variables):
     """Runs `torchtitan` in `folder`, forked from one import of PyTorch."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(ranks._PRELOAD)
+    context.set_forkserver_preload(ranks.PRELOAD)
     with tempfile.NamedTemporaryFile() as console:
         arguments = str(folder), [*map(str, words)], {**os.environ, **variables}, console.name
         process = context.Process(target=_main, args=arguments)

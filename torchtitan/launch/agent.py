@@ -24,7 +24,7 @@ from torchtitan.config.keys import flatten
 from torchtitan.config.public import public_config
 from torchtitan.errors import InputError, RunError
 from torchtitan.launch.assignment import Meeting, NodeStatus, RankAssignment, assign_ranks
-from torchtitan.launch.attempt import REGROUP, AnyAttempt, Attempt
+from torchtitan.launch.attempt import REGROUP, Attempt, SnapshotAttempt
 from torchtitan.launch.membership import Membership
 from torchtitan.launch.plan import LaunchPlan
 from torchtitan.launch.ranks import RankProcesses, wait_for_fork_server
@@ -195,14 +195,12 @@ class _Agent:
             place = Place(node_rank * ranks_each + local_rank, nodes * ranks_each, local_rank, ranks_each)
             self._ranks.fork(place.rank, variables | place.to_environment(), self._run_attempt, attempt)
 
-    def _describe_attempt(self, meeting: Meeting, trains: bool) -> AnyAttempt:
+    def _describe_attempt(self, meeting: Meeting, trains: bool) -> Attempt:
         assignment, plan = meeting.assignment, self._plan
         store = self._members.host, self._members.port
         if not self._snapshots:
-            return AnyAttempt(
-                name=assignment.attempt, flags=plan.flags, store_address=store, history=assignment.history
-            )
-        return Attempt(
+            return Attempt(name=assignment.attempt, flags=plan.flags, store_address=store, history=assignment.history)
+        return SnapshotAttempt(
             name=assignment.attempt,
             store_address=store,
             history=assignment.history,

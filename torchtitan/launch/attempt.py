@@ -14,7 +14,7 @@ REGROUP = 75  # the exit status of a rank that has stopped for a change of nodes
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnyAttempt:
+class Attempt:
     name: str
     flags: Sequence[str] = ()
     store_address: tuple[str, int] = (LOOPBACK, 0)
@@ -27,7 +27,7 @@ class AnyAttempt:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt(AnyAttempt):
+class SnapshotAttempt(Attempt):
     """An attempt of a job that keeps snapshots."""
 
     config: Config  # for this number of nodes, as its file was at the launch

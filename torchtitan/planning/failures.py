@@ -9,9 +9,9 @@ from torchtitan.config.loading import named_device
 from torchtitan.formula.auto import resolve_auto
 from torchtitan.formula.device import Device
 from torchtitan.formula.memory_model import worst_footprint
+from torchtitan.launch.elastic import ElasticLayouts
 from torchtitan.planning.goodput import NODE_SHARE, Forecast, RecoveryModel, failures_per_day
 from torchtitan.planning.search import HEADROOM, Candidate
-from torchtitan.recipe.elastic import Elastic
 
 REPAIR_HOURS = 24
 COVERAGE = 0.99  # the share of the time for which the spares are enough
@@ -102,7 +102,7 @@ def node_loss(flags: Sequence[str], ranks: int, device: Device, failure_rate: fl
     """Works out what losing a node does to an elastic job at its global batch. `flags` include its layout's."""
     each = device.ranks_each(ranks)
     nodes = ranks // each
-    fit = Elastic(flags, each, nodes, named_device(device.name)).fit(nodes - 1)
+    fit = ElasticLayouts(flags, each, nodes, named_device(device.name)).fit(nodes - 1)
     phases = resolve_auto(fit.recipe, device).reached_phases if fit else ()
     peak = max((worst_footprint(phase, device).peak(device) for phase in phases), default=math.inf)
     # A lone node is the first, for which no spare can stand in.

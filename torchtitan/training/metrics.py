@@ -15,7 +15,7 @@ from torchtitan.config.public import public_config, to_toml
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.evaluation.held_out import Score
-from torchtitan.launch.attempt import Attempt
+from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.log import logger
 from torchtitan.observe.continuation import (
     Continuation,
@@ -160,11 +160,11 @@ def announce(job: Job) -> None:
 
 @contextlib.contextmanager
 def open_record(
-    begun: StartedJob, dump: DumpFolder, goodput: Goodput, seed_drawn: bool, attempt: Attempt | None
+    begun: StartedJob, dump: DumpFolder, goodput: Goodput, seed_drawn: bool, attempt: SnapshotAttempt | None
 ) -> Iterator[OpenRecord]:
     """Begins or continues the job's record. A refusal before `dump.keep` leaves the folder as it was."""
     job, world, resumed = begun.job, begun.job.world, _resumed(begun)
-    mark, record = attempt.ledger.mark if attempt else None, OpenRecord({}, None, {})
+    mark, record = attempt.history.progress if attempt else None, OpenRecord({}, None, {})
     try:
         with world.raise_on_all_ranks():
             if world.rank == 0:

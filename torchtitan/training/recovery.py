@@ -9,7 +9,7 @@ from torchtitan.checkpoint.snapshots.folder import Snapshot
 from torchtitan.checkpoint.snapshots.reader import open_snapshot, share_key
 from torchtitan.checkpoint.state import Progress
 from torchtitan.config.schema import Config
-from torchtitan.launch.attempt import Attempt
+from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
@@ -27,7 +27,7 @@ class StartedJob(NamedTuple):
     snapshot: Snapshot | None = None
 
 
-def begin_job(config: Config, world: World, attempt: Attempt | None) -> StartedJob:
+def begin_job(config: Config, world: World, attempt: SnapshotAttempt | None) -> StartedJob:
     """From the newest snapshot that is whole and sound, unless a checkpoint is newer; and else as any run does."""
     for snapshot, start in _snapshots(config, world, attempt) if attempt else ():
         try:
@@ -44,7 +44,7 @@ def begin_job(config: Config, world: World, attempt: Attempt | None) -> StartedJ
     return StartedJob(job, found, progress)
 
 
-def _snapshots(config: Config, world: World, attempt: Attempt) -> Iterator[tuple[Snapshot, StartingPoint]]:
+def _snapshots(config: Config, world: World, attempt: SnapshotAttempt) -> Iterator[tuple[Snapshot, StartingPoint]]:
     share_key(attempt.folder, world)
     candidates = world.broadcast(attempt.held)
     saved = own_steps(config, world) if candidates else ()
@@ -63,7 +63,7 @@ def _announce(snapshot: Snapshot, damage: Damaged) -> None:
     logger.warning(f"The snapshot of step {snapshot.step} is damaged: {damage.fault}.")
 
 
-def account_for_recovery(begun: StartedJob, attempt: Attempt, goodput: Goodput, dump: DumpFolder) -> None:
+def account_for_recovery(begun: StartedJob, attempt: SnapshotAttempt, goodput: Goodput, dump: DumpFolder) -> None:
     """Call it just before the first step."""
     history, world, seconds = attempt.history, begun.job.world, goodput.seconds()
     if not history.causes:

@@ -15,7 +15,7 @@ from torchtitan.checkpoint.snapshots.reader import open_snapshot, share_key
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import Config
-from torchtitan.launch.attempt import Attempt
+from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.runtime.world import World
 from torchtitan.storage.folders import Folder
 from torchtitan.storage.locations import user_path
@@ -23,7 +23,7 @@ from torchtitan.training.start import claim_checkpoints, destination, own_steps
 from torchtitan.watchdog.monitor import Watchdog
 
 
-def save_snapshot(world: World, config: Config, attempt: Attempt) -> None:
+def save_snapshot(world: World, config: Config, attempt: SnapshotAttempt) -> None:
     watchdog = Watchdog(world, config, user_path(config.job.dump_folder), lambda: "saves")
     with watchdog.watching(), claim_checkpoints(config, world) as claim:
         share_key(attempt.folder, world)

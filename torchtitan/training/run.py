@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchtitan.checkpoint.open import from_first_rank
 from torchtitan.config.schema import Config
 from torchtitan.kernels.arena import use_arena
-from torchtitan.launch.attempt import Attempt
+from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
@@ -39,7 +39,7 @@ def train(
     world: World,
     config: Config,
     began: float | None = None,
-    attempt: Attempt | None = None,
+    attempt: SnapshotAttempt | None = None,
     restart: Restart | None = None,
 ) -> RunResult:
     """Runs a job on this rank. All ranks call it together.

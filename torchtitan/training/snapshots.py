@@ -8,28 +8,27 @@ from torchtitan.checkpoint.snapshots.folder import Snapshot
 from torchtitan.checkpoint.snapshots.writer import SnapshotWriter
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShards
-from torchtitan.launch.attempt import Attempt
-from torchtitan.launch.restarts import mark_of
+from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.log import logger
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.runtime.attempt import tell_launcher
+from torchtitan.runtime.attempt import mark_progress, mark_save_failed
 from torchtitan.training.job import Job
 from torchtitan.training.saving import Checkpoints
 
 
 class Snapshots:
     def __init__(
-        self, job: Job, attempt: Attempt, writer: SnapshotWriter, checkpoints: Checkpoints, goodput: Goodput
+        self, job: Job, attempt: SnapshotAttempt, writer: SnapshotWriter, checkpoints: Checkpoints, goodput: Goodput
     ) -> None:
         self._job, self._folder, self._writer = job, attempt.folder, writer
         self._checkpoints, self._goodput = checkpoints, goodput
         self._interval = job.recipe.config.fault_tolerance.snapshot_interval
         self._last: int | None = None
-        self._announced = bool(self._interval or attempt.ledger.mark)
+        self._announced = bool(self._interval or attempt.history.progress)
 
     def begin_step(self, step: int) -> None:
         if self._job.world.place.local_rank == 0:
-            tell_launcher("progress", mark_of(step, self._goodput.seconds()))
+            mark_progress(step, self._goodput.seconds())
         if self._job.recipe.config.optimizer.early_step_in_backward:
             self._writer.wait_for_copy()
 
@@ -43,7 +42,7 @@ class Snapshots:
         return self._job.world.rank == 0 and step - self._last >= interval and (interval == 1 or not self._writer.busy)
 
     def must_regroup(self) -> bool:
-        return self._job.world.rank == 0 and self._folder.regroup.exists()
+        return self._job.world.rank == 0 and bool(self._folder.record.read("regroup"))
 
     def take(self, step: int, identity: dict[str, str]) -> None:
         def capture() -> tuple[TensorShards, Callable[[], State]]:
@@ -58,12 +57,12 @@ class Snapshots:
     def finish(self, step: int) -> None:
         self._writer.wait()
         if self._job.world.place.local_rank == 0:
-            tell_launcher("progress", mark_of(step, self._goodput.seconds()))
+            mark_progress(step, self._goodput.seconds())
 
 
 @contextlib.contextmanager
 def open_snapshots(
-    job: Job, attempt: Attempt | None, restored: Snapshot | None, checkpoints: Checkpoints, goodput: Goodput
+    job: Job, attempt: SnapshotAttempt | None, restored: Snapshot | None, checkpoints: Checkpoints, goodput: Goodput
 ) -> Iterator[Snapshots | None]:
     if attempt is None:
         if job.recipe.config.fault_tolerance.enable:
@@ -91,4 +90,4 @@ def _reporting_failed_saves(checkpoints: Checkpoints) -> Iterator[None]:
         yield
     finally:
         if checkpoints.cannot_save:
-            tell_launcher("cannot save")
+            mark_save_failed()

@@ -19,8 +19,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import RunError
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
 from torchtitan.evaluation.tasks.packing import Continuation
-from torchtitan.launch.attempt import Attempt
-from torchtitan.launch.restarts import RestartHistory
+from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.observe.metrics.goodput import Goodput
 from torchtitan.runtime.device import peak_memory
 from torchtitan.runtime.shards import local
@@ -81,8 +80,8 @@ def snapshots(world: World, trial: VerifyTrial, plant: bool) -> Finding:
     victim = list(job.model.weights)[len(job.model.weights) // 2]
     with node_folder(None, 0) as folder:
 
-        def attempt(name: str, held: list[CompleteSnapshot]) -> Attempt:
-            return Attempt(name, config, folder, ("", 0), RestartHistory(), held, time.time())
+        def attempt(name: str, held: list[CompleteSnapshot]) -> SnapshotAttempt:
+            return SnapshotAttempt(name=name, config=config, folder=folder, launched=time.time(), held=held)
 
         with (
             open_checkpoints(job) as checkpoints,

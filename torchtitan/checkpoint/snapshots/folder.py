@@ -59,14 +59,9 @@ class NodeFolder:
         return AttemptRecord(self.path)
 
     @property
-    def regroup(self) -> Path:
-        """Exists if the ranks should take a snapshot after their step, and end."""
-        return self.path / "regroup"
-
-    @property
-    def remembered(self) -> Path:
+    def cache(self) -> Path:
         """A folder for what one attempt has worked out, and the next would work out again."""
-        return self.path / "remembered"
+        return self.path / "cache"
 
     def snapshots(self) -> dict[Snapshot, list[int]]:
         """Lists the snapshots on this node, each with the ranks whose files are here."""
@@ -86,7 +81,7 @@ class NodeFolder:
 
     def tidy(self) -> None:
         """Between attempts: what the last one had to say goes, and its unfinished files."""
-        kept = self.key, self.remembered, self.record.path, self.path / _CLAIMED
+        kept = self.key, self.cache, self.record.path, self.path / _CLAIMED
         for file in self.path.iterdir():
             if not (FILE.fullmatch(file.name) or file in kept):
                 file.unlink()
@@ -118,7 +113,7 @@ def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
             stack.callback(shutil.rmtree, path, ignore_errors=True)
             stack.enter_context(_locked(path))
             (path / _CLAIMED).touch()  # until now, another launcher must not try the lock
-            NodeFolder(path).remembered.mkdir()
+            NodeFolder(path).cache.mkdir()
             NodeFolder(path).record.clear()
         except OSError as error:
             raise InputError(f"Cannot write to fault_tolerance.snapshot_folder, {root}: {error.strerror}.") from None
