@@ -44,20 +44,25 @@ class Tiktoken(Tokenizer):
         )
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded: list[list[int]] = [[] for _ in texts]
-        for ids, text in zip(encoded, texts, strict=True):
-            start = 0
-            for name in _NAME.finditer(text) if "|" in text else ():
-                if name[0] in self.spelled:
-                    self._add_ordinary(text[start : name.start()], ids)
-                    ids.append(self.spelled[name[0]])
-                    start = name.end()
-            self._add_ordinary(text[start:], ids)
-        return encoded
+        return [self._encode_with_names(text) if "|" in text else self._encode_ordinary(text) for text in texts]
 
-    def _add_ordinary(self, text: str, ids: list[int]) -> None:
+    def _encode_with_names(self, text: str) -> list[int]:
+        ids, start = list[int](), 0
+        for name in _NAME.finditer(text):
+            if name[0] in self.spelled:
+                ids += self._encode_ordinary(text[start : name.start()])
+                ids.append(self.spelled[name[0]])
+                start = name.end()
+        rest = self._encode_ordinary(text[start:])
+        return ids + rest if ids else rest
+
+    def _encode_ordinary(self, text: str) -> list[int]:
+        if len(text) <= MAX_PIECE and not _may_have_long_run(text):  # nearly every text; its ids are not copied
+            return self._encoding.encode_ordinary(text)
+        ids = []
         for piece in _pieces(text):
             ids += self._encoding.encode_ordinary(piece)
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoding.decode(list(ids))

@@ -47,7 +47,7 @@ def position_of(reader):
 
 
 def through_epoch(job, reader, epoch):
-    """Returns the samples up to the step in which that epoch ends, and the reader. It resumes after steps 0, 1 and 4."""
+    """Returns the samples through the step that ends that epoch, and the reader. It resumes after steps 0, 1 and 4."""
     steps = []
     while position_of(reader)["epoch"] <= epoch:
         if len(steps) in (0, 1, 4):

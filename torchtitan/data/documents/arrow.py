@@ -18,7 +18,7 @@ _Wanted = Callable[[Any], list[str]]  # from a schema to the columns that are re
 
 
 def read_columns(raw: IO[bytes], field: str, title: str | None, messages: str, skip: int) -> Iterator[str]:
-    """From row `skip` on."""
+    """Yields each row's text or conversation, from row `skip` on."""
     fields, is_chat = [title, field] if title else [field], False
 
     def wanted(schema: Any) -> list[str]:
@@ -125,7 +125,7 @@ def _parquet(raw: IO[bytes], wanted: _Wanted, skip: int) -> tuple[list[str], Ite
 
 
 def _batch_rows(group: Any) -> int:
-    """Fewer where each row is a book."""
+    """Returns how many rows to read at once, which is fewer where each row is a book."""
     return max(1, min(_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
 
 

@@ -23,7 +23,7 @@ _WORD = re.compile(r"[^\W\d_]{2}")
 def read_json(
     lines: Lines, field: str, title: str | None, messages: str, usual_fields: Callable[[], set[str]]
 ) -> Iterator[str]:
-    """`usual_fields` gives `fields_beside_text` for the same file."""
+    """Yields each record's text. `usual_fields` gives `fields_beside_text` for the same file."""
     for record in _records(lines, field, messages):
         check_depth(record)
         try:
@@ -100,7 +100,7 @@ def _line_value(record: str) -> Any:
 
 
 def _wrapped(value: Any, field: str, messages: str) -> list[Any] | None:
-    """The records of an export such as `{"data": [...]}`."""
+    """Returns the records of an export such as `{"data": [...]}`, or None if the value is no such wrapper."""
     if not isinstance(value, dict) or find_column(value, field):
         return None
     lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]

@@ -14,6 +14,7 @@ TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 TOO_MANY_DIGITS = "a number has too many digits"
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is unambiguous
 _SPACE = " \t\n\r"
+_CONTAINERS = (dict, list)
 _CHUNK = 2**16
 _CONTROL = re.compile(r"[\x00-\x1f]")
 _SURROGATES = re.compile(r"\\u[dD](?:([89abAB]\w\w\\u[dD][c-fC-F]\w\w)|[89a-fA-F]\w\w)")
@@ -57,16 +58,22 @@ def parse_json(text: str) -> Any:
 
 
 def check_depth(value: Any) -> None:
-    level = [value] if isinstance(value, dict | list) else []
+    """Raises `Malformed` if the value is nested too deeply. It runs for every record, most of which are flat."""
+    level = [value] if isinstance(value, _CONTAINERS) else []
     for _ in range(MAX_DEPTH):
-        members = (member for each in level for member in (each.values() if isinstance(each, dict) else each))
-        if not (level := [member for member in members if isinstance(member, dict | list)]):
+        below = []
+        for container in level:
+            for member in container.values() if isinstance(container, dict) else container:
+                if isinstance(member, _CONTAINERS):
+                    below.append(member)
+        if not below:
             return
+        level = below
     raise Malformed(TOO_DEEP)
 
 
 def read_values(lines: Lines, begun: str) -> Iterator[Value]:
-    """The outermost values, but an array's items in place of it. `begun` has been read already."""
+    """Yields the outermost values, but an array's items in place of it. `begun` has been read already."""
     return iter(_Parser(lines, begun))
 
 
@@ -110,7 +117,7 @@ class _Parser:
                 yield Value(value, first_line, self._in_array)
 
     def _events(self) -> Iterator[tuple[str, Any]]:
-        """The parser is fed a line at a time, since it does not say where an event or a fault is."""
+        """Yields the parser's events. It is fed a line at a time, since it does not say where one is."""
         events = ijson.sendable_list()
         parser, ended = ijson.basic_parse_coro(events, multiple_values=True), False
         try:
@@ -135,7 +142,7 @@ class _Parser:
             raise Malformed(TOO_MANY_DIGITS) from None
 
     def _chunks(self) -> Iterator[str]:
-        """Each ends before a comma or a brace, and so not within an escape or a word."""
+        """Yields the text in chunks that end before a comma or a brace, and so not within an escape or a word."""
         held, in_string = self._begun, False
         # Reads grow with a long record, since the parser scans an unfinished string again each time.
         while more := self._lines.text.read(max(_CHUNK, self._pending)):

@@ -40,12 +40,14 @@ class FileCursor(NamedTuple):
 
 
 class Lines:
+    """Iterates over a file's lines, and counts them for cursors and error messages."""
+
     def __init__(self, text: io.TextIOWrapper, start: FileCursor) -> None:
         self.text, self._start = text, start
         self.number = 0  # of the last line read
         self.record_line = 0  # where the present record began
-        self.carry = ""
-        self.can_jump = False
+        self.carry = ""  # read from `text`, but not yet yielded
+        self.can_jump = False  # whether a cursor may name a line
 
     def __iter__(self) -> "Lines":
         return self
@@ -85,13 +87,13 @@ def check_size(characters: int) -> None:
 
 
 def find_column(names: Iterable[str], field: str) -> str | None:
-    """The exact name, or else the same in another case or with spaces around it."""
+    """Returns the exact name, or else the same in another case or with spaces around it."""
     names, wanted = list(names), field.strip().casefold()
     return field if field in names else next((name for name in names if name.strip().casefold() == wanted), None)
 
 
 def missing_column(names: Iterable[str], field: str) -> Malformed:
-    """Training on one field of a conversation as plain text would lose the rest, so that is not advised."""
+    """Returns the error for a record with no text. It never advises one field of a conversation as the text."""
     names = list(names)
     found = either(shown(name, 40) for name in names[:20]) or "a column that every record has"
     words = {str(name).strip().casefold() for name in names}
@@ -109,7 +111,7 @@ def missing_column(names: Iterable[str], field: str) -> Malformed:
 
 
 def text_of(record: Any, field: str) -> str:
-    """A record is a mapping with that field, or the text itself."""
+    """Returns the text of a record, which is a mapping with that field or the text itself."""
     if not isinstance(record, Mapping):
         return clean(record, "the record")
     name = field if field in record else find_column(record, field)
@@ -119,11 +121,11 @@ def text_of(record: Any, field: str) -> str:
 
 
 def titled(title: str, text: str) -> str:
-    return text and f"{title}\n\n{text}"
+    return f"{title}\n\n{text}" if text else ""
 
 
 def clean(value: Any, what: str) -> str:
-    """Empty for a null or blank value."""
+    """Returns the value as valid text, which is empty for a null or blank one. `what` names it in an error."""
     if value is not None and not isinstance(value, str):
         raise Malformed(f"{what} is {shown(value)}, not text")
     if not value or value.isspace():

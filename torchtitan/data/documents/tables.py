@@ -68,7 +68,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _readings(line: str) -> list[tuple[list[str], str]]:
-    """The line's cells under each separator, with the most cells first."""
+    """Returns the line's cells under each separator, with the most cells first."""
     return sorted(((_cells(line, separator), separator) for separator in _SEPARATORS), key=lambda pair: -len(pair[0]))
 
 
@@ -95,7 +95,7 @@ def _find_header(lines: Lines, field: str, messages: str, note: Callable[[str], 
 
 
 def _names_conversations(row: list[str], messages: str) -> bool:
-    """A title such as `Conversations` stands alone in its row, and has a capital."""
+    """Whether the row is a header of conversations. A title such as `Conversations` stands alone, with a capital."""
     found = conversation_columns(row, messages)
     return bool(found) and (sum(map(bool, row)) > 1 or found[0] == messages or found[0].islower())
 
@@ -105,7 +105,7 @@ def _has_cells(line: str) -> bool:
 
 
 def _is_data(row: list[str], number: int, above: list[tuple[int, list[str]]]) -> bool:
-    """Below a header that is as wide, a row only happens to hold the word."""
+    """Whether the row only happens to hold the column's name, since a header that is as wide lies above it."""
     if _is_names(row) and above and above[-1][0] < number - 1:
         return False  # a blank row sets it off from notes such as `Source,Wikipedia`
     numbered = any(cell[:1].isdigit() for cell in row)
@@ -114,7 +114,7 @@ def _is_data(row: list[str], number: int, above: list[tuple[int, list[str]]]) ->
 
 
 def _is_title(row: list[str], lines: Lines, field: str) -> bool:
-    """One that holds the word, above a plain header. What this reads, it puts back."""
+    """Whether the row is a title that holds the column's name, above a plain header. It puts back what it reads."""
     if _is_names(row):
         return False
     ahead = [next(lines, "")]
@@ -139,7 +139,7 @@ def _is_also_unquoted(spanned: list[str], row: list[str], width: int, column: in
 
 
 def _rows(lines: Lines, header: _Header, column: int) -> Iterator[tuple[list[str], bool]]:
-    """Each row, and whether a line end follows it."""
+    """Yields each row, and whether a line end follows it."""
     last, size, spanned = "", 0, list[str]()
 
     def measured() -> Iterator[str]:

@@ -66,7 +66,10 @@ def side_of(
 
 
 def _remembered(note: Path, find_cut: Callable[[], _Cut]) -> _Cut:
-    """Every writer writes the same bytes, and a note that is unfinished is no JSON. The cache may be read-only."""
+    """Returns the cut from its note, or finds and writes it.
+
+    That needs no lock, since every writer writes the same bytes, and an unfinished note is no JSON.
+    """
     with contextlib.suppress(OSError, ValueError):
         return _Cut(*json.loads(note.read_text()))
     cut = find_cut()

@@ -18,7 +18,7 @@ _PROBED_FILES, _PROBES, _PROBE_BYTES = 64, 16, 2**14
 
 
 class CountingReader:
-    """A shard of texts whose position is just the number read so far."""
+    """A `ShardReader` whose cursor is just the number of texts read so far."""
 
     bytes_read = 0
 
@@ -35,7 +35,7 @@ class CountingReader:
 
 
 def files_text(files: Sequence[Path], reading: ReadOptions, identity: str | Callable[[], str]) -> ShardedText:
-    """The files must not change from now on. A function for the identity is called within that time."""
+    """Opens local files, which must not change from now on. A function for the identity is called after that."""
     local = [LocalFile(file) for file in files]
     return ShardedText(
         identity if isinstance(identity, str) else identity(),
@@ -54,7 +54,7 @@ def sample_text(files: Sequence[Path], identity: str) -> ShardedText:
 
 
 def sampled_identity(files: Sequence[Path], variant: str) -> str:
-    """A digest of the files' sizes and of parts of their content, since a stream starts without reading them all."""
+    """Returns a digest of the files' sizes and of excerpts, since a stream starts without reading them all."""
     sizes, digest = _sizes(files), xxhash.xxh3_128()
     for index in range(0, len(files), -(-len(files) // _PROBED_FILES)):
         with reading_from(files[index]), files[index].open("rb") as file:

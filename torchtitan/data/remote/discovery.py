@@ -14,7 +14,7 @@ Listings = dict[str, Any]  # plain JSON, by `SourceSpec.address`
 
 
 def still_valid(config: Config, saved: Listings) -> Listings:
-    """Files at a URL can be replaced, and a user who accepts that wants them as they are now. A commit cannot be."""
+    """Returns the saved listings that still hold. If the job accepts a changed dataset, URLs are listed again."""
     if "dataset" in config.checkpoint.accept_changes:
         lists = {address: listing for address, listing in saved.items() if "files" in listing}
         return {address: each if each.get("commit") else _to_list_again(each) for address, each in lists.items()}
@@ -22,12 +22,12 @@ def still_valid(config: Config, saved: Listings) -> Listings:
 
 
 def _to_list_again(listing: dict[str, Any]) -> dict[str, Any]:
-    """Files that have not changed must keep their identity, so it still says whether their first bytes count."""
+    """Returns a stand-in that still says whether the first bytes count, so that unchanged files keep their identity."""
     return {"had_queries": True, "excerpt": listing.get("excerpt", "")}
 
 
 def as_stored(listings: Listings) -> Listings:
-    """With no secret, for a checkpoint."""
+    """Returns the listings without secrets, for a checkpoint."""
     return {address: signed_as(listing, "") for address, listing in listings.items()}
 
 
@@ -44,7 +44,7 @@ def listed_once(specs: Iterable[SourceSpec], saved: Listings, world: World) -> L
 
 
 def listing_for(spec: SourceSpec, saved: Listings) -> dict[str, Any]:
-    """The one in a checkpoint's `saved`, with the job's user and password; or else a new one.
+    """Returns the listing in a checkpoint's `saved`, with the job's user and password, or else a new one.
 
     A new query may be a new signature, or may choose other data. Only the server can tell, so it is asked again.
     """
@@ -62,7 +62,7 @@ def listing_for(spec: SourceSpec, saved: Listings) -> dict[str, Any]:
 
 
 def _under_another_secret(spec: SourceSpec, saved: Listings) -> dict[str, Any] | None:
-    """The source has moved to another key, or gained or lost a secret, or the checkpoint has its whole URL."""
+    """Finds the listing of a source that has moved to another key, or was saved with another form of its secret."""
     alike = [each for key, each in saved.items() if public_values(key.partition(OF_KEY)[0]) == spec.public_address]
     if len(alike) > 1:
         return _to_list_again(alike[0])
@@ -70,7 +70,7 @@ def _under_another_secret(spec: SourceSpec, saved: Listings) -> dict[str, Any] |
 
 
 def list_files(spec: SourceSpec, excerpt: bool | None = None) -> Listing:
-    """`excerpt` says whether the first bytes identify the data too. By default they do if the query may choose it.
+    """Lists a source's files. With `excerpt`, or by default if a query may choose the data, its first bytes count too.
 
     The libraries take a second to import, which a rank that lists nothing is spared.
     """

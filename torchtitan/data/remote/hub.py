@@ -12,9 +12,8 @@ import datasets
 from huggingface_hub import HfApi, HfFileSystem, errors
 
 from torchtitan.data.files.listing import ARROW, JSON, MAX_CARD_BYTES, PARQUET, TABLE, TEXT, kind_of, select
-from torchtitan.data.remote.iterables import configure_datasets, listed_files_exist
+from torchtitan.data.remote.iterables import configure_datasets, is_network_fault, listed_files_exist
 from torchtitan.data.remote.listing import Listing
-from torchtitan.data.remote.records import is_network_fault
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError, either, shown
 from torchtitan.log import logger
@@ -48,7 +47,7 @@ def list_dataset(spec: SourceSpec, name: HubName) -> Listing:
 
 
 def list_hub_url(spec: SourceSpec, patterns: list[str]) -> Listing | None:
-    """Of `hf://datasets/owner/name/...`, which would cost each rank API calls if `fsspec` read it."""
+    """Lists `hf://datasets/owner/name/...`, which would cost each rank API calls if `fsspec` read it."""
     parts = [part for pattern in patterns if (part := HubPath.parse(pattern))]
     if len(parts) < len(patterns) or len({(part.repository, part.revision) for part in parts}) > 1:
         return None
@@ -87,7 +86,7 @@ def dataset_builder(spec: SourceSpec, name: HubName) -> Any:
 
 
 def _commit(repository: str, revision: str | None) -> str:
-    """`datasets` would learn it by downloading the card, and take the cached one if the hub failed."""
+    """Asks the hub for the commit. `datasets` would download the card, and take a cached one if that failed."""
     return HfApi().dataset_info(repository, revision=revision, expand=["sha"]).sha
 
 
@@ -108,6 +107,7 @@ def _listing(spec: SourceSpec, repository: str, commit: str, paths: list[str], r
 
 
 def _reader(builder: Any, paths: list[str]) -> str:
+    """Returns the `Listing.reader` that gives the records which the dataset's card describes."""
     kinds, config = {kind_of(PurePosixPath(path)) for path in paths}, builder.config
     plain = type(config)()
     options = (field.name for field in dataclasses.fields(config) if field.name not in _HARMLESS)
@@ -127,16 +127,16 @@ def _explained(spec: SourceSpec, repository: str) -> Iterator[None]:
     except RunError:
         raise
     except Exception as error:
-        passing = _passing_cause(error)
+        transient = _transient_cause(error)
         given = f"{spec.dataset_key} = {shown(spec.dataset)}" if spec.dataset else spec.path_key
-        raise (RunError if passing else InputError)(
-            f"{given}: cannot stream {repository} from the hub: {short_message(passing or error)}. "
-            f"{_remedy(error, bool(passing))}; or download its files, and name them in {spec.path_key}.",
+        raise (RunError if transient else InputError)(
+            f"{given}: cannot stream {repository} from the hub: {short_message(transient or error)}. "
+            f"{_remedy(error, bool(transient))}; or download its files, and name them in {spec.path_key}.",
         ) from None
 
 
-def _remedy(error: Exception, passing: bool) -> str:
-    if passing:
+def _remedy(error: Exception, transient: bool) -> str:
+    if transient:
         return "Try again later, and check the connection and HF_ENDPOINT"
     if isinstance(error, errors.RevisionNotFoundError):
         return "After the @, name a branch, tag or commit that the dataset has"
@@ -152,7 +152,7 @@ def _remedy(error: Exception, passing: bool) -> str:
     return "Write it as owner/name:configuration:split"
 
 
-def _passing_cause(error: BaseException | None) -> BaseException | None:
+def _transient_cause(error: BaseException | None) -> BaseException | None:
     """`datasets` hides the hub's answer behind its failure to find the dataset anywhere else."""
     while error and not is_transient(error):
         error = error.__context__

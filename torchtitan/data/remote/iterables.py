@@ -6,6 +6,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,74 @@ import datasets
 from torchtitan.data.chat.records import MESSAGES, RestoredRecord, conversation_columns, conversation_of, document_of
 from torchtitan.data.documents.arrow import restorer
 from torchtitan.data.documents.reader import ShardedText
-from torchtitan.data.documents.records import FileCursor, after, clean, text_of, titled
-from torchtitan.data.documents.texts import sampled_identity
+from torchtitan.data.documents.records import FileCursor, Malformed, after, clean, text_of, titled
+from torchtitan.data.documents.texts import CountingReader, sampled_identity
 from torchtitan.data.files.listing import files_at
 from torchtitan.data.registry import REGISTERED
-from torchtitan.data.remote.records import RetriedRecords, is_network_fault
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError, either
 from torchtitan.progress import advance
-from torchtitan.storage.errors import error_for, short_message
+from torchtitan.storage.errors import error_for, is_transient, short_message
 from torchtitan.storage.files import digest_of
 from torchtitan.storage.hub import retrying_hub_requests
 from torchtitan.storage.locations import is_url
+from torchtitan.storage.retry import RetryPolicy
 
+_MAX_EARLY_ENDS = 3  # a file that ends at the same record this often is truncated; the connection is not at fault
+_NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "urllib3")
 _ROWS = 256
 _MOST_SHARDS = 256
+
+
+def is_network_fault(error: Exception) -> bool:
+    # A compressed file that stops early raises EOFError.
+    lost = isinstance(error, OSError | EOFError) or type(error).__module__.startswith(_NETWORK_PACKAGES)
+    return lost or is_transient(error)
+
+
+@dataclass
+class _RetriedRecords:
+    """Opens shards of records that come from someone else's code, perhaps over a connection that drops."""
+
+    name: str
+    rows: Callable[[int, int], Iterator[Any]]  # of a shard, after skipping so many
+    text_of: Callable[[Any], str]
+    diagnose: Callable[[int, Exception], None]  # raises an error of its own, if it knows a better one
+    answered: bool = False
+
+    def open(self, shard: int, start: FileCursor) -> CountingReader:
+        return CountingReader(self._texts(shard, start.records), start)
+
+    def _texts(self, shard: int, skip: int) -> Iterator[str]:
+        for number, row in enumerate(self._retried(shard, skip), skip + 1):
+            try:
+                yield self.text_of(row)
+            except Malformed as error:
+                raise InputError(f"{self.name}, shard {shard}, record {number}: {error}.") from None
+
+    def _retried(self, shard: int, done: int) -> Iterator[Any]:
+        retry, early_ends = RetryPolicy(f"shard {shard} of {self.name}", self.answered), 0
+        while True:
+            before = done
+            try:
+                for row in self.rows(shard, done):
+                    done, self.answered = done + 1, True
+                    yield row
+                return
+            except Exception as error:
+                self.diagnose(shard, error)
+                if not is_network_fault(error):
+                    raise
+                if done > before:
+                    retry.reset()
+                    early_ends = 0
+                early_ends += isinstance(error, EOFError)
+                if early_ends == _MAX_EARLY_ENDS:
+                    raise InputError(
+                        f"{self.name}, shard {shard} is cut short after record {done:,}: {short_message(error)}. "
+                        "Replace it."
+                    ) from None
+                retry.back_off(error)
 
 
 def configure_datasets() -> None:
@@ -51,7 +105,7 @@ def registered_text(spec: SourceSpec, messages: str = MESSAGES) -> ShardedText:
     def rows(shard: int, skip: int) -> Iterator[Any]:
         return after(skip, loaded if isinstance(loaded, Sequence) else _call_loader(spec))
 
-    return _text_of(spec, RetriedRecords(spec.label, rows, _processing(spec, messages), lambda shard, error: None), 1)
+    return _text_of(spec, _RetriedRecords(spec.label, rows, _processing(spec, messages), lambda shard, error: None), 1)
 
 
 def load_registered(spec: SourceSpec) -> Any:
@@ -83,8 +137,13 @@ def _processing(spec: SourceSpec, messages: str) -> Callable[[Any], str]:
     if (entry := REGISTERED.get(spec.name or "")) and (processor := entry.processor):
         return lambda record: _processed(processor(record))
     if title := spec.title_field:
-        return lambda record: (text := text_of(record, "text")) and titled(text_of(record, title), text)
+        return functools.partial(_article, title=title)
     return functools.partial(document_of, field=spec.text_field, messages=messages)
+
+
+def _article(record: Any, title: str) -> str:
+    text = text_of(record, "text")
+    return titled(text_of(record, title), text) if text else ""
 
 
 def _processed(result: Any) -> str:
@@ -128,7 +187,7 @@ def iterable_text(spec: SourceSpec, dataset: Any, messages: str = MESSAGES) -> S
         if not (isinstance(error, RunError) or spec.name in REGISTERED or is_network_fault(error)):
             raise InputError(f"`datasets` cannot read shard {shard} of {spec.label}: {short_message(error)}.") from None
 
-    return _text_of(spec, RetriedRecords(spec.label, rows, _processing(spec, messages), diagnose), count)
+    return _text_of(spec, _RetriedRecords(spec.label, rows, _processing(spec, messages), diagnose), count)
 
 
 @contextlib.contextmanager
@@ -144,7 +203,7 @@ def listed_files_exist() -> Iterator[None]:
         raise
 
 
-def _text_of(spec: SourceSpec, records: RetriedRecords, shards: int) -> ShardedText:
+def _text_of(spec: SourceSpec, records: _RetriedRecords, shards: int) -> ShardedText:
     has_files = spec.name in REGISTERED and not is_url(spec.path or "")
     files = files_at(spec.path) if has_files and spec.path else []  # a plugin's loader presumably reads these
     names = [f"{spec.label}, shard {shard}" for shard in range(shards)]

@@ -34,7 +34,7 @@ class Listing(pydantic.BaseModel):
         return cls.model_validate({"id": own, **_shortened(files), "filtered": True, **rest})
 
     def may_share_files(self, other: "Listing") -> bool:
-        """False for two single files whose first bytes differ, whatever their server says of their versions."""
+        """Returns False for two single files whose first bytes differ, whatever their server says of their versions."""
         single = len(self.files) == len(other.files) == 1
         return not (single and self.excerpt and other.excerpt and self.excerpt != other.excerpt)
 
@@ -45,7 +45,7 @@ def _shortened(files: Sequence[tuple[str, int, str]]) -> dict[str, Any]:
 
 
 def signed_as(listing: dict[str, Any], location: str) -> dict[str, Any]:
-    """A listing's JSON with the user and password of `location`, or with no files if their URLs have queries."""
+    """Returns a listing's JSON with the user and password of `location`, or with no files if those have queries."""
     if listing.get("format_version") != 1 or listing.get("repository"):
         return listing
     files = [(listing["prefix"] + rest, size, version) for rest, size, version in listing["files"]]

@@ -69,7 +69,7 @@ def _listing(spec: SourceSpec) -> Listing:
 
 
 def _without_held_out(spec: SourceSpec, listing: Listing) -> tuple[Listing, frozenset[int]]:
-    """An old listing keeps its files, since a position counts in them. The places of those to pass over follow it."""
+    """Returns the listing without held-out files. An unfiltered one keeps them, and their indices are returned too."""
     if listing.reader == "datasets":  # which has no list of files
         for other in spec.without:
             if listing.filtered and other.hub_name == spec.hub_name:
@@ -91,7 +91,7 @@ def _without_held_out(spec: SourceSpec, listing: Listing) -> tuple[Listing, froz
 
 
 def _identity(listing: Listing, rest: str, size: int, version: str) -> object:
-    """The same for a file of one server, whatever its commit or signature. A query may choose another file."""
+    """Returns a key that a server's file has under any commit or signature. A query may choose another file."""
     name = listing.prefix + rest
     if listing.repository:
         return name

@@ -28,7 +28,7 @@ _NUMBER_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
 def numbered(pattern: str) -> list[str]:
-    """`shard-{00..15}.json.gz` names sixteen, since a web server need not list its files."""
+    """Expands a range such as `shard-{00..15}.json.gz`, since a web server need not list its files."""
     found = _NUMBER_RANGE.search(pattern)
     if not found:
         return [pattern]
@@ -77,7 +77,7 @@ def list_urls(spec: SourceSpec, patterns: list[str], with_excerpt: bool) -> List
 
 
 def _for_each(ask: Callable[[str], T], urls: Sequence[str], answered: bool = False) -> list[T]:
-    """The first goes alone, so that a wrong address costs one request."""
+    """Asks about several URLs at once. The first goes alone, so that a wrong address costs one request."""
 
     def answer(url: str, answered: bool = True) -> T:
         return RetryPolicy(url, answered).call(lambda: ask(url))
@@ -92,7 +92,7 @@ def _for_each(ask: Callable[[str], T], urls: Sequence[str], answered: bool = Fal
 
 
 def _find(pattern: str) -> dict[str, RemoteEntry | None]:
-    """Files of any kind, each with its size and version if the listing gives those."""
+    """Returns the files of any kind, each with its size and version if the listing gives those."""
     is_glob = "*" in urlsplit(pattern).path if is_http(pattern) else re.search(r"[*?[]", pattern)
     if not is_glob and (is_http(pattern) or kind_of(PurePosixPath(path_of(pattern)))):
         return {pattern: None}

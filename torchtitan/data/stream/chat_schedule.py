@@ -44,7 +44,7 @@ class ChatSchedule(StreamSchedule):
         self._reported: dict[tuple[int, int, int], list[list[tuple[int, int]]]] = {}
         self._answers: Answers | None = None  # of the buffer
         self._packed: _Packed | None = None
-        self._beyond = collections.Counter[int]()  # since the process began or the length changed
+        self._lost_by_length = collections.Counter[int]()  # since the process began or the length changed
 
     def add(self, block: BlockReport) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
@@ -137,21 +137,21 @@ class ChatSchedule(StreamSchedule):
         if at.judged and at.judged[0] == packed.window:
             tokens, tally = tokens + at.judged[1], tally.plus(Tally(*at.judged[2:]))
         else:
-            self._beyond.clear()
+            self._lost_by_length.clear()
         own = np.isin(self._answers.owners, packed.places)
-        self._beyond += Answers(*(column[own] for column in self._answers)).beyond(packed.window)
+        self._lost_by_length += Answers(*(column[own] for column in self._answers)).beyond(packed.window)
         judged = [packed.window, tokens, *tally]
         self._check(judged, at.epoch_tokens or None)
         return judged
 
     def _check(self, judged: Sequence[int], epoch_tokens: int | None) -> None:
-        """Every rank judges alike. The stream stops before the next step, so that the job has one to save."""
+        """Records a refusal if too much is lost. It is raised before the next step, so the job has one to save."""
         window, tokens, *counts = judged
         tally, has_ended = Tally(*counts), epoch_tokens is not None and tokens >= epoch_tokens
         too_many = tally.lost_fraction > self._limit and (has_ended or tally.conversations >= JUDGED_AFTER)
         if (too_many or has_ended) and not tally.kept:
-            raise refusal(self._name, tally, window, self._beyond, self._limit)
-        reason = str(refusal(self._name, tally, window, self._beyond, self._limit)) if too_many else ""
+            raise refusal(self._name, tally, window, self._lost_by_length, self._limit)
+        reason = str(refusal(self._name, tally, window, self._lost_by_length, self._limit)) if too_many else ""
         self.position = self.position._replace(refusal=reason)
 
 

@@ -36,15 +36,15 @@ from torchtitan.tokenizer.base import Tokenizer
 
 _ROUND_SECONDS = 0.25
 _STEPS_AHEAD = 2
-_PASSED_AT_ONCE = 2**22  # tokens
+_SKIPPED_AT_ONCE = 2**22  # tokens
 
 
 class SkipThenRead(NamedTuple):
-    """A stream passes over some samples, and then gives the next ones."""
+    """Asks a stream to skip the samples `passed`, and then to give those at `slots`."""
 
     passed: range
-    passed_tokens: int  # they all have one length, that of the step that they were meant for
-    slots: np.ndarray  # in the step
+    passed_tokens: int  # in the skipped samples, which all have the length of the step that they were meant for
+    slots: np.ndarray  # the samples' numbers in the step
 
 
 class Peers(NamedTuple):
@@ -58,6 +58,7 @@ class StreamStep(NamedTuple):
 
 
 def alone() -> Peers:
+    """Returns the peers of a rank that is the only one."""
     return Peers(Exchange(0, 1, connect=NotImplemented), [[0]])
 
 
@@ -80,127 +81,137 @@ class StreamLoader:
         peers: Peers,
         traced: bool = False,
     ) -> None:
-        """On the main thread. `streams` are by their place among the sources. Only a lone rank can trace samples."""
+        """Starts this rank's readers, and must run on the main thread.
+
+        `streams` are keyed by their index among the sources. With `traced`, which needs a lone rank, `read` also
+        returns the file and record of each document.
+        """
         self._exchange, self._replicas = peers
         self._streams = streams
         self._steps_ahead, self._traced = settings.prefetch_factor or _STEPS_AHEAD, traced
         rank, ranks = self._exchange.rank, self._exchange.size
-        self._own, cursors = dict[int, list[int]](), dict[ReaderId, ReaderCursor]()
+        self._own_readers, cursors = dict[int, list[int]](), dict[ReaderId, ReaderCursor]()
         for index, stream in self._streams.items():
             count = stream.schedule.assigner.readers
-            self._own[index] = [reader for reader in range(count) if (reader * ranks // count + index) % ranks == rank]
-            cursors |= {(index, reader): stream.schedule.starts[reader] for reader in self._own[index]}
-        dealt = {
+            self._own_readers[index] = [
+                reader for reader in range(count) if (reader * ranks // count + index) % ranks == rank
+            ]
+            cursors |= {(index, reader): stream.schedule.starts[reader] for reader in self._own_readers[index]}
+        inputs = {
             index: StreamInput(stream.text, stream.schedule.assigner, stream.chat)
             for index, stream in self._streams.items()
         }
-        self._producer = Prefetcher(dealt, tokenizer, cursors, settings.num_workers, traced)
-        weakref.finalize(self, self._producer.close).atexit = False
+        self._prefetcher = Prefetcher(inputs, tokenizer, cursors, settings.num_workers, traced)
+        weakref.finalize(self, self._prefetcher.close).atexit = False
         self._reason: Exception | None = None
         self._reading = False
 
     @property
     def waits_for_others(self) -> bool:
-        return self._reading and not self._producer.busy
+        return self._reading and not self._prefetcher.busy
 
     def give_up(self, reason: Exception) -> None:
-        """From any thread. Unless the step is decided already, `read` raises that on every rank."""
+        """Makes `read` raise that on every rank, unless the step is decided already. Any thread may call it."""
         self._reason = reason
 
-    def read(self, legs: Mapping[int, Sequence[SkipThenRead]], windows: Windows, documents: bool) -> StreamStep:
+    def read(self, requests: Mapping[int, Sequence[SkipThenRead]], windows: Windows, documents: bool) -> StreamStep:
         """Fills those of this rank's `windows` that come from streams."""
         self._reading = True
         try:
-            packer, origins = MessageBuilder(*windows.tokens.shape), dict[int, list[Origin]]()
+            builder, origins = MessageBuilder(*windows.tokens.shape), dict[int, list[Origin]]()
             window = windows.tokens.shape[1]
-            counts = {index: sum(len(leg.slots) for leg in each) * window for index, each in legs.items()}
-            for index in legs:
+            counts = {index: sum(len(request.slots) for request in each) * window for index, each in requests.items()}
+            for index in requests:
                 self._streams[index].check_losses(window)
-            self._request(counts)  # so that the ranks work on all streams at once
+            self._prefetch(counts)  # so that the ranks work on all streams at once
             failure = None
-            for index, each in legs.items():
-                for leg in each:
-                    if self._streams[index].chat:  # a packed sample is whole or not there, so it has the present length
-                        self._pass_over(index, len(leg.passed) * window, window)
-                    elif leg.passed_tokens:
-                        self._pass_over(index, leg.passed_tokens, leg.passed_tokens // max(1, len(leg.passed)))
-                    if len(leg.slots):
-                        spans = self._take(index, len(leg.slots) * window, window)
-                        parts = cut_at_samples(spans, np.isin(spans.readers, self._own[index]), leg.slots, window)
-                        failure = failure or self._pack(index, parts, packer, origins)
+            for index, each in requests.items():
+                for request in each:
+                    self._skip(index, request, window)
+                    if len(request.slots):
+                        spans = self._take(index, len(request.slots) * window, window)
+                        is_own = np.isin(spans.readers, self._own_readers[index])
+                        parts = cut_at_samples(spans, is_own, request.slots, window)
+                        failure = failure or self._pack(index, parts, builder, origins)
                 self._release(index)
-            positions = {index: self._streams[index].schedule.position for index in legs}
-            self._request({index: count * self._steps_ahead for index, count in counts.items()})
-            self._deliver(packer, failure, windows, documents)
+            positions = {index: self._streams[index].schedule.position for index in requests}
+            self._prefetch({index: count * self._steps_ahead for index, count in counts.items()})
+            self._deliver(builder, failure, windows, documents)
             return StreamStep(positions, origins)
         finally:
             self._reading = False
 
     def _take(self, index: int, count: int, window: int) -> Spans:
+        """Returns a stream's next `count` tokens, once the ranks have shared enough blocks to decide them."""
         schedule, taken = self._streams[index].schedule, list[Spans]()
         while True:
             given = schedule.take(count, window)
             taken += (more := schedule.without_held_out(given))
             if not (count := count - sum(int(spans.lengths.sum()) for spans in more)):
                 return Spans(*map(np.concatenate, zip(*taken, strict=True)))
-            if given and more is not given:  # some were passed over, and the schedule may have others
+            if given and more is not given:  # some were held out, and the schedule may have others
                 continue
-            self._request({index: count}, stalled=True)
-            for item in self._round(self._producer.collect(_ROUND_SECONDS)):
+            self._prefetch({index: count}, stalled=True)
+            for item in self._share_reports(self._prefetcher.collect(_ROUND_SECONDS)):
                 if isinstance(item, BlockReport):
                     self._streams[item.reader[0]].add(item)
                 elif isinstance(item, ReadFailure):
                     self._streams[item.reader[0]].schedule.fail(item.reader[1], item.error)
 
-    def _pass_over(self, index: int, count: int, window: int) -> None:
-        at_once = -(-_PASSED_AT_ONCE // window) * window
+    def _skip(self, index: int, request: SkipThenRead, window: int) -> None:
+        if self._streams[index].chat:  # a packed sample is whole or not there, so it has the present length
+            count = len(request.passed) * window
+        elif count := request.passed_tokens:
+            window = count // max(1, len(request.passed))
+        at_once = -(-_SKIPPED_AT_ONCE // window) * window
         for done in range(0, count, at_once):
             self._take(index, min(at_once, count - done), window)
             self._release(index)
 
-    def _round(self, news: list[Any]) -> list[Any]:
-        news = self._exchange.gather([*news, *filter(None, [self._reason, self._producer.error])])
-        if reason := next((item for item in news if isinstance(item, Exception)), None):
+    def _share_reports(self, reports: list[Any]) -> list[Any]:
+        """Returns the new reports of all ranks, or raises the error with which one of them has given up."""
+        reports = self._exchange.gather([*reports, *filter(None, [self._reason, self._prefetcher.error])])
+        if reason := next((item for item in reports if isinstance(item, Exception)), None):
             raise reason
-        return news
+        return reports
 
-    def _request(self, counts: Mapping[int, int], stalled: bool = False) -> None:
+    def _prefetch(self, counts: Mapping[int, int], stalled: bool = False) -> None:
         targets: dict[ReaderId, Target] = {}
         for index, count in counts.items():
-            if own := self._own[index]:
+            if own := self._own_readers[index]:
                 wanted = self._streams[index].schedule.targets(count, own, stalled)
                 targets |= {(index, reader): target for reader, target in wanted.items()}
-        self._producer.request(targets)
+        self._prefetcher.request(targets)
 
     def _release(self, index: int) -> None:
-        for reader in self._own[index]:
-            self._producer.release((index, reader), self._streams[index].schedule.released(reader))
+        for reader in self._own_readers[index]:
+            self._prefetcher.release((index, reader), self._streams[index].schedule.released(reader))
 
     def _pack(
-        self, index: int, parts: SampleParts, packer: MessageBuilder, origins: dict[int, list[Origin]]
+        self, index: int, parts: SampleParts, builder: MessageBuilder, origins: dict[int, list[Origin]]
     ) -> RunError | None:
-        """An error is returned, since the other ranks have yet to hear of it."""
+        """Adds the parts' tokens to the messages. An error is returned, since the other ranks must hear of it."""
         held: dict[int, bytes] = {}
         for reader, offset, length, slot, column, joins in zip(*(column.tolist() for column in parts), strict=True):
-            block = self._producer.block_at((index, reader), offset)
+            block = self._prefetcher.block_at((index, reader), offset)
             if block.key not in held:
                 try:
-                    held[block.key] = self._producer.tokens(block)
+                    held[block.key] = self._prefetcher.tokens(block)
                 except RunError as error:
                     return error
             at = 4 * (offset - block.start)
             marked = held[block.key][at : at + 4 * length]
             if joins and not marked[0] & 1:  # it resumes a document, which must not attend to the one that ended
                 marked = bytes([marked[0] | 1]) + marked[1:]
-            packer.add(slot, column, marked)
+            builder.add(slot, column, marked)
             if self._traced:
                 shard, record = block.origin_at(offset)
                 origins.setdefault(slot, []).append(Origin(self._streams[index].text.names[shard], record))
         return None
 
-    def _deliver(self, packer: MessageBuilder, failure: RunError | None, windows: Windows, documents: bool) -> None:
-        parcels: list[Any] = [(self._replicas[rank], parcel) for rank, parcel in packer.parcels().items()]
-        for item in self._exchange.route([(range(self._exchange.size), failure)] if failure else parcels):
+    def _deliver(self, builder: MessageBuilder, failure: RunError | None, windows: Windows, documents: bool) -> None:
+        messages: list[Any] = [(self._replicas[rank], message) for rank, message in builder.messages().items()]
+        for item in self._exchange.route([(range(self._exchange.size), failure)] if failure else messages):
             if isinstance(item, RunError):
                 raise item
             unpack_message(item, windows, documents)

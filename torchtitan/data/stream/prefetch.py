@@ -13,38 +13,38 @@ import torch.utils.data
 
 from torchtitan.data.stream.readers import (
     BlockReport,
+    PoolReply,
     ReaderCursor,
     ReaderId,
     ReaderPool,
     ReadFailure,
-    Reply,
     StreamInput,
     Target,
     TokenBlock,
     as_run_error,
 )
 from torchtitan.data.stream.spill_buffer import SpillBuffer
-from torchtitan.data.stream.workers import load, with_workers
+from torchtitan.data.stream.workers import start_workers, try_workers
 from torchtitan.errors import RunError
 from torchtitan.runtime.background import BackgroundThread
 from torchtitan.tokenizer.base import Tokenizer
 
 
-class _Served(torch.utils.data.IterableDataset):
+class _WorkerDataset(torch.utils.data.IterableDataset):
     """Each worker answers each request with one reply."""
 
     def __init__(self, readers: Sequence[ReaderPool]) -> None:
         self._readers = readers
         self.requests = [multiprocessing.get_context("fork").SimpleQueue() for _ in readers]
 
-    def __iter__(self) -> Iterator[Reply]:
+    def __iter__(self) -> Iterator[PoolReply]:
         worker = torch.utils.data.get_worker_info()
         assert worker is not None
         return map(self._readers[worker.id].serve, iter(self.requests[worker.id].get, None))
 
 
-class _Workers:
-    """As `Readers`, which are divided among processes."""
+class _WorkerPool:
+    """Does the work of a `ReaderPool` in loader workers, each of which has some of the readers."""
 
     def __init__(
         self,
@@ -55,28 +55,30 @@ class _Workers:
     ) -> None:
         self._worker_of = {reader: index % count for index, reader in enumerate(cursors)}
         parts = [dict(list(cursors.items())[index::count]) for index in range(count)]
-        self._served = _Served([ReaderPool(streams, tokenizer, part, count) for part in parts])
-        self._replies: Iterator[Any] = load(self._served, count, prefetch=1)
+        self._dataset = _WorkerDataset([ReaderPool(streams, tokenizer, part, count) for part in parts])
+        self._replies: Iterator[Any] = start_workers(self._dataset, count)
 
-    def serve(self, targets: Mapping[ReaderId, Target]) -> Reply:
-        for index, requests in enumerate(self._served.requests):
+    def serve(self, targets: Mapping[ReaderId, Target]) -> PoolReply:
+        for index, requests in enumerate(self._dataset.requests):
             requests.put({reader: to for reader, to in targets.items() if self._worker_of[reader] == index})
-        replies = [next(self._replies) for _ in self._served.requests]
-        return Reply([result for reply in replies for result in reply.results], any(reply.busy for reply in replies))
+        replies = [next(self._replies) for _ in self._dataset.requests]
+        return PoolReply(
+            [result for reply in replies for result in reply.results], any(reply.busy for reply in replies)
+        )
 
     def close(self) -> None:
-        for requests in self._served.requests:
+        for requests in self._dataset.requests:
             requests.put(None)
 
 
 class HeldBlock(NamedTuple):
     start: int  # among the reader's tokens
     stop: int
-    key: int  # in the spool
-    origin: TokenBlock | None  # with no tokens, if samples are traced
+    key: int  # in the spill buffer
+    origin: TokenBlock | None  # the block without its tokens, if samples are traced
 
     def origin_at(self, offset: int) -> tuple[int, int]:
-        """The shard and record of the document that has this token."""
+        """Returns the shard and record of the document that has this token."""
         assert self.origin is not None
         ends = list(itertools.accumulate(length for length in self.origin.block.lengths if length >= 0))
         return self.origin.shard, self.origin.records[bisect.bisect_right(ends, offset - self.start)]
@@ -91,18 +93,18 @@ class Prefetcher:
         workers: int,
         traced: bool,
     ) -> None:
-        """On the main thread: workers are forked, and end with the thread that forked them."""
+        """Call it on the main thread: workers are forked, and end with the thread that forked them."""
         workers = min(workers, len(cursors))
-        helped = with_workers(lambda: _Workers(streams, tokenizer, cursors, workers)) if workers else None
-        self._readers = helped or ReaderPool(streams, tokenizer, cursors)
-        self._thread, self._changed, self._spool = BackgroundThread("readers"), threading.Condition(), SpillBuffer()
-        self._kept = {reader: collections.deque[HeldBlock]() for reader in cursors}
+        pool = try_workers(lambda: _WorkerPool(streams, tokenizer, cursors, workers)) if workers else None
+        self._readers = pool or ReaderPool(streams, tokenizer, cursors)
+        self._thread, self._changed, self._spill = BackgroundThread("readers"), threading.Condition(), SpillBuffer()
+        self._held = {reader: collections.deque[HeldBlock]() for reader in cursors}
         self._totals = dict.fromkeys(cursors, 0)
         self._targets: dict[ReaderId, Target] = {}
-        self._news: list[BlockReport | ReadFailure] = []
+        self._reports: list[BlockReport | ReadFailure] = []
         self._traced, self._closed = traced, False
         self.busy = False
-        self.error: RunError | None = None  # of the workers or the spool, and so of no one reader
+        self.error: RunError | None = None  # of the workers or the spill buffer, and so of no one reader
 
     def request(self, targets: Mapping[ReaderId, Target]) -> None:
         with self._changed:
@@ -113,34 +115,34 @@ class Prefetcher:
                 self._thread.submit(self._work)
 
     def collect(self, timeout: float) -> list[BlockReport | ReadFailure]:
-        """What was read since the last call. If that is nothing, it waits for work that is under way."""
+        """Returns what was read since the last call. If that is nothing, it waits for work that is under way."""
         with self._changed:
-            self._changed.wait_for(lambda: self._news or not self.busy, timeout)
-            news, self._news = self._news, []
-            return news
+            self._changed.wait_for(lambda: self._reports or not self.busy, timeout)
+            reports, self._reports = self._reports, []
+            return reports
 
     def block_at(self, reader: ReaderId, offset: int) -> HeldBlock:
-        """The one that has this token, and so all of its document."""
+        """Returns the block that has this token, and so all of its document or chunk."""
         with self._changed:
-            kept = self._kept[reader]
-            return kept[bisect.bisect_right(kept, offset, key=operator.attrgetter("stop"))]
+            held = self._held[reader]
+            return held[bisect.bisect_right(held, offset, key=operator.attrgetter("stop"))]
 
     def tokens(self, block: HeldBlock) -> bytes:
-        return self._spool.get(block.key)
+        return self._spill.get(block.key)
 
     def release(self, reader: ReaderId, before: int) -> None:
         with self._changed:
-            kept = self._kept[reader]
-            while kept and kept[0].stop <= before:
-                self._spool.drop(kept.popleft().key)
+            held = self._held[reader]
+            while held and held[0].stop <= before:
+                self._spill.drop(held.popleft().key)
 
     def close(self) -> None:
         self._closed = True
         self._thread.submit(self._readers.close)
-        self._thread.submit(self._spool.close)
+        self._thread.submit(self._spill.close)
 
     def _work(self) -> None:
-        """One reply at a time, so that the process can end between two."""
+        """Fetches one reply and then submits itself again, so that the process can end between two."""
         if self._closed:
             return
         with self._changed:
@@ -148,7 +150,7 @@ class Prefetcher:
         try:
             reply = self._readers.serve(targets)
             with self._changed:
-                self._news += [each if isinstance(each, ReadFailure) else self._keep(each) for each in reply.results]
+                self._reports += [each if isinstance(each, ReadFailure) else self._hold(each) for each in reply.results]
         except Exception as error:
             self.error = as_run_error(error, "the streams")
         with self._changed:
@@ -157,10 +159,10 @@ class Prefetcher:
                 self._thread.submit(self._work)
             self._changed.notify_all()
 
-    def _keep(self, result: TokenBlock) -> BlockReport:
+    def _hold(self, result: TokenBlock) -> BlockReport:
         reader = result.block.reader
         start = self._totals[reader]
         stop = self._totals[reader] = start + len(result.marked) // 4
         origin = result._replace(marked=b"") if self._traced else None
-        self._kept[reader].append(HeldBlock(start, stop, self._spool.put(result.marked), origin))
+        self._held[reader].append(HeldBlock(start, stop, self._spill.put(result.marked), origin))
         return result.block

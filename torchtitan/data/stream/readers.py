@@ -1,5 +1,6 @@
 """The readers of one process. Each goes through its shards of epoch after epoch, and tokenises them in blocks."""
 
+import operator
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,8 +19,8 @@ from torchtitan.storage.retry import ServerDownError
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 
-# For a rank, and divided among its loader workers.
-MOST_OPEN, MOST_SPOOLED = 64, 2**32
+# The open shards and the characters read ahead of closed ones. A rank divides each among its loader workers.
+MOST_OPEN, MOST_SPILLED = 64, 2**32
 _REPLY_TOKENS, _REPLY_BLOCKS = 2**17, 256
 
 ReaderId = tuple[int, int]  # a stream, and a reader of it
@@ -36,14 +37,14 @@ class ReaderCursor(NamedTuple):
 
 
 class BlockReport(NamedTuple):
-    """What every rank learns of a block."""
+    """What every rank learns of a block. Its tokens stay on the rank that read it."""
 
     reader: ReaderId
     lengths: list[int]  # of each document in tokens; a negative number counts records with no text
     end: ReaderCursor
     answers: Sequence[list[tuple[int, int]]] = ()  # of each conversation: where each answer ends, and its tokens
     goes_on: bool = False  # whether its last document continues in the reader's next block
-    excluded: bool = False  # whether it is of one of `Text.excluded`
+    excluded: bool = False  # whether its shard is among `ShardedText.excluded`
     text_bytes: int = 0  # as in `Encoded`
     lost_bytes: int = 0
 
@@ -57,12 +58,12 @@ class ReadFailure(NamedTuple):
 
 class TokenBlock(NamedTuple):
     block: BlockReport
-    marked: bytes  # int32: twice each id, plus one where a document begins, plus `MASKED` if the loss leaves it out
+    marked: bytes  # the tokens, as `token_messages.py` marks them
     shard: int
     records: list[int]
 
 
-class Reply(NamedTuple):
+class PoolReply(NamedTuple):
     results: list[TokenBlock | ReadFailure]
     busy: bool  # some targets are not reached yet
 
@@ -74,7 +75,7 @@ class StreamInput(NamedTuple):
 
 
 def as_run_error(error: Exception, what: str) -> RunError:
-    """Other ranks must hear of a plugin's fault, or ours, and an arbitrary exception may not pickle."""
+    """Returns an error that can be sent to other ranks, since an arbitrary exception may not pickle."""
     if isinstance(error, RunError):
         return error
     return RunError(f"Failed to read {what}:\n{''.join(traceback.format_exception(error))}")
@@ -88,14 +89,14 @@ class ReaderPool:
         cursors: Mapping[ReaderId, ReaderCursor],
         processes: int = 1,
     ) -> None:
-        """`processes` share the rank's bounds."""
+        """It runs the readers of `cursors`. The rank has that many `processes` of readers, which share its bounds."""
         self._streams, self._tokenizer, self._cursors = streams, tokenizer, dict(cursors)
-        most_ahead = MOST_SPOOLED // (processes * max(1, len(cursors)) * BLOCK_CHARACTERS)
+        most_ahead = MOST_SPILLED // (processes * max(1, len(cursors)) * BLOCK_CHARACTERS)
         self._shards = OpenShards(max(1, MOST_OPEN // processes), max(1, most_ahead))
         self._targets: dict[ReaderId, Target] = {}
         self._outage: ServerDownError | None = None
 
-    def serve(self, targets: Mapping[ReaderId, Target]) -> Reply:
+    def serve(self, targets: Mapping[ReaderId, Target]) -> PoolReply:
         """Does a fraction of a second's work towards these targets and the earlier ones."""
         for reader, target in targets.items():
             self._targets[reader] = max(target, self._targets.get(reader, target))
@@ -117,7 +118,7 @@ class ReaderPool:
             results.append(result)
             self._cursors[reader] = result.block.end
             tokens += len(result.marked) // 4
-        return Reply(results, bool(self._targets))
+        return PoolReply(results, bool(self._targets))
 
     def close(self) -> None:
         self._shards.close()
@@ -132,19 +133,20 @@ class ReaderPool:
         shard = shards[at.turn] if shards else -1
         read = self._shards.next_block(reader, text, shard, at.file) if shards else TextBlock([], [], None)
 
-        pieces = [entry for entry in read.entries if isinstance(entry, TextChunk)]
+        chunks = [entry for entry in read.entries if isinstance(entry, TextChunk)]
         try:
-            encoded = encode_conversations(pieces, chat) if chat else encode(pieces, self._tokenizer)
+            encoded = encode_conversations(chunks, chat) if chat else encode(chunks, self._tokenizer)
         except EncodingError as error:
             raise error.named(text, [(shard, record) for record in read.records]) from None
-        tokens, starts, masked = encoded.tokens, encoded.starts, encoded.masked
-        marked = tokens.astype(np.int32) * 2
-        if masked is not None:
-            marked[masked] |= MASKED
+        marked, starts = encoded.tokens.astype(np.int32), encoded.starts
+        marked <<= 1
+        if encoded.masked is not None:
+            marked[encoded.masked] |= MASKED
         marked[starts[starts < len(marked)]] |= 1
-        if pieces and not pieces[0].opens:
-            starts = np.append(0, starts)
-        sizes = iter(np.diff(starts, append=len(marked)).tolist())
+        edges = [*starts.tolist(), len(marked)]
+        if chunks and not chunks[0].opens:
+            edges.insert(0, 0)
+        sizes = map(operator.sub, edges[1:], edges)
         lengths = [next(sizes) if isinstance(entry, TextChunk) else -entry for entry in read.entries]
 
         if read.end is not None:
@@ -153,13 +155,21 @@ class ReaderPool:
             end = ReaderCursor(at.epoch, at.turn + 1, FileCursor(), at.tokens + len(marked))
         else:
             end = ReaderCursor(at.epoch + 1)
-        goes_on = bool(pieces) and not pieces[-1].closes
-        block = BlockReport(reader, lengths, end, _answers(encoded), goes_on, shard in text.excluded)
-        block = block._replace(text_bytes=encoded.text_bytes, lost_bytes=encoded.lost_bytes)
-        return TokenBlock(block, marked.tobytes(), shard, read.records)
+        report = BlockReport(
+            reader,
+            lengths,
+            end,
+            answers=_answers(encoded),
+            goes_on=bool(chunks) and not chunks[-1].closes,
+            excluded=shard in text.excluded,
+            text_bytes=encoded.text_bytes,
+            lost_bytes=encoded.lost_bytes,
+        )
+        return TokenBlock(report, marked.tobytes(), shard, read.records)
 
 
 def _answers(encoded: Encoded) -> list[list[tuple[int, int]]]:
+    """Returns `BlockReport.answers`, which is empty for plain text."""
     if encoded.masked is None:
         return []
     found: list[list[tuple[int, int]]] = [[] for _ in encoded.starts]

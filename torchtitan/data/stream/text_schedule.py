@@ -45,18 +45,36 @@ class TextSchedule(StreamSchedule):
 
     def take(self, count: int, window: int) -> list[Spans]:
         taken, self._window = list[Spans](), window
+        solo_spans: list[tuple[int, int, int]] = []  # as plain numbers, since a step may have thousands
         # Held-out tokens leave room in their sample, which the caller tells by the next count.
-        while count and not (taken and self._excluded):
+        while count and not (self._excluded and (taken or solo_spans)):
             if not count % window:
                 self._giver = self._furthest_behind()
             room = (count % window or window) if self._solo else count
-            if (given := self._from_buffers(room) if self._giver == _BUFFERS else self._from_solo(room)) is None:
+            if (giver := self._giver) == _BUFFERS:
+                taken += self._settle(solo_spans)
+                if (given := self._from_buffers(room)) is None:
+                    break
+                taken += given
+                count -= sum(int(spans.lengths.sum()) for spans in given)
+            elif (offsets := self._from_solo(room)) is None:
                 break
-            taken += given
-            count -= sum(int(spans.lengths.sum()) for spans in given)
+            elif offsets:
+                solo_spans.append((giver, offsets.start, len(offsets)))
+                count -= len(offsets)
+        taken += self._settle(solo_spans)
         solo = [(reader, each.token, int(each.goes_on)) for reader, each in sorted(self._solo.items())]
         self.position = self.position._replace(readers=self._cursors(), solo=solo or ())
         return taken
+
+    def _settle(self, solo_spans: list[tuple[int, int, int]]) -> list[Spans]:
+        """Adds those spans to the position and returns them as arrays. The list is left empty."""
+        if not solo_spans:
+            return []
+        spans = Spans(*np.array(solo_spans).T)
+        solo_spans.clear()
+        self.position = self.position._replace(before=self.position.before + int(spans.lengths.sum()))
+        return [spans]
 
     def _furthest_behind(self) -> int:
         """Returns the solo reader that gives the next sample, or `_BUFFERS`."""
@@ -80,7 +98,7 @@ class TextSchedule(StreamSchedule):
     def _from_buffers(self, most: int) -> list[Spans] | None:
         """Takes up to `most` tokens from the buffers, or perhaps none yet. Returns None if it needs more blocks."""
         if self.position.token >= self._size:
-            is_resumed = self._buffer is None and self.position.token
+            is_resumed = self._buffer is None and self.position.token > 0
             if not self._next_buffer():
                 return [] if self._hand_over() else None
             if not self._size:  # it has only records with no text
@@ -111,23 +129,22 @@ class TextSchedule(StreamSchedule):
         self.position = self.position._replace(token=0, apart=())  # a resumed buffer is gone if its files changed
         return True
 
-    def _from_solo(self, most: int) -> list[Spans] | None:
-        """Takes up to `most` tokens from the solo reader whose sample this is. Returns None if it needs more blocks."""
+    def _from_solo(self, most: int) -> range | None:
+        """Returns the offsets of up to `most` tokens of the present solo reader, or None if it needs more blocks."""
         index, solo = self._giver, self._solo[self._giver]
         if solo.block is None and not self._begin_block(index):
             return None
         if solo.block is None:
             del self._solo[index], self._turns[index]
             self._giver, self._buffers_ended = _BUFFERS, False
-            return []
+            return range(0)
         own = solo.block[solo.token : solo.token + most]
         solo.token += len(own)
         if solo.token >= len(solo.block):
             solo.token, solo.block = 0, None
             self._readers[index].use(1)
         self._turns[index] = self._turn_of(index)
-        self.position = self.position._replace(before=self.position.before + len(own))
-        return [Spans(np.array([index]), np.array([own.start]), np.array([len(own)]))] if own else []
+        return own
 
     def _begin_block(self, index: int) -> bool:
         """Begins a solo reader's next block, if that is of a text file. Returns False if it has not been reported."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from torchtitan.data.tokens.corpus import Windows
 
+# A marked token is an int32: twice its id, plus one if it begins a document, plus this if the loss leaves it out.
 MASKED = 1 << 30
 
 
@@ -24,13 +25,13 @@ class SampleParts(NamedTuple):
     readers: np.ndarray
     offsets: np.ndarray
     lengths: np.ndarray
-    slots: np.ndarray  # in the step
-    columns: np.ndarray
-    joins: np.ndarray  # whether each follows other text in its sample
+    slots: np.ndarray  # the number of each one's sample in the step
+    columns: np.ndarray  # where each begins in its sample
+    joins: np.ndarray  # whether each follows unrelated text in its sample
 
 
 def cut_at_samples(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: int) -> SampleParts:
-    """Of the `chosen` spans. All the spans together fill the samples at `slots`."""
+    """Returns the parts of the `chosen` spans. All the spans together fill the samples at `slots`."""
     starts = spans.lengths.cumsum() - spans.lengths
     chosen = chosen & (spans.lengths > 0)
     jumps = np.append(True, (np.diff(spans.readers) != 0) | (np.diff(spans.offsets) != spans.lengths[:-1]))
@@ -46,7 +47,7 @@ def cut_at_samples(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: 
 
 
 class MessageBuilder:
-    """Makes a parcel for each data-parallel rank: as int32, a count, that many starts and lengths, and the tokens."""
+    """Makes a message for each data-parallel rank: as int32, a count, that many starts and lengths, and the tokens."""
 
     def __init__(self, share: int, window: int) -> None:
         """`share` is the number of samples that each trains on."""
@@ -57,17 +58,18 @@ class MessageBuilder:
         rank, row = divmod(slot, self._share)
         self._parts[rank].append((row * self._window + column, len(marked) // 4, marked))
 
-    def parcels(self) -> dict[int, bytes]:
-        parcels = {}
+    def messages(self) -> dict[int, bytes]:
+        messages = {}
         while self._parts:
             rank, parts = self._parts.popitem()
             starts, lengths, tokens = zip(*parts, strict=True)
-            parcels[rank] = b"".join([np.array([len(parts), *starts, *lengths], np.int32).tobytes(), *tokens])
-        return parcels
+            messages[rank] = b"".join([np.array([len(parts), *starts, *lengths], np.int32).tobytes(), *tokens])
+        return messages
 
 
-def unpack_message(parcel: bytes, windows: Windows, documents: bool) -> None:
-    values = np.frombuffer(parcel, np.int32)
+def unpack_message(message: bytes, windows: Windows, documents: bool) -> None:
+    """Writes a message's tokens into this rank's samples. With `documents`, it marks where each document begins."""
+    values = np.frombuffer(message, np.int32)
     count = int(values[0])
     starts, lengths, marked = values[1 : 1 + count], values[1 + count : 1 + 2 * count], values[1 + 2 * count :]
     tokens, ids, begins = windows.tokens.reshape(-1), (marked & ~MASKED) >> 1, lengths.cumsum() - lengths

@@ -20,8 +20,8 @@ from torchtitan.runtime.processes import STOP_SIGNALS, die_with_parent, stop_sig
 T = TypeVar("T")
 
 
-def load(dataset: torch.utils.data.IterableDataset, workers: int, prefetch: int | None) -> Iterator[Any]:
-    """The items of each worker in turn."""
+def start_workers(dataset: torch.utils.data.IterableDataset, workers: int) -> Iterator[Any]:
+    """Starts the workers, and returns an iterator over the items of each in turn."""
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     with warnings.catch_warnings():
@@ -29,11 +29,11 @@ def load(dataset: torch.utils.data.IterableDataset, workers: int, prefetch: int 
         loader = StatefulDataLoader(
             dataset,
             batch_size=None,
-            collate_fn=_as_it_is,
+            collate_fn=_unchanged,
             num_workers=workers,
             worker_init_fn=_begin_worker,
-            prefetch_factor=prefetch if workers else None,
-            multiprocessing_context="fork" if workers else None,  # a plugin's functions may not pickle
+            prefetch_factor=1,
+            multiprocessing_context="fork",  # a plugin's functions may not pickle
             generator=torch.Generator(),  # or it would draw from the one that dropout uses
         )
     before = signal.getsignal(signal.SIGCHLD)
@@ -45,13 +45,13 @@ def load(dataset: torch.utils.data.IterableDataset, workers: int, prefetch: int 
     return items
 
 
-def with_workers(start: Callable[[], T]) -> T | None:
-    """None if the system has no room for loader workers. The samples are the same without them."""
+def try_workers(start: Callable[[], T]) -> T | None:
+    """Calls `start`, or returns None if the system has no room for workers. The samples are the same without them."""
     others, hook = set(multiprocessing.active_children()), sys.unraisablehook
     try:
         return start()
     except OSError as error:
-        where = " in /dev/shm" * (error.errno == errno.ENOSPC)  # their queues' locks are there
+        where = " in /dev/shm" if error.errno == errno.ENOSPC else ""  # their queues' locks are there
         _warn_once(f"warning: cannot start loader workers: {error.strerror}{where}. The rank reads by itself.")
         for worker in set(multiprocessing.active_children()) - others:
             worker.kill()
@@ -66,12 +66,12 @@ def _begin_worker(index: int) -> None:
     die_with_parent()
     gc.enable()  # it was forked from a loop that schedules its own collections
     if hasattr(signal, "sigwaitinfo"):
-        threading.Thread(target=_end_when_the_rank_says, daemon=True).start()
+        threading.Thread(target=_exit_on_signal_from_rank, daemon=True).start()
     else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _end_when_the_rank_says() -> None:
+def _exit_on_signal_from_rank() -> None:
     """A scheduler signals every process of a job. A worker that died of that would fail its rank's last save."""
     while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
         pass
@@ -83,5 +83,5 @@ def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-def _as_it_is(item: Any) -> Any:
+def _unchanged(item: Any) -> Any:
     return item
