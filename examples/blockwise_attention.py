@@ -20,7 +20,7 @@ def _attend_block(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def blockwise(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """q [batch, heads, seq, head_dim]; k and v [batch, kv_heads, seq, head_dim]."""
+    """q is [batch, heads, seq, head_dim], and k and v are [batch, kv_heads, seq, head_dim]."""
     # Each key-value head is broadcast over its group of query heads.
     q, k, v = q.unflatten(1, (k.size(1), -1)), k[:, :, None], v[:, :, None]
     blocks = [

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tests.checkpoint.foreign_models import SCALED, SIZELESS
 from tests.helpers import TINY, flags
 from torchtitan.checkpoint.interop.hf_config import read_storage
-from torchtitan.checkpoint.interop.hf_names import pieces_of
+from torchtitan.checkpoint.interop.hf_names import hf_tensors
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.interop.rope_order import rotated_tensors
 from torchtitan.checkpoint.tensors import TensorShard
@@ -139,7 +139,7 @@ def their_trace(home, optimizers_of=adamw, z_loss_weight=0.0, samples=BATCH):
     def each(tensor_of):
         shards = {}
         for name, spec in shape.spec.tensors().items():
-            (piece,) = pieces_of(name, spec.shape, storage.architecture, fused=True)
+            (piece,) = hf_tensors(name, spec, storage.architecture, fused=True)
             tensor = tensor_of(model.get_parameter(piece.name)).detach()
             if tensor.ndim == 3:
                 tensor = tensor.narrow(1, piece.first_row, spec.shape[1])

@@ -39,10 +39,10 @@ class AttentionBackend:
     for_other_lengths: "AttentionBackend | None" = None
 
     def padded(self) -> "AttentionBackend":
-        """For kernels that need the values to be as wide as the keys."""
-        blocks = self.blocks and Blocks(
-            partial(padding.block, self.blocks.forward), partial(padding.block_backward, self.blocks.backward)
-        )
+        """Returns this back end with padded heads, for kernels that need the values to be as wide as the keys."""
+        blocks = self.blocks
+        if blocks:
+            blocks = Blocks(partial(padding.block, blocks.forward), partial(padding.block_backward, blocks.backward))
         return replace(self, function=partial(padding.attend, self.function), blocks=blocks)
 
     def attend(
@@ -56,7 +56,7 @@ class AttentionBackend:
         return backend.function(q, k, v, self.starts(indices, positions, window).expand(q.size(0), -1))
 
     def for_length(self, keys: int, window: int | None, chunks: int = 1) -> tuple["AttentionBackend", int | None]:
-        """The back end for a sequence of that length in so many chunks, and the window unless it hides nothing."""
+        """Returns the back end for so many keys in so many chunks, and the window unless it hides nothing."""
         if window is None or window >= keys:
             if self.for_other_lengths and keys % (chunks * self.length_multiple):
                 return self.for_other_lengths, None
@@ -67,13 +67,13 @@ class AttentionBackend:
         return backend, window
 
     def starts(self, indices: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
-        """The first key that each of the tokens at `indices` sees: [batch or 1, queries]."""
+        """Returns the first key that each of the tokens at `indices` sees, as [batch or 1, queries]."""
         starts = document_starts(indices, positions) if self.document_masking else torch.zeros_like(indices)[None]
         return torch.maximum(starts, indices - (window - 1)) if window else starts
 
 
 def document_starts(indices: Tensor, positions: Tensor | None) -> Tensor:
-    """The index in the whole sequence at which each token's document begins."""
+    """Returns the index in the whole sequence at which each token's document begins."""
     if positions is None:
         raise InputError(
             "data.document_masking needs a model that calls attend(q, k, v, positions), and this family passes no "

@@ -89,8 +89,16 @@ def choose_kernels(
     # PyTorch's grouped matmul divides each small matmul among the threads, and in bfloat16 builds a kernel for each
     # count of rows. Only Intel's tile unit makes up for that.
     grouped = native and not (work.dtype == torch.bfloat16 and compat.cpu_has_amx())
-    experts = {"grouped_experts": True, "native_experts": grouped, "recompute_experts": work.separate_projections}
-    return Kernels(backend, Matmul() if work.split_backward else matmul, loss, Pointwise(native), missing, **experts)
+    return Kernels(
+        attention=backend,
+        matmul=Matmul() if work.split_backward else matmul,
+        loss=loss,
+        pointwise=Pointwise(native),
+        missing=missing,
+        grouped_experts=True,
+        native_experts=grouped,
+        recompute_experts=work.separate_projections,
+    )
 
 
 def _backend(name: str, device: torch.device, work: Workload) -> AttentionBackend:

@@ -18,7 +18,7 @@ def cpu_has_amx() -> bool:
 
 
 def float8_parts(weight: Any) -> tuple[Tensor, Tensor] | None:
-    """Of a weight that FSDP has gathered in float8: its values, and what they are to be multiplied by."""
+    """Returns the values and the scale of a weight that FSDP has gathered in float8, or None for another."""
     return (weight._data, weight._scale.reciprocal()) if hasattr(weight, "_scale") else None
 
 
@@ -29,7 +29,7 @@ def scaled_mm(
 
 
 def mxfp8_linear(emulate: bool, round_up: bool, column_kernel: str) -> Callable[[Tensor, Tensor], Tensor]:
-    """x @ weight.T and both its gradients in MXFP8. torchao's own module would fix the kernel that casts columns."""
+    """Returns x @ weight.T as a function, all in MXFP8. torchao's module would fix the kernel that casts columns."""
     from torchao.prototype.moe_training.mxfp8_linear import mx_mm
     from torchao.prototype.mx_formats import config
     from torchao.quantization.quantize_.common import KernelPreference
@@ -91,7 +91,7 @@ def flex_attention_backward(
     mask_mod: Callable[..., Tensor],
     mask_tensor: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The backward kernel alone, for an output and a logsumexp that no single forward call made.
+    """Runs the backward kernel alone, for an output and a logsumexp that no single forward call made.
 
     `lse` is from `as_flex_logsumexp`. `mask_mod` is the mask's own, with the tensor that it reads as a fifth argument.
     """

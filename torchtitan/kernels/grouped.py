@@ -59,7 +59,7 @@ def _native_pairs(
 def grouped_matmul(
     lefts: list[Tensor], rights: list[Tensor], bounds: Tensor, native: bool, picks: Tensor | None = None
 ) -> Tensor:
-    """The sum over the pairs of [rows, k] times, for each row, its group's matrix in [groups, k, n]."""
+    """Returns the sum over the pairs of [rows, k] times, for each row, its group's matrix in [groups, k, n]."""
     if not _count(lefts[0], picks):
         return _result(lefts, rights, bounds, native, picks)
     if native:
@@ -76,7 +76,7 @@ def grouped_matmul(
 
 @torch.library.custom_op("torchtitan::combined_matmul", mutates_args=(), device_types="cpu")
 def combined_matmul(lefts: list[Tensor], rights: list[Tensor], bounds: Tensor, places: Tensor, count: int) -> Tensor:
-    """[count, n]: each row of the native `grouped_matmul` is added to the row that `places` names, and never stored."""
+    """Returns [count, n], with each row of the native `grouped_matmul` added to the row that `places` names."""
     total = torch.zeros_like(_combined_result(lefts, rights, bounds, places, count), dtype=torch.float32)
     if len(lefts[0]) and total.size(1):
         rows, matrices = _native_pairs("combined_matmul", lefts, rights, None, bounds)
@@ -102,7 +102,7 @@ def grouped_outer(
     left_picks: Tensor | None = None,
     right_picks: Tensor | None = None,
 ) -> Tensor:
-    """[groups, m, n]: the transpose of each group's rows of `left` [rows, m], times those of `right` [rows, n]."""
+    """Returns [groups, m, n]: each group's rows of `left` [rows, m], transposed, times those of `right` [rows, n]."""
     if not _count(left, left_picks):
         return _outer_result(left, right, bounds).zero_()
     if native:

@@ -39,7 +39,7 @@ class Matmul:
         return _Projections.apply(self, x, weight)[0]
 
     def project(self, x: Tensor, *linears: nn.Module) -> Sequence[Tensor]:
-        """Each linear's output. One that was replaced, as by float8, computes its own."""
+        """Returns each linear's output. One that was replaced, as by float8, computes its own."""
         ours = [linear.weight for linear in linears if type(linear) is Linear]
         if self.fuse and len(ours) == len(linears) and x.numel() >= _MIN_ROWS * x.size(-1):
             # Without gradients, the compiler binds a function's `*weights` wrongly, and gives up on the whole block.
@@ -48,7 +48,7 @@ class Matmul:
         return [linear(x) for linear in linears]
 
     def mm(self, left: Tensor, right: Tensor) -> Tensor:
-        """Outside autograd, as are the methods below."""
+        """This works outside autograd, as do the methods below."""
         if self.is_default(left):
             return left @ right
         if self.use_native:
@@ -67,7 +67,7 @@ class Matmul:
             total += self.mm(left, right)
 
     def side_by_side(self, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-        """x @ weight.T for each weight."""
+        """Returns x @ weight.T for each weight."""
         if len(weights) > 1 and self._is_native(x):
             return native.matmuls([x] * len(weights), [weight.T for weight in weights], [1] * len(weights))
         if len(weights) == 1 or not self.join_weights:
@@ -83,7 +83,7 @@ class Matmul:
         return total
 
     def gradients(self, grads: list[Tensor], x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        """Of `side_by_side`: that of x, and that of each weight."""
+        """Returns the gradients of `side_by_side`: that of x, and then that of each weight."""
         if self._is_native(x):
             count = len(grads)
             return native.matmuls([*grads, *(g.T for g in grads)], [*weights, *[x] * count], [count, *[1] * count])

@@ -22,7 +22,7 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The reference implementation. Logits [..., vocab], labels [...]."""
+    """This is the reference implementation. The logits are [..., vocab], and the labels [...]."""
     return F.cross_entropy(_at_least_float32(logits).flatten(0, -2), labels.flatten(), reduction="sum")
 
 
@@ -39,7 +39,7 @@ class ZLoss:
         self.used = True
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The reference implementation. Logits [..., vocab], labels [...]."""
+        """This is the reference implementation. The logits are [..., vocab], and the labels [...]."""
         logits, labels = _at_least_float32(logits).flatten(0, -2), labels.flatten()
         log_total, counted = logits.logsumexp(1), labels != IGNORE
         picked = logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
@@ -48,7 +48,7 @@ class ZLoss:
 
 
 def counted_rows(labels: Tensor) -> Tensor:
-    """The flat indices of the labels that count, and of a few others. It waits for the device.
+    """Returns the flat indices of the labels that count, and of a few others. It waits for the device.
 
     There are always some, so that every weight gets a gradient and every collective runs.
     """
@@ -123,14 +123,14 @@ class ChunkedLoss:
     mostly_ignored: bool = False  # as with conversations: the output layer then leaves those tokens out first
 
     def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        """Hidden [..., dim], weight [vocab, dim], labels [...]."""
+        """`hidden` is [..., dim], `weight` is [vocab, dim], and `labels` are [...]."""
         hidden, labels = hidden.flatten(0, -2), labels.flatten()
         if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
             return _GradientsInForward.apply(hidden, weight, labels, self)
         return self.sweep(hidden, weight, labels, None)
 
     def sweep(self, hidden: Tensor, weight: Tensor, labels: Tensor, grads: tuple[Tensor, Tensor] | None) -> Tensor:
-        """The loss. `grads` receives the gradients of `hidden` and of `weight`, the second added to what it holds."""
+        """Returns the loss. The gradient of `hidden` goes to `grads[0]`, and `grads[1]` gains that of `weight`."""
         vocab = len(weight)
         rows = self.chunk_rows or self._rows(vocab, hidden.device)
         counted = labels != IGNORE

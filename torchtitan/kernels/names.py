@@ -1,4 +1,4 @@
-"""The back ends that a file may name. No torch here, so that a configuration is checked in a moment."""
+"""What the kernels offer: back ends, activations and chunk sizes. Checks and the planner read it without torch."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -48,3 +48,14 @@ class Activation:
     def has_native_kernel(self) -> bool:
         is_plain = self.alpha == 1 and self.limit is None and self.up_offset == 0
         return is_plain and self.gated and self.function != "relu2"
+
+
+# Logits held at once. A GPU needs large matmuls to stay busy; a CPU gains from staying in its cache.
+_CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**28}
+# Each chunk rereads the whole weight and its gradient, so very few rows would be bound by memory traffic.
+_MIN_CHUNK_ROWS = 256
+
+
+def chunk_rows(vocab: int, device_type: str) -> int:
+    """Returns how many tokens' logits the chunked loss holds at once."""
+    return max(_MIN_CHUNK_ROWS, _CHUNK_ELEMENTS.get(device_type, 0) // vocab // 64 * 64)

@@ -37,13 +37,13 @@ class Precision:
         return Operand(x)
 
     def cast_again(self, x: Operand, dim: int, gradient: bool = False) -> Operand:
-        """For a matmul that sums over the other dimension."""
+        """Casts an operand for a matmul that sums over its other dimension."""
         return x
 
     def join(
         self, grads: Sequence[Tensor], weights: Sequence[Tensor], largest: Reduction | None
     ) -> tuple[Operand, Operand]:
-        """The operands of one matmul that equals the sum of each gradient times its weight."""
+        """Returns the operands of one matmul that equals the sum of each gradient times its weight."""
         joined = torch.cat(list(grads), dim=1), torch.cat(list(weights))
         return self.cast(joined[0], 1, gradient=True, largest=largest), self.cast(joined[1], 0, largest=largest)
 

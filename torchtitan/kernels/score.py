@@ -14,7 +14,7 @@ from torchtitan.kernels.loss import IGNORE, VocabShard, counted_rows, soft_cappe
 
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
-    """The reference implementation. Logits [..., vocab], labels [...]."""
+    """This is the reference implementation. The logits are [..., vocab], and the labels [...]."""
     wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     return _by_token(F.cross_entropy(wide, labels.flatten(), reduction="none"), wide.argmax(-1), labels)
 

@@ -17,7 +17,7 @@ _SLAB = {"cpu": 64, "cuda": 512}
 
 
 def subtree_ends(positions: Sequence[int]) -> list[int]:
-    """For each token, the index after that of its last descendant."""
+    """Returns for each token the index after that of its last descendant."""
     ends = [len(positions)] * len(positions)
     path: list[int] = []
     for index, depth in enumerate(positions):
@@ -28,7 +28,7 @@ def subtree_ends(positions: Sequence[int]) -> list[int]:
 
 
 class TreeAttention:
-    """For one row, in all layers. A token sees itself and its ancestors."""
+    """The attention of one row in all layers, in which a token sees itself and its ancestors."""
 
     def __init__(self, positions: Tensor, queries: Tensor) -> None:
         """`positions` [keys] are the whole row's. `queries`, on the host, are the indices of this rank's tokens."""
@@ -43,7 +43,7 @@ class TreeAttention:
             self._slabs.append((slab.to(device), keys.to(device), run))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-        """q [1, heads, queries, head_dim]; k and v [1, kv_heads, keys, head_dim]."""
+        """q is [1, heads, queries, head_dim], and k and v are [1, kv_heads, keys, head_dim]."""
         group = q.size(1) // k.size(1)
         k, v, parts = k.transpose(1, 2), v.transpose(1, 2), []
         for part, (queries, keys, run) in zip(q.split(self._size, dim=2), self._slabs, strict=True):

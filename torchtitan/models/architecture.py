@@ -26,7 +26,7 @@ class Architecture:
     fields: Mapping[str, str] = field(default_factory=dict)
     # Fields that we do not implement, with the values that change nothing. An export writes the first.
     fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=lambda: {"hidden_act": ("silu", "swish")})
-    # Our modules whose names there are not as in Llama.
+    # Our modules whose names there are not as in Llama, and any parameters that a mixer holds outside a module.
     modules: Mapping[str, str] = field(default_factory=dict)
     # What `fields` cannot say: more options from a file, and more fields from a spec.
     read: Callable[[Document], Document] = _nothing
@@ -44,7 +44,7 @@ class Architecture:
 
 
 def read_windows(document: Document, window: Any, is_windowed: Callable[[int], bool]) -> Document:
-    """The options for a window of that size, on the layers in `layer_types` or else on those of the rule."""
+    """Returns the options for a window of that size, on the layers in `layer_types` or else on those of the rule."""
     count = document["num_hidden_layers"]
     types = document.get("layer_types") or [SLIDING if window and is_windowed(i) else FULL for i in range(count)]
     if not isinstance(types, list) or len(types) != count or any(kind not in (SLIDING, FULL) for kind in types):
@@ -62,12 +62,12 @@ def write_windows(spec: DecoderSpec) -> Document:
 
 
 def require_experts(document: Document, name: str) -> None:
-    """For a class that has no dense form."""
+    """Refuses a count of 0, for a class that has no dense form."""
     if document[name] == 0:
         raise InputError(f"{name} = 0 should be at least 1.")
 
 
 def write_experts(spec: DecoderSpec, name: str) -> Document:
-    """The width of an expert, as the field `name`."""
+    """Returns the width of an expert, as the field `name`."""
     widths = (layer.mlp.expert.hidden_dim for layer in spec.layers if isinstance(layer.mlp, MoESpec))
     return {name: width} if (width := next(widths, None)) else {}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torchtitan.errors import InputError
@@ -52,15 +52,13 @@ class DecoderShape(ModelShape):
     moe_bias_update_rate: float = 0.0
 
     def sizes(self) -> dict[str, Any]:
-        """Without the balancing, which may change from run to run, and in a dense model, without any `moe_` field."""
+        """Leaves out the balancing, which may change from run to run, and in a dense model every `moe_` field."""
         left_out = tuple(f"moe_{name}" for name in vars(self.balancing)) if self.moe_n_experts else "moe_"
         return {name: size for name, size in super().sizes().items() if not name.startswith(left_out)}
 
     @property
     def balancing(self) -> Balancing:
-        return Balancing(
-            self.moe_aux_loss_weight, self.moe_aux_loss_scope, self.moe_z_loss_weight, self.moe_bias_update_rate
-        )
+        return Balancing(**{each.name: getattr(self, f"moe_{each.name}") for each in fields(Balancing)})
 
     @functools.cached_property
     def spec(self) -> DecoderSpec:
@@ -79,13 +77,19 @@ class DecoderShape(ModelShape):
         return MoESpec(self.router(), self.mlp(self.moe_hidden_dim or self.ffn_hidden_dim), self.moe_n_shared_experts)
 
     def mlp(self, width: int) -> MLPSpec:
-        """A dense layer's, or one expert."""
+        """Returns a dense layer's MLP, or one expert."""
         return MLPSpec(width)
 
     def router(self) -> RouterSpec:
-        groups = self.moe_n_groups, self.moe_top_groups or self.moe_n_groups
-        weights = self.moe_score, self.moe_normalize_weights, self.moe_route_scale
-        router = RouterSpec(self.moe_n_experts, self.moe_top_k, *weights, *groups)
+        router = RouterSpec(
+            self.moe_n_experts,
+            self.moe_top_k,
+            score=self.moe_score,
+            normalize=self.moe_normalize_weights,
+            scale=self.moe_route_scale,
+            n_groups=self.moe_n_groups,
+            top_groups=self.moe_top_groups or self.moe_n_groups,
+        )
         router.check()
         # Keeping every group is the same function as having none.
         return replace(router, n_groups=1, top_groups=1) if router.top_groups == router.n_groups else router
@@ -112,7 +116,7 @@ class DecoderShape(ModelShape):
         return self.sliding_window if self.sliding_window and is_windowed else None
 
     def is_windowed(self, index: int) -> bool:
-        """Whether the family applies `sliding_window` to this layer, unless `sliding_window_layers` decides."""
+        """Says whether the family applies `sliding_window` to this layer, unless `sliding_window_layers` decides."""
         return True
 
     def rope(self) -> RopeSpec:
@@ -150,7 +154,7 @@ class DecoderShape(ModelShape):
                 raise InputError(f"model.{key_of(key)} names layer {index}. Use 0 to {self.n_layers - 1}.")
 
     def notes(self) -> list[str]:
-        """About options that have no effect."""
+        """Returns a note for each option that has no effect."""
         return self._window_notes() + (self._expert_notes() if self.moe_n_experts else [])
 
     def _expert_notes(self) -> list[str]:

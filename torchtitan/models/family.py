@@ -33,9 +33,11 @@ class Flavor:
         return cls(dim, n_layers, n_heads, n_kv_heads, options={"ffn_hidden_dim": ffn_hidden_dim, **options})
 
     def ffn_hidden_dim(self, dim: int) -> int:
-        """Returns the MLP's width by Llama's rule."""
-        width = int(8 * dim // 3 * self.ffn_multiplier)
-        return math.ceil(width / self.ffn_multiple_of) * self.ffn_multiple_of
+        return llama_ffn_width(dim, self.ffn_multiplier, self.ffn_multiple_of)
+
+
+def llama_ffn_width(dim: int, multiplier: float, multiple_of: int) -> int:
+    return math.ceil(int(8 * dim // 3 * multiplier) / multiple_of) * multiple_of
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ _BESIDE_THE_SHAPE = (
 
 
 def given_keys(model: ModelConfig) -> dict[str, Any]:
-    """By the names of a shape's fields."""
+    """Returns the keys that the job sets, by the names of a shape's fields."""
     given = {name: value for name, value in model if name in model.model_fields_set and name != "moe"}
     given |= {f"moe_{name}": value for name, value in model.moe}
     return {name: value for name, value in given.items() if value is not None}
@@ -120,7 +120,7 @@ def _check_heads(dim: int, n_heads: int, n_kv_heads: int, head_dim: int | None) 
 
 
 def inherited_keys(model: ModelConfig, sizes: Mapping[str, Any], family_wins: bool = False) -> dict[str, Any]:
-    """The keys of `[model]` that the job leaves to a checkpoint with these `sizes`.
+    """Returns the keys of `[model]` that the job leaves to a checkpoint with these `sizes`.
 
     A flavor other than the default counts as setting its sizes. With `family_wins`, the checkpoint decides the family
     even if the job names another, except that a plugin's module may read a Llama's weights.
@@ -159,13 +159,13 @@ def _is_valid(key: str, value: Any) -> bool:
 
 
 def shape_from(sizes: Mapping[str, Any]) -> ModelShape:
-    """The shape that a checkpoint's `sizes` describe. One that names no family is a Llama."""
+    """Returns the shape that a checkpoint's `sizes` describe. One that names no family is a Llama."""
     known = {name: size for name, size in sizes.items() if name != "vocab_size" or size}
     return resolve_shape(ModelConfig.model_validate(nest(inherited_keys(ModelConfig(), known))))
 
 
 def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each option's value here and in a checkpoint's `sizes`, where the two differ."""
+    """Returns each option's value here and in a checkpoint's `sizes`, where the two differ."""
     here, stored = shape.sizes(), dict(sizes)
     if isinstance(shape, DecoderShape):
         if stored.get("family") == shape.family and shape.family not in LLAMAS and "rope_truncate" not in stored:

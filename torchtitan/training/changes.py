@@ -15,7 +15,7 @@ from torchtitan.checkpoint.vocabulary import ExtendedSource
 from torchtitan.errors import InputError, shown
 from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.log import logger
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import FREE_OPTIONS, differences
 from torchtitan.models.shape import key_of
 from torchtitan.models.specs.decoder import EXPERT_COUNTS, MOE
@@ -176,8 +176,12 @@ def choose_kept_tensors(job: Job, stored: TensorSource, progress: Progress | Non
 
 def _vocabulary_origins(job: Job, stored: TensorSource, needed: Mapping[str, torch.Size]) -> dict[str, str]:
     """Maps each embedding or head tensor that the checkpoint has in another shape to its name there."""
-    plan, shapes = family_of(job.recipe.shape).plan, stored.shapes
-    embedding, head, bias = f"{plan.embedding}.weight", f"{plan.head}.weight", f"{plan.head}.bias"
+    model, shapes = describe(job.recipe.shape), stored.shapes
+    embedding, head, bias = (
+        f"{model.embedding.module}.weight",
+        f"{model.head.module}.weight",
+        f"{model.head.module}.bias",
+    )
     origins = {embedding: embedding, head: head if head in shapes else embedding, bias: bias}
     return {
         name: origin

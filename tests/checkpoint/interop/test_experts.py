@@ -16,12 +16,13 @@ from tests.models.in_transformers import SPARSE_MODELS, make, reload
 from torchtitan.checkpoint.interop import export, huggingface
 from torchtitan.checkpoint.interop.hf_config import read_storage
 from torchtitan.checkpoint.interop.hf_files import WEIGHTS
-from torchtitan.checkpoint.interop.hf_names import pieces_of
+from torchtitan.checkpoint.interop.hf_names import hf_tensors, params_for
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
+from torchtitan.models.resolve import shape_from
 from torchtitan.storage.folders import open_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -132,8 +133,9 @@ def as_upstream(folder):
     """Its names are ours, and its rows are in Hugging Face's order. Returns the job's `[model]` too."""
     (state, source), theirs = open_huggingface(folder), tensors_in(folder)
     architecture, tensors = read_storage(folder / "config.json").architecture, {}
+    params = params_for(shape_from(state.sizes).spec, architecture)
     for name, shape in source.shapes.items():
-        matrices = [theirs[piece.name] for piece in pieces_of(name, shape, architecture)]
+        matrices = [theirs[piece.name] for piece in hf_tensors(name, params[name], architecture)]
         tensors[name] = torch.stack(matrices) if len(shape) == 3 else matrices[0]
         if name.endswith("router.gate.weight"):
             tensors.setdefault(name.replace("router.gate.weight", "expert_bias"), torch.zeros(shape[0]))

@@ -25,7 +25,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
 from torchtitan.log import logger
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.models.shape import ModelShape
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
@@ -72,7 +72,7 @@ def plan_export(
             f"For a {architecture.class_name}, AutoTokenizer always uses {forced}, which may encode text differently "
             "from this tokenizer. Load the export's with PreTrainedTokenizerFast.from_pretrained."
         )
-    tokenizer = tokenizer and tokenizer.for_rope(shape.rope_scaling)
+    tokenizer = tokenizer.for_rope(shape.rope_scaling) if tokenizer else None
     source, length = hints.get("config", {}), max(seq_len or 0, hints.get("context_length", 0)) or _USUAL_LENGTH
     config = to_document(shape, architecture, length, source) | token_fields(hints, tokenizer)
     generation = generation_document(hints, tokenizer, _padding(tokenizer, shape.vocab_size))
@@ -85,14 +85,14 @@ def plan_export(
 
 
 def _padding(tokenizer: Tokenizer | None, rows: int) -> range:
-    """The rows that stand for no token."""
+    """Returns the rows that stand for no token."""
     return range(tokenizer.vocab_size, rows) if tokenizer else range(0)
 
 
 def export_checkpoint(
     world: World, config: Config, source: str, destination: str, dtype: str | None, overwrite: bool = False
 ) -> None:
-    """It appears whole or not at all. It may replace this run's or model's export, or any with `overwrite`."""
+    """The export appears whole or not at all. It may replace this run's or model's export, or any with `overwrite`."""
     if is_url(destination):
         raise InputError(f"An export goes to a disk, and {destination} is a URL. Export, then copy the folder.")
     target = user_path(destination).resolve()
@@ -104,7 +104,8 @@ def export_checkpoint(
     export = plan_export(shape, tokenizer, hints, seq_len, dtype, named=bool(config.model.tokenizer_path))
     check_weights(weight_shapes(opened.tensors), export.shape, source, f"a {shape.family} of its sizes")
     export.check(opened.tensors)
-    run_id = ((opened.state.progress and opened.state.progress.row) or {}).get("run_id")
+    progress = opened.state.progress
+    run_id = progress.row.get("run_id") if progress and progress.row else None
     if not overwrite:
         check_same_model(target, export, opened.tensors, run_id)
 
@@ -134,7 +135,7 @@ def import_checkpoint(world: World, config: Config, source: str, destination: st
     folder = new_folder(destination, overwrite)
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
-    if family_of(shape).handwritten:
+    if describe(shape).spec is None:
         raise InputError(f"Only a family of layer specs can be imported, and model.name is {shape.family!r}.")
     if tokenizer is None:
         logger.warning(f"{source} has no tokenizer.json or tiktoken file. Name one as --model.tokenizer_path.")
@@ -144,7 +145,7 @@ def import_checkpoint(world: World, config: Config, source: str, destination: st
 
 
 def new_folder(destination: str, overwrite: bool = False) -> Folder:
-    """With `overwrite`, it may hold a checkpoint, but no file that the checkpoint's manifest does not list."""
+    """Opens an empty folder. With `overwrite` it may hold a checkpoint, but only files that its manifest lists."""
     folder = open_folder(destination if is_url(destination) else os.path.realpath(os.path.expanduser(destination)))
     with reported_as(InputError, f"Cannot write to {folder}"):
         names = set(folder.list())
@@ -161,7 +162,7 @@ def new_folder(destination: str, overwrite: bool = False) -> Folder:
 
 
 def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """As a step 0, whole or not at all. A checkpoint in `folder` goes only once the new one is complete."""
+    """Saves a step 0, whole or not at all. A checkpoint in `folder` goes only once the new one is complete."""
     new = type(folder)(f"{folder.location}.new-{secrets.token_hex(4)}") if folder.list() else folder
     made = Rollback()
     if isinstance(new, LocalFolder):

@@ -13,7 +13,7 @@ import xxhash
 
 from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION
 from torchtitan.checkpoint.interop.hf_files import DTYPES, INDEX, WEIGHTS
-from torchtitan.checkpoint.interop.hf_names import Piece, empty_pieces, pieces_of, shapes_for
+from torchtitan.checkpoint.interop.hf_names import HFTensor, empty_tensors, hf_tensors, params_for
 from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
 from torchtitan.checkpoint.tensors import TensorShard, TensorSource, read_whole
 from torchtitan.errors import InputError
@@ -31,23 +31,23 @@ Writing = Callable[[str], AbstractContextManager[Any]]
 class _Entry(NamedTuple):
     """One tensor of the folder."""
 
-    piece: Piece
+    theirs: HFTensor
     dtype: torch.dtype
     ours: str | None  # what it comes from; None for zeros
     heads: Heads | None = None
 
     @property
     def size(self) -> int:
-        return math.prod(self.piece.shape) * self.dtype.itemsize
+        return math.prod(self.theirs.shape) * self.dtype.itemsize
 
     def read(self, source: TensorSource) -> torch.Tensor:
         if self.ours is None:
-            return torch.zeros(self.piece.shape, dtype=self.dtype)
-        if (expert := self.piece.expert) is None:
+            return torch.zeros(self.theirs.shape, dtype=self.dtype)
+        if (expert := self.theirs.expert) is None:
             tensor = read_whole(source, self.ours, self.dtype)
             return self.heads.pair_halves(tensor) if self.heads else tensor
-        matrix = torch.empty(1, *self.piece.shape, dtype=self.dtype)
-        box = (range(expert, expert + 1), *map(range, self.piece.shape))
+        matrix = torch.empty(1, *self.theirs.shape, dtype=self.dtype)
+        box = (range(expert, expert + 1), *map(range, self.theirs.shape))
         source.read({self.ours: TensorShard(source.shapes[self.ours], box, matrix)})
         return matrix
 
@@ -63,7 +63,9 @@ class Export:
 
     def check(self, source: TensorSource) -> None:
         """Refuses routers with a bias that the architecture has no place for."""
-        for name in () if self.architecture.expert_bias else self.shape.spec.buffers(EXPERT_BIAS):
+        if self.architecture.expert_bias:
+            return
+        for name in self.shape.spec.buffers(EXPERT_BIAS):
             if name in source.shapes and read_whole(source, name).any():
                 raise InputError(
                     f"This model cannot be written for Hugging Face: {name} is not zero, and the routers of a "
@@ -79,7 +81,7 @@ class Export:
         dtype = str(self.dtype or source.dtypes[EMBEDDING]).removeprefix("torch.")
         documents = {CONFIG: {**self.config, "dtype": dtype, "torch_dtype": dtype}, GENERATION: self.generation}
         if len(files) > 1:
-            places = {entry.piece.name: file for file, entries in files.items() for entry in entries}
+            places = {entry.theirs.name: file for file, entries in files.items() for entry in entries}
             total = sum(entry.size for entries in shards for entry in entries)
             documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
         texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
@@ -94,21 +96,23 @@ class Export:
                 stream.write(content)
 
     def readers(self, source: TensorSource) -> dict[str, Callable[[], torch.Tensor]]:
-        """For each tensor of the folder, a function that reads it in its stored dtype."""
+        """Returns, for each tensor of the folder, a function that reads it in its stored dtype."""
         entries = replace(self, dtype=None)._entries(source)
-        return {entry.piece.name: functools.partial(entry.read, source) for entry in entries}
+        return {entry.theirs.name: functools.partial(entry.read, source) for entry in entries}
 
     def _entries(self, source: TensorSource) -> Iterator[_Entry]:
         spec, architecture = self.shape.spec, self.architecture
         rotated, biases = rotated_tensors(spec), spec.buffers(EXPERT_BIAS)
-        for name, shape in shapes_for(spec, architecture).items():
+        for name, param in params_for(spec, architecture).items():
             if name in biases:  # rounding it would change the routing
                 dtype, ours = source.dtypes.get(name, torch.float32), name if name in source.shapes else None
             else:
                 dtype, ours = self.dtype or source.dtypes[name], name
-            yield from (_Entry(piece, dtype, ours, rotated.get(name)) for piece in pieces_of(name, shape, architecture))
-        for piece in empty_pieces(spec, architecture):
-            yield _Entry(piece, self.dtype or source.dtypes[EMBEDDING], None)
+            yield from (
+                _Entry(theirs, dtype, ours, rotated.get(name)) for theirs in hf_tensors(name, param, architecture)
+            )
+        for theirs in empty_tensors(spec, architecture):
+            yield _Entry(theirs, self.dtype or source.dtypes[EMBEDDING], None)
 
 
 def _write_shard(source: TensorSource, entries: list[_Entry], metadata: Mapping[str, str], stream: Any) -> None:
@@ -117,8 +121,9 @@ def _write_shard(source: TensorSource, entries: list[_Entry], metadata: Mapping[
     codes, offset = {dtype: code for code, dtype in DTYPES.items()}, 0
     header: dict[str, Any] = {"__metadata__": metadata}
     for entry in entries:
-        span = [offset, offset := offset + entry.size]
-        header[entry.piece.name] = {"dtype": codes[entry.dtype], "shape": entry.piece.shape, "data_offsets": span}
+        span = [offset, offset + entry.size]
+        offset += entry.size
+        header[entry.theirs.name] = {"dtype": codes[entry.dtype], "shape": entry.theirs.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)

@@ -13,7 +13,7 @@ _NAMED = 4
 
 
 def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:
-    """The tensors' shapes, by our names and in the model's order."""
+    """Returns the tensors' shapes, by our names and in the model's order."""
     assert isinstance(shape, DecoderShape)
     return {name: torch.Size(tensor.shape) for name, tensor in shape.spec.tensors().items()}
 
@@ -29,17 +29,17 @@ def check_tensors(found: Mapping[str, torch.Size], expected: Mapping[str, torch.
             if found.get(name, shape) != shape
         ],
     }
-    told = [
-        f"{len(names)} {fault} ({'; '.join(names[:_NAMED])}{'; ...' * (len(names) > _NAMED)})"
-        for fault, names in faults.items()
-        if names
-    ]
+    told = [f"{len(names)} {fault} ({_first_few(names)})" for fault, names in faults.items() if names]
     if told:
         raise InputError(f"The tensors in {where} do not match {by}: {', and '.join(told)}.")
 
 
+def _first_few(names: list[str]) -> str:
+    return "; ".join(names if len(names) <= _NAMED else [*names[:_NAMED], "..."])
+
+
 def check_weights(found: Mapping[str, torch.Size], shape: DecoderShape, where: object, by: str) -> None:
-    """They must be the model's parameters, and may include its buffers."""
+    """The tensors that were `found` must be the model's parameters, and may include its buffers."""
     buffers = shape.spec.buffers(EXPERT_BIAS) | shape.spec.buffers(EXPERT_COUNTS)
     present = {name: torch.Size(size) for name, size in buffers.items() if name in found}
     check_tensors(found, tensor_shapes(shape) | present, where, by)

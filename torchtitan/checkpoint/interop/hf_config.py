@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from torchtitan.checkpoint.interop import hf_rope
+from torchtitan.checkpoint.interop.hf_names import their_name
 from torchtitan.errors import InputError, either, shown
 from torchtitan.models.architecture import Architecture, Document
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.families import FAMILIES, LLAMAS, family_of
+from torchtitan.models.families import FAMILIES, LLAMAS, describe, family_of
 from torchtitan.models.family import Family
 from torchtitan.models.resolve import shape_from
 from torchtitan.models.shape import ModelShape, key_of
+from torchtitan.models.specs.attention import AttentionSpec
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.text import read_small_text
 
@@ -59,7 +61,7 @@ _PLAIN_EXPERTS = {
 } | {"moe_first_dense_layers": 0}
 
 
-class Storage(NamedTuple):
+class FolderFormat(NamedTuple):
     """How a folder's tensors are stored, where models of the same function differ."""
 
     architecture: Architecture
@@ -81,7 +83,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_sizes(path: Path) -> dict[str, Any]:
-    """By the names of `[model]`. It refuses what we do not implement."""
+    """Returns the file's sizes by the names of `[model]`, and refuses what we do not implement."""
     document = read_json(path)
     with _about(path):
         balancing_in(document)
@@ -89,7 +91,7 @@ def read_sizes(path: Path) -> dict[str, Any]:
 
 
 def balancing_in(file: Document) -> dict[str, Any]:
-    """The keys of `[model.moe]` that give a sparse model the balancing loss that its `config.json` names."""
+    """Returns the keys of `[model.moe]` that give a sparse model the balancing loss that its `config.json` names."""
     shape = _read(file)
     if not (isinstance(shape, DecoderShape) and shape.moe_n_experts):
         return {}
@@ -99,7 +101,7 @@ def balancing_in(file: Document) -> dict[str, Any]:
         return {"aux_loss_weight": _coefficient(file, "router_aux_loss_coef") * per_layer}
     if file.get("aux_loss_alpha") is not None:  # DeepSeek's own code, whose loss is ours
         weight = _coefficient(file, "aux_loss_alpha")
-        is_global = weight and file.get("seq_aux") is False
+        is_global = weight > 0 and file.get("seq_aux") is False
         return {"aux_loss_weight": weight, **({"aux_loss_scope": "global"} if is_global else {})}
     return {}
 
@@ -110,7 +112,7 @@ def _coefficient(file: Document, name: str) -> float:
     return float(value)
 
 
-def read_storage(path: Path) -> Storage:
+def read_storage(path: Path) -> FolderFormat:
     file = read_json(path)
     with _about(path):
         architecture = _identify(file)[1]
@@ -118,7 +120,7 @@ def read_storage(path: Path) -> Storage:
         extra = document.get("num_nextn_predict_layers", 0)
         if type(extra) is not int or not 0 <= extra <= _MAX_LAYERS:
             raise InputError(f"num_nextn_predict_layers = {shown(extra)} should be a number of layers.")
-        return Storage(architecture, _float8_block(document), not document.get("rope_interleave"), extra)
+        return FolderFormat(architecture, _float8_block(document), not document.get("rope_interleave"), extra)
 
 
 def _float8_block(document: Document) -> tuple[int, ...] | None:
@@ -141,7 +143,7 @@ def portable_sizes(shape: ModelShape) -> dict[str, Any]:
 
 
 def checked_sizes(sizes: Mapping[str, Any], names: Mapping[str, str], path: Path) -> dict[str, Any]:
-    """With those filled in that follow from the others. `names` are the file's own, for messages."""
+    """Checks the sizes, and adds those that follow from them. `names` are the file's own, for messages."""
     with _about(path):
         return portable_sizes(_shape(sizes, names))
 
@@ -165,7 +167,7 @@ def _shape(sizes: Mapping[str, Any], names: Mapping[str, str]) -> ModelShape:
 
 
 def _completed(file: Document, architecture: Architecture) -> Document:
-    """With each field in its main spelling, the class's defaults, and no nulls."""
+    """Returns the file with each field in its main spelling, with the class's defaults, and without nulls."""
     file = dict(file)
     for alias, name in architecture.aliases.items():
         if alias in file and file.setdefault(name, file[alias]) != file[alias]:
@@ -194,14 +196,14 @@ def _read(file: Document) -> ModelShape:
 
 
 def _plainest(shape: ModelShape) -> ModelShape:
-    """Without a list of layers that only repeats the family's pattern."""
+    """Drops a list of windowed layers that only repeats the family's pattern."""
     assert isinstance(shape, DecoderShape)
     plain = dataclasses.replace(shape, sliding_window_layers=None)
     return plain if plain.spec == shape.spec else shape
 
 
 def _architectures() -> dict[str, tuple[Family, Architecture]]:
-    """Each with its first family, by its class."""
+    """Returns each architecture with the first family that has it, by the name of its class."""
     found: dict[str, tuple[Family, Architecture]] = {}
     for family in FAMILIES.values():
         for architecture in family.architectures:
@@ -210,12 +212,13 @@ def _architectures() -> dict[str, tuple[Family, Architecture]]:
 
 
 def _identify(document: Document) -> tuple[Family, Architecture]:
-    """By its class, since a publisher may give a known one a type of its own, as Kimi K2 does. Else by its type."""
+    """Goes by the class if the file names one, since a known class may have a new type, as in Kimi K2."""
     kind, classes = document.get("model_type"), document.get("architectures")
     taken = (*_OTHER_TYPES, *(architecture.model_type for _, architecture in _architectures().values()))
     for name, (family, architecture) in _architectures().items():
         is_named = str(classes).lower() == str([name]).lower()
-        if (is_named or not classes) if kind == architecture.model_type else (is_named and kind not in taken):
+        is_its_type = kind == architecture.model_type
+        if (is_its_type and not classes) or (is_named and (is_its_type or kind not in taken)):
             return family, architecture
     found = ", ".join(f"{key} = {shown(document.get(key))}" for key in ("model_type", "architectures"))
     raise InputError(f"this architecture is not implemented ({found}). Use a {either(_architectures())}.")
@@ -233,7 +236,7 @@ def _check_implemented(document: Document, architecture: Architecture) -> None:
 
 
 def _is_original(auto_map: object, architecture: Architecture) -> bool:
-    """Whether it names only the code that the architecture was made from, perhaps as `repository--module.Class`."""
+    """Says whether it names only the architecture's original code, perhaps as `repository--module.Class`."""
     if not (isinstance(auto_map, dict) and architecture.original_code):
         return False
     classes = (str(name).rpartition("--")[2] for role, name in auto_map.items() if role.startswith("AutoModel"))
@@ -241,15 +244,21 @@ def _is_original(auto_map: object, architecture: Architecture) -> bool:
 
 
 def architecture_for(shape: ModelShape) -> Architecture:
-    """The architecture that computes this model's function, preferably its own family's."""
-    if not isinstance(shape, DecoderShape) or family_of(shape).handwritten:
+    """Returns the architecture that computes this model's function, preferably its own family's."""
+    if not isinstance(shape, DecoderShape) or describe(shape).spec is None:
         raise InputError(
             f"Only a family of layer specs can be written for Hugging Face, and model.name = {shown(shape.family)} "
             "has a module of its own."
         )
     if architecture := _find_architecture(shape):
+        for name in shape.spec.tensors():  # a plugin's architecture may lack one, which must show before any work
+            their_name(name, architecture)
         return architecture
-    if guilty := _obstacles(shape):
+    if mixers := [
+        layer.attention.name for layer in shape.spec.layers if not isinstance(layer.attention, AttentionSpec)
+    ]:
+        what = f"{mixers[0]} layers"
+    elif guilty := _obstacles(shape):
         what = " and ".join(f"model.{key_of(name)} = {shown(shape.sizes()[name])}" for name in guilty)
     elif family_of(shape).huggingface and shape.dim % shape.n_heads:
         what = f"{shape.n_heads} heads, which do not divide its width of {shape.dim}"
@@ -261,7 +270,7 @@ def architecture_for(shape: ModelShape) -> Architecture:
 
 
 def _obstacles(shape: DecoderShape) -> list[str]:
-    """The options that keep a model from having an architecture: each that does so alone, or else a few together."""
+    """Returns the options that keep a model from having an architecture, each alone or else a few together."""
     family = family_of(shape)
     usual = _PLAIN | {
         key: family.defaults.get(key, getattr(DecoderShape, key)) for key in ("qk_norm", "attention_bias")

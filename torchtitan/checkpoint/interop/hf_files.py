@@ -18,10 +18,11 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 FLOAT8 = torch.float8_e4m3fn
 _READABLE = DTYPES | {"F8_E4M3": FLOAT8}
+_SCALES = "_scale_inv"  # follows the name of a float8 weight
 _DAMAGED = "is cut short, damaged or unreadable"
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: Path
     name: str
     shape: torch.Size
@@ -37,8 +38,8 @@ class Stored(NamedTuple):
             )
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
-    stored: dict[str, Stored] = {}
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    stored: dict[str, StoredTensor] = {}
     for path in _weight_files(folder):
         entries, start = _header(path)
         for name, entry in entries.items():
@@ -51,13 +52,13 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
                 raise InputError(
                     f"{path}: {name} has dtype {entry['dtype']}. Of quantised models, only block-scaled float8 loads."
                 )
-            stored[name] = Stored(path, name, torch.Size(entry["shape"]), dtype, start + entry["data_offsets"][0])
+            stored[name] = StoredTensor(path, name, torch.Size(entry["shape"]), dtype, start + entry["data_offsets"][0])
         advance()
     return stored
 
 
 def _header(file: Path) -> tuple[dict[str, Any], int]:
-    """Its entries, and where the tensors begin."""
+    """Returns the file's entries, and where the tensors begin."""
     from safetensors import safe_open
 
     with reported_as(InputError, f"Cannot read {file}"):
@@ -89,3 +90,50 @@ def _weight_files(folder: Path) -> list[Path]:
         if path.is_absolute() or ".." in path.parts or "\0" in entry or home not in (folder / entry).resolve().parents:
             raise InputError(f"{folder / INDEX} names {shown(entry)}, which leads out of its folder.")
     return sorted({folder / entry for entry in entries.values()})
+
+
+class BlockScaled(NamedTuple):
+    """A float8 matrix as DeepSeek-V3 is published, in which each block has one factor."""
+
+    values: StoredTensor
+    scales: StoredTensor
+    block: tuple[int, ...]  # the blocks at the lower and right edges may be smaller
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that such a model computes in, and that an import keeps."""
+        return torch.bfloat16
+
+    def read(self, box: Box) -> Tensor:
+        """Returns the scaled values in float32."""
+        rows, columns = (
+            torch.arange(axis.start, axis.stop) // size for axis, size in zip(box, self.block, strict=True)
+        )
+        scales = self.scales.read(tuple(range(int(axis[0]), int(axis[-1]) + 1) for axis in (rows, columns))).float()
+        return self.values.read(box).float().mul_(scales[:, columns - columns[0]][rows - rows[0]])
+
+
+def with_scales(
+    stored: dict[str, StoredTensor], block: tuple[int, ...] | None
+) -> dict[str, StoredTensor | BlockScaled]:
+    """Each float8 matrix and its scales become one tensor. `block` is from the model's `quantization_config`."""
+    tensors: dict[str, StoredTensor | BlockScaled] = dict(stored)
+    for name, values in stored.items():
+        if values.dtype != FLOAT8:
+            continue
+        where = f"{values.file}: {name} is in float8"
+        if block is None:
+            raise InputError(f"{where}, but the model has no quantization_config to say how it is scaled.")
+        if len(values.shape) != len(block):
+            raise InputError(f"{where}, which is read only for matrices. Save the experts one by one.")
+        grid = [-(-size // step) for size, step in zip(values.shape, block, strict=True)]
+        if (scales := stored.get(name + _SCALES)) is None or list(scales.shape) != grid:
+            found = "is missing" if scales is None else f"is {list(scales.shape)}"
+            raise InputError(f"{where}, so blocks of {list(block)} need a {name}{_SCALES} of {grid}, which {found}.")
+        tensors[name] = BlockScaled(values, scales, block)
+        del tensors[scales.name]
+    return tensors

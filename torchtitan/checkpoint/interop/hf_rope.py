@@ -83,7 +83,7 @@ def _with_yarn_defaults(rope: Document, document: Document) -> dict[str, Any]:
 
 
 def write_rope(shape: DecoderShape, by_layer_type: bool) -> dict[str, Any]:
-    """In both spellings, since each version of `transformers` would silently take a default for the other's."""
+    """Writes both spellings, since each version of `transformers` would silently ignore the other's."""
     kind = shape.rope_scaling.replace("none", "default")
     names = _REQUIRED[kind] | (_OF_YARN if kind == "yarn" else {})
     values = {theirs: getattr(shape, ours) for ours, theirs in names.items()}

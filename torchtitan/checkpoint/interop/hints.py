@@ -48,7 +48,7 @@ def read_hints(folder: Path) -> dict[str, Any]:
 
 
 def hints_for(state: State, tokenizer: Tokenizer | None, goes_on: bool = False) -> Hints:
-    """The checkpoint's hints, for a model that now has this tokenizer. `goes_on` says that its own run resumes."""
+    """Adapts the checkpoint's hints to this tokenizer. `goes_on` says that the checkpoint's own run resumes."""
     hints = dict(state.hints)
     if (length := state.trained_length) and state.progress and (hints or not goes_on):
         hints["context_length"] = max(length, hints.get("context_length", 0))
@@ -74,7 +74,7 @@ def hints_for(state: State, tokenizer: Tokenizer | None, goes_on: bool = False) 
 
 
 def inherited_balancing(state: State, goes_on: bool) -> dict[str, Any]:
-    """By dotted key, the balancing that a pretrained mixture brings to a job which sets none.
+    """Returns, by dotted key, the balancing that a pretrained mixture brings to a job which sets none.
 
     A run that `goes_on` keeps what it has recorded, even if that is the family's default.
     """
@@ -101,21 +101,21 @@ def _translated(document: Hints, translate: Callable[[Any], list[int]]) -> dict[
 
 
 def with_ends_of_turns(hints: Hints, tokenizer: Tokenizer | None) -> Hints:
-    """For a model that learns or uses its tokenizer's chat template, and so has to stop where that ends a turn."""
+    """Adds the ends of turns to the stop ids, for a model that learns or uses its tokenizer's chat template."""
     if tokenizer is None or not templates_in(tokenizer.files):
         return hints
     return {**hints, "stop_ids": list(dict.fromkeys([*hints.get("stop_ids", ()), *ChatEncoder(tokenizer).stop_ids]))}
 
 
 def all_stop_ids(hints: Hints, tokenizer: Tokenizer | None) -> list[int]:
-    """The source's, and the tokenizer's: training ends each document with its EOS."""
+    """Returns the source's stop ids and the tokenizer's, since training ends each document with its EOS."""
     return list(dict.fromkeys([*hints.get("stop_ids", ()), *(stop_ids(tokenizer) if tokenizer else ())]))
 
 
 def token_fields(hints: Hints, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """The ids that `config.json` names."""
+    """Returns the ids that `config.json` names."""
     stops = all_stop_ids(hints, tokenizer)
-    ours = {"bos_token_id": tokenizer and tokenizer.bos_id, "eos_token_id": _one_or_list(stops)}
+    ours = {"bos_token_id": tokenizer.bos_id if tokenizer else None, "eos_token_id": _one_or_list(stops)}
     said = hints.get("config", {})
     return ours | {key: said[key] for key in (*ours, "pad_token_id") if said.get(key) is not None}
 

@@ -13,13 +13,13 @@ from torchtitan.storage.locations import HUB_SCHEME, HubName
 
 
 def is_hub_id(location: str) -> bool:
-    """`owner/name`, with an optional `@revision`. With `hf://` before it, it is never taken for a path."""
+    """Says whether it names a model, as `owner/name` or `owner/name@revision`. After `hf://`, it is never a path."""
     name = location.removeprefix(HUB_SCHEME)
     return ":" not in name and bool(HubName.parse(name)) and (name != location or locations.is_hub_id(name))
 
 
 def not_a_folder(location: str) -> str:
-    """For a message about a bare `owner/name`, which may be a mistyped path: a sentence with that reading."""
+    """Returns a sentence for a message about a bare `owner/name`, which may be a mistyped path."""
     if location.startswith(HUB_SCHEME) or "@" in location:
         return ""
     return f" If you meant a folder, {Path(location).absolute()} does not exist."
@@ -36,7 +36,7 @@ def at_commit(location: str, commit: str) -> str:
 
 
 def cached(location: str, files: Sequence[str]) -> Path | None:
-    """The folder in the hub's cache that holds all of those files, if there is one. It makes no request."""
+    """Returns the folder in the hub's cache that holds all of those files, if there is one. It makes no request."""
     from huggingface_hub import try_to_load_from_cache
 
     name = _parse(location)
@@ -48,7 +48,7 @@ def cached(location: str, files: Sequence[str]) -> Path | None:
 
 
 def download(location: str, patterns: Sequence[str]) -> Path:
-    """The folder in the hub's cache that holds the matching files. With no network, what was fetched before."""
+    """Fetches the matching files, and returns their folder in the hub's cache. Offline, it uses what is there."""
     from huggingface_hub import errors, snapshot_download, utils
 
     class Advancing(utils.tqdm):

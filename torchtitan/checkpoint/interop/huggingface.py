@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from torchtitan.checkpoint.interop.foreign import check_tensors
-from torchtitan.checkpoint.interop.hf_config import CONFIG, Storage, read_json, read_sizes, read_storage
-from torchtitan.checkpoint.interop.hf_files import Stored, stored_tensors
-from torchtitan.checkpoint.interop.hf_float8 import BlockScaled, with_scales
-from torchtitan.checkpoint.interop.hf_names import empty_pieces, is_fused, pieces_of, shapes_for, their_name
+from torchtitan.checkpoint.interop.hf_config import CONFIG, FolderFormat, read_json, read_sizes, read_storage
+from torchtitan.checkpoint.interop.hf_files import BlockScaled, StoredTensor, stored_tensors, with_scales
+from torchtitan.checkpoint.interop.hf_names import empty_tensors, hf_tensors, is_fused, params_for, their_name
 from torchtitan.checkpoint.interop.hints import read_hints
 from torchtitan.checkpoint.interop.rope_order import rotated_tensors
 from torchtitan.checkpoint.state import State
@@ -24,7 +23,7 @@ from torchtitan.progress import advance
 
 
 class SafetensorsSource:
-    def __init__(self, folder: Path, shape: DecoderShape, storage: Storage) -> None:
+    def __init__(self, folder: Path, shape: DecoderShape, storage: FolderFormat) -> None:
         """Checks every name, shape and file's length, so that a read does not fail half-way."""
         spec, architecture = shape.spec, storage.architecture
         files = _without_extra_layers(stored_tensors(folder), shape.n_layers, storage.extra_layers, folder)
@@ -36,16 +35,16 @@ class SafetensorsSource:
             if stored.setdefault(embedding, self._tied_head).shape != self._tied_head.shape:
                 stored[head] = self._tied_head
 
-        shapes, fused = shapes_for(spec, architecture), any(map(is_fused, stored))
-        self._pieces = {name: pieces_of(name, size, architecture, fused) for name, size in shapes.items()}
+        self._params, fused = params_for(spec, architecture), any(map(is_fused, stored))
+        self._pieces = {name: hf_tensors(name, param, architecture, fused) for name, param in self._params.items()}
         expected = {piece.name: torch.Size(piece.shape) for pieces in self._pieces.values() for piece in pieces}
         expected |= {
-            each.name: torch.Size(each.shape) for each in empty_pieces(spec, architecture) if each.name in stored
+            each.name: torch.Size(each.shape) for each in empty_tensors(spec, architecture) if each.name in stored
         }
         check_tensors({name: tensor.shape for name, tensor in stored.items()}, expected, folder, f"its {CONFIG}")
 
         self._stored, self._rotated = stored, rotated_tensors(spec, storage.latent_pairs_halves)
-        self.shapes = {name: torch.Size(size) for name, size in shapes.items()}
+        self.shapes = {name: torch.Size(param.shape) for name, param in self._params.items()}
         self.dtypes = {name: stored[pieces[0].name].dtype for name, pieces in self._pieces.items()}
         self.is_quantized = any(isinstance(tensor, BlockScaled) for tensor in stored.values())
 
@@ -54,7 +53,7 @@ class SafetensorsSource:
         for name, part in sorted(parts.items(), key=lambda item: item[0] != EMBEDDING):
             if not part.values.numel():
                 continue
-            if len(part.box) == 3:
+            if self._params[name].routed:
                 for expert, matrix in zip(part.box[0], part.values, strict=True):
                     matrix.copy_(self._expert(name, expert, part.box[1:]))
                     advance()
@@ -99,11 +98,13 @@ def open_huggingface(folder: Path) -> tuple[State, SafetensorsSource]:
     return State(sizes, hints=read_hints(folder)), SafetensorsSource(folder, shape, storage)
 
 
-def _read_box(tensor: Stored | BlockScaled, box: Box) -> Tensor:
+def _read_box(tensor: StoredTensor | BlockScaled, box: Box) -> Tensor:
     return tensor.read(box)
 
 
-def _without_extra_layers(stored: dict[str, Stored], n_layers: int, extra: int, folder: Path) -> dict[str, Stored]:
+def _without_extra_layers(
+    stored: dict[str, StoredTensor], n_layers: int, extra: int, folder: Path
+) -> dict[str, StoredTensor]:
     prefixes = tuple(f"model.layers.{index}." for index in range(n_layers, n_layers + extra))
     kept = {name: tensor for name, tensor in stored.items() if not name.startswith(prefixes)}
     if skipped := len(stored) - len(kept):

@@ -12,22 +12,25 @@ from torchtitan.checkpoint.interop.meta_params import PARAMS, context_length, re
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.errors import InputError
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import shape_from
 from torchtitan.models.specs.decoder import EMBEDDING
+from torchtitan.models.specs.params import ParamSpec
 from torchtitan.progress import advance
 from torchtitan.storage.errors import reported_as
 
 
 class MetaSource:
     def __init__(self, folder: Path, files: list[dict[str, Tensor]], sizes: dict[str, Any]) -> None:
-        self._pieces = {name: _pieces(name, files, sizes) for name in files[0]}
-        self._dims = {name: _sharded_dimension(name, pieces[0], sizes["dim"]) for name, pieces in self._pieces.items()}
-        self.dtypes = {name: pieces[0].dtype for name, pieces in self._pieces.items()}
-        found = {
-            name: torch.Size(size * (len(pieces) if dim == self._dims[name] else 1) for dim, size in enumerate(shape))
-            for name, pieces in self._pieces.items()
-            for shape in [pieces[0].shape]
-        }
+        params = describe(shape_from(sizes)).params
+        self._pieces = {name: _pieces(name, params.get(name), files, sizes["n_kv_heads"]) for name in files[0]}
+        self._dims, self.dtypes, found = {}, {}, {}
+        for name, pieces in self._pieces.items():
+            dim = self._dims[name] = _sharded_dimension(params.get(name), pieces[0])
+            self.dtypes[name] = pieces[0].dtype
+            found[name] = torch.Size(
+                size * len(pieces) if at == dim else size for at, size in enumerate(pieces[0].shape)
+            )
         self.vocab_size = sizes["vocab_size"] or next(iter(found.get(EMBEDDING, ())), 0)
         self.shapes = tensor_shapes(shape_from(sizes | {"vocab_size": self.vocab_size}))
         check_tensors(found, self.shapes, f"the {len(files)} consolidated.*.pth of {folder}", f"its {PARAMS}")
@@ -76,15 +79,18 @@ def _shapes(file: dict[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in file.items()}
 
 
-def _pieces(name: str, files: list[dict[str, Tensor]], sizes: dict[str, Any]) -> list[Tensor]:
+def _pieces(name: str, param: ParamSpec | None, files: list[dict[str, Tensor]], n_kv_heads: int) -> list[Tensor]:
+    """Returns the distinct shards of a tensor. `param` is None if the model has no such tensor."""
     pieces = [file[name] for file in files]
-    if name.endswith("norm.weight"):
+    if param is None or param.tp_dim is None:
         return pieces[:1]
     if name.endswith((".wk.weight", ".wv.weight")):  # with more files than such heads, neighbours repeat a head
-        return pieces[:: max(1, len(files) // sizes["n_kv_heads"])]
+        return pieces[:: max(1, len(files) // n_kv_heads)]
     return pieces
 
 
-def _sharded_dimension(name: str, piece: Tensor, width: int) -> int:
-    """Llama 2 shards the embedding along its width, and Llama 3 along its vocabulary."""
-    return int(name.endswith((".wo.weight", ".w2.weight")) or (name == EMBEDDING and piece.shape[1:] != (width,)))
+def _sharded_dimension(param: ParamSpec | None, piece: Tensor) -> int:
+    """Meta's tensor parallelism splits as ours does, except that Llama 2 splits the embedding along its width."""
+    if param is None or param.tp_dim is None:
+        return 0
+    return 1 if param.role == "embedding" and piece.shape[1:] != param.shape[1:] else param.tp_dim

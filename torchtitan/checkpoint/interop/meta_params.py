@@ -5,7 +5,7 @@ from typing import Any
 
 from torchtitan.checkpoint.interop.hf_config import checked_sizes, read_json
 from torchtitan.errors import InputError
-from torchtitan.models.family import Flavor
+from torchtitan.models.family import llama_ffn_width
 
 PARAMS = "params.json"
 _LENGTH_BY_THETA = {10_000: 4096, 1_000_000: 16_384, 500_000: 8192}  # Llama 2, Code Llama and Llama 3
@@ -39,8 +39,8 @@ def read_params(path: Path) -> dict[str, Any]:
         scaling = {"rope_scaling": "llama3", "rope_factor": factor}
         sizes = checked_sizes(sizes | scaling | {ours: params[theirs] for ours, theirs in names.items()}, names, path)
     try:
-        rule = Flavor(0, 0, 0, None, float(params.get("ffn_dim_multiplier", 1)), int(params.get("multiple_of", 256)))
-        return sizes | {"ffn_hidden_dim": rule.ffn_hidden_dim(sizes["dim"])}
+        multiplier, multiple = float(params.get("ffn_dim_multiplier", 1)), int(params.get("multiple_of", 256))
+        return sizes | {"ffn_hidden_dim": llama_ffn_width(sizes["dim"], multiplier, multiple)}
     except (ValueError, TypeError, ArithmeticError):
         raise InputError(f"{path}: ffn_dim_multiplier and multiple_of should be positive numbers.") from None
 

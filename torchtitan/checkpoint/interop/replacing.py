@@ -47,7 +47,7 @@ def check_same_model(folder: Path, export: Export, source: TensorSource, run_id:
 
 
 def _shards_in(folder: Path) -> dict[Path, dict[str, str]]:
-    """The files of weights that an export wrote, each with its header's metadata."""
+    """Returns the files of weights that an export wrote, each with its header's metadata."""
     from safetensors import SafetensorError, safe_open
 
     shards = {}
@@ -59,7 +59,7 @@ def _shards_in(folder: Path) -> dict[Path, dict[str, str]]:
 
 
 def _has_weights(shards: list[Path], export: Export, source: TensorSource) -> bool:
-    """Whether the source gives every tensor in those files, in the dtype that they have. It stops at a difference."""
+    """Says whether the source gives every tensor in those files, in the dtype that they have."""
     from safetensors import safe_open
 
     readers = export.readers(source)

@@ -29,7 +29,7 @@ class Heads(NamedTuple):
         return rows.unflatten(0, (-1, self.size))[:, order].flatten(0, 1)
 
     def read_as_neighbours(self, read: Callable[[Box], Tensor], box: Box) -> Tensor:
-        """That box in our order, from a tensor that pairs halves."""
+        """Reads that box in our order, from a tensor that pairs halves."""
         rows, *rest = box
         whole = range(rows.start // self.size * self.size, -(-rows.stop // self.size) * self.size)
         return self.pair_neighbours(read((whole, *rest)))[rows.start - whole.start : rows.stop - whole.start]

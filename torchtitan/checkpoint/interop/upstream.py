@@ -78,7 +78,7 @@ def open_upstream(folder: Folder, model: ModelConfig) -> tuple[State, TensorSour
 
 
 def _rope_theta(source: DcpSource) -> float | None:
-    """The base of the stored rotations [positions, pairs], in which position 1 turns pair i by base ** (-i / pairs)."""
+    """Infers the base from the rotations [positions, pairs]: position 1 turns pair i by base ** (-i / pairs)."""
     size = source.shapes[_ROPE]
     if not source.dtypes[_ROPE].is_complex or len(size) != 2 or min(size) < 2:
         return None
@@ -89,7 +89,7 @@ def _rope_theta(source: DcpSource) -> float | None:
 
 
 def _named_shape(folder: Folder, source: DcpSource, model: ModelConfig, family: str) -> DecoderShape:
-    """The job's model, since no tensor shows how a router chooses. It drops a tied head from the source."""
+    """Returns the job's model, since no tensor shows how a router chooses. It drops a tied head from the source."""
     flavors = f"model.flavor to {either(FAMILIES[family].flavors)}"
     if model.name.lower() != family:
         raise InputError(

@@ -14,7 +14,7 @@ from torchtitan.kernels.native.library import BuildError, build_once
 
 @functools.cache
 def use_arena() -> bool:
-    """From now on, in this process. False where it cannot be built, or where address space is rationed."""
+    """Installs it in this process. Returns False where it cannot be built, or where address space is limited."""
     if sys.platform != "linux" or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
         return False
     home = Path(torch.__file__).parent

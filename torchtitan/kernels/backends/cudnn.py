@@ -1,5 +1,8 @@
 """Attention through cuDNN, which takes no document mask and no window."""
 
+import contextlib
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -9,6 +12,8 @@ from torchtitan.kernels.backends.reference import Gradients
 from torchtitan.kernels.native.library import unit_stride
 
 aten = torch.ops.aten
+
+_OTHERS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def length_multiple() -> int:
@@ -23,7 +28,7 @@ def takes_heads(device: torch.device, dtype: torch.dtype, head_dim: int, value_d
 
 
 def _has_kernel(q: Tensor, k: Tensor) -> bool:
-    """Not for a single token, as in a prompt of one."""
+    """cuDNN has no kernel for a single token, as in a prompt of one."""
     return q.size(2) > 1 and k.size(2) > 1
 
 
@@ -58,3 +63,8 @@ def block_backward(
     return aten._scaled_dot_product_cudnn_attention_backward(
         *tensors, no_dropout, no_dropout, None, None, None, q.size(2), k.size(2), 0.0, causal
     )
+
+
+def without_cudnn(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Keeps SDPA from cuDNN where lengths vary, since a graph for each takes far longer to build than to run."""
+    return sdpa_kernel(_OTHERS) if device.type == "cuda" else contextlib.nullcontext()

@@ -27,7 +27,7 @@ def _offset(queries: int, keys: int, causal: bool) -> int:
 
 
 def block_mask(starts: Tensor, keys: int | None = None, causal: bool = True) -> Any:
-    """From each block's earliest and latest start. PyTorch's own builder would evaluate every pair of positions."""
+    """Builds the mask from each block's first and last start. PyTorch would evaluate every pair of positions."""
     from torch.nn.attention.flex_attention import BlockMask
 
     queries = starts.size(1)

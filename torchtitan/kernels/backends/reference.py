@@ -7,12 +7,12 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 def per_query_head(q: Tensor, kv: Tensor) -> Tensor:
-    """Keys or values repeated for each head of their group, in float32 or wider."""
+    """Repeats keys or values for each head of their group, in float32 or wider."""
     return kv.repeat_interleave(q.size(1) // kv.size(1), dim=1).to(torch.promote_types(kv.dtype, torch.float32))
 
 
 def hidden_keys(q: Tensor, k: Tensor, starts: Tensor | None, causal: bool) -> Tensor:
-    """[batch or 1, 1, queries, keys]"""
+    """Returns a mask [batch or 1, 1, queries, keys] that is true where the query does not see the key."""
     queries, keys = q.size(2), k.size(2)
     columns = torch.arange(keys, device=q.device)
     last = torch.arange(queries, device=q.device) + (keys - queries if causal else keys)

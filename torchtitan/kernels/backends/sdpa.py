@@ -59,7 +59,7 @@ def block_backward(
 
 
 def _slabs(q: Tensor, k: Tensor, starts: Tensor | None, causal: bool) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Some queries, the run of keys that any of them sees, and their starts within that run."""
+    """Yields some queries, the run of keys that any of them sees, and their starts within that run."""
     queries, keys = q.size(2), k.size(2)
     tops = range(0, queries, SLAB_QUERIES)
     if starts is not None:  # on a GPU this waits for the device, once for all the slabs

@@ -23,7 +23,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, offset: int) 
 
 
 def like_heads(x: Tensor) -> Tensor:
-    """Laid out as [batch, seq, heads, dim], as the projections on either side want it."""
+    """Returns an empty tensor like x, laid out as [batch, seq, heads, dim] for the projections on either side."""
     return x.new_empty(x.size(0), x.size(2), x.size(1), x.size(3)).transpose(1, 2)
 
 
@@ -38,7 +38,7 @@ def empty_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> t
 
 @torch.library.custom_op("torchtitan::attention", mutates_args=(), device_types="cpu")
 def attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, offset: int) -> tuple[Tensor, Tensor]:
-    """The output and its logsumexp, which takes no gradient. A query that sees no key gets zeros and -inf."""
+    """Returns the output and its logsumexp, which takes no gradient. A query that sees no key gets zeros and -inf."""
     _check(q, k, v, starts, offset)
     out, lse = empty_results(q, k, v)
     call("attention", *unit_stride(q, k, v), starts, offset, out, lse)

@@ -44,13 +44,13 @@ class _Tensor(ctypes.Structure):
 
 
 def target() -> str:
-    """The instructions that PyTorch itself uses here, which `ATEN_CPU_CAPABILITY` can lower."""
+    """Returns the instructions that PyTorch itself uses here, which `ATEN_CPU_CAPABILITY` can lower."""
     capability = torch.backends.cpu.get_cpu_capability()
     return capability if capability in TARGETS else "portable"
 
 
 def obstacle() -> str | None:
-    """Why the kernels cannot run here, if they cannot. The first call builds them if need be."""
+    """Says why the kernels cannot run here, if they cannot. The first call builds them if need be."""
     library = _library()
     return str(library) if isinstance(library, BuildError) else None
 
@@ -106,7 +106,7 @@ def load(instructions: str) -> ctypes.CDLL:
 
 
 def build_once(name: str, sources: Path, flags: tuple[str, ...]) -> ctypes.CDLL:
-    """The library of the C++ files in the folder `sources`, from the cache if it is there."""
+    """Returns the library of the C++ files in the folder `sources`, from the cache if it is there."""
     text = b"".join(path.read_bytes() for path in sorted([*sources.glob("*.cpp"), *sources.glob("*.h")]))
     key = xxhash.xxh3_64_hexdigest(text + repr((flags, platform.machine(), platform.libc_ver())).encode())
     folder = user_cache() / "kernels"
@@ -144,7 +144,7 @@ def find_compiler() -> list[str]:
 
 
 def working_compiler() -> list[str]:
-    """As `find_compiler`, but it has just built a library with OpenMP."""
+    """Returns what `find_compiler` does, after checking that it can build a library with OpenMP."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.cpp").write_text("#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n")
         with contextlib.suppress(OSError):  # the folder may not allow code, which is no fault of the compiler

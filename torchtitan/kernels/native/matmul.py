@@ -1,11 +1,11 @@
-"""The operators of `matmul.cpp`."""
+"""The operators of `matmul.cpp`, and the kernel of `thin.cpp`."""
 
 import itertools
 
 import torch
 from torch import Tensor
 
-from torchtitan.kernels.native.library import call, require
+from torchtitan.kernels.native.library import call, require, require_floats, unit_stride
 
 
 def _multiply(lefts: list[Tensor], rights: list[Tensor], outs: list[Tensor], add: bool) -> None:
@@ -38,7 +38,7 @@ def _results(lefts: list[Tensor], rights: list[Tensor], counts: list[int]) -> li
 
 @torch.library.custom_op("torchtitan::matmul", mutates_args=(), device_types="cpu")
 def matmul(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
-    """The sum of the pairs' matmuls."""
+    """Returns the sum of the pairs' matmuls."""
     out = _result(lefts, rights)
     _multiply(lefts, rights, [out] * len(lefts), add=False)
     return out
@@ -46,7 +46,7 @@ def matmul(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
 
 @torch.library.custom_op("torchtitan::matmuls", mutates_args=(), device_types="cpu")
 def matmuls(lefts: list[Tensor], rights: list[Tensor], counts: list[int]) -> list[Tensor]:
-    """Several sums, each of as many of the pairs' matmuls as its count says. The threads share them all at once."""
+    """Returns one sum for each count, of so many of the pairs' matmuls. The threads share them all at once."""
     require(min(counts, default=0) > 0 and sum(counts) == len(lefts), "matmul", "counts that cover the pairs", *lefts)
     outs = _results(lefts, rights, counts)
     _multiply(lefts, rights, [out for out, count in zip(outs, counts, strict=True) for _ in range(count)], add=False)
@@ -60,3 +60,14 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 matmul.register_fake(_result)
 matmuls.register_fake(_results)
+
+
+def thin_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Works as `F.linear` for a few rows, outside autograd. As an operator, dispatch would double its cost."""
+    require_floats("thin_linear", x, weight)
+    fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and weight.size(1) > 0
+    require(fits, "thin_linear", "[..., depth] and [outputs, depth]", x, weight)
+    rows, weight = unit_stride(x.reshape(-1, x.size(-1)), weight)
+    out = x.new_empty(rows.size(0), weight.size(0))
+    call("thin_linear", rows, weight, out)
+    return out.view(*x.shape[:-1], weight.size(0))

@@ -104,7 +104,7 @@ def weighted_gate_backward(
 
 @_operator
 def rope(x: Tensor, rotation: Tensor, inverse: bool) -> Tensor:
-    """x [batch, seq, heads, dim], and cosines and sines [batch or 1, seq, 1, dim / 2, 2]."""
+    """x is [batch, seq, heads, dim], and the cosines and sines are [batch or 1, seq, 1, dim / 2, 2]."""
     require_floats("rope", x)
     fits = x.ndim == 4 and rotation.shape[1:] == (x.size(1), 1, x.size(3) / 2, 2) and len(rotation) in (1, len(x))
     require(fits and rotation.dtype == torch.float32, "rope", "a float32 rotation that suits x", x, rotation)
@@ -128,7 +128,7 @@ def logsumexp(logits: Tensor) -> Tensor:
 
 @torch.library.custom_op("torchtitan::softmax_gradient", mutates_args=("logits",), device_types="cpu")
 def softmax_gradient(logits: Tensor, log_total: Tensor, columns: Tensor, factors: Tensor | None = None) -> None:
-    """In place: factors * exp(logits - log_total), less one in each row's column unless that is negative."""
+    """Overwrites the logits with factors * exp(logits - log_total), less one in each row's column if it has one."""
     require_floats("softmax_gradient", logits)
     factors = torch.ones_like(log_total) if factors is None else factors
     fits = logits.is_contiguous() and log_total.shape == columns.shape == factors.shape == logits.shape[:-1]

@@ -84,7 +84,7 @@ class LatentAttention(Wrappable):
 
     def __init__(self, spec: LatentAttentionSpec, dim: int, kernels: Kernels, dropout: float) -> None:
         super().__init__()
-        self.spec, self.plan, self.pointwise = spec, spec.plan, kernels.pointwise
+        self.spec, self.pointwise = spec, kernels.pointwise
         self.backend: Backend = kernels.attention  # context parallelism supplies its own
         heads, matmul = spec.n_heads, kernels.matmul
         if spec.q_rank:

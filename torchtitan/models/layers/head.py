@@ -15,7 +15,7 @@ from torchtitan.kernels.score import score_in_chunks, score_logits
 class Head(Linear):
     # Under tensor parallelism: from this rank's logits to those of the whole vocabulary.
     gather_logits: Callable[[Tensor], Tensor] | None = None
-    # For a plugin's module, whose `forward` does not pass the arguments of these names on.
+    # A hand-written module does not pass on the arguments of these names, so its adapter sets them here.
     scoring = False
     at: Tensor | None = None
     z_loss: ZLoss | None = None
@@ -23,12 +23,12 @@ class Head(Linear):
     def __init__(self, dim: int, vocab_size: int, kernels: Kernels, softcap: float | None = None) -> None:
         super().__init__(dim, vocab_size, kernels.matmul)
         self.softcap = softcap
-        self.fused_loss = kernels.loss and dataclasses.replace(kernels.loss, softcap=softcap)
+        self.fused_loss = dataclasses.replace(kernels.loss, softcap=softcap) if kernels.loss else None
         self._skips_ignored = bool(kernels.loss and kernels.loss.mostly_ignored)
 
     def add_z_loss(self, z_loss: ZLoss) -> None:
         self.z_loss = z_loss
-        self.fused_loss = self.fused_loss and dataclasses.replace(self.fused_loss, z_loss=z_loss)
+        self.fused_loss = dataclasses.replace(self.fused_loss, z_loss=z_loss) if self.fused_loss else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         own = soft_capped(super().compute(at_positions(hidden, self.at)), self.softcap)
@@ -37,7 +37,7 @@ class Head(Linear):
     def compute(
         self, input: Tensor, labels: Tensor | None = None, scoring: bool = False, at: Tensor | None = None
     ) -> Tensor:
-        """From [batch, seq, dim] to the logits, or with `at` [batch] to those of that one position in each row.
+        """Returns the logits of [batch, seq, dim], or with `at` [batch] those of that one position in each row.
 
         With labels, returns the loss summed over the tokens, or while `scoring`, what `kernels/score.py` says.
         """
@@ -62,5 +62,5 @@ class Head(Linear):
 
 
 def at_positions(x: Tensor, at: Tensor | None) -> Tensor:
-    """[batch, seq, width] to [batch, 1, width], at one position in each row."""
+    """Picks one position in each row of [batch, seq, width], which gives [batch, 1, width]."""
     return x if at is None else x[torch.arange(len(at), device=at.device), at][:, None]

@@ -28,7 +28,7 @@ class Balancer:
 
 
 class Replay(NamedTuple):
-    """For comparing two runs, since rounding can flip a near tie."""
+    """Lets one run repeat another's routing for a comparison, since rounding can flip a near tie."""
 
     choices: Tensor | None  # [batch, seq, top_k], to use in place of the router's own
     # [batch, seq, top_k + 1]. Its gradient becomes the router's own choices, and the margin by which they won.
@@ -47,7 +47,7 @@ class Router(Wrappable):
     def compute(
         self, x: Tensor, bias: Tensor, earlier_counts: Tensor, replay: Replay | None, real: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """From [batch, seq, dim] to the weights and the indices of the chosen experts, both [batch, seq, top_k].
+        """Returns the weights and the indices of the experts of x [batch, seq, dim], both [batch, seq, top_k].
 
         `real` [batch, seq] is false at padding. Under tensor parallelism it covers the slices of all the ranks.
         """
@@ -119,7 +119,7 @@ class Router(Wrappable):
 
 
 def top_k(scores: Tensor, count: int) -> Tensor:
-    """The indices of the best, best first. `torch.topk` may break a tie either way; `argmax` takes the lower index."""
+    """Returns the indices of the best, in order. A tie goes to the lower index, which `torch.topk` does not ensure."""
     chosen = [scores.argmax(-1, keepdim=True)]
     for _ in range(count - 1):
         scores = scores.scatter(-1, chosen[-1], -torch.inf)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torchtitan.layout.model_cost import MixerCost
 from torchtitan.models.specs.mixer import Mixer
@@ -83,7 +84,7 @@ class AttentionSpec(Mixer):
     clip: float | None = None  # the limit of the queries, keys and values, after the QK-norm
 
     supports_tensor_parallel = supports_context_parallel = supports_cache = supports_prefix_trees = True
-    projection = "project"
+    projection: ClassVar[str | None] = "project"
 
     @property
     def rope_dim(self) -> int:
@@ -91,7 +92,7 @@ class AttentionSpec(Mixer):
         return self.head_dim
 
     @property
-    def position_embedding(self) -> _Rotations | None:
+    def position_embedding(self) -> Callable[[Tensor], Tensor] | None:
         return _Rotations(self.rope, self.rope_dim) if self.rope else None
 
     def tensors(self, dim: int, output_std: float) -> Params:
