@@ -16,7 +16,7 @@ _PUBLIC = {
     "kernels.attention": ("register_attention",),
     "kernels.choice": ("Kernels",),
     "kernels.linear": ("Linear",),
-    "kernels.names": ("Activation",),
+    "kernels.options": ("Activation",),
     "layout.model_cost": ("MixerCost",),
     "models.architecture": ("Architecture", "read_windows", "write_windows"),
     "models.decoder_shape": ("DecoderShape",),

@@ -12,7 +12,7 @@ from torchtitan.errors import RunError as RunError
 from torchtitan.kernels.attention import register_attention as register_attention
 from torchtitan.kernels.choice import Kernels as Kernels
 from torchtitan.kernels.linear import Linear as Linear
-from torchtitan.kernels.names import Activation as Activation
+from torchtitan.kernels.options import Activation as Activation
 from torchtitan.layout.model_cost import MixerCost as MixerCost
 from torchtitan.models.architecture import Architecture as Architecture
 from torchtitan.models.architecture import read_windows as read_windows

@@ -7,7 +7,7 @@ from torch import nn
 
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
-from torchtitan.kernels.names import WITH_MASKS
+from torchtitan.kernels.options import WITH_MASKS
 from torchtitan.models.build import build_module
 from torchtitan.models.families import describe
 from torchtitan.parallel.apply import Parallelizer, ParallelModel

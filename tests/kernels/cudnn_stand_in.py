@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from torchtitan.kernels.attention import BACKENDS, AttentionBackend, Blocks
+from torchtitan.kernels.attention import BACKENDS, AttentionBackend, BlockKernels
 from torchtitan.kernels.backends import cudnn, reference
 
 GPU = torch.device("cuda")
@@ -30,7 +30,7 @@ def hopper(version=92400):
         return run
 
     backend = AttentionBackend(
-        "cudnn", noted(reference.attend), Blocks(noted(reference.block), reference.block_backward)
+        "cudnn", noted(reference.attend), BlockKernels(noted(reference.block), reference.block_backward)
     )
     with (
         mock.patch.dict(BACKENDS, cudnn=backend),

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torchtitan.kernels import experts
 from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
 from torchtitan.kernels.grouped import combined_matmul, grouped_matmul, grouped_outer
-from torchtitan.kernels.names import Activation
 from torchtitan.kernels.native import library
+from torchtitan.kernels.options import Activation
 from torchtitan.kernels.pointwise import Pointwise
 
 SILU = Activation("silu")

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from torchtitan.kernels.names import Activation
 from torchtitan.kernels.native import rows
+from torchtitan.kernels.options import Activation
 from torchtitan.kernels.pointwise import Pointwise
 
 

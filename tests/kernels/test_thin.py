@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan.kernels.native import library
-from torchtitan.kernels.native.thin import thin_linear
+from torchtitan.kernels.native.matmul import thin_linear
 
 
 @given(

@@ -18,7 +18,6 @@ from torchtitan.checkpoint.tensors import EMA, read_whole, weight_shapes
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.log import logger
-from torchtitan.models.families import family_of
 from torchtitan.models.resolve import FREE_OPTIONS, differences
 from torchtitan.models.shape import key_of
 from torchtitan.runtime.world import World
@@ -56,7 +55,7 @@ def average_checkpoints(
         if _tokenizers_differ(other.state, last.state):
             raise InputError(f"These are different models: {other.name} and {last.name} have different tokenizers.")
 
-    sizes = shape.sizes() if family_of(shape).handwritten else portable_sizes(shape)
+    sizes = portable_sizes(shape)
     settings = {
         key: last.state.settings[key] for key in ("debug.seed", "training.seq_len") if key in last.state.settings
     }

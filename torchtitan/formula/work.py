@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchtitan.config.schema import Config
 from torchtitan.formula.device import DeviceMemory
 from torchtitan.formula.widths import Widths
-from torchtitan.kernels.chunks import chunk_rows
+from torchtitan.kernels.options import chunk_rows
 from torchtitan.layout.degrees import Layout
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import IN_ROUNDS, V_SHAPED

@@ -14,11 +14,11 @@ from torch import Tensor
 from torchtitan.errors import InputError
 from torchtitan.kernels.backends import cudnn, flex, native, padding, reference, sdpa
 from torchtitan.kernels.backends.reference import Gradients
-from torchtitan.kernels.names import ATTENTION_NAMES, PLUGGED_IN, WITH_MASKS, check_attention
+from torchtitan.kernels.options import ATTENTION_NAMES, PLUGGED_IN, WITH_MASKS, check_attention
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockKernels:
     """One block of a larger attention, outside autograd, for context parallelism."""
 
     # (q, k, v, starts, causal) -> (output, logsumexp [batch, heads, queries]), or 0 and -inf where no key is seen
@@ -32,7 +32,7 @@ class AttentionBackend:
     name: str
     # (q, k, v, starts) -> output, where `starts` [batch, queries] is the first key that each query sees
     function: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-    blocks: Blocks | None = None
+    blocks: BlockKernels | None = None
     document_masking: bool = False
     for_windows: "AttentionBackend | None" = None  # if another is faster under a mask, or this one takes none
     length_multiple: int = 1  # a length that it does not divide goes to `for_other_lengths`
@@ -42,7 +42,9 @@ class AttentionBackend:
         """Returns this back end with padded heads, for kernels that need the values to be as wide as the keys."""
         blocks = self.blocks
         if blocks:
-            blocks = Blocks(partial(padding.block, blocks.forward), partial(padding.block_backward, blocks.backward))
+            blocks = BlockKernels(
+                partial(padding.block, blocks.forward), partial(padding.block_backward, blocks.backward)
+            )
         return replace(self, function=partial(padding.attend, self.function), blocks=blocks)
 
     def attend(
@@ -85,11 +87,11 @@ def document_starts(indices: Tensor, positions: Tensor | None) -> Tensor:
 BACKENDS = {
     backend.name: backend
     for backend in (
-        AttentionBackend("native", native.attend, Blocks(native.block, native.block_backward)).padded(),
-        AttentionBackend("sdpa", sdpa.attend, Blocks(sdpa.block, sdpa.block_backward)).padded(),
-        AttentionBackend("cudnn", cudnn.attend, Blocks(cudnn.block, cudnn.block_backward)),
-        AttentionBackend("flex", flex.attend, Blocks(flex.block, flex.block_backward)),
-        AttentionBackend("reference", reference.attend, Blocks(reference.block, reference.block_backward)),
+        AttentionBackend("native", native.attend, BlockKernels(native.block, native.block_backward)).padded(),
+        AttentionBackend("sdpa", sdpa.attend, BlockKernels(sdpa.block, sdpa.block_backward)).padded(),
+        AttentionBackend("cudnn", cudnn.attend, BlockKernels(cudnn.block, cudnn.block_backward)),
+        AttentionBackend("flex", flex.attend, BlockKernels(flex.block, flex.block_backward)),
+        AttentionBackend("reference", reference.attend, BlockKernels(reference.block, reference.block_backward)),
     )
 }
 

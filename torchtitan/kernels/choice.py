@@ -10,8 +10,8 @@ from torchtitan.kernels.attention import BACKENDS, AttentionBackend
 from torchtitan.kernels.backends import cudnn
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.loss import NATIVE_SOFTMAX, ChunkedLoss, Softmax
-from torchtitan.kernels.names import check_attention
 from torchtitan.kernels.native import library
+from torchtitan.kernels.options import check_attention
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.runtime.device import is_amd
 

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan.kernels.grouped import combined_matmul, grouped_matmul, grouped_outer
-from torchtitan.kernels.names import Activation
 from torchtitan.kernels.native.library import DTYPES
+from torchtitan.kernels.options import Activation
 from torchtitan.kernels.permutation import Permutation
 from torchtitan.kernels.pointwise import Pointwise
 

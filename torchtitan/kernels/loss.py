@@ -9,9 +9,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.kernels.chunks import chunk_rows
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.native import rows as native
+from torchtitan.kernels.options import chunk_rows
 
 IGNORE = -100  # the label of a token that does not count
 _ROW_MULTIPLE = 16  # matmuls want aligned sizes, and some libraries build a kernel for each

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.kernels.names import Activation
 from torchtitan.kernels.native import rows
 from torchtitan.kernels.native.library import DTYPES
+from torchtitan.kernels.options import Activation
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.kernels.chunks import chunk_rows
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.loss import IGNORE, VocabShard, counted_rows, soft_capped
+from torchtitan.kernels.options import chunk_rows
 
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:

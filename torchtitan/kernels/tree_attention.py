@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.kernels.varying_length import without_cudnn
+from torchtitan.kernels.backends.cudnn import without_cudnn
 
 # Queries at once. Each slab reads its own keys and the ancestors of its first query, however long the row is.
 _SLAB = {"cpu": 64, "cuda": 512}

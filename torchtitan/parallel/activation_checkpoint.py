@@ -10,8 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from torchtitan.config.schema import ActivationCheckpointConfig
-from torchtitan.kernels import kept
-from torchtitan.kernels.costly import ALWAYS_KEPT, MATMULS
+from torchtitan.kernels.saved_ops import ALWAYS_KEPT, KEPT_OPERATOR, MATMULS
 from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.layers.router import Router
@@ -92,7 +91,7 @@ def _checkpoint_whole(debug: bool, has_router: bool, *args: Any, **kwargs: Any) 
 
 def _keep_decisions() -> Any:
     def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        return CheckpointPolicy.MUST_SAVE if operator.name() == kept.OPERATOR else CheckpointPolicy.PREFER_RECOMPUTE
+        return CheckpointPolicy.MUST_SAVE if operator.name() == KEPT_OPERATOR else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)
 

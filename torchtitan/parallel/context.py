@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.config.schema import ParallelismConfig
-from torchtitan.kernels.attention import AttentionBackend, Blocks
+from torchtitan.kernels.attention import AttentionBackend, BlockKernels
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
 from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.kv_exchange import KV_EXCHANGES, KVExchange
@@ -76,7 +76,7 @@ class _ShardedAttention:
 
     sequence: SequenceShard
     exchange: KVExchange
-    blocks: Blocks
+    blocks: BlockKernels
 
     def _first_keys(self, starts: Tensor | None, source: int, rows: slice) -> Tensor | None:
         """Converts indices in the whole sequence to indices among the keys of `source`, which keep that order."""

@@ -5,7 +5,7 @@ import re
 from torchtitan.config.schema import MX_KEYS, MX_RECIPES, Config
 from torchtitan.data.spec import check_datasets
 from torchtitan.errors import InputError, either, shown
-from torchtitan.kernels.names import check_attention
+from torchtitan.kernels.options import check_attention
 from torchtitan.layout.degrees import BatchPlan, Layout
 from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.optim.rules.specs import check_rule

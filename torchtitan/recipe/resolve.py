@@ -13,7 +13,7 @@ from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.config.support import absent_default_tokenizer, refusals
 from torchtitan.errors import InputError
-from torchtitan.kernels.names import ATTENTION_NAMES, check_attention
+from torchtitan.kernels.options import ATTENTION_NAMES, check_attention
 from torchtitan.layout.degrees import (
     BatchPlan,
     Layout,

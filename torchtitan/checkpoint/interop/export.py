@@ -14,7 +14,7 @@ import xxhash
 from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION
 from torchtitan.checkpoint.interop.hf_files import DTYPES, INDEX, WEIGHTS
 from torchtitan.checkpoint.interop.hf_names import HFTensor, empty_tensors, hf_tensors, params_for
-from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
+from torchtitan.checkpoint.interop.rope_order import RotaryHeads, rotated_tensors
 from torchtitan.checkpoint.tensors import TensorShard, TensorSource, read_whole
 from torchtitan.errors import InputError
 from torchtitan.models.architecture import Architecture
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
     theirs: HFTensor
     dtype: torch.dtype
     ours: str | None  # what it comes from; None for zeros
-    heads: Heads | None = None
+    heads: RotaryHeads | None = None
 
     @property
     def size(self) -> int:

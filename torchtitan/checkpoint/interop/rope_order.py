@@ -10,7 +10,7 @@ from torchtitan.checkpoint.tensors import Box
 from torchtitan.models.specs.decoder import DecoderSpec
 
 
-class Heads(NamedTuple):
+class RotaryHeads(NamedTuple):
     """A tensor's rows are heads of `size` channels, of which RoPE rotates the last `rotary`."""
 
     size: int
@@ -35,10 +35,10 @@ class Heads(NamedTuple):
         return self.pair_neighbours(read((whole, *rest)))[rows.start - whole.start : rows.stop - whole.start]
 
 
-def rotated_tensors(spec: DecoderSpec, latent: bool = False) -> dict[str, Heads]:
+def rotated_tensors(spec: DecoderSpec, latent: bool = False) -> dict[str, RotaryHeads]:
     """Returns the tensors whose rows must be reordered. Those that usually pair neighbours count only with `latent`."""
     return {
-        name: Heads(rows.head_dim, rows.rope_dim)
+        name: RotaryHeads(rows.head_dim, rows.rope_dim)
         for name, param in spec.tensors().items()
         if (rows := param.rope_rows) and (latent or not rows.interleaved)
     }

@@ -9,7 +9,7 @@ import torch
 
 from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.interop.foreign import check_weights
-from torchtitan.checkpoint.interop.rope_order import Heads, rotated_tensors
+from torchtitan.checkpoint.interop.rope_order import RotaryHeads, rotated_tensors
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import (
     OPTIMIZER,
@@ -123,7 +123,7 @@ def _begin_alike(source: DcpSource, *names: str) -> bool:
 class _Reordered:
     """A source whose `rotated` tensors pair halves, as Qwen3's RoPE does there."""
 
-    def __init__(self, source: DcpSource, rotated: Mapping[str, Heads]) -> None:
+    def __init__(self, source: DcpSource, rotated: Mapping[str, RotaryHeads]) -> None:
         self._source, self._rotated = source, rotated
         self.shapes, self.dtypes = source.shapes, source.dtypes
 

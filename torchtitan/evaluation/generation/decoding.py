@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torchtitan.errors import RunError
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.evaluation.generation.sampling import Penalties, sample_tokens
+from torchtitan.kernels.backends.cudnn import without_cudnn
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.linear import Matmul
-from torchtitan.kernels.native.thin import thin_linear
+from torchtitan.kernels.native.matmul import thin_linear
 from torchtitan.kernels.pointwise import Pointwise
-from torchtitan.kernels.varying_length import without_cudnn
 from torchtitan.models.decoder import Decoder
 from torchtitan.models.layers.cache import GenerationCache, LayerCache
 from torchtitan.models.layers.head import Head, at_positions

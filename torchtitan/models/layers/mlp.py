@@ -10,7 +10,7 @@ from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.dispatch import collect, dispatch
 from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
 from torchtitan.kernels.linear import Linear
-from torchtitan.kernels.names import Activation
+from torchtitan.kernels.options import Activation
 from torchtitan.kernels.wrappable import Dropout, Forward, Wrappable
 from torchtitan.models.layers.router import Replay, Router
 from torchtitan.models.specs.decoder import EXPERT_BIAS, EXPERT_COUNTS

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchtitan.kernels.kept import kept
 from torchtitan.kernels.linear import Matmul
+from torchtitan.kernels.saved_ops import kept
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.specs.mlp import Balancing, RouterSpec
 

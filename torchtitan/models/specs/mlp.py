@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from torchtitan.errors import InputError, either
-from torchtitan.kernels.names import Activation, ActivationName
+from torchtitan.kernels.options import Activation, ActivationName
 from torchtitan.layout.degrees import divisors
 from torchtitan.models.specs.params import Init, Params, ParamSpec, linear_params, prefixed
 
