@@ -28,7 +28,7 @@ _references = {}
 
 
 def tiered(cases, quick):
-    """Parameters that are slow, except those for which `quick` holds."""
+    """Marks the cases as slow, except those for which `quick` holds."""
     return [pytest.param(case, marks=[] if quick(case) else [pytest.mark.slow]) for case in cases]
 
 
@@ -70,14 +70,15 @@ def each_watched(world, work, cases, options):
 
 
 def plain(config):
-    """One pass, reference kernels, and the optimizer after backward."""
+    """Returns the job on one process, with one backward pass, reference kernels, and the optimizer after it."""
     changes = {
         "debug.reference_kernels": True,
         "model.attention": "auto",
-        "job.plugins": [],
         "training.local_batch_size": config.training.global_batch_size,
         "optimizer.early_step_in_backward": False,
     }
+    if config.model.name != "custom":  # any other plugin is the code under test
+        changes["job.plugins"] = []
     if config.optimizer.early_step_in_backward:
         changes["training.max_norm"] = 0.0
     return replace(one_process(config), changes)
@@ -91,7 +92,7 @@ def reference_for(config, work=trace):
 
 
 def replaying(config, work=trace):
-    """The further arguments of `work`: a sparse model takes the routing of one process."""
+    """Returns the further arguments of `work`: a sparse model takes the routing of one process."""
     return {"routing": reference_for(config, work).routing} if config.model.moe.n_experts else {}
 
 

@@ -1,11 +1,15 @@
 """Settings and ways to run a job that the tests of several layouts share."""
 
 import importlib.util
+import runpy
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+from torchtitan.config.keys import PLUGIN_KEYS
+from torchtitan.models.families import FAMILIES
 from torchtitan.parallel import async_tp
 from torchtitan.parallel.apply import Parallelizer
 from torchtitan.parallel.compile import apply_compile
@@ -13,6 +17,7 @@ from torchtitan.verify.trace import trace
 
 needs_torchao = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs the float8 extra")
 
+CUSTOM = {"plugins": Path(__file__).with_name("custom_family.py"), "model__name": "custom", "layers": 2}
 SPARSE = {
     "layers": 2,
     "experts": 12,
@@ -70,3 +75,13 @@ def trace_overlapped(world, config):
         record = trace(world, config)
     assert rewritten.called == config.parallelism.enable_async_tensor_parallel
     return record
+
+
+@pytest.fixture(autouse=True)
+def custom_family():
+    """Registers the family of `CUSTOM` for one test only, and returns its module's names."""
+    keys = dict(PLUGIN_KEYS)
+    yield runpy.run_path(str(CUSTOM["plugins"]))
+    del FAMILIES["custom"]
+    PLUGIN_KEYS.clear()
+    PLUGIN_KEYS.update(keys)
