@@ -38,7 +38,7 @@ _CPU = torch.device("cpu")
 
 
 def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footprint:
-    """Measures one rank. Call it once in a process, since DTensor's caches would go on naming an earlier run's groups."""
+    """Measures one rank. Call it once in a process, since DTensor's caches would keep an earlier run's groups."""
     config, tracker = recipe.config, MemoryTracker(gloo=device.is_cpu)
     gc.disable()  # as in training, where a cycle keeps its tensors for many steps
     dtype = torch.bfloat16 if device.value_bytes(config.training.mixed_precision_param) == 2 else torch.float32
