@@ -17,6 +17,7 @@ _PUBLIC = {
     "kernels.choice": ("Kernels",),
     "kernels.linear": ("Linear",),
     "kernels.options": ("Activation",),
+    "kernels.recurrence": ("SequencePieces", "chunk_decays"),
     "layout.model_cost": ("MixerCost",),
     "models.architecture": ("Architecture", "read_windows", "write_windows"),
     "models.decoder_shape": ("DecoderShape",),

@@ -13,6 +13,8 @@ from torchtitan.kernels.attention import register_attention as register_attentio
 from torchtitan.kernels.choice import Kernels as Kernels
 from torchtitan.kernels.linear import Linear as Linear
 from torchtitan.kernels.options import Activation as Activation
+from torchtitan.kernels.recurrence import SequencePieces as SequencePieces
+from torchtitan.kernels.recurrence import chunk_decays as chunk_decays
 from torchtitan.layout.model_cost import MixerCost as MixerCost
 from torchtitan.models.architecture import Architecture as Architecture
 from torchtitan.models.architecture import read_windows as read_windows

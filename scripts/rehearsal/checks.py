@@ -127,7 +127,7 @@ def _attention(seen: Seen) -> Iterator[str]:
 def _recomputed_attention(seen: Seen) -> Iterator[str]:
     """Checks that only a block that is checkpointed whole runs its attention again."""
     forward, backward = (seen.record.attention[seen.attention, direction] for direction in ("forward", "backward"))
-    allowed = seen.blocks + sum(kind.recomputed for stage in seen.stages for kind in stage.kinds)
+    allowed = seen.blocks + sum(group.recomputed for stage in seen.stages for group in stage.groups)
     if forward * seen.blocks != backward * allowed:
         yield f"attention runs forward {forward} times for {backward} backward passes"
 

@@ -8,7 +8,6 @@ from tests.helpers import SHARED, case_id, needs_shared, ranks_of, tiny
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.errors import InputError
 from torchtitan.layout.degrees import Layout, resolve_batch
-from torchtitan.layout.split_points import model_units
 from torchtitan.recipe.resolve import check_recipe
 
 REFUSED = [
@@ -63,7 +62,8 @@ def test_a_share_runs_in_the_fewest_equal_accumulation_steps(local, share, dp):
 def test_balanced_split_points_cover_the_model_and_no_move_would_help(pp, layers, vocab):
     recipe = check_recipe(tiny(pp=pp, layers=layers, model__vocab_size=vocab), pp)
     stages = recipe.pipeline.stages
-    assert tuple(itertools.chain(*stages)) == model_units(layers)
+    assert tuple(itertools.chain(*stages)) == tuple(recipe.cost.units)
+    assert len(recipe.cost.units) == 2 * layers + 3
     block = recipe.shape.block_flops(36)
     counts = [sum(unit.endswith(".attention") for unit in stage) for stage in stages]
     costs = [

@@ -21,10 +21,9 @@ from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.layout.degrees import Layout, check_tensor_parallel, round_up, sequence_multiple
 from torchtitan.model_builder import build_model, connect_ranks, kernels_for
 from torchtitan.models.build import allocate, build_module, saved_buffers
-from torchtitan.models.families import describe, family_of
+from torchtitan.models.families import describe
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.parallel.module_checks import check_module, suits_the_cache
-from torchtitan.parallel.parts import child
 from torchtitan.parallel.tensor import apply_tensor_parallel, compute_on_local_weights
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.device import compute_dtype
@@ -90,11 +89,13 @@ def load_generator(
     `tp` are the ranks that share one copy of the model; by default, all.
     """
     config, shape, tokenizer = resolved
-    plan, cost = family_of(shape).plan, family_of(shape).cost(shape)
+    description = describe(shape)
+    cost = description.cost
     set_determinism(config.debug)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     degree = world.size if tp is None else tp.size()
     with world.raise_on_all_ranks():
+        description.check_parallelism(config.parallelism.model_copy(update={"context_parallel_degree": 1}))
         check_tensor_parallel(config.parallelism, cost)
         check_module(shape, Layout(tp=degree), config.parallelism, world.device)
         can_cache = suits_the_cache(shape, world.device)
@@ -105,15 +106,14 @@ def load_generator(
     model = build_module(shape, for_decoding(kernels), seed=opened.state.settings.get("debug.seed") or 0).eval()
     for weight in model.parameters():  # the buffers keep their dtype, as in training
         weight.data = weight.data.to(dtype)
-    embedding, head = child(model, plan.embedding), child(model, plan.head)
-    tied = embedding.weight is head.weight
     if degree > 1:
         mesh = Meshes(Layout(tp=degree), world.device.type).tp if tp is None else tp
-        apply_tensor_parallel(model, describe(shape), mesh, config.parallelism)
-        compute_on_local_weights(model, describe(shape))
+        apply_tensor_parallel(model, description, mesh, config.parallelism)
+        compute_on_local_weights(model, description)
     allocate(model, world.device)
-    if tied:
-        head.weight = embedding.weight
+    for alias, name in description.tied.items():  # allocation unties them
+        owner, _, attribute = alias.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(name))
     load_weights(dict(model.named_parameters()), list(saved_buffers(model).items()), opened, world)
     vocab_size = min(tokenizer.vocab_size, shape.vocab_size) if tokenizer else shape.vocab_size
-    return TextGenerator(model, plan, vocab_size, degree, can_cache)
+    return TextGenerator(model, description, vocab_size, degree, can_cache)

@@ -1,7 +1,6 @@
 """Continues `validation.prompts` with the model that is being trained, on any layout."""
 
 import contextlib
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,6 @@ from torchtitan.errors import InputError, shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import round_up, sequence_multiple
 from torchtitan.log import logger
-from torchtitan.models.decoder import Decoder
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
@@ -73,20 +71,15 @@ class PromptSampler:
             scores = logits[:, :size].double() / _TEMPERATURE + torch.from_numpy(noise[:, :size]).to(device)
             totals += torch.where(answers, scores.argmax(1), 0)
 
-        logits_at = functools.partial(_logits_at, found.int().argmax(1))
+        def logits_at(stage: nn.Module, x: Tensor, batch: LocalBatch) -> Tensor:
+            return scorer.model.description.logits_at(stage, x, batch.positions, found.int().argmax(1))
+
         return scorer(lambda _: batch, 1, tally, len(rows), logits_at).long().tolist()
 
     def _text(self, prompt: list[int], new: list[int]) -> str:
         if self.tokenizer.eos_id in new:
             new = new[: new.index(self.tokenizer.eos_id)]
         return continuation(self.tokenizer, prompt, new)
-
-
-def _logits_at(columns: Tensor, stage: nn.Module, x: Tensor, batch: LocalBatch) -> Tensor:
-    """[batch, vocab], at one column of each row."""
-    if isinstance(stage, Decoder):
-        return stage(x, batch.positions, at=columns)[:, 0]
-    return stage(x, batch.positions, None)[torch.arange(len(columns), device=columns.device), columns]
 
 
 def _seq_len(config: Config) -> int:

@@ -9,7 +9,6 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.formula.device import GIB, DeviceMemory
 from torchtitan.formula.memory_model import worst_footprint
-from torchtitan.models.families import family_of
 from torchtitan.recipe.checks import check_keys
 from torchtitan.recipe.resolve import Recipe
 
@@ -100,7 +99,7 @@ def _choose_compile(recipe: Recipe, device: DeviceMemory, kept: Mapping[str, Any
         return eager("a CPU's kernels are fused already")
     if config.debug.reference_kernels:
         return eager("debug.reference_kernels turns every fast path off")
-    if family_of(recipe.shape).handwritten:
+    if recipe.description.may_draw_random_numbers:
         return eager("a plugin's own module may draw random numbers, and the compiler would draw others")
     if _splits_backward_if_eager(recipe, device):
         return eager(f"compiled blocks would bring back the bubble of {config.parallelism.pipeline_parallel_schedule}")

@@ -8,6 +8,9 @@ from torchtitan.formula.device import DeviceMemory
 from torchtitan.formula.widths import Widths
 from torchtitan.recipe.resolve import Recipe
 
+# The assumed size of the gradients that a mixer's backward pass holds at once, as a share of its own activations.
+_BACKWARD_SHARE = 0.2
+
 
 @dataclass(frozen=True)
 class BlockMemory:
@@ -33,8 +36,10 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
     stream = gathered / layout.tp  # between blocks
     reference, by_operator = config.debug.reference_kernels, work.recomputes_by_operator(recipe)
     fused = (device.is_cpu or config.compile.covers_blocks) and not reference
-    in_mlp = (widths.mlp_inputs + 1 + (widths.mlp_inputs > 1 and not fused)) * row * widths.mlp
-    mlp = _Half(gathered + in_mlp, row * widths.mlp, 2 * row * widths.mlp)
+    in_mlp = (widths.mlp_inputs + 1) * row * widths.mlp
+    if widths.mlp_inputs > 1 and not fused:  # the gate's activation is kept too
+        in_mlp += row * widths.mlp
+    mlp = _Half((widths.branches - 1) * gathered + in_mlp, row * widths.mlp, 2 * row * widths.mlp)
     if widths.experts:
         routed = _experts(recipe, widths, value, fused)
         scratch = max(mlp.scratch, routed.scratch - in_mlp)  # the shared experts' backward pass comes first
@@ -42,8 +47,9 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
 
     # Each half of a block keeps its input, and that input normed and gathered.
     widening = 1 + (4 / value - 1) * widths.float32_norms
-    norms = stream * (1 + widths.extra_norms / 2) * widening
-    kept = 2 * norms + gathered + attention + row * widths.qk_normed * widening + mlp.kept
+    norms = stream * (1 + widths.extra_norms / widths.branches) * widening
+    own = row * widths.mixer_activations + 4 * tokens * widths.mixer_float32_activations
+    kept = widths.branches * norms + gathered + attention + own + row * widths.qk_normed * widening + mlp.kept
     if widths.latents:  # each before and after its norm, and the heads' output again without its padding
         kept += row * (2 * widths.latents + widths.values)
     elif device.is_cpu and value != 4 and not (reference or by_operator or layout.cp > 1):
@@ -51,11 +57,13 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
     scores = 0.0
     if config.model.attention.lower() == "reference" or (reference and config.model.attention.lower() == "auto"):
         scores = 4 * tokens * config.training.seq_len / layout.cp * widths.queries / shape.head_dim
-        kept += scores * (layout.cp == 1)
+        if layout.cp == 1:
+            kept += scores
     chosen = stream * (3 if layout.tp > 1 else 1) + gathered + row * widths.kept_by_operator
     # By the time that backward reaches attention, the MLP has freed what it kept.
     in_attention = (4 if layout.cp > 1 else 2) * scores + _other_shares(recipe, widths, value) - norms - mlp.kept
-    scratch = max(mlp.scratch, in_attention) + gathered
+    in_mixer = _BACKWARD_SHARE * own + _other_states(recipe, widths) - mlp.kept
+    scratch = max(mlp.scratch, in_attention, in_mixer) + gathered
     return BlockMemory(kept, chosen + mlp.by_operator, scratch, work.WeightCounts(widths.weights, widths.experts))
 
 
@@ -65,8 +73,10 @@ def _experts(recipe: Recipe, widths: Widths, value: int, fused: bool) -> _Half:
     gathered = tokens * value * recipe.shape.dim
     rows, hidden = gathered * widths.routed_rows, tokens * value * widths.expert_hidden
     arrived = gathered * widths.sent_rows
-    router = 4 * tokens * (recipe.shape.dim / layout.tp * (value != 4) + 2 * widths.scores)  # in float32
-    kept = router + gathered * widths.gathers_for_mlp * (layout.tp > 1) + arrived + 2 * hidden
+    widened = 0 if value == 4 else recipe.shape.dim / layout.tp  # the router computes in float32
+    kept = 4 * tokens * (widened + 2 * widths.scores) + arrived + 2 * hidden
+    if layout.tp > 1:
+        kept += gathered * widths.gathers_for_mlp
     # The gradients of the hidden channels peak before those of the weights exist, which the caller adds.
     scratch = arrived + rows + max((4 if fused else 5) * hidden - value * widths.experts, arrived + 2 * hidden)
     return _Half(kept, arrived, scratch)
@@ -78,6 +88,10 @@ def _other_shares(recipe: Recipe, widths: Widths, value: int) -> float:
     if cp == 1:
         return 0.0
     shares = 3.5 if recipe.config.parallelism.context_parallel_rotate_method == "alltoall" else cp + 2
-    return (
-        work.microbatch_tokens(recipe) * (value + 4) * (2 * shares * widths.widest_keys + 1.5 * widths.widest_queries)
-    )
+    channels = 2 * shares * widths.widest_keys + 1.5 * widths.widest_queries
+    return work.microbatch_tokens(recipe) * (value + 4) * channels
+
+
+def _other_states(recipe: Recipe, widths: Widths) -> float:
+    """Counts the float32 recurrent states that context parallelism gathers, one for each piece of each sequence."""
+    return 4 * work.gathered_states(recipe) * widths.mixer_state

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchtitan.formula import work
 from torchtitan.formula.device import Device
-from torchtitan.formula.widths import widths_of
+from torchtitan.formula.widths import Widths, widths_of
 from torchtitan.formula.work import BlockGroup, StageContents
 from torchtitan.recipe.resolve import Recipe
 
@@ -75,7 +75,7 @@ class ComputeTime:
         return RecomputedWork(blocks.recomputed, blocks.recomputed, blocks.recomputed)
 
     def on_device(self, stage: StageContents) -> float:
-        seconds = sum(sum(self.blocks_on_device(kind)) for kind in stage.kinds)
+        seconds = sum(sum(self.blocks_on_device(group)) for group in stage.groups)
         if stage.last:
             products = self.tokens * work.embedding_weights(self.recipe)
             logits = products / self.recipe.shape.dim
@@ -85,20 +85,20 @@ class ComputeTime:
     def waiting_for_host(self, stage: StageContents) -> float:
         """Returns the time for which the device has no kernel to run."""
         if self.recipe.layout.ep == 1:  # the host runs ahead, so the device idles only if it is faster overall
-            return max(0.0, sum(sum(self._blocks_on_host(kind)) for kind in stage.kinds) - self.on_device(stage))
-        return sum(sum(self.blocks_elapsed(kind)) - sum(self.blocks_on_device(kind)) for kind in stage.kinds)
+            return max(0.0, sum(sum(self._blocks_on_host(group)) for group in stage.groups) - self.on_device(stage))
+        return sum(sum(self.blocks_elapsed(group)) - sum(self.blocks_on_device(group)) for group in stage.groups)
 
     def blocks_elapsed(self, blocks: BlockGroup) -> ForwardBackward:
         """Adds the host's time. Under expert parallelism it waits in each sparse layer, which costs it any lead."""
         device, host = self.blocks_on_device(blocks), self._blocks_on_host(blocks)
-        sync = _SYNC_SECONDS if blocks.sparse and self.recipe.layout.ep > 1 else 0.0
+        sync = _SYNC_SECONDS if blocks.kind.sparse and self.recipe.layout.ep > 1 else 0.0
         return ForwardBackward(
             max(device.forward + blocks.number * sync, host.forward),
             max(device.backward + blocks.recomputed * sync, host.backward),
         )
 
     def _blocks_on_host(self, blocks: BlockGroup) -> ForwardBackward:
-        forward = self.launch[blocks.sparse] / 3 * self.recipe.layout.cp**0.5
+        forward = self.launch[blocks.kind.sparse] / 3 * self.recipe.layout.cp**0.5
         return ForwardBackward(blocks.number * forward, (2 * blocks.number + self.repeats(blocks).rest) * forward)
 
     def blocks_on_device(self, blocks: BlockGroup) -> ForwardBackward:
@@ -107,7 +107,7 @@ class ComputeTime:
         return self._on_device[blocks]
 
     def _in_blocks(self, blocks: BlockGroup) -> ForwardBackward:
-        recipe, widths, tokens, count = self.recipe, self.widths[blocks.sparse], self.tokens, blocks.number
+        recipe, widths, tokens, count = self.recipe, self.widths[blocks.kind], self.tokens, blocks.number
         # Each of these three is one block's forward pass.
         matmuls = 2 * tokens * widths.multiplied / self.block_rate + widths.weights * self.value / self.bandwidth
 
@@ -116,50 +116,55 @@ class ComputeTime:
         scores = 2 * tokens * recipe.config.training.seq_len * widths.queries * (1 if balanced else 2 - 1 / cp)
         attention = scores * widths.attended / (self.peak * self.efficiency.attention)
 
-        width = (4 + widths.extra_norms) * recipe.shape.dim / recipe.layout.tp + 2 * (widths.queries + widths.keys)
+        width = (2 * widths.branches + widths.extra_norms) * recipe.shape.dim / recipe.layout.tp + 2 * (
+            widths.queries + widths.keys
+        )
         width += widths.qk_normed + widths.latents + (widths.mlp_inputs + 1) * widths.mlp
         # Context parallelism merges one partial result per rank, in float32.
         merges = 16 * (cp - 1) * widths.queries
-        rest = tokens * (self.sweeps * width * self.value + merges) / self.bandwidth / 3
-        if blocks.sparse:
-            rest += self._in_router()
+        own = widths.mixer_activations * self.value + 4 * widths.mixer_float32_activations
+        rest = tokens * (self.sweeps * (width * self.value + own) + merges) / self.bandwidth / 3
+        # A mixer's own products are small and batched, as attention's are.
+        rest += tokens * widths.mixer_flops / (self.peak * self.efficiency.attention) / 3
+        if blocks.kind.sparse:
+            rest += self._in_router(widths)
 
         again = self.repeats(blocks)
         forward = count * (matmuls + attention + rest)
-        backward = (2 * count + again.matmuls) * matmuls + (2.5 * count + again.attention) * attention
+        # Backward multiplies once for the input's gradient, and once more for that of a weight that trains.
+        backward = ((1 + blocks.kind.trained) * count + again.matmuls) * matmuls
+        backward += (2.5 * count + again.attention) * attention
         backward += (2 * count + again.rest) * rest
-        experts = self._in_experts(blocks) if blocks.sparse else ForwardBackward(0.0, 0.0)
+        experts = self._in_experts(blocks) if blocks.kind.sparse else ForwardBackward(0.0, 0.0)
         return ForwardBackward(forward + experts.forward, backward + experts.backward)
 
-    def _in_router(self) -> float:
+    def _in_router(self, widths: Widths) -> float:
         """Times one layer's router and sorts, forward. The router widens its input, and multiplies in float32."""
         dim = self.recipe.shape.dim
-        matmul = 2 * self.tokens * dim * self.widths[True].scores / (self.device.peak_flops(4) * self.efficiency.matmul)
+        matmul = 2 * self.tokens * dim * widths.scores / (self.device.peak_flops(4) * self.efficiency.matmul)
         widening = self.tokens * dim / self.recipe.layout.tp * (self.value + 2 * 4) / self.reached_bandwidth
         return matmul + widening + _SMALL_KERNELS_SECONDS / 3
 
-    def beside_all_to_alls(self) -> ForwardBackward:
+    def beside_all_to_alls(self, widths: Widths) -> ForwardBackward:
         """Times what overlaps one all-to-all of each pass: the shared experts, and two of three weight gradients."""
-        widths = self.widths[True]
         shared = 2 * self.tokens * (widths.mlp_inputs + 1) * widths.mlp * self.recipe.shape.dim / self.block_rate
-        return ForwardBackward(shared, 2 / 3 * self._expert_matmuls())
+        return ForwardBackward(shared, 2 / 3 * self._expert_matmuls(widths))
 
-    def _expert_matmuls(self) -> float:
+    def _expert_matmuls(self, widths: Widths) -> float:
         """Times one layer's expert matmuls, forward. They are thin, so moving their operands counts too."""
-        widths = self.widths[True]
         rows = 3 * self.tokens * (widths.routed_rows * self.recipe.shape.dim + widths.expert_hidden)
         # Every expert's weights are read, however few rows it gets.
         moving = (widths.experts + rows) * self.value / self.reached_bandwidth
         return 2 * self.tokens * widths.active_experts / self.rate + moving
 
     def _in_experts(self, blocks: BlockGroup) -> ForwardBackward:
-        widths, dim = self.widths[True], self.recipe.shape.dim
+        widths, dim = self.widths[blocks.kind], self.recipe.shape.dim
         sweep = self.tokens * self.value / self.reached_bandwidth  # of one channel
         rows, hidden = sweep * widths.routed_rows * dim, sweep * widths.expert_hidden
-        sent, matmuls = sweep * widths.sent_rows * dim, self._expert_matmuls()
+        sent, matmuls = sweep * widths.sent_rows * dim, self._expert_matmuls(widths)
         forward, backward = (
             times * matmuls + ROW_SWEEPS[index] * rows + HIDDEN_SWEEPS[index] * hidden + _SENT_SWEEPS[index] * sent
-            for index, times in enumerate((1, 2))
+            for index, times in enumerate((1, 1 + blocks.kind.trained_experts))
         )
         if self.by_operator:  # it gathers the rows again, and repeats the gate and up matmuls
             backward += 2 * rows + 2 / 3 * matmuls

@@ -1,6 +1,7 @@
 """Predicts a rank's peak memory by a formula that takes microseconds. The tests compare it with the dry run."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torchtitan.formula import work
 from torchtitan.formula.block_memory import block_memory
@@ -35,16 +36,24 @@ def _distinct_ranks(recipe: Recipe) -> list[int]:
 
 
 def least_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
-    """Returns a lower bound for a layout's variants, given a `recipe` with no stages.
+    """Returns a lower bound for a layout's variants, given a `recipe` with no stages."""
+    config, layout, stages, widths = recipe.config, recipe.layout, work.stages_by_rank(recipe)[0], widths_of(recipe)
+    weights, trained = (work.weights_of(stages, recipe, widths, only_trained) for only_trained in (False, True))
+    size = 0.0
+    if not (config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)):
+        copies = min(slots_of(config.optimizer)) + (1 if config.training.ema_decay else 0)
+        size += 4 * (weights.sharded(layout) + copies * trained.sharded(layout))
+    if layout.pp > 1:  # a pipeline holds its weights gathered, and its gradients whole
+        size += device.value_bytes(config.training.mixed_precision_param) * weights.total + 4 * trained.total
+    return Footprint(0, {"parameters": int(size / layout.pp)}, {})
 
-    A pipeline holds its weights gathered.
-    """
-    config, weights = recipe.config, work.weights_of(work.stages_by_rank(recipe)[0], recipe, widths_of(recipe))
-    pp = recipe.layout.pp
-    away = config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)
-    whole = (4 + device.value_bytes(config.training.mixed_precision_param)) * weights.total * (pp > 1)
-    each = 4 + 4 * (min(slots_of(config.optimizer)) + bool(config.training.ema_decay))
-    return Footprint(0, {"parameters": int((each * weights.sharded(recipe.layout) * (not away) + whole) / pp)}, {})
+
+class _Moment(NamedTuple):
+    """Holds the bytes that come and go, at one point where a step can peak."""
+
+    gradients: float
+    activations: float
+    buffers: float
 
 
 class _MemoryModel:
@@ -54,9 +63,12 @@ class _MemoryModel:
         config, shape, layout = recipe.config, recipe.shape, recipe.layout
         self.recipe, self.widths, self.is_cpu = recipe, widths_of(recipe), device.is_cpu
         self.device = device
-        self.blocks = {sparse: block_memory(recipe, device, widths) for sparse, widths in self.widths.items()}
+        self.blocks = {kind: block_memory(recipe, device, widths) for kind, widths in self.widths.items()}
         self.embedding = embedding = work.embedding_weights(recipe)
+        # How many of the embedding's weights, and of the output layer's, have gradients.
+        self.trained_embedding, self.trained_head = (embedding * each for each in work.trained_ends(recipe.description))
         self.value = value = device.value_bytes(config.training.mixed_precision_param)
+        self.cast = 0 if value == 4 else value  # the bytes of a weight's copy in the compute dtype
         self.shards = layout.dp_shard * layout.cp
         self.offloaded = config.training.enable_cpu_offload and not device.is_cpu
         self.has_fsdp = layout.ranks > 1 or (value != 4 and recipe.needs_fsdp)
@@ -71,156 +83,172 @@ class _MemoryModel:
             logits = min(tokens, work.loss_chunk_rows(recipe, device)) * embedding / shape.dim
             widened = 0 if device.is_cpu or config.compile.covers_blocks else 4 * logits
             # The output's gradient is summed in float32 as the chunks go by.
-            self.loss = 4 * embedding + value * logits + max(widened, value * embedding * (value != 4))
+            self.loss = 4 * embedding + value * logits + max(widened, self.cast * embedding)
             self.loss += 2 * gathered + self.stream
 
-    def _state(self, stages: Sequence[StageContents], weights: work.WeightCounts) -> float:
-        """Counts the optimizer's state that is on a rank's device."""
+    def _state(self, stages: Sequence[StageContents], trained: work.WeightCounts) -> float:
+        """Counts the optimizer's state and the running average that are on a rank's device."""
+        if self.offloaded or not trained.total:
+            return 0.0
         recipe, slots = self.recipe, slots_of(self.recipe.config.optimizer)
-        away = offloaded_shares(() if self.is_cpu else tuple(recipe.config.optimizer.groups), recipe.shape)
+        away = offloaded_shares(() if self.is_cpu else tuple(recipe.config.optimizer.groups), recipe.description)
         # A stage may hold just the blocks that offload least.
         share = away.least_block if recipe.pipeline else away.mean_block
-        in_blocks = sum(
-            kind.number * self.blocks[kind.sparse].weights.total for stage in stages for kind in stage.kinds
-        )
-        embeddings = self.embedding * sum(stage.first * away.embedding + stage.last * away.head for stage in stages)
-        on_device = max(0.0, 1 - (share * in_blocks + embeddings) / weights.total)
-        ends = max(0.0, weights.total - in_blocks - embeddings) / self.shards
-        return 4 * (slots.blocks * weights.sharded(recipe.layout) * on_device + (slots.ends - slots.blocks) * ends)
+        in_blocks = sum(group.number * self._trained(group).total for stage in stages for group in stage.groups)
+        embeddings = sum(self.trained_embedding * away.embedding for stage in stages if stage.first)
+        embeddings += sum(self.trained_head * away.head for stage in stages if stage.last)
+        on_device = max(0.0, 1 - (share * in_blocks + embeddings) / trained.total)
+        ends = max(0.0, trained.total - in_blocks - embeddings) / self.shards
+        copies = slots.blocks * on_device + (1 if recipe.config.training.ema_decay else 0)
+        return 4 * (copies * trained.sharded(recipe.layout) + (slots.ends - slots.blocks) * ends)
+
+    def _trained(self, group: BlockGroup) -> work.WeightCounts:
+        """Counts the weights of one of these blocks that have gradients."""
+        return self.blocks[group.kind].weights.trained(group.kind)
 
     def peak(self, rank: int, stages: Sequence[StageContents]) -> dict[str, float]:
         """Returns the bytes of each kind at the highest of the moments at which a step can peak."""
-        recipe, config = self.recipe, self.recipe.config
-        weights = work.weights_of(stages, recipe, self.widths)
-        shard = 0.0 if self.offloaded else 4 * weights.sharded(recipe.layout)
+        recipe = self.recipe
+        weights, trained = (work.weights_of(stages, recipe, self.widths, only) for only in (False, True))
+        parameters, shard = (0.0 if self.offloaded else 4 * each.sharded(recipe.layout) for each in (weights, trained))
         if recipe.pipeline:
-            moments = self._in_pipeline(rank, stages, weights.total, shard)
+            moments = self._in_pipeline(rank, stages, weights.total, trained.total, shard)
+        elif not self.has_fsdp:
+            moments = [each for group in stages[0].groups for each in self._without_fsdp(stages[0], group, shard)]
+        elif work.keeps_weights(recipe):
+            earlier = 4 * trained.total if work.keeps_gradients(recipe) else shard
+            groups = stages[0].groups
+            moments = [each for group in groups for each in self._unsharded(stages[0], group, weights.total, earlier)]
         else:
-            moments = [moment for kind in stages[0].kinds for moment in self._whole(stages[0], kind, shard)]
-        # Layer statistics keep a copy of the weights through the update.
-        if updating := exchange_bytes(recipe, stages, self.device) + shard * (config.metrics.layer_stats_freq > 0):
-            moments.append((shard, 0, updating))
-        gradients, activations, buffers = max(moments, key=sum)
+            moments = [each for group in stages[0].groups for each in self._with_fsdp(stages[0], group, shard)]
+        updating = exchange_bytes(recipe, stages, self.device)
+        if recipe.config.metrics.layer_stats_freq > 0:  # they keep a copy of the weights through the update
+            updating += shard
+        if updating:
+            moments.append(_Moment(shard, 0, updating))
+        highest = max(moments, key=sum)
         return {
-            "parameters": shard,
-            "gradients": gradients,
-            "optimizer": 0.0
-            if self.offloaded
-            else self._state(stages, weights) + shard * bool(config.training.ema_decay),
-            "activations": activations,
-            "buffers": buffers,
+            "parameters": parameters,
+            "gradients": highest.gradients,
+            "optimizer": self._state(stages, trained),
+            "activations": highest.activations,
+            "buffers": highest.buffers,
         }
 
     def _saved(self, stage: StageContents) -> float:
         """Counts what one forward pass of a stage leaves for backward."""
         if self.by_operator:
-            return sum(kind.number * self.blocks[kind.sparse].by_operator for kind in stage.kinds)
+            return sum(group.number * self.blocks[group.kind].by_operator for group in stage.groups)
         return sum(
-            kind.recomputed * self.stream + (kind.number - kind.recomputed) * self.blocks[kind.sparse].kept
-            for kind in stage.kinds
+            group.recomputed * self.stream + (group.number - group.recomputed) * self.blocks[group.kind].kept
+            for group in stage.groups
         )
 
-    def _working(self, kind: BlockGroup) -> float:
+    def _working(self, group: BlockGroup) -> float:
         """Counts what backward adds to the saved activations in the last of these blocks."""
-        block = self.blocks[kind.sparse]
+        block = self.blocks[group.kind]
         if self.by_operator:
             return block.kept - block.by_operator + block.scratch
-        return block.scratch + block.kept * (kind.recomputed > 0)
+        return block.scratch + (block.kept if group.recomputed else 0)
 
-    def _whole(self, stage: StageContents, kind: BlockGroup, shard: float) -> list[tuple[float, float, float]]:
-        """Lists the moments of a model with no pipeline: in the loss, the last block, the first and the embedding."""
-        recipe, value, embedding, sizes = self.recipe, self.value, self.embedding, self.blocks[kind.sparse]
-        block, working = sizes.weights.total, self._working(kind)
-        accumulates, saved = recipe.batch.accumulation_steps > 1, self._saved(stage)
-        earlier = shard * accumulates
-        at_end = earlier if recipe.config.optimizer.early_step_in_backward else shard
-        one_block = sizes.kept + sizes.scratch
-        if not self.has_fsdp:
-            # A block that is not recomputed keeps its cast weights, and their gradients are narrow at first.
-            cast = value * (value != 4)
-            kept = [(each.number - each.recomputed) * self.blocks[each.sparse].weights.total for each in stage.kinds]
-            held = cast * sum(kept) * (not self.by_operator)
-            twice = accumulates or (recipe.shape.tie_embeddings and not cast)
-            return [
-                (earlier, saved + self.loss, held + cast * embedding),
-                (earlier + 4 * (block + embedding * (not accumulates)), saved + working, held + cast * block),
-                (at_end - 4 * embedding * (not accumulates), one_block, cast * block),
-                (at_end + (4 * twice + cast) * embedding, 0, 0),
-            ]
-        gathers = value * (self.shards > 1)
-        if work.keeps_weights(recipe):
-            return self._kept_unsharded(stage, kind, shard)
-        never = recipe.config.parallelism.fsdp_reshard_after_forward == "never"
-        blocks = sum(each.number * self.blocks[each.sparse].weights.total for each in stage.kinds)
-        held = value * (blocks + embedding) * never
-        fetched = gathers * sizes.weights.common + value * sizes.weights.experts * (recipe.layout.expert_shards > 1)
-        in_block = held + (value * block + fetched) * (not never)
+    def _summed_gradients(self, shard: float) -> tuple[float, float]:
+        """Returns the gradients held before and after the last backward pass, given the bytes of all of them."""
+        earlier = shard if self.recipe.batch.accumulation_steps > 1 else 0.0
+        return earlier, earlier if self.recipe.config.optimizer.early_step_in_backward else shard
+
+    def _without_fsdp(self, stage: StageContents, group: BlockGroup, shard: float) -> list[_Moment]:
+        """Lists the moments of a lone rank: in the loss, the last block, the first block and the embedding."""
+        cast, sizes, saved = self.cast, self.blocks[group.kind], self._saved(stage)
+        block, accumulates = sizes.weights.total, self.recipe.batch.accumulation_steps > 1
+        earlier, at_end = self._summed_gradients(shard)
+        # A block that is not recomputed keeps its cast weights, and their gradients are narrow at first.
+        kept = sum((each.number - each.recomputed) * self.blocks[each.kind].weights.total for each in stage.groups)
+        held = 0 if self.by_operator else cast * kept
+        new_head, new_embedding = (0, 0) if accumulates else (self.trained_head, self.trained_embedding)
+        in_last = earlier + 4 * (self._trained(group).total + new_head)
+        is_added = accumulates or (self.recipe.shape.tie_embeddings and not cast)  # to a gradient that exists
+        return [
+            _Moment(earlier, saved + self.loss, held + cast * self.embedding),
+            _Moment(in_last, saved + self._working(group), held + cast * block),
+            _Moment(at_end - 4 * new_embedding, sizes.kept + sizes.scratch, cast * block),
+            _Moment(at_end + ((4 if is_added else 0) + cast) * self.trained_embedding, 0, 0),
+        ]
+
+    def _with_fsdp(self, stage: StageContents, group: BlockGroup, shard: float) -> list[_Moment]:
+        """Lists the moments under FSDP: in the loss, after it, in the last two blocks, the first and the embedding."""
+        layout, value, embedding, sizes = self.recipe.layout, self.value, self.embedding, self.blocks[group.kind]
+        block, trained, head = sizes.weights.total, self._trained(group), self.trained_head
+        saved, working, one_block = self._saved(stage), self._working(group), sizes.kept + sizes.scratch
+        earlier, at_end = self._summed_gradients(shard)
+        new = value * trained.total  # the block's gradients, before they are reduced
+        gathers = value if self.shards > 1 else 0
+        fetched = gathers * sizes.weights.common + (value * sizes.weights.experts if layout.expert_shards > 1 else 0)
+        held, in_block = 0.0, value * block + fetched
+        if self.recipe.config.parallelism.fsdp_reshard_after_forward == "never":
+            blocks = sum(each.number * self.blocks[each.kind].weights.total for each in stage.groups)
+            held = in_block = value * (blocks + embedding)
         # The saved activations give way to gradients block by block, so the highest lies at one end or the other.
         second = saved * (1 - 1 / stage.blocks)
         following = max(fetched, gathers * embedding)
-        # A reduction's float32 input lives until the next one starts.
-        in_first = [(at_end + value * block, one_block, (4 + value) * block + following)]
-        reduced = 4 * block
-        if kind.sparse and recipe.layout.ep > 1:
+        reduced = 4 * trained.total  # a reduction's float32 input lives until the next one starts
+        in_first = [_Moment(at_end + new, one_block, value * block + reduced + following)]
+        if group.kind.sparse and layout.ep > 1:
             # The experts are reduced before the rest of their block. With one shard, the input is the result.
-            common, shards = 4 * sizes.weights.common, recipe.layout.expert_shards
-            reduced = 4 * block if shards > 1 else common  # both reductions run beside the next block
-            own = 4 * sizes.weights.sharded(recipe.layout) * (at_end > earlier)
-            reducing = 4 * sizes.weights.experts * (shards > 1 or accumulates)
+            common, is_sharded = 4 * trained.common, layout.expert_shards > 1
+            reduced = reduced if is_sharded else common  # both reductions run beside the next block
+            own = 4 * trained.sharded(layout) if at_end > earlier else 0
+            reducing = 4 * trained.experts if is_sharded or self.recipe.batch.accumulation_steps > 1 else 0
             in_first = [
-                (at_end - own + value * block, one_block, value * block + reduced + following),
-                (at_end + value * block, 0, reducing + common + following),
-                (earlier + own + value * block, second, held + reducing + fetched + 4 * embedding),
+                _Moment(at_end - own + new, one_block, value * block + reduced + following),
+                _Moment(at_end + new, 0, reducing + common + following),
+                _Moment(earlier + own + new, second, held + reducing + fetched + 4 * head),
             ]
         return [
-            (earlier, saved + self.loss, held + (value + gathers) * embedding),
-            (earlier + value * embedding + 4 * embedding / self.shards, saved, held + 4 * embedding + fetched),
-            (earlier + value * block, saved + working, in_block + 4 * embedding),
-            (earlier + value * block, second + working, in_block + reduced),
+            _Moment(earlier, saved + self.loss, held + (value + gathers) * embedding),
+            _Moment(earlier + value * head + 4 * head / self.shards, saved, held + 4 * head + fetched),
+            _Moment(earlier + new, saved + working, in_block + 4 * head),
+            _Moment(earlier + new, second + working, in_block + reduced),
             *in_first,
-            (at_end + value * embedding, 0, 4 * embedding),
+            _Moment(at_end + value * self.trained_embedding, 0, 4 * self.trained_embedding),
         ]
 
-    def _kept_unsharded(self, stage: StageContents, kind: BlockGroup, shard: float) -> list[tuple[float, float, float]]:
+    def _unsharded(self, stage: StageContents, group: BlockGroup, weights: float, earlier: float) -> list[_Moment]:
         """Lists the moments with all weights gathered: in the loss, after it, in the last block and at the end."""
-        value, block, embedding = self.value, self.blocks[kind.sparse].weights.total, self.embedding
-        weights, saved = work.weights_of([stage], self.recipe, self.widths).total, self._saved(stage)
-        held, whole = value * weights, work.keeps_gradients(self.recipe)
-        earlier = 4 * weights if whole else shard
+        value, block, head = self.value, self._trained(group).total, self.trained_head
+        held, saved = value * weights, self._saved(stage)
+        reduced = 0 if work.keeps_gradients(self.recipe) else 4  # the bytes of an element of a reduction's input
         return [
-            (earlier, saved + self.loss, held),
-            (earlier + value * embedding, saved, held + 4 * embedding * (not whole)),
-            (earlier + value * block, saved + self._working(kind), held + 4 * max(block, embedding) * (not whole)),
-            (earlier + value * embedding, 0, held + 4 * embedding),
+            _Moment(earlier, saved + self.loss, held),
+            _Moment(earlier + value * head, saved, held + reduced * head),
+            _Moment(earlier + value * block, saved + self._working(group), held + reduced * max(block, head)),
+            _Moment(earlier + value * self.trained_embedding, 0, held + 4 * self.trained_embedding),
         ]
 
     def _in_pipeline(
-        self, rank: int, stages: Sequence[StageContents], weights: float, shard: float
-    ) -> list[tuple[float, float, float]]:
+        self, rank: int, stages: Sequence[StageContents], weights: float, trained: float, shard: float
+    ) -> list[_Moment]:
         """Lists a pipeline rank's moments. Weights and float32 gradients stay whole until the last microbatch."""
-        recipe, value = self.recipe, self.value
+        recipe, value, keeps_gradients = self.recipe, self.value, work.keeps_gradients(self.recipe)
         count, flying = work.microbatches(recipe), work.in_flight(recipe, rank)
-        earlier = shard * (recipe.batch.accumulation_steps > 1 and not work.keeps_gradients(recipe))
+        earlier = shard if recipe.batch.accumulation_steps > 1 and not keeps_gradients else 0
         # Every microbatch has its own buffers to receive into, and the gradient of each input stays until the end.
-        links = sum(2 * (not stage.first) + (not stage.last) for stage in stages) * count * self.stream
+        links = sum((0 if stage.first else 2) + (0 if stage.last else 1) for stage in stages) * count * self.stream
         saved = flying * (sum(map(self._saved, stages)) / len(stages) + self.stream)
-        held = [(kind, self.blocks[kind.sparse].weights.total) for stage in stages for kind in stage.kinds]
-        held = [(kind, block) for kind, block in held if kind.number] or held[:1]
-        working = max(self._working(kind) + value * block for kind, block in held)
+        groups = [group for stage in stages for group in stage.groups if group.number] or [stages[0].groups[0]]
+        working = max(self._working(group) + value * self._trained(group).total for group in groups)
+        largest = max(self._trained(group).total for group in groups)  # of the parts that FSDP reduces
         if any(stage.last for stage in stages):
-            working = max(working, self.loss)
+            working, largest = max(working, self.loss), max(largest, self.trained_head)
             if recipe.pipeline and recipe.pipeline.schedule in ("GPipe", "LoopedBFS"):
                 saved += (count - 1) * value * self.embedding  # the loss leaves a gradient of the output for each
         if any(stage.first for stage in stages):
-            working = max(working, value * self.embedding)
-        largest = max(
-            *(block for _, block in held), self.embedding * any(stage.first or stage.last for stage in stages)
-        )
+            working, largest = max(working, value * self.trained_embedding), max(largest, self.trained_embedding)
+        summed, buffers = earlier + 4 * trained, value * weights + links
         # With every forward pass done before the first backward, the gradients grow as the activations go.
-        overlap = 1 if flying < count * len(stages) or work.keeps_gradients(recipe) else 0
-        gathered = value * (weights if work.keeps_weights(recipe) else weights - largest)
+        at_first = summed if flying < count * len(stages) or keeps_gradients else earlier
+        resharded = 0 if work.keeps_weights(recipe) else value * largest
         return [
-            (earlier + 4 * weights * overlap, saved + working, value * weights + links),
-            (earlier + 4 * weights, saved * (flying - 1) / flying + working * (count > 1), value * weights + links),
-            (earlier + 4 * weights + 4 * largest / self.shards, 0, gathered + 4 * largest + links),
+            _Moment(at_first, saved + working, buffers),
+            _Moment(summed, saved * (flying - 1) / flying + (working if count > 1 else 0), buffers),
+            _Moment(summed + 4 * largest / self.shards, 0, buffers - resharded + 4 * largest),
         ]

@@ -4,15 +4,16 @@ import functools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torchtitan.config.schema import OptimizerConfig, OptimizerGroupConfig
 from torchtitan.formula.device import DeviceMemory
+from torchtitan.formula.widths import BlockKind, block_kinds, params_by_layer
 from torchtitan.formula.work import StageContents
-from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.shape import ModelShape
-from torchtitan.models.specs.decoder import MOE
+from torchtitan.models.description import ModelDescription
+from torchtitan.models.specs.params import ParamSpec
+from torchtitan.optim.groups import group_of
 from torchtitan.optim.owners import bucket_size
 from torchtitan.optim.rules.specs import ADAM, spec_of
 from torchtitan.recipe.resolve import Recipe
@@ -55,10 +56,10 @@ def owned_matrices(recipe: Recipe, stages: Sequence[StageContents], device: Devi
     ranks, found = layout.ranks // layout.pp, []
     for experts in (False, True):
         counts: dict[tuple[int, int], float] = {}
-        for kind in (kind for stage in stages for kind in stage.kinds if kind.number):
-            for (shape, is_expert), count in _block_matrices(recipe.shape)[kind.sparse].items():
+        for group in (group for stage in stages for group in stage.groups if group.number):
+            for (shape, is_expert), count in _block_matrices(recipe.description)[group.kind].items():
                 if is_expert == experts:
-                    counts[shape] = counts.get(shape, 0) + kind.number * count
+                    counts[shape] = counts.get(shape, 0) + group.number * count
         if not counts:
             continue
         # No matrix is divided, so with more ranks than matrices the largest one sets the pace.
@@ -85,30 +86,17 @@ def exchange_bytes(recipe: Recipe, stages: Sequence[StageContents], device: Devi
     return matrix_bytes(recipe, device) * max(sizes, default=0)
 
 
-@functools.cache
-def _block_matrices(shape: ModelShape) -> dict[bool, dict[tuple[tuple[int, int], bool], float]]:
-    """In the mean dense and sparse block: how many matrices have each shape, and are experts or not."""
-    if isinstance(shape, DecoderShape):
-        layers = [
-            [tensor.shape for name, tensor in layer.tensors(shape.dim, 1).items() if f"{MOE}.router." not in name]
-            for layer in shape.spec.layers
-        ]
-    else:
-        from torchtitan.models.build import build_module
-        from torchtitan.models.families import family_of
-        from torchtitan.optim.matrices import block_matrices
-
-        model, plan = build_module(shape), family_of(shape).plan
-        sizes = {name: tuple(model.get_parameter(name).shape) for name in block_matrices(model, plan)}
-        prefixes = (f"{plan.blocks}.{layer}." for layer in range(shape.n_layers))
-        layers = [[size for name, size in sizes.items() if name.startswith(prefix)] for prefix in prefixes]
-    kinds = [any(len(size) == 3 for size in layer) for layer in layers]
-    number, means = Counter(kinds), dict[bool, dict[tuple[tuple[int, int], bool], float]]()
-    for sparse, layer in zip(kinds, layers, strict=True):
-        counts = means.setdefault(sparse, {})
-        for size in (size for size in layer if len(size) > 1):
-            key = (size[-2], size[-1]), len(size) == 3
-            counts[key] = counts.get(key, 0) + math.prod(size[:-2]) / number[sparse]
+@functools.lru_cache(maxsize=2**4)
+def _block_matrices(model: ModelDescription) -> dict[BlockKind, dict[tuple[tuple[int, int], bool], float]]:
+    """Counts the matrices that train in the mean block of each kind, by their shape and whether they are routed."""
+    kinds = block_kinds(model)
+    number = Counter(kinds)
+    means: dict[BlockKind, dict[tuple[tuple[int, int], bool], float]] = {kind: {} for kind in kinds}
+    for kind, params in zip(kinds, params_by_layer(model), strict=True):
+        for param in params.values():
+            if param.is_matrix and param.trainable:
+                key = (param.shape[-2], param.shape[-1]), param.routed
+                means[kind][key] = means[kind].get(key, 0) + math.prod(param.shape[:-2]) / number[kind]
     return means
 
 
@@ -121,23 +109,19 @@ class OffloadedShares(NamedTuple):
     head: float = 0.0
 
 
-@functools.cache
-def offloaded_shares(groups: tuple[OptimizerGroupConfig, ...], shape: ModelShape) -> OffloadedShares:
+@functools.lru_cache(maxsize=2**4)
+def offloaded_shares(groups: tuple[OptimizerGroupConfig, ...], model: ModelDescription) -> OffloadedShares:
     if not any(group.offload_state for group in groups):
         return OffloadedShares()
-    # Groups match names, which only the model knows. No other plan needs torch.
-    from torchtitan.models.build import build_module
-    from torchtitan.models.families import family_of
-    from torchtitan.optim.groups import group_of
 
-    family = family_of(shape)
-    weights = dict(build_module(shape).named_parameters())
-
-    def share(module: str) -> float:
-        sizes = {name: weight.numel() for name, weight in weights.items() if name.startswith(f"{module}.")}
+    def share(params: Mapping[str, ParamSpec]) -> float:
+        sizes = {name: param.numel for name, param in params.items() if param.trainable}
         away = sum(size for name, size in sizes.items() if group_of(name, groups).offload_state)
         return away / max(1, sum(sizes.values()))
 
-    plan = family.plan
-    blocks = [share(f"{plan.blocks}.{layer}") for layer in range(shape.n_layers)]
-    return OffloadedShares(share(plan.embedding), statistics.fmean(blocks), min(blocks), share(plan.head))
+    embedding, head = (
+        share({name: param for name, param in model.unique_params.items() if model.unit_of(name) is unit})
+        for unit in (model.embedding, model.head)
+    )
+    blocks = [share(params) for params in params_by_layer(model)]
+    return OffloadedShares(embedding, statistics.fmean(blocks), min(blocks), head)

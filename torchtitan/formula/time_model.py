@@ -67,24 +67,21 @@ class _TimeModel:
         compute = sum(map(self.compute.on_device, stages))
         host = sum(map(self.compute.waiting_for_host, stages))
         exposed = sum(map(self.within_microbatch, stages))
-        held = work.weights_of(stages, recipe, self.widths)
-        weights, shard, passes, count = (
-            held.total,
-            held.sharded(layout),
-            recipe.batch.accumulation_steps,
-            work.microbatches(recipe),
-        )
+        held, trained = (work.weights_of(stages, recipe, self.widths, only_trained) for only_trained in (False, True))
+        weights, shard = held.total, trained.sharded(layout)
+        accumulation_steps, count = recipe.batch.accumulation_steps, work.microbatches(recipe)
 
-        whole = self._collectives(
-            held, sum(stage.blocks for stage in stages), sum(stage.expert_layers for stage in stages)
-        )
-        reductions = 1 if work.keeps_gradients(recipe) else passes
+        blocks, expert_layers = sum(stage.blocks for stage in stages), sum(stage.expert_layers for stage in stages)
+        whole = self._collectives(held, trained, blocks, expert_layers)
+        reductions = 1 if work.keeps_gradients(recipe) else accumulation_steps
         moved = work.gathers_per_step(recipe) * whole.gather + reductions * whole.reduce
         moved += (reductions if recipe.pipeline else 1) * whole.replicas
         if recipe.pipeline:
-            compute += (self.value + 2 * 4) * weights / self.bandwidth
+            compute += (self.value + 2 * 4) * trained.total / self.bandwidth
             # A stage reduces after its last microbatch, when only the rank's other stages can hide that.
-            waited = moved.seconds - (1 - 1 / len(stages)) * min(moved.seconds, passes * count * (compute + host))
+            waited = moved.seconds - (1 - 1 / len(stages)) * min(
+                moved.seconds, accumulation_steps * count * (compute + host)
+            )
         else:
             # Nothing runs beside the transfers of the embedding and of the first block.
             largest = max(widths.weights + widths.experts for widths in self.widths.values())
@@ -92,18 +89,21 @@ class _TimeModel:
             waited = ends * moved.seconds + (1 - ends) * self._outlasting_compute(stages[0])
 
         # Into and out of FSDP's buffers. Adding to a whole gradient moves as much as preparing its reduction.
-        copies = (4 * self.value * (1 if work.keeps_weights(recipe) else passes) + 2 * 4 * passes) * weights
+        copies = 4 * self.value * (1 if work.keeps_weights(recipe) else accumulation_steps) * weights
+        copies += 2 * 4 * accumulation_steps * trained.total
         copies += 3 * 4 * shard * (reductions - 1)  # each later reduction is added to the sharded gradient
         sweeps = 4 + 2 * slots_of(recipe.config.optimizer).blocks + (3 if recipe.config.training.ema_decay else 0)
         update = sweeps * 4 * shard / self.bandwidth
         if recipe.config.training.enable_cpu_offload and not self.device.is_cpu:
-            update = (sweeps + 3 * passes) * 4 * shard / _HOST_BYTES_PER_SECOND
+            update = (sweeps + 3 * accumulation_steps) * 4 * shard / _HOST_BYTES_PER_SECOND
         transform, exchange = self._whole_matrices(stages)
         return StepTime(
-            compute=passes * count * compute + copies / self.bandwidth + update + transform,
-            communication=passes * count * exposed + self._cost(moved, hidden=moved.seconds - waited) + exchange,
-            bubble=passes * work.bubble(recipe) * (compute + host + exposed),
-            host=passes * count * host,
+            compute=accumulation_steps * count * compute + copies / self.bandwidth + update + transform,
+            communication=accumulation_steps * count * exposed
+            + self._cost(moved, hidden=moved.seconds - waited)
+            + exchange,
+            bubble=accumulation_steps * work.bubble(recipe) * (compute + host + exposed),
+            host=accumulation_steps * count * host,
         )
 
     def _cost(self, transfer: Transfer, hidden: float) -> float:
@@ -122,36 +122,38 @@ class _TimeModel:
 
         FSDP looks one block ahead, so a block's transfers hide only behind its neighbour, and only in the same pass.
         """
-        recipe, layout, passes = self.recipe, self.recipe.layout, self.recipe.batch.accumulation_steps
-        before_forward = 1 if work.keeps_weights(recipe) else passes
+        recipe, layout, accumulation_steps = self.recipe, self.recipe.layout, self.recipe.batch.accumulation_steps
+        before_forward = 1 if work.keeps_weights(recipe) else accumulation_steps
         gathers_again = work.gathers_per_step(recipe) > before_forward
         shares_network = self.links.leaves_domain(layout.dp_shard * layout.cp, layout.tp)
         seconds = 0.0
-        for kind in model.kinds:
-            widths, window = self.widths[kind.sparse], self.compute.blocks_elapsed(kind)
-            weights = WeightCounts(kind.number * widths.weights, kind.number * widths.experts)
-            each = self._collectives(weights, kind.number, kind.number if kind.sparse else 0)
+        for group in model.groups:
+            widths, window = self.widths[group.kind], self.compute.blocks_elapsed(group)
+            weights = WeightCounts(group.number * widths.weights, group.number * widths.experts)
+            each = self._collectives(weights, weights.trained(group.kind), group.number, group.expert_layers)
             again = each.gather.seconds if gathers_again else 0.0
             reducing, replicas = again + each.reduce.seconds, each.replicas.seconds
             earlier = again if work.keeps_gradients(recipe) else reducing
             last = reducing + replicas if shares_network else max(reducing, replicas)
             seconds += before_forward * max(0.0, each.gather.seconds - window.forward)
-            seconds += (passes - 1) * max(0.0, earlier - window.backward) + max(0.0, last - window.backward)
+            seconds += (accumulation_steps - 1) * max(0.0, earlier - window.backward) + max(0.0, last - window.backward)
         return seconds
 
-    def _collectives(self, weights: WeightCounts, blocks: float, expert_layers: float) -> _Collectives:
+    def _collectives(
+        self, held: WeightCounts, trained: WeightCounts, blocks: float, expert_layers: float
+    ) -> _Collectives:
         layout, links = self.recipe.layout, self.links
         # Under expert parallelism, a layer's experts have collectives of their own, among other ranks.
         expert_calls, expert_stride = (expert_layers, layout.ep) if layout.ep > 1 else (0, layout.tp)
 
-        def among_shards(common_value: int, expert_value: int) -> Transfer:
+        def among_shards(weights: WeightCounts, common_value: int, expert_value: int) -> Transfer:
             common = links.ring(common_value * weights.common, layout.dp_shard * layout.cp, layout.tp, blocks)
             experts = links.ring(expert_value * weights.experts, layout.expert_shards, expert_stride, expert_calls)
             return common + experts
 
         stride = layout.dp_shard * layout.cp * layout.tp
-        replicas = 2 * links.ring(4 * weights.sharded(layout), layout.dp_replicate, stride, blocks + expert_calls)
-        return _Collectives(among_shards(self.gathered_value, self.value), among_shards(4, 4), replicas)
+        replicas = 2 * links.ring(4 * trained.sharded(layout), layout.dp_replicate, stride, blocks + expert_calls)
+        return _Collectives(among_shards(held, self.gathered_value, self.value), among_shards(trained, 4, 4), replicas)
 
     def _whole_matrices(self, stages: tuple[StageContents, ...]) -> tuple[float, float]:
         """Times the compute of a rule such as Muon, and the part of its transfers that this does not hide."""
@@ -172,19 +174,20 @@ class _TimeModel:
         recipe, layout, links = self.recipe, self.recipe.layout, self.links
         sequence = self.tokens * recipe.shape.dim * self.value
         count, in_context, in_experts = 2.0 * (stage.first + stage.last), 0.0, 0.0
-        for kind in stage.kinds:
-            widths, rest = self.widths[kind.sparse], self.compute.repeats(kind).rest
-            count += widths.split_sublayers * (4 * kind.number + 2 * rest)
+        for group in stage.groups:
+            widths, rest = self.widths[group.kind], self.compute.repeats(group).rest
+            count += (1 + widths.gathers_for_mlp) * (4 * group.number + 2 * rest)
             keys = 2 * self.tokens * layout.cp * widths.keys
-            size = keys * ((2 * kind.number + rest) * self.value + 4 * kind.number)
-            in_context += links.ring(size, layout.cp, layout.tp, 3 * kind.number + rest).seconds
-            if kind.sparse:
+            size = keys * ((2 * group.number + rest) * self.value + 4 * group.number)
+            size += 4 * work.gathered_states(recipe) * widths.mixer_state * (2 * group.number + rest)
+            in_context += links.ring(size, layout.cp, layout.tp, 3 * group.number + rest).seconds
+            if group.kind.sparse:
                 # Each pass sends the rows to the experts and back, and only one of the two trips has compute beside it.
                 trip = links.all_to_all(widths.sent_rows * sequence, layout.ep)
                 forward, backward = (
-                    trip.seconds + self._cost(trip, each) for each in self.compute.beside_all_to_alls()
+                    trip.seconds + self._cost(trip, each) for each in self.compute.beside_all_to_alls(widths)
                 )
-                in_experts = (kind.number + kind.recomputed) * forward + kind.number * backward
+                in_experts += (group.number + group.recomputed) * forward + group.number * backward
         in_tensor = links.ring(count * sequence, layout.tp, 1, count)
         hidden = _ASYNC_HIDES * in_tensor.seconds if recipe.config.parallelism.enable_async_tensor_parallel else 0.0
         seconds = self._cost(in_tensor, hidden) + in_context + in_experts

@@ -1,34 +1,54 @@
-"""One rank's part of a block: for the memory and time models."""
+"""Works out one rank's part of each kind of block, for the memory and time models."""
 
 import functools
 import statistics
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from torchtitan.layout.model_cost import LayerCost, ModelCost
+from torchtitan.layout.model_cost import LayerCost, MixerCost
+from torchtitan.models.description import ModelDescription
+from torchtitan.models.specs.params import ParamSpec
 from torchtitan.recipe.resolve import Recipe
+
+# The assumed share of a mixer's own activations that op-level checkpointing keeps, as results of its matmuls.
+_OPERATOR_SHARE = 0.1
+
+
+class BlockKind(NamedTuple):
+    """Says how blocks must agree for the formulas to take their mean."""
+
+    sparse: bool
+    attends: bool
+    trained: float  # the share of its parameters that train, without the routed experts
+    trained_experts: float
 
 
 @dataclass(frozen=True)
 class Widths:
-    """Channels for each token of a microbatch, and weights before FSDP. Most are means over the layers."""
+    """Counts channels for each token of a microbatch, and weights before FSDP. Most are means over the layers."""
 
     queries: float
     keys: float
     values: float  # that the output projection reads
     latents: float
-    kept_by_operator: float  # attention's result, and that of every other projection to it
-    mlp: float  # in a sparse block, the shared experts
-    weights: float  # without the routed experts
-    multiplied: float  # of those, per token: the shared experts see only the rank's slice of the sequence
-    split_sublayers: float  # how many of the block's two gather the sequence
-    gathers_for_mlp: float
+    qk_normed: float  # the channels that a QK-norm reads
     widest_queries: float  # in any one layer
     widest_keys: float
+    attended: float  # the share of the causal triangle that the windows leave
+    kept_by_operator: float  # attention's result, and that of every other projection to it
+    # A mixer's own figures, as in `MixerCost`.
+    mixer_flops: float
+    mixer_activations: float
+    mixer_float32_activations: float
+    mixer_state: float
+    weights: float  # without the routed experts
+    multiplied: float  # of those, per token: the shared experts see only the rank's slice of the sequence
+    branches: float  # 2, or 1 in a block with no MLP
+    gathers_for_mlp: float  # 1 if the MLP or the experts gather the sequence, as the mixer always does
+    mlp: float  # in a sparse block, the shared experts
     mlp_inputs: float
-    qk_normed: float  # the channels that a QK-norm reads
     extra_norms: float
     float32_norms: float
-    attended: float  # the share of the causal triangle that the windows leave
     experts: float  # the weights of the routed experts that the rank computes with
     active_experts: float  # of those, per token
     routed_rows: float  # that reach those experts, per token and with an even load
@@ -37,58 +57,97 @@ class Widths:
     scores: float  # the router's
 
 
-def widths_of(recipe: Recipe) -> dict[bool, Widths]:
-    """By whether the block is sparse."""
-    settings, seq_len, layout = recipe.config.parallelism, recipe.config.training.seq_len, recipe.layout
+def trained_share(params: list[ParamSpec]) -> float:
+    total = sum(param.numel for param in params)
+    return sum(param.numel for param in params if param.trainable) / total if total else 1.0
+
+
+@functools.lru_cache(maxsize=2**4)
+def params_by_layer(model: ModelDescription) -> list[dict[str, ParamSpec]]:
+    layers: list[dict[str, ParamSpec]] = [{} for _ in model.cost.layers]
+    for name, param in model.unique_params.items():
+        if (layer := model.layer_of(name)) is not None:
+            layers[layer][name] = param
+    return layers
+
+
+@functools.lru_cache(maxsize=2**4)
+def block_kinds(model: ModelDescription) -> list[BlockKind]:
+    """Returns the kind of each layer."""
+    return [
+        BlockKind(
+            sparse=layer.is_sparse,
+            attends=layer.mixer.n_heads > 0,
+            trained=trained_share([param for param in params.values() if not param.routed]),
+            trained_experts=trained_share([param for param in params.values() if param.routed]),
+        )
+        for layer, params in zip(model.cost.layers, params_by_layer(model), strict=True)
+    ]
+
+
+def widths_of(recipe: Recipe) -> dict[BlockKind, Widths]:
+    settings, layout = recipe.config.parallelism, recipe.layout
     chosen = (settings.tensor_parallel_attention_layers, settings.tensor_parallel_mlp_layers)
-    attention, mlp = (None if layers is None else frozenset(layers) for layers in chosen)
-    return _widths(recipe.cost, recipe.shape.dim, layout.tp, layout.ep, attention, mlp, seq_len)
+    mixers, mlps = (None if layers is None else frozenset(layers) for layers in chosen)
+    return _widths(recipe.description, layout.tp, layout.ep, mixers, mlps, recipe.config.training.seq_len)
 
 
 @functools.lru_cache(maxsize=2**8)
 def _widths(
-    model: ModelCost,
-    dim: int,
+    model: ModelDescription,
     tp: int,
     ep: int,
-    attention: frozenset[int] | None,
-    mlp: frozenset[int] | None,
+    split_mixers: frozenset[int] | None,
+    split_mlps: frozenset[int] | None,
     seq_len: int,
-) -> dict[bool, Widths]:
-    rows: dict[bool, list[dict[str, float]]] = {}
-    for index, layer in enumerate(model.layers):
-        heads_split, mlp_split = (tp if chosen is None or index in chosen else 1 for chosen in (attention, mlp))
-        gathers = (mlp is None or index in mlp) and not (layer.is_sparse and ep > 1)
-        queries, keys = (
-            heads * layer.mixer.head_dim / heads_split for heads in (layer.mixer.n_heads, layer.mixer.n_kv_heads)
-        )
-        to_latents = dim * layer.mixer.latent_width
-        in_attention = (layer.mixer.weights - to_latents) / heads_split + to_latents
-        # Without a latent of the queries, their projection and the output's alone would have more weights.
-        outer = dim * layer.mixer.n_heads * (layer.mixer.head_dim + (layer.mixer.value_dim or layer.mixer.head_dim))
-        projected = layer.mixer.latent_width if layer.mixer.weights < outer else queries + keys
-        rows.setdefault(layer.is_sparse, []).append(
+) -> dict[BlockKind, Widths]:
+    mixers = {unit.layer: unit for unit in model.units if unit.kind == "mixer"}
+    with_mlp = {unit.layer for unit in model.units if unit.kind in ("mlp", "moe")}
+    rows: dict[BlockKind, list[dict[str, float]]] = {}
+    for index, (layer, kind) in enumerate(zip(model.cost.layers, block_kinds(model), strict=True)):
+        mixer_split = tp if split_mixers is None or index in split_mixers else 1
+        splits_mlp = index in with_mlp and (split_mlps is None or index in split_mlps)
+        gathers = splits_mlp and not (layer.is_sparse and ep > 1)
+        params = model.params_of(mixers[index]).values()
+        replicated = sum(param.numel for param in params if param.is_matrix and param.tp_dim is None)
+        in_mixer = (layer.mixer.weights - replicated) / mixer_split + replicated
+        in_mlp = layer.mlp_weights / tp if splits_mlp and not layer.is_sparse else layer.mlp_weights
+        rows.setdefault(kind, []).append(
             {
-                "queries": queries,
-                "keys": keys,
-                "values": layer.mixer.n_heads * (layer.mixer.value_dim or layer.mixer.head_dim) / heads_split,
-                "latents": layer.mixer.latent_width,
-                "kept_by_operator": queries + projected,
+                **_mixer(layer.mixer, model.shape.dim, mixer_split, seq_len),
+                "weights": in_mixer + in_mlp,
+                "multiplied": in_mixer + (in_mlp / tp if layer.is_sparse else in_mlp),
+                "branches": 2 if index in with_mlp else 1,
+                "gathers_for_mlp": gathers,
                 # An MLP that is not split runs on a slice of the sequence, so its activations are as small.
                 "mlp": layer.mlp_width / tp,
-                "weights": in_attention + layer.mlp_weights / (1 if layer.is_sparse else mlp_split),
-                "multiplied": in_attention + layer.mlp_weights / (tp if layer.is_sparse else mlp_split),
-                "split_sublayers": 1 + gathers,
-                "gathers_for_mlp": gathers,
                 "mlp_inputs": layer.mlp_inputs,
-                "qk_normed": (queries + keys) * layer.mixer.qk_norm,
                 "extra_norms": layer.extra_norms,
                 "float32_norms": layer.float32_norms,
-                "attended": 1 - (1 - layer.mixer.attended(seq_len) / seq_len) ** 2,
                 **_routed(layer, tp, ep, gathers),
             }
         )
-    return {sparse: _mean(layers) for sparse, layers in rows.items()}
+    return {kind: _mean(layers) for kind, layers in rows.items()}
+
+
+def _mixer(mixer: MixerCost, dim: int, split: int, seq_len: int) -> dict[str, float]:
+    queries, keys = mixer.n_heads * mixer.head_dim, mixer.n_kv_heads * mixer.head_dim
+    values = mixer.n_heads * (mixer.value_dim or mixer.head_dim)
+    # Without a latent of the queries, their projection and the output's alone would have more weights.
+    projected = mixer.latent_width if mixer.weights < dim * (queries + values) else (queries + keys) / split
+    return {
+        "queries": queries / split,
+        "keys": keys / split,
+        "values": values / split,
+        "latents": mixer.latent_width,
+        "qk_normed": (queries + keys) / split if mixer.qk_norm else 0,
+        "attended": 1 - (1 - mixer.attended(seq_len) / seq_len) ** 2,
+        "kept_by_operator": queries / split + projected + _OPERATOR_SHARE * mixer.activations / split,
+        "mixer_flops": mixer.flops / split,
+        "mixer_activations": mixer.activations / split,
+        "mixer_float32_activations": mixer.float32_activations / split,
+        "mixer_state": mixer.state / split,
+    }
 
 
 def _routed(layer: LayerCost, tp: int, ep: int, gathers: bool) -> dict[str, float]:
@@ -97,7 +156,7 @@ def _routed(layer: LayerCost, tp: int, ep: int, gathers: bool) -> dict[str, floa
         "experts": layer.n_experts * layer.expert_weights / (tp if gathers else ep),
         "active_experts": layer.top_k * layer.expert_weights / tp,
         "routed_rows": layer.top_k / (1 if gathers else tp),
-        "sent_rows": min(layer.top_k, ep) / tp * (ep > 1),
+        "sent_rows": min(layer.top_k, ep) / tp if ep > 1 else 0,
         "expert_hidden": layer.top_k * layer.expert_width / tp,
         "scores": layer.n_experts / tp,
     }

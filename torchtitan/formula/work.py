@@ -3,39 +3,47 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torchtitan.config.schema import Config
 from torchtitan.formula.device import DeviceMemory
+from torchtitan.formula.widths import BlockKind
 from torchtitan.formula.widths import Widths
+from torchtitan.formula.widths import block_kinds
+from torchtitan.formula.widths import trained_share
 from torchtitan.kernels.options import chunk_rows
 from torchtitan.layout.degrees import Layout
-from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import IN_ROUNDS, V_SHAPED
-from torchtitan.layout.split_points import Stage, model_units
+from torchtitan.layout.split_points import Stage
+from torchtitan.models.description import ModelDescription
 from torchtitan.recipe.resolve import Recipe
 
 
 class BlockGroup(NamedTuple):
     """Counts a stage's blocks of one kind. A block that a split point divides counts as a half on each side."""
 
-    sparse: bool
+    kind: BlockKind
     number: float
     recomputed: float  # of those, the ones that backward recomputes whole
+    expert_layers: int  # of those, the ones whose experts the stage holds
 
 
 class StageContents(NamedTuple):
     """Lists what one pipeline stage holds."""
 
-    kinds: tuple[BlockGroup, ...]  # one for each kind of block that the model has
-    expert_layers: int  # the layers whose experts it holds
+    groups: tuple[BlockGroup, ...]  # one for each kind of block that the model has
     first: bool
     last: bool
 
     @property
     def blocks(self) -> float:
-        return sum(kind.number for kind in self.kinds)
+        return sum(group.number for group in self.groups)
+
+    @property
+    def expert_layers(self) -> int:
+        return sum(group.expert_layers for group in self.groups)
 
 
 class WeightCounts(NamedTuple):
@@ -48,6 +56,10 @@ class WeightCounts(NamedTuple):
     def total(self) -> float:
         return self.common + self.experts
 
+    def trained(self, kind: BlockKind) -> "WeightCounts":
+        """Returns the weights that train, if all lie in blocks of that kind."""
+        return WeightCounts(self.common * kind.trained, self.experts * kind.trained_experts)
+
     def sharded(self, layout: Layout) -> float:
         return self.common / (layout.dp_shard * layout.cp) + self.experts / layout.expert_shards
 
@@ -55,36 +67,52 @@ class WeightCounts(NamedTuple):
 def stages_by_rank(recipe: Recipe) -> tuple[tuple[StageContents, ...], ...]:
     """Returns the stages of each pipeline rank."""
     plan = recipe.pipeline
-    stages, ranks = (plan.stages, plan.stage_ranks) if plan else ((model_units(recipe.shape.n_layers),), (0,))
-    return _stages_by_rank(recipe.cost, stages, ranks, recompute_interval(recipe.config))
+    stages, ranks = (plan.stages, plan.stage_ranks) if plan else ((tuple(recipe.cost.units),), (0,))
+    return _stages_by_rank(recipe.description, stages, ranks, recompute_interval(recipe.config))
 
 
 @functools.lru_cache(maxsize=2**12)
 def _stages_by_rank(
-    model: ModelCost, stages: tuple[Stage, ...], ranks: tuple[int, ...], every: int
+    model: ModelDescription, stages: tuple[Stage, ...], ranks: tuple[int, ...], every: int
 ) -> tuple[tuple[StageContents, ...], ...]:
     owned = [(owner, _stage_contents(model, units, every)) for owner, units in zip(ranks, stages, strict=True)]
     return tuple(tuple(share for owner, share in owned if owner == rank) for rank in range(max(ranks) + 1))
 
 
-def _stage_contents(model: ModelCost, units: Stage, every: int) -> StageContents:
-    halves = [int(unit.split(".")[1]) for unit in units if unit.startswith("layers.")]
-    kinds = []
-    for sparse in sorted({layer.is_sparse for layer in model.layers}):
-        layers = [layer for layer in halves if model.layers[layer].is_sparse == sparse]
-        recomputed = sum(every > 0 and (layer + 1) % every == 0 for layer in layers)
-        kinds.append(BlockGroup(sparse, len(layers) / 2, recomputed / 2))
-    experts = sum(model.layers[layer].is_sparse and f"layers.{layer}.feed_forward" in units for layer in set(halves))
-    return StageContents(tuple(kinds), experts, "tok_embeddings" in units, "output" in units)
+def _stage_contents(model: ModelDescription, names: Stage, every: int) -> StageContents:
+    held, kinds = set(names), block_kinds(model)
+    units = [unit for unit in model.units if unit.name in held]
+    branches = Counter(model.cost.units.values())
+    groups = {kind: BlockGroup(kind, 0, 0, 0) for kind in sorted(kinds)}
+    for unit in units:
+        if unit.layer is not None:
+            kind, number, recomputed, expert_layers = groups[kinds[unit.layer]]
+            share = 1 / branches[unit.layer]
+            if every and (unit.layer + 1) % every == 0:
+                recomputed += share
+            groups[kind] = BlockGroup(kind, number + share, recomputed, expert_layers + (unit.kind == "moe"))
+    return StageContents(tuple(groups.values()), first=model.embedding.name in held, last=model.head.name in held)
 
 
-def weights_of(stages: Sequence[StageContents], recipe: Recipe, widths: Mapping[bool, Widths]) -> WeightCounts:
-    embeddings = sum(stage.first + stage.last for stage in stages)
+def weights_of(
+    stages: Sequence[StageContents], recipe: Recipe, widths: Mapping[BlockKind, Widths], only_trained: bool = False
+) -> WeightCounts:
+    first, last = trained_ends(recipe.description) if only_trained else (1, 1)
+    embeddings = sum(first for stage in stages if stage.first) + sum(last for stage in stages if stage.last)
     if recipe.shape.tie_embeddings and recipe.pipeline is None:
-        embeddings = 1
-    common = sum(kind.number * widths[kind.sparse].weights for stage in stages for kind in stage.kinds)
-    experts = sum(stage.expert_layers * widths[True].experts for stage in stages if stage.expert_layers)
-    return WeightCounts(common + embeddings * embedding_weights(recipe), experts)
+        embeddings = first
+    common, experts = embeddings * embedding_weights(recipe), 0.0
+    for kind, number, _, expert_layers in (group for stage in stages for group in stage.groups):
+        common += number * widths[kind].weights * (kind.trained if only_trained else 1)
+        experts += expert_layers * widths[kind].experts * (kind.trained_experts if only_trained else 1)
+    return WeightCounts(common, experts)
+
+
+@functools.lru_cache(maxsize=2**4)
+def trained_ends(model: ModelDescription) -> tuple[float, float]:
+    """Returns the shares of the embedding and of the output layer that train."""
+    first, last = (trained_share([*model.params_of(unit).values()]) for unit in (model.embedding, model.head))
+    return first, last
 
 
 def embedding_weights(recipe: Recipe) -> int:
@@ -99,6 +127,14 @@ def microbatches(recipe: Recipe) -> int:
 def microbatch_tokens(recipe: Recipe) -> int:
     """Counts the tokens of one microbatch on one context-parallel rank."""
     return recipe.batch.local_batch_size // microbatches(recipe) * recipe.config.training.seq_len // recipe.layout.cp
+
+
+def gathered_states(recipe: Recipe) -> int:
+    """Counts the recurrent states that one pass of a layer gathers under context parallelism."""
+    if recipe.layout.cp == 1:
+        return 0
+    pieces = 1 if recipe.config.parallelism.context_parallel_load_balancer == "none" else 2
+    return recipe.batch.local_batch_size // microbatches(recipe) * pieces * recipe.layout.cp
 
 
 def recompute_interval(config: Config) -> int:
@@ -132,10 +168,10 @@ def keeps_gradients(recipe: Recipe) -> bool:
 
 def gathers_per_step(recipe: Recipe) -> int:
     """Returns how often FSDP gathers each block's weights."""
-    passes, setting = recipe.batch.accumulation_steps, recipe.config.parallelism.fsdp_reshard_after_forward
-    before_forward = 1 if keeps_weights(recipe) else passes
+    steps, setting = recipe.batch.accumulation_steps, recipe.config.parallelism.fsdp_reshard_after_forward
+    before_forward = 1 if keeps_weights(recipe) else steps
     reshards = setting == "always" or (setting == "default" and not keeps_weights(recipe))
-    return before_forward + passes * (reshards and not recipe.pipeline)
+    return before_forward + (steps if reshards and not recipe.pipeline else 0)
 
 
 def in_flight(recipe: Recipe, rank: int) -> int:
@@ -151,9 +187,10 @@ def in_flight(recipe: Recipe, rank: int) -> int:
     if plan.schedule == "1F1B":
         return min(count, pp - rank)
     if plan.schedule in IN_ROUNDS:
-        lead = (
-            2 * (pp - 1 - rank) if plan.schedule == "Interleaved1F1B" else pp - 1 - rank * (not recipe.split_backward)
-        )
+        if plan.schedule == "Interleaved1F1B":
+            lead = 2 * (pp - 1 - rank)
+        else:
+            lead = pp - 1 if recipe.split_backward else pp - 1 - rank
         return min(stages * count, (stages - 1) * (count // max(1, count // pp)) + lead + 1)
     if plan.schedule in V_SHAPED:
         return min(stages * count, 2 * pp + (plan.schedule == "DualPipeV"))
@@ -178,9 +215,8 @@ def candidate_worst_ranks(recipe: Recipe) -> list[int]:
         return list(range(len(held)))
     chosen: dict[int, list[float]] = {}
     for rank, stages in enumerate(held[1:-1], start=1):
-        kinds = [kind for stage in stages for kind in stage.kinds]
-        sizes = [size for kind in kinds for size in (kind.number, kind.number - kind.recomputed)]
-        sizes += [stage.expert_layers for stage in stages]
+        groups = [group for stage in stages for group in stage.groups]
+        sizes = [size for each in groups for size in (each.number, each.number - each.recomputed, each.expert_layers)]
         if not any(all(a >= b for a, b in zip(earlier, sizes, strict=True)) for earlier in chosen.values()):
             chosen[rank] = sizes
     return sorted({0, *chosen, len(held) - 1})

@@ -94,7 +94,7 @@ class SequencePieces:
         pieces, reach = x.unflatten(1, (self.count, -1)), weight.size(1) - 1
         extended = torch.cat([self._halo(pieces, reach) if history is None else history[:, None], pieces], 2)
         positions = positions.unflatten(1, (self.count, -1))[..., None]
-        result = pieces * weight[:, reach]
+        result = extended[:, :, reach:] * weight[:, reach]
         for tap in range(reach):
             # The mask follows the product, so that backward keeps views of one tensor and not a copy for each tap.
             product = extended[:, :, tap : tap + pieces.size(2)] * weight[:, tap]

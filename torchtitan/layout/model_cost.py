@@ -1,7 +1,7 @@
-"""What a layout needs to know of a model: the sizes that must divide, and what each layer costs."""
+"""Describes what a layout needs to know of a model: the sizes that must divide, and what each layer costs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 
@@ -13,7 +13,8 @@ class MixerCost:
     tp_sizes: tuple[tuple[str, int], ...] = ()  # what the tensor-parallel degree must divide, each with its name
     # What it costs beside its linears and any attention.
     flops: int = 0  # for each token, forward and backward
-    activations: int = 0  # the channels of each token that it keeps for the backward pass
+    activations: int = 0  # the channels of each token that it keeps for the backward pass, in the compute dtype
+    float32_activations: int = 0  # those that it keeps in float32
     state: int = 0  # the elements for each sequence that generation keeps, and that context parallelism sends
     # Attention's cost, its cache and its traffic grow with the length, and follow from these.
     n_heads: int = 0
@@ -61,7 +62,7 @@ class LayerCost:
 @dataclass(frozen=True, eq=False)
 class ModelCost:
     layers: tuple[LayerCost, ...]
-    units: tuple[str, ...]  # the names of the parts between which a pipeline can cut, in order
+    units: Mapping[str, int | None]  # the parts between which a pipeline can cut, in order, each with its layer
     vocab_size: int
     parameters: int
     head_flops: int
@@ -81,12 +82,12 @@ class ModelCost:
 
     @property
     def active_parameters(self) -> int:
-        """Without the experts that a token does not go to."""
+        """The number of parameters without the experts that a token does not go to."""
         return self.parameters - sum((layer.n_experts - layer.top_k) * layer.expert_weights for layer in self.layers)
 
     @property
     def value_dim(self) -> int | None:
-        """The channels of a head's values, in a model with latent attention."""
+        """The channels of a head's values in a model with latent attention, and otherwise None."""
         return next((layer.mixer.value_dim for layer in self.layers if layer.mixer.value_dim), None)
 
     @property

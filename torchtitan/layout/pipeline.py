@@ -54,7 +54,7 @@ def resolve_pipeline(
     if schedule == TABLE and not table:
         raise InputError(f"The {TABLE} schedule needs a CSV file in parallelism.pipeline_parallel_schedule_csv.")
 
-    named = split_points.named_stages(parallelism, model.n_layers)
+    named = split_points.named_stages(parallelism, model)
     count = _stage_count(parallelism, model, schedule, table, named)
     plan = PipelinePlan(
         schedule,

@@ -1,8 +1,4 @@
-"""The points at which a pipeline splits the model.
-
-The model is a chain of units: `tok_embeddings`, then `layers.N.attention` and `layers.N.feed_forward` for each
-block (each with its norm), then `norm` and `output`. A stage is a run of them.
-"""
+"""Chooses the points at which a pipeline splits the model. A stage is a run of the units that the model lists."""
 
 import functools
 import itertools
@@ -15,19 +11,13 @@ from torchtitan.layout.model_cost import ModelCost
 Stage = tuple[str, ...]
 
 
-@functools.cache
-def model_units(n_layers: int) -> Stage:
-    blocks = (f"layers.{layer}.{half}" for layer in range(n_layers) for half in ("attention", "feed_forward"))
-    return ("tok_embeddings", *blocks, "norm", "output")
-
-
-def named_stages(parallelism: ParallelismConfig, n_layers: int) -> list[Stage] | None:
-    """The stages that the file gives by name, if it does."""
-    units = model_units(n_layers)
+def named_stages(parallelism: ParallelismConfig, model: ModelCost) -> list[Stage] | None:
+    """Returns the stages that the file gives by name, or None if it gives none."""
+    units = tuple(model.units)
     if parallelism.module_fqns_per_model_part:
         key = "parallelism.module_fqns_per_model_part"
         stages = [
-            tuple(unit for name in part for unit in _units_of(name, units, key))
+            tuple(unit for name in part for unit in _units_of(name, model, key))
             for part in parallelism.module_fqns_per_model_part
         ]
         if not all(stages):
@@ -38,7 +28,7 @@ def named_stages(parallelism: ParallelismConfig, n_layers: int) -> list[Stage] |
         return stages
     if points := parallelism.pipeline_parallel_split_points:
         key = "parallelism.pipeline_parallel_split_points"
-        starts = [units.index(_units_of(name, units, key)[0]) for name in points]
+        starts = [units.index(_units_of(name, model, key)[0]) for name in points]
         if starts != sorted(set(starts)) or starts[0] == 0:
             raise InputError(f"{key} = {shown(points)} must follow the model's order, from layers.0, with no repeat.")
         return _split(units, starts)
@@ -50,7 +40,7 @@ def stages_of_size(parallelism: ParallelismConfig, layers_per_stage: int, n_laye
 
 
 def balanced_stages(parallelism: ParallelismConfig, model: ModelCost, seq_len: int, count: int) -> list[Stage]:
-    """By FLOPs, in units of the mean block. The last stage may hold only the output layer."""
+    """Balances the stages by FLOPs, in units of the mean block. The last may hold only the output layer."""
     by_size = parallelism.pipeline_parallel_layers_per_stage is not None
     usual = (1, 1) if by_size else (0, model.head_flops / _mean_flops(model, seq_len))
     return list(_balanced(model, seq_len, count, by_size, *_end_costs(parallelism, *usual)))
@@ -72,7 +62,10 @@ def _balanced(model: ModelCost, seq_len: int, count: int, by_size: bool, first: 
     bounds = [0, *itertools.accumulate(layers)]
     if not (model.is_uniform or by_size):
         _even_out(bounds, [layer.flops(seq_len) / _mean_flops(model, seq_len) for layer in model.layers], ends)
-    return _split(model_units(model.n_layers), [1 + 2 * bound for bound in bounds[1:-1]])
+    layer_of = list(model.units.values())
+    starts = [layer_of.index(layer) for layer in range(model.n_layers)]
+    starts.append(starts[-1] + layer_of.count(model.n_layers - 1))  # of what follows the last block
+    return _split(tuple(model.units), [starts[bound] for bound in bounds[1:-1]])
 
 
 def _even_out(bounds: list[int], costs: list[float], ends: list[float]) -> None:
@@ -103,11 +96,11 @@ def _split(units: Stage, starts: list[int]) -> list[Stage]:
     return [units[start:stop] for start, stop in itertools.pairwise([0, *starts, len(units)])]
 
 
-def _units_of(name: str, units: Stage, key: str) -> Stage:
-    found = tuple(unit for unit in units if f"{unit}.".startswith(f"{name}."))
+def _units_of(name: str, model: ModelCost, key: str) -> Stage:
+    found = tuple(unit for unit in model.units if f"{unit}.".startswith(f"{name}."))
     if not found:
         raise InputError(
             f"{key} names {shown(name)}, which the model lacks. Use tok_embeddings, layers.N or "
-            f"layers.N.feed_forward with N from 0 to {len(units) // 2 - 2}, norm or output."
+            f"layers.N.feed_forward with N from 0 to {model.n_layers - 1}, norm or output."
         )
     return found

@@ -10,7 +10,7 @@ from torchtitan.config.support import unsupported_keys
 from torchtitan.errors import InputError, either, shown
 from torchtitan.formula.device import Device
 from torchtitan.formula.work import recompute_interval
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.planning.devices import find_device, local_device
 from torchtitan.recipe.from_checkpoint import with_expected_model
@@ -45,7 +45,7 @@ def with_vocabulary(config: Config) -> tuple[Config, list[str]]:
     import_plugins(config.job.plugins)
     config = with_expected_model(config)
     shape = resolve_shape(config.model)
-    _refuse(unsupported_keys(config, family_of(shape).cost(shape).is_sparse))
+    _refuse(unsupported_keys(config, describe(shape).cost.is_sparse))
     model = config.model
     if model.vocab_size:
         return config, []

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.schema import Config
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 
 _LEAST_PARAMETERS = 10**8  # of a real model that has its sizes from keys, and not from a flavor
@@ -25,7 +25,7 @@ def is_real_with_no_file(config: Config, flags: Sequence[str]) -> bool:
     if "job.config_file" in parse_flags(flags):
         return False
     shape = resolve_shape(config.model)
-    return config.model.flavor.lower() != "debugmodel" or family_of(shape).cost(shape).parameters >= _LEAST_PARAMETERS
+    return config.model.flavor.lower() != "debugmodel" or describe(shape).cost.parameters >= _LEAST_PARAMETERS
 
 
 def debug_length_notes(config: Config, flags: Sequence[str]) -> list[str]:
@@ -41,7 +41,7 @@ def assumed_sizes(config: Config, flags: Sequence[str], ranks: int) -> AssumedSi
     if not is_real_with_no_file(config, flags):
         return AssumedSizes([], [])
     given, shape = parse_flags(flags), resolve_shape(config.model)
-    cost = family_of(shape).cost(shape)
+    cost = describe(shape).cost
     sizes, phrases = {}, []
     length = config.training.seq_len
     if "training.seq_len" not in given:

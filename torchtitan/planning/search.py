@@ -108,6 +108,7 @@ class Search:
         alone = replace(self.config, {f"parallelism.{name}": 1 for name in (*_DEGREES, _EXPERT_DEGREE)})
         recipe = check_recipe(alone, 1)
         self.shape, self.cost, steps = recipe.shape, recipe.cost, recipe.config.training.steps
+        self.description = recipe.description
         self.config = replace(self.config, {"training.steps": steps})
         chosen = resolve_auto(recipe, device)
         self.compile_reason = chosen.reasons.get(COMPILE)  # None unless it is `auto`
@@ -156,7 +157,8 @@ class Search:
     def _layouts(self, ranks: int) -> Iterator[Layout]:
         config, shape = self.config, self.shape
         is_away = any(group.offload_state for group in config.optimizer.groups)
-        least = 4 if is_away else 4 + 4 * min(slots_of(config.optimizer))  # bytes a parameter
+        slots = 0 if is_away else min(slots_of(config.optimizer))
+        least = 4 * (self.cost.parameters + slots * self.description.trained_parameters)
         if config.training.enable_cpu_offload:
             least = 0
         for dp in divisors(
@@ -164,7 +166,7 @@ class Search:
         ):
             for replicas, tp in itertools.product(divisors(dp), divisors(ranks // dp)):
                 # The weights and their state alone, evenly spread.
-                if least * self.cost.parameters * replicas / ranks > self.device.capacity:
+                if least * replicas / ranks > self.device.capacity:
                     continue
                 for pp in divisors(ranks // dp // tp):
                     if pp <= shape.n_layers:
@@ -200,6 +202,7 @@ class Search:
             degrees[_EXPERT_DEGREE] = layout.ep
         settings = self.config.parallelism.model_copy(update=degrees)
         try:
+            self.description.check_parallelism(settings)
             check_tensor_parallel(settings, self.cost)
             check_sequence(self.config.training.seq_len, settings)
             check_keys(self.config.model_copy(update={"parallelism": settings}))

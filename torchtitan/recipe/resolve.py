@@ -27,6 +27,7 @@ from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import PipelinePlan, resolve_pipeline
 from torchtitan.layout.timeline import StepPlan, Timeline
 from torchtitan.log import logger
+from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import LLAMAS, describe, family_of
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
@@ -54,9 +55,13 @@ class Recipe:
         layout = {"job.device": device_type, "parallelism.data_parallel_shard_degree": self.layout.dp_shard}
         return flatten(public_config(self.config)) | layout
 
+    @functools.cached_property
+    def description(self) -> ModelDescription:
+        return describe(self.shape)
+
     @property
     def cost(self) -> ModelCost:
-        return family_of(self.shape).cost(self.shape)
+        return self.description.cost
 
     @functools.cached_property
     def timeline(self) -> Timeline:
@@ -101,7 +106,7 @@ class Recipe:
         flops = tokens = 0
         for plan, last in self.timeline.stretches(done, step):
             count = (last - max(done, plan.first_step - 1)) * plan.tokens_per_step
-            flops, tokens = flops + count * self.cost.flops_per_token(plan.seq_len), tokens + count
+            flops, tokens = flops + count * self.description.flops_per_token(plan.seq_len), tokens + count
         return flops / tokens
 
     @property
@@ -113,7 +118,7 @@ class Recipe:
         # The casts lie outside a compiled block's checkpoint, which would keep them all for backward.
         recomputes = config.compile.is_on and config.activation_checkpoint.recomputes
         # A plugin's module may read its weights again in backward, as under a checkpoint of its own.
-        return self.layout.ranks > 1 or asked or recomputes or describe(self.shape).may_reread_weights
+        return self.layout.ranks > 1 or asked or recomputes or self.description.may_reread_weights
 
     @property
     def accumulates(self) -> bool:

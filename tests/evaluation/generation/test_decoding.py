@@ -10,7 +10,7 @@ from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.evaluation.generation.sampling import probabilities, sample_tokens
 from torchtitan.kernels.choice import choose_kernels
 from torchtitan.models.decoder import Decoder
-from torchtitan.models.families import family_of
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 
 GREEDY = Sampling(temperature=0)
@@ -22,11 +22,10 @@ def decoder():
     """With weights large enough for attention to be sharp, so that a wrong key or position changes the tokens."""
     torch.manual_seed(0)
     shape = resolve_shape(tiny(layers=2).model)
-    family = family_of(shape)
     model = Decoder(shape.spec, choose_kernels(torch.device("cpu"))).eval()
     for weight in model.parameters():
         torch.nn.init.normal_(weight, mean=weight.ndim == 1, std=0.3)
-    return TextGenerator(model, family.plan, vocab_size=90)
+    return TextGenerator(model, describe(shape), vocab_size=90)
 
 
 def test_greedy_is_the_argmax_of_the_plain_forward_pass(decoder):

@@ -14,6 +14,7 @@ from torchtitan.evaluation.generation.generation_config import resolve_sampling
 from torchtitan.evaluation.generation.request import GenerationRequest
 from torchtitan.evaluation.loading import load_generator, no_tokenizer_error
 from torchtitan.log import logger
+from torchtitan.models.families import describe
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
@@ -52,6 +53,10 @@ def generate(world: World, config: Config, request: GenerationRequest) -> Genera
         resolved.shape.check_length(longest, "The prompt with --max-new-tokens")
         stop = _stop_tokens(request, tokenizer) | ends
         sampling = resolve_sampling(request, hints_for(opened.state, tokenizer).get("generation", {}), opened.name)
+        if request.cache:
+            describe(resolved.shape).check_cache(
+                "Generate with --no-cache, which reads the whole text again for each token."
+            )
     if not request.ignore_eos:
         stop |= set(all_stop_ids(hints_for(opened.state, tokenizer), tokenizer))
     if longest > (known := opened.state.hints.get("context_length", longest)):

@@ -87,6 +87,7 @@ class TaskModel:
             )
             prompts = []
             if wanted := [each for each in requests if each.request_type == GENERATION]:
+                self._recipe.description.check_cache("Leave out the tasks that generate text.")
                 own = model_sampling(self._hints.get("generation", {}), self._opened.name)
                 prompts = batch_prompts(wanted, self._encoder, batch_size, own)
         likelihoods, texts = iter(self._score(likelihood_requests)), iter(self._complete(prompts))

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchtitan.evaluation.tasks.packing import BatchGroup, Continuation, ScoringBatch, as_trees, one_per_row
 from torchtitan.layout.degrees import sequence_multiple
-from torchtitan.models.families import family_of
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
@@ -40,8 +39,7 @@ class Likelihoods:
     ) -> "Likelihoods":
         """Sends each rank its own batches of rank 0's `items`. All ranks call this together."""
         config, replicas = recipe.config, meshes.dp.size()
-        # A plugin's own module may mix tokens outside its attention, or count the positions itself.
-        trees = not family_of(recipe.shape).handwritten and not config.debug.reference_kernels
+        trees = recipe.description.supports_prefix_trees and not config.debug.reference_kernels
         groups: list[BatchGroup] = []
         if world.rank == 0 and items:
             most, multiple = config.validation.local_batch_size * seq_len, sequence_multiple(config.parallelism)
