@@ -9,10 +9,7 @@ from typing import NamedTuple
 
 from torchtitan.config.schema import Config
 from torchtitan.formula.device import DeviceMemory
-from torchtitan.formula.widths import BlockKind
-from torchtitan.formula.widths import Widths
-from torchtitan.formula.widths import block_kinds
-from torchtitan.formula.widths import trained_share
+from torchtitan.formula.widths import BlockKind, Widths, block_kinds, trained_share
 from torchtitan.kernels.options import chunk_rows
 from torchtitan.layout.degrees import Layout
 from torchtitan.layout.pipeline import IN_ROUNDS, V_SHAPED
