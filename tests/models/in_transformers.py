@@ -15,8 +15,10 @@ from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.interop.rope_order import rotated_tensors
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
+from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.models.build import allocate, build_module
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import shape_from
 from torchtitan.training.resume import resume_job
 from torchtitan.training.start import find_start
@@ -109,6 +111,10 @@ def ours(folder, attention="auto", reference=False):
     source.read({name: TensorShard.of(weight) for name, weight in model.named_parameters()})
     source.read({name: TensorShard.of(buffer) for name, buffer in model.named_buffers() if name in source.shapes})
     return model.eval()
+
+
+def text_generator(folder):
+    return TextGenerator(ours(folder), describe(shape_from(open_huggingface(folder)[0].sizes)), 101)
 
 
 def training_job(home, **layout):

@@ -18,6 +18,7 @@ from tests.models.in_transformers import (
     our_traces,
     ours,
     reload,
+    text_generator,
     their_trace,
     training_job,
 )
@@ -25,12 +26,10 @@ from torchtitan.checkpoint.interop.hf_config import read_sizes
 from torchtitan.config.loading import load_config
 from torchtitan.config.public import to_toml
 from torchtitan.config.schema import ModelConfig
-from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import build_module
 from torchtitan.models.families import FAMILIES
-from torchtitan.models.plan import PLAN
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.verify.comparison import compare
@@ -132,7 +131,7 @@ def test_an_import_exports_the_same_bits_and_generates_beyond_the_window(homes, 
     assert_same_bits(tensors_in(tmp_path / "out"), tensors_in(source))
     prompts, exported = [[5, 9, 2, 77, 31, 8, 8, 60, 14, 3], [3], [40, 41, 42]], reload(tmp_path / "out")
     expected = [greedy(exported, prompt, 3 * WINDOW) for prompt in prompts]
-    generator = TextGenerator(ours(source), PLAN, 101)
+    generator = text_generator(source)
     assert generator.generate(prompts, 3 * WINDOW, Sampling(temperature=0)) == expected
     assert generator.generate(prompts[:1], 3 * WINDOW, Sampling(temperature=0)) == expected[:1]
 

@@ -13,7 +13,7 @@ from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
-from torchtitan.models.families import FAMILIES
+from torchtitan.models.families import FAMILIES, describe
 from torchtitan.parallel.module_checks import check_module, check_parameters_are_used, suits_the_cache
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.verify.comparison import compare
@@ -141,7 +141,7 @@ def test_generation_uses_the_cache_only_where_that_is_right(oddity):
         torch.nn.init.normal_(weight, mean=weight.ndim == 1, std=0.3)
     can_cache = suits_the_cache(shape, CPU)
     assert can_cache == (oddity in ("none", "bypass"))
-    prompts, generator = [[5, 9, 2, 7], [4]], TextGenerator(model, FAMILIES["odd"].plan, 101, can_cache=can_cache)
+    prompts, generator = [[5, 9, 2, 7], [4]], TextGenerator(model, describe(shape), 101, can_cache=can_cache)
     for prompt, made in zip(prompts, generator.generate(prompts, 8, Sampling(temperature=0)), strict=True):
         assert model(torch.tensor([prompt + made]))[0, len(prompt) - 1 : -1].argmax(-1).tolist() == made
 

@@ -82,7 +82,7 @@ def test_a_module_is_counted_as_it_is_and_not_as_a_llama():
     weights = dict(build_module(recipe.shape).named_parameters())
     matrices = sum(weight.numel() for name, weight in weights.items() if name.startswith("h.") and weight.ndim == 2)
     assert recipe.cost.parameters == sum(weight.numel() for weight in weights.values())
-    assert widths_of(recipe)[False].weights * 4 == matrices
+    assert [widths.weights * 4 for widths in widths_of(recipe).values()] == [matrices]
     assert recipe.cost.flops_per_token(36) == 6 * (matrices + 101 * 40) + 4 * 12 * 48 * 36
 
 
@@ -111,7 +111,7 @@ def test_generation_reads_the_last_position_of_any_head(head):
     allocate(model, cpu)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)
-    (made,) = TextGenerator(model, FAMILIES["gpt2"].plan, 101).generate([[5, 9, 2]], 6, Sampling(temperature=0))
+    (made,) = TextGenerator(model, recipe.description, 101).generate([[5, 9, 2]], 6, Sampling(temperature=0))
     assert model(torch.tensor([[5, 9, 2, *made]]))[0, 2:-1].argmax(-1).tolist() == made
 
 

@@ -19,6 +19,7 @@ from tests.models.in_transformers import (
     our_traces,
     ours,
     reload,
+    text_generator,
     their_trace,
     training_job,
 )
@@ -28,13 +29,11 @@ from torchtitan.checkpoint.open import open_checkpoint
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
-from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.layers.cache import GenerationCache
-from torchtitan.models.plan import PLAN
 from torchtitan.models.resolve import resolve_shape, shape_from
 from torchtitan.models.specs.mlp import Balancing
 from torchtitan.runtime.world import single_process_world
@@ -123,7 +122,7 @@ def test_an_import_exports_the_same_bits_and_generates_the_same_tokens(homes, tm
     assert_same_bits(tensors_in(tmp_path / "out"), tensors_in(source))
     prompts, exported = [[5, 9, 2, 77, 31, 8, 8, 60, 14, 3], [3]], reload(tmp_path / "out")
     expected = [greedy(exported, prompt, 2 * WINDOW) for prompt in prompts]
-    generator = TextGenerator(ours(source), PLAN, 101)
+    generator = text_generator(source)
     assert generator.generate(prompts, 2 * WINDOW, Sampling(temperature=0)) == expected
 
 

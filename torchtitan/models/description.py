@@ -85,6 +85,27 @@ class ModelDescription(ABC):
         """For each second name of a parameter, its first. Stages that hold the two must share the parameter."""
         return {name: param.tied_to for name, param in self.params.items() if param.tied_to}
 
+    @functools.cached_property
+    def trained_parameters(self) -> int:
+        return self.cost.parameters - sum(param.numel for param in self.unique_params.values() if not param.trainable)
+
+    @functools.cached_property
+    def _frozen_products(self) -> int:
+        """The number of frozen weights that one token is multiplied by."""
+        count = 0
+        for name, param in self.params.items():
+            if param.trainable or not (param.is_matrix or param.role in ("router", "head")):
+                continue
+            if param.routed and (layer := self.layer_of(name)) is not None:
+                count += param.numel // param.shape[0] * self.cost.layers[layer].top_k
+            else:
+                count += param.numel
+        return count
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Counts the forward and backward pass for MFU, without the gradients of frozen weights."""
+        return self.cost.flops_per_token(seq_len) - 2 * self._frozen_products
+
     @property
     def routers(self) -> dict[int, RouterSpec]:
         return self.spec.routers if self.spec else {}
@@ -155,13 +176,12 @@ class ModelDescription(ABC):
                     "parallelism.tensor_parallel_degree = 1."
                 )
 
-    def check_cache(self) -> None:
+    def check_cache(self, advice: str) -> None:
         """Raises `InputError` if a mixer cannot generate from a cache."""
         for layer, mixer in self._mixers():
             if not mixer.supports_cache:
                 raise InputError(
-                    f"{self._setting}: the {mixer.name} of layer {layer} has no rule for the cache. Generate with "
-                    "--no-cache, which reads the whole text again for each token."
+                    f"{self._setting}: the {mixer.name} of layer {layer} has no rule for the cache. {advice}"
                 )
 
     @property

@@ -171,7 +171,7 @@ class _HandwrittenDescription(ModelDescription):
         counts_itself = any(getattr(type(shape), name) is not getattr(ModelShape, name) for name in _FLOP_COUNTS)
         return ModelCost(
             layers=tuple(layers),
-            units=tuple(unit.name for unit in self.units),
+            units={unit.name: unit.layer for unit in self.units},
             vocab_size=shape.vocab_size,
             parameters=sum(weight.numel() for weight in weights),
             head_flops=shape.head_flops,

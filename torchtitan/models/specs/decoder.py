@@ -151,7 +151,7 @@ class DecoderSpec:
     def cost(self) -> ModelCost:
         return ModelCost(
             layers=tuple(layer.cost(self.dim) for layer in self.layers),
-            units=tuple(unit.name for unit in self.units),
+            units={unit.name: unit.layer for unit in self.units},
             vocab_size=self.vocab_size,
             parameters=sum(param.numel for param in self.tensors().values()),
             head_flops=6 * self.vocab_size * self.dim,
