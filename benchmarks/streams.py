@@ -25,9 +25,9 @@ from benchmarks.stream_server import DOCUMENT, serving, write_corpus
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.data.documents.records import FileCursor
-from torchtitan.data.stream.assignment import AssignmentKey
+from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner
 from torchtitan.data.stream.readers import BlockReport, ReaderCursor
-from torchtitan.data.stream.schedule import Shuffle
+from torchtitan.data.stream.schedule import Shuffle, StreamPosition
 from torchtitan.data.stream.stream import READERS
 from torchtitan.data.stream.text_schedule import TextSchedule
 from torchtitan.launch.ranks import run_ranks
@@ -247,7 +247,8 @@ def schedule() -> None:
     """What every rank does, whichever shards it reads: it unpickles all blocks' lengths and follows the schedule."""
     gc.disable()  # as in training
     chance, step = np.random.default_rng(0), 4096 * 8193
-    plan = TextSchedule("", [10**10] * 1000, AssignmentKey(0, READERS), Shuffle(0, 1000), None)
+    key, shuffle = AssignmentKey(0, READERS), Shuffle(0, 1000)
+    plan = TextSchedule("", ShardAssigner([10**10] * 1000, key), shuffle, StreamPosition(key, shuffle))
     totals, blocks = [0] * READERS, list[BlockReport]()
     while min(totals) < 1.5 * step / READERS:
         reader, lengths = totals.index(min(totals)), chance.geometric(1 / 500, 16).tolist()
