@@ -2,39 +2,75 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, curve
-from tests.jobs import logged
+from benchmarks.kills import stored_tensors
+from tests.checkpoint.disturbances import contents
+from tests.helpers import ROOT, curve, rows
+from tests.jobs import assert_close, logged, tensors_at
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.observe.report.history import read_history
 
+STORED = ROOT / "tests" / "stored"
+STREAMS_OF_VERSION_1 = {"c4e945e-stream": ["12"], "v1-streams": ["10", "4"]}  # the documents that each source repeats
+WITH_EXPERTS = ["7648c65-conversations-experts", "7648c65-stream-experts"]
+OTHERS = sorted({path.name for path in STORED.iterdir() if path.is_dir()} - {*STREAMS_OF_VERSION_1, *WITH_EXPERTS})
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
-def test_a_stored_run_resumes_onto_its_own_curve(stored, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
+
+def resume(name, tmp_path, monkeypatch):
+    """Trains a copy of a stored run to its end, from inside that copy, and returns the log."""
+    monkeypatch.chdir(shutil.copytree(STORED / name, tmp_path / "copy"))
+    checkpoint = Path("run/checkpoint/step-2")
+    before = contents(checkpoint)
     assert run(["checkpoint", "verify", "run"]) == run(["report", "run", "--output", "page.html"]) == 0
     (ran,) = run_ranks(1, "cpu", logged, load_config(["--job.config_file", "run/config.toml"]))
-    assert ran.status == 0 and "Resuming from run/checkpoint/step-2" in ran.log and "step:  4" in ran.log
-    if stored.name == "v1-streams":
-        check_migrated_streams(stored, ran.log)
-        return
-    np.testing.assert_allclose(curve("run"), curve(stored / "run"), rtol=0, atol=1e-4)
+    assert ran.status == 0, ran.error
+    assert f"Resuming from {checkpoint}" in ran.log and "step:  4" in ran.log
+    assert contents(checkpoint) == before
+    return ran.log
 
 
-def check_migrated_streams(stored, log):
-    """They go on in today's order, so with other losses. tests/data/stream/test_migrate.py checks their documents."""
-    for column in ("step", "lr", "tokens"):
-        np.testing.assert_allclose(curve("run", column), curve(stored / "run", column))
-    assert re.findall(r"(\d+) documents from its shuffle buffers come again", log) == ["10", "4"]
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_stored_run_resumes_onto_its_own_curve(name, tmp_path, monkeypatch):
+    resume(name, tmp_path, monkeypatch)
+    np.testing.assert_allclose(curve("run"), curve(STORED / name / "run"), rtol=0, atol=1e-4)
+
+
+def test_stored_experts_reach_the_state_that_their_release_reached(tmp_path, monkeypatch):
+    stored = STORED / "7648c65-stream-experts"
+    resume(stored.name, tmp_path, monkeypatch)
+    columns = ("step", "loss", "grad_norm", "lr", "tokens", "aux_loss", "moe/max_load")
+    np.testing.assert_allclose(curve("run", *columns), curve(stored / "run", *columns), rtol=0, atol=1e-4)
+    found, expected = tensors_at(tmp_path / "copy" / "run", 4), stored_tensors(stored / "step-4")
+    assert expected["layers.0.moe.expert_bias"].any() and expected["layers.0.moe.expert_counts"].any()
+    assert_close(found, expected, share=1e-3)
+
+
+def test_stored_experts_go_on_with_the_same_conversations(tmp_path, monkeypatch):
+    """That release counted padding in the balancing, so only the first loss, before any update, is the same."""
+    stored = STORED / "7648c65-conversations-experts"
+    resume(stored.name, tmp_path, monkeypatch)
+    assert rows("run")[3]["loss"] == pytest.approx(rows(stored / "run")[3]["loss"], abs=1e-5)
+    columns = ("step", "lr", "tokens")
+    np.testing.assert_allclose(curve("run", *columns), curve(stored / "run", *columns))
+
+
+@pytest.mark.parametrize(("name", "repeats"), STREAMS_OF_VERSION_1.items())
+def test_a_stream_of_version_1_is_migrated_once_and_says_what_comes_again(name, repeats, tmp_path, monkeypatch):
+    """It goes on in today's order, so with other losses. tests/data/stream/test_migrate.py checks the documents."""
+    log = resume(name, tmp_path, monkeypatch)
+    assert re.findall(r"(\d+) documents from its shuffle buffers come again", log) == repeats
+    columns = ("step", "lr", "tokens")
+    np.testing.assert_allclose(curve("run", *columns), curve(STORED / name / "run", *columns))
     (ran,) = run_ranks(1, "cpu", logged, load_config(["--job.config_file=run/config.toml", "--training.steps=5"]))
     assert ran.status == 0 and "Resuming from run/checkpoint/step-4" in ran.log and "come again" not in ran.log
 
 
 def test_stored_recoveries_are_read():
-    (recovery,) = read_history(str(ROOT / "tests" / "stored" / "v2-recoveries" / "run")).recoveries
+    (recovery,) = read_history(str(STORED / "v2-recoveries" / "run")).recoveries
     assert "SIGKILL" in recovery["cause"] and recovery["source"] == f"the snapshot of step {recovery['step']}"

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.jobs import finish
+from tests.storage.s3 import s3  # noqa: F401
 
 
 @pytest.fixture(scope="package")

@@ -23,3 +23,9 @@ def signal_during(step, number, world):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip(path, position=0.5, bit=0):
+    content = bytearray(path.read_bytes())
+    content[int(position * (len(content) - 1))] ^= 1 << bit
+    path.write_bytes(content)

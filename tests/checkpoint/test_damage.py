@@ -7,17 +7,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.checkpoint.disturbances import flip
 from tests.helpers import curve
 from tests.jobs import assert_identical, attempt, finish, refusal, saved, tensors_at
 from torchtitan.checkpoint.survey import survey
 from torchtitan.commands.main import run
 from torchtitan.errors import InputError
-
-
-def flip(path, position=0.5, bit=0):
-    content = bytearray(path.read_bytes())
-    content[int(position * (len(content) - 1))] ^= 1 << bit
-    path.write_bytes(content)
 
 
 def cut(path):

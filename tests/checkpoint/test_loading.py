@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from tests.checkpoint.disturbances import flip
 from tests.checkpoint.foreign_models import command
-from tests.checkpoint.test_damage import flip
 from tests.helpers import ROOT, case_id, curve, ranks_of, tiny
 from tests.jobs import SAVING, assert_identical, attempt, finish, saved, tensors_at
 from torchtitan.checkpoint.format import dcp as our_dcp
