@@ -44,19 +44,19 @@ class StartAgain(RunError):
 
 
 def either(options: Iterable[object]) -> str:
-    """`1, 2 or 4`."""
+    """Lists the options as in `1, 2 or 4`."""
     words = [str(option) for option in options]
     return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The name that `word` misspells or shortens. A guess that merely looks alike would mislead."""
+    """Returns the name that `word` misspells or shortens. A guess that merely looks alike would mislead."""
     near = [name for name in known if _could_mean(word, name)]
     return next(iter(difflib.get_close_matches(word, near, n=1, cutoff=0)), None)
 
 
 def _could_mean(given: str, name: str) -> bool:
-    """By the words in which the two differ, since names of one kind share most of theirs."""
+    """Compares only the words in which the two differ, since names of one kind share most of theirs."""
     ours, theirs = re.split(r"[_.]", given.lower()), re.split(r"[_.]", name.lower())
     extra, lacking = "".join(w for w in ours if w not in theirs), "".join(w for w in theirs if w not in ours)
     if not extra:
@@ -69,6 +69,6 @@ def _could_mean(given: str, name: str) -> bool:
 
 
 def shown(value: object, limit: int = 80) -> str:
-    """A user's value, short enough for one line of a message."""
+    """Formats a user's value with no secrets, short enough for one line of a message."""
     text = str(value).lower() if isinstance(value, bool) else without_secrets(repr(public_values(value)))
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -61,7 +61,7 @@ def url_parts(location: str) -> Iterator[UrlParts]:
 
 
 def public(location: str) -> str:
-    """The location without its user, password and query. A path or a hub id stays as it is."""
+    """Returns the location without its user, password and query. A path or a hub id stays as it is."""
     if not _may_hold_secrets(location):
         return location
     return "".join(part.scheme + part.address + part.number for part in url_parts(location))
@@ -76,7 +76,7 @@ def has_query(location: str) -> bool:
 
 
 def query_may_select(location: str) -> bool:
-    """Whether its query has a field that is not known as a part of a signature, and so may choose the data."""
+    """Says whether its query has a field that is not known as a part of a signature, and so may choose the data."""
     return any(not _CREDENTIAL.fullmatch(name) for part in url_parts(location) for name, _ in _fields(part.query))
 
 
@@ -85,12 +85,12 @@ def _fields(query: str) -> list[tuple[str, str]]:
 
 
 def is_whole_url(text: str) -> bool:
-    """Whether `text` is a URL or a chain of them, and not a sentence that holds one. It may have been a `Path`."""
+    """Says whether `text` is a URL or a chain of them, and no sentence that holds one. It may have been a `Path`."""
     return _START.match(text) is not None
 
 
 def public_values(value: Any) -> Any:
-    """A copy of a string, or of nested lists and tables, in which no key or value has a URL's secret."""
+    """Copies a string, or nested lists and tables, so that no key or value has a URL's secret."""
     if isinstance(value, str):
         if ":/" not in value:
             return value
@@ -104,8 +104,8 @@ def public_values(value: Any) -> Any:
 
 
 def _public_names(key: Any) -> Iterator[Any]:
-    """First the plain one, then numbered ones for a key that differs from an earlier key only in its secret."""
-    metric = isinstance(key, str) and _METRIC.fullmatch(key)
+    """Yields the plain name, then numbered ones for a key that differs from an earlier key only in its secret."""
+    metric = _METRIC.fullmatch(key) if isinstance(key, str) else None
     start, end = (metric[1] + public(metric[2]), metric[3]) if metric else (public_values(key), "")
     yield start + end if end else start
     yield from (f"{start}#{number}{end}" for number in itertools.count(1))
@@ -144,14 +144,14 @@ def _remember(part: UrlParts) -> None:
 
 
 def without_known_secrets(text: str) -> str:
-    """For a command's result, in which a URL may be a part of a document or of a model's answer."""
+    """Cleans a command's result, in which a URL may be a part of a document or of a model's answer."""
     for secret, replacement in _known.items():
         text = text.replace(secret, replacement)
     return text
 
 
 def without_secrets(text: str) -> str:
-    """For a message or a traceback. It also cleans URLs that the job never named, such as a redirect's."""
+    """Cleans a message or a traceback, also of URLs that the job never named, such as a redirect's."""
     text = without_known_secrets(text)
     if _may_hold_secrets(text):
         text = _QUERY_IN_TEXT.sub(r"\1", _URL_IN_TEXT.sub(lambda url: public(url[0]), text))

@@ -31,7 +31,10 @@ TokenCheck = Literal["always", "if a tokenizer is named", "never"]
 
 
 def migrate_state(state: State, device: "torch.device | None" = None) -> State:
-    """Without the `device` that the job goes on with, a precision that the checkpoint has left open stays open."""
+    """Returns the state as today's release would have stored it.
+
+    Without the `device` that the job goes on with, a precision that the checkpoint has left open stays open.
+    """
     # Earlier releases stored the secrets of URLs. They end here, so that nothing copies them.
     settings = public_settings(state.settings)
     if state.progress is None:

@@ -87,7 +87,7 @@ class _StoredDescription(NamedTuple):
 
 
 def from_first_rank(world: World, work: Callable[..., T], *arguments: object) -> T:
-    """Only rank 0 calls it. All ranks get its result, or raise its error."""
+    """Runs `work` on rank 0 alone. All ranks get its result, or raise its error."""
     results = []
     with world.raise_on_all_ranks():
         if world.rank == 0:

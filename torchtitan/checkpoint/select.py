@@ -191,3 +191,19 @@ def _may_be_of_run(checkpoint: Folder, dump: Folder) -> bool:
     except Damaged:  # opening it will name the damage
         return True
     return Path(settings.get("job.dump_folder", recorded)).resolve() == Path(recorded).resolve()
+
+
+def run_id_of(state: State) -> str | None:
+    return (state.progress.row or {}).get("run_id") if state.progress else None
+
+
+def step_of_last_save(config: Config, run_id: str | None) -> int:
+    """Returns the step that this run has saved with `checkpoint.enable` unset, or 0 if no such save can be read."""
+    if config.checkpoint.enable:
+        return 0
+    with contextlib.suppress(Damaged, OSError):
+        for store in store_of(config).last_stores()[-1:]:
+            for step in store.numbers():
+                if run_id_of(read_summary(store[step], list_files=False).state) == run_id:
+                    return step
+    return 0

@@ -17,6 +17,7 @@ import psutil
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime.attempt import AttemptRecord
 from torchtitan.runtime.machine import host_memory
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.locations import user_path
 from torchtitan.storage.locks import LockHeldError, lock_file
 
@@ -51,7 +52,7 @@ class NodeFolder:
 
     @property
     def key(self) -> Path:
-        """The job's secret, which a rank must know to read this node's snapshots."""
+        """This file holds the job's secret, which a rank must know to read this node's snapshots."""
         return self.path / "key"
 
     @property
@@ -60,7 +61,7 @@ class NodeFolder:
 
     @property
     def cache(self) -> Path:
-        """A folder for what one attempt has worked out, and the next would work out again."""
+        """This folder keeps what one attempt has worked out, and the next would work out again."""
         return self.path / "cache"
 
     def snapshots(self) -> dict[Snapshot, list[int]]:
@@ -80,7 +81,7 @@ class NodeFolder:
             self.remove(snapshot)
 
     def tidy(self) -> None:
-        """Between attempts: what the last one had to say goes, and its unfinished files."""
+        """Removes the last attempt's record and unfinished files. Call it between attempts."""
         kept = self.key, self.cache, self.record.path, self.path / _CLAIMED
         for file in self.path.iterdir():
             if not (FILE.fullmatch(file.name) or file in kept):
@@ -88,22 +89,18 @@ class NodeFolder:
         with self.needing_room("the record of an attempt"):
             self.record.clear()
 
-    @contextlib.contextmanager
-    def needing_room(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Cannot write {what} to {self.path.parent} on node {socket.gethostname()}: {error.strerror}. Free "
-                "some space there, or set another fault_tolerance.snapshot_folder."
-            ) from None
+    def needing_room(self, what: str) -> contextlib.AbstractContextManager[None]:
+        failure = f"Cannot write {what} to {self.path.parent} on node {socket.gethostname()}"
+        advice = "Free some space there, or set another fault_tolerance.snapshot_folder."
+        return reported_as(RunError, failure, advice, catching=OSError)
 
 
 @contextlib.contextmanager
 def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
     """Makes a folder that only this user can open, with room for `needed` bytes."""
     memory = Path("/dev/shm")
-    root = user_path(location) if location else memory if memory.is_dir() else Path(tempfile.gettempdir())
+    default = memory if memory.is_dir() else Path(tempfile.gettempdir())
+    root = user_path(location) if location else default
     with contextlib.ExitStack() as stack:
         try:
             root.mkdir(parents=True, exist_ok=True)
