@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from tests.checkpoint.test_object_store import s3  # noqa: F401
 from tests.data.corpora import documents, jsonl, save_jsonl
 from tests.data.remote.test_hub import fill
 from tests.data.server import Outage, serving
 from tests.helpers import curve, flags, rows, started, torchtitan
+from tests.storage.s3 import s3  # noqa: F401
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.documents.reader import ReadOptions
 from torchtitan.data.documents.records import FileCursor

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torchtitan.runtime.world import World
 
 _OLDEST_TORCH = (2, 11)
-_REQUIRED = ["datasets", "filelock", "fsspec", "huggingface_hub", "numpy", "pyarrow", "safetensors", "tensorboard"]
+_REQUIRED = ["datasets", "fsspec", "huggingface_hub", "numpy", "pyarrow", "safetensors", "tensorboard"]
 _REQUIRED += ["rich", "tiktoken", "tokenizers", "torchdata", "xxhash", "zstandard"]
 # A package, what it is for, and whether a job needs it.
 _OPTIONAL: tuple[tuple[str, str, Callable[[Config], bool]], ...] = (

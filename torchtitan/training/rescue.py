@@ -1,18 +1,15 @@
 """Saves the newest snapshot as a checkpoint, for a job that has too few nodes to go on. It builds no model."""
 
-import contextlib
 import functools
 
 import torch
 
 from torchtitan.checkpoint.format.index import ShardIndex, WrittenFiles, joined
-from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.format.writer import write_shards
 from torchtitan.checkpoint.open import OpenedCheckpoint, from_first_rank
 from torchtitan.checkpoint.saver import Committer, SaveRequest
-from torchtitan.checkpoint.select import read_summary, store_of
+from torchtitan.checkpoint.select import run_id_of, step_of_last_save
 from torchtitan.checkpoint.snapshots.reader import open_snapshot, share_key
-from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import Config
 from torchtitan.launch.attempt import SnapshotAttempt
@@ -31,24 +28,10 @@ def save_snapshot(world: World, config: Config, attempt: SnapshotAttempt) -> Non
         if held.snapshot.step <= max(own_steps(config, world), default=0):
             return
         opened, index = open_snapshot(attempt.folder, held, world)
-        if held.snapshot.step > from_first_rank(world, _step_of_last_save, config, _run_id(opened.state)):
+        if held.snapshot.step > from_first_rank(world, step_of_last_save, config, run_id_of(opened.state)):
             commit = Committer(destination(config, world), config.checkpoint.keep_latest_k, world.new_channel(), claim)
             save = SaveRequest(held.snapshot.step, "whole", opened.state, keep_earlier=True)
             commit(save, functools.partial(_copy_share, opened, index, world.size))
-
-
-def _run_id(state: State) -> str | None:
-    return (state.progress.row or {}).get("run_id") if state.progress else None
-
-
-def _step_of_last_save(config: Config, run_id: str | None) -> int:
-    """With `checkpoint.enable` unset, the job may have saved a later step than its snapshot before it failed."""
-    with contextlib.suppress(Damaged, OSError):  # then the snapshot is the best that there is
-        for store in [] if config.checkpoint.enable else store_of(config).last_stores()[-1:]:
-            for step in store.numbers():
-                if _run_id(read_summary(store[step], list_files=False).state) == run_id:
-                    return step
-    return 0
 
 
 def _copy_share(opened: OpenedCheckpoint, index: ShardIndex, ranks: int, folder: Folder, rank: int) -> WrittenFiles:
