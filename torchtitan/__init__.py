@@ -23,11 +23,10 @@ _PUBLIC = {
     "models.decoder_shape": ("DecoderShape",),
     "models.families": ("register_family",),
     "models.family": ("Flavor",),
-    "models.handwritten": ("register_model",),
+    "models.handwritten": ("ShardingPlan", "Sublayer", "register_model"),
     "models.layers.head": ("Head",),
     "models.objective": ("HiddenStateLoss",),
     "models.layers.norm": ("ProjectionNorm",),
-    "models.plan": ("ShardingPlan", "Sublayer"),
     "models.shape": ("ModelShape",),
     "models.specs.attention": (
         "AttentionSpec",

@@ -22,12 +22,12 @@ from torchtitan.models.architecture import write_windows as write_windows
 from torchtitan.models.decoder_shape import DecoderShape as DecoderShape
 from torchtitan.models.families import register_family as register_family
 from torchtitan.models.family import Flavor as Flavor
+from torchtitan.models.handwritten import ShardingPlan as ShardingPlan
+from torchtitan.models.handwritten import Sublayer as Sublayer
 from torchtitan.models.handwritten import register_model as register_model
 from torchtitan.models.layers.head import Head as Head
 from torchtitan.models.layers.norm import ProjectionNorm as ProjectionNorm
 from torchtitan.models.objective import HiddenStateLoss as HiddenStateLoss
-from torchtitan.models.plan import ShardingPlan as ShardingPlan
-from torchtitan.models.plan import Sublayer as Sublayer
 from torchtitan.models.shape import ModelShape as ModelShape
 from torchtitan.models.specs.attention import AttentionSpec as AttentionSpec
 from torchtitan.models.specs.attention import LinearScaling as LinearScaling

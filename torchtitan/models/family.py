@@ -7,11 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchtitan.layout.model_cost import ModelCost
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.description import ModelDescription, describe_decoder
-from torchtitan.models.plan import PLAN, ShardingPlan
 from torchtitan.models.shape import ModelShape
 
 
@@ -50,7 +48,6 @@ class Family:
     unused_keys: Collection[str] = ()  # fields of the shape that mean nothing to this family
     more_architectures: tuple[Architecture, ...] = ()  # for those of its models that `huggingface` cannot express
     describe: Callable[[ModelShape, bool], ModelDescription] = describe_decoder  # from a shape and `model.depth_init`
-    plan: ShardingPlan = PLAN
 
     @property
     def has_specs(self) -> bool:
@@ -69,10 +66,3 @@ class Family:
 
     def flavor(self, name: str) -> Flavor | None:
         return {known.lower(): flavor for known, flavor in self.flavors.items()}.get(name.lower())
-
-    def cost(self, shape: ModelShape) -> ModelCost:
-        return self.describe(shape, True).cost
-
-    @property
-    def handwritten(self) -> bool | None:
-        return None if self.has_specs else True

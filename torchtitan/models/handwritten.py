@@ -21,7 +21,6 @@ from torchtitan.models.family import Family, Flavor
 from torchtitan.models.layers.cache import GenerationCache, LayerCache
 from torchtitan.models.layers.head import Head, at_positions
 from torchtitan.models.layers.norm import ProjectionNorm
-from torchtitan.models.plan import ShardingPlan, Sublayer
 from torchtitan.models.shape import ModelShape
 from torchtitan.models.specs.decoder import StageUnit
 from torchtitan.models.specs.mixer import Mixer
@@ -32,6 +31,34 @@ _ANY_VOCABULARY = 2**18  # until the tokenizer is read; it holds any token that 
 
 Builder = Callable[[ModelShape, Kernels, float], nn.Module]
 Initialiser = Callable[[str, ModelShape, bool], Init]
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """One of a block's two residual branches. The block skips it once its attribute is None."""
+
+    name: str
+    norm: str
+    columns: tuple[str, ...]  # linears whose outputs tensor parallelism splits; these and the rows may have biases
+    rows: tuple[str, ...]  # linears whose inputs it splits
+    # Its attribute `(x, *columns) -> outputs`, if it reads its input through that alone, and treats each position
+    # alone after the rows. Async tensor parallelism replaces it, and can then overlap all the sublayer's collectives.
+    project: str | None = None
+    post_norm: str | None = None  # a second norm, of the branch's output
+
+
+@dataclass(frozen=True)
+class ShardingPlan:
+    """Names the parts of a hand-written module."""
+
+    embedding: str
+    blocks: str  # a ModuleDict keyed by layer index, so that names survive a pipeline's split
+    # It calls its attribute `attend(q, k, v, positions)`, which CP and the KV cache replace.
+    attention: Sublayer
+    mlp: Sublayer
+    final_norm: str
+    head: str
+    positions: str | None = None  # an embedding of learned positions, which goes wherever `embedding` goes
 
 
 def register_model(
@@ -60,7 +87,6 @@ def register_model(
         defaults={"rope_theta": rope_theta},
         unused_keys=tuple(unused_keys),
         describe=functools.cache(functools.partial(_HandwrittenDescription, build, init, plan)),
-        plan=plan,
     )
     families.add(family)
 

@@ -158,12 +158,6 @@ class LatentAttentionSpec(AttentionSpec):
     def plain_dim(self) -> int:
         return self.head_dim - self.rotary_dim
 
-    @property
-    def plan(self) -> Any:
-        from torchtitan.models.plan import PLAN
-
-        return replace(PLAN.attention, columns=("wq_b" if self.q_rank else "wq", "wkv_b"), project=None)
-
     def tensors(self, dim: int, output_std: float) -> Params:
         """`qkv_bias` is on the projections to the latents."""
         heads, latent = self.n_heads, self.kv_rank + self.rotary_dim
