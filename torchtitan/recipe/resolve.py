@@ -28,7 +28,7 @@ from torchtitan.layout.pipeline import PipelinePlan, resolve_pipeline
 from torchtitan.layout.timeline import StepPlan, Timeline
 from torchtitan.log import logger
 from torchtitan.models.description import ModelDescription
-from torchtitan.models.families import LLAMAS, describe, family_of
+from torchtitan.models.families import LLAMAS, describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
@@ -174,7 +174,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
         check_keys(config)
         config = with_expected_batch(with_expected_model(config)) if read_checkpoint else config
         shape = resolve_shape(config.model, tokenizer_size)
-        cost = family_of(shape).cost(shape)
+        cost = describe(shape).cost
         check_attention(config.model.attention, False, False, cost.has_windows)
         if config.validation.enable:
             shape.check_length(config.validation.seq_len or 0, "validation.seq_len")
@@ -193,7 +193,7 @@ def _fit_batch(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
     """Fits the batch and the length of `[training]` to the layout."""
     shape.check_length(config.training.seq_len, "training.seq_len")
     check_sequence(config.training.seq_len, config.parallelism)
-    batch, cost = resolve_batch(config.training, layout), family_of(shape).cost(shape)
+    batch, cost = resolve_batch(config.training, layout), describe(shape).cost
     pipeline = resolve_pipeline(config.parallelism, cost, config.training.seq_len, batch.local_batch_size)
     check_float8(config, layout, batch, pipeline)
     return Recipe(config, shape, layout, batch, pipeline, batch_follows_ranks=config.training.global_batch_size == -1)
