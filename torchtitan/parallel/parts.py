@@ -24,10 +24,6 @@ def module_at(model: nn.Module, path: str) -> Any:
     return module
 
 
-def child(module: nn.Module, name: str) -> Any:
-    return getattr(module, name)
-
-
 def units_of(model: nn.Module, description: ModelDescription, *kinds: str) -> list[tuple[StageUnit, Any]]:
     """Returns each unit of those kinds that the model holds, with its main module, in the model's order."""
     found = ((unit, module_at(model, unit.module)) for unit in description.units if unit.kind in kinds)

@@ -149,7 +149,7 @@ class Pipeline:
         return kind(stages[0] if plan.schedule in ONE_STAGE_PER_RANK else stages, **options)
 
     def _loss(self, summed: Tensor, labels: Tensor) -> Tensor:
-        """Only scales the loss, which the last stage has computed already, fused with its projection."""
+        """Scales the loss, which the last stage has computed already, fused with its projection."""
         return summed * self._scale
 
     def begin(self) -> None:
