@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.helpers import case_id
 from torchtitan import make_train_step, shard
-from torchtitan.api.blocks import find_blocks
 from torchtitan.launch.ranks import run_ranks
+from torchtitan.models.handwritten import find_blocks
 
 MAX_NORM = 0.05
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from torchtitan.api.blocks import find_blocks
+from torchtitan.models.handwritten import find_blocks
 from torchtitan.parallel.parts import self_contained
 
 M = TypeVar("M", bound=nn.Module)

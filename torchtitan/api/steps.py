@@ -11,11 +11,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from torchtitan.api.blocks import find_blocks
 from torchtitan.config.schema import ActivationCheckpointConfig
 from torchtitan.errors import shown
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.wrappable import wrap_forward
+from torchtitan.models.handwritten import find_blocks
 from torchtitan.optim.clipping import GlobalGradNorm, clip_divisor
 from torchtitan.parallel.activation_checkpoint import recompute_blocks
 from torchtitan.runtime.shards import local

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -330,3 +330,28 @@ def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, before)
+
+
+def find_blocks(model: nn.Module, given: Iterable[nn.Module] | None = None) -> list[nn.Module]:
+    """Returns the blocks of a module that has no plan, for `shard` and `make_train_step`.
+
+    Unless they are `given`, they are the members with weights of each outermost list, dict or sequence of modules.
+    """
+    if given is None:
+        return list(dict.fromkeys(_members(model)))
+    blocks, inside = list(dict.fromkeys(given)), set(model.modules())
+    if not inside.issuperset(blocks):
+        raise ValueError("Each of `blocks` must be a submodule of the model.")
+    return blocks
+
+
+def _members(module: nn.Module) -> Iterable[nn.Module]:
+    for member in module.children():
+        if not _is_container(module) or isinstance(member, nn.ModuleList | nn.ModuleDict):  # those have no forward
+            yield from _members(member)
+        elif next(member.parameters(), None) is not None:
+            yield member
+
+
+def _is_container(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
