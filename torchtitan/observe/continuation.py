@@ -28,7 +28,7 @@ class ResumedRun:
 
 
 @dataclass(frozen=True)
-class Continuation:
+class RecordContinuation:
     """Says which run a launch belongs to, and where that run's earlier rows are."""
 
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -79,43 +79,47 @@ def _without_none(value: Any) -> Any:
 
 def continuation_of_resume(
     folder: Path, config_toml: str, resumed: ResumedRun, done: int, rewinds: bool, recovering: bool
-) -> Continuation:
+) -> RecordContinuation:
     """Chooses the record of a launch that resumes after step `done`.
 
     `rewinds` says that `checkpoint.load_step` chose that step.
     """
     earlier = own_record(folder, resumed)
     if earlier is None:
-        return Continuation(resumed.row["run_id"]) if resumed.row.get("run_id") and not rewinds else Continuation()
+        return (
+            RecordContinuation(resumed.row["run_id"])
+            if resumed.row.get("run_id") and not rewinds
+            else RecordContinuation()
+        )
     if earlier.last_row().get("step", 0) > done:
         # The later rows may be replaced only by the same steps, done again after a failure.
         new_rewind = rewinds and earlier.settings.get("checkpoint.load_step") != done
         is_same_job = recovering or not (new_rewind or curve_changes(earlier, config_toml))
         if earlier.number or not is_same_job:
-            return Continuation(earlier=earlier)
+            return RecordContinuation(earlier=earlier)
     return _continuing(earlier)
 
 
 def continuation_of_new_start(
     folder: Path, config_toml: str, seed_drawn: bool, saves: bool, recovering: bool
-) -> Continuation:
+) -> RecordContinuation:
     """Chooses the record of a launch with no checkpoint, which may be a job that died before its first save."""
     current = RunRecord(folder)
     free = {_SEED} if seed_drawn else set()
     if current.config_toml is None or set(curve_changes(current, config_toml)) - free:
-        return Continuation()
+        return RecordContinuation()
     if recovering or not current.last_row():
         return _continuing(current)
     changed = current.changes(config_toml).keys()
     if saves and not changed:
         return _continuing(current)
-    return Continuation(retries=saves and changed <= free)  # another seed gives another curve
+    return RecordContinuation(retries=saves and changed <= free)  # another seed gives another curve
 
 
-def _continuing(record: RunRecord) -> Continuation:
+def _continuing(record: RunRecord) -> RecordContinuation:
     in_place = record.number is None
     return (
-        Continuation(record.info.run_id, record, in_place)
+        RecordContinuation(record.info.run_id, record, in_place)
         if record.info
-        else Continuation(earlier=record, in_place=in_place)
+        else RecordContinuation(earlier=record, in_place=in_place)
     )

@@ -18,7 +18,7 @@ from torchtitan.evaluation.held_out import Score
 from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.log import logger
 from torchtitan.observe.continuation import (
-    Continuation,
+    RecordContinuation,
     ResumedRun,
     continuation_of_new_start,
     continuation_of_resume,
@@ -193,7 +193,7 @@ def _resumed(begun: StartedJob) -> ResumedRun | None:
     return ResumedRun(begun.progress.step, begun.progress.row or {}, begun.start.checkpoint.state.settings)
 
 
-def _continuation(begun: StartedJob, dump: DumpFolder, seed_drawn: bool, recovering: bool) -> Continuation:
+def _continuation(begun: StartedJob, dump: DumpFolder, seed_drawn: bool, recovering: bool) -> RecordContinuation:
     config, resumed = begun.job.recipe.config, _resumed(begun)
     config_toml, settings = to_toml(config), config.checkpoint
     from_checkpoint = begun.start is not None and not begun.start.in_memory
@@ -205,7 +205,7 @@ def _continuation(begun: StartedJob, dump: DumpFolder, seed_drawn: bool, recover
     return continuation_of_resume(dump.path, config_toml, resumed, begun.job.step.done, rewinds, recovering)
 
 
-def _begin(job: Job, dump: DumpFolder, continuation: Continuation, resumed: ResumedRun | None) -> OpenRecord:
+def _begin(job: Job, dump: DumpFolder, continuation: RecordContinuation, resumed: ResumedRun | None) -> OpenRecord:
     config, earlier, done = job.recipe.config, continuation.earlier, job.step.done
     _check_config_copy(config, dump)
     saved_row = resumed.row if resumed and not config.checkpoint.load_only else {}
@@ -256,7 +256,7 @@ def _rows_until(record: RunRecord, step: int, saved_row: Row) -> Iterator[Row]:
             return
 
 
-def _run_info(job: Job, continuation: Continuation, tensorboard: Path | None) -> RunInfo:
+def _run_info(job: Job, continuation: RecordContinuation, tensorboard: Path | None) -> RunInfo:
     recipe, config, earlier, versions = job.recipe, job.recipe.config, continuation.earlier, installed_versions()
     done = job.step.done
     launch = LaunchInfo(
