@@ -71,6 +71,15 @@ def open_tokens(path, cache=None, loaded=None, **settings):
     return open_corpus(SourceSpec(path=str(path)), data, loaded or tokenizer(), 2256)
 
 
+def as_version_1(folder):
+    manifest = json.loads((folder / "tokens.manifest").read_text())
+    later = ("runs", "vocabulary", "part", "special_tokens", "single_separator")
+    kept = {key: value for key, value in manifest.items() if key not in later}
+    (folder / "tokens.manifest").write_text(json.dumps(kept | {"format_version": 1}))
+    for name in ("tokens.origins", "tokens.sources"):
+        (folder / name).unlink()
+
+
 def on_text(**changes):
     """The changes to the tiny job that make it read real text."""
     return {"dataset": None, "model__vocab_size": None} | changes
@@ -104,6 +113,10 @@ class Reader:
     def documents(self, steps):
         """Of a stream, whose samples follow on each other."""
         return whole_documents(self.steps(steps).ravel())
+
+    def metrics(self):
+        """The first source's."""
+        return self.mixture.sources[0].metrics(self.mixture.position)
 
     def state(self):
         return json.loads(json.dumps(self.mixture.state()))

@@ -1,11 +1,13 @@
 """What the log and the rows say of each source's tokens, epochs and losses."""
 
+import numpy as np
 import pytest
 
 from tests.chats import conversations, said, save_chats
 from tests.data.corpora import Reader, documents, on_text, save_jsonl, tokenizer, tokens_of
 from tests.helpers import tiny
-from torchtitan.data.accounting import Accounts
+from torchtitan.data.accounting import DataReport
+from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import InputError
 
@@ -16,11 +18,11 @@ JOB = {"seq_len": 31, "batch": 4, "local": 4, "steps": 20}
 
 def accounts_after(count, **job):
     reader = Reader(**job)
-    accounts = Accounts(reader.mixture, tiny(**on_text(**job)))
-    accounts.note_sources()
+    accounts = DataReport(reader.mixture, tiny(**on_text(**job)))
+    accounts.log_sources()
     for _ in range(count):
         reader.steps(1)
-        accounts.note_streams()
+        accounts.log_streams()
     return {name.rpartition("/")[2]: value for name, value in accounts.metrics().items()}
 
 
@@ -65,3 +67,45 @@ def test_a_stream_that_loses_too_much_has_a_step_to_save_and_stays_stopped(tmp_p
         with pytest.raises(InputError, match=r"A seq_len of \d+ would do"):
             reader.steps(1)
     assert len(allowed.steps(30)) == len(longer.steps(30)) == 30
+
+
+def test_one_of_a_kind_is_in_the_singular(tmp_path, log):
+    accounts_after(1, data=save_jsonl(tmp_path / "a.jsonl", [None, *TEXTS]), **JOB | {"seq_len": SIZE - 2})
+    assert "Left out of each epoch: 1 empty record; 1 token that fills no sample." in log.text
+    assert "Skipped 1 record with" in log.text
+
+
+def tail_refusal(tmp_path, size, saved=None, **job):
+    """Returns the message with which a job on so many tokens is refused, or None."""
+    np.save(tmp_path / "a.npy", np.arange(size) % 2000)
+    try:
+        Reader(**{"data": tmp_path / "a.npy", "batch": 1, "local": 1, "steps": 9} | job).mixture.check_losses(saved)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def test_a_long_tail_of_plain_text_is_refused_with_a_length_that_would_do(tmp_path):
+    message = tail_refusal(tmp_path, 15_000, seq_len=4096)
+    assert "loses 2,709 of its 15,000 tokens (18.1%)" in message and "data.max_lost_fraction = 0.05" in message
+    assert "A seq_len of 2,048 would do" in message and tail_refusal(tmp_path, 15_000, seq_len=2048) is None
+    assert tail_refusal(tmp_path, 15_000, seq_len=4096, data__max_lost_fraction=0.2) is None
+    assert tail_refusal(tmp_path, 15_000, seq_len=4096, steps=3)
+    assert tail_refusal(tmp_path, 15_000, seq_len=4096, steps=2) is None  # it ends before the epoch does
+    assert "seq_len of 8,192" in tail_refusal(tmp_path, 15_000, seq_len=64, phases="[{start_step = 3, seq_len = 8192}]")
+
+
+def test_a_short_tail_is_refused_only_if_the_limit_is_set(tmp_path):
+    assert tail_refusal(tmp_path, 4097 + 2047, seq_len=4096) is None
+    assert tail_refusal(tmp_path, 4097 + 2048, seq_len=4096)
+    assert tail_refusal(tmp_path, 100, seq_len=63) is None
+    assert "A seq_len of 32 would do" in tail_refusal(tmp_path, 100, seq_len=63, data__max_lost_fraction=0.05)
+
+
+def test_a_resume_judges_the_tail_only_of_a_source_that_it_adds(tmp_path):
+    assert tail_refusal(tmp_path, 15_000, seq_len=64) is None
+    for dataset, path, is_refused in ((None, tmp_path / "a.npy", False), ("synthetic", None, True)):
+        first = Reader(dataset=dataset, data=path, seq_len=64, batch=1, local=1)
+        first.steps(2)
+        saved = SavedData(first.state(), first.mixture.fingerprint)
+        assert bool(tail_refusal(tmp_path, 15_000, saved, seq_len=4096)) == is_refused

@@ -2,22 +2,28 @@
 
 import collections
 import json
+import lzma
 import re
 
 import numpy as np
 import pytest
 
 from tests.chats import said, save_chats
-from tests.data.corpora import Reader, documents, on_text, save_jsonl, tokenizer, whole_documents
+from tests.data.chat.helpers import BRIEF
+from tests.data.corpora import Reader, documents, jsonl, on_text, save_jsonl, sources, tokenizer, whole_documents
 from tests.helpers import tiny
 from torchtitan.config.keys import flatten
+from torchtitan.data.accounting import DataReport
 from torchtitan.data.migrate import IN_PIECES, as_trained
 from torchtitan.data.mixture import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.remote.discovery import list_files, listing_for
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import OLD_FILES, held_out_sources, training_sources
+from torchtitan.data.stream.loader import alone
+from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import check_recipe
 from torchtitan.recipe.schedule import timeline_of
 
 
@@ -142,7 +148,7 @@ def test_a_signed_url_that_is_listed_again_keeps_the_files_that_the_run_began_wi
         assert len(listing["files"]) == 1 and listing["filtered"] == filtered
 
 
-def test_a_run_that_began_without_loss_masks_passes_over_them_and_says_so(tmp_path, log):
+def test_a_run_that_trained_on_a_mask_as_tokens_passes_over_it_and_applies_it(tmp_path, log):
     (folder := tmp_path / "data").mkdir()
     np.save(folder / "token_ids.npy", np.arange(2, 502))
     np.save(folder / "labels_mask.npy", np.arange(500) % 2)
@@ -150,8 +156,10 @@ def test_a_run_that_began_without_loss_masks_passes_over_them_and_says_so(tmp_pa
     first = Reader(data=tmp_path / "all.npy")
     first.steps(1)
     reader = resumed({"data": folder}, as_version_2(first))
-    assert reader.mixture.fingerprint == first.mixture.fingerprint and not reader.mixture.masked
-    assert reader.steps(5).min() >= 2 and "apply the loss masks" in log.text
+    assert reader.mixture.fingerprint == first.mixture.fingerprint and reader.mixture.sources[0].is_masked
+    windows = reader.windows()
+    assert (windows.masked == (windows.tokens % 2 == 0)).all()
+    assert reader.steps(5).min() >= 2 and "follows the loss masks" in log.text
     config = tiny(**on_text(data=folder), validation__split=0.1)
     (side,) = held_out_sources(config).values()
     assert side.listed(reader.mixture.listings).listing == OLD_FILES
@@ -181,3 +189,70 @@ def test_a_run_that_began_in_pieces_keeps_them_and_its_held_out_side(tmp_path, s
             pieces = whole_documents(corpus.read([0], corpus.size, False).tokens[0])
             assert len(pieces) > 1 and max(map(len, pieces)) <= 8192
         saved = SavedData(json.loads(json.dumps(reader.state())), reader.mixture.fingerprint)
+
+
+def test_a_run_that_ignored_its_loss_masks_applies_them_in_the_same_order_and_says_so_once(tmp_path, log):
+    np.arange(2, 502, dtype="<u2").tofile(tmp_path / "a.ds")
+    job = {"data": tmp_path, "data__token_dtype": "uint16", "seq_len": 9, "batch": 2, "local": 2}
+    first = opened(job)
+    first.steps(2)
+    saved = as_version_2(first)
+    (np.arange(2, 502) % 3 > 0).tofile(tmp_path / "a.ds.loss")
+    for _ in range(2):
+        reader = resumed(job, saved)
+        windows, saved = reader.windows(), saved_by(reader)
+        assert (windows.tokens == first.windows().tokens).all()
+        assert (windows.masked == (windows.tokens % 3 == 0)).all() and windows.masked.any()
+    assert log.text.count("follows the loss masks of 1 file of") == 1
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_files_that_a_run_never_listed_are_counted_as_left_out_until_a_source_names_them(tmp_path, log, streamed):
+    save_jsonl(tmp_path / "data/a.jsonl", documents(30, "a"))
+    job = {"data": tmp_path / "data", "data__streaming": streamed, "data__cache_dir": tmp_path / "cache"}
+    first = opened(job)
+    first.steps(1)
+    saved = as_version_2(first)
+    (missed := tmp_path / "data/b.jsonl.xz").write_bytes(lzma.compress(jsonl(documents(30, "b")).encode()))
+
+    def report(job, saved):
+        log.clear()
+        reader = resumed(job, saved)
+        accounts = DataReport(reader.mixture, tiny(**on_text(**job)))
+        accounts.log_sources()
+        return reader, [count for name, count in accounts.metrics().items() if name.endswith("/unread_files")]
+
+    for _ in range(2):
+        reader, unread = report(job, saved)
+        assert unread == [1] and "1 file that the run did not begin with" in log.text
+        assert f"loses {missed.stat().st_size:,} of its" in log.text and "more than data.max_lost_fraction" in log.text
+        assert (reader.steps(1) == first.steps(1)).all()
+        saved = saved_by(reader)
+    both = sources({"path": tmp_path / "data"}, {"path": missed})
+    reader, unread = report(job | {"data": None, "data__sources": both}, saved)
+    assert not unread and reader.mixture.position.taken == (36, 0)
+
+
+def test_a_template_that_a_resume_adds_takes_its_tokens_from_plain_text_and_the_stream_goes_on(tmp_path):
+    path = save_jsonl(tmp_path / "a.jsonl", [f"{text} <|eot_id|>" for text in documents(200)])
+    job, eot = {"data": path, "data__streaming": True, "data__shuffle_buffer": 5}, tokenizer().special_ids["<|eot_id|>"]
+
+    def launch(saved, **changes):
+        config = tiny(**on_text(**job | changes))
+        recipe = check_recipe(config, 1, 2256)
+        loaded = for_job(tokenizer(), config, recipe.shape, saved.tokenizer_files if saved else None)
+        mixture = open_mixture(config, loaded, 2256, recipe.timeline, saved=saved)
+        if saved:
+            assert mixture.fingerprint == saved.fingerprint
+            mixture.restore(saved.state)
+        mixture.start(alone())
+        mixture.advance(step := mixture.read(range(12)))
+        return step.windows.tokens, SavedData(
+            json.loads(json.dumps(mixture.state())), mixture.fingerprint, loaded.files
+        )
+
+    tokens, saved = launch(None)
+    assert eot in tokens
+    for taken in (24, 36):
+        tokens, saved = launch(saved, data__chat_template=BRIEF)
+        assert eot not in tokens and saved.state["sources"][0]["taken"] == taken

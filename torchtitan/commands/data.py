@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.loading import build_config, named_device, settings_for_fewest_ranks
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, count_of
 from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.log import start_logging
 
@@ -45,10 +45,12 @@ def show(arguments: argparse.Namespace) -> int:
     from torchtitan.training.preview import preview_step
 
     start_logging(0, sys.stderr)
-    step = preview_step(config, ranks, arguments.step, arguments.sample and arguments.sample - 1)
+    step = preview_step(config, ranks, arguments.step, arguments.sample - 1 if arguments.sample else None)
     if arguments.json:
         samples = [_as_json(sample, step.special_names) for sample in step.samples]
-        spread = [{**each.document._asdict(), "samples": each.samples, "skip_steps": each.skip} for each in step.spread]
+        spread = [
+            {**each.document._asdict(), "samples": each.samples, "skip_steps": each.steps} for each in step.spread
+        ]
         print(json.dumps({"step": arguments.step, "skip_steps": step.skip, "samples": samples, "spread": spread}))
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack the marks, or the corpus's letters
@@ -61,7 +63,8 @@ def show(arguments: argparse.Namespace) -> int:
             print(_harmless(sample.text))
         else:
             marks, count = _COUNTED.format("..."), sum(sample.counted)
-            print(f"--- The loss counts the {count:,} tokens in {marks}. {sample.padding:,} tokens of padding follow.")
+            padding = count_of(sample.padding, "token of padding follows", "tokens of padding follow")
+            print(f"--- The loss counts the {count_of(count, 'token')} in {marks}. {padding}.")
             print(_harmless("".join(_COUNTED.format(text) if counts else text for text, counts in sample.parts)))
         # The text alone reads the same whether a name is its special token or ordinary ones.
         listed = (
@@ -80,7 +83,7 @@ def show(arguments: argparse.Namespace) -> int:
 
 
 def _special_ids(sample: "ShownSample", names: Mapping[int, str]) -> list[int]:
-    """In order, and without the padding."""
+    """Returns the sample's special ids in order, without its padding."""
     return [token for token in sample.token_ids[: len(sample.token_ids) - sample.padding] if token in names]
 
 
@@ -100,5 +103,5 @@ def _entries(steps: list[int]) -> str:
 
 
 def _harmless(text: str) -> str:
-    """A corpus may hold a terminal's control codes."""
+    """Escapes a terminal's control codes, which a corpus may hold."""
     return "".join(letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text)

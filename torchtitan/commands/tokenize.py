@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.data.tokens.parts import MAX_PARTS, CorpusPart
-from torchtitan.errors import InputError, shown
+from torchtitan.errors import InputError, count_of, shown
 from torchtitan.log import logger
 from torchtitan.storage.locations import user_path
 from torchtitan.tokenizer.chat.templates import with_template
@@ -71,11 +71,11 @@ def tokenize(arguments: argparse.Namespace) -> int:
             arguments.text_field,
             tokenizer,
             user_path(output),
-            arguments.threads,
-            part,
-            arguments.messages_field,
-            arguments.chat_date,
-            arguments.overwrite,
+            threads=arguments.threads,
+            part=part,
+            messages_field=arguments.messages_field,
+            chat_date=arguments.chat_date,
+            overwrite=arguments.overwrite,
         )
     except InputError as error:
         raise InputError(_as_flags(error)) from None
@@ -89,14 +89,14 @@ def tokenize(arguments: argparse.Namespace) -> int:
         logger.warning(said)
     if done.skipped:
         lost = f" or an empty turn, and the {done.lost:,} tokens of their answers" if done.lost else ""
-        logger.warning(f"Skipped {done.skipped:,} records with no text{lost}.")
+        logger.warning(f"Skipped {count_of(done.skipped, 'record')} with no text{lost}.")
     if arguments.json:
         counts = {"documents", "tokens", "skipped", *(["lost_bytes"] if done.lost_bytes else [])}
         print(json.dumps({**done.model_dump(include=counts), "seconds": seconds}))
     else:
         folder = output / part.folder_name if part else output
-        kind = "conversations" if done.conversations else "documents"
-        print(f"{folder} has {done.documents:,} {kind} and {done.tokens:,} tokens ({seconds:.1f} s).")
+        kind = "conversation" if done.conversations else "document"
+        print(f"{folder} has {count_of(done.documents, kind)} and {done.tokens:,} tokens ({seconds:.1f} s).")
     return 0
 
 

@@ -1,129 +1,108 @@
 """Tells the user each source's tokens, the epochs that the job takes of it, and what is left out and why."""
 
 from torchtitan.config.schema import Config
-from torchtitan.data.chat.fitting import Tally
-from torchtitan.data.chat.source import ConversationSource
 from torchtitan.data.mixture import MixtureDataset
-from torchtitan.data.stream.stream import Stream
-from torchtitan.data.tokens.excluded import CorpusWithExclusions
-from torchtitan.data.tokens.own_tokens import TokenFolder
+from torchtitan.data.source import Source, SourceMetrics
+from torchtitan.errors import count_of
 from torchtitan.log import logger
 
 
-class Accounts:
+class DataReport:
     def __init__(self, mixture: MixtureDataset, config: Config) -> None:
-        self._blend, self._steps, self._share = mixture, config.training.steps, config.validation.split
-        self._skips_steps = bool(config.data.skip_steps)
-        self._logged = dict.fromkeys(mixture.streams, (0, 0))  # a stream's skipped records and lost tokens
-        self._counted: set[int] = set()  # the streams whose size has been logged
+        self._mixture, self._config = mixture, config
+        self._logged = dict.fromkeys(mixture.streams, SourceMetrics())  # each stream's figures at the step before
+        self._sized: set[int] = set()  # the streams whose size has been logged
 
     def metrics(self) -> dict[str, float]:
-        """Skipped records and lost tokens are those so far in a stream, and otherwise those of each epoch."""
-        figures: dict[str, float] = {}
-        for index, source in enumerate(self._blend.sources):
-            own: dict[str, float] = {"tokens": self._blend.position.tokens[index]}
-            if (epochs := self._blend.epochs(index)) is not None:
-                own |= {
-                    "epochs": epochs,
-                    "skipped_records": self._skipped(index),
-                    "lost_tokens": self._lost(index),
-                }
-            if isinstance(source.samples, Stream) and source.samples.chat:
-                own["cut_conversations"] = self._too_long(index)[1]
-            figures |= {f"data/{source.name}/{name}": value for name, value in own.items()}
-        return figures
+        """Returns each source's figures by their names in a row of metrics."""
+        position, row = self._mixture.position, dict[str, float]()
+        for source in self._mixture.sources:
+            figures = source.metrics(position)
+            own: dict[str, float] = {"tokens": position.tokens[source.index]}
+            if figures.epochs is not None:
+                own["epochs"] = figures.epochs
+                own["skipped_records"] = figures.skipped_records
+                own["lost_tokens"] = figures.lost_tokens
+            if source.stream and source.holds_conversations:
+                own["cut_conversations"] = figures.cut_conversations
+            if source.inherited.unread_files:
+                own["unread_files"] = len(source.inherited.unread_files)
+            row |= {f"data/{source.name}/{name}": value for name, value in own.items()}
+        return row
 
-    def note_sources(self) -> None:
-        """Before the first step, once the position is restored."""
-        mixture = self._blend
-        end = mixture.schedule.after(mixture.position, max(mixture.position.step, self._steps))
-        for index, source in enumerate(mixture.sources):
+    def log_sources(self) -> None:
+        """Logs what is known before the first step. Call it once the position is restored."""
+        end = self._mixture.end_position()
+        for source in self._mixture.sources:
+            figures = source.metrics(self._mixture.position)
             if source.corpus:
                 logger.info(
-                    f"{source.name} has {source.corpus.size:,} tokens. By its last step, the job takes "
-                    f"{mixture.epochs(index, end) or 0.0:.3g} epochs of it. {self._left_out(index, 'of each epoch')}"
+                    f"{source.name} has {figures.size:,} tokens. By its last step, the job takes "
+                    f"{source.metrics(end).epochs:.3g} epochs of it. {self._left_out(source, figures, 'of each epoch')}"
                 )
-            elif isinstance(source.samples, Stream) and not self._epoch_tokens(index):
+            elif source.stream and not figures.size:
                 logger.info(
-                    f"{source.name} is a stream, of which the job takes {end.tokens[index]:,} tokens. Its size and "
-                    "what is left out are counted as it is read."
+                    f"{source.name} is a stream, of which the job takes {end.tokens[source.index]:,} tokens. Its size "
+                    "and what is left out are counted as it is read."
                 )
-        self.note_streams()
+            if source.inherited.unread_files:
+                self._warn_of_unread_files(source)
+        self.log_streams()
 
-    def note_streams(self) -> None:
-        """After each step's samples. It logs a stream's size once that is known, and each count when it doubles."""
-        mixture = self._blend
-        for index, stream in mixture.streams.items():
-            counts = self._skipped(index), self._lost(index)
-            if index not in self._counted and (size := self._epoch_tokens(index)):
-                self._counted.add(index)
+    def log_streams(self) -> None:
+        """Logs a stream's size once that is known, and its losses whenever they double. Call it after each step."""
+        position = self._mixture.position
+        for index, before in self._logged.items():
+            source = self._mixture.sources[index]
+            self._logged[index] = now = source.metrics(position)
+            if now.size and index not in self._sized:
+                self._sized.add(index)
+                # The rate so far allows for padding and for what is left out.
+                epochs = (now.epochs or 0) * self._mixture.end_position().tokens[index] / max(1, position.tokens[index])
                 logger.info(
-                    f"{stream.name} has {size:,} tokens. By its last step, the job takes about "
-                    f"{self._stream_epochs(index):.3g} epochs of it. {self._left_out(index, 'so far')}"
+                    f"{source.name} has {now.size:,} tokens. By its last step, the job takes about {epochs:.3g} epochs "
+                    f"of it. {self._left_out(source, now, 'so far')}"
                 )
-            elif any(now.bit_length() > old.bit_length() for now, old in zip(counts, self._logged[index], strict=True)):
-                logger.warning(f"{stream.name}, after {stream.epochs:.3g} epochs. {self._left_out(index, 'so far')}")
-            self._logged[index] = counts
+            elif _doubled(before.skipped_records, now.skipped_records) or _doubled(before.lost_tokens, now.lost_tokens):
+                logger.warning(f"{source.name}, after {now.epochs:.3g} epochs. {self._left_out(source, now, 'so far')}")
 
-    def _epoch_tokens(self, index: int) -> int:
-        stream = self._blend.sources[index].samples
-        # How many samples conversations fill is known only once all have been packed and taken.
-        if not isinstance(stream, Stream) or (stream.chat and stream.epochs < 1):
-            return 0
-        return stream.position.epoch_tokens
+    def _warn_of_unread_files(self, source: Source) -> None:
+        files = source.inherited.unread_files
+        lost = sum(file.stat().st_size for file in files)
+        total, limit = lost + source.inherited.read_bytes, self._config.data.max_lost_fraction
+        logger.warning(
+            f"{source.name} loses {lost:,} of its {total:,} bytes ({lost / max(1, total):.1%}), which is "
+            f"{'more than' if lost > limit * total else 'within'} data.max_lost_fraction = {limit:g}: the release that "
+            f"began this run did not read {count_of(len(files), 'file')}, such as {files[0]}, and the saved position "
+            'counts in the others. To train on all, name what is missing in an entry of data.sources, and add "dataset" '
+            "to checkpoint.accept_changes. This source then goes on from where it was."
+        )
 
-    def _stream_epochs(self, index: int) -> float:
-        """At the rate so far, which allows for padding and for what is left out."""
-        mixture = self._blend
-        end = mixture.schedule.after(mixture.position, max(mixture.position.step, self._steps))
-        return mixture.streams[index].epochs * end.tokens[index] / max(1, mixture.position.tokens[index])
-
-    def _empty_records(self, index: int) -> int:
-        source = self._blend.sources[index]
-        if isinstance(source.samples, Stream):
-            return source.samples.position.skipped if isinstance(source.samples, Stream) else source.samples.skipped
-        files = source.corpus.files if source.corpus else []
-        return sum(file.manifest.skipped for file in files if isinstance(file, TokenFolder))
-
-    def _too_long(self, index: int) -> tuple[int, int]:
-        """The conversations that are skipped for want of an answer that fits, and those that lose their last turns."""
-        samples = self._blend.sources[index].samples
-        if isinstance(samples, Stream):
-            at, judged = samples.position, _judged(samples)
-            return max(at.unanswered, judged.skipped), max(at.cut, judged.cut)
-        if isinstance(samples, ConversationSource):
-            tally = samples.tally(self._blend.position.taken[index], self._blend.position.window)
-            return tally.skipped, tally.cut
-        return 0, 0
-
-    def _skipped(self, index: int) -> int:
-        return self._empty_records(index) + self._too_long(index)[0]
-
-    def _lost(self, index: int) -> int:
-        samples = self._blend.sources[index].samples
-        return max(self._blend.lost_tokens(index), _judged(samples).lost if isinstance(samples, Stream) else 0)
-
-    def _left_out(self, index: int, when: str) -> str:
-        corpus, (unanswered, cut) = self._blend.sources[index].corpus, self._too_long(index)
-        is_chat = index in self._blend.conversations
-        counts = {
-            "empty records": self._empty_records(index),
-            "conversations with no answer that fits, or with an empty turn": unanswered,
-            "conversations' last turns, which do not fit a sample": cut,
-            "assistant's tokens in those" if is_chat else "tokens that fill no sample": self._lost(index),
-        }
-        if isinstance(corpus, CorpusWithExclusions):
-            counts["tokens of held-out files"] = sum(map(len, corpus.excluded))
-        parts = [f"{count:,} {what}" for what, count in counts.items() if count]
-        if self._share:
-            parts.append(f"the share of {self._share:g} that validation.split holds out")
-        if self._skips_steps:
+    def _left_out(self, source: Source, figures: SourceMetrics, when: str) -> str:
+        lost, parts = figures.lost_tokens, []
+        if figures.empty_records:
+            parts.append(count_of(figures.empty_records, "empty record"))
+        if skipped := figures.skipped_conversations:
+            parts.append(f"{count_of(skipped, 'conversation')} with no answer that fits, or with an empty turn")
+        if cut := figures.cut_conversations:
+            parts.append(f"the last turns of {count_of(cut, 'conversation')}, which do not fit a sample")
+        if lost and source.holds_conversations:
+            parts.append(count_of(lost, "assistant's token") + " in those")
+        elif lost:
+            parts.append(count_of(lost, "token that fills no sample", "tokens that fill no sample"))
+        if source.corpus and source.corpus.excluded:
+            parts.append(f"{count_of(sum(map(len, source.corpus.excluded)), 'token')} of held-out files")
+        if unread := source.inherited.unread_files:
+            parts.append(f"{count_of(len(unread), 'file')} that the run did not begin with")
+        if share := self._config.validation.split:
+            parts.append(f"the share of {share:g} that validation.split holds out")
+        if self._config.data.skip_steps:
             parts.append("once, its samples in data.skip_steps")
-        if corpus and corpus.has_loss_masks:
+        if source.corpus and source.corpus.has_loss_masks:
             parts.append("from the loss, the tokens that its masks mark")
         return f"Left out {when}: {'; '.join(parts) or 'nothing'}."
 
 
-def _judged(stream: Stream) -> Tally:
-    """It includes the whole of the present buffer, whose losses the position counts only as it passes them."""
-    return Tally(*stream.position.judged[2:])
+def _doubled(before: int, now: int) -> bool:
+    """Whether a count has passed a power of two."""
+    return now.bit_length() > before.bit_length()

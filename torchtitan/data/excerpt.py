@@ -23,7 +23,7 @@ MAX_SHARDS = 256
 
 
 def open_text(location: str, text_field: str) -> ShardedText:
-    """What `training.dataset_path` or `training.dataset` would name. Where both could, files win."""
+    """Opens what `training.dataset_path` or `training.dataset` would name. Where both could, files win."""
     # `folder/name.txt` also has the form of a hub id.
     is_name = location.lower() in ("sample", *ON_THE_HUB) or (is_hub_id(location) and not kind_of(Path(location)))
     if is_name and not exists(location):
@@ -39,7 +39,7 @@ def open_text(location: str, text_field: str) -> ShardedText:
 
 
 @dataclass
-class _Shard:
+class _ExcerptShard:
     text: ShardedText
     index: int
     size: int
@@ -48,7 +48,7 @@ class _Shard:
     is_done: bool = False
 
     def read(self, wanted: int) -> Iterator[str]:
-        """Its next `wanted` bytes of text, less a character that would be cut in two."""
+        """Yields its next `wanted` bytes of text, less a character that would be cut in two."""
         shard = self.text.open(self.index, self.cursor)
         with contextlib.closing(cast(Generator[TextChunk, None, None], iter(shard))) as pieces:
             for piece in pieces:
@@ -79,7 +79,7 @@ class Excerpt:
         known = [size for text in self._texts for size in text.sizes if size > 1]
         usual = sum(known) // len(known) if known else 1
         left = [
-            _Shard(text, index, size if size > 1 else usual)
+            _ExcerptShard(text, index, size if size > 1 else usual)
             for text in self._texts
             for index, size in enumerate(text.sizes)
         ]

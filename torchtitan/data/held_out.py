@@ -8,15 +8,19 @@ import numpy as np
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.groups import Packing
-from torchtitan.data.indexed.source import SyntheticSource
-from torchtitan.data.opening import NothingHeldOutError, open_corpus, streams
+from torchtitan.data.indexed.source import synthetic_windows
+from torchtitan.data.opening import NothingHeldOutError, is_streamed, open_corpus
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.corpus import Corpus, Windows
-from torchtitan.errors import InputError
+from torchtitan.data.tokens.folder_reader import folders_of
+from torchtitan.data.tokens.tokenizer_check import is_made_by
+from torchtitan.errors import InputError, count_of
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.log import logger
 from torchtitan.progress import advance
 from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.loading import is_packaged
+from torchtitan.tokenizer.lost_text import loses_text
 
 SYNTHETIC_WINDOWS = 64
 HELD_OUT_OF_A_STREAM = 2**20  # tokens. Finding all of them would read the whole stream
@@ -25,7 +29,7 @@ _CHECKED_AT_ONCE = 2**22
 
 
 class Sequences(NamedTuple):
-    """Each is int64 [rows, length]."""
+    """Held-out rows as a model takes them. Each array is int64 [rows, length]."""
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -50,11 +54,11 @@ class HeldOut:
     @property
     def description(self) -> str:
         if self.conversations:
-            return f"{self.name}: conversations in {self.count:,} windows"
-        return f"{self.name}: {self.size:,} tokens in {self.count:,} windows"
+            return f"{self.name}: conversations in {count_of(self.count, 'window')}"
+        return f"{self.name}: {self.size:,} tokens in {count_of(self.count, 'window')}"
 
     def read(self, rows: range, length: int | None = None) -> Sequences:
-        """Rows past the last window, and columns from `seq_len` up to `length`, are padding."""
+        """Reads those windows. Rows past the last window, and columns from `seq_len` up to `length`, are padding."""
         window, length = self.seq_len + 1, length or self.seq_len
         windows = Windows.blank(len(rows), length + 1)
         real = rows[: max(0, self.count - rows.start)]
@@ -74,7 +78,7 @@ def open_sets(
     most: int = 0,
     masks: bool = False,
 ) -> dict[str, HeldOut]:
-    """One small source of a mixture may have nothing held out, and is then left out."""
+    """Opens each set, but for a small source of a mixture of which `validation.split` holds out nothing."""
     sets, empty = {}, []
     for name, spec in specs.items():
         try:
@@ -97,17 +101,20 @@ def open_held_out(
     most: int = 0,
     masks: bool = False,
 ) -> HeldOut:
-    """The first `most` windows, or all. Text goes through the token cache, even if training streams.
+    """Opens the first `most` windows, or all. Text goes through the token cache, even if training streams.
 
     Conversations share a window only if the model's attention `masks`, or does so for `data.document_masking`.
     """
     window, masking = seq_len + 1, data.document_masking
     if spec.name == "synthetic":
-        samples, size = SyntheticSource(window, vocab_size, _SYNTHETIC_SEED), (most or SYNTHETIC_WINDOWS) * window
-        return HeldOut("synthetic", "held-out synthetic", size, seq_len, lambda rows: samples.read(rows, masking))
+
+        def make(rows: range) -> Windows:
+            return synthetic_windows(rows, window, vocab_size, _SYNTHETIC_SEED, masking)
+
+        return HeldOut("synthetic", "held-out synthetic", (most or SYNTHETIC_WINDOWS) * window, seq_len, make)
 
     enough = most * window
-    if spec.split and not enough and streams(spec, data):
+    if spec.split and not enough and is_streamed(spec, data):
         enough = HELD_OUT_OF_A_STREAM
     corpus = open_corpus(spec, data, tokenizer, vocab_size, enough)
     if corpus.holds_conversations:
@@ -126,12 +133,12 @@ def open_held_out(
     def read(rows: range) -> Windows:
         return corpus.read([row * window for row in rows], window, masking)
 
-    return HeldOut(corpus.name, corpus.fingerprint(), size, seq_len, read, corpus)
+    return HeldOut(corpus.name, corpus.fingerprint, size, seq_len, read, corpus)
 
 
 def _conversations(packing: Packing, most: int) -> HeldOut:
     corpus, window, count = packing.corpus, packing.window, min(packing.count, most or packing.count)
-    packing.note_cuts()
+    packing.log_losses()
     labels = 0
     for index in range(count):  # a bad id is named now, as in plain text
         labels += int((~packing.read([index]).masked).sum())
@@ -141,4 +148,30 @@ def _conversations(packing: Packing, most: int) -> HeldOut:
             f"{corpus.name} has no assistant's token within {window:,} tokens of a conversation's start, so there is "
             "nothing to score. Give it answers, or use longer sequences."
         )
-    return HeldOut(corpus.name, corpus.fingerprint(), count * window, window - 1, packing.read, corpus, True)
+    return HeldOut(
+        corpus.name, corpus.fingerprint, count * window, window - 1, packing.read, corpus, conversations=True
+    )
+
+
+def bytes_per_token_byte(corpus: Corpus | None, tokenizer: Tokenizer) -> float | None:
+    """Returns the bytes of its text for each byte that its tokens spell: 1, unless the tokenizer has lost some.
+
+    None means that its text is unknown. A file that does not name its tokenizer is taken to be of the job's.
+    """
+    if corpus is None:
+        return None
+    own = [folder for folder in folders_of(corpus) if folder.tokens.length]
+    has_foreign = len(folders_of(corpus)) < len(corpus.files)
+    if has_foreign and is_packaged(tokenizer):
+        return None
+    if not all(is_made_by(file, tokenizer) for file in {file.manifest.tokenizer: file for file in own}.values()):
+        return None
+    if any(
+        declared.matches(tokenizer) is False for declared in {file.declared for file in corpus.files if file.declared}
+    ):
+        return None
+    if not loses_text(tokenizer):
+        return 1.0
+    size, lost = sum(file.manifest.text_bytes for file in own), sum(file.manifest.lost_bytes for file in own)
+    is_counted = not has_foreign and all(file.manifest.text_bytes for file in own)
+    return size / (size - lost) if is_counted and size > lost else None

@@ -1,84 +1,272 @@
-"""Opens a source as the run that is resumed began it, since a saved position counts in that reading of the files."""
+"""Opens the positions that earlier releases saved, so that the rest of the package knows one version.
 
-from collections.abc import Callable, Iterator, Mapping
+A position counts in the tokens as its run read them, and stays valid only while they are read the same way. So besides
+rewriting the position, this finds that *reading* of each source, and marks it in the run's listings for later resumes.
+No file is changed.
+
+    Version   What differed
+    1         One fingerprint stood for all sources, which had no names. Streams had lanes (`stream/migrate.py`).
+    1, 2      A folder's files were not told apart by split, .xz and .bz2 were not read, and loss masks were ignored.
+    2         A long conversation was cut anywhere, and `validation.split` hashed another text of conversations.
+    1 to 3    A long text file was divided into pieces when streamed or split, and each length had its own order.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.documents.reader import ShardedText
-from torchtitan.data.files.selection import AllHeldOutError
-from torchtitan.data.old_files import old_files_note
-from torchtitan.data.opening import change_of_files, has_text_files, streams
+from torchtitan.data.files.listing import files_at
+from torchtitan.data.files.selection import AllHeldOutError, FileChanges
+from torchtitan.data.opening import change_of_files, has_text_files, is_streamed
 from torchtitan.data.remote.discovery import Listings
-from torchtitan.data.saved_position import SavedData
+from torchtitan.data.saved_position import FORMAT_VERSION, SavedData, joint_fingerprint, match_sources
+from torchtitan.data.schedule import MixturePosition, SampleSchedule, SkippedSamples
+from torchtitan.data.source import Source
 from torchtitan.data.spec import OLD_FILES, SourceSpec
-from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.excluded import note_passed_over
-from torchtitan.errors import InputError
+from torchtitan.data.stream.migrate import Version1Shards, migrate_stream
+from torchtitan.data.stream.stream import stream_fingerprint
+from torchtitan.errors import InputError, count_of
+from torchtitan.layout.timeline import StepPlan
 from torchtitan.log import logger
 from torchtitan.redaction import public
 from torchtitan.storage.locations import is_url, user_path
+from torchtitan.tokenizer.base import Tokenizer
 
-T = TypeVar("T")
 IN_PIECES = {"in_pieces": True}  # in a run's listings, under `SourceSpec.pieces_key`
-_LAST_VERSION_IN_PIECES = 3
+_FIRST_SIDES = {"first_sides": True}  # likewise, under `SourceSpec.sides_key`
+_LAST_WITH_OLD_FILES, _LAST_IN_PIECES = 2, 3
+_MOST_GUESSES = 100_000  # at which of the job's sources a position of version 1 had
+
+
+def _version(state: Mapping[str, Any]) -> int:
+    if state.get("format_version") not in range(1, FORMAT_VERSION + 1):
+        raise InputError(
+            "The checkpoint's position in the data is of another version. Upgrade torchtitan, or add "
+            '"dataloader" to checkpoint.exclude_from_loading to start the data afresh.'
+        )
+    return state["format_version"]
+
+
+# The position.
+
+
+def migrate_position(state: dict[str, Any], sources: Sequence[Source], fingerprint: str) -> dict[str, Any]:
+    """Returns the state in today's form, but for what `migrate_entry` does. `fingerprint` is the checkpoint's."""
+    version, entries = _version(state), state["sources"]
+    if version == 1:
+        entries = _named_entries(entries, sources, fingerprint)
+    if version <= 2:
+        entries = [{"whole_turns": False} | entry if entry.get("conversations") else entry for entry in entries]
+    entries = [{"seed_index": place} | entry for place, entry in enumerate(entries)]
+    return state | {"format_version": FORMAT_VERSION, "sources": entries}
+
+
+def _named_entries(
+    entries: Sequence[dict[str, Any]], sources: Sequence[Source], fingerprint: str
+) -> list[dict[str, Any]]:
+    """Names the entries after those of the sources that have the joint fingerprint. Returns none if none have."""
+    for kept in itertools.islice(itertools.combinations(sources, len(entries)), _MOST_GUESSES):
+        if joint_fingerprint([source.known_fingerprint for source in kept]) == fingerprint:
+            pairs = zip(entries, kept, strict=True)
+            return [entry | {"name": source.name, "fingerprint": source.known_fingerprint} for entry, source in pairs]
+    return []
+
+
+def migrate_entry(source: Source, entry: dict[str, Any], order: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a source's entry with a stream's position in today's form. It logs any documents that come again."""
+    if source.text is None:
+        return entry
+    position = migrate_stream(source.name, {"order": order} | entry, source.text, source.inherited.version_1)
+    return entry | {"stream": position}
+
+
+def orders_each_length(state: Mapping[str, Any]) -> bool:
+    """Whether the run that saved it gave each length an order of its own."""
+    return _version(state) <= _LAST_IN_PIECES or state.get("reshuffles", False)
+
+
+def warn_of_reordered_skips(
+    state: Mapping[str, Any], schedule: SampleSchedule, position: MixturePosition, sources: Sequence[Source]
+) -> None:
+    """Warns if entries of `data.skip_steps` lie past a change of length, where the order is now another."""
+    if not (schedule.skipped_steps and orders_each_length(state) and any(source.corpus for source in sources)):
+        return
+    changes = schedule.length_changes(position)
+    if changes and schedule.skipped_steps[-1][-1] >= changes[0].first_step:
+        logger.warning(
+            f"From step {changes[0].first_step:,}, this run has another order than its first release gave it, which "
+            "repeated tokens at a new seq_len. The entries of data.skip_steps from there on name samples of the new "
+            "order. Check them with `torchtitan data show`."
+        )
+
+
+class LegacySchedule(SampleSchedule):
+    """Gives each length an order of its own, as versions 1 to 3 did. Only `data show` uses it, for their past steps."""
+
+    @classmethod
+    def replacing(cls, schedule: SampleSchedule, sources: Sequence[Source]) -> "LegacySchedule":
+        return cls(schedule.timeline, schedule.skipped_steps, [source.corpus is not None for source in sources])
+
+    def _enter(self, position: MixturePosition, plan: StepPlan) -> MixturePosition:
+        return self._in_phase(position, plan)
+
+    def _in_phase(self, position: MixturePosition, plan: StepPlan) -> MixturePosition:
+        return replace(super()._in_phase(position, plan), shifts=self.beginning.shifts)
+
+    def _count_passed(self, before: MixturePosition, after: MixturePosition) -> MixturePosition:
+        return after
+
+    def _indices_of(self, skipped: SkippedSamples, source: int, position: MixturePosition) -> range:
+        is_other_order = self._is_windowed[source] and skipped.window != position.window
+        return range(0) if is_other_order else super()._indices_of(skipped, source, position)
+
+    def offset_phases(self, source: int) -> None:
+        return None
+
+    def index_phases(self, source: int, position: MixturePosition) -> None:
+        return None
+
+    def steps_with(self, source: int, offsets: range, window: int) -> list[int]:
+        step = self.unskipped_step(source, offsets.start // window, window)
+        return [step] if step else []
+
+
+# The reading of each source.
 
 
 def open_as_begun(
+    specs: Sequence[SourceSpec],
+    names: Sequence[str],
+    data: DataConfig,
+    tokenizer: Tokenizer,
+    saved: SavedData,
+    listings: Listings,
+    open_source: Callable[[int, SourceSpec], Source],
+) -> list[Source]:
+    """Opens each source with the reading that `saved` counts in, and marks that in `listings`.
+
+    `open_source` takes a source's index, and its spec with the reading to try.
+    """
+
+    def open_one(index: int, with_lanes: bool) -> Source:
+        def open_reading(spec: SourceSpec) -> Source:
+            source = open_source(index, spec)
+            if with_lanes and source.text:
+                old = source.inherited.version_1 = Version1Shards.of(spec, source.text)
+                source.inherited.fingerprint = stream_fingerprint(
+                    source.text._replace(identity=old.identity), tokenizer
+                )
+            return source
+
+        spec = replace(specs[index], in_pieces=True) if with_lanes else specs[index]
+        return _open_known_reading(spec, data, saved, listings, open_reading)
+
+    sources = [open_one(index, _may_have_lanes(saved, name)) for index, name in enumerate(names)]
+    if any(source.inherited.version_1 for source in sources):  # only the fingerprint tells which of them had lanes
+        entries = match_sources(migrate_position(saved.state, sources, saved.fingerprint), sources).entries
+        for source, entry in zip(list(sources), entries, strict=True):
+            if source.inherited.version_1 and not (entry and "lanes" in entry):
+                sources[source.index] = open_one(source.index, with_lanes=False)
+            elif source.inherited.version_1 and source.text and has_text_files(source.text):
+                listings[specs[source.index].pieces_key] = IN_PIECES
+    for source in sources:
+        if unread := source.inherited.unread_files:
+            others = (spec.path for spec in specs if spec is not specs[source.index] and not spec.is_remote)
+            read_elsewhere = {file.resolve() for path in others if path for file in files_at(path)}
+            source.inherited.unread_files = [file for file in unread if file.resolve() not in read_elsewhere]
+    return sources
+
+
+def _may_have_lanes(saved: SavedData, name: str) -> bool:
+    """Whether that source may be a stream that was begun in version 1, which kept no names."""
+    entries = saved.state.get("sources", [])
+    return any("lanes" in entry for entry in [entry for entry in entries if entry.get("name") == name] or entries)
+
+
+def _open_known_reading(
     spec: SourceSpec,
     data: DataConfig,
-    saved: SavedData | None,
+    saved: SavedData,
     listings: Listings,
-    open_spec: Callable[[SourceSpec], T],
-    identify: Callable[[T], tuple[str, Corpus | ShardedText | None]],
-) -> T:
-    """Tries each earlier reading, and adds the one that `saved` knows to `listings`, for the held-out side to follow.
-
-    `identify` gives an opened source's fingerprint and data.
-    """
-    if saved and _has_first_sides(spec, saved):
-        spec, listings[spec.sides_key] = replace(spec, first_sides=True), {"first_sides": True}
-    for earlier, change in _earlier_readings(spec, data, saved) if saved else ():
+    open_reading: Callable[[SourceSpec], Source],
+) -> Source:
+    """Opens the first of the earlier readings whose fingerprint `saved` knows, or else today's."""
+    if _has_first_sides(spec, saved):
+        spec, listings[spec.sides_key] = replace(spec, first_sides=True), _FIRST_SIDES
+    known = {entry.get("fingerprint") for entry in [*saved.state.get("sources", []), *saved.state.get("dropped", [])]}
+    for earlier, changes in _earlier_readings(spec, data, saved):
         try:
-            fingerprint, opened = identify(source := open_spec(earlier))
+            source = open_reading(earlier)
         except AllHeldOutError:
             raise
         except InputError:  # then these are not the files that the run began with
             continue
-        assert saved
-        if saved.may_know(fingerprint) or any(each["fingerprint"] == fingerprint for each in _dropped(saved)):
-            if earlier.old_files:
-                listings[spec.address] = OLD_FILES
-            if has_text_files(opened) if isinstance(opened, ShardedText) else spec.split:
+        if source.known_fingerprint in known or None in known:  # version 1 cannot rule a single source out
+            if has_text_files(source.text) if source.text else spec.split:
                 listings[spec.pieces_key] = IN_PIECES
-            if change:
-                logger.warning(old_files_note(spec.label, change))
+            if changes:
+                listings[spec.address] = OLD_FILES
+                _inherit_old_files(source, changes, is_first_resume=_version(saved.state) <= _LAST_WITH_OLD_FILES)
             break
     else:
-        _, opened = identify(source := open_spec(spec))
-    note_passed_over(spec.label, opened)
+        source = open_reading(spec)
     return source
 
 
-def as_trained(spec: SourceSpec, data: DataConfig, saved: SavedData | None, settings: Mapping[str, Any]) -> SourceSpec:
-    """A training source or its held-out side as a checkpoint's run read it, for a command that restores no position.
+def _inherit_old_files(source: Source, changes: FileChanges, is_first_resume: bool) -> None:
+    source.inherited.unread_files, source.inherited.read_bytes = changes.unread, changes.old_bytes
+    if changes.masked and is_first_resume:
+        logger.warning(
+            f"From here on, the loss follows the loss masks of {count_of(len(changes.masked), 'file')} of "
+            f"{source.name}, such as {changes.masked[0]}. The release that began this run ignored them, so the loss "
+            "may change its level. The order of samples stays."
+        )
+    if changes.refusal:
+        logger.warning(
+            f"{source.name} goes on with the files that this run began with, since the saved position counts in them. "
+            f"A new run would be refused ({changes.refusal})."
+        )
 
-    It tokenises nothing, so it knows the source by its path among the checkpoint's `settings`.
+
+def _earlier_readings(
+    spec: SourceSpec, data: DataConfig, saved: SavedData
+) -> Iterator[tuple[SourceSpec, FileChanges | None]]:
+    """Yields each reading that the run may have begun with, and how its files differ from today's if they do."""
+    version, marks = _version(saved.state), saved.state.get("listings", {}).values()
+    may_return = any(entry["name"] == spec.label for entry in saved.state.get("dropped", []))
+    may_have_old_files = version <= _LAST_WITH_OLD_FILES or OLD_FILES in marks or may_return
+    if may_have_old_files and (changes := change_of_files(spec, data)):
+        yield replace(spec, listing=OLD_FILES), changes
+    may_have_pieces = 1 < version <= _LAST_IN_PIECES or IN_PIECES in marks or may_return
+    if may_have_pieces and (spec.split or is_streamed(spec, data)):
+        yield replace(spec, in_pieces=True), None
+
+
+def as_trained(spec: SourceSpec, data: DataConfig, saved: SavedData | None, settings: Mapping[str, Any]) -> SourceSpec:
+    """Returns a training source or its held-out side as a checkpoint's run read it, for `eval` and `doctor`.
+
+    They tokenise no training data and so have no fingerprint. The source's path among the checkpoint's `settings`
+    chooses between the earlier readings instead.
     """
     if not saved or spec.held_out:
         return spec
-    version, listings = saved.state.get("format_version", 1), saved.state.get("listings", {})
+    version, listings = _version(saved.state), saved.state.get("listings", {})
+    spec = replace(spec, in_pieces=spec.pieces_key in listings, first_sides=_has_first_sides(spec, saved))
+    if listings.get(spec.address) == OLD_FILES:
+        return replace(spec, listing=OLD_FILES)
     paths = [source.get("path") for source in settings.get("data.sources", [])]
     was_trained = _comparable(spec.path) in map(_comparable, paths or [settings.get("training.dataset_path")])
-    has_old_files = version <= 2 and was_trained and change_of_files(spec, data) is not None
-    if has_old_files or listings.get(spec.address) == OLD_FILES:
-        spec = replace(spec, listing=OLD_FILES)
-    had_split = version <= _LAST_VERSION_IN_PIECES and was_trained and bool(settings.get("validation.split"))
-    return replace(spec, in_pieces=had_split or spec.pieces_key in listings, first_sides=_has_first_sides(spec, saved))
+    if was_trained and version <= _LAST_IN_PIECES:
+        for earlier, _ in _earlier_readings(spec, data, saved):
+            if version <= _LAST_WITH_OLD_FILES if earlier.old_files else settings.get("validation.split"):
+                return earlier
+    return spec
 
 
 def _comparable(path: str | None) -> str | None:
-    """The same for every spelling of a local path, and for a URL with any signature."""
+    """Returns the same text for every spelling of a local path, and for a URL with any signature."""
     if not path:
         return None
     return public(path) if is_url(path) else str(user_path(path).resolve())
@@ -86,22 +274,8 @@ def _comparable(path: str | None) -> str | None:
 
 def _has_first_sides(spec: SourceSpec, saved: SavedData) -> bool:
     """Whether the run held out conversations of that source by the text that version 2 gave them."""
-    if saved.state.get("format_version") != 2:
-        return bool(spec.split) and spec.sides_key in saved.state.get("listings", {})
-    return bool(spec.split) and not saved.is_plain_text(spec.label)
-
-
-def _earlier_readings(spec: SourceSpec, data: DataConfig, saved: SavedData) -> Iterator[tuple[SourceSpec, str]]:
-    """Each, and what a new run would use that it does not. Only a fingerprint tells which the run began with."""
-    version, listings = saved.state.get("format_version", 1), saved.state.get("listings", {})
-    may_return = any(each["name"] == spec.label for each in _dropped(saved))
-    if (saved.may_have_old_files or may_return) and (change := change_of_files(spec, data)) is not None:
-        yield replace(spec, listing=OLD_FILES), change
-    # Version 1 has no fingerprint for a single source, and its streams are `version_1`.
-    may_have_pieces = 1 < version <= _LAST_VERSION_IN_PIECES or IN_PIECES in listings.values() or may_return
-    if may_have_pieces and (spec.split or streams(spec, data)):
-        yield replace(spec, in_pieces=True), ""
-
-
-def _dropped(saved: SavedData) -> list[dict[str, Any]]:
-    return saved.state.get("dropped", [])
+    if not spec.split:
+        return False
+    if _version(saved.state) == 2:
+        return not saved.is_plain_text(spec.label)
+    return spec.sides_key in saved.state.get("listings", {})

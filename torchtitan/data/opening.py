@@ -1,28 +1,31 @@
-"""Opens the data that the configuration names."""
+"""Opens what a `SourceSpec` names: as a `Corpus` of tokens, or as the text of a stream."""
 
+import bisect
 import dataclasses
-import re
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtitan.config.schema import DataConfig
+from torchtitan.config.schema import Config, DataConfig
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.documents.reader import OLD_PIECE, ShardedText
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import TABLE, TEXT, TOKENS, files_at, kind_of
-from torchtitan.data.files.selection import difference_from_old, excluded_indices, local_files
+from torchtitan.data.files.selection import FileChanges, changes_from_old_files, excluded_indices, local_files
+from torchtitan.data.files.splits import PLAIN_TEXT_NAME
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.sample import sample_files
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import EncodingError, encode, encode_conversations, reading_for
-from torchtitan.data.tokens.excluded import note_passed_over, without_cached_shards, without_token_files
 from torchtitan.data.tokens.formats import open_token_files
+from torchtitan.data.tokens.token_file import TokenFile
 from torchtitan.data.validation_split import text_side, token_side
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
 from torchtitan.storage.files import digest_of
 from torchtitan.storage.locations import HubName, is_hub_id, is_url
@@ -32,14 +35,13 @@ from torchtitan.tokenizer.loading import load_tokenizer
 
 # Where PyTorch's torchtitan keeps it.
 C4_TEST_FOLDER = Path("tests/assets/c4_test")
-_PLAIN_TEXT = re.compile(r"\.te?xt(\.\w+)?($|[?#])", re.IGNORECASE)
 _PROBED_TOKENS, _PROBED_CHARACTERS, _PROBED_CHAT_CHARACTERS = 2**16, 2**20, 2**17
 
 
 def open_data(
     spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, probe: bool = True
 ) -> Corpus | ShardedText:
-    """The tokens of token files or of cached text, or the text of a stream. Not for `synthetic`."""
+    """Returns the tokens of token files or of cached text, or the text of a stream. `synthetic` has neither."""
     opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
     if probe and not isinstance(opened, Corpus):
         _read_first_document(spec, opened)
@@ -47,12 +49,12 @@ def open_data(
 
 
 def open_chat(spec: SourceSpec, text: ShardedText, data: DataConfig, tokenizer: Tokenizer) -> ChatEncoder | None:
-    """What encodes that source's conversations, by its first document; None if that is plain text."""
+    """Returns the encoder of that source's conversations, or None if its first document is plain text."""
     return chat_for(_read_first_document(spec, text), tokenizer, data.chat_template, data.chat_date)
 
 
 def holds_conversations(spec: SourceSpec, data: DataConfig) -> bool:
-    """It needs no tokenizer of the job's, and tokenises nothing."""
+    """Tells by the source's first document, without the job's tokenizer and without tokenising."""
     opened = _open(spec, data.model_copy(update={"streaming": False}), load_tokenizer(), 2**32, streaming=True)
     return (
         opened.holds_conversations if isinstance(opened, Corpus) else isinstance(first_document(opened), Conversation)
@@ -60,6 +62,8 @@ def holds_conversations(spec: SourceSpec, data: DataConfig) -> bool:
 
 
 class SourceProbe(NamedTuple):
+    """What `doctor` learns of a source without reading it in full."""
+
     description: str
     is_stream: bool = False
     token_files: int = 0
@@ -73,24 +77,25 @@ def probe_source(spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab
     if spec.name == "synthetic":
         return SourceProbe("random tokens")
     opened = _open(spec, data, tokenizer, vocab_size, streaming=True)
-    note_passed_over(spec.label, opened)
+    warn_of_exclusions(spec.label, opened)
     if isinstance(opened, Corpus):
         opened.read([0], _PROBED_TOKENS, documents=False)
         return SourceProbe(f"{opened.size:,} tokens", token_files=opened.file_count, corpus=opened)
-    is_stream, chat = streams(spec, data), open_chat(spec, opened, data, tokenizer)
+    is_stream, chat = is_streamed(spec, data), open_chat(spec, opened, data, tokenizer)
     kind = "conversations" if chat else "text"
-    kind = "a stream" + " of conversations" * (kind != "text") if is_stream else kind
+    if is_stream:
+        kind = "a stream of conversations" if chat else "a stream"
     return SourceProbe(
         f"{kind} (shards: {len(opened.sizes):,})",
-        is_stream,
-        int(not is_stream),
+        is_stream=is_stream,
+        token_files=0 if is_stream else 1,
         text=opened if opened.has_sizes else None,
         chat=chat,
     )
 
 
 def estimated_tokens(probe: SourceProbe, tokenizer: Tokenizer) -> int | None:
-    """Exact for token files and for little text; otherwise by the tokens in its first bytes. None if unknown."""
+    """Returns a source's tokens, or None if unknown. For much text, it extrapolates from the first bytes."""
     if probe.corpus:
         return probe.corpus.size
     if not probe.text:
@@ -112,24 +117,24 @@ def estimated_tokens(probe: SourceProbe, tokenizer: Tokenizer) -> int | None:
     return tokens
 
 
-def streams(spec: SourceSpec, data: DataConfig) -> bool:
+def is_streamed(spec: SourceSpec, data: DataConfig) -> bool:
     """Whether training would stream it, if it is text."""
-    return data.streaming or _through_datasets(_as_plain_files(spec))
+    return data.streaming or _is_dataset_or_url(_as_plain_files(spec))
 
 
 def _read_first_document(spec: SourceSpec, text: ShardedText) -> str:
-    """A wrong column or an empty stream is named before the model is built."""
+    """Reads it now, so that a wrong column or an empty stream is named before the model is built."""
     if not (first := first_document(text)):
         raise _no_documents(spec)
     return first
 
 
-def _through_datasets(spec: SourceSpec) -> bool:
+def _is_dataset_or_url(spec: SourceSpec) -> bool:
     return spec.name not in (None, "sample") or is_url(spec.path or "")
 
 
 def open_corpus(spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
-    """Even a stream, through the token cache. With `enough`, text is tokenised only until there are that many."""
+    """Returns even a stream's tokens, through the cache. With `enough`, it tokenises only until there are so many."""
     opened = _open(spec, data, tokenizer, vocab_size, streaming=False, enough=enough, to_cache=True)
     return opened if isinstance(opened, Corpus) else _cached(spec, opened, data, tokenizer, vocab_size, enough)
 
@@ -143,11 +148,12 @@ def _open(
     enough: int = 0,
     to_cache: bool = False,
 ) -> Corpus | ShardedText:
+    """Returns text if it is `streaming` or not in local files, which the caller may then put `to_cache`."""
     spec.check()
     hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
     field = spec.text_field
     in_pieces = (spec.in_pieces or spec.old_files) and bool(
-        spec.split or streaming or (_through_datasets(spec) and not to_cache)
+        spec.split or streaming or (_is_dataset_or_url(spec) and not to_cache)
     )
     reading = reading_for(tokenizer, field, data.messages_field)
     if in_pieces:
@@ -155,7 +161,7 @@ def _open(
     elif spec.split:
         cuts = cache_folder(data.cache_dir).with_name("cuts-v1")
         reading = reading._replace(tail_share=spec.split.share, only_tail=spec.split.held_out, cuts=cuts)
-    if _through_datasets(spec):
+    if _is_dataset_or_url(spec):
         from torchtitan.data.remote.text import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
@@ -165,15 +171,19 @@ def _open(
     if kind_of(files[0]) == TOKENS:
         if streaming and data.streaming:
             logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")
-        dtype = spec.token_dtype or data.token_dtype
-        tokens = open_token_files(spec.path or "", files, tokenizer, dtype, masks=not spec.old_files)
+        tokens = open_token_files(spec.path or "", files, tokenizer, spec.token_dtype or data.token_dtype)
+        for file in tokens:
+            file.is_mask_in_fingerprint = not (spec.old_files and file.counted)
         corpus = Corpus(spec.label, tokens, vocab_size)
-        corpus = without_token_files(corpus, excluded_indices(spec, hub_id, files))
-        return _corpus(spec, token_side(corpus, spec.split, in_pieces) if spec.split and corpus.size else corpus)
+        excluded = [tokens[index] for index in sorted(excluded_indices(spec, hub_id, files))]
+        names = [str(file.tokens.path) for file in excluded]
+        corpus.exclude({file: [range(file.tokens.length)] for file in excluded}, names)
+        return _non_empty(spec, token_side(corpus, spec.split, in_pieces) if spec.split and corpus.size else corpus)
 
     _check_vocabulary(tokenizer, vocab_size)
     variant = f"field {field}" if spec.path else "sample"
-    variant += f" messages {data.messages_field}" * (data.messages_field != MESSAGES)
+    if data.messages_field != MESSAGES:
+        variant += f" messages {data.messages_field}"
     is_sampled = streaming or bool(spec.split and data.streaming)  # a stream never reads all of the files
 
     def identity() -> str:
@@ -188,18 +198,19 @@ def _open(
     return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
 
 
-def change_of_files(spec: SourceSpec, data: DataConfig) -> str | None:
-    """How a local source differs from what it was in a run that began with `old_files`, if it does."""
+def change_of_files(spec: SourceSpec, data: DataConfig) -> FileChanges | None:
+    """Returns how a local source differs from what it was in a run that began with `old_files`, if it does."""
     if not spec.path or spec.is_remote or spec.name in REGISTERED:
         return None
-    return difference_from_old(spec, _as_plain_files(spec).named or HubName.parse(spec.dataset or ""), data)
+    return changes_from_old_files(spec, _as_plain_files(spec).named or HubName.parse(spec.dataset or ""), data)
 
 
 def has_text_files(text: ShardedText) -> bool:
-    return any(map(_PLAIN_TEXT.search, text.names))
+    return any(map(PLAIN_TEXT_NAME.search, text.names))
 
 
 def _own_side(spec: SourceSpec, text: ShardedText, in_pieces: bool) -> ShardedText:
+    """Returns the spec's side of `validation.split`, or all of the text if there is no split."""
     if not in_pieces and has_text_files(text):  # the plain identity is that of their pieces
         text = text._replace(identity=digest_of(text.identity, "whole files"))
     return text_side(text, spec.split, spec.first_sides) if spec.split else text
@@ -236,17 +247,64 @@ def _cached(
     if spec.first_sides:  # only the cache may tell the two apart, since a stream's position holds the identity
         text = text._replace(identity=digest_of(text.identity, "first sides"))
     tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough, find_chat, spec.launch)
-    return _corpus(spec, without_cached_shards(Corpus(spec.label, [tokens], vocab_size), text))
+    corpus = Corpus(spec.label, [tokens], vocab_size)
+    if text.excluded:
+        corpus.exclude({tokens: _excluded_tokens(tokens, text)}, _excluded_names(text))
+    return _non_empty(spec, corpus)
 
 
-def _corpus(spec: SourceSpec, corpus: Corpus) -> Corpus:
+def _excluded_tokens(cached: TokenFile, text: ShardedText) -> list[range]:
+    """Returns where the text's excluded shards lie in its entry of the cache."""
+    shard_of = {name: shard for shard, name in enumerate(text.names)}
+
+    def start_of(shard: int) -> int:
+        tokens = range(cached.tokens.length)
+        return bisect.bisect_left(tokens, shard, key=lambda at: shard_of[cached.origins(at, at + 1)[0].file])
+
+    runs = itertools.groupby(range(len(text.names)), text.excluded.__contains__)
+    shards = [list(run) for is_excluded, run in runs if is_excluded]
+    return [range(start_of(run[0]), start_of(run[-1] + 1)) for run in shards]
+
+
+def _excluded_names(text: ShardedText) -> list[str]:
+    return [text.names[shard] for shard in sorted(text.excluded)]
+
+
+def warn_of_exclusions(label: str, data: Corpus | ShardedText | None) -> None:
+    """Says which of the files that a resumed run began with it no longer trains on."""
+    if data and (names := data.excluded_names if isinstance(data, Corpus) else _excluded_names(data)):
+        which = "that is held out or is" if len(names) == 1 else "that are held out or are"
+        logger.warning(
+            f"This run began with {count_of(len(names), 'file')} of {label} {which} no part of its training split, "
+            f"such as {names[0]}. It passes over them from here on, and the other files keep their order. The model "
+            "may have seen them, so scores on them may be too good."
+        )
+
+
+def note_idle_dtypes(specs: Sequence[SourceSpec], corpora: Sequence[Corpus | None], config: Config) -> None:
+    """Warns of each `token_dtype` that no file needs. `corpora` has None for a stream and for `synthetic`."""
+    is_shared_needed, idle = False, []
+    for spec, corpus in zip(specs, corpora, strict=True):
+        is_needed = corpus is not None and any(file.needs_dtype for file in corpus.files)
+        is_shared_needed |= is_needed and not spec.token_dtype
+        if spec.token_dtype and not is_needed:
+            idle.append(f"{spec.path_key.removesuffix('path')}token_dtype")
+    if config.data.token_dtype and not is_shared_needed:
+        idle.insert(0, "data.token_dtype")
+    if idle:
+        logger.warning(
+            f"note: {', '.join(dict.fromkeys(idle))}: no effect, since no token file without a header depends on it."
+        )
+
+
+def _non_empty(spec: SourceSpec, corpus: Corpus) -> Corpus:
     if not corpus.size:
         raise _no_documents(spec)
     return corpus
 
 
 class NothingHeldOutError(InputError):
-    """Of one source, by `validation.split`."""
+    """`validation.split` holds out no document of one source."""
 
 
 def _no_documents(spec: SourceSpec) -> InputError:

@@ -13,7 +13,7 @@ _LONGEST_WALK = 4096  # turns
 
 
 def quotas_of(weights: Sequence[float]) -> list[int]:
-    """The smallest whole numbers in the proportion of the weights as they were written: 0.7 and 0.3 are 7 and 3."""
+    """Returns the smallest whole numbers in the proportion of the written weights: 7 and 3 for 0.7 and 0.3."""
     exact = [Fraction(repr(weight)) for weight in weights]
     denominator = math.lcm(*(weight.denominator for weight in exact))
     whole = [int(weight * denominator) for weight in exact]
@@ -22,12 +22,12 @@ def quotas_of(weights: Sequence[float]) -> list[int]:
 
 
 class _Turns:
-    """When a source that has given `count` samples may give its next, and when it must. Turns count from 1."""
+    """Tells when a source that has given `count` samples may give its next, and when it must. Turns count from 1."""
 
     def __init__(self, quotas: Sequence[int]) -> None:
         self.sources = [source for source, quota in enumerate(quotas) if quota]
         self.total, period = sum(quotas), math.lcm(*filter(None, quotas))
-        self._quotas, self._gaps = quotas, [quota and period // quota for quota in quotas]
+        self._quotas, self._gaps = quotas, [period // quota if quota else 0 for quota in quotas]
 
     def ready(self, source: int, count: int) -> int:
         return count * self.total // self._quotas[source] + 1
@@ -40,12 +40,12 @@ class _Turns:
         return ((steps * self.total + counts.start * self.total % quota) // quota).astype(np.int64)
 
     def due(self, source: int, count: int) -> int:
-        """In a unit of its own, in which it is a whole number."""
+        """Returns the deadline of its next sample, in a unit in which that is a whole number."""
         return (count + 1) * self._gaps[source]
 
 
 def next_sources(quotas: Sequence[int], drawn: Sequence[int], count: int) -> np.ndarray:
-    """The sources of the `count` samples that follow, once each source has given `drawn`.
+    """Returns the sources of the `count` samples that follow, once each source has given `drawn`.
 
     This is Balinski and Young's quota method: of the sources that are not ahead of their share, the one whose next
     sample is due first. Each is then always less than one sample from its share of all that have been drawn.
@@ -66,7 +66,7 @@ def next_sources(quotas: Sequence[int], drawn: Sequence[int], count: int) -> np.
 
 
 def drawn_after(quotas: Sequence[int], count: int) -> list[int]:
-    """What each source gives of the first `count` samples of `next_sources`, without going through them.
+    """Returns what each source gives of the first `count` samples of `next_sources`, without going through them.
 
     Each gives its share rounded down, or one more. The extra samples go to those that are due first, provided that
     a turn was free for them after they became ready.
@@ -80,8 +80,9 @@ def drawn_after(quotas: Sequence[int], count: int) -> list[int]:
 
 
 def _search_start(turns: _Turns, quotas: Sequence[int], count: int) -> int:
-    """The earliest sources, while their shares add up to less than one sample, take no other's turn.
+    """Returns the turn from which `_searched` has to look.
 
+    The earliest sources take no other's turn while their shares add up to less than one sample.
     Starting after them keeps a tiny weight, whose sample was ready long ago, from lengthening the search.
     """
     shares = [(source, *divmod(count * quotas[source], turns.total)) for source in turns.sources]

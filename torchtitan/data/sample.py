@@ -11,7 +11,7 @@ _HELD_OUT_PACKAGES = ("collections", "http", "json", "logging", "urllib")
 
 
 def sample_files(held_out: bool = False) -> list[Path]:
-    """Training reads the library's single modules, and a held-out set reads some of its packages."""
+    """Returns the standard library's single modules for training, or some of its packages for a held-out set."""
     library = Path(sysconfig.get_path("stdlib"))
     if held_out:
         return [path for package in _HELD_OUT_PACKAGES for path in sorted(library.glob(f"{package}/*.py"))]
@@ -20,7 +20,7 @@ def sample_files(held_out: bool = False) -> list[Path]:
 
 
 def read_sample(path: Path) -> list[str]:
-    """The file is parsed and not imported, since importing some modules prints or opens a browser."""
+    """Returns a module's docstrings. It is parsed, since importing some modules prints or opens a browser."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tree = ast.parse(path.read_bytes())

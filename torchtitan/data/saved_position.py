@@ -1,20 +1,25 @@
-"""A position in a mixture as a checkpoint holds it, and which of a job's sources it knows."""
+"""A position in a mixture as a checkpoint holds it, and which of a job's sources it knows.
 
-import itertools
-from collections.abc import Sequence
+The state is a JSON object with these keys:
+
+    format_version, step, window
+    order       the settings that decided the order of samples
+    sources     an entry for each: its counts, name, fingerprint and seed_index, and the result of `Source.state`
+    unskipped   the step, window and counts of the run that skips nothing, if this one has skipped steps
+    dropped     the entries of sources that the job once had, in case they return
+    listings    the files of remote sources, and marks for those sources that are read as an earlier release did
+
+Only `migrate.py` knows the earlier versions.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torchtitan.data.schedule import MixturePosition, numbered
-from torchtitan.data.spec import OLD_FILES
-from torchtitan.errors import InputError
+from torchtitan.data.schedule import MixturePosition, index_and_shift
+from torchtitan.data.source import Source
 from torchtitan.storage.files import digest_of
 
-# Version 1 has a fingerprint only of all sources together. Versions 1 and 2 may count in the files of `old_files.py`.
-# Versions 1 to 3 shuffle each length by itself, so their epochs have one pool of windows.
 FORMAT_VERSION = 4
-_MAX_GUESSES = 100_000
-_COUNTS = ("quota", "drawn", "taken", "tokens")
-_RARE_COUNTS = ("shift", "passed")  # left out where they are 0
 
 
 class SavedData(NamedTuple):
@@ -22,99 +27,100 @@ class SavedData(NamedTuple):
 
     state: dict[str, Any]
     fingerprint: str
-
-    def may_have_lanes(self, name: str) -> bool:
-        """Whether that source may be a stream that was begun in version 1, which kept no names."""
-        sources = self.state.get("sources", [])
-        named = [source for source in sources if source.get("name") == name]
-        return any("lanes" in source for source in named or sources)
-
-    @property
-    def may_have_old_files(self) -> bool:
-        return self.state.get("format_version") in (1, 2) or OLD_FILES in self.state.get("listings", {}).values()
-
-    def may_know(self, fingerprint: str) -> bool:
-        """Version 1 cannot rule a single source out."""
-        return any(each.get("fingerprint", fingerprint) == fingerprint for each in self.state.get("sources", []))
+    tokenizer_files: Mapping[str, str] | None = None
 
     def is_plain_text(self, name: str) -> bool:
         """Whether that source needs no look at its first record. One that is new to the run does."""
-        sources = self.state.get("sources", [])
-        return not sources or any(each.get("name") == name and not each.get("conversations") for each in sources)
+        entries = self.state.get("sources", [])
+        return not entries or any(entry.get("name") == name and not entry.get("conversations") for entry in entries)
 
 
-def reshuffles(state: dict[str, Any]) -> bool:
-    """Whether the run that saved it gave each length an order of its own."""
-    return state.get("format_version", 1) < 4 or state.get("reshuffles", False)
+class SavedMatch(NamedTuple):
+    """A saved position, matched to the job's sources."""
+
+    state: dict[str, Any]  # as if it had never dropped the sources that now return
+    places: list[int | None]  # for each of the job's sources, the index of its entry, or None if it has none
+    dropped: list[dict[str, Any]]  # the entries of the sources that the job no longer has
+
+    @property
+    def entries(self) -> list[dict[str, Any] | None]:
+        return [None if place is None else self.state["sources"][place] for place in self.places]
+
+    def position(self, step: int) -> MixturePosition:
+        return self._from_json(self.state, step)
+
+    def unskipped_position(self, step: int) -> MixturePosition:
+        return self._from_json(self.state.get("unskipped", self.state), step)
+
+    def _from_json(self, saved: Mapping[str, Any], step: int) -> MixturePosition:
+        def counts(name: str) -> tuple[int, ...]:
+            return tuple(0 if place is None else saved["sources"][place].get(name, 0) for place in self.places)
+
+        # The turns that the sources have had mean nothing in another list of them.
+        is_same_list = [place for place in self.places if place is not None] == [*range(len(saved["sources"]))]
+        return MixturePosition(
+            step=step,
+            window=saved["window"],
+            quotas=counts("quota"),
+            drawn=counts("drawn") if is_same_list else (0,) * len(self.places),
+            taken=counts("taken"),
+            tokens=counts("tokens"),
+            shifts=counts("shift"),
+            passed=counts("passed"),
+        )
 
 
-def joint_fingerprint(each: Sequence[str]) -> str:
-    return each[0] if len(each) == 1 else digest_of(*each)
+def position_to_json(position: MixturePosition) -> dict[str, Any]:
+    entries = []
+    for source, quota in enumerate(position.quotas):
+        entry = {
+            "quota": quota,
+            "drawn": position.drawn[source],
+            "taken": position.taken[source],
+            "tokens": position.tokens[source],
+        }
+        rare = {"shift": position.shifts[source], "passed": position.passed[source]}
+        entries.append(entry | {name: count for name, count in rare.items() if count})
+    return {"step": position.step, "window": position.window, "sources": entries}
 
 
-def as_saved(position: MixturePosition) -> dict[str, Any]:
-    rows = zip(position.quotas, position.drawn, position.taken, position.tokens, strict=True)
-    sources = [dict(zip(_COUNTS, row, strict=True)) for row in rows]
-    for source, *counts in zip(sources, position.shifts, position.passed, strict=True):
-        source |= {name: count for name, count in zip(_RARE_COUNTS, counts, strict=True) if count}
-    return {"step": position.step, "window": position.window, "sources": sources}
+def joint_fingerprint(fingerprints: Sequence[str]) -> str:
+    return fingerprints[0] if len(fingerprints) == 1 else digest_of(*fingerprints)
 
 
-def from_saved(saved: dict[str, Any], places: Sequence[int | None], step: int) -> MixturePosition:
-    """`places` is the result of `matches`."""
-    rows = [dict.fromkeys(_COUNTS, 0) if place is None else saved["sources"][place] for place in places]
-    quotas, drawn, taken, tokens = (tuple(row[name] for row in rows) for name in _COUNTS)
-    shifts, passed = (tuple(row.get(name, 0) for row in rows) for name in _RARE_COUNTS)
-    if [place for place in places if place is not None] != [*range(len(saved["sources"]))]:
-        drawn = (0,) * len(rows)  # the turns were those of another list
-    return MixturePosition(step, saved["window"], quotas, drawn, taken, tokens, shifts, passed)
-
-
-def with_returning(
-    state: dict[str, Any], sources: Sequence[tuple[str, str]], windowed: Sequence[bool], fingerprint: str
-) -> dict[str, Any]:
-    """The state as if it had never dropped those of `sources` that it once had."""
-    if not state.get("dropped"):
-        return state
-    dropped, returning = list(state["dropped"]), []
-    for (_, own), place, is_windowed in zip(sources, matches(state, sources, fingerprint), windowed, strict=True):
-        if place is None and (old := next((each for each in dropped if each["fingerprint"] == own), None)):
+def match_sources(state: dict[str, Any], sources: Sequence[Source]) -> SavedMatch:
+    """Finds the entry with the same data for each source, among the saved ones and then the dropped ones."""
+    entries, dropped = state["sources"], list(state.get("dropped", []))
+    places, returning = _places_of(entries, sources), list[dict[str, Any]]()
+    for source in sources:
+        old = next((entry for entry in dropped if entry["fingerprint"] == source.known_fingerprint), None)
+        if old and places[source.index] is None:
             dropped.remove(old)
-            offset = old["taken"] * old["window"] + old.get("shift", 0)
-            taken, shift = numbered(offset, state["window"]) if is_windowed else (old["taken"], 0)
-            returning.append(old | {"quota": 0, "drawn": 0, "taken": taken, "shift": shift})
-    state = state | {"sources": state["sources"] + returning, "dropped": dropped}
+            places[source.index] = len(entries) + len(returning)
+            returning.append(_at_window(old, state["window"], source.is_windowed))
+    state = state | {"sources": entries + returning}
     if unskipped := state.get("unskipped"):
         state["unskipped"] = unskipped | {"sources": unskipped["sources"] + returning}
-    return state
+    dropped += [entry | {"window": state["window"]} for place, entry in enumerate(entries) if place not in places]
+    names = {source.name for source in sources}
+    return SavedMatch(state, places, [entry for entry in dropped if entry["name"] not in names])
 
 
-def dropped_from(state: dict[str, Any], places: Sequence[int | None], names: Sequence[str]) -> list[dict[str, Any]]:
-    """The saved sources that the job no longer has, kept in case they return. `places` is the result of `matches`."""
-    gone = [each | {"window": state["window"]} for at, each in enumerate(state["sources"]) if at not in places]
-    known = [each for each in gone if "fingerprint" in each and "lanes" not in each]
-    return [each for each in [*state.get("dropped", []), *known] if each["name"] not in names]
-
-
-def matches(state: dict[str, Any], sources: Sequence[tuple[str, str]], fingerprint: str) -> list[int | None]:
-    """For each name and fingerprint, the saved source that has the same data, if any. `fingerprint` is the state's."""
-    if state.get("format_version") not in range(1, FORMAT_VERSION + 1):
-        raise InputError(
-            "The checkpoint's position in the data is of another version. Upgrade torchtitan, or add "
-            '"dataloader" to checkpoint.exclude_from_loading to start the data afresh.'
-        )
-    saved, found = dict(enumerate(state["sources"])), dict[int, int]()
-    if state["format_version"] == 1:
-        for kept in itertools.islice(itertools.combinations(range(len(sources)), len(saved)), _MAX_GUESSES):
-            if joint_fingerprint([sources[index][1] for index in kept]) == fingerprint:
-                return [kept.index(index) if index in kept else None for index in range(len(sources))]
-        return [None] * len(sources)
+def _places_of(entries: Sequence[Mapping[str, Any]], sources: Sequence[Source]) -> list[int | None]:
+    unmatched, places = dict(enumerate(entries)), list[int | None]([None] * len(sources))
     for by_name in (True, False):  # the name decides only between sources of the same data
-        for index, (name, own) in enumerate(sources):
-            same = [
-                at for at, old in saved.items() if old["fingerprint"] == own and (old["name"] == name or not by_name)
-            ]
-            if same and index not in found:
-                found[index] = same[0]
-                del saved[same[0]]
-    return [found.get(index) for index in range(len(sources))]
+        for source in (source for source in sources if places[source.index] is None):
+            for place, entry in unmatched.items():
+                if entry["fingerprint"] == source.known_fingerprint and (entry["name"] == source.name or not by_name):
+                    places[source.index] = place
+                    del unmatched[place]
+                    break
+    return places
+
+
+def _at_window(entry: dict[str, Any], window: int, is_windowed: bool) -> dict[str, Any]:
+    """Returns a dropped source's entry with its samples numbered for the run's present length."""
+    taken, shift = entry["taken"], 0
+    if is_windowed:
+        taken, shift = index_and_shift(taken * entry["window"] + entry.get("shift", 0), window)
+    return entry | {"quota": 0, "drawn": 0, "taken": taken, "shift": shift}

@@ -20,7 +20,7 @@ ON_THE_HUB = {
     "wikipedia": "wikimedia/wikipedia:20231101.en:train",
 }
 OF_KEY = " as in "
-OLD_FILES = {"old_files": True}  # the listing of a local source that is read as `old_files.py` says
+OLD_FILES = {"old_files": True}  # the listing of a local source that is read as `files/selection.py:old_files` lists it
 
 
 class SplitSide(NamedTuple):
@@ -57,7 +57,10 @@ class SourceSpec:
 
     @property
     def name(self) -> str | None:
-        return self.dataset.lower() if self.dataset else None if self.path else "sample"
+        """Its dataset's name in lower case, or None if it has only a path."""
+        if self.dataset:
+            return self.dataset.lower()
+        return None if self.path else "sample"
 
     @property
     def label(self) -> str:
@@ -65,7 +68,7 @@ class SourceSpec:
 
     @property
     def address(self) -> str:
-        """What decides its files. The key stands in for a secret, in which alone two sources may differ."""
+        """Its key in a run's listings. Its config key stands in for a secret, in which alone two may differ."""
         has_secret = self.path and public(self.path) != self.path
         return f"{self.public_address}{OF_KEY}{self.path_key}" if has_secret else self.public_address
 
@@ -89,7 +92,7 @@ class SourceSpec:
         return self.listing == OLD_FILES
 
     def wanted(self, named: HubName | None) -> WantedSplit:
-        """Which of the files at its path it reads, if they are a copy of the dataset `named`."""
+        """Returns which of the files at its path it reads, if they are a copy of the dataset `named`."""
         return (
             WantedSplit(named.configuration, named.split, self.held_out)
             if named
@@ -97,7 +100,7 @@ class SourceSpec:
         )
 
     def may_share_remote_files(self, other: "SourceSpec") -> bool:
-        """Whether both must be listed to tell."""
+        """Whether the two may name the same remote files, so that both must be listed to tell."""
         if not (self.is_remote and other.is_remote):
             return False
         if self.hub_name and other.hub_name and self.hub_name.split != other.hub_name.split:
@@ -120,13 +123,13 @@ class SourceSpec:
 
     @property
     def hub_name(self) -> HubName | None:
-        """What it reads from the hub."""
+        """The dataset that it reads from the hub, or None if its files are elsewhere."""
         if not (self.named and self.path):
             return self.named
         mirror = HubName.parse(self.path) if is_hub_id(self.path) else None
-        return mirror and self.named._replace(
-            repository=mirror.repository, revision=mirror.revision or self.named.revision
-        )
+        if not mirror:
+            return None
+        return self.named._replace(repository=mirror.repository, revision=mirror.revision or self.named.revision)
 
     @property
     def is_remote(self) -> bool:
@@ -138,6 +141,7 @@ class SourceSpec:
         return "title" if self.name == "wikipedia" else None
 
     def listed(self, listings: Mapping[str, Any]) -> "SourceSpec":
+        """Returns the spec with its files and its reading as a run's listings record them."""
         without = tuple(other.listed(listings) for other in self.without)
         in_pieces, first_sides = self.pieces_key in listings, self.sides_key in listings
         return replace(
@@ -145,7 +149,7 @@ class SourceSpec:
         )
 
     def check_secret(self) -> None:
-        """Call it before the source is read. A command that reads no data has no need of the secret."""
+        """Refuses a URL that was stored without its secret. A command that reads no data need not call it."""
         if self.lacks_secret:
             raise InputError(
                 f"{self.path_key} = {shown(self.path, 200)} was stored without its user, password or query. Give the "
@@ -176,14 +180,14 @@ class SourceSpec:
 def training_sources(config: Config) -> list[SourceSpec]:
     specs = [
         SourceSpec(
-            source.dataset,
-            source.path,
-            source.text_field or config.data.text_field,
-            f"data.sources[{index}].dataset",
-            f"data.sources[{index}].path",
-            source.weight,
-            source.name,
-            source.token_dtype,
+            dataset=source.dataset,
+            path=source.path,
+            text_field=source.text_field or config.data.text_field,
+            dataset_key=f"data.sources[{index}].dataset",
+            path_key=f"data.sources[{index}].path",
+            weight=source.weight,
+            alias=source.name,
+            token_dtype=source.token_dtype,
         )
         for index, source in enumerate(config.data.sources)
     ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]
@@ -194,7 +198,7 @@ def training_sources(config: Config) -> list[SourceSpec]:
 
 
 def source_names(config: Config) -> list[str]:
-    """By which the metrics and the phases know the training sources."""
+    """Returns the names by which the metrics and the phases know the training sources."""
     return list(_by_name(training_sources(config)))
 
 
@@ -207,9 +211,13 @@ def _marked(specs: list[SourceSpec], config: Config) -> list[SourceSpec]:
 
 
 def held_out_sources(config: Config) -> dict[str, SourceSpec]:
-    """Every set that `[validation]` names, by its name in the metrics."""
+    """Returns every set that `[validation]` names, by its name in the metrics."""
     share = config.validation.split
-    sides = [replace(spec, split=spec.split and SplitSide(share, True)) for spec in training_sources(config) if share]
+    sides = [
+        replace(spec, split=SplitSide(share, held_out=True) if spec.split else None)
+        for spec in training_sources(config)
+        if share
+    ]
     return _by_name([*sides, *_named_sets(config)])
 
 
@@ -226,7 +234,7 @@ def _named_sets(config: Config) -> list[SourceSpec]:
 
 
 def validation_sources(config: Config) -> dict[str, SourceSpec]:
-    """The sets that a training job scores."""
+    """Returns the sets that a training job scores."""
     if not config.validation.enable:
         return {}
     keys = ("validation.dataset", "validation.dataset_path")
@@ -235,7 +243,7 @@ def validation_sources(config: Config) -> dict[str, SourceSpec]:
 
 
 def check_datasets(config: Config) -> None:
-    """A name that a plugin may yet register passes here, and is checked again when it is opened."""
+    """Checks the sources' names. One that a plugin may yet register passes, and is checked again when it opens."""
     for key in ("data", "validation"):
         for index, source in enumerate(getattr(config, key).sources):
             if not (source.path or source.dataset):

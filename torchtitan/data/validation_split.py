@@ -17,8 +17,8 @@ from torchtitan.progress import advance
 from torchtitan.storage.files import digest_of
 from torchtitan.tokenizer.chat.sandbox import MAX_CHARACTERS
 
-# Every rank finds the ends of every stretch, so their number must not grow with the corpus.
-_MOST_STRETCHES, _SHORTEST_STRETCH = 256, 1024
+# Every rank finds the ends of every held-out range, so their number must not grow with the corpus.
+_MOST_RANGES, _SHORTEST_RANGE = 256, 1024
 _LONGEST_WHOLE_DOCUMENT = 2**15
 
 
@@ -27,7 +27,10 @@ def _fraction(text: str) -> float:
 
 
 def text_side(text: ShardedText, split: SplitSide, first_sides: bool = False) -> ShardedText:
-    """By a hash of the text, so that copies of a document stay together. The reader divides a long text file itself."""
+    """Returns one side of the text, by a hash of each document, so that copies of one stay together.
+
+    The reader divides a long text file itself.
+    """
     return text._replace(
         identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split, first_sides)
     )
@@ -62,11 +65,12 @@ class _Side:
 
 
 def token_side(corpus: Corpus, split: SplitSide, in_pieces: bool = False) -> Corpus:
-    """Hashing the documents would read them all. Instead, a hash places one stretch in each of many equal parts.
+    """Returns one side of a corpus. A hash places a held-out range in each of many equal parts of it.
 
-    In our own token folders, a long document gives its tail in place of the stretches within it, unless `in_pieces`.
+    Hashing the documents would read them all. In our own token folders, a long document gives its tail in place of the
+    ranges within it, unless `in_pieces`.
     """
-    count = max(1, min(_MOST_STRETCHES, int(corpus.size * split.share) // _SHORTEST_STRETCH))
+    count = max(1, min(_MOST_RANGES, int(corpus.size * split.share) // _SHORTEST_RANGE))
     has_tails = not (in_pieces or corpus.holds_conversations) and all(isinstance(f, TokenFolder) for f in corpus.files)
     long = min(_LONGEST_WHOLE_DOCUMENT, corpus.size // count)
     held_out, tails = list[range](), collections.Counter[int]()  # the tokens of each tail, by its end
@@ -84,11 +88,12 @@ def token_side(corpus: Corpus, split: SplitSide, in_pieces: bool = False) -> Cor
         advance()
     held_out += [range(end - size, end) for end, size in tails.items()]
     edges = [0, *(edge for pair in sorted((each.start, each.stop) for each in held_out if each) for edge in pair)]
-    return corpus.only([*map(range, edges, [*edges[1:], corpus.size])][split.held_out :: 2])
+    ranges = [*map(range, edges, [*edges[1:], corpus.size])]  # trained on and held out in turn
+    return corpus.only(ranges[1::2] if split.held_out else ranges[::2])
 
 
 def _document_at(corpus: Corpus, token: int) -> range:
-    """The tokens of the document that holds that one, in a corpus with an index."""
+    """Returns the tokens of the document that holds that one, in a corpus with an index."""
     reaches = [4**power for power in range(5, 32)]
     before = (corpus.document_starts(max(0, token + 1 - reach), token + 1) for reach in reaches)
     after = (corpus.document_starts(token + 1, token + 1 + reach) for reach in reaches)
@@ -96,8 +101,8 @@ def _document_at(corpus: Corpus, token: int) -> range:
 
 
 def _document_start(corpus: Corpus, token: int) -> int:
-    """That of the document which holds the token. A very long document is cut instead, unless it is a conversation."""
-    further = [4 * MAX_CHARACTERS] * corpus.holds_conversations  # a character is at most four tokens
+    """Returns where that token's document begins. A very long one is cut instead, unless it is a conversation."""
+    further = [4 * MAX_CHARACTERS] if corpus.holds_conversations else []  # a character is at most four tokens
     for reach in (2**11, _LONGEST_WHOLE_DOCUMENT, *further):  # a file with no index has to be read
         if starts := corpus.document_starts(max(0, token + 1 - reach), token + 1):
             return starts[-1]

@@ -1,10 +1,8 @@
 """The samples that a job trains on at one step, found with no model and no other rank."""
 
 import contextlib
-import functools
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torchtitan.checkpoint.open import open_native, skipping_checksums
 from torchtitan.checkpoint.select import NoGoodCheckpoint, select_checkpoint, store_of
@@ -12,10 +10,12 @@ from torchtitan.config.keys import KEYS, flatten, replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.indexed.source import TokenSource
-from torchtitan.data.mixture import MixtureDataset, open_mixture
-from torchtitan.data.saved_position import SavedData, from_saved, matches, reshuffles
+from torchtitan.data.loader import list_remote_files, open_mixture
+from torchtitan.data.migrate import LegacySchedule, orders_each_length
+from torchtitan.data.mixture import MixtureDataset, StepData
+from torchtitan.data.saved_position import SavedData
 from torchtitan.data.schedule import StepSamples, consecutive_runs
+from torchtitan.data.source import DocumentSpread
 from torchtitan.data.spec import training_sources
 from torchtitan.data.stream.loader import alone
 from torchtitan.data.tokens.job_rule import for_job
@@ -28,11 +28,9 @@ from torchtitan.runtime.world import World, single_process_world
 from torchtitan.storage.errors import reported_as
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.training.feed import listings_for
 from torchtitan.training.resume import plan_load
 from torchtitan.training.start import StartingPoint, inspect_start
 
-MOST_PARTS = 1000
 # What decides a step's samples, and may change on a resume.
 _ORDER_KEYS = (
     *("training.global_batch_size", "training.local_batch_size", "training.seq_len", "phases", "debug.seed"),
@@ -47,7 +45,7 @@ class ShownSample:
     text: str
     documents: list[Origin]
     counted: list[bool] | None = None  # with a loss mask: whether the loss counts each token
-    parts: list[tuple[str, bool]] | None = None  # their text again, in stretches that count or do not
+    parts: list[tuple[str, bool]] | None = None  # their text again, in parts that count or do not
     padding: int = 0  # the last of `token_ids`, which have no text
 
 
@@ -55,20 +53,12 @@ class ShownSample:
 class ShownStep:
     samples: list[ShownSample]
     skip: list[int]  # what `data.skip_steps` calls those samples. Empty if a run that skips nothing lacks some
-    spread: list["Spread"]  # of the documents in one sample, if that was asked for
+    spread: list[DocumentSpread]  # of the documents in one sample, if that was asked for
     special_names: dict[int, str]  # by their ids
 
 
-class Spread(NamedTuple):
-    """Where a document's parts lie in the epoch, since a shuffle scatters them."""
-
-    document: Origin
-    samples: int
-    skip: list[int]  # the steps that hold them, from the nearest checkpoint on; empty if they are too many
-
-
 def preview_step(config: Config, ranks: int, step: int, sample: int | None = None) -> ShownStep:
-    """It goes on from the nearest checkpoint before the step, which knows of changes that the file no longer shows."""
+    """Reads a step from the nearest checkpoint before it, which knows of changes that the file no longer shows."""
     import_plugins(config.job.plugins)
     world = single_process_world()
     start, later = _nearest_starts(config, step, world)
@@ -85,37 +75,41 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     if sample is not None and sample >= (size := recipe.timeline.at(step).global_batch_size):
         raise InputError(f"Step {step:,} has {size:,} samples. Give --sample one of those, from 1.")
     done, saved = _saved_before(step, config, start)
-    listings = listings_for(replace(recipe.config, {"validation.enable": False}), saved, world)
+    listings = list_remote_files(replace(recipe.config, {"validation.enable": False}), saved, world)
     mixture = open_mixture(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
-    if done or saved:
+    ahead = later.checkpoint.state.progress if later else None
+    if is_legacy := bool(ahead and ahead.data and orders_each_length(ahead.data)):
+        mixture.schedule = LegacySchedule.replacing(mixture.schedule, mixture.sources)
+    if done or saved or is_legacy:
         mixture.restore(saved.state if saved else None, done, saved.fingerprint if saved else None)
-    if later and (ahead := later.checkpoint.state.progress) and ahead.data and reshuffles(ahead.data):
-        mixture.reshuffle_each_length()
     if later:
         _check_arrival(mixture, recipe.config, later, step)
 
     mixture.start(alone(), traced=True)
-    mixture.pass_to(step - 1)
-    draw, windows, streamed = mixture.read(range(recipe.timeline.at(step).global_batch_size))
-    shown, streams = [], mixture.streams
-    for slot, (source, index) in enumerate(zip(draw.sources.tolist(), draw.indices.tolist(), strict=True)):
-        ids = windows.tokens[slot].tolist()
-        if source in streams:
-            origins = streamed.origins.get(slot, [])
-        else:
-            origins = mixture.indexed(source, draw.after).origins(index)
-        sample_of = functools.partial(ShownSample, mixture.sources[source].name, ids, documents=origins)
-        if source in mixture.masked:
-            counted = (~windows.masked[slot]).tolist()
-            padding = windows.padding(slot) if source in mixture.conversations else 0
-            parts = _parts(ids[: len(ids) - padding], counted, tokenizer)
-            shown.append(sample_of("".join(text for text, _ in parts), counted=counted, parts=parts, padding=padding))
-        else:
-            shown.append(sample_of(_text(ids, tokenizer)))
-    names = {token: name for name, token in tokenizer.special_ids.items()}
-    if sample is None:
-        return ShownStep(shown, _unskipped_steps(mixture, draw), [], names)
-    return ShownStep([shown[sample]], _unskipped_steps(mixture, draw), _spread(mixture, draw, sample), names)
+    mixture.skip_to(step - 1)
+    data = mixture.read(range(recipe.timeline.at(step).global_batch_size))
+    slots, spread = range(len(data.samples.sources)), []
+    if sample is not None:
+        source, slots = mixture.sources[data.samples.sources[sample]], slots[sample : sample + 1]
+        spread = source.spread(int(data.samples.indices[sample]), mixture.schedule, data.samples.after)
+    return ShownStep(
+        samples=[_shown_sample(mixture, data, slot, tokenizer) for slot in slots],
+        skip=_unskipped_steps(mixture, data.samples),
+        spread=spread,
+        special_names={token: name for name, token in tokenizer.special_ids.items()},
+    )
+
+
+def _shown_sample(mixture: MixtureDataset, data: StepData, slot: int, tokenizer: Tokenizer) -> ShownSample:
+    source, ids = mixture.sources[data.samples.sources[slot]], data.windows.tokens[slot].tolist()
+    origins = data.streamed.origins.get(slot) or source.origins(int(data.samples.indices[slot]), data.samples.after)
+    if not source.is_masked:
+        return ShownSample(source.name, ids, _text(ids, tokenizer), origins)
+    counted = (~data.windows.masked[slot]).tolist()
+    padding = data.windows.padding(slot) if source.holds_conversations else 0
+    parts = _parts(ids[: len(ids) - padding], counted, tokenizer)
+    text = "".join(text for text, _ in parts)
+    return ShownSample(source.name, ids, text, origins, counted=counted, parts=parts, padding=padding)
 
 
 def _text(ids: list[int], tokenizer: Tokenizer) -> str:
@@ -123,7 +117,7 @@ def _text(ids: list[int], tokenizer: Tokenizer) -> str:
 
 
 def _parts(ids: list[int], counted: list[bool], tokenizer: Tokenizer) -> list[tuple[str, bool]]:
-    """Each is decoded after the one before, since some tokenizers drop a space at the start of a text."""
+    """Splits the text where `counted` changes. Each part follows the last, as some tokenizers drop a first space."""
     parts, before = [], list[int]()
     for counts, group in itertools.groupby(zip(ids, counted, strict=False), key=lambda pair: pair[1]):
         own = [token for token, _ in group]
@@ -132,23 +126,8 @@ def _parts(ids: list[int], counted: list[bool], tokenizer: Tokenizer) -> list[tu
     return parts
 
 
-def _spread(mixture: MixtureDataset, draw: StepSamples, slot: int) -> list[Spread]:
-    source, index, schedule = int(draw.sources[slot]), int(draw.indices[slot]), mixture.schedule
-    if source in mixture.streams or not isinstance(packed := mixture.indexed(source, draw.after), TokenSource):
-        return []
-    found, window = [], draw.after.window
-    for origin in dict.fromkeys(packed.origins(index)):
-        count, parts = packed.find(origin, index, MOST_PARTS)
-        if schedule.reshuffles:
-            steps = [schedule.unskipped_step(source, part.start // window, window) for part in parts]
-        else:
-            steps = [step for part in parts for step in schedule.unskipped_steps(source, part)]
-        found.append(Spread(origin, count, sorted(set(filter(None, steps)))))
-    return found
-
-
 def _saved_before(step: int, config: Config, start: StartingPoint | None) -> tuple[int, SavedData | None]:
-    """The steps that are done, and the position in the data, with which the job comes to `step`."""
+    """Returns the steps that are done, and the position in the data, with which the job comes to `step`."""
     if not (start and (progress := start.checkpoint.state.progress) and _continues(config, start)):
         return 0, None
     excluded = config.checkpoint.exclude_from_loading if start.step is None else ()
@@ -157,8 +136,9 @@ def _saved_before(step: int, config: Config, start: StartingPoint | None) -> tup
         if start.step is None:
             raise InputError(f"This job goes on from step {done:,} of {start.checkpoint.name}. Ask that run's file.")
         return 0, None
-    kept = progress.data and "dataloader" not in excluded
-    return done, SavedData(progress.data, progress.dataset or "") if progress.data and kept else None
+    if not progress.data or "dataloader" in excluded:
+        return done, None
+    return done, SavedData(progress.data, progress.dataset or "", start.checkpoint.state.tokenizer)
 
 
 def _continues(config: Config, start: StartingPoint) -> bool:
@@ -166,7 +146,7 @@ def _continues(config: Config, start: StartingPoint) -> bool:
 
 
 def _as_trained(config: Config, later: StartingPoint, step: int) -> Config:
-    """With the settings of the launch that trained that step, which the next checkpoint records."""
+    """Returns the configuration with the settings that trained that step, which the next checkpoint records."""
     now, settings = flatten(config), later.checkpoint.state.settings
     then = {name: settings[name] for name in _ORDER_KEYS if name in settings}
     if len(now["data.sources"]) == len(then.get("data.sources", ())):  # their files may have moved
@@ -188,14 +168,10 @@ def _check_arrival(mixture: MixtureDataset, config: Config, later: StartingPoint
         return  # a file with other skips asks what a rewound run would train on
     if progress.dataset != mixture.fingerprint:
         raise InputError(f"Step {step:,} was trained on other data than the file names now. Ask with that run's file.")
-    named = [(source.name, source.samples.fingerprint) for source in mixture.sources]
-    places = matches(progress.data, named, mixture.fingerprint)
-    reached = from_saved(progress.data, places, progress.step)
-    expected = mixture.schedule.after(mixture.position, progress.step)
-    epochs = [None if place is None else progress.data["sources"][place].get("epoch") for place in places]
-    if expected.taken != reached.taken or epochs != [
-        mixture.epoch_state(index, expected).get("epoch") for index in range(len(places))
-    ]:
+    match, expected = mixture.match(progress.data), mixture.schedule.after(mixture.position, progress.step)
+    saved_epochs = [(entry or {}).get("epoch") for entry in match.entries]
+    expected_epochs = [source.state(expected).get("epoch") for source in mixture.sources]
+    if expected.taken != match.position(progress.step).taken or saved_epochs != expected_epochs:
         raise InputError(
             f"The run changed its batch size, length or mixture between steps {mixture.position.step:,} and "
             f"{progress.step:,}, and the checkpoint of that change is gone, so the samples of step {step:,} cannot be "
@@ -204,8 +180,9 @@ def _check_arrival(mixture: MixtureDataset, config: Config, later: StartingPoint
 
 
 def _nearest_starts(config: Config, step: int, world: World) -> tuple[StartingPoint | None, StartingPoint | None]:
-    """The first is the newest good checkpoint before `step`; else the initial one; else a later one, for its seed.
+    """Returns the checkpoints before and after `step`.
 
+    The first is the newest good one before it; else the initial one; else a later one, for its seed.
     The second is the first one that has trained on that step, unless the job rewinds to before it.
     """
     store = store_of(config)
@@ -232,7 +209,7 @@ def _nearest_starts(config: Config, step: int, world: World) -> tuple[StartingPo
 
 
 def _as_last_run(config: Config) -> Config:
-    """With the seed and the global batch that the run in the dump folder chose, where the file leaves them open."""
+    """Fills in the seed, date and global batch that the run in the dump folder chose, where the file has none."""
     dump = DumpFolder(config.job.dump_folder)
     if dump.saved_config() is not None:
         ran = load_config([f"--job.config_file={dump.path / 'config.toml'}"])
@@ -252,11 +229,11 @@ def _as_last_run(config: Config) -> Config:
     return replace(config, {"debug.seed": 0})
 
 
-def _unskipped_steps(mixture: MixtureDataset, draw: StepSamples) -> list[int]:
+def _unskipped_steps(mixture: MixtureDataset, samples: StepSamples) -> list[int]:
     steps: set[int] = set()
-    for source in set(draw.sources.tolist()):
-        for run in consecutive_runs(draw.indices[draw.sources == source]):
-            first, last = (mixture.schedule.unskipped_step(source, run[end], draw.after.window) for end in (0, -1))
+    for source in set(samples.sources.tolist()):
+        for run in consecutive_runs(samples.indices[samples.sources == source]):
+            first, last = (mixture.schedule.unskipped_step(source, run[end], samples.after.window) for end in (0, -1))
             if first is None or last is None:
                 return []
             steps.update(range(first, last + 1))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.chats import conversations, said, save_chats
-from tests.data.chat.test_conversations import JOB, both_ways, encoded, rows_of, whole_turns
+from tests.data.chat.helpers import JOB, both_ways, encoded, rows_of, whole_turns
 from tests.data.corpora import Reader, tokenizer
 from torchtitan.data.chat.fitting import Answers, Fit
 from torchtitan.data.stream import chat_schedule
@@ -57,9 +57,7 @@ def test_the_tokens_trained_on_and_those_lost_are_the_tokens_given(tmp_path, str
     assert sorted(found) == sorted(expected) != sorted(encoded(chats))
     in_empty = 2 * sum(len(tokenizer().encode(text)) for text in ("the value", "a list"))
     assert counted(found) + reader.mixture.lost_tokens(0) == counted(encoded(chats + unanswered)) + in_empty
-    samples = reader.mixture.sources[0].samples
-    skipped = samples.skipped if streamed else samples.packing.tally.skipped + samples.corpus.files[0].manifest.skipped
-    assert skipped == 5 + len(chats) - len(expected)
+    assert reader.metrics().skipped_records == 5 + len(chats) - len(expected)
 
 
 @both_ways

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.chats import CALL, conversations, said, save_chats, template
+from tests.data.chat.helpers import BRIEF, JOB, both_ways, encoded, rows_of, unpacked, whole_turns
 from tests.data.corpora import Reader, documents, save_jsonl, sources, tokenizer
 from torchtitan.commands.main import run
 from torchtitan.data.chat import groups
@@ -24,18 +25,9 @@ from torchtitan.data.registry import REGISTERED, Registered
 from torchtitan.errors import InputError
 from torchtitan.runtime.attempt import CACHE_FOLDER
 from torchtitan.tokenizer.chat import encoder
-from torchtitan.tokenizer.chat.encoder import ChatEncoder
-from torchtitan.tokenizer.chat.templates import with_template
 
-# In the packaged tokenizer, and short.
-BRIEF = (
-    "{% for m in messages %}{{ '<|start_header_id|>' if m.role == 'assistant' else bos_token }}{{ m.content }}"
-    "<|eot_id|>{% endfor %}{{ '<|start_header_id|>' if add_generation_prompt else '' }}"
-)
-JOB = {"data__chat_template": BRIEF, "seq_len": 63, "batch": 4, "local": 4, "data__max_lost_fraction": 1}
 PLAIN = said("user", "Hi, é", "assistant", 'Say "so"\nthen')
 WITH_SYSTEM = [*said("system", "Be brief."), *PLAIN]
-both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["cached", "streamed"])
 
 
 def read(path, **reading):
@@ -47,33 +39,6 @@ def read(path, **reading):
 def lines(path, *records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
-
-
-def encoded(chats):
-    chat = ChatEncoder(with_template(tokenizer(), BRIEF))
-    return [(tuple(ids), tuple(masked)) for ids, masked in (chat.encode({"messages": each}) for each in chats)]
-
-
-def whole_turns(chats, window):
-    """Of each conversation, the most questions with their answers that fit. One with none is left out."""
-    starts = ([each[:end] for end in range(len(each), 0, -2)] for each in chats)
-    fitting = ([found for found in encoded(each) if len(found[0]) <= window] for each in starts)
-    return [found[0] for found in fitting if found]
-
-
-def unpacked(windows):
-    """Each row's conversations."""
-    rows = []
-    for row in range(len(windows.tokens)):
-        end = windows.tokens.shape[1] - windows.padding(row)
-        starts = np.flatnonzero(windows.opens[row, :end])[1:]
-        parts = (np.split(column[row, :end], starts) for column in (windows.tokens, windows.masked))
-        rows.append([(tuple(ids), tuple(masked)) for ids, masked in zip(*parts, strict=True)])
-    return rows
-
-
-def rows_of(reader, steps):
-    return [row for _ in range(steps) for row in unpacked(reader.windows())]
 
 
 @pytest.mark.parametrize(
@@ -271,7 +236,7 @@ def test_new_rules_make_a_new_cache_and_keep_a_streams_position(tmp_path, monkey
     job = JOB | {"data": save_chats(tmp_path / "a.jsonl", conversations(9))}
 
     def opened():
-        cached = Reader(**job).mixture.sources[0].samples.corpus.files[0].folder
+        cached = Reader(**job).mixture.sources[0].corpus.files[0].folder
         return cached, Reader(**job, data__streaming=True).mixture.fingerprint
 
     before = opened()

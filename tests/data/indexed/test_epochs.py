@@ -4,17 +4,22 @@ import json
 import random
 import re
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tests.chats import conversations, save_chats
-from tests.data.corpora import Reader, sources, tokenizer
-from tests.helpers import flags
+from tests.data.corpora import Reader, on_text, sources, tokenizer
+from tests.helpers import flags, tiny
 from tests.jobs import SAVING, finish
 from torchtitan.commands.main import run
 from torchtitan.data.chat import groups
 from torchtitan.data.indexed.shuffle import windows_for
+from torchtitan.data.loader import load_mixture
+from torchtitan.data.migrate import LegacySchedule
+from torchtitan.launch.ranks import run_ranks
+from torchtitan.recipe.schedule import timeline_of
 
 SIZE = 2003
 
@@ -181,12 +186,28 @@ def test_an_earlier_position_past_a_phase_keeps_its_order(counting):
     assert rows == order_of_one_length(range(39, 119), 33)
 
 
-def test_an_earlier_run_keeps_the_samples_that_its_skipped_steps_name(counting):
-    recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": "51"}
+@pytest.mark.parametrize("skipped", [30, 51])
+def test_an_earlier_run_that_skips_steps_repeats_nothing_at_a_new_length(counting, log, skipped):
+    recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": str(skipped)}
     reader = resumed(of_version_3(Reader(**recipe), 20, 9, 40), **recipe)
-    read(reader, 29)
-    rows = read(resumed(reader.state(), **recipe), 2)
-    assert rows == order_of_one_length(range(27, 29), 33) + order_of_one_length(range(31, 33), 33)
+    rows = read(reader, 29)
+    assert (
+        rows == [row for at, row in enumerate(order_of_one_length(range(40, 100), 9)) if at // 2 != skipped - 21][:58]
+    )
+    reader = resumed(reader.state(), **recipe)
+    while reader.metrics().epochs < 0.95:
+        rows += read(reader, 1)
+    tokens = [token for row in order_of_one_length(range(40), 9) + rows for token in row]
+    assert len(set(tokens)) == len(tokens) > 0.9 * SIZE
+    assert log.text.count("name samples of the new order") == (1 if skipped == 51 else 0)
+
+
+def test_the_past_steps_of_an_earlier_run_are_shown_in_the_order_that_it_had(counting):
+    recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": "51"}
+    reader = Reader(**recipe)
+    reader.mixture.schedule = LegacySchedule.replacing(reader.mixture.schedule, reader.mixture.sources)
+    reader.mixture.restore(of_version_3(Reader(**recipe), 20, 9, 40))
+    assert read(reader, 31)[-4:] == order_of_one_length(range(27, 29), 33) + order_of_one_length(range(31, 33), 33)
 
 
 def test_a_huge_corpus_needs_no_memory_that_grows_with_it(tmp_path):
@@ -245,9 +266,9 @@ def test_each_answer_is_trained_on_or_lost_once_an_epoch(chats, monkeypatch, len
 def test_a_step_after_a_change_of_length_packs_only_the_conversations_near_its_own(chats, monkeypatch):
     monkeypatch.setattr(groups, "GROUP", 2)
     monkeypatch.setattr(groups, "_KEPT_GROUPS", 0)
-    count = Reader(**chats, seq_len=200).mixture.sources[0].samples.packing.count
+    count = Reader(**chats, seq_len=200).mixture.sources[0].packing.count
     reader = Reader(**chats, seq_len=200, phases=phases({1: 200, count - 2: 400}))
-    reader.mixture.pack_ahead()
+    reader.mixture.prepare()
     reader.mixture.pass_to(count - 3)
     read, masks = [], (corpus := reader.mixture.sources[0].corpus).masks
     monkeypatch.setattr(corpus, "masks", lambda start, stop: read.append(stop - start) or masks(start, stop))
@@ -264,6 +285,37 @@ def test_conversations_of_an_earlier_position_are_not_repeated_at_a_new_length(c
     while reader.mixture.epochs(0) < 1:
         seen += chat_step(reader)[0]
     assert sorted(map(int, seen)) == list(range(90))
+
+
+def test_a_run_that_cut_conversations_anywhere_keeps_whole_turns_from_its_next_epoch(chats):
+    job = chats | {"seq_len": 90, "data__shuffle": False}
+    new = Reader(**job)
+    state, (source,) = new.state() | {"format_version": 2, "step": 1}, new.mixture.sources
+    state["sources"][0] |= {"taken": 1, "drawn": 1}
+    del state["sources"][0]["whole_turns"]
+    old, reader = groups.Packing(source.corpus, 91, whole_turns=False), resumed(state, **job)
+    assert old.tally.lost and read(reader, 5) == old.read(range(1, 6)).tokens.tolist()
+    reader = resumed(reader.state(), **job)
+    assert read(reader, old.count - 6) == old.read(range(6, old.count)).tokens.tolist()
+    expected = read(new, 20)
+    assert expected != old.read(range(20)).tokens.tolist() and read(reader, 10) == expected[:10]
+    assert read(resumed(reader.state(), **job), 10) == expected[10:]
+
+
+def repackings(world, chats):
+    """Returns how often this rank reads the corpus for what a change of length leaves of an epoch, and its samples."""
+    config = tiny(**on_text(**chats | {"batch": 2, "seq_len": 300, "phases": phases({3: 500})}))
+    survey = groups.Remainder._survey
+    with mock.patch.object(groups.Remainder, "_survey", autospec=True, side_effect=survey) as surveyed:
+        mixture = load_mixture(config, tokenizer(), 2256, timeline_of(config, 2), world, None)
+        mixture.skip_to(3)
+        tokens = mixture.read(range(2)).windows.tokens.tolist()
+    return surveyed.call_count, tokens
+
+
+def test_one_rank_repacks_conversations_for_all(chats):
+    (first, tokens), (second, same) = run_ranks(2, "cpu", repackings, chats)
+    assert (first, second) == (1, 0) and tokens == same
 
 
 def show(capsys, step, *words, **case):

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan.data import quotas as mixture
+from torchtitan.data import quotas as quota_method
 from torchtitan.data.indexed.shuffle import permute, samples_for, windows_for
 from torchtitan.data.quotas import drawn_after, next_sources, quotas_of
 
@@ -64,8 +64,8 @@ def test_the_counts_are_found_without_going_through_the_samples(quotas):
 
 
 def test_a_tiny_weight_does_not_lengthen_the_search(monkeypatch):
-    calls, ready = [], mixture._Turns.ready
-    monkeypatch.setattr(mixture._Turns, "ready", lambda *arguments: calls.append(0) or ready(*arguments))
+    calls, ready = [], quota_method._Turns.ready
+    monkeypatch.setattr(quota_method._Turns, "ready", lambda *arguments: calls.append(0) or ready(*arguments))
     drawn_after(quotas_of([1e-5, 0.31, 0.53, 0.77]), 8_000_000)
     assert len(calls) < 100
 
@@ -73,10 +73,10 @@ def test_a_tiny_weight_does_not_lengthen_the_search(monkeypatch):
 def test_with_several_tiny_weights_close_counts_share_one_search():
     quotas = quotas_of([3e-6, 4e-6, 5e-6, 0.31, 0.53, 0.77])
     order = next_sources(quotas, [0] * 6, 300_000)
-    searches = mixture._searched.cache_info().misses
+    searches = quota_method._searched.cache_info().misses
     for count in range(299_500, 300_000, 50):
         assert drawn_after(quotas, count) == np.bincount(order[:count], minlength=6).tolist()
-    assert mixture._searched.cache_info().misses == searches + 1
+    assert quota_method._searched.cache_info().misses == searches + 1
 
 
 @pytest.mark.parametrize("seed", [None, 3])

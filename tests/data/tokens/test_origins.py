@@ -1,15 +1,22 @@
 """From a window of tokens back to the files and records that it came from."""
 
-import json
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from tests.data.corpora import documents, jsonl, open_tokens, save_jsonl, save_megatron, tokenizer, tokens_of
-from torchtitan.data.tokens import disk_array, token_folder
 from torchtitan.data.tokens.origins import place_in, runs_of
+
+from tests.data.corpora import (
+    as_version_1,
+    documents,
+    jsonl,
+    open_tokens,
+    save_jsonl,
+    save_megatron,
+    tokenizer,
+    tokens_of,
+)
+from torchtitan.data.tokens import disk_array, token_folder
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError
@@ -45,23 +52,11 @@ def assert_origins(corpus, expected):
             assert corpus.origins(start - 1, 2) == expected[index - 1 : index + 1]
 
 
-def as_version_1(folder):
-    manifest = json.loads((folder / "tokens.manifest").read_text())
-    later = ("runs", "vocabulary", "part", "special_tokens", "single_separator")
-    kept = {key: value for key, value in manifest.items() if key not in later}
-    (folder / "tokens.manifest").write_text(json.dumps(kept | {"format_version": 1}))
-    for name in ("tokens.origins", "tokens.sources"):
-        (folder / name).unlink()
-
-
 def test_cached_text_names_its_files_as_they_are_now(tmp_path):
     for name in ("first", "copy"):
         expected = save_inputs(tmp_path / name)
         assert_origins(open_tokens(tmp_path / name, tmp_path / "cache"), expected)
-    (entry,) = tmp_path.glob("cache/*/*/tokens.bin")
-    as_version_1(entry.parent)
-    assert_origins(open_tokens(tmp_path / "copy", tmp_path / "cache"), expected)
-    assert not entry.with_name("tokens.origins").exists()
+    assert len([*tmp_path.glob("cache/*/*/tokens.bin")]) == 1
 
 
 def test_a_token_folder_names_its_inputs_after_an_interruption(tmp_path, monkeypatch):

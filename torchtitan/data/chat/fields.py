@@ -36,7 +36,7 @@ def structure(value: Any, what: str) -> Any:
 
 
 def spelled(value: Any, opening: str) -> Any:
-    """For a field that may hold text or structure: returns the JSON that text with this opening spells, or None."""
+    """Returns the JSON that a text with this opening spells, or None, for a field that may hold text or structure."""
     if not (isinstance(value, str) and value.lstrip().startswith(opening)):
         return None
     try:
@@ -89,7 +89,7 @@ def documents_in(value: Any) -> list[Any]:
 
 
 def text_in(value: Any, what: str) -> str:
-    """Parts are joined here, so that two of them cannot spell the name of a special token together."""
+    """Returns a field's text. Parts are joined here, so that two cannot spell a special token's name together."""
     if isinstance(value, str):
         return value
     if is_empty(value):
@@ -122,7 +122,7 @@ def are_text_parts(value: Any) -> bool:
 
 
 def message_in(turn: Any, number: int) -> Message:
-    """Its fields keep their order, since `validation.split` chooses by a hash of the result."""
+    """Returns the turn as a `Message`. Its fields keep their order, since `validation.split` hashes the result."""
     if not isinstance(turn, Mapping) and not isinstance(turn := spelled(turn, "{") or turn, Mapping):
         raise Malformed(f"message {number} is {shown(turn)}, not an object with a role and content")
     message = {name: value for name, value in turn.items() if value is not None}

@@ -20,7 +20,7 @@ class Answers(NamedTuple):
 
     @classmethod
     def of(cls, masked: np.ndarray, starts: np.ndarray) -> "Answers":
-        """From conversations end to end. The first token of each is masked, so no run spans two."""
+        """Finds them in conversations end to end. The first token of each is masked, so no run spans two."""
         edges = np.flatnonzero(np.diff(masked, prepend=True, append=True))
         begins, ends = edges[::2], edges[1::2]
         owners = starts.searchsorted(begins, "right") - 1
@@ -50,7 +50,7 @@ class Tally(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """Each array has a number for each conversation."""
+    """What of each conversation fits a window. Each array has a number for each conversation."""
 
     whole: np.ndarray  # its length
     lengths: np.ndarray  # in a sample; 0 if it is skipped
@@ -69,7 +69,7 @@ class Fit(NamedTuple):
         return cls(whole, np.where((lengths > 0) & (whole <= window), whole, lengths), kept, lost)
 
     def cut_anywhere(self) -> "Fit":
-        """For positions that were saved before whole turns were kept. The caller cuts at the end of the window."""
+        """Returns the fit that older positions count in, where the caller cuts at the end of the window."""
         return self._replace(lengths=self.whole)
 
     def tally(self, chosen: np.ndarray | slice) -> Tally:
@@ -79,7 +79,7 @@ class Fit(NamedTuple):
 
 
 def refusal(name: str, tally: Tally, window: int, beyond: Mapping[int, int], limit: float) -> InputError:
-    """`beyond` is the sum of `Answers.beyond` over the conversations."""
+    """Returns the error for a source that loses too much. `beyond` sums `Answers.beyond` over the conversations."""
     if not tally.kept and not tally.lost:
         return InputError(f"{name} has no answer to learn from, so no token would count. Give it assistant's turns.")
     total = tally.kept + tally.lost

@@ -15,13 +15,16 @@ from torchtitan.tokenizer.chat.templates import with_template
 
 
 def first_document(text: ShardedText) -> str:
-    """Empty if there is none."""
+    """Returns the first document that has text, or an empty text if none has."""
     pieces = (piece for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor()))
     return next((piece.text for piece in pieces if piece.text), "")
 
 
 def chat_for(first: str, tokenizer: Tokenizer, template: str | None, date: str | None) -> ChatEncoder | None:
-    """For a source that begins with `first`; None for plain text. The others are the keys of `[data]`."""
+    """Returns the encoder for a source that begins with `first`, or None if that is plain text.
+
+    `template` and `date` are the values of `data.chat_template` and `data.chat_date`.
+    """
     check_for_text(tokenizer, conversations=isinstance(first, Conversation))
     if not isinstance(first, Conversation):
         return None
@@ -38,7 +41,7 @@ def chat_for(first: str, tokenizer: Tokenizer, template: str | None, date: str |
 
 
 def note_idle_chat_keys(data: DataConfig) -> None:
-    """For a job with no conversations."""
+    """Warns of the keys for conversations that are set in a job which has none."""
     if data.chat_template:
         logger.warning("note: no source holds conversations, so data.chat_template only goes into the checkpoints.")
     if data.messages_field != MESSAGES:

@@ -1,11 +1,33 @@
-"""Packs conversations into windows without splitting any."""
+"""Packs a corpus of conversations into windows, one group of them at a time."""
 
 import bisect
-from collections.abc import Sequence
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchtitan.data.chat.fitting import NEVER, Answers, Fit, Tally, refusal
+from torchtitan.data.indexed.shuffle import samples_for
+from torchtitan.data.tokens.corpus import Corpus, Windows
+from torchtitan.data.tokens.folder_reader import manifests_of
+from torchtitan.errors import InputError, count_of
+from torchtitan.log import logger
+from torchtitan.progress import advance
+from torchtitan.runtime.attempt import cached_across_attempts
+from torchtitan.storage.files import digest_of
+
+# The conversations that begin within so many windows of tokens are packed together. Saved positions depend on it.
+GROUP = 128
+_KEPT_GROUPS = 64
+
+Span = tuple[int, int]  # a conversation's first token in the corpus, and its length in the window
 
 
 def pack(lengths: Sequence[int], window: int) -> list[list[int]]:
-    """For each window, the indices of its conversations. One that is too long gets a window to itself.
+    """Returns each window's indices into `lengths`. One that is too long gets a window to itself.
 
     This is best-fit decreasing: the longest goes first, into the window that it leaves with the least room. Windows,
     and the conversations in each, are then put in the order of the indices. Saved positions depend on the result.
@@ -23,3 +45,197 @@ def pack(lengths: Sequence[int], window: int) -> list[list[int]]:
             packed.append([index])
         bisect.insort(rooms, room - needed)
     return sorted(map(sorted, packed))
+
+
+class ConversationGroup(NamedTuple):
+    """Conversations that are packed together."""
+
+    starts: np.ndarray  # in the corpus
+    whole: np.ndarray  # their lengths
+    answers: Answers
+
+    def only(self, kept: np.ndarray) -> "ConversationGroup":
+        owners, ends, sizes = (column[kept[self.answers.owners]] for column in self.answers)
+        return ConversationGroup(self.starts[kept], self.whole[kept], Answers(kept.cumsum()[owners] - 1, ends, sizes))
+
+    @classmethod
+    def joined(cls, groups: Sequence["ConversationGroup"]) -> "ConversationGroup":
+        starts, whole, answers = zip(*groups, strict=True)
+        firsts = np.cumsum([0, *map(len, starts)])
+        moved = (each._replace(owners=each.owners + first) for each, first in zip(answers, firsts, strict=False))
+        return cls(
+            np.concatenate(starts), np.concatenate(whole), Answers(*map(np.concatenate, zip(*moved, strict=True)))
+        )
+
+
+class Packing:
+    """All of a corpus's conversations as windows of one length.
+
+    Only each group's start and number of windows are kept. A group is packed again when one of them is read.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        window: int,
+        together: bool = True,
+        whole_turns: bool = True,
+        surveys: dict[str, Any] | None = None,
+    ) -> None:
+        """Without `together`, each conversation has a window of its own, and attention needs no mask.
+
+        Without `whole_turns`, none is skipped and a long one is cut anywhere, as some saved positions expect.
+        `surveys` has the results of reading the corpus for any packing so far, and gains this one's.
+        """
+        self.corpus, self.window, self._together, self.whole_turns = corpus, window, together, whole_turns
+        self._surveys = {} if surveys is None else surveys
+        if (name := self._name()) not in self._surveys:
+            self._surveys[name] = cached_across_attempts(self._name, self._survey)
+        self._edges, self._ends, (filled, *counts) = self._surveys[name]
+        self._in_empty_turns = _lost_with_empty_turns(corpus)
+        self.tally = Tally(*counts).plus(Tally(lost=self._in_empty_turns))
+        self.count = self._ends[-1]
+        self.padding = 1 - filled / max(1, self.count * window)
+        self._group = functools.lru_cache(_KEPT_GROUPS)(self._spans_in)
+
+    def log_losses(self) -> None:
+        tally = self.tally
+        if not (tally.cut or tally.skipped or tally.lost):
+            return
+        lost = count_of(tally.lost, "assistant's token")
+        cut = "is longer than that and loses its" if tally.cut == 1 else "are longer than that and lose their"
+        skipped = "has no answer that fits and is" if tally.skipped == 1 else "have no answer that fits and are"
+        empty = f" Records with an empty turn hold {self._in_empty_turns:,} of them." if self._in_empty_turns else ""
+        logger.warning(
+            f"{self.corpus.name} loses {lost} ({tally.lost_fraction:.1%}) at a seq_len of {self.window - 1:,}: "
+            f"{tally.cut:,} of the {count_of(tally.conversations, 'conversation')} {cut} last turns, and "
+            f"{tally.skipped:,} {skipped} skipped.{empty}"
+        )
+
+    def refusal(self, limit: float) -> InputError:
+        beyond = Counter({NEVER: self._in_empty_turns})
+        for _, group in self._groups():
+            beyond += group.answers.beyond(self.window)
+        return refusal(self.corpus.name, self.tally, self.window, beyond, limit)
+
+    def spans(self, index: int) -> list[Span]:
+        """Returns the conversations in the window with that index."""
+        group = bisect.bisect_right(self._ends, index) - 1
+        return self._group(group)[index - self._ends[group]]
+
+    def read(self, indices: Sequence[int]) -> Windows:
+        windows = Windows.blank(len(indices), self.window)
+        windows.pad(slice(None))
+        for row, index in enumerate(indices):
+            column = 0
+            for start, length in self.spans(index):
+                windows.put(row, column, self.corpus.read([start], length, documents=False))
+                windows.opens[row, column], column = True, column + length
+        return windows
+
+    def _name(self) -> str:
+        return f"packing-{self.corpus.fingerprint}-{self.window}-{self._together}-{self.whole_turns}"
+
+    def _survey(self) -> list[list[int]]:
+        """Reads the corpus. Returns the groups' edges in tokens and in windows, and the filled tokens with a `Tally`."""
+        edges, ends, filled, tally = [0], [0], 0, Tally()
+        for edge, group in self._groups():
+            fit = self._fit(group)
+            filled, tally = filled + int(fit.lengths.clip(max=self.window).sum()), tally.plus(fit.tally(slice(None)))
+            edges.append(edge)
+            ends.append(ends[-1] + len(self._pack(fit.lengths)))
+        return [edges, ends, [filled, *tally]]
+
+    def _groups(self) -> Iterator[tuple[int, ConversationGroup]]:
+        """Yields each group after the edge at which it ends."""
+        held: list[int] = []
+        for start in range(0, self.corpus.size, GROUP * self.window):
+            if starts := self.corpus.document_starts(start, start + GROUP * self.window):
+                if held:
+                    yield starts[0], self._between([*held, starts[0]])
+                held = starts
+            advance()
+        yield self.corpus.size, self._between([*held, self.corpus.size])
+
+    def _start_of(self, group: int) -> int:
+        """Returns where it begins in the corpus."""
+        return self._edges[group]
+
+    def _members(self, group: int) -> ConversationGroup:
+        start, stop = self._edges[group : group + 2]
+        return self._between([*self.corpus.document_starts(start, stop), stop])
+
+    def _between(self, bounds: list[int]) -> ConversationGroup:
+        starts = np.array(bounds[:-1], np.int64)
+        return ConversationGroup(
+            starts, np.diff(bounds), Answers.of(self.corpus.masks(bounds[0], bounds[-1]), starts - bounds[0])
+        )
+
+    def _fit(self, group: ConversationGroup) -> Fit:
+        fit = Fit.of(group.whole, group.answers, self.window)
+        return fit if self.whole_turns else fit.cut_anywhere()
+
+    def _pack(self, lengths: np.ndarray) -> list[list[int]]:
+        places = np.flatnonzero(lengths).tolist()
+        if not self._together:
+            return [[place] for place in places]
+        return [[places[at] for at in each] for each in pack(lengths[places].tolist(), self.window)]
+
+    def _spans_in(self, group: int) -> list[list[Span]]:
+        members = self._members(group)
+        lengths = self._fit(members).lengths
+        starts, sizes = members.starts.tolist(), lengths.clip(max=self.window).tolist()
+        return [[(starts[at], sizes[at]) for at in each] for each in self._pack(lengths)]
+
+
+class Remainder(Packing):
+    """The conversations that an epoch has left after `taken` samples of another packing, packed for a new length.
+
+    They include those that the other length had to skip. Its edges count the other packing's groups. Those that
+    begin within `GROUP` windows are joined, however little they have left, which bounds the cost of a sample.
+    """
+
+    def __init__(self, before: Packing, taken: int, epoch: int, seed: int | None, window: int) -> None:
+        self._before, self._taken, self._epoch, self._seed = before, taken, epoch, seed
+        super().__init__(before.corpus, window, whole_turns=before.whole_turns, surveys=before._surveys)
+
+    def _name(self) -> str:
+        return "packing-" + digest_of(self._before._name(), self._taken, self._epoch, str(self._seed), self.window)
+
+    def _survey(self) -> list[list[int]]:
+        """The lost tokens in its tally are those of the whole epoch."""
+        self._lost_earlier = self._before.tally.lost - self._before._in_empty_turns
+        edges, ends, (filled, *counts) = super()._survey()
+        return [edges, ends, [filled, *Tally(*counts).plus(Tally(lost=self._lost_earlier))]]
+
+    def _groups(self) -> Iterator[tuple[int, ConversationGroup]]:
+        groups, span = range(len(self._before._edges) - 1), GROUP * self.window
+        for _, joined in itertools.groupby(groups, lambda group: self._before._start_of(group) // span):
+            members = [*joined]
+            left = ConversationGroup.joined([self._left_in(group) for group in members])
+            self._lost_earlier -= int(self._before._fit(left).lost.sum())
+            yield members[-1] + 1, left
+            advance()
+
+    def _start_of(self, group: int) -> int:
+        return self._before._start_of(self._edges[group])
+
+    def _members(self, group: int) -> ConversationGroup:
+        return ConversationGroup.joined([self._left_in(each) for each in range(*self._edges[group : group + 2])])
+
+    def _left_in(self, group: int) -> ConversationGroup:
+        """Returns the conversations of the other packing's group that no sample has taken."""
+        before = self._before
+        members = before._members(group)
+        samples = samples_for(range(*before._ends[group : group + 2]), self._epoch, before.count, self._seed)
+        is_left = np.ones(len(members.starts), bool)
+        for places, sample in zip(before._pack(before._fit(members).lengths), samples.tolist(), strict=True):
+            if sample - self._epoch * before.count < self._taken:
+                is_left[places] = False
+        return members.only(is_left)
+
+
+def _lost_with_empty_turns(corpus: Corpus) -> int:
+    """Returns the answers' tokens in records that were never stored. A side of a split has its share of them."""
+    manifests = manifests_of(corpus)
+    return sum(each.lost for each in manifests) * corpus.size // max(1, sum(each.tokens for each in manifests))

@@ -30,7 +30,7 @@ class Conversation(str):
         return Conversation, (str(self),)
 
     def variables(self) -> dict[str, Any]:
-        """`messages` has a `Message` for each turn."""
+        """Returns the template's variables, of which `messages` has a `Message` for each turn."""
         return json.loads(self)
 
     def plain_text(self) -> str:
@@ -47,7 +47,7 @@ class RestoredRecord(dict[str, Any]):
 
 
 def conversation_columns(names: Collection[str], messages: str) -> list[str]:
-    """Those of `names` that a conversation is made from. Empty if they hold none."""
+    """Returns those of `names` that a conversation is made from, or none if they hold no conversation."""
     if not (main := _main_columns(names, messages)):
         return []
     # A row that leaves those empty may have another form.
@@ -63,7 +63,7 @@ def _main_columns(names: Collection[str], messages: str) -> list[str]:
 
 
 def document_of(record: Any, field: str, messages: str) -> str:
-    """The record's text, or else its `Conversation`. Empty if it has neither."""
+    """Returns the record's text, or else its `Conversation`, or an empty text if it has neither."""
     if not isinstance(record, Mapping):
         return text_of(record, field)
     if field in record or find_column(record, field):

@@ -16,7 +16,7 @@ from torchtitan.data.files.stamp import Stamp
 from torchtitan.data.tokens.cache import hash_file, readable_stat
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.own_tokens import TokenFolder
-from torchtitan.errors import InputError, RunError
+from torchtitan.errors import InputError, RunError, count_of
 from torchtitan.log import logger
 from torchtitan.progress import advance
 from torchtitan.storage.errors import reading
@@ -33,6 +33,8 @@ _Group = dict[Path, Stamp]
 
 
 class Contents(NamedTuple):
+    """What a checkpoint records of a source's local files."""
+
     stamps: str  # a digest that differs if any file may have been written
     digest: str | None  # of all the bytes or tokens. None: there are too many
     groups: list[list[str]] | None = None  # of a large source: each one's stamps, and its digest or else ""
@@ -43,7 +45,7 @@ class Contents(NamedTuple):
 
 
 def contents_of(data: Corpus | ShardedText, before: Contents | None = None, accepted: bool = False) -> Contents | None:
-    """None if it has no local files. They are read only if their stamps differ from those of `before`.
+    """Returns None if it has no local files. They are read only if their stamps differ from those of `before`.
 
     A large source goes on whatever has changed if that is `accepted`, and so is not read.
     """
@@ -64,7 +66,7 @@ def contents_of(data: Corpus | ShardedText, before: Contents | None = None, acce
 
 
 def _times(stamps: _Group) -> str:
-    """These two survive `cp -p` and `rsync -t`."""
+    """Returns a digest of the sizes and modification times, which survive `cp -p` and `rsync -t`."""
     return digest_of([(stamp.size, stamp.modified) for stamp in stamps.values()])
 
 
@@ -82,8 +84,8 @@ def _hash_changed(groups: list[_Group], before: Contents | None, accepted: bool)
     if changed and not accepted and all(known[place][1] for place in changed):
         stamps = [stamp for place in changed for stamp in groups[place].values()]
         logger.info(
-            f"Hashing {len(stamps):,} files of {sum(stamp.size for stamp in stamps):,} bytes, since some were written "
-            'or copied after the checkpoint. "dataset" in checkpoint.accept_changes would skip that.'
+            f"Hashing {count_of(len(stamps), 'file')} of {sum(stamp.size for stamp in stamps):,} bytes, since some "
+            'were written or copied after the checkpoint. "dataset" in checkpoint.accept_changes would skip that.'
         )
         with ThreadPoolExecutor(_THREADS) as pool:
             digests = pool.map(lambda place: _hash_group(groups[place], lambda _: advance()), changed)
@@ -93,7 +95,7 @@ def _hash_changed(groups: list[_Group], before: Contents | None, accepted: bool)
 
 
 def _hash_group(group: _Group, after_read: Callable[[int], None]) -> str:
-    """Empty if a file has been written since it was stamped."""
+    """Returns a digest of the files, or an empty text if one has been written since it was stamped."""
     digest = xxhash.xxh3_64()
     for path, stamp in group.items():
         with reading(path), path.open("rb", buffering=0) as file:
@@ -120,7 +122,7 @@ class FirstHash:
         self._thread.start()
 
     def contents(self) -> Contents:
-        """With the digests so far."""
+        """Returns the contents with the digests that have been made so far."""
         if self._is_awaited:
             self._thread.join(_LONGEST_WAIT_SECONDS)
             self._is_awaited = False
@@ -137,7 +139,7 @@ class FirstHash:
                     self._digests[place] = _hash_group(group, self._rest)
 
     def _rest(self, size: int) -> None:
-        """It reports no progress, which would hide a hung job from the watchdog."""
+        """Pauses after a read. It reports no progress, which would hide a hung job from the watchdog."""
         self._done += size
         if self._stopped.wait(_REST * (time.monotonic() - self._rested_at) if self._done > _AT_FULL_SPEED else 0):
             raise CancelledError
@@ -151,6 +153,7 @@ def have_changed(saved_source: Mapping[str, Any], now: Contents | None) -> bool:
 
 
 def check_contents(name: str, data: Corpus | ShardedText, before: Contents, now: Contents, accepted: bool) -> None:
+    """Refuses a source whose files have changed since the checkpoint, or warns if that is `accepted`."""
     if (before.stamps, before.digest) == (now.stamps, now.digest) or (now.digest and now.digest == before.digest):
         return
     pairs = [
@@ -188,7 +191,7 @@ def _stamps(data: Corpus | ShardedText) -> dict[Path, Stamp]:
 
 
 def _hash_tokens(corpus: Corpus) -> str:
-    """The same however the tokens are divided into files, and whatever the size of an id."""
+    """Returns a digest that depends neither on how the tokens are divided into files nor on the size of an id."""
     tokens, masks = xxhash.xxh3_128(), xxhash.xxh3_128()
     for file in corpus.files:
         for low in range(0, file.tokens.length, _TOKENS_AT_ONCE):

@@ -10,8 +10,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
-from torchtitan.data.files.splits import CARD, DATASET_DICT, Read, WantedSplit, chosen
-from torchtitan.errors import InputError, either
+from torchtitan.data.files.splits import CARD, DATASET_DICT, Read, WantedSplit, files_of_split
+from torchtitan.errors import InputError, count_of, either
 from torchtitan.log import logger
 from torchtitan.progress import advance
 from torchtitan.storage.errors import ignore_missing, reading
@@ -61,7 +61,7 @@ def kind_of(path: PurePath) -> str | None:
 
 
 def files_at(location: str, on_repeat: OnRepeat = _ignore) -> list[Path]:
-    """Of any kind."""
+    """Returns all files that a path, folder or glob names, of any kind."""
     expanded = os.path.expanduser(location)
     # Megatron names a pair of files by their prefix.
     exact = [name for name in (expanded, f"{expanded}.bin") if exists(name)]
@@ -75,13 +75,13 @@ class FileSelection(NamedTuple):
 
     def report(self, location: str) -> None:
         for reason, names in self.left_out.items():
-            logger.warning(f"Leaving out {len(names):,} files {reason} under {location}, such as {names[0]}.")
+            logger.warning(f"Leaving out {count_of(len(names), 'file')} {reason} under {location}, such as {names[0]}.")
 
 
 def select(
     names: Sequence[str], wanted: WantedSplit | None, read: Read, given: str, tokens: bool = True
 ) -> FileSelection:
-    """The data among the paths that a location lists, here, at a URL or on the hub. `given` names it in messages.
+    """Selects the data among the paths that a local or remote location lists. `given` names it in messages.
 
     `wanted` is None if the split has been chosen already. Without `tokens`, token files count as of another type.
     """
@@ -96,7 +96,7 @@ def select(
     if wanted and fresh:
         if all(kinds[name] == TOKENS for name in fresh):  # they are no copy of the dataset that they were made from
             wanted = WantedSplit(held_out=wanted.held_out)
-        kept = chosen(fresh, listed, wanted, read, given)
+        kept = files_of_split(fresh, listed, wanted, read, given)
     left_out = {
         "of other types": {*kinds} - {*typed},
         "that `datasets` cached": {*typed} - {*fresh},
@@ -106,7 +106,7 @@ def select(
 
 
 def _describing(names: Sequence[str], listed: Container[str]) -> set[str]:
-    """The files that describe the data beside them."""
+    """Returns the files that describe the data beside them."""
     masks = [name for name in names if _MASK.search(name)]
     for mask in masks:
         if not any(_MASK.sub(ids, mask) in listed for ids in ("token_ids", "input_ids")):
@@ -134,7 +134,7 @@ def _is_cache(name: str) -> bool:
 
 
 def mask_of(file: Path) -> Path | None:
-    """The loss mask that datatrove or OLMo wrote beside a token file."""
+    """Returns the loss mask that datatrove or OLMo wrote beside a token file, if there is one."""
     if file.suffix.lower() == ".ds":
         names = [f"{file.name}.loss"]
     elif _IDS.search(file.name):
@@ -145,7 +145,7 @@ def mask_of(file: Path) -> Path | None:
 
 
 def listed_at(files: Iterable[Path]) -> dict[str, Path]:
-    """By name and in order, with Megatron's data in place of its index."""
+    """Returns the files by name and in order, with Megatron's data in place of its index."""
     return {str(file): file for file in sorted(set(map(_data_of, files)))}
 
 
@@ -157,7 +157,7 @@ def find_files(
     wanted: WantedSplit = WantedSplit(),  # noqa: B008 (a tuple)
     quiet: bool = False,
 ) -> list[Path]:
-    """In the order of their names, which is the same on every node. `key` is what the user set.
+    """Returns the data files at a location by name, which is the same order on every node. The user set `key`.
 
     `without` is a token folder that may lie among them. With `duplicates`, a file counts once for each way to it.
     """
@@ -185,7 +185,7 @@ def _read_card(name: str) -> bytes:
 
 
 def distinct(files: Sequence[Path], folders_left_out: Sequence[str] = (), quiet: bool = False) -> list[Path]:
-    """Each file once, under the name that has the fewest links, so that adding a link leaves the order as it was."""
+    """Returns each file once, under the name with the fewest links, so that a new link leaves the order as it was."""
     kept: dict[object, Path] = {}
     for file in dict.fromkeys(files):
         if (other := kept.setdefault(identity := identity_of(file), file)) != file:
@@ -201,7 +201,7 @@ def distinct(files: Sequence[Path], folders_left_out: Sequence[str] = (), quiet:
 
 
 def identity_of(path: Path | str) -> object:
-    """The same for all symbolic and hard links to it."""
+    """Returns a value that is the same for all symbolic and hard links to the path."""
     with ignore_missing(path):
         stat = os.stat(path)
         # Some FUSE mounts have no inode numbers.
@@ -240,7 +240,7 @@ def _files_under(path: Path, on_repeat: OnRepeat) -> Iterable[Path]:
 
 
 def matching(pattern: str, on_repeat: OnRepeat = _ignore) -> list[str]:
-    """As a recursive `glob`, which would leave out in silence a folder that it fails to list."""
+    """Expands a pattern as a recursive `glob` does, which would leave out in silence a folder that it cannot list."""
     found, parts = ["/" if pattern.startswith("/") else ""], [part for part in pattern.split("/") if part]
     for number, part in enumerate(parts, 1):
         last = number == len(parts) and not pattern.endswith("/")
@@ -258,7 +258,7 @@ def matching(pattern: str, on_repeat: OnRepeat = _ignore) -> list[str]:
 
 
 def _below(top: str, on_repeat: OnRepeat) -> Iterator[tuple[str, bool]]:
-    """Links are followed last, so a folder is listed under its own name if it has one here."""
+    """Yields each path below `top`, and whether it is a folder. Links come last, so a folder keeps its own name."""
     waiting, visits = [(0, top)], collections.Counter[object]()
     while waiting:
         links, folder = heapq.heappop(waiting)
@@ -278,7 +278,7 @@ def _below(top: str, on_repeat: OnRepeat) -> Iterator[tuple[str, bool]]:
 
 
 def _entries(folder: str, hidden: bool = False) -> list[tuple[str, bool]]:
-    """Each path, and whether it is a folder. Hidden files are left by editors and file managers: `._a.txt`."""
+    """Returns each path in the folder, and whether it is a folder. Editors leave hidden files, such as `._a.txt`."""
     found = []
     with ignore_missing(folder or "."), os.scandir(folder or ".") as entries:
         for entry in (entry for entry in entries if hidden or not entry.name.startswith(".")):

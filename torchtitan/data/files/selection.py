@@ -1,21 +1,32 @@
 """The local files of a source, less those that a held-out set names."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.files.listing import files_at, find_files, identity_of, mask_of
-from torchtitan.data.old_files import old_files
+from torchtitan.data.files.listing import (
+    TOKENS,
+    distinct,
+    files_at,
+    find_files,
+    identity_of,
+    is_side_file,
+    kind_of,
+    listed_at,
+    mask_of,
+)
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
 from torchtitan.storage.locations import HubName, is_url
 
 
 def local_files(spec: SourceSpec, named: HubName | None, data: DataConfig, quiet: bool = False) -> list[Path]:
-    """`named` is the hub dataset that they are a copy of."""
+    """Returns the files that a source reads. `named` is the hub dataset that they are a copy of."""
     assert spec.path
     if spec.old_files:
         return old_files(spec, named, data.keep_duplicate_files)
@@ -29,7 +40,7 @@ def local_files(spec: SourceSpec, named: HubName | None, data: DataConfig, quiet
 
 
 def held_out_files(spec: SourceSpec, trained: SourceSpec) -> Iterable[Path]:
-    """Those on this machine. A set that is missing or unclear is reported when it is opened."""
+    """Returns a held-out set's files on this machine. A set that is missing or unclear is reported when it opens."""
     path = (spec.path or "").removeprefix("file://")
     if not path or is_url(path) or spec.hub_name:
         return []
@@ -50,11 +61,13 @@ def note_held_out(spec: SourceSpec, other: SourceSpec, shared: list[str], count:
             "a share with validation.split."
         )
     if shared and not quiet:
-        logger.warning(f"Leaving out {len(shared):,} files of {spec.label} that {key} holds out, such as {shared[0]}.")
+        logger.warning(
+            f"Leaving out {count_of(len(shared), 'file')} of {spec.label} that {key} holds out, such as {shared[0]}."
+        )
 
 
 def excluded_indices(spec: SourceSpec, named: HubName | None, files: Sequence[Path]) -> frozenset[int]:
-    """Returns the places among a run's `old_files` of those that a new run would leave out."""
+    """Returns the indices among a run's `old_files` of those that a new run would leave out."""
     if not (spec.path and spec.old_files) or spec.held_out or (spec.split and spec.split.held_out):
         return frozenset()
     try:
@@ -67,24 +80,50 @@ def excluded_indices(spec: SourceSpec, named: HubName | None, files: Sequence[Pa
 
 
 class AllHeldOutError(InputError):
-    """Of a source that a resumed run has been training on."""
+    """Every file is held out of a source that a resumed run has been training on."""
 
 
-def checked_exclusions(spec: SourceSpec, is_passed_over: Sequence[bool]) -> frozenset[int]:
-    """Returns the places of the files that a resumed source passes over, and refuses if that is all of them."""
-    if all(is_passed_over):
+def checked_exclusions(spec: SourceSpec, is_excluded: Sequence[bool]) -> frozenset[int]:
+    """Returns the indices of the files that a resumed source excludes, and refuses if that is all of them."""
+    if all(is_excluded):
         raise AllHeldOutError(
             f"Every file that this run reads of {spec.label} is held out, so nothing is left to train on. To go on "
             "training on them, name other data in [validation]; the run then resumes where it was."
         )
-    return frozenset(place for place, flag in enumerate(is_passed_over) if flag)
+    return frozenset(place for place, flag in enumerate(is_excluded) if flag)
 
 
-def difference_from_old(spec: SourceSpec, named: HubName | None, data: DataConfig) -> str | None:
-    """What a new run would use that one with `old_files` does not, as the rest of "A new run would".
+def old_files(spec: SourceSpec, named: HubName | None, duplicates: bool) -> list[Path]:
+    """Returns the files as releases listed them before splits were told apart. Their positions count in all."""
+    assert spec.path
+    listed = listed_at(files_at(spec.path, None) if duplicates else files_at(spec.path))
+    files = [
+        file
+        for name, file in listed.items()
+        if kind_of(file) and file.suffix.lower() not in (".xz", ".bz2") and not is_side_file(name, listed)
+    ]
+    if len({kind_of(file) == TOKENS for file in files}) != 1:
+        raise InputError(f"{spec.path_key} = {spec.path!r} no longer has the files that the run began with.")
+    files = files if duplicates else distinct(files, quiet=True)
+    if not named or kind_of(files[0]) == TOKENS:
+        return files
+    files = [file for file in files if named.configuration in file.parts[-3:-1]] or files
+    root = os.path.commonpath([file.parent for file in files])
+    word = re.compile(rf"(?<![a-z]){re.escape(named.split)}(?![a-z])", re.IGNORECASE)
+    return [file for file in files if word.search(str(file.relative_to(root)))] or files
 
-    It is empty if they differ only in files that are passed over, and None if they do not differ.
-    """
+
+class FileChanges(NamedTuple):
+    """How a new run would read a local source otherwise than one with `old_files`, besides excluding some."""
+
+    unread: Sequence[Path] = ()  # files that only a new run would read
+    masked: Sequence[Path] = ()  # token files that have a loss mask
+    old_bytes: int = 0  # of the old files
+    refusal: str = ""  # why a new run would be refused
+
+
+def changes_from_old_files(spec: SourceSpec, named: HubName | None, data: DataConfig) -> FileChanges | None:
+    """Returns None if both would read the source alike."""
     try:
         old = old_files(spec, named, data.keep_duplicate_files)
     except InputError:
@@ -92,7 +131,8 @@ def difference_from_old(spec: SourceSpec, named: HubName | None, data: DataConfi
     try:
         new = local_files(spec, named, data, quiet=True)
     except InputError as error:
-        return f"be refused ({str(error).rstrip('.')})"
-    changes = {"also read": sorted({*new} - {*old}), "apply the loss masks of": [file for file in new if mask_of(file)]}
-    parts = [f"{verb} {len(files):,} files, such as {files[0]}" for verb, files in changes.items() if files]
-    return ", and ".join(parts) if parts or old != new else None
+        return FileChanges(refusal=str(error).rstrip("."))
+    unread, masked = sorted({*new} - {*old}), [file for file in new if mask_of(file)]
+    if old == new and not masked:
+        return None
+    return FileChanges(unread, masked, old_bytes=sum(file.stat().st_size for file in old) if unread else 0)

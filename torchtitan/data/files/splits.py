@@ -23,22 +23,24 @@ _WORD = r"(?<![^\W\d_])({})(?![^\W\d_])"
 _KEYWORD = re.compile(_WORD.format("|".join(_ROLES)))
 # The name of a plain text file is often a title, such as `the-test-of-time.txt`, so the keyword must end it.
 _LAST_KEYWORD = re.compile(_KEYWORD.pattern + r"(?=[-_ \d]*(?:of[-_\d]+)?[./])")
-_PLAIN_TEXT = re.compile(r"\.te?xt(\.\w+)?$")
+PLAIN_TEXT_NAME = re.compile(r"\.te?xt(\.\w+)?($|[?#])", re.IGNORECASE)  # of a file or URL, compressed or not
 
 Read = Callable[[str], bytes]  # gives the start of a file, by its name
 _Splits = dict[str, list[str]]  # the files of each
 
 
 class WantedSplit(NamedTuple):
-    """Only a source that names a hub dataset has a configuration or a split."""
+    """The files that a source asks for. Only one that names a hub dataset has a configuration or a split."""
 
     configuration: str | None = None
     split: str | None = None
     held_out: bool = False
 
 
-def chosen(files: Sequence[str], listed: Container[str], wanted: WantedSplit, read: Read, given: str) -> list[str]:
-    """`files` are the data among the `listed` paths. `given` names their location in messages."""
+def files_of_split(
+    files: Sequence[str], listed: Container[str], wanted: WantedSplit, read: Read, given: str
+) -> list[str]:
+    """Returns the wanted ones of `files`, which are the data among the `listed` paths at the location `given`."""
     root = os.path.commonprefix(list(files)).rfind("/") + 1  # noqa: RUF071 (URLs too)
     declared, rest = _declared(files, listed, wanted, read)
     if wanted.configuration:
@@ -82,9 +84,9 @@ def chosen(files: Sequence[str], listed: Container[str], wanted: WantedSplit, re
 
 
 def _role(name: str) -> str | None:
-    """The last keyword in the path decides."""
+    """Returns the split that a path's last keyword names, if it has one."""
     name = name.lower()
-    words = (_LAST_KEYWORD if _PLAIN_TEXT.search(name) else _KEYWORD).findall(name)
+    words = (_LAST_KEYWORD if PLAIN_TEXT_NAME.search(name) else _KEYWORD).findall(name)
     return _ROLES[words[-1]] if words else None
 
 
@@ -107,11 +109,11 @@ def _of_configuration(files: list[str], root: int, configuration: str, has_card:
 def _declared(
     files: Sequence[str], listed: Container[str], wanted: WantedSplit, read: Read
 ) -> tuple[list[_Splits], list[str]]:
-    """The splits of each dataset that says what they are, and the files that belong to no such dataset."""
+    """Returns the splits of each dataset that says what they are, and the files that belong to no such dataset."""
 
     @functools.cache
     def owner(folder: str) -> str | None:
-        """The nearest file that describes the folder, which is empty or ends in a slash."""
+        """Returns the nearest file that describes the folder, which is empty or ends in a slash."""
         if folder + DATASET_DICT in listed:
             return folder + DATASET_DICT
         if folder + CARD in listed and re.match(rb"(?s)\s*---.*?\nconfigs *:", card(folder + CARD)):
@@ -137,7 +139,7 @@ def _declared(
 
 
 def _by_card(card: str, content: bytes, files: Sequence[str], configuration: str | None) -> _Splits:
-    """Empty if the card describes none of the files, as when they were converted. A copy may be partial."""
+    """Returns the files of each split, or none if the card describes none of them. A copy may be partial."""
     patterns, default = _read_card(card, content)
     root = card.rfind("/") + 1
 
@@ -166,7 +168,7 @@ def _by_card(card: str, content: bytes, files: Sequence[str], configuration: str
 
 
 def _read_card(card: str, content: bytes) -> tuple[dict[str, dict[str, re.Pattern[str]]], str | None]:
-    """The pattern of each configuration and split, and the default configuration."""
+    """Returns the pattern of each configuration and split, and the default configuration."""
     from datasets.data_files import sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
     from fsspec.utils import glob_translate

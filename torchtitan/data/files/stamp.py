@@ -20,4 +20,6 @@ class Stamp(NamedTuple):
 
     def was_replaced_since(self, then: "Stamp") -> bool:
         # A `chmod` changes the status alone, and some FUSE mounts renumber a file. A replacement does both.
-        return (self.inode != then.inode and self.status_changed != then.status_changed) or then.linked > self.linked
+        return (self.inode != then.inode and self.status_changed != then.status_changed) or (
+            then.linked and not self.linked
+        )

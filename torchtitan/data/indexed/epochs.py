@@ -20,19 +20,21 @@ _FRACTIONS = 2**32
 
 
 class LengthPhase(NamedTuple):
-    """A source gives samples of this length from `start` up to the next stretch."""
+    """A source gives samples of this window from `start` up to the next phase."""
 
     window: int
     start: int
 
 
 class Pool(NamedTuple):
+    """Some windows of one length, which an epoch shuffles among themselves."""
+
     window: int
     windows: int
 
 
 class PoolSlice(NamedTuple):
-    """Tokens of a pool, whose windows are laid end to end in their shuffled order."""
+    """A range of a pool's tokens, with its windows laid end to end in their shuffled order."""
 
     pool: int
     start: int
@@ -44,21 +46,23 @@ class PoolSlice(NamedTuple):
 
 
 class Epoch(NamedTuple):
+    """One pass over the corpus, which reads `slices` in turn."""
+
     number: int
     pools: tuple[Pool, ...]  # the last has one window, which is the corpus's tail, and may be empty
-    offset: int  # of the first piece. In an epoch that was resumed, the tokens before it have no pieces
-    pieces: Sequence[PoolSlice]
+    offset: int  # of the first slice. In an epoch that was resumed, the tokens before it have no slices
+    slices: Sequence[PoolSlice]
     lost: Sequence[PoolSlice]  # too few to fill the next sample
 
     @property
     def end(self) -> int:
-        return self.offset + _size(self.pieces)
+        return self.offset + _size(self.slices)
 
     def after(self, offset: int) -> list[PoolSlice]:
         """Returns the unread tokens, ending with those that would be lost."""
-        pieces = collections.deque(self.pieces)
-        _take(pieces, offset - self.offset)
-        return _joined([*pieces, *self.lost])
+        slices = collections.deque(self.slices)
+        _take(slices, offset - self.offset)
+        return _joined([*slices, *self.lost])
 
 
 class PoolLayout:
@@ -82,14 +86,14 @@ class PoolLayout:
             start += (reach // (_FRACTIONS * count) + 1) * length
         return start
 
-    def spans(self, piece: PoolSlice) -> Iterator[range]:
-        """Yields the corpus's tokens that make up that piece."""
-        window, count = self._pools[piece.pool]
-        places, before = range(piece.start // window, -(-piece.stop // window)), self._epoch * count
-        indices = windows_for(range(before + places.start, before + places.stop), count, self.seed_of(piece.pool))
+    def spans(self, part: PoolSlice) -> Iterator[range]:
+        """Yields the corpus's tokens that make up that slice."""
+        window, count = self._pools[part.pool]
+        places, before = range(part.start // window, -(-part.stop // window)), self._epoch * count
+        indices = windows_for(range(before + places.start, before + places.stop), count, self.seed_of(part.pool))
         for place, index in zip(places, indices.tolist(), strict=True):
-            start, at = self.start(piece.pool, index), place * window
-            yield range(start + max(0, piece.start - at), start + min(window, piece.stop - at))
+            start, at = self.start(part.pool, index), place * window
+            yield range(start + max(0, part.start - at), start + min(window, part.stop - at))
 
     def windows_with(self, pool: int, tokens: range) -> range:
         """Returns the windows of a pool that hold any of those tokens."""
@@ -98,7 +102,8 @@ class PoolLayout:
         bounds = (bisect.bisect(range(count), token, key=start) for token in (tokens.start - window, tokens.stop - 1))
         return range(*bounds) if window else range(0)
 
-    def pieces_with(self, pool: int, tokens: range) -> Iterator[PoolSlice]:
+    def slices_with(self, pool: int, tokens: range) -> Iterator[PoolSlice]:
+        """Yields where those of the corpus's tokens come in the pool's shuffled order."""
         (window, count), indices = self._pools[pool], self.windows_with(pool, tokens)
         places = samples_for(indices, self._epoch, count, self.seed_of(pool)) - self._epoch * count
         for index, place in zip(indices, places.tolist(), strict=True):
@@ -109,11 +114,18 @@ class PoolLayout:
         return derive_seed(self._seed, "pool", pool) if pool and self._seed is not None else self._seed
 
 
-_placement = functools.lru_cache(256)(PoolLayout)
+_layout = functools.lru_cache(256)(PoolLayout)
+
+
+class Tail(NamedTuple):
+    """The tokens that an epoch leaves out, since they are too few for the next sample."""
+
+    tokens: int
+    window: int
 
 
 class TokenOrder:
-    """Its memory grows with the number of changes of length, and neither with the corpus nor with the epochs."""
+    """Maps offsets to the corpus's tokens. Its memory grows only with the number of changes of length."""
 
     def __init__(self, size: int, epochs: Sequence[Epoch]) -> None:
         """Each of `epochs` repeats until the next one's offset."""
@@ -124,60 +136,61 @@ class TokenOrder:
         return cls(size, [_new_epoch(size, 0, 0, [LengthPhase(min(window, size), 0)])])
 
     @classmethod
-    def planned(cls, size: int, stretches: Sequence[LengthPhase], shuffled: bool, begun: Epoch | None) -> "TokenOrder":
-        """The last of `stretches` has no end. `begun` has the unread tokens of the epoch that a resume is in."""
-        number, offset = (begun.number + 1, begun.offset) if begun else (0, 0)
-        first, stretches = stretches[:1], _from(stretches, offset, size)
+    def planned(cls, size: int, phases: Sequence[LengthPhase], shuffled: bool, resumed: Epoch | None) -> "TokenOrder":
+        """The last of `phases` has no end. `resumed` has the unread tokens of the epoch that a resume is in."""
+        number, offset = (resumed.number + 1, resumed.offset) if resumed else (0, 0)
+        first, phases = phases[:1], _phases_from(phases, offset, size)
         epochs = []
-        if begun:
-            epochs.append(_shared_out(begun, size, stretches, first[0].start, shuffled) if stretches else begun)
+        if resumed:
+            epochs.append(_replanned(resumed, size, phases, first[0].start, shuffled) if phases else resumed)
             offset = epochs[0].end
-        stretches = stretches or [LengthPhase(begun.pools[0].window if begun else size, offset)]
+        phases = phases or [LengthPhase(resumed.pools[0].window if resumed else size, offset)]
         while True:
-            stretches = _from(stretches, offset, size)
-            epochs.append(epoch := _new_epoch(size, number, offset, stretches))
-            window, repeats = stretches[0].window, 1
+            phases = _phases_from(phases, offset, size)
+            epochs.append(epoch := _new_epoch(size, number, offset, phases))
+            window, repeats = phases[0].window, 1
             if epoch.pools[:-1] == (Pool(window, size // window),):
-                if len(stretches) == 1:
+                if len(phases) == 1:
                     return cls(size, epochs)
-                repeats = max(1, (stretches[1].start - offset - 1) // _size(epoch.pieces))
-            number, offset = number + repeats, offset + repeats * _size(epoch.pieces)
+                repeats = max(1, (phases[1].start - offset - 1) // _size(epoch.slices))
+            number, offset = number + repeats, offset + repeats * _size(epoch.slices)
 
     def epoch_at(self, offset: int) -> Epoch:
         """Returns the epoch of the token at that offset, or else the first that is known."""
         epoch = self._epochs[max(0, bisect.bisect(self._epochs, offset, key=lambda each: each.offset) - 1)]
         if offset < epoch.end:
             return epoch
-        repeats = (offset - epoch.offset) // _size(epoch.pieces)
-        return epoch._replace(number=epoch.number + repeats, offset=epoch.offset + repeats * _size(epoch.pieces))
+        repeats = (offset - epoch.offset) // _size(epoch.slices)
+        return epoch._replace(number=epoch.number + repeats, offset=epoch.offset + repeats * _size(epoch.slices))
 
     def spans(self, offsets: range, seed: int | None) -> Iterator[range]:
         """Yields the corpus's tokens that come at those offsets."""
         at = offsets.start
         while at < offsets.stop:
             epoch = self.epoch_at(at)
-            pieces, stop = collections.deque(epoch.pieces), min(offsets.stop, epoch.end)
-            _take(pieces, at - epoch.offset)
-            for piece in _take(pieces, stop - at):
-                yield from _placement(epoch.pools, epoch.number, seed).spans(piece)
+            slices, stop = collections.deque(epoch.slices), min(offsets.stop, epoch.end)
+            _take(slices, at - epoch.offset)
+            for part in _take(slices, stop - at):
+                yield from _layout(epoch.pools, epoch.number, seed).spans(part)
             at = stop
 
     def find(self, tokens: range, offset: int, seed: int | None, most: int) -> tuple[int, list[range]]:
         """Returns how many windows hold those tokens in the epoch at `offset`, and the offsets of up to `most`."""
         epoch = self.epoch_at(offset)
-        placement, pools = _placement(epoch.pools, epoch.number, seed), range(len(epoch.pools))
-        used = [*pools[:-1], *(piece.pool for piece in epoch.pieces if piece.pool == pools[-1])]
-        count = sum(len(placement.windows_with(pool, tokens)) for pool in set(used))
+        layout, pools = _layout(epoch.pools, epoch.number, seed), range(len(epoch.pools))
+        used = [*pools[:-1], *(part.pool for part in epoch.slices if part.pool == pools[-1])]
+        count = sum(len(layout.windows_with(pool, tokens)) for pool in set(used))
         if count > most:
             return count, []
-        parts, found, at = {pool: [*placement.pieces_with(pool, tokens)] for pool in used}, [], epoch.offset
-        for piece in epoch.pieces:
-            shared = ((max(part.start, piece.start), min(part.stop, piece.stop)) for part in parts[piece.pool])
-            found += [range(at + low - piece.start, at + high - piece.start) for low, high in shared if low < high]
-            at += piece.size
+        parts, found, at = {pool: [*layout.slices_with(pool, tokens)] for pool in used}, [], epoch.offset
+        for part in epoch.slices:
+            shared = ((max(each.start, part.start), min(each.stop, part.stop)) for each in parts[part.pool])
+            found += [range(at + low - part.start, at + high - part.start) for low, high in shared if low < high]
+            at += part.size
         return count, found
 
     def epochs(self, offset: int) -> float:
+        """Returns the epochs that are complete at that offset, with the fraction of the present one."""
         epoch = self.epoch_at(offset - 1)
         whole = self._size - _size(epoch.lost)
         return ((epoch.number + 1) * whole - (epoch.end - offset)) / whole
@@ -186,6 +199,12 @@ class TokenOrder:
         """Returns the tokens that fill no sample in the epoch that was last read."""
         return _size(self.epoch_at(offset - 1).lost)
 
+    def longest_tail(self, offset: int) -> Tail:
+        """Returns the longest tail of the epochs that are complete at that offset."""
+        complete = (epoch for epoch in self._epochs if epoch.end <= offset)
+        tails = (Tail(_size(epoch.lost), self.epoch_at(epoch.end).pools[0].window) for epoch in complete)
+        return max(tails, default=Tail(0, 0))
+
     def state(self, offset: int) -> dict[str, Any]:
         """Returns the epoch that was last read, as JSON values."""
         epoch = self.epoch_at(offset - 1)
@@ -193,20 +212,20 @@ class TokenOrder:
         return {"number": epoch.number, "pools": pools, "unread": unread, "lost": _size(epoch.lost)}
 
 
-def begun_epoch(saved: Mapping[str, Any], offset: int) -> Epoch:
-    """`saved` is the result of `TokenOrder.state` at that offset."""
-    unread = collections.deque(PoolSlice(*piece) for piece in saved["unread"])
-    pieces = _take(unread, _size(unread) - saved["lost"])
-    return Epoch(saved["number"], tuple(Pool(*pool) for pool in saved["pools"]), offset, pieces, list(unread))
+def resumed_epoch(saved: Mapping[str, Any], offset: int) -> Epoch:
+    """Returns the epoch of which `saved` is the `TokenOrder.state` at that offset."""
+    unread = collections.deque(PoolSlice(*part) for part in saved["unread"])
+    slices = _take(unread, _size(unread) - saved["lost"])
+    return Epoch(saved["number"], tuple(Pool(*pool) for pool in saved["pools"]), offset, slices, list(unread))
 
 
-def _from(stretches: Sequence[LengthPhase], offset: int, size: int) -> list[LengthPhase]:
-    """Returns those that give samples from `offset` on, up to one whose samples are longer than the corpus."""
+def _phases_from(phases: Sequence[LengthPhase], offset: int, size: int) -> list[LengthPhase]:
+    """Returns the phases that give samples from `offset` on, up to one whose samples are longer than the corpus."""
     kept: list[LengthPhase] = []
-    for at, (window, start) in enumerate(stretches):
+    for at, (window, start) in enumerate(phases):
         if not at and offset < start:
             start += (offset - start) // window * window
-        if at + 1 < len(stretches) and stretches[at + 1].start <= max(start, offset):
+        if at + 1 < len(phases) and phases[at + 1].start <= max(start, offset):
             continue
         if window > size:
             break
@@ -215,12 +234,12 @@ def _from(stretches: Sequence[LengthPhase], offset: int, size: int) -> list[Leng
     return kept
 
 
-def _filling(stretches: Sequence[LengthPhase], offset: int, tokens: int) -> list[Pool]:
+def _pools_filled_by(phases: Sequence[LengthPhase], offset: int, tokens: int) -> list[Pool]:
     """Returns the samples from `offset` on that so many tokens fill. The first may be the rest of a sample."""
     pools = []
-    if rest := min(tokens, (stretches[0].start - offset) % stretches[0].window):
+    if rest := min(tokens, (phases[0].start - offset) % phases[0].window):
         pools, offset, tokens = [Pool(rest, 1)], offset + rest, tokens - rest
-    for (window, _), later in itertools.zip_longest(stretches, stretches[1:]):
+    for (window, _), later in itertools.zip_longest(phases, phases[1:]):
         wanted = (later.start - offset) // window if later else tokens + 1
         if count := min(wanted, tokens // window):
             pools.append(Pool(window, count))
@@ -230,62 +249,63 @@ def _filling(stretches: Sequence[LengthPhase], offset: int, tokens: int) -> list
     return pools
 
 
-def _new_epoch(size: int, number: int, offset: int, stretches: Sequence[LengthPhase]) -> Epoch:
-    pools = _filling(stretches, offset, size)
-    pieces = [PoolSlice(pool, 0, window * count) for pool, (window, count) in enumerate(pools)]
-    tail = size - _size(pieces)
-    return Epoch(number, (*pools, Pool(tail, 1)), offset, pieces, [PoolSlice(len(pools), 0, tail)] if tail else [])
+def _new_epoch(size: int, number: int, offset: int, phases: Sequence[LengthPhase]) -> Epoch:
+    pools = _pools_filled_by(phases, offset, size)
+    slices = [PoolSlice(pool, 0, window * count) for pool, (window, count) in enumerate(pools)]
+    tail = size - _size(slices)
+    return Epoch(number, (*pools, Pool(tail, 1)), offset, slices, [PoolSlice(len(pools), 0, tail)] if tail else [])
 
 
-def _shared_out(begun: Epoch, size: int, stretches: Sequence[LengthPhase], unskipped: int, shuffled: bool) -> Epoch:
-    """Shares the unread tokens among the stretches. Doing so again after any sample changes nothing.
+def _replanned(resumed: Epoch, size: int, phases: Sequence[LengthPhase], unskipped: int, shuffled: bool) -> Epoch:
+    """Shares the unread tokens among the phases. Doing so again after any sample changes nothing.
 
     A run that skips steps may stand within a sample of one that skips none, or before `unskipped`, where that one
     stands. Those tokens keep their order.
     """
-    unread, (window, start) = collections.deque(begun.after(begun.offset)), stretches[0]
-    pieces = _take(unread, max(unskipped - begun.offset, (start - begun.offset) % window))
-    offset = begun.offset + _size(pieces)
-    wanted = _filling(_from(stretches, offset, size), offset, _size(unread))
+    unread, (window, start) = collections.deque(resumed.after(resumed.offset)), phases[0]
+    slices = _take(unread, max(unskipped - resumed.offset, (start - resumed.offset) % window))
+    offset = resumed.offset + _size(slices)
+    wanted = _pools_filled_by(_phases_from(phases, offset, size), offset, _size(unread))
 
     whole, others = collections.defaultdict[int, collections.deque[PoolSlice]](collections.deque), []
-    for piece in _joined(sorted(unread)):
-        window = begun.pools[piece.pool].window
-        low, high = -(-piece.start // window) * window, piece.stop // window * window
-        if shuffled and low < high and piece.pool < len(begun.pools) - 1:
-            whole[window].append(piece._replace(start=low, stop=high))
-            others += [piece._replace(stop=low), piece._replace(start=high)]
+    for part in _joined(sorted(unread)):
+        window = resumed.pools[part.pool].window
+        low, high = -(-part.start // window) * window, part.stop // window * window
+        if shuffled and low < high and part.pool < len(resumed.pools) - 1:
+            whole[window].append(part._replace(start=low, stop=high))
+            others += [part._replace(stop=low), part._replace(start=high)]
         else:
-            others.append(piece)
+            others.append(part)
     own = [_take(whole[window], window * count) for window, count in wanted]
     left = collections.deque(_joined(sorted(itertools.chain(others, *whole.values()))))
     for (window, count), its in zip(wanted, own, strict=True):
-        pieces += [*its, *_take(left, window * count - _size(its))]
-    return begun._replace(pieces=pieces, lost=list(left))
+        slices += [*its, *_take(left, window * count - _size(its))]
+    return resumed._replace(slices=slices, lost=list(left))
 
 
-def _size(pieces: Iterable[PoolSlice]) -> int:
-    return sum(piece.size for piece in pieces)
+def _size(slices: Iterable[PoolSlice]) -> int:
+    return sum(part.size for part in slices)
 
 
-def _take(pieces: collections.deque[PoolSlice], tokens: int) -> list[PoolSlice]:
+def _take(slices: collections.deque[PoolSlice], tokens: int) -> list[PoolSlice]:
     """Removes and returns the first so many tokens, or all if there are fewer."""
     taken = []
-    while pieces and tokens > 0:
-        piece = pieces.popleft()
-        if piece.size > tokens:
-            pieces.appendleft(piece._replace(start=piece.start + tokens))
-            piece = piece._replace(stop=piece.start + tokens)
-        taken.append(piece)
-        tokens -= piece.size
+    while slices and tokens > 0:
+        part = slices.popleft()
+        if part.size > tokens:
+            slices.appendleft(part._replace(start=part.start + tokens))
+            part = part._replace(stop=part.start + tokens)
+        taken.append(part)
+        tokens -= part.size
     return taken
 
 
-def _joined(pieces: Iterable[PoolSlice]) -> list[PoolSlice]:
+def _joined(slices: Iterable[PoolSlice]) -> list[PoolSlice]:
+    """Merges adjacent slices of one pool, and drops empty ones."""
     joined: list[PoolSlice] = []
-    for piece in pieces:
-        if joined and (joined[-1].pool, joined[-1].stop) == (piece.pool, piece.start):
-            joined[-1] = joined[-1]._replace(stop=piece.stop)
-        elif piece.size:
-            joined.append(piece)
+    for part in slices:
+        if joined and (joined[-1].pool, joined[-1].stop) == (part.pool, part.start):
+            joined[-1] = joined[-1]._replace(stop=part.stop)
+        elif part.size:
+            joined.append(part)
     return joined

@@ -11,7 +11,10 @@ _BLOCK = 1024
 
 
 def permute(indices: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
-    """A Feistel network permutes a power of four; walking its cycles until they re-enter keeps it to `size`."""
+    """Maps indices below `size` to their places in the permutation with that key.
+
+    A Feistel network permutes a power of four, and walking its cycles until they re-enter keeps it to `size`.
+    """
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     round_keys = [np.uint64(derive_seed(key, number)) for number in range(_ROUNDS)]
@@ -30,14 +33,14 @@ def permute(indices: np.ndarray, size: int, key: int, inverse: bool = False) -> 
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
+    """Applies SplitMix64's finaliser."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
 def windows_for(samples: range, windows: int, seed: int | None) -> np.ndarray:
-    """Which window each global sample index reads. With no seed, they are read in order."""
+    """Returns the window that each sample reads, of so many `windows` an epoch. With no seed, they are in order."""
     if seed is None or not samples:
         return np.arange(samples.start, samples.stop) % windows
     parts, sample = [], samples.start
@@ -49,7 +52,7 @@ def windows_for(samples: range, windows: int, seed: int | None) -> np.ndarray:
 
 
 def samples_for(indices: range, epoch: int, windows: int, seed: int | None) -> np.ndarray:
-    """The samples that read those windows in that epoch."""
+    """Returns the samples that read those windows in that epoch, which inverts `windows_for`."""
     places = np.arange(indices.start, indices.stop)
     if seed is not None:
         places = permute(places, windows, derive_seed(seed, "epoch", epoch), inverse=True)
@@ -58,6 +61,6 @@ def samples_for(indices: range, epoch: int, windows: int, seed: int | None) -> n
 
 @functools.lru_cache(256)
 def _block(number: int, windows: int, seed: int, epoch: int) -> np.ndarray:
-    """Permuting a thousand indices takes hardly longer than permuting one batch's."""
+    """Permutes a block of indices, which takes hardly longer than one batch's."""
     indices = np.arange(number * _BLOCK, min(windows, (number + 1) * _BLOCK))
     return permute(indices, windows, derive_seed(seed, "epoch", epoch))

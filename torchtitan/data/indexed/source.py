@@ -1,156 +1,248 @@
-"""Samples by global index, so that any rank can read any of them."""
+"""Sources of which any rank can read any sample by its index."""
 
 import bisect
-import copy
+import functools
+import itertools
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from torchtitan.data.indexed.epochs import LengthPhase, TokenOrder, begun_epoch
+from torchtitan.config.keys import is_set
+from torchtitan.config.schema import Config
+from torchtitan.data.indexed.epochs import LengthPhase, TokenOrder, resumed_epoch
+from torchtitan.data.schedule import MixturePosition, SampleSchedule, consecutive_runs
+from torchtitan.data.source import DocumentSpread, ReadRequest, Source, SourceMetrics
 from torchtitan.data.tokens.corpus import Corpus, Windows
+from torchtitan.data.tokens.folder_reader import manifests_of
 from torchtitan.data.tokens.token_file import Origin
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, count_of
+from torchtitan.layout.timeline import StepPlan
 from torchtitan.runtime.seeds import keyed_generator
 
+# While data.max_lost_fraction is unset, a tail this short is only counted, so that a toy corpus needs no setting.
+_TOLERATED_TAIL = 2047
+_MOST_SPREAD_SAMPLES = 1000
 _SYNTHETIC_DOCUMENTS = 3  # in a window, on average
 
 
-class Samples(Protocol):
-    description: str
-    fingerprint: str
-    size: int  # in tokens; 0 if there is no end
+class IndexedSource(Source):
+    @abstractmethod
+    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> Windows:
+        """Returns those samples, with the length and the numbers that they have at `position`."""
 
-    def resized(self, window: int, seed: int, shift: int = 0) -> "Samples":
-        """Returns the samples of that length, in that seed's order if they are shuffled. `shift` is a `Position`'s."""
+    def read(self, request: ReadRequest) -> None:
+        step, own = request.samples, request.own
+        rows = np.flatnonzero(step.sources[own.start : own.stop] == self.index)
+        for samples in consecutive_runs(step.indices[own.start + rows]):
+            part = self.read_samples(samples, step.after, request.mark_documents)
+            if len(samples) == len(own):
+                request.windows = part
+            else:
+                for whole, values in zip(request.windows, part, strict=True):
+                    whole[rows[: len(samples)]] = values
+            rows = rows[len(samples) :]
 
-    def read(self, samples: range, documents: bool = False) -> Windows: ...
 
-    def origins(self, sample: int) -> list[Origin]:
-        """The documents in that sample."""
+class CorpusSource(IndexedSource):
+    corpus: Corpus
+
+    def __init__(self, name: str, index: int, corpus: Corpus, window: int, shuffle: bool) -> None:
+        """`window` is that of the first phase which reads the source."""
+        super().__init__(name, index, corpus.fingerprint)
+        self.corpus, self._first_window, self._shuffle = corpus, window, shuffle
+        self._seed: int | None = None  # None reads the corpus in order
+
+    @functools.cached_property
+    def _empty_records(self) -> int:
+        return sum(manifest.skipped for manifest in manifests_of(self.corpus))
 
 
-class TokenSource:
-    """A corpus split into disjoint windows. An epoch leaves out only the tokens that are too few for another."""
+class TokenSource(CorpusSource):
+    """A corpus of plain text, cut into disjoint windows. An epoch leaves out only a tail too short for another."""
 
-    def __init__(self, corpus: Corpus, window: int, seed: int | None, fingerprint: str | None = None) -> None:
-        self._corpus, self._window, self._seed, self._shift = corpus, window, seed, 0
+    is_windowed = True
+
+    def __init__(self, name: str, index: int, corpus: Corpus, window: int, shuffle: bool) -> None:
+        super().__init__(name, index, corpus, window, shuffle)
         self._planned: TokenOrder | None = None
-        self.size = corpus.size
-        self._check_size()
-        self.description = f"{corpus.name}: {corpus.size:,} tokens, {corpus.size // window:,} samples an epoch"
-        self.fingerprint = fingerprint or corpus.fingerprint()
+        self._check_size(window)
 
-    def _check_size(self) -> None:
-        if self.size < self._window:
+    @property
+    def description(self) -> str:
+        size, samples = self.corpus.size, self.corpus.size // self._first_window
+        return f"{self.corpus.name}: {size:,} tokens, {count_of(samples, 'sample')} an epoch"
+
+    def _check_size(self, window: int) -> None:
+        if self.corpus.size < window:
             raise InputError(
-                f"{self._corpus.name} has {self.size} tokens, but one sample needs {self._window}. "
+                f"{self.corpus.name} has {count_of(self.corpus.size, 'token')}, but one sample needs {window}. "
                 "Add text, or lower training.seq_len."
             )
 
-    def plan(self, stretches: Sequence[LengthPhase] | None, saved: Mapping[str, Any], offset: int, seed: int) -> None:
-        """Goes on from `offset`, where `saved` was the result of `state`. With no stretches, each length is alone."""
-        if stretches is None:
-            self._planned = None
+    def check_lengths(self, phases: Sequence[StepPlan]) -> None:
+        for phase in phases:
+            if self.corpus.size <= phase.seq_len:
+                raise InputError(
+                    f"{self.name} has {self.corpus.size} tokens, but one sample of {phase.origin} needs "
+                    f"{phase.seq_len + 1}. Add text, lower that seq_len, or give the source a weight of 0 there."
+                )
+
+    def check_losses(self, config: Config, schedule: SampleSchedule, end: MixturePosition) -> None:
+        size, limit = self.corpus.size, config.data.max_lost_fraction
+        allowed = limit * size
+        if not is_set(config, "data.max_lost_fraction"):
+            allowed = max(allowed, _TOLERATED_TAIL)
+        if not (phases := schedule.offset_phases(self.index)):
             return
-        begun = None
-        if offset:
-            epoch = saved.get("epoch") or TokenOrder.of_one_length(self.size, saved["window"]).state(offset)
-            begun = begun_epoch(epoch, offset)
-        stretches = stretches or ([] if begun else [LengthPhase(self._window, 0)])
-        self._planned = TokenOrder.planned(self.size, stretches, self._seed is not None, begun)
+        tail = TokenOrder.planned(size, phases, self._shuffle, None).longest_tail(end.offset(self.index))
+        if tail.tokens <= allowed:
+            return
+        seq_len = _fitting_seq_len(size, tail.window - 1, allowed, has_one_length=len(phases) == 1)
+        remedy = f"A seq_len of {seq_len:,} would do. Or raise" if seq_len else "Add text, or raise"
+        raise InputError(
+            f"{self.name} loses {tail.tokens:,} of its {size:,} tokens ({tail.tokens / size:.1%}) in an epoch, since "
+            f"they fill no sample at a seq_len of {tail.window - 1:,}, which is more than data.max_lost_fraction = "
+            f"{limit:g}. {remedy} data.max_lost_fraction to train without those tokens."
+        )
 
-    def order(self, window: int) -> TokenOrder:
-        return self._planned or TokenOrder.of_one_length(self.size, window)
+    def restore(self, saved: Mapping[str, Any], seed: int, schedule: SampleSchedule, position: MixturePosition) -> None:
+        self._seed = seed if self._shuffle else None
+        self._planned = self._plan(saved, schedule.offset_phases(self.index), position.offset(self.index))
 
-    def state(self, offset: int, window: int) -> dict[str, Any]:
-        """Empty where the offset says it all, as in a job with one length."""
-        epoch = self.order(window).state(offset)
-        is_implied = not offset or epoch == TokenOrder.of_one_length(self.size, window).state(offset)
+    def _plan(self, saved: Mapping[str, Any], phases: Sequence[LengthPhase] | None, offset: int) -> TokenOrder | None:
+        if phases is None:
+            return None
+        if not offset:
+            phases = phases or [LengthPhase(self._first_window, 0)]
+            return TokenOrder.planned(self.corpus.size, phases, self._shuffle, None)
+        epoch = saved.get("epoch") or self._epoch_of_one_length(offset, saved["window"])
+        return TokenOrder.planned(self.corpus.size, phases, self._shuffle, resumed_epoch(epoch, offset))
+
+    def _order(self, window: int) -> TokenOrder:
+        return self._planned or TokenOrder.of_one_length(self.corpus.size, window)
+
+    def _epoch_of_one_length(self, offset: int, window: int) -> dict[str, Any]:
+        return TokenOrder.of_one_length(self.corpus.size, window).state(offset)
+
+    def state(self, position: MixturePosition) -> dict[str, Any]:
+        """It is empty where the offset says it all, as in a job with one length."""
+        offset = position.offset(self.index)
+        epoch = self._order(position.window).state(offset)
+        is_implied = not offset or epoch == self._epoch_of_one_length(offset, position.window)
         return {} if is_implied else {"epoch": epoch}
 
-    def resized(self, window: int, seed: int, shift: int = 0) -> "TokenSource":
-        other = copy.copy(self)
-        other._window, other._seed, other._shift = window, None if self._seed is None else seed, shift
-        other._check_size()
-        return other
+    def metrics(self, position: MixturePosition) -> SourceMetrics:
+        order, offset = self._order(position.window), position.offset(self.index)
+        return SourceMetrics(
+            epochs=order.epochs(offset),
+            size=self.corpus.size,
+            empty_records=self._empty_records,
+            lost_tokens=order.lost(offset) + position.passed[self.index],
+        )
 
-    def spans(self, samples: range) -> list[list[range]]:
+    def _spans(self, samples: range, position: MixturePosition) -> list[list[range]]:
         """Returns each sample's tokens in the corpus. One has several spans only if the recipe did not foresee it."""
-        offsets = range(self._shift + samples.start * self._window, self._shift + samples.stop * self._window)
+        window, shift = position.window, position.shifts[self.index]
+        self._check_size(window)
+        offsets = range(shift + samples.start * window, shift + samples.stop * window)
         rows, room = list[list[range]](), 0
-        for span in self.order(self._window).spans(offsets, self._seed):
+        for span in self._order(window).spans(offsets, self._seed):
             while span:
                 if not room:
                     rows.append([])
-                    room = self._window
+                    room = window
                 rows[-1].append(span[:room])
                 span, room = span[room:], room - len(rows[-1][-1])
         return rows
 
-    def origins(self, sample: int) -> list[Origin]:
-        (spans,) = self.spans(range(sample, sample + 1))
-        return [origin for span in spans for origin in self._corpus.origins(span.start, len(span))]
-
-    def find(self, origin: Origin, sample: int, most: int) -> tuple[int, list[range]]:
-        """As `TokenOrder.find`, for one of that sample's documents."""
-        (spans,) = self.spans(range(sample, sample + 1))
-
-        def is_other(token: int) -> bool:
-            return origin not in self._corpus.origins(token, 1)
-
-        starts = (at for span in spans for at in (span.start, *self._corpus.document_starts(span.start, span.stop)))
-        inside = next((start for start in starts if not is_other(start)), None)
-        if inside is None:  # an empty document
-            return 0, []
-        before, after = (
-            bisect.bisect(side, False, key=is_other) for side in (range(inside)[::-1], range(inside, self.size))
-        )
-        tokens, offset = range(inside - before, inside + after), self._shift + sample * self._window
-        return self.order(self._window).find(tokens, offset, self._seed, most)
-
-    def read(self, samples: range, documents: bool = False) -> Windows:
-        rows = self.spans(samples)
+    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> Windows:
+        rows = self._spans(samples, position)
         if all(len(spans) == 1 for spans in rows):
-            return self._corpus.read([span.start for (span,) in rows], self._window, documents)
-        windows = Windows.blank(len(rows), self._window)
+            return self.corpus.read([span.start for (span,) in rows], position.window, mark_documents)
+        windows = Windows.blank(len(rows), position.window)
         for row, spans in enumerate(rows):
             column = 0
             for span in spans:
-                for whole, part in zip(windows, self._corpus.read([span.start], len(span), documents), strict=True):
-                    whole[row, column : column + len(span)] = part[0]
-                if documents and column:  # the text before it is unrelated
+                windows.put(row, column, self.corpus.read([span.start], len(span), mark_documents))
+                if mark_documents and column:  # the text before it is unrelated
                     windows.opens[row, column] = True
                 column += len(span)
         return windows
 
+    def origins(self, sample: int, position: MixturePosition) -> list[Origin]:
+        (spans,) = self._spans(range(sample, sample + 1), position)
+        return [origin for span in spans for origin in self.corpus.origins(span.start, len(span))]
+
+    def spread(self, sample: int, schedule: SampleSchedule, position: MixturePosition) -> list[DocumentSpread]:
+        (spans,) = self._spans(range(sample, sample + 1), position)
+        order, offset = self._order(position.window), position.shifts[self.index] + sample * position.window
+        found = []
+        for origin in dict.fromkeys(self.origins(sample, position)):
+            count, parts = 0, list[range]()
+            if tokens := self._tokens_of(origin, spans):
+                count, parts = order.find(tokens, offset, self._seed, _MOST_SPREAD_SAMPLES)
+            steps = {step for part in parts for step in schedule.steps_with(self.index, part, position.window)}
+            found.append(DocumentSpread(origin, count, sorted(steps)))
+        return found
+
+    def _tokens_of(self, document: Origin, spans: Sequence[range]) -> range:
+        """Returns all of a document's tokens in the corpus, given spans of which one touches it."""
+
+        def is_other(token: int) -> bool:
+            return document not in self.corpus.origins(token, 1)
+
+        starts = (at for span in spans for at in (span.start, *self.corpus.document_starts(span.start, span.stop)))
+        inside = next((start for start in starts if not is_other(start)), None)
+        if inside is None:  # the document is empty
+            return range(0)
+        before = bisect.bisect(range(inside)[::-1], False, key=is_other)
+        after = bisect.bisect(range(inside, self.corpus.size), False, key=is_other)
+        return range(inside - before, inside + after)
+
+
+def _fitting_seq_len(size: int, too_long: int, allowed: float, has_one_length: bool) -> int | None:
+    """Returns a shorter length whose tail has at most `allowed` tokens, or None if there is none.
+
+    Powers of two come first, since they suit any layout. Among other lengths, a tail can be as long as `seq_len`.
+    """
+    powers = (2**power for power in reversed(range(too_long.bit_length())) if 2**power < too_long)
+    for seq_len in itertools.chain(powers, range(too_long - 1, 0, -1)):
+        if (size % (seq_len + 1) if has_one_length else seq_len) <= allowed:
+            return seq_len
+    return None
+
+
+class SyntheticSource(IndexedSource):
+    def __init__(self, name: str, index: int, vocab_size: int) -> None:
+        super().__init__(name, index, "synthetic")
+        self._vocab_size, self._seed = vocab_size, 0
+
     @property
-    def corpus(self) -> Corpus:
-        return self._corpus
+    def description(self) -> str:
+        return "synthetic tokens"
+
+    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> Windows:
+        return synthetic_windows(samples, position.window, self._vocab_size, self._seed, mark_documents)
+
+    def state(self, position: MixturePosition) -> dict[str, Any]:
+        return {}
+
+    def restore(self, saved: Mapping[str, Any], seed: int, schedule: SampleSchedule, position: MixturePosition) -> None:
+        self._seed = seed
+
+    def metrics(self, position: MixturePosition) -> SourceMetrics:
+        return SourceMetrics()
 
 
-class SyntheticSource:
-    """Endless random tokens. Low ids are the more common, as in text, so that there is something to learn."""
-
-    description = "synthetic tokens"
-    fingerprint = "synthetic"
-    size = 0
-
-    def __init__(self, window: int, vocab_size: int, seed: int) -> None:
-        self._window, self._vocab_size, self._seed = window, vocab_size, seed
-
-    def resized(self, window: int, seed: int, shift: int = 0) -> "SyntheticSource":
-        return SyntheticSource(window, self._vocab_size, seed)
-
-    def origins(self, sample: int) -> list[Origin]:
-        return []
-
-    def read(self, samples: range, documents: bool = False) -> Windows:
-        windows = Windows.blank(len(samples), self._window)
-        for row, index in enumerate(samples):
-            chance = keyed_generator(self._seed, "sample", index)
-            ranks = ((self._vocab_size + 1) ** chance.random(self._window)).astype(np.int64)
-            windows.tokens[row] = ranks.clip(max=self._vocab_size) - 1
-            if documents:
-                windows.opens[row] = chance.random(self._window) < _SYNTHETIC_DOCUMENTS / self._window
-        return windows
+def synthetic_windows(samples: range, window: int, vocab_size: int, seed: int, mark_documents: bool) -> Windows:
+    """Returns random tokens. Low ids are the more common, as in text, so that there is something to learn."""
+    windows = Windows.blank(len(samples), window)
+    for row, index in enumerate(samples):
+        generator = keyed_generator(seed, "sample", index)
+        ranks = ((vocab_size + 1) ** generator.random(window)).astype(np.int64)
+        windows.tokens[row] = ranks.clip(max=vocab_size) - 1
+        if mark_documents:
+            windows.opens[row] = generator.random(window) < _SYNTHETIC_DOCUMENTS / window
+    return windows

@@ -14,7 +14,7 @@ from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, kind_of
 from torchtitan.data.files.stamp import Stamp
 from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.data.tokens.token_folder import is_finished, read_manifest, write_tokens
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
 from torchtitan.progress import advance
 from torchtitan.storage.errors import reading, reported_as
@@ -40,7 +40,7 @@ def cached_tokens(
     find_chat: Callable[[], ChatEncoder | None] = lambda: None,
     launch: str | None = None,
 ) -> TokenFolder:
-    """All of the text, or with `enough` at least that many of its first tokens.
+    """Returns the cache's entry for all of the text, or with `enough` for at least that many of its first tokens.
 
     `find_chat` reads the first document, so plain text that is in the cache already does without it.
     Text that may change unseen is read anew once for each `launch`, or at each call if that is None.
@@ -68,12 +68,12 @@ def cached_tokens(
                         (folder / MANIFEST).unlink(missing_ok=True)
                     write_tokens(text, tokenizer, folder, enough=enough, before_write=claim.check, chat=chat)
     if skipped := read_manifest(folder).skipped:
-        logger.warning(f"Skipped {skipped:,} records with no text.")
+        logger.warning(f"Skipped {count_of(skipped, 'record')} with no text.")
     return TokenFolder(folder, text)
 
 
 def _read_anew(text: ShardedText, tokenizer: Tokenizer, note: Path, enough: int, chat: ChatEncoder | None) -> Path:
-    """The entry is named by all that it holds, so equal launches share one. `note` tells the other ranks that name."""
+    """Tokenises into an entry named by all that it holds, so equal launches share one. `note` tells that name."""
     cache, draft = note.parent, note.with_suffix(".draft")
     with _writing(cache):
         cache.mkdir(parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def _read_anew(text: ShardedText, tokenizer: Tokenizer, note: Path, enough: int,
 
 
 def content_identity(files: Sequence[Path], variant: str, cache: Path) -> str:
-    """`variant` is whatever else decides what is read from the files."""
+    """Returns a digest of the files' whole content. `variant` is whatever else decides what is read from them."""
     with _writing(cache):
         return digest_of(variant, *(f"{kind_of(file)} {_digest(file, cache)}" for file in files))
 
@@ -111,7 +111,7 @@ def readable_stat(file: Path) -> os.stat_result:
 
 
 def _digest(file: Path, cache: Path) -> str:
-    """A digest of the whole content. A large file's is cached for as long as the file system shows it unchanged."""
+    """Hashes a file. A large one's digest is cached for as long as the file system shows it unchanged."""
     stat = readable_stat(file)
     if stat.st_size <= _REMEMBER_ABOVE_BYTES:
         return hash_file(file)

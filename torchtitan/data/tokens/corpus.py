@@ -1,8 +1,9 @@
-"""Token files end to end, read as one."""
+"""A corpus of token files, and the windows that are read from it."""
 
 import bisect
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +14,19 @@ from torchtitan.errors import InputError
 from torchtitan.progress import advance
 
 _PROBES, _PROBE_TOKENS = 256, 2048
-_Part = tuple[TokenFile, int, int]  # a file, and the range within it
+
+
+class _FileRange(NamedTuple):
+    file: TokenFile
+    low: int
+    high: int
 
 
 class Windows(NamedTuple):
-    """Each is [samples, seq_len + 1]."""
+    """A batch of samples on the host. Each array is [samples, seq_len + 1]."""
 
     tokens: np.ndarray  # int64, all within the vocabulary
-    opens: np.ndarray  # whether a document begins at each; all false unless documents were asked for
+    opens: np.ndarray  # whether a document begins at each token; all false unless documents were asked for
     masked: np.ndarray  # whether the loss leaves it out; all false in text with no mask
 
     @classmethod
@@ -28,25 +34,36 @@ class Windows(NamedTuple):
         return cls(*(np.zeros((samples, length), dtype) for dtype in (np.int64, bool, bool)))
 
     def pad(self, rows: slice | np.ndarray) -> None:
-        """Before conversations are put into blank rows. A token of padding attends only to itself."""
+        """Fills blank rows with padding, before conversations go into them. Padding attends only to itself."""
         self.opens[rows] = self.masked[rows] = True
 
+    def put(self, row: int, column: int, part: "Windows") -> None:
+        """Copies the single row of `part` into that place."""
+        for whole, values in zip(self, part, strict=True):
+            whole[row, column : column + values.shape[1]] = values[0]
+
     def padding(self, row: int) -> int:
-        """How many of that row's last tokens are."""
+        """Returns the number of padding tokens at the end of the row."""
         return int((self.opens[row] & self.masked[row] & (self.tokens[row] == 0))[::-1].cumprod().sum())
 
     def positions(self) -> np.ndarray:
-        """[samples, seq_len], counted from the start of the document or of the window, whichever is later."""
+        """Returns [samples, seq_len], counted from the start of the document or the window, whichever is later."""
         steps = np.arange(self.opens.shape[1] - 1)
         return steps - np.maximum.accumulate(steps * self.opens[:, :-1], axis=1)
 
 
 class Corpus:
+    """Token files end to end, read as one sequence of tokens."""
+
     def __init__(
-        self, name: str, files: Sequence[TokenFile], vocab_size: int, parts: Sequence[_Part] | None = None
+        self, name: str, files: Sequence[TokenFile], vocab_size: int, parts: Sequence[_FileRange] | None = None
     ) -> None:
+        """With `parts`, it has only those ranges of the files."""
         self.name, self.files, self._vocab_size = name, files, vocab_size
-        self._parts = [(file, 0, file.tokens.length) for file in files] if parts is None else parts
+        self._parts = [_FileRange(file, 0, file.tokens.length) for file in files] if parts is None else parts
+        self._excluded_in: Mapping[TokenFile, Sequence[range]] = {}
+        self.excluded: list[range] = []  # held-out tokens in which a resumed run's position counts, in order
+        self.excluded_names: Sequence[str] = ()  # the files that those were read from
         self._starts = [0, *itertools.accumulate(high - low for _, low, high in self._parts)]
         self.size, self.file_count = self._starts[-1], len(files)
         kinds = {file.mask is not None: file for file in files if file.tokens.length}
@@ -58,10 +75,20 @@ class Corpus:
         self.holds_conversations = True in kinds
         self.has_loss_masks = any(file.counted for file in files)
 
-    def only(self, stretches: Sequence[range]) -> "Corpus":
-        """Those stretches of it, end to end."""
-        parts = [span[:3] for stretch in stretches for span in self._spans(stretch.start, len(stretch))]
-        return Corpus(self.name, self.files, self._vocab_size, parts)
+    def only(self, ranges: Sequence[range]) -> "Corpus":
+        """Returns a corpus of those ranges of this one, end to end."""
+        parts = [_FileRange(*span[:3]) for tokens in ranges for span in self._spans(tokens.start, len(tokens))]
+        corpus = Corpus(self.name, self.files, self._vocab_size, parts)
+        corpus.exclude(self._excluded_in, self.excluded_names)
+        return corpus
+
+    def exclude(self, ranges: Mapping[TokenFile, Sequence[range]], names: Sequence[str]) -> None:
+        """Marks those tokens of each file as `excluded`. They keep their place, and a source must not read them."""
+        self._excluded_in, self.excluded_names, self.excluded = ranges, names, []
+        for (file, low, high), start in zip(self._parts, self._starts, strict=False):
+            for tokens in ranges.get(file, ()):
+                if shared := range(max(low, tokens.start), min(high, tokens.stop)):
+                    self.excluded.append(range(start + shared.start - low, start + shared.stop - low))
 
     def document_starts(self, start: int, stop: int) -> list[int]:
         found: list[int] = []
@@ -72,19 +99,20 @@ class Corpus:
                 file.check_unchanged(with_index=True)
         return found
 
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """Of every token of a small corpus, and of evenly spread stretches of a large one."""
+        """A digest of every token of a small corpus, or of evenly spread excerpts of a large one."""
         digest = xxhash.xxh3_128(str(self.size).encode())
         for start in range(0, self.size, max(_PROBE_TOKENS, self.size // _PROBES)):
             for file, low, high, _ in self._spans(start, _PROBE_TOKENS):
                 digest.update(file.tokens.read(low, high).astype("<i8").tobytes())
-                if (masked := file.masked(low, high)) is not None:
+                if file.is_mask_in_fingerprint and (masked := file.masked(low, high)) is not None:
                     digest.update(masked.tobytes())
             advance()
         return digest.hexdigest()
 
     def read(self, starts: Sequence[int], length: int, documents: bool) -> Windows:
-        """What lies past the end reads as zeros."""
+        """Reads a row from each of `starts`, and with `documents` marks their starts. Past the end lie zeros."""
         windows = tokens, opens, masked = Windows.blank(len(starts), length)
         used = set()
         try:
@@ -111,7 +139,7 @@ class Corpus:
         return windows
 
     def masks(self, start: int, stop: int) -> np.ndarray:
-        """Of conversations: whether the loss leaves out each of those tokens."""
+        """Returns whether the loss leaves out each of those tokens of conversations."""
         spans = self._spans(start, stop - start)
         return np.concatenate([file.mask.read(low, high) for file, low, high, _ in spans if file.mask])
 
@@ -120,11 +148,11 @@ class Corpus:
             file.check_unchanged(with_index=documents)
 
     def origins(self, start: int, length: int) -> list[Origin]:
-        """The documents that those tokens belong to, in order."""
+        """Returns the documents that those tokens belong to, in order."""
         return [origin for file, low, high, _ in self._spans(start, length) for origin in file.origins(low, high)]
 
     def _spans(self, start: int, length: int) -> Iterator[tuple[TokenFile, int, int, int]]:
-        """Each file, the range within it, and the tokens that came before."""
+        """Yields each file that has some of those tokens, their range in it, and how many of them came before."""
         at, stop = start, min(start + length, self.size)
         while at < stop:
             index = bisect.bisect_right(self._starts, at) - 1

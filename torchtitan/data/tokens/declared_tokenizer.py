@@ -40,7 +40,7 @@ _WELL_KNOWN = {
 
 
 def declared_tokenizer(name: str, narrow_ids: bool) -> DeclaredTokenizer | None:
-    """From the hub id or the path in datatrove's metadata."""
+    """Returns the tokenizer that the hub id or the path in datatrove's metadata names, if it names one."""
     if not name or name.startswith("Unknown Tokenizer"):
         return None
     known = (declared for pattern, declared in _WELL_KNOWN.items() if re.fullmatch(pattern, name, re.IGNORECASE))
@@ -48,7 +48,7 @@ def declared_tokenizer(name: str, narrow_ids: bool) -> DeclaredTokenizer | None:
 
 
 def _at_hand(name: str) -> Tokenizer | None:
-    """From a disk or from the hub's cache on it. A name in a data file starts no download."""
+    """Loads it from a disk or from the hub's cache, if it is there. A name in a data file starts no download."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -59,7 +59,7 @@ def _at_hand(name: str) -> Tokenizer | None:
 
 
 def _has_the_tokens_of(named: Tokenizer, tokenizer: Tokenizer) -> bool:
-    """Special tokens may have been renamed or added since, as in a model that was tuned for chat."""
+    """Compares the ordinary tokens, since a model that was tuned for chat may have renamed or added special ones."""
     ours, special = tokenizer.vocabulary(), set(tokenizer.special_ids.values())
     ordinary = ((name, token) for name, token in named.vocabulary().items() if name not in named.special_ids)
     return all(ours.get(name) == token for name, token in ordinary) and named.framing_ids <= special

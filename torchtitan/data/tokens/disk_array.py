@@ -19,7 +19,7 @@ _SEARCHED_AT_ONCE = 1024
 
 @dataclass(frozen=True, eq=False)
 class StampedFile:
-    """Made before the header is read, so that the header belongs to the file that was stamped."""
+    """A file with its status. Make it before reading the header, so that the header is of the stamped file."""
 
     path: Path
     stamp: Stamp = field(repr=False)
@@ -33,7 +33,7 @@ class StampedFile:
         return self.stamp.size
 
     def read(self, offset: int, count: int) -> bytes:
-        """One request for just these. A map would read far around each sample, and crash if the file shrank."""
+        """Reads just those bytes. A map would read far around each sample, and crash if the file shrank."""
         try:
             opened = _opened(self)  # held, so that another thread cannot have it closed meanwhile
             return os.pread(opened.descriptor, count, offset)
@@ -42,7 +42,7 @@ class StampedFile:
             raise unreadable(self.path, error) from None
 
     def check_unchanged(self) -> None:
-        """Vouches for all that was read before."""
+        """Raises `InputError` if the file has changed, and otherwise vouches for all that was read before."""
         try:
             now = Stamp.of(os.stat(self.path))
         except FileNotFoundError:
@@ -83,7 +83,7 @@ class DiskArray:
         return int(self.read(index, index + 1)[0])
 
     def count_below(self, value: int, low: int = 0) -> int:
-        """In a sorted array, of which the first `low` are known to be below. Rows are sorted by their first column."""
+        """Counts the rows of a sorted array whose first column is below `value`. The first `low` are known to be."""
         high = self.length
         # A second search usually ends just after the first.
         middle = low + _SEARCHED_AT_ONCE if low else high // 2

@@ -38,19 +38,19 @@ class EncodingError(InputError):
         super().__init__(document, reason)
 
     def named(self, text: ShardedText, places: Sequence[tuple[int, int]]) -> InputError:
-        """`places` has the shard and record of each document that begins among the pieces."""
+        """Returns the error with its file and record. `places` has those of each document that was encoded."""
         (shard, record), reason = places[self.args[0]], self.args[1]
         return InputError(f"{text.names[shard] if text.names else f'Shard {shard}'}, record {record}: {reason}.")
 
 
 def reading_for(tokenizer: Tokenizer, field: str, messages: str = MESSAGES) -> ReadOptions:
-    """Splits long texts at places where that changes no token."""
+    """Returns the options that split long texts only at places where that changes no token."""
     between_words, whole_names = not tokenizer.cuts_long_texts, bool(tokenizer.spelled)
     return ReadOptions(field, MAX_PIECE, between_words, messages=messages, whole_names=whole_names)
 
 
 def check_for_text(tokenizer: Tokenizer, conversations: bool) -> None:
-    """Call it as a source of text opens. A run that began with no separator between its documents goes on."""
+    """Checks the tokenizer as a source opens. A run that began with no separator between documents goes on."""
     if not (conversations or tokenizer.framing_ids or tokenizer.rule == FIRST_RULE):
         likely = (name for name in tokenizer.special_ids if re.search(r"end.?of.?(text|sen)|eos|^</s>$", name))
         raise InputError(
@@ -123,7 +123,7 @@ def _bytes_of(parts: Iterable[tuple[str, Sequence[int]]], tokenizer: Tokenizer) 
 
 
 def _in_parts(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, list[int]]]:
-    """A tokenizer needs a hundred times a text's size in memory."""
+    """Encodes a long text in parts, since a tokenizer needs a hundred times a text's size in memory."""
     reading, start = reading_for(tokenizer, ""), 0
     while start < len(text):
         end = reading.cut(text, start)

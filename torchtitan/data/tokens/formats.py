@@ -36,21 +36,21 @@ _SNIFFED_TOKENS = 2048
 
 
 def open_token_files(
-    location: str, paths: Sequence[Path], tokenizer: Tokenizer, dtype: TokenDtype | None, masks: bool = True
+    location: str, paths: Sequence[Path], tokenizer: Tokenizer, dtype: TokenDtype | None
 ) -> list[TokenFile]:
-    """`paths` are the files at `location`. `dtype` is for those that do not state their own."""
+    """Opens `paths`, which are the files at `location`. `dtype` is for those that do not state their own."""
     files = [_open(path, tokenizer, dtype) for path in paths]
     parts = {file.folder: file.manifest.part for file in files if isinstance(file, TokenFolder) and file.manifest.part}
     if user_path(location) not in (paths[0], paths[0].parent):  # a part that is named by itself may be used alone
         check_parts(parts)
-    for file in files if masks else ():
+    for file in files:
         if mask := mask_of(file.tokens.path):
             file.counted = _loss_mask(mask, file.tokens)
     return files
 
 
 def _loss_mask(path: Path, tokens: DiskArray) -> DiskArray:
-    """A byte for each token, which is 0 if the loss leaves it out. It may have NumPy's header."""
+    """Opens a mask with a byte for each token, which is 0 if the loss leaves it out. It may have NumPy's header."""
     with reading(path):
         file = StampedFile.at(path)
         has_header = file.read(0, len(_NUMPY_MAGIC)) == _NUMPY_MAGIC
@@ -138,7 +138,7 @@ def _llmc(file: StampedFile, tokenizer: Tokenizer, magic: int, version: int, cou
     tokens = DiskArray(file, np.dtype(dtype), count, _LLMC_HEADER_BYTES)
     tokens.check_size("its llm.c header")
     if declared.known_token and (declared.matches(tokenizer) or is_packaged(tokenizer)):
-        opened = UnindexedFile(tokens, Separators(declared.known_token[1], None, are_the_files=True))
+        opened = UnindexedFile(tokens, Separators(declared.known_token[1], None, from_file=True))
     else:  # other programs write this header over their own tokenizer's ids, and a job may accept that
         opened = UnindexedFile(
             tokens, Separators(tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id, None)
@@ -172,7 +172,7 @@ def _datatrove(file: StampedFile, tokenizer: Tokenizer, dtype: TokenDtype | None
     if index.exists():
         opened = _indexed(file, index, tokens)
     elif tokens and declared == GPT2 and declared.known_token:  # which has only one special token
-        opened = UnindexedFile(tokens, Separators(None, declared.known_token[1], are_the_files=True))
+        opened = UnindexedFile(tokens, Separators(None, declared.known_token[1], from_file=True))
     elif tokens:
         opened = UnindexedFile(tokens, _separators_of(tokenizer))
     else:
@@ -196,7 +196,7 @@ def _indexed(file: StampedFile, index: Path, tokens: DiskArray | None) -> TokenF
 
 
 def _described(file: StampedFile, metadata: Path) -> tuple[DiskArray, DeclaredTokenizer | None]:
-    """Its first line is the tokenizer's name, `|` and the bytes of an id. The second is the number of tokens."""
+    """Reads datatrove's metadata: a line with the tokenizer, `|` and an id's bytes, and one with the token count."""
     name, count, *_ = *read_small_text(metadata, "datatrove's metadata", 2**16).splitlines(), "", ""
     # With no size it is 2, as for datatrove itself. The number of tokens checks that.
     size = name.rpartition("|")[2].strip() if "|" in name else "2"

@@ -11,23 +11,32 @@ from torchtitan.errors import InputError
 from torchtitan.models.shape import ModelShape
 from torchtitan.storage.locations import user_path
 from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.tokenizer.chat.templates import with_template
+from torchtitan.tokenizer.chat.templates import templates_in, with_template
 from torchtitan.tokenizer.loading import as_learned, with_special_tokens
 from torchtitan.tokenizer.rule import TextRule
 
 
 def for_job(tokenizer: Tokenizer, config: Config, shape: ModelShape, resumed: Mapping[str, str] | None) -> Tokenizer:
-    """With the job's chat template and rule. `resumed` has the tokenizer files of a checkpoint whose run goes on.
+    """Returns the tokenizer with the job's chat template and rule. `resumed` has the files of a run that goes on.
 
-    `data.special_tokens` comes first, then that checkpoint's rule, then that of the job's token folders.
+    `data.special_tokens` comes first, then that run's rule, then that of the job's token folders.
     """
     tokenizer = with_template(tokenizer.for_rope(shape.rope_scaling), config.data.chat_template)
-    tokenizer = as_learned(tokenizer, resumed) if resumed else _as_in_folders(tokenizer, config)
+    tokenizer = _as_resumed(tokenizer, resumed) if resumed else _as_in_folders(tokenizer, config)
     return with_special_tokens(tokenizer, config.data.special_tokens, shape.vocab_size)
 
 
+def _as_resumed(tokenizer: Tokenizer, files: Mapping[str, str]) -> Tokenizer:
+    """Applies the run's rule, less the special tokens of a template that is new, with which text could forge a turn."""
+    tokenizer = as_learned(tokenizer, files)
+    if not tokenizer.spelled or templates_in(tokenizer.files) == templates_in(files):
+        return tokenizer
+    added = tokenizer.template_tokens - tokenizer.with_files(files).template_tokens
+    return tokenizer.spelling(tokenizer.spelled.keys() - added)
+
+
 def _as_in_folders(tokenizer: Tokenizer, config: Config) -> Tokenizer:
-    """If all that the model learns was tokenised by one rule, its prompts and held-out text must be too."""
+    """Applies the rule of the job's token folders if all sources share one, since prompts must follow it too."""
     first, *others = map(_manifest_of, training_sources(config))
     if first is None or any(other is None or other.rule != first.rule for other in others):
         return tokenizer
@@ -37,7 +46,7 @@ def _as_in_folders(tokenizer: Tokenizer, config: Config) -> Tokenizer:
 
 
 def _manifest_of(spec: SourceSpec) -> TokenManifest | None:
-    """Of the token folder that a source names, or of its first part."""
+    """Returns the manifest of the token folder that a source names, or of its first part."""
     if not spec.path or spec.is_remote:
         return None
     path = user_path(spec.path)

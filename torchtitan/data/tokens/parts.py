@@ -23,12 +23,15 @@ class CorpusPart(pydantic.BaseModel, frozen=True):
 
     @property
     def folder_name(self) -> str:
-        """Sorts in the order of the parts."""
+        """The name of its folder, which sorts in the order of the parts."""
         return f"part-{self.index:05}-of-{self.count:05}"
 
 
 def share_of(sizes: Sequence[int], index: int, count: int) -> slice:
-    """Consecutive files, so that the parts in order are the tokens of a single run. The largest share is the least."""
+    """Returns a part's files, with the largest share as small as can be.
+
+    They are consecutive, so that the parts in order are the tokens of a single run.
+    """
     ends = [0, *itertools.accumulate(sizes)]
 
     def boundaries(limit: int) -> list[int]:
@@ -44,7 +47,7 @@ def share_of(sizes: Sequence[int], index: int, count: int) -> slice:
 
 
 def check_parts(parts: Mapping[Path, CorpusPart]) -> None:
-    """`parts` has each part of one source, by its folder."""
+    """Refuses parts that are missing, doubled or of another corpus. `parts` has those of one source, by folder."""
     wholes = collections.defaultdict[tuple[str, int], dict[int, Path]](dict)
     beside: dict[Path, Path] = {}
     usual = collections.Counter((part.corpus, part.count) for part in parts.values())
@@ -61,7 +64,7 @@ def check_parts(parts: Mapping[Path, CorpusPart]) -> None:
     for (_, count), present in wholes.items():
         if missing := [index for index in range(count) if index not in present]:
             names = ", ".join(CorpusPart(index=index, count=count).folder_name for index in missing[:_NAMED])
-            more = f" and {len(missing) - _NAMED:,} more" * (len(missing) > _NAMED)
+            more = f" and {len(missing) - _NAMED:,} more" if len(missing) > _NAMED else ""
             raise InputError(
                 f"{min(present.values()).parent} is missing {names}{more}. Run `torchtitan tokenize` for each, as "
                 f"with --part {missing[0]}/{count}."

@@ -1,4 +1,4 @@
-"""The user's text files, or one part of them, to a token folder of the user's choosing."""
+"""Tokenises the user's text files, or one part of them, into a token folder for `torchtitan tokenize`."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ from torchtitan.data.tokens.token_folder import (
     read_manifest,
     write_tokens,
 )
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
 from torchtitan.storage.errors import error_for
 from torchtitan.storage.files import digest_of, exists
@@ -44,7 +44,7 @@ def prepare(
     chat_date: str | None = None,
     overwrite: bool = False,
 ) -> TokenManifest:
-    """A part goes into a folder of its own inside `output`. With `overwrite`, it may replace other tokens there."""
+    """Writes the token folder `output`, or a part's folder inside it. With `overwrite`, it may replace other tokens."""
     files = distinct([file for location in inputs for file in _files_of(location, output)])
     if tokens := [file for file in files if kind_of(file) == TOKENS]:
         raise InputError(f"{tokens[0]} holds tokens already. Give it to training.dataset_path as it is.")
@@ -92,14 +92,14 @@ def prepare(
 
 
 def _files_of(location: str, output: Path) -> list[Path]:
-    """As for `tokenizer train`, a file or folder that is named `sample` wins over the dataset."""
+    """Returns an input's files. As for `tokenizer train`, a path that is named `sample` wins over the dataset."""
     if location.lower() == "sample" and (not exists(location) or user_path(location).resolve() == output.resolve()):
         return sample_files()
     return find_files(location, "INPUT", without=output)
 
 
 def _documents_in(files: Sequence[Path], reading: ReadOptions, identity: str) -> ShardedText:
-    """Those of `sample` are the docstrings of its modules."""
+    """Returns the files' documents, which for the modules of `sample` are their docstrings."""
     text = files_text(files, reading, identity)
     modules = set(sample_files()) if any(file.suffix == ".py" for file in files) else set()
 
@@ -112,7 +112,7 @@ def _documents_in(files: Sequence[Path], reading: ReadOptions, identity: str) ->
 
 
 def _as_begun(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
-    """A folder from before folders recorded their rule goes on by the rule of that time."""
+    """Returns the tokenizer with the first rule, if the folder was begun before folders recorded theirs."""
     if tokenizer.rule.special_tokens is not None or not exists(str(folder / MANIFEST)):
         return tokenizer
     found = read_manifest(folder)
@@ -144,8 +144,8 @@ def _share(files: list[Path], part: CorpusPart) -> list[Path]:
     sizes = [readable_stat(file).st_size for file in files]
     share = share_of(sizes, part.index, part.count)
     logger.info(
-        f"Part {part.index} of {part.count} has {len(files[share]):,} of {len(files):,} files, and "
-        f"{sum(sizes[share]):,} of {sum(sizes):,} bytes."
+        f"Part {part.index} of {part.count} has {len(files[share]):,} of {count_of(len(files), 'file')}, "
+        f"and {sum(sizes[share]):,} of {sum(sizes):,} bytes."
     )
     if max(sizes) * part.count > 2 * sum(sizes):
         logger.warning(

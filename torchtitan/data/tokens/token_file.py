@@ -20,6 +20,7 @@ class TokenFile(ABC):
     needs_dtype = False  # whether `data.token_dtype` decided how it is read
     mask: DiskArray | None = None  # of conversations: true for each token that the loss leaves out
     counted: DiskArray | None = None  # another program's loss mask: nonzero for each token that the loss counts
+    is_mask_in_fingerprint = True  # False in a run that began without the mask, whose fingerprint must stay
     declared: DeclaredTokenizer | None = None  # the tokenizer that another program's file names
 
     def __init__(self, tokens: DiskArray, *indexes: DiskArray) -> None:
@@ -27,11 +28,11 @@ class TokenFile(ABC):
 
     @abstractmethod
     def starts(self, low: int, high: int) -> np.ndarray:
-        """The offsets from `low` up to `high` at which a document begins."""
+        """Returns the offsets from `low` up to `high` at which a document begins."""
 
     @abstractmethod
     def origins(self, low: int, high: int) -> list[Origin]:
-        """Of the documents that those tokens belong to."""
+        """Returns the documents that those tokens belong to."""
 
     def check_unchanged(self, with_index: bool) -> None:
         for stored in (self.tokens, *self._indexes) if with_index else (self.tokens,):
@@ -44,7 +45,7 @@ class TokenFile(ABC):
         return [each.file for each in (self.tokens, *self._indexes, self.mask, self.counted) if each]
 
     def masked(self, low: int, high: int) -> np.ndarray | None:
-        """Whether the loss leaves out each of those tokens, or None if the file has no mask."""
+        """Returns whether the loss leaves out each of those tokens, or None if the file has no mask."""
         if self.counted:
             return self.counted.read(low, high) == 0
         return self.mask.read(low, high) if self.mask else None
@@ -97,7 +98,7 @@ class MegatronFile(TokenFile):
 class Separators(NamedTuple):
     bos: int | None
     eos: int | None
-    are_the_files: bool = False  # the file's header or metadata gives them, and not the job's tokenizer
+    from_file: bool = False  # the file's header or metadata gives them, and not the job's tokenizer
 
 
 class UnindexedFile(TokenFile):

@@ -1,10 +1,14 @@
-"""Whether a job's token files suit its settings: their tokenizer, and `data.token_dtype`."""
+"""Checks that a job's token files were made by its tokenizer, with its rule and its chat template."""
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from torchtitan.config.schema import Config
-from torchtitan.data.spec import SourceSpec
+from torchtitan.data.documents.reader import TextChunk
 from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.encoding import encode
+from torchtitan.data.tokens.folder_reader import folders_of, manifests_of
 from torchtitan.data.tokens.own_tokens import TokenFolder
 from torchtitan.data.tokens.token_file import Separators, TokenFile, UnindexedFile
 from torchtitan.data.tokens.token_folder import lost_text
@@ -14,8 +18,9 @@ from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import template_digest
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import is_far_smaller, is_packaged
-from torchtitan.tokenizer.lost_text import loses_text
+from torchtitan.tokenizer.rule import FIRST_RULE
 
+_COMPARED_TOKENS = 2**15
 _ON_PURPOSE = 'If this is on purpose, set checkpoint.accept_changes = ["tokenizer"].'
 
 
@@ -48,7 +53,7 @@ def check_tokenizer(
     if not learned:
         remedy = "Set model.tokenizer_path to the one that made it, or tokenize the text again"
     for folder in own.values():
-        if not folder.is_made_by(tokenizer):
+        if not is_made_by(folder, tokenizer):
             refuse(f"{folder.folder} was made by another tokenizer than this run's, {ours}", remedy)
         elif not folder.is_cached:
             _check_rule(folder, files, tokenizer, refuse)
@@ -80,6 +85,33 @@ def check_tokenizer(
     return tokenizer.with_files({}) if is_unused and files else tokenizer
 
 
+def is_made_by(folder: TokenFolder, tokenizer: Tokenizer) -> bool:
+    if folder.manifest.tokenizer == tokenizer.fingerprint:
+        return True
+    if folder.manifest.vocabulary:
+        return folder.manifest.vocabulary == tokenizer.vocabulary_digest
+    if alike := _encodes_alike(folder, tokenizer):
+        logger.info(f"{folder.folder} is of version 1, and this run's tokenizer reproduces its first tokens.")
+    return alike
+
+
+def _encodes_alike(folder: TokenFolder, tokenizer: Tokenizer) -> bool:
+    """Tries the tokenizer on a folder of version 1, whose fingerprint differs even for another configuration."""
+    stop, tokenizer = min(folder.tokens.length, _COMPARED_TOKENS), tokenizer.with_rule(FIRST_RULE)
+    tokens = folder.tokens.read(0, stop)
+    if tokens.max() >= tokenizer.vocab_size:
+        return False
+    for number, document in enumerate(documents := np.split(tokens, folder.starts(0, stop)[1:]), 1):
+        ids = document.tolist()
+        text = tokenizer.decode([token for token in ids if token not in (tokenizer.bos_id, tokenizer.eos_id)])
+        again = encode([TextChunk(text)], tokenizer).tokens.tolist()
+        if number == len(documents) and stop < folder.tokens.length:  # it may be cut inside a word
+            ids, again = ids[: len(ids) // 2], again[: len(ids) // 2]
+        if ids != again:
+            return False
+    return True
+
+
 def _described(config: Config, learned: bool) -> str:
     if learned:
         return "which is its checkpoint's"
@@ -90,7 +122,7 @@ def _described(config: Config, learned: bool) -> str:
 def _check_rule(
     first: TokenFolder, files: Sequence[TokenFile], tokenizer: Tokenizer, refuse: Callable[[str, str], None]
 ) -> None:
-    """Of the folders that have the rule of `first`, against the job's."""
+    """Checks the folders that have the rule of `first` against the job's rule."""
     ours = set(tokenizer.spelled.values())
     names = {token: name for name, token in tokenizer.special_ids.items()}
     alike = [file for file in files if isinstance(file, TokenFolder) and file.manifest.rule == first.manifest.rule]
@@ -109,9 +141,9 @@ def _check_rule(
 
 
 def _check_separators(files: Sequence[TokenFile], has_no_tokenizer: bool) -> None:
-    """A file with no index is divided into documents at the tokenizer's BOS and EOS."""
+    """Refuses a file with no index, if the tokenizer's BOS and EOS cannot divide it into documents."""
     for file in files:
-        if not isinstance(file, UnindexedFile) or file.separators.are_the_files:
+        if not isinstance(file, UnindexedFile) or file.separators.from_file:
             continue
         if has_no_tokenizer or file.separators == Separators(None, None):
             raise InputError(
@@ -121,10 +153,10 @@ def _check_separators(files: Sequence[TokenFile], has_no_tokenizer: bool) -> Non
 
 
 def _check_template(corpus: Corpus, tokenizer: Tokenizer) -> None:
-    """Checkpoints would carry another template than the one that the model has learned, or none."""
+    """Refuses conversations of another template, since checkpoints would not carry the one that was learned."""
     ours = template_digest(tokenizer)
-    for file in corpus.files:
-        if isinstance(file, TokenFolder) and file.manifest.template not in (None, ours):
+    for file in folders_of(corpus):
+        if file.manifest.template not in (None, ours):
             has = "another" if ours else "none"
             raise InputError(
                 f"{file.folder} was made with a chat template, and this run has {has}. Set data.chat_template to that "
@@ -132,46 +164,7 @@ def _check_template(corpus: Corpus, tokenizer: Tokenizer) -> None:
             )
 
 
-def bytes_per_token_byte(corpus: Corpus | None, tokenizer: Tokenizer) -> float | None:
-    """Returns the bytes of its text for each byte that its tokens spell: 1, unless the tokenizer has lost some.
-
-    None means that its text is unknown. A file that does not name its tokenizer is taken to be of the job's.
-    """
-    if corpus is None:
-        return None
-    own = [file for file in corpus.files if isinstance(file, TokenFolder) and file.tokens.length]
-    has_foreign = not all(isinstance(file, TokenFolder) for file in corpus.files)
-    if has_foreign and is_packaged(tokenizer):
-        return None
-    if not all(file.is_made_by(tokenizer) for file in {file.manifest.tokenizer: file for file in own}.values()):
-        return None
-    if any(
-        declared.matches(tokenizer) is False for declared in {file.declared for file in corpus.files if file.declared}
-    ):
-        return None
-    if not loses_text(tokenizer):
-        return 1.0
-    size, lost = sum(file.manifest.text_bytes for file in own), sum(file.manifest.lost_bytes for file in own)
-    is_counted = not has_foreign and all(file.manifest.text_bytes for file in own)
-    return size / (size - lost) if is_counted and size > lost else None
-
-
 def _note_lost_text(corpora: Sequence[Corpus | None]) -> None:
     for corpus in filter(None, corpora):
-        manifests = [file.manifest for file in corpus.files if isinstance(file, TokenFolder)]
-        if said := lost_text(manifests):
+        if said := lost_text(manifests_of(corpus)):
             logger.warning(f"{corpus.name}: {said}")
-
-
-def note_idle_dtypes(specs: Sequence[SourceSpec], corpora: Sequence[Corpus | None], config: Config) -> None:
-    """`corpora` has that of each source, or None for a stream and for `synthetic`."""
-    shared, idle = False, []
-    for spec, corpus in zip(specs, corpora, strict=True):
-        is_needed = corpus is not None and any(file.needs_dtype for file in corpus.files)
-        shared |= is_needed and not spec.token_dtype
-        if spec.token_dtype and not is_needed:
-            idle.append(f"{spec.path_key.removesuffix('path')}token_dtype")
-    if idle := ["data.token_dtype"] * bool(config.data.token_dtype and not shared) + idle:
-        logger.warning(
-            f"note: {', '.join(dict.fromkeys(idle))}: no effect, since no token file without a header depends on it."
-        )

@@ -7,20 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan.data.documents.reader import ShardedText, TextChunk
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.disk_array import DiskArray, StampedFile
-from torchtitan.data.tokens.encoding import encode
-from torchtitan.data.tokens.origins import RUN_TYPE, Place, place_in, runs_by_reading
+from torchtitan.data.tokens.manifest import RUN_TYPE, STARTS_TYPE, Place, TokenManifest, place_in, read_manifest
 from torchtitan.data.tokens.token_file import IndexedFile, Origin
-from torchtitan.data.tokens.token_folder import STARTS_TYPE, read_manifest
 from torchtitan.errors import InputError
-from torchtitan.log import logger
 from torchtitan.storage.errors import reading
-from torchtitan.tokenizer.base import Tokenizer
-from torchtitan.tokenizer.rule import FIRST_RULE
-
-_COMPARED_TOKENS = 2**15
 
 
 class TokenFolder(IndexedFile):
@@ -43,35 +37,10 @@ class TokenFolder(IndexedFile):
     def is_cached(self) -> bool:
         return self._text is not None
 
-    def is_made_by(self, tokenizer: Tokenizer) -> bool:
-        if self.manifest.tokenizer == tokenizer.fingerprint:
-            return True
-        if self.manifest.vocabulary:
-            return self.manifest.vocabulary == tokenizer.vocabulary_digest
-        if alike := self._encodes_alike(tokenizer):
-            logger.info(f"{self.folder} is of version 1, and this run's tokenizer reproduces its first tokens.")
-        return alike
-
-    def _encodes_alike(self, tokenizer: Tokenizer) -> bool:
-        """Version 1 has only the fingerprint, which also differs for a copy with another tokenizer_config.json."""
-        stop, tokenizer = min(self.tokens.length, _COMPARED_TOKENS), tokenizer.with_rule(FIRST_RULE)
-        tokens = self.tokens.read(0, stop)
-        if tokens.max() >= tokenizer.vocab_size:
-            return False
-        for number, document in enumerate(documents := np.split(tokens, self.starts(0, stop)[1:]), 1):
-            ids = document.tolist()
-            text = tokenizer.decode([token for token in ids if token not in (tokenizer.bos_id, tokenizer.eos_id)])
-            again = encode([TextChunk(text)], tokenizer).tokens.tolist()
-            if number == len(documents) and stop < self.tokens.length:  # it may be cut inside a word
-                ids, again = ids[: len(ids) // 2], again[: len(ids) // 2]
-            if ids != again:
-                return False
-        return True
-
     def origins(self, low: int, high: int) -> list[Origin]:
-        """Only this opens the files that say so, and training never calls it."""
+        """Only this opens the files of origins, and training never calls it."""
         documents = self._documents(low, high)
-        if self.manifest.format_version == 1 and not self._text:
+        if not self.manifest.has_origins:
             return self._numbered(documents)
         places = [self._place(document) for document in documents]
         if not all(0 <= shard < len(self._names) for shard, _ in places):
@@ -79,8 +48,6 @@ class TokenFolder(IndexedFile):
         return [Origin(self._names[shard], record) for shard, record in places]
 
     def _place(self, document: int) -> Place:
-        if self.manifest.format_version == 1:
-            return place_in(self._reread[self._reread[:, 0].searchsorted(document + 1) - 1], document)
         if not (count := self._runs.count_below(document + 1)):
             raise self._damaged(ORIGINS_FILE)
         return place_in(self._runs.read(count - 1, count)[0], document)
@@ -91,12 +58,6 @@ class TokenFolder(IndexedFile):
             runs = DiskArray(StampedFile.at(self.folder / ORIGINS_FILE), RUN_TYPE, self.manifest.runs)
         runs.check_size(MANIFEST)
         return runs
-
-    @functools.cached_property
-    def _reread(self) -> np.ndarray:
-        assert self._text
-        logger.info(f"The cache in {self.folder} does not record its documents' files, so the text is read again.")
-        return np.concatenate([*runs_by_reading(self._text)])
 
     @functools.cached_property
     def _names(self) -> Sequence[str]:
@@ -113,3 +74,12 @@ class TokenFolder(IndexedFile):
 
     def _damaged(self, name: str) -> InputError:
         return InputError(f"{self.folder / name} is damaged. Copy it or make it again.")
+
+
+def folders_of(corpus: Corpus) -> list[TokenFolder]:
+    """Returns those of its files that this package wrote."""
+    return [file for file in corpus.files if isinstance(file, TokenFolder)]
+
+
+def manifests_of(corpus: Corpus) -> list[TokenManifest]:
+    return [folder.manifest for folder in folders_of(corpus)]

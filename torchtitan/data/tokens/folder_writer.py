@@ -1,10 +1,4 @@
-"""Writes text as a folder of tokens, on all cores, in bounded memory, and from where an earlier attempt stopped.
-
-`tokens.bin` holds the ids end to end, and `tokens.starts` each document's offset as a little-endian int64.
-`tokens.origins` and `tokens.sources` say where each document came from; a folder of version 1 has neither. For
-conversations, `tokens.mask` has a byte for each token: 1 if the loss leaves it out. The manifest says how much of the
-files is good, and is replaced only after they are on disk.
-"""
+"""Writes text as a token folder, on all cores, in bounded memory, and from where an earlier attempt stopped."""
 
 import collections
 import contextlib
@@ -14,78 +8,39 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Final, Literal, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
-import pydantic
 
 from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
-from torchtitan.data.tokens.origins import RUN_TYPE, Place, runs_of
+from torchtitan.data.tokens.manifest import (
+    FORMAT_VERSION,
+    STARTS_TYPE,
+    Place,
+    TokenManifest,
+    has_files_of,
+    read_manifest,
+    runs_of,
+)
 from torchtitan.data.tokens.parts import CorpusPart
-from torchtitan.errors import InputError
+from torchtitan.errors import count_of
 from torchtitan.log import logger
 from torchtitan.progress import advance
 from torchtitan.runtime.machine import usable_cores
-from torchtitan.storage.errors import reading
 from torchtitan.storage.files import write_atomically
-from torchtitan.storage.text import read_small_text
-from torchtitan.tokenizer.base import TEMPLATES, Tokenizer
+from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, spelled_in_messages, template_digest
 from torchtitan.tokenizer.chat.templates import template_files
-from torchtitan.tokenizer.lost_text import describe_loss
-from torchtitan.tokenizer.rule import TextRule
 
-FORMAT_VERSION: Final = 4
-STARTS_TYPE = np.dtype("<i8")
 _BATCH_CHARACTERS, _BATCH_RECORDS = 2**18, 2**12
 _SAVE_SECONDS = 2.0
 OTHER_TEXT = "other text"
-
-
-class TokenManifest(pydantic.BaseModel):
-    format_version: Literal[1, 2, 3, 4]
-    dtype: Literal["<u2", "<u4"]
-    tokenizer: str  # its fingerprint
-    vocabulary: str | None = None  # its `vocabulary_digest`, which version 1 and the cache lack
-    conversations: bool = False
-    template: str | None = None  # a digest of the chat template that made them
-    part: CorpusPart | None = None
-    inputs: str  # a digest of the text and of how it is read
-    tokens: pydantic.NonNegativeInt = 0
-    documents: pydantic.NonNegativeInt = 0
-    skipped: pydantic.NonNegativeInt = 0  # records with no text, or with an empty turn
-    lost: pydantic.NonNegativeInt = 0  # the tokens of the answers in those, which versions 1 and 2 did not count
-    runs: pydantic.NonNegativeInt = 0  # in `tokens.origins`
-    resume_at: tuple[int, FileCursor] | None = (0, FileCursor())  # a shard and a place in it; null once all is written
-    # Since version 4. The defaults are the rule of the versions before.
-    text_bytes: pydantic.NonNegativeInt = 0  # as in `Encoded`
-    lost_bytes: pydantic.NonNegativeInt = 0
-    single_separator: bool = False
-    spelled_ids: list[int] = []  # those of `special_tokens` that the text does spell
-    special_tokens: dict[str, int] = {}  # those that it could spell
-
-    @property
-    def rule(self) -> TextRule:
-        return TextRule(tuple(self.special_tokens), self.single_separator)
-
-    def file_names(self) -> list[str]:
-        """Of all that is written beside the manifest."""
-        return [*self.sizes(), NAMES_FILE, *(TEMPLATES if self.conversations else ())]
-
-    def sizes(self) -> dict[str, int]:
-        """The bytes that are good in each of the files that grow."""
-        sizes = {
-            TOKEN_FILE: self.tokens * np.dtype(self.dtype).itemsize,
-            STARTS_FILE: self.documents * STARTS_TYPE.itemsize,
-        }
-        sizes |= {MASK_FILE: self.tokens} if self.conversations else {}
-        return sizes if self.format_version == 1 else sizes | {ORIGINS_FILE: self.runs * RUN_TYPE.itemsize}
 
 
 class _Batch(NamedTuple):
@@ -94,22 +49,6 @@ class _Batch(NamedTuple):
     skipped: int
     end: tuple[int, FileCursor]
     progress: int
-
-
-def lost_text(manifests: Sequence[TokenManifest]) -> str | None:
-    """Returns a sentence on the text that their tokenizer has lost, if it has lost any."""
-    size, lost = sum(each.text_bytes for each in manifests), sum(each.lost_bytes for each in manifests)
-    return describe_loss(lost, size, manifests[0].conversations) if lost else None
-
-
-def read_manifest(folder: Path) -> TokenManifest:
-    path = folder / MANIFEST
-    try:
-        return TokenManifest.model_validate_json(read_small_text(path, "the manifest", 2**20))
-    except pydantic.ValidationError as error:
-        if error.errors()[0]["loc"] == ("format_version",):
-            raise InputError(f"{path} is not of format version 1 to {FORMAT_VERSION}. Upgrade torchtitan.") from None
-        raise InputError(f"{path} is damaged. Run `torchtitan tokenize` again, into a new folder.") from None
 
 
 def write_tokens(
@@ -123,10 +62,13 @@ def write_tokens(
     before_write: Callable[[], None] = lambda: None,
     chat: ChatEncoder | None = None,
 ) -> TokenManifest:
-    """The caller holds a lock, which `before_write` checks. With `enough`, this stops soon after that many tokens."""
+    """Tokenises `text` into the folder, and with `enough` stops soon after that many tokens.
+
+    The caller holds a lock, which `before_write` checks.
+    """
     manifest = _begin(text, tokenizer, folder, chat)
     # Also in a finished part, whose own tokens are still right after another part's file was mended.
-    if manifest.format_version > 1 and (manifest.part, manifest.vocabulary) != (part, vocabulary):
+    if manifest.has_origins and (manifest.part, manifest.vocabulary) != (part, vocabulary):
         manifest.part, manifest.vocabulary = part, vocabulary
         _save(manifest, folder, [])
     if manifest.resume_at is None:
@@ -174,7 +116,7 @@ def _among(tokens: np.ndarray, ids: set[int]) -> set[int]:
 
 
 def _open_at(path: Path, size: int) -> IO[bytes]:
-    """Not for appending: a last write of a writer that lost its lock then lands on the same bytes, and does no harm."""
+    """Opens without appending, so that a last write of a writer that lost its lock lands on the same bytes."""
     path.touch()
     file = path.open("r+b")
     file.truncate(size)
@@ -229,7 +171,7 @@ def difference(found: TokenManifest, wanted: TokenManifest) -> str | None:
 
 
 def _begin(text: ShardedText, tokenizer: Tokenizer, folder: Path, chat: ChatEncoder | None) -> TokenManifest:
-    """The caller has seen to it that whatever else the folder holds may be replaced."""
+    """Returns the manifest to go on from. The caller has seen to it that what else the folder holds may go."""
     fresh = new_manifest(text, tokenizer, chat)
     if (folder / MANIFEST).exists():
         found = read_manifest(folder)
@@ -238,26 +180,12 @@ def _begin(text: ShardedText, tokenizer: Tokenizer, folder: Path, chat: ChatEnco
                 logger.warning(f"{folder} was begun with {other}, so this starts afresh.")
             for name in found.file_names():
                 (folder / name).unlink(missing_ok=True)
-        elif _holds(folder, found):
+        elif has_files_of(folder, found):
             if found.resume_at is not None and found.tokens:
-                logger.info(f"Resuming after {found.documents:,} documents and {found.tokens:,} tokens.")
+                logger.info(f"Resuming after {count_of(found.documents, 'document')} and {found.tokens:,} tokens.")
             return found
     _save(fresh, folder, [])
     return fresh
-
-
-def is_finished(folder: Path) -> bool:
-    try:
-        manifest = read_manifest(folder)
-    except InputError:
-        return False
-    return manifest.resume_at is None and _holds(folder, manifest)
-
-
-def _holds(folder: Path, manifest: TokenManifest) -> bool:
-    needed = {folder / name: size for name, size in manifest.sizes().items()}
-    with reading(folder):
-        return all(path.exists() and path.stat().st_size >= size for path, size in needed.items())
 
 
 def _save(manifest: TokenManifest, folder: Path, files: Iterable[IO[bytes]]) -> None:
@@ -300,7 +228,7 @@ def _encode(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None, b
 def _encoded(
     batches: Iterator[_Batch], work: Callable[[_Batch], Encoded], pool: ThreadPoolExecutor, ahead: int
 ) -> Iterator[tuple[_Batch, Encoded]]:
-    """In order. Both tokenizer libraries release the interpreter's lock, so threads use every core."""
+    """Encodes batches in order. Both tokenizer libraries release the interpreter's lock, so threads use every core."""
     waiting: collections.deque[Future[tuple[_Batch, Encoded]]] = collections.deque()
     for batch in batches:
         waiting.append(pool.submit(lambda batch: (batch, work(batch)), batch))
