@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from torchtitan import make_config
-from torchtitan.data.chat.groups import GROUP
-from torchtitan.data.chat.packing import pack
-from torchtitan.data.mixture import open_mixture
+from torchtitan.data.chat.packing import GROUP, pack
+from torchtitan.data.loader import open_mixture
 from torchtitan.data.stream.loader import alone
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.chat.encoder import ChatEncoder

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from torchtitan.data.sample import read_sample, sample_files
+from torchtitan.data.documents.sample import read_sample, sample_files
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.runtime.machine import usable_cores
 from torchtitan.tokenizer.base import Tokenizer

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from torchtitan.config.loading import load_config
-from torchtitan.data.mixture import MixtureDataset, open_mixture
+from torchtitan.data.loader import open_mixture
+from torchtitan.data.mixture import MixtureDataset
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.loading import load_tokenizer
 
@@ -44,9 +45,9 @@ def measure(tokens: int, folder: Path) -> None:
     staged = [*job, "--training.seq_len=2048", f"--phases=[{{start_step = {half}, seq_len = 8192}}]"]
     print(f"{tokens:,} tokens")
     mixture = first_batch("the first batch", staged)
-    mixture.pass_to(half // 2)
+    mixture.skip_to(half // 2)
     first_batch("a resume with another length", [*job, "--training.seq_len=3000"], mixture.state())
-    mixture.pass_to(half + half // 8)
+    mixture.skip_to(half + half // 8)
     first_batch("a resume in the longer phase", staged, mixture.state())
 
 

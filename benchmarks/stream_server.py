@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan.data.sample import read_sample, sample_files
+from torchtitan.data.documents.sample import read_sample, sample_files
 
 BYTES_PER_SECOND = 50 * 10**6  # of one connection
 REFUSE_EVERY, DROP_EVERY = 150, 25  # downloads

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import models, pre_tokenizers, trainers
 
-from torchtitan.data.sample import read_sample, sample_files
+from torchtitan.data.documents.sample import read_sample, sample_files
 from torchtitan.tokenizer.byte_level import byte_level_tokenizer
 
 

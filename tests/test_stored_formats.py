@@ -38,7 +38,11 @@ def resume(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_stored_run_resumes_onto_its_own_curve(name, tmp_path, monkeypatch):
     resume(name, tmp_path, monkeypatch)
-    np.testing.assert_allclose(curve("run"), curve(STORED / name / "run"), rtol=0, atol=1e-4)
+    found, expected = curve("run"), curve(STORED / name / "run")
+    if name == "v2-recipe":  # at the new length of its last step, its release repeated tokens; see test_epochs.py
+        assert found[-1][3:] == pytest.approx(expected[-1][3:])
+        found, expected = found[:-1], expected[:-1]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
 
 
 def test_stored_experts_reach_the_state_that_their_release_reached(tmp_path, monkeypatch):

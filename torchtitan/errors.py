@@ -43,6 +43,11 @@ class StartAgain(RunError):
         return f"{self.reason} The job starts again with {self._settings}."
 
 
+def count_of(count: int, singular: str, plural: str | None = None) -> str:
+    """Returns `1 file` or `1,024 files`."""
+    return f"1 {singular}" if count == 1 else f"{count:,} {plural or singular + 's'}"
+
+
 def either(options: Iterable[object]) -> str:
     """Lists the options as in `1, 2 or 4`."""
     words = [str(option) for option in options]

@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import ROOT, rows, run
 from torchtitan.config.loading import load_config
-from torchtitan.data.sample import read_sample, sample_files
+from torchtitan.data.documents.sample import read_sample, sample_files
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.recipe.summary import describe
 from torchtitan.tokenizer.loading import load_tokenizer

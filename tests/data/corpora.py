@@ -11,7 +11,7 @@ import numpy as np
 
 from tests.helpers import tiny
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.mixture import open_mixture
+from torchtitan.data.loader import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.stream.loader import alone

@@ -24,8 +24,8 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.documents.texts import files_text
 from torchtitan.data.files.listing import matching
 from torchtitan.data.tokens import cache
+from torchtitan.data.tokens.folder_writer import write_tokens
 from torchtitan.data.tokens.preparation import prepare
-from torchtitan.data.tokens.token_folder import write_tokens
 from torchtitan.errors import InputError, RunError
 from torchtitan.storage import locks
 from torchtitan.tokenizer.loading import load_tokenizer

@@ -9,7 +9,7 @@ import pytest
 
 from tests.data.corpora import on_text, tokenizer
 from tests.helpers import tiny
-from torchtitan.data.mixture import open_mixture
+from torchtitan.data.loader import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import validation_sources

@@ -14,8 +14,8 @@ from tests.data.corpora import Reader, documents, jsonl, on_text, save_jsonl, so
 from tests.helpers import tiny
 from torchtitan.config.keys import flatten
 from torchtitan.data.accounting import DataReport
+from torchtitan.data.loader import open_mixture
 from torchtitan.data.migrate import IN_PIECES, as_trained
-from torchtitan.data.mixture import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.remote.discovery import list_files, listing_for
 from torchtitan.data.saved_position import SavedData
@@ -82,9 +82,7 @@ def test_token_files_keep_their_order_without_the_held_out_windows(tmp_path, log
     before, saved, after = begun_on_all(tmp_path, job, 5)
     found, reader = through_resumes(job, saved, 20)
     assert found.reshape(-1, 16).tolist() == [row for row in after.reshape(-1, 16).tolist() if max(row) < 1000][:80]
-    assert reader.mixture.lost_tokens(0) == 1000 - 16 * len(
-        {row[0] for row in after.reshape(-1, 16) if max(row) < 1000}
-    )
+    assert reader.metrics().lost_tokens == 1000 - 16 * len({row[0] for row in after.reshape(-1, 16) if max(row) < 1000})
     log.clear()
     resumed(job, saved)
     assert log.text.count("b_val.npy. It passes over them") == 1

@@ -22,7 +22,7 @@ from torchtitan.data.documents.reader import ReadOptions
 from torchtitan.data.documents.texts import files_text
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.spec import SourceSpec, check_datasets
-from torchtitan.data.tokens import token_folder
+from torchtitan.data.tokens import folder_writer
 from torchtitan.data.tokens.cache import cached_tokens
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import InputError
@@ -88,8 +88,8 @@ def test_racing_ranks_tokenise_once_and_agree(tmp_path):
 
 
 def test_a_failure_leaves_nothing_that_passes_for_a_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_folder, "_SAVE_SECONDS", 0)
-    monkeypatch.setattr(token_folder, "_BATCH_RECORDS", 2)
+    monkeypatch.setattr(folder_writer, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(folder_writer, "_BATCH_RECORDS", 2)
     path = save_jsonl(tmp_path / "a.jsonl", DOCS)
     path.write_text(path.read_text() + "{")
     for _ in range(2):

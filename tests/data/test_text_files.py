@@ -61,7 +61,7 @@ def test_a_stream_gives_a_long_file_the_tokens_of_the_cache(tmp_path, prefix):
     )
     assert expected == tokens_of([text])
     reader = Reader(data=f"{prefix}{path}", seq_len=len(expected) // 2, data__cache_dir=tmp_path / "c", **STREAM)
-    reader.mixture.masking = True
+    reader.mixture.marks_documents = True
     windows = reader.windows()
     assert windows.tokens.ravel()[: len(expected)].tolist() == expected
     assert (windows.opens == (windows.tokens == BOS)).all()
@@ -206,5 +206,5 @@ def test_long_files_give_the_same_samples_when_steps_are_skipped_or_passed(tmp_p
     for step in range(7):
         shown = Reader(**job)
         shown.mixture.start(alone())
-        shown.mixture.pass_to(step)
+        shown.mixture.skip_to(step)
         assert (shown.steps(1) == trained.steps(1)).all()

@@ -22,7 +22,7 @@ from tests.helpers import tiny
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.documents.reader import DocumentReader, ReadOptions
 from torchtitan.data.documents.records import FileCursor
-from torchtitan.data.mixture import open_mixture
+from torchtitan.data.loader import open_mixture
 from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.text import dataset_text
 from torchtitan.data.saved_position import SavedData

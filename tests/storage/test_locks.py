@@ -12,7 +12,7 @@ import pytest
 from tests.data.corpora import documents, save_jsonl, tokenizer, tokens_of
 from torchtitan.data.documents.reader import ReadOptions
 from torchtitan.data.documents.texts import files_text
-from torchtitan.data.tokens import token_folder
+from torchtitan.data.tokens import folder_writer
 from torchtitan.data.tokens.cache import cached_tokens
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import RunError
@@ -81,13 +81,13 @@ def test_a_dead_writers_claim_is_taken_over(tmp_path, monkeypatch, where):
 
 
 def test_a_writer_that_was_taken_for_dead_stops_writing(tmp_path, monkeypatch):
-    encode, output = token_folder.encode, tmp_path / "out"
+    encode, output = folder_writer.encode, tmp_path / "out"
 
     def overtaken(pieces, loaded):
         (output / ".lock.claims/1").touch()
         return encode(pieces, loaded)
 
-    monkeypatch.setattr(token_folder, "encode", overtaken)
+    monkeypatch.setattr(folder_writer, "encode", overtaken)
     with pytest.raises(RunError, match="taken over"):
         prepare([str(save_jsonl(tmp_path / "a.jsonl", documents(5)))], "text", tokenizer(), output)
     assert not (output / "tokens.bin").read_bytes()

@@ -12,8 +12,8 @@ from tests.jobs import refusal
 from tests.parity import each, plain
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import ValidationSourceConfig
+from torchtitan.data.documents.sample import sample_files
 from torchtitan.data.opening import open_corpus
-from torchtitan.data.sample import sample_files
 from torchtitan.data.spec import training_sources, validation_sources
 from torchtitan.errors import InputError
 from torchtitan.launch.ranks import run_ranks

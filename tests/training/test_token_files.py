@@ -9,16 +9,16 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests.data.corpora import documents, on_text, open_tokens, save_jsonl, sources, tokenizer
-from tests.data.tokens.test_origins import as_version_1
+from tests.data.corpora import as_version_1, documents, on_text, open_tokens, save_jsonl, sources, tokenizer
 from tests.helpers import ROOT, assert_refused, curve, tiny, torchtitan
 from tests.jobs import attempt, finish, logged, refusal, saved
 from tests.tokenizer.test_loading import save_hf
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
+from torchtitan.data.opening import note_idle_dtypes
 from torchtitan.data.spec import training_sources
 from torchtitan.data.tokens.preparation import prepare
-from torchtitan.data.tokens.tokenizer_check import check_tokenizer, note_idle_dtypes
+from torchtitan.data.tokens.tokenizer_check import check_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.tokenizer.loading import load_tokenizer

@@ -52,8 +52,8 @@ def _part(text: str) -> CorpusPart:
 
 def tokenize(arguments: argparse.Namespace) -> int:
     """Turns text into token files, on all cores. Run it again to go on after an interruption."""
+    from torchtitan.data.tokens.manifest import lost_text
     from torchtitan.data.tokens.preparation import prepare
-    from torchtitan.data.tokens.token_folder import lost_text
 
     logger.handlers = [logging.StreamHandler(sys.stderr if arguments.json else sys.stdout)]
     logger.setLevel(logging.INFO)

@@ -373,7 +373,9 @@ class DataConfig(Section):
         "Lists the special tokens that text may spell. The default is all but those that give a sample its structure.",
     )
     max_lost_fraction: Fraction = key(
-        0.05, "The job is refused, or stops, if more than this share of a source's assistant tokens is left out."
+        0.05,
+        "The share of a source's tokens that count, which may be left out before the job is refused or stops. "
+        "While it is unset, plain text may also lose a tail of under 2,048 tokens.",
     )
     cache_dir: Name | None = key(
         None, "Tokenised text is kept in this folder. The default is `torchtitan` in the user's cache folder."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.chat.groups import Packing
+from torchtitan.data.chat.packing import Packing
 from torchtitan.data.indexed.source import synthetic_windows
 from torchtitan.data.opening import NothingHeldOutError, is_streamed, open_corpus
 from torchtitan.data.spec import SourceSpec

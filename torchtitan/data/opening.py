@@ -12,12 +12,12 @@ from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.documents.reader import OLD_PIECE, ShardedText
 from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.documents.sample import sample_files
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import TABLE, TEXT, TOKENS, files_at, kind_of
 from torchtitan.data.files.selection import FileChanges, changes_from_old_files, excluded_indices, local_files
 from torchtitan.data.files.splits import PLAIN_TEXT_NAME
 from torchtitan.data.registry import REGISTERED
-from torchtitan.data.sample import sample_files
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus

@@ -12,7 +12,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.spec import SplitSide
 from torchtitan.data.stream.migrate import first_form
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.own_tokens import TokenFolder
+from torchtitan.data.tokens.folder_reader import TokenFolder
 from torchtitan.progress import advance
 from torchtitan.storage.files import digest_of
 from torchtitan.tokenizer.chat.sandbox import MAX_CHARACTERS

@@ -8,10 +8,11 @@ from torchtitan.checkpoint.state import State
 from torchtitan.config.schema import Config
 from torchtitan.data.files.listing import TOKENS, find_files, kind_of
 from torchtitan.data.migrate import as_trained
+from torchtitan.data.opening import note_idle_dtypes
 from torchtitan.data.remote.discovery import listed_once
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.tokens.tokenizer_check import check_tokenizer, note_idle_dtypes
+from torchtitan.data.tokens.tokenizer_check import check_tokenizer
 from torchtitan.evaluation.held_out import HeldOutSets, open_on_all_ranks
 from torchtitan.evaluation.loading import (
     DEFAULT_LENGTH,

@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan.config.schema import ParallelismConfig
-from torchtitan.data.held_out import HeldOut, Sequences, open_sets
+from torchtitan.data.held_out import HeldOut, Sequences, bytes_per_token_byte, open_sets
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.tokens.tokenizer_check import bytes_per_token_byte
 from torchtitan.errors import InputError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import round_up, sequence_multiple

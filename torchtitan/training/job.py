@@ -15,10 +15,11 @@ from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.chat.opening import note_idle_chat_keys, parse_date
+from torchtitan.data.opening import note_idle_dtypes
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import training_sources, validation_sources
 from torchtitan.data.tokens.job_rule import for_job
-from torchtitan.data.tokens.tokenizer_check import check_tokenizer, note_idle_dtypes
+from torchtitan.data.tokens.tokenizer_check import check_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.evaluation.held_out import HeldOutSets, scorer_for
 from torchtitan.evaluation.prompts import PromptSampler, open_prompts

@@ -122,7 +122,7 @@ def _inheritance(config: Config, start: StartingPoint, progress: Progress | None
     state = start.checkpoint.state
     data = None
     if progress and progress.data and "dataloader" not in skipped:
-        data = SavedData(progress.data, progress.dataset or "")
+        data = SavedData(progress.data, progress.dataset or "", state.tokenizer)
     return Inheritance(
         data=data,
         settings=state.settings if progress else None,

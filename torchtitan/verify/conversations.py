@@ -13,7 +13,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.opening import holds_conversations
 from torchtitan.data.spec import training_sources
-from torchtitan.data.tokens.token_folder import FORMAT_VERSION, STARTS_TYPE, TokenManifest
+from torchtitan.data.tokens.manifest import FORMAT_VERSION, STARTS_TYPE, TokenManifest
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.tokenizer.loading import load_tokenizer

@@ -56,7 +56,7 @@ def test_the_tokens_trained_on_and_those_lost_are_the_tokens_given(tmp_path, str
             reader.mixture.restore(state)
     assert sorted(found) == sorted(expected) != sorted(encoded(chats))
     in_empty = 2 * sum(len(tokenizer().encode(text)) for text in ("the value", "a list"))
-    assert counted(found) + reader.mixture.lost_tokens(0) == counted(encoded(chats + unanswered)) + in_empty
+    assert counted(found) + reader.metrics().lost_tokens == counted(encoded(chats + unanswered)) + in_empty
     assert reader.metrics().skipped_records == 5 + len(chats) - len(expected)
 
 

@@ -16,11 +16,11 @@ from tests.chats import CALL, conversations, said, save_chats, template
 from tests.data.chat.helpers import BRIEF, JOB, both_ways, encoded, rows_of, unpacked, whole_turns
 from tests.data.corpora import Reader, documents, save_jsonl, sources, tokenizer
 from torchtitan.commands.main import run
-from torchtitan.data.chat import groups
+from torchtitan.data.chat import packing
 from torchtitan.data.chat.packing import pack
+from torchtitan.data.documents.excerpt import Excerpt, open_text
 from torchtitan.data.documents.reader import DocumentReader, ReadOptions
 from torchtitan.data.documents.records import FileCursor
-from torchtitan.data.excerpt import Excerpt, open_text
 from torchtitan.data.registry import REGISTERED, Registered
 from torchtitan.errors import InputError
 from torchtitan.runtime.attempt import CACHE_FOLDER
@@ -162,13 +162,13 @@ def test_a_replacement_rank_reuses_the_packing_of_the_same_corpus_and_length_onl
     expected = [samples(*case) for case in cases]
     monkeypatch.setenv(CACHE_FOLDER, str(tmp_path))
     assert [samples(*case) for case in cases] == expected
-    monkeypatch.delattr(groups.Packing, "_groups")
+    monkeypatch.delattr(packing.Packing, "_groups")
     assert [samples(*case) for case in cases] == expected
 
 
 @both_ways
 def test_an_epoch_has_each_conversation_once_and_cuts_only_long_ones(tmp_path, monkeypatch, caplog, streamed):
-    monkeypatch.setattr(groups, "GROUP", 4)
+    monkeypatch.setattr(packing, "GROUP", 4)
     chats = conversations(150, words=(1, 9))
     for index in range(3):
         save_chats(tmp_path / "chats" / f"{index}.jsonl", chats[index::3])
@@ -201,7 +201,7 @@ def test_a_resume_goes_on_exactly_through_phases_and_skips(tmp_path, streamed):
         resumed, passed = Reader(**job), Reader(**job)
         resumed.mixture.restore(states[done])
         passed.windows()
-        passed.mixture.pass_to(done)
+        passed.mixture.skip_to(done)
         for each in (resumed, passed):
             for step in steps[done : done + 2]:
                 np.testing.assert_array_equal(each.windows(), step)

@@ -278,7 +278,7 @@ def test_a_file_a_folder_or_a_glob(tmp_path, log):
     for name in ("b.txt", "in[ner]/a.CSV", "._b.txt", "notes.md", "dataset_info.json", "state.json"):
         (tmp_path / name).touch()
     assert find_files(str(tmp_path)) == [tmp_path / "b.txt", tmp_path / "in[ner]/a.CSV"]
-    assert "Leaving out 1 files" in log.text
+    assert "Leaving out 1 file " in log.text
     assert find_files(f"{tmp_path}/**/*.CSV") == find_files(f"{tmp_path}/in[ner]") == [tmp_path / "in[ner]/a.CSV"]
     (tmp_path / "c.npy").touch()
     for location, message in [("none", "does not exist"), ("notes.md", "has no .txt"), ("", "both text and token")]:

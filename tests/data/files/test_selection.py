@@ -74,7 +74,7 @@ def test_every_kind_of_location_has_the_same_files(tmp_path, address, log):
     for name in ("dataset_info.json", "state.json", "README.md", "notes.pdf"):
         (tmp_path / name).write_text("{}")
     assert texts_of(SourceSpec(path=address()), tmp_path) == ["a.jsonl", "c", "contest.jsonl", "train.jsonl"]
-    assert "Leaving out 2 files of other splits" in log.text and "Leaving out 1 files of other types" in log.text
+    assert "Leaving out 2 files of other splits" in log.text and "Leaving out 1 file of other types" in log.text
     assert texts_of(SourceSpec(path=address(), held_out=True), tmp_path) == ["dev.jsonl"]
     assert texts_of(SourceSpec(path=address("dev.jsonl")), tmp_path) == ["dev.jsonl"]
 

@@ -14,7 +14,7 @@ from tests.data.corpora import Reader, on_text, sources, tokenizer
 from tests.helpers import flags, tiny
 from tests.jobs import SAVING, finish
 from torchtitan.commands.main import run
-from torchtitan.data.chat import groups
+from torchtitan.data.chat import packing
 from torchtitan.data.indexed.shuffle import windows_for
 from torchtitan.data.loader import load_mixture
 from torchtitan.data.migrate import LegacySchedule
@@ -79,8 +79,8 @@ def test_a_recipes_lengths_share_an_epoch_in_unbroken_windows(counting, first, l
     for _ in range(200):
         rows += read(reader, 1)
         *done, present = epochs_of(rows)
-        assert reader.mixture.epochs(0) == pytest.approx(
-            len(done) + len(present) / (SIZE - reader.mixture.lost_tokens(0))
+        assert reader.metrics().epochs == pytest.approx(
+            len(done) + len(present) / (SIZE - reader.metrics().lost_tokens)
         )
     assert_once_an_epoch(rows)
     assert all(map(is_unbroken, rows))
@@ -124,12 +124,12 @@ def test_resumes_that_change_the_recipe_repeat_nothing_and_those_that_do_not_cha
             rows += (step := read(reader, 1))
             state = reader.state()
             assert read(again, 1) == step and again.state() == state
-            assert (again.mixture.epochs(0), again.mixture.lost_tokens(0)) == (
-                reader.mixture.epochs(0),
-                reader.mixture.lost_tokens(0),
+            assert (again.metrics().epochs, again.metrics().lost_tokens) == (
+                reader.metrics().epochs,
+                reader.metrics().lost_tokens,
             )
             again.mixture.restore(state)
-            if reader.mixture.epochs(0) <= 1:
+            if reader.metrics().epochs <= 1:
                 assert len({token for row in rows for token in row}) == sum(map(len, rows))
     if not settings["data__skip_steps"]:
         assert_once_an_epoch(rows)
@@ -163,7 +163,7 @@ def test_skipped_steps_are_those_of_a_run_that_skips_nothing(counting, first, la
     assert rows[:16] == plain[:2] + plain[4:18] and all(row in plain for row in rows[18:])
     passed = {token for row in plain[: plain.index(rows[-1])] for token in row} - set(tokens) - skipped
     tail = SIZE - len(epochs_of(read(Reader(**recipe), 150))[0])
-    assert skipping.mixture.lost_tokens(0) == tail + len(passed)
+    assert skipping.metrics().lost_tokens == tail + len(passed)
 
 
 def of_version_3(reader, step, window, taken):
@@ -216,7 +216,7 @@ def test_a_huge_corpus_needs_no_memory_that_grows_with_it(tmp_path):
         recipe = {"data": path, "steps": 10**9, "seq_len": 2048, "phases": phases({tokens // 10**5: 8192})}
         first = Reader(**recipe)
         tracemalloc.start()
-        first.mixture.pass_to(tokens // 80_000)
+        first.mixture.skip_to(tokens // 80_000)
         assert resumed(first.state(), **recipe | {"phases": None, "seq_len": 3000}).steps(1).shape == (1, 12, 3001)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -244,7 +244,7 @@ def chat_step(reader):
 @pytest.mark.parametrize("by_phase", [True, False])
 @pytest.mark.parametrize("lengths", [(300, 700), (700, 300), (60, 400, 90, 330)], ids=str)
 def test_each_answer_is_trained_on_or_lost_once_an_epoch(chats, monkeypatch, lengths, by_phase, streaming):
-    monkeypatch.setattr(groups, "GROUP", 4)
+    monkeypatch.setattr(packing, "GROUP", 4)
     corpus = Reader(**chats, seq_len=700).mixture.sources[0].corpus
     given = int((~corpus.masks(0, corpus.size)).sum())
     later = {6 * at + 1: length for at, length in enumerate(lengths)}
@@ -257,19 +257,19 @@ def test_each_answer_is_trained_on_or_lost_once_an_epoch(chats, monkeypatch, len
             reader = resumed(reader.state(), **settings)
         numbers, tokens = chat_step(reader)
         seen, counted = seen + numbers, counted + tokens
-        epochs.append(reader.mixture.epochs(0))
+        epochs.append(reader.metrics().epochs)
     assert epochs[-1] == 1 and epochs == sorted(epochs) and len(epochs) > max(later)
-    assert len(set(seen)) == len(seen) and counted + reader.mixture.lost_tokens(0) == given
+    assert len(set(seen)) == len(seen) and counted + reader.metrics().lost_tokens == given
     assert len(seen) == 90 or min(lengths) < 300
 
 
 def test_a_step_after_a_change_of_length_packs_only_the_conversations_near_its_own(chats, monkeypatch):
-    monkeypatch.setattr(groups, "GROUP", 2)
-    monkeypatch.setattr(groups, "_KEPT_GROUPS", 0)
+    monkeypatch.setattr(packing, "GROUP", 2)
+    monkeypatch.setattr(packing, "_KEPT_GROUPS", 0)
     count = Reader(**chats, seq_len=200).mixture.sources[0].packing.count
     reader = Reader(**chats, seq_len=200, phases=phases({1: 200, count - 2: 400}))
     reader.mixture.prepare()
-    reader.mixture.pass_to(count - 3)
+    reader.mixture.skip_to(count - 3)
     read, masks = [], (corpus := reader.mixture.sources[0].corpus).masks
     monkeypatch.setattr(corpus, "masks", lambda start, stop: read.append(stop - start) or masks(start, stop))
     assert chat_step(reader)[0] and 0 < sum(read) < 2 * 2 * 401 < corpus.size / 4
@@ -282,7 +282,7 @@ def test_conversations_of_an_earlier_position_are_not_repeated_at_a_new_length(c
     del state["sources"][0]["epoch"]
     assert chat_step(resumed(state, **chats, seq_len=300)) == chat_step(first)
     reader = resumed(state, **chats, seq_len=500)
-    while reader.mixture.epochs(0) < 1:
+    while reader.metrics().epochs < 1:
         seen += chat_step(reader)[0]
     assert sorted(map(int, seen)) == list(range(90))
 
@@ -293,7 +293,7 @@ def test_a_run_that_cut_conversations_anywhere_keeps_whole_turns_from_its_next_e
     state, (source,) = new.state() | {"format_version": 2, "step": 1}, new.mixture.sources
     state["sources"][0] |= {"taken": 1, "drawn": 1}
     del state["sources"][0]["whole_turns"]
-    old, reader = groups.Packing(source.corpus, 91, whole_turns=False), resumed(state, **job)
+    old, reader = packing.Packing(source.corpus, 91, whole_turns=False), resumed(state, **job)
     assert old.tally.lost and read(reader, 5) == old.read(range(1, 6)).tokens.tolist()
     reader = resumed(reader.state(), **job)
     assert read(reader, old.count - 6) == old.read(range(6, old.count)).tokens.tolist()
@@ -305,8 +305,8 @@ def test_a_run_that_cut_conversations_anywhere_keeps_whole_turns_from_its_next_e
 def repackings(world, chats):
     """Returns how often this rank reads the corpus for what a change of length leaves of an epoch, and its samples."""
     config = tiny(**on_text(**chats | {"batch": 2, "seq_len": 300, "phases": phases({3: 500})}))
-    survey = groups.Remainder._survey
-    with mock.patch.object(groups.Remainder, "_survey", autospec=True, side_effect=survey) as surveyed:
+    survey = packing.Remainder._survey
+    with mock.patch.object(packing.Remainder, "_survey", autospec=True, side_effect=survey) as surveyed:
         mixture = load_mixture(config, tokenizer(), 2256, timeline_of(config, 2), world, None)
         mixture.skip_to(3)
         tokens = mixture.read(range(2)).windows.tokens.tolist()

@@ -13,7 +13,7 @@ from tests.data.server import serving
 from tests.data.stream import old_corpora
 from tests.helpers import tiny
 from torchtitan.data import register_dataset, registry
-from torchtitan.data.mixture import open_mixture
+from torchtitan.data.loader import open_mixture
 from torchtitan.data.saved_position import SavedData
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.rule import FIRST_RULE

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchtitan.data.tokens.origins import place_in, runs_of
 
 from tests.data.corpora import (
     as_version_1,
@@ -16,7 +15,8 @@ from tests.data.corpora import (
     tokenizer,
     tokens_of,
 )
-from torchtitan.data.tokens import disk_array, token_folder
+from torchtitan.data.tokens import disk_array, folder_writer
+from torchtitan.data.tokens.manifest import place_in, runs_of
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError
@@ -28,7 +28,7 @@ LONG = "word " * (MAX_PIECE // 2) + "end"
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr(token_folder, "_BATCH_RECORDS", 7)
+    monkeypatch.setattr(folder_writer, "_BATCH_RECORDS", 7)
     monkeypatch.setattr(disk_array, "_SEARCHED_AT_ONCE", 2)
 
 
@@ -60,16 +60,16 @@ def test_cached_text_names_its_files_as_they_are_now(tmp_path):
 
 
 def test_a_token_folder_names_its_inputs_after_an_interruption(tmp_path, monkeypatch):
-    expected, output, encode = save_inputs(tmp_path / "in"), tmp_path / "out", token_folder.encode
+    expected, output, encode = save_inputs(tmp_path / "in"), tmp_path / "out", folder_writer.encode
 
     def interrupted(pieces, loaded):
         if any(piece.text == DOCS[24] for piece in pieces):
             raise KeyboardInterrupt
         return encode(pieces, loaded)
 
-    monkeypatch.setattr(token_folder, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(folder_writer, "_SAVE_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(token_folder, "encode", interrupted)
+        patch.setattr(folder_writer, "encode", interrupted)
         prepare([str(tmp_path / "in")], "text", tokenizer(), output)
     (output / "tokens.origins").write_bytes((output / "tokens.origins").read_bytes() + b"torn")
     prepare([str(tmp_path / "in")], "text", tokenizer(), output)

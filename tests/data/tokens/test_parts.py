@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.data.corpora import documents, open_tokens, save_jsonl, tokenizer, tokens_of
 from tests.helpers import ROOT, assert_refused, started, torchtitan
-from torchtitan.data.tokens import token_folder
+from torchtitan.data.tokens import folder_writer
 from torchtitan.data.tokens.parts import CorpusPart, share_of
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.token_file import Origin
@@ -36,7 +36,7 @@ def run(inputs, output, count, indexes=None, loaded=None):
 
 def everything(corpus):
     tokens, opens, _ = corpus.read([0], corpus.size, documents=True)
-    return tokens[0].tolist(), opens[0].tolist(), corpus.fingerprint(), corpus.origins(0, corpus.size)
+    return tokens[0].tolist(), opens[0].tolist(), corpus.fingerprint, corpus.origins(0, corpus.size)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -59,7 +59,7 @@ def test_the_parts_are_the_tokens_of_one_run(inputs, tmp_path, count, log):
 
 
 def test_missing_and_unfinished_parts_are_named(inputs, tmp_path, monkeypatch):
-    output, encode = run(inputs, tmp_path / "out", 4, [1, 3]), token_folder.encode
+    output, encode = run(inputs, tmp_path / "out", 4, [1, 3]), folder_writer.encode
     for location in (output, output / "part-*"):
         with pytest.raises(InputError, match=r"missing part-00000-of-00004, part-00002-of-00004\. .* --part 0/4"):
             open_tokens(location)
@@ -72,16 +72,16 @@ def test_missing_and_unfinished_parts_are_named(inputs, tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         for name, value in {"_SAVE_SECONDS": 0, "_BATCH_RECORDS": 10, "encode": interrupted}.items():
-            patch.setattr(token_folder, name, value)
+            patch.setattr(folder_writer, name, value)
         run(inputs, output, 4, [2, 0])
-    assert token_folder.read_manifest(output / "part-00000-of-00004").documents == 20
+    assert folder_writer.read_manifest(output / "part-00000-of-00004").documents == 20
     with pytest.raises(InputError, match="part-00000-of-00004 is unfinished"):
         open_tokens(output)
     assert everything(open_tokens(run(inputs, output, 4)))[0] == tokens_of(DOCS)
 
 
 def test_a_mended_file_costs_only_its_own_part(inputs, tmp_path, monkeypatch):
-    output, encode, seen = tmp_path / "out", token_folder.encode, []
+    output, encode, seen = tmp_path / "out", folder_writer.encode, []
     (inputs / "4.jsonl").write_text((inputs / "4.jsonl").read_text() + "{")
     with pytest.raises(InputError, match=r"4\.jsonl, line 21"):
         run(inputs, output, 3, [0, 1, 2])
@@ -89,7 +89,7 @@ def test_a_mended_file_costs_only_its_own_part(inputs, tmp_path, monkeypatch):
     run(inputs, output, 3, [2])
     with pytest.raises(InputError, match="part-00002-of-00003 does not belong with"):
         open_tokens(output)
-    monkeypatch.setattr(token_folder, "encode", lambda pieces, loaded: seen.extend(pieces) or encode(pieces, loaded))
+    monkeypatch.setattr(folder_writer, "encode", lambda pieces, loaded: seen.extend(pieces) or encode(pieces, loaded))
     assert everything(open_tokens(run(inputs, output, 3)))[0] == tokens_of(DOCS)
     assert not seen
 

@@ -15,14 +15,15 @@ from tests.helpers import ROOT, tiny
 from tests.tokenizer.kinds import byte_level, save, with_special, without_spaces
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.mixture import open_mixture
+from torchtitan.data.held_out import bytes_per_token_byte
+from torchtitan.data.loader import open_mixture
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.stream.loader import alone
 from torchtitan.data.tokens.job_rule import for_job
+from torchtitan.data.tokens.manifest import read_manifest
 from torchtitan.data.tokens.preparation import prepare
-from torchtitan.data.tokens.token_folder import read_manifest
-from torchtitan.data.tokens.tokenizer_check import bytes_per_token_byte, check_tokenizer
+from torchtitan.data.tokens.tokenizer_check import check_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.models.resolve import resolve_shape, vocabulary_note
 from torchtitan.recipe.schedule import timeline_of

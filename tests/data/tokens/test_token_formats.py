@@ -82,7 +82,7 @@ def test_a_validation_shard_among_the_training_ones_is_left_out(tmp_path, log):
         open_tokens(save_llmc(tmp_path / name))
     assert not log.text
     assert [file.tokens.path.name for file in open_tokens(tmp_path).files] == ["web_train_000001.bin"]
-    assert "1 files of other splits" in log.text and "web_val_000000.bin" in log.text
+    assert "1 file of other splits" in log.text and "web_val_000000.bin" in log.text
 
 
 @needs_shared

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from tests.data.corpora import Reader, documents, save_jsonl, tokenizer, tokens_of
-from tests.data.tokens.test_origins import as_version_1
+from tests.data.corpora import Reader, as_version_1, documents, save_jsonl, tokenizer, tokens_of
 from tests.helpers import assert_refused, torchtitan
-from torchtitan.data.tokens import token_folder
+from torchtitan.data.tokens import folder_writer
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import InputError
 
@@ -36,7 +35,7 @@ def test_the_command(inputs, tmp_path):
     figures = json.loads(result.stdout)
     assert (figures["documents"], figures["tokens"], figures["skipped"]) == (200, len(tokens_of(DOCS)), 1)
     assert "Tokenising" in result.stderr
-    assert "Skipped 1 records" in result.stderr
+    assert "Skipped 1 record " in result.stderr
     assert_whole(tmp_path / "out")
     result = torchtitan("tokenize", inputs, "--output", tmp_path / "other", "--text-field", "body")
     assert_refused(result, "a.jsonl, line 1", "'text' or 'url'")
@@ -44,16 +43,16 @@ def test_the_command(inputs, tmp_path):
 
 @pytest.mark.parametrize(("batches", "version"), [(0, 4), (4, 4), (15, 4), (4, 1)])
 def test_goes_on_after_an_interruption(inputs, tmp_path, monkeypatch, batches, version):
-    monkeypatch.setattr(token_folder, "_SAVE_SECONDS", 0)
-    monkeypatch.setattr(token_folder, "_BATCH_RECORDS", 10)
-    encode, output, seen = token_folder.encode, tmp_path / "out", []
+    monkeypatch.setattr(folder_writer, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(folder_writer, "_BATCH_RECORDS", 10)
+    encode, output, seen = folder_writer.encode, tmp_path / "out", []
 
     def interrupted(pieces, loaded):
         if pieces and pieces[0].text == DOCS[10 * batches]:
             raise KeyboardInterrupt
         return encode(pieces, loaded)
 
-    monkeypatch.setattr(token_folder, "encode", interrupted)
+    monkeypatch.setattr(folder_writer, "encode", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run(inputs, output)
     with pytest.raises(InputError, match="unfinished"):
@@ -63,17 +62,17 @@ def test_goes_on_after_an_interruption(inputs, tmp_path, monkeypatch, batches, v
     if version == 1:
         as_version_1(output)
 
-    monkeypatch.setattr(token_folder, "encode", lambda pieces, loaded: seen.extend(pieces) or encode(pieces, loaded))
+    monkeypatch.setattr(folder_writer, "encode", lambda pieces, loaded: seen.extend(pieces) or encode(pieces, loaded))
     assert run(inputs, output, threads=3).skipped == 1
     assert_whole(output)
     assert len(seen) == 200 - 10 * batches
-    assert token_folder.read_manifest(output).format_version == version
+    assert folder_writer.read_manifest(output).format_version == version
 
 
 def test_finished_work_is_neither_redone_nor_overwritten(inputs, monkeypatch):
     output = inputs / "tokens"
     first = run(inputs, output)
-    monkeypatch.setattr(token_folder, "encode", None)
+    monkeypatch.setattr(folder_writer, "encode", None)
     assert run(inputs, output) == first
     save_jsonl(inputs / "a.jsonl", DOCS[:5])
     with pytest.raises(InputError, match="tokens of other text"):

@@ -15,7 +15,7 @@ from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.stamp import Stamp
 from torchtitan.data.tokens.cache import hash_file, readable_stat
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.own_tokens import TokenFolder
+from torchtitan.data.tokens.folder_reader import TokenFolder
 from torchtitan.errors import InputError, RunError, count_of
 from torchtitan.log import logger
 from torchtitan.progress import advance

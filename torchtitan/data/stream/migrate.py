@@ -24,8 +24,8 @@ from torchtitan.data.chat.records import MESSAGES, Conversation, as_json
 from torchtitan.data.documents.reader import ShardedText, trimmed
 from torchtitan.data.documents.records import FileCursor, clean, find_column
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE, TEXT, files_at, kind_of
+from torchtitan.data.files.selection import old_files
 from torchtitan.data.indexed.shuffle import windows_for
-from torchtitan.data.old_files import old_files
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.stream.assignment import assign_shards

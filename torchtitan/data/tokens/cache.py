@@ -12,8 +12,9 @@ import xxhash
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, kind_of
 from torchtitan.data.files.stamp import Stamp
-from torchtitan.data.tokens.own_tokens import TokenFolder
-from torchtitan.data.tokens.token_folder import is_finished, read_manifest, write_tokens
+from torchtitan.data.tokens.folder_reader import TokenFolder
+from torchtitan.data.tokens.folder_writer import write_tokens
+from torchtitan.data.tokens.manifest import is_finished, read_manifest
 from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
 from torchtitan.progress import advance

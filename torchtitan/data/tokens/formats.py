@@ -10,7 +10,7 @@ from torchtitan.config.schema import TokenDtype
 from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, mask_of, sibling
 from torchtitan.data.tokens.declared_tokenizer import GPT2, LLAMA3, DeclaredTokenizer, declared_tokenizer
 from torchtitan.data.tokens.disk_array import DiskArray, StampedFile
-from torchtitan.data.tokens.own_tokens import TokenFolder
+from torchtitan.data.tokens.folder_reader import TokenFolder
 from torchtitan.data.tokens.parts import check_parts
 from torchtitan.data.tokens.token_file import IndexedFile, MegatronFile, Separators, TokenFile, UnindexedFile
 from torchtitan.errors import InputError

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torchtitan.config.schema import Config
 from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE
 from torchtitan.data.spec import SourceSpec, training_sources
-from torchtitan.data.tokens.token_folder import TokenManifest, read_manifest
+from torchtitan.data.tokens.manifest import TokenManifest, read_manifest
 from torchtitan.errors import InputError
 from torchtitan.models.shape import ModelShape
 from torchtitan.storage.locations import user_path

@@ -9,20 +9,14 @@ from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES
 from torchtitan.data.documents.reader import ReadOptions, ShardedText, ShardReader
 from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.documents.sample import sample_files
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
-from torchtitan.data.sample import sample_files
 from torchtitan.data.tokens.cache import readable_stat
 from torchtitan.data.tokens.encoding import reading_for
+from torchtitan.data.tokens.folder_writer import OTHER_TEXT, difference, new_manifest, write_tokens
+from torchtitan.data.tokens.manifest import TokenManifest, read_manifest
 from torchtitan.data.tokens.parts import PART_FOLDER, CorpusPart, share_of
-from torchtitan.data.tokens.token_folder import (
-    OTHER_TEXT,
-    TokenManifest,
-    difference,
-    new_manifest,
-    read_manifest,
-    write_tokens,
-)
 from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
 from torchtitan.storage.errors import error_for

@@ -8,10 +8,9 @@ from torchtitan.config.schema import Config
 from torchtitan.data.documents.reader import TextChunk
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.encoding import encode
-from torchtitan.data.tokens.folder_reader import folders_of, manifests_of
-from torchtitan.data.tokens.own_tokens import TokenFolder
+from torchtitan.data.tokens.folder_reader import TokenFolder, folders_of, manifests_of
+from torchtitan.data.tokens.manifest import lost_text
 from torchtitan.data.tokens.token_file import Separators, TokenFile, UnindexedFile
-from torchtitan.data.tokens.token_folder import lost_text
 from torchtitan.errors import InputError, shown
 from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
