@@ -81,7 +81,7 @@ class StreamPosition(NamedTuple):
             (ReaderCursor(epoch, turn, FileCursor(*file), tokens), entries)
             for epoch, turn, file, tokens, entries in saved["readers"]
         ]
-        fields = saved | {"shuffle": Shuffle(*saved["shuffle"]), "readers": readers}
+        fields: dict[str, Any] = saved | {"shuffle": Shuffle(*saved["shuffle"]), "readers": readers}
         return cls(AssignmentKey(*fields.pop("deal")), **fields)
 
 
