@@ -12,7 +12,8 @@ from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.config.settings import NAMES, SECTIONS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL, *sorted(ROOT.glob("scripts/*/README.md"))]
 on_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -66,7 +67,7 @@ def test_the_keys_and_files_exist(page):
     assert all((ROOT / file).exists() for file in files), files
 
 
-@on_each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:|\.\./\.\./actions)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
@@ -77,4 +78,10 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"docs/([\w-]+\.md)", PAGES[0].read_text())) == {page.name for page in PAGES[1:]}
+    assert set(re.findall(r"docs/([\w-]+\.md)", PAGES[0].read_text())) == {page.name for page in MANUAL}
+
+
+def test_the_architecture_names_files_that_exist():
+    spans = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "architecture.md").read_text())
+    named = set(spans) - {"compat.py", "tests/stored/"}
+    assert len(named) > 40 and not [name for name in named if not (ROOT / "torchtitan" / name).exists()]
