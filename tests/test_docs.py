@@ -8,6 +8,7 @@ import pytest
 import tomli
 
 from tests.helpers import ROOT
+from tests.manual import blocks, prose
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.config.settings import NAMES, SECTIONS
@@ -15,15 +16,6 @@ from torchtitan.config.settings import NAMES, SECTIONS
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL, *sorted(ROOT.glob("scripts/*/README.md"))]
 on_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-
-
-def blocks(page, language):
-    return [text for kind, text in FENCED.findall(page.read_text()) if kind == language]
-
-
-def prose(page):
-    return FENCED.sub("", page.read_text())
 
 
 def commands():
