@@ -1,4 +1,4 @@
-"""A family of layer specs from outside the package: EXAONE 4. docs/adding-a-family.md explains each part.
+"""A family of layer specs from outside the package: EXAONE 4. docs/extending.md explains each part.
 
 torchtitan train --job.plugins examples/exaone4.py --model.name exaone4 --model.full_attention_every 2
 """

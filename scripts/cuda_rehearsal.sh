@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the shipped jobs on PyTorch's CUDA build with no GPU: ./scripts/cuda_rehearsal.sh [--torch VERSION] [CASE ...]
-# The first run installs about 6 GB into .venv-cuda. See docs/gpus.md, or pass --help.
+# The first run installs about 6 GB into .venv-cuda. See scripts/rehearsal/README.md, or pass --help.
 set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.venv-cuda

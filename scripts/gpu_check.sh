@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Proves this machine's GPUs: ./scripts/gpu_check.sh [FILE] [--wheels FOLDER] [--minutes N] [--only NAME...].
 # The results go to FILE, by default outputs/gpu_check.txt, and to a JSON file beside it.
-# See docs/checking.md, or pass --help.
+# See scripts/gpu_check/README.md, or pass --help.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"

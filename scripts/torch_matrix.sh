@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the layouts on each torch that we admit: ./scripts/torch_matrix.sh [TORCH...] [-- pytest arguments].
 # TORCH is oldest, pinned, newest or a version such as 2.12; the default is the first three. `-- --all` runs every
-# layout. Each torch has an environment under TORCH_MATRIX_DIR, by default .venv-matrix. See docs/checking.md.
+# layout. Each torch has an environment under TORCH_MATRIX_DIR, by default .venv-matrix.
 set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 home=$(realpath -m -- "${TORCH_MATRIX_DIR:-$ROOT/.venv-matrix}")

@@ -15,7 +15,7 @@ def test_the_public_names_load_lazily_and_are_typed_and_documented():
     stub = ast.parse((ROOT / "torchtitan" / "__init__.pyi").read_text())
     typed = {name.asname for node in stub.body if isinstance(node, ast.ImportFrom) for name in node.names}
     assert typed == set(torchtitan.__all__)
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("library.md", "adding-a-family.md"))
+    manual = (ROOT / "docs" / "extending.md").read_text()
     for name in torchtitan.__all__:
         assert getattr(torchtitan, name).__name__ == name and f"`{name}" in manual
 

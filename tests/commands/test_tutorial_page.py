@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, rows, run
-from tests.test_docs import blocks
+from tests.manual import blocks
 
 
 @pytest.mark.slow

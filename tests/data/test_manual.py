@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.helpers import ROOT, run
-from tests.test_docs import blocks
+from tests.manual import blocks
 
 
 @pytest.mark.slow
