@@ -41,8 +41,8 @@ def least_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
     weights, trained = (work.weights_of(stages, recipe, widths, only_trained) for only_trained in (False, True))
     size = 0.0
     if not (config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)):
-        copies = min(slots_of(config.optimizer)) + (1 if config.training.ema_decay else 0)
-        size += 4 * (weights.sharded(layout) + copies * trained.sharded(layout))
+        copies = 2 if config.training.ema_decay else 1
+        size += 4 * (copies * weights.sharded(layout) + min(slots_of(config.optimizer)) * trained.sharded(layout))
     if layout.pp > 1:  # a pipeline holds its weights gathered, and its gradients whole
         size += device.value_bytes(config.training.mixed_precision_param) * weights.total + 4 * trained.total
     return Footprint(0, {"parameters": int(size / layout.pp)}, {})
@@ -87,7 +87,7 @@ class _MemoryModel:
             self.loss += 2 * gathered + self.stream
 
     def _state(self, stages: Sequence[StageContents], trained: work.WeightCounts) -> float:
-        """Counts the optimizer's state and the running average that are on a rank's device."""
+        """Counts the optimizer's state that is on a rank's device."""
         if self.offloaded or not trained.total:
             return 0.0
         recipe, slots = self.recipe, slots_of(self.recipe.config.optimizer)
@@ -99,8 +99,7 @@ class _MemoryModel:
         embeddings += sum(self.trained_head * away.head for stage in stages if stage.last)
         on_device = max(0.0, 1 - (share * in_blocks + embeddings) / trained.total)
         ends = max(0.0, trained.total - in_blocks - embeddings) / self.shards
-        copies = slots.blocks * on_device + (1 if recipe.config.training.ema_decay else 0)
-        return 4 * (copies * trained.sharded(recipe.layout) + (slots.ends - slots.blocks) * ends)
+        return 4 * (slots.blocks * on_device * trained.sharded(recipe.layout) + (slots.ends - slots.blocks) * ends)
 
     def _trained(self, group: BlockGroup) -> work.WeightCounts:
         """Counts the weights of one of these blocks that have gradients."""
@@ -130,7 +129,7 @@ class _MemoryModel:
         return {
             "parameters": parameters,
             "gradients": highest.gradients,
-            "optimizer": self._state(stages, trained),
+            "optimizer": self._state(stages, trained) + (parameters if recipe.config.training.ema_decay else 0),
             "activations": highest.activations,
             "buffers": highest.buffers,
         }
