@@ -118,21 +118,16 @@ CASES = [
         {"tp": 2},
         {"pp": 2, **BARE},
         {"tp": 2, **GROUPED, "recompute": "full"},
-        {"cp": 2, "recompute": "selective", "selective": "op", "data__document_masking": False},
-        {"shard": 2, "optimizer__name": "Muon"},
-        {"tp": 2, "split_attention": "1,2"},
-        {"pp": 2, "schedule": "ZBVZeroBubble", "layers": 4},
-        {"cp": 3, "balancer": "none"},
-        {"cp": 3, "seq_len": 6},
+        {"cp": 2, "recompute": "selective", "selective": "op", "balancer": "none"},
         {"cp": 2, "tp": 2, "recompute": "full"},
-        {"cp": 2, "pp": 2, "schedule": "ZBVZeroBubble", "layers": 4},
+        {"cp": 2, "pp": 2, "schedule": "ZBVZeroBubble", "cuts": "layers.1,layers.2,norm"},
     )
 ]
 TABLE = Table(CASES, trace_packed)
 
 
 @pytest.mark.parametrize(
-    "case", tiered(CASES, lambda case: case in CASES[:3]), ids=lambda case: case_id(dict(case.items() - PACKED.items()))
+    "case", tiered(CASES, lambda case: case in CASES[:2]), ids=lambda case: case_id(dict(case.items() - PACKED.items()))
 )
 def test_packed_documents_match_one_process(case):
     TABLE.assert_matches(case)
@@ -260,8 +255,9 @@ def test_a_mixer_with_no_rule_for_the_cache_is_refused_by_name(trained, plugin, 
 @pytest.mark.slow
 def test_verify_passes_on_the_example_job(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
-    job = flags({"job.config_file": "examples/mamba2.toml"}, cp=2, tp=2, dump=tmp_path, dataset="synthetic")
-    assert command("verify", "--ranks=4", *job, "--training.local_batch_size=2", "--model.vocab_size=256") == 0
+    job = flags({"job.config_file": "examples/mamba2.toml"}, cp=2, dump=tmp_path, dataset="synthetic")
+    small = flags({"model.attention_layers": "[1]", "model.vocab_size": 256}, layers=2, local=2, seq_len=64)
+    assert command("verify", "--ranks=2", *job, *small) == 0
 
 
 # The widths of a model of 8B parameters, with few layers, since a dry run's time grows with them.

@@ -9,7 +9,7 @@ from torchtitan.formula.widths import Widths
 from torchtitan.recipe.resolve import Recipe
 
 # The assumed size of the gradients that a mixer's backward pass holds at once, as a share of its own activations.
-_BACKWARD_SHARE = 0.2
+_BACKWARD_SHARE = 0.6
 
 
 @dataclass(frozen=True)
