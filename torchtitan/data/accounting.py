@@ -74,8 +74,8 @@ class DataReport:
             f"{source.name} loses {lost:,} of its {total:,} bytes ({lost / max(1, total):.1%}), which is "
             f"{'more than' if lost > limit * total else 'within'} data.max_lost_fraction = {limit:g}: the release that "
             f"began this run did not read {count_of(len(files), 'file')}, such as {files[0]}, and the saved position "
-            'counts in the others. To train on all, name what is missing in an entry of data.sources, and add "dataset" '
-            "to checkpoint.accept_changes. This source then goes on from where it was."
+            "counts in the others. To train on all, name what is missing in an entry of data.sources, and add "
+            '"dataset" to checkpoint.accept_changes. This source then goes on from where it was.'
         )
 
     def _left_out(self, source: Source, figures: SourceMetrics, when: str) -> str:

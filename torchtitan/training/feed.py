@@ -113,7 +113,7 @@ class Feed:
         return self.mixture.listings
 
     def state(self) -> dict[str, Any]:
-        """Returns the position as JSON values, the same on any layout. Only rank 0 has the digests that it is making."""
+        """Returns the position as JSON values, the same on any layout. Only rank 0 has the digests being made."""
         for index, first_hash in self._hashes.items():
             self.mixture.sources[index].contents = first_hash.contents()
         return self.mixture.state()

@@ -137,7 +137,7 @@ class Packing:
         return f"packing-{self.corpus.fingerprint}-{self.window}-{self._together}-{self.whole_turns}"
 
     def _survey(self) -> list[list[int]]:
-        """Reads the corpus. Returns the groups' edges in tokens and in windows, and the filled tokens with a `Tally`."""
+        """Reads the corpus. Returns the groups' edges in tokens and windows, and the filled tokens with a `Tally`."""
         edges, ends, filled, tally = [0], [0], 0, Tally()
         for edge, group in self._groups():
             fit = self._fit(group)

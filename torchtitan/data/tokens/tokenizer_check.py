@@ -64,8 +64,8 @@ def check_tokenizer(
             )
         elif (matches := declared.matches(tokenizer)) is None:
             logger.warning(
-                f"note: {file.tokens.path} was made by {shown(declared.name)}, which is neither on this disk nor in the "
-                f"hub's cache, so it cannot be compared with this run's tokenizer, {ours}."
+                f"note: {file.tokens.path} was made by {shown(declared.name)}, which is neither on this disk nor in "
+                f"the hub's cache, so it cannot be compared with this run's tokenizer, {ours}."
             )
         elif not matches:
             refuse(
