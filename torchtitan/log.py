@@ -12,7 +12,7 @@ logger = logging.getLogger("torchtitan")
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
-    """It filters the logger, so that every handler gets the clean line."""
+    """Cleans a record. As a filter of the logger itself, it gives every handler the clean line."""
     record.msg, record.args = without_secrets(record.getMessage()), None
     if record.exc_info:
         record.exc_text = without_secrets(logging.Formatter().formatException(record.exc_info))

@@ -13,7 +13,7 @@ _task = ""
 
 
 def unshare() -> None:
-    """In a rank that was forked, which would otherwise take the other ranks' progress for its own."""
+    """Gives a forked rank its own counters, since it would otherwise take the other ranks' progress for its own."""
     global _until, _advanced
     _until, _advanced = mmap.mmap(-1, _TIME.size), mmap.mmap(-1, _TIME.size)
 
@@ -43,7 +43,7 @@ def advance() -> None:
 
 
 def last_advance() -> float:
-    """On the monotonic clock."""
+    """Returns the time of the last `advance`, on the monotonic clock."""
     return _TIME.unpack(_advanced)[0]
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -73,6 +74,7 @@ def run_attempt(attempt: "Attempt") -> None:
     os.setsid()  # as under torchrun, a terminal's Ctrl-C comes only through the launcher
     for number in handled_stop_signals():  # the fork server ignores them
         signal.signal(number, signal.SIG_DFL)
+    multiprocessing.set_start_method(None, force=True)  # a plugin's own workers start as in any other process
     if os.isatty(0):  # multiprocessing has closed it, and pdb needs it
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
     ignore_stdout_errors()

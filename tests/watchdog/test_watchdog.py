@@ -19,8 +19,7 @@ from tests.jobs import saved
 from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
 from torchtitan.runtime.world import join_world
-from torchtitan.watchdog.gpu_probe import ProbeTimes
-from torchtitan.watchdog.heartbeat import Heartbeat
+from torchtitan.watchdog.heartbeat import Heartbeat, ProbeTimes
 from torchtitan.watchdog.stragglers import Stragglers
 from torchtitan.watchdog.verdict import blame_laggards
 

@@ -349,7 +349,8 @@ class _Agent:
             heartbeat = sender.submit(lambda: self._members.send_heartbeat(self._status.name))
             while not wait([heartbeat], self._comm.train_timeout_seconds).done:
                 # Without snapshots the watchdog goes first, as after any failure.
-                if self._snapshots or not any(map(is_running, self._ranks.pids.values())):
+                waits_for_watchdog = not self._snapshots and any(map(is_running, self._ranks.pids.values()))
+                if not (waits_for_watchdog or self._members.hosts_store):
                     print(f"error: {self.error_for_lost_store()}", file=sys.stderr, flush=True)
                     self._ranks.send(signal.SIGKILL)
                     shutil.rmtree(self._record.folder, ignore_errors=True)

@@ -51,7 +51,10 @@ def start_fork_server(preload: Sequence[str]) -> None:
 def wait_for_fork_server() -> None:
     """Returns once the server has done its imports."""
     process = _CONTEXT.Process()
-    process.start()
+    try:
+        process.start()
+    except (EOFError, ConnectionError):
+        raise RunError("The process from which the ranks are forked has died while it imported PyTorch.") from None
     process.join()
 
 

@@ -1,1 +1,1 @@
-"""Devices, process groups, meshes, seeds and signals."""
+"""What a rank runs on: its machine and device, the other ranks and their meshes, seeds, signals and its launcher."""

@@ -15,7 +15,7 @@ _running: "weakref.WeakKeyDictionary[threading.Thread, queue.SimpleQueue[Any]]" 
 
 
 class BackgroundThread:
-    """As an executor with one thread, but a task that hangs, as on a dead mount, does not keep the process alive."""
+    """An executor with one thread. A task that hangs in it, as on a dead mount, does not keep the process alive."""
 
     def __init__(self, name: str) -> None:
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -25,33 +25,31 @@ class BackgroundThread:
         weakref.finalize(self, self._tasks.put, None)
 
     def submit(self, work: Callable[[], T]) -> "Future[T]":
-        """The caller may give up on it, by setting the future's exception."""
+        """Queues `work`. The caller may give up on it by setting the future's exception."""
         future: Future[T] = Future()
         self._tasks.put((work, future))
         return future
 
 
 def _serve(tasks: "queue.SimpleQueue[Any]") -> None:
-    while _run(tasks.get()):
-        pass
+    while task := tasks.get():
+        _run(*task)
+        del task  # or it would stay alive, with its result, until the next one comes
 
 
-def _run(task: Any) -> bool:
-    if task:
-        work, future = task
-        with contextlib.suppress(InvalidStateError):
-            try:
-                result = work()
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
-    return bool(task)
+def _run(work: Callable[[], T], future: "Future[T]") -> None:
+    with contextlib.suppress(InvalidStateError):  # the caller has given up
+        try:
+            result = work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
 
 
 @atexit.register
 def _let_tasks_finish() -> None:
-    """A thread that is inside PyTorch when the interpreter ends aborts the process."""
+    """Waits briefly for each thread, since one that is inside PyTorch as the interpreter ends aborts the process."""
     for thread, tasks in list(_running.items()):
         tasks.put(None)
         thread.join(_GRACE_SECONDS)

@@ -22,7 +22,7 @@ NO_TIMEOUT = timedelta(days=7)
 
 
 class PeerGroup(Protocol):
-    """Members count from 0, which leads the group."""
+    """A few ranks that can send to each other. Its members count from 0, and member 0 leads it."""
 
     def send(self, value: object, member: int) -> None: ...
 
@@ -49,7 +49,7 @@ class GlooGroup:
 
 
 def groups_of(rank: int, ranks: int) -> list[range]:
-    """The members of each group that `rank` is in, lowest level first. Only in the last can it be led by another."""
+    """Lists the members of each group that `rank` is in, lowest level first. It leads all but perhaps the last."""
     groups, stride = [], 1
     while stride < ranks and rank % stride == 0:
         first = rank - rank % (stride * FAN_OUT)
@@ -69,24 +69,24 @@ class Channel:
         self._parent = groups[-1][1] if rank else None
 
     def reduce(self, value: T, combine: Callable[[list[T]], T]) -> T:
-        """`combine` joins partial results, which come in the order of their ranks. Every rank gets the last."""
+        """Combines all ranks' values, for every rank. `combine` gets partial results, in the order of their ranks."""
         return self._down(self._up(value, combine))
 
     def fold(self, value: T, combine: Callable[[list[T]], T]) -> T:
-        """As `reduce`, but only rank 0 gets the last result, and the others do not wait for it."""
+        """Works like `reduce`, but only rank 0 gets the whole result, and the others do not wait for it."""
         return self._up(value, combine)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. That is the ranks squared in all, so prefer `reduce`."""
+        """Returns every rank's value on every rank. The traffic grows with the ranks squared, so prefer `reduce`."""
         return self.reduce([value], _joined)
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and none elsewhere. The others do not wait for rank 0."""
+        """Returns every rank's value on rank 0, and none elsewhere. The others do not wait for rank 0."""
         values = self._up([value], _joined)
         return [] if self.rank else values
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Returns rank 0's value."""
         self.collectives += 1
         return self._down(value)
 

@@ -10,11 +10,11 @@ from typing import Any, TextIO
 
 from torchtitan.redaction import without_known_secrets, without_secrets
 
-_FOR_GOOD = (errno.EPIPE, errno.ECONNRESET)
+_READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET)
 
 
-class _Forgiving(io.FileIO):
-    """Drops what it cannot write. Beneath the buffers, so that none is left with text to fail on at exit."""
+class _LossyFile(io.FileIO):
+    """A file that drops what it cannot write. It lies beneath the buffers, so none keeps text to fail on at exit."""
 
     warned = False
 
@@ -26,7 +26,9 @@ class _Forgiving(io.FileIO):
         try:
             return super().write(data) or len(data)
         except OSError as error:
-            if error.errno in _FOR_GOOD or self._is_terminal:  # libraries and children write to the descriptor too
+            if (
+                error.errno in _READER_IS_GONE or self._is_terminal
+            ):  # libraries and children write to the descriptor too
                 with open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), self.fileno())
             if not self.warned and self.fileno() == 1:
@@ -58,39 +60,41 @@ def _unfiltered(stream: Any) -> Any:
 
 
 def hide_secrets() -> None:
-    """For the rest of the process."""
-    sys.stdout = sys.stdout and _Filtered(_unfiltered(sys.stdout), without_known_secrets)
-    sys.stderr = sys.stderr and _Filtered(_unfiltered(sys.stderr), without_secrets)
+    """Removes secrets from standard output and error, for the rest of the process."""
+    if sys.stdout is not None:
+        sys.stdout = _Filtered(_unfiltered(sys.stdout), without_known_secrets)
+    if sys.stderr is not None:
+        sys.stderr = _Filtered(_unfiltered(sys.stderr), without_secrets)
 
 
 @contextlib.contextmanager
 def unredacted_streams() -> Iterator[None]:
-    """For importing a library that taps the streams which it finds, so that it later gets only clean text."""
+    """Exposes the streams beneath the filter. A library that taps them as it is imported then gets only clean text."""
     with contextlib.redirect_stdout(_unfiltered(sys.stdout)), contextlib.redirect_stderr(_unfiltered(sys.stderr)):
         yield
 
 
-def _forgiving(stream: Any, original: Any) -> TextIO:
+def _lossy(stream: Any, original: Any) -> TextIO:
     if stream is None:  # the process was started with it closed
         return open(os.devnull, "w")
     if stream is not original:  # a notebook's, or a test's
         return stream
     with contextlib.suppress(OSError):
         stream.flush()
-    raw = _Forgiving(stream.fileno())
+    raw = _LossyFile(stream.fileno())
     return io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def ignore_stdout_errors() -> None:
-    """For the rest of the process. Not for a command whose output is its result."""
-    sys.stdout = _forgiving(_unfiltered(sys.stdout), sys.__stdout__)
-    sys.stderr = _forgiving(_unfiltered(sys.stderr), sys.__stderr__)
+    """Drops output that cannot be written, from now on. A command whose output is its result must not call it."""
+    sys.stdout = _lossy(_unfiltered(sys.stdout), sys.__stdout__)
+    sys.stderr = _lossy(_unfiltered(sys.stderr), sys.__stderr__)
     hide_secrets()
 
 
 @contextlib.contextmanager
 def stdout_errors_ignored() -> Iterator[None]:
-    """For a job inside somebody else's program."""
+    """Does what `ignore_stdout_errors` does for one block, such as a job inside somebody else's program."""
     with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr):
         ignore_stdout_errors()
         yield

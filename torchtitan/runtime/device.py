@@ -16,6 +16,8 @@ from torchtitan.errors import InputError
 from torchtitan.runtime import compat
 from torchtitan.runtime.environment import Place
 
+# It allows several ranks on one GPU. That only slows a job, but it lets a single GPU check a layout.
+SHARE_GPUS = "TORCHTITAN_SHARE_GPUS"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # By vendor and unit for bfloat16. A timing would make the result depend on the machine's load.
 _FASTER_DTYPE = {
@@ -29,7 +31,7 @@ _FASTER_DTYPE = {
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Peaks in bytes. On a CPU both are the resident size."""
+    """The peak use of memory, in bytes. On a CPU, `active` and `reserved` are both the resident size."""
 
     active: int
     reserved: int
@@ -72,14 +74,14 @@ def is_amd() -> bool:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware, which on a CPU does not make it fast."""
+    """Whether the hardware has bfloat16, which on a CPU does not make it fast."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return compat.cpu_has_bfloat16()
 
 
 def faster_dtype(device: torch.device) -> str | None:
-    """None for a processor that the table does not know."""
+    """Returns the dtype that this device multiplies faster, or None for a processor that the table does not know."""
     if device.type == "cuda":
         return "bfloat16" if has_bfloat16(device) else "float32"
     return _FASTER_DTYPE.get((_vendor(), compat.cpu_bfloat16_unit()))
@@ -94,7 +96,7 @@ def compute_dtype(asked: str, device: torch.device) -> torch.dtype:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system at once, and every step would fault the same pages in again.
+    """Keeps glibc from returning large blocks to the system, since every step would fault the same pages in again.
 
     The gaps in its heap can outgrow the tensors, so a process with a limit on its address space keeps nothing.
     """
@@ -124,7 +126,7 @@ def memory_use(device: torch.device) -> MemoryUse:
 
 
 def peak_memory(device: torch.device) -> int:
-    """As `memory_use(device).reserved`, but it does not start a new interval."""
+    """Returns `memory_use(device).reserved`, without starting a new interval."""
     return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else memory_use(device).reserved
 
 
@@ -133,16 +135,13 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-SHARE_GPUS = "TORCHTITAN_SHARE_GPUS"
-
-
 def has_gpus_for(ranks: int) -> bool:
     shared = os.environ.get(SHARE_GPUS, "") not in ("", "0")
     return torch.cuda.device_count() >= (1 if shared else ranks)
 
 
 def claim_gpu(place: Place) -> int:
-    """This rank's GPU. It must be called before NCCL starts."""
+    """Returns the index of this rank's GPU. It must be called before NCCL starts."""
     gpus = torch.cuda.device_count()
     if place.local_ranks <= gpus:
         return place.local_rank

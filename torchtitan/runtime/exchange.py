@@ -1,6 +1,6 @@
 """Sends values from any rank to any others, with few sockets and with no rank that handles them all.
 
-The ranks form a grid with sides of eight, and each line of it is a gloo group. A parcel travels along one axis after
+The ranks form a grid with sides of eight, and each line of it is a gloo group. A message travels along one axis after
 another. Ranks beyond the largest power of two send and receive through a partner in the grid.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torchtitan.runtime.channel import FAN_OUT, PeerGroup
 
 T = TypeVar("T")
-Parcel = tuple[Sequence[int], T]  # the ranks that get it, and its value
+Message = tuple[Sequence[int], T]  # the ranks that get it, and its value
 
 
 def grid_size(ranks: int) -> int:
@@ -19,7 +19,7 @@ def grid_size(ranks: int) -> int:
 
 
 def lines_of(rank: int, ranks: int) -> list[range]:
-    """The members of each group that `rank` is in: its pair, if it has a partner, and then its line on each axis."""
+    """Lists the members of each group that `rank` is in: its pair, if it has one, and then its line on each axis."""
     grid = grid_size(ranks)
     lines, stride = [range(rank % grid, ranks, grid)], 1
     while stride < grid and rank < grid:
@@ -38,7 +38,7 @@ class Exchange:
         self._pair = self._lines.pop(0)[1] if rank % self._grid + self._grid < size else None
 
     def gather(self, values: list[T]) -> list[T]:
-        """All ranks' values, with each rank's in their order."""
+        """Returns all ranks' values, with each rank's in their order."""
         if self._pair and self.rank >= self._grid:
             self._pair.send(values, 0)
             return self._pair.receive(0)
@@ -50,28 +50,31 @@ class Exchange:
             self._pair.send(values, 1)
         return values
 
-    def route(self, parcels: list[Parcel[T]]) -> list[T]:
-        """The values for this rank. One that several ranks get is copied only where their paths part."""
+    def route(self, messages: list[Message[T]]) -> list[T]:
+        """Returns the values that were sent to this rank. One for several ranks is copied only where the paths part."""
         if self._pair and self.rank >= self._grid:
-            self._pair.send(parcels, 0)
+            self._pair.send(messages, 0)
             return self._pair.receive(0)
         if self._pair:
-            parcels = parcels + self._pair.receive(1)
+            messages = messages + self._pair.receive(1)
         for members, group in self._lines:
-            parts: list[list[Parcel[T]]] = [[] for _ in members]
-            for receivers, value in parcels:
+            parts: list[list[Message[T]]] = [[] for _ in members]
+            for receivers, value in messages:
                 ways = collections.defaultdict(list)
                 for receiver in receivers:
                     ways[receiver % self._grid // members.step % FAN_OUT].append(receiver)
                 for member, some in ways.items():
                     parts[member].append((some, value))
-            parcels = [parcel for part in self._swap(members, group, parts) for parcel in part]
+            messages = [message for part in self._swap(members, group, parts) for message in part]
         if self._pair:
-            self._pair.send([value for receivers, value in parcels if self.rank + self._grid in receivers], 1)
-        return [value for receivers, value in parcels if self.rank in receivers]
+            self._pair.send([value for receivers, value in messages if self.rank + self._grid in receivers], 1)
+        return [value for receivers, value in messages if self.rank in receivers]
 
     def _swap(self, members: range, group: PeerGroup, parts: Sequence[Any]) -> Iterator[Any]:
-        """By member. In each round the members pair up, and the lower of two sends first, since a send blocks."""
+        """Sends each member its part, and returns the part that each has sent.
+
+        In each round the members pair up, and the lower of two sends first, since a send blocks.
+        """
         own, received = members.index(self.rank), list(parts)
         for other in (own ^ turn for turn in range(1, FAN_OUT) if own ^ turn < len(members)):
             if own < other:

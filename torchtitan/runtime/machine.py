@@ -12,10 +12,11 @@ import psutil
 
 from torchtitan.errors import InputError
 from torchtitan.layout.degrees import Layout
+from torchtitan.runtime.environment import LAUNCHER
 
 
 def detect_device(asked: str) -> str:
-    """`cpu`, or `cuda` and the first GPU's name. `asked` is `job.device`."""
+    """Returns `cpu`, or `cuda` and the first GPU's name. `asked` is `job.device`."""
     if asked == "cpu":
         return "cpu"
     import torch
@@ -26,7 +27,7 @@ def detect_device(asked: str) -> str:
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
+    """Counts the physical cores, within this process's affinity and its container's quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -37,17 +38,17 @@ def usable_cores() -> int:
 
 
 def thread_count(local_ranks: int) -> int:
-    """An equal share of the cores, unless `OMP_NUM_THREADS` asks for another number."""
+    """Returns a rank's equal share of the cores, unless `OMP_NUM_THREADS` asks for another number."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     # torchrun sets it to 1 when the user has not. Our own launcher sets the share first, and says so.
-    from_torchrun = asked == "1" and local_ranks > 1 and "TORCHTITAN_LAUNCHER" not in os.environ
+    from_torchrun = asked == "1" and local_ranks > 1 and LAUNCHER not in os.environ
     if asked.isdecimal() and int(asked) > 0 and not from_torchrun:
         return int(asked)
     return max(1, usable_cores() // local_ranks)
 
 
 def host_memory() -> int:
-    """Within the container's limit."""
+    """Returns the bytes of memory, within the container's limit."""
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.is_file() else ""
     return min(psutil.virtual_memory().total, int(text) if text.isdecimal() else sys.maxsize)
@@ -74,7 +75,7 @@ def raise_descriptor_limit() -> int:
 
 
 def check_room_for_group(ranks: int) -> None:
-    """Before a gloo group of that size is made, which would otherwise fail half-way and leave the others waiting."""
+    """Refuses a gloo group for which sockets are lacking, since it would fail half-way and leave others waiting."""
     if ranks > 1:
         _check_room(f"A rank of {ranks}", ranks)
 
@@ -93,9 +94,9 @@ def _check_room(who: str, more: int) -> None:
 
 
 def descriptors_needed(layout: Layout, on_gpu: bool, streaming: int) -> int:
-    """About how many the busiest process opens, given those that a rank's streams take."""
+    """Estimates how many files and sockets the busiest process opens, given those that a rank's streams take."""
     if on_gpu:
-        sockets = _PER_GPU_RANK * (layout.ranks > 1)
+        sockets = _PER_GPU_RANK if layout.ranks > 1 else 0
     else:  # gloo connects every pair of a group: the default one, the mesh's own, and those that `Meshes` derives
         dp = layout.dp_replicate * layout.dp_shard
         sizes = (layout.ranks, *astuple(layout), dp, layout.dp_shard * layout.cp, dp * layout.cp)

@@ -46,14 +46,14 @@ class Meshes:
 
     @property
     def fsdp(self) -> DeviceMesh:
-        """Replicas by shards for HSDP and DDP; shards alone for FSDP."""
+        """The mesh that FSDP uses: replicas by shards for HSDP and DDP, and otherwise the shards alone."""
         if self.dp_replicate.size() == 1:
             return self.dp_shard_cp
         return compat.join_meshes(self.dp_replicate, self.dp_shard_cp)
 
     @property
     def expert_fsdp(self) -> DeviceMesh | None:
-        """The same for the routed experts, under expert parallelism."""
+        """The mesh that FSDP uses for the routed experts, or None without expert parallelism."""
         if self.ep is None or self.dp_replicate.size() == 1:
             return self.expert_shard
         return self._experts["expert_replicate", "expert_shard"]
@@ -78,7 +78,7 @@ class Meshes:
 
     @contextlib.contextmanager
     def without_timeout(self, world: World) -> Iterator[None]:
-        """For work that may take one rank much longer than another, such as compiling. All leave it together.
+        """Lifts the timeouts for work that may take one rank much longer, such as compiling. All leave it together.
 
         A back end's timeout cannot tell slow from stuck, so here the watchdog alone ends a wait.
         """

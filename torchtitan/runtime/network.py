@@ -29,7 +29,7 @@ def is_loopback(address: str) -> bool:
 
 
 def rendezvous_host(host: str) -> str:
-    """Many systems map their own name to loopback. On those it stands for gloo's interface, if the user named one."""
+    """Returns the host to meet at. A name that maps to loopback stands for gloo's interface, if the user named one."""
     return (_named_address() or host) if _is_own_name_on_loopback(host) else host
 
 
@@ -48,7 +48,7 @@ def cannot_listen(host: str, port: int, error: OSError) -> InputError:
 
 
 def serve_store(listener: socket.socket, timeout: float = 300) -> "dist.TCPStore":
-    """Takes the socket over. Left to itself, a store listens on every interface, whatever address it is given."""
+    """Serves a store on this socket. Left to itself, a store listens on every interface, whatever its address."""
     import torch.distributed as dist
 
     host, port, *_ = listener.getsockname()
@@ -71,7 +71,7 @@ def connect_store(host: str, port: int, timeout: float) -> "dist.TCPStore":
 
 
 def note_if_unreachable(host: str) -> None:
-    """For the node that hosts the store of a job on several nodes."""
+    """Prints a note if no other machine could reach a store that this node serves at `host`."""
     if _is_own_name_on_loopback(host):
         print(
             f"note: {host} is a loopback address here, so only launchers on this machine can join. For others, put "
@@ -81,19 +81,22 @@ def note_if_unreachable(host: str) -> None:
 
 
 def loopback_settings() -> dict[str, str]:
-    """They override the user's, which a site or an image sets for its jobs on several nodes."""
+    """Returns the variables that keep gloo and NCCL on loopback. They override a site's, which suit several nodes."""
     return _settings_for(LOOPBACK)
 
 
 def settings_for_nodes(address: str | None) -> dict[str, str]:
-    """Left to themselves, gloo takes the address of the host name, and NCCL the first interface that it finds."""
+    """Returns the variables that put gloo and NCCL on the interface with `address`, but for those that are set.
+
+    Left to themselves, gloo takes the address of the host name, and NCCL the first interface that it finds.
+    """
     settings = _settings_for(address) if address else {}
     return {name: value for name, value in settings.items() if name not in os.environ}
 
 
 @contextlib.contextmanager
 def using_interface(settings: dict[str, str]) -> Iterator[None]:
-    """gloo reads its variable for each new group, and a program that calls the library may make groups later."""
+    """Sets these variables only for the block, since a program that calls the library may make gloo groups later."""
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
@@ -105,13 +108,13 @@ def using_interface(settings: dict[str, str]) -> Iterator[None]:
 
 
 def own_address(first_node: str) -> str:
-    """The address at which the other nodes reach this one. It is on gloo's interface, if the user has named that."""
+    """Returns the address at which other nodes reach this one. It is on gloo's interface, if the user named one."""
     route = _address_towards(first_node)
     return route if is_loopback(route) else _named_address() or route
 
 
 def missing_interfaces() -> list[str]:
-    """Those that the user has named for gloo, and that this machine does not have."""
+    """Lists the interfaces that the user has named for gloo, and that this machine does not have."""
     return [name for name in os.environ.get(_GLOO, "").split(",") if name and name not in psutil.net_if_addrs()]
 
 
@@ -129,7 +132,7 @@ def _named_address() -> str | None:
 
 
 def _resolved(host: str, port: int) -> list[tuple[socket.AddressFamily, tuple]]:
-    """IPv4 comes first, and loopback last."""
+    """Lists the host's addresses, with IPv4 first and loopback last."""
     found = [(family, address) for family, *_, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
     return sorted(found, key=lambda each: (is_loopback(str(each[1][0])), each[0] != socket.AF_INET))
 

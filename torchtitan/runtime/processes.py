@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent() -> None:
-    """torchrun puts each rank in a session of its own, where it would outlive a killed launcher."""
+    """Has Linux kill this process when its parent ends, even if it is in a session of its own."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -38,14 +38,14 @@ PRESSES_TO_QUIT = 3  # a scheduler's one signal may arrive twice: directly, and 
 
 
 def handled_stop_signals() -> list[signal.Signals]:
-    """Under `nohup`, a hang-up stays ignored."""
+    """Lists the signals that ask a job to stop. Under `nohup`, a hang-up stays ignored."""
     ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (ignored and number == signal.SIGHUP)]
 
 
 @contextlib.contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """A process that is started inside keeps them blocked, in every thread that it ever has."""
+    """Blocks the stop signals. A process that is started inside keeps them blocked, in every thread that it has."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -54,6 +54,8 @@ def stop_signals_blocked() -> Iterator[None]:
 
 
 class StopRequest:
+    """Notes that this rank was asked to stop. The ranks' next vote makes that a decision of all."""
+
     def __init__(self, phase: Callable[[], str]) -> None:
         """`phase` names what the rank is doing, for a user who asks again."""
         self.received, self._phase = False, phase
@@ -99,7 +101,10 @@ class StopRequest:
 
 
 def exec_rank(flags: Sequence[str]) -> NoReturn:
-    """The process keeps its id, so its launcher sees no failure. Any thread may call it, even if the main one hangs."""
+    """Replaces this process with a new rank, for a job that our launcher did not start.
+
+    The process keeps its id, so torchrun sees no failure. Any thread may call it, even if the main one hangs.
+    """
     sys.stdout.flush()
     for child in psutil.Process().children():
         kill_tree(child.pid)

@@ -57,7 +57,7 @@ def _warn_of_open_store() -> None:
 
 
 def meet_on_interface(shared: dist.Store, place: Place, timeout: float) -> tuple[dist.Store, dict[str, str]]:
-    """As `meet`. It also returns the variables that tell gloo and NCCL where this rank is to listen."""
+    """Calls `meet`, and also returns the variables that tell gloo and NCCL where this rank is to listen."""
     if place.ranks == place.local_ranks:
         return meet(shared, place, timeout), network.loopback_settings()
     own = network.own_address(network.rendezvous_host(os.environ.get("MASTER_ADDR", network.LOOPBACK).strip("[]")))
@@ -97,7 +97,7 @@ def meet(shared: dist.Store, place: Place, timeout: float) -> dist.Store:
 
 
 def _sign_in(attempt: dist.Store, rank: int) -> dist.Store | None:
-    """None if an earlier process of this rank took part in it."""
+    """Returns the attempt's store, or None if an earlier process of this rank took part in that attempt."""
     if attempt.add(f"rank-{rank}", 1) > 1:
         return None
     attempt.add("present", 1)

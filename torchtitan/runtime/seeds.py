@@ -16,7 +16,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def keyed_generator(*parts: int | str) -> np.random.Generator:
-    """NumPy's, since PyTorch's CPU generator keeps 32 bits of a seed, and a large model would repeat blocks."""
+    """Makes a NumPy generator, since PyTorch's keeps 32 bits of a seed on a CPU, and a large model would repeat."""
     return np.random.Generator(np.random.PCG64(derive_seed(*parts)))
 
 

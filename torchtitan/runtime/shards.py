@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part, sharing its memory, outside autograd."""
+    """Returns this rank's part, which shares the tensor's memory and is outside autograd."""
     with torch.no_grad():
         shard = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         # torchao wraps a weight that FSDP gathers in float8, and the wrapper has no memory of its own.
@@ -21,7 +21,7 @@ def chunk_range(whole: range, parts: int, index: int) -> range:
 
 
 def _splits(tensor: torch.Tensor) -> list[tuple[int | None, int, int]]:
-    """Per mesh dimension: the tensor dimension that it shards, if any; its size; and this rank's index in it."""
+    """Lists for each mesh dimension the tensor dimension that it shards, its size, and this rank's index in it."""
     if not isinstance(tensor, DTensor):
         return []
     mesh, dims = tensor.device_mesh, (getattr(placement, "dim", None) for placement in tensor.placements)
@@ -29,7 +29,7 @@ def _splits(tensor: torch.Tensor) -> list[tuple[int | None, int, int]]:
 
 
 def local_box(tensor: torch.Tensor) -> tuple[range, ...]:
-    """The indices that this rank holds, along each dimension."""
+    """Returns the indices that this rank holds, along each dimension."""
     box = [range(size) for size in tensor.shape]
     # Tensor parallelism, last in the mesh, shards first; FSDP then shards what is left.
     for dim, parts, index in reversed(_splits(tensor)):

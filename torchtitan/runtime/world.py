@@ -47,15 +47,15 @@ class World:
         return self.place.ranks
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         return self.control.gather(value)
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Returns rank 0's value."""
         return self.control.broadcast(value)
 
     def merge(self, mapping: Mapping[K, T]) -> dict[K, T]:
-        """The union of the ranks' mappings. What many ranks share travels once."""
+        """Returns the union of the ranks' mappings. What many ranks share travels once."""
         return self.control.reduce(dict(mapping), lambda parts: {k: v for each in parts for k, v in each.items()})
 
     def agree(self, value: Hashable) -> bool:
@@ -113,7 +113,7 @@ def join_world(device_name: str, comm: CommConfig, store: dist.Store | None = No
 
 
 def single_process_world() -> World:
-    """This process alone and with no process group, for work on the host such as opening a checkpoint."""
+    """Makes a world of this process alone, with no process group, for work such as opening a checkpoint."""
     store = dist.HashStore()
     new_channel = functools.partial(_connect_channel, store, Place(), NO_TIMEOUT)
     return World(Place(), torch.device("cpu"), new_channel(), new_channel, store)
@@ -126,7 +126,7 @@ def _connect_channel(store: dist.Store, place: Place, timeout: timedelta) -> Cha
 
 @contextlib.contextmanager
 def _bounded(seconds: int, message: str) -> Iterator[None]:
-    """For a call that cannot be interrupted, once the watchdog has gone."""
+    """Ends the process if the block takes too long. It is for a call that cannot be interrupted, after the watchdog."""
 
     def give_up() -> None:
         if not report_to_launcher(RunError(message)):

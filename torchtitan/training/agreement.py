@@ -10,7 +10,7 @@ from torchtitan.runtime.world import World
 
 
 class Vote(NamedTuple):
-    """One rank's, or all ranks' combined."""
+    """What one rank thinks is due after a step, or what all ranks think once their votes are combined."""
 
     data_error: RunError | None  # of reading the next step
     stop: bool
@@ -23,10 +23,16 @@ class Vote(NamedTuple):
 
     @classmethod
     def combine(cls, votes: list["Vote"]) -> "Vote":
-        errors, stops, saves, failures, peaks, labels, snapshots, regroups = zip(*votes, strict=True)
-        error = next(filter(None, errors), None)
-        recovery = any(snapshots), any(regroups)
-        return cls(error, any(stops), any(saves), any(failures), Peaks.combine(peaks), sum(labels), *recovery)
+        return cls(
+            data_error=next((vote.data_error for vote in votes if vote.data_error), None),
+            stop=any(vote.stop for vote in votes),
+            save=any(vote.save for vote in votes),
+            save_failed=any(vote.save_failed for vote in votes),
+            peaks=Peaks.combine([vote.peaks for vote in votes]),
+            labels=sum(vote.labels for vote in votes),
+            snapshot=any(vote.snapshot for vote in votes),
+            regroup=any(vote.regroup for vote in votes),
+        )
 
 
 class Agreement:
@@ -35,7 +41,7 @@ class Agreement:
         self._thread = BackgroundThread("agreement") if world.size > 1 else None
 
     def begin(self, vote: Callable[[], Vote]) -> Callable[[], Vote]:
-        """Call it before the step, and what it returns after. In between, nothing else may use the control channel."""
+        """Starts the vote before a step, and returns the call that ends it. Until then it owns the control channel."""
         if self._thread is None:  # with nobody to ask, the vote can be as late as possible
             return vote
         return self._thread.submit(lambda: self._channel.reduce(vote(), Vote.combine)).result

@@ -27,7 +27,7 @@ def out_of_memory_explained(config: Config, device: torch.device) -> Iterator[No
 
 
 def failed_allocation(error: BaseException | None) -> BaseException | None:
-    """The allocator's own error, if it caused this one. A pipeline stage wraps what its model raised."""
+    """Returns the allocator's own error, if it caused this one. A pipeline stage wraps what its model raised."""
     while error is not None and not is_out_of_memory(error):
         error = error.__cause__
     return error
@@ -38,7 +38,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def remedies(config: Config, on_gpu: bool) -> list[str]:
-    """Only the settings that the job has not already exhausted."""
+    """Lists the settings that would save memory and that the job has not yet exhausted, the cheapest first."""
     training, parallelism = config.training, config.parallelism
     lines = {
         "debug.reference_kernels = false": config.debug.reference_kernels,

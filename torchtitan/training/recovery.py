@@ -28,7 +28,7 @@ class StartedJob(NamedTuple):
 
 
 def begin_job(config: Config, world: World, attempt: SnapshotAttempt | None) -> StartedJob:
-    """From the newest snapshot that is whole and sound, unless a checkpoint is newer; and else as any run does."""
+    """Builds the job from its newest sound snapshot or checkpoint, whichever is later, or else from new weights."""
     for snapshot, start in _snapshots(config, world, attempt) if attempt else ():
         try:
             with task("loading the snapshot"):
@@ -63,21 +63,20 @@ def _announce(snapshot: Snapshot, damage: Damaged) -> None:
     logger.warning(f"The snapshot of step {snapshot.step} is damaged: {damage.fault}.")
 
 
-def account_for_recovery(begun: StartedJob, attempt: SnapshotAttempt, goodput: Goodput, dump: DumpFolder) -> None:
-    """Call it just before the first step."""
-    history, world, seconds = attempt.history, begun.job.world, goodput.seconds()
+def account_for_recovery(started: StartedJob, attempt: SnapshotAttempt, goodput: Goodput, dump: DumpFolder) -> None:
+    """Logs and records what a recovery has cost. Call it just before the first step."""
+    history, world, seconds = attempt.history, started.job.world, goodput.seconds()
     if not history.causes:
         return
-    step = begun.job.step.done
+    step = started.job.step.done
     before = history.progress.seconds if history.progress else {}
     redone = max(0, history.progress.step - step) if history.progress else 0
     lost = sum(seconds[kind] - before.get(kind, 0.0) for kind in ("startup", "redone"))
     cause = "; then ".join(" ".join(cause.split()).rstrip(".") for cause in history.causes)
-    source = begun.start.checkpoint.name if begun.start else "new initial weights"
-    logger.warning(
-        f"Recovered from {source}, on {world.size} rank{'s' * (world.size > 1)}, with {redone} "
-        f"step{'s' * (redone != 1)} redone and {lost:.1f} s lost, after: {cause}."
-    )
+    source = started.start.checkpoint.name if started.start else "new initial weights"
+    ranks = "1 rank" if world.size == 1 else f"{world.size} ranks"
+    steps = "1 step" if redone == 1 else f"{redone} steps"
+    logger.warning(f"Recovered from {source}, on {ranks}, with {steps} redone and {lost:.1f} s lost, after: {cause}.")
     if world.rank == 0:
         figures = {"step": step, "steps_redone": redone, "seconds_lost": lost, "ranks": world.size}
         dump.append_recovery({"cause": cause, "source": source, **figures})

@@ -35,7 +35,7 @@ def save_snapshot(world: World, config: Config, attempt: SnapshotAttempt) -> Non
 
 
 def _copy_share(opened: OpenedCheckpoint, index: ShardIndex, ranks: int, folder: Folder, rank: int) -> WrittenFiles:
-    """One of the snapshot's files at a time."""
+    """Writes this rank's share of the checkpoint, holding one of the snapshot's files at a time."""
     source, written = opened.tensors, []
     files = [(contents, file) for contents, each in index.items() for file in each.values()]
     for number, (contents, file) in list(enumerate(files))[rank::ranks]:

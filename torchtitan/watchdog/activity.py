@@ -1,4 +1,4 @@
-"""Whether a process is working, as far as that shows from outside the work: a compiler cannot report its progress."""
+"""Tells from outside whether a process is working, for work such as a compiler's that cannot report progress."""
 
 import contextlib
 import resource
@@ -22,26 +22,27 @@ class _Usage(NamedTuple):
 
 
 class Activity:
-    """Made on the thread that works, and sampled from another."""
+    """Watches the thread `thread` and this process's helpers, from another thread, in windows of `window` seconds."""
 
     def __init__(self, window: float, waits_spin: bool, thread: int) -> None:
-        """`waits_spin`: a thread that waits for a GPU keeps its core busy, so there that is no sign of work."""
+        """With `waits_spin`, as on a GPU, a thread that waits keeps its core busy, so that is no sign of work."""
         self._window = window
         self._own_cpu: Callable[[], float] = lambda: 0.0
         if not waits_spin:
             self._own_cpu = _cpu_clock_of(thread)
-        self._spots: object = None
+        self._positions: object = None
         self.reset()
 
     def reset(self) -> None:
         self._seconds = self._running = 0.0
         self._before: _Usage | None = None
 
-    def sample(self, tick: float, spots: object) -> bool:
-        """`spots` say where Python's threads are. True at the end of a window in which the process has worked."""
+    def sample(self, tick: float, positions: object) -> bool:
+        """Returns True at the end of a window in which the process has worked. `positions` locate its threads."""
         self._seconds += tick
-        self._running += tick * (spots != self._spots)
-        self._spots = spots
+        if positions != self._positions:
+            self._running += tick
+        self._positions = positions
         # Listing the processes takes milliseconds, which a rank that keeps reporting progress never pays.
         if self._before is None and self._seconds > self._window / 2:
             self._before = self._usage()

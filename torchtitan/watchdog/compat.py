@@ -2,14 +2,54 @@
 
 import contextlib
 import sys
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives
+
+_WAIT_CODE: set[CodeType] = set()
+
+
+@contextlib.contextmanager
+def waits_declared() -> Iterator[None]:
+    """Gives every call of `Work.wait` a Python frame, by which another thread can see that its caller waits.
+
+    The method is written in C++, and PyTorch's own pipelining and FSDP call it, so its callers cannot declare it.
+    """
+    undeclared = dist.Work.wait
+
+    def wait(self: dist.Work, *arguments: Any, **options: Any) -> bool:
+        return undeclared(self, *arguments, **options)
+
+    _WAIT_CODE.add(wait.__code__)
+    own_attribute = vars(dist.Work)["wait"]  # unlike `undeclared`, it binds to an instance
+    dist.Work.wait = wait  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        dist.Work.wait = own_attribute  # type: ignore[method-assign]
+
+
+def caller_of_wait(frame: FrameType) -> FrameType | None:
+    """Returns the frame that called `Work.wait`, or None if the innermost frame given is not such a call."""
+    if frame.f_code not in _WAIT_CODE or frame.f_back is None:
+        return None
+    return caller_of_wait(frame.f_back) or frame.f_back  # two watchdogs in one process wrap it twice
+
+
+def is_collective_call(frame: FrameType) -> bool:
+    """Whether a thread's innermost frame is inside one of PyTorch's collectives."""
+    # A functional collective is one frame further out, beyond the operator's own call.
+    frames = (each for each in (frame, frame.f_back) if each)
+    modules = dist.distributed_c10d, _functional_collectives
+    return any(each.f_globals is vars(module) for each in frames for module in modules)
 
 
 def collectives_started() -> int:
-    """The number of collectives that this rank has issued, in all its groups."""
+    """Returns the number of collectives that this rank has issued, in all its groups."""
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         with contextlib.suppress(RuntimeError):  # not every back end counts
@@ -18,10 +58,10 @@ def collectives_started() -> int:
 
 
 def flight_record(on_gpu: bool) -> bytes:
-    """NCCL's or gloo's latest collectives, as the pickle that `torchfrtrace` reads."""
+    """Returns NCCL's or gloo's latest collectives, as the pickle that `torchfrtrace` reads."""
     return getattr(torch._C._distributed_c10d, "_dump_nccl_trace" if on_gpu else "_dump_fr_trace")()
 
 
 def current_frames() -> dict[int, FrameType]:
-    """By thread."""
+    """Returns each thread's innermost frame, by the thread's id."""
     return sys._current_frames()

@@ -1,4 +1,4 @@
-"""The flight recorder's latest collectives, which each rank of a stuck job leaves for `torchfrtrace`."""
+"""Dumps the flight recorder's latest collectives on each rank of a stuck job, for `torchfrtrace`."""
 
 import contextlib
 import threading
@@ -11,7 +11,7 @@ from torchtitan.watchdog import compat
 
 
 def leave_flight_record(settings: CommConfig, world: World, dump: Path, stacks: Path, seconds: float) -> None:
-    """On a CPU it dumps only if a location is given, since the stacks say as much there."""
+    """Waits at most `seconds` for the dump. On a CPU the stacks say as much, so there it needs a location set."""
     on_gpu = world.device.type == "cuda"
     asked = settings.save_traces_folder or settings.save_traces_file_prefix != CommConfig().save_traces_file_prefix
     if not settings.trace_buf_size or not (on_gpu or asked):

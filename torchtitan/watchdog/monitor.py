@@ -2,7 +2,7 @@
 
 Each rank writes a heartbeat to the launcher's store and reads its neighbour's, so the cost does not grow with the job.
 A rank that advances also moves a shared counter, which tells those that wait for it that the job is not stuck.
-A rank that suspects trouble calls the roll (reads all heartbeats) and posts a verdict. Every rank that reads the
+A rank that suspects trouble investigates: it reads all heartbeats, and posts a verdict. Every rank that reads the
 verdict dumps its stacks, and exits. A rank that needs the job to start again with other settings says so in the same
 way, since the others may be waiting for it in a collective.
 """
@@ -35,6 +35,7 @@ from torchtitan.runtime.compat import clone_store
 from torchtitan.runtime.processes import kill_tree
 from torchtitan.runtime.world import World
 from torchtitan.storage.locks import is_running
+from torchtitan.watchdog import compat
 from torchtitan.watchdog.flight_recorder import leave_flight_record
 from torchtitan.watchdog.heartbeat import Heartbeat, HeartbeatSampler
 from torchtitan.watchdog.stragglers import Stragglers
@@ -43,8 +44,8 @@ from torchtitan.watchdog.verdict import Verdict, blame_absent, blame_laggards
 # A back end's own timeout is this much longer, so that the watchdog speaks first.
 HEAD_START_SECONDS = 30
 _SAMPLE_SECONDS, _SAMPLE_SECONDS_ALONE = 0.04, 0.25
-_CALLERS = 4  # ranks that call the roll at a time: each reads every rank's heartbeat
-_ROLL_CALL_BEATS = 8
+_INVESTIGATORS = 4  # ranks that may investigate at a time, since each reads every rank's heartbeat
+_INVESTIGATION_BEATS = 8  # an investigation lasts this many heartbeats
 _DUMP_SECONDS = 5
 _FAILURE_SECONDS = 10  # all ranks may be leaving with the same error
 _BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out|Broken pipe")
@@ -59,35 +60,36 @@ class Watchdog:
         self, world: World, config: Config, dump: Path, phase: Callable[[], str], restart: Restart | None = None
     ) -> None:
         self._world, self._comm, self._dump, self._restart = world, config.comm, dump, restart
-        self._ended = "this attempt" if config.fault_tolerance.enable else "the job"
-        # A job that keeps snapshots marks its steps there, with the time that it has spent.
+        self._what_ends = "this attempt" if config.fault_tolerance.enable else "the job"
+        # A job that keeps snapshots marks its steps itself, with the time that it has spent.
         self._marks_steps = world.place.local_rank == 0 and not config.fault_tolerance.enable
-        self._idle_limit = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
-        self._heartbeat = HeartbeatSampler(world.rank, world.device, phase, window=max(1.0, self._idle_limit / 10))
-        self._told = 0.0  # the time of the last progress of which this rank has told the others
+        self._idle_timeout = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
+        self._sampler = HeartbeatSampler(world.rank, world.device, phase, window=max(1.0, self._idle_timeout / 10))
+        self._shared_advance_at = 0.0  # the time of the last progress of which this rank has told the others
         self._progress, self._progress_seen = 0, 0.0  # the shared counter, and when it last moved
         self._threads = [
             threading.Thread(target=run, name="watchdog", daemon=True) for run in (self._sample, self._listen)
         ]
         self._stragglers = Stragglers(config.parallelism.pipeline_parallel_degree)
         self._interval = max(0.25, world.size / 1000)
-        self._stopped, self._exchanged = threading.Event(), 0.0
-        self._broken: str | None = None  # the traceback of a collective that failed on this rank
-        self._cleared = threading.Event()
+        self._stopped, self._store_answered_at = threading.Event(), 0.0
+        self._broken_collective: str | None = None  # the traceback of a collective that failed on this rank
+        self._investigated = threading.Event()  # releases a rank that holds an error back, if no verdict has ended it
         place = world.place
-        self._local = range(place.rank - place.local_rank, place.rank - place.local_rank + place.local_ranks)
+        self._local_ranks = range(place.rank - place.local_rank, place.rank - place.local_rank + place.local_ranks)
         # Only a rank of the same node can tell a dead process from a frozen one.
-        neighbours = {(world.rank + 1) % world.size, self._local[(place.local_rank + 1) % place.local_ranks]}
-        self._heard = dict.fromkeys(neighbours - {world.rank}, (0, 0.0))  # each one's last heartbeat count, and when
+        neighbours = {(world.rank + 1) % world.size, self._local_ranks[(place.local_rank + 1) % place.local_ranks]}
+        # Each one's last heartbeat count, and when that changed.
+        self._neighbours = dict.fromkeys(neighbours - {world.rank}, (0, 0.0))
 
     def begin_step(self, step: int) -> None:
-        self._heartbeat.begin_step(step)
+        self._sampler.begin_step(step)
         if self._marks_steps:
             mark_progress(step, {})
 
     @contextlib.contextmanager
     def watching(self) -> Iterator["Watchdog"]:
-        """All ranks enter it together."""
+        """Watches the ranks for as long as the block runs. All ranks enter it together."""
         set_task("")
         store = clone_store(self._world.store)
         self._store = dist.PrefixStore(f"watchdog-{store.add(f'watchdogs/{self._world.rank}', 1)}", store)
@@ -96,15 +98,16 @@ class Watchdog:
             thread.start()
         failure, status = None, 0
         try:
-            with self.explaining():
+            with compat.waits_declared(), self.explaining():
                 self._world.barrier()
                 yield self
                 set_task("finishing")
                 self._world.barrier()  # rank 0 may still be uploading its metrics
         except BaseException as error:
             if isinstance(error, StartAgain) and self._restart:
-                self._store.compare_set("verdict", "", json.dumps({"reason": error.reason, "changes": error.changes}))
-                self._cleared.wait()
+                request = json.dumps({"start again": {"reason": error.reason, "changes": error.changes}})
+                self._store.compare_set("verdict", "", request)
+                self._investigated.wait()
             failure = str(error) if isinstance(error, RunError) else without_secrets(repr(error))
             if isinstance(error, RunError) and (status := fatal_status(error)):
                 report_to_launcher(error)  # now, since another rank's exit may end this one
@@ -112,7 +115,7 @@ class Watchdog:
         finally:
             self._stopped.set()
             for thread in self._threads:
-                thread.join(self._limit)
+                thread.join(self._timeout)
             with contextlib.suppress(RuntimeError):
                 self._store.set(str(self._world.rank), self._last_beat(failure, status).encode())
 
@@ -123,28 +126,26 @@ class Watchdog:
             yield
         except RuntimeError as error:
             if self._world.size > 1 and _BROKEN_COLLECTIVE.search(f"{error} {error.__cause__}"):
-                self._broken = without_secrets(traceback.format_exc())
-                self._cleared.wait()
+                self._broken_collective = without_secrets(traceback.format_exc())
+                self._investigated.wait()
             raise
 
     @property
-    def _limit(self) -> int:
-        return self._comm.init_timeout_seconds if self._heartbeat.starting else self._comm.train_timeout_seconds
+    def _timeout(self) -> int:
+        return self._comm.init_timeout_seconds if self._sampler.starting else self._comm.train_timeout_seconds
 
     def _last_beat(self, failure: str | None, status: int) -> Heartbeat:
-        beat = self._heartbeat.beat()
-        return dataclasses.replace(beat, ended=True, failure=failure and failure[:500], fatal_status=status)
+        beat = self._sampler.beat()
+        return dataclasses.replace(beat, ended=True, failure=failure[:500] if failure else None, fatal_status=status)
 
     def _sample(self) -> None:
-        """Touches no store, and so outlives one that hangs."""
+        """Samples the training thread. It touches no store, and so can end the rank if the store hangs."""
         while not self._stopped.wait(_SAMPLE_SECONDS if self._world.size > 1 else _SAMPLE_SECONDS_ALONE):
-            self._heartbeat.sample([thread.ident for thread in self._threads])
-            if (
-                self._heartbeat.clock - self._exchanged
-                > self._limit + _ROLL_CALL_BEATS * self._interval + _DUMP_SECONDS
-            ):
+            self._sampler.sample([thread.ident for thread in self._threads])
+            silence = self._sampler.clock - self._store_answered_at
+            if silence > self._timeout + _INVESTIGATION_BEATS * self._interval + _DUMP_SECONDS:
                 host = os.environ.get("MASTER_ADDR", "localhost")
-                own = f"rank {self._world.rank} is {self._heartbeat.beat().whereabouts}"
+                own = f"rank {self._world.rank} is {self._sampler.beat().whereabouts}"
                 message = f"The first node, {host}, stopped responding; {own}."
                 logger.error(message)
                 self._leave_evidence(self._evidence_folder())
@@ -155,38 +156,40 @@ class Watchdog:
             try:
                 self._exchange()
             except RuntimeError:  # the store is gone
-                self._cleared.set()
+                self._investigated.set()
 
     def _exchange(self) -> None:
+        """Sends one heartbeat, and acts on a verdict, on a suspicion or on a straggler."""
         own = self._send()
         if self._store.check(["verdict"]):
             self._end()
-        broken = self._broken and not self._cleared.is_set()
-        suspicious = self._idle_for() > self._idle_limit or broken or self._heartbeat.stalled_for > self._limit
-        if (lost := self._lost_neighbours()) or (suspicious and self._may_call_roll()):
-            if verdict := self._call_roll(lost):
+        broken = self._broken_collective is not None and not self._investigated.is_set()
+        suspicious = self._idle_for() > self._idle_timeout or broken or self._sampler.stalled_for > self._timeout
+        if (lost := self._lost_neighbours()) or (suspicious and self._may_investigate()):
+            if verdict := self._investigate(lost):
                 self._post(verdict)
                 self._end()
             if broken:
-                self._cleared.set()
+                self._investigated.set()
         elif self._world.rank == 0 and self._world.size > 1 and self._stragglers.due(own):
             for report in self._stragglers.judge(self._read_all()):
                 logger.error(f"warning: {report}")  # at this level it shows whatever LOG_RANK says
 
     def _idle_for(self) -> float:
-        """Seconds since any rank last advanced."""
-        news, self._told = self._heartbeat.advanced > self._told, self._heartbeat.advanced
+        """Shares this rank's progress, and returns the seconds since any rank last advanced."""
+        news, self._shared_advance_at = self._sampler.advanced_at > self._shared_advance_at, self._sampler.advanced_at
         if (count := self._store.add("progress", int(news))) != self._progress:
-            self._progress, self._progress_seen = count, self._heartbeat.clock
-        return self._heartbeat.clock - self._progress_seen
+            self._progress, self._progress_seen = count, self._sampler.clock
+        return self._sampler.clock - self._progress_seen
 
-    def _may_call_roll(self) -> bool:
-        turn = int(time.time() / (_ROLL_CALL_BEATS * self._interval))
-        return self._store.add(f"callers/{turn}", 1) <= _CALLERS
+    def _may_investigate(self) -> bool:
+        turn = int(time.time() / (_INVESTIGATION_BEATS * self._interval))
+        return self._store.add(f"investigators/{turn}", 1) <= _INVESTIGATORS
 
     def _send(self) -> Heartbeat:
-        beat = self._heartbeat.beat()
-        self._store.set(str(beat.rank), dataclasses.replace(beat, waiting=beat.waiting or bool(self._broken)).encode())
+        beat = self._sampler.beat()
+        waiting = beat.waiting or self._broken_collective is not None
+        self._store.set(str(beat.rank), dataclasses.replace(beat, waiting=waiting).encode())
         return beat
 
     def _read(self, rank: int) -> Heartbeat:
@@ -199,24 +202,27 @@ class Watchdog:
 
     def _lost_neighbours(self) -> list[int]:
         lost = []
-        for rank, (count, since) in self._heard.items():
-            beat, now = self._read(rank), self._heartbeat.clock
+        for rank, (count, since) in self._neighbours.items():
+            beat, now = self._read(rank), self._sampler.clock
             if beat.count != count:
-                self._heard[rank] = beat.count, now
-            elif now - since > _FAILURE_SECONDS if beat.failure else self._is_lost(beat, now - since):
+                self._neighbours[rank] = beat.count, now
+            elif self._is_lost(beat, silence=now - since):
                 lost.append(rank)
-        self._exchanged = self._heartbeat.clock
+        self._store_answered_at = self._sampler.clock
         return lost
 
     def _is_lost(self, beat: Heartbeat, silence: float) -> bool:
-        return not beat.ended and (silence > self._limit or self._is_dead(beat))
+        if beat.failure:
+            return silence > _FAILURE_SECONDS
+        return not beat.ended and (silence > self._timeout or self._is_dead(beat))
 
     def _is_dead(self, beat: Heartbeat) -> bool:
-        return beat.rank in self._local and not is_running(beat.pid)
+        return beat.rank in self._local_ranks and not is_running(beat.pid)
 
-    def _call_roll(self, lost: list[int]) -> Verdict | None:
+    def _investigate(self, lost: list[int]) -> Verdict | None:
+        """Watches all ranks' heartbeats for a while. Returns None if nobody can be blamed yet."""
         before = beats = self._read_all()
-        for _ in range(_ROLL_CALL_BEATS):
+        for _ in range(_INVESTIGATION_BEATS):
             failed = [beat for beat in beats if beat.failure]
             dead = [beat for beat in beats if not beat.ended and self._is_dead(beat)]
             if failed or dead:
@@ -228,38 +234,41 @@ class Watchdog:
             if self._store.check(["verdict"]):
                 self._end()
             beats = self._read_all()
-        self._exchanged = self._heartbeat.clock
+        self._store_answered_at = self._sampler.clock
         silent = [new for old, new in zip(before, beats, strict=True) if old.count == new.count and not new.ended]
         # With no broken collective, it is for a silent rank's neighbour to say when the time is up.
         if silent:
-            overdue = self._broken or any(beat.rank in lost for beat in silent)
+            overdue = self._broken_collective or any(beat.rank in lost for beat in silent)
             return blame_absent([], [], silent) if overdue else None
-        waited = min(self._heartbeat.stalled_for, *(beat.timed_for for beat in beats))
-        if waited > self._limit or "Timed out" in (self._broken or ""):
-            return blame_laggards(beats, max(waited, self._limit))
-        return blame_laggards(beats, idle) if idle > self._idle_limit else None
+        waited = min(self._sampler.stalled_for, *(beat.timed_for for beat in beats))
+        if waited > self._timeout or "Timed out" in (self._broken_collective or ""):
+            return blame_laggards(beats, max(waited, self._timeout))
+        return blame_laggards(beats, idle) if idle > self._idle_timeout else None
 
     def _evidence_folder(self) -> Path:
         return self._dump / "stacks" / datetime.now().strftime("%Y%m%d-%H%M%S")
 
     def _post(self, verdict: Verdict) -> None:
-        """The first verdict wins, and the rank that posted it logs it."""
+        """Proposes a verdict. The first one wins, and the rank that posted it logs it."""
         folder = self._evidence_folder()
-        text = json.dumps([verdict.message, verdict.absent, folder.name, verdict.fatal_status, self._world.rank])
+        text = json.dumps({"verdict": verdict._asdict(), "folder": folder.name, "author": self._world.rank})
         if self._store.compare_set("verdict", "", text) == text.encode():
-            logger.error(f"{verdict.message}\nEnding {self._ended}. The other ranks leave their stacks in {folder}.")
+            logger.error(
+                f"{verdict.message}\nEnding {self._what_ends}. The other ranks leave their stacks in {folder}."
+            )
 
     def _end(self) -> NoReturn:
-        verdict = json.loads(self._store.get("verdict"))
-        if isinstance(verdict, dict):
-            self._start_again(StartAgain(**verdict))
-        message, absent, folder, status, _ = verdict
+        """Acts on the verdict that has been posted, and ends this rank."""
+        posted = json.loads(self._store.get("verdict"))
+        if "start again" in posted:
+            self._start_again(StartAgain(**posted["start again"]))
+        message, absent, status = Verdict(**posted["verdict"])
         try:
             # With its status, so that no node's launcher starts the job again if a restart cannot help.
             report_to_launcher(fatal_error(status, message) if status else RunError(message))
-            self._leave_evidence(self._dump / "stacks" / folder)
-            frozen = [self._read(rank) for rank in absent if rank in self._local]
-            # The launcher ends every rank as soon as one exits.
+            self._leave_evidence(self._dump / "stacks" / posted["folder"])
+            frozen = [self._read(rank) for rank in absent if rank in self._local_ranks]
+            # A launcher may end every rank as soon as one exits.
             self._wait_for_ranks(self._world.size - len(absent), _DUMP_SECONDS)
             for beat in frozen:  # it would ignore the launcher's SIGTERM
                 if not beat.ended:
@@ -286,17 +295,17 @@ class Watchdog:
             time.sleep(self._interval / 5)
 
     def _leave_evidence(self, folder: Path) -> None:
-        beat = self._heartbeat.beat()
+        beat = self._sampler.beat()
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / f"rank_{beat.rank}.txt").open("w", errors="backslashreplace") as file:
-                print(f"rank {beat.rank}, {beat.whereabouts}\n\n{self._broken or ''}", file=file, flush=True)
+                print(f"rank {beat.rank}, {beat.whereabouts}\n\n{self._broken_collective or ''}", file=file, flush=True)
                 faulthandler.dump_traceback(file, all_threads=True)
         leave_flight_record(self._comm, self._world, self._dump, folder, _DUMP_SECONDS)
 
 
 def _exit(message: str) -> NoReturn:
-    """From any thread, and past every clean-up: the training thread may never return."""
+    """Ends the process from any thread and with no clean-up, since the training thread may never return."""
     try:
         report_to_launcher(RunError(message))
         sys.stdout.flush()

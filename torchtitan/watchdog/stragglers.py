@@ -21,13 +21,14 @@ class Stragglers:
         self._next_report: dict[int, int] = {}
 
     def due(self, own: Heartbeat) -> bool:
+        """Whether the current window is long enough to be judged, by this rank's own heartbeat."""
         if not self._before:
             return own.elapsed > 0
         before = self._before[own.rank]
         return own.step - before.step >= WINDOW_STEPS and own.elapsed - before.elapsed >= WINDOW_SECONDS
 
     def judge(self, beats: Sequence[Heartbeat]) -> list[str]:
-        """Closes a window. A rank that stays slow is reported again after ten times as long."""
+        """Closes a window, and returns its warnings. A rank that stays slow is named ever more rarely."""
         before, self._before = self._before, beats
         if not before:
             return []

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torchtitan.watchdog.heartbeat import Heartbeat
 
-_NAMED = 8
+_NAMED = 8  # ranks in one message
 
 
 class Verdict(NamedTuple):
     message: str
     absent: list[int]  # the ranks that can leave no stack
-    fatal_status: int = 0  # if no restart can mend what one of them failed with
+    fatal_status: int = 0  # the job's exit status, if no restart can mend what one of them failed with
 
 
 def blame_absent(failed: Sequence[Heartbeat], dead: Sequence[Heartbeat], silent: Sequence[Heartbeat]) -> Verdict:
@@ -23,7 +23,7 @@ def blame_absent(failed: Sequence[Heartbeat], dead: Sequence[Heartbeat], silent:
 
 
 def blame_laggards(beats: Sequence[Heartbeat], seconds: float) -> Verdict:
-    """All ranks are alive. Of those that have not reached a collective, the furthest behind are at fault."""
+    """Judges a job whose ranks are all alive. Of those that are in no collective, the furthest behind are at fault."""
 
     def progress(beat: Heartbeat) -> tuple[bool, int, bool, int]:
         return beat.waiting, beat.step, beat.phase != "data", beat.collectives
@@ -41,5 +41,6 @@ def blame_laggards(beats: Sequence[Heartbeat], seconds: float) -> Verdict:
 
 
 def _joined(lines: list[str]) -> str:
-    more = [f"So did {len(lines) - _NAMED} more."] * (len(lines) > _NAMED)
-    return "\n".join(lines[:_NAMED] + more)
+    if len(lines) > _NAMED:
+        lines = [*lines[:_NAMED], f"So did {len(lines) - _NAMED} more."]
+    return "\n".join(lines)
