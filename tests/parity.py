@@ -17,7 +17,6 @@ from torchtitan.config.support import idle_notes
 from torchtitan.errors import RunError
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.log import logger
-from torchtitan.models.families import FAMILIES
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
 from torchtitan.verify.trial import one_process
@@ -78,10 +77,7 @@ def plain(config):
         "training.local_batch_size": config.training.global_batch_size,
         "optimizer.early_step_in_backward": False,
     }
-    if config.model.name != "custom":  # any other plugin is the code under test
-        changes["job.plugins"] = []
-    family = FAMILIES.get(config.model.name)
-    if family is None or family.shape_type.__module__.startswith("torchtitan."):  # no plugin defines the model
+    if config.model.name not in ("custom", "mamba2"):  # any other plugin is the code under test
         changes["job.plugins"] = []
     if config.optimizer.early_step_in_backward:
         changes["training.max_norm"] = 0.0
