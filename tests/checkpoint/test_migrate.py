@@ -1,13 +1,11 @@
 """What earlier releases left open in a checkpoint is resolved as it is opened."""
 
 import pytest
-import torch
 
 from tests.helpers import ROOT
 from torchtitan.checkpoint.migrate import migrate_state
 from torchtitan.checkpoint.open import open_native
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.runtime import device
 from torchtitan.runtime.world import single_process_world
 from torchtitan.storage.folders import open_folder
 
@@ -16,15 +14,14 @@ LEFT_OPEN = {PRECISION: "auto", "job.device": "auto", "parallelism.data_parallel
 
 
 @pytest.mark.parametrize(("has_bfloat16", "precision"), [(True, "bfloat16"), (False, "float32")])
-def test_an_open_precision_becomes_what_it_meant_and_an_open_layout_is_unknown(monkeypatch, has_bfloat16, precision):
-    monkeypatch.setattr(device, "has_bfloat16", lambda _: has_bfloat16)
+def test_an_open_precision_becomes_what_it_meant_and_an_open_layout_is_unknown(has_bfloat16, precision):
     old = State({}, settings=dict(LEFT_OPEN), progress=Progress(step=1, scheduled=1, tokens=5))
-    assert migrate_state(old, torch.device("cpu")).settings == {PRECISION: precision, "debug.seed": -1}
+    assert migrate_state(old, lambda: has_bfloat16).settings == {PRECISION: precision, "debug.seed": -1}
     assert old.settings == LEFT_OPEN
 
 
 def test_initial_weights_leave_the_precision_to_the_job_that_trains_them():
-    assert migrate_state(State({}, settings=LEFT_OPEN), torch.device("cpu")).settings == LEFT_OPEN
+    assert migrate_state(State({}, settings=LEFT_OPEN), lambda: True).settings == LEFT_OPEN
 
 
 @pytest.mark.parametrize(

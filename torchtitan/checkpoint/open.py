@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.format.index import index_from_json
 from torchtitan.checkpoint.format.manifest import (
     METADATA,
@@ -30,7 +31,7 @@ from torchtitan.checkpoint.interop.huggingface import SafetensorsSource, open_hu
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import PARAMS
 from torchtitan.checkpoint.interop.upstream import open_upstream
-from torchtitan.checkpoint.migrate import TokenCheck, migrate_state, open_unindexed_tensors, token_check_of
+from torchtitan.checkpoint.migrate import TokenCheck, metadata_of_unindexed, migrate_state, token_check_of
 from torchtitan.checkpoint.select import checkpoints_under, newest_under
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import owner_of
@@ -42,6 +43,7 @@ from torchtitan.errors import InputError, RunError, either, shown
 from torchtitan.log import logger
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
 from torchtitan.models.shape import ModelShape, key_of
+from torchtitan.runtime.device import has_bfloat16
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.folders import Folder, LocalFolder, open_folder
@@ -124,12 +126,13 @@ def _describe(folder: Folder, device: torch.device) -> _StoredDescription:
         raise_damage(fault for _, fault in wrong_sizes(folder, files))
         large = {name: files[name] for name in files if name.endswith((".distcp", ".safetensors", METADATA))}
         small = {name: read_checked(folder, name, files[name]) for name in files if name not in large}
+        metadata = metadata_of_unindexed(folder, files)
     with reported_as(InputError, f"Cannot read {folder}"):
-        state = migrate_state(State.from_files(small), device)
+        state = migrate_state(State.from_files(small), lambda: has_bfloat16(device))
     token_check = token_check_of(state, files)
-    if unindexed := open_unindexed_tensors(folder, files):
-        del large[METADATA]  # it has just been read
-        return _StoredDescription(state, unindexed, large, token_check)
+    if metadata is not None:
+        del large[METADATA]  # it has just been checked
+        return _StoredDescription(state, DcpSource(folder, metadata=metadata), large, token_check)
     unchecked = {name: checksum for name, checksum in large.items() if not name.endswith(".distcp")}
     return _StoredDescription(state, small[SHARDS], unchecked, token_check)
 
