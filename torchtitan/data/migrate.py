@@ -18,8 +18,9 @@ from typing import Any
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.files.listing import files_at
-from torchtitan.data.files.selection import AllHeldOutError, FileChanges
-from torchtitan.data.opening import change_of_files, has_text_files, is_streamed
+from torchtitan.data.files.selection import AllHeldOutError, FileChanges, changes_from_old_files
+from torchtitan.data.opening import as_plain_files, has_text_files, is_streamed
+from torchtitan.data.registry import REGISTERED
 from torchtitan.data.remote.discovery import Listings
 from torchtitan.data.saved_position import FORMAT_VERSION, SavedData, joint_fingerprint, match_sources
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, SkippedSamples
@@ -31,11 +32,11 @@ from torchtitan.errors import InputError, count_of
 from torchtitan.layout.timeline import StepPlan
 from torchtitan.log import logger
 from torchtitan.redaction import public
-from torchtitan.storage.locations import is_url, user_path
+from torchtitan.storage.locations import HubName, is_url, user_path
 from torchtitan.tokenizer.base import Tokenizer
 
 IN_PIECES = {"in_pieces": True}  # in a run's listings, under `SourceSpec.pieces_key`
-_FIRST_SIDES = {"first_sides": True}  # likewise, under `SourceSpec.sides_key`
+_BY_V2_HASH = {"first_sides": True}  # likewise, under `SourceSpec.sides_key`
 _LAST_WITH_OLD_FILES, _LAST_IN_PIECES = 2, 3
 _MOST_GUESSES = 100_000  # at which of the job's sources a position of version 1 had
 
@@ -193,8 +194,8 @@ def _open_known_reading(
     open_reading: Callable[[SourceSpec], Source],
 ) -> Source:
     """Opens the first of the earlier readings whose fingerprint `saved` knows, or else today's."""
-    if _has_first_sides(spec, saved):
-        spec, listings[spec.sides_key] = replace(spec, first_sides=True), _FIRST_SIDES
+    if _splits_by_v2_hash(spec, saved):
+        spec, listings[spec.sides_key] = replace(spec, split_by_v2_hash=True), _BY_V2_HASH
     known = {entry.get("fingerprint") for entry in [*saved.state.get("sources", []), *saved.state.get("dropped", [])]}
     for earlier, changes in _earlier_readings(spec, data, saved):
         try:
@@ -237,7 +238,7 @@ def _earlier_readings(
     version, marks = _version(saved.state), saved.state.get("listings", {}).values()
     may_return = any(entry["name"] == spec.label for entry in saved.state.get("dropped", []))
     may_have_old_files = version <= _LAST_WITH_OLD_FILES or OLD_FILES in marks or may_return
-    if may_have_old_files and (changes := change_of_files(spec, data)):
+    if may_have_old_files and (changes := _changes_from_old_listing(spec, data)):
         yield replace(spec, listing=OLD_FILES), changes
     may_have_pieces = 1 < version <= _LAST_IN_PIECES or IN_PIECES in marks or may_return
     if may_have_pieces and (spec.split or is_streamed(spec, data)):
@@ -253,7 +254,7 @@ def as_trained(spec: SourceSpec, data: DataConfig, saved: SavedData | None, sett
     if not saved or spec.held_out:
         return spec
     version, listings = _version(saved.state), saved.state.get("listings", {})
-    spec = replace(spec, in_pieces=spec.pieces_key in listings, first_sides=_has_first_sides(spec, saved))
+    spec = replace(spec, in_pieces=spec.pieces_key in listings, split_by_v2_hash=_splits_by_v2_hash(spec, saved))
     if listings.get(spec.address) == OLD_FILES:
         return replace(spec, listing=OLD_FILES)
     paths = [source.get("path") for source in settings.get("data.sources", [])]
@@ -272,10 +273,17 @@ def _comparable(path: str | None) -> str | None:
     return public(path) if is_url(path) else str(user_path(path).resolve())
 
 
-def _has_first_sides(spec: SourceSpec, saved: SavedData) -> bool:
+def _splits_by_v2_hash(spec: SourceSpec, saved: SavedData) -> bool:
     """Whether the run held out conversations of that source by the text that version 2 gave them."""
     if not spec.split:
         return False
     if _version(saved.state) == 2:
         return not saved.is_plain_text(spec.label)
     return spec.sides_key in saved.state.get("listings", {})
+
+
+def _changes_from_old_listing(spec: SourceSpec, data: DataConfig) -> FileChanges | None:
+    """Returns how a local source differs from what it was in a run that began with `old_files`, if it does."""
+    if not spec.path or spec.is_remote or spec.name in REGISTERED:
+        return None
+    return changes_from_old_files(spec, as_plain_files(spec).hub_dataset or HubName.parse(spec.dataset or ""), data)

@@ -5,23 +5,21 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from torchtitan.config.schema import Config, DataConfig
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.documents.reader import OLD_PIECE, ShardedText
-from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.documents.sample import sample_files
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import TABLE, TEXT, TOKENS, files_at, kind_of
-from torchtitan.data.files.selection import FileChanges, changes_from_old_files, excluded_indices, local_files
+from torchtitan.data.files.selection import excluded_indices, local_files
 from torchtitan.data.files.splits import PLAIN_TEXT_NAME
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.encoding import EncodingError, encode, encode_conversations, reading_for
+from torchtitan.data.tokens.encoding import reading_for
 from torchtitan.data.tokens.formats import open_token_files
 from torchtitan.data.tokens.token_file import TokenFile
 from torchtitan.data.validation_split import text_side, token_side
@@ -35,14 +33,13 @@ from torchtitan.tokenizer.loading import load_tokenizer
 
 # Where PyTorch's torchtitan keeps it.
 C4_TEST_FOLDER = Path("tests/assets/c4_test")
-_PROBED_TOKENS, _PROBED_CHARACTERS, _PROBED_CHAT_CHARACTERS = 2**16, 2**20, 2**17
 
 
 def open_data(
     spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, probe: bool = True
 ) -> Corpus | ShardedText:
     """Returns the tokens of token files or of cached text, or the text of a stream. `synthetic` has neither."""
-    opened = _open(spec, data, tokenizer, vocab_size, data.streaming)
+    opened = open_spec(spec, data, tokenizer, vocab_size, data.streaming)
     if probe and not isinstance(opened, Corpus):
         _read_first_document(spec, opened)
     return opened
@@ -55,71 +52,15 @@ def open_chat(spec: SourceSpec, text: ShardedText, data: DataConfig, tokenizer: 
 
 def holds_conversations(spec: SourceSpec, data: DataConfig) -> bool:
     """Tells by the source's first document, without the job's tokenizer and without tokenising."""
-    opened = _open(spec, data.model_copy(update={"streaming": False}), load_tokenizer(), 2**32, streaming=True)
+    opened = open_spec(spec, data.model_copy(update={"streaming": False}), load_tokenizer(), 2**32, streaming=True)
     return (
         opened.holds_conversations if isinstance(opened, Corpus) else isinstance(first_document(opened), Conversation)
     )
 
 
-class SourceProbe(NamedTuple):
-    """What `doctor` learns of a source without reading it in full."""
-
-    description: str
-    is_stream: bool = False
-    token_files: int = 0
-    corpus: Corpus | None = None
-    text: ShardedText | None = None  # if the sizes of its files are known
-    chat: ChatEncoder | None = None
-
-
-def probe_source(spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> SourceProbe:
-    """Opens every local file and reads the start of the first. Nothing is tokenised or cached."""
-    if spec.name == "synthetic":
-        return SourceProbe("random tokens")
-    opened = _open(spec, data, tokenizer, vocab_size, streaming=True)
-    warn_of_exclusions(spec.label, opened)
-    if isinstance(opened, Corpus):
-        opened.read([0], _PROBED_TOKENS, documents=False)
-        return SourceProbe(f"{opened.size:,} tokens", token_files=opened.file_count, corpus=opened)
-    is_stream, chat = is_streamed(spec, data), open_chat(spec, opened, data, tokenizer)
-    kind = "conversations" if chat else "text"
-    if is_stream:
-        kind = "a stream of conversations" if chat else "a stream"
-    return SourceProbe(
-        f"{kind} (shards: {len(opened.sizes):,})",
-        is_stream=is_stream,
-        token_files=0 if is_stream else 1,
-        text=opened if opened.has_sizes else None,
-        chat=chat,
-    )
-
-
-def estimated_tokens(probe: SourceProbe, tokenizer: Tokenizer) -> int | None:
-    """Returns a source's tokens, or None if unknown. For much text, it extrapolates from the first bytes."""
-    if probe.corpus:
-        return probe.corpus.size
-    if not probe.text:
-        return None
-    tokens, characters, sizes = 0, 0, probe.text.sizes
-    enough = _PROBED_CHAT_CHARACTERS if probe.chat else _PROBED_CHARACTERS
-    for index in range(len(sizes)):
-        shard = probe.text.open(index, FileCursor())
-        for piece in shard:
-            try:
-                if piece.text:
-                    encoded = encode_conversations([piece], probe.chat) if probe.chat else encode([piece], tokenizer)
-                    tokens += len(encoded.tokens)
-            except EncodingError as error:
-                raise error.named(probe.text, [(index, piece.record)]) from None
-            characters += len(piece.text)
-            if characters > enough and (read := sum(sizes[:index]) + shard.bytes_read):
-                return tokens * sum(sizes) // read
-    return tokens
-
-
 def is_streamed(spec: SourceSpec, data: DataConfig) -> bool:
     """Whether training would stream it, if it is text."""
-    return data.streaming or _is_dataset_or_url(_as_plain_files(spec))
+    return data.streaming or _is_dataset_or_url(as_plain_files(spec))
 
 
 def _read_first_document(spec: SourceSpec, text: ShardedText) -> str:
@@ -135,11 +76,11 @@ def _is_dataset_or_url(spec: SourceSpec) -> bool:
 
 def open_corpus(spec: SourceSpec, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, enough: int = 0) -> Corpus:
     """Returns even a stream's tokens, through the cache. With `enough`, it tokenises only until there are so many."""
-    opened = _open(spec, data, tokenizer, vocab_size, streaming=False, enough=enough, to_cache=True)
+    opened = open_spec(spec, data, tokenizer, vocab_size, streaming=False, enough=enough, to_cache=True)
     return opened if isinstance(opened, Corpus) else _cached(spec, opened, data, tokenizer, vocab_size, enough)
 
 
-def _open(
+def open_spec(
     spec: SourceSpec,
     data: DataConfig,
     tokenizer: Tokenizer,
@@ -150,7 +91,7 @@ def _open(
 ) -> Corpus | ShardedText:
     """Returns text if it is `streaming` or not in local files, which the caller may then put `to_cache`."""
     spec.check()
-    hub_id, spec = HubName.parse(spec.dataset or ""), _as_plain_files(spec)
+    hub_id, spec = HubName.parse(spec.dataset or ""), as_plain_files(spec)
     field = spec.text_field
     in_pieces = (spec.in_pieces or spec.old_files) and bool(
         spec.split or streaming or (_is_dataset_or_url(spec) and not to_cache)
@@ -198,13 +139,6 @@ def _open(
     return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
 
 
-def change_of_files(spec: SourceSpec, data: DataConfig) -> FileChanges | None:
-    """Returns how a local source differs from what it was in a run that began with `old_files`, if it does."""
-    if not spec.path or spec.is_remote or spec.name in REGISTERED:
-        return None
-    return changes_from_old_files(spec, _as_plain_files(spec).named or HubName.parse(spec.dataset or ""), data)
-
-
 def has_text_files(text: ShardedText) -> bool:
     return any(map(PLAIN_TEXT_NAME.search, text.names))
 
@@ -213,10 +147,10 @@ def _own_side(spec: SourceSpec, text: ShardedText, in_pieces: bool) -> ShardedTe
     """Returns the spec's side of `validation.split`, or all of the text if there is no split."""
     if not in_pieces and has_text_files(text):  # the plain identity is that of their pieces
         text = text._replace(identity=digest_of(text.identity, "whole files"))
-    return text_side(text, spec.split, spec.first_sides) if spec.split else text
+    return text_side(text, spec.split, spec.split_by_v2_hash) if spec.split else text
 
 
-def _as_plain_files(spec: SourceSpec) -> SourceSpec:
+def as_plain_files(spec: SourceSpec) -> SourceSpec:
     """Drops a dataset's name where it says nothing about the files."""
     if spec.name in (None, "sample", *REGISTERED):
         return spec
@@ -244,7 +178,7 @@ def _cached(
     def find_chat() -> ChatEncoder | None:
         return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)
 
-    if spec.first_sides:  # only the cache may tell the two apart, since a stream's position holds the identity
+    if spec.split_by_v2_hash:  # only the cache may tell the two apart, since a stream's position holds the identity
         text = text._replace(identity=digest_of(text.identity, "first sides"))
     tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough, find_chat, spec.launch)
     corpus = Corpus(spec.label, [tokens], vocab_size)

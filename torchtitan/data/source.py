@@ -141,6 +141,8 @@ class Source(ABC):
         """Returns the documents in a sample of the step that ends at `position`. A stream's loader traces its own."""
         return []
 
-    def spread(self, sample: int, schedule: SampleSchedule, position: MixturePosition) -> list[DocumentSpread]:
+    def steps_of_documents(
+        self, sample: int, schedule: SampleSchedule, position: MixturePosition
+    ) -> list[DocumentSpread]:
         """Returns where else that sample's documents are read, if its documents are cut into several samples."""
         return []

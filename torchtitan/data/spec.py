@@ -45,11 +45,11 @@ class SourceSpec:
     listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
     split: SplitSide | None = None  # none: all of its documents
     in_pieces: bool = False  # whether long documents are divided, as in the positions of versions 1 to 3
-    first_sides: bool = False  # whether conversations are held out by their `first_form`, as in version 2
+    split_by_v2_hash: bool = False  # whether conversations are held out by their `first_form`, as in version 2
     launch: str | None = field(default=None, compare=False, repr=False)  # random, and the same on all of a job's ranks
     is_debug: bool = True  # whether `sample` may stand in for a missing `c4_test`
     held_out: bool = False  # whether it is a set of its own in `[validation]`
-    without: tuple["SourceSpec", ...] = field(default=(), compare=False, repr=False)  # sets whose files it leaves out
+    held_out_sets: tuple["SourceSpec", ...] = field(default=(), compare=False, repr=False)  # whose files it omits
     lacks_secret: bool = False  # its URL is from a stored configuration, which has left out a part of it
 
     def __post_init__(self) -> None:
@@ -75,7 +75,7 @@ class SourceSpec:
     @property
     def public_address(self) -> str:
         address = " ".join(filter(None, [self.dataset, public(self.path or "")]))
-        return f"held out: {address}" if self.held_out and not self.named else address
+        return f"held out: {address}" if self.held_out and not self.hub_dataset else address
 
     @property
     def pieces_key(self) -> str:
@@ -84,7 +84,7 @@ class SourceSpec:
 
     @property
     def sides_key(self) -> str:
-        """The entry of a run's listings that says that this source has `first_sides`."""
+        """The entry of a run's listings that says that this source has `split_by_v2_hash`."""
         return f"first sides: {self.public_address}"
 
     @property
@@ -117,19 +117,21 @@ class SourceSpec:
         return "/".join(parts[1:3]) if scheme == "hf" else rest.partition("/")[0]
 
     @property
-    def named(self) -> HubName | None:
+    def hub_dataset(self) -> HubName | None:
         """The hub dataset that `dataset` names, wherever its files are."""
         return None if self.name in REGISTERED else HubName.parse(ON_THE_HUB.get(self.name or "") or self.dataset or "")
 
     @property
     def hub_name(self) -> HubName | None:
         """The dataset that it reads from the hub, or None if its files are elsewhere."""
-        if not (self.named and self.path):
-            return self.named
+        if not (self.hub_dataset and self.path):
+            return self.hub_dataset
         mirror = HubName.parse(self.path) if is_hub_id(self.path) else None
         if not mirror:
             return None
-        return self.named._replace(repository=mirror.repository, revision=mirror.revision or self.named.revision)
+        return self.hub_dataset._replace(
+            repository=mirror.repository, revision=mirror.revision or self.hub_dataset.revision
+        )
 
     @property
     def is_remote(self) -> bool:
@@ -140,12 +142,16 @@ class SourceSpec:
     def title_field(self) -> str | None:
         return "title" if self.name == "wikipedia" else None
 
-    def listed(self, listings: Mapping[str, Any]) -> "SourceSpec":
+    def with_listings(self, listings: Mapping[str, Any]) -> "SourceSpec":
         """Returns the spec with its files and its reading as a run's listings record them."""
-        without = tuple(other.listed(listings) for other in self.without)
-        in_pieces, first_sides = self.pieces_key in listings, self.sides_key in listings
+        sets = tuple(other.listed(listings) for other in self.held_out_sets)
+        in_pieces, split_by_v2_hash = self.pieces_key in listings, self.sides_key in listings
         return replace(
-            self, listing=listings.get(self.address), without=without, in_pieces=in_pieces, first_sides=first_sides
+            self,
+            listing=listings.get(self.address),
+            held_out_sets=sets,
+            in_pieces=in_pieces,
+            split_by_v2_hash=split_by_v2_hash,
         )
 
     def check_secret(self) -> None:
@@ -162,7 +168,7 @@ class SourceSpec:
             raise InputError(
                 f"{self.dataset_key} = {self.name!r} reads no files, but {self.path_key} is set. Keep one."
             )
-        if self.named and self.named.revision and self.path and not self.hub_name:
+        if self.hub_dataset and self.hub_dataset.revision and self.path and not self.hub_name:
             raise InputError(
                 f"{self.dataset_key} = {shown(self.dataset)} names a revision on the hub, but {self.path_key} names "
                 "other files. Keep one."
@@ -191,8 +197,8 @@ def training_sources(config: Config) -> list[SourceSpec]:
         )
         for index, source in enumerate(config.data.sources)
     ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]
-    without, is_debug = tuple(_named_sets(config)), config.model.flavor.lower().startswith("debug")
-    specs = [replace(spec, without=without, is_debug=is_debug) for spec in _marked(specs, config)]
+    sets, is_debug = tuple(_named_sets(config)), config.model.flavor.lower().startswith("debug")
+    specs = [replace(spec, held_out_sets=sets, is_debug=is_debug) for spec in _marked(specs, config)]
     share = config.validation.split
     return [replace(spec, split=SplitSide(share)) if share and spec.name != "synthetic" else spec for spec in specs]
 

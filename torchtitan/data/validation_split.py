@@ -26,20 +26,22 @@ def _fraction(text: str) -> float:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) / 2**64
 
 
-def text_side(text: ShardedText, split: SplitSide, first_sides: bool = False) -> ShardedText:
+def text_side(text: ShardedText, split: SplitSide, split_by_v2_hash: bool = False) -> ShardedText:
     """Returns one side of the text, by a hash of each document, so that copies of one stay together.
 
     The reader divides a long text file itself.
     """
     return text._replace(
-        identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split, first_sides)
+        identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split, split_by_v2_hash)
     )
 
 
 class _Side:
-    def __init__(self, text: ShardedText, split: SplitSide, first_sides: bool, shard: int, start: FileCursor) -> None:
+    def __init__(
+        self, text: ShardedText, split: SplitSide, split_by_v2_hash: bool, shard: int, start: FileCursor
+    ) -> None:
         self._whole: ShardReader = text.open(shard, start)
-        self._split, self._first_sides = split, first_sides
+        self._split, self._split_by_v2_hash = split, split_by_v2_hash
 
     @property
     def bytes_read(self) -> int:
@@ -50,17 +52,17 @@ class _Side:
 
     def __iter__(self) -> Iterator[TextChunk]:
         is_own = True  # a cursor lies within a document only if that is of this side
-        for piece in self._whole:
-            if piece.opens:
-                hashed = piece.text
-                if self._first_sides and isinstance(hashed, Conversation):
+        for chunk in self._whole:
+            if chunk.opens:
+                hashed = chunk.text
+                if self._split_by_v2_hash and isinstance(hashed, Conversation):
                     hashed = first_form(hashed)
                 # Records with no text stay with training, which counts them.
-                is_held_out = bool(piece.text) and _fraction(hashed) < self._split.share
-                is_own = isinstance(piece, SplitChunk) or is_held_out == self._split.held_out
+                is_held_out = bool(chunk.text) and _fraction(hashed) < self._split.share
+                is_own = isinstance(chunk, SplitChunk) or is_held_out == self._split.held_out
             if is_own:
-                yield piece
-            elif piece.text:
+                yield chunk
+            elif chunk.text:
                 advance()
 
 

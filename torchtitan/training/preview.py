@@ -91,7 +91,7 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     slots, spread = range(len(data.samples.sources)), []
     if sample is not None:
         source, slots = mixture.sources[data.samples.sources[sample]], slots[sample : sample + 1]
-        spread = source.spread(int(data.samples.indices[sample]), mixture.schedule, data.samples.after)
+        spread = source.steps_of_documents(int(data.samples.indices[sample]), mixture.schedule, data.samples.after)
     return ShownStep(
         samples=[_shown_sample(mixture, data, slot, tokenizer) for slot in slots],
         skip=_unskipped_steps(mixture, data.samples),

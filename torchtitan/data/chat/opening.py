@@ -16,8 +16,8 @@ from torchtitan.tokenizer.chat.templates import with_template
 
 def first_document(text: ShardedText) -> str:
     """Returns the first document that has text, or an empty text if none has."""
-    pieces = (piece for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor()))
-    return next((piece.text for piece in pieces if piece.text), "")
+    chunks = (chunk for shard in range(len(text.sizes)) for chunk in text.open(shard, FileCursor()))
+    return next((chunk.text for chunk in chunks if chunk.text), "")
 
 
 def chat_for(first: str, tokenizer: Tokenizer, template: str | None, date: str | None) -> ChatEncoder | None:

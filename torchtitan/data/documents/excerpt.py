@@ -44,15 +44,15 @@ class _ExcerptShard:
     index: int
     size: int
     cursor: FileCursor = field(default_factory=FileCursor)
-    offset: int = 0  # the characters that were taken from the piece at the cursor
+    offset: int = 0  # the characters that were taken from the chunk at the cursor
     is_done: bool = False
 
     def read(self, wanted: int) -> Iterator[str]:
         """Yields its next `wanted` bytes of text, less a character that would be cut in two."""
         shard = self.text.open(self.index, self.cursor)
-        with contextlib.closing(cast(Generator[TextChunk, None, None], iter(shard))) as pieces:
-            for piece in pieces:
-                text = piece.text.plain_text() if isinstance(piece.text, Conversation) else piece.text
+        with contextlib.closing(cast(Generator[TextChunk, None, None], iter(shard))) as chunks:
+            for chunk in chunks:
+                text = chunk.text.plain_text() if isinstance(chunk.text, Conversation) else chunk.text
                 rest = text[self.offset :]
                 if len(data := rest.encode(errors="replace")) > wanted:
                     part = data[:wanted].decode(errors="ignore")

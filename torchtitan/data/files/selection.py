@@ -31,7 +31,7 @@ def local_files(spec: SourceSpec, named: HubName | None, data: DataConfig, quiet
     if spec.old_files:
         return old_files(spec, named, data.keep_duplicate_files)
     files = find_files(spec.path, spec.path_key, None, data.keep_duplicate_files, spec.wanted(named), quiet)
-    for other in spec.without:
+    for other in spec.held_out_sets:
         if held_out := {identity_of(file) for file in held_out_files(other, spec)}:
             shared = {file for file in files if identity_of(file) in held_out}
             note_held_out(spec, other, sorted(map(str, shared)), len(files), quiet)
@@ -47,7 +47,7 @@ def held_out_files(spec: SourceSpec, trained: SourceSpec) -> Iterable[Path]:
     if spec.name in REGISTERED and (os.path.isdir(path) or path == trained.path):  # its loader may take a part
         return []
     try:
-        return find_files(path, spec.path_key, wanted=spec.wanted(spec.named), quiet=True)
+        return find_files(path, spec.path_key, wanted=spec.wanted(spec.hub_dataset), quiet=True)
     except InputError:
         return files_at(path)
 
@@ -75,7 +75,7 @@ def excluded_indices(spec: SourceSpec, named: HubName | None, files: Sequence[Pa
     except InputError:  # the files leave the choice open, and this run has made it
         wanted = list(files)
     kept = {*map(identity_of, wanted)}
-    kept -= {identity_of(file) for other in spec.without for file in held_out_files(other, spec)}
+    kept -= {identity_of(file) for other in spec.held_out_sets for file in held_out_files(other, spec)}
     return checked_exclusions(spec, [identity_of(file) not in kept for file in files])
 
 

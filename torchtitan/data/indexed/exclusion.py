@@ -1,4 +1,4 @@
-"""Sources over a corpus with excluded files: held-out ones, in which a resumed run's position still counts.
+"""A source of plain text with excluded files: held-out ones, in which a resumed run's position still counts.
 
 Such files keep their place in the order, so that every other token does too, and are never read.
 """
@@ -9,15 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan.data.chat.packing import ConversationGroup, Packing, Remainder
-from torchtitan.data.chat.source import ConversationSource, EpochPart
 from torchtitan.data.files.selection import AllHeldOutError
 from torchtitan.data.indexed.epochs import Epoch, LengthPhase, Pool, PoolLayout, PoolSlice, TokenOrder, resumed_epoch
 from torchtitan.data.indexed.shuffle import samples_for
 from torchtitan.data.indexed.source import TokenSource
 from torchtitan.data.schedule import MixturePosition
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.storage.files import digest_of
 
 
 class _FilteredEpoch:
@@ -151,46 +148,3 @@ class FilteredTokenSource(TokenSource):
 
     def state(self, position: MixturePosition) -> dict[str, Any]:
         return {"epoch": self._order(position.window).state(position.offset(self.index))}
-
-
-class _FilteredRemainder(Remainder):
-    def _name(self) -> str:
-        return f"packing-{digest_of(super()._name(), self.corpus.excluded)}"
-
-    def _left_in(self, group: int) -> ConversationGroup:
-        left = super()._left_in(group)
-        edges = np.array([edge for tokens in self.corpus.excluded for edge in (tokens.start, tokens.stop)])
-        return left.only(edges.searchsorted(left.starts, "right") % 2 == 0)
-
-
-class FilteredConversationSource(ConversationSource):
-    """What the epoch has left is packed anew without the excluded conversations, as at a change of length."""
-
-    _resumed_epoch = 0
-    _unfiltered = 0  # how many of that epoch's packings have the excluded conversations
-
-    def _pack_all(self, window: int, whole_turns: bool) -> Packing:
-        return _FilteredRemainder(super()._pack_all(window, whole_turns), taken=0, epoch=0, seed=None, window=window)
-
-    def _saved_samples_an_epoch(self, window: int) -> int:
-        return super()._pack_all(window, self._resumed_whole_turns).count
-
-    def _resumed_part(self, index: int, saved: Mapping[str, Any]) -> EpochPart:
-        if not index or saved.get("unfiltered") == 0:
-            return super()._resumed_part(index, saved)
-        epoch, packings = self._saved_epoch(index, saved)
-        self._resumed_epoch, self._unfiltered = epoch, saved.get("unfiltered", len(packings))
-        if self._unfiltered == len(packings):
-            packings.append((packings[-1][0], 0))
-        (window, taken), *later = packings
-        first = index - sum(count for _, count in packings)
-        part = EpochPart(first, epoch, super()._pack_all(window, self._resumed_whole_turns), self._seed)
-        for number, (window, count) in enumerate(later, 1):
-            kind = _FilteredRemainder if number == self._unfiltered else Remainder
-            part, taken = part.rest(taken, window, kind), count
-        return part
-
-    def state(self, position: MixturePosition) -> dict[str, Any]:
-        state = super().state(position)
-        is_resumed = "epoch" in state and state["epoch"]["number"] == self._resumed_epoch
-        return state | {"unfiltered": self._unfiltered if is_resumed else 0}

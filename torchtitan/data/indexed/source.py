@@ -1,4 +1,4 @@
-"""Sources of which any rank can read any sample by its index."""
+"""The base classes of sources that read any sample by its index, and the source for a corpus of plain text."""
 
 import bisect
 import functools
@@ -19,12 +19,10 @@ from torchtitan.data.tokens.folder_reader import manifests_of
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError, count_of
 from torchtitan.layout.timeline import StepPlan
-from torchtitan.runtime.seeds import keyed_generator
 
 # While data.max_lost_fraction is unset, a tail this short is only counted, so that a toy corpus needs no setting.
 _TOLERATED_TAIL = 2047
 _MOST_SPREAD_SAMPLES = 1000
-_SYNTHETIC_DOCUMENTS = 3  # in a window, on average
 
 
 class IndexedSource(Source):
@@ -175,7 +173,9 @@ class TokenSource(CorpusSource):
         (spans,) = self._spans(range(sample, sample + 1), position)
         return [origin for span in spans for origin in self.corpus.origins(span.start, len(span))]
 
-    def spread(self, sample: int, schedule: SampleSchedule, position: MixturePosition) -> list[DocumentSpread]:
+    def steps_of_documents(
+        self, sample: int, schedule: SampleSchedule, position: MixturePosition
+    ) -> list[DocumentSpread]:
         (spans,) = self._spans(range(sample, sample + 1), position)
         order, offset = self._order(position.window), position.shifts[self.index] + sample * position.window
         found = []
@@ -212,37 +212,3 @@ def _fitting_seq_len(size: int, too_long: int, allowed: float, has_one_length: b
         if (size % (seq_len + 1) if has_one_length else seq_len) <= allowed:
             return seq_len
     return None
-
-
-class SyntheticSource(IndexedSource):
-    def __init__(self, name: str, index: int, vocab_size: int) -> None:
-        super().__init__(name, index, "synthetic")
-        self._vocab_size, self._seed = vocab_size, 0
-
-    @property
-    def description(self) -> str:
-        return "synthetic tokens"
-
-    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> Windows:
-        return synthetic_windows(samples, position.window, self._vocab_size, self._seed, mark_documents)
-
-    def state(self, position: MixturePosition) -> dict[str, Any]:
-        return {}
-
-    def restore(self, saved: Mapping[str, Any], seed: int, schedule: SampleSchedule, position: MixturePosition) -> None:
-        self._seed = seed
-
-    def metrics(self, position: MixturePosition) -> SourceMetrics:
-        return SourceMetrics()
-
-
-def synthetic_windows(samples: range, window: int, vocab_size: int, seed: int, mark_documents: bool) -> Windows:
-    """Returns random tokens. Low ids are the more common, as in text, so that there is something to learn."""
-    windows = Windows.blank(len(samples), window)
-    for row, index in enumerate(samples):
-        generator = keyed_generator(seed, "sample", index)
-        ranks = ((vocab_size + 1) ** generator.random(window)).astype(np.int64)
-        windows.tokens[row] = ranks.clip(max=vocab_size) - 1
-        if mark_documents:
-            windows.opens[row] = generator.random(window) < _SYNTHETIC_DOCUMENTS / window
-    return windows

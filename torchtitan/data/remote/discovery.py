@@ -33,7 +33,7 @@ def as_stored(listings: Listings) -> Listings:
 
 def listed_once(specs: Iterable[SourceSpec], saved: Listings, world: World) -> Listings:
     specs = list(specs)
-    specs += [other for spec in specs for other in spec.without if spec.may_share_remote_files(other)]
+    specs += [other for spec in specs for other in spec.held_out_sets if spec.may_share_remote_files(other)]
     remote = {spec.address: spec for spec in specs if spec.is_remote}
     listings: Listings = {}
     with progress.task("listing the data"), world.raise_on_all_ranks():

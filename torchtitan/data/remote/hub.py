@@ -63,7 +63,11 @@ def list_hub_url(spec: SourceSpec, patterns: list[str]) -> Listing | None:
             paths = [name.removeprefix(root) for name, info in found.items() if info["type"] == "file"]
         given = f"{spec.path_key} = {shown(spec.path, 200)}"
         selection = select(
-            paths, spec.wanted(spec.named), lambda path: system.head(root + path, MAX_CARD_BYTES), given, tokens=False
+            paths,
+            spec.wanted(spec.hub_dataset),
+            lambda path: system.head(root + path, MAX_CARD_BYTES),
+            given,
+            tokens=False,
         )
         if not (paths := selection.kept):
             raise InputError(f"{given} names no file of text. End it in a glob.")

@@ -39,10 +39,10 @@ def dataset_text(spec: SourceSpec, data: DataConfig, reading: ReadOptions) -> Sh
         return registered_text(spec, reading.messages)
     reading = reading._replace(title=spec.title_field, field="text" if spec.title_field else reading.field)
     if not spec.is_remote:
-        assert spec.path and spec.named
-        files = local_files(spec, spec.named, data)
+        assert spec.path and spec.hub_dataset
+        files = local_files(spec, spec.hub_dataset, data)
         text = files_text(files, reading, lambda: sampled_identity(files, repr(reading.identity)))
-        return text._replace(sampled=files, excluded=excluded_indices(spec, spec.named, files))
+        return text._replace(sampled=files, excluded=excluded_indices(spec, spec.hub_dataset, files))
     listing, excluded = _without_held_out(spec, _listing(spec))
     if listing.reader == "datasets":
         from torchtitan.data.remote.hub import load_from_hub
@@ -71,12 +71,12 @@ def _listing(spec: SourceSpec) -> Listing:
 def _without_held_out(spec: SourceSpec, listing: Listing) -> tuple[Listing, frozenset[int]]:
     """Returns the listing without held-out files. An unfiltered one keeps them, and their indices are returned too."""
     if listing.reader == "datasets":  # which has no list of files
-        for other in spec.without:
+        for other in spec.held_out_sets:
             if listing.filtered and other.hub_name == spec.hub_name:
                 note_held_out(spec, other, [spec.label], 1)
         return listing, frozenset()
     files = listing.files
-    for other in spec.without:
+    for other in spec.held_out_sets:
         held_out = {identity_of(file) for file in held_out_files(other, spec)}
         if spec.may_share_remote_files(other):
             theirs = _listing(other)
@@ -105,7 +105,7 @@ def _passed_over(spec: SourceSpec, listing: Listing, not_held_out: list[str]) ->
         return frozenset()
     names = [path_of(listing.prefix + rest) for rest, _, _ in listing.files]
     try:
-        kept = {*select(names, None if spec.hub_name else spec.wanted(spec.named), lambda name: b"", "").kept}
+        kept = {*select(names, None if spec.hub_name else spec.wanted(spec.hub_dataset), lambda name: b"", "").kept}
     except InputError:  # the files leave the choice open, and this run has made it
         kept = {*names}
     kept &= {path_of(listing.prefix + rest) for rest in not_held_out}

@@ -44,7 +44,7 @@ def list_urls(spec: SourceSpec, patterns: list[str], with_excerpt: bool) -> List
         urls = {path_of(url): url for url in found}
         selection = select(
             list(urls),
-            spec.wanted(spec.named),
+            spec.wanted(spec.hub_dataset),
             lambda name: _head(_describe(urls[name]), MAX_CARD_BYTES),
             f"{spec.path_key} = {shown(spec.path, 200)}",
             tokens=False,

@@ -20,9 +20,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from torchtitan.data.chat.records import MESSAGES, Conversation, as_json
+from torchtitan.data.chat.migrate import first_form
+from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.documents.reader import ShardedText, trimmed
-from torchtitan.data.documents.records import FileCursor, clean, find_column
+from torchtitan.data.documents.records import FileCursor, clean
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE, TEXT, files_at, kind_of
 from torchtitan.data.files.selection import old_files
 from torchtitan.data.indexed.shuffle import windows_for
@@ -47,8 +48,6 @@ _FEW_SHARDS = 256  # with fewer, Parquet files were divided into their row group
 _MOST_EPOCHS = 16
 _ALL = 2**62  # the limit of a finished part
 _HUB_PREFIX = re.compile(r"^(hf://datasets/[^/]+/[^/]+|\w+://.*?/datasets/[^/]+/[^/]+/resolve/[^/]+)/")
-_ROLE_OF = {"human": "user", "observation": "tool"}
-_ROLE_OF |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
 
 
 def migrate_stream(
@@ -82,7 +81,7 @@ class Version1Shards(NamedTuple):
     @classmethod
     def of(cls, spec: SourceSpec, text: ShardedText) -> "Version1Shards":
         """`text` is the source as it is opened today, with its plain text files in pieces."""
-        is_copy = spec.named and (
+        is_copy = spec.hub_dataset and (
             spec.title_field or any(kind_of(Path(name)) not in (TEXT, TABLE) for name in text.names)
         )
         if not (spec.name in REGISTERED or spec.is_remote or is_copy):
@@ -123,7 +122,7 @@ def _dataset_shards(spec: SourceSpec, text: ShardedText) -> Version1Shards:
     else:
         assert spec.path
         if not is_url(spec.path):
-            local = old_files(spec, spec.named, duplicates=True)
+            local = old_files(spec, spec.hub_dataset, duplicates=True)
         patterns = [glob.escape(str(file)) for file in local] or urls.numbered(spec.path)
         first = local[0] if local else PurePosixPath(urlsplit(patterns[0]).path)
         if kind_of(first) == TEXT and not local:
@@ -340,7 +339,7 @@ def _documents_near(position: StreamPosition, text: ShardedText) -> Iterator[str
     for (cursor, entries), shards in zip(position.readers, assignment.shards, strict=True):
         if cursor.epoch == position.epoch:
             starts = itertools.chain([cursor.file], itertools.repeat(FileCursor()))
-            chunks = itertools.chain.from_iterable(map(text.open, shards[cursor.turn :], starts))
+            chunks = itertools.chain.from_iterable(map(text.open, shards[cursor.shards_done :], starts))
             yield from itertools.islice((chunk.text for chunk in chunks if chunk.text), entries + position.shuffle.size)
             advance()
 
@@ -358,72 +357,3 @@ def _has_same_tokens(document: str) -> bool:
     if variables or not is_plain or has_empty_turn(messages):
         return False
     return json.loads(first_form(document)) == {MESSAGES: messages}
-
-
-def first_form(conversation: Conversation) -> str:
-    """Returns the text by whose hash version 2 chose a conversation's side of `validation.split`.
-
-    A record that those runs refused, and so never trained on, gets today's text.
-    """
-    try:
-        return as_json(_variables(conversation.record, conversation.column))
-    except (AttributeError, LookupError, TypeError, ValueError):
-        return conversation
-
-
-def _variables(record: Mapping[str, Any], column: str) -> dict[str, Any]:
-    present = {name: value for name, value in record.items() if value is not None and value != ""}
-
-    def field(name: str) -> Any:
-        return present.get(find_column(present, name) or name)
-
-    if lists := [each for name in (column, "conversations", "conversation") if (each := field(name)) is not None]:
-        turns = _parsed(lists[0])
-    else:
-        turns = [*_half(field("prompt"), "user"), *_half(field("completion"), "assistant")]
-    turns = [*map(_message, turns)]
-    if isinstance(system := field("system"), str) and system.strip() and turns[0]["role"] != "system":
-        turns.insert(0, {"role": "system", "content": system})
-    variables = _without_nulls(_parsed(field("chat_template_kwargs")) or {}) | {"messages": turns}
-    if field("tools") is not None:
-        variables["tools"] = _parsed(field("tools"))
-    if isinstance(field("documents"), list):
-        variables["documents"] = field("documents")
-    return variables
-
-
-def _parsed(value: Any) -> Any:
-    return json.loads(value, strict=False) if isinstance(value, str) else value
-
-
-def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _half(value: Any, role: str) -> list[Any]:
-    if value is None:
-        raise LookupError(role)
-    return value if isinstance(value, list) else [{"role": role, "content": value}]
-
-
-def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
-    message = _without_nulls(turn)
-    for ours, other in (("role", "from"), ("content", "value")):
-        if ours not in message and (name := find_column(message, ours) or find_column(message, other)):
-            message[ours] = message.pop(name)
-    given = message["role"].strip().lower()
-    message["role"] = _ROLE_OF.get(given, given)
-    if given == "function_call" and "content" in message:
-        calls = _parsed(message["content"])
-        calls = calls if isinstance(calls, list) else [calls]
-        message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
-    if "tool_calls" in message:
-        message["tool_calls"] = _parsed(message["tool_calls"])
-    reasoning = next((message[key] for key in ("reasoning_content", "thinking", "reasoning") if key in message), None)
-    if reasoning:
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    if not isinstance(content := message.get("content", ""), str):
-        parts = content if isinstance(content, list) else []
-        texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-        message["content"] = "".join(texts) if texts and all(isinstance(t, str) for t in texts) else as_json(content)
-    return message

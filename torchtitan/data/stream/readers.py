@@ -31,7 +31,7 @@ class ReaderCursor(NamedTuple):
     """A reader's place between two blocks."""
 
     epoch: int = 0
-    turn: int = 0  # the shards that it has finished in this epoch
+    shards_done: int = 0  # in this epoch
     file: FileCursor = FileCursor()
     tokens: int = 0  # in this epoch
 
@@ -43,7 +43,7 @@ class BlockReport(NamedTuple):
     lengths: list[int]  # of each document in tokens; a negative number counts records with no text
     end: ReaderCursor
     answers: Sequence[list[tuple[int, int]]] = ()  # of each conversation: where each answer ends, and its tokens
-    goes_on: bool = False  # whether its last document continues in the reader's next block
+    continues: bool = False  # whether its last document continues in the reader's next block
     excluded: bool = False  # whether its shard is among `ShardedText.excluded`
     text_bytes: int = 0  # as in `Encoded`
     lost_bytes: int = 0
@@ -130,7 +130,7 @@ class ReaderPool:
         if consumed := assigner.consumed.get(at.epoch):
             text = consumed.remainder_of(text)
         shards = assigner.assignment(at.epoch).shards[reader[1]]
-        shard = shards[at.turn] if shards else -1
+        shard = shards[at.shards_done] if shards else -1
         read = self._shards.next_block(reader, text, shard, at.file) if shards else TextBlock([], [], None)
 
         chunks = [entry for entry in read.entries if isinstance(entry, TextChunk)]
@@ -150,9 +150,9 @@ class ReaderPool:
         lengths = [next(sizes) if isinstance(entry, TextChunk) else -entry for entry in read.entries]
 
         if read.end is not None:
-            end = ReaderCursor(at.epoch, at.turn, read.end, at.tokens + len(marked))
-        elif at.turn + 1 < len(shards):
-            end = ReaderCursor(at.epoch, at.turn + 1, FileCursor(), at.tokens + len(marked))
+            end = ReaderCursor(at.epoch, at.shards_done, read.end, at.tokens + len(marked))
+        elif at.shards_done + 1 < len(shards):
+            end = ReaderCursor(at.epoch, at.shards_done + 1, FileCursor(), at.tokens + len(marked))
         else:
             end = ReaderCursor(at.epoch + 1)
         report = BlockReport(
@@ -160,7 +160,7 @@ class ReaderPool:
             lengths,
             end,
             answers=_answers(encoded),
-            goes_on=bool(chunks) and not chunks[-1].closes,
+            continues=bool(chunks) and not chunks[-1].closes,
             excluded=shard in text.excluded,
             text_bytes=encoded.text_bytes,
             lost_bytes=encoded.lost_bytes,

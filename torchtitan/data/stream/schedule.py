@@ -31,7 +31,7 @@ _DOCUMENT = np.dtype(
         ("offset", "i8"),
         ("length", "i8"),
         ("skipped", "i8"),
-        ("goes_on", "?"),
+        ("continues", "?"),
         ("is_file", "?"),  # whether it is all of its shard, or a chunk of a document that is
     ]
 )
@@ -70,7 +70,7 @@ class StreamPosition(NamedTuple):
     apart: Sequence[int] = ()  # the readers that were solo when the buffer began, and that it therefore leaves out
 
     def to_json(self) -> dict[str, Any]:
-        readers = [[at.epoch, at.turn, list(at.file), at.tokens, entries] for at, entries in self.readers]
+        readers = [[at.epoch, at.shards_done, list(at.file), at.tokens, entries] for at, entries in self.readers]
         fields = {name: value for name, value in self._asdict().items() if value or name not in _OPTIONAL}
         key = fields.pop("assignment_key")
         return {"deal": list(key), **fields, "shuffle": list(self.shuffle), "readers": readers}
@@ -78,8 +78,8 @@ class StreamPosition(NamedTuple):
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "StreamPosition":
         readers = [
-            (ReaderCursor(epoch, turn, FileCursor(*file), tokens), entries)
-            for epoch, turn, file, tokens, entries in saved["readers"]
+            (ReaderCursor(epoch, shards_done, FileCursor(*file), tokens), entries)
+            for epoch, shards_done, file, tokens, entries in saved["readers"]
         ]
         fields: dict[str, Any] = saved | {"shuffle": Shuffle(*saved["shuffle"]), "readers": readers}
         return cls(AssignmentKey(*fields.pop("deal")), **fields)
@@ -92,7 +92,7 @@ class _Arrival(NamedTuple):
     epoch_offset: int  # the reader's tokens before it, in its epoch
     offset: int  # the reader's tokens before it, since this schedule began
     used: int  # its entries that came before the position that was resumed
-    goes_on: bool
+    continues: bool
     is_file: bool
     lengths: list[int]
 
@@ -144,8 +144,8 @@ class StreamSchedule(abc.ABC):
     def add(self, block: BlockReport) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
         used = reader.used if reader.head == self.starts[index] else 0  # a resume begins within a block
-        is_file = len(block.lengths) == 1 and (block.goes_on or block.end.file == FileCursor())
-        arrival = _Arrival(index, reader.head.tokens, reader.reported, used, block.goes_on, is_file, block.lengths)
+        is_file = len(block.lengths) == 1 and (block.continues or block.end.file == FileCursor())
+        arrival = _Arrival(index, reader.head.tokens, reader.reported, used, block.continues, is_file, block.lengths)
         self._arrived[reader.head.epoch].append(arrival)
         start = reader.reported
         reader.reported += sum([length for length in block.lengths if length > 0])
@@ -258,7 +258,7 @@ class StreamSchedule(abc.ABC):
             return
         *columns, lists = zip(*arrived, strict=True)
         counts = np.array([len(each) for each in lists])
-        readers, earlier, offsets, used, goes_on, is_file = (np.repeat(column, counts) for column in columns)
+        readers, earlier, offsets, used, continues, is_file = (np.repeat(column, counts) for column in columns)
         entries = np.array([entry for each in lists for entry in each], np.int64)
         lengths, firsts = entries.clip(min=0), np.repeat(counts.cumsum() - counts, counts)
         starts = lengths.cumsum() - lengths
@@ -269,7 +269,7 @@ class StreamSchedule(abc.ABC):
         new["time"] = (earlier + within + lengths / 2) / weights[readers]
         new["reader"], new["offset"], new["length"] = readers, offsets + within, lengths
         new["skipped"] = lengths - entries  # a negative entry counts records with no text
-        new["goes_on"], new["is_file"] = goes_on, is_file  # a chunk is alone in its block
+        new["continues"], new["is_file"] = continues, is_file  # a chunk is alone in its block
         waiting = np.concatenate([self._waiting, new[np.arange(len(new)) - firsts >= used]])
         self._waiting = waiting[np.lexsort((waiting["reader"], waiting["time"]))]
 
@@ -289,7 +289,7 @@ class StreamSchedule(abc.ABC):
         ready = self._waiting[places] if apart else self._waiting[: len(places)]
         most = max(_LEAST_TOKENS, _TOKENS_PER_DOCUMENT * shuffle.size)
         count = min(shuffle.size, int(ready["length"].cumsum().searchsorted(most)) + 1) if len(ready) else 1
-        if len(unfinished := np.flatnonzero(ready["goes_on"][:count])):
+        if len(unfinished := np.flatnonzero(ready["continues"][:count])):
             count = int(unfinished[0])
         last = len(ready) < count
         if last and horizon < math.inf:

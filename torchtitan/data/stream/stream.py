@@ -85,7 +85,7 @@ class Stream:
             return at.epoch + min(1.0, (at.before + at.token) / at.epoch_tokens)
         finished = len(assigner.finished(at.epoch))
         for (cursor, _), shards in zip(at.readers, assigner.assignment(at.epoch).shards, strict=False):
-            finished += len(shards) if cursor.epoch > at.epoch else cursor.turn
+            finished += len(shards) if cursor.epoch > at.epoch else cursor.shards_done
         return at.epoch + finished / len(self.text.sizes)
 
     @property

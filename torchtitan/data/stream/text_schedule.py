@@ -28,7 +28,7 @@ _BUFFERS = -1  # in place of a solo reader
 @dataclass(slots=True)
 class _Solo:
     token: int = 0  # in the reader's oldest block, which has one chunk or one short file
-    goes_on: bool = True  # whether the file has more after the last block that was begun
+    continues: bool = True  # whether the file has more after the last block that was begun
     block: range | None = None  # its offsets, once it has been reported and begun
 
 
@@ -37,7 +37,7 @@ class TextSchedule(StreamSchedule):
 
     def __init__(self, name: str, assigner: ShardAssigner, shuffle: Shuffle, start: StreamPosition) -> None:
         super().__init__(name, assigner, shuffle, start)
-        self._solo = {reader: _Solo(token, bool(goes_on)) for reader, token, goes_on in self.position.solo}
+        self._solo = {reader: _Solo(token, bool(continues)) for reader, token, continues in self.position.solo}
         self._turns = {reader: self._turn_of(reader) for reader in self._solo}
         self._giver = _BUFFERS  # of the present sample
         self._buffers_ended = False  # until a solo reader comes back to them
@@ -63,7 +63,7 @@ class TextSchedule(StreamSchedule):
                 solo_spans.append((giver, offsets.start, len(offsets)))
                 count -= len(offsets)
         taken += self._settle(solo_spans)
-        solo = [(reader, each.token, int(each.goes_on)) for reader, each in sorted(self._solo.items())]
+        solo = [(reader, each.token, int(each.continues)) for reader, each in sorted(self._solo.items())]
         self.position = self.position._replace(readers=self._cursors(), solo=solo or ())
         return taken
 
@@ -118,7 +118,7 @@ class TextSchedule(StreamSchedule):
         """Gives the sample to a solo reader if a long file is next or the buffers have ended. False means to wait."""
         horizon = self._slowest()[0]
         following = self._waiting[self._ready(horizon, 1)]
-        if following["goes_on"].any():
+        if following["continues"].any():
             self._giver = reader = int(following["reader"][0])
             self._solo[reader] = _Solo()
             self._turns[reader] = self._turn_of(reader)
@@ -155,12 +155,12 @@ class TextSchedule(StreamSchedule):
                 if reader.error:
                     raise reader.error
                 return False
-            if solo.goes_on:
+            if solo.continues:
                 raise RunError(f"A text file of {self._name} was cut short during the run. Restore it, and resume.")
             return True
-        ((_, _, offset, length, skipped, goes_on, is_file),) = self._waiting[place].tolist()
+        ((_, _, offset, length, skipped, continues, is_file),) = self._waiting[place].tolist()
         if is_file:
-            solo.block, solo.goes_on = range(offset, offset + length), goes_on
+            solo.block, solo.continues = range(offset, offset + length), continues
             self._waiting = np.delete(self._waiting, place)
             self.position = self.position._replace(skipped=self.position.skipped + skipped)
         return True

@@ -1,24 +1,20 @@
 """Text is tokenised once, into a folder that is named by its content and tokenizer."""
 
 import contextlib
-import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-
-import xxhash
 
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.listing import MANIFEST, TOKEN_FILE, kind_of
-from torchtitan.data.files.stamp import Stamp
+from torchtitan.data.files.stamp import Stamp, hash_file, readable_stat
 from torchtitan.data.tokens.folder_reader import TokenFolder
 from torchtitan.data.tokens.folder_writer import write_tokens
 from torchtitan.data.tokens.manifest import is_finished, read_manifest
 from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
-from torchtitan.progress import advance
-from torchtitan.storage.errors import reading, reported_as
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import digest_of, write_atomically
 from torchtitan.storage.locations import user_cache, user_path
 from torchtitan.storage.locks import writing_alone
@@ -105,12 +101,6 @@ def _writing(cache: Path) -> contextlib.AbstractContextManager[None]:
     return reported_as(InputError, f"Cannot write the token cache in {cache}", advice, catching=OSError)
 
 
-def readable_stat(file: Path) -> os.stat_result:
-    with reading(file), file.open("rb"):
-        advance()  # a corpus may have a million files
-        return file.stat()
-
-
 def _digest(file: Path, cache: Path) -> str:
     """Hashes a file. A large one's digest is cached for as long as the file system shows it unchanged."""
     stat = readable_stat(file)
@@ -127,19 +117,3 @@ def _digest(file: Path, cache: Path) -> str:
                 write_atomically(note, digest.encode())
                 partial.unlink(missing_ok=True)
     return note.read_text()
-
-
-def hash_file(file: Path, tell_others: Callable[[], None] = lambda: None) -> str:
-    digest = xxhash.xxh3_128()
-    for count, chunk in enumerate(_chunks(file)):
-        digest.update(chunk)
-        advance()
-        if count % 256 == 0:
-            tell_others()
-    return digest.hexdigest()
-
-
-def _chunks(file: Path) -> Iterator[bytes]:
-    with reading(file), file.open("rb") as stream:
-        while chunk := stream.read(2**20):
-            yield chunk

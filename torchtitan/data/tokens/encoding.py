@@ -62,22 +62,22 @@ def check_for_text(tokenizer: Tokenizer, conversations: bool) -> None:
         logger.warning(f"The tokenizer loses {' and '.join(kinds)}: a model can neither read nor write what is lost.")
 
 
-def _check_kind(pieces: Sequence[TextChunk], conversations: bool) -> None:
-    for document, piece in enumerate(piece for piece in pieces if piece.opens):
-        if isinstance(piece.text, Conversation) != conversations:
+def _check_kind(chunks: Sequence[TextChunk], conversations: bool) -> None:
+    for document, chunk in enumerate(chunk for chunk in chunks if chunk.opens):
+        if isinstance(chunk.text, Conversation) != conversations:
             this, first = ("plain text", "a conversation") if conversations else ("a conversation", "plain text")
             reason = f"it is {this}, but its source began with {first}. Give each kind an entry of data.sources"
             raise EncodingError(document, reason)
 
 
-def encode_conversations(pieces: Sequence[TextChunk], chat: ChatEncoder) -> Encoded:
-    _check_kind(pieces, conversations=True)
+def encode_conversations(chunks: Sequence[TextChunk], chat: ChatEncoder) -> Encoded:
+    _check_kind(chunks, conversations=True)
     tokens, starts, masks, lost = array.array("I"), [], [np.zeros(0, bool)], {}
     answers: list[str] = []  # only if the tokenizer loses text
-    for document, piece in enumerate(pieces):
-        assert isinstance(piece.text, Conversation)
+    for document, chunk in enumerate(chunks):
+        assert isinstance(chunk.text, Conversation)
         starts.append(len(tokens))
-        variables = piece.text.variables()
+        variables = chunk.text.variables()
         if has_empty_turn(variables[MESSAGES]):
             lost[document] = sum(map(len, chat.tokenizer.encode_batch(answer_texts(variables[MESSAGES]))))
             continue
@@ -93,21 +93,21 @@ def encode_conversations(pieces: Sequence[TextChunk], chat: ChatEncoder) -> Enco
     return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64), np.concatenate(masks), lost, *counts)
 
 
-def encode(pieces: Sequence[TextChunk], tokenizer: Tokenizer) -> Encoded:
-    _check_kind(pieces, conversations=False)
+def encode(chunks: Sequence[TextChunk], tokenizer: Tokenizer) -> Encoded:
+    _check_kind(chunks, conversations=False)
     (before, after), is_lossy = tokenizer.document_ends, loses_text(tokenizer)
-    short = iter(tokenizer.encode_batch([piece.text for piece in pieces if len(piece.text) <= MAX_PIECE]))
+    short = iter(tokenizer.encode_batch([chunk.text for chunk in chunks if len(chunk.text) <= MAX_PIECE]))
     tokens, starts, parts = array.array("I"), [], []
-    for piece in pieces:
-        if piece.opens:
+    for chunk in chunks:
+        if chunk.opens:
             starts.append(len(tokens))
             tokens.fromlist(before)
-        is_short = len(piece.text) <= MAX_PIECE
-        for text, ids in [(piece.text, next(short))] if is_short else _in_parts(piece.text, tokenizer):
+        is_short = len(chunk.text) <= MAX_PIECE
+        for text, ids in [(chunk.text, next(short))] if is_short else _in_parts(chunk.text, tokenizer):
             tokens.fromlist(ids)
             if is_lossy:
                 parts.append((text, array.array("I", ids)))
-        if piece.closes:
+        if chunk.closes:
             tokens.fromlist(after)
     size, lost = _bytes_of(parts, tokenizer)
     return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64), text_bytes=size, lost_bytes=lost)

@@ -44,7 +44,7 @@ OTHER_TEXT = "other text"
 
 
 class _Batch(NamedTuple):
-    pieces: list[TextChunk]
+    chunks: list[TextChunk]
     places: list[Place]  # of the documents that begin in it
     skipped: int
     end: tuple[int, FileCursor]
@@ -196,31 +196,31 @@ def _save(manifest: TokenManifest, folder: Path, files: Iterable[IO[bytes]]) -> 
 
 
 def _batches(text: ShardedText, first: int, start: FileCursor) -> Iterator[_Batch]:
-    pieces: list[TextChunk] = []
+    chunks: list[TextChunk] = []
     places: list[Place] = []
     size = skipped = 0
     before = sum(text.sizes[:first])
     for index in range(first, len(text.sizes)):
         shard = text.open(index, start if index == first else FileCursor())
-        for piece in shard:
-            if piece.text:
-                pieces.append(piece)
-                size += len(piece.text)
-                if piece.opens:
-                    places.append((index, piece.record))
+        for chunk in shard:
+            if chunk.text:
+                chunks.append(chunk)
+                size += len(chunk.text)
+                if chunk.opens:
+                    places.append((index, chunk.record))
             else:
                 skipped += 1
                 advance()
-            if size >= _BATCH_CHARACTERS or len(pieces) >= _BATCH_RECORDS:
-                yield _Batch(pieces, places, skipped, (index, shard.tell()), before + shard.bytes_read)
-                pieces, places, size, skipped = [], [], 0, 0
+            if size >= _BATCH_CHARACTERS or len(chunks) >= _BATCH_RECORDS:
+                yield _Batch(chunks, places, skipped, (index, shard.tell()), before + shard.bytes_read)
+                chunks, places, size, skipped = [], [], 0, 0
         before += text.sizes[index]
-    yield _Batch(pieces, places, skipped, (len(text.sizes), FileCursor()), before)
+    yield _Batch(chunks, places, skipped, (len(text.sizes), FileCursor()), before)
 
 
 def _encode(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None, batch: _Batch) -> Encoded:
     try:
-        return encode_conversations(batch.pieces, chat) if chat else encode(batch.pieces, tokenizer)
+        return encode_conversations(batch.chunks, chat) if chat else encode(batch.chunks, tokenizer)
     except EncodingError as error:
         raise error.named(text, batch.places) from None
 
