@@ -79,7 +79,9 @@ def tail_refusal(tmp_path, size, saved=None, **job):
     """Returns the message with which a job on so many tokens is refused, or None."""
     np.save(tmp_path / "a.npy", np.arange(size) % 2000)
     try:
-        Reader(**{"data": tmp_path / "a.npy", "batch": 1, "local": 1, "steps": 9} | job).mixture.check_losses(saved)
+        Reader(**{"data": tmp_path / "a.npy", "batch": 1, "local": 1, "steps": 9} | job).mixture.check_lost_tokens(
+            saved
+        )
     except InputError as error:
         return str(error)
     return None

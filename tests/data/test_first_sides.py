@@ -43,7 +43,7 @@ def sides(config, saved):
     mixture.start(alone())
     mixture.advance(step := mixture.read(range(60)))
     (spec,) = validation_sources(config).values()
-    corpus = open_corpus(spec.listed(mixture.listings), config.data, tokenizer(), 2256)
+    corpus = open_corpus(spec.with_listings(mixture.listings), config.data, tokenizer(), 2256)
     held_out = numbers_in(corpus.read([0], corpus.size, False).tokens)
     return numbers_in(step.windows.tokens), held_out, SavedData(mixture.state(), mixture.fingerprint)
 

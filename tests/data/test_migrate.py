@@ -15,7 +15,7 @@ from tests.helpers import tiny
 from torchtitan.config.keys import flatten
 from torchtitan.data.accounting import DataReport
 from torchtitan.data.loader import open_mixture
-from torchtitan.data.migrate import IN_PIECES, as_trained
+from torchtitan.data.migrate import IN_PIECES, spec_from_checkpoint
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.remote.discovery import list_files, listing_for
 from torchtitan.data.saved_position import SavedData
@@ -160,10 +160,10 @@ def test_a_run_that_trained_on_a_mask_as_tokens_passes_over_it_and_applies_it(tm
     assert reader.steps(5).min() >= 2 and "follows the loss masks" in log.text
     config = tiny(**on_text(data=folder), validation__split=0.1)
     (side,) = held_out_sources(config).values()
-    assert side.listed(reader.mixture.listings).listing == OLD_FILES
+    assert side.with_listings(reader.mixture.listings).listing == OLD_FILES
     for saved in (as_version_2(first), saved_by(reader)):
-        assert as_trained(side, config.data, saved, flatten(config)).listing == OLD_FILES
-    assert as_trained(side, config.data, saved_by(first), flatten(config)).listing is None
+        assert spec_from_checkpoint(side, config.data, saved, flatten(config)).listing == OLD_FILES
+    assert spec_from_checkpoint(side, config.data, saved_by(first), flatten(config)).listing is None
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -178,11 +178,14 @@ def test_a_run_that_began_in_pieces_keeps_them_and_its_held_out_side(tmp_path, s
     assert first.mixture.fingerprint != opened(job).mixture.fingerprint
     saved = as_version_2(first)
     spelled_otherwise = flatten(config) | {"training.dataset_path": f"{tmp_path}/./a.txt"}
-    assert as_trained(side, config.data, saved, spelled_otherwise).in_pieces
+    assert spec_from_checkpoint(side, config.data, saved, spelled_otherwise).in_pieces
     for _ in range(2):  # also from a checkpoint that the resumed job saves
         reader = resumed(job, saved)
         assert (reader.steps(1) == first.steps(1)).all()
-        for spec in (side.listed(reader.mixture.listings), as_trained(side, config.data, saved, flatten(config))):
+        for spec in (
+            side.with_listings(reader.mixture.listings),
+            spec_from_checkpoint(side, config.data, saved, flatten(config)),
+        ):
             corpus = open_corpus(spec, config.data, tokenizer(), 2256)
             pieces = whole_documents(corpus.read([0], corpus.size, False).tokens[0])
             assert len(pieces) > 1 and max(map(len, pieces)) <= 8192

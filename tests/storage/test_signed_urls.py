@@ -39,7 +39,7 @@ def opened(server, spec, saved=None):
     """Its text, and what a checkpoint would hold of its files."""
     listings = {spec.address: listing_for(spec, saved or {})}
     text = dataset_text(
-        spec.listed(listings), DataConfig(cache_dir=str(server.root / f"cache-{server.secret}")), ReadOptions()
+        spec.with_listings(listings), DataConfig(cache_dir=str(server.root / f"cache-{server.secret}")), ReadOptions()
     )
     return text, json.loads(json.dumps(as_stored(listings)))
 

@@ -12,10 +12,10 @@ from tests.checkpoint.foreign_models import TEXT, command, refusal, transformers
 from tests.data.corpora import documents, save_jsonl
 from tests.data.server import serving
 from tests.helpers import flags, torchtitan
-from torchtitan.data.documents import excerpt
-from torchtitan.data.documents.excerpt import Excerpt, open_text
+from torchtitan.data import excerpt
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.documents.texts import CountingReader
+from torchtitan.data.excerpt import Excerpt, open_text
 from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.tokenizer.training import _parts
 

@@ -53,7 +53,7 @@ def test_a_resume_notices_a_small_edit_of_a_streams_only_file(tmp_path, monkeypa
         return open_data(SourceSpec(path=str(file)), DataConfig(streaming=True), tokenizer(), 2256)
 
     before = contents.contents_of(first := opened())
-    before = contents.FirstHash(first, before).contents() if is_large else before
+    before = contents.BackgroundHasher(first, before).contents() if is_large else before
     with monkeypatch.context() as patch:
         patch.setattr(contents, "hash_file", None)  # an unchanged file is not read
         patch.setattr(contents, "_hash_group", None)
@@ -74,7 +74,7 @@ def test_a_large_source_resumes_after_a_copy_and_hashes_only_what_was_touched(tm
         return open_corpus(SourceSpec(path=str(path)), DataConfig(), tokenizer(), 2256)
 
     unhashed = contents.contents_of(opened(folder))
-    before = contents.FirstHash(opened(folder), unhashed).contents()
+    before = contents.BackgroundHasher(opened(folder), unhashed).contents()
     copy = opened(shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy))
     contents.check_contents("a", copy, before, contents.contents_of(copy, before), accepted=False)
     with pytest.raises(InputError, match="before the run had hashed them"):

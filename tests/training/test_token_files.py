@@ -15,7 +15,7 @@ from tests.jobs import attempt, finish, logged, refusal, saved
 from tests.tokenizer.test_loading import save_hf
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
-from torchtitan.data.opening import note_idle_dtypes
+from torchtitan.data.opening import warn_of_unused_dtypes
 from torchtitan.data.spec import training_sources
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.tokenizer_check import check_tokenizer
@@ -79,7 +79,7 @@ def test_a_dtype_with_no_effect_is_noted(tmp_path):
         config = tiny(data__sources=sources(*entries), data__token_dtype="uint16")
         corpora = [open_tokens(entry["path"], token_dtype="uint16") for entry in entries]
         with mock.patch("torchtitan.data.tokens.tokenizer_check.logger.warning") as warn:
-            note_idle_dtypes(training_sources(config), corpora, config)
+            warn_of_unused_dtypes(training_sources(config), corpora, config)
         return [call.args[0].split(": ")[1] for call in warn.mock_calls]
 
     plain, headed, own = {"path": tmp_path / "plain.bin"}, {"path": tmp_path / "a.npy"}, {"token_dtype": "uint16"}

@@ -58,7 +58,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
 
 def train_tokenizer(arguments: argparse.Namespace) -> int:
     """Trains a byte-level BPE tokenizer. Give its folder to model.tokenizer_path."""
-    from torchtitan.data.documents.excerpt import Excerpt, open_text
+    from torchtitan.data.excerpt import Excerpt, open_text
 
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO)

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.packing import Packing
-from torchtitan.data.indexed.source import synthetic_windows
+from torchtitan.data.indexed.synthetic import synthetic_windows
 from torchtitan.data.opening import NothingHeldOutError, is_streamed, open_corpus
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.corpus import Corpus, Windows
@@ -138,7 +138,7 @@ def open_held_out(
 
 def _conversations(packing: Packing, most: int) -> HeldOut:
     corpus, window, count = packing.corpus, packing.window, min(packing.count, most or packing.count)
-    packing.log_losses()
+    packing.log_lost_tokens()
     labels = 0
     for index in range(count):  # a bad id is named now, as in plain text
         labels += int((~packing.read([index]).masked).sum())

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 from torchtitan import progress
 from torchtitan.config.schema import Config
+from torchtitan.data.chat.exclusion import FilteredConversationSource
 from torchtitan.data.chat.source import ConversationSource
 from torchtitan.data.files.contents import Contents, check_contents, contents_of
-from torchtitan.data.indexed.exclusion import FilteredConversationSource, FilteredTokenSource
-from torchtitan.data.indexed.source import CorpusSource, SyntheticSource, TokenSource
-from torchtitan.data.migrate import open_as_begun
+from torchtitan.data.indexed.exclusion import FilteredTokenSource
+from torchtitan.data.indexed.source import CorpusSource, TokenSource
+from torchtitan.data.indexed.synthetic import SyntheticSource
+from torchtitan.data.migrate import open_resumed_sources
 from torchtitan.data.mixture import MixtureDataset
 from torchtitan.data.opening import open_chat, open_data, warn_of_exclusions
 from torchtitan.data.remote.discovery import Listings, listed_once, still_valid
@@ -35,7 +37,7 @@ def open_mixture(
 ) -> MixtureDataset:
     """Opens the sources in this process. `saved` is the position that the caller will restore."""
     data, listings = config.data, dict(listings or {})
-    specs, names = [spec.listed(listings) for spec in training_sources(config)], source_names(config)
+    specs, names = [spec.with_listings(listings) for spec in training_sources(config)], source_names(config)
 
     def open_source(index: int, spec: SourceSpec) -> Source:
         name = names[index]
@@ -52,7 +54,7 @@ def open_mixture(
         return source
 
     if saved:
-        sources = open_as_begun(specs, names, data, tokenizer, saved, listings, open_source)
+        sources = open_resumed_sources(specs, names, data, tokenizer, saved, listings, open_source)
     else:
         sources = [open_source(index, spec) for index, spec in enumerate(specs)]
     for spec, source in zip(specs, sources, strict=True):
@@ -97,7 +99,7 @@ def load_mixture(
     listings = list_remote_files(config, saved, world)
     mixture = open_in_turn(world, lambda: open_mixture(config, tokenizer, vocab_size, timeline, listings, saved))
     with world.raise_on_all_ranks():
-        mixture.check_losses(saved)
+        mixture.check_lost_tokens(saved)
     if not world.agree(mixture.fingerprint):
         raise InputError(f"The ranks see different data in {mixture.description}. Give every node the same files.")
     with progress.task("checking the data"), world.raise_on_all_ranks():
@@ -105,7 +107,7 @@ def load_mixture(
     for source, each in zip(mixture.sources, world.broadcast(contents or []), strict=True):
         source.contents = each
     if saved is None:
-        _survey_once(mixture, world, mixture.prepare)
+        _pack_on_rank_0(mixture, world, mixture.prepare)
     return mixture
 
 
@@ -118,22 +120,22 @@ def restore_mixture(
         mixture.restore(state, step, fingerprint)
         mixture.prepare()
 
-    _survey_once(mixture, world, restore)
+    _pack_on_rank_0(mixture, world, restore)
 
 
-def _survey_once(mixture: MixtureDataset, world: World, work: Callable[[], None]) -> None:
+def _pack_on_rank_0(mixture: MixtureDataset, world: World, work: Callable[[], None]) -> None:
     """Does `work` on every rank. Rank 0 goes first if it may read a whole corpus, and hands on what it has found."""
     with progress.task("packing conversations"):
-        if not any(source.surveys for source in mixture.sources):
+        if not any(source.packing_indexes for source in mixture.sources):
             work()
             return
         with world.raise_on_all_ranks():
             if world.rank == 0:
                 work()
-        surveys = world.broadcast([source.surveys for source in mixture.sources])
+        packing_indexes = world.broadcast([source.packing_indexes for source in mixture.sources])
         if world.rank != 0:
-            for source, found in zip(mixture.sources, surveys, strict=True):
-                source.surveys.update(found)
+            for source, found in zip(mixture.sources, packing_indexes, strict=True):
+                source.packing_indexes.update(found)
             work()
 
 

@@ -120,7 +120,7 @@ class LegacySchedule(SampleSchedule):
         return after
 
     def _indices_of(self, skipped: SkippedSamples, source: int, position: MixturePosition) -> range:
-        is_other_order = self._is_windowed[source] and skipped.window != position.window
+        is_other_order = self._counts_in_tokens[source] and skipped.window != position.window
         return range(0) if is_other_order else super()._indices_of(skipped, source, position)
 
     def offset_phases(self, source: int) -> None:
@@ -137,7 +137,7 @@ class LegacySchedule(SampleSchedule):
 # The reading of each source.
 
 
-def open_as_begun(
+def open_resumed_sources(
     specs: Sequence[SourceSpec],
     names: Sequence[str],
     data: DataConfig,
@@ -245,7 +245,9 @@ def _earlier_readings(
         yield replace(spec, in_pieces=True), None
 
 
-def as_trained(spec: SourceSpec, data: DataConfig, saved: SavedData | None, settings: Mapping[str, Any]) -> SourceSpec:
+def spec_from_checkpoint(
+    spec: SourceSpec, data: DataConfig, saved: SavedData | None, settings: Mapping[str, Any]
+) -> SourceSpec:
     """Returns a training source or its held-out side as a checkpoint's run read it, for `eval` and `doctor`.
 
     They tokenise no training data and so have no fingerprint. The source's path among the checkpoint's `settings`

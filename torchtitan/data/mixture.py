@@ -61,7 +61,7 @@ class MixtureDataset:
             self._order["debug.seed"] = self._seed
 
     def _new_schedule(self, timeline: Timeline) -> SampleSchedule:
-        windowed = [source.is_windowed for source in self.sources]
+        windowed = [source.counts_in_tokens for source in self.sources]
         return SampleSchedule(timeline, skipped_steps(self._config.data.skip_steps), windowed)
 
     @property
@@ -80,7 +80,7 @@ class MixtureDataset:
         """Returns the position after the job's last step."""
         return self.schedule.after(self.position, max(self.position.step, self._config.training.steps))
 
-    def check_losses(self, saved: SavedData | None) -> None:
+    def check_lost_tokens(self, saved: SavedData | None) -> None:
         """Refuses a source that is new to the run and would lose more than `data.max_lost_fraction` allows."""
         new, schedule, start = self.sources, self.schedule, self.position
         if saved:
@@ -91,7 +91,7 @@ class MixtureDataset:
             schedule.start_from(start := replace(schedule.beginning, step=saved.state.get("step", 0)))
         end = schedule.after(start, max(start.step, self._config.training.steps))
         for source in new:
-            source.check_losses(self._config, schedule, end)
+            source.check_lost_tokens(self._config, schedule, end)
 
     def prepare(self) -> None:
         """Does the sources' slow work from the position to the job's last step, so that no step waits for it."""

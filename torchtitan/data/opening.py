@@ -215,7 +215,7 @@ def warn_of_exclusions(label: str, data: Corpus | ShardedText | None) -> None:
         )
 
 
-def note_idle_dtypes(specs: Sequence[SourceSpec], corpora: Sequence[Corpus | None], config: Config) -> None:
+def warn_of_unused_dtypes(specs: Sequence[SourceSpec], corpora: Sequence[Corpus | None], config: Config) -> None:
     """Warns of each `token_dtype` that no file needs. `corpora` has None for a stream and for `synthetic`."""
     is_shared_needed, idle = False, []
     for spec, corpus in zip(specs, corpora, strict=True):

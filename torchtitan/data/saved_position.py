@@ -97,7 +97,7 @@ def match_sources(state: dict[str, Any], sources: Sequence[Source]) -> SavedMatc
         if old and places[source.index] is None:
             dropped.remove(old)
             places[source.index] = len(entries) + len(returning)
-            returning.append(_at_window(old, state["window"], source.is_windowed))
+            returning.append(_at_window(old, state["window"], source.counts_in_tokens))
     state = state | {"sources": entries + returning}
     if unskipped := state.get("unskipped"):
         state["unskipped"] = unskipped | {"sources": unskipped["sources"] + returning}
@@ -118,9 +118,9 @@ def _places_of(entries: Sequence[Mapping[str, Any]], sources: Sequence[Source]) 
     return places
 
 
-def _at_window(entry: dict[str, Any], window: int, is_windowed: bool) -> dict[str, Any]:
+def _at_window(entry: dict[str, Any], window: int, counts_in_tokens: bool) -> dict[str, Any]:
     """Returns a dropped source's entry with its samples numbered for the run's present length."""
     taken, shift = entry["taken"], 0
-    if is_windowed:
+    if counts_in_tokens:
         taken, shift = index_and_shift(taken * entry["window"] + entry.get("shift", 0), window)
     return entry | {"quota": 0, "drawn": 0, "taken": taken, "shift": shift}

@@ -62,8 +62,8 @@ class SkippedSamples(NamedTuple):
 
 class SampleSchedule:
     def __init__(self, timeline: Timeline, skipped_steps: Sequence[range], windowed: Sequence[bool]) -> None:
-        """`windowed` has each source's `Source.is_windowed`."""
-        self.timeline, self.skipped_steps, self._is_windowed = timeline, skipped_steps, windowed
+        """`windowed` has each source's `Source.counts_in_tokens`."""
+        self.timeline, self.skipped_steps, self._counts_in_tokens = timeline, skipped_steps, windowed
         self._windowed = [source for source, flag in enumerate(windowed) if flag]
         self._quotas = {plan: tuple(quotas_of(plan.weights)) for plan in timeline.phases}
         first, zeros = timeline.phases[0], (0,) * len(windowed)
@@ -174,7 +174,7 @@ class SampleSchedule:
                 indices = range(shared.stop, indices.stop)
 
     def _indices_of(self, skipped: SkippedSamples, source: int, position: MixturePosition) -> range:
-        if self._is_windowed[source]:
+        if self._counts_in_tokens[source]:
             return _samples_with(skipped.offsets(source), position, source)
         return skipped.indices[source]
 
@@ -234,7 +234,7 @@ class SampleSchedule:
         for plan, last in self.timeline.stretches(position.step, _NO_END):
             position = self._in_phase(position, plan)
             # In a stream, skipping a shorter sample in its place would leave the rest of this one in.
-            covers = position.window == window if self._is_windowed[source] else position.window >= window
+            covers = position.window == window if self._counts_in_tokens[source] else position.window >= window
             if plan.weights[source] and covers and (needed := index + 1 - position.taken[source]) > 0:
                 # A source stays within one sample of its share, which leaves few steps to search.
                 a_step = Fraction(plan.global_batch_size * position.quotas[source], sum(position.quotas))

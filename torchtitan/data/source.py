@@ -48,7 +48,7 @@ class SourceMetrics(NamedTuple):
         return self.empty_records + self.skipped_conversations
 
 
-class DocumentSpread(NamedTuple):
+class DocumentSteps(NamedTuple):
     """Where a document's parts lie in the epoch, since a shuffle scatters them."""
 
     document: Origin
@@ -76,7 +76,9 @@ class Source(ABC):
     text: ShardedText | None = None  # its documents, if they are tokenised as they are read
     stream: "Stream | None" = None  # the order of those, and the position in it
     holds_conversations = False
-    is_windowed = False  # whether its samples are numbered anew at each length, since its position is a token's offset
+    counts_in_tokens = (
+        False  # whether its samples are numbered anew at each length, since its position is a token's offset
+    )
 
     def __init__(self, name: str, index: int, fingerprint: str) -> None:
         self.name, self.index = name, index
@@ -84,7 +86,9 @@ class Source(ABC):
         self.seed_index = index  # its index when it joined the run, which decides its order of samples
         self.contents: Contents | None = None  # of its local files, once the job has looked at them
         self.inherited = InheritedReading()
-        self.surveys: dict[str, Any] = {}  # results of reading all of the corpus, which one rank hands to the others
+        self.packing_indexes: dict[
+            str, Any
+        ] = {}  # results of reading all of the corpus, which one rank hands to the others
 
     @property
     @abstractmethod
@@ -128,7 +132,7 @@ class Source(ABC):
     def check_lengths(self, phases: Sequence[StepPlan]) -> None:  # noqa: B027 (most sources suit any length)
         """Raises `InputError` if it has no sample for one of the phases that read it."""
 
-    def check_losses(self, config: Config, schedule: SampleSchedule, end: MixturePosition) -> None:  # noqa: B027
+    def check_lost_tokens(self, config: Config, schedule: SampleSchedule, end: MixturePosition) -> None:  # noqa: B027
         """Raises `InputError` if a job that starts this source and stops at `end` would lose too many of its tokens.
 
         A stream cannot know that in advance, and checks itself as it is read.
@@ -143,6 +147,6 @@ class Source(ABC):
 
     def steps_of_documents(
         self, sample: int, schedule: SampleSchedule, position: MixturePosition
-    ) -> list[DocumentSpread]:
+    ) -> list[DocumentSteps]:
         """Returns where else that sample's documents are read, if its documents are cut into several samples."""
         return []

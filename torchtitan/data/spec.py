@@ -19,7 +19,7 @@ ON_THE_HUB = {
     "c4_validation": "allenai/c4:en:validation",
     "wikipedia": "wikimedia/wikipedia:20231101.en:train",
 }
-OF_KEY = " as in "
+KEY_SEPARATOR = " as in "
 OLD_FILES = {"old_files": True}  # the listing of a local source that is read as `files/selection.py:old_files` lists it
 
 
@@ -70,7 +70,7 @@ class SourceSpec:
     def address(self) -> str:
         """Its key in a run's listings. Its config key stands in for a secret, in which alone two may differ."""
         has_secret = self.path and public(self.path) != self.path
-        return f"{self.public_address}{OF_KEY}{self.path_key}" if has_secret else self.public_address
+        return f"{self.public_address}{KEY_SEPARATOR}{self.path_key}" if has_secret else self.public_address
 
     @property
     def public_address(self) -> str:
@@ -144,7 +144,7 @@ class SourceSpec:
 
     def with_listings(self, listings: Mapping[str, Any]) -> "SourceSpec":
         """Returns the spec with its files and its reading as a run's listings record them."""
-        sets = tuple(other.listed(listings) for other in self.held_out_sets)
+        sets = tuple(other.with_listings(listings) for other in self.held_out_sets)
         in_pieces, split_by_v2_hash = self.pieces_key in listings, self.sides_key in listings
         return replace(
             self,

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import xxhash
 
+from torchtitan.data.chat.migrate import first_form
 from torchtitan.data.chat.records import Conversation
 from torchtitan.data.documents.reader import ShardedText, ShardReader, SplitChunk, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.spec import SplitSide
-from torchtitan.data.stream.migrate import first_form
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.folder_reader import TokenFolder
 from torchtitan.progress import advance

@@ -15,8 +15,8 @@ import torch
 from torchtitan import progress
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.migrate import as_trained
-from torchtitan.data.opening import SourceProbe, estimated_tokens, probe_source
+from torchtitan.data.migrate import spec_from_checkpoint
+from torchtitan.data.probe import SourceProbe, estimated_tokens, probe_source
 from torchtitan.data.remote.discovery import Listings, listing_for, still_valid
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.schedule import SampleSchedule
@@ -112,7 +112,9 @@ class _JobProbe:
         # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.
         vocab_size = self.recipe.shape.vocab_size if self.recipe and self._tokenizer else 2**32
         listings = {spec.address: listing_for(spec, self._listings)} if spec.is_remote else {}
-        begun = as_trained(spec.listed(self._listings | listings), self._config.data, self._saved, self._settings)
+        begun = spec_from_checkpoint(
+            spec.with_listings(self._listings | listings), self._config.data, self._saved, self._settings
+        )
         probe = probe_source(begun, self._config.data, self._tokenizer or load_tokenizer(), vocab_size)
         if self._tokenizer:
             config = without_absent_tokenizer(self._config)

@@ -10,7 +10,7 @@ import torch
 
 from torchtitan.checkpoint.select import store_of
 from torchtitan.config.schema import Config
-from torchtitan.data.opening import SourceProbe
+from torchtitan.data.probe import SourceProbe
 from torchtitan.data.stream.readers import MOST_OPEN
 from torchtitan.data.stream.stream import READERS
 from torchtitan.data.tokens.disk_array import KEPT_OPEN

@@ -7,8 +7,8 @@ from torchtitan.checkpoint.open import open_any, resolve_model
 from torchtitan.checkpoint.state import State
 from torchtitan.config.schema import Config
 from torchtitan.data.files.listing import TOKENS, find_files, kind_of
-from torchtitan.data.migrate import as_trained
-from torchtitan.data.opening import note_idle_dtypes
+from torchtitan.data.migrate import spec_from_checkpoint
+from torchtitan.data.opening import warn_of_unused_dtypes
 from torchtitan.data.remote.discovery import listed_once
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import SourceSpec
@@ -57,7 +57,7 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
     with world.raise_on_all_ranks():
         learned = tokenizer is not None and not config.model.tokenizer_path
         check_tokenizer(corpora, reader, config, lenient=False, learned=learned)
-    note_idle_dtypes([specs[name] for name in sets], corpora, config)
+    warn_of_unused_dtypes([specs[name] for name in sets], corpora, config)
 
     conversations = any(each.conversations for each in sets.values())
     scorer = load_scorer(recipe, Meshes(recipe.layout, world.device.type), opened, world, conversations)
@@ -84,7 +84,9 @@ def _as_held_out(specs: dict[str, SourceSpec], config: Config, state: State, wor
     listings = listed_once(list(specs.values()), kept, world)
     with world.raise_on_all_ranks():
         return {
-            name: as_trained(spec.listed(listings), config.data, saved if spec.split else None, state.settings)
+            name: spec_from_checkpoint(
+                spec.with_listings(listings), config.data, saved if spec.split else None, state.settings
+            )
             for name, spec in specs.items()
         }
 

@@ -38,7 +38,7 @@ def open_hugging_face(files: Mapping[str, str], where: object, default_version: 
         return tokenizer  # the usual case, in which one reading of a large file is enough
 
     first = _as_first_read(files, first_settings, where)
-    has_same_ids = not tokenizer.had_dropout and _special_cases(first) == _special_cases(tokenizer)
+    has_same_ids = not tokenizer.had_dropout and _ends_and_added_tokens(first) == _ends_and_added_tokens(tokenizer)
     if has_same_ids and first.vocab_size == tokenizer.vocab_size:
         return tokenizer
     if recorded.get("version", default_version) == 1:
@@ -82,6 +82,6 @@ def _as_first_read(files: Mapping[str, str], settings: Settings, where: object) 
     return HuggingFace(with_config(config), where)
 
 
-def _special_cases(tokenizer: HuggingFace) -> object:
+def _ends_and_added_tokens(tokenizer: HuggingFace) -> object:
     """Returns what can make two readings of one `tokenizer.json` give a document different ids."""
     return tokenizer.bos_id, tokenizer.eos_id, tokenizer.plain_added_tokens()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchtitan import progress
 from torchtitan.data.accounting import DataReport
-from torchtitan.data.files.contents import FirstHash
+from torchtitan.data.files.contents import BackgroundHasher
 from torchtitan.data.loader import load_mixture, restore_mixture
 from torchtitan.data.mixture import MixtureDataset, StepData
 from torchtitan.data.remote.discovery import Listings
@@ -75,11 +75,11 @@ class Feed:
         self._agreed = False  # whether the ranks have agreed that all have read its part of the next step
         self._labels = 0  # the labels that count in that step, summed over all ranks
         self._report = DataReport(mixture, recipe.config)
-        self._hashes: dict[int, FirstHash] = {}
+        self._hashes: dict[int, BackgroundHasher] = {}
         may_resume = recipe.config.checkpoint.saves or recipe.config.fault_tolerance.enable
         for index, source in enumerate(mixture.sources if world.rank == 0 and may_resume else []):
             if source.contents and source.contents.groups and source.data:
-                self._hashes[index] = FirstHash(source.data, source.contents)
+                self._hashes[index] = BackgroundHasher(source.data, source.contents)
                 weakref.finalize(self, self._hashes[index].stop)
         self.has_conversations = any(source.holds_conversations for source in mixture.sources)
         self._is_sparse = recipe.cost.is_sparse

@@ -14,8 +14,8 @@ from torch import nn
 from torchtitan.config.keys import replace
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.chat.opening import note_idle_chat_keys, parse_date
-from torchtitan.data.opening import note_idle_dtypes
+from torchtitan.data.chat.opening import parse_date, warn_of_unused_chat_keys
+from torchtitan.data.opening import warn_of_unused_dtypes
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import training_sources, validation_sources
 from torchtitan.data.tokens.job_rule import for_job
@@ -189,9 +189,9 @@ def _check_data(
         tokenizer = check_tokenizer(
             corpora, tokenizer, config, lenient=inherited.allows_other_tokens, learned=inherited.chose_tokenizer
         )
-    note_idle_dtypes([*training_sources(config), *(specs[name] for name in sets)], corpora, config)
+    warn_of_unused_dtypes([*training_sources(config), *(specs[name] for name in sets)], corpora, config)
     if not (feed.has_conversations or any(each.conversations for each in sets.values())):
-        note_idle_chat_keys(config.data)
+        warn_of_unused_chat_keys(config.data)
     return tokenizer
 
 

@@ -15,7 +15,7 @@ from torchtitan.data.migrate import LegacySchedule, orders_each_length
 from torchtitan.data.mixture import MixtureDataset, StepData
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.schedule import StepSamples, consecutive_runs
-from torchtitan.data.source import DocumentSpread
+from torchtitan.data.source import DocumentSteps
 from torchtitan.data.spec import training_sources
 from torchtitan.data.stream.loader import alone
 from torchtitan.data.tokens.job_rule import for_job
@@ -53,7 +53,7 @@ class ShownSample:
 class ShownStep:
     samples: list[ShownSample]
     skip: list[int]  # what `data.skip_steps` calls those samples. Empty if a run that skips nothing lacks some
-    spread: list[DocumentSpread]  # of the documents in one sample, if that was asked for
+    spread: list[DocumentSteps]  # of the documents in one sample, if that was asked for
     special_names: dict[int, str]  # by their ids
 
 
@@ -62,9 +62,9 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     import_plugins(config.job.plugins)
     world = single_process_world()
     start, later = _nearest_starts(config, step, world)
-    config = _as_trained(config, later, step) if later else config
+    config = _with_saved_settings(config, later, step) if later else config
     config = without_absent_tokenizer(plan_load(config, start, world).config if start else config)
-    config = _as_last_run(config)
+    config = _with_drawn_settings(config)
     tokenizer = load_tokenizer(config.model.tokenizer_path)
     recipe = check_recipe(config, ranks, tokenizer.vocab_size)
     own = later or start
@@ -145,7 +145,7 @@ def _continues(config: Config, start: StartingPoint) -> bool:
     return start.step is not None or not config.checkpoint.initial_load_model_only
 
 
-def _as_trained(config: Config, later: StartingPoint, step: int) -> Config:
+def _with_saved_settings(config: Config, later: StartingPoint, step: int) -> Config:
     """Returns the configuration with the settings that trained that step, which the next checkpoint records."""
     now, settings = flatten(config), later.checkpoint.state.settings
     then = {name: settings[name] for name in _ORDER_KEYS if name in settings}
@@ -208,7 +208,7 @@ def _nearest_starts(config: Config, step: int, world: World) -> tuple[StartingPo
     return start, None if rewinds else later
 
 
-def _as_last_run(config: Config) -> Config:
+def _with_drawn_settings(config: Config) -> Config:
     """Fills in the seed, date and global batch that the run in the dump folder chose, where the file has none."""
     dump = DumpFolder(config.job.dump_folder)
     if dump.saved_config() is not None:

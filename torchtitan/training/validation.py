@@ -51,7 +51,7 @@ def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, feed: Fe
     config, settings = recipe.config, recipe.config.validation
     if not settings.enable:
         return None
-    specs = {name: spec.listed(feed.listings) for name, spec in validation_sources(config).items()}
+    specs = {name: spec.with_listings(feed.listings) for name, spec in validation_sources(config).items()}
     # By the global batch, so that the layout does not decide which windows are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
     seq_len = settings.seq_len or config.training.seq_len

@@ -25,7 +25,7 @@ def counted(found):
 def first_error(**job):
     with pytest.raises(InputError) as raised:
         reader = Reader(**job)
-        reader.mixture.check_losses(None)
+        reader.mixture.check_lost_tokens(None)
         reader.steps(40)
     return str(raised.value)
 
@@ -67,7 +67,7 @@ def test_the_refusal_names_the_shortest_length_that_would_do(tmp_path, streamed)
     needed = int(re.search(r"max_lost_fraction = 0.05. A seq_len of (\d+) would do", first_error(**job))[1])
     assert f"A seq_len of {needed} would do" in first_error(**job | {"seq_len": needed - 1})
     reader = Reader(**job | {"seq_len": needed})
-    reader.mixture.check_losses(None)
+    reader.mixture.check_lost_tokens(None)
     assert all(rows_of(reader, 20))
 
 

@@ -18,9 +18,9 @@ from tests.data.corpora import Reader, documents, save_jsonl, sources, tokenizer
 from torchtitan.commands.main import run
 from torchtitan.data.chat import packing
 from torchtitan.data.chat.packing import pack
-from torchtitan.data.documents.excerpt import Excerpt, open_text
 from torchtitan.data.documents.reader import DocumentReader, ReadOptions
 from torchtitan.data.documents.records import FileCursor
+from torchtitan.data.excerpt import Excerpt, open_text
 from torchtitan.data.registry import REGISTERED, Registered
 from torchtitan.errors import InputError
 from torchtitan.runtime.attempt import CACHE_FOLDER

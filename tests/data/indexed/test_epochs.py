@@ -305,8 +305,8 @@ def test_a_run_that_cut_conversations_anywhere_keeps_whole_turns_from_its_next_e
 def repackings(world, chats):
     """Returns how often this rank reads the corpus for what a change of length leaves of an epoch, and its samples."""
     config = tiny(**on_text(**chats | {"batch": 2, "seq_len": 300, "phases": phases({3: 500})}))
-    survey = packing.Remainder._survey
-    with mock.patch.object(packing.Remainder, "_survey", autospec=True, side_effect=survey) as surveyed:
+    survey = packing.Remainder._build_index
+    with mock.patch.object(packing.Remainder, "_build_index", autospec=True, side_effect=survey) as surveyed:
         mixture = load_mixture(config, tokenizer(), 2256, timeline_of(config, 2), world, None)
         mixture.skip_to(3)
         tokens = mixture.read(range(2)).windows.tokens.tolist()

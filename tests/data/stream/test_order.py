@@ -87,16 +87,16 @@ class Rank:
         self.stream = Stream(
             "numbers", "", corpus.text, DataConfig(**data), seed, saved and json.loads(saved)["stream"]
         )
-        self.supply = StreamLoader({0: self.stream}, Numbers(), DataloaderConfig(), peers or alone(), traced)
+        self.loader = StreamLoader({0: self.stream}, Numbers(), DataloaderConfig(), peers or alone(), traced)
         self.shares = len(peers.replicas) if peers else 1
 
     def step(self, rows, window, passed=0):
         """This rank's tokens."""
         windows = Windows.blank(rows, window)
-        self.supplied = self.supply.read(
+        self.last_step = self.loader.read(
             {0: [SkipThenRead(range(0), passed, np.arange(rows * self.shares))]}, windows, True
         )
-        self.stream.position = self.supplied.positions[0]
+        self.stream.position = self.last_step.positions[0]
         assert (windows.opens[:, 0] == (windows.tokens[:, 0] == BOS)).all()
         assert (windows.opens[:, 1:] == (windows.tokens[:, :-1] == EOS)).all()
         return windows.tokens.ravel().tolist()
@@ -243,7 +243,7 @@ def test_each_sample_names_the_files_and_records_of_its_documents():
     corpus = Corpus([30, 5, 50], blank=0.2)
     rank = Rank(corpus, traced=True)
     for slot, sample in enumerate(np.reshape(rank.step(40, 13), (40, 13)).tolist()):
-        named = [int(corpus.shards[int(file)][record - 1][:7]) for file, record in rank.supplied.origins[slot]]
+        named = [int(corpus.shards[int(file)][record - 1][:7]) for file, record in rank.last_step.origins[slot]]
         assert len(named) == 1 + sample[1:].count(BOS)
         assert [number for number in named if number in sample] == [n for n, _ in itertools.groupby(sample) if n > EOS]
 
@@ -404,7 +404,7 @@ def test_one_rank_ends_the_wait_of_all_for_a_reader_that_hangs():
     def work(exchange):
         rank = Rank(corpus, Peers(exchange, [range(3)]))
         if exchange.rank == 2:
-            threading.Thread(target=lambda: (entered.wait(), rank.supply.give_up(RunError("enough")))).start()
+            threading.Thread(target=lambda: (entered.wait(), rank.loader.give_up(RunError("enough")))).start()
         with pytest.raises(RunError, match="enough"):
             rank.step(1, 10)
 

@@ -40,7 +40,7 @@ def chat_for(first: str, tokenizer: Tokenizer, template: str | None, date: str |
     return chat
 
 
-def note_idle_chat_keys(data: DataConfig) -> None:
+def warn_of_unused_chat_keys(data: DataConfig) -> None:
     """Warns of the keys for conversations that are set in a job which has none."""
     if data.chat_template:
         logger.warning("note: no source holds conversations, so data.chat_template only goes into the checkpoints.")

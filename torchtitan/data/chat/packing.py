@@ -80,25 +80,25 @@ class Packing:
         window: int,
         together: bool = True,
         whole_turns: bool = True,
-        surveys: dict[str, Any] | None = None,
+        packing_indexes: dict[str, Any] | None = None,
     ) -> None:
         """Without `together`, each conversation has a window of its own, and attention needs no mask.
 
         Without `whole_turns`, none is skipped and a long one is cut anywhere, as some saved positions expect.
-        `surveys` has the results of reading the corpus for any packing so far, and gains this one's.
+        `packing_indexes` has the results of reading the corpus for any packing so far, and gains this one's.
         """
         self.corpus, self.window, self._together, self.whole_turns = corpus, window, together, whole_turns
-        self._surveys = {} if surveys is None else surveys
-        if (name := self._name()) not in self._surveys:
-            self._surveys[name] = cached_across_attempts(self._name, self._survey)
-        self._edges, self._ends, (filled, *counts) = self._surveys[name]
+        self._packing_indexes = {} if packing_indexes is None else packing_indexes
+        if (name := self._name()) not in self._packing_indexes:
+            self._packing_indexes[name] = cached_across_attempts(self._name, self._build_index)
+        self._edges, self._ends, (filled, *counts) = self._packing_indexes[name]
         self._in_empty_turns = _lost_with_empty_turns(corpus)
         self.tally = Tally(*counts).plus(Tally(lost=self._in_empty_turns))
         self.count = self._ends[-1]
         self.padding = 1 - filled / max(1, self.count * window)
         self._group = functools.lru_cache(_KEPT_GROUPS)(self._spans_in)
 
-    def log_losses(self) -> None:
+    def log_lost_tokens(self) -> None:
         tally = self.tally
         if not (tally.cut or tally.skipped or tally.lost):
             return
@@ -136,7 +136,7 @@ class Packing:
     def _name(self) -> str:
         return f"packing-{self.corpus.fingerprint}-{self.window}-{self._together}-{self.whole_turns}"
 
-    def _survey(self) -> list[list[int]]:
+    def _build_index(self) -> list[list[int]]:
         """Reads the corpus. Returns the groups' edges in tokens and windows, and the filled tokens with a `Tally`."""
         edges, ends, filled, tally = [0], [0], 0, Tally()
         for edge, group in self._groups():
@@ -197,15 +197,15 @@ class Remainder(Packing):
 
     def __init__(self, before: Packing, taken: int, epoch: int, seed: int | None, window: int) -> None:
         self._before, self._taken, self._epoch, self._seed = before, taken, epoch, seed
-        super().__init__(before.corpus, window, whole_turns=before.whole_turns, surveys=before._surveys)
+        super().__init__(before.corpus, window, whole_turns=before.whole_turns, packing_indexes=before._packing_indexes)
 
     def _name(self) -> str:
         return "packing-" + digest_of(self._before._name(), self._taken, self._epoch, str(self._seed), self.window)
 
-    def _survey(self) -> list[list[int]]:
+    def _build_index(self) -> list[list[int]]:
         """The lost tokens in its tally are those of the whole epoch."""
         self._lost_earlier = self._before.tally.lost - self._before._in_empty_turns
-        edges, ends, (filled, *counts) = super()._survey()
+        edges, ends, (filled, *counts) = super()._build_index()
         return [edges, ends, [filled, *Tally(*counts).plus(Tally(lost=self._lost_earlier))]]
 
     def _groups(self) -> Iterator[tuple[int, ConversationGroup]]:

@@ -86,20 +86,20 @@ class ConversationSource(CorpusSource):
         return self._packings[window, whole_turns]
 
     def _pack_all(self, window: int, whole_turns: bool) -> Packing:
-        return Packing(self.corpus, window, whole_turns=whole_turns, surveys=self.surveys)
+        return Packing(self.corpus, window, whole_turns=whole_turns, packing_indexes=self.packing_indexes)
 
     def _check_window(self, window: int) -> None:
         if window not in self._checked_windows:
             if not (packing := self._full_packing(window)).count:
                 raise packing.refusal(0.0)
-            packing.log_losses()
+            packing.log_lost_tokens()
             self._checked_windows.add(window)
 
     def check_lengths(self, phases: Sequence[StepPlan]) -> None:
         for phase in phases:
             self._check_window(phase.seq_len + 1)
 
-    def check_losses(self, config: Config, schedule: SampleSchedule, end: MixturePosition) -> None:
+    def check_lost_tokens(self, config: Config, schedule: SampleSchedule, end: MixturePosition) -> None:
         if phases := schedule.phases_reading(self.index, end.step):
             shortest, limit = min(phase.seq_len for phase in phases), config.data.max_lost_fraction
             if (packing := self._full_packing(shortest + 1)).tally.lost_fraction > limit:

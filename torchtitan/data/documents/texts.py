@@ -9,7 +9,7 @@ from torchtitan.data.documents.local import LocalFile
 from torchtitan.data.documents.reader import DocumentReader, ReadOptions, ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor, after
 from torchtitan.data.documents.sample import read_sample
-from torchtitan.data.tokens.cache import readable_stat
+from torchtitan.data.files.stamp import readable_stat
 from torchtitan.progress import advance
 from torchtitan.storage.errors import reading as reading_from
 from torchtitan.storage.files import digest_of

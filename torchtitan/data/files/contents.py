@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from torchtitan.data.documents.reader import ShardedText
-from torchtitan.data.files.stamp import Stamp
-from torchtitan.data.tokens.cache import hash_file, readable_stat
+from torchtitan.data.files.stamp import Stamp, hash_file, readable_stat
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.data.tokens.folder_reader import TokenFolder
 from torchtitan.errors import InputError, RunError, count_of
@@ -107,7 +106,7 @@ def _hash_group(group: _Group, after_read: Callable[[int], None]) -> str:
     return digest.hexdigest()
 
 
-class FirstHash:
+class BackgroundHasher:
     """Hashes those groups of a large source that have no digest yet, on a thread. A resume takes up the rest."""
 
     def __init__(self, data: Corpus | ShardedText, contents: Contents) -> None:

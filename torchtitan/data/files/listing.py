@@ -88,7 +88,7 @@ def select(
     root = os.path.commonprefix(list(names)).rfind("/") + 1  # noqa: RUF071 (URLs too)
     names = [name for name in names if "/." not in f"/{name[root:]}"] or names
     listed = set(names)
-    described = _describing(names, listed)
+    described = _metadata_files(names, listed)
     kinds = {name: kind_of(PurePosixPath(name)) for name in names if name not in described}
     typed = [name for name, kind in kinds.items() if kind and (tokens or kind != TOKENS)]
     saved = {_folder(name) for name in typed if kinds[name] == ARROW and not _is_cache(name)}
@@ -105,7 +105,7 @@ def select(
     return FileSelection(kept, {reason: sorted(each) for reason, each in left_out.items() if each})
 
 
-def _describing(names: Sequence[str], listed: Container[str]) -> set[str]:
+def _metadata_files(names: Sequence[str], listed: Container[str]) -> set[str]:
     """Returns the files that describe the data beside them."""
     masks = [name for name in names if _MASK.search(name)]
     for mask in masks:

@@ -13,7 +13,7 @@ from torchtitan.config.keys import is_set
 from torchtitan.config.schema import Config
 from torchtitan.data.indexed.epochs import LengthPhase, TokenOrder, resumed_epoch
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, consecutive_runs
-from torchtitan.data.source import DocumentSpread, ReadRequest, Source, SourceMetrics
+from torchtitan.data.source import DocumentSteps, ReadRequest, Source, SourceMetrics
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.data.tokens.folder_reader import manifests_of
 from torchtitan.data.tokens.token_file import Origin
@@ -60,7 +60,7 @@ class CorpusSource(IndexedSource):
 class TokenSource(CorpusSource):
     """A corpus of plain text, cut into disjoint windows. An epoch leaves out only a tail too short for another."""
 
-    is_windowed = True
+    counts_in_tokens = True
 
     def __init__(self, name: str, index: int, corpus: Corpus, window: int, shuffle: bool) -> None:
         super().__init__(name, index, corpus, window, shuffle)
@@ -87,7 +87,7 @@ class TokenSource(CorpusSource):
                     f"{phase.seq_len + 1}. Add text, lower that seq_len, or give the source a weight of 0 there."
                 )
 
-    def check_losses(self, config: Config, schedule: SampleSchedule, end: MixturePosition) -> None:
+    def check_lost_tokens(self, config: Config, schedule: SampleSchedule, end: MixturePosition) -> None:
         size, limit = self.corpus.size, config.data.max_lost_fraction
         allowed = limit * size
         if not is_set(config, "data.max_lost_fraction"):
@@ -175,7 +175,7 @@ class TokenSource(CorpusSource):
 
     def steps_of_documents(
         self, sample: int, schedule: SampleSchedule, position: MixturePosition
-    ) -> list[DocumentSpread]:
+    ) -> list[DocumentSteps]:
         (spans,) = self._spans(range(sample, sample + 1), position)
         order, offset = self._order(position.window), position.shifts[self.index] + sample * position.window
         found = []
@@ -184,7 +184,7 @@ class TokenSource(CorpusSource):
             if tokens := self._tokens_of(origin, spans):
                 count, parts = order.find(tokens, offset, self._seed, _MOST_SPREAD_SAMPLES)
             steps = {step for part in parts for step in schedule.steps_with(self.index, part, position.window)}
-            found.append(DocumentSpread(origin, count, sorted(steps)))
+            found.append(DocumentSteps(origin, count, sorted(steps)))
         return found
 
     def _tokens_of(self, document: Origin, spans: Sequence[range]) -> range:

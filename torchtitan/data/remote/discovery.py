@@ -5,8 +5,8 @@ from typing import Any
 
 from torchtitan import progress
 from torchtitan.config.schema import Config
-from torchtitan.data.remote.listing import Listing, signed_as
-from torchtitan.data.spec import OF_KEY, SourceSpec
+from torchtitan.data.remote.listing import Listing, with_credentials_of
+from torchtitan.data.spec import KEY_SEPARATOR, SourceSpec
 from torchtitan.redaction import has_query, public_values, query_may_select
 from torchtitan.runtime.world import World
 
@@ -28,7 +28,7 @@ def _to_list_again(listing: dict[str, Any]) -> dict[str, Any]:
 
 def as_stored(listings: Listings) -> Listings:
     """Returns the listings without secrets, for a checkpoint."""
-    return {address: signed_as(listing, "") for address, listing in listings.items()}
+    return {address: with_credentials_of(listing, "") for address, listing in listings.items()}
 
 
 def listed_once(specs: Iterable[SourceSpec], saved: Listings, world: World) -> Listings:
@@ -52,7 +52,7 @@ def listing_for(spec: SourceSpec, saved: Listings) -> dict[str, Any]:
     path = spec.path or ""
     if not (earlier := saved.get(spec.address) or _under_another_secret(spec, saved)):
         return list_files(spec).model_dump(mode="json")
-    earlier = signed_as(earlier, path)
+    earlier = with_credentials_of(earlier, path)
     if has_query(path) or earlier.get("had_queries"):
         listing = list_files(spec, excerpt=bool(earlier.get("excerpt"))).model_dump(mode="json")
         # A run that began before files were filtered counts its position in all of them.
@@ -63,7 +63,9 @@ def listing_for(spec: SourceSpec, saved: Listings) -> dict[str, Any]:
 
 def _under_another_secret(spec: SourceSpec, saved: Listings) -> dict[str, Any] | None:
     """Finds the listing of a source that has moved to another key, or was saved with another form of its secret."""
-    alike = [each for key, each in saved.items() if public_values(key.partition(OF_KEY)[0]) == spec.public_address]
+    alike = [
+        each for key, each in saved.items() if public_values(key.partition(KEY_SEPARATOR)[0]) == spec.public_address
+    ]
     if len(alike) > 1:
         return _to_list_again(alike[0])
     return alike[0] if alike else None

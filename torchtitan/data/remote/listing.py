@@ -44,7 +44,7 @@ def _shortened(files: Sequence[tuple[str, int, str]]) -> dict[str, Any]:
     return {"prefix": prefix, "files": [[name.removeprefix(prefix), size, version] for name, size, version in files]}
 
 
-def signed_as(listing: dict[str, Any], location: str) -> dict[str, Any]:
+def with_credentials_of(listing: dict[str, Any], location: str) -> dict[str, Any]:
     """Returns a listing's JSON with the user and password of `location`, or with no files if those have queries."""
     if listing.get("format_version") != 1 or listing.get("repository"):
         return listing

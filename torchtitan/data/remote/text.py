@@ -87,7 +87,7 @@ def _without_held_out(spec: SourceSpec, listing: Listing) -> tuple[Listing, froz
         files = [file for file in files if file[0] not in shared]
     if listing.filtered:
         return listing.model_copy(update={"files": files}), frozenset()
-    return listing, _passed_over(spec, listing, [rest for rest, _, _ in files])
+    return listing, _excluded_files(spec, listing, [rest for rest, _, _ in files])
 
 
 def _identity(listing: Listing, rest: str, size: int, version: str) -> object:
@@ -100,7 +100,7 @@ def _identity(listing: Listing, rest: str, size: int, version: str) -> object:
     return identity_of(path_of(name)) if name.startswith("file://") else unquote(path_of(name))
 
 
-def _passed_over(spec: SourceSpec, listing: Listing, not_held_out: list[str]) -> frozenset[int]:
+def _excluded_files(spec: SourceSpec, listing: Listing, not_held_out: list[str]) -> frozenset[int]:
     if spec.held_out or (spec.split and spec.split.held_out):
         return frozenset()
     names = [path_of(listing.prefix + rest) for rest, _, _ in listing.files]

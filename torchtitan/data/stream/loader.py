@@ -122,7 +122,7 @@ class StreamLoader:
             window = windows.tokens.shape[1]
             counts = {index: sum(len(request.slots) for request in each) * window for index, each in requests.items()}
             for index in requests:
-                self._streams[index].check_losses(window)
+                self._streams[index].check_lost_tokens(window)
             self._prefetch(counts)  # so that the ranks work on all streams at once
             failure = None
             for index, each in requests.items():

@@ -92,7 +92,7 @@ class Stream:
     def skipped(self) -> int:
         return self.position.skipped + self.position.unanswered
 
-    def check_losses(self, window: int) -> None:
+    def check_lost_tokens(self, window: int) -> None:
         """Stops a stream that was found to lose too much. It is called before a step, so there is one to save."""
         at = self.schedule.position
         if at.refusal and at.judged[0] == window and Tally(*at.judged[2:]).lost_fraction > self._limit:

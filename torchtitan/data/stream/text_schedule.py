@@ -39,7 +39,7 @@ class TextSchedule(StreamSchedule):
         super().__init__(name, assigner, shuffle, start)
         self._solo = {reader: _Solo(token, bool(continues)) for reader, token, continues in self.position.solo}
         self._turns = {reader: self._turn_of(reader) for reader in self._solo}
-        self._giver = _BUFFERS  # of the present sample
+        self._current_reader = _BUFFERS  # of the present sample
         self._buffers_ended = False  # until a solo reader comes back to them
         self._window = 0
 
@@ -49,10 +49,10 @@ class TextSchedule(StreamSchedule):
         # Held-out tokens leave room in their sample, which the caller tells by the next count.
         while count and not (self._excluded and (taken or solo_spans)):
             if not count % window:
-                self._giver = self._furthest_behind()
+                self._current_reader = self._furthest_behind()
             room = (count % window or window) if self._solo else count
-            if (giver := self._giver) == _BUFFERS:
-                taken += self._settle(solo_spans)
+            if (giver := self._current_reader) == _BUFFERS:
+                taken += self._flush_spans(solo_spans)
                 if (given := self._from_buffers(room)) is None:
                     break
                 taken += given
@@ -62,12 +62,12 @@ class TextSchedule(StreamSchedule):
             elif offsets:
                 solo_spans.append((giver, offsets.start, len(offsets)))
                 count -= len(offsets)
-        taken += self._settle(solo_spans)
+        taken += self._flush_spans(solo_spans)
         solo = [(reader, each.token, int(each.continues)) for reader, each in sorted(self._solo.items())]
         self.position = self.position._replace(readers=self._cursors(), solo=solo or ())
         return taken
 
-    def _settle(self, solo_spans: list[tuple[int, int, int]]) -> list[Spans]:
+    def _flush_spans(self, solo_spans: list[tuple[int, int, int]]) -> list[Spans]:
         """Adds those spans to the position and returns them as arrays. The list is left empty."""
         if not solo_spans:
             return []
@@ -119,24 +119,24 @@ class TextSchedule(StreamSchedule):
         horizon = self._slowest()[0]
         following = self._waiting[self._ready(horizon, 1)]
         if following["continues"].any():
-            self._giver = reader = int(following["reader"][0])
+            self._current_reader = reader = int(following["reader"][0])
             self._solo[reader] = _Solo()
             self._turns[reader] = self._turn_of(reader)
         elif horizon < math.inf:
             return False
         elif self._solo:
-            self._buffers_ended, self._giver = True, min(self._turns.values())[1]
+            self._buffers_ended, self._current_reader = True, min(self._turns.values())[1]
         self.position = self.position._replace(token=0, apart=())  # a resumed buffer is gone if its files changed
         return True
 
     def _from_solo(self, most: int) -> range | None:
         """Returns the offsets of up to `most` tokens of the present solo reader, or None if it needs more blocks."""
-        index, solo = self._giver, self._solo[self._giver]
+        index, solo = self._current_reader, self._solo[self._current_reader]
         if solo.block is None and not self._begin_block(index):
             return None
         if solo.block is None:
             del self._solo[index], self._turns[index]
-            self._giver, self._buffers_ended = _BUFFERS, False
+            self._current_reader, self._buffers_ended = _BUFFERS, False
             return range(0)
         own = solo.block[solo.token : solo.token + most]
         solo.token += len(own)
@@ -179,7 +179,7 @@ class TextSchedule(StreamSchedule):
         epoch, weights = self.position.epoch, self.assigner.assignment(self.position.epoch).weights
         buffered = self._live_weight()
         share = count / (buffered + sum(weights[index] for index in self._solo))
-        stalled = stalled and self._giver == _BUFFERS
+        stalled = stalled and self._current_reader == _BUFFERS
         wanted = super()._targets(math.ceil(share * buffered), readers, stalled)
         for index in self._solo.keys() & readers:
             wanted[index] = epoch, self._given(index) + math.ceil(share * weights[index]) + self._window

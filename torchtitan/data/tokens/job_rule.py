@@ -22,11 +22,11 @@ def for_job(tokenizer: Tokenizer, config: Config, shape: ModelShape, resumed: Ma
     `data.special_tokens` comes first, then that run's rule, then that of the job's token folders.
     """
     tokenizer = with_template(tokenizer.for_rope(shape.rope_scaling), config.data.chat_template)
-    tokenizer = _as_resumed(tokenizer, resumed) if resumed else _as_in_folders(tokenizer, config)
+    tokenizer = _with_resumed_rule(tokenizer, resumed) if resumed else _with_folder_rule(tokenizer, config)
     return with_special_tokens(tokenizer, config.data.special_tokens, shape.vocab_size)
 
 
-def _as_resumed(tokenizer: Tokenizer, files: Mapping[str, str]) -> Tokenizer:
+def _with_resumed_rule(tokenizer: Tokenizer, files: Mapping[str, str]) -> Tokenizer:
     """Applies the run's rule, less the special tokens of a template that is new, with which text could forge a turn."""
     tokenizer = as_learned(tokenizer, files)
     if not tokenizer.spelled or templates_in(tokenizer.files) == templates_in(files):
@@ -35,7 +35,7 @@ def _as_resumed(tokenizer: Tokenizer, files: Mapping[str, str]) -> Tokenizer:
     return tokenizer.spelling(tokenizer.spelled.keys() - added)
 
 
-def _as_in_folders(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+def _with_folder_rule(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     """Applies the rule of the job's token folders if all sources share one, since prompts must follow it too."""
     first, *others = map(_manifest_of, training_sources(config))
     if first is None or any(other is None or other.rule != first.rule for other in others):

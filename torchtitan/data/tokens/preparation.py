@@ -12,7 +12,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.documents.sample import sample_files
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
-from torchtitan.data.tokens.cache import readable_stat
+from torchtitan.data.files.stamp import readable_stat
 from torchtitan.data.tokens.encoding import reading_for
 from torchtitan.data.tokens.folder_writer import OTHER_TEXT, difference, new_manifest, write_tokens
 from torchtitan.data.tokens.manifest import TokenManifest, read_manifest
@@ -48,7 +48,7 @@ def prepare(
     if not (first := next(filter(None, firsts), "")):
         raise InputError(f"{', '.join(inputs)} is empty: it has no documents. Give it some text.")
     if not overwrite:
-        tokenizer = _as_begun(tokenizer, output / part.folder_name if part else output)
+        tokenizer = _with_saved_rule(tokenizer, output / part.folder_name if part else output)
     chat = chat_for(first, tokenizer, None, chat_date)
     variant = digest_of(text_field, messages_field, chat.fingerprint) if chat else text_field
     if part:
@@ -105,7 +105,7 @@ def _documents_in(files: Sequence[Path], reading: ReadOptions, identity: str) ->
     return text._replace(open=open_shard) if modules else text
 
 
-def _as_begun(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
+def _with_saved_rule(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     """Returns the tokenizer with the first rule, if the folder was begun before folders recorded theirs."""
     if tokenizer.rule.special_tokens is not None or not exists(str(folder / MANIFEST)):
         return tokenizer
