@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from torchtitan.planning.dry_run.compat import fake_process_group
 from torchtitan.runtime.channel import Channel
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 from torchtitan.runtime.world import World
 from torchtitan.watchdog.monitor import Watchdog
 
@@ -45,6 +45,6 @@ def fake_world(rank: int, ranks: int, device: torch.device) -> Iterator[World]:
         return contextlib.nullcontext(watchdog)
 
     local_ranks = min(ranks, RANKS_PER_NODE)
-    place = Place(rank, ranks, rank % local_ranks, local_ranks)
+    place = RankInfo(rank, ranks, rank % local_ranks, local_ranks)
     with fake_process_group(rank, ranks), mock.patch.object(Watchdog, "watching", unwatched):
         yield World(place, device, MirrorChannel(rank, ranks), lambda: MirrorChannel(rank, ranks), dist.HashStore())

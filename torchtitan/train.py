@@ -19,9 +19,9 @@ from torchtitan.log import start_logging
 from torchtitan.planning.approximations import load_config_and_device
 from torchtitan.planning.estimate import estimate
 from torchtitan.recipe.resolve import runnable_recipe
-from torchtitan.runtime.attempt import report_to_launcher, request_overrides
+from torchtitan.runtime.attempt_record import report_to_launcher, request_overrides
 from torchtitan.runtime.console import ignore_stdout_errors
-from torchtitan.runtime.environment import Place, set_defaults
+from torchtitan.runtime.environment import RankInfo, set_defaults
 from torchtitan.runtime.machine import detect_device
 from torchtitan.runtime.processes import exec_rank, handled_stop_signals
 from torchtitan.storage.locations import is_url
@@ -45,7 +45,7 @@ def main() -> None:
 
 def run_rank(flags: Sequence[str], checked: bool = False) -> None:
     """Runs a rank that our launcher did not start. `checked` says that the job is known to be runnable."""
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     start_logging(place.rank)
     config = load_config(flags, place.ranks, detect_device)
     if config.memory_estimation.enable:
@@ -78,7 +78,7 @@ def run_attempt(attempt: "Attempt") -> None:
     if os.isatty(0):  # multiprocessing has closed it, and pdb needs it
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
     ignore_stdout_errors()
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     with _reporting_errors(), _naming_exceptions(place.rank):
         start_logging(place.rank)
         if isinstance(attempt, SnapshotAttempt):
@@ -87,7 +87,7 @@ def run_attempt(attempt: "Attempt") -> None:
             _run_without_snapshots(attempt, place)
 
 
-def _run_without_snapshots(attempt: "Attempt", place: Place) -> None:
+def _run_without_snapshots(attempt: "Attempt", place: RankInfo) -> None:
     from torchtitan.runtime.world import join_world
     from torchtitan.training.run import train
 
@@ -131,7 +131,7 @@ def _reporting_errors() -> Iterator[None]:
     except RunError as error:
         if not report_to_launcher(error):
             # The first rank of the node has the same error, and torchrun ends the others once that one exits.
-            if Place.from_environment().local_rank:
+            if RankInfo.from_environment().local_rank:
                 time.sleep(_GRACE_SECONDS)
             print(f"error: {error}", file=sys.stderr)
         sys.stdout.flush()

@@ -22,9 +22,9 @@ from torchtitan.checkpoint.saver import Committer, SaveRequest
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.attempt import LaunchId
+from torchtitan.runtime.attempt_record import LaunchId
 from torchtitan.runtime.channel import Channel
-from torchtitan.runtime.environment import LAUNCH_ID, Place
+from torchtitan.runtime.environment import LAUNCH_ID, RankInfo
 from torchtitan.storage.folders import open_folder
 from torchtitan.training import start
 
@@ -80,7 +80,7 @@ def test_a_claim_leaves_nothing_behind(tmp_path):
 
 def test_a_node_that_does_not_share_the_folder_is_refused_at_start_up(tmp_path, monkeypatch):
     monkeypatch.setattr(start, "_VISIBLE_AFTER_SECONDS", 0)
-    world = mock.Mock(rank=8, place=Place(8, 16, 0, 8), raise_on_all_ranks=contextlib.nullcontext)
+    world = mock.Mock(rank=8, place=RankInfo(8, 16, 0, 8), raise_on_all_ranks=contextlib.nullcontext)
     config = tiny(dump=tmp_path)
     with claimed(open_folder(f"{tmp_path}/checkpoint")), start.claim_checkpoints(config, world):
         pass

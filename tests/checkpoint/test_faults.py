@@ -28,7 +28,7 @@ from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import RunError
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe import from_checkpoint
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 from torchtitan.storage.folders import LocalFolder
 from torchtitan.training.start import find_start
 
@@ -172,7 +172,7 @@ def downloads_of_a_rank(world, model, caches):
         downloads.append(location)
         return shutil.copytree(model, snapshot, dirs_exist_ok=True)
 
-    world = dataclasses.replace(world, place=Place(world.rank, 4, world.rank % 2, 2))
+    world = dataclasses.replace(world, place=RankInfo(world.rank, 4, world.rank % 2, 2))
     with mock.patch.object(hub, "download", download), mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(cache)):
         return read_a_weight(open_any("someone/small", Config(), world)), downloads
 

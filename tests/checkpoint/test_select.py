@@ -48,4 +48,7 @@ def test_an_elastic_job_keeps_its_batch_if_its_checkpoints_are_at_a_url(calm, tm
     job = {**SAVING, "dump": tmp_path, "batch": None, "local": 6, "steps": 7}
     whole = {"checkpoint__initial_load_path": f"{url}/step-4", "checkpoint__initial_load_model_only": False}
     for case, batch in (({}, 24), ({"checkpoint__folder": url}, 12), (whole, 12)):
-        assert ElasticLayouts(flags(**job, **case), ranks_each=1, most=4).largest.recipe.batch.global_size == batch
+        assert (
+            ElasticLayouts(flags(**job, **case), ranks_per_node=1, max_nodes=4).largest.recipe.batch.global_size
+            == batch
+        )

@@ -9,7 +9,7 @@ from torchtitan.checkpoint.snapshots.folder import Snapshot
 from torchtitan.launch.assignment import NodeStatus, assign_ranks
 from torchtitan.launch.elastic import ElasticLayouts
 from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
-from torchtitan.runtime.attempt import LastProgress
+from torchtitan.runtime.attempt_record import LastProgress
 
 FAILURE = AttemptOutcome(kind="failure", cause="it broke.")
 
@@ -91,7 +91,7 @@ def test_only_a_failure_that_recurs_ends_the_job(steps, phrase):
     ],
 )
 def test_fewer_nodes_keep_the_batch(changes, nodes, expected):
-    elastic = ElasticLayouts(flags(**{"local": 1, "batch": 24} | changes), ranks_each=2, most=6)
+    elastic = ElasticLayouts(flags(**{"local": 1, "batch": 24} | changes), ranks_per_node=2, max_nodes=6)
     fit = elastic.fit(nodes)
     assert (fit.nodes, fit.recipe.layout.dp_replicate, fit.recipe.layout.dp_shard) == expected
     assert fit.recipe.batch.global_size == elastic.largest.recipe.batch.global_size == 24

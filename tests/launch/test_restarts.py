@@ -14,7 +14,7 @@ from torchtitan.launch.plan import Nodes
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
 from torchtitan.runtime import network
-from torchtitan.runtime.attempt import AttemptRecord, current_launch, request_overrides
+from torchtitan.runtime.attempt_record import AttemptRecord, current_launch, request_overrides
 from torchtitan.runtime.environment import LAUNCH_ID, LAUNCHER
 
 
@@ -42,12 +42,12 @@ def two_fixed_nodes():
 def test_what_no_restart_can_mend_is_not_retried_on_any_node(tmp_path, error):
     first, second = two_fixed_nodes()
     broken = RunError("A collective broke.")
-    ending = after_failure(RestartHistory(), tmp_path, 5, broken, error).ending(100)
+    ending = after_failure(RestartHistory(), tmp_path, 5, broken, error).final_outcome(100)
     assert ending and (str(ending.error()), ending.error().status) == (str(error), error.status)
     second.close(ending)
 
     history = after_failure(RestartHistory(), tmp_path, 5, broken)
-    assert history.ending(100) is None
+    assert history.final_outcome(100) is None
     status = NodeStatus(name="first", hosts_store=True, node_rank=0, history=history)
     assert first.meet(status, False, lambda nodes: pytest.fail("The nodes have met again.")) == ending
 
@@ -55,9 +55,9 @@ def test_what_no_restart_can_mend_is_not_retried_on_any_node(tmp_path, error):
 def test_only_a_failure_that_recurs_ends_the_job(tmp_path):
     history = RestartHistory()
     for step in (5, 5, 6, 7, 7, 7):
-        assert history.ending(100) is None
+        assert history.final_outcome(100) is None
         history = after_failure(history, tmp_path, step, RunError("It broke."))
-    ending = history.ending(100)
+    ending = history.final_outcome(100)
     assert ending and ending.cause == "The job has failed 3 times at step 7, so it ends. The last failure: It broke."
 
 
@@ -71,7 +71,7 @@ def test_a_start_with_other_settings_uses_up_no_restart_and_keeps_the_earlier_on
         record = new_record(tmp_path)
         request_overrides(error)
         history = history.after(AttemptOutcome.from_record(record, "A rank failed."), None)
-    assert history.ending(0) is None
+    assert history.final_outcome(0) is None
     assert history.overrides == {"compile.enable": False, "activation_checkpoint.mode": "full"}
 
 

@@ -5,7 +5,7 @@ import torch
 
 from torchtitan.errors import InputError
 from torchtitan.runtime.device import SHARE_GPUS, choose_device
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 
 
 def chosen(gpus, ranks, share):
@@ -23,7 +23,7 @@ def chosen(gpus, ranks, share):
             patch.setattr(os, "environ", {name: str(value) for name, value in place.items()})
             patch.setattr(torch.cuda, "device_count", lambda: gpus)
             patch.setattr(torch.cuda, "set_device", lambda _: None)
-            found.append((choose_device("cuda", Place.from_environment()).index, os.environ.get("NCCL_HOSTID")))
+            found.append((choose_device("cuda", RankInfo.from_environment()).index, os.environ.get("NCCL_HOSTID")))
     return found
 
 

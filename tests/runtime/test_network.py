@@ -17,7 +17,7 @@ from torchtitan.launch.membership import Membership
 from torchtitan.launch.plan import Nodes
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime import network
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 from torchtitan.runtime.rendezvous import meet_on_interface
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, and all of 127.0.0.0/8")
@@ -137,7 +137,7 @@ def test_on_several_nodes_the_ranks_take_the_interface_that_reaches_the_first(
     store.add("remote ranks", int(others_are_remote))
     store.set("attempt", "a")
     store.set("attempt-a/open", "")
-    assert meet_on_interface(store, Place(rank=1, ranks=2), 10)[1] == expected
+    assert meet_on_interface(store, RankInfo(rank=1, ranks=2), 10)[1] == expected
 
 
 def test_the_callers_variables_come_back(node, monkeypatch):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tests.helpers import assert_refused, run, started
 from torchtitan.errors import RunError
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 from torchtitan.runtime.rendezvous import meet
 
 
@@ -20,7 +20,7 @@ def attempt(store, delays, timeout=30):
 
     def join(rank):
         time.sleep(delays[rank])
-        own = meet(store, Place(rank, 3), timeout)
+        own = meet(store, RankInfo(rank, 3), timeout)
         if rank == 0:
             own.set("address", os.urandom(8).hex())
         return own.get("address")

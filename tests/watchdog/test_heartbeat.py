@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from torchtitan.runtime import network
 from torchtitan.runtime.channel import GlooGroup
-from torchtitan.watchdog.compat import waits_declared
+from torchtitan.watchdog.compat import traced_waits
 from torchtitan.watchdog.heartbeat import is_in_collective
 
 
@@ -31,7 +31,7 @@ def pair():
 def blocked(work, release):
     """Runs `work` on a thread, and gives all threads' frames and that thread's own once it stands still."""
     thread = threading.Thread(target=work, daemon=True)
-    with waits_declared():
+    with traced_waits():
         thread.start()
         try:
             places = []

@@ -15,7 +15,7 @@ from torchtitan.errors import InputError, StartAgain
 from torchtitan.log import logger, start_logging
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.console import stdout_errors_ignored
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 from torchtitan.runtime.machine import detect_device
 
 _ORIGIN = "make_config"
@@ -32,7 +32,7 @@ def make_config(
     strongest = read_settings(_plain(settings or {}), _ORIGIN)
     if file is not None:
         strongest["job.config_file"] = make_setting("job.config_file", os.fspath(file), _ORIGIN)
-    return build_config(resolve_settings(strongest, ranks or Place.from_environment().ranks, detect_device))
+    return build_config(resolve_settings(strongest, ranks or RankInfo.from_environment().ranks, detect_device))
 
 
 def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
@@ -44,7 +44,7 @@ def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
     With `ranks` above 1 it starts that many local processes, which import the calling script again: call it under
     `if __name__ == "__main__"`. Otherwise it trains in this process, alone or as one of torchrun's ranks.
     """
-    began, place = time.time(), Place.from_environment()
+    began, place = time.time(), RankInfo.from_environment()
     if ranks is not None and (ranks < 1 or place.ranks not in (1, ranks)):
         raise InputError(f"ranks = {ranks} should be at least 1, and under torchrun the {place.ranks} that it started.")
     ranks = ranks or place.ranks
@@ -61,7 +61,7 @@ def run_job(config: Config, ranks: int | None = None) -> list[dict[str, Any]]:
         gc.collect()  # the job that failed
 
 
-def _run(config: Config, ranks: int, place: Place, began: float) -> list[dict[str, Any]]:
+def _run(config: Config, ranks: int, place: RankInfo, began: float) -> list[dict[str, Any]]:
     import torch.distributed as dist
 
     from torchtitan.launch.ranks import run_ranks

@@ -14,7 +14,7 @@ import psutil
 from torchtitan.errors import InputError
 from torchtitan.log import logger
 from torchtitan.progress import advance
-from torchtitan.runtime.attempt import LaunchId, current_launch
+from torchtitan.runtime.attempt_record import LaunchId, current_launch
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.folders import Folder, LocalFolder
 from torchtitan.storage.locks import LockHeldError, lock_file, machine_id, renewing

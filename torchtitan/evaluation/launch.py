@@ -9,7 +9,7 @@ from torchtitan.config.flags import parse_flags
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.log import logger, start_logging
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 from torchtitan.storage.locations import user_path
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ _ONLY_IN_TRAINING = ("model.dropout", "model.depth_init", "model.converters")
 
 def rank_count(asked: int | None, needed: int) -> int:
     """Returns torchrun's rank count, or else `--ranks`, or else what the degrees need."""
-    started = Place.from_environment().ranks
+    started = RankInfo.from_environment().ranks
     if started > 1 and asked not in (None, started):
         raise InputError(f"--ranks {asked} is not the {started} ranks that torchrun started. Leave it out.")
     return started if started > 1 else asked or needed
@@ -36,7 +36,7 @@ def note_idle_flags(flags: Sequence[str], used: tuple[str, ...], command: str, c
         used = ("job.device", "training.mixed_precision_param", "debug.deterministic", "debug.reference", *used)
         used += ("data.special_tokens",)
     idle = [key for key in parse_flags(flags) if not key.startswith(used) or key in _ONLY_IN_TRAINING]
-    if idle and Place.from_environment().rank == 0:
+    if idle and RankInfo.from_environment().rank == 0:
         print(f"note: {', '.join(idle)}: no effect on {command}.", file=sys.stderr)
 
 
@@ -45,7 +45,7 @@ def run_on_ranks(ranks: int, work: Callable[..., T], config: Config, *arguments:
     from torchtitan.launch.ranks import run_ranks
     from torchtitan.runtime.world import join_world
 
-    if ranks != Place.from_environment().ranks:
+    if ranks != RankInfo.from_environment().ranks:
         return run_ranks(ranks, config.job.device, _logged, work, config, *arguments, comm=config.comm)[0]
     with join_world(config.job.device, config.comm) as world:
         result = _logged(world, work, config, *arguments)

@@ -12,7 +12,7 @@ rank has to. Then the agent (`agent.py`) goes round these steps:
 2. **Fork.** The agent forks its node's ranks (`ranks.py`), and hands each an `Attempt` (`attempt.py`). A rank runs
    `torchtitan.train.run_attempt`.
 3. **Watch.** The ranks write their step and their errors to the node's `AttemptRecord`, a file in its folder
-   (`runtime/attempt.py`). A rank that hangs is the watchdog's business, which runs inside the ranks and ends them, so
+   (`runtime/attempt_record.py`). A rank that hangs is the watchdog's business, which runs inside the ranks and ends them, so
    the agent waits for a rank to exit. Meanwhile it passes on requests to stop.
 4. **End.** The first launcher to see that the attempt is over posts an `AttemptOutcome` to the store. Every launcher
    then ends its ranks, since no process group can be trusted after a failure.

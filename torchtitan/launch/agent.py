@@ -29,9 +29,9 @@ from torchtitan.launch.membership import Membership
 from torchtitan.launch.plan import LaunchPlan
 from torchtitan.launch.ranks import RankProcesses, wait_for_fork_server
 from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
-from torchtitan.runtime.attempt import AttemptRecord
+from torchtitan.runtime.attempt_record import AttemptRecord
 from torchtitan.runtime.background import BackgroundThread
-from torchtitan.runtime.environment import LAUNCH_ID, RESTART_COUNT, Place
+from torchtitan.runtime.environment import LAUNCH_ID, RESTART_COUNT, RankInfo
 from torchtitan.runtime.network import own_address
 from torchtitan.runtime.processes import INTERRUPTED, PRESSES_TO_QUIT, handled_stop_signals, kill_tree
 from torchtitan.storage.locks import is_running
@@ -65,7 +65,7 @@ def run_agent(
 
 def _join(plan: LaunchPlan) -> Membership:
     nodes, config = plan.nodes, plan.config
-    settings: dict[str, Any] = {"--nodes": f"{nodes.least}:{nodes.most}", "--ranks": nodes.ranks_each}
+    settings: dict[str, Any] = {"--nodes": f"{nodes.min_nodes}:{nodes.max_nodes}", "--ranks": nodes.ranks_per_node}
     if plan.keeps_snapshots:  # rank 0, whose settings count, may then move to any node
         settings["--max-restarts"] = nodes.max_restarts
         settings |= {key: value for key, value in flatten(public_config(config)).items() if key not in _PER_NODE_KEYS}
@@ -97,7 +97,7 @@ class _Agent:
             name=f"{socket.gethostname()} (launcher {os.getpid()})",
             hosts_store=members.hosts_store,
             snapshot_server=snapshot_server,
-            node_rank=plan.nodes.index,
+            node_rank=plan.nodes.node_rank,
             history=RestartHistory(),
         )
         self._ranks = RankProcesses()
@@ -125,12 +125,12 @@ class _Agent:
 
     def _attempt(self, meeting: Meeting) -> AttemptOutcome:
         self._accept(meeting.assignment)
-        ending = meeting.assignment.history.ending(self._plan.nodes.max_restarts)
+        ending = meeting.assignment.history.final_outcome(self._plan.nodes.max_restarts)
         trains = meeting.assignment.training_nodes > 0 and not ending
         try:
             self._start_ranks(meeting, trains)
             if ending:
-                self._wait_for_rescue()
+                self._wait_for_snapshot_save()
                 return ending
             outcome = self._watch(meeting.assignment) if trains else self._wait_for_nodes(meeting.assignment)
             self._let_ranks_exit(outcome)
@@ -140,7 +140,7 @@ class _Agent:
             raise RunError(f"A rank on node {self._status.name} cannot be killed, so the node leaves the job.")
         self._status.progress = self._record.progress()
         if not self._snapshots:
-            return self._decide_alone(outcome)
+            return self._apply_restart_policy_locally(outcome)
         self._status.outcome, self._status.snapshots = outcome, list(self._snapshots.snapshots().items())
         return outcome
 
@@ -162,7 +162,7 @@ class _Agent:
             if history.job != before.job:  # what this node holds belongs to another job
                 self._snapshots.keep_only(None)
                 self._snapshots.key.unlink(missing_ok=True)
-        elif history.failures > before.failures and not history.ending(self._plan.nodes.max_restarts):
+        elif history.failures > before.failures and not history.final_outcome(self._plan.nodes.max_restarts):
             restarts = f"{history.failures} of {self._plan.nodes.max_restarts}"
             print(f"Restart {restarts}, after: {history.causes[-1]}", flush=True)
         self._status.history, self._status.progress = history, None
@@ -173,9 +173,9 @@ class _Agent:
         assignment, history = meeting.assignment, meeting.assignment.history
         node_rank, present = assignment.names.index(self._status.name), len(assignment.names)
         if trains:
-            nodes, ranks_each = assignment.training_nodes, self._plan.nodes.ranks_each
+            nodes, ranks_per_node = assignment.training_nodes, self._plan.nodes.ranks_per_node
         else:
-            nodes, ranks_each = present if assignment.has_snapshot and self._plan.config.checkpoint.saves else 0, 1
+            nodes, ranks_per_node = present if assignment.has_snapshot and self._plan.config.checkpoint.saves else 0, 1
         self._ranks = RankProcesses()
         if node_rank >= nodes:
             if trains:
@@ -191,8 +191,10 @@ class _Agent:
             RESTART_COUNT: str(restarts),
         }
         attempt = self._describe_attempt(meeting, trains)
-        for local_rank in range(ranks_each):
-            place = Place(node_rank * ranks_each + local_rank, nodes * ranks_each, local_rank, ranks_each)
+        for local_rank in range(ranks_per_node):
+            place = RankInfo(
+                node_rank * ranks_per_node + local_rank, nodes * ranks_per_node, local_rank, ranks_per_node
+            )
             self._ranks.fork(place.rank, variables | place.to_environment(), self._run_attempt, attempt)
 
     def _describe_attempt(self, meeting: Meeting, trains: bool) -> Attempt:
@@ -204,10 +206,10 @@ class _Agent:
             name=assignment.attempt,
             store_address=store,
             history=assignment.history,
-            config=plan.layouts[assignment.training_nodes if trains else plan.nodes.most].config,
+            config=plan.layouts[assignment.training_nodes if trains else plan.nodes.max_nodes].config,
             folder=self._snapshots,
             launched=psutil.Process().create_time(),
-            held=meeting.held,
+            complete_snapshots=meeting.complete_snapshots,
             saves_only=not trains,
         )
 
@@ -261,7 +263,7 @@ class _Agent:
         how = signal.Signals(-status).name if -status in set(signal.Signals) else f"status {status}"
         return AttemptOutcome.from_record(self._record, f"rank {rank} on node {socket.gethostname()} ended with {how}.")
 
-    def _wait_for_rescue(self) -> None:
+    def _wait_for_snapshot_save(self) -> None:
         """Waits for the rank that saves this node's share of the snapshot, if there is one."""
         while not self._ranks.have_ended:
             self._ranks.wait(self._members.poll_seconds)
@@ -270,11 +272,11 @@ class _Agent:
 
     def _wait_for_nodes(self, assignment: RankAssignment) -> AttemptOutcome:
         members, limit = self._members, self._fault_tolerance.min_nodes_timeout_seconds
-        count = f"{len(assignment.names)} of the {self._plan.nodes.least} nodes that it needs"
+        count = f"{len(assignment.names)} of the {self._plan.nodes.min_nodes} nodes that it needs"
         self._too_few_since = self._too_few_since or time.monotonic()
         deadline = self._too_few_since + limit
         _say(f"The job has {count}. It waits {deadline - time.monotonic():.0f} s for more.")
-        self._wait_for_rescue()
+        self._wait_for_snapshot_save()
         while not (outcome := members.outcome()):
             if self._stop_signals:
                 return members.post(AttemptOutcome(kind="end"))
@@ -303,7 +305,7 @@ class _Agent:
         while not self._ranks.have_ended and time.monotonic() < deadline:
             self._ranks.wait(deadline - time.monotonic())
 
-    def _decide_alone(self, outcome: AttemptOutcome) -> AttemptOutcome:
+    def _apply_restart_policy_locally(self, outcome: AttemptOutcome) -> AttemptOutcome:
         """Applies the restart policy at once. With no snapshot to save, a job that ends need not meet again first.
 
         That meeting would wait for a node that may be lost.
@@ -316,7 +318,7 @@ class _Agent:
                 outcome.status = outcome.status or RunError.status
         self._status.outcome = outcome
         history = self._status.history.after(outcome, self._status.progress)
-        return history.ending(self._plan.nodes.max_restarts) or outcome
+        return history.final_outcome(self._plan.nodes.max_restarts) or outcome
 
     def error_for_lost_store(self) -> RunError:
         if not self._snapshots and (error := self._record.error()):

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from torchtitan.checkpoint.snapshots.folder import Address, CompleteSnapshot, Snapshot
 from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
-from torchtitan.runtime.attempt import LastProgress
+from torchtitan.runtime.attempt_record import LastProgress
 
 
 class NodeStatus(BaseModel):
@@ -37,20 +37,19 @@ class RankAssignment(BaseModel):
 
 class Meeting(NamedTuple):
     assignment: RankAssignment
-    held: list[
-        CompleteSnapshot
-    ]  # the whole snapshots, newest first; the list grows with the ranks, so only node 0 fetches it
+    # They are newest first. The list grows with the ranks, so only node 0 fetches it.
+    complete_snapshots: list[CompleteSnapshot]
 
 
 def assign_ranks(nodes: Sequence[NodeStatus], training_nodes: Callable[[int], int]) -> Meeting:
     """Plans the next attempt. `training_nodes` says how many of a given number of nodes can train."""
-    best_informed = max(nodes, key=_knowledge)
+    best_informed = max(nodes, key=_history_recency)
     known = best_informed.history
     same_job = [node for node in nodes if node.history.job == known.job]
     in_last_attempt = sorted((node for node in same_job if node.history.attempts == known.attempts), key=_by_node_rank)
     reported = [node.progress for node in in_last_attempt if node.progress]
     progress = max(reported, key=lambda each: each.step, default=None)
-    count, held = training_nodes(len(nodes)), _whole_snapshots(same_job)
+    count, held = training_nodes(len(nodes)), _complete_snapshots(same_job)
     assignment = RankAssignment(
         attempt=secrets.token_hex(4),
         names=[node.name for node in _in_order(nodes, count or len(nodes), known.job)],
@@ -61,7 +60,7 @@ def assign_ranks(nodes: Sequence[NodeStatus], training_nodes: Callable[[int], in
     return Meeting(assignment, held)
 
 
-def _knowledge(node: NodeStatus) -> tuple[float, bool, int]:
+def _history_recency(node: NodeStatus) -> tuple[float, bool, int]:
     """Orders nodes by how recent their history is. One that was cut off, or has just come, knows less."""
     if node.history.progress:
         return node.history.progress.at, True, node.history.attempts
@@ -95,7 +94,7 @@ def _in_order(nodes: Sequence[NodeStatus], count: int, job: str) -> list[NodeSta
     return [*training, *rest]
 
 
-def _whole_snapshots(nodes: Sequence[NodeStatus]) -> list[CompleteSnapshot]:
+def _complete_snapshots(nodes: Sequence[NodeStatus]) -> list[CompleteSnapshot]:
     """Returns the snapshots of which every rank's file is on some node, newest first."""
     holders: dict[Snapshot, dict[int, Address]] = collections.defaultdict(dict)
     for node in nodes:

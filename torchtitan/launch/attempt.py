@@ -33,7 +33,7 @@ class SnapshotAttempt(Attempt):
     config: Config  # for this number of nodes, as its file was at the launch
     folder: NodeFolder
     launched: float  # the time of day at which the launcher started
-    held: Sequence[CompleteSnapshot] = ()  # the whole snapshots, newest first; only rank 0's node is told
+    complete_snapshots: Sequence[CompleteSnapshot] = ()  # newest first; only rank 0's node is told
     saves_only: bool = False  # the ranks do not train, but save the newest snapshot as a checkpoint
 
     @property

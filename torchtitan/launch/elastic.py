@@ -23,24 +23,29 @@ class ElasticFit(NamedTuple):
 class ElasticLayouts:
     """Only the data-parallel degrees and the accumulation steps follow the nodes, so the job stays the same job."""
 
-    def __init__(self, flags: Sequence[str], ranks_each: int, most: int, device: Device = assumed_device) -> None:
-        """Raises `InputError` if no number of nodes up to `most` fits."""
-        self._flags, self._ranks_each, self._device = list(flags), ranks_each, device
-        self._exactly = functools.cache(self._first_that_fits)
-        config = load_config(flags, most * ranks_each, device)
+    def __init__(
+        self, flags: Sequence[str], ranks_per_node: int, max_nodes: int, device: Device = assumed_device
+    ) -> None:
+        """Raises `InputError` if no number of nodes up to `max_nodes` fits."""
+        self._flags, self._ranks_each, self._device = list(flags), ranks_per_node, device
+        self._fit_exactly = functools.cache(self._first_that_fits)
+        config = load_config(flags, max_nodes * ranks_per_node, device)
         if config.training.global_batch_size == -1 and (size := saved_batch(config)):
             self._flags.append(f"--training.global_batch_size={size}")
-        self.largest = self._up_to(most) or ElasticFit(most, self._flags, runnable_recipe(config, most * ranks_each))
+        largest = self._largest_fit(max_nodes)
+        if largest is None:  # the layout as it is written says what is wrong
+            largest = ElasticFit(max_nodes, self._flags, runnable_recipe(config, max_nodes * ranks_per_node))
+        self.largest = largest
         # Left open, the batch would follow the nodes too.
         self._flags = [*self.largest.flags, f"--training.global_batch_size={self.largest.recipe.batch.global_size}"]
-        self._exactly.cache_clear()
+        self._fit_exactly.cache_clear()
 
     def fit(self, nodes: int) -> ElasticFit | None:
         """Returns the layout that uses the most of that many nodes, or None if none fits. The rest are spares."""
-        return self._up_to(min(nodes, self.largest.nodes))
+        return self._largest_fit(min(nodes, self.largest.nodes))
 
-    def _up_to(self, nodes: int) -> ElasticFit | None:
-        return next(filter(None, map(self._exactly, range(nodes, 0, -1))), None)
+    def _largest_fit(self, nodes: int) -> ElasticFit | None:
+        return next(filter(None, map(self._fit_exactly, range(nodes, 0, -1))), None)
 
     def _first_that_fits(self, nodes: int) -> ElasticFit | None:
         ranks = nodes * self._ranks_each

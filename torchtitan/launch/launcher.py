@@ -13,7 +13,7 @@ from typing import Any
 from torchtitan.checkpoint.snapshots.folder import node_folder
 from torchtitan.launch.plan import LaunchPlan
 from torchtitan.launch.ranks import start_fork_server
-from torchtitan.runtime.attempt import CACHE_FOLDER, AttemptRecord
+from torchtitan.runtime.attempt_record import CACHE_FOLDER, AttemptRecord
 from torchtitan.runtime.environment import LAUNCHER, WARM_UP_FLAGS
 from torchtitan.runtime.machine import raise_descriptor_limit, thread_count
 from torchtitan.runtime.processes import handled_stop_signals
@@ -25,7 +25,7 @@ def launch(plan: LaunchPlan, run_attempt: Callable[[Any], None]) -> None:
     It returns if the job has finished, or has stopped on request.
     """
     raise_descriptor_limit()
-    os.environ["OMP_NUM_THREADS"] = str(thread_count(plan.nodes.ranks_each))
+    os.environ["OMP_NUM_THREADS"] = str(thread_count(plan.nodes.ranks_per_node))
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun does
     for number in (*handled_stop_signals(), signal.SIGQUIT):  # by default they would leave the folder behind
         signal.signal(number, lambda number, frame: sys.exit(128 + number))

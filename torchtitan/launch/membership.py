@@ -29,17 +29,17 @@ from torchtitan.runtime import network
 from torchtitan.runtime.compat import clone_store, lend_store
 from torchtitan.runtime.machine import check_room_for_store
 
-_ANY_NUMBER = 2**30  # a spare is a member too, so that it can take a lost node's place at once
+_UNLIMITED_NODES = 2**30  # a spare is a member too, so that it can take a lost node's place at once
 _FIXED_NODES_SECONDS = 900  # they wait at least this long for each other, as under torchrun
 _POLLS_PER_SECOND = 500  # of the whole job
-_CALLED_OFF = "null"  # stands for the assignment of a meeting that some member has missed
-_HELD = TypeAdapter(list[CompleteSnapshot])
+_CANCELLED = "null"  # stands for the assignment of a meeting that some member has missed
+_SNAPSHOT_LIST = TypeAdapter(list[CompleteSnapshot])
 
 
 class _Round(NamedTuple):
-    """The launchers that meet. `index` only tells them apart, and need not be the node's rank."""
+    """The launchers that meet. `member` only tells them apart, and need not be the node's rank."""
 
-    index: int
+    member: int
     size: int
     store: dist.Store
 
@@ -57,7 +57,7 @@ class Membership:
         listener = _listener(nodes, self.host, port)
         self.hosts_store = listener is not None
         if listener:
-            check_room_for_store(nodes.most * nodes.ranks_each, launchers=nodes.most)
+            check_room_for_store(nodes.max_nodes * nodes.ranks_per_node, launchers=nodes.max_nodes)
             network.note_if_unreachable(self.host)
             store = network.serve_store(listener, start_timeout)
         else:
@@ -70,10 +70,10 @@ class Membership:
         self._store = dist.PrefixStore(self.run_id, store)
         self._heartbeat_store = dist.PrefixStore(self.run_id, clone_store(store))
         # A round costs torchrun's rendezvous a write of all nodes' names for each node, so more nodes need longer.
-        self._meeting_timeout = start_timeout if fixed else 2 + nodes.most / 50
+        self._meeting_timeout = start_timeout if fixed else 2 + nodes.max_nodes / 50
         self._rendezvous = None if fixed else self._open_rendezvous(store)
         _check_same_job(self._store, settings, nodes.address)
-        self._round = _Round(nodes.index or 0, nodes.most, self._store) if fixed else None
+        self._round = _Round(nodes.node_rank or 0, nodes.max_nodes, self._store) if fixed else None
         self._meetings = 0  # in this round
         self._meeting_store = self._store
 
@@ -85,7 +85,7 @@ class Membership:
             store,
             C10dRendezvousBackend(store, self.run_id),
             min_nodes=1,  # too few nodes still meet, to save
-            max_nodes=_ANY_NUMBER,
+            max_nodes=_UNLIMITED_NODES,
             local_addr=socket.gethostname(),
             timeout=RendezvousTimeout(join=timedelta(days=365), last_call=timedelta(seconds=self._meeting_timeout)),
             keep_alive_interval=interval,
@@ -120,7 +120,7 @@ class Membership:
             if not self._rendezvous:
                 present = self._meeting_store.add("present", 0)
                 raise RunError(
-                    f"Cannot meet the other nodes at {self._nodes.address}: only {present} of the {self._nodes.most} "
+                    f"Cannot meet the other nodes at {self._nodes.address}: only {present} of the {self._nodes.max_nodes} "
                     f"have come within {timeout:.0f} s."
                 )
             nodes_changed = True
@@ -132,24 +132,24 @@ class Membership:
         assert self._round
         self._meetings += 1
         store = self._meeting_store = dist.PrefixStore(f"meeting-{self._meetings}", self._round.store)
-        store.set(f"status-{self._round.index}", status.model_dump_json())
+        store.set(f"status-{self._round.member}", status.model_dump_json())
         deadline = time.monotonic() + timeout
         if store.add("present", 1) == self._round.size:
             texts = store.multi_get([f"status-{index}" for index in range(self._round.size)])
             meeting = assign([NodeStatus.model_validate_json(text) for text in texts])
-            store.set("held", _HELD.dump_json(meeting.held).decode())
+            store.set("held", _SNAPSHOT_LIST.dump_json(meeting.complete_snapshots).decode())
             store.compare_set("assignment", "", meeting.assignment.model_dump_json())
         while not store.check(["assignment"]) and time.monotonic() < deadline:
             if not self._rendezvous and (ending := _read_outcome(self._store, "ending")):
                 return ending
             time.sleep(self.poll_seconds / 5)
         # The first write wins, so either all members have the assignment or the meeting is called off for all.
-        text = store.compare_set("assignment", "", _CALLED_OFF)
-        if text == _CALLED_OFF.encode():
+        text = store.compare_set("assignment", "", _CANCELLED)
+        if text == _CANCELLED.encode():
             return None
         assignment = RankAssignment.model_validate_json(text)
         is_first_node = assignment.names[0] == status.name
-        return Meeting(assignment, _HELD.validate_json(store.get("held")) if is_first_node else [])
+        return Meeting(assignment, _SNAPSHOT_LIST.validate_json(store.get("held")) if is_first_node else [])
 
     def post(self, outcome: AttemptOutcome) -> AttemptOutcome:
         """Proposes the attempt's outcome, and returns the one that counts: the first that any launcher has posted."""
@@ -194,12 +194,12 @@ def _read_outcome(store: dist.Store, key: str) -> AttemptOutcome | None:
 
 def _listener(nodes: Nodes, host: str, port: int) -> socket.socket | None:
     """Node 0 hosts the store. If the nodes have no numbers, the first to start on the host of that name does."""
-    if nodes.index:
+    if nodes.node_rank:
         return None
     try:
         return network.listen(host, port)
     except OSError as error:
-        if nodes.index == 0 or not nodes.address:
+        if nodes.node_rank == 0 or not nodes.address:
             raise network.cannot_listen(host, port, error) from None
         return None
 

@@ -16,10 +16,10 @@ from torchtitan.runtime.machine import detect_device
 class Nodes:
     """The options of `torchtitan train` that describe the nodes."""
 
-    ranks_each: int
-    least: int = 1
-    most: int = 1
-    index: int | None = None  # this node's, from --node-rank
+    ranks_per_node: int
+    min_nodes: int = 1
+    max_nodes: int = 1
+    node_rank: int | None = None
     address: str | None = None  # host:port of the rendezvous store; None if no other node can join
     max_restarts: int | None = None  # None sets no limit
 
@@ -42,9 +42,9 @@ class LaunchPlan:
 
     def training_nodes(self, present: int) -> int:
         """Returns how many of that many nodes train, or 0 if they are too few. The others are spares."""
-        if present < self.nodes.least:
+        if present < self.nodes.min_nodes:
             return 0
-        return self.layouts[min(present, self.nodes.most)].number if self.keeps_snapshots else present
+        return self.layouts[min(present, self.nodes.max_nodes)].number if self.keeps_snapshots else present
 
 
 def plan_with_snapshots(nodes: Nodes, flags: Sequence[str], node_bytes: Callable[[Recipe, int], int]) -> LaunchPlan:
@@ -54,30 +54,30 @@ def plan_with_snapshots(nodes: Nodes, flags: Sequence[str], node_bytes: Callable
     """
 
     def config_on(count: int, flags: Sequence[str]) -> Config:
-        return load_config(flags, count * nodes.ranks_each, detect_device)
+        return load_config(flags, count * nodes.ranks_per_node, detect_device)
 
-    if not config_on(nodes.most, flags).fault_tolerance.enable:
+    if not config_on(nodes.max_nodes, flags).fault_tolerance.enable:
         print("note: a job with MIN:MAX nodes turns fault_tolerance.enable on.", flush=True)
     # The replica's id differs from node to node, and rank 0 may be on any.
     flags = [*flags, "--fault_tolerance.enable=true", "--fault_tolerance.replica_id=0"]
-    elastic = ElasticLayouts(flags, nodes.ranks_each, nodes.most, detect_device)
-    smallest = elastic.fit(nodes.least)
+    elastic = ElasticLayouts(flags, nodes.ranks_per_node, nodes.max_nodes, detect_device)
+    smallest = elastic.fit(nodes.min_nodes)
     if smallest is None:
-        fewest = next(count for count in range(nodes.least, nodes.most + 1) if elastic.fit(count))
+        fewest = next(count for count in range(nodes.min_nodes, nodes.max_nodes + 1) if elastic.fit(count))
         raise InputError(
-            f"No layout of this job fits the {nodes.least} nodes of --nodes {nodes.least}:{nodes.most}, at its global "
-            f"batch of {elastic.largest.recipe.batch.global_size}. Use {fewest}:{nodes.most}."
+            f"No layout of this job fits the {nodes.min_nodes} nodes of --nodes {nodes.min_nodes}:{nodes.max_nodes}, at its global "
+            f"batch of {elastic.largest.recipe.batch.global_size}. Use {fewest}:{nodes.max_nodes}."
         )
-    if smallest.nodes < nodes.least:
-        print(f"note: of {nodes.least} nodes, only {smallest.nodes} fit this job's batch and degrees.", flush=True)
+    if smallest.nodes < nodes.min_nodes:
+        print(f"note: of {nodes.min_nodes} nodes, only {smallest.nodes} fit this job's batch and degrees.", flush=True)
 
-    never_resizes = smallest.nodes == nodes.most
+    never_resizes = smallest.nodes == nodes.max_nodes
     layouts: dict[int, TrainingNodes] = {}
-    for present in range(nodes.least, nodes.most + 1):
+    for present in range(nodes.min_nodes, nodes.max_nodes + 1):
         fit = elastic.fit(present) or smallest
         if fit.nodes not in layouts:
             layouts[fit.nodes] = TrainingNodes(fit.nodes, config_on(fit.nodes, flags if never_resizes else fit.flags))
         layouts[present] = layouts[fit.nodes]
-    needed = max(node_bytes(fit.recipe, nodes.ranks_each) for fit in (smallest, elastic.largest))
-    config = config_on(nodes.most, flags)
+    needed = max(node_bytes(fit.recipe, nodes.ranks_per_node) for fit in (smallest, elastic.largest))
+    config = config_on(nodes.max_nodes, flags)
     return LaunchPlan(nodes, flags, config, keeps_snapshots=True, snapshot_bytes=needed, layouts=layouts)

@@ -20,7 +20,7 @@ from torchtitan import progress
 from torchtitan.config.schema import CommConfig
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime import network
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 from torchtitan.runtime.processes import die_with_parent
 
 T = TypeVar("T")
@@ -138,7 +138,7 @@ def run_ranks(
         stack.callback(processes.kill)
         receivers: dict[Any, int] = {}
         for rank in range(ranks):
-            environment = {**os.environ, **Place(rank, ranks, local_rank=rank, local_ranks=ranks).to_environment()}
+            environment = {**os.environ, **RankInfo(rank, ranks, local_rank=rank, local_ranks=ranks).to_environment()}
             receiver, sender = _CONTEXT.Pipe(duplex=False)
             receivers[stack.enter_context(receiver)] = rank
             with sender:

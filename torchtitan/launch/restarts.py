@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.attempt import AttemptRecord, LastProgress, fatal_status
+from torchtitan.runtime.attempt_record import AttemptRecord, LastProgress, fatal_status
 
 MAX_FAILURES_AT_A_STEP = 3
 MAX_FAILURES_IN_START_UP = 5
@@ -77,7 +77,7 @@ class RestartHistory(BaseModel):
             new.fatal = outcome if outcome.status else None
         return new
 
-    def ending(self, max_restarts: int | None) -> AttemptOutcome | None:
+    def final_outcome(self, max_restarts: int | None) -> AttemptOutcome | None:
         """Returns how the job ends, or None if it may go on."""
         if self.fatal:
             return AttemptOutcome(kind="end", cause=self.fatal.cause, status=self.fatal.status)

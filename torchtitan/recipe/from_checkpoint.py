@@ -15,8 +15,8 @@ from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import InputError
 from torchtitan.models.resolve import FLAVOR_SIZES, given_keys, inherited_keys
 from torchtitan.recipe.schedule import keys_in_tokens
-from torchtitan.runtime.attempt import restart_count
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.attempt_record import restart_count
+from torchtitan.runtime.environment import RankInfo
 from torchtitan.storage.errors import ignore_missing, reported_as
 from torchtitan.storage.folders import Folder, LocalFolder, open_folder
 from torchtitan.storage.locations import is_url, user_path
@@ -62,7 +62,7 @@ def _selected_state(config: Config) -> State | None:
 
     def read(step: int) -> CheckpointSummary:
         # Every rank may come here, and a checkpoint has a file for every rank.
-        return read_summary(store[step], list_files=Place.from_environment().rank == 0)
+        return read_summary(store[step], list_files=RankInfo.from_environment().rank == 0)
 
     with contextlib.suppress(InputError, NoGoodCheckpoint), reported_as(InputError, f"Cannot read {store.folder}"):
         selected = select_checkpoint(config, store.numbers(), read, restart_count() > 0)
@@ -89,7 +89,7 @@ def checkpoint_sizes(location: str) -> dict[str, Any]:
     with contextlib.suppress(InputError):
         if hub.is_hub_id(location):
             # Hundreds of ranks would exhaust the hub's rate limit. Their launcher has fetched it for them.
-            fetched = Place.from_environment().rank and hub.cached(location, [CONFIG])
+            fetched = RankInfo.from_environment().rank and hub.cached(location, [CONFIG])
             folder = fetched or hub.download(location, [CONFIG])
     # A transient fault ends the job. If it went on with the default sizes, it could be refused as wrong input.
     with ignore_missing(location):

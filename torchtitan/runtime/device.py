@@ -14,7 +14,7 @@ import torch
 
 from torchtitan.errors import InputError
 from torchtitan.runtime import compat
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 
 # It allows several ranks on one GPU. That only slows a job, but it lets a single GPU check a layout.
 SHARE_GPUS = "TORCHTITAN_SHARE_GPUS"
@@ -40,7 +40,7 @@ class MemoryUse:
     ooms: int = 0
 
 
-def choose_device(asked: str, place: Place) -> torch.device:
+def choose_device(asked: str, place: RankInfo) -> torch.device:
     if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not has_gpus_for(place.local_ranks):
@@ -140,7 +140,7 @@ def has_gpus_for(ranks: int) -> bool:
     return torch.cuda.device_count() >= (1 if shared else ranks)
 
 
-def claim_gpu(place: Place) -> int:
+def claim_gpu(place: RankInfo) -> int:
     """Returns the index of this rank's GPU. It must be called before NCCL starts."""
     gpus = torch.cuda.device_count()
     if place.local_ranks <= gpus:

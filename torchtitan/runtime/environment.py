@@ -10,7 +10,7 @@ WARM_UP_FLAGS = "TORCHTITAN_FLAGS"  # for the fork server: the flags of the job 
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Where a process stands among the ranks of its job and of its node."""
 
     rank: int = 0
@@ -19,7 +19,7 @@ class Place:
     local_ranks: int = 1
 
     @classmethod
-    def from_environment(cls) -> "Place":
+    def from_environment(cls) -> "RankInfo":
         def number(name: str, default: int) -> int:
             return int(os.environ.get(name, default))
 

@@ -73,7 +73,7 @@ class StopRequest:
         receiver, sender = socket.socketpair()
         sender.setblocking(False)
         wakeup = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
-        threading.Thread(target=self._answer, args=(receiver,), name="signals", daemon=True).start()
+        threading.Thread(target=self._count_interrupts, args=(receiver,), name="signals", daemon=True).start()
         try:
             yield self
         finally:
@@ -83,7 +83,7 @@ class StopRequest:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_IGN if self.received else handler)
 
-    def _answer(self, receiver: socket.socket) -> None:
+    def _count_interrupts(self, receiver: socket.socket) -> None:
         presses = 0
         with receiver:
             while number := receiver.recv(1):

@@ -14,13 +14,13 @@ import torch.distributed as dist
 
 from torchtitan.errors import InputError, RunError
 from torchtitan.runtime import network
-from torchtitan.runtime.environment import Place
+from torchtitan.runtime.environment import RankInfo
 
 _NAMED = 16  # of the ranks that are missing
 _POLLS_PER_SECOND = 2000  # of the whole job
 
 
-def store_from_environment(place: Place, timeout: float) -> dist.Store:
+def store_from_environment(place: RankInfo, timeout: float) -> dist.Store:
     """Connects to the store at MASTER_ADDR. Under a launcher that hosts none, such as srun, rank 0 does."""
     is_one_node = place.ranks == place.local_ranks
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -56,7 +56,7 @@ def _warn_of_open_store() -> None:
             )
 
 
-def meet_on_interface(shared: dist.Store, place: Place, timeout: float) -> tuple[dist.Store, dict[str, str]]:
+def meet_on_interface(shared: dist.Store, place: RankInfo, timeout: float) -> tuple[dist.Store, dict[str, str]]:
     """Calls `meet`, and also returns the variables that tell gloo and NCCL where this rank is to listen."""
     if place.ranks == place.local_ranks:
         return meet(shared, place, timeout), network.loopback_settings()
@@ -69,7 +69,7 @@ def meet_on_interface(shared: dist.Store, place: Place, timeout: float) -> tuple
     return attempt, network.settings_for_nodes(None if is_misleading else own)
 
 
-def meet(shared: dist.Store, place: Place, timeout: float) -> dist.Store:
+def meet(shared: dist.Store, place: RankInfo, timeout: float) -> dist.Store:
     """Waits for all ranks, and returns the part of the store that is this attempt's alone.
 
     torchrun's store outlives a restart, and its count of restarts differs from node to node (pytorch#108158). So

@@ -16,10 +16,10 @@ from torchtitan import progress
 from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
 from torchtitan.log import logger
-from torchtitan.runtime.attempt import report_to_launcher
+from torchtitan.runtime.attempt_record import report_to_launcher
 from torchtitan.runtime.channel import NO_TIMEOUT, Channel, GlooGroup
 from torchtitan.runtime.device import choose_device
-from torchtitan.runtime.environment import Place, set_defaults
+from torchtitan.runtime.environment import RankInfo, set_defaults
 from torchtitan.runtime.machine import check_room_for_group, raise_descriptor_limit, thread_count
 from torchtitan.runtime.network import using_interface
 from torchtitan.runtime.rendezvous import meet_on_interface, store_from_environment
@@ -30,7 +30,7 @@ K = TypeVar("K", bound=Hashable)
 
 @dataclass(frozen=True)
 class World:
-    place: Place
+    place: RankInfo
     device: torch.device
     # On the host, so that a decision between steps never waits for a GPU.
     control: Channel
@@ -83,7 +83,7 @@ class World:
 @contextlib.contextmanager
 def join_world(device_name: str, comm: CommConfig, store: dist.Store | None = None) -> Iterator[World]:
     """Joins the ranks that the launcher started; with no launcher, this process is the only rank."""
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     set_defaults()
     raise_descriptor_limit()
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(comm.trace_buf_size))  # NCCL reads it when it starts
@@ -107,7 +107,7 @@ def join_world(device_name: str, comm: CommConfig, store: dist.Store | None = No
             raise RunError(f"rank {place.rank} could not join the others: {str(error).splitlines()[0]}") from None
         yield world
         # Not after a failure: other ranks may be inside a collective, and this would wait for them.
-        with _bounded(seconds, f"rank {place.rank} is stuck in phase shutdown, with its work done."):
+        with _exit_after(seconds, f"rank {place.rank} is stuck in phase shutdown, with its work done."):
             world.barrier()
             dist.destroy_process_group()
 
@@ -115,17 +115,17 @@ def join_world(device_name: str, comm: CommConfig, store: dist.Store | None = No
 def single_process_world() -> World:
     """Makes a world of this process alone, with no process group, for work such as opening a checkpoint."""
     store = dist.HashStore()
-    new_channel = functools.partial(_connect_channel, store, Place(), NO_TIMEOUT)
-    return World(Place(), torch.device("cpu"), new_channel(), new_channel, store)
+    new_channel = functools.partial(_connect_channel, store, RankInfo(), NO_TIMEOUT)
+    return World(RankInfo(), torch.device("cpu"), new_channel(), new_channel, store)
 
 
-def _connect_channel(store: dist.Store, place: Place, timeout: timedelta) -> Channel:
+def _connect_channel(store: dist.Store, place: RankInfo, timeout: timedelta) -> Channel:
     own = dist.PrefixStore(f"channel-{store.add(f'channels/{place.rank}', 1)}", store)
     return Channel(place.rank, place.ranks, lambda members: GlooGroup(own, members, place.rank, timeout))
 
 
 @contextlib.contextmanager
-def _bounded(seconds: int, message: str) -> Iterator[None]:
+def _exit_after(seconds: int, message: str) -> Iterator[None]:
     """Ends the process if the block takes too long. It is for a call that cannot be interrupted, after the watchdog."""
 
     def give_up() -> None:

@@ -46,7 +46,7 @@ from torchtitan.observe.record import (
 )
 from torchtitan.recipe.summary import describe
 from torchtitan.redaction import public_values
-from torchtitan.runtime.attempt import cached_across_attempts
+from torchtitan.runtime.attempt_record import cached_across_attempts
 from torchtitan.runtime.device import device_name, faster_dtype, memory_use
 from torchtitan.training.job import Job
 from torchtitan.training.recovery import StartedJob

@@ -46,7 +46,7 @@ def begin_job(config: Config, world: World, attempt: SnapshotAttempt | None) -> 
 
 def _snapshots(config: Config, world: World, attempt: SnapshotAttempt) -> Iterator[tuple[Snapshot, StartingPoint]]:
     share_key(attempt.folder, world)
-    candidates = world.broadcast(attempt.held)
+    candidates = world.broadcast(attempt.complete_snapshots)
     saved = own_steps(config, world) if candidates else ()
     for held in candidates:
         if held.snapshot.step < max(saved, default=0):

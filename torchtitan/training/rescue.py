@@ -24,7 +24,7 @@ def save_snapshot(world: World, config: Config, attempt: SnapshotAttempt) -> Non
     watchdog = Watchdog(world, config, user_path(config.job.dump_folder), lambda: "saves")
     with watchdog.watching(), claim_checkpoints(config, world) as claim:
         share_key(attempt.folder, world)
-        held = world.broadcast(attempt.held)[0]
+        held = world.broadcast(attempt.complete_snapshots)[0]
         if held.snapshot.step <= max(own_steps(config, world), default=0):
             return
         opened, index = open_snapshot(attempt.folder, held, world)

@@ -99,7 +99,7 @@ def train(
             after_first_step=after_first_step,
             snapshots=snapshots,
         )
-        with watchdog.explaining():
+        with watchdog.diagnosing_collective_errors():
             return RunResult(run_steps(job, metrics, supervisor), RunRecord(dump.path))
 
 

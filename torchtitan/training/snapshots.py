@@ -11,7 +11,7 @@ from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.log import logger
 from torchtitan.observe.metrics.goodput import Goodput
-from torchtitan.runtime.attempt import mark_progress, mark_save_failed
+from torchtitan.runtime.attempt_record import mark_progress, mark_save_failed
 from torchtitan.training.job import Job
 from torchtitan.training.saving import Checkpoints
 

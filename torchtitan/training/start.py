@@ -16,7 +16,7 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.progress import advance
-from torchtitan.runtime.attempt import restart_count
+from torchtitan.runtime.attempt_record import restart_count
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.folders import LocalFolder

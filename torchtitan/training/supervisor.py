@@ -17,7 +17,7 @@ from torchtitan.observe.profiling.cycles import collect_and_log_cycles
 from torchtitan.observe.profiling.profiler import Profiler
 from torchtitan.optim.guard import StepGuard
 from torchtitan.progress import set_task
-from torchtitan.runtime.attempt import mark_first_step_done
+from torchtitan.runtime.attempt_record import mark_first_step_done
 from torchtitan.runtime.channel import NO_TIMEOUT
 from torchtitan.runtime.processes import StopRequest
 from torchtitan.training.agreement import Agreement, Vote

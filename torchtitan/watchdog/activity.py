@@ -24,11 +24,11 @@ class _Usage(NamedTuple):
 class Activity:
     """Watches the thread `thread` and this process's helpers, from another thread, in windows of `window` seconds."""
 
-    def __init__(self, window: float, waits_spin: bool, thread: int) -> None:
-        """With `waits_spin`, as on a GPU, a thread that waits keeps its core busy, so that is no sign of work."""
+    def __init__(self, window: float, busy_waits: bool, thread: int) -> None:
+        """With `busy_waits`, as on a GPU, a thread that waits keeps its core busy, so that is no sign of work."""
         self._window = window
         self._own_cpu: Callable[[], float] = lambda: 0.0
-        if not waits_spin:
+        if not busy_waits:
             self._own_cpu = _cpu_clock_of(thread)
         self._positions: object = None
         self.reset()

@@ -14,7 +14,7 @@ _WAIT_CODE: set[CodeType] = set()
 
 
 @contextlib.contextmanager
-def waits_declared() -> Iterator[None]:
+def traced_waits() -> Iterator[None]:
     """Gives every call of `Work.wait` a Python frame, by which another thread can see that its caller waits.
 
     The method is written in C++, and PyTorch's own pipelining and FSDP call it, so its callers cannot declare it.

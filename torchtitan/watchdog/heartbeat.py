@@ -111,7 +111,7 @@ class HeartbeatSampler:
         self.clock = 0.0
         self.advanced_at = 0.0  # the clock at the last sign of progress
         self._moved_at = 0.0  # the clock at the last change of `_position`
-        self._untimed_at = 0.0  # the clock when the train timeout last started afresh
+        self._timeout_started_at = 0.0  # the clock when the train timeout last started afresh
         self._elapsed = self._busy = 0.0
         self._waiting, self._position = False, _CodePosition()
         self._milestone: object = None
@@ -133,7 +133,7 @@ class HeartbeatSampler:
     def stalled_for(self) -> float:
         """The seconds spent in one collective or read. With a GPU any place counts, since the host may wait there."""
         waiting = self._waiting or self._probe is not None or self._phase() == "data"
-        return self.clock - max(self._moved_at, self._untimed_at) if waiting else 0.0
+        return self.clock - max(self._moved_at, self._timeout_started_at) if waiting else 0.0
 
     def sample(self, ignored: Collection[int | None]) -> None:
         """Looks at the training thread once. `ignored` are the ids of the watchdog's own threads."""
@@ -161,7 +161,7 @@ class HeartbeatSampler:
 
         timed = not (self.starting or paused) and phase in _TIMED_PHASES
         if reported or not timed:
-            self._untimed_at = self.clock
+            self._timeout_started_at = self.clock
         if timed:
             self._elapsed += tick
             # The host cannot see what its GPU waits for, so there only reading data counts as busy.
@@ -179,7 +179,7 @@ class HeartbeatSampler:
             phase=progress.with_task(self._phase()),
             collectives=self._position.collectives,
             waiting=self._waiting,
-            timed_for=self.clock - self._untimed_at,
+            timed_for=self.clock - self._timeout_started_at,
             elapsed=self._elapsed,
             busy=self._busy,
             probe=self._probe.times.milliseconds if self._probe else None,

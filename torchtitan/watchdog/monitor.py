@@ -30,7 +30,7 @@ from torchtitan.errors import RunError, StartAgain
 from torchtitan.log import logger
 from torchtitan.progress import set_task
 from torchtitan.redaction import without_secrets
-from torchtitan.runtime.attempt import fatal_error, fatal_status, mark_progress, report_to_launcher
+from torchtitan.runtime.attempt_record import fatal_error, fatal_status, mark_progress, report_to_launcher
 from torchtitan.runtime.compat import clone_store
 from torchtitan.runtime.processes import kill_tree
 from torchtitan.runtime.world import World
@@ -98,7 +98,7 @@ class Watchdog:
             thread.start()
         failure, status = None, 0
         try:
-            with compat.waits_declared(), self.explaining():
+            with compat.traced_waits(), self.diagnosing_collective_errors():
                 self._world.barrier()
                 yield self
                 set_task("finishing")
@@ -120,7 +120,7 @@ class Watchdog:
                 self._store.set(str(self._world.rank), self._last_beat(failure, status).encode())
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
+    def diagnosing_collective_errors(self) -> Iterator[None]:
         """Turns a broken collective into a verdict, before any clean-up can wait for the rank that broke it."""
         try:
             yield

@@ -81,7 +81,9 @@ def snapshots(world: World, trial: VerifyTrial, plant: bool) -> Finding:
     with node_folder(None, 0) as folder:
 
         def attempt(name: str, held: list[CompleteSnapshot]) -> SnapshotAttempt:
-            return SnapshotAttempt(name=name, config=config, folder=folder, launched=time.time(), held=held)
+            return SnapshotAttempt(
+                name=name, config=config, folder=folder, launched=time.time(), complete_snapshots=held
+            )
 
         with (
             open_checkpoints(job) as checkpoints,

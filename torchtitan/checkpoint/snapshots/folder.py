@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.attempt import AttemptRecord
+from torchtitan.runtime.attempt_record import AttemptRecord
 from torchtitan.runtime.machine import host_memory
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.locations import user_path

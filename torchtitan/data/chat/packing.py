@@ -16,7 +16,7 @@ from torchtitan.data.tokens.folder_reader import manifests_of
 from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
 from torchtitan.progress import advance
-from torchtitan.runtime.attempt import cached_across_attempts
+from torchtitan.runtime.attempt_record import cached_across_attempts
 from torchtitan.storage.files import digest_of
 
 # The conversations that begin within so many windows of tokens are packed together. Saved positions depend on it.
