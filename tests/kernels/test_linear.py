@@ -84,6 +84,22 @@ def test_projections_match_separate_linears(matmul, dtype, tolerance):
         assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
 
 
+@pytest.mark.parametrize("frozen", [{1}, {0, 1, 2}], ids=str)
+@pytest.mark.parametrize("matmul", [Matmul(fuse=True), Matmul(use_native=True, fuse=True)], ids=str)
+def test_no_gradient_is_computed_for_a_frozen_projection(matmul, frozen):
+    torch.manual_seed(0)
+    linears, x = [Linear(24, 8, matmul) for _ in range(3)], torch.randn(40, 24, requires_grad=True)
+    for index, linear in enumerate(linears):
+        torch.nn.init.normal_(linear.weight).requires_grad_(index not in frozen)
+    outputs, grads = matmul.project(x, *linears), torch.randn(3, 40, 8)
+    with torch.no_grad():
+        _, grad_x, *grad_weights = outputs[0].grad_fn.apply(*grads)
+    expected = sum(grad @ linear.weight for grad, linear in zip(grads, linears, strict=True))
+    torch.testing.assert_close(grad_x, expected, atol=1e-4, rtol=1e-5)
+    for index, (found, grad) in enumerate(zip(grad_weights, grads, strict=True)):
+        torch.testing.assert_close(found, None if index in frozen else grad.T @ x, atol=1e-4, rtol=1e-5)
+
+
 def test_a_replaced_linear_computes_its_own_output():
     matmul = Matmul(fuse=True)
     ours, other, x = Linear(8, 8, matmul), torch.nn.Linear(8, 8), torch.randn(64, 8)

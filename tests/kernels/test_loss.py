@@ -111,3 +111,12 @@ def test_the_z_loss_joins_the_gradients_but_not_the_value(name, shift):
     assert (found.item(), z_loss.total.item()) == pytest.approx((plain.item(), term.item()), rel=1e-5)
     for ours, theirs in zip(*(torch.autograd.grad(total, inputs) for total in (found, plain + term)), strict=True):
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
+
+
+def test_no_gradient_is_computed_for_a_frozen_head(monkeypatch):
+    torch.manual_seed(0)
+    hidden, weight, labels = torch.randn(21, 12, requires_grad=True), torch.randn(50, 12), torch.randint(50, (21,))
+    monkeypatch.setattr(Matmul, "add_mm", lambda *_: pytest.fail("The weight's gradient was computed."))
+    totals = ChunkedLoss(Matmul(), chunk_rows=8)(hidden, weight, labels), cross_entropy(hidden @ weight.T, labels)
+    assert totals[0].grad_fn.saved_tensors[1] is None
+    torch.testing.assert_close(*(torch.autograd.grad(total, hidden) for total in totals))

@@ -1,4 +1,4 @@
-"""A plugin of layer specs with a mixer that declares no rules, other kinds of experts, and frozen parameters."""
+"""A plugin of layer specs with a mixer that has a buffer and no rules, other kinds of experts, and frozen parameters."""
 
 from dataclasses import dataclass, replace
 
@@ -32,9 +32,10 @@ class ShiftModule(nn.Module):
         super().__init__()
         self.gain = nn.Parameter(torch.empty(dim))
         self.out = Linear(dim, dim, kernels.matmul)
+        self.register_buffer("share", torch.rand(dim))
 
     def forward(self, x, inputs):
-        return self.out(x + self.gain * x.roll(1, 1).masked_fill(inputs.document_starts[..., None], 0))
+        return self.out(self.share * x + self.gain * x.roll(1, 1).masked_fill(inputs.document_starts[..., None], 0))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.checkpoint.foreign_models import refusal as command_refusal
 from tests.helpers import ROOT, case_id, ranks_of, tiny
+from tests.jobs import finish, refusal, tensors_at
 from torchtitan import Init, InputError, ParamSpec
 from torchtitan.checkpoint.interop.hf_config import architecture_for
 from torchtitan.config.keys import PLUGIN_KEYS
@@ -36,6 +38,7 @@ def plugin():
     runpy.run_path(str(GPT2["plugins"]))
     yield runpy.run_path(str(PLUGIN))
     del FAMILIES["new_layers"]
+    FAMILIES.pop("normed_mlp", None)
     PLUGIN_KEYS.clear()
     PLUGIN_KEYS.update(keys)
 
@@ -117,10 +120,82 @@ def test_a_mixer_is_refused_by_name_where_it_has_no_rule():
             shape_of(**SHIFT, **{degree: 2})
     shape = shape_of(**SHIFT, tp=2, split_attention="0,2")
     with pytest.raises(InputError, match="the Shift of layer 1 has no rule for the cache"):
-        describe(shape).check_cache()
+        describe(shape).check_cache("")
     with pytest.raises(InputError, match="is a new_layers with Shift layers"):
         architecture_for(shape)
     assert not describe(shape).supports_prefix_trees and describe(shape_of(**NEW)).supports_prefix_trees
+
+
+@pytest.mark.parametrize(("degree", "rule"), [("tp", "tensor"), ("cp", "context")])
+def test_training_without_a_rule_ends_with_status_2(tmp_path, degree, rule):
+    assert f"the Shift of layer 1 has no rule for {rule} parallelism" in refusal(tmp_path, **SHIFT, **{degree: 2})
+
+
+def test_a_mixers_buffer_is_saved_and_generating_without_a_rule_ends_with_status_2(tmp_path, capsys):
+    finish(tmp_path, **SHIFT, steps=2, dataset="sample", model__vocab_size=None)
+    assert tensors_at(tmp_path, 2)["layers.1.attention.share"].std() > 0.1
+    words = f"--checkpoint={tmp_path}/checkpoint/step-2", f"--job.plugins={PLUGIN}", "--job.device=cpu", "--prompt=The"
+    assert "the Shift of layer 1 has no rule for the cache" in command_refusal(capsys, "generate", *words)
+
+
+def test_a_mixers_buffer_has_values_that_follow_the_seed():
+    first, again, other = (build_module(shape_of(**SHIFT), seed=seed).layers["1"].attention for seed in (0, 0, 1))
+    assert torch.equal(first.share, again.share) and not torch.equal(first.share, other.share)
+    assert all(weight.is_meta for weight in first.parameters())
+
+
+@pytest.mark.parametrize(("case", "is_unknown"), [(NEW, False), (SHIFT, True), (GPT2, True)])
+def test_only_a_mixer_that_says_so_goes_without_the_safeguards(case, is_unknown):
+    recipe = check_recipe(tiny(**case, precision="bfloat16", recompute="none"), 1)
+    assert recipe.needs_fsdp == recipe.description.may_draw_random_numbers == is_unknown
+
+
+def test_a_changed_role_leaves_a_linear_a_linear(monkeypatch):
+    shape = shape_of(**NEW)
+    monkeypatch.setattr(type(shape), "configure_parameter", lambda self, name, param: replace(param, role="other"))
+    description = describe(shape, depth_init=False)  # which nothing has read yet
+    unit = description.unit_of("layers.0.feed_forward")
+    assert description.params_of(unit)["w2.weight"].role == "other"
+    assert set(description.linears(unit, 0)) == {"w1", "w3"} and description.linears(unit, 1) == ("w2",)
+
+
+@pytest.mark.parametrize("change", [{"shape": (3, 3)}, {"tp_dim": 1}, {"routed": True}, {"tied_to": "w"}], ids=str)
+def test_configure_parameter_cannot_change_how_the_module_is_built(monkeypatch, change):
+    shape = shape_of(**NEW)
+    monkeypatch.setattr(
+        type(shape),
+        "configure_parameter",
+        lambda self, name, param: replace(param, **change) if "wq" in name else param,
+    )
+    with pytest.raises(InputError, match=f"cannot change `{next(iter(change))}` of layers.0.attention.wq.weight"):
+        build_module(shape)
+
+
+@pytest.mark.parametrize("tied_to", ["gain", "layers.1.attention.gain", None])
+def test_a_tie_in_a_mixer_is_refused_whether_declared_or_not(monkeypatch, tied_to):
+    shape = shape_of(**SHIFT)
+    mixer = type(shape.spec.layers[1].attention)
+    tensors, build = mixer.tensors, mixer.module
+
+    def with_twin(*args):
+        params = tensors(*args)
+        return params | {"twin": replace(params["gain"], tied_to=tied_to)}
+
+    def build_with_twin(*args):
+        module = build(*args)
+        module.twin = module.gain
+        return module
+
+    monkeypatch.setattr(mixer, "tensors", with_twin)
+    monkeypatch.setattr(mixer, "module", build_with_twin)
+    with pytest.raises(InputError, match=r"layers.1.attention.twin is tied to another parameter"):
+        build_module(shape)
+
+
+def test_a_projection_norm_in_a_hand_written_mlp_spans_the_ranks():
+    config = tiny(plugins=PLUGIN.with_name("normed_mlp.py"), model__name="normed_mlp", layers=1, tp=2, steps=1)
+    (reference,) = run_ranks(1, "cpu", trace, one_process(config))
+    assert (result := compare(reference, run_ranks(2, "cpu", trace, config))).ok, str(result)
 
 
 def test_an_export_is_refused_for_experts_that_no_architecture_has():

@@ -12,7 +12,8 @@ from tests.parallel.cases import CUSTOM, custom_family  # noqa: F401
 from tests.parity import each
 from torchtitan import InputError
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.models.objective import LossTerm, Objective
+from torchtitan.models.layers.router import PADDING
+from torchtitan.models.objective import HiddenStateLoss, LossTerm, Objective, TokenCounts
 from torchtitan.training.job import build_job
 from torchtitan.verify.comparison import Trace, TracedShard, compare
 from torchtitan.verify.trace import trace_job
@@ -83,3 +84,17 @@ def test_a_repeated_name_or_an_unknown_field_is_refused(name, fields, message):
     term.name, term.fields = name, fields
     with pytest.raises(InputError, match=message):
         Objective(mock.Mock(), torch.device("cpu"), ("tokens", "labels")).add(term)
+
+
+def test_a_hidden_state_loss_sees_padding_as_any_ignored_label():
+    labels, mesh = torch.tensor([[5, -100, PADDING]]), mock.Mock(size=lambda: 1, get_local_rank=lambda: 0)
+    term, balancer = HiddenStateLoss(), LossTerm()
+    term.name, balancer.name, balancer.begin = "probe", "balance", mock.Mock()
+    term.count, term.summed, balancer.count = (mock.Mock(return_value=torch.ones(())) for _ in range(3))
+    objective = Objective(mock.Mock(tp=mesh, dp_cp=mesh), torch.device("cpu"), ("labels",))
+    objective.add_hidden_state_losses([term], [], [])
+    objective.add(balancer)
+    objective.begin([mock.Mock(labels=labels)], TokenCounts(labels=1, local_labels=1, tokens=3, is_masked=True))
+    term.add_to(torch.zeros(1, 3, 4), {"labels": labels})
+    assert term.count.call_args.args[0].tolist() == term.summed.call_args.args[1].tolist() == [[5, -100, -100]]
+    assert balancer.count.call_args.args[0].tolist() == [[5, -100, PADDING]]

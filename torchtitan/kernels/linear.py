@@ -82,12 +82,18 @@ class Matmul:
             self.add_mm(total, left, right)
         return total
 
-    def gradients(self, grads: list[Tensor], x: Tensor, weights: list[Tensor]) -> list[Tensor]:
-        """Returns the gradients of `side_by_side`: that of x, and then that of each weight."""
+    def gradients(self, grads: list[Tensor], x: Tensor, weights: list[Tensor], wanted: list[Tensor]) -> list[Tensor]:
+        """Returns the gradients of `side_by_side`: that of x, and then a weight's for each of `grads` in `wanted`."""
         if self._is_native(x):
-            count = len(grads)
-            return native.matmuls([*grads, *(g.T for g in grads)], [*weights, *[x] * count], [count, *[1] * count])
-        return [self.summed(grads, weights), *(self.mm(grad.T, x) for grad in grads)]
+            count = len(wanted)
+            lefts, rights = [*grads, *(grad.T for grad in wanted)], [*weights, *[x] * count]
+            return native.matmuls(lefts, rights, [len(grads), *[1] * count])
+        return [self.summed(grads, weights), *(self.mm(grad.T, x) for grad in wanted)]
+
+
+def needs_gradient(ctx: Any, index: int) -> bool:
+    """Returns whether an autograd function must compute that input's gradient. The compiler prunes unused ones."""
+    return torch.compiler.is_compiling() or ctx.needs_input_grad[index]
 
 
 def _projected(matmul: Matmul, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -108,7 +114,11 @@ class _Projections(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         rows, flat = x.reshape(-1, x.size(-1)), [grad.reshape(-1, grad.size(-1)) for grad in grads]
-        grad_x, *grad_weights = ctx.matmul.gradients(flat, rows, weights)
+        trained = [index for index in range(len(weights)) if needs_gradient(ctx, 2 + index)]
+        grad_x, *computed = ctx.matmul.gradients(flat, rows, weights, [flat[index] for index in trained])
+        grad_weights: list[Tensor | None] = [None] * len(weights)
+        for index, grad in zip(trained, computed, strict=True):
+            grad_weights[index] = grad
         return None, grad_x.view(x.shape), *grad_weights
 
 

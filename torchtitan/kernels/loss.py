@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.kernels.linear import Matmul
+from torchtitan.kernels.linear import Matmul, needs_gradient
 from torchtitan.kernels.native import rows as native
 from torchtitan.kernels.options import chunk_rows
 
@@ -129,8 +129,10 @@ class ChunkedLoss:
             return _GradientsInForward.apply(hidden, weight, labels, self)
         return self.sweep(hidden, weight, labels, None)
 
-    def sweep(self, hidden: Tensor, weight: Tensor, labels: Tensor, grads: tuple[Tensor, Tensor] | None) -> Tensor:
-        """Returns the loss. The gradient of `hidden` goes to `grads[0]`, and `grads[1]` gains that of `weight`."""
+    def sweep(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, grads: tuple[Tensor, Tensor | None] | None
+    ) -> Tensor:
+        """Returns the loss. The gradient of `hidden` goes to `grads[0]`, and any `grads[1]` gains that of `weight`."""
         vocab = len(weight)
         rows = self.chunk_rows or self._rows(vocab, hidden.device)
         counted = labels != IGNORE
@@ -157,7 +159,8 @@ class ChunkedLoss:
                 if slope is not None:
                     logits *= slope
                 grads[0][chunk] = self.matmul.mm(logits, weight)
-                self.matmul.add_mm(grads[1], logits.T, hidden[chunk])
+                if grads[1] is not None:
+                    self.matmul.add_mm(grads[1], logits.T, hidden[chunk])
             del logits  # before the next chunk is made
         return torch.cat(losses).sum()
 
@@ -183,15 +186,16 @@ class _GradientsInForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, loss: ChunkedLoss) -> Tensor:
         wide = torch.promote_types(weight.dtype, torch.float32)
-        grads = torch.empty_like(hidden), torch.zeros_like(weight, dtype=wide)
-        total = loss.sweep(hidden, weight, labels, grads)
-        ctx.save_for_backward(grads[0], grads[1].to(weight.dtype))
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=wide) if needs_gradient(ctx, 1) else None
+        total = loss.sweep(hidden, weight, labels, (grad_hidden, grad_weight))
+        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype))
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return _scaled(grad_hidden, grad), _scaled(grad_weight, grad), None, None
+        return _scaled(grad_hidden, grad), None if grad_weight is None else _scaled(grad_weight, grad), None, None
 
 
 def _scaled(tensor: Tensor, factor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.wrappable import Wrappable
+from torchtitan.models.init import only_parameters_on_meta
 from torchtitan.models.layers.cache import GenerationCache
 from torchtitan.models.layers.head import Head
 from torchtitan.models.layers.mlp import FeedForward, MoE
@@ -110,6 +111,17 @@ class Decoder(nn.Module):
         return x if self.output is None else self.output(x, labels, scoring, at)
 
 
-def meta_decoder(spec: DecoderSpec, kernels: Kernels, dropout: float) -> Decoder:
+def meta_decoder(spec: DecoderSpec, kernels: Kernels, dropout: float, seed: int = 0) -> Decoder:
+    """Builds the decoder with its parameters on the meta device. `seed` is for a mixer's random buffers."""
     with torch.device("meta"):
-        return Decoder(spec, kernels, dropout)
+        model = Decoder(spec, kernels, dropout)
+    blocks = zip(spec.layers, model.layers.values(), strict=True)
+    if with_buffers := [(layer, block) for layer, block in blocks if _has_buffers(block.get_submodule("attention"))]:
+        with only_parameters_on_meta(seed):  # a buffer on the meta device has no values
+            for layer, block in with_buffers:
+                block.attention = layer.attention.module(spec.dim, kernels, dropout)
+    return model
+
+
+def _has_buffers(module: nn.Module) -> bool:
+    return next(module.buffers(), None) is not None

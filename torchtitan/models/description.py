@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,8 +13,8 @@ from torchtitan.errors import InputError, shown
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import ModelShape
-from torchtitan.models.specs.decoder import DecoderSpec, StageUnit
-from torchtitan.models.specs.mixer import Mixer
+from torchtitan.models.specs.decoder import HEAD, DecoderSpec, StageUnit
+from torchtitan.models.specs.mixer import MixerRules
 from torchtitan.models.specs.mlp import RouterSpec
 from torchtitan.models.specs.params import Params
 
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     # From the last stage, its input, the positions and the labels to the scores that `kernels/score.py` describes.
     ScoreFunction = Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]
 
+# The fields of a `ParamSpec` that state how the module is built, which `configure_parameter` therefore cannot change.
+_FIXED_FIELDS = ("shape", "tp_dim", "routed", "tied_to")
+
 
 class ModelDescription(ABC):
     """A model's parameters, stage units and cost, and the way to build and call its module."""
@@ -36,11 +39,6 @@ class ModelDescription(ABC):
     blocks: str  # the path of the ModuleDict that holds the blocks by their layers' indices
     cost: ModelCost
     spec: DecoderSpec | None = None  # import and export need it
-
-    # Whether the description is only a claim about the module, which start-up must test before a layout relies on it.
-    needs_probing = False
-    may_reread_weights = False  # in the backward pass, as under an activation checkpoint of the module's own
-    may_draw_random_numbers = False  # other than for `model.dropout`
 
     @abstractmethod
     def _declared_params(self) -> Params:
@@ -61,16 +59,23 @@ class ModelDescription(ABC):
         """Returns a function that scores the labels with the last stage. It may remember the stages that it sees."""
 
     @functools.cached_property
+    def _declared(self) -> Params:
+        return self._declared_params()
+
+    @functools.cached_property
     def params(self) -> Params:
         """Every name of a parameter, in the model's order. A tied one trains as the one that it is tied to."""
-        declared = self._declared_params()
+        declared = self._declared
         params = {
             name: param if param.tied_to else self.shape.configure_parameter(name, param)
             for name, param in declared.items()
         }
         for name, param in declared.items():
-            if params[name].tied_to != param.tied_to:
-                raise InputError(f"{self._setting}: configure_parameter cannot tie {name}. Only the module can.")
+            for field in _FIXED_FIELDS:
+                if getattr(params[name], field) != getattr(param, field):
+                    raise InputError(
+                        f"{self._setting}: configure_parameter cannot change `{field}` of {name}. Only the module can."
+                    )
             if param.tied_to:
                 params[name] = replace(params[param.tied_to], role=param.role, tied_to=param.tied_to)
         return params
@@ -94,7 +99,7 @@ class ModelDescription(ABC):
         """The number of frozen weights that one token is multiplied by."""
         count = 0
         for name, param in self.params.items():
-            if param.trainable or not (param.is_matrix or param.role in ("router", "head")):
+            if param.trainable or self._declared[name].role not in ("matrix", "expert", "router", "head"):
                 continue
             if param.routed and (layer := self.layer_of(name)) is not None:
                 count += param.numel // param.shape[0] * self.cost.layers[layer].top_k
@@ -148,16 +153,25 @@ class ModelDescription(ABC):
 
     def linears(self, unit: StageUnit, tp_dim: int) -> tuple[str, ...]:
         """Returns the paths in that module of the linears whose outputs (0) or inputs (1) tensor parallelism splits."""
-        params = self.params_of(unit).items()
+        # The declared role says what the module is. The one from `configure_parameter` only says how it trains.
+        params = ((name, self._declared[f"{unit.module}.{name}"]) for name in self.params_of(unit))
         paths = (name.rpartition(".")[0] for name, each in params if each.role == "matrix" and each.tp_dim == tp_dim)
         return tuple(filter(None, paths))
 
-    def _mixers(self) -> Iterator[tuple[int | None, Mixer]]:
+    def _mixers(self) -> Iterator[tuple[int | None, MixerRules]]:
         return ((unit.layer, unit.mixer) for unit in self.units if unit.mixer)
 
     @property
     def supports_prefix_trees(self) -> bool:
         return all(mixer.supports_prefix_trees for _, mixer in self._mixers())
+
+    @functools.cached_property
+    def may_reread_weights(self) -> bool:
+        return any(mixer.may_reread_weights for _, mixer in self._mixers())
+
+    @functools.cached_property
+    def may_draw_random_numbers(self) -> bool:
+        return any(mixer.may_draw_random_numbers for _, mixer in self._mixers())
 
     def check_parallelism(self, settings: ParallelismConfig) -> None:
         """Raises `InputError` if a mixer has no rule for the tensor or context parallelism that it would be under."""
@@ -197,13 +211,25 @@ class _DecoderDescription(ModelDescription):
         self.units, self.blocks, self.cost = self.spec.units, "layers", self.spec.cost
 
     def _declared_params(self) -> Params:
-        return self.spec.tensors(self._depth_init, with_tied=True)
+        params = self.spec.tensors(self._depth_init, with_tied=True)
+        self._refuse_ties(name for name, param in params.items() if param.tied_to)
+        return params
+
+    def _refuse_ties(self, second_names: Iterable[str]) -> None:
+        for name in second_names:
+            if name != HEAD:
+                raise InputError(
+                    f"{self._setting}: {name} is tied to another parameter, but only the head can be, by "
+                    "model.tie_embeddings. Give it values of its own, or use the one parameter twice in `forward`."
+                )
 
     def build(self, kernels: Kernels, dropout: float, seed: int) -> nn.Module:
         from torchtitan.models.decoder import meta_decoder
 
-        model = meta_decoder(self.spec, kernels, dropout)
-        self._check_shapes({name: each.shape for name, each in model.named_parameters(remove_duplicate=False)})
+        model = meta_decoder(self.spec, kernels, dropout, seed)
+        built = {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
+        self._check_shapes(built)
+        self._refuse_ties(sorted(built.keys() - dict(model.named_parameters()).keys()))
         return model
 
     def _check_shapes(self, built: Mapping[str, tuple[int, ...]]) -> None:

@@ -51,7 +51,10 @@ class Family:
 
     @property
     def has_specs(self) -> bool:
-        """Whether the options turn into layer specs, which give them the meaning that they have in other families."""
+        """Whether the options turn into layer specs, which give them the meaning that they have in other families.
+
+        Otherwise the module is hand-written, and its description is a claim that start-up must test.
+        """
         return self.describe is describe_decoder
 
     @property

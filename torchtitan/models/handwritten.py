@@ -18,12 +18,13 @@ from torchtitan.layout.model_cost import LayerCost, MixerCost, ModelCost
 from torchtitan.models import families
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.family import Family, Flavor
+from torchtitan.models.init import only_parameters_on_meta
 from torchtitan.models.layers.cache import GenerationCache, LayerCache
 from torchtitan.models.layers.head import Head, at_positions
 from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.shape import ModelShape
 from torchtitan.models.specs.decoder import StageUnit
-from torchtitan.models.specs.mixer import Mixer
+from torchtitan.models.specs.mixer import MixerRules
 from torchtitan.models.specs.params import Init, Params, ParamSpec, Role
 
 _FLOP_COUNTS = ("block_matrix_size", "block_flops", "head_flops", "flops_per_token")
@@ -91,27 +92,10 @@ def register_model(
     families.add(family)
 
 
-@dataclass(frozen=True)
-class _HandwrittenAttention(Mixer):
+class _HandwrittenAttention(MixerRules):
     """A sublayer that mixes tokens by calling its attribute `attend`. Start-up's probes test that it does no more."""
 
-    description: "_HandwrittenDescription"
-    layer: int
-
     supports_tensor_parallel = supports_context_parallel = supports_cache = True
-
-    def tensors(self, dim: int, output_std: float) -> Params:
-        return self.description.params_of(self._unit)
-
-    def cost(self, dim: int) -> MixerCost:
-        return self.description.cost.layers[self.layer].mixer
-
-    def module(self, dim: int, kernels: Kernels, dropout: float) -> nn.Module:
-        return self.description.build(kernels, dropout, seed=0).get_submodule(self._unit.module)
-
-    @property
-    def _unit(self) -> StageUnit:
-        return next(unit for unit in self.description.units if unit.mixer is self)
 
     def apply_context_parallel(self, module: nn.Module, context: Any) -> None:
         self.set_attention(module, context.attention)
@@ -123,8 +107,6 @@ class _HandwrittenAttention(Mixer):
 
 class _HandwrittenDescription(ModelDescription):
     """Everything here is read from the plan, and from a copy of the module on the meta device."""
-
-    needs_probing = may_reread_weights = may_draw_random_numbers = True
 
     def __init__(
         self, build: Builder, init: Initialiser, plan: ShardingPlan, shape: ModelShape, depth_init: bool
@@ -167,7 +149,7 @@ class _HandwrittenDescription(ModelDescription):
         yield StageUnit("tok_embeddings", "embedding", plan.embedding, embeddings)
         for layer in (int(key) for key, _ in self._blocks()):
             first, second = paths(layer, plan.attention), paths(layer, plan.mlp)
-            mixer = _HandwrittenAttention(self, layer)
+            mixer = _HandwrittenAttention()
             yield StageUnit(f"layers.{layer}.attention", "mixer", first[0], first, layer, mixer, plan.attention.project)
             yield StageUnit(
                 f"layers.{layer}.feed_forward", "mlp", second[0], second, layer, projection=plan.mlp.project
@@ -259,10 +241,7 @@ class _HandwrittenDescription(ModelDescription):
         if next(self._model.buffers(), None) is None:
             with torch.device("meta"):
                 return self._build(self.shape, kernels, dropout)
-        # Buffers need their values, so only the parameters go to the meta device, each as soon as it is made.
-        hook: Any = _to_meta
-        with nn.modules.module.register_module_parameter_registration_hook(hook), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with only_parameters_on_meta(seed):
             return self._build(self.shape, kernels, dropout)
 
     def logits_at(
@@ -296,10 +275,6 @@ class _HandwrittenDescription(ModelDescription):
 
 def _matrix_elements(module: nn.Module | None) -> int:
     return 0 if module is None else sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
-
-
-def _to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
-    return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
 def _attend_with_cache(

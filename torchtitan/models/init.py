@@ -1,11 +1,15 @@
 """Initial weights as a function of the seed, the parameter's name and the position in it."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from torchtitan.models.specs.params import Init
 from torchtitan.progress import advance
@@ -106,3 +110,16 @@ def _sample(generator: np.random.Generator, init: Init, values: np.ndarray) -> N
             outside = outside[np.abs(again) > bound]
     values *= np.float32(init.std)
     values += np.float32(init.mean)  # even a mean of 0 changes bits, those of -0.0
+
+
+@contextlib.contextmanager
+def only_parameters_on_meta(seed: int) -> Iterator[None]:
+    """Moves each parameter to the meta device as it is made. Buffers get their values, random ones from `seed`."""
+    hook: Any = _to_meta
+    with nn.modules.module.register_module_parameter_registration_hook(hook), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)

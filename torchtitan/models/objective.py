@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.errors import InputError, either, shown
-from torchtitan.kernels.loss import ZLoss
+from torchtitan.kernels.loss import IGNORE, ZLoss
 from torchtitan.models.layers.head import Head
-from torchtitan.models.layers.router import WithGradient
+from torchtitan.models.layers.router import PADDING, WithGradient
 from torchtitan.runtime.mesh import Meshes
 
 LazyMetrics = Callable[[], dict[str, float]]  # calling it waits for the device
@@ -48,6 +48,10 @@ class LossTerm:
     def count(self, *fields: Tensor) -> Tensor:
         """Counts the term's tokens in this rank's part of one batch. Each field is [batch, seq]."""
         raise NotImplementedError
+
+    def read_field(self, name: str, values: Tensor) -> Tensor:
+        """Returns a field of the batch as the term is to see it."""
+        return values
 
     def known_count(self, counts: TokenCounts) -> int | None:
         """Returns the whole step's count if the host knows it, which spares `count` and an all-reduce."""
@@ -118,6 +122,10 @@ class HiddenStateLoss(LossTerm):
         """Returns the loss, summed over the tokens that `count` counts. `hidden` is [batch, seq, dim]."""
         raise NotImplementedError
 
+    def read_field(self, name: str, values: Tensor) -> Tensor:
+        """Only routers tell padding from the other tokens that do not count, so all their labels read as `IGNORE`."""
+        return values.where(values != PADDING, IGNORE) if name == "labels" else values
+
     def prepare(self, tp: DeviceMesh, device: torch.device) -> None:
         self._tp = tp
         self._scale, self._total = torch.zeros((), device=device), torch.zeros((), device=device)
@@ -130,7 +138,8 @@ class HiddenStateLoss(LossTerm):
         """Returns `hidden`, whose backward pass now also brings in the term's gradient, on any pipeline stage."""
         # Under tensor parallelism, `hidden` is one slice of the sequence.
         length = hidden.size(1)
-        fields = (microbatch[name].narrow(1, self._tp.get_local_rank() * length, length) for name in self.fields)
+        start = self._tp.get_local_rank() * length
+        fields = (self.read_field(name, microbatch[name].narrow(1, start, length)) for name in self.fields)
         loss = self.summed(hidden, *fields).float()
         self._total += loss.detach()
         return WithGradient.apply(hidden, loss, self._scale)
@@ -238,7 +247,7 @@ class Objective:
 
 
 def _local_count(term: LossTerm, batches: Sequence[Any]) -> Tensor:
-    counts = [term.count(*(getattr(batch, field) for field in term.fields)) for batch in batches]
+    counts = [term.count(*(term.read_field(name, getattr(batch, name)) for name in term.fields)) for batch in batches]
     return torch.stack(counts).sum()
 
 

@@ -1,4 +1,4 @@
-"""The gradient norm of the whole model, however it is is_sharded over the ranks."""
+"""The gradient norm of the whole model, however it is sharded over the ranks."""
 
 from collections.abc import Iterable
 

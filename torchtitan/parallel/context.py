@@ -174,8 +174,6 @@ class ContextParallelInfo(NamedTuple):
     """What a mixer's rule for context parallelism is given."""
 
     group: dist.ProcessGroup
-    rank: int
-    size: int
     head_tail: bool  # whether rank r of n holds chunks r and 2n - 1 - r of the sequence, and not just chunk r of n
     attention: _ContextParallel  # an attention back end that sees the keys and values of all ranks
 
@@ -188,7 +186,7 @@ def apply_context_parallel(
     backend: AttentionBackend,
 ) -> None:
     shard, attention = SequenceShard.of(mesh, settings), _ContextParallel(mesh, settings, backend)
-    info = ContextParallelInfo(mesh.get_group(), shard.rank, shard.size, shard.head_tail, attention)
+    info = ContextParallelInfo(mesh.get_group(), shard.head_tail, attention)
     for unit, module in units_of(model, description, "mixer"):
         assert unit.mixer is not None
         unit.mixer.apply_context_parallel(module, info)

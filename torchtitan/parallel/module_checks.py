@@ -17,7 +17,7 @@ from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.log import logger
 from torchtitan.models.build import build_module
 from torchtitan.models.description import ModelDescription
-from torchtitan.models.families import describe
+from torchtitan.models.families import describe, family_of
 from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.shape import ModelShape
 from torchtitan.parallel.module_probe import PROBE_LENGTH, ModuleProbe, TokenwiseAttention, UnsuitedModule, differ
@@ -40,9 +40,9 @@ def check_module(
 
     `uses_fsdp` is for a job that has FSDP even on one rank.
     """
-    description = describe(shape)
-    if not description.needs_probing:
+    if family_of(shape).has_specs:
         return
+    description = describe(shape)
     try:
         _check_parameters(build_module(shape), description, layout, pipeline, uses_fsdp or layout.ranks > 1)
         if document_masking and (part := ModuleProbe(shape, device, masking=True).mixing_documents()):
@@ -63,7 +63,7 @@ def check_module(
 
 def check_parameters_are_used(shape: ModelShape, device: torch.device, seq_len: int) -> None:
     """Raises `InputError` if the family is a plugin's module with a trainable parameter that it never reads."""
-    if not describe(shape).needs_probing:
+    if family_of(shape).has_specs:
         return
     probe = ModuleProbe(shape, device)
     # A short text may miss one that only some tokens or positions use, such as an expert.
@@ -77,7 +77,7 @@ def check_parameters_are_used(shape: ModelShape, device: torch.device, seq_len: 
 
 def suits_the_cache(shape: ModelShape, device: torch.device) -> bool:
     """Returns whether the model can generate from the keys and values of one call to `attend` in each block."""
-    if not describe(shape).needs_probing:
+    if family_of(shape).has_specs:
         return True
     probe, backend = ModuleProbe(shape, device), TokenwiseAttention()
     lacking = not all(hasattr(module, "attend") for _, module in probe.sublayers("mixer"))

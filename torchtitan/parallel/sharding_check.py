@@ -8,6 +8,7 @@ from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import RunError
 from torchtitan.layout.degrees import Layout
 from torchtitan.models.description import ModelDescription
+from torchtitan.models.families import family_of
 from torchtitan.parallel.tensor import is_split
 from torchtitan.runtime.shards import shard_count
 
@@ -43,4 +44,4 @@ def _should_be_split(name: str, description: ModelDescription, settings: Paralle
     if unit is not None and not is_split(unit, settings):
         return False
     # Where placements were inferred and not declared, a matrix that they leave whole may have been missed.
-    return param.tp_dim is not None or (description.needs_probing and len(param.shape) > 1)
+    return param.tp_dim is not None or (len(param.shape) > 1 and not family_of(description.shape).has_specs)

@@ -19,6 +19,7 @@ from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.layers.head import Head
 from torchtitan.models.layers.mlp import MoE
+from torchtitan.models.layers.norm import split_projection_norms
 from torchtitan.models.specs.decoder import StageUnit
 from torchtitan.parallel.async_tp import all_reduce, overlap_sublayer
 from torchtitan.parallel.parts import blocks_of, module_at, substitute_weights, units_of
@@ -117,9 +118,11 @@ def _split_sublayer(
         linear = module_at(module, name)
         if getattr(linear, "bias", None) is not None:
             _share_bias(linear, mesh.size())
+    sum_over_ranks = functools.partial(all_reduce, operation="sum", group=mesh.get_group().group_name)
     if unit.mixer is not None:
-        sum_over_ranks = functools.partial(all_reduce, operation="sum", group=mesh.get_group().group_name)
         unit.mixer.apply_tensor_parallel(module, sum_over_ranks)
+    else:
+        split_projection_norms(module, sum_over_ranks, "tensor_parallel_mlp_layers")
     if overlap:
         overlap_sublayer(module, unit, description, mesh)
         if unit.projection:

@@ -1,5 +1,6 @@
 """Makes a job small enough for one process to check, without changing how its layout divides it."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple
 from torchtitan.config.keys import KEYS, flatten, replace
 from torchtitan.config.schema import Config
 from torchtitan.config.support import unsupported_keys
-from torchtitan.errors import shown
+from torchtitan.errors import InputError, shown
 from torchtitan.formula.auto import COMPILE, MODE, OPTION, resolve_auto
 from torchtitan.formula.device import local_memory
 from torchtitan.layout.degrees import divisors, sequence_multiple
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import describe
+from torchtitan.models.families.deepseek_v3 import DeepSeekV3
 from torchtitan.models.shape import key_of
 from torchtitan.recipe.resolve import Recipe, check_recipe, runnable_recipe
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE
@@ -64,12 +66,28 @@ def plan_trial(
     recipe = check_recipe(config, ranks, tokenizer_size)
     phased = bool(config.phases)
     recipe = recipe.largest_phase
-    config = replace(recipe.config, WITHOUT_TIMELINE)  # with the model that an initial checkpoint implies
-    float8 = as_configured and bool(config.model.converters)
     small = _SmallSizes(dim=64, head_dim=8, ffn_hidden_dim=128, seq_len=128)
     if as_configured:  # The heads' size chooses the attention kernel, and each context-parallel chunk fills a tile.
         tiles = max(4, 2 * recipe.layout.cp)
         small = _SmallSizes(dim=256, head_dim=recipe.shape.head_dim, ffn_hidden_dim=512, seq_len=_TILE * tiles)
+
+    def plan(dim: int) -> VerifyTrial:
+        return _trial(recipe, ranks, small._replace(dim=dim), phased, on_cpu, as_configured, keep_sizes)
+
+    # A family may derive sizes of its own from the width, which the layout must divide as well.
+    *narrower, widest = small.dim, *(dim for dim in divisors(recipe.shape.dim) if dim > small.dim)
+    for dim in narrower:
+        with contextlib.suppress(InputError):
+            return plan(dim)
+    return plan(widest)
+
+
+def _trial(
+    recipe: Recipe, ranks: int, small: _SmallSizes, phased: bool, on_cpu: bool, as_configured: bool, keep_sizes: bool
+) -> VerifyTrial:
+    """Raises `InputError` if the job cannot run at these sizes."""
+    config = replace(recipe.config, WITHOUT_TIMELINE)  # with the model that an initial checkpoint implies
+    float8 = as_configured and bool(config.model.converters)
     if keep_sizes:
         small = small._replace(seq_len=config.training.seq_len)
     seq_len = config.training.seq_len
@@ -169,9 +187,9 @@ def _smaller_model(recipe: Recipe, small: _SmallSizes, float8: bool) -> dict[str
 
 
 def _smaller_latents(recipe: Recipe, small: _SmallSizes, multiple: int) -> dict[str, int]:
-    sizes = recipe.shape.sizes()
-    if "kv_lora_rank" not in sizes or not isinstance(recipe.shape, DecoderShape):
+    if not isinstance(recipe.shape, DeepSeekV3):
         return {}
+    sizes = recipe.shape.sizes()
     ranks = {
         name: _shrunk(sizes[name], small.dim // 2, multiple) for name in ("q_lora_rank", "kv_lora_rank") if sizes[name]
     }

@@ -25,7 +25,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError
 from torchtitan.log import logger
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.families import describe
+from torchtitan.models.families import family_of
 from torchtitan.models.shape import ModelShape
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
@@ -135,7 +135,7 @@ def import_checkpoint(world: World, config: Config, source: str, destination: st
     folder = new_folder(destination, overwrite)
     opened = open_any(source, config, world)
     _, shape, tokenizer = resolve_model(config, opened)
-    if describe(shape).spec is None:
+    if not family_of(shape).has_specs:
         raise InputError(f"Only a family of layer specs can be imported, and model.name is {shape.family!r}.")
     if tokenizer is None:
         logger.warning(f"{source} has no tokenizer.json or tiktoken file. Name one as --model.tokenizer_path.")

@@ -15,7 +15,7 @@ from torchtitan.checkpoint.interop.hf_names import their_name
 from torchtitan.errors import InputError, either, shown
 from torchtitan.models.architecture import Architecture, Document
 from torchtitan.models.decoder_shape import DecoderShape
-from torchtitan.models.families import FAMILIES, LLAMAS, describe, family_of
+from torchtitan.models.families import FAMILIES, LLAMAS, family_of
 from torchtitan.models.family import Family
 from torchtitan.models.resolve import shape_from
 from torchtitan.models.shape import ModelShape, key_of
@@ -245,11 +245,12 @@ def _is_original(auto_map: object, architecture: Architecture) -> bool:
 
 def architecture_for(shape: ModelShape) -> Architecture:
     """Returns the architecture that computes this model's function, preferably its own family's."""
-    if not isinstance(shape, DecoderShape) or describe(shape).spec is None:
+    if not family_of(shape).has_specs:
         raise InputError(
             f"Only a family of layer specs can be written for Hugging Face, and model.name = {shown(shape.family)} "
             "has a module of its own."
         )
+    assert isinstance(shape, DecoderShape)
     if architecture := _find_architecture(shape):
         for name in shape.spec.tensors():  # a plugin's architecture may lack one, which must show before any work
             their_name(name, architecture)

@@ -53,15 +53,18 @@ class ProjectionNorm(Norm):
         return _SplitRMSNorm.apply(x, self._gain(), self.width, self.eps, self.sum_over_ranks)
 
 
-def split_projection_norms(module: nn.Module, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
-    """Makes each `ProjectionNorm` in the module sum its squares over the ranks of tensor parallelism."""
+def split_projection_norms(module: nn.Module, sum_over_ranks: Callable[[Tensor], Tensor], layers_key: str) -> None:
+    """Makes each `ProjectionNorm` in the module sum its squares over the ranks of tensor parallelism.
+
+    `layers_key` is the key of `[parallelism]` that can leave the module whole.
+    """
     for norm in module.modules():
         if not isinstance(norm, ProjectionNorm):
             continue
         if norm.kind != "rmsnorm":
             raise InputError(
                 f"Tensor parallelism cannot split a {norm.kind} over all heads, only an rmsnorm. Leave its layers out "
-                "of parallelism.tensor_parallel_attention_layers, or set parallelism.tensor_parallel_degree = 1."
+                f"of parallelism.{layers_key}, or set parallelism.tensor_parallel_degree = 1."
             )
         norm.sum_over_ranks = sum_over_ranks
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 from torchtitan.layout.model_cost import MixerCost
 from torchtitan.models.specs.mixer import Mixer
@@ -84,6 +84,7 @@ class AttentionSpec(Mixer):
     clip: float | None = None  # the limit of the queries, keys and values, after the QK-norm
 
     supports_tensor_parallel = supports_context_parallel = supports_cache = supports_prefix_trees = True
+    may_reread_weights = may_draw_random_numbers = False
     projection: ClassVar[str | None] = "project"
 
     @property
@@ -93,7 +94,8 @@ class AttentionSpec(Mixer):
 
     @property
     def position_embedding(self) -> Callable[[Tensor], Tensor] | None:
-        return _Rotations(self.rope, self.rope_dim) if self.rope else None
+        # mypy does not see that a named tuple can be called.
+        return cast("Callable[[Tensor], Tensor]", _Rotations(self.rope, self.rope_dim)) if self.rope else None
 
     def tensors(self, dim: int, output_std: float) -> Params:
         queries, keys = self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim

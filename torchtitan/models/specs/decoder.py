@@ -10,7 +10,7 @@ from typing import Literal
 from torchtitan.errors import InputError
 from torchtitan.layout.model_cost import LayerCost, ModelCost
 from torchtitan.models.specs.attention import AttentionSpec
-from torchtitan.models.specs.mixer import Mixer
+from torchtitan.models.specs.mixer import Mixer, MixerRules
 from torchtitan.models.specs.mlp import MLPSpec, MoESpec, RouterSpec
 from torchtitan.models.specs.params import LINEAR_STD, Init, NormSpec, Params, ParamSpec, matrix_elements, prefixed
 
@@ -28,7 +28,7 @@ class StageUnit:
     module: str
     modules: tuple[str, ...]  # `module`, and what goes wherever it goes, such as its norms
     layer: int | None = None
-    mixer: Mixer | None = None
+    mixer: MixerRules | None = None
     projection: str | None = None  # the attribute of `module` that async tensor parallelism replaces
 
 

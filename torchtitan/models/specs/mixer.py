@@ -29,12 +29,8 @@ class MixerInputs(NamedTuple):
         return self.positions == 0
 
 
-class Mixer(ABC):
-    """A way to mix tokens, such as attention. A subclass is a frozen dataclass of sizes and options.
-
-    Its module computes `forward(x, inputs)`, from hidden states [batch, seq, dim] and their `MixerInputs` to a tensor
-    shaped as x. A job that needs a rule which the mixer does not declare is refused by name.
-    """
+class MixerRules:
+    """What a mixer's module supports, and how a layout is applied to it. A hand-written module has only this part."""
 
     # The module gets the whole sequence and its shards of the parameters, as each `tp_dim` says. The ranks' outputs
     # are summed.
@@ -49,11 +45,38 @@ class Mixer(ABC):
     # The module's attribute `(x, *linears) -> outputs`, if it reads x through that alone. Async tensor parallelism
     # replaces it.
     projection: ClassVar[str | None] = None
+    # The backward pass may read the module's weights again, as under an activation checkpoint of its own. Mixed
+    # precision then uses FSDP even on one rank.
+    may_reread_weights: ClassVar[bool] = True
+    # The module may draw random numbers other than for `model.dropout`. `compile.enable = "auto"` then stays off.
+    may_draw_random_numbers: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
         """What messages call it."""
         return type(self).__name__
+
+    def apply_tensor_parallel(self, module: nn.Module, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
+        """Is called once the module's parameters are sharded. `sum_over_ranks` works outside autograd."""
+        from torchtitan.models.layers.norm import split_projection_norms
+
+        split_projection_norms(module, sum_over_ranks, "tensor_parallel_attention_layers")
+
+    def apply_context_parallel(self, module: nn.Module, context: Any) -> None:
+        """`context` has the `group`, `head_tail`, and an `attention` back end."""
+        raise NotImplementedError(f"{self.name} supports context parallelism, so it needs apply_context_parallel.")
+
+    def set_attention(self, module: nn.Module, backend: Any) -> Any:
+        """Makes the module call `backend.attend(q, k, v, positions, window)`, and returns its previous back end."""
+        raise NotImplementedError(f"{self.name} supports prefix trees, so it needs set_attention.")
+
+
+class Mixer(MixerRules, ABC):
+    """A way to mix tokens, such as attention. A subclass is a frozen dataclass of sizes and options.
+
+    Its module computes `forward(x, inputs)`, from hidden states [batch, seq, dim] and their `MixerInputs` to a tensor
+    shaped as x. A job that needs a rule which the mixer does not declare is refused by name.
+    """
 
     @abstractmethod
     def tensors(self, dim: int, output_std: float) -> Params:
@@ -65,23 +88,12 @@ class Mixer(ABC):
 
     @abstractmethod
     def module(self, dim: int, kernels: Kernels, dropout: float) -> nn.Module:
-        """Builds the module. Its parameters are made on the meta device, and get their values from `tensors`."""
+        """Builds the module. Its parameters go to the meta device, and get their values from `tensors`.
+
+        Its buffers keep the values that its constructor gives them.
+        """
 
     @property
     def position_embedding(self) -> Callable[[Tensor], Tensor] | None:
         """A hashable function of the positions. Layers whose functions are equal share one call of it."""
         return None
-
-    def apply_tensor_parallel(self, module: nn.Module, sum_over_ranks: Callable[[Tensor], Tensor]) -> None:
-        """Is called once the module's parameters are sharded. `sum_over_ranks` works outside autograd."""
-        from torchtitan.models.layers.norm import split_projection_norms
-
-        split_projection_norms(module, sum_over_ranks)
-
-    def apply_context_parallel(self, module: nn.Module, context: Any) -> None:
-        """`context` has the `group`, this `rank` of its `size`, `head_tail`, and an `attention` back end."""
-        raise NotImplementedError(f"{self.name} supports context parallelism, so it needs apply_context_parallel.")
-
-    def set_attention(self, module: nn.Module, backend: Any) -> Any:
-        """Makes the module call `backend.attend(q, k, v, positions, window)`, and returns its previous back end."""
-        raise NotImplementedError(f"{self.name} supports prefix trees, so it needs set_attention.")
