@@ -14,6 +14,7 @@ from torchtitan.kernels.attention import BACKENDS, register_attention
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.model_builder import kernels_for
 from torchtitan.models.build import build_module
+from torchtitan.models.specs.mixer import MixerInputs
 from torchtitan.recipe.resolve import runnable_recipe
 
 LATENT = {"model__name": "deepseek_v3", "model__n_kv_heads": None, "experts": 8, "layers": 2, "steps": 2}
@@ -82,8 +83,10 @@ def test_a_deepseek_job_gives_cudnn_its_heads_unpadded():
         kernels = kernels_for(recipe, GPU, torch.bfloat16)
     assert kernels.attention.name == "cudnn"
     layer = build_module(recipe.shape, kernels).layers["0"].attention.to_empty(device="cpu")
+    positions = torch.arange(4)[None]
+    rotations = recipe.shape.spec.layers[0].attention.position_embedding(positions)
     with mock.patch.object(layer, "pointwise", mock.Mock(rotate=lambda x, rotation: x)):
-        layer(torch.randn(1, 4, 40), None, None, None)
+        layer(torch.randn(1, 4, 40), MixerInputs(positions, rotations))
     assert calls == [(4, 4, 192, 128)]
 
 

@@ -1,4 +1,4 @@
-"""A plugin of layer specs with a mixer that has a buffer and no rules, other kinds of experts, and frozen parameters."""
+"""A plugin of layer specs with a mixer of one buffer and no rules, other kinds of experts, and frozen parameters."""
 
 from dataclasses import dataclass, replace
 
