@@ -65,6 +65,7 @@ class Mamba2(Mixer):
     norm_eps: float
 
     supports_tensor_parallel = supports_context_parallel = supports_cache = True
+    may_reread_weights = may_draw_random_numbers = False
 
     @property
     def inner_dim(self) -> int:

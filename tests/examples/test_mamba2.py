@@ -18,6 +18,7 @@ from tests.parallel.packed import trace_packed
 from tests.parity import Table, against_one_process, tiered
 from torchtitan import InputError, MixerInputs, SequencePieces
 from torchtitan.config.keys import PLUGIN_KEYS
+from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
@@ -34,6 +35,7 @@ from torchtitan.planning.estimate import estimate
 from torchtitan.planning.search import HEADROOM
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.training.job import build_job
+from torchtitan.verify.trial import plan_trial
 
 EXAMPLE, CPU = ROOT / "examples" / "mamba2.py", torch.device("cpu")
 MAMBA = {
@@ -120,6 +122,7 @@ CASES = [
         {"tp": 2, **GROUPED, "recompute": "full"},
         {"cp": 2, "recompute": "selective", "selective": "op", "balancer": "none"},
         {"cp": 2, "tp": 2, "recompute": "full"},
+        {"cp": 2, "tp": 2, "compile__enable": True, "compile__backend": "aot_eager"},
         {"cp": 2, "pp": 2, "schedule": "ZBVZeroBubble", "cuts": "layers.1,layers.2,norm"},
     )
 ]
@@ -162,6 +165,12 @@ def test_the_comparison_would_notice_a_state_whose_gradient_stays_on_its_rank():
 def test_sizes_that_do_not_divide_are_refused(case, message):
     with pytest.raises(InputError, match=message):
         check_recipe(tiny(**MAMBA | case), ranks_of(case))
+
+
+@pytest.mark.parametrize("flag", ["--parallelism.tensor_parallel_degree=4", "--model.mamba_groups=4"])
+def test_verify_shrinks_the_model_only_as_far_as_its_mixer_allows(flag):
+    config = load_config([f"--job.plugins={EXAMPLE}", "--model.name=mamba2", "--model.flavor=370M", flag], 4)
+    assert plan_trial(config, 4, 512, on_cpu=True).layout.model.dim == 128
 
 
 @pytest.fixture(scope="module")

@@ -164,7 +164,7 @@ class ComputeTime:
         sent, matmuls = sweep * widths.sent_rows * dim, self._expert_matmuls(widths)
         forward, backward = (
             times * matmuls + ROW_SWEEPS[index] * rows + HIDDEN_SWEEPS[index] * hidden + _SENT_SWEEPS[index] * sent
-            for index, times in enumerate((1, 1 + blocks.kind.trained_experts))
+            for index, times in enumerate((1, 2))  # the operator computes the gradients of frozen experts too
         )
         if self.by_operator:  # it gathers the rows again, and repeats the gate and up matmuls
             backward += 2 * rows + 2 / 3 * matmuls
