@@ -86,12 +86,12 @@ def test_no_half_record_is_left_and_the_backlog_is_bounded(tmp_path, monkeypatch
 def test_a_restart_on_a_full_disk_keeps_the_earlier_configuration_until_it_can_write_its_own(tmp_path):
     DumpFolder(str(tmp_path)).begin("old = 1", resumed=False)
     dump = DumpFolder(str(tmp_path))
-    with contextlib.ExitStack() as stack, mock.patch.object(outputs, "logger") as logger:
+    with contextlib.ExitStack() as stack, mock.patch.object(outputs.logger, "warning") as warning:
         with files_of_at_most(0):
             stack.enter_context(claim_record(dump))
             dump.begin("new = 1", resumed=True)
             dump.append_row({"step": 1})
-        assert dump.saved_config() == "old = 1" and logger.warning.call_count == 1
+        assert dump.saved_config() == "old = 1" and warning.call_count == 1
     assert dump.saved_config() == "new = 1" and dump.last_row() == {"step": 1}
 
 
