@@ -1,6 +1,5 @@
 """One rank of a job: `torchrun … -m torchtitan.train [flags]`."""
 
-import atexit
 import contextlib
 import multiprocessing
 import os
@@ -23,11 +22,11 @@ from torchtitan.runtime.attempt_record import report_to_launcher, request_overri
 from torchtitan.runtime.console import ignore_stdout_errors
 from torchtitan.runtime.environment import RankInfo, set_defaults
 from torchtitan.runtime.machine import detect_device
-from torchtitan.runtime.processes import exec_rank, handled_stop_signals
+from torchtitan.runtime.processes import exec_rank, finalize_forked_process, handled_stop_signals
 from torchtitan.storage.locations import is_url
 
 if TYPE_CHECKING:
-    from torchtitan.launch.attempt import Attempt, SnapshotAttempt
+    from torchtitan.launch.attempt import Attempt
 
 _GRACE_SECONDS = 20
 
@@ -69,49 +68,40 @@ def run_rank(flags: Sequence[str], checked: bool = False) -> None:
 
 def run_attempt(attempt: "Attempt") -> None:
     """Runs a rank that our launcher has just forked."""
-    from torchtitan.launch.attempt import SnapshotAttempt
-
     os.setsid()  # as under torchrun, a terminal's Ctrl-C comes only through the launcher
     for number in handled_stop_signals():  # the fork server ignores them
         signal.signal(number, signal.SIG_DFL)
     multiprocessing.set_start_method(None, force=True)  # a plugin's own workers start as in any other process
-    if os.isatty(0):  # multiprocessing has closed it, and pdb needs it
+    with contextlib.suppress(OSError):  # multiprocessing has closed it, and pdb needs it
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
     ignore_stdout_errors()
     place = RankInfo.from_environment()
     with _reporting_errors(), _naming_exceptions(place.rank):
         start_logging(place.rank)
-        if isinstance(attempt, SnapshotAttempt):
-            _run_with_snapshots(attempt)
-        else:
-            _run_without_snapshots(attempt, place)
+        _work_on(attempt, place)
 
 
-def _run_without_snapshots(attempt: "Attempt", place: RankInfo) -> None:
-    from torchtitan.runtime.world import join_world
-    from torchtitan.training.run import train
-
-    config = load_config([*attempt.flags, *_as_flags(attempt.history.overrides)], place.ranks, detect_device)
-    with join_world(config.job.device, config.comm, attempt.store(config.comm.init_timeout_seconds)) as world:
-        train(world, config, restart=request_overrides)
-    atexit._run_exitfuncs()  # a forked process would skip them, and this rank's plugins may have registered some
-
-
-def _run_with_snapshots(attempt: "SnapshotAttempt") -> None:
-    from torchtitan.launch.attempt import REGROUP
+def _work_on(attempt: "Attempt", place: RankInfo) -> None:
+    from torchtitan.launch.attempt import REGROUP, SnapshotAttempt
     from torchtitan.runtime.world import join_world
     from torchtitan.training.rescue import save_snapshot
     from torchtitan.training.run import train
 
-    config = replace(attempt.config, attempt.history.overrides)
-    device = "cpu" if attempt.saves_only else config.job.device
-    with join_world(device, config.comm, attempt.store(config.comm.init_timeout_seconds)) as world:
-        if attempt.saves_only:
-            save_snapshot(world, config, attempt)
-            return
-        ended = train(world, config, attempt=attempt, restart=request_overrides)
+    if isinstance(attempt, SnapshotAttempt):
+        config, with_snapshots = replace(attempt.config, attempt.history.overrides), attempt
+    else:
+        flags = [*attempt.flags, *_as_flags(attempt.history.overrides)]
+        config, with_snapshots = load_config(flags, place.ranks, detect_device), None
+    store = attempt.store(config.comm.init_timeout_seconds)
+    if with_snapshots and with_snapshots.saves_only:
+        with join_world("cpu", config.comm, store) as world:
+            save_snapshot(world, config, with_snapshots)
+        return
+    with join_world(config.job.device, config.comm, store) as world:
+        ended = train(world, config, attempt=with_snapshots, restart=request_overrides)
     if ended.regroups:
         sys.exit(REGROUP)
+    finalize_forked_process()
 
 
 def _as_flags(settings: Mapping[str, str | bool]) -> list[str]:
@@ -130,7 +120,7 @@ def _reporting_errors() -> Iterator[None]:
         yield
     except RunError as error:
         if not report_to_launcher(error):
-            # The first rank of the node has the same error, and torchrun ends the others once that one exits.
+            # The others wait, so that only local rank 0 prints a shared error. Its exit makes torchrun end them.
             if RankInfo.from_environment().local_rank:
                 time.sleep(_GRACE_SECONDS)
             print(f"error: {error}", file=sys.stderr)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import socket
 import sys
 import time
 
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.helpers import ROOT, SHARED, assert_refused, curve, flags, needs_shared, rows, run, started
+from tests.helpers import ROOT, SHARED, assert_refused, curve, flags, needs_shared, rows, run, started, torchtitan
 from tests.jobs import finish, saved
 from torchtitan.runtime.environment import set_defaults
 
@@ -22,6 +23,25 @@ from torchtitan.storage.folders import LocalFolder
 
 publish = LocalFolder.publish
 LocalFolder.publish = lambda folder: (time.sleep(33), publish(folder))
+"""
+UNTIDY_PLUGIN = """
+import atexit, os, pathlib
+
+if "RANK" in os.environ:
+    file = pathlib.Path(__file__).with_name("rank-" + os.environ["RANK"]).open("w")
+    atexit.register(file.write, "written at exit")
+"""
+FAILS_LATE = """
+import atexit, os, time
+
+if os.environ.get("RANK") == "1":
+    atexit.register(lambda: (time.sleep(5), os._exit(3)))
+"""
+EXITS_WITH_75 = """
+import os
+
+if "RANK" in os.environ:
+    os._exit(75)
 """
 WAITING_RANKS = """
 import time
@@ -157,6 +177,37 @@ def test_forked_ranks_end_with_a_caller_that_is_killed(tmp_path):
         family = psutil.Process(caller.pid).children(recursive=True)
     _, alive = psutil.wait_procs(family, timeout=10)
     assert len(family) >= 3 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+def job_with_plugin(folder, source):
+    (folder / "plugin.py").write_text(source)
+    return flags(dump=folder / "run", layers=1, steps=1, plugins=folder / "plugin.py")
+
+
+@pytest.mark.slow
+def test_a_forked_rank_runs_exit_handlers_and_flushes_open_files(tmp_path):
+    result = torchtitan("train", "--ranks=1", "--max-restarts=1", *job_with_plugin(tmp_path, UNTIDY_PLUGIN))
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "rank-0").read_text() == "written at exit"
+
+
+@pytest.mark.slow
+def test_without_snapshots_status_75_is_a_failure_like_any_other(tmp_path):
+    result = torchtitan(
+        "train", "--ranks=1", "--max-restarts=1", *job_with_plugin(tmp_path, EXITS_WITH_75), timeout=100
+    )
+    assert result.returncode == 1 and "ended with status 75" in result.stderr, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.server
+def test_a_rank_that_fails_after_another_node_has_finished_is_reported(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        options = ["--ranks=1", "--nodes=2", f"--rendezvous=127.0.0.1:{free.getsockname()[1]}"]
+    command = [sys.executable, "-m", "torchtitan", "train", *options, *job_with_plugin(tmp_path, FAILS_LATE)]
+    with started([*command, "--node-rank=0"]), started([*command, "--node-rank=1"]) as second:
+        output, _ = second.communicate(timeout=200)
+    assert second.returncode == 1 and "ended with status 3" in output, output
 
 
 @pytest.fixture

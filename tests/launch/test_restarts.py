@@ -52,6 +52,12 @@ def test_what_no_restart_can_mend_is_not_retried_on_any_node(tmp_path, error):
     assert first.meet(status, False, lambda nodes: pytest.fail("The nodes have met again.")) == ending
 
 
+def test_a_node_rank_that_has_joined_already_is_refused():
+    first, _ = two_fixed_nodes()
+    with pytest.raises(InputError, match="--node-rank 1 has already joined"):
+        Membership(Nodes(1, 2, 2, 1, f"{first.host}:{first.port}"), {}, 10, 30, fixed=True)
+
+
 def test_only_a_failure_that_recurs_ends_the_job(tmp_path):
     history = RestartHistory()
     for step in (5, 5, 6, 7, 7, 7):

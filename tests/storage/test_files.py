@@ -36,3 +36,11 @@ def test_only_a_permanent_fault_is_reported_as_wrong_input(number, status):
     with pytest.raises(RunError) as raised, reported_as(InputError, "Cannot write it", "Choose another folder."):
         raise OSError(number, "Why")
     assert (str(raised.value), raised.value.status) == ("Cannot write it: Why. Choose another folder.", status)
+
+
+def test_a_write_through_a_link_is_atomic_too_and_keeps_the_link(tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path / "file")
+    write_atomically(link, b"old")
+    with mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "full")), pytest.raises(OSError):
+        write_atomically(link, b"new", durable=True)
+    assert link.is_symlink() and (tmp_path / "file").read_bytes() == b"old"

@@ -1,4 +1,7 @@
-"""Keeps a second job out of a folder: by the system's lock, and by a lease, since a lock may be local or absent."""
+"""Keeps a second job out of a folder: by the system's lock, and by a lease, since a lock may be local or absent.
+
+The lease is not `storage.locks.WriterLease`, which needs to create a file exclusively, as an object store cannot.
+"""
 
 import contextlib
 import json
@@ -64,7 +67,7 @@ class LockHolder(NamedTuple):
         return (self.machine, self.pid) == (other.machine, other.pid)
 
     def is_running(self) -> bool:
-        """Only a process on the same machine can tell whether the holder still runs."""
+        """Whether the holder still runs, which only a process on the same machine can tell."""
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(self.pid)
             return process.status() != psutil.STATUS_ZOMBIE and abs(_start_of(process) - self.started) < 2

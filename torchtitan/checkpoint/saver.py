@@ -160,7 +160,7 @@ class Saver:
 
     @property
     def failed(self) -> bool:
-        """It becomes true on every rank once a save in the background has failed, though not at the same moment."""
+        """Whether a save in the background has failed. Every rank learns it, though not at the same moment."""
         return self._failure is not None
 
     @property

@@ -54,7 +54,7 @@ class StagingBuffer:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
 
     def fill(self, shards: TensorShards) -> None:
-        """On a GPU it only starts the copies on the current stream, which the caller must then wait for."""
+        """Copies the shards in. On a GPU the caller must then wait for the current stream, which does the copies."""
         for name, staged in self.shards.items():
             staged.values.copy_(shards[name].values, non_blocking=True)
             advance()

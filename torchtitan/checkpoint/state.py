@@ -57,7 +57,7 @@ class State:
 
     @classmethod
     def without_tokenizer(cls, content: bytes) -> "State":
-        """From `state.json` alone."""
+        """Reads a state from the content of `state.json`, without the tokenizer's files."""
         return cls._from_document(json.loads(content), {})
 
     @classmethod

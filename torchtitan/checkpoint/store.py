@@ -68,7 +68,7 @@ class CheckpointStore:
         return own + [folder for store in self.last_stores() for folder in store.scratch()]
 
     def clear_scratch(self) -> None:
-        """Only the job that has claimed the folder may call it, since a save under way looks the same."""
+        """Removes what unfinished saves have left. A save under way looks the same, so claim the folder first."""
         for folder in self.scratch():
             folder.remove()
         for step in self.numbers():

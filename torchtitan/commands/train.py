@@ -40,10 +40,10 @@ def _node_counts(text: str) -> int | range:
 
 def train(arguments: argparse.Namespace) -> int:
     """Starts this node's ranks, and trains."""
-    written = load_config(arguments.flags)
-    _take_replicas_as_nodes(arguments, written)
+    unresolved = load_config(arguments.flags)
+    _take_replicas_as_nodes(arguments, unresolved)
     _check_nodes(arguments)
-    ranks = arguments.ranks or _gpu_count(written.job.device) or 1
+    ranks = arguments.ranks or _gpu_count(unresolved.job.device) or 1
     is_elastic = isinstance(arguments.nodes, range)
     least, most = (arguments.nodes[0], arguments.nodes[-1]) if is_elastic else (arguments.nodes, arguments.nodes)
     flags, world_size = arguments.flags, ranks * most
@@ -60,7 +60,14 @@ def train(arguments: argparse.Namespace) -> int:
     if (is_elastic or config.fault_tolerance.enable) and not config.checkpoint.create_seed_checkpoint:
         # With one node there is nobody to meet, so the store stays on loopback.
         address = arguments.rendezvous if is_elastic or most > 1 else None
-        nodes = Nodes(ranks, least, most, arguments.node_rank if address else 0, address, arguments.max_restarts)
+        nodes = Nodes(
+            ranks_per_node=ranks,
+            min_nodes=least,
+            max_nodes=most,
+            node_rank=arguments.node_rank if address else 0,
+            address=address,
+            max_restarts=arguments.max_restarts,
+        )
         launch(plan_with_snapshots(nodes, flags, node_bytes), run_attempt)
         return 0
     max_restarts = arguments.max_restarts or 0
@@ -70,7 +77,14 @@ def train(arguments: argparse.Namespace) -> int:
         run_rank(flags, checked=True)
     else:
         address = arguments.rendezvous if most > 1 else None
-        nodes = Nodes(ranks, most, most, (arguments.node_rank or 0) if address else 0, address, max_restarts)
+        nodes = Nodes(
+            ranks_per_node=ranks,
+            min_nodes=most,
+            max_nodes=most,
+            node_rank=arguments.node_rank if address else 0,
+            address=address,
+            max_restarts=max_restarts,
+        )
         launch(LaunchPlan(nodes, flags, config), run_attempt)
     return 0
 
@@ -84,7 +98,7 @@ def _gpu_count(device: str) -> int:
 
 
 def _take_replicas_as_nodes(arguments: argparse.Namespace, config: Config) -> None:
-    """Turns TorchFT's keys into options. There each replica has its own launcher, and the degrees describe one."""
+    """Turns TorchFT's keys into options. In TorchFT each replica has a launcher, and the degrees describe one."""
     settings, given = config.fault_tolerance, arguments.nodes
     arguments.nodes = given or 1
     if not settings.enable or settings.group_size < 2:

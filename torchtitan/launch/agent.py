@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -22,7 +23,7 @@ from torchtitan.checkpoint.snapshots.folder import Address, NodeFolder
 from torchtitan.checkpoint.snapshots.server import serving
 from torchtitan.config.keys import flatten
 from torchtitan.config.public import public_config
-from torchtitan.errors import InputError, RunError
+from torchtitan.errors import RunError
 from torchtitan.launch.assignment import Meeting, NodeStatus, RankAssignment, assign_ranks
 from torchtitan.launch.attempt import REGROUP, Attempt, SnapshotAttempt
 from torchtitan.launch.membership import Membership
@@ -31,13 +32,14 @@ from torchtitan.launch.ranks import RankProcesses, wait_for_fork_server
 from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
 from torchtitan.runtime.attempt_record import AttemptRecord
 from torchtitan.runtime.background import BackgroundThread
-from torchtitan.runtime.environment import LAUNCH_ID, RESTART_COUNT, RankInfo
+from torchtitan.runtime.environment import CACHE_FOLDER, LAUNCH_ID, LAUNCHER, RESTART_COUNT, RankInfo
 from torchtitan.runtime.network import own_address
 from torchtitan.runtime.processes import INTERRUPTED, PRESSES_TO_QUIT, handled_stop_signals, kill_tree
 from torchtitan.storage.locks import is_running
 
 _HEARTBEAT_SECONDS = 0.5
 _EXIT_GRACE_SECONDS = 30  # for ranks to explain a failure before they are killed, as under torchrun
+_SIGNAL_AGAIN_SECONDS = 1
 _FROZEN_GRACE_SECONDS = 15  # the watchdog, which can say more about a frozen rank, goes first
 _PER_NODE_KEYS = ("job.config_file", "data.cache_dir", "data.download_cache_gb", "fault_tolerance.snapshot_folder")
 _NODE_JOINED = AttemptOutcome(kind="regroup", cause="a node joined.", nodes_changed=True)
@@ -57,7 +59,7 @@ def run_agent(
             return
         except (DistError, RendezvousError):
             raise agent.error_for_lost_store() from None
-    if ending.status > InputError.status:  # it stands for a signal, and needs no message
+    if ending.status >= 128:  # it stands for a signal, and needs no message
         raise SystemExit(ending.status)
     if ending.status:
         raise ending.error()
@@ -94,7 +96,8 @@ class _Agent:
         self._record, self._snapshots = record, snapshots
         self._comm, self._fault_tolerance = plan.config.comm, plan.config.fault_tolerance
         self._status = NodeStatus(
-            name=f"{socket.gethostname()} (launcher {os.getpid()})",
+            # Containers may share both a host name and a process id.
+            name=f"{socket.gethostname()} (launcher {os.getpid()}, id {secrets.token_hex(4)})",
             hosts_store=members.hosts_store,
             snapshot_server=snapshot_server,
             node_rank=plan.nodes.node_rank,
@@ -111,14 +114,17 @@ class _Agent:
             signal.signal(number, self._on_stop_signal)
         for watch in (self._kill_frozen_processes, self._send_heartbeats):
             threading.Thread(target=watch, daemon=True).start()
-        outcome = _NODE_JOINED
+        outcome = _NODE_JOINED  # this forces the first round of the rendezvous
         while outcome.kind != "end":
             if not self._snapshots:
                 self._forget_last_attempt()
             meeting = self._members.meet(
                 self._status, outcome.nodes_changed, lambda nodes: assign_ranks(nodes, self._plan.training_nodes)
             )
-            outcome = self._attempt(meeting) if isinstance(meeting, Meeting) else meeting
+            if isinstance(meeting, AttemptOutcome):  # another node has ended the job
+                outcome = meeting
+                break
+            outcome = self._attempt(meeting)
         with contextlib.suppress(DistError, RendezvousError):
             self._members.close(outcome)
         return outcome
@@ -134,6 +140,8 @@ class _Agent:
                 return ending
             outcome = self._watch(meeting.assignment) if trains else self._wait_for_nodes(meeting.assignment)
             self._let_ranks_exit(outcome)
+            if outcome.kind == "end" and not outcome.status:
+                outcome = self._check_clean_exit(outcome)
         finally:
             killed = self._ranks.kill(self._comm.train_timeout_seconds)
         if not killed:  # an elastic job goes on without this node
@@ -147,7 +155,7 @@ class _Agent:
     # The start of an attempt.
 
     def _forget_last_attempt(self) -> None:
-        """Without snapshots a job has nothing to save between attempts, so from here on a signal ends the launcher."""
+        """Clears the record of a job without snapshots. It has nothing to save now, so a signal ends the launcher."""
         try:
             self._record.clear()
         except OSError as error:
@@ -175,13 +183,16 @@ class _Agent:
         if trains:
             nodes, ranks_per_node = assignment.training_nodes, self._plan.nodes.ranks_per_node
         else:
-            nodes, ranks_per_node = present if assignment.has_snapshot and self._plan.config.checkpoint.saves else 0, 1
+            can_save = assignment.has_snapshot and self._plan.config.checkpoint.saves
+            nodes = present if can_save else 0
+            ranks_per_node = 1
         self._ranks = RankProcesses()
         if node_rank >= nodes:
             if trains:
                 _say(f"This node is a spare: {nodes} of the {present} nodes train.")
             return
-        # A job that has trained must go on from its own state, even if all that has happened is that a node joined.
+        # A count above 0 makes the ranks resume from the job's newest state, and not from `checkpoint.load_step`. A job
+        # that has trained must do so even if all that has happened is that a node joined.
         restarts = max(history.failures, 1) if self._snapshots and history.progress else history.failures
         variables = {
             "GROUP_RANK": str(node_rank),
@@ -189,7 +200,10 @@ class _Agent:
             "MASTER_PORT": str(self._members.port),
             LAUNCH_ID: history.job,
             RESTART_COUNT: str(restarts),
+            LAUNCHER: str(self._record.folder),  # the fork server may have been started for an earlier job
         }
+        if self._snapshots:
+            variables[CACHE_FOLDER] = str(self._snapshots.cache)
         attempt = self._describe_attempt(meeting, trains)
         for local_rank in range(ranks_per_node):
             place = RankInfo(
@@ -206,7 +220,7 @@ class _Agent:
             name=assignment.attempt,
             store_address=store,
             history=assignment.history,
-            config=plan.layouts[assignment.training_nodes if trains else plan.nodes.max_nodes].config,
+            config=plan.configs[assignment.training_nodes] if trains else plan.configs[max(plan.configs)],
             folder=self._snapshots,
             launched=psutil.Process().create_time(),
             complete_snapshots=meeting.complete_snapshots,
@@ -250,12 +264,14 @@ class _Agent:
     def _outcome_of_exits(self) -> AttemptOutcome | None:
         """Returns None while this node's ranks give no reason to end the attempt."""
         statuses = self._ranks.statuses
-        failed = {rank: status for rank, status in statuses.items() if status not in (0, REGROUP)}
+        clean = (0, REGROUP) if self._snapshots else (0,)
+        failed = {rank: status for rank, status in statuses.items() if status not in clean}
         if not failed:
             if not (statuses and self._ranks.have_ended):
                 return None
             return _NODE_JOINED if REGROUP in statuses.values() else AttemptOutcome(kind="end")
-        rank, status = min(failed.items(), key=lambda item: item[1])  # a signal is the cause, and the rest follow
+        # A negative status is a signal, which is likelier to be the cause than another rank's error.
+        rank, status = min(failed.items(), key=lambda item: item[1])
         if status == INTERRUPTED:  # the user would not wait for the save
             return AttemptOutcome(kind="end", status=INTERRUPTED)
         if not self._snapshots and -status in self._stop_signals:  # the rank was not yet listening, or no longer
@@ -265,8 +281,7 @@ class _Agent:
 
     def _wait_for_snapshot_save(self) -> None:
         """Waits for the rank that saves this node's share of the snapshot, if there is one."""
-        while not self._ranks.have_ended:
-            self._ranks.wait(self._members.poll_seconds)
+        self._ranks.wait_for_all()
         if error := self._record.error():
             _say(f"warning: the snapshot was not saved: {error}")
 
@@ -293,17 +308,34 @@ class _Agent:
     def _let_ranks_exit(self, outcome: AttemptOutcome) -> None:
         """Gives the ranks the time that they need before they are killed."""
         has_failed = outcome.kind == "failure" or outcome.status != 0
-        if not self._snapshots:
-            seconds: float = _EXIT_GRACE_SECONDS
-            if has_failed:  # it ends a rank in start-up, and one that trains is ended by its watchdog
-                self._ranks.send(signal.SIGTERM)
-        elif not has_failed and self._has_stepped:
-            seconds = self._fault_tolerance.node_timeout  # the last rank to end is still closing its files
-        else:
+        if self._snapshots and (has_failed or not self._has_stepped):
             return
-        deadline = time.monotonic() + seconds
-        while not self._ranks.have_ended and time.monotonic() < deadline:
-            self._ranks.wait(deadline - time.monotonic())
+        if has_failed:
+            # SIGTERM kills a rank that is starting. A rank that trains only notes it, and its watchdog ends it. A rank
+            # that has only just been forked still ignores it, so it is sent twice.
+            for seconds in (_SIGNAL_AGAIN_SECONDS, _EXIT_GRACE_SECONDS):
+                self._ranks.send(signal.SIGTERM)
+                self._ranks.wait_for_all(seconds)
+        elif outcome.kind == "end":  # another node was quicker, and an exit handler here may be uploading its files
+            self._ranks.wait_for_all(max(self._comm.init_timeout_seconds, _EXIT_GRACE_SECONDS))
+        else:  # the last rank to make way is still closing its files
+            self._ranks.wait_for_all(self._fault_tolerance.node_timeout if self._snapshots else _EXIT_GRACE_SECONDS)
+
+    def _check_clean_exit(self, finished: AttemptOutcome) -> AttemptOutcome:
+        """Reports a rank of this node that has failed, or is still running, after the job has finished elsewhere."""
+        if self._snapshots and not self._has_stepped:  # its ranks have been given no time
+            return finished
+        own = self._outcome_of_exits()
+        if own and own.kind == "failure":
+            cause = own.cause
+        elif not self._ranks.have_ended:
+            cause = f"rank {min(self._ranks.pids)} did not exit within comm.init_timeout_seconds, and was killed."
+        else:
+            return finished
+        if self._snapshots:  # such a job outlives the failure of a rank
+            _say(f"warning: the job has finished, but {cause}")
+            return finished
+        return AttemptOutcome(kind="end", cause=f"The job has finished, but {cause}", status=RunError.status)
 
     def _apply_restart_policy_locally(self, outcome: AttemptOutcome) -> AttemptOutcome:
         """Applies the restart policy at once. With no snapshot to save, a job that ends need not meet again first.
@@ -323,10 +355,9 @@ class _Agent:
     def error_for_lost_store(self) -> RunError:
         if not self._snapshots and (error := self._record.error()):
             return error
-        address = self._plan.nodes.address
-        return RunError(
-            f"The rendezvous store at {address} is lost. Start the job again, to go on from its checkpoint."
-        )
+        address = self._plan.nodes.address or f"{self._members.host}:{self._members.port}"
+        advice = ", to go on from its checkpoint" if self._plan.config.checkpoint.saves else ""
+        return RunError(f"The rendezvous store at {address} is lost. Start the job again{advice}.")
 
     # The signal handler, and the two threads.
 
@@ -345,7 +376,7 @@ class _Agent:
             raise SystemExit(128 + number)
 
     def _send_heartbeats(self) -> None:
-        """Also ends the launcher if the store's node has frozen, since the main thread may be stuck in a call to it."""
+        """Sends heartbeats, and ends the launcher if the store freezes, since the main thread may wait for it."""
         sender = BackgroundThread("heartbeats")
         while True:
             heartbeat = sender.submit(lambda: self._members.send_heartbeat(self._status.name))
@@ -362,7 +393,7 @@ class _Agent:
             time.sleep(_HEARTBEAT_SECONDS)
 
     def _kill_frozen_processes(self) -> None:
-        """Kills what no watchdog would: a stopped rank that is alone on its node, and a rank's stopped helper."""
+        """Kills what no watchdog would: a stopped rank that is alone on its node, and a rank's stopped child."""
         seconds_stopped: Counter[int] = Counter()
         while True:
             time.sleep(1)

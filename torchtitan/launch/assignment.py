@@ -13,11 +13,12 @@ from torchtitan.runtime.attempt_record import LastProgress
 
 
 class NodeStatus(BaseModel):
-    """What a launcher brings to a meeting. All but its first three fields describe its last attempt."""
+    """What a launcher brings to a meeting."""
 
     name: str
     hosts_store: bool
     snapshot_server: Address | None = None
+    # The rest describes its last attempt.
     node_rank: int | None
     history: RestartHistory  # as it was when that attempt began
     outcome: AttemptOutcome | None = None
@@ -49,19 +50,22 @@ def assign_ranks(nodes: Sequence[NodeStatus], training_nodes: Callable[[int], in
     in_last_attempt = sorted((node for node in same_job if node.history.attempts == known.attempts), key=_by_node_rank)
     reported = [node.progress for node in in_last_attempt if node.progress]
     progress = max(reported, key=lambda each: each.step, default=None)
-    count, held = training_nodes(len(nodes)), _complete_snapshots(same_job)
+    count, snapshots = training_nodes(len(nodes)), _complete_snapshots(same_job)
     assignment = RankAssignment(
         attempt=secrets.token_hex(4),
         names=[node.name for node in _in_order(nodes, count or len(nodes), known.job)],
         training_nodes=count,
         history=known.after(best_informed.outcome, progress),
-        has_snapshot=bool(held),
+        has_snapshot=bool(snapshots),
     )
-    return Meeting(assignment, held)
+    return Meeting(assignment, snapshots)
 
 
 def _history_recency(node: NodeStatus) -> tuple[float, bool, int]:
-    """Orders nodes by how recent their history is. One that was cut off, or has just come, knows less."""
+    """Orders nodes by how recent their history is. One that was cut off, or has just come, knows less.
+
+    The key is the time of the last step that it knows of, whether it has begun a step, and its number of attempts.
+    """
     if node.history.progress:
         return node.history.progress.at, True, node.history.attempts
     return 0.0, node.progress is not None, node.history.attempts
@@ -89,9 +93,10 @@ def _in_order(nodes: Sequence[NodeStatus], count: int, job: str) -> list[NodeSta
             kept[wanted] = node
         else:
             others.append(node)
-    rest = iter(others)
-    training = [kept.get(node_rank) or next(rest) for node_rank in range(count)]
-    return [*training, *rest]
+    for node_rank in range(count):
+        if node_rank not in kept:
+            kept[node_rank] = others.pop(0)
+    return [kept[node_rank] for node_rank in range(count)] + others
 
 
 def _complete_snapshots(nodes: Sequence[NodeStatus]) -> list[CompleteSnapshot]:
@@ -101,7 +106,7 @@ def _complete_snapshots(nodes: Sequence[NodeStatus]) -> list[CompleteSnapshot]:
         for snapshot, ranks in node.snapshots:
             assert node.snapshot_server
             holders[snapshot] |= dict.fromkeys(ranks, node.snapshot_server)
-    whole = (snapshot for snapshot in sorted(holders, reverse=True) if len(holders[snapshot]) == snapshot.ranks)
+    complete = (snapshot for snapshot in sorted(holders, reverse=True) if len(holders[snapshot]) == snapshot.ranks)
     return [
-        CompleteSnapshot(snapshot, [holders[snapshot][rank] for rank in range(snapshot.ranks)]) for snapshot in whole
+        CompleteSnapshot(snapshot, [holders[snapshot][rank] for rank in range(snapshot.ranks)]) for snapshot in complete
     ]

@@ -21,7 +21,7 @@ class ElasticFit(NamedTuple):
 
 
 class ElasticLayouts:
-    """Only the data-parallel degrees and the accumulation steps follow the nodes, so the job stays the same job."""
+    """A job's layout on each number of nodes. Only the data-parallel degrees and the accumulation steps differ."""
 
     def __init__(
         self, flags: Sequence[str], ranks_per_node: int, max_nodes: int, device: Device = assumed_device
@@ -36,7 +36,7 @@ class ElasticLayouts:
         if largest is None:  # the layout as it is written says what is wrong
             largest = ElasticFit(max_nodes, self._flags, runnable_recipe(config, max_nodes * ranks_per_node))
         self.largest = largest
-        # Left open, the batch would follow the nodes too.
+        # If it stayed -1, the batch would change with the nodes.
         self._flags = [*self.largest.flags, f"--training.global_batch_size={self.largest.recipe.batch.global_size}"]
         self._fit_exactly.cache_clear()
 
@@ -45,7 +45,10 @@ class ElasticLayouts:
         return self._largest_fit(min(nodes, self.largest.nodes))
 
     def _largest_fit(self, nodes: int) -> ElasticFit | None:
-        return next(filter(None, map(self._fit_exactly, range(nodes, 0, -1))), None)
+        for count in range(nodes, 0, -1):
+            if fit := self._fit_exactly(count):
+                return fit
+        return None
 
     def _first_that_fits(self, nodes: int) -> ElasticFit | None:
         ranks = nodes * self._ranks_each
@@ -65,7 +68,7 @@ def _degrees_to_try(config: Config, ranks: int) -> Iterator[list[str]]:
         return
     yield []
     replicas, shards = given.data_parallel_replicate_degree, given.data_parallel_shard_degree
-    are_written_out = replicas * shards >= 0  # -1 leaves a degree open
+    are_written_out = -1 not in (replicas, shards)
     if are_written_out and replicas * shards <= dp:  # they are the most that the user wants
         return
     for fewer in range(min(replicas, dp), 0, -1):

@@ -13,8 +13,8 @@ from typing import Any
 from torchtitan.checkpoint.snapshots.folder import node_folder
 from torchtitan.launch.plan import LaunchPlan
 from torchtitan.launch.ranks import start_fork_server
-from torchtitan.runtime.attempt_record import CACHE_FOLDER, AttemptRecord
-from torchtitan.runtime.environment import LAUNCHER, WARM_UP_FLAGS
+from torchtitan.runtime.attempt_record import AttemptRecord
+from torchtitan.runtime.environment import CACHE_FOLDER, LAUNCHER, WARM_UP_FLAGS
 from torchtitan.runtime.machine import raise_descriptor_limit, thread_count
 from torchtitan.runtime.processes import handled_stop_signals
 

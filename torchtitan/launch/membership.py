@@ -32,6 +32,8 @@ from torchtitan.runtime.machine import check_room_for_store
 _UNLIMITED_NODES = 2**30  # a spare is a member too, so that it can take a lost node's place at once
 _FIXED_NODES_SECONDS = 900  # they wait at least this long for each other, as under torchrun
 _POLLS_PER_SECOND = 500  # of the whole job
+_SHORTEST_POLL_SECONDS, _POLL_SECONDS_ALONE = 0.05, 0.25
+_MEETING_SECONDS, _NODES_PER_SECOND = 2, 50
 _CANCELLED = "null"  # stands for the assignment of a meeting that some member has missed
 _SNAPSHOT_LIST = TypeAdapter(list[CompleteSnapshot])
 
@@ -70,12 +72,22 @@ class Membership:
         self._store = dist.PrefixStore(self.run_id, store)
         self._heartbeat_store = dist.PrefixStore(self.run_id, clone_store(store))
         # A round costs torchrun's rendezvous a write of all nodes' names for each node, so more nodes need longer.
-        self._meeting_timeout = start_timeout if fixed else 2 + nodes.max_nodes / 50
+        self._meeting_timeout = start_timeout if fixed else _MEETING_SECONDS + nodes.max_nodes / _NODES_PER_SECOND
         self._rendezvous = None if fixed else self._open_rendezvous(store)
         _check_same_job(self._store, settings, nodes.address)
-        self._round = _Round(nodes.node_rank or 0, nodes.max_nodes, self._store) if fixed else None
+        self._round = self._take_fixed_place() if fixed else None
         self._meetings = 0  # in this round
         self._meeting_store = self._store
+
+    def _take_fixed_place(self) -> _Round:
+        """Refuses a second launcher with this node rank, which the others would take for a node that they lack."""
+        node_rank = self._nodes.node_rank or 0
+        if self._store.add(f"node/{node_rank}", 1) > 1:
+            raise InputError(
+                f"A launcher with --node-rank {node_rank} has already joined the job at {self._nodes.address}. Give "
+                "each node its own. If that launcher has ended, start the job again on all nodes."
+            )
+        return _Round(node_rank, self._nodes.max_nodes, self._store)
 
     def _open_rendezvous(self, store: dist.TCPStore) -> DynamicRendezvousHandler:
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -100,7 +112,7 @@ class Membership:
     def poll_seconds(self) -> float:
         """The time between two looks at the store."""
         size = self._round.size if self._round else 1
-        return max(0.05, size / _POLLS_PER_SECOND) if size > 1 else 0.25
+        return max(_SHORTEST_POLL_SECONDS, size / _POLLS_PER_SECOND) if size > 1 else _POLL_SECONDS_ALONE
 
     def meet(
         self, status: NodeStatus, nodes_changed: bool, assign: Callable[[Sequence[NodeStatus]], Meeting]
@@ -120,8 +132,8 @@ class Membership:
             if not self._rendezvous:
                 present = self._meeting_store.add("present", 0)
                 raise RunError(
-                    f"Cannot meet the other nodes at {self._nodes.address}: only {present} of the {self._nodes.max_nodes} "
-                    f"have come within {timeout:.0f} s."
+                    f"Cannot meet the other nodes at {self._nodes.address}: only {present} of the "
+                    f"{self._nodes.max_nodes} have come within {timeout:.0f} s."
                 )
             nodes_changed = True
 
@@ -143,7 +155,7 @@ class Membership:
             if not self._rendezvous and (ending := _read_outcome(self._store, "ending")):
                 return ending
             time.sleep(self.poll_seconds / 5)
-        # The first write wins, so either all members have the assignment or the meeting is called off for all.
+        # The first write wins, so either all members have the assignment or the meeting is cancelled for all.
         text = store.compare_set("assignment", "", _CANCELLED)
         if text == _CANCELLED.encode():
             return None
@@ -184,7 +196,7 @@ class Membership:
             return
         while self._round.store.add("left", 0) < self._round.size and time.monotonic() < deadline:
             time.sleep(self.poll_seconds)
-        if has_newcomers:
+        if has_newcomers:  # so that they see that the rendezvous is closed, and not that the store is lost
             time.sleep(self._meeting_timeout)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
@@ -24,13 +23,6 @@ class Nodes:
     max_restarts: int | None = None  # None sets no limit
 
 
-class TrainingNodes(NamedTuple):
-    """How many of the nodes that are present train, and with which configuration."""
-
-    number: int
-    config: Config
-
-
 @dataclass(frozen=True)
 class LaunchPlan:
     nodes: Nodes
@@ -38,13 +30,15 @@ class LaunchPlan:
     config: Config  # on the most nodes
     keeps_snapshots: bool = False
     snapshot_bytes: int = 0  # on one node
-    layouts: Mapping[int, TrainingNodes] = field(default_factory=dict)  # by nodes present; only with snapshots
+    # Only a job with snapshots has these two.
+    usable_nodes: Mapping[int, int] = field(default_factory=dict)  # by the number of nodes that are present
+    configs: Mapping[int, Config] = field(default_factory=dict)  # by the number of nodes that train
 
     def training_nodes(self, present: int) -> int:
         """Returns how many of that many nodes train, or 0 if they are too few. The others are spares."""
         if present < self.nodes.min_nodes:
             return 0
-        return self.layouts[min(present, self.nodes.max_nodes)].number if self.keeps_snapshots else present
+        return self.usable_nodes[min(present, self.nodes.max_nodes)] if self.keeps_snapshots else present
 
 
 def plan_with_snapshots(nodes: Nodes, flags: Sequence[str], node_bytes: Callable[[Recipe, int], int]) -> LaunchPlan:
@@ -65,19 +59,22 @@ def plan_with_snapshots(nodes: Nodes, flags: Sequence[str], node_bytes: Callable
     if smallest is None:
         fewest = next(count for count in range(nodes.min_nodes, nodes.max_nodes + 1) if elastic.fit(count))
         raise InputError(
-            f"No layout of this job fits the {nodes.min_nodes} nodes of --nodes {nodes.min_nodes}:{nodes.max_nodes}, at its global "
-            f"batch of {elastic.largest.recipe.batch.global_size}. Use {fewest}:{nodes.max_nodes}."
+            f"No layout of this job fits the {nodes.min_nodes} nodes of --nodes {nodes.min_nodes}:{nodes.max_nodes}, "
+            f"at its global batch of {elastic.largest.recipe.batch.global_size}. Use {fewest}:{nodes.max_nodes}."
         )
     if smallest.nodes < nodes.min_nodes:
         print(f"note: of {nodes.min_nodes} nodes, only {smallest.nodes} fit this job's batch and degrees.", flush=True)
 
     never_resizes = smallest.nodes == nodes.max_nodes
-    layouts: dict[int, TrainingNodes] = {}
+    usable_nodes: dict[int, int] = {}
+    configs: dict[int, Config] = {}
     for present in range(nodes.min_nodes, nodes.max_nodes + 1):
         fit = elastic.fit(present) or smallest
-        if fit.nodes not in layouts:
-            layouts[fit.nodes] = TrainingNodes(fit.nodes, config_on(fit.nodes, flags if never_resizes else fit.flags))
-        layouts[present] = layouts[fit.nodes]
+        usable_nodes[present] = fit.nodes
+        if fit.nodes not in configs:
+            configs[fit.nodes] = config_on(fit.nodes, flags if never_resizes else fit.flags)
     needed = max(node_bytes(fit.recipe, nodes.ranks_per_node) for fit in (smallest, elastic.largest))
     config = config_on(nodes.max_nodes, flags)
-    return LaunchPlan(nodes, flags, config, keeps_snapshots=True, snapshot_bytes=needed, layouts=layouts)
+    return LaunchPlan(
+        nodes, flags, config, keeps_snapshots=True, snapshot_bytes=needed, usable_nodes=usable_nodes, configs=configs
+    )

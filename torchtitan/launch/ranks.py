@@ -4,6 +4,7 @@ The server has only imported: unlike its caller, it has no threads and no CUDA c
 """
 
 import contextlib
+import math
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -11,6 +12,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
@@ -59,7 +61,7 @@ def wait_for_fork_server() -> None:
 
 
 class RankProcesses:
-    """The ranks of one attempt on this node. Only the main thread may call `fork`, `wait` and `kill`."""
+    """The ranks of one attempt on this node. Only the main thread may fork, wait or kill."""
 
     def __init__(self) -> None:
         self._processes: dict[int, Any] = {}
@@ -87,6 +89,12 @@ class RankProcesses:
         """Waits at most that long for one more rank to end, and updates `statuses`."""
         wait([self._processes[rank].sentinel for rank in self.pids], seconds)
         self.statuses = {rank: each.exitcode for rank, each in self._processes.items() if each.exitcode is not None}
+
+    def wait_for_all(self, seconds: float = math.inf) -> None:
+        """Waits until every rank has ended, but at most that long."""
+        deadline = time.monotonic() + seconds
+        while not self.have_ended and (left := deadline - time.monotonic()) > 0:
+            self.wait(min(left, 1.0))
 
     def send(self, number: int) -> None:
         for pid in self.pids.values():

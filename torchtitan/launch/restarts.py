@@ -10,6 +10,7 @@ from torchtitan.runtime.attempt_record import AttemptRecord, LastProgress, fatal
 
 MAX_FAILURES_AT_A_STEP = 3
 MAX_FAILURES_IN_START_UP = 5
+_CAUSES_KEPT = 5
 _START_UP = 0  # stands for the step of a failure before the first
 
 
@@ -69,7 +70,7 @@ class RestartHistory(BaseModel):
             return new
         new.overrides |= outcome.overrides
         if new.progress or outcome.kind == "failure":  # nodes that arrive before the first step interrupt nothing
-            new.causes = [*new.causes, outcome.cause][-MAX_FAILURES_IN_START_UP:]
+            new.causes = [*new.causes, outcome.cause][-_CAUSES_KEPT:]
         if outcome.kind == "failure":
             new.failures += 1
             new.failed_at.append(progress.step if progress else _START_UP)

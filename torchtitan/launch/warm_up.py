@@ -11,20 +11,19 @@ import os
 import signal
 from collections.abc import Sequence
 
-from torchtitan.config.loading import load_config
-from torchtitan.config.plugins import import_plugins
-from torchtitan.launch.ranks import PRELOAD
 from torchtitan.runtime.environment import WARM_UP_FLAGS
 from torchtitan.runtime.processes import die_with_parent, handled_stop_signals
-from torchtitan.tokenizer.loading import keep_tokenizer
 
 
 def _warm_up() -> None:
     die_with_parent()
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # else a library that asks for a GPU spoils CUDA for every fork
     for number in handled_stop_signals():  # a scheduler signals every process of a job
-        # A rank would take an ignored hang-up for the sign of `nohup`.
+        # Ranks that inherited SIG_IGN for a hang-up would think that they run under `nohup`.
         signal.signal(number, (lambda *_: None) if number == signal.SIGHUP else signal.SIG_IGN)
+    # The slow imports come only now, so that a signal during them prints no traceback.
+    from torchtitan.launch.ranks import PRELOAD
+
     for module in (*PRELOAD, "torchtitan.train", "torchtitan.training.run", "torchtitan.training.rescue"):
         importlib.import_module(module)
     if WARM_UP_FLAGS in os.environ:
@@ -35,10 +34,16 @@ def _warm_up() -> None:
 
 
 def _load_for_job(flags: Sequence[str]) -> None:
-    """Only a job with snapshots does this. In any other, a plugin may read `RANK` or start CUDA as it is imported."""
+    """Loads the plugins, the tokenizer and the compiler of a job with snapshots.
+
+    In any other job, a plugin may read `RANK` or start CUDA as it is imported.
+    """
     import torch
 
+    from torchtitan.config.loading import load_config
+    from torchtitan.config.plugins import import_plugins
     from torchtitan.parallel.compat import load_compiler
+    from torchtitan.tokenizer.loading import keep_tokenizer
 
     config = load_config(flags)
     import_plugins(config.job.plugins)

@@ -14,11 +14,10 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from torchtitan.errors import InputError, NonRetryableError, RunError, StartAgain
-from torchtitan.runtime.environment import LAUNCH_ID, LAUNCHER, RESTART_COUNT
+from torchtitan.runtime.environment import CACHE_FOLDER, LAUNCH_ID, LAUNCHER, RESTART_COUNT
 from torchtitan.storage.files import write_atomically
 
 T = TypeVar("T")
-CACHE_FOLDER = "TORCHTITAN_CACHE_FOLDER"  # only the launcher of a job with snapshots sets it
 Field = Literal[
     "progress",  # a `LastProgress`
     "first step done",

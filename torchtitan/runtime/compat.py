@@ -1,4 +1,4 @@
-"""Every call into PyTorch that is private or depends on its version."""
+"""The runtime's calls into PyTorch that are private or depend on its version."""
 
 import contextlib
 import warnings
@@ -50,7 +50,7 @@ def cpu_has_bfloat16() -> bool:
 
 
 def seed_dtensor_generator(seed: int, mesh: DeviceMesh) -> None:
-    """Unless it is told a seed, DTensor broadcasts rank 0's to all ranks, across pipeline stages."""
+    """Seeds DTensor, which would otherwise broadcast rank 0's seed to all ranks, across pipeline stages."""
     from torch.distributed.tensor import _random
 
     if mesh.device_type != "cpu":  # it keeps no generator of its own for a CPU

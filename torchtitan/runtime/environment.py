@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 LAUNCHER = "TORCHTITAN_LAUNCHER"  # the folder with the record of the attempt; only our launcher sets it
+CACHE_FOLDER = "TORCHTITAN_CACHE_FOLDER"  # only the launcher of a job with snapshots sets it
 LAUNCH_ID = "TORCHTITAN_LAUNCH_ID"
 RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
 WARM_UP_FLAGS = "TORCHTITAN_FLAGS"  # for the fork server: the flags of the job whose plugins it is to load
@@ -37,7 +38,7 @@ class RankInfo:
 def set_defaults() -> None:
     """Sets what libraries read once as they load, unless the user has.
 
-    Call it as early as possible: a rule that asks for the GPU's name already starts CUDA.
+    Call it as early as possible: a rule in a configuration that tests the GPU's name already starts CUDA.
     """
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # the older name would hide it
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

@@ -15,7 +15,12 @@ Message = tuple[Sequence[int], T]  # the ranks that get it, and its value
 
 
 def grid_size(ranks: int) -> int:
-    return ranks if ranks <= FAN_OUT else 1 << ranks.bit_length() - 1
+    return ranks if ranks <= FAN_OUT else 2 ** (ranks.bit_length() - 1)
+
+
+def _coordinate(rank: int, stride: int) -> int:
+    """Returns the rank's place on the axis of the grid along which neighbours are `stride` ranks apart."""
+    return (rank // stride) % FAN_OUT
 
 
 def lines_of(rank: int, ranks: int) -> list[range]:
@@ -23,7 +28,7 @@ def lines_of(rank: int, ranks: int) -> list[range]:
     grid = grid_size(ranks)
     lines, stride = [range(rank % grid, ranks, grid)], 1
     while stride < grid and rank < grid:
-        first = rank - rank // stride % FAN_OUT * stride
+        first = rank - _coordinate(rank, stride) * stride
         lines.append(range(first, min(first + stride * FAN_OUT, grid), stride))
         stride *= FAN_OUT
     return [members for members in lines if len(members) > 1]
@@ -62,7 +67,7 @@ class Exchange:
             for receivers, value in messages:
                 ways = collections.defaultdict(list)
                 for receiver in receivers:
-                    ways[receiver % self._grid // members.step % FAN_OUT].append(receiver)
+                    ways[_coordinate(receiver % self._grid, members.step)].append(receiver)
                 for member, some in ways.items():
                     parts[member].append((some, value))
             messages = [message for part in self._swap(members, group, parts) for message in part]
@@ -73,7 +78,7 @@ class Exchange:
     def _swap(self, members: range, group: PeerGroup, parts: Sequence[Any]) -> Iterator[Any]:
         """Sends each member its part, and returns the part that each has sent.
 
-        In each round the members pair up, and the lower of two sends first, since a send blocks.
+        XOR gives each member one partner in each round. The lower of two sends first, since a send blocks.
         """
         own, received = members.index(self.rank), list(parts)
         for other in (own ^ turn for turn in range(1, FAN_OUT) if own ^ turn < len(members)):

@@ -40,7 +40,7 @@ def usable_cores() -> int:
 def thread_count(local_ranks: int) -> int:
     """Returns a rank's equal share of the cores, unless `OMP_NUM_THREADS` asks for another number."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    # torchrun sets it to 1 when the user has not. Our own launcher sets the share first, and says so.
+    # torchrun sets it to 1 when the user has not. Our own launcher sets the share first, and sets `LAUNCHER`.
     from_torchrun = asked == "1" and local_ranks > 1 and LAUNCHER not in os.environ
     if asked.isdecimal() and int(asked) > 0 and not from_torchrun:
         return int(asked)

@@ -23,7 +23,7 @@ class Meshes:
     def __init__(self, layout: Layout, device_type: str) -> None:
         degrees, self._timeout = layout.dimensions(), timedelta(seconds=CommConfig().init_timeout_seconds)
         self.root = init_device_mesh(device_type, tuple(degrees.values()), mesh_dim_names=tuple(degrees))
-        self._levels: list[dist.ProcessGroup] = []
+        self._grid_groups: list[dist.ProcessGroup] = []
         self.pp = self.root["pp"]
         self.dp_replicate = self.root["dp_replicate"]
         self.cp = self.root["cp"]
@@ -63,18 +63,18 @@ class Meshes:
 
         All ranks call it together. Two all-to-alls then reach all of the group through far fewer connections.
         """
-        levels = {}
-        for mesh, inside in ((self.dp_shard_cp, self.tp), (self.expert_shard, self.ep)):
-            if mesh is None or inside is None or (size := mesh.size()) <= MOST_PEERS:
+        rows_and_columns = {}
+        for mesh, inner_mesh in ((self.dp_shard_cp, self.tp), (self.expert_shard, self.ep)):
+            if mesh is None or inner_mesh is None or (size := mesh.size()) <= MOST_PEERS:
                 continue
             row = min(divisor for divisor in divisors(size) if divisor >= math.sqrt(size))
             if row < size:
-                sizes = self.root.size() // (size * inside.size()), size // row, row, inside.size()
+                sizes = self.root.size() // (size * inner_mesh.size()), size // row, row, inner_mesh.size()
                 grid = init_device_mesh(mesh.device_type, sizes, mesh_dim_names=("outside", "column", "row", "inside"))
-                levels[mesh.get_group()] = grid.get_group("row"), grid.get_group("column")
-                self._levels += levels[mesh.get_group()]
+                rows_and_columns[mesh.get_group()] = grid.get_group("row"), grid.get_group("column")
+                self._grid_groups += rows_and_columns[mesh.get_group()]
                 self.set_timeout(self._timeout)
-        return levels
+        return rows_and_columns
 
     @contextlib.contextmanager
     def without_timeout(self, world: World) -> Iterator[None]:
@@ -92,6 +92,6 @@ class Meshes:
         self._timeout = timeout
         meshes = (self.dp, self.dp_shard_cp, self.dp_cp, self.ep, self.expert_shard, self.expert_replicate)
         derived = (mesh.get_group() for mesh in meshes if mesh is not None)
-        for group in (dist.group.WORLD, *self.root.get_all_groups(), *derived, *self._levels):
+        for group in (dist.group.WORLD, *self.root.get_all_groups(), *derived, *self._grid_groups):
             assert group is not None
             compat.set_timeout(group, timeout)

@@ -1,7 +1,10 @@
 """Ends processes, and turns a signal to any rank into a request to stop."""
 
+import atexit
 import contextlib
 import ctypes
+import gc
+import io
 import os
 import signal
 import socket
@@ -32,6 +35,20 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
+def finalize_forked_process() -> None:
+    """Joins threads, runs exit handlers and flushes open files, as Python does at its exit.
+
+    A forked process ends by `os._exit`, which would lose what a plugin has left for that moment.
+    """
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    buffered = {id(kind) for kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)}
+    for each in gc.get_objects():
+        if id(type(each)) in buffered:  # `isinstance` would wake lazy objects, and not every class can be hashed
+            with contextlib.suppress(OSError, ValueError):  # it may be closed
+                each.flush()
+
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 INTERRUPTED = 128 + signal.SIGINT
 PRESSES_TO_QUIT = 3  # a scheduler's one signal may arrive twice: directly, and from the launcher
@@ -54,7 +71,7 @@ def stop_signals_blocked() -> Iterator[None]:
 
 
 class StopRequest:
-    """Notes that this rank was asked to stop. The ranks' next vote makes that a decision of all."""
+    """Notes that this rank was asked to stop. The all-reduce after the step tells all the others."""
 
     def __init__(self, phase: Callable[[], str]) -> None:
         """`phase` names what the rank is doing, for a user who asks again."""

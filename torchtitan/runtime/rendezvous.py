@@ -74,7 +74,7 @@ def meet(shared: dist.Store, place: RankInfo, timeout: float) -> dist.Store:
 
     torchrun's store outlives a restart, and its count of restarts differs from node to node (pytorch#108158). So
     rank 0 names each attempt, and opens it once all have signed in. A rank that has signed in to an attempt that is
-    over sees the name change.
+    over sees the name change. Our launcher's store is new for each attempt, and there this only names missing ranks.
     """
     if place.rank == 0:
         shared.set("attempt", secrets.token_hex(8))

@@ -146,8 +146,8 @@ def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
 
     The others wait on the control channel, for as long as the watchdog sees that one advance.
     """
-    for turn in (True, False):
+    for leaders_turn in (True, False):
         with progress.task("opening the data"), world.raise_on_all_ranks():
-            if (world.place.local_rank == 0) == turn:
+            if (world.place.local_rank == 0) == leaders_turn:
                 opened = open_data()
     return opened

@@ -26,18 +26,19 @@ def write_atomically(
     `durable` makes the content reach the disk before it gets its name.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_symlink() or (path.exists() and not path.is_file()):  # a rename would replace the link or device
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path  # a rename would replace the link itself
+    if path.exists() and not target.is_file():  # it is a device or a pipe
         path.write_bytes(content)
         return
     writer = f".{os.urandom(8).hex()}" if concurrent else ""
-    draft = path.with_name(f".{path.name}{writer}.partial")
+    draft = target.with_name(f".{target.name}{writer}.partial")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 

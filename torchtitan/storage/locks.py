@@ -1,7 +1,8 @@
 """File locks, and leases for where a lock holds only within a node, as with Lustre's `localflock` or NFS's `nolock`.
 
 A lease is a file that its holder keeps rewriting. Another process takes it over once the holder is gone, or the file
-has stopped changing, so no two nodes' clocks are compared.
+has stopped changing, so no two nodes' clocks are compared. `checkpoint/claim.py` has a lease of another form,
+since its folder may be in an object store, which cannot create a file exclusively.
 """
 
 import contextlib

@@ -59,7 +59,7 @@ class RemoteFile:
         return None
 
     def _download(self, start: int) -> bytearray:
-        """After a fault it asks only for the rest. Whatever other blocks the server sends are kept too."""
+        """Downloads the blocks, and keeps any others that arrive. After a fault it asks only for the rest."""
         retry, end = RetryPolicy(self.name), start + self.length(start)
         at, held = start, bytearray()  # the block that is arriving, and its bytes so far
         furthest, wanted = 0, None

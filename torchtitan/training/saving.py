@@ -99,7 +99,7 @@ class Checkpoints:
 
     @property
     def cannot_save(self) -> bool:
-        """It is true once a save has failed, if these ranks have made none."""
+        """Whether a save has failed, and these ranks have made none."""
         return self._saver is not None and self._saver.has_only_failed
 
     def due(self, step: int, stopping: bool) -> bool:

@@ -25,7 +25,7 @@ class Activity:
     """Watches the thread `thread` and this process's helpers, from another thread, in windows of `window` seconds."""
 
     def __init__(self, window: float, busy_waits: bool, thread: int) -> None:
-        """With `busy_waits`, as on a GPU, a thread that waits keeps its core busy, so that is no sign of work."""
+        """`busy_waits` says that a waiting thread keeps its core busy, as on a GPU, so that is no sign of work."""
         self._window = window
         self._own_cpu: Callable[[], float] = lambda: 0.0
         if not busy_waits:
@@ -48,10 +48,10 @@ class Activity:
             self._before = self._usage()
         if self._before is None or self._seconds < self._window:
             return False
-        own, helpers, moved = (now - then for now, then in zip(self._usage(), self._before, strict=True))
+        own, helpers, io_bytes = (now - then for now, then in zip(self._usage(), self._before, strict=True))
         half, running = self._seconds / 2, self._running > _RUNNING_SHARE * self._seconds
         self.reset()
-        return running or max(own, helpers) > _CPU_SHARE * half or moved > _BYTES_PER_SECOND * half
+        return running or max(own, helpers) > _CPU_SHARE * half or io_bytes > _BYTES_PER_SECOND * half
 
     def _usage(self) -> _Usage:
         ended, own = resource.getrusage(resource.RUSAGE_CHILDREN), resource.getrusage(resource.RUSAGE_SELF)

@@ -15,17 +15,17 @@ _WAIT_CODE: set[CodeType] = set()
 
 @contextlib.contextmanager
 def traced_waits() -> Iterator[None]:
-    """Gives every call of `Work.wait` a Python frame, by which another thread can see that its caller waits.
+    """Wraps `Work.wait` in Python, so that a wait shows in the stacks that another thread samples.
 
-    The method is written in C++, and PyTorch's own pipelining and FSDP call it, so its callers cannot declare it.
+    The method is written in C++, and PyTorch's own pipelining and FSDP call it, so we cannot mark the calls instead.
     """
-    undeclared = dist.Work.wait
+    original = dist.Work.wait
 
     def wait(self: dist.Work, *arguments: Any, **options: Any) -> bool:
-        return undeclared(self, *arguments, **options)
+        return original(self, *arguments, **options)
 
     _WAIT_CODE.add(wait.__code__)
-    own_attribute = vars(dist.Work)["wait"]  # unlike `undeclared`, it binds to an instance
+    own_attribute = vars(dist.Work)["wait"]  # unlike `original`, it binds to an instance
     dist.Work.wait = wait  # type: ignore[method-assign]
     try:
         yield

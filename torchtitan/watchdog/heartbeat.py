@@ -19,6 +19,8 @@ from torchtitan.runtime import channel
 from torchtitan.watchdog import compat
 from torchtitan.watchdog.activity import Activity
 
+# A rank makes *progress* when it changes step or phase, issues a collective, reports some or is seen to work.
+# The train timeout applies only in these *timed* phases.
 # In any other phase, such as a save or validation, a rank may take as long as it needs while it advances.
 _TIMED_PHASES = ("data", "steps")
 _LONGEST_TICK = 1.0  # seconds; a longer gap between two samples means that the process was suspended

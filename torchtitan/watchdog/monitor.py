@@ -177,8 +177,10 @@ class Watchdog:
 
     def _idle_for(self) -> float:
         """Shares this rank's progress, and returns the seconds since any rank last advanced."""
-        news, self._shared_advance_at = self._sampler.advanced_at > self._shared_advance_at, self._sampler.advanced_at
-        if (count := self._store.add("progress", int(news))) != self._progress:
+        advanced_at = self._sampler.advanced_at
+        has_advanced = advanced_at > self._shared_advance_at
+        self._shared_advance_at = advanced_at
+        if (count := self._store.add("progress", 1 if has_advanced else 0)) != self._progress:
             self._progress, self._progress_seen = count, self._sampler.clock
         return self._sampler.clock - self._progress_seen
 
@@ -236,7 +238,7 @@ class Watchdog:
             beats = self._read_all()
         self._store_answered_at = self._sampler.clock
         silent = [new for old, new in zip(before, beats, strict=True) if old.count == new.count and not new.ended]
-        # With no broken collective, it is for a silent rank's neighbour to say when the time is up.
+        # With no broken collective, only the neighbour that has timed a rank's silence may blame it.
         if silent:
             overdue = self._broken_collective or any(beat.rank in lost for beat in silent)
             return blame_absent([], [], silent) if overdue else None

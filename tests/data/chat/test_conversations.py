@@ -23,7 +23,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.excerpt import Excerpt, open_text
 from torchtitan.data.registry import REGISTERED, Registered
 from torchtitan.errors import InputError
-from torchtitan.runtime.attempt_record import CACHE_FOLDER
+from torchtitan.runtime.environment import CACHE_FOLDER
 from torchtitan.tokenizer.chat import encoder
 
 PLAIN = said("user", "Hi, é", "assistant", 'Say "so"\nthen')

@@ -62,7 +62,7 @@ class _StoredChunks(NamedTuple):
 
 
 class DcpSource:
-    """It keeps the metadata as compact arrays, so that one rank can open it and send it to the rest."""
+    """A DCP checkpoint. Its metadata is kept as compact arrays, so that one rank can open it and send it on."""
 
     def __init__(self, folder: Folder, prefix: str = "", metadata: bytes | None = None) -> None:
         """`prefix` is left out of the names that have it. `metadata` is that file, if it has been read already."""

@@ -33,7 +33,7 @@ class SnapshotInterval:
 
     @property
     def steps(self) -> int:
-        """It is 1 only if a snapshot is known to end well within a step, since the next one would wait for it."""
+        """Returns the steps between snapshots, which is 1 only if a snapshot is known to end well within a step."""
         if not (cost := self.typical):
             return 2
         return max(math.ceil(cost.taken / (_MAX_SHARE * cost.step)), 1 if cost.in_background < cost.step / 2 else 2)
