@@ -89,7 +89,7 @@ def per_step(ranks: int) -> PerStep:
             return call
 
         made: list[object] = []
-        for name in ("reduce", "collect", "broadcast", "scatter"):
+        for name in ("all_reduce", "gather", "broadcast", "scatter"):
             setattr(world.control, name, counted(getattr(world.control, name)))
         flags = [*_JOB.split(), f"--parallelism.data_parallel_replicate_degree={ranks}", f"--job.dump_folder={folder}"]
         with mock.patch.object(TrainStep, "__call__", step):

@@ -50,7 +50,7 @@ def watched_resume(world, config):
         counted_bytes() as read,
         mock.patch.object(init, "_sample", side_effect=AssertionError("a resume generates no weights")),
         mock.patch.object(our_dcp, "_MetadataUnpickler", wraps=our_dcp._MetadataUnpickler) as unpickler,
-        mock.patch.object(world.control, "gather", side_effect=AssertionError("its cost is the ranks squared")),
+        mock.patch.object(world.control, "all_gather", side_effect=AssertionError("its cost is the ranks squared")),
         mock.patch("torchtitan.training.job.open_feed", return_value=mock.MagicMock(corpora=[None])),
         mock.patch("torchtitan.training.changes._changes", return_value={}),
     ):

@@ -15,7 +15,7 @@ COUNT = 256
 def worst_error(world, config):
     job, grads = build_job(config, world), {}
     exact = Decoder(job.recipe.shape.spec, choose_kernels(world.device, reference=True)).double()
-    parts = world.gather({name: local(weight).detach() for name, weight in job.model.weights.items()})
+    parts = world.all_gather({name: local(weight).detach() for name, weight in job.model.weights.items()})
     exact.load_state_dict({name: weight for part in parts for name, weight in part.items()})
     batch = job.feed.next()
     # Equal terms are the worst case for a short sum: its rounding errors do not cancel.

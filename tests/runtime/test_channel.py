@@ -29,9 +29,9 @@ def exercise(size, connect):
     def work(rank):
         channel = Channel(rank, size, lambda members: connect(members, rank))
         return (
-            channel.reduce(str(rank), " ".join),
-            channel.gather(rank),
-            channel.collect(-rank),
+            channel.all_reduce(str(rank), " ".join),
+            channel.all_gather(rank),
+            channel.gather(-rank),
             channel.broadcast(b"x" * 10**5 * (rank == 0)),
             channel.scatter([] if rank else [n * n for n in range(size)]),
         ), channel

@@ -48,7 +48,7 @@ JOIN = """
 from torchtitan.config.schema import CommConfig
 from torchtitan.runtime.world import join_world
 with join_world("cpu", Comm(init_timeout_seconds=60)) as world:
-    print(world.gather(world.rank))
+    print(world.all_gather(world.rank))
 """
 
 

@@ -19,7 +19,7 @@ from torchtitan.training.step import TrainStep
 @contextlib.contextmanager
 def counting(file, world):
     """Rank 1 votes only once rank 0 has finished the step, so a step that waited for the vote would never end."""
-    take_step, reduce, counts, stepped = TrainStep.__call__, world.control.reduce, [], threading.Semaphore(0)
+    take_step, reduce, counts, stepped = TrainStep.__call__, world.control.all_reduce, [], threading.Semaphore(0)
 
     def step(self, batch):
         counts.append(0)
@@ -35,7 +35,7 @@ def counting(file, world):
         return reduce(*arguments)
 
     before = world.control.collectives
-    with mock.patch.object(TrainStep, "__call__", step), mock.patch.object(world.control, "reduce", counted):
+    with mock.patch.object(TrainStep, "__call__", step), mock.patch.object(world.control, "all_reduce", counted):
         yield
     if world.rank == 0:
         file.write_text(json.dumps([counts, world.control.collectives - before]))

@@ -22,7 +22,7 @@ class SavedBuffers:
 
     def __init__(self, buffers: Buffers, world: World) -> None:
         self._buffers, self._world = [(name, buffer) for name, buffer in buffers if buffer.numel()], world
-        self._owners = world.control.reduce({name: world.rank for name, _ in self._buffers}, _lowest)
+        self._owners = world.control.all_reduce({name: world.rank for name, _ in self._buffers}, _lowest)
         self._warned = False
 
     def parts(self) -> dict[str, TensorShard]:

@@ -126,7 +126,7 @@ class Committer:
         self, folder: Folder, outcome: WrittenFiles | RunError, work: Callable[[WrittenFiles], None]
     ) -> None:
         """`work` gets all ranks' files, unless a rank has failed."""
-        total, failure = self._channel.fold(outcome, _joined_or_failed), None
+        total, failure = self._channel.reduce(outcome, _joined_or_failed), None
         if self._channel.rank == 0:
             try:
                 if self._check_claim:  # not under `_saving`, which would remove the other job's draft

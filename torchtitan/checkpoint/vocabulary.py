@@ -63,7 +63,7 @@ def start_new_rows(
         return
     old = {name: _first_rows(shards[name], rows) for name, rows in old_rows.items() if name in shards}
     own = {name: _column_sums(shard) for name, shard in old.items() if is_first_replica(weights[name])}
-    sums = world.control.reduce(own, _added)
+    sums = world.control.all_reduce(own, _added)
     for name, shard in old.items():
         mean = torch.from_numpy(sums[name][_columns(shard)] / old_rows[name])
         shards[name].values[len(shard.values) :] = mean.to(shard.values)

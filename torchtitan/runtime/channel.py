@@ -68,19 +68,19 @@ class Channel:
         self._led = [(members, group) for members, group in groups if members.start == rank]
         self._parent = groups[-1][1] if rank else None
 
-    def reduce(self, value: T, combine: Callable[[list[T]], T]) -> T:
+    def all_reduce(self, value: T, combine: Callable[[list[T]], T]) -> T:
         """Combines all ranks' values, for every rank. `combine` gets partial results, in the order of their ranks."""
         return self._down(self._up(value, combine))
 
-    def fold(self, value: T, combine: Callable[[list[T]], T]) -> T:
-        """Works like `reduce`, but only rank 0 gets the whole result, and the others do not wait for it."""
+    def reduce(self, value: T, combine: Callable[[list[T]], T]) -> T:
+        """Works like `all_reduce`, but only rank 0 gets the whole result, and the others do not wait for it."""
         return self._up(value, combine)
 
-    def gather(self, value: T) -> list[T]:
-        """Returns every rank's value on every rank. The traffic grows with the ranks squared, so prefer `reduce`."""
-        return self.reduce([value], _joined)
+    def all_gather(self, value: T) -> list[T]:
+        """Returns every rank's value on every rank. Its traffic is the ranks squared, so prefer `all_reduce`."""
+        return self.all_reduce([value], _joined)
 
-    def collect(self, value: T) -> list[T]:
+    def gather(self, value: T) -> list[T]:
         """Returns every rank's value on rank 0, and none elsewhere. The others do not wait for rank 0."""
         values = self._up([value], _joined)
         return [] if self.rank else values

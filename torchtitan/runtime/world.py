@@ -46,9 +46,9 @@ class World:
     def size(self) -> int:
         return self.place.ranks
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Returns every rank's value, on every rank."""
-        return self.control.gather(value)
+        return self.control.all_gather(value)
 
     def broadcast(self, value: T) -> T:
         """Returns rank 0's value."""
@@ -56,17 +56,17 @@ class World:
 
     def merge(self, mapping: Mapping[K, T]) -> dict[K, T]:
         """Returns the union of the ranks' mappings. What many ranks share travels once."""
-        return self.control.reduce(dict(mapping), lambda parts: {k: v for each in parts for k, v in each.items()})
+        return self.control.all_reduce(dict(mapping), lambda parts: {k: v for each in parts for k, v in each.items()})
 
     def agree(self, value: Hashable) -> bool:
         """Whether all ranks have the same value."""
         return len(self.merge({value: None})) == 1
 
     def sum(self, numbers: Sequence[int]) -> list[int]:
-        return self.control.reduce([*map(int, numbers)], lambda rows: [*map(sum, zip(*rows, strict=True))])
+        return self.control.all_reduce([*map(int, numbers)], lambda rows: [*map(sum, zip(*rows, strict=True))])
 
     def barrier(self) -> None:
-        self.control.reduce(None, lambda _: None)
+        self.control.all_reduce(None, lambda _: None)
 
     @contextlib.contextmanager
     def raise_on_all_ranks(self) -> Iterator[None]:
@@ -76,7 +76,7 @@ class World:
             yield
         except RunError as error:
             failure = error
-        if failure := self.control.reduce(failure, lambda errors: next(filter(None, errors), None)):
+        if failure := self.control.all_reduce(failure, lambda errors: next(filter(None, errors), None)):
             raise failure
 
 

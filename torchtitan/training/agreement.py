@@ -44,4 +44,4 @@ class Agreement:
         """Starts the vote before a step, and returns the call that ends it. Until then it owns the control channel."""
         if self._thread is None:  # with nobody to ask, the vote can be as late as possible
             return vote
-        return self._thread.submit(lambda: self._channel.reduce(vote(), Vote.combine)).result
+        return self._thread.submit(lambda: self._channel.all_reduce(vote(), Vote.combine)).result

@@ -24,12 +24,12 @@ def choose_on_all_ranks(recipe: Recipe, world: World, recorded: Mapping[str, Any
     if recipe.config.activation_checkpoint.mode == "auto" and OPTION in changed_keys(recipe.config):
         logger.warning(f'note: {OPTION}: no effect, since {MODE} = "auto" chooses that too.')
     own = local_memory(world.device.type == "cpu", world.place.local_ranks)
-    memory = world.control.reduce(own, lambda devices: min(devices, key=lambda device: device.capacity))
+    memory = world.control.all_reduce(own, lambda devices: min(devices, key=lambda device: device.capacity))
     chosen = resolve_auto(recipe, memory, recorded)
     if COMPILE in chosen.reasons and chosen.config.compile.is_on:
         with task("compiling"):
             own_fault = toolchain_fault(chosen.config.compile, world.device)
-            fault = world.control.reduce(own_fault, lambda faults: next(filter(None, faults), None))
+            fault = world.control.all_reduce(own_fault, lambda faults: next(filter(None, faults), None))
         if fault:
             return resolve_auto(recipe, memory, recorded, fault)
     return chosen

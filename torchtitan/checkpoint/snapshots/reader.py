@@ -83,7 +83,7 @@ class _SnapshotReader:
 def share_key(folder: NodeFolder, world: World) -> None:
     """Gives every node the job's key. It goes from rank to rank, since anybody can read the rendezvous store."""
     own = folder.key.read_bytes() if folder.key.exists() else None
-    key = world.control.reduce(own, lambda keys: next(filter(None, keys), None))
+    key = world.control.all_reduce(own, lambda keys: next(filter(None, keys), None))
     key = key or world.broadcast(secrets.token_bytes(32))
     with world.raise_on_all_ranks(), folder.needing_room("the job's key"):
         if world.place.local_rank == 0 and own != key:
@@ -96,7 +96,7 @@ def open_snapshot(folder: NodeFolder, held: CompleteSnapshot, world: World) -> t
     files = _SnapshotReader(folder, held, dict(zip(names, held.holders, strict=True)))
     with world.raise_on_all_ranks():
         own = [files.describe(name) for name in names[world.rank :: world.size]]
-    index = world.control.reduce(_joined([index_from_json(each[SHARDS]) for each in own]), _joined)
+    index = world.control.all_reduce(_joined([index_from_json(each[SHARDS]) for each in own]), _joined)
     state = world.broadcast(State.from_files(own[0]) if world.rank == 0 else None)
     assert state is not None
     return OpenedCheckpoint(str(files), state, ShardSource(files, index)), index

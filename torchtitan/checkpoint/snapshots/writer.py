@@ -134,7 +134,7 @@ class SnapshotWriter:
         # On a CPU all of it takes a core from the step. gloo's thread, which is not timed, copies as much again.
         # On a GPU only the description counts, which holds the interpreter's lock, and on rank 0 has the tokenizer.
         worked = described if self._stream else (time.thread_time() - worked) * (2 if self._ring else 1)
-        cost = self._channel.reduce(
+        cost = self._channel.all_reduce(
             SnapshotCost(cost.taken + worked, time.perf_counter() - began, cost.step), SnapshotCost.worst
         )
         if is_measured:

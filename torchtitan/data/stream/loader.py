@@ -64,7 +64,7 @@ def alone() -> Peers:
 
 def connect_peers(world: World, data_parallel_rank: int, timeout: timedelta) -> Peers:
     """Connects all ranks, which call it together, since any may read the tokens that another trains on."""
-    shares = world.gather(data_parallel_rank)
+    shares = world.all_gather(data_parallel_rank)
     replicas: list[list[int]] = [[] for _ in range(max(shares) + 1)]
     for rank, share in enumerate(shares):
         replicas[share].append(rank)

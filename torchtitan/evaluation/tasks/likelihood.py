@@ -49,7 +49,7 @@ class Likelihoods:
             else:
                 groups = one_per_row(items, usual, replicas, multiple)
         shares = [([group[replica::replicas] for group in groups], len(items)) for replica in range(replicas)]
-        own, count = world.control.scatter([shares[each] for each in world.control.collect(meshes.dp.get_local_rank())])
+        own, count = world.control.scatter([shares[each] for each in world.control.gather(meshes.dp.get_local_rank())])
         return cls(own, count, trees, SequenceShard.of(meshes.cp, config.parallelism), config.compile.is_on)
 
     def score(self, scorer: Scorer) -> np.ndarray:

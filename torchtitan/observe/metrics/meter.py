@@ -71,7 +71,7 @@ class Meter:
     def measure(self, result: StepResult, peaks: Peaks) -> StepReport:
         """Makes the step's report. `peaks` are all ranks', as they were at the start of the step."""
         if not self._reports:  # peaks from before the first step say nothing of its memory
-            peaks = self._world.control.reduce(self.own_peaks(), Peaks.combine)
+            peaks = self._world.control.all_reduce(self.own_peaks(), Peaks.combine)
         loss, memory = result.loss.item(), memory_use(self._world.device)
         seconds, steps = self._goodput.seconds(), result.step - self._step
         data = seconds["data"] - self._seconds["data"]
