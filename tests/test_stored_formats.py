@@ -13,8 +13,10 @@ from tests.helpers import ROOT, curve, rows
 from tests.jobs import assert_close, logged, tensors_at
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
+from torchtitan.errors import InputError
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.observe.report.history import read_history
+from torchtitan.training.preview import preview_step
 
 STORED = ROOT / "tests" / "stored"
 STREAMS_OF_VERSION_1 = {"c4e945e-stream": ["12"], "v1-streams": ["10", "4"]}  # the documents that each source repeats
@@ -25,7 +27,7 @@ OTHERS = sorted({path.name for path in STORED.iterdir() if path.is_dir()} - {*ST
 def resume(name, tmp_path, monkeypatch):
     """Trains a copy of a stored run to its end, from inside that copy, and returns the log."""
     monkeypatch.chdir(shutil.copytree(STORED / name, tmp_path / "copy"))
-    checkpoint = Path("run/checkpoint/step-2")
+    (checkpoint,) = Path("run/checkpoint").glob("step-*")
     before = contents(checkpoint)
     assert run(["checkpoint", "verify", "run"]) == run(["report", "run", "--output", "page.html"]) == 0
     (ran,) = run_ranks(1, "cpu", logged, load_config(["--job.config_file", "run/config.toml"]))
@@ -73,6 +75,14 @@ def test_a_stream_of_version_1_is_migrated_once_and_says_what_comes_again(name, 
     np.testing.assert_allclose(curve("run", *columns), curve(STORED / name / "run", *columns))
     (ran,) = run_ranks(1, "cpu", logged, load_config(["--job.config_file=run/config.toml", "--training.steps=5"]))
     assert ran.status == 0 and "Resuming from run/checkpoint/step-4" in ran.log and "come again" not in ran.log
+
+
+def test_a_past_step_of_a_stream_of_version_1_is_not_shown_in_todays_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "c4e945e-stream", tmp_path / "copy"))
+    config = load_config(["--job.config_file=run/config.toml"])
+    with pytest.raises(InputError, match="in the order of version 1"):
+        preview_step(config, 1, 2)
+    assert len(preview_step(config, 1, 3).samples) == 4
 
 
 def test_stored_recoveries_are_read():

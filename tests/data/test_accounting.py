@@ -97,11 +97,12 @@ def test_a_long_tail_of_plain_text_is_refused_with_a_length_that_would_do(tmp_pa
     assert "seq_len of 8,192" in tail_refusal(tmp_path, 15_000, seq_len=64, phases="[{start_step = 3, seq_len = 8192}]")
 
 
-def test_a_short_tail_is_refused_only_if_the_limit_is_set(tmp_path):
+def test_a_short_tail_is_refused_only_if_the_limit_is_not_the_default(tmp_path):
     assert tail_refusal(tmp_path, 4097 + 2047, seq_len=4096) is None
     assert tail_refusal(tmp_path, 4097 + 2048, seq_len=4096)
     assert tail_refusal(tmp_path, 100, seq_len=63) is None
-    assert "A seq_len of 32 would do" in tail_refusal(tmp_path, 100, seq_len=63, data__max_lost_fraction=0.05)
+    assert tail_refusal(tmp_path, 100, seq_len=63, data__max_lost_fraction=0.05) is None  # as in a saved config.toml
+    assert "A seq_len of 32 would do" in tail_refusal(tmp_path, 100, seq_len=63, data__max_lost_fraction=0.04)
 
 
 def test_a_resume_judges_the_tail_only_of_a_source_that_it_adds(tmp_path):

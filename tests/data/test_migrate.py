@@ -14,6 +14,7 @@ from tests.data.corpora import Reader, documents, jsonl, on_text, save_jsonl, so
 from tests.helpers import tiny
 from torchtitan.config.keys import flatten
 from torchtitan.data.accounting import DataReport
+from torchtitan.data.files.contents import contents_of
 from torchtitan.data.loader import open_mixture
 from torchtitan.data.migrate import IN_PIECES, spec_from_checkpoint
 from torchtitan.data.opening import open_corpus
@@ -197,11 +198,12 @@ def test_a_run_that_ignored_its_loss_masks_applies_them_in_the_same_order_and_sa
     job = {"data": tmp_path, "data__token_dtype": "uint16", "seq_len": 9, "batch": 2, "local": 2}
     first = opened(job)
     first.steps(2)
-    saved = as_version_2(first)
+    saved, contents = as_version_2(first), contents_of(first.mixture.sources[0].corpus)
     (np.arange(2, 502) % 3 > 0).tofile(tmp_path / "a.ds.loss")
     for _ in range(2):
         reader = resumed(job, saved)
         windows, saved = reader.windows(), saved_by(reader)
+        assert contents_of(reader.mixture.sources[0].corpus) == contents
         assert (windows.tokens == first.windows().tokens).all()
         assert (windows.masked == (windows.tokens % 3 == 0)).all() and windows.masked.any()
     assert log.text.count("follows the loss masks of 1 file of") == 1

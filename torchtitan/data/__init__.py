@@ -3,11 +3,11 @@
 A token goes this way from a file to a batch:
 
 1. `spec.py` reads the configuration into one `SourceSpec` for each source. It opens nothing.
-2. `opening.py` finds the source's files, through `files/` or `remote/`, and leaves out those that are held out. Text
+2. `data/opening.py` finds its files, through `files/` or `remote/`, and leaves out those that are held out. Text
    is read by `documents/` as a `ShardedText`, in which `chat/records.py` recognises conversations.
 3. Unless it is streamed, text is tokenised once into the cache. `tokens/` reads that cache and the user's own token
    files alike, as a `Corpus`: one long sequence of tokens.
-4. `loader.py` wraps each corpus or stream in a `Source` (`source.py`), which cuts it into samples and shuffles them:
+4. `data/loader.py` wraps each corpus or stream in a `Source` (`data/source.py`), which cuts it into shuffled samples:
    `indexed/` for a corpus of plain text, `chat/` for one of conversations, and `stream/` for text that is tokenised
    as it is read.
 5. `schedule.py` says which samples of which sources each step takes, by the weights (`quotas.py`), the phases and
@@ -19,8 +19,16 @@ Beside that path, `saved_position.py` is the form in which a checkpoint holds th
 positions of earlier releases, `accounting.py` reports what is trained on and what is left out, and `held_out.py` reads
 the validation sets, of which `validation_split.py` cuts some from the training data.
 
-A *window* is one sample's `seq_len + 1` tokens: its inputs and the last one's label. A variable of that name holds
-this length. A *slot* is a sample's index within its step's global batch.
+The words that these modules share:
+
+    shard        a file, or another part of a source that can be opened by itself
+    record       a line, row or item of a shard; or all of a plain text file
+    document     the text of a record, or its conversation. A *chunk* is a whole document or a part of a long one
+    reader       one of a stream's fixed number of cursors. It tokenises its shards in *blocks* of several chunks
+    window       one sample's `seq_len + 1` tokens. A variable of that name holds this length
+    slot         a sample's index within its step's global batch
+    position     how far a job has come in its data, which a checkpoint saves
+    fingerprint  a digest of a source's data. A saved position is valid only while that is the same
 """
 
 from torchtitan.data.registry import register_dataset

@@ -103,7 +103,8 @@ def open_held_out(
 ) -> HeldOut:
     """Opens the first `most` windows, or all. Text goes through the token cache, even if training streams.
 
-    Conversations share a window only if the model's attention `masks`, or does so for `data.document_masking`.
+    Conversations share a window only if attention is masked at their boundaries: by `data.document_masking`, or
+    because `masks` says that the model does so anyway.
     """
     window, masking = seq_len + 1, data.document_masking
     if spec.name == "synthetic":

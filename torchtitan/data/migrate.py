@@ -1,14 +1,16 @@
-"""Opens the positions that earlier releases saved, so that the rest of the package knows one version.
+"""Opens the positions that earlier releases saved, and rewrites them in today's form.
 
-A position counts in the tokens as its run read them, and stays valid only while they are read the same way. So besides
-rewriting the position, this finds that *reading* of each source, and marks it in the run's listings for later resumes.
-No file is changed.
+A position counts in the tokens as its run read them, and stays valid only while they are read the same way. So this
+also finds each source's *reading*: the files that it lists, whether it divides long text files, and how it hashes
+conversations for `validation.split`. The reading is marked in the run's listings for later resumes, and reaches the
+code that opens files through `SourceSpec`. No file is changed.
 
     Version   What differed
     1         One fingerprint stood for all sources, which had no names. Streams had lanes (`stream/migrate.py`).
     1, 2      A folder's files were not told apart by split, .xz and .bz2 were not read, and loss masks were ignored.
     2         A long conversation was cut anywhere, and `validation.split` hashed another text of conversations.
     1 to 3    A long text file was divided into pieces when streamed or split, and each length had its own order.
+    1 to 4    A stream had no `consumed` records to skip.
 """
 
 import itertools
@@ -17,18 +19,20 @@ from dataclasses import replace
 from typing import Any
 
 from torchtitan.config.schema import DataConfig
+from torchtitan.data.chat.source import ConversationSource
 from torchtitan.data.files.listing import files_at
 from torchtitan.data.files.selection import AllHeldOutError, FileChanges, changes_from_old_files
 from torchtitan.data.opening import as_plain_files, has_text_files, is_streamed
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.remote.discovery import Listings
-from torchtitan.data.saved_position import FORMAT_VERSION, SavedData, joint_fingerprint, match_sources
+from torchtitan.data.saved_position import FORMAT_VERSION, SavedData, SavedMatch, joint_fingerprint, match_sources
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, SkippedSamples
 from torchtitan.data.source import Source
 from torchtitan.data.spec import OLD_FILES, SourceSpec
-from torchtitan.data.stream.migrate import Version1Shards, migrate_stream
+from torchtitan.data.stream.migrate import Version1Shards, is_old_stream, migrate_stream
 from torchtitan.data.stream.stream import stream_fingerprint
 from torchtitan.errors import InputError, count_of
+from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.layout.timeline import StepPlan
 from torchtitan.log import logger
 from torchtitan.redaction import public
@@ -39,6 +43,8 @@ IN_PIECES = {"in_pieces": True}  # in a run's listings, under `SourceSpec.pieces
 _BY_V2_HASH = {"first_sides": True}  # likewise, under `SourceSpec.sides_key`
 _LAST_WITH_OLD_FILES, _LAST_IN_PIECES = 2, 3
 _MOST_GUESSES = 100_000  # at which of the job's sources a position of version 1 had
+
+StreamPositions = dict[int, dict[str, Any]]  # as JSON values, by the index of each stream among the sources
 
 
 def _version(state: Mapping[str, Any]) -> int:
@@ -54,7 +60,7 @@ def _version(state: Mapping[str, Any]) -> int:
 
 
 def migrate_position(state: dict[str, Any], sources: Sequence[Source], fingerprint: str) -> dict[str, Any]:
-    """Returns the state in today's form, but for what `migrate_entry` does. `fingerprint` is the checkpoint's."""
+    """Returns the state in today's form, but for what `migrate_streams` does. `fingerprint` is the checkpoint's."""
     version, entries = _version(state), state["sources"]
     if version == 1:
         entries = _named_entries(entries, sources, fingerprint)
@@ -75,12 +81,29 @@ def _named_entries(
     return []
 
 
-def migrate_entry(source: Source, entry: dict[str, Any], order: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a source's entry with a stream's position in today's form. It logs any documents that come again."""
-    if source.text is None:
-        return entry
-    position = migrate_stream(source.name, {"order": order} | entry, source.text, source.inherited.version_1)
-    return entry | {"stream": position}
+def has_old_streams(state: Mapping[str, Any]) -> bool:
+    """Whether `migrate_streams` may have work to do."""
+    return any(map(is_old_stream, _all_entries(state)))
+
+
+def migrate_streams(match: SavedMatch, sources: Sequence[Source]) -> StreamPositions:
+    """Returns today's position of each stream that has an old one. It reads files, and logs what comes again."""
+    return {
+        source.index: migrate_stream(
+            source.name, {"order": match.state["order"]} | entry, source.text, source.inherited.version_1
+        )
+        for source, entry in zip(sources, match.entries, strict=True)
+        if source.text and entry and is_old_stream(entry)
+    }
+
+
+def has_lanes(state: Mapping[str, Any]) -> bool:
+    """Whether the run that saved it read a stream in the order of version 1."""
+    return any("lanes" in entry for entry in state["sources"])
+
+
+def _all_entries(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [*state.get("sources", []), *state.get("dropped", [])]
 
 
 def orders_each_length(state: Mapping[str, Any]) -> bool:
@@ -88,19 +111,53 @@ def orders_each_length(state: Mapping[str, Any]) -> bool:
     return _version(state) <= _LAST_IN_PIECES or state.get("reshuffles", False)
 
 
-def warn_of_reordered_skips(
-    state: Mapping[str, Any], schedule: SampleSchedule, position: MixturePosition, sources: Sequence[Source]
+def check_skips(
+    state: Mapping[str, Any],
+    match: SavedMatch,
+    schedule: SampleSchedule,
+    position: MixturePosition,
+    sources: Sequence[Source],
 ) -> None:
-    """Warns if entries of `data.skip_steps` lie past a change of length, where the order is now another."""
-    if not (schedule.skipped_steps and orders_each_length(state) and any(source.corpus for source in sources)):
+    """Refuses entries of `data.skip_steps` that lie ahead where the order is no longer that of the run's release.
+
+    `state` is the position as it was saved, and the sources have been restored to `position`.
+    """
+    if not schedule.skipped:
         return
-    changes = schedule.length_changes(position)
-    if changes and schedule.skipped_steps[-1][-1] >= changes[0].first_step:
-        logger.warning(
-            f"From step {changes[0].first_step:,}, this run has another order than its first release gave it, which "
-            "repeated tokens at a new seq_len. The entries of data.skip_steps from there on name samples of the new "
-            "order. Check them with `torchtitan data show`."
+    steps = set[int]()
+    changes = schedule.length_changes(position) if orders_each_length(state) else []
+    for source, entry in zip(sources, match.entries, strict=True):
+        if entry is None:
+            continue
+        first = _first_reordered_sample(source, entry, _version(state), position)
+        for skipped in schedule.skipped:
+            if own := skipped.indices[source.index]:
+                is_past_change = bool(source.corpus and changes) and skipped.steps[-1] >= changes[0].first_step
+                if is_past_change or (first is not None and own.stop > first):
+                    steps.update(skipped.steps)
+    if steps:
+        raise InputError(
+            f"data.skip_steps has {', '.join(map(as_entry, skipped_steps(steps)))}, but from this checkpoint the run "
+            "has another order than its earlier release gave it, so the samples that were meant would be trained on. "
+            "Remove those entries, and resume until the run has saved a checkpoint. Then find the samples again with "
+            "`torchtitan data show`, and add the steps that it names."
         )
+
+
+def _first_reordered_sample(
+    source: Source, entry: Mapping[str, Any], version: int, position: MixturePosition
+) -> int | None:
+    """Returns the first sample ahead that the run's release may have filled otherwise at this length, if any."""
+    taken = position.taken[source.index]
+    if "lanes" in entry:
+        return taken
+    if version > _LAST_WITH_OLD_FILES:
+        return None
+    if (source.data and source.data.excluded) or (source.stream and source.holds_conversations):
+        return taken
+    if isinstance(source, ConversationSource) and (source.packing.tally.cut or source.packing.tally.skipped):
+        return source.next_epoch_start(position)
+    return None
 
 
 class LegacySchedule(SampleSchedule):
@@ -116,7 +173,7 @@ class LegacySchedule(SampleSchedule):
     def _in_phase(self, position: MixturePosition, plan: StepPlan) -> MixturePosition:
         return replace(super()._in_phase(position, plan), shifts=self.beginning.shifts)
 
-    def _count_passed(self, before: MixturePosition, after: MixturePosition) -> MixturePosition:
+    def _count_realignment(self, before: MixturePosition, after: MixturePosition) -> MixturePosition:
         return after
 
     def _indices_of(self, skipped: SkippedSamples, source: int, position: MixturePosition) -> range:
@@ -182,8 +239,9 @@ def open_resumed_sources(
 
 def _may_have_lanes(saved: SavedData, name: str) -> bool:
     """Whether that source may be a stream that was begun in version 1, which kept no names."""
-    entries = saved.state.get("sources", [])
-    return any("lanes" in entry for entry in [entry for entry in entries if entry.get("name") == name] or entries)
+    entries = _all_entries(saved.state)
+    named = [entry for entry in entries if entry.get("name") == name]
+    return any("lanes" in entry for entry in named or entries)
 
 
 def _open_known_reading(
@@ -195,8 +253,9 @@ def _open_known_reading(
 ) -> Source:
     """Opens the first of the earlier readings whose fingerprint `saved` knows, or else today's."""
     if _splits_by_v2_hash(spec, saved):
-        spec, listings[spec.sides_key] = replace(spec, split_by_v2_hash=True), _BY_V2_HASH
-    known = {entry.get("fingerprint") for entry in [*saved.state.get("sources", []), *saved.state.get("dropped", [])]}
+        listings[spec.sides_key] = _BY_V2_HASH
+        spec = replace(spec, split_by_v2_hash=True)
+    known = {entry.get("fingerprint") for entry in _all_entries(saved.state)}
     for earlier, changes in _earlier_readings(spec, data, saved):
         try:
             source = open_reading(earlier)
@@ -204,8 +263,9 @@ def _open_known_reading(
             raise
         except InputError:  # then these are not the files that the run began with
             continue
-        if source.known_fingerprint in known or None in known:  # version 1 cannot rule a single source out
-            if has_text_files(source.text) if source.text else spec.split:
+        if source.known_fingerprint in known or _version(saved.state) == 1:  # which has only a joint fingerprint
+            has_pieces = has_text_files(source.text) if source.text else bool(spec.split)
+            if has_pieces:
                 listings[spec.pieces_key] = IN_PIECES
             if changes:
                 listings[spec.address] = OLD_FILES
@@ -263,7 +323,8 @@ def spec_from_checkpoint(
     was_trained = _comparable(spec.path) in map(_comparable, paths or [settings.get("training.dataset_path")])
     if was_trained and version <= _LAST_IN_PIECES:
         for earlier, _ in _earlier_readings(spec, data, saved):
-            if version <= _LAST_WITH_OLD_FILES if earlier.old_files else settings.get("validation.split"):
+            applies = version <= _LAST_WITH_OLD_FILES if earlier.old_files else bool(settings.get("validation.split"))
+            if applies:
                 return earlier
     return spec
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torchtitan.config.schema import Config
 from torchtitan.data.files.contents import have_changed
-from torchtitan.data.migrate import migrate_entry, migrate_position, warn_of_reordered_skips
+from torchtitan.data.indexed.shuffle import source_seed
+from torchtitan.data.migrate import StreamPositions, migrate_position, migrate_streams
 from torchtitan.data.quotas import quotas_of
 from torchtitan.data.remote.discovery import Listings, as_stored
 from torchtitan.data.saved_position import (
@@ -27,7 +28,6 @@ from torchtitan.data.tokens.corpus import Windows
 from torchtitan.layout.skipping import skipped_steps
 from torchtitan.layout.timeline import Timeline
 from torchtitan.log import logger
-from torchtitan.runtime.seeds import derive_seed
 from torchtitan.tokenizer.base import Tokenizer
 
 
@@ -49,6 +49,8 @@ class MixtureDataset:
         self._config, self._tokenizer, self._seed = config, tokenizer, config.debug.seed
         self._stored_listings = as_stored(listings)
         self._dropped: list[dict[str, Any]] = []
+        self._is_restored = False
+        self.stream_loader: StreamLoader | None = None
         self.schedule = self._new_schedule(timeline)
         for source in sources:
             source.check_lengths(self.schedule.phases_reading(source.index, config.training.steps))
@@ -73,8 +75,13 @@ class MixtureDataset:
 
     @property
     def fingerprint(self) -> str:
-        """It differs if a saved position would name other samples."""
-        return joint_fingerprint([source.known_fingerprint for source in self.sources])
+        """A digest of the sources' data. A saved position is valid only while it is the same.
+
+        Until `restore`, it is the one that the resumed checkpoint knows. The next checkpoint gets that of a new run.
+        """
+        return joint_fingerprint(
+            [source.fingerprint if self._is_restored else source.known_fingerprint for source in self.sources]
+        )
 
     def end_position(self) -> MixturePosition:
         """Returns the position after the job's last step."""
@@ -85,10 +92,12 @@ class MixtureDataset:
         new, schedule, start = self.sources, self.schedule, self.position
         if saved:
             entries = self.match(saved.state, saved.fingerprint).entries
-            if not (new := [source for source in self.sources if entries[source.index] is None]):
+            new = [source for source in self.sources if entries[source.index] is None]
+            if not new:
                 return
             schedule = self._new_schedule(schedule.timeline)
-            schedule.start_from(start := replace(schedule.beginning, step=saved.state.get("step", 0)))
+            start = replace(schedule.beginning, step=saved.state.get("step", 0))
+            schedule.start_from(start)
         end = schedule.after(start, max(start.step, self._config.training.steps))
         for source in new:
             source.check_lost_tokens(self._config, schedule, end)
@@ -172,33 +181,48 @@ class MixtureDataset:
 
     def match(self, state: dict[str, Any], fingerprint: str | None = None) -> SavedMatch:
         """Finds each source in a saved position of any version. `fingerprint` is as in `restore`."""
-        return match_sources(migrate_position(state, self.sources, fingerprint or self.fingerprint), self.sources)
+        fingerprint = fingerprint or joint_fingerprint([source.known_fingerprint for source in self.sources])
+        return match_sources(migrate_position(state, self.sources, fingerprint), self.sources)
 
-    def restore(self, state: dict[str, Any] | None, step: int | None = None, fingerprint: str | None = None) -> None:
+    def match_unchanged(self, state: dict[str, Any], fingerprint: str | None = None) -> SavedMatch:
+        """Returns the `match`, in which a source whose content has changed since counts as new."""
+        match = self.match(state, fingerprint)
+        for source, entry in zip(self.sources, match.entries, strict=True):
+            if entry and have_changed(entry, source.contents):
+                match.places[source.index] = None
+        return match
+
+    def restore(
+        self,
+        state: dict[str, Any] | None,
+        step: int | None = None,
+        fingerprint: str | None = None,
+        migrated: StreamPositions | None = None,
+    ) -> None:
         """Goes on after `step`, by default that of `state`. A source that `state` does not know starts afresh.
 
         `fingerprint` is that of the data which `state` is a position in, if it may have been other data.
+        `migrated` is the result of `migrate_streams`, if the caller has it already.
         """
         step = (state or {}).get("step", 0) if step is None else step
-        match = self.match(state, fingerprint) if state else None
+        match = self.match_unchanged(state, fingerprint) if state else None
         self._dropped = match.dropped if match else []
-        for source in self.sources:
-            source.inherited.fingerprint = None  # the next checkpoint knows it as a new run would
-            if match and (entry := match.entries[source.index]) and have_changed(entry, source.contents):
-                match.places[source.index] = None
+        self._is_restored = True
         if not state or not match or not any(match.entries):
             logger.info("The data starts from its beginning.")
             self._start_afresh(step)
             return
-        entries = self._entries_to_restore(match)
+        entries = self._entries_to_restore(
+            match, migrate_streams(match, self.sources) if migrated is None else migrated
+        )
         self._start_at(match.position(step), match.unskipped_position(step), entries)
         self._warn_of_changes(state["order"])
-        warn_of_reordered_skips(state, self.schedule, self.position, self.sources)
 
-    def _entries_to_restore(self, match: SavedMatch) -> list[dict[str, Any]]:
+    def _entries_to_restore(self, match: SavedMatch, migrated: StreamPositions) -> list[dict[str, Any]]:
         """Returns what each source is restored from, and gives each the seed that it had or else an unused one."""
         used = {entry["seed_index"] for entry in match.entries if entry}
-        unused, entries = (index for index in itertools.count() if index not in used), list[dict[str, Any]]()
+        unused = (index for index in itertools.count() if index not in used)
+        entries: list[dict[str, Any]] = []
         for source, entry in zip(self.sources, match.entries, strict=True):
             if entry is None:
                 logger.info(f"{source.name} is new to this run, and starts from its beginning.")
@@ -206,7 +230,8 @@ class MixtureDataset:
                 entries.append({})
             else:
                 source.seed_index = entry["seed_index"]
-                entries.append({"window": match.state["window"]} | migrate_entry(source, entry, match.state["order"]))
+                stream = {"stream": migrated[source.index]} if source.index in migrated else {}
+                entries.append({"window": match.state["window"]} | entry | stream)
         return entries
 
     def _start_afresh(self, step: int) -> None:
@@ -219,10 +244,9 @@ class MixtureDataset:
         self.position, self._has_skipped = position, position != unskipped
         self.schedule.start_from(unskipped)
         for source, entry in zip(self.sources, entries, strict=True):
-            seed = derive_seed(self._seed, "source", source.seed_index) if source.seed_index else self._seed
-            source.restore(entry, seed, self.schedule, position)
+            source.restore(entry, source_seed(self._seed, source.seed_index), self.schedule, position)
         self.streams: dict[int, Stream] = {source.index: source.stream for source in self.sources if source.stream}
-        self.stream_loader: StreamLoader | None = None
+        self.stream_loader = None
 
     def _warn_of_changes(self, saved_order: Mapping[str, Any]) -> None:
         only_streams = len(self.streams) == len(self.sources)

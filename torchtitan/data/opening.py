@@ -89,7 +89,11 @@ def open_spec(
     enough: int = 0,
     to_cache: bool = False,
 ) -> Corpus | ShardedText:
-    """Returns text if it is `streaming` or not in local files, which the caller may then put `to_cache`."""
+    """Returns a `ShardedText` if `streaming` or for a remote source, and otherwise a `Corpus`.
+
+    Token files always give a `Corpus`. `to_cache` says that the caller will tokenise the text into the cache, and
+    `enough` is as in `open_corpus`.
+    """
     spec.check()
     hub_id, spec = HubName.parse(spec.dataset or ""), as_plain_files(spec)
     field = spec.text_field

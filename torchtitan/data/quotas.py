@@ -93,6 +93,11 @@ def _search_start(turns: _Turns, quotas: Sequence[int], count: int) -> int:
 
 @functools.lru_cache(64)
 def _searched(quotas: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """Computes `drawn_after`.
+
+    With the quotas 7 and 3, the first 4 samples have the shares 2.8 and 1.2. Rounding down leaves one sample over. The
+    first source gets it, since its third is due at 3/7 and the other's second only at 2/3.
+    """
     turns = _Turns(quotas)
     counts = [count * quota // turns.total for quota in quotas]
     behind = [source for source in turns.sources if count * quotas[source] % turns.total]

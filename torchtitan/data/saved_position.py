@@ -9,7 +9,8 @@ The state is a JSON object with these keys:
     dropped     the entries of sources that the job once had, in case they return
     listings    the files of remote sources, and marks for those sources that are read as an earlier release did
 
-Only `migrate.py` knows the earlier versions.
+Only `migrate.py` and `stream/migrate.py` read the earlier versions. A resumed run may also keep the options with which
+an earlier release read its files. `SourceSpec` records those, and the code that opens files follows them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from torchtitan.data.schedule import MixturePosition, index_and_shift
 from torchtitan.data.source import Source
 from torchtitan.storage.files import digest_of
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class SavedData(NamedTuple):
@@ -66,7 +67,7 @@ class SavedMatch(NamedTuple):
             taken=counts("taken"),
             tokens=counts("tokens"),
             shifts=counts("shift"),
-            passed=counts("passed"),
+            realignment_tokens=counts("passed"),
         )
 
 
@@ -79,7 +80,7 @@ def position_to_json(position: MixturePosition) -> dict[str, Any]:
             "taken": position.taken[source],
             "tokens": position.tokens[source],
         }
-        rare = {"shift": position.shifts[source], "passed": position.passed[source]}
+        rare = {"shift": position.shifts[source], "passed": position.realignment_tokens[source]}
         entries.append(entry | {name: count for name, count in rare.items() if count})
     return {"step": position.step, "window": position.window, "sources": entries}
 
@@ -93,7 +94,7 @@ def match_sources(state: dict[str, Any], sources: Sequence[Source]) -> SavedMatc
     entries, dropped = state["sources"], list(state.get("dropped", []))
     places, returning = _places_of(entries, sources), list[dict[str, Any]]()
     for source in sources:
-        old = next((entry for entry in dropped if entry["fingerprint"] == source.known_fingerprint), None)
+        old = next((entry for entry in dropped if source.is_known_as(entry["fingerprint"])), None)
         if old and places[source.index] is None:
             dropped.remove(old)
             places[source.index] = len(entries) + len(returning)
@@ -111,7 +112,7 @@ def _places_of(entries: Sequence[Mapping[str, Any]], sources: Sequence[Source]) 
     for by_name in (True, False):  # the name decides only between sources of the same data
         for source in (source for source in sources if places[source.index] is None):
             for place, entry in unmatched.items():
-                if entry["fingerprint"] == source.known_fingerprint and (entry["name"] == source.name or not by_name):
+                if source.is_known_as(entry["fingerprint"]) and (entry["name"] == source.name or not by_name):
                     places[source.index] = place
                     del unmatched[place]
                     break

@@ -2,6 +2,8 @@
 
 An entry of `data.skip_steps` names the samples that its step has in the *unskipped* run, which is the same job with
 nothing skipped. So the schedule follows that run too, and leaves its samples of those steps out of the real one.
+
+A *windowed* source is one whose position counts in tokens, so that its samples are numbered anew at each length.
 """
 
 import bisect
@@ -33,7 +35,8 @@ class MixturePosition:
     taken: tuple[int, ...]  # the index of the next sample
     tokens: tuple[int, ...]  # those trained on
     shifts: tuple[int, ...]  # in a windowed source, sample i begins at the offset i * window + shift
-    passed: tuple[int, ...]  # tokens of no skipped step that a run which skips some left out at a change of length
+    # Tokens left out so that, at a change of length, the samples line up with those of the unskipped run.
+    realignment_tokens: tuple[int, ...]
 
     def offset(self, source: int) -> int:
         """Returns where a windowed source stands in its `TokenOrder`."""
@@ -51,6 +54,7 @@ class StepSamples(NamedTuple):
 class SkippedSamples(NamedTuple):
     """The samples of consecutive skipped steps within one phase."""
 
+    steps: range
     window: int
     indices: list[range]  # for each source
     shifts: tuple[int, ...]
@@ -61,6 +65,8 @@ class SkippedSamples(NamedTuple):
 
 
 class SampleSchedule:
+    """Computes the samples of any step from a position. `skipped` has those that `data.skip_steps` leaves out."""
+
     def __init__(self, timeline: Timeline, skipped_steps: Sequence[range], windowed: Sequence[bool]) -> None:
         """`windowed` has each source's `Source.counts_in_tokens`."""
         self.timeline, self.skipped_steps, self._counts_in_tokens = timeline, skipped_steps, windowed
@@ -75,13 +81,13 @@ class SampleSchedule:
             taken=zeros,
             tokens=zeros,
             shifts=zeros,
-            passed=zeros,
+            realignment_tokens=zeros,
         )
         self.start_from(self.beginning)
 
     def start_from(self, unskipped: MixturePosition) -> None:
         """Takes the unskipped run's position, which decides the samples that each later step's number means."""
-        self._origin, self._skipped = unskipped, list[SkippedSamples]()
+        self._origin, self.skipped = unskipped, list[SkippedSamples]()
         self._real_changes = functools.lru_cache(1)(self._follow_changes)  # each source asks for the same
         # The unskipped run's position as each new length begins, by the phase's first step.
         self._unskipped_changes: dict[int, MixturePosition] = {}
@@ -94,7 +100,8 @@ class SampleSchedule:
             for plan, last in self.timeline.stretches(unskipped.step, span[-1]):
                 before, unskipped = self._in_phase(unskipped, plan), self._without_skipping(unskipped, last)
                 indices = list(map(range, before.taken, unskipped.taken))
-                self._skipped.append(SkippedSamples(before.window, indices, before.shifts))
+                steps = range(before.step + 1, last + 1)
+                self.skipped.append(SkippedSamples(steps, before.window, indices, before.shifts))
 
     # The steps of the real run.
 
@@ -113,7 +120,7 @@ class SampleSchedule:
                     kept[slots[skipped.start - first : skipped.stop - first]] = False
             parts.append((sources[kept], indices[kept]))
             trained = np.bincount(sources[kept], minlength=len(counts))
-            position = self._count_passed(position, _moved(position, counts.tolist(), trained.tolist()))
+            position = self._count_realignment(position, _moved(position, counts.tolist(), trained.tolist()))
             wanted -= int(kept.sum())
         sources, indices = map(np.concatenate, zip(*parts, strict=True))
         return StepSamples(sources, indices, replace(position, step=position.step + 1))
@@ -127,7 +134,7 @@ class SampleSchedule:
                 for source, (first, count) in enumerate(zip(position.taken, counts, strict=True)):
                     skipped = self._skipped_among(source, range(first, first + count), position)
                     trained.append(count - sum(map(len, skipped)))
-                position = self._count_passed(position, _moved(position, counts, trained))
+                position = self._count_realignment(position, _moved(position, counts, trained))
                 wanted -= sum(trained)
             position = replace(position, step=last)
         return position
@@ -141,7 +148,7 @@ class SampleSchedule:
         for source in self._windowed:
             ahead = entered.offset(source) - unskipped.offset(source)
             taken[source] = unskipped.taken[source] + max(0, -(-ahead // entered.window))
-        return self._count_passed(entered, replace(entered, taken=tuple(taken), shifts=unskipped.shifts))
+        return self._count_realignment(entered, replace(entered, taken=tuple(taken), shifts=unskipped.shifts))
 
     def _in_phase(self, position: MixturePosition, plan: StepPlan) -> MixturePosition:
         """Returns the position with that phase's weights and length. A windowed source keeps its offset."""
@@ -155,20 +162,20 @@ class SampleSchedule:
             taken[source], shifts[source] = index_and_shift(position.offset(source), window)
         return replace(position, window=window, taken=tuple(taken), shifts=tuple(shifts))
 
-    def _count_passed(self, before: MixturePosition, after: MixturePosition) -> MixturePosition:
+    def _count_realignment(self, before: MixturePosition, after: MixturePosition) -> MixturePosition:
         """Counts the tokens between two positions of one length that are neither trained on nor skipped."""
-        passed = list(after.passed)
+        realigned = list(after.realignment_tokens)
         for source in self._windowed:
             offsets = range(before.offset(source), after.offset(source))
             trained = (after.tokens[source] - before.tokens[source]) // (after.window - 1) * after.window
             if left_out := offsets.stop - offsets.start - trained:
-                skipped = sum(len(_overlap(each.offsets(source), offsets)) for each in self._skipped)
-                passed[source] += left_out - skipped
-        return replace(after, passed=tuple(passed))
+                skipped = sum(len(_overlap(each.offsets(source), offsets)) for each in self.skipped)
+                realigned[source] += left_out - skipped
+        return replace(after, realignment_tokens=tuple(realigned))
 
     def _skipped_among(self, source: int, indices: range, position: MixturePosition) -> Iterator[range]:
         """Yields those of the samples that hold a token of a skipped step, each once."""
-        for skipped in self._skipped:
+        for skipped in self.skipped:
             if shared := _overlap(self._indices_of(skipped, source, position), indices):
                 yield shared
                 indices = range(shared.stop, indices.stop)
@@ -180,7 +187,7 @@ class SampleSchedule:
 
     def by_length(self, source: int, indices: range, window: int) -> Iterator[tuple[range, int]]:
         """Yields runs of a stream's samples with their window, which for a skipped step's is that of the step."""
-        for skipped in self._skipped:
+        for skipped in self.skipped:
             if shared := _overlap(skipped.indices[source], indices):
                 if before := range(indices.start, shared.start):
                     yield before, window

@@ -15,7 +15,7 @@ from torchtitan.data.tokens.token_file import Origin
 from torchtitan.layout.timeline import StepPlan
 
 if TYPE_CHECKING:
-    from torchtitan.data.stream.loader import SkipThenRead
+    from torchtitan.data.stream.loader import StreamRequest
     from torchtitan.data.stream.migrate import Version1Shards
     from torchtitan.data.stream.stream import Stream
 
@@ -30,7 +30,7 @@ class ReadRequest:
     own: range  # the slots that this rank trains on
     mark_documents: bool  # whether `Windows.opens` is needed for plain text
     windows: Windows  # a row for each of `own`
-    stream_reads: dict[int, list["SkipThenRead"]] = field(default_factory=dict)  # by the source's index
+    stream_reads: dict[int, list["StreamRequest"]] = field(default_factory=dict)  # by the source's index
 
 
 class SourceMetrics(NamedTuple):
@@ -60,7 +60,7 @@ class DocumentSteps(NamedTuple):
 class InheritedReading:
     """How the run that is resumed read a source, where that differs from how a new run would."""
 
-    fingerprint: str | None = None  # the one that its checkpoint knows, until the position is restored
+    fingerprint: str | None = None  # the one that its checkpoint knows
     unread_files: Sequence[Path] = ()  # those that the release which began the run did not list
     read_bytes: int = 0  # of the files that it did list
     version_1: "Version1Shards | None" = None
@@ -76,9 +76,7 @@ class Source(ABC):
     text: ShardedText | None = None  # its documents, if they are tokenised as they are read
     stream: "Stream | None" = None  # the order of those, and the position in it
     holds_conversations = False
-    counts_in_tokens = (
-        False  # whether its samples are numbered anew at each length, since its position is a token's offset
-    )
+    counts_in_tokens = False  # whether its position is a token's offset, which each length divides anew
 
     def __init__(self, name: str, index: int, fingerprint: str) -> None:
         self.name, self.index = name, index
@@ -86,9 +84,7 @@ class Source(ABC):
         self.seed_index = index  # its index when it joined the run, which decides its order of samples
         self.contents: Contents | None = None  # of its local files, once the job has looked at them
         self.inherited = InheritedReading()
-        self.packing_indexes: dict[
-            str, Any
-        ] = {}  # results of reading all of the corpus, which one rank hands to the others
+        self.packing_indexes: dict[str, Any] = {}  # of conversations; one rank builds them for all
 
     @property
     @abstractmethod
@@ -103,6 +99,10 @@ class Source(ABC):
     def known_fingerprint(self) -> str:
         """The fingerprint by which the checkpoint that the job resumes knows it."""
         return self.inherited.fingerprint or self.fingerprint
+
+    def is_known_as(self, fingerprint: str) -> bool:
+        """Whether that is its fingerprint in the resumed checkpoint, or in one that this job has saved since."""
+        return fingerprint in (self.known_fingerprint, self.fingerprint)
 
     @property
     def is_masked(self) -> bool:

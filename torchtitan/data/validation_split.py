@@ -8,7 +8,7 @@ import xxhash
 
 from torchtitan.data.chat.migrate import first_form
 from torchtitan.data.chat.records import Conversation
-from torchtitan.data.documents.reader import ShardedText, ShardReader, SplitChunk, TextChunk
+from torchtitan.data.documents.reader import ReaderFilter, ShardedText, SplitChunk, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.spec import SplitSide
 from torchtitan.data.tokens.corpus import Corpus
@@ -36,19 +36,12 @@ def text_side(text: ShardedText, split: SplitSide, split_by_v2_hash: bool = Fals
     )
 
 
-class _Side:
+class _Side(ReaderFilter):
     def __init__(
         self, text: ShardedText, split: SplitSide, split_by_v2_hash: bool, shard: int, start: FileCursor
     ) -> None:
-        self._whole: ShardReader = text.open(shard, start)
+        super().__init__(text.open(shard, start))
         self._split, self._split_by_v2_hash = split, split_by_v2_hash
-
-    @property
-    def bytes_read(self) -> int:
-        return self._whole.bytes_read
-
-    def tell(self) -> FileCursor:
-        return self._whole.tell()
 
     def __iter__(self) -> Iterator[TextChunk]:
         is_own = True  # a cursor lies within a document only if that is of this side
@@ -71,6 +64,9 @@ def token_side(corpus: Corpus, split: SplitSide, in_pieces: bool = False) -> Cor
 
     Hashing the documents would read them all. In our own token folders, a long document gives its tail in place of the
     ranges within it, unless `in_pieces`.
+
+    For example, a share of 0.1 of 20,480 tokens makes two parts, each with a range of 1,024 tokens. Among short
+    documents, both ends of a range move back to the start of their document.
     """
     count = max(1, min(_MOST_RANGES, int(corpus.size * split.share) // _SHORTEST_RANGE))
     has_tails = not (in_pieces or corpus.holds_conversations) and all(isinstance(f, TokenFolder) for f in corpus.files)

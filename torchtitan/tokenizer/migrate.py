@@ -26,7 +26,12 @@ VERSION_FILE, VERSION = "tokenizer_reader.json", 2
 
 
 def open_hugging_face(files: Mapping[str, str], where: object, default_version: int) -> HuggingFace:
-    """Opens files of any version. The tokenizer's own `files` are of today's, and give the same ids and fingerprint."""
+    """Opens files of any version. The tokenizer's own `files` are of today's, and give the same ids and fingerprint.
+
+    `default_version` is that of files with no `VERSION_FILE`, which is 1 in a checkpoint. Files that were rewritten
+    before, or that both versions read alike, are left as they are. Otherwise those of version 1 are rewritten, and
+    those of today's gain a `VERSION_FILE`.
+    """
     tokenizer = HuggingFace(files, where)
     recorded = _recorded(files, where)
     if "fingerprint" in recorded:  # they were rewritten before

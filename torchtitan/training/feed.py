@@ -63,6 +63,12 @@ class _RankShare(NamedTuple):
 
 
 class Feed:
+    """Gives the training loop its batches.
+
+    Each step calls `next`, which starts reading the step after it, and then `await_next`, `error` and `next_labels`.
+    The all-reduce that ends the step combines those results from all ranks, and `accept` takes its outcome.
+    """
+
     def __init__(self, mixture: MixtureDataset, recipe: Recipe, meshes: Meshes, world: World) -> None:
         self.mixture, self._timeline, self._world = mixture, recipe.timeline, world
         self._shares = [_RankShare.of(phase, meshes) for phase in recipe.phases]
@@ -77,10 +83,11 @@ class Feed:
         self._report = DataReport(mixture, recipe.config)
         self._hashes: dict[int, BackgroundHasher] = {}
         may_resume = recipe.config.checkpoint.saves or recipe.config.fault_tolerance.enable
-        for index, source in enumerate(mixture.sources if world.rank == 0 and may_resume else []):
-            if source.contents and source.contents.groups and source.data:
-                self._hashes[index] = BackgroundHasher(source.data, source.contents)
-                weakref.finalize(self, self._hashes[index].stop)
+        if world.rank == 0 and may_resume:
+            for index, source in enumerate(mixture.sources):
+                if source.contents and source.contents.groups and source.data:
+                    self._hashes[index] = BackgroundHasher(source.data, source.contents)
+                    weakref.finalize(self, self._hashes[index].stop)
         self.has_conversations = any(source.holds_conversations for source in mixture.sources)
         self._is_sparse = recipe.cost.is_sparse
         self._is_masked = any(source.is_masked for source in mixture.sources)
@@ -101,7 +108,7 @@ class Feed:
 
     @property
     def fingerprint(self) -> str:
-        """It differs if a saved position would name other samples."""
+        """A digest of the sources' data. A saved position is valid only while it is the same."""
         return self.mixture.fingerprint
 
     @property
@@ -114,8 +121,8 @@ class Feed:
 
     def state(self) -> dict[str, Any]:
         """Returns the position as JSON values, the same on any layout. Only rank 0 has the digests being made."""
-        for index, first_hash in self._hashes.items():
-            self.mixture.sources[index].contents = first_hash.contents()
+        for index, hasher in self._hashes.items():
+            self.mixture.sources[index].contents = hasher.contents()
         return self.mixture.state()
 
     def restore(self, state: dict[str, Any] | None, step: int | None = None, fingerprint: str | None = None) -> None:
@@ -145,8 +152,9 @@ class Feed:
         positions = step.windows.positions() if self.mixture.marks_documents or self.has_conversations else None
         labels = np.where(step.windows.masked[:, 1:], IGNORE, tokens[:, 1:]) if is_masked else tokens[:, 1:]
         if self._is_sparse and self.has_conversations:
-            alone = step.windows.opens & step.windows.masked & (tokens == 0)  # a conversation has a second token
-            labels = np.where(alone[:, :-1] & alone[:, 1:], PADDING, labels)
+            is_padding = step.windows.opens & step.windows.masked & (tokens == 0)
+            # A conversation's first token may look like padding too, but its second does not.
+            labels = np.where(is_padding[:, :-1] & is_padding[:, 1:], PADDING, labels)
         local_batches = self._local_batches(share, tokens[:, :-1], positions, labels)
         self._ahead = self._read_ahead()
         if is_masked:
@@ -154,7 +162,7 @@ class Feed:
         return Batch(local_batches, tokens=size, own_tokens=own)
 
     def next_labels(self) -> int:
-        """Returns this rank's labels that count in the next step, for the vote to sum. Call it after `error`."""
+        """Returns this rank's labels that count in the next step, for the ranks to sum. Call it after `error`."""
         assert self._ahead is not None
         return self._own_labels(self._ahead.result()) if self._is_masked and not self._ahead.exception() else 0
 
@@ -173,7 +181,7 @@ class Feed:
         return RunError(f"rank {self._world.rank} failed to read its data:\n{cause}")
 
     def accept(self, error: RunError | None, labels: int) -> None:
-        """Takes the vote's result: the error of any rank, and the sum of all ranks' `next_labels`."""
+        """Takes what the ranks have combined: the error of any rank, and the sum of all ranks' `next_labels`."""
         self._agreed, self._labels = error is None, labels
 
     def await_next(self, timeout: float, unwanted: Callable[[], bool]) -> None:

@@ -11,7 +11,7 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.loader import list_remote_files, open_mixture
-from torchtitan.data.migrate import LegacySchedule, orders_each_length
+from torchtitan.data.migrate import LegacySchedule, has_lanes, orders_each_length
 from torchtitan.data.mixture import MixtureDataset, StepData
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.schedule import StepSamples, consecutive_runs
@@ -62,6 +62,12 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     import_plugins(config.job.plugins)
     world = single_process_world()
     start, later = _nearest_starts(config, step, world)
+    ahead = later.checkpoint.state.progress if later else None
+    if ahead and ahead.data and has_lanes(ahead.data):
+        raise InputError(
+            f"Step {step:,} read a stream in the order of version 1, which this release cannot repeat. Ask the release "
+            "that trained it, or ask for a step after its last checkpoint."
+        )
     config = _with_saved_settings(config, later, step) if later else config
     config = without_absent_tokenizer(plan_load(config, start, world).config if start else config)
     config = _with_drawn_settings(config)
@@ -77,8 +83,8 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     done, saved = _saved_before(step, config, start)
     listings = list_remote_files(replace(recipe.config, {"validation.enable": False}), saved, world)
     mixture = open_mixture(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
-    ahead = later.checkpoint.state.progress if later else None
-    if is_legacy := bool(ahead and ahead.data and orders_each_length(ahead.data)):
+    is_legacy = bool(ahead and ahead.data and orders_each_length(ahead.data))
+    if is_legacy:
         mixture.schedule = LegacySchedule.replacing(mixture.schedule, mixture.sources)
     if done or saved or is_legacy:
         mixture.restore(saved.state if saved else None, done, saved.fingerprint if saved else None)

@@ -16,10 +16,12 @@ from tests.jobs import SAVING, finish
 from torchtitan.commands.main import run
 from torchtitan.data.chat import packing
 from torchtitan.data.indexed.shuffle import windows_for
-from torchtitan.data.loader import load_mixture
+from torchtitan.data.loader import load_mixture, restore_mixture
 from torchtitan.data.migrate import LegacySchedule
+from torchtitan.errors import InputError
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.schedule import timeline_of
+from torchtitan.runtime.world import single_process_world
 
 SIZE = 2003
 
@@ -187,7 +189,7 @@ def test_an_earlier_position_past_a_phase_keeps_its_order(counting):
 
 
 @pytest.mark.parametrize("skipped", [30, 51])
-def test_an_earlier_run_that_skips_steps_repeats_nothing_at_a_new_length(counting, log, skipped):
+def test_an_earlier_run_that_skips_steps_repeats_nothing_at_a_new_length(counting, skipped):
     recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": str(skipped)}
     reader = resumed(of_version_3(Reader(**recipe), 20, 9, 40), **recipe)
     rows = read(reader, 29)
@@ -199,7 +201,18 @@ def test_an_earlier_run_that_skips_steps_repeats_nothing_at_a_new_length(countin
         rows += read(reader, 1)
     tokens = [token for row in order_of_one_length(range(40), 9) + rows for token in row]
     assert len(set(tokens)) == len(tokens) > 0.9 * SIZE
-    assert log.text.count("name samples of the new order") == (1 if skipped == 51 else 0)
+
+
+def test_a_skip_that_an_earlier_run_has_past_a_change_of_length_is_refused(counting):
+    def resume(skipped, **changes):
+        recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": skipped}
+        state = of_version_3(Reader(**recipe), 20, 9, 40) | changes
+        restore_mixture(Reader(**recipe).mixture, single_process_world(), state, None, None)
+
+    resume("30,49")
+    resume("51", format_version=5)
+    with pytest.raises(InputError, match=r"data.skip_steps has 51, but .* Remove those entries"):
+        resume("30,51")
 
 
 def test_the_past_steps_of_an_earlier_run_are_shown_in_the_order_that_it_had(counting):
@@ -300,6 +313,34 @@ def test_a_run_that_cut_conversations_anywhere_keeps_whole_turns_from_its_next_e
     expected = read(new, 20)
     assert expected != old.read(range(20)).tokens.tolist() and read(reader, 10) == expected[:10]
     assert read(resumed(reader.state(), **job), 10) == expected[10:]
+
+
+def cut_anywhere(job):
+    """Returns a position of version 2 after one sample."""
+    state = Reader(**job).state() | {"format_version": 2, "step": 1}
+    state.pop("unskipped", None)
+    state["sources"][0] |= {"taken": 1, "drawn": 1}
+    del state["sources"][0]["whole_turns"]
+    return state
+
+
+def test_an_answer_that_an_earlier_run_cut_is_lost_and_not_trained_on(chats):
+    job = chats | {"seq_len": 90, "data__shuffle": False}
+    reader = resumed(cut_anywhere(job), **job)
+    corpus = reader.mixture.sources[0].corpus
+    old = packing.Packing(corpus, 91, whole_turns=False)
+    counted = int((~old.read([0]).masked).sum()) + sum(chat_step(reader)[1] for _ in range(old.count - 1))
+    assert counted + reader.metrics().lost_tokens == int((~corpus.masks(0, corpus.size)).sum())
+
+
+def test_a_skip_is_refused_only_past_the_epoch_that_cut_conversations_anywhere(chats):
+    def resume(skipped):
+        job = chats | {"seq_len": 90, "data__skip_steps": skipped}
+        restore_mixture(Reader(**job).mixture, single_process_world(), cut_anywhere(job), None, None)
+
+    resume("5")
+    with pytest.raises(InputError, match="skip_steps has 200,"):
+        resume("5,200")
 
 
 def repackings(world, chats):

@@ -17,7 +17,7 @@ from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.stream import blocks, readers, spill_buffer
 from torchtitan.data.stream.assignment import AssignmentKey, assign_shards, shuffled
-from torchtitan.data.stream.loader import Peers, SkipThenRead, StreamLoader, alone
+from torchtitan.data.stream.loader import Peers, StreamLoader, StreamRead, StreamSkip, alone
 from torchtitan.data.stream.stream import Stream
 from torchtitan.data.tokens import encoding
 from torchtitan.data.tokens.corpus import Windows
@@ -84,9 +84,7 @@ class Opened:
 
 class Rank:
     def __init__(self, corpus, peers=None, saved=None, seed=1, traced=False, **data):
-        self.stream = Stream(
-            "numbers", "", corpus.text, DataConfig(**data), seed, saved and json.loads(saved)["stream"]
-        )
+        self.stream = Stream("numbers", corpus.text, DataConfig(**data), seed, saved and json.loads(saved)["stream"])
         self.loader = StreamLoader({0: self.stream}, Numbers(), DataloaderConfig(), peers or alone(), traced)
         self.shares = len(peers.replicas) if peers else 1
 
@@ -94,7 +92,7 @@ class Rank:
         """This rank's tokens."""
         windows = Windows.blank(rows, window)
         self.last_step = self.loader.read(
-            {0: [SkipThenRead(range(0), passed, np.arange(rows * self.shares))]}, windows, True
+            {0: [StreamSkip(passed, window=1), StreamRead(np.arange(rows * self.shares))]}, windows, True
         )
         self.stream.position = self.last_step.positions[0]
         assert (windows.opens[:, 0] == (windows.tokens[:, 0] == BOS)).all()

@@ -181,7 +181,7 @@ def test_wikipedia_is_title_blank_line_text(tmp_path):
     pq.write_table(pa.table({"title": ["A", "B", "C"], "text": ["one", None, "two"]}), tmp_path / "train-0.parquet")
     reader = Reader(dataset="wikipedia", data=tmp_path, **IN_ORDER)
     assert reader.documents(1)[:3] == ["A\n\none", "C\n\ntwo", "A\n\none"]
-    assert reader.mixture.streams[0].skipped > 0
+    assert reader.mixture.streams[0].position.skipped > 0
 
 
 @pytest.mark.parametrize("kind", ["list", "generator", "dataset", "iterable dataset"])

@@ -69,7 +69,7 @@ class Fit(NamedTuple):
         return cls(whole, np.where((lengths > 0) & (whole <= window), whole, lengths), kept, lost)
 
     def cut_anywhere(self) -> "Fit":
-        """Returns the fit that older positions count in, where the caller cuts at the end of the window."""
+        """Returns the fit of version 2, in which every conversation has a place and a long one fills a window."""
         return self._replace(lengths=self.whole)
 
     def tally(self, chosen: np.ndarray | slice) -> Tally:

@@ -84,8 +84,9 @@ class Packing:
     ) -> None:
         """Without `together`, each conversation has a window of its own, and attention needs no mask.
 
-        Without `whole_turns`, none is skipped and a long one is cut anywhere, as some saved positions expect.
-        `packing_indexes` has the results of reading the corpus for any packing so far, and gains this one's.
+        Without `whole_turns`, none is skipped and a long one is cut anywhere, as positions of version 2 expect. The
+        loss then leaves out the answer that is cut.
+        `packing_indexes` has the result of `_build_index` for each packing so far, and gains this one's.
         """
         self.corpus, self.window, self._together, self.whole_turns = corpus, window, together, whole_turns
         self._packing_indexes = {} if packing_indexes is None else packing_indexes
@@ -131,7 +132,13 @@ class Packing:
             for start, length in self.spans(index):
                 windows.put(row, column, self.corpus.read([start], length, documents=False))
                 windows.opens[row, column], column = True, column + length
+            if not self.whole_turns and self._ends_within_answer(start + length):
+                windows.masked[row, np.flatnonzero(windows.masked[row])[-1] :] = True
         return windows
+
+    def _ends_within_answer(self, stop: int) -> bool:
+        """Whether the token at `stop` counts. A conversation's first never does, so the one before it was then cut."""
+        return stop < self.corpus.size and not self.corpus.masks(stop, stop + 1)[0]
 
     def _name(self) -> str:
         return f"packing-{self.corpus.fingerprint}-{self.window}-{self._together}-{self.whole_turns}"
@@ -203,7 +210,7 @@ class Remainder(Packing):
         return "packing-" + digest_of(self._before._name(), self._taken, self._epoch, str(self._seed), self.window)
 
     def _build_index(self) -> list[list[int]]:
-        """The lost tokens in its tally are those of the whole epoch."""
+        """Returns the same as `Packing._build_index`, with the lost tokens of the whole epoch in the tally."""
         self._lost_earlier = self._before.tally.lost - self._before._in_empty_turns
         edges, ends, (filled, *counts) = super()._build_index()
         return [edges, ends, [filled, *Tally(*counts).plus(Tally(lost=self._lost_earlier))]]

@@ -20,7 +20,7 @@ _BESIDE_ALPACA = ("input", "history")
 
 
 class Conversation(str):
-    """The template's variables as JSON. As a string, it is read, sized, hashed and spooled as any document is."""
+    """The template's variables as JSON. As a string, it is read, sized, hashed and buffered as any document is."""
 
     __slots__ = ("column", "record")
     record: Mapping[str, Any]  # as it was stored, for `first_form`. A pickled conversation has neither

@@ -63,7 +63,8 @@ class ConversationSource(CorpusSource):
         self._packings: dict[tuple[int, bool], Packing] = {}
         self._checked_windows: set[int] = set()
         self._resumed_whole_turns = True  # the rule of the epoch that a resume found under way
-        # The part with which each phase begins, as far as it has been needed. With none, each length is alone.
+        # The part with which each phase begins, as far as it has been needed. Both lists are empty only under
+        # `LegacySchedule`, where each length has its own order.
         self._parts, self._phases = list[EpochPart](), list[LengthPhase]()
         self._check_window(window)
 
@@ -141,7 +142,8 @@ class ConversationSource(CorpusSource):
         if not part.packing.whole_turns and self.packing.tally.lost:
             logger.warning(
                 f"{self.corpus.name} was begun by a release that kept as much of a long conversation as fits. The "
-                "position counts those samples, so this epoch ends with them. Later epochs keep whole turns."
+                "position counts those samples, so this epoch ends with them, and the loss leaves out an answer that "
+                "they cut. Later epochs keep whole turns."
             )
 
     def _resumed_part(self, index: int, saved: Mapping[str, Any]) -> EpochPart:
@@ -168,7 +170,7 @@ class ConversationSource(CorpusSource):
         return self._full_packing(window, self._resumed_whole_turns).count
 
     def _part_at(self, index: int, window: int) -> EpochPart:
-        """Returns the part that holds that sample. `window` decides only where each length is alone."""
+        """Returns the part that holds that sample. `window` matters only under `LegacySchedule`."""
         if not self._parts:
             window = window if window in self._checked_windows else self._first_window
             packing = self._full_packing(window, self._resumed_whole_turns)
@@ -192,6 +194,11 @@ class ConversationSource(CorpusSource):
         packing = self._full_packing(part.packing.window)
         epochs, taken = divmod(beyond, packing.count)
         return EpochPart(index - taken, part.epoch + 1 + epochs, packing, self._seed)
+
+    def next_epoch_start(self, position: MixturePosition) -> int:
+        """Returns the first sample after the epoch that was last read, or 0 if none was."""
+        part = self._last_read(position)
+        return part.first + part.packing.count if position.taken[self.index] else 0
 
     def _last_read(self, position: MixturePosition) -> EpochPart:
         return self._part_at(position.taken[self.index] - 1, position.window)

@@ -54,7 +54,7 @@ class ReadOptions(NamedTuple):
     title: str | None = None  # a field that goes above the text
     by_line: bool = False  # each line of a plain text file is a document
     messages: str = MESSAGES  # the field that holds a conversation
-    apart: bool = False  # whether each chunk of a plain text file is a document of its own
+    apart: bool = False  # whether each chunk of a plain text file is a document, as in versions 1 to 3
     tail_share: float = 0.0  # of a long plain text file, which is left out
     only_tail: bool = False  # whether the rest is left out instead
     whole_names: bool = False  # whether a chunk never ends inside a name such as `<|eot_id|>`
@@ -91,6 +91,20 @@ class ShardReader(Protocol):
 
     def tell(self) -> FileCursor:
         """Returns the place after the last chunk yielded."""
+
+
+class ReaderFilter:
+    """The base of a `ShardReader` that yields only some of another's chunks, and keeps that one's cursors."""
+
+    def __init__(self, whole: ShardReader) -> None:
+        self._whole = whole
+
+    @property
+    def bytes_read(self) -> int:
+        return self._whole.bytes_read
+
+    def tell(self) -> FileCursor:
+        return self._whole.tell()
 
 
 class ShardedText(NamedTuple):

@@ -158,7 +158,7 @@ def check_contents(name: str, data: Corpus | ShardedText, before: Contents, now:
     pairs = [
         (old[1], new[1]) for old, new in zip(before.groups or [], now.groups or [], strict=False) if old[0] != new[0]
     ]
-    is_hashed = bool(pairs) and all(map(all, pairs))
+    is_hashed = bool(pairs) and all(old and new for old, new in pairs)
     if is_hashed and all(old == new for old, new in pairs):
         return
     stamps = _stamps(data)
@@ -196,7 +196,7 @@ def _hash_tokens(corpus: Corpus) -> str:
         for low in range(0, file.tokens.length, _TOKENS_AT_ONCE):
             high = min(low + _TOKENS_AT_ONCE, file.tokens.length)
             tokens.update(file.tokens.read(low, high).astype("<u4").tobytes())
-            if (masked := file.masked(low, high)) is not None:
+            if file.is_mask_in_fingerprint and (masked := file.masked(low, high)) is not None:
                 masks.update(masked.tobytes())
             advance()
     return digest_of(tokens.hexdigest(), masks.hexdigest())

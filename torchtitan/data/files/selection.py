@@ -1,4 +1,4 @@
-"""The local files of a source, less those that a held-out set names."""
+"""The local files of a source, less those that a held-out set names; and those of a run that version 1 or 2 began."""
 
 import os
 import re

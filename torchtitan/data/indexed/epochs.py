@@ -11,7 +11,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torchtitan.data.indexed.shuffle import samples_for, windows_for
 from torchtitan.runtime.seeds import derive_seed
@@ -73,7 +73,11 @@ class PoolLayout:
         self._delays = [derive_seed(seed or 0, "delay", epoch, pool) % _FRACTIONS for pool in range(len(pools))]
 
     def start(self, pool: int, index: int) -> int:
-        """Returns a window's first token. Window i of n lies at (i + its pool's delay) / n of the corpus."""
+        """Returns a window's first token. Window i of n lies at (i + its pool's delay) / n of the corpus.
+
+        With no delays, a pool A of four windows and a pool B of two lie in the order A0 B0 A1 A2 B1 A3. The start is
+        the total length of the windows that come earlier.
+        """
         *pools, _ = self._pools
         window, count = self._pools[pool]
         if self._seed is None or len(pools) == 1 or pool == len(pools):
@@ -122,6 +126,20 @@ class Tail(NamedTuple):
 
     tokens: int
     window: int
+
+
+class CorpusOrder(Protocol):
+    """What a source needs of the order of its tokens. `TokenOrder` describes each method."""
+
+    def spans(self, offsets: range, seed: int | None) -> Iterator[range]: ...
+
+    def find(self, tokens: range, offset: int, seed: int | None, most: int) -> tuple[int, list[range]]: ...
+
+    def epochs(self, offset: int) -> float: ...
+
+    def lost(self, offset: int) -> int: ...
+
+    def state(self, offset: int) -> dict[str, Any]: ...
 
 
 class TokenOrder:

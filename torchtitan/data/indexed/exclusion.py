@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from torchtitan.data.files.selection import AllHeldOutError
-from torchtitan.data.indexed.epochs import Epoch, LengthPhase, Pool, PoolLayout, PoolSlice, TokenOrder, resumed_epoch
+from torchtitan.data.indexed.epochs import (
+    CorpusOrder,
+    Epoch,
+    LengthPhase,
+    Pool,
+    PoolLayout,
+    PoolSlice,
+    TokenOrder,
+    resumed_epoch,
+)
 from torchtitan.data.indexed.shuffle import samples_for
 from torchtitan.data.indexed.source import TokenSource
 from torchtitan.data.schedule import MixturePosition
@@ -57,8 +66,11 @@ class _FilteredEpoch:
         return max(offset, int(self._gap_stops[gap - 1]) if gap else 0) - int(self._excluded_before[gap])
 
 
-class _FilteredOrder(TokenOrder):
-    """Every epoch has the windows of the one that was resumed. Samples of another length are cut from those in turn."""
+class _FilteredOrder:
+    """A `CorpusOrder` without the excluded tokens.
+
+    Every epoch has the windows of the one that was resumed. Samples of another length are cut from those in turn.
+    """
 
     def __init__(self, corpus: Corpus, resumed: Epoch, seed: int | None) -> None:
         self._corpus, self._seed, self._start, self._number = corpus, seed, resumed.offset, resumed.number
@@ -134,14 +146,14 @@ class _FilteredOrder(TokenOrder):
         return self._corpus.size - sum(map(len, self._corpus.excluded)) - self._later_size
 
     def state(self, offset: int) -> dict[str, Any]:
-        """It counts in the unfiltered order, so that the held-out files may change again."""
+        """Returns the state in the unfiltered order, so that the held-out files may change again."""
         number, kept = self._locate(offset)
         epoch = self._epoch(number)
         return epoch.order.state(next(epoch.offsets(range(kept, kept + 1))).start)
 
 
 class FilteredTokenSource(TokenSource):
-    def _plan(self, saved: Mapping[str, Any], phases: Sequence[LengthPhase] | None, offset: int) -> TokenOrder:
+    def _plan(self, saved: Mapping[str, Any], phases: Sequence[LengthPhase] | None, offset: int) -> CorpusOrder:
         window = saved["window"] if offset else self._first_window
         epoch = saved.get("epoch") or self._epoch_of_one_length(offset, window)
         return _FilteredOrder(self.corpus, resumed_epoch(epoch, offset), self._seed)

@@ -10,6 +10,11 @@ _ROUNDS = 6
 _BLOCK = 1024
 
 
+def source_seed(seed: int, seed_index: int) -> int:
+    """Returns the seed of one source's order. The first source has the job's own."""
+    return derive_seed(seed, "source", seed_index) if seed_index else seed
+
+
 def permute(indices: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
     """Maps indices below `size` to their places in the permutation with that key.
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan.config.keys import is_set
+from torchtitan.config.keys import KEYS
 from torchtitan.config.schema import Config
-from torchtitan.data.indexed.epochs import LengthPhase, TokenOrder, resumed_epoch
+from torchtitan.data.indexed.epochs import CorpusOrder, LengthPhase, TokenOrder, resumed_epoch
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, consecutive_runs
 from torchtitan.data.source import DocumentSteps, ReadRequest, Source, SourceMetrics
 from torchtitan.data.tokens.corpus import Corpus, Windows
@@ -20,7 +20,8 @@ from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError, count_of
 from torchtitan.layout.timeline import StepPlan
 
-# While data.max_lost_fraction is unset, a tail this short is only counted, so that a toy corpus needs no setting.
+# At the default of data.max_lost_fraction, a tail this short is only counted, so that a toy corpus needs no setting.
+# The value decides, and not whether the key is set, since a run's saved configuration sets every key.
 _TOLERATED_TAIL = 2047
 _MOST_SPREAD_SAMPLES = 1000
 
@@ -35,7 +36,7 @@ class IndexedSource(Source):
         rows = np.flatnonzero(step.sources[own.start : own.stop] == self.index)
         for samples in consecutive_runs(step.indices[own.start + rows]):
             part = self.read_samples(samples, step.after, request.mark_documents)
-            if len(samples) == len(own):
+            if len(samples) == len(own):  # this source has every row, so no copy is needed
                 request.windows = part
             else:
                 for whole, values in zip(request.windows, part, strict=True):
@@ -64,7 +65,7 @@ class TokenSource(CorpusSource):
 
     def __init__(self, name: str, index: int, corpus: Corpus, window: int, shuffle: bool) -> None:
         super().__init__(name, index, corpus, window, shuffle)
-        self._planned: TokenOrder | None = None
+        self._planned: CorpusOrder | None = None  # None only under `LegacySchedule`
         self._check_size(window)
 
     @property
@@ -90,7 +91,7 @@ class TokenSource(CorpusSource):
     def check_lost_tokens(self, config: Config, schedule: SampleSchedule, end: MixturePosition) -> None:
         size, limit = self.corpus.size, config.data.max_lost_fraction
         allowed = limit * size
-        if not is_set(config, "data.max_lost_fraction"):
+        if limit == KEYS["data.max_lost_fraction"].default:
             allowed = max(allowed, _TOLERATED_TAIL)
         if not (phases := schedule.offset_phases(self.index)):
             return
@@ -109,7 +110,7 @@ class TokenSource(CorpusSource):
         self._seed = seed if self._shuffle else None
         self._planned = self._plan(saved, schedule.offset_phases(self.index), position.offset(self.index))
 
-    def _plan(self, saved: Mapping[str, Any], phases: Sequence[LengthPhase] | None, offset: int) -> TokenOrder | None:
+    def _plan(self, saved: Mapping[str, Any], phases: Sequence[LengthPhase] | None, offset: int) -> CorpusOrder | None:
         if phases is None:
             return None
         if not offset:
@@ -118,14 +119,14 @@ class TokenSource(CorpusSource):
         epoch = saved.get("epoch") or self._epoch_of_one_length(offset, saved["window"])
         return TokenOrder.planned(self.corpus.size, phases, self._shuffle, resumed_epoch(epoch, offset))
 
-    def _order(self, window: int) -> TokenOrder:
+    def _order(self, window: int) -> CorpusOrder:
         return self._planned or TokenOrder.of_one_length(self.corpus.size, window)
 
     def _epoch_of_one_length(self, offset: int, window: int) -> dict[str, Any]:
         return TokenOrder.of_one_length(self.corpus.size, window).state(offset)
 
     def state(self, position: MixturePosition) -> dict[str, Any]:
-        """It is empty where the offset says it all, as in a job with one length."""
+        """Returns the epoch's unread windows, or nothing if the offset alone determines them, as with one length."""
         offset = position.offset(self.index)
         epoch = self._order(position.window).state(offset)
         is_implied = not offset or epoch == self._epoch_of_one_length(offset, position.window)
@@ -137,7 +138,7 @@ class TokenSource(CorpusSource):
             epochs=order.epochs(offset),
             size=self.corpus.size,
             empty_records=self._empty_records,
-            lost_tokens=order.lost(offset) + position.passed[self.index],
+            lost_tokens=order.lost(offset) + position.realignment_tokens[self.index],
         )
 
     def _spans(self, samples: range, position: MixturePosition) -> list[list[range]]:

@@ -18,22 +18,26 @@ JUDGED_AFTER = 10_000  # conversations
 
 
 class _Packing(NamedTuple):
-    """Each change of the sample length packs what is left of the buffer again."""
+    """How much of the buffer was taken at one sample length. The next length packs what is left of it again."""
 
     window: int
     taken: int = 0  # samples
-    keeps_turns: int = 1  # 0 if a long conversation is cut at the end of its sample
+    keeps_turns: int = 1  # 0 in a buffer of version 2, where each long conversation has a sample to itself
 
 
 class _Packed(NamedTuple):
     window: int
     fit: Fit
+    lengths: np.ndarray  # the tokens that each conversation gives its sample, which end with a whole answer
     places: np.ndarray  # in the buffer, of the conversations that earlier packings left
     windows: list[np.ndarray]  # each has places in the buffer
 
 
 class ChatSchedule(StreamSchedule):
-    """`position.token` counts the whole length of the buffer's conversations that have been taken, without padding."""
+    """Packs each shuffle buffer of conversations into samples.
+
+    `position.token` counts the whole length of the buffer's conversations that have been taken, without padding.
+    """
 
     def __init__(
         self, name: str, assigner: ShardAssigner, shuffle: Shuffle, start: StreamPosition, max_lost_fraction: float
@@ -49,7 +53,7 @@ class ChatSchedule(StreamSchedule):
     def add(self, block: BlockReport) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
         offset, answers = reader.reported, iter(block.answers)
-        used = reader.used if reader.head == self.starts[index] else 0  # a resume begins within a block
+        used = self._entries_before_resume(index)
         for entry, length in enumerate(block.lengths):
             if length >= 0:
                 own = next(answers)
@@ -71,11 +75,11 @@ class ChatSchedule(StreamSchedule):
                 packings.append(_Packing(window))
             if not (self._packed and self._packed.window == window):
                 self._packed = self._pack(packings)
-            _, fit, places, windows = self._packed
+            _, fit, lengths, places, windows = self._packed
             judged = self._judged(self._packed) if is_new else at.judged
             done = packings[-1].taken
             chosen = windows[done : done + count // window]
-            taken += [_padded(self._buffer[each], fit.lengths[each].clip(max=window), window) for each in chosen]
+            taken += [_padded(self._buffer[each], lengths[each], window) for each in chosen]
             # Only now is a conversation skipped for good, since a longer window might have come.
             is_last = done + len(chosen) >= len(windows)
             gone = np.concatenate([*chosen, places[fit.lengths[places] == 0] if is_last else places[:0]])
@@ -113,7 +117,7 @@ class ChatSchedule(StreamSchedule):
 
     def _next_epoch(self) -> None:
         at = self.position
-        if at.judged and not at.epoch and (at.before or Tally(*at.judged[2:]).lost):
+        if at.judged and not at.epoch and (at.before or at.judged_tally.lost):
             self._check(at.judged, at.before)
         super()._next_epoch()
 
@@ -123,19 +127,20 @@ class ChatSchedule(StreamSchedule):
         whole, left = self._buffer["length"], self._buffer["skipped"] == 0
         for window, done, keeps_turns in packings:
             fit, places = Fit.of(whole, self._answers, window), np.flatnonzero(left)
+            lengths = np.where(whole <= window, whole, fit.lengths)
             fit = fit if keeps_turns else fit.cut_anywhere()
             fitting = places[fit.lengths[places] > 0]
             windows = [fitting[each] for each in pack(fit.lengths[fitting].tolist(), window)]
             for each in windows[:done]:
                 left[each] = False
-        return _Packed(window, fit, places, windows)
+        return _Packed(window, fit, lengths, places, windows)
 
     def _judged(self, packed: _Packed) -> list[int]:
         """Adds a packing to the position's `judged` before any of it is trained on. A new length begins a new count."""
         assert self._answers is not None
         at, tally, tokens = self.position, packed.fit.tally(packed.places), int(packed.fit.whole[packed.places].sum())
         if at.judged and at.judged[0] == packed.window:
-            tokens, tally = tokens + at.judged[1], tally.plus(Tally(*at.judged[2:]))
+            tokens, tally = tokens + at.judged[1], tally.plus(at.judged_tally)
         else:
             self._lost_by_length.clear()
         own = np.isin(self._answers.owners, packed.places)

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torchtitan.data.documents.reader import ShardedText, ShardReader, TextChunk
+from torchtitan.data.documents.reader import ReaderFilter, ShardedText, ShardReader, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.progress import advance
 
 
 class Segment(NamedTuple):
-    """A shard's records from `first` up to the next segment. Its record i is consumed if `i < limits[i % n]`."""
+    """A shard's records from `first` up to the next segment.
+
+    Counted from `first`, record i is consumed if `i < limits[i % len(limits)]`.
+    """
 
     first: int
     limits: Sequence[int]
@@ -21,7 +24,7 @@ class BegunShard(NamedTuple):
 
 
 class ConsumedRecords(NamedTuple):
-    """It covers one epoch, and names the shards by their indices."""
+    """The records of one epoch that were trained on before a migration. Shards are named by their indices."""
 
     finished: frozenset[int] = frozenset()
     begun: Mapping[int, BegunShard] = {}
@@ -50,16 +53,10 @@ class ConsumedRecords(NamedTuple):
         return text._replace(open=open_shard)
 
 
-class _SkippingReader:
+class _SkippingReader(ReaderFilter):
     def __init__(self, whole: ShardReader, first_record: int, segments: Sequence[Segment]) -> None:
-        self._whole, self._first_record, self._segments = whole, first_record, segments
-
-    @property
-    def bytes_read(self) -> int:
-        return self._whole.bytes_read
-
-    def tell(self) -> FileCursor:
-        return self._whole.tell()
+        super().__init__(whole)
+        self._first_record, self._segments = first_record, segments
 
     def __iter__(self) -> Iterator[TextChunk]:
         segments = list(reversed(self._segments))  # the present one is last

@@ -25,7 +25,14 @@ from torchtitan.data.stream.readers import (
 )
 from torchtitan.data.stream.schedule import StreamPosition
 from torchtitan.data.stream.stream import Stream
-from torchtitan.data.stream.token_messages import MessageBuilder, SampleParts, Spans, cut_at_samples, unpack_message
+from torchtitan.data.stream.token_messages import (
+    STARTS_DOCUMENT,
+    MessageBuilder,
+    SampleParts,
+    Spans,
+    cut_at_samples,
+    unpack_message,
+)
 from torchtitan.data.tokens.corpus import Windows
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import RunError
@@ -39,12 +46,20 @@ _STEPS_AHEAD = 2
 _SKIPPED_AT_ONCE = 2**22  # tokens
 
 
-class SkipThenRead(NamedTuple):
-    """Asks a stream to skip the samples `passed`, and then to give those at `slots`."""
+class StreamSkip(NamedTuple):
+    """Asks a stream to pass over its next samples."""
 
-    passed: range
-    passed_tokens: int  # in the skipped samples, which all have the length of the step that they were meant for
-    slots: np.ndarray  # the samples' numbers in the step
+    samples: int
+    window: int  # that of the step which they were meant for
+
+
+class StreamRead(NamedTuple):
+    """Asks a stream for its next samples."""
+
+    slots: np.ndarray  # their indices in the step
+
+
+StreamRequest = StreamSkip | StreamRead
 
 
 class Peers(NamedTuple):
@@ -73,6 +88,8 @@ def connect_peers(world: World, data_parallel_rank: int, timeout: timedelta) -> 
 
 
 class StreamLoader:
+    """Runs this rank's readers of all streams, and exchanges their tokens with the other ranks at each step."""
+
     def __init__(
         self,
         streams: Mapping[int, Stream],
@@ -93,9 +110,8 @@ class StreamLoader:
         self._own_readers, cursors = dict[int, list[int]](), dict[ReaderId, ReaderCursor]()
         for index, stream in self._streams.items():
             count = stream.schedule.assigner.readers
-            self._own_readers[index] = [
-                reader for reader in range(count) if (reader * ranks // count + index) % ranks == rank
-            ]
+            rank_of_reader = [(reader * ranks // count + index) % ranks for reader in range(count)]
+            self._own_readers[index] = [reader for reader in range(count) if rank_of_reader[reader] == rank]
             cursors |= {(index, reader): stream.schedule.starts[reader] for reader in self._own_readers[index]}
         inputs = {
             index: StreamInput(stream.text, stream.schedule.assigner, stream.chat)
@@ -114,21 +130,25 @@ class StreamLoader:
         """Makes `read` raise that on every rank, unless the step is decided already. Any thread may call it."""
         self._reason = reason
 
-    def read(self, requests: Mapping[int, Sequence[SkipThenRead]], windows: Windows, documents: bool) -> StreamStep:
+    def read(self, requests: Mapping[int, Sequence[StreamRequest]], windows: Windows, documents: bool) -> StreamStep:
         """Fills those of this rank's `windows` that come from streams."""
         self._reading = True
         try:
             builder, origins = MessageBuilder(*windows.tokens.shape), dict[int, list[Origin]]()
             window = windows.tokens.shape[1]
-            counts = {index: sum(len(request.slots) for request in each) * window for index, each in requests.items()}
+            counts = {
+                index: window * sum(len(request.slots) for request in each if isinstance(request, StreamRead))
+                for index, each in requests.items()
+            }
             for index in requests:
                 self._streams[index].check_lost_tokens(window)
             self._prefetch(counts)  # so that the ranks work on all streams at once
             failure = None
             for index, each in requests.items():
                 for request in each:
-                    self._skip(index, request, window)
-                    if len(request.slots):
+                    if isinstance(request, StreamSkip):
+                        self._skip(index, request, window)
+                    else:
                         spans = self._take(index, len(request.slots) * window, window)
                         is_own = np.isin(spans.readers, self._own_readers[index])
                         parts = cut_at_samples(spans, is_own, request.slots, window)
@@ -158,11 +178,10 @@ class StreamLoader:
                 elif isinstance(item, ReadFailure):
                     self._streams[item.reader[0]].schedule.fail(item.reader[1], item.error)
 
-    def _skip(self, index: int, request: SkipThenRead, window: int) -> None:
-        if self._streams[index].chat:  # a packed sample is whole or not there, so it has the present length
-            count = len(request.passed) * window
-        elif count := request.passed_tokens:
-            window = count // max(1, len(request.passed))
+    def _skip(self, index: int, request: StreamSkip, window: int) -> None:
+        if not self._streams[index].chat:  # a packed sample is whole or not there, so it has the present length
+            window = request.window
+        count = request.samples * window
         at_once = -(-_SKIPPED_AT_ONCE // window) * window
         for done in range(0, count, at_once):
             self._take(index, min(at_once, count - done), window)
@@ -201,8 +220,8 @@ class StreamLoader:
                     return error
             at = 4 * (offset - block.start)
             marked = held[block.key][at : at + 4 * length]
-            if joins and not marked[0] & 1:  # it resumes a document, which must not attend to the one that ended
-                marked = bytes([marked[0] | 1]) + marked[1:]
+            if joins and not marked[0] & STARTS_DOCUMENT:  # a resumed document must not attend to the last one
+                marked = bytes([marked[0] | STARTS_DOCUMENT]) + marked[1:]
             builder.add(slot, column, marked)
             if self._traced:
                 shard, record = block.origin_at(offset)

@@ -9,13 +9,14 @@ Version 2 gave conversations with tools other tokens than they get now, so its b
 """
 
 import collections
+import contextlib
 import glob
 import io
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -26,13 +27,13 @@ from torchtitan.data.documents.reader import ShardedText, trimmed
 from torchtitan.data.documents.records import FileCursor, clean
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE, TEXT, files_at, kind_of
 from torchtitan.data.files.selection import old_files
-from torchtitan.data.indexed.shuffle import windows_for
+from torchtitan.data.indexed.shuffle import source_seed, windows_for
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.stream.assignment import assign_shards
 from torchtitan.data.stream.consumed import BegunShard, ConsumedRecords, Segment
 from torchtitan.data.stream.schedule import StreamPosition
-from torchtitan.errors import RunError
+from torchtitan.errors import RunError, count_of
 from torchtitan.log import logger
 from torchtitan.progress import advance
 from torchtitan.redaction import public
@@ -50,20 +51,22 @@ _ALL = 2**62  # the limit of a finished part
 _HUB_PREFIX = re.compile(r"^(hf://datasets/[^/]+/[^/]+|\w+://.*?/datasets/[^/]+/[^/]+/resolve/[^/]+)/")
 
 
+def is_old_stream(entry: Mapping[str, Any]) -> bool:
+    """Whether a source's entry in a checkpoint has lanes, or a buffer of conversations that version 2 packed."""
+    return "lanes" in entry or any(len(packing) == 2 for packing in entry.get("stream", {}).get("packings", ()))
+
+
 def migrate_stream(
     name: str, entry: Mapping[str, Any], text: ShardedText, old: "Version1Shards | None"
-) -> dict[str, Any] | None:
-    """Returns what `Stream` resumes from, for a source's `entry` in a checkpoint of any age.
+) -> dict[str, Any]:
+    """Returns what `Stream` resumes from, for an entry that `is_old_stream`.
 
     An entry with lanes needs `old`, and the keys "order" and "seed_index".
     """
     if "lanes" in entry:
         assert old is not None
-        return _from_lanes(name, entry, text, old)
-    saved = entry.get("stream")
-    if saved and any(len(packing) == 2 for packing in saved.get("packings", ())):
-        return _from_cut_conversations(name, saved, text)
-    return saved
+        return _from_lanes(name, entry, text, old.locate())
+    return _from_cut_conversations(name, entry["stream"], text)
 
 
 class OldShard(NamedTuple):
@@ -76,7 +79,7 @@ class OldShard(NamedTuple):
 
 class Version1Shards(NamedTuple):
     identity: str  # the `ShardedText.identity` that the checkpoint knows
-    shards: Sequence[OldShard]
+    locate: Callable[[], Sequence[OldShard]]  # may open every file, so only the rank that migrates calls it
 
     @classmethod
     def of(cls, spec: SourceSpec, text: ShardedText) -> "Version1Shards":
@@ -85,16 +88,21 @@ class Version1Shards(NamedTuple):
             spec.title_field or any(kind_of(Path(name)) not in (TEXT, TABLE) for name in text.names)
         )
         if not (spec.name in REGISTERED or spec.is_remote or is_copy):
-            return cls(text.identity, [OldShard(shard) for shard in range(len(text.sizes))])
-        try:
-            return _plugin_shards(spec, text) if spec.name in REGISTERED else _dataset_shards(spec, text)
-        except RunError:
-            raise
-        except Exception as error:  # `datasets` raises nothing narrower
-            raise error_for(
-                error,
-                f"Cannot tell how this run first divided {spec.label}: {short_message(error)}. Check {spec.path_key}.",
-            ) from None
+            return cls(text.identity, lambda: [OldShard(shard) for shard in range(len(text.sizes))])
+        with _reporting_errors(spec):
+            found = _plugin_shards(spec, text) if spec.name in REGISTERED else _dataset_shards(spec, text)
+        return cls(found.identity, _reporting_errors(spec)(found.locate))
+
+
+@contextlib.contextmanager
+def _reporting_errors(spec: SourceSpec) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:  # `datasets` raises nothing narrower
+        message = f"Cannot tell how this run first divided {spec.label}: {short_message(error)}. Check {spec.path_key}."
+        raise error_for(error, message) from None
 
 
 def _plugin_shards(spec: SourceSpec, text: ShardedText) -> Version1Shards:
@@ -103,9 +111,10 @@ def _plugin_shards(spec: SourceSpec, text: ShardedText) -> Version1Shards:
     files = files_at(spec.path, None) if spec.path and not is_url(spec.path) else []
     loaded = iterables.load_registered(spec)
     if not hasattr(loaded, "num_shards"):
-        return Version1Shards(iterables.identity_by_excerpt(spec, iterables.first_texts(text), 1, files), [OldShard(0)])
+        identity = iterables.identity_by_excerpt(spec, iterables.first_texts(text), 1, files)
+        return Version1Shards(identity, lambda: [OldShard(0)])
     identity, counts = _identity_and_row_groups(spec, loaded, files, reshards=True)
-    return Version1Shards(identity, _within_iterable(counts))
+    return Version1Shards(identity, lambda: _within_iterable(counts()))
 
 
 def _dataset_shards(spec: SourceSpec, text: ShardedText) -> Version1Shards:
@@ -129,7 +138,7 @@ def _dataset_shards(spec: SourceSpec, text: ShardedText) -> Version1Shards:
             with fsspec.open(patterns[0], "rb", compression="infer") as file:
                 document = clean(trimmed(decoded(io.BytesIO(file.read())).read()), "the text")
             shards = [OldShard(shard, None, is_one_document=True) for shard in _indices_in(text, patterns)]
-            return Version1Shards(iterables.identity_by_excerpt(spec, [document], len(patterns), []), shards)
+            return Version1Shards(iterables.identity_by_excerpt(spec, [document], len(patterns), []), lambda: shards)
         options = _builder_options(first, spec.text_field)
         with iterables.listed_files_exist():
             builder, split = datasets.load_dataset_builder(kind_of(first), data_files=patterns, **options), "train"
@@ -138,17 +147,26 @@ def _dataset_shards(spec: SourceSpec, text: ShardedText) -> Version1Shards:
         dataset = builder.as_streaming_dataset(split)
     identity, counts = _identity_and_row_groups(spec, dataset, local, reshards=not local)
     if not text.has_sizes:  # `datasets` reads it today as well
-        return Version1Shards(identity, _within_iterable(counts))
-    files, shards = [*map(str, builder.config.data_files[split])], []
+        return Version1Shards(identity, lambda: _within_iterable(counts()))
+    files, is_by_line = (
+        [*map(str, builder.config.data_files[split])],
+        getattr(builder.config, "sample_by", "") == "line",
+    )
+    return Version1Shards(identity, lambda: _within_files(text, files, counts(), is_by_line))
+
+
+def _within_files(text: ShardedText, files: Sequence[str], counts: Sequence[int], is_by_line: bool) -> list[OldShard]:
+    """Returns where the old shards lie in today's text. `counts` has how many of them each file made."""
+    shards = []
     for url, shard, count in zip(files, _indices_in(text, files), counts, strict=True):
         kind = kind_of(PurePosixPath(urlsplit(url).path if is_url(url) else url))
         if count != 1:
             shards += [OldShard(shard, row) for row in _first_rows(url)]
-        elif kind in (JSON, PARQUET, ARROW) or getattr(builder.config, "sample_by", "") == "line":
+        elif kind in (JSON, PARQUET, ARROW) or is_by_line:
             shards.append(OldShard(shard))
         else:  # pandas and our reader disagree on a table's blank rows
             shards.append(OldShard(shard, None, is_one_document=kind == TEXT))
-    return Version1Shards(identity, shards)
+    return shards
 
 
 def _builder_options(first: PurePosixPath | Path, text_field: str) -> dict[str, Any]:
@@ -160,22 +178,25 @@ def _builder_options(first: PurePosixPath | Path, text_field: str) -> dict[str, 
 
 def _identity_and_row_groups(
     spec: SourceSpec, dataset: Any, files: Sequence[Path], reshards: bool
-) -> tuple[str, list[int]]:
-    """Returns the old identity, and how many shards version 1 made of each of the dataset's."""
+) -> tuple[str, Callable[[], list[int]]]:
+    """Returns the old identity, and a function that counts the shards that version 1 made of each of the dataset's."""
     from torchtitan.data.remote import iterables
 
-    count = dataset.num_shards
-    counts = [1] * count
+    count, divided = dataset.num_shards, dataset
     if reshards and count < _FEW_SHARDS and hasattr(dataset, "reshard"):
-        whole, dataset = dataset, dataset.reshard()
-        if dataset.num_shards != count:
-            counts = [whole.shard(count, shard).reshard().num_shards for shard in range(count)]
-    excerpt = iterables.first_texts(iterables.iterable_text(spec, dataset))
-    return iterables.identity_by_excerpt(spec, excerpt, sum(counts), files), counts
+        divided = dataset.reshard()
+
+    def counts() -> list[int]:
+        if divided.num_shards == count:
+            return [1] * count
+        return [dataset.shard(count, shard).reshard().num_shards for shard in range(count)]
+
+    excerpt = iterables.first_texts(iterables.iterable_text(spec, divided))
+    return iterables.identity_by_excerpt(spec, excerpt, divided.num_shards, files), counts
 
 
 def _within_iterable(counts: Sequence[int]) -> list[OldShard]:
-    """An iterable dataset does not tell at which rows its row groups begin."""
+    """Returns where the old shards lie in an iterable dataset, which does not tell the first row of a row group."""
     return [OldShard(shard, 0 if count == 1 else None) for shard, count in enumerate(counts) for _ in range(count)]
 
 
@@ -220,25 +241,24 @@ class _PartProgress(NamedTuple):
     repeats: int = 0  # documents after it that were given too, wholly or in part
 
 
-def _from_lanes(name: str, entry: Mapping[str, Any], text: ShardedText, old: Version1Shards) -> dict[str, Any]:
+def _from_lanes(name: str, entry: Mapping[str, Any], text: ShardedText, old: Sequence[OldShard]) -> dict[str, Any]:
     lanes = [
         _Lane(round_number, FileCursor(*buffer), document + 1 if token else document, skipped)
         for round_number, buffer, document, token, skipped in entry["lanes"]
     ]
-    seed = entry["order"]["debug.seed"] if entry["order"]["data.shuffle"] else None
-    if seed is not None and entry["seed_index"]:
-        seed = derive_seed(seed, "source", entry["seed_index"])
-    epochs = _progress_by_epoch(lanes, len(old.shards), seed)
+    order = entry["order"]
+    seed = source_seed(order["debug.seed"], entry["seed_index"]) if order["data.shuffle"] else None
+    epochs = _progress_by_epoch(lanes, len(old), seed)
 
     old_indices = collections.defaultdict(list)
-    for index, each in enumerate(old.shards):
+    for index, each in enumerate(old):
         if each.shard is not None and each.shard not in text.excluded:
             old_indices[each.shard].append(index)
-    consumed, repeats, restarted = {}, 0, 0
+    consumed, repeats, restarted = {}, 0, list[int]()
     for epoch, progress in epochs.items():
         finished, begun = set(text.excluded), {}
         for shard, indices in old_indices.items():
-            shards, parts = [old.shards[index] for index in indices], [progress[index] for index in indices]
+            shards, parts = [old[index] for index in indices], [progress[index] for index in indices]
             if shards[0].is_one_document:
                 parts = [parts[0][:1]]  # the other parts were empty
             flat = [part for each in parts for part in each]
@@ -249,7 +269,7 @@ def _from_lanes(name: str, entry: Mapping[str, Any], text: ShardedText, old: Ver
             if not any(part.cursor.records for part in flat):
                 continue
             if shards[0].first_record is None:
-                restarted += 1
+                restarted.append(sum(map(_least_records_given, parts)))
             else:
                 begun[shard] = _begun_shard(shards, parts)
         consumed[str(epoch)] = ConsumedRecords(frozenset(finished), begun).to_json()
@@ -259,14 +279,27 @@ def _from_lanes(name: str, entry: Mapping[str, Any], text: ShardedText, old: Ver
         f"{repeats:,} documents from its shuffle buffers come again"
     )
     if restarted:
-        message += f", and so does what came before them in {restarted:,} shards whose rows cannot be matched"
-    if left_out := sum(each.shard is None for each in old.shards):
+        message += (
+            f", and so do at least {count_of(sum(restarted), 'earlier document')} of "
+            f"{count_of(len(restarted), 'shard')} whose rows cannot be matched"
+        )
+    if left_out := sum(each.shard is None for each in old):
         message += (
             f". {left_out:,} of its shards are held out or are no part of its training split, and are left out from "
             "here on. The model may have seen them, so scores on them may be too good"
         )
     logger.warning(f"{message}.")
     return {"epoch": min(epochs), "skipped": sum(lane.skipped for lane in lanes), "consumed": consumed}
+
+
+def _least_records_given(parts: Sequence[_PartProgress]) -> int:
+    """Counts an old shard's records that came before the shuffle buffers. Part i of n has records i, i + n, and so on.
+
+    The position does not say how long a finished part was, so that counts only as far as any other is known to go.
+    """
+    limits = [part.cursor.records for part in parts]
+    furthest = max((limit for limit in limits if limit < _ALL), default=0)
+    return sum(len(range(index, min(limit, furthest), len(parts))) for index, limit in enumerate(limits))
 
 
 def _progress_by_epoch(lanes: Sequence[_Lane], shards: int, seed: int | None) -> dict[int, list[list[_PartProgress]]]:
@@ -319,14 +352,15 @@ def _from_cut_conversations(name: str, saved: dict[str, Any], text: ShardedText)
     """Migrates a position whose buffer was packed before a long conversation kept its whole turns."""
     position = StreamPosition.from_json(saved)
     if all(map(_has_same_tokens, _documents_near(position, text))):
-        return saved | {"packings": [[*packing, 0][:3] for packing in position.packings]}
+        # The third number is `keeps_turns`, which version 2 did not have.
+        return saved | {"packings": [each if len(each) == 3 else [*each, 0] for each in position.packings]}
     # Even a block may end elsewhere now, so each reader goes back to the start of its own.
     earlier = sum(entries for _, entries in position.readers)
     samples = sum(packing[1] for packing in position.packings)
     logger.warning(
         f"Conversations of {name}, such as those with tools, now get other tokens than in this run's release. So that "
         f"none is missed, those of its last {samples:,} samples ({position.token:,} tokens) come again, and "
-        f"{earlier:,} earlier ones."
+        f"{earlier:,} earlier ones. Any of those that are left out are counted again."
     )
     readers = [(cursor, 0) for cursor, _ in position.readers]
     position = position._replace(token=0, packings=(), readers=readers, epoch_tokens=0)

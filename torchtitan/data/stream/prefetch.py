@@ -85,6 +85,8 @@ class HeldBlock(NamedTuple):
 
 
 class Prefetcher:
+    """Reads towards each reader's target in the background, and holds the tokens until they are released."""
+
     def __init__(
         self,
         streams: Mapping[int, StreamInput],

@@ -12,7 +12,7 @@ from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.stream.assignment import ShardAssigner
 from torchtitan.data.stream.blocks import BLOCK_CHARACTERS, OpenShards, TextBlock
-from torchtitan.data.stream.token_messages import MASKED
+from torchtitan.data.stream.token_messages import MASKED, STARTS_DOCUMENT
 from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
 from torchtitan.errors import RunError
 from torchtitan.storage.retry import ServerDownError
@@ -82,6 +82,8 @@ def as_run_error(error: Exception, what: str) -> RunError:
 
 
 class ReaderPool:
+    """Reads and tokenises blocks for the readers of one process, up to the targets that it is given."""
+
     def __init__(
         self,
         streams: Mapping[int, StreamInput],
@@ -142,7 +144,7 @@ class ReaderPool:
         marked <<= 1
         if encoded.masked is not None:
             marked[encoded.masked] |= MASKED
-        marked[starts[starts < len(marked)]] |= 1
+        marked[starts[starts < len(marked)]] |= STARTS_DOCUMENT
         edges = [*starts.tolist(), len(marked)]
         if chunks and not chunks[0].opens:
             edges.insert(0, 0)

@@ -1,8 +1,10 @@
 """The order of a stream's documents. Every rank computes it alike, from the lengths that the readers report.
 
-A document's time is the number of tokens that its reader has given in this epoch, up to the document's middle, divided
-by the reader's bytes. Merged by time, all readers get through their shards together, whatever the files' sizes. The
-merged documents are cut into shuffle buffers. Nothing depends on when a block is reported.
+A document's *time* is its reader's progress: the tokens that the reader has given in this epoch, up to the document's
+middle, divided by the reader's bytes. The *horizon* is the time up to which every reader has reported.
+
+Merged by time, all readers get through their shards together, whatever the files' sizes. The merged documents are cut
+into shuffle buffers. Nothing depends on when a block is reported.
 
 `text_schedule.py` and `chat_schedule.py` turn the buffers into samples.
 """
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner, shuffled
 from torchtitan.data.stream.readers import BlockReport, ReaderCursor, Target
@@ -44,7 +47,7 @@ class Shuffle(NamedTuple):
 
 
 class StreamPosition(NamedTuple):
-    """It names where the present shuffle buffer began, so that a resume reads the buffer again and none is saved."""
+    """A stream's position. It holds the start of the shuffle buffer, so a resume refills the buffer and saves none."""
 
     assignment_key: AssignmentKey
     shuffle: Shuffle
@@ -69,7 +72,12 @@ class StreamPosition(NamedTuple):
     solo: Sequence[Sequence[int]] = ()  # of each solo reader: its number, and the first two fields of its `_Solo`
     apart: Sequence[int] = ()  # the readers that were solo when the buffer began, and that it therefore leaves out
 
+    @property
+    def judged_tally(self) -> Tally:
+        return Tally(*self.judged[2:])
+
     def to_json(self) -> dict[str, Any]:
+        """Returns it as JSON values. Checkpoints call the assignment key "deal", and lack optional fields at 0."""
         readers = [[at.epoch, at.shards_done, list(at.file), at.tokens, entries] for at, entries in self.readers]
         fields = {name: value for name, value in self._asdict().items() if value or name not in _OPTIONAL}
         key = fields.pop("assignment_key")
@@ -143,7 +151,7 @@ class StreamSchedule(abc.ABC):
 
     def add(self, block: BlockReport) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
-        used = reader.used if reader.head == self.starts[index] else 0  # a resume begins within a block
+        used = self._entries_before_resume(index)
         is_file = len(block.lengths) == 1 and (block.continues or block.end.file == FileCursor())
         arrival = _Arrival(index, reader.head.tokens, reader.reported, used, block.continues, is_file, block.lengths)
         self._arrived[reader.head.epoch].append(arrival)
@@ -155,6 +163,11 @@ class StreamSchedule(abc.ABC):
             ranges.append(range(start, reader.reported))
         reader.blocks.append((len(block.lengths), reader.reported, block.end))
         reader.head = block.end
+
+    def _entries_before_resume(self, index: int) -> int:
+        """Returns how many entries of a reader's next block were given before a resume, which began within it."""
+        reader = self._readers[index]
+        return reader.used if reader.head == self.starts[index] else 0
 
     def fail(self, reader: int, error: RunError) -> None:
         """Keeps a reader's error until the stream gets there, so that it is raised at the same step on any layout."""

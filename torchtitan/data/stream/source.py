@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, consecutive_runs
 from torchtitan.data.source import ReadRequest, Source, SourceMetrics
-from torchtitan.data.stream.loader import SkipThenRead
+from torchtitan.data.stream.loader import StreamRead, StreamRequest, StreamSkip
 from torchtitan.data.stream.stream import Stream, stream_fingerprint
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
@@ -38,11 +37,11 @@ class StreamSource(Source):
         start, stop = request.before.taken[self.index], step.after.taken[self.index]
         if start == stop:
             return
-        slots, reads = np.flatnonzero(step.sources == self.index), []
+        slots, reads = np.flatnonzero(step.sources == self.index), list[StreamRequest]()
         for samples in [*consecutive_runs(step.indices[slots]), range(stop, stop)]:
             reads += skips_for(request.schedule, self.index, range(start, samples.start), step.after.window)
             if samples:
-                reads.append(SkipThenRead(range(samples.start, samples.start), 0, slots[: len(samples)]))
+                reads.append(StreamRead(slots[: len(samples)]))
             start, slots = samples.stop, slots[len(samples) :]
         request.stream_reads[self.index] = reads
         if self.holds_conversations:
@@ -53,12 +52,12 @@ class StreamSource(Source):
 
     def restore(self, saved: Mapping[str, Any], seed: int, schedule: SampleSchedule, position: MixturePosition) -> None:
         start = saved.get("stream")
-        self.stream = Stream(self.name, self.fingerprint, self.text, self._settings, seed, start, self._chat)
+        self.stream = Stream(self.name, self.text, self._settings, seed, start, self._chat)
 
     def metrics(self, position: MixturePosition) -> SourceMetrics:
         at, epochs = self.stream.position, self.stream.epochs
         # This tally includes the whole of the present buffer, whose losses the position counts only as it passes them.
-        judged = Tally(*at.judged[2:])
+        judged = at.judged_tally
         return SourceMetrics(
             epochs=epochs,
             # How many samples conversations fill is known only once all have been packed and taken.
@@ -70,7 +69,7 @@ class StreamSource(Source):
         )
 
 
-def skips_for(schedule: SampleSchedule, source: int, samples: range, window: int) -> list[SkipThenRead]:
-    """Returns the reads with which a stream passes over those samples."""
+def skips_for(schedule: SampleSchedule, source: int, samples: range, window: int) -> list[StreamRequest]:
+    """Returns the requests with which a stream passes over those samples."""
     runs = schedule.by_length(source, samples, window)
-    return [SkipThenRead(run, len(run) * length, np.arange(0)) for run, length in runs]
+    return [StreamSkip(len(run), length) for run, length in runs]

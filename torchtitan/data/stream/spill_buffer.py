@@ -12,7 +12,10 @@ IN_MEMORY = 2**25
 
 
 class SpillBuffer:
-    """SQLite reuses the space of what was dropped, and its file goes with the process. Any thread may use it."""
+    """Stores blocks of bytes by key, for any thread.
+
+    The file is a temporary SQLite database, which reuses the space of what was dropped and goes with the process.
+    """
 
     def __init__(self) -> None:
         self._held: dict[int, bytes] = {}

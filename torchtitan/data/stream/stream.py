@@ -3,7 +3,6 @@
 from typing import Any
 
 from torchtitan.config.schema import DataConfig
-from torchtitan.data.chat.fitting import Tally
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner
 from torchtitan.data.stream.chat_schedule import ChatSchedule
@@ -27,19 +26,18 @@ def stream_fingerprint(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncode
 
 
 class Stream:
-    """Every rank holds the same schedule and position. `StreamLoader` runs the readers that feed them."""
+    """One stream's schedule and position, which are the same on every rank. `StreamLoader` runs its readers."""
 
     def __init__(
         self,
         name: str,
-        fingerprint: str,
         text: ShardedText,
         data: DataConfig,
         seed: int,
         saved: dict[str, Any] | None = None,
         chat: ChatEncoder | None = None,
     ) -> None:
-        self.name, self.fingerprint, self.text, self.chat = name, fingerprint, text, chat
+        self.name, self.text, self.chat = name, text, chat
         self._limit = data.max_lost_fraction
         order = seed if data.shuffle else None
         readers = min(len(text.sizes), data.stream_readers or (READERS if data.shuffle else 1))
@@ -49,7 +47,8 @@ class Stream:
         if saved.get("token") or saved.get("before"):
             start = StreamPosition.from_json(saved)
         else:  # nothing of its epoch has been taken, so the present settings apply at once
-            start = StreamPosition(key, shuffle, saved.get("epoch", 0), skipped=saved.get("skipped", 0))
+            counts = {name: saved[name] for name in ("epoch", "skipped", "cut", "unanswered", "lost") if name in saved}
+            start = StreamPosition(key, shuffle, **counts)
         consumed = {int(epoch): ConsumedRecords.from_json(each) for epoch, each in self._consumed_json.items()}
         assigner = ShardAssigner(text.sizes, key, {start.epoch: start.assignment_key}, consumed)
         self.schedule: StreamSchedule
@@ -88,14 +87,10 @@ class Stream:
             finished += len(shards) if cursor.epoch > at.epoch else cursor.shards_done
         return at.epoch + finished / len(self.text.sizes)
 
-    @property
-    def skipped(self) -> int:
-        return self.position.skipped + self.position.unanswered
-
     def check_lost_tokens(self, window: int) -> None:
         """Stops a stream that was found to lose too much. It is called before a step, so there is one to save."""
         at = self.schedule.position
-        if at.refusal and at.judged[0] == window and Tally(*at.judged[2:]).lost_fraction > self._limit:
+        if at.refusal and at.judged[0] == window and at.judged_tally.lost_fraction > self._limit:
             raise InputError(at.refusal)
 
     def state(self) -> dict[str, Any]:

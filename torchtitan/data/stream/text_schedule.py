@@ -33,7 +33,10 @@ class _Solo:
 
 
 class TextSchedule(StreamSchedule):
-    """The state changes only as tokens are taken, so a wait for blocks changes no choice."""
+    """Cuts the shuffle buffers and the long text files of a stream into samples.
+
+    Its state changes only as tokens are taken, so a wait for blocks changes no choice.
+    """
 
     def __init__(self, name: str, assigner: ShardAssigner, shuffle: Shuffle, start: StreamPosition) -> None:
         super().__init__(name, assigner, shuffle, start)
@@ -169,11 +172,11 @@ class TextSchedule(StreamSchedule):
         return self.position.apart if self.position.token else self._solo.keys()
 
     def _unbuffered(self) -> int:
-        """A resumed block waits whole, although a part of it has been given."""
+        """Adds the rest of each solo reader's block. A resumed one still waits whole, so its given part comes off."""
         return super()._unbuffered() + sum(len(solo.block or ()) - solo.token for solo in self._solo.values())
 
     def _targets(self, count: int, readers: Iterable[int], stalled: bool) -> dict[int, Target]:
-        """Each solo reader has its share of the tokens, and may have to give a whole sample before that is due."""
+        """Adds a target for each solo reader: its share of the tokens, and one sample that it may give early."""
         if not self._solo:
             return super()._targets(count, readers, stalled)
         epoch, weights = self.position.epoch, self.assigner.assignment(self.position.epoch).weights

@@ -7,8 +7,9 @@ import numpy as np
 
 from torchtitan.data.tokens.corpus import Windows
 
-# A marked token is an int32: twice its id, plus one if it begins a document, plus this if the loss leaves it out.
-MASKED = 1 << 30
+# A marked token is an int32: twice its id, plus these bits.
+STARTS_DOCUMENT = 1
+MASKED = 1 << 30  # the loss leaves it out
 
 
 class Spans(NamedTuple):
@@ -81,6 +82,7 @@ def unpack_message(message: bytes, windows: Windows, documents: bool) -> None:
             windows.opens.reshape(-1)[start : start + length] = False
     if documents or has_chat:
         # A conversation's first token is always masked, and it opens whatever `documents` is.
-        opening = np.flatnonzero(marked & 1 if documents else marked & (MASKED | 1) == MASKED | 1)
+        bits = STARTS_DOCUMENT if documents else STARTS_DOCUMENT | MASKED
+        opening = np.flatnonzero((marked & bits) == bits)
         part = begins.searchsorted(opening, "right") - 1
         windows.opens.reshape(-1)[starts[part] + opening - begins[part]] = True

@@ -17,6 +17,8 @@ class Origin(NamedTuple):
 
 
 class TokenFile(ABC):
+    """An array of tokens on disk, with any loss mask. Each subclass finds the documents in one kind of file."""
+
     needs_dtype = False  # whether `data.token_dtype` decided how it is read
     mask: DiskArray | None = None  # of conversations: true for each token that the loss leaves out
     counted: DiskArray | None = None  # another program's loss mask: nonzero for each token that the loss counts
@@ -42,7 +44,9 @@ class TokenFile(ABC):
 
     @property
     def stored_files(self) -> list[StampedFile]:
-        return [each.file for each in (self.tokens, *self._indexes, self.mask, self.counted) if each]
+        """The files whose changes a resume looks for."""
+        counted = self.counted if self.is_mask_in_fingerprint else None
+        return [each.file for each in (self.tokens, *self._indexes, self.mask, counted) if each]
 
     def masked(self, low: int, high: int) -> np.ndarray | None:
         """Returns whether the loss leaves out each of those tokens, or None if the file has no mask."""
