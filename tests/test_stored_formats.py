@@ -21,7 +21,10 @@ from torchtitan.training.preview import preview_step
 STORED = ROOT / "tests" / "stored"
 STREAMS_OF_VERSION_1 = {"c4e945e-stream": ["12"], "v1-streams": ["10", "4"]}  # the documents that each source repeats
 WITH_EXPERTS = ["7648c65-conversations-experts", "7648c65-stream-experts"]
-OTHERS = sorted({path.name for path in STORED.iterdir() if path.is_dir()} - {*STREAMS_OF_VERSION_1, *WITH_EXPERTS})
+WITH_CUT_ANSWERS = "v2-conversations"
+OTHERS = sorted(
+    {path.name for path in STORED.iterdir() if path.is_dir()} - {*STREAMS_OF_VERSION_1, *WITH_EXPERTS, WITH_CUT_ANSWERS}
+)
 
 
 def resume(name, tmp_path, monkeypatch):
@@ -45,6 +48,14 @@ def test_a_stored_run_resumes_onto_its_own_curve(name, tmp_path, monkeypatch):
         assert found[-1][3:] == pytest.approx(expected[-1][3:])
         found, expected = found[:-1], expected[:-1]
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+def test_a_stored_run_that_cut_its_answers_goes_on_without_them(tmp_path, monkeypatch):
+    """Its release trained on them, so the losses differ. tests/data/indexed/test_epochs.py checks the samples."""
+    assert "the loss leaves out an answer that they cut" in resume(WITH_CUT_ANSWERS, tmp_path, monkeypatch)
+    columns = ("step", "lr", "tokens")
+    np.testing.assert_allclose(curve("run", *columns), curve(STORED / WITH_CUT_ANSWERS / "run", *columns))
+    assert rows("run")[3]["loss"] != pytest.approx(rows(STORED / WITH_CUT_ANSWERS / "run")[3]["loss"], abs=1e-3)
 
 
 def test_stored_experts_reach_the_state_that_their_release_reached(tmp_path, monkeypatch):
