@@ -375,7 +375,7 @@ class DataConfig(Section):
     max_lost_fraction: Fraction = key(
         0.05,
         "The share of a source's tokens that count, which may be left out before the job is refused or stops. "
-        "While it is unset, plain text may also lose a tail of under 2,048 tokens.",
+        "At its default value, plain text may also lose a tail of under 2,048 tokens.",
     )
     cache_dir: Name | None = key(
         None, "Tokenised text is kept in this folder. The default is `torchtitan` in the user's cache folder."
