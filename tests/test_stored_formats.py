@@ -88,6 +88,14 @@ def test_a_stream_of_version_1_is_migrated_once_and_says_what_comes_again(name, 
     assert ran.status == 0 and "Resuming from run/checkpoint/step-4" in ran.log and "come again" not in ran.log
 
 
+def test_a_past_step_with_cut_answers_is_not_shown_as_today_packs_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / WITH_CUT_ANSWERS, tmp_path / "copy"))
+    config = load_config(["--job.config_file=run/config.toml"])
+    with pytest.raises(InputError, match="cut long conversations otherwise"):
+        preview_step(config, 1, 2)
+    assert preview_step(config, 1, 3).samples
+
+
 def test_a_past_step_of_a_stream_of_version_1_is_not_shown_in_todays_order(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "c4e945e-stream", tmp_path / "copy"))
     config = load_config(["--job.config_file=run/config.toml"])

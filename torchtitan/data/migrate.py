@@ -102,6 +102,13 @@ def has_lanes(state: Mapping[str, Any]) -> bool:
     return any("lanes" in entry for entry in state["sources"])
 
 
+def cut_conversations_anywhere(state: Mapping[str, Any], sources: Sequence[Source], position: MixturePosition) -> bool:
+    """Whether the run that saved it had long conversations by `position`, and packed them otherwise than today."""
+    figures = (source.metrics(position) for source in sources if source.holds_conversations)
+    has_long_ones = any(each.cut_conversations or each.skipped_conversations for each in figures)
+    return has_long_ones and _version(state) <= _LAST_WITH_OLD_FILES
+
+
 def _all_entries(state: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [*state.get("sources", []), *state.get("dropped", [])]
 

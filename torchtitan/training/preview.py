@@ -11,7 +11,7 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.loader import list_remote_files, open_mixture
-from torchtitan.data.migrate import LegacySchedule, has_lanes, orders_each_length
+from torchtitan.data.migrate import LegacySchedule, cut_conversations_anywhere, has_lanes, orders_each_length
 from torchtitan.data.mixture import MixtureDataset, StepData
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.schedule import StepSamples, consecutive_runs
@@ -94,6 +94,11 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     mixture.start(alone(), traced=True)
     mixture.skip_to(step - 1)
     data = mixture.read(range(recipe.timeline.at(step).global_batch_size))
+    if ahead and ahead.data and cut_conversations_anywhere(ahead.data, mixture.sources, data.samples.after):
+        raise InputError(
+            f"Step {step:,} was trained by a release that cut long conversations otherwise, so this one cannot repeat "
+            "its samples. Ask the release that trained it, or ask for a step after its last checkpoint."
+        )
     slots, spread = range(len(data.samples.sources)), []
     if sample is not None:
         source, slots = mixture.sources[data.samples.sources[sample]], slots[sample : sample + 1]
