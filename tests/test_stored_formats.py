@@ -90,7 +90,7 @@ def test_a_stream_of_version_1_is_migrated_once_and_says_what_comes_again(name, 
 
 def test_a_past_step_with_cut_answers_is_not_shown_as_today_packs_it(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / WITH_CUT_ANSWERS, tmp_path / "copy"))
-    config = load_config(["--job.config_file=run/config.toml"])
+    config = load_config(["--job.config_file=run/config.toml", "--data.max_lost_fraction=1"])
     with pytest.raises(InputError, match="cut long conversations otherwise"):
         preview_step(config, 1, 2)
     assert preview_step(config, 1, 3).samples
