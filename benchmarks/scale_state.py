@@ -160,7 +160,7 @@ def rank_of(rank: int, ranks: int, stages: int) -> Iterator[Any]:
         model.buffers = list
         optimizer = ModelOptimizer(model.weights, recipe.config.optimizer, Compute(reference=True))
         world = dataclasses.replace(world, control=_Tree(ranks, {}))
-        step = SimpleNamespace(average=None)
+        step = SimpleNamespace(ema=None)
         yield SimpleNamespace(recipe=recipe, world=world, meshes=meshes, model=model, optimizer=optimizer, step=step)
 
 

@@ -130,7 +130,9 @@ TABLE = Table(CASES, trace_packed)
 
 
 @pytest.mark.parametrize(
-    "case", tiered(CASES, lambda case: case in CASES[:2]), ids=lambda case: case_id(dict(case.items() - PACKED.items()))
+    "case",
+    tiered(CASES, lambda case: case in CASES[:2]),
+    ids=lambda case: case_id({key: value for key, value in case.items() if (key, value) not in PACKED.items()}),
 )
 def test_packed_documents_match_one_process(case):
     TABLE.assert_matches(case)

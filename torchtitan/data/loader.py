@@ -103,9 +103,9 @@ def load_mixture(
     if not world.agree(mixture.fingerprint):
         raise InputError(f"The ranks see different data in {mixture.description}. Give every node the same files.")
     with progress.task("checking the data"), world.raise_on_all_ranks():
-        contents = _checked_contents(mixture, config, saved) if world.rank == 0 else None
-    for source, each in zip(mixture.sources, world.broadcast(contents or []), strict=True):
-        source.contents = each
+        contents = _checked_contents(mixture, config, saved) if world.rank == 0 else []
+    for index, each in enumerate(world.broadcast(contents)):
+        mixture.sources[index].contents = each
     if saved is None:
         _pack_on_rank_0(mixture, world, mixture.prepare)
     return mixture
