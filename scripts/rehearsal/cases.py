@@ -101,13 +101,7 @@ MUON = {"optimizer.name": "Muon"}
 Z_LOSS = {"training.z_loss_weight": 1e-4}
 STAGED = {"phases": [{"start_step": 2, "seq_len": 4096}], "training.ema_decay": 0.99} | MUON | Z_LOSS
 # A step with layer statistics is logged, and a logged step waits for its figures.
-LOGGING_WAITS = (
-    "observe/metrics/meter.py",
-    "optim/guard.py",
-    "training/step.py",
-    "models/objective.py",
-    "training/layer_stats.py",
-)
+LOGGING_WAITS = ("observe/metrics/meter.py", "optim/guard.py", "models/objective.py", "training/layer_stats.py")
 CHATS = _in("training", dataset=None, dataset_path=str(Path(__file__).with_name("chats.jsonl")))
 CHATS |= {"data.chat_template": "chatml"}
 SNAPSHOTS = _in("fault_tolerance", enable=True, snapshot_interval=1)
