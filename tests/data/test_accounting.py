@@ -89,6 +89,7 @@ def tail_refusal(tmp_path, size, saved=None, **job):
 
 def test_a_long_tail_of_plain_text_is_refused_with_a_length_that_would_do(tmp_path):
     message = tail_refusal(tmp_path, 15_000, seq_len=4096)
+    assert message is not None
     assert "loses 2,709 of its 15,000 tokens (18.1%)" in message and "data.max_lost_fraction = 0.05" in message
     assert "A seq_len of 2,048 would do" in message and tail_refusal(tmp_path, 15_000, seq_len=2048) is None
     assert tail_refusal(tmp_path, 15_000, seq_len=4096, data__max_lost_fraction=0.2) is None

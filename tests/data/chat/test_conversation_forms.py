@@ -130,6 +130,14 @@ def test_only_the_nulls_that_fill_structs_are_dropped(tmp_path):
     assert read(as_json_type(tmp_path / "b.parquet", rows)) == read(as_lines(tmp_path / "a.jsonl", rows)) == rows
 
 
+def test_the_json_type_is_decoded_within_a_struct(tmp_path):
+    messages = [*said("user", "When?", "tool", {"level": 4}), ANSWER]
+    roles, contents = [each["role"] for each in messages], [json.dumps(each["content"]) for each in messages]
+    turns = pa.StructArray.from_arrays([pa.array(roles), pa.array(contents, pa.json_())], ["role", "content"])
+    pq.write_table(pa.table({"messages": pa.ListArray.from_arrays([0, len(turns)], turns)}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [{"messages": messages}]
+
+
 def test_a_text_that_spells_json_survives_the_json_type_of_datasets(tmp_path):
     import datasets
 
@@ -168,6 +176,7 @@ def test_a_weight_of_zero_and_a_prompt_mark_an_answer_as_context(one):
         {"messages": said("user", "a", "assistant", " ")},
         {"prompt": "a", "completion": None},
         {"prompt": "a"},
+        {"completion": "a"},
     ],
 )
 def test_a_record_with_nothing_to_learn_is_empty(one, record):

@@ -96,12 +96,12 @@ def test_a_migrated_stream_leaves_out_held_out_files(jobs, log, is_remote):
     if is_remote:
         job, size = job | {"validation__dataset_path": job["data"].replace("{0..3}", "2")}, size - 25
     reader = resumed(job, SavedData(point["state"], point["fingerprint"]))
-    assert "scores on them may be too good" in log.text
     first, reader = through_epoch(job, reader, 0)
     second, _ = through_epoch(job, reader, 1)
     new, later = ({text.split()[0] for text in whole_documents(each.ravel())} for each in (first, second))
     assert not any(name.startswith(held_out) for name in new | later)
     assert len(new | {name for name in point["given"].split() if not name.startswith(held_out)}) == size
+    assert "scores on them may be too good" in log.text
 
 
 def test_the_epoch_after_a_migrated_one_is_whole(jobs):

@@ -26,6 +26,7 @@ from torchtitan.data.tokens.preparation import prepare
 from torchtitan.data.tokens.tokenizer_check import check_tokenizer
 from torchtitan.errors import InputError
 from torchtitan.models.resolve import resolve_shape, vocabulary_note
+from torchtitan.recipe.resolve import check_recipe
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import load_tokenizer
@@ -228,6 +229,11 @@ def test_a_shipped_sparse_job_has_its_own_tokenizer(name):
     rows = resolve_shape(model).vocab_size
     assert vocabulary_note(model, resolve_shape(model, rows)) is None
     assert f"grows from {rows:,}" in vocabulary_note(model, resolve_shape(model, 200_000))
+
+
+def test_a_job_notes_that_another_tokenizer_grows_its_vocabulary():
+    config = load_config([f"--job.config_file={ROOT}/train_configs/olmoe_1b_7b.toml"])
+    assert "grows from 50,304" in " ".join(check_recipe(config, 8, 128_256).notes())
 
 
 def test_tokenize_reads_sample_as_training_does(text, tmp_path, monkeypatch):
