@@ -17,9 +17,12 @@ from torchtitan.checkpoint.interop.hf_config import architecture_for
 from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.launch.ranks import run_ranks
+from torchtitan.layout.degrees import Layout
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES, describe
 from torchtitan.models.init import RowBlocks, fill
+from torchtitan.models.specs.mixer import MixerInputs
+from torchtitan.parallel.module_checks import check_module
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
@@ -112,6 +115,15 @@ def test_a_layer_may_be_a_mixer_alone_which_learns_where_documents_start():
     assert describe(shape).cost.parameters == sum(weight.numel() for weight in model.parameters())
     tokens, positions = torch.arange(9)[None], torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]])
     torch.testing.assert_close(model(tokens, positions)[:, 4:], model(tokens[:, 4:]))
+
+
+def test_a_mixer_that_reads_across_documents_is_refused_under_a_mask(monkeypatch):
+    job = shape_of(**SHIFT), Layout(), tiny().parallelism, CPU
+    check_module(*job, document_masking=True)
+    monkeypatch.setattr(MixerInputs, "document_starts", property(lambda self: torch.arange(32)[None] == 0))
+    check_module(*job)
+    with pytest.raises(InputError, match=r"layers\.1\.attention mixes tokens"):
+        check_module(*job, document_masking=True)
 
 
 def test_a_mixer_is_refused_by_name_where_it_has_no_rule():

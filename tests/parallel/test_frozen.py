@@ -89,6 +89,17 @@ def test_a_run_with_a_frozen_stage_resumes_and_measures_its_layers(tmp_path):
     assert row["layers/1/update_norm"] > 0
 
 
+def test_a_weight_that_thaws_on_a_resume_starts_its_state_and_the_others_keep_theirs(tmp_path):
+    finish(tmp_path, **frozen(LOWER))
+    thawed = frozen("nothing", steps=3, checkpoint__accept_changes="model")
+    assert "as when that weight was frozen" in refusal(tmp_path, **thawed)
+    assert "starts from zero for 10 weights" in finish(
+        tmp_path, **thawed | {"checkpoint__accept_changes": "model,optimizer"}
+    )
+    saved = tensors_at(tmp_path, 3)
+    assert [saved[f"optimizer.state.layers.{layer}.ffn_norm.weight.step"].item() for layer in (0, 1)] == [1, 3]
+
+
 def test_a_model_with_nothing_to_train_is_refused(tmp_path):
     assert "has no parameter that trains" in refusal(tmp_path, **frozen("."))
 

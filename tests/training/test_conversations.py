@@ -136,7 +136,7 @@ def test_a_stream_that_loses_too_much_saves_before_it_stops_and_can_go_on(job, t
 @contextlib.contextmanager
 def cutting_anywhere(world):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Fit, "of", lambda whole, answers, window: Fit(whole, whole, whole, 0 * whole))
+        patch.setattr(Fit, "of", lambda whole, answers, window: Fit(whole, whole.clip(max=window), whole, 0 * whole))
         yield
 
 

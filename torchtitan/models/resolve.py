@@ -46,7 +46,9 @@ def find_flavor(model: ModelConfig) -> tuple[Family, Flavor]:
             "plugin that registers it in job.plugins."
         )
     if (flavor := family.flavor(model.flavor)) is None:
-        raise InputError(f"model.flavor = {shown(model.flavor)} is not a {family.name}. Use {either(family.flavors)}.")
+        raise InputError(
+            f"model.flavor = {shown(model.flavor)} is not a {family.name} flavor. Use {either(family.flavors)}."
+        )
     return family, flavor
 
 

@@ -107,7 +107,7 @@ class ModelOptimizer:
             more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
             raise InputError(
                 f"The model's parameter {idle[0]}{more} took no part in the loss. Use it in every forward pass, "
-                "freeze it with requires_grad = False, or remove it."
+                "freeze it with trainable=False in configure_parameter, or remove it."
             )
 
     def update(self, names: Sequence[str], lr: float, skip: Tensor, divisor: Tensor | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Refuses a plugin's own module where a layout, a document mask or the KV cache would change what it computes.
+"""Refuses a plugin's module or mixer where a layout, a document mask or the KV cache would change what it computes.
 
 All of these assume that tokens meet only in `attend`, and that the plan names every part. A module declares neither,
 so a copy with random weights reads a few tokens, and shows what depends on what.
@@ -20,6 +20,7 @@ from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import describe, family_of
 from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.shape import ModelShape
+from torchtitan.models.specs.attention import AttentionSpec
 from torchtitan.parallel.module_probe import PROBE_LENGTH, ModuleProbe, TokenwiseAttention, UnsuitedModule, differ
 from torchtitan.parallel.parts import blocks_of
 from torchtitan.parallel.tensor import is_split
@@ -36,13 +37,13 @@ def check_module(
     document_masking: bool = False,
     uses_fsdp: bool = False,
 ) -> None:
-    """Raises `InputError` if the family is a plugin's module that such a job would compute wrongly.
+    """Raises `InputError` if the family has a plugin's module or mixer that such a job would compute wrongly.
 
     `uses_fsdp` is for a job that has FSDP even on one rank.
     """
-    if family_of(shape).has_specs:
-        return
     description = describe(shape)
+    if all(isinstance(unit.mixer, AttentionSpec) for unit in description.units if unit.mixer):
+        return
     try:
         _check_parameters(build_module(shape), description, layout, pipeline, uses_fsdp or layout.ranks > 1)
         if document_masking and (part := ModuleProbe(shape, device, masking=True).mixing_documents()):
@@ -50,6 +51,8 @@ def check_module(
                 f"{part} mixes tokens outside `attend`, so one document or conversation would see the one before it. "
                 "Start afresh wherever `positions` is 0, or train on plain text with data.document_masking = false."
             )
+        if family_of(shape).has_specs:  # its mixers declare their rules for the layouts
+            return
         if layout.cp > 1 and (part := ModuleProbe(shape, device).mixing_without_attend(TokenwiseAttention())):
             raise UnsuitedModule(
                 f"{part} mixes tokens outside `attend`, or counts their positions itself, and a rank of context "

@@ -1,4 +1,4 @@
-"""Runs a hand-written module with random weights on a few tokens, to find out what depends on what."""
+"""Runs a plugin's model with random weights on a few tokens, to find out what depends on what."""
 
 import contextlib
 import functools

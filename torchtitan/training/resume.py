@@ -18,7 +18,7 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.tokens.cache import cache_folder
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
 from torchtitan.models.resolve import inherited_keys
 from torchtitan.optim.rules.specs import ADAM
@@ -189,14 +189,18 @@ def _cached_tokenizer(state: State, cache_dir: str | None) -> Path:
 
 
 def _weights_with_loadable_state(job: Job, start: StartingPoint, source: TensorSource) -> set[str]:
-    """Names the weights whose optimizer state is loaded: after a change of rule, those that stay with Adam."""
-    if not replaced_optimizer(job, start):
+    """Names the weights whose optimizer state is loaded. That of the others starts from zero.
+
+    After a change of rule, they are those that stay with Adam. A weight that was frozen, or had another role, has none.
+    """
+    is_replaced = bool(replaced_optimizer(job, start))
+    if not is_replaced and "optimizer" not in job.recipe.config.checkpoint.accept_changes:
         return set(job.model.weights)
-    stored, adams = source.shapes, (*ADAM.slots, *ADAM.counters)
     return {
         name
         for name, spec in job.optimizer.specs.items()
-        if spec is ADAM and all(moment_name(name, key) in stored for key in adams)
+        if (spec is ADAM or not is_replaced)
+        and all(moment_name(name, key) in source.shapes for key in (*spec.slots, *spec.counters))
     }
 
 
@@ -209,13 +213,22 @@ def _load_tensors(
     """
     source, weights = source or ExtendedSource(start.checkpoint.tensors, {}, {}), job.model.weights
     state = {name: weight_shards(job, [name]) for name in weights if source.shapes.get(name) == weights[name].shape}
+    without_state: set[str] = set()
     with job.world.raise_on_all_ranks():
         if with_optimizer and start.checkpoint.has_optimizer:
-            for name in _weights_with_loadable_state(job, start, source) & state.keys():
+            without_state = state.keys() - _weights_with_loadable_state(job, start, source)
+            for name in state.keys() - without_state:
                 state[name] |= state_shards(job, state[name])
         wanted = (item for parts in state.values() for item in parts.items())
         if absent := [name for name, part in wanted if source.shapes.get(name) != part.shape]:
-            raise InputError(f'{start.checkpoint.name} lacks {absent[0]}. Add "optimizer" to exclude_from_loading.')
+            raise InputError(
+                f"{start.checkpoint.name} lacks {absent[0]}, as when that weight was frozen or had another role. "
+                'Restore that, or add "optimizer" to checkpoint.accept_changes to start the missing state from zero.'
+            )
+    if not replaced_optimizer(job, start) and (reset := sorted(job.world.merge(dict.fromkeys(without_state)))):
+        logger.warning(
+            f"The optimizer's state starts from zero for {count_of(len(reset), 'weight')}, from {reset[0]} on."
+        )
     read_once(source, weights, state, job.world)
     start_new_rows(weight_shards(job, state), weights, source.old_rows, job.world)
     for name, rows in source.old_rows.items():

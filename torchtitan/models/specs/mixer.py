@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from torchtitan.errors import InputError
 from torchtitan.layout.model_cost import MixerCost
 from torchtitan.models.specs.params import Params
 
@@ -64,11 +65,11 @@ class MixerRules:
 
     def apply_context_parallel(self, module: nn.Module, context: Any) -> None:
         """`context` has the `group`, `head_tail`, and an `attention` back end."""
-        raise NotImplementedError(f"{self.name} supports context parallelism, so it needs apply_context_parallel.")
+        raise InputError(f"{self.name} supports context parallelism, so it needs apply_context_parallel.")
 
     def set_attention(self, module: nn.Module, backend: Any) -> Any:
         """Makes the module call `backend.attend(q, k, v, positions, window)`, and returns its previous back end."""
-        raise NotImplementedError(f"{self.name} supports prefix trees, so it needs set_attention.")
+        raise InputError(f"{self.name} supports prefix trees, so it needs set_attention.")
 
 
 class Mixer(MixerRules, ABC):
