@@ -47,7 +47,7 @@ def test_without_rank_0_it_is_named():
 JOIN = """
 from torchtitan.config.schema import CommConfig
 from torchtitan.runtime.world import join_world
-with join_world("cpu", Comm(init_timeout_seconds=60)) as world:
+with join_world("cpu", CommConfig(init_timeout_seconds=60)) as world:
     print(world.all_gather(world.rank))
 """
 
