@@ -25,7 +25,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.loader import open_mixture
 from torchtitan.data.remote.discovery import list_files
 from torchtitan.data.remote.text import dataset_text
-from torchtitan.data.saved_position import SavedData
+from torchtitan.data.saved_position import FORMAT_VERSION, SavedData
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError, RunError
 from torchtitan.recipe.schedule import timeline_of
@@ -113,7 +113,7 @@ def test_a_resume_opens_its_source_without_a_request(server):
     save(server.root / "a.jsonl")
     config = tiny(**on_text(data=(url := f"{server.url}/a.jsonl")))
     listings = {url: list_files(SourceSpec(path=url)).model_dump(mode="json")}
-    for position, requests in [(SavedData({"listings": listings}, ""), 0), (None, 1)]:
+    for position, requests in [(SavedData({"format_version": FORMAT_VERSION, "listings": listings}, ""), 0), (None, 1)]:
         server.requests = 0
         open_mixture(config, tokenizer(), 2256, timeline_of(config, 12), listings, position)
         assert min(server.requests, 1) == requests

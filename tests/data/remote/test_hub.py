@@ -116,7 +116,7 @@ def read(dataset, path=None, listing=None, version_1=False, token=""):
         texts = [piece.text for shard in range(len(text.sizes)) for piece in text.open(shard, FileCursor())]
         if version_1:
             old = Version1Shards.of(spec, text)
-            return Read(texts, old.identity, old.shards, listing, pauses)
+            return Read(texts, old.identity, old.locate(), listing, pauses)
         return Read(texts, text.identity, text.sizes, listing, pauses)
 
 
