@@ -99,11 +99,11 @@ def save(ranks: int, stages: int = 1) -> dict[str, Figure]:
     figures: dict[str, Figure] = {}
     write_shards, one_value = writer.write_shards, torch.zeros(1)
 
-    def timed_write(folder: Any, index: int, parts: Any) -> WrittenFiles:
+    def timed_write(folder: Any, index: int, shards: Any) -> WrittenFiles:
         for name in range(1, ranks):  # the other ranks' files
             (folder.path / writer.file_name(name)).touch()
         start = time.perf_counter()
-        written = write_shards(folder, index, parts)
+        written = write_shards(folder, index, shards)
         figures["file_seconds"] = Figure(time.perf_counter() - start)
         return written
 
