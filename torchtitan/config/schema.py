@@ -441,6 +441,13 @@ class TrainingConfig(Section):
     )
     mixed_precision_reduce: Literal["float32"] = key("float32", "Gradients are summed in this dtype.")
     dtype: Literal["float32", "bfloat16"] = key("float32", "Weights are stored in this dtype.")
+    bitwise: bool = key(
+        False,
+        "Gives the same bits on any data-parallel, expert-parallel or pipeline layout, and any number of threads.",
+    )
+    bitwise_microbatch_size: Size = key(
+        1, "With `bitwise`, each forward pass takes this many sequences, whose gradient is one term of an exact sum."
+    )
     enable_cpu_offload: bool = key(False, "Keeps the sharded weights, gradients and optimizer state in host memory.")
     gc_freq: Count = key(50, "Sets the number of steps between garbage collections, which all ranks run together.")
     gc_debug: bool = key(
@@ -809,6 +816,10 @@ class FaultToleranceConfig(Section):
     snapshot_folder: Name | None = key(
         None,
         "Each launcher keeps its snapshots in a folder of its own in here. The default is `/dev/shm`, which is memory.",
+    )
+    audit_interval: Natural = key(
+        0,
+        "Sets the steps between audits, in which ranks repeat each other's work to find silent corruption. 0 is never.",
     )
     node_timeout_seconds: Seconds | None = key(
         None,

@@ -290,6 +290,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("validation.task_",), lambda c: not c.validation.tasks, "validation.tasks is empty"),
     (("validation.dataloader.",), lambda c: True, "held-out data is read from token files or the cache"),
     (("memory_estimation.",), lambda c: not c.memory_estimation.enable, "memory_estimation.enable is off"),
+    (("training.bitwise_microbatch_size",), lambda c: not c.training.bitwise, "training.bitwise is off"),
     (("debug.deterministic_warn_only",), lambda c: not c.debug.deterministic, "debug.deterministic is off"),
 ]
 

@@ -126,6 +126,8 @@ def resolve_batch(training: TrainingConfig, layout: Layout) -> BatchPlan:
             f"Use {either(multiples_around(size, layout.dp))}, or a data-parallel degree of {either(divisors(size))}."
         )
     share = size // layout.dp
+    if training.bitwise and layout.pp == 1:
+        return BatchPlan(size, share // training.bitwise_microbatch_size, training.bitwise_microbatch_size)
     local_batch_size = max(factor for factor in divisors(share) if factor <= training.local_batch_size)
     return BatchPlan(size, share // local_batch_size, local_batch_size)
 

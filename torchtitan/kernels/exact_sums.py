@@ -1,0 +1,59 @@
+"""Sums that are the same in any order: each term is rounded to a grid, whose multiples float64 adds exactly.
+
+A grid of 2^-k holds every sum below 2^(53 - k).
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+GRADIENT_GRID = 2.0**-42
+_GRADIENT_RANGE = 2.0**53 * GRADIENT_GRID
+_LOSS_GRID = 2.0**-32
+
+
+def on_grid(values: Tensor, grid: float = _LOSS_GRID) -> Tensor:
+    """Returns the nearest multiples of `grid`, in float64. The default suits parts of a mean loss."""
+    return (values.double() / grid).round() * grid
+
+
+class GradientGrid:
+    """Rounds the terms of a step's gradients. An element that is too large for an exact sum becomes infinite."""
+
+    def __init__(self, device: torch.device, compiled: bool = False) -> None:
+        """With `compiled`, a term is rounded and widened by one kernel. The result is the same."""
+        self._limit = torch.full((), _GRADIENT_RANGE, device=device)
+        self._round = _compiled_rounding() if compiled else _rounded
+
+    def expect(self, terms: int) -> None:
+        """Divides the range among the terms of one sum. Their number must not depend on the layout."""
+        self._limit.fill_(_GRADIENT_RANGE / 2 ** (terms - 1).bit_length())
+
+    def round(self, gradient: Tensor, widen: bool) -> Tensor:
+        """Returns the term in float64 with `widen`, and else in its own dtype, which also holds it exactly."""
+        dtype = torch.float64 if widen else gradient.dtype
+        return self._round(gradient.reshape(-1), self._limit, dtype).view(gradient.shape)
+
+
+def _rounded(gradient: Tensor, limit: Tensor, dtype: torch.dtype) -> Tensor:
+    term = (gradient * (1 / GRADIENT_GRID)).round_()
+    # Adding to zero turns -0 into 0, as a blank microbatch's term would on another layout.
+    term = torch.add(term.new_zeros(()), term, alpha=GRADIENT_GRID, out=term)
+    if torch.compiler.is_compiling() or not term.is_cpu or _reaches(term, limit):
+        term = term.masked_fill_(term.abs() >= limit, torch.inf)
+    return term.to(dtype)
+
+
+def _reaches(term: Tensor, limit: Tensor) -> bool:
+    """Looks for an overflow in one pass, which on a CPU is far cheaper than marking each element."""
+    if not term.numel():
+        return False
+    least, most = torch.aminmax(term)
+    return not -float(limit) < float(least) <= float(most) < float(limit)
+
+
+@functools.cache
+def _compiled_rounding() -> Callable[[Tensor, Tensor, torch.dtype], Tensor]:
+    return torch.compile(_rounded, dynamic=True, fullgraph=True)
