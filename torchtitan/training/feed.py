@@ -40,6 +40,8 @@ class Batch(NamedTuple):
     local_batches: list[LocalBatch]
     tokens: int  # the labels that count, in the whole step
     own_tokens: int
+    # The indices in the step of this rank's sequences, which are the first rows of `local_batches`. Any more are blank.
+    sequences: range
     size: int | None = None  # with loss masks: all of the step's tokens, which its budget and speed count
 
 
@@ -158,8 +160,8 @@ class Feed:
         local_batches = self._local_batches(share, tokens[:, :-1], positions, labels)
         self._ahead = self._read_ahead()
         if is_masked:
-            return Batch(local_batches, tokens=self._labels // self._copies, own_tokens=own, size=size)
-        return Batch(local_batches, tokens=size, own_tokens=own)
+            return Batch(local_batches, self._labels // self._copies, own, share.own, size)
+        return Batch(local_batches, size, own, share.own)
 
     def next_labels(self) -> int:
         """Returns this rank's labels that count in the next step, for the ranks to sum. Call it after `error`."""
@@ -212,7 +214,7 @@ class Feed:
             share, tokens.numpy(), None if positions is None else positions.numpy(), labels.numpy()
         )
         own = int((labels.numpy()[:, share.columns] != IGNORE).sum())
-        return Batch(local_batches, self._world.sum([own])[0] // self._copies, own)
+        return Batch(local_batches, self._world.sum([own])[0] // self._copies, own, share.own)
 
     def _local_batches(
         self, share: _RankShare, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray

@@ -156,7 +156,7 @@ def _step(
     shape = (recipe.batch.local_batch_size, config.training.seq_len // recipe.layout.cp)
     batch = [LocalBatch(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]
     with compat.wrapped(model.runner, "run", counting), compat.wrapped(MatrixExchange, "run", tracker.in_exchange):
-        step(Batch(batch, tokens=1, own_tokens=1))
+        step(Batch(batch, tokens=1, own_tokens=1, sequences=range(passes * shape[0])))
     typical = after_pass[max(0, passes - 2)]
     repeated = Counter({name: sent * (recipe.batch.accumulation_steps - passes) for name, sent in typical.items()})
     return tracker.sent + repeated, tracker.persistent_bytes(), tracker.temporary_allocations()
