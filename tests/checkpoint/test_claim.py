@@ -9,31 +9,31 @@ import signal
 import time
 from unittest import mock
 
-import psutil
 import pytest
 
 from tests.checkpoint.disturbances import contents, signal_during
 from tests.helpers import tiny
 from tests.jobs import attempt, finish, refusal, saved
 from tests.observe.records import launch
-from torchtitan.checkpoint import claim
-from torchtitan.checkpoint.claim import LOCK, RECORD, LockHolder, claimed
+from torchtitan.checkpoint.claim import LOCK, RECORD, claimed
 from torchtitan.checkpoint.saver import Committer, SaveRequest
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.attempt_record import LaunchId
 from torchtitan.runtime.channel import Channel
 from torchtitan.runtime.environment import LAUNCH_ID, RankInfo
+from torchtitan.storage import lease, locks
 from torchtitan.storage.folders import open_folder
+from torchtitan.storage.lease import Holder, LaunchId
 from torchtitan.training import start
 
-ELSEWHERE = LockHolder(LaunchId("theirs", 0), "far", "another machine", 1, 0.0)
+ELSEWHERE = Holder(LaunchId("theirs", 0), "far", "another machine", 1, 0.0)
 
 
 @pytest.fixture(autouse=True)
 def own_launch(monkeypatch):
     monkeypatch.delenv(LAUNCH_ID, raising=False)
+    monkeypatch.setattr(locks, "_POLL_SECONDS", 0.01)
 
 
 @contextlib.contextmanager
@@ -91,25 +91,25 @@ def test_a_node_that_does_not_share_the_folder_is_refused_at_start_up(tmp_path, 
 @pytest.fixture(params=["object store", "file system without locks"])
 def remote(request, tmp_path, monkeypatch):
     monkeypatch.setattr("fcntl.lockf", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
-    monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.01)
-    monkeypatch.setattr(claim, "LEASE_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.01)
+    monkeypatch.setattr(locks, "JOB_LEASE_SECONDS", 0.05)
     return open_folder(f"memory://{tmp_path.name}" if request.param == "object store" else str(tmp_path))
 
 
 def test_a_lock_that_is_local_to_each_node_still_keeps_another_node_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.01)
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.01)
     folder = open_folder(str(tmp_path))
     with claimed(folder):  # a process may take its own lock again, as each node may under `localflock`
-        monkeypatch.setattr(LockHolder, "this_process", lambda: ELSEWHERE)
+        monkeypatch.setattr(Holder, "of_process", lambda *_: ELSEWHERE)
         with pytest.raises(InputError, match="in use"), claimed(folder):
             pass
 
 
 def test_a_lease_of_another_machine_holds_while_it_is_renewed(remote):
     remote.put(LOCK, ELSEWHERE.encode())
-    renewed = ELSEWHERE._replace(renewals=1).encode()
-    clock = mock.Mock(monotonic=lambda: 0, sleep=lambda _: remote.put(LOCK, renewed))
-    with mock.patch.object(claim, "time", clock), pytest.raises(InputError, match="process 1 on far"), claimed(remote):
+    renewed = ELSEWHERE.encode(renewals=1)
+    clock = mock.Mock(sleep=lambda _: remote.put(LOCK, renewed))
+    with mock.patch.object(locks, "time", clock), pytest.raises(InputError, match="process 1 on far"), claimed(remote):
         pass
     assert remote.get(LOCK) == renewed
 
@@ -121,10 +121,7 @@ def test_a_lease_of_another_machine_holds_while_it_is_renewed(remote):
 
 
 def test_a_lease_of_this_machine_holds_while_its_process_runs(remote):
-    parent = psutil.Process().parent()
-    holder = LockHolder.this_process()._replace(
-        launch=ELSEWHERE.launch, pid=parent.pid, started=claim._start_of(parent)
-    )
+    holder = Holder.of_process(os.getppid(), ELSEWHERE.launch)
     remote.put(LOCK, holder.encode())
     with pytest.raises(InputError, match="in use"), claimed(remote):
         pass
@@ -137,12 +134,9 @@ def test_a_lease_of_this_machine_holds_while_its_process_runs(remote):
 
 @pytest.mark.parametrize("remote", ["file system without locks"], indirect=True)
 def test_a_dump_folder_is_held_by_a_lease_too(remote):
-    parent = psutil.Process().parent()
-    holder = LockHolder.this_process()._replace(
-        launch=ELSEWHERE.launch, pid=parent.pid, started=claim._start_of(parent)
-    )
+    holder = Holder.of_process(os.getppid(), ELSEWHERE.launch)
     remote.put(RECORD.file, holder.encode())
-    with pytest.raises(InputError, match=rf"job\.dump_folder, .* is in use by a running job \(process {parent.pid} "):
+    with pytest.raises(InputError, match=rf"job\.dump_folder, .* is in use by a running job \(process {holder.pid} "):
         launch(remote.path, steps=1, checkpoint__enable=False)
     assert remote.names() == {RECORD.file} and remote.get(RECORD.file) == holder.encode()
 
@@ -151,7 +145,7 @@ def test_a_dump_folder_is_held_by_a_lease_too(remote):
 
 
 def test_a_job_that_has_lost_its_lease_touches_nothing(remote, monkeypatch):
-    monkeypatch.setattr(claim, "RENEWAL_SECONDS", 3600)
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 3600)
     store = CheckpointStore(remote)
     with claimed(remote) as check:
         remote.put(LOCK, ELSEWHERE.encode())

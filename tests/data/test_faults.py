@@ -193,5 +193,6 @@ def test_waiting_for_another_job_advances_only_while_that_one_does(tmp_path, adv
         patch.setattr(Path, "stat", lambda path, **more: (stat if path.name == "work" else real_stat)(path, **more))
         (waiter := threading.Thread(target=wait)).start()
         assert all(looks.acquire(timeout=60) for _ in range(5))
+        count = len(advances)
     waiter.join()
-    assert len(advances) >= 4 if holder_works else len(advances) == 1
+    assert count >= 4 if holder_works else count == 1

@@ -2,10 +2,12 @@
 
 import errno
 import fcntl
-import socket
+import itertools
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -16,7 +18,10 @@ from torchtitan.data.tokens import folder_writer
 from torchtitan.data.tokens.cache import cached_tokens
 from torchtitan.data.tokens.preparation import prepare
 from torchtitan.errors import RunError
-from torchtitan.storage import locks
+from torchtitan.storage import lease, locks
+from torchtitan.storage.files import write_atomically
+from torchtitan.storage.folders import LocalFolder
+from torchtitan.storage.lease import Holder
 from torchtitan.storage.locks import LockHeldError, writing_alone
 
 
@@ -24,14 +29,12 @@ from torchtitan.storage.locks import LockHeldError, writing_alone
 def separate_nodes(monkeypatch):
     """Each thread is a node, and each gets any file lock that it asks for."""
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-    monkeypatch.setattr(locks, "machine_id", lambda: threading.current_thread().name)
+    monkeypatch.setattr(lease, "machine_id", lambda: threading.current_thread().name)
     monkeypatch.setattr(locks, "_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(locks, "_RENEW_SECONDS", 0.02)
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.02)
 
 
-def leave_claim(lock, machine, pid):
-    lock.with_name(f"{lock.name}.claims").mkdir()
-    (lock.with_name(f"{lock.name}.claims") / "0").write_text(f"{machine}\n{pid} token\n0")
+DEAD = Holder(None, "far", "another machine", 1, 0.0)
 
 
 @pytest.mark.parametrize("mount", ["localflock", "noflock"])
@@ -65,30 +68,56 @@ def test_a_writer_on_another_node_is_not_disturbed(tmp_path):
             assert isinstance(other.submit(attempt).exception(), LockHeldError)
             claim.check()
         other.submit(attempt).result()
-    assert not (tmp_path / "lock.claims").exists()
+    assert [file.name for file in tmp_path.iterdir()] == ["lock"]
 
 
-@pytest.mark.parametrize("where", ["here", "elsewhere"])
-def test_a_dead_writers_claim_is_taken_over(tmp_path, monkeypatch, where):
+@pytest.mark.parametrize("left", ["here", "elsewhere", "in the middle of a takeover"])
+def test_a_dead_writers_lease_is_taken_over(tmp_path, monkeypatch, left):
     (dead := subprocess.Popen(["true"])).wait()
-    leave_claim(
-        tmp_path / "lock", f"{socket.gethostname()} {locks.machine_id()}" if where == "here" else where, dead.pid
-    )
-    monkeypatch.setattr(locks, "ABANDONED_SECONDS", 0.05)
+    holder = DEAD._replace(machine=lease.machine_id(), pid=dead.pid) if left == "here" else DEAD
+    (tmp_path / "lock.lease").write_bytes(holder.encode())
+    if left == "in the middle of a takeover":
+        (tmp_path / "lock.lease.next").touch()
+    monkeypatch.setattr(locks, "WRITER_LEASE_SECONDS", 0.05)
+    monkeypatch.setattr(locks, "time", clock := mock.Mock(wraps=time))
     with writing_alone(tmp_path / "lock", None) as claim:
         claim.check()
-        assert (claim._seen is None) == (where == "here")  # a process on this machine needs no waiting for
+    assert clock.sleep.called == (left != "here")  # a process on this machine needs no waiting for
+    assert [file.name for file in tmp_path.iterdir()] == ["lock"]
+
+
+@pytest.mark.parametrize("before", [None, DEAD], ids=["free", "abandoned"])
+@pytest.mark.parametrize("moment", range(2), ids=["after its look", "while it has the draft"])
+def test_only_one_of_two_that_ask_at_once_gets_the_lease(tmp_path, monkeypatch, before, moment):
+    if before:
+        (tmp_path / "lock.lease").write_bytes(before.encode())
+    monkeypatch.setattr(lease, "time", clock := mock.Mock(monotonic=lambda: 0))
+    first, second = locks.WriterLease(tmp_path / "lock"), locks.WriterLease(tmp_path / "lock")
+    assert first.is_free() == second.is_free() == (not before)
+    clock.monotonic = lambda: locks.WRITER_LEASE_SECONDS + 1
+    get, reads, acquired = LocalFolder.get, itertools.count(), []
+
+    def read_and_be_overtaken(folder, name):
+        content = get(folder, name)
+        if next(reads) == moment:
+            acquired.append(second.try_acquire())
+        return content
+
+    monkeypatch.setattr(LocalFolder, "get", read_and_be_overtaken)
+    acquired.append(first.try_acquire())
+    assert acquired == [second.is_ours(), first.is_ours()] == [moment == 0, moment == 1]
+    assert [file.name for file in tmp_path.iterdir()] == ["lock.lease"]
 
 
 def test_a_writer_that_was_taken_for_dead_stops_writing(tmp_path, monkeypatch):
     encode, output = folder_writer.encode, tmp_path / "out"
 
     def overtaken(pieces, loaded):
-        (output / ".lock.claims/1").touch()
+        write_atomically(output / ".lock.lease", DEAD.encode())
         return encode(pieces, loaded)
 
     monkeypatch.setattr(folder_writer, "encode", overtaken)
     with pytest.raises(RunError, match="taken over"):
         prepare([str(save_jsonl(tmp_path / "a.jsonl", documents(5)))], "text", tokenizer(), output)
     assert not (output / "tokens.bin").read_bytes()
-    assert (output / ".lock.claims/1").exists()
+    assert (output / ".lock.lease").read_bytes() == DEAD.encode()

@@ -35,7 +35,8 @@ from torchtitan.runtime.background import BackgroundThread
 from torchtitan.runtime.environment import CACHE_FOLDER, LAUNCH_ID, LAUNCHER, RESTART_COUNT, RankInfo
 from torchtitan.runtime.network import own_address
 from torchtitan.runtime.processes import INTERRUPTED, PRESSES_TO_QUIT, handled_stop_signals, kill_tree
-from torchtitan.storage.locks import is_running
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.lease import is_running
 
 _HEARTBEAT_SECONDS = 0.5
 _EXIT_GRACE_SECONDS = 30  # for ranks to explain a failure before they are killed, as under torchrun
@@ -156,10 +157,8 @@ class _Agent:
 
     def _forget_last_attempt(self) -> None:
         """Clears the record of a job without snapshots. It has nothing to save now, so a signal ends the launcher."""
-        try:
+        with reported_as(RunError, f"Cannot write to {self._record.folder}", "Set another TMPDIR.", catching=OSError):
             self._record.clear()
-        except OSError as error:
-            raise RunError(f"Cannot write to {self._record.folder}: {error.strerror}. Set another TMPDIR.") from None
         if self._stop_signals:
             raise SystemExit(128 + self._stop_signals[-1])
 

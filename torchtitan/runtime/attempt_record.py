@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 import psutil
 from pydantic import BaseModel, ValidationError
@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from torchtitan.errors import InputError, NonRetryableError, RunError, StartAgain
 from torchtitan.runtime.environment import CACHE_FOLDER, LAUNCH_ID, LAUNCHER, RESTART_COUNT
 from torchtitan.storage.files import write_atomically
+from torchtitan.storage.lease import LaunchId
 
 T = TypeVar("T")
 Field = Literal[
@@ -142,21 +143,6 @@ def fatal_status(error: BaseException | None) -> int:
 def fatal_error(status: int, message: str) -> RunError:
     """Makes an error whose `fatal_status` is `status`."""
     return InputError(message) if status == InputError.status else NonRetryableError(message)
-
-
-class LaunchId(NamedTuple):
-    """Identifies one start of one job. The locks on a job's folders store it."""
-
-    id: str  # the same in every attempt of one launch
-    attempt: int  # the restarts of that launch so far
-    slurm_job: str = ""
-    requeues: int = 0
-
-    def replaces(self, earlier: "LaunchId") -> bool:
-        """Whether this is a restart or a requeue of `earlier`, whose ranks can therefore do nothing more."""
-        if self.id == earlier.id:
-            return self.attempt >= earlier.attempt
-        return self.slurm_job == earlier.slurm_job != "" and self.requeues > earlier.requeues
 
 
 def current_launch() -> LaunchId:

@@ -1,30 +1,23 @@
-"""File locks, and leases for where a lock holds only within a node, as with Lustre's `localflock` or NFS's `nolock`.
-
-A lease is a file that its holder keeps rewriting. Another process takes it over once the holder is gone, or the file
-has stopped changing, so no two nodes' clocks are compared. `checkpoint/claim.py` has a lease of another form,
-since its folder may be in an object store, which cannot create a file exclusively.
-"""
+"""Admits one process at a time: by the system's lock, and by a lease, since a lock may be local to a node or absent."""
 
 import contextlib
 import errno
 import fcntl
-import itertools
 import os
-import secrets
-import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import psutil
+from typing import IO
 
 from torchtitan.errors import RunError
-from torchtitan.log import logger
 from torchtitan.progress import advance
+from torchtitan.storage.folders import Folder, LocalFolder
+from torchtitan.storage.lease import Holder, LaunchId, Lease, rewrite
+from torchtitan.storage.rollback import Rollback
 
-_POLL_SECONDS, _RENEW_SECONDS = 1.0, 2.0
-ABANDONED_SECONDS = 90.0  # longer than NFS caches a folder's listing
+_POLL_SECONDS = 1.0
+WRITER_LEASE_SECONDS = 90.0  # longer than NFS caches a folder's listing
+JOB_LEASE_SECONDS = 30.0
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
@@ -50,50 +43,29 @@ def lock_file(descriptor: int, *, wait: bool = False, inherited: bool = True) ->
     return True
 
 
-def machine_id() -> str:
-    """Two processes get the same value only if they can see each other. Containers may share a host name."""
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    return socket.gethostname()
+class WriterLease(Lease):
+    def __init__(self, lock: Path) -> None:
+        super().__init__(LocalFolder(str(lock.parent)), f"{lock.name}.lease", WRITER_LEASE_SECONDS)
 
-
-def is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:  # it is gone, or is another user's
-        return psutil.pid_exists(pid)
-
-
-@contextlib.contextmanager
-def renewing(renew: Callable[[int], None], interval: float) -> Iterator[None]:
-    """Calls `renew` from a thread every `interval` seconds during the block, with the count of its calls."""
-    ended = threading.Event()
-
-    def run() -> None:
-        renewals = itertools.count(1)
-        while not ended.wait(interval):
-            with contextlib.suppress(Exception):  # the holder's own next write reports a fault that lasts
-                renew(next(renewals))
-
-    thread = threading.Thread(target=run, name="lease", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+    def check(self) -> None:
+        """Call it before each write, since a writer that was suspended may have been taken for dead."""
+        if not self.is_ours():
+            raise RunError(
+                f"Another process has taken over {self._folder / self._name}, since this one stood still for "
+                f"{self._seconds:.0f} s. Run this again."
+            )
 
 
 @contextlib.contextmanager
 def writing_alone(
     lock: Path, work: Path | None, done: Callable[[], bool] = lambda: False
-) -> Iterator["WriterLease | None"]:
+) -> Iterator[WriterLease | None]:
     """Admits one writer at a time, on any file system, even if a hundred nodes ask at once.
 
     It waits for another writer, and reports progress for as long as that one changes the file `work`. With no `work`,
     it raises `LockHeldError` instead. It yields None as soon as `done` says that another has done the work.
     """
-    lease, last_stamp = WriterLease(lock.with_name(f"{lock.name}.claims")), None
+    lease, last_stamp = WriterLease(lock), None
     with lock.open("a") as file:
         while not (_try_lock(file.fileno()) and lease.try_acquire()):
             if done():
@@ -126,89 +98,88 @@ def _stamp_of(file: Path) -> tuple[int, int] | None:
     return None
 
 
-class WriterLease:
-    """A folder of numbered files, of which the highest counts. A writer takes over by creating the next one.
+@contextlib.contextmanager
+def holding_folder(
+    folder: Folder,
+    name: str,
+    launch: LaunchId,
+    in_use: Callable[[Holder | None], Exception],
+    is_unchanged: Callable[[], bool],
+) -> Iterator[Callable[[], None]]:
+    """Holds a folder for a job by its file `name`, or raises `in_use`. It leaves nothing of its own behind.
 
-    Creating a file exclusively is atomic even where locks are not. The file has three lines: the machine, the process,
-    and a count of renewals.
+    It yields a check, which raises `in_use` if another job has taken over. A restart takes the folder over from the
+    job's earlier process, whose node may be frozen or cut off. If the job has left the folder unchanged in the end, a
+    locked file that an earlier job left behind stays too.
     """
+    lease = Lease(folder, name, JOB_LEASE_SECONDS, launch)
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._number = folder, -1
-        self._machine = f"{socket.gethostname()} {machine_id()}"
-        self._owner = f"{self._machine}\n{os.getpid()} {secrets.token_hex(8)}\n"
-        self._seen: tuple[int, str] | None = None  # the number and content of the holder's file
-        self._seen_since = 0.0
-        self.holder_may_be_dead = False  # only waiting can tell
+    def wait_until(succeeds: Callable[[], bool]) -> None:
+        while not succeeds():
+            if not lease.holder_may_be_dead:
+                raise in_use(lease.holder())
+            time.sleep(_POLL_SECONDS)
+            advance()
 
-    def try_acquire(self) -> bool:
-        with contextlib.suppress(FileExistsError):
-            self._folder.mkdir(parents=True)
+    def check() -> None:
+        if lease.is_taken():
+            raise in_use(lease.holder())
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(folder, LocalFolder):
+            # With Lustre's `localflock` or NFS's `nolock`, a job on each node would get the lock.
+            if (holder := lease.holder()) and holder.machine != lease.us.machine:
+                wait_until(lease.is_free)
+            new_folders = Rollback()
+            new_folders.before_making(folder.path.absolute())
+            stack.callback(new_folders.run)
+            was_there = (path := folder.path / name).exists()
+            if file := _open_locked(path, lease.us, in_use):
+                with _removed_afterwards(file, path, lambda: was_there and is_unchanged()), lease.held_in(file):
+                    yield lambda: None  # the system keeps a lock until its process dies, so there is nothing to check
+                return
+        wait_until(lease.try_acquire)
+        with lease.held():
+            yield check
+
+
+@contextlib.contextmanager
+def _removed_afterwards(file: IO[bytes], path: Path, stays: Callable[[], bool]) -> Iterator[None]:
+    with file:
+        left_behind = file.read()
         try:
-            last = max(self._numbers(), default=-1)
-            if last >= 0 and not self._is_abandoned(last):
-                return False
-            with self._file(last + 1).open("x") as file:
-                file.write(f"{self._owner}0")
-        except (FileExistsError, FileNotFoundError):  # another was quicker, or has just finished
-            self.holder_may_be_dead = True
-            return False
-        self._number = last + 1
-        return True
-
-    def check(self) -> None:
-        """Call it before each write, since a writer that was suspended may have been taken for dead."""
-        if not self._is_ours():
-            raise RunError(
-                f"Another process has taken over {self._folder}, since this one stood still for "
-                f"{ABANDONED_SECONDS:.0f} s. Run this again."
-            )
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        try:
-            with renewing(self._renew, _RENEW_SECONDS):
-                yield
+            yield
         finally:
             with contextlib.suppress(OSError):
-                if self._is_ours():
-                    for number in sorted(self._numbers()):
-                        self._file(number).unlink()
-                    self._folder.rmdir()
+                if stays():
+                    rewrite(file, left_behind)
+                elif _is_at(file, path):
+                    path.unlink()
 
-    def _renew(self, renewals: int) -> None:
-        # The file is opened each time, since NFS shows a write to other nodes when the file is closed.
-        with self._file(self._number).open("r+") as file:
-            if file.read().startswith(self._owner):
-                file.seek(0)
-                file.write(f"{self._owner}{renewals}")
 
-    def _is_ours(self) -> bool:
-        try:
-            content = self._file(self._number).read_text()
-        except FileNotFoundError:
-            return False
-        return content.startswith(self._owner) and not self._file(self._number + 1).exists()
+def _open_locked(path: Path, us: Holder, in_use: Callable[[Holder | None], Exception]) -> IO[bytes] | None:
+    """Returns the locked file, or None if the file system has no locks."""
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(open(path, "r+b", buffering=0, opener=_creating))
+            try:
+                if not lock_file(file.fileno(), inherited=False):
+                    return None
+            except LockHeldError:
+                holder = Holder.parse(file.read())
+                if not (holder and us.replaces(holder)):
+                    raise in_use(holder) from None
+                path.unlink(missing_ok=True)
+                continue
+            if _is_at(file, path):  # or else a job has just ended, and removed the file
+                stack.pop_all()
+                return file
 
-    def _is_abandoned(self, number: int) -> bool:
-        content, now = self._file(number).read_text(errors="replace"), time.monotonic()
-        machine, _, rest = content.partition("\n")
-        pid = rest.partition(" ")[0]
-        if machine == self._machine and pid.isdecimal() and not is_running(int(pid)):
-            return True
-        # Even a process that is running may only have inherited the holder's id, so only a renewal is a sign of life.
-        if self._seen != (number, content):
-            is_first_look = self._seen is None
-            if is_first_look:
-                host = machine.partition(" ")[0] or "a node"
-                logger.info(f"Waiting for the process on {host} that holds {self._folder}.")
-            self._seen, self._seen_since, self.holder_may_be_dead = (number, content), now, is_first_look
-        elif now - self._seen_since > 5 * _RENEW_SECONDS:
-            self.holder_may_be_dead = True
-        return now - self._seen_since > ABANDONED_SECONDS
 
-    def _numbers(self) -> list[int]:
-        return [int(name) for name in os.listdir(self._folder) if name.isdecimal()]
+def _creating(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o666)
 
-    def _file(self, number: int) -> Path:
-        return self._folder / str(number)
+
+def _is_at(file: IO[bytes], path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())

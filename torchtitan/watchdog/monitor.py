@@ -34,7 +34,7 @@ from torchtitan.runtime.attempt_record import fatal_error, fatal_status, mark_pr
 from torchtitan.runtime.compat import clone_store
 from torchtitan.runtime.processes import kill_tree
 from torchtitan.runtime.world import World
-from torchtitan.storage.locks import is_running
+from torchtitan.storage.lease import is_running
 from torchtitan.watchdog import compat
 from torchtitan.watchdog.flight_recorder import leave_flight_record
 from torchtitan.watchdog.heartbeat import Heartbeat, HeartbeatSampler
