@@ -283,7 +283,8 @@ def _publish_empty_files(ranks: int, stages: int, folder: LocalFolder) -> None:
     for name, (size, _) in written.checksums.items():
         with (folder.draft.path / name).open("wb") as file:
             file.truncate(size)
-    saver._publish(folder, _SAVE, written)
+    saver._complete(folder.draft, _SAVE, written)
+    folder.publish()
 
 
 def in_a_child(work: Callable[..., T], *arguments: Any) -> T:

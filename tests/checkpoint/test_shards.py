@@ -67,7 +67,8 @@ def write(parent, tensors, degrees):
             if not any(place[tensor.ndim :]):
                 parts[name] = TensorShard(tensor.shape, box, tensor[slices(box)])
         files.append(writer.write_shards(folder.draft, rank, parts))
-    saver._publish(folder, SAVE, joined(files))
+    saver._complete(folder.draft, SAVE, joined(files))
+    folder.publish()
     return folder
 
 

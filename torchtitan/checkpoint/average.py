@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.interop.conversion import new_folder, save_weights
+from torchtitan.checkpoint.interop.conversion import new_folder
 from torchtitan.checkpoint.interop.hf_config import portable_sizes
 from torchtitan.checkpoint.interop.hints import hints_for
 from torchtitan.checkpoint.open import OpenedCheckpoint, open_any, resolve_model
+from torchtitan.checkpoint.saver import save_weights
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.checkpoint.tensors import EMA, read_whole, weight_shapes

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -24,7 +24,7 @@ from torchtitan.errors import RunError
 from torchtitan.log import logger
 from torchtitan.runtime.channel import Channel
 from torchtitan.storage.errors import reported_as
-from torchtitan.storage.folders import Folder
+from torchtitan.storage.folders import Folder, writing_whole
 
 _FILE_BYTES = 2**30
 
@@ -38,11 +38,12 @@ class SaveRequest:
     keep_earlier: bool = False  # removes no checkpoint, however many there are
 
 
-def _publish(folder: Folder, save: SaveRequest, tensors: WrittenFiles) -> None:
+def _complete(draft: Folder, save: SaveRequest, tensors: WrittenFiles) -> None:
+    """Adds the other files to those of the tensors, with the manifest last."""
     checksums = dict(tensors.checksums)
-    if absent := sorted(checksums.keys() - folder.draft.names()):
+    if absent := sorted(checksums.keys() - draft.names()):
         raise OSError(f"rank 0 cannot see {absent[0]}; checkpoint.folder must be one that all nodes share")
-    writing = functools.partial(checksummed, folder.draft, checksums=checksums)
+    writing = functools.partial(checksummed, draft, checksums=checksums)
     with writing(METADATA) as file:
         for piece in metadata_pieces(tensors.index):
             file.write(piece)
@@ -51,37 +52,22 @@ def _publish(folder: Folder, save: SaveRequest, tensors: WrittenFiles) -> None:
         with writing(name) as file:
             file.write(content)
     if save.export:
-        save.export.write(ShardSource(folder.draft, tensors.index), writing)
+        save.export.write(ShardSource(draft, tensors.index), writing)
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    write_manifest(folder.draft, Manifest(save.step, save.kind, now, checksums))
-    folder.publish()
+    write_manifest(draft, Manifest(save.step, save.kind, now, checksums))
 
 
-@contextlib.contextmanager
-def _saving(folder: Folder) -> Iterator[None]:
-    """A save that fails gives its space back."""
-    try:
-        with reported_as(RunError, f"Could not save {folder}"):
-            yield
-    except RunError:
-        with contextlib.suppress(Exception):
-            if folder.draft.is_scratch():
-                folder.draft.remove()
-        raise
-
-
-def save_alone(folder: Folder, save: SaveRequest, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Writes a new folder from one process, which holds about a gigabyte of the tensors at a time."""
-    with _saving(folder):
-        folder.begin()
+def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Saves a step 0 from one process, which holds about a gigabyte of the tensors at a time."""
+    with reported_as(RunError, f"Could not save {folder}"), writing_whole(folder) as draft:
         files: list[WrittenFiles] = []
         shards: dict[str, TensorShard] = {}
         for name, tensor in tensors:
             shards[name] = TensorShard.of(tensor)
             if sum(shard.values.nbytes for shard in shards.values()) >= _FILE_BYTES:
-                files.append(write_shards(folder.draft, len(files), shards))
+                files.append(write_shards(draft, len(files), shards))
                 shards = {}
-        _publish(folder, save, joined([*files, write_shards(folder.draft, len(files), shards)]))
+        _complete(draft, SaveRequest(0, "weights", state), joined([*files, write_shards(draft, len(files), shards)]))
 
 
 class Committer:
@@ -115,8 +101,10 @@ class Committer:
         self._store[step].begin()
 
     def _finish(self, save: SaveRequest, written: WrittenFiles) -> None:
-        _publish(self._store[save.step], save, written)
-        logger.info(f"Saved {self._store[save.step]}.")
+        folder = self._store[save.step]
+        _complete(folder.draft, save, written)
+        folder.publish()
+        logger.info(f"Saved {folder}.")
         with reported_as(RunError, f"Could not tidy {self._store.folder}"):
             self._store.set_aside_after(save.step)
             if self._keep and not save.keep_earlier:
@@ -129,13 +117,16 @@ class Committer:
         total, failure = self._channel.reduce(outcome, _joined_or_failed), None
         if self._channel.rank == 0:
             try:
-                if self._check_claim:  # not under `_saving`, which would remove the other job's draft
-                    with reported_as(RunError, f"Could not save {folder}"):
+                with reported_as(RunError, f"Could not save {folder}"):
+                    if self._check_claim:  # if it fails, the draft is the other job's and must stay
                         self._check_claim()
-                with _saving(folder):
-                    if isinstance(total, RunError):
-                        raise total
-                    work(total)
+                    try:
+                        if isinstance(total, RunError):
+                            raise total
+                        work(total)
+                    except Exception:
+                        folder.discard()  # a save that fails gives its space back
+                        raise
             except RunError as error:
                 failure = error
         if failure := self._channel.broadcast(failure):

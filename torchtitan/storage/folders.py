@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import secrets
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol, Self
 
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, RunError
 from torchtitan.progress import advance
-from torchtitan.storage.errors import is_transient
+from torchtitan.storage.errors import is_transient, reported_as
 from torchtitan.storage.files import file_system_type, write_atomically
 from torchtitan.storage.locations import is_url, user_path
+from torchtitan.storage.rollback import Rollback
 
 _SCRATCH = re.compile(r"\.step-\d+\.(partial|removed)")
 _UNFINISHED = ".unfinished"
@@ -111,6 +113,10 @@ class Folder(ABC):
     def publish(self) -> None: ...
 
     @abstractmethod
+    def discard(self) -> None:
+        """Removes the draft as far as it can, unless it has been published."""
+
+    @abstractmethod
     def is_scratch(self) -> bool:
         """Says whether the folder is a draft, or partly removed."""
 
@@ -131,6 +137,11 @@ class Folder(ABC):
 
     @abstractmethod
     def move_to(self, other: Self) -> None: ...
+
+    def move_over(self, other: Self) -> None:
+        """Takes the place of a folder that may exist."""
+        other.remove()
+        self.move_to(other)
 
 
 class LocalFolder(Folder):
@@ -188,13 +199,16 @@ class LocalFolder(Folder):
         return type(self)(str(self.path.with_name(f".{self.name}.partial")))
 
     def begin(self) -> None:
-        with contextlib.suppress(OSError):
-            _remove_tree(self.draft.path)
+        self.discard()
         self.draft.path.mkdir(parents=True)
 
     def publish(self) -> None:
         _sync(self.draft.path)
         self.draft.move_to(self)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            _remove_tree(self.draft.path)
 
     def is_scratch(self) -> bool:
         return bool(_SCRATCH.fullmatch(self.name))
@@ -223,6 +237,19 @@ class LocalFolder(Folder):
     def move_to(self, other: Self) -> None:
         self.path.rename(other.path)
         _sync(other.path.parent)
+
+    def move_over(self, other: Self) -> None:
+        """A disk can put the old folder back if the move fails."""
+        old = self.path.with_name(f".{self.name}.old")
+        try:
+            if other.path.exists():
+                other.path.rename(old)
+            self.move_to(other)
+        finally:
+            if old.exists() and not other.path.exists():
+                old.rename(other.path)
+            with contextlib.suppress(OSError):
+                _remove_tree(old)
 
 
 def _remove_tree(folder: Path) -> None:
@@ -287,6 +314,11 @@ class RemoteFolder(Folder):
     def publish(self) -> None:
         self._fs.rm_file(str(self / _UNFINISHED))
 
+    def discard(self) -> None:
+        with contextlib.suppress(Exception):
+            if self.is_scratch():
+                self.remove()
+
     def is_scratch(self) -> bool:
         return _UNFINISHED in self.list()
 
@@ -334,6 +366,31 @@ def _file_system(protocol: str, pid: int) -> Any:
     except (ImportError, ValueError) as error:
         fix = " Run `pip install s3fs`." if protocol == "s3" else ""
         raise InputError(f"Cannot open a {protocol}:// folder: {str(error).rstrip('.')}.{fix}") from None
+
+
+@contextlib.contextmanager
+def writing_whole(folder: Folder, *, concurrent: bool = False) -> Iterator[Folder]:
+    """Yields a draft that becomes `folder` after the block. What `folder` held goes only once the draft is complete.
+
+    A block that fails leaves nothing behind. A single writer of a new folder reuses one draft, so kills leave no
+    growing litter. `concurrent` gives each writer its own.
+    """
+    new = type(folder)(f"{folder}.new-{secrets.token_hex(4)}") if concurrent or folder.list() else folder
+    new_parents = Rollback()
+    if isinstance(new, LocalFolder):
+        new_parents.before_making(new.path.parent)
+    try:
+        with reported_as(InputError, f"Cannot write to {folder}"):
+            new.begin()
+        yield new.draft
+        new.publish()
+    except BaseException:
+        new.discard()
+        new_parents.run()
+        raise
+    if new is not folder:
+        with reported_as(RunError, f"Could not move {new} to {folder}"):
+            new.move_over(folder)
 
 
 def open_folder(location: str, under: str = ".") -> Folder:

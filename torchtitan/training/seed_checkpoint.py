@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchtitan.checkpoint.saver import SaveRequest, save_alone
+from torchtitan.checkpoint.saver import save_weights
 from torchtitan.checkpoint.select import store_of
 from torchtitan.checkpoint.state import State
 from torchtitan.config.keys import flatten, replace
@@ -46,5 +46,5 @@ def write_seed_checkpoint(config: Config) -> None:
         if 0 in store.numbers():
             store.set_aside(0, "replaced")
     state = State(shape.sizes(), tokenizer.files, flatten(public_config(replace(config, {"debug.seed": seed}))))
-    save_alone(store[0], SaveRequest(0, "weights", state), weights())
+    save_weights(store[0], state, weights())
     logger.info(f"Saved {store[0]}, with seed {seed}. A job with checkpoint.enable = true starts from it.")

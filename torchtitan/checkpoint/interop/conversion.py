@@ -2,11 +2,6 @@
 
 import json
 import os
-import secrets
-import shutil
-import tempfile
-from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 
@@ -17,7 +12,7 @@ from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_s
 from torchtitan.checkpoint.interop.hints import Hints, generation_document, hints_for, token_fields, with_ends_of_turns
 from torchtitan.checkpoint.interop.replacing import check_only_an_export, check_same_model
 from torchtitan.checkpoint.open import open_any, resolve_model
-from torchtitan.checkpoint.saver import SaveRequest, save_alone
+from torchtitan.checkpoint.saver import save_weights
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import owner_of
 from torchtitan.checkpoint.tensors import read_whole, weight_shapes
@@ -29,9 +24,8 @@ from torchtitan.models.families import family_of
 from torchtitan.models.shape import ModelShape
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
-from torchtitan.storage.folders import Folder, LocalFolder, open_folder
+from torchtitan.storage.folders import Folder, LocalFolder, open_folder, writing_whole
 from torchtitan.storage.locations import is_url, user_path
-from torchtitan.storage.rollback import Rollback
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import is_far_smaller, is_packaged
@@ -109,25 +103,10 @@ def export_checkpoint(
     if not overwrite:
         check_same_model(target, export, opened.tensors, run_id)
 
-    made = Rollback()
-    made.before_making(target.parent)
-    with reported_as(InputError, f"Cannot write to {target.parent}"):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.partial-", dir=target.parent))
-    try:
-        with reported_as(RunError, f"Could not write {target}"):
-            draft = LocalFolder(str(scratch / "new"))
-            draft.path.mkdir()
-            export.write(opened.tensors, draft.writing, run_id)
-            check_only_an_export(target)
-            if target.exists():
-                target.rename(scratch / "old")
-            draft.move_to(LocalFolder(str(target)))
-    finally:
-        if (scratch / "old").exists() and not target.exists():
-            (scratch / "old").rename(target)
-        shutil.rmtree(scratch, ignore_errors=True)
-        made.run()
+    folder = LocalFolder(str(target))
+    with reported_as(RunError, f"Could not write {target}"), writing_whole(folder, concurrent=True) as draft:
+        export.write(opened.tensors, draft.writing, run_id)
+        check_only_an_export(target)
 
 
 def import_checkpoint(world: World, config: Config, source: str, destination: str, overwrite: bool = False) -> None:
@@ -159,23 +138,3 @@ def new_folder(destination: str, overwrite: bool = False) -> Folder:
             "new folder, or add --overwrite to replace it."
         )
     return folder
-
-
-def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Saves a step 0, whole or not at all. A checkpoint in `folder` goes only once the new one is complete."""
-    new = type(folder)(f"{folder.location}.new-{secrets.token_hex(4)}") if folder.list() else folder
-    made = Rollback()
-    if isinstance(new, LocalFolder):
-        made.before_making(new.path.parent)
-    try:
-        with reported_as(InputError, f"Cannot write to {folder}"):
-            new.begin()
-        save_alone(new, SaveRequest(0, "weights", state), tensors)
-    finally:
-        if isinstance(new, LocalFolder):
-            shutil.rmtree(new.draft.path, ignore_errors=True)
-        made.run()
-    if new is not folder:
-        with reported_as(RunError, f"Could not move {new} to {folder}"):
-            folder.remove()
-            new.move_to(folder)
