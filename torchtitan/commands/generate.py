@@ -7,6 +7,7 @@ import os
 import secrets
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
@@ -18,6 +19,7 @@ from torchtitan.evaluation.generation.request import SAMPLING_OPTIONS, Generatio
 from torchtitan.evaluation.launch import note_idle_flags, rank_count, run_on_ranks
 from torchtitan.redaction import public
 from torchtitan.runtime.machine import detect_device
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.text import read_small_text
 
 MAX_PROMPT_BYTES = 2**22
@@ -140,8 +142,5 @@ def _check_replaceable(path: str, checkpoint: str) -> None:
 
 
 def _write(path: str, report: dict[str, Any]) -> None:
-    try:
-        with open(path, "w", encoding="utf-8") as file:
-            json.dump(report, file, ensure_ascii=False, indent=1)
-    except OSError as error:
-        raise InputError(f"Cannot write --output {path}: {error.strerror}.") from None
+    with reported_as(InputError, f"Cannot write --output {path}", catching=OSError):
+        Path(path).write_text(json.dumps(report, ensure_ascii=False, indent=1), encoding="utf-8")

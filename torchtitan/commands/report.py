@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.commands.arguments import Parser, add_command
-from torchtitan.errors import InputError, RunError
-from torchtitan.observe.outputs import is_wrong_path
+from torchtitan.errors import InputError
 from torchtitan.observe.record import LOG, RUN_INFO
 from torchtitan.observe.report.analysis import find_spikes, held_out_labels
 from torchtitan.observe.report.history import History, number, read_history
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import write_atomically
 from torchtitan.storage.locations import user_path
 
@@ -35,13 +35,10 @@ def report(arguments: argparse.Namespace) -> int:
     output = user_path(arguments.output or runs[0].default_page)
     if output.suffix in (".jsonl", ".toml") or output.name in (LOG, RUN_INFO):
         raise InputError(f"--output {output} could overwrite a run's own file. Use a name that ends in .html.")
-    try:
+    with reported_as(InputError, f"Cannot write {output}", "Name another file with --output.", catching=OSError):
         if not arguments.overwrite:
             _check_replaceable(output, runs)
         write_atomically(output, page(runs).encode(errors="backslashreplace"))
-    except OSError as error:
-        kind = InputError if is_wrong_path(error) else RunError
-        raise kind(f"Cannot write {output}: {error.strerror}. Name another file with --output.") from None
     if arguments.json:
         summaries = [
             _summary(run) | {"held_out": labels} for run, labels in zip(runs, held_out_labels(runs), strict=True)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchtitan.errors import InputError, RunError
+from torchtitan.errors import InputError
 from torchtitan.log import logger
-from torchtitan.observe.outputs import AppendOnlyFile, BestEffortOutput, LogFile, is_console, is_wrong_path
+from torchtitan.observe.outputs import AppendOnlyFile, BestEffortOutput, LogFile, is_console
 from torchtitan.observe.record import (
     CONFIG,
     CONFIG_HEADER,
@@ -30,6 +30,7 @@ from torchtitan.observe.record import (
 )
 from torchtitan.progress import advance
 from torchtitan.redaction import public_values
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import write_atomically
 from torchtitan.storage.locations import user_path
 from torchtitan.storage.rollback import Rollback
@@ -79,11 +80,9 @@ class DumpFolder:
         with self._opening():
             self._check_lock()  # another job may have started at the same moment
         current, settings, self.has_begun = RunRecord(self.path), settings_in(config_toml), True
-        try:
+        failure = f"Cannot keep the earlier files in job.dump_folder, {self.path}"
+        with reported_as(InputError, failure, catching=OSError):
             aside = self._set_aside(current, settings, resumed)
-        except OSError as error:
-            kind = InputError if is_wrong_path(error) else RunError
-            raise kind(f"Cannot keep the earlier files in job.dump_folder, {self.path}: {error.strerror}.") from None
         with self._opening():
             if not (resumed or keeps_wandb_run):
                 self.rollback.before_writing(self.path / _RUN_ID)

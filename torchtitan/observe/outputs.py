@@ -31,10 +31,6 @@ _WRONG_PATH = (
 MAX_BACKLOG_BYTES = 2**26
 
 
-def is_wrong_path(error: OSError) -> bool:
-    return error.errno in _WRONG_PATH
-
-
 class BestEffortOutput:
     """Guards the writes to one kind of log. The first failure is a warning, and later ones are silent."""
 
@@ -54,7 +50,7 @@ class BestEffortOutput:
         try:
             yield
         except OSError as error:
-            if is_wrong_path(error):
+            if error.errno in _WRONG_PATH:
                 raise InputError(f"{refusal}: {error.strerror}.") from None
             self.failed(error)
 

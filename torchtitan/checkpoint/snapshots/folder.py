@@ -102,7 +102,7 @@ def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
     default = memory if memory.is_dir() else Path(tempfile.gettempdir())
     root = user_path(location) if location else default
     with contextlib.ExitStack() as stack:
-        try:
+        with reported_as(InputError, f"Cannot write to fault_tolerance.snapshot_folder, {root}", catching=OSError):
             root.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(root)
             _check_room(root, needed)
@@ -112,8 +112,6 @@ def node_folder(location: str | None, needed: int) -> Iterator[NodeFolder]:
             (path / _CLAIMED).touch()  # until now, another launcher must not try the lock
             NodeFolder(path).cache.mkdir()
             NodeFolder(path).record.clear()
-        except OSError as error:
-            raise InputError(f"Cannot write to fault_tolerance.snapshot_folder, {root}: {error.strerror}.") from None
         yield NodeFolder(path)
 
 

@@ -23,6 +23,7 @@ from torchtitan.observe.record import (
     settings_in,
 )
 from torchtitan.observe.report.series import LayerLoads, LayerNorms, Scores, is_score
+from torchtitan.storage.errors import reported_as
 from torchtitan.storage.locations import user_path
 from torchtitan.storage.text import decoded
 
@@ -108,7 +109,7 @@ def _startup(row: Mapping[str, Any]) -> float:
 def read_history(location: str) -> History:
     """Reads a run from its dump folder, or from one of its metrics files."""
     path = user_path(location)
-    try:
+    with reported_as(InputError, f"Cannot read {path}", catching=OSError):
         metrics = path if path.is_file() else path / METRICS
         if not metrics.is_file():
             lack = "has no metrics.jsonl" if path.is_dir() else "does not exist"
@@ -119,8 +120,6 @@ def read_history(location: str) -> History:
             history.add(row)
         recoveries = _beside(metrics, RECOVERIES)
         history.recoveries += _rows_in(recoveries, history) if recoveries.is_file() else ()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if not history.last_row:
         raise InputError(f"{metrics} holds no logged step. Wait for the run's first, or name another folder.")
     return history
