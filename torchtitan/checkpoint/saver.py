@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from torch import Tensor
 
 from torchtitan.checkpoint.claim import ClaimCheck
+from torchtitan.checkpoint.digest import shard_digests, weights_digest
 from torchtitan.checkpoint.format.dcp_metadata import metadata_pieces
 from torchtitan.checkpoint.format.index import WrittenFiles, index_to_json, joined
 from torchtitan.checkpoint.format.manifest import METADATA, SHARDS, Kind, Manifest, checksummed, write_manifest
@@ -36,6 +37,7 @@ class SaveRequest:
     state: State
     export: Export | None = None  # makes the folder a Hugging Face model too
     keep_earlier: bool = False  # removes no checkpoint, however many there are
+    weights_digest: str | None = None
 
 
 def _complete(draft: Folder, save: SaveRequest, tensors: WrittenFiles) -> None:
@@ -54,7 +56,7 @@ def _complete(draft: Folder, save: SaveRequest, tensors: WrittenFiles) -> None:
     if save.export:
         save.export.write(ShardSource(draft, tensors.index), writing)
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    write_manifest(draft, Manifest(save.step, save.kind, now, checksums))
+    write_manifest(draft, Manifest(save.step, save.kind, now, checksums, save.weights_digest))
 
 
 def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -62,12 +64,15 @@ def save_weights(folder: Folder, state: State, tensors: Iterable[tuple[str, Tens
     with reported_as(RunError, f"Could not save {folder}"), writing_whole(folder) as draft:
         files: list[WrittenFiles] = []
         shards: dict[str, TensorShard] = {}
+        digests = []
         for name, tensor in tensors:
             shards[name] = TensorShard.of(tensor)
+            digests.append(shard_digests({name: shards[name]}))
             if sum(shard.values.nbytes for shard in shards.values()) >= _FILE_BYTES:
                 files.append(write_shards(draft, len(files), shards))
                 shards = {}
-        _complete(draft, SaveRequest(0, "weights", state), joined([*files, write_shards(draft, len(files), shards)]))
+        save = SaveRequest(0, "weights", state, weights_digest=weights_digest(digests))
+        _complete(draft, save, joined([*files, write_shards(draft, len(files), shards)]))
 
 
 class Committer:

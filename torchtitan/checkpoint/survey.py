@@ -20,6 +20,7 @@ class CheckpointInfo:
     saved_at: str | None = None
     verified: bool = False
     damage: list[str] = field(default_factory=list)
+    weights_digest: str | None = None
 
 
 def survey(location: str, check: bool) -> list[CheckpointInfo]:
@@ -43,4 +44,6 @@ def _describe(folder: Folder, check: bool) -> CheckpointInfo:
     except Damaged as damage:
         return CheckpointInfo(str(folder), step, "unknown", size, damage=[damage.fault])
     faults = find_damage(folder, manifest) if check else []
-    return CheckpointInfo(str(folder), manifest.step, manifest.kind, size, manifest.saved_at, check, faults)
+    return CheckpointInfo(
+        str(folder), manifest.step, manifest.kind, size, manifest.saved_at, check, faults, manifest.weights_digest
+    )

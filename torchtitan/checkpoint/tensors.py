@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan.models.specs.decoder import EXPERT_COUNTS, MOE
 from torchtitan.progress import advance
 from torchtitan.runtime.shards import local, local_box
 
@@ -92,6 +93,11 @@ def read_whole(source: TensorSource, name: str, dtype: torch.dtype | None = None
 
 def moment_name(weight: str, moment: str) -> str:
     return f"{OPTIMIZER}{weight}.{moment}"
+
+
+def is_expert_count(name: str) -> bool:
+    """Whether the buffer is the last step's tokens per expert, which belongs to the run and not to its weights."""
+    return name.endswith(f".{MOE}.{EXPERT_COUNTS}")
 
 
 def weight_shapes(source: TensorSource) -> dict[str, torch.Size]:

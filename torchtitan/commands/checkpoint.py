@@ -100,7 +100,7 @@ def _convert(convert: Callable[..., None], config: Config, arguments: argparse.N
 
 
 def list_checkpoints(arguments: argparse.Namespace) -> int:
-    """Shows each checkpoint's step, kind, size and time."""
+    """Shows each checkpoint's step, kind, size, time and digest of the weights."""
     _show(arguments, check=False)
     return 0
 
@@ -125,7 +125,8 @@ def _show(arguments: argparse.Namespace, check: bool) -> bool:
             verdict = "ok"
         else:
             verdict = "has no checksums" if check else ""
-        print(f"{each.path}  {each.kind}  {each.bytes / 2**20:,.1f} MiB  {each.saved_at or ''}  {verdict}".rstrip())
+        columns = (each.path, each.kind, f"{each.bytes / 2**20:,.1f} MiB", each.saved_at, each.weights_digest, verdict)
+        print("  ".join(filter(None, columns)))
         for fault in each.damage:
             print(f"  {fault}")
     return ok

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import EMA, TensorSource, weight_shapes
+from torchtitan.checkpoint.tensors import EMA, TensorSource, is_expert_count, weight_shapes
 from torchtitan.checkpoint.vocabulary import ExtendedSource
 from torchtitan.errors import InputError, shown
 from torchtitan.layout.skipping import as_entry, skipped_steps
@@ -18,7 +18,6 @@ from torchtitan.log import logger
 from torchtitan.models.families import describe
 from torchtitan.models.resolve import FREE_OPTIONS, differences
 from torchtitan.models.shape import key_of
-from torchtitan.models.specs.decoder import EXPERT_COUNTS, MOE
 from torchtitan.optim.rules.specs import share_state
 from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.tokenizer.loading import tokenizer_from
@@ -144,11 +143,6 @@ def _layer_of(name: str) -> tuple[str, int] | None:
 def _first_few(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     return ", ".join(names[:_NAMED]) + more
-
-
-def is_expert_count(name: str) -> bool:
-    """Whether the buffer is the last step's tokens per expert, which belongs to the run and not to its weights."""
-    return name.endswith(f".{MOE}.{EXPERT_COUNTS}")
 
 
 def choose_kept_tensors(job: Job, stored: TensorSource, progress: Progress | None, keeps_step: bool) -> KeptTensors:

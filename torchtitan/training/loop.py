@@ -17,6 +17,7 @@ def run_steps(job: Job, metrics: Metrics, supervisor: Supervisor) -> bool:
                 report = metrics.validate(report)
             try:
                 if due.save:
+                    report = supervisor.with_digest(report)
                     supervisor.save(report, due)
             finally:  # a save that fails must not lose the step's row
                 metrics.record(report)

@@ -11,7 +11,7 @@ from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.interop.hints import inherited_balancing
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import EMA, TensorSource, moment_name
+from torchtitan.checkpoint.tensors import EMA, TensorSource, is_expert_count, moment_name
 from torchtitan.checkpoint.vocabulary import ExtendedSource, start_new_rows
 from torchtitan.config.keys import KEYS, replace, value_of
 from torchtitan.config.plugins import import_plugins
@@ -33,7 +33,6 @@ from torchtitan.training.changes import (
     accept_changes,
     check_schedule,
     choose_kept_tensors,
-    is_expert_count,
     log_changed_settings,
     replaced_optimizer,
     warn_of_late_skips,

@@ -11,6 +11,7 @@ import torch
 
 from torchtitan.checkpoint.buffers import SavedBuffers
 from torchtitan.checkpoint.claim import ClaimCheck
+from torchtitan.checkpoint.digest import shard_digests, weights_digest
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.hints import Hints, hints_for, with_ends_of_turns
@@ -64,6 +65,11 @@ def _whole(job: Job) -> dict[str, TensorShard]:
     return weights | state_shards(job, weights, once=True) | average_shards(job, weights)
 
 
+def digest_of(job: Job, buffers: SavedBuffers) -> str:
+    """Returns the digest of the weights and of the model's buffers. All ranks call it together."""
+    return weights_digest([shard_digests(weight_shards(job, _own_names(job)) | buffers.unchecked_parts())], job.world)
+
+
 def _hints_of(job: Job, start: StartingPoint | None) -> Hints:
     hints = hints_for(start.checkpoint.state, job.tokenizer, goes_on=start.step is not None) if start else {}
     chats = job.feed.has_conversations or job.recipe.config.data.chat_template
@@ -88,6 +94,7 @@ class Checkpoints:
         settings = job.recipe.settings_on(job.world.device.type)
         self._constant = State(job.recipe.shape.sizes(), job.tokenizer.files, settings, hints=_hints_of(job, start))
         self._owed = False
+        self._last_digest: str | None = None
         if start and start.in_memory and (progress := start.checkpoint.state.progress):
             # Or else a job that fails often enough would never save, or never finish a save.
             self._saved_at -= (progress.row or {}).get(_UNSAVED, 0.0)
@@ -113,6 +120,10 @@ class Checkpoints:
         periodic = bool(settings.enable) and (interval_over or first)
         return self._saver is not None and (periodic or stopping or step == self._last_step)
 
+    def digest(self) -> str:
+        assert self._buffers
+        return digest_of(self._job, self._buffers)
+
     def save(self, report: StepReport, *, keep_earlier: bool = False) -> None:
         """`keep_earlier` suspends `keep_latest_k`, for a job that is failing: it may have to go back to one of them."""
         assert self._saver
@@ -120,13 +131,15 @@ class Checkpoints:
         state = self._state(report.row())()
         buffers = self._buffers.parts() if self._buffers else {}
         export = self._export if step.done == self._last_step else None
+        request = SaveRequest(step.done, "whole", state, export, keep_earlier, report.weights_digest)
+        self._last_digest = report.weights_digest
         if step.done == self._last_step and self._settings.last_save_model_only:
             dtype, weights = getattr(torch, self._settings.export_dtype), weight_shards(job, _own_names(job))
             weights |= average_shards(job, weights)
             converted = {name: shard._replace(values=shard.values.to("cpu", dtype)) for name, shard in weights.items()}
-            self._saver.save(SaveRequest(step.done, "weights", state, export, keep_earlier), converted | buffers)
+            self._saver.save(dataclasses.replace(request, kind="weights"), converted | buffers)
         else:
-            self._saver.save(SaveRequest(step.done, "whole", state, export, keep_earlier), _whole(job) | buffers)
+            self._saver.save(request, _whole(job) | buffers)
         job.world.barrier()  # a rank that was slow to copy must not run out the next step's timeout
         self._saved_at, self._owed = time.monotonic(), False
 
@@ -167,7 +180,8 @@ class Checkpoints:
             self._saver.wait()
 
     def announce_last_save(self, step: int) -> None:
-        """Says how to use the save of a job that will not resume by itself."""
+        """Gives the save's digest, and says how to use the save of a job that will not resume by itself."""
+        logger.info(f"The digest of the weights after step {step} is {self._last_digest}.")
         if self._settings.enable or not self._store:
             return
         folder = self._store[step]

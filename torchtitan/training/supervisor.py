@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -126,6 +126,10 @@ class Supervisor:
             snapshot=snapshot,
             regroup=regroup,
         )
+
+    def with_digest(self, report: StepReport) -> StepReport:
+        with self.goodput.spent_on("saves"):
+            return replace(report, weights_digest=self.checkpoints.digest())
 
     def save(self, report: StepReport, due: Due) -> None:
         with self.goodput.spent_on("saves"):

@@ -17,7 +17,7 @@ from torchtitan.progress import advance
 from torchtitan.storage.errors import is_transient
 from torchtitan.storage.folders import FileWriter, Folder, ReadableFolder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, SHARDS = "manifest.json", "shards.json"
 METADATA = ".metadata"  # the index that PyTorch's own loader reads
 MAX_MANIFEST_BYTES = 2**26
@@ -49,6 +49,7 @@ class Manifest:
     kind: Kind
     saved_at: str
     files: Mapping[str, Checksum]
+    weights_digest: str | None = None  # since version 3
 
 
 class _ChecksumStream(io.RawIOBase):

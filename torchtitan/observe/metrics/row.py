@@ -55,6 +55,7 @@ class StepReport:
     seconds: dict[str, float]  # the job's wall time so far, by what it was spent on
     seconds_left: float
     checkpoint_stall_seconds: float | None = None
+    weights_digest: str | None = None  # of a step that is saved
     validation: ValidationReport | None = None
     sources: dict[str, float] = field(default_factory=dict)  # tokens and epochs, by `data/<source>/<figure>`
     identity: dict[str, str] = field(default_factory=dict)  # `run_id`, and any `wandb_run_id`
@@ -75,7 +76,8 @@ class StepReport:
             figures |= {f"val_{name}": value for name, value in self.validation.figures.items()}
             figures |= self.validation.by_set
         finite = {name: None if value is None or not math.isfinite(value) else value for name, value in figures.items()}
-        return {**finite, "seconds": self.seconds, **self.identity, "format_version": ROW_VERSION}
+        digest = {"weights_digest": self.weights_digest} if self.weights_digest else {}
+        return {**finite, **digest, "seconds": self.seconds, **self.identity, "format_version": ROW_VERSION}
 
     def tags(self) -> dict[str, float]:
         """Returns the figures for TensorBoard and W&B, under the names that PyTorch's torchtitan uses."""
