@@ -1,6 +1,8 @@
 """Small models that `transformers` makes, as the outside judge."""
 
 import json
+import logging
+import warnings
 
 import pytest
 import torch
@@ -80,3 +82,22 @@ def refusal(capsys, *words):
     capsys.readouterr()
     assert command(*words) == 2
     return capsys.readouterr().err
+
+
+def load_quietly(folder):
+    """The model and the tokenizer. Any warning fails the test."""
+    records = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = records.append
+    transformers.logging.add_handler(handler)
+    transformers.logging.warning_once.cache_clear()
+    classes = transformers.AutoModelForCausalLM, transformers.AutoTokenizer, transformers.LlamaForCausalLM
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            model, info = classes[0].from_pretrained(folder, output_loading_info=True)
+            tokenizer = classes[1].from_pretrained(folder)
+    finally:
+        transformers.logging.remove_handler(handler)
+    assert [record.getMessage() for record in records] == [] and not any(info.values())
+    return model, tokenizer

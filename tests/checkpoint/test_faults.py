@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 
 from tests.checkpoint.foreign_models import command
-from tests.checkpoint.interop.test_upstream import write_upstream
+from tests.checkpoint.interop.writers import write_upstream
 from tests.helpers import ROOT, tiny
 from tests.jobs import SAVING, attempt, finish, saved, tensors_at
 from torchtitan.checkpoint.interop import hub

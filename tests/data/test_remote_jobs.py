@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.data.corpora import documents, jsonl, save_jsonl
-from tests.data.remote.test_hub import fill
+from tests.data.remote.repositories import fill
 from tests.data.server import Outage, serving
 from tests.helpers import curve, flags, rows, started, torchtitan
 from tests.storage.s3 import s3  # noqa: F401

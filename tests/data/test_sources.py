@@ -16,7 +16,7 @@ from tests.data.corpora import (
     whole_documents,
 )
 from tests.helpers import tiny
-from tests.tokenizer.test_loading import save_hf
+from tests.tokenizer.kinds import save_hf
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.documents.reader import ReadOptions
 from torchtitan.data.documents.texts import files_text

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.corpora import documents, jsonl, on_text, save_jsonl, tokenizer
-from tests.data.documents.test_reader import BAD, SAME, saved
+from tests.data.documents.formats import BAD, SAME, saved
 from tests.data.server import Outage, serving
 from tests.helpers import tiny
 from torchtitan.config.schema import DataConfig

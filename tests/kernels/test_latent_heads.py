@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.helpers import case_id, tiny
+from tests.kernels.attention_checks import assert_near, defined, documents, unequal
 from tests.kernels.cudnn_stand_in import GPU, hopper
-from tests.kernels.test_attention import assert_near, defined, documents, inputs
 from tests.parity import Table, tiered
 from torchtitan.kernels import attention, compat
 from torchtitan.kernels.attention import BACKENDS, register_attention
@@ -21,12 +21,6 @@ LATENT = {"model__name": "deepseek_v3", "model__n_kv_heads": None, "experts": 8,
 NARROW = LATENT | {"model__head_dim": 6, "model__qk_rope_head_dim": 2, "model__v_head_dim": 4}
 WIDE = NARROW | {"model__v_head_dim": 10}
 DEEPSEEK = LATENT | {"model__head_dim": 192, "model__n_heads": 2}
-
-
-def unequal(head_dim, value_dim, dtype=torch.float32, device="cpu", length=37):
-    q, k, *_ = inputs(2, 2, length, length, head_dim, dtype, device)
-    *_, v, grad = inputs(2, 2, length, length, value_dim, dtype, device)
-    return q, k, v, grad
 
 
 def check(backend, q, k, v, grad, starts=None):

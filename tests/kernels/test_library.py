@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.kernels import test_attention, test_linear, test_loss, test_pointwise
+from tests.kernels.attention_checks import SIZES, check_whole
+from tests.kernels.checks import check_loss, check_native_matmul, check_native_steps
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import choose_kernels
+from torchtitan.kernels.linear import Matmul
+from torchtitan.kernels.loss import NATIVE_SOFTMAX, ChunkedLoss
 from torchtitan.kernels.native import library
 
 CPU = torch.device("cpu")
@@ -42,11 +45,11 @@ def test_narrower_instruction_sets(target, fresh, monkeypatch):
         pytest.skip("the other tests use it, or this processor lacks it")
     monkeypatch.setattr(library, "target", lambda: target)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 3e-2)):
-        for size in test_attention.SIZES:
-            test_attention.check_whole("native", size, dtype, masked=True)
-        test_pointwise.test_native_steps_match_their_references(dtype, tolerance, 38)
-        test_loss.test_matches_whole_logits("native", 4099, None, dtype, tolerance)
-    test_linear.test_the_native_matmul_takes_any_sizes_and_strides()
+        for size in SIZES:
+            check_whole("native", size, dtype, masked=True)
+        check_native_steps(dtype, tolerance, 38)
+        check_loss(ChunkedLoss(Matmul(use_native=True), softmax=NATIVE_SOFTMAX), 4099, dtype, tolerance)
+    check_native_matmul()
     assert [path.name.partition("-")[0] for path in fresh.rglob("*.so")] == [target.lower()]
 
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.kernels.checks import LAYOUTS, check_native_matmul, layouts, sizes
 from torchtitan.kernels.linear import Linear, Matmul
 from torchtitan.kernels.native.matmul import add_matmul, matmul, matmuls
 
@@ -12,25 +13,10 @@ LIBRARIES = [Matmul(fuse=True), Matmul(use_native=True, fuse=True), Matmul(use_n
 LIBRARIES.append(Matmul(fuse=True, join_weights=False))
 if torch.backends.mkldnn.is_available():
     LIBRARIES.append(Matmul(use_onednn=True, fuse=True))
-LAYOUTS = {
-    "rows": lambda m, n: torch.randn(m, n),
-    "columns": lambda m, n: torch.randn(n, m).T,
-    "padded": lambda m, n: torch.randn(m, n + 3)[:, 1:-2],
-    "spread": lambda m, n: torch.randn(m, 2 * n)[:, ::2],
-    "broadcast": lambda m, n: torch.randn(1, n).expand(m, n),
-}
-sizes = st.integers(0, 70) | st.sampled_from([96, 255, 256, 257, 530])
-layouts = st.sampled_from(list(LAYOUTS))
 
 
-@given(sizes, sizes, sizes, layouts, layouts)
-def test_the_native_matmul_takes_any_sizes_and_strides(m, k, n, left_layout, right_layout):
-    left, right, start = LAYOUTS[left_layout](m, k), LAYOUTS[right_layout](k, n), torch.randn(m, n)
-    expected = left.double() @ right.double()
-    torch.testing.assert_close(matmul([left], [right]).double(), expected, rtol=0, atol=2e-4)
-    total = start.clone()
-    add_matmul(total, left, right)
-    torch.testing.assert_close(total.double(), start + expected, rtol=0, atol=2e-4)
+def test_the_native_matmul_takes_any_sizes_and_strides():
+    check_native_matmul()
 
 
 @given(

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.kernels.checks import check_loss
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.loss import (
     IGNORE,
@@ -20,32 +21,18 @@ if torch.backends.mkldnn.is_available():
     KERNELS["onednn"] = (Matmul(use_onednn=True), Softmax())
 
 
-def check(loss, vocab, dtype, tolerance, spread=1.0, device="cpu"):
-    hidden = (spread * torch.randn(3, 21, 12, device=device)).to(dtype).requires_grad_()
-    weight = torch.randn(vocab, 12, device=device).to(dtype).requires_grad_()
-    labels = torch.randint(vocab, (3, 21), device=device)
-    labels[0, :9], labels[1, 0], labels[2, 0] = IGNORE, 0, vocab - 1
-    totals = loss(hidden, weight, labels), cross_entropy(hidden.double() @ weight.double().T, labels)
-    found, expected = ([total, *torch.autograd.grad(0.3 * total, (hidden, weight))] for total in totals)
-    for ours, theirs in zip(found, expected, strict=True):
-        assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
-    assert not found[1][0, :9].any()
-    with torch.no_grad():
-        assert loss(hidden, weight, labels) == found[0]
-
-
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
 @pytest.mark.parametrize(("vocab", "rows"), [(5, 1), (101, 10), (4099, None)])
 @pytest.mark.parametrize("name", KERNELS)
 def test_matches_whole_logits(name, vocab, rows, dtype, tolerance):
     matmul, softmax = KERNELS[name]
-    check(ChunkedLoss(matmul, chunk_rows=rows, softmax=softmax), vocab, dtype, tolerance)
+    check_loss(ChunkedLoss(matmul, chunk_rows=rows, softmax=softmax), vocab, dtype, tolerance)
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_logits_that_would_overflow(name):
     matmul, softmax = KERNELS[name]
-    check(ChunkedLoss(matmul, softmax=softmax), 4099, torch.float32, 1e-4, spread=40.0)
+    check_loss(ChunkedLoss(matmul, softmax=softmax), 4099, torch.float32, 1e-4, spread=40.0)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -76,7 +63,7 @@ def test_uneven_shards_of_the_vocabulary_over_several_chunks():
 @pytest.mark.slow
 def test_the_compiled_passes_match():
     steps = (torch.compile(step, backend="aot_eager") for step in (Softmax().log_total, Softmax().to_gradient))
-    check(ChunkedLoss(Matmul(), softmax=Softmax(*steps)), 101, torch.float32, 1e-5)
+    check_loss(ChunkedLoss(Matmul(), softmax=Softmax(*steps)), 101, torch.float32, 1e-5)
 
 
 def test_holds_one_chunk_of_logits():
@@ -88,8 +75,8 @@ def test_holds_one_chunk_of_logits():
 
 @pytest.mark.cuda
 def test_on_cuda():
-    check(ChunkedLoss(Matmul(), chunk_rows=16), 4099, torch.float32, 1e-5, device="cuda")
-    check(ChunkedLoss(Matmul(), chunk_rows=16), 4099, torch.bfloat16, 3e-2, device="cuda")
+    check_loss(ChunkedLoss(Matmul(), chunk_rows=16), 4099, torch.float32, 1e-5, device="cuda")
+    check_loss(ChunkedLoss(Matmul(), chunk_rows=16), 4099, torch.bfloat16, 3e-2, device="cuda")
 
 
 @pytest.mark.parametrize("shift", [0.0, -4.0], ids=["usual", "negative factors"])

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
+from tests.kernels.attention_checks import assert_near, defined, unequal
 from tests.kernels.cudnn_stand_in import GPU, hopper
-from tests.kernels.test_attention import assert_near, defined
-from tests.kernels.test_latent_heads import unequal
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.launch.ranks import run_ranks

@@ -1,44 +1,15 @@
 import pytest
 import torch
 
+from tests.kernels.checks import check_native_steps, rotation, run, steps
 from torchtitan.kernels.native import rows
-from torchtitan.kernels.options import Activation
 from torchtitan.kernels.pointwise import Pointwise
-
-
-def rotation(batch, length, dim):
-    angles = 6 * torch.rand(batch, length, 1, dim // 2)
-    return torch.stack([angles.cos(), angles.sin()], dim=-1)
-
-
-def run(kernels, name, tensors, rest, grad):
-    is_activation = name in ("silu", "gelu_tanh")
-    out = kernels.activate(Activation(name), *tensors) if is_activation else getattr(kernels, name)(*tensors, *rest)
-    return out, *torch.autograd.grad(out, tensors, grad.to(out.dtype))
-
-
-def steps(dim):
-    x = 3 * torch.randn(3, 50, 2, dim)
-    return [
-        ("rms_norm", [x, torch.randn(dim)], [1e-2]),
-        ("silu", [x * 10, torch.randn(3, 50, 2, 2 * dim)[..., ::2]], []),
-        ("gelu_tanh", [x * 10, torch.randn(3, 50, 2, dim)], []),
-        ("gelu_tanh", [x, torch.randn(3, 50, 2, dim)], []),
-        ("rotate", [x], [rotation(3, 50, dim)]),
-        ("rotate", [x.transpose(1, 2).contiguous().transpose(1, 2)], [rotation(1, 50, dim)]),
-    ]
 
 
 @pytest.mark.parametrize("dim", [2, 6, 16, 40, 256])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 5e-3)])
 def test_native_steps_match_their_references(dtype, tolerance, dim):
-    for name, tensors, rest in steps(dim):
-        tensors, grad = [x.to(dtype).requires_grad_() for x in tensors], torch.randn(tensors[0].shape).to(dtype)
-        found = run(Pointwise(use_native=True), name, tensors, rest, grad)
-        expected = run(Pointwise(), name, [x.double() for x in tensors], rest, grad)
-        for ours, theirs in zip(found, expected, strict=True):
-            assert ours.dtype == dtype
-            assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max(), name
+    check_native_steps(dtype, tolerance, dim)
 
 
 def test_native_steps_give_the_same_bits_on_any_threads(threads):

@@ -193,3 +193,11 @@ def greedy(model, prompt, count):
         for _ in range(count):
             tokens = torch.cat([tokens, model(tokens, use_cache=False).logits[:, -1:].argmax(-1)], dim=1)
     return tokens[0, len(prompt) :].tolist()
+
+
+TOKENS = torch.randint(101, (2, 40), generator=torch.Generator().manual_seed(0))
+
+
+def assert_same_logits(model, theirs):
+    with torch.no_grad():
+        torch.testing.assert_close(model(TOKENS), theirs(TOKENS).logits, rtol=0, atol=5e-5)

@@ -13,6 +13,7 @@ from tests.models.in_transformers import (
     MODELS,
     WINDOW,
     YARN,
+    assert_same_logits,
     greedy,
     make,
     our_traces,
@@ -35,7 +36,6 @@ from torchtitan.recipe.resolve import check_recipe
 from torchtitan.verify.comparison import compare
 
 each_family = pytest.mark.parametrize("kind", MODELS)
-TOKENS = torch.randint(101, (2, 40), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +44,6 @@ def homes(tmp_path_factory):
     for kind, home in folders.items():
         make(home / "model", kind, **MODELS[kind])
     return folders
-
-
-def assert_same_logits(model, theirs):
-    with torch.no_grad():
-        torch.testing.assert_close(model(TOKENS), theirs(TOKENS).logits, rtol=0, atol=5e-5)
 
 
 @each_family

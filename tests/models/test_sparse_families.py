@@ -14,6 +14,7 @@ from tests.models.in_transformers import (
     SPARSE_MODELS,
     WINDOW,
     YARN,
+    assert_same_logits,
     greedy,
     make,
     our_traces,
@@ -23,7 +24,6 @@ from tests.models.in_transformers import (
     their_trace,
     training_job,
 )
-from tests.models.test_families import assert_same_logits
 from torchtitan.checkpoint.interop.hf_config import architecture_for, read_sizes
 from torchtitan.checkpoint.open import open_checkpoint
 from torchtitan.checkpoint.tensors import TensorShard

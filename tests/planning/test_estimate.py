@@ -1,13 +1,12 @@
-import functools
 import json
 
 import pytest
 
 from tests.helpers import ROOT, SHARED, case_id, flags, needs_shared, ranks_of, rows, run, torchtitan
+from tests.planning.plans import H100, JOB, estimated, job
 from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError
 from torchtitan.formula.compute_time import Efficiency
-from torchtitan.formula.device import ACCELERATORS
 from torchtitan.formula.memory_model import worst_footprint
 from torchtitan.formula.time_model import step_time
 from torchtitan.planning.approximations import load_config_and_device
@@ -15,17 +14,6 @@ from torchtitan.planning.estimate import estimate
 from torchtitan.planning.search import HEADROOM
 from torchtitan.recipe.resolve import check_recipe
 
-H100 = ACCELERATORS["h100"]
-# The widths of Llama 3 8B, with few layers and a short vocabulary, since a dry run's time grows with both.
-JOB = {
-    "model.flavor": "8B",
-    "model.n_layers": 4,
-    "model.vocab_size": 32000,
-    "training.seq_len": 4096,
-    "training.local_batch_size": 1,
-    "activation_checkpoint.mode": "none",
-    "compile.enable": False,
-}
 DIM, BLOCK, EMBEDDING, TOKENS = 4096, 218_112_000, 32000 * 4096, 4096
 PARAMETERS = 4 * BLOCK + 2 * EMBEDDING + DIM
 
@@ -91,15 +79,6 @@ KEEPING = [
     for kept in ("weights", "weights_and_gradients")
 ]
 ALSO_COMPILED = [case for case in CASES[1:10] + KEEPING[2:4] if "compile__enable" not in case]
-
-
-def job(**case):
-    return load_config(flags(JOB, **case))
-
-
-@functools.cache
-def estimated(**case):
-    return estimate(job(**case), ranks_of(case), H100)
 
 
 @pytest.mark.parametrize(

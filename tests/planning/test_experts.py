@@ -5,8 +5,7 @@ import time
 import pytest
 
 from tests.helpers import ROOT, case_id, flags, ranks_of, tiny
-from tests.planning.test_estimate import H100, estimated, job
-from tests.planning.test_search import planned
+from tests.planning.plans import H100, estimated, job, planned
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.formula.auto import resolve_auto

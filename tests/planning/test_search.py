@@ -1,11 +1,10 @@
-import json
-
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks import plan_speed
 from tests.helpers import ROOT, SHARED, flags, needs_shared
+from tests.planning.plans import planned
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.formula.auto import resolve_auto
@@ -24,11 +23,6 @@ FLOAT8 = {"model__converters": "float8", "seq_len": 48}
 
 def shipped(size):
     return f"--job.config_file={ROOT / 'train_configs' / f'llama3_{size}.toml'}"
-
-
-def planned(capsys, ranks, *words, device="h100"):
-    assert run(["plan", "--json", f"--ranks={ranks}", f"--device={device}", *words]) == 0
-    return json.loads(capsys.readouterr().out)
 
 
 def test_405b_has_layouts_on_512_cards_best_first(capsys):

@@ -95,3 +95,22 @@ def without_spaces():
     model.add_special_tokens(letters[:3])
     model.pre_tokenizer, model.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
     return model
+
+
+def save_hf(folder, settings=None, template=None):
+    model = tokenizers.Tokenizer(tokenizers.models.BPE())
+    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=320, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    model.train_from_iterator(documents(50), trainer)
+    if template:
+        special = [("<s>", 0), ("</s>", 1)]
+        model.post_processor = tokenizers.processors.TemplateProcessing(single=template, special_tokens=special)
+    model.enable_truncation(8)
+    model.save(str(folder / "tokenizer.json"))
+    if settings is not None:
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

@@ -1,37 +1,17 @@
-import json
 import sys
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.corpora import documents, tokenizer
+from tests.data.corpora import tokenizer
 from tests.helpers import ROOT, SHARED, needs_shared, run
+from tests.tokenizer.kinds import save_hf
 from torchtitan.data.documents.reader import TextChunk
 from torchtitan.data.tokens.encoding import encode
 from torchtitan.errors import InputError
 from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 from torchtitan.tokenizer.tiktoken_file import MAX_PIECE, MAX_RUN, _pieces
-
-
-def save_hf(folder, settings=None, template=None):
-    model = tokenizers.Tokenizer(tokenizers.models.BPE())
-    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    model.decoder = tokenizers.decoders.ByteLevel()
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=320, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
-    )
-    model.train_from_iterator(documents(50), trainer)
-    if template:
-        special = [("<s>", 0), ("</s>", 1)]
-        model.post_processor = tokenizers.processors.TemplateProcessing(single=template, special_tokens=special)
-    model.enable_truncation(8)
-    model.save(str(folder / "tokenizer.json"))
-    if settings is not None:
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
 
 
 def test_the_special_tokens_are_llama_3s():

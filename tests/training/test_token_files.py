@@ -12,7 +12,7 @@ import pytest
 from tests.data.corpora import as_version_1, documents, on_text, open_tokens, save_jsonl, sources, tokenizer
 from tests.helpers import ROOT, assert_refused, curve, tiny, torchtitan
 from tests.jobs import attempt, finish, logged, refusal, saved
-from tests.tokenizer.test_loading import save_hf
+from tests.tokenizer.kinds import save_hf
 from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.data.opening import warn_of_unused_dtypes

@@ -1,6 +1,4 @@
 import json
-import logging
-import warnings
 
 import numpy as np
 import pytest
@@ -16,6 +14,7 @@ from tests.checkpoint.foreign_models import (
     assert_same_bits,
     command,
     edit_json,
+    load_quietly,
     make_model,
     refusal,
     tensors_in,
@@ -29,25 +28,6 @@ from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
 from torchtitan.training.run import train
 
 EXPORTABLE = {"model__dim": 48, "model__vocab_size": None, "layers": 2}
-
-
-def load_quietly(folder):
-    """The model and the tokenizer. Any warning fails the test."""
-    records = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = records.append
-    transformers.logging.add_handler(handler)
-    transformers.logging.warning_once.cache_clear()
-    classes = transformers.AutoModelForCausalLM, transformers.AutoTokenizer, transformers.LlamaForCausalLM
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            model, info = classes[0].from_pretrained(folder, output_loading_info=True)
-            tokenizer = classes[1].from_pretrained(folder)
-    finally:
-        transformers.logging.remove_handler(handler)
-    assert [record.getMessage() for record in records] == [] and not any(info.values())
-    return model, tokenizer
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.checkpoint.foreign_models import SCALED, SIZELESS, command, edit_json, make_model, transformers
-from tests.checkpoint.interop.test_export import load_quietly
-from tests.checkpoint.interop.test_meta import write_meta
+from tests.checkpoint.foreign_models import SCALED, SIZELESS, command, edit_json, load_quietly, make_model, transformers
+from tests.checkpoint.interop.writers import write_meta
 from tests.helpers import flags
 from tests.tokenizer.kinds import byte_level, save, sentencepiece
 from torchtitan.checkpoint.interop.conversion import plan_export

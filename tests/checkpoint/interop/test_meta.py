@@ -1,45 +1,21 @@
 import json
 import pathlib
 import runpy
-import shutil
 
 import pytest
 import torch
 
 from tests.checkpoint.foreign_models import command, edit_json, refusal
+from tests.checkpoint.interop.writers import write_meta
 from tests.helpers import ROOT
 from torchtitan.checkpoint.format.dcp import DcpSource
-from torchtitan.checkpoint.interop.foreign import tensor_shapes
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import read_params
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.loading import load_config
-from torchtitan.models.resolve import shape_from
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.storage.folders import open_folder
-from torchtitan.tokenizer.loading import DEFAULT_PATH, load_tokenizer
-
-PARAMS = {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "multiple_of": 16, "ffn_dim_multiplier": 1.3}
-VOCAB = load_tokenizer().vocab_size
-
-
-def write_meta(folder, ranks, llama2=False):
-    """As Meta's model-parallel layers shard the weights. Returns them whole."""
-    sizes = {**PARAMS, "head_dim": 8, "ffn_hidden_dim": 112, "vocab_size": VOCAB, "tie_embeddings": False}
-    whole = {name: torch.randn(shape).bfloat16() for name, shape in tensor_shapes(shape_from(sizes)).items()}
-    folder.mkdir()
-    for rank in range(ranks):
-        file = {"rope.freqs": torch.ones(4)} if llama2 else {}
-        for name, tensor in whole.items():
-            module = name.split(".")[-2]
-            parts = min(ranks, 2) if module in ("wk", "wv") else 1 if "norm" in module else ranks
-            dim = module in ("wo", "w2") or (llama2 and module == "tok_embeddings")
-            file[name] = tensor.chunk(parts, int(dim))[rank * parts // ranks].clone()
-        torch.save(file, folder / f"consolidated.{rank:02}.pth")
-    extra = {"vocab_size": -1} if llama2 else {"vocab_size": VOCAB, "rope_theta": 5e5, "use_scaled_rope": True}
-    (folder / "params.json").write_text(json.dumps(PARAMS | extra))
-    shutil.copy(DEFAULT_PATH, folder / "tokenizer.model")
-    return whole
+from torchtitan.tokenizer.loading import load_tokenizer
 
 
 @pytest.mark.parametrize(("ranks", "llama2"), [(1, False), (2, True), (4, False)])

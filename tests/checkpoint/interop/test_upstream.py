@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from tests.checkpoint.interop.writers import write_upstream
 from tests.helpers import SHARED, needs_shared, rows
 from tests.jobs import finish, refusal, tensors_at
 from torchtitan.checkpoint.interop.upstream import open_upstream
@@ -41,19 +42,6 @@ def square(tmp_path_factory):
     dump, job = tmp_path_factory.mktemp("square"), {"model__dim": 48, "lr": 0.03}
     finish(dump, **job, steps=3)
     return job, tensors_at(dump, 2)
-
-
-def write_upstream(tensors, dialect, folder):
-    weights = {name: tensor for name, tensor in tensors.items() if not name.startswith("optimizer.")}
-    moments = {name: tensor for name, tensor in tensors.items() if name not in weights}
-    rope = {"freqs_cis": torch.ones(8, 2, dtype=torch.complex64)}
-    states = {
-        "old": {"model": weights | rope, **moments, "train_state": {"step": torch.tensor(2)}},
-        "new": {**weights, **moments, "train_state": {"step": 2, "ntokens_seen": 432}, "dataloader": {"world_size": 2}},
-        "bare": weights,
-    }
-    dcp.save(states[dialect], checkpoint_id=folder)
-    return folder
 
 
 @pytest.mark.slow(except_first=1)

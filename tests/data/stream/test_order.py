@@ -11,7 +11,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.runtime.test_exchange import on_threads
+from tests.runtime.threaded_ranks import on_threads
 from torchtitan.config.schema import DataConfig, DataloaderConfig
 from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
