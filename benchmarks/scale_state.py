@@ -84,7 +84,7 @@ def initialisation(ranks: int, stages: int = 1) -> dict[str, Figure]:
         def timed(weights: dict[str, Any]) -> np.ndarray:
             weights = {name: allocated(weight) for name, weight in weights.items()}
             before = _clocks()
-            initialise_weights(weights, job.recipe, job.meshes)
+            initialise_weights(weights, job.recipe)
             return _clocks() - before
 
         ends, blocks = timed(parts.pop("ends")), list(parts.values())

@@ -91,6 +91,12 @@ def read_whole(source: TensorSource, name: str, dtype: torch.dtype | None = None
     return tensor
 
 
+def read_box(source: TensorSource, name: str, box: Box, dtype: torch.dtype | None = None) -> Tensor:
+    values = torch.empty(*map(len, box), dtype=dtype or source.dtypes[name])
+    source.read({name: TensorShard(source.shapes[name], box, values)})
+    return values
+
+
 def moment_name(weight: str, moment: str) -> str:
     return f"{OPTIMIZER}{weight}.{moment}"
 

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import platform
 import re
-import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from torchtitan import __version__
 from torchtitan.config.schema import Config
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError
-from torchtitan.storage.files import nearest_existing
+from torchtitan.storage.files import free_bytes, nearest_existing
 from torchtitan.storage.locations import user_path
 
 if TYPE_CHECKING:
@@ -105,11 +104,10 @@ def _dump_folder(config: Config) -> Finding:
     """Checks the dump folder and leaves nothing behind. A new one is judged by its nearest parent that exists."""
     folder = user_path(config.job.dump_folder).absolute()
     try:
-        existing = nearest_existing(folder)
-        with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
+        with tempfile.TemporaryFile(dir=nearest_existing(folder), buffering=0) as file:
             file.write(b"torchtitan")
             os.fsync(file.fileno())
-        free = shutil.disk_usage(existing).free
+        free = free_bytes(folder)
     except OSError as error:
         fix = "Set job.dump_folder to a folder that you can write to."
         return Finding("dump folder", "failed", f"cannot write to {folder}: {error.strerror}", fix)

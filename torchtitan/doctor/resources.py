@@ -22,7 +22,7 @@ from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import machine
 from torchtitan.runtime.exchange import lines_of
 from torchtitan.storage.errors import reported_as
-from torchtitan.storage.files import nearest_existing, shown_size
+from torchtitan.storage.files import free_bytes, nearest_existing, shown_size
 from torchtitan.storage.folders import LocalFolder
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -81,9 +81,8 @@ def disk(recipe: Recipe) -> Finding:
     try:
         with reported_as(RunError, f"Cannot write to {store.folder}"):
             folder = store.folder.path.absolute()
-            existing = nearest_existing(folder)
-            tempfile.TemporaryFile(dir=existing).close()
-            free, stored = shutil.disk_usage(existing).free, store.steps()
+            tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+            free, stored = free_bytes(folder), store.steps()
     except RunError as error:
         return Finding(check, "failed", str(error), "Set checkpoint.folder to a folder that you can write to.")
 

@@ -11,13 +11,12 @@ from torchtitan.models.families import describe
 from torchtitan.models.init import BATCH_BLOCKS, RowBlocks, copy_rows, fill
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime import compat
-from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import local, local_box
 
 _GATHERED_BLOCKS = 128  # about 32 MiB on each device, unless more ranks than that share the rows
 
 
-def initialise_weights(weights: Mapping[str, Tensor], recipe: Recipe, meshes: Meshes) -> None:
+def initialise_weights(weights: Mapping[str, Tensor], recipe: Recipe) -> None:
     """All ranks call it together, each with its own weights."""
     config = recipe.config
     params = describe(recipe.shape, config.model.depth_init).params

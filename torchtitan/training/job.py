@@ -220,7 +220,7 @@ def _build_checked_model(
 
 def _initialise(model: ParallelModel, recipe: Recipe, meshes: Meshes, world: World) -> None:
     with task("initialising the weights"), meshes.without_timeout(world):
-        initialise_weights(model.weights, recipe, meshes)
+        initialise_weights(model.weights, recipe)
 
 
 def _compile(recipe: Recipe, model: ParallelModel, meshes: Meshes, world: World) -> tuple[float, dict[str, str]]:

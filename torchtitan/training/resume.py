@@ -113,7 +113,7 @@ def plan_load(config: Config, start: StartingPoint, world: World) -> LoadPlan:
         if start.step is None and not weights_alone and not (progress and opened.has_optimizer):
             raise InputError(f"{opened.name} holds weights alone. Set checkpoint.initial_load_model_only = true.")
         import_plugins(config.job.plugins)  # a family says which sizes it takes
-        resolved = replace(config, _inherited_settings(config, start, progress, world))
+        resolved = replace(config, _inherited_settings(config, start, progress))
     return LoadPlan(resolved, progress, skipped, _inheritance(config, start, progress, skipped))
 
 
@@ -131,9 +131,7 @@ def _inheritance(config: Config, start: StartingPoint, progress: Progress | None
     )
 
 
-def _inherited_settings(
-    config: Config, start: StartingPoint, progress: Progress | None, world: World
-) -> dict[str, Any]:
+def _inherited_settings(config: Config, start: StartingPoint, progress: Progress | None) -> dict[str, Any]:
     """Returns the checkpoint's values for the keys that the configuration leaves open."""
     state = start.checkpoint.state
     offered = inherited_balancing(state, goes_on=progress is not None)
@@ -236,7 +234,7 @@ def _load_tensors(
     load_buffers(buffers, source, job.world)
 
     unsupplied = {name: weight for name, weight in weights.items() if name not in state}
-    initialise_weights(unsupplied, job.recipe, job.meshes)
+    initialise_weights(unsupplied, job.recipe)
     if fresh := sorted(job.world.merge(dict.fromkeys(unsupplied))):
         logger.warning(f"The checkpoint does not supply these weights, so they start afresh: {', '.join(fresh)}.")
 

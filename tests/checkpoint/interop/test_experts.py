@@ -1,6 +1,7 @@
 """How experts are stored elsewhere: one by one or fused, in float8, and in the checkpoints of PyTorch's torchtitan."""
 
 import itertools
+import math
 import shutil
 
 import pytest
@@ -15,7 +16,7 @@ from tests.helpers import flags
 from tests.models.in_transformers import SPARSE_MODELS, make, reload
 from torchtitan.checkpoint.interop import export, huggingface
 from torchtitan.checkpoint.interop.hf_config import read_storage
-from torchtitan.checkpoint.interop.hf_files import WEIGHTS
+from torchtitan.checkpoint.interop.hf_files import WEIGHTS, StoredTensor
 from torchtitan.checkpoint.interop.hf_names import hf_tensors, params_for
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.interop.upstream import open_upstream
@@ -82,14 +83,15 @@ def test_any_box_is_that_part_of_the_whole_and_no_other_expert_is_read(sources, 
     source = sources[data.draw(st.sampled_from(list(sources)))]
     name = data.draw(st.sampled_from([name for name in source.shapes if ".experts." in name or "n.w" in name]))
     box = tuple(range(*sorted(data.draw(st.tuples(*[st.integers(0, size)] * 2)))) for size in source.shapes[name])
-    part, read, read_box = TensorShard(source.shapes[name], box, torch.empty(*map(len, box))), [], huggingface._read_box
+    part, read, read_box = TensorShard(source.shapes[name], box, torch.empty(*map(len, box))), [], StoredTensor.read
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(huggingface, "_read_box", lambda *arguments: read.append(read_box(*arguments)) or read[-1])
+        patch.setattr(StoredTensor, "read", lambda tensor, box: read.append((tensor, box)) or read_box(tensor, box))
         source.read({name: part})
     whole = read_whole(sources["plain"], name)
     assert torch.equal(part.values, whole[tuple(slice(axis.start, axis.stop) for axis in box)])
     if len(box) == 3 and part.values.numel():
-        assert [each.numel() for each in read] == [len(box[1]) * len(box[2])] * len(box[0])
+        sizes = [math.prod(map(len, asked)) for tensor, asked in read if not tensor.name.endswith("_scale_inv")]
+        assert sizes == [len(box[1]) * len(box[2])] * len(box[0])
 
 
 def test_a_fused_mixtral_exports_one_expert_at_a_time_over_several_files(tmp_path, monkeypatch):

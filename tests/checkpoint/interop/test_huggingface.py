@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.foreign_models import SCALED, SIZELESS, command, edit_json, make_model, refusal
 from tests.helpers import TINY, curve, flags
-from torchtitan.checkpoint.interop import hub, huggingface
+from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.interop.hf_config import read_sizes
-from torchtitan.checkpoint.interop.hf_files import INDEX, WEIGHTS
+from torchtitan.checkpoint.interop.hf_files import INDEX, WEIGHTS, StoredTensor
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.loading import load_config
@@ -89,10 +89,10 @@ def test_any_box_is_that_part_of_the_whole_and_little_more_is_read(plain, data):
     part, asked, read_box = (
         TensorShard(source.shapes[name], box, torch.empty(*map(len, box))),
         [],
-        huggingface._read_box,
+        StoredTensor.read,
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(huggingface, "_read_box", lambda tensor, box: asked.append(box) or read_box(tensor, box))
+        patch.setattr(StoredTensor, "read", lambda tensor, box: asked.append(box) or read_box(tensor, box))
         source.read({name: part})
     assert torch.equal(part.values, read_whole(source, name)[tuple(slice(axis.start, axis.stop) for axis in box)])
     assert all(columns == box[1] and len(rows) < len(box[0]) + 2 * 10 for rows, columns in asked)

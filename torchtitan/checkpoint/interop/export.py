@@ -15,7 +15,7 @@ from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION
 from torchtitan.checkpoint.interop.hf_files import DTYPES, INDEX, WEIGHTS
 from torchtitan.checkpoint.interop.hf_names import HFTensor, empty_tensors, hf_tensors, params_for
 from torchtitan.checkpoint.interop.rope_order import RotaryHeads, rotated_tensors
-from torchtitan.checkpoint.tensors import TensorShard, TensorSource, read_whole
+from torchtitan.checkpoint.tensors import TensorSource, read_box, read_whole
 from torchtitan.errors import InputError
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
@@ -46,10 +46,8 @@ class _Entry(NamedTuple):
         if (expert := self.theirs.expert) is None:
             tensor = read_whole(source, self.ours, self.dtype)
             return self.heads.pair_halves(tensor) if self.heads else tensor
-        matrix = torch.empty(1, *self.theirs.shape, dtype=self.dtype)
         box = (range(expert, expert + 1), *map(range, self.theirs.shape))
-        source.read({self.ours: TensorShard(source.shapes[self.ours], box, matrix)})
-        return matrix
+        return read_box(source, self.ours, box, self.dtype)
 
 
 @dataclass(frozen=True)

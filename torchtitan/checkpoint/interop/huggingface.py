@@ -1,6 +1,5 @@
 """Reads a Hugging Face model's safetensors as our tensors, a slice at a time."""
 
-import functools
 from pathlib import Path
 
 import torch
@@ -64,16 +63,16 @@ class SafetensorsSource:
     def _expert(self, name: str, expert: int, box: Box) -> Tensor:
         first, (rows, columns) = self._pieces[name][0], box
         if first.expert is not None:
-            return _read_box(self._stored[self._pieces[name][expert].name], box)
+            return self._stored[self._pieces[name][expert].name].read(box)
         rows = range(first.first_row + rows.start, first.first_row + rows.stop)
-        return _read_box(self._stored[first.name], (range(expert, expert + 1), rows, columns))[0]
+        return self._stored[first.name].read((range(expert, expert + 1), rows, columns))[0]
 
     def _values(self, name: str, part: TensorShard) -> Tensor:
-        read = functools.partial(_read_box, self._stored[self._pieces[name][0].name])
+        read = self._stored[self._pieces[name][0].name].read
         if heads := self._rotated.get(name):
             return heads.read_as_neighbours(read, part.box)
         values = read(part.box)
-        if name == EMBEDDING and self._tied_head and not torch.equal(values, _read_box(self._tied_head, part.box)):
+        if name == EMBEDDING and self._tied_head and not torch.equal(values, self._tied_head.read(part.box)):
             raise InputError(
                 f"{self._config} says tie_word_embeddings, but lm_head.weight differs from the embedding. Set it to "
                 "false there."
@@ -96,10 +95,6 @@ def open_huggingface(folder: Path) -> tuple[State, SafetensorsSource]:
             f"note: {folder / CONFIG} has attention_dropout = {shown(dropout)}, which training here leaves out."
         )
     return State(sizes, hints=read_hints(folder)), SafetensorsSource(folder, shape, storage)
-
-
-def _read_box(tensor: StoredTensor | BlockScaled, box: Box) -> Tensor:
-    return tensor.read(box)
 
 
 def _without_extra_layers(

@@ -11,15 +11,7 @@ from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.rope_order import RotaryHeads, rotated_tensors
 from torchtitan.checkpoint.state import Progress, State
-from torchtitan.checkpoint.tensors import (
-    OPTIMIZER,
-    Box,
-    TensorShard,
-    TensorShards,
-    TensorSource,
-    moment_name,
-    weight_shapes,
-)
+from torchtitan.checkpoint.tensors import OPTIMIZER, TensorShards, TensorSource, moment_name, read_box, weight_shapes
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, either
 from torchtitan.models.decoder_shape import DecoderShape
@@ -82,7 +74,7 @@ def _rope_theta(source: DcpSource) -> float | None:
     size = source.shapes[_ROPE]
     if not source.dtypes[_ROPE].is_complex or len(size) != 2 or min(size) < 2:
         return None
-    angle = _read_box(source, _ROPE, (range(1, 2), range(size[1]))).angle()[0, -1].item()
+    angle = read_box(source, _ROPE, (range(1, 2), range(size[1]))).angle()[0, -1].item()
     if not 0 < angle < 1:
         return None
     return float(f"{angle ** (-size[1] / (size[1] - 1)):.6g}")  # float32 holds no more digits
@@ -110,14 +102,8 @@ def _named_shape(folder: Folder, source: DcpSource, model: ModelConfig, family: 
     return shape
 
 
-def _read_box(source: DcpSource, name: str, box: Box) -> torch.Tensor:
-    values = torch.empty(*map(len, box), dtype=source.dtypes[name])
-    source.read({name: TensorShard(source.shapes[name], box, values)})
-    return values
-
-
 def _begin_alike(source: DcpSource, *names: str) -> bool:
-    return torch.equal(*(_read_box(source, name, (range(1), range(source.shapes[name][1]))) for name in names))
+    return torch.equal(*(read_box(source, name, (range(1), range(source.shapes[name][1]))) for name in names))
 
 
 class _Reordered:
@@ -131,7 +117,7 @@ class _Reordered:
         self._source.read({name: part for name, part in parts.items() if name not in self._rotated})
         for name, part in parts.items():
             if name in self._rotated and part.values.numel():
-                read = functools.partial(_read_box, self._source, name)
+                read = functools.partial(read_box, self._source, name)
                 part.values.copy_(self._rotated[name].read_as_neighbours(read, part.box))
 
 

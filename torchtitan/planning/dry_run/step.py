@@ -60,7 +60,7 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
             model = build_model(recipe, meshes, _CPU, dtype, kernels)
         levels = meshes.split_large_groups() if spec_of(config.optimizer).whole_matrices else {}
         if meshes.ep is not None and not device.is_cpu:
-            _prefetch_as_on_a_gpu(recipe, model)
+            _prefetch_as_on_a_gpu(model)
         with tensors, tracker.watching():
             optimizer = build_optimizer(recipe, model, levels, dtype, kernels, device.is_cpu)
             sent, persistent, temporary = _step(recipe, model, optimizer, meshes, device, tracker)
@@ -73,7 +73,7 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
     return Footprint(rank, memory, traffic, on_host, gaps)
 
 
-def _prefetch_as_on_a_gpu(recipe: Recipe, model: ParallelModel) -> None:
+def _prefetch_as_on_a_gpu(model: ParallelModel) -> None:
     """Sets a GPU's prefetch order. On a CPU's mesh FSDP looks one unit ahead, which misses the next experts."""
     for stage in model.stages:
         prefetch_in_order(stage, model.description)
