@@ -28,7 +28,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner
 from torchtitan.data.stream.readers import BlockReport, ReaderCursor
 from torchtitan.data.stream.schedule import Shuffle, StreamPosition
-from torchtitan.data.stream.stream import READERS
+from torchtitan.data.stream.source import READERS
 from torchtitan.data.stream.text_schedule import TextSchedule
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe

@@ -23,7 +23,7 @@ class DataReport:
                 own["epochs"] = figures.epochs
                 own["skipped_records"] = figures.skipped_records
                 own["lost_tokens"] = figures.lost_tokens
-            if source.stream and source.holds_conversations:
+            if source.text and source.holds_conversations:
                 own["cut_conversations"] = figures.cut_conversations
             if source.inherited.unread_files:
                 own["unread_files"] = len(source.inherited.unread_files)
@@ -40,7 +40,7 @@ class DataReport:
                     f"{source.name} has {figures.size:,} tokens. By its last step, the job takes "
                     f"{source.metrics(end).epochs:.3g} epochs of it. {self._left_out(source, figures, 'of each epoch')}"
                 )
-            elif source.stream and not figures.size:
+            elif source.text and not figures.size:
                 logger.info(
                     f"{source.name} is a stream, of which the job takes {end.tokens[source.index]:,} tokens. Its size "
                     "and what is left out are counted as it is read."

@@ -17,8 +17,7 @@ from torchtitan.data.remote.discovery import Listings, listed_once, still_valid
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.source import Source
 from torchtitan.data.spec import SourceSpec, source_names, training_sources, validation_sources
-from torchtitan.data.stream.source import StreamSource
-from torchtitan.data.stream.stream import stream_fingerprint
+from torchtitan.data.stream.source import StreamSource, stream_fingerprint
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError
 from torchtitan.layout.timeline import Timeline

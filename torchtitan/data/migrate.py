@@ -30,7 +30,7 @@ from torchtitan.data.schedule import MixturePosition, SampleSchedule, SkippedSam
 from torchtitan.data.source import Source
 from torchtitan.data.spec import OLD_FILES, SourceSpec
 from torchtitan.data.stream.migrate import Version1Shards, is_old_stream, migrate_stream
-from torchtitan.data.stream.stream import stream_fingerprint
+from torchtitan.data.stream.source import stream_fingerprint
 from torchtitan.errors import InputError, count_of
 from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.layout.timeline import StepPlan
@@ -160,7 +160,7 @@ def _first_reordered_sample(
         return taken
     if version > _LAST_WITH_OLD_FILES:
         return None
-    if (source.data and source.data.excluded) or (source.stream and source.holds_conversations):
+    if (source.data and source.data.excluded) or (source.text and source.holds_conversations):
         return taken
     if isinstance(source, ConversationSource) and (source.packing.tally.cut or source.packing.tally.skipped):
         return source.next_epoch_start(position)

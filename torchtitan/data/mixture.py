@@ -22,8 +22,7 @@ from torchtitan.data.saved_position import (
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, StepSamples
 from torchtitan.data.source import ReadRequest, Source
 from torchtitan.data.stream.loader import Peers, StreamLoader, StreamStep
-from torchtitan.data.stream.source import skips_for
-from torchtitan.data.stream.stream import Stream
+from torchtitan.data.stream.source import StreamSource, skips_for
 from torchtitan.data.tokens.corpus import Windows
 from torchtitan.layout.skipping import skipped_steps
 from torchtitan.layout.timeline import Timeline
@@ -50,6 +49,7 @@ class MixtureDataset:
         self._stored_listings = as_stored(listings)
         self._dropped: list[dict[str, Any]] = []
         self._is_restored = False
+        self.streams = {source.index: source for source in sources if isinstance(source, StreamSource)}
         self.stream_loader: StreamLoader | None = None
         self.schedule = self._new_schedule(timeline)
         for source in sources:
@@ -245,7 +245,6 @@ class MixtureDataset:
         self.schedule.start_from(unskipped)
         for source, entry in zip(self.sources, entries, strict=True):
             source.restore(entry, source_seed(self._seed, source.seed_index), self.schedule, position)
-        self.streams: dict[int, Stream] = {source.index: source.stream for source in self.sources if source.stream}
         self.stream_loader = None
 
     def _warn_of_changes(self, saved_order: Mapping[str, Any]) -> None:

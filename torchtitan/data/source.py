@@ -17,7 +17,6 @@ from torchtitan.layout.timeline import StepPlan
 if TYPE_CHECKING:
     from torchtitan.data.stream.loader import StreamRequest
     from torchtitan.data.stream.migrate import Version1Shards
-    from torchtitan.data.stream.stream import Stream
 
 
 @dataclass
@@ -74,7 +73,6 @@ class Source(ABC):
 
     corpus: Corpus | None = None  # its tokens, if they are in files or in the cache
     text: ShardedText | None = None  # its documents, if they are tokenised as they are read
-    stream: "Stream | None" = None  # the order of those, and the position in it
     holds_conversations = False
     counts_in_tokens = False  # whether its position is a token's offset, which each length divides anew
 

@@ -12,7 +12,7 @@ from torchtitan.checkpoint.select import store_of
 from torchtitan.config.schema import Config
 from torchtitan.data.probe import SourceProbe
 from torchtitan.data.stream.readers import MOST_OPEN
-from torchtitan.data.stream.stream import READERS
+from torchtitan.data.stream.source import READERS
 from torchtitan.data.tokens.disk_array import KEPT_OPEN
 from torchtitan.doctor.finding import Finding, Status
 from torchtitan.errors import RunError

@@ -18,7 +18,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.stream import blocks, readers, spill_buffer
 from torchtitan.data.stream.assignment import AssignmentKey, assign_shards, shuffled
 from torchtitan.data.stream.loader import Peers, StreamLoader, StreamRead, StreamSkip, alone
-from torchtitan.data.stream.stream import Stream
+from torchtitan.data.stream.source import StreamSource
 from torchtitan.data.tokens import encoding
 from torchtitan.data.tokens.corpus import Windows
 from torchtitan.errors import RunError
@@ -29,7 +29,7 @@ BOS, EOS = 0, 1
 class Numbers:
     """A tokenizer for texts that spell their ids."""
 
-    document_ends = [BOS], [EOS]
+    document_ends, text_fingerprint = ([BOS], [EOS]), "numbers"
 
     def encode_batch(self, texts):
         return [[*map(int, text.split())] for text in texts]
@@ -84,7 +84,8 @@ class Opened:
 
 class Rank:
     def __init__(self, corpus, peers=None, saved=None, seed=1, traced=False, **data):
-        self.stream = Stream("numbers", corpus.text, DataConfig(**data), seed, saved and json.loads(saved)["stream"])
+        self.stream = StreamSource("numbers", 0, corpus.text, None, Numbers(), DataConfig(**data))
+        self.stream.start_from(json.loads(saved)["stream"] if saved else {}, seed)
         self.loader = StreamLoader({0: self.stream}, Numbers(), DataloaderConfig(), peers or alone(), traced)
         self.shares = len(peers.replicas) if peers else 1
 
@@ -100,7 +101,7 @@ class Rank:
         return windows.tokens.ravel().tolist()
 
     def state(self):
-        return json.dumps(self.stream.state())
+        return json.dumps(self.stream.state(position=None))
 
 
 def run(corpus, ranks, copies, rows, window, steps, saved=None, **data):

@@ -69,13 +69,19 @@ def test_a_workers_error_arrives_as_it_is(tmp_path):
         Reader(data=path, training__dataloader__num_workers=1, **STREAM).steps(30)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_worker_outlives_a_stop_signal_to_the_whole_job(tmp_path):
+def with_one_worker(tmp_path):
+    """Returns a stream that has taken a step, and the process of its loader worker."""
     before = set(multiprocessing.active_children())
     reader = Reader(data=save_jsonl(tmp_path / "a.jsonl", DOCS), training__dataloader__num_workers=1, **STREAM)
     reader.steps(1)
     (worker,) = set(multiprocessing.active_children()) - before
+    return reader, worker
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_outlives_a_stop_signal_to_the_whole_job(tmp_path):
+    reader, worker = with_one_worker(tmp_path)
     subprocess.run(["sh", "-c", f"kill -INT {worker.pid}; kill -TERM {worker.pid}"], check=True)
     reader.steps(9)
     assert worker.is_alive()
@@ -87,10 +93,7 @@ def test_a_worker_outlives_a_stop_signal_to_the_whole_job(tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_killed_worker_is_an_error_of_the_data_and_interrupts_nothing_else(tmp_path):
-    before = set(multiprocessing.active_children())
-    reader = Reader(data=save_jsonl(tmp_path / "a.jsonl", DOCS), training__dataloader__num_workers=1, **STREAM)
-    reader.steps(1)
-    (worker,) = set(multiprocessing.active_children()) - before
+    reader, worker = with_one_worker(tmp_path)
     worker.kill()
     worker.join()
     with pytest.raises(RunError, match="exited unexpectedly"):

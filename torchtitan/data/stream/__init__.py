@@ -8,5 +8,5 @@ The way of a token:
 4. All ranks learn the lengths of the documents, from which `schedule.py` computes the same order on each.
 5. `loader.py` drives that for each step, and `token_messages.py` carries the tokens to the ranks that train on them.
 
-`stream.py` holds one stream's schedule and its saved position.
+`source.py` holds one stream's schedule and its saved position.
 """

@@ -8,7 +8,7 @@ end the rounds of all.
 import weakref
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -24,7 +24,6 @@ from torchtitan.data.stream.readers import (
     Target,
 )
 from torchtitan.data.stream.schedule import StreamPosition
-from torchtitan.data.stream.stream import Stream
 from torchtitan.data.stream.token_messages import (
     STARTS_DOCUMENT,
     MessageBuilder,
@@ -40,6 +39,9 @@ from torchtitan.runtime.channel import GlooGroup
 from torchtitan.runtime.exchange import Exchange
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
+
+if TYPE_CHECKING:
+    from torchtitan.data.stream.source import StreamSource
 
 _ROUND_SECONDS = 0.25
 _STEPS_AHEAD = 2
@@ -92,7 +94,7 @@ class StreamLoader:
 
     def __init__(
         self,
-        streams: Mapping[int, Stream],
+        streams: Mapping[int, "StreamSource"],
         tokenizer: Tokenizer,
         settings: DataloaderConfig,
         peers: Peers,
@@ -141,7 +143,7 @@ class StreamLoader:
                 for index, each in requests.items()
             }
             for index in requests:
-                self._streams[index].check_lost_tokens(window)
+                self._streams[index].check_refusal(window)
             self._prefetch(counts)  # so that the ranks work on all streams at once
             failure = None
             for index, each in requests.items():

@@ -59,7 +59,7 @@ def is_old_stream(entry: Mapping[str, Any]) -> bool:
 def migrate_stream(
     name: str, entry: Mapping[str, Any], text: ShardedText, old: "Version1Shards | None"
 ) -> dict[str, Any]:
-    """Returns what `Stream` resumes from, for an entry that `is_old_stream`.
+    """Returns what `StreamSource` resumes from, for an entry that `is_old_stream`.
 
     An entry with lanes needs `old`, and the keys "order" and "seed_index".
     """
