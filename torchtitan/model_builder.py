@@ -3,7 +3,6 @@
 import dataclasses
 
 import torch
-from torch import nn
 
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
@@ -12,6 +11,7 @@ from torchtitan.models.build import build_module
 from torchtitan.models.families import describe
 from torchtitan.parallel.apply import Parallelizer, ParallelModel
 from torchtitan.parallel.connections import connect
+from torchtitan.parallel.dropout import name_dropouts
 from torchtitan.progress import task
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
@@ -43,10 +43,9 @@ def build_model(
     recipe: Recipe, meshes: Meshes, device: torch.device, dtype: torch.dtype, kernels: Kernels
 ) -> ParallelModel:
     config, description = recipe.config, describe(recipe.shape)
-
-    def build() -> nn.Module:
-        return build_module(recipe.shape, kernels, config.model.dropout, config.debug.seed or 0)
-
+    stages = len(recipe.pipeline.stages_of(meshes.pp.get_local_rank())) if recipe.pipeline else 1
+    copies = [build_module(recipe.shape, kernels, config.model.dropout, config.debug.seed or 0) for _ in range(stages)]
+    name_dropouts(copies, recipe.shape, config.model.dropout, device)
     parallelizer = Parallelizer(
         meshes,
         device,
@@ -64,12 +63,12 @@ def build_model(
         needs_fsdp=recipe.needs_fsdp,
     )
     if recipe.pipeline is None:
-        return parallelizer.whole(build(), description)
+        return parallelizer.whole(copies[0], description)
     microbatches = {
         phase.batch.local_batch_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline
     }
     return parallelizer.pipelined(
-        build, description, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
+        copies, description, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
     )
 
 

@@ -16,6 +16,7 @@ from torchtitan.recipe.summary import describe
 
 GPU, CPU = DeviceMemory(memory_gib=79.1), HostMemory(memory_gib=16.0, overhead_gib=0.5)
 LEAST_TO_MOST = [("none", "2"), *(("selective", option) for option in ("8", "4", "op", "2")), ("full", "2")]
+PLUGIN = {"plugins": ROOT / "examples" / "gpt2.py", "model__name": "gpt2"}
 
 
 def recipe_of(**case):
@@ -77,7 +78,7 @@ def test_a_value_that_is_set_is_obeyed():
     ("case", "device", "reason"),
     [
         ({}, CPU, "CPU"),
-        ({"dropout": 0.1}, GPU, "dropout"),
+        ({"dropout": 0.1, **PLUGIN}, GPU, "dropout"),
         ({"reference": True}, GPU, "reference_kernels"),
         ({"tp": 2, "compile__enable_compiled_autograd": True}, GPU, "enable_compiled_autograd"),
         ({"pp": 2, "schedule": "ZBVZeroBubble"}, GPU, "bubble"),
@@ -99,7 +100,9 @@ def test_it_stays_eager_and_says_why(case, device, reason):
     assert recipe.config.compile.enable is False and reason in describe(recipe)["compile"]
 
 
-@pytest.mark.parametrize("case", [{}, {"pp": 2, "schedule": "ZBVZeroBubble", "recompute": "full"}, {"experts": 4}])
+@pytest.mark.parametrize(
+    "case", [{}, {"pp": 2, "schedule": "ZBVZeroBubble", "recompute": "full"}, {"experts": 4}, {"dropout": 0.1}]
+)
 def test_a_gpu_compiles_unless_its_compiler_is_broken(case):
     assert resolve_auto(recipe_of(**case), GPU).config.compile.enable is True
     recipe = resolve_auto(recipe_of(**case), GPU, compiler_fault="no Triton")
@@ -133,8 +136,11 @@ def test_a_later_phase_has_to_fit_too():
 
 
 def test_it_does_not_recompute_other_dropout_masks():
-    recipe = recipe_of(dropout=0.1, activation_checkpoint__preserve_rng_state=False)
-    assert recomputation(resolve_auto(recipe, DeviceMemory(memory_gib=1.0)))[0] == "none"
+    case, small = {"dropout": 0.1, "activation_checkpoint__preserve_rng_state": False}, DeviceMemory(memory_gib=1e-4)
+    assert recomputation(resolve_auto(recipe_of(**case), small))[0] == "full"
+    assert recomputation(resolve_auto(recipe_of(**case, **PLUGIN), small))[0] == "none"
+    with pytest.raises(InputError, match="preserve_rng_state = false could give a plugin's module other dropout masks"):
+        recipe_of(**case, **PLUGIN, recompute="full")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
-"""What the promise rests on, beyond the table of layouts: weights, token counts, dropout masks and the checks."""
+"""What the promise rests on, beyond the table of layouts: weights, token counts and the checks."""
 
-import itertools
 import json
-from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -71,45 +69,6 @@ def test_weights_start_alike_on_every_layout_and_replicas_stay_bit_equal():
         assert {name for name, _ in trained} == set(whole)
 
 
-def masks(world, config):
-    """Of the first attention that this rank runs, in two steps."""
-    job, found = build_job(config, world), []
-    dropout = next(module for module in job.model.stages[0].modules() if isinstance(module, torch.nn.Dropout))
-    dropout.register_forward_hook(lambda _, __, output: found.append((output == 0).numpy().tobytes()))
-    trace_job(job)
-    return found[0], found[-1]
-
-
-def test_dropout_masks_are_equal_on_replicated_activations_and_differ_elsewhere():
-    case = {
-        "pp": 2,
-        "shard": 2,
-        "tp": 2,
-        "dropout": 0.5,
-        "steps": 2,
-        "layers": 2,
-        "cuts": "layers.1",
-        "microbatches": 2,
-    }
-    found = run_ranks(8, "cpu", masks, tiny(**case, split_attention=""))
-    assert found[0::2] == found[1::2]  # the two ranks of each tensor-parallel group
-    assert len(set(itertools.chain(*found))) == 8  # stages x data shards x steps
-
-
-def with_and_without_activation_checkpointing(world, configs):
-    return [asdict(trace(world, config)) for config in configs]
-
-
-@pytest.mark.slow
-def test_activation_checkpointing_replays_the_dropout_masks():
-    modes = [{"recompute": "none"}, {"recompute": "full"}, {"recompute": "selective", "selective": "op"}]
-    configs = [tiny(dropout=0.3, tp=2, split_mlp="1", steps=2, **mode) for mode in modes]
-    for kept, *recomputed in run_ranks(2, "cpu", with_and_without_activation_checkpointing, configs):
-        for other in recomputed:
-            assert other["losses"] == pytest.approx(kept["losses"], abs=1e-6)
-            assert other["grad_norms"] == pytest.approx(kept["grad_norms"], abs=1e-6)
-
-
 BFLOAT16 = Table(
     [
         {"precision": "bfloat16", **case}
@@ -164,9 +123,8 @@ def test_verify_shrinks_a_large_job_and_says_so(capsys):
     layout = "--parallelism.tensor_parallel_degree=2 --parallelism.pipeline_parallel_degree=2"
     status, result = verify(capsys, "--ranks=4", "--job.device=cpu", *job.split(), *layout.split())
     assert (status, result["ok"]) == (0, True) and 0 < result["max_grad_error"] < 1e-5
-    assert {"model.dropout: 0.1 to 0.0", "model.dim: 4096 to 64", "model.vocab_size: 128257 to 513"} <= set(
-        result["changes"]
-    )
+    assert {"model.dim: 4096 to 64", "model.vocab_size: 128257 to 513"} <= set(result["changes"])
+    assert not any("dropout" in change for change in result["changes"])
 
 
 def test_start_up_names_parameters_that_are_not_sharded(tmp_path):

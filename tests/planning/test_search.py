@@ -209,7 +209,7 @@ def test_estimate_says_that_a_real_model_has_the_debug_jobs_length():
         assert not debug_length_notes(load_config(other), other)
 
 
-@pytest.mark.parametrize(("case", "compiled"), [({}, True), ({"model__dropout": 0.1}, False)], ids=["plain", "dropout"])
+@pytest.mark.parametrize(("case", "compiled"), [({}, True), ({"reference": True}, False)], ids=["plain", "reference"])
 def test_the_job_is_planned_as_auto_would_run_it(capsys, case, compiled):
     left_open, chosen = (flags(compile__enable=value, job__device="auto", **case) for value in ("auto", compiled))
     (best,) = planned(capsys, 1, *left_open)["layouts"]

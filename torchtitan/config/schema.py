@@ -238,9 +238,7 @@ class ModelConfig(Section):
         "scores.",
     )
     depth_init: bool = key(True, "Scales a block's initial output weights by its own depth, not the model's.")
-    dropout: BelowOne = key(
-        0.0, "Sets the dropout probability on the output of each attention and MLP. The masks depend on the layout."
-    )
+    dropout: BelowOne = key(0.0, "Sets the dropout probability on the output of each attention and MLP.")
     converters: list[Converter] = key(
         [],
         "`quantize.linear.float8` or `float8` computes linears in float8, and `quantize.linear.mx` or `mx` in MXFP8.",
@@ -623,7 +621,7 @@ class ActivationCheckpointConfig(Section):
     visualize_memory_budget_pareto: bool = key(
         False, "Plots time against memory for all budgets, into `memory_budget_pareto`. It needs the `report` extra."
     )
-    preserve_rng_state: bool = key(True, "Replays the same dropout masks when recomputing.")
+    preserve_rng_state: bool = key(True, "Replays a plugin's own random numbers when recomputing.")
     early_stop: bool = key(True, "Stops recomputing a block once the backward pass has all that it needs.")
     determinism_check: Literal["default", "none"] = key(
         "default",

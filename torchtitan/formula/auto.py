@@ -10,7 +10,7 @@ from torchtitan.errors import InputError
 from torchtitan.formula.device import GIB, DeviceMemory
 from torchtitan.formula.memory_model import worst_footprint
 from torchtitan.recipe.checks import check_keys
-from torchtitan.recipe.resolve import Recipe
+from torchtitan.recipe.resolve import Recipe, can_recompute
 
 COMPILE, MODE, OPTION = "compile.enable", "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
 # The share of a rank's memory that stays free. On a GPU it covers the formula's error and an uneven load on the
@@ -87,8 +87,8 @@ def _choose_compile(recipe: Recipe, device: DeviceMemory, kept: Mapping[str, Any
     def eager(reason: str) -> _Choice:
         return _Choice({COMPILE: False}, reason)
 
-    if config.model.dropout:
-        return eager("the compiler would draw other dropout masks")
+    if config.model.dropout and not recipe.description.is_built_in:
+        return eager("the compiler may draw other dropout masks for a plugin's own module")
     if fault:
         return eager(f"the compiler does not work here: {fault}")
     if fault := _contradiction(replace(config, {COMPILE: True})):
@@ -114,7 +114,7 @@ def _splits_backward_if_eager(recipe: Recipe, device: DeviceMemory) -> bool:
 
 
 def _choose_recomputation(recipe: Recipe, device: DeviceMemory, kept: Mapping[str, Any]) -> _Choice:
-    if not can_recompute(recipe.config):
+    if not can_recompute(recipe.config, recipe.shape):
         return _Choice({MODE: "none"}, "preserve_rng_state = false would recompute other dropout masks")
     if kept.get(MODE) in ("none", "selective", "full") and kept.get(COMPILE) == recipe.config.compile.enable:
         names = (MODE, OPTION) if kept[MODE] == "selective" else (MODE,)
@@ -133,7 +133,3 @@ def _choose_recomputation(recipe: Recipe, device: DeviceMemory, kept: Mapping[st
 
 def _peak(recipe: Recipe, settings: Mapping[str, Any], device: DeviceMemory) -> int:
     return max(worst_footprint(phase, device).peak(device) for phase in _with(recipe, settings).phases)
-
-
-def can_recompute(config: Config) -> bool:
-    return not config.model.dropout or config.activation_checkpoint.preserve_rng_state

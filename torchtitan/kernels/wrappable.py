@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 Forward = Callable[..., Any]
 
@@ -26,10 +26,3 @@ def wrap_forward(module: nn.Module, wrapper: Callable[[Forward], Forward]) -> No
         module.wrapped = wrapper(module.wrapped or module.compute)
     else:  # a plugin's module, or torchao's
         module.forward = wrapper(module.forward)
-
-
-class Dropout(Wrappable, nn.Dropout):
-    """Dropout that tensor parallelism can wrap."""
-
-    def compute(self, x: Tensor) -> Tensor:
-        return nn.Dropout.forward(self, x)

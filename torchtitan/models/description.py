@@ -13,6 +13,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import ModelShape
+from torchtitan.models.specs.attention import AttentionSpec, LatentAttentionSpec
 from torchtitan.models.specs.decoder import HEAD, DecoderSpec, StageUnit
 from torchtitan.models.specs.mixer import MixerRules
 from torchtitan.models.specs.mlp import RouterSpec
@@ -172,6 +173,11 @@ class ModelDescription(ABC):
     @functools.cached_property
     def may_draw_random_numbers(self) -> bool:
         return any(mixer.may_draw_random_numbers for _, mixer in self._mixers())
+
+    @functools.cached_property
+    def is_built_in(self) -> bool:
+        """Whether all of its modules are the package's own, with no mixer or model that a plugin has written."""
+        return all(type(mixer) in (AttentionSpec, LatentAttentionSpec) for _, mixer in self._mixers())
 
     def check_parallelism(self, settings: ParallelismConfig) -> None:
         """Raises `InputError` if a mixer has no rule for the tensor or context parallelism that it would be under."""

@@ -1,6 +1,6 @@
 """Builds this rank's part of the model. The order of the transformations is here, and nowhere else."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -120,17 +120,19 @@ class Parallelizer:
 
     def pipelined(
         self,
-        build: Callable[[], nn.Module],
+        stages: list[nn.Module],
         description: ModelDescription,
         pipeline: PipelinePlan,
         microbatches: Mapping[int, int],
         width: int,
         split_backward: bool,
     ) -> ParallelModel:
-        """`microbatches` gives their number for each local batch size, and `width` is the model's dimension."""
+        """`stages` has a copy of the whole model for each of this rank's stages, which is cut down to that stage.
+
+        `microbatches` gives their number for each local batch size, and `width` is the model's dimension.
+        """
         meshes = self.meshes
         indices = pipeline.stages_of(meshes.pp.get_local_rank())
-        stages = [build() for _ in indices]
         for index, stage in zip(indices, stages, strict=True):
             keep_stage(stage, description, pipeline.stages[index])
             self.transform(stage, description)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from torchtitan.runtime.seeds import selecting_microbatch
+
 # Blocks differ by activation checkpointing, tensor parallelism and pipeline split points, and each kind is compiled
 # for training and for validation. Past its limit, the compiler would leave a block uncompiled.
 _KINDS_OF_BLOCK = 64
@@ -103,6 +105,19 @@ def pipeline_stage_type() -> Any:
     base: Any = PipelineStage
 
     class Stage(base):
+        def __init__(self, *args: Any, rows: int, **kwargs: Any) -> None:
+            """`rows` is the size of a microbatch, whose sequences each action selects, since backward may recompute."""
+            super().__init__(*args, **kwargs)
+            self._microbatch_rows = rows
+
+        def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+            with selecting_microbatch(fwd_chunk_id, self._microbatch_rows):
+                return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+
+        def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+            with selecting_microbatch(bwd_chunk_id, self._microbatch_rows):
+                return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+
         def _get_init_p2p_neighbors_ops(self) -> list[Any]:
             """Leaves out a neighbour on the same rank, as at the bottom of a V, to which 2.11 would send."""
             return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
@@ -114,8 +129,9 @@ def pipeline_stage_type() -> Any:
                 weight_groups[0]["graph"] = graph
             return gradients, weight_groups
 
-        def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
-            super().backward_weight_one_chunk(*args, **kwargs)
+        def backward_weight_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+            with selecting_microbatch(bwd_chunk_id, self._microbatch_rows):
+                super().backward_weight_one_chunk(bwd_chunk_id, *args, **kwargs)
             _widen_gradients(self.submod)
 
     return Stage

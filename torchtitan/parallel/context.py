@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.attention import AttentionBackend, BlockKernels
+from torchtitan.kernels.dropout import dropouts_of
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
 from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.kv_exchange import KV_EXCHANGES, KVExchange
@@ -43,9 +44,12 @@ class SequenceShard:
         """The number of chunks in the whole sequence. A block's queries and keys are each one or two of them."""
         return 2 * self.size if self.head_tail else self.size
 
+    @property
+    def own_chunks(self) -> list[int]:
+        return [self.rank, 2 * self.size - 1 - self.rank] if self.head_tail else [self.rank]
+
     def positions(self, seq_len: int, device: torch.device | None = None) -> Tensor:
-        chunks = [self.rank, 2 * self.size - 1 - self.rank] if self.head_tail else [self.rank]
-        length = seq_len // self.chunks
+        chunks, length = self.own_chunks, seq_len // self.chunks
         return torch.cat([torch.arange(chunk * length, (chunk + 1) * length, device=device) for chunk in chunks])
 
     def visible(self, source: int, length: int) -> Visible | None:
@@ -190,3 +194,5 @@ def apply_context_parallel(
     for unit, module in units_of(model, description, "mixer"):
         assert unit.mixer is not None
         unit.mixer.apply_context_parallel(module, info)
+    for dropout in dropouts_of(model):
+        dropout.narrow(shard.own_chunks, shard.chunks)

@@ -1,10 +1,11 @@
 """Runs a plugin's model with random weights on a few tokens, to find out what depends on what."""
 
+import collections
 import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Workload, choose_kernels
+from torchtitan.kernels.dropout import Dropout
 from torchtitan.models.build import build_module
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import describe
@@ -74,12 +76,20 @@ class _ParameterReads(TorchFunctionMode):
                 self._note(each)
 
 
+class RandomDraws(NamedTuple):
+    """What is random in a training pass."""
+
+    by_sequence: set[str]  # the dropout modules that run exactly once, on [batch, seq, ...]
+    has_others: bool  # whether anything else draws random numbers
+
+
 class ModuleProbe:
     """A copy of the module at its real sizes. Its large weights overlap, so it takes the memory of the largest one."""
 
-    def __init__(self, shape: ModelShape, device: torch.device, masking: bool = False) -> None:
+    def __init__(self, shape: ModelShape, device: torch.device, masking: bool = False, dropout: float = 0.0) -> None:
         self.description = describe(shape)
-        self.model = build_module(shape, choose_kernels(device, "auto", True, Workload(document_masking=masking)))
+        kernels = choose_kernels(device, "auto", True, Workload(document_masking=masking))
+        self.model = build_module(shape, kernels, dropout)
         self._vocab_size = shape.vocab_size
         self._generator = generator = torch.Generator(device).manual_seed(0)
         _give_random_weights(self.model, self.description, shape.dim, generator)
@@ -108,6 +118,31 @@ class ModuleProbe:
             for name, weight in self.model.named_parameters()
             if self.description.params[name].trainable and id(weight) not in reads.ids
         ]
+
+    @torch.no_grad()
+    def random_draws(self) -> RandomDraws:
+        tokens, device = torch.stack([self._tokens, self._others]), self._generator.device
+        inputs: dict[str, list[tuple[int, ...]]] = collections.defaultdict(list)
+
+        def note(name: str, module: nn.Module, args: Any) -> None:
+            inputs[name].append(args[0].shape[:2] if args else ())
+
+        def generator_states() -> Tensor:
+            on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+            return torch.cat([torch.get_rng_state(), *on_gpu])
+
+        before = generator_states()
+        with contextlib.ExitStack() as hooks:
+            for name, module in self.model.train().named_modules():
+                if type(module) in (nn.Dropout, Dropout) and module.p > 0:
+                    module.eval()  # so that only other draws move the generators
+                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, name)))
+            try:
+                self.model(tokens, self._columns.repeat(2, 1), tokens)
+            except Exception:  # it shows nothing, and the job's own batch may well suit the module
+                return RandomDraws(set(), has_others=True)
+        suited = {name for name, shapes in inputs.items() if shapes == [tokens.shape]}
+        return RandomDraws(suited, has_others=suited != inputs.keys() or not before.equal(generator_states()))
 
     def mixing_documents(self) -> str | None:
         """Returns the first part whose output for a second document depends on the first."""

@@ -131,6 +131,7 @@ class Pipeline:
                 index,
                 len(plan.stages),
                 self._device,
+                rows=rows // microbatches,
                 input_args=(tokens if index == 0 else activation,),
                 output_args=(loss if index == last else activation,),
                 group=self._mesh.get_group(),

@@ -7,6 +7,7 @@ computes on their local tensors, so that every kernel runs as on one device.
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
 from torchtitan.config.schema import ParallelismConfig
+from torchtitan.kernels.dropout import Dropout, dropouts_of
 from torchtitan.kernels.loss import VocabShard
 from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.description import ModelDescription
@@ -56,11 +58,12 @@ def apply_tensor_parallel(
         elif unit.kind == "mixer":
             _repeat_on_whole_sequence(module, mesh)
         else:
-            _separate_dropout(module, mesh)  # an MLP treats each position alone, so it runs on the slice
+            _separate_dropout(module.modules(), mesh)  # an MLP treats each position alone, so it runs on the slice
     for unit, moe in units_of(model, description, "moe"):
-        _separate_dropout(moe, mesh)
+        _separate_dropout(moe.modules(), mesh)
         if is_split(unit, settings) and moe.dispatcher is None:  # otherwise expert parallelism has divided them
             _split_experts(moe, mesh)
+    _separate_dropout(_dropouts_between_units(model, description), mesh)
     for path in description.embedding.modules:
         if (embedding := module_at(model, path)) is not None:
             _split_embedding(embedding, mesh)
@@ -126,7 +129,7 @@ def _split_sublayer(
     if overlap:
         overlap_sublayer(module, unit, description, mesh)
         if unit.projection:
-            _separate_dropout(module, mesh)  # what follows the rows now runs on the slice
+            _separate_dropout(module.modules(), mesh)  # what follows the rows now runs on the slice
     else:
         wrap_forward(module, wrapper)
 
@@ -159,16 +162,30 @@ def _repeat_on_whole_sequence(module: nn.Module, mesh: DeviceMesh) -> None:
     wrap_forward(module, wrapper)
 
 
-def _separate_dropout(module: nn.Module, mesh: DeviceMesh) -> None:
-    """Gives each slice of the sequence its own dropout masks, although the group shares a generator."""
+def _separate_dropout(modules: Iterable[nn.Module], mesh: DeviceMesh) -> None:
+    """Gives the dropouts among those modules, which run on this rank's slice of the sequence, that slice's masks."""
     size, rank = mesh.size(), mesh.get_local_rank()
 
-    def wrapper(forward: Forward) -> Forward:
-        return lambda x: x * forward(x.new_ones(size, *x.shape))[rank]
+    def wrapper(dropout: nn.Dropout, forward: Forward) -> Forward:
+        def on_slice(x: Tensor) -> Tensor:
+            if not dropout.training or (isinstance(dropout, Dropout) and dropout.follows_sequences(x)):
+                return forward(x)
+            return x * forward(x.new_ones(size, *x.shape))[rank]  # the group shares PyTorch's generator
 
-    for dropout in module.modules():
+        return on_slice
+
+    for dropout in modules:
         if isinstance(dropout, nn.Dropout) and dropout.p > 0:
-            wrap_forward(dropout, wrapper)
+            wrap_forward(dropout, functools.partial(wrapper, dropout))
+            if isinstance(dropout, Dropout):
+                dropout.narrow([rank], size)
+
+
+def _dropouts_between_units(model: nn.Module, description: ModelDescription) -> set[Dropout]:
+    """Returns a plugin's dropouts on the residual stream, as after the embedding."""
+    paths = [unit.module for unit in description.units if unit.kind != "norm"] + [*description.embedding.modules]
+    parts = (module_at(model, path) for path in paths)
+    return {*dropouts_of(model)}.difference(*(dropouts_of(part) for part in parts if part is not None))
 
 
 def _split_embedding(embedding: nn.Embedding, mesh: DeviceMesh) -> None:

@@ -30,7 +30,7 @@ from torchtitan.layout.degrees import (
 from torchtitan.layout.pipeline import resolve_pipeline
 from torchtitan.layout.timeline import StepPlan
 from torchtitan.recipe.checks import check_float8, check_keys
-from torchtitan.recipe.resolve import Recipe, check_recipe
+from torchtitan.recipe.resolve import Recipe, can_recompute, check_recipe
 
 # The share of a device's memory that a layout may take by formula, which can be that much below the dry run.
 HEADROOM = 0.94
@@ -255,7 +255,7 @@ class Search:
         if pipeline and pipeline.splits_backward and not ideal.split_backward:
             return  # and no other mode would split it
         for mode, option in _AC_MODES[: 1 if frugal else None]:
-            if mode != "none" and config.model.dropout and not config.activation_checkpoint.preserve_rng_state:
+            if mode != "none" and not can_recompute(config, self.shape):
                 continue
             recompute = {"activation_checkpoint": {"mode": mode} | ({"selective_ac_option": option} if option else {})}
             recipe = Recipe(_updated(config, recompute), self.shape, layout, batch, pipeline)

@@ -28,11 +28,6 @@ def check_keys(config: Config) -> None:
     option = recompute.selective_ac_option
     if option.lower() != "op" and not (option.isdecimal() and len(option) < 10):
         raise InputError(f'activation_checkpoint.selective_ac_option = {shown(option)} should be "op" or a number.')
-    if config.model.dropout and recompute.recomputes and not recompute.preserve_rng_state:
-        raise InputError(
-            "activation_checkpoint.preserve_rng_state = false would recompute other dropout masks than the forward "
-            "pass used, and give wrong gradients. Set it to true."
-        )
     if config.training.loss_spike_sigma and config.optimizer.early_step_in_backward:
         raise InputError(
             "training.loss_spike_sigma cannot work with optimizer.early_step_in_backward, which updates the weights "

@@ -181,12 +181,22 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
         layout = with_experts(resolve_layout(config.parallelism, ranks), config.parallelism, cost)
         describe(shape).check_parallelism(config.parallelism)
         check_tensor_parallel(config.parallelism, cost)
+        if config.activation_checkpoint.recomputes and not can_recompute(config, shape):
+            raise InputError(
+                "activation_checkpoint.preserve_rng_state = false could give a plugin's module other dropout masks "
+                "than its forward pass used, and so wrong gradients. Set it to true."
+            )
         recipe = _fit_batch(config, shape, layout)
         recipe = dataclasses.replace(recipe, config=with_budgets_in_steps(config, recipe.timeline))
         _ = recipe.phases  # each is checked as it is made
     except InputError as error:
         raise _in_file(config, str(error)) from None
     return recipe
+
+
+def can_recompute(config: Config, shape: ModelShape) -> bool:
+    """Returns whether a recomputation has the same dropout masks. A plugin's may come from PyTorch's generator."""
+    return not config.model.dropout or config.activation_checkpoint.preserve_rng_state or describe(shape).is_built_in
 
 
 def _fit_batch(config: Config, shape: ModelShape, layout: Layout) -> Recipe:

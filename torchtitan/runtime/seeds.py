@@ -1,10 +1,14 @@
 """All randomness derives from the job's seed and a name, so none of it has state to save."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
 from torchtitan.config.schema import DebugConfig
 from torchtitan.runtime import compat
@@ -28,15 +32,61 @@ def set_determinism(debug: DebugConfig) -> None:
         torch.use_deterministic_algorithms(debug.deterministic, warn_only=debug.deterministic_warn_only)
 
 
+class Selection:
+    """The consecutive sequences of a step that the model is running on. `length` is that of a whole sequence."""
+
+    def __init__(self, step_seed: int, first: int, rows: int, length: int) -> None:
+        self.step_seed, self.first, self.rows, self.length = step_seed, first, rows, length
+        # A compiled block takes a tensor as an input, whereas it would be compiled again for each new number.
+        self.key = torch.tensor([step_seed, first], device="cpu")
+
+
+@dataclass
+class _Current:
+    selection: Selection | None = None
+
+
+# What dropout reads. It is not local to a thread, since a GPU's backward pass recomputes on a thread of its own.
+CURRENT = _Current()
+
+
+@contextlib.contextmanager
+def selecting(selection: Selection | None) -> Iterator[None]:
+    before, CURRENT.selection = CURRENT.selection, selection
+    try:
+        yield
+    finally:
+        CURRENT.selection = before
+
+
+def selecting_microbatch(index: int, rows: int) -> contextlib.AbstractContextManager[None]:
+    """Narrows the selection to one of a pipeline's microbatches, each of which has so many rows."""
+    whole = CURRENT.selection
+    return selecting(whole and Selection(whole.step_seed, whole.first + index * rows, rows, whole.length))
+
+
 class RuntimeSeeds:
-    """Seeds PyTorch's own generators, which dropout draws from."""
+    """Seeds what is random in a training pass: dropout, and PyTorch's own generators, which a plugin may draw from."""
 
-    def __init__(self, seed: int, meshes: Meshes) -> None:
-        self.group_seed = seed + meshes.pp.get_local_rank()
-        self._shard = meshes.dp_cp.get_local_rank()
-        torch.manual_seed(self.group_seed)
-        compat.seed_dtensor_generator(self.group_seed, meshes.tp)
+    def __init__(self, seed: int, meshes: Meshes, has_dropout: bool) -> None:
+        self._seed, self._has_dropout, self._cp_degree = seed, has_dropout, meshes.cp.size()
+        # Ranks with the same tokens (a tensor-parallel group) get the same random numbers, and all others differ.
+        self._place = meshes.pp.get_local_rank(), meshes.cp.get_local_rank()
+        group_seed = seed + meshes.pp.get_local_rank()
+        torch.manual_seed(group_seed)
+        compat.seed_dtensor_generator(group_seed, meshes.tp)
 
-    def begin_step(self, step: int) -> None:
-        """Ranks with the same tokens (a tensor-parallel group) get the same random numbers; all others differ."""
-        torch.manual_seed(derive_seed(self.group_seed, step, self._shard))
+    @contextlib.contextmanager
+    def for_pass(self, step: int, first: int, tokens: Tensor) -> Iterator[None]:
+        """Holds for one forward and backward pass over `tokens`, whose rows are the step's sequences from `first` on.
+
+        Any data-parallel rank that runs those sequences draws the same numbers.
+        """
+        step_seed = derive_seed(self._seed, step) >> 1
+        seed = derive_seed(step_seed, first, *self._place)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would record a stack for each absent device
+        if tokens.is_cuda:
+            torch.cuda.manual_seed(seed)
+        rows, columns = tokens.shape
+        with selecting(Selection(step_seed, first, rows, columns * self._cp_degree) if self._has_dropout else None):
+            yield

@@ -6,13 +6,13 @@ from typing import Any
 
 from torchtitan.config.support import changed_keys
 from torchtitan.errors import StartAgain
-from torchtitan.formula.auto import COMPILE, MODE, OPTION, can_recompute, resolve_auto
+from torchtitan.formula.auto import COMPILE, MODE, OPTION, resolve_auto
 from torchtitan.formula.device import local_memory
 from torchtitan.log import logger
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import toolchain_fault
 from torchtitan.progress import task
-from torchtitan.recipe.resolve import Recipe
+from torchtitan.recipe.resolve import Recipe, can_recompute
 from torchtitan.runtime.world import World
 from torchtitan.training.out_of_memory import failed_allocation
 
@@ -45,7 +45,7 @@ def falling_back(recipe: Recipe) -> Iterator[None]:
         mode = config.activation_checkpoint.mode
         if failed_allocation(error):
             # There is one more try, and the formula has just proved wrong by an unknown amount.
-            if MODE in recipe.reasons and mode != "full" and can_recompute(config):
+            if MODE in recipe.reasons and mode != "full" and can_recompute(config, recipe.shape):
                 reason = f'The first step ran out of memory, with {MODE} = "{mode}" as "auto" chose.'
                 raise StartAgain(reason, {MODE: "full"}) from None
         elif COMPILE in recipe.reasons and config.compile.is_on and (cause := compiler_failure(error)):

@@ -25,6 +25,7 @@ from torchtitan.evaluation.held_out import HeldOutSets, scorer_for
 from torchtitan.evaluation.prompts import PromptSampler, open_prompts
 from torchtitan.evaluation.tasks.live_scores import TaskEvaluator, open_tasks
 from torchtitan.kernels.choice import Kernels
+from torchtitan.kernels.dropout import dropouts_of
 from torchtitan.log import logger
 from torchtitan.model_builder import build_model, connect_ranks, kernels_for, local_batch_shape
 from torchtitan.models.decoder_shape import DecoderShape
@@ -53,7 +54,7 @@ from torchtitan.progress import task
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.device import compute_dtype, dtype_name, synchronize
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.seeds import RuntimeSeeds, set_determinism
+from torchtitan.runtime.seeds import RuntimeSeeds, Selection, selecting, set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder, tells_the_date
@@ -297,8 +298,10 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
     model.runner.begin()
     try:
         with falling_back(recipe):
-            for size in sizes:
-                model.runner.run(LocalBatch(*torch.zeros(3, *size, dtype=torch.int64, device=device)), 1.0, last=True)
+            for rows, columns in sizes:
+                blank = LocalBatch(*torch.zeros(3, rows, columns, dtype=torch.int64, device=device))
+                with selecting(Selection(step_seed=0, first=0, rows=rows, length=columns * recipe.layout.cp)):
+                    model.runner.run(blank, 1.0, last=True)
     except RuntimeError as error:
         if cause := compiler_failure(error):
             backend = recipe.config.compile.backend
@@ -345,7 +348,7 @@ def build_step(
         return config.optimizer.lr * factor * recipe.timeline.at(step).lr_scale
 
     guard = StepGuard(config.training, device)
-    seeds = RuntimeSeeds(seed, meshes)
+    seeds = RuntimeSeeds(seed, meshes, has_dropout=any(any(dropouts_of(stage)) for stage in model.stages))
     step = TrainStep(model.runner, objective, update, guard, recipe.timeline, lr_at, seeds)
     if decay := config.training.ema_decay:
         step.ema = WeightEMA(model.weights, decay, config.training.ema_start_step, device)

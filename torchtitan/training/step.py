@@ -1,6 +1,6 @@
 """One optimizer step, the same on every layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from torchtitan.models.objective import Objective, TokenCounts
 from torchtitan.observe.metrics.meter import StepResult
 from torchtitan.optim.guard import StepGuard
 from torchtitan.optim.updates import Update
-from torchtitan.parallel.accumulation import LocalBatch, Runner
+from torchtitan.parallel.accumulation import Runner
 from torchtitan.runtime.seeds import RuntimeSeeds
 from torchtitan.training.ema import WeightEMA
 from torchtitan.training.feed import Batch
@@ -40,14 +40,13 @@ class TrainStep:
         is_masked = batch.size is not None
         size = batch.tokens if batch.size is None else batch.size
         self.tokens += size
-        self.seeds.begin_step(self.done)
         self.guard.begin_step(self.timeline.at(self.done), previous=self.timeline.at(self.done - 1))
         lr = self.lr_at(self.scheduled, self.done)
 
         self.objective.begin(batch.local_batches, TokenCounts(batch.tokens, batch.own_tokens, size, is_masked))
         if self.layer_stats:
             self.layer_stats.begin(self.done)
-        loss, max_loss = self.objective.reduce(self._forward_backward(batch.local_batches, lr))
+        loss, max_loss = self.objective.reduce(self._forward_backward(batch, lr))
         if self.before_update:
             self.before_update()
         grad_norm, skipped = self.update.finish(self.guard.should_skip(loss))
@@ -59,12 +58,16 @@ class TrainStep:
             self.ema.update(self.done, skipped)
         return StepResult(self.done, loss, max_loss, grad_norm, lr, self.tokens, self.guard.skipped_steps, metrics)
 
-    def _forward_backward(self, batches: Sequence[LocalBatch], lr: float) -> Tensor:
+    def _forward_backward(self, batch: Batch, lr: float) -> Tensor:
         """Completes the step's gradients, and returns this rank's part of the mean cross-entropy."""
         scale, fields = self.objective.cross_entropy.scale, self.objective.forward_fields
         self.runner.begin()
-        losses = [self.runner.run(batch, scale, last=False, fields=fields) for batch in batches[:-1]]
-        self.update.before_last_backward(lr)
-        losses.append(self.runner.run(batches[-1], scale, last=True, fields=fields))
+        losses, first = [], batch.sequences.start
+        for local_batch in batch.local_batches:
+            if last := len(losses) == len(batch.local_batches) - 1:
+                self.update.before_last_backward(lr)
+            with self.seeds.for_pass(self.done, first, local_batch.tokens):
+                losses.append(self.runner.run(local_batch, scale, last=last, fields=fields))
+            first += len(local_batch.tokens)
         self.runner.finish()
         return torch.stack(losses).sum()

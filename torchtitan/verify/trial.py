@@ -95,7 +95,7 @@ def _trial(
         multiple = math.lcm(sequence_multiple(config.parallelism), _token_multiple(recipe) if float8 else 1)
         seq_len = max(multiple, min(seq_len, small.seq_len) // multiple * multiple)
     changes: dict[str, Any] = {
-        "model.dropout": 0.0,
+        **({} if _has_comparable_dropout(recipe) else {"model.dropout": 0.0}),
         **({"debug.moe_force_load_balance": False} if recipe.cost.is_sparse else {}),  # it depends on the layout
         **({"optimizer.lr": min(config.optimizer.lr, _MAX_LR)} if as_configured else _in_float32(config)),
         "training.seq_len": seq_len,
@@ -144,6 +144,20 @@ def _trial(
         independent = {"model.attention": "auto", "debug.reference_kernels": True}
         reference = replace(reference, _in_float32(config) | independent)
     return VerifyTrial(layout, reference, told)
+
+
+def _has_comparable_dropout(recipe: Recipe) -> bool:
+    """Returns whether the layout has the masks of one process. A plugin may drop channels that TP divides."""
+    if not recipe.config.model.dropout or recipe.description.is_built_in:
+        return True
+    if recipe.layout.tp > 1:
+        return False
+    import torch
+
+    from torchtitan.parallel.module_probe import ModuleProbe
+
+    probe = ModuleProbe(recipe.shape, torch.device("cpu"), dropout=recipe.config.model.dropout)
+    return not probe.random_draws().has_others
 
 
 def _size_multiple(config: Config) -> int:

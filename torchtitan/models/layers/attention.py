@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torchtitan.kernels.choice import Kernels
+from torchtitan.kernels.dropout import Dropout
 from torchtitan.kernels.linear import Linear
-from torchtitan.kernels.wrappable import Dropout, Wrappable
+from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.layers.cache import LayerCache
 from torchtitan.models.layers.norm import Norm, ProjectionNorm
 from torchtitan.models.specs.attention import (

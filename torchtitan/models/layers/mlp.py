@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.dispatch import collect, dispatch
+from torchtitan.kernels.dropout import Dropout
 from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
 from torchtitan.kernels.linear import Linear
 from torchtitan.kernels.options import Activation
-from torchtitan.kernels.wrappable import Dropout, Forward, Wrappable
+from torchtitan.kernels.wrappable import Forward, Wrappable
 from torchtitan.models.layers.router import Replay, Router
 from torchtitan.models.specs.decoder import EXPERT_BIAS, EXPERT_COUNTS
 from torchtitan.models.specs.mlp import MLPSpec, MoESpec
