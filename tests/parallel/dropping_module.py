@@ -25,10 +25,12 @@ class MLP(gpt2.MLP):
             x = self.dropout(x)
         if self.careless == "functional":
             x = F.dropout(x, self.dropout.p, self.training)
-        x = self.project(F.gelu(self.expand(x)))
-        if self.careless == "time_first":
-            return self.dropout(x.transpose(0, 1)).transpose(0, 1)
-        return checkpoint(self.dropout, x, use_reentrant=False)
+        # The pass for the weights' gradients, if a pipeline splits it off, draws the mask again.
+        return self.project(checkpoint(self._hidden, x, self.expand.weight, self.expand.bias, use_reentrant=False))
+
+    def _hidden(self, x, weight, bias):
+        x = self.dropout(x.transpose(0, 1)).transpose(0, 1) if self.careless == "time_first" else self.dropout(x)
+        return F.gelu(F.linear(x, weight, bias))
 
 
 class Block(gpt2.Block):

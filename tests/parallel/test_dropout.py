@@ -96,8 +96,8 @@ def test_only_a_plugins_suitable_dropouts_follow_the_sequences_and_verify_knows(
     assert plan_trial(config, 1, 0, on_cpu=True).layout.model.dropout == (0.0 if careless else 0.3)
 
 
-def traced(world, config):
-    """Also checks that the steps and the blocks share one compiled graph, and that no step repeats a mask."""
+def traced(world, config, routing=None):
+    """Also checks that the steps and the blocks share one compiled graph, and that each step has its own seed."""
     if config.parallelism.enable_async_tensor_parallel:
         return trace_overlapped(world, config)
     if config.compile.is_on:
@@ -105,7 +105,7 @@ def traced(world, config):
     counters.clear()
     job = build_job(config, world)
     with mock.patch("torchtitan.runtime.seeds.Selection", wraps=Selection) as selections:
-        record = trace_job(job)
+        record = trace_job(job, routing=routing)
     assert len({call.args[0] for call in selections.call_args_list}) == config.training.steps
     assert counters["stats"]["unique_graphs"] == config.compile.is_on and not counters["graph_break"]
     return record
@@ -119,14 +119,14 @@ CASES = [
         for case in (
             {"local": 4, **BY_OP},
             {"local": 6, **COMPILED, **FULL},
-            {"pp": 2, "schedule": "ZBVZeroBubble"},
+            {"pp": 2, "schedule": "ZBVZeroBubble", "layers": 4},
             {"pp": 2, "cuts": "layers.1", **COMPILED, **BY_OP},
             {"tp": 2, "split_mlp": "1", "split_attention": "0", **FULL},
             {"cp": 2, "tp": 2, "split_mlp": "1"},
             {"shard": 2, "ep": 2, "local": 3, **SPARSE},
             {"tp": 2, **SPARSE},
             ASYNC,
-            PLUGIN | {"pp": 2, "schedule": "ZBVZeroBubble"},
+            PLUGIN | {"pp": 2, "schedule": "ZBVZeroBubble", "layers": 4},
             PLUGIN | {"tp": 2, "split_mlp": "1"},
             PLUGIN | {"cp": 2, "local": 4},
         )
