@@ -22,9 +22,9 @@ STORED = ROOT / "tests" / "stored"
 STREAMS_OF_VERSION_1 = {"c4e945e-stream": ["12"], "v1-streams": ["10", "4"]}  # the documents that each source repeats
 WITH_EXPERTS = ["7648c65-conversations-experts", "7648c65-stream-experts"]
 WITH_CUT_ANSWERS = "v2-conversations"
-OTHERS = sorted(
-    {path.name for path in STORED.iterdir() if path.is_dir()} - {*STREAMS_OF_VERSION_1, *WITH_EXPERTS, WITH_CUT_ANSWERS}
-)
+WITH_TOOLS = "7648c65-tools-skips"
+NAMED = {*STREAMS_OF_VERSION_1, *WITH_EXPERTS, WITH_CUT_ANSWERS, WITH_TOOLS}
+OTHERS = sorted({path.name for path in STORED.iterdir() if path.is_dir()} - NAMED)
 
 
 def resume(name, tmp_path, monkeypatch):
@@ -56,6 +56,17 @@ def test_a_stored_run_that_cut_its_answers_goes_on_without_them(tmp_path, monkey
     columns = ("step", "lr", "tokens")
     np.testing.assert_allclose(curve("run", *columns), curve(STORED / WITH_CUT_ANSWERS / "run", *columns))
     assert rows("run")[3]["loss"] != pytest.approx(rows(STORED / WITH_CUT_ANSWERS / "run")[3]["loss"], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_stored_run_with_tools_a_missed_file_and_a_skip_ahead_resumes_by_itself(tmp_path, monkeypatch):
+    """It goes on in another order, so with other losses. tests/data/test_migrate_skips.py checks the samples."""
+    said = ("None is missed, and none comes again", "that those steps had in that order", "began without 1 file")
+    log = resume(WITH_TOOLS, tmp_path, monkeypatch)
+    assert [log.count(each) for each in said] == [1, 2, 1]
+    (ran,) = run_ranks(1, "cpu", logged, load_config(["--job.config_file=run/config.toml", "--training.steps=9"]))
+    assert ran.status == 0 and "step-4" in ran.log and not any(each in ran.log for each in said[:2])
+    assert [rows("run")[step]["data/text/unread_files"] for step in (3, 9)] == [1, 0]
 
 
 def test_stored_experts_reach_the_state_that_their_release_reached(tmp_path, monkeypatch):

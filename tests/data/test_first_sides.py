@@ -10,6 +10,7 @@ import pytest
 from tests.data.corpora import on_text, tokenizer
 from tests.helpers import tiny
 from torchtitan.data.loader import open_mixture
+from torchtitan.data.migrate import spec_in_run
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.spec import validation_sources
@@ -43,7 +44,7 @@ def sides(config, saved):
     mixture.start(alone())
     mixture.advance(step := mixture.read(range(60)))
     (spec,) = validation_sources(config).values()
-    corpus = open_corpus(spec.with_listings(mixture.listings), config.data, tokenizer(), 2256)
+    corpus = open_corpus(spec_in_run(spec, config.data, mixture.listings), config.data, tokenizer(), 2256)
     held_out = numbers_in(corpus.read([0], corpus.size, False).tokens)
     return numbers_in(step.windows.tokens), held_out, SavedData(mixture.state(), mixture.fingerprint)
 

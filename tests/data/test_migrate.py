@@ -1,9 +1,11 @@
-"""A run that an earlier release began keeps its reading of the files, and no longer trains on held-out ones."""
+"""A run that an earlier release began opens its files as it did, and no longer trains on held-out ones."""
 
+import bz2
 import collections
 import json
 import lzma
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,14 +15,15 @@ from tests.data.chat.helpers import BRIEF
 from tests.data.corpora import Reader, documents, jsonl, on_text, save_jsonl, sources, tokenizer, whole_documents
 from tests.helpers import tiny
 from torchtitan.config.keys import flatten
+from torchtitan.data import loader
 from torchtitan.data.accounting import DataReport
 from torchtitan.data.files.contents import contents_of
 from torchtitan.data.loader import open_mixture
-from torchtitan.data.migrate import IN_PIECES, spec_from_checkpoint
+from torchtitan.data.migrate import IN_PIECES, pieces_key, spec_from_checkpoint, spec_in_run
 from torchtitan.data.opening import open_corpus
 from torchtitan.data.remote.discovery import list_files, listing_for
 from torchtitan.data.saved_position import SavedData
-from torchtitan.data.spec import OLD_FILES, held_out_sources, training_sources
+from torchtitan.data.spec import held_out_sources, training_sources
 from torchtitan.data.stream.loader import alone
 from torchtitan.data.tokens.job_rule import for_job
 from torchtitan.errors import InputError
@@ -161,10 +164,10 @@ def test_a_run_that_trained_on_a_mask_as_tokens_passes_over_it_and_applies_it(tm
     assert reader.steps(5).min() >= 2 and "follows the loss masks" in log.text
     config = tiny(**on_text(data=folder), validation__split=0.1)
     (side,) = held_out_sources(config).values()
-    assert side.with_listings(reader.mixture.listings).listing == OLD_FILES
+    assert len(spec_in_run(side, config.data, reader.mixture.listings).overrides.files) == 2
     for saved in (as_version_2(first), saved_by(reader)):
-        assert spec_from_checkpoint(side, config.data, saved, flatten(config)).listing == OLD_FILES
-    assert spec_from_checkpoint(side, config.data, saved_by(first), flatten(config)).listing is None
+        assert len(spec_from_checkpoint(side, config.data, saved, flatten(config)).overrides.files) == 2
+    assert not spec_from_checkpoint(side, config.data, saved_by(first), flatten(config)).overrides.files
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -174,17 +177,19 @@ def test_a_run_that_began_in_pieces_keeps_them_and_its_held_out_side(tmp_path, s
     job["data__cache_dir"] = tmp_path / "cache"
     config = tiny(**on_text(**job))
     (side,) = held_out_sources(config).values()
-    first = opened(job, {side.pieces_key: IN_PIECES})
+    (in_pieces,) = (spec_in_run(each, config.data, {pieces_key(side): IN_PIECES}) for each in training_sources(config))
+    with mock.patch.object(loader, "training_sources", return_value=[in_pieces]):
+        first = opened(job)
     first.steps(1)
     assert first.mixture.fingerprint != opened(job).mixture.fingerprint
     saved = as_version_2(first)
     spelled_otherwise = flatten(config) | {"training.dataset_path": f"{tmp_path}/./a.txt"}
-    assert spec_from_checkpoint(side, config.data, saved, spelled_otherwise).in_pieces
+    assert spec_from_checkpoint(side, config.data, saved, spelled_otherwise).overrides.piece_size
     for _ in range(2):  # also from a checkpoint that the resumed job saves
         reader = resumed(job, saved)
         assert (reader.steps(1) == first.steps(1)).all()
         for spec in (
-            side.with_listings(reader.mixture.listings),
+            spec_in_run(side, config.data, reader.mixture.listings),
             spec_from_checkpoint(side, config.data, saved, flatten(config)),
         ):
             corpus = open_corpus(spec, config.data, tokenizer(), 2256)
@@ -209,31 +214,68 @@ def test_a_run_that_ignored_its_loss_masks_applies_them_in_the_same_order_and_sa
     assert log.text.count("follows the loss masks of 1 file of") == 1
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_files_that_a_run_never_listed_are_counted_as_left_out_until_a_source_names_them(tmp_path, log, streamed):
+def unread_files(reader, job):
+    report = DataReport(reader.mixture, tiny(**on_text(**job)))
+    report.log_sources()
+    return [count for name, count in report.metrics().items() if name.endswith("/unread_files")]
+
+
+@pytest.mark.parametrize("kind", ["cached", "streamed", "at a URL"])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_files_that_a_run_never_listed_come_from_its_next_epoch_on(tmp_path, log, kind, is_chat):
+    def content(name):
+        texts = [f"{name}{index}." for index in range(30)]
+        chats = "".join(json.dumps({"messages": said("user", "q", "assistant", text)}) + "\n" for text in texts)
+        return (chats if is_chat else jsonl(texts)).encode()
+
+    (folder := tmp_path / "data").mkdir()
+    for name in "bd":
+        (folder / f"{name}.jsonl").write_bytes(content(name))
+    job = {"data": f"file://{folder}" if kind == "at a URL" else folder, "data__streaming": kind == "streamed"}
+    job |= {"seq_len": 199 if is_chat else 29, "batch": 1, "local": 1, "data__cache_dir": tmp_path / "cache"}
+    job |= {"data__shuffle_buffer": 20} | ({"data__chat_template": "chatml"} if is_chat else {})
+    (spec,) = training_sources(tiny(**on_text(**job)))
+    first = opened(job, {spec.address: listing_for(spec, {}) | {"filtered": False}} if spec.is_remote else None)
+    first.steps(2)
+    saved = as_version_2(first)
+    (folder / "a.jsonl.xz").write_bytes(lzma.compress(content("a")))
+    (folder / "c.jsonl.bz2").write_bytes(bz2.compress(content("c")))
+
+    def resume(saved):
+        reader = opened(
+            job, {spec.address: listing_for(spec, saved.state["listings"])} if spec.is_remote else {}, saved
+        )
+        assert reader.mixture.sources[0].is_known_as(saved.fingerprint)
+        return reader
+
+    reader, later = resume(saved), []
+    assert unread_files(reader, job) == [2] and "began without 2 files" in log.text
+    while True:
+        rows, expected, reader = reader.steps(1), first.steps(1), resume(saved_by(reader))
+        if unread_files(reader, job) == [0]:
+            break
+        assert (rows == expected).all()
+    assert first.metrics().epochs > 1
+    while reader.metrics().epochs < 2:
+        later, rows = [*later, *rows.ravel()], reader.steps(1)
+    names = re.findall(r"(?<![a-z])[a-d]\d+\.", tokenizer().decode([*later, *rows.ravel()]))
+    assert {name[0] for name in names} == {*"abcd"}
+    if kind == "cached" and not is_chat:  # whose samples cut through names
+        assert len(later) + rows.size > reader.metrics().size - 30
+    else:
+        assert len(set(names)) >= 119  # the first may have begun in the step before
+
+
+def test_a_late_file_that_another_source_names_stays_with_that_one(tmp_path):
     save_jsonl(tmp_path / "data/a.jsonl", documents(30, "a"))
-    job = {"data": tmp_path / "data", "data__streaming": streamed, "data__cache_dir": tmp_path / "cache"}
+    job = {"data": tmp_path / "data", "data__cache_dir": tmp_path / "cache"}
     first = opened(job)
     first.steps(1)
-    saved = as_version_2(first)
     (missed := tmp_path / "data/b.jsonl.xz").write_bytes(lzma.compress(jsonl(documents(30, "b")).encode()))
-
-    def report(job, saved):
-        log.clear()
-        reader = resumed(job, saved)
-        accounts = DataReport(reader.mixture, tiny(**on_text(**job)))
-        accounts.log_sources()
-        return reader, [count for name, count in accounts.metrics().items() if name.endswith("/unread_files")]
-
-    for _ in range(2):
-        reader, unread = report(job, saved)
-        assert unread == [1] and "1 file that the run did not begin with" in log.text
-        assert f"loses {missed.stat().st_size:,} of its" in log.text and "more than data.max_lost_fraction" in log.text
-        assert (reader.steps(1) == first.steps(1)).all()
-        saved = saved_by(reader)
-    both = sources({"path": tmp_path / "data"}, {"path": missed})
-    reader, unread = report(job | {"data": None, "data__sources": both}, saved)
-    assert not unread and reader.mixture.position.taken == (36, 0)
+    both = job | {"data": None, "data__sources": sources({"path": tmp_path / "data"}, {"path": missed})}
+    reader = resumed(both, as_version_2(first))
+    assert not unread_files(reader, both) and reader.mixture.position.taken == (12, 0)
+    assert resumed(both, saved_by(resumed(job, as_version_2(first)))).mixture.position.taken == (12, 0)
 
 
 def test_a_template_that_a_resume_adds_takes_its_tokens_from_plain_text_and_the_stream_goes_on(tmp_path):

@@ -1,5 +1,7 @@
 """Tells the user each source's tokens, the epochs that the job takes of it, and what is left out and why."""
 
+from collections.abc import Sequence
+
 from torchtitan.config.schema import Config
 from torchtitan.data.mixture import MixtureDataset
 from torchtitan.data.source import Source, SourceMetrics
@@ -25,8 +27,8 @@ class DataReport:
                 own["lost_tokens"] = figures.lost_tokens
             if source.text and source.holds_conversations:
                 own["cut_conversations"] = figures.cut_conversations
-            if source.inherited.unread_files:
-                own["unread_files"] = len(source.inherited.unread_files)
+            if source.inherited.late_files:
+                own["unread_files"] = len(self._unread_files(source))
             row |= {f"data/{source.name}/{name}": value for name, value in own.items()}
         return row
 
@@ -45,8 +47,11 @@ class DataReport:
                     f"{source.name} is a stream, of which the job takes {end.tokens[source.index]:,} tokens. Its size "
                     "and what is left out are counted as it is read."
                 )
-            if source.inherited.unread_files:
-                self._warn_of_unread_files(source)
+            if files := self._unread_files(source):
+                logger.warning(
+                    f"This run began without {count_of(len(files), 'file')} of {source.name}, such as {files[0]}. The "
+                    "epoch under way keeps its order, and every later epoch has all files."
+                )
         self.log_streams()
 
     def log_streams(self) -> None:
@@ -66,17 +71,9 @@ class DataReport:
             elif _doubled(before.skipped_records, now.skipped_records) or _doubled(before.lost_tokens, now.lost_tokens):
                 logger.warning(f"{source.name}, after {now.epochs:.3g} epochs. {self._left_out(source, now, 'so far')}")
 
-    def _warn_of_unread_files(self, source: Source) -> None:
-        files = source.inherited.unread_files
-        lost = sum(file.stat().st_size for file in files)
-        total, limit = lost + source.inherited.read_bytes, self._config.data.max_lost_fraction
-        logger.warning(
-            f"{source.name} loses {lost:,} of its {total:,} bytes ({lost / max(1, total):.1%}), which is "
-            f"{'more than' if lost > limit * total else 'within'} data.max_lost_fraction = {limit:g}: the release that "
-            f"began this run did not read {count_of(len(files), 'file')}, such as {files[0]}, and the saved position "
-            "counts in the others. To train on all, name what is missing in an entry of data.sources, and add "
-            '"dataset" to checkpoint.accept_changes. This source then goes on from where it was.'
-        )
+    def _unread_files(self, source: Source) -> Sequence[str]:
+        late = source.inherited.late_files
+        return late if late and source.awaits_late_files(self._mixture.position) else ()
 
     def _left_out(self, source: Source, figures: SourceMetrics, when: str) -> str:
         lost, parts = figures.lost_tokens, []
@@ -92,8 +89,8 @@ class DataReport:
             parts.append(count_of(lost, "token that fills no sample", "tokens that fill no sample"))
         if source.corpus and source.corpus.excluded:
             parts.append(f"{count_of(sum(map(len, source.corpus.excluded)), 'token')} of held-out files")
-        if unread := source.inherited.unread_files:
-            parts.append(f"{count_of(len(unread), 'file')} that the run did not begin with")
+        if unread := self._unread_files(source):
+            parts.append(f"until the next epoch, {count_of(len(unread), 'file')} that the run did not begin with")
         if share := self._config.validation.split:
             parts.append(f"the share of {share:g} that validation.split holds out")
         if self._config.data.skip_steps:

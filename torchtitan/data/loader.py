@@ -10,7 +10,7 @@ from torchtitan.data.files.contents import Contents, check_contents, contents_of
 from torchtitan.data.indexed.exclusion import FilteredTokenSource
 from torchtitan.data.indexed.source import CorpusSource, TokenSource
 from torchtitan.data.indexed.synthetic import SyntheticSource
-from torchtitan.data.migrate import StreamPositions, check_skips, has_old_streams, migrate_streams, open_resumed_sources
+from torchtitan.data.migrate import MigratedEntries, needs_migration, open_resumed_sources
 from torchtitan.data.mixture import MixtureDataset
 from torchtitan.data.opening import open_chat, open_data, warn_of_exclusions
 from torchtitan.data.remote.discovery import Listings, listed_once, still_valid
@@ -58,7 +58,7 @@ def open_mixture(
         sources = [open_source(index, spec) for index, spec in enumerate(specs)]
     for spec, source in zip(specs, sources, strict=True):
         warn_of_exclusions(spec.label, source.data)
-    return MixtureDataset(sources, config, tokenizer, timeline, listings)
+    return MixtureDataset(sources, config, tokenizer, timeline, listings, saved.tokenizer_files if saved else None)
 
 
 def _source_type(corpus: Corpus) -> type[CorpusSource]:
@@ -115,17 +115,17 @@ def restore_mixture(
 ) -> None:
     """Calls `MixtureDataset.restore` on all ranks, which call this together, and prepares the steps ahead."""
     match = mixture.match_unchanged(state, fingerprint) if state else None
-    migrated: StreamPositions = {}
-    if state and match and has_old_streams(state):  # this reads files, so one rank does it for all
-        with progress.task("migrating the streams"), world.raise_on_all_ranks():
+    migrated: MigratedEntries = {}
+    if (
+        state and match and needs_migration(state, match, mixture.sources, mixture.schedule)
+    ):  # this reads files, so one rank does it for all
+        with progress.task("migrating the position in the data"), world.raise_on_all_ranks():
             if world.rank == 0:
-                migrated = migrate_streams(match, mixture.sources)
+                migrated = mixture.migrate(state, match, step)
         migrated = world.broadcast(migrated)
 
     def restore() -> None:
         mixture.restore(state, step, fingerprint, migrated)
-        if state and match:
-            check_skips(state, match, mixture.schedule, mixture.position, mixture.sources)
         mixture.prepare()
 
     _pack_on_rank_0(mixture, world, restore)

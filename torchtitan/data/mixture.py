@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torchtitan.config.schema import Config
 from torchtitan.data.files.contents import have_changed
 from torchtitan.data.indexed.shuffle import source_seed
-from torchtitan.data.migrate import StreamPositions, migrate_position, migrate_streams
+from torchtitan.data.migrate import MigratedEntries, migrate_entries, migrate_position
 from torchtitan.data.quotas import quotas_of
 from torchtitan.data.remote.discovery import Listings, as_stored
 from torchtitan.data.saved_position import (
@@ -40,12 +40,20 @@ class MixtureDataset:
     """Each step is a `read`, which may run ahead on a thread, and then an `advance`, which moves the position."""
 
     def __init__(
-        self, sources: list[Source], config: Config, tokenizer: Tokenizer, timeline: Timeline, listings: Listings
+        self,
+        sources: list[Source],
+        config: Config,
+        tokenizer: Tokenizer,
+        timeline: Timeline,
+        listings: Listings,
+        saved_tokenizer: Mapping[str, str] | None = None,
     ) -> None:
+        """`saved_tokenizer` has the tokenizer's files in the checkpoint that the job resumes."""
         data = config.data
         assert config.debug.seed is not None
         self.sources, self.listings, self.marks_documents = sources, listings, data.document_masking
         self._config, self._tokenizer, self._seed = config, tokenizer, config.debug.seed
+        self._saved_tokenizer = saved_tokenizer
         self._stored_listings = as_stored(listings)
         self._dropped: list[dict[str, Any]] = []
         self._is_restored = False
@@ -167,6 +175,8 @@ class MixtureDataset:
         for source, entry in zip(self.sources, state["sources"], strict=True):
             entry |= {"name": source.name, "fingerprint": source.fingerprint, "seed_index": source.seed_index}
             entry |= source.state(self.position)
+            if steps := [step for step in self._resolved_steps.get(source.index, ()) if step > self.position.step]:
+                entry["resolved_steps"] = sorted(steps)
             if source.contents:
                 entry["contents"] = source.contents._asdict()
             if source.holds_conversations:
@@ -175,7 +185,7 @@ class MixtureDataset:
             state["dropped"] = self._dropped
         if self.listings:
             state["listings"] = self._stored_listings
-        if self.schedule.skipped_steps or self._has_skipped:
+        if self.schedule.skipped_steps or self.schedule.omitted or self._has_skipped:
             state["unskipped"] = position_to_json(self.schedule.unskipped_at(self.position.step))
         return state
 
@@ -192,17 +202,24 @@ class MixtureDataset:
                 match.places[source.index] = None
         return match
 
+    def migrate(self, state: dict[str, Any], match: SavedMatch, step: int | None = None) -> MigratedEntries:
+        """Returns today's entry for each source whose saved one needs its data to be read. Any one rank may call it."""
+        step = state.get("step", 0) if step is None else step
+        return migrate_entries(
+            state, match, step, self.sources, self.schedule, self._config, self._tokenizer, self._saved_tokenizer
+        )
+
     def restore(
         self,
         state: dict[str, Any] | None,
         step: int | None = None,
         fingerprint: str | None = None,
-        migrated: StreamPositions | None = None,
+        migrated: MigratedEntries | None = None,
     ) -> None:
         """Goes on after `step`, by default that of `state`. A source that `state` does not know starts afresh.
 
         `fingerprint` is that of the data which `state` is a position in, if it may have been other data.
-        `migrated` is the result of `migrate_streams`, if the caller has it already.
+        `migrated` is the result of `migrate`, if the caller has it already.
         """
         step = (state or {}).get("step", 0) if step is None else step
         match = self.match_unchanged(state, fingerprint) if state else None
@@ -212,13 +229,11 @@ class MixtureDataset:
             logger.info("The data starts from its beginning.")
             self._start_afresh(step)
             return
-        entries = self._entries_to_restore(
-            match, migrate_streams(match, self.sources) if migrated is None else migrated
-        )
+        entries = self._entries_to_restore(match, self.migrate(state, match, step) if migrated is None else migrated)
         self._start_at(match.position(step), match.unskipped_position(step), entries)
         self._warn_of_changes(state["order"])
 
-    def _entries_to_restore(self, match: SavedMatch, migrated: StreamPositions) -> list[dict[str, Any]]:
+    def _entries_to_restore(self, match: SavedMatch, migrated: MigratedEntries) -> list[dict[str, Any]]:
         """Returns what each source is restored from, and gives each the seed that it had or else an unused one."""
         used = {entry["seed_index"] for entry in match.entries if entry}
         unused = (index for index in itertools.count() if index not in used)
@@ -230,8 +245,7 @@ class MixtureDataset:
                 entries.append({})
             else:
                 source.seed_index = entry["seed_index"]
-                stream = {"stream": migrated[source.index]} if source.index in migrated else {}
-                entries.append({"window": match.state["window"]} | entry | stream)
+                entries.append({"window": match.state["window"]} | migrated.get(source.index, entry))
         return entries
 
     def _start_afresh(self, step: int) -> None:
@@ -242,9 +256,16 @@ class MixtureDataset:
         self, position: MixturePosition, unskipped: MixturePosition, entries: Sequence[Mapping[str, Any]]
     ) -> None:
         self.position, self._has_skipped = position, position != unskipped
-        self.schedule.start_from(unskipped)
-        for source, entry in zip(self.sources, entries, strict=True):
-            source.restore(entry, source_seed(self._seed, source.seed_index), self.schedule, position)
+        skipped = {*itertools.chain(*self.schedule.skipped_steps)}
+        self._resolved_steps = {
+            index: steps
+            for index, entry in enumerate(entries)
+            if (steps := skipped & {*entry.get("resolved_steps", ())})
+        }
+        self.schedule.start_from(unskipped, self._resolved_steps)
+        # The tokens that plain text omits move the samples by which the other sources plan.
+        for source in sorted(self.sources, key=lambda each: not each.counts_in_tokens):
+            source.restore(entries[source.index], source_seed(self._seed, source.seed_index), self.schedule, position)
         self.stream_loader = None
 
     def _warn_of_changes(self, saved_order: Mapping[str, Any]) -> None:

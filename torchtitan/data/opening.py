@@ -9,11 +9,11 @@ from pathlib import Path
 from torchtitan.config.schema import Config, DataConfig
 from torchtitan.data.chat.opening import chat_for, first_document
 from torchtitan.data.chat.records import MESSAGES, Conversation
-from torchtitan.data.documents.reader import OLD_PIECE, ShardedText
+from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.documents.sample import sample_files
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import TABLE, TEXT, TOKENS, files_at, kind_of
-from torchtitan.data.files.selection import excluded_indices, local_files
+from torchtitan.data.files.selection import local_files
 from torchtitan.data.files.splits import PLAIN_TEXT_NAME
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
@@ -96,13 +96,13 @@ def open_spec(
     """
     spec.check()
     hub_id, spec = HubName.parse(spec.dataset or ""), as_plain_files(spec)
-    field = spec.text_field
-    in_pieces = (spec.in_pieces or spec.old_files) and bool(
+    field, overrides = spec.text_field, spec.overrides
+    in_pieces = bool(overrides.piece_size) and bool(
         spec.split or streaming or (_is_dataset_or_url(spec) and not to_cache)
     )
     reading = reading_for(tokenizer, field, data.messages_field)
     if in_pieces:
-        reading = reading._replace(piece_size=OLD_PIECE, between_words=True, apart=True)
+        reading = reading._replace(piece_size=overrides.piece_size, between_words=True, apart=True)
     elif spec.split:
         cuts = cache_folder(data.cache_dir).with_name("cuts-v1")
         reading = reading._replace(tail_share=spec.split.share, only_tail=spec.split.held_out, cuts=cuts)
@@ -118,9 +118,9 @@ def open_spec(
             logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")
         tokens = open_token_files(spec.path or "", files, tokenizer, spec.token_dtype or data.token_dtype)
         for file in tokens:
-            file.is_mask_in_fingerprint = not (spec.old_files and file.counted)
+            file.is_mask_in_fingerprint = overrides.masks_in_fingerprint or not file.counted
         corpus = Corpus(spec.label, tokens, vocab_size)
-        excluded = [tokens[index] for index in sorted(excluded_indices(spec, hub_id, files))]
+        excluded = [tokens[index] for index in sorted(overrides.excluded)]
         names = [str(file.tokens.path) for file in excluded]
         corpus.exclude({file: [range(file.tokens.length)] for file in excluded}, names)
         return _non_empty(spec, token_side(corpus, spec.split, in_pieces) if spec.split and corpus.size else corpus)
@@ -137,7 +137,7 @@ def open_spec(
         return content_identity(files, variant, cache_folder(data.cache_dir))
 
     text = files_text(files, reading, identity) if spec.path else sample_text(files, identity())
-    text = text._replace(excluded=excluded_indices(spec, hub_id, files))
+    text = text._replace(excluded=overrides.excluded)
     text = _own_side(spec, text, in_pieces) if streaming or spec.split else text
     text = text._replace(sampled=files) if is_sampled and spec.path else text
     return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
@@ -151,7 +151,7 @@ def _own_side(spec: SourceSpec, text: ShardedText, in_pieces: bool) -> ShardedTe
     """Returns the spec's side of `validation.split`, or all of the text if there is no split."""
     if not in_pieces and has_text_files(text):  # the plain identity is that of their pieces
         text = text._replace(identity=digest_of(text.identity, "whole files"))
-    return text_side(text, spec.split, spec.split_by_v2_hash) if spec.split else text
+    return text_side(text, spec.split, spec.overrides.hashed_text) if spec.split else text
 
 
 def as_plain_files(spec: SourceSpec) -> SourceSpec:
@@ -182,7 +182,9 @@ def _cached(
     def find_chat() -> ChatEncoder | None:
         return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)
 
-    if spec.split_by_v2_hash:  # only the cache may tell the two apart, since a stream's position holds the identity
+    if (
+        spec.overrides.hashed_text
+    ):  # only the cache may tell the two apart, since a stream's position holds the identity
         text = text._replace(identity=digest_of(text.identity, "first sides"))
     tokens = cached_tokens(text, tokenizer, cache_folder(data.cache_dir), enough, find_chat, spec.launch)
     corpus = Corpus(spec.label, [tokens], vocab_size)

@@ -4,13 +4,13 @@ The state is a JSON object with these keys:
 
     format_version, step, window
     order       the settings that decided the order of samples
-    sources     an entry for each: its counts, name, fingerprint and seed_index, and the result of `Source.state`
+    sources     an entry for each: its counts, name, fingerprint and seed_index, and the result of `Source.state`.
+                `resolved_steps` has those of `data.skip_steps` whose data the source's own `omitted` names
     unskipped   the step, window and counts of the run that skips nothing, if this one has skipped steps
     dropped     the entries of sources that the job once had, in case they return
     listings    the files of remote sources, and marks for those sources that are read as an earlier release did
 
-Only `migrate.py` and `stream/migrate.py` read the earlier versions. A resumed run may also keep the options with which
-an earlier release read its files. `SourceSpec` records those, and the code that opens files follows them.
+Only the `migrate` modules read the earlier versions and the marks, which they turn into `SourceOverrides`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from torchtitan.data.schedule import MixturePosition, index_and_shift
 from torchtitan.data.source import Source
 from torchtitan.storage.files import digest_of
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 class SavedData(NamedTuple):
@@ -29,6 +29,7 @@ class SavedData(NamedTuple):
     state: dict[str, Any]
     fingerprint: str
     tokenizer_files: Mapping[str, str] | None = None
+    takes_late_files: bool = True  # False only to show the steps that were trained without them
 
     def is_plain_text(self, name: str) -> bool:
         """Whether that source needs no look at its first record. One that is new to the run does."""

@@ -8,9 +8,10 @@ A *windowed* source is one whose position counts in tokens, so that its samples 
 
 import bisect
 import functools
+import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
@@ -85,8 +86,12 @@ class SampleSchedule:
         )
         self.start_from(self.beginning)
 
-    def start_from(self, unskipped: MixturePosition) -> None:
-        """Takes the unskipped run's position, which decides the samples that each later step's number means."""
+    def start_from(self, unskipped: MixturePosition, resolved: Mapping[int, Collection[int]] = {}) -> None:
+        """Takes the unskipped run's position, which decides the samples that each later step's number means.
+
+        `resolved` has, by source, the skipped steps whose data that source omits by itself, wherever that now comes.
+        """
+        self.omitted: dict[int, list[range]] = {}
         self._origin, self.skipped = unskipped, list[SkippedSamples]()
         self._real_changes = functools.lru_cache(1)(self._follow_changes)  # each source asks for the same
         # The unskipped run's position as each new length begins, by the phase's first step.
@@ -95,13 +100,25 @@ class SampleSchedule:
             unskipped = self._in_phase(self._without_skipping(unskipped, plan.first_step - 1), plan)
             self._unskipped_changes[plan.first_step] = unskipped
         unskipped = self._origin
-        for span in self.skipped_steps:
+        for span in _split_by(self.skipped_steps, resolved.values()):
             unskipped = self._without_skipping(unskipped, span.start - 1)
             for plan, last in self.timeline.stretches(unskipped.step, span[-1]):
                 before, unskipped = self._in_phase(unskipped, plan), self._without_skipping(unskipped, last)
                 indices = list(map(range, before.taken, unskipped.taken))
+                for source in (source for source, steps in resolved.items() if last in steps):
+                    indices[source] = range(0)
                 steps = range(before.step + 1, last + 1)
                 self.skipped.append(SkippedSamples(steps, before.window, indices, before.shifts))
+
+    def omit(self, source: int, offsets: Iterable[range]) -> None:
+        """Also skips the samples of a windowed source that hold any of those offsets, which do not overlap."""
+        if ranges := sorted(offsets, key=lambda each: each.start):
+            self.omitted[source] = ranges
+
+    def _omitted_within(self, source: int, offsets: range) -> list[range]:
+        ranges = self.omitted.get(source, [])
+        first = bisect.bisect(ranges, offsets.start, key=lambda each: each.stop)
+        return ranges[first : bisect.bisect_left(ranges, offsets.stop, key=lambda each: each.start)]
 
     # The steps of the real run.
 
@@ -169,14 +186,18 @@ class SampleSchedule:
             offsets = range(before.offset(source), after.offset(source))
             trained = (after.tokens[source] - before.tokens[source]) // (after.window - 1) * after.window
             if left_out := offsets.stop - offsets.start - trained:
-                skipped = sum(len(_overlap(each.offsets(source), offsets)) for each in self.skipped)
-                realigned[source] += left_out - skipped
+                skipped = [*(each.offsets(source) for each in self.skipped), *self._omitted_within(source, offsets)]
+                realigned[source] += max(0, left_out - sum(len(_overlap(each, offsets)) for each in skipped))
         return replace(after, realignment_tokens=tuple(realigned))
 
     def _skipped_among(self, source: int, indices: range, position: MixturePosition) -> Iterator[range]:
         """Yields those of the samples that hold a token of a skipped step, each once."""
-        for skipped in self.skipped:
-            if shared := _overlap(self._indices_of(skipped, source, position), indices):
+        window, shift = position.window, position.shifts[source]
+        offsets = range(indices.start * window + shift, indices.stop * window + shift)
+        omitted = (_samples_with(each, position, source) for each in self._omitted_within(source, offsets))
+        of_steps = filter(None, (self._indices_of(skipped, source, position) for skipped in self.skipped))
+        for samples in heapq.merge(of_steps, omitted, key=lambda each: each.start):
+            if shared := _overlap(samples, indices):
                 yield shared
                 indices = range(shared.stop, indices.stop)
 
@@ -284,6 +305,14 @@ def consecutive_runs(indices: np.ndarray) -> list[range]:
     """Splits rising indices into ranges."""
     parts = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     return [range(int(part[0]), int(part[-1]) + 1) for part in parts if len(part)]
+
+
+def _split_by(spans: Sequence[range], sets: Collection[Collection[int]]) -> Sequence[range]:
+    """Splits the spans so that each lies wholly within or without each of the sets."""
+    if not sets:
+        return spans
+    groups = (group for span in spans for _, group in itertools.groupby(span, lambda at: [at in each for each in sets]))
+    return [range(steps[0], steps[-1] + 1) for steps in map(list, groups)]
 
 
 def _overlap(first: range, second: range) -> range:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchtitan.config.schema import Config
@@ -56,12 +55,12 @@ class DocumentSteps(NamedTuple):
 
 
 @dataclass
-class InheritedReading:
-    """How the run that is resumed read a source, where that differs from how a new run would."""
+class InheritedData:
+    """How the resumed checkpoint knows a source, where that differs from how the job has opened it."""
 
-    fingerprint: str | None = None  # the one that its checkpoint knows
-    unread_files: Sequence[Path] = ()  # those that the release which began the run did not list
-    read_bytes: int = 0  # of the files that it did list
+    fingerprint: str | None = None  # the one that the checkpoint holds
+    earlier: Corpus | ShardedText | None = None  # the data that its position counts in, if the source now has other
+    late_files: Sequence[str] = ()  # the source's last files, which the run did not begin with
     version_1: "Version1Shards | None" = None
 
 
@@ -81,7 +80,7 @@ class Source(ABC):
         self.fingerprint = fingerprint  # differs if a saved position would name other samples
         self.seed_index = index  # its index when it joined the run, which decides its order of samples
         self.contents: Contents | None = None  # of its local files, once the job has looked at them
-        self.inherited = InheritedReading()
+        self.inherited = InheritedData()
         self.packing_indexes: dict[str, Any] = {}  # of conversations; one rank builds them for all
 
     @property
@@ -127,6 +126,10 @@ class Source(ABC):
     def metrics(self, position: MixturePosition) -> SourceMetrics:
         """Returns its figures at that position. A stream knows only those of the position that it has reached."""
 
+    def awaits_late_files(self, position: MixturePosition) -> bool:
+        """Whether the epoch at that position was begun without `inherited.late_files`."""
+        return False
+
     def check_lengths(self, phases: Sequence[StepPlan]) -> None:  # noqa: B027 (most sources suit any length)
         """Raises `InputError` if it has no sample for one of the phases that read it."""
 
@@ -148,3 +151,8 @@ class Source(ABC):
     ) -> list[DocumentSteps]:
         """Returns where else that sample's documents are read, if its documents are cut into several samples."""
         return []
+
+
+def epochs_from(first: int, by_epoch: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries that a checkpoint still needs, of a JSON object whose keys are the numbers of epochs."""
+    return {epoch: value for epoch, value in by_epoch.items() if int(epoch) >= first}

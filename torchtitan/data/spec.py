@@ -1,8 +1,9 @@
 """The data that a configuration names, and what can be checked of it without opening any."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchtitan.config.public import STRIPPED, distinct_names
@@ -20,7 +21,6 @@ ON_THE_HUB = {
     "wikipedia": "wikimedia/wikipedia:20231101.en:train",
 }
 KEY_SEPARATOR = " as in "
-OLD_FILES = {"old_files": True}  # the listing of a local source that is read as `files/selection.py:old_files` lists it
 
 
 class SplitSide(NamedTuple):
@@ -28,6 +28,16 @@ class SplitSide(NamedTuple):
 
     share: float  # that is held out
     held_out: bool = False
+
+
+class SourceOverrides(NamedTuple):
+    """How a resumed run opens a source so that its saved position stays valid. A new run has the defaults."""
+
+    files: Sequence[Path] = ()  # the local files, in place of those that the path selects
+    excluded: frozenset[int] = frozenset()  # the indices of those that keep their place and are never trained on
+    piece_size: int = 0  # if set, a streamed or split text file is divided into documents of so many characters
+    masks_in_fingerprint: bool = True  # whether the fingerprint covers the loss masks beside token files
+    hashed_text: Callable[[str], str] | None = None  # gives the text by which `validation.split` hashes a document
 
 
 @dataclass(frozen=True)
@@ -44,8 +54,7 @@ class SourceSpec:
     token_dtype: TokenDtype | None = None  # None: `data.token_dtype`
     listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
     split: SplitSide | None = None  # none: all of its documents
-    in_pieces: bool = False  # whether long documents are divided, as in the positions of versions 1 to 3
-    split_by_v2_hash: bool = False  # whether conversations are held out by their `first_form`, as in version 2
+    overrides: SourceOverrides = field(default=SourceOverrides(), compare=False, repr=False)
     launch: str | None = field(default=None, compare=False, repr=False)  # random, and the same on all of a job's ranks
     is_debug: bool = True  # whether `sample` may stand in for a missing `c4_test`
     held_out: bool = False  # whether it is a set of its own in `[validation]`
@@ -76,20 +85,6 @@ class SourceSpec:
     def public_address(self) -> str:
         address = " ".join(filter(None, [self.dataset, public(self.path or "")]))
         return f"held out: {address}" if self.held_out and not self.hub_dataset else address
-
-    @property
-    def pieces_key(self) -> str:
-        """The entry of a run's listings that says that it reads this source `in_pieces`."""
-        return f"in pieces: {self.public_address}"
-
-    @property
-    def sides_key(self) -> str:
-        """The entry of a run's listings that says that this source has `split_by_v2_hash`."""
-        return f"first sides: {self.public_address}"
-
-    @property
-    def old_files(self) -> bool:
-        return self.listing == OLD_FILES
 
     def wanted(self, named: HubName | None) -> WantedSplit:
         """Returns which of the files at its path it reads, if they are a copy of the dataset `named`."""
@@ -143,16 +138,9 @@ class SourceSpec:
         return "title" if self.name == "wikipedia" else None
 
     def with_listings(self, listings: Mapping[str, Any]) -> "SourceSpec":
-        """Returns the spec with its files and its reading as a run's listings record them."""
+        """Returns the spec with the remote files that a run's listings record."""
         sets = tuple(other.with_listings(listings) for other in self.held_out_sets)
-        in_pieces, split_by_v2_hash = self.pieces_key in listings, self.sides_key in listings
-        return replace(
-            self,
-            listing=listings.get(self.address),
-            held_out_sets=sets,
-            in_pieces=in_pieces,
-            split_by_v2_hash=split_by_v2_hash,
-        )
+        return replace(self, listing=listings.get(self.address) if self.is_remote else None, held_out_sets=sets)
 
     def check_secret(self) -> None:
         """Refuses a URL that was stored without its secret. A command that reads no data need not call it."""

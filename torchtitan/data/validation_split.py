@@ -2,12 +2,10 @@
 
 import collections
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import xxhash
 
-from torchtitan.data.chat.migrate import first_form
-from torchtitan.data.chat.records import Conversation
 from torchtitan.data.documents.reader import ReaderFilter, ShardedText, SplitChunk, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.spec import SplitSide
@@ -26,30 +24,33 @@ def _fraction(text: str) -> float:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) / 2**64
 
 
-def text_side(text: ShardedText, split: SplitSide, split_by_v2_hash: bool = False) -> ShardedText:
+def text_side(text: ShardedText, split: SplitSide, hashed_text: Callable[[str], str] | None = None) -> ShardedText:
     """Returns one side of the text, by a hash of each document, so that copies of one stay together.
 
-    The reader divides a long text file itself.
+    The reader divides a long text file itself. `hashed_text` is as in `SourceOverrides`.
     """
     return text._replace(
-        identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split, split_by_v2_hash)
+        identity=digest_of(text.identity, *split), open=functools.partial(_Side, text, split, hashed_text)
     )
 
 
 class _Side(ReaderFilter):
     def __init__(
-        self, text: ShardedText, split: SplitSide, split_by_v2_hash: bool, shard: int, start: FileCursor
+        self,
+        text: ShardedText,
+        split: SplitSide,
+        hashed_text: Callable[[str], str] | None,
+        shard: int,
+        start: FileCursor,
     ) -> None:
         super().__init__(text.open(shard, start))
-        self._split, self._split_by_v2_hash = split, split_by_v2_hash
+        self._split, self._hashed_text = split, hashed_text
 
     def __iter__(self) -> Iterator[TextChunk]:
         is_own = True  # a cursor lies within a document only if that is of this side
         for chunk in self._whole:
             if chunk.opens:
-                hashed = chunk.text
-                if self._split_by_v2_hash and isinstance(hashed, Conversation):
-                    hashed = first_form(hashed)
+                hashed = self._hashed_text(chunk.text) if self._hashed_text else chunk.text
                 # Records with no text stay with training, which counts them.
                 is_held_out = bool(chunk.text) and _fraction(hashed) < self._split.share
                 is_own = isinstance(chunk, SplitChunk) or is_held_out == self._split.held_out

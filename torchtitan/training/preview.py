@@ -11,7 +11,8 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.loader import list_remote_files, open_mixture
-from torchtitan.data.migrate import LegacySchedule, cut_conversations_anywhere, has_lanes, orders_each_length
+from torchtitan.data.migrate import cut_conversations_anywhere, has_lanes, orders_each_length
+from torchtitan.data.migrate_skips import LegacySchedule
 from torchtitan.data.mixture import MixtureDataset, StepData
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.schedule import StepSamples, consecutive_runs
@@ -82,8 +83,9 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
         raise InputError(f"Step {step:,} has {size:,} samples. Give --sample one of those, from 1.")
     done, saved = _saved_before(step, config, start)
     listings = list_remote_files(replace(recipe.config, {"validation.enable": False}), saved, world)
-    mixture = open_mixture(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
     is_legacy = bool(ahead and ahead.data and orders_each_length(ahead.data))
+    saved = saved._replace(takes_late_files=False) if saved and is_legacy else saved
+    mixture = open_mixture(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
     if is_legacy:
         mixture.schedule = LegacySchedule.replacing(mixture.schedule, mixture.sources)
     if done or saved or is_legacy:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torchtitan.data.held_out import HeldOut
+from torchtitan.data.migrate import spec_in_run
 from torchtitan.data.spec import validation_sources
 from torchtitan.errors import InputError, RunError, shown
 from torchtitan.evaluation.held_out import HeldOutSets, Score, open_on_all_ranks
@@ -51,7 +52,7 @@ def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, feed: Fe
     config, settings = recipe.config, recipe.config.validation
     if not settings.enable:
         return None
-    specs = {name: spec.with_listings(feed.listings) for name, spec in validation_sources(config).items()}
+    specs = {name: spec_in_run(spec, config.data, feed.listings) for name, spec in validation_sources(config).items()}
     # By the global batch, so that the layout does not decide which windows are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
     seq_len = settings.seq_len or config.training.seq_len

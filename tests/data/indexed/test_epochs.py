@@ -17,8 +17,7 @@ from torchtitan.commands.main import run
 from torchtitan.data.chat import packing
 from torchtitan.data.indexed.shuffle import windows_for
 from torchtitan.data.loader import load_mixture, restore_mixture
-from torchtitan.data.migrate import LegacySchedule
-from torchtitan.errors import InputError
+from torchtitan.data.migrate_skips import LegacySchedule
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.schedule import timeline_of
 from torchtitan.runtime.world import single_process_world
@@ -188,14 +187,11 @@ def test_an_earlier_position_past_a_phase_keeps_its_order(counting):
     assert rows == order_of_one_length(range(39, 119), 33)
 
 
-@pytest.mark.parametrize("skipped", [30, 51])
-def test_an_earlier_run_that_skips_steps_repeats_nothing_at_a_new_length(counting, skipped):
-    recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": str(skipped)}
+def test_an_earlier_run_that_skips_steps_repeats_nothing_at_a_new_length(counting):
+    recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": "30"}
     reader = resumed(of_version_3(Reader(**recipe), 20, 9, 40), **recipe)
     rows = read(reader, 29)
-    assert (
-        rows == [row for at, row in enumerate(order_of_one_length(range(40, 100), 9)) if at // 2 != skipped - 21][:58]
-    )
+    assert rows == [row for at, row in enumerate(order_of_one_length(range(40, 100), 9)) if at // 2 != 9][:58]
     reader = resumed(reader.state(), **recipe)
     while reader.metrics().epochs < 0.95:
         rows += read(reader, 1)
@@ -203,16 +199,19 @@ def test_an_earlier_run_that_skips_steps_repeats_nothing_at_a_new_length(countin
     assert len(set(tokens)) == len(tokens) > 0.9 * SIZE
 
 
-def test_a_skip_that_an_earlier_run_has_past_a_change_of_length_is_refused(counting):
-    def resume(skipped, **changes):
-        recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": skipped}
-        state = of_version_3(Reader(**recipe), 20, 9, 40) | changes
-        restore_mixture(Reader(**recipe).mixture, single_process_world(), state, None, None)
-
-    resume("30,49")
-    resume("51", format_version=5)
-    with pytest.raises(InputError, match=r"data.skip_steps has 51, but .* Remove those entries"):
-        resume("30,51")
+def test_a_skip_that_an_earlier_run_has_past_a_change_of_length_leaves_out_the_tokens_that_it_meant(counting, log):
+    recipe = counting | {"seq_len": 8, "phases": phases({50: 32}), "data__skip_steps": "30,51-53"}
+    reader = Reader(**recipe)
+    restore_mixture(reader.mixture, single_process_world(), of_version_3(reader, 20, 9, 40), None, None)
+    whole, rows = resumed(reader.state(), **recipe), []
+    while (step := read(reader, 1)) and reader.metrics().epochs <= 1:
+        rows, reader = rows + step, resumed(reader.state(), **recipe)
+    assert rows == read(whole, len(rows) // 2) and log.text.count("leaves out the 198 tokens that those steps had") == 1
+    meant = {*np.ravel(order_of_one_length(range(58, 60), 9)), *np.ravel(order_of_one_length(range(29, 35), 33))}
+    tokens = [token for row in rows for token in row]
+    assert not meant & {*tokens} and len({*tokens}) == len(tokens) > 900
+    later = {token for row in read(reader, 30) + step for token in row}
+    assert len(meant & later) > 150 and "omitted" not in reader.state()["sources"][0]
 
 
 def test_the_past_steps_of_an_earlier_run_are_shown_in_the_order_that_it_had(counting):
@@ -331,16 +330,6 @@ def test_an_answer_that_an_earlier_run_cut_is_lost_and_not_trained_on(chats):
     old = packing.Packing(corpus, 91, whole_turns=False)
     counted = int((~old.read([0]).masked).sum()) + sum(chat_step(reader)[1] for _ in range(old.count - 1))
     assert counted + reader.metrics().lost_tokens == int((~corpus.masks(0, corpus.size)).sum())
-
-
-def test_a_skip_is_refused_only_past_the_epoch_that_cut_conversations_anywhere(chats):
-    def resume(skipped):
-        job = chats | {"seq_len": 90, "data__skip_steps": skipped}
-        restore_mixture(Reader(**job).mixture, single_process_world(), cut_anywhere(job), None, None)
-
-    resume("5")
-    with pytest.raises(InputError, match="skip_steps has 200,"):
-        resume("5,200")
 
 
 def repackings(world, chats):

@@ -1,9 +1,11 @@
-"""The corpora and jobs on which earlier releases wrote the positions in `old_positions.json`.
+"""The corpora and jobs on which earlier releases wrote the positions in `old_positions.json` and `old_skips.json`.
 
 Those positions hold digests of these bytes, so nothing here may change. The first word of each document is its name.
 """
 
 import json
+import lzma
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -70,3 +72,35 @@ def jobs(root, url):
         "chats": (chat | {"data": root / "chats"}, 90),
     }
     return {name: (_STREAM | {"local": job["batch"]} | job, size) for name, (job, size) in found.items()}
+
+
+def save_late_corpora(root):
+    """Saves copies of two corpora beside an .xz file, which 7648c65 did not list."""
+    for name, records in {"files": [{"text": text} for text in texts("x", 20)], "chats": [_chat(90, False)]}.items():
+        folder = shutil.copytree(root / name, root / f"late-{name}")
+        (folder / "0.jsonl.xz").write_bytes(
+            lzma.compress("".join(json.dumps(each) + "\n" for each in records).encode())
+        )
+
+
+def skipping_jobs(root):
+    """Returns the jobs of `old_skips.json`. Each was saved after its step 3, and skips steps that lie further on."""
+    chat = {"data__chat_template": "chatml", "seq_len": 299, "data__shuffle_buffer": 25, "data__max_lost_fraction": 1}
+    text, stream = {"seq_len": 36, "data__shuffle_buffer": 3}, {"data__streaming": True}
+    tools, chats = chat | {"data": root / "tools"}, chat | {"data": root / "chats"}
+    found = {
+        "tools": (tools, "6-7"),
+        "tools in a later epoch": (tools, "20-21"),
+        "tools with a split": (tools | {"validation__split": 0.2}, "6"),
+        "streamed tools": (tools | stream, "5,9-10"),
+        "cut tools": (tools | {"seq_len": 90}, "6-7"),
+        "cut chats in a later epoch": (chats | {"seq_len": 44}, "50-51"),
+        "cut streamed chats": (chats | stream | {"seq_len": 44}, "20-21"),
+        "chats at another length": (chats | {"phases": "[{start_step = 5, seq_len = 199}]"}, "6"),
+        "a validation file": (text | {"data": root / "split"}, "6-8"),
+        "a streamed validation file": (text | stream | {"data": root / "split"}, "6-8"),
+        "late text": (text | {"data": root / "late-files"}, "20-22"),
+        "late streamed text": (text | stream | {"data": root / "late-files"}, "20-22"),
+        "late chats": (chats | {"data": root / "late-chats"}, "9"),
+    }
+    return {name: job | {"batch": 2, "local": 2, "data__skip_steps": steps} for name, (job, steps) in found.items()}

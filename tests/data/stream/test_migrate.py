@@ -21,9 +21,7 @@ from torchtitan.data import register_dataset, registry
 from torchtitan.data.loader import open_mixture, restore_mixture
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.stream import migrate
-from torchtitan.errors import InputError
 from torchtitan.recipe.schedule import timeline_of
-from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.rule import FIRST_RULE
 
 POSITIONS = json.loads(Path(__file__).with_name("old_positions.json").read_text())
@@ -157,18 +155,12 @@ def test_a_stream_of_version_1_that_was_dropped_returns_to_its_place(jobs):
     assert (returned.steps(2) == resumed(job, saved).steps(2)).all()
 
 
-@pytest.mark.parametrize("case", ["files", *CHATS])
-def test_a_skip_ahead_in_a_migrated_stream_is_refused(jobs, case):
-    saved = saved_at(case)
-    step = saved.state["step"]
-
-    def resume(skipped):
-        mixture = opened(jobs[case][0] | {"data__skip_steps": str(skipped)}, saved).mixture
-        restore_mixture(mixture, single_process_world(), saved.state, step, saved.fingerprint)
-
-    resume(step)
-    with pytest.raises(InputError, match=f"skip_steps has {step + 2}, but"):
-        resume(step + 2)
+def test_a_skip_ahead_in_a_stream_of_version_1_takes_todays_samples_and_says_so_once(jobs, log):
+    job, saved = jobs["files"][0], saved_at("files")
+    unskipped, skipping = resumed(job, saved).steps(3), job | {"data__skip_steps": str(saved.state["step"] + 2)}
+    reader = resumed(skipping, saved)
+    reader = resumed(skipping, SavedData(reader.state(), reader.mixture.fingerprint))
+    assert (reader.steps(2) == unskipped[[0, 2]]).all() and log.text.count("this release cannot repeat") == 1
 
 
 def test_only_the_first_rank_reads_files_to_migrate_a_stream(jobs, monkeypatch):
@@ -176,7 +168,7 @@ def test_only_the_first_rank_reads_files_to_migrate_a_stream(jobs, monkeypatch):
     expected, mixture = position_of(resumed(job, saved)), opened(job, saved).mixture
     monkeypatch.setattr(migrate, "_documents_near", None)
     second_rank = mock.MagicMock(rank=1, raise_on_all_ranks=contextlib.nullcontext)
-    second_rank.broadcast.return_value = {0: expected}
+    second_rank.broadcast.return_value = {0: saved.state["sources"][0] | {"stream": expected}}
     restore_mixture(mixture, second_rank, saved.state, None, None)
     assert json.loads(json.dumps(mixture.state()))["sources"][0]["stream"] == expected
 

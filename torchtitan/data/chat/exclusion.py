@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchtitan.data.chat.packing import ConversationGroup, Packing, Remainder
-from torchtitan.data.chat.source import ConversationSource, EpochPart
+from torchtitan.data.chat.source import ConversationSource, EpochPart, PackingRule
 from torchtitan.data.schedule import MixturePosition
 from torchtitan.storage.files import digest_of
 
@@ -27,11 +27,11 @@ class FilteredConversationSource(ConversationSource):
     _resumed_epoch = 0
     _unfiltered = 0  # how many of that epoch's packings have the excluded conversations
 
-    def _pack_all(self, window: int, whole_turns: bool) -> Packing:
-        return _FilteredRemainder(super()._pack_all(window, whole_turns), taken=0, epoch=0, seed=None, window=window)
+    def _pack_all(self, window: int, rule: PackingRule) -> Packing:
+        return _FilteredRemainder(super()._pack_all(window, rule), taken=0, epoch=0, seed=None, window=window)
 
     def _saved_samples_an_epoch(self, window: int) -> int:
-        return super()._pack_all(window, self._resumed_whole_turns).count
+        return super()._pack_all(window, self._resumed_rule).count
 
     def _resumed_part(self, index: int, saved: Mapping[str, Any]) -> EpochPart:
         if not index or saved.get("unfiltered") == 0:
@@ -42,7 +42,7 @@ class FilteredConversationSource(ConversationSource):
             packings.append((packings[-1][0], 0))
         (window, taken), *later = packings
         first = index - sum(count for _, count in packings)
-        part = EpochPart(first, epoch, super()._pack_all(window, self._resumed_whole_turns), self._seed)
+        part = EpochPart(first, epoch, super()._pack_all(window, self._resumed_rule), self._seed)
         for number, (window, count) in enumerate(later, 1):
             kind = _FilteredRemainder if number == self._unfiltered else Remainder
             part, taken = part.rest(taken, window, kind), count

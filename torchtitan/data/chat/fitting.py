@@ -68,8 +68,8 @@ class Fit(NamedTuple):
         )
         return cls(whole, np.where((lengths > 0) & (whole <= window), whole, lengths), kept, lost)
 
-    def cut_anywhere(self) -> "Fit":
-        """Returns the fit of version 2, in which every conversation has a place and a long one fills a window."""
+    def at_whole_length(self) -> "Fit":
+        """Returns the fit without `whole_turns`: every conversation has a place, and a long one fills a sample."""
         return self._replace(lengths=self.whole)
 
     def tally(self, chosen: np.ndarray | slice) -> Tally:

@@ -1,25 +1,110 @@
-"""The text that version 2 made of a conversation's record, by which the runs that it began still hold some out."""
+"""Conversations as version 2 read and encoded them, in which the positions of the runs that it began still count."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from torchtitan.config.schema import DataConfig
+from torchtitan.data.chat.opening import parse_date
+from torchtitan.data.chat.packing import Packing
 from torchtitan.data.chat.records import Conversation, as_json
-from torchtitan.data.documents.records import find_column
+from torchtitan.data.documents.reader import ReaderFilter, ShardedText, TextChunk
+from torchtitan.data.documents.records import clean, find_column
+from torchtitan.data.indexed.shuffle import samples_for
+from torchtitan.data.tokens.cache import cache_folder, cached_tokens
+from torchtitan.data.tokens.corpus import Corpus
+from torchtitan.data.tokens.folder_reader import folders_of
+from torchtitan.errors import InputError
+from torchtitan.progress import advance
+from torchtitan.storage.files import digest_of
+from torchtitan.tokenizer.base import Tokenizer
+from torchtitan.tokenizer.chat.encoder import template_digest
+from torchtitan.tokenizer.chat.migrate import FirstChatEncoder
+from torchtitan.tokenizer.chat.templates import template_files, templates_in, with_template
+from torchtitan.tokenizer.rule import FIRST_RULE
 
 _ROLE_OF = {"human": "user", "observation": "tool"}
 _ROLE_OF |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
 
 
-def first_form(conversation: Conversation) -> str:
-    """Returns the text by whose hash version 2 chose a conversation's side of `validation.split`.
+def first_encoder(tokenizer: Tokenizer, saved_files: Mapping[str, str] | None, data: DataConfig) -> FirstChatEncoder:
+    """Returns the encoder of version 2, with the checkpoint's template, since `chatml` has gained parts since."""
+    tokenizer = with_template(tokenizer, data.chat_template)
+    saved = tokenizer.with_templates(template_files(templates_in(saved_files or {})))
+    is_same_template = template_digest(saved) == template_digest(tokenizer)
+    return FirstChatEncoder(
+        (saved if is_same_template else tokenizer).with_rule(FIRST_RULE), parse_date(data.chat_date)
+    )
+
+
+def in_first_form(text: ShardedText) -> ShardedText:
+    """Returns the text with each conversation as version 2 read it."""
+    return text._replace(
+        identity=digest_of(text.identity, "first form"), open=lambda *place: _FirstFormReader(text.open(*place))
+    )
+
+
+class _FirstFormReader(ReaderFilter):
+    def __iter__(self) -> Iterator[TextChunk]:
+        for chunk in self._whole:
+            if isinstance(chunk.text, Conversation):
+                text = _first_text(chunk.text)
+                chunk = chunk._replace(text=text and Conversation(clean(text, "the conversation")))
+            yield chunk
+
+
+def with_first_tokens(
+    corpus: Corpus, tokenizer: Tokenizer, saved_files: Mapping[str, str] | None, data: DataConfig
+) -> Corpus | None:
+    """Tokenises cached conversations again as version 2 did. Returns None if it would have refused them.
+
+    Its checkpoints know a source only by its tokens, so nothing else can tell whether the files are still the same.
+    """
+    folders = folders_of(corpus)
+    if not (folders and (text := folders[0].text)):
+        return None
+    try:
+        chat = first_encoder(tokenizer, saved_files, data)
+        tokens = cached_tokens(in_first_form(text), chat.tokenizer, cache_folder(data.cache_dir), 0, lambda: chat)
+    except InputError:
+        return None
+    return Corpus(corpus.name, [tokens], vocab_size=2**32)
+
+
+def sample_of_each(packing: Packing, epoch: int, seed: int | None) -> np.ndarray:
+    """Returns the sample that holds each of the corpus's conversations in that epoch, or -1 if none does."""
+    starts = np.array(packing.corpus.document_starts(0, packing.corpus.size))
+    samples = np.full(len(starts), -1)
+    for index, sample in enumerate(samples_for(range(packing.count), epoch, packing.count, seed).tolist()):
+        samples[starts.searchsorted([start for start, _ in packing.spans(index)])] = sample
+        advance()
+    return samples
+
+
+def same_records(flags: np.ndarray, earlier: Corpus, corpus: Corpus) -> np.ndarray:
+    """Turns a flag for each conversation of one entry of the cache into a flag for each one of another."""
+    if earlier is corpus:
+        return flags
+    before, now = (folders_of(each)[0].places() @ (2**40, 1) for each in (earlier, corpus))
+    return np.isin(now, before[flags])
+
+
+def first_form(document: str) -> str:
+    """Returns the text by whose hash version 2 chose a document's side of `validation.split`.
 
     A record that those runs refused, and so never trained on, gets today's text.
     """
+    return (isinstance(document, Conversation) and _first_text(document)) or document
+
+
+def _first_text(conversation: Conversation) -> str:
+    """Returns the template's variables as JSON, or an empty text if version 2 found no conversation in the record."""
     try:
         return as_json(_variables(conversation.record, conversation.column))
     except (AttributeError, LookupError, TypeError, ValueError):
-        return conversation
+        return ""
 
 
 def _variables(record: Mapping[str, Any], column: str) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Packs a corpus of conversations into windows, one group of them at a time."""
 
+import base64
 import bisect
 import functools
 import itertools
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -84,8 +86,8 @@ class Packing:
     ) -> None:
         """Without `together`, each conversation has a window of its own, and attention needs no mask.
 
-        Without `whole_turns`, none is skipped and a long one is cut anywhere, as positions of version 2 expect. The
-        loss then leaves out the answer that is cut.
+        Without `whole_turns`, none is skipped and a long one is cut anywhere. The loss then leaves out the answer
+        that is cut.
         `packing_indexes` has the result of `_build_index` for each packing so far, and gains this one's.
         """
         self.corpus, self.window, self._together, self.whole_turns = corpus, window, together, whole_turns
@@ -180,7 +182,7 @@ class Packing:
 
     def _fit(self, group: ConversationGroup) -> Fit:
         fit = Fit.of(group.whole, group.answers, self.window)
-        return fit if self.whole_turns else fit.cut_anywhere()
+        return fit if self.whole_turns else fit.at_whole_length()
 
     def _pack(self, lengths: np.ndarray) -> list[list[int]]:
         places = np.flatnonzero(lengths).tolist()
@@ -240,6 +242,29 @@ class Remainder(Packing):
             if sample - self._epoch * before.count < self._taken:
                 is_left[places] = False
         return members.only(is_left)
+
+
+class PackingWithout(Remainder):
+    """Another packing's conversations, less some. `omitted` is the `flags_to_text` of a flag for each one."""
+
+    def __init__(self, before: Packing, omitted: str) -> None:
+        starts = np.array(before.corpus.document_starts(0, before.corpus.size))
+        bits = np.frombuffer(zlib.decompress(base64.b64decode(omitted)), np.uint8)
+        self._omitted, self._starts = digest_of(omitted), starts[np.unpackbits(bits, count=len(starts)) > 0]
+        self.omitted_share = len(self._starts) / len(starts)
+        super().__init__(before, taken=0, epoch=0, seed=None, window=before.window)
+
+    def _name(self) -> str:
+        return f"packing-{digest_of(super()._name(), self._omitted)}"
+
+    def _left_in(self, group: int) -> ConversationGroup:
+        left = super()._left_in(group)
+        return left.only(self._starts.searchsorted(left.starts) == self._starts.searchsorted(left.starts, "right"))
+
+
+def flags_to_text(flags: np.ndarray) -> str:
+    """Returns booleans as text for a checkpoint, at little more than a bit for each."""
+    return base64.b64encode(zlib.compress(np.packbits(flags).tobytes())).decode()
 
 
 def _lost_with_empty_turns(corpus: Corpus) -> int:

@@ -8,18 +8,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchtitan.config.schema import Config
-from torchtitan.data.chat.packing import Packing, Remainder
+from torchtitan.data.chat.packing import Packing, PackingWithout, Remainder
 from torchtitan.data.indexed.epochs import LengthPhase
 from torchtitan.data.indexed.shuffle import windows_for
 from torchtitan.data.indexed.source import CorpusSource
 from torchtitan.data.schedule import MixturePosition, SampleSchedule
-from torchtitan.data.source import SourceMetrics
+from torchtitan.data.source import SourceMetrics, epochs_from
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import count_of
 from torchtitan.layout.timeline import StepPlan
 from torchtitan.log import logger
 from torchtitan.runtime.seeds import derive_seed
+
+
+class PackingRule(NamedTuple):
+    """How an epoch is packed. A checkpoint records that of the epoch under way, and later ones have the defaults."""
+
+    whole_turns: bool = True  # as in `Packing`
+    size: int | None = None  # if set, the epoch has only so many of the corpus's first tokens
+
+
+_DEFAULT_RULE = PackingRule()
 
 
 class EpochPart(NamedTuple):
@@ -30,11 +40,11 @@ class EpochPart(NamedTuple):
     packing: Packing
     seed: int | None
     earlier: tuple[tuple[int, int], ...] = ()  # each of the epoch's earlier windows, and the samples taken at it
-    done: float = 0.0  # the share of the epoch that those make
+    done: float = 0.0  # the share of the epoch that those and its omitted conversations make
 
     def epochs(self, index: int) -> float:
         """Returns the epochs that are complete before the sample with that index."""
-        if not self.earlier:
+        if not (self.earlier or self.done):
             return (self.epoch * self.packing.count + index - self.first) / self.packing.count
         return self.epoch + 1 - (1 - self.done) * (1 - (index - self.first) / max(1, self.packing.count))
 
@@ -60,11 +70,13 @@ class ConversationSource(CorpusSource):
 
     def __init__(self, name: str, index: int, corpus: Corpus, window: int, shuffle: bool) -> None:
         super().__init__(name, index, corpus, window, shuffle)
-        self._packings: dict[tuple[int, bool], Packing] = {}
+        self._packings: dict[tuple[int, PackingRule], Packing] = {}
+        self._omitted: dict[str, str] = {}  # by epoch, the conversations that it leaves out, for `PackingWithout`
+        self._packings_without: dict[tuple[int, str], PackingWithout] = {}
         self._checked_windows: set[int] = set()
-        self._resumed_whole_turns = True  # the rule of the epoch that a resume found under way
-        # The part with which each phase begins, as far as it has been needed. Both lists are empty only under
-        # `LegacySchedule`, where each length has its own order.
+        self._resumed_rule = _DEFAULT_RULE  # that of the epoch that a resume found under way
+        # The part with which each phase begins, as far as it has been needed. Both lists are empty only if the
+        # schedule gives each length an order of its own.
         self._parts, self._phases = list[EpochPart](), list[LengthPhase]()
         self._check_window(window)
 
@@ -81,13 +93,23 @@ class ConversationSource(CorpusSource):
             f"tokens, {count_of(packing.count, 'sample')} an epoch, {packing.padding:.1%} padding"
         )
 
-    def _full_packing(self, window: int, whole_turns: bool = True) -> Packing:
-        if (window, whole_turns) not in self._packings:
-            self._packings[window, whole_turns] = self._pack_all(window, whole_turns)
-        return self._packings[window, whole_turns]
+    def _full_packing(self, window: int, rule: PackingRule = _DEFAULT_RULE) -> Packing:
+        if (window, rule) not in self._packings:
+            self._packings[window, rule] = self._pack_all(window, rule)
+        return self._packings[window, rule]
 
-    def _pack_all(self, window: int, whole_turns: bool) -> Packing:
-        return Packing(self.corpus, window, whole_turns=whole_turns, packing_indexes=self.packing_indexes)
+    def _pack_all(self, window: int, rule: PackingRule) -> Packing:
+        corpus = self.corpus.only([range(rule.size)]) if rule.size else self.corpus
+        return Packing(corpus, window, whole_turns=rule.whole_turns, packing_indexes=self.packing_indexes)
+
+    def _whole_epoch(self, first: int, epoch: int, window: int, rule: PackingRule = _DEFAULT_RULE) -> EpochPart:
+        """Returns an epoch that begins with the sample `first`, as if it had only that length."""
+        if not (omitted := self._omitted.get(str(epoch))):
+            return EpochPart(first, epoch, self._full_packing(window, rule), self._seed)
+        if (window, omitted) not in self._packings_without:
+            self._packings_without[window, omitted] = PackingWithout(self._full_packing(window), omitted)
+        packing = self._packings_without[window, omitted]
+        return EpochPart(first, epoch, packing, self._seed, done=packing.omitted_share)
 
     def _check_window(self, window: int) -> None:
         if window not in self._checked_windows:
@@ -124,14 +146,22 @@ class ConversationSource(CorpusSource):
     def state(self, position: MixturePosition) -> dict[str, Any]:
         part, index = self._last_read(position), position.taken[self.index]
         state: dict[str, Any] = {"whole_turns": part.packing.whole_turns}
+        if self.awaits_late_files(position):
+            state["size"] = part.packing.corpus.size
+        if omitted := epochs_from(part.epoch, self._omitted):
+            state["omitted"] = omitted
         if self._parts and index:
             packings = [*map(list, part.earlier), [part.packing.window, index - part.first]]
             state["epoch"] = {"number": part.epoch, "packings": packings}
         return state
 
+    def awaits_late_files(self, position: MixturePosition) -> bool:
+        return self._last_read(position).packing.corpus.size < self.corpus.size
+
     def restore(self, saved: Mapping[str, Any], seed: int, schedule: SampleSchedule, position: MixturePosition) -> None:
         self._seed = seed if self._shuffle else None
-        self._resumed_whole_turns = saved.get("whole_turns", True)
+        self._resumed_rule = PackingRule(saved.get("whole_turns", True), saved.get("size"))
+        self._omitted = saved.get("omitted", {})
         self._parts, self._phases = [], []
         if (phases := schedule.index_phases(self.index, position)) is None:
             return
@@ -141,7 +171,7 @@ class ConversationSource(CorpusSource):
         self._parts, self._phases = [part], [LengthPhase(part.packing.window, part.first), *used]
         if not part.packing.whole_turns and self.packing.tally.lost:
             logger.warning(
-                f"{self.corpus.name} was begun by a release that kept as much of a long conversation as fits. The "
+                f"{self.corpus.name} began this epoch by keeping as much of a long conversation as fits. The "
                 "position counts those samples, so this epoch ends with them, and the loss leaves out an answer that "
                 "they cut. Later epochs keep whole turns."
             )
@@ -149,11 +179,11 @@ class ConversationSource(CorpusSource):
     def _resumed_part(self, index: int, saved: Mapping[str, Any]) -> EpochPart:
         """Returns the part in which a run stands that has taken `index` samples."""
         if not index:
-            return EpochPart(0, 0, self.packing, self._seed)
+            return self._whole_epoch(0, 0, self._first_window)
         epoch, packings = self._saved_epoch(index, saved)
         (window, taken), *later = packings
         first = index - sum(count for _, count in packings)
-        part = EpochPart(first, epoch, self._full_packing(window, self._resumed_whole_turns), self._seed)
+        part = self._whole_epoch(first, epoch, window, self._resumed_rule)
         for window, count in later:
             part, taken = part.rest(taken, window), count
         return part
@@ -167,13 +197,13 @@ class ConversationSource(CorpusSource):
         return 0, [(self._first_window, 0)]
 
     def _saved_samples_an_epoch(self, window: int) -> int:
-        return self._full_packing(window, self._resumed_whole_turns).count
+        return self._full_packing(window, self._resumed_rule).count
 
     def _part_at(self, index: int, window: int) -> EpochPart:
-        """Returns the part that holds that sample. `window` matters only under `LegacySchedule`."""
+        """Returns the part that holds that sample. `window` matters only if each length has its own order."""
         if not self._parts:
             window = window if window in self._checked_windows else self._first_window
-            packing = self._full_packing(window, self._resumed_whole_turns)
+            packing = self._full_packing(window, self._resumed_rule)
             epoch = max(0, index) // packing.count
             return EpochPart(epoch * packing.count, epoch, packing, self._seed)
         phase = max(0, bisect.bisect(self._phases, index, key=lambda each: each.start) - 1)
@@ -181,7 +211,7 @@ class ConversationSource(CorpusSource):
             self._check_window(later)
             part = self._at_same_length(self._parts[-1], start)
             if start == part.first and not part.earlier:
-                part = part._replace(packing=self._full_packing(later))
+                part = self._whole_epoch(start, part.epoch, later)
             elif later != part.packing.window:
                 part = part.rest(start - part.first, later)
             self._parts.append(part)
@@ -189,16 +219,13 @@ class ConversationSource(CorpusSource):
 
     def _at_same_length(self, part: EpochPart, index: int) -> EpochPart:
         """Returns the part that holds that sample if the length stays that of `part`."""
-        if (beyond := index - part.first - part.packing.count) < 0:
-            return part
-        packing = self._full_packing(part.packing.window)
-        epochs, taken = divmod(beyond, packing.count)
-        return EpochPart(index - taken, part.epoch + 1 + epochs, packing, self._seed)
-
-    def next_epoch_start(self, position: MixturePosition) -> int:
-        """Returns the first sample after the epoch that was last read, or 0 if none was."""
-        part = self._last_read(position)
-        return part.first + part.packing.count if position.taken[self.index] else 0
+        window = part.packing.window
+        while index >= (first := part.first + part.packing.count):
+            # The epochs up to the next one that omits conversations all have as many samples.
+            epoch, count = part.epoch + 1, self._full_packing(window).count
+            alike = min([(index - first) // count, *(int(each) - epoch for each in epochs_from(epoch, self._omitted))])
+            part = self._whole_epoch(first + alike * count, epoch + alike, window)
+        return part
 
     def _last_read(self, position: MixturePosition) -> EpochPart:
         return self._part_at(position.taken[self.index] - 1, position.window)

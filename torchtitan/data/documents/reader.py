@@ -27,8 +27,6 @@ _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _GAP_WITHIN = 1000
 _OPEN_NAME, _LONGEST_NAME = re.compile(r"<[^<>\s]*\Z"), 64
 _BLANK_LINES = re.compile(r"\A\s*\n")
-# Positions of versions 1 to 3 count each chunk of a streamed or split text file as a document of its own.
-OLD_PIECE = 2**13
 _MAX_CARRY = 2**12  # the carry is saved in a cursor. Only a long run of blanks leaves more
 
 
@@ -54,7 +52,7 @@ class ReadOptions(NamedTuple):
     title: str | None = None  # a field that goes above the text
     by_line: bool = False  # each line of a plain text file is a document
     messages: str = MESSAGES  # the field that holds a conversation
-    apart: bool = False  # whether each chunk of a plain text file is a document, as in versions 1 to 3
+    apart: bool = False  # whether each chunk of a plain text file is a document
     tail_share: float = 0.0  # of a long plain text file, which is left out
     only_tail: bool = False  # whether the rest is left out instead
     whole_names: bool = False  # whether a chunk never ends inside a name such as `<|eot_id|>`
@@ -62,8 +60,8 @@ class ReadOptions(NamedTuple):
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """What decides the records, in the form that saved fingerprints have."""
-        plain = (self.field, OLD_PIECE, True, self.title, self.by_line)
+        """What decides the records. Saved fingerprints hold its `repr`, with the two constants."""
+        plain = (self.field, 8192, True, self.title, self.by_line)
         return plain if self.messages == MESSAGES else (*plain, self.messages)
 
     def cut(self, text: str, start: int = 0) -> int:
@@ -202,6 +200,8 @@ class DocumentReader:
             chunks = _numbered(_each_line(lines), lines)
         else:
             chunks = _text_chunks(lines, reading, SplitChunk if side else TextChunk)
+            if reading.apart:
+                chunks = (chunk._replace(record=self._records + 1) for chunk in chunks)
         try:
             if self._start.records and not self._start.can_jump:
                 chunks = after(self._start.records, chunks)

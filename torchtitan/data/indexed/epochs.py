@@ -145,13 +145,13 @@ class CorpusOrder(Protocol):
 class TokenOrder:
     """Maps offsets to the corpus's tokens. Its memory grows only with the number of changes of length."""
 
-    def __init__(self, size: int, epochs: Sequence[Epoch]) -> None:
+    def __init__(self, epochs: Sequence[Epoch]) -> None:
         """Each of `epochs` repeats until the next one's offset."""
-        self._size, self._epochs = size, epochs
+        self._epochs = epochs
 
     @classmethod
     def of_one_length(cls, size: int, window: int) -> "TokenOrder":
-        return cls(size, [_new_epoch(size, 0, 0, [LengthPhase(min(window, size), 0)])])
+        return cls([_new_epoch(size, 0, 0, [LengthPhase(min(window, size), 0)])])
 
     @classmethod
     def planned(cls, size: int, phases: Sequence[LengthPhase], shuffled: bool, resumed: Epoch | None) -> "TokenOrder":
@@ -169,7 +169,7 @@ class TokenOrder:
             window, repeats = phases[0].window, 1
             if epoch.pools[:-1] == (Pool(window, size // window),):
                 if len(phases) == 1:
-                    return cls(size, epochs)
+                    return cls(epochs)
                 repeats = max(1, (phases[1].start - offset - 1) // _size(epoch.slices))
             number, offset = number + repeats, offset + repeats * _size(epoch.slices)
 
@@ -210,7 +210,7 @@ class TokenOrder:
     def epochs(self, offset: int) -> float:
         """Returns the epochs that are complete at that offset, with the fraction of the present one."""
         epoch = self.epoch_at(offset - 1)
-        whole = self._size - _size(epoch.lost)
+        whole = sum(pool.window * pool.windows for pool in epoch.pools) - _size(epoch.lost)
         return ((epoch.number + 1) * whole - (epoch.end - offset)) / whole
 
     def lost(self, offset: int) -> int:

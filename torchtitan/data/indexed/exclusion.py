@@ -30,7 +30,7 @@ class _FilteredEpoch:
     """An epoch's order without the windows that have an excluded token. It keeps a few numbers for each of those."""
 
     def __init__(self, corpus: Corpus, epoch: Epoch, seed: int | None) -> None:
-        self.order = TokenOrder(corpus.size, [epoch])
+        self.order = TokenOrder([epoch])
         layout = PoolLayout(epoch.pools, epoch.number, seed)
 
         @functools.cache
@@ -158,5 +158,5 @@ class FilteredTokenSource(TokenSource):
         epoch = saved.get("epoch") or self._epoch_of_one_length(offset, window)
         return _FilteredOrder(self.corpus, resumed_epoch(epoch, offset), self._seed)
 
-    def state(self, position: MixturePosition) -> dict[str, Any]:
-        return {"epoch": self._order(position.window).state(position.offset(self.index))}
+    def _is_implied(self, epoch: Mapping[str, Any], position: MixturePosition) -> bool:
+        return False

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torchtitan.config.keys import KEYS
 from torchtitan.config.schema import Config
 from torchtitan.data.indexed.epochs import CorpusOrder, LengthPhase, TokenOrder, resumed_epoch
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, consecutive_runs
-from torchtitan.data.source import DocumentSteps, ReadRequest, Source, SourceMetrics
+from torchtitan.data.source import DocumentSteps, ReadRequest, Source, SourceMetrics, epochs_from
 from torchtitan.data.tokens.corpus import Corpus, Windows
 from torchtitan.data.tokens.folder_reader import manifests_of
 from torchtitan.data.tokens.token_file import Origin
@@ -65,7 +65,8 @@ class TokenSource(CorpusSource):
 
     def __init__(self, name: str, index: int, corpus: Corpus, window: int, shuffle: bool) -> None:
         super().__init__(name, index, corpus, window, shuffle)
-        self._planned: CorpusOrder | None = None  # None only under `LegacySchedule`
+        self._planned: CorpusOrder | None = None  # None if the schedule gives each length an order of its own
+        self._omitted: dict[str, list[list[int]]] = {}  # by epoch, the ranges of tokens that it leaves out
         self._check_size(window)
 
     @property
@@ -109,6 +110,18 @@ class TokenSource(CorpusSource):
     def restore(self, saved: Mapping[str, Any], seed: int, schedule: SampleSchedule, position: MixturePosition) -> None:
         self._seed = seed if self._shuffle else None
         self._planned = self._plan(saved, schedule.offset_phases(self.index), position.offset(self.index))
+        self._omitted = saved.get("omitted", {})
+        schedule.omit(self.index, self._omitted_offsets(position))
+
+    def _omitted_offsets(self, position: MixturePosition) -> Iterator[range]:
+        """Yields where the omitted tokens come in the order. A change of the recipe may move them, so none is saved."""
+        order, start = self._order(position.window), position.offset(self.index)
+        for name, ranges in self._omitted.items():
+            epoch, ahead = int(name), range(start, start + (int(name) + 1) * self.corpus.size)
+            offset = start + bisect.bisect(ahead, epoch, key=lambda at: order.epochs(at + 1))
+            if order.epochs(offset + 1) <= epoch + 1:
+                for low, high in ranges:
+                    yield from order.find(range(low, high), offset, self._seed, most=self.corpus.size)[1]
 
     def _plan(self, saved: Mapping[str, Any], phases: Sequence[LengthPhase] | None, offset: int) -> CorpusOrder | None:
         if phases is None:
@@ -126,11 +139,20 @@ class TokenSource(CorpusSource):
         return TokenOrder.of_one_length(self.corpus.size, window).state(offset)
 
     def state(self, position: MixturePosition) -> dict[str, Any]:
-        """Returns the epoch's unread windows, or nothing if the offset alone determines them, as with one length."""
+        epoch = self._order(position.window).state(position.offset(self.index))
+        state: dict[str, Any] = {} if self._is_implied(epoch, position) else {"epoch": epoch}
+        if omitted := epochs_from(epoch["number"], self._omitted):
+            state["omitted"] = omitted
+        return state
+
+    def _is_implied(self, epoch: Mapping[str, Any], position: MixturePosition) -> bool:
+        """Whether the offset alone determines what the epoch has left, as it does with one length."""
         offset = position.offset(self.index)
-        epoch = self._order(position.window).state(offset)
-        is_implied = not offset or epoch == self._epoch_of_one_length(offset, position.window)
-        return {} if is_implied else {"epoch": epoch}
+        return not offset or epoch == self._epoch_of_one_length(offset, position.window)
+
+    def awaits_late_files(self, position: MixturePosition) -> bool:
+        pools = self._order(position.window).state(position.offset(self.index))["pools"]
+        return sum(length * count for length, count in pools) < self.corpus.size
 
     def metrics(self, position: MixturePosition) -> SourceMetrics:
         order, offset = self._order(position.window), position.offset(self.index)

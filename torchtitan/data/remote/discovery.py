@@ -6,6 +6,7 @@ from typing import Any
 from torchtitan import progress
 from torchtitan.config.schema import Config
 from torchtitan.data.remote.listing import Listing, with_credentials_of
+from torchtitan.data.remote.migrate import in_old_order, is_old_listing, with_late_files
 from torchtitan.data.spec import KEY_SEPARATOR, SourceSpec
 from torchtitan.redaction import has_query, public_values, query_may_select
 from torchtitan.runtime.world import World
@@ -55,10 +56,8 @@ def listing_for(spec: SourceSpec, saved: Listings) -> dict[str, Any]:
     earlier = with_credentials_of(earlier, path)
     if has_query(path) or earlier.get("had_queries"):
         listing = list_files(spec, excerpt=bool(earlier.get("excerpt"))).model_dump(mode="json")
-        # A run that began before files were filtered counts its position in all of them.
-        is_unfiltered = "files" in earlier and not earlier.get("filtered")
-        return listing | {"filtered": False} if is_unfiltered else listing
-    return earlier
+        return in_old_order(listing) if is_old_listing(earlier) else listing
+    return with_late_files(spec, earlier, lambda: list_files(spec, commit=earlier.get("commit")))
 
 
 def _under_another_secret(spec: SourceSpec, saved: Listings) -> dict[str, Any] | None:
@@ -71,9 +70,10 @@ def _under_another_secret(spec: SourceSpec, saved: Listings) -> dict[str, Any] |
     return alike[0] if alike else None
 
 
-def list_files(spec: SourceSpec, excerpt: bool | None = None) -> Listing:
+def list_files(spec: SourceSpec, excerpt: bool | None = None, commit: str | None = None) -> Listing:
     """Lists a source's files. With `excerpt`, or by default if a query may choose the data, its first bytes count too.
 
+    `commit` replaces the revision of an `hf://` URL.
     The libraries take a second to import, which a rank that lists nothing is spared.
     """
     from torchtitan.data.remote.urls import list_urls, numbered
@@ -89,4 +89,4 @@ def list_files(spec: SourceSpec, excerpt: bool | None = None) -> Listing:
 
     if name := spec.hub_name:
         return list_dataset(spec, name)
-    return list_hub_url(spec, patterns) or list_urls(spec, patterns, excerpt)
+    return list_hub_url(spec, patterns, commit) or list_urls(spec, patterns, excerpt)

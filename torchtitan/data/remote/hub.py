@@ -46,14 +46,14 @@ def list_dataset(spec: SourceSpec, name: HubName) -> Listing:
         return _listing(spec, name.repository, commit, selection.kept, reader)
 
 
-def list_hub_url(spec: SourceSpec, patterns: list[str]) -> Listing | None:
+def list_hub_url(spec: SourceSpec, patterns: list[str], commit: str | None = None) -> Listing | None:
     """Lists `hf://datasets/owner/name/...`, which would cost each rank API calls if `fsspec` read it."""
     parts = [part for pattern in patterns if (part := HubPath.parse(pattern))]
     if len(parts) < len(patterns) or len({(part.repository, part.revision) for part in parts}) > 1:
         return None
     repository, revision = parts[0].repository, parts[0].revision
     with _explained(spec, repository):
-        commit = _commit(repository, revision)
+        commit = commit or _commit(repository, revision)
         paths, root = [part.path for part in parts], f"datasets/{repository}@{commit}/"
         system = HfFileSystem()
         if re.search(r"[*?[]", paths[0]):

@@ -23,7 +23,7 @@ class Listing(pydantic.BaseModel):
     files: list[tuple[str, int, str]] = []  # the rest of its name, its size and its version
     excerpt: str = ""  # a digest of the first bytes, if the server gives no versions or the query may choose the data
     reader: Literal["files", "lines", "datasets"] = "files"
-    filtered: bool = False  # false in a run that began before splits were told apart
+    filtered: bool = False  # if false, held-out files keep their place among the others, and are never read
     had_queries: bool = False  # then a checkpoint holds none of its files, and a resume lists them again
 
     @classmethod
@@ -31,7 +31,7 @@ class Listing(pydantic.BaseModel):
         if len(files) > MAX_FILES:
             raise InputError(f"{label} has {len(files):,} files, and the limit is {MAX_FILES:,}. Name a part of it.")
         own = "" if all(version for _, _, version in files) else secrets.token_hex(8)
-        return cls.model_validate({"id": own, **_shortened(files), "filtered": True, **rest})
+        return cls.model_validate({"id": own, **shortened(files), "filtered": True, **rest})
 
     def may_share_files(self, other: "Listing") -> bool:
         """Returns False for two single files whose first bytes differ, whatever their server says of their versions."""
@@ -39,7 +39,8 @@ class Listing(pydantic.BaseModel):
         return not (single and self.excerpt and other.excerpt and self.excerpt != other.excerpt)
 
 
-def _shortened(files: Sequence[tuple[str, int, str]]) -> dict[str, Any]:
+def shortened(files: Sequence[tuple[str, int, str]]) -> dict[str, Any]:
+    """Returns the `prefix` and `files` of a listing, given each file's whole name, size and version."""
     prefix = os.path.commonprefix([name for name, _, _ in files])  # noqa: RUF071 (within a name too)
     return {"prefix": prefix, "files": [[name.removeprefix(prefix), size, version] for name, size, version in files]}
 
@@ -53,4 +54,4 @@ def with_credentials_of(listing: dict[str, Any], location: str) -> dict[str, Any
         return listing | {"id": "", "prefix": "", "files": [], "had_queries": True}
     if "@" not in location and not any("@" in name for name, _, _ in files):
         return listing
-    return listing | _shortened([(with_credentials(name, location), size, version) for name, size, version in files])
+    return listing | shortened([(with_credentials(name, location), size, version) for name, size, version in files])

@@ -13,7 +13,6 @@ from torchtitan.data.documents.texts import files_text, sampled_identity
 from torchtitan.data.files.listing import identity_of, kind_of, select
 from torchtitan.data.files.selection import (
     checked_exclusions,
-    excluded_indices,
     held_out_files,
     local_files,
     note_held_out,
@@ -42,7 +41,7 @@ def dataset_text(spec: SourceSpec, data: DataConfig, reading: ReadOptions) -> Sh
         assert spec.path and spec.hub_dataset
         files = local_files(spec, spec.hub_dataset, data)
         text = files_text(files, reading, lambda: sampled_identity(files, repr(reading.identity)))
-        return text._replace(sampled=files, excluded=excluded_indices(spec, spec.hub_dataset, files))
+        return text._replace(sampled=files, excluded=spec.overrides.excluded)
     listing, excluded = _without_held_out(spec, _listing(spec))
     if listing.reader == "datasets":
         from torchtitan.data.remote.hub import load_from_hub

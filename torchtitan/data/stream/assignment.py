@@ -24,6 +24,7 @@ class AssignmentKey(NamedTuple):
 
     seed: int | None  # None keeps the order of the files
     readers: int
+    shards: int | None = None  # if set, the epoch has only so many of the first shards
 
 
 class ShardAssignment(NamedTuple):
@@ -39,7 +40,7 @@ def assign_shards(
     """Gives each shard in turn to the reader with the fewest bytes. Readers beyond those of `key` get none."""
     assignment = ShardAssignment([[] for _ in range(readers)], [1] * readers)
     loads = [(0, reader) for reader in range(min(key.readers, readers))]
-    for shard in shuffled(len(sizes), key.seed, "shards", epoch).tolist():
+    for shard in shuffled(key.shards or len(sizes), key.seed, "shards", epoch).tolist():
         if shard not in finished:
             load, reader = loads[0]
             assignment.shards[reader].append(shard)

@@ -22,7 +22,7 @@ class _Packing(NamedTuple):
 
     window: int
     taken: int = 0  # samples
-    keeps_turns: int = 1  # 0 in a buffer of version 2, where each long conversation has a sample to itself
+    whole_turns: int = 1  # if 0, each long conversation has a sample to itself
 
 
 class _Packed(NamedTuple):
@@ -125,10 +125,10 @@ class ChatSchedule(StreamSchedule):
         """Returns the last packing. Each packs what those before it have left."""
         assert self._buffer is not None and self._answers is not None
         whole, left = self._buffer["length"], self._buffer["skipped"] == 0
-        for window, done, keeps_turns in packings:
+        for window, done, whole_turns in packings:
             fit, places = Fit.of(whole, self._answers, window), np.flatnonzero(left)
             lengths = np.where(whole <= window, whole, fit.lengths)
-            fit = fit if keeps_turns else fit.cut_anywhere()
+            fit = fit if whole_turns else fit.at_whole_length()
             fitting = places[fit.lengths[places] > 0]
             windows = [fitting[each] for each in pack(fit.lengths[fitting].tolist(), window)]
             for each in windows[:done]:

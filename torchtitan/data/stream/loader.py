@@ -116,7 +116,7 @@ class StreamLoader:
             self._own_readers[index] = [reader for reader in range(count) if rank_of_reader[reader] == rank]
             cursors |= {(index, reader): stream.schedule.starts[reader] for reader in self._own_readers[index]}
         inputs = {
-            index: StreamInput(stream.text, stream.schedule.assigner, stream.chat)
+            index: StreamInput(stream.text, stream.schedule.assigner, stream.chat, stream.omitted)
             for index, stream in self._streams.items()
         }
         self._prefetcher = Prefetcher(inputs, tokenizer, cursors, settings.num_workers, traced)
@@ -168,10 +168,10 @@ class StreamLoader:
         schedule, taken = self._streams[index].schedule, list[Spans]()
         while True:
             given = schedule.take(count, window)
-            taken += (more := schedule.without_held_out(given))
+            taken += (more := schedule.without_excluded(given))
             if not (count := count - sum(int(spans.lengths.sum()) for spans in more)):
                 return Spans(*map(np.concatenate, zip(*taken, strict=True)))
-            if given and more is not given:  # some were held out, and the schedule may have others
+            if given and more is not given:  # some were excluded, and the schedule may have others
                 continue
             self._prefetch({index: count}, stalled=True)
             for item in self._share_reports(self._prefetcher.collect(_ROUND_SECONDS)):

@@ -26,11 +26,12 @@ from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.documents.reader import ShardedText, trimmed
 from torchtitan.data.documents.records import FileCursor, clean
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE, TEXT, files_at, kind_of
-from torchtitan.data.files.selection import old_files
+from torchtitan.data.files.migrate import old_files
 from torchtitan.data.indexed.shuffle import source_seed, windows_for
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.stream.assignment import assign_shards
+from torchtitan.data.stream.chat_schedule import ChatSchedule, _Packed, _Packing
 from torchtitan.data.stream.consumed import BegunShard, ConsumedRecords, Segment
 from torchtitan.data.stream.schedule import StreamPosition
 from torchtitan.errors import RunError, count_of
@@ -352,7 +353,7 @@ def _from_cut_conversations(name: str, saved: dict[str, Any], text: ShardedText)
     """Migrates a position whose buffer was packed before a long conversation kept its whole turns."""
     position = StreamPosition.from_json(saved)
     if all(map(_has_same_tokens, _documents_near(position, text))):
-        # The third number is `keeps_turns`, which version 2 did not have.
+        # The third number is `whole_turns`, which version 2 did not have.
         return saved | {"packings": [each if len(each) == 3 else [*each, 0] for each in position.packings]}
     # Even a block may end elsewhere now, so each reader goes back to the start of its own.
     earlier = sum(entries for _, entries in position.readers)
@@ -365,6 +366,19 @@ def _from_cut_conversations(name: str, saved: dict[str, Any], text: ShardedText)
     readers = [(cursor, 0) for cursor, _ in position.readers]
     position = position._replace(token=0, packings=(), readers=readers, epoch_tokens=0)
     return position.to_json() | {"consumed": {str(position.epoch): ConsumedRecords().to_json()}}
+
+
+class CutAnywhereSchedule(ChatSchedule):
+    """Packs as version 2 did, with as much of a long conversation as fits. No job trains in it."""
+
+    def _pack(self, packings: Sequence[_Packing]) -> _Packed:
+        packed = super()._pack([each._replace(whole_turns=0) for each in packings])
+        return packed._replace(lengths=packed.fit.whole.clip(max=packed.window))
+
+
+def with_first_shards(saved: Mapping[str, Any], shards: int) -> dict[str, Any]:
+    """Returns a position whose epoch keeps to so many shards, in a stream that has since gained others."""
+    return {**saved, "deal": [*saved["deal"][:2], shards], "epoch_tokens": 0}
 
 
 def _documents_near(position: StreamPosition, text: ShardedText) -> Iterator[str]:

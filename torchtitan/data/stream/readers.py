@@ -1,8 +1,9 @@
 """The readers of one process. Each goes through its shards of epoch after epoch, and tokenises them in blocks."""
 
+import itertools
 import operator
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class BlockReport(NamedTuple):
     end: ReaderCursor
     answers: Sequence[list[tuple[int, int]]] = ()  # of each conversation: where each answer ends, and its tokens
     continues: bool = False  # whether its last document continues in the reader's next block
-    excluded: bool = False  # whether its shard is among `ShardedText.excluded`
+    excluded: Sequence[tuple[int, int]] = ()  # the ranges of its tokens that keep their place and are not trained on
     text_bytes: int = 0  # as in `Encoded`
     lost_bytes: int = 0
 
@@ -72,6 +73,7 @@ class StreamInput(NamedTuple):
     text: ShardedText
     assigner: ShardAssigner
     chat: ChatEncoder | None = None
+    omitted: Mapping[tuple[int, int], Container[int]] = {}  # by epoch and shard, the records that are not trained on
 
 
 def as_run_error(error: Exception, what: str) -> RunError:
@@ -128,7 +130,7 @@ class ReaderPool:
     def _read(self, reader: ReaderId, at: ReaderCursor) -> TokenBlock:
         if self._outage:  # the job will end, and each reader would first wait for the server all over again
             raise self._outage
-        text, assigner, chat = self._streams[reader[0]]
+        text, assigner, chat, omitted = self._streams[reader[0]]
         if consumed := assigner.consumed.get(at.epoch):
             text = consumed.remainder_of(text)
         shards = assigner.assignment(at.epoch).shards[reader[1]]
@@ -150,6 +152,10 @@ class ReaderPool:
             edges.insert(0, 0)
         sizes = map(operator.sub, edges[1:], edges)
         lengths = [next(sizes) if isinstance(entry, TextChunk) else -entry for entry in read.entries]
+        excluded = [(0, len(marked))] if shard in text.excluded else []
+        if not excluded and (records := omitted.get((at.epoch, shard))):
+            spans = zip(read.records, itertools.pairwise(edges), strict=True)
+            excluded = [span for record, span in spans if record in records]
 
         if read.end is not None:
             end = ReaderCursor(at.epoch, at.shards_done, read.end, at.tokens + len(marked))
@@ -163,7 +169,7 @@ class ReaderPool:
             end,
             answers=_answers(encoded),
             continues=bool(chunks) and not chunks[-1].closes,
-            excluded=shard in text.excluded,
+            excluded=excluded,
             text_bytes=encoded.text_bytes,
             lost_bytes=encoded.lost_bytes,
         )

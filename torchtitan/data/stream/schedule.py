@@ -38,6 +38,7 @@ _DOCUMENT = np.dtype(
         ("is_file", "?"),  # whether it is all of its shard, or a chunk of a document that is
     ]
 )
+_OFFSET_BITS = 44  # a reader and an offset among its tokens make one number
 _OPTIONAL = ("packings", "cut", "unanswered", "lost", "judged", "refusal", "solo", "apart")
 
 
@@ -81,7 +82,12 @@ class StreamPosition(NamedTuple):
         readers = [[at.epoch, at.shards_done, list(at.file), at.tokens, entries] for at, entries in self.readers]
         fields = {name: value for name, value in self._asdict().items() if value or name not in _OPTIONAL}
         key = fields.pop("assignment_key")
-        return {"deal": list(key), **fields, "shuffle": list(self.shuffle), "readers": readers}
+        return {
+            "deal": list(key if key.shards else key[:2]),
+            **fields,
+            "shuffle": list(self.shuffle),
+            "readers": readers,
+        }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "StreamPosition":
@@ -147,7 +153,7 @@ class StreamSchedule(abc.ABC):
         self._buffer: np.ndarray | None = None  # shuffled
         self._ends, self._size = np.empty(0, np.int64), 0  # of its documents and of the whole, in tokens
         self._times = 0.0, 0.0  # of its earliest and latest documents
-        self._excluded: dict[int, list[range]] = {}  # by reader, the offsets of held-out tokens
+        self._excluded: dict[int, list[range]] = {}  # by reader, the offsets of the tokens that are left out, in order
 
     def add(self, block: BlockReport) -> None:
         index, reader = block.reader[1], self._readers[block.reader[1]]
@@ -157,10 +163,10 @@ class StreamSchedule(abc.ABC):
         self._arrived[reader.head.epoch].append(arrival)
         start = reader.reported
         reader.reported += sum([length for length in block.lengths if length > 0])
-        if block.excluded:
+        for low, high in block.excluded:
             ranges = self._excluded.setdefault(index, [])
-            start = ranges.pop().start if ranges and ranges[-1].stop == start else start
-            ranges.append(range(start, reader.reported))
+            first = ranges.pop().start if ranges and ranges[-1].stop == start + low else start + low
+            ranges.append(range(first, start + high))
         reader.blocks.append((len(block.lengths), reader.reported, block.end))
         reader.head = block.end
 
@@ -181,19 +187,23 @@ class StreamSchedule(abc.ABC):
     def take(self, count: int, window: int) -> list[Spans]:
         """Returns the next `count` tokens, which end a sample of `window`, or as many as the reported blocks decide."""
 
-    def without_held_out(self, taken: list[Spans]) -> list[Spans]:
-        """Returns what `take` has just given, without the excluded shards. A packed sample gains padding instead."""
+    def without_excluded(self, taken: list[Spans]) -> list[Spans]:
+        """Returns what `take` has just given, without the excluded tokens. A packed sample gains padding instead."""
         if not self._excluded:
             return taken
-        kept = []
+        edges = [
+            (index << _OFFSET_BITS) + edge
+            for index, ranges in sorted(self._excluded.items())
+            for each in ranges
+            for edge in (each.start, each.stop)
+        ]
+        kept, sorted_edges = [], np.array(edges, np.int64)
         for readers, offsets, lengths in taken:
-            is_held_out, is_padding = np.zeros(len(readers), bool), readers < 0
-            for index, ranges in self._excluded.items():
-                for each in ranges:
-                    is_held_out |= (readers == index) & (each.start <= offsets) & (offsets < each.stop)
-            if not (is_held_out | is_padding).all():
-                padded = np.where(is_padding, lengths + lengths[is_held_out].sum(), lengths)
-                kept.append(Spans(readers[~is_held_out], offsets[~is_held_out], padded[~is_held_out]))
+            places, is_padding = (readers.astype(np.int64) << _OFFSET_BITS) + offsets, readers < 0
+            is_excluded = sorted_edges.searchsorted(places, "right") % 2 == 1
+            if not (is_excluded | is_padding).all():
+                padded = np.where(is_padding, lengths + lengths[is_excluded].sum(), lengths)
+                kept.append(Spans(readers[~is_excluded], offsets[~is_excluded], padded[~is_excluded]))
         for index, ranges in self._excluded.items():
             ranges[:] = [each for each in ranges if each.stop > self._readers[index].released]
         return kept
@@ -233,8 +243,8 @@ class StreamSchedule(abc.ABC):
         return {index: (at.epoch, math.ceil(time * weights[index]) + 1) for index in readers}
 
     def _is_whole_epoch(self) -> bool:
-        """Whether the readers skip no consumed records, so that the tokens of this epoch tell the size of the next."""
-        return self.position.epoch not in self.assigner.consumed
+        """Whether this epoch has every record of every shard, so that its tokens tell the size of the next."""
+        return self.position.epoch not in self.assigner.consumed and not self.position.assignment_key.shards
 
     def _unbuffered(self) -> int:
         """Returns this epoch's tokens that have been reported, and have neither been given nor gone into a buffer."""

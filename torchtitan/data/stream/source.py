@@ -8,7 +8,7 @@ import numpy as np
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, consecutive_runs
-from torchtitan.data.source import ReadRequest, Source, SourceMetrics
+from torchtitan.data.source import ReadRequest, Source, SourceMetrics, epochs_from
 from torchtitan.data.stream.assignment import AssignmentKey, ShardAssigner
 from torchtitan.data.stream.chat_schedule import ChatSchedule
 from torchtitan.data.stream.consumed import ConsumedRecords
@@ -95,9 +95,13 @@ class StreamSource(Source):
 
     def state(self, position: MixturePosition) -> dict[str, Any]:
         saved = self.position.to_json()
-        if consumed := {epoch: each for epoch, each in self._consumed_json.items() if int(epoch) >= saved["epoch"]}:
-            saved["consumed"] = consumed
+        for name, by_epoch in (("consumed", self._consumed_json), ("omitted", self._omitted_json)):
+            if still_needed := epochs_from(saved["epoch"], by_epoch):
+                saved[name] = still_needed
         return {"stream": saved}
+
+    def awaits_late_files(self, position: MixturePosition) -> bool:
+        return bool(self.position.assignment_key.shards)
 
     def restore(self, saved: Mapping[str, Any], seed: int, schedule: SampleSchedule, position: MixturePosition) -> None:
         self.start_from(saved.get("stream", {}), seed)
@@ -110,6 +114,12 @@ class StreamSource(Source):
         key, shuffle = AssignmentKey(order, readers), Shuffle(order, data.shuffle_buffer)
         saved = dict(saved)
         self._consumed_json: dict[str, Any] = saved.pop("consumed", {})
+        self._omitted_json: dict[str, Any] = saved.pop("omitted", {})  # by epoch, each shard with its records
+        self.omitted = {
+            (int(epoch), shard): set(records)
+            for epoch, shards in self._omitted_json.items()
+            for shard, records in shards
+        }
         if saved.get("token") or saved.get("before"):
             start = StreamPosition.from_json(saved)
         else:  # nothing of its epoch has been taken, so the present settings apply at once

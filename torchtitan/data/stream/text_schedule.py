@@ -49,7 +49,7 @@ class TextSchedule(StreamSchedule):
     def take(self, count: int, window: int) -> list[Spans]:
         taken, self._window = list[Spans](), window
         solo_spans: list[tuple[int, int, int]] = []  # as plain numbers, since a step may have thousands
-        # Held-out tokens leave room in their sample, which the caller tells by the next count.
+        # Excluded tokens leave room in their sample, which the caller tells by the next count.
         while count and not (self._excluded and (taken or solo_spans)):
             if not count % window:
                 self._current_reader = self._furthest_behind()

@@ -20,7 +20,7 @@ from torchtitan.storage.errors import reading
 class TokenFolder(IndexedFile):
     def __init__(self, folder: Path, text: ShardedText | None = None) -> None:
         """A cache gives the `text`: it is keyed by content, so the files may have had other names when it was made."""
-        self.folder, self._text = folder, text
+        self.folder, self.text = folder, text
         self.manifest = manifest = read_manifest(folder)
         if manifest.resume_at is not None:
             raise InputError(f"{folder} is unfinished. Run the same `torchtitan tokenize` again, and it will go on.")
@@ -35,7 +35,7 @@ class TokenFolder(IndexedFile):
 
     @property
     def is_cached(self) -> bool:
-        return self._text is not None
+        return self.text is not None
 
     def origins(self, low: int, high: int) -> list[Origin]:
         """Only this opens the files of origins, and training never calls it."""
@@ -46,6 +46,12 @@ class TokenFolder(IndexedFile):
         if not all(0 <= shard < len(self._names) for shard, _ in places):
             raise self._damaged(ORIGINS_FILE)
         return [Origin(self._names[shard], record) for shard, record in places]
+
+    def places(self) -> np.ndarray:
+        """Returns the shard and the record of every document, as [documents, 2]."""
+        runs, documents = self._runs.read(0, self._runs.length), np.arange(self.manifest.documents)
+        firsts, shards, records = runs[runs[:, 0].searchsorted(documents, "right") - 1].T
+        return np.stack([shards, records + documents - firsts], axis=1)
 
     def _place(self, document: int) -> Place:
         if not (count := self._runs.count_below(document + 1)):
@@ -61,8 +67,8 @@ class TokenFolder(IndexedFile):
 
     @functools.cached_property
     def _names(self) -> Sequence[str]:
-        if self._text:
-            return self._text.names
+        if self.text:
+            return self.text.names
         try:
             with reading(self.folder):
                 names = json.loads((self.folder / NAMES_FILE).read_bytes())

@@ -8,7 +8,7 @@ files is good, and is replaced only after they are on disk.
 runs. A run is a document's number, a shard and a record, and the documents up to the next run come from the records
 after that one. So the index grows with the files and the skipped records, and hardly with the documents.
 
-A folder of an earlier version is read as it is, with the manifest's defaults for what it lacks.
+`migrate.py` opens the folders of earlier versions.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ import pydantic
 
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.tokens.migrate import migrate_manifest
 from torchtitan.data.tokens.parts import CorpusPart
 from torchtitan.errors import InputError
 from torchtitan.storage.errors import reading
@@ -37,7 +38,7 @@ class TokenManifest(pydantic.BaseModel):
     format_version: Literal[1, 2, 3, 4]
     dtype: Literal["<u2", "<u4"]
     tokenizer: str  # its fingerprint
-    vocabulary: str | None = None  # its `vocabulary_digest`, which version 1 and the cache lack
+    vocabulary: str | None = None  # its `vocabulary_digest`, if that is recorded; the cache has none
     conversations: bool = False
     template: str | None = None  # a digest of the chat template that made them
     part: CorpusPart | None = None
@@ -45,23 +46,21 @@ class TokenManifest(pydantic.BaseModel):
     tokens: pydantic.NonNegativeInt = 0
     documents: pydantic.NonNegativeInt = 0
     skipped: pydantic.NonNegativeInt = 0  # records with no text, or with an empty turn
-    lost: pydantic.NonNegativeInt = 0  # the tokens of the answers in those, which versions 1 and 2 did not count
+    lost: pydantic.NonNegativeInt = 0  # the tokens of the answers in those
+    has_origins: bool = pydantic.Field(True, exclude=True)  # whether the folder has the two files of origins
     runs: pydantic.NonNegativeInt = 0  # in `tokens.origins`
     resume_at: tuple[int, FileCursor] | None = (0, FileCursor())  # a shard and a place in it; null once all is written
-    # Since version 4. The defaults are the rule of the versions before.
     text_bytes: pydantic.NonNegativeInt = 0  # as in `Encoded`
     lost_bytes: pydantic.NonNegativeInt = 0
     single_separator: bool = False
     spelled_ids: list[int] = []  # those of `special_tokens` that the text does spell
     special_tokens: dict[str, int] = {}  # those that it could spell
 
+    _migrated = pydantic.model_validator(mode="before")(migrate_manifest)
+
     @property
     def rule(self) -> TextRule:
         return TextRule(tuple(self.special_tokens), self.single_separator)
-
-    @property
-    def has_origins(self) -> bool:
-        return self.format_version > 1
 
     def file_names(self) -> list[str]:
         """Returns the names of all files that are written beside the manifest."""

@@ -106,7 +106,7 @@ def _documents_in(files: Sequence[Path], reading: ReadOptions, identity: str) ->
 
 
 def _with_saved_rule(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
-    """Returns the tokenizer with the first rule, if the folder was begun before folders recorded theirs."""
+    """Returns the tokenizer with `FIRST_RULE` if the folder was begun with that, and the caller has chosen no rule."""
     if tokenizer.rule.special_tokens is not None or not exists(str(folder / MANIFEST)):
         return tokenizer
     found = read_manifest(folder)

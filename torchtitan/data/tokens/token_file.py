@@ -22,7 +22,7 @@ class TokenFile(ABC):
     needs_dtype = False  # whether `data.token_dtype` decided how it is read
     mask: DiskArray | None = None  # of conversations: true for each token that the loss leaves out
     counted: DiskArray | None = None  # another program's loss mask: nonzero for each token that the loss counts
-    is_mask_in_fingerprint = True  # False in a run that began without the mask, whose fingerprint must stay
+    is_mask_in_fingerprint = True  # see `SourceOverrides.masks_in_fingerprint`
     declared: DeclaredTokenizer | None = None  # the tokenizer that another program's file names
 
     def __init__(self, tokens: DiskArray, *indexes: DiskArray) -> None:

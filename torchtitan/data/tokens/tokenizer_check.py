@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from torchtitan.config.schema import Config
-from torchtitan.data.documents.reader import TextChunk
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.encoding import encode
 from torchtitan.data.tokens.folder_reader import TokenFolder, folders_of, manifests_of
 from torchtitan.data.tokens.manifest import lost_text
+from torchtitan.data.tokens.migrate import encodes_alike
 from torchtitan.data.tokens.token_file import Separators, TokenFile, UnindexedFile
 from torchtitan.errors import InputError, shown
 from torchtitan.log import logger
@@ -17,9 +14,7 @@ from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import template_digest
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import is_far_smaller, is_packaged
-from torchtitan.tokenizer.rule import FIRST_RULE
 
-_COMPARED_TOKENS = 2**15
 _ON_PURPOSE = 'If this is on purpose, set checkpoint.accept_changes = ["tokenizer"].'
 
 
@@ -35,7 +30,7 @@ def check_tokenizer(
     own = {(each.manifest.tokenizer, each.manifest.rule): each for each in files if isinstance(each, TokenFolder)}
     named = {file.declared: file for file in files if file.declared}
     encodes = own or None in corpora or config.validation.tasks or config.validation.prompts
-    # An earlier release stored the packaged tokenizer with a model that it trained on any token files.
+    # A model with far more rows cannot have learned the packaged tokenizer, even if its checkpoint holds that.
     learned = learned and not (is_packaged(tokenizer) and is_far_smaller(tokenizer, config.model.vocab_size or 0))
     is_unused = not (encodes or learned or config.model.tokenizer_path) and is_packaged(tokenizer)
     is_accepted = "tokenizer" in config.checkpoint.accept_changes
@@ -89,26 +84,7 @@ def is_made_by(folder: TokenFolder, tokenizer: Tokenizer) -> bool:
         return True
     if folder.manifest.vocabulary:
         return folder.manifest.vocabulary == tokenizer.vocabulary_digest
-    if alike := _encodes_alike(folder, tokenizer):
-        logger.info(f"{folder.folder} is of version 1, and this run's tokenizer reproduces its first tokens.")
-    return alike
-
-
-def _encodes_alike(folder: TokenFolder, tokenizer: Tokenizer) -> bool:
-    """Tries the tokenizer on a folder of version 1, whose fingerprint differs even for another configuration."""
-    stop, tokenizer = min(folder.tokens.length, _COMPARED_TOKENS), tokenizer.with_rule(FIRST_RULE)
-    tokens = folder.tokens.read(0, stop)
-    if tokens.max() >= tokenizer.vocab_size:
-        return False
-    for number, document in enumerate(documents := np.split(tokens, folder.starts(0, stop)[1:]), 1):
-        ids = document.tolist()
-        text = tokenizer.decode([token for token in ids if token not in (tokenizer.bos_id, tokenizer.eos_id)])
-        again = encode([TextChunk(text)], tokenizer).tokens.tolist()
-        if number == len(documents) and stop < folder.tokens.length:  # it may be cut inside a word
-            ids, again = ids[: len(ids) // 2], again[: len(ids) // 2]
-        if ids != again:
-            return False
-    return True
+    return encodes_alike(folder, tokenizer)
 
 
 def _described(config: Config, learned: bool) -> str:

@@ -36,7 +36,7 @@ class Message(_EveryMessage, total=False):
 def has_empty_turn(messages: list[Message]) -> bool:
     """Whether a question or an answer is empty. Datasets do have empty system messages, and tools return nothing."""
     return any(
-        message["role"] in ("user", "assistant") and not message["content"].strip() and "tool_calls" not in message
+        message["role"] in ("user", "assistant") and "tool_calls" not in message and not message["content"].strip()
         for message in messages
     )
 
@@ -49,5 +49,5 @@ def answer_texts(messages: list[Message]) -> list[str]:
             calls = [
                 json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", [])
             ]
-            texts += [message.get("reasoning_content", ""), message["content"], *calls]
+            texts += [message.get("reasoning_content", ""), message.get("content", ""), *calls]
     return [text for text in texts if text.strip()]
