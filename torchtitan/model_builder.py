@@ -6,6 +6,7 @@ import torch
 
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.choice import Kernels, Workload, choose_kernels
+from torchtitan.kernels.exact_sums import GradientGrid
 from torchtitan.kernels.options import WITH_MASKS
 from torchtitan.models.build import build_module
 from torchtitan.models.families import describe
@@ -30,7 +31,7 @@ def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype, conver
         document_masking=config.data.document_masking or conversations,
         context_parallel=recipe.layout.cp > 1,
         sliding_window=recipe.cost.has_windows,
-        separate_projections=checkpointing.mode == "selective" and checkpointing.selective_ac_option.lower() == "op",
+        separate_projections=checkpointing.by_operator and not config.training.bitwise,
         split_backward=recipe.split_backward,
     )
     kernels = choose_kernels(device, config.model.attention, config.debug.reference_kernels, work)
@@ -61,6 +62,7 @@ def build_model(
         round_robin=config.debug.moe_force_load_balance,
         shapes=len({*map(local_batch_shape, recipe.phases)}),
         needs_fsdp=recipe.needs_fsdp,
+        grid=_gradient_grid(recipe, device) if config.training.bitwise else None,
     )
     if recipe.pipeline is None:
         return parallelizer.whole(copies[0], description)
@@ -70,6 +72,17 @@ def build_model(
     return parallelizer.pipelined(
         copies, description, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
     )
+
+
+def _gradient_grid(recipe: Recipe, device: torch.device) -> GradientGrid:
+    # A tied weight is used twice, and each rank that shares a sequence may give a term of its own.
+    terms = 2 * recipe.layout.tp * recipe.layout.cp / recipe.config.training.bitwise_microbatch_size
+    return GradientGrid(device, terms, compiled=fuses_exact_sums(recipe, device))
+
+
+def fuses_exact_sums(recipe: Recipe, device: torch.device) -> bool:
+    """Returns whether the bitwise mode's own kernels are compiled. On a CPU, their passes stay in the cache anyway."""
+    return recipe.config.compile.is_on and device.type == "cuda"
 
 
 def connect_ranks(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> None:

@@ -146,6 +146,7 @@ def _used(arguments: argparse.Namespace, config: Config) -> tuple[str, ...]:
     conditions = {
         **dict.fromkeys(("validation.dataset", "validation.sources", "validation.split"), not arguments.data),
         **dict.fromkeys(("training.dataset", "data.sources", "data.streaming"), splits),
+        "training.bitwise": True,
         "training.global_batch_size": counted,
         "training.local_batch_size": counted and config.training.global_batch_size < 1,
     }

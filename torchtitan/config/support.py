@@ -128,6 +128,10 @@ def _downloads(config: Config) -> bool:
     return any(_is_remote(*source) for source in [*_sources(config), *held_out])
 
 
+def _scores_microbatches(config: Config) -> bool:
+    return config.training.bitwise and not config.validation.tasks
+
+
 # Each entry has prefixes of keys, the condition under which those keys have no effect, and the reason.
 _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("job.use_for_integration_test",), lambda c: True, "the integration table chooses its own files"),
@@ -291,6 +295,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("validation.dataloader.",), lambda c: True, "held-out data is read from token files or the cache"),
     (("memory_estimation.",), lambda c: not c.memory_estimation.enable, "memory_estimation.enable is off"),
     (("training.bitwise_microbatch_size",), lambda c: not c.training.bitwise, "training.bitwise is off"),
+    (("validation.local_batch_size",), _scores_microbatches, "training.bitwise scores its own microbatches"),
     (("debug.deterministic_warn_only",), lambda c: not c.debug.deterministic, "debug.deterministic is off"),
 ]
 

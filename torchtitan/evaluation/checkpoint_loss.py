@@ -62,7 +62,7 @@ def evaluate(world: World, config: Config, checkpoint: str, specs: dict[str, Sou
     conversations = any(each.conversations for each in sets.values())
     scorer = load_scorer(recipe, Meshes(recipe.layout, world.device.type), opened, world, conversations)
     held_out = HeldOutSets(sets, tokenizer, shape.vocab_size)
-    score = held_out.score(scorer, config.parallelism, config.validation.local_batch_size)
+    score = held_out.score(scorer, config)
     return Evaluation(
         loss=score.loss,
         perplexity=math.inf if score.loss > 700 else math.exp(score.loss),

@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan.config.schema import ParallelismConfig
+from torchtitan.config.schema import Config
 from torchtitan.data.held_out import HeldOut, Sequences, bytes_per_token_byte, open_sets
 from torchtitan.data.spec import SourceSpec
 from torchtitan.errors import InputError
+from torchtitan.kernels.exact_sums import on_grid
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import round_up, sequence_multiple
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
@@ -29,6 +30,7 @@ from torchtitan.runtime.world import World, open_in_turn
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.token_names import TokenNames
 
+_TOKEN_LOSS_GRID = 2.0**-18  # with `training.bitwise`; it sums the losses of a billion tokens exactly
 _SUMS = 5  # for each set: the loss, correct predictions, tokens, the loss of the tokens that are text, and their bytes
 
 
@@ -59,12 +61,14 @@ class HeldOutSets:
         sizes = TokenNames(tokenizer).sizes_in_bytes() if tokenizer and any(self._is_text) else []
         self._bytes = F.pad(torch.tensor(sizes, dtype=torch.int64), (0, vocab_size - len(sizes)))
 
-    def score(self, scorer: Scorer, parallelism: ParallelismConfig, local_batch_size: int) -> Score:
+    def score(self, scorer: Scorer, config: Config) -> Score:
         """All ranks call this together. A rank that runs out of windows goes on with padding, which is not counted."""
         began, meshes, device = time.perf_counter(), scorer.meshes, scorer.device
         share = math.ceil(self._starts[-1] / meshes.dp.size())
-        batches = math.ceil(share / local_batch_size)
-        rows = math.ceil(share / batches)
+        bitwise, parallelism = config.training.bitwise, config.parallelism
+        most = config.training.bitwise_microbatch_size if bitwise else config.validation.local_batch_size
+        batches = math.ceil(share / most)
+        rows = most if bitwise else math.ceil(share / batches)
         sets = list(self.sets.values())
         length = round_up(max(each.seq_len for each in sets), sequence_multiple(parallelism))
         columns = SequenceShard.of(meshes.cp, parallelism).positions(length).numpy()
@@ -81,6 +85,8 @@ class HeldOutSets:
 
         def tally(totals: Tensor, index: int, batch: LocalBatch, scores: Tensor) -> None:
             counts = batch.labels != IGNORE
+            if bitwise:
+                scores = on_grid(scores, _TOKEN_LOSS_GRID)
             sizes = token_bytes[batch.labels.where(counts, 0)].where(counts, 0)
             by_row = torch.stack([*scores, counts, scores[0].where(sizes > 0, 0), sizes]).sum(2)
             own = parts(index)

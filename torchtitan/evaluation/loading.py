@@ -61,6 +61,13 @@ def forward_only_recipe(config: Config, state: State, seq_len: int, ranks: int) 
         "data.sources": [],
         "validation.local_batch_size": config.validation.local_batch_size,
     }
+    if config.training.bitwise:
+        size = config.training.bitwise_microbatch_size
+        changes |= {
+            "training.bitwise": True,
+            "training.bitwise_microbatch_size": size,
+            "training.local_batch_size": size,
+        }
     if config.debug.seed is None:  # which gives a plugin's unsaved buffers the values that they had in training
         changes["debug.seed"] = state.settings.get("debug.seed")
     return runnable_recipe(replace(Config(**kept), changes), ranks)

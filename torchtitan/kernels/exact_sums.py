@@ -12,6 +12,8 @@ from torch import Tensor
 GRADIENT_GRID = 2.0**-42
 _GRADIENT_RANGE = 2.0**53 * GRADIENT_GRID
 _LOSS_GRID = 2.0**-32
+# A square is rounded to the first grid, its remainder to the next, and so on. Each sum is exact for 2^40 elements.
+_SQUARE_GRIDS = (2.0**-21, 2.0**-34, 2.0**-47, 2.0**-60)
 
 
 def on_grid(values: Tensor, grid: float = _LOSS_GRID) -> Tensor:
@@ -22,13 +24,15 @@ def on_grid(values: Tensor, grid: float = _LOSS_GRID) -> Tensor:
 class GradientGrid:
     """Rounds the terms of a step's gradients. An element that is too large for an exact sum becomes infinite."""
 
-    def __init__(self, device: torch.device, compiled: bool = False) -> None:
+    def __init__(self, device: torch.device, terms_per_sequence: float, compiled: bool = False) -> None:
         """With `compiled`, a term is rounded and widened by one kernel. The result is the same."""
+        self._terms_per_sequence = terms_per_sequence
         self._limit = torch.full((), _GRADIENT_RANGE, device=device)
-        self._round = _compiled_rounding() if compiled else _rounded
+        self._round = _compiled(_rounded) if compiled else _rounded
 
-    def expect(self, terms: int) -> None:
-        """Divides the range among the terms of one sum. Their number must not depend on the layout."""
+    def begin_step(self, global_batch_size: int) -> None:
+        """Divides the range among the terms of one sum, whose number is the same on every layout."""
+        terms = round(global_batch_size * self._terms_per_sequence)
         self._limit.fill_(_GRADIENT_RANGE / 2 ** (terms - 1).bit_length())
 
     def round(self, gradient: Tensor, widen: bool) -> Tensor:
@@ -54,6 +58,26 @@ def _reaches(term: Tensor, limit: Tensor) -> bool:
     return not -float(limit) < float(least) <= float(most) < float(limit)
 
 
+def summed_squares(values: Tensor, compiled: bool = False) -> Tensor:
+    """Returns the sum of the squares of float32 values, in parts that `norm_of` takes. Parts add up in any order."""
+    return (_compiled(_summed_squares) if compiled else _summed_squares)(values.reshape(-1))
+
+
+def _summed_squares(values: Tensor) -> Tensor:
+    remainder, parts = values.double().square(), []
+    for grid in _SQUARE_GRIDS:
+        rounded = on_grid(remainder, grid)
+        parts.append(rounded.sum())
+        remainder = remainder - rounded
+    return torch.stack(parts)
+
+
+def norm_of(parts: Tensor) -> Tensor:
+    """Returns the square root of the parts' sum, or infinity if that sum was too large to be exact."""
+    total = functools.reduce(torch.add, parts.unbind())
+    return total.sqrt().float().where(parts[0] < 2.0**53 * _SQUARE_GRIDS[0], torch.inf)
+
+
 @functools.cache
-def _compiled_rounding() -> Callable[[Tensor, Tensor, torch.dtype], Tensor]:
-    return torch.compile(_rounded, dynamic=True, fullgraph=True)
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=True, fullgraph=True)

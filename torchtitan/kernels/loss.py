@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan.kernels.exact_sums import on_grid
 from torchtitan.kernels.linear import Matmul, needs_gradient
 from torchtitan.kernels.native import rows as native
 from torchtitan.kernels.options import chunk_rows
@@ -33,9 +34,11 @@ class ZLoss:
     weight: float
     total: Tensor  # of what was left out of the value, since it was last cleared
     used: bool = False
+    exact_scale: Tensor | None = None  # if set, each part of the total is scaled by it and rounded to the grid
 
     def record(self, terms: Tensor) -> None:
-        self.total.add_(terms.detach().sum())
+        part = terms.detach().sum()
+        self.total.add_(part if self.exact_scale is None else on_grid(part * self.exact_scale))
         self.used = True
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:

@@ -89,10 +89,11 @@ class OutputZLoss(LossTerm):
 
     name = "z_loss"
 
-    def __init__(self, weight: float, heads: Sequence[nn.Module], device: torch.device) -> None:
+    def __init__(self, weight: float, heads: Sequence[nn.Module], device: torch.device, exact: bool = False) -> None:
         """`heads` is empty on a rank that holds no last pipeline stage."""
         self.weight, self._has_head, self._scale = weight, bool(heads), 1.0
-        self._kernel = ZLoss(weight, torch.zeros((), device=device))
+        total = torch.zeros((), dtype=torch.float64 if exact else torch.float32, device=device)
+        self._kernel = ZLoss(weight, total, exact_scale=torch.zeros_like(total) if exact else None)
         for head in heads:
             if not isinstance(head, Head):
                 raise InputError(_OWN_LOSS)
@@ -104,6 +105,9 @@ class OutputZLoss(LossTerm):
     def begin(self, count: int | Tensor) -> None:
         self._scale = 1 / max(1, int(count))
         self._kernel.total.zero_()
+        if self._kernel.exact_scale is not None:
+            self._kernel.exact_scale.fill_(self._scale)
+            self._scale = 1.0
 
     def local_value(self) -> Tensor:
         if self._has_head and not self._kernel.used:
@@ -234,7 +238,7 @@ class Objective:
         _all_reduce(packed, self._meshes.dp_cp)
         _all_reduce(packed, self._meshes.pp)
         self._values = dict(zip(values, packed[: len(values)], strict=True))
-        return StepLoss(self._values[self.cross_entropy.name], packed[len(values) :].amax())
+        return StepLoss(self._values[self.cross_entropy.name].float(), packed[len(values) :].amax().float())
 
     def finish(self, skipped: Tensor) -> list[LazyMetrics]:
         """Ends the step after the optimizer's update. Returns the metrics other than the cross-entropy's value."""

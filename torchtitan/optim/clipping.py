@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan.kernels.exact_sums import norm_of, summed_squares
 from torchtitan.runtime import compat
 from torchtitan.runtime.shards import is_first_replica, local
 
@@ -21,16 +22,42 @@ class GlobalGradNorm:
         self._counted = torch.tensor([float(is_first_replica(weight)) for weight in self._weights], device=device)
 
     def __call__(self) -> Tensor:
+        grads = self._gradients()
+        # With offload, the gradients are in host memory.
+        norms = _norms(grads).to(self._counted.device) if grads else self._counted
+        return self._over_ranks((norms.double().square() * self._counted).sum()).sqrt().float()
+
+    def _gradients(self) -> list[Tensor]:
         grads = []
         for weight in self._weights:
             assert weight.grad is not None, "a parameter took no part in the loss"
             grads.append(local(weight.grad))
-        # With offload, the gradients are in host memory.
-        norms = _norms(grads).to(self._counted.device) if grads else self._counted
-        total = (norms.double().square() * self._counted).sum()
+        return grads
+
+    def _over_ranks(self, total: Tensor) -> Tensor:
         if self._is_sharded and dist.get_world_size() > 1:
             dist.all_reduce(total)
-        return total.sqrt().float()
+        return total
+
+
+class ExactGradNorm(GlobalGradNorm):
+    """Gives the same bits however the gradients are sharded, provided that on a CPU no row is cut."""
+
+    def __init__(self, weights: Iterable[Tensor], device: torch.device, compiled: bool = False) -> None:
+        super().__init__(weights, device)
+        self._compiled = compiled
+        self._is_first_replica = [is_first_replica(weight) for weight in self._weights]
+
+    def __call__(self) -> Tensor:
+        device, pairs = self._counted.device, zip(self._gradients(), self._is_first_replica, strict=True)
+        counted = [grad for grad, is_first in pairs if is_first]  # an exact sum leaves the replicas equal
+        if device.type == "cpu":  # its kernel sums each row in one order, where a GPU's follows the shape
+            rows = (torch.linalg.vector_norm(grad, dim=-1).flatten() if grad.ndim > 1 else grad for grad in counted)
+            parts = summed_squares(torch.cat([torch.zeros(0), *rows]))
+        else:
+            each = (summed_squares(grad.to(device, non_blocking=True), self._compiled) for grad in counted)
+            parts = sum(each, summed_squares(torch.zeros(0, device=device)))
+        return norm_of(self._over_ranks(parts))
 
 
 def _norms(grads: list[Tensor]) -> Tensor:

@@ -28,9 +28,9 @@ class Update(Protocol):
 
 
 class AfterBackward:
-    def __init__(self, optimizer: ModelOptimizer, max_norm: float, device: torch.device) -> None:
+    def __init__(self, optimizer: ModelOptimizer, max_norm: float, norm: GlobalGradNorm) -> None:
         self._optimizer, self._max_norm, self._lr = optimizer, max_norm, 0.0
-        self._norm = GlobalGradNorm(optimizer.weights.values(), device)
+        self._norm = norm
 
     def before_last_backward(self, lr: float) -> None:
         self._lr = lr

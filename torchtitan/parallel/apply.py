@@ -15,11 +15,13 @@ from torchtitan.config.schema import (
 )
 from torchtitan.errors import InputError
 from torchtitan.kernels.attention import AttentionBackend
+from torchtitan.kernels.exact_sums import GradientGrid
 from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.models.build import allocate, saved_buffers
 from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.accumulation import Runner, WholeModel
 from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoint
+from torchtitan.parallel.bitwise import ExactSums, round_gradients
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
 from torchtitan.parallel.expert import apply_expert_parallel
@@ -48,6 +50,7 @@ class ParallelModel:
     runner: Runner
     # The parameters that several stages use. Their gradients are complete only after `runner.finish()`.
     shared: Sequence[SharedParameter] = ()
+    grid: GradientGrid | None = None  # with `training.bitwise`, what the terms of the gradients are rounded to
 
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
         """Returns the buffers that a checkpoint holds. Each stage has a copy of any that belongs to no layer."""
@@ -70,6 +73,7 @@ class Parallelizer:
     round_robin: bool = False  # as `debug.moe_force_load_balance`
     shapes: int = 1  # how many shapes of batch it will train on
     needs_fsdp: bool = True  # as `Recipe.needs_fsdp`
+    grid: GradientGrid | None = None  # with `training.bitwise`
 
     def transform(self, model: nn.Module, description: ModelDescription) -> None:
         """Transforms from the inside out. The model comes on the meta device, and leaves with its shards allocated."""
@@ -97,18 +101,30 @@ class Parallelizer:
         if self.compile.covers_blocks:
             apply_activation_checkpoint(model, description, self.recompute)
         apply_compile(model, description, self.compile, self.recompute, self.shapes)
-        if meshes.tp.size() > 1 or meshes.ep is not None:
+        # One rank in float32 stays a plain module: it is what every layout is compared with.
+        has_fsdp = meshes.root.size() > 1 or (self.dtype != torch.float32 and self.needs_fsdp) or self.offload
+        if self.grid:
+            round_gradients(model, description, self.grid, self.dtype, fsdp_widens=has_fsdp and meshes.tp.size() == 1)
+        elif meshes.tp.size() > 1 or meshes.ep is not None:
             compute_on_local_weights(model, description)
-        if not self.needs_fsdp and self.dtype != torch.float32:
+        elif not self.needs_fsdp and self.dtype != torch.float32:
             apply_mixed_precision(self.dtype, model, description)
         if not self.compile.covers_blocks:
             apply_activation_checkpoint(model, description, self.recompute)
-        # One rank in float32 stays a plain module: it is what every layout is compared with.
-        if meshes.root.size() > 1 or (self.dtype != torch.float32 and self.needs_fsdp) or self.offload:
+        if has_fsdp:
             # A pipeline would gather again for each microbatch; its split-backward schedules would read freed weights.
             usually = meshes.pp.size() == 1 and self.keep_unsharded == "none"
             reshard = {"always": True, "never": False, "default": usually}[self.parallelism.fsdp_reshard_after_forward]
-            apply_fsdp(model, description, meshes.fsdp, self.dtype, reshard, self.offload, meshes.expert_fsdp)
+            apply_fsdp(
+                model,
+                description,
+                meshes.fsdp,
+                self.dtype,
+                reshard,
+                self.offload,
+                meshes.expert_fsdp,
+                bitwise=bool(self.grid),
+            )
         # FSDP fetches only the parameters that are offloaded, so the buffers stay on the device.
         allocate(model, torch.device("cpu") if self.offload else self.device, self.device)
 
@@ -116,7 +132,7 @@ class Parallelizer:
         self.transform(model, description)
         runner = self._across_accumulation(WholeModel(model), [model])
         runner = compile_backward(runner, model, self.compile)
-        return ParallelModel(description, [model], dict(model.named_parameters()), runner)
+        return ParallelModel(description, [model], dict(model.named_parameters()), runner, grid=self.grid)
 
     def pipelined(
         self,
@@ -145,7 +161,9 @@ class Parallelizer:
             return torch.empty(rows, length // meshes.tp.size(), width, dtype=self.dtype, device="meta")
 
         runner = Pipeline(stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, shared)
-        return ParallelModel(description, stages, weights, self._across_accumulation(runner, stages), shared)
+        if self.grid:
+            runner.sum_exactly(reduce_each_microbatch=self.parallelism.fsdp_keep_unsharded != "weights_and_gradients")
+        return ParallelModel(description, stages, weights, self._across_accumulation(runner, stages), shared, self.grid)
 
     def _across_accumulation(self, runner: Runner, stages: list[nn.Module]) -> Runner:
         """Adds what is done once a step, not once an accumulation step."""
@@ -153,6 +171,8 @@ class Parallelizer:
             runner = KeepingUnsharded(runner, stages, gradients=self.keep_unsharded == "weights_and_gradients")
         if self.float8 and self.float8.precompute_float8_dynamic_scale_for_fsdp:
             runner = PrecomputingScales(runner, stages)
+        if self.grid:
+            runner = ExactSums(runner, stages)
         return runner
 
     def _overlap_tensor_parallel(self) -> None:

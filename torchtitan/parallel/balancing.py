@@ -48,6 +48,7 @@ class LoadBalancer(LossTerm):
         settings: Balancing,
         meshes: Meshes,
         device: torch.device,
+        exact: bool = False,
     ) -> None:
         """`routers` are those of the whole model, and `own` this rank's sparse layers, both by layer index."""
         self._layers, self._own, self._rate = tuple(routers), own, settings.bias_update_rate
@@ -60,7 +61,7 @@ class LoadBalancer(LossTerm):
         for layer, moe in own.items():
             # Float64 counts exactly up to 2 ** 53.
             tally = torch.zeros(routers[layer].n_experts + 2, dtype=torch.float64, device=device, requires_grad=True)
-            moe.router.balancer = Balancer(settings, self._scale, tally, over_sequence, tp_rank)
+            moe.router.balancer = Balancer(settings, self._scale, tally, over_sequence, tp_rank, exact)
             self._tallies[layer] = tally
 
     def count(self, *fields: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -67,6 +67,25 @@ def finish_fsdp_backward(root: Any) -> None:
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
+def keep_float64_shards(root: nn.Module) -> None:
+    """Stops FSDP from narrowing each reduced gradient to its weight's dtype, which FSDP notes in its first forward."""
+
+    def after_forward(*unused: Any) -> None:
+        for group in _parameter_groups(root):
+            group._orig_dtype = torch.float64
+        handle.remove()
+
+    handle = root.register_forward_hook(after_forward)
+
+
+def _parameter_groups(stage: nn.Module) -> Iterator[Any]:
+    for module in stage.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            yield from filter(None, groups)
+
+
 def overlap_two_reductions(block: Any) -> None:
     """Lets the block's reduce-scatter start right after that of its experts, without making compute wait.
 
@@ -105,6 +124,8 @@ def pipeline_stage_type() -> Any:
     base: Any = PipelineStage
 
     class Stage(base):
+        around_backward: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
         def __init__(self, *args: Any, rows: int, **kwargs: Any) -> None:
             """`rows` is the size of a microbatch, whose sequences each action selects, since backward may recompute."""
             super().__init__(*args, **kwargs)
@@ -124,7 +145,8 @@ def pipeline_stage_type() -> Any:
 
         def backward_maybe_with_nosync(self, kind: str, tensors: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
             graph = _graph_of(tensors["stage_output"]) if kind == "input" else None
-            gradients, weight_groups = super().backward_maybe_with_nosync(kind, tensors, *args, **kwargs)
+            with self.around_backward():
+                gradients, weight_groups = super().backward_maybe_with_nosync(kind, tensors, *args, **kwargs)
             if weight_groups:  # they last until the W pass
                 weight_groups[0]["graph"] = graph
             return gradients, weight_groups
@@ -145,15 +167,10 @@ def _graph_of(outputs: Any) -> list[Any]:
 
 def _widen_gradients(stage: nn.Module) -> None:
     """Moves each gathered weight's gradient, which the W pass may have left in bfloat16, into its float32 sum."""
-    for module in stage.modules():
-        if not isinstance(module, FSDPModule):
-            continue
-        state: Any = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for weight in (weight for group in groups if group for weight in group.fsdp_params):
-            if hasattr(weight, "to_accumulated_grad_if_needed"):  # without it, the gradient is float32 already
-                weight.accumulate_unsharded_grad_if_needed()
-                weight.to_accumulated_grad_if_needed()
+    for weight in (weight for group in _parameter_groups(stage) for weight in group.fsdp_params):
+        if hasattr(weight, "to_accumulated_grad_if_needed"):  # without it, the gradient is float32 already
+            weight.accumulate_unsharded_grad_if_needed()
+            weight.to_accumulated_grad_if_needed()
 
 
 def large_linear_filter(recipe: str) -> Callable[[nn.Module, str], bool]:

@@ -28,10 +28,12 @@ def apply_fsdp(
     reshard: bool,
     offload: bool = False,
     expert_mesh: DeviceMesh | None = None,
+    bitwise: bool = False,
 ) -> None:
     """Under expert parallelism, `expert_mesh` has the ranks that hold the same experts."""
+    reduce_dtype = torch.float64 if bitwise else torch.float32
     # Casting a block's inputs would round the RoPE angles too.
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
     place = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
 
     sparse = sparse_layers(model, description)
@@ -40,7 +42,7 @@ def apply_fsdp(
     def shard(module: nn.Module, reshard: bool, mesh: DeviceMesh = mesh) -> None:
         options: dict[str, Any] = {"mp_policy": policy, "offload_policy": place, "reshard_after_forward": reshard}
         if stacked:
-            options["shard_placement_fn"] = lambda weight: _even_shards(weight, mesh) if weight in stacked else None
+            options["shard_placement_fn"] = lambda each: _even_shards(each, mesh, bitwise) if each in stacked else None
         fully_shard(module, mesh=mesh, **options)
         assert isinstance(module, FSDPModule)
         # The loss is already divided by the step's token count, so gradients are summed, not averaged.
@@ -72,9 +74,12 @@ def _run_inside(experts: nn.Module, block: nn.Module) -> None:
     wrap_forward(block, lambda forward: functools.partial(experts, forward))
 
 
-def _even_shards(experts: Tensor, mesh: DeviceMesh) -> Shard:
-    """Shards the first dimension that divides evenly. FSDP would pad the experts up to one for each rank."""
-    sizes = local(experts).shape
+def _even_shards(experts: Tensor, mesh: DeviceMesh, whole_rows: bool) -> Shard:
+    """Shards the first dimension that divides evenly. FSDP would pad the experts up to one for each rank.
+
+    The bitwise mode needs `whole_rows` for the gradient norm.
+    """
+    sizes = local(experts).shape[: -1 if whole_rows else None]
     return Shard(next((dim for dim, size in enumerate(sizes) if size % mesh.size(mesh.ndim - 1) == 0), 0))
 
 
@@ -115,6 +120,16 @@ class KeepingUnsharded(RunnerWrapper):
             module.set_requires_gradient_sync(last or not self._gradients, recurse=False)
         with _ignoring([] if last else self._endings, self._modules):
             return super().run(batch, scale, last, fields)
+
+
+@contextlib.contextmanager
+def reducing_at_once(stage: nn.Module, all_reduce: bool) -> Iterator[None]:
+    """Reduce-scatters during one microbatch's backward pass, which a pipeline schedule would put off to its end."""
+    assert isinstance(stage, FSDPModule)
+    FSDPModule.set_requires_gradient_sync(stage, True)
+    stage.set_requires_all_reduce(all_reduce)
+    with _ignoring(["set_requires_gradient_sync"], [stage]):
+        yield
 
 
 @contextlib.contextmanager

@@ -1,6 +1,9 @@
 """Pipeline parallelism: splits a model into stages, and runs them under one of PyTorch's schedules."""
 
+import contextlib
+import functools
 import gc
+import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -10,11 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from torchtitan.kernels.exact_sums import on_grid
 from torchtitan.layout.pipeline import ONE_STAGE_PER_RANK, PipelinePlan
 from torchtitan.layout.split_points import Stage
 from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.compat import pipeline_stage_type
+from torchtitan.parallel.fsdp import reducing_at_once
 from torchtitan.parallel.parts import blocks_of
 from torchtitan.runtime import compat
 from torchtitan.runtime.shards import local
@@ -85,7 +90,7 @@ class _ParameterCopy:
         if self._original is not None and self._original.requires_grad:
             assert self._original.grad is not None
             if gradient is None:
-                gradient = self._receive(self._original, self._copy_rank)
+                gradient = self._receive(self._original.grad, self._copy_rank)
             local(self._original.grad).add_(gradient)
 
     def _receive(self, like: Tensor, source: int) -> Tensor:
@@ -115,6 +120,13 @@ class Pipeline:
         self._copies = [_ParameterCopy(each, by_index, plan, mesh) for each in shared]
         self._has_first, self._has_last = 0 in self._indices, len(plan.stages) - 1 in self._indices
         self._shape, self._schedule = torch.Size(), cast(Any, None)
+        self._is_exact = self._reduces_each_microbatch = False
+        # For each stage, the backward passes until its replicas all-reduce. They do so once a step.
+        self._until_all_reduce: dict[nn.Module, float] = {}
+
+    def sum_exactly(self, reduce_each_microbatch: bool) -> None:
+        """Sums the losses on their grid. An exact sum may be reduced early, which spares its float64 unsharded copy."""
+        self._is_exact, self._reduces_each_microbatch = True, reduce_each_microbatch
 
     def _schedule_for(self, rows: int, length: int) -> Any:
         # Importing it costs seconds, which a job with no pipeline should not pay.
@@ -140,6 +152,9 @@ class Pipeline:
             )
             for index, module in zip(self._indices, self._modules, strict=True)
         ]
+        if self._reduces_each_microbatch:
+            for stage, module in zip(stages, self._modules, strict=True):
+                stage.around_backward = functools.partial(self._reducing, module)
         # `scale_grads` would divide again what earlier accumulation steps have summed.
         options: dict[str, Any] = {"n_microbatches": microbatches, "loss_fn": self._loss, "scale_grads": False}
         if plan.table:
@@ -148,6 +163,10 @@ class Pipeline:
                 return compat.schedule_from_csv(stages, file.name, **options)
         kind: Any = schedules.get_schedule_class(plan.schedule)
         return kind(stages[0] if plan.schedule in ONE_STAGE_PER_RANK else stages, **options)
+
+    def _reducing(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
+        self._until_all_reduce[module] -= 1
+        return reducing_at_once(module, all_reduce=self._until_all_reduce[module] == 0)
 
     def _loss(self, summed: Tensor, labels: Tensor) -> Tensor:
         """Scales the loss, which the last stage has computed already, fused with its projection."""
@@ -164,6 +183,8 @@ class Pipeline:
                 gc.collect()  # its stages refer to each other, and the loop collects only now and then
             self._shape, self._schedule = batch.tokens.shape, self._schedule_for(*batch.tokens.shape)
         self._scale = scale
+        microbatches = self._microbatches[len(batch.tokens)]
+        self._until_all_reduce = dict.fromkeys(self._modules, microbatches if last else math.inf)
         losses: list[Tensor] = []
         self._schedule.step(
             *([batch.tokens] if self._has_first else []),
@@ -174,7 +195,8 @@ class Pipeline:
             return_outputs=False,
             **batch.for_objective(fields),
         )
-        return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
+        terms = (on_grid(loss.detach()) if self._is_exact else loss.detach() for loss in losses)
+        return sum(terms, torch.zeros((), device=self._device))
 
     def finish(self) -> None:
         for copy in self._copies:

@@ -69,6 +69,8 @@ def _pipeline_notes(recipe: "Recipe") -> list[str]:
         notes.append("parallelism.pipeline_parallel_schedule: no effect, since the CSV schedule replaces it.")
     if recipe.pipeline and recipe.pipeline.splits_backward and not recipe.split_backward:
         advice = 'Set activation_checkpoint.mode = "none", without compile, to split them.'
+        if recipe.config.training.bitwise:
+            advice = "training.bitwise never splits them."
         notes.append(
             f"{recipe.pipeline.schedule} computes weight gradients together with input gradients here, which leaves "
             f"some bubble. {'Only a dense model can split them.' if recipe.cost.is_sparse else advice}"

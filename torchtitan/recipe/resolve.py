@@ -32,6 +32,7 @@ from torchtitan.models.families import LLAMAS, describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
+from torchtitan.recipe.bitwise import check_bitwise
 from torchtitan.recipe.checks import check_float8, check_keys
 from torchtitan.recipe.from_checkpoint import with_expected_batch, with_expected_model
 from torchtitan.recipe.notes import job_notes
@@ -143,9 +144,10 @@ class Recipe:
         """Whether the weight gradients really wait for the schedule's W actions.
 
         PyTorch's W pass runs one backward call per weight. Each would recompute or rerun the whole block, or
-        all of its experts with their all-to-alls.
+        all of its experts with their all-to-alls. The bitwise mode needs the same fused projections on every layout.
         """
         whole_blocks = self.config.activation_checkpoint.recomputes or self.config.compile.is_on
+        whole_blocks = whole_blocks or self.config.training.bitwise
         return self.pipeline is not None and self.pipeline.splits_backward and not (whole_blocks or self.cost.is_sparse)
 
     def notes(self) -> list[str]:
@@ -175,6 +177,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
         config = with_expected_batch(with_expected_model(config)) if read_checkpoint else config
         shape = resolve_shape(config.model, tokenizer_size)
         cost = describe(shape).cost
+        check_bitwise(config, describe(shape))
         check_attention(config.model.attention, False, False, cost.has_windows)
         if config.validation.enable:
             shape.check_length(config.validation.seq_len or 0, "validation.seq_len")

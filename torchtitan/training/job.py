@@ -27,10 +27,11 @@ from torchtitan.evaluation.tasks.live_scores import TaskEvaluator, open_tasks
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.dropout import dropouts_of
 from torchtitan.log import logger
-from torchtitan.model_builder import build_model, connect_ranks, kernels_for, local_batch_shape
+from torchtitan.model_builder import build_model, connect_ranks, fuses_exact_sums, kernels_for, local_batch_shape
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.objective import Objective, OutputZLoss
 from torchtitan.observe.profiling.pareto import pareto_plots
+from torchtitan.optim.clipping import ExactGradNorm, GlobalGradNorm
 from torchtitan.optim.exchange import Levels
 from torchtitan.optim.groups import check_groups
 from torchtitan.optim.guard import StepGuard
@@ -245,18 +246,18 @@ def _build_connected_optimizer(
 
 def build_objective(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> Objective:
     """Attaches the terms of the loss to the model. It must precede the compiler's first pass."""
-    shape, description = recipe.shape, model.description
+    shape, description, exact = recipe.shape, model.description, recipe.config.training.bitwise
 
     def modules(kind: str) -> list[nn.Module]:
         return [module for stage in model.stages for _, module in units_of(stage, description, kind)]
 
     objective = Objective(meshes, device, LocalBatch._fields)
     if weight := recipe.config.training.z_loss_weight:
-        objective.add(OutputZLoss(weight, modules("head"), device))
+        objective.add(OutputZLoss(weight, modules("head"), device, exact))
     if description.routers:
         assert isinstance(shape, DecoderShape)
         own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, description).items()}
-        objective.add(LoadBalancer(description.routers, own, shape.balancing, meshes, device))
+        objective.add(LoadBalancer(description.routers, own, shape.balancing, meshes, device, exact))
     objective.add_hidden_state_losses(shape.loss_terms(), model.stages, modules("norm"))
     return objective
 
@@ -341,7 +342,10 @@ def build_step(
     if config.optimizer.early_step_in_backward:
         update = InBackward(optimizer, deferred={each.name for each in model.shared})
     else:
-        update = AfterBackward(optimizer, config.training.max_norm, device)
+        norm = GlobalGradNorm(optimizer.weights.values(), device)
+        if config.training.bitwise:
+            norm = ExactGradNorm(optimizer.weights.values(), device, compiled=fuses_exact_sums(recipe, device))
+        update = AfterBackward(optimizer, config.training.max_norm, norm)
 
     def lr_at(scheduled: int, step: int) -> float:
         factor = lr_factor(scheduled, config.lr_scheduler, config.training.steps)
@@ -349,7 +353,7 @@ def build_step(
 
     guard = StepGuard(config.training, device)
     seeds = RuntimeSeeds(seed, meshes, has_dropout=any(any(dropouts_of(stage)) for stage in model.stages))
-    step = TrainStep(model.runner, objective, update, guard, recipe.timeline, lr_at, seeds)
+    step = TrainStep(model.runner, objective, update, guard, recipe.timeline, lr_at, seeds, grid=model.grid)
     if decay := config.training.ema_decay:
         step.ema = WeightEMA(model.weights, decay, config.training.ema_start_step, device)
     if every := config.metrics.layer_stats_freq:

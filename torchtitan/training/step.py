@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchtitan.kernels.exact_sums import GradientGrid
 from torchtitan.layout.timeline import Timeline
 from torchtitan.models.objective import Objective, TokenCounts
 from torchtitan.observe.metrics.meter import StepResult
@@ -29,6 +30,7 @@ class TrainStep:
     seeds: RuntimeSeeds
     ema: WeightEMA | None = None
     layer_stats: LayerStats | None = None
+    grid: GradientGrid | None = None
     done: int = 0
     scheduled: int = 0  # the step of the learning-rate schedule, which differs if a load left it out
     tokens: int = 0
@@ -41,6 +43,8 @@ class TrainStep:
         size = batch.tokens if batch.size is None else batch.size
         self.tokens += size
         self.guard.begin_step(self.timeline.at(self.done), previous=self.timeline.at(self.done - 1))
+        if self.grid:
+            self.grid.begin_step(self.timeline.at(self.done).global_batch_size)
         lr = self.lr_at(self.scheduled, self.done)
 
         self.objective.begin(batch.local_batches, TokenCounts(batch.tokens, batch.own_tokens, size, is_masked))

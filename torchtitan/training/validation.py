@@ -44,8 +44,7 @@ class Validation:
     def run(self) -> Score:
         """Scores all sets, and changes nothing that training reads. All ranks call this together, between steps."""
         assert self.held_out is not None
-        config = self.recipe.config
-        return self.held_out.score(self.scorer, config.parallelism, config.validation.local_batch_size)
+        return self.held_out.score(self.scorer, self.recipe.config)
 
 
 def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, feed: Feed) -> HeldOutSets | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchtitan.kernels.exact_sums import on_grid
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.saved_ops import kept
 from torchtitan.kernels.wrappable import Wrappable
@@ -25,6 +26,7 @@ class Balancer:
     tally: Tensor
     sum_over_sequence: Callable[[Tensor], Tensor]  # over the ranks that share the sequences
     tp_rank: int = 0  # which slice of the sequence the router sees
+    exact: bool = False  # whether the tally is summed on a grid
 
 
 class Replay(NamedTuple):
@@ -115,7 +117,7 @@ class Router(Wrappable):
         if settings.aux_loss_weight or settings.z_loss_weight:
             weights = WithGradient.apply(weights, aux_loss + z_loss, scale)
         figures = torch.cat([counts.sum(0).double(), torch.stack([aux_loss, z_loss]).detach().double() * scale])
-        return WithGradient.apply(weights, self.balancer.tally, figures)
+        return WithGradient.apply(weights, self.balancer.tally, on_grid(figures) if self.balancer.exact else figures)
 
 
 def top_k(scores: Tensor, count: int) -> Tensor:

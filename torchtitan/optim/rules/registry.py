@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from torchtitan.optim.rules.adamw import Adam, AdamW
 from torchtitan.optim.rules.base import MatrixRule, ShardRule
 from torchtitan.optim.rules.muon import MuonRule
-from torchtitan.optim.rules.specs import SPECS, Flops, RuleSpec, rule_name
+from torchtitan.optim.rules.specs import BUILT_IN, SPECS, Flops, RuleSpec, rule_name
 
 RULES: dict[str, type[ShardRule] | type[MatrixRule]] = {"AdamW": AdamW, "Adam": Adam, "Muon": MuonRule}
-_BUILT_IN = tuple(RULES)
 
 
 def register_update_rule(
@@ -29,7 +28,7 @@ def register_update_rule(
     """
     if not (isinstance(rule, type) and issubclass(rule, ShardRule | MatrixRule)):
         raise TypeError(f"The rule for {name!r} should be a subclass of ElementwiseRule or MatrixRule.")
-    if rule_name(name) in _BUILT_IN:
+    if rule_name(name) in BUILT_IN:
         raise ValueError(f"{name!r} is a built-in rule, whose checkpoints must keep their meaning. Use another name.")
     state = [*slots, *counters]
     is_text = isinstance(slots, str) or isinstance(counters, str)

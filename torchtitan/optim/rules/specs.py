@@ -30,6 +30,7 @@ def _newton_schulz_flops(rows: int, columns: int, settings: OptimizerConfig) -> 
 
 ADAM = RuleSpec(("exp_avg", "exp_avg_sq"), ("step",))
 SPECS = {"AdamW": ADAM, "Adam": ADAM, "Muon": RuleSpec(("momentum_buffer",), matrix_flops=_newton_schulz_flops)}
+BUILT_IN = tuple(SPECS)
 
 
 def rule_name(name: str) -> str | None:
