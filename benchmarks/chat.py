@@ -39,7 +39,7 @@ def padding(path: Path, seq_len: int, steps: int, streamed: bool) -> float:
     mixture.start(alone())
     for _ in range(steps):
         mixture.advance(step := mixture.read(range(BATCH)))
-        padded += sum(map(step.windows.padding, range(BATCH)))
+        padded += sum(map(step.batch.padding, range(BATCH)))
     return padded / (steps * BATCH * (seq_len + 1))
 
 

@@ -104,7 +104,7 @@ class Reader:
         self.mixture.start(alone())
         step = self.mixture.read(range(self.size))
         self.mixture.advance(step)
-        return step.windows
+        return step.batch
 
     def steps(self, count):
         """[count, batch, window]."""

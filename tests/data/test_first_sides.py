@@ -46,7 +46,7 @@ def sides(config, saved):
     (spec,) = validation_sources(config).values()
     corpus = open_corpus(spec_in_run(spec, config.data, mixture.listings), config.data, tokenizer(), 2256)
     held_out = numbers_in(corpus.read([0], corpus.size, False).tokens)
-    return numbers_in(step.windows.tokens), held_out, SavedData(mixture.state(), mixture.fingerprint)
+    return numbers_in(step.batch.tokens), held_out, SavedData(mixture.state(), mixture.fingerprint)
 
 
 @pytest.mark.parametrize(("suffix", "streaming"), [("jsonl", True), ("parquet", True), ("jsonl", False)])

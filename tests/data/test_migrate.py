@@ -89,7 +89,7 @@ def test_token_files_keep_their_order_without_the_held_out_windows(tmp_path, log
     assert reader.metrics().lost_tokens == 1000 - 16 * len({row[0] for row in after.reshape(-1, 16) if max(row) < 1000})
     log.clear()
     resumed(job, saved)
-    assert log.text.count("b_val.npy. It passes over them") == 1
+    assert log.text.count("b_val.npy. It skips them") == 1
 
     longer, _ = through_resumes(job | {"seq_len": 22}, saved, 7)
     tokens = [*before[before < 1000], *longer.ravel()]
@@ -136,7 +136,7 @@ def test_a_file_that_a_held_out_set_names_is_passed_over_at_a_url(tmp_path, log)
     first = opened(job, {spec.address: list_files(spec).model_dump(mode="json") | {"filtered": False}})
     assert {text[0] for text in first.documents(1)} == {"a", "b"}
     reader = resumed(job | {"validation__dataset_path": tmp_path / "data/b.jsonl"}, as_version_2(first))
-    assert set(reader.documents(12)) == set(documents(30, "a")) and "passes over them" in log.text
+    assert set(reader.documents(12)) == set(documents(30, "a")) and "skips them" in log.text
     with pytest.raises(InputError, match="Every file that this run reads"):
         resumed(job | {"validation__dataset_path": tmp_path / "data"}, as_version_2(first))
 
@@ -274,8 +274,8 @@ def test_a_late_file_that_another_source_names_stays_with_that_one(tmp_path):
     (missed := tmp_path / "data/b.jsonl.xz").write_bytes(lzma.compress(jsonl(documents(30, "b")).encode()))
     both = job | {"data": None, "data__sources": sources({"path": tmp_path / "data"}, {"path": missed})}
     reader = resumed(both, as_version_2(first))
-    assert not unread_files(reader, both) and reader.mixture.position.taken == (12, 0)
-    assert resumed(both, saved_by(resumed(job, as_version_2(first)))).mixture.position.taken == (12, 0)
+    assert not unread_files(reader, both) and reader.mixture.position.next_sample == (12, 0)
+    assert resumed(both, saved_by(resumed(job, as_version_2(first)))).mixture.position.next_sample == (12, 0)
 
 
 def test_a_template_that_a_resume_adds_takes_its_tokens_from_plain_text_and_the_stream_goes_on(tmp_path):
@@ -292,9 +292,7 @@ def test_a_template_that_a_resume_adds_takes_its_tokens_from_plain_text_and_the_
             mixture.restore(saved.state)
         mixture.start(alone())
         mixture.advance(step := mixture.read(range(12)))
-        return step.windows.tokens, SavedData(
-            json.loads(json.dumps(mixture.state())), mixture.fingerprint, loaded.files
-        )
+        return step.batch.tokens, SavedData(json.loads(json.dumps(mixture.state())), mixture.fingerprint, loaded.files)
 
     tokens, saved = launch(None)
     assert eot in tokens

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from torchtitan.data.quotas import drawn_after, next_sources, quotas_of
+from torchtitan.data.quotas import counts_after, next_sources, quotas_of
 from torchtitan.data.schedule import SampleSchedule
 from torchtitan.layout.skipping import skipped_steps
 from torchtitan.layout.timeline import StepPlan, Timeline
@@ -26,12 +26,12 @@ def random_timeline(chance, sources, lengths):
 def walk(schedule, steps, position=None):
     draws = []
     for _ in range(steps):
-        draws.append(schedule.draw(draws[-1].after if draws else position or schedule.beginning))
+        draws.append(schedule.next_step(draws[-1].after if draws else position or schedule.beginning))
     return draws
 
 
 def samples(draw):
-    return [(draw.after.window, *pair) for pair in zip(draw.sources.tolist(), draw.indices.tolist(), strict=True)]
+    return [(draw.after.sample_len, *pair) for pair in zip(draw.sources.tolist(), draw.indices.tolist(), strict=True)]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -41,7 +41,7 @@ def test_the_counts_after_any_number_of_samples_are_those_of_drawing_them(seed):
         quotas = quotas_of(random_weights(chance, chance.randint(1, 9)))
         order = next_sources(quotas, [0] * len(quotas), 700)
         for count in [*range(30), *chance.sample(range(700), 30)]:
-            assert drawn_after(quotas, count) == np.bincount(order[:count], minlength=len(quotas)).tolist(), quotas
+            assert counts_after(quotas, count) == np.bincount(order[:count], minlength=len(quotas)).tolist(), quotas
 
 
 @pytest.mark.parametrize(("later_length", "number"), [(4, None), (8, 6), (16, 6)])
@@ -55,7 +55,7 @@ def test_a_far_step_needs_no_walk():
     plan = StepPlan(1, 0, 4096, 1, 8, 1, tuple(random.Random(0).random() for _ in range(200)))
     schedule = SampleSchedule(Timeline((plan,)), skipped_steps(["900000-900009"]), [True] * 200)
     position = schedule.after(schedule.beginning, 10**6)
-    assert sum(position.taken) == (10**6 + 10) * 4096 and sum(position.tokens) == 10**6 * 4096 * 8
+    assert sum(position.next_sample) == (10**6 + 10) * 4096 and sum(position.tokens) == 10**6 * 4096 * 8
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -46,10 +46,10 @@ def side(path, share, held_out):
 
 
 def use_short_pieces(patch):
-    def reading_for(_, field, messages):
+    def read_options_for(_, field, messages):
         return ReadOptions(field, 200, between_words=True, messages=messages)
 
-    patch.setattr(opening, "reading_for", reading_for)
+    patch.setattr(opening, "read_options_for", read_options_for)
 
 
 @pytest.mark.parametrize("prefix", ["", "file://"])

@@ -165,7 +165,7 @@ def follow(world, folder, seed):
         if saved:
             feed.restore(saved.state, done, saved.fingerprint)
         for _ in range(chance.randint(1, 20)):
-            owners = feed.mixture.schedule.draw(feed.mixture.position).sources.tolist()
+            owners = feed.mixture.schedule.next_step(feed.mixture.position).sources.tolist()
             samples = [torch.cat([tokens, labels[:, -1:]], 1) for tokens, _, labels in feed.next().local_batches]
             for owner, sample in zip(owners, torch.cat(samples).tolist(), strict=True):
                 made[owner].take(sample)

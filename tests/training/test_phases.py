@@ -72,7 +72,7 @@ def test_a_resume_on_another_layout_lands_in_the_right_phase(staged, whole, tmp_
     if step:
         shutil.copytree(whole / "checkpoint" / f"step-{step}", tmp_path / "checkpoint" / f"step-{step}")
     log = finish(tmp_path, **staged, **layout)
-    assert "have changed" not in log and "has changed" not in log and "other windows. It" not in log
+    assert "have changed" not in log and "has changed" not in log and "other samples. It" not in log
     found, expected = curve(tmp_path, *FIGURES), curve(whole, *FIGURES)[step:]
     np.testing.assert_allclose(found, expected, rtol=2e-5 if layout else 0)
 

@@ -1,4 +1,4 @@
-"""Held-out tokens, split into windows as in training, in order and with the last window padded."""
+"""Held-out tokens, split into sequences as in training, in order and with the last sequence padded."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ import numpy as np
 
 from torchtitan.config.schema import DataConfig
 from torchtitan.data.chat.packing import Packing
-from torchtitan.data.indexed.synthetic import synthetic_windows
+from torchtitan.data.indexed.synthetic import synthetic_batch
 from torchtitan.data.opening import NothingHeldOutError, is_streamed, open_corpus
 from torchtitan.data.spec import SourceSpec
-from torchtitan.data.tokens.corpus import Corpus, Windows
+from torchtitan.data.tokens.corpus import Corpus, SampleBatch
 from torchtitan.data.tokens.folder_reader import folders_of
 from torchtitan.data.tokens.tokenizer_check import is_made_by
 from torchtitan.errors import InputError, count_of
@@ -22,7 +22,7 @@ from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import is_packaged
 from torchtitan.tokenizer.lost_text import loses_text
 
-SYNTHETIC_WINDOWS = 64
+SYNTHETIC_SEQUENCES = 64
 HELD_OUT_OF_A_STREAM = 2**20  # tokens. Finding all of them would read the whole stream
 _SYNTHETIC_SEED = -1  # which no run trains on
 _CHECKED_AT_ONCE = 2**22
@@ -42,31 +42,31 @@ class HeldOut:
     fingerprint: str
     size: int  # in tokens
     seq_len: int
-    read_windows: Callable[[range], Windows]
+    read_batch: Callable[[range], SampleBatch]
     corpus: Corpus | None = None  # none for `synthetic`
     conversations: bool = False  # `size` then counts their padding too
 
     @property
     def count(self) -> int:
-        """The number of windows. A last window of a single token has nothing to predict."""
+        """The number of sequences. A last sequence of a single token has nothing to predict."""
         return -(-(self.size - 1) // (self.seq_len + 1))
 
     @property
     def description(self) -> str:
         if self.conversations:
-            return f"{self.name}: conversations in {count_of(self.count, 'window')}"
-        return f"{self.name}: {self.size:,} tokens in {count_of(self.count, 'window')}"
+            return f"{self.name}: conversations in {count_of(self.count, 'sequence')}"
+        return f"{self.name}: {self.size:,} tokens in {count_of(self.count, 'sequence')}"
 
     def read(self, rows: range, length: int | None = None) -> Sequences:
-        """Reads those windows. Rows past the last window, and columns from `seq_len` up to `length`, are padding."""
-        window, length = self.seq_len + 1, length or self.seq_len
-        windows = Windows.blank(len(rows), length + 1)
+        """Reads those sequences. Rows past the last one, and columns from `seq_len` up to `length`, are padding."""
+        sample_len, length = self.seq_len + 1, length or self.seq_len
+        batch = SampleBatch.blank(len(rows), length + 1)
         real = rows[: max(0, self.count - rows.start)]
-        for whole, part in zip(windows, self.read_windows(real), strict=True):
-            whole[: len(real), :window] = part
-        present = np.minimum(self.size - np.array(rows)[:, None] * window, window)
-        labels = np.where((np.arange(1, length + 1) < present) & ~windows.masked[:, 1:], windows.tokens[:, 1:], IGNORE)
-        return Sequences(windows.tokens[:, :-1], windows.positions(), labels)
+        for whole, part in zip(batch, self.read_batch(real), strict=True):
+            whole[: len(real), :sample_len] = part
+        present = np.minimum(self.size - np.array(rows)[:, None] * sample_len, sample_len)
+        labels = np.where((np.arange(1, length + 1) < present) & ~batch.masked[:, 1:], batch.tokens[:, 1:], IGNORE)
+        return Sequences(batch.tokens[:, :-1], batch.positions(), labels)
 
 
 def open_sets(
@@ -101,25 +101,25 @@ def open_held_out(
     most: int = 0,
     masks: bool = False,
 ) -> HeldOut:
-    """Opens the first `most` windows, or all. Text goes through the token cache, even if training streams.
+    """Opens the first `most` sequences, or all. Text goes through the token cache, even if training streams.
 
-    Conversations share a window only if attention is masked at their boundaries: by `data.document_masking`, or
+    Conversations share a sequence only if attention is masked at their boundaries: by `data.document_masking`, or
     because `masks` says that the model does so anyway.
     """
-    window, masking = seq_len + 1, data.document_masking
+    sample_len, masking = seq_len + 1, data.document_masking
     if spec.name == "synthetic":
 
-        def make(rows: range) -> Windows:
-            return synthetic_windows(rows, window, vocab_size, _SYNTHETIC_SEED, masking)
+        def make(rows: range) -> SampleBatch:
+            return synthetic_batch(rows, sample_len, vocab_size, _SYNTHETIC_SEED, masking)
 
-        return HeldOut("synthetic", "held-out synthetic", (most or SYNTHETIC_WINDOWS) * window, seq_len, make)
+        return HeldOut("synthetic", "held-out synthetic", (most or SYNTHETIC_SEQUENCES) * sample_len, seq_len, make)
 
-    enough = most * window
+    enough = most * sample_len
     if spec.split and not enough and is_streamed(spec, data):
         enough = HELD_OUT_OF_A_STREAM
     corpus = open_corpus(spec, data, tokenizer, vocab_size, enough)
     if corpus.holds_conversations:
-        return _conversations(Packing(corpus, window, together=masks or masking), most)
+        return _conversations(Packing(corpus, sample_len, together=masks or masking), most)
     size = min(corpus.size, enough or corpus.size)
     if size < 2:
         raise InputError(f"{corpus.name} has one token, so there is nothing to predict. Give {spec.path_key} more.")
@@ -131,14 +131,14 @@ def open_held_out(
     if not counts:
         raise InputError(f"The loss masks of {corpus.name} leave no token to score. Give {spec.path_key} other data.")
 
-    def read(rows: range) -> Windows:
-        return corpus.read([row * window for row in rows], window, masking)
+    def read(rows: range) -> SampleBatch:
+        return corpus.read([row * sample_len for row in rows], sample_len, masking)
 
     return HeldOut(corpus.name, corpus.fingerprint, size, seq_len, read, corpus)
 
 
 def _conversations(packing: Packing, most: int) -> HeldOut:
-    corpus, window, count = packing.corpus, packing.window, min(packing.count, most or packing.count)
+    corpus, sample_len, count = packing.corpus, packing.sample_len, min(packing.count, most or packing.count)
     packing.log_lost_tokens()
     labels = 0
     for index in range(count):  # a bad id is named now, as in plain text
@@ -146,11 +146,11 @@ def _conversations(packing: Packing, most: int) -> HeldOut:
         advance()
     if not labels:
         raise InputError(
-            f"{corpus.name} has no assistant's token within {window:,} tokens of a conversation's start, so there is "
-            "nothing to score. Give it answers, or use longer sequences."
+            f"{corpus.name} has no assistant's token within {sample_len:,} tokens of a conversation's start, so there "
+            "is nothing to score. Give it answers, or use longer sequences."
         )
     return HeldOut(
-        corpus.name, corpus.fingerprint, count * window, window - 1, packing.read, corpus, conversations=True
+        corpus.name, corpus.fingerprint, count * sample_len, sample_len - 1, packing.read, corpus, conversations=True
     )
 
 

@@ -200,7 +200,7 @@ class _Migration:
         """Returns the skips that lie past a change of length, or that reach the sample `first` of this length."""
         changes = self.old_order.length_changes(self.position)
         if source.corpus and source.corpus.excluded and _version(self.state) <= _LAST_WITH_OLD_FILES:
-            first = self.position.taken[source.index]
+            first = self.position.next_sample[source.index]
         return [
             skip
             for skip in self.old_order.skipped
@@ -209,10 +209,10 @@ class _Migration:
         ]
 
     def _tokens(self, source: Source, entry: dict[str, Any], corpus: Corpus, earlier: Corpus) -> dict[str, Any]:
-        window, offset, next_epoch = self.position.window, self.position.offset(source.index), None
+        sample_len, offset, next_epoch = self.position.sample_len, self.position.offset(source.index), None
         if earlier is not corpus:
-            order = TokenOrder.of_one_length(earlier.size, window)
-            next_epoch = order.epoch_at(offset - 1).end // window if offset else 0
+            order = TokenOrder.of_one_length(earlier.size, sample_len)
+            next_epoch = order.epoch_at(offset - 1).end // sample_len if offset else 0
             entry = {"epoch": order.state(offset)} | entry if offset else entry
         if skips := self._reordered_skips(source, next_epoch):
             omitted = skipped_tokens(skips, source.index, earlier.size, self._seed(entry))
@@ -228,34 +228,34 @@ class _Migration:
             entry = {"size": earlier.size} | entry
         if not (has_other_tokens or any(skip.indices[source.index] for skip in self.old_order.skipped)):
             return entry
-        taken, seed, packings = self.position.taken[source.index], self._seed(entry), dict[int, Packing]()
+        next_sample, seed, packings = self.position.next_sample[source.index], self._seed(entry), dict[int, Packing]()
 
-        def packing_at(window: int) -> Packing:
-            if window not in packings:
-                packings[window] = Packing(earlier, window, whole_turns=entry.get("whole_turns", True))
-            return packings[window]
+        def packing_at(sample_len: int) -> Packing:
+            if sample_len not in packings:
+                packings[sample_len] = Packing(earlier, sample_len, whole_turns=entry.get("whole_turns", True))
+            return packings[sample_len]
 
-        def held_by(samples: range, window: int, epoch: int) -> np.ndarray:
-            found = sample_of_each(packing_at(window), epoch, seed)
+        def held_by(samples: range, sample_len: int, epoch: int) -> np.ndarray:
+            found = sample_of_each(packing_at(sample_len), epoch, seed)
             return same_records((samples.start <= found) & (found < samples.stop), earlier, corpus)
 
-        present = packing_at(self.position.window)
-        epoch, first = taken // present.count, None
+        present = packing_at(self.position.sample_len)
+        epoch, first = next_sample // present.count, None
         if has_other_tokens:
-            first = taken
-        elif earlier is not corpus or (not present.whole_turns and _has_long_ones(earlier, present.window)):
-            first = -(-taken // present.count) * present.count
+            first = next_sample
+        elif earlier is not corpus or (not present.whole_turns and _has_long_ones(earlier, present.sample_len)):
+            first = -(-next_sample // present.count) * present.count
         omitted: dict[int, np.ndarray] = {}
         for skip in (skips := self._reordered_skips(source, first)):
-            for number, samples in epochs_of(skip.indices[source.index], max(1, packing_at(skip.window).count)):
-                omitted[number] = held_by(samples, skip.window, number) | omitted.get(number, False)
+            for number, samples in epochs_of(skip.indices[source.index], max(1, packing_at(skip.sample_len).count)):
+                omitted[number] = held_by(samples, skip.sample_len, number) | omitted.get(number, False)
         if skips:
             count = sum(int(flags.sum()) for flags in omitted.values())
             entry = entry | _resolved(source, skips, count_of(count, "conversation"))
         if has_other_tokens or epoch in omitted:  # the rest of the epoch is packed anew
-            trained = held_by(range(taken), present.window, epoch)
+            trained = held_by(range(next_sample), present.sample_len, epoch)
             omitted[epoch] = trained | omitted.get(epoch, False)
-            anew = {"number": epoch, "packings": [[present.window, 0]]}
+            anew = {"number": epoch, "packings": [[present.sample_len, 0]]}
             entry = entry | {"epoch": anew, "whole_turns": True, "size": None, "unfiltered": 0}
             if has_other_tokens:
                 logger.warning(
@@ -269,7 +269,7 @@ class _Migration:
         skips = [
             skip
             for skip in self.old_order.skipped
-            if skip.indices[source.index].stop > self.position.taken[source.index]
+            if skip.indices[source.index].stop > self.position.next_sample[source.index]
         ]
         saved, earlier = entry, _earlier_data(source, entry)
         if earlier and "stream" in entry:
@@ -316,9 +316,9 @@ class _Migration:
         return stream
 
 
-def _has_long_ones(corpus: Corpus, window: int) -> bool:
+def _has_long_ones(corpus: Corpus, sample_len: int) -> bool:
     """Whether today's packing cuts or skips a conversation, and so differs from that of version 2."""
-    tally = Packing(corpus, window).tally
+    tally = Packing(corpus, sample_len).tally
     return bool(tally.cut or tally.skipped)
 
 

@@ -18,7 +18,7 @@ from torchtitan.data.schedule import MixturePosition, SampleSchedule, SkippedSam
 from torchtitan.data.source import Source
 from torchtitan.data.stream.loader import StreamLoader, StreamRead, StreamSkip, alone
 from torchtitan.data.stream.source import StreamSource
-from torchtitan.data.tokens.corpus import Windows
+from torchtitan.data.tokens.corpus import SampleBatch
 from torchtitan.layout.timeline import StepPlan
 from torchtitan.tokenizer.base import Tokenizer
 
@@ -40,7 +40,7 @@ class LegacySchedule(SampleSchedule):
         return after
 
     def _indices_of(self, skipped: SkippedSamples, source: int, position: MixturePosition) -> range:
-        is_other_order = self._counts_in_tokens[source] and skipped.window != position.window
+        is_other_order = self._counts_in_tokens[source] and skipped.sample_len != position.sample_len
         return range(0) if is_other_order else super()._indices_of(skipped, source, position)
 
     def offset_phases(self, source: int) -> None:
@@ -49,8 +49,8 @@ class LegacySchedule(SampleSchedule):
     def index_phases(self, source: int, position: MixturePosition) -> None:
         return None
 
-    def steps_with(self, source: int, offsets: range, window: int) -> list[int]:
-        step = self.unskipped_step(source, offsets.start // window, window)
+    def steps_with(self, source: int, offsets: range, sample_len: int) -> list[int]:
+        step = self.unskipped_step(source, offsets.start // sample_len, sample_len)
         return [step] if step else []
 
 
@@ -66,9 +66,9 @@ def skipped_tokens(
     """Returns, by epoch, the ranges of a corpus of `size` tokens that those steps had."""
     found = collections.defaultdict[int, list[range]](list)
     for skip in skips:
-        order, window = TokenOrder.of_one_length(size, skip.window), skip.window
-        for epoch, samples in epochs_of(skip.indices[source], max(1, size // window)):
-            found[epoch] += order.spans(range(samples.start * window, samples.stop * window), seed)
+        order, sample_len = TokenOrder.of_one_length(size, skip.sample_len), skip.sample_len
+        for epoch, samples in epochs_of(skip.indices[source], max(1, size // sample_len)):
+            found[epoch] += order.spans(range(samples.start * sample_len, samples.stop * sample_len), seed)
     return {str(epoch): _merged(ranges) for epoch, ranges in found.items()}
 
 
@@ -88,19 +88,19 @@ def skipped_records(
     """Reads a stream from `position` through its last skipped step. Yields each skip's records, by epoch and shard."""
     index, shard_of = stream.index, {name: shard for shard, name in enumerate(stream.text.names)}
     loader = StreamLoader({index: stream}, tokenizer, DataloaderConfig(), alone(), traced=True)
-    skips, at = [skip for skip in schedule.skipped if skip.indices[index]], position.taken[index]
+    skips, at = [skip for skip in schedule.skipped if skip.indices[index]], position.next_sample[index]
     for _, last in schedule.timeline.stretches(position.step, skips[-1].steps[-1]):
         position = schedule.after(position, last)
         for skip in skips:
             own = skip.indices[index]
-            if not (samples := range(max(at, own.start), min(position.taken[index], own.stop))):
+            if not (samples := range(max(at, own.start), min(position.next_sample[index], own.stop))):
                 continue
-            _skip(loader, index, samples.start - at, position.window)
+            _skip(loader, index, samples.start - at, position.sample_len)
             at, records = samples.stop, collections.defaultdict[tuple[int, int], set[int]](set)
             for _ in samples:
                 before, row = (
                     stream.schedule.position.epoch,
-                    Windows.blank(1, position.window if stream.chat else skip.window),
+                    SampleBatch.blank(1, position.sample_len if stream.chat else skip.sample_len),
                 )
                 step = loader.read({index: [StreamRead(np.arange(1))]}, row, False)
                 after = step.positions[index].epoch
@@ -109,12 +109,12 @@ def skipped_records(
                         records[epoch, shard_of[file]].add(record)
             yield skip, records
         if at < skips[-1].indices[index].stop:
-            _skip(loader, index, position.taken[index] - at, position.window)
-            at = position.taken[index]
+            _skip(loader, index, position.next_sample[index] - at, position.sample_len)
+            at = position.next_sample[index]
 
 
-def _skip(loader: StreamLoader, index: int, samples: int, window: int) -> None:
-    loader.read({index: [StreamSkip(samples, window)]}, Windows.blank(0, window), False)
+def _skip(loader: StreamLoader, index: int, samples: int, sample_len: int) -> None:
+    loader.read({index: [StreamSkip(samples, sample_len)]}, SampleBatch.blank(0, sample_len), False)
 
 
 def records_to_json(records: Mapping[tuple[int, int], set[int]]) -> dict[str, Any]:

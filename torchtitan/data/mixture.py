@@ -23,7 +23,7 @@ from torchtitan.data.schedule import MixturePosition, SampleSchedule, StepSample
 from torchtitan.data.source import ReadRequest, Source
 from torchtitan.data.stream.loader import Peers, StreamLoader, StreamStep
 from torchtitan.data.stream.source import StreamSource, skips_for
-from torchtitan.data.tokens.corpus import Windows
+from torchtitan.data.tokens.corpus import SampleBatch
 from torchtitan.layout.skipping import skipped_steps
 from torchtitan.layout.timeline import Timeline
 from torchtitan.log import logger
@@ -32,7 +32,7 @@ from torchtitan.tokenizer.base import Tokenizer
 
 class StepData(NamedTuple):
     samples: StepSamples
-    windows: Windows  # this rank's
+    batch: SampleBatch  # this rank's
     streamed: StreamStep
 
 
@@ -71,8 +71,8 @@ class MixtureDataset:
             self._order["debug.seed"] = self._seed
 
     def _new_schedule(self, timeline: Timeline) -> SampleSchedule:
-        windowed = [source.counts_in_tokens for source in self.sources]
-        return SampleSchedule(timeline, skipped_steps(self._config.data.skip_steps), windowed)
+        counts_in_tokens = [source.counts_in_tokens for source in self.sources]
+        return SampleSchedule(timeline, skipped_steps(self._config.data.skip_steps), counts_in_tokens)
 
     @property
     def description(self) -> str:
@@ -126,14 +126,14 @@ class MixtureDataset:
 
     def read(self, own: range) -> StepData:
         """Reads the slots `own` of the next step. With a stream, all ranks call it together, once for each step."""
-        samples = self.schedule.draw(self.position)
+        samples = self.schedule.next_step(self.position)
         request = ReadRequest(
             schedule=self.schedule,
             before=self.position,
             samples=samples,
             own=own,
             mark_documents=self.marks_documents,
-            windows=Windows.blank(len(own), samples.after.window),
+            batch=SampleBatch.blank(len(own), samples.after.sample_len),
         )
         # Streams go first, since an error in another source may be this rank's alone and leave the others waiting.
         for index in self.streams:
@@ -141,10 +141,10 @@ class MixtureDataset:
         streamed = StreamStep({}, {})
         if request.stream_reads:
             assert self.stream_loader is not None
-            streamed = self.stream_loader.read(request.stream_reads, request.windows, self.marks_documents)
+            streamed = self.stream_loader.read(request.stream_reads, request.batch, self.marks_documents)
         for index in sorted({*samples.sources[own.start : own.stop].tolist()} - self.streams.keys()):
             self.sources[index].read(request)
-        return StepData(samples, request.windows, streamed)
+        return StepData(samples, request.batch, streamed)
 
     def advance(self, step: StepData) -> None:
         self._move_to(step.samples.after, step.streamed)
@@ -156,10 +156,15 @@ class MixtureDataset:
             streamed = StreamStep({}, {})
             if self.stream_loader:
                 reads = {
-                    index: skips_for(self.schedule, index, range(before.taken[index], after.taken[index]), after.window)
+                    index: skips_for(
+                        self.schedule,
+                        index,
+                        range(before.next_sample[index], after.next_sample[index]),
+                        after.sample_len,
+                    )
                     for index in self.streams
                 }
-                streamed = self.stream_loader.read(reads, Windows.blank(0, after.window), False)
+                streamed = self.stream_loader.read(reads, SampleBatch.blank(0, after.sample_len), False)
             self._move_to(after, streamed)
 
     def _move_to(self, position: MixturePosition, streamed: StreamStep) -> None:
@@ -277,9 +282,9 @@ class MixtureDataset:
         position, plan = self.position, self.schedule.timeline.at(self.position.step)
         if tuple(quotas_of(plan.weights)) != position.quotas:
             logger.warning("The weights of data.sources have changed. Each source goes on from where it was.")
-        begun = [source.name for source in self.sources if source.corpus and position.taken[source.index]]
-        if begun and plan.seq_len + 1 != position.window:
+        begun = [source.name for source in self.sources if source.corpus and position.next_sample[source.index]]
+        if begun and plan.seq_len + 1 != position.sample_len:
             logger.warning(
-                f"training.seq_len was {position.window - 1}. What this epoch has left of {', '.join(begun)} is split "
-                "into other windows. It has no token twice."
+                f"training.seq_len was {position.sample_len - 1}. What this epoch has left of {', '.join(begun)} is "
+                "split into other samples. It has no token twice."
             )

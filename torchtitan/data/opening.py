@@ -19,7 +19,7 @@ from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.encoding import reading_for
+from torchtitan.data.tokens.encoding import read_options_for
 from torchtitan.data.tokens.formats import open_token_files
 from torchtitan.data.tokens.token_file import TokenFile
 from torchtitan.data.validation_split import text_side, token_side
@@ -100,17 +100,17 @@ def open_spec(
     in_pieces = bool(overrides.piece_size) and bool(
         spec.split or streaming or (_is_dataset_or_url(spec) and not to_cache)
     )
-    reading = reading_for(tokenizer, field, data.messages_field)
+    options = read_options_for(tokenizer, field, data.messages_field)
     if in_pieces:
-        reading = reading._replace(piece_size=overrides.piece_size, between_words=True, apart=True)
+        options = options._replace(piece_size=overrides.piece_size, between_words=True, apart=True)
     elif spec.split:
         cuts = cache_folder(data.cache_dir).with_name("cuts-v1")
-        reading = reading._replace(tail_share=spec.split.share, only_tail=spec.split.held_out, cuts=cuts)
+        options = options._replace(tail_share=spec.split.share, only_tail=spec.split.held_out, cuts=cuts)
     if _is_dataset_or_url(spec):
         from torchtitan.data.remote.text import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
-        return _own_side(spec, dataset_text(spec, data, reading), in_pieces)
+        return _own_side(spec, dataset_text(spec, data, options), in_pieces)
 
     files = local_files(spec, hub_id, data) if spec.path else sample_files(spec.held_out)
     if kind_of(files[0]) == TOKENS:
@@ -136,7 +136,7 @@ def open_spec(
             return sampled_identity(files, variant)
         return content_identity(files, variant, cache_folder(data.cache_dir))
 
-    text = files_text(files, reading, identity) if spec.path else sample_text(files, identity())
+    text = files_text(files, options, identity) if spec.path else sample_text(files, identity())
     text = text._replace(excluded=overrides.excluded)
     text = _own_side(spec, text, in_pieces) if streaming or spec.split else text
     text = text._replace(sampled=files) if is_sampled and spec.path else text
@@ -216,7 +216,7 @@ def warn_of_exclusions(label: str, data: Corpus | ShardedText | None) -> None:
         which = "that is held out or is" if len(names) == 1 else "that are held out or are"
         logger.warning(
             f"This run began with {count_of(len(names), 'file')} of {label} {which} no part of its training split, "
-            f"such as {names[0]}. It passes over them from here on, and the other files keep their order. The model "
+            f"such as {names[0]}. It skips them from here on, and the other files keep their order. The model "
             "may have seen them, so scores on them may be too good."
         )
 

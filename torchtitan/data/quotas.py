@@ -44,13 +44,13 @@ class _Turns:
         return (count + 1) * self._gaps[source]
 
 
-def next_sources(quotas: Sequence[int], drawn: Sequence[int], count: int) -> np.ndarray:
-    """Returns the sources of the `count` samples that follow, once each source has given `drawn`.
+def next_sources(quotas: Sequence[int], given: Sequence[int], count: int) -> np.ndarray:
+    """Returns the sources of the `count` samples that follow, once each source has given as many as `given` says.
 
     This is Balinski and Young's quota method: of the sources that are not ahead of their share, the one whose next
-    sample is due first. Each is then always less than one sample from its share of all that have been drawn.
+    sample is due first. Each is then always less than one sample from its share of all so far.
     """
-    turns, counts, order = _Turns(quotas), list(drawn), []
+    turns, counts, order = _Turns(quotas), list(given), []
     if len(turns.sources) == 1:
         return np.full(count, turns.sources[0])
     ahead, ready = sorted((turns.ready(source, counts[source]), source) for source in turns.sources), list[tuple]()
@@ -65,7 +65,7 @@ def next_sources(quotas: Sequence[int], drawn: Sequence[int], count: int) -> np.
     return np.array(order, np.int64)
 
 
-def drawn_after(quotas: Sequence[int], count: int) -> list[int]:
+def counts_after(quotas: Sequence[int], count: int) -> list[int]:
     """Returns what each source gives of the first `count` samples of `next_sources`, without going through them.
 
     Each gives its share rounded down, or one more. The extra samples go to those that are due first, provided that
@@ -75,8 +75,8 @@ def drawn_after(quotas: Sequence[int], count: int) -> list[int]:
     start = count - count % _LONGEST_WALK
     if start == count or count - _search_start(_Turns(quotas), quotas, count) < 16 * _LONGEST_WALK:
         return list(_searched(tuple(quotas), count))
-    drawn = _searched(tuple(quotas), start)
-    return (drawn + np.bincount(next_sources(quotas, drawn, count - start), minlength=len(quotas))).tolist()
+    counts = _searched(tuple(quotas), start)
+    return (counts + np.bincount(next_sources(quotas, counts, count - start), minlength=len(quotas))).tolist()
 
 
 def _search_start(turns: _Turns, quotas: Sequence[int], count: int) -> int:
@@ -93,7 +93,7 @@ def _search_start(turns: _Turns, quotas: Sequence[int], count: int) -> int:
 
 @functools.lru_cache(64)
 def _searched(quotas: tuple[int, ...], count: int) -> tuple[int, ...]:
-    """Computes `drawn_after`.
+    """Computes `counts_after`.
 
     With the quotas 7 and 3, the first 4 samples have the shares 2.8 and 1.2. Rounding down leaves one sample over. The
     first source gets it, since its third is due at 3/7 and the other's second only at 2/3.

@@ -2,13 +2,17 @@
 
 The state is a JSON object with these keys:
 
-    format_version, step, window
+    format_version, step
+    window      the `sample_len`
     order       the settings that decided the order of samples
     sources     an entry for each: its counts, name, fingerprint and seed_index, and the result of `Source.state`.
                 `resolved_steps` has those of `data.skip_steps` whose data the source's own `omitted` names
-    unskipped   the step, window and counts of the run that skips nothing, if this one has skipped steps
+    unskipped   the step, length and counts of the run that skips nothing, if this one has skipped steps
     dropped     the entries of sources that the job once had, in case they return
     listings    the files of remote sources, and marks for those sources that are read as an earlier release did
+
+The counts are fields of `MixturePosition` under the keys that checkpoints have always had: `drawn` is
+`samples_at_weights`, `taken` is `next_sample`, and `passed` is `realignment_tokens`.
 
 Only the `migrate` modules read the earlier versions and the marks, which they turn into `SourceOverrides`.
 """
@@ -62,10 +66,10 @@ class SavedMatch(NamedTuple):
         is_same_list = [place for place in self.places if place is not None] == [*range(len(saved["sources"]))]
         return MixturePosition(
             step=step,
-            window=saved["window"],
+            sample_len=saved["window"],
             quotas=counts("quota"),
-            drawn=counts("drawn") if is_same_list else (0,) * len(self.places),
-            taken=counts("taken"),
+            samples_at_weights=counts("drawn") if is_same_list else (0,) * len(self.places),
+            next_sample=counts("taken"),
             tokens=counts("tokens"),
             shifts=counts("shift"),
             realignment_tokens=counts("passed"),
@@ -77,13 +81,13 @@ def position_to_json(position: MixturePosition) -> dict[str, Any]:
     for source, quota in enumerate(position.quotas):
         entry = {
             "quota": quota,
-            "drawn": position.drawn[source],
-            "taken": position.taken[source],
+            "drawn": position.samples_at_weights[source],
+            "taken": position.next_sample[source],
             "tokens": position.tokens[source],
         }
         rare = {"shift": position.shifts[source], "passed": position.realignment_tokens[source]}
         entries.append(entry | {name: count for name, count in rare.items() if count})
-    return {"step": position.step, "window": position.window, "sources": entries}
+    return {"step": position.step, "window": position.sample_len, "sources": entries}
 
 
 def joint_fingerprint(fingerprints: Sequence[str]) -> str:
@@ -99,7 +103,7 @@ def match_sources(state: dict[str, Any], sources: Sequence[Source]) -> SavedMatc
         if old and places[source.index] is None:
             dropped.remove(old)
             places[source.index] = len(entries) + len(returning)
-            returning.append(_at_window(old, state["window"], source.counts_in_tokens))
+            returning.append(_at_length(old, state["window"], source.counts_in_tokens))
     state = state | {"sources": entries + returning}
     if unskipped := state.get("unskipped"):
         state["unskipped"] = unskipped | {"sources": unskipped["sources"] + returning}
@@ -120,9 +124,9 @@ def _places_of(entries: Sequence[Mapping[str, Any]], sources: Sequence[Source]) 
     return places
 
 
-def _at_window(entry: dict[str, Any], window: int, counts_in_tokens: bool) -> dict[str, Any]:
+def _at_length(entry: dict[str, Any], sample_len: int, counts_in_tokens: bool) -> dict[str, Any]:
     """Returns a dropped source's entry with its samples numbered for the run's present length."""
-    taken, shift = entry["taken"], 0
+    next_sample, shift = entry["taken"], 0
     if counts_in_tokens:
-        taken, shift = index_and_shift(taken * entry["window"] + entry.get("shift", 0), window)
-    return entry | {"quota": 0, "drawn": 0, "taken": taken, "shift": shift}
+        next_sample, shift = index_and_shift(next_sample * entry["window"] + entry.get("shift", 0), sample_len)
+    return entry | {"quota": 0, "drawn": 0, "taken": next_sample, "shift": shift}

@@ -9,7 +9,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.documents.reader import ShardedText
 from torchtitan.data.files.contents import Contents
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, StepSamples
-from torchtitan.data.tokens.corpus import Corpus, Windows
+from torchtitan.data.tokens.corpus import Corpus, SampleBatch
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.layout.timeline import StepPlan
 
@@ -26,8 +26,8 @@ class ReadRequest:
     before: MixturePosition
     samples: StepSamples  # of the whole step
     own: range  # the slots that this rank trains on
-    mark_documents: bool  # whether `Windows.opens` is needed for plain text
-    windows: Windows  # a row for each of `own`
+    mark_documents: bool  # whether `SampleBatch.opens` is needed for plain text
+    batch: SampleBatch  # a row for each of `own`
     stream_reads: dict[int, list["StreamRequest"]] = field(default_factory=dict)  # by the source's index
 
 
@@ -108,7 +108,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, request: ReadRequest) -> None:
-        """Fills this source's rows of `request.windows`.
+        """Fills this source's rows of `request.batch`.
 
         A stream's tokens lie on other ranks, so it adds what it needs to `request.stream_reads`, and the mixture then
         fetches that for all streams at once.

@@ -1,4 +1,4 @@
-"""Computes loss, next-token accuracy and bits per byte over held-out windows, each exactly once, on any layout."""
+"""Computes loss, next-token accuracy and bits per byte over held-out sequences, each exactly once, on any layout."""
 
 import itertools
 import math
@@ -49,7 +49,7 @@ class Score:
 
 
 class HeldOutSets:
-    """Scores the windows of all sets end to end, so that many small sets cost no more passes than one large one."""
+    """Scores the sequences of all sets end to end, so that many small sets take no more passes than one large one."""
 
     def __init__(self, sets: Mapping[str, HeldOut], tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self.sets = sets
@@ -62,7 +62,7 @@ class HeldOutSets:
         self._bytes = F.pad(torch.tensor(sizes, dtype=torch.int64), (0, vocab_size - len(sizes)))
 
     def score(self, scorer: Scorer, config: Config) -> Score:
-        """All ranks call this together. A rank that runs out of windows goes on with padding, which is not counted."""
+        """All ranks call this together. A rank with no sequences left goes on with padding, which is not counted."""
         began, meshes, device = time.perf_counter(), scorer.meshes, scorer.device
         share = math.ceil(self._starts[-1] / meshes.dp.size())
         bitwise, parallelism = config.training.bitwise, config.parallelism
@@ -80,7 +80,7 @@ class HeldOutSets:
 
         def read(index: int) -> LocalBatch:
             advance()
-            read = [sets[place].read(windows, length) for place, windows in parts(index).items()]
+            read = [sets[place].read(sequences, length) for place, sequences in parts(index).items()]
             return LocalBatch(*local_columns(Sequences(*map(np.concatenate, zip(*read, strict=True))), columns, device))
 
         def tally(totals: Tensor, index: int, batch: LocalBatch, scores: Tensor) -> None:
@@ -99,7 +99,7 @@ class HeldOutSets:
         return replace(_means(sums.sum(0), all(self._is_text)), seconds=time.perf_counter() - began, sets=each)
 
     def _parts(self, rows: range) -> dict[int, range]:
-        """Returns each set's windows in those rows. The last set also gets the rows past its end, which it pads."""
+        """Returns each set's sequences in those rows. The last set also gets the rows past its end, which it pads."""
         ends = [*self._starts[1:-1], rows.stop]
         spans = (
             range(max(rows.start, low) - low, min(rows.stop, high) - low)
@@ -127,7 +127,7 @@ def open_on_all_ranks(
     launch = world.broadcast(secrets.token_hex())
     specs = {name: replace(spec, launch=launch) for name, spec in specs.items()}
     sets = open_in_turn(world, lambda: open_sets(specs, data, tokenizer, vocab_size, seq_len, most, masks))
-    # With unequal counts of windows, one rank would wait for a forward pass that another never runs.
+    # With unequal counts of sequences, one rank would wait for a forward pass that another never runs.
     if not world.agree(" ".join(each.fingerprint for each in sets.values())):
         raise InputError(
             f"The ranks see different held-out data in {' or '.join(specs)}. Give every node the same files."

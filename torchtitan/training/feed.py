@@ -145,16 +145,16 @@ class Feed:
             self._report.log_sources()
         with contextlib.nullcontext() if agreed else self._world.raise_on_all_ranks():
             step = (self._ahead or self._read_ahead()).result()
-        share, tokens, is_masked = self._share, step.windows.tokens, self._is_masked
+        share, tokens, is_masked = self._share, step.batch.tokens, self._is_masked
         own, size = self._own_labels(step), share.plan.global_size * (tokens.shape[1] - 1)
         if is_masked and not agreed:
             self._labels = self._world.sum([own])[0]
         self.mixture.advance(step)
         self._report.log_streams()
-        positions = step.windows.positions() if self.mixture.marks_documents or self.has_conversations else None
-        labels = np.where(step.windows.masked[:, 1:], IGNORE, tokens[:, 1:]) if is_masked else tokens[:, 1:]
+        positions = step.batch.positions() if self.mixture.marks_documents or self.has_conversations else None
+        labels = np.where(step.batch.masked[:, 1:], IGNORE, tokens[:, 1:]) if is_masked else tokens[:, 1:]
         if self._is_sparse and self.has_conversations:
-            is_padding = step.windows.opens & step.windows.masked & (tokens == 0)
+            is_padding = step.batch.opens & step.batch.masked & (tokens == 0)
             # A conversation's first token may look like padding too, but its second does not.
             labels = np.where(is_padding[:, :-1] & is_padding[:, 1:], PADDING, labels)
         local_batches = self._local_batches(share, tokens[:, :-1], positions, labels)
@@ -170,7 +170,7 @@ class Feed:
 
     def _own_labels(self, step: StepData) -> int:
         share = self._share
-        masked = step.windows.masked[:, 1:][:, share.columns].sum() if self._is_masked else 0
+        masked = step.batch.masked[:, 1:][:, share.columns].sum() if self._is_masked else 0
         return len(share.own) * len(share.columns) - int(masked)
 
     def error(self) -> RunError | None:

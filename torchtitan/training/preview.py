@@ -114,12 +114,12 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
 
 
 def _shown_sample(mixture: MixtureDataset, data: StepData, slot: int, tokenizer: Tokenizer) -> ShownSample:
-    source, ids = mixture.sources[data.samples.sources[slot]], data.windows.tokens[slot].tolist()
+    source, ids = mixture.sources[data.samples.sources[slot]], data.batch.tokens[slot].tolist()
     origins = data.streamed.origins.get(slot) or source.origins(int(data.samples.indices[slot]), data.samples.after)
     if not source.is_masked:
         return ShownSample(source.name, ids, _text(ids, tokenizer), origins)
-    counted = (~data.windows.masked[slot]).tolist()
-    padding = data.windows.padding(slot) if source.holds_conversations else 0
+    counted = (~data.batch.masked[slot]).tolist()
+    padding = data.batch.padding(slot) if source.holds_conversations else 0
     parts = _parts(ids[: len(ids) - padding], counted, tokenizer)
     text = "".join(text for text, _ in parts)
     return ShownSample(source.name, ids, text, origins, counted=counted, parts=parts, padding=padding)
@@ -184,7 +184,7 @@ def _check_arrival(mixture: MixtureDataset, config: Config, later: StartingPoint
     match, expected = mixture.match(progress.data), mixture.schedule.after(mixture.position, progress.step)
     saved_epochs = [(entry or {}).get("epoch") for entry in match.entries]
     expected_epochs = [source.state(expected).get("epoch") for source in mixture.sources]
-    if expected.taken != match.position(progress.step).taken or saved_epochs != expected_epochs:
+    if expected.next_sample != match.position(progress.step).next_sample or saved_epochs != expected_epochs:
         raise InputError(
             f"The run changed its batch size, length or mixture between steps {mixture.position.step:,} and "
             f"{progress.step:,}, and the checkpoint of that change is gone, so the samples of step {step:,} cannot be "
@@ -246,7 +246,9 @@ def _unskipped_steps(mixture: MixtureDataset, samples: StepSamples) -> list[int]
     steps: set[int] = set()
     for source in set(samples.sources.tolist()):
         for run in consecutive_runs(samples.indices[samples.sources == source]):
-            first, last = (mixture.schedule.unskipped_step(source, run[end], samples.after.window) for end in (0, -1))
+            first, last = (
+                mixture.schedule.unskipped_step(source, run[end], samples.after.sample_len) for end in (0, -1)
+            )
             if first is None or last is None:
                 return []
             steps.update(range(first, last + 1))

@@ -52,7 +52,7 @@ def open_validation(recipe: Recipe, tokenizer: Tokenizer, world: World, feed: Fe
     if not settings.enable:
         return None
     specs = {name: spec_in_run(spec, config.data, feed.listings) for name, spec in validation_sources(config).items()}
-    # By the global batch, so that the layout does not decide which windows are scored.
+    # By the global batch, so that the layout does not decide which sequences are scored.
     most = max(0, settings.steps) * recipe.batch.global_size
     seq_len = settings.seq_len or config.training.seq_len
     sets = open_on_all_ranks(specs, recipe, tokenizer, world, seq_len, most, feed.has_conversations)

@@ -15,7 +15,7 @@ from tests.helpers import flags, tiny
 from tests.jobs import SAVING, finish
 from torchtitan.commands.main import run
 from torchtitan.data.chat import packing
-from torchtitan.data.indexed.shuffle import windows_for
+from torchtitan.data.indexed.shuffle import sequences_for
 from torchtitan.data.loader import load_mixture, restore_mixture
 from torchtitan.data.migrate_skips import LegacySchedule
 from torchtitan.launch.ranks import run_ranks
@@ -67,7 +67,7 @@ def is_unbroken(row):
 
 
 def order_of_one_length(samples, window, seed=7):
-    return [list(range(at * window, (at + 1) * window)) for at in windows_for(samples, SIZE // window, seed).tolist()]
+    return [list(range(at * window, (at + 1) * window)) for at in sequences_for(samples, SIZE // window, seed).tolist()]
 
 
 RECIPES = [(9, {50: 39}), (8, {50: 32}), (32, {15: 8}), (8, {20: 16, 35: 5, 60: 30, 100: 8}), (20, {120: 50})]
@@ -339,7 +339,7 @@ def repackings(world, chats):
     with mock.patch.object(packing.Remainder, "_build_index", autospec=True, side_effect=survey) as surveyed:
         mixture = load_mixture(config, tokenizer(), 2256, timeline_of(config, 2), world, None)
         mixture.skip_to(3)
-        tokens = mixture.read(range(2)).windows.tokens.tolist()
+        tokens = mixture.read(range(2)).batch.tokens.tolist()
     return surveyed.call_count, tokens
 
 

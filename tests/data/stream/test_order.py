@@ -20,7 +20,7 @@ from torchtitan.data.stream.assignment import AssignmentKey, assign_shards, shuf
 from torchtitan.data.stream.loader import Peers, StreamLoader, StreamRead, StreamSkip, alone
 from torchtitan.data.stream.source import StreamSource
 from torchtitan.data.tokens import encoding
-from torchtitan.data.tokens.corpus import Windows
+from torchtitan.data.tokens.corpus import SampleBatch
 from torchtitan.errors import RunError
 
 BOS, EOS = 0, 1
@@ -91,9 +91,9 @@ class Rank:
 
     def step(self, rows, window, passed=0):
         """This rank's tokens."""
-        windows = Windows.blank(rows, window)
+        windows = SampleBatch.blank(rows, window)
         self.last_step = self.loader.read(
-            {0: [StreamSkip(passed, window=1), StreamRead(np.arange(rows * self.shares))]}, windows, True
+            {0: [StreamSkip(passed, sample_len=1), StreamRead(np.arange(rows * self.shares))]}, windows, True
         )
         self.stream.position = self.last_step.positions[0]
         assert (windows.opens[:, 0] == (windows.tokens[:, 0] == BOS)).all()

@@ -58,7 +58,7 @@ def first_window(loaded, path, cache, **changes):
     config = tiny(**on_text(data=path, seq_len=99, batch=1, local=1, **keys, **changes))
     mixture = open_mixture(config, loaded, loaded.vocab_size, timeline_of(config, 1))
     mixture.start(alone())
-    windows = mixture.read(range(1)).windows
+    windows = mixture.read(range(1)).batch
     return windows.tokens[0].tolist(), windows.positions()[0].tolist()
 
 

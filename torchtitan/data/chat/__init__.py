@@ -1,1 +1,1 @@
-"""Conversations as data: the forms of their records, and their packing into windows."""
+"""Conversations as data: the forms of their records, and their packing into sequences."""

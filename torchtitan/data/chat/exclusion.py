@@ -27,11 +27,13 @@ class FilteredConversationSource(ConversationSource):
     _resumed_epoch = 0
     _unfiltered = 0  # how many of that epoch's packings have the excluded conversations
 
-    def _pack_all(self, window: int, rule: PackingRule) -> Packing:
-        return _FilteredRemainder(super()._pack_all(window, rule), taken=0, epoch=0, seed=None, window=window)
+    def _pack_all(self, sample_len: int, rule: PackingRule) -> Packing:
+        return _FilteredRemainder(
+            super()._pack_all(sample_len, rule), samples_done=0, epoch=0, seed=None, sample_len=sample_len
+        )
 
-    def _saved_samples_an_epoch(self, window: int) -> int:
-        return super()._pack_all(window, self._resumed_rule).count
+    def _saved_samples_an_epoch(self, sample_len: int) -> int:
+        return super()._pack_all(sample_len, self._resumed_rule).count
 
     def _resumed_part(self, index: int, saved: Mapping[str, Any]) -> EpochPart:
         if not index or saved.get("unfiltered") == 0:
@@ -40,12 +42,12 @@ class FilteredConversationSource(ConversationSource):
         self._resumed_epoch, self._unfiltered = epoch, saved.get("unfiltered", len(packings))
         if self._unfiltered == len(packings):
             packings.append((packings[-1][0], 0))
-        (window, taken), *later = packings
+        (sample_len, samples_done), *later = packings
         first = index - sum(count for _, count in packings)
-        part = EpochPart(first, epoch, super()._pack_all(window, self._resumed_rule), self._seed)
-        for number, (window, count) in enumerate(later, 1):
+        part = EpochPart(first, epoch, super()._pack_all(sample_len, self._resumed_rule), self._seed)
+        for number, (sample_len, count) in enumerate(later, 1):
             kind = _FilteredRemainder if number == self._unfiltered else Remainder
-            part, taken = part.rest(taken, window, kind), count
+            part, samples_done = part.rest(samples_done, sample_len, kind), count
         return part
 
     def state(self, position: MixturePosition) -> dict[str, Any]:

@@ -26,9 +26,9 @@ class Answers(NamedTuple):
         owners = starts.searchsorted(begins, "right") - 1
         return cls(owners, ends - starts[owners], ends - begins)
 
-    def beyond(self, window: int) -> Counter[int]:
+    def beyond(self, sample_len: int) -> Counter[int]:
         """Returns the tokens that are lost at that length, by the length that would keep them."""
-        lost, late = Counter[int](), self.ends > window
+        lost, late = Counter[int](), self.ends > sample_len
         for end, size in zip(self.ends[late].tolist(), self.sizes[late].tolist(), strict=True):
             lost[end] += size
         return lost
@@ -50,7 +50,7 @@ class Tally(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """What of each conversation fits a window. Each array has a number for each conversation."""
+    """What of each conversation fits a sample. Each array has a number for each conversation."""
 
     whole: np.ndarray  # its length
     lengths: np.ndarray  # in a sample; 0 if it is skipped
@@ -58,15 +58,15 @@ class Fit(NamedTuple):
     lost: np.ndarray
 
     @classmethod
-    def of(cls, whole: np.ndarray, answers: Answers, window: int) -> "Fit":
+    def of(cls, whole: np.ndarray, answers: Answers, sample_len: int) -> "Fit":
         """A conversation that is too long ends with its last answer that fits."""
-        fits, lengths = answers.ends <= window, np.zeros(len(whole), np.int64)
+        fits, lengths = answers.ends <= sample_len, np.zeros(len(whole), np.int64)
         np.maximum.at(lengths, answers.owners[fits], answers.ends[fits])
         kept, lost = (
             np.bincount(answers.owners[each], answers.sizes[each], len(whole)).astype(np.int64)
             for each in (fits, ~fits)
         )
-        return cls(whole, np.where((lengths > 0) & (whole <= window), whole, lengths), kept, lost)
+        return cls(whole, np.where((lengths > 0) & (whole <= sample_len), whole, lengths), kept, lost)
 
     def at_whole_length(self) -> "Fit":
         """Returns the fit without `whole_turns`: every conversation has a place, and a long one fills a sample."""
@@ -78,7 +78,7 @@ class Fit(NamedTuple):
         return Tally(len(whole), *(int(each.sum()) for each in counts))
 
 
-def refusal(name: str, tally: Tally, window: int, beyond: Mapping[int, int], limit: float) -> InputError:
+def refusal(name: str, tally: Tally, sample_len: int, beyond: Mapping[int, int], limit: float) -> InputError:
     """Returns the error for a source that loses too much. `beyond` sums `Answers.beyond` over the conversations."""
     if not tally.kept and not tally.lost:
         return InputError(f"{name} has no answer to learn from, so no token would count. Give it assistant's turns.")
@@ -86,10 +86,10 @@ def refusal(name: str, tally: Tally, window: int, beyond: Mapping[int, int], lim
     if tally.kept:
         problem = (
             f"{name} loses {tally.lost:,} of its {total:,} assistant's tokens ({tally.lost_fraction:.1%}) at a "
-            f"seq_len of {window - 1:,}, which is more than data.max_lost_fraction = {limit:g}"
+            f"seq_len of {sample_len - 1:,}, which is more than data.max_lost_fraction = {limit:g}"
         )
     else:
-        problem = f"{name} has no answer that fits a seq_len of {window - 1:,}, so no token would count"
+        problem = f"{name} has no answer that fits a seq_len of {sample_len - 1:,}, so no token would count"
     needed, lost = NEVER, sum(beyond.values())
     allowed = limit * total * (lost / tally.lost)  # a resumed stream knows the lengths of only some
     for end in sorted(beyond):

@@ -1,4 +1,4 @@
-"""Packs a corpus of conversations into windows, one group of them at a time."""
+"""Packs a corpus of conversations into sequences, one group of them at a time."""
 
 import base64
 import bisect
@@ -13,7 +13,7 @@ import numpy as np
 
 from torchtitan.data.chat.fitting import NEVER, Answers, Fit, Tally, refusal
 from torchtitan.data.indexed.shuffle import samples_for
-from torchtitan.data.tokens.corpus import Corpus, Windows
+from torchtitan.data.tokens.corpus import Corpus, SampleBatch
 from torchtitan.data.tokens.folder_reader import manifests_of
 from torchtitan.errors import InputError, count_of
 from torchtitan.log import logger
@@ -21,29 +21,29 @@ from torchtitan.progress import advance
 from torchtitan.runtime.attempt_record import cached_across_attempts
 from torchtitan.storage.files import digest_of
 
-# The conversations that begin within so many windows of tokens are packed together. Saved positions depend on it.
+# The conversations that begin within so many sequences of tokens are packed together. Saved positions depend on it.
 GROUP = 128
 _KEPT_GROUPS = 64
 
-Span = tuple[int, int]  # a conversation's first token in the corpus, and its length in the window
+Span = tuple[int, int]  # a conversation's first token in the corpus, and its length in the sequence
 
 
-def pack(lengths: Sequence[int], window: int) -> list[list[int]]:
-    """Returns each window's indices into `lengths`. One that is too long gets a window to itself.
+def pack(lengths: Sequence[int], sample_len: int) -> list[list[int]]:
+    """Returns each sequence's indices into `lengths`. One that is too long gets a sequence to itself.
 
-    This is best-fit decreasing: the longest goes first, into the window that it leaves with the least room. Windows,
-    and the conversations in each, are then put in the order of the indices. Saved positions depend on the result.
+    This is best-fit decreasing: the longest goes first, into the sequence that it leaves with the least room. The
+    sequences, and the conversations in each, are then put in the order of the indices. Saved positions depend on it.
     """
     count = len(lengths)
     packed: list[list[int]] = []
-    rooms: list[int] = []  # sorted; each is a window's free tokens times `count`, plus its number
+    rooms: list[int] = []  # sorted; each is a sequence's free tokens times `count`, plus its number
     for index in sorted(range(count), key=lengths.__getitem__, reverse=True):
-        needed = min(lengths[index], window) * count
+        needed = min(lengths[index], sample_len) * count
         if (at := bisect.bisect_left(rooms, needed)) < len(rooms):
             room = rooms.pop(at)
             packed[room % count].append(index)
         else:
-            room = window * count + len(packed)
+            room = sample_len * count + len(packed)
             packed.append([index])
         bisect.insort(rooms, room - needed)
     return sorted(map(sorted, packed))
@@ -71,26 +71,26 @@ class ConversationGroup(NamedTuple):
 
 
 class Packing:
-    """All of a corpus's conversations as windows of one length.
+    """All of a corpus's conversations as sequences of one length.
 
-    Only each group's start and number of windows are kept. A group is packed again when one of them is read.
+    Only each group's start and number of sequences are kept. A group is packed again when one of them is read.
     """
 
     def __init__(
         self,
         corpus: Corpus,
-        window: int,
+        sample_len: int,
         together: bool = True,
         whole_turns: bool = True,
         packing_indexes: dict[str, Any] | None = None,
     ) -> None:
-        """Without `together`, each conversation has a window of its own, and attention needs no mask.
+        """Without `together`, each conversation has a sequence of its own, and attention needs no mask.
 
         Without `whole_turns`, none is skipped and a long one is cut anywhere. The loss then leaves out the answer
         that is cut.
         `packing_indexes` has the result of `_build_index` for each packing so far, and gains this one's.
         """
-        self.corpus, self.window, self._together, self.whole_turns = corpus, window, together, whole_turns
+        self.corpus, self.sample_len, self._together, self.whole_turns = corpus, sample_len, together, whole_turns
         self._packing_indexes = {} if packing_indexes is None else packing_indexes
         if (name := self._name()) not in self._packing_indexes:
             self._packing_indexes[name] = cached_across_attempts(self._name, self._build_index)
@@ -98,7 +98,7 @@ class Packing:
         self._in_empty_turns = _lost_with_empty_turns(corpus)
         self.tally = Tally(*counts).plus(Tally(lost=self._in_empty_turns))
         self.count = self._ends[-1]
-        self.padding = 1 - filled / max(1, self.count * window)
+        self.padding = 1 - filled / max(1, self.count * sample_len)
         self._group = functools.lru_cache(_KEPT_GROUPS)(self._spans_in)
 
     def log_lost_tokens(self) -> None:
@@ -110,7 +110,7 @@ class Packing:
         skipped = "has no answer that fits and is" if tally.skipped == 1 else "have no answer that fits and are"
         empty = f" Records with an empty turn hold {self._in_empty_turns:,} of them." if self._in_empty_turns else ""
         logger.warning(
-            f"{self.corpus.name} loses {lost} ({tally.lost_fraction:.1%}) at a seq_len of {self.window - 1:,}: "
+            f"{self.corpus.name} loses {lost} ({tally.lost_fraction:.1%}) at a seq_len of {self.sample_len - 1:,}: "
             f"{tally.cut:,} of the {count_of(tally.conversations, 'conversation')} {cut} last turns, and "
             f"{tally.skipped:,} {skipped} skipped.{empty}"
         )
@@ -118,39 +118,42 @@ class Packing:
     def refusal(self, limit: float) -> InputError:
         beyond = Counter({NEVER: self._in_empty_turns})
         for _, group in self._groups():
-            beyond += group.answers.beyond(self.window)
-        return refusal(self.corpus.name, self.tally, self.window, beyond, limit)
+            beyond += group.answers.beyond(self.sample_len)
+        return refusal(self.corpus.name, self.tally, self.sample_len, beyond, limit)
 
     def spans(self, index: int) -> list[Span]:
-        """Returns the conversations in the window with that index."""
+        """Returns the conversations in the sequence with that index."""
         group = bisect.bisect_right(self._ends, index) - 1
         return self._group(group)[index - self._ends[group]]
 
-    def read(self, indices: Sequence[int]) -> Windows:
-        windows = Windows.blank(len(indices), self.window)
-        windows.pad(slice(None))
+    def read(self, indices: Sequence[int]) -> SampleBatch:
+        batch = SampleBatch.blank(len(indices), self.sample_len)
+        batch.pad(slice(None))
         for row, index in enumerate(indices):
             column = 0
             for start, length in self.spans(index):
-                windows.put(row, column, self.corpus.read([start], length, documents=False))
-                windows.opens[row, column], column = True, column + length
+                batch.put(row, column, self.corpus.read([start], length, documents=False))
+                batch.opens[row, column], column = True, column + length
             if not self.whole_turns and self._ends_within_answer(start + length):
-                windows.masked[row, np.flatnonzero(windows.masked[row])[-1] :] = True
-        return windows
+                batch.masked[row, np.flatnonzero(batch.masked[row])[-1] :] = True
+        return batch
 
     def _ends_within_answer(self, stop: int) -> bool:
         """Whether the token at `stop` counts. A conversation's first never does, so the one before it was then cut."""
         return stop < self.corpus.size and not self.corpus.masks(stop, stop + 1)[0]
 
     def _name(self) -> str:
-        return f"packing-{self.corpus.fingerprint}-{self.window}-{self._together}-{self.whole_turns}"
+        return f"packing-{self.corpus.fingerprint}-{self.sample_len}-{self._together}-{self.whole_turns}"
 
     def _build_index(self) -> list[list[int]]:
-        """Reads the corpus. Returns the groups' edges in tokens and windows, and the filled tokens with a `Tally`."""
+        """Reads the corpus. Returns the groups' edges in tokens and sequences, and the filled tokens with a `Tally`."""
         edges, ends, filled, tally = [0], [0], 0, Tally()
         for edge, group in self._groups():
             fit = self._fit(group)
-            filled, tally = filled + int(fit.lengths.clip(max=self.window).sum()), tally.plus(fit.tally(slice(None)))
+            filled, tally = (
+                filled + int(fit.lengths.clip(max=self.sample_len).sum()),
+                tally.plus(fit.tally(slice(None))),
+            )
             edges.append(edge)
             ends.append(ends[-1] + len(self._pack(fit.lengths)))
         return [edges, ends, [filled, *tally]]
@@ -158,8 +161,8 @@ class Packing:
     def _groups(self) -> Iterator[tuple[int, ConversationGroup]]:
         """Yields each group after the edge at which it ends."""
         held: list[int] = []
-        for start in range(0, self.corpus.size, GROUP * self.window):
-            if starts := self.corpus.document_starts(start, start + GROUP * self.window):
+        for start in range(0, self.corpus.size, GROUP * self.sample_len):
+            if starts := self.corpus.document_starts(start, start + GROUP * self.sample_len):
                 if held:
                     yield starts[0], self._between([*held, starts[0]])
                 held = starts
@@ -181,35 +184,39 @@ class Packing:
         )
 
     def _fit(self, group: ConversationGroup) -> Fit:
-        fit = Fit.of(group.whole, group.answers, self.window)
+        fit = Fit.of(group.whole, group.answers, self.sample_len)
         return fit if self.whole_turns else fit.at_whole_length()
 
     def _pack(self, lengths: np.ndarray) -> list[list[int]]:
         places = np.flatnonzero(lengths).tolist()
         if not self._together:
             return [[place] for place in places]
-        return [[places[at] for at in each] for each in pack(lengths[places].tolist(), self.window)]
+        return [[places[at] for at in each] for each in pack(lengths[places].tolist(), self.sample_len)]
 
     def _spans_in(self, group: int) -> list[list[Span]]:
         members = self._members(group)
         lengths = self._fit(members).lengths
-        starts, sizes = members.starts.tolist(), lengths.clip(max=self.window).tolist()
+        starts, sizes = members.starts.tolist(), lengths.clip(max=self.sample_len).tolist()
         return [[(starts[at], sizes[at]) for at in each] for each in self._pack(lengths)]
 
 
 class Remainder(Packing):
-    """The conversations that an epoch has left after `taken` samples of another packing, packed for a new length.
+    """What an epoch has left after `samples_done` samples of another packing, packed for a new length.
 
-    They include those that the other length had to skip. Its edges count the other packing's groups. Those that
-    begin within `GROUP` windows are joined, however little they have left, which bounds the cost of a sample.
+    That includes the conversations that the other length had to skip. Its edges count the other packing's groups.
+    Those that begin within `GROUP` sequences are joined, however little they have left, which bounds a sample's cost.
     """
 
-    def __init__(self, before: Packing, taken: int, epoch: int, seed: int | None, window: int) -> None:
-        self._before, self._taken, self._epoch, self._seed = before, taken, epoch, seed
-        super().__init__(before.corpus, window, whole_turns=before.whole_turns, packing_indexes=before._packing_indexes)
+    def __init__(self, before: Packing, samples_done: int, epoch: int, seed: int | None, sample_len: int) -> None:
+        self._before, self._samples_done, self._epoch, self._seed = before, samples_done, epoch, seed
+        super().__init__(
+            before.corpus, sample_len, whole_turns=before.whole_turns, packing_indexes=before._packing_indexes
+        )
 
     def _name(self) -> str:
-        return "packing-" + digest_of(self._before._name(), self._taken, self._epoch, str(self._seed), self.window)
+        return "packing-" + digest_of(
+            self._before._name(), self._samples_done, self._epoch, str(self._seed), self.sample_len
+        )
 
     def _build_index(self) -> list[list[int]]:
         """Returns the same as `Packing._build_index`, with the lost tokens of the whole epoch in the tally."""
@@ -218,7 +225,7 @@ class Remainder(Packing):
         return [edges, ends, [filled, *Tally(*counts).plus(Tally(lost=self._lost_earlier))]]
 
     def _groups(self) -> Iterator[tuple[int, ConversationGroup]]:
-        groups, span = range(len(self._before._edges) - 1), GROUP * self.window
+        groups, span = range(len(self._before._edges) - 1), GROUP * self.sample_len
         for _, joined in itertools.groupby(groups, lambda group: self._before._start_of(group) // span):
             members = [*joined]
             left = ConversationGroup.joined([self._left_in(group) for group in members])
@@ -239,7 +246,7 @@ class Remainder(Packing):
         samples = samples_for(range(*before._ends[group : group + 2]), self._epoch, before.count, self._seed)
         is_left = np.ones(len(members.starts), bool)
         for places, sample in zip(before._pack(before._fit(members).lengths), samples.tolist(), strict=True):
-            if sample - self._epoch * before.count < self._taken:
+            if sample - self._epoch * before.count < self._samples_done:
                 is_left[places] = False
         return members.only(is_left)
 
@@ -252,7 +259,7 @@ class PackingWithout(Remainder):
         bits = np.frombuffer(zlib.decompress(base64.b64decode(omitted)), np.uint8)
         self._omitted, self._starts = digest_of(omitted), starts[np.unpackbits(bits, count=len(starts)) > 0]
         self.omitted_share = len(self._starts) / len(starts)
-        super().__init__(before, taken=0, epoch=0, seed=None, window=before.window)
+        super().__init__(before, samples_done=0, epoch=0, seed=None, sample_len=before.sample_len)
 
     def _name(self) -> str:
         return f"packing-{digest_of(super()._name(), self._omitted)}"

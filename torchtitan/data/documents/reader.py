@@ -138,9 +138,9 @@ class File(Protocol):
 class DocumentReader:
     """The `ShardReader` of a file. A plain text file is one document, and in the other kinds each record is one."""
 
-    def __init__(self, file: File | Path, reading: ReadOptions, start: FileCursor) -> None:
+    def __init__(self, file: File | Path, options: ReadOptions, start: FileCursor) -> None:
         self._file: File = LocalFile(file) if isinstance(file, Path) else file
-        self._name, self._reading, self._start = self._file.name, reading, start
+        self._name, self._options, self._start = self._file.name, options, start
         self._records = start.records
         self._lines: Lines | None = None
         self._raw: IO[bytes] | None = None
@@ -174,7 +174,7 @@ class DocumentReader:
             raise unreadable(f"{self._name}{place}", error) from None
 
     def _chunks(self, raw: IO[bytes]) -> Iterator[TextChunk]:
-        kind, fields = self._file.kind, (self._reading.field, self._reading.title, self._reading.messages)
+        kind, fields = self._file.kind, (self._options.field, self._options.title, self._options.messages)
         if kind in (PARQUET, ARROW):
             from torchtitan.data.documents.arrow import read_columns
 
@@ -184,10 +184,10 @@ class DocumentReader:
             return
         stream = decompressed(raw)
         self._compressed = stream is not raw
-        reading, side = self._reading, None
-        if reading.tail_share and kind not in (JSON, TABLE) and not reading.by_line:
-            note = note_for(reading.cuts, self._file.identity, reading.tail_share) if reading.cuts else None
-            if not (side := side_of(raw, decompressed, reading.tail_share, reading.only_tail, note)):
+        options, side = self._options, None
+        if options.tail_share and kind not in (JSON, TABLE) and not options.by_line:
+            note = note_for(options.cuts, self._file.identity, options.tail_share) if options.cuts else None
+            if not (side := side_of(raw, decompressed, options.tail_share, options.only_tail, note)):
                 raw.seek(0)
             stream = side or decompressed(raw)
         lines = self._lines = Lines(decoded(stream), self._start)
@@ -196,11 +196,11 @@ class DocumentReader:
             chunks = _numbered(read_json(lines, *fields, functools.cache(self._usual_fields)), lines)
         elif kind == TABLE:
             chunks = _numbered(read_table(lines, *fields, functools.partial(_note, self._name)), lines)
-        elif reading.by_line:
+        elif options.by_line:
             chunks = _numbered(_each_line(lines), lines)
         else:
-            chunks = _text_chunks(lines, reading, SplitChunk if side else TextChunk)
-            if reading.apart:
+            chunks = _text_chunks(lines, options, SplitChunk if side else TextChunk)
+            if options.apart:
                 chunks = (chunk._replace(record=self._records + 1) for chunk in chunks)
         try:
             if self._start.records and not self._start.can_jump:
@@ -216,7 +216,7 @@ class DocumentReader:
         """Reads `fields_beside_text` from the file's start, so that it is the same wherever a reader resumes."""
         with self._file.open() as raw:
             lines = Lines(decoded(decompressed(raw)), FileCursor())
-            return fields_beside_text(lines, self._reading.field, self._reading.messages)
+            return fields_beside_text(lines, self._options.field, self._options.messages)
 
 
 def _numbered(texts: Iterator[str], lines: Lines) -> Iterator[TextChunk]:
@@ -237,14 +237,14 @@ def _each_line(lines: Lines) -> Iterator[str]:
         yield clean(line.removesuffix("\n"), "the line")
 
 
-def _text_chunks(lines: Lines, reading: ReadOptions, chunk: type[TextChunk]) -> Iterator[TextChunk]:
+def _text_chunks(lines: Lines, options: ReadOptions, chunk: type[TextChunk]) -> Iterator[TextChunk]:
     """Yields a plain text file in chunks, which together are its `trimmed` text."""
     if opens := not lines.jump():
         lines.carry = _BLANK_LINES.sub("", _read_past(lines, 0))
-    while text := _read_past(lines, reading.piece_size):
-        end = reading.cut(text)
+    while text := _read_past(lines, options.piece_size):
+        end = options.cut(text)
         lines.carry = text[end:]
-        yield chunk(text[:end], opens or reading.apart, not lines.carry or reading.apart)
+        yield chunk(text[:end], opens or options.apart, not lines.carry or options.apart)
         opens = False
     if opens:
         yield TextChunk("")

@@ -67,7 +67,7 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _readings(line: str) -> list[tuple[list[str], str]]:
+def _ways_to_split(line: str) -> list[tuple[list[str], str]]:
     """Returns the line's cells under each separator, with the most cells first."""
     return sorted(((_cells(line, separator), separator) for separator in _SEPARATORS), key=lambda pair: -len(pair[0]))
 
@@ -80,14 +80,14 @@ def _find_header(lines: Lines, field: str, messages: str, note: Callable[[str], 
             if not (rest := next(lines, "")):
                 break
             line = line.replace("\n", " ") + rest  # a cell with a line break
-        readings = _readings(line)
-        for names, separator in readings:
+        ways = _ways_to_split(line)
+        for names, separator in ways:
             is_header = find_column(names, field) or _names_conversations(names, messages)
             if is_header and not _is_data(names, number, above) and not _is_title(names, lines, field):
                 if above:
                     note(f"its header is on line {number}, and the lines above that are left out")
                 return _Header(names, separator if len(names) > 1 else _NO_SEPARATOR, f"{separator} " in line)
-        above.append((number, readings[0][0]))
+        above.append((number, ways[0][0]))
     if not above:
         return None
     lines.record_line, names = next((found for found in above if _is_names(found[1])), above[0])
@@ -121,7 +121,7 @@ def _is_title(row: list[str], lines: Lines, field: str) -> bool:
     while ahead[-1] and not _has_cells(ahead[-1]) and len(ahead) < MAX_TITLE_ROWS:
         ahead.append(next(lines, ""))
     lines.carry, lines.number = "".join(ahead) + lines.carry, lines.number - sum(map(bool, ahead))
-    names = _readings(ahead[-1])[0][0]
+    names = _ways_to_split(ahead[-1])[0][0]
     return _is_names(names) and find_column(names, field) is not None
 
 

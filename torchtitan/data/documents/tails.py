@@ -87,10 +87,10 @@ def _encoding(head: bytes) -> str:
     return name
 
 
-def _last_gap(window: bytes, encoding: str) -> int:
+def _last_gap(sample_len: bytes, encoding: str) -> int:
     """Returns where its last space or line end is, or else where its last whole character begins."""
-    places = range(0, len(window), len(" ".encode(encoding)))
-    characters = {at: window[at : at + 4].decode(encoding, "replace")[:1] for at in places}
+    places = range(0, len(sample_len), len(" ".encode(encoding)))
+    characters = {at: sample_len[at : at + 4].decode(encoding, "replace")[:1] for at in places}
     gaps = [at for at, character in characters.items() if character in (" ", "\n")]
     return max(gaps or [at for at, character in characters.items() if character != "\ufffd"], default=0)
 

@@ -25,7 +25,7 @@ from torchtitan.storage.locations import HubName
 
 
 def was_never_listed(name: str) -> bool:
-    """Whether those versions passed over a file of that name, since they could not decompress it."""
+    """Whether those versions left out a file of that name, since they could not decompress it."""
     return name.lower().endswith((".xz", ".bz2"))
 
 

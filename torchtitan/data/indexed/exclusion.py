@@ -27,7 +27,7 @@ from torchtitan.data.tokens.corpus import Corpus
 
 
 class _FilteredEpoch:
-    """An epoch's order without the windows that have an excluded token. It keeps a few numbers for each of those."""
+    """An epoch's order without the sequences that have an excluded token. It keeps a few numbers for each of those."""
 
     def __init__(self, corpus: Corpus, epoch: Epoch, seed: int | None) -> None:
         self.order = TokenOrder([epoch])
@@ -35,16 +35,16 @@ class _FilteredEpoch:
 
         @functools.cache
         def excluded_places(pool: int) -> np.ndarray:
-            """Returns where the pool's excluded windows come in its shuffled order."""
-            count = epoch.pools[pool].windows
-            windows = (layout.windows_with(pool, tokens) for tokens in corpus.excluded)
-            samples = [samples_for(each, epoch.number, count, layout.seed_of(pool)) for each in windows]
+            """Returns where the pool's excluded sequences come in its shuffled order."""
+            count = epoch.pools[pool].sequences
+            sequences = (layout.sequences_with(pool, tokens) for tokens in corpus.excluded)
+            samples = [samples_for(each, epoch.number, count, layout.seed_of(pool)) for each in sequences]
             return np.unique(np.concatenate(samples)) - epoch.number * count
 
         gaps, offset = [np.zeros((2, 0), np.int64)], 0
         for part in epoch.slices:
-            window, places = epoch.pools[part.pool].window, excluded_places(part.pool)
-            own = np.stack([places * window, (places + 1) * window]).clip(part.start, part.stop)
+            sample_len, places = epoch.pools[part.pool].sample_len, excluded_places(part.pool)
+            own = np.stack([places * sample_len, (places + 1) * sample_len]).clip(part.start, part.stop)
             gaps.append(own[:, own[0] < own[1]] + offset - part.start)
             offset += part.size
         self._gap_starts, self._gap_stops = np.concatenate(gaps, axis=1)
@@ -69,13 +69,13 @@ class _FilteredEpoch:
 class _FilteredOrder:
     """A `CorpusOrder` without the excluded tokens.
 
-    Every epoch has the windows of the one that was resumed. Samples of another length are cut from those in turn.
+    Every epoch has the sequences of the one that was resumed. Samples of another length are cut from those in turn.
     """
 
     def __init__(self, corpus: Corpus, resumed: Epoch, seed: int | None) -> None:
         self._corpus, self._seed, self._start, self._number = corpus, seed, resumed.offset, resumed.number
         *pools, _ = resumed.pools
-        self._window = max(pools, key=lambda pool: pool.window * pool.windows).window
+        self._sample_len = max(pools, key=lambda pool: pool.sample_len * pool.sequences).sample_len
         self._resumed = resumed._replace(
             offset=0,
             slices=[part for part in resumed.slices if part.pool != len(pools)],
@@ -86,9 +86,11 @@ class _FilteredOrder:
     def _filtered_epoch(self, number: int) -> _FilteredEpoch:
         if number == self._number:
             return _FilteredEpoch(self._corpus, self._resumed, self._seed)
-        count, tail = divmod(self._corpus.size, self._window)
-        pools = (Pool(self._window, count), Pool(tail, 1))
-        epoch = Epoch(number, pools, 0, slices=[PoolSlice(0, 0, count * self._window)], lost=[PoolSlice(1, 0, tail)])
+        count, tail = divmod(self._corpus.size, self._sample_len)
+        pools = (Pool(self._sample_len, count), Pool(tail, 1))
+        epoch = Epoch(
+            number, pools, 0, slices=[PoolSlice(0, 0, count * self._sample_len)], lost=[PoolSlice(1, 0, tail)]
+        )
         return _FilteredEpoch(self._corpus, epoch, self._seed)
 
     @functools.cached_property
@@ -99,17 +101,17 @@ class _FilteredOrder:
     @functools.cached_property
     def _later_size(self) -> int:
         """The kept tokens of each later epoch."""
-        windows, end = self._corpus.size // self._window, 0
-        count = windows
+        sequences, end = self._corpus.size // self._sample_len, 0
+        count = sequences
         for tokens in self._corpus.excluded:
-            low, high = max(end, tokens.start // self._window), min(windows, -(-tokens.stop // self._window))
+            low, high = max(end, tokens.start // self._sample_len), min(sequences, -(-tokens.stop // self._sample_len))
             count, end = count - max(0, high - low), max(end, high)
         if not count:
             raise AllHeldOutError(
                 f"The files of {self._corpus.name} that are not held out fill no sample of this run. To go on "
                 "training on all of them, name other data in [validation]."
             )
-        return count * self._window
+        return count * self._sample_len
 
     def _locate(self, offset: int) -> tuple[int, int]:
         """Returns the epoch of the token at that offset, and the kept tokens before it in that epoch."""
@@ -142,7 +144,7 @@ class _FilteredOrder:
         return number + kept / self._later_size
 
     def lost(self, offset: int) -> int:
-        """Returns the tokens that fill no window, or that share one with an excluded file."""
+        """Returns the tokens that fill no sequence, or that share one with an excluded file."""
         return self._corpus.size - sum(map(len, self._corpus.excluded)) - self._later_size
 
     def state(self, offset: int) -> dict[str, Any]:
@@ -154,8 +156,8 @@ class _FilteredOrder:
 
 class FilteredTokenSource(TokenSource):
     def _plan(self, saved: Mapping[str, Any], phases: Sequence[LengthPhase] | None, offset: int) -> CorpusOrder:
-        window = saved["window"] if offset else self._first_window
-        epoch = saved.get("epoch") or self._epoch_of_one_length(offset, window)
+        sample_len = saved["window"] if offset else self._first_sample_len
+        epoch = saved.get("epoch") or self._epoch_of_one_length(offset, sample_len)
         return _FilteredOrder(self.corpus, resumed_epoch(epoch, offset), self._seed)
 
     def _is_implied(self, epoch: Mapping[str, Any], position: MixturePosition) -> bool:

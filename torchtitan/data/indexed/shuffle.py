@@ -44,28 +44,28 @@ def _mix(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
-def windows_for(samples: range, windows: int, seed: int | None) -> np.ndarray:
-    """Returns the window that each sample reads, of so many `windows` an epoch. With no seed, they are in order."""
+def sequences_for(samples: range, sequences: int, seed: int | None) -> np.ndarray:
+    """Returns the sequence that each sample reads, of so many `sequences` an epoch. With no seed, they are in order."""
     if seed is None or not samples:
-        return np.arange(samples.start, samples.stop) % windows
+        return np.arange(samples.start, samples.stop) % sequences
     parts, sample = [], samples.start
     while sample < samples.stop:
-        epoch, index = divmod(sample, windows)
-        parts.append(_block(index // _BLOCK, windows, seed, epoch)[index % _BLOCK :][: samples.stop - sample])
+        epoch, index = divmod(sample, sequences)
+        parts.append(_block(index // _BLOCK, sequences, seed, epoch)[index % _BLOCK :][: samples.stop - sample])
         sample += len(parts[-1])
     return np.concatenate(parts)
 
 
-def samples_for(indices: range, epoch: int, windows: int, seed: int | None) -> np.ndarray:
-    """Returns the samples that read those windows in that epoch, which inverts `windows_for`."""
+def samples_for(indices: range, epoch: int, sequences: int, seed: int | None) -> np.ndarray:
+    """Returns the samples that read those sequences in that epoch, which inverts `sequences_for`."""
     places = np.arange(indices.start, indices.stop)
     if seed is not None:
-        places = permute(places, windows, derive_seed(seed, "epoch", epoch), inverse=True)
-    return epoch * windows + places
+        places = permute(places, sequences, derive_seed(seed, "epoch", epoch), inverse=True)
+    return epoch * sequences + places
 
 
 @functools.lru_cache(256)
-def _block(number: int, windows: int, seed: int, epoch: int) -> np.ndarray:
+def _block(number: int, sequences: int, seed: int, epoch: int) -> np.ndarray:
     """Permutes a block of indices, which takes hardly longer than one batch's."""
-    indices = np.arange(number * _BLOCK, min(windows, (number + 1) * _BLOCK))
-    return permute(indices, windows, derive_seed(seed, "epoch", epoch))
+    indices = np.arange(number * _BLOCK, min(sequences, (number + 1) * _BLOCK))
+    return permute(indices, sequences, derive_seed(seed, "epoch", epoch))

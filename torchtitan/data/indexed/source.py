@@ -14,7 +14,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.indexed.epochs import CorpusOrder, LengthPhase, TokenOrder, resumed_epoch
 from torchtitan.data.schedule import MixturePosition, SampleSchedule, consecutive_runs
 from torchtitan.data.source import DocumentSteps, ReadRequest, Source, SourceMetrics, epochs_from
-from torchtitan.data.tokens.corpus import Corpus, Windows
+from torchtitan.data.tokens.corpus import Corpus, SampleBatch
 from torchtitan.data.tokens.folder_reader import manifests_of
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import InputError, count_of
@@ -28,7 +28,7 @@ _MOST_SPREAD_SAMPLES = 1000
 
 class IndexedSource(Source):
     @abstractmethod
-    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> Windows:
+    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> SampleBatch:
         """Returns those samples, with the length and the numbers that they have at `position`."""
 
     def read(self, request: ReadRequest) -> None:
@@ -37,9 +37,9 @@ class IndexedSource(Source):
         for samples in consecutive_runs(step.indices[own.start + rows]):
             part = self.read_samples(samples, step.after, request.mark_documents)
             if len(samples) == len(own):  # this source has every row, so no copy is needed
-                request.windows = part
+                request.batch = part
             else:
-                for whole, values in zip(request.windows, part, strict=True):
+                for whole, values in zip(request.batch, part, strict=True):
                     whole[rows[: len(samples)]] = values
             rows = rows[len(samples) :]
 
@@ -47,10 +47,10 @@ class IndexedSource(Source):
 class CorpusSource(IndexedSource):
     corpus: Corpus
 
-    def __init__(self, name: str, index: int, corpus: Corpus, window: int, shuffle: bool) -> None:
-        """`window` is that of the first phase which reads the source."""
+    def __init__(self, name: str, index: int, corpus: Corpus, sample_len: int, shuffle: bool) -> None:
+        """`sample_len` is that of the first phase which reads the source."""
         super().__init__(name, index, corpus.fingerprint)
-        self.corpus, self._first_window, self._shuffle = corpus, window, shuffle
+        self.corpus, self._first_sample_len, self._shuffle = corpus, sample_len, shuffle
         self._seed: int | None = None  # None reads the corpus in order
 
     @functools.cached_property
@@ -59,25 +59,25 @@ class CorpusSource(IndexedSource):
 
 
 class TokenSource(CorpusSource):
-    """A corpus of plain text, cut into disjoint windows. An epoch leaves out only a tail too short for another."""
+    """A corpus of plain text, cut into disjoint sequences. An epoch leaves out only a tail too short for another."""
 
     counts_in_tokens = True
 
-    def __init__(self, name: str, index: int, corpus: Corpus, window: int, shuffle: bool) -> None:
-        super().__init__(name, index, corpus, window, shuffle)
+    def __init__(self, name: str, index: int, corpus: Corpus, sample_len: int, shuffle: bool) -> None:
+        super().__init__(name, index, corpus, sample_len, shuffle)
         self._planned: CorpusOrder | None = None  # None if the schedule gives each length an order of its own
         self._omitted: dict[str, list[list[int]]] = {}  # by epoch, the ranges of tokens that it leaves out
-        self._check_size(window)
+        self._check_size(sample_len)
 
     @property
     def description(self) -> str:
-        size, samples = self.corpus.size, self.corpus.size // self._first_window
+        size, samples = self.corpus.size, self.corpus.size // self._first_sample_len
         return f"{self.corpus.name}: {size:,} tokens, {count_of(samples, 'sample')} an epoch"
 
-    def _check_size(self, window: int) -> None:
-        if self.corpus.size < window:
+    def _check_size(self, sample_len: int) -> None:
+        if self.corpus.size < sample_len:
             raise InputError(
-                f"{self.corpus.name} has {count_of(self.corpus.size, 'token')}, but one sample needs {window}. "
+                f"{self.corpus.name} has {count_of(self.corpus.size, 'token')}, but one sample needs {sample_len}. "
                 "Add text, or lower training.seq_len."
             )
 
@@ -99,11 +99,11 @@ class TokenSource(CorpusSource):
         tail = TokenOrder.planned(size, phases, self._shuffle, None).longest_tail(end.offset(self.index))
         if tail.tokens <= allowed:
             return
-        seq_len = _fitting_seq_len(size, tail.window - 1, allowed, has_one_length=len(phases) == 1)
+        seq_len = _fitting_seq_len(size, tail.sample_len - 1, allowed, has_one_length=len(phases) == 1)
         remedy = f"A seq_len of {seq_len:,} would do. Or raise" if seq_len else "Add text, or raise"
         raise InputError(
             f"{self.name} loses {tail.tokens:,} of its {size:,} tokens ({tail.tokens / size:.1%}) in an epoch, since "
-            f"they fill no sample at a seq_len of {tail.window - 1:,}, which is more than data.max_lost_fraction = "
+            f"they fill no sample at a seq_len of {tail.sample_len - 1:,}, which is more than data.max_lost_fraction = "
             f"{limit:g}. {remedy} data.max_lost_fraction to train without those tokens."
         )
 
@@ -115,7 +115,7 @@ class TokenSource(CorpusSource):
 
     def _omitted_offsets(self, position: MixturePosition) -> Iterator[range]:
         """Yields where the omitted tokens come in the order. A change of the recipe may move them, so none is saved."""
-        order, start = self._order(position.window), position.offset(self.index)
+        order, start = self._order(position.sample_len), position.offset(self.index)
         for name, ranges in self._omitted.items():
             epoch, ahead = int(name), range(start, start + (int(name) + 1) * self.corpus.size)
             offset = start + bisect.bisect(ahead, epoch, key=lambda at: order.epochs(at + 1))
@@ -127,19 +127,19 @@ class TokenSource(CorpusSource):
         if phases is None:
             return None
         if not offset:
-            phases = phases or [LengthPhase(self._first_window, 0)]
+            phases = phases or [LengthPhase(self._first_sample_len, 0)]
             return TokenOrder.planned(self.corpus.size, phases, self._shuffle, None)
         epoch = saved.get("epoch") or self._epoch_of_one_length(offset, saved["window"])
         return TokenOrder.planned(self.corpus.size, phases, self._shuffle, resumed_epoch(epoch, offset))
 
-    def _order(self, window: int) -> CorpusOrder:
-        return self._planned or TokenOrder.of_one_length(self.corpus.size, window)
+    def _order(self, sample_len: int) -> CorpusOrder:
+        return self._planned or TokenOrder.of_one_length(self.corpus.size, sample_len)
 
-    def _epoch_of_one_length(self, offset: int, window: int) -> dict[str, Any]:
-        return TokenOrder.of_one_length(self.corpus.size, window).state(offset)
+    def _epoch_of_one_length(self, offset: int, sample_len: int) -> dict[str, Any]:
+        return TokenOrder.of_one_length(self.corpus.size, sample_len).state(offset)
 
     def state(self, position: MixturePosition) -> dict[str, Any]:
-        epoch = self._order(position.window).state(position.offset(self.index))
+        epoch = self._order(position.sample_len).state(position.offset(self.index))
         state: dict[str, Any] = {} if self._is_implied(epoch, position) else {"epoch": epoch}
         if omitted := epochs_from(epoch["number"], self._omitted):
             state["omitted"] = omitted
@@ -148,14 +148,14 @@ class TokenSource(CorpusSource):
     def _is_implied(self, epoch: Mapping[str, Any], position: MixturePosition) -> bool:
         """Whether the offset alone determines what the epoch has left, as it does with one length."""
         offset = position.offset(self.index)
-        return not offset or epoch == self._epoch_of_one_length(offset, position.window)
+        return not offset or epoch == self._epoch_of_one_length(offset, position.sample_len)
 
     def awaits_late_files(self, position: MixturePosition) -> bool:
-        pools = self._order(position.window).state(position.offset(self.index))["pools"]
+        pools = self._order(position.sample_len).state(position.offset(self.index))["pools"]
         return sum(length * count for length, count in pools) < self.corpus.size
 
     def metrics(self, position: MixturePosition) -> SourceMetrics:
-        order, offset = self._order(position.window), position.offset(self.index)
+        order, offset = self._order(position.sample_len), position.offset(self.index)
         return SourceMetrics(
             epochs=order.epochs(offset),
             size=self.corpus.size,
@@ -165,32 +165,32 @@ class TokenSource(CorpusSource):
 
     def _spans(self, samples: range, position: MixturePosition) -> list[list[range]]:
         """Returns each sample's tokens in the corpus. One has several spans only if the recipe did not foresee it."""
-        window, shift = position.window, position.shifts[self.index]
-        self._check_size(window)
-        offsets = range(shift + samples.start * window, shift + samples.stop * window)
+        sample_len, shift = position.sample_len, position.shifts[self.index]
+        self._check_size(sample_len)
+        offsets = range(shift + samples.start * sample_len, shift + samples.stop * sample_len)
         rows, room = list[list[range]](), 0
-        for span in self._order(window).spans(offsets, self._seed):
+        for span in self._order(sample_len).spans(offsets, self._seed):
             while span:
                 if not room:
                     rows.append([])
-                    room = window
+                    room = sample_len
                 rows[-1].append(span[:room])
                 span, room = span[room:], room - len(rows[-1][-1])
         return rows
 
-    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> Windows:
+    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> SampleBatch:
         rows = self._spans(samples, position)
         if all(len(spans) == 1 for spans in rows):
-            return self.corpus.read([span.start for (span,) in rows], position.window, mark_documents)
-        windows = Windows.blank(len(rows), position.window)
+            return self.corpus.read([span.start for (span,) in rows], position.sample_len, mark_documents)
+        batch = SampleBatch.blank(len(rows), position.sample_len)
         for row, spans in enumerate(rows):
             column = 0
             for span in spans:
-                windows.put(row, column, self.corpus.read([span.start], len(span), mark_documents))
+                batch.put(row, column, self.corpus.read([span.start], len(span), mark_documents))
                 if mark_documents and column:  # the text before it is unrelated
-                    windows.opens[row, column] = True
+                    batch.opens[row, column] = True
                 column += len(span)
-        return windows
+        return batch
 
     def origins(self, sample: int, position: MixturePosition) -> list[Origin]:
         (spans,) = self._spans(range(sample, sample + 1), position)
@@ -200,13 +200,13 @@ class TokenSource(CorpusSource):
         self, sample: int, schedule: SampleSchedule, position: MixturePosition
     ) -> list[DocumentSteps]:
         (spans,) = self._spans(range(sample, sample + 1), position)
-        order, offset = self._order(position.window), position.shifts[self.index] + sample * position.window
+        order, offset = self._order(position.sample_len), position.shifts[self.index] + sample * position.sample_len
         found = []
         for origin in dict.fromkeys(self.origins(sample, position)):
             count, parts = 0, list[range]()
             if tokens := self._tokens_of(origin, spans):
                 count, parts = order.find(tokens, offset, self._seed, _MOST_SPREAD_SAMPLES)
-            steps = {step for part in parts for step in schedule.steps_with(self.index, part, position.window)}
+            steps = {step for part in parts for step in schedule.steps_with(self.index, part, position.sample_len)}
             found.append(DocumentSteps(origin, count, sorted(steps)))
         return found
 

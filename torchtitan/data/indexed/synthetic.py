@@ -8,10 +8,10 @@ import numpy as np
 from torchtitan.data.indexed.source import IndexedSource
 from torchtitan.data.schedule import MixturePosition, SampleSchedule
 from torchtitan.data.source import SourceMetrics
-from torchtitan.data.tokens.corpus import Windows
+from torchtitan.data.tokens.corpus import SampleBatch
 from torchtitan.runtime.seeds import keyed_generator
 
-_SYNTHETIC_DOCUMENTS = 3  # in a window, on average
+_SYNTHETIC_DOCUMENTS = 3  # in a sample, on average
 
 
 class SyntheticSource(IndexedSource):
@@ -23,8 +23,8 @@ class SyntheticSource(IndexedSource):
     def description(self) -> str:
         return "synthetic tokens"
 
-    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> Windows:
-        return synthetic_windows(samples, position.window, self._vocab_size, self._seed, mark_documents)
+    def read_samples(self, samples: range, position: MixturePosition, mark_documents: bool) -> SampleBatch:
+        return synthetic_batch(samples, position.sample_len, self._vocab_size, self._seed, mark_documents)
 
     def state(self, position: MixturePosition) -> dict[str, Any]:
         return {}
@@ -36,13 +36,13 @@ class SyntheticSource(IndexedSource):
         return SourceMetrics()
 
 
-def synthetic_windows(samples: range, window: int, vocab_size: int, seed: int, mark_documents: bool) -> Windows:
+def synthetic_batch(samples: range, sample_len: int, vocab_size: int, seed: int, mark_documents: bool) -> SampleBatch:
     """Returns random tokens. Low ids are the more common, as in text, so that there is something to learn."""
-    windows = Windows.blank(len(samples), window)
+    batch = SampleBatch.blank(len(samples), sample_len)
     for row, index in enumerate(samples):
         generator = keyed_generator(seed, "sample", index)
-        ranks = ((vocab_size + 1) ** generator.random(window)).astype(np.int64)
-        windows.tokens[row] = ranks.clip(max=vocab_size) - 1
+        ranks = ((vocab_size + 1) ** generator.random(sample_len)).astype(np.int64)
+        batch.tokens[row] = ranks.clip(max=vocab_size) - 1
         if mark_documents:
-            windows.opens[row] = generator.random(window) < _SYNTHETIC_DOCUMENTS / window
-    return windows
+            batch.opens[row] = generator.random(sample_len) < _SYNTHETIC_DOCUMENTS / sample_len
+    return batch

@@ -31,16 +31,16 @@ from torchtitan.storage.remote_file import RemoteFile
 from torchtitan.storage.transport import RemoteEntry
 
 
-def dataset_text(spec: SourceSpec, data: DataConfig, reading: ReadOptions) -> ShardedText:
+def dataset_text(spec: SourceSpec, data: DataConfig, options: ReadOptions) -> ShardedText:
     if spec.name in REGISTERED:
         from torchtitan.data.remote.iterables import registered_text
 
-        return registered_text(spec, reading.messages)
-    reading = reading._replace(title=spec.title_field, field="text" if spec.title_field else reading.field)
+        return registered_text(spec, options.messages)
+    options = options._replace(title=spec.title_field, field="text" if spec.title_field else options.field)
     if not spec.is_remote:
         assert spec.path and spec.hub_dataset
         files = local_files(spec, spec.hub_dataset, data)
-        text = files_text(files, reading, lambda: sampled_identity(files, repr(reading.identity)))
+        text = files_text(files, options, lambda: sampled_identity(files, repr(options.identity)))
         return text._replace(sampled=files, excluded=spec.overrides.excluded)
     listing, excluded = _without_held_out(spec, _listing(spec))
     if listing.reader == "datasets":
@@ -49,9 +49,9 @@ def dataset_text(spec: SourceSpec, data: DataConfig, reading: ReadOptions) -> Sh
 
         assert spec.hub_name
         return iterable_text(
-            spec, load_from_hub(spec, spec.hub_name._replace(revision=listing.commit)), messages=reading.messages
+            spec, load_from_hub(spec, spec.hub_name._replace(revision=listing.commit)), messages=options.messages
         )
-    text = _listed_text(listing, data, reading._replace(by_line=listing.reader == "lines"))
+    text = _listed_text(listing, data, options._replace(by_line=listing.reader == "lines"))
     return text._replace(excluded=excluded)
 
 
@@ -111,7 +111,7 @@ def _excluded_files(spec: SourceSpec, listing: Listing, not_held_out: list[str])
     return checked_exclusions(spec, [name not in kept for name in names])
 
 
-def _listed_text(listing: Listing, data: DataConfig, reading: ReadOptions) -> ShardedText:
+def _listed_text(listing: Listing, data: DataConfig, options: ReadOptions) -> ShardedText:
     cache = BlockCache(cache_folder(data.cache_dir).with_name("downloads-v1"), int(data.download_cache_gb * 10**9))
     names = urls = [listing.prefix + rest for rest, _, _ in listing.files]
     if listing.repository:
@@ -123,7 +123,7 @@ def _listed_text(listing: Listing, data: DataConfig, reading: ReadOptions) -> Sh
     def open_shard(index: int, start: FileCursor) -> DocumentReader:
         entry = RemoteEntry(urls[index], sizes[index], versions[index], pinned=bool(listing.commit))
         kind = kind_of(PurePosixPath(path_of(entry.url)))
-        return DocumentReader(RemoteFile(entry, cache, listing.id, kind), reading, start)
+        return DocumentReader(RemoteFile(entry, cache, listing.id, kind), options, start)
 
-    identity = digest_of(names, sizes, versions, listing.excerpt, *reading.identity)
+    identity = digest_of(names, sizes, versions, listing.excerpt, *options.identity)
     return ShardedText(identity, sizes, open_shard, [*map(public, urls)], may_change=not all(versions))

@@ -102,8 +102,8 @@ class OpenShards:
         with contextlib.closing(blocks):
             if last.end.cookie is not None:
                 return
-            passed = last.end.records // len(last.records)
-            wanted, room = max(_LEAST_AHEAD, _GROWTH * passed), self._most_ahead
+            blocks_read = last.end.records // len(last.records)
+            wanted, room = max(_LEAST_AHEAD, _GROWTH * blocks_read), self._most_ahead
             ahead = self._ahead[reader] = collections.deque()
             try:
                 while len(ahead) < wanted and room > 0 and (block := next(blocks, None)):

@@ -1,4 +1,4 @@
-"""The order of a stream of conversations: each shuffle buffer is packed into whole windows."""
+"""The order of a stream of conversations: each shuffle buffer is packed into whole samples."""
 
 import collections
 from collections.abc import Sequence
@@ -20,17 +20,17 @@ JUDGED_AFTER = 10_000  # conversations
 class _Packing(NamedTuple):
     """How much of the buffer was taken at one sample length. The next length packs what is left of it again."""
 
-    window: int
-    taken: int = 0  # samples
+    sample_len: int
+    samples_done: int = 0
     whole_turns: int = 1  # if 0, each long conversation has a sample to itself
 
 
 class _Packed(NamedTuple):
-    window: int
+    sample_len: int
     fit: Fit
     lengths: np.ndarray  # the tokens that each conversation gives its sample, which end with a whole answer
     places: np.ndarray  # in the buffer, of the conversations that earlier packings left
-    windows: list[np.ndarray]  # each has places in the buffer
+    sequences: list[np.ndarray]  # each has places in the buffer
 
 
 class ChatSchedule(StreamSchedule):
@@ -62,39 +62,39 @@ class ChatSchedule(StreamSchedule):
                 offset += length
         super().add(block)
 
-    def take(self, count: int, window: int) -> list[Spans]:
+    def take(self, count: int, sample_len: int) -> list[Spans]:
         """Returns as many whole samples of the `count` tokens as the reported blocks decide, each with its padding."""
-        taken = []
+        all_spans = []
         while count and (self.position.token < self._size or self._next_buffer()):
             assert self._buffer is not None
             at = self.position
             if at.token and at.token >= self._size:  # a resume at the very end of a buffer
                 continue
             packings = [_Packing(*each) for each in at.packings] if at.token else []
-            if is_new := not packings or packings[-1].window != window:
-                packings.append(_Packing(window))
-            if not (self._packed and self._packed.window == window):
+            if is_new := not packings or packings[-1].sample_len != sample_len:
+                packings.append(_Packing(sample_len))
+            if not (self._packed and self._packed.sample_len == sample_len):
                 self._packed = self._pack(packings)
-            _, fit, lengths, places, windows = self._packed
+            _, fit, lengths, places, sequences = self._packed
             judged = self._judged(self._packed) if is_new else at.judged
-            done = packings[-1].taken
-            chosen = windows[done : done + count // window]
-            taken += [_padded(self._buffer[each], lengths[each], window) for each in chosen]
-            # Only now is a conversation skipped for good, since a longer window might have come.
-            is_last = done + len(chosen) >= len(windows)
+            done = packings[-1].samples_done
+            chosen = sequences[done : done + count // sample_len]
+            all_spans += [_padded(self._buffer[each], lengths[each], sample_len) for each in chosen]
+            # Only now is a conversation skipped for good, since a longer length might have come.
+            is_last = done + len(chosen) >= len(sequences)
             gone = np.concatenate([*chosen, places[fit.lengths[places] == 0] if is_last else places[:0]])
             tally, token = fit.tally(gone), at.token + int(fit.whole[gone].sum())
             self.position = at._replace(
                 token=self._size if is_last else min(token, self._size - 1),  # skipped ones may be left
-                packings=[*packings[:-1], packings[-1]._replace(taken=done + len(chosen))],
+                packings=[*packings[:-1], packings[-1]._replace(samples_done=done + len(chosen))],
                 cut=at.cut + tally.cut,
                 unanswered=at.unanswered + tally.skipped,
                 lost=at.lost + tally.lost,
                 judged=judged,
                 refusal=self.position.refusal,
             )
-            count -= len(chosen) * window
-        return taken
+            count -= len(chosen) * sample_len
+        return all_spans
 
     def _next_buffer(self) -> bool:
         if not super()._next_buffer():
@@ -125,41 +125,41 @@ class ChatSchedule(StreamSchedule):
         """Returns the last packing. Each packs what those before it have left."""
         assert self._buffer is not None and self._answers is not None
         whole, left = self._buffer["length"], self._buffer["skipped"] == 0
-        for window, done, whole_turns in packings:
-            fit, places = Fit.of(whole, self._answers, window), np.flatnonzero(left)
-            lengths = np.where(whole <= window, whole, fit.lengths)
+        for sample_len, done, whole_turns in packings:
+            fit, places = Fit.of(whole, self._answers, sample_len), np.flatnonzero(left)
+            lengths = np.where(whole <= sample_len, whole, fit.lengths)
             fit = fit if whole_turns else fit.at_whole_length()
             fitting = places[fit.lengths[places] > 0]
-            windows = [fitting[each] for each in pack(fit.lengths[fitting].tolist(), window)]
-            for each in windows[:done]:
+            sequences = [fitting[each] for each in pack(fit.lengths[fitting].tolist(), sample_len)]
+            for each in sequences[:done]:
                 left[each] = False
-        return _Packed(window, fit, lengths, places, windows)
+        return _Packed(sample_len, fit, lengths, places, sequences)
 
     def _judged(self, packed: _Packed) -> list[int]:
         """Adds a packing to the position's `judged` before any of it is trained on. A new length begins a new count."""
         assert self._answers is not None
         at, tally, tokens = self.position, packed.fit.tally(packed.places), int(packed.fit.whole[packed.places].sum())
-        if at.judged and at.judged[0] == packed.window:
+        if at.judged and at.judged[0] == packed.sample_len:
             tokens, tally = tokens + at.judged[1], tally.plus(at.judged_tally)
         else:
             self._lost_by_length.clear()
         own = np.isin(self._answers.owners, packed.places)
-        self._lost_by_length += Answers(*(column[own] for column in self._answers)).beyond(packed.window)
-        judged = [packed.window, tokens, *tally]
+        self._lost_by_length += Answers(*(column[own] for column in self._answers)).beyond(packed.sample_len)
+        judged = [packed.sample_len, tokens, *tally]
         self._check(judged, at.epoch_tokens or None)
         return judged
 
     def _check(self, judged: Sequence[int], epoch_tokens: int | None) -> None:
         """Records a refusal if too much is lost. It is raised before the next step, so the job has one to save."""
-        window, tokens, *counts = judged
+        sample_len, tokens, *counts = judged
         tally, has_ended = Tally(*counts), epoch_tokens is not None and tokens >= epoch_tokens
         too_many = tally.lost_fraction > self._limit and (has_ended or tally.conversations >= JUDGED_AFTER)
         if (too_many or has_ended) and not tally.kept:
-            raise refusal(self._name, tally, window, self._lost_by_length, self._limit)
-        reason = str(refusal(self._name, tally, window, self._lost_by_length, self._limit)) if too_many else ""
+            raise refusal(self._name, tally, sample_len, self._lost_by_length, self._limit)
+        reason = str(refusal(self._name, tally, sample_len, self._lost_by_length, self._limit)) if too_many else ""
         self.position = self.position._replace(refusal=reason)
 
 
-def _padded(documents: np.ndarray, lengths: np.ndarray, window: int) -> Spans:
-    columns = (documents["reader"], PADDING), (documents["offset"], 0), (lengths, window - lengths.sum())
+def _padded(documents: np.ndarray, lengths: np.ndarray, sample_len: int) -> Spans:
+    columns = (documents["reader"], PADDING), (documents["offset"], 0), (lengths, sample_len - lengths.sum())
     return Spans(*(np.append(*pair) for pair in columns))

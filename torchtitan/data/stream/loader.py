@@ -32,7 +32,7 @@ from torchtitan.data.stream.token_messages import (
     cut_at_samples,
     unpack_message,
 )
-from torchtitan.data.tokens.corpus import Windows
+from torchtitan.data.tokens.corpus import SampleBatch
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import RunError
 from torchtitan.runtime.channel import GlooGroup
@@ -49,10 +49,10 @@ _SKIPPED_AT_ONCE = 2**22  # tokens
 
 
 class StreamSkip(NamedTuple):
-    """Asks a stream to pass over its next samples."""
+    """Asks a stream to skip its next samples."""
 
     samples: int
-    window: int  # that of the step which they were meant for
+    sample_len: int  # that of the step which they were meant for
 
 
 class StreamRead(NamedTuple):
@@ -132,45 +132,45 @@ class StreamLoader:
         """Makes `read` raise that on every rank, unless the step is decided already. Any thread may call it."""
         self._reason = reason
 
-    def read(self, requests: Mapping[int, Sequence[StreamRequest]], windows: Windows, documents: bool) -> StreamStep:
-        """Fills those of this rank's `windows` that come from streams."""
+    def read(self, requests: Mapping[int, Sequence[StreamRequest]], batch: SampleBatch, documents: bool) -> StreamStep:
+        """Fills the rows of this rank's `batch` that come from streams."""
         self._reading = True
         try:
-            builder, origins = MessageBuilder(*windows.tokens.shape), dict[int, list[Origin]]()
-            window = windows.tokens.shape[1]
+            builder, origins = MessageBuilder(*batch.tokens.shape), dict[int, list[Origin]]()
+            sample_len = batch.tokens.shape[1]
             counts = {
-                index: window * sum(len(request.slots) for request in each if isinstance(request, StreamRead))
+                index: sample_len * sum(len(request.slots) for request in each if isinstance(request, StreamRead))
                 for index, each in requests.items()
             }
             for index in requests:
-                self._streams[index].check_refusal(window)
+                self._streams[index].check_refusal(sample_len)
             self._prefetch(counts)  # so that the ranks work on all streams at once
             failure = None
             for index, each in requests.items():
                 for request in each:
                     if isinstance(request, StreamSkip):
-                        self._skip(index, request, window)
+                        self._skip(index, request, sample_len)
                     else:
-                        spans = self._take(index, len(request.slots) * window, window)
+                        spans = self._take(index, len(request.slots) * sample_len, sample_len)
                         is_own = np.isin(spans.readers, self._own_readers[index])
-                        parts = cut_at_samples(spans, is_own, request.slots, window)
+                        parts = cut_at_samples(spans, is_own, request.slots, sample_len)
                         failure = failure or self._pack(index, parts, builder, origins)
                 self._release(index)
             positions = {index: self._streams[index].schedule.position for index in requests}
             self._prefetch({index: count * self._steps_ahead for index, count in counts.items()})
-            self._deliver(builder, failure, windows, documents)
+            self._deliver(builder, failure, batch, documents)
             return StreamStep(positions, origins)
         finally:
             self._reading = False
 
-    def _take(self, index: int, count: int, window: int) -> Spans:
+    def _take(self, index: int, count: int, sample_len: int) -> Spans:
         """Returns a stream's next `count` tokens, once the ranks have shared enough blocks to decide them."""
-        schedule, taken = self._streams[index].schedule, list[Spans]()
+        schedule, all_spans = self._streams[index].schedule, list[Spans]()
         while True:
-            given = schedule.take(count, window)
-            taken += (more := schedule.without_excluded(given))
+            given = schedule.take(count, sample_len)
+            all_spans += (more := schedule.without_excluded(given))
             if not (count := count - sum(int(spans.lengths.sum()) for spans in more)):
-                return Spans(*map(np.concatenate, zip(*taken, strict=True)))
+                return Spans(*map(np.concatenate, zip(*all_spans, strict=True)))
             if given and more is not given:  # some were excluded, and the schedule may have others
                 continue
             self._prefetch({index: count}, stalled=True)
@@ -180,13 +180,13 @@ class StreamLoader:
                 elif isinstance(item, ReadFailure):
                     self._streams[item.reader[0]].schedule.fail(item.reader[1], item.error)
 
-    def _skip(self, index: int, request: StreamSkip, window: int) -> None:
+    def _skip(self, index: int, request: StreamSkip, sample_len: int) -> None:
         if not self._streams[index].chat:  # a packed sample is whole or not there, so it has the present length
-            window = request.window
-        count = request.samples * window
-        at_once = -(-_SKIPPED_AT_ONCE // window) * window
+            sample_len = request.sample_len
+        count = request.samples * sample_len
+        at_once = -(-_SKIPPED_AT_ONCE // sample_len) * sample_len
         for done in range(0, count, at_once):
-            self._take(index, min(at_once, count - done), window)
+            self._take(index, min(at_once, count - done), sample_len)
             self._release(index)
 
     def _share_reports(self, reports: list[Any]) -> list[Any]:
@@ -230,9 +230,9 @@ class StreamLoader:
                 origins.setdefault(slot, []).append(Origin(self._streams[index].text.names[shard], record))
         return None
 
-    def _deliver(self, builder: MessageBuilder, failure: RunError | None, windows: Windows, documents: bool) -> None:
+    def _deliver(self, builder: MessageBuilder, failure: RunError | None, batch: SampleBatch, documents: bool) -> None:
         messages: list[Any] = [(self._replicas[rank], message) for rank, message in builder.messages().items()]
         for item in self._exchange.route([(range(self._exchange.size), failure)] if failure else messages):
             if isinstance(item, RunError):
                 raise item
-            unpack_message(item, windows, documents)
+            unpack_message(item, batch, documents)

@@ -27,7 +27,7 @@ from torchtitan.data.documents.reader import ShardedText, trimmed
 from torchtitan.data.documents.records import FileCursor, clean
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE, TEXT, files_at, kind_of
 from torchtitan.data.files.migrate import old_files
-from torchtitan.data.indexed.shuffle import source_seed, windows_for
+from torchtitan.data.indexed.shuffle import sequences_for, source_seed
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.stream.assignment import assign_shards
@@ -323,7 +323,7 @@ def _progress_by_epoch(lanes: Sequence[_Lane], shards: int, seed: int | None) ->
     for epoch in range(min(present), max(present) + 1)[:_MOST_EPOCHS]:
         progress = epochs[epoch] = [[_PartProgress()] * per_shard for _ in range(shards)]
         turns = range(epoch * per_epoch, (epoch + 1) * per_epoch)
-        for turn, part in zip(turns, windows_for(turns, per_epoch, seed).tolist(), strict=True):
+        for turn, part in zip(turns, sequences_for(turns, per_epoch, seed).tolist(), strict=True):
             round_number, seat = divmod(turn, count)
             lane = lanes[(seat - rotation(round_number)) % count]
             if lane.round > round_number:
@@ -373,7 +373,7 @@ class CutAnywhereSchedule(ChatSchedule):
 
     def _pack(self, packings: Sequence[_Packing]) -> _Packed:
         packed = super()._pack([each._replace(whole_turns=0) for each in packings])
-        return packed._replace(lengths=packed.fit.whole.clip(max=packed.window))
+        return packed._replace(lengths=packed.fit.whole.clip(max=packed.sample_len))
 
 
 def with_first_shards(saved: Mapping[str, Any], shards: int) -> dict[str, Any]:

@@ -184,13 +184,13 @@ class StreamSchedule(abc.ABC):
         return self._readers[reader].released
 
     @abc.abstractmethod
-    def take(self, count: int, window: int) -> list[Spans]:
-        """Returns the next `count` tokens, which end a sample of `window`, or as many as the reported blocks decide."""
+    def take(self, count: int, sample_len: int) -> list[Spans]:
+        """Returns the next `count` tokens, which end a sample, or as many as the reported blocks decide."""
 
-    def without_excluded(self, taken: list[Spans]) -> list[Spans]:
+    def without_excluded(self, all_spans: list[Spans]) -> list[Spans]:
         """Returns what `take` has just given, without the excluded tokens. A packed sample gains padding instead."""
         if not self._excluded:
-            return taken
+            return all_spans
         edges = [
             (index << _OFFSET_BITS) + edge
             for index, ranges in sorted(self._excluded.items())
@@ -198,7 +198,7 @@ class StreamSchedule(abc.ABC):
             for edge in (each.start, each.stop)
         ]
         kept, sorted_edges = [], np.array(edges, np.int64)
-        for readers, offsets, lengths in taken:
+        for readers, offsets, lengths in all_spans:
             places, is_padding = (readers.astype(np.int64) << _OFFSET_BITS) + offsets, readers < 0
             is_excluded = sorted_edges.searchsorted(places, "right") % 2 == 1
             if not (is_excluded | is_padding).all():

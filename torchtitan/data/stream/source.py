@@ -64,18 +64,18 @@ class StreamSource(Source):
 
     def read(self, request: ReadRequest) -> None:
         step, own = request.samples, request.own
-        start, stop = request.before.taken[self.index], step.after.taken[self.index]
+        start, stop = request.before.next_sample[self.index], step.after.next_sample[self.index]
         if start == stop:
             return
         slots, reads = np.flatnonzero(step.sources == self.index), list[StreamRequest]()
         for samples in [*consecutive_runs(step.indices[slots]), range(stop, stop)]:
-            reads += skips_for(request.schedule, self.index, range(start, samples.start), step.after.window)
+            reads += skips_for(request.schedule, self.index, range(start, samples.start), step.after.sample_len)
             if samples:
                 reads.append(StreamRead(slots[: len(samples)]))
             start, slots = samples.stop, slots[len(samples) :]
         request.stream_reads[self.index] = reads
         if self.holds_conversations:
-            request.windows.pad(step.sources[own.start : own.stop] == self.index)
+            request.batch.pad(step.sources[own.start : own.stop] == self.index)
 
     def add(self, block: BlockReport) -> None:
         """Schedules a reader's next block. The text that the tokenizer has lost is logged whenever it doubles."""
@@ -87,10 +87,14 @@ class StreamSource(Source):
             said = describe_loss(self._lost_bytes, self._text_bytes, conversations=self.chat is not None)
             logger.warning(f"{self.name}, as far as this launch has read: {said}")
 
-    def check_refusal(self, window: int) -> None:
+    def check_refusal(self, sample_len: int) -> None:
         """Stops a stream that was found to lose too much. It is called before a step, so there is one to save."""
         at = self.schedule.position
-        if at.refusal and at.judged[0] == window and at.judged_tally.lost_fraction > self._settings.max_lost_fraction:
+        if (
+            at.refusal
+            and at.judged[0] == sample_len
+            and at.judged_tally.lost_fraction > self._settings.max_lost_fraction
+        ):
             raise InputError(at.refusal)
 
     def state(self, position: MixturePosition) -> dict[str, Any]:
@@ -136,7 +140,7 @@ class StreamSource(Source):
 
     def metrics(self, position: MixturePosition) -> SourceMetrics:
         at, epochs = self.position, self.epochs
-        # This tally includes the whole of the present buffer, whose losses the position counts only as it passes them.
+        # This tally includes the whole of the present buffer, whose losses the position counts only as it reaches them.
         judged = at.judged_tally
         return SourceMetrics(
             epochs=epochs,
@@ -149,7 +153,7 @@ class StreamSource(Source):
         )
 
 
-def skips_for(schedule: SampleSchedule, source: int, samples: range, window: int) -> list[StreamRequest]:
-    """Returns the requests with which a stream passes over those samples."""
-    runs = schedule.by_length(source, samples, window)
+def skips_for(schedule: SampleSchedule, source: int, samples: range, sample_len: int) -> list[StreamRequest]:
+    """Returns the requests with which a stream skips those samples."""
+    runs = schedule.by_length(source, samples, sample_len)
     return [StreamSkip(len(run), length) for run, length in runs]

@@ -44,31 +44,31 @@ class TextSchedule(StreamSchedule):
         self._turns = {reader: self._turn_of(reader) for reader in self._solo}
         self._current_reader = _BUFFERS  # of the present sample
         self._buffers_ended = False  # until a solo reader comes back to them
-        self._window = 0
+        self._sample_len = 0
 
-    def take(self, count: int, window: int) -> list[Spans]:
-        taken, self._window = list[Spans](), window
+    def take(self, count: int, sample_len: int) -> list[Spans]:
+        all_spans, self._sample_len = list[Spans](), sample_len
         solo_spans: list[tuple[int, int, int]] = []  # as plain numbers, since a step may have thousands
         # Excluded tokens leave room in their sample, which the caller tells by the next count.
-        while count and not (self._excluded and (taken or solo_spans)):
-            if not count % window:
+        while count and not (self._excluded and (all_spans or solo_spans)):
+            if not count % sample_len:
                 self._current_reader = self._furthest_behind()
-            room = (count % window or window) if self._solo else count
+            room = (count % sample_len or sample_len) if self._solo else count
             if (giver := self._current_reader) == _BUFFERS:
-                taken += self._flush_spans(solo_spans)
+                all_spans += self._flush_spans(solo_spans)
                 if (given := self._from_buffers(room)) is None:
                     break
-                taken += given
+                all_spans += given
                 count -= sum(int(spans.lengths.sum()) for spans in given)
             elif (offsets := self._from_solo(room)) is None:
                 break
             elif offsets:
                 solo_spans.append((giver, offsets.start, len(offsets)))
                 count -= len(offsets)
-        taken += self._flush_spans(solo_spans)
+        all_spans += self._flush_spans(solo_spans)
         solo = [(reader, each.token, int(each.continues)) for reader, each in sorted(self._solo.items())]
         self.position = self.position._replace(readers=self._cursors(), solo=solo or ())
-        return taken
+        return all_spans
 
     def _flush_spans(self, solo_spans: list[tuple[int, int, int]]) -> list[Spans]:
         """Adds those spans to the position and returns them as arrays. The list is left empty."""
@@ -185,5 +185,5 @@ class TextSchedule(StreamSchedule):
         stalled = stalled and self._current_reader == _BUFFERS
         wanted = super()._targets(math.ceil(share * buffered), readers, stalled)
         for index in self._solo.keys() & readers:
-            wanted[index] = epoch, self._given(index) + math.ceil(share * weights[index]) + self._window
+            wanted[index] = epoch, self._given(index) + math.ceil(share * weights[index]) + self._sample_len
         return wanted

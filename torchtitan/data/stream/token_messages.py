@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan.data.tokens.corpus import Windows
+from torchtitan.data.tokens.corpus import SampleBatch
 
 # A marked token is an int32: twice its id, plus these bits.
 STARTS_DOCUMENT = 1
@@ -31,18 +31,18 @@ class SampleParts(NamedTuple):
     joins: np.ndarray  # whether each follows unrelated text in its sample
 
 
-def cut_at_samples(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: int) -> SampleParts:
+def cut_at_samples(spans: Spans, chosen: np.ndarray, slots: np.ndarray, sample_len: int) -> SampleParts:
     """Returns the parts of the `chosen` spans. All the spans together fill the samples at `slots`."""
     starts = spans.lengths.cumsum() - spans.lengths
     chosen = chosen & (spans.lengths > 0)
     jumps = np.append(True, (np.diff(spans.readers) != 0) | (np.diff(spans.offsets) != spans.lengths[:-1]))
     readers, offsets, lengths, starts, jumps = (column[chosen] for column in (*spans, starts, jumps))
-    counts = (starts + lengths - 1) // window - starts // window + 1
+    counts = (starts + lengths - 1) // sample_len - starts // sample_len + 1
     span = np.repeat(np.arange(len(counts)), counts)
-    samples = starts[span] // window + np.arange(len(span)) - (counts.cumsum() - counts)[span]
-    low = np.maximum(starts[span], samples * window)
-    high = np.minimum((starts + lengths)[span], (samples + 1) * window)
-    columns = low % window
+    samples = starts[span] // sample_len + np.arange(len(span)) - (counts.cumsum() - counts)[span]
+    low = np.maximum(starts[span], samples * sample_len)
+    high = np.minimum((starts + lengths)[span], (samples + 1) * sample_len)
+    columns = low % sample_len
     joins = jumps[span] & (columns > 0)
     return SampleParts(readers[span], offsets[span] + low - starts[span], high - low, slots[samples], columns, joins)
 
@@ -50,14 +50,14 @@ def cut_at_samples(spans: Spans, chosen: np.ndarray, slots: np.ndarray, window: 
 class MessageBuilder:
     """Makes a message for each data-parallel rank: as int32, a count, that many starts and lengths, and the tokens."""
 
-    def __init__(self, share: int, window: int) -> None:
+    def __init__(self, share: int, sample_len: int) -> None:
         """`share` is the number of samples that each trains on."""
-        self._share, self._window = share, window
+        self._share, self._sample_len = share, sample_len
         self._parts: dict[int, list[tuple[int, int, bytes]]] = collections.defaultdict(list)
 
     def add(self, slot: int, column: int, marked: bytes) -> None:
         rank, row = divmod(slot, self._share)
-        self._parts[rank].append((row * self._window + column, len(marked) // 4, marked))
+        self._parts[rank].append((row * self._sample_len + column, len(marked) // 4, marked))
 
     def messages(self) -> dict[int, bytes]:
         messages = {}
@@ -68,21 +68,21 @@ class MessageBuilder:
         return messages
 
 
-def unpack_message(message: bytes, windows: Windows, documents: bool) -> None:
+def unpack_message(message: bytes, batch: SampleBatch, documents: bool) -> None:
     """Writes a message's tokens into this rank's samples. With `documents`, it marks where each document begins."""
     values = np.frombuffer(message, np.int32)
     count = int(values[0])
     starts, lengths, marked = values[1 : 1 + count], values[1 + count : 1 + 2 * count], values[1 + 2 * count :]
-    tokens, ids, begins = windows.tokens.reshape(-1), (marked & ~MASKED) >> 1, lengths.cumsum() - lengths
+    tokens, ids, begins = batch.tokens.reshape(-1), (marked & ~MASKED) >> 1, lengths.cumsum() - lengths
     for start, begin, length in zip(starts.tolist(), begins.tolist(), lengths.tolist(), strict=True):
         tokens[start : start + length] = ids[begin : begin + length]
-    if has_chat := windows.masked.any():  # the samples of conversations begin as padding
+    if has_chat := batch.masked.any():  # the samples of conversations begin as padding
         for start, begin, length in zip(starts.tolist(), begins.tolist(), lengths.tolist(), strict=True):
-            windows.masked.reshape(-1)[start : start + length] = marked[begin : begin + length] & MASKED
-            windows.opens.reshape(-1)[start : start + length] = False
+            batch.masked.reshape(-1)[start : start + length] = marked[begin : begin + length] & MASKED
+            batch.opens.reshape(-1)[start : start + length] = False
     if documents or has_chat:
         # A conversation's first token is always masked, and it opens whatever `documents` is.
         bits = STARTS_DOCUMENT if documents else STARTS_DOCUMENT | MASKED
         opening = np.flatnonzero((marked & bits) == bits)
         part = begins.searchsorted(opening, "right") - 1
-        windows.opens.reshape(-1)[starts[part] + opening - begins[part]] = True
+        batch.opens.reshape(-1)[starts[part] + opening - begins[part]] = True

@@ -1,4 +1,4 @@
-"""A corpus of token files, and the windows that are read from it."""
+"""A corpus of token files, and the samples that are read from it."""
 
 import bisect
 import functools
@@ -22,7 +22,7 @@ class _FileRange(NamedTuple):
     high: int
 
 
-class Windows(NamedTuple):
+class SampleBatch(NamedTuple):
     """A batch of samples on the host. Each array is [samples, seq_len + 1]."""
 
     tokens: np.ndarray  # int64, all within the vocabulary
@@ -30,14 +30,14 @@ class Windows(NamedTuple):
     masked: np.ndarray  # whether the loss leaves it out; all false in text with no mask
 
     @classmethod
-    def blank(cls, samples: int, length: int) -> "Windows":
+    def blank(cls, samples: int, length: int) -> "SampleBatch":
         return cls(*(np.zeros((samples, length), dtype) for dtype in (np.int64, bool, bool)))
 
     def pad(self, rows: slice | np.ndarray) -> None:
         """Fills blank rows with padding, before conversations go into them. Padding attends only to itself."""
         self.opens[rows] = self.masked[rows] = True
 
-    def put(self, row: int, column: int, part: "Windows") -> None:
+    def put(self, row: int, column: int, part: "SampleBatch") -> None:
         """Copies the single row of `part` into that place."""
         for whole, values in zip(self, part, strict=True):
             whole[row, column : column + values.shape[1]] = values[0]
@@ -47,13 +47,13 @@ class Windows(NamedTuple):
         return int((self.opens[row] & self.masked[row] & (self.tokens[row] == 0))[::-1].cumprod().sum())
 
     def positions(self) -> np.ndarray:
-        """Returns [samples, seq_len], counted from the start of the document or the window, whichever is later."""
+        """Returns [samples, seq_len], counted from the start of the document or the sample, whichever is later."""
         steps = np.arange(self.opens.shape[1] - 1)
         return steps - np.maximum.accumulate(steps * self.opens[:, :-1], axis=1)
 
 
 class Corpus:
-    """Token files end to end, read as one sequence of tokens."""
+    """Token files that are read as if they lay end to end."""
 
     def __init__(
         self, name: str, files: Sequence[TokenFile], vocab_size: int, parts: Sequence[_FileRange] | None = None
@@ -111,9 +111,9 @@ class Corpus:
             advance()
         return digest.hexdigest()
 
-    def read(self, starts: Sequence[int], length: int, documents: bool) -> Windows:
+    def read(self, starts: Sequence[int], length: int, documents: bool) -> SampleBatch:
         """Reads a row from each of `starts`, and with `documents` marks their starts. Past the end lie zeros."""
-        windows = tokens, opens, masked = Windows.blank(len(starts), length)
+        batch = tokens, opens, masked = SampleBatch.blank(len(starts), length)
         used = set()
         try:
             for row, start in enumerate(starts):
@@ -136,7 +136,7 @@ class Corpus:
                 f"{file.tokens.path}: token {offset:,} has the id {tokens[row, column]}, outside the vocabulary "
                 f"of {self._vocab_size}. {check} the tokenizer that made the file, or set model.vocab_size."
             )
-        return windows
+        return batch
 
     def masks(self, start: int, stop: int) -> np.ndarray:
         """Returns whether the loss leaves out each of those tokens of conversations."""

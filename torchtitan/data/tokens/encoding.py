@@ -43,7 +43,7 @@ class EncodingError(InputError):
         return InputError(f"{text.names[shard] if text.names else f'Shard {shard}'}, record {record}: {reason}.")
 
 
-def reading_for(tokenizer: Tokenizer, field: str, messages: str = MESSAGES) -> ReadOptions:
+def read_options_for(tokenizer: Tokenizer, field: str, messages: str = MESSAGES) -> ReadOptions:
     """Returns the options that split long texts only at places where that changes no token."""
     between_words, whole_names = not tokenizer.cuts_long_texts, bool(tokenizer.spelled)
     return ReadOptions(field, MAX_PIECE, between_words, messages=messages, whole_names=whole_names)
@@ -124,8 +124,8 @@ def _bytes_of(parts: Iterable[tuple[str, Sequence[int]]], tokenizer: Tokenizer) 
 
 def _in_parts(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, list[int]]]:
     """Encodes a long text in parts, since a tokenizer needs a hundred times a text's size in memory."""
-    reading, start = reading_for(tokenizer, ""), 0
+    options, start = read_options_for(tokenizer, ""), 0
     while start < len(text):
-        end = reading.cut(text, start)
+        end = options.cut(text, start)
         yield text[start:end], tokenizer.encode(text[start:end])
         start = end

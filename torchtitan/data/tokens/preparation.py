@@ -13,7 +13,7 @@ from torchtitan.data.documents.sample import sample_files
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
 from torchtitan.data.files.stamp import readable_stat
-from torchtitan.data.tokens.encoding import reading_for
+from torchtitan.data.tokens.encoding import read_options_for
 from torchtitan.data.tokens.folder_writer import OTHER_TEXT, difference, new_manifest, write_tokens
 from torchtitan.data.tokens.manifest import TokenManifest, read_manifest
 from torchtitan.data.tokens.parts import PART_FOLDER, CorpusPart, share_of
@@ -42,9 +42,9 @@ def prepare(
     files = distinct([file for location in inputs for file in _files_of(location, output)])
     if tokens := [file for file in files if kind_of(file) == TOKENS]:
         raise InputError(f"{tokens[0]} holds tokens already. Give it to training.dataset_path as it is.")
-    folder, reading = output, reading_for(tokenizer, text_field, messages_field)
+    folder, options = output, read_options_for(tokenizer, text_field, messages_field)
     # By the first document of all, so that every part takes the corpus for the same kind.
-    firsts = (first_document(_documents_in([file], reading, "")) for file in files)
+    firsts = (first_document(_documents_in([file], options, "")) for file in files)
     if not (first := next(filter(None, firsts), "")):
         raise InputError(f"{', '.join(inputs)} is empty: it has no documents. Give it some text.")
     if not overwrite:
@@ -55,7 +55,7 @@ def prepare(
         corpus = digest_of(sampled_identity(files, variant), tokenizer.fingerprint)
         part, folder = CorpusPart(index=part.index, count=part.count, corpus=corpus), output / part.folder_name
         files = _share(files, part)
-    text = _text_of(files, variant, reading)
+    text = _text_of(files, variant, options)
     try:
         _check_output(output, part)
         if part:
@@ -92,9 +92,9 @@ def _files_of(location: str, output: Path) -> list[Path]:
     return find_files(location, "INPUT", without=output)
 
 
-def _documents_in(files: Sequence[Path], reading: ReadOptions, identity: str) -> ShardedText:
+def _documents_in(files: Sequence[Path], options: ReadOptions, identity: str) -> ShardedText:
     """Returns the files' documents, which for the modules of `sample` are their docstrings."""
-    text = files_text(files, reading, identity)
+    text = files_text(files, options, identity)
     modules = set(sample_files()) if any(file.suffix == ".py" for file in files) else set()
 
     def open_shard(index: int, start: FileCursor) -> ShardReader:
@@ -149,11 +149,11 @@ def _share(files: list[Path], part: CorpusPart) -> list[Path]:
     return files[share]
 
 
-def _text_of(files: list[Path], variant: str, reading: ReadOptions) -> ShardedText:
+def _text_of(files: list[Path], variant: str, options: ReadOptions) -> ShardedText:
     # Hashing terabytes again would make a resume slow. An edit that the samples miss still changes a time.
     times = [readable_stat(file).st_mtime_ns for file in files]
     identity = digest_of(sampled_identity(files, variant), times) if files else ""
-    return _documents_in(files, reading, identity)
+    return _documents_in(files, options, identity)
 
 
 def _check_output(folder: Path, part: CorpusPart | None) -> None:
