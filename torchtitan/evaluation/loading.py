@@ -76,7 +76,7 @@ def forward_only_recipe(config: Config, state: State, seq_len: int, ranks: int) 
 def load_scorer(
     recipe: Recipe, meshes: Meshes, opened: OpenedCheckpoint, world: World, conversations: bool = False
 ) -> Scorer:
-    set_determinism(recipe.config.debug)
+    set_determinism(recipe.config, world.device)
     dtype = compute_dtype(recipe.config.training.mixed_precision_param, world.device)
     with world.raise_on_all_ranks():
         kernels = kernels_for(recipe, world.device, dtype, conversations)
@@ -98,7 +98,7 @@ def load_generator(
     config, shape, tokenizer = resolved
     description = describe(shape)
     cost = description.cost
-    set_determinism(config.debug)
+    set_determinism(config, world.device)
     dtype = compute_dtype(config.training.mixed_precision_param, world.device)
     degree = world.size if tp is None else tp.size()
     with world.raise_on_all_ranks():

@@ -87,6 +87,8 @@ def _choose_compile(recipe: Recipe, device: DeviceMemory, kept: Mapping[str, Any
     def eager(reason: str) -> _Choice:
         return _Choice({COMPILE: False}, reason)
 
+    if config.training.bitwise:
+        return eager("the compiler's bits would follow the pipeline's cuts and the recomputation")
     if config.model.dropout and not recipe.description.is_built_in:
         return eager("the compiler may draw other dropout masks for a plugin's own module")
     if fault:

@@ -30,6 +30,7 @@ class Workload:
     # As in generation. cuDNN builds a graph for each new length, which takes far longer than the attention.
     varying_length: bool = False
     value_dim: int | None = None  # of latent attention; otherwise the values have `head_dim` channels
+    bitwise: bool = False  # the native kernels are then preferred, since threads never change their results
 
     @property
     def padded_dim(self) -> int:
@@ -46,6 +47,7 @@ class Kernels:
     grouped_experts: bool = False  # otherwise a plain loop over the experts
     native_experts: bool = False
     recompute_experts: bool = False  # their hidden channels, under op-level activation checkpointing
+    serial_attention: bool = False  # as `runtime/threads.py` runs SDPA
 
     def __str__(self) -> str:
         loss = "chunked" if self.loss else "plain"
@@ -53,7 +55,8 @@ class Kernels:
         lengths = ""
         if other := self.attention.for_other_lengths:
             lengths = f" ({other.name} at lengths that {self.attention.length_multiple} does not divide)"
-        text = f"{self.attention.name} attention{windows}{lengths}, {self.matmul} matmuls, {loss} loss"
+        serial = " (on one thread, for training.bitwise)" if self.serial_attention else ""
+        text = f"{self.attention.name} attention{windows}{lengths}{serial}, {self.matmul} matmuls, {loss} loss"
         return f"{text} (slower than the native kernels, but {self.missing})" if self.missing else text
 
 
@@ -77,28 +80,36 @@ def choose_kernels(
         masking = _fastest_attention(device, replace(work, document_masking=True), native)
         if masking != name:
             backend = replace(backend, for_windows=_backend(masking, device, work))
+    any_threads = work.bitwise and device.type == "cpu"
+    pointwise, serial_attention = Pointwise(native, real_rotation=any_threads), any_threads and name == "sdpa"
     if reference:
-        return Kernels(backend, Matmul(), None)
+        return Kernels(backend, Matmul(), None, pointwise, serial_attention=serial_attention)
 
     # MKL, PyTorch's default, takes slower paths on AMD processors than on Intel's.
-    past_mkl = wanted and is_amd()
-    onednn = past_mkl and not native and library.target() == "AVX512" and torch.backends.mkldnn.is_available()
+    past_mkl = wanted and (is_amd() or any_threads)
+    has_onednn = library.target() == "AVX512" and torch.backends.mkldnn.is_available()
+    onednn = past_mkl and not native and has_onednn and not any_threads
     # On a GPU each projection fills the device alone, so joining their weights would only add a copy.
     matmul = Matmul(onednn, past_mkl and native, not work.separate_projections, join_weights=device.type == "cpu")
     loss = ChunkedLoss(matmul, softmax=NATIVE_SOFTMAX if native else Softmax())
     # PyTorch's grouped matmul divides each small matmul among the threads, and in bfloat16 builds a kernel for each
     # count of rows. Only Intel's tile unit makes up for that.
-    grouped = native and not (work.dtype == torch.bfloat16 and compat.cpu_has_amx())
+    grouped = native and not _prefers_tiles(work)
     return Kernels(
         attention=backend,
         matmul=Matmul() if work.split_backward else matmul,
         loss=loss,
-        pointwise=Pointwise(native),
+        pointwise=pointwise,
         missing=missing,
         grouped_experts=True,
         native_experts=grouped,
         recompute_experts=work.separate_projections,
+        serial_attention=serial_attention,
     )
+
+
+def _prefers_tiles(work: Workload) -> bool:
+    return work.dtype == torch.bfloat16 and compat.cpu_has_amx() and not work.bitwise
 
 
 def _backend(name: str, device: torch.device, work: Workload) -> AttentionBackend:
@@ -114,7 +125,7 @@ def _backend(name: str, device: torch.device, work: Workload) -> AttentionBacken
 def _fastest_attention(device: torch.device, work: Workload, native: bool) -> str:
     if device.type == "cpu":
         # SDPA multiplies bfloat16 on Intel's tile unit, which wins once matmuls outweigh the softmax.
-        tiles = work.dtype == torch.bfloat16 and work.head_dim >= 64 and compat.cpu_has_amx()
+        tiles = work.head_dim >= 64 and _prefers_tiles(work)
         return "native" if native and work.dtype in library.DTYPES and not tiles else "sdpa"
     if work.varying_length or not torch.cuda.is_available():
         return "sdpa"

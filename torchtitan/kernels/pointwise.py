@@ -15,6 +15,7 @@ from torchtitan.kernels.options import Activation
 @dataclass(frozen=True)
 class Pointwise:
     use_native: bool = False
+    real_rotation: bool = False  # a CPU rounds a complex product otherwise at the end of each thread's share
 
     def is_native(self, x: Tensor) -> bool:
         return self.use_native and x.dtype in DTYPES
@@ -63,7 +64,7 @@ class Pointwise:
         if self.is_native(x):
             return rows.rope(x, rotation, False)
         pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
-        if torch.compiler.is_compiling():  # it cannot fuse complex numbers
+        if self.real_rotation or torch.compiler.is_compiling():  # the compiler cannot fuse complex numbers
             (real, imaginary), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
             turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
         else:

@@ -19,7 +19,8 @@ from torchtitan.optim.rules.base import Compute, MatrixRule, ParameterShard, Sha
 from torchtitan.optim.rules.registry import RULES
 from torchtitan.optim.rules.specs import ADAM, RuleSpec, rule_name, spec_of
 from torchtitan.runtime.device import synchronize
-from torchtitan.runtime.shards import local
+from torchtitan.runtime.shards import local, offloaded_from, visiting
+from torchtitan.runtime.threads import in_whole_vectors
 
 Observer = Callable[[str, Tensor], None]
 
@@ -62,7 +63,9 @@ class ModelOptimizer:
         matrices = {name for name, param in params.items() if param.is_matrix}
         compute, spec = compute or Compute(), spec_of(settings)
         rule = RULES[rule_name(settings.name) or ""](settings, compute)
-        self.weights, self._settings = weights, settings
+        self.weights, self._settings, self._bitwise = weights, settings, compute.bitwise
+        # The host would round otherwise than the device, so the shards that FSDP offloads then go back for the update.
+        self._away = offloaded_from(weights.values()) if compute.bitwise else None
         self._shard_rule = rule if isinstance(rule, ShardRule) else AdamW(settings, compute)
         self._matrix_rule = rule if isinstance(rule, MatrixRule) else None
         taken = {name: weight for name, weight in weights.items() if self._matrix_rule and name in matrices}
@@ -99,7 +102,8 @@ class ModelOptimizer:
                 return torch.zeros(shard.shape, dtype=shard.dtype, pin_memory=True)
             return torch.zeros_like(shard)
 
-        counters = {key: torch.zeros((), device=rule.counter_device(shard)) for key in spec.counters}
+        device = rule.counter_device(shard.new_empty(0, device=self._away) if self._away else shard)
+        counters = {key: torch.zeros((), device=device) for key in spec.counters}
         return {key: slot() for key in spec.slots} | counters
 
     def check_gradients(self, names: Iterable[str]) -> None:
@@ -127,21 +131,26 @@ class ModelOptimizer:
             )
 
         def deliver(name: str, index: slice | None, result: Tensor) -> None:
-            assert self._matrix_rule
-            weight, shape = local(self.weights[name])[index], self.weights[name].shape[-2:]
-            step = step_of(self._groups[name], weight.device)
-            self._matrix_rule.finish(weight, result.to(weight.device), shape, step)
+            shard = local(self.weights[name])[index]
+            step = step_of(self._groups[name], self._away or shard.device)
+            with visiting({name: shard} if self._away else {}, self._away) as lent:
+                self._finish(lent.get(name, shard), result, self.weights[name].shape[-2:], step)
 
         directions: dict[str, Tensor] = {}
         for group, grads in by_group.items():
-            device = next(iter(grads.values())).device
-            # With `offload_state`, one parameter's state at a time visits the device.
-            for batch in [[name] for name in grads] if group.offload_state else [list(grads)]:
+            device = self._away or next(iter(grads.values())).device
+            # What is offloaded visits the device one parameter at a time.
+            for batch in [[name] for name in grads] if group.offload_state or self._away else [list(grads)]:
                 directions |= self._begin({name: grads.pop(name) for name in batch}, step_of(group, device))
-            if group.offload_state:
+            if group.offload_state or self._away:
                 synchronize(device)  # a checkpoint may read the state next
         if self._matrix_rule and self.exchange:
-            self.exchange.run(directions, self._matrix_rule.transform, deliver)
+            transform = self._matrix_rule.transform
+            self.exchange.run(
+                directions, functools.partial(_singly, transform) if self._bitwise else transform, deliver
+            )
+            if self._away:
+                synchronize(self._away)
 
     def _take_gradients(self, names: Sequence[str]) -> dict[_ParamGroup, dict[str, Tensor]]:
         by_group: dict[_ParamGroup, dict[str, Tensor]] = {}
@@ -158,16 +167,62 @@ class ModelOptimizer:
         """Does all that shards allow, and returns the shards of what must be transformed whole."""
         with contextlib.ExitStack() as stack:
             shards = {name: stack.enter_context(self._on_device(name, grad)) for name, grad in grads.items()}
-            if alone := [shard for name, shard in shards.items() if name not in self.matrices]:
+            alone: list[ParameterShard] = []
+            for name, shard in shards.items():
+                if name not in self.matrices:
+                    alone += (
+                        stack.enter_context(_in_pieces(shard, self.specs[name].slots)) if self._bitwise else [shard]
+                    )
+            if alone:
                 self._shard_rule.update_all(alone, step)
-            rule = self._matrix_rule
-            return {name: rule.begin(shard, step) for name, shard in shards.items() if rule and name in self.matrices}
+            directions = {name: self._direction(name, shards[name], step) for name in shards if name in self.matrices}
+            return {name: grads[name].copy_(each) if self._away else each for name, each in directions.items()}
+
+    def _direction(self, name: str, shard: ParameterShard, step: UpdateStep) -> Tensor:
+        assert self._matrix_rule
+        if not self._bitwise:
+            return self._matrix_rule.begin(shard, step)
+        with _in_pieces(shard, self.specs[name].slots) as pieces:
+            for piece in pieces:
+                piece.grad.copy_(self._matrix_rule.begin(piece, step))
+        return shard.grad
+
+    def _finish(self, weight: Tensor, result: Tensor, shape: Sequence[int], step: UpdateStep) -> None:
+        assert self._matrix_rule
+        if not self._bitwise:
+            self._matrix_rule.finish(weight, result.to(weight.device), shape, step)
+            return
+        with in_whole_vectors(weight, result.contiguous()) as pieces:
+            for part, transformed in pieces:
+                self._matrix_rule.finish(part, transformed, shape, step)
 
     @contextlib.contextmanager
     def _on_device(self, name: str, grad: Tensor) -> Iterator[ParameterShard]:
-        home = self.state[name]
-        away = self.specs[name].slots if self._groups[name].offload_state else ()
-        visiting = {key: home[key].to(grad.device, non_blocking=True, copy=True) for key in away}
-        yield ParameterShard(local(self.weights[name]), grad, home | visiting)
-        for key, slot in visiting.items():
-            home[key].copy_(slot, non_blocking=True)
+        home, weight = self.state[name], local(self.weights[name])
+        slots = self.specs[name].slots if self._away or self._groups[name].offload_state else ()
+        if self._bitwise:
+            grad = grad.to(self._away or grad.device, non_blocking=True).contiguous()
+        with (
+            visiting({key: home[key] for key in slots}, grad.device) as state,
+            visiting({name: weight} if self._away else {}, grad.device) as lent,
+        ):
+            yield ParameterShard(lent.get(name, weight), grad, home | state)
+
+
+@contextlib.contextmanager
+def _in_pieces(shard: ParameterShard, slots: Sequence[str]) -> Iterator[list[ParameterShard]]:
+    """Lends the shard as `in_whole_vectors` does. Each piece counts a step, so only the first has the counters."""
+    counters = {key: value for key, value in shard.state.items() if key not in slots}
+    with in_whole_vectors(shard.weight, shard.grad, *(shard.state[key] for key in slots)) as pieces:
+        own = [counters, *({key: value.clone() for key, value in counters.items()} for _ in pieces[1:])]
+        yield [
+            ParameterShard(weight, grad, dict(zip(slots, state, strict=True)) | counted)
+            for (weight, grad, *state), counted in zip(pieces, own, strict=True)
+        ]
+
+
+def _singly(transform: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
+    """Libraries choose their kernels by the size of the batch and by its alignment, so each matrix is copied out."""
+    for matrix in matrices.split(1):
+        matrix.copy_(transform(matrix.clone()))
+    return matrices

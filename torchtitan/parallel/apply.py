@@ -100,7 +100,7 @@ class Parallelizer:
         # backward calls the block again, and that call needs its local weights too.
         if self.compile.covers_blocks:
             apply_activation_checkpoint(model, description, self.recompute)
-        apply_compile(model, description, self.compile, self.recompute, self.shapes)
+        apply_compile(model, description, self.compile, self.recompute, self.shapes, bitwise=bool(self.grid))
         # One rank in float32 stays a plain module: it is what every layout is compared with.
         has_fsdp = meshes.root.size() > 1 or (self.dtype != torch.float32 and self.needs_fsdp) or self.offload
         if self.grid:

@@ -28,6 +28,22 @@ def configure_compiler(memory_budget: float, shapes: int) -> None:
     functorch.activation_memory_budget = memory_budget
 
 
+def bitwise_options() -> dict[str, Any]:
+    """Returns the options with which Inductor's bits follow neither timings, nor threads, nor where it fuses casts."""
+    from torch._inductor import config
+
+    wanted = {
+        "deterministic": True,
+        "emulate_precision_casts": True,
+        "emulate_precision_casts_on_saved_tensors": True,
+        "shape_padding": False,
+        "triton.mix_order_reduction": False,
+        "cpp.threads": 1,  # it would divide its sums among the threads
+    }
+    known = config.get_config_copy()
+    return {name: value for name, value in wanted.items() if name in known}
+
+
 def load_compiler(on_cpu: bool) -> None:
     """Does what the first compilation in a process does before it looks at any graph."""
     from torch._inductor import codecache, compile_fx, cpu_vec_isa  # noqa: F401

@@ -55,10 +55,12 @@ def apply_compile(
     settings: CompileConfig,
     recompute: ActivationCheckpointConfig,
     shapes: int = 1,
+    bitwise: bool = False,
 ) -> None:
     if not settings.is_on:
         return
-    compiled = _compiler(settings)
+    options = compat.bitwise_options() if bitwise and settings.backend == "inductor" else {}
+    compiled = functools.partial(_compiler(settings), options=options or None)
     compat.configure_compiler(recompute.memory_budget if recompute.mode == "memory_budget" else 1.0, shapes)
     if settings.covers_blocks:
         for block in blocks_of(model, description).values():
@@ -71,7 +73,7 @@ def apply_compile(
             # The loop over chunks stays in Python: unrolled, its compile time would grow with the batch.
             steps = head.fused_loss.softmax
             if settings.backend == "inductor" and compat.overlaps_tensor_parallel():
-                compiled = functools.partial(compiled, options=compat.WITHOUT_OVERLAP)
+                compiled = functools.partial(compiled, options=options | compat.WITHOUT_OVERLAP)
             if head.fused_loss.mostly_ignored:  # the last chunk has another number of rows each time
                 compiled = functools.partial(compiled, dynamic=None)
             softmax = Softmax(compiled(steps.log_total), compiled(steps.to_gradient))

@@ -1,7 +1,10 @@
 """The runtime's calls into PyTorch that are private or depend on its version."""
 
 import contextlib
+import ctypes
+import functools
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -47,6 +50,35 @@ def cpu_bfloat16_unit() -> str | None:
 
 def cpu_has_bfloat16() -> bool:
     return cpu_bfloat16_unit() is not None
+
+
+def fill_new_tensors(enabled: bool) -> None:
+    """Says whether deterministic algorithms fill uninitialised memory."""
+    torch.utils.deterministic.fill_uninitialized_memory = enabled  # type: ignore[attr-defined]
+
+
+def cpu_overloads(names: Sequence[str]) -> Iterator[Any]:
+    """Yields the overloads of those ATen operators that have a CPU kernel of their own. The others call these."""
+    for packet in (getattr(torch.ops.aten, name) for name in names):
+        for operator in (getattr(packet, overload) for overload in packet.overloads()):
+            name = operator.name()
+            if torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+                yield operator
+
+
+def set_own_threads(count: int) -> None:
+    """Sets the threads of this thread's operators. `torch.set_num_threads` also drops oneDNN's cached kernels."""
+    for setter in _thread_setters():
+        setter(count)
+
+
+@functools.cache
+def _thread_setters() -> list[Callable[[int], Any]]:
+    library = ctypes.PyDLL(torch._C.__file__)
+    names = ["omp_set_num_threads", *(["MKL_Set_Num_Threads_Local"] if torch.backends.mkl.is_available() else [])]
+    if all(hasattr(library, name) for name in names):
+        return [getattr(library, name) for name in names]
+    return [torch.set_num_threads]
 
 
 def seed_dtensor_generator(seed: int, mesh: DeviceMesh) -> None:

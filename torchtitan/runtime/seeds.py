@@ -10,9 +10,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from torchtitan.config.schema import DebugConfig
+from torchtitan.config.schema import Config
 from torchtitan.runtime import compat
 from torchtitan.runtime.mesh import Meshes
+from torchtitan.runtime.threads import set_thread_invariance
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -24,12 +25,17 @@ def keyed_generator(*parts: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive_seed(*parts)))
 
 
-def set_determinism(debug: DebugConfig) -> None:
-    if debug.deterministic:
+def set_determinism(config: Config, device: torch.device) -> None:
+    debug, bitwise = config.debug, config.training.bitwise
+    set_thread_invariance(bitwise and device.type == "cpu")
+    deterministic = debug.deterministic or (bitwise and device.type != "cpu")
+    if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # Setting it imports the compiler, which costs seconds.
-    if debug.deterministic or torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(debug.deterministic, warn_only=debug.deterministic_warn_only)
+    if deterministic or torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic, warn_only=debug.deterministic_warn_only and not bitwise)
+        # Filling new tensors only helps to find a kernel that reads them, and costs a pass over each.
+        compat.fill_new_tensors(debug.deterministic or not deterministic)
 
 
 class Selection:

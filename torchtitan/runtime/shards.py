@@ -1,6 +1,8 @@
 """Which part of a tensor this rank holds."""
 
+import contextlib
 import math
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -45,3 +47,20 @@ def shard_count(tensor: torch.Tensor) -> int:
 
 def is_first_replica(tensor: torch.Tensor) -> bool:
     return all(index == 0 for dim, _, index in _splits(tensor) if dim is None)
+
+
+def offloaded_from(weights: Iterable[torch.Tensor]) -> torch.device | None:
+    """Returns the device that computes with the weights, if FSDP keeps their shards on the host."""
+    for weight in weights:
+        if isinstance(weight, DTensor) and local(weight).device.type != weight.device_mesh.device_type:
+            return torch.device(weight.device_mesh.device_type)
+    return None
+
+
+@contextlib.contextmanager
+def visiting(tensors: Mapping[str, torch.Tensor], device: torch.device | None) -> Iterator[dict[str, torch.Tensor]]:
+    """Lends copies on the device, and starts to copy them back. The host must wait for the device before it reads."""
+    copies = {name: tensor.to(device, non_blocking=True, copy=True) for name, tensor in tensors.items()}
+    yield copies
+    for name, copy in copies.items():
+        tensors[name].copy_(copy, non_blocking=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.runtime.shards import local
+from torchtitan.runtime.threads import in_whole_vectors
 
 
 class WeightEMA:
@@ -16,8 +17,10 @@ class WeightEMA:
     too, since an earlier part of the run may have trained it.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], decay: float, first_step: int, device: torch.device) -> None:
-        self._weights, self._decay, self._first_step = weights, decay, first_step
+    def __init__(
+        self, weights: Mapping[str, Tensor], decay: float, first_step: int, device: torch.device, bitwise: bool = False
+    ) -> None:
+        self._weights, self._decay, self._first_step, self._bitwise = weights, decay, first_step, bitwise
         self.values = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
         self.shares = torch.zeros((), dtype=torch.float64, device=device)  # the sum of the steps' shares
 
@@ -28,8 +31,11 @@ class WeightEMA:
         self.shares = torch.where(skipped, self.shares, shares)
         newest = torch.where(skipped, 0.0, 1 / shares).float()
         for name, average in self.values.items():
-            newest = newest.to(average.device)  # the host, if FSDP offloads
-            average.lerp_(local(self._weights[name]), newest)
+            if self._bitwise:
+                _lerp_alike(average, local(self._weights[name]), newest)
+            else:
+                newest = newest.to(average.device)  # the host, if FSDP offloads
+                average.lerp_(local(self._weights[name]), newest)
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -45,3 +51,12 @@ class WeightEMA:
             held = shard.clone()
             shard.copy_(average)
             average.copy_(held)
+
+
+def _lerp_alike(average: Tensor, weight: Tensor, share: Tensor) -> None:
+    """Rounds alike on any layout. What is offloaded goes back to the device, where `share` is."""
+    moved = average.to(share.device)
+    with in_whole_vectors(moved, weight.to(share.device)) as pieces:
+        for part, newest in pieces:
+            part.lerp_(newest, share)
+    average.copy_(moved)

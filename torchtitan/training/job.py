@@ -171,7 +171,7 @@ def _resolve_open_settings(recipe: Recipe, tokenizer: Tokenizer, world: World, i
     if tells_the_date(tokenizer) and config.data.chat_date is None:
         resolved["data.chat_date"] = world.broadcast(str(date.today()))
     config = replace(config, resolved)
-    set_determinism(config.debug)
+    set_determinism(config, world.device)
     return choose_on_all_ranks(dataclasses.replace(recipe, config=config), world, inherited.settings)
 
 
@@ -324,8 +324,9 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
 def build_optimizer(
     recipe: Recipe, model: ParallelModel, levels: Levels, dtype: torch.dtype, kernels: Kernels, on_cpu: bool
 ) -> ModelOptimizer:
-    compute = Compute(dtype, kernels.matmul, recipe.config.debug.reference_kernels, on_cpu)
-    return ModelOptimizer(model.weights, recipe.config.optimizer, compute, model.description.params, levels)
+    config = recipe.config
+    compute = Compute(dtype, kernels.matmul, config.debug.reference_kernels, on_cpu, config.training.bitwise)
+    return ModelOptimizer(model.weights, config.optimizer, compute, model.description.params, levels)
 
 
 def build_step(
@@ -355,7 +356,7 @@ def build_step(
     seeds = RuntimeSeeds(seed, meshes, has_dropout=any(any(dropouts_of(stage)) for stage in model.stages))
     step = TrainStep(model.runner, objective, update, guard, recipe.timeline, lr_at, seeds, grid=model.grid)
     if decay := config.training.ema_decay:
-        step.ema = WeightEMA(model.weights, decay, config.training.ema_start_step, device)
+        step.ema = WeightEMA(model.weights, decay, config.training.ema_start_step, device, config.training.bitwise)
     if every := config.metrics.layer_stats_freq:
         step.layer_stats = LayerStats(model, optimizer, every, device)
     return step

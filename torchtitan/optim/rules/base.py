@@ -21,6 +21,7 @@ class Compute(NamedTuple):
     matmul: Matmul = Matmul()
     reference: bool = False  # as `debug.reference_kernels`
     on_cpu: bool = True  # whether the job's device is a CPU, whatever is offloaded
+    bitwise: bool = False  # as `training.bitwise`
 
 
 class ParameterShard(NamedTuple):

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchtitan.kernels.linear import Matmul
-from torchtitan.optim.rules.base import MatrixRule, State
+from torchtitan.optim.rules.base import Compute, MatrixRule, State
 
 Coefficients = tuple[float, ...]  # a, b and c of one Newton-Schulz step
 
@@ -52,7 +51,7 @@ class MuonRule(MatrixRule):
         x, is_tall = matrices.div_(norms), matrices.size(1) > matrices.size(2)
         x = x.mT if is_tall else x
         if self.compute.on_cpu and not self.compute.reference:
-            x = _newton_schulz_on_cpu(x, steps, self.compute.matmul)
+            x = _newton_schulz_on_cpu(x, steps, self.compute)
         else:
             x = _newton_schulz(x, steps)
         return x.mT if is_tall else x
@@ -66,14 +65,14 @@ def _newton_schulz(x: Tensor, steps: Sequence[Coefficients]) -> Tensor:
     return x
 
 
-def _newton_schulz_on_cpu(x: Tensor, steps: Sequence[Coefficients], matmul: Matmul) -> Tensor:
+def _newton_schulz_on_cpu(x: Tensor, steps: Sequence[Coefficients], compute: Compute) -> Tensor:
     """Works on one large matrix at a time, which the cache can hold, and with fewer FLOPs."""
-    if x.size(1) < (2 * _STRIP_ROWS if matmul.is_default(x) else _STRIP_ROWS // 3):
+    if x.size(1) < (2 * _STRIP_ROWS if compute.matmul.is_default(x) else _STRIP_ROWS // 3):
         return _newton_schulz(x, steps)
     results = []
     for matrix in x:
         matrix = matrix.contiguous()  # oneDNN has a fast kernel only for operands without gaps
-        results.append(_in_float32(matrix, steps, matmul) if x.dtype == torch.float32 else _in_bfloat16(matrix, steps))
+        results.append(_in_float32(matrix, steps, compute) if x.dtype == torch.float32 else _in_bfloat16(matrix, steps))
     return torch.stack(results)
 
 
@@ -90,11 +89,12 @@ def _in_bfloat16(x: Tensor, steps: Sequence[Coefficients]) -> Tensor:
     return x
 
 
-def _in_float32(x: Tensor, steps: Sequence[Coefficients], matmul: Matmul) -> Tensor:
+def _in_float32(x: Tensor, steps: Sequence[Coefficients], compute: Compute) -> Tensor:
     """A step is X <- PX, and so S <- PSP. For a wide X it is cheaper to follow S alone, and to collect the Ps.
 
     That magnifies the rounding of S by a^2 at each step, so S is computed from X again after two or three.
     """
+    matmul = compute.matmul
 
     def product(first: Tensor, second: Tensor) -> Tensor:  # polynomials in S commute, so each is symmetric
         return _symmetric(first, second, lambda _, left, right: matmul.mm(left, right))
@@ -105,7 +105,9 @@ def _in_float32(x: Tensor, steps: Sequence[Coefficients], matmul: Matmul) -> Ten
         for a, b, c in steps[start:stop]:
             if factors:
                 gram = product(product(factors[-1], gram), factors[-1])
-            factors.append(product(gram, gram).mul_(c).add_(gram, alpha=b))
+            square = product(gram, gram).mul_(c)
+            # With `alpha`, vectors round once, and the scalar code at the end of a thread's share may round twice.
+            factors.append(square.add_(gram * b) if compute.bitwise else square.add_(gram, alpha=b))
             factors[-1].diagonal().add_(a)
         x = matmul.mm(functools.reduce(product, factors), x)
     return x
