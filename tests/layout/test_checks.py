@@ -10,13 +10,24 @@ from torchtitan.errors import InputError
 from torchtitan.layout.degrees import Layout, resolve_batch
 from torchtitan.recipe.resolve import check_recipe
 
+
+def bitwise(size):
+    return {"training__bitwise": True, "training__bitwise_microbatch_size": size}
+
+
 REFUSED = [
     ({"dump": "s3://bucket/run"}, "A URL goes in checkpoint.folder."),
     ({"tp": 5}, "does not divide the model's 12 heads. Use 1, 2, 3 or 6."),
     ({"tp": 4}, "6 key-value heads"),
     ({"tp": 2, "seq_len": 37}, "Use 36 or 38."),
     ({"cp": 4}, "Use 32 or 40."),
-    ({"shard": 5}, "Use 10 or 15"),
+    ({"shard": 13}, "Use at least 13, or a data-parallel degree of at most 12."),
+    ({"shard": 4, **bitwise(4)}, "Use at least 16, or a data-parallel degree of at most 3."),
+    (bitwise(5), "global_batch_size to 10 or 15, or use a microbatch of 1, 2, 3, 4, 6 or 12."),
+    ({"local": 2, **bitwise(4)}, "training.local_batch_size = 2. Raise that to 4"),
+    ({"phases": "[{start_step = 2, global_batch_size = 6}]", **bitwise(4)}, "from step 2: training.bitwise_micro"),
+    ({"pp": 2, "parallelism__pipeline_parallel_microbatch_size": 3, **bitwise(2)}, "Leave it out, or set it to 2."),
+    ({"pp": 4, "microbatches": 3, **bitwise(2)}, "Leave it out, or use 4."),
     ({"model__n_kv_heads": 5}, "Use 1, 2, 3, 4, 6 or 12."),
     ({"model__head_dim": None}, "model.n_heads = 12 does not divide model.dim = 40"),
     ({"tp": 2, "split_mlp": "4"}, "names layer 4. Use 0 to 3."),

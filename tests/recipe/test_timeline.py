@@ -49,8 +49,8 @@ def test_a_flag_in_either_form_replaces_the_files_other_form(tmp_path):
         (1, {"phases": "[{start_step = 2, batch = 8}]"}, "batch"),
         (
             2,
-            {"phases": "[{start_step = 99, global_batch_size = 7}]"},
-            "step 99: global_batch_size = 7 cannot be shared",
+            {"phases": "[{start_step = 99, global_batch_size = 1}]"},
+            "step 99: global_batch_size = 1 cannot be shared",
         ),
         (2, {"cp": 2, "phases": "[{start_step = 2, seq_len = 18}]"}, "seq_len = 18 must be a multiple of 4"),
         (3, {"tp": 3, "phases": "[{start_step = 2, seq_len = 16}]"}, "seq_len = 16 must be a multiple of 3"),

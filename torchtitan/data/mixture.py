@@ -124,8 +124,11 @@ class MixtureDataset:
             settings = self._config.training.dataloader
             self.stream_loader = StreamLoader(self.streams, self._tokenizer, settings, peers, traced)
 
-    def read(self, own: range) -> StepData:
-        """Reads the slots `own` of the next step. With a stream, all ranks call it together, once for each step."""
+    def read(self, own: range, starts: Sequence[int] = (0,)) -> StepData:
+        """Reads the slots `own` of the next step. `starts` has the first slot of each data-parallel rank.
+
+        With a stream, all ranks call it together, once for each step.
+        """
         samples = self.schedule.next_step(self.position)
         request = ReadRequest(
             schedule=self.schedule,
@@ -141,7 +144,7 @@ class MixtureDataset:
         streamed = StreamStep({}, {})
         if request.stream_reads:
             assert self.stream_loader is not None
-            streamed = self.stream_loader.read(request.stream_reads, request.batch, self.marks_documents)
+            streamed = self.stream_loader.read(request.stream_reads, request.batch, self.marks_documents, starts)
         for index in sorted({*samples.sources[own.start : own.stop].tolist()} - self.streams.keys()):
             self.sources[index].read(request)
         return StepData(samples, request.batch, streamed)

@@ -61,10 +61,10 @@ class ElasticLayouts:
 
 def _degrees_to_try(config: Config, ranks: int) -> Iterator[list[str]]:
     """Yields the flags of each candidate. Replicas are given up before shards, since fewer shards need more memory."""
-    given, batch = config.parallelism, max(0, config.training.global_batch_size)
+    given, batch = config.parallelism, config.training.global_batch_size
     others = given.pipeline_parallel_degree * given.context_parallel_degree * given.tensor_parallel_degree
     dp, rest = divmod(ranks, others)
-    if rest or batch % dp:
+    if rest or 0 < batch < dp:
         return
     yield []
     replicas, shards = given.data_parallel_replicate_degree, given.data_parallel_shard_degree

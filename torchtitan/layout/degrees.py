@@ -47,9 +47,42 @@ class Layout:
 
 @dataclass(frozen=True)
 class BatchPlan:
+    """Gives each data-parallel rank consecutive sequences of a step. Where they do not divide, the first get more.
+
+    All ranks run the same accumulation steps, and fill what their share leaves empty with blank sequences.
+    """
+
     global_size: int
-    accumulation_steps: int
     local_batch_size: int
+    replicas: int = 1
+    unit: int = 1  # the sequences that are never parted: the microbatch of the bitwise mode
+
+    def share(self, replica: int) -> range:
+        each, more = divmod(self.global_size // self.unit, self.replicas)
+        start, stop = ((index * each + min(index, more)) * self.unit for index in (replica, replica + 1))
+        return range(start, stop)
+
+    @property
+    def longest_share(self) -> int:
+        return round_up(self.global_size, self.replicas * self.unit) // self.replicas
+
+    @property
+    def accumulation_steps(self) -> int:
+        return -(-self.longest_share // self.local_batch_size)
+
+    @property
+    def rows(self) -> int:
+        """The sequences that each rank runs in a step, blank ones included."""
+        return self.accumulation_steps * self.local_batch_size
+
+    @property
+    def blanks(self) -> int:
+        """The blank sequences of a step, on all data-parallel ranks."""
+        return self.rows * self.replicas - self.global_size
+
+    @property
+    def is_even(self) -> bool:
+        return self.longest_share * self.replicas == self.global_size
 
 
 def divisors(number: int) -> list[int]:
@@ -59,6 +92,11 @@ def divisors(number: int) -> list[int]:
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
+
+
+def even_part(total: int, limit: int) -> int:
+    """Returns the smallest size that holds `total` in as few parts as the size `limit` does."""
+    return math.ceil(total / math.ceil(total / limit))
 
 
 def multiples_around(number: int, factor: int) -> list[int]:
@@ -114,22 +152,43 @@ def with_experts(layout: Layout, parallelism: ParallelismConfig, model: ModelCos
 
 
 def resolve_batch(training: TrainingConfig, layout: Layout) -> BatchPlan:
-    """Splits each rank's share of a step into the fewest equal accumulation steps that fit the local batch size."""
-    size = training.global_batch_size
+    """Splits a step into the fewest equal accumulation steps that fit. A pipeline may then choose others."""
+    size, limit = training.global_batch_size, training.local_batch_size
     if size == 0:
         raise InputError("training.global_batch_size = 0 should be at least 1, or -1 to derive it.")
     if size == -1:
-        size = training.local_batch_size * layout.dp
-    if size % layout.dp:
+        size = limit * layout.dp
+    unit = _bitwise_microbatch(training, size) if training.bitwise else 1
+    if layout.dp * unit > size:
+        parts = f"microbatches of training.bitwise_microbatch_size = {unit}" if unit > 1 else "sequences"
         raise InputError(
-            f"training.global_batch_size = {size} cannot be shared by {layout.dp} data-parallel ranks. "
-            f"Use {either(multiples_around(size, layout.dp))}, or a data-parallel degree of {either(divisors(size))}."
+            f"training.global_batch_size = {size} cannot be shared by {layout.dp} data-parallel ranks, since they are "
+            f"more than its {parts}. Use at least {layout.dp * unit}, or a data-parallel degree of at most "
+            f"{size // unit}."
         )
-    share = size // layout.dp
-    if training.bitwise and layout.pp == 1:
-        return BatchPlan(size, share // training.bitwise_microbatch_size, training.bitwise_microbatch_size)
-    local_batch_size = max(factor for factor in divisors(share) if factor <= training.local_batch_size)
-    return BatchPlan(size, share // local_batch_size, local_batch_size)
+    plan = BatchPlan(size, unit, layout.dp, unit)
+    if training.bitwise:
+        return plan
+    share = plan.longest_share
+    if plan.is_even:
+        return replace(plan, local_batch_size=max(factor for factor in divisors(share) if factor <= limit))
+    return replace(plan, local_batch_size=even_part(share, limit))
+
+
+def _bitwise_microbatch(training: TrainingConfig, global_size: int) -> int:
+    size, limit = training.bitwise_microbatch_size, training.local_batch_size
+    if size > limit:
+        raise InputError(
+            f"training.bitwise_microbatch_size = {size} is more than a rank may hold at once, which is "
+            f"training.local_batch_size = {limit}. Raise that to {size}, or use a smaller microbatch."
+        )
+    if global_size % size:
+        raise InputError(
+            f"training.bitwise_microbatch_size = {size} does not divide the global batch of {global_size}. Set "
+            f"training.global_batch_size to {either(multiples_around(global_size, size))}, or use a microbatch of "
+            f"{either([factor for factor in divisors(global_size) if factor <= limit])}."
+        )
+    return size
 
 
 def split_layers(chosen: Iterable[int] | None, model: ModelCost) -> set[int]:

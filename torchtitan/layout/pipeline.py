@@ -1,11 +1,13 @@
 """Resolves a pipeline's stages, their ranks and its microbatches, and checks that its schedule can run them."""
 
-from dataclasses import dataclass
+import itertools
+import math
+from dataclasses import dataclass, replace
 
-from torchtitan.config.schema import ParallelismConfig
+from torchtitan.config.schema import Config, ParallelismConfig
 from torchtitan.errors import InputError, either
 from torchtitan.layout import split_points
-from torchtitan.layout.degrees import divisors, multiples_around
+from torchtitan.layout.degrees import BatchPlan, divisors, even_part, multiples_around
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.schedule_csv import ScheduleTable, read_table
 
@@ -13,6 +15,10 @@ ONE_STAGE_PER_RANK = ("GPipe", "1F1B")
 V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 IN_ROUNDS = ("Interleaved1F1B", "InterleavedZeroBubble")
 TABLE = "PipelineScheduleMulti"
+
+# In the bitwise mode, the most microbatches of an accumulation step for each pipeline rank, unless the job sets their
+# number. More would shrink the bubble, but each has receive buffers, and some schedules keep its activations.
+_BITWISE_MICROBATCHES, _BITWISE_BREADTH_FIRST = 8, 2
 
 _RIVALS = (
     ("pipeline_parallel_microbatches", "pipeline_parallel_microbatch_size"),
@@ -26,6 +32,7 @@ class PipelinePlan:
     stages: tuple[split_points.Stage, ...]
     stage_ranks: tuple[int, ...]
     microbatches: int
+    microbatch_size: int
     table: ScheduleTable | None
 
     @property
@@ -37,10 +44,13 @@ class PipelinePlan:
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, owner in enumerate(self.stage_ranks) if owner == rank]
 
+    def fitted(self, batch: BatchPlan) -> BatchPlan:
+        """Returns the batch in this pipeline's accumulation steps."""
+        return replace(batch, local_batch_size=self.microbatches * self.microbatch_size)
 
-def resolve_pipeline(
-    parallelism: ParallelismConfig, model: ModelCost, seq_len: int, local_batch_size: int
-) -> PipelinePlan | None:
+
+def resolve_pipeline(config: Config, model: ModelCost, batch: BatchPlan) -> PipelinePlan | None:
+    parallelism, seq_len = config.parallelism, config.training.seq_len
     for rivals in _RIVALS:
         given = [f"parallelism.{name}" for name in rivals if getattr(parallelism, name)]
         if len(given) > 1:
@@ -56,11 +66,13 @@ def resolve_pipeline(
 
     named = split_points.named_stages(parallelism, model)
     count = _stage_count(parallelism, model, schedule, table, named)
+    microbatches, size = _Microbatching(parallelism, schedule, table).choose(config, batch)
     plan = PipelinePlan(
         schedule,
         tuple(named or split_points.balanced_stages(parallelism, model, seq_len, count)),
         table.stage_ranks if table else _stage_ranks(schedule, pp, count),
-        _microbatches(parallelism, schedule, table, local_batch_size),
+        microbatches,
+        size,
         table,
     )
     if plan.splits_backward and parallelism.fsdp_reshard_after_forward == "always":
@@ -107,38 +119,85 @@ def _stage_ranks(schedule: str, pp: int, count: int) -> tuple[int, ...]:
     return tuple(stage % pp for stage in range(count))
 
 
-def _microbatches(
-    parallelism: ParallelismConfig, schedule: str, table: ScheduleTable | None, local_batch_size: int
-) -> int:
-    pp = parallelism.pipeline_parallel_degree
-    least = table.microbatches if table else {"1F1B": pp, "DualPipeV": 2 * pp}.get(schedule, 1)
+class _Microbatching:
+    """Chooses the number and the size of an accumulation step's microbatches, such that a schedule can run them."""
 
-    def suits(count: int) -> bool:
-        if table:
-            return count == least
-        return count >= least and (schedule not in IN_ROUNDS or count % max(1, count // pp) == 0)
+    def __init__(self, parallelism: ParallelismConfig, schedule: str, table: ScheduleTable | None) -> None:
+        self._schedule, self._table, self._pp = schedule, table, parallelism.pipeline_parallel_degree
+        self._count = parallelism.pipeline_parallel_microbatches
+        self._size = parallelism.pipeline_parallel_microbatch_size
+        self._least = table.microbatches if table else {"1F1B": self._pp, "DualPipeV": 2 * self._pp}.get(schedule, 1)
 
-    counts = [count for count in divisors(local_batch_size) if suits(count)]
-    if not counts:
-        raise InputError(
-            f"{schedule} on {pp} pipeline ranks needs {'exactly' if table else 'at least'} {least} microbatches, "
-            f"but a rank has {local_batch_size} sequences per accumulation step. Set training.local_batch_size and "
-            f"training.global_batch_size to give each data-parallel rank {least} at once, or a multiple."
+    def choose(self, config: Config, batch: BatchPlan) -> tuple[int, int]:
+        if config.training.bitwise:
+            return self._bitwise_count(batch), batch.unit
+        limit, local = config.training.local_batch_size, batch.local_batch_size
+        if batch.is_even and (count := self._dividing(local)):
+            return count, local // count
+        # A job that is run as it is written must suit its schedule by itself.
+        if not (batch.is_even and local == limit) and (padded := self._padded(batch.longest_share, limit)):
+            return padded
+        raise self._refusal(limit)
+
+    def _suits(self, count: int) -> bool:
+        if self._table:
+            return count == self._least
+        return count >= self._least and (self._schedule not in IN_ROUNDS or count % max(1, count // self._pp) == 0)
+
+    def _dividing(self, local_batch_size: int) -> int | None:
+        """Returns the most microbatches into which the settings let that many sequences be split."""
+        for count in reversed(divisors(local_batch_size)):
+            if self._suits(count) and self._count in (None, count) and self._size in (None, local_batch_size // count):
+                return count
+        return None
+
+    def _padded(self, share: int, limit: int) -> tuple[int, int] | None:
+        """Holds `share` in the fewest accumulation steps of at most `limit` sequences, with the fewest blank ones."""
+        if count := self._count or (self._least if self._table else None):
+            if count * (self._size or 1) > limit or not self._suits(count):
+                return None
+            return count, self._size or even_part(math.ceil(share / count), limit // count)
+        size = self._size or 1
+        count = self._count_for(math.ceil(share / size), limit // size)
+        return (count, size) if count else None
+
+    def _count_for(self, microbatches: int, limit: int) -> int | None:
+        """Returns the smallest number that suits, and runs that many microbatches in the fewest accumulation steps."""
+        if most := next(filter(self._suits, range(limit, 0, -1)), None):
+            return next(filter(self._suits, itertools.count(even_part(microbatches, most))))
+        return None
+
+    def _bitwise_count(self, batch: BatchPlan) -> int:
+        if self._size not in (None, batch.unit):
+            raise InputError(
+                f"parallelism.pipeline_parallel_microbatch_size = {self._size} contradicts "
+                f"training.bitwise_microbatch_size = {batch.unit}, which is the size of a pipeline's microbatches in "
+                f"the bitwise mode. Leave it out, or set it to {batch.unit}."
+            )
+        if self._count and not self._suits(self._count):
+            nearest = self._count_for(self._count, self._count + self._pp) or self._least
+            raise InputError(
+                f"parallelism.pipeline_parallel_microbatches = {self._count} does not suit {self._schedule} on "
+                f"{self._pp} pipeline ranks. Leave it out, or use {nearest}."
+            )
+        is_breadth_first = self._schedule in ("GPipe", "LoopedBFS")
+        most = self._pp * (_BITWISE_BREADTH_FIRST if is_breadth_first else _BITWISE_MICROBATCHES)
+        return self._count or self._count_for(batch.longest_share // batch.unit, most) or self._least
+
+    def _refusal(self, local_batch_size: int) -> InputError:
+        pipeline, least = f"{self._schedule} on {self._pp} pipeline ranks", self._least
+        counts = [count for count in divisors(local_batch_size) if self._suits(count)]
+        if not counts:
+            return InputError(
+                f"{pipeline} needs {'exactly' if self._table else 'at least'} {least} microbatches, but a rank has "
+                f"{local_batch_size} sequences per accumulation step. Set training.local_batch_size to {least}, or a "
+                "multiple."
+            )
+        if self._count:
+            setting, allowed = f"microbatches = {self._count}", counts
+        else:
+            setting, allowed = f"microbatch_size = {self._size}", [local_batch_size // n for n in reversed(counts)]
+        return InputError(
+            f"parallelism.pipeline_parallel_{setting} does not suit {pipeline} with {local_batch_size} sequences per "
+            f"accumulation step. Use {either(allowed)}."
         )
-    if count := parallelism.pipeline_parallel_microbatches:
-        key, given, allowed = "pipeline_parallel_microbatches", count, counts
-    elif size := parallelism.pipeline_parallel_microbatch_size:
-        key, given, allowed = (
-            "pipeline_parallel_microbatch_size",
-            size,
-            [local_batch_size // n for n in reversed(counts)],
-        )
-        count = local_batch_size // size
-    else:
-        return counts[-1]
-    if given not in allowed:
-        raise InputError(
-            f"parallelism.{key} = {given} does not suit {schedule} on {pp} pipeline ranks with "
-            f"{local_batch_size} sequences per accumulation step. Use {either(allowed)}."
-        )
-    return count

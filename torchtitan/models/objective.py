@@ -19,6 +19,7 @@ from torchtitan.kernels.loss import IGNORE, ZLoss
 from torchtitan.models.layers.head import Head
 from torchtitan.models.layers.router import PADDING, WithGradient
 from torchtitan.runtime.mesh import Meshes
+from torchtitan.runtime.seeds import blank_rows
 
 LazyMetrics = Callable[[], dict[str, float]]  # calling it waits for the device
 FIELDS_KEYWORD = "loss_fields"  # the keyword under which a stage is given the fields that `Objective` asks for
@@ -143,8 +144,11 @@ class HiddenStateLoss(LossTerm):
         # Under tensor parallelism, `hidden` is one slice of the sequence.
         length = hidden.size(1)
         start = self._tp.get_local_rank() * length
-        fields = (self.read_field(name, microbatch[name].narrow(1, start, length)) for name in self.fields)
-        loss = self.summed(hidden, *fields).float()
+        # A term never sees a blank row, since it need not read the labels, which alone mark one.
+        if not (rows := len(hidden) - blank_rows()):
+            return hidden
+        fields = (self.read_field(name, microbatch[name][:rows, start : start + length]) for name in self.fields)
+        loss = self.summed(hidden if rows == len(hidden) else hidden[:rows], *fields).float()
         self._total += loss.detach()
         return WithGradient.apply(hidden, loss, self._scale)
 
@@ -211,7 +215,7 @@ class Objective:
         return term.add_to(hidden, self._microbatch)
 
     def begin(self, batches: Sequence[Any], counts: TokenCounts) -> None:
-        """`batches` are this rank's, one for each accumulation step."""
+        """`batches` are this rank's, one for each accumulation step, without their blank rows."""
         self._counts = counts
         unknown = []
         for term in self.terms.values():

@@ -193,7 +193,7 @@ class Search:
     def _undivided(self, layout: Layout, plan: StepPlan) -> Recipe:
         """Returns a recipe that is not meant to run, but whose time and state bound the layout's variants below."""
         size, config = plan.global_batch_size, _updated(self._keeping_all, {"training": {"seq_len": plan.seq_len}})
-        return Recipe(config, self.shape, layout, BatchPlan(size, 1, size // layout.dp), None)
+        return Recipe(config, self.shape, layout, BatchPlan(size, math.ceil(size / layout.dp), layout.dp), None)
 
     def _fitting(self, layout: Layout, frugal: bool = False, slack: float = math.inf) -> Iterator[Candidate]:
         """Yields the variants that fit, or with `frugal` only the smallest. `slack` caps the bubble over the work."""
@@ -244,7 +244,8 @@ class Search:
     def _by_ac_mode(self, layout: Layout, changes: dict[str, Any], frugal: bool, slack: float) -> Iterator[Candidate]:
         config = _updated(self.config, changes)
         batch = resolve_batch(config.training, layout)
-        pipeline = resolve_pipeline(config.parallelism, self.cost, config.training.seq_len, batch.local_batch_size)
+        pipeline = resolve_pipeline(config, self.cost, batch)
+        batch = pipeline.fitted(batch) if pipeline else batch
         check_float8(config, layout, batch, pipeline)
         if pipeline and pipeline.splits_backward and self.compile_reason:
             config = _updated(config, {"compile": {"enable": False}})  # as `auto` chooses for such a schedule

@@ -66,7 +66,7 @@ def check_keys(config: Config) -> None:
 
 def check_float8(config: Config, layout: Layout, batch: BatchPlan, pipeline: PipelinePlan | None) -> None:
     """Refuses float8 or MXFP8 settings that contradict each other, or that the batch's sizes do not suit."""
-    sequences = batch.local_batch_size // (pipeline.microbatches if pipeline else 1)
+    sequences = pipeline.microbatch_size if pipeline else batch.local_batch_size
     tokens = sequences * config.training.seq_len // layout.cp  # the rows of one matmul
     if config.model.uses_mx:
         _check_mx(config, tokens // layout.tp)  # shared experts and MLPs that are not split compute on a slice

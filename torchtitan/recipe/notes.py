@@ -36,6 +36,11 @@ def job_notes(recipe: "Recipe") -> list[str]:
             "optimizer.early_step_in_backward cannot clip gradients: training.max_norm has no effect, and no "
             "gradient norm is reported."
         )
+    if config.training.bitwise and recipe.batch_follows_ranks:
+        notes.append(
+            "training.global_batch_size is unset, so the batch follows the number of ranks, and another number trains "
+            f"another run. Set it to {recipe.batch.global_size} for the same bits on any number."
+        )
     notes += _fsdp_notes(recipe)
     if config.model.uses_float8:
         notes += _float8_notes(recipe)
@@ -82,8 +87,8 @@ def _phase_notes(recipe: "Recipe") -> list[str]:
     config = recipe.config
     notes = schedule_notes(config, recipe.timeline)
     for index, (given, phase) in enumerate(zip(config.phases[::-1], recipe.phases[::-1], strict=False), 1):
-        share = phase.batch.global_size // recipe.layout.dp
-        if (given.local_batch_size or 0) > share and not given.global_batch_size:
+        share = phase.batch.longest_share
+        if (given.local_batch_size or 0) > share and not (given.global_batch_size or config.training.bitwise):
             notes.append(
                 f"phases[{len(config.phases) - index}].local_batch_size is only a limit, and a rank's share of the "
                 f"step stays {share}. To grow the batch, set global_batch_size there."

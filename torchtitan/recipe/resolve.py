@@ -167,6 +167,8 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
     """
     if config.checkpoint.create_seed_checkpoint:  # it runs no step, so no layout has to fit
         plain = {name: KEYS[name].default for name in KEYS if name.startswith("parallelism.")}
+        if config.training.bitwise:
+            plain["training.local_batch_size"] = config.training.bitwise_microbatch_size
         config = replace(config, {**plain, **WITHOUT_TIMELINE, "training.global_batch_size": -1})
     try:
         # Only for a name that needs them: a plugin is likely to import torch.
@@ -207,7 +209,8 @@ def _fit_batch(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
     shape.check_length(config.training.seq_len, "training.seq_len")
     check_sequence(config.training.seq_len, config.parallelism)
     batch, cost = resolve_batch(config.training, layout), describe(shape).cost
-    pipeline = resolve_pipeline(config.parallelism, cost, config.training.seq_len, batch.local_batch_size)
+    pipeline = resolve_pipeline(config, cost, batch)
+    batch = pipeline.fitted(batch) if pipeline else batch
     check_float8(config, layout, batch, pipeline)
     return Recipe(config, shape, layout, batch, pipeline, batch_follows_ranks=config.training.global_batch_size == -1)
 

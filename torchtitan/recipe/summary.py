@@ -4,7 +4,8 @@ from typing import Any
 
 from torchtitan.config.schema import Config
 from torchtitan.data.spec import source_names
-from torchtitan.errors import shown
+from torchtitan.errors import either, shown
+from torchtitan.layout.degrees import BatchPlan
 from torchtitan.layout.timeline import Timeline
 from torchtitan.models.families import family_of
 from torchtitan.recipe.resolve import Recipe
@@ -45,6 +46,12 @@ def describe_timeline(config: Config, timeline: Timeline) -> list[str]:
     return lines
 
 
+def _describe_shares(batch: BatchPlan) -> str:
+    sizes = either(sorted({batch.longest_share, len(batch.share(batch.replicas - 1))}))
+    blank = batch.blanks / (batch.blanks + batch.global_size)
+    return f"a rank has {sizes} of {batch.global_size} sequences and runs {batch.rows}, so {blank:.1%} are blank"
+
+
 def describe(recipe: Recipe) -> dict[str, str]:
     config, shape, batch = recipe.config, recipe.shape, recipe.batch
     size = f"{recipe.cost.parameters:,} parameters" + ("" if shape.vocab_size else " besides its vocabulary")
@@ -67,6 +74,8 @@ def describe(recipe: Recipe) -> dict[str, str]:
         lines["batch"] = (
             f"by phase; {config.training.steps:,} steps, {recipe.timeline.tokens_after(config.training.steps):,} tokens"
         )
+    if shares := dict.fromkeys(_describe_shares(phase.batch) for phase in recipe.reached_phases if phase.batch.blanks):
+        lines["shares"] = "; ".join(shares)
     if recipe.batch_follows_ranks:
         lines["batch"] += ". It follows the number of ranks, since training.global_batch_size is unset"
     if plan := recipe.pipeline:

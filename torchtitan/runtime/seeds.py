@@ -39,10 +39,13 @@ def set_determinism(config: Config, device: torch.device) -> None:
 
 
 class Selection:
-    """The consecutive sequences of a step that the model is running on. `length` is that of a whole sequence."""
+    """The consecutive sequences of a step that the model is running on. `length` is that of a whole sequence.
 
-    def __init__(self, step_seed: int, first: int, rows: int, length: int) -> None:
-        self.step_seed, self.first, self.rows, self.length = step_seed, first, rows, length
+    The last `blanks` of its rows only fill a short share, and are no sequences of the step.
+    """
+
+    def __init__(self, step_seed: int, first: int, rows: int, length: int, blanks: int = 0) -> None:
+        self.step_seed, self.first, self.rows, self.length, self.blanks = step_seed, first, rows, length, blanks
         # A compiled block takes a tensor as an input, whereas it would be compiled again for each new number.
         self.key = torch.tensor([step_seed, first], device="cpu")
 
@@ -67,8 +70,15 @@ def selecting(selection: Selection | None) -> Iterator[None]:
 
 def selecting_microbatch(index: int, rows: int) -> contextlib.AbstractContextManager[None]:
     """Narrows the selection to one of a pipeline's microbatches, each of which has so many rows."""
-    whole = CURRENT.selection
-    return selecting(whole and Selection(whole.step_seed, whole.first + index * rows, rows, whole.length))
+    if (whole := CURRENT.selection) is None:
+        return selecting(None)
+    blanks = min(rows, max(0, (index + 1) * rows - (whole.rows - whole.blanks)))
+    return selecting(Selection(whole.step_seed, whole.first + index * rows, rows, whole.length, blanks))
+
+
+def blank_rows() -> int:
+    """Returns how many of the last rows that the model is running on are blank."""
+    return CURRENT.selection.blanks if CURRENT.selection else 0
 
 
 class RuntimeSeeds:
@@ -83,7 +93,7 @@ class RuntimeSeeds:
         compat.seed_dtensor_generator(group_seed, meshes.tp)
 
     @contextlib.contextmanager
-    def for_pass(self, step: int, first: int, tokens: Tensor) -> Iterator[None]:
+    def for_pass(self, step: int, first: int, tokens: Tensor, blanks: int = 0) -> Iterator[None]:
         """Holds for one forward and backward pass over `tokens`, whose rows are the step's sequences from `first` on.
 
         Any data-parallel rank that runs those sequences draws the same numbers.
@@ -94,5 +104,6 @@ class RuntimeSeeds:
         if tokens.is_cuda:
             torch.cuda.manual_seed(seed)
         rows, columns = tokens.shape
-        with selecting(Selection(step_seed, first, rows, columns * self._cp_degree) if self._has_dropout else None):
+        is_read = self._has_dropout or blanks
+        with selecting(Selection(step_seed, first, rows, columns * self._cp_degree, blanks) if is_read else None):
             yield

@@ -44,6 +44,14 @@ class Batch(NamedTuple):
     sequences: range
     size: int | None = None  # with loss masks: all of the step's tokens, which its budget and speed count
 
+    def without_blanks(self) -> list[LocalBatch]:
+        """Returns the local batches cut down to their real rows, and leaves out those that have none."""
+        size, real = len(self.local_batches[0].tokens), len(self.sequences)
+        return [
+            batch if first + size <= real else LocalBatch(*(field[: real - first] for field in batch))
+            for first, batch in zip(range(0, real, size), self.local_batches, strict=False)
+        ]
+
 
 class _Unwanted(Exception):
     """The job ends before the step that was being read."""
@@ -55,13 +63,14 @@ class _RankShare(NamedTuple):
     plan: BatchPlan
     own: range  # of the samples
     columns: np.ndarray  # of each of those
+    starts: list[int]  # the first sample of every data-parallel rank
 
     @classmethod
     def of(cls, phase: Recipe, meshes: Meshes) -> "_RankShare":
-        config, rank = phase.config, meshes.dp.get_local_rank()
-        count = phase.batch.accumulation_steps * phase.batch.local_batch_size
+        config, plan = phase.config, phase.batch
         columns = SequenceShard.of(meshes.cp, config.parallelism).positions(config.training.seq_len)
-        return cls(phase.batch, range(count * rank, count * (rank + 1)), columns.numpy())
+        starts = [plan.share(replica).start for replica in range(plan.replicas)]
+        return cls(plan, plan.share(meshes.dp.get_local_rank()), columns.numpy(), starts)
 
 
 class Feed:
@@ -103,6 +112,11 @@ class Feed:
     def _share(self) -> _RankShare:
         """This rank's share of the next step."""
         return self._shares[self._timeline.index_at(self.mixture.position.step + 1)]
+
+    @property
+    def sequences(self) -> range:
+        """The indices of this rank's sequences in the next step."""
+        return self._share.own
 
     @property
     def description(self) -> str:
@@ -208,8 +222,10 @@ class Feed:
                 self._ahead.set_exception(reason)
 
     def batch_of(self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None) -> Batch:
-        """Makes a batch of this data-parallel rank's whole sequences. With no positions, each is one document."""
+        """Makes a batch of this rank's `sequences`, whole. With no positions, each is one document."""
         share = self._share
+        if len(tokens) != len(share.own):
+            raise ValueError(f"This rank has {len(share.own)} of the step's sequences, but was given {len(tokens)}.")
         local_batches = self._local_batches(
             share, tokens.numpy(), None if positions is None else positions.numpy(), labels.numpy()
         )
@@ -219,6 +235,11 @@ class Feed:
     def _local_batches(
         self, share: _RankShare, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray
     ) -> list[LocalBatch]:
+        if len(tokens) < share.plan.rows:
+            # Blank rows repeat real tokens. Rows of one token would all go to the same experts, and fill their ranks.
+            rows = np.arange(share.plan.rows) % len(tokens)
+            tokens, labels, positions = tokens[rows], labels[rows], None if positions is None else positions[rows]
+            labels[len(share.own) :] = PADDING if self._is_sparse else IGNORE
         whole = tokens, np.arange(tokens.shape[1]) if positions is None else positions, labels
         own = local_columns(whole, share.columns, self._world.device)
         parts = own.split(share.plan.local_batch_size, dim=1) if len(tokens) > share.plan.local_batch_size else [own]
@@ -226,7 +247,7 @@ class Feed:
 
     def _read_ahead(self) -> "Future[StepData]":
         self.mixture.start(self._peers)
-        return self._reader.submit(lambda: self.mixture.read(self._share.own))
+        return self._reader.submit(lambda: self.mixture.read(self._share.own, self._share.starts))
 
 
 def open_feed(

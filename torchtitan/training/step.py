@@ -47,7 +47,7 @@ class TrainStep:
             self.grid.begin_step(self.timeline.at(self.done).global_batch_size)
         lr = self.lr_at(self.scheduled, self.done)
 
-        self.objective.begin(batch.local_batches, TokenCounts(batch.tokens, batch.own_tokens, size, is_masked))
+        self.objective.begin(batch.without_blanks(), TokenCounts(batch.tokens, batch.own_tokens, size, is_masked))
         if self.layer_stats:
             self.layer_stats.begin(self.done)
         loss, max_loss = self.objective.reduce(self._forward_backward(batch, lr))
@@ -70,7 +70,8 @@ class TrainStep:
         for local_batch in batch.local_batches:
             if last := len(losses) == len(batch.local_batches) - 1:
                 self.update.before_last_backward(lr)
-            with self.seeds.for_pass(self.done, first, local_batch.tokens):
+            blanks = len(range(max(first, batch.sequences.stop), first + len(local_batch.tokens)))
+            with self.seeds.for_pass(self.done, first, local_batch.tokens, blanks):
                 losses.append(self.runner.run(local_batch, scale, last=last, fields=fields))
             first += len(local_batch.tokens)
         self.runner.finish()

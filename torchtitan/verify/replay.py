@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchtitan.models.layers.router import Replay
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.parts import blocks_of, sparse_layers
+from torchtitan.runtime.seeds import blank_rows
 from torchtitan.training.job import Job
 from torchtitan.verify.routing import Routes, RoutingTrace
 
@@ -53,6 +54,7 @@ class Replayer:
 
     def _begin(self, known: dict[bytes, Routes], stage: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         labels = (kwargs["labels"] if "labels" in kwargs else args[2]).cpu().numpy()
+        labels = labels[: len(labels) - blank_rows()]
         self._rows = [known[row.tobytes()] if self._reference else Routes(row.copy(), {}) for row in labels]
         if self._reference is None:
             self.trace.steps[-1] += self._rows
@@ -63,15 +65,17 @@ class Replayer:
     def _add_replay(self, layer: int, top_k: int, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Adds the replay to the block's arguments, so that it is there again when the block is recomputed."""
         x, choices = args[0], None
-        if self._reference:
-            choices = torch.from_numpy(self._expected(layer, self._rows)[..., :-1].astype(np.int64)).to(x.device)
+        if self._reference and self._rows:
+            rows = (self._rows * len(x))[: len(x)]  # any experts will do for the blank ones
+            choices = torch.from_numpy(self._expected(layer, rows)[..., :-1].astype(np.int64)).to(x.device)
         probe = torch.zeros(*x.shape[:2], top_k + 1, device=x.device, requires_grad=True)
-        self._probes.append((layer, self._rows, probe))
+        if self._rows:
+            self._probes.append((layer, self._rows, probe))
         return *args, Replay(choices, probe)
 
     def _read(self, layer: int, rows: list[Routes], probe: Tensor) -> None:
         assert probe.grad is not None, f"the router of layer {layer} took no part in the loss"
-        found = probe.grad.cpu().numpy()
+        found = probe.grad[: len(rows)].cpu().numpy()
         if self._reference is None:
             for routes, values in zip(rows, found, strict=True):
                 routes.layers[layer] = values

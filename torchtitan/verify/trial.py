@@ -258,12 +258,11 @@ def _smaller_batch(recipe: Recipe, seq_len: int) -> dict[str, int]:
     batch = recipe.batch
     if batch.global_size * seq_len <= _MAX_TOKENS:
         return {}
-    local_batch_size = (
-        batch.local_batch_size
-        if recipe.pipeline
-        else max(size for size in divisors(batch.local_batch_size) if size <= 2)
-    )
+    local_batch_size = batch.local_batch_size
+    if not (recipe.pipeline or recipe.config.training.bitwise):
+        local_batch_size = 1 if batch.is_even and local_batch_size % 2 else min(2, local_batch_size)
+    size = local_batch_size * min(2, batch.accumulation_steps) * recipe.layout.dp
     return {
         "training.local_batch_size": local_batch_size,
-        "training.global_batch_size": local_batch_size * min(2, batch.accumulation_steps) * recipe.layout.dp,
+        "training.global_batch_size": size if batch.is_even else size - batch.unit,  # one share stays short
     }

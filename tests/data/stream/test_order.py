@@ -93,7 +93,10 @@ class Rank:
         """This rank's tokens."""
         windows = SampleBatch.blank(rows, window)
         self.last_step = self.loader.read(
-            {0: [StreamSkip(passed, sample_len=1), StreamRead(np.arange(rows * self.shares))]}, windows, True
+            {0: [StreamSkip(passed, sample_len=1), StreamRead(np.arange(rows * self.shares))]},
+            windows,
+            True,
+            [rows * share for share in range(self.shares)],
         )
         self.stream.position = self.last_step.positions[0]
         assert (windows.opens[:, 0] == (windows.tokens[:, 0] == BOS)).all()

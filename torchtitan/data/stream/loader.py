@@ -132,12 +132,18 @@ class StreamLoader:
         """Makes `read` raise that on every rank, unless the step is decided already. Any thread may call it."""
         self._reason = reason
 
-    def read(self, requests: Mapping[int, Sequence[StreamRequest]], batch: SampleBatch, documents: bool) -> StreamStep:
-        """Fills the rows of this rank's `batch` that come from streams."""
+    def read(
+        self,
+        requests: Mapping[int, Sequence[StreamRequest]],
+        batch: SampleBatch,
+        documents: bool,
+        starts: Sequence[int] = (0,),
+    ) -> StreamStep:
+        """Fills the rows of this rank's `batch` that come from streams. `starts` has each replica's first slot."""
         self._reading = True
         try:
-            builder, origins = MessageBuilder(*batch.tokens.shape), dict[int, list[Origin]]()
             sample_len = batch.tokens.shape[1]
+            builder, origins = MessageBuilder(starts, sample_len), dict[int, list[Origin]]()
             counts = {
                 index: sample_len * sum(len(request.slots) for request in each if isinstance(request, StreamRead))
                 for index, each in requests.items()

@@ -1,6 +1,8 @@
 """Tokens on their way from the rank that read them to the ranks that train on them."""
 
+import bisect
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,13 +52,14 @@ def cut_at_samples(spans: Spans, chosen: np.ndarray, slots: np.ndarray, sample_l
 class MessageBuilder:
     """Makes a message for each data-parallel rank: as int32, a count, that many starts and lengths, and the tokens."""
 
-    def __init__(self, share: int, sample_len: int) -> None:
-        """`share` is the number of samples that each trains on."""
-        self._share, self._sample_len = share, sample_len
+    def __init__(self, starts: Sequence[int], sample_len: int) -> None:
+        """`starts` has the first slot of each one's share of the step."""
+        self._starts, self._sample_len = starts, sample_len
         self._parts: dict[int, list[tuple[int, int, bytes]]] = collections.defaultdict(list)
 
     def add(self, slot: int, column: int, marked: bytes) -> None:
-        rank, row = divmod(slot, self._share)
+        rank = bisect.bisect_right(self._starts, slot) - 1
+        row = slot - self._starts[rank]
         self._parts[rank].append((row * self._sample_len + column, len(marked) // 4, marked))
 
     def messages(self) -> dict[int, bytes]:
