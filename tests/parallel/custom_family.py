@@ -23,11 +23,24 @@ class ProbeLoss(HiddenStateLoss):
         return (tokens % 3 == 0) & (labels % 2 == 0)
 
 
+class EveryTokenLoss(HiddenStateLoss):
+    """Counts every token that it is shown, and reads no labels."""
+
+    name, weight, fields = "every_token", PROBE_WEIGHT, ("tokens",)
+
+    def count(self, tokens):
+        return (tokens >= 0).sum()
+
+    def summed(self, hidden, tokens):
+        return (hidden[..., 0] - tokens / 100).square().sum()
+
+
 @dataclasses.dataclass(frozen=True)
 class CustomShape(DecoderShape):
     frozen: str = ""  # a pattern of parameters' names
     scaled: str = ""
     probe: bool = False
+    every_token: bool = False
 
     def configure_parameter(self, name, param):
         if self.frozen and re.search(self.frozen, name):
@@ -37,7 +50,7 @@ class CustomShape(DecoderShape):
         return param
 
     def loss_terms(self):
-        return [ProbeLoss()] if self.probe else []
+        return [term() for term, wanted in ((ProbeLoss, self.probe), (EveryTokenLoss, self.every_token)) if wanted]
 
 
 register_family("custom", CustomShape, flavors={"debugmodel": Flavor(40, 2, 4)})

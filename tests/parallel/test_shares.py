@@ -9,8 +9,7 @@ from torchtitan.recipe.resolve import check_recipe
 
 SHORT = {"layers": 2, "steps": 2}
 THREE = SHORT | {"shard": 3, "batch": 4}
-# Its term counts every token that it is shown, and reads no labels.
-ANY_TOKEN = CUSTOM | {"model__probe_reads": "tokens"}
+ANY_TOKEN = CUSTOM | {"model__every_token": True}
 
 QUICK = [
     THREE | {"local": 1, "training__z_loss_weight": 0.01},

@@ -39,7 +39,7 @@ from torchtitan.verify.trace import trace
 DOCS, OTHERS = documents(96), documents(40, "other")
 STEPS = 12  # more than two epochs of each
 KINDS = ["cached", "megatron", "stream", "datasets", "mixture"]
-LAYOUTS = [{"shard": 3}, {"shard": 2, "cp": 2}]
+LAYOUTS = [{"shard": 3}, {"shard": 2, "cp": 2}, {"shard": 5}]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def config_of(folder, kind, **changes):
 def snapshot(feed):
     """This rank's [tokens, positions, labels] of the next step, and what a save after it would hold."""
     batch = feed.next()
-    parts = torch.cat([torch.stack(part) for part in batch.local_batches], dim=1).numpy()
+    parts = torch.cat([torch.stack(part) for part in batch.without_blanks()], dim=1).numpy()
     return parts, json.dumps(feed.state()), feed.metrics()
 
 
@@ -116,7 +116,7 @@ def test_a_resume_at_any_step_on_other_ranks_goes_on_alike(folder, layout, kind)
     for rank, steps in enumerate(resumed(folder, LAYOUTS.index(layout))[kind]):
         for (share, *saved), (whole, *expected) in zip(steps, unbroken(folder)[kind], strict=True):
             assert saved == expected
-            own = np.split(whole, layout["shard"], axis=1)[rank // cp]
+            own = np.array_split(whole, layout["shard"], axis=1)[rank // cp]
             assert (share == own[..., columns[rank % cp]]).all()
 
 
