@@ -75,6 +75,7 @@ def plain(config):
         "debug.reference_kernels": True,
         "model.attention": "auto",
         "training.local_batch_size": config.training.global_batch_size,
+        "training.bitwise": False,
         "optimizer.early_step_in_backward": False,
     }
     if config.model.name not in ("custom", "mamba2"):  # any other plugin is the code under test
