@@ -108,6 +108,8 @@ SNAPSHOTS = _in("fault_tolerance", enable=True, snapshot_interval=1)
 ON_DISK = {"fault_tolerance.snapshot_folder": str(CONFIGS.with_name("outputs"))}
 TASKS = VALIDATED | _in("validation", tasks=["sums"], task_include_path=str(Path(__file__).with_name("tasks")))
 REPLICATED = {"parallelism.data_parallel_replicate_degree": 2}
+BITWISE = {"training.bitwise": True}
+AUDITED = {"fault_tolerance.audit_interval": STEPS}
 SHAPE_G = _in("model", dim=2048, n_heads=32, n_kv_heads=8, ffn_hidden_dim=8192, vocab_size=128256, n_layers=16)
 SHAPE_G |= _in("training", seq_len=4096, local_batch_size=4, global_batch_size=4)
 
@@ -157,6 +159,11 @@ CASES = [
     Case("8b-cp-masked", "llama3_8b", 16, LONG | RING | MASKED | COMPILED, attention="flex"),
     Case("8b-cp-masked-eager", "llama3_8b", 16, LONG | MASKED, attention="flex"),
     Case("8b-deterministic", "llama3_8b", 16, LONG | RING | {"debug.deterministic": True}, attention="flash"),
+    Case("8b-bitwise", "llama3_8b", 64, BITWISE | DEFAULT | REPLICATED | VALIDATED, attention="flash"),
+    Case("8b-bitwise-uneven", "llama3_8b", 24, BITWISE | {"training.global_batch_size": 64}, attention="flash"),
+    Case("smollm2-bitwise-pipeline", "smollm2_135m", 8, BITWISE | _pipeline(2, "1F1B"), attention="flash", layers=4),
+    Case("olmoe-bitwise-tp-cp", "olmoe_1b_7b", 8, BITWISE | DEFAULT | SPARSE_TP, attention="flash"),
+    Case("8b-dropout", "llama3_8b", 8, DEFAULT | FULL | {"model.dropout": 0.1}),
     Case("gemma3", "llama3_8b", 64, GEMMA | VALIDATED, attention="cudnn+flex"),
     Case("gemma3-cp-compiled", "llama3_8b", 16, GEMMA | LONG | COMPILED, attention="cudnn+flex"),
     Case("70b-options-async-tp", "llama3_70b", 256, OPTIONS | ASYNC_TP | KEEP_ALL, fused=ONCE),

@@ -85,7 +85,7 @@ class Seen:
         return "\n".join(["", "| Operator | Launches | Operands, GB |", "|-|-|-|", *lines]) if rows else ""
 
     def complaints(self) -> list[str]:
-        speed = (_attention, _recomputed_attention, _fusions, _waits, _builds, _compiled, _overlap)
+        speed = (_attention, _recomputed_attention, _fusions, _waits, _builds, _compiled, _overlap, _roundings)
         checks = {
             "train": (_steps, _saves, _snapshots, _connections, _choices, _tasks, *speed),
             "eval": (_attention, _connections),
@@ -223,6 +223,12 @@ def _choices(seen: Seen) -> Iterator[str]:
             yield "no compiled kernel was seen to choose experts"
         if count := seen.record.choosing["backward"]:
             yield f"the backward pass computes the routers' choices again, in {count} launches"
+
+
+def _roundings(seen: Seen) -> Iterator[str]:
+    config = seen.recipe.config
+    if config.training.bitwise and config.compile.is_on and set(seen.record.roundings) != {1}:
+        yield f"the gradients' terms are rounded in {sorted(seen.record.roundings)} kernels each, not in one"
 
 
 def _tasks(seen: Seen) -> Iterator[str]:

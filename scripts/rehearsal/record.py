@@ -31,6 +31,7 @@ class Record:
     builds: Counter[str] = field(default_factory=Counter)
     triton_launches: int = 0
     choosing: Counter[str] = field(default_factory=Counter)  # compiled kernels with a router's argmax, by direction
+    roundings: Counter[int] = field(default_factory=Counter)  # terms of the bitwise mode, by the kernels that each took
     collectives: int = 0  # the large ones of the last step
     exposed: list[tuple[Collective, Exposed]] = field(default_factory=list)  # those of them that no compute overlaps
     faults: set[str] = field(default_factory=set)  # of arithmetic and of wasted work

@@ -21,6 +21,7 @@ from scripts.rehearsal.streams import Streams
 from scripts.rehearsal.tally import Tally
 from scripts.rehearsal.timeline import Kind
 from torchtitan.evaluation.tasks.likelihood import Likelihoods
+from torchtitan.kernels.exact_sums import GradientGrid
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.parallel.accumulation import WholeModel
 from torchtitan.parallel.forward_only import Scorer
@@ -62,6 +63,7 @@ class Witness:
         self._device, self._streams, self._tracing, self._in_tasks = device, Streams(), False, False
         self._connections: set[str] = set()
         self._tally = Tally(self.record.work) if count else None
+        self._launches = 0
         self._listener = _LISTENER(self._hear)
 
     @contextlib.contextmanager
@@ -92,6 +94,7 @@ class Witness:
             stack.callback(setattr, slot, "value", None)
             stack.enter_context(wrapped(TrainStep, "__call__", self._stepping))
             stack.enter_context(wrapped(ModelOptimizer, "update", self._updating))
+            stack.enter_context(wrapped(GradientGrid, "round", self._rounding))
             stack.enter_context(wrapped(dist, "batch_isend_irecv", self._batching))
             stack.enter_context(wrapped(Likelihoods, "score", self._scoring_tasks))
             stack.enter_context(wrapped(job, "_compile_now", self._warming_up))
@@ -203,6 +206,7 @@ class Witness:
     # Kernels
 
     def _hear(self, kind: bytes, detail: bytes) -> None:
+        self._launches += kind not in (b"context", b"build", b"wait")
         if kind == b"kernel":
             if self._tally:
                 self._tally.launches += 1
@@ -230,6 +234,16 @@ class Witness:
             if name.startswith("triton_tem_") and "flex_attention" in name:
                 self._computes()
                 record.attention["flex", "backward" if "flex_attention_backward" in name else "forward"] += 1
+
+    def _rounding(self, round_term: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def counted(*args: Any, **kwargs: Any) -> Tensor:
+            before = self._launches
+            term = round_term(*args, **kwargs)
+            if self._steady:
+                self.record.roundings[self._launches - before] += 1
+            return term
+
+        return counted
 
     def _computes(self) -> None:
         if self._tracing:

@@ -58,9 +58,10 @@ def draw_pair(index):
     recipe |= maybe(VALIDATED) | maybe({"training__ema_decay": 0.9}, 0.3) | maybe({"conversations": True}, 0.25)
     recipe |= maybe({"phases": f"[{{start_step = 2, seq_len = 72, global_batch_size = {9 * size}}}]"}, 0.3)
     recipe |= maybe(SPARSE, 0.15)
-    # The other layout needs some of the ranks for itself.
-    fixed = factor_of(ranks, [each for each in (1, 2, 3) if each < ranks or each == 1])
-    recipe |= {chance.choice(["tp", "cp"]): fixed}
+    # The other layout needs some of the ranks for itself, so only 4 or 6 leave room for TP or CP.
+    in_turn = {4: [{"tp": 2}, {"cp": 2}, {}], 6: [{"tp": 3}, {"cp": 3}, {"tp": 2}, {"cp": 2}, {}]}.get(ranks, [{}])
+    recipe |= in_turn[index // 7 % len(in_turn)]
+    fixed = ranks_of(recipe)
 
     pp = factor_of(ranks // fixed, [1, 2, 2, 3])
     replicate = factor_of(ranks // fixed // pp, [1, 1, 2, 3, 5])
@@ -154,7 +155,7 @@ def test_the_float64_sums_differ_without_the_grid():
 def with_spread_terms(job):
     """Makes the model confident, so that the terms of one sum differ in size as those of a trained model do."""
     with torch.no_grad():
-        job.model.weights["norm.weight"].mul_(8)
+        job.model.weights["norm.weight"].mul_(40)
     yield
 
 
@@ -194,14 +195,14 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.parametrize(
     ("case", "named"),
     [
-        ({"model__converters": "float8"}, "model.converters"),
+        ({"model__converters": "float8", "seq_len": 32}, "model.converters"),
         ({"optimizer__eps": 1e-15}, "optimizer.eps = 1e-15"),
         ({"in_backward": True}, "optimizer.early_step_in_backward"),
         ({"tp": 2, "parallelism__enable_async_tensor_parallel": True, "compile__enable": True}, "enable_async"),
         ({"compile__enable": True, "compile__enable_compiled_autograd": True}, "enable_compiled_autograd"),
         ({"debug__deterministic": True, "debug__deterministic_warn_only": True}, "deterministic_warn_only"),
         ({"plugins": EXAMPLES / "gpt2.py", "model__name": "gpt2"}, "hand-written module of model.name = 'gpt2'"),
-        ({"plugins": EXAMPLES / "mamba2.py", "model__name": "mamba2"}, "Mamba"),
+        ({"plugins": EXAMPLES / "mamba2.py", "model__name": "mamba2", "model__dim": 64}, "Mamba"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -38,7 +38,7 @@ class GradientGrid:
     def round(self, gradient: Tensor, widen: bool) -> Tensor:
         """Returns the term in float64 with `widen`, and else in its own dtype, which also holds it exactly."""
         dtype = torch.float64 if widen else gradient.dtype
-        return self._round(gradient.reshape(-1), self._limit, dtype).view(gradient.shape)
+        return self._round(_flat(gradient), self._limit, dtype).view(gradient.shape)
 
 
 def _rounded(gradient: Tensor, limit: Tensor, dtype: torch.dtype) -> Tensor:
@@ -60,7 +60,7 @@ def _reaches(term: Tensor, limit: Tensor) -> bool:
 
 def summed_squares(values: Tensor, compiled: bool = False) -> Tensor:
     """Returns the sum of the squares of float32 values, in parts that `norm_of` takes. Parts add up in any order."""
-    return (_compiled(_summed_squares) if compiled else _summed_squares)(values.reshape(-1))
+    return (_compiled(_summed_squares) if compiled else _summed_squares)(_flat(values))
 
 
 def _summed_squares(values: Tensor) -> Tensor:
@@ -76,6 +76,11 @@ def norm_of(parts: Tensor) -> Tensor:
     """Returns the square root of the parts' sum, or infinity if that sum was too large to be exact."""
     total = functools.reduce(torch.add, parts.unbind())
     return total.sqrt().float().where(parts[0] < 2.0**53 * _SQUARE_GRIDS[0], torch.inf)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Returns a vector that is no view to the compiler, so that one kernel serves all shapes."""
+    return tensor.reshape(-1).detach()
 
 
 @functools.cache

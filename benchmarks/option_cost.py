@@ -1,0 +1,52 @@
+"""What some flags add to a step, from pairs of steps in turn: `python -m benchmarks.option_cost --training.bitwise`."""
+
+import argparse
+import dataclasses
+import statistics
+import time
+
+from benchmarks.sides import SHAPES, allocate_as_in_training
+from torchtitan.config.keys import replace
+from torchtitan.config.schema import Config
+from torchtitan.launch.ranks import run_ranks
+from torchtitan.runtime.world import World
+from torchtitan.training.job import Job, build_job
+
+
+def seconds_of_a_step(job: Job) -> float:
+    batch = job.feed.next()
+    start = time.perf_counter()
+    job.step(batch).loss.item()
+    return time.perf_counter() - start
+
+
+def ratios_on_a_rank(world: World, configs: list[Config], pairs: int) -> list[float]:
+    jobs = [build_job(config, world) for config in configs]
+    allocate_as_in_training(configs[0])
+    ratios = []
+    for pair in range(2 + pairs):
+        seconds = {side: seconds_of_a_step(jobs[side]) for side in (pair % 2, 1 - pair % 2)}
+        ratios.append(seconds[1] / seconds[0])
+    return ratios[2:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["V"])
+    parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), default="auto")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--microbatches", type=int, default=1, help="for each rank, of 2,048 tokens each")
+    parser.add_argument("--pairs", type=int, default=20, help="after two to warm up")
+    arguments, flags = parser.parse_known_args()
+    for name in arguments.shapes:
+        size = max(1, 2048 // SHAPES[name].seq_len)
+        batch = size * arguments.microbatches * arguments.ranks
+        shape = dataclasses.replace(SHAPES[name], dtype=arguments.dtype, batch=batch, micro_batch=size)
+        configs = [shape.config(), replace(shape.config(*flags), {"training.bitwise_microbatch_size": size})]
+        ratios = run_ranks(arguments.ranks, shape.device, ratios_on_a_rank, configs, arguments.pairs)[0]
+        low, median, high = statistics.quantiles(ratios, n=4)
+        print(f"On {name}, a step takes {median:.3f} of the time (quartiles {low:.3f} and {high:.3f}).", flush=True)
+
+
+if __name__ == "__main__":
+    main()
