@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.kills import stored_tensors
-from tests.checkpoint.disturbances import contents
+from tests.checkpoint.disturbances import contents, flip
 from tests.helpers import ROOT, curve, rows
 from tests.jobs import assert_close, logged, tensors_at
 from torchtitan.commands.main import run
@@ -67,6 +67,16 @@ def test_a_stored_run_with_tools_a_missed_file_and_a_skip_ahead_resumes_by_itsel
     (ran,) = run_ranks(1, "cpu", logged, load_config(["--job.config_file=run/config.toml", "--training.steps=9"]))
     assert ran.status == 0 and "step-4" in ran.log and not any(each in ran.log for each in said[:2])
     assert [rows("run")[step]["data/text/unread_files"] for step in (3, 9)] == [1, 0]
+
+
+@pytest.mark.slow
+def test_a_run_falls_back_to_its_releases_checkpoint_if_the_first_migrated_one_is_damaged(tmp_path, monkeypatch):
+    resume(WITH_TOOLS, tmp_path, monkeypatch)
+    expected = curve("run")
+    flip(max(Path("run/checkpoint/step-4").glob("*.distcp")), position=0.1)
+    (ran,) = run_ranks(1, "cpu", logged, load_config(["--job.config_file=run/config.toml"]))
+    assert ran.status == 0 and "Resuming from run/checkpoint/step-2" in ran.log, ran.error
+    np.testing.assert_allclose(curve("run"), expected)
 
 
 def test_stored_experts_reach_the_state_that_their_release_reached(tmp_path, monkeypatch):

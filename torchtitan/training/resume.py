@@ -69,10 +69,11 @@ def resume_job(config: Config, start: StartingPoint, world: World) -> tuple[Job,
             break
         except Damaged as damage:
             start.fall_back(damage, config, world)
-        built_from, plan = plan.config, plan_load(config, start, world)
-        if plan.config == built_from:
+        before, plan = plan, plan_load(config, start, world)
+        fingerprints = {each.progress.dataset if each.progress else None for each in (before, plan)}
+        if plan.config == before.config and len(fingerprints) == 1:
             _clear_optimizer(job)  # the earlier checkpoint may have no moments to replace those that were read
-        else:  # the earlier checkpoint has another seed, batch or size
+        else:  # the earlier checkpoint has another seed, batch or size, or knows its data by another fingerprint
             del job
             gc.collect()
             job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
