@@ -83,6 +83,14 @@ def generates_alike(run):
     assert ours["token_ids"] == expected["token_ids"] != []
 
 
+def has_the_same_bits(run):
+    """The layout passes `verify --bitwise`, and the fewest ranks repeat its run, bit for bit."""
+    job = ["--job.config_file", run.dump / "config.toml"]
+    assert printed("verify", "--bitwise", "--ranks", run.ranks, *job)["ok"]
+    replayed = printed("replay", "--checkpoint", run.dump / "checkpoint" / "step-5", "--steps", 5)
+    assert (replayed["ok"], replayed["compared"], replayed["checkpoints"]) == (True, "bits", [10])
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -97,6 +105,7 @@ WEIGHTS_ONLY = {**SAVE, "checkpoint__model_weights_only": True}
 OBSERVED = {"profiling__enable_profiling": True, "metrics__enable_tensorboard": True}
 CSV = {"schedule": "PipelineScheduleMulti", "csv": Path(__file__).parent / "parallel" / "eight_microbatches.csv"}
 SPARSE = {"experts": 8, "layers": 4, "model__ffn_hidden_dim": 32, "model__moe__bias_update_rate": 0.001}
+BITWISE = {"training__bitwise": True, **SAVE, "checkpoint__interval": 5}
 CASES = [
     Case("default", 4, OBSERVED, also=traces_and_events),
     Case("1d_compile", 4, COMPILE),
@@ -135,6 +144,9 @@ CASES = [
     Case("moe_ep_compile", 4, {**SPARSE, "ep": 4, **COMPILE, "recompute": "selective", "selective": "op"}),
     Case("moe_hsdp+tp+ep", 8, {**SPARSE, "replicate": 2, "tp": 2, "ep": 4}),
     Case("moe_pp+cp+ep", 8, {**SPARSE, "pp": 2, "cp": 2, "ep": 4, "schedule": "Interleaved1F1B"}),
+    Case("bitwise_pp+hsdp", 8, {**BITWISE, "pp": 2, "replicate": 2, "tied": True}, also=has_the_same_bits),
+    Case("bitwise_fsdp+tp+cp", 8, {**BITWISE, "tp": 2, "cp": 2, "recompute": "full"}, also=has_the_same_bits),
+    Case("bitwise_moe_fsdp+ep", 4, {**BITWISE, **SPARSE, "ep": 2}, also=has_the_same_bits),
 ]
 
 

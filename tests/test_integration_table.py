@@ -11,7 +11,7 @@ from torchtitan.recipe.resolve import runnable_recipe
 
 
 def test_every_case_is_a_valid_job():
-    assert len({case.name for case in CASES}) == 31 + 1 + 5
+    assert len({case.name for case in CASES}) == 31 + 1 + 5 + 3
     for case in CASES:
         assert runnable_recipe(load_config(flags(BASE, **case.changes)), case.ranks).layout.ranks == case.ranks
 

@@ -79,6 +79,7 @@ def checks_for(machine: Machine, scratch: Path) -> list[Check]:
         *_parity_checks(machine),
         *_benchmarks(machine),
         Check(PROBE, "Two ranks connect and exchange tensors", (probe,), seconds=30),
+        *_bits_on_one_rank(machine, scratch),
         *_layouts(machine, scratch),
         Check("compiled-experts", *sparse),
         *([_speed(machine, scratch)] if machine.gpus > 1 else []),
@@ -146,6 +147,28 @@ def _benchmarks(machine: Machine) -> list[Check]:
     return checks
 
 
+def _bits_on_one_rank(machine: Machine, scratch: Path) -> list[Check]:
+    job = (
+        "--training.local_batch_size=2",
+        "--training.global_batch_size=4",
+        "--training.mixed_precision_param=bfloat16",
+    )
+    job += (_EAGER, *(() if machine.gpus else (_SHORT,)))
+    verify = ("torchtitan", "verify", "--bitwise", "--ranks=1", f"--job.device={machine.device}", *_DENSE, *job)
+    recomputed = Command((*verify, "--activation_checkpoint.mode=full"), says="OK: ")
+    run = (*_train(machine, 1, scratch / "replay"), *job, "--training.bitwise", "--training.steps=6")
+    run += ("--checkpoint.enable", "--checkpoint.interval=3")
+    replay = ("torchtitan", "replay", f"--checkpoint={scratch}/replay/checkpoint/step-3", "--steps=3", "--ranks=1")
+    return [
+        Check("bitwise-recomputed", "Activation checkpointing changes no bit, on one rank", (recomputed,)),
+        Check(
+            "bitwise-replay",
+            "A replay repeats a run's bits, on one rank",
+            (Command(run), Command(replay, says="bit for bit: the run is bitwise")),
+        ),
+    ]
+
+
 def _layouts(machine: Machine, scratch: Path) -> list[Check]:
     def verify(
         name: str, title: str, *flags: str, multiple: int = 2, plant: float = 0.0, job: tuple[str, ...] = _DENSE
@@ -161,6 +184,9 @@ def _layouts(machine: Machine, scratch: Path) -> list[Check]:
             words += (_EAGER, *_BY_OPERATOR)
         command = Command((*words, f"--plant-error={plant}"), 1, CAUGHT) if plant else Command(words, 0, "OK: ")
         return Check(name, f"{title}, on {ranks} ranks", (command,), needs=PROBE)
+
+    def bitwise(name: str, title: str, *flags: str, multiple: int = 2, job: tuple[str, ...] = _DENSE) -> Check:
+        return verify(f"bitwise-{name}", f"{title}, bit for bit", "--bitwise", *flags, multiple=multiple, job=job)
 
     def planted(precision: str, *flags: str) -> Check:
         title = f"An error of {PLANTED[precision]:.1%} is caught in {precision}"
@@ -181,6 +207,7 @@ def _layouts(machine: Machine, scratch: Path) -> list[Check]:
         verify("ep", "Expert parallelism", _EP, job=_SPARSE),
         verify("muon", "Muon under FSDP", "--optimizer.name=Muon"),
         _resume(machine, scratch),
+        bitwise("fsdp", "FSDP with Muon", "--optimizer.name=Muon"),
         verify("float8", title, *large),
         verify("pipeline", "An interleaved pipeline", _PP, f"{schedule}=Interleaved1F1B"),
         verify("cp", "Context parallelism", _CP),
@@ -190,6 +217,8 @@ def _layouts(machine: Machine, scratch: Path) -> list[Check]:
         verify("tp-cp", "TP with context parallelism in float32", _TP, _CP, float32, multiple=4),
         verify("zero-bubble", "A zero-bubble pipeline with FSDP", _PP, f"{schedule}=ZBVZeroBubble", multiple=4),
         verify("hsdp", "HSDP with CPU offload", hsdp, "--training.enable_cpu_offload", multiple=4),
+        bitwise("pipeline", "A zero-bubble pipeline with FSDP", _PP, f"{schedule}=ZBVZeroBubble", multiple=4),
+        bitwise("ep", "Expert parallelism", _EP, job=_SPARSE),
         planted("float8", *float8),
         planted("float32", float32),
     ]

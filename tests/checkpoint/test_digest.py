@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.kills import stored_tensors
-from tests.helpers import case_id, rows
+from tests.helpers import ROOT, case_id, rows
 from tests.jobs import finish, tensors_at
 from torchtitan.checkpoint.digest import shard_digests, weights_digest
 from torchtitan.checkpoint.tensors import TensorShard
@@ -50,3 +50,8 @@ def test_the_last_save_of_any_layout_prints_the_digest_that_one_process_finds(ca
     expected = digest_of(stored_tensors(tmp_path / "checkpoint" / "last-1" / "step-1"))
     assert rows(tmp_path)[1]["weights_digest"] == expected
     assert f"The digest of the weights after step 1 is {expected}." in log
+
+
+def test_a_stored_digest_is_still_that_of_its_weights():
+    folder = ROOT / "tests" / "stored" / "v3-digest" / "run" / "checkpoint" / "step-2"
+    assert json.loads((folder / "manifest.json").read_text())["weights_digest"] == digest_of(stored_tensors(folder))

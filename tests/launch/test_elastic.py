@@ -6,7 +6,12 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from benchmarks.kills import stored_tensors
 from tests.helpers import rows
+from torchtitan.checkpoint.digest import shard_digests, weights_digest
+from torchtitan.checkpoint.format.manifest import read_manifest
+from torchtitan.checkpoint.tensors import TensorShard
+from torchtitan.storage.folders import open_folder
 
 KILLED = -signal.SIGKILL
 # Until all have come, a job that may start on two nodes must not get far.
@@ -81,6 +86,9 @@ def test_below_the_least_nodes_it_saves_waits_and_fails(trial):
     trial.ends_with(1, KILLED)
     assert "only 1 of the 2 nodes" in trial.log.rpartition("error: ")[2]
     assert [folder.name for folder in (trial.dump / "checkpoint").iterdir()] == ["step-3"]
+    rescued = trial.dump / "checkpoint" / "step-3"
+    shards = {name: TensorShard.of(tensor) for name, tensor in stored_tensors(rescued).items()}
+    assert read_manifest(open_folder(str(rescued))).weights_digest == weights_digest([shard_digests(shards)])
     trial.launch("--ranks=2", fault_tolerance__enable=False, plugins=None)
     trial.ends_with(1, KILLED, 0)
     assert "Resuming from" in trial.log

@@ -194,6 +194,7 @@ def test_a_run_and_every_command_on_it(server, checked, tmp_path):
             "--job.config_file=run/config.toml",
         ],
         ("plan",): ["--ranks=1", "--device=H100", "--top=1", *job()],
+        ("replay",): ["--checkpoint=run/checkpoint/step-4", "--steps=2", *job(steps=6)],
         ("report",): ["run", "whole", "--json"],
         ("tokenize",): [tmp_path / "served/0.jsonl", "--output=tokens"],
         ("tokenizer", "train"): [url, "--vocab-size=270", "--output=tokenizer"],

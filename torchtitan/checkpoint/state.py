@@ -32,6 +32,7 @@ class State:
     progress: Progress | None = None  # None: these are initial weights
     # What the model that this one came from says of its use; see `interop/hints.py`. Empty if it began here.
     hints: Mapping[str, Any] = field(default_factory=dict)
+    platform: Mapping[str, str] = field(default_factory=dict)  # the hardware, kernels and versions; since version 3
 
     @property
     def trained_length(self) -> int | None:
@@ -63,4 +64,5 @@ class State:
     @classmethod
     def _from_document(cls, document: Mapping[str, Any], tokenizer: Mapping[str, str]) -> "State":
         progress = Progress(**document["progress"]) if document["progress"] else None
-        return cls(document["sizes"], tokenizer, document["settings"], progress, document.get("hints", {}))
+        hints, platform = document.get("hints", {}), document.get("platform", {})
+        return cls(document["sizes"], tokenizer, document["settings"], progress, hints, platform)

@@ -69,8 +69,8 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
         if layer.when:
             build_config(layer.settings)  # report a wrong value even where its rule does not apply
         if layer.when is None or layer.when.holds(ranks, device_name):
-            settings = _overridden(settings, layer.settings)
-    settings = _overridden(settings, strongest)
+            settings = overridden(settings, layer.settings)
+    settings = overridden(settings, strongest)
     written = [*(setting for layer in layers for setting in layer.settings.values()), *strongest.values()]
     if unknown := [setting for setting in written if may_be_plugin_key(setting.key)]:
         import_plugins(build_config({key: each for key, each in settings.items() if key in KEYS}).job.plugins)
@@ -81,7 +81,7 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
     return settings
 
 
-def _overridden(weaker: Mapping[str, Setting], stronger: Mapping[str, Setting]) -> dict[str, Setting]:
+def overridden(weaker: Mapping[str, Setting], stronger: Mapping[str, Setting]) -> dict[str, Setting]:
     """Merges two layers. A budget in steps replaces a weaker one in tokens, and the other way round."""
     given = {name for name, setting in stronger.items() if setting.value is not None}
     replaced = {name for forms in TOKEN_FORMS.items() if given.intersection(forms) for name in forms}

@@ -39,16 +39,20 @@ class RecordContinuation:
 
 def curve_changes(record: RunRecord, config_toml: str) -> list[str]:
     """Names the keys for which that configuration gives another curve than the record's."""
-    changed = record.changes(config_toml)
-    return [key for key in changed if key.startswith(_SOURCE_OF_WEIGHTS) or not key.startswith(_SAME_CURVE)]
+    return [key for key in record.changes(config_toml) if shapes_curve(key)]
+
+
+def shapes_curve(key: str) -> bool:
+    return key.startswith(_SOURCE_OF_WEIGHTS) or not key.startswith(_SAME_CURVE)
 
 
 def own_record(folder: Path, resumed: ResumedRun) -> RunRecord | None:
     """Finds the newest record that holds the steps up to a checkpoint."""
-    return next((record for record in records_in(folder) if _leads_to(record, resumed)), None)
+    return next((record for record in records_in(folder) if leads_to(record, resumed)), None)
 
 
-def _leads_to(record: RunRecord, resumed: ResumedRun) -> bool:
+def leads_to(record: RunRecord, resumed: ResumedRun) -> bool:
+    """Whether the record holds the steps up to that checkpoint."""
     if run_id := resumed.row.get("run_id"):
         info = record.info
         return info is not None and (info.run_id == run_id or resumed.step <= info.ancestors.get(run_id, -1))

@@ -53,6 +53,7 @@ class HeldOutInfo(BaseModel, frozen=True):
 class LaunchInfo(BaseModel):
     first_step: int
     versions: dict[str, str]
+    platform: dict[str, str] = {}  # as a checkpoint records it
     held_out: dict[str, HeldOutInfo] = {}
     previous_settings: dict[str, Any] = {}  # of the keys that this launch changed
 
@@ -85,7 +86,7 @@ class RunInfo(BaseModel):
 
 
 def _alike(first: LaunchInfo, second: LaunchInfo) -> bool:
-    return first.versions == second.versions and first.held_out == second.held_out
+    return (first.versions, first.platform, first.held_out) == (second.versions, second.platform, second.held_out)
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,22 @@ class RunRecord:
     def settings(self) -> dict[str, Any]:
         return settings_in(self.config_toml or "")
 
+    def settings_at(self, step: int) -> dict[str, Any]:
+        """Returns the settings that trained that step, as far as the record says when they changed."""
+        settings = self.settings
+        for launch in reversed(self.info.launches if self.info else []):
+            if launch.first_step > step:
+                settings |= launch.previous_settings
+        return settings
+
+    def changed_by(self, launch: LaunchInfo) -> dict[str, Any]:
+        """Returns the new values of the keys that one of this run's launches changed."""
+        settings = self.settings_at(launch.first_step)
+        return {key: settings.get(key, _default(key)) for key in launch.previous_settings}
+
     def changes(self, config_toml: str, step: int | None = None) -> dict[str, Any]:
         """Returns this run's values of the keys in which that configuration differs, at `step` or at its last step."""
-        own, other = self.settings, settings_in(config_toml)
-        for launch in reversed(self.info.launches if self.info else []):
-            if step is not None and launch.first_step > step:
-                own |= launch.previous_settings
+        own, other = self.settings if step is None else self.settings_at(step), settings_in(config_toml)
         # An older version wrote fewer keys.
         values = {key: [each.get(key, _default(key)) for each in (own, other)] for key in own | other}
         return {key: before for key, (before, now) in values.items() if before != now and key != STRIPPED}

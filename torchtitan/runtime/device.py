@@ -69,6 +69,15 @@ def _vendor() -> str:
     return _proc_field("cpuinfo", "vendor_id")
 
 
+def hardware_kind(device: torch.device) -> str:
+    """Returns what decides the device's kernels: a GPU's name, or a processor's vendor and instructions."""
+    if device.type == "cuda":
+        return device_name(device)
+    unit = compat.cpu_bfloat16_unit()
+    vectors = f"{_vendor() or platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{vectors} with bfloat16 by {unit}" if unit else vectors
+
+
 def is_amd() -> bool:
     return _vendor() == "AuthenticAMD"
 

@@ -23,6 +23,7 @@ from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.tokenizer.loading import tokenizer_from
 from torchtitan.tokenizer.rule import rule_in, without_rule
 from torchtitan.training.job import Job
+from torchtitan.training.rounding import BITWISE, platform_of, rounding_changes
 from torchtitan.training.start import StartingPoint
 
 _NAMED = 3
@@ -46,6 +47,15 @@ def log_changed_settings(job: Job, state: State) -> None:
         if after.get(name) != before.get(name):
             new, old = (shown(values.get(name), _LONGEST_VALUE) for values in (after, before))
             logger.info(f"Changed since the checkpoint: {name} = {new}, was {old}.")
+
+
+def warn_of_other_bits(job: Job, state: State) -> None:
+    """Says so if a bitwise run will round otherwise from here on. All ranks call it together."""
+    if not state.settings.get(BITWISE):
+        return
+    now = job.recipe.settings_on(job.world.device.type) | platform_of(job)
+    if changes := rounding_changes({**state.settings, **state.platform}, now):
+        logger.warning(f"The bits will no longer be those of an undisturbed run: {'; '.join(changes)}.")
 
 
 def _by_field(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,7 @@ from torchtitan.runtime.attempt_record import cached_across_attempts
 from torchtitan.runtime.device import device_name, faster_dtype, memory_use
 from torchtitan.training.job import Job
 from torchtitan.training.recovery import StartedJob
+from torchtitan.training.rounding import platform_of
 
 
 class OpenRecord(NamedTuple):
@@ -165,10 +166,12 @@ def open_record(
     """Begins or continues the job's record. A refusal before `dump.keep` leaves the folder as it was."""
     job, world, resumed = begun.job, begun.job.world, _resumed(begun)
     mark, record = attempt.history.progress if attempt else None, OpenRecord({}, None, {})
+    platform = platform_of(job)
     try:
         with world.raise_on_all_ranks():
             if world.rank == 0:
-                record = _begin(job, dump, _continuation(begun, dump, seed_drawn, mark is not None), resumed)
+                continuation = _continuation(begun, dump, seed_drawn, mark is not None)
+                record = _begin(job, dump, continuation, resumed, platform)
         shared = world.broadcast(record)
         goodput.carry_over(resumed.row.get("seconds", {}) if resumed else {}, mark.seconds if mark else shared.seconds)
         yield shared
@@ -205,7 +208,9 @@ def _continuation(begun: StartedJob, dump: DumpFolder, seed_drawn: bool, recover
     return continuation_of_resume(dump.path, config_toml, resumed, begun.job.step.done, rewinds, recovering)
 
 
-def _begin(job: Job, dump: DumpFolder, continuation: RecordContinuation, resumed: ResumedRun | None) -> OpenRecord:
+def _begin(
+    job: Job, dump: DumpFolder, continuation: RecordContinuation, resumed: ResumedRun | None, platform: dict[str, str]
+) -> OpenRecord:
     config, earlier, done = job.recipe.config, continuation.earlier, job.step.done
     _check_config_copy(config, dump)
     saved_row = resumed.row if resumed and not config.checkpoint.load_only else {}
@@ -214,7 +219,7 @@ def _begin(job: Job, dump: DumpFolder, continuation: RecordContinuation, resumed
     tensorboard = None
     if config.metrics.enable_tensorboard:
         tensorboard = dump.new_folder(f"{config.metrics.save_tb_folder}/{datetime.now():%Y%m%d-%H%M}")
-    info = _run_info(job, continuation, tensorboard)
+    info = _run_info(job, continuation, tensorboard, platform)
 
     aside = dump.begin(to_toml(config), continuation.in_place, keeps_wandb_run=continuation.retries)
     if earlier and not continuation.in_place:
@@ -256,12 +261,15 @@ def _rows_until(record: RunRecord, step: int, saved_row: Row) -> Iterator[Row]:
             return
 
 
-def _run_info(job: Job, continuation: RecordContinuation, tensorboard: Path | None) -> RunInfo:
+def _run_info(
+    job: Job, continuation: RecordContinuation, tensorboard: Path | None, platform: dict[str, str]
+) -> RunInfo:
     recipe, config, earlier, versions = job.recipe, job.recipe.config, continuation.earlier, installed_versions()
     done = job.step.done
     launch = LaunchInfo(
         first_step=done + 1,
         versions=versions,
+        platform=platform,
         held_out=_held_out(job),
         previous_settings=earlier.changes(to_toml(config), done) if done and earlier and earlier.config_toml else {},
     )

@@ -36,6 +36,7 @@ from torchtitan.training.changes import (
     log_changed_settings,
     replaced_optimizer,
     warn_of_late_skips,
+    warn_of_other_bits,
 )
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Inheritance, Job, build_job
@@ -52,10 +53,11 @@ class LoadPlan(NamedTuple):
     inherited: Inheritance
 
 
-def resume_job(config: Config, start: StartingPoint, world: World) -> tuple[Job, Progress | None]:
+def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool = False) -> tuple[Job, Progress | None]:
     """Returns the job, and the progress that it has restored, if any.
 
-    If the tensors turn out to be damaged, `start` falls back to an earlier checkpoint.
+    If the tensors turn out to be damaged, `start` falls back to an earlier checkpoint. With `quiet`, the settings
+    that have changed are not logged.
     """
     plan = plan_load(config, start, world)
     job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
@@ -83,7 +85,9 @@ def resume_job(config: Config, start: StartingPoint, world: World) -> tuple[Job,
         _restore(job, progress, skipped)
         if changed - {"optimizer"} or "dataloader" in skipped:  # the loss may have another level from here on
             job.step.guard.forget_losses()
-        log_changed_settings(job, opened.state)
+        if not quiet:
+            log_changed_settings(job, opened.state)
+            warn_of_other_bits(job, opened.state)
         check_schedule(job, progress)
         warn_of_late_skips(job, opened.state)
         left_out = f", without its {', '.join(sorted(skipped))}" if skipped else ""

@@ -27,6 +27,7 @@ from torchtitan.observe.metrics.row import StepReport
 from torchtitan.runtime.shards import is_first_replica
 from torchtitan.storage.errors import reported_as
 from torchtitan.training.job import Job
+from torchtitan.training.rounding import platform_of
 from torchtitan.training.start import StartingPoint, destination
 
 _UNSAVED = "unsaved_seconds"  # in a snapshot's row
@@ -65,9 +66,14 @@ def _whole(job: Job) -> dict[str, TensorShard]:
     return weights | state_shards(job, weights, once=True) | average_shards(job, weights)
 
 
+def own_shards(job: Job, buffers: SavedBuffers) -> dict[str, TensorShard]:
+    """Returns this rank's part of what a save would hold."""
+    return _whole(job) | buffers.unchecked_parts()
+
+
 def digest_of(job: Job, buffers: SavedBuffers) -> str:
     """Returns the digest of the weights and of the model's buffers. All ranks call it together."""
-    return weights_digest([shard_digests(weight_shards(job, _own_names(job)) | buffers.unchecked_parts())], job.world)
+    return weights_digest([shard_digests(own_shards(job, buffers))], job.world)
 
 
 def _hints_of(job: Job, start: StartingPoint | None) -> Hints:
@@ -92,7 +98,8 @@ class Checkpoints:
         self._excluded = self._settings.exclude_from_loading  # also of a new run, which must not lose it at a restart
         self._last_step, self._saved_at = job.recipe.config.training.steps, time.monotonic()
         settings = job.recipe.settings_on(job.world.device.type)
-        self._constant = State(job.recipe.shape.sizes(), job.tokenizer.files, settings, hints=_hints_of(job, start))
+        sizes, hints = job.recipe.shape.sizes(), _hints_of(job, start)
+        self._constant = State(sizes, job.tokenizer.files, settings, hints=hints, platform=platform_of(job))
         self._owed = False
         self._last_digest: str | None = None
         if start and start.in_memory and (progress := start.checkpoint.state.progress):

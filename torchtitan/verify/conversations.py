@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan.config.keys import replace
+from torchtitan.config.keys import fewest_ranks, replace
 from torchtitan.config.schema import Config
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, STARTS_FILE, TOKEN_FILE
 from torchtitan.data.opening import holds_conversations
@@ -38,7 +38,10 @@ def on_conversations(trial: VerifyTrial) -> Iterator[VerifyTrial]:
 
 
 def _write(folder: Path, config: Config) -> None:
-    recipe, chance = check_recipe(config, 1, read_checkpoint=False), np.random.default_rng(config.debug.seed)
+    recipe, chance = (
+        check_recipe(config, fewest_ranks(config), read_checkpoint=False),
+        np.random.default_rng(config.debug.seed),
+    )
     window, masks, size = config.training.seq_len + 1, list[np.ndarray](), 0
     while size < STEPS * recipe.batch.global_size * window:
         turns = chance.integers(1, max(3, window // 12), 2 * chance.integers(1, 4))

@@ -10,7 +10,7 @@ from torchtitan.runtime.shards import local, local_box
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job
 from torchtitan.verify.comparison import Trace, TracedShard
-from torchtitan.verify.replay import Replayer
+from torchtitan.verify.router_replay import Replayer
 from torchtitan.verify.routing import RoutingTrace
 
 
@@ -20,21 +20,28 @@ def trace(
     return trace_job(build_job(config, world), planted, routing)
 
 
-def trace_job(job: Job, planted: dict[str, float] | None = None, routing: RoutingTrace | None = None) -> Trace:
+def precision_of(job: Job) -> str:
+    """Names the narrowest precision that the job computes in."""
+    narrowest = min(job.dtype, job.optimizer.dtype, key=lambda dtype: dtype.itemsize)
+    return "float8" if job.recipe.config.model.converters else str(narrowest).removeprefix("torch.")
+
+
+def trace_job(
+    job: Job, planted: dict[str, float] | None = None, routing: RoutingTrace | None = None, follows_routing: bool = True
+) -> Trace:
     """Records the first step's gradients, each step's loss and gradient norm, and each weight's total update.
 
     `planted` makes the gradients of the weights that it names too large, each by that share.
-    A sparse model replays `routing`. Without it, one process records its own.
+    With `follows_routing`, a sparse model replays `routing`. Without that, one process records its own.
     """
     config, weights = job.recipe.config, job.model.weights
-    narrowest = min(job.dtype, job.optimizer.dtype, key=lambda dtype: dtype.itemsize)
-    precision = "float8" if config.model.converters else str(narrowest).removeprefix("torch.")
-    replayer = Replayer(job, routing) if job.recipe.cost.is_sparse and (routing or job.world.size == 1) else None
+    follows_routing &= job.recipe.cost.is_sparse
+    replayer = Replayer(job, routing) if follows_routing and (routing or job.world.size == 1) else None
     record = Trace(
         losses=[],
         grad_norms=[],
         gradients={},
-        precision=precision,
+        precision=precision_of(job),
         kernels=str(job.kernels),
         compiled=config.compile.is_on,
         routing=replayer.trace if replayer else None,

@@ -47,6 +47,12 @@ def one_process(config: Config) -> Config:
     return replace(config, {**plain, COMPILE: False, MODE: "none", "training.enable_cpu_offload": False})
 
 
+def smallest_layout(config: Config) -> Config:
+    """Returns the same training run with only the parallelism and the compiler that decide its bits."""
+    rounding = ("parallelism.tensor_", "parallelism.context_", "parallelism.disable_loss_parallel", "compile.")
+    return replace(one_process(config), {key: x for key, x in flatten(config).items() if key.startswith(rounding)})
+
+
 def with_full_size_choices(config: Config, ranks: int, tokenizer_size: int, on_cpu: bool) -> Config:
     """Fixes what `auto` chooses for the job as it is. For a smaller model it would recompute nothing."""
     chosen = resolve_auto(check_recipe(config, ranks, tokenizer_size), local_memory(on_cpu, ranks)).config
