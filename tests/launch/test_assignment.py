@@ -82,11 +82,12 @@ def test_only_a_failure_that_recurs_ends_the_job(steps, phrase):
 @pytest.mark.parametrize(
     ("changes", "nodes", "expected"),
     [
-        ({}, 5, (4, 1, 8)),
-        ({"batch": None, "local": 2}, 5, (4, 1, 8)),
-        ({"tp": 2}, 5, (4, 1, 4)),
+        ({}, 5, (5, 1, 10)),
+        ({"batch": None, "local": 2}, 5, (5, 1, 10)),
+        ({"tp": 2}, 5, (5, 1, 5)),
         ({"replicate": 3}, 4, (4, 2, 4)),
-        ({"replicate": 3, "shard": 4}, 5, (4, 2, 4)),
+        ({"replicate": 3, "shard": 4}, 5, (5, 2, 5)),
+        ({"pp": 2, "local": 2}, 5, (5, 1, 5)),
         ({"experts": 12, "ep": 4}, 3, (2, 1, 4)),
     ],
 )
@@ -96,3 +97,9 @@ def test_fewer_nodes_keep_the_batch(changes, nodes, expected):
     assert (fit.nodes, fit.recipe.layout.dp_replicate, fit.recipe.layout.dp_shard) == expected
     assert fit.recipe.batch.global_size == elastic.largest.recipe.batch.global_size == 24
     assert elastic.fit(7).nodes == 6
+
+
+def test_no_more_replicas_train_than_there_are_microbatches():
+    job = flags(batch=14, local=2, training__bitwise=True, training__bitwise_microbatch_size=2)
+    elastic = ElasticLayouts(job, ranks_per_node=2, max_nodes=6)
+    assert [elastic.fit(nodes).nodes for nodes in (6, 4, 3, 2)] == [3, 3, 3, 2]

@@ -60,13 +60,24 @@ def test_a_spare_takes_a_lost_nodes_place_and_the_result_keeps_its_bits(trial):
 
 
 @pytest.mark.slow
-def test_a_node_that_fits_no_layout_waits_and_still_serves_its_snapshots(trial):
+def test_the_survivors_all_train_though_they_do_not_divide_the_batch(trial):
     trial.plan(["lose node", "step", 1, 4], steps=8, batch=9, local=9)
     start_three(trial, "2:3")
     trial.ends_with(0, KILLED, 0)
-    assert "a spare: 1 of the 2 nodes train" in trial.log
-    assert [(each["source"], each["ranks"]) for each in lost(trial)] == [("the snapshot of step 3", 1)]
+    assert "a rank has 4 or 5 of 9 sequences" in trial.log
+    assert [(each["source"], each["ranks"]) for each in lost(trial)] == [("the snapshot of step 3", 2)]
     trial.assert_as_undisturbed(3, exactly=False)
+
+
+@pytest.mark.slow
+def test_a_node_that_fits_no_layout_waits_and_still_serves_its_snapshots(trial):
+    trial.plan(["lose node", "step", 2, 4], steps=8, tp=2, layers=1)
+    for index in range(4):
+        trial.node("3:4", index)
+    trial.ends_with(0, 0, KILLED, 0)
+    assert "a spare: 2 of the 3 nodes train" in trial.log
+    assert [(each["source"], each["ranks"]) for each in lost(trial)] == [("the snapshot of step 3", 2)]
+    trial.assert_as_undisturbed(4, exactly=False)
 
 
 @pytest.mark.slow

@@ -1,14 +1,16 @@
 import itertools
+import math
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import SHARED, case_id, needs_shared, ranks_of, tiny
+from tests.helpers import ROOT, SHARED, case_id, needs_shared, ranks_of, tiny
 from torchtitan.config.schema import TrainingConfig
 from torchtitan.errors import InputError
 from torchtitan.layout.degrees import Layout, resolve_batch
 from torchtitan.recipe.resolve import check_recipe
+from torchtitan.recipe.summary import describe
 
 
 def bitwise(size):
@@ -67,6 +69,51 @@ def test_a_share_runs_in_the_fewest_equal_accumulation_steps(local, share, dp):
     plan = resolve_batch(TrainingConfig(local_batch_size=local, global_batch_size=share * dp), Layout(dp_shard=dp))
     assert plan.accumulation_steps * plan.local_batch_size == share and plan.local_batch_size <= local
     assert all(share % passes or share // passes > local for passes in range(1, plan.accumulation_steps))
+
+
+@given(st.integers(1, 16), st.integers(1, 200), st.integers(1, 9), st.sampled_from([None, 1, 2, 3]))
+def test_shares_are_consecutive_and_differ_by_at_most_one_microbatch(local, more, dp, microbatch):
+    unit, mode = microbatch or 1, {"bitwise": True, "bitwise_microbatch_size": microbatch} if microbatch else {}
+    size, local = (dp + more) * unit, max(local, unit)
+    plan = resolve_batch(TrainingConfig(local_batch_size=local, global_batch_size=size, **mode), Layout(dp_shard=dp))
+    lengths = [len(plan.share(replica)) for replica in range(dp)]
+    assert [index for replica in range(dp) for index in plan.share(replica)] == list(range(size))
+    assert {*lengths} <= {plan.longest_share, plan.longest_share - unit} and lengths[0] == plan.longest_share
+    if microbatch:
+        assert plan.local_batch_size == microbatch and plan.rows == lengths[0]
+    elif size % dp:
+        assert plan.local_batch_size <= local and plan.accumulation_steps == math.ceil(lengths[0] / local)
+        assert 0 <= plan.rows - lengths[0] < plan.accumulation_steps
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ({"batch": 25, "local": 8}, (2, 7, 1)),
+        ({"batch": 26, "local": 8}, (2, 7, 1)),  # equal steps would hold one sequence, which 1F1B cannot run
+        ({"batch": 25, "local": 16, "schedule": "Interleaved1F1B"}, (1, 14, 1)),
+        ({"batch": 25, "local": 12, "microbatches": 4}, (2, 4, 2)),
+        ({"batch": 25, "local": 8, "parallelism__pipeline_parallel_microbatch_size": 3}, (3, 2, 3)),
+        ({"batch": 3, "schedule": "DualPipeV"}, (1, 4, 1)),
+        ({"batch": 4, "local": 2, "schedule": "DualPipeV", **bitwise(2)}, (1, 4, 2)),
+        ({"batch": 100, "local": 2, **bitwise(2)}, (2, 13, 2)),
+        ({"batch": 100, "local": 2, "schedule": "GPipe", **bitwise(2)}, (7, 4, 2)),
+        ({"batch": 14, "local": 2, "microbatches": 3, **bitwise(2)}, (2, 3, 2)),
+        ({"batch": 5, "local": 1, "csv": ROOT / "tests/parallel/eight_microbatches.csv", **bitwise(1)}, (1, 8, 1)),
+    ],
+    ids=lambda each: case_id(each) if isinstance(each, dict) else None,
+)
+def test_a_pipeline_pads_a_share_to_what_its_schedule_runs(case, expected):
+    recipe = check_recipe(tiny(pp=2, **case), 4)
+    assert (recipe.batch.accumulation_steps, recipe.pipeline.microbatches, recipe.pipeline.microbatch_size) == expected
+    assert recipe.batch.local_batch_size == expected[1] * expected[2]
+
+
+def test_the_summary_counts_blank_sequences_and_a_bitwise_batch_should_be_set():
+    assert "shares" not in describe(check_recipe(tiny(), 4))
+    assert "has 2 or 3 of 12 sequences and runs 3, so 20.0% are blank" in describe(check_recipe(tiny(), 5))["shares"]
+    assert not check_recipe(tiny(**bitwise(2)), 2).notes()
+    assert "Set it to 24 for the same bits" in check_recipe(tiny(batch=None, **bitwise(2)), 2).notes()[0]
 
 
 @given(st.integers(2, 6), st.integers(6, 30), st.integers(100, 5000))

@@ -80,6 +80,8 @@ class Model(gpt2.GPT2):
 
     def forward(self, x, positions=None, labels=None):
         output = super().forward(x, None if self.oddity == "own_positions" else positions, labels)
+        if self.oddity == "own_term" and labels is not None:
+            return output + super().forward(x, positions).square().sum()
         if self.oddity == "kernel_gain":
             with torch._C.DisableTorchFunction():  # as in a compiled extension
                 return output * self.gain.mean()

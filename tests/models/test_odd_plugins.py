@@ -14,7 +14,12 @@ from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES, describe
-from torchtitan.parallel.module_checks import check_module, check_parameters_are_used, suits_the_cache
+from torchtitan.parallel.module_checks import (
+    check_blank_sequences,
+    check_module,
+    check_parameters_are_used,
+    suits_the_cache,
+)
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
@@ -52,6 +57,7 @@ def check(oddity, case):
     recipe = check_recipe(config := tiny(**odd(oddity, **case)), ranks_of(case))
     check_module(recipe.shape, recipe.layout, config.parallelism, CPU, recipe.pipeline, config.data.document_masking)
     check_parameters_are_used(recipe.shape, CPU, recipe.max_seq_len)
+    check_blank_sequences(recipe.shape, [recipe.batch], CPU)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +79,7 @@ def check(oddity, case):
         ("scalar", {"shard": 2}, "the parameter gain has no dimension"),
         ("shared", {"shard": 2}, "h.0.mlp.expand.weight and h.1.mlp.expand.weight are one parameter"),
         ("root_gain", {}, "never reads the parameter gain"),
+        ("own_term", {"shard": 2, "batch": 3}, "would count the blank sequences .* or use a global batch of 4."),
         ("no_mlp", {}, "names h.1.mlp, which its module lacks"),
     ],
 )
@@ -87,6 +94,7 @@ ALLOWED = [
     ("head_gains", {"tp": 2, "split_attention": "0"}),
     ("block_gain", {"tp": 2, "pp": 2, "cuts": "layers.1"}),
     ("twice", {"cp": 2}),
+    ("convolution", {"shard": 2, "batch": 5, "local": 2}),
     ("frozen", {"tp": 2, "cp": 2}),
     ("frozen", {"pp": 2, "shard": 2, "cuts": "layers.1", "tied": True, "local": 6}),
     ("frozen", {"pp": 2, "schedule": "ZBVZeroBubble", "recompute": "none", "layers": 4}),
@@ -99,6 +107,7 @@ def test_what_is_right_is_not_refused():
     for oddity, case in [
         *ALLOWED,
         ("late_gain", {}),
+        ("own_term", {"shard": 2}),
         ("kernel_gain", {}),
         ("none", {"tp": 2, "cp": 2, "pp": 2, "tied": True, **MASKED}),
     ]:

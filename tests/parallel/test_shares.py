@@ -32,5 +32,5 @@ TABLE = Table(CASES)
 
 @pytest.mark.parametrize("case", tiered(CASES, lambda case: case in QUICK), ids=case_id)
 def test_uneven_shares_match_one_process(case):
-    assert check_recipe(tiny(**case), ranks_of(case)).batch.blanks
+    assert check_recipe(tiny(**case), ranks_of(case)).batch.blank_share
     TABLE.assert_matches(case)

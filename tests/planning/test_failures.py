@@ -58,7 +58,7 @@ def test_the_spares_are_the_fewest_that_cover_the_nodes_in_repair(in_repair):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "job", "left"), [(512, {"batch": 512}, 32), (24, {"batch": 48}, 2), (16, {"tp": 2, "cp": 8}, 0)]
+    ("ranks", "job", "left"), [(512, {"batch": 512}, 63), (24, {"batch": 48}, 2), (16, {"tp": 2, "cp": 8}, 0)]
 )
 def test_a_lost_node_leaves_the_most_nodes_that_keep_the_batch(ranks, job, left):
     loss = node_loss(flags(local=1, seq_len=64, **job), ranks, H100, 0.47)
@@ -75,7 +75,8 @@ def test_a_failure_rate_only_adds_to_the_output(capsys):
     before, table, after = with_rate.rsplit("\n\n", 2)
     assert f"{before}\n\n{after}" == plain and table.startswith("Estimates for layout 1")
     assert [line.split()[0] for line in table.splitlines()[3:6]] == ["64", "512", "16,384"]
-    assert "falls to 4 at this batch, which leaves 3 more idle" in table and "With 1 spare," in table
+    assert "falls to 7 at this batch, where 42.9% of the sequences that it runs are blank" in table
+    assert "With 1 spare," in table
 
     plain, with_rate = (
         json.loads(printed(capsys, 64, LLAMA_8B, "--json", *words)) for words in ([], ["--failure-rate=0.47"])

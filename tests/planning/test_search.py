@@ -12,12 +12,14 @@ from torchtitan.formula.compute_time import Efficiency
 from torchtitan.formula.device import ACCELERATORS
 from torchtitan.formula.memory_model import worst_footprint
 from torchtitan.formula.time_model import step_time
+from torchtitan.formula.work import microbatch_size
 from torchtitan.planning.assumptions import debug_length_notes
 from torchtitan.planning.devices import read_device
 from torchtitan.planning.search import Search
 from torchtitan.recipe.resolve import check_recipe
 
 H100 = ACCELERATORS["h100"]
+BITWISE = {"training__bitwise": True}
 FLOAT8 = {"model__converters": "float8", "seq_len": 48}
 
 
@@ -66,7 +68,9 @@ def test_offloaded_moments_let_a_larger_model_fit(capsys):
 @given(
     ranks=st.sampled_from([1, 2, 3, 4, 6, 8, 12]),
     batch=st.sampled_from([1, 6, 8, 12]),
-    given=st.sampled_from([{}, {"pp": 2, "microbatches": 2, "cuts": "layers.1"}, {"tp": 5}, {"tied": True}, FLOAT8]),
+    given=st.sampled_from(
+        [{}, {"pp": 2, "microbatches": 2, "cuts": "layers.1"}, {"tp": 5}, {"tied": True}, FLOAT8, BITWISE]
+    ),
 )
 def test_the_flags_give_the_very_job_that_was_judged(ranks, batch, given):
     words = flags(batch=batch, **given)
@@ -74,6 +78,26 @@ def test_the_flags_give_the_very_job_that_was_judged(ranks, batch, given):
         recipe = resolve_auto(check_recipe(load_config([*words, *candidate.flags]), ranks), H100)
         assert recipe == candidate.recipe and recipe.batch.global_size == batch
         assert worst_footprint(recipe, H100).peak(H100) == candidate.peak
+
+
+def test_a_degree_need_not_divide_the_batch_and_its_blank_sequences_take_time():
+    def alone(batch):
+        job = flags({"model.flavor": "8B", "model.vocab_size": 32000, "training.seq_len": 2048}, batch=batch)
+        return next(each for each in Search(load_config(job), 7, H100).best(7) if each.recipe.layout.dp_shard == 7)
+
+    short, full = alone(8), alone(14)
+    assert short.recipe.batch.blank_share == pytest.approx(6 / 14) and short.time == full.time
+    assert short.tokens_per_second == pytest.approx(full.tokens_per_second * 8 / 14)
+
+
+def test_a_bitwise_plan_keeps_the_recipe_and_says_so(capsys):
+    words = flags(tp=2, batch=6, local=2, training__bitwise_microbatch_size=2, **BITWISE)
+    document = planned(capsys, 8, "--top=100", *words)
+    recipes = [check_recipe(load_config([*words, *layout["flags"]]), 8) for layout in document["layouts"]]
+    assert {(recipe.layout.tp, recipe.layout.cp, microbatch_size(recipe)) for recipe in recipes} == {(2, 1, 2)}
+    assert {recipe.layout.dp for recipe in recipes} == {1, 2}
+    assert "TP degree of 2, CP degree of 1 and microbatch of 2" in document["notes"][0]
+    assert run(["plan", "--ranks=8", "--device=h100", *words, "--optimizer.early_step_in_backward"]) == 2
 
 
 def test_an_unset_global_batch_comes_from_the_given_layout(capsys):

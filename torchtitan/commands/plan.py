@@ -65,6 +65,13 @@ def plan(arguments: argparse.Namespace) -> int:
         notes.append(EVEN_LOAD)
     if config.phases:
         notes.append("Each layout runs every phase. Its memory is the largest phase's, and its speed the whole run's.")
+    if config.training.bitwise:
+        settings, size = config.parallelism, config.training.bitwise_microbatch_size
+        notes.append(
+            f"With training.bitwise, all layouts keep the job's TP degree of {settings.tensor_parallel_degree}, CP "
+            f"degree of {settings.context_parallel_degree} and microbatch of {size}, "
+            "so they give the same bits. To compare others, set them and plan again."
+        )
     notes += assumed.notes
     layouts = search.best(ranks, arguments.top)
     needed = None if layouts else search.fewest_ranks(above=ranks)
@@ -119,6 +126,7 @@ def _document(layout: Candidate, device: Device, assumed: list[str]) -> dict[str
         "tokens_per_second": layout.tokens_per_second,
         "mfu": layout.mfu(device),
         "step_seconds": dataclasses.asdict(layout.time),
+        "blank_share": layout.recipe.batch.blank_share,
         "seconds_to_finish": layout.seconds_to_finish,
         "gpu_hours": layout.gpu_hours,
     }
@@ -138,6 +146,8 @@ def _summary(layout: Candidate, device: Device, others_compile: bool) -> str:
         losses.append(f"{time.host / time.total:.0%} waits for the host")
     if recipe.pipeline:
         losses.append(f"{time.bubble / time.total:.0%} is bubble")
+    if recipe.batch.blank_share:
+        losses.append(f"{recipe.batch.blank_share:.1%} of the sequences are blank")
     lines = [f"{recipe.layout}: {', '.join(totals)}", f"{speed}; {', '.join(losses)}"]
     if others_compile and not recipe.config.compile.is_on:
         lines.append('compile.enable = "auto" leaves this one eager, so that its schedule can split the backward pass')

@@ -39,7 +39,10 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
     in_mlp = (widths.mlp_inputs + 1) * row * widths.mlp
     if widths.mlp_inputs > 1 and not fused:  # the gate's activation is kept too
         in_mlp += row * widths.mlp
-    mlp = _Half((widths.branches - 1) * gathered + in_mlp, row * widths.mlp, 2 * row * widths.mlp)
+    # On a CPU, fused projections are one matmul. Op-level checkpointing then keeps all of theirs, and none of the rest.
+    joined = device.is_cpu and not reference and (config.training.bitwise or not by_operator)
+    projected = row * widths.mlp * (widths.mlp_inputs if joined else 1)
+    mlp = _Half((widths.branches - 1) * gathered + in_mlp, projected, 2 * row * widths.mlp)
     if widths.experts:
         routed = _experts(recipe, widths, value, fused)
         scratch = max(mlp.scratch, routed.scratch - in_mlp)  # the shared experts' backward pass comes first
@@ -52,14 +55,15 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
     kept = widths.branches * norms + gathered + attention + own + row * widths.qk_normed * widening + mlp.kept
     if widths.latents:  # each before and after its norm, and the heads' output again without its padding
         kept += row * (2 * widths.latents + widths.values)
-    elif device.is_cpu and value != 4 and not (reference or by_operator or layout.cp > 1):
+    elif joined and value != 4 and layout.cp == 1:
         kept += attention / 2  # the values are a view of the joined projections, and keep them whole
     scores = 0.0
     if config.model.attention.lower() == "reference" or (reference and config.model.attention.lower() == "auto"):
         scores = 4 * tokens * config.training.seq_len / layout.cp * widths.queries / shape.head_dim
         if layout.cp == 1:
             kept += scores
-    chosen = stream * (3 if layout.tp > 1 else 1) + gathered + row * widths.kept_by_operator
+    chosen = stream * (3 if layout.tp > 1 else 1) + (row * widths.keys if joined else gathered)
+    chosen += row * widths.kept_by_operator
     # By the time that backward reaches attention, the MLP has freed what it kept.
     in_attention = (4 if layout.cp > 1 else 2) * scores + _other_shares(recipe, widths, value) - norms - mlp.kept
     in_mixer = _BACKWARD_SHARE * own + _other_states(recipe, widths) - mlp.kept

@@ -43,8 +43,9 @@ def least_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
     if not (config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)):
         copies = 2 if config.training.ema_decay else 1
         size += 4 * (copies * weights.sharded(layout) + min(slots_of(config.optimizer)) * trained.sharded(layout))
-    if layout.pp > 1:  # a pipeline holds its weights gathered, and its gradients whole
-        size += device.value_bytes(config.training.mixed_precision_param) * weights.total + 4 * trained.total
+    if layout.pp > 1:  # a pipeline holds its weights gathered, and its gradients whole unless their sum is exact
+        size += device.value_bytes(config.training.mixed_precision_param) * weights.total
+        size += 0 if config.training.bitwise else 4 * trained.total
     return Footprint(0, {"parameters": int(size / layout.pp)}, {})
 
 
@@ -73,6 +74,13 @@ class _MemoryModel:
         self.offloaded = config.training.enable_cpu_offload and not device.is_cpu
         self.has_fsdp = layout.ranks > 1 or (value != 4 and recipe.needs_fsdp)
         self.by_operator = work.recomputes_by_operator(recipe)
+        self.bitwise, self.summed = config.training.bitwise, work.summed_bytes(recipe)
+        # The bytes of an element of one microbatch's gradient: in a block, its routed experts, and the model's ends.
+        # The bitwise mode widens those at once that FSDP would not.
+        is_wide = self.bitwise and (layout.tp > 1 or not self.has_fsdp)
+        self.term = 8 if is_wide else value
+        self.expert_term = 8 if self.bitwise and layout.ep > 1 else self.term
+        self.end_term = 8 if self.bitwise and shape.tie_embeddings and layout.pp == 1 else self.term
 
         tokens, reference = work.microbatch_tokens(recipe), config.debug.reference_kernels
         gathered = tokens * value * shape.dim
@@ -105,21 +113,27 @@ class _MemoryModel:
         """Counts the weights of one of these blocks that have gradients."""
         return self.blocks[group.kind].weights.trained(group.kind)
 
+    def _new_gradients(self, group: BlockGroup) -> float:
+        """Counts the bytes of one microbatch's gradients of one of these blocks, before they are reduced."""
+        trained = self._trained(group)
+        return self.term * trained.common + self.expert_term * trained.experts
+
     def peak(self, rank: int, stages: Sequence[StageContents]) -> dict[str, float]:
         """Returns the bytes of each kind at the highest of the moments at which a step can peak."""
         recipe = self.recipe
         weights, trained = (work.weights_of(stages, recipe, self.widths, only) for only in (False, True))
         parameters, shard = (0.0 if self.offloaded else 4 * each.sharded(recipe.layout) for each in (weights, trained))
+        summed = shard * self.summed / 4
         if recipe.pipeline:
-            moments = self._in_pipeline(rank, stages, weights.total, trained.total, shard)
+            moments = self._in_pipeline(rank, stages, weights.total, trained.total, summed)
         elif not self.has_fsdp:
-            moments = [each for group in stages[0].groups for each in self._without_fsdp(stages[0], group, shard)]
+            moments = [each for group in stages[0].groups for each in self._without_fsdp(stages[0], group, summed)]
         elif work.keeps_weights(recipe):
-            earlier = 4 * trained.total if work.keeps_gradients(recipe) else shard
+            earlier = self.summed * trained.total if work.keeps_gradients(recipe) else summed
             groups = stages[0].groups
             moments = [each for group in groups for each in self._unsharded(stages[0], group, weights.total, earlier)]
         else:
-            moments = [each for group in stages[0].groups for each in self._with_fsdp(stages[0], group, shard)]
+            moments = [each for group in stages[0].groups for each in self._with_fsdp(stages[0], group, summed)]
         updating = exchange_bytes(recipe, stages, self.device)
         if recipe.config.metrics.layer_stats_freq > 0:  # they keep a copy of the weights through the update
             updating += shard
@@ -164,13 +178,16 @@ class _MemoryModel:
         kept = sum((each.number - each.recomputed) * self.blocks[each.kind].weights.total for each in stage.groups)
         held = 0 if self.by_operator else cast * kept
         new_head, new_embedding = (0, 0) if accumulates else (self.trained_head, self.trained_embedding)
-        in_last = earlier + 4 * (self._trained(group).total + new_head)
-        is_added = accumulates or (self.recipe.shape.tie_embeddings and not cast)  # to a gradient that exists
+        in_last = earlier + self.summed * (self._trained(group).total + new_head)
+        is_added = accumulates or (
+            self.recipe.shape.tie_embeddings and (self.bitwise or not cast)
+        )  # to one that exists
+        narrow = 2 * self.value if self.bitwise else cast  # before and after its rounding
         return [
             _Moment(earlier, saved + self.loss, held + cast * self.embedding),
             _Moment(in_last, saved + self._working(group), held + cast * block),
-            _Moment(at_end - 4 * new_embedding, sizes.kept + sizes.scratch, cast * block),
-            _Moment(at_end + ((4 if is_added else 0) + cast) * self.trained_embedding, 0, 0),
+            _Moment(at_end - self.summed * new_embedding, sizes.kept + sizes.scratch, cast * block),
+            _Moment(at_end + ((self.summed if is_added else 0) + narrow) * self.trained_embedding, 0, 0),
         ]
 
     def _with_fsdp(self, stage: StageContents, group: BlockGroup, shard: float) -> list[_Moment]:
@@ -179,7 +196,7 @@ class _MemoryModel:
         block, trained, head = sizes.weights.total, self._trained(group), self.trained_head
         saved, working, one_block = self._saved(stage), self._working(group), sizes.kept + sizes.scratch
         earlier, at_end = self._summed_gradients(shard)
-        new = value * trained.total  # the block's gradients, before they are reduced
+        new, summed, end_term = self._new_gradients(group), self.summed, self.end_term
         gathers = value if self.shards > 1 else 0
         fetched = gathers * sizes.weights.common + (value * sizes.weights.experts if layout.expert_shards > 1 else 0)
         held, in_block = 0.0, value * block + fetched
@@ -189,44 +206,65 @@ class _MemoryModel:
         # The saved activations give way to gradients block by block, so the highest lies at one end or the other.
         second = saved * (1 - 1 / stage.blocks)
         following = max(fetched, gathers * embedding)
-        reduced = 4 * trained.total  # a reduction's float32 input lives until the next one starts
+        reduced = summed * trained.total  # a reduction's input lives until the next one starts
         in_first = [_Moment(at_end + new, one_block, value * block + reduced + following)]
         if group.kind.sparse and layout.ep > 1:
             # The experts are reduced before the rest of their block. With one shard, the input is the result.
-            common, is_sharded = 4 * trained.common, layout.expert_shards > 1
+            common, is_sharded = summed * trained.common, layout.expert_shards > 1
             reduced = reduced if is_sharded else common  # both reductions run beside the next block
-            own = 4 * trained.sharded(layout) if at_end > earlier else 0
-            reducing = 4 * trained.experts if is_sharded or self.recipe.batch.accumulation_steps > 1 else 0
+            own = summed * trained.sharded(layout) if at_end > earlier else 0
+            reducing = summed * trained.experts if is_sharded or self.recipe.batch.accumulation_steps > 1 else 0
             in_first = [
                 _Moment(at_end - own + new, one_block, value * block + reduced + following),
                 _Moment(at_end + new, 0, reducing + common + following),
-                _Moment(earlier + own + new, second, held + reducing + fetched + 4 * head),
+                _Moment(earlier + own + new, second, held + reducing + fetched + summed * head),
             ]
+        if self.bitwise:
+            in_first = self._with_wide_sums(group, in_first, at_end, held)
         return [
             _Moment(earlier, saved + self.loss, held + (value + gathers) * embedding),
-            _Moment(earlier + value * head + 4 * head / self.shards, saved, held + 4 * head + fetched),
-            _Moment(earlier + new, saved + working, in_block + 4 * head),
+            _Moment(earlier + end_term * head + summed * head / self.shards, saved, held + summed * head + fetched),
+            _Moment(earlier + new, saved + working, in_block + summed * head),
             _Moment(earlier + new, second + working, in_block + reduced),
             *in_first,
-            _Moment(at_end + value * self.trained_embedding, 0, 4 * self.trained_embedding),
+            _Moment(at_end + end_term * self.trained_embedding, 0, summed * self.trained_embedding),
+        ]
+
+    def _with_wide_sums(self, group: BlockGroup, in_first: list[_Moment], at_end: float, held: float) -> list[_Moment]:
+        """Adds the moments that only float64 makes the highest: in a block's reduction, and in the embedding's."""
+        recipe, trained, embedding = self.recipe, self._trained(group), self.trained_embedding
+        # A reduction's result is added to the earlier ones, and the replicas' all-reduce holds the one before it.
+        results = (1 + (recipe.layout.dp_replicate > 1)) if recipe.batch.accumulation_steps > 1 else 0
+        tied = 8 * embedding if recipe.shape.tie_embeddings else 0  # the head's term waits for the embedding's
+        reducing = 8 * (trained.total + results * trained.sharded(recipe.layout))
+        rounding = 2 * tied or (3 * self.value + 1) * embedding
+        return [
+            *(moment._replace(gradients=moment.gradients + tied) for moment in in_first),
+            _Moment(at_end + tied + self._new_gradients(group), 0, held + reducing),
+            _Moment(at_end + tied + rounding, 0, self.value * embedding + 8 * trained.total),
+            _Moment(at_end + self.end_term * embedding, 0, 8 * embedding * (1 + results / self.shards)),
         ]
 
     def _unsharded(self, stage: StageContents, group: BlockGroup, weights: float, earlier: float) -> list[_Moment]:
         """Lists the moments with all weights gathered: in the loss, after it, in the last block and at the end."""
         value, block, head = self.value, self._trained(group).total, self.trained_head
         held, saved = value * weights, self._saved(stage)
-        reduced = 0 if work.keeps_gradients(self.recipe) else 4  # the bytes of an element of a reduction's input
+        reduced = (
+            0 if work.keeps_gradients(self.recipe) else self.summed
+        )  # the bytes of an element of a reduction's input
         return [
             _Moment(earlier, saved + self.loss, held),
-            _Moment(earlier + value * head, saved, held + reduced * head),
-            _Moment(earlier + value * block, saved + self._working(group), held + reduced * max(block, head)),
-            _Moment(earlier + value * self.trained_embedding, 0, held + 4 * self.trained_embedding),
+            _Moment(earlier + self.end_term * head, saved, held + reduced * head),
+            _Moment(
+                earlier + self._new_gradients(group), saved + self._working(group), held + reduced * max(block, head)
+            ),
+            _Moment(earlier + self.end_term * self.trained_embedding, 0, held + self.summed * self.trained_embedding),
         ]
 
     def _in_pipeline(
         self, rank: int, stages: Sequence[StageContents], weights: float, trained: float, shard: float
     ) -> list[_Moment]:
-        """Lists a pipeline rank's moments. Weights and float32 gradients stay whole until the last microbatch."""
+        """Lists a pipeline rank's moments. Weights and summed gradients may stay whole until the last microbatch."""
         recipe, value, keeps_gradients = self.recipe, self.value, work.keeps_gradients(self.recipe)
         count, flying = work.microbatches(recipe), work.in_flight(recipe, rank)
         earlier = shard if recipe.batch.accumulation_steps > 1 and not keeps_gradients else 0
@@ -234,20 +272,26 @@ class _MemoryModel:
         links = sum((0 if stage.first else 2) + (0 if stage.last else 1) for stage in stages) * count * self.stream
         saved = flying * (sum(map(self._saved, stages)) / len(stages) + self.stream)
         groups = [group for stage in stages for group in stage.groups if group.number] or [stages[0].groups[0]]
-        working = max(self._working(group) + value * self._trained(group).total for group in groups)
+        working = max(self._working(group) + self._new_gradients(group) for group in groups)
         largest = max(self._trained(group).total for group in groups)  # of the parts that FSDP reduces
         if any(stage.last for stage in stages):
             working, largest = max(working, self.loss), max(largest, self.trained_head)
             if recipe.pipeline and recipe.pipeline.schedule in ("GPipe", "LoopedBFS"):
                 saved += (count - 1) * value * self.embedding  # the loss leaves a gradient of the output for each
         if any(stage.first for stage in stages):
-            working, largest = max(working, value * self.trained_embedding), max(largest, self.trained_embedding)
-        summed, buffers = earlier + 4 * trained, value * weights + links
+            working, largest = (
+                max(working, self.end_term * self.trained_embedding),
+                max(largest, self.trained_embedding),
+            )
+        summed, buffers, reduced = earlier + self.summed * trained, value * weights + links, self.summed * largest
+        beside = buffers  # the microbatches' backward passes
+        if work.reduces_each_microbatch(recipe):  # a reduction's input lives until the next one starts
+            summed, beside = shard, buffers + reduced
         # With every forward pass done before the first backward, the gradients grow as the activations go.
         at_first = summed if flying < count * len(stages) or keeps_gradients else earlier
         resharded = 0 if work.keeps_weights(recipe) else value * largest
         return [
-            _Moment(at_first, saved + working, buffers),
-            _Moment(summed, saved * (flying - 1) / flying + (working if count > 1 else 0), buffers),
-            _Moment(summed + 4 * largest / self.shards, 0, buffers - resharded + 4 * largest),
+            _Moment(at_first, saved + working, beside),
+            _Moment(summed, saved * (flying - 1) / flying + (working if count > 1 else 0), beside),
+            _Moment(summed + reduced / self.shards, 0, buffers - resharded + reduced),
         ]

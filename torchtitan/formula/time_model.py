@@ -16,6 +16,9 @@ _MATRIX_SWEEPS = 24.0  # how often a rule such as Muon reads or writes a shard, 
 _OVERLAP_SWEEPS = 2.0  # a collective reads each byte that it sends and writes each that it receives
 _ASYNC_HIDES = 0.5  # of tensor parallelism's transfers
 _HOST_BYTES_PER_SECOND = 25e9  # offloaded state
+# The bitwise mode's passes over an element, as counted in its operators, by whether they are compiled into one kernel.
+_ROUNDING_SWEEPS = {False: 12, True: 2}  # of a microbatch's gradient, in the compute dtype
+_EXACT_NORM_SWEEPS = {False: 85, True: 1}  # of the step's gradient, in float32
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class _TimeModel:
         self.compute, self.links = ComputeTime(recipe, device, efficiency), Links(device, recipe.layout.ranks)
         self.widths, self.tokens = self.compute.widths, self.compute.tokens
         self.value, self.bandwidth = self.compute.value, self.compute.reached_bandwidth
+        self.summed = work.summed_bytes(recipe)
         in_float8 = config.model.uses_float8 and config.quantize.linear.float8.enable_fsdp_float8_all_gather
         self.gathered_value = 1 if in_float8 and device.float8_tflops else self.value
 
@@ -73,15 +77,18 @@ class _TimeModel:
 
         blocks, expert_layers = sum(stage.blocks for stage in stages), sum(stage.expert_layers for stage in stages)
         whole = self._collectives(held, trained, blocks, expert_layers)
-        reductions = 1 if work.keeps_gradients(recipe) else accumulation_steps
+        reductions, bitwise = work.reductions_per_step(recipe), recipe.config.training.bitwise
         moved = work.gathers_per_step(recipe) * whole.gather + reductions * whole.reduce
-        moved += (reductions if recipe.pipeline else 1) * whole.replicas
+        moved += (reductions if recipe.pipeline and not bitwise else 1) * whole.replicas
+        if bitwise:
+            compute += _ROUNDING_SWEEPS[recipe.config.compile.is_on] * self.value * trained.total / self.bandwidth
         if recipe.pipeline:
-            compute += (self.value + 2 * 4) * trained.total / self.bandwidth
+            compute += (self.value + 2 * self.summed) * trained.total / self.bandwidth
             # A stage reduces after its last microbatch, when only the rank's other stages can hide that.
-            waited = moved.seconds - (1 - 1 / len(stages)) * min(
-                moved.seconds, accumulation_steps * count * (compute + host)
-            )
+            busy = accumulation_steps * count * (compute + host)
+            beside = (reductions - 1) * whole.reduce.seconds if work.reduces_each_microbatch(recipe) else 0.0
+            hidden = min(beside, 2 / 3 * busy)  # the earlier microbatches' reductions run beside backward
+            waited = moved.seconds - hidden - (1 - 1 / len(stages)) * min(moved.seconds - beside, busy)
         else:
             # Nothing runs beside the transfers of the embedding and of the first block.
             largest = max(widths.weights + widths.experts for widths in self.widths.values())
@@ -90,12 +97,14 @@ class _TimeModel:
 
         # Into and out of FSDP's buffers. Adding to a whole gradient moves as much as preparing its reduction.
         copies = 4 * self.value * (1 if work.keeps_weights(recipe) else accumulation_steps) * weights
-        copies += 2 * 4 * accumulation_steps * trained.total
-        copies += 3 * 4 * shard * (reductions - 1)  # each later reduction is added to the sharded gradient
+        copies += 2 * self.summed * accumulation_steps * trained.total
+        copies += 3 * self.summed * shard * (reductions - 1)  # each later reduction is added to the sharded gradient
         sweeps = 4 + 2 * slots_of(recipe.config.optimizer).blocks + (3 if recipe.config.training.ema_decay else 0)
         update = sweeps * 4 * shard / self.bandwidth
         if recipe.config.training.enable_cpu_offload and not self.device.is_cpu:
-            update = (sweeps + 3 * accumulation_steps) * 4 * shard / _HOST_BYTES_PER_SECOND
+            update = (4 * sweeps + 3 * accumulation_steps * self.summed) * shard / _HOST_BYTES_PER_SECOND
+        if bitwise:  # the gradient is narrowed, and its norm is exact
+            update += (3 + _EXACT_NORM_SWEEPS[recipe.config.compile.is_on]) * 4 * shard / self.bandwidth
         transform, exchange = self._whole_matrices(stages)
         return StepTime(
             compute=accumulation_steps * count * compute + copies / self.bandwidth + update + transform,
@@ -152,8 +161,14 @@ class _TimeModel:
             return common + experts
 
         stride = layout.dp_shard * layout.cp * layout.tp
-        replicas = 2 * links.ring(4 * trained.sharded(layout), layout.dp_replicate, stride, blocks + expert_calls)
-        return _Collectives(among_shards(held, self.gathered_value, self.value), among_shards(trained, 4, 4), replicas)
+        replicas = 2 * links.ring(
+            self.summed * trained.sharded(layout), layout.dp_replicate, stride, blocks + expert_calls
+        )
+        return _Collectives(
+            among_shards(held, self.gathered_value, self.value),
+            among_shards(trained, self.summed, self.summed),
+            replicas,
+        )
 
     def _whole_matrices(self, stages: tuple[StageContents, ...]) -> tuple[float, float]:
         """Times the compute of a rule such as Muon, and the part of its transfers that this does not hide."""

@@ -121,9 +121,13 @@ def microbatches(recipe: Recipe) -> int:
     return recipe.pipeline.microbatches if recipe.pipeline else 1
 
 
+def microbatch_size(recipe: Recipe) -> int:
+    return recipe.pipeline.microbatch_size if recipe.pipeline else recipe.batch.local_batch_size
+
+
 def microbatch_tokens(recipe: Recipe) -> int:
     """Counts the tokens of one microbatch on one context-parallel rank."""
-    return recipe.batch.local_batch_size // microbatches(recipe) * recipe.config.training.seq_len // recipe.layout.cp
+    return microbatch_size(recipe) * recipe.config.training.seq_len // recipe.layout.cp
 
 
 def gathered_states(recipe: Recipe) -> int:
@@ -131,7 +135,7 @@ def gathered_states(recipe: Recipe) -> int:
     if recipe.layout.cp == 1:
         return 0
     pieces = 1 if recipe.config.parallelism.context_parallel_load_balancer == "none" else 2
-    return recipe.batch.local_batch_size // microbatches(recipe) * pieces * recipe.layout.cp
+    return microbatch_size(recipe) * pieces * recipe.layout.cp
 
 
 def recompute_interval(config: Config) -> int:
@@ -157,10 +161,28 @@ def keeps_weights(recipe: Recipe) -> bool:
 
 
 def keeps_gradients(recipe: Recipe) -> bool:
-    """Returns whether the gradients stay unsharded, in float32, until the last accumulation step."""
+    """Returns whether the summed gradients stay unsharded until the last accumulation step."""
     return (
         recipe.batch.accumulation_steps > 1 and recipe.config.parallelism.fsdp_keep_unsharded == "weights_and_gradients"
     )
+
+
+def reduces_each_microbatch(recipe: Recipe) -> bool:
+    """Returns whether a pipeline's stages reduce-scatter after every microbatch, and so sum only shards."""
+    keeps = recipe.config.parallelism.fsdp_keep_unsharded == "weights_and_gradients"
+    return recipe.config.training.bitwise and recipe.layout.pp > 1 and not keeps
+
+
+def summed_bytes(recipe: Recipe) -> int:
+    """Returns the size of an element of the gradients while they are summed and sent."""
+    return 8 if recipe.config.training.bitwise else 4
+
+
+def reductions_per_step(recipe: Recipe) -> int:
+    """Returns how often FSDP reduce-scatters each block's gradients."""
+    if keeps_gradients(recipe):
+        return 1
+    return recipe.batch.accumulation_steps * (microbatches(recipe) if reduces_each_microbatch(recipe) else 1)
 
 
 def gathers_per_step(recipe: Recipe) -> int:

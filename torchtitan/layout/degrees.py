@@ -76,9 +76,9 @@ class BatchPlan:
         return self.accumulation_steps * self.local_batch_size
 
     @property
-    def blanks(self) -> int:
-        """The blank sequences of a step, on all data-parallel ranks."""
-        return self.rows * self.replicas - self.global_size
+    def blank_share(self) -> float:
+        """The share of all ranks' rows that are blank."""
+        return 1 - self.global_size / (self.rows * self.replicas)
 
     @property
     def is_even(self) -> bool:

@@ -4,7 +4,7 @@ All of these assume that tokens meet only in `attend`, and that the plan names e
 so a copy with random weights reads a few tokens, and shows what depends on what.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import InputError, shown
-from torchtitan.layout.degrees import Layout
+from torchtitan.kernels.loss import IGNORE
+from torchtitan.layout.degrees import BatchPlan, Layout
 from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.log import logger
 from torchtitan.models.build import build_module
@@ -75,6 +76,17 @@ def check_parameters_are_used(shape: ModelShape, device: torch.device, seq_len: 
         raise InputError(
             f"model.name = {shown(shape.family)}: its forward pass never reads the parameter {unread[0]}{more}. Use "
             "it, freeze it with requires_grad = False, or remove it."
+        )
+
+
+def check_blank_sequences(shape: ModelShape, batches: Iterable[BatchPlan], device: torch.device) -> None:
+    """Raises `InputError` if one of the batches has blank sequences, and a plugin's own loss would count them."""
+    padded = next((batch for batch in batches if batch.blank_share), None)
+    if padded and not family_of(shape).has_specs and ModuleProbe(shape, device).counts_ignored_labels():
+        raise InputError(
+            f"model.name = {shown(shape.family)}: its loss counts tokens whose label is {IGNORE}, and so would count "
+            f"the blank sequences with which this layout fills its batch of {padded.global_size}. Leave those tokens "
+            f"out of the loss, or use a global batch of {padded.rows * padded.replicas}."
         )
 
 

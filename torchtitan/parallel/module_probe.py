@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torchtitan.errors import InputError
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.dropout import Dropout
+from torchtitan.kernels.loss import IGNORE
 from torchtitan.models.build import build_module
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import describe
@@ -143,6 +144,12 @@ class ModuleProbe:
                 return RandomDraws(set(), has_others=True)
         suited = {name for name, shapes in inputs.items() if shapes == [tokens.shape]}
         return RandomDraws(suited, has_others=suited != inputs.keys() or not before.equal(generator_states()))
+
+    @torch.no_grad()
+    def counts_ignored_labels(self) -> bool:
+        """Returns whether a training pass in which no label counts has a loss other than zero."""
+        tokens = self._tokens[None]
+        return bool(self.model.train()(tokens, self._columns[None], torch.full_like(tokens, IGNORE)) != 0)
 
     def mixing_documents(self) -> str | None:
         """Returns the first part whose output for a second document depends on the first."""

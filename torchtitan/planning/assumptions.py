@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.schema import Config
+from torchtitan.layout.degrees import round_up
 from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 
@@ -50,7 +51,8 @@ def assumed_sizes(config: Config, flags: Sequence[str], ranks: int) -> AssumedSi
     if given.keys().isdisjoint({"training.global_batch_size", "training.local_batch_size"}):
         # A power of two for each rank divides into the most local batches and microbatches.
         each = 2 ** max(0, round(math.log2(_TOKENS_A_STEP / length / ranks)))
-        sizes["training.global_batch_size"] = batch = ranks * each
+        unit = config.training.bitwise_microbatch_size if config.training.bitwise else 1
+        sizes["training.global_batch_size"] = batch = ranks * round_up(each, unit)
         phrases.append(f"{batch:,} sequences a step")
     if given.keys().isdisjoint({"training.steps", "training.total_tokens"}):
         sizes["training.total_tokens"] = tokens = _TOKENS_A_PARAMETER * cost.active_parameters

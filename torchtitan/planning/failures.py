@@ -53,13 +53,15 @@ class FailureReport:
         return "\n".join([*lines, *self._on_losing_a_node()])
 
     def _on_losing_a_node(self) -> list[str]:
-        nodes, left, fits, spares = self._loss
+        nodes, left, fits, blank, spares = self._loss
         if nodes == 1:
             return ["The job has one node. If that is lost, it restarts from its checkpoint."]
         idle = nodes - 1 - left
         falls = f"falls to {left:,} at this batch"
         if idle > 0:
             falls += f", which leaves {idle:,} more idle"
+        if blank:
+            falls += f", where {blank:.1%} of the sequences that it runs are blank"
         if not left:
             falls = "stops, since no smaller layout keeps its batch and its other degrees"
         elif not fits:
@@ -95,6 +97,7 @@ class NodeLoss(NamedTuple):
     nodes: int
     nodes_after_loss: int  # 0 if no layout has fewer
     fits_after_loss: bool  # in the devices' memory
+    blank_share_after_loss: float
     spares: int
 
 
@@ -107,7 +110,8 @@ def node_loss(flags: Sequence[str], ranks: int, device: Device, failure_rate: fl
     peak = max((worst_footprint(phase, device).peak(device) for phase in phases), default=math.inf)
     # A lone node is the first, for which no spare can stand in.
     in_repair = NODE_SHARE * failures_per_day(ranks, failure_rate) * REPAIR_HOURS / 24 if nodes > 1 else 0.0
-    return NodeLoss(nodes, fit.nodes if fit else 0, peak <= HEADROOM * device.capacity, spares_for(in_repair))
+    left, blank = (fit.nodes, fit.recipe.batch.blank_share) if fit else (0, 0.0)
+    return NodeLoss(nodes, left, peak <= HEADROOM * device.capacity, blank, spares_for(in_repair))
 
 
 def spares_for(in_repair: float) -> int:

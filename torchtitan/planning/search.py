@@ -24,11 +24,14 @@ from torchtitan.layout.degrees import (
     check_sequence,
     check_tensor_parallel,
     divisors,
+    even_part,
     expert_degrees,
     resolve_batch,
+    round_up,
 )
 from torchtitan.layout.pipeline import resolve_pipeline
 from torchtitan.layout.timeline import StepPlan
+from torchtitan.recipe.bitwise import check_bitwise
 from torchtitan.recipe.checks import check_float8, check_keys
 from torchtitan.recipe.resolve import Recipe, can_recompute, check_recipe
 
@@ -44,6 +47,7 @@ _DEGREES = (
     "tensor_parallel_degree",
 )
 _EXPERT_DEGREE = "expert_parallel_degree"
+_SCHEDULE, _COUNT = "pipeline_parallel_schedule", "pipeline_parallel_microbatches"
 # Split points and schedules that the file gives for its own pipeline degree.
 _BY_HAND = {
     "pipeline_parallel_split_points": [],
@@ -88,6 +92,11 @@ class Candidate:
         return self.tokens_per_second * recipe.flops_per_token(0, training.steps) / (recipe.layout.ranks * peak)
 
 
+class _Variant(NamedTuple):
+    local_batch_size: int | None  # None keeps the job's own
+    pipeline: dict[str, Any]  # keys of `[parallelism]`
+
+
 class _Ranked(NamedTuple):
     seconds: float
     peak: int
@@ -108,7 +117,8 @@ class Search:
         alone = replace(self.config, {f"parallelism.{name}": 1 for name in (*_DEGREES, _EXPERT_DEGREE)})
         recipe = check_recipe(alone, 1)
         self.shape, self.cost, steps = recipe.shape, recipe.cost, recipe.config.training.steps
-        self.description = recipe.description
+        self.description, self._unit = recipe.description, recipe.batch.unit
+        check_bitwise(config, self.description)  # with the degrees that the mode fixes
         self.config = replace(self.config, {"training.steps": steps})
         chosen = resolve_auto(recipe, device)
         self.compile_reason = chosen.reasons.get(COMPILE)  # None unless it is `auto`
@@ -161,16 +171,17 @@ class Search:
         least = 4 * (self.cost.parameters + slots * self.description.trained_parameters)
         if config.training.enable_cpu_offload:
             least = 0
-        for dp in divisors(
-            math.gcd(ranks, config.training.global_batch_size, *(plan.global_batch_size for plan, _ in self._phases))
-        ):
+        most = min(config.training.global_batch_size, *(plan.global_batch_size for plan, _ in self._phases))
+        recipe_degrees = config.parallelism.context_parallel_degree, config.parallelism.tensor_parallel_degree
+        for dp in (dp for dp in divisors(ranks) if dp * self._unit <= most):
             for replicas, tp in itertools.product(divisors(dp), divisors(ranks // dp)):
                 # The weights and their state alone, evenly spread.
                 if least * replicas / ranks > self.device.capacity:
                     continue
                 for pp in divisors(ranks // dp // tp):
-                    if pp <= shape.n_layers:
-                        yield from self._with_experts(Layout(pp, replicas, dp // replicas, ranks // (dp * tp * pp), tp))
+                    cp = ranks // (dp * tp * pp)
+                    if pp <= shape.n_layers and ((cp, tp) == recipe_degrees or not config.training.bitwise):
+                        yield from self._with_experts(Layout(pp, replicas, dp // replicas, cp, tp))
 
     def _with_experts(self, mesh: Layout) -> Iterator[Layout]:
         """Yields the mesh at each degree of expert parallelism that leaves room for the weights."""
@@ -208,13 +219,17 @@ class Search:
             check_keys(self.config.model_copy(update={"parallelism": settings}))
         except InputError:
             return
-        for local, pipeline in self._local_batches(layout, frugal):
-            training = {"global_batch_size": self.config.training.global_batch_size, "local_batch_size": local}
-            accumulates = local * layout.dp < training["global_batch_size"]
-            may_keep = accumulates and layout.dp_shard * layout.cp > 1 and not frugal
+        size = self.config.training.global_batch_size
+        batch = BatchPlan(size, self._unit, layout.dp, self._unit)
+        variants = self._bitwise_variants if self.config.training.bitwise else self._local_batches
+        cleared = {name: empty for name, empty in _BY_HAND.items() if getattr(self.config.parallelism, name)}
+        for local, pipeline in variants(layout, batch, frugal):
+            training = {"global_batch_size": size} | ({"local_batch_size": local} if local else {})
+            # A bitwise pipeline can keep its gradients even within one accumulation step.
+            may_keep = (local or batch.unit) < batch.longest_share and layout.dp_shard * layout.cp > 1 and not frugal
             for kept in _KEPT_UNSHARDED if may_keep else ("none",):
                 keeping = {"fsdp_keep_unsharded": kept} if kept != settings.fsdp_keep_unsharded else {}
-                changes = {"parallelism": degrees | pipeline | keeping, "training": training}
+                changes = {"parallelism": degrees | cleared | pipeline | keeping, "training": training}
                 found = []
                 with contextlib.suppress(InputError):  # the schedule or float8 cannot run it
                     found = list(self._by_ac_mode(layout, changes, frugal, slack))
@@ -222,24 +237,33 @@ class Search:
                     break  # the others keep more
                 yield from found
 
-    def _local_batches(self, layout: Layout, frugal: bool) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yields the local batch sizes, each with the settings of its pipeline."""
-        given = self.config.parallelism
-        cleared = {name: empty for name, empty in _BY_HAND.items() if getattr(given, name)}
-        for local in divisors(self.config.training.global_batch_size // layout.dp):
-            if layout.pp == 1:
-                yield local, cleared
-                if frugal:
-                    return
-                continue
-            for schedule, size in itertools.product(_SCHEDULES, _MICROBATCH_SIZES[: 1 if frugal else None]):
-                if local % size == 0 and local // size >= layout.pp:
-                    # A flag cannot unset a key, so the file's own way to say it is kept.
-                    count = {"pipeline_parallel_microbatches": local // size}
-                    chosen = (
-                        count if given.pipeline_parallel_microbatches else {"pipeline_parallel_microbatch_size": size}
-                    )
-                    yield local, cleared | {"pipeline_parallel_schedule": schedule} | chosen
+    def _local_batches(self, layout: Layout, batch: BatchPlan, frugal: bool) -> Iterator[_Variant]:
+        share = batch.longest_share
+        sizes = divisors(share) if batch.is_even else _parts(share)
+        if layout.pp == 1:
+            yield from (_Variant(local, {}) for local in sizes[: 1 if frugal else None])
+            return
+        microbatch_sizes = _MICROBATCH_SIZES[: 1 if frugal else None]
+        if not batch.is_even:  # a limit with room for the blank microbatches that a schedule may need
+            sizes = sorted({round_up(local, size * layout.pp) for local in sizes for size in microbatch_sizes})
+        for local, schedule, size in itertools.product(sizes, _SCHEDULES, microbatch_sizes):
+            if local % size == 0 and local // size >= layout.pp:
+                # A flag cannot unset a key, so the file's own way to say it is kept.
+                has_count = self.config.parallelism.pipeline_parallel_microbatches
+                chosen = {_COUNT: local // size} if has_count else {"pipeline_parallel_microbatch_size": size}
+                yield _Variant(local, {_SCHEDULE: schedule} | chosen)
+
+    def _bitwise_variants(self, layout: Layout, batch: BatchPlan, frugal: bool) -> Iterator[_Variant]:
+        """The microbatch is part of the recipe, so only a pipeline's schedule and their number vary."""
+        if layout.pp == 1:
+            yield _Variant(None, {})
+        elif self.config.parallelism.pipeline_parallel_microbatch_size:  # which rules out the other key
+            yield from (_Variant(None, {_SCHEDULE: schedule}) for schedule in _SCHEDULES)
+        else:
+            parts = _parts(batch.longest_share // batch.unit)
+            counts = {count for part in parts for count in (max(part, layout.pp), round_up(part, layout.pp))}
+            for count, schedule in itertools.product(sorted(counts)[: 1 if frugal else None], _SCHEDULES):
+                yield _Variant(None, {_SCHEDULE: schedule, _COUNT: count})
 
     def _by_ac_mode(self, layout: Layout, changes: dict[str, Any], frugal: bool, slack: float) -> Iterator[Candidate]:
         config = _updated(self.config, changes)
@@ -270,6 +294,11 @@ class Search:
                 yield Candidate(recipe, flat, peak, self._mean_time(phases))
             elif mode == "full":
                 return  # the others keep more
+
+
+def _parts(total: int) -> list[int]:
+    """Returns, for each power of two, the smallest size that holds `total` in as few parts as that one does."""
+    return sorted({even_part(total, 2**power) for power in range(total.bit_length() + 1)})
 
 
 def _updated(config: Config, changes: dict[str, dict[str, Any]]) -> Config:

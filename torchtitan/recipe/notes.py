@@ -61,7 +61,11 @@ def _fsdp_notes(recipe: "Recipe") -> list[str]:
         notes.append("parallelism.fsdp_reshard_after_forward: on one rank, it only frees the bfloat16 weights.")
     elif recipe.layout.dp_shard * recipe.layout.cp == 1 and parallelism.fsdp_reshard_after_forward != "default":
         notes.append("parallelism.fsdp_reshard_after_forward: little effect, since no weight is sharded by FSDP.")
-    if parallelism.fsdp_keep_unsharded != "none" and not recipe.accumulates:
+    # A bitwise pipeline would reduce after each microbatch.
+    spares_reductions = (
+        recipe.pipeline and recipe.config.training.bitwise and "gradients" in parallelism.fsdp_keep_unsharded
+    )
+    if parallelism.fsdp_keep_unsharded != "none" and not (recipe.accumulates or spares_reductions):
         notes.append("parallelism.fsdp_keep_unsharded: no effect, since a step has one accumulation step.")
     elif parallelism.fsdp_keep_unsharded != "none" and recipe.layout.dp_shard * recipe.layout.cp == 1:
         notes.append("parallelism.fsdp_keep_unsharded: little effect, since no weight is sharded by FSDP.")

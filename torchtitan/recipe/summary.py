@@ -48,7 +48,7 @@ def describe_timeline(config: Config, timeline: Timeline) -> list[str]:
 
 def _describe_shares(batch: BatchPlan) -> str:
     sizes = either(sorted({batch.longest_share, len(batch.share(batch.replicas - 1))}))
-    blank = batch.blanks / (batch.blanks + batch.global_size)
+    blank = batch.blank_share
     return f"a rank has {sizes} of {batch.global_size} sequences and runs {batch.rows}, so {blank:.1%} are blank"
 
 
@@ -74,7 +74,8 @@ def describe(recipe: Recipe) -> dict[str, str]:
         lines["batch"] = (
             f"by phase; {config.training.steps:,} steps, {recipe.timeline.tokens_after(config.training.steps):,} tokens"
         )
-    if shares := dict.fromkeys(_describe_shares(phase.batch) for phase in recipe.reached_phases if phase.batch.blanks):
+    batches = (phase.batch for phase in recipe.reached_phases)
+    if shares := dict.fromkeys(_describe_shares(each) for each in batches if each.blank_share):
         lines["shares"] = "; ".join(shares)
     if recipe.batch_follows_ranks:
         lines["batch"] += ". It follows the number of ranks, since training.global_batch_size is unset"

@@ -47,7 +47,7 @@ from torchtitan.parallel.balancing import LoadBalancer
 from torchtitan.parallel.compat import compiler_failure
 from torchtitan.parallel.compile import check_toolchain
 from torchtitan.parallel.connections import connect_all_pairs
-from torchtitan.parallel.module_checks import check_module, check_parameters_are_used
+from torchtitan.parallel.module_checks import check_blank_sequences, check_module, check_parameters_are_used
 from torchtitan.parallel.parts import sparse_layers, units_of
 from torchtitan.parallel.quantization import check_filter
 from torchtitan.parallel.sharding_check import check_sharding
@@ -213,6 +213,7 @@ def _build_checked_model(
         fsdp = dtype != torch.float32 or config.training.enable_cpu_offload
         check_module(recipe.shape, recipe.layout, config.parallelism, world.device, recipe.pipeline, masking, fsdp)
         check_parameters_are_used(recipe.shape, world.device, recipe.max_seq_len)
+        check_blank_sequences(recipe.shape, [phase.batch for phase in recipe.reached_phases], world.device)
         model = build_model(recipe, meshes, world.device, dtype, kernels)
         check_sharding(model.weights, model.description, recipe.layout, config.parallelism)
     _check_settings_apply(recipe, model, world)

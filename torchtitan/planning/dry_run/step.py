@@ -24,6 +24,7 @@ from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.specs import spec_of
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
+from torchtitan.parallel.bitwise import ExactSums
 from torchtitan.parallel.fsdp import prefetch_in_order
 from torchtitan.planning.dry_run import compat
 from torchtitan.planning.dry_run.heap import heap_growth
@@ -150,12 +151,25 @@ def _step(
 
         return counted
 
+    def labelling(narrow: Callable[..., None]) -> Callable[..., None]:
+        def labelled(*args: Any) -> None:
+            """The optimizer never sees the bitwise mode's float64 sums."""
+            weights = (weight for stage in model.stages for weight in stage.parameters())
+            tracker.label([local(weight.grad) for weight in weights if weight.grad is not None], kind("gradients"))
+            narrow(*args)
+
+        return labelled
+
     # The second accumulation step adds to the gradients of the first. Any further one repeats the last but one,
     # which must not be the first if only that gathers.
     passes = min(3 if keeps_weights(recipe) else 2, recipe.batch.accumulation_steps)
     shape = (recipe.batch.local_batch_size, config.training.seq_len // recipe.layout.cp)
     batch = [LocalBatch(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]
-    with compat.wrapped(model.runner, "run", counting), compat.wrapped(MatrixExchange, "run", tracker.in_exchange):
+    with (
+        compat.wrapped(model.runner, "run", counting),
+        compat.wrapped(MatrixExchange, "run", tracker.in_exchange),
+        compat.wrapped(ExactSums, "narrow", labelling),
+    ):
         step(Batch(batch, tokens=1, own_tokens=1, sequences=range(passes * shape[0])))
     typical = after_pass[max(0, passes - 2)]
     repeated = Counter({name: sent * (recipe.batch.accumulation_steps - passes) for name, sent in typical.items()})
