@@ -9,11 +9,13 @@ from benchmarks.sides import SHAPES, allocate_as_in_training
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.launch.ranks import run_ranks
+from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job
 
 
 def seconds_of_a_step(job: Job) -> float:
+    set_determinism(job.recipe.config, job.world.device)  # it holds for the process, which the two jobs share
     batch = job.feed.next()
     start = time.perf_counter()
     job.step(batch).loss.item()
