@@ -277,3 +277,17 @@ def test_the_report_of_an_older_run(server, tmp_path, capsys):
     output, page = capsys.readouterr().out, (folder / "report.html").read_text()
     assert json.loads(output)["runs"][0]["scores"] == {f"val/{server.url}/0.jsonl/loss": 3.0}
     assert f"{server.url}/0.jsonl" in page and not secrets_in(output + page)
+
+
+@pytest.mark.slow
+def test_a_replay_takes_the_secrets_from_a_flag_or_the_jobs_file(server, checked, tmp_path):
+    url, replay = server.signed("0.jsonl"), ["replay", "--checkpoint=run/checkpoint/step-1", "--steps=1"]
+    sources = f"[{{path = {json.dumps(url)}}}]"
+    job = flags(JOB, data__sources=sources, dump="run", checkpoint__enable=True, checkpoint__interval=1)
+    job.append(f"--phases=[{{start_step = 2, weights = {{{json.dumps(url)} = 2}}}}]")
+    checked("train", *job, status=0)
+    assert "stored without its user" in checked(*replay, status=2)
+    assert "OK: " in checked(*replay, *job, status=0)
+    (tmp_path / "job.toml").write_text(f"[data]\nsources = {sources}")
+    assert "OK: " in checked(*replay, f"--job.config_file={tmp_path / 'job.toml'}", status=0)
+    checked(*replay, f"--checkpoint={server.signed('absent')}", status=2)
