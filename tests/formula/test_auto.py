@@ -195,3 +195,13 @@ def test_each_shipped_job_compiles_and_fits_an_h100(name, ranks, mode):
     recipe = resolve_auto(shipped(name, ranks, "--job.device=cuda"), GPU)
     assert recipe.config.compile.enable is True and recomputation(recipe)[0] == mode
     assert "that fits" in recipe.reasons["activation_checkpoint.mode"]
+
+
+@pytest.mark.parametrize("device", [GPU, CPU])
+@pytest.mark.parametrize("layout", [{}, {"shard": 2}, {"pp": 2, "schedule": "ZBVZeroBubble"}], ids=str)
+def test_a_bitwise_job_compiles_nothing_that_would_change_its_bits(device, layout):
+    recipe = recipe_of(training__bitwise=True, **layout)
+    compiled_before = recipe.settings_on("cpu" if device.is_cpu else "cuda") | {"compile.enable": True}
+    for recorded in (None, compiled_before):
+        chosen = resolve_auto(recipe, device, recorded).config.compile
+        assert not chosen.is_on if device.is_cpu else (chosen.is_on, chosen.components) == (True, [])

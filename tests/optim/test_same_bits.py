@@ -9,8 +9,9 @@ from torchtitan.config.schema import OptimizerConfig
 from torchtitan.optim import optimizer as optimizers
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.base import Compute, ElementwiseRule, MatrixRule
+from torchtitan.optim.rules.muon import MuonRule
 from torchtitan.optim.rules.specs import SPECS, RuleSpec
-from torchtitan.runtime.threads import limited_threads, set_thread_invariance
+from torchtitan.runtime.threads import as_if_alone, limited_threads, set_thread_invariance
 from torchtitan.training.ema import WeightEMA
 
 NO, DIVISOR = torch.tensor(False), torch.tensor(1.7)
@@ -24,13 +25,11 @@ class Smooth(ElementwiseRule):
 
 
 class Mixed(MatrixRule):
-    """Its transform shows the size of its batch, as cuBLAS's last bits do."""
-
     def direction(self, grad, state):
         return state["mean"].add_(grad.sigmoid())
 
     def transform(self, matrices):
-        return matrices * len(matrices)
+        return matrices
 
 
 @pytest.fixture(autouse=True)
@@ -70,10 +69,32 @@ CASES = [(each, (1021, 131)) for each in ELEMENTWISE] + [({"name": name}, (7, 23
 @pytest.mark.parametrize(("settings", "shape"), CASES, ids=str)
 def test_shards_threads_and_offload_leave_an_update_as_it_is(settings, shape, monkeypatch):
     expected = updated(settings, shape)
-    if settings != {"name": "Mixed"}:
-        torch.testing.assert_close(expected, updated(settings, shape, bitwise=False), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(expected, updated(settings, shape, bitwise=False), rtol=1e-4, atol=1e-5)
     for parts, threads in [(7, 1), (1, 3), (1, 7), (2, 2)]:
         assert_identical(updated(settings, shape, parts, threads), expected)
     assert_identical(updated(settings | {"groups": [{"match": ".", "offload_state": True}]}, shape), expected)
     monkeypatch.setattr(optimizers, "offloaded_from", lambda weights: torch.device("cpu"))
     assert_identical(updated(settings, shape, 3), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_muon_gives_a_matrix_the_same_bits_in_any_batch_and_on_any_threads(dtype, on_cpu):
+    rule = MuonRule(OptimizerConfig(), Compute(dtype, on_cpu=on_cpu, bitwise=True))
+    for shape in [(5, 3, 7), (5, 41, 23), (3, 131, 257), (2, 385, 387)]:
+        matrices = torch.randn(shape, dtype=dtype)
+        with limited_threads(1):
+            expected = torch.cat([rule.transform(matrix.clone()) for matrix in matrices.split(1)])
+        with limited_threads(3):
+            assert_identical(rule.transform(matrices.clone()), expected)
+
+
+def test_a_matmul_whose_order_follows_its_batch_takes_one_matrix_at_a_time():
+    def matmul(left, right):
+        left, right = (left.flip(2), right.flip(1)) if len(left) > 1 else (left, right)
+        return left @ right
+
+    left, right = torch.randn(2, 3, 40, 40)
+    expected = torch.cat([matmul(*pair) for pair in zip(left.split(1), right.split(1), strict=True)])
+    assert not torch.equal(matmul(left, right), expected)
+    assert_identical(as_if_alone(matmul, left, right), expected)

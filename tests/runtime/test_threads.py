@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from tests.helpers import case_id, curve, tiny
 from tests.jobs import assert_identical, logged, tensors_at
+from tests.parallel.bits import bits_of, differing
 from torchtitan.kernels import choice, compat
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.native import library
@@ -174,3 +175,13 @@ def test_a_job_is_the_same_bits_on_any_threads(tmp_path, case, precision):
     for count in COUNTS:
         assert_identical(tensors_at(tmp_path / str(count), 2), tensors_at(tmp_path / "1", 2))
         assert curve(tmp_path / str(count)) == curve(tmp_path / "1")
+
+
+@pytest.mark.slow
+def test_a_compiled_job_is_the_same_bits_on_any_threads_recomputation_and_cut():
+    job = {"compile__enable": True, "precision": "bfloat16", "steps": 2, "seq_len": 600, "batch": 2, "local": 2}
+    job |= {"model__dim": 70, "model__norm_type": "layernorm", "model__attention_bias": True}
+    layouts = [{"threads": 3}, {"recompute": "full"}, {"recompute": "selective", "selective": "op"}]
+    layouts += [{"shard": 2, "local": 1}, {"pp": 2, "cuts": "layers.0.feed_forward"}]
+    expected, *found = bits_of(job, *(job | layout for layout in layouts))
+    assert [differing(each, expected) for each in found] == [[]] * len(layouts)

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from torchtitan.config.keys import KEYS, replace
 from torchtitan.config.schema import Config
-from torchtitan.errors import InputError
+from torchtitan.errors import InputError, shown
 from torchtitan.formula.device import GIB, DeviceMemory
 from torchtitan.formula.memory_model import worst_footprint
 from torchtitan.recipe.checks import check_keys
 from torchtitan.recipe.resolve import Recipe, can_recompute
 
 COMPILE, MODE, OPTION = "compile.enable", "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
+COMPONENTS = "compile.components"
 # The share of a rank's memory that stays free. On a GPU it covers the formula's error and an uneven load on the
 # experts. A CPU's memory also holds the system and the user's other programs.
 GPU_MARGIN, CPU_MARGIN = 0.1, 0.25
@@ -51,7 +52,8 @@ def resolve_auto(
     if recipe.config.compile.enable == "auto":
         recipe = _applied(recipe, COMPILE, _choose_compile(recipe, device, kept, compiler_fault))
         if fault := _contradiction(recipe.config):  # another setting needs the compiler
-            raise InputError(f'compile.enable = "auto" chose false, since {recipe.reasons[COMPILE]}. But {fault}')
+            chosen = shown(recipe.config.compile.enable)
+            raise InputError(f'compile.enable = "auto" chose {chosen}, since {recipe.reasons[COMPILE]}. But {fault}')
     if recipe.config.activation_checkpoint.mode == "auto":
         recipe = _applied(recipe, MODE, _choose_recomputation(recipe, device, kept))
     return recipe
@@ -87,15 +89,17 @@ def _choose_compile(recipe: Recipe, device: DeviceMemory, kept: Mapping[str, Any
     def eager(reason: str) -> _Choice:
         return _Choice({COMPILE: False}, reason)
 
-    if config.training.bitwise:
-        return eager("the compiler's bits would follow the pipeline's cuts and the recomputation")
     if config.model.dropout and not recipe.description.is_built_in:
         return eager("the compiler may draw other dropout masks for a plugin's own module")
     if fault:
         return eager(f"the compiler does not work here: {fault}")
     if fault := _contradiction(replace(config, {COMPILE: True})):
         return eager(fault.partition(". ")[0])
-    if isinstance(kept.get(COMPILE), bool):
+    if config.training.bitwise and not (device.is_cpu or config.debug.reference_kernels):
+        # So the bits follow neither the layout, nor whether the compiler works on this machine.
+        reason = "it fuses the exact sums of training.bitwise. Nothing else is compiled, as that would change the bits"
+        return _Choice({COMPILE: True, COMPONENTS: []}, reason)
+    if isinstance(kept.get(COMPILE), bool) and not config.training.bitwise:
         return _Choice({COMPILE: kept[COMPILE]}, _RECORDED)
     if device.is_cpu:
         return eager("a CPU's kernels are fused already")

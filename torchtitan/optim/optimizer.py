@@ -145,10 +145,7 @@ class ModelOptimizer:
             if group.offload_state or self._away:
                 synchronize(device)  # a checkpoint may read the state next
         if self._matrix_rule and self.exchange:
-            transform = self._matrix_rule.transform
-            self.exchange.run(
-                directions, functools.partial(_singly, transform) if self._bitwise else transform, deliver
-            )
+            self.exchange.run(directions, self._matrix_rule.transform, deliver)
             if self._away:
                 synchronize(self._away)
 
@@ -219,10 +216,3 @@ def _in_pieces(shard: ParameterShard, slots: Sequence[str]) -> Iterator[list[Par
             ParameterShard(weight, grad, dict(zip(slots, state, strict=True)) | counted)
             for (weight, grad, *state), counted in zip(pieces, own, strict=True)
         ]
-
-
-def _singly(transform: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
-    """Libraries choose their kernels by the size of the batch and by its alignment, so each matrix is copied out."""
-    for matrix in matrices.split(1):
-        matrix.copy_(transform(matrix.clone()))
-    return matrices

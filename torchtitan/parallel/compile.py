@@ -13,6 +13,7 @@ from torchtitan.errors import InputError, either, shown
 from torchtitan.kernels.loss import Softmax
 from torchtitan.kernels.native.library import BuildError, find_compiler
 from torchtitan.kernels.wrappable import Forward, wrap_forward
+from torchtitan.log import logger
 from torchtitan.models.description import ModelDescription
 from torchtitan.parallel import compat
 from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
@@ -72,6 +73,10 @@ def apply_compile(
         else:
             # The loop over chunks stays in Python: unrolled, its compile time would grow with the batch.
             steps = head.fused_loss.softmax
+            if bitwise and head.fused_loss.mostly_ignored:
+                # Kernels for any number of rows are tuned to the first that a rank meets, which follows the layout.
+                logger.warning("note: with conversations, training.bitwise leaves the loss uncompiled.")
+                return
             if settings.backend == "inductor" and compat.overlaps_tensor_parallel():
                 compiled = functools.partial(compiled, options=options | compat.WITHOUT_OVERLAP)
             if head.fused_loss.mostly_ignored:  # the last chunk has another number of rows each time

@@ -13,7 +13,7 @@ from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.formula import work
-from torchtitan.formula.auto import COMPILE, resolve_auto
+from torchtitan.formula.auto import COMPILE, COMPONENTS, resolve_auto
 from torchtitan.formula.device import Device
 from torchtitan.formula.memory_model import least_footprint, worst_footprint
 from torchtitan.formula.optimizer import slots_of
@@ -122,7 +122,8 @@ class Search:
         self.config = replace(self.config, {"training.steps": steps})
         chosen = resolve_auto(recipe, device)
         self.compile_reason = chosen.reasons.get(COMPILE)  # None unless it is `auto`
-        self.config = replace(self.config, {COMPILE: chosen.config.compile.enable})
+        compiling = chosen.config.compile
+        self.config = replace(self.config, {COMPILE: compiling.enable, COMPONENTS: compiling.components})
         # Each phase, and its share of the steps.
         self._phases = [
             (plan, (last - plan.first_step + 1) / steps) for plan, last in recipe.timeline.stretches(0, steps)
@@ -271,7 +272,7 @@ class Search:
         pipeline = resolve_pipeline(config, self.cost, batch)
         batch = pipeline.fitted(batch) if pipeline else batch
         check_float8(config, layout, batch, pipeline)
-        if pipeline and pipeline.splits_backward and self.compile_reason:
+        if pipeline and pipeline.splits_backward and self.compile_reason and not config.training.bitwise:
             config = _updated(config, {"compile": {"enable": False}})  # as `auto` chooses for such a schedule
             check_keys(config)
         ideal = Recipe(_updated(config, _KEEPING_ALL), self.shape, layout, batch, pipeline)

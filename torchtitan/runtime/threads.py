@@ -73,14 +73,11 @@ def _tried_on_matmul(most: int, kernel: Any, layouts: tuple[_Layout, ...], named
 
     oneDNN and MKL choose that order by the processor, the shapes and the threads, but never by the values.
     """
-    operands = _cancelling_operands(*layouts[-2:])
+    operands = _cancelling_operands(layouts)
 
     def result(threads: int) -> Tensor:
-        # What is added to the product is small enough not to hide its errors.
-        added = [layout.empty().fill_(2**-20 / 3) for layout in layouts[:-2]]
-        kwargs = {name: value.empty() if name == "out" else value for name, value in named}
         with limited_threads(threads):
-            return kernel(*added, *operands, **kwargs)
+            return kernel(*operands, **{name: value.empty() if name == "out" else value for name, value in named})
 
     expected = result(1)
     while most > 1 and not torch.equal(result(most), expected):
@@ -88,8 +85,27 @@ def _tried_on_matmul(most: int, kernel: Any, layouts: tuple[_Layout, ...], named
     return most
 
 
-def _cancelling_operands(left: _Layout, right: _Layout) -> tuple[Tensor, Tensor]:
+def as_if_alone(matmul: Callable[..., Tensor], *operands: Tensor, **factors: float) -> Tensor:
+    """Calls `torch.bmm` or `torch.baddbmm` so that each matrix gets the bits that it would in a batch of its own."""
+    if len(operands[0]) == 1 or _batches_alike(matmul, tuple(map(_layout, operands)), tuple(factors.items())):
+        return matmul(*operands, **factors)
+    return one_at_a_time(functools.partial(matmul, **factors), *operands)
+
+
+def one_at_a_time(function: Callable[..., Tensor], *batches: Tensor) -> Tensor:
+    """Each matrix is copied out, since libraries also choose their kernels by alignment."""
+    return torch.cat([function(*(x[index : index + 1].clone() for x in batches)) for index in range(len(batches[0]))])
+
+
+@functools.lru_cache(maxsize=2**14)
+def _batches_alike(matmul: Any, layouts: tuple[_Layout, ...], factors: tuple[tuple[str, float], ...]) -> bool:
+    operands, function = _cancelling_operands(layouts), functools.partial(matmul, **dict(factors))
+    return torch.equal(function(*operands), one_at_a_time(function, *operands))
+
+
+def _cancelling_operands(layouts: Sequence[_Layout]) -> list[Tensor]:
     """Returns matrices whose terms cancel in pairs. Their product is all rounding error, so any other order shows."""
+    *added, left, right = layouts
     generator, depth = torch.Generator().manual_seed(0), left.shape[-1]
     places = torch.randperm(depth, generator=generator, device="cpu")
     pairs, signs = places // 2, (1 - 2 * (places % 2)) * (places < depth - depth % 2)
@@ -100,7 +116,8 @@ def _cancelling_operands(left: _Layout, right: _Layout) -> tuple[Tensor, Tensor]
     # Cubes spread widely enough that even a short sum of bfloat16 products is not exact in float32.
     first = drawn(*left.shape[:-1], (depth + 1) // 2).pow_(3).index_select(-1, pairs)
     second = drawn(*right.shape[:-2], (depth + 1) // 2, right.shape[-1]).pow_(3).index_select(-2, pairs)
-    return left.empty().copy_(first), right.empty().copy_(second.mul_(signs[:, None]))
+    small = [layout.empty().fill_(2**-20 / 3) for layout in added]  # enough not to hide the product's errors
+    return [*small, left.empty().copy_(first), right.empty().copy_(second.mul_(signs[:, None]))]
 
 
 _RULES: dict[ThreadRule, str] = {

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from torchtitan.optim.rules.base import Compute, MatrixRule, State
+from torchtitan.runtime.threads import as_if_alone, one_at_a_time
 
 Coefficients = tuple[float, ...]  # a, b and c of one Newton-Schulz step
 
@@ -39,6 +41,11 @@ class MuonRule(MatrixRule):
         return 0.2 * math.sqrt(max(rows, columns))
 
     def transform(self, matrices: Tensor) -> Tensor:
+        if self.compute.bitwise and (self.compute.reference or not self.compute.on_cpu):
+            return one_at_a_time(self._orthogonalised, matrices)  # CUDA's norms and matmuls follow the batch
+        return self._orthogonalised(matrices)
+
+    def _orthogonalised(self, matrices: Tensor) -> Tensor:
         settings = self.settings.muon
         # Row by row: the CPU's kernel keeps one running sum, which drifts over millions of elements.
         rows = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32)
@@ -57,21 +64,22 @@ class MuonRule(MatrixRule):
         return x.mT if is_tall else x
 
 
-def _newton_schulz(x: Tensor, steps: Sequence[Coefficients]) -> Tensor:
+def _newton_schulz(x: Tensor, steps: Sequence[Coefficients], call: Callable[..., Tensor] = operator.call) -> Tensor:
     """Applies X <- aX + (bS + cS^2)X, where S = XX^T, to matrices [count, rows, columns] with rows <= columns."""
     for a, b, c in steps:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = call(torch.bmm, x, x.mT)
+        x = call(torch.baddbmm, x, call(torch.baddbmm, gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 
 def _newton_schulz_on_cpu(x: Tensor, steps: Sequence[Coefficients], compute: Compute) -> Tensor:
     """Works on one large matrix at a time, which the cache can hold, and with fewer FLOPs."""
     if x.size(1) < (2 * _STRIP_ROWS if compute.matmul.is_default(x) else _STRIP_ROWS // 3):
-        return _newton_schulz(x, steps)
+        return _newton_schulz(x, steps, as_if_alone if compute.bitwise else operator.call)
     results = []
     for matrix in x:
-        matrix = matrix.contiguous()  # oneDNN has a fast kernel only for operands without gaps
+        # oneDNN has a fast kernel only for operands without gaps. A copy is also aligned alike in any batch.
+        matrix = matrix.clone(memory_format=torch.contiguous_format) if compute.bitwise else matrix.contiguous()
         results.append(_in_float32(matrix, steps, compute) if x.dtype == torch.float32 else _in_bfloat16(matrix, steps))
     return torch.stack(results)
 
