@@ -148,12 +148,8 @@ def _benchmarks(machine: Machine) -> list[Check]:
 
 
 def _bits_on_one_rank(machine: Machine, scratch: Path) -> list[Check]:
-    job = (
-        "--training.local_batch_size=2",
-        "--training.global_batch_size=4",
-        "--training.mixed_precision_param=bfloat16",
-    )
-    job += (_EAGER, *(() if machine.gpus else (_SHORT,)))
+    batch = ("--training.local_batch_size=2", "--training.global_batch_size=4")
+    job = (*batch, "--training.mixed_precision_param=bfloat16", _EAGER, *(() if machine.gpus else (_SHORT,)))
     verify = ("torchtitan", "verify", "--bitwise", "--ranks=1", f"--job.device={machine.device}", *_DENSE, *job)
     recomputed = Command((*verify, "--activation_checkpoint.mode=full"), says="OK: ")
     run = (*_train(machine, 1, scratch / "replay"), *job, "--training.bitwise", "--training.steps=6")

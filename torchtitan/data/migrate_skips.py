@@ -106,6 +106,7 @@ def skipped_records(
                 after = step.positions[index].epoch
                 for epoch in range(after if stream.chat else before, after + 1):  # only plain text spans two
                     for file, record in step.origins[0]:
+                        assert record is not None
                         records[epoch, shard_of[file]].add(record)
             yield skip, records
         if at < skips[-1].indices[index].stop:

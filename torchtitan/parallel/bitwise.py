@@ -57,8 +57,8 @@ class _RoundedGradient(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         weight, term = ctx.weight, ctx.grid.round(grad, ctx.widen)
         if isinstance(weight, DTensor):
-            placements, sizes = [gradient_placement(weight)], {"shape": weight.shape, "stride": weight.stride()}
-            term = DTensor.from_local(term, weight.device_mesh, placements, run_check=False, **sizes)
+            mesh, placements = weight.device_mesh, [gradient_placement(weight)]
+            term = DTensor.from_local(term, mesh, placements, run_check=False, shape=weight.shape, stride=weight.stride())
         return term, None, None, None
 
 

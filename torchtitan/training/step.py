@@ -66,7 +66,8 @@ class TrainStep:
         """Completes the step's gradients, and returns this rank's part of the mean cross-entropy."""
         scale, fields = self.objective.cross_entropy.scale, self.objective.forward_fields
         self.runner.begin()
-        losses, first = [], batch.sequences.start
+        losses: list[Tensor] = []
+        first = batch.sequences.start
         for local_batch in batch.local_batches:
             if last := len(losses) == len(batch.local_batches) - 1:
                 self.update.before_last_backward(lr)

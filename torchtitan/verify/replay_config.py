@@ -127,7 +127,7 @@ def _layouts(own: Mapping[str, Any], user: UserSettings, ranks: int) -> Iterator
     yield {}
     tp = degree(TP, ranks)
     cp = degree(CP, max(1, ranks // tp))
-    fitted = {TP: tp, CP: cp, _SHARD: -1, _REPLICATE: 1}
+    fitted: dict[str, Any] = {TP: tp, CP: cp, _SHARD: -1, _REPLICATE: 1}
     if own.get(MODE) != "memory_budget":
         fitted |= {MODE: "auto", OPTION: KEYS[OPTION].default}
     plain = {key: KEYS[key].default for key in _PIPELINE}

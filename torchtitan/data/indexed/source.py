@@ -118,7 +118,7 @@ class TokenSource(CorpusSource):
         order, start = self._order(position.sample_len), position.offset(self.index)
         for name, ranges in self._omitted.items():
             epoch, ahead = int(name), range(start, start + (int(name) + 1) * self.corpus.size)
-            offset = start + bisect.bisect(ahead, epoch, key=lambda at: order.epochs(at + 1))
+            offset = start + bisect.bisect(ahead, float(epoch), key=lambda at: order.epochs(at + 1))
             if order.epochs(offset + 1) <= epoch + 1:
                 for low, high in ranges:
                     yield from order.find(range(low, high), offset, self._seed, most=self.corpus.size)[1]

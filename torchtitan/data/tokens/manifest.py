@@ -47,7 +47,7 @@ class TokenManifest(pydantic.BaseModel):
     documents: pydantic.NonNegativeInt = 0
     skipped: pydantic.NonNegativeInt = 0  # records with no text, or with an empty turn
     lost: pydantic.NonNegativeInt = 0  # the tokens of the answers in those
-    has_origins: bool = pydantic.Field(True, exclude=True)  # whether the folder has the two files of origins
+    has_origins: bool = pydantic.Field(default=True, exclude=True)  # whether the folder has the files of origins
     runs: pydantic.NonNegativeInt = 0  # in `tokens.origins`
     resume_at: tuple[int, FileCursor] | None = (0, FileCursor())  # a shard and a place in it; null once all is written
     text_bytes: pydantic.NonNegativeInt = 0  # as in `Encoded`
