@@ -98,7 +98,7 @@ def _work_on(attempt: "Attempt", place: RankInfo) -> None:
             save_snapshot(world, config, with_snapshots)
         return
     with join_world(config.job.device, config.comm, store) as world:
-        ended = train(world, config, attempt=with_snapshots, restart=request_overrides)
+        ended = train(world, config, attempt=with_snapshots, restart=request_overrides, history=attempt.history)
     if ended.regroups:
         sys.exit(REGROUP)
     finalize_forked_process()

@@ -113,7 +113,7 @@ class Committer:
         with reported_as(RunError, f"Could not tidy {self._store.folder}"):
             self._store.set_aside_after(save.step)
             if self._keep and not save.keep_earlier:
-                self._store.retain(self._keep)
+                self._store.retain(self._keep, save.state.audited_step)
 
     def _on_first_rank(
         self, folder: Folder, outcome: WrittenFiles | RunError, work: Callable[[WrittenFiles], None]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 STATE = "state.json"
+AUDITED_STEP = "audited_step"  # in the row of a job with audits: the last step that has passed one
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class State:
     @property
     def trained_length(self) -> int | None:
         return (self.progress and self.progress.longest) or self.settings.get("training.seq_len")
+
+    @property
+    def audited_step(self) -> int | None:
+        return (self.progress.row or {}).get(AUDITED_STEP) if self.progress else None
 
     def files(self, inline: bool = False) -> dict[str, bytes]:
         """The tokenizer keeps its own files, so that the folder serves as a `model.tokenizer_path`.

@@ -15,6 +15,7 @@ from torchtitan.storage.folders import Folder, LocalFolder
 _STEP = re.compile(r"step-(0|[1-9]\d{0,17})", re.ASCII)
 _LAST = re.compile(r"last-([1-9]\d{0,17})", re.ASCII)
 _REMOVING = ".removing"  # marks a checkpoint whose own files are being removed from among a user's
+_AUDITED = ".audited"  # names a checkpoint that has passed an audit since it was saved
 
 Owner = Literal["ours", "torchtitan", "other"]
 
@@ -85,20 +86,33 @@ class CheckpointStore:
         self[step].move_to(self.folder / name)
         logger.warning(f"Set {self[step]} aside as {name}.")
 
-    def set_aside_after(self, step: int) -> None:
+    def set_aside_after(self, step: int, reason: str = "rewound") -> None:
         for later in reversed(self.numbers()):
             if later > step and owner_of(self[later]) == "ours":
-                self.set_aside(later, "rewound")
+                self.set_aside(later, reason)
 
-    def retain(self, count: int) -> None:
-        """Keeps the newest `count`. The seed, and the newest that a job can resume from, stay in any case."""
+    def mark_audited(self, step: int) -> None:
+        self.folder.put(_AUDITED, self._identity(step))
+
+    def is_marked_audited(self, step: int) -> bool:
+        return self.folder.get(_AUDITED) == self._identity(step)
+
+    def _identity(self, step: int) -> bytes:
+        return f"step-{step} {read_manifest(self[step]).weights_digest}\n".encode()
+
+    def retain(self, count: int, audited: int | None = None) -> None:
+        """Keeps the newest `count`. The seed, and the newest that a job can resume from, stay in any case.
+
+        So does the newest of those up to step `audited`, to which a job goes back if its next audit fails.
+        """
         kinds = {}
         for step in filter(None, self.steps()):
             with contextlib.suppress(RunError):  # what is damaged, or of a newer version, neither counts nor goes
                 kinds[step] = read_manifest(self[step]).kind
-        resumable = max((step for step, kind in kinds.items() if kind == "whole"), default=None)
+        resumable = [step for step, kind in kinds.items() if kind == "whole"]
+        passed = [step for step in resumable if step <= (audited or 0)]
         for step in list(kinds)[:-count]:
-            if step != resumable:
+            if step not in resumable[-1:] + passed[-1:]:
                 _remove_own_files(self[step])
 
 

@@ -21,7 +21,7 @@ _ASIDES = {
     "validation.dataloader": "These have no effect: held-out data is read from token files or the cache.",
     "quantize.grouped_mm.float8": "This has no effect, and its converter is not supported.",
     "quantize.grouped_mm.mx": "These have no effect, and their converter is not supported.",
-    "fault_tolerance": "[Recovery](checkpoints.md#recovery-from-memory) explains these. They need `enable`.",
+    "fault_tolerance": "[Recovery](checkpoints.md#recovery-from-memory) explains these. All but audits need `enable`.",
 }
 # Lists that PyTorch's torchtitan also takes as one string.
 _OR_TEXT = ("experimental.custom_import", "quantize.grouped_mm.float8.fqns", "quantize.grouped_mm.mx.fqns")

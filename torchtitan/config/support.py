@@ -30,6 +30,7 @@ class Unsupported:
 
 _NO_EXPERTS = "the model is not a mixture of experts"
 _RECOVERS = "fault_tolerance.enable"
+_AUDITS = "fault_tolerance.audit_interval"  # the one key of its section that needs no other
 NO_OWN_KEYS = "a module in job.plugins can add a family with its [model] keys, a dataset or an attention back end"
 UNSUPPORTED = (
     Unsupported("job.custom_config_module", NO_OWN_KEYS),
@@ -334,7 +335,7 @@ def absent_default_tokenizer(config: Config) -> str | None:
 def idle_notes(config: Config, sparse: bool = False) -> list[str]:
     """Returns a note for each group of keys that differ from their defaults to no effect."""
     refused, notes = unsupported_keys(config, sparse), []
-    changed = [name for name in changed_keys(config) if name not in refused]
+    changed = [name for name in changed_keys(config) if name not in refused and name != _AUDITS]
     for prefixes, is_idle, reason in [(_OF_EXPERTS, lambda c: not sparse, _NO_EXPERTS), *_IDLE]:
         if is_idle(config) and (names := [name for name in changed if name.startswith(prefixes)]):
             notes.append(f"{', '.join(names)}: no effect, since {reason}.")

@@ -28,6 +28,10 @@ that no rank has to. The *agent* (`agent.py`) is the launcher's main loop, in th
   once, so that the job recovers in seconds. Nodes may be lost, join, or wait as *spares* to replace a lost one.
   Snapshots end with the job, so before it gives up, one more attempt saves the newest as a checkpoint.
 
+An *audit* that fails (`training/audit.py`) ends the attempt with a `Corruption` in the record. The launchers then drop
+the snapshots that no audit has vouched for. If the job can do without the wrong node, the history excludes it, and its
+launcher stays idle. Otherwise the same ranks get one more try.
+
 Commands that need ranks but no restarts, such as `verify`, fork them in the same way, with `ranks.run_ranks`.
 Under torchrun none of this runs: each rank starts at `torchtitan.train.main`.
 """

@@ -150,6 +150,8 @@ class _Agent:
         self._status.progress = self._record.progress()
         if not self._snapshots:
             return self._apply_restart_policy_locally(outcome)
+        if outcome.corruption:
+            self._snapshots.remove_after(outcome.corruption.passed)
         self._status.outcome, self._status.snapshots = outcome, list(self._snapshots.snapshots().items())
         return outcome
 
@@ -187,7 +189,10 @@ class _Agent:
             ranks_per_node = 1
         self._ranks = RankProcesses()
         if node_rank >= nodes:
-            if trains:
+            if self._status.name in history.excluded:
+                # If it exited, the job might lose its store, and a scheduler might start the launcher again.
+                _say("This node has failed an audit, so it trains no more in this job. Have it checked.")
+            elif trains:
                 _say(f"This node is a spare: {nodes} of the {present} nodes train.")
             return
         # A count above 0 makes the ranks resume from the job's newest state, and not from `checkpoint.load_step`. A job
@@ -241,6 +246,8 @@ class _Agent:
         while True:
             self._ranks.wait(members.poll_seconds)
             if outcome := self._outcome_of_exits():
+                if outcome.corruption:
+                    outcome.excluded = assignment.nodes_to_exclude(outcome.corruption, self._plan.nodes)
                 return members.post(outcome)
             if outcome := members.outcome():
                 return outcome
@@ -286,12 +293,14 @@ class _Agent:
 
     def _wait_for_nodes(self, assignment: RankAssignment) -> AttemptOutcome:
         members, limit = self._members, self._fault_tolerance.min_nodes_timeout_seconds
-        count = f"{len(assignment.names)} of the {self._plan.nodes.min_nodes} nodes that it needs"
+        count = f"{assignment.usable_nodes} of the {self._plan.nodes.min_nodes} nodes that it needs"
         self._too_few_since = self._too_few_since or time.monotonic()
         deadline = self._too_few_since + limit
         _say(f"The job has {count}. It waits {deadline - time.monotonic():.0f} s for more.")
         self._wait_for_snapshot_save()
         while not (outcome := members.outcome()):
+            if self._stop_signals and self._status.name in assignment.history.excluded:
+                raise SystemExit(0)
             if self._stop_signals:
                 return members.post(AttemptOutcome(kind="end"))
             if members.is_anybody_waiting():

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from torchtitan.checkpoint.snapshots.folder import Address, CompleteSnapshot, Snapshot
+from torchtitan.launch.plan import Nodes
 from torchtitan.launch.restarts import AttemptOutcome, RestartHistory
-from torchtitan.runtime.attempt_record import LastProgress
+from torchtitan.runtime.attempt_record import Corruption, LastProgress
 
 
 class NodeStatus(BaseModel):
@@ -35,6 +36,19 @@ class RankAssignment(BaseModel):
     history: RestartHistory
     has_snapshot: bool
 
+    @property
+    def usable_nodes(self) -> int:
+        """The number of nodes that no audit has excluded. They come first."""
+        return len(set(self.names) - set(self.history.excluded))
+
+    def nodes_to_exclude(self, found: Corruption, nodes: Nodes) -> list[str]:
+        """Names the nodes that have failed an audit, if it is known which they are and the job can do without them."""
+        names = sorted({self.names[rank // nodes.ranks_per_node] for rank in found.ranks})
+        left = self.usable_nodes - len(names)
+        is_elastic = nodes.min_nodes < nodes.max_nodes  # with too few left, such a job saves and waits for more
+        can_go_on = left >= (1 if is_elastic else nodes.min_nodes)
+        return names if can_go_on and (found.decided or len(names) == 1) else []
+
 
 class Meeting(NamedTuple):
     assignment: RankAssignment
@@ -50,12 +64,15 @@ def assign_ranks(nodes: Sequence[NodeStatus], training_nodes: Callable[[int], in
     in_last_attempt = sorted((node for node in same_job if node.history.attempts == known.attempts), key=_by_node_rank)
     reported = [node.progress for node in in_last_attempt if node.progress]
     progress = max(reported, key=lambda each: each.step, default=None)
-    count, snapshots = training_nodes(len(nodes)), _complete_snapshots(same_job)
+    history = known.after(best_informed.outcome, progress)
+    usable = [node for node in nodes if node.name not in history.excluded]
+    excluded = [node for node in nodes if node.name in history.excluded]
+    count, snapshots = training_nodes(len(usable)), _complete_snapshots(same_job)
     assignment = RankAssignment(
         attempt=secrets.token_hex(4),
-        names=[node.name for node in _in_order(nodes, count or len(nodes), known.job)],
+        names=[node.name for node in (*_in_order(usable, count or len(usable), known.job), *excluded)],
         training_nodes=count,
-        history=known.after(best_informed.outcome, progress),
+        history=history,
         has_snapshot=bool(snapshots),
     )
     return Meeting(assignment, snapshots)

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field
 
 from torchtitan.errors import InputError, RunError
-from torchtitan.runtime.attempt_record import AttemptRecord, LastProgress, fatal_status
+from torchtitan.runtime.attempt_record import AttemptRecord, Corruption, LastProgress, fatal_status
 
 MAX_FAILURES_AT_A_STEP = 3
 MAX_FAILURES_IN_START_UP = 5
@@ -27,10 +27,14 @@ class AttemptOutcome(BaseModel):
     nodes_changed: bool = False
     cannot_save: bool = False
     overrides: dict[str, str | bool] = {}  # settings that later attempts must use
+    corruption: Corruption | None = None  # what an audit has found
+    excluded: list[str] = []  # the nodes that the job goes on without, for that reason
 
     @classmethod
     def from_record(cls, record: AttemptRecord, cause: str) -> Self:
         """Explains why a rank has exited with an error. `cause` stands in if the ranks have left no message."""
+        if corruption := record.corruption():
+            return cls(kind="failure", cause=corruption.cause, corruption=corruption)
         error = record.error()
         cause = str(error) if error else cause
         if overrides := record.overrides():
@@ -56,6 +60,9 @@ class RestartHistory(BaseModel):
     failed_saves: int = 0  # in a row; counted apart, since a save in the background fails at a later step each time
     fatal: AttemptOutcome | None = None  # a failure that no restart can mend
     overrides: dict[str, str | bool] = {}
+    corruption: Corruption | None = None  # if an audit has ended the last attempt
+    suspects: list[int] = []  # the ranks that have failed an audit, and are being given a second try
+    excluded: list[str] = []  # the nodes that have failed one, and never train again
 
     def after(self, outcome: AttemptOutcome | None, progress: LastProgress | None) -> Self:
         """Returns the history with one more attempt. `outcome` is None at a job's first meeting."""
@@ -76,6 +83,14 @@ class RestartHistory(BaseModel):
             new.failed_at.append(progress.step if progress else _START_UP)
             new.failed_saves = self.failed_saves + 1 if outcome.cannot_save else 0
             new.fatal = outcome if outcome.status else None
+        new.corruption = found = outcome.corruption
+        if outcome.excluded:  # the ranks get new numbers
+            new.excluded, new.suspects = [*self.excluded, *outcome.excluded], []
+        elif found and set(found.ranks).isdisjoint(self.suspects):
+            new.suspects += found.ranks
+        elif found:
+            cause = f"An audit has failed on the same ranks again, so the job ends. {found.cause} {found.relaunch}"
+            new.fatal = AttemptOutcome(kind="failure", cause=cause, status=RunError.status)
         return new
 
     def final_outcome(self, max_restarts: int | None) -> AttemptOutcome | None:
@@ -88,9 +103,10 @@ class RestartHistory(BaseModel):
     def reason_to_give_up(self, max_restarts: int | None) -> str | None:
         if not (self.failed_at and self.causes):
             return None
-        step, cause = self.failed_at[-1], f"The last failure: {self.causes[-1]}"
+        last = f"{self.causes[-1]} {self.corruption.relaunch}" if self.corruption else self.causes[-1]
+        step, cause = self.failed_at[-1], f"The last failure: {last}"
         if max_restarts is not None and self.failures > max_restarts:
-            return f"The job has used up its {max_restarts} restarts. {cause}" if max_restarts else self.causes[-1]
+            return f"The job has used up its {max_restarts} restarts. {cause}" if max_restarts else last
         if self.failed_saves >= MAX_FAILURES_AT_A_STEP:
             return f"The job has failed to save {self.failed_saves} times in a row, so it ends. {cause}"
         count = self.failed_at.count(step)

@@ -1,6 +1,7 @@
 """Builds this rank's part of the model. The order of the transformations is here, and nowhere else."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -55,6 +56,23 @@ class ParallelModel:
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
         """Returns the buffers that a checkpoint holds. Each stage has a copy of any that belongs to no layer."""
         return [item for stage in self.stages for item in saved_buffers(stage).items()]
+
+    @contextlib.contextmanager
+    def without_effect(self) -> Iterator[None]:
+        """Starts the block's passes without gradients, drops those that they leave, and restores the buffers."""
+        buffers = [
+            (module, name, buffer, buffer.clone())
+            for stage in self.stages
+            for module in stage.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        for stage in self.stages:
+            stage.zero_grad()
+        yield
+        for stage in self.stages:
+            stage.zero_grad()
+        for module, name, buffer, before in buffers:
+            setattr(module, name, buffer.copy_(before))
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ class _Parameter(NamedTuple):
 def node_bytes(recipe: Recipe, ranks_each: int) -> int:
     """Counts the bytes on the worst node, which keeps its own ranks' parts and those of the node before it."""
     own = own_bytes(rank_bytes(recipe), ranks_each)
-    return GENERATIONS * max(size + (own[node - 1] if len(own) > 1 else 0) for node, size in enumerate(own))
+    generations = GENERATIONS + bool(recipe.config.fault_tolerance.audit_interval)  # the last that has passed one
+    return generations * max(size + (own[node - 1] if len(own) > 1 else 0) for node, size in enumerate(own))
 
 
 def own_bytes(parts: list[int], ranks_each: int) -> list[int]:

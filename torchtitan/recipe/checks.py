@@ -48,6 +48,7 @@ def check_keys(config: Config) -> None:
             "parallelism.tensor_parallel_degree": parallelism.tensor_parallel_degree > 1,
             "parallelism.pipeline_parallel_degree": parallelism.pipeline_parallel_degree > 1,
             "optimizer.early_step_in_backward": config.optimizer.early_step_in_backward,
+            "fault_tolerance.audit_interval": config.fault_tolerance.audit_interval > 0,
         }
         if names := [name for name, used in unsupported.items() if used]:
             raise InputError(

@@ -25,12 +25,14 @@ Field = Literal[
     "cannot save",
     "overrides",  # settings with which the job should start again
     "regroup",  # the launcher writes this one: the ranks are to take a snapshot after their step, and exit
+    "corruption",  # a `Corruption`
     "input error",
     "non-retryable error",
     "error",
 ]
 _FIELDS = get_args(Field)
 _FIELD_BYTES = 4 * 4096
+_MOST_SUSPECTS = 1024  # so many fit a field
 # An error of an earlier kind explains those of the later kinds.
 _ERRORS: dict[Field, type[RunError]] = {
     "input error": InputError,
@@ -45,6 +47,16 @@ class LastProgress(BaseModel):
     step: int  # the one that was under way
     at: float  # the time of day
     seconds: dict[str, float]  # the job's wall time until then, by what it was spent on
+
+
+class Corruption(BaseModel):
+    """What an audit that has failed tells the launcher."""
+
+    cause: str
+    ranks: list[int]
+    decided: bool  # all of those ranks are wrong; otherwise at least one is
+    passed: int  # the last step that an audit has vouched for
+    relaunch: str  # says what a new launch would resume from
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,12 @@ class AttemptRecord:
         except ValidationError:
             return None
 
+    def corruption(self) -> Corruption | None:
+        try:
+            return Corruption.model_validate_json(self.read("corruption"))
+        except ValidationError:
+            return None
+
     def overrides(self) -> dict[str, str | bool]:
         return json.loads(self.read("overrides") or "{}")
 
@@ -128,6 +146,11 @@ def mark_first_step_done() -> None:
 
 def mark_save_failed() -> None:
     _write_to_record(lambda record: record.write("cannot save"))
+
+
+def mark_corruption(found: Corruption) -> None:
+    text = found.model_copy(update={"ranks": found.ranks[:_MOST_SUSPECTS]}).model_dump_json()
+    _write_to_record(lambda record: record.write("corruption", text))
 
 
 def request_overrides(error: StartAgain) -> None:

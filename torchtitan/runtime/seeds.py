@@ -28,12 +28,13 @@ def keyed_generator(*parts: int | str) -> np.random.Generator:
 def set_determinism(config: Config, device: torch.device) -> None:
     debug, bitwise = config.debug, config.training.bitwise
     set_thread_invariance(bitwise and device.type == "cpu")
-    deterministic = debug.deterministic or (bitwise and device.type != "cpu")
+    must_repeat = bitwise or config.fault_tolerance.audit_interval > 0
+    deterministic = debug.deterministic or (must_repeat and device.type != "cpu")
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # Setting it imports the compiler, which costs seconds.
     if deterministic or torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(deterministic, warn_only=debug.deterministic_warn_only and not bitwise)
+        torch.use_deterministic_algorithms(deterministic, warn_only=debug.deterministic_warn_only and not must_repeat)
         # Filling new tensors only helps to find a kernel that reads them, and costs a pass over each.
         compat.fill_new_tensors(debug.deterministic or not deterministic)
 

@@ -20,6 +20,7 @@ from torchtitan.runtime.attempt_record import report_to_launcher
 from torchtitan.runtime.channel import NO_TIMEOUT, Channel, GlooGroup
 from torchtitan.runtime.device import choose_device
 from torchtitan.runtime.environment import RankInfo, set_defaults
+from torchtitan.runtime.exchange import Exchange
 from torchtitan.runtime.machine import check_room_for_group, raise_descriptor_limit, thread_count
 from torchtitan.runtime.network import using_interface
 from torchtitan.runtime.rendezvous import meet_on_interface, store_from_environment
@@ -45,6 +46,11 @@ class World:
     @property
     def size(self) -> int:
         return self.place.ranks
+
+    def new_exchange(self, timeout: timedelta) -> Exchange:
+        """All ranks call it together. `timeout` bounds the wait for them to connect."""
+        store = dist.PrefixStore(f"exchange-{self.store.add(f'exchanges/{self.rank}', 1)}", self.store)
+        return Exchange(self.rank, self.size, lambda line: GlooGroup(store, line, self.rank, timeout))
 
     def all_gather(self, value: T) -> list[T]:
         """Returns every rank's value, on every rank."""

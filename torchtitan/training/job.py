@@ -296,14 +296,14 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
     logger.info("Compiling. A restart reuses the result.")
     start = time.perf_counter()
     sizes = dict.fromkeys(map(local_batch_shape, reversed(recipe.reached_phases)))
-    buffers = [(buffer, buffer.clone()) for stage in model.stages for buffer in stage.buffers()]
-    model.runner.begin()
     try:
-        with falling_back(recipe):
+        with falling_back(recipe), model.without_effect():
+            model.runner.begin()
             for rows, columns in sizes:
                 blank = LocalBatch(*torch.zeros(3, rows, columns, dtype=torch.int64, device=device))
                 with selecting(Selection(step_seed=0, first=0, rows=rows, length=columns * recipe.layout.cp)):
                     model.runner.run(blank, 1.0, last=True)
+            model.runner.finish()
     except RuntimeError as error:
         if cause := compiler_failure(error):
             backend = recipe.config.compile.backend
@@ -311,11 +311,6 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
                 f"compile.backend = {backend!r} cannot run here: {cause}. Turn compile.enable off."
             ) from None
         raise
-    model.runner.finish()
-    for stage in model.stages:
-        stage.zero_grad()
-    for buffer, before in buffers:
-        buffer.copy_(before)
     synchronize(device)
     seconds = time.perf_counter() - start
     logger.info(f"Compiled in {seconds:.1f} s.")

@@ -9,6 +9,7 @@ from torchtitan.checkpoint.open import from_first_rank
 from torchtitan.config.schema import Config
 from torchtitan.kernels.arena import use_arena
 from torchtitan.launch.attempt import SnapshotAttempt
+from torchtitan.launch.restarts import RestartHistory
 from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.observe.metrics.goodput import Goodput
@@ -18,10 +19,11 @@ from torchtitan.recipe.resolve import without_absent_tokenizer
 from torchtitan.runtime.device import keep_freed_memory
 from torchtitan.runtime.processes import StopRequest
 from torchtitan.runtime.world import World
+from torchtitan.training.audit import Auditor
 from torchtitan.training.loop import run_steps
 from torchtitan.training.metrics import announce, open_metrics, open_record, record_of_finished
 from torchtitan.training.out_of_memory import out_of_memory_explained
-from torchtitan.training.recovery import account_for_recovery, begin_job
+from torchtitan.training.recovery import account_for_recovery, begin_job, going_back_after_audit, last_passed_step
 from torchtitan.training.saving import open_checkpoints
 from torchtitan.training.seed_checkpoint import write_seed_checkpoint
 from torchtitan.training.snapshots import open_snapshots
@@ -41,10 +43,11 @@ def train(
     began: float | None = None,
     attempt: SnapshotAttempt | None = None,
     restart: Restart | None = None,
+    history: RestartHistory | None = None,
 ) -> RunResult:
     """Runs a job on this rank. All ranks call it together.
 
-    `attempt` comes from our launcher. Without `restart`, the caller must handle `StartAgain`.
+    `attempt` and `history` come from our launcher. Without `restart`, the caller must handle `StartAgain`.
     """
     goodput, dump = Goodput(attempt.began if attempt else began), DumpFolder(config.job.dump_folder)
     config = without_absent_tokenizer(config)
@@ -74,14 +77,17 @@ def train(
         with world.raise_on_all_ranks():
             profiler = logs.enter_context(contextlib.closing(Profiler(config.profiling, dump.path, world)))
         metrics = logs.enter_context(open_metrics(job, dump, goodput, record, attempt is not None))
-        snapshots = stack.enter_context(open_snapshots(job, attempt, restored, checkpoints, goodput))
+        passed = last_passed_step(begun)
+        snapshots = stack.enter_context(open_snapshots(job, attempt, restored, checkpoints, goodput, passed))
+        stack.enter_context(going_back_after_audit(job, checkpoints, snapshots))
         stack.enter_context(_scheduled_garbage_collection())
         if not config.debug.reference_kernels:
             keep_freed_memory()
             if world.device.type == "cpu":
                 use_arena()
-        if attempt:
-            account_for_recovery(begun, attempt, goodput, dump)
+        auditor = None if passed is None else Auditor(job, passed)
+        if history and (attempt or history.corruption):
+            account_for_recovery(begun, history, goodput, dump, record.seconds)
 
         def after_first_step() -> None:
             """Until now, a refusal has left the folders as they were."""
@@ -98,6 +104,7 @@ def train(
             watchdog=watchdog,
             after_first_step=after_first_step,
             snapshots=snapshots,
+            auditor=auditor,
         )
         with watchdog.diagnosing_collective_errors():
             return RunResult(run_steps(job, metrics, supervisor), RunRecord(dump.path))

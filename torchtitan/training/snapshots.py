@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from torchtitan.checkpoint.snapshots.folder import Snapshot
 from torchtitan.checkpoint.snapshots.writer import SnapshotWriter
-from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.state import AUDITED_STEP, State
 from torchtitan.checkpoint.tensors import TensorShards
 from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.log import logger
@@ -44,11 +44,19 @@ class Snapshots:
     def must_regroup(self) -> bool:
         return self._job.world.rank == 0 and bool(self._folder.record.read("regroup"))
 
-    def take(self, step: int, identity: dict[str, str]) -> None:
-        def capture() -> tuple[TensorShards, Callable[[], State]]:
-            return self._checkpoints.capture({"seconds": self._goodput.seconds(), **identity})
+    @property
+    def audited_step(self) -> int:
+        """The step of the last whole snapshot that has passed an audit, or 0."""
+        return self._writer.audited.step if self._writer.audited else 0
 
-        self._writer.take(step, capture)
+    def take(self, step: int, identity: dict[str, str], passed: int | None = None) -> None:
+        """`passed` is the last step that has passed an audit, in a job that has them."""
+        audits = {} if passed is None else {AUDITED_STEP: passed}
+
+        def capture() -> tuple[TensorShards, Callable[[], State]]:
+            return self._checkpoints.capture({"seconds": self._goodput.seconds(), **identity, **audits})
+
+        self._writer.take(step, capture, passed == step)
         self._last = step
         if not self._announced and (cost := self._writer.interval.typical):
             self._announced, every = True, self._writer.interval.steps
@@ -62,7 +70,12 @@ class Snapshots:
 
 @contextlib.contextmanager
 def open_snapshots(
-    job: Job, attempt: SnapshotAttempt | None, restored: Snapshot | None, checkpoints: Checkpoints, goodput: Goodput
+    job: Job,
+    attempt: SnapshotAttempt | None,
+    restored: Snapshot | None,
+    checkpoints: Checkpoints,
+    goodput: Goodput,
+    passed: int | None = None,
 ) -> Iterator[Snapshots | None]:
     if attempt is None:
         if job.recipe.config.fault_tolerance.enable:
@@ -75,9 +88,13 @@ def open_snapshots(
         return
     world, timeout = job.world, timedelta(seconds=job.recipe.config.comm.init_timeout_seconds)
     world.barrier()  # another node may have been reading them
+    audited = None
+    if passed is not None:
+        held = (each.snapshot for each in attempt.complete_snapshots)
+        audited = world.broadcast(next((snapshot for snapshot in held if snapshot.step <= passed), None))
     if world.place.local_rank == 0:
-        attempt.folder.keep_only(restored)
-    writer = SnapshotWriter(attempt.folder, attempt.name, checkpoints.capture({})[0], world, restored, timeout)
+        attempt.folder.keep_only(restored, audited)
+    writer = SnapshotWriter(attempt.folder, attempt.name, checkpoints.capture({})[0], world, restored, timeout, audited)
     job.step.before_update = writer.wait_for_copy
     with _reporting_failed_saves(checkpoints):
         yield Snapshots(job, attempt, writer, checkpoints, goodput)

@@ -1,4 +1,4 @@
-"""All that surrounds a step: the ranks' agreement on what is due, timeouts, profiling and garbage collection."""
+"""All that surrounds a step: the agreement on what is due, audits, timeouts, profiling and garbage collection."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import NamedTuple
 
+from torchtitan.checkpoint.state import AUDITED_STEP
 from torchtitan.errors import RunError
 from torchtitan.log import logger
 from torchtitan.observe.metrics.goodput import Goodput
@@ -21,6 +22,7 @@ from torchtitan.runtime.attempt_record import mark_first_step_done
 from torchtitan.runtime.channel import NO_TIMEOUT
 from torchtitan.runtime.processes import StopRequest
 from torchtitan.training.agreement import Agreement, Vote
+from torchtitan.training.audit import AuditFailed, Auditor
 from torchtitan.training.auto import falling_back
 from torchtitan.training.feed import Batch
 from torchtitan.training.job import Job
@@ -55,6 +57,7 @@ class Supervisor:
     watchdog: Watchdog
     after_first_step: Callable[[], None]  # all ranks call it together, before any save or snapshot
     snapshots: Snapshots | None = None
+    auditor: Auditor | None = None
 
     def __post_init__(self) -> None:
         self._config, self._agreement = self.job.recipe.config, Agreement(self.job.world)
@@ -85,7 +88,13 @@ class Supervisor:
             with self.goodput.spent_on("data"):
                 batch = self.job.feed.next()
             self._outcome = self._agreement.begin(functools.partial(self._vote, step))
-            yield batch
+            try:
+                with self.auditor.around_step(step, batch) if self.auditor else contextlib.nullcontext():
+                    yield batch
+            except AuditFailed:  # the vote must end, to free the control channel
+                self.job.feed.await_next(0, unwanted=lambda: True)
+                self._outcome()
+                raise
 
     def _vote(self, step: int) -> Vote:
         error = self.job.feed.error()  # first, since it waits
@@ -114,7 +123,12 @@ class Supervisor:
         failed = failure is not None
         save = vote.save or (failed and self.checkpoints.due(step, stopping=True))
         end = last or failed or vote.stop or vote.save_failed
-        snapshot, regroup = (vote.snapshot or vote.regroup) and not end, vote.regroup and not end
+        if self.auditor and (end or vote.regroup):  # a later audit could not ask these ranks
+            self.auditor.audit_after_step()
+        snapshot, regroup = (
+            (vote.snapshot or vote.regroup or self._passed == step) and not end,
+            vote.regroup and not end,
+        )
         return Due(
             report=report or failed,
             validation=validation,
@@ -123,11 +137,18 @@ class Supervisor:
             stop_requested=vote.stop,
             failure=failure,
             peaks=vote.peaks,
-            snapshot=snapshot,
+            snapshot=snapshot and self.snapshots is not None,
             regroup=regroup,
         )
 
+    @property
+    def _passed(self) -> int | None:
+        return self.auditor.passed if self.auditor else None
+
     def with_digest(self, report: StepReport) -> StepReport:
+        """Adds what the row of a saved step says of its weights."""
+        if self.auditor:
+            report.extra[AUDITED_STEP] = self.auditor.passed
         with self.goodput.spent_on("saves"):
             return replace(report, weights_digest=self.checkpoints.digest())
 
@@ -138,7 +159,7 @@ class Supervisor:
     def snapshot(self, step: int) -> None:
         assert self.snapshots
         with self.goodput.spent_on("saves"):
-            self.snapshots.take(step, self.metrics.identity)
+            self.snapshots.take(step, self.metrics.identity, self._passed)
 
     def finish(self, step: int, due: Due) -> None:
         self.goodput.switch("saves")

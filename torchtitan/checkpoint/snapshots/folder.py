@@ -76,9 +76,12 @@ class NodeFolder:
         for rank in self.snapshots().get(snapshot, ()):
             (self.path / snapshot.file(rank)).unlink(missing_ok=True)
 
-    def keep_only(self, kept: Snapshot | None) -> None:
-        for snapshot in self.snapshots().keys() - {kept}:
+    def keep_only(self, *kept: Snapshot | None) -> None:
+        for snapshot in self.snapshots().keys() - set(kept):
             self.remove(snapshot)
+
+    def remove_after(self, step: int) -> None:
+        self.keep_only(*(snapshot for snapshot in self.snapshots() if snapshot.step <= step))
 
     def tidy(self) -> None:
         """Removes the last attempt's record and unfinished files. Call it between attempts."""

@@ -1,4 +1,7 @@
-"""Takes snapshots beside the next step, into two files in turn, so that the last whole one always stays."""
+"""Takes snapshots beside the next step, into two files in turn, so that the last whole one always stays.
+
+In a job with audits, a third file keeps the last snapshot that has passed one.
+"""
 
 import threading
 import time
@@ -43,9 +46,16 @@ class SnapshotWriter:
         world: World,
         restored: Snapshot | None,
         timeout: timedelta,
+        audited: Snapshot | None = None,
     ) -> None:
-        """`shards` are like those of every snapshot to come. `restored` stays until there is a newer one."""
-        self._folder, self._attempt, self._world, self._restored = folder, attempt, world, restored
+        """`shards` are like those of every snapshot to come.
+
+        `restored` stays until there is a newer one, and `audited` until a newer one has passed an audit.
+        """
+        self._folder, self._attempt, self._world, self.audited = folder, attempt, world, audited
+        self._inherited = {each for each in (restored, audited) if each}
+        self._newest: Snapshot | None = None
+        self._held: dict[int, Snapshot] = {}  # by generation
         self._layout, self._channel = StagingLayout(shards), world.new_channel()
         self._indexer = SnapshotIndexer(self._layout)
         self._ring = Ring(world, timeout) if world.size > world.place.local_ranks else None
@@ -65,7 +75,9 @@ class SnapshotWriter:
     def busy(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
-    def take(self, step: int, capture: Callable[[], tuple[TensorShards, Callable[[], State]]]) -> None:
+    def take(
+        self, step: int, capture: Callable[[], tuple[TensorShards, Callable[[], State]]], audited: bool = False
+    ) -> None:
         """Returns at once. The tensors must not change before `wait_for_copy` has returned."""
         self.wait()
         began = time.perf_counter()
@@ -79,7 +91,7 @@ class SnapshotWriter:
         cost = SnapshotCost(blocked, 0.0, step_seconds)
         self._copied.clear()
         snapshot = Snapshot(step, self._attempt, self._world.size)
-        self._pending = self._thread.submit(lambda: self._write(snapshot, shards, state, cost))
+        self._pending = self._thread.submit(lambda: self._write(snapshot, shards, state, cost, audited))
 
     def wait_for_copy(self) -> None:
         began = time.perf_counter()
@@ -100,15 +112,17 @@ class SnapshotWriter:
             for file in filter(None, (generation.own, generation.replica)):
                 file.close()
 
-    def _write(self, snapshot: Snapshot, shards: TensorShards, state: Callable[[], State], cost: SnapshotCost) -> None:
-        rank, is_measured = self._world.rank, self._count >= GENERATIONS
-        needed = in_mib(GENERATIONS * (self._layout.size + self._replica_size))
+    def _write(
+        self, snapshot: Snapshot, shards: TensorShards, state: Callable[[], State], cost: SnapshotCost, audited: bool
+    ) -> None:
+        rank, generations = self._world.rank, len(self._generations)
+        needed = in_mib((GENERATIONS + bool(self.audited)) * (self._layout.size + self._replica_size))
         with self._folder.needing_room(f"rank {rank}'s snapshots, of {needed},"):
             try:
                 if self._stream:  # a new thread is on GPU 0, and would open a context there
                     torch.cuda.set_device(self._world.device)
                     torch.cuda.set_stream(self._stream)
-                own, buffer, replica = self._next_generation()
+                own, buffer, replica = self._next_generation(snapshot)
                 began, worked = time.perf_counter(), time.thread_time()
                 own.unseal()
                 buffer.fill(shards)
@@ -137,17 +151,21 @@ class SnapshotWriter:
         cost = self._channel.all_reduce(
             SnapshotCost(cost.taken + worked, time.perf_counter() - began, cost.step), SnapshotCost.worst
         )
-        if is_measured:
+        if len(self._generations) == generations:  # making a file costs more
             self.interval.add(cost)
-        if self._restored and self._world.place.local_rank == 0:
-            self._folder.remove(self._restored)
-        self._restored = None
+        self._newest, self.audited = snapshot, snapshot if audited else self.audited
+        for replaced in self._inherited - {self.audited}:
+            self._inherited.remove(replaced)
+            if self._world.place.local_rank == 0:
+                self._folder.remove(replaced)
 
-    def _next_generation(self) -> _SnapshotFiles:
-        if self._count < GENERATIONS:
+    def _next_generation(self, snapshot: Snapshot) -> _SnapshotFiles:
+        free = (index for index, held in self._held.items() if held not in (self._newest, self.audited))
+        if (index := next(free, len(self._generations))) == len(self._generations):
             self._generations.append(self._new_generation())
+        self._held[index] = snapshot
         self._count += 1
-        return self._generations[(self._count - 1) % GENERATIONS]
+        return self._generations[index]
 
     def _new_generation(self) -> _SnapshotFiles:
         own, on_gpu = SnapshotFile(self._folder.path, self._layout.size), self._stream is not None

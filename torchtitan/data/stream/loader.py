@@ -11,7 +11,6 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch.distributed as dist
 
 from torchtitan.config.schema import DataloaderConfig
 from torchtitan.data.stream.prefetch import Prefetcher
@@ -35,7 +34,6 @@ from torchtitan.data.stream.token_messages import (
 from torchtitan.data.tokens.corpus import SampleBatch
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import RunError
-from torchtitan.runtime.channel import GlooGroup
 from torchtitan.runtime.exchange import Exchange
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
@@ -85,8 +83,7 @@ def connect_peers(world: World, data_parallel_rank: int, timeout: timedelta) -> 
     replicas: list[list[int]] = [[] for _ in range(max(shares) + 1)]
     for rank, share in enumerate(shares):
         replicas[share].append(rank)
-    store = dist.PrefixStore(f"exchange-{world.store.add(f'exchanges/{world.rank}', 1)}", world.store)
-    return Peers(Exchange(world.rank, world.size, lambda line: GlooGroup(store, line, world.rank, timeout)), replicas)
+    return Peers(world.new_exchange(timeout), replicas)
 
 
 class StreamLoader:
