@@ -89,7 +89,7 @@ def fuses_exact_sums(recipe: Recipe, device: torch.device) -> bool:
 def connect_ranks(recipe: Recipe, model: ParallelModel, meshes: Meshes, device: torch.device) -> None:
     ring = recipe.config.parallelism.context_parallel_rotate_method == "alltoall"
     with task("connecting the ranks"):
-        connect(meshes, recipe.pipeline, model.shared, ring, device)
+        connect(meshes, recipe.pipeline, model.shared, ring, device, recipe.config.training.bitwise)
 
 
 def local_batch_shape(phase: Recipe) -> tuple[int, int]:

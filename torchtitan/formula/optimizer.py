@@ -71,7 +71,8 @@ def owned_matrices(recipe: Recipe, stages: Sequence[StageContents], device: Devi
         hops = (layout.dp_shard * layout.cp > 1) + (layout.tp > 1)
         if experts:  # FSDP gives each rank whole experts where it can
             count = max(layer.n_experts for layer in recipe.cost.layers) // layout.ep
-            hops = (count % layout.expert_shards > 0) + (layout.tp > 1 and layout.ep == 1)
+            are_split = layout.tp > 1 and layout.ep == 1 and not recipe.config.training.bitwise
+            hops = (count % layout.expert_shards > 0) + are_split
         found.append(OwnedMatrices(work, elements, bucket, total * layout.dp_replicate / ranks, hops))
     return found
 

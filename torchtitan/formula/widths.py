@@ -89,7 +89,8 @@ def widths_of(recipe: Recipe) -> dict[BlockKind, Widths]:
     settings, layout = recipe.config.parallelism, recipe.layout
     chosen = (settings.tensor_parallel_attention_layers, settings.tensor_parallel_mlp_layers)
     mixers, mlps = (None if layers is None else frozenset(layers) for layers in chosen)
-    return _widths(recipe.description, layout.tp, layout.ep, mixers, mlps, recipe.config.training.seq_len)
+    training = recipe.config.training
+    return _widths(recipe.description, layout.tp, layout.ep, mixers, mlps, training.seq_len, training.bitwise)
 
 
 @functools.lru_cache(maxsize=2**8)
@@ -100,6 +101,7 @@ def _widths(
     split_mixers: frozenset[int] | None,
     split_mlps: frozenset[int] | None,
     seq_len: int,
+    bitwise: bool,
 ) -> dict[BlockKind, Widths]:
     mixers = {unit.layer: unit for unit in model.units if unit.kind == "mixer"}
     with_mlp = {unit.layer for unit in model.units if unit.kind in ("mlp", "moe")}
@@ -107,7 +109,7 @@ def _widths(
     for index, (layer, kind) in enumerate(zip(model.cost.layers, block_kinds(model), strict=True)):
         mixer_split = tp if split_mixers is None or index in split_mixers else 1
         splits_mlp = index in with_mlp and (split_mlps is None or index in split_mlps)
-        gathers = splits_mlp and not (layer.is_sparse and ep > 1)
+        gathers = splits_mlp and not (layer.is_sparse and (ep > 1 or bitwise))
         params = model.params_of(mixers[index]).values()
         replicated = sum(param.numel for param in params if param.is_matrix and param.tp_dim is None)
         in_mixer = (layer.mixer.weights - replicated) / mixer_split + replicated
@@ -124,7 +126,7 @@ def _widths(
                 "mlp_inputs": layer.mlp_inputs,
                 "extra_norms": layer.extra_norms,
                 "float32_norms": layer.float32_norms,
-                **_routed(layer, tp, ep, gathers),
+                **_routed(layer, tp, ep, gathers, bitwise),
             }
         )
     return {kind: _mean(layers) for kind, layers in rows.items()}
@@ -150,13 +152,13 @@ def _mixer(mixer: MixerCost, dim: int, split: int, seq_len: int) -> dict[str, fl
     }
 
 
-def _routed(layer: LayerCost, tp: int, ep: int, gathers: bool) -> dict[str, float]:
+def _routed(layer: LayerCost, tp: int, ep: int, gathers: bool, bitwise: bool) -> dict[str, float]:
     """Experts that tensor parallelism splits see the whole sequence. Whole ones get as many rows as a slice sends."""
     return {
         "experts": layer.n_experts * layer.expert_weights / (tp if gathers else ep),
         "active_experts": layer.top_k * layer.expert_weights / tp,
         "routed_rows": layer.top_k / (1 if gathers else tp),
-        "sent_rows": min(layer.top_k, ep) / tp if ep > 1 else 0,
+        "sent_rows": (layer.top_k if bitwise else min(layer.top_k, ep)) / tp if ep > 1 else 0,
         "expert_hidden": layer.top_k * layer.expert_width / tp,
         "scores": layer.n_experts / tp,
     }

@@ -23,8 +23,8 @@ class Dispatcher(Protocol):
     def forward(self, sent: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, Any]:
         """Returns the result, and what backward needs."""
 
-    def backward(self, grad: Tensor, tensors: Sequence[Tensor], kept: Any) -> tuple[Any, list[Tensor]]:
-        """Returns the transfer that it has started, and the gradient of each of the tensors."""
+    def backward(self, grad: Tensor, tensors: Sequence[Tensor], kept: Any, frozen: bool) -> tuple[Any, list[Tensor]]:
+        """Returns the transfer that it has started, and the gradient of each of the tensors unless they are frozen."""
 
     def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
         """Returns the gradients of the tokens and of the weights."""
@@ -46,8 +46,9 @@ def dispatch(key: str, routed: Routed) -> Tensor:
     return _dispatch(*routed, key)
 
 
-def collect(key: str, ticket: Tensor, tokens: int, tensors: Sequence[Tensor]) -> Tensor:
-    return _collect(ticket, list(tensors), tokens, key)[0]
+def collect(key: str, ticket: Tensor, tokens: int, tensors: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> Tensor:
+    """Any `stand_ins` get the gradients in place of `tensors`, whose dtype autograd would narrow them to."""
+    return _collect(ticket, list(tensors), list(stand_ins), tokens, key)[0]
 
 
 def _ticket(like: Tensor, value: Any) -> Tensor:
@@ -60,13 +61,16 @@ def _send(x: Tensor, weights: Tensor, choices: Tensor, key: str) -> Tensor:
     return _ticket(x, _REGISTERED[key].send(Routed(x.detach(), weights.detach(), choices)))
 
 
-def _forward(ticket: Tensor, tensors: list[Tensor], tokens: int, key: str) -> tuple[Tensor, Tensor]:
+def _forward(
+    ticket: Tensor, tensors: list[Tensor], stand_ins: list[Tensor], tokens: int, key: str
+) -> tuple[Tensor, Tensor]:
     out, kept = _REGISTERED[key].forward(_BEHIND[ticket.untyped_storage()], tensors)
     return out, _ticket(ticket, kept)
 
 
-def _backward(grad: Tensor, kept: Tensor, tensors: list[Tensor], key: str) -> list[Tensor]:
-    returning, grads = _REGISTERED[key].backward(grad, tensors, _BEHIND[kept.untyped_storage()])
+def _backward(grad: Tensor, kept: Tensor, tensors: list[Tensor], dtype: torch.dtype | None, key: str) -> list[Tensor]:
+    """`dtype` is that of the tensors' gradients, or None if they need none."""
+    returning, grads = _REGISTERED[key].backward(grad, tensors, _BEHIND[kept.untyped_storage()], dtype is None)
     return [_ticket(grad, returning), *grads]
 
 
@@ -80,15 +84,26 @@ def _keep_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _keep_tensors(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, tensors, _, ctx.key = inputs
+    _, tensors, stand_ins, _, ctx.key = inputs
+    ctx.has_stand_ins = bool(stand_ins)
+    ctx.dtype = next((each.dtype for each in stand_ins or tensors if each.requires_grad), None)
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(output[1], *tensors)
 
 
 def _collect_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
     kept, *tensors = ctx.saved_tensors
-    ticket, *grad_tensors = _collect_backward(grad, kept, tensors, ctx.key)
-    return ticket, grad_tensors, None, None
+    ticket, *grads = _collect_backward(grad, kept, tensors, ctx.dtype, ctx.key)
+    nothing = [None] * len(tensors)
+    if ctx.has_stand_ins:
+        return ticket, nothing, grads or nothing, None, None
+    return ticket, grads or nothing, [], None, None
+
+
+def _empty_tensor_gradients(
+    grad: Tensor, kept: Tensor, tensors: list[Tensor], dtype: torch.dtype | None, key: str
+) -> list[Tensor]:
+    return [kept.new_empty(1), *(each.new_empty(each.shape, dtype=dtype) for each in tensors if dtype is not None)]
 
 
 def _empty_gradients(ticket: Tensor, tokens: int, dim: int, top_k: int, key: str) -> tuple[Tensor, Tensor]:
@@ -108,11 +123,9 @@ _dispatch, _collect, _collect_backward, _dispatch_backward = (
 )
 _dispatch.register_fake(lambda x, *_: x.new_empty(1))
 _collect.register_fake(
-    lambda ticket, tensors, tokens, key: (ticket.new_empty(tokens, tensors[0].size(2)), ticket.new_empty(1))
+    lambda ticket, tensors, _, tokens, key: (ticket.new_empty(tokens, tensors[0].size(2)), ticket.new_empty(1))
 )
-_collect_backward.register_fake(
-    lambda grad, kept, tensors, key: [each.new_empty(each.shape) for each in (kept, *tensors)]
-)
+_collect_backward.register_fake(_empty_tensor_gradients)
 _dispatch_backward.register_fake(_empty_gradients)
 _dispatch.register_autograd(
     lambda ctx, ticket: (*_dispatch_backward(ticket, *ctx.arguments), None, None), setup_context=_keep_sizes

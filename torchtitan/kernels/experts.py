@@ -20,6 +20,8 @@ from torchtitan.kernels.options import Activation
 from torchtitan.kernels.permutation import Permutation
 from torchtitan.kernels.pointwise import Pointwise
 
+_VECTOR = 64  # the most elements that one of PyTorch's pointwise loops takes at a time on a CPU
+
 
 class Routed(NamedTuple):
     x: Tensor  # [tokens, dim]
@@ -67,6 +69,8 @@ class GroupedExperts:
     pointwise: Pointwise = field(default_factory=Pointwise)
     use_native: bool = False  # for the matmuls
     recompute: bool = False  # whether backward computes the input projections again
+    # Whether a row's result must not depend on which other experts and rows there are, as `training.bitwise` needs.
+    independent_rows: bool = False
 
     def _is_native(self, x: Tensor) -> bool:
         return self.use_native and x.dtype in DTYPES
@@ -86,40 +90,70 @@ class GroupedExperts:
 
     def _combined(self, rows: list[Tensor], matrices: list[Tensor], permutation: Permutation) -> Tensor:
         """Returns the sum of the matmuls of each token's rows."""
-        if self._is_native(rows[0]):
+        native = self._is_native(rows[0])
+        if native and not self.independent_rows:  # it adds parts of rows, in the order of the experts
             return combined_matmul(rows, matrices, permutation.bounds, permutation.tokens(), len(permutation.rows))
-        return permutation.summed(grouped_matmul(rows, matrices, permutation.bounds, False))
+        return permutation.summed(grouped_matmul(rows, matrices, permutation.bounds, native))
+
+    def _padded(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Adds rows of zeros for the activation, where PyTorch's operators would otherwise treat some rows differently.
+
+        A CPU leaves the elements after the last whole vector to scalar code, and CUDA sums few rows in another order.
+        """
+        first = tensors[0]
+        is_fused = self.pointwise.is_native(first) and self.activation.has_native_kernel
+        if not self.independent_rows or is_fused or (len(first) >= _VECTOR and first.numel() % _VECTOR == 0):
+            return tensors
+        return [F.pad(each, (0, 0, 0, -len(first) % _VECTOR)) for each in tensors]
 
     def forward(self, routed: Routed, tensors: Sequence[Tensor], rows: int | None = None) -> tuple[Tensor, Any]:
         """Returns the result, and what backward needs. With `rows`, only so many choices are of these experts."""
+        permutation = Permutation.of(routed.choices, len(tensors[0]))
+        return self.forward_sorted(routed, tensors, permutation if rows is None else permutation.first(rows))
+
+    def forward_sorted(self, routed: Routed, tensors: Sequence[Tensor], permutation: Permutation) -> tuple[Tensor, Any]:
         experts = _ExpertTensors.of(tensors, self.activation)
-        permutation = Permutation.of(routed.choices, len(experts.output))
-        permutation = permutation if rows is None else permutation.first(rows)
         projected = self._project(routed.x, experts, permutation)
-        hidden = self.pointwise.weighted_activation(self.activation, projected, permutation.sorted(routed.weights))
+        *inputs, weights = self._padded(*projected, permutation.sorted(routed.weights))
+        hidden = self.pointwise.weighted_activation(self.activation, inputs, weights)[: len(permutation.order)]
         out = self._combined([hidden], [experts.output.mT], permutation)
         return out, (permutation, None if self.recompute else projected)
 
-    def backward(self, grad: Tensor, routed: Routed, tensors: Sequence[Tensor], kept: Any) -> Iterator[Tensor]:
-        """Yields the gradients of the tokens and of the weights. Those of `tensors` are finished when asked for."""
+    def backward(
+        self, grad: Tensor, routed: Routed, tensors: Sequence[Tensor], kept: Any, frozen: bool = False
+    ) -> Iterator[Tensor]:
+        """Yields the gradients of the tokens and of the weights, and then of `tensors` unless those are `frozen`.
+
+        The last are finished only when asked for.
+        """
         (permutation, projected), experts = kept, _ExpertTensors.of(tensors, self.activation)
         bounds, native = permutation.bounds, self._is_native(grad)
         projected = projected or self._project(routed.x, experts, permutation)
         rows, picks = self._spread(grad, permutation)
-        hidden, grads, grad_weights = self.pointwise.weighted_activation_backward(
-            self.activation,
+        hidden, grad_weights, *grads = self._activation_backward(
             grouped_matmul([rows], [experts.output], bounds, native, picks),
             projected,
             permutation.sorted(routed.weights),
         )
-        grad_output = grouped_outer(rows, hidden, bounds, native, picks)
+        grad_output = None if frozen else grouped_outer(rows, hidden, bounds, native, picks)
         del rows, hidden, projected  # each is top_k times the size of a dense layer's
         yield self._combined(grads, list(experts.inputs), permutation)
         yield permutation.unsorted(grad_weights)
+        if grad_output is None:
+            return
         rows, picks = self._spread(routed.x, permutation)
         grad_inputs = [grouped_outer(each, rows, bounds, native, None, picks) for each in grads]
         grad_biases = [permutation.summed_by_expert(each) for each in grads] if experts.biases else []
         yield from _ExpertTensors(grad_inputs, grad_output, grad_biases).listed()
+
+    def _activation_backward(self, grad: Tensor, projected: Sequence[Tensor], weights: Tensor) -> list[Tensor]:
+        """Returns the hidden channels again, and the gradients of `weights` and of each of `projected`."""
+        count = len(grad)
+        grad, *projected, weights = self._padded(grad, *projected, weights)
+        hidden, grads, grad_weights = self.pointwise.weighted_activation_backward(
+            self.activation, grad, projected, weights
+        )
+        return [each[:count] for each in (hidden, grad_weights, *grads)]
 
 
 # An operator takes no objects, only their keys here.
@@ -150,21 +184,29 @@ def _forward(x: Tensor, weights: Tensor, choices: Tensor, tensors: list[Tensor],
 
 
 def _backward(
-    grad: Tensor, handle: Tensor, x: Tensor, weights: Tensor, choices: Tensor, tensors: list[Tensor], key: str
+    grad: Tensor,
+    handle: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    choices: Tensor,
+    tensors: list[Tensor],
+    frozen: bool,
+    key: str,
 ) -> list[Tensor]:
     routed, kept = Routed(x.detach(), weights.detach(), choices), _KEPT[handle.untyped_storage()]
-    return list(_REGISTERED[key].backward(grad, routed, tensors, kept))
+    return list(_REGISTERED[key].backward(grad, routed, tensors, kept, frozen))
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weights, choices, tensors, ctx.key = inputs
+    ctx.frozen = not any(each.requires_grad for each in tensors)
     ctx.save_for_backward(output[1], x, weights, choices, *tensors)
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
     handle, x, weights, choices, *tensors = ctx.saved_tensors
-    grad_x, grad_weights, *grad_tensors = _operator_backward(grad, handle, x, weights, choices, tensors, ctx.key)
-    return grad_x, grad_weights, None, grad_tensors, None
+    grad_x, grad_weights, *grads = _operator_backward(grad, handle, x, weights, choices, tensors, ctx.frozen, ctx.key)
+    return grad_x, grad_weights, None, grads or [None] * len(tensors), None
 
 
 # By operator. The estimator runs these, to see their collectives and buffers.
@@ -175,8 +217,8 @@ BODIES: dict[str, Callable[..., Any]] = {
 _operator, _operator_backward = (torch.library.custom_op(name, body, mutates_args=()) for name, body in BODIES.items())
 _operator.register_fake(lambda x, *_: (x.new_empty(x.shape), _handle(x)))
 _operator_backward.register_fake(
-    lambda grad, handle, x, weights, choices, tensors, key: [
-        each.new_empty(each.shape) for each in (x, weights, *tensors)
+    lambda grad, handle, x, weights, choices, tensors, frozen, key: [
+        each.new_empty(each.shape) for each in (x, weights, *([] if frozen else tensors))
     ]
 )
 _operator.register_autograd(_gradients, setup_context=_keep)

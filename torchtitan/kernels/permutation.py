@@ -58,3 +58,18 @@ class Permutation(NamedTuple):
 
     def unsorted(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.rows.numel()).index_copy_(0, self.order, values.flatten()).view(self.rows.shape)
+
+
+class Presorted(Permutation):
+    """Stands for tokens of one choice each that are sorted by expert already, so it copies no rows."""
+
+    @classmethod
+    def within(cls, bounds: Tensor, count: int) -> "Presorted":
+        order = torch.arange(count, device=bounds.device)
+        return cls(order, order[:, None], bounds)
+
+    def spread(self, x: Tensor) -> Tensor:
+        return x
+
+    def summed(self, rows: Tensor) -> Tensor:
+        return rows

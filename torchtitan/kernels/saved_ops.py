@@ -13,6 +13,7 @@ ALWAYS_KEPT = {
     "torchtitan::experts",
     "torchtitan::dispatch",
     "torchtitan::collect",
+    "torchtitan::ordered_reduce_scatter",
     "flex_attention",
     "inductor_compiled_code",  # FlexAttention in a block that is not compiled
     "aten::_scaled_dot_product_flash_attention_for_cpu",

@@ -195,7 +195,7 @@ def split_layers(chosen: Iterable[int] | None, model: ModelCost) -> set[int]:
     return set(range(model.n_layers) if chosen is None else chosen)
 
 
-def check_tensor_parallel(parallelism: ParallelismConfig, model: ModelCost) -> None:
+def check_tensor_parallel(parallelism: ParallelismConfig, model: ModelCost, bitwise: bool = False) -> None:
     for name in ("tensor_parallel_attention_layers", "tensor_parallel_mlp_layers"):
         for layer in getattr(parallelism, name) or []:
             if not 0 <= layer < model.n_layers:
@@ -206,7 +206,7 @@ def check_tensor_parallel(parallelism: ParallelismConfig, model: ModelCost) -> N
     )
     sizes = [size for layer in attention for size in layer.mixer.tp_sizes]
     sizes += [("MLP channels", layer.mlp_width) for layer in mlp if not layer.n_experts]
-    if parallelism.expert_parallel_degree == 1:
+    if parallelism.expert_parallel_degree == 1 and not bitwise:  # otherwise the experts stay whole
         sizes += [("channels of an expert", layer.expert_width) for layer in mlp if layer.n_experts]
     degree = parallelism.tensor_parallel_degree
     for what, size in sizes:

@@ -25,7 +25,7 @@ from torchtitan.parallel.activation_checkpoint import apply_activation_checkpoin
 from torchtitan.parallel.bitwise import ExactSums, round_gradients
 from torchtitan.parallel.compile import apply_compile, compile_backward
 from torchtitan.parallel.context import apply_context_parallel
-from torchtitan.parallel.expert import apply_expert_parallel
+from torchtitan.parallel.expert import apply_expert_parallel, keep_experts_local
 from torchtitan.parallel.fsdp import KeepingUnsharded, apply_fsdp, apply_mixed_precision
 from torchtitan.parallel.parts import sparse_layers
 from torchtitan.parallel.pipeline import Pipeline, SharedParameter, keep_stage, shared_parameters
@@ -95,20 +95,22 @@ class Parallelizer:
 
     def transform(self, model: nn.Module, description: ModelDescription) -> None:
         """Transforms from the inside out. The model comes on the meta device, and leaves with its shards allocated."""
-        meshes, shards = self.meshes, self.meshes.dp_shard_cp.size()
+        meshes, shards, bitwise = self.meshes, self.meshes.dp_shard_cp.size(), self.grid is not None
         if self.float8:
             apply_float8(model, description, self.float8, self.device, self.dtype, sharded=shards > 1)
         if self.mx:
             apply_mx(model, description, self.mx, self.device, self.dtype)
         if meshes.cp.size() > 1:
-            apply_context_parallel(model, description, meshes.cp, self.parallelism, self.attention)
+            apply_context_parallel(model, description, meshes.cp, self.parallelism, self.attention, bitwise)
         for moe in sparse_layers(model, description).values():
             moe.router.round_robin = self.round_robin
         if meshes.ep is not None:
-            apply_expert_parallel(model, description, meshes.ep)
+            apply_expert_parallel(model, description, meshes.ep, self.grid)
+        elif bitwise:
+            keep_experts_local(model, description)
         if meshes.tp.size() > 1:
             overlap = self.parallelism.enable_async_tensor_parallel
-            apply_tensor_parallel(model, description, meshes.tp, self.parallelism, overlap)
+            apply_tensor_parallel(model, description, meshes.tp, self.parallelism, overlap, bitwise)
             self._overlap_tensor_parallel()
         if self.float8:
             check_float8_shapes(model, shards)

@@ -13,7 +13,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtitan.kernels.exact_sums import GradientGrid, on_grid
+from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.description import ModelDescription
+from torchtitan.models.layers.mlp import ExpertWeights
 from torchtitan.parallel import compat
 from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
 from torchtitan.parallel.parts import blocks_of, module_at, self_contained, substitute_weights
@@ -35,11 +37,12 @@ def round_gradients(
     units = [*blocks, *self_contained(model, [embedding, head])] if fsdp_widens else []
     for part in (*blocks, *ends):
         if part is not None:
-            substitute_weights(part, lambda weight: True, functools.partial(_used, grid, dtype, part not in units))
+            summed = _stand_in_for_divided_experts(part, dtype)
+            others = set(part.parameters()) - summed
+            substitute_weights(part, others.__contains__, functools.partial(_used, grid, dtype, part not in units))
 
 
 def _used(grid: GradientGrid, dtype: torch.dtype, widen: bool, weight: Tensor) -> Tensor:
-    widen = widen or isinstance(weight, DTensor)  # the experts of expert parallelism, which are a unit of their own
     if widen and weight.grad_dtype is not None:
         weight.grad_dtype = None  # or autograd would narrow the term again
     return _RoundedGradient.apply(weight, grid, dtype, widen)
@@ -55,11 +58,54 @@ class _RoundedGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        weight, term = ctx.weight, ctx.grid.round(grad, ctx.widen)
-        if isinstance(weight, DTensor):
-            mesh, placements = weight.device_mesh, [gradient_placement(weight)]
-            term = DTensor.from_local(term, mesh, placements, run_check=False, shape=weight.shape, stride=weight.stride())
-        return term, None, None, None
+        return _as_gradient_of(ctx.weight, ctx.grid.round(grad, ctx.widen)), None, None, None
+
+
+def _as_gradient_of(weight: Tensor, term: Tensor) -> Tensor:
+    if not isinstance(weight, DTensor):
+        return term
+    mesh, placements = weight.device_mesh, [gradient_placement(weight)]
+    return DTensor.from_local(term, mesh, placements, run_check=False, shape=weight.shape, stride=weight.stride())
+
+
+def _stand_in_for_divided_experts(part: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
+    """Gives the part's experts stand-ins if expert parallelism has divided them, and then returns their weights.
+
+    Their gradient is a float64 sum of one rounded term for each source rank, which only a float64 tensor can receive.
+    """
+    experts = next((module for module in part.modules() if isinstance(module, ExpertWeights)), None)
+    if experts is None or not all(isinstance(w, DTensor) and w.placements[0].is_shard() for w in experts.parameters()):
+        return set()
+
+    def wrapper(forward: Forward) -> Forward:
+        def with_stand_ins(*args: Any, **kwargs: Any) -> Any:
+            for weight in experts.tensors():
+                weight.grad_dtype = None
+            experts.stand_ins = [_StandIn.apply(weight) for weight in experts.tensors()]
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                experts.stand_ins = ()
+
+        return with_stand_ins
+
+    weights = set(experts.parameters())
+    substitute_weights(part, weights.__contains__, lambda weight: local(weight).to(dtype))
+    wrap_forward(part, wrapper)
+    return weights
+
+
+class _StandIn(torch.autograd.Function):
+    """Gives a float64 tensor of the local weight's shape, which takes no memory and passes its gradient on."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        ctx.weight, own = weight, local(weight)
+        return own.new_zeros((), dtype=torch.float64).expand(own.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _as_gradient_of(ctx.weight, grad)
 
 
 class ExactSums(RunnerWrapper):

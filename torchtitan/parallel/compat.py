@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import wait_tensor
 from torch.distributed.fsdp import FSDPModule
 
 from torchtitan.runtime.seeds import selecting_microbatch
@@ -17,6 +18,17 @@ from torchtitan.runtime.seeds import selecting_microbatch
 _KINDS_OF_BLOCK = 64
 # For a graph with no collective, of which Inductor would warn that async tensor parallelism found nothing to fuse.
 WITHOUT_OVERLAP = {"_micro_pipeline_tp": False}
+
+
+def all_gather(x: Tensor, size: int, group: str) -> Tensor:
+    """Returns [ranks, ...], in a form that the compiler traces and whose wait the watchdog recognises."""
+    return wait_tensor(torch.ops._c10d_functional.all_gather_into_tensor(x.contiguous()[None], size, group))
+
+
+def all_to_all(parts: Tensor, group: str) -> Tensor:
+    """Sends each rank its part of [ranks, ...], and returns the parts that they sent, in the same form."""
+    ones = [1] * len(parts)
+    return wait_tensor(torch.ops._c10d_functional.all_to_all_single(parts.contiguous(), ones, ones, group))
 
 
 def configure_compiler(memory_budget: float, shapes: int) -> None:

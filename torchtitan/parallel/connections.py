@@ -24,7 +24,12 @@ _BYTES = (2**12, 2**20, 2**24, 2**28)
 
 
 def connect(
-    meshes: Meshes, pipeline: PipelinePlan | None, shared: Iterable[SharedParameter], ring: bool, device: torch.device
+    meshes: Meshes,
+    pipeline: PipelinePlan | None,
+    shared: Iterable[SharedParameter],
+    ring: bool,
+    device: torch.device,
+    bitwise: bool,
 ) -> None:
     """All ranks call it together. `ring` says whether context parallelism sends to neighbours."""
     used = (mesh.get_group() for mesh in (meshes.tp, meshes.cp, meshes.dp_shard_cp, meshes.dp_replicate, meshes.dp_cp))
@@ -40,6 +45,8 @@ def connect(
         _connect_algorithms(meshes, device)
     if meshes.ep is not None:
         connect_all_pairs([meshes.ep.get_group()], device)
+    if bitwise:  # its ordered sums are all-to-alls
+        connect_all_pairs(_groups(meshes.tp, None if ring else meshes.cp), device)
     if ring:
         size = meshes.cp.size()
         _connect_peers(

@@ -14,7 +14,7 @@ from torchtitan.kernels.attention import AttentionBackend, BlockKernels
 from torchtitan.kernels.dropout import dropouts_of
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
 from torchtitan.models.description import ModelDescription
-from torchtitan.parallel.kv_exchange import KV_EXCHANGES, KVExchange
+from torchtitan.parallel.kv_exchange import KVExchange, kv_exchange
 from torchtitan.parallel.parts import units_of
 
 _ALL = slice(None)
@@ -154,14 +154,16 @@ register_attention_pair(_attention, _attention_backward)
 class _ContextParallel:
     """Takes the place of an attention back end, for this rank's share of the sequence."""
 
-    def __init__(self, mesh: DeviceMesh, settings: ParallelismConfig, backend: AttentionBackend) -> None:
+    def __init__(
+        self, mesh: DeviceMesh, settings: ParallelismConfig, backend: AttentionBackend, ordered: bool = False
+    ) -> None:
         self._shard, self._backend = SequenceShard.of(mesh, settings), backend
         method, group = settings.context_parallel_rotate_method, mesh.get_group()
-        self._key = f" {method} {self._shard.head_tail} {group.group_name}"
+        self._key = f" {method} {self._shard.head_tail} {ordered} {group.group_name}"
         for each in filter(None, (backend, backend.for_windows, backend.for_other_lengths)):
             assert each.blocks is not None
             _REGISTERED[each.name + self._key] = _ShardedAttention(
-                self._shard, KV_EXCHANGES[method](group), each.blocks
+                self._shard, kv_exchange(method, group, ordered), each.blocks
             )
 
     def attend(
@@ -188,8 +190,9 @@ def apply_context_parallel(
     mesh: DeviceMesh,
     settings: ParallelismConfig,
     backend: AttentionBackend,
+    bitwise: bool = False,
 ) -> None:
-    shard, attention = SequenceShard.of(mesh, settings), _ContextParallel(mesh, settings, backend)
+    shard, attention = SequenceShard.of(mesh, settings), _ContextParallel(mesh, settings, backend, bitwise)
     info = ContextParallelInfo(mesh.get_group(), shard.head_tail, attention)
     for unit, module in units_of(model, description, "mixer"):
         assert unit.mixer is not None

@@ -2,32 +2,45 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from torchtitan.kernels.dispatch import register_dispatcher
+from torchtitan.kernels.dispatch import Dispatcher, register_dispatcher
+from torchtitan.kernels.exact_sums import GradientGrid
 from torchtitan.kernels.experts import GroupedExperts, Routed
-from torchtitan.kernels.permutation import Permutation
+from torchtitan.kernels.permutation import Permutation, Presorted
 from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.parts import sparse_layers
 
 
-def apply_expert_parallel(model: nn.Module, description: ModelDescription, mesh: DeviceMesh) -> None:
+def apply_expert_parallel(
+    model: nn.Module, description: ModelDescription, mesh: DeviceMesh, grid: GradientGrid | None = None
+) -> None:
+    """With a `grid`, the results are the bits of `keep_experts_local`, and the experts' gradients are float64 sums."""
     group = mesh.get_group()
     for moe in sparse_layers(model, description).values():
         for name, weight in list(moe.experts.named_parameters()):
             shards = distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None)
             setattr(moe.experts, name, nn.Parameter(shards, weight.requires_grad))
         held = moe.router.spec.n_experts // group.size()
-        all_to_all = _AllToAll(moe.apply_experts.grouped, held, group, group.group_name, moe.router.round_robin)
-        moe.dispatcher = register_dispatcher(all_to_all)
+        own = replace(moe.apply_experts.grouped, independent_rows=grid is not None)
+        common = own, held, group, group.group_name, moe.router.round_robin
+        dispatcher: Dispatcher = _AllToAll(*common) if grid is None else _BySource(*common, grid)
+        moe.dispatcher = register_dispatcher(dispatcher)
+
+
+def keep_experts_local(model: nn.Module, description: ModelDescription) -> None:
+    """For `training.bitwise` without expert parallelism: each rank runs all the experts, whole, on its own tokens."""
+    for moe in sparse_layers(model, description).values():
+        moe.dispatcher = register_dispatcher(_Local(replace(moe.apply_experts.grouped, independent_rows=True)))
 
 
 class _Transfer:
@@ -47,7 +60,7 @@ class _Transfer:
 
 
 class _DispatchPlan(NamedTuple):
-    """The sizes and order of one dispatch. A row is one token bound for one rank, and rows are sorted by rank."""
+    """The sizes and order of one dispatch. A row is a token bound for one rank, and rows are sorted by rank."""
 
     group: dist.ProcessGroup
     permutation: Permutation
@@ -95,9 +108,10 @@ class _AllToAll:
         out, kept = self.own.forward(arrived, matrices, rows)
         return plan.permutation.summed(plan.combine(out).wait()), (plan, arrived, kept)
 
-    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any) -> tuple[Any, list[Tensor]]:
+    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: bool) -> tuple[Any, list[Tensor]]:
         plan, arrived, own_kept = kept
-        grads = self.own.backward(plan.dispatch(plan.permutation.spread(grad)).wait(), arrived, matrices, own_kept)
+        grad = plan.dispatch(plan.permutation.spread(grad)).wait()
+        grads = self.own.backward(grad, arrived, matrices, own_kept, frozen)
         returning = plan.permutation, plan.combine(next(grads)), plan.combine(next(grads))
         return returning, list(grads)  # the matrices' own are computed meanwhile
 
@@ -106,11 +120,99 @@ class _AllToAll:
         return permutation.summed(grad_rows.wait()), permutation.summed(grad_weights.wait())
 
 
+@dataclass(frozen=True)
+class _BySource:
+    """Sends a token once for each of its choices, and runs each source rank's rows as that rank would have.
+
+    So each source gives its own term of the experts' gradients, and it adds a token's rows itself.
+    """
+
+    own: GroupedExperts
+    held: int  # experts, on each rank
+    group: dist.ProcessGroup = field(repr=False)
+    group_name: str
+    round_robin: bool
+    grid: GradientGrid = field(repr=False)
+
+    def send(self, routed: Routed) -> Any:
+        ranks = self.group.size()
+        permutation = Permutation.of(routed.choices, ranks * self.held)
+        leaving = permutation.bounds.diff().view(ranks, self.held)
+        dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=self.group)
+        sizes = torch.stack([leaving, arriving]).sum(2).cpu()  # the layer's one wait for the device
+        if self.round_robin:  # fake ranks and fake tensors have no counts to read
+            sent = np.bincount(
+                _owners_in_turn(*routed.choices.shape, self.held, ranks).ravel(), minlength=ranks
+            ).tolist()
+            received = [sent[self.group.rank()]] * ranks
+        else:
+            sent, received = sizes.tolist()
+        plan = _DispatchPlan(self.group, permutation, sent, received)
+        x, weights = plan.dispatch(permutation.spread(routed.x)), plan.dispatch(permutation.sorted(routed.weights))
+        return plan, x, weights, F.pad(arriving.cumsum(1), (1, 0))
+
+    def forward(self, sent: Any, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        plan, *transfers, bounds = sent
+        out, sources = torch.empty_like(transfers[0].wait()), []
+        by_source = (each.split(plan.received) for each in (out, *(transfer.wait() for transfer in transfers)))
+        for own_bounds, place, x, weights in zip(bounds, *by_source, strict=True):
+            permutation = Presorted.within(own_bounds, len(x))
+            arrived = Routed(x, weights, permutation.experts()[:, None])
+            place[:], own_kept = self.own.forward_sorted(arrived, matrices, permutation)
+            sources.append((arrived, own_kept))
+        return plan.permutation.summed(plan.combine(out).wait()), (plan, sources)
+
+    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: bool) -> tuple[Any, list[Tensor]]:
+        plan, sources = kept
+        grad = plan.dispatch(plan.permutation.spread(grad)).wait()
+        grad_rows, grad_weights = torch.empty_like(grad), []
+        totals = [] if frozen else [each.new_zeros(each.shape, dtype=torch.float64) for each in matrices]
+        for (arrived, own_kept), own_grad, place in zip(
+            sources, grad.split(plan.received), grad_rows.split(plan.received), strict=True
+        ):
+            grads = self.own.backward(own_grad, arrived, matrices, own_kept, frozen)
+            place[:] = next(grads)
+            grad_weights.append(next(grads))
+            for total, term in zip(totals, grads, strict=True):
+                total += self.grid.round(term, widen=False)
+        return (plan.permutation, plan.combine(grad_rows), plan.combine(torch.cat(grad_weights))), totals
+
+    def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
+        permutation, grad_rows, grad_weights = returning
+        return permutation.summed(grad_rows.wait()), permutation.unsorted(grad_weights.wait())
+
+
+@dataclass(frozen=True)
+class _Local:
+    """Sends nothing. As a dispatcher, it gives autograd and the compiler the graph that `_BySource` gives them."""
+
+    own: GroupedExperts
+
+    def send(self, routed: Routed) -> Any:
+        return Routed(*map(torch.clone, routed))  # a compiled block reuses an operator's inputs once it has returned
+
+    def forward(self, sent: Any, matrices: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        out, kept = self.own.forward(sent, matrices)
+        return out, (sent, kept)
+
+    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: bool) -> tuple[Any, list[Tensor]]:
+        routed, own_kept = kept
+        grad_x, grad_weights, *grads = self.own.backward(grad, routed, matrices, own_kept, frozen)
+        return (grad_x, grad_weights), grads
+
+    def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
+        return returning
+
+
+def _owners_in_turn(tokens: int, top_k: int, held: int, ranks: int) -> np.ndarray:
+    """Returns the rank of each choice of `in_turn`, as [tokens, top_k]."""
+    experts = ranks * held
+    return (np.arange(tokens)[:, None] + np.arange(top_k) * experts // top_k) % experts // held
+
+
 @functools.lru_cache
 def _in_turn(tokens: int, top_k: int, held: int, ranks: int, rank: int) -> tuple[list[int], list[int], list[int]]:
     """Returns the tokens sent and received, and the choices among those, if every rank routes as `in_turn`."""
-    experts = ranks * held
-    owners = (np.arange(tokens)[:, None] + np.arange(top_k) * experts // top_k) % experts // held
-    owners.sort()
+    owners = np.sort(_owners_in_turn(tokens, top_k, held, ranks))
     sent = np.bincount(owners[np.diff(owners, prepend=-1) > 0], minlength=ranks).tolist()
     return sent, [sent[rank]] * ranks, [int((owners == rank).sum())] * ranks

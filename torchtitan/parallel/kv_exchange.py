@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan.parallel import ordered_sums
 from torchtitan.runtime import compat
 
 
@@ -21,8 +22,9 @@ class KVExchange(Protocol):
 class AllGatherExchange:
     """Uses one collective, and holds all shards in memory during one layer's attention."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._rank, self._size = group, group.rank(), group.size()
+    def __init__(self, group: dist.ProcessGroup, ordered: bool) -> None:
+        """With `ordered`, the gradients are added in rank order."""
+        self._group, self._rank, self._size, self._ordered = group, group.rank(), group.size(), ordered
 
     def shards(self, own: Tensor) -> Iterator[tuple[int, Tensor]]:
         everything = own.new_empty(self._size, *own.shape)
@@ -38,13 +40,18 @@ class AllGatherExchange:
         for source, shard in self.shards(own):
             parts[source] = gradient(source, shard)
         del shard  # it holds all the others
+        if self._ordered:
+            return ordered_sums.reduce_scatter(parts, self._group.group_name)
         total = torch.empty_like(parts[self._rank])
         compat.reduce_scatter_single(total, parts.flatten(0, 1), group=self._group)
         return total
 
 
 class RingExchange:
-    """Passes the shards around a ring. Each rank computes on one while the next arrives."""
+    """Passes the shards around a ring. Each rank computes on one while the next arrives.
+
+    The gradients are always added in one order, that of the ring from the shard's owner on.
+    """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._rank, self._size = group, group.rank(), group.size()
@@ -88,7 +95,5 @@ class RingExchange:
         return received()
 
 
-KV_EXCHANGES: dict[str, Callable[[dist.ProcessGroup], KVExchange]] = {
-    "allgather": AllGatherExchange,
-    "alltoall": RingExchange,
-}
+def kv_exchange(method: str, group: dist.ProcessGroup, ordered: bool) -> KVExchange:
+    return RingExchange(group) if method == "alltoall" else AllGatherExchange(group, ordered)

@@ -16,13 +16,17 @@ _NAMED = 8
 
 
 def check_sharding(
-    weights: Mapping[str, Tensor], description: ModelDescription, layout: Layout, settings: ParallelismConfig
+    weights: Mapping[str, Tensor],
+    description: ModelDescription,
+    layout: Layout,
+    settings: ParallelismConfig,
+    bitwise: bool = False,
 ) -> None:
     """Raises `RunError` if this rank holds more of the parameters than the layout implies."""
     held = implied = 0.0
     excess = {}
     for name, weight in weights.items():
-        split = _should_be_split(name, description, settings)
+        split = _should_be_split(name, description, settings, bitwise)
         shards, expected = shard_count(weight), layout.dp_shard * layout.cp * (layout.tp if split else 1)
         held += weight.numel() / shards
         implied += weight.numel() / expected
@@ -37,10 +41,10 @@ def check_sharding(
         )
 
 
-def _should_be_split(name: str, description: ModelDescription, settings: ParallelismConfig) -> bool:
+def _should_be_split(name: str, description: ModelDescription, settings: ParallelismConfig, bitwise: bool) -> bool:
     param, unit = description.params[name], description.unit_of(name)
-    if param.routed and settings.expert_parallel_degree > 1:
-        return True
+    if param.routed and (bitwise or settings.expert_parallel_degree > 1):
+        return settings.expert_parallel_degree > 1
     if unit is not None and not is_split(unit, settings):
         return False
     # Where placements were inferred and not declared, a matrix that they leave whole may have been missed.

@@ -7,7 +7,8 @@ computes on their local tensors, so that every kernel runs as on one device.
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from torchtitan.models.layers.head import Head
 from torchtitan.models.layers.mlp import MoE
 from torchtitan.models.layers.norm import split_projection_norms
 from torchtitan.models.specs.decoder import StageUnit
+from torchtitan.parallel import ordered_sums
 from torchtitan.parallel.async_tp import all_reduce, overlap_sublayer
 from torchtitan.parallel.parts import blocks_of, module_at, substitute_weights, units_of
 from torchtitan.runtime.shards import chunk_range
@@ -38,10 +40,14 @@ def is_split(unit: StageUnit, settings: ParallelismConfig) -> bool:
     return chosen is None or unit.layer in chosen
 
 
-def sharded_dim(name: str, description: ModelDescription, settings: ParallelismConfig) -> int | None:
+def sharded_dim(
+    name: str, description: ModelDescription, settings: ParallelismConfig, bitwise: bool = False
+) -> int | None:
     """Returns the dimension along which the job divides that parameter, or None if every rank holds all of it."""
-    unit = description.unit_of(name)
-    return description.params[name].tp_dim if unit and is_split(unit, settings) else None
+    param, unit = description.params[name], description.unit_of(name)
+    if param.routed and bitwise:  # a sum over slices of their channels could never equal that of expert parallelism
+        return None
+    return param.tp_dim if unit and is_split(unit, settings) else None
 
 
 def apply_tensor_parallel(
@@ -50,26 +56,31 @@ def apply_tensor_parallel(
     mesh: DeviceMesh,
     settings: ParallelismConfig,
     overlap: bool = False,
+    bitwise: bool = False,
 ) -> None:
-    """With `overlap`, the split sublayers take the form that async tensor parallelism needs."""
+    """With `overlap`, the split sublayers take the form that async tensor parallelism needs.
+
+    With `bitwise`, every sum over the ranks is in rank order, and the routed experts stay whole.
+    """
+    collectives = _OrderedCollectives(mesh) if bitwise else _Collectives(mesh)
     for unit, module in units_of(model, description, "mixer", "mlp"):
         if is_split(unit, settings):
-            _split_sublayer(module, unit, description, mesh, overlap)
+            _split_sublayer(module, unit, description, collectives, overlap)
         elif unit.kind == "mixer":
-            _repeat_on_whole_sequence(module, mesh)
+            _repeat_on_whole_sequence(module, collectives)
         else:
             _separate_dropout(module.modules(), mesh)  # an MLP treats each position alone, so it runs on the slice
     for unit, moe in units_of(model, description, "moe"):
         _separate_dropout(moe.modules(), mesh)
-        if is_split(unit, settings) and moe.dispatcher is None:  # otherwise expert parallelism has divided them
-            _split_experts(moe, mesh)
+        if is_split(unit, settings) and moe.dispatcher is None:  # a dispatcher's experts are whole
+            _split_experts(moe, collectives)
     _separate_dropout(_dropouts_between_units(model, description), mesh)
     for path in description.embedding.modules:
         if (embedding := module_at(model, path)) is not None:
-            _split_embedding(embedding, mesh)
+            _split_embedding(embedding, collectives)
     if (head := module_at(model, description.head.module)) is not None:
-        _split_head(head, mesh, loss_parallel=not settings.disable_loss_parallel)
-    _distribute(model, description, mesh, settings)
+        _split_head(head, collectives, loss_parallel=not settings.disable_loss_parallel)
+    _distribute(model, description, mesh, settings, bitwise)
 
 
 def compute_on_local_weights(model: nn.Module, description: ModelDescription) -> None:
@@ -89,12 +100,14 @@ def _localised(weight: DTensor) -> Tensor:
     return weight.to_local(grad_placements=[gradient_placement(weight)])
 
 
-def _distribute(model: nn.Module, description: ModelDescription, mesh: DeviceMesh, settings: ParallelismConfig) -> None:
+def _distribute(
+    model: nn.Module, description: ModelDescription, mesh: DeviceMesh, settings: ParallelismConfig, bitwise: bool
+) -> None:
     """Turns the parameters into DTensors. Each is converted once, so that a tied one stays tied."""
     converted = {}
     for name, weight in model.named_parameters():
         if not isinstance(weight, DTensor):
-            dim = sharded_dim(name, description, settings)
+            dim = sharded_dim(name, description, settings, bitwise)
             shards = distribute_tensor(weight, mesh, [Replicate() if dim is None else Shard(dim)], src_data_rank=None)
             converted[weight] = nn.Parameter(shards, weight.requires_grad)
     for module in model.modules():
@@ -102,26 +115,51 @@ def _distribute(model: nn.Module, description: ModelDescription, mesh: DeviceMes
             setattr(module, name, converted.get(weight, weight))
 
 
-def _gather_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    whole = DTensor.from_local(x, mesh, [_SEQUENCE], run_check=False).redistribute(mesh, [Replicate()])
-    return whole.to_local(grad_placements=[Partial()])
+class _Collectives:
+    """What the split parts exchange. The back end chooses the order of each sum."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh, self.size, self.group = mesh, mesh.size(), mesh.get_group().group_name
+
+    def gather_sequence(self, x: Tensor) -> Tensor:
+        whole = DTensor.from_local(x, self.mesh, [_SEQUENCE], run_check=False).redistribute(self.mesh, [Replicate()])
+        return whole.to_local(grad_placements=[Partial()])
+
+    def sum_and_scatter(self, x: Tensor) -> Tensor:
+        terms = DTensor.from_local(x, self.mesh, [Partial()], run_check=False)
+        return terms.redistribute(self.mesh, [_SEQUENCE]).to_local()
+
+    def sum_over_ranks(self) -> Callable[[Tensor], Tensor]:
+        """Returns an all-reduce that autograd does not follow."""
+        return functools.partial(all_reduce, operation="sum", group=self.group)
 
 
-def _sum_and_scatter(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    return DTensor.from_local(x, mesh, [Partial()], run_check=False).redistribute(mesh, [_SEQUENCE]).to_local()
+class _OrderedCollectives(_Collectives):
+    def gather_sequence(self, x: Tensor) -> Tensor:
+        return ordered_sums.SequenceExchange.apply(x, True, self.size, self.group)
+
+    def sum_and_scatter(self, x: Tensor) -> Tensor:
+        return ordered_sums.SequenceExchange.apply(x, False, self.size, self.group)
+
+    def sum_over_ranks(self) -> Callable[[Tensor], Tensor]:
+        return functools.partial(ordered_sums.all_reduce, size=self.size, group=self.group)
 
 
 def _split_sublayer(
-    module: nn.Module, unit: StageUnit, description: ModelDescription, mesh: DeviceMesh, overlap: bool
+    module: nn.Module, unit: StageUnit, description: ModelDescription, collectives: _Collectives, overlap: bool
 ) -> None:
+    mesh, sum_over_ranks = collectives.mesh, collectives.sum_over_ranks()
+
     def wrapper(forward: Forward) -> Forward:
-        return lambda x, *args, **kwargs: _sum_and_scatter(forward(_gather_sequence(x, mesh), *args, **kwargs), mesh)
+        def split(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return collectives.sum_and_scatter(forward(collectives.gather_sequence(x), *args, **kwargs))
+
+        return split
 
     for name in description.linears(unit, 1):
         linear = module_at(module, name)
         if getattr(linear, "bias", None) is not None:
             _share_bias(linear, mesh.size())
-    sum_over_ranks = functools.partial(all_reduce, operation="sum", group=mesh.get_group().group_name)
     if unit.mixer is not None:
         unit.mixer.apply_tensor_parallel(module, sum_over_ranks)
     else:
@@ -134,14 +172,14 @@ def _split_sublayer(
         wrap_forward(module, wrapper)
 
 
-def _split_experts(moe: MoE, mesh: DeviceMesh) -> None:
+def _split_experts(moe: MoE, collectives: _Collectives) -> None:
     """Runs each rank's hidden channels of the experts on the whole sequence. A rank routes only its own slice."""
 
     def wrapper(forward: Forward) -> Forward:
         def on_whole_sequence(x: Tensor, weights: Tensor, choices: Tensor, *tensors: Tensor) -> Tensor:
-            routing = _gather_sequence(torch.stack([weights, choices.to(weights.dtype)], dim=-1), mesh)
-            whole = _gather_sequence(x, mesh), routing[..., 0], routing[..., 1].long()
-            return _sum_and_scatter(forward(*whole, *tensors), mesh)
+            routing = collectives.gather_sequence(torch.stack([weights, choices.to(weights.dtype)], dim=-1))
+            whole = collectives.gather_sequence(x), routing[..., 0], routing[..., 1].long()
+            return collectives.sum_and_scatter(forward(*whole, *tensors))
 
         return on_whole_sequence
 
@@ -153,11 +191,14 @@ def _share_bias(linear: nn.Linear, ranks: int) -> None:
     wrap_forward(linear, lambda forward: lambda x: forward(x) - linear.bias * (1 - 1 / ranks))
 
 
-def _repeat_on_whole_sequence(module: nn.Module, mesh: DeviceMesh) -> None:
-    size, rank = mesh.size(), mesh.get_local_rank()
+def _repeat_on_whole_sequence(module: nn.Module, collectives: _Collectives) -> None:
+    size, rank = collectives.size, collectives.mesh.get_local_rank()
 
     def wrapper(forward: Forward) -> Forward:
-        return lambda x, *args, **kwargs: forward(_gather_sequence(x, mesh), *args, **kwargs).chunk(size, dim=1)[rank]
+        def repeated(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return forward(collectives.gather_sequence(x), *args, **kwargs).chunk(size, dim=1)[rank]
+
+        return repeated
 
     wrap_forward(module, wrapper)
 
@@ -188,22 +229,23 @@ def _dropouts_between_units(model: nn.Module, description: ModelDescription) -> 
     return {*dropouts_of(model)}.difference(*(dropouts_of(part) for part in parts if part is not None))
 
 
-def _split_embedding(embedding: nn.Embedding, mesh: DeviceMesh) -> None:
-    rows = chunk_range(range(embedding.num_embeddings), mesh.size(), mesh.get_local_rank())
+def _split_embedding(embedding: nn.Embedding, collectives: _Collectives) -> None:
+    rows = chunk_range(range(embedding.num_embeddings), collectives.size, collectives.mesh.get_local_rank())
 
     def wrapper(forward: Forward) -> Forward:
         def look_up(tokens: Tensor) -> Tensor:
             mine = (tokens >= rows.start) & (tokens < rows.stop)
+            own = forward(torch.where(mine, tokens - rows.start, 0)) * mine[..., None]
             # FSDP's backward hook on a view would be lost to an update in place.
-            return _sum_and_scatter(forward(torch.where(mine, tokens - rows.start, 0)) * mine[..., None], mesh).clone()
+            return collectives.sum_and_scatter(own).clone()
 
         return look_up
 
     wrap_forward(embedding, wrapper)
 
 
-def _split_head(head: nn.Linear, mesh: DeviceMesh, loss_parallel: bool) -> None:
-    vocab = head.out_features
+def _split_head(head: nn.Linear, collectives: _Collectives, loss_parallel: bool) -> None:
+    vocab, mesh = head.out_features, collectives.mesh
     rows = chunk_range(range(vocab), mesh.size(), mesh.get_local_rank())
 
     def gather_logits(own: Tensor) -> Tensor:
@@ -212,7 +254,7 @@ def _split_head(head: nn.Linear, mesh: DeviceMesh, loss_parallel: bool) -> None:
         return DTensor.from_local(own, mesh, [Shard(2)], run_check=False, shape=shape, stride=stride).full_tensor()
 
     def on_whole_sequence(forward: Forward) -> Forward:
-        return lambda hidden, *args, **kwargs: forward(_gather_sequence(hidden, mesh), *args, **kwargs)
+        return lambda hidden, *args, **kwargs: forward(collectives.gather_sequence(hidden), *args, **kwargs)
 
     wrap_forward(head, on_whole_sequence)
     if not isinstance(head, Head):  # a plugin's plain linear, from whose logits it computes its own loss

@@ -215,7 +215,7 @@ class Search:
         settings = self.config.parallelism.model_copy(update=degrees)
         try:
             self.description.check_parallelism(settings)
-            check_tensor_parallel(settings, self.cost)
+            check_tensor_parallel(settings, self.cost, self.config.training.bitwise)
             check_sequence(self.config.training.seq_len, settings)
             check_keys(self.config.model_copy(update={"parallelism": settings}))
         except InputError:

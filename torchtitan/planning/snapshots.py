@@ -91,5 +91,5 @@ def _parameters(recipe: Recipe) -> Iterator[tuple[str, _Parameter]]:
         if param.trainable:
             spec = ADAM if rule.whole_matrices and not param.is_matrix else rule
             copies, counters = copies + len(spec.slots), len(spec.counters)
-        tp_dim = param.tp_dim if is_split else None
+        tp_dim = param.tp_dim if is_split and not (param.routed and config.training.bitwise) else None
         yield unit.name, _Parameter(param.shape or (1,), tp_dim, param.routed, copies, counters)

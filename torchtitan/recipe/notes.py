@@ -108,8 +108,10 @@ def _expert_notes(recipe: "Recipe") -> list[str]:
         layer.n_experts and layer.expert_width != shape.ffn_hidden_dim for layer in recipe.cost.layers
     ):
         notes.append("model.ffn_hidden_dim: no effect, since every layer has experts of model.moe.hidden_dim.")
-    if recipe.layout.ep > 1 and recipe.layout.tp > 1 and config.parallelism.tensor_parallel_mlp_layers is not None:
-        notes.append("parallelism.tensor_parallel_mlp_layers: no effect on sparse layers under expert parallelism.")
+    are_whole = recipe.layout.ep > 1 or (config.training.bitwise and recipe.cost.is_sparse)
+    if are_whole and recipe.layout.tp > 1 and config.parallelism.tensor_parallel_mlp_layers is not None:
+        cause = "expert parallelism" if recipe.layout.ep > 1 else "training.bitwise"
+        notes.append(f"parallelism.tensor_parallel_mlp_layers: no effect on sparse layers under {cause}.")
     is_longer = recipe.max_seq_len > shape.rope_original_length
     if is_longer and hasattr(shape, "rope_mscale") and config.model.rope_scaling is None:
         notes.append(

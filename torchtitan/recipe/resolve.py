@@ -185,7 +185,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
             shape.check_length(config.validation.seq_len or 0, "validation.seq_len")
         layout = with_experts(resolve_layout(config.parallelism, ranks), config.parallelism, cost)
         describe(shape).check_parallelism(config.parallelism)
-        check_tensor_parallel(config.parallelism, cost)
+        check_tensor_parallel(config.parallelism, cost, config.training.bitwise)
         if config.activation_checkpoint.recomputes and not can_recompute(config, shape):
             raise InputError(
                 "activation_checkpoint.preserve_rng_state = false could give a plugin's module other dropout masks "

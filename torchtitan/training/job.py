@@ -215,7 +215,7 @@ def _build_checked_model(
         check_parameters_are_used(recipe.shape, world.device, recipe.max_seq_len)
         check_blank_sequences(recipe.shape, [phase.batch for phase in recipe.reached_phases], world.device)
         model = build_model(recipe, meshes, world.device, dtype, kernels)
-        check_sharding(model.weights, model.description, recipe.layout, config.parallelism)
+        check_sharding(model.weights, model.description, recipe.layout, config.parallelism, config.training.bitwise)
     _check_settings_apply(recipe, model, world)
     connect_ranks(recipe, model, meshes, world.device)
     return model

@@ -36,6 +36,8 @@ class FeedForward(Wrappable):
 class ExpertWeights(nn.Module):
     """Each of its parameters stacks one tensor of every routed expert."""
 
+    stand_ins: Sequence[Tensor] = ()  # as `collect` takes them, while a block runs under `training.bitwise`
+
     def __init__(self, params: Params) -> None:
         super().__init__()
         self._names = tuple(params)
@@ -68,7 +70,7 @@ class MoE(Wrappable):
 
     expert_bias: Tensor
     expert_counts: Tensor
-    dispatcher: str | None = None  # its key, under expert parallelism
+    dispatcher: str | None = None  # its key, under expert parallelism or `training.bitwise`
 
     def __init__(self, spec: MoESpec, dim: int, kernels: Kernels, dropout: float) -> None:
         super().__init__()
@@ -97,7 +99,7 @@ class MoE(Wrappable):
         routed = _flattened(x, weights, choices)
         ticket = dispatch(self.dispatcher, routed)
         shared = None if self.shared_experts is None else self.shared_experts(x)  # while the tokens travel
-        out = collect(self.dispatcher, ticket, routed.x.size(0), tensors).view(x.shape)
+        out = collect(self.dispatcher, ticket, routed.x.size(0), tensors, self.experts.stand_ins).view(x.shape)
         return out if shared is None else out + shared
 
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from torchtitan.formula.footprint import KINDS
 from torchtitan.kernels import dispatch, experts
-from torchtitan.parallel import context
+from torchtitan.parallel import context, ordered_sums
 from torchtitan.planning.dry_run import compat
 
 HOST = "host"  # the kind of what is offloaded
 # Each stands for the name of its group, which other traffic may share.
 FSDP, ALL_TO_ALL, OPTIMIZER = "fsdp", "all-to-all", "optimizer"
-_BODIES: dict[str, Callable[..., Any]] = {**context.BODIES, **dispatch.BODIES, **experts.BODIES}
+_BODIES: dict[str, Callable[..., Any]] = context.BODIES | dispatch.BODIES | experts.BODIES | ordered_sums.BODIES
 _DEVICE = torch.ops.prim.device.default
 
 # The argument that holds a collective's whole payload, or None for its result; and how often a ring sends that.
@@ -34,6 +34,7 @@ _COLLECTIVES: dict[str, tuple[str | None, int]] = {
     "_c10d_functional::all_gather_into_tensor": (None, 1),
     "_c10d_functional::reduce_scatter_tensor": ("input", 1),
     "_c10d_functional::all_reduce": ("input", 2),
+    "_c10d_functional::all_to_all_single": ("input", 1),
 }
 # The kind of memory that an operator's arguments are known to be.
 _ARGUMENT_KINDS = {
@@ -115,7 +116,7 @@ class MemoryTracker(compat.DispatchMode):
             return NotImplemented  # a DTensor comes back here as its local tensors
         kwargs = kwargs or {}
         name = func.name()
-        if name == "aten::_local_scalar_dense":
+        if name in ("aten::_local_scalar_dense", "aten::item"):
             # No value here means anything. With these, no step is skipped and every pipeline stage knows its shapes.
             if args[0].dtype == torch.bool:
                 return False
