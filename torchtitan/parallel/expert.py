@@ -141,9 +141,8 @@ class _BySource:
         dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=self.group)
         sizes = torch.stack([leaving, arriving]).sum(2).cpu()  # the layer's one wait for the device
         if self.round_robin:  # fake ranks and fake tensors have no counts to read
-            sent = np.bincount(
-                _owners_in_turn(*routed.choices.shape, self.held, ranks).ravel(), minlength=ranks
-            ).tolist()
+            owners = _owners_in_turn(len(routed.choices), routed.choices.size(1), self.held, ranks)
+            sent = np.bincount(owners.ravel(), minlength=ranks).tolist()
             received = [sent[self.group.rank()]] * ranks
         else:
             sent, received = sizes.tolist()
