@@ -186,7 +186,17 @@ def _overlap(seen: Seen) -> Iterator[str]:
         if not (when.opens or when.closes) or at_ends[end] > _allowed_at_an_end(collective, when, layout):
             found[collective] += 1
     for (kind, group, size, place), count in found.items():
+        if kind == "reduce-scatter" and count <= _reducing_microbatches(seen):
+            continue
         yield f"no compute overlaps the {kind} of {size / 2**20:,.0f} MiB in {group} ({count} times), at {place}"
+
+
+def _reducing_microbatches(seen: Seen) -> int:
+    """In a bitwise pipeline each microbatch reduces, so the end of each is like that of a pass."""
+    recipe = seen.recipe
+    if not (recipe.config.training.bitwise and recipe.pipeline):
+        return 0
+    return seen.record.steady_steps * recipe.batch.accumulation_steps * work.microbatches(recipe)
 
 
 def _feeds_the_next_matmul(collective: Collective) -> bool:

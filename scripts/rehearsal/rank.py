@@ -66,6 +66,16 @@ class _MirrorRing(Ring):
         incoming.copy_(outgoing)
 
 
+class _MirrorExchange:
+    """In an audit, every other rank sends what this one sends."""
+
+    def gather(self, values: list[Any]) -> list[Any]:
+        return values
+
+    def route(self, messages: list[tuple[Any, Any]]) -> list[Any]:
+        return [value for _, value in messages]
+
+
 def _train_with_snapshots(world: World, config: Config) -> list[int]:
     """Trains as under a launcher, and returns the steps of the snapshots that are left."""
     with (
@@ -92,9 +102,9 @@ def _usable_values() -> Iterator[None]:
         yield
 
 
-def _even_dispatch() -> contextlib.AbstractContextManager[None]:
+def _even_dispatch(dispatcher: str) -> contextlib.AbstractContextManager[None]:
     """The routers run as they ship, but the counts of their choices read as zero, so even ones stand in for those."""
-    return wrapped(expert, "_AllToAll", lambda make: lambda *args: dataclasses.replace(make(*args), round_robin=True))
+    return wrapped(expert, dispatcher, lambda make: lambda *args: dataclasses.replace(make(*args), round_robin=True))
 
 
 class _Zeros:
@@ -117,7 +127,9 @@ def rehearse(command: str, config: Config, rank: int, ranks: int, count: bool = 
     with (
         warnings.catch_warnings(record=True) as caught,
         _usable_values(),
-        _even_dispatch(),
+        _even_dispatch("_AllToAll"),
+        _even_dispatch("_BySource"),
+        mock.patch.object(World, "new_exchange", lambda *_: _MirrorExchange()),
         mock.patch("torchtitan.models.init.keyed_generator", lambda *key: _Zeros()),
         compat.async_tp_warnings() as unfused,
         compat.symmetric_memory(),

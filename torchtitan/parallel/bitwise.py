@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from torchtitan.errors import RunError
 from torchtitan.kernels.exact_sums import GradientGrid, on_grid
 from torchtitan.kernels.wrappable import Forward, wrap_forward
 from torchtitan.models.description import ModelDescription
@@ -129,5 +130,8 @@ class ExactSums(RunnerWrapper):
 
     def narrow(self) -> None:
         for weight in self._weights:
-            if weight.grad is not None:
-                weight.grad = weight.grad.to(weight.dtype)
+            if weight.grad is None:
+                continue
+            if weight.grad.dtype != torch.float64:  # that rests on a private attribute of FSDP
+                raise RunError(f"training.bitwise cannot keep its sums in float64 with PyTorch {torch.__version__}.")
+            weight.grad = weight.grad.to(weight.dtype)

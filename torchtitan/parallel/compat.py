@@ -96,14 +96,17 @@ def finish_fsdp_backward(root: Any) -> None:
 
 
 def keep_float64_shards(root: nn.Module) -> None:
-    """Stops FSDP from narrowing each reduced gradient to its weight's dtype, which FSDP notes in its first forward."""
+    """Stops FSDP from narrowing each reduced gradient to its weight's dtype.
 
-    def after_forward(*unused: Any) -> None:
-        for group in _parameter_groups(root):
-            group._orig_dtype = torch.float64
-        handle.remove()
+    FSDP notes that dtype in its first forward, and again whenever a pipeline's schedule gathers the weights.
+    """
 
-    handle = root.register_forward_hook(after_forward)
+    def note_dtypes(group: Any, as_usual: Callable[[], None]) -> None:
+        as_usual()
+        group._orig_dtype = torch.float64
+
+    for group in _parameter_groups(root):
+        group._init_mp_dtypes = functools.partial(note_dtypes, group, group._init_mp_dtypes)
 
 
 def _parameter_groups(stage: nn.Module) -> Iterator[Any]:
