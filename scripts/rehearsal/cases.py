@@ -161,7 +161,7 @@ CASES = [
     Case("8b-deterministic", "llama3_8b", 16, LONG | RING | {"debug.deterministic": True}, attention="flash"),
     Case("8b-bitwise", "llama3_8b", 64, BITWISE | DEFAULT | REPLICATED | VALIDATED, attention="flash"),
     Case("8b-bitwise-uneven", "llama3_8b", 24, BITWISE | {"training.global_batch_size": 64}, attention="flash"),
-    Case("smollm2-bitwise-pipeline", "smollm2_135m", 8, BITWISE | _pipeline(2, "1F1B"), attention="flash", layers=4),
+    Case("smollm2-bitwise-pipeline", "smollm2_135m", 8, BITWISE | _pipeline(2, "1F1B"), attention="flash", layers=16),
     Case("olmoe-bitwise-tp-cp", "olmoe_1b_7b", 8, BITWISE | DEFAULT | SPARSE_TP, attention="flash"),
     Case("olmoe-bitwise-ep", "olmoe_1b_7b", 16, BITWISE | DEFAULT, attention="flash"),
     Case("8b-audit", "llama3_8b", 16, AUDITED | REPLICATED, attention="flash", may_wait_in=("training/audit",)),

@@ -207,6 +207,8 @@ def _feeds_the_next_matmul(collective: Collective) -> bool:
     by_kind = {"all-to-all": "torchtitan/parallel/expert.py", "reduce-scatter": "torchtitan/parallel/kv_exchange.py"}
     if collective.kind in by_kind and by_kind[collective.kind] in collective.place:
         return True
+    if (collective.kind, collective.group) == ("all-to-all", "mesh_cp"):  # the bitwise mode's reduce-scatter
+        return True
     return collective.group == "mesh_tp" and "torchtitan/optim/" not in collective.place
 
 
