@@ -130,7 +130,7 @@ SHIPPED = [
     Case("qwen3-30b", "qwen3_30b_a3b", 32),
     Case("deepseek-16b", "deepseek_v3_16b", 8, layers=3),
     Case("deepseek-671b", "deepseek_v3_671b", 512, layers=5),
-    Case("first-run", "first_run", 1, VALIDATED | {"validation.split": 0.0}),
+    Case("first-run", "first_run", 1, VALIDATED | {"validation.split": 0.0}, attention="flash"),
     Case("debug", "debug_model", 1),
     Case("debug-moe", "debug_moe", 1),
     Case("debug-recipe", "debug_recipe", 1, _recipe("text", "noise"), may_wait_in=LOGGING_WAITS),

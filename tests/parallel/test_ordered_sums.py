@@ -115,4 +115,5 @@ def test_matches_one_process(case):
 def test_the_estimate_counts_as_much_traffic_as_for_the_back_ends_own_sums():
     case = {"tp": 4, "cp": 4, "layers": 1}
     ordered, usual = (estimated(**case, training__bitwise=on).worst.traffic for on in (True, False))
-    assert [ordered[name] for name in ("tp", "cp")] == pytest.approx([usual[name] for name in ("tp", "cp")], rel=1e-3)
+    # The gradients of three norms are all-reduced in float64, not bfloat16.
+    assert (ordered["tp"] - usual["tp"], ordered["cp"]) == (3 * 4096 * (8 - 2) * 2 * 3 // 4, usual["cp"])
