@@ -59,6 +59,8 @@ check() {
   for schedule in InterleavedZeroBubble ZBVZeroBubble; do
     quietly_verify --parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule $schedule || failed=1
   done
+  quietly_verify --bitwise --parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule LoopedBFS \
+    --training.global_batch_size 8 --parallelism.pipeline_parallel_microbatches 2 || failed=1
   "${install[@]}" --extra float8 pytest hypothesis || return
   "$environment/bin/python" -m pytest tests/parallel/test_layouts.py tests/parallel/test_experts.py "$@" || failed=1
   return $failed
