@@ -80,6 +80,29 @@ def test_the_documents_that_a_skip_meant_stay_out_of_their_epoch_and_no_others(j
     assert not given & counts.keys() or case == "streamed tools"  # whose buffer begins again
 
 
+@pytest.mark.parametrize("case", ["tools", "a validation file", "a streamed validation file"])
+def test_a_step_that_is_named_a_second_time_is_skipped_in_todays_order_too(jobs, log, case):
+    def resaved(job, saved):
+        reader = resumed(job, saved)
+        return SavedData(reader.state(), reader.mixture.fingerprint)
+
+    once = jobs[case]
+    twice, migrated = once | {"data__skip_steps": once["data__skip_steps"] + ",7"}, resaved(once, saved_in(case))
+    log.clear()
+    reader = resumed(once, migrated)
+    assert log.text.count("add its number a second time") == 1
+    taken = []  # each sample with the entry that `data show` gives for it
+    for _ in range(8):
+        mixture = reader.mixture
+        samples = mixture.schedule.next_step(mixture.position)
+        entries = [mixture.schedule.unskipped_step(0, index, samples.after.sample_len) for index in samples.indices]
+        taken += zip(entries, reader.steps(1)[0].tolist(), strict=True)
+    expected = [row for entry, row in taken if entry != 7]
+    assert len(expected) < len(taken)
+    for saved in (saved_in(case), migrated, resaved(twice, migrated)):
+        assert [row for step in resumed(twice, saved).steps(8).tolist() for row in step][: len(expected)] == expected
+
+
 @pytest.mark.parametrize("case", ["tools", "tools with a split", "cut tools"])
 def test_cached_conversations_that_get_other_tokens_finish_their_epoch(jobs, log, case):
     given = CASES[case]["given"].split()

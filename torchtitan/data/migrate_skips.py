@@ -2,7 +2,7 @@
 
 An entry is the number of a step, and a migration may give that step other samples. Where it does, the source's entry
 gains `omitted`, which names the very tokens, conversations or records, and `resolved_steps`, for which the schedule
-then skips no sample of that source.
+then skips no sample of that source. A step that `data.skip_steps` names a second time is skipped in today's order too.
 """
 
 import collections
@@ -19,7 +19,9 @@ from torchtitan.data.source import Source
 from torchtitan.data.stream.loader import StreamLoader, StreamRead, StreamSkip, alone
 from torchtitan.data.stream.source import StreamSource
 from torchtitan.data.tokens.corpus import SampleBatch
+from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.layout.timeline import StepPlan
+from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
 
 
@@ -52,6 +54,20 @@ class LegacySchedule(SampleSchedule):
     def steps_with(self, source: int, offsets: range, sample_len: int) -> list[int]:
         step = self.unskipped_step(source, offsets.start // sample_len, sample_len)
         return [step] if step else []
+
+
+def without_repeated_steps(resolved: Mapping[int, set[int]], entries: Sequence[int | str]) -> dict[int, set[int]]:
+    """Returns each source's resolved steps that the entries name only once, and tells the user of them."""
+    if not resolved:
+        return {}
+    counts = collections.Counter(step for entry in entries for step in skipped_steps([entry])[0])
+    once = {source: {step for step in steps if counts[step] == 1} for source, steps in resolved.items()}
+    if spans := skipped_steps(set[int]().union(*once.values())):
+        logger.info(
+            f"In data.skip_steps, an earlier release's order decides the data of {', '.join(map(as_entry, spans))}. "
+            "To skip what such a step has in today's order too, add its number a second time."
+        )
+    return once
 
 
 def epochs_of(samples: range, count: int) -> Iterator[tuple[int, range]]:

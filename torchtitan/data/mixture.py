@@ -9,6 +9,7 @@ from torchtitan.config.schema import Config
 from torchtitan.data.files.contents import have_changed
 from torchtitan.data.indexed.shuffle import source_seed
 from torchtitan.data.migrate import MigratedEntries, migrate_entries, migrate_position
+from torchtitan.data.migrate_skips import without_repeated_steps
 from torchtitan.data.quotas import quotas_of
 from torchtitan.data.remote.discovery import Listings, as_stored
 from torchtitan.data.saved_position import (
@@ -270,7 +271,7 @@ class MixtureDataset:
             for index, entry in enumerate(entries)
             if (steps := skipped & {*entry.get("resolved_steps", ())})
         }
-        self.schedule.start_from(unskipped, self._resolved_steps)
+        self.schedule.start_from(unskipped, without_repeated_steps(self._resolved_steps, self._config.data.skip_steps))
         # The tokens that plain text omits move the samples by which the other sources plan.
         for source in sorted(self.sources, key=lambda each: not each.counts_in_tokens):
             source.restore(entries[source.index], source_seed(self._seed, source.seed_index), self.schedule, position)
