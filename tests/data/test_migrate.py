@@ -13,6 +13,7 @@ import pytest
 from tests.chats import said, save_chats
 from tests.data.chat.helpers import BRIEF
 from tests.data.corpora import Reader, documents, jsonl, on_text, save_jsonl, sources, tokenizer, whole_documents
+from tests.data.server import serving
 from tests.helpers import tiny
 from torchtitan.config.keys import flatten
 from torchtitan.data import loader
@@ -220,9 +221,17 @@ def unread_files(reader, job):
     return [count for name, count in report.metrics().items() if name.endswith("/unread_files")]
 
 
-@pytest.mark.parametrize("kind", ["cached", "streamed", "at a URL"])
+@pytest.fixture
+def url(tmp_path, monkeypatch):
+    """The URL at which `tmp_path` is served."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(tmp_path) as server:
+        yield server.url
+
+
+@pytest.mark.parametrize("kind", ["cached", "streamed", "at a URL", "over HTTP"])
 @pytest.mark.parametrize("is_chat", [False, True])
-def test_files_that_a_run_never_listed_come_from_its_next_epoch_on(tmp_path, log, kind, is_chat):
+def test_files_that_a_run_never_listed_come_from_its_next_epoch_on(tmp_path, url, log, kind, is_chat):
     def content(name):
         texts = [f"{name}{index}." for index in range(30)]
         chats = "".join(json.dumps({"messages": said("user", "q", "assistant", text)}) + "\n" for text in texts)
@@ -231,7 +240,8 @@ def test_files_that_a_run_never_listed_come_from_its_next_epoch_on(tmp_path, log
     (folder := tmp_path / "data").mkdir()
     for name in "bd":
         (folder / f"{name}.jsonl").write_bytes(content(name))
-    job = {"data": f"file://{folder}" if kind == "at a URL" else folder, "data__streaming": kind == "streamed"}
+    location = {"at a URL": f"file://{folder}", "over HTTP": f"{url}/data/*"}.get(kind, folder)
+    job = {"data": location, "data__streaming": kind == "streamed"}
     job |= {"seq_len": 199 if is_chat else 29, "batch": 1, "local": 1, "data__cache_dir": tmp_path / "cache"}
     job |= {"data__shuffle_buffer": 20} | ({"data__chat_template": "chatml"} if is_chat else {})
     (spec,) = training_sources(tiny(**on_text(**job)))
