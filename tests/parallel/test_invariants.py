@@ -14,8 +14,16 @@ from torchtitan.errors import RunError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.shards import local, local_box
+from torchtitan.training.feed import Batch
 from torchtitan.training.job import build_job
 from torchtitan.verify.trace import trace, trace_job
+
+
+def batch_of(feed, tokens, labels, world):
+    """Makes a batch of this rank's whole sequences, each of which is one document."""
+    share = feed._share
+    own = int((labels[:, share.columns] != IGNORE).sum())
+    return Batch(feed._local_batches(share, tokens, None, labels), world.sum([own])[0] // feed._copies, own, share.own)
 
 
 def lopsided(world, config):
@@ -27,9 +35,8 @@ def lopsided(world, config):
 
     def next_batch():
         windows = torch.randint(101, (config.training.global_batch_size, 37), generator=generator)[own]
-        return job.feed.batch_of(
-            windows[:, :-1], windows[:, 1:].masked_fill(torch.arange(36) >= 3 * own[:, None], IGNORE)
-        )
+        labels = windows[:, 1:].masked_fill(torch.arange(36) >= 3 * own[:, None], IGNORE)
+        return batch_of(job.feed, windows[:, :-1].numpy(), labels.numpy(), world)
 
     job.feed.next = next_batch
     return trace_job(job)

@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from torchtitan import progress
 from torchtitan.data.accounting import DataReport
@@ -114,11 +113,6 @@ class Feed:
         return self._shares[self._timeline.index_at(self.mixture.position.step + 1)]
 
     @property
-    def sequences(self) -> range:
-        """The indices of this rank's sequences in the next step."""
-        return self._share.own
-
-    @property
     def description(self) -> str:
         return self.mixture.description
 
@@ -220,17 +214,6 @@ class Feed:
                 streams.give_up(reason)
             with contextlib.suppress(InvalidStateError):
                 self._ahead.set_exception(reason)
-
-    def batch_of(self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None) -> Batch:
-        """Makes a batch of this rank's `sequences`, whole. With no positions, each is one document."""
-        share = self._share
-        if len(tokens) != len(share.own):
-            raise ValueError(f"This rank has {len(share.own)} of the step's sequences, but was given {len(tokens)}.")
-        local_batches = self._local_batches(
-            share, tokens.numpy(), None if positions is None else positions.numpy(), labels.numpy()
-        )
-        own = int((labels.numpy()[:, share.columns] != IGNORE).sum())
-        return Batch(local_batches, self._world.sum([own])[0] // self._copies, own, share.own)
 
     def _local_batches(
         self, share: _RankShare, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray
