@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.helpers import case_id, ranks_of
+from tests.helpers import case_id, flags, ranks_of
 from tests.planning.plans import H100, estimated, job
+from torchtitan.commands.main import run
 from torchtitan.formula.memory_model import worst_footprint
 from torchtitan.formula.time_model import step_time
 from torchtitan.planning.search import HEADROOM
@@ -42,6 +43,12 @@ CASES = [
 def test_the_formula_agrees_with_the_dry_run(case):
     formula = worst_footprint(check_recipe(job(**case), ranks_of(case)), H100)
     assert HEADROOM < formula.tensors / estimated(**case).worst.tensors < 1.12
+
+
+@pytest.mark.slow
+def test_muon_is_estimated_on_a_cpu(capsys):
+    assert run(["estimate", "--ranks=1", *flags(optimizer__name="Muon", training__bitwise=True, layers=2)]) == 0
+    assert "It fits" in capsys.readouterr().out
 
 
 def test_gradients_are_held_and_sent_in_float64_for_blank_passes_too():

@@ -66,6 +66,11 @@ def cpu_overloads(names: Sequence[str]) -> Iterator[Any]:
                 yield operator
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether it has a shape and no values, as in a dry run."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def set_own_threads(count: int) -> None:
     """Sets the threads of this thread's operators. `torch.set_num_threads` also drops oneDNN's cached kernels."""
     for setter in _thread_setters():

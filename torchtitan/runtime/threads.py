@@ -87,7 +87,8 @@ def _tried_on_matmul(most: int, kernel: Any, layouts: tuple[_Layout, ...], named
 
 def as_if_alone(matmul: Callable[..., Tensor], *operands: Tensor, **factors: float) -> Tensor:
     """Calls `torch.bmm` or `torch.baddbmm` so that each matrix gets the bits that it would in a batch of its own."""
-    if len(operands[0]) == 1 or _batches_alike(matmul, tuple(map(_layout, operands)), tuple(factors.items())):
+    cannot_differ = len(operands[0]) == 1 or compat.is_fake(operands[0])
+    if cannot_differ or _batches_alike(matmul, tuple(map(_layout, operands)), tuple(factors.items())):
         return matmul(*operands, **factors)
     return one_at_a_time(functools.partial(matmul, **factors), *operands)
 
