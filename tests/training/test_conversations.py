@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from tests.chats import conversations, said, save_chats, save_tokenizer, template
 from tests.checkpoint.foreign_models import command, transformers
 from tests.data.corpora import documents, on_text, save_jsonl, sources
-from tests.helpers import case_id, curve, flags, ranks_of, rows, tiny
+from tests.helpers import case_id, curve, flags, ranks_of, rows, tiny, torchtitan
 from tests.jobs import SAVING, assert_identical, finish, refusal, saved, tensors_at
 from tests.parity import against_one_process, each
 from torchtitan.data.chat.fitting import Fit
@@ -196,6 +196,12 @@ def test_verify_passes_on_conversations(folder, job, capfd, layout):
     own = {"data__chat_template": None, "model__tokenizer_path": save_tokenizer(folder / "with-template", STYLE)}
     assert command("verify", f"--ranks={ranks_of(layout)}", "--json", *flags(**job | own | layout)) == 0
     assert json.loads(capfd.readouterr().out)["data"] == "conversations"
+
+
+@pytest.mark.slow
+def test_verify_does_not_call_the_streaming_of_conversations_idle(job):
+    result = torchtitan("verify", "--ranks=1", *flags(**job, data__streaming=True))
+    assert result.returncode == 0 and "data.streaming" not in result.stdout + result.stderr
 
 
 @pytest.mark.slow

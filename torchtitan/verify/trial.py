@@ -134,6 +134,7 @@ def _trial(
         "training.dataset_path": None,
         "data.chat_template": None,
         "data.sources": [],
+        "data.streaming": False,
         "validation.enable": False,
         "validation.split": 0.0,
         "training.global_batch_size": recipe.batch.global_size,
