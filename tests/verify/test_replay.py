@@ -22,7 +22,7 @@ from torchtitan.commands.main import run
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.log import logger
 from torchtitan.runtime.shards import local
-from torchtitan.training import rounding
+from torchtitan.training import metrics, rounding, saving
 from torchtitan.training.step import TrainStep
 
 JOB = {"batch": 4, "local": 4, "metrics__log_freq": 1, "lr_scheduler__warmup_steps": 2}
@@ -246,6 +246,34 @@ def test_a_stored_run_is_compared_to_rounding(name, tmp_path):
     result = torchtitan("replay", "--checkpoint=run/checkpoint/step-2", "--steps=2", cwd=home)
     assert result.returncode == 0, result.stderr
     assert "to rounding: the run is not bitwise" in result.stdout and "OK: " in result.stdout
+
+
+@pytest.mark.slow
+def test_a_stored_run_says_that_it_resumes_in_the_bitwise_mode(tmp_path):
+    home = shutil.copytree(ROOT / "tests" / "stored" / "v4-record", tmp_path / "copy")
+    result = torchtitan(
+        "train", "--job.config_file=run/config.toml", "--training.bitwise", "--training.steps=5", cwd=home
+    )
+    assert result.returncode == 0, result.stderr
+    assert "Changed since the checkpoint: training.bitwise = true, was false." in result.stdout + result.stderr
+
+
+@contextlib.contextmanager
+def as_an_earlier_release(world):
+    unrecorded = mock.Mock(return_value={})
+    with mock.patch.object(saving, "platform_of", unrecorded), mock.patch.object(metrics, "platform_of", unrecorded):
+        yield
+
+
+@pytest.mark.slow
+def test_dropout_is_replayed_only_from_where_this_release_took_over(tmp_path, replay):
+    job = JOB | {"model__dropout": 0.1, "lr_scheduler__total_steps": 8}
+    finish(tmp_path, as_an_earlier_release, **job, steps=4)
+    finish(tmp_path, **job, steps=6)
+    status, _, said = replay(tmp_path, 2, 1)
+    assert status == 2 and "An earlier release ran step 3, and its dropout masks" in said
+    agrees(found := replay(tmp_path, 4, 2), "rounding", last_match=6)
+    assert "earlier release" not in found.said
 
 
 @pytest.mark.slow

@@ -41,8 +41,9 @@ def log_changed_settings(job: Job, state: State) -> None:
         same.add("name")
     if state.tokenizer == job.tokenizer.files and None in (now[_TOKENIZER], state.settings.get(_TOKENIZER)):
         same.add("tokenizer_path")
-    shared = [name for name in now if name in state.settings and name not in {f"model.{key}" for key in same}]
-    after, before = (_by_field({name: settings[name] for name in shared}) for settings in (now, state.settings))
+    saved = {BITWISE: False, **state.settings}  # an earlier release had no such mode
+    shared = [name for name in now if name in saved and name not in {f"model.{key}" for key in same}]
+    after, before = (_by_field({name: settings[name] for name in shared}) for settings in (now, saved))
     for name in after | before:
         if after.get(name) != before.get(name):
             new, old = (shown(values.get(name), _LONGEST_VALUE) for values in (after, before))

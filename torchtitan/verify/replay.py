@@ -110,10 +110,15 @@ def _replay_launch(
     ran, platform = {**state.settings, **resume.changes}, resume.platform or state.platform
     if resume.changes.get(_EXCLUDED):
         raise InputError(f"{_changed(done, [_EXCLUDED])}, which a replay cannot do. Replay up to it, or from later on.")
+    if ran.get("model.dropout") and not platform:
+        raise InputError(
+            f"An earlier release ran step {done + 1:,}, and its dropout masks followed the layout, so this one cannot "
+            "repeat them. Replay from a checkpoint that this release saved or resumed."
+        )
     job = _resumed(world, opened, ran, run, user)
     limits = _limits(job, {**ran, **platform}, result)
     logger.info(f"Replaying on {job.recipe.layout}, {'to rounding' if limits else 'bit for bit'}: {result.reason}.")
-    if not state.platform:
+    if not platform:
         logger.info("note: an earlier release saved this checkpoint. CHANGELOG.md says what it computed otherwise.")
     buffers, changes = SavedBuffers(job.model.buffers(), world), []
     job.meshes.set_timeout(NO_TIMEOUT)  # a step on few ranks may be slow, and the watchdog ends a wait that is stuck
