@@ -18,6 +18,8 @@ from torchtitan.runtime.seeds import selecting_microbatch
 _KINDS_OF_BLOCK = 64
 # For a graph with no collective, of which Inductor would warn that async tensor parallelism found nothing to fuse.
 WITHOUT_OVERLAP = {"_micro_pipeline_tp": False}
+# On 2.16, a pipeline's schedule cannot end while the replicas still have gradients to all-reduce.
+SCHEDULES_END_REDUCED = hasattr(FSDPModule, "finalize_backward")
 
 
 def all_gather(x: Tensor, size: int, group: str) -> Tensor:
@@ -107,6 +109,15 @@ def keep_float64_shards(root: nn.Module) -> None:
 
     for group in _parameter_groups(root):
         group._init_mp_dtypes = functools.partial(note_dtypes, group, group._init_mp_dtypes)
+
+
+def reduce_pending_gradients(stage: nn.Module) -> None:
+    """On 2.16, a unit whose input needs no gradient would add up its terms in bfloat16 until the schedule ends."""
+    for group in _parameter_groups(stage):
+        if getattr(group, "_post_backward_pending", False):
+            state = group._training_state
+            group.post_backward()
+            group._training_state = state
 
 
 def _parameter_groups(stage: nn.Module) -> Iterator[Any]:

@@ -130,6 +130,7 @@ def reducing_at_once(stage: nn.Module, all_reduce: bool) -> Iterator[None]:
     stage.set_requires_all_reduce(all_reduce)
     with _ignoring(["set_requires_gradient_sync"], [stage]):
         yield
+    compat.reduce_pending_gradients(stage)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from torchtitan.layout.pipeline import ONE_STAGE_PER_RANK, PipelinePlan
 from torchtitan.layout.split_points import Stage
 from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.accumulation import LocalBatch
-from torchtitan.parallel.compat import pipeline_stage_type
+from torchtitan.parallel.compat import SCHEDULES_END_REDUCED, pipeline_stage_type
 from torchtitan.parallel.fsdp import reducing_at_once
 from torchtitan.parallel.parts import blocks_of
 from torchtitan.runtime import compat
@@ -121,7 +121,7 @@ class Pipeline:
         self._has_first, self._has_last = 0 in self._indices, len(plan.stages) - 1 in self._indices
         self._shape, self._schedule = torch.Size(), cast(Any, None)
         self._is_exact = self._reduces_each_microbatch = False
-        # For each stage, the backward passes until its replicas all-reduce. They do so once a step.
+        # For each stage, the backward passes until its replicas all-reduce. They do so once a step, if PyTorch allows it.
         self._until_all_reduce: dict[nn.Module, float] = {}
 
     def sum_exactly(self, reduce_each_microbatch: bool) -> None:
@@ -184,7 +184,9 @@ class Pipeline:
             self._shape, self._schedule = batch.tokens.shape, self._schedule_for(*batch.tokens.shape)
         self._scale = scale
         microbatches = self._microbatches[len(batch.tokens)]
-        self._until_all_reduce = dict.fromkeys(self._modules, microbatches if last else math.inf)
+        self._until_all_reduce = dict.fromkeys(
+            self._modules, microbatches if last or SCHEDULES_END_REDUCED else math.inf
+        )
         losses: list[Tensor] = []
         self._schedule.step(
             *([batch.tokens] if self._has_first else []),
