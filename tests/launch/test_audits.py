@@ -71,7 +71,7 @@ def test_the_snapshot_that_has_passed_outlives_a_crash_and_a_second_failure_ends
     error = trial.log.rpartition("error: ")[2]
     assert "again, so the job ends" in error and "in rank 1 on node" in error
     assert f"A relaunch resumes from {trial.dump}/checkpoint/step-3," in error
-    assert saved(trial.dump) == ["step-3", "step-4.suspect", "step-4.suspect-2"]
+    assert saved(trial.dump) == [".audited", "step-3", "step-4.suspect", "step-4.suspect-2"]
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import torch
 from tests.helpers import case_id, ranks_of, rows, tiny
 from tests.jobs import SAVING, logged, saved
 from tests.training.corruption import Fault, injected
+from torchtitan.checkpoint.store import CheckpointStore
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.training import audit
 from torchtitan.training.audit_verdict import Mismatch, finding_of_passes, outvoted
@@ -68,6 +69,29 @@ def test_a_wrong_rank_is_named_and_a_relaunch_ends_as_an_undisturbed_run(tmp_pat
     suspects = ["step-4.suspect", "step-4.suspect-2", "step-5.suspect", "step-5.suspect-2"]
     assert saved(dump) == [".audited", *suspects, "step-6", "step-7"]
     assert figures(dump) == figures(calm)
+
+
+@pytest.mark.parametrize("keep", [0, 2])
+def test_a_failed_audit_spares_what_a_finished_run_has_left(tmp_path, keep):
+    case = {"dump": tmp_path, "checkpoint__interval": 1 if keep else 4, "checkpoint__keep_latest_k": keep}
+    case |= {"checkpoint__last_save_model_only": True, "lr_scheduler__total_steps": 9}
+    finished, extended = run(case, {"steps": 5}, {"steps": 9, "checkpoint__interval": 9, "fault": ("matmuls", 0, 5)})
+    assert finished.status == 0 and named(extended) == ([0], True)
+    assert f"A relaunch resumes from {tmp_path}/checkpoint/step-4," in extended.error
+    assert saved(tmp_path) == [".audited", "step-4", "step-5"]
+
+
+@contextlib.contextmanager
+def _faulty_with_a_read_only_folder(world):
+    error = PermissionError(13, "Permission denied")
+    with injected(Fault("matmuls", 0, 1)), mock.patch.object(CheckpointStore, "set_aside", side_effect=error):
+        yield
+
+
+def test_the_wrong_rank_is_named_even_if_the_suspects_cannot_be_set_aside(tmp_path):
+    (ran,) = run({"dump": tmp_path, "steps": 3}, {"tamper": _faulty_with_a_read_only_folder})
+    assert named(ran) == ([0], True)
+    assert "Permission denied. Before a relaunch, move the steps after 0 out" in ran.error
 
 
 def test_a_vote_names_the_odd_one_out_or_all():

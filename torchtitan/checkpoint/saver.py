@@ -112,8 +112,9 @@ class Committer:
         logger.info(f"Saved {folder}.")
         with reported_as(RunError, f"Could not tidy {self._store.folder}"):
             self._store.set_aside_after(save.step)
+            passed = self._store.mark_audited(audited) if (audited := save.state.audited_step) else 0
             if self._keep and not save.keep_earlier:
-                self._store.retain(self._keep, save.state.audited_step)
+                self._store.retain(self._keep, passed)
 
     def _on_first_rank(
         self, folder: Folder, outcome: WrittenFiles | RunError, work: Callable[[WrittenFiles], None]

@@ -5,7 +5,7 @@ import itertools
 import re
 from typing import Literal
 
-from torchtitan.checkpoint.format.manifest import MANIFEST, METADATA, Damaged, read_manifest
+from torchtitan.checkpoint.format.manifest import MANIFEST, METADATA, Damaged, Kind, read_manifest
 from torchtitan.checkpoint.state import STATE
 from torchtitan.errors import RunError
 from torchtitan.log import logger
@@ -15,7 +15,7 @@ from torchtitan.storage.folders import Folder, LocalFolder
 _STEP = re.compile(r"step-(0|[1-9]\d{0,17})", re.ASCII)
 _LAST = re.compile(r"last-([1-9]\d{0,17})", re.ASCII)
 _REMOVING = ".removing"  # marks a checkpoint whose own files are being removed from among a user's
-_AUDITED = ".audited"  # names a checkpoint that has passed an audit since it was saved
+_AUDITED = ".audited"  # names the newest checkpoint that an audit has vouched for
 
 Owner = Literal["ours", "torchtitan", "other"]
 
@@ -86,13 +86,27 @@ class CheckpointStore:
         self[step].move_to(self.folder / name)
         logger.warning(f"Set {self[step]} aside as {name}.")
 
-    def set_aside_after(self, step: int, reason: str = "rewound") -> None:
+    def set_aside_after(self, step: int) -> None:
         for later in reversed(self.numbers()):
             if later > step and owner_of(self[later]) == "ours":
-                self.set_aside(later, reason)
+                self.set_aside(later, "rewound")
 
-    def mark_audited(self, step: int) -> None:
-        self.folder.put(_AUDITED, self._identity(step))
+    def set_aside_suspects(self, audited: int) -> None:
+        """Weights alone are never in doubt, since only a last step saves them, after its audit."""
+        for step in reversed(self.steps()):
+            if step > audited and self._kind(step) != "weights":
+                self.set_aside(step, "suspect")
+
+    def mark_audited(self, audited: int) -> int:
+        """Marks the newest step up to `audited` that a job can resume from, and returns it, or 0.
+
+        A checkpoint knows only of the audits before it, so a job that resumes from it would otherwise doubt it again.
+        """
+        for step in reversed(self.numbers()):
+            if step <= audited and owner_of(self[step]) == "ours" and self._kind(step) == "whole":
+                self.folder.put(_AUDITED, self._identity(step))
+                return step
+        return 0
 
     def is_marked_audited(self, step: int) -> bool:
         return self.folder.get(_AUDITED) == self._identity(step)
@@ -100,20 +114,22 @@ class CheckpointStore:
     def _identity(self, step: int) -> bytes:
         return f"step-{step} {read_manifest(self[step]).weights_digest}\n".encode()
 
-    def retain(self, count: int, audited: int | None = None) -> None:
+    def retain(self, count: int, passed: int = 0) -> None:
         """Keeps the newest `count`. The seed, and the newest that a job can resume from, stay in any case.
 
-        So does the newest of those up to step `audited`, to which a job goes back if its next audit fails.
+        So does step `passed`, to which a job goes back if its next audit fails.
         """
-        kinds = {}
-        for step in filter(None, self.steps()):
-            with contextlib.suppress(RunError):  # what is damaged, or of a newer version, neither counts nor goes
-                kinds[step] = read_manifest(self[step]).kind
-        resumable = [step for step, kind in kinds.items() if kind == "whole"]
-        passed = [step for step in resumable if step <= (audited or 0)]
+        # What is damaged, or of a newer version, neither counts nor goes.
+        kinds = {step: kind for step in self.steps() if step and (kind := self._kind(step))}
+        resumable = max((step for step, kind in kinds.items() if kind == "whole"), default=None)
         for step in list(kinds)[:-count]:
-            if step not in resumable[-1:] + passed[-1:]:
+            if step not in (resumable, passed):
                 _remove_own_files(self[step])
+
+    def _kind(self, step: int) -> Kind | None:
+        with contextlib.suppress(RunError):
+            return read_manifest(self[step]).kind
+        return None
 
 
 def _remove_own_files(folder: Folder) -> None:

@@ -12,7 +12,7 @@ from torchtitan.checkpoint.snapshots.folder import Snapshot
 from torchtitan.checkpoint.snapshots.reader import open_snapshot, share_key
 from torchtitan.checkpoint.state import Progress
 from torchtitan.config.schema import Config
-from torchtitan.errors import RunError
+from torchtitan.errors import NonRetryableError, RunError
 from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.launch.restarts import RestartHistory
 from torchtitan.log import logger
@@ -107,7 +107,11 @@ def going_back_after_audit(job: Job, checkpoints: Checkpoints, snapshots: Snapsh
         if snapshots:
             snapshots.finish(job.step.done)
         in_memory = snapshots.audited_step if snapshots else 0
-        relaunch = from_first_rank(job.world, _set_aside_suspects, job.recipe.config, failure.passed, in_memory)
+        try:
+            relaunch = from_first_rank(job.world, _set_aside_suspects, job.recipe.config, failure.passed, in_memory)
+        except RunError as error:  # a restart would resume from one of them
+            advice = f"Before a relaunch, move the steps after {failure.passed} out of that folder."
+            raise NonRetryableError(f"{failure} {error} {advice}") from None
         found = Corruption(
             cause=str(failure),
             ranks=[*failure.ranks],
@@ -125,14 +129,9 @@ def _set_aside_suspects(config: Config, passed: int, in_memory: int) -> str:
     """Returns a sentence that says what a relaunch resumes from. A job that ends saves its snapshot of `in_memory`."""
     store, step = store_of(config), 0
     if config.checkpoint.enable and config.checkpoint.saves:
-        with reported_as(
-            RunError, f"An audit has failed, but cannot set aside the steps after {passed} in {store.folder}"
-        ):
-            store.set_aside_after(passed, "suspect")
-            if step := max(store.steps(), default=0):
-                with contextlib.suppress(Damaged):  # loading it will say so
-                    store.mark_audited(step)
-        step = max(step, in_memory)
+        with reported_as(RunError, f"Cannot set aside the suspect checkpoints in {store.folder}"):
+            store.set_aside_suspects(passed)
+            step = max(store.mark_audited(passed), in_memory)
     if step:
         return f"A relaunch resumes from {store[step]}, which has passed."
     return "A relaunch starts from the beginning, since no checkpoint of this job has passed."
