@@ -1,6 +1,7 @@
 """What some flags add to a step, from pairs of steps in turn: `python -m benchmarks.option_cost --training.bitwise`."""
 
 import argparse
+import contextlib
 import dataclasses
 import statistics
 import time
@@ -11,23 +12,26 @@ from torchtitan.config.schema import Config
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.runtime.seeds import set_determinism
 from torchtitan.runtime.world import World
+from torchtitan.training.audit import Auditor
 from torchtitan.training.job import Job, build_job
 
 
-def seconds_of_a_step(job: Job) -> float:
+def seconds_of_a_step(job: Job, auditor: Auditor | None) -> float:
     set_determinism(job.recipe.config, job.world.device)  # it holds for the process, which the two jobs share
     batch = job.feed.next()
     start = time.perf_counter()
-    job.step(batch).loss.item()
+    with auditor.around_step(job.step.done + 1, batch) if auditor else contextlib.nullcontext():
+        job.step(batch).loss.item()
     return time.perf_counter() - start
 
 
 def ratios_on_a_rank(world: World, configs: list[Config], pairs: int) -> list[float]:
     jobs = [build_job(config, world) for config in configs]
     allocate_as_in_training(configs[0])
+    auditors = [Auditor(job, 0) if job.recipe.config.fault_tolerance.audit_interval else None for job in jobs]
     ratios = []
     for pair in range(2 + pairs):
-        seconds = {side: seconds_of_a_step(jobs[side]) for side in (pair % 2, 1 - pair % 2)}
+        seconds = {side: seconds_of_a_step(jobs[side], auditors[side]) for side in (pair % 2, 1 - pair % 2)}
         ratios.append(seconds[1] / seconds[0])
     return ratios[2:]
 
