@@ -17,11 +17,12 @@ from torchtitan.training.job import Job, build_job
 
 
 def seconds_of_a_step(job: Job, auditor: Auditor | None) -> float:
+    """Times the second of two steps, since the first chooses its kernels again after the other job's turn."""
     set_determinism(job.recipe.config, job.world.device)  # it holds for the process, which the two jobs share
-    batch = job.feed.next()
-    start = time.perf_counter()
-    with auditor.around_step(job.step.done + 1, batch) if auditor else contextlib.nullcontext():
-        job.step(batch).loss.item()
+    for _ in range(2):
+        batch, start = job.feed.next(), time.perf_counter()
+        with auditor.around_step(job.step.done + 1, batch) if auditor else contextlib.nullcontext():
+            job.step(batch).loss.item()
     return time.perf_counter() - start
 
 
@@ -30,10 +31,10 @@ def ratios_on_a_rank(world: World, configs: list[Config], pairs: int) -> list[fl
     allocate_as_in_training(configs[0])
     auditors = [Auditor(job, 0) if job.recipe.config.fault_tolerance.audit_interval else None for job in jobs]
     ratios = []
-    for pair in range(2 + pairs):
+    for pair in range(1 + pairs):
         seconds = {side: seconds_of_a_step(jobs[side], auditors[side]) for side in (pair % 2, 1 - pair % 2)}
         ratios.append(seconds[1] / seconds[0])
-    return ratios[2:]
+    return ratios[1:]
 
 
 def main() -> None:
@@ -42,7 +43,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), default="auto")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--microbatches", type=int, default=1, help="for each rank, of 2,048 tokens each")
-    parser.add_argument("--pairs", type=int, default=20, help="after two to warm up")
+    parser.add_argument("--pairs", type=int, default=20, help="after one to warm up")
     arguments, flags = parser.parse_known_args()
     for name in arguments.shapes:
         size = max(1, 2048 // SHAPES[name].seq_len)
