@@ -121,7 +121,7 @@ class Pipeline:
         self._has_first, self._has_last = 0 in self._indices, len(plan.stages) - 1 in self._indices
         self._shape, self._schedule = torch.Size(), cast(Any, None)
         self._is_exact = self._reduces_each_microbatch = False
-        # For each stage, the backward passes until its replicas all-reduce. They do so once a step, if PyTorch allows it.
+        # For each stage, the backward passes until its replicas all-reduce. Before 2.16, they do so once a step.
         self._until_all_reduce: dict[nn.Module, float] = {}
 
     def sum_exactly(self, reduce_each_microbatch: bool) -> None:
