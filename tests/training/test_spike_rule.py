@@ -9,6 +9,7 @@ import torch
 
 from tests.helpers import rows, tiny
 from tests.jobs import finish
+from torchtitan.errors import NonRetryableError
 from torchtitan.layout.timeline import StepPlan
 from torchtitan.optim.guard import StepGuard
 
@@ -75,3 +76,15 @@ def test_a_job_trains_on_a_harder_source_after_a_resume(tmp_path, job):
     finish(tmp_path / "run", **job | {"steps": 12}, data=tmp_path / "easy.npy")
     finish(tmp_path / "run", **job, data=tmp_path / "hard.npy", checkpoint__accept_changes="dataset")
     assert_trained_through_the_rise(tmp_path / "run")
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
+@pytest.mark.parametrize("sigma", [None, 3])
+def test_too_many_skipped_steps_are_put_down_to_each_cause_that_the_job_has(bitwise, sigma):
+    config = tiny(training__bitwise=bitwise, training__loss_spike_sigma=sigma, training__max_skipped_steps=1)
+    guard = StepGuard(config.training, torch.device("cpu"))
+    guard.record(torch.tensor(1.0), skipped=torch.tensor(True))
+    with pytest.raises(NonRetryableError, match="non-finite") as raised:
+        guard.check(1)
+    assert ("beyond the range that training.bitwise" in str(raised.value)) == bitwise
+    assert ("a loss spike" in str(raised.value)) == bool(sigma)

@@ -16,6 +16,7 @@ class StepGuard:
     def __init__(self, settings: TrainingConfig, device: torch.device) -> None:
         self._sigma, self._limit = settings.loss_spike_sigma, settings.max_skipped_steps
         self._window = settings.loss_spike_window
+        self._is_bitwise = settings.bitwise
         # Oldest first. While any is still NaN, so is the threshold, and no loss exceeds it. They are kept even while
         # the rule is off, so that it works at once when a rewind turns it on.
         self._recent = torch.full([max(settings.loss_spike_window, _LEAST_HISTORY)], torch.nan, device=device)
@@ -58,11 +59,15 @@ class StepGuard:
     def check(self, step: int) -> None:
         """Raises an error if too many steps in a row were skipped. It waits for the device."""
         if (streak := int(self._longest)) >= self._limit:
-            cause = "non-finite gradients or a loss spike" if self._sigma else "a non-finite loss or gradients"
+            causes = ["a non-finite loss or gradients"]
+            if self._is_bitwise:
+                causes.append("gradients beyond the range that training.bitwise sums exactly")
+            if self._sigma:
+                causes.append("a loss spike")
             key = "loss_spike_sigma" if self._sigma else "max_skipped_steps"
             raise NonRetryableError(
-                f"By step {step}, {streak} steps in a row were skipped for {cause}. Lower optimizer.lr, look at the "
-                f"data, or raise training.{key}."
+                f"By step {step}, {streak} steps in a row were skipped for {', or '.join(causes)}. Lower "
+                f"optimizer.lr, look at the data, or raise training.{key}."
             )
 
     def state(self) -> dict[str, Any]:
