@@ -15,6 +15,7 @@ from torchtitan.runtime.attempt_record import Corruption
 from torchtitan.training.run import train
 
 AUDITED = {"fault_tolerance__audit_interval": 3, "steps": 8, "dropout": 0.1}
+NO_SNAPSHOTS = {f"fault_tolerance__{key}": None for key in ("enable", "snapshot_interval", "snapshot_folder")}
 
 
 def plan(trial, fault, *mishaps, **settings):
@@ -77,10 +78,21 @@ def test_the_snapshot_that_has_passed_outlives_a_crash_and_a_second_failure_ends
 @pytest.mark.slow
 def test_a_job_without_snapshots_goes_back_to_a_checkpoint_and_tries_again(trial):
     plugins = plan(trial, ["matmuls", 0, 4], checkpoint__interval=2)
-    without = {f"fault_tolerance__{key}": None for key in ("enable", "snapshot_interval", "snapshot_folder")}
-    trial.launch("--ranks=2", "--max-restarts=1", **plugins, **without)
+    trial.launch("--ranks=2", "--max-restarts=1", **plugins, **NO_SNAPSHOTS)
     trial.ends_with(0)
     (recovery,) = trial.recoveries
     assert recovery["source"].endswith("step-2") and recovery["steps_redone"] == 4
     assert "in rank 0 on node" in recovery["cause"] and "step-4.suspect" in saved(trial.dump)
     trial.assert_as_undisturbed(2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_fault_that_outlasts_the_restart_ends_the_job_with_no_rank_to_outvote_it(trial, ranks):
+    plugins = plan(trial, ["matmuls", ranks - 1, 4], checkpoint__interval=2)
+    trial._variables["LASTING_FAULT"] = str(ranks - 1)
+    trial.launch(f"--ranks={ranks}", "--max-restarts=2", **plugins, **NO_SNAPSHOTS)
+    trial.ends_with(1)
+    error = trial.log.rpartition("error: ")[2]
+    assert f"again, so the job ends. The audit at start-up found silent corruption in rank {ranks - 1} on" in error
+    assert saved(trial.dump) == [".audited", "step-2", "step-4.suspect"]

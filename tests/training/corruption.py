@@ -13,7 +13,7 @@ from torchtitan.kernels import experts
 from torchtitan.kernels.saved_ops import MATMULS
 from torchtitan.runtime.environment import RESTART_COUNT
 from torchtitan.runtime.shards import local
-from torchtitan.training import run
+from torchtitan.training import audit, run
 from torchtitan.training.supervisor import Supervisor
 
 
@@ -107,5 +107,19 @@ def injected(fault):
     return mock.patch.object(run, "run_steps", faulty_run)
 
 
+def outlasting_a_restart(rank):
+    """Returns a patch under which that rank's matmuls are wrong already in the test at a restart's start-up."""
+    kernel_digest = audit.kernel_digest
+
+    def faulty(job):
+        is_wrong = job.world.rank == rank and int(os.environ.get(RESTART_COUNT, 0))
+        with WrongOperators(is_matmul) if is_wrong else contextlib.nullcontext():
+            return kernel_digest(job)
+
+    return mock.patch.object(audit, "kernel_digest", faulty)
+
+
 if "FAULT" in os.environ:
     injected(Fault(*json.loads(os.environ["FAULT"]))).start()
+if "LASTING_FAULT" in os.environ:
+    outlasting_a_restart(int(os.environ["LASTING_FAULT"])).start()

@@ -57,6 +57,7 @@ class Corruption(BaseModel):
     decided: bool  # all of those ranks are wrong; otherwise at least one is
     passed: int  # the last step that an audit has vouched for
     relaunch: str  # says what a new launch would resume from
+    kernel_digests: dict[str, int] = {}  # what the test of the matmuls gave before the fault, by the kind of rank
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torchtitan.errors import InputError, RunError
 from torchtitan.log import logger
 from torchtitan.parallel.accumulation import LocalBatch
+from torchtitan.runtime.attempt_record import Corruption
 from torchtitan.runtime.device import device_name
 from torchtitan.training.audit_digests import PassDigests, Trace, copy_digests, kernel_digest, sum_order_digest
 from torchtitan.training.audit_verdict import (
@@ -39,9 +40,16 @@ Results = list[tuple[int, Trace]]  # for this rank's microbatch, each with how m
 class AuditFailed(RunError):
     """All ranks raise it together. `passed` is the last step that an audit has vouched for."""
 
-    def __init__(self, message: str, ranks: Sequence[int] = (), decided: bool = False, passed: int = 0) -> None:
+    def __init__(
+        self,
+        message: str,
+        ranks: Sequence[int] = (),
+        decided: bool = False,
+        passed: int = 0,
+        kernel_digests: dict[str, int] | None = None,
+    ) -> None:
         super().__init__(message)
-        self.ranks, self.decided, self.passed = ranks, decided, passed
+        self.ranks, self.decided, self.passed, self.kernel_digests = ranks, decided, passed, kernel_digests or {}
 
 
 class _Microbatch(NamedTuple):
@@ -55,7 +63,8 @@ class _Microbatch(NamedTuple):
 class Auditor:
     """All ranks make theirs together, and make the same calls."""
 
-    def __init__(self, job: Job, passed: int) -> None:
+    def __init__(self, job: Job, passed: int, earlier: Corruption | None = None) -> None:
+        """`earlier` is what an audit has found, if that ended the attempt before this one."""
         self._job, self._world, self.passed = job, job.world, passed
         config, layout = job.recipe.config, job.recipe.layout
         self._interval, self._last = config.fault_tolerance.audit_interval, config.training.steps
@@ -64,11 +73,12 @@ class Auditor:
         self._shift = self._teams // 2  # the furthest team is the likeliest to be on another node
         self._exchange = job.world.new_exchange(timedelta(seconds=config.comm.init_timeout_seconds))
         self._kernel_digest = kernel_digest(job)
+        self._sound_digests = earlier.kernel_digests if earlier else {}
         self._check_ranks_are_alike()
 
     def _check_ranks_are_alike(self) -> None:
         job, device = self._job, self._world.device
-        machine = f"{device_name(device)} with PyTorch {torch.__version__}, {job.kernels}"
+        machine = f"{device_name(device)} with PyTorch {torch.__version__}, {job.dtype}, {job.kernels}"
         threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
         kinds = self._world.merge({machine + ("" if job.recipe.config.training.bitwise else threads): self._world.rank})
         if len(kinds) > 1:
@@ -78,10 +88,17 @@ class Auditor:
                 f"{rank} has {one}, and rank {other_rank} has {other}. Use nodes of one kind with the same "
                 "OMP_NUM_THREADS, or set it to 0."
             )
+        # A fault that outlasts a restart is in this start-up's result too, and there may be no ranks to outvote it.
+        (kind,) = kinds
+        has_changed = self._kernel_digest != self._sound_digests.get(kind, self._kernel_digest)
+        if ranks := self._exchange.gather([self._world.rank] if has_changed else []):
+            evidence = "a test of the matmuls no longer gives the result that it gave before the restart"
+            raise self._failure(Finding(frozenset(ranks), True, evidence), "The audit at start-up")
         if not self._world.agree(self._kernel_digest):
             digests = dict(enumerate(self._world.all_gather(self._kernel_digest)))
             finding = finding_of_votes(digests, "a test of the matmuls gives different results on the ranks")
             raise self._failure(finding, "The audit at start-up")
+        self._sound_digests = {kind: self._kernel_digest}
         order = 0 if job.recipe.config.training.bitwise else sum_order_digest(job)
         if self._on_any_rank(order != self._shifted(order, self._shift)):
             raise InputError(
@@ -135,7 +152,7 @@ class Auditor:
     def _failure(self, finding: Finding, audit: str | None = None) -> AuditFailed:
         own = [(self._world.rank, socket.gethostname())] if self._world.rank in finding.ranks else []
         message = describe(finding, audit or f"The audit of step {self._number}", dict(self._exchange.gather(own)))
-        return AuditFailed(message, sorted(finding.ranks), finding.decided, self.passed)
+        return AuditFailed(message, sorted(finding.ranks), finding.decided, self.passed, self._sound_digests)
 
     def _on_any_rank(self, condition: bool) -> bool:
         return bool(self._exchange.gather([True] if condition else []))

@@ -118,6 +118,7 @@ def going_back_after_audit(job: Job, checkpoints: Checkpoints, snapshots: Snapsh
             decided=failure.decided,
             passed=failure.passed,
             relaunch=relaunch,
+            kernel_digests=failure.kernel_digests,
         )
         if job.world.place.local_rank == 0:
             mark_corruption(found)

@@ -85,7 +85,7 @@ def train(
             keep_freed_memory()
             if world.device.type == "cpu":
                 use_arena()
-        auditor = None if passed is None else Auditor(job, passed)
+        auditor = None if passed is None else Auditor(job, passed, history.corruption if history else None)
         if history and (attempt or history.corruption):
             account_for_recovery(begun, history, goodput, dump, record.seconds)
 
