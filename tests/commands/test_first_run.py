@@ -40,7 +40,7 @@ def test_it_learns_to_write_words_and_prints_the_same_losses_and_digest_on_two_r
         command = [ROOT / "run_llama_train.sh", f"--job.dump_folder={tmp_path / ranks}"]
         result = run(command, timeout=1200, CONFIG_FILE=str(FILE), NGPU=ranks)
         assert result.returncode == 0, result.stdout + result.stderr
-        printed.append(re.findall(r"loss: +[\d.]+|digest\D+[0-9a-f]{16,}", result.stdout))
+        printed.append(re.findall(r"loss: +[\d.]+|digest .* is [0-9a-f]{16}", result.stdout))
     assert printed[0] == printed[1] and len(printed[0]) > 18 and any("digest" in each for each in printed[0])
     *_, last = rows(tmp_path / "2").values()
     assert last["val_loss"] <= unigram_entropy() - 1.5
