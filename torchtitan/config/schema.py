@@ -113,6 +113,10 @@ class MoEConfig(Section):
     n_shared_experts: Annotated[int, Field(ge=0, le=2**14)] | None = key(
         None, "Sets the number of shared experts, which every token goes to."
     )
+    shared_hidden_dim: Size | None = key(None, "Sets the width of one shared expert. The default is `hidden_dim`.")
+    shared_expert_gate: bool | None = key(
+        None, "Multiplies the shared experts' output by a learned sigmoid gate, with one value for each token."
+    )
     first_dense_layers: Natural | None = key(None, "This many leading layers keep a dense MLP.")
     dense_layers: list[Natural] | None = key(None, "Lists further layers that keep a dense MLP.")
     score: Literal["softmax", "sigmoid"] | None = key(
@@ -152,6 +156,9 @@ class ModelConfig(Section):
         "auto",
         "Chooses the attention back end: `auto`, `native` (CPU), `sdpa`, `cudnn` or `flex` (both CUDA), `reference`, "
         "or a plugin's.",
+    )
+    linear_attention: Literal["auto", "chunked", "fla", "reference"] = key(
+        "auto", "Chooses the back end of Gated DeltaNet. `auto` is `chunked`, and `fla` needs CUDA and `fla-core`."
     )
     norm_type: Literal["rmsnorm", "fused_rmsnorm", "layernorm", "np_layernorm"] = key(
         "rmsnorm",
@@ -205,6 +212,36 @@ class ModelConfig(Section):
     )
     sliding_window_layers: list[Natural] | None = key(
         None, "Lists the layers that have the sliding window. If unset, the family's pattern applies."
+    )
+    attention_gate: bool | None = key(
+        None, "Multiplies attention's output by a learned sigmoid gate on each channel. If unset, the family decides."
+    )
+    attention_sinks: bool | None = key(
+        None, "Gives each query head a learned logit that joins its softmax. If unset, the family decides."
+    )
+    rope_fraction: Annotated[float, Field(gt=0, le=1)] | None = key(
+        None, "RoPE rotates this share of each head's channels. If unset, the family's value applies."
+    )
+    linear_attention_layers: list[Natural] | None = key(
+        None, "Lists the layers that have Gated DeltaNet in place of attention. If unset, the family's pattern applies."
+    )
+    linear_key_heads: Size | None = key(
+        None, "Sets the query and key heads of Gated DeltaNet. The default is the flavor's, or else `n_heads`."
+    )
+    linear_value_heads: Size | None = key(
+        None, "Sets its value heads, a multiple of its key heads. The default is the flavor's, or else as many."
+    )
+    linear_key_dim: Size | None = key(
+        None, "Sets the channels of each of its key heads. The default is the flavor's, or else `head_dim`."
+    )
+    linear_value_dim: Size | None = key(
+        None, "Sets the channels of each of its value heads. The default is the flavor's, or else `linear_key_dim`."
+    )
+    linear_conv_size: Annotated[int, Field(ge=1, le=64)] | None = key(
+        None, "Sets how many tokens its short convolution sees. The default is 4."
+    )
+    linear_negative_eigenvalues: bool | None = key(
+        None, "Lets its writes reach twice their usual strength. If unset, the family decides."
     )
     nope_layers: list[Natural] | None = key(
         None, "For `smollm3`, lists the layers without RoPE. The default is every fourth."

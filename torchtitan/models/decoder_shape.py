@@ -16,6 +16,7 @@ from torchtitan.models.specs.attention import (
     YarnScaling,
 )
 from torchtitan.models.specs.decoder import DecoderSpec, LayerSpec
+from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 from torchtitan.models.specs.mlp import Balancing, MLPSpec, MoESpec, RouterSpec
 from torchtitan.models.specs.params import NormSpec
 
@@ -31,6 +32,16 @@ class DecoderShape(ModelShape):
     attention_bias: bool = False
     sliding_window: int = 0
     sliding_window_layers: tuple[int, ...] | None = None
+    attention_gate: bool = False
+    attention_sinks: bool = False
+    linear_attention_layers: tuple[int, ...] | None = None
+    linear_key_heads: int | None = None
+    linear_value_heads: int | None = None
+    linear_key_dim: int | None = None
+    linear_value_dim: int | None = None
+    linear_conv_size: int = 4
+    linear_negative_eigenvalues: bool = False
+    rope_fraction: float = 1.0
     rope_beta_fast: float = 32.0
     rope_beta_slow: float = 1.0
     rope_truncate: bool = True
@@ -39,6 +50,8 @@ class DecoderShape(ModelShape):
     moe_top_k: int = 2
     moe_hidden_dim: int | None = None
     moe_n_shared_experts: int = 0
+    moe_shared_hidden_dim: int | None = None
+    moe_shared_expert_gate: bool = False
     moe_first_dense_layers: int = 0
     moe_dense_layers: tuple[int, ...] = ()
     moe_score: str = "softmax"
@@ -69,12 +82,31 @@ class DecoderShape(ModelShape):
         return DecoderSpec(self.dim, self.vocab_size, layers, self.norm(), self.tie_embeddings)
 
     def layer(self, index: int) -> LayerSpec:
-        return LayerSpec(self.attention(index), self.feed_forward(index), pre_norm=self.norm())
+        mixer = self.linear_attention() if self.is_linear(index) else self.attention(index)
+        return LayerSpec(mixer, self.feed_forward(index), pre_norm=self.norm())
+
+    def is_linear(self, index: int) -> bool:
+        chosen = self.linear_attention_layers
+        return self.is_usually_linear(index) if chosen is None else index in chosen
+
+    def is_usually_linear(self, index: int) -> bool:
+        """Says whether the family gives this layer Gated DeltaNet, unless `linear_attention_layers` decides."""
+        return False
+
+    def linear_attention(self) -> GatedDeltaSpec:
+        heads, dim = self.linear_key_heads or self.n_heads, self.linear_key_dim or self.head_dim
+        sizes = heads, self.linear_value_heads or heads, dim, self.linear_value_dim or dim
+        spec = GatedDeltaSpec(*sizes, self.linear_conv_size, self.norm_eps, self.linear_negative_eigenvalues)
+        spec.check()
+        return spec
 
     def feed_forward(self, index: int) -> MLPSpec | MoESpec | None:
         if not self.moe_n_experts or index < self.moe_first_dense_layers or index in self.moe_dense_layers:
             return self.mlp(self.ffn_hidden_dim)
-        return MoESpec(self.router(), self.mlp(self.moe_hidden_dim or self.ffn_hidden_dim), self.moe_n_shared_experts)
+        expert, shared = self.mlp(self.moe_hidden_dim or self.ffn_hidden_dim), self.moe_n_shared_experts
+        # Equal functions have equal specs, so an option that changes nothing is left out.
+        width = self.moe_shared_hidden_dim if shared and self.moe_shared_hidden_dim != expert.hidden_dim else None
+        return MoESpec(self.router(), expert, shared, width, bool(shared) and self.moe_shared_expert_gate)
 
     def mlp(self, width: int) -> MLPSpec:
         """Returns a dense layer's MLP, or one expert."""
@@ -108,6 +140,8 @@ class DecoderShape(ModelShape):
             qk_norm=None if self.qk_norm == "none" else qk_norm,
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
+            gate=self.attention_gate,
+            sinks=self.attention_sinks,
         )
 
     def window(self, index: int) -> int | None:
@@ -129,12 +163,18 @@ class DecoderShape(ModelShape):
                 factor, length, self.rope_beta_fast, self.rope_beta_slow, self.rope_truncate, temperature
             ),
         }
-        return RopeSpec(self.rope_theta, scalings.get(self.rope_scaling))
+        return RopeSpec(self.rope_theta, scalings.get(self.rope_scaling), self.rope_fraction)
 
     def check(self) -> None:
         """Raises `InputError` for options that contradict each other."""
         self.check_layers("sliding_window_layers")
         self.check_layers("moe_dense_layers")
+        self.check_layers("linear_attention_layers")
+        if self.rope_fraction < 1 and ((rotated := int(self.head_dim * self.rope_fraction)) % 2 or not rotated):
+            raise InputError(
+                f"model.rope_fraction = {self.rope_fraction} leaves RoPE {rotated} of a head's {self.head_dim} "
+                "channels, but it rotates pairs of them."
+            )
         if self.moe_n_experts and not self.spec.routers:
             raise InputError(
                 f"model.moe.n_experts = {self.moe_n_experts} leaves none of this {self.family}'s {self.n_layers} "
@@ -155,7 +195,18 @@ class DecoderShape(ModelShape):
 
     def notes(self) -> list[str]:
         """Returns a note for each option that has no effect."""
-        return self._window_notes() + (self._expert_notes() if self.moe_n_experts else [])
+        return self._window_notes() + self._mixer_notes() + (self._expert_notes() if self.moe_n_experts else [])
+
+    def _mixer_notes(self) -> list[str]:
+        kinds = {self.is_linear(index) for index in range(self.n_layers)}
+        if len(kinds) > 1:
+            return []
+        prefixes, lacks = (
+            (("attention_", "rope_fraction"), "attention") if any(kinds) else ("linear_", "Gated DeltaNet")
+        )
+        names = (each.name for each in fields(DecoderShape) if each.name.startswith(prefixes))
+        idle = [name for name in names if getattr(self, name) not in (getattr(DecoderShape, name), ())]
+        return [f"model.{name}: no effect, since no layer has {lacks}." for name in idle]
 
     def _expert_notes(self) -> list[str]:
         notes = []
@@ -164,6 +215,9 @@ class DecoderShape(ModelShape):
                 "with model.moe.top_k = 1 every normalised weight is 1, so only balancing trains the router. Set "
                 "model.moe.normalize_weights = false."
             )
+        if not self.moe_n_shared_experts:
+            idle = [name for name in ("shared_hidden_dim", "shared_expert_gate") if getattr(self, f"moe_{name}")]
+            notes += [f"model.moe.{name}: no effect, since model.moe.n_shared_experts is 0." for name in idle]
         if self.moe_n_groups > 1 and self.router().n_groups == 1:
             notes.append("model.moe.n_groups: no effect, since model.moe.top_groups keeps them all.")
         if self.moe_aux_loss_scope != "sequence" and not self.moe_aux_loss_weight:

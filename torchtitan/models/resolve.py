@@ -16,7 +16,11 @@ from torchtitan.models.shape import ModelShape, key_of
 FREE_OPTIONS = tuple(
     name
     for name in ModelConfig.model_fields
-    if name.startswith(("norm_eps", "latent_norm_eps", "rope_", "sliding_window"))
+    if name.startswith(("norm_eps", "latent_norm_eps", "rope_", "sliding_window")) and name != "rope_fraction"
+)
+_LATER_OPTIONS = (
+    *("qk_norm", "attention_bias", "sliding_window", "attention_gate", "attention_sinks", "rope_fraction"),
+    *("linear_attention_layers", "moe_shared_hidden_dim", "moe_shared_expert_gate"),
 )
 FLAVOR_SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
 # The keys of `[model]` that are not part of a shape.
@@ -25,6 +29,7 @@ _BESIDE_THE_SHAPE = (
     "flavor",
     "tokenizer_path",
     "attention",
+    "linear_attention",
     "depth_init",
     "dropout",
     "converters",
@@ -176,9 +181,7 @@ def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[
                 "here. Name that plugin in job.plugins."
             )
         # A checkpoint that lacks an option was made without it, and one that names no family is a Llama.
-        stored = {
-            name: getattr(DecoderShape, name) for name in ("qk_norm", "attention_bias", "sliding_window")
-        } | stored
+        stored = {name: getattr(DecoderShape, name) for name in _LATER_OPTIONS} | stored
         if shape.moe_n_experts or "moe_n_experts" in stored:
             here, stored = {"moe_n_experts": 0} | here, {"moe_n_experts": 0} | stored
         stored.setdefault("family", shape.family if shape.family in LLAMAS else ModelConfig().name)

@@ -48,6 +48,7 @@ class YarnScaling:
 class RopeSpec:
     theta: float
     scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    fraction: float = 1.0  # of a head's channels, which RoPE rotates
 
 
 class _Rotations(NamedTuple):
@@ -82,6 +83,8 @@ class AttentionSpec(Mixer):
     output_bias: bool = False
     query_scale: float = 1.0  # on top of the usual head_dim ** -0.5
     clip: float | None = None  # the limit of the queries, keys and values, after the QK-norm
+    gate: bool = False  # a sigmoid of the input multiplies each channel, before the output projection
+    sinks: bool = False  # each query head has a logit that joins its softmax, and has no value
 
     supports_tensor_parallel = supports_context_parallel = supports_cache = supports_prefix_trees = True
     may_reread_weights = may_draw_random_numbers = False

@@ -75,11 +75,13 @@ class MoESpec:
     router: RouterSpec
     expert: MLPSpec
     n_shared_experts: int = 0
+    shared_hidden_dim: int | None = None  # of each, if it is not that of a routed expert
+    shared_gate: bool = False  # a sigmoid of the input, one for each token, multiplies their output
 
     @property
     def shared(self) -> MLPSpec | None:
         """All the shared experts, as one MLP."""
-        width = self.n_shared_experts * self.expert.hidden_dim
+        width = self.n_shared_experts * (self.shared_hidden_dim or self.expert.hidden_dim)
         return replace(self.expert, hidden_dim=width) if width else None
 
     def routed_tensors(self, dim: int, output_std: float) -> Params:
