@@ -80,6 +80,7 @@ class MoE(Wrappable):
         self.experts = ExpertWeights(spec.routed_tensors(dim, output_std=0.0))
         self.apply_experts = ApplyExperts(spec.expert.nonlinearity, kernels)
         self.shared_experts = FeedForward(spec.shared, dim, kernels, 0.0) if spec.shared else None
+        self.shared_expert_gate = Linear(dim, 1, kernels.matmul) if spec.shared and spec.shared_gate else None
         self.dropout = Dropout(dropout)
         self.register_buffer(EXPERT_BIAS, torch.zeros(count, dtype=torch.float32, device="cpu"))
         self.register_buffer(EXPERT_COUNTS, torch.zeros(count, dtype=torch.int64, device="cpu"))
@@ -95,12 +96,19 @@ class MoE(Wrappable):
     def _experts(self, x: Tensor, weights: Tensor, choices: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         if self.dispatcher is None:
             out = self.apply_experts(x, weights, choices, *tensors)
-            return out if self.shared_experts is None else out + self.shared_experts(x)
-        routed = _flattened(x, weights, choices)
-        ticket = dispatch(self.dispatcher, routed)
-        shared = None if self.shared_experts is None else self.shared_experts(x)  # while the tokens travel
-        out = collect(self.dispatcher, ticket, routed.x.size(0), tensors, self.experts.stand_ins).view(x.shape)
+            shared = self._shared(x)
+        else:
+            routed = _flattened(x, weights, choices)
+            ticket = dispatch(self.dispatcher, routed)
+            shared = self._shared(x)  # while the tokens travel
+            out = collect(self.dispatcher, ticket, routed.x.size(0), tensors, self.experts.stand_ins).view(x.shape)
         return out if shared is None else out + shared
+
+    def _shared(self, x: Tensor) -> Tensor | None:
+        if self.shared_experts is None:
+            return None
+        out = self.shared_experts(x)
+        return out if self.shared_expert_gate is None else out * self.shared_expert_gate(x).sigmoid()
 
 
 def _flattened(x: Tensor, weights: Tensor, choices: Tensor) -> Routed:

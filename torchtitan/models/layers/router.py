@@ -44,7 +44,7 @@ class Router(Wrappable):
     def __init__(self, spec: RouterSpec, dim: int, matmul: Matmul | None = None) -> None:
         super().__init__()
         self.matmul = matmul or Matmul()
-        self.spec, self.gate = spec, nn.Linear(dim, spec.n_experts, bias=False)
+        self.spec, self.gate = spec, nn.Linear(dim, spec.n_experts, bias=spec.logit_bias)
 
     def compute(
         self, x: Tensor, bias: Tensor, earlier_counts: Tensor, replay: Replay | None, real: Tensor | None = None
@@ -56,6 +56,8 @@ class Router(Wrappable):
         spec, wide = self.spec, torch.promote_types(x.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
             logits = self.matmul.linear(x.to(wide), self.gate.weight.to(wide))
+        if spec.logit_bias:
+            logits = logits + self.gate.bias.to(wide)
         scores = logits.softmax(-1) if spec.score == "softmax" else logits.sigmoid()
         choices, margin = self._choose(scores.detach(), bias, with_margin=replay is not None)
         if replay is not None:

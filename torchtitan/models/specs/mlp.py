@@ -40,6 +40,7 @@ class RouterSpec:
     # Only the experts of the `top_groups` best groups can be chosen. A group scores the sum of its two best.
     n_groups: int = 1
     top_groups: int = 1
+    logit_bias: bool = False  # a trained one, which changes the scores, unlike the bias that balances the load
 
     def check(self) -> None:
         experts, groups = self.n_experts, self.n_groups
@@ -102,9 +103,11 @@ class MoESpec:
         count = self.router.n_experts
         # It is added where the token was routed, so it counts once however the experts are split.
         params = {"output_bias": ParamSpec((count, dim), Init(), "bias")} if self.expert.bias else {}
-        params |= linear_params("router.gate", dim, count, tp_dim=None, role="router")
+        params |= linear_params("router.gate", dim, count, tp_dim=None, bias=self.router.logit_bias, role="router")
         params |= prefixed("experts", self.routed_tensors(dim, output_std))
         if self.shared:  # it runs on a rank's own slice of the sequence, so tensor parallelism leaves it whole
             for name, param in self.shared.tensors(dim, output_std).items():
                 params[f"shared_experts.{name}"] = replace(param, tp_dim=None)
+            if self.shared_gate:
+                params |= linear_params("shared_expert_gate", dim, 1, tp_dim=None, role="router")
         return params
