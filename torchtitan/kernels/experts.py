@@ -84,8 +84,10 @@ class GroupedExperts:
         projected = [
             grouped_matmul([rows], [matrix.mT], permutation.bounds, native, picks) for matrix in experts.inputs
         ]
-        for result, bias in zip(projected, experts.biases, strict=False):
-            result += bias[permutation.experts()]
+        if experts.biases:
+            owners = permutation.experts()
+            for result, bias in zip(projected, experts.biases, strict=True):
+                result += bias.index_select(0, owners)
         return projected
 
     def _combined(self, rows: list[Tensor], matrices: list[Tensor], permutation: Permutation) -> Tensor:

@@ -1,5 +1,6 @@
 """What the kernels offer: back ends, activations and chunk sizes. Checks and the planner read it without torch."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -43,11 +44,12 @@ class Activation:
             raise ValueError(f"The activation {self.function!r} is unknown. Use {either(get_args(ActivationName))}.")
         if self.alpha <= 0 or (self.alpha != 1 and self.function != "silu") or (self.up_offset and not self.gated):
             raise ValueError(f"{self}: only silu takes an alpha, which is above 0, and only a gate takes an up_offset.")
+        if self.limit is not None and not 0 < self.limit < math.inf:
+            raise ValueError(f"{self}: the limit should be above 0 and finite, or None for no limit.")
 
     @property
     def has_native_kernel(self) -> bool:
-        is_plain = self.alpha == 1 and self.limit is None and self.up_offset == 0
-        return is_plain and self.gated and self.function != "relu2"
+        return self.gated and self.function != "relu2"
 
 
 # Logits held at once. A GPU needs large matmuls to stay busy; a CPU gains from staying in its cache.

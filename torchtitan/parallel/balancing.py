@@ -52,6 +52,7 @@ class LoadBalancer(LossTerm):
     ) -> None:
         """`routers` are those of the whole model, and `own` this rank's sparse layers, both by layer index."""
         self._layers, self._own, self._rate = tuple(routers), own, settings.bias_update_rate
+        self._is_pooled = settings.aux_loss_scope == "pooled"
         experts = [router.n_experts for router in routers.values()]
         self._experts, self._widest = torch.tensor(experts, device=device), max(experts)
         self._scale = torch.zeros((), dtype=torch.float32, device=device)
@@ -92,10 +93,11 @@ class LoadBalancer(LossTerm):
         counts, (aux_loss, z_loss) = table[:, :-2].long(), table[:, -2:].sum(0)
         below_the_mean = (counts.sum(1, keepdim=True) - counts * self._experts[:, None]).sign()
         steps = self._rate * below_the_mean.masked_fill(skipped, 0).float()
+        loads = counts.sum(0).expand_as(counts) if self._is_pooled else counts  # for the next step's auxiliary loss
         for layer, moe in self._own.items():
             place = self._layers.index(layer), slice(len(moe.expert_bias))
             moe.expert_bias.add_(steps[place])
-            moe.expert_counts.copy_(torch.where(skipped, moe.expert_counts, counts[place]))
+            moe.expert_counts.copy_(torch.where(skipped, moe.expert_counts, loads[place]))
         return ExpertLoad(self._layers, counts, self._experts, aux_loss, z_loss).metrics
 
 

@@ -64,7 +64,7 @@ class Balancing:
     """How the experts' load is kept even. It does not change what a model computes, so no layer's spec holds it."""
 
     aux_loss_weight: float = 0.0
-    aux_loss_scope: str = "sequence"  # or `global`
+    aux_loss_scope: str = "sequence"  # or `global`, or `pooled`
     z_loss_weight: float = 0.0
     bias_update_rate: float = 0.0
 
