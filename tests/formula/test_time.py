@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 from tests.helpers import flags
 from torchtitan.config.loading import load_config
-from torchtitan.formula.compute_time import HIDDEN_SWEEPS, ROW_SWEEPS
+from torchtitan.formula.compute_time import BIAS_SWEEPS, CLAMP_SWEEPS, HIDDEN_SWEEPS, ROW_SWEEPS
 from torchtitan.formula.device import ACCELERATORS
 from torchtitan.formula.links import Links
 from torchtitan.formula.time_model import step_time
 from torchtitan.kernels.experts import GroupedExperts, Routed
+from torchtitan.kernels.options import Activation
 from torchtitan.recipe.resolve import check_recipe
 
 H100, B200, GB200 = (ACCELERATORS[name] for name in ("h100", "b200", "gb200"))
@@ -91,18 +92,27 @@ class Sweeps(TorchDispatchMode):
         return result
 
 
-def test_the_experts_sweeps_are_those_of_their_kernels():
+def sweeps_of(activation, has_biases=False):
+    """Returns those of the rows and those of the hidden channels, each forward and backward."""
     torch.manual_seed(0)
     tokens, top_k, dim, hidden, experts = 10, 2, 16, 24, 4
     x, choices = torch.randn(tokens, dim), torch.rand(tokens, experts).topk(top_k).indices
     routed, shapes = Routed(x, torch.rand(tokens, top_k), choices), [(tokens * top_k, each) for each in (dim, hidden)]
     matrices = [torch.randn(experts, *shape) for shape in ((hidden, dim), (dim, hidden), (hidden, dim))]
+    matrices += [torch.randn(experts, hidden)] * 2 if has_biases else []
     with Sweeps(*shapes) as forward:
-        _, kept = GroupedExperts().forward(routed, matrices)
+        _, kept = GroupedExperts(activation).forward(routed, matrices)
     with Sweeps(*shapes) as backward:
-        list(GroupedExperts().backward(x, routed, matrices, kept))
-    rows, channels = ((forward.counts[shape], backward.counts[shape]) for shape in shapes)
+        list(GroupedExperts(activation).backward(x, routed, matrices, kept))
+    return [(forward.counts[shape], backward.counts[shape]) for shape in shapes]
+
+
+def test_the_experts_sweeps_are_those_of_their_kernels():
+    rows, channels = sweeps_of(Activation())
     assert channels == HIDDEN_SWEEPS
+    clamped = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
+    for (_, found), more in ((sweeps_of(Activation(), True), BIAS_SWEEPS), (sweeps_of(clamped), CLAMP_SWEEPS)):
+        assert (found[0] - channels[0], found[1] - channels[1]) == more
     # A gather also reads as much as it writes, and the grouped matmul adds the results of its two pairs.
     assert (rows[0] + 1, rows[1] + 2 + 3) == ROW_SWEEPS
 

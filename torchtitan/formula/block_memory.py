@@ -82,7 +82,8 @@ def _experts(recipe: Recipe, widths: Widths, value: int, fused: bool) -> _Half:
     if layout.tp > 1:
         kept += gathered * widths.gathers_for_mlp
     # The gradients of the hidden channels peak before those of the weights exist, which the caller adds.
-    scratch = arrived + rows + max((4 if fused else 5) * hidden - value * widths.experts, arrived + 2 * hidden)
+    in_activation = (4 if fused else 5) * hidden + 2 * tokens * value * widths.clamped_hidden
+    scratch = arrived + rows + max(in_activation - value * widths.experts, arrived + 2 * hidden)
     return _Half(kept, arrived, scratch)
 
 

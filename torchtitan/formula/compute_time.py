@@ -29,6 +29,8 @@ class ForwardBackward(NamedTuple):
 # parallel/expert.py. They are one operator, which the compiler cannot fuse.
 ROW_SWEEPS = ForwardBackward(3, 8)  # the routed rows
 HIDDEN_SWEEPS = ForwardBackward(7, 22)  # their hidden channels
+BIAS_SWEEPS = ForwardBackward(8, 2)  # more of those, for biases
+CLAMP_SWEEPS = ForwardBackward(8, 16)  # and for a limit, with the alpha and the offset that go with it
 _SENT_SWEEPS = ForwardBackward(4, 4)  # the rows of an all-to-all
 
 # Assumed, not fitted.
@@ -160,12 +162,18 @@ class ComputeTime:
     def _in_experts(self, blocks: BlockGroup) -> ForwardBackward:
         widths, dim = self.widths[blocks.kind], self.recipe.shape.dim
         sweep = self.tokens * self.value / self.reached_bandwidth  # of one channel
-        rows, hidden = sweep * widths.routed_rows * dim, sweep * widths.expert_hidden
-        sent, matmuls = sweep * widths.sent_rows * dim, self._expert_matmuls(widths)
+        swept = (
+            (ROW_SWEEPS, rows := sweep * widths.routed_rows * dim),
+            (HIDDEN_SWEEPS, sweep * widths.expert_hidden),
+            (BIAS_SWEEPS, biased := sweep * widths.biased_hidden),
+            (CLAMP_SWEEPS, sweep * widths.clamped_hidden),
+            (_SENT_SWEEPS, sweep * widths.sent_rows * dim),
+        )
+        matmuls = self._expert_matmuls(widths)
         forward, backward = (
-            times * matmuls + ROW_SWEEPS[index] * rows + HIDDEN_SWEEPS[index] * hidden + _SENT_SWEEPS[index] * sent
+            times * matmuls + sum(counts[index] * seconds for counts, seconds in swept)
             for index, times in enumerate((1, 2))  # the operator computes the gradients of frozen experts too
         )
         if self.by_operator:  # it gathers the rows again, and repeats the gate and up matmuls
-            backward += 2 * rows + 2 / 3 * matmuls
+            backward += 2 * rows + 2 / 3 * matmuls + BIAS_SWEEPS.forward * biased
         return ForwardBackward(blocks.number * forward, blocks.number * backward + blocks.recomputed * forward)

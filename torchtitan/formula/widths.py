@@ -54,6 +54,8 @@ class Widths:
     routed_rows: float  # that reach those experts, per token and with an even load
     sent_rows: float  # by all-to-all, per token, if its experts lie on as many ranks as they can
     expert_hidden: float  # the channels of their hidden layers
+    biased_hidden: float  # those of them that have biases
+    clamped_hidden: float  # and those whose activation has a limit
     scores: float  # the router's
 
 
@@ -154,12 +156,15 @@ def _mixer(mixer: MixerCost, dim: int, split: int, seq_len: int) -> dict[str, fl
 
 def _routed(layer: LayerCost, tp: int, ep: int, gathers: bool, bitwise: bool) -> dict[str, float]:
     """Experts that tensor parallelism splits see the whole sequence. Whole ones get as many rows as a slice sends."""
+    hidden = layer.top_k * layer.expert_width / tp
     return {
         "experts": layer.n_experts * layer.expert_weights / (tp if gathers else ep),
         "active_experts": layer.top_k * layer.expert_weights / tp,
         "routed_rows": layer.top_k / (1 if gathers else tp),
         "sent_rows": (layer.top_k if bitwise else min(layer.top_k, ep)) / tp if ep > 1 else 0,
-        "expert_hidden": layer.top_k * layer.expert_width / tp,
+        "expert_hidden": hidden,
+        "biased_hidden": hidden if layer.expert_biases else 0,
+        "clamped_hidden": hidden if layer.clamped_experts else 0,
         "scores": layer.n_experts / tp,
     }
 

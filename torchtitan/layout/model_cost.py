@@ -49,6 +49,8 @@ class LayerCost:
     top_k: int = 0
     expert_width: int = 0
     expert_weights: int = 0  # of one routed expert
+    expert_biases: int = 0  # their elements, likewise
+    clamped_experts: bool = False  # whether their activation has a limit
 
     @property
     def is_sparse(self) -> bool:
@@ -83,7 +85,8 @@ class ModelCost:
     @property
     def active_parameters(self) -> int:
         """The number of parameters without the experts that a token does not go to."""
-        return self.parameters - sum((layer.n_experts - layer.top_k) * layer.expert_weights for layer in self.layers)
+        idle = ((each.n_experts - each.top_k) * (each.expert_weights + each.expert_biases) for each in self.layers)
+        return self.parameters - sum(idle)
 
     @property
     def value_dim(self) -> int | None:

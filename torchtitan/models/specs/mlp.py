@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from torchtitan.errors import InputError, either
 from torchtitan.kernels.options import Activation, ActivationName
 from torchtitan.layout.degrees import divisors
-from torchtitan.models.specs.params import Init, Params, ParamSpec, linear_params, prefixed
+from torchtitan.layout.model_cost import LayerCost
+from torchtitan.models.specs.params import Init, Params, ParamSpec, linear_params, matrix_elements, prefixed
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,20 @@ class MoESpec:
             else:
                 biases[f"{linear}_bias"] = stack
         return matrices | biases
+
+    def cost(self, dim: int, layer: LayerCost) -> LayerCost:
+        """Adds the router, any gate and the routed experts to a layer's cost, which has the shared experts already."""
+        expert = self.expert.tensors(dim, output_std=0.0)
+        return replace(
+            layer,
+            mlp_weights=layer.mlp_weights + dim * (self.router.n_experts + int(self.shared_gate)),
+            n_experts=self.router.n_experts,
+            top_k=self.router.top_k,
+            expert_width=self.expert.hidden_dim,
+            expert_weights=matrix_elements(expert),
+            expert_biases=sum(param.numel for param in expert.values() if param.role == "bias"),
+            clamped_experts=self.expert.nonlinearity.limit is not None,
+        )
 
     def tensors(self, dim: int, output_std: float) -> Params:
         count = self.router.n_experts
