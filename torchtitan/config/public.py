@@ -68,8 +68,9 @@ def to_toml(config: Config) -> str:
     """Returns the configuration as TOML, with no secret of any URL."""
     config = public_config(config)
     exclude = {"job": {"config_file"}, "model": {name.removeprefix("model.") for name in _left_open(config)}}
-    if not config.model.moe.model_dump(exclude_none=True):
-        exclude["model"].add("moe")
+    exclude["model"] |= {
+        name for name in ("moe", "mtp") if not getattr(config.model, name).model_dump(exclude_none=True)
+    }
     for section, _, leaf in (name.partition(".") for name in _given_in_tokens(config)):
         exclude[section] = {leaf}
     return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=exclude))

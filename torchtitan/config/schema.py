@@ -129,15 +129,24 @@ class MoEConfig(Section):
     )
     top_groups: Size | None = key(None, "Limits a token's experts to this many of the best groups.")
     aux_loss_weight: NonNegative | None = key(None, "Weights each layer's load-balancing loss.")
-    aux_loss_scope: Literal["sequence", "global"] | None = key(
+    aux_loss_scope: Literal["sequence", "global", "pooled"] | None = key(
         None,
         "`sequence`, the default, balances each sequence. `global` balances the global batch, by the previous step's "
-        "counts.",
+        "counts. `pooled` also sums those counts over the layers, as `transformers` does.",
     )
     z_loss_weight: NonNegative | None = key(
         None, "Weights each router's z-loss, which is the mean of logsumexp(logits)²."
     )
     bias_update_rate: NonNegative | None = key(None, "Each step moves an expert's bias this far towards an even load.")
+
+
+class MTPConfig(Section):
+    depth: Annotated[int, Field(ge=0, le=16)] | None = key(
+        None,
+        "Trains this many further blocks, each of which predicts one token further ahead. The default is the "
+        "checkpoint's, or else 0.",
+    )
+    loss_weight: NonNegative | None = key(None, "Weights the mean of the depths' cross-entropies. The default is 0.1.")
 
 
 class ModelConfig(Section):
@@ -244,10 +253,12 @@ class ModelConfig(Section):
         None, "Lets its writes reach twice their usual strength. If unset, the family decides."
     )
     nope_layers: list[Natural] | None = key(
-        None, "For `smollm3`, lists the layers without RoPE. The default is every fourth."
+        None, "Lists the layers without RoPE. The default is every fourth in `smollm3`, and all in `olmo_hybrid`."
     )
     rope_local_theta: Positive | None = key(
-        None, "For `gemma3`, sets RoPE's base in the windowed layers. The default is 10000."
+        None,
+        "For `gemma3` and `olmo3`, sets RoPE's base in the windowed layers. The default is 10000 in `gemma3`, and "
+        "`rope_theta` in `olmo3`.",
     )
     query_pre_attn_scalar: Size | None = key(
         None,
@@ -261,6 +272,12 @@ class ModelConfig(Section):
         None,
         "For `olmoe`, clamps the queries, keys and values to this magnitude. If it is unset or 0, they are not "
         "clamped.",
+    )
+    swiglu_limit: Positive | None = key(
+        None, "For `gpt_oss`, clamps the inputs of the MLP's activation at this value. The default is 7."
+    )
+    swiglu_alpha: Positive | None = key(
+        None, "For `gpt_oss`, multiplies the gate inside its sigmoid. The default is 1.702."
     )
     q_lora_rank: Natural | None = key(None, "For `deepseek_v3`, sets the width of the queries' latent, or 0 for none.")
     kv_lora_rank: Size | None = key(None, "For `deepseek_v3`, sets the width of the latent of the keys and values.")
@@ -282,6 +299,7 @@ class ModelConfig(Section):
     )
     print_after_conversion: bool = key(False, "Logs the rank's modules, after float8 and parallelism are applied.")
     moe: MoEConfig = MoEConfig()
+    mtp: MTPConfig = MTPConfig()
 
     @property
     def uses_float8(self) -> bool:

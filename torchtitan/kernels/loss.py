@@ -1,7 +1,7 @@
 """The output projection and cross-entropy as one operation, summed over tokens."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -50,14 +50,41 @@ class ZLoss:
         return ((log_total - picked) * counted + (terms - terms.detach())).sum()
 
 
-def counted_rows(labels: Tensor) -> Tensor:
+@dataclass
+class DepthLosses:
+    """The cross-entropies of multi-token prediction. Like a z-loss, they join the loss's gradient but not its value.
+
+    The tokens come as 1 + depth equal parts, of which the first is the trunk's.
+    """
+
+    factors: Tensor  # [depth]: what each one's sum is multiplied by, where the trunk's is multiplied by 1
+    shares: Tensor  # [depth]: the same for `total`
+    total: Tensor  # since it was last cleared. In float64, each term is rounded to the grid.
+
+    @property
+    def parts(self) -> int:
+        return 1 + len(self.factors)
+
+    def record(self, sums: Tensor) -> None:
+        term = (sums.detach() * self.shares).sum()
+        self.total.add_(on_grid(term) if self.total.dtype == torch.float64 else term)
+
+    def gradient_only(self, logits: Sequence[Tensor], labels: Sequence[Tensor]) -> Tensor:
+        """This is the reference implementation. It takes each depth's logits and labels, and its value is 0."""
+        self.record(sums := torch.stack([cross_entropy(*each) for each in zip(logits, labels, strict=True)]))
+        return ((sums - sums.detach()) * self.factors).sum()
+
+
+def counted_rows(labels: Tensor, parts: int = 1) -> Tensor:
     """Returns the flat indices of the labels that count, and of a few others. It waits for the device.
 
-    There are always some, so that every weight gets a gradient and every collective runs.
+    There are always some, so that every weight gets a gradient and every collective runs. Each of the labels' equal
+    `parts` gives equally many.
     """
-    ignored = labels.flatten() == IGNORE
-    count = max(1, len(ignored) - int(ignored.sum()))
-    return ignored.to(torch.uint8).argsort(stable=True)[: -(-count // _ROW_MULTIPLE) * _ROW_MULTIPLE]
+    ignored = labels.reshape(parts, -1) == IGNORE
+    count = max(1, ignored.size(1) - int(ignored.sum(1).min()))
+    rows = ignored.to(torch.uint8).argsort(stable=True)[:, : -(-count // _ROW_MULTIPLE) * _ROW_MULTIPLE]
+    return (rows + torch.arange(0, labels.numel(), ignored.size(1), device=rows.device)[:, None]).flatten()
 
 
 def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -125,17 +152,26 @@ class ChunkedLoss:
     z_loss: ZLoss | None = None
     mostly_ignored: bool = False  # as with conversations: the output layer then leaves those tokens out first
 
-    def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor, depths: DepthLosses | None = None) -> Tensor:
         """`hidden` is [..., dim], `weight` is [vocab, dim], and `labels` are [...]."""
         hidden, labels = hidden.flatten(0, -2), labels.flatten()
         if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-            return _GradientsInForward.apply(hidden, weight, labels, self)
-        return self.sweep(hidden, weight, labels, None)
+            return _GradientsInForward.apply(hidden, weight, labels, self, depths)
+        parts = depths.parts if depths else 1
+        return self.sweep(hidden.chunk(parts)[0], weight, labels.chunk(parts)[0], None)
 
     def sweep(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, grads: tuple[Tensor, Tensor | None] | None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        grads: tuple[Tensor, Tensor | None] | None,
+        scale: Tensor | None = None,
     ) -> Tensor:
-        """Returns the loss. The gradient of `hidden` goes to `grads[0]`, and any `grads[1]` gains that of `weight`."""
+        """Returns the loss. The gradient of `hidden` goes to `grads[0]`, and any `grads[1]` gains that of `weight`.
+
+        Any `scale` multiplies both gradients.
+        """
         vocab = len(weight)
         rows = self.chunk_rows or self._rows(vocab, hidden.device)
         counted = labels != IGNORE
@@ -161,9 +197,9 @@ class ChunkedLoss:
                 self.softmax.to_gradient(logits, log_total.where(counted[chunk], torch.inf), columns[chunk], factors)
                 if slope is not None:
                     logits *= slope
-                grads[0][chunk] = self.matmul.mm(logits, weight)
+                grads[0][chunk] = _scaled(self.matmul.mm(logits, weight), scale)
                 if grads[1] is not None:
-                    self.matmul.add_mm(grads[1], logits.T, hidden[chunk])
+                    self.matmul.add_mm(grads[1], logits.T, _scaled(hidden[chunk], scale))
             del logits  # before the next chunk is made
         return torch.cat(losses).sum()
 
@@ -187,20 +223,33 @@ class _GradientsInForward(torch.autograd.Function):
     """The loss is a scalar, so its gradients are known up to one factor: backward needs no second matmul."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, loss: ChunkedLoss) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, loss: ChunkedLoss, depths: DepthLosses | None
+    ) -> Tensor:
         wide = torch.promote_types(weight.dtype, torch.float32)
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=wide) if needs_gradient(ctx, 1) else None
-        total = loss.sweep(hidden, weight, labels, (grad_hidden, grad_weight))
+        parts = depths.parts if depths else 1
+        states, targets, grads = hidden.chunk(parts), labels.chunk(parts), grad_hidden.chunk(parts)
+        total = loss.sweep(states[0], weight, targets[0], (grads[0], grad_weight))
+        if depths:  # they add to the same gradient of the weight, so a depth costs no memory of the weight's size
+            plain = replace(loss, z_loss=None)
+            sums = [
+                plain.sweep(states[part], weight, targets[part], (grads[part], grad_weight), factor)
+                for part, factor in enumerate(depths.factors, 1)
+            ]
+            depths.record(torch.stack(sums))
         ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype))
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return _scaled(grad_hidden, grad), None if grad_weight is None else _scaled(grad_weight, grad), None, None
+        return _scaled(grad_hidden, grad), None if grad_weight is None else _scaled(grad_weight, grad), None, None, None
 
 
-def _scaled(tensor: Tensor, factor: Tensor) -> Tensor:
+def _scaled(tensor: Tensor, factor: Tensor | None) -> Tensor:
     """CUDA would round a factor with no dimensions to the tensor's dtype first. A CPU keeps its precision."""
+    if factor is None:
+        return tensor
     return tensor * factor if tensor.is_cpu else torch.mul(tensor, factor[None], out=torch.empty_like(tensor))

@@ -192,14 +192,14 @@ def _bitwise_microbatch(training: TrainingConfig, global_size: int) -> int:
 
 
 def split_layers(chosen: Iterable[int] | None, model: ModelCost) -> set[int]:
-    return set(range(model.n_layers) if chosen is None else chosen)
+    return set(range(len(model.layers)) if chosen is None else chosen)
 
 
 def check_tensor_parallel(parallelism: ParallelismConfig, model: ModelCost, bitwise: bool = False) -> None:
     for name in ("tensor_parallel_attention_layers", "tensor_parallel_mlp_layers"):
         for layer in getattr(parallelism, name) or []:
-            if not 0 <= layer < model.n_layers:
-                raise InputError(f"parallelism.{name} names layer {layer}. Use 0 to {model.n_layers - 1}.")
+            if not 0 <= layer < len(model.layers):
+                raise InputError(f"parallelism.{name} names layer {layer}. Use 0 to {len(model.layers) - 1}.")
     attention, mlp = (
         [model.layers[index] for index in sorted(split_layers(chosen, model))]
         for chosen in (parallelism.tensor_parallel_attention_layers, parallelism.tensor_parallel_mlp_layers)

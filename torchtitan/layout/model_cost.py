@@ -51,6 +51,7 @@ class LayerCost:
     expert_weights: int = 0  # of one routed expert
     expert_biases: int = 0  # their elements, likewise
     clamped_experts: bool = False  # whether their activation has a limit
+    mtp_weights: int = 0  # of the projection with which a depth of multi-token prediction begins
 
     @property
     def is_sparse(self) -> bool:
@@ -58,25 +59,35 @@ class LayerCost:
 
     def flops(self, seq_len: int) -> int:
         """Counts one token, forward and backward."""
-        return self.mixer.flops_per_token(seq_len) + 6 * (self.mlp_weights + self.top_k * self.expert_weights)
+        weights = self.mlp_weights + self.top_k * self.expert_weights + self.mtp_weights
+        return self.mixer.flops_per_token(seq_len) + 6 * weights
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCost:
-    layers: tuple[LayerCost, ...]
+    layers: tuple[LayerCost, ...]  # the trunk's, and then one for each depth of multi-token prediction
     units: Mapping[str, int | None]  # the parts between which a pipeline can cut, in order, each with its layer
     vocab_size: int
     parameters: int
-    head_flops: int
+    head_flops: int  # for the trunk and all depths
     own_flops: Callable[[int], int] | None = None  # per token, of a family that counts them itself
+
+    @functools.cached_property
+    def mtp_depth(self) -> int:
+        return sum(layer.mtp_weights > 0 for layer in self.layers)
 
     @property
     def n_layers(self) -> int:
-        return len(self.layers)
+        """The number of layers in the trunk."""
+        return len(self.layers) - self.mtp_depth
+
+    @property
+    def trunk(self) -> tuple[LayerCost, ...]:
+        return self.layers[: self.n_layers]
 
     @functools.cached_property
     def is_uniform(self) -> bool:
-        return len(set(self.layers)) == 1
+        return len(set(self.trunk)) == 1
 
     @functools.cached_property
     def is_sparse(self) -> bool:

@@ -25,14 +25,25 @@ def named_stages(parallelism: ParallelismConfig, model: ModelCost) -> list[Stage
         for found, expected in itertools.zip_longest(itertools.chain(*stages), units, fillvalue="nothing"):
             if found != expected:
                 raise InputError(f"{key} has {found} where {expected} belongs. List every module once, in order.")
-        return stages
+        return _with_whole_depths(stages, model, key)
     if points := parallelism.pipeline_parallel_split_points:
         key = "parallelism.pipeline_parallel_split_points"
         starts = [units.index(_units_of(name, model, key)[0]) for name in points]
         if starts != sorted(set(starts)) or starts[0] == 0:
             raise InputError(f"{key} = {shown(points)} must follow the model's order, from layers.0, with no repeat.")
-        return _split(units, starts)
+        return _with_whole_depths(_split(units, starts), model, key)
     return None
+
+
+def _with_whole_depths(stages: list[Stage], model: ModelCost, key: str) -> list[Stage]:
+    """Returns the stages if the last has every depth of multi-token prediction, since they share its output layer."""
+    for unit in itertools.chain(*stages[:-1]):
+        if (model.units[unit] or 0) >= model.n_layers:
+            raise InputError(
+                f"{key} separates {unit}, which belongs to multi-token prediction, from the output layer. Start the "
+                f"last stage at layers.{model.n_layers} or earlier."
+            )
+    return stages
 
 
 def stages_of_size(parallelism: ParallelismConfig, layers_per_stage: int, n_layers: int) -> int:
@@ -40,15 +51,19 @@ def stages_of_size(parallelism: ParallelismConfig, layers_per_stage: int, n_laye
 
 
 def balanced_stages(parallelism: ParallelismConfig, model: ModelCost, seq_len: int, count: int) -> list[Stage]:
-    """Balances the stages by FLOPs, in units of the mean block. The last may hold only the output layer."""
+    """Balances the stages by FLOPs, in units of the mean block. The last may hold only the output layer.
+
+    Any depths of multi-token prediction count as part of the output layer.
+    """
     by_size = parallelism.pipeline_parallel_layers_per_stage is not None
-    usual = (1, 1) if by_size else (0, model.head_flops / _mean_flops(model, seq_len))
+    output_flops = model.head_flops + sum(layer.flops(seq_len) for layer in model.layers[model.n_layers :])
+    usual = (1, 1) if by_size else (0, output_flops / _mean_flops(model, seq_len))
     return list(_balanced(model, seq_len, count, by_size, *_end_costs(parallelism, *usual)))
 
 
 @functools.lru_cache(maxsize=2**4)
 def _mean_flops(model: ModelCost, seq_len: int) -> float:
-    return sum(layer.flops(seq_len) for layer in model.layers) / model.n_layers
+    return sum(layer.flops(seq_len) for layer in model.trunk) / model.n_layers
 
 
 @functools.lru_cache(maxsize=2**8)  # a search asks for the same few many thousands of times
@@ -61,7 +76,7 @@ def _balanced(model: ModelCost, seq_len: int, count: int, by_size: bool, first: 
         layers[min(reversed(range(count)), key=lambda stage: layers[stage] + ends[stage])] += 1
     bounds = [0, *itertools.accumulate(layers)]
     if not (model.is_uniform or by_size):
-        _even_out(bounds, [layer.flops(seq_len) / _mean_flops(model, seq_len) for layer in model.layers], ends)
+        _even_out(bounds, [layer.flops(seq_len) / _mean_flops(model, seq_len) for layer in model.trunk], ends)
     layer_of = list(model.units.values())
     starts = [layer_of.index(layer) for layer in range(model.n_layers)]
     starts.append(starts[-1] + layer_of.count(model.n_layers - 1))  # of what follows the last block
@@ -101,6 +116,6 @@ def _units_of(name: str, model: ModelCost, key: str) -> Stage:
     if not found:
         raise InputError(
             f"{key} names {shown(name)}, which the model lacks. Use tok_embeddings, layers.N or "
-            f"layers.N.feed_forward with N from 0 to {model.n_layers - 1}, norm or output."
+            f"layers.N.feed_forward with N from 0 to {len(model.layers) - 1}, norm or output."
         )
     return found

@@ -1,9 +1,12 @@
 """The decoder of every family of layer specs, for one device."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from torchtitan.kernels.choice import Kernels
+from torchtitan.kernels.linear import Linear
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.init import only_parameters_on_meta
@@ -63,6 +66,23 @@ class DecoderBlock(Wrappable):
         return x
 
 
+class MTPBlock(DecoderBlock):
+    """One depth of multi-token prediction: a block on the previous depth's output and the next token's embedding."""
+
+    def __init__(self, spec: LayerSpec, dim: int, kernels: Kernels, dropout: float, norm: NormSpec) -> None:
+        super().__init__(spec, dim, kernels, dropout)
+        self.embedding_norm = Norm(norm, dim, kernels.pointwise)
+        self.hidden_norm = Norm(norm, dim, kernels.pointwise)
+        self.projection = Linear(2 * dim, dim, kernels.matmul)
+        self.output_norm = Norm(norm, dim, kernels.pointwise)
+
+    def compute(  # type: ignore[override]
+        self, x: Tensor, inputs: MixerInputs, real: Tensor | None, embedded: Tensor, replay: Replay | None = None
+    ) -> Tensor:
+        joined = torch.cat([self.embedding_norm(embedded), self.hidden_norm(x)], dim=-1)
+        return self.output_norm(super().compute(self.projection(joined), inputs, real, replay))
+
+
 def _normed(norm: Norm | None, x: Tensor) -> Tensor:
     return x if norm is None else norm(x)
 
@@ -73,9 +93,10 @@ class Decoder(nn.Module):
     def __init__(self, spec: DecoderSpec, kernels: Kernels, dropout: float = 0.0) -> None:
         super().__init__()
         self.spec, self._is_sparse = spec, bool(spec.routers)
-        self._position_embeddings = [layer.attention.position_embedding for layer in spec.layers]
+        self._position_embeddings = [layer.attention.position_embedding for layer in spec.blocks]
         self.tok_embeddings: Embedding | None = Embedding(spec.vocab_size, spec.dim, spec.embedding_scale)
-        blocks = (DecoderBlock(layer, spec.dim, kernels, dropout) for layer in spec.layers)
+        blocks = [DecoderBlock(layer, spec.dim, kernels, dropout) for layer in spec.layers]
+        blocks += [MTPBlock(layer, spec.dim, kernels, dropout, spec.final_norm) for layer in spec.mtp_layers]
         self.layers = nn.ModuleDict({str(index): block for index, block in enumerate(blocks)})
         self.norm: Norm | None = Norm(spec.final_norm, spec.dim, kernels.pointwise)
         self.output: Head | None = Head(spec.dim, spec.vocab_size, kernels, spec.logit_softcap)
@@ -91,31 +112,57 @@ class Decoder(nn.Module):
         cache: GenerationCache | None = None,
         scoring: bool = False,
         at: Tensor | None = None,
+        mtp_tokens: Tensor | None = None,
+        mtp_labels: Tensor | None = None,
     ) -> Tensor:
-        """Tokens, positions and labels are [batch, seq]. `Head` says what is returned, and what the last two mean."""
+        """Tokens, positions and labels are [batch, seq]. `Head` says what is returned, and explains `scoring` and `at`.
+
+        The depths of multi-token prediction run only if they get their tokens and labels, both [batch, depth, seq].
+        What passes between two stages then has 1 + depth times the rows: the hidden states, and the embeddings of each
+        depth's tokens. So the embedding runs once, and the last stage needs no copy of it.
+        """
         if positions is None:
             positions = torch.arange(x.size(1), device=x.device)[None]
         positions = positions.contiguous()  # a compiled block would be compiled again for other strides
-        real = None
-        if self._is_sparse and labels is not None:
-            real = (labels != PADDING).contiguous()
-            labels = labels.where(real, IGNORE)
+        labels, real = self._without_padding(labels)
         functions = {int(index): self._position_embeddings[int(index)] for index in self.layers}
         embedded = {each: None if each is None else each(positions) for each in dict.fromkeys(functions.values())}
+
+        def inputs(index: int) -> MixerInputs:
+            return MixerInputs(positions, embedded[functions[index]], None if cache is None else cache[index])
+
         if self.tok_embeddings is not None:
-            x = self.tok_embeddings(x)
-        for (index, function), block in zip(functions.items(), self.layers.values(), strict=True):
-            x = block(x, MixerInputs(positions, embedded[function], None if cache is None else cache[index]), real)
+            x = self.tok_embeddings(x if mtp_tokens is None else torch.cat([x, *mtp_tokens.unbind(1)]))
+        x, *ahead = (x,) if mtp_tokens is None else x.chunk(1 + mtp_tokens.size(1))
+        for index in functions:
+            if index < len(self.spec.layers):
+                x = self.layers[str(index)](x, inputs(index), real)
         if self.norm is not None:
             x = self.norm(x)
-        return x if self.output is None else self.output(x, labels, scoring, at)
+        if self.output is None:
+            return torch.cat([x, *ahead]) if ahead else x
+        if mtp_labels is None:
+            return self.output(x, labels, scoring, at)
+        states, all_labels = [x], [labels]
+        for index, embeddings, own_labels in zip(self.spec.mtp_indices, ahead, mtp_labels.unbind(1), strict=True):
+            own_labels, real = self._without_padding(own_labels)
+            states.append(self.layers[str(index)](states[-1], inputs(index), real, embeddings))
+            all_labels.append(own_labels)
+        return self.output(torch.cat(states), torch.cat(all_labels), with_depths=True)
+
+    def _without_padding(self, labels: Tensor | None) -> tuple[Any, Tensor | None]:
+        """Returns the labels as the loss takes them, and for routers a mask that is false at padding."""
+        if not self._is_sparse or labels is None:
+            return labels, None
+        real = (labels != PADDING).contiguous()
+        return labels.where(real, IGNORE), real
 
 
 def meta_decoder(spec: DecoderSpec, kernels: Kernels, dropout: float, seed: int = 0) -> Decoder:
     """Builds the decoder with its parameters on the meta device. `seed` is for a mixer's random buffers."""
     with torch.device("meta"):
         model = Decoder(spec, kernels, dropout)
-    blocks = zip(spec.layers, model.layers.values(), strict=True)
+    blocks = zip(spec.blocks, model.layers.values(), strict=True)
     if with_buffers := [(layer, block) for layer, block in blocks if _has_buffers(block.get_submodule("attention"))]:
         with only_parameters_on_meta(seed):  # a buffer on the meta device has no values
             for layer, block in with_buffers:

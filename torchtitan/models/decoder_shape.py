@@ -25,7 +25,7 @@ from torchtitan.models.specs.params import NormSpec
 class DecoderShape(ModelShape):
     """Each field, those of a subclass too, is a key of `[model]` and is stored in checkpoints.
 
-    Those that begin with `moe_` are the keys of `[model.moe]`.
+    Those that begin with `moe_` or `mtp_` are the keys of `[model.moe]` and `[model.mtp]`.
     """
 
     qk_norm: str = "none"
@@ -63,10 +63,13 @@ class DecoderShape(ModelShape):
     moe_aux_loss_scope: str = "sequence"
     moe_z_loss_weight: float = 0.0
     moe_bias_update_rate: float = 0.0
+    mtp_depth: int = 0
+    mtp_loss_weight: float = 0.1
 
     def sizes(self) -> dict[str, Any]:
-        """Leaves out the balancing, which may change from run to run, and in a dense model every `moe_` field."""
-        left_out = tuple(f"moe_{name}" for name in vars(self.balancing)) if self.moe_n_experts else "moe_"
+        """Leaves out what may change from run to run, such as the balancing, and a dense model's `moe_` fields."""
+        left_out = tuple(f"moe_{name}" for name in vars(self.balancing)) if self.moe_n_experts else ("moe_",)
+        left_out += ("mtp_loss_weight",)
         return {name: size for name, size in super().sizes().items() if not name.startswith(left_out)}
 
     @property
@@ -79,7 +82,14 @@ class DecoderShape(ModelShape):
 
     def decoder(self) -> DecoderSpec:
         layers = tuple(map(self.layer, range(self.n_layers)))
-        return DecoderSpec(self.dim, self.vocab_size, layers, self.norm(), self.tie_embeddings)
+        depths = (self.mtp_layer(),) * self.mtp_depth if self.mtp_depth else ()
+        return DecoderSpec(self.dim, self.vocab_size, layers, self.norm(), self.tie_embeddings, mtp_layers=depths)
+
+    def mtp_layer(self) -> LayerSpec:
+        """Returns the block of each depth of multi-token prediction: the last with attention, and the last MLP."""
+        last = self.n_layers - 1
+        index = max((index for index in range(self.n_layers) if not self.is_linear(index)), default=last)
+        return replace(self.layer(index), mlp=self.layer(last).mlp)
 
     def layer(self, index: int) -> LayerSpec:
         mixer = self.linear_attention() if self.is_linear(index) else self.attention(index)
@@ -195,7 +205,10 @@ class DecoderShape(ModelShape):
 
     def notes(self) -> list[str]:
         """Returns a note for each option that has no effect."""
-        return self._window_notes() + self._mixer_notes() + (self._expert_notes() if self.moe_n_experts else [])
+        notes = self._window_notes() + self._mixer_notes() + (self._expert_notes() if self.moe_n_experts else [])
+        if not self.mtp_depth and self.mtp_loss_weight != DecoderShape.mtp_loss_weight:
+            notes.append("model.mtp.loss_weight: no effect, since model.mtp.depth is 0.")
+        return notes
 
     def _mixer_notes(self) -> list[str]:
         kinds = {self.is_linear(index) for index in range(self.n_layers)}

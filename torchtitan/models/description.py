@@ -105,7 +105,7 @@ class ModelDescription(ABC):
             if param.routed and (layer := self.layer_of(name)) is not None:
                 count += param.numel // param.shape[0] * self.cost.layers[layer].top_k
             else:
-                count += param.numel
+                count += param.numel * (1 + self.cost.mtp_depth if self._declared[name].role == "head" else 1)
         return count
 
     def flops_per_token(self, seq_len: int) -> int:

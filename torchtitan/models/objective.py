@@ -47,7 +47,10 @@ class LossTerm:
     fields: tuple[str, ...] = ("labels",)  # the fields of the batch that it reads
 
     def count(self, *fields: Tensor) -> Tensor:
-        """Counts the term's tokens in this rank's part of one batch. Each field is [batch, seq]."""
+        """Counts the term's tokens in this rank's part of one batch. Each field is [batch, seq].
+
+        A term of several parts may return a count for each, and `begin` then gets their totals in that shape.
+        """
         raise NotImplementedError
 
     def read_field(self, name: str, values: Tensor) -> Tensor:
@@ -224,10 +227,11 @@ class Objective:
             else:
                 term.begin(count)
         if unknown:
-            totals = torch.stack([_local_count(term, batches) for term in unknown])
+            own = [_local_count(term, batches) for term in unknown]
+            totals = torch.cat([count.flatten() for count in own])
             _all_reduce(totals, self._meshes.dp_cp)
-            for term, total in zip(unknown, totals, strict=True):
-                term.begin(total)
+            for term, count, total in zip(unknown, own, totals.split([each.numel() for each in own]), strict=True):
+                term.begin(total.view_as(count))
 
     def reduce(self, local_loss: Tensor) -> StepLoss:
         """Sums the terms over the ranks. `local_loss` is this rank's scaled cross-entropy."""
@@ -256,7 +260,7 @@ class Objective:
 
 def _local_count(term: LossTerm, batches: Sequence[Any]) -> Tensor:
     counts = [term.count(*(term.read_field(name, getattr(batch, name)) for name in term.fields)) for batch in batches]
-    return torch.stack(counts).sum()
+    return torch.stack(counts).sum(0)
 
 
 def _all_reduce(tensor: Tensor, mesh: DeviceMesh) -> None:

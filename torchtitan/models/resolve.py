@@ -10,7 +10,7 @@ from torchtitan.layout.degrees import divisors, multiples_around
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES, LLAMAS
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.shape import ModelShape, key_of
+from torchtitan.models.shape import SECTIONS, ModelShape, key_of
 
 # No tensor depends on these, and a new use of old weights often changes them, as for a longer context.
 FREE_OPTIONS = tuple(
@@ -20,7 +20,7 @@ FREE_OPTIONS = tuple(
 )
 _LATER_OPTIONS = (
     *("qk_norm", "attention_bias", "sliding_window", "attention_gate", "attention_sinks", "rope_fraction"),
-    *("linear_attention_layers", "moe_shared_hidden_dim", "moe_shared_expert_gate"),
+    *("linear_attention_layers", "moe_shared_hidden_dim", "moe_shared_expert_gate", "mtp_depth"),
 )
 FLAVOR_SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
 # The keys of `[model]` that are not part of a shape.
@@ -39,8 +39,8 @@ _BESIDE_THE_SHAPE = (
 
 def given_keys(model: ModelConfig) -> dict[str, Any]:
     """Returns the keys that the job sets, by the names of a shape's fields."""
-    given = {name: value for name, value in model if name in model.model_fields_set and name != "moe"}
-    given |= {f"moe_{name}": value for name, value in model.moe}
+    given = {name: value for name, value in model if name in model.model_fields_set and name not in SECTIONS}
+    given |= {f"{section}_{name}": value for section in SECTIONS for name, value in getattr(model, section)}
     return {name: value for name, value in given.items() if value is not None}
 
 

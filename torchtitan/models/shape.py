@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from torchtitan.config.schema import MoEConfig
+from torchtitan.config.schema import MoEConfig, MTPConfig
 from torchtitan.errors import InputError
 from torchtitan.models.specs.params import ParamSpec
 
-MOE_FIELDS = {f"moe_{name}": f"moe.{name}" for name in MoEConfig.model_fields}
+# The tables inside `[model]`. A shape has each of their keys as a field whose name begins with the table's.
+SECTIONS = {"moe": MoEConfig.model_fields, "mtp": MTPConfig.model_fields}
+SECTION_FIELDS = {f"{section}_{name}": f"{section}.{name}" for section, names in SECTIONS.items() for name in names}
+MOE_FIELDS = SECTION_FIELDS
 
 
 def key_of(field: str) -> str:
     """Returns the key under `[model]` that sets this field of a shape."""
-    return MOE_FIELDS.get(field, field)
+    return SECTION_FIELDS.get(field, field)
 
 
 @dataclass(frozen=True)

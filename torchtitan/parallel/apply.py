@@ -178,6 +178,7 @@ class Parallelizer:
         shared = shared_parameters(description, pipeline)
 
         def activation(rows: int, length: int) -> torch.Tensor:
+            rows *= 1 + description.cost.mtp_depth  # the embeddings of each depth's tokens travel along
             return torch.empty(rows, length // meshes.tp.size(), width, dtype=self.dtype, device="meta")
 
         runner = Pipeline(stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, shared)

@@ -1,7 +1,7 @@
 """Balances the experts' load over a whole step, from exact counts, so that no layout changes it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ class ExpertLoad(NamedTuple):
 
     def metrics(self) -> dict[str, float]:
         """Waits for the device."""
-        busiest = (self.counts.amax(1) * self.experts / self.counts.sum(1)).tolist()
+        busiest = (self.counts.amax(1) * self.experts / self.counts.sum(1).clamp(min=1)).tolist()
         by_layer = {f"layers/{layer}/max_load": load for layer, load in zip(self.layers, busiest, strict=True)}
         losses = {"aux_loss": self.aux_loss.item(), "router_z_loss": self.z_loss.item()}
         return {**losses, "moe/max_load": max(busiest), **by_layer}
@@ -49,41 +49,48 @@ class LoadBalancer(LossTerm):
         meshes: Meshes,
         device: torch.device,
         exact: bool = False,
+        mtp_layers: Sequence[int] = (),
     ) -> None:
-        """`routers` are those of the whole model, and `own` this rank's sparse layers, both by layer index."""
+        """`routers` are those of the whole model, and `own` this rank's sparse layers, both by layer index.
+
+        Each of `mtp_layers` routes fewer tokens than the trunk does, and divides by its own count of them.
+        """
+        self.fields = ("labels", "mtp_labels") if mtp_layers else ("labels",)
         self._layers, self._own, self._rate = tuple(routers), own, settings.bias_update_rate
         self._is_pooled = settings.aux_loss_scope == "pooled"
         experts = [router.n_experts for router in routers.values()]
         self._experts, self._widest = torch.tensor(experts, device=device), max(experts)
-        self._scale = torch.zeros((), dtype=torch.float32, device=device)
+        self._scales = [torch.zeros((), dtype=torch.float32, device=device) for _ in range(1 + len(mtp_layers))]
         self._tallies: dict[int, Tensor] = {}
         groups = tuple(mesh.get_group().group_name for mesh in (meshes.tp, meshes.cp) if mesh.size() > 1)
         over_sequence, tp_rank = functools.partial(_summed, groups), meshes.tp.get_local_rank()
         for layer, moe in own.items():
             # Float64 counts exactly up to 2 ** 53.
             tally = torch.zeros(routers[layer].n_experts + 2, dtype=torch.float64, device=device, requires_grad=True)
-            moe.router.balancer = Balancer(settings, self._scale, tally, over_sequence, tp_rank, exact)
+            scale = self._scales[1 + mtp_layers.index(layer) if layer in mtp_layers else 0]
+            moe.router.balancer = Balancer(settings, scale, tally, over_sequence, tp_rank, exact)
             self._tallies[layer] = tally
 
     def count(self, *fields: Tensor) -> Tensor:
-        (labels,) = fields
-        return (labels != PADDING).sum()
+        labels, *ahead = fields
+        return torch.cat([(each != PADDING).sum((0, 2)) for each in (labels[:, None], *ahead)])
 
     def known_count(self, counts: TokenCounts) -> int | None:
         """Every token but padding is routed, whether its label counts or not."""
-        return None if counts.is_masked else counts.tokens
+        return None if counts.is_masked or len(self._scales) > 1 else counts.tokens
 
     def begin(self, count: int | Tensor) -> None:
         if isinstance(count, Tensor):
-            self._scale.copy_(1 / count.clamp(min=1).double())
+            for scale, value in zip(self._scales, 1 / count.clamp(min=1).double(), strict=True):
+                scale.copy_(value)
         else:
-            self._scale.fill_(1 / max(1, count))
+            self._scales[0].fill_(1 / max(1, count))
         for tally in self._tallies.values():
             tally.grad = None
 
     def finish(self, value: Tensor | None, skipped: Tensor) -> LazyMetrics:
         """A skipped step leaves the biases and the counts as they were."""
-        table = self._scale.new_zeros(len(self._layers), self._widest + 2, dtype=torch.float64)
+        table = self._experts.new_zeros(len(self._layers), self._widest + 2, dtype=torch.float64)
         for layer, tally in self._tallies.items():
             assert tally.grad is not None, f"the router of layer {layer} took no part in the loss"
             row = table[self._layers.index(layer)]

@@ -134,7 +134,7 @@ class Pipeline:
 
         plan, last, microbatches = self._plan, len(self._plan.stages) - 1, self._microbatches[rows]
         activation = self._activation(rows // microbatches, length).requires_grad_()
-        tokens = torch.empty(activation.shape[:2], dtype=torch.int64, device="meta")
+        tokens = torch.empty(rows // microbatches, activation.size(1), dtype=torch.int64, device="meta")
         loss = torch.empty((), device="meta", requires_grad=True)
         stages = [
             # Given shapes spare the dry run with which PyTorch would infer them.
@@ -195,7 +195,7 @@ class Pipeline:
             target=batch.labels if self._has_last else None,
             losses=losses,
             return_outputs=False,
-            **batch.for_objective(fields),
+            **batch.keywords(fields),
         )
         terms = (on_grid(loss.detach()) if self._is_exact else loss.detach() for loss in losses)
         return sum(terms, torch.zeros((), device=self._device))

@@ -162,7 +162,7 @@ class Auditor:
     def _own_microbatch(self) -> _Microbatch:
         """Takes the step's first pass, since only later ones can be wholly blank."""
         buffers = [buffer.to("cpu", copy=True) for buffer in self._plugin_buffers()]
-        return _Microbatch(self._batch.sequences, torch.stack(self._batch.local_batches[0]).cpu(), buffers)
+        return _Microbatch(self._batch.sequences, self._batch.local_batches[0].stacked().cpu(), buffers)
 
     def _plugin_buffers(self) -> list[Tensor]:
         return [] if self._job.model.description.is_built_in else [buffer for _, buffer in self._job.model.buffers()]
@@ -178,7 +178,7 @@ class Auditor:
     def _computed_by(self, shift: int, own: _Microbatch) -> tuple[int, Trace]:
         """Has this rank's microbatch computed so many teams further on, while it computes another's."""
         job, digests, microbatch = self._job, PassDigests(self._job), self._shifted(own, shift)
-        local_batch = LocalBatch(*microbatch.fields.to(self._world.device).unbind())
+        local_batch = LocalBatch.of(microbatch.fields.to(self._world.device))
         with job.model.without_effect(), digests.recording():
             for buffer, values in zip(self._plugin_buffers(), microbatch.buffers, strict=True):
                 buffer.copy_(values)

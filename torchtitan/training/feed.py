@@ -24,6 +24,7 @@ from torchtitan.errors import RunError
 from torchtitan.kernels.loss import IGNORE
 from torchtitan.layout.degrees import BatchPlan
 from torchtitan.models.layers.router import PADDING
+from torchtitan.models.multi_token import shift_for_depths
 from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.recipe.resolve import Recipe
@@ -47,7 +48,7 @@ class Batch(NamedTuple):
         """Returns the local batches cut down to their real rows, and leaves out those that have none."""
         size, real = len(self.local_batches[0].tokens), len(self.sequences)
         return [
-            batch if first + size <= real else LocalBatch(*(field[: real - first] for field in batch))
+            batch if first + size <= real else LocalBatch.of(batch.stacked()[:, : real - first])
             for first, batch in zip(range(0, real, size), self.local_batches, strict=False)
         ]
 
@@ -99,7 +100,8 @@ class Feed:
                     self._hashes[index] = BackgroundHasher(source.data, source.contents)
                     weakref.finalize(self, self._hashes[index].stop)
         self.has_conversations = any(source.holds_conversations for source in mixture.sources)
-        self._is_sparse = recipe.cost.is_sparse
+        self._is_sparse, self._mtp_depth = recipe.cost.is_sparse, recipe.cost.mtp_depth
+        self._padding = PADDING if self._is_sparse else IGNORE
         self._is_masked = any(source.is_masked for source in mixture.sources)
 
     @property
@@ -159,13 +161,14 @@ class Feed:
             self._labels = self._world.sum([own])[0]
         self.mixture.advance(step)
         self._report.log_streams()
-        positions = step.batch.positions() if self.mixture.marks_documents or self.has_conversations else None
+        has_documents = self.mixture.marks_documents or self.has_conversations
+        positions, opens = (step.batch.positions(), step.batch.opens) if has_documents else (None, None)
         labels = np.where(step.batch.masked[:, 1:], IGNORE, tokens[:, 1:]) if is_masked else tokens[:, 1:]
         if self._is_sparse and self.has_conversations:
             is_padding = step.batch.opens & step.batch.masked & (tokens == 0)
             # A conversation's first token may look like padding too, but its second does not.
             labels = np.where(is_padding[:, :-1] & is_padding[:, 1:], PADDING, labels)
-        local_batches = self._local_batches(share, tokens[:, :-1], positions, labels)
+        local_batches = self._local_batches(share, tokens[:, :-1], positions, labels, opens)
         self._ahead = self._read_ahead()
         if is_masked:
             return Batch(local_batches, self._labels // self._copies, own, share.own, size)
@@ -216,17 +219,25 @@ class Feed:
                 self._ahead.set_exception(reason)
 
     def _local_batches(
-        self, share: _RankShare, tokens: np.ndarray, positions: np.ndarray | None, labels: np.ndarray
+        self,
+        share: _RankShare,
+        tokens: np.ndarray,
+        positions: np.ndarray | None,
+        labels: np.ndarray,
+        opens: np.ndarray | None = None,
     ) -> list[LocalBatch]:
         if len(tokens) < share.plan.rows:
             # Blank rows repeat real tokens. Rows of one token would all go to the same experts, and fill their ranks.
             rows = np.arange(share.plan.rows) % len(tokens)
-            tokens, labels, positions = tokens[rows], labels[rows], None if positions is None else positions[rows]
-            labels[len(share.own) :] = PADDING if self._is_sparse else IGNORE
-        whole = tokens, np.arange(tokens.shape[1]) if positions is None else positions, labels
+            tokens, labels = tokens[rows], labels[rows]
+            positions, opens = (None if each is None else each[rows] for each in (positions, opens))
+            labels[len(share.own) :] = self._padding
+        whole = [tokens, np.arange(tokens.shape[1]) if positions is None else positions, labels]
+        if self._mtp_depth:  # whole sequences are shifted, so context parallelism needs no message for it
+            whole += shift_for_depths(tokens, labels, opens, self._mtp_depth, self._padding)
         own = local_columns(whole, share.columns, self._world.device)
         parts = own.split(share.plan.local_batch_size, dim=1) if len(tokens) > share.plan.local_batch_size else [own]
-        return [LocalBatch(*part.unbind()) for part in parts]
+        return [LocalBatch.of(part) for part in parts]
 
     def _read_ahead(self) -> "Future[StepData]":
         self.mixture.start(self._peers)

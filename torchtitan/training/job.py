@@ -29,6 +29,7 @@ from torchtitan.kernels.dropout import dropouts_of
 from torchtitan.log import logger
 from torchtitan.model_builder import build_model, connect_ranks, fuses_exact_sums, kernels_for, local_batch_shape
 from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.multi_token import MultiTokenLoss
 from torchtitan.models.objective import Objective, OutputZLoss
 from torchtitan.observe.profiling.pareto import pareto_plots
 from torchtitan.optim.clipping import ExactGradNorm, GlobalGradNorm
@@ -252,13 +253,18 @@ def build_objective(recipe: Recipe, model: ParallelModel, meshes: Meshes, device
     def modules(kind: str) -> list[nn.Module]:
         return [module for stage in model.stages for _, module in units_of(stage, description, kind)]
 
-    objective = Objective(meshes, device, LocalBatch._fields)
+    depth = description.cost.mtp_depth
+    objective = Objective(meshes, device, (*LocalBatch._fields, "mtp_labels") if depth else LocalBatch._fields)
+    if depth:
+        assert isinstance(shape, DecoderShape)
+        objective.add(MultiTokenLoss(shape, objective.cross_entropy, modules("head"), device, exact))
     if weight := recipe.config.training.z_loss_weight:
         objective.add(OutputZLoss(weight, modules("head"), device, exact))
     if description.routers:
         assert isinstance(shape, DecoderShape)
         own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, description).items()}
-        objective.add(LoadBalancer(description.routers, own, shape.balancing, meshes, device, exact))
+        depths = shape.spec.mtp_indices
+        objective.add(LoadBalancer(description.routers, own, shape.balancing, meshes, device, exact, depths))
     objective.add_hidden_state_losses(shape.loss_terms(), model.stages, modules("norm"))
     return objective
 
@@ -300,7 +306,7 @@ def _compile_now(recipe: Recipe, model: ParallelModel, device: torch.device) -> 
         with falling_back(recipe), model.without_effect():
             model.runner.begin()
             for rows, columns in sizes:
-                blank = LocalBatch(*torch.zeros(3, rows, columns, dtype=torch.int64, device=device))
+                blank = LocalBatch.zeros(rows, columns, recipe.cost.mtp_depth, device)
                 with selecting(Selection(step_seed=0, first=0, rows=rows, length=columns * recipe.layout.cp)):
                     model.runner.run(blank, 1.0, last=True)
             model.runner.finish()

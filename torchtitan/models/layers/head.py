@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.linear import Linear
-from torchtitan.kernels.loss import ZLoss, counted_rows, cross_entropy, soft_capped
+from torchtitan.kernels.loss import DepthLosses, ZLoss, counted_rows, cross_entropy, soft_capped
 from torchtitan.kernels.score import score_in_chunks, score_logits
 
 
@@ -19,6 +19,7 @@ class Head(Linear):
     scoring = False
     at: Tensor | None = None
     z_loss: ZLoss | None = None
+    depths: DepthLosses | None = None
 
     def __init__(self, dim: int, vocab_size: int, kernels: Kernels, softcap: float | None = None) -> None:
         super().__init__(dim, vocab_size, kernels.matmul)
@@ -35,30 +36,42 @@ class Head(Linear):
         return own if self.gather_logits is None else self.gather_logits(own)
 
     def compute(
-        self, input: Tensor, labels: Tensor | None = None, scoring: bool = False, at: Tensor | None = None
+        self,
+        input: Tensor,
+        labels: Tensor | None = None,
+        scoring: bool = False,
+        at: Tensor | None = None,
+        with_depths: bool = False,
     ) -> Tensor:
         """Returns the logits of [batch, seq, dim], or with `at` [batch] those of that one position in each row.
 
         With labels, returns the loss summed over the tokens, or while `scoring`, what `kernels/score.py` says.
+        `with_depths`, the trunk's rows are followed by those of each depth of multi-token prediction.
         """
         if labels is None:
             return self.logits(at_positions(input, at))
-        scoring = scoring or self.scoring
+        assert self.depths or not with_depths, "the objective has no term for multi-token prediction"
+        scoring, depths = scoring or self.scoring, self.depths if with_depths else None
         if not self._skips_ignored or torch.compiler.is_compiling():
-            return self._loss(input, labels, scoring)
-        rows = counted_rows(labels)
-        result = self._loss(input.flatten(0, -2).index_select(0, rows)[None], labels.flatten()[rows][None], scoring)
+            return self._loss(input, labels, scoring, depths)
+        parts = depths.parts if depths else 1
+        rows = counted_rows(labels, parts)
+        counted = input.flatten(0, -2).index_select(0, rows).unflatten(0, (parts, -1))
+        result = self._loss(counted, labels.flatten()[rows].view(parts, -1), scoring, depths)
         if not scoring:
             return result
         return result.new_zeros(2, labels.numel()).index_copy_(1, rows, result[:, 0]).view(2, *labels.shape)
 
-    def _loss(self, input: Tensor, labels: Tensor, scoring: bool) -> Tensor:
+    def _loss(self, input: Tensor, labels: Tensor, scoring: bool, depths: DepthLosses | None) -> Tensor:
         if self.fused_loss is None:
             loss = self.z_loss.cross_entropy if self.z_loss else cross_entropy
+            if depths:
+                logits, targets = self.logits(input).chunk(depths.parts), labels.chunk(depths.parts)
+                return loss(logits[0], targets[0]) + depths.gradient_only(logits[1:], targets[1:])
             return (score_logits if scoring else loss)(self.logits(input), labels)
         if scoring:
             return score_in_chunks(input, self.weight, labels, self.matmul, self.fused_loss.shard, self.softcap)
-        return self.fused_loss(input, self.weight, labels)
+        return self.fused_loss(input, self.weight, labels, depths)
 
 
 def at_positions(x: Tensor, at: Tensor | None) -> Tensor:

@@ -12,11 +12,22 @@ from torchtitan.layout.model_cost import LayerCost, ModelCost
 from torchtitan.models.specs.attention import AttentionSpec
 from torchtitan.models.specs.mixer import Mixer, MixerRules
 from torchtitan.models.specs.mlp import MLPSpec, MoESpec, RouterSpec
-from torchtitan.models.specs.params import LINEAR_STD, Init, NormSpec, Params, ParamSpec, matrix_elements, prefixed
+from torchtitan.models.specs.params import (
+    LINEAR_STD,
+    Init,
+    NormSpec,
+    Params,
+    ParamSpec,
+    linear_params,
+    matrix_elements,
+    prefixed,
+)
 
 EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
 # A sparse layer's module, and its two buffers: the bias of each expert's score, and its tokens in the last step.
 MOE, EXPERT_BIAS, EXPERT_COUNTS = "moe", "expert_bias", "expert_counts"
+# What a depth of multi-token prediction has beside a block's modules: these three before them, and a norm after them.
+_MTP_INPUTS, _MTP_NORM = ("embedding_norm", "hidden_norm", "projection"), "output_norm"
 
 
 @dataclass(frozen=True)
@@ -82,16 +93,7 @@ class LayerSpec:
             extra_norms=branches if self.pre_norm and self.post_norm else 0,
             float32_norms=any(norm and norm.zero_centered for norm in (self.pre_norm, self.post_norm)),
         )
-        if not isinstance(mlp, MoESpec):
-            return cost
-        return replace(
-            cost,
-            mlp_weights=cost.mlp_weights + dim * mlp.router.n_experts,
-            n_experts=mlp.router.n_experts,
-            top_k=mlp.router.top_k,
-            expert_width=mlp.expert.hidden_dim,
-            expert_weights=matrix_elements(mlp.expert.tensors(dim, output_std=0.0)),
-        )
+        return mlp.cost(dim, cost) if isinstance(mlp, MoESpec) else cost
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,16 @@ class DecoderSpec:
     tie_embeddings: bool = False
     embedding_scale: float = 1.0
     logit_softcap: float | None = None  # c in c * tanh(logits / c)
+    mtp_layers: tuple[LayerSpec, ...] = ()  # one for each depth of multi-token prediction
+
+    @property
+    def blocks(self) -> tuple[LayerSpec, ...]:
+        """The trunk's layers and then those of the depths. The one at index i is the module `layers.i`."""
+        return self.layers + self.mtp_layers
+
+    @property
+    def mtp_indices(self) -> range:
+        return range(len(self.layers), len(self.blocks))
 
     def tensors(self, depth_init: bool = True, with_tied: bool = False) -> Params:
         """Returns every parameter by name, in the model's order. Only `with_tied` does a tied one come twice."""
@@ -111,15 +123,22 @@ class DecoderSpec:
         # A tied matrix is initialised as an output layer: with an embedding's variance, the first loss would be 95.
         init = head.init if self.tie_embeddings else Init(1 / self.embedding_scale)
         params = {EMBEDDING: ParamSpec(size, init, "embedding", tp_dim=0)}
-        for index, layer in enumerate(self.layers):
-            depth = index + 1 if depth_init else len(self.layers)
-            params |= prefixed(f"layers.{index}", layer.tensors(self.dim, depth))
+        for index, layer in enumerate(self.blocks):
+            own = layer.tensors(self.dim, depth=index + 1 if depth_init else len(self.layers))
+            params |= prefixed(f"layers.{index}", self._with_mtp_tensors(own) if index in self.mtp_indices else own)
         params |= self.final_norm.tensors("norm", self.dim)
         if not self.tie_embeddings:
             params[HEAD] = head
         elif with_tied:
             params[HEAD] = replace(head, tied_to=EMBEDDING)
         return params
+
+    def _with_mtp_tensors(self, block: Params) -> Params:
+        norm, dim, (embedding_norm, hidden_norm, projection) = self.final_norm, self.dim, _MTP_INPUTS
+        params = norm.tensors(embedding_norm, dim) | norm.tensors(hidden_norm, dim)
+        # It runs on a rank's own slice of the sequence, so tensor parallelism leaves it whole.
+        params |= linear_params(projection, 2 * dim, dim, tp_dim=None)
+        return params | block | norm.tensors(_MTP_NORM, dim)
 
     @functools.cached_property
     def units(self) -> tuple[StageUnit, ...]:
@@ -128,13 +147,19 @@ class DecoderSpec:
             StageUnit("tok_embeddings", "embedding", "tok_embeddings", ("tok_embeddings",)),
             *(unit for index, layer in enumerate(self.layers) for unit in layer.units(index)),
             StageUnit("norm", "norm", "norm", ("norm",)),
+            *(unit for index in self.mtp_indices for unit in self._mtp_units(index)),
             StageUnit("output", "head", "output", ("output",)),
         )
+
+    def _mtp_units(self, index: int) -> list[StageUnit]:
+        first, *others = self.blocks[index].units(index)
+        paths = tuple(f"layers.{index}.{name}" for name in (*_MTP_INPUTS, _MTP_NORM))
+        return [replace(first, modules=first.modules + paths), *others]
 
     @property
     def routers(self) -> dict[int, RouterSpec]:
         """The router of each sparse layer, by the layer's index."""
-        return {index: layer.mlp.router for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoESpec)}
+        return {index: layer.mlp.router for index, layer in enumerate(self.blocks) if isinstance(layer.mlp, MoESpec)}
 
     def attentions(self) -> list[AttentionSpec]:
         """Returns each layer's attention, for a format that knows no other mixer. Raises `InputError` for another."""
@@ -149,10 +174,11 @@ class DecoderSpec:
 
     @functools.cached_property
     def cost(self) -> ModelCost:
+        depths = (replace(layer.cost(self.dim), mtp_weights=2 * self.dim**2) for layer in self.mtp_layers)
         return ModelCost(
-            layers=tuple(layer.cost(self.dim) for layer in self.layers),
+            layers=(*(layer.cost(self.dim) for layer in self.layers), *depths),
             units={unit.name: unit.layer for unit in self.units},
             vocab_size=self.vocab_size,
             parameters=sum(param.numel for param in self.tensors().values()),
-            head_flops=6 * self.vocab_size * self.dim,
+            head_flops=6 * self.vocab_size * self.dim * (1 + len(self.mtp_layers)),
         )

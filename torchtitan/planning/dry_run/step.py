@@ -164,7 +164,7 @@ def _step(
     # which must not be the first if only that gathers.
     passes = min(3 if keeps_weights(recipe) else 2, recipe.batch.accumulation_steps)
     shape = (recipe.batch.local_batch_size, config.training.seq_len // recipe.layout.cp)
-    batch = [LocalBatch(*torch.zeros(3, *shape, dtype=torch.int64)) for _ in range(passes)]
+    batch = [LocalBatch.zeros(*shape, recipe.cost.mtp_depth) for _ in range(passes)]
     with (
         compat.wrapped(model.runner, "run", counting),
         compat.wrapped(MatrixExchange, "run", tracker.in_exchange),
