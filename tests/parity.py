@@ -78,7 +78,7 @@ def plain(config):
         "training.bitwise": False,
         "optimizer.early_step_in_backward": False,
     }
-    if config.model.name not in ("custom", "mamba2"):  # any other plugin is the code under test
+    if config.model.name not in ("custom", "mamba2", "new_layers"):  # any other plugin is the code under test
         changes["job.plugins"] = []
     if config.optimizer.early_step_in_backward:
         changes["training.max_norm"] = 0.0

@@ -66,6 +66,9 @@ class Shape(DecoderShape):
     def mlp(self, width):
         return MLPSpec(width, *MLPS[self.mlp_kind])
 
+    def router(self):
+        return replace(super().router(), logit_bias=self.mlp_kind == "clamped")
+
     def configure_parameter(self, name, param):
         if param.role == "bias":  # at zero, one that is added twice would not show
             param = replace(param, init=Init(std=0.05))

@@ -36,6 +36,12 @@ LIKE_DEEPSEEK = {
     "model__moe__first_dense_layers": 1,
     "layers": 3,
 }
+NEW_LAYERS = {"plugins": Path(__file__).parents[1] / "models" / "new_layers.py", "model__name": "new_layers"}
+# As in gpt-oss, with biases on the router and the experts. The limit is low enough to clamp many channels.
+CLAMPED = NEW_LAYERS | {"model__mlp_kind": "clamped"}
+# As in Qwen3.5.
+GATED = {"model__moe__n_shared_experts": 1, "model__moe__shared_hidden_dim": 20, "model__moe__shared_expert_gate": True}
+POOLED = {"model__moe__aux_loss_scope": "pooled"}
 GLOBAL = {"model__moe__aux_loss_scope": "global"}
 # A plugin that breaks tensor parallelism's gradients, and leaves its loss right.
 UNSUMMED_NORMS = """

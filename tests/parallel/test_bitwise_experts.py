@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.helpers import ROOT, case_id, ranks_of, tiny
+from tests.helpers import case_id, ranks_of, tiny
 from tests.parallel.bits import BITWISE, bits_of, differing
-from tests.parallel.cases import LIKE_DEEPSEEK, SPARSE
+from tests.parallel.cases import CLAMPED, GATED, LIKE_DEEPSEEK, NEW_LAYERS, POOLED, SPARSE
 from tests.parity import SELECTED, Table
 from tests.planning.plans import estimated
 from torchtitan.errors import InputError
@@ -13,25 +13,30 @@ from torchtitan.recipe.resolve import check_recipe
 BY_OP = {"recompute": "selective", "selective": "op"}
 COMMON = SPARSE | {"steps": 2, "model__moe__n_shared_experts": 1}
 BFLOAT16 = {"precision": "bfloat16"}
-# These experts have biases, and activations that PyTorch's own operators compute.
-NEW = {"plugins": ROOT / "tests" / "models" / "new_layers.py", "model__name": "new_layers"}
-CLAMPED, UNGATED = NEW | {"model__mlp_kind": "clamped"}, NEW | {"model__mlp_kind": "ungated"}
+# These experts have biases, and an activation that PyTorch's own operators compute.
+UNGATED = NEW_LAYERS | {"model__mlp_kind": "ungated"}
 # Most experts get no token, and some ranks none from a source.
 STARVED = {"seq_len": 2, "batch": 4, "model__moe__top_k": 1, "model__moe__normalize_weights": False}
 COMPILED = {"compile__enable": True, "compile__components": "model", "layers": 1}
+# Enough tokens and channels for PyTorch to divide each operator among threads.
+LONG = {"layers": 1, "seq_len": 701, "batch": 3, "local": 3, "model__dim": 520, "model__moe__hidden_dim": 45}
 EP2 = {"shard": 2, "ep": 2}
 
 # Each is a recipe, which is also its reference's layout, and the keys of another layout.
 PAIRS = [
-    (CLAMPED, EP2 | BY_OP),
+    (CLAMPED | GATED, EP2 | BY_OP),
     (LIKE_DEEPSEEK | BFLOAT16, EP2 | {"recompute": "full"}),
     (UNGATED | STARVED | BFLOAT16, EP2),
     ({"reference": True}, EP2),
-    (NEW | {"model__frozen_prefix": "layers.1.moe.experts."}, EP2),
-    (NEW | {"model__frozen_prefix": "layers.1.moe.experts.w2"}, EP2),
+    (NEW_LAYERS | {"model__frozen_prefix": "layers.1.moe.experts."}, EP2),
+    (NEW_LAYERS | {"model__frozen_prefix": "layers.1.moe.experts.w2"}, EP2),
     ({"model__moe__hidden_dim": 260, "layers": 1}, EP2),  # the native matmuls sum it in two blocks
     ({"tp": 2, "model__moe__hidden_dim": 13, "optimizer__name": "Muon"} | BFLOAT16, {"ep": 2}),
     ({"cp": 2}, {"ep": 2}),
+    (CLAMPED | GATED | POOLED | BFLOAT16 | {"tp": 2, "optimizer__name": "Muon"}, {"ep": 2}),
+    (CLAMPED | GATED | {"reference": True}, EP2),
+    (CLAMPED | GATED | LONG, {"threads": 3}),
+    (CLAMPED | GATED | LONG | BFLOAT16, {"threads": 3}),
     (CLAMPED | BFLOAT16 | {"batch": 4}, {"shard": 3, "ep": 3}),  # two ranks run a blank pass
     ({"batch": 4} | BFLOAT16, {"shard": 4, "ep": 2}),
     (STARVED, {"shard": 4, "ep": 4}),
