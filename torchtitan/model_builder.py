@@ -34,6 +34,7 @@ def kernels_for(recipe: Recipe, device: torch.device, dtype: torch.dtype, conver
         separate_projections=checkpointing.by_operator and not config.training.bitwise,
         split_backward=recipe.split_backward,
         bitwise=config.training.bitwise,
+        linear_attention=config.model.linear_attention,
     )
     kernels = choose_kernels(device, config.model.attention, config.debug.reference_kernels, work)
     if kernels.loss is None:

@@ -107,7 +107,12 @@ def load_generator(
         check_module(shape, Layout(tp=degree), config.parallelism, world.device)
         can_cache = suits_the_cache(shape, world.device)
         work = Workload(
-            dtype, shape.head_dim, value_dim=cost.value_dim, sliding_window=cost.has_windows, varying_length=True
+            dtype,
+            shape.head_dim,
+            value_dim=cost.value_dim,
+            sliding_window=cost.has_windows,
+            varying_length=True,
+            linear_attention=config.model.linear_attention,
         )
         kernels = choose_kernels(world.device, config.model.attention, config.debug.reference_kernels, work)
     model = build_module(shape, for_decoding(kernels), seed=opened.state.settings.get("debug.seed") or 0).eval()

@@ -8,6 +8,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.kernels import compat
 from torchtitan.kernels.attention import BACKENDS, AttentionBackend
 from torchtitan.kernels.backends import cudnn
+from torchtitan.kernels.delta_rule import fla
 from torchtitan.kernels.linear import Matmul
 from torchtitan.kernels.loss import NATIVE_SOFTMAX, ChunkedLoss, Softmax
 from torchtitan.kernels.native import library
@@ -31,6 +32,7 @@ class Workload:
     varying_length: bool = False
     value_dim: int | None = None  # of latent attention; otherwise the values have `head_dim` channels
     bitwise: bool = False  # the native kernels are then preferred, since threads never change their results
+    linear_attention: str = "auto"  # as `model.linear_attention` asks
 
     @property
     def padded_dim(self) -> int:
@@ -48,6 +50,7 @@ class Kernels:
     native_experts: bool = False
     recompute_experts: bool = False  # their hidden channels, under op-level activation checkpointing
     serial_attention: bool = False  # as `runtime/threads.py` runs SDPA
+    linear_attention: str = "chunked"  # the back end of the gated delta rule
 
     def __str__(self) -> str:
         loss = "chunked" if self.loss else "plain"
@@ -82,8 +85,11 @@ def choose_kernels(
             backend = replace(backend, for_windows=_backend(masking, device, work))
     any_threads = work.bitwise and device.type == "cpu"
     pointwise, serial_attention = Pointwise(native, real_rotation=any_threads), any_threads and name == "sdpa"
+    linear_attention = _linear_attention(device, reference, work)
     if reference:
-        return Kernels(backend, Matmul(), None, pointwise, serial_attention=serial_attention)
+        return Kernels(
+            backend, Matmul(), None, pointwise, serial_attention=serial_attention, linear_attention=linear_attention
+        )
 
     # MKL, PyTorch's default, takes slower paths on AMD processors than on Intel's.
     past_mkl = wanted and (is_amd() or any_threads)
@@ -105,7 +111,16 @@ def choose_kernels(
         native_experts=grouped,
         recompute_experts=work.separate_projections,
         serial_attention=serial_attention,
+        linear_attention=linear_attention,
     )
+
+
+def _linear_attention(device: torch.device, reference: bool, work: Workload) -> str:
+    if work.linear_attention == "fla" and (obstacle := fla.obstacle(device, work.dtype)):
+        raise InputError(f'model.linear_attention = "fla" cannot run here: {obstacle}. Use "auto".')
+    if work.linear_attention == "auto":
+        return "reference" if reference else "chunked"
+    return work.linear_attention
 
 
 def _prefers_tiles(work: Workload) -> bool:

@@ -30,6 +30,20 @@ def chunk_decays(log_decay: Tensor, restarts: Tensor) -> ChunkDecays:
     return ChunkDecays(spans.exp().tril(), log_decay.cumsum(-1).exp())
 
 
+def causal_convolution(extended: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
+    """Convolves each channel of [..., width - 1 + seq, channels], and leaves out the taps before a document's start.
+
+    The last tap of `weight` [channels, width] meets the current token. `positions` are [..., seq].
+    """
+    reach, length = weight.size(1) - 1, positions.size(-1)
+    result = extended[..., reach:, :] * weight[:, reach]
+    for tap in range(reach):
+        # The mask follows the product, so that backward keeps views of one tensor and not a copy for each tap.
+        product = extended[..., tap : tap + length, :] * weight[:, tap]
+        result = result + product.where(positions[..., None] >= reach - tap, 0)
+    return result
+
+
 class ScannedStates(NamedTuple):
     entering: Tensor  # [batch, chunks, ..., keys, values]
     final: Tensor  # [batch, ..., keys, values], after this rank's last chunk
@@ -93,13 +107,20 @@ class SequencePieces:
         assert history is None or self.group is None
         pieces, reach = x.unflatten(1, (self.count, -1)), weight.size(1) - 1
         extended = torch.cat([self._halo(pieces, reach) if history is None else history[:, None], pieces], 2)
-        positions = positions.unflatten(1, (self.count, -1))[..., None]
-        result = extended[:, :, reach:] * weight[:, reach]
-        for tap in range(reach):
-            # The mask follows the product, so that backward keeps views of one tensor and not a copy for each tap.
-            product = extended[:, :, tap : tap + pieces.size(2)] * weight[:, tap]
-            result = result + product.where(positions >= reach - tap, 0)
-        return result.flatten(1, 2)
+        return causal_convolution(extended, weight, positions.unflatten(1, (self.count, -1))).flatten(1, 2)
+
+    def as_rows(self, x: Tensor) -> Tensor:
+        """[batch, seq, ...] to [batch * count, length, ...], in which each piece is a row."""
+        return x.unflatten(1, (self.count, -1)).flatten(0, 1)
+
+    def preceding(self, rows: Tensor, reach: int) -> Tensor:
+        """Returns the `reach` tokens before each piece of `as_rows`. Only so many at the end of each row are read."""
+        return self._halo(rows.unflatten(0, (-1, self.count)), reach).flatten(0, 1)
+
+    def entering(self, transitions: Tensor, additions: Tensor) -> Tensor:
+        """Returns the state that enters each piece of `as_rows`, given the M and N of each whole piece."""
+        by_piece = (x.unflatten(0, (-1, self.count)) for x in (transitions, additions))
+        return _FoldAcrossRanks.apply(*by_piece, self).flatten(0, 1)
 
     def _halo(self, pieces: Tensor, reach: int) -> Tensor:
         """The `reach` tokens before each of the pieces [batch, count, length, channels], with zeros before the start.

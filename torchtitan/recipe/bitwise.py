@@ -5,6 +5,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.kernels.options import PLUGGED_IN
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.specs.attention import AttentionSpec, LatentAttentionSpec
+from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 from torchtitan.optim.rules.specs import BUILT_IN, rule_name
 
 # The rounding of 4,096 terms to the gradients' grid adds up to about 4e-12, which Adam must not scale up.
@@ -24,6 +25,8 @@ def _obstacle(config: Config) -> tuple[str, str, str] | None:
     if config.model.uses_float8 or config.model.uses_mx:
         reason = "the scales of float8 and MXFP8 may follow the shards, and their kernels have not been compared"
         return f"model.converters = {shown(config.model.converters)}", reason, either_one
+    if config.model.linear_attention == "fla":
+        return 'model.linear_attention = "fla"', "its kernels are chosen by timing", 'Use "auto".'
     if config.optimizer.eps < LEAST_EPS:
         reason = "the update would magnify the rounding of the gradients to their grid"
         return f"optimizer.eps = {config.optimizer.eps}", reason, f"Use {LEAST_EPS} or more."
@@ -44,7 +47,7 @@ def _plugin_obstacle(config: Config, description: ModelDescription) -> tuple[str
     if description.spec is None:
         return f"the hand-written module of {model}", _PLUGIN, turn_off
     for layer in description.spec.layers:
-        if type(layer.attention) not in (AttentionSpec, LatentAttentionSpec):
+        if type(layer.attention) not in (AttentionSpec, LatentAttentionSpec, GatedDeltaSpec):
             return f"the {layer.attention.name} of {model}", _PLUGIN, turn_off
     for term in description.shape.loss_terms():
         return f"the loss term {shown(term.name)} of {model}", _PLUGIN, turn_off
