@@ -29,9 +29,8 @@ def hopper(version=92400):
 
         return run
 
-    backend = AttentionBackend(
-        "cudnn", noted(reference.attend), BlockKernels(noted(reference.block), reference.block_backward)
-    )
+    blocks = BlockKernels(noted(reference.block), reference.block_backward)
+    backend = AttentionBackend("cudnn", noted(reference.attend), noted(reference.attend), blocks)
     with (
         mock.patch.dict(BACKENDS, cudnn=backend),
         mock.patch.object(cudnn, "takes_heads", takes_heads),

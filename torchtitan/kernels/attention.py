@@ -7,14 +7,17 @@ the values, and so the output, have a size of their own.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan.errors import InputError
 from torchtitan.kernels.backends import cudnn, flex, native, padding, reference, sdpa
 from torchtitan.kernels.backends.reference import Gradients
 from torchtitan.kernels.options import ATTENTION_NAMES, PLUGGED_IN, WITH_MASKS, check_attention
+from torchtitan.kernels.sinks import as_first_key, attend_with_sinks
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class AttentionBackend:
     name: str
     # (q, k, v, starts) -> output, where `starts` [batch, queries] is the first key that each query sees
     function: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+    with_sinks: Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor], Tensor]  # the same, and then sinks [heads]
     blocks: BlockKernels | None = None
     document_masking: bool = False
     for_windows: "AttentionBackend | None" = None  # if another is faster under a mask, or this one takes none
@@ -45,17 +49,25 @@ class AttentionBackend:
             blocks = BlockKernels(
                 partial(padding.block, blocks.forward), partial(padding.block_backward, blocks.backward)
             )
-        return replace(self, function=partial(padding.attend, self.function), blocks=blocks)
+        function, with_sinks = partial(padding.attend, self.function), partial(padding.attend, self.with_sinks)
+        return replace(self, function=function, with_sinks=with_sinks, blocks=blocks)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, window: int | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor | None = None,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """`positions` [batch or 1, queries] count from each document's first token. A query sees `window` keys."""
         backend, window = self.for_length(k.size(2), window)
-        if not (self.document_masking or window):
-            return backend.function(q, k, v, None)
-        indices = torch.arange(k.size(2) - q.size(2), k.size(2), device=q.device)
-        return backend.function(q, k, v, self.starts(indices, positions, window).expand(q.size(0), -1))
+        starts = None
+        if self.document_masking or window:
+            indices = torch.arange(k.size(2) - q.size(2), k.size(2), device=q.device)
+            starts = self.starts(indices, positions, window).expand(q.size(0), -1)
+        return backend.function(q, k, v, starts) if sinks is None else backend.with_sinks(q, k, v, starts, sinks)
 
     def for_length(self, keys: int, window: int | None, chunks: int = 1) -> tuple["AttentionBackend", int | None]:
         """Returns the back end for so many keys in so many chunks, and the window unless it hides nothing."""
@@ -84,14 +96,19 @@ def document_starts(indices: Tensor, positions: Tensor | None) -> Tensor:
     return indices - positions
 
 
+def _fused(name: str, module: ModuleType) -> AttentionBackend:
+    sunk = partial(attend_with_sinks, module.block, module.block_backward, True)
+    return AttentionBackend(name, module.attend, sunk, BlockKernels(module.block, module.block_backward))
+
+
 BACKENDS = {
     backend.name: backend
     for backend in (
-        AttentionBackend("native", native.attend, BlockKernels(native.block, native.block_backward)).padded(),
-        AttentionBackend("sdpa", sdpa.attend, BlockKernels(sdpa.block, sdpa.block_backward)).padded(),
-        AttentionBackend("cudnn", cudnn.attend, BlockKernels(cudnn.block, cudnn.block_backward)),
-        AttentionBackend("flex", flex.attend, BlockKernels(flex.block, flex.block_backward)),
-        AttentionBackend("reference", reference.attend, BlockKernels(reference.block, reference.block_backward)),
+        _fused("native", native).padded(),
+        _fused("sdpa", sdpa).padded(),
+        _fused("cudnn", cudnn),
+        _fused("flex", flex),
+        replace(_fused("reference", reference), with_sinks=reference.attend),
     )
 }
 
@@ -101,11 +118,16 @@ def register_attention(name: str, attend: Callable[[Tensor, Tensor, Tensor], Ten
 
     `attend(q, k, v)` is causal and differentiable. It gets q [batch, heads, seq, head_dim] and k and v
     [batch, kv_heads, seq, head_dim], after RoPE, and returns a tensor shaped as q. Latent attention's heads are padded
-    to one size for it.
+    to one size for it. Sinks reach it as one more token, at the start, and eight more channels in each head.
     A job that asks such a back end for document masking, a sliding window or context parallelism is refused.
     """
     name = name.lower()
     if name in ATTENTION_NAMES:
         raise ValueError(f"{name} is a built-in back end. Register yours under another name.")
+
+    def with_sinks(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, sinks: Tensor) -> Tensor:
+        queries, keys, values = as_first_key(q, k, v, sinks)
+        return attend(F.pad(queries, (0, 0, 1, 0)), keys, values)[:, :, 1:, : v.size(-1)]
+
     PLUGGED_IN.add(name)
-    BACKENDS[name] = AttentionBackend(name, lambda q, k, v, starts: attend(q, k, v)).padded()
+    BACKENDS[name] = AttentionBackend(name, lambda q, k, v, starts: attend(q, k, v), with_sinks).padded()

@@ -10,6 +10,7 @@ ALWAYS_KEPT = {
     "torchtitan::attention",
     "torchtitan::attention_in_slabs",
     "torchtitan::shared_attention",
+    "torchtitan::flex_block",
     "torchtitan::experts",
     "torchtitan::dispatch",
     "torchtitan::collect",

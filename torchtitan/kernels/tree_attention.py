@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan.kernels.backends.cudnn import without_cudnn
+from torchtitan.kernels.sinks import as_first_key
 
 # Queries at once. Each slab reads its own keys and the ancestors of its first query, however long the row is.
 _SLAB = {"cpu": 64, "cuda": 512}
@@ -42,7 +43,9 @@ class TreeAttention:
             run = slice(first, stop) if stop - first == len(keys) else None
             self._slabs.append((slab.to(device), keys.to(device), run))
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         """q is [1, heads, queries, head_dim], and k and v are [1, kv_heads, keys, head_dim]."""
         group = q.size(1) // k.size(1)
         k, v, parts = k.transpose(1, 2), v.transpose(1, 2), []
@@ -51,9 +54,12 @@ class TreeAttention:
             if window:
                 sees &= self._positions[queries, None] - self._positions[keys] < window
             seen_k, seen_v = ((x[:, run] if run else x.index_select(1, keys)).transpose(1, 2) for x in (k, v))
+            if sinks is not None:
+                part, seen_k, seen_v = as_first_key(part, seen_k, seen_v, sinks)
+                sees = F.pad(sees, (1, 0), value=True)
             # The heads of a group count as so many queries of one head, which reads its keys once for all of them.
             grouped = part.unflatten(1, (-1, group)).flatten(2, 3)
             with without_cudnn(q.device):
                 heads = F.scaled_dot_product_attention(grouped, seen_k, seen_v, sees.repeat(group, 1))
-            parts.append(heads.reshape(part.shape).transpose(1, 2))
+            parts.append(heads.reshape(part.shape)[..., : q.size(-1)].transpose(1, 2))
         return torch.cat(parts, dim=1).transpose(1, 2)

@@ -13,6 +13,7 @@ from torchtitan.config.schema import ParallelismConfig
 from torchtitan.kernels.attention import AttentionBackend, BlockKernels
 from torchtitan.kernels.dropout import dropouts_of
 from torchtitan.kernels.native.attention import empty_gradients, empty_results, register_attention_pair
+from torchtitan.kernels.sinks import attend_with_sinks
 from torchtitan.models.description import ModelDescription
 from torchtitan.parallel.kv_exchange import KVExchange, kv_exchange
 from torchtitan.parallel.parts import units_of
@@ -167,13 +168,22 @@ class _ContextParallel:
             )
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, window: int | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor | None = None,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         length, starts = q.size(2) * self._shard.size, None
         backend, window = self._backend.for_length(length, window, self._shard.chunks)
         if backend.document_masking or window:
             starts = backend.starts(self._shard.positions(length, q.device), positions, window).expand(q.size(0), -1)
-        return _attention(q, k, v, starts, backend.name + self._key)[0]
+        key = backend.name + self._key
+        if sinks is None:
+            return _attention(q, k, v, starts, key)[0]
+        return attend_with_sinks(_attention, _attention_backward, key, q, k, v, starts, sinks)
 
 
 class ContextParallelInfo(NamedTuple):

@@ -21,14 +21,16 @@ class _TreeBackend:
         self._shard, self._mesh = shard, mesh
         self._positions: Tensor | None = None
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None, sinks: Tensor | None = None
+    ) -> Tensor:
         assert positions is not None
         if positions is not self._positions:  # all the layers of one call get the same tensor
             length = positions.size(1) * self._shard.size
             held = [replace(self._shard, rank=rank).positions(length) for rank in range(self._shard.size)]
             self._positions, self._order = positions, torch.cat(held).argsort().to(positions.device)
             self._attention = TreeAttention(self._whole(positions, 1)[0], held[self._shard.rank])
-        return padding.attend(self._attention, q, self._whole(k, 2), self._whole(v, 2), window)
+        return padding.attend(self._attention, q, self._whole(k, 2), self._whole(v, 2), window, sinks)
 
     def _whole(self, own: Tensor, dim: int) -> Tensor:
         """Gathers all context-parallel ranks' shards, in the order of the row."""

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchtitan.kernels.backends import reference, sdpa
 from torchtitan.kernels.backends.reference import Gradients
+from torchtitan.kernels.native.attention import as_heads
 from torchtitan.kernels.native.library import unit_stride
 
 aten = torch.ops.aten
@@ -42,7 +43,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
     """PyTorch finds a built graph by the strides of q, k and v alone, so the output's must follow from those of q."""
-    return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in tensors]
+    return [as_heads(tensor) for tensor in tensors]
 
 
 def block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchtitan.kernels import compat
 from torchtitan.kernels.backends.reference import Gradients
+from torchtitan.kernels.native.attention import as_heads, register_attention_pair
 
 BLOCK = 128
 
@@ -93,6 +94,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
 
 
 def block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
+    if torch.compiler.is_compiling():
+        return _operator(q, k, v, starts, causal)
     # FlexAttention is told that no gradient is wanted, since `block_backward` computes them.
     return compat.compiled_kernel(_block)(q.detach(), k.detach(), v.detach(), starts, causal)
 
@@ -100,5 +103,25 @@ def block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) 
 def block_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor | None, causal: bool
 ) -> Gradients:
+    if torch.compiler.is_compiling():
+        return _operator_backward(grad, q, k, v, out, lse, starts, causal)
     tensors = (tensor.detach() for tensor in (grad, q, k, v, out, compat.as_flex_logsumexp(lse)))
     return compat.compiled_kernel(_block_backward, opaque=True)(*tensors, starts, causal)
+
+
+# Dynamo cannot read a call of the backward kernel alone, so a compiled block sees the two kernels as operators.
+@torch.library.custom_op("torchtitan::flex_block", mutates_args=())
+def _operator(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:
+    out, lse = block(q, k, v, starts, causal)
+    return as_heads(out), lse.contiguous()
+
+
+@torch.library.custom_op("torchtitan::flex_block_backward", mutates_args=())
+def _operator_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, starts: Tensor | None, causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q, grad_k, grad_v = block_backward(grad, q, k, v, out, lse, starts, causal)
+    return as_heads(grad_q), as_heads(grad_k), as_heads(grad_v)
+
+
+register_attention_pair(_operator, _operator_backward)

@@ -29,8 +29,11 @@ def _weights(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse == -torch.inf, 0)[..., None]).exp()
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None) -> Tensor:
-    return (_scores(q, k, starts, causal=True).softmax(-1) @ per_query_head(q, v)).to(q.dtype)
+def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, sinks: Tensor | None = None) -> Tensor:
+    scores = _scores(q, k, starts, causal=True)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*q.shape[:-1], 1)], -1)
+    return (scores.softmax(-1)[..., : k.size(2)] @ per_query_head(q, v)).to(q.dtype)
 
 
 def block(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool) -> tuple[Tensor, Tensor]:

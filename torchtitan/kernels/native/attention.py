@@ -27,6 +27,11 @@ def like_heads(x: Tensor) -> Tensor:
     return x.new_empty(x.size(0), x.size(2), x.size(1), x.size(3)).transpose(1, 2)
 
 
+def as_heads(x: Tensor) -> Tensor:
+    """Returns x in the layout of `like_heads`, and copies it only if it has another."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
 def empty_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     out = q.new_empty(q.size(0), q.size(2), q.size(1), v.size(3)).transpose(1, 2)
     return out, q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))

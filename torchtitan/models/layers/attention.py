@@ -4,7 +4,8 @@ import math
 from typing import Protocol
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.dropout import Dropout
@@ -24,7 +25,9 @@ from torchtitan.models.specs.mixer import MixerInputs
 
 
 class Backend(Protocol):
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None) -> Tensor: ...
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None, sinks: Tensor | None
+    ) -> Tensor: ...
 
 
 class Attention(Wrappable):
@@ -40,22 +43,25 @@ class Attention(Wrappable):
         self.wv = Linear(dim, keys, kernels.matmul, spec.qkv_bias)
         self.wo = Linear(queries, dim, kernels.matmul, spec.output_bias)
         self.q_norm, self.k_norm = _qk_norm(spec, queries, kernels), _qk_norm(spec, keys, kernels)
+        self.sinks = nn.Parameter(torch.empty(spec.n_heads)) if spec.sinks else None
+        self.wg = Linear(dim, queries, kernels.matmul, spec.qkv_bias) if spec.gate else None
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Tensor, inputs: MixerInputs) -> Tensor:
         """x is [batch, seq, dim]. A layer without RoPE has no position embeddings."""
         positions, rotation, cache = inputs.positions, inputs.position_embeddings, inputs.cache
-        q, k, v = self.project(x, self.wq, self.wk, self.wv)
+        q, k, v, *gate = self.project(x, self.wq, self.wk, self.wv, *([] if self.wg is None else [self.wg]))
         q, k, v = self._heads(q, self.q_norm, rotation), self._heads(k, self.k_norm, rotation), self._heads(v)
         if self.query_scale != 1:
             q = q * self.query_scale
         if cache is not None:
             cache.store(k, v)
         if cache is not None and cache.is_decoding:
-            heads = cache.attend(q, self.window)
+            heads = cache.attend(q, self.window, sinks=self.sinks)
         else:
-            heads = self.backend.attend(q, k, v, positions, self.window)
-        return self.dropout(self.wo(heads.transpose(1, 2).flatten(2)))
+            heads = self.backend.attend(q, k, v, positions, self.window, self.sinks)
+        out = heads.transpose(1, 2).flatten(2)
+        return self.dropout(self.wo(out * gate[0].sigmoid() if gate else out))
 
     def _heads(self, x: Tensor, norm: Norm | None = None, rotation: Tensor | None = None) -> Tensor:
         """Turns [batch, seq, channels] into [batch, heads, seq, head_dim], for the heads that this rank has."""
@@ -98,6 +104,8 @@ class LatentAttention(Wrappable):
         self.kv_norm = Norm(spec.latent_norm, spec.kv_rank, kernels.pointwise)
         self.wkv_b = Linear(spec.kv_rank, heads * (spec.plain_dim + spec.value_dim), matmul)
         self.wo = Linear(heads * spec.value_dim, dim, matmul, spec.output_bias)
+        self.sinks = nn.Parameter(torch.empty(heads)) if spec.sinks else None
+        self.wg = Linear(dim, spec.output_width, matmul) if spec.gate else None
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Tensor, inputs: MixerInputs) -> Tensor:
@@ -115,7 +123,8 @@ class LatentAttention(Wrappable):
             heads = self._attend_to_latents(q_plain, q_rotary, cache)
         else:
             heads = self._attend(torch.cat([q_plain, q_rotary], -1), latent, k_rotary, positions)
-        return self.dropout(self.wo(heads.flatten(2)))
+        out = heads.flatten(2)
+        return self.dropout(self.wo(out if self.wg is None else out * self.wg(x).sigmoid()))
 
     def _attend(self, q: Tensor, latent: Tensor, k_rotary: Tensor, positions: Tensor) -> Tensor:
         spec = self.spec
@@ -126,7 +135,7 @@ class LatentAttention(Wrappable):
             q = q * spec.query_scale
         # As a view, the values would keep the plain keys beside them until the backward pass.
         q, k, v = (each.contiguous().transpose(1, 2) for each in (q, k, v))
-        return self.backend.attend(q, k, v, positions, spec.window).transpose(1, 2)
+        return self.backend.attend(q, k, v, positions, spec.window, self.sinks).transpose(1, 2)
 
     def _attend_to_latents(self, q_plain: Tensor, q_rotary: Tensor, cache: LayerCache) -> Tensor:
         """`wkv_b` is applied to the new token's query and output, and not to every cached position."""
@@ -134,15 +143,19 @@ class LatentAttention(Wrappable):
         by_head = self.wkv_b.weight.unflatten(0, (q_plain.size(2), -1))
         to_keys, to_values = by_head.split([spec.plain_dim, spec.value_dim], 1)
         q = torch.cat([torch.einsum("bshp,hpr->bshr", q_plain, to_keys), q_rotary], -1)
-        mixed = cache.attend(q.transpose(1, 2), spec.window, spec.query_scale * spec.head_dim**-0.5)
+        mixed = cache.attend(q.transpose(1, 2), spec.window, spec.query_scale * spec.head_dim**-0.5, self.sinks)
         return torch.einsum("bhsr,hvr->bshv", mixed, to_values)
 
 
 def rotations(positions: Tensor, rope: RopeSpec, head_dim: int) -> Tensor:
-    """Returns the cosines and sines [batch, seq, 1, head_dim / 2, 2] of the positions [batch, seq]."""
+    """Returns the cosines and sines [batch, seq, 1, head_dim / 2, 2] of the positions [batch, seq].
+
+    The channels that partial RoPE leaves alone turn by an angle of 0, so that one pass serves the whole head.
+    """
+    rotated = rope.rotated(head_dim)
     # In float32, the angle at position 100,000 would be off by 0.004.
-    channels = torch.arange(0, head_dim, 2, dtype=torch.float64, device=positions.device)
-    frequencies, scaling = rope.theta ** (-channels / head_dim), rope.scaling
+    channels = torch.arange(0, rotated, 2, dtype=torch.float64, device=positions.device)
+    frequencies, scaling = rope.theta ** (-channels / rotated), rope.scaling
     if isinstance(scaling, LinearScaling):
         frequencies = frequencies / scaling.factor
     elif isinstance(scaling, Llama3Scaling):
@@ -151,12 +164,16 @@ def rotations(positions: Tensor, rope: RopeSpec, head_dim: int) -> Tensor:
         kept = ((turns - few) / (many - few)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
     elif isinstance(scaling, YarnScaling):
-        first, last = _ramp_ends(scaling, rope.theta, head_dim)
+        first, last = _ramp_ends(scaling, rope.theta, rotated)
         stretched = ((channels / 2 - first) / (last - first or 0.001)).clamp(0, 1)
         frequencies = frequencies * (1 - stretched + stretched / scaling.factor)
     angles = positions[..., None, None] * frequencies
     rotation = torch.stack([angles.cos(), angles.sin()], dim=-1)
-    return (rotation * scaling.attention_factor if isinstance(scaling, YarnScaling) else rotation).float()
+    rotation = (rotation * scaling.attention_factor if isinstance(scaling, YarnScaling) else rotation).float()
+    if rotated == head_dim:
+        return rotation
+    (cos, sin), rest = rotation.unbind(-1), (0, (head_dim - rotated) // 2)
+    return torch.stack([F.pad(cos, rest, value=1), F.pad(sin, rest)], dim=-1)
 
 
 def _ramp_ends(yarn: YarnScaling, theta: float, head_dim: int) -> tuple[float, float]:

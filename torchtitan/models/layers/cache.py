@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan.kernels.sinks import drain_grouped
+
 
 class GenerationCache:
     """Holds each layer's cache, and says where the tokens of the call in progress belong."""
@@ -80,10 +82,14 @@ class LayerCache:
             held[self._rows, :, self._whole.positions] = new[:, :, 0]
         return held
 
-    def attend(self, q: Tensor, window: int | None = None, scale: float | None = None) -> Tensor:
+    def attend(
+        self, q: Tensor, window: int | None = None, scale: float | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         seen, mask = self._whole.visible(window)
         # The heads of a group count as so many queries of one head, which reads its keys once for all of them.
         grouped = q[:, :, 0].unflatten(1, (self._keys.size(1), -1))
         keys, values = self._keys[:, :, seen], self._values[:, :, seen]
         heads = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        if sinks is not None:
+            heads = drain_grouped(heads, grouped, keys, mask, scale, sinks)
         return heads.flatten(1, 2)[:, :, None].expand(-1, -1, q.size(2), -1)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
+from torchtitan.errors import InputError
 from torchtitan.layout.model_cost import MixerCost
 from torchtitan.models.specs.mixer import Mixer
-from torchtitan.models.specs.params import NormSpec, Params, RopeRows, linear_params, matrix_elements
+from torchtitan.models.specs.params import Init, NormSpec, Params, ParamSpec, RopeRows, linear_params, matrix_elements
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -48,7 +49,10 @@ class YarnScaling:
 class RopeSpec:
     theta: float
     scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
-    fraction: float = 1.0  # of a head's channels, which RoPE rotates
+    fraction: float = 1.0  # of a head's channels, which RoPE rotates, counted from the first
+
+    def rotated(self, channels: int) -> int:
+        return int(channels * self.fraction)
 
 
 class _Rotations(NamedTuple):
@@ -93,16 +97,26 @@ class AttentionSpec(Mixer):
     @property
     def rope_dim(self) -> int:
         """The channels of a head that RoPE rotates."""
-        return self.head_dim
+        return self.rope.rotated(self.head_dim) if self.rope else self.head_dim
+
+    @property
+    def output_width(self) -> int:
+        """The channels of all heads' outputs, which the gate multiplies and the output projection reads."""
+        return self.n_heads * self.head_dim
 
     @property
     def position_embedding(self) -> Callable[[Tensor], Tensor] | None:
         # mypy does not see that a named tuple can be called.
-        return cast("Callable[[Tensor], Tensor]", _Rotations(self.rope, self.rope_dim)) if self.rope else None
+        return cast("Callable[[Tensor], Tensor]", _Rotations(self.rope, self._rope_span)) if self.rope else None
+
+    @property
+    def _rope_span(self) -> int:
+        """The channels of a head that pass through RoPE, whether it rotates them or not."""
+        return self.head_dim
 
     def tensors(self, dim: int, output_std: float) -> Params:
         queries, keys = self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
-        rows = RopeRows(self.head_dim, self.rope_dim)
+        rows = RopeRows(self.head_dim, self.rope_dim, leading=self.rope_dim < self.head_dim)
         params = linear_params("wq", dim, queries, tp_dim=0, bias=self.qkv_bias, rope_rows=rows)
         params |= linear_params("wk", dim, keys, tp_dim=0, bias=self.qkv_bias, rope_rows=rows)
         params |= linear_params("wv", dim, keys, tp_dim=0, bias=self.qkv_bias)
@@ -113,12 +127,19 @@ class AttentionSpec(Mixer):
                     params |= self.qk_norm.norm.tensors(name, self.head_dim, rope_rows=rows)
                 else:
                     params |= self.qk_norm.norm.tensors(name, width, tp_dim=0, rope_rows=rows)
+        return params | self._gate_and_sinks(dim, gate_bias=self.qkv_bias)
+
+    def _gate_and_sinks(self, dim: int, gate_bias: bool) -> Params:
+        params = linear_params("wg", dim, self.output_width, tp_dim=0, bias=gate_bias) if self.gate else {}
+        if self.sinks:
+            params["sinks"] = ParamSpec((self.n_heads,), Init(), "bias", tp_dim=0)
         return params
 
     def cost(self, dim: int) -> MixerCost:
         return MixerCost(
             weights=matrix_elements(self.tensors(dim, output_std=0.0)),
             tp_sizes=(("heads", self.n_heads), ("key-value heads", self.n_kv_heads)),
+            activations=2 * self.output_width if self.gate else 0,  # the sigmoid, and its product with the output
             n_heads=self.n_heads,
             n_kv_heads=self.n_kv_heads,
             head_dim=self.head_dim,
@@ -155,9 +176,22 @@ class LatentAttentionSpec(AttentionSpec):
 
     projection = None
 
+    def __post_init__(self) -> None:
+        if self.rope and self.rope.fraction != 1:
+            raise InputError(
+                f"model.rope_fraction = {self.rope.fraction} means nothing to latent attention, in which "
+                "model.qk_rope_head_dim sets the channels that RoPE rotates. Leave it out."
+            )
+
     @property
     def rope_dim(self) -> int:
         return self.rotary_dim
+
+    _rope_span = rope_dim
+
+    @property
+    def output_width(self) -> int:
+        return self.n_heads * self.value_dim
 
     @property
     def plain_dim(self) -> int:
@@ -177,7 +211,8 @@ class LatentAttentionSpec(AttentionSpec):
         params |= linear_params("wkv_a", dim, latent, tp_dim=None, bias=self.qkv_bias, rope_rows=latent_rows)
         params |= self.latent_norm.tensors("kv_norm", self.kv_rank)
         params |= linear_params("wkv_b", self.kv_rank, heads * (self.plain_dim + self.value_dim), tp_dim=0)
-        return params | linear_params("wo", heads * self.value_dim, dim, output_std, tp_dim=1, bias=self.output_bias)
+        params |= linear_params("wo", self.output_width, dim, output_std, tp_dim=1, bias=self.output_bias)
+        return params | self._gate_and_sinks(dim, gate_bias=False)
 
     def cost(self, dim: int) -> MixerCost:
         latent_width = self.q_rank + self.kv_rank + self.rotary_dim

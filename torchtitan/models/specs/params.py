@@ -39,12 +39,13 @@ class Init:
 
 
 class RopeRows(NamedTuple):
-    """Says that a tensor's rows are heads of `head_dim` channels, of which RoPE rotates the last `rope_dim`."""
+    """Says that a tensor's rows are heads of `head_dim` channels, of which RoPE rotates `rope_dim`."""
 
     head_dim: int
     rope_dim: int
     # Whether other projects usually pair neighbouring channels, as we do, rather than the two halves of a head.
     interleaved: bool = False
+    leading: bool = False  # whether it rotates a head's first channels, and not its last
 
 
 @dataclass(frozen=True)
