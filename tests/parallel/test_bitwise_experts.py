@@ -34,6 +34,7 @@ PAIRS = [
     ({"tp": 2, "model__moe__hidden_dim": 13, "optimizer__name": "Muon"} | BFLOAT16, {"ep": 2}),
     ({"cp": 2}, {"ep": 2}),
     (CLAMPED | GATED | POOLED | BFLOAT16 | {"tp": 2, "optimizer__name": "Muon"}, {"ep": 2}),
+    (CLAMPED | {"batch": 4, "experts": 6}, {"shard": 4, "ep": 2}),  # FSDP divides a rank's three biases unevenly
     (CLAMPED | GATED | {"reference": True}, EP2),
     (CLAMPED | GATED | LONG, {"threads": 3}),
     (CLAMPED | GATED | LONG | BFLOAT16, {"threads": 3}),
@@ -43,6 +44,7 @@ PAIRS = [
     (BFLOAT16 | {"layers": 4, "batch": 4}, EP2 | {"pp": 2, "schedule": "ZBVZeroBubble"}),
     (COMPILED | {"compile__backend": "aot_eager", "tp": 2}, {"ep": 2, **BY_OP}),
     (COMPILED | BFLOAT16, EP2),
+    (COMPILED | CLAMPED | GATED | BFLOAT16, EP2),
 ]
 
 
