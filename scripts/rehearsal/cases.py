@@ -93,6 +93,7 @@ ONE_SAVE = {"checkpoint.enable": True, "checkpoint.last_save_in_hf": False, "tra
 RESUMED = ONE_SAVE | {"training.steps": 1 + STEPS, "checkpoint.last_save_in_hf": True}
 GEMMA = _in("model", name="gemma3", flavor="12B", sliding_window_layers=[0], logit_softcap=30.0)
 OPTIONS = _in("model", qk_norm="full", attention_bias=True)
+SINKS = _in("model", attention_sinks=True, attention_gate=True, rope_fraction=0.25)
 FSDP_WAITS = ("torch/distributed/fsdp/", "torchtitan/optim/")
 HOST_UPDATES = ("reduce-scatter",)  # the host waits for each gradient, to add it up or to update its weight
 MUON_HOPS = ("torchtitan/optim/",)  # a first or last round takes several hops, and the experts have their own rounds
@@ -168,6 +169,11 @@ CASES = [
     Case("8b-dropout", "llama3_8b", 8, DEFAULT | FULL | {"model.dropout": 0.1}),
     Case("gemma3", "llama3_8b", 64, GEMMA | VALIDATED, attention="cudnn+flex"),
     Case("gemma3-cp-compiled", "llama3_8b", 16, GEMMA | LONG | COMPILED, attention="cudnn+flex"),
+    Case("8b-sinks", "llama3_8b", 64, SINKS | BY_OP | TASKS),
+    Case("8b-sinks-flash", "llama3_8b", 64, SINKS | BITWISE | DEFAULT, attention="flash"),
+    Case("8b-sinks-masked", "llama3_8b", 64, SINKS | MASKED | BY_OP, attention="flex"),
+    Case("8b-sinks-cp-masked", "llama3_8b", 16, SINKS | LONG | RING | MASKED | COMPILED | BY_OP, attention="flex"),
+    Case("70b-sinks-async-tp", "llama3_70b", 256, SINKS | ASYNC_TP | KEEP_ALL, fused=ONCE),
     Case("70b-options-async-tp", "llama3_70b", 256, OPTIONS | ASYNC_TP | KEEP_ALL, fused=ONCE),
     Case("70b-compiled", "llama3_70b", 256, COMPILED | FULL),
     Case("8b-hsdp", "llama3_8b", 64, REPLICATED | IN_BACKWARD),
@@ -220,6 +226,7 @@ CASES = [
         command="generate",
         before=ONE_SAVE,
     ),
+    Case("sinks-generate", "debug_model", 1, SINKS, "efficient+flash", command="generate", before=ONE_SAVE | SINKS),
     Case(
         "smollm2-generate-tp",
         "smollm2_135m",

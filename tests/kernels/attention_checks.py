@@ -4,6 +4,7 @@ import torch
 
 from torchtitan.kernels.attention import BACKENDS
 
+GATE_AND_SINKS = {"model__attention_gate": True, "model__attention_sinks": True}
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 3e-2}
 # Heads, key-value heads, length and head size: under, at and over the sizes of tiles, slabs and vectors.
 SIZES = [(2, 2, 1, 2), (4, 2, 37, 6), (3, 1, 64, 16), (2, 2, 97, 40), (4, 1, 130, 64), (1, 1, 301, 128)]

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tests.helpers import case_id, tiny
+from tests.kernels.attention_checks import GATE_AND_SINKS
+from tests.parallel.bits import bits_of, differing
 from tests.parallel.packed import trace_packed
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
@@ -16,12 +18,13 @@ from torchtitan.models.decoder import Decoder
 from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.specs.mixer import MixerInputs
+from torchtitan.verify.trial import plan_trial
 
 CPU = torch.device("cpu")
-GATE_AND_SINKS = {"model__attention_gate": True, "model__attention_sinks": True, "layers": 2, "steps": 2}
-ALL = GATE_AND_SINKS | {"model__rope_fraction": 0.5, "model__head_dim": 8}
+SMALL = GATE_AND_SINKS | {"layers": 2, "steps": 2}
+ALL = SMALL | {"model__rope_fraction": 0.5, "model__head_dim": 8}
 WINDOW = {"model__sliding_window": 5, "model__sliding_window_layers": "0"}
-LATENT = GATE_AND_SINKS | {"model__name": "deepseek_v3", "experts": 0, "model__n_kv_heads": 12, "model__head_dim": 8}
+LATENT = SMALL | {"model__name": "deepseek_v3", "experts": 0, "model__n_kv_heads": 12, "model__head_dim": 8}
 LATENT |= {"model__qk_rope_head_dim": 4, "model__v_head_dim": 6, "model__kv_lora_rank": 12}
 
 
@@ -114,8 +117,15 @@ def test_a_fraction_that_rope_cannot_rotate_is_refused(case, phrase):
         describe(resolve_shape(tiny(**case).model))
 
 
+@pytest.mark.parametrize(("fraction", "rotated"), [(0.25, 2), (0.375, 4), (0.0625, 2), (1.0, 8)])
+def test_verify_leaves_rope_whole_pairs_of_a_smaller_head(fraction, rotated):
+    config = tiny(model__dim=2048, model__head_dim=128, model__rope_fraction=fraction)
+    trial = plan_trial(config, 1, 101, on_cpu=True)
+    assert resolve_shape(trial.layout.model).spec.layers[0].attention.rope_dim == rotated
+
+
 def test_the_gate_is_a_matrix_and_the_sinks_are_not():
-    plain, full = (describe(resolve_shape(tiny(**ALL | off).model)) for off in (dict.fromkeys(list(ALL)[:2]), {}))
+    plain, full = (describe(resolve_shape(tiny(**ALL | off).model)) for off in (dict.fromkeys(GATE_AND_SINKS), {}))
     added = {name.split(".", 2)[2]: each.is_matrix for name, each in full.params.items() if name not in plain.params}
     assert added == {"attention.wg.weight": True, "attention.sinks": False}
     assert full.cost.parameters - plain.cost.parameters == 2 * (96 * 40 + 12)
@@ -141,3 +151,17 @@ TABLE = Table(CASES, trace_packed)
 @pytest.mark.parametrize("case", tiered(CASES, lambda case: case in CASES[:2]), ids=case_id)
 def test_a_layout_matches_one_process(case):
     TABLE.assert_matches(case)
+
+
+@pytest.mark.slow
+def test_the_bitwise_mode_keeps_the_bits():
+    recipe = ALL | WINDOW | {"precision": "bfloat16", "optimizer__name": "Muon"}
+    alone, *others, split, more = bits_of(
+        recipe,
+        recipe | BY_OP | {"shard": 2, "threads": 3},
+        recipe | {"pp": 2, "recompute": "full"},
+        recipe | {"cp": 2},
+        recipe | {"cp": 2, "threads": 2, "local": 2} | BY_OP,
+    )
+    assert alone["layers.1.attention.sinks"].all()
+    assert [differing(found, alone) for found in others] == [[], []] and not differing(more, split)

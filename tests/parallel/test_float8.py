@@ -9,6 +9,7 @@ import torch
 
 from tests.helpers import case_id, ranks_of, tiny
 from tests.jobs import finish
+from tests.kernels.attention_checks import GATE_AND_SINKS
 from tests.parallel.cases import needs_torchao
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
@@ -98,6 +99,10 @@ def converted(case, sharded=False, device=CPU):
     model = build_module(shape, choose_kernels(CPU, reference=True))
     apply_float8(model, describe(shape), config.quantize.linear.float8, device, torch.float32, sharded)
     return model
+
+
+def test_the_gate_of_attention_is_converted():
+    assert "layers.0.attention.wg" in float8_linears(converted(float8() | GATE_AND_SINKS))
 
 
 def test_the_filter_and_the_head_are_left_out():

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.helpers import ROOT, SHARED, case_id, flags, needs_shared, ranks_of, rows, run, torchtitan
+from tests.kernels.attention_checks import GATE_AND_SINKS
 from tests.planning.plans import H100, JOB, estimated, job
 from torchtitan.config.loading import load_config
 from torchtitan.errors import RunError
@@ -48,6 +49,8 @@ OTHER_FAMILIES = [
     SIZES_OF_8B | {"model__name": "gemma3", "model__sliding_window": 1024},
     SIZES_OF_8B | {"model__name": "olmo2", "tp": 2},
     SIZES_OF_8B | {"model__name": "qwen3", "model__n_kv_heads": 8},
+    SIZES_OF_8B | GATE_AND_SINKS | {"model__rope_fraction": 0.25},
+    SIZES_OF_8B | GATE_AND_SINKS | {"tp": 2, "cp": 2, "local": 16, "recompute": "selective", "selective": "op"},
     SIZES_OF_8B | {"model__name": "gpt2", "plugins": ROOT / "examples" / "gpt2.py", "seq_len": 1024, "local": 16},
 ]
 MUON = {"optimizer__name": "Muon", "layers": 2}

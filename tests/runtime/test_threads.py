@@ -41,6 +41,10 @@ def merged(first, second):
     return torch.logaddexp(first, second).lerp(second, torch.sigmoid(first - second))
 
 
+def with_sinks(q, k, v, sinks):
+    return choose_kernels(CPU, work=Workload(bitwise=True)).attention.attend(q, k, v, None, 3, sinks)
+
+
 ODD, EVEN = (1021, 263), (1024, 448)
 OPERATORS = {
     "silu": (F.silu, ODD),
@@ -62,6 +66,7 @@ OPERATORS = {
     "lookup": (lambda x: x[torch.arange(4099) % len(x)], (7, 41)),
     "scores": (scored, (300, 40), (1021, 40)),
     "sdpa": (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), *[(1, 1, 521, 64)] * 3),
+    "sinks": (with_sinks, *[(3, 23, 1021, 2)] * 3, (23,)),
 }
 
 

@@ -108,6 +108,7 @@ def _trial(
         # Early in a long warm-up, an update is smaller than a weight's rounding.
         "lr_scheduler.warmup_steps": min(config.lr_scheduler.warmup_steps, STEPS),
         **({} if keep_sizes else _smaller_model(recipe, small, float8)),
+        **({} if keep_sizes else _whole_pairs(recipe, small)),
         **_smaller_window(recipe, seq_len),
         **({} if keep_sizes else _smaller_batch(recipe, seq_len)),
         **(_same_float8_linears(recipe) if float8 else {}),
@@ -205,6 +206,14 @@ def _smaller_model(recipe: Recipe, small: _SmallSizes, float8: bool) -> dict[str
         **_smaller_latents(recipe, small, rows),
         **_smaller_experts(recipe, small, tp * rows),
     }
+
+
+def _whole_pairs(recipe: Recipe, small: _SmallSizes) -> dict[str, float]:
+    """Rounds the share of partial RoPE up to whole pairs of a smaller head's channels."""
+    fraction, pairs = getattr(recipe.shape, "rope_fraction", 1), small.head_dim // 2
+    if fraction == 1 or recipe.cost.parameters <= _MAX_PARAMETERS or recipe.shape.head_dim <= small.head_dim:
+        return {}
+    return {"model.rope_fraction": math.ceil(fraction * pairs) / pairs}
 
 
 def _smaller_latents(recipe: Recipe, small: _SmallSizes, multiple: int) -> dict[str, int]:

@@ -14,6 +14,7 @@ import torch
 from tests.evaluation.tasks.files import write_task, write_tasks
 from tests.helpers import ROOT, case_id, curve, ranks_of, rows, tiny
 from tests.jobs import attempt, finish
+from tests.kernels.attention_checks import GATE_AND_SINKS
 from tests.parity import each, plain
 from torchtitan.config.keys import replace
 from torchtitan.doctor.preflight import examine_job
@@ -43,6 +44,8 @@ CASES = [
     {"pp": 2, "cp": 2, "schedule": "Interleaved1F1B"},
     {"pp": 2, "tp": 2, "whole_logits": True},
     {"pp": 2, "replicate": 2, "reference": True},
+    {"cp": 2, "model__rope_fraction": 0.5, **WINDOWED, **GATE_AND_SINKS},
+    {"tp": 2, **LATENT, **GATE_AND_SINKS},
 ]
 
 
