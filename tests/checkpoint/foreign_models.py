@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.helpers import TINY
 from torchtitan.commands.main import run
@@ -60,6 +60,11 @@ def edit_json(path, **changes):
 
 def tensors_in(folder):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def replace_tensors(folder, tensors):
+    save_file(tensors, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
 
 
 def assert_same_bits(found, expected):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from tests.checkpoint.foreign_models import SCALED, SIZELESS
 from tests.helpers import TINY, flags
 from torchtitan.checkpoint.interop.hf_config import read_storage
+from torchtitan.checkpoint.interop.hf_layout import read_ours
 from torchtitan.checkpoint.interop.hf_names import hf_tensors
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
-from torchtitan.checkpoint.interop.rope_order import rotated_tensors
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.evaluation.generation.decoding import TextGenerator
@@ -78,17 +78,28 @@ SPARSE_MODELS = {
 
 
 def make(folder, model_type, **fields):
-    """Attention is sharp, so that a wrong rotation or mask shows, and no norm or bias has its default."""
     torch.manual_seed(3)
     settings = transformers.AutoConfig.for_model(model_type, **copy_of(SIZES | fields))
-    model = transformers.AutoModelForCausalLM.from_config(settings)
+    model = randomize(transformers.AutoModelForCausalLM.from_config(settings), model_type)
+    model.save_pretrained(folder)
+    return model
+
+
+def randomize(model, model_type):
+    """Attention is sharp, so that a wrong rotation or mask shows, and no norm or bias has its default."""
     for name, weight in model.named_parameters():
-        gain = float("norm" in name and model_type != "gemma3_text")
+        is_centred = model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        gain = float("norm" in name and not is_centred)
         torch.nn.init.normal_(weight, gain, std=0.2 if "q_proj" in name or "k_proj" in name else 0.15)
+        if name.endswith("sinks"):
+            torch.nn.init.normal_(weight, mean=1.0)
+        elif name.endswith("A_log"):  # a slow decay, since at the usual one a state that is lost does not show
+            torch.nn.init.normal_(weight, mean=-3.0, std=0.3)
+        elif "conv1d" in name:  # with wide heads, it keeps q · k from 0, where the output norm magnifies rounding
+            torch.nn.init.normal_(weight, std=3.0)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             torch.nn.init.normal_(buffer, std=0.1)
-    model.save_pretrained(folder)
     return model.eval()
 
 
@@ -130,7 +141,22 @@ def our_traces(world, configs, routings=None):
 
 
 def adamw(model):
-    return [torch.optim.AdamW(model.parameters(), LR, betas=(0.9, 0.95), weight_decay=0.1)]
+    """Gated DeltaNet's rates have no weight decay."""
+    groups = [
+        {"params": weight, "weight_decay": 0.0 if name.endswith(("A_log", "dt_bias")) else 0.1}
+        for name, weight in model.named_parameters()
+    ]
+    return [torch.optim.AdamW(groups, LR, betas=(0.9, 0.95))]
+
+
+def as_ours(tensor, theirs, shape):
+    def read(box):
+        return tensor[tuple(slice(axis.start, axis.stop) for axis in box)]
+
+    box = tuple(map(range, shape))
+    if theirs.stacked:
+        return torch.stack([read_ours(read, theirs, box[1:], expert) for expert in box[0]])
+    return read_ours(read, theirs, box)
 
 
 def their_trace(home, optimizers_of=adamw, z_loss_weight=0.0, samples=BATCH):
@@ -140,16 +166,13 @@ def their_trace(home, optimizers_of=adamw, z_loss_weight=0.0, samples=BATCH):
     np.save(home / "tokens.npy", windows.flatten().numpy())
 
     storage = read_storage(home / "model" / "config.json")
-    rotated = rotated_tensors(shape.spec, storage.latent_pairs_halves)
+    places = hf_tensors(shape.spec, storage.architecture, model.state_dict(), storage.latent_pairs_halves)
 
     def each(tensor_of):
         shards = {}
         for name, spec in shape.spec.tensors().items():
-            (piece,) = hf_tensors(name, spec, storage.architecture, fused=True)
-            tensor = tensor_of(model.get_parameter(piece.name)).detach()
-            if tensor.ndim == 3:
-                tensor = tensor.narrow(1, piece.first_row, spec.shape[1])
-            tensor = rotated[name].pair_neighbours(tensor) if name in rotated else tensor
+            (theirs,) = places[name]
+            tensor = as_ours(tensor_of(model.get_parameter(theirs.name)).detach(), theirs, spec.shape)
             shards[name] = TracedShard(tuple(map(range, tensor.shape)), tensor.numpy().copy())
         return shards
 
@@ -166,7 +189,8 @@ def their_trace(home, optimizers_of=adamw, z_loss_weight=0.0, samples=BATCH):
             routes.layers[layer] = F.pad(choices, (0, 1)).numpy()
 
     for layer in shape.spec.routers:
-        model.model.layers[layer].mlp.gate.register_forward_hook(functools.partial(note_choices, layer))
+        mlp = model.model.layers[layer].mlp
+        (mlp.gate if hasattr(mlp, "gate") else mlp.router).register_forward_hook(functools.partial(note_choices, layer))
     for batch in windows:
         if routing:
             routing.steps.append([Routes(labels.numpy(), {}) for labels in batch[:, 1:]])

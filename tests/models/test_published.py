@@ -35,7 +35,7 @@ def test_a_flavor_is_the_published_model(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(config := PUBLISHED[name]))
     family, flavor = name.split()
     expected = resolve_shape(ModelConfig(name=family, flavor=flavor), config["vocab_size"])
-    assert shape_from(read_sizes(tmp_path / "config.json")).spec == expected.spec
+    assert shape_from(read_sizes(tmp_path / "config.json") | {"mtp_depth": 0}).spec == expected.spec
 
 
 @pytest.mark.parametrize(

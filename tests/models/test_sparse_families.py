@@ -231,7 +231,8 @@ DEEPSEEK_V3 = {
 def test_deepseeks_own_configuration_is_the_671b_flavor(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3))
     flavor = resolve_shape(ModelConfig(name="deepseek_v3", flavor="671B", rope_scaling="yarn", norm_eps=1e-6))
-    assert shape_from(read_sizes(tmp_path / "config.json")).spec == flavor.spec
+    assert (sizes := read_sizes(tmp_path / "config.json"))["mtp_depth"] == 1
+    assert shape_from(sizes | {"mtp_depth": 0}).spec == flavor.spec
     assert round(flavor.spec.cost.active_parameters / 1e9, 1) == 37.6
     assert architecture_for(flavor).model_type == "deepseek_v3"
 

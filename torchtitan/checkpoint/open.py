@@ -190,8 +190,8 @@ def open_any(location: str, config: Config, world: World, in_hf: bool = False, e
     insists = config.checkpoint.initial_load_in_hf_quantized and location == config.checkpoint.initial_load_path
     if insists and not (isinstance(opened.tensors, SafetensorsSource) and opened.tensors.is_quantized):
         raise InputError(
-            f"checkpoint.initial_load_in_hf_quantized is true, but {location} has no float8 weights in Hugging Face's "
-            "format. Leave it out."
+            f"checkpoint.initial_load_in_hf_quantized is true, but {location} has no float8 or MXFP4 weights in "
+            "Hugging Face's format. Leave it out."
         )
     return opened
 

@@ -11,7 +11,6 @@ from torchtitan.models.specs.params import ParamSpec
 # The tables inside `[model]`. A shape has each of their keys as a field whose name begins with the table's.
 SECTIONS = {"moe": MoEConfig.model_fields, "mtp": MTPConfig.model_fields}
 SECTION_FIELDS = {f"{section}_{name}": f"{section}.{name}" for section, names in SECTIONS.items() for name in names}
-MOE_FIELDS = SECTION_FIELDS
 
 
 def key_of(field: str) -> str:

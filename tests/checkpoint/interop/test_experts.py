@@ -9,15 +9,22 @@ import torch
 import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
 
-from tests.checkpoint.foreign_models import SIZELESS, assert_same_bits, command, edit_json, refusal, tensors_in
+from tests.checkpoint.foreign_models import (
+    SIZELESS,
+    assert_same_bits,
+    command,
+    edit_json,
+    refusal,
+    replace_tensors,
+    tensors_in,
+)
 from tests.helpers import flags
 from tests.models.in_transformers import SPARSE_MODELS, make, reload
 from torchtitan.checkpoint.interop import export, huggingface
 from torchtitan.checkpoint.interop.hf_config import read_storage
-from torchtitan.checkpoint.interop.hf_files import WEIGHTS, StoredTensor
-from torchtitan.checkpoint.interop.hf_names import hf_tensors, params_for
+from torchtitan.checkpoint.interop.hf_files import StoredTensor
+from torchtitan.checkpoint.interop.hf_names import hf_tensors
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
@@ -28,11 +35,6 @@ from torchtitan.storage.folders import open_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 BLOCK = (5, 7)  # which divides few of the sizes
-
-
-def replace_tensors(folder, tensors):
-    save_file(tensors, folder / "new")
-    (folder / "new").replace(folder / WEIGHTS)
 
 
 def quantized(matrix):
@@ -50,10 +52,10 @@ def quantized(matrix):
 
 @pytest.fixture(scope="module")
 def forms(tmp_path_factory):
-    """One DeepSeek three times. The float8 one has a further layer, for multi-token prediction."""
+    """One DeepSeek three times."""
     home = tmp_path_factory.mktemp("forms")
     make(home / "plain", "deepseek_v3", **SPARSE_MODELS["deepseek_v3"], num_hidden_layers=2, rope_interleave=False)
-    plain, small = tensors_in(home / "plain"), {"model.layers.2.eh_proj.weight": torch.ones(2, 2)}
+    plain, small = tensors_in(home / "plain"), {}
     for name, tensor in plain.items():
         small[name] = tensor
         if "_proj" in name and tensor.ndim == 2:
@@ -112,9 +114,10 @@ def test_a_fused_mixtral_exports_one_expert_at_a_time_over_several_files(tmp_pat
 
 def test_a_job_may_insist_on_float8_weights(forms, tmp_path, capsys):
     words = ["train", *flags(SIZELESS, steps=1, dump=tmp_path), "--checkpoint.initial_load_in_hf_quantized"]
-    assert "has no float8 weights" in refusal(capsys, *words, f"--checkpoint.initial_load_path={forms / 'plain'}")
+    assert "has no float8 or MXFP4 weights" in refusal(
+        capsys, *words, f"--checkpoint.initial_load_path={forms / 'plain'}"
+    )
     assert command(*words, f"--checkpoint.initial_load_path={forms / 'float8'}") == 0
-    assert "multi-token prediction" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
@@ -122,7 +125,6 @@ def test_a_job_may_insist_on_float8_weights(forms, tmp_path, capsys):
     [
         ({"quantization_config": None}, "no quantization_config"),
         ({"quantization_config": {"quant_method": "fp8"}}, r"blocks of \[128, 128\] need a .*_scale_inv of \[1, 1\]"),
-        ({"num_nextn_predict_layers": 0, "num_mtp_layers": None}, r"1 extra \(model.layers.2.eh_proj"),
     ],
 )
 def test_tensors_that_the_configuration_does_not_explain_are_refused(forms, tmp_path, fields, phrase):
@@ -135,9 +137,9 @@ def as_upstream(folder):
     """Its names are ours, and its rows are in Hugging Face's order. Returns the job's `[model]` too."""
     (state, source), theirs = open_huggingface(folder), tensors_in(folder)
     architecture, tensors = read_storage(folder / "config.json").architecture, {}
-    params = params_for(shape_from(state.sizes).spec, architecture)
+    places = hf_tensors(shape_from(state.sizes).spec, architecture)
     for name, shape in source.shapes.items():
-        matrices = [theirs[piece.name] for piece in hf_tensors(name, params[name], architecture)]
+        matrices = [theirs[piece.name] for piece in places[name]]
         tensors[name] = torch.stack(matrices) if len(shape) == 3 else matrices[0]
         if name.endswith("router.gate.weight"):
             tensors.setdefault(name.replace("router.gate.weight", "expert_bias"), torch.zeros(shape[0]))

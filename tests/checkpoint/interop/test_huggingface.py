@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoint.foreign_models import SCALED, SIZELESS, command, edit_json, make_model, refusal
 from tests.helpers import TINY, curve, flags
 from torchtitan.checkpoint.interop import hub
-from torchtitan.checkpoint.interop.hf_config import read_sizes
-from torchtitan.checkpoint.interop.hf_files import INDEX, WEIGHTS, StoredTensor
+from torchtitan.checkpoint.interop.hf_config import INDEX, WEIGHTS, read_sizes
+from torchtitan.checkpoint.interop.hf_files import StoredTensor
 from torchtitan.checkpoint.interop.huggingface import open_huggingface
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.loading import load_config

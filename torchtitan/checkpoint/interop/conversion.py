@@ -1,5 +1,6 @@
 """Converts a checkpoint of any format to a Hugging Face folder, or to a `step-0` of ours."""
 
+import dataclasses
 import json
 import os
 
@@ -50,6 +51,13 @@ def plan_export(
             f"This model cannot be written for Hugging Face: model.moe.bias_update_rate = {shape.moe_bias_update_rate} "
             f"gives its routers a bias, which those of a {architecture.class_name} lack. Set it to 0."
         )
+    room = (architecture.mtp.max_depth or shape.mtp_depth) if architecture.mtp else 0
+    if shape.mtp_depth > room:
+        logger.warning(
+            f"note: a {architecture.class_name} has a place for {room} of this model's {shape.mtp_depth} depths of "
+            "multi-token prediction. The export leaves out the rest, which does not change the next token's logits."
+        )
+        shape = dataclasses.replace(shape, mtp_depth=room)
     if tokenizer is None or tokenizer.needed_rows > shape.vocab_size:
         logger.warning("The export will have no tokenizer: none is known that fits. Name one as model.tokenizer_path.")
         tokenizer = None
@@ -96,7 +104,8 @@ def export_checkpoint(
     hints, seq_len = hints_for(opened.state, tokenizer), opened.state.trained_length
     hints = with_ends_of_turns(hints, tokenizer) if config.data.chat_template else hints
     export = plan_export(shape, tokenizer, hints, seq_len, dtype, named=bool(config.model.tokenizer_path))
-    check_weights(weight_shapes(opened.tensors), export.shape, source, f"a {shape.family} of its sizes")
+    assert isinstance(shape, DecoderShape)
+    check_weights(weight_shapes(opened.tensors), shape, source, f"a {shape.family} of its sizes")
     export.check(opened.tensors)
     progress = opened.state.progress
     run_id = progress.row.get("run_id") if progress and progress.row else None

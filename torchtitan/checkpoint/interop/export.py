@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION
-from torchtitan.checkpoint.interop.hf_files import DTYPES, INDEX, WEIGHTS
-from torchtitan.checkpoint.interop.hf_names import HFTensor, empty_tensors, hf_tensors, params_for
-from torchtitan.checkpoint.interop.rope_order import RotaryHeads, rotated_tensors
+from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, INDEX, WEIGHTS
+from torchtitan.checkpoint.interop.hf_files import DTYPES
+from torchtitan.checkpoint.interop.hf_layout import assemble
+from torchtitan.checkpoint.interop.hf_names import HFTensor, copied_tensors, empty_tensors, hf_tensors
 from torchtitan.checkpoint.tensors import TensorSource, read_box, read_whole
 from torchtitan.errors import InputError
 from torchtitan.models.architecture import Architecture
@@ -33,21 +33,28 @@ class _Entry(NamedTuple):
 
     theirs: HFTensor
     dtype: torch.dtype
-    ours: str | None  # what it comes from; None for zeros
-    heads: RotaryHeads | None = None
+    parts: Mapping[str, HFTensor]  # our tensors in it, with their places. With none, it is zeros.
+    expert: int | None = None  # if it holds that expert alone
 
     @property
     def size(self) -> int:
         return math.prod(self.theirs.shape) * self.dtype.itemsize
 
+    def chunks(self, source: TensorSource) -> Iterator[torch.Tensor]:
+        """Yields its values in order, and stacked experts one at a time."""
+        if not self.parts:
+            yield torch.zeros(self.theirs.shape, dtype=self.dtype)
+            return
+        for expert in range(self.theirs.shape[0]) if self.theirs.stacked else [self.expert]:
+            yield assemble(list(self.parts.values()), [self._read(source, name, expert) for name in self.parts])
+
     def read(self, source: TensorSource) -> torch.Tensor:
-        if self.ours is None:
-            return torch.zeros(self.theirs.shape, dtype=self.dtype)
-        if (expert := self.theirs.expert) is None:
-            tensor = read_whole(source, self.ours, self.dtype)
-            return self.heads.pair_halves(tensor) if self.heads else tensor
-        box = (range(expert, expert + 1), *map(range, self.theirs.shape))
-        return read_box(source, self.ours, box, self.dtype)
+        return torch.stack(list(self.chunks(source))) if self.theirs.stacked else next(self.chunks(source))
+
+    def _read(self, source: TensorSource, name: str, expert: int | None) -> torch.Tensor:
+        if expert is None:
+            return read_whole(source, name, self.dtype)
+        return read_box(source, name, (range(expert, expert + 1), *map(range, source.shapes[name][1:])), self.dtype)[0]
 
 
 @dataclass(frozen=True)
@@ -100,17 +107,23 @@ class Export:
 
     def _entries(self, source: TensorSource) -> Iterator[_Entry]:
         spec, architecture = self.shape.spec, self.architecture
-        rotated, biases = rotated_tensors(spec), spec.buffers(EXPERT_BIAS)
-        for name, param in params_for(spec, architecture).items():
+        params, biases = spec.tensors(), spec.buffers(EXPERT_BIAS)
+        entries: dict[str, _Entry] = {}
+        for name, places in hf_tensors(spec, architecture).items():
             if name in biases:  # rounding it would change the routing
-                dtype, ours = source.dtypes.get(name, torch.float32), name if name in source.shapes else None
-            else:
-                dtype, ours = self.dtype or source.dtypes[name], name
-            yield from (
-                _Entry(theirs, dtype, ours, rotated.get(name)) for theirs in hf_tensors(name, param, architecture)
-            )
+                dtype = source.dtypes.get(name, torch.float32)
+                entries[name] = _Entry(places[0], dtype, {name: places[0]} if name in source.shapes else {})
+                continue
+            for expert, theirs in enumerate(places):
+                parts = {**(entries[theirs.name].parts if theirs.name in entries else {}), name: theirs}
+                dtype = self.dtype or functools.reduce(torch.promote_types, (source.dtypes[part] for part in parts))
+                entries[theirs.name] = _Entry(theirs, dtype, parts, expert if params[name].routed else None)
+        yield from entries.values()
+        for copy, name in copied_tensors(spec, architecture).items():
+            theirs = HFTensor(copy, params[name].shape)
+            yield _Entry(theirs, self.dtype or source.dtypes[name], {name: theirs})
         for theirs in empty_tensors(spec, architecture):
-            yield _Entry(theirs, self.dtype or source.dtypes[EMBEDDING], None)
+            yield _Entry(theirs, self.dtype or source.dtypes[EMBEDDING], {})
 
 
 def _write_shard(source: TensorSource, entries: list[_Entry], metadata: Mapping[str, str], stream: Any) -> None:
@@ -126,8 +139,8 @@ def _write_shard(source: TensorSource, entries: list[_Entry], metadata: Mapping[
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)
     for entry in entries:
-        if entry.size:
-            stream.write(entry.read(source).flatten().view(torch.uint8).numpy().data)
+        for chunk in entry.chunks(source) if entry.size else ():
+            stream.write(chunk.flatten().view(torch.uint8).numpy().data)
 
 
 def _shards(entries: Iterator[_Entry]) -> Iterator[list[_Entry]]:

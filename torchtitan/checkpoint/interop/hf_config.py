@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from torchtitan.checkpoint.interop import hf_rope
-from torchtitan.checkpoint.interop.hf_names import their_name
+from torchtitan.checkpoint.interop.hf_names import hf_tensors
 from torchtitan.errors import InputError, either, shown
 from torchtitan.models.architecture import Architecture, Document
 from torchtitan.models.decoder_shape import DecoderShape
@@ -20,10 +20,12 @@ from torchtitan.models.family import Family
 from torchtitan.models.resolve import shape_from
 from torchtitan.models.shape import ModelShape, key_of
 from torchtitan.models.specs.attention import AttentionSpec
+from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.text import read_small_text
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 2**24
 
 _SIZES = {
@@ -44,21 +46,30 @@ _FIXED: dict[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": 
 # Fields that tell how one folder was written, and so are not true of an export.
 _OF_THE_STORAGE = (
     *("model_type", "architectures", "auto_map", "dtype", "torch_dtype", "quantization_config", "transformers_weights"),
-    *("rope_interleave", "num_nextn_predict_layers", "num_mtp_layers"),
+    *("rope_interleave", "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"),
+)
+# Fields of a multimodal model that take precedence over its text model's.
+_OF_THE_WHOLE = (
+    *("tie_word_embeddings", "quantization_config", "auto_map", "bos_token_id", "eos_token_id", "pad_token_id"),
 )
 _OF_THE_ROPE = ("rope_scaling", "rope_parameters", "original_max_position_embeddings")
 _MAX_LAYERS = 4096
 # `transformers` goes by the type, and would load a folder of one of these as another model than its class names.
 _OTHER_TYPES = (
     *("cohere", "cohere2", "deepseek_v2", "deepseek_v32", "exaone4", "gemma", "gemma2", "gemma3", "gpt2", "granite"),
-    *("helium", "ministral3", "olmo", "olmo3", "phi3", "phimoe", "qwen2_moe", "stablelm"),
+    *("helium", "ministral3", "olmo", "phi3", "phimoe", "qwen2_moe", "stablelm"),
 )
 # Options that may keep a model from having an architecture, with the values that every family's can take.
 _PLAIN = {"norm_type": "rmsnorm", "sliding_window": 0, "sliding_window_layers": None, "rope_truncate": True}
+_PLAIN |= {"linear_attention_layers": None}
+# And those whose plain values are the family's.
+_AS_THE_FAMILY = (
+    *("qk_norm", "attention_bias", "attention_gate", "attention_sinks", "rope_fraction", "linear_negative_eigenvalues"),
+)
 _PLAIN_EXPERTS = {
     f"moe_{name}": getattr(DecoderShape, f"moe_{name}")
     for name in ("score", "normalize_weights", "route_scale", "top_groups", "n_shared_experts", "dense_layers")
-} | {"moe_first_dense_layers": 0}
+} | {"moe_first_dense_layers": 0, "moe_shared_hidden_dim": None, "moe_shared_expert_gate": False}
 
 
 class FolderFormat(NamedTuple):
@@ -67,7 +78,6 @@ class FolderFormat(NamedTuple):
     architecture: Architecture
     float8_block: tuple[int, ...] | None
     latent_pairs_halves: bool  # whether latent attention's RoPE does, and not neighbours
-    extra_layers: int  # for multi-token prediction, after the model's own
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -83,11 +93,61 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_sizes(path: Path) -> dict[str, Any]:
-    """Returns the file's sizes by the names of `[model]`, and refuses what we do not implement."""
+    """Returns the sizes of the file's model by the names of `[model]`, and refuses what we do not implement."""
     document = read_json(path)
     with _about(path):
+        document = text_config(document)
         balancing_in(document)
-        return portable_sizes(_read(document))
+        return portable_sizes(_read(document)) | {"mtp_depth": _mtp_depth(document, path.parent)}
+
+
+def _mtp_depth(file: Document, folder: Path) -> int:
+    """Counts the depths whose tensors are there: transformers saves none, and leaves their number in the file."""
+    architecture = _identify(file)[1]
+    if (mtp := architecture.mtp) is None:
+        return 0
+    count = _completed(file, architecture).get(mtp.count, 0)
+    if type(count) is not int or not 0 <= count <= (mtp.max_depth or _MAX_LAYERS):
+        raise InputError(f"{mtp.count} = {shown(count)} should be from 0 to {mtp.max_depth or _MAX_LAYERS}.")
+    if not count or (names := _tensor_names(folder)) is None:
+        return count
+    blocks = (mtp.block.format(depth=depth, layer=file["num_hidden_layers"] + depth) for depth in range(count))
+    return next(
+        (depth for depth, block in enumerate(blocks) if not any(name.startswith(block) for name in names)), count
+    )
+
+
+def _tensor_names(folder: Path) -> list[str] | None:
+    """Returns None for weights that are not downloaded yet, or that are damaged, which opening them will report."""
+    from safetensors import SafetensorError, safe_open
+
+    with contextlib.suppress(InputError, OSError, SafetensorError, KeyError, TypeError):
+        if not (folder / WEIGHTS).is_file():
+            return list(map(str, read_json(folder / INDEX)["weight_map"]))
+        with safe_open(folder / WEIGHTS, "numpy") as tensors:
+            return list(tensors.keys())
+    return None
+
+
+def text_config(file: Document) -> Document:
+    """Returns a multimodal model's file as that of its text model alone, and any other file as it is."""
+    for _, architecture in _architectures().values():
+        outer = architecture.multimodal
+        if (
+            outer
+            and file.get("model_type") == outer.model_type
+            and file.get("architectures") in (None, [outer.class_name])
+        ):
+            if not isinstance(text := file.get("text_config"), dict):
+                raise InputError(f"text_config = {shown(text)} should be a JSON object.")
+            if (kind := text.get("model_type", architecture.model_type)) != architecture.model_type:
+                raise InputError(
+                    f"a {outer.class_name} whose text_config has model_type = {shown(kind)} is not implemented."
+                )
+            length = {name: size for name, size in architecture.defaults.items() if name == "max_position_embeddings"}
+            shared = {name: file[name] for name in _OF_THE_WHOLE if file.get(name) is not None}
+            return length | text | shared | {"model_type": kind, "architectures": [architecture.class_name]}
+    return file
 
 
 def balancing_in(file: Document) -> dict[str, Any]:
@@ -115,21 +175,21 @@ def _coefficient(file: Document, name: str) -> float:
 def read_storage(path: Path) -> FolderFormat:
     file = read_json(path)
     with _about(path):
-        architecture = _identify(file)[1]
+        architecture = _identify(file := text_config(file))[1]
         document = _completed(file, architecture)
-        extra = document.get("num_nextn_predict_layers", 0)
-        if type(extra) is not int or not 0 <= extra <= _MAX_LAYERS:
-            raise InputError(f"num_nextn_predict_layers = {shown(extra)} should be a number of layers.")
-        return FolderFormat(architecture, _float8_block(document), not document.get("rope_interleave"), extra)
+        return FolderFormat(architecture, _float8_block(document), not document.get("rope_interleave"))
 
 
 def _float8_block(document: Document) -> tuple[int, ...] | None:
     if (settings := document.get("quantization_config")) is None:
         return None
-    if (method := settings.get("quant_method") if isinstance(settings, dict) else settings) != "fp8":
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings
+    if isinstance(settings, dict) and method == "mxfp4":  # whose tensors show all that there is to know
+        return None
+    if not (isinstance(settings, dict) and method == "fp8"):
         raise InputError(
-            f"quantization_config has quant_method = {shown(method)}, and only block-scaled 'fp8' is implemented. "
-            "Load a copy of the model that is not quantised."
+            f"quantization_config has quant_method = {shown(method)}, and only block-scaled 'fp8' and 'mxfp4' are "
+            "implemented. Load a copy of the model that is not quantised."
         )
     block = settings.get("weight_block_size", [128, 128])
     if not (isinstance(block, list) and len(block) == 2 and all(type(size) is int and size > 0 for size in block)):
@@ -161,7 +221,7 @@ def _shape(sizes: Mapping[str, Any], names: Mapping[str, str]) -> ModelShape:
         return shape_from(sizes)
     except ValidationError as error:
         first = error.errors()[0]
-        name = "_".join(map(str, first["loc"][: 2 if first["loc"][0] == "moe" else 1]))
+        name = "_".join(map(str, first["loc"][: 2 if first["loc"][0] in ("moe", "mtp") else 1]))
         reason = first["msg"].removeprefix("Input ")
         raise InputError(f"{names.get(name, name)} = {shown(first['input'])} {reason}.") from None
 
@@ -189,17 +249,20 @@ def _read(file: Document) -> ModelShape:
     sizes.setdefault("n_kv_heads", sizes["n_heads"])
     sizes.setdefault("tie_embeddings", False)
     try:
-        sizes |= hf_rope.read_rope(document, architecture.rope_by_layer_type) | dict(architecture.read(document))
+        sizes |= hf_rope.read_rope(document, architecture) | dict(architecture.read(document))
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
-        raise InputError(f"a field for its RoPE, windows or heads has a wrong value ({error}).") from None
+        raise InputError(f"a field for its RoPE, layers or heads has a wrong value ({error}).") from None
     return _plainest(_shape(sizes, names | hf_rope.THEIR_NAMES))
 
 
 def _plainest(shape: ModelShape) -> ModelShape:
-    """Drops a list of windowed layers that only repeats the family's pattern."""
+    """Drops each list of layers that only repeats the family's pattern."""
     assert isinstance(shape, DecoderShape)
-    plain = dataclasses.replace(shape, sliding_window_layers=None)
-    return plain if plain.spec == shape.spec else shape
+    for unset in ({"sliding_window_layers": None}, {"linear_attention_layers": None}):
+        with contextlib.suppress(InputError):  # the pattern may have layers that this model's sizes do not suit
+            if (plain := dataclasses.replace(shape, **unset)).spec == shape.spec:
+                shape = plain
+    return shape
 
 
 def _architectures() -> dict[str, tuple[Family, Architecture]]:
@@ -251,14 +314,13 @@ def architecture_for(shape: ModelShape) -> Architecture:
             "has a module of its own."
         )
     assert isinstance(shape, DecoderShape)
+    shape = dataclasses.replace(shape, mtp_depth=0)  # an export leaves out what it has no place for
     if architecture := _find_architecture(shape):
-        for name in shape.spec.tensors():  # a plugin's architecture may lack one, which must show before any work
-            their_name(name, architecture)
+        hf_tensors(shape.spec, architecture)  # a plugin's may lack a name, which must show before any work
         return architecture
-    if mixers := [
-        layer.attention.name for layer in shape.spec.layers if not isinstance(layer.attention, AttentionSpec)
-    ]:
-        what = f"{mixers[0]} layers"
+    mixers = (layer.attention for layer in shape.spec.layers)
+    if others := [mixer.name for mixer in mixers if not isinstance(mixer, AttentionSpec | GatedDeltaSpec)]:
+        what = f"{others[0]} layers"
     elif guilty := _obstacles(shape):
         what = " and ".join(f"model.{key_of(name)} = {shown(shape.sizes()[name])}" for name in guilty)
     elif family_of(shape).huggingface and shape.dim % shape.n_heads:
@@ -273,9 +335,7 @@ def architecture_for(shape: ModelShape) -> Architecture:
 def _obstacles(shape: DecoderShape) -> list[str]:
     """Returns the options that keep a model from having an architecture, each alone or else a few together."""
     family = family_of(shape)
-    usual = _PLAIN | {
-        key: family.defaults.get(key, getattr(DecoderShape, key)) for key in ("qk_norm", "attention_bias")
-    }
+    usual = _PLAIN | {key: family.defaults.get(key, getattr(DecoderShape, key)) for key in _AS_THE_FAMILY}
     if shape.moe_n_experts:
         usual |= _PLAIN_EXPERTS | {"head_dim": shape.dim // shape.n_heads}
     usual |= family.huggingface.implied if family.huggingface else {}
@@ -314,7 +374,7 @@ def _fields(shape: DecoderShape, architecture: Architecture) -> dict[str, Any]:
         "model_type": architecture.model_type,
         **{theirs: getattr(shape, ours, None) for ours, theirs in names.items()},
         **{name: allowed[0] for name, allowed in architecture.fixed.items()},
-        **hf_rope.write_rope(shape, architecture.rope_by_layer_type),
+        **hf_rope.write_rope(shape, architecture),
         **architecture.write(shape.spec),
     }
     return fields | {alias: fields[name] for alias, name in architecture.aliases.items() if name in fields}
@@ -324,6 +384,16 @@ def to_document(
     shape: DecoderShape, architecture: Architecture, context_length: int, source: Document
 ) -> dict[str, Any]:
     """`source` is the `config.json` that the model came with, if any. What is still true of it is kept."""
+    document = _trunk_document(dataclasses.replace(shape, mtp_depth=0), architecture, context_length, source)
+    if (mtp := architecture.mtp) is None:
+        return document
+    aliases = (alias for alias, name in architecture.aliases.items() if name == mtp.count)
+    return document | dict.fromkeys((mtp.count, *aliases), shape.mtp_depth)
+
+
+def _trunk_document(
+    shape: DecoderShape, architecture: Architecture, context_length: int, source: Document
+) -> dict[str, Any]:
     was = None
     with contextlib.suppress(InputError):
         was = _read(source), _identify(source)[1]

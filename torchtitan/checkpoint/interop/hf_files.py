@@ -1,25 +1,37 @@
 """The safetensors files of a Hugging Face folder. Each header is read once, and then any box of any tensor."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan.checkpoint.interop.hf_config import read_json
+from torchtitan.checkpoint.interop.hf_config import INDEX, WEIGHTS, read_json
 from torchtitan.checkpoint.tensors import Box
 from torchtitan.errors import InputError, shown
 from torchtitan.progress import advance
 from torchtitan.storage.errors import reported_as
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 FLOAT8 = torch.float8_e4m3fn
-_READABLE = DTYPES | {"F8_E4M3": FLOAT8}
-_SCALES = "_scale_inv"  # follows the name of a float8 weight
+_READABLE = DTYPES | {"F8_E4M3": FLOAT8, "U8": torch.uint8}
+QUANTISED = "Of quantised models, only block-scaled float8 and MXFP4 load."
 _DAMAGED = "is cut short, damaged or unreadable"
+
+
+class Readable(Protocol):
+    """A tensor of the model, however its files hold it."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def read(self, box: Box) -> Tensor: ...
 
 
 class StoredTensor(NamedTuple):
@@ -38,20 +50,40 @@ class StoredTensor(NamedTuple):
             )
 
 
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+class Concatenated(NamedTuple):
+    """A tensor whose rows are stored in several."""
+
+    pieces: list[Readable]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([sum(piece.shape[0] for piece in self.pieces), *self.pieces[0].shape[1:]])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.pieces[0].dtype
+
+    def read(self, box: Box) -> Tensor:
+        start, stop, found = box[0].start, box[0].stop, []
+        for piece in self.pieces:
+            if rows := range(max(start, 0), min(stop, piece.shape[0])):
+                found.append(piece.read((rows, *box[1:])))
+            start, stop = start - piece.shape[0], stop - piece.shape[0]
+        return torch.cat(found)
+
+
+def stored_tensors(folder: Path, is_wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
     stored: dict[str, StoredTensor] = {}
     for path in _weight_files(folder):
         entries, start = _header(path)
         for name, entry in entries.items():
             # Older versions saved the frequencies, which follow from the sizes.
-            if name == "__metadata__" or name.endswith("rotary_emb.inv_freq"):
+            if name == "__metadata__" or name.endswith("rotary_emb.inv_freq") or not is_wanted(name):
                 continue
             if name in stored:
                 raise InputError(f"{name} is in both {stored[name].file} and {path.name}.")
             if (dtype := _READABLE.get(entry["dtype"])) is None:
-                raise InputError(
-                    f"{path}: {name} has dtype {entry['dtype']}. Of quantised models, only block-scaled float8 loads."
-                )
+                raise InputError(f"{path}: {name} has dtype {entry['dtype']}. {QUANTISED}")
             stored[name] = StoredTensor(path, name, torch.Size(entry["shape"]), dtype, start + entry["data_offsets"][0])
         advance()
     return stored
@@ -90,50 +122,3 @@ def _weight_files(folder: Path) -> list[Path]:
         if path.is_absolute() or ".." in path.parts or "\0" in entry or home not in (folder / entry).resolve().parents:
             raise InputError(f"{folder / INDEX} names {shown(entry)}, which leads out of its folder.")
     return sorted({folder / entry for entry in entries.values()})
-
-
-class BlockScaled(NamedTuple):
-    """A float8 matrix as DeepSeek-V3 is published, in which each block has one factor."""
-
-    values: StoredTensor
-    scales: StoredTensor
-    block: tuple[int, ...]  # the blocks at the lower and right edges may be smaller
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.values.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype that such a model computes in, and that an import keeps."""
-        return torch.bfloat16
-
-    def read(self, box: Box) -> Tensor:
-        """Returns the scaled values in float32."""
-        rows, columns = (
-            torch.arange(axis.start, axis.stop) // size for axis, size in zip(box, self.block, strict=True)
-        )
-        scales = self.scales.read(tuple(range(int(axis[0]), int(axis[-1]) + 1) for axis in (rows, columns))).float()
-        return self.values.read(box).float().mul_(scales[:, columns - columns[0]][rows - rows[0]])
-
-
-def with_scales(
-    stored: dict[str, StoredTensor], block: tuple[int, ...] | None
-) -> dict[str, StoredTensor | BlockScaled]:
-    """Each float8 matrix and its scales become one tensor. `block` is from the model's `quantization_config`."""
-    tensors: dict[str, StoredTensor | BlockScaled] = dict(stored)
-    for name, values in stored.items():
-        if values.dtype != FLOAT8:
-            continue
-        where = f"{values.file}: {name} is in float8"
-        if block is None:
-            raise InputError(f"{where}, but the model has no quantization_config to say how it is scaled.")
-        if len(values.shape) != len(block):
-            raise InputError(f"{where}, which is read only for matrices. Save the experts one by one.")
-        grid = [-(-size // step) for size, step in zip(values.shape, block, strict=True)]
-        if (scales := stored.get(name + _SCALES)) is None or list(scales.shape) != grid:
-            found = "is missing" if scales is None else f"is {list(scales.shape)}"
-            raise InputError(f"{where}, so blocks of {list(block)} need a {name}{_SCALES} of {grid}, which {found}.")
-        tensors[name] = BlockScaled(values, scales, block)
-        del tensors[scales.name]
-    return tensors

@@ -1,14 +1,16 @@
-"""What a Hugging Face folder calls each of our tensors. This file imports no torch."""
+"""Where a Hugging Face folder has each of our tensors. This file imports no torch."""
 
 import re
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from torchtitan.errors import InputError
-from torchtitan.models.architecture import Architecture
-from torchtitan.models.specs.decoder import EXPERT_BIAS, MOE, DecoderSpec
+from torchtitan.models.architecture import Architecture, Fused
+from torchtitan.models.specs.decoder import EMBEDDING, EXPERT_BIAS, MOE, DecoderSpec, LayerSpec
+from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 from torchtitan.models.specs.mlp import MoESpec
-from torchtitan.models.specs.params import Init, Params, ParamSpec
+from torchtitan.models.specs.params import Init, Params, ParamSpec, RopeRows
 
 _MODULES = {
     "tok_embeddings": "model.embed_tokens",
@@ -19,8 +21,12 @@ _MODULES = {
     "attention.wo": "self_attn.o_proj",
     "attention.q_norm": "self_attn.q_norm",
     "attention.k_norm": "self_attn.k_norm",
+    "attention.sinks": "self_attn.sinks",
     "ffn_norm": "post_attention_layernorm",
     "moe.router.gate": "mlp.gate",
+    "moe.shared_expert_gate": "mlp.shared_expert_gate",
+    "linear_attention.A_log": "linear_attn.A_log",
+    "linear_attention.dt_bias": "linear_attn.dt_bias",
     "norm": "model.norm",
     "output": "lm_head",
     **{
@@ -33,50 +39,60 @@ _MODULES = {
         for linear, projection in (("w1", "gate_proj"), ("w2", "down_proj"), ("w3", "up_proj"))
     },
 }
-
-
-class _Fused(NamedTuple):
-    name: str
-    position: int  # of our matrix, among the `parts` whose rows it joins
-    parts: int
-
-
-# transformers 5 stacks the experts in memory, and can save them so. It also joins each gate to its up projection.
-_FUSED = {
-    "moe.experts.w1": _Fused("mlp.experts.gate_up_proj", position=0, parts=2),
-    "moe.experts.w3": _Fused("mlp.experts.gate_up_proj", position=1, parts=2),
-    "moe.experts.w2": _Fused("mlp.experts.down_proj", position=0, parts=1),
-}
-_IN_LAYER = re.compile(r"layers\.\d+\.")
+# transformers 5 stacks the experts in memory, and can save them so. Every router then has the usual name.
+_STACKED = (
+    Fused("mlp.experts.gate_up_proj", ("moe.experts.w1", "moe.experts.w3")),
+    Fused("mlp.experts.down_proj", ("moe.experts.w2",)),
+    Fused("mlp.gate", ("moe.router.gate",)),
+)
+_IN_LAYER = re.compile(r"layers\.(\d+)\.")
 
 
 class HFTensor(NamedTuple):
-    """One tensor of theirs: all of one of ours, or some of its experts' rows."""
+    """A tensor of theirs, and the place in it of one of ours or of one expert's part of that."""
 
     name: str
     shape: tuple[int, ...]
-    expert: int | None = None  # if it is that expert's matrix
-    first_row: int = 0  # where our rows begin, in each matrix of a fused tensor
+    stacked: bool = False  # whether its first dimension counts the experts. The other fields are then about each.
+    transposed: bool = False
+    first_row: int = 0
+    # If ours alternates with others, its rows come `run` at a time, and each run begins `stride` after the last.
+    run: int = 0
+    stride: int = 0
+    rope_rows: RopeRows | None = None  # if RoPE pairs other rows there than here
+
+    @property
+    def is_in_order(self) -> bool:
+        return not (self.run or self.rope_rows)
 
 
-def _split_layer(name: str) -> tuple[str, str]:
-    """Returns their prefix for the layer of one of our tensors, if it is in a layer, and the rest of our name."""
-    layer = _IN_LAYER.match(name)
-    return (f"model.{layer[0]}", name[layer.end() :]) if layer else ("", name)
+class _Scope(NamedTuple):
+    """A layer, or what is outside the layers. `ours` and `theirs` begin the names of its tensors."""
+
+    ours: str = ""
+    theirs: str = ""
+    layer: LayerSpec | None = None
+    outside: Mapping[str, str] = {}  # the whole names of modules that are not in that layer there
+
+    def key(self, name: str) -> str:
+        """Returns what an `Architecture` calls one of our tensors."""
+        within = name.removeprefix(self.ours)
+        is_linear = self.layer and isinstance(self.layer.attention, GatedDeltaSpec)
+        return f"linear_{within}" if is_linear and within.startswith("attention.") else within
+
+    def name(self, key: str) -> str:
+        return self.ours + re.sub(r"^linear_(?=attention\.)", "", key)
 
 
-def their_name(name: str, architecture: Architecture) -> str:
-    """Raises `InputError` if the architecture has none. Routed experts get a module's, with `{}` for a number."""
-    names = {**_MODULES, **architecture.modules, f"{MOE}.{EXPERT_BIAS}": architecture.expert_bias}
-    layer, within = _split_layer(name)
-    module, _, attribute = within.rpartition(".")
-    if theirs := names.get(within):
-        return layer + theirs
-    if theirs := names.get(module):
-        return f"{layer}{theirs}.{attribute}"
-    raise InputError(
-        f"A {architecture.class_name} has no name for {name}. Add {within!r} to its Architecture's modules."
-    )
+def _scope(name: str, spec: DecoderSpec, architecture: Architecture) -> _Scope:
+    if not (layer := _IN_LAYER.match(name)):
+        return _Scope()
+    if (index := int(layer[1])) not in spec.mtp_indices:
+        return _Scope(layer[0], f"model.{layer[0]}", spec.layers[index])
+    assert architecture.mtp
+    numbers = {"layer": index, "depth": index - len(spec.layers)}
+    outside = {ours: theirs.format(**numbers) for ours, theirs in architecture.mtp.modules.items()}
+    return _Scope(layer[0], architecture.mtp.block.format(**numbers), spec.blocks[index], outside)
 
 
 def params_for(spec: DecoderSpec, architecture: Architecture) -> Params:
@@ -85,29 +101,84 @@ def params_for(spec: DecoderSpec, architecture: Architecture) -> Params:
     return spec.tensors() | {name: ParamSpec(shape, Init(), "bias", trainable=False) for name, shape in biases.items()}
 
 
-def hf_tensors(name: str, param: ParamSpec, architecture: Architecture, fused: bool = False) -> list[HFTensor]:
-    """Returns their tensors for one of ours. Each routed expert has its own, unless the folder is `fused`."""
-    if fused and param.role == "router":  # Mixtral's has another name only in the usual form
-        architecture = replace(architecture, modules={})
-    theirs = their_name(name, architecture)
-    if not param.routed:
-        return [HFTensor(theirs, param.shape)]
-    if not fused:
-        return [HFTensor(f"{theirs.format(each)}.weight", param.shape[1:], each) for each in range(param.shape[0])]
-    (layer, within), (count, rows, columns) = _split_layer(name), param.shape
-    joined = _FUSED[within]
-    return [HFTensor(layer + joined.name, (count, joined.parts * rows, columns), first_row=joined.position * rows)]
+def hf_tensors(
+    spec: DecoderSpec, architecture: Architecture, stored: Container[str] = (), latent_pairs_halves: bool = False
+) -> dict[str, list[HFTensor]]:
+    """Returns their tensor for each of ours, or one for each of its experts. Raises `InputError` if there is none.
+
+    Each is in the first form whose name is `stored`, or else in the one that an export writes.
+    """
+    params, found = params_for(spec, architecture), {}
+    for name, param in params.items():
+        forms = list(_forms(name, params, _scope(name, spec, architecture), architecture))
+        theirs = next((form for form in forms if form.name.format(0) in stored), forms[0])
+        if (rows := param.rope_rows) and (latent_pairs_halves or not rows.interleaved):
+            theirs = theirs._replace(rope_rows=rows)
+        experts = range(param.shape[0] if param.routed and not theirs.stacked else 1)
+        found[name] = [theirs._replace(name=theirs.name.format(expert)) for expert in experts]
+    return found
 
 
-def is_fused(their_name: str) -> bool:
-    return their_name.endswith(".experts.gate_up_proj")
+def _forms(name: str, params: Params, scope: _Scope, architecture: Architecture) -> Iterator[HFTensor]:
+    """Yields the usual form first. A name has `{}` where an expert's number belongs."""
+    within = scope.key(name)
+    module, _, attribute = within.rpartition(".")
+    if module in scope.outside:
+        yield HFTensor(f"{scope.outside[module]}.{attribute}", params[name].shape)
+        return
+    names = {**_MODULES, **architecture.modules, f"{MOE}.{EXPERT_BIAS}": architecture.expert_bias}
+    renamed = [Fused(theirs, (ours,)) for ours in (within, module) if (theirs := names.get(ours))]
+    usual = [fused for fused in (*architecture.fused, *renamed) if within in fused.parts or module in fused.parts]
+    if not usual:
+        raise InputError(
+            f"A {architecture.class_name} has no name for {name}. Add {within!r} to its Architecture's modules."
+        )
+    for fused in (usual[0], *architecture.alternatives, *_STACKED):
+        if within in fused.parts or module in fused.parts:
+            suffix = "" if within in fused.parts else f".{attribute}"
+            yield _place(name, fused, suffix, params, scope)
+
+
+def _place(name: str, fused: Fused, suffix: str, params: Params, scope: _Scope) -> HFTensor:
+    """`suffix` turns a module's name into its tensor's."""
+    param, parts = params[name], [scope.name(part + suffix) for part in fused.parts]
+    experts, columns = param.shape[: param.routed], param.shape[1 + param.routed :]
+    sizes = [params[part].shape[param.routed] for part in parts]
+    groups = sizes[0] if fused.interleaved else 1
+    if fused.per:
+        assert scope.layer
+        groups = getattr(scope.layer.attention, fused.per)
+    stacked, position = param.routed and "{}" not in fused.name, parts.index(name)
+    if param.routed and not stacked:
+        experts, suffix = (), ".weight"
+    matrix = (sum(sizes), *columns)
+    return HFTensor(
+        scope.theirs + fused.name + suffix,
+        (*experts, *(matrix[::-1] if fused.transposed else matrix)),
+        stacked,
+        fused.transposed,
+        first_row=sum(sizes[:position]) // groups,
+        run=sizes[position] // groups if groups > 1 else 0,
+        stride=sum(sizes) // groups,
+    )
+
+
+def copied_tensors(spec: DecoderSpec, architecture: Architecture) -> dict[str, str]:
+    """Returns each further name that a folder has for the embedding or the head, with ours."""
+    copies = architecture.mtp.copies if architecture.mtp else {}
+    return {
+        theirs.format(layer=layer, depth=depth): EMBEDDING if spec.tie_embeddings else ours
+        for depth, layer in enumerate(spec.mtp_indices)
+        for ours, theirs in copies.items()
+    }
 
 
 def empty_tensors(spec: DecoderSpec, architecture: Architecture) -> list[HFTensor]:
     """A class with shared experts has their tensors even if there are none."""
-    return [
-        HFTensor(their_name(f"layers.{index}.{MOE}.shared_experts.{name}", architecture), param.shape)
-        for index, layer in enumerate(spec.layers)
+    empty = {
+        f"layers.{index}.{MOE}.shared_experts.{name}": param
+        for index, layer in enumerate(spec.blocks)
         if architecture.has_shared_experts and isinstance(layer.mlp, MoESpec) and not layer.mlp.shared
         for name, param in replace(layer.mlp.expert, hidden_dim=0).tensors(spec.dim, output_std=0.0).items()
-    ]
+    }
+    return [next(_forms(name, empty, _scope(name, spec, architecture), architecture)) for name in empty]

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from torchtitan.errors import InputError, either, shown
-from torchtitan.models.architecture import FULL, SLIDING, Document
+from torchtitan.models.architecture import FULL, SLIDING, Architecture, Document
 from torchtitan.models.decoder_shape import DecoderShape
 
 _FACTOR = {"rope_factor": "factor"}
@@ -24,23 +24,25 @@ _OF_YARN = {
 THEIR_NAMES = (
     _REQUIRED["llama3"] | _OF_YARN | {"rope_local_theta": "rope_local_base_freq", "rope_mscale": "mscale_all_dim"}
 )
-_FIXED = {"partial_rotary_factor": 1, "rope_interleaved": False}
+_PARTIAL = "partial_rotary_factor"
+THEIR_NAMES["rope_fraction"] = _PARTIAL
 
 
-def read_rope(document: Document, by_layer_type: bool) -> dict[str, Any]:
+def read_rope(document: Document, architecture: Architecture) -> dict[str, Any]:
     """`document` has no nulls."""
     older, newer = _table(document, "rope_scaling"), _table(document, "rope_parameters")
-    if not by_layer_type:
+    partial = architecture.has_partial_rope
+    if not architecture.rope_by_layer_type:
         if FULL in newer or SLIDING in newer:
             raise InputError("rope_parameters for each type of layer are not implemented for this architecture.")
-        return _read_one(older or newer, document)
+        return _read_one(older or newer or _table(architecture.defaults, "rope_parameters"), document, partial)
     full = _table(newer, FULL) | older
-    local = _read_one({"rope_theta": document["rope_local_base_freq"], **_table(newer, SLIDING)}, document)
+    local = _read_one({"rope_theta": document["rope_local_base_freq"], **_table(newer, SLIDING)}, document, partial)
     if local["rope_scaling"] != "none":
         raise InputError(f"rope_parameters scales the RoPE of {SLIDING} layers, which is not implemented.")
     if not full.get("truncate", True):
         raise InputError("truncate = false is not implemented for this architecture, where transformers ignores it.")
-    return _read_one(full, document) | {"rope_local_theta": local["rope_theta"]}
+    return _read_one(full, document, partial) | {"rope_local_theta": local["rope_theta"]}
 
 
 def _table(document: Document, name: str) -> dict[str, Any]:
@@ -49,11 +51,11 @@ def _table(document: Document, name: str) -> dict[str, Any]:
     return {key: value for key, value in table.items() if value is not None}
 
 
-def _read_one(settings: Document, document: Document) -> dict[str, Any]:
+def _read_one(settings: Document, document: Document, partial: bool) -> dict[str, Any]:
     rope, kind = {**document, **settings}, settings.get("rope_type") or settings.get("type") or "default"
     if not isinstance(kind, str) or kind not in _REQUIRED:
         raise InputError(f"the RoPE type {shown(kind)} is not implemented. Use a model with {either(_REQUIRED)}.")
-    for name, neutral in _FIXED.items():
+    for name, neutral in {"rope_interleaved": False, **({} if partial else {_PARTIAL: 1})}.items():
         if rope.get(name, neutral) != neutral:
             raise InputError(f"a model with {name} = {shown(rope[name])} is not implemented.")
     names = _REQUIRED[kind]
@@ -63,6 +65,7 @@ def _read_one(settings: Document, document: Document) -> dict[str, Any]:
     if missing := [theirs for theirs in names.values() if theirs not in rope]:
         raise InputError(f"it lacks {', '.join(missing)}.")
     basics = {"rope_scaling": kind.replace("default", "none"), "rope_theta": rope.get("rope_theta", 10_000.0)}
+    basics["rope_fraction"] = rope.get(_PARTIAL, 1.0)
     basics["rope_mscale"] = settings.get("mscale_all_dim", 0)  # which only latent attention reads
     return basics | {ours: rope[theirs] for ours, theirs in names.items()}
 
@@ -82,7 +85,7 @@ def _with_yarn_defaults(rope: Document, document: Document) -> dict[str, Any]:
     return rope
 
 
-def write_rope(shape: DecoderShape, by_layer_type: bool) -> dict[str, Any]:
+def write_rope(shape: DecoderShape, architecture: Architecture) -> dict[str, Any]:
     """Writes both spellings, since each version of `transformers` would silently ignore the other's."""
     kind = shape.rope_scaling.replace("none", "default")
     names = _REQUIRED[kind] | (_OF_YARN if kind == "yarn" else {})
@@ -90,10 +93,14 @@ def write_rope(shape: DecoderShape, by_layer_type: bool) -> dict[str, Any]:
     scaling = {"rope_type": kind, **{name: value for name, value in values.items() if value is not None}}
     if names and (mscale := getattr(shape, "rope_mscale", 0)):
         scaling |= {"mscale": mscale, "mscale_all_dim": mscale}
-    parameters = scaling | {"rope_theta": shape.rope_theta}
-    fields: dict[str, Any] = {"rope_theta": shape.rope_theta, **({"rope_scaling": scaling} if names else {})}
-    if not by_layer_type:
+    basics = {
+        "rope_theta": shape.rope_theta,
+        **({_PARTIAL: shape.rope_fraction} if architecture.has_partial_rope else {}),
+    }
+    parameters = scaling | basics
+    fields: dict[str, Any] = {**basics, **({"rope_scaling": scaling} if names else {})}
+    if not architecture.rope_by_layer_type:
         return fields | {"rope_parameters": parameters}
-    local = getattr(shape, "rope_local_theta", shape.rope_theta)
+    local = getattr(shape, "rope_local_theta", None) or shape.rope_theta
     by_type = {FULL: parameters, SLIDING: {"rope_type": "default", "rope_theta": local}}
     return fields | {"rope_local_base_freq": local, "rope_parameters": by_type}

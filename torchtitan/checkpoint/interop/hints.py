@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, balancing_in, read_json
+from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, balancing_in, read_json, text_config
 from torchtitan.checkpoint.state import State
 from torchtitan.errors import InputError
 from torchtitan.tokenizer.base import Tokenizer
@@ -33,7 +33,7 @@ _WITH_SEQUENCES = ("bad_words_ids", "force_words_ids", "forced_decoder_ids", "se
 
 
 def read_hints(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / CONFIG)
+    config = text_config(read_json(folder / CONFIG))
     if (folder / GENERATION).is_file():
         generation = read_json(folder / GENERATION)
     else:

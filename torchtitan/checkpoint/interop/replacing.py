@@ -9,8 +9,7 @@ import torch
 import xxhash
 
 from torchtitan.checkpoint.interop.export import FILES_MARK, MARK, RUN_MARK, Export
-from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION
-from torchtitan.checkpoint.interop.hf_files import INDEX
+from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, INDEX
 from torchtitan.checkpoint.tensors import TensorSource
 from torchtitan.errors import InputError
 from torchtitan.storage.errors import reported_as

@@ -9,7 +9,7 @@ import torch
 
 from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.interop.foreign import check_weights
-from torchtitan.checkpoint.interop.rope_order import RotaryHeads, rotated_tensors
+from torchtitan.checkpoint.interop.rope_order import read_rows, rotated_tensors, their_rows
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.tensors import OPTIMIZER, TensorShards, TensorSource, moment_name, read_box, weight_shapes
 from torchtitan.config.schema import ModelConfig
@@ -18,6 +18,7 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.specs.decoder import EMBEDDING, HEAD
+from torchtitan.models.specs.params import RopeRows
 from torchtitan.storage.folders import Folder
 
 _STEP, _TOKENS, _DATA_RANKS, _ROPE = (
@@ -109,7 +110,7 @@ def _begin_alike(source: DcpSource, *names: str) -> bool:
 class _Reordered:
     """A source whose `rotated` tensors pair halves, as Qwen3's RoPE does there."""
 
-    def __init__(self, source: DcpSource, rotated: Mapping[str, RotaryHeads]) -> None:
+    def __init__(self, source: DcpSource, rotated: Mapping[str, RopeRows]) -> None:
         self._source, self._rotated = source, rotated
         self.shapes, self.dtypes = source.shapes, source.dtypes
 
@@ -118,7 +119,7 @@ class _Reordered:
         for name, part in parts.items():
             if name in self._rotated and part.values.numel():
                 read = functools.partial(read_box, self._source, name)
-                part.values.copy_(self._rotated[name].read_as_neighbours(read, part.box))
+                part.values.copy_(read_rows(read, their_rows(part.box[0], self._rotated[name]), part.box[1:]))
 
 
 def _sizes(folder: Folder, shapes: Mapping[str, torch.Size], model: ModelConfig) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan.errors import InputError, shown
-from torchtitan.models.architecture import Architecture, Document, write_experts
+from torchtitan.models.architecture import Architecture, Document, MTPNames, write_experts
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.family import Family, Flavor
 from torchtitan.models.specs.attention import AttentionSpec, LatentAttentionSpec, RopeSpec, YarnScaling
-from torchtitan.models.specs.decoder import DecoderSpec
+from torchtitan.models.specs.decoder import EMBEDDING, HEAD, DecoderSpec
 from torchtitan.models.specs.params import NormSpec
 
 _LATENT_EPS = 1e-6  # in transformers, whatever `rms_norm_eps` says
@@ -65,17 +65,34 @@ class DeepSeekV3(DecoderShape):
         super().check()
 
 
+def read_routing(document: Document) -> Document:
+    if type(first := document["first_k_dense_replace"]) is not int:
+        raise InputError(f"first_k_dense_replace = {shown(first)} should be a whole number.")
+    return {
+        "moe_score": "sigmoid",
+        "moe_normalize_weights": document.get("norm_topk_prob", False),
+        **({"moe_n_experts": 0} if first >= document["num_hidden_layers"] else {}),
+    }
+
+
+def write_routing(spec: DecoderSpec) -> Document:
+    first, router = next(iter(spec.routers.items()), (len(spec.layers), None))
+    return {
+        **write_experts(spec, "moe_intermediate_size"),
+        "first_k_dense_replace": first,
+        "n_group": router.n_groups if router else 1,
+        "topk_group": router.top_groups if router else 1,
+    }
+
+
 def _read(document: Document) -> Document:
-    for name in ("qk_nope_head_dim", "qk_rope_head_dim", "first_k_dense_replace"):
+    for name in ("qk_nope_head_dim", "qk_rope_head_dim"):
         if type(document[name]) is not int:
             raise InputError(f"{name} = {shown(document[name])} should be a whole number.")
-    is_dense = document["first_k_dense_replace"] >= document["num_hidden_layers"]
     return {
         "head_dim": document["qk_nope_head_dim"] + document["qk_rope_head_dim"],  # theirs is the rotary channels
         "q_lora_rank": document.get("q_lora_rank", 0),
-        "moe_score": "sigmoid",
-        "moe_normalize_weights": document.get("norm_topk_prob", False),
-        **({"moe_n_experts": 0} if is_dense else {}),
+        **read_routing(document),
     }
 
 
@@ -83,24 +100,16 @@ def _write(spec: DecoderSpec) -> Document:
     attention = spec.attentions()[0]
     if not isinstance(attention, LatentAttentionSpec):
         return {}
-    first, router = next(iter(spec.routers.items()), (len(spec.layers), None))
     return {
-        **write_experts(spec, "moe_intermediate_size"),
+        **write_routing(spec),
         "head_dim": attention.rope_dim,
         "qk_nope_head_dim": attention.plain_dim,
         "q_lora_rank": attention.q_rank or None,
         "rope_interleave": True,
-        "first_k_dense_replace": first,
-        "n_group": router.n_groups if router else 1,
-        "topk_group": router.top_groups if router else 1,
-        "num_nextn_predict_layers": 0,
     }
 
 
-_FIELDS = {
-    "kv_lora_rank": "kv_lora_rank",
-    "qk_rope_head_dim": "qk_rope_head_dim",
-    "v_head_dim": "v_head_dim",
+EXPERT_FIELDS = {
     "moe_n_experts": "n_routed_experts",
     "moe_top_k": "num_experts_per_tok",
     "moe_hidden_dim": "moe_intermediate_size",
@@ -110,6 +119,20 @@ _FIELDS = {
     "moe_n_groups": "n_group",
     "moe_top_groups": "topk_group",
 }
+_FIELDS = {"kv_lora_rank": "kv_lora_rank", "qk_rope_head_dim": "qk_rope_head_dim", "v_head_dim": "v_head_dim"}
+_FIELDS |= EXPERT_FIELDS
+_DEPTH = "model.layers.{layer}."
+MTP = MTPNames(
+    "num_nextn_predict_layers",
+    _DEPTH,
+    modules={
+        "embedding_norm": f"{_DEPTH}enorm",
+        "hidden_norm": f"{_DEPTH}hnorm",
+        "projection": f"{_DEPTH}eh_proj",
+        "output_norm": f"{_DEPTH}shared_head.norm",
+    },
+    copies={EMBEDDING: f"{_DEPTH}embed_tokens.weight", HEAD: f"{_DEPTH}shared_head.head.weight"},
+)
 _HUGGINGFACE = Architecture(
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
@@ -156,6 +179,7 @@ _HUGGINGFACE = Architecture(
     has_shared_experts=True,
     implied={"moe_score": "sigmoid", "latent_norm_eps": _LATENT_EPS},
     original_code="modeling_deepseek.DeepseekV3",
+    mtp=MTP,
 )
 
 

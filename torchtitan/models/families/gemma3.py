@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from torchtitan.models.architecture import Architecture, Document, read_windows, write_windows
+from torchtitan.models.architecture import Architecture, Document, Multimodal, read_windows, write_windows
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.family import Family, Flavor
 from torchtitan.models.specs.attention import AttentionSpec, RopeSpec
@@ -36,7 +36,7 @@ class Gemma3(DecoderShape):
 
     def attention(self, index: int) -> AttentionSpec:
         attention, scale = super().attention(index), self.head_dim / (self.query_pre_attn_scalar or self.head_dim)
-        rope = RopeSpec(self.rope_local_theta) if attention.window else attention.rope
+        rope = RopeSpec(self.rope_local_theta, fraction=self.rope_fraction) if attention.window else attention.rope
         return replace(attention, rope=rope, query_scale=scale**0.5)
 
 
@@ -78,6 +78,7 @@ FAMILY = Family(
         "Gemma3ForCausalLM",
         defaults={
             "vocab_size": 262_208,
+            "max_position_embeddings": 131_072,
             "num_attention_heads": 8,
             "num_key_value_heads": 4,
             "head_dim": 256,
@@ -99,5 +100,6 @@ FAMILY = Family(
         write=_write,
         heads_divide_width=True,
         rope_by_layer_type=True,
+        multimodal=Multimodal("gemma3", "Gemma3ForConditionalGeneration", ("vision_tower", "multi_modal_projector")),
     ),
 )

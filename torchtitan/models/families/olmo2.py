@@ -13,6 +13,8 @@ class Olmo2(DecoderShape):
         return replace(super().layer(index), pre_norm=None, post_norm=self.norm())
 
 
+MODULES = {"attention_post_norm": "post_attention_layernorm", "ffn_post_norm": "post_feedforward_layernorm"}
+
 FAMILY = Family(
     "olmo2",
     flavors={
@@ -29,6 +31,6 @@ FAMILY = Family(
         "Olmo2ForCausalLM",
         defaults={"rms_norm_eps": 1e-5},
         fields={"attention_bias": "attention_bias"},
-        modules={"attention_post_norm": "post_attention_layernorm", "ffn_post_norm": "post_feedforward_layernorm"},
+        modules=MODULES,
     ),
 )

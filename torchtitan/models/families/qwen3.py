@@ -7,31 +7,34 @@ from torchtitan.models.family import Family, Flavor
 from torchtitan.models.specs.decoder import DecoderSpec
 
 
-def _read_sparse(document: Document) -> Document:
+def read_dense_layers(document: Document) -> Document:
     layers, listed = range(document["num_hidden_layers"]), document.get("mlp_only_layers", [])
     if not isinstance(listed, list) or any(type(index) is not int for index in listed):
         raise InputError(f"mlp_only_layers = {shown(listed)} should be a list of layers.")
     if type(step := document["decoder_sparse_step"]) is not int or step < 1:
         raise InputError(f"decoder_sparse_step = {shown(step)} should be a whole number above 0.")
     dense = [index for index in layers if index in listed or (index + 1) % step]
+    return {"moe_dense_layers": dense} if len(dense) < len(layers) else {"moe_n_experts": 0}
+
+
+def write_dense_layers(spec: DecoderSpec) -> Document:
+    dense = [index for index in range(len(spec.layers)) if index not in spec.routers]
+    return {**write_experts(spec, "moe_intermediate_size"), "decoder_sparse_step": 1, "mlp_only_layers": dense}
+
+
+def _read_sparse(document: Document) -> Document:
     # This class has no `layer_types`: a window is on all its layers.
     window = document.get("sliding_window") if document.get("use_sliding_window") else None
     return {
         "head_dim": document.get("head_dim") or document["hidden_size"] // document["num_attention_heads"],
-        **read_windows({"num_hidden_layers": len(layers)}, window, lambda index: True),
-        **({"moe_dense_layers": dense} if len(dense) < len(layers) else {"moe_n_experts": 0}),
+        **read_windows({"num_hidden_layers": document["num_hidden_layers"]}, window, lambda index: True),
+        **read_dense_layers(document),
     }
 
 
 def _write_sparse(spec: DecoderSpec) -> Document:
-    window, routers = spec.attentions()[0].window, spec.routers
-    return {
-        **write_experts(spec, "moe_intermediate_size"),
-        "decoder_sparse_step": 1,
-        "mlp_only_layers": [index for index in range(len(spec.layers)) if index not in routers],
-        "use_sliding_window": bool(window),
-        "sliding_window": window,
-    }
+    window = spec.attentions()[0].window
+    return {**write_dense_layers(spec), "use_sliding_window": bool(window), "sliding_window": window}
 
 
 _SPARSE = Architecture(
