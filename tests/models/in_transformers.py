@@ -45,6 +45,12 @@ SIZES = {
 YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 32}
 LINEAR = {"rope_type": "linear", "rope_theta": 200.0, "factor": 3.0}
 WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
+# Key and value heads differ in number and size, so that a wrong grouping shows. A sample spans two chunks.
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"linear_key_head_dim": 60, "linear_value_head_dim": 21}
+GATED = DELTA | {"head_dim": 12, "attention_bias": True, "rope_parameters": YARN | {"partial_rotary_factor": 0.5}}
+GATED["rms_norm_eps"] = 1e-3
+SHARED_EXPERT = {"num_experts": 8, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 14}
 # Each family with as many of its fields as can be set at once.
 MODELS = {
     "gemma3_text": {
@@ -57,10 +63,17 @@ MODELS = {
         "rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_theta": 30.0}},
     },
     "olmo2": {"attention_bias": True, "rope_parameters": SCALED},
+    "olmo3": {
+        "sliding_window": WINDOW,
+        "attention_bias": True,
+        "rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_theta": 30.0}},
+    },
     "mistral": {"sliding_window": WINDOW, "rope_parameters": LINEAR},
     "qwen2": WINDOWED | {"max_window_layers": 1, "rope_parameters": YARN, "tie_word_embeddings": True},
     "qwen3": WINDOWED | {"max_window_layers": 3, "attention_bias": True},
     "smollm3": WINDOWED | {"no_rope_layers": [1, 0, 1, 0]},
+    "qwen3_5_text": GATED | {"full_attention_interval": 3, "linear_conv_kernel_dim": 3, "tie_word_embeddings": True},
+    "olmo_hybrid": DELTA | {"rope_parameters": {"rope_theta": None}, "attention_bias": True, "rms_norm_eps": 1e-3},
 }
 _TOP_3 = {"num_experts_per_tok": 3}
 SPARSE_MODELS = {
@@ -74,6 +87,12 @@ SPARSE_MODELS = {
     | {"n_group": 4, "topk_group": 2, "num_key_value_heads": 4, "head_dim": 4, "attention_bias": True}
     | {"q_lora_rank": 14, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 8}
     | {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 1.5}, "rms_norm_eps": 1e-3},
+    # The limit is low enough to clamp many values.
+    "gpt_oss": _TOP_3
+    | {"num_local_experts": 8, "sliding_window": WINDOW, "rope_parameters": YARN | {"truncate": False}}
+    | {"swiglu_limit": 1.1, "swiglu_alpha": 1.3},
+    "qwen3_5_moe_text": _TOP_3 | GATED | SHARED_EXPERT,
+    "qwen3_next": _TOP_3 | GATED | SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False},
 }
 
 

@@ -77,6 +77,35 @@ _deepseek = _family(
     **{"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
     auto_map={"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"},
 )
+_olmo3 = _family(
+    "olmo3",
+    "Olmo3",
+    **_UNTIED | {"rms_norm_eps": 1e-6, "rope_theta": 500000, "sliding_window": 4096},
+    rope_scaling={"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192}
+    | {"attention_factor": 1.2079441541679836, "beta_fast": 32, "beta_slow": 1},
+)
+_olmo_hybrid = _family("olmo_hybrid", "OlmoHybrid", **_UNTIED, rms_norm_eps=1e-6, rope_parameters={"rope_theta": None})
+_gpt_oss = _family(
+    "gpt_oss",
+    "GptOss",
+    **_UNTIED | {"rms_norm_eps": 1e-5, "head_dim": 64, "attention_bias": True, "sliding_window": 128},
+    **{"rope_theta": 150000, "initial_context_length": 4096, "swiglu_limit": 7.0, "num_experts_per_tok": 4},
+    rope_scaling={"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
+)
+_HYBRID = _UNTIED | {"rms_norm_eps": 1e-6, "head_dim": 256, "full_attention_interval": 4, "mlp_only_layers": []}
+_HYBRID |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_QWEN3_5 = _HYBRID | {"attn_output_gate": True, "mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
+_QWEN3_5["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25}
+_QWEN3_5["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+_qwen3_5 = _family("qwen3_5_text", "Qwen3_5", **_QWEN3_5)
+_qwen3_5_moe = _family("qwen3_5_moe_text", "Qwen3_5Moe", **_QWEN3_5)
+_qwen3_next = _family("qwen3_next", "Qwen3Next", **_HYBRID, rope_theta=10000000, partial_rotary_factor=0.25)
+
+
+def _experts(count, top_k, width):
+    widths = {"moe_intermediate_size": width, "shared_expert_intermediate_size": width}
+    return {"num_experts": count, "num_experts_per_tok": top_k, "router_aux_loss_coef": 0.001, **widths}
+
 
 # By family and flavor. Those after a slash are not flavors here.
 PUBLISHED = {
@@ -127,6 +156,16 @@ PUBLISHED = {
     "qwen3 235B-A22B": _qwen3_moe(
         (4096, 94, 64, 4, 12288), 151936, 262144, moe_intermediate_size=1536, rope_theta=5000000
     ),
+    "olmo3 7B": _olmo3((4096, 32, 32, 32, 11008), 100278, 65536),
+    "olmo3 32B": _olmo3((5120, 64, 40, 8, 27648), 100278, 65536),
+    "olmo_hybrid 7B": _olmo_hybrid((3840, 32, 30, 30, 11008), 100352, 65536),
+    "gpt_oss 20B": _gpt_oss((2880, 24, 64, 8, 2880), 201088, 131072, num_local_experts=32),
+    "gpt_oss 120B": _gpt_oss((2880, 36, 64, 8, 2880), 201088, 131072, num_local_experts=128),
+    # The `text_config` of these.
+    "qwen3_5 0.8B": _qwen3_5((1024, 24, 8, 2, 3584), 248320, 262144, linear_num_value_heads=16, **_TIED),
+    "qwen3_5 27B": _qwen3_5((5120, 64, 24, 4, 17408), 248320, 262144, linear_num_value_heads=48),
+    "qwen3_5 35B-A3B": _qwen3_5_moe((2048, 40, 16, 2, 512), 248320, 262144, **_experts(256, 8, 512)),
+    "qwen3_next 80B-A3B": _qwen3_next((2048, 48, 16, 2, 5120), 151936, 262144, **_experts(512, 10, 512)),
     "deepseek_v3/V3": _deepseek((7168, 61, 128, 128, 18432), 129280, 163840, rope_scaling=_yarn(40, 32))
     | {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
     | {"first_k_dense_replace": 3, "num_nextn_predict_layers": 1, "rope_theta": 10000},
@@ -140,11 +179,12 @@ def shrunk(config, vocab_size):
     """Narrow and shallow. The size of a head, its RoPE, the pattern of the layers and the routing stay."""
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     layers = {"gemma3_text": 6, "smollm3": 4, "deepseek_v3": 4}.get(config["model_type"], 2)
+    layers = config.get("full_attention_interval", 4 if config["model_type"] == "olmo3" else layers)
     is_grouped = config["num_key_value_heads"] < config["num_attention_heads"]
     sizes = 32 if "head_dim" in config else 2 * head_dim, layers, 2, 1 if is_grouped else 2, 24
     small = config | dict(zip(_SIZES, sizes, strict=True)) | {"vocab_size": vocab_size}
     limits = {"sliding_window": 7, "q_lora_rank": 12, "kv_lora_rank": 12, "moe_intermediate_size": 8}
-    limits |= {"num_experts": 16, "n_routed_experts": 32}
+    limits |= {"num_experts": 16, "n_routed_experts": 32, "num_local_experts": 8}
     small |= {name: min(config[name], limit) for name, limit in limits.items() if config.get(name)}
     return small | {name: config[name][:layers] for name in ("layer_types", "no_rope_layers") if name in config}
 
@@ -157,7 +197,8 @@ def make_published(folder, name, vocab_size=101, **changes):
     torch.manual_seed(3)
     model = kind(kind.config_class(**{"pad_token_id": None, "bos_token_id": None, "eos_token_id": None} | fields))
     for key, weight in model.named_parameters():
-        gain = float(weight.ndim == 1 and "norm" in key and "gemma" not in name)
+        is_centred = name.startswith(("gemma", "qwen3_5", "qwen3_next")) and "linear_attn" not in key
+        gain = float(weight.ndim == 1 and "norm" in key and not is_centred)
         torch.nn.init.normal_(weight, gain, std=1.5 * weight.size(-1) ** -0.5 if weight.ndim > 1 else 0.1)
     model.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config))

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from tests.checkpoint.foreign_models import assert_same_bits, command, edit_json, refusal, tensors_in
-from tests.helpers import SHARED, case_id, needs_shared, ranks_of
+from tests.helpers import SHARED, case_id, needs_shared, ranks_of, rows
 from tests.models.in_transformers import (
+    DELTA,
     LINEAR,
     MODELS,
     WINDOW,
@@ -54,7 +55,9 @@ def test_logits(homes, kind, attention):
 
 
 VARIANTS = [
-    *((kind, {}) for kind in MODELS),
+    *((kind, {}) for kind in MODELS if kind not in ("qwen3_5_text", "olmo_hybrid")),
+    ("qwen3_5_text", DELTA | {"head_dim": 16}),
+    ("olmo_hybrid", {"linear_num_key_heads": 1}),
     ("llama", {"attention_bias": True}),
     ("mistral", {"sliding_window": None}),
     ("qwen2", {"sliding_window": WINDOW, "max_window_layers": 0}),  # which is off without `use_sliding_window`
@@ -65,6 +68,11 @@ VARIANTS = [
     ("smollm3", {"no_rope_layer_interval": 2, "sliding_window": WINDOW, "tie_word_embeddings": False}),
     ("gemma3_text", {"num_hidden_layers": 7, "sliding_window": WINDOW, "tie_word_embeddings": False}),
     ("gemma3_text", {"layer_types": ["full_attention"] * 4, "rope_parameters": {"full_attention": YARN}}),
+    ("olmo3", {"layer_types": ["full_attention"] * 4, "rope_theta": 70.0}),
+    ("olmo3", {"sliding_window": WINDOW, "rope_theta": 70.0, "rope_scaling": YARN | {"attention_factor": 1.2}}),
+    ("olmo_hybrid", DELTA | {"rope_parameters": YARN, "linear_allow_neg_eigval": False, "num_hidden_layers": 3}),
+    ("olmo_hybrid", DELTA | {"rope_theta": None, "layer_types": ["full_attention", "linear_attention"] * 2}),
+    ("qwen3_5_text", DELTA | {"head_dim": 8, "layer_types": ["full_attention"] * 4, "partial_rotary_factor": 1.0}),
 ]
 
 
@@ -123,8 +131,11 @@ def test_an_import_exports_the_same_bits_and_generates_beyond_the_window(homes, 
     source = homes[kind] / "model"
     assert command("checkpoint", "import", source, tmp_path / "step-0") == 0
     assert command("checkpoint", "export", tmp_path / "step-0", tmp_path / "out") == 0
-    assert_same_bits(tensors_in(tmp_path / "out"), tensors_in(source))
     prompts, exported = [[5, 9, 2, 77, 31, 8, 8, 60, 14, 3], [3], [40, 41, 42]], reload(tmp_path / "out")
+    if kind == "olmo_hybrid":  # which transformers saves in another form than the published one
+        assert_same_bits(exported.state_dict(), reload(source).state_dict())
+    else:
+        assert_same_bits(tensors_in(tmp_path / "out"), tensors_in(source))
     expected = [greedy(exported, prompt, 3 * WINDOW) for prompt in prompts]
     generator = text_generator(source)
     assert generator.generate(prompts, 3 * WINDOW, Sampling(temperature=0)) == expected
@@ -164,6 +175,17 @@ def test_eval_gives_their_loss(homes, capsys, kind):
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"hidden_activation": "silu"}, "hidden_activation"),
         ("gemma3_text", {"rope_parameters": {"sliding_attention": LINEAR}}, "sliding_attention"),
+        ("olmo3", {"rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),
+        ("olmo_hybrid", {"layer_types": ["linear_attention"] * 4}, "layer_types should have both"),
+        ("olmo_hybrid", {"linear_key_head_dim": -1}, "linear_key_head_dim = -1"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "should be linear_attention or full_attention"),
+        ("qwen3_5_text", {"full_attention_interval": 0}, "full_attention_interval = 0"),
+        ("qwen3_5_text", {"hidden_act": "gelu"}, "hidden_act"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5_text", {"mtp_num_hidden_layers": 2}, "mtp_num_hidden_layers = 2"),
+        ("qwen3_5_text", {"mtp_use_dedicated_embeddings": True}, "mtp_use_dedicated_embeddings"),
+        ("qwen3_5_text", {"rope_parameters": {"partial_rotary_factor": 2}}, "partial_rotary_factor = 2"),
     ],
     ids=str,
 )
@@ -173,7 +195,7 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(homes, tmp_path, cap
     assert phrase in refusal(capsys, "checkpoint", "export", tmp_path, tmp_path.with_name("never"))
 
 
-# In millions, from the models' cards.
+# In millions, without vision or multi-token prediction.
 PUBLISHED = {
     ("mistral", "7B"): 7242,
     ("mistral", "12B"): 12248,
@@ -199,6 +221,20 @@ PUBLISHED = {
     ("deepseek_v3", "16B"): 15706,
     ("deepseek_v3", "236B"): 235741,
     ("deepseek_v3", "671B"): 671026,
+    ("olmo3", "7B"): 7298,
+    ("olmo3", "32B"): 32234,
+    ("olmo_hybrid", "7B"): 7431,
+    ("gpt_oss", "20B"): 20915,
+    ("gpt_oss", "120B"): 116829,
+    ("qwen3_5", "0.8B"): 752,
+    ("qwen3_5", "2B"): 1882,
+    ("qwen3_5", "4B"): 4206,
+    ("qwen3_5", "9B"): 8954,
+    ("qwen3_5", "27B"): 26896,
+    ("qwen3_5", "35B-A3B"): 34661,
+    ("qwen3_5", "122B-A10B"): 122112,
+    ("qwen3_5", "397B-A17B"): 396346,
+    ("qwen3_next", "80B-A3B"): 79674,
 }
 
 
@@ -206,8 +242,8 @@ PUBLISHED = {
 def test_each_flavors_spec_lists_the_modules_tensors(name):
     for flavor in FAMILIES[name].flavors:
         shape = resolve_shape(ModelConfig(name=name, flavor=flavor), 1000)
-        tensors = [(key, tuple(weight.shape)) for key, weight in build_module(shape).named_parameters()]
-        assert tensors == [(key, tensor.shape) for key, tensor in shape.spec.tensors().items()]
+        tensors = {key: weight.shape for key, weight in build_module(shape).named_parameters()}
+        assert tensors == {key: tensor.shape for key, tensor in shape.spec.tensors().items()}
         assert round(shape.parameter_count / 1e6) == PUBLISHED.get((name, flavor), round(shape.parameter_count / 1e6))
     assert {flavor for family, flavor in PUBLISHED if family == name} <= {*FAMILIES[name].flavors}
 
@@ -250,6 +286,15 @@ def test_torchtitans_qwen3_files_pass_the_check(capsys, size):
     file = SHARED / "configs" / "v0.2.2-families" / f"qwen3_{size}.toml"
     assert command("config", "check", "--job.config_file", file) == 0
     assert "warning" not in (output := "".join(capsys.readouterr())) and f"qwen3 {size.upper()}" in output
+
+
+@needs_shared
+@pytest.mark.slow
+def test_torchtitans_gpt_oss_file_trains(tmp_path):
+    file = SHARED / "configs" / "v0.2.2-families" / "gpt_oss_debug_model.toml"
+    words = "--training.seq_len=160", "--training.local_batch_size=2", f"--job.dump_folder={tmp_path}"
+    assert command("train", "--job.config_file", file, *words) == 0
+    assert rows(tmp_path)[10]["loss"] < rows(tmp_path)[1]["loss"] - 0.5
 
 
 def test_plan_lays_out_qwen3_32b(capsys):

@@ -46,6 +46,7 @@ UNBALANCED = {f"model__moe__{key}": 0 for key in ("aux_loss_weight", "z_loss_wei
 SPARSE = {"model__moe__n_experts": 4}
 DEEPSEEK = {"model__name": "deepseek_v3", "model__n_kv_heads": None, "model__qk_rope_head_dim": 2}
 SIGMOID = {"model__moe__score": "sigmoid"}
+QUICK = ("deepseek_v3", "mixtral", "gpt_oss", "qwen3_next")
 cached_trace = functools.cache(their_trace)
 
 
@@ -81,6 +82,10 @@ VARIANTS = [
     slow("deepseek_v3", {"rope_parameters": YARN | {"mscale": 2.0}, "n_group": 2, "topk_group": 2}),
     slow("deepseek_v3", {"rope_parameters": LINEAR | {"mscale_all_dim": 2.0}}),
     slow("deepseek_v3", {"rope_parameters": None, "first_k_dense_replace": 4}),
+    slow("gpt_oss", {"rope_parameters": None, "attention_bias": False, "layer_types": ["full_attention"] * 4}),
+    slow("qwen3_next", {"decoder_sparse_step": 2, "norm_topk_prob": True, "shared_expert_intermediate_size": 12}),
+    slow("qwen3_next", {"num_experts": 0, "attention_bias": False}),
+    slow("qwen3_5_moe_text", {"layer_types": ["linear_attention"] * 4, "tie_word_embeddings": True}),
 ]
 
 
@@ -114,7 +119,7 @@ def test_six_steps_follow_transformers_on_every_gradient_and_update(homes, layou
     assert all(result.routing.near_ties <= 2 < 1000 < result.routing.decisions for result in results.values())
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "mixtral", slow("olmoe"), slow("qwen3_moe")])
+@pytest.mark.parametrize("kind", [kind if kind in QUICK else slow(kind) for kind in SPARSE_MODELS])
 def test_an_import_exports_the_same_bits_and_generates_the_same_tokens(homes, tmp_path, kind):
     source = homes[kind] / "model"
     assert command("checkpoint", "import", source, tmp_path / "step-0") == 0
@@ -137,7 +142,7 @@ def test_latent_attention_caches_only_the_latent_and_one_rotary_key(homes):
     assert sum(storage.nbytes() for storage in storages) == 2 * 9 * (12 + 4) * 4
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", *map(slow, ["mixtral", "olmoe", "qwen3_moe"])])
+@pytest.mark.parametrize("kind", [kind if kind == "deepseek_v3" else slow(kind) for kind in SPARSE_MODELS])
 def test_eval_and_generate_give_their_loss_and_tokens(homes, tmp_path, capsys, kind):
     home, theirs = homes[kind], reload(homes[kind] / "model")
     cached_trace(home)  # for its tokens
@@ -197,6 +202,11 @@ def test_either_spelling_gives_the_number_of_experts(homes, tmp_path, kind, name
         ("deepseek_v3", {"auto_map": {"AutoModel": "modeling_mine.Mine"}}, "code of its own"),
         ("deepseek_v3", {"quantization_config": {"quant_method": "awq"}}, "quant_method = 'awq'"),
         ("deepseek_v3", {"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "block_size"),
+        ("gpt_oss", {"swiglu_limit": 0}, "swiglu_limit = 0"),
+        ("gpt_oss", {"layer_types": ["linear_attention"] * 4}, "layer_types"),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob = false"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("qwen3_next", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size = 0"),
     ],
     ids=str,
 )
@@ -299,6 +309,14 @@ def test_a_trained_model_exports_as_the_class_with_the_same_function(tmp_path, c
         (DEEPSEEK | {"model__sliding_window": 5}, "with model.sliding_window = 5 and model.moe.score = 'softmax'."),
         (SPARSE | SIGMOID, "llama3 with model.moe.score = 'sigmoid'."),
         (SPARSE | SIGMOID | {"model__moe__n_shared_experts": 1}, "'sigmoid' and model.moe.n_shared_experts = 1."),
+        ({"model__attention_gate": True}, "llama3 with model.attention_gate = true."),
+        ({"model__attention_sinks": True, "model__rope_fraction": 0.5}, "sinks = true and model.rope_fraction = 0.5."),
+        ({"model__linear_attention_layers": "1"}, "llama3 with model.linear_attention_layers = [1]."),
+        ({"model__name": "gpt_oss", "model__attention_sinks": False}, "gpt_oss with model.attention_sinks = false."),
+        (
+            {"model__name": "qwen3_5", "model__head_dim": 8, "model__sliding_window": 5},
+            "with model.sliding_window = 5.",
+        ),
         ({"model__name": "olmoe", "model__dim": 72}, "olmoe with model.head_dim = 4."),
         (SPARSE | {"model__name": "gemma3", "model__dim": 48}, "gemma3 with model.moe.n_experts = 4."),
     ],

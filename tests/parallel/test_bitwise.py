@@ -32,6 +32,10 @@ OF_FAMILY = {
     "mixtral": SPARSE,
     "olmoe": SPARSE | {"model__moe__aux_loss_scope": "global"},
     "deepseek_v3": SPARSE | LATENT | {"model__moe__first_dense_layers": 1},
+    "olmo3": {"model__sliding_window": 5},
+    "gpt_oss": SPARSE | {"model__sliding_window": 5},
+    "qwen3_5": {"model__rope_fraction": 0.5},
+    "qwen3_next": SPARSE | {"model__rope_fraction": 0.5},
 }
 SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
 VALIDATED = {"validation__enable": True, "validation__dataset": "synthetic", "validation__steps": 1}

@@ -11,9 +11,25 @@ from torchtitan.errors import either
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.description import ModelDescription
-from torchtitan.models.families import deepseek_v3, gemma3, llama, mistral, mixtral, olmo2, olmoe, qwen2, qwen3, smollm3
+from torchtitan.models.families import (
+    deepseek_v3,
+    gemma3,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    olmo3,
+    olmo_hybrid,
+    olmoe,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_next,
+    smollm3,
+)
 from torchtitan.models.family import Family, Flavor
-from torchtitan.models.shape import MOE_FIELDS, ModelShape
+from torchtitan.models.shape import SECTION_FIELDS, ModelShape
 
 # An export that its own family's architecture cannot express tries the others in this order.
 _BUILT_IN = (
@@ -28,6 +44,11 @@ _BUILT_IN = (
     mixtral.FAMILY,
     olmoe.FAMILY,
     deepseek_v3.FAMILY,
+    olmo3.FAMILY,
+    gpt_oss.FAMILY,
+    qwen3_5.FAMILY,
+    qwen3_next.FAMILY,
+    olmo_hybrid.FAMILY,
 )
 
 FAMILIES = {family.name: family for family in _BUILT_IN}
@@ -80,7 +101,7 @@ def add(family: Family) -> None:
     given = {*family.defaults, *(key for flavor in family.flavors.values() for key in flavor.options)}
     if unknown := sorted(given - {each.name for each in dataclasses.fields(family.shape_type)}):
         raise ValueError(f"The defaults or flavors of {name} set {either(unknown)}, which its shape lacks.")
-    if own := [option for option in family.options if option not in (*ModelConfig.model_fields, *MOE_FIELDS)]:
+    if own := [option for option in family.options if option not in (*ModelConfig.model_fields, *SECTION_FIELDS)]:
         types = typing.get_type_hints(family.shape_type, include_extras=True)
         PLUGIN_KEYS.update({f"model.{option}": types[option] for option in own})
     FAMILIES[name] = family
