@@ -186,7 +186,7 @@ def test_what_this_version_cannot_do_passes_the_check_but_not_a_run(entry, capsy
         ("training.kl_loss", None),
         ("training.max_steps", None),
         ("training.enable", None),
-        ("model.attention_sinks", None),
+        ("model.attention_kernel_size", None),
         ("model.n_experts", "model.moe.n_experts"),
         ("model.n_adapters", None),
         ("metrics.enable_mlflow", None),

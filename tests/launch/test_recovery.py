@@ -60,6 +60,15 @@ def test_the_next_update_waits_for_a_slow_copy(trial, in_backward):
 
 
 @pytest.mark.slow
+def test_a_snapshot_restores_the_depths_of_multi_token_prediction(trial):
+    trial.plan(["die", "step", 1, 4], model__mtp__depth=2, pp=2, experts=4, model__moe__bias_update_rate=0.01)
+    trial.launch("--ranks=2")
+    trial.ends_with(0)
+    assert "snapshot" in trial.recoveries[0]["source"] and "mtp_loss" in rows(trial.dump)[6]
+    trial.assert_as_undisturbed(2)
+
+
+@pytest.mark.slow
 def test_a_frozen_and_a_hung_rank_are_recovered_from_with_no_checkpoint(trial):
     trial.plan(["freeze", "step", 1, 3], ["hang", "step", 0, 5], **IMPATIENT)
     trial.launch("--ranks=2", checkpoint__enable=False, fault_tolerance__snapshot_interval=None)

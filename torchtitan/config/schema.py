@@ -143,8 +143,8 @@ class MoEConfig(Section):
 class MTPConfig(Section):
     depth: Annotated[int, Field(ge=0, le=16)] | None = key(
         None,
-        "Trains this many further blocks, each of which predicts one token further ahead. The default is the "
-        "checkpoint's, or else 0.",
+        "Trains this many further blocks, each of which predicts one token further ahead. The default is that of the "
+        "initial weights, or else 0.",
     )
     loss_weight: NonNegative | None = key(None, "Weights the mean of the depths' cross-entropies. The default is 0.1.")
 

@@ -79,7 +79,7 @@ class ComputeTime:
     def on_device(self, stage: StageContents) -> float:
         seconds = sum(sum(self.blocks_on_device(group)) for group in stage.groups)
         if stage.last:
-            products = self.tokens * work.embedding_weights(self.recipe)
+            products = (1 + self.recipe.cost.mtp_depth) * self.tokens * work.embedding_weights(self.recipe)
             logits = products / self.recipe.shape.dim
             seconds += 6 * products / self.rate + self.sweeps * logits * self.value / self.bandwidth
         return seconds

@@ -85,14 +85,17 @@ class _MemoryModel:
         tokens, reference = work.microbatch_tokens(recipe), config.debug.reference_kernels
         gathered = tokens * value * shape.dim
         self.stream = gathered / layout.tp  # between blocks
+        self.parts = 1 + recipe.cost.mtp_depth  # so many such streams pass between stages, and into the loss
         if reference or (layout.tp > 1 and config.parallelism.disable_loss_parallel):
-            self.loss = 3 * 4.0 * tokens * shape.vocab_size
+            self.loss = (2 + self.parts) * 4.0 * tokens * shape.vocab_size + (
+                self.parts - 1
+            ) * value * tokens * shape.vocab_size
         else:
             logits = min(tokens, work.loss_chunk_rows(recipe, device)) * embedding / shape.dim
             widened = 0 if device.is_cpu or config.compile.covers_blocks else 4 * logits
             # The output's gradient is summed in float32 as the chunks go by.
             self.loss = 4 * embedding + value * logits + max(widened, self.cast * embedding)
-            self.loss += 2 * gathered + self.stream
+            self.loss += self.parts * (2 * gathered + self.stream)
 
     def _state(self, stages: Sequence[StageContents], trained: work.WeightCounts) -> float:
         """Counts the optimizer's state that is on a rank's device."""
@@ -268,9 +271,10 @@ class _MemoryModel:
         recipe, value, keeps_gradients = self.recipe, self.value, work.keeps_gradients(self.recipe)
         count, flying = work.microbatches(recipe), work.in_flight(recipe, rank)
         earlier = shard if recipe.batch.accumulation_steps > 1 and not keeps_gradients else 0
+        sent = self.parts * self.stream
         # Every microbatch has its own buffers to receive into, and the gradient of each input stays until the end.
-        links = sum((0 if stage.first else 2) + (0 if stage.last else 1) for stage in stages) * count * self.stream
-        saved = flying * (sum(map(self._saved, stages)) / len(stages) + self.stream)
+        links = sum((0 if stage.first else 2) + (0 if stage.last else 1) for stage in stages) * count * sent
+        saved = flying * (sum(map(self._saved, stages)) / len(stages) + sent)
         groups = [group for stage in stages for group in stage.groups if group.number] or [stages[0].groups[0]]
         working = max(self._working(group) + self._new_gradients(group) for group in groups)
         largest = max(self._trained(group).total for group in groups)  # of the parts that FSDP reduces

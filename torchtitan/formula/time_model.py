@@ -188,7 +188,8 @@ class _TimeModel:
         """Times the transfers of tensor, context, expert and pipeline parallelism."""
         recipe, layout, links = self.recipe, self.recipe.layout, self.links
         sequence = self.tokens * recipe.shape.dim * self.value
-        count, in_context, in_experts = 2.0 * (stage.first + stage.last), 0.0, 0.0
+        parts = 1 + recipe.cost.mtp_depth  # so many sequences leave the embedding, cross stages and reach the loss
+        count, in_context, in_experts = 2.0 * parts * (stage.first + stage.last), 0.0, 0.0
         for group in stage.groups:
             widths, rest = self.widths[group.kind], self.compute.repeats(group).rest
             count += (1 + widths.gathers_for_mlp) * (4 * group.number + 2 * rest)
@@ -208,5 +209,5 @@ class _TimeModel:
         seconds = self._cost(in_tensor, hidden) + in_context + in_experts
         if recipe.pipeline:
             rate = links.rate(layout.pp, layout.ranks // layout.pp, rails=False)
-            seconds += (2 - stage.first - stage.last) * (sequence / layout.tp / rate + HOP_SECONDS)
+            seconds += (2 - stage.first - stage.last) * (parts * sequence / layout.tp / rate + HOP_SECONDS)
         return seconds

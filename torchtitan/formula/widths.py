@@ -21,6 +21,7 @@ class BlockKind(NamedTuple):
     attends: bool
     trained: float  # the share of its parameters that train, without the routed experts
     trained_experts: float
+    is_depth: bool  # of multi-token prediction
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def block_kinds(model: ModelDescription) -> list[BlockKind]:
             attends=layer.mixer.n_heads > 0,
             trained=trained_share([param for param in params.values() if not param.routed]),
             trained_experts=trained_share([param for param in params.values() if param.routed]),
+            is_depth=layer.mtp_weights > 0,
         )
         for layer, params in zip(model.cost.layers, params_by_layer(model), strict=True)
     ]
@@ -119,14 +121,15 @@ def _widths(
         rows.setdefault(kind, []).append(
             {
                 **_mixer(layer.mixer, model.shape.dim, mixer_split, seq_len),
-                "weights": in_mixer + in_mlp,
-                "multiplied": in_mixer + (in_mlp / tp if layer.is_sparse else in_mlp),
+                "weights": in_mixer + in_mlp + layer.mtp_weights,
+                "multiplied": in_mixer + (in_mlp / tp if layer.is_sparse else in_mlp) + layer.mtp_weights / tp,
                 "branches": 2 if index in with_mlp else 1,
                 "gathers_for_mlp": gathers,
                 # An MLP that is not split runs on a slice of the sequence, so its activations are as small.
                 "mlp": layer.mlp_width / tp,
                 "mlp_inputs": layer.mlp_inputs,
-                "extra_norms": layer.extra_norms,
+                # A depth has three more norms, and its projection keeps an input as wide as two of theirs.
+                "extra_norms": layer.extra_norms + (5 if kind.is_depth else 0),
                 "float32_norms": layer.float32_norms,
                 **_routed(layer, tp, ep, gathers, bitwise),
             }

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -78,18 +79,13 @@ class DecoderShape(ModelShape):
 
     @functools.cached_property
     def spec(self) -> DecoderSpec:
-        return self.decoder()
+        """The family's `decoder`, with the depths of multi-token prediction, which no family has to add."""
+        trunk = self.decoder()
+        return replace(trunk, mtp_layers=(_mtp_layer(trunk.layers),) * self.mtp_depth)
 
     def decoder(self) -> DecoderSpec:
         layers = tuple(map(self.layer, range(self.n_layers)))
-        depths = (self.mtp_layer(),) * self.mtp_depth if self.mtp_depth else ()
-        return DecoderSpec(self.dim, self.vocab_size, layers, self.norm(), self.tie_embeddings, mtp_layers=depths)
-
-    def mtp_layer(self) -> LayerSpec:
-        """Returns the block of each depth of multi-token prediction: the last with attention, and the last MLP."""
-        last = self.n_layers - 1
-        index = max((index for index in range(self.n_layers) if not self.is_linear(index)), default=last)
-        return replace(self.layer(index), mlp=self.layer(last).mlp)
+        return DecoderSpec(self.dim, self.vocab_size, layers, self.norm(), self.tie_embeddings)
 
     def layer(self, index: int) -> LayerSpec:
         mixer = self.linear_attention() if self.is_linear(index) else self.attention(index)
@@ -250,3 +246,9 @@ class DecoderShape(ModelShape):
 
     def flops_per_token(self, seq_len: int) -> int:
         return self.spec.cost.flops_per_token(seq_len)
+
+
+def _mtp_layer(trunk: Sequence[LayerSpec]) -> LayerSpec:
+    """Returns the block of each depth: the trunk's last that is not recurrent, if it has one, with the last MLP."""
+    others = [layer for layer in trunk if not isinstance(layer.attention, GatedDeltaSpec)]
+    return replace((others or trunk)[-1], mlp=trunk[-1].mlp)

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
+from torchtitan.parallel.parts import blocks_of
 from torchtitan.runtime.mesh import Meshes
 
 # Adds to the totals, given a batch's index, this rank's share of it, and its tokens' scores, as in `kernels/score.py`.
@@ -100,9 +101,22 @@ class Scorer:
             module.training = False
         try:
             yield
+            self._finish_prefetches()
         finally:
             for module, training in modules.items():
                 module.training = training
                 # Some stay gathered for a backward pass that will not come, and would hide their shards from a save.
                 if isinstance(module, FSDPModule):
                     module.reshard()
+
+    def _finish_prefetches(self) -> None:
+        """The last layer may prefetch a depth of multi-token prediction, which does not run here.
+
+        FSDP would use that gather in the next step, though it may hold the weights' running average.
+        """
+        description = self.model.description
+        for stage in self.model.stages:
+            if depth := blocks_of(stage, description).get(description.cost.n_layers):
+                for module in depth.modules():
+                    if isinstance(module, FSDPModule):
+                        module.unshard()

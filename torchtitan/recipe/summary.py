@@ -7,6 +7,7 @@ from torchtitan.data.spec import source_names
 from torchtitan.errors import either, shown
 from torchtitan.layout.degrees import BatchPlan
 from torchtitan.layout.timeline import Timeline
+from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.recipe.resolve import Recipe
 
@@ -66,6 +67,10 @@ def describe(recipe: Recipe) -> dict[str, str]:
         "batch": f"{batch.global_size} sequences of {config.training.seq_len} tokens a step, in {accumulation} of "
         f"{batch.local_batch_size} per data-parallel rank; {config.training.steps:,} steps",
     }
+    if isinstance(shape, DecoderShape) and shape.mtp_depth:
+        lines["model"] += (
+            f", and multi-token prediction of depth {shape.mtp_depth} and weight {shape.mtp_loss_weight:g}"
+        )
     if config.model.uses_mx:
         mx = config.quantize.linear.mx
         lines["linears"] = f"{'emulated MXFP8' if mx.is_emulated else 'MXFP8'} in the blocks, by {mx.recipe_name}"

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,7 +130,8 @@ class KeptTensors:
 
     def _patterns(self) -> list[str]:
         """Returns few, short patterns: one for the layers discarded whole, and one for each other discarded part."""
-        kept = {_layer_of(name) for name in weight_shapes(self.source).keys() - set(self.discarded)}
+        others = weight_shapes(self.source).keys() - set(self.discarded)
+        kept = {_layer_of(name) for name in others if not is_expert_count(name)}
         whole: dict[str, set[int]] = {}
         patterns = []
         for name in self.forbidden:
@@ -156,9 +157,9 @@ def _first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED]) + more
 
 
-def choose_kept_tensors(job: Job, stored: TensorSource, progress: Progress | None, keeps_step: bool) -> KeptTensors:
+def choose_kept_tensors(job: Job, start: StartingPoint, progress: Progress | None, keeps_step: bool) -> KeptTensors:
     """Decides which tensors to keep. All ranks call it together. `progress` is None if only weights are taken."""
-    config = job.recipe.config
+    config, stored = job.recipe.config, start.checkpoint.tensors
     # The ranks of a pipeline hold different tensors.
     needed = job.world.merge({name: each.shape for name, each in (*job.model.weights.items(), *job.model.buffers())})
 
@@ -167,8 +168,10 @@ def choose_kept_tensors(job: Job, stored: TensorSource, progress: Progress | Non
 
     origins = {name: origin for name, origin in _vocabulary_origins(job, stored, needed).items() if not is_named(name)}
     source = ExtendedSource(stored, origins, needed)
-    weights = weight_shapes(source)
-    discarded = [name for name, shape in weights.items() if needed.get(name) != shape and not is_expert_count(name)]
+    dropped, displaced = _dropped_depths(job, start), _displaced_blocks(job, start)
+    weights = {name: shape for name, shape in weight_shapes(source).items() if not name.startswith(dropped)}
+    unfit = (name for name, shape in weights.items() if needed.get(name) != shape or name.startswith(displaced))
+    discarded = [name for name in unfit if not is_expert_count(name)]
 
     has_average = progress is not None and progress.ema_shares > 0
     is_averaging = progress is not None and keeps_step and progress.step >= config.training.ema_start_step
@@ -176,7 +179,32 @@ def choose_kept_tensors(job: Job, stored: TensorSource, progress: Progress | Non
     if has_average and not keeps_average and config.checkpoint.saves:
         discarded += [EMA + name for name in weights if EMA + name in source.shapes]
     discarded.sort()
+    unread = tuple(prefix + block for prefix in ("", EMA) for block in dropped + displaced)
+    source.shapes = {name: shape for name, shape in source.shapes.items() if not name.startswith(unread)}
     return KeptTensors(source, keeps_average, discarded, [name for name in discarded if not is_named(name)])
+
+
+def _depths(job: Job, state: State) -> tuple[range, range]:
+    """Returns the indices of the blocks of multi-token prediction, in this job and in the checkpoint."""
+    cost = job.recipe.cost
+    first = state.sizes.get("n_layers", cost.n_layers)
+    return range(cost.n_layers, len(cost.layers)), range(first, first + state.sizes.get("mtp_depth", 0))
+
+
+def _prefixes(blocks: Iterable[int]) -> tuple[str, ...]:
+    return tuple(f"layers.{index}." for index in blocks)
+
+
+def _dropped_depths(job: Job, start: StartingPoint) -> tuple[str, ...]:
+    """Names the depths of its initial weights that the job drops, as its lower `model.mtp.depth` asks."""
+    now, before = _depths(job, start.checkpoint.state)
+    return _prefixes(before[len(now) :]) if start.step is None else ()
+
+
+def _displaced_blocks(job: Job, start: StartingPoint) -> tuple[str, ...]:
+    """Names the blocks that another `model.n_layers` would turn from a depth into a layer, or the other way."""
+    now, before = _depths(job, start.checkpoint.state)
+    return _prefixes((*now, *before)) if now.start != before.start else ()
 
 
 def _vocabulary_origins(job: Job, stored: TensorSource, needed: Mapping[str, torch.Size]) -> dict[str, str]:
@@ -237,6 +265,9 @@ def _changes(job: Job, start: StartingPoint, progress: Progress | None) -> dict[
     if job.recipe.config.checkpoint.initial_load_path and start.step is None:
         for name in differing.keys() & set(FREE_OPTIONS):
             logger.warning(f"{differing.pop(name)} as in {start.checkpoint.name}.")
+        if "mtp_depth" in differing:
+            fate = "are dropped" if _dropped_depths(job, start) else "start afresh"
+            logger.warning(f"{differing.pop('mtp_depth')} as in {start.checkpoint.name}, so the further depths {fate}.")
     if mismatches := list(differing.values()) or _shape_mismatches(job, start):
         changes["model"] = f"model: {', '.join(mismatches[:6])}"
         if len(mismatches) > 6:
@@ -269,9 +300,11 @@ def _shape_mismatches(job: Job, start: StartingPoint) -> list[str]:
     # The ranks of a pipeline hold different weights; the rest hold the same names.
     tensors = [*job.model.weights.items(), *((name, buffer) for name, buffer in job.model.buffers() if name in stored)]
     needed = job.world.merge({name: tensor.shape for name, tensor in tensors})
+    now, before = _depths(job, start.checkpoint.state)
+    further = _prefixes({*now} ^ {*before})  # `_changes` has dealt with a change of depth
     return [
-        *(f"{name} is not in the checkpoint" for name in needed if name not in stored),
-        *(f"{name} is not in the model" for name in stored if name not in needed),
+        *(f"{name} is not in the checkpoint" for name in needed if name not in stored and not name.startswith(further)),
+        *(f"{name} is not in the model" for name in stored if name not in needed and not name.startswith(further)),
         *(
             f"{name} is {list(shape)}, not {list(stored[name])}"
             for name, shape in needed.items()

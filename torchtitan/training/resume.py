@@ -62,7 +62,7 @@ def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool =
     plan = plan_load(config, start, world)
     job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
     while True:
-        kept = choose_kept_tensors(job, start.checkpoint.tensors, plan.progress, "train_state" not in plan.skipped)
+        kept = choose_kept_tensors(job, start, plan.progress, "train_state" not in plan.skipped)
         changed = accept_changes(job, start, plan.progress, plan.skipped, kept)
         try:
             resumes = plan.progress is not None
@@ -152,6 +152,11 @@ def _inherited_settings(config: Config, start: StartingPoint, progress: Progress
         sizes = {f"model.{name}": size for name, size in inherited_keys(config.model, state.sizes).items()}
         if "model.vocab_size" in sizes:
             sizes["model.vocab_size"] = max(sizes["model.vocab_size"], _size_with_added_tokens(config, state))
+        if start.step is None and (depth := sizes.get("model.mtp.depth")):
+            logger.warning(
+                f"note: {start.checkpoint.name} has multi-token prediction of depth {depth}, which this job trains "
+                "too. Set model.mtp.depth = 0 to drop it."
+            )
         if config.model.tokenizer_path is None and not state.tokenizer:
             logger.warning(f"{start.checkpoint.name} has no tokenizer. To train on text, set model.tokenizer_path.")
         is_other = without_rule(state.tokenizer) != without_rule(load_tokenizer().files)

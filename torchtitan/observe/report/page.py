@@ -28,6 +28,7 @@ _RECIPE_CHARTS = (
     ("Validation bits per byte", "val_bits_per_byte"),
     ("Validation loss of the running average", "val_ema_loss"),
     ("Z-loss", "z_loss"),
+    ("Multi-token prediction loss", "mtp_loss"),
 )
 _LAYER_CHARTS = (("Gradient norms", "grad_norm"), ("Weight norms", "weight_norm"), ("Update norms", "update_norm"))
 _BALANCING_CHARTS = (
