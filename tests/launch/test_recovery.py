@@ -9,6 +9,7 @@ import pytest
 
 from tests.helpers import assert_refused, flags, rows, run, torchtitan
 from tests.launch.recovering import RECOVERS, SETTINGS
+from tests.models.gated_delta_checks import HYBRID
 from torchtitan.observe.report.history import read_history
 
 IMPATIENT = {"comm__train_timeout_seconds": 3}
@@ -65,6 +66,15 @@ def test_a_snapshot_restores_the_depths_of_multi_token_prediction(trial):
     trial.launch("--ranks=2")
     trial.ends_with(0)
     assert "snapshot" in trial.recoveries[0]["source"] and "mtp_loss" in rows(trial.dump)[6]
+    trial.assert_as_undisturbed(2)
+
+
+@pytest.mark.slow
+def test_a_hybrid_with_gated_deltanet_recovers_from_a_snapshot(trial):
+    trial.plan(["die", "step", 1, 3], **HYBRID, cp=2, data__document_masking=True, optimizer__name="Muon")
+    trial.launch("--ranks=2")
+    trial.ends_with(0)
+    assert "snapshot" in trial.recoveries[0]["source"]
     trial.assert_as_undisturbed(2)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from tests.helpers import ROOT, case_id, tiny
 from tests.kernels.attention_checks import GATE_AND_SINKS
+from tests.models.gated_delta_checks import HYBRID
 from tests.parallel.cases import ASYNC, needs_torchao, trace_overlapped
 from tests.parity import Table
 from torchtitan.launch.ranks import run_ranks
@@ -34,6 +35,7 @@ CASES = [
     ASYNC | {"model__name": "olmo2", "model__attention_bias": True, "recompute": "full"},
     ASYNC | {"model__name": "gemma3", "model__attention_bias": True, "model__sliding_window": 5},
     ASYNC | GATE_AND_SINKS | {"model__attention_bias": True, "recompute": "full"},
+    ASYNC | HYBRID,
 ]
 TABLE = Table(CASES, trace_overlapped)
 

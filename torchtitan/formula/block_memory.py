@@ -52,6 +52,8 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
     widening = 1 + (4 / value - 1) * widths.float32_norms
     norms = stream * (1 + widths.extra_norms / widths.branches) * widening
     own = row * widths.mixer_activations + 4 * tokens * widths.mixer_float32_activations
+    if layout.cp > 1:
+        own += 4 * tokens * widths.mixer_cp_activations
     kept = widths.branches * norms + gathered + attention + own + row * widths.qk_normed * widening + mlp.kept
     if widths.latents:  # each before and after its norm, and the heads' output again without its padding
         kept += row * (2 * widths.latents + widths.values)

@@ -41,6 +41,7 @@ class Widths:
     mixer_flops: float
     mixer_activations: float
     mixer_float32_activations: float
+    mixer_cp_activations: float
     mixer_state: float
     weights: float  # without the routed experts
     multiplied: float  # of those, per token: the shared experts see only the rank's slice of the sequence
@@ -153,6 +154,7 @@ def _mixer(mixer: MixerCost, dim: int, split: int, seq_len: int) -> dict[str, fl
         "mixer_flops": mixer.flops / split,
         "mixer_activations": mixer.activations / split,
         "mixer_float32_activations": mixer.float32_activations / split,
+        "mixer_cp_activations": mixer.cp_activations / split,
         "mixer_state": mixer.state / split,
     }
 

@@ -34,7 +34,7 @@ def _blocks(
     taps = weight.T.to(dtype).contiguous().unbind()
     lags = torch.arange(reach, 0, -1, device=x.device)
     masks = (positions >= lags[:, None, None]).to(dtype)[..., None]
-    step = max(reach, 1, _BLOCK_ELEMENTS[x.device.type] // (batch * channels))
+    step = max(8 * reach, 1, _BLOCK_ELEMENTS[x.device.type] // (batch * channels))
     for start in range(0, length, step):
         at, size = slice(start, start + step), min(step, length - start)
         extended = (x[:, start - reach : at.stop] if start else torch.cat([before, x[:, at]], 1)).to(dtype)

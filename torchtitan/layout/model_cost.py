@@ -15,6 +15,7 @@ class MixerCost:
     flops: int = 0  # for each token, forward and backward
     activations: int = 0  # the channels of each token that it keeps for the backward pass, in the compute dtype
     float32_activations: int = 0  # those that it keeps in float32
+    cp_activations: int = 0  # further ones in float32, under context parallelism
     state: int = 0  # the elements for each sequence that generation keeps, and that context parallelism sends
     # Attention's cost, its cache and its traffic grow with the length, and follow from these.
     n_heads: int = 0

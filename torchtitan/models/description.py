@@ -15,6 +15,7 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.shape import ModelShape
 from torchtitan.models.specs.attention import AttentionSpec, LatentAttentionSpec
 from torchtitan.models.specs.decoder import HEAD, DecoderSpec, StageUnit
+from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 from torchtitan.models.specs.mixer import MixerRules
 from torchtitan.models.specs.mlp import RouterSpec
 from torchtitan.models.specs.params import Params
@@ -177,7 +178,11 @@ class ModelDescription(ABC):
     @functools.cached_property
     def is_built_in(self) -> bool:
         """Whether all of its modules are the package's own, with no mixer or model that a plugin has written."""
-        return all(type(mixer) in (AttentionSpec, LatentAttentionSpec) for _, mixer in self._mixers())
+        return all(type(mixer) in (AttentionSpec, LatentAttentionSpec, GatedDeltaSpec) for _, mixer in self._mixers())
+
+    @property
+    def gated_deltas(self) -> list[GatedDeltaSpec]:
+        return [mixer for _, mixer in self._mixers() if isinstance(mixer, GatedDeltaSpec)]
 
     def check_parallelism(self, settings: ParallelismConfig) -> None:
         """Raises `InputError` if a mixer has no rule for the tensor or context parallelism that it would be under."""

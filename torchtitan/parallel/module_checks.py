@@ -22,6 +22,7 @@ from torchtitan.models.families import describe, family_of
 from torchtitan.models.layers.norm import ProjectionNorm
 from torchtitan.models.shape import ModelShape
 from torchtitan.models.specs.attention import AttentionSpec
+from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 from torchtitan.parallel.module_probe import PROBE_LENGTH, ModuleProbe, TokenwiseAttention, UnsuitedModule, differ
 from torchtitan.parallel.parts import blocks_of
 from torchtitan.parallel.tensor import is_split
@@ -43,7 +44,7 @@ def check_module(
     `uses_fsdp` is for a job that has FSDP even on one rank.
     """
     description = describe(shape)
-    if all(isinstance(unit.mixer, AttentionSpec) for unit in description.units if unit.mixer):
+    if all(isinstance(unit.mixer, AttentionSpec | GatedDeltaSpec) for unit in description.units if unit.mixer):
         return
     try:
         _check_parameters(build_module(shape), description, layout, pipeline, uses_fsdp or layout.ranks > 1)

@@ -33,6 +33,8 @@ def load_config_and_device(flags: Sequence[str], ranks: int, asked: str | None) 
     config = load_config(flags, ranks, named_device(device.name))
     if config.model.attention.lower() in (("cudnn", "flex") if device.is_cpu else ("native",)):
         raise InputError(f'model.attention = {shown(config.model.attention)} cannot run on {device.name}. Use "auto".')
+    if config.model.linear_attention == "fla" and device.is_cpu:
+        raise InputError(f'model.linear_attention = "fla" cannot run on {device.name}. Use "auto".')
     return config, device
 
 

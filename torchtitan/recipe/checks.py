@@ -24,6 +24,11 @@ def check_keys(config: Config) -> None:
         )
     context_parallel = config.parallelism.context_parallel_degree > 1
     check_attention(config.model.attention, config.data.document_masking, context_parallel)
+    if config.model.linear_attention == "fla" and context_parallel:
+        raise InputError(
+            'model.linear_attention = "fla" multiplies states in bfloat16, and parallelism.context_parallel_degree '
+            'needs their transitions in float32. Use "auto".'
+        )
     recompute = config.activation_checkpoint
     option = recompute.selective_ac_option
     if option.lower() != "op" and not (option.isdecimal() and len(option) < 10):

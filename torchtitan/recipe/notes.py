@@ -24,6 +24,8 @@ def job_notes(recipe: "Recipe") -> list[str]:
         notes += recipe.shape.notes()
         if not config.model.depth_init and all(layer.post_norm for layer in recipe.shape.spec.layers):
             notes.append("model.depth_init: no effect, since a norm follows each branch.")
+    if config.model.linear_attention != "auto" and not recipe.description.gated_deltas:
+        notes.append("model.linear_attention: no effect, since no layer has Gated DeltaNet.")
     if replaces_built_in(recipe.shape.family):
         notes.append(f"a plugin has registered {recipe.shape.family}, and replaces the built-in family of that name.")
     notes += filter(None, (absent_default_tokenizer(config), vocabulary_note(config.model, recipe.shape)))

@@ -125,9 +125,10 @@ _RULES: dict[ThreadRule, str] = {
     _for_matmul: "mm addmm addmm_ bmm baddbmm baddbmm_",
     _for_reduction: "sum linalg_vector_norm",
     _for_pointwise: "sigmoid sigmoid_ sigmoid_backward silu silu_ silu_backward gelu gelu_backward tanh_backward "
-    "softplus softplus_backward logaddexp rsqrt rsqrt_ lerp lerp_",
+    "exp2 exp2_ softplus softplus_backward logaddexp rsqrt rsqrt_ lerp lerp_",
     _one: "native_layer_norm_backward _softmax_backward_data _log_softmax_backward_data _index_put_impl_ addmv dot "
-    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward",
+    "linalg_solve_triangular _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
 }
 _installed: list[torch.library.Library] = []  # the wrappers last as long as their library
 

@@ -43,6 +43,7 @@ def remedies(config: Config, on_gpu: bool) -> list[str]:
     lines = {
         "debug.reference_kernels = false": config.debug.reference_kernels,
         'model.attention = "auto"': config.model.attention.lower() == "reference",
+        'model.linear_attention = "auto"': config.model.linear_attention == "reference",
         "parallelism.disable_loss_parallel = false": parallelism.disable_loss_parallel,
         'parallelism.fsdp_reshard_after_forward = "default"': parallelism.fsdp_reshard_after_forward == "never",
         'on one rank, parallelism.fsdp_reshard_after_forward = "always"': (

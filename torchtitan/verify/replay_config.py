@@ -79,6 +79,7 @@ def replay_config(
     own["checkpoint.enable"] = False
     if ran.get("job.device", device) not in (device, "auto"):
         own |= {COMPILE: "auto", "model.attention": "auto", "parallelism.enable_async_tensor_parallel": False}
+        own["model.linear_attention"] = "auto"
 
     errors = []
     for layout in _layouts(own, user, ranks):

@@ -149,7 +149,7 @@ def _trial(
     runnable_recipe(layout, ranks, read_checkpoint=False)
     reference = one_process(layout)
     if as_configured:
-        independent = {"model.attention": "auto", "debug.reference_kernels": True}
+        independent = {"model.attention": "auto", "model.linear_attention": "auto", "debug.reference_kernels": True}
         reference = replace(reference, _in_float32(config) | independent)
     return VerifyTrial(layout, reference, told)
 
@@ -184,6 +184,8 @@ def _in_float32(config: Config) -> dict[str, Any]:
         changes["optimizer.muon.precision"] = "float32"
     if config.model.attention.lower() in ("cudnn", "flex"):  # neither runs every small float32 model
         changes["model.attention"] = "auto"
+    if config.model.linear_attention == "fla":
+        changes["model.linear_attention"] = "auto"
     return changes
 
 
@@ -204,6 +206,7 @@ def _smaller_model(recipe: Recipe, small: _SmallSizes, float8: bool) -> dict[str
         "model.ffn_hidden_dim": _shrunk(shape.ffn_hidden_dim, small.ffn_hidden_dim, tp * rows),
         "model.vocab_size": min(shape.vocab_size, step + shape.vocab_size % tp),
         **_smaller_latents(recipe, small, rows),
+        **_smaller_states(recipe, small, rows),
         **_smaller_experts(recipe, small, tp * rows),
     }
 
@@ -226,6 +229,20 @@ def _smaller_latents(recipe: Recipe, small: _SmallSizes, multiple: int) -> dict[
     if small.head_dim < recipe.shape.head_dim:
         ranks |= {"qk_rope_head_dim": small.head_dim // 2, "v_head_dim": small.head_dim - 2}
     return {f"model.{name}": size for name, size in ranks.items()}
+
+
+def _smaller_states(recipe: Recipe, small: _SmallSizes, rows: int) -> dict[str, int]:
+    """Shrinks Gated DeltaNet's heads as attention's are. Where those keep their size, so do these."""
+    if not (layers := recipe.description.gated_deltas):
+        return {}
+    spec, keeps_size = layers[0], small.head_dim >= recipe.shape.head_dim
+    key_heads = min(spec.n_key_heads, max(2, math.gcd(spec.n_key_heads, recipe.layout.tp * rows)))
+    return {
+        "model.linear_key_heads": key_heads,
+        "model.linear_value_heads": _shrunk(spec.n_value_heads // spec.n_key_heads, 2, rows) * key_heads,
+        "model.linear_key_dim": spec.key_dim if keeps_size else min(spec.key_dim, small.head_dim),
+        "model.linear_value_dim": spec.value_dim if keeps_size else min(spec.value_dim, small.head_dim),
+    }
 
 
 def _smaller_experts(recipe: Recipe, small: _SmallSizes, multiple: int) -> dict[str, int]:

@@ -54,10 +54,10 @@ def _span_sums(size: int, like: Tensor) -> Tensor:
     return ((index < token) & (token <= index[:, None])).to(like.dtype).flatten(1)
 
 
-def _faded(log_decay: Tensor) -> Tensor:
-    """Exponentiates in place. What is far below the dtype's precision becomes 0, since subnormal numbers are slow."""
-    least = torch.finfo(log_decay.dtype).eps ** 2
-    return F.threshold_(log_decay.clamp_(min=math.log(least) - 1).exp_(), least, 0)
+def _faded(log2_decay: Tensor) -> Tensor:
+    """Raises 2 to each power, in place. A result far below the dtype's precision is 0, since subnormals are slow."""
+    least = torch.finfo(log2_decay.dtype).eps ** 2
+    return F.threshold_(log2_decay.clamp_(min=math.log2(least) - 1).exp2_(), least, 0)
 
 
 class _Block:
@@ -69,9 +69,9 @@ class _Block:
         self.group, dtype = tokens.v.size(2) // tokens.k.size(2), span_sums.dtype
         self.q = _matrices(tokens.q, dtype).mul_(1 / key_dim)
         self.k = _matrices(tokens.k, dtype).mul_(key_dim**-0.5)
-        log_decay = tokens.log_decay.clamp(min=_NOTHING).reshape(-1, size)
-        self.gamma = _faded(log_decay.cumsum(-1))[..., None]
-        self.decays = _faded(log_decay @ span_sums).view(-1, size, size)
+        log2_decay = (tokens.log_decay.clamp(min=_NOTHING) / math.log(2)).reshape(-1, size)
+        self.gamma = _faded(log2_decay.cumsum(-1))[..., None]
+        self.decays = _faded(log2_decay @ span_sums).view(-1, size, size)
         self.decays.mul_(tokens.log_beta.exp().reshape(-1, 1, size)).mul_(span_sums.new_ones(size, size).tril_())
         self.to_end = self.decays[:, -1, :, None].contiguous()
         self.qk, self.kk = torch.bmm(self.q, self.k.mT), torch.bmm(self.k, self.k.mT)
@@ -108,7 +108,7 @@ def _blocks(tokens: Tokens, size: int, reverse: bool = False) -> Iterator[tuple[
 def _invert(below: Tensor, out: Tensor) -> None:
     """Inverts I + `below`, which is 0 on and above the diagonal."""
     identity = torch.eye(below.size(-1), dtype=below.dtype, device=below.device)
-    out.copy_(torch.linalg.solve_triangular(below, identity, upper=False, unitriangular=True))
+    torch.linalg.solve_triangular(below, identity, upper=False, unitriangular=True, out=out)
 
 
 def _results(
@@ -146,15 +146,13 @@ def _store(whole: Tensor, size: int, at: slice, matrices: Tensor) -> None:
 
 
 @torch.library.custom_op("torchtitan::delta_rule_backward", mutates_args=())
-def _backward(
-    grad_outputs: Tensor, grad_final: Tensor, inputs: list[Tensor], kept: list[Tensor], size: int
-) -> list[Tensor]:
-    """Returns the gradients of the `Tokens` in `inputs`, and then that of the first state."""
+def _backward(inputs: list[Tensor], grad_final: Tensor, kept: list[Tensor], size: int) -> list[Tensor]:
+    """Returns the gradients of the `Tokens` and the first state. In place of v, `inputs` has that of the outputs."""
     tokens, grad_state = Tokens(*inputs), grad_final.flatten(0, 1)
     grads, span_sums = [each.new_empty(each.shape) for each in tokens], _span_sums(size, grad_final)
     for at, block in _blocks(tokens, size, reverse=True):
         entering, inverses, errors = (each[at].flatten(0, 1) for each in kept)
-        grad_out = _matrices(_by_chunk(grad_outputs, size)[at], grad_state.dtype)
+        grad_out = _matrices(_by_chunk(tokens.v, size)[at], grad_state.dtype)
         grad_v, grad_leaving, grad_state = _backward_scan(block, inverses, grad_out, grad_state)
         grad_q, grad_k, grad_decay = _backward_products(
             block, entering, errors, grad_out, grad_v, grad_leaving, span_sums
@@ -213,20 +211,21 @@ def _backward_products(
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tokens, _, ctx.size = inputs
-    ctx.save_for_backward(*tokens, *output[2:])
+    q, k, v, log_decay, log_beta, _, ctx.size = inputs
+    ctx.save_for_backward(q, k, log_decay, log_beta, *output[2:])  # the errors hold all that it needs of v
+    ctx.shape, ctx.dtype = v.shape, v.dtype
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, grad_outputs: Tensor | None, grad_final: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    *inputs, states, inverses, errors = ctx.saved_tensors
-    tokens = Tokens(*inputs)
-    grad_outputs = torch.zeros_like(tokens.v) if grad_outputs is None else grad_outputs
+    q, k, log_decay, log_beta, *kept = ctx.saved_tensors
+    grad_outputs = q.new_zeros(ctx.shape, dtype=ctx.dtype) if grad_outputs is None else grad_outputs
+    tokens = Tokens(q, k, grad_outputs, log_decay, log_beta)
     grad_final = tokens.empty_state() if grad_final is None else grad_final.contiguous()
-    return *_backward(grad_outputs, grad_final, inputs, [states, inverses, errors], ctx.size), None
+    return *_backward(list(tokens), grad_final, kept, ctx.size), None
 
 
 _forward.register_fake(_results)
-_backward.register_fake(lambda _, grad_final, inputs, *rest: [x.new_empty(x.shape) for x in (*inputs, grad_final)])
+_backward.register_fake(lambda inputs, grad_final, *_: [x.new_empty(x.shape) for x in (*inputs, grad_final)])
 _forward.register_autograd(_gradients, setup_context=_keep)

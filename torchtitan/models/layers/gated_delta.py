@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchtitan.kernels import delta_rule
 from torchtitan.kernels.choice import Kernels
+from torchtitan.kernels.delta_rule import fla
 from torchtitan.kernels.dropout import Dropout
 from torchtitan.kernels.linear import Linear
 from torchtitan.kernels.options import Activation
@@ -43,6 +44,8 @@ class GatedDeltaNet(Wrappable):
 
     def __init__(self, spec: GatedDeltaSpec, dim: int, kernels: Kernels, dropout: float) -> None:
         super().__init__()
+        if kernels.linear_attention == "fla":
+            fla.check_key_dim(spec.key_dim)
         self.spec, self.backend = spec, kernels.linear_attention
         self.pointwise, self.project = kernels.pointwise, kernels.matmul.project
         self.pieces = SequencePieces()  # context parallelism supplies its own

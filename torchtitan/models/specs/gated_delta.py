@@ -103,8 +103,10 @@ class GatedDeltaSpec(Mixer):
             tp_sizes=(("Gated DeltaNet key heads", self.n_key_heads), ("Gated DeltaNet value heads", heads)),
             # A token reads the state with its key and its query, and writes it. Chunks are not the model's own work.
             flops=6 * (3 * state + self.conv_size * convolved),
-            activations=2 * convolved + 2 * keys + 4 * values,
+            activations=2 * convolved + 2 * keys + 3 * values,
             float32_activations=values + heads * (chunk + 5) + state // chunk,
+            # The state's further columns add their errors, their outputs, and their part of each chunk's state.
+            cp_activations=heads * self.key_dim * (2 * chunk + self.key_dim) // chunk,
             state=state + heads * self.key_dim**2,
         )
 

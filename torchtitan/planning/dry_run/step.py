@@ -107,6 +107,8 @@ def _kernels(recipe: Recipe, device: Device, dtype: torch.dtype, compiled: bool)
     name = config.model.attention.lower()
     if name in ("cudnn", "flex") or (name == "auto" and not config.debug.reference_kernels):
         recipe = dataclasses.replace(recipe, config=replace(config, {"model.attention": "sdpa"}))
+    if config.model.linear_attention == "fla":  # it keeps less, so the estimate errs on the safe side
+        recipe = dataclasses.replace(recipe, config=replace(recipe.config, {"model.linear_attention": "chunked"}))
     kernels = kernels_for(recipe, torch.device("cuda"), dtype)
     if kernels.loss is None:
         return kernels
