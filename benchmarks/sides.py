@@ -15,6 +15,7 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.log import logger
 from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.runtime.device import keep_freed_memory, memory_use, synchronize
 from torchtitan.runtime.machine import thread_count
@@ -38,17 +39,21 @@ class Shape:
     experts: int = 0  # each as wide as `ffn`
     top_k: int = 1
     micro_batch: int | None = None  # the sequences of each accumulation step, if the whole batch does not fit
+    recurrent: tuple[int, int, int] | None = None  # Gated DeltaNet's key heads, value heads, and channels of each
+    only_recurrent: bool = False  # otherwise the family says which layers have attention
 
     @property
     def tokens(self) -> int:
         return self.batch * self.seq_len
 
     def flops(self, causal_share: float) -> float:
-        """The FLOPs of one step, forward and backward."""
-        block = self.dim * (2 * self.dim + 2 * self.dim * self.kv_heads // self.heads + 3 * self.ffn * self.top_k)
-        block += self.dim * self.experts
-        attention = 12 * self.dim * self.seq_len * causal_share
-        return self.tokens * (self.layers * (6 * block + attention) + 6 * self.dim * self.vocab)
+        """The FLOPs of one step, forward and backward. A window leaves a causal mask only its first rows to save."""
+        cost = describe(resolve_shape(self.config().model)).cost
+        saved = 0.0
+        for layer in cost.layers:
+            scores = layer.flops(self.seq_len) - layer.flops(0)
+            saved += (1 - causal_share) * scores * layer.mixer.attended(self.seq_len) / self.seq_len
+        return self.tokens * (cost.flops_per_token(self.seq_len) - saved)
 
     def config(self, *flags: str) -> Config:
         values = {
@@ -72,6 +77,11 @@ class Shape:
             values |= {"model.head_dim": self.dim // self.heads, "model.tie_embeddings": False}
         if self.experts:
             values |= {"model.moe.n_experts": self.experts, "model.moe.top_k": self.top_k}
+        if self.recurrent:
+            names = "model.linear_key_heads", "model.linear_value_heads", "model.linear_key_dim"
+            values |= dict(zip(names, self.recurrent, strict=True))
+        if self.only_recurrent:
+            values["model.linear_attention_layers"] = list(range(self.layers))
         return load_config([*(f"--{name}={value}" for name, value in values.items()), *flags])
 
 
@@ -82,6 +92,9 @@ SHAPES = {
     "E": Shape(256, 4, 8, 4, 192, 2256, 512, 8, family="qwen3", experts=32, top_k=4),
     "D": Shape(384, 6, 6, 2, 1024, 16384, 1024, 2),
     "X": Shape(384, 4, 6, 2, 256, 8192, 512, 4, family="qwen3", experts=16, top_k=2),
+    "O": Shape(384, 4, 6, 2, 256, 8192, 512, 4, family="gpt_oss", experts=16, top_k=2),  # X's sizes
+    "H": Shape(256, 8, 4, 2, 768, 2256, 1024, 4, family="qwen3_5", recurrent=(4, 8, 32)),
+    "R": Shape(256, 4, 4, 2, 768, 2256, 1024, 4, family="qwen3_5", recurrent=(4, 8, 32), only_recurrent=True),
     "G": Shape(2048, 16, 32, 8, 8192, 128256, 4096, 4, "cuda", "bfloat16"),
 }
 BASELINES = ("transformers", "transformers-compiled")

@@ -91,13 +91,20 @@ def grow(name: str, shape: Shape, steps: int) -> bool:
     wider = [dataclasses.replace(one, experts=10 * one.experts)] if one.experts else []
     print(f"\nShape {name} with one sequence, longer and deeper\n")
     print("| Sequence | Layers | Step, s | Peak memory, MB | Experts |\n|-|-|-|-|-|")
-    ok = True
+    results = []
     for grown in (*lengths, dataclasses.replace(one, layers=10 * one.layers), *wider):
         result = measure(grown, ["torchtitan"], 1, steps, warm_up=1).get("torchtitan")
         figures = f"{result.seconds:.3f} | {result.peak_memory / 1e6:,.0f}" if result else "failed |"
         print(f"| {grown.seq_len:,} | {grown.layers} | {figures} | {grown.experts} |", flush=True)
-        ok &= result is not None
-    return ok
+        results.append(result)
+    short, middle, long = results[:3]
+    if short and middle and long:  # differences leave out what does not grow, such as the optimizer and the libraries
+        print()
+        for span, less, more, factor in (("1 to 5", short, middle, 4), ("5 to 10", middle, long, 5)):
+            tokens = factor * one.seq_len
+            seconds, memory = (more.seconds - less.seconds) / tokens, (more.peak_memory - less.peak_memory) / tokens
+            print(f"From {span} times the length, each token adds {seconds * 1e6:.0f} µs and {memory / 1e3:.0f} kB.")
+    return all(results)
 
 
 def main() -> None:

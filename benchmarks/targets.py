@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from benchmarks.sides import BASELINES, OTHER_DTYPES
 
-SPEED_UP = 2
-MEMORY = {"S": 0.7, "V": 0.45, "M": 0.8, "E": 0.8, "D": 0.52, "X": 0.64}
+SPEED_UP = dict.fromkeys("SVMEDX", 2.0) | {"H": 1.7}
+MEMORY = {"S": 0.7, "V": 0.45, "M": 0.8, "E": 0.8, "D": 0.52, "X": 0.64, "H": 0.6}
 SHARE_OF_LIMIT = {"S": 0.72, "M": 0.8, "D": 0.68}
 DEFAULT_DTYPE = 0.95
 
@@ -50,7 +50,7 @@ class Comparison(NamedTuple):
 def print_targets(comparisons: Mapping[str, Comparison]) -> None:
     shapes = {name: each.figures() for name, each in comparisons.items()}
     targets: dict[str, Mapping[str, object]] = {
-        "Speed-up": dict.fromkeys(shapes, SPEED_UP),
+        "Speed-up": SPEED_UP,
         "Peak memory": MEMORY,
         "Share of the limit": {name: f"{share:.0%}" for name, share in SHARE_OF_LIMIT.items()},
         "Default dtype over the faster": dict.fromkeys(shapes, DEFAULT_DTYPE),
