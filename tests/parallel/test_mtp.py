@@ -25,7 +25,8 @@ LATENT = {"model__name": "deepseek_v3", "model__n_kv_heads": 12, "model__head_di
 LATENT |= {"model__v_head_dim": 6, "model__kv_lora_rank": 12, **SPARSE}
 GEMMA = {"model__name": "gemma3", "model__sliding_window": 5, "model__logit_softcap": 3}
 TABLE = Path(__file__).with_name("v_shaped.csv")
-HYBRID = {"layers": 3, "model__linear_attention_layers": "[0,2]", "model__attention_gate": True}
+HYBRID = {"layers": 3, "model__linear_attention_layers": "[0,2]", "model__name": "qwen3_5", "model__head_dim": 8}
+HYBRID |= {"model__linear_key_heads": 2, "model__linear_value_heads": 4, "model__linear_key_dim": 8}
 RECURRENT = {"model__linear_attention_layers": "[0,1]"}  # and so are its depths
 
 # Each launch's cases. They read masked documents unless they name other `text`, so ranks have unequal counts.
@@ -62,6 +63,7 @@ LAUNCHES = {
         {"replicate": 2, "text": "tiny documents"},
         {"tp": 2, **GEMMA},
         {"cp": 2, "model__name": "olmo2"},
+        SPARSE | {"cp": 2, "model__name": "gpt_oss", "model__sliding_window": 5},
     ],
     "four ranks": [
         {"replicate": 2, "shard": 2, "batch": 7, "local": 1, "tied": True},

@@ -230,8 +230,8 @@ class Objective:
             own = [_local_count(term, batches) for term in unknown]
             totals = torch.cat([count.flatten() for count in own])
             _all_reduce(totals, self._meshes.dp_cp)
-            for term, count, total in zip(unknown, own, totals.split([each.numel() for each in own]), strict=True):
-                term.begin(total.view_as(count))
+            for term, local, total in zip(unknown, own, totals.split([each.numel() for each in own]), strict=True):
+                term.begin(total.view_as(local))
 
     def reduce(self, local_loss: Tensor) -> StepLoss:
         """Sums the terms over the ranks. `local_loss` is this rank's scaled cross-entropy."""
