@@ -144,7 +144,8 @@ def _baseline(shape: Shape, compiled: bool) -> Step:
     sizes = AutoConfig.for_model(**fields, use_cache=False, bos_token_id=None, eos_token_id=None)
     with torch.device(shape.device):
         grouped = {"experts_implementation": "grouped_mm"} if shape.experts else {}
-        model = AutoModelForCausalLM.from_config(sizes, attn_implementation="sdpa", **grouped)
+        attention = "eager" if shape.family == "gpt_oss" else "sdpa"  # SDPA has no sinks
+        model = AutoModelForCausalLM.from_config(sizes, attn_implementation=attention, **grouped)
     forward = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 

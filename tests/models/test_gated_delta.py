@@ -71,15 +71,19 @@ def test_a_packed_model_gives_the_loss_and_gradients_of_each_document_alone():
     assert_close(loss_and_gradients(model(tokens, positions_of(ROWS), labels)), expected, 1e-4)
 
 
-def test_the_convolution_takes_strided_inputs_and_a_strided_gradient():
-    (x, cotangent), (before, weight) = drawn(5, 70, 3).transpose(1, 3), drawn(3, 4, 5)
-    leaves = [each.requires_grad_() for each in (x, before[:, :3], weight[0].T)]
-    positions = positions_of(ROWS) + torch.tensor([[0], [1], [9]])  # two rows go on from what precedes them
-    found, expected = (
-        torch.autograd.grad(short_convolution.convolved_silu(*leaves, positions, plain), leaves, cotangent)
-        for plain in (False, True)
-    )
-    torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-12)
+@pytest.mark.parametrize(("width", "length"), [(4, 70), (4, 2), (4, 1), (1, 70), (9, 70)])
+def test_the_convolution_takes_short_pieces_strided_inputs_and_a_strided_gradient(width, length):
+    x, cotangent = drawn(5, length, 4).transpose(1, 3)
+    before, weight = drawn(4, width, 5)
+    leaves = [each.requires_grad_() for each in (x, before[:, 1:], weight[0].T)]
+    whole = positions_of([*ROWS, [1] * 70]) + torch.tensor([[0], [1], [9], [0]])
+    whole[1, 16:] -= 1  # two rows go on from what precedes them
+
+    def output_and_gradients(plain):
+        output = short_convolution.convolved_silu(*leaves, whole[:, :length], plain)
+        return output, *torch.autograd.grad(output, leaves, cotangent)
+
+    torch.testing.assert_close(*map(output_and_gradients, (False, True)), rtol=1e-12, atol=1e-12)
 
 
 def test_the_layer_gives_the_output_and_gradients_of_transformers_on_each_document_alone():
