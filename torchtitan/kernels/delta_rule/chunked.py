@@ -57,7 +57,7 @@ def _span_sums(size: int, like: Tensor) -> Tensor:
 def _faded(log2_decay: Tensor) -> Tensor:
     """Raises 2 to each power, in place. A result far below the dtype's precision is 0, since subnormals are slow."""
     least = torch.finfo(log2_decay.dtype).eps ** 2
-    return F.threshold_(log2_decay.clamp_(min=math.log2(least) - 1).exp2_(), least, 0)
+    return torch.threshold_(log2_decay.clamp_(min=math.log2(least) - 1).exp2_(), least, 0)
 
 
 class _Block:

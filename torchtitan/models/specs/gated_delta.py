@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
-
-import numpy as np
 
 from torchtitan.errors import InputError
 from torchtitan.layout.model_cost import MixerCost
@@ -15,6 +13,7 @@ from torchtitan.models.specs.mixer import Mixer
 from torchtitan.models.specs.params import Init, NormSpec, Params, ParamSpec, linear_params, matrix_elements
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import nn
 
     from torchtitan.kernels.choice import Kernels
@@ -26,11 +25,15 @@ def _initial_conv(size: int, uniform: np.ndarray, index: np.ndarray) -> np.ndarr
 
 def _initial_a_log(uniform: np.ndarray, index: np.ndarray) -> np.ndarray:
     """The rate of decay is uniform up to 16. Nearer to 0 than 0.01, a head's decay would hardly train."""
+    import numpy as np
+
     return np.log(0.01 + (16 - 0.01) * uniform)
 
 
 def _initial_dt_bias(uniform: np.ndarray, index: np.ndarray) -> np.ndarray:
     """Inverts the softplus of a step size that is log-uniform from 0.001 to 0.1."""
+    import numpy as np
+
     return np.log(np.expm1(0.001 * 100**uniform))
 
 
@@ -116,6 +119,4 @@ class GatedDeltaSpec(Mixer):
         return GatedDeltaNet(self, dim, kernels, dropout)
 
     def apply_context_parallel(self, module: Any, context: Any) -> None:
-        from torchtitan.kernels.recurrence import SequencePieces
-
-        module.pieces = SequencePieces(context.group, context.head_tail)
+        module.pieces = replace(module.pieces, group=context.group, head_tail=context.head_tail)
