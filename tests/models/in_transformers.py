@@ -243,4 +243,4 @@ TOKENS = torch.randint(101, (2, 40), generator=torch.Generator().manual_seed(0))
 
 def assert_same_logits(model, theirs):
     with torch.no_grad():
-        torch.testing.assert_close(model(TOKENS), theirs(TOKENS).logits, rtol=0, atol=5e-5)
+        torch.testing.assert_close(model(TOKENS), theirs(TOKENS, use_cache=False).logits, rtol=0, atol=5e-5)

@@ -84,7 +84,6 @@ VARIANTS = [
     slow("deepseek_v3", {"rope_parameters": None, "first_k_dense_replace": 4}),
     slow("gpt_oss", {"rope_parameters": None, "attention_bias": False, "layer_types": ["full_attention"] * 4}),
     slow("qwen3_next", {"decoder_sparse_step": 2, "norm_topk_prob": True, "shared_expert_intermediate_size": 12}),
-    slow("qwen3_next", {"num_experts": 0, "attention_bias": False}),
     slow("qwen3_5_moe_text", {"layer_types": ["linear_attention"] * 4, "tie_word_embeddings": True}),
 ]
 
@@ -282,6 +281,7 @@ def test_any_family_can_be_sparse_or_dense(name):
         slow(SPARSE | {"model__qk_norm": "head", "model__moe__first_dense_layers": 1}, "Qwen3Moe"),
         slow(SPARSE | {"model__qk_norm": "full", "model__dim": 48}, "Olmoe"),
         slow({"model__name": "mixtral", "model__moe__n_experts": 0}, "Mistral"),
+        slow({"model__name": "qwen3_next", "model__head_dim": 8, "model__moe__n_experts": 0}, "Qwen3_5"),
     ],
     ids=str,
 )
