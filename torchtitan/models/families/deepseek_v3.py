@@ -119,6 +119,15 @@ EXPERT_FIELDS = {
     "moe_n_groups": "n_group",
     "moe_top_groups": "topk_group",
 }
+ALIASES = {"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"}
+# DeepSeek's own code reads the last three. transformers always behaves as with these values.
+FIXED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
+}
+EXPERT_BIAS = "mlp.gate.e_score_correction_bias"
 _FIELDS = {"kv_lora_rank": "kv_lora_rank", "qk_rope_head_dim": "qk_rope_head_dim", "v_head_dim": "v_head_dim"}
 _FIELDS |= EXPERT_FIELDS
 _DEPTH = "model.layers.{layer}."
@@ -157,14 +166,8 @@ _HUGGINGFACE = Architecture(
     },
     fields=_FIELDS | {"attention_bias": "attention_bias", "moe_normalize_weights": "norm_topk_prob"},
     required=(*_FIELDS.values(), "qk_nope_head_dim"),
-    aliases={"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"},
-    # DeepSeek's own code reads the last three. transformers always behaves as with these values.
-    fixed={
-        "hidden_act": ("silu", "swish"),
-        "scoring_func": ("sigmoid",),
-        "topk_method": ("noaux_tc",),
-        "moe_layer_freq": (1,),
-    },
+    aliases=ALIASES,
+    fixed=FIXED,
     modules={
         "attention.wq_a": "self_attn.q_a_proj",
         "attention.q_norm": "self_attn.q_a_layernorm",
@@ -175,7 +178,7 @@ _HUGGINGFACE = Architecture(
     },
     read=_read,
     write=_write,
-    expert_bias="mlp.gate.e_score_correction_bias",
+    expert_bias=EXPERT_BIAS,
     has_shared_experts=True,
     implied={"moe_score": "sigmoid", "latent_norm_eps": _LATENT_EPS},
     original_code="modeling_deepseek.DeepseekV3",
