@@ -17,12 +17,13 @@ from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.loading import load_config
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.kernels.choice import Workload, choose_kernels
+from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import describe
 from torchtitan.models.resolve import shape_from
 from torchtitan.training.resume import resume_job
 from torchtitan.training.start import find_start
-from torchtitan.verify.comparison import Trace, TracedShard
+from torchtitan.verify.comparison import Trace, TracedShard, compare
 from torchtitan.verify.routing import Routes, RoutingTrace
 from torchtitan.verify.trace import trace_job
 
@@ -157,6 +158,18 @@ def training_job(home, **layout):
 def our_traces(world, configs, routings=None):
     jobs = (resume_job(config, find_start(config, world), world)[0] for config in configs)
     return [trace_job(job, routing=routings and routings[index]) for index, job in enumerate(jobs)]
+
+
+def compare_on(ranks, references, configs):
+    """Takes few jobs to a launch of many ranks, since each leaves its process groups behind, whose threads poll."""
+    results, size = [], max(1, 16 // ranks)
+    for start in range(0, len(configs), size):
+        expected = references[start : start + size]
+        by_rank = run_ranks(
+            ranks, "cpu", our_traces, configs[start : start + size], [each.routing for each in expected]
+        )
+        results += map(compare, expected, zip(*by_rank, strict=True))
+    return results
 
 
 def adamw(model):

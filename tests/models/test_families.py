@@ -15,9 +15,9 @@ from tests.models.in_transformers import (
     WINDOW,
     YARN,
     assert_same_logits,
+    compare_on,
     greedy,
     make,
-    our_traces,
     ours,
     reload,
     text_generator,
@@ -29,13 +29,12 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.public import to_toml
 from torchtitan.config.schema import ModelConfig
 from torchtitan.evaluation.generation.request import Sampling
-from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.verify.comparison import compare
 
+cached_trace = functools.cache(their_trace)
 each_family = pytest.mark.parametrize("kind", MODELS)
 
 
@@ -120,9 +119,9 @@ LAYOUTS = [
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=case_id)
 def test_six_steps_follow_transformers_on_every_gradient_and_update(homes, layout):
-    references = list(map(functools.cache(their_trace), homes.values()))
-    by_rank = run_ranks(ranks_of(layout), "cpu", our_traces, [training_job(home, **layout) for home in homes.values()])
-    results = {kind: compare(*each) for kind, *each in zip(homes, references, zip(*by_rank, strict=True), strict=True)}
+    references = list(map(cached_trace, homes.values()))
+    jobs = [training_job(home, **layout) for home in homes.values()]
+    results = dict(zip(homes, compare_on(ranks_of(layout), references, jobs), strict=True))
     assert not {kind: str(result) for kind, result in results.items() if not result.ok}
 
 
@@ -145,7 +144,7 @@ def test_an_import_exports_the_same_bits_and_generates_beyond_the_window(homes, 
 @each_family
 def test_eval_gives_their_loss(homes, capsys, kind):
     home = homes[kind]
-    their_trace(home)  # for its tokens
+    cached_trace(home)  # for its tokens
     words = ["--seq-len=48", "--training.mixed_precision_param=float32", "--json"]
     capsys.readouterr()
     assert command("eval", "--checkpoint", home / "model", "--data", home / "tokens.npy", *words) == 0

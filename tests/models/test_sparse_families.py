@@ -15,9 +15,9 @@ from tests.models.in_transformers import (
     WINDOW,
     YARN,
     assert_same_logits,
+    compare_on,
     greedy,
     make,
-    our_traces,
     ours,
     reload,
     text_generator,
@@ -30,7 +30,6 @@ from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
 from torchtitan.evaluation.generation.request import Sampling
-from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.models.families import FAMILIES
 from torchtitan.models.layers.cache import GenerationCache
@@ -40,7 +39,6 @@ from torchtitan.runtime.world import single_process_world
 from torchtitan.storage.folders import open_folder
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.verify.comparison import compare
 
 UNBALANCED = {f"model__moe__{key}": 0 for key in ("aux_loss_weight", "z_loss_weight", "bias_update_rate")}
 SPARSE = {"model__moe__n_experts": 4}
@@ -112,8 +110,7 @@ LAYOUTS = [
 def test_six_steps_follow_transformers_on_every_gradient_and_update(homes, layout):
     references = list(map(cached_trace, homes.values()))
     jobs = [training_job(home, **layout, **UNBALANCED) for home in homes.values()]
-    by_rank = run_ranks(ranks_of(layout), "cpu", our_traces, jobs, [each.routing for each in references])
-    results = {kind: compare(*each) for kind, *each in zip(homes, references, zip(*by_rank, strict=True), strict=True)}
+    results = dict(zip(homes, compare_on(ranks_of(layout), references, jobs), strict=True))
     assert not {kind: str(result) for kind, result in results.items() if not result.ok}
     assert all(result.routing.near_ties <= 2 < 1000 < result.routing.decisions for result in results.values())
 
