@@ -90,6 +90,7 @@ _gpt_oss = _family(
     "GptOss",
     **_UNTIED | {"rms_norm_eps": 1e-5, "head_dim": 64, "attention_bias": True, "sliding_window": 128},
     **{"rope_theta": 150000, "initial_context_length": 4096, "swiglu_limit": 7.0, "num_experts_per_tok": 4},
+    **{"experts_per_token": 4, "router_aux_loss_coef": 0.9, "output_router_logits": False},
     rope_scaling={"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
 )
 _HYBRID = _UNTIED | {"rms_norm_eps": 1e-6, "head_dim": 256, "full_attention_interval": 4, "mlp_only_layers": []}

@@ -175,6 +175,7 @@ def test_eval_gives_their_loss(homes, capsys, kind):
         ("gemma3_text", {"hidden_activation": "silu"}, "hidden_activation"),
         ("gemma3_text", {"rope_parameters": {"sliding_attention": LINEAR}}, "sliding_attention"),
         ("olmo3", {"rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),
+        ("olmo3", {"rope_parameters": YARN}, "rope_parameters should have an entry for full_attention"),
         ("olmo_hybrid", {"layer_types": ["linear_attention"] * 4}, "layer_types should have both"),
         ("olmo_hybrid", {"linear_key_head_dim": -1}, "linear_key_head_dim = -1"),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "should be linear_attention or full_attention"),

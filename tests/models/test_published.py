@@ -111,6 +111,23 @@ def test_a_mixture_brings_its_own_balancing(name, weight):
     assert balancing_in(PUBLISHED[name]) == {"aux_loss_weight": pytest.approx(weight)}
 
 
+def test_the_published_coefficient_of_gpt_oss_is_replaced_with_a_note_unless_the_file_turns_it_on(tmp_path, capsys):
+    config = PUBLISHED["gpt_oss 20B"]
+    for fields, taken in (({}, 0.001), ({"output_router_logits": True}, 0.9), ({"router_aux_loss_coef": 0.5}, 0.5)):
+        assert balancing_in(config | fields) == {"aux_loss_weight": pytest.approx(taken * 4 / 24)}
+    make_published(tmp_path / "model", "gpt_oss 20B")
+    assert command("checkpoint", "import", tmp_path / "model", tmp_path / "step-0") == 0
+    assert "Training takes it as 0.001" in "".join(capsys.readouterr())
+
+
+def test_gemmas_multimodal_file_leaves_most_sizes_to_the_class(tmp_path):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    file = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
+    (path := tmp_path / "config.json").write_text(json.dumps(file))
+    assert shape_from(read_sizes(path)).spec == resolve_shape(ModelConfig(name="gemma3", flavor="4B")).spec
+
+
 def test_a_wrong_coefficient_is_refused():
     with pytest.raises(InputError, match="router_aux_loss_coef = -1 should be"):
         balancing_in(PUBLISHED["mixtral 8x7B"] | {"router_aux_loss_coef": -1})

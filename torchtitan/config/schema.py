@@ -631,7 +631,7 @@ class CheckpointConfig(Section):
     initial_load_model_only: bool = key(True, "Takes only the weights from `initial_load_path`.")
     initial_load_in_hf: bool = key(False, "Refuses an `initial_load_path` that is not a Hugging Face model.")
     initial_load_in_hf_quantized: bool = key(
-        False, "Refuses an `initial_load_path` whose weights are not in block-scaled float8."
+        False, "Refuses an `initial_load_path` whose weights are not in block-scaled float8 or MXFP4."
     )
     last_save_in_hf: bool = key(False, "Makes the last save a Hugging Face folder too, in `export_dtype`.")
     exclude_from_loading: list[Literal["optimizer", "lr_scheduler", "dataloader", "train_state"]] = key(

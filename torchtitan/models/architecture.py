@@ -39,6 +39,7 @@ class Multimodal:
     model_type: str
     class_name: str
     other_modules: tuple[str, ...]  # which an import leaves out
+    unheeded: tuple[str, ...] = ()  # fields of the text model that only its own class applies, so they must be null
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class Architecture:
     # Our options that it has no field for, with the one value that it computes, where that is not Llama's.
     implied: Mapping[str, Any] = field(default_factory=dict)
     original_code: str | None = None  # how `auto_map` begins the names of the classes that this one was made from
+    # Published values of `router_aux_loss_coef` that are too large to train with, and what stands for each.
+    aux_loss_corrections: Mapping[float, float] = field(default_factory=dict)
     multimodal: Multimodal | None = None
     mtp: MTPNames | None = None
 

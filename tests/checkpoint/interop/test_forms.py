@@ -147,6 +147,14 @@ def test_an_olmo_hybrid_exports_each_convolution_at_its_own_width(forms, tmp_pat
     assert_same_bits(reload(tmp_path).state_dict(), reload(forms / "olmo_hybrid").state_dict())
 
 
+def test_an_index_may_be_as_long_as_that_of_500_quantised_experts_in_60_layers(forms, tmp_path):
+    folder = shutil.copytree(forms / "qwen3_next", tmp_path / "model")
+    places = dict.fromkeys(tensors_in(folder), "part.safetensors")
+    (folder / "model.safetensors").rename(folder / "part.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}) + " " * 25_000_000)
+    assert_same_logits(ours(folder), reload(forms / "qwen3_next"))
+
+
 _QWEN_VISION = {"depth": 1, "num_heads": 1, "out_hidden_size": 24}
 VISION = {
     "gemma3": {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28, "patch_size": 14},
@@ -194,6 +202,7 @@ def test_the_text_model_of_a_multimodal_folder_is_imported_alone(tmp_path, capsy
     [
         ({"text_config": 3}, "text_config = 3 should be"),
         ({"text_config": {"model_type": "llama"}}, "text_config has model_type = 'llama'"),
+        ({"text_config": SIZES | {"final_logit_softcapping": 30.0}}, "final_logit_softcapping = 30.0"),
         ({"architectures": ["Gemma3ForSequenceClassification"]}, "Gemma3ForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method = 'awq'"),
     ],

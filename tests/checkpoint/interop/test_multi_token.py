@@ -1,6 +1,7 @@
 """The published tensors of multi-token prediction, against the module that `transformers` drafts tokens with."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -29,10 +30,10 @@ JOBS = {
 }
 
 
-def train_and_export(folder, name, depth=1):
+def train_and_export(folder, name, depth=1, **options):
     """The steps are large, so that no two norms stay alike."""
     job = {"model__name": name, **JOBS.get(name, {}), "model__mtp__depth": depth, "layers": 2, "steps": 2, "lr": 0.1}
-    assert command("train", *flags(**job, checkpoint__enable=True, dump=folder / "run")) == 0
+    assert command("train", *flags(**job, **options, checkpoint__enable=True, dump=folder / "run")) == 0
     assert command("checkpoint", "export", folder / "run", folder / "model") == 0
     return folder / "model"
 
@@ -84,6 +85,22 @@ def test_deepseek_keeps_every_depth_with_its_copies_of_the_shared_matrices(tmp_p
     replace_tensors(
         folder, {name: each for name, each in tensors.items() if not name.endswith("shared_head.head.weight")}
     )
+    assert command("checkpoint", "export", folder, tmp_path / "out") == 0
+    assert_same_bits(tensors_in(tmp_path / "out"), tensors)
+
+
+@pytest.mark.slow
+def test_a_multimodal_qwen_keeps_a_depth_whose_experts_are_single_beside_stacked_ones(tmp_path):
+    folder = train_and_export(tmp_path, "qwen3_5", model__moe__n_experts=4)
+    tensors, text = tensors_in(folder), json.loads((folder / "config.json").read_text())
+    depth = {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
+    assert "mtp.layers.0.mlp.experts.3.up_proj.weight" in depth
+    trunk = {
+        re.sub(r"^model\.", "model.language_model.", name): each for name, each in reload(folder).state_dict().items()
+    }
+    assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in trunk
+    replace_tensors(folder, trunk | depth | {"model.visual.pos_embed.weight": torch.ones(2)})
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5_moe", "text_config": text}))
     assert command("checkpoint", "export", folder, tmp_path / "out") == 0
     assert_same_bits(tensors_in(tmp_path / "out"), tensors)
 

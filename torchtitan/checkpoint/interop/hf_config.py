@@ -27,6 +27,7 @@ from torchtitan.storage.text import read_small_text
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 2**24
+_MAX_INDEX_BYTES = 2**28  # it has a line for each matrix of each expert, and another for its scales
 
 _SIZES = {
     "dim": "hidden_size",
@@ -82,7 +83,7 @@ class FolderFormat(NamedTuple):
 
 def read_json(path: Path) -> dict[str, Any]:
     with reported_as(InputError, f"Cannot read {path}"):
-        text = read_small_text(path, "the file", MAX_JSON_BYTES)
+        text = read_small_text(path, "the file", _MAX_INDEX_BYTES if path.name == INDEX else MAX_JSON_BYTES)
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -94,9 +95,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_sizes(path: Path) -> dict[str, Any]:
     """Returns the sizes of the file's model by the names of `[model]`, and refuses what we do not implement."""
-    document = read_json(path)
+    file = read_json(path)
     with _about(path):
-        document = text_config(document)
+        document = text_config(file)
         balancing_in(document)
         return portable_sizes(_read(document)) | {"mtp_depth": _mtp_depth(document, path.parent)}
 
@@ -144,6 +145,8 @@ def text_config(file: Document) -> Document:
                 raise InputError(
                     f"a {outer.class_name} whose text_config has model_type = {shown(kind)} is not implemented."
                 )
+            if name := next((name for name in outer.unheeded if text.get(name) is not None), None):
+                raise InputError(f"a {outer.class_name} with {name} = {shown(text[name])} is not implemented.")
             length = {name: size for name, size in architecture.defaults.items() if name == "max_position_embeddings"}
             shared = {name: file[name] for name in _OF_THE_WHOLE if file.get(name) is not None}
             return length | text | shared | {"model_type": kind, "architectures": [architecture.class_name]}
@@ -158,12 +161,19 @@ def balancing_in(file: Document) -> dict[str, Any]:
     if file.get("router_aux_loss_coef") is not None:
         # `transformers` takes one mean over the layers, of shares that sum to top-k. Here the layers' losses add up.
         per_layer = shape.moe_top_k / len(shape.spec.routers)
-        return {"aux_loss_weight": _coefficient(file, "router_aux_loss_coef") * per_layer}
+        return {"aux_loss_weight": (corrected_aux_loss(file) or _coefficient(file, "router_aux_loss_coef")) * per_layer}
     if file.get("aux_loss_alpha") is not None:  # DeepSeek's own code, whose loss is ours
         weight = _coefficient(file, "aux_loss_alpha")
         is_global = weight > 0 and file.get("seq_aux") is False
         return {"aux_loss_weight": weight, **({"aux_loss_scope": "global"} if is_global else {})}
     return {}
+
+
+def corrected_aux_loss(file: Document) -> float | None:
+    """Returns what stands for a published `router_aux_loss_coef` that `transformers` leaves off and we would not."""
+    if file.get("router_aux_loss_coef") is None or file.get("output_router_logits"):
+        return None
+    return _identify(file)[1].aux_loss_corrections.get(_coefficient(file, "router_aux_loss_coef"))
 
 
 def _coefficient(file: Document, name: str) -> float:
@@ -175,8 +185,8 @@ def _coefficient(file: Document, name: str) -> float:
 def read_storage(path: Path) -> FolderFormat:
     file = read_json(path)
     with _about(path):
-        architecture = _identify(file := text_config(file))[1]
-        document = _completed(file, architecture)
+        architecture = _identify(text := text_config(file))[1]
+        document = _completed(text, architecture)
         return FolderFormat(architecture, _float8_block(document), not document.get("rope_interleave"))
 
 
@@ -258,7 +268,8 @@ def _read(file: Document) -> ModelShape:
 def _plainest(shape: ModelShape) -> ModelShape:
     """Drops each list of layers that only repeats the family's pattern."""
     assert isinstance(shape, DecoderShape)
-    for unset in ({"sliding_window_layers": None}, {"linear_attention_layers": None}):
+    for name in ("sliding_window_layers", "linear_attention_layers"):
+        unset: dict[str, Any] = {name: None}
         with contextlib.suppress(InputError):  # the pattern may have layers that this model's sizes do not suit
             if (plain := dataclasses.replace(shape, **unset)).spec == shape.spec:
                 shape = plain

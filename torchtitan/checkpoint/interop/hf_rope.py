@@ -36,6 +36,10 @@ def read_rope(document: Document, architecture: Architecture) -> dict[str, Any]:
         if FULL in newer or SLIDING in newer:
             raise InputError("rope_parameters for each type of layer are not implemented for this architecture.")
         return _read_one(older or newer or _table(architecture.defaults, "rope_parameters"), document, partial)
+    if newer and not (FULL in newer or SLIDING in newer):
+        raise InputError(
+            f"rope_parameters should have an entry for {FULL} or {SLIDING}, to say which layers it is for."
+        )
     full = _table(newer, FULL) | older
     local = _read_one({"rope_theta": document["rope_local_base_freq"], **_table(newer, SLIDING)}, document, partial)
     if local["rope_scaling"] != "none":

@@ -10,6 +10,7 @@ from torchtitan.checkpoint.interop.foreign import check_tensors
 from torchtitan.checkpoint.interop.hf_config import (
     CONFIG,
     FolderFormat,
+    corrected_aux_loss,
     read_json,
     read_sizes,
     read_storage,
@@ -133,6 +134,11 @@ def open_huggingface(folder: Path) -> tuple[State, SafetensorsSource]:
     if dropout := document.get("attention_dropout"):
         logger.warning(
             f"note: {folder / CONFIG} has attention_dropout = {shown(dropout)}, which training here leaves out."
+        )
+    if corrected := corrected_aux_loss(document):
+        logger.warning(
+            f"note: {folder / CONFIG} has router_aux_loss_coef = {document['router_aux_loss_coef']}, which would "
+            f"outweigh the cross-entropy. Training takes it as {corrected}, unless you set model.moe.aux_loss_weight."
         )
     if (mtp := storage.architecture.mtp) and (document.get(mtp.count) or 0) > shape.mtp_depth:
         logger.warning(

@@ -100,6 +100,11 @@ FAMILY = Family(
         write=_write,
         heads_divide_width=True,
         rope_by_layer_type=True,
-        multimodal=Multimodal("gemma3", "Gemma3ForConditionalGeneration", ("vision_tower", "multi_modal_projector")),
+        multimodal=Multimodal(
+            "gemma3",
+            "Gemma3ForConditionalGeneration",
+            other_modules=("vision_tower", "multi_modal_projector"),
+            unheeded=("final_logit_softcapping",),
+        ),
     ),
 )

@@ -89,6 +89,7 @@ _HUGGINGFACE = Architecture(
     ),
     read=_read,
     write=_write,
+    aux_loss_corrections={0.9: 0.001},  # an even load would add 3.6 to the loss. The other is the class's default.
 )
 _PUBLISHED = {"head_dim": 64, "vocab_size": 201_088}
 
