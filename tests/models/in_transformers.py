@@ -94,6 +94,9 @@ SPARSE_MODELS = {
     | {"swiglu_limit": 1.1, "swiglu_alpha": 1.3},
     "qwen3_5_moe_text": _TOP_3 | GATED | SHARED_EXPERT,
     "qwen3_next": _TOP_3 | GATED | SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "glm4_moe": _TOP_3
+    | {"n_routed_experts": 8, "moe_intermediate_size": 12, "n_shared_experts": 2, "routed_scaling_factor": 2.5}
+    | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True, "rope_parameters": YARN},
 }
 
 

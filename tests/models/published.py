@@ -101,6 +101,13 @@ _QWEN3_5["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11,
 _qwen3_5 = _family("qwen3_5_text", "Qwen3_5", **_QWEN3_5)
 _qwen3_5_moe = _family("qwen3_5_moe_text", "Qwen3_5Moe", **_QWEN3_5)
 _qwen3_next = _family("qwen3_next", "Qwen3Next", **_HYBRID, rope_theta=10000000, partial_rotary_factor=0.25)
+_glm4_moe = _family(
+    "glm4_moe",
+    "Glm4Moe",
+    **_UNTIED | {"rms_norm_eps": 1e-5, "head_dim": 128, "attention_bias": True, "rope_theta": 1000000},
+    **{"partial_rotary_factor": 0.5, "rope_scaling": None, "num_experts_per_tok": 8, "n_shared_experts": 1},
+    **{"norm_topk_prob": True, "n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 1},
+)
 
 
 def _experts(count, top_k, width):
@@ -167,6 +174,10 @@ PUBLISHED = {
     "qwen3_5 27B": _qwen3_5((5120, 64, 24, 4, 17408), 248320, 262144, linear_num_value_heads=48),
     "qwen3_5 35B-A3B": _qwen3_5_moe((2048, 40, 16, 2, 512), 248320, 262144, **_experts(256, 8, 512)),
     "qwen3_next 80B-A3B": _qwen3_next((2048, 48, 16, 2, 5120), 151936, 262144, **_experts(512, 10, 512)),
+    "glm4_moe 106B-A12B": _glm4_moe((4096, 46, 96, 8, 10944), 151552, 131072, first_k_dense_replace=1)
+    | {"n_routed_experts": 128, "moe_intermediate_size": 1408, "routed_scaling_factor": 1.0, "use_qk_norm": False},
+    "glm4_moe 355B-A32B": _glm4_moe((5120, 92, 96, 8, 12288), 151552, 131072, first_k_dense_replace=3)
+    | {"n_routed_experts": 160, "moe_intermediate_size": 1536, "routed_scaling_factor": 2.5, "use_qk_norm": True},
     "deepseek_v3/V3": _deepseek((7168, 61, 128, 128, 18432), 129280, 163840, rope_scaling=_yarn(40, 32))
     | {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5}
     | {"first_k_dense_replace": 3, "num_nextn_predict_layers": 1, "rope_theta": 10000},
@@ -179,7 +190,7 @@ PUBLISHED = {
 def shrunk(config, vocab_size):
     """Narrow and shallow. The size of a head, its RoPE, the pattern of the layers and the routing stay."""
     head_dim = config["hidden_size"] // config["num_attention_heads"]
-    layers = {"gemma3_text": 6, "smollm3": 4, "deepseek_v3": 4}.get(config["model_type"], 2)
+    layers = {"gemma3_text": 6, "smollm3": 4, "deepseek_v3": 4, "glm4_moe": 4}.get(config["model_type"], 2)
     layers = config.get("full_attention_interval", 4 if config["model_type"] == "olmo3" else layers)
     is_grouped = config["num_key_value_heads"] < config["num_attention_heads"]
     sizes = 32 if "head_dim" in config else 2 * head_dim, layers, 2, 1 if is_grouped else 2, 24

@@ -44,6 +44,11 @@ UNBALANCED = {f"model__moe__{key}": 0 for key in ("aux_loss_weight", "z_loss_wei
 SPARSE = {"model__moe__n_experts": 4}
 DEEPSEEK = {"model__name": "deepseek_v3", "model__n_kv_heads": None, "model__qk_rope_head_dim": 2}
 SIGMOID = {"model__moe__score": "sigmoid"}
+LIKE_GLM = SIGMOID | {
+    "model__moe__n_experts": 8,
+    "model__moe__n_shared_experts": 1,
+    "model__moe__bias_update_rate": 0.01,
+}
 QUICK = ("deepseek_v3", "mixtral", "gpt_oss", "qwen3_next")
 cached_trace = functools.cache(their_trace)
 
@@ -83,6 +88,8 @@ VARIANTS = [
     slow("gpt_oss", {"rope_parameters": None, "attention_bias": False, "layer_types": ["full_attention"] * 4}),
     slow("qwen3_next", {"decoder_sparse_step": 2, "norm_topk_prob": True, "shared_expert_intermediate_size": 12}),
     slow("qwen3_5_moe_text", {"layer_types": ["linear_attention"] * 4, "tie_word_embeddings": True}),
+    slow("glm4_moe", {"use_qk_norm": False, "attention_bias": False, "n_shared_experts": 0, "norm_topk_prob": False}),
+    slow("glm4_moe", {"partial_rotary_factor": 1.0, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}),
 ]
 
 
@@ -203,6 +210,8 @@ def test_either_spelling_gives_the_number_of_experts(homes, tmp_path, kind, name
         ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob = false"),
         ("qwen3_5_moe_text", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("qwen3_next", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size = 0"),
+        ("glm4_moe", {"use_qk_norm": "yes"}, "use_qk_norm = 'yes'"),
+        ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
     ],
     ids=str,
 )
@@ -256,6 +265,7 @@ def test_latent_attention_counts_its_weights_and_its_narrower_values():
         ("qwen3", "30B-A3B", Balancing(0.01)),
         ("olmoe", "1B-7B", Balancing(0.01, z_loss_weight=0.001)),
         ("deepseek_v3", "671B", Balancing(1e-4, bias_update_rate=1e-3)),
+        ("glm4_moe", "106B-A12B", Balancing(1e-4, bias_update_rate=1e-3)),
     ],
 )
 def test_each_family_balances_by_default_and_has_a_class(name, flavor, balancing):
@@ -279,6 +289,8 @@ def test_any_family_can_be_sparse_or_dense(name):
         slow(SPARSE | {"model__qk_norm": "full", "model__dim": 48}, "Olmoe"),
         slow({"model__name": "mixtral", "model__moe__n_experts": 0}, "Mistral"),
         slow({"model__name": "qwen3_next", "model__head_dim": 8, "model__moe__n_experts": 0}, "Qwen3_5"),
+        slow(LIKE_GLM, "Glm4Moe"),
+        slow({"model__rope_fraction": 0.5}, "Glm4Moe"),
     ],
     ids=str,
 )
@@ -304,10 +316,10 @@ def test_a_trained_model_exports_as_the_class_with_the_same_function(tmp_path, c
         (DEEPSEEK, "deepseek_v3 with model.moe.score = 'softmax'."),
         (DEEPSEEK | SIGMOID | {"model__latent_norm_eps": 1e-5}, "with model.latent_norm_eps = 1e-05."),
         (DEEPSEEK | {"model__sliding_window": 5}, "with model.sliding_window = 5 and model.moe.score = 'softmax'."),
-        (SPARSE | SIGMOID, "llama3 with model.moe.score = 'sigmoid'."),
-        (SPARSE | SIGMOID | {"model__moe__n_shared_experts": 1}, "'sigmoid' and model.moe.n_shared_experts = 1."),
+        (SPARSE | {"model__moe__n_shared_experts": 1}, "llama3 with model.moe.n_shared_experts = 1."),
+        ({"model__name": "glm4_moe", "model__moe__score": "softmax"}, "glm4_moe with model.moe.score = 'softmax'."),
         ({"model__attention_gate": True}, "llama3 with model.attention_gate = true."),
-        ({"model__attention_sinks": True, "model__rope_fraction": 0.5}, "sinks = true and model.rope_fraction = 0.5."),
+        ({"model__attention_sinks": True, "model__rope_fraction": 0.5}, "with model.attention_sinks = true."),
         ({"model__linear_attention_layers": "1"}, "llama3 with model.linear_attention_layers = [1]."),
         ({"model__name": "gpt_oss", "model__attention_sinks": False}, "gpt_oss with model.attention_sinks = false."),
         (

@@ -36,6 +36,7 @@ OF_FAMILY = {
     "gpt_oss": SPARSE | {"model__sliding_window": 5},
     "qwen3_5": {"model__rope_fraction": 0.5},
     "qwen3_next": SPARSE | {"model__rope_fraction": 0.5},
+    "glm4_moe": SPARSE,
 }
 SCHEDULES = ("GPipe", "1F1B", "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
 VALIDATED = {"validation__enable": True, "validation__dataset": "synthetic", "validation__steps": 1}

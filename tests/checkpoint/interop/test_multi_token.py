@@ -27,6 +27,7 @@ JOBS = {
     "deepseek_v3": {"model__n_kv_heads": None, "model__qk_rope_head_dim": 2, "model__moe__score": "sigmoid"},
     "qwen3_5": _QWEN,
     "qwen3_next": _QWEN,
+    "glm4_moe": {},
 }
 
 

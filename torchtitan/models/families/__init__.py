@@ -14,6 +14,7 @@ from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import (
     deepseek_v3,
     gemma3,
+    glm4_moe,
     gpt_oss,
     llama,
     mistral,
@@ -49,6 +50,7 @@ _BUILT_IN = (
     qwen3_5.FAMILY,
     qwen3_next.FAMILY,
     olmo_hybrid.FAMILY,
+    glm4_moe.FAMILY,
 )
 
 FAMILIES = {family.name: family for family in _BUILT_IN}
