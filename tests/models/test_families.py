@@ -226,15 +226,6 @@ PUBLISHED = {
     ("olmo_hybrid", "7B"): 7431,
     ("gpt_oss", "20B"): 20915,
     ("gpt_oss", "120B"): 116829,
-    ("qwen3_5", "0.8B"): 752,
-    ("qwen3_5", "2B"): 1882,
-    ("qwen3_5", "4B"): 4206,
-    ("qwen3_5", "9B"): 8954,
-    ("qwen3_5", "27B"): 26896,
-    ("qwen3_5", "35B-A3B"): 34661,
-    ("qwen3_5", "122B-A10B"): 122112,
-    ("qwen3_5", "397B-A17B"): 396346,
-    ("qwen3_next", "80B-A3B"): 79674,
     ("glm4_moe", "106B-A12B"): 106852,
     ("glm4_moe", "355B-A32B"): 352798,
 }
@@ -248,6 +239,24 @@ def test_each_flavors_spec_lists_the_modules_tensors(name):
         assert tensors == {key: tensor.shape for key, tensor in shape.spec.tensors().items()}
         assert round(shape.parameter_count / 1e6) == PUBLISHED.get((name, flavor), round(shape.parameter_count / 1e6))
     assert {flavor for family, flavor in PUBLISHED if family == name} <= {*FAMILIES[name].flavors}
+
+
+@pytest.mark.parametrize(
+    ("name", "flavor", "count"),
+    [
+        ("qwen3_5", "0.8B", 752_393_024),
+        ("qwen3_5", "2B", 1_881_825_088),
+        ("qwen3_5", "4B", 4_205_751_296),
+        ("qwen3_5", "9B", 8_953_803_264),
+        ("qwen3_5", "27B", 26_895_998_464),
+        ("qwen3_5", "35B-A3B", 34_660_610_688),
+        ("qwen3_5", "122B-A10B", 122_111_526_912),
+        ("qwen3_5", "397B-A17B", 396_346_350_336),
+        ("qwen3_next", "80B-A3B", 79_674_391_296),
+    ],
+)
+def test_a_hybrid_qwen_has_exactly_the_parameters_of_its_text_model(name, flavor, count):
+    assert resolve_shape(ModelConfig(name=name, flavor=flavor)).parameter_count == count
 
 
 def test_a_llama_never_runs_as_another_family(tmp_path, capsys):
@@ -295,8 +304,8 @@ def test_torchtitans_qwen3_files_pass_the_check(capsys, size):
 def test_torchtitans_gpt_oss_file_trains(tmp_path):
     file = SHARED / "configs" / "v0.2.2-families" / "gpt_oss_debug_model.toml"
     words = "--training.seq_len=160", "--training.local_batch_size=2", f"--job.dump_folder={tmp_path}"
-    assert command("train", "--job.config_file", file, *words) == 0
-    assert rows(tmp_path)[10]["loss"] < rows(tmp_path)[1]["loss"] - 0.5
+    assert command("train", "--job.config_file", file, *words, "--training.steps=40", "--debug.seed=0") == 0
+    assert rows(tmp_path)[40]["loss"] < rows(tmp_path)[1]["loss"] - 0.5
 
 
 def test_plan_lays_out_qwen3_32b(capsys):

@@ -83,6 +83,7 @@ EXPORTS = [
     ({"model__name": "qwen3", "model__qk_norm": "none"} | WINDOW, "Mistral"),
     ({"model__name": "gemma3", "model__sliding_window": 0}, "Gemma3"),
     (GEMMA, "Gemma3"),
+    ({"model__name": "olmo2"} | WINDOW, "Olmo3"),
 ]
 
 
@@ -106,7 +107,7 @@ def test_an_export_picks_the_architecture_with_the_same_function(tmp_path, case,
     ("case", "phrase"),
     [
         (FULL | BIAS, "llama3 with model.qk_norm = 'full'."),
-        ({"model__name": "olmo2"} | WINDOW, "olmo2 with model.sliding_window = 5."),
+        ({"model__name": "olmo2", "model__attention_gate": True}, "olmo2 with model.attention_gate = true."),
         ({"model__name": "gemma3", "model__dim": 48, "model__qk_norm": "none"}, "model.qk_norm = 'none'"),
         ({"model__name": "gemma3"}, "12 heads, which do not divide its width of 40"),
     ],
