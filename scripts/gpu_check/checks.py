@@ -20,6 +20,10 @@ _BY_OPERATOR = ("--activation_checkpoint.mode=selective", "--activation_checkpoi
 _SHORT = "--training.seq_len=64"  # for a CPU, which may only emulate bfloat16
 _DENSE = ("--job.config_file=train_configs/llama3_8b.toml", "--model.n_layers=4")
 _SPARSE = ("--job.config_file=train_configs/qwen3_30b_a3b.toml", "--model.n_layers=2", "--model.vocab_size=151936")
+_FOUR_OF_QWEN = ("--model.n_layers=4", "--model.vocab_size=248320")
+_HYBRID = ("--job.config_file=train_configs/qwen3_5_9b.toml", *_FOUR_OF_QWEN)
+_SPARSE_HYBRID = ("--job.config_file=train_configs/qwen3_5_35b_a3b.toml", *_FOUR_OF_QWEN)
+_GPT_OSS = ("--job.config_file=train_configs/gpt_oss_20b.toml", "--model.n_layers=2", "--model.vocab_size=201088")
 _WIDTHS_OF_G = ("--model.dim=2048", "--model.n_heads=32", "--model.n_kv_heads=8", "--model.ffn_hidden_dim=8192")
 _SHAPE_G = (*_WIDTHS_OF_G, "--model.n_layers=16", "--model.vocab_size=128256", "--training.seq_len=4096")
 
@@ -80,6 +84,7 @@ def checks_for(machine: Machine, scratch: Path) -> list[Check]:
         *_benchmarks(machine),
         Check(PROBE, "Two ranks connect and exchange tensors", (probe,), seconds=30),
         *_bits_on_one_rank(machine, scratch),
+        *_layers(machine, scratch),
         *_layouts(machine, scratch),
         Check("compiled-experts", *sparse),
         *([_speed(machine, scratch)] if machine.gpus > 1 else []),
@@ -117,6 +122,19 @@ def _parity_checks(machine: Machine) -> list[Check]:
         check(
             "planted", 5, f"An error of {PLANTED['bfloat16']:.0%} is caught: shape G", *_WIDTHS_OF_G, "--plant-error"
         ),
+    ]
+
+
+def _layers(machine: Machine, scratch: Path) -> list[Check]:
+    """Makes the checks of one rank for which the opening has no memory left."""
+    recurrent, gated = _flavor("qwen3_5", "9B"), (*_flavor("qwen3_5", "35B-A3B"), "--model.linear_attention_layers=[]")
+    laptop = (*_train(machine, 1, scratch / "hybrid"), "--job.config_file=train_configs/hybrid.toml")
+    laptop += ("--training.steps=12", "--validation.enable=false", _EAGER)
+    return [
+        Check("layer-recurrent", *_parity(machine, "Gated DeltaNet: Qwen3.5 9B", *recurrent)),
+        Check("layer-gated", *_parity(machine, "Gated attention and a gated shared expert: Qwen3.5 35B-A3B", *gated)),
+        Check("layer-sinks", *_parity(machine, "Sinks and clamped experts: gpt-oss 20B", *_flavor("gpt_oss", "20B"))),
+        Check("hybrid", "The laptop's hybrid trains, on one rank", (Command(laptop),)),
     ]
 
 
@@ -215,6 +233,9 @@ def _layouts(machine: Machine, scratch: Path) -> list[Check]:
         verify("hsdp", "HSDP with CPU offload", hsdp, "--training.enable_cpu_offload", multiple=4),
         bitwise("pipeline", "A zero-bubble pipeline with FSDP", _PP, f"{schedule}=ZBVZeroBubble", multiple=4),
         bitwise("ep", "Expert parallelism", _EP, job=_SPARSE),
+        verify("hybrid-cp", "Qwen3.5 9B with CP and document masking", _CP, "--data.document_masking", job=_HYBRID),
+        verify("hybrid-ep", "Qwen3.5 35B-A3B with expert parallelism and MTP", _EP, job=_SPARSE_HYBRID),
+        verify("gpt-oss", "gpt-oss 20B with expert parallelism", _EP, job=_GPT_OSS),
         planted("float8", *float8),
         planted("float32", float32),
     ]

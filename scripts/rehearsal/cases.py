@@ -97,6 +97,7 @@ SINKS = _in("model", attention_sinks=True, attention_gate=True, rope_fraction=0.
 FSDP_WAITS = ("torch/distributed/fsdp/", "torchtitan/optim/")
 HOST_UPDATES = ("reduce-scatter",)  # the host waits for each gradient, to add it up or to update its weight
 MUON_HOPS = ("torchtitan/optim/",)  # a first or last round takes several hops, and the experts have their own rounds
+STATES = ("torchtitan/kernels/recurrence.py",)  # a rank's outputs need the states of the ranks before it
 SPARSE_TP = _in("parallelism", tensor_parallel_degree=2, context_parallel_degree=2)
 MUON = {"optimizer.name": "Muon"}
 Z_LOSS = {"training.z_loss_weight": 1e-4}
@@ -131,6 +132,10 @@ SHIPPED = [
     Case("qwen3-30b", "qwen3_30b_a3b", 32),
     Case("deepseek-16b", "deepseek_v3_16b", 8, layers=3),
     Case("deepseek-671b", "deepseek_v3_671b", 512, layers=5),
+    Case("qwen3.5-9b", "qwen3_5_9b", 8, VALIDATED, layers=4),
+    Case("qwen3.5-35b", "qwen3_5_35b_a3b", 32, layers=4),
+    Case("gpt-oss-20b", "gpt_oss_20b", 16, VALIDATED, attention="cudnn+flex"),
+    Case("hybrid", "hybrid", 1, VALIDATED | {"validation.split": 0.0}, attention="flash", layers=3),
     Case("first-run", "first_run", 1, VALIDATED | {"validation.split": 0.0}, attention="flash"),
     Case("debug", "debug_model", 1),
     Case("debug-moe", "debug_moe", 1),
@@ -169,6 +174,8 @@ CASES = [
     Case("8b-dropout", "llama3_8b", 8, DEFAULT | FULL | {"model.dropout": 0.1}),
     Case("gemma3", "llama3_8b", 64, GEMMA | VALIDATED, attention="cudnn+flex"),
     Case("gemma3-cp-compiled", "llama3_8b", 16, GEMMA | LONG | COMPILED, attention="cudnn+flex"),
+    Case("qwen3.5-9b-cp-masked", "qwen3_5_9b", 16, LONG | MASKED | BY_OP, "flex", may_expose=STATES, layers=4),
+    Case("qwen3.5-35b-pipeline", "qwen3_5_35b_a3b", 64, _pipeline(2, "1F1B") | MUON, may_expose=MUON_HOPS, layers=8),
     Case("8b-sinks", "llama3_8b", 64, SINKS | BY_OP | TASKS),
     Case("8b-sinks-flash", "llama3_8b", 64, SINKS | BITWISE | DEFAULT, attention="flash"),
     Case("8b-sinks-masked", "llama3_8b", 64, SINKS | MASKED | BY_OP, attention="flex"),

@@ -332,6 +332,8 @@ LAUNCHES(cublasGemmStridedBatchedEx)
 LAUNCHES(cublasSgemmEx)
 LAUNCHES(cublasSgemm_v2)
 LAUNCHES(cublasSgemmStridedBatched)
+LAUNCHES(cublasStrsm_v2)
+LAUNCHES(cublasStrsmBatched)
 LAUNCHES(cublasLtMatmul)
 IGNORED(cublasLtMatmulDescSetAttribute)
 IGNORED(cublasLtMatmulDescDestroy)
@@ -389,6 +391,8 @@ IGNORED(cuCtxSetCurrent)
 EXPORT(cuCtxGetLimit, size_t *limit) { *limit = 0; return 0; }
 IGNORED(cuCtxSetLimit)
 IGNORED(cuModuleUnload)
+// NVRTC, which compiles a few of PyTorch's operators at their first use, asks for the driver's private tables.
+EXPORT(cuGetExportTable, const void **table) { *table = NULL; return CUDA_ERROR_NOT_SUPPORTED; }
 EXPORT(cuModuleGetFunction, char **function, void *module, const char *name) { *function = strdup(name); return 0; }
 IGNORED(cuFuncSetAttribute)
 IGNORED(cuFuncSetCacheConfig)

@@ -116,6 +116,9 @@ class _Zeros:
         out.fill(0)
         return out
 
+    def random(self, size: Any) -> np.ndarray:
+        return np.zeros(size)
+
 
 def rehearse(command: str, config: Config, rank: int, ranks: int, count: bool = False) -> Record:
     start_logging(0)

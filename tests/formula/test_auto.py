@@ -189,6 +189,9 @@ def test_a_resume_on_the_reference_kernels_is_eager():
         ("deepseek_v3_16b", 8, "none"),
         ("qwen3_30b_a3b", 32, "selective"),
         ("deepseek_v3_671b", 512, "full"),
+        ("qwen3_5_9b", 8, "selective"),
+        ("qwen3_5_35b_a3b", 32, "selective"),
+        ("gpt_oss_20b", 16, "none"),
     ],
 )
 def test_each_shipped_job_compiles_and_fits_an_h100(name, ranks, mode):

@@ -47,7 +47,11 @@ def test_stages_are_balanced_by_the_experts_that_a_token_uses(experts, top_k, fi
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "ranks"),
-    [("deepseek_v3_debug_model", 2), ("qwen3_moe_debug", 2), ("deepseek_v3_16b", 8), ("deepseek_v3_671b", 512)],
+    [
+        *((name, 2) for name in ("deepseek_v3_debug_model", "qwen3_moe_debug", "gpt_oss_debug_model")),
+        ("deepseek_v3_16b", 8),
+        ("deepseek_v3_671b", 512),
+    ],
 )
 def test_torchtitans_sparse_files_pass_the_check(capsys, name, ranks):
     path = SHARED / "configs" / "v0.2.2-families" / f"{name}.toml"
