@@ -3,17 +3,16 @@
 import ast
 import dataclasses
 import json
-import shutil
 import sys
 
-import numpy as np
 import pytest
 import torch
 
 import torchtitan
 from tests.checkpoint.foreign_models import command, refusal
-from tests.helpers import ROOT, case_id, curve, flags, ranks_of, tiny
-from tests.jobs import assert_identical, finish, tensors_at
+from tests.helpers import ROOT, case_id, flags, ranks_of, tiny
+from tests.jobs import finish
+from tests.models.recurrent_checks import assert_continuations_score_as_each_alone, assert_resumes_bit_for_bit
 from tests.parallel.packed import trace_packed
 from tests.parity import Table, against_one_process, tiered
 from torchtitan import InputError, MixerInputs, SequencePieces
@@ -22,8 +21,6 @@ from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
-from torchtitan.evaluation.tasks.likelihood import Likelihoods
-from torchtitan.evaluation.tasks.packing import Continuation
 from torchtitan.formula.device import ACCELERATORS
 from torchtitan.formula.memory_model import worst_footprint
 from torchtitan.kernels.choice import choose_kernels
@@ -34,7 +31,6 @@ from torchtitan.models.layers.cache import GenerationCache
 from torchtitan.planning.estimate import estimate
 from torchtitan.planning.search import HEADROOM
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.training.job import build_job
 from torchtitan.verify.trial import plan_trial
 
 EXAMPLE, CPU = ROOT / "examples" / "mamba2.py", torch.device("cpu")
@@ -198,28 +194,9 @@ def test_the_state_has_one_size_for_any_length(generator):
         assert [tensor.untyped_storage().nbytes() // 4 for tensor in cache[0].state] == [3 * (48 + 2 * 4), 48 * 4]
 
 
-def likelihoods(world, config, items):
-    job = build_job(config, world)
-    for weight in job.model.weights.values():
-        weight.data.mul_(6 if weight.ndim > 1 else 1)
-    if world.size > 1:
-        return Likelihoods.distribute(items, job.recipe, 36, job.meshes, world).score(job.validation.scorer)[0]
-    scores = []
-    for tokens, scored in items:
-        ids = torch.from_numpy(tokens)
-        logits = job.model.stages[0](ids[None, :-1])[0, -scored:]
-        scores.append(logits.log_softmax(-1).gather(1, ids[-scored:, None]).sum().item())
-    return scores
-
-
 @pytest.mark.slow
 def test_tasks_score_continuations_of_one_context_as_each_alone():
-    items = [
-        Continuation(np.array([*range(length), *[ending] * 3]), 3) for length in (2, 19) for ending in (50, 60, 70)
-    ]
-    (expected,) = run_ranks(1, "cpu", likelihoods, tiny(**MAMBA), items)
-    for found in run_ranks(2, "cpu", likelihoods, tiny(**MAMBA, cp=2), items):
-        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    assert_continuations_score_as_each_alone(MAMBA)
 
 
 @pytest.fixture(scope="module")
@@ -231,12 +208,7 @@ def trained(tmp_path_factory):
 
 @pytest.mark.slow
 def test_it_resumes_bit_for_bit(trained, tmp_path):
-    dump, job = trained
-    (tmp_path / "checkpoint").mkdir()
-    shutil.copytree(dump / "checkpoint" / "step-2", tmp_path / "checkpoint" / "step-2")
-    finish(tmp_path, **job)
-    assert curve(tmp_path) == curve(dump)[2:]
-    assert_identical(tensors_at(tmp_path, 4), tensors_at(dump, 4))
+    assert_resumes_bit_for_bit(*trained, tmp_path)
 
 
 def generating(dump):

@@ -3,25 +3,22 @@
 import dataclasses
 import itertools
 import json
-import shutil
 import types
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.checkpoint.foreign_models import command
-from tests.helpers import case_id, curve, flags, ranks_of, tiny
-from tests.jobs import assert_identical, finish, tensors_at
+from tests.helpers import case_id, flags, ranks_of, tiny
+from tests.jobs import finish
 from tests.models import gated_delta_checks as checks
 from tests.models.gated_delta_checks import DIM, HYBRID
+from tests.models.recurrent_checks import assert_continuations_score_as_each_alone, assert_resumes_bit_for_bit
 from tests.parallel.bits import bits_of, differing
 from tests.parallel.packed import trace_packed
 from tests.parity import Table, tiered
-from torchtitan.evaluation.tasks.likelihood import Likelihoods
-from torchtitan.evaluation.tasks.packing import Continuation
 from torchtitan.formula.device import ACCELERATORS
 from torchtitan.formula.memory_model import worst_footprint
 from torchtitan.kernels.recurrence import SequencePieces
@@ -31,7 +28,6 @@ from torchtitan.parallel.context import SequenceShard
 from torchtitan.planning.estimate import estimate
 from torchtitan.planning.search import HEADROOM
 from torchtitan.recipe.resolve import check_recipe
-from torchtitan.training.job import build_job
 from torchtitan.verify.trial import plan_trial
 
 # Three ranks are more than its heads.
@@ -132,26 +128,9 @@ def test_the_bitwise_mode_gives_the_same_bits_on_any_threads_and_layout(precisio
     assert [differing(found, reference) for found in others] == [[]] * len(layouts)
 
 
-def likelihoods(world, config, items):
-    job = build_job(config, world)
-    for weight in job.model.weights.values():
-        weight.data.mul_(6 if weight.ndim > 1 else 1)
-    if world.size > 1:
-        return Likelihoods.distribute(items, job.recipe, 36, job.meshes, world).score(job.validation.scorer)[0]
-    scores = []
-    for tokens, scored in items:
-        ids = torch.from_numpy(tokens)
-        logits = job.model.stages[0](ids[None, :-1])[0, -scored:]
-        scores.append(logits.log_softmax(-1).gather(1, ids[-scored:, None]).sum().item())
-    return scores
-
-
 @pytest.mark.slow
 def test_tasks_score_continuations_of_one_context_as_each_alone():
-    items = [Continuation(np.array([*range(length), *[end] * 3]), 3) for length in (2, 19) for end in (50, 60, 70)]
-    (expected,) = run_ranks(1, "cpu", likelihoods, tiny(**HYBRID), items)
-    for found in run_ranks(2, "cpu", likelihoods, tiny(**HYBRID, cp=2), items):
-        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    assert_continuations_score_as_each_alone(HYBRID)
 
 
 @pytest.fixture(scope="module")
@@ -164,12 +143,7 @@ def trained(tmp_path_factory):
 
 @pytest.mark.slow
 def test_an_audited_job_resumes_bit_for_bit(trained, tmp_path):
-    dump, job = trained
-    (tmp_path / "checkpoint").mkdir()
-    shutil.copytree(dump / "checkpoint" / "step-2", tmp_path / "checkpoint" / "step-2")
-    finish(tmp_path, **job)
-    assert curve(tmp_path) == curve(dump)[2:]
-    assert_identical(tensors_at(tmp_path, 4), tensors_at(dump, 4))
+    assert_resumes_bit_for_bit(*trained, tmp_path)
 
 
 @pytest.mark.slow
