@@ -75,6 +75,7 @@ def test_logits(homes, kind, attention):
 VARIANTS = [
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 0, "v_head_dim": 14}),
     ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False}),
+    ("gpt_oss", {"rope_parameters": YARN}),  # which truncates, unlike the published model's
     slow("qwen3_moe", {"use_sliding_window": False, "attention_bias": True, "tie_word_embeddings": True}),
     slow("qwen3_moe", {"mlp_only_layers": None, "rope_parameters": YARN | {"mscale_all_dim": 2.0}}),
     slow("mixtral", {"sliding_window": None, "num_experts_per_tok": 1, "rope_parameters": LINEAR}),

@@ -75,7 +75,8 @@ def _read_one(settings: Document, document: Document, partial: bool) -> dict[str
 
 
 def _with_yarn_defaults(rope: Document, document: Document) -> dict[str, Any]:
-    rope, key = dict(rope), _STRETCH["rope_original_length"]
+    """Gives the defaults of `transformers`, so that a family's own do not fill in what the file leaves out."""
+    rope, key = {"truncate": True, **rope}, _STRETCH["rope_original_length"]
     longest = document.get("max_position_embeddings")
     if original := document.get(key) or rope.get(key) or longest:
         rope[key] = original
