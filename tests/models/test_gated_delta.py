@@ -20,6 +20,7 @@ from tests.models.gated_delta_checks import (
     results,
     unpacked,
 )
+from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
@@ -27,9 +28,12 @@ from torchtitan.kernels import short_convolution
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.kernels.delta_rule import chunked
 from torchtitan.models.build import allocate, build_module
-from torchtitan.models.families import describe
+from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.families import FAMILIES, describe
 from torchtitan.models.init import fill
 from torchtitan.models.layers.cache import GenerationCache
+from torchtitan.models.resolve import resolve_shape
+from torchtitan.models.specs.decoder import LayerSpec
 from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 from torchtitan.recipe.notes import job_notes
 from torchtitan.recipe.resolve import check_recipe
@@ -224,3 +228,38 @@ def test_a_back_end_with_no_layer_gets_a_note():
     note = "model.linear_attention: no effect, since no layer has Gated DeltaNet."
     assert note in job_notes(check_recipe(tiny(model__linear_attention="chunked"), 1))
     assert note not in job_notes(check_recipe(tiny(**HYBRID, model__linear_attention="chunked"), 1))
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.has_specs])
+def test_every_family_takes_recurrent_layers_a_gate_and_sinks(name):
+    model = ModelConfig(name=name, linear_attention_layers=[1], attention_gate=True, attention_sinks=True)
+    first, second, *rest = (layer.attention for layer in resolve_shape(model, 64).spec.layers)
+    assert isinstance(second, GatedDeltaSpec)
+    assert all(attention.gate and attention.sinks for attention in (first, *rest))
+
+
+def test_a_family_that_makes_its_own_layers_refuses_recurrent_ones():
+    class OwnLayers(DecoderShape):
+        def layer(self, index):
+            return LayerSpec(self.attention(index), self.feed_forward(index), self.norm())
+
+    sizes = dataclasses.asdict(resolve_shape(ModelConfig(linear_attention_layers=[1]), 64))
+    with pytest.raises(InputError, match="names layer 1, where a llama3 has a mixer of its own"):
+        OwnLayers(**sizes).check()
+
+
+@pytest.mark.parametrize(
+    ("keys", "note"),
+    [
+        (
+            {"linear_attention_layers": [0], "sliding_window": 8, "sliding_window_layers": [0, 1]},
+            "model.sliding_window_layers: no effect on layer 0, which has Gated DeltaNet.",
+        ),
+        (
+            {"linear_attention_layers": [0, 1], "qk_norm": "head"},
+            "model.qk_norm: no effect, since no layer has attention.",
+        ),
+    ],
+)
+def test_an_option_of_attention_on_a_recurrent_layer_gets_a_note(keys, note):
+    assert resolve_shape(ModelConfig(n_layers=2, **keys), 64).notes() == [note]

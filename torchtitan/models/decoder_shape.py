@@ -176,6 +176,12 @@ class DecoderShape(ModelShape):
         self.check_layers("sliding_window_layers")
         self.check_layers("moe_dense_layers")
         self.check_layers("linear_attention_layers")
+        for index in self.linear_attention_layers or ():
+            if not isinstance(self.layer(index).attention, GatedDeltaSpec):
+                raise InputError(
+                    f"model.linear_attention_layers names layer {index}, where a {self.family} has a mixer of its own. "
+                    "Leave it out."
+                )
         if self.rope_fraction < 1 and ((rotated := int(self.head_dim * self.rope_fraction)) % 2 or not rotated):
             raise InputError(
                 f"model.rope_fraction = {self.rope_fraction} leaves RoPE {rotated} of a head's {self.head_dim} "
@@ -209,9 +215,12 @@ class DecoderShape(ModelShape):
     def _mixer_notes(self) -> list[str]:
         kinds = {self.is_linear(index) for index in range(self.n_layers)}
         if len(kinds) > 1:
-            return []
+            return [
+                f"model.sliding_window_layers: no effect on layer {index}, which has Gated DeltaNet."
+                for index in filter(self.is_linear, self.sliding_window_layers or ())
+            ]
         prefixes, lacks = (
-            (("attention_", "rope_fraction"), "attention") if any(kinds) else ("linear_", "Gated DeltaNet")
+            (("attention_", "qk_norm", "rope_fraction"), "attention") if any(kinds) else ("linear_", "Gated DeltaNet")
         )
         names = (each.name for each in fields(DecoderShape) if each.name.startswith(prefixes))
         idle = [name for name in names if getattr(self, name) not in (getattr(DecoderShape, name), ())]

@@ -23,7 +23,7 @@ class Gemma3(DecoderShape):
         return replace(super().decoder(), embedding_scale=self.dim**0.5, logit_softcap=self.logit_softcap or None)
 
     def layer(self, index: int) -> LayerSpec:
-        return LayerSpec(self.attention(index), self.feed_forward(index), self.norm(), self.norm())
+        return replace(super().layer(index), post_norm=self.norm())
 
     def mlp(self, width: int) -> MLPSpec:
         return MLPSpec(width, "gelu_tanh")
