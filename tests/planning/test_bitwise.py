@@ -68,7 +68,8 @@ def test_a_stage_reduces_each_microbatch_unless_it_keeps_its_gradients(index, re
 
 def test_the_time_counts_the_wider_and_more_frequent_reductions():
     def transfers(**case):
-        recipe = check_recipe(job(pp=2, shard=64, batch=512, local=8, seq_len=512, **case), 128)
+        """The job is compiled, since an eager one computes for so long that it hides most of its reductions."""
+        recipe = check_recipe(job(pp=2, shard=64, batch=512, local=8, seq_len=512, compile__enable=True, **case), 128)
         return step_time(recipe, H100).communication
 
     plain, once = transfers(), transfers(training__bitwise=True, **GRADIENTS_KEPT)

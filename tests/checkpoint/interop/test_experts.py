@@ -31,6 +31,7 @@ from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError
 from torchtitan.models.resolve import shape_from
+from torchtitan.models.shape import key_of
 from torchtitan.storage.folders import open_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -144,7 +145,7 @@ def as_upstream(folder):
         if name.endswith("router.gate.weight"):
             tensors.setdefault(name.replace("router.gate.weight", "expert_bias"), torch.zeros(shape[0]))
     tensors.setdefault("output.weight", tensors["tok_embeddings.weight"].clone())
-    keys = {name.replace("moe_", "moe."): size for name, size in state.sizes.items() if size not in (None, [])}
+    keys = {key_of(name): size for name, size in state.sizes.items() if size not in (None, [])}
     keys["name"] = keys.pop("family")
     del keys["vocab_size"]
     return tensors, [f"--model.{key}={','.join(map(str, v)) if type(v) is list else v}" for key, v in keys.items()]
