@@ -21,7 +21,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt torch
 
 # `dev` has what scripts/gpu_check.sh needs.
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt --editable ".[dev,eval,float8,report,s3,wandb]" \
+RUN pip install --no-cache-dir --constraint constraints.txt --editable ".[dev,eval,fla,float8,report,s3,wandb]" \
     && useradd --create-home --uid 1000 trainer \
     && install --directory --owner trainer assets outputs
 

@@ -28,7 +28,7 @@ def test_every_import_is_a_dependency_or_in_an_extra_for_users():
     brought = brought_by(PROJECT["dependencies"]).keys() | {
         canonicalize_name(Requirement(line).name) for line in extras
     }
-    owners = metadata.packages_distributions()
+    owners = {"fla": ["fla-core"], **metadata.packages_distributions()}  # the tests do not install that extra
     packages = set(imported_packages()) - {"torchtitan", *sys.stdlib_module_names}
     assert {name for name in packages if not brought & {*map(canonicalize_name, owners.get(name, [name]))}} == set()
 
