@@ -177,6 +177,7 @@ def test_eval_gives_their_loss(homes, capsys, kind):
         ("olmo3", {"rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),
         ("olmo3", {"rope_parameters": YARN}, "rope_parameters should have an entry for full_attention"),
         ("olmo_hybrid", {"layer_types": ["linear_attention"] * 4}, "layer_types should have both"),
+        ("olmo_hybrid", {"linear_use_gate": False}, "linear_use_gate"),
         ("olmo_hybrid", {"linear_key_head_dim": -1}, "linear_key_head_dim = -1"),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "should be linear_attention or full_attention"),
         ("qwen3_5_text", {"full_attention_interval": 0}, "full_attention_interval = 0"),

@@ -256,10 +256,23 @@ def test_a_family_that_makes_its_own_layers_refuses_recurrent_ones():
             "model.sliding_window_layers: no effect on layer 0, which has Gated DeltaNet.",
         ),
         (
-            {"linear_attention_layers": [0, 1], "qk_norm": "head"},
-            "model.qk_norm: no effect, since no layer has attention.",
+            {"name": "smollm3", "linear_attention_layers": [0], "nope_layers": [0]},
+            "model.nope_layers: no effect on layer 0, which has Gated DeltaNet.",
+        ),
+        (
+            {"name": "qwen3_5"},
+            "the keys of attention and RoPE: no effect, since every layer has Gated DeltaNet. For a hybrid, list "
+            "fewer layers in model.linear_attention_layers.",
+        ),
+        (
+            {"name": "olmo3", "sliding_window": 0, "rope_local_theta": 5.0},
+            "model.rope_local_theta: no effect, since no layer has a window.",
+        ),
+        (
+            {"name": "olmo3", "rope_scaling": "yarn"},
+            "model.rope_scaling: no effect, since it applies only to layers without a window.",
         ),
     ],
 )
-def test_an_option_of_attention_on_a_recurrent_layer_gets_a_note(keys, note):
+def test_an_option_of_attention_that_reaches_no_layer_gets_a_note(keys, note):
     assert resolve_shape(ModelConfig(n_layers=2, **keys), 64).notes() == [note]

@@ -216,15 +216,18 @@ class DecoderShape(ModelShape):
         kinds = {self.is_linear(index) for index in range(self.n_layers)}
         if len(kinds) > 1:
             return [
-                f"model.sliding_window_layers: no effect on layer {index}, which has Gated DeltaNet."
-                for index in filter(self.is_linear, self.sliding_window_layers or ())
+                f"model.{name}: no effect on layer {index}, which has Gated DeltaNet."
+                for name in ("sliding_window_layers", "nope_layers")
+                for index in filter(self.is_linear, getattr(self, name, None) or ())
             ]
-        prefixes, lacks = (
-            (("attention_", "qk_norm", "rope_fraction"), "attention") if any(kinds) else ("linear_", "Gated DeltaNet")
-        )
-        names = (each.name for each in fields(DecoderShape) if each.name.startswith(prefixes))
+        if any(kinds):
+            return [
+                "the keys of attention and RoPE: no effect, since every layer has Gated DeltaNet. For a hybrid, list "
+                "fewer layers in model.linear_attention_layers."
+            ]
+        names = (each.name for each in fields(DecoderShape) if each.name.startswith("linear_"))
         idle = [name for name in names if getattr(self, name) not in (getattr(DecoderShape, name), ())]
-        return [f"model.{name}: no effect, since no layer has {lacks}." for name in idle]
+        return [f"model.{name}: no effect, since no layer has Gated DeltaNet." for name in idle]
 
     def _expert_notes(self) -> list[str]:
         notes = []

@@ -27,6 +27,14 @@ class Olmo3(olmo2.Olmo2):
         local = RopeSpec(self.rope_local_theta or self.rope_theta, fraction=self.rope_fraction)
         return replace(attention, rope=local) if attention.window else attention
 
+    def notes(self) -> list[str]:
+        notes, windows = super().notes(), [attention.window for attention in self.spec.attentions()]
+        if self.rope_local_theta and not any(windows):
+            notes.append("model.rope_local_theta: no effect, since no layer has a window.")
+        if self.rope_scaling != "none" and all(windows):
+            notes.append("model.rope_scaling: no effect, since it applies only to layers without a window.")
+        return notes
+
 
 def _write(spec: DecoderSpec) -> Document:
     windows = write_windows(spec)  # transformers makes a window's mask even if no layer uses it

@@ -97,6 +97,7 @@ _HUGGINGFACE = Architecture(
         **LINEAR_FIELDS,
     },
     required=("linear_conv_kernel_dim", "linear_allow_neg_eigval"),
+    fixed={"hidden_act": ("silu", "swish"), "linear_use_gate": (True,)},
     modules={
         **olmo2.MODULES,
         **_CONVOLUTIONS,

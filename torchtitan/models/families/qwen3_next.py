@@ -31,7 +31,7 @@ _HUGGINGFACE = replace(
     },
     fields={**_SPARSE.fields, "moe_normalize_weights": "norm_topk_prob"},
     required=(*_SPARSE.required, "norm_topk_prob", "decoder_sparse_step"),
-    fixed={"hidden_act": ("silu", "swish"), "use_sliding_window": (False,)},
+    fixed={"hidden_act": ("silu", "swish"), "use_sliding_window": (False,), "attn_output_gate": (True,)},
     fused=(
         *qwen3_5.FUSED,
         Fused("linear_attn.in_proj_qkvz", qwen3_5.linear_parts("wq", "wk", "wv", "wz"), per="n_key_heads"),
