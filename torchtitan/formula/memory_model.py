@@ -210,12 +210,13 @@ class _MemoryModel:
         second = saved * (1 - 1 / stage.blocks)
         following = max(fetched, gathers * embedding)
         reduced = summed * trained.total  # a reduction's input lives until the next one starts
-        in_first = [_Moment(at_end + new, one_block, value * block + reduced + following)]
+        own = summed * trained.sharded(layout) if at_end > earlier else 0  # the block's result of its reduction
+        # The bitwise mode has a moment of its own for that reduction.
+        in_first = [_Moment(at_end - own * self.bitwise + new, one_block, value * block + reduced + following)]
         if group.kind.sparse and layout.ep > 1:
             # The experts are reduced before the rest of their block. With one shard, the input is the result.
             common, is_sharded = summed * trained.common, layout.expert_shards > 1
             reduced = reduced if is_sharded else common  # both reductions run beside the next block
-            own = summed * trained.sharded(layout) if at_end > earlier else 0
             reducing = summed * trained.experts if is_sharded or self.recipe.batch.accumulation_steps > 1 else 0
             in_first = [
                 _Moment(at_end - own + new, one_block, value * block + reduced + following),
