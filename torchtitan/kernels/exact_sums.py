@@ -85,4 +85,6 @@ def _flat(tensor: Tensor) -> Tensor:
 
 @functools.cache
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, dynamic=True, fullgraph=True)
+    """A vector of one element, such as a shard of sinks, stays eager: Inductor would give CUDA a host's pointer."""
+    fused = torch.compile(function, dynamic=True, fullgraph=True)
+    return lambda vector, *others: (fused if len(vector) > 1 else function)(vector, *others)
