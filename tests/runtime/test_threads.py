@@ -104,6 +104,14 @@ def test_a_matmul_keeps_the_most_threads_that_sum_in_the_order_of_one(bitwise, d
     assert [threads._for_matmul(most, kernel, operands, {}) for most in (3, 7, 16)] == [3, 3, 4]
 
 
+def test_a_matmul_in_place_is_not_compared_with_itself(bitwise):
+    def kernel(total, left, right):
+        return total.add_(torch.get_num_threads() > 4)
+
+    operands = torch.zeros(128, 128), torch.zeros(128, 128), torch.zeros(128, 128)
+    assert threads._for_matmul(16, kernel, operands, {}) == 4
+
+
 def test_without_the_mode_pytorchs_own_kernels_are_back(bitwise, monkeypatch):
     limits = []
     monkeypatch.setattr(threads.compat, "set_own_threads", limits.append)

@@ -73,11 +73,13 @@ def _tried_on_matmul(most: int, kernel: Any, layouts: tuple[_Layout, ...], named
 
     oneDNN and MKL choose that order by the processor, the shapes and the threads, but never by the values.
     """
-    operands = _cancelling_operands(layouts)
+    *added, left, right = _cancelling_operands(layouts)
 
     def result(threads: int) -> Tensor:
+        copies = [layouts[0].empty().copy_(each) for each in added]  # an operator in place writes its result there
+        options = {name: value.empty() if name == "out" else value for name, value in named}
         with limited_threads(threads):
-            return kernel(*operands, **{name: value.empty() if name == "out" else value for name, value in named})
+            return kernel(*copies, left, right, **options)
 
     expected = result(1)
     while most > 1 and not torch.equal(result(most), expected):
