@@ -1,12 +1,16 @@
 import collections
+import contextlib
 import logging
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
 from tests.parity import SELECTED
+from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.log import logger
+from torchtitan.models.families import FAMILIES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -32,6 +36,31 @@ def own_log(monkeypatch):
     monkeypatch.setattr(logger, "propagate", True)
     yield
     logger.setLevel(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def plugins_undone():
+    """Forgets the families that plugins register, and their modules, so that a later import registers them again."""
+    registries, modules = [(registry, dict(registry)) for registry in (FAMILIES, PLUGIN_KEYS)], set(sys.modules)
+    yield
+    for registry, before in registries:
+        registry.clear()
+        registry.update(before)
+    for name in sys.modules.keys() - modules:
+        if name.startswith(("torchtitan_plugin_", "examples")):
+            del sys.modules[name]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plugins_of_a_file():
+    with plugins_undone():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def plugins_of_a_test():
+    with plugins_undone():
+        yield
 
 
 def pytest_addoption(parser):

@@ -16,7 +16,6 @@ from tests.models.recurrent_checks import assert_continuations_score_as_each_alo
 from tests.parallel.packed import trace_packed
 from tests.parity import Table, against_one_process, tiered
 from torchtitan import InputError, MixerInputs, SequencePieces
-from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.evaluation.generation.decoding import TextGenerator
@@ -48,14 +47,8 @@ GROUPED, BARE = {"model__mamba_groups": 2}, {"model__mamba_mlp": False}
 
 @pytest.fixture(scope="module", autouse=True)
 def plugin():
-    """Other tests must not find what the plugin has registered."""
-    keys = dict(PLUGIN_KEYS)
     import_plugins([str(EXAMPLE)])
-    module = sys.modules[FAMILIES["mamba2"].shape_type.__module__]
-    yield module
-    del FAMILIES["mamba2"], sys.modules[module.__name__]
-    PLUGIN_KEYS.clear()
-    PLUGIN_KEYS.update(keys)
+    return sys.modules[FAMILIES["mamba2"].shape_type.__module__]
 
 
 def test_it_uses_only_public_names_and_the_package_does_not_know_it():

@@ -14,12 +14,11 @@ from tests.helpers import ROOT, case_id, ranks_of, tiny
 from tests.jobs import finish, refusal, tensors_at
 from torchtitan import Init, InputError, ParamSpec
 from torchtitan.checkpoint.interop.hf_config import architecture_for
-from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.layout.degrees import Layout
 from torchtitan.models.build import allocate, build_module
-from torchtitan.models.families import FAMILIES, describe
+from torchtitan.models.families import describe
 from torchtitan.models.init import RowBlocks, fill
 from torchtitan.models.specs.mixer import MixerInputs
 from torchtitan.parallel.module_checks import check_module
@@ -36,14 +35,8 @@ GPT2 = {"plugins": ROOT / "examples" / "gpt2.py", "model__name": "gpt2", "layers
 
 @pytest.fixture(autouse=True)
 def plugin():
-    """A plugin is imported once, but other tests must not find what it has registered."""
-    keys = dict(PLUGIN_KEYS)
     runpy.run_path(str(GPT2["plugins"]))
-    yield runpy.run_path(str(PLUGIN))
-    del FAMILIES["new_layers"]
-    FAMILIES.pop("normed_mlp", None)
-    PLUGIN_KEYS.clear()
-    PLUGIN_KEYS.update(keys)
+    return runpy.run_path(str(PLUGIN))
 
 
 def shape_of(**case):

@@ -8,12 +8,11 @@ import torch
 from tests.helpers import ROOT, case_id, curve, ranks_of, tiny
 from tests.jobs import assert_identical, finish, refusal, tensors_at
 from torchtitan import InputError
-from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
-from torchtitan.models.families import FAMILIES, describe
+from torchtitan.models.families import describe
 from torchtitan.parallel.module_checks import (
     check_blank_sequences,
     check_module,
@@ -31,16 +30,10 @@ MASKED, HALVES = {"data__document_masking": True}, {"pp": 2, "cuts": "layers.1.f
 
 @pytest.fixture(autouse=True)
 def frozen_names():
-    """A plugin is imported once, but other tests must not find what it has registered."""
-    families, keys = dict(FAMILIES), dict(PLUGIN_KEYS)
     import examples.gpt2  # noqa: F401
 
     runpy.run_path(str(ROOT / "examples" / "gpt2.py"))
-    yield runpy.run_path(str(PLUGIN))["FROZEN"]
-    FAMILIES.update(families)
-    del FAMILIES["odd"]
-    PLUGIN_KEYS.clear()
-    PLUGIN_KEYS.update(keys)
+    return runpy.run_path(str(PLUGIN))["FROZEN"]
 
 
 def odd(oddity, **case):

@@ -15,7 +15,6 @@ from tests.jobs import finish, tensors_at
 from tests.jobs import refusal as refused_job
 from tests.models.in_transformers import WINDOW, make, our_traces, reload, their_trace, training_job
 from torchtitan import Head, InputError, ModelShape
-from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.config.loading import load_config
 from torchtitan.config.public import to_toml
 from torchtitan.config.schema import ModelConfig
@@ -39,18 +38,10 @@ HELD_OUT = torch.randint(101, (4, 37), generator=torch.Generator().manual_seed(2
 
 @pytest.fixture(autouse=True)
 def registries():
-    """A plugin is imported once, but other tests must not find what it has registered."""
-    families, keys = dict(FAMILIES), dict(PLUGIN_KEYS)
     import examples.gpt2  # noqa: F401
 
     for plugin in (ROOT / "examples" / "gpt2.py", PLUGIN, EXAONE):
         runpy.run_path(str(plugin))
-    yield
-    FAMILIES.update(families)
-    for name in {"own", "exaone4"} - families.keys():
-        del FAMILIES[name]
-    PLUGIN_KEYS.clear()
-    PLUGIN_KEYS.update(keys)
 
 
 def test_a_key_comes_from_a_file_or_a_flag_and_is_checked(tmp_path, capsys):

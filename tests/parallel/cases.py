@@ -8,8 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-from torchtitan.config.keys import PLUGIN_KEYS
-from torchtitan.models.families import FAMILIES
 from torchtitan.parallel import async_tp
 from torchtitan.parallel.apply import Parallelizer
 from torchtitan.parallel.compile import apply_compile
@@ -85,9 +83,5 @@ def trace_overlapped(world, config):
 
 @pytest.fixture(autouse=True)
 def custom_family():
-    """Registers the family of `CUSTOM` for one test only, and returns its module's names."""
-    keys = dict(PLUGIN_KEYS)
-    yield runpy.run_path(str(CUSTOM["plugins"]))
-    del FAMILIES["custom"]
-    PLUGIN_KEYS.clear()
-    PLUGIN_KEYS.update(keys)
+    """Registers the family of `CUSTOM`, and returns its module's names."""
+    return runpy.run_path(str(CUSTOM["plugins"]))

@@ -12,10 +12,8 @@ from torch._dynamo.utils import counters
 from tests.helpers import case_id, tiny
 from tests.parallel.cases import ASYNC, SPARSE, trace_overlapped
 from tests.parity import Table, tiered
-from torchtitan.config.keys import PLUGIN_KEYS
 from torchtitan.kernels.dropout import Dropout, dropouts_of
 from torchtitan.models.build import build_module
-from torchtitan.models.families import FAMILIES
 from torchtitan.parallel.dropout import name_dropouts
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.seeds import Selection, selecting
@@ -33,12 +31,7 @@ SMALL = {"dropout": 0.3, "layers": 2, "steps": 2, "recompute": "none"}
 
 @pytest.fixture(autouse=True)
 def plugin():
-    keys = dict(PLUGIN_KEYS)
     runpy.run_path(str(PLUGIN["plugins"]))
-    yield
-    del FAMILIES["custom"]
-    PLUGIN_KEYS.clear()
-    PLUGIN_KEYS.update(keys)
 
 
 def named(name="site"):
