@@ -473,6 +473,7 @@ class TrainingConfig(Section):
         None, "Gives the run's length in tokens, in place of `steps`. It is rounded up to a whole step."
     )
     z_loss_weight: NonNegative = key(0.0, "Adds this times the mean of logsumexp(logits)² to the objective.")
+    freeze: list[Name] = key([], "Parameters whose names match one of these regular expressions do not train.")
     ema_decay: Annotated[float, Field(gt=0, le=1)] | None = key(
         None,
         "Keeps a running average of the weights, which decays by this at each step. 1 gives a plain mean. If unset, no "

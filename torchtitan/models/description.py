@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -18,7 +19,7 @@ from torchtitan.models.specs.decoder import HEAD, DecoderSpec, StageUnit
 from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 from torchtitan.models.specs.mixer import MixerRules
 from torchtitan.models.specs.mlp import RouterSpec
-from torchtitan.models.specs.params import Params
+from torchtitan.models.specs.params import Params, ParamSpec
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -64,14 +65,19 @@ class ModelDescription(ABC):
     def _declared(self) -> Params:
         return self._declared_params()
 
+    def _configured(self, name: str, param: ParamSpec) -> ParamSpec:
+        """Applies the family's choices and then the job's, which can freeze a parameter but never thaw one."""
+        param = self.shape.configure_parameter(name, param)
+        return replace(param, trainable=False) if self._is_frozen_by_job(name) else param
+
+    def _is_frozen_by_job(self, name: str) -> bool:
+        return any(re.search(pattern, name) for pattern in self.shape.freeze_patterns)
+
     @functools.cached_property
     def params(self) -> Params:
         """Every name of a parameter, in the model's order. A tied one trains as the one that it is tied to."""
         declared = self._declared
-        params = {
-            name: param if param.tied_to else self.shape.configure_parameter(name, param)
-            for name, param in declared.items()
-        }
+        params = {name: param if param.tied_to else self._configured(name, param) for name, param in declared.items()}
         for name, param in declared.items():
             for field in _FIXED_FIELDS:
                 if getattr(params[name], field) != getattr(param, field):

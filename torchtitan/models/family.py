@@ -10,7 +10,7 @@ from typing import Any
 from torchtitan.models.architecture import Architecture
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.description import ModelDescription, describe_decoder
-from torchtitan.models.shape import ModelShape
+from torchtitan.models.shape import JOB_FIELDS, ModelShape
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Family:
     def options(self) -> list[str]:
         """The keys of `[model]` that decide its shape."""
         names = (each.name for each in dataclasses.fields(self.shape_type) if each.init)
-        return [name for name in names if name != "family" and name not in self.unused_keys]
+        return [name for name in names if name not in ("family", *JOB_FIELDS, *self.unused_keys)]
 
     def flavor(self, name: str) -> Flavor | None:
         return {known.lower(): flavor for known, flavor in self.flavors.items()}.get(name.lower())

@@ -1,7 +1,7 @@
 """A model's sizes, once its flavor and the file's overrides are resolved."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from torchtitan.config.schema import MoEConfig, MTPConfig
@@ -11,11 +11,12 @@ from torchtitan.models.specs.params import ParamSpec
 # The tables inside `[model]`. A shape has each of their keys as a field whose name begins with the table's.
 SECTIONS = {"moe": MoEConfig.model_fields, "mtp": MTPConfig.model_fields}
 SECTION_FIELDS = {f"{section}_{name}": f"{section}.{name}" for section, names in SECTIONS.items() for name in names}
+JOB_FIELDS = ("freeze_patterns",)  # the fields of a shape that say how one job trains the model
 
 
-def key_of(field: str) -> str:
+def key_of(name: str) -> str:
     """Returns the key under `[model]` that sets this field of a shape."""
-    return SECTION_FIELDS.get(field, field)
+    return SECTION_FIELDS.get(name, name)
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,15 @@ class ModelShape:
     rope_low_freq_factor: float = 1.0
     rope_high_freq_factor: float = 4.0
     rope_original_length: int = 8192
+    # The job's `training.freeze`. Like every field in `JOB_FIELDS`, it is no key of `[model]` and no checkpoint's size.
+    freeze_patterns: tuple[str, ...] = field(default=(), kw_only=True)
 
     max_positions: ClassVar[int | None] = None  # for a family that learns position embeddings
 
     def sizes(self) -> dict[str, Any]:
         """Returns the fields as a checkpoint stores them."""
-        return {name: list(size) if isinstance(size, tuple) else size for name, size in asdict(self).items()}
+        sizes = {name: size for name, size in asdict(self).items() if name not in JOB_FIELDS}
+        return {name: list(size) if isinstance(size, tuple) else size for name, size in sizes.items()}
 
     def check_length(self, length: int, what: str) -> None:
         if length > (self.max_positions or length):

@@ -63,6 +63,7 @@ def check_keys(config: Config) -> None:
     check_rule(config.optimizer)
     patterns = [("optimizer.groups: match =", group.match) for group in config.optimizer.groups]
     patterns += [("checkpoint.reinitialize:", pattern) for pattern in config.checkpoint.reinitialize]
+    patterns += [("training.freeze:", pattern) for pattern in config.training.freeze]
     for setting, pattern in patterns:
         try:
             re.compile(pattern)

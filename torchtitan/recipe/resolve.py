@@ -34,6 +34,7 @@ from torchtitan.models.shape import ModelShape
 from torchtitan.optim.rules.specs import rule_name
 from torchtitan.recipe.bitwise import check_bitwise
 from torchtitan.recipe.checks import check_float8, check_keys
+from torchtitan.recipe.freezing import with_frozen_parameters
 from torchtitan.recipe.from_checkpoint import with_expected_batch, with_expected_model
 from torchtitan.recipe.notes import job_notes
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE, timeline_of, with_budgets_in_steps
@@ -177,7 +178,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
             import_plugins(config.job.plugins)
         check_keys(config)
         config = with_expected_batch(with_expected_model(config)) if read_checkpoint else config
-        shape = resolve_shape(config.model, tokenizer_size)
+        shape = with_frozen_parameters(resolve_shape(config.model, tokenizer_size), config)
         cost = describe(shape).cost
         check_bitwise(config, describe(shape))
         check_attention(config.model.attention, False, False, cost.has_windows)

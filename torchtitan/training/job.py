@@ -53,6 +53,7 @@ from torchtitan.parallel.parts import sparse_layers, units_of
 from torchtitan.parallel.quantization import check_filter
 from torchtitan.parallel.sharding_check import check_sharding
 from torchtitan.progress import task
+from torchtitan.recipe.freezing import check_something_trains
 from torchtitan.recipe.resolve import Recipe, runnable_recipe
 from torchtitan.runtime.device import compute_dtype, dtype_name, synchronize
 from torchtitan.runtime.mesh import Meshes
@@ -273,8 +274,7 @@ def _check_settings_apply(recipe: Recipe, model: ParallelModel, world: World) ->
     """Checks the settings that name parts of the model, which only all ranks together know whole."""
     config = recipe.config
     params = model.description.unique_params
-    if not any(param.trainable for param in params.values()):
-        raise InputError(f"model.name = {recipe.shape.family!r} has no parameter that trains. Leave some unfrozen.")
+    check_something_trains(model.description)
     if config.optimizer.groups:
         check_groups(config.optimizer.groups, params)
     if config.model.converters:
