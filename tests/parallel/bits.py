@@ -50,7 +50,7 @@ def record(world, case, tamper=contextlib.nullcontext):
         keep(name, weight, weight)
         for slot, values in job.optimizer.state[name].items():
             keep(f"{slot} of {name}", weight if values.ndim else values, values)
-        if job.step.ema:
+        if job.step.ema and name in job.step.ema.values:
             keep(f"average of {name}", weight, job.step.ema.values[name])
     for name, buffer in job.model.buffers():
         keep(name, buffer, buffer)

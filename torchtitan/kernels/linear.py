@@ -82,13 +82,12 @@ class Matmul:
             self.add_mm(total, left, right)
         return total
 
-    def gradients(self, grads: list[Tensor], x: Tensor, weights: list[Tensor], wanted: list[Tensor]) -> list[Tensor]:
-        """Returns the gradients of `side_by_side`: that of x, and then a weight's for each of `grads` in `wanted`."""
-        if self._is_native(x):
-            count = len(wanted)
-            lefts, rights = [*grads, *(grad.T for grad in wanted)], [*weights, *[x] * count]
-            return native.matmuls(lefts, rights, [len(grads), *[1] * count])
-        return [self.summed(grads, weights), *(self.mm(grad.T, x) for grad in wanted)]
+    def sums(self, products: Sequence[tuple[list[Tensor], list[Tensor]]]) -> list[Tensor]:
+        """Returns `summed` of each pair of lists. The native library divides them all among its threads at once."""
+        lefts, rights = ([tensor for pair in products for tensor in pair[side]] for side in (0, 1))
+        if self._is_native(lefts[0]):
+            return native.matmuls(lefts, rights, [len(each) for each, _ in products])
+        return [self.summed(*pair) for pair in products]
 
 
 def needs_gradient(ctx: Any, index: int) -> bool:
@@ -107,19 +106,23 @@ class _Projections(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matmul: Matmul, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.matmul = matmul
-        ctx.save_for_backward(x, *weights)
+        # Only a weight's gradient reads x. The compiler prunes what it does not need by itself.
+        trains = any(needs_gradient(ctx, 2 + index) for index in range(len(weights)))
+        ctx.save_for_backward(x if trains else None, *weights)
         return _projected(matmul, x, weights)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        rows, flat = x.reshape(-1, x.size(-1)), [grad.reshape(-1, grad.size(-1)) for grad in grads]
-        trained = [index for index in range(len(weights)) if needs_gradient(ctx, 2 + index)]
-        grad_x, *computed = ctx.matmul.gradients(flat, rows, weights, [flat[index] for index in trained])
-        grad_weights: list[Tensor | None] = [None] * len(weights)
-        for index, grad in zip(trained, computed, strict=True):
-            grad_weights[index] = grad
-        return None, grad_x.view(x.shape), *grad_weights
+        flat = [grad.reshape(-1, grad.size(-1)) for grad in grads]
+        rows = None if x is None else x.reshape(-1, x.size(-1))
+        # By the index of each input of `forward`: the factors of its gradient.
+        factors = {1: (flat, weights)} | {2 + index: ([grad.T], [rows]) for index, grad in enumerate(flat)}
+        wanted = [index for index in factors if needs_gradient(ctx, index)]
+        found = dict(zip(wanted, ctx.matmul.sums([factors[index] for index in wanted]), strict=True))
+        if 1 in found:
+            found[1] = found[1].view(*grads[0].shape[:-1], -1)
+        return tuple(found.get(index) for index in range(2 + len(weights)))
 
 
 class Linear(Wrappable, nn.Linear):

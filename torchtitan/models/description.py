@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -103,11 +104,31 @@ class ModelDescription(ABC):
         return self.cost.parameters - sum(param.numel for param in self.unique_params.values() if not param.trainable)
 
     @functools.cached_property
+    def forward_only_units(self) -> frozenset[str]:
+        """The names of the units that run before any parameter that trains, and so have no backward pass."""
+        holders = (self.unit_of(name) for name, param in self.params.items() if param.trainable)
+        # A plugin's parameter outside every unit may be read from the start.
+        trained = {(unit or self.units[0]).name for unit in holders}
+        return frozenset(itertools.takewhile(lambda name: name not in trained, (unit.name for unit in self.units)))
+
+    @functools.cached_property
+    def forward_only_layers(self) -> frozenset[int]:
+        """The indices of the blocks that consist of such units."""
+        with_backward = {unit.layer for unit in self.units if unit.name not in self.forward_only_units}
+        return frozenset(range(len(self.cost.layers))) - with_backward
+
+    def forward_only_stages(self, stages: Iterable[Iterable[str]]) -> int:
+        """Counts the pipeline stages that consist of such units. They are the first ones."""
+        return sum(map(self.forward_only_units.issuperset, stages))
+
+    @functools.cached_property
     def _frozen_products(self) -> int:
-        """The number of frozen weights that one token is multiplied by."""
+        """The number of frozen weights that one token's gradient is multiplied by."""
         count = 0
         for name, param in self.params.items():
             if param.trainable or self._declared[name].role not in ("matrix", "expert", "router", "head"):
+                continue
+            if (unit := self.unit_of(name)) and unit.name in self.forward_only_units:
                 continue
             if param.routed and (layer := self.layer_of(name)) is not None:
                 count += param.numel // param.shape[0] * self.cost.layers[layer].top_k
@@ -116,8 +137,14 @@ class ModelDescription(ABC):
         return count
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Counts the forward and backward pass for MFU, without the gradients of frozen weights."""
-        return self.cost.flops_per_token(seq_len) - 2 * self._frozen_products
+        """Counts the forward and backward pass for MFU, without the gradients that nothing needs."""
+        forward_only = 0
+        for unit in self.units:
+            if unit.layer is not None and unit.name in self.forward_only_units:
+                layer = self.cost.layers[unit.layer]
+                in_mixer = layer.mixer.flops_per_token(seq_len) + 6 * layer.mtp_weights
+                forward_only += in_mixer if unit.kind == "mixer" else layer.flops(seq_len) - in_mixer
+        return self.cost.flops_per_token(seq_len) - 2 * self._frozen_products - forward_only * 2 // 3
 
     @property
     def routers(self) -> dict[int, RouterSpec]:

@@ -23,7 +23,9 @@ Shape = tuple[int, ...]
 def apply_activation_checkpoint(
     model: nn.Module, description: ModelDescription, settings: ActivationCheckpointConfig
 ) -> None:
-    recompute_blocks(blocks_of(model, description), settings, description.blocks)
+    blocks = blocks_of(model, description)
+    with_backward = {layer: block for layer, block in blocks.items() if layer not in description.forward_only_layers}
+    recompute_blocks(with_backward, settings, description.blocks)
 
 
 def recompute_blocks(

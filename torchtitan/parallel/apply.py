@@ -181,7 +181,10 @@ class Parallelizer:
             rows *= 1 + description.cost.mtp_depth  # the embeddings of each depth's tokens travel along
             return torch.empty(rows, length // meshes.tp.size(), width, dtype=self.dtype, device="meta")
 
-        runner = Pipeline(stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, shared)
+        lowest = description.forward_only_stages(pipeline.stages)
+        runner = Pipeline(
+            stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, shared, lowest
+        )
         if self.grid:
             runner.sum_exactly(reduce_each_microbatch=self.parallelism.fsdp_keep_unsharded != "weights_and_gradients")
         return ParallelModel(description, stages, weights, self._across_accumulation(runner, stages), shared, self.grid)

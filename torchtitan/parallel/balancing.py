@@ -1,7 +1,7 @@
 """Balances the experts' load over a whole step, from exact counts, so that no layout changes it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan.models.layers.mlp import MoE
-from torchtitan.models.layers.router import PADDING, Balancer
+from torchtitan.models.layers.router import PADDING, Balancer, reported
 from torchtitan.models.objective import LazyMetrics, LossTerm, TokenCounts
 from torchtitan.models.specs.mlp import Balancing, RouterSpec
 from torchtitan.parallel.async_tp import all_reduce
@@ -36,7 +36,8 @@ class ExpertLoad(NamedTuple):
 class LoadBalancer(LossTerm):
     """The routers' auxiliary loss and z-loss, as one term of the objective. It also updates the experts' biases.
 
-    Each router applies the two weights of `Balancing`, and adds the gradients from inside its layer.
+    Each router applies the two weights of `Balancing`, and adds the gradients from inside its layer. A frozen
+    router keeps its bias. Its losses still count, since their gradients reach whatever trains below it.
     """
 
     name = "balancing"
@@ -50,6 +51,7 @@ class LoadBalancer(LossTerm):
         device: torch.device,
         exact: bool = False,
         mtp_layers: Sequence[int] = (),
+        forward_only_layers: Collection[int] = (),
     ) -> None:
         """`routers` are those of the whole model, and `own` this rank's sparse layers, both by layer index.
 
@@ -66,7 +68,8 @@ class LoadBalancer(LossTerm):
         over_sequence, tp_rank = functools.partial(_summed, groups), meshes.tp.get_local_rank()
         for layer, moe in own.items():
             # Float64 counts exactly up to 2 ** 53.
-            tally = torch.zeros(routers[layer].n_experts + 2, dtype=torch.float64, device=device, requires_grad=True)
+            tally = torch.zeros(routers[layer].n_experts + 2, dtype=torch.float64, device=device)
+            tally.requires_grad_(layer not in forward_only_layers)
             scale = self._scales[1 + mtp_layers.index(layer) if layer in mtp_layers else 0]
             moe.router.balancer = Balancer(settings, scale, tally, over_sequence, tp_rank, exact)
             self._tallies[layer] = tally
@@ -86,15 +89,17 @@ class LoadBalancer(LossTerm):
         else:
             self._scales[0].fill_(1 / max(1, count))
         for tally in self._tallies.values():
-            tally.grad = None
+            if tally.requires_grad:
+                tally.grad = None
+            else:
+                tally.zero_()
 
     def finish(self, value: Tensor | None, skipped: Tensor) -> LazyMetrics:
         """A skipped step leaves the biases and the counts as they were."""
         table = self._experts.new_zeros(len(self._layers), self._widest + 2, dtype=torch.float64)
         for layer, tally in self._tallies.items():
-            assert tally.grad is not None, f"the router of layer {layer} took no part in the loss"
-            row = table[self._layers.index(layer)]
-            row[: len(tally) - 2], row[-2:] = tally.grad[:-2], tally.grad[-2:]
+            row, figures = table[self._layers.index(layer)], reported(tally)
+            row[: len(tally) - 2], row[-2:] = figures[:-2], figures[-2:]
         if dist.get_world_size() > 1:  # each token of each layer was routed on exactly one rank
             dist.all_reduce(table)
         counts, (aux_loss, z_loss) = table[:, :-2].long(), table[:, -2:].sum(0)
@@ -103,7 +108,8 @@ class LoadBalancer(LossTerm):
         loads = counts.sum(0).expand_as(counts) if self._is_pooled else counts  # for the next step's auxiliary loss
         for layer, moe in self._own.items():
             place = self._layers.index(layer), slice(len(moe.expert_bias))
-            moe.expert_bias.add_(steps[place])
+            if moe.router.gate.weight.requires_grad:
+                moe.expert_bias.add_(steps[place])
             moe.expert_counts.copy_(torch.where(skipped, moe.expert_counts, loads[place]))
         return ExpertLoad(self._layers, counts, self._experts, aux_loss, z_loss).metrics
 

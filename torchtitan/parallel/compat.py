@@ -168,10 +168,29 @@ def pipeline_stage_type() -> Any:
     class Stage(base):
         around_backward: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
-        def __init__(self, *args: Any, rows: int, **kwargs: Any) -> None:
-            """`rows` is the size of a microbatch, whose sequences each action selects, since backward may recompute."""
+        def __init__(self, *args: Any, rows: int, lowest_trained: int, **kwargs: Any) -> None:
+            """`rows` is the size of a microbatch, whose sequences each action selects, since backward may recompute.
+
+            No gradient is computed for, or sent to, a stage before the one with the index `lowest_trained`.
+            """
             super().__init__(*args, **kwargs)
             self._microbatch_rows = rows
+            self._sends_gradient = self.stage_index > lowest_trained
+            self._receives_gradient = self.stage_index >= lowest_trained
+
+        def forward_maybe_with_nosync(self, x: Tensor, **kwargs: Any) -> Any:
+            """On 2.11, whatever a stage receives requires a gradient."""
+            return super().forward_maybe_with_nosync(x if self._sends_gradient else x.detach(), **kwargs)
+
+        def get_bwd_send_ops(self, *args: Any, **kwargs: Any) -> list[Any]:
+            return super().get_bwd_send_ops(*args, **kwargs) if self._sends_gradient else []
+
+        def get_bwd_recv_ops(self, *args: Any, **kwargs: Any) -> list[Any]:
+            return super().get_bwd_recv_ops(*args, **kwargs) if self._receives_gradient else []
+
+        def set_local_bwd_input(self, *args: Any, **kwargs: Any) -> None:
+            if self._receives_gradient:
+                super().set_local_bwd_input(*args, **kwargs)
 
         def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
             with selecting_microbatch(fwd_chunk_id, self._microbatch_rows):

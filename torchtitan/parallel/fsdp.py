@@ -67,6 +67,7 @@ def apply_fsdp(
         prefetch_in_order(model, description)
         if head is not None:
             _keep_last_block(blocks_of(model, description).values())
+    _end_prefetch_with_backward(model, description)
 
 
 def _run_inside(experts: nn.Module, block: nn.Module) -> None:
@@ -93,6 +94,19 @@ def prefetch_in_order(model: nn.Module, description: ModelDescription) -> None:
         part.set_modules_to_forward_prefetch(units[following])
         if len(units[part]) > 1:  # by itself, backward looks only one unit ahead, and a block's experts are another
             following.set_modules_to_backward_prefetch(units[part])
+
+
+def _end_prefetch_with_backward(model: nn.Module, description: ModelDescription) -> None:
+    """Keeps the lowest part that has a backward pass from gathering the frozen part below it."""
+    if not description.forward_only_units:
+        return
+    blocks = blocks_of(model, description)
+    parts = [block for layer, block in blocks.items() if layer not in description.forward_only_layers]
+    parts += [module_at(model, description.head.module), model]
+    lowest = next(part for part in parts if isinstance(part, FSDPModule))
+    units: list[Any] = [lowest] if lowest is model else [m for m in lowest.modules() if isinstance(m, FSDPModule)]
+    for unit in units:  # an empty list would stand for FSDP's own choice
+        unit.set_modules_to_backward_prefetch(units)
 
 
 def _keep_last_block(blocks: Iterable[nn.Module]) -> None:

@@ -110,10 +110,14 @@ class Pipeline:
         device: torch.device,
         split_backward: bool,
         shared: Sequence[SharedParameter],
+        lowest_trained: int,
     ) -> None:
-        """`activation` gives a meta tensor like what passes between two stages, for so many rows of so many tokens."""
+        """`activation` gives a meta tensor like what passes between two stages, for so many rows of so many tokens.
+
+        Backward ends in the stage with the index `lowest_trained`.
+        """
         self._modules, self._plan, self._microbatches, self._mesh = modules, plan, microbatches, mesh
-        self._activation, self._split_backward = activation, split_backward
+        self._activation, self._split_backward, self._lowest_trained = activation, split_backward, lowest_trained
         self._device, self._scale = device, 1.0
         self._indices = plan.stages_of(mesh.get_local_rank())
         by_index = dict(zip(self._indices, modules, strict=True))
@@ -133,8 +137,15 @@ class Pipeline:
         from torch.distributed.pipelining import schedules
 
         plan, last, microbatches = self._plan, len(self._plan.stages) - 1, self._microbatches[rows]
-        activation = self._activation(rows // microbatches, length).requires_grad_()
-        tokens = torch.empty(rows // microbatches, activation.size(1), dtype=torch.int64, device="meta")
+
+        def output_of(index: int) -> Tensor:
+            return self._activation(rows // microbatches, length).requires_grad_(index >= self._lowest_trained)
+
+        def splits_backward(index: int) -> bool:
+            # Except in the first stage, PyTorch's I pass finds the weights on its way to the input's gradient.
+            return self._split_backward and (index == 0 or index > self._lowest_trained)
+
+        tokens = torch.empty(rows // microbatches, output_of(0).size(1), dtype=torch.int64, device="meta")
         loss = torch.empty((), device="meta", requires_grad=True)
         stages = [
             # Given shapes spare the dry run with which PyTorch would infer them.
@@ -144,11 +155,12 @@ class Pipeline:
                 len(plan.stages),
                 self._device,
                 rows=rows // microbatches,
-                input_args=(tokens if index == 0 else activation,),
-                output_args=(loss if index == last else activation,),
+                lowest_trained=self._lowest_trained,
+                input_args=(tokens if index == 0 else output_of(index - 1),),
+                output_args=(loss if index == last else output_of(index),),
                 group=self._mesh.get_group(),
                 # With a builder, the I action runs the whole backward pass, and W runs what was built: nothing.
-                dw_builder=None if self._split_backward else lambda: lambda: None,
+                dw_builder=None if splits_backward(index) else lambda: lambda: None,
             )
             for index, module in zip(self._indices, self._modules, strict=True)
         ]

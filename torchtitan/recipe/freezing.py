@@ -1,13 +1,15 @@
-"""Applies `training.freeze` to a model's shape, and checks that it names parameters and leaves some to train."""
+"""Applies `training.freeze` to a model's shape, checks it, and says what it freezes."""
 
 import dataclasses
 import re
 
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
+from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import describe
 from torchtitan.models.shape import ModelShape
+from torchtitan.optim.groups import group_of
 
 
 def with_frozen_parameters(shape: ModelShape, config: Config) -> ModelShape:
@@ -43,3 +45,25 @@ def check_something_trains(description: ModelDescription) -> None:
             f"training.freeze = {shown(list(shape.freeze_patterns))} leaves no parameter that trains. Narrow it."
         )
     raise InputError(f"model.name = {shown(shape.family)} has no parameter that trains. Leave some unfrozen.")
+
+
+def describe_frozen(description: ModelDescription) -> str:
+    trained, params = description.trained_parameters, description.params
+    text = f"{description.cost.parameters - trained:,} parameters, and {trained:,} train"
+    for second, first in description.tied.items():
+        text += f"; {second} is {first}, and {'trains' if params[first].trainable else 'is frozen'} with it"
+    lowest = next(unit for unit in description.units if unit.name not in description.forward_only_units)
+    return f"{text}; backward ends in {lowest.name}"
+
+
+def freezing_notes(config: Config, description: ModelDescription) -> list[str]:
+    """Names the settings that reach only frozen parameters."""
+    shape, params, groups, notes = description.shape, description.unique_params, config.optimizer.groups, []
+    for group in groups:
+        members = [param for name, param in params.items() if group_of(name, groups) is group]
+        if members and not any(param.trainable for param in members):
+            notes.append(f"optimizer.groups: match = {shown(group.match)}: no effect, since its parameters are frozen.")
+    routers = [param.trainable for name, param in params.items() if name.endswith(".router.gate.weight")]
+    if isinstance(shape, DecoderShape) and shape.balancing.bias_update_rate and routers and not any(routers):
+        notes.append("model.moe.bias_update_rate: no effect, since every router is frozen.")
+    return notes

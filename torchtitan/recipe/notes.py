@@ -10,6 +10,7 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import replaces_built_in
 from torchtitan.models.resolve import vocabulary_note
 from torchtitan.recipe.checks import FLOAT8
+from torchtitan.recipe.freezing import freezing_notes
 from torchtitan.recipe.schedule import schedule_notes
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def job_notes(recipe: "Recipe") -> list[str]:
             "training.global_batch_size is unset, so the batch follows the number of ranks, and another number trains "
             f"another run. Set it to {recipe.batch.global_size} for the same bits on any number."
         )
-    notes += _fsdp_notes(recipe)
+    notes += freezing_notes(config, recipe.description) + _fsdp_notes(recipe)
     if config.model.uses_float8:
         notes += _float8_notes(recipe)
     if config.model.uses_mx:

@@ -9,6 +9,7 @@ from torchtitan.layout.degrees import BatchPlan
 from torchtitan.layout.timeline import Timeline
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
+from torchtitan.recipe.freezing import describe_frozen
 from torchtitan.recipe.resolve import Recipe
 
 
@@ -71,6 +72,8 @@ def describe(recipe: Recipe) -> dict[str, str]:
         lines["model"] += (
             f", and multi-token prediction of depth {shape.mtp_depth} and weight {shape.mtp_loss_weight:g}"
         )
+    if shape.freeze_patterns:
+        lines["frozen"] = describe_frozen(recipe.description)
     if config.model.uses_mx:
         mx = config.quantize.linear.mx
         lines["linears"] = f"{'emulated MXFP8' if mx.is_emulated else 'MXFP8'} in the blocks, by {mx.recipe_name}"

@@ -1,7 +1,7 @@
 """An exponential moving average of the weights, kept on each rank's shards."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -13,16 +13,27 @@ from torchtitan.runtime.threads import in_whole_vectors
 class WeightEMA:
     """The mean of the weights after each kept step, where an earlier step counts `decay` times as much as the next.
 
-    It is divided by the sum of those shares, so it owes nothing to the initial weights. A frozen weight is averaged
-    too, since an earlier part of the run may have trained it.
+    It is divided by the sum of those shares, so it owes nothing to the initial weights. A frozen weight is its own
+    average, and is left out unless an earlier part of the run has trained it.
     """
 
     def __init__(
-        self, weights: Mapping[str, Tensor], decay: float, first_step: int, device: torch.device, bitwise: bool = False
+        self,
+        weights: Mapping[str, Tensor],
+        decay: float,
+        first_step: int,
+        device: torch.device,
+        bitwise: bool = False,
+        frozen: Collection[str] = (),
     ) -> None:
         self._weights, self._decay, self._first_step, self._bitwise = weights, decay, first_step, bitwise
-        self.values = {name: torch.zeros_like(local(weight)) for name, weight in weights.items()}
+        self.values: dict[str, Tensor] = {}
         self.shares = torch.zeros((), dtype=torch.float64, device=device)  # the sum of the steps' shares
+        self.include(name for name in weights if name not in frozen)
+
+    def include(self, names: Iterable[str]) -> None:
+        """Averages those weights too."""
+        self.values |= {name: torch.zeros_like(local(self._weights[name])) for name in names if name not in self.values}
 
     def update(self, step: int, skipped: Tensor) -> None:
         if step < self._first_step:

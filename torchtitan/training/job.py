@@ -264,8 +264,8 @@ def build_objective(recipe: Recipe, model: ParallelModel, meshes: Meshes, device
     if description.routers:
         assert isinstance(shape, DecoderShape)
         own = {layer: moe for stage in model.stages for layer, moe in sparse_layers(stage, description).items()}
-        depths = shape.spec.mtp_indices
-        objective.add(LoadBalancer(description.routers, own, shape.balancing, meshes, device, exact, depths))
+        layers = shape.spec.mtp_indices, description.forward_only_layers
+        objective.add(LoadBalancer(description.routers, own, shape.balancing, meshes, device, exact, *layers))
     objective.add_hidden_state_losses(shape.loss_terms(), model.stages, modules("norm"))
     return objective
 
@@ -358,7 +358,8 @@ def build_step(
     seeds = RuntimeSeeds(seed, meshes, has_dropout=any(any(dropouts_of(stage)) for stage in model.stages))
     step = TrainStep(model.runner, objective, update, guard, recipe.timeline, lr_at, seeds, grid=model.grid)
     if decay := config.training.ema_decay:
-        step.ema = WeightEMA(model.weights, decay, config.training.ema_start_step, device, config.training.bitwise)
+        first, frozen = config.training.ema_start_step, model.weights.keys() - optimizer.weights.keys()
+        step.ema = WeightEMA(model.weights, decay, first, device, config.training.bitwise, frozen)
     if every := config.metrics.layer_stats_freq:
         step.layer_stats = LayerStats(model, optimizer, every, device)
     return step

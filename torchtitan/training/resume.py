@@ -38,6 +38,7 @@ from torchtitan.training.changes import (
     warn_of_late_skips,
     warn_of_other_bits,
 )
+from torchtitan.training.freezing import log_freezing, thawed_weights
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Inheritance, Job, build_job
 from torchtitan.training.saving import average_shards, optimizer_shards, state_shards, weight_shards
@@ -87,6 +88,7 @@ def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool =
             job.step.guard.forget_losses()
         if not quiet:
             log_changed_settings(job, opened.state)
+            log_freezing(job, opened.state)
             warn_of_other_bits(job, opened.state)
         check_schedule(job, progress)
         warn_of_late_skips(job, opened.state)
@@ -202,7 +204,7 @@ def _weights_with_loadable_state(job: Job, start: StartingPoint, source: TensorS
     """
     is_replaced = bool(replaced_optimizer(job, start))
     if not is_replaced and "optimizer" not in job.recipe.config.checkpoint.accept_changes:
-        return set(job.model.weights)
+        return set(job.model.weights) - thawed_weights(job, start.checkpoint.state)
     return {
         name
         for name, spec in job.optimizer.specs.items()
@@ -260,10 +262,11 @@ def _load_average(job: Job, kept: KeptTensors, progress: Progress | None) -> Non
         return
     parts = weight_shards(job, weights)
     stored = {name: parts[name] for name, weight in weights.items() if source.shapes.get(EMA + name) == weight.shape}
+    average.include(stored)  # a weight that is frozen now may have trained earlier
     read_once(source, weights, {name: average_shards(job, {name: part}) for name, part in stored.items()}, job.world)
     averages = {name: part._replace(values=average.values[name]) for name, part in stored.items()}
     start_new_rows(averages, weights, source.old_rows, job.world)
-    for name in parts.keys() - stored.keys():
+    for name in average.values.keys() - stored.keys():
         average.values[name].copy_(parts[name].values)
     average.shares.fill_(progress.ema_shares)
 

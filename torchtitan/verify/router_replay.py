@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchtitan.models.layers.router import Replay
+from torchtitan.models.layers.router import Replay, reported
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.parts import blocks_of, sparse_layers
 from torchtitan.runtime.seeds import blank_rows
@@ -68,14 +68,14 @@ class Replayer:
         if self._reference and self._rows:
             rows = (self._rows * len(x))[: len(x)]  # any experts will do for the blank ones
             choices = torch.from_numpy(self._expected(layer, rows)[..., :-1].astype(np.int64)).to(x.device)
-        probe = torch.zeros(*x.shape[:2], top_k + 1, device=x.device, requires_grad=True)
+        has_backward = layer not in self._job.model.description.forward_only_layers
+        probe = torch.zeros(*x.shape[:2], top_k + 1, device=x.device, requires_grad=has_backward)
         if self._rows:
             self._probes.append((layer, self._rows, probe))
         return *args, Replay(choices, probe)
 
     def _read(self, layer: int, rows: list[Routes], probe: Tensor) -> None:
-        assert probe.grad is not None, f"the router of layer {layer} took no part in the loss"
-        found = probe.grad[: len(rows)].cpu().numpy()
+        found = reported(probe)[: len(rows)].cpu().numpy()
         if self._reference is None:
             for routes, values in zip(rows, found, strict=True):
                 routes.layers[layer] = values

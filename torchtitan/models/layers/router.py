@@ -22,7 +22,7 @@ class Balancer:
 
     settings: Balancing
     scale: Tensor  # that of the step's summed loss
-    # Float64 [experts + 2]. Its gradient sums each expert's tokens, the auxiliary loss and the z-loss.
+    # Float64 [experts + 2]. It gets the sums of each expert's tokens, the auxiliary loss and the z-loss.
     tally: Tensor
     sum_over_sequence: Callable[[Tensor], Tensor]  # over the ranks that share the sequences
     tp_rank: int = 0  # which slice of the sequence the router sees
@@ -33,7 +33,7 @@ class Replay(NamedTuple):
     """Lets one run repeat another's routing for a comparison, since rounding can flip a near tie."""
 
     choices: Tensor | None  # [batch, seq, top_k], to use in place of the router's own
-    # [batch, seq, top_k + 1]. Its gradient becomes the router's own choices, and the margin by which they won.
+    # [batch, seq, top_k + 1]. It gets the router's own choices, and the margin by which they won.
     probe: Tensor
 
 
@@ -62,7 +62,7 @@ class Router(Wrappable):
         choices, margin = self._choose(scores.detach(), bias, with_margin=replay is not None)
         if replay is not None:
             assert margin is not None
-            scores = WithGradient.apply(scores, replay.probe, torch.cat([choices, margin], dim=-1).float())
+            scores = _reporting(scores, replay.probe, torch.cat([choices, margin], dim=-1).float())
             choices = choices if replay.choices is None else replay.choices
         choices = kept(choices)  # or a near tie could send a gradient to an expert that never saw the token
         weights = scores.gather(-1, choices)
@@ -119,7 +119,7 @@ class Router(Wrappable):
         if settings.aux_loss_weight or settings.z_loss_weight:
             weights = WithGradient.apply(weights, aux_loss + z_loss, scale)
         figures = torch.cat([counts.sum(0).double(), torch.stack([aux_loss, z_loss]).detach().double() * scale])
-        return WithGradient.apply(weights, self.balancer.tally, on_grid(figures) if self.balancer.exact else figures)
+        return _reporting(weights, self.balancer.tally, on_grid(figures) if self.balancer.exact else figures)
 
 
 def top_k(scores: Tensor, count: int) -> Tensor:
@@ -135,6 +135,25 @@ def in_turn(tokens: int, spec: RouterSpec, device: torch.device) -> Tensor:
     """A token's experts lie as far apart as they can, so that it travels to as many ranks as any could."""
     apart = torch.arange(spec.top_k, device=device) * spec.n_experts // spec.top_k
     return (torch.arange(tokens, device=device)[:, None] + apart) % spec.n_experts
+
+
+def _reporting(x: Tensor, receiver: Tensor, figures: Tensor) -> Tensor:
+    """Passes `x` on, and adds the figures to what `reported` returns for the receiver.
+
+    In a block that has no backward pass, the receiver needs no gradient. Such a block is never recomputed, so its
+    forward pass can add them.
+    """
+    if receiver.requires_grad:
+        return WithGradient.apply(x, receiver, figures)
+    receiver.add_(figures)
+    return x
+
+
+def reported(receiver: Tensor) -> Tensor:
+    """Returns the sum of what a router has reported to a tally or a probe, which began as zeros."""
+    figures = receiver.grad if receiver.requires_grad else receiver
+    assert figures is not None, "a router took no part in the loss"
+    return figures
 
 
 class WithGradient(torch.autograd.Function):
