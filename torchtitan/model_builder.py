@@ -49,7 +49,19 @@ def build_model(
     stages = len(recipe.pipeline.stages_of(meshes.pp.get_local_rank())) if recipe.pipeline else 1
     copies = [build_module(recipe.shape, kernels, config.model.dropout, config.debug.seed or 0) for _ in range(stages)]
     name_dropouts(copies, recipe.shape, config.model.dropout, device)
-    parallelizer = Parallelizer(
+    parallelizer = parallelizer_for(recipe, meshes, device, dtype, kernels)
+    if recipe.pipeline is None:
+        return parallelizer.whole(copies[0], description)
+    return parallelizer.pipelined(
+        copies, description, recipe.pipeline, microbatch_counts(recipe), recipe.shape.dim, recipe.split_backward
+    )
+
+
+def parallelizer_for(
+    recipe: Recipe, meshes: Meshes, device: torch.device, dtype: torch.dtype, kernels: Kernels
+) -> Parallelizer:
+    config = recipe.config
+    return Parallelizer(
         meshes,
         device,
         dtype,
@@ -66,14 +78,11 @@ def build_model(
         needs_fsdp=recipe.needs_fsdp,
         grid=_gradient_grid(recipe, device) if config.training.bitwise else None,
     )
-    if recipe.pipeline is None:
-        return parallelizer.whole(copies[0], description)
-    microbatches = {
-        phase.batch.local_batch_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline
-    }
-    return parallelizer.pipelined(
-        copies, description, recipe.pipeline, microbatches, recipe.shape.dim, recipe.split_backward
-    )
+
+
+def microbatch_counts(recipe: Recipe) -> dict[int, int]:
+    """Returns the number of a pipeline's microbatches for each local batch size."""
+    return {phase.batch.local_batch_size: phase.pipeline.microbatches for phase in recipe.phases if phase.pipeline}
 
 
 def _gradient_grid(recipe: Recipe, device: torch.device) -> GradientGrid:

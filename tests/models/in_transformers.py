@@ -194,8 +194,11 @@ def as_ours(tensor, theirs, shape):
     return read_ours(read, theirs, box)
 
 
-def their_trace(home, optimizers_of=adamw, z_loss_weight=0.0, samples=BATCH):
-    """Six steps of a plain loop, with each tensor under our name and in our order of channels."""
+def their_trace(home, optimizers_of=adamw, z_loss_weight=0.0, samples=BATCH, losses_of=None):
+    """Six steps of a plain loop, with each tensor under our name and in our order of channels.
+
+    `losses_of(model, batch, record)` may return the cross-entropy and another objective.
+    """
     model, shape = reload(home / "model"), shape_from(open_huggingface(home / "model")[0].sizes)
     windows = torch.randint(101, (STEPS, samples, LENGTH + 1), generator=torch.Generator().manual_seed(1))
     np.save(home / "tokens.npy", windows.flatten().numpy())
@@ -229,9 +232,13 @@ def their_trace(home, optimizers_of=adamw, z_loss_weight=0.0, samples=BATCH):
     for batch in windows:
         if routing:
             routing.steps.append([Routes(labels.numpy(), {}) for labels in batch[:, 1:]])
-        logits = model(batch[:, :-1]).logits.flatten(0, 1)
-        loss = F.cross_entropy(logits, batch[:, 1:].flatten())
-        (loss + z_loss_weight * logits.logsumexp(1).square().mean()).backward()
+        if losses_of:
+            loss, objective = losses_of(model, batch, record)
+        else:
+            logits = model(batch[:, :-1]).logits.flatten(0, 1)
+            loss = F.cross_entropy(logits, batch[:, 1:].flatten())
+            objective = loss + z_loss_weight * logits.logsumexp(1).square().mean()
+        objective.backward()
         if not record.losses:
             record.gradients.update(each(lambda weight: weight.grad))
         record.losses.append(loss.item())

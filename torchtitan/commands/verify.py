@@ -63,6 +63,7 @@ def verify(arguments: argparse.Namespace) -> int:
 
     from torchtitan.runtime.device import has_gpus_for
     from torchtitan.verify.conversations import on_conversations, trains_on_conversations
+    from torchtitan.verify.teacher import with_small_teacher
 
     device = config.job.device
     if device == "auto":
@@ -86,7 +87,8 @@ def verify(arguments: argparse.Namespace) -> int:
         say(f"Planting an error of {arguments.plant_error:g} in the gradient of {victim}.")
         return {victim: arguments.plant_error}
 
-    with on_conversations(trial) if data == "conversations" else contextlib.nullcontext(trial) as trial:
+    on_data = on_conversations if data == "conversations" else contextlib.nullcontext
+    with with_small_teacher(trial) as taught, on_data(taught) as trial:
         found = (_compare_bits if arguments.bitwise else _compare_to_rounding)(trial, ranks, device, plant)
     if arguments.json:
         print(json.dumps(_document(found) | {"device": device, "data": data, "changes": trial.changes}))

@@ -510,6 +510,18 @@ class TrainingConfig(Section):
     dataloader: DataloaderConfig = DataloaderConfig()
 
 
+class DistillationConfig(Section):
+    teacher: Name | None = key(
+        None,
+        "Distils from this checkpoint, run's folder, Hugging Face folder or hub id, which has the job's tokenizer.",
+    )
+    weight: Fraction = key(0.5, "The objective is (1 - weight) * cross-entropy + weight * T² * KL(teacher ‖ student).")
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = key(1.0, "Divides both models' logits in the KL. It is T.")
+    teacher_digest: Name | None = key(
+        None, "Refuses a teacher with another digest. If unset, the teacher's own is logged and saved."
+    )
+
+
 class PhaseConfig(Section):
     """A later part of the run. What it leaves unset carries over from the phase before."""
 
@@ -642,7 +654,7 @@ class CheckpointConfig(Section):
     enable_ft_dataloader_checkpoints: bool = key(
         True, "Under TorchFT, each replica saves its place in the data. Here it has no effect."
     )
-    accept_changes: list[Literal["model", "tokenizer", "dataset", "optimizer"]] = key(
+    accept_changes: list[Literal["model", "tokenizer", "dataset", "optimizer", "teacher"]] = key(
         [],
         "Lists what may differ from the checkpoint on purpose. New weights and other data start afresh. `tokenizer` "
         "also accepts token files that another tokenizer made.",
@@ -922,6 +934,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
     data: DataConfig = DataConfig()
+    distillation: DistillationConfig = DistillationConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lr_scheduler: LrSchedulerConfig = LrSchedulerConfig()
     parallelism: ParallelismConfig = ParallelismConfig()

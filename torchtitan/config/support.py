@@ -188,6 +188,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         "RoPE is not scaled",
     ),
     (("model.rope_original",), lambda c: c.model.rope_scaling == "linear", "model.rope_scaling is linear"),
+    (("distillation.",), lambda c: not c.distillation.teacher, "distillation.teacher is unset"),
     (("metrics.save_",), lambda c: not c.metrics.enable_tensorboard, "TensorBoard is off"),
     (("profiling.save_traces", "profiling.profiler_"), lambda c: not c.profiling.enable_profiling, "profiling is off"),
     (("profiling.save_memory",), lambda c: not c.profiling.enable_memory_snapshot, "memory snapshots are off"),

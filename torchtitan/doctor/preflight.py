@@ -110,7 +110,7 @@ class _JobProbe:
 
     def open_data(self, spec: SourceSpec) -> str:
         # Without the job's tokenizer or sizes the ids cannot be judged, but a missing file still shows.
-        vocab_size = self.recipe.shape.vocab_size if self.recipe and self._tokenizer else 2**32
+        vocab_size = self.recipe.shared_vocab_size if self.recipe and self._tokenizer else 2**32
         listings = {spec.address: listing_for(spec, self._listings)} if spec.is_remote else {}
         begun = spec_from_checkpoint(
             spec.with_listings(self._listings | listings), self._config.data, self._saved, self._settings

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan.kernels.divergence import SoftTargets
 from torchtitan.kernels.exact_sums import on_grid
 from torchtitan.kernels.linear import Matmul, needs_gradient
 from torchtitan.kernels.native import rows as native
@@ -91,6 +92,13 @@ def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
+def teachers_logits(targets: SoftTargets, matmul: Matmul) -> Tensor:
+    if not len(targets.weight):
+        return targets.hidden[:, :0]
+    logits = matmul.mm(targets.hidden, targets.weight.T)
+    return soft_capped(logits if targets.bias is None else logits.add_(targets.bias), targets.softcap)
+
+
 def _log_total(logits: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return _at_least_float32(logits).logsumexp(1)
@@ -151,6 +159,7 @@ class ChunkedLoss:
     softcap: float | None = None
     z_loss: ZLoss | None = None
     mostly_ignored: bool = False  # as with conversations: the output layer then leaves those tokens out first
+    soft_targets: SoftTargets | None = None  # for the tokens of one call
 
     def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor, depths: DepthLosses | None = None) -> Tensor:
         """`hidden` is [..., dim], `weight` is [vocab, dim], and `labels` are [...]."""
@@ -185,7 +194,13 @@ class ChunkedLoss:
             logits = soft_capped(self.matmul.mm(hidden[chunk], weight.T), self.softcap)
             log_total = self.softmax.log_total(logits)
             picked = logits.gather(1, columns[chunk, None].clamp(min=0))[:, 0].to(log_total.dtype)
-            log_total, picked = self._across_shards(log_total, picked * mine[chunk])
+            totals = log_total[None]
+            if targets := self.soft_targets:
+                theirs = teachers_logits(targets.of_rows(chunk), self.matmul)
+                tempered = targets.divergence.log_totals(self.softmax.log_total, logits, theirs, log_total)
+                totals = torch.cat([totals, tempered])
+            totals, picked = self._across_shards(totals, picked * mine[chunk])
+            log_total = totals[0]
             losses.append((log_total - picked) * counted[chunk])
             if grads:
                 factors = None
@@ -193,8 +208,12 @@ class ChunkedLoss:
                     self.z_loss.record(self.z_loss.weight * log_total.square() * counted[chunk])
                     factors = 1 + 2 * self.z_loss.weight * log_total
                 slope = None if self.softcap is None else 1 - (logits / self.softcap).square()
-                # An infinite total gives a token that does not count a softmax of zero.
-                self.softmax.to_gradient(logits, log_total.where(counted[chunk], torch.inf), columns[chunk], factors)
+                if targets:
+                    targets.divergence.to_gradient(logits, theirs, totals, counted[chunk], columns[chunk], factors)
+                    del theirs
+                else:  # an infinite total gives a token that does not count a softmax of zero
+                    log_total = log_total.where(counted[chunk], torch.inf)
+                    self.softmax.to_gradient(logits, log_total, columns[chunk], factors)
                 if slope is not None:
                     logits *= slope
                 grads[0][chunk] = _scaled(self.matmul.mm(logits, weight), scale)
@@ -209,14 +228,15 @@ class ChunkedLoss:
             vocab = self.shard.start // self.shard.group.rank()
         return chunk_rows(vocab, device.type)
 
-    def _across_shards(self, log_total: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+    def _across_shards(self, log_totals: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+        """`log_totals` are [softmaxes, rows]."""
         if self.shard is None:
-            return log_total, picked
-        own = torch.stack([log_total, picked])
+            return log_totals, picked
+        own = torch.cat([log_totals, picked[None]])
         parts = [torch.empty_like(own) for _ in range(self.shard.group.size())]
         dist.all_gather(parts, own, group=self.shard.group)
-        log_totals, picks = torch.stack(parts, dim=1)
-        return log_totals.logsumexp(0), picks.sum(0)
+        *by_softmax, picks = torch.stack(parts, dim=1)
+        return torch.stack([each.logsumexp(0) for each in by_softmax]), picks.sum(0)
 
 
 class _GradientsInForward(torch.autograd.Function):
@@ -233,7 +253,7 @@ class _GradientsInForward(torch.autograd.Function):
         states, targets, grads = hidden.chunk(parts), labels.chunk(parts), grad_hidden.chunk(parts)
         total = loss.sweep(states[0], weight, targets[0], (grads[0], grad_weight))
         if depths:  # they add to the same gradient of the weight, so a depth costs no memory of the weight's size
-            plain = replace(loss, z_loss=None)
+            plain = replace(loss, z_loss=None, soft_targets=None)
             sums = [
                 plain.sweep(states[part], weight, targets[part], (grads[part], grad_weight), factor)
                 for part, factor in enumerate(depths.factors, 1)

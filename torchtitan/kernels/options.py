@@ -56,6 +56,12 @@ class Activation:
 _CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**28}
 # Each chunk rereads the whole weight and its gradient, so very few rows would be bound by memory traffic.
 _MIN_CHUNK_ROWS = 256
+_WIDENED_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
+
+
+def divergence_rows(vocab: int, device_type: str) -> int:
+    """Returns how many tokens' logits distillation widens to float32 at once, where it is not compiled."""
+    return max(1, _WIDENED_ELEMENTS.get(device_type, 0) // vocab)
 
 
 def chunk_rows(vocab: int, device_type: str) -> int:

@@ -120,6 +120,13 @@ def reduce_pending_gradients(stage: nn.Module) -> None:
             group._training_state = state
 
 
+def forget_forward_passes(root: nn.Module) -> None:
+    """FSDP lists each unit's forward passes until a backward pass, so a model that has none would list them forever."""
+    for group in _parameter_groups(root):
+        group.comm_ctx.post_forward_order.clear()
+        group._post_forward_indices.clear()
+
+
 def _parameter_groups(stage: nn.Module) -> Iterator[Any]:
     for module in stage.modules():
         if isinstance(module, FSDPModule):

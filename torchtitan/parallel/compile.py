@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from torchtitan.config.schema import ActivationCheckpointConfig, CompileConfig
 from torchtitan.errors import InputError, either, shown
+from torchtitan.kernels.divergence import Divergence
 from torchtitan.kernels.loss import Softmax
 from torchtitan.kernels.native.library import BuildError, find_compiler
 from torchtitan.kernels.wrappable import Forward, wrap_forward
@@ -83,6 +84,16 @@ def apply_compile(
                 compiled = functools.partial(compiled, dynamic=None)
             softmax = Softmax(compiled(steps.log_total), compiled(steps.to_gradient))
             head.fused_loss = dataclasses.replace(head.fused_loss, softmax=softmax)
+
+
+def compile_divergence(divergence: Divergence, settings: CompileConfig, any_rows: bool, bitwise: bool) -> None:
+    """Fuses distillation's passes over a chunk of logits. `any_rows` says that the chunks differ in size."""
+    if not settings.is_on or "loss" not in settings.components or bitwise:
+        return
+    overlaps = settings.backend == "inductor" and compat.overlaps_tensor_parallel()
+    options = {"options": compat.WITHOUT_OVERLAP if overlaps else None, "dynamic": None if any_rows else False}
+    divergence.tempered_total = _compiler(settings)(divergence.tempered_total, **options)
+    divergence.blend, divergence.is_fused = _compiler(settings)(divergence.blend, **options), True
 
 
 def compile_backward(runner: Runner, model: nn.Module, settings: CompileConfig) -> Runner:

@@ -53,9 +53,15 @@ def connect(
             meshes.cp.get_group(), [(rank, (rank + 1) % size) for rank in range(size)], device, unbatched=False
         )
     if pipeline:
-        owners = pipeline.stage_ranks
-        pairs = [*itertools.pairwise(owners), *((owners[each.stage], owners[each.alias_stage]) for each in shared)]
-        _connect_peers(meshes.pp.get_group(), pairs, device, unbatched=True)
+        connect_stages(meshes, pipeline, shared, device)
+
+
+def connect_stages(
+    meshes: Meshes, pipeline: PipelinePlan, shared: Iterable[SharedParameter], device: torch.device
+) -> None:
+    owners = pipeline.stage_ranks
+    pairs = [*itertools.pairwise(owners), *((owners[each.stage], owners[each.alias_stage]) for each in shared)]
+    _connect_peers(meshes.pp.get_group(), pairs, device, unbatched=True)
 
 
 def _connect_algorithms(meshes: Meshes, device: torch.device) -> None:

@@ -45,6 +45,12 @@ class Scorer:
                 dist.all_reduce(totals, group=mesh.get_group())
         return totals
 
+    def outputs(self, read: Callable[[int], LocalBatch], count: int, output: Output) -> list[Tensor]:
+        """Returns what `output` gives for each batch, or nothing on a rank that lacks the last stage."""
+        with torch.no_grad(), self._evaluating():
+            self.model.runner.begin()
+            return [result for _, result in self._run_stages(read, count, output)]
+
     def _run_stages(
         self, read: Callable[[int], LocalBatch], count: int, output: Output
     ) -> Iterator[tuple[LocalBatch, Tensor]]:

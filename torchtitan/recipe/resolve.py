@@ -38,6 +38,7 @@ from torchtitan.recipe.freezing import with_frozen_parameters
 from torchtitan.recipe.from_checkpoint import with_expected_batch, with_expected_model
 from torchtitan.recipe.notes import job_notes
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE, timeline_of, with_budgets_in_steps
+from torchtitan.recipe.teacher import teacher_of, with_teachers_experts
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,16 @@ class Recipe:
     @property
     def cost(self) -> ModelCost:
         return self.description.cost
+
+    @functools.cached_property
+    def teacher(self) -> "Recipe | None":
+        """The recipe of the teacher's forward pass, if the job distils."""
+        return teacher_of(self)
+
+    @property
+    def shared_vocab_size(self) -> int:
+        """The number of ids that the model and any teacher both have."""
+        return min(self.shape.vocab_size, (self.teacher or self).shape.vocab_size)
 
     @functools.cached_property
     def timeline(self) -> Timeline:
@@ -109,6 +120,7 @@ class Recipe:
         for plan, last in self.timeline.stretches(done, step):
             count = (last - max(done, plan.first_step - 1)) * plan.tokens_per_step
             flops, tokens = flops + count * self.description.flops_per_token(plan.seq_len), tokens + count
+            flops += count * self.teacher.cost.flops_per_token(plan.seq_len) // 3 if self.teacher else 0  # forward
         return flops / tokens
 
     @property
@@ -155,7 +167,7 @@ class Recipe:
         return job_notes(self)
 
     def refusals(self) -> dict[str, str]:
-        return refusals(self.config, self.cost.is_sparse)
+        return refusals(self.config, self.cost.is_sparse or self.layout.ep > 1)
 
     def unsupported(self) -> list[str]:
         return list(self.refusals())
@@ -170,6 +182,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
         plain = {name: KEYS[name].default for name in KEYS if name.startswith("parallelism.")}
         if config.training.bitwise:
             plain["training.local_batch_size"] = config.training.bitwise_microbatch_size
+        plain["distillation.teacher"] = None
         config = replace(config, {**plain, **WITHOUT_TIMELINE, "training.global_batch_size": -1})
     try:
         # Only for a name that needs them: a plugin is likely to import torch.
@@ -185,6 +198,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
         if config.validation.enable:
             shape.check_length(config.validation.seq_len or 0, "validation.seq_len")
         layout = with_experts(resolve_layout(config.parallelism, ranks), config.parallelism, cost)
+        layout = with_teachers_experts(layout, config)
         describe(shape).check_parallelism(config.parallelism)
         check_tensor_parallel(config.parallelism, cost, config.training.bitwise)
         if config.activation_checkpoint.recomputes and not can_recompute(config, shape):
@@ -194,7 +208,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
             )
         recipe = _fit_batch(config, shape, layout)
         recipe = dataclasses.replace(recipe, config=with_budgets_in_steps(config, recipe.timeline))
-        _ = recipe.phases  # each is checked as it is made
+        _ = recipe.teacher, [phase.teacher for phase in recipe.phases]  # each is checked as it is made
     except InputError as error:
         raise _in_file(config, str(error)) from None
     return recipe

@@ -74,6 +74,12 @@ def describe(recipe: Recipe) -> dict[str, str]:
         )
     if shape.freeze_patterns:
         lines["frozen"] = describe_frozen(recipe.description)
+    if teacher := recipe.teacher:
+        settings = config.distillation
+        lines["teacher"] = (
+            f"{teacher.shape.family}, {teacher.cost.parameters:,} parameters: {teacher.shape.n_layers} layers of width "
+            f"{teacher.shape.dim}, at a weight of {settings.weight:g} and a temperature of {settings.temperature:g}"
+        )
     if config.model.uses_mx:
         mx = config.quantize.linear.mx
         lines["linears"] = f"{'emulated MXFP8' if mx.is_emulated else 'MXFP8'} in the blocks, by {mx.recipe_name}"

@@ -235,6 +235,10 @@ def accept_changes(
     changes = _changes(job, start, progress if "dataloader" not in skipped else None)
     if progress and "optimizer" not in skipped and (before := replaced_optimizer(job, start)):
         changes["optimizer"] = f"optimizer: optimizer.name is {shown(config.optimizer.name)}, not {shown(before)}"
+    if progress and _has_another_teacher(job, start.checkpoint.state):
+        changes["teacher"] = (
+            f"teacher: distillation.teacher = {shown(config.distillation.teacher, 200)} is another model"
+        )
     settings, refusals = config.checkpoint, []
     if changes.keys() - set(settings.accept_changes):
         wanted = ", ".join(f'"{name}"' for name in changes)
@@ -280,6 +284,12 @@ def _changes(job: Job, start: StartingPoint, progress: Progress | None) -> dict[
     if progress and progress.dataset not in (None, job.feed.fingerprint):
         changes["dataset"] = f"dataset, which is now {job.feed.description}"
     return changes
+
+
+def _has_another_teacher(job: Job, state: State) -> bool:
+    now, before = job.recipe.config.distillation, state.settings
+    both_distil = now.teacher and before.get("distillation.teacher")
+    return bool(both_distil) and now.teacher_digest != before.get("distillation.teacher_digest")
 
 
 def _changes_special_tokens(job: Job, state: State) -> bool:

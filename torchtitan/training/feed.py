@@ -248,5 +248,5 @@ def open_feed(
     recipe: Recipe, tokenizer: Tokenizer, meshes: Meshes, world: World, saved: SavedData | None = None
 ) -> Feed:
     """Opens the job's data on all ranks. `saved` is the position that the caller will restore."""
-    mixture = load_mixture(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, world, saved)
+    mixture = load_mixture(recipe.config, tokenizer, recipe.shared_vocab_size, recipe.timeline, world, saved)
     return Feed(mixture, recipe, meshes, world)

@@ -68,6 +68,7 @@ from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.layer_stats import LayerStats
 from torchtitan.training.step import TrainStep
+from torchtitan.training.teacher_loading import add_teacher, open_teacher
 from torchtitan.training.validation import Validation, open_validation
 from torchtitan.watchdog.monitor import HEAD_START_SECONDS
 
@@ -111,6 +112,7 @@ def build_job(config: Config, world: World, initialise: bool = True, inherited: 
     recipe, tokenizer = _load_recipe_and_tokenizer(config, world, inherited)
     recipe = _resolve_open_settings(recipe, tokenizer, world, inherited)
     dtype = compute_dtype(recipe.config.training.mixed_precision_param, world.device)
+    teachers_files = open_teacher(recipe, tokenizer, world) if recipe.teacher else None
     prompts = open_prompts(recipe.config, tokenizer)
     meshes = _build_meshes(recipe, world)
     tasks = open_tasks(recipe, tokenizer, meshes, world)  # before the data, which can take long to tokenise
@@ -121,6 +123,8 @@ def build_job(config: Config, world: World, initialise: bool = True, inherited: 
     model = _build_checked_model(recipe, meshes, world, dtype, kernels)
     with world.raise_on_all_ranks():
         objective = build_objective(recipe, model, meshes, world.device)
+    if teachers_files:
+        recipe, model = add_teacher(recipe, model, objective, teachers_files, meshes, world, feed.has_conversations)
     if initialise:
         _initialise(model, recipe, meshes, world)
     compile_seconds, plots = _compile(recipe, model, meshes, world)

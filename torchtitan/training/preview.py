@@ -85,7 +85,7 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     listings = list_remote_files(replace(recipe.config, {"validation.enable": False}), saved, world)
     is_legacy = bool(ahead and ahead.data and orders_each_length(ahead.data))
     saved = saved._replace(takes_late_files=False) if saved and is_legacy else saved
-    mixture = open_mixture(recipe.config, tokenizer, recipe.shape.vocab_size, recipe.timeline, listings, saved)
+    mixture = open_mixture(recipe.config, tokenizer, recipe.shared_vocab_size, recipe.timeline, listings, saved)
     if is_legacy:
         mixture.schedule = LegacySchedule.replacing(mixture.schedule, mixture.sources)
     if done or saved or is_legacy:

@@ -74,6 +74,11 @@ class Trace:
     matrices: set[str] = field(default_factory=set)  # the weights that are updated as whole matrices
     frozen: set[str] = field(default_factory=set)  # the weights that do not train
     mtp_losses: list[float] = field(default_factory=list)
+    distillation_losses: list[float] = field(default_factory=list)
+
+    @property
+    def all_losses(self) -> list[float]:
+        return self.losses + self.mtp_losses + self.distillation_losses
 
 
 class Mismatch(NamedTuple):
@@ -191,7 +196,7 @@ def compare(reference: Trace, ranks: Sequence[Trace], precision: str = "float32"
             updates[name] = _share(max(0.0, error - reference.rounding[name]), _largest(update))
     for name in (name for name in reference.updates if name in reference.frozen):
         updates[name] = 0.0 if _stayed_frozen(name, reference, ranks) else math.inf
-    losses = max(_distance(rank.losses + rank.mtp_losses, reference.losses + reference.mtp_losses) for rank in ranks)
+    losses = max(_distance(rank.all_losses, reference.all_losses) for rank in ranks)
     norms = max(_distance(rank.grad_norms, reference.grad_norms) for rank in ranks)
     routed = [rank.routing for rank in ranks if rank.routing]
     routing = compare_routing(reference.routing, routed, precision) if reference.routing else None

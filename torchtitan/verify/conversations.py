@@ -47,7 +47,7 @@ def _write(folder: Path, config: Config) -> None:
         turns = chance.integers(1, max(3, window // 12), 2 * chance.integers(1, 4))
         masks.append(np.repeat(np.arange(len(turns)) % 2 == 0, turns))
         size += len(masks[-1])
-    ids = ((recipe.shape.vocab_size + 1) ** chance.random(size)).clip(max=recipe.shape.vocab_size) - 1
+    ids = ((recipe.shared_vocab_size + 1) ** chance.random(size)).clip(max=recipe.shared_vocab_size) - 1
     ids.astype("<u4").tofile(folder / TOKEN_FILE)
     np.concatenate(masks).tofile(folder / MASK_FILE)
     np.cumsum([0, *map(len, masks[:-1])]).astype(STARTS_TYPE).tofile(folder / STARTS_FILE)

@@ -31,7 +31,7 @@ _OF_THE_COMMAND = ("job.config_file", "job.device", "job.dump_folder", "job.plug
 # These say where things are, which may have changed since the run. A checkpoint holds no URL's secret either.
 _LOCATIONS = (
     *("job.dump_folder", "job.plugins", "model.tokenizer_path", "training.dataset_path", "validation.dataset_path"),
-    *("data.sources", "validation.sources", "data.chat_template", "data.cache_dir"),
+    *("data.sources", "validation.sources", "data.chat_template", "data.cache_dir", "distillation.teacher"),
 )
 _PIPELINE = [name for name in KEYS if name.startswith(("parallelism.pipeline_", "parallelism.module_fqns"))]
 _PP, _REPLICATE, _SHARD, CP, TP, _EP = (

@@ -65,6 +65,8 @@ def trace_job(
             record.routing.losses.extend([figures["aux_loss"], figures["router_z_loss"]])
         if job.recipe.cost.mtp_depth:
             record.mtp_losses.append(result.figures()["mtp_loss"])
+        if job.recipe.teacher:
+            record.distillation_losses.append(result.figures()["distillation_loss"])
         record.losses.append(result.loss.item())
         if result.grad_norm is not None:
             record.grad_norms.append(result.grad_norm.item())

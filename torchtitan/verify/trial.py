@@ -39,6 +39,7 @@ class VerifyTrial:
     layout: Config
     reference: Config
     changes: list[str]
+    teacher: Config | None = None  # of the model that stands in for a job's teacher
 
 
 def one_process(config: Config) -> Config:
@@ -151,7 +152,24 @@ def _trial(
     if as_configured:
         independent = {"model.attention": "auto", "model.linear_attention": "auto", "debug.reference_kernels": True}
         reference = replace(reference, _in_float32(config) | independent)
-    return VerifyTrial(layout, reference, told)
+    if recipe.teacher is None:
+        return VerifyTrial(layout, reference, told)
+    teacher = _small_teacher(recipe, layout, small, keep_sizes)
+    told.append(f"distillation.teacher: random weights, of width {teacher.model.dim}")
+    return VerifyTrial(layout, reference, told, teacher)
+
+
+def _small_teacher(recipe: Recipe, student: Config, small: _SmallSizes, keep_sizes: bool) -> Config:
+    """Shrinks the teacher as the student is. Its vocabulary stays the larger or the smaller of the two."""
+    theirs, vocab_size = recipe.teacher, student.model.vocab_size
+    assert theirs is not None and vocab_size
+    changes: dict[str, Any] = {**_smaller_window(theirs, student.training.seq_len)}
+    if not keep_sizes:
+        changes |= _smaller_model(theirs, small, float8=False) | _whole_pairs(theirs, small)
+    padding, most = theirs.shape.vocab_size - recipe.shape.vocab_size, vocab_size // 8
+    changes |= {"model.vocab_size": vocab_size + max(-most, min(padding, most))}
+    changes["debug.seed"] = (student.debug.seed or 0) ^ 1  # so that it differs from a student of the same sizes
+    return replace(Config(job=student.job, model=theirs.config.model), changes)
 
 
 def _has_comparable_dropout(recipe: Recipe) -> bool:

@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 
 from torchtitan.kernels.choice import Kernels
+from torchtitan.kernels.divergence import SoftTargets
 from torchtitan.kernels.linear import Linear
-from torchtitan.kernels.loss import DepthLosses, ZLoss, counted_rows, cross_entropy, soft_capped
+from torchtitan.kernels.loss import (
+    IGNORE,
+    DepthLosses,
+    ZLoss,
+    counted_rows,
+    cross_entropy,
+    soft_capped,
+    teachers_logits,
+)
 from torchtitan.kernels.score import score_in_chunks, score_logits
 
 
@@ -20,6 +29,7 @@ class Head(Linear):
     at: Tensor | None = None
     z_loss: ZLoss | None = None
     depths: DepthLosses | None = None
+    soft_targets: SoftTargets | None = None  # during a pass that distils
 
     def __init__(self, dim: int, vocab_size: int, kernels: Kernels, softcap: float | None = None) -> None:
         super().__init__(dim, vocab_size, kernels.matmul)
@@ -53,25 +63,37 @@ class Head(Linear):
         assert self.depths or not with_depths, "the objective has no term for multi-token prediction"
         scoring, depths = scoring or self.scoring, self.depths if with_depths else None
         if not self._skips_ignored or torch.compiler.is_compiling():
-            return self._loss(input, labels, scoring, depths)
+            return self._loss(input, labels, scoring, depths, self.soft_targets)
         parts = depths.parts if depths else 1
         rows = counted_rows(labels, parts)
         counted = input.flatten(0, -2).index_select(0, rows).unflatten(0, (parts, -1))
-        result = self._loss(counted, labels.flatten()[rows].view(parts, -1), scoring, depths)
+        soft = self.soft_targets and self.soft_targets.of_rows(rows.chunk(parts)[0])
+        result = self._loss(counted, labels.flatten()[rows].view(parts, -1), scoring, depths, soft)
         if not scoring:
             return result
         return result.new_zeros(2, labels.numel()).index_copy_(1, rows, result[:, 0]).view(2, *labels.shape)
 
-    def _loss(self, input: Tensor, labels: Tensor, scoring: bool, depths: DepthLosses | None) -> Tensor:
+    def _loss(
+        self, input: Tensor, labels: Tensor, scoring: bool, depths: DepthLosses | None, soft: SoftTargets | None
+    ) -> Tensor:
         if self.fused_loss is None:
-            loss = self.z_loss.cross_entropy if self.z_loss else cross_entropy
             if depths:
                 logits, targets = self.logits(input).chunk(depths.parts), labels.chunk(depths.parts)
-                return loss(logits[0], targets[0]) + depths.gradient_only(logits[1:], targets[1:])
-            return (score_logits if scoring else loss)(self.logits(input), labels)
+                return self._plain_loss(logits[0], targets[0], soft) + depths.gradient_only(logits[1:], targets[1:])
+            logits_of_all = self.logits(input)
+            return score_logits(logits_of_all, labels) if scoring else self._plain_loss(logits_of_all, labels, soft)
         if scoring:
             return score_in_chunks(input, self.weight, labels, self.matmul, self.fused_loss.shard, self.softcap)
-        return self.fused_loss(input, self.weight, labels, depths)
+        fused = dataclasses.replace(self.fused_loss, soft_targets=soft) if soft else self.fused_loss
+        return fused(input, self.weight, labels, depths)
+
+    def _plain_loss(self, logits: Tensor, labels: Tensor, soft: SoftTargets | None) -> Tensor:
+        loss = (self.z_loss.cross_entropy if self.z_loss else cross_entropy)(logits, labels)
+        if soft is None:
+            return loss
+        plain = cross_entropy(logits, labels) if self.z_loss else loss
+        theirs, counted = teachers_logits(soft, self.matmul), labels.flatten() != IGNORE
+        return loss + soft.divergence.gradient_only(logits.flatten(0, -2), theirs, counted, plain)
 
 
 def at_positions(x: Tensor, at: Tensor | None) -> Tensor:

@@ -29,6 +29,7 @@ def step_line(report: StepReport, colour: bool) -> str:
         "step": f"{report.step:2}",
         "loss": f"{report.loss:8.5f}",
         "mtp_loss": f"{report.extra['mtp_loss']:8.5f}" if "mtp_loss" in report.extra else None,
+        "kl": f"{report.extra['distillation_loss']:7.5f}" if "distillation_loss" in report.extra else None,
         "grad_norm": None if report.grad_norm is None else f"{report.grad_norm:7.4f}",
         "max_load": f"{report.extra['moe/max_load']:.2f}" if "moe/max_load" in report.extra else None,
         "memory": f"{memory.reserved / GIB:5.2f}GiB({memory.reserved / memory.capacity:.2%})",

@@ -28,7 +28,7 @@ from torchtitan.storage.locations import user_path
 from torchtitan.storage.text import decoded
 
 SERIES = ("step", "loss", "val_loss", "val_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_bytes")
-RECIPE_SERIES = ("z_loss", "mtp_loss", "val_ema_loss", "val_bits_per_byte", "phase", "tokens")
+RECIPE_SERIES = ("z_loss", "mtp_loss", "distillation_loss", "val_ema_loss", "val_bits_per_byte", "phase", "tokens")
 BALANCING_SERIES = ("aux_loss", "router_z_loss", "moe/max_load")
 _MAX_OTHER_LINE = 2**16
 

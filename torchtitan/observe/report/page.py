@@ -29,6 +29,7 @@ _RECIPE_CHARTS = (
     ("Validation loss of the running average", "val_ema_loss"),
     ("Z-loss", "z_loss"),
     ("Multi-token prediction loss", "mtp_loss"),
+    ("Divergence from the teacher", "distillation_loss"),
 )
 _LAYER_CHARTS = (("Gradient norms", "grad_norm"), ("Weight norms", "weight_norm"), ("Update norms", "update_norm"))
 _BALANCING_CHARTS = (
