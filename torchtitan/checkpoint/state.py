@@ -23,6 +23,7 @@ class Progress:
     excluded: Sequence[str] = ()  # what an earlier load of this run has left out
     ema_shares: float = 0.0  # the sum of the steps' shares in the weights' running average; 0 if there is none
     longest: int = 0  # of the sequences of the phases so far
+    rewarmup: dict[str, Any] | None = None  # the fields of a `Rewarmup`; since version 4
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torchtitan.commands.arguments import Parser, add_command
 from torchtitan.errors import InputError
 from torchtitan.observe.record import LOG, RUN_INFO
 from torchtitan.observe.report.analysis import find_spikes, held_out_labels
+from torchtitan.observe.report.branches import with_parents
 from torchtitan.observe.report.history import History, number, read_history
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import write_atomically
@@ -27,7 +28,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
 
 
 def report(arguments: argparse.Namespace) -> int:
-    """Writes one self-contained HTML page with the curves of the given runs."""
+    """Writes one self-contained HTML page with the curves of the given runs, and of those that they branched from."""
     runs = [read_history(folder) for folder in arguments.folders]
 
     from torchtitan.observe.report.page import page
@@ -38,7 +39,7 @@ def report(arguments: argparse.Namespace) -> int:
     with reported_as(InputError, f"Cannot write {output}", "Name another file with --output.", catching=OSError):
         if not arguments.overwrite:
             _check_replaceable(output, runs)
-        write_atomically(output, page(runs).encode(errors="backslashreplace"))
+        write_atomically(output, page(with_parents(runs)).encode(errors="backslashreplace"))
     if arguments.json:
         summaries = [
             _summary(run) | {"held_out": labels} for run, labels in zip(runs, held_out_labels(runs), strict=True)
@@ -81,6 +82,6 @@ def _summary(run: History) -> dict[str, Any]:
         "scores": run.scores.latest(),
         "losses": curve("loss"),
         "val_losses": curve("val_loss"),
-        **(run.info.model_dump(include={"run_id", *_SIZES}) if run.info else {}),
+        **(run.info.model_dump(include={"run_id", "parent", *_SIZES}) if run.info else {}),
         "spikes": [spike._asdict() for spike in find_spikes(run)],
     }

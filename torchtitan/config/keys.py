@@ -22,6 +22,7 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 
 KEYS: Mapping[str, FieldInfo] = dict(_walk(Config, ""))
 TOKEN_FORMS = {"training.steps": "training.total_tokens", "lr_scheduler.warmup_steps": "lr_scheduler.warmup_tokens"}
+DECAY_FORMS = ("lr_scheduler.decay_ratio", "lr_scheduler.decay_steps")
 PLUGIN_KEYS: dict[str, Any] = {}  # those that plugins have added to `[model]`, with their types
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from torchtitan.config.files import read_layers
 from torchtitan.config.flags import parse_flags
-from torchtitan.config.keys import KEYS, TOKEN_FORMS, fewest_ranks, nest
+from torchtitan.config.keys import DECAY_FORMS, KEYS, TOKEN_FORMS, fewest_ranks, nest
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.public import with_public_source_names
 from torchtitan.config.schema import Config
@@ -82,9 +82,9 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
 
 
 def overridden(weaker: Mapping[str, Setting], stronger: Mapping[str, Setting]) -> dict[str, Setting]:
-    """Merges two layers. A budget in steps replaces a weaker one in tokens, and the other way round."""
+    """Merges two layers. Of two keys that give one length in different units, the stronger replaces the weaker."""
     given = {name for name, setting in stronger.items() if setting.value is not None}
-    replaced = {name for forms in TOKEN_FORMS.items() if given.intersection(forms) for name in forms}
+    replaced = {name for forms in (*TOKEN_FORMS.items(), DECAY_FORMS) if given.intersection(forms) for name in forms}
     return {name: setting for name, setting in weaker.items() if name not in replaced} | dict(stronger)
 
 

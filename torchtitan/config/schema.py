@@ -379,6 +379,14 @@ class LrSchedulerConfig(Section):
         "The learning rate decays over this last share of the schedule. If unset, it decays from the end of the "
         "warm-up.",
     )
+    decay_steps: Natural | None = key(
+        None, "The learning rate decays over this many last steps of the schedule, in place of `decay_ratio`."
+    )
+    rewarmup_steps: Natural | None = key(
+        None,
+        "A resume warms up again for this many steps if it sets this anew, or if the learning rate would more than "
+        "double. The default is `warmup_steps`, and 0 never warms up again.",
+    )
     decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "Chooses the shape of the decay.")
     min_lr_factor: Fraction = key(0.0, "The learning rate decays to this share of `optimizer.lr`.")
 
@@ -472,6 +480,7 @@ class TrainingConfig(Section):
     total_tokens: Annotated[Tokens, Field(ge=1)] | None = key(
         None, "Gives the run's length in tokens, in place of `steps`. It is rounded up to a whole step."
     )
+    stop_at_step: Count | None = key(None, "Saves and stops after this step, and changes no schedule.")
     z_loss_weight: NonNegative = key(0.0, "Adds this times the mean of logsumexp(logits)² to the objective.")
     freeze: list[Name] = key([], "Parameters whose names match one of these regular expressions do not train.")
     ema_decay: Annotated[float, Field(gt=0, le=1)] | None = key(

@@ -13,6 +13,7 @@ from torchtitan.observe.record import Row, RunRecord, records_in
 _SAME_CURVE = (
     *("job.", "metrics.", "profiling.", "comm.", "fault_tolerance.", "checkpoint.", "data.cache_dir"),
     *("parallelism.", "activation_checkpoint.", "compile.", "training.local_batch_size", "training.enable_cpu_offload"),
+    "training.stop_at_step",
 )
 _SOURCE_OF_WEIGHTS = ("checkpoint.initial_load_", "checkpoint.exclude_from_loading")
 _SEED = "debug.seed"

@@ -58,6 +58,14 @@ class LaunchInfo(BaseModel):
     previous_settings: dict[str, Any] = {}  # of the keys that this launch changed
 
 
+class ParentInfo(BaseModel):
+    """Names the run whose checkpoint a branch went on from."""
+
+    run_id: str | None  # None if that run is from before runs had ids
+    step: int
+    folder: str  # its `job.dump_folder`
+
+
 class RunInfo(BaseModel):
     """The contents of `run.json`: a run's id, its model's size, and the software and settings of each launch."""
 
@@ -69,6 +77,7 @@ class RunInfo(BaseModel):
     flops_per_token: float
     launches: list[LaunchInfo]  # the first, and each resume that differed from the launch before it
     ancestors: dict[str, int] = {}  # the runs whose rows this one begins with, each with the last such step
+    parent: ParentInfo | None = None  # if the rows before the first are in another folder
     tensorboard: list[str] = []  # its folders of events
 
     def continuing(self, earlier: "RunInfo") -> "RunInfo":
@@ -79,10 +88,11 @@ class RunInfo(BaseModel):
             launches.append(launch)
         done = launch.first_step - 1
         ancestors = {run_id: min(step, done) for run_id, step in earlier.ancestors.items()}
+        kept: dict[str, Any] = {"launches": launches, "parent": self.parent or earlier.parent}
         if earlier.run_id != self.run_id:
-            return self.model_copy(update={"launches": launches, "ancestors": ancestors | {earlier.run_id: done}})
+            return self.model_copy(update=kept | {"ancestors": ancestors | {earlier.run_id: done}})
         folders = [*earlier.tensorboard, *self.tensorboard]
-        return self.model_copy(update={"launches": launches, "ancestors": ancestors, "tensorboard": folders})
+        return self.model_copy(update=kept | {"ancestors": ancestors, "tensorboard": folders})
 
 
 def _alike(first: LaunchInfo, second: LaunchInfo) -> bool:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from torchtitan.config.keys import TOKEN_FORMS, is_set, replace, value_of
+from torchtitan.config.keys import DECAY_FORMS, TOKEN_FORMS, is_set, replace, value_of
 from torchtitan.config.schema import Config
 from torchtitan.data.spec import source_names, training_sources
 from torchtitan.errors import InputError
 from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.layout.timeline import Timeline, resolve_timeline
-from torchtitan.optim.schedule import lr_factor
+from torchtitan.optim.schedule import asked_decay, lr_factor
 
 # For whoever takes a job's model and layout, but not its run.
 WITHOUT_TIMELINE: dict[str, Any] = {
@@ -26,6 +26,8 @@ def timeline_of(config: Config, global_batch_size: int) -> Timeline:
 
 
 def with_budgets_in_steps(config: Config, timeline: Timeline) -> Config:
+    if None not in (value_of(config, name) for name in DECAY_FORMS):
+        raise InputError(f"{' and '.join(DECAY_FORMS)} both give the length of the decay. Keep one of them.")
     changes = {}
     for in_steps, in_tokens in TOKEN_FORMS.items():
         if (tokens := value_of(config, in_tokens)) is None:
@@ -59,10 +61,16 @@ def _learning_rate_notes(config: Config) -> list[str]:
             f"the warm-up of {warmup:,} steps is longer than the schedule, so it is shortened to {horizon:,} and the "
             "learning rate never decays. Lower it, or set lr_scheduler.total_steps to the whole run's length."
         )
-    elif settings.decay_ratio is not None and (decay := round(horizon * settings.decay_ratio)) > horizon - warmup:
+    elif (decay := asked_decay(settings, horizon) or 0) > horizon - warmup:
+        name = next(name for name in DECAY_FORMS if value_of(config, name))
         notes.append(
-            f"lr_scheduler.decay_ratio = {settings.decay_ratio} asks for {decay:,} steps of decay, but the warm-up "
+            f"{name} = {value_of(config, name)} asks for {decay:,} steps of decay, but the warm-up "
             f"leaves {horizon - warmup:,}, so the decay is shortened to that."
+        )
+    if settings.decay_steps and steps < horizon:
+        notes.append(
+            f"lr_scheduler.decay_steps counts back from lr_scheduler.total_steps = {horizon}, but the run ends with "
+            f"step {steps:,}. For a whole cool-down, give both the same value."
         )
     if steps > horizon:
         notes.append(
@@ -97,6 +105,8 @@ def _late_notes(config: Config) -> list[str]:
             notes.append(f"data.skip_steps: no effect from {as_entry(span)} on, since the run ends before it.")
             break
         last += len(span)
+    if (training.stop_at_step or 0) > training.steps:
+        notes.append(f"training.stop_at_step: no effect, since the run ends with step {training.steps:,}.")
     if training.ema_decay and training.ema_start_step > training.steps:
         notes.append("training.ema_decay: no effect, since the run ends before training.ema_start_step.")
     return notes

@@ -23,6 +23,7 @@ from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.tokenizer.loading import tokenizer_from
 from torchtitan.tokenizer.rule import rule_in, without_rule
 from torchtitan.training.job import Job
+from torchtitan.training.rewarmup import stored_rewarmup
 from torchtitan.training.rounding import BITWISE, platform_of, rounding_changes
 from torchtitan.training.start import StartingPoint
 
@@ -96,7 +97,7 @@ def check_schedule(job: Job, progress: Progress) -> None:
             f"lengths make that {planned:,}, so {keys[0]} would fall on the wrong step. Keep the earlier sizes, and "
             f"give the new ones in a phase with start_step = {step.done + 1}; or count in steps."
         )
-    ran_at, now = (progress.row or {}).get("lr"), step.lr_at(step.scheduled, step.done)
+    ran_at, now = (progress.row or {}).get("lr"), step.lr_at(step.scheduled, step.done, stored_rewarmup(progress))
     goes_on = (step.scheduled, step.done) == (progress.scheduled, progress.step)
     if goes_on and ran_at is not None and not math.isclose(now, ran_at):
         logger.warning(

@@ -39,7 +39,7 @@ from torchtitan.optim.guard import StepGuard
 from torchtitan.optim.optimizer import ModelOptimizer
 from torchtitan.optim.rules.base import Compute
 from torchtitan.optim.rules.specs import spec_of
-from torchtitan.optim.schedule import lr_factor
+from torchtitan.optim.schedule import Rewarmup, lr_factor
 from torchtitan.optim.updates import AfterBackward, InBackward, Update
 from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.activation_checkpoint import block_linears, unmatched_forced_notes
@@ -354,8 +354,8 @@ def build_step(
             norm = ExactGradNorm(optimizer.weights.values(), device, compiled=fuses_exact_sums(recipe, device))
         update = AfterBackward(optimizer, config.training.max_norm, norm)
 
-    def lr_at(scheduled: int, step: int) -> float:
-        factor = lr_factor(scheduled, config.lr_scheduler, config.training.steps)
+    def lr_at(scheduled: int, step: int, rewarmup: Rewarmup | None) -> float:
+        factor = lr_factor(scheduled, config.lr_scheduler, config.training.steps, rewarmup)
         return config.optimizer.lr * factor * recipe.timeline.at(step).lr_scale
 
     guard = StepGuard(config.training, device)

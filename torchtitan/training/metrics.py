@@ -39,6 +39,7 @@ from torchtitan.observe.record import (
     RUN_INFO,
     HeldOutInfo,
     LaunchInfo,
+    ParentInfo,
     Row,
     RunInfo,
     RunRecord,
@@ -171,7 +172,7 @@ def open_record(
         with world.raise_on_all_ranks():
             if world.rank == 0:
                 continuation = _continuation(begun, dump, seed_drawn, mark is not None)
-                record = _begin(job, dump, continuation, resumed, platform)
+                record = _begin(job, dump, continuation, resumed, platform, _parent(begun))
         shared = world.broadcast(record)
         goodput.carry_over(resumed.row.get("seconds", {}) if resumed else {}, mark.seconds if mark else shared.seconds)
         yield shared
@@ -196,6 +197,17 @@ def _resumed(begun: StartedJob) -> ResumedRun | None:
     return ResumedRun(begun.progress.step, begun.progress.row or {}, begun.start.checkpoint.state.settings)
 
 
+def _parent(begun: StartedJob) -> ParentInfo | None:
+    """Names the run that this launch branches from, if it goes on from the steps in `initial_load_path`."""
+    if not (begun.start and begun.progress and begun.start.step is None and begun.job.step.done):
+        return None
+    run_id, folder = (
+        (begun.progress.row or {}).get("run_id"),
+        begun.start.checkpoint.state.settings.get("job.dump_folder"),
+    )
+    return ParentInfo(run_id=run_id, step=begun.progress.step, folder=folder or "")
+
+
 def _continuation(begun: StartedJob, dump: DumpFolder, seed_drawn: bool, recovering: bool) -> RecordContinuation:
     config, resumed = begun.job.recipe.config, _resumed(begun)
     config_toml, settings = to_toml(config), config.checkpoint
@@ -209,7 +221,12 @@ def _continuation(begun: StartedJob, dump: DumpFolder, seed_drawn: bool, recover
 
 
 def _begin(
-    job: Job, dump: DumpFolder, continuation: RecordContinuation, resumed: ResumedRun | None, platform: dict[str, str]
+    job: Job,
+    dump: DumpFolder,
+    continuation: RecordContinuation,
+    resumed: ResumedRun | None,
+    platform: dict[str, str],
+    parent: ParentInfo | None,
 ) -> OpenRecord:
     config, earlier, done = job.recipe.config, continuation.earlier, job.step.done
     _check_config_copy(config, dump)
@@ -219,7 +236,7 @@ def _begin(
     tensorboard = None
     if config.metrics.enable_tensorboard:
         tensorboard = dump.new_folder(f"{config.metrics.save_tb_folder}/{datetime.now():%Y%m%d-%H%M}")
-    info = _run_info(job, continuation, tensorboard, platform)
+    info = _run_info(job, continuation, tensorboard, platform, parent)
 
     aside = dump.begin(to_toml(config), continuation.in_place, keeps_wandb_run=continuation.retries)
     if earlier and not continuation.in_place:
@@ -262,7 +279,11 @@ def _rows_until(record: RunRecord, step: int, saved_row: Row) -> Iterator[Row]:
 
 
 def _run_info(
-    job: Job, continuation: RecordContinuation, tensorboard: Path | None, platform: dict[str, str]
+    job: Job,
+    continuation: RecordContinuation,
+    tensorboard: Path | None,
+    platform: dict[str, str],
+    parent: ParentInfo | None,
 ) -> RunInfo:
     recipe, config, earlier, versions = job.recipe, job.recipe.config, continuation.earlier, installed_versions()
     done = job.step.done
@@ -280,6 +301,7 @@ def _run_info(
         active_parameters=recipe.cost.active_parameters,
         flops_per_token=recipe.flops_per_token(0, config.training.steps),
         launches=[launch],
+        parent=parent,
         tensorboard=[f"{config.metrics.save_tb_folder}/{tensorboard.name}"] if tensorboard else [],
     )
     return info.continuing(earlier.info) if earlier and earlier.info else info

@@ -41,6 +41,7 @@ from torchtitan.training.changes import (
 from torchtitan.training.freezing import log_freezing, thawed_weights
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Inheritance, Job, build_job
+from torchtitan.training.rewarmup import rewarmup_on_resume
 from torchtitan.training.saving import average_shards, optimizer_shards, state_shards, weight_shards
 from torchtitan.training.start import StartingPoint
 
@@ -83,7 +84,7 @@ def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool =
 
     opened, progress, skipped = start.checkpoint, plan.progress, plan.skipped
     if progress:
-        _restore(job, progress, skipped)
+        _restore(job, opened.state, progress, skipped)
         if changed - {"optimizer"} or "dataloader" in skipped:  # the loss may have another level from here on
             job.step.guard.forget_losses()
         if not quiet:
@@ -278,11 +279,12 @@ def _clear_optimizer(job: Job) -> None:
         part.values.zero_()
 
 
-def _restore(job: Job, progress: Progress, skipped: set[str]) -> None:
+def _restore(job: Job, state: State, progress: Progress, skipped: set[str]) -> None:
     if "train_state" not in skipped:
         job.step.done, job.step.tokens = progress.step, progress.tokens
         if progress.guard:
             job.step.guard.restore(progress.guard)
     if "lr_scheduler" not in skipped:
         job.step.scheduled = progress.scheduled
+        job.step.rewarmup = rewarmup_on_resume(job.recipe.config, state, progress)
     job.feed.restore(None if "dataloader" in skipped else progress.data, job.step.done, progress.dataset)

@@ -70,6 +70,11 @@ def train(
             budget = "training.total_tokens" if config.training.total_tokens else "training.steps"
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise {budget} to go on.")
             return RunResult(record=record_of_finished(begun, dump))
+        if (pause := config.training.stop_at_step) and job.step.done >= pause:
+            logger.info(f"Nothing to do: the job is at step {job.step.done}. Unset training.stop_at_step to go on.")
+            return RunResult(record=record_of_finished(begun, dump))
+        if config.lr_scheduler.rewarmup_steps and not job.step.scheduled:
+            logger.info("note: lr_scheduler.rewarmup_steps: no effect until a resume, since the schedule starts now.")
         # The logs open last, so that few refusals have anything to take back, and close last, after any save.
         logs = stack.enter_context(contextlib.ExitStack())
         checkpoints = stack.enter_context(open_checkpoints(job, start, claim))

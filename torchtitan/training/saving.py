@@ -170,6 +170,7 @@ class Checkpoints:
             row=row,
             excluded=self._excluded,
             longest=longest,
+            rewarmup=dataclasses.asdict(step.rewarmup) if step.rewarmup else None,
         )
         guard = copy.copy(step.guard)  # a step replaces its tensors, and changes none
         shares = step.ema.shares.clone() if step.ema else None

@@ -12,6 +12,7 @@ from torchtitan.layout.timeline import Timeline
 from torchtitan.models.objective import Objective, TokenCounts
 from torchtitan.observe.metrics.meter import StepResult
 from torchtitan.optim.guard import StepGuard
+from torchtitan.optim.schedule import Rewarmup
 from torchtitan.optim.updates import Update
 from torchtitan.parallel.accumulation import LocalBatch, Runner
 from torchtitan.runtime.seeds import RuntimeSeeds
@@ -27,13 +28,14 @@ class TrainStep:
     update: Update
     guard: StepGuard
     timeline: Timeline
-    lr_at: Callable[[int, int], float]  # gives the learning rate from `scheduled` and `done`
+    lr_at: Callable[[int, int, Rewarmup | None], float]  # gives the learning rate from `scheduled` and `done`
     seeds: RuntimeSeeds
     ema: WeightEMA | None = None
     layer_stats: LayerStats | None = None
     grid: GradientGrid | None = None
     done: int = 0
     scheduled: int = 0  # the step of the learning-rate schedule, which differs if a load left it out
+    rewarmup: Rewarmup | None = None
     tokens: int = 0
     before_update: Callable[[], None] | None = None  # until this is called, the step only reads the weights
     around_first_pass: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -43,7 +45,7 @@ class TrainStep:
         self.scheduled += 1
         self.tokens += _counts(batch).tokens
         self.guard.begin_step(self.timeline.at(self.done), previous=self.timeline.at(self.done - 1))
-        lr = self.lr_at(self.scheduled, self.done)
+        lr = self.lr_at(self.scheduled, self.done, self.rewarmup)
 
         self._begin_sums(self.done, batch)
         if self.layer_stats:

@@ -101,11 +101,16 @@ class Supervisor:
         stop, checkpoints = self.stop.received, self.checkpoints
         peaks, labels = self.metrics.meter.own_peaks(), self.job.feed.next_labels()
         recovery = (self.snapshots.due(step), self.snapshots.must_regroup()) if self.snapshots else (False, False)
-        return Vote(error, stop, checkpoints.due(step, stop), checkpoints.failed, peaks, labels, *recovery)
+        return Vote(
+            error, stop, checkpoints.due(step, stop or self._pauses(step)), checkpoints.failed, peaks, labels, *recovery
+        )
+
+    def _pauses(self, step: int) -> bool:
+        return step == self._config.training.stop_at_step and step < self._config.training.steps
 
     def agree(self, step: int) -> Due:
         """Decides what follows the step. The vote has long been counted, unless some rank's next samples are late."""
-        job, last = self.job, step == self._config.training.steps
+        job, last = self.job, step in (self._config.training.steps, self._config.training.stop_at_step)
         with self.goodput.spent_on("data"):
             job.feed.await_next(self._config.comm.train_timeout_seconds, unwanted=lambda: last or self.stop.received)
             vote = self._outcome()
@@ -117,7 +122,7 @@ class Supervisor:
         validation = job.validation.due(step) and (last or not vote.stop)
         if validation and (changed := job.validation.changed_data(job.world)):
             validation, failure = False, failure or changed
-        report = vote.stop or vote.save or validation or self.metrics.due(step)
+        report = last or vote.stop or vote.save or validation or self.metrics.due(step)
         if report or job.world.device.type == "cpu":  # on a GPU it would wait for the device
             failure = _failure_of(job.step.guard, step) or failure
         failed = failure is not None
@@ -174,6 +179,9 @@ class Supervisor:
         if due.stop_requested:
             advice = " Run it again to go on." if due.save and self._config.checkpoint.enable else ""
             logger.info(f"Stopped on request after step {step}.{advice}")
+        elif self._pauses(step):
+            advice = " Run it again without that key to go on." if due.save and self._config.checkpoint.enable else ""
+            logger.info(f"Stopped at training.stop_at_step = {step}.{advice}")
 
 
 def _failure_of(guard: StepGuard, step: int) -> RunError | None:

@@ -121,6 +121,9 @@ def _draw(axes: Any, run: History, name: str, against: str, unit: float, index: 
     shown = np.flatnonzero(known)[thinned(values[known])]
     marker = "o" if len(shown) <= _MARKED_POINTS else None
     axes.plot(steps[shown], values[shown] / unit, color=colour, linestyle=dash, linewidth=1.2, marker=marker, ms=2.5)
+    if known.any() and (fork := _fork(run, name, against)):
+        ends = (fork[0], steps[shown[0]]), (fork[1] / unit, values[shown[0]] / unit)
+        axes.plot(*ends, color=colour, linestyle=dash, linewidth=1.2, marker="D", ms=4, markevery=[0], zorder=3)
     along_the_top = {"transform": axes.get_xaxis_transform(), "color": colour, "clip_on": False}
     restarts = run.restarts[-_MARKED_RESTARTS:]
     for step in restarts if against == "step" else np.interp(restarts, run.series["step"], steps):
@@ -129,6 +132,15 @@ def _draw(axes: Any, run: History, name: str, against: str, unit: float, index: 
         bad = steps[~known][thinned(steps[~known])]
         axes.plot(bad, np.ones(len(bad)), linestyle="none", marker="x", ms=5, **along_the_top)
     return True
+
+
+def _fork(run: History, name: str, against: str) -> tuple[float, float] | None:
+    """Returns the parent's last point before a branch left it."""
+    if not (run.parent and run.info and run.info.parent):
+        return None
+    values = np.asarray(run.parent.values(name))
+    shared = np.flatnonzero(np.isfinite(values) & (np.asarray(run.parent.series["step"]) <= run.info.parent.step))
+    return (run.parent.series[against][shared[-1]], values[shared[-1]]) if len(shared) else None
 
 
 def heatmap(samples: Sequence[LoadSample]) -> str:

@@ -50,6 +50,7 @@ class History:
     unreadable: int = 0
     info: RunInfo | None = None
     first_row: dict[str, Any] = field(default_factory=dict)
+    parent: "History | None" = None  # the run that it branched from, once that is found
 
     @property
     def default_page(self) -> Path:

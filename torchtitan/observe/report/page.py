@@ -83,6 +83,7 @@ def page(runs: Sequence[History]) -> str:
     notes += [f"{run.folder}: skipped {run.unreadable:,} unreadable lines." for run in runs if run.unreadable]
     parts = [
         _summary(runs, labels, held_out),
+        *_branches(runs, labels),
         *([_DIFFERENT_SETS] if any(held_out) else []),
         '<h2>Curves</h2><div class="charts">',
         *(f"<section><h3>{title}</h3>{svg}</section>" for title, svg in figures if svg),
@@ -171,6 +172,14 @@ def _summary(runs: Sequence[History], labels: list[str], held_out: list[str]) ->
 
     head = ["Run", "Description", "Parameters", "Step", "Tokens", "Loss", "Validation"]
     return _table([*head, "MFU", "Goodput", "Skipped", "Restarts"], map(row, runs, labels, held_out))
+
+
+def _branches(runs: Sequence[History], labels: list[str]) -> Iterator[str]:
+    label_of = {id(run): label for run, label in zip(runs, labels, strict=True)}
+    for run, label in zip(runs, labels, strict=True):
+        if run.info and (origin := run.info.parent):
+            parent = label_of.get(id(run.parent)) or f"{escape(origin.folder or 'a run')}, whose record was not found,"
+            yield f"<p>{label} branched from {parent} after step {origin.step:,}.</p>"
 
 
 def _recoveries(runs: Sequence[History], labels: Sequence[str]) -> Iterator[str]:
