@@ -71,6 +71,15 @@ ALONE = [
     {"local": 2, "recompute": "selective", "selective": "2", "compile__enable": True},
     {"reshard": "always"},
 ]
+LOWER = {"training__freeze": r"tok_embeddings|layers\.[01]\.", "local": 4}
+FROZEN = [
+    LOWER | {"shard": 4, "training__ema_decay": 0.9},
+    LOWER,
+    LOWER | {"shard": 8, "recompute": "full"},
+    LOWER | {"pp": 2, "shard": 2},
+    {"training__freeze": "feed_forward|output|tok_embeddings", "shard": 8, "local": 4},
+    {"training__freeze": "layers|tok_embeddings", "local": 8},
+]
 KEEP = "parallelism__fsdp_keep_unsharded"
 KEEPING = [
     case | {KEEP: kept}
@@ -89,6 +98,7 @@ ALSO_COMPILED = [case for case in CASES[1:10] + KEEPING[2:4] if "compile__enable
     [
         *(*CASES, KEEPING[0]),
         *(pytest.param(case, marks=pytest.mark.slow) for case in KEEPING[1:] + OTHER_FAMILIES + WITH_MUON + ALONE),
+        *(pytest.param(case, marks=pytest.mark.slow) for case in FROZEN),
         *(pytest.param(case | {"compile__enable": True}, marks=pytest.mark.slow) for case in ALSO_COMPILED),
     ],
     ids=case_id,
@@ -111,6 +121,21 @@ def test_fsdp_holds_and_sends_what_theory_says():
         "cp": 0,
         "tp": 0,
     }
+
+
+def test_frozen_layers_have_no_state_and_no_second_gather_and_take_less_time():
+    worst, trained = estimated(**FROZEN[0]).worst, 2 * BLOCK + EMBEDDING + DIM
+    assert worst.memory["parameters"] == PARAMETERS
+    assert worst.memory["optimizer"] == pytest.approx(3 * trained, rel=1e-6)
+    assert worst.traffic["dp_shard"] == (2 * (PARAMETERS + 2 * BLOCK) + 4 * trained) * 3 // 4
+    frozen, whole = (check_recipe(job(**LOWER | more), 1) for more in ({}, {"training__freeze": None}))
+    share = step_time(frozen, H100).total / step_time(whole, H100).total
+    assert share == pytest.approx(frozen.flops_per_token(0, 1) / whole.flops_per_token(0, 1), rel=0.1)
+
+
+def test_a_stage_takes_more_of_the_layers_that_have_no_backward_pass():
+    lower_half = {"training__freeze": r"tok_embeddings|layers\.[0-5]\.", "layers": 12, "pp": 2, "local": 4}
+    assert check_recipe(job(**lower_half), 2).pipeline.stages[1][0] == "layers.8.attention"
 
 
 def test_muon_keeps_one_value_for_a_matrix_element_and_sends_it_there_and_back():

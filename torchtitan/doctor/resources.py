@@ -72,8 +72,8 @@ def disk(recipe: Recipe) -> Finding:
     check, settings, store = "disk space", recipe.config.checkpoint, store_of(recipe.config)
     if not settings.saves:
         return Finding(check, "ok", "this job saves no checkpoint")
-    copies = 2 if recipe.config.training.ema_decay else 1
-    each = 4 * (copies * recipe.cost.parameters + state_values(recipe.config.optimizer, describe(recipe.shape)))
+    averaged = recipe.description.trained_parameters if recipe.config.training.ema_decay else 0
+    each = 4 * (recipe.cost.parameters + averaged + state_values(recipe.config.optimizer, describe(recipe.shape)))
     if not isinstance(store.folder, LocalFolder):
         return Finding(
             check, "ok", f"a checkpoint takes {shown_size(each)}; {store.folder} does not report its free space"

@@ -16,7 +16,7 @@ _BACKWARD_SHARE = 0.6
 class BlockMemory:
     kept: float  # by its forward pass, for backward
     by_operator: float  # the same under op-level activation checkpointing
-    scratch: float  # what its backward pass adds, beside the gradients of its weights
+    scratch: float  # what its backward pass adds, beside its weights' gradients. With none, what forward holds at once.
     weights: work.WeightCounts
 
 
@@ -28,7 +28,7 @@ class _Half(NamedTuple):
     scratch: float
 
 
-def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockMemory:
+def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths, has_backward: bool) -> BlockMemory:
     config, shape, layout = recipe.config, recipe.shape, recipe.layout
     tokens, value = work.microbatch_tokens(recipe), device.value_bytes(config.training.mixed_precision_param)
     row = tokens * value
@@ -48,6 +48,10 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
         scratch = max(mlp.scratch, routed.scratch - in_mlp)  # the shared experts' backward pass comes first
         mlp = _Half(stream + in_mlp + routed.kept, mlp.by_operator + routed.by_operator, scratch)
 
+    weights = work.WeightCounts(widths.weights, widths.experts)
+    if not has_backward:
+        return BlockMemory(0, 0, max(mlp.kept, 2 * attention) + 3 * gathered, weights)
+
     # Each half of a block keeps its input, and that input normed and gathered.
     widening = 1 + (4 / value - 1) * widths.float32_norms
     norms = stream * (1 + widths.extra_norms / widths.branches) * widening
@@ -55,6 +59,7 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
     if layout.cp > 1:
         own += 4 * tokens * widths.mixer_cp_activations
     kept = widths.branches * norms + gathered + attention + own + row * widths.qk_normed * widening + mlp.kept
+    kept -= widths.frozen_mixer * gathered + widths.frozen_mlp * (gathered + row * widths.mlp)
     if widths.latents:  # each before and after its norm, and the heads' output again without its padding
         kept += row * (2 * widths.latents + widths.values)
     elif joined and value != 4 and layout.cp == 1:
@@ -70,7 +75,7 @@ def block_memory(recipe: Recipe, device: DeviceMemory, widths: Widths) -> BlockM
     in_attention = (4 if layout.cp > 1 else 2) * scores + _other_shares(recipe, widths, value) - norms - mlp.kept
     in_mixer = _BACKWARD_SHARE * own + _other_states(recipe, widths) - mlp.kept
     scratch = max(mlp.scratch, in_attention, in_mixer) + gathered
-    return BlockMemory(kept, chosen + mlp.by_operator, scratch, work.WeightCounts(widths.weights, widths.experts))
+    return BlockMemory(kept, chosen + mlp.by_operator, scratch, weights)
 
 
 def _experts(recipe: Recipe, widths: Widths, value: int, fused: bool) -> _Half:

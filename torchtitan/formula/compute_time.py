@@ -73,7 +73,7 @@ class ComputeTime:
 
     def repeats(self, blocks: BlockGroup) -> RecomputedWork:
         if self.by_operator:
-            return RecomputedWork(blocks.number / 2, 0.0, blocks.number)
+            return RecomputedWork(blocks.in_backward / 2, 0.0, blocks.in_backward)
         return RecomputedWork(blocks.recomputed, blocks.recomputed, blocks.recomputed)
 
     def on_device(self, stage: StageContents) -> float:
@@ -81,7 +81,8 @@ class ComputeTime:
         if stage.last:
             products = (1 + self.recipe.cost.mtp_depth) * self.tokens * work.embedding_weights(self.recipe)
             logits = products / self.recipe.shape.dim
-            seconds += 6 * products / self.rate + self.sweeps * logits * self.value / self.bandwidth
+            flops = (4 + 2 * work.trained_ends(self.recipe.description)[1]) * products
+            seconds += flops / self.rate + self.sweeps * logits * self.value / self.bandwidth
         return seconds
 
     def waiting_for_host(self, stage: StageContents) -> float:
@@ -101,7 +102,7 @@ class ComputeTime:
 
     def _blocks_on_host(self, blocks: BlockGroup) -> ForwardBackward:
         forward = self.launch[blocks.kind.sparse] / 3 * self.recipe.layout.cp**0.5
-        return ForwardBackward(blocks.number * forward, (2 * blocks.number + self.repeats(blocks).rest) * forward)
+        return ForwardBackward(blocks.number * forward, (2 * blocks.in_backward + self.repeats(blocks).rest) * forward)
 
     def blocks_on_device(self, blocks: BlockGroup) -> ForwardBackward:
         if blocks not in self._on_device:
@@ -133,11 +134,13 @@ class ComputeTime:
 
         again = self.repeats(blocks)
         forward = count * (matmuls + attention + rest)
+        experts = self._in_experts(blocks) if blocks.kind.sparse else ForwardBackward(0.0, 0.0)
+        if not blocks.kind.has_backward:
+            return ForwardBackward(forward + experts.forward, 0.0)
         # Backward multiplies once for the input's gradient, and once more for that of a weight that trains.
         backward = ((1 + blocks.kind.trained) * count + again.matmuls) * matmuls
         backward += (2.5 * count + again.attention) * attention
         backward += (2 * count + again.rest) * rest
-        experts = self._in_experts(blocks) if blocks.kind.sparse else ForwardBackward(0.0, 0.0)
         return ForwardBackward(forward + experts.forward, backward + experts.backward)
 
     def _in_router(self, widths: Widths) -> float:
@@ -172,7 +175,7 @@ class ComputeTime:
         matmuls = self._expert_matmuls(widths)
         forward, backward = (
             times * matmuls + sum(counts[index] * seconds for counts, seconds in swept)
-            for index, times in enumerate((1, 2))  # the operator computes the gradients of frozen experts too
+            for index, times in enumerate((1, 1 + blocks.kind.trained_experts))
         )
         if self.by_operator:  # it gathers the rows again, and repeats the gate and up matmuls
             backward += 2 * rows + 2 / 3 * matmuls + BIAS_SWEEPS.forward * biased

@@ -41,8 +41,8 @@ def least_footprint(recipe: Recipe, device: DeviceMemory) -> Footprint:
     weights, trained = (work.weights_of(stages, recipe, widths, only_trained) for only_trained in (False, True))
     size = 0.0
     if not (config.training.enable_cpu_offload or any(group.offload_state for group in config.optimizer.groups)):
-        copies = 2 if config.training.ema_decay else 1
-        size += 4 * (copies * weights.sharded(layout) + min(slots_of(config.optimizer)) * trained.sharded(layout))
+        copies = min(slots_of(config.optimizer)) + bool(config.training.ema_decay)
+        size += 4 * (weights.sharded(layout) + copies * trained.sharded(layout))
     if layout.pp > 1:  # a pipeline holds its weights gathered, and its gradients whole unless their sum is exact
         size += device.value_bytes(config.training.mixed_precision_param) * weights.total
         size += 0 if config.training.bitwise else 4 * trained.total
@@ -64,7 +64,9 @@ class _MemoryModel:
         config, shape, layout = recipe.config, recipe.shape, recipe.layout
         self.recipe, self.widths, self.is_cpu = recipe, widths_of(recipe), device.is_cpu
         self.device = device
-        self.blocks = {kind: block_memory(recipe, device, widths) for kind, widths in self.widths.items()}
+        self.blocks = {
+            kind: block_memory(recipe, device, each, kind.has_backward) for kind, each in self.widths.items()
+        }
         self.embedding = embedding = work.embedding_weights(recipe)
         # How many of the embedding's weights, and of the output layer's, have gradients.
         self.trained_embedding, self.trained_head = (embedding * each for each in work.trained_ends(recipe.description))
@@ -94,7 +96,7 @@ class _MemoryModel:
             logits = min(tokens, work.loss_chunk_rows(recipe, device)) * embedding / shape.dim
             widened = 0 if device.is_cpu or config.compile.covers_blocks else 4 * logits
             # The output's gradient is summed in float32 as the chunks go by.
-            self.loss = 4 * embedding + value * logits + max(widened, self.cast * embedding)
+            self.loss = 4 * self.trained_head + value * logits + max(widened, self.cast * self.trained_head)
             self.loss += self.parts * (2 * gathered + self.stream)
 
     def _state(self, stages: Sequence[StageContents], trained: work.WeightCounts) -> float:
@@ -127,16 +129,16 @@ class _MemoryModel:
         weights, trained = (work.weights_of(stages, recipe, self.widths, only) for only in (False, True))
         parameters, shard = (0.0 if self.offloaded else 4 * each.sharded(recipe.layout) for each in (weights, trained))
         summed = shard * self.summed / 4
+        groups = [group for group in stages[0].groups if group.kind.has_backward] or stages[0].groups
         if recipe.pipeline:
             moments = self._in_pipeline(rank, stages, weights.total, trained.total, summed)
         elif not self.has_fsdp:
-            moments = [each for group in stages[0].groups for each in self._without_fsdp(stages[0], group, summed)]
+            moments = [each for group in groups for each in self._without_fsdp(stages[0], group, summed)]
         elif work.keeps_weights(recipe):
             earlier = self.summed * trained.total if work.keeps_gradients(recipe) else summed
-            groups = stages[0].groups
             moments = [each for group in groups for each in self._unsharded(stages[0], group, weights.total, earlier)]
         else:
-            moments = [each for group in stages[0].groups for each in self._with_fsdp(stages[0], group, summed)]
+            moments = [each for group in groups for each in self._with_fsdp(stages[0], group, summed)]
         updating = exchange_bytes(recipe, stages, self.device)
         if recipe.config.metrics.layer_stats_freq > 0:  # they keep a copy of the weights through the update
             updating += shard
@@ -146,7 +148,7 @@ class _MemoryModel:
         return {
             "parameters": parameters,
             "gradients": highest.gradients,
-            "optimizer": self._state(stages, trained) + (parameters if recipe.config.training.ema_decay else 0),
+            "optimizer": self._state(stages, trained) + (shard if recipe.config.training.ema_decay else 0),
             "activations": highest.activations,
             "buffers": highest.buffers,
         }
@@ -178,7 +180,7 @@ class _MemoryModel:
         block, accumulates = sizes.weights.total, self.recipe.batch.accumulation_steps > 1
         earlier, at_end = self._summed_gradients(shard)
         # A block that is not recomputed keeps its cast weights, and their gradients are narrow at first.
-        kept = sum((each.number - each.recomputed) * self.blocks[each.kind].weights.total for each in stage.groups)
+        kept = sum((each.in_backward - each.recomputed) * self.blocks[each.kind].weights.total for each in stage.groups)
         held = 0 if self.by_operator else cast * kept
         new_head, new_embedding = (0, 0) if accumulates else (self.trained_head, self.trained_embedding)
         in_last = earlier + self.summed * (self._trained(group).total + new_head)
@@ -207,7 +209,7 @@ class _MemoryModel:
             blocks = sum(each.number * self.blocks[each.kind].weights.total for each in stage.groups)
             held = in_block = value * (blocks + embedding)
         # The saved activations give way to gradients block by block, so the highest lies at one end or the other.
-        second = saved * (1 - 1 / stage.blocks)
+        second = saved * (1 - 1 / max(1, sum(each.in_backward for each in stage.groups)))
         following = max(fetched, gathers * embedding)
         reduced = summed * trained.total  # a reduction's input lives until the next one starts
         own = summed * trained.sharded(layout) if at_end > earlier else 0  # the block's result of its reduction
@@ -274,7 +276,8 @@ class _MemoryModel:
         earlier = shard if recipe.batch.accumulation_steps > 1 and not keeps_gradients else 0
         sent = self.parts * self.stream
         # Every microbatch has its own buffers to receive into, and the gradient of each input stays until the end.
-        links = sum((0 if stage.first else 2) + (0 if stage.last else 1) for stage in stages) * count * sent
+        inputs = sum(1 + stage.sends_gradient for stage in stages if not stage.first)
+        links = (inputs + sum(stage.has_backward for stage in stages if not stage.last)) * count * sent
         saved = flying * (sum(map(self._saved, stages)) / len(stages) + sent)
         groups = [group for stage in stages for group in stage.groups if group.number] or [stages[0].groups[0]]
         working = max(self._working(group) + self._new_gradients(group) for group in groups)
@@ -282,7 +285,7 @@ class _MemoryModel:
         if any(stage.last for stage in stages):
             working, largest = max(working, self.loss), max(largest, self.trained_head)
             if recipe.pipeline and recipe.pipeline.schedule in ("GPipe", "LoopedBFS"):
-                saved += (count - 1) * value * self.embedding  # the loss leaves a gradient of the output for each
+                saved += (count - 1) * value * self.trained_head  # the loss leaves a gradient of the output for each
         if any(stage.first for stage in stages):
             working, largest = (
                 max(working, self.end_term * self.trained_embedding),

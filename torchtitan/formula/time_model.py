@@ -78,7 +78,7 @@ class _TimeModel:
         blocks, expert_layers = sum(stage.blocks for stage in stages), sum(stage.expert_layers for stage in stages)
         whole = self._collectives(held, trained, blocks, expert_layers)
         reductions, bitwise = work.reductions_per_step(recipe), recipe.config.training.bitwise
-        moved = work.gathers_per_step(recipe) * whole.gather + reductions * whole.reduce
+        moved = self._gathers(stages, whole.gather, weights) + reductions * whole.reduce
         moved += (reductions if recipe.pipeline and not bitwise else 1) * whole.replicas
         if bitwise:
             compute += _ROUNDING_SWEEPS[recipe.config.compile.is_on] * self.value * trained.total / self.bandwidth
@@ -115,6 +115,13 @@ class _TimeModel:
             host=accumulation_steps * count * host,
         )
 
+    def _gathers(self, stages: tuple[StageContents, ...], once: Transfer, weights: float) -> Transfer:
+        """Returns a step's all-gathers, given one of each of those weights. Backward gathers only what it reaches."""
+        below = [group for stage in stages for group in stage.groups if not group.kind.has_backward]
+        spared = sum(each.number * (self.widths[each.kind].weights + self.widths[each.kind].experts) for each in below)
+        fewest, most = (work.gathers_per_step(self.recipe, has_backward) for has_backward in (False, True))
+        return (most - (most - fewest) * spared / weights) * once
+
     def _cost(self, transfer: Transfer, hidden: float) -> float:
         """Returns the seconds that a transfer adds to a step, if compute runs beside it for up to `hidden` seconds.
 
@@ -140,8 +147,10 @@ class _TimeModel:
             widths, window = self.widths[group.kind], self.compute.blocks_elapsed(group)
             weights = WeightCounts(group.number * widths.weights, group.number * widths.experts)
             each = self._collectives(weights, weights.trained(group.kind), group.number, group.expert_layers)
-            again = each.gather.seconds if gathers_again else 0.0
+            again = each.gather.seconds if gathers_again and group.kind.has_backward else 0.0
             reducing, replicas = again + each.reduce.seconds, each.replicas.seconds
+            if not (group.kind.trained or group.kind.trained_experts):  # not even their latency is spent
+                reducing, replicas = again, 0.0
             earlier = again if work.keeps_gradients(recipe) else reducing
             last = reducing + replicas if shares_network else max(reducing, replicas)
             seconds += before_forward * max(0.0, each.gather.seconds - window.forward)
@@ -189,21 +198,22 @@ class _TimeModel:
         recipe, layout, links = self.recipe, self.recipe.layout, self.links
         sequence = self.tokens * recipe.shape.dim * self.value
         parts = 1 + recipe.cost.mtp_depth  # so many sequences leave the embedding, cross stages and reach the loss
-        count, in_context, in_experts = 2.0 * parts * (stage.first + stage.last), 0.0, 0.0
+        count, in_context, in_experts = parts * (stage.first * (1.0 + stage.sends_gradient) + 2 * stage.last), 0.0, 0.0
         for group in stage.groups:
             widths, rest = self.widths[group.kind], self.compute.repeats(group).rest
-            count += (1 + widths.gathers_for_mlp) * (4 * group.number + 2 * rest)
+            passes = group.number + group.in_backward + rest
+            count += (1 + widths.gathers_for_mlp) * 2 * passes
             keys = 2 * self.tokens * layout.cp * widths.keys
-            size = keys * ((2 * group.number + rest) * self.value + 4 * group.number)
-            size += 4 * work.gathered_states(recipe) * widths.mixer_state * (2 * group.number + rest)
-            in_context += links.ring(size, layout.cp, layout.tp, 3 * group.number + rest).seconds
+            size = keys * (passes * self.value + 4 * group.in_backward)
+            size += 4 * work.gathered_states(recipe) * widths.mixer_state * passes
+            in_context += links.ring(size, layout.cp, layout.tp, passes + group.in_backward).seconds
             if group.kind.sparse:
                 # Each pass sends the rows to the experts and back, and only one of the two trips has compute beside it.
                 trip = links.all_to_all(widths.sent_rows * sequence, layout.ep)
                 forward, backward = (
                     trip.seconds + self._cost(trip, each) for each in self.compute.beside_all_to_alls(widths)
                 )
-                in_experts += (group.number + group.recomputed) * forward + group.number * backward
+                in_experts += (group.number + group.recomputed) * forward + group.in_backward * backward
         in_tensor = links.ring(count * sequence, layout.tp, 1, count)
         hidden = _ASYNC_HIDES * in_tensor.seconds if recipe.config.parallelism.enable_async_tensor_parallel else 0.0
         seconds = self._cost(in_tensor, hidden) + in_context + in_experts

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchtitan.layout.model_cost import LayerCost, MixerCost
 from torchtitan.models.description import ModelDescription
+from torchtitan.models.specs.decoder import StageUnit
 from torchtitan.models.specs.params import ParamSpec
 from torchtitan.recipe.resolve import Recipe
 
@@ -22,6 +23,7 @@ class BlockKind(NamedTuple):
     trained: float  # the share of its parameters that train, without the routed experts
     trained_experts: float
     is_depth: bool  # of multi-token prediction
+    has_backward: bool  # false below the lowest parameter that trains
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ class Widths:
     gathers_for_mlp: float  # 1 if the MLP or the experts gather the sequence, as the mixer always does
     mlp: float  # in a sparse block, the shared experts
     mlp_inputs: float
+    # 1 if all the linears of the mixer, or of a dense MLP, are frozen, and so keep none of their inputs.
+    frozen_mixer: float
+    frozen_mlp: float
     extra_norms: float
     float32_norms: float
     experts: float  # the weights of the routed experts that the rank computes with
@@ -85,8 +90,9 @@ def block_kinds(model: ModelDescription) -> list[BlockKind]:
             trained=trained_share([param for param in params.values() if not param.routed]),
             trained_experts=trained_share([param for param in params.values() if param.routed]),
             is_depth=layer.mtp_weights > 0,
+            has_backward=index not in model.forward_only_layers,
         )
-        for layer, params in zip(model.cost.layers, params_by_layer(model), strict=True)
+        for index, (layer, params) in enumerate(zip(model.cost.layers, params_by_layer(model), strict=True))
     ]
 
 
@@ -109,6 +115,7 @@ def _widths(
     bitwise: bool,
 ) -> dict[BlockKind, Widths]:
     mixers = {unit.layer: unit for unit in model.units if unit.kind == "mixer"}
+    frozen = {(unit.layer, unit.kind) for unit in model.units if _has_only_frozen_linears(model, unit)}
     with_mlp = {unit.layer for unit in model.units if unit.kind in ("mlp", "moe")}
     rows: dict[BlockKind, list[dict[str, float]]] = {}
     for index, (layer, kind) in enumerate(zip(model.cost.layers, block_kinds(model), strict=True)):
@@ -129,6 +136,8 @@ def _widths(
                 # An MLP that is not split runs on a slice of the sequence, so its activations are as small.
                 "mlp": layer.mlp_width / tp,
                 "mlp_inputs": layer.mlp_inputs,
+                "frozen_mixer": (index, "mixer") in frozen,
+                "frozen_mlp": (index, "mlp") in frozen,
                 # A depth has three more norms, and its projection keeps an input as wide as two of theirs.
                 "extra_norms": layer.extra_norms + (5 if kind.is_depth else 0),
                 "float32_norms": layer.float32_norms,
@@ -136,6 +145,10 @@ def _widths(
             }
         )
     return {kind: _mean(layers) for kind, layers in rows.items()}
+
+
+def _has_only_frozen_linears(model: ModelDescription, unit: StageUnit) -> bool:
+    return not any(param.trainable and len(param.shape) > 1 for param in model.params_of(unit).values())
 
 
 def _mixer(mixer: MixerCost, dim: int, split: int, seq_len: int) -> dict[str, float]:

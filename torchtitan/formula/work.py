@@ -26,6 +26,11 @@ class BlockGroup(NamedTuple):
     recomputed: float  # of those, the ones that backward recomputes whole
     expert_layers: int  # of those, the ones whose experts the stage holds
 
+    @property
+    def in_backward(self) -> float:
+        """The number of them that have a backward pass."""
+        return self.number if self.kind.has_backward else 0
+
 
 class StageContents(NamedTuple):
     """Lists what one pipeline stage holds."""
@@ -33,6 +38,9 @@ class StageContents(NamedTuple):
     groups: tuple[BlockGroup, ...]  # one for each kind of block that the model has
     first: bool
     last: bool
+    # Whether it computes its input's gradient, or the embedding's, and whether it has a backward pass at all.
+    sends_gradient: bool
+    has_backward: bool
 
     @property
     def blocks(self) -> float:
@@ -85,10 +93,17 @@ def _stage_contents(model: ModelDescription, names: Stage, every: int) -> StageC
         if unit.layer is not None:
             kind, number, recomputed, expert_layers = groups[kinds[unit.layer]]
             share = 1 / branches[unit.layer]
-            if every and (unit.layer + 1) % every == 0:
+            if every and kind.has_backward and (unit.layer + 1) % every == 0:
                 recomputed += share
             groups[kind] = BlockGroup(kind, number + share, recomputed, expert_layers + (unit.kind == "moe"))
-    return StageContents(tuple(groups.values()), first=model.embedding.name in held, last=model.head.name in held)
+    before = model.units[max(0, model.units.index(units[0]) - 1)]
+    return StageContents(
+        tuple(groups.values()),
+        first=model.embedding.name in held,
+        last=model.head.name in held,
+        sends_gradient=before.name not in model.forward_only_units,
+        has_backward=not held <= model.forward_only_units,
+    )
 
 
 def weights_of(
@@ -185,12 +200,12 @@ def reductions_per_step(recipe: Recipe) -> int:
     return recipe.batch.accumulation_steps * (microbatches(recipe) if reduces_each_microbatch(recipe) else 1)
 
 
-def gathers_per_step(recipe: Recipe) -> int:
-    """Returns how often FSDP gathers each block's weights."""
+def gathers_per_step(recipe: Recipe, has_backward: bool = True) -> int:
+    """Returns how often FSDP gathers a block's weights."""
     steps, setting = recipe.batch.accumulation_steps, recipe.config.parallelism.fsdp_reshard_after_forward
     before_forward = 1 if keeps_weights(recipe) else steps
     reshards = setting == "always" or (setting == "default" and not keeps_weights(recipe))
-    return before_forward + (steps if reshards and not recipe.pipeline else 0)
+    return before_forward + (steps if reshards and has_backward and not recipe.pipeline else 0)
 
 
 def in_flight(recipe: Recipe, rank: int) -> int:

@@ -49,7 +49,8 @@ class PipelinePlan:
         return replace(batch, local_batch_size=self.microbatches * self.microbatch_size)
 
 
-def resolve_pipeline(config: Config, model: ModelCost, batch: BatchPlan) -> PipelinePlan | None:
+def resolve_pipeline(config: Config, model: ModelCost, batch: BatchPlan, forward_only: int = 0) -> PipelinePlan | None:
+    """`forward_only` counts the first blocks that have no backward pass."""
     parallelism, seq_len = config.parallelism, config.training.seq_len
     for rivals in _RIVALS:
         given = [f"parallelism.{name}" for name in rivals if getattr(parallelism, name)]
@@ -69,7 +70,7 @@ def resolve_pipeline(config: Config, model: ModelCost, batch: BatchPlan) -> Pipe
     microbatches, size = _Microbatching(parallelism, schedule, table).choose(config, batch)
     plan = PipelinePlan(
         schedule,
-        tuple(named or split_points.balanced_stages(parallelism, model, seq_len, count)),
+        tuple(named or split_points.balanced_stages(parallelism, model, seq_len, count, forward_only)),
         table.stage_ranks if table else _stage_ranks(schedule, pp, count),
         microbatches,
         size,

@@ -50,15 +50,18 @@ def stages_of_size(parallelism: ParallelismConfig, layers_per_stage: int, n_laye
     return math.ceil((n_layers + sum(_end_costs(parallelism, 1, 1))) / layers_per_stage)
 
 
-def balanced_stages(parallelism: ParallelismConfig, model: ModelCost, seq_len: int, count: int) -> list[Stage]:
+def balanced_stages(
+    parallelism: ParallelismConfig, model: ModelCost, seq_len: int, count: int, forward_only: int = 0
+) -> list[Stage]:
     """Balances the stages by FLOPs, in units of the mean block. The last may hold only the output layer.
 
-    Any depths of multi-token prediction count as part of the output layer.
+    Any depths of multi-token prediction count as part of the output layer. The first `forward_only` blocks have no
+    backward pass, and so a third of their FLOPs.
     """
     by_size = parallelism.pipeline_parallel_layers_per_stage is not None
     output_flops = model.head_flops + sum(layer.flops(seq_len) for layer in model.layers[model.n_layers :])
     usual = (1, 1) if by_size else (0, output_flops / _mean_flops(model, seq_len))
-    return list(_balanced(model, seq_len, count, by_size, *_end_costs(parallelism, *usual)))
+    return list(_balanced(model, seq_len, count, by_size, *_end_costs(parallelism, *usual), forward_only))
 
 
 @functools.lru_cache(maxsize=2**4)
@@ -67,7 +70,9 @@ def _mean_flops(model: ModelCost, seq_len: int) -> float:
 
 
 @functools.lru_cache(maxsize=2**8)  # a search asks for the same few many thousands of times
-def _balanced(model: ModelCost, seq_len: int, count: int, by_size: bool, first: float, last: float) -> list[Stage]:
+def _balanced(
+    model: ModelCost, seq_len: int, count: int, by_size: bool, first: float, last: float, forward_only: int
+) -> list[Stage]:
     ends = [first, *[0] * (count - 2), last]
     layers = [1] * (count - 1) + [0]
     # Where blocks cost the same, handing each to the lightest stage is optimal.
@@ -75,8 +80,9 @@ def _balanced(model: ModelCost, seq_len: int, count: int, by_size: bool, first: 
         # On a tie the later stage takes it: earlier ones hold more microbatches in flight.
         layers[min(reversed(range(count)), key=lambda stage: layers[stage] + ends[stage])] += 1
     bounds = [0, *itertools.accumulate(layers)]
-    if not (model.is_uniform or by_size):
-        _even_out(bounds, [layer.flops(seq_len) / _mean_flops(model, seq_len) for layer in model.trunk], ends)
+    if (forward_only or not model.is_uniform) and not by_size:
+        costs = [layer.flops(seq_len) / _mean_flops(model, seq_len) for layer in model.trunk]
+        _even_out(bounds, [cost / 3 if index < forward_only else cost for index, cost in enumerate(costs)], ends)
     layer_of = list(model.units.values())
     starts = [layer_of.index(layer) for layer in range(model.n_layers)]
     starts.append(starts[-1] + layer_of.count(model.n_layers - 1))  # of what follows the last block

@@ -67,7 +67,8 @@ def apply_fsdp(
         prefetch_in_order(model, description)
         if head is not None:
             _keep_last_block(blocks_of(model, description).values())
-    _end_prefetch_with_backward(model, description)
+    else:
+        _end_prefetch_with_backward(model, description)
 
 
 def _run_inside(experts: nn.Module, block: nn.Module) -> None:
@@ -94,6 +95,7 @@ def prefetch_in_order(model: nn.Module, description: ModelDescription) -> None:
         part.set_modules_to_forward_prefetch(units[following])
         if len(units[part]) > 1:  # by itself, backward looks only one unit ahead, and a block's experts are another
             following.set_modules_to_backward_prefetch(units[part])
+    _end_prefetch_with_backward(model, description)
 
 
 def _end_prefetch_with_backward(model: nn.Module, description: ModelDescription) -> None:

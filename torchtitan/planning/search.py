@@ -269,7 +269,7 @@ class Search:
     def _by_ac_mode(self, layout: Layout, changes: dict[str, Any], frugal: bool, slack: float) -> Iterator[Candidate]:
         config = _updated(self.config, changes)
         batch = resolve_batch(config.training, layout)
-        pipeline = resolve_pipeline(config, self.cost, batch)
+        pipeline = resolve_pipeline(config, self.cost, batch, len(self.description.forward_only_layers))
         batch = pipeline.fitted(batch) if pipeline else batch
         check_float8(config, layout, batch, pipeline)
         if pipeline and pipeline.splits_backward and self.compile_reason and not config.training.bitwise:

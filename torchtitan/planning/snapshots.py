@@ -87,9 +87,9 @@ def _parameters(recipe: Recipe) -> Iterator[tuple[str, _Parameter]]:
     for name, param in model.unique_params.items():
         unit = model.unit_of(name) or last_units[model.layer_of(name)]
         is_split = unit.layer is None or unit.layer in (split_mixers if unit.kind == "mixer" else split_mlps)
-        copies, counters = 2 if config.training.ema_decay else 1, 0
+        copies, counters = 1, 0
         if param.trainable:
             spec = ADAM if rule.whole_matrices and not param.is_matrix else rule
-            copies, counters = copies + len(spec.slots), len(spec.counters)
+            copies, counters = 1 + bool(config.training.ema_decay) + len(spec.slots), len(spec.counters)
         tp_dim = param.tp_dim if is_split and not (param.routed and config.training.bitwise) else None
         yield unit.name, _Parameter(param.shape or (1,), tp_dim, param.routed, copies, counters)

@@ -224,7 +224,7 @@ def _fit_batch(config: Config, shape: ModelShape, layout: Layout) -> Recipe:
     shape.check_length(config.training.seq_len, "training.seq_len")
     check_sequence(config.training.seq_len, config.parallelism)
     batch, cost = resolve_batch(config.training, layout), describe(shape).cost
-    pipeline = resolve_pipeline(config, cost, batch)
+    pipeline = resolve_pipeline(config, cost, batch, len(describe(shape).forward_only_layers))
     batch = pipeline.fitted(batch) if pipeline else batch
     check_float8(config, layout, batch, pipeline)
     return Recipe(config, shape, layout, batch, pipeline, batch_follows_ranks=config.training.global_batch_size == -1)
