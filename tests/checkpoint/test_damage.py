@@ -71,8 +71,8 @@ def test_with_no_good_checkpoint_the_job_stops_every_time(done):
 
 def test_a_newer_format_is_refused_and_left_alone(done):
     path = done / "checkpoint" / "step-6" / "manifest.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 4}))
-    assert "format version 4" in refusal(done, steps=7)
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 5}))
+    assert "format version 5" in refusal(done, steps=7)
     assert saved(done) == ["step-2", "step-4", "step-6"]
     with pytest.raises(InputError, match="Upgrade"):
         survey(str(done), check=False)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,14 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from torchtitan.checkpoint.adapters import Merged, WithBase, stored_digest
 from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.format.index import index_from_json
 from torchtitan.checkpoint.format.manifest import (
     METADATA,
     SHARDS,
     Checksum,
+    Damaged,
     raise_damage,
     read_checked,
     read_manifest,
@@ -25,7 +27,7 @@ from torchtitan.checkpoint.format.manifest import (
 )
 from torchtitan.checkpoint.format.reader import ShardSource
 from torchtitan.checkpoint.interop import hub
-from torchtitan.checkpoint.interop.foreign import check_tokenizer_fits
+from torchtitan.checkpoint.interop.foreign import check_tokenizer_fits, tensor_shapes
 from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
 from torchtitan.checkpoint.interop.huggingface import SafetensorsSource, open_huggingface
 from torchtitan.checkpoint.interop.meta import open_meta
@@ -33,7 +35,7 @@ from torchtitan.checkpoint.interop.meta_params import PARAMS
 from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.checkpoint.migrate import TokenCheck, metadata_of_unindexed, migrate_state, token_check_of
 from torchtitan.checkpoint.select import checkpoints_under, newest_under
-from torchtitan.checkpoint.state import State
+from torchtitan.checkpoint.state import Base, State, base_folder_name
 from torchtitan.checkpoint.store import owner_of
 from torchtitan.checkpoint.tensors import OPTIMIZER, TensorSource
 from torchtitan.config.keys import replace
@@ -41,8 +43,9 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import InputError, RunError, either, shown
 from torchtitan.log import logger
-from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape
+from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape, shape_from
 from torchtitan.models.shape import ModelShape, key_of
+from torchtitan.models.specs.decoder import HEAD
 from torchtitan.runtime.device import has_bfloat16
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
@@ -73,6 +76,8 @@ class OpenedCheckpoint:
     state: State
     tensors: TensorSource
     token_check: TokenCheck = "always"
+    address: str = ""  # finds it again from any folder: an absolute path, a URL, or a hub id with its commit
+    base: "OpenedCheckpoint | None" = None  # that of its adapters, once `with_base` has found it
 
     @property
     def has_optimizer(self) -> bool:
@@ -117,7 +122,11 @@ def open_native(folder: Folder, world: World) -> OpenedCheckpoint:
         with reported_as(InputError, f"Cannot read {folder / SHARDS}"):
             tensors = found.tensors
             source = ShardSource(folder, index_from_json(tensors)) if isinstance(tensors, bytes) else tensors
-    return OpenedCheckpoint(str(folder), found.state, source, found.token_check)
+    return OpenedCheckpoint(str(folder), found.state, source, found.token_check, _address(folder))
+
+
+def _address(folder: Folder) -> str:
+    return str(folder.path.absolute()) if isinstance(folder, LocalFolder) else str(folder)
 
 
 def _describe(folder: Folder, device: torch.device) -> _StoredDescription:
@@ -158,7 +167,9 @@ def _open_unless_ours(folder: Folder, model: ModelConfig) -> OpenedCheckpoint | 
         owner = owner_of(folder)
         if owner == "other":
             raise not_a_checkpoint(folder)
-        return None if owner == "ours" else OpenedCheckpoint(str(folder), *open_upstream(folder, model))
+        if owner == "ours":
+            return None
+        return OpenedCheckpoint(str(folder), *open_upstream(folder, model), address=_address(folder))
 
 
 def not_a_checkpoint(folder: Folder) -> InputError:
@@ -174,8 +185,15 @@ def not_a_checkpoint(folder: Folder) -> InputError:
 def open_any(location: str, config: Config, world: World, in_hf: bool = False, exact: bool = False) -> OpenedCheckpoint:
     """Reads our format, PyTorch's torchtitan's, Hugging Face's or Meta's. With `in_hf`, only Hugging Face's.
 
-    A run's folder stands for its newest checkpoint, unless `exact` is set.
+    A run's folder stands for its newest checkpoint, unless `exact` is set. Any adapters come merged into their base.
     """
+    return merged(with_base(open_stored(location, config, world, in_hf, exact), config, world))
+
+
+def open_stored(
+    location: str, config: Config, world: World, in_hf: bool = False, exact: bool = False
+) -> OpenedCheckpoint:
+    """Works as `open_any` does, but a checkpoint with adapters has only the tensors that it holds itself."""
     with world.raise_on_all_ranks():
         import_plugins(config.job.plugins)  # one may add the checkpoint's family
     on_hub = world.broadcast(hub.is_hub_id(location))
@@ -187,6 +205,8 @@ def open_any(location: str, config: Config, world: World, in_hf: bool = False, e
         assert isinstance(folder, LocalFolder)
         with world.raise_on_all_ranks(), reported_as(InputError, f"Cannot read {location}"):
             opened = _open_foreign(folder, location, config.model, description)
+        address = hub.at_commit(location, folder.name) if on_hub else _address(folder)
+        opened = dataclasses.replace(opened, address=address)
     insists = config.checkpoint.initial_load_in_hf_quantized and location == config.checkpoint.initial_load_path
     if insists and not (isinstance(opened.tensors, SafetensorsSource) and opened.tensors.is_quantized):
         raise InputError(
@@ -194,6 +214,60 @@ def open_any(location: str, config: Config, world: World, in_hf: bool = False, e
             "Hugging Face's format. Leave it out."
         )
     return opened
+
+
+def with_base(opened: OpenedCheckpoint, config: Config, world: World) -> OpenedCheckpoint:
+    """Finds the base of any adapters, checks its digest, and adds its weights. All ranks call it together."""
+    if not (opened.state.adapters and (wanted := opened.state.adapters.base)):
+        return opened
+    names, faults = _base_weights(opened.state), []
+    for location in [config.lora.base_path] if config.lora.base_path else _places_of_base(opened, wanted, config):
+        try:
+            base = _checked_base(location, names, wanted.digest, config, world)
+        except (InputError, Damaged) as error:
+            faults.append(str(error))
+        else:
+            return dataclasses.replace(opened, tensors=WithBase(opened.tensors, base.tensors, names), base=base)
+    raise InputError(
+        f"{opened.name} holds adapters for the base with the digest {wanted.digest}, which was in {wanted.location}. "
+        f"{faults[0]} Set lora.base_path to where that base is now."
+    )
+
+
+def _base_weights(state: State) -> dict[str, torch.Size]:
+    return tensor_shapes(shape_from(state.sizes))
+
+
+def _places_of_base(opened: OpenedCheckpoint, base: Base, config: Config) -> list[str]:
+    """A run's own copy moves with the run. It lies beside the steps, and so one folder above a last save."""
+    places, copy = [base.location], f"/{base_folder_name(base.digest)}/step-0"
+    if base.location.endswith(copy) and opened.address:
+        places += [opened.address.rstrip("/").rsplit("/", levels)[0] + copy for levels in (1, 2)]
+    if base.is_initial and config.checkpoint.initial_load_path:
+        places.append(config.checkpoint.initial_load_path)
+    return list(dict.fromkeys(places))
+
+
+def _checked_base(
+    location: str, weights: Mapping[str, torch.Size], digest: str, config: Config, world: World
+) -> OpenedCheckpoint:
+    base = open_stored(location, config, world)
+    if other := [name for name, shape in weights.items() if base.tensors.shapes.get(name) != shape]:
+        raise InputError(f"{base.name} is not that base: it has no {other[0]} of {list(weights[other[0]])}.")
+    if not _skips_checksums.get() and (found := stored_digest(base.tensors, weights, world)) != digest:
+        raise InputError(f"{base.name} is not that base: its weights have the digest {found}.")
+    return base
+
+
+def merged(opened: OpenedCheckpoint) -> OpenedCheckpoint:
+    """Returns the plain model that a checkpoint's adapters make with their base. Call `with_base` first."""
+    state = opened.state
+    if (adapters := state.adapters) is None:
+        return opened
+    tensors = Merged(opened.tensors, _base_weights(state), adapters.alpha / adapters.rank)
+    sizes = {**state.sizes, "tie_embeddings": HEAD not in tensors.shapes}
+    state = dataclasses.replace(state, sizes=sizes, adapters=None)
+    return dataclasses.replace(opened, state=state, tensors=tensors, address="", base=None)
 
 
 def _fetch_on_each_node(location: str, world: World) -> Path:

@@ -19,7 +19,7 @@ from torchtitan.checkpoint.format.writer import write_shards
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import CheckpointStore
-from torchtitan.checkpoint.tensors import TensorShard, TensorShards, copied_to_host
+from torchtitan.checkpoint.tensors import TensorShard, TensorShards, TensorSource, copied_to_host
 from torchtitan.checkpoint.writer_process import WriterProcess
 from torchtitan.errors import RunError
 from torchtitan.log import logger
@@ -38,6 +38,7 @@ class SaveRequest:
     export: Export | None = None  # makes the folder a Hugging Face model too
     keep_earlier: bool = False  # removes no checkpoint, however many there are
     weights_digest: str | None = None
+    exported: Callable[[TensorSource], TensorSource] | None = None  # from the saved tensors to those of `export`
 
 
 def _complete(draft: Folder, save: SaveRequest, tensors: WrittenFiles) -> None:
@@ -54,7 +55,8 @@ def _complete(draft: Folder, save: SaveRequest, tensors: WrittenFiles) -> None:
         with writing(name) as file:
             file.write(content)
     if save.export:
-        save.export.write(ShardSource(draft, tensors.index), writing)
+        source = ShardSource(draft, tensors.index)
+        save.export.write(save.exported(source) if save.exported else source, writing)
     now = datetime.now(UTC).isoformat(timespec="seconds")
     write_manifest(draft, Manifest(save.step, save.kind, now, checksums, save.weights_digest))
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 STATE = "state.json"
@@ -27,6 +27,32 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Base:
+    """The frozen weights that a checkpoint's adapters belong to."""
+
+    digest: str  # of them in float32, without any buffers
+    location: str  # where they were when it was saved: an absolute path, a URL, or a hub id with its commit
+    is_initial: bool = False  # whether they are those of the run's `checkpoint.initial_load_path`
+
+
+def base_folder_name(digest: str) -> str:
+    """Names the folder beside a job's steps that holds its copy of a base, as `step-0`."""
+    return f"base-{digest}"
+
+
+@dataclass(frozen=True)
+class Adapters:
+    rank: int
+    alpha: float
+    weights: Sequence[str]  # the names of the adapted matrices
+    base: Base | None  # None if the tensors include the base's, as in a snapshot of a job that saves nothing
+
+    @classmethod
+    def from_document(cls, document: Mapping[str, Any]) -> "Adapters":
+        return cls(**{**document, "base": document["base"] and Base(**document["base"])})
+
+
+@dataclass(frozen=True)
 class State:
     sizes: Mapping[str, Any]  # the fields of `ModelShape`; of a foreign checkpoint, those that show
     tokenizer: Mapping[str, str] = field(default_factory=dict)  # its files
@@ -35,6 +61,7 @@ class State:
     # What the model that this one came from says of its use; see `interop/hints.py`. Empty if it began here.
     hints: Mapping[str, Any] = field(default_factory=dict)
     platform: Mapping[str, str] = field(default_factory=dict)  # the hardware, kernels and versions; since version 3
+    adapters: Adapters | None = None  # those of LoRA; since version 4
 
     @property
     def trained_length(self) -> int | None:
@@ -51,6 +78,7 @@ class State:
         """
         progress = self.progress and vars(self.progress)
         document = {**vars(self), "tokenizer": (dict if inline else list)(self.tokenizer), "progress": progress}
+        document["adapters"] = self.adapters and asdict(self.adapters)
         texts = {**({} if inline else self.tokenizer), STATE: json.dumps(document, indent=1)}
         return {name: text.encode() for name, text in texts.items()}
 
@@ -71,4 +99,5 @@ class State:
     def _from_document(cls, document: Mapping[str, Any], tokenizer: Mapping[str, str]) -> "State":
         progress = Progress(**document["progress"]) if document["progress"] else None
         hints, platform = document.get("hints", {}), document.get("platform", {})
-        return cls(document["sizes"], tokenizer, document["settings"], progress, hints, platform)
+        adapters = Adapters.from_document(document["adapters"]) if document.get("adapters") else None
+        return cls(document["sizes"], tokenizer, document["settings"], progress, hints, platform, adapters)

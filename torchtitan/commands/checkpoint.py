@@ -1,6 +1,7 @@
 """`torchtitan checkpoint list`, `verify`, `export`, `import` and `average`."""
 
 import argparse
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import asdict
@@ -34,6 +35,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
         "destination", metavar="DST", help="a new or empty folder, or an export of the same run or model"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the export of another model")
+    parser.add_argument("--adapter", action="store_true", help="write LoRA's adapters for peft, and do not merge them")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: as stored")
     parser = add_command(actions, "average", average)
     parser.add_argument("sources", nargs="+", metavar="SRC", help="checkpoints of one model, of any layout or format")
@@ -86,7 +88,7 @@ def export(arguments: argparse.Namespace) -> int:
     note_idle_flags(arguments.flags, used, "checkpoint export", computes=False)
     if not dtype and _DTYPE in parse_flags(arguments.flags):
         dtype = config.checkpoint.export_dtype
-    return _convert(export_checkpoint, config, arguments, dtype)
+    return _convert(functools.partial(export_checkpoint, adapter=arguments.adapter), config, arguments, dtype)
 
 
 def _convert(convert: Callable[..., None], config: Config, arguments: argparse.Namespace, *options: Any) -> int:

@@ -921,6 +921,19 @@ class FaultToleranceConfig(Section):
         return self.node_timeout_seconds or max(1.0, self.process_group_timeout_ms / 1000)
 
 
+class LoraConfig(Section):
+    rank: Natural = key(0, "Above 0, trains low-rank adapters of this rank, and freezes every other parameter.")
+    alpha: Positive | None = key(None, "An adapter's product is multiplied by alpha / rank. If unset, it is the rank.")
+    targets: list[Name] = key(
+        [],
+        "Linears whose names match one of these regular expressions get an adapter. If empty, all those in the blocks "
+        "do, except for the routers.",
+    )
+    base_path: Name | None = key(
+        None, "Says where the base of a checkpoint with adapters is, if it has moved. Other weights are refused."
+    )
+
+
 class DebugConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = key(
         None,
@@ -944,6 +957,7 @@ class Config(Section):
     training: TrainingConfig = TrainingConfig()
     data: DataConfig = DataConfig()
     distillation: DistillationConfig = DistillationConfig()
+    lora: LoraConfig = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lr_scheduler: LrSchedulerConfig = LrSchedulerConfig()
     parallelism: ParallelismConfig = ParallelismConfig()

@@ -157,6 +157,7 @@ _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
         lambda c: c.fault_tolerance.node_timeout_seconds is not None,
         "fault_tolerance.node_timeout_seconds replaces it",
     ),
+    (("lora.alpha", "lora.targets"), lambda c: not c.lora.rank, "lora.rank is 0"),
     (("training.gc_freq",), lambda c: c.training.gc_debug, "training.gc_debug collects after every step"),
     (("comm.save_traces",), lambda c: not c.comm.trace_buf_size, "comm.trace_buf_size is 0"),
     (("training.dataset",), lambda c: bool(c.data.sources), "data.sources names the data"),

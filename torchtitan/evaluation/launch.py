@@ -31,7 +31,7 @@ def note_idle_flags(flags: Sequence[str], used: tuple[str, ...], command: str, c
 
     A training file's other keys pass quietly, but a flag was meant for this run.
     """
-    used = ("job.config_file", "job.plugins", "model.", "comm.init", *used)
+    used = ("job.config_file", "job.plugins", "model.", "lora.base_path", "comm.init", *used)
     if computes:
         used = ("job.device", "training.mixed_precision_param", "debug.deterministic", "debug.reference", *used)
         used += ("data.special_tokens",)

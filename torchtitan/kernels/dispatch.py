@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from torchtitan.kernels.experts import Routed
+from torchtitan.kernels.experts import Routed, frozen_count
 
 
 class Dispatcher(Protocol):
@@ -23,8 +23,8 @@ class Dispatcher(Protocol):
     def forward(self, sent: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, Any]:
         """Returns the result, and what backward needs."""
 
-    def backward(self, grad: Tensor, tensors: Sequence[Tensor], kept: Any, frozen: bool) -> tuple[Any, list[Tensor]]:
-        """Returns the transfer that it has started, and the gradient of each of the tensors unless they are frozen."""
+    def backward(self, grad: Tensor, tensors: Sequence[Tensor], kept: Any, frozen: int) -> tuple[Any, list[Tensor]]:
+        """Returns the transfer that it has started, and the gradients of all the tensors but the first `frozen`."""
 
     def receive(self, returning: Any) -> tuple[Tensor, Tensor]:
         """Returns the gradients of the tokens and of the weights."""
@@ -68,9 +68,11 @@ def _forward(
     return out, _ticket(ticket, kept)
 
 
-def _backward(grad: Tensor, kept: Tensor, tensors: list[Tensor], dtype: torch.dtype | None, key: str) -> list[Tensor]:
-    """`dtype` is that of the tensors' gradients, or None if they need none."""
-    returning, grads = _REGISTERED[key].backward(grad, tensors, _BEHIND[kept.untyped_storage()], dtype is None)
+def _backward(
+    grad: Tensor, kept: Tensor, tensors: list[Tensor], frozen: int, dtype: torch.dtype, key: str
+) -> list[Tensor]:
+    """`dtype` is that of the tensors' gradients."""
+    returning, grads = _REGISTERED[key].backward(grad, tensors, _BEHIND[kept.untyped_storage()], frozen)
     return [_ticket(grad, returning), *grads]
 
 
@@ -86,24 +88,24 @@ def _keep_sizes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _keep_tensors(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     _, tensors, stand_ins, _, ctx.key = inputs
     ctx.has_stand_ins = bool(stand_ins)
-    ctx.dtype = next((each.dtype for each in stand_ins or tensors if each.requires_grad), None)
+    ctx.frozen, ctx.dtype = frozen_count(stand_ins or tensors), (stand_ins or tensors)[0].dtype
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(output[1], *tensors)
 
 
 def _collect_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
     kept, *tensors = ctx.saved_tensors
-    ticket, *grads = _collect_backward(grad, kept, tensors, ctx.dtype, ctx.key)
-    nothing = [None] * len(tensors)
+    ticket, *grads = _collect_backward(grad, kept, tensors, ctx.frozen, ctx.dtype, ctx.key)
+    grads = [None] * ctx.frozen + grads
     if ctx.has_stand_ins:
-        return ticket, nothing, grads or nothing, None, None
-    return ticket, grads or nothing, [], None, None
+        return ticket, [None] * len(tensors), grads, None, None
+    return ticket, grads, [], None, None
 
 
 def _empty_tensor_gradients(
-    grad: Tensor, kept: Tensor, tensors: list[Tensor], dtype: torch.dtype | None, key: str
+    grad: Tensor, kept: Tensor, tensors: list[Tensor], frozen: int, dtype: torch.dtype, key: str
 ) -> list[Tensor]:
-    return [kept.new_empty(1), *(each.new_empty(each.shape, dtype=dtype) for each in tensors if dtype is not None)]
+    return [kept.new_empty(1), *(each.new_empty(each.shape, dtype=dtype) for each in tensors[frozen:])]
 
 
 def _empty_gradients(ticket: Tensor, tokens: int, dim: int, top_k: int, key: str) -> tuple[Tensor, Tensor]:

@@ -40,12 +40,19 @@ class Matmul:
 
     def project(self, x: Tensor, *linears: nn.Module) -> Sequence[Tensor]:
         """Returns each linear's output. One that was replaced, as by float8, computes its own."""
-        ours = [linear.weight for linear in linears if type(linear) is Linear]
-        if self.fuse and len(ours) == len(linears) and x.numel() >= _MIN_ROWS * x.size(-1):
-            # Without gradients, the compiler binds a function's `*weights` wrongly, and gives up on the whole block.
-            outputs = _Projections.apply(self, x, *ours) if torch.is_grad_enabled() else _projected(self, x, ours)
-            return [with_bias(output, linear) for output, linear in zip(outputs, linears, strict=True)]
-        return [linear(x) for linear in linears]
+        ours = [linear for linear in linears if type(linear) is Linear]
+        if not (self.fuse and len(ours) == len(linears) and x.numel() >= _MIN_ROWS * x.size(-1)):
+            return [linear(x) for linear in linears]
+        # An adapter's A is one more projection of the same input.
+        weights = [linear.weight for linear in ours] + [linear.lora_a for linear in ours if linear.lora_scale]
+        # Without gradients, the compiler binds a function's `*weights` wrongly, and gives up on the whole block.
+        outputs = _Projections.apply(self, x, *weights) if torch.is_grad_enabled() else _projected(self, x, weights)
+        narrow, results = list(outputs[len(ours) :]), []
+        for output, linear in zip(outputs[: len(ours)], ours, strict=True):
+            results.append(
+                with_bias(linear.with_update(output, narrow.pop(0)) if linear.lora_scale else output, linear)
+            )
+        return results
 
     def mm(self, left: Tensor, right: Tensor) -> Tensor:
         """This works outside autograd, as do the methods below."""
@@ -126,6 +133,11 @@ class _Projections(torch.autograd.Function):
 
 
 class Linear(Wrappable, nn.Linear):
+    # With an adapter, the weight acts as weight + lora_scale * lora_b @ lora_a. The scale is 0 without one.
+    lora_scale = 0.0
+    lora_a: Tensor
+    lora_b: Tensor
+
     def __init__(self, in_features: int, out_features: int, matmul: Matmul, bias: bool = False) -> None:
         super().__init__(in_features, out_features, bias=bias)
         self.matmul = matmul
@@ -134,7 +146,24 @@ class Linear(Wrappable, nn.Linear):
         """Weights are initialised after sharding, by `models.init`."""
 
     def compute(self, input: Tensor) -> Tensor:
-        return with_bias(self.matmul.linear(input, self.weight), self)
+        output = self.matmul.linear(input, self.weight)
+        if self.lora_scale:
+            output = self.with_update(output, self.matmul.linear(input, self.lora_a))
+        return with_bias(output, self)
+
+    def with_update(self, output: Tensor, narrow: Tensor) -> Tensor:
+        """Adds the adapter's part to the weight's `output`, given the input's product with A [..., rank]."""
+        narrow = narrow * self.lora_scale
+        if not self.matmul.is_default(output):
+            return output + self.matmul.linear(narrow, self.lora_b)
+        return torch.addmm(output.flatten(0, -2), narrow.flatten(0, -2), self.lora_b.T).view(output.shape)
+
+    def merged_weight(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns the matrix that the linear computes with, for the few uses that need it whole."""
+        weight = self.weight.to(dtype)
+        if not self.lora_scale:
+            return weight
+        return weight + self.matmul.linear(self.lora_b.to(dtype) * self.lora_scale, self.lora_a.to(dtype).T)
 
 
 def with_bias(output: Tensor, linear: Any) -> Tensor:

@@ -160,6 +160,7 @@ class ChunkedLoss:
     z_loss: ZLoss | None = None
     mostly_ignored: bool = False  # as with conversations: the output layer then leaves those tokens out first
     soft_targets: SoftTargets | None = None  # for the tokens of one call
+    frozen_columns: int = 0  # at the start of the weight. Their gradient is not computed, and reads as zero.
 
     def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor, depths: DepthLosses | None = None) -> Tensor:
         """`hidden` is [..., dim], `weight` is [vocab, dim], and `labels` are [...]."""
@@ -218,7 +219,7 @@ class ChunkedLoss:
                     logits *= slope
                 grads[0][chunk] = _scaled(self.matmul.mm(logits, weight), scale)
                 if grads[1] is not None:
-                    self.matmul.add_mm(grads[1], logits.T, _scaled(hidden[chunk], scale))
+                    self.matmul.add_mm(grads[1], logits.T, _scaled(hidden[chunk, self.frozen_columns :], scale))
             del logits  # before the next chunk is made
         return torch.cat(losses).sum()
 
@@ -248,7 +249,7 @@ class _GradientsInForward(torch.autograd.Function):
     ) -> Tensor:
         wide = torch.promote_types(weight.dtype, torch.float32)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=wide) if needs_gradient(ctx, 1) else None
+        grad_weight = torch.zeros_like(weight[:, loss.frozen_columns :], dtype=wide) if needs_gradient(ctx, 1) else None
         parts = depths.parts if depths else 1
         states, targets, grads = hidden.chunk(parts), labels.chunk(parts), grad_hidden.chunk(parts)
         total = loss.sweep(states[0], weight, targets[0], (grads[0], grad_weight))
@@ -259,12 +260,15 @@ class _GradientsInForward(torch.autograd.Function):
                 for part, factor in enumerate(depths.factors, 1)
             ]
             depths.record(torch.stack(sums))
+        ctx.frozen_columns = loss.frozen_columns
         ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype))
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         grad_hidden, grad_weight = ctx.saved_tensors
+        if grad_weight is not None and ctx.frozen_columns:
+            grad_weight = F.pad(grad_weight, (ctx.frozen_columns, 0))
         return _scaled(grad_hidden, grad), None if grad_weight is None else _scaled(grad_weight, grad), None, None, None
 
 

@@ -18,6 +18,7 @@ from torchtitan.models.shape import ModelShape
 from torchtitan.models.specs.attention import AttentionSpec, LatentAttentionSpec
 from torchtitan.models.specs.decoder import HEAD, DecoderSpec, StageUnit
 from torchtitan.models.specs.gated_delta import GatedDeltaSpec
+from torchtitan.models.specs.lora import is_adapter
 from torchtitan.models.specs.mixer import MixerRules
 from torchtitan.models.specs.mlp import RouterSpec
 from torchtitan.models.specs.params import Params, ParamSpec
@@ -72,6 +73,8 @@ class ModelDescription(ABC):
         return replace(param, trainable=False) if self._is_frozen_by_job(name) else param
 
     def _is_frozen_by_job(self, name: str) -> bool:
+        if self.shape.lora and not is_adapter(name):
+            return True
         return any(re.search(pattern, name) for pattern in self.shape.freeze_patterns)
 
     @functools.cached_property
@@ -101,7 +104,13 @@ class ModelDescription(ABC):
 
     @functools.cached_property
     def trained_parameters(self) -> int:
-        return self.cost.parameters - sum(param.numel for param in self.unique_params.values() if not param.trainable)
+        frozen = sum(param.numel for param in self.unique_params.values() if not param.trainable)
+        return self.cost.parameters + sum(param.numel for param in self.adapters.values()) - frozen
+
+    @functools.cached_property
+    def adapters(self) -> Params:
+        """The parameters that `[lora]` adds. `cost` leaves them out."""
+        return {name: param for name, param in self.params.items() if is_adapter(name)} if self.shape.lora else {}
 
     @functools.cached_property
     def forward_only_units(self) -> frozenset[str]:
@@ -191,7 +200,7 @@ class ModelDescription(ABC):
         # The declared role says what the module is. The one from `configure_parameter` only says how it trains.
         params = ((name, self._declared[f"{unit.module}.{name}"]) for name in self.params_of(unit))
         paths = (name.rpartition(".")[0] for name, each in params if each.role == "matrix" and each.tp_dim == tp_dim)
-        return tuple(filter(None, paths))
+        return tuple(dict.fromkeys(filter(None, paths)))  # a linear with an adapter has two such matrices
 
     def _mixers(self) -> Iterator[tuple[int | None, MixerRules]]:
         return ((unit.layer, unit.mixer) for unit in self.units if unit.mixer)
@@ -257,7 +266,7 @@ class _DecoderDescription(ModelDescription):
     def _declared_params(self) -> Params:
         params = self.spec.tensors(self._depth_init, with_tied=True)
         self._refuse_ties(name for name, param in params.items() if param.tied_to)
-        return params
+        return self.shape.lora.added_to(params) if self.shape.lora else params
 
     def _refuse_ties(self, second_names: Iterable[str]) -> None:
         for name in second_names:
@@ -269,8 +278,11 @@ class _DecoderDescription(ModelDescription):
 
     def build(self, kernels: Kernels, dropout: float, seed: int) -> nn.Module:
         from torchtitan.models.decoder import meta_decoder
+        from torchtitan.models.layers.lora import add_adapters
 
         model = meta_decoder(self.spec, kernels, dropout, seed)
+        if self.shape.lora:
+            add_adapters(model, self.shape.lora, self.params)
         built = {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
         self._check_shapes(built)
         self._refuse_ties(sorted(built.keys() - dict(model.named_parameters()).keys()))

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 from torchtitan.config.schema import MoEConfig, MTPConfig
 from torchtitan.errors import InputError
+from torchtitan.models.specs.lora import LoraSpec
 from torchtitan.models.specs.params import ParamSpec
 
 # The tables inside `[model]`. A shape has each of their keys as a field whose name begins with the table's.
 SECTIONS = {"moe": MoEConfig.model_fields, "mtp": MTPConfig.model_fields}
 SECTION_FIELDS = {f"{section}_{name}": f"{section}.{name}" for section, names in SECTIONS.items() for name in names}
-JOB_FIELDS = ("freeze_patterns",)  # the fields of a shape that say how one job trains the model
+JOB_FIELDS = ("freeze_patterns", "lora")  # the fields of a shape that say how one job trains the model
 
 
 def key_of(name: str) -> str:
@@ -41,6 +42,7 @@ class ModelShape:
     rope_original_length: int = 8192
     # The job's `training.freeze`. Like every field in `JOB_FIELDS`, it is no key of `[model]` and no checkpoint's size.
     freeze_patterns: tuple[str, ...] = field(default=(), kw_only=True)
+    lora: LoraSpec | None = field(default=None, kw_only=True)
 
     max_positions: ClassVar[int | None] = None  # for a family that learns position embeddings
 

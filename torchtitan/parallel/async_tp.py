@@ -148,6 +148,8 @@ def overlap_sublayer(module: nn.Module, unit: StageUnit, description: ModelDescr
 
 def _shared_precision(linears: list[nn.Module]) -> Precision | None:
     """Returns the linears' precision, or None if they differ or one computes in a way that is not known here."""
+    if any(isinstance(linear, Linear) and linear.lora_scale for linear in linears):
+        return None
     found = {Precision() if type(linear) is Linear else float8_precision(linear) for linear in linears}
     return found.pop() if len(found) == 1 else None
 

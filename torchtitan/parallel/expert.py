@@ -108,7 +108,7 @@ class _AllToAll:
         out, kept = self.own.forward(arrived, matrices, rows)
         return plan.permutation.summed(plan.combine(out).wait()), (plan, arrived, kept)
 
-    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: bool) -> tuple[Any, list[Tensor]]:
+    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: int) -> tuple[Any, list[Tensor]]:
         plan, arrived, own_kept = kept
         grad = plan.dispatch(plan.permutation.spread(grad)).wait()
         grads = self.own.backward(grad, arrived, matrices, own_kept, frozen)
@@ -161,11 +161,11 @@ class _BySource:
             sources.append((arrived, own_kept))
         return plan.permutation.summed(plan.combine(out).wait()), (plan, sources)
 
-    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: bool) -> tuple[Any, list[Tensor]]:
+    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: int) -> tuple[Any, list[Tensor]]:
         plan, sources = kept
         grad = plan.dispatch(plan.permutation.spread(grad)).wait()
         grad_rows, grad_weights = torch.empty_like(grad), []
-        totals = [] if frozen else [each.new_zeros(each.shape, dtype=torch.float64) for each in matrices]
+        totals = [each.new_zeros(each.shape, dtype=torch.float64) for each in matrices[frozen:]]
         for (arrived, own_kept), own_grad, place in zip(
             sources, grad.split(plan.received), grad_rows.split(plan.received), strict=True
         ):
@@ -194,7 +194,7 @@ class _Local:
         out, kept = self.own.forward(sent, matrices)
         return out, (sent, kept)
 
-    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: bool) -> tuple[Any, list[Tensor]]:
+    def backward(self, grad: Tensor, matrices: Sequence[Tensor], kept: Any, frozen: int) -> tuple[Any, list[Tensor]]:
         routed, own_kept = kept
         grad_x, grad_weights, *grads = self.own.backward(grad, routed, matrices, own_kept, frozen)
         return (grad_x, grad_weights), grads

@@ -36,6 +36,7 @@ from torchtitan.recipe.bitwise import check_bitwise
 from torchtitan.recipe.checks import check_float8, check_keys
 from torchtitan.recipe.freezing import with_frozen_parameters
 from torchtitan.recipe.from_checkpoint import with_expected_batch, with_expected_model
+from torchtitan.recipe.lora import with_adapters
 from torchtitan.recipe.notes import job_notes
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE, timeline_of, with_budgets_in_steps
 from torchtitan.recipe.teacher import teacher_of, with_teachers_experts
@@ -191,7 +192,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
             import_plugins(config.job.plugins)
         check_keys(config)
         config = with_expected_batch(with_expected_model(config)) if read_checkpoint else config
-        shape = with_frozen_parameters(resolve_shape(config.model, tokenizer_size), config)
+        shape = with_frozen_parameters(with_adapters(resolve_shape(config.model, tokenizer_size), config), config)
         cost = describe(shape).cost
         check_bitwise(config, describe(shape))
         check_attention(config.model.attention, False, False, cost.has_windows)

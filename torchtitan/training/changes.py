@@ -311,6 +311,8 @@ def _shape_mismatches(job: Job, start: StartingPoint) -> list[str]:
     # The ranks of a pipeline hold different weights; the rest hold the same names.
     tensors = [*job.model.weights.items(), *((name, buffer) for name, buffer in job.model.buffers() if name in stored)]
     needed = job.world.merge({name: tensor.shape for name, tensor in tensors})
+    if start.checkpoint.state.adapters is None:  # a job adds them to any weights
+        needed = {name: shape for name, shape in needed.items() if name not in job.recipe.description.adapters}
     now, before = _depths(job, start.checkpoint.state)
     further = _prefixes({*now} ^ {*before})  # `_changes` has dealt with a change of depth
     return [

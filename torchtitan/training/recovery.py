@@ -22,6 +22,7 @@ from torchtitan.progress import task
 from torchtitan.runtime.attempt_record import Corruption, mark_corruption
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
+from torchtitan.training.adapter_base import check_base_path
 from torchtitan.training.audit import AuditFailed
 from torchtitan.training.job import Job, build_job
 from torchtitan.training.resume import resume_job
@@ -49,6 +50,7 @@ def begin_job(config: Config, world: World, attempt: SnapshotAttempt | None) -> 
         gc.collect()  # the job that was half loaded
     with task("finding a checkpoint"):
         found = find_start(config, world)
+    check_base_path(config, found)
     with task("loading the checkpoint" if found else "building the job"):
         job, progress = resume_job(config, found, world) if found else (build_job(config, world), None)
     return StartedJob(job, found, progress)

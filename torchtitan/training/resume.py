@@ -27,6 +27,7 @@ from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import write_atomically
 from torchtitan.tokenizer.loading import load_tokenizer, stored_tokenizer_for, tokenizer_from
 from torchtitan.tokenizer.rule import without_rule
+from torchtitan.training.adapter_base import with_base_for_job
 from torchtitan.training.changes import (
     PRECISION,
     KeptTensors,
@@ -61,6 +62,7 @@ def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool =
     If the tensors turn out to be damaged, `start` falls back to an earlier checkpoint. With `quiet`, the settings
     that have changed are not logged.
     """
+    start.checkpoint = with_base_for_job(start, config, world)
     plan = plan_load(config, start, world)
     job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
     while True:
@@ -73,6 +75,7 @@ def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool =
             break
         except Damaged as damage:
             start.fall_back(damage, config, world)
+        start.checkpoint = with_base_for_job(start, config, world)
         before, plan = plan, plan_load(config, start, world)
         fingerprints = {each.progress.dataset if each.progress else None for each in (before, plan)}
         if plan.config == before.config and len(fingerprints) == 1:
@@ -100,7 +103,7 @@ def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool =
         logger.info(f"Starting from the weights in {opened.name}.")
         if (parent := opened.state.progress) and parent.dataset == job.feed.fingerprint:
             logger.warning("note: those weights were trained on this same data, which now starts from its beginning.")
-    if start.step is not None and config.checkpoint.initial_load_path and not start.in_memory:
+    if start.step is not None and config.checkpoint.initial_load_path and not (start.in_memory or opened.base):
         logger.info("note: checkpoint.initial_load_path: no effect, since the job has a checkpoint of its own.")
     return job, progress
 
@@ -248,7 +251,7 @@ def _load_tensors(
 
     unsupplied = {name: weight for name, weight in weights.items() if name not in state}
     initialise_weights(unsupplied, job.recipe)
-    if fresh := sorted(job.world.merge(dict.fromkeys(unsupplied))):
+    if fresh := sorted(job.world.merge(dict.fromkeys(unsupplied.keys() - job.recipe.description.adapters))):
         logger.warning(f"The checkpoint does not supply these weights, so they start afresh: {', '.join(fresh)}.")
 
 
@@ -261,8 +264,8 @@ def _load_average(job: Job, kept: KeptTensors, progress: Progress | None) -> Non
         if progress.step >= job.recipe.config.training.ema_start_step:
             logger.info("The running average of the weights starts afresh.")
         return
-    parts = weight_shards(job, weights)
-    stored = {name: parts[name] for name, weight in weights.items() if source.shapes.get(EMA + name) == weight.shape}
+    parts = weight_shards(job, average.values)
+    stored = {name: part for name, part in parts.items() if source.shapes.get(EMA + name) == part.shape}
     average.include(stored)  # a weight that is frozen now may have trained earlier
     read_once(source, weights, {name: average_shards(job, {name: part}) for name, part in stored.items()}, job.world)
     averages = {name: part._replace(values=average.values[name]) for name, part in stored.items()}

@@ -4,28 +4,32 @@ import contextlib
 import copy
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from torchtitan.checkpoint.adapters import WithBase
 from torchtitan.checkpoint.buffers import SavedBuffers
 from torchtitan.checkpoint.claim import ClaimCheck
 from torchtitan.checkpoint.digest import shard_digests, weights_digest
 from torchtitan.checkpoint.interop.conversion import plan_export
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.hints import Hints, hints_for, with_ends_of_turns
-from torchtitan.checkpoint.open import from_first_rank
+from torchtitan.checkpoint.open import OpenedCheckpoint, from_first_rank, merged
 from torchtitan.checkpoint.room import check_room
 from torchtitan.checkpoint.saver import Committer, Saver, SaveRequest
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.checkpoint.store import CheckpointStore
-from torchtitan.checkpoint.tensors import EMA, TensorShard, TensorShards, moment_name
+from torchtitan.checkpoint.tensors import EMA, TensorShard, TensorShards, TensorSource, moment_name
 from torchtitan.errors import RunError
 from torchtitan.log import logger
+from torchtitan.models.shape import ModelShape
+from torchtitan.models.specs.decoder import HEAD
 from torchtitan.observe.metrics.row import StepReport
 from torchtitan.runtime.shards import is_first_replica
 from torchtitan.storage.errors import reported_as
+from torchtitan.training.adapter_base import keep_base
 from torchtitan.training.job import Job
 from torchtitan.training.rounding import platform_of
 from torchtitan.training.start import StartingPoint, destination
@@ -57,12 +61,15 @@ def average_shards(job: Job, weights: TensorShards) -> dict[str, TensorShard]:
     return {EMA + name: weight._replace(values=values[name]) for name, weight in weights.items() if name in values}
 
 
-def _own_names(job: Job) -> list[str]:
-    return [name for name, weight in job.model.weights.items() if is_first_replica(weight)]
+def _own_names(job: Job, with_base: bool = False) -> list[str]:
+    """Names the weights that this rank saves. Those of a job with adapters are the adapters, unless `with_base`."""
+    weights, adapters = job.model.weights, job.recipe.description.adapters
+    names = weights if with_base or not adapters else [name for name in weights if name in adapters]
+    return [name for name in names if is_first_replica(weights[name])]
 
 
-def _whole(job: Job) -> dict[str, TensorShard]:
-    weights = weight_shards(job, _own_names(job))
+def _whole(job: Job, with_base: bool = False) -> dict[str, TensorShard]:
+    weights = weight_shards(job, _own_names(job, with_base))
     return weights | state_shards(job, weights, once=True) | average_shards(job, weights)
 
 
@@ -80,6 +87,18 @@ def _hints_of(job: Job, start: StartingPoint | None) -> Hints:
     hints = hints_for(start.checkpoint.state, job.tokenizer, goes_on=start.step is not None) if start else {}
     chats = job.feed.has_conversations or job.recipe.config.data.chat_template
     return with_ends_of_turns(hints, job.tokenizer) if chats else hints
+
+
+def _of_weights(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that a checkpoint of weights alone has a use for."""
+    return {key: settings[key] for key in ("debug.seed", "training.seq_len")}
+
+
+def _merged_shape(shape: ModelShape) -> ModelShape:
+    """Returns the shape of the model once any adapters are merged. An adapted head is no longer the embedding."""
+    if shape.lora is None:
+        return shape
+    return dataclasses.replace(shape, lora=None, tie_embeddings=shape.tie_embeddings and HEAD not in shape.lora.weights)
 
 
 class Checkpoints:
@@ -100,6 +119,10 @@ class Checkpoints:
         settings = job.recipe.settings_on(job.world.device.type)
         sizes, hints = job.recipe.shape.sizes(), _hints_of(job, start)
         self._constant = State(sizes, job.tokenizer.files, settings, hints=hints, platform=platform_of(job))
+        adapters, self._base = keep_base(
+            job, start, State(sizes, job.tokenizer.files, _of_weights(settings), hints=hints)
+        )
+        self._constant = dataclasses.replace(self._constant, adapters=adapters)
         self._owed = False
         self._last_digest: str | None = None
         if start and start.in_memory and (progress := start.checkpoint.state.progress):
@@ -138,7 +161,7 @@ class Checkpoints:
         state = self._state(report.row())()
         buffers = self._buffers.parts() if self._buffers else {}
         export = self._export if step.done == self._last_step else None
-        request = SaveRequest(step.done, "whole", state, export, keep_earlier, report.weights_digest)
+        request = SaveRequest(step.done, "whole", state, export, keep_earlier, report.weights_digest, self._merged)
         self._last_digest = report.weights_digest
         if step.done == self._last_step and self._settings.last_save_model_only:
             dtype, weights = getattr(torch, self._settings.export_dtype), weight_shards(job, _own_names(job))
@@ -150,12 +173,21 @@ class Checkpoints:
         job.world.barrier()  # a rank that was slow to copy must not run out the next step's timeout
         self._saved_at, self._owed = time.monotonic(), False
 
+    def _merged(self, saved: TensorSource) -> TensorSource:
+        """Returns the whole model that a save's tensors stand for."""
+        if self._base is None:
+            return saved
+        description = self._job.recipe.description
+        tensors = WithBase(saved, self._base.tensors, description.unique_params.keys() - description.adapters)
+        return merged(OpenedCheckpoint("", self._constant, tensors)).tensors
+
     def capture(self, row: dict[str, Any]) -> tuple[dict[str, TensorShard], Callable[[], State]]:
         """Gathers what a save would hold, with no wait for the device. The shards stay right until the next update."""
         buffers = self._buffers.unchecked_parts() if self._buffers else {}
         # The next forward pass may count in them.
         copies = {name: shard._replace(values=shard.values.clone()) for name, shard in buffers.items()}
-        return _whole(self._job) | copies, self._state(row | {_UNSAVED: time.monotonic() - self._saved_at})
+        shards = _whole(self._job, with_base=self._base is None)
+        return shards | copies, self._state(row | {_UNSAVED: time.monotonic() - self._saved_at})
 
     def _state(self, row: dict[str, Any]) -> Callable[[], State]:
         """Returns a function that waits for the device, and then gives the state as it is now."""
@@ -206,7 +238,7 @@ class Checkpoints:
 def open_checkpoints(
     job: Job, start: StartingPoint | None = None, claim: ClaimCheck | None = None
 ) -> Iterator[Checkpoints]:
-    """Refuses a job whose last save would fail. It writes nothing."""
+    """Refuses a job whose last save would fail. It writes nothing but any copy of the adapters' base."""
     config = job.recipe.config
     if not config.checkpoint.saves:
         reason = "enable is false" if config.checkpoint.enable is False else "load_only is true"
@@ -219,7 +251,7 @@ def open_checkpoints(
         seq_len, dtype = job.recipe.max_seq_len, config.checkpoint.export_dtype
         tokenizer = job.tokenizer if job.tokenizer.files else None  # none: the token files are of another
         named = bool(config.model.tokenizer_path)
-        export = plan_export(job.recipe.shape, tokenizer, _hints_of(job, start), seq_len, dtype, named)
+        export = plan_export(_merged_shape(job.recipe.shape), tokenizer, _hints_of(job, start), seq_len, dtype, named)
         if start:
             from_first_rank(job.world, export.check, start.checkpoint.tensors)
     store = destination(config, job.world)

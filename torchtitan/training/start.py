@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torchtitan.checkpoint.claim import LOCK, RECORD, ClaimCheck, claimed, held
 from torchtitan.checkpoint.format.manifest import Damaged
-from torchtitan.checkpoint.open import OpenedCheckpoint, from_first_rank, open_any, open_native, skipping_checksums
+from torchtitan.checkpoint.open import OpenedCheckpoint, from_first_rank, open_native, open_stored, skipping_checksums
 from torchtitan.checkpoint.select import select_checkpoint, store_of
 from torchtitan.checkpoint.store import CheckpointStore, Owner
 from torchtitan.config.keys import replace
@@ -106,7 +106,7 @@ def find_start(config: Config, world: World) -> StartingPoint | None:
     if settings.initial_load_path:
         # Not a run's folder, whose newest checkpoint could be another one after a restart.
         return StartingPoint(
-            open_any(settings.initial_load_path, config, world, settings.initial_load_in_hf, exact=True), None
+            open_stored(settings.initial_load_path, config, world, settings.initial_load_in_hf, exact=True), None
         )
     if settings.enable and settings.load_only:
         logger.warning(f"checkpoint.load_only finds nothing in {store_of(config).folder}: the weights start afresh.")

@@ -11,10 +11,9 @@ from torchtitan.checkpoint.tensors import Box, TensorShard
 from torchtitan.config.schema import Config
 from torchtitan.runtime.digest import tensor_digest
 from torchtitan.runtime.world import World
-from torchtitan.training.job import build_job
 from torchtitan.training.saving import average_shards, state_shards, weight_shards
 from torchtitan.verify.comparison import WORST, Comparison, Limits, Trace, TracedShard, compare
-from torchtitan.verify.trace import trace_job
+from torchtitan.verify.trace import job_to_trace, trace_job
 
 
 class Item(NamedTuple):
@@ -56,7 +55,7 @@ class BitsComparison(NamedTuple):
 
 def trace_bits(world: World, config: Config, planted: dict[str, float] | None = None) -> BitsTrace:
     """Adds to a trace the digests of every step's gradients, and of all the state after the last."""
-    job, digests = build_job(config, world), list[tuple[Item, Box, int]]()
+    job, digests = job_to_trace(config, world), list[tuple[Item, Box, int]]()
 
     def add(item: Item, shard: TensorShard) -> None:
         digests.append((item, shard.box, int(tensor_digest(shard.values, [axis.start for axis in shard.box]))))

@@ -32,6 +32,7 @@ _OF_THE_COMMAND = ("job.config_file", "job.device", "job.dump_folder", "job.plug
 _LOCATIONS = (
     *("job.dump_folder", "job.plugins", "model.tokenizer_path", "training.dataset_path", "validation.dataset_path"),
     *("data.sources", "validation.sources", "data.chat_template", "data.cache_dir", "distillation.teacher"),
+    "lora.base_path",
 )
 _PIPELINE = [name for name in KEYS if name.startswith(("parallelism.pipeline_", "parallelism.module_fqns"))]
 _PP, _REPLICATE, _SHARD, CP, TP, _EP = (

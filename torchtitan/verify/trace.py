@@ -6,6 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from torchtitan.config.schema import Config
+from torchtitan.models.init import fill
+from torchtitan.models.specs.params import LINEAR_STD, Init
 from torchtitan.runtime.shards import local, local_box
 from torchtitan.runtime.world import World
 from torchtitan.training.job import Job, build_job
@@ -17,7 +19,18 @@ from torchtitan.verify.routing import RoutingTrace
 def trace(
     world: World, config: Config, planted: dict[str, float] | None = None, routing: RoutingTrace | None = None
 ) -> Trace:
-    return trace_job(build_job(config, world), planted, routing)
+    return trace_job(job_to_trace(config, world), planted, routing)
+
+
+def job_to_trace(config: Config, world: World) -> Job:
+    """Builds the job. Any adapter's B starts at random, since at zero it would hide every fault in A's gradient."""
+    job = build_job(config, world)
+    for name, param in job.recipe.description.adapters.items():
+        if param.init.is_constant and name in job.model.weights:
+            fill(
+                job.model.weights[name], name, Init(LINEAR_STD, stacked=param.routed), job.recipe.config.debug.seed or 0
+            )
+    return job
 
 
 def precision_of(job: Job) -> str:

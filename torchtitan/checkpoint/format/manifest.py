@@ -17,7 +17,7 @@ from torchtitan.progress import advance
 from torchtitan.storage.errors import is_transient
 from torchtitan.storage.folders import FileWriter, Folder, ReadableFolder
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST, SHARDS = "manifest.json", "shards.json"
 METADATA = ".metadata"  # the index that PyTorch's own loader reads
 MAX_MANIFEST_BYTES = 2**26

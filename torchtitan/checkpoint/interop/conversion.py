@@ -7,26 +7,31 @@ import os
 import torch
 
 from torchtitan.checkpoint.format.manifest import MANIFEST, read_manifest
+from torchtitan.checkpoint.interop import hub
 from torchtitan.checkpoint.interop.export import Export
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.hf_config import architecture_for, portable_sizes, to_document
 from torchtitan.checkpoint.interop.hints import Hints, generation_document, hints_for, token_fields, with_ends_of_turns
+from torchtitan.checkpoint.interop.huggingface import SafetensorsSource
+from torchtitan.checkpoint.interop.peft_adapter import AdapterExport
 from torchtitan.checkpoint.interop.replacing import check_only_an_export, check_same_model
-from torchtitan.checkpoint.open import open_any, resolve_model
+from torchtitan.checkpoint.open import OpenedCheckpoint, merged, open_any, open_stored, resolve_model, with_base
 from torchtitan.checkpoint.saver import save_weights
 from torchtitan.checkpoint.state import State
 from torchtitan.checkpoint.store import owner_of
 from torchtitan.checkpoint.tensors import read_whole, weight_shapes
 from torchtitan.config.schema import Config
-from torchtitan.errors import InputError, RunError
+from torchtitan.errors import InputError, RunError, shown
 from torchtitan.log import logger
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
-from torchtitan.models.shape import ModelShape
+from torchtitan.models.resolve import differences
+from torchtitan.models.shape import ModelShape, key_of
+from torchtitan.models.specs.decoder import EXPERT_BIAS
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.folders import Folder, LocalFolder, open_folder, writing_whole
-from torchtitan.storage.locations import is_url, user_path
+from torchtitan.storage.locations import HUB_SCHEME, is_url, user_path
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.loading import is_far_smaller, is_packaged
@@ -92,21 +97,34 @@ def _padding(tokenizer: Tokenizer | None, rows: int) -> range:
 
 
 def export_checkpoint(
-    world: World, config: Config, source: str, destination: str, dtype: str | None, overwrite: bool = False
+    world: World,
+    config: Config,
+    source: str,
+    destination: str,
+    dtype: str | None,
+    overwrite: bool = False,
+    adapter: bool = False,
 ) -> None:
-    """The export appears whole or not at all. It may replace this run's or model's export, or any with `overwrite`."""
+    """The export appears whole or not at all. It may replace this run's or model's export, or any with `overwrite`.
+
+    With `adapter`, it holds the checkpoint's adapters in the form of `peft`. Otherwise they are merged.
+    """
     if is_url(destination):
         raise InputError(f"An export goes to a disk, and {destination} is a URL. Export, then copy the folder.")
     target = user_path(destination).resolve()
     check_only_an_export(target)
-    opened = open_any(source, config, world)
+    opened = with_base(open_stored(source, config, world), config, world)
+    if not adapter:
+        opened = merged(opened)
     _, shape, tokenizer = resolve_model(config, opened)
     hints, seq_len = hints_for(opened.state, tokenizer), opened.state.trained_length
     hints = with_ends_of_turns(hints, tokenizer) if config.data.chat_template else hints
-    export = plan_export(shape, tokenizer, hints, seq_len, dtype, named=bool(config.model.tokenizer_path))
+    whole = plan_export(shape, tokenizer, hints, seq_len, dtype, named=bool(config.model.tokenizer_path))
     assert isinstance(shape, DecoderShape)
-    check_weights(weight_shapes(opened.tensors), shape, source, f"a {shape.family} of its sizes")
-    export.check(opened.tensors)
+    export = _plan_adapter_export(opened, whole) if adapter else whole
+    if not adapter:
+        check_weights(weight_shapes(opened.tensors), shape, source, f"a {shape.family} of its sizes")
+    whole.check(opened.tensors)
     progress = opened.state.progress
     run_id = progress.row.get("run_id") if progress and progress.row else None
     if not overwrite:
@@ -116,6 +134,41 @@ def export_checkpoint(
     with reported_as(RunError, f"Could not write {target}"), writing_whole(folder, concurrent=True) as draft:
         export.write(opened.tensors, draft.writing, run_id)
         check_only_an_export(target)
+
+
+def _plan_adapter_export(opened: OpenedCheckpoint, whole: Export) -> AdapterExport:
+    """Refuses adapters that would not give this model on the base as `transformers` loads it."""
+    adapters, base, advice = opened.state.adapters, opened.base, "Export it without --adapter."
+    if adapters is None or base is None:
+        raise InputError(f"{opened.name} has no adapters, which only a job with lora.rank trains. {advice}")
+    shape = dataclasses.replace(whole.shape, mtp_depth=0)
+    for name, (own, size) in differences(shape, {**base.state.sizes, "mtp_depth": 0}).items():
+        if name != "family":
+            raise InputError(
+                f"An adapter cannot say that model.{key_of(name)} is {shown(own)} in {opened.name}, but {shown(size)} "
+                f"in its base. {advice}"
+            )
+    for name in shape.spec.buffers(EXPERT_BIAS):
+        moved = read_whole(opened.tensors, name)
+        if (moved != (read_whole(base.tensors, name) if name in base.tensors.shapes else 0)).any():
+            raise InputError(f"An adapter has no place for {name}, which differs from that of the base. {advice}")
+    if beyond := set(adapters.weights) - shape.spec.tensors(with_tied=True).keys():
+        logger.warning(
+            f"note: transformers does not load multi-token prediction, so the export leaves out its {len(beyond)} "
+            "adapters. That does not change the next token's logits."
+        )
+    storage = base.tensors.storage if isinstance(base.tensors, SafetensorsSource) else None
+    fields: dict[str, str | None] = {"base_model_name_or_path": None}
+    if storage is None:
+        logger.warning(f"note: peft needs the base for transformers. `checkpoint export {base.name} DST` writes it.")
+    elif hub.is_hub_id(base.address):
+        repository, _, commit = base.address.removeprefix(HUB_SCHEME).partition("@")
+        fields = {"base_model_name_or_path": repository, "revision": commit}
+    else:
+        fields = {"base_model_name_or_path": base.address}
+    architecture = storage.architecture if storage else whole.architecture
+    halves = bool(storage and storage.latent_pairs_halves)
+    return AdapterExport(adapters, shape.spec, architecture, halves, whole.dtype, fields, whole.tokenizer)
 
 
 def import_checkpoint(world: World, config: Config, source: str, destination: str, overwrite: bool = False) -> None:

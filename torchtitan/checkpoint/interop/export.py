@@ -91,8 +91,7 @@ class Export:
             documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
         texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
         small = {name: text.encode() for name, text in {**texts, **self.tokenizer}.items()}
-        digests = json.dumps({name: xxhash.xxh3_64_hexdigest(content) for name, content in small.items()})
-        metadata = {"format": "pt", MARK: "1", FILES_MARK: digests, **({RUN_MARK: run_id} if run_id else {})}
+        metadata = export_marks(small, run_id)
         for file, entries in files.items():
             with writing(file if len(files) > 1 else WEIGHTS) as stream:
                 _write_shard(source, entries, metadata, stream)
@@ -124,6 +123,12 @@ class Export:
             yield _Entry(theirs, self.dtype or source.dtypes[name], {name: theirs})
         for theirs in empty_tensors(spec, architecture):
             yield _Entry(theirs, self.dtype or source.dtypes[EMBEDDING], {})
+
+
+def export_marks(small_files: Mapping[str, bytes], run_id: str | None) -> dict[str, str]:
+    """Returns the metadata of an export's files of tensors."""
+    digests = json.dumps({name: xxhash.xxh3_64_hexdigest(content) for name, content in small_files.items()})
+    return {"format": "pt", MARK: "1", FILES_MARK: digests, **({RUN_MARK: run_id} if run_id else {})}
 
 
 def _write_shard(source: TensorSource, entries: list[_Entry], metadata: Mapping[str, str], stream: Any) -> None:

@@ -61,7 +61,7 @@ class SafetensorsSource:
         }
         check_tensors({name: tensor.shape for name, tensor in stored.items()}, expected, folder, f"its {CONFIG}")
 
-        self._stored = stored
+        self._stored, self.storage = stored, storage
         self.shapes = {name: torch.Size(param.shape) for name, param in self._params.items()}
         self.dtypes = {name: stored[places[0].name].dtype for name, places in self._places.items()}
 

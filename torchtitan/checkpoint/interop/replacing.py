@@ -10,6 +10,7 @@ import xxhash
 
 from torchtitan.checkpoint.interop.export import FILES_MARK, MARK, RUN_MARK, Export
 from torchtitan.checkpoint.interop.hf_config import CONFIG, GENERATION, INDEX
+from torchtitan.checkpoint.interop.peft_adapter import ADAPTER_CONFIG, AdapterExport
 from torchtitan.checkpoint.tensors import TensorSource
 from torchtitan.errors import InputError
 from torchtitan.storage.errors import reported_as
@@ -24,19 +25,21 @@ def check_only_an_export(folder: Path) -> None:
             raise InputError(f"{folder} is a mount point or the current folder. Export to a new folder inside it.")
         ours = {file.name for file in _shards_in(folder)}
     if ours:
-        ours |= {CONFIG, GENERATION, INDEX, *HF_FILES}
+        ours |= {CONFIG, GENERATION, INDEX, ADAPTER_CONFIG, *HF_FILES}
     if others := [entry.name for entry in entries if entry.name not in ours or not entry.is_file()]:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         raise InputError(f"{folder} holds {others[0]}{more}, which no export wrote. Choose a new or empty folder.")
 
 
-def check_same_model(folder: Path, export: Export, source: TensorSource, run_id: str | None) -> None:
+def check_same_model(folder: Path, export: Export | AdapterExport, source: TensorSource, run_id: str | None) -> None:
     """Refuses to replace an export that is of neither that run nor those weights, or that someone has edited."""
     with reported_as(InputError, f"Cannot export to {folder}"):
         if not (shards := _shards_in(folder)):
             return
         metadata = next(iter(shards.values()))
-        if not ((run_id and metadata.get(RUN_MARK) == run_id) or _has_weights(list(shards), export, source)):
+        if (folder / ADAPTER_CONFIG).exists() != isinstance(export, AdapterExport):
+            lost = "a whole model" if isinstance(export, AdapterExport) else "an adapter"
+        elif not ((run_id and metadata.get(RUN_MARK) == run_id) or _has_weights(list(shards), export, source)):
             lost = "the export of another model"
         elif edited := _edited(folder, {file.name for file in shards}, metadata):
             lost = f"{edited[0]} as it was changed since the export"
@@ -57,7 +60,7 @@ def _shards_in(folder: Path) -> dict[Path, dict[str, str]]:
     return shards
 
 
-def _has_weights(shards: list[Path], export: Export, source: TensorSource) -> bool:
+def _has_weights(shards: list[Path], export: Export | AdapterExport, source: TensorSource) -> bool:
     """Says whether the source gives every tensor in those files, in the dtype that they have."""
     from safetensors import safe_open
 

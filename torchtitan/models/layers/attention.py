@@ -140,7 +140,7 @@ class LatentAttention(Wrappable):
     def _attend_to_latents(self, q_plain: Tensor, q_rotary: Tensor, cache: LayerCache) -> Tensor:
         """`wkv_b` is applied to the new token's query and output, and not to every cached position."""
         spec = self.spec
-        by_head = self.wkv_b.weight.unflatten(0, (q_plain.size(2), -1))
+        by_head = self.wkv_b.merged_weight().unflatten(0, (q_plain.size(2), -1))
         to_keys, to_values = by_head.split([spec.plain_dim, spec.value_dim], 1)
         q = torch.cat([torch.einsum("bshp,hpr->bshr", q_plain, to_keys), q_rotary], -1)
         mixed = cache.attend(q.transpose(1, 2), spec.window, spec.query_scale * spec.head_dim**-0.5, self.sinks)

@@ -82,10 +82,14 @@ class Head(Linear):
                 return self._plain_loss(logits[0], targets[0], soft) + depths.gradient_only(logits[1:], targets[1:])
             logits_of_all = self.logits(input)
             return score_logits(logits_of_all, labels) if scoring else self._plain_loss(logits_of_all, labels, soft)
+        weight, fused = self.weight, self.fused_loss
+        if self.lora_scale:  # the adapter's channels widen the one matmul of each chunk
+            input = torch.cat([input, self.matmul.linear(input, self.lora_a) * self.lora_scale], -1)
+            weight = torch.cat([weight, self.lora_b], 1)
+            fused = dataclasses.replace(fused, frozen_columns=self.in_features)
         if scoring:
-            return score_in_chunks(input, self.weight, labels, self.matmul, self.fused_loss.shard, self.softcap)
-        fused = dataclasses.replace(self.fused_loss, soft_targets=soft) if soft else self.fused_loss
-        return fused(input, self.weight, labels, depths)
+            return score_in_chunks(input, weight, labels, self.matmul, fused.shard, self.softcap)
+        return (dataclasses.replace(fused, soft_targets=soft) if soft else fused)(input, weight, labels, depths)
 
     def _plain_loss(self, logits: Tensor, labels: Tensor, soft: SoftTargets | None) -> Tensor:
         loss = (self.z_loss.cross_entropy if self.z_loss else cross_entropy)(logits, labels)

@@ -1,6 +1,7 @@
 """The MLP, and the mixture of experts that can take its place. The mixture drops no token."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.dispatch import collect, dispatch
 from torchtitan.kernels.dropout import Dropout
-from torchtitan.kernels.experts import GroupedExperts, Routed, looped, register, run_experts
+from torchtitan.kernels.experts import ExpertAdapters, GroupedExperts, Routed, looped, register, run_experts
 from torchtitan.kernels.linear import Linear
 from torchtitan.kernels.options import Activation
 from torchtitan.kernels.wrappable import Forward, Wrappable
 from torchtitan.models.layers.router import Replay, Router
 from torchtitan.models.specs.decoder import EXPERT_BIAS, EXPERT_COUNTS
+from torchtitan.models.specs.lora import adapter_names
 from torchtitan.models.specs.mlp import MLPSpec, MoESpec
 from torchtitan.models.specs.params import Params
 
@@ -44,6 +46,11 @@ class ExpertWeights(nn.Module):
         for name, param in params.items():
             self.register_parameter(name, nn.Parameter(torch.empty(param.shape)))
 
+    def list_adapters(self, matrices: Sequence[str]) -> tuple[int, ...]:
+        """Appends those matrices' adapters to `tensors`, and returns the matrices' places in it."""
+        self._names += tuple(name for matrix in matrices for name in adapter_names(matrix))
+        return tuple(map(self._names.index, matrices))
+
     def tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._names]
 
@@ -59,10 +66,15 @@ class ApplyExperts(Wrappable):
         self.grouped = GroupedExperts(activation, kernels.pointwise, kernels.native_experts, kernels.recompute_experts)
         self.key = register(self.grouped) if kernels.grouped_experts else None  # None stands for the plain loop
 
+    def use_adapters(self, matrices: tuple[int, ...], scale: float) -> None:
+        self.grouped = replace(self.grouped, adapters=ExpertAdapters(matrices, scale))
+        self.key = self.key and register(self.grouped)
+
     def compute(self, x: Tensor, weights: Tensor, choices: Tensor, *tensors: Tensor) -> Tensor:
         routed = _flattened(x, weights, choices)
-        out = looped(routed, tensors, self.activation) if self.key is None else run_experts(self.key, routed, tensors)
-        return out.view(x.shape)
+        if self.key is None:
+            return looped(routed, self.grouped.adapters.merged(tensors), self.activation).view(x.shape)
+        return run_experts(self.key, routed, tensors).view(x.shape)
 
 
 class MoE(Wrappable):

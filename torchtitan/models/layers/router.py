@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchtitan.kernels.exact_sums import on_grid
-from torchtitan.kernels.linear import Matmul
+from torchtitan.kernels.linear import Linear, Matmul
 from torchtitan.kernels.saved_ops import kept
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.specs.mlp import Balancing, RouterSpec
@@ -44,7 +44,7 @@ class Router(Wrappable):
     def __init__(self, spec: RouterSpec, dim: int, matmul: Matmul | None = None) -> None:
         super().__init__()
         self.matmul = matmul or Matmul()
-        self.spec, self.gate = spec, nn.Linear(dim, spec.n_experts, bias=spec.logit_bias)
+        self.spec, self.gate = spec, Linear(dim, spec.n_experts, self.matmul, spec.logit_bias)
 
     def compute(
         self, x: Tensor, bias: Tensor, earlier_counts: Tensor, replay: Replay | None, real: Tensor | None = None
@@ -55,7 +55,7 @@ class Router(Wrappable):
         """
         spec, wide = self.spec, torch.promote_types(x.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
-            logits = self.matmul.linear(x.to(wide), self.gate.weight.to(wide))
+            logits = self.matmul.linear(x.to(wide), self.gate.merged_weight(wide))
         if spec.logit_bias:
             logits = logits + self.gate.bias.to(wide)
         scores = logits.softmax(-1) if spec.score == "softmax" else logits.sigmoid()

@@ -1,0 +1,149 @@
+"""What a job with adapters saves, how it finds its base again, and what it refuses."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.helpers import curve, tiny
+from tests.jobs import assert_identical, finish, refusal, saved, tensors_at
+from torchtitan.checkpoint.interop.conversion import export_checkpoint
+from torchtitan.checkpoint.open import open_any
+from torchtitan.checkpoint.tensors import EMA, read_whole, weight_shapes
+from torchtitan.config.loading import load_config
+from torchtitan.config.schema import Config
+from torchtitan.errors import InputError
+from torchtitan.recipe.resolve import check_recipe
+from torchtitan.runtime.world import single_process_world
+
+LORA = {"lora__rank": 2, "lora__alpha": 6, "steps": 4}
+
+
+def stored(location, *words):
+    tensors = open_any(str(location), load_config(words), single_process_world()).tensors
+    return {name: read_whole(tensors, name) for name in weight_shapes(tensors)}
+
+
+def export(source, destination, **options):
+    export_checkpoint(single_process_world(), Config(), str(source), str(destination), None, **options)
+
+
+def base_of(dump, step):
+    return json.loads((dump / f"checkpoint/step-{step}/state.json").read_text())["adapters"]["base"]
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """Has a `parent` run, the exports of its steps 2 and 4 as `other` and `base`, and `run` with adapters on `base`."""
+    home = tmp_path_factory.mktemp("lora")
+    finish(home / "parent", steps=4, tied=True)
+    export(home / "parent/checkpoint/step-2", home / "other")
+    export(home / "parent", home / "base")
+    finish(home / "run", **on(home / "base"))
+    return home
+
+
+def on(base, **changes):
+    return LORA | {"tied": True, "checkpoint__initial_load_path": base} | changes
+
+
+def test_a_checkpoint_holds_the_adapters_and_reads_as_the_merged_model(shared):
+    own, base = tensors_at(shared / "run", 4), stored(shared / "base")
+    assert own and all("lora_" in name for name in own)
+    assert saved(shared / "run") == ["step-2", "step-4"]
+    assert base_of(shared / "run", 4)["location"] == str(shared / "base")
+    expected = dict(base)
+    for name in (name for name in own if name.endswith("lora_a")):
+        a, b = own[name], own[name.replace("lora_a", "lora_b")]
+        assert b.any()
+        expected[name.replace("lora_a", "weight")] = base[name.replace("lora_a", "weight")] + 3 * b @ a
+    torch.testing.assert_close(stored(shared / "run"), expected)
+
+
+def test_a_base_that_moved_is_found_by_its_digest_and_no_other_is_taken(shared, tmp_path):
+    dump = shutil.copytree(shared / "run", tmp_path / "run")
+    shutil.rmtree(dump / "checkpoint/step-4")
+    moved, digest = tmp_path / "moved", base_of(dump, 2)["digest"]
+    (shared / "base").rename(moved)
+    try:
+        with pytest.raises(InputError, match=f"digest {digest}.*Set lora.base_path"):
+            stored(dump)
+        with pytest.raises(InputError, match="other is not that base"):
+            stored(dump, f"--lora.base_path={shared / 'other'}")
+        assert stored(dump, f"--lora.base_path={moved}")
+        finish(dump, **on(moved))
+    finally:
+        shutil.copytree(moved, shared / "base")
+    assert_identical(tensors_at(dump, 4), tensors_at(shared / "run", 4))
+    assert base_of(dump, 4)["location"] == str(moved)
+    assert "other is not that base" in refusal(dump, **on(shared / "other", steps=6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["seed", "checkpoint"])
+def test_a_base_that_could_be_lost_is_copied_once_and_moves_with_the_run(shared, tmp_path, origin):
+    parent = shutil.copytree(shared / "parent", tmp_path / "parent")
+    case = on(parent / "checkpoint/step-4" if origin == "checkpoint" else None, training__ema_decay=0.5)
+    case |= {"lora__targets": "wq,output", "checkpoint__keep_latest_k": 2, "checkpoint__last_save_in_hf": True}
+    finish(tmp_path / "first", **case, shard=2, local=6)
+    digest = base_of(tmp_path / "first", 4)["digest"]
+    assert saved(tmp_path / "first") == [f"base-{digest}", "step-2", "step-4"]
+    if origin == "checkpoint":  # one process has loaded these same weights from an export
+        assert digest == base_of(shared / "run", 4)["digest"]
+    shutil.rmtree(parent)
+    dump = (tmp_path / "first").rename(tmp_path / "second")
+    expected, rows, merged = tensors_at(dump, 4), curve(dump), stored(dump)
+    assert all("lora_" in name for name in expected) and EMA + "output.lora_b" in expected
+    assert not merged["output.weight"].equal(merged["tok_embeddings.weight"])
+
+    (hf := tmp_path / "hf").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(dump / "checkpoint/step-4" / name, hf)
+    assert_identical(stored(hf), merged)
+
+    shutil.rmtree(dump / "checkpoint/step-4")
+    finish(dump, **case, shard=2, local=6)
+    assert_identical(tensors_at(dump, 4), expected)
+    assert curve(dump) == rows and saved(dump) == [f"base-{digest}", "step-2", "step-4"]
+
+
+@pytest.mark.slow
+def test_other_adapters_are_refused_on_a_resume_and_start_from_the_merged_weights(shared, tmp_path):
+    dump = shutil.copytree(shared / "run", tmp_path / "run")
+    for key, value in {"rank": 0, "alpha": 2, "targets": "wq"}.items():
+        assert f"lora.{key} is" in refusal(dump, **on(shared / "base", steps=6, **{f"lora__{key}": value}))
+    parent = shutil.copytree(shared / "parent", tmp_path / "parent")
+    assert "has no adapters" in refusal(parent, **on(None, steps=6))
+    assert "only finds the base" in refusal(tmp_path / "new", **on(None, lora__base_path=shared / "base"))
+    for rank in (0, 3):
+        finish(tmp_path / str(rank), **on(dump / "checkpoint/step-4", lora__rank=rank, lr=1e-30, steps=1))
+        torch.testing.assert_close(stored(tmp_path / str(rank)), stored(dump), rtol=0, atol=1e-20)
+
+
+def test_an_adapter_replaces_only_an_adapter_and_needs_a_run_that_has_one(shared, tmp_path):
+    for _ in range(2):
+        export(shared / "run", tmp_path / "adapter", adapter=True)
+    with pytest.raises(InputError, match="holds an adapter, which would be lost"):
+        export(shared / "run", tmp_path / "adapter")
+    with pytest.raises(InputError, match="holds a whole model"):
+        export(shared / "run", shared / "base", adapter=True)
+    with pytest.raises(InputError, match="has no adapters"):
+        export(shared / "parent", tmp_path / "none", adapter=True)
+    longer = load_config(["--model.rope_theta=5e6"])
+    with pytest.raises(InputError, match=r"cannot say that model\.rope_theta"):
+        export_checkpoint(single_process_world(), longer, str(shared / "run"), str(tmp_path / "x"), None, adapter=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"lora__targets": "wq,q_proj"}, r"q_proj. matches no linear. This model has layers.N.attention.wq"),
+        ({"lora__targets": "tok_embeddings"}, "matches no linear"),
+        ({"training__freeze": "lora_"}, "leaves no parameter that trains"),
+        ({"model__converters": "float8"}, "model.converters"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(changes, words):
+    with pytest.raises(InputError, match=words):
+        check_recipe(tiny(**LORA, **changes), 1)
