@@ -50,16 +50,21 @@ def step_seconds(world: World, configs: list[Config]) -> list[float]:
     return [statistics.median(own[3:]) for own in seconds]
 
 
+def split_files(files: list[Path], folder: Path) -> None:
+    """Holds out the last twentieth of each file's lines."""
+    for index, file in enumerate(files):
+        lines = file.read_bytes().splitlines(keepends=True)
+        held = max(1, len(lines) // 20)
+        for part, its in (("train", lines[:-held]), ("held_out", lines[-held:])):
+            (folder / part).mkdir(exist_ok=True)
+            (folder / part / f"{index}{file.suffix}").write_bytes(b"".join(its))
+
+
 class Runs:
     def __init__(self, files: list[Path], folder: Path, record: Path | None, seed: int) -> None:
         self._folder, self._record, self._seed = folder, record, seed
         self._known = json.loads(record.read_text()) if record and record.exists() else {}
-        for index, file in enumerate(files):
-            lines = file.read_bytes().splitlines(keepends=True)
-            held = max(1, len(lines) // 20)
-            for part, its in (("train", lines[:-held]), ("held_out", lines[-held:])):
-                (folder / part).mkdir(exist_ok=True)
-                (folder / part / f"{index}{file.suffix}").write_bytes(b"".join(its))
+        split_files(files, folder)
 
     def config(self, name: str, lr: float, steps: int) -> Config:
         data = f"--training.dataset_path={self._folder / 'train'}", f"--data.cache_dir={self._folder / 'cache'}"
