@@ -55,6 +55,10 @@ class Shape:
             saved += (1 - causal_share) * scores * layer.mixer.attended(self.seq_len) / self.seq_len
         return self.tokens * (cost.flops_per_token(self.seq_len) - saved)
 
+    def open(self, side: str) -> contextlib.AbstractContextManager[Step]:
+        """A subclass may time other loops than plain pretraining."""
+        return open_side(side, self)
+
     def config(self, *flags: str) -> Config:
         values = {
             "job.device": self.device,
@@ -120,7 +124,7 @@ def allocate_as_in_training(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def _ours(config: Config) -> Iterator[Step]:
+def our_step(config: Config) -> Iterator[Step]:
     from torchtitan.runtime.world import join_world
     from torchtitan.training.job import build_job
 
@@ -133,8 +137,8 @@ def _ours(config: Config) -> Iterator[Step]:
         yield lambda: job.step(job.feed.next()).loss
 
 
-def _baseline(shape: Shape, compiled: bool) -> Step:
-    """Builds the `transformers` loop as its user would tune it. Weights are float32 on both sides."""
+def their_model(shape: Shape) -> Any:
+    """Builds the `transformers` model as its user would tune it. Weights are float32 on both sides."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.set_num_threads(thread_count(1))
@@ -145,8 +149,17 @@ def _baseline(shape: Shape, compiled: bool) -> Step:
     with torch.device(shape.device):
         grouped = {"experts_implementation": "grouped_mm"} if shape.experts else {}
         attention = "eager" if shape.family == "gpt_oss" else "sdpa"  # SDPA has no sinks
-        model = AutoModelForCausalLM.from_config(sizes, attn_implementation=attention, **grouped)
+        return AutoModelForCausalLM.from_config(sizes, attn_implementation=attention, **grouped)
+
+
+def _baseline(shape: Shape, compiled: bool) -> Step:
+    model = their_model(shape)
     forward = torch.compile(model) if compiled else model
+    return their_step(shape, model, lambda tokens: forward(input_ids=tokens, labels=tokens).loss)
+
+
+def their_step(shape: Shape, model: Any, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> Step:
+    """Builds the tuned loop around a model, and a function from its tokens to the loss."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=8e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
     def step() -> torch.Tensor:
@@ -154,7 +167,7 @@ def _baseline(shape: Shape, compiled: bool) -> Step:
         parts = tokens.split(shape.micro_batch or shape.batch)
         for part in parts:
             with torch.autocast(shape.device, torch.bfloat16, enabled=shape.dtype == "bfloat16"):
-                loss = forward(input_ids=part, labels=part).loss
+                loss = loss_of(part)
             (loss / len(parts)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -169,12 +182,12 @@ def open_side(side: str, shape: Shape) -> contextlib.AbstractContextManager[Step
         keep_freed_memory()  # a user gets the same from MALLOC_MMAP_MAX_=0 and a large MALLOC_TRIM_THRESHOLD_
         return contextlib.nullcontext(_baseline(shape, compiled=side == "transformers-compiled"))
     emulated = side == "torchtitan-float8" and shape.device == "cpu"
-    return _ours(shape.config(*OURS[side], *(["--quantize.linear.float8.emulate"] if emulated else [])))
+    return our_step(shape.config(*OURS[side], *(["--quantize.linear.float8.emulate"] if emulated else [])))
 
 
 def _serve(side: str, shape: Shape, connection: Connection) -> None:
     device = torch.device(shape.device)
-    with open_side(side, shape) as step:
+    with shape.open(side) as step:
         while steps := connection.recv():
             seconds = []
             for _ in range(steps):
