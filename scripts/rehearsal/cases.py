@@ -171,6 +171,13 @@ CASES = [
     Case("olmoe-bitwise-tp-cp", "olmoe_1b_7b", 8, BITWISE | DEFAULT | SPARSE_TP, attention="flash"),
     Case("olmoe-bitwise-ep", "olmoe_1b_7b", 16, BITWISE | DEFAULT, attention="flash"),
     Case("8b-audit", "llama3_8b", 16, AUDITED | REPLICATED, attention="flash", may_wait_in=("training/audit",)),
+    Case(
+        "olmoe-frozen",
+        "olmoe_1b_7b",
+        16,
+        DEFAULT | FULL | {"training.freeze": ["tok_embeddings", r"layers\.0\."]},
+        layers=3,
+    ),
     Case("8b-dropout", "llama3_8b", 8, DEFAULT | FULL | {"model.dropout": 0.1}),
     Case("gemma3", "llama3_8b", 64, GEMMA | VALIDATED, attention="cudnn+flex"),
     Case("gemma3-cp-compiled", "llama3_8b", 16, GEMMA | LONG | COMPILED, attention="cudnn+flex"),
