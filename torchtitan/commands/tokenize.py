@@ -9,12 +9,23 @@ import time
 from pathlib import Path
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
+from torchtitan.config.loading import load_config
+from torchtitan.config.schema import Config
+from torchtitan.data.fim.settings import fim_of
 from torchtitan.data.tokens.parts import MAX_PARTS, CorpusPart
 from torchtitan.errors import InputError, count_of, shown
 from torchtitan.log import logger
 from torchtitan.storage.locations import user_path
 from torchtitan.tokenizer.chat.templates import with_template
 from torchtitan.tokenizer.loading import load_tokenizer, with_special_tokens
+
+_FIM_KEYS = {
+    "--fim-rate": "data.fim_rate",
+    "--fim-suffix-first": "data.fim_suffix_first",
+    "--fim-span": "data.fim_span",
+    "--fim-markers": "data.fim_markers",
+    "--seed": "debug.seed",
+}
 
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
@@ -35,6 +46,9 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
         metavar="NAME",
         help="as data.special_tokens; with no name, text spells none",
     )
+    for flag, name in _FIM_KEYS.items():
+        default = "; default: 0" if flag == "--seed" else ""
+        parser.add_argument(flag, f"--{name}", dest=name, metavar="VALUE", help=f"as {name}{default}")
     parser.add_argument("--overwrite", action="store_true", help="replace other tokens that DIR holds")
     parser.add_argument(
         "--part", type=_part, metavar="I/N", help="do only part I of N, from 0, into a folder inside DIR"
@@ -58,6 +72,7 @@ def tokenize(arguments: argparse.Namespace) -> int:
     logger.handlers = [logging.StreamHandler(sys.stderr if arguments.json else sys.stdout)]
     logger.setLevel(logging.INFO)
     try:
+        config = _fim_config(arguments)
         tokenizer = with_template(load_tokenizer(arguments.tokenizer), arguments.chat_template)
         if arguments.special_tokens is not None:
             tokenizer = with_special_tokens(tokenizer, arguments.special_tokens, tokenizer.vocab_size)
@@ -76,6 +91,8 @@ def tokenize(arguments: argparse.Namespace) -> int:
             messages_field=arguments.messages_field,
             chat_date=arguments.chat_date,
             overwrite=arguments.overwrite,
+            fim=fim_of(config),
+            fim_markers=config.data.fim_markers,
         )
     except InputError as error:
         raise InputError(_as_flags(error)) from None
@@ -100,6 +117,17 @@ def tokenize(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _fim_config(arguments: argparse.Namespace) -> Config:
+    """Reads the flags for fill-in-the-middle as a job reads its keys."""
+    given = {flag: name for flag, name in _FIM_KEYS.items() if getattr(arguments, name) is not None}
+    config = load_config([f"--{name}={getattr(arguments, name)}" for name in given.values()]) if given else Config()
+    if not config.data.fim_rate and (idle := [flag for flag in given if flag != "--fim-rate"]):
+        logger.warning(f"note: {', '.join(idle)}: no effect, since --fim-rate is 0.")
+    return config
+
+
 def _as_flags(error: InputError) -> str:
     message = str(error).replace("model.tokenizer_path", "--tokenizer").replace("data.chat_", "--chat-")
+    for flag, name in _FIM_KEYS.items():
+        message = message.replace(f"--{name}", flag).replace(name, flag)
     return message.replace("data.special_tokens", "--special-tokens")

@@ -18,6 +18,7 @@ from torchtitan.log import logger
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import nearest_existing
 from torchtitan.storage.locations import user_path
+from torchtitan.tokenizer.fim_markers import USUAL_MARKERS
 from torchtitan.tokenizer.migrate import VERSION_FILE
 from torchtitan.tokenizer.settings import HF_ADDED, HF_FILES, HF_SPECIAL
 from torchtitan.tokenizer.training import Vocabulary, train
@@ -43,6 +44,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
         metavar="NAME",
         help="besides BOS and EOS; may be repeated",
     )
+    parser.add_argument("--fim", action="store_true", help="add the three markers for fill-in-the-middle")
     parser.add_argument("--bos-token", default="<|begin_of_text|>", metavar="NAME", help="default: %(default)s, or ''")
     parser.add_argument("--eos-token", default="<|end_of_text|>", metavar="NAME", help="default: %(default)s")
     parser.add_argument("--text-field", "--text_field", "--data.text_field", default="text", metavar="NAME")
@@ -62,7 +64,8 @@ def train_tokenizer(arguments: argparse.Namespace) -> int:
 
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO)
-    vocabulary = Vocabulary(arguments.vocab_size, arguments.bos_token, arguments.eos_token, arguments.special_token)
+    others = [*arguments.special_token, *(USUAL_MARKERS if arguments.fim else ())]
+    vocabulary = Vocabulary(arguments.vocab_size, arguments.bos_token, arguments.eos_token, others)
     began, folder = time.perf_counter(), user_path(arguments.output)
     _check_output(folder, arguments.overwrite)
     texts = [open_text(location, arguments.text_field) for location in dict.fromkeys(arguments.inputs)]

@@ -400,6 +400,9 @@ class DataloaderConfig(Section):
     prefetch_factor: Count | None = key(None, "A stream's readers stay this many steps ahead. The default is 2.")
 
 
+FimSpan = Annotated[int, Field(ge=16, le=2**18)]
+
+
 class SourceConfig(Section):
     path: Name | None = key(None, "Names the source's files, as `training.dataset_path` does.")
     dataset: Name | None = key(None, "Names the source's dataset, as `training.dataset` does.")
@@ -409,6 +412,9 @@ class SourceConfig(Section):
         None, "Names the source in the metrics and in `phases`. The default is its dataset or its path."
     )
     token_dtype: TokenDtype | None = key(None, "Replaces `data.token_dtype` for this source.")
+    fim_rate: Fraction | None = key(None, "Replaces `data.fim_rate` for this source.")
+    fim_suffix_first: Fraction | None = key(None, "Replaces `data.fim_suffix_first` for this source.")
+    fim_span: FimSpan | None = key(None, "Replaces `data.fim_span` for this source.")
 
 
 class DataConfig(Section):
@@ -432,6 +438,14 @@ class DataConfig(Section):
     special_tokens: list[Name] | None = key(
         None,
         "Lists the special tokens that text may spell. The default is all but those that give a sample its structure.",
+    )
+    fim_rate: Fraction = key(0.0, "This share of the training documents is rearranged for fill-in-the-middle.")
+    fim_suffix_first: Fraction = key(0.5, "This share of the rearranged documents begins with the suffix.")
+    fim_span: FimSpan = key(4096, "A longer document is rearranged in spans of up to this many characters.")
+    fim_markers: list[Name] | None = key(
+        None,
+        "Names the special tokens before the prefix, the suffix and the middle, and perhaps one after the middle. The "
+        "default is the tokenizer's own.",
     )
     max_lost_fraction: Fraction = key(
         0.05,

@@ -6,7 +6,7 @@ A token goes this way from a file to a batch:
 2. `data/opening.py` finds its files, through `files/` or `remote/`, and leaves out those that are held out. Text
    is read by `documents/` as a `ShardedText`, in which `chat/records.py` recognises conversations.
 3. Unless it is streamed, text is tokenised once into the cache. `tokens/` reads that cache and the user's own token
-   files alike, as a `Corpus`: all of its tokens end to end.
+   files alike, as a `Corpus`: all of its tokens end to end. `fim/` rearranges documents as they are tokenised.
 4. `data/loader.py` wraps each corpus or stream in a `Source` (`data/source.py`), which cuts it into shuffled samples:
    `indexed/` for a corpus of plain text, `chat/` for one of conversations, and `stream/` for text that is tokenised
    as it is read.

@@ -404,7 +404,7 @@ def open_resumed_sources(
             """Opens the source, and finds the fingerprint that an earlier release gave the same files."""
             source = open_source(index, spec)
             inherited, corpus = source.inherited, source.corpus
-            if with_lanes and source.text:
+            if with_lanes and source.text and not spec.fim:
                 old = inherited.version_1 = Version1Shards.of(spec, source.text)
                 inherited.fingerprint = stream_fingerprint(source.text._replace(identity=old.identity), tokenizer)
             elif may_have_first_tokens and corpus and corpus.holds_conversations and corpus.fingerprint not in known:

@@ -15,6 +15,7 @@ from torchtitan.data.documents.texts import files_text, sample_text, sampled_ide
 from torchtitan.data.files.listing import TABLE, TEXT, TOKENS, files_at, kind_of
 from torchtitan.data.files.selection import local_files
 from torchtitan.data.files.splits import PLAIN_TEXT_NAME
+from torchtitan.data.fim.opening import check_plain_text, check_token_files, rearranged, rearranger_for
 from torchtitan.data.registry import REGISTERED
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.cache import cache_folder, cached_tokens, content_identity
@@ -47,11 +48,17 @@ def open_data(
 
 def open_chat(spec: SourceSpec, text: ShardedText, data: DataConfig, tokenizer: Tokenizer) -> ChatEncoder | None:
     """Returns the encoder of that source's conversations, or None if its first document is plain text."""
-    return chat_for(_read_first_document(spec, text), tokenizer, data.chat_template, data.chat_date)
+    return _chat_of(spec, _read_first_document(spec, text), data, tokenizer)
+
+
+def _chat_of(spec: SourceSpec, first: str, data: DataConfig, tokenizer: Tokenizer) -> ChatEncoder | None:
+    check_plain_text(spec, first)
+    return chat_for(first, tokenizer, data.chat_template, data.chat_date)
 
 
 def holds_conversations(spec: SourceSpec, data: DataConfig) -> bool:
     """Tells by the source's first document, without the job's tokenizer and without tokenising."""
+    spec = dataclasses.replace(spec, fim=None)
     opened = open_spec(spec, data.model_copy(update={"streaming": False}), load_tokenizer(), 2**32, streaming=True)
     return (
         opened.holds_conversations if isinstance(opened, Corpus) else isinstance(first_document(opened), Conversation)
@@ -110,13 +117,15 @@ def open_spec(
         from torchtitan.data.remote.text import dataset_text
 
         _check_vocabulary(tokenizer, vocab_size)
-        return _own_side(spec, dataset_text(spec, data, options), in_pieces)
+        fim = rearranger_for(spec, data, tokenizer, vocab_size)
+        return rearranged(_own_side(spec, dataset_text(spec, data, options), in_pieces), fim)
 
     files = local_files(spec, hub_id, data) if spec.path else sample_files(spec.held_out)
     if kind_of(files[0]) == TOKENS:
         if streaming and data.streaming:
             logger.warning(f"data.streaming has no effect on {spec.label}, whose tokens need no cache.")
         tokens = open_token_files(spec.path or "", files, tokenizer, spec.token_dtype or data.token_dtype)
+        check_token_files(spec, tokens, data, tokenizer, vocab_size)
         for file in tokens:
             file.is_mask_in_fingerprint = overrides.masks_in_fingerprint or not file.counted
         corpus = Corpus(spec.label, tokens, vocab_size)
@@ -126,6 +135,7 @@ def open_spec(
         return _non_empty(spec, token_side(corpus, spec.split, in_pieces) if spec.split and corpus.size else corpus)
 
     _check_vocabulary(tokenizer, vocab_size)
+    fim = rearranger_for(spec, data, tokenizer, vocab_size)
     variant = f"field {field}" if spec.path else "sample"
     if data.messages_field != MESSAGES:
         variant += f" messages {data.messages_field}"
@@ -138,7 +148,7 @@ def open_spec(
 
     text = files_text(files, options, identity) if spec.path else sample_text(files, identity())
     text = text._replace(excluded=overrides.excluded)
-    text = _own_side(spec, text, in_pieces) if streaming or spec.split else text
+    text = rearranged(_own_side(spec, text, in_pieces) if streaming or spec.split else text, fim)
     text = text._replace(sampled=files) if is_sampled and spec.path else text
     return text if streaming else _cached(spec, text, data, tokenizer, vocab_size, enough)
 
@@ -180,7 +190,7 @@ def _cached(
     spec: SourceSpec, text: ShardedText, data: DataConfig, tokenizer: Tokenizer, vocab_size: int, enough: int
 ) -> Corpus:
     def find_chat() -> ChatEncoder | None:
-        return chat_for(first_document(text), tokenizer, data.chat_template, data.chat_date)
+        return _chat_of(spec, first_document(text), data, tokenizer)
 
     if (
         spec.overrides.hashed_text

@@ -8,7 +8,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.opening import is_streamed, open_chat, open_spec, warn_of_exclusions
 from torchtitan.data.spec import SourceSpec
 from torchtitan.data.tokens.corpus import Corpus
-from torchtitan.data.tokens.encoding import EncodingError, encode, encode_conversations
+from torchtitan.data.tokens.encoding import EncodingError, encode, encode_conversations, encode_rearranged
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.chat.encoder import ChatEncoder
 
@@ -60,7 +60,9 @@ def estimated_tokens(probe: SourceProbe, tokenizer: Tokenizer) -> int | None:
         shard = probe.text.open(index, FileCursor())
         for chunk in shard:
             try:
-                if chunk.text:
+                if chunk.text and probe.text.fim:
+                    tokens += len(encode_rearranged([chunk], tokenizer, probe.text.fim).tokens)
+                elif chunk.text:
                     encoded = encode_conversations([chunk], probe.chat) if probe.chat else encode([chunk], tokenizer)
                     tokens += len(encoded.tokens)
             except EncodingError as error:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torchtitan.config.public import STRIPPED, distinct_names
 from torchtitan.config.schema import Config, TokenDtype
 from torchtitan.data.files.splits import WantedSplit
+from torchtitan.data.fim.settings import FimSettings, fim_of
 from torchtitan.data.registry import BUILT_IN, REGISTERED
 from torchtitan.errors import InputError, either, shown
 from torchtitan.redaction import public, remember_secrets
@@ -52,6 +53,7 @@ class SourceSpec:
     weight: float = 1.0
     alias: str | None = None
     token_dtype: TokenDtype | None = None  # None: `data.token_dtype`
+    fim: FimSettings | None = None  # None: its documents stay as they are
     listing: Any = field(default=None, compare=False, repr=False)  # of its remote files. None: opening it lists them
     split: SplitSide | None = None  # none: all of its documents
     overrides: SourceOverrides = field(default=SourceOverrides(), compare=False, repr=False)
@@ -182,9 +184,10 @@ def training_sources(config: Config) -> list[SourceSpec]:
             weight=source.weight,
             alias=source.name,
             token_dtype=source.token_dtype,
+            fim=fim_of(config, source),
         )
         for index, source in enumerate(config.data.sources)
-    ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field)]
+    ] or [SourceSpec(config.training.dataset, config.training.dataset_path, config.data.text_field, fim=fim_of(config))]
     sets, is_debug = tuple(_named_sets(config)), config.model.flavor.lower().startswith("debug")
     specs = [replace(spec, held_out_sets=sets, is_debug=is_debug) for spec in _marked(specs, config)]
     share = config.validation.split
@@ -208,7 +211,7 @@ def held_out_sources(config: Config) -> dict[str, SourceSpec]:
     """Returns every set that `[validation]` names, by its name in the metrics."""
     share = config.validation.split
     sides = [
-        replace(spec, split=SplitSide(share, held_out=True) if spec.split else None)
+        replace(spec, split=SplitSide(share, held_out=True) if spec.split else None, fim=None)
         for spec in training_sources(config)
         if share
     ]

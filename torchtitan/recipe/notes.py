@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from torchtitan.config.keys import replace
 from torchtitan.config.support import absent_default_tokenizer, idle_notes
+from torchtitan.data.fim.settings import fim_notes
 from torchtitan.data.spec import held_out_sources
 from torchtitan.layout.pipeline import TABLE
 from torchtitan.models.decoder_shape import DecoderShape
@@ -46,6 +47,8 @@ def job_notes(recipe: "Recipe") -> list[str]:
             f"another run. Set it to {recipe.batch.global_size} for the same bits on any number."
         )
     notes += freezing_notes(config, recipe.description) + _fsdp_notes(recipe)
+    notes += fim_notes(config, recipe.max_seq_len)
+    notes += _fsdp_notes(recipe)
     if config.model.uses_float8:
         notes += _float8_notes(recipe)
     if config.model.uses_mx:

@@ -17,6 +17,7 @@ from torchtitan.tokenizer.settings import CHAT_TEMPLATE, NAMED_TEMPLATES, Settin
 TEMPLATES = (CHAT_TEMPLATE, NAMED_TEMPLATES)
 # A tiktoken file has no configuration that would name its padding, and not every configuration does.
 _PADDING = re.compile(r"<\|finetune_right_pad_id\|>|<\|?pad(ding)?\|?>|\[pad\]", re.IGNORECASE)
+_LEAD_IN = "\0"  # no document has it, so no token joins it to what follows
 
 
 class Tokenizer(ABC):
@@ -47,6 +48,25 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
+
+    def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encodes texts that go on from others, without the space that SentencePiece puts before a text."""
+        if not (lead := self._lead_in):
+            return self.encode_batch(texts)
+        found = self.encode_batch([_LEAD_IN + text for text in texts])
+        pairs = zip(texts, found, strict=True)
+        return [ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text) for text, ids in pairs]
+
+    @functools.cached_property
+    def _lead_in(self) -> list[int]:
+        """The ids of a character that takes that space, or none if the tokenizer adds no space."""
+        letter = self.encode("a")
+        return self.encode(_LEAD_IN) if " " in self.decode(letter + letter) else []
+
+    @property
+    def added_ids(self) -> dict[str, int]:
+        """The tokens that were added to the learned ones, by name, whether or not they are special."""
+        return self.special_ids
 
     @property
     def needed_rows(self) -> int:

@@ -96,6 +96,10 @@ class HuggingFace(Tokenizer):
         """Returns the added tokens that are not special, and so get their id in any text."""
         return {index: token.__getstate__() for index, token in self.added_tokens().items() if not token.special}
 
+    @property
+    def added_ids(self) -> dict[str, int]:
+        return {token.content: index for index, token in self.added_tokens().items()}
+
     def as_read(self) -> str:
         """Returns a `tokenizer.json` with all that its configuration adds."""
         return self._tokenizer.to_str()

@@ -36,6 +36,7 @@ from torchtitan.training.start import StartingPoint, inspect_start
 _ORDER_KEYS = (
     *("training.global_batch_size", "training.local_batch_size", "training.seq_len", "phases", "debug.seed"),
     *("data.sources", "data.shuffle", "data.shuffle_buffer", "data.stream_readers"),
+    *("data.fim_rate", "data.fim_suffix_first", "data.fim_span", "data.fim_markers"),
 )
 
 
@@ -164,7 +165,7 @@ def _with_saved_settings(config: Config, later: StartingPoint, step: int) -> Con
     then = {name: settings[name] for name in _ORDER_KEYS if name in settings}
     if len(now["data.sources"]) == len(then.get("data.sources", ())):  # their files may have moved
         pairs = zip(now["data.sources"], then.get("data.sources", ()), strict=True)
-        then["data.sources"] = [old | {"path": new["path"]} for new, old in pairs]
+        then["data.sources"] = [dict.fromkeys(new) | old | {"path": new["path"]} for new, old in pairs]
     changed = {name: value for name, value in then.items() if value != now[name]}
     if named := [name for name in changed if now[name] != KEYS[name].default]:
         logger.warning(
@@ -234,7 +235,7 @@ def _with_drawn_settings(config: Config) -> Config:
             config = replace(config, {"training.global_batch_size": ran.training.global_batch_size})
     if config.debug.seed is not None:
         return config
-    if config.data.shuffle or any(spec.name == "synthetic" for spec in training_sources(config)):
+    if config.data.shuffle or any(spec.name == "synthetic" or spec.fim for spec in training_sources(config)):
         raise InputError(
             f"The order of samples follows debug.seed, which is unset, and {dump.path} holds no run that drew one. "
             "Set debug.seed, or give the run's job.dump_folder."

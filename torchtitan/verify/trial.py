@@ -131,6 +131,7 @@ def _trial(
     fixed: dict[str, Any] = {
         "model.tokenizer_path": None,
         "data.special_tokens": None,
+        "data.fim_rate": 0.0,
         "model.vocab_size": recipe.shape.vocab_size,
         "training.dataset": "synthetic",
         "training.dataset_path": None,

@@ -101,6 +101,6 @@ def test_folders_that_it_must_not_use(inputs, tmp_path):
 def test_a_newer_format_is_refused(inputs, tmp_path):
     run(inputs, tmp_path / "out")
     manifest = tmp_path / "out/tokens.manifest"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 5}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 6}))
     with pytest.raises(InputError, match="Upgrade"):
         Reader(data=tmp_path / "out")

@@ -16,6 +16,7 @@ from torchtitan.data.documents.records import FileCursor, Lines, Malformed, afte
 from torchtitan.data.documents.tables import read_table
 from torchtitan.data.documents.tails import note_for, side_of
 from torchtitan.data.files.listing import ARROW, JSON, PARQUET, TABLE
+from torchtitan.data.fim.rearranger import Rearranger
 from torchtitan.errors import InputError
 from torchtitan.log import logger
 from torchtitan.storage.errors import unreadable
@@ -116,6 +117,7 @@ class ShardedText(NamedTuple):
     may_change: bool = False  # whether the documents can change with neither `identity` nor those files showing it
     excluded: frozenset[int] = frozenset()  # held-out shards, in which a resumed run's position still counts
     has_sizes: bool = True  # False for the records of `datasets` or a plugin, whose `sizes` are all 1
+    fim: Rearranger | None = None  # rearranges the documents as they are tokenised
 
 
 class File(Protocol):

@@ -72,7 +72,8 @@ class TokenSource(CorpusSource):
     @property
     def description(self) -> str:
         size, samples = self.corpus.size, self.corpus.size // self._first_sample_len
-        return f"{self.corpus.name}: {size:,} tokens, {count_of(samples, 'sample')} an epoch"
+        said = dict.fromkeys(each.fim.settings.description for each in manifests_of(self.corpus) if each.fim)
+        return ", ".join([f"{self.corpus.name}: {size:,} tokens, {count_of(samples, 'sample')} an epoch", *said])
 
     def _check_size(self, sample_len: int) -> None:
         if self.corpus.size < sample_len:

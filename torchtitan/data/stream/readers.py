@@ -14,7 +14,7 @@ from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.stream.assignment import ShardAssigner
 from torchtitan.data.stream.blocks import BLOCK_CHARACTERS, OpenShards, TextBlock
 from torchtitan.data.stream.token_messages import MASKED, STARTS_DOCUMENT
-from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
+from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations, encode_rearranged
 from torchtitan.errors import RunError
 from torchtitan.storage.retry import ServerDownError
 from torchtitan.tokenizer.base import Tokenizer
@@ -139,7 +139,10 @@ class ReaderPool:
 
         chunks = [entry for entry in read.entries if isinstance(entry, TextChunk)]
         try:
-            encoded = encode_conversations(chunks, chat) if chat else encode(chunks, self._tokenizer)
+            if text.fim:
+                encoded = encode_rearranged(chunks, self._tokenizer, text.fim)
+            else:
+                encoded = encode_conversations(chunks, chat) if chat else encode(chunks, self._tokenizer)
         except EncodingError as error:
             raise error.named(text, [(shard, record) for record in read.records]) from None
         marked, starts = encoded.tokens.astype(np.int32), encoded.starts

@@ -49,7 +49,8 @@ class StreamSource(Source):
     def description(self) -> str:
         kind = "a stream of conversations" if self.chat else "a stream"
         readers = self.position.assignment_key.readers
-        return f"{self.name}: {kind} (shards: {len(self.text.sizes):,}, readers: {readers:,})"
+        said = f", {self.text.fim.rearrangement.settings.description}" if self.text.fim else ""
+        return f"{self.name}: {kind} (shards: {len(self.text.sizes):,}, readers: {readers:,}){said}"
 
     @property
     def epochs(self) -> float:

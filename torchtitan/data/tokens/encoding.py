@@ -1,6 +1,7 @@
 """Turns documents into tokens: each one's text between its BOS and EOS, or what the chat template makes of it."""
 
 import array
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.documents.reader import ReadOptions, ShardedText, TextChunk
+from torchtitan.data.fim.rearranger import Rearranger
 from torchtitan.errors import InputError, shown
 from torchtitan.log import logger
 from torchtitan.tokenizer.base import Tokenizer
@@ -113,6 +115,24 @@ def encode(chunks: Sequence[TextChunk], tokenizer: Tokenizer) -> Encoded:
     return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64), text_bytes=size, lost_bytes=lost)
 
 
+def encode_rearranged(chunks: Sequence[TextChunk], tokenizer: Tokenizer, fim: Rearranger) -> Encoded:
+    """Each chunk gets a document's ends, since a reader may resume at it with no knowledge of the one before."""
+    _check_kind(chunks, conversations=False)
+    short = iter(fim.encode([chunk.text for chunk in chunks if len(chunk.text) <= MAX_PIECE]))
+    tokens, starts, parts, is_lossy = array.array("I"), [], [], loses_text(tokenizer)
+    for chunk in chunks:
+        if chunk.opens:
+            starts.append(len(tokens))
+        pieces = (fim.encode([piece])[0] for piece in _pieces(chunk.text, tokenizer))
+        for part, ids in next(short) if len(chunk.text) <= MAX_PIECE else itertools.chain.from_iterable(pieces):
+            tokens.extend(part.before)
+            tokens.fromlist(ids)
+            if is_lossy:
+                parts.append((part.text, array.array("I", ids)))
+    size, lost = _bytes_of(parts, tokenizer)
+    return Encoded(np.frombuffer(tokens, np.uint32), np.array(starts, np.int64), text_bytes=size, lost_bytes=lost)
+
+
 def _bytes_of(parts: Iterable[tuple[str, Sequence[int]]], tokenizer: Tokenizer) -> tuple[int, int]:
     """Returns the bytes of those texts, and how many of them their ids do not stand for."""
     size = lost = 0
@@ -124,8 +144,13 @@ def _bytes_of(parts: Iterable[tuple[str, Sequence[int]]], tokenizer: Tokenizer) 
 
 def _in_parts(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, list[int]]]:
     """Encodes a long text in parts, since a tokenizer needs a hundred times a text's size in memory."""
+    return ((piece, tokenizer.encode(piece)) for piece in _pieces(text, tokenizer))
+
+
+def _pieces(text: str, tokenizer: Tokenizer) -> Iterator[str]:
+    """Cuts a long record where the reader of a text file would."""
     options, start = read_options_for(tokenizer, ""), 0
     while start < len(text):
         end = options.cut(text, start)
-        yield text[start:end], tokenizer.encode(text[start:end])
+        yield text[start:end]
         start = end

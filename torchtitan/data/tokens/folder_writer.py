@@ -18,8 +18,9 @@ import numpy as np
 from torchtitan.data.documents.reader import ShardedText, TextChunk
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
-from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations
+from torchtitan.data.tokens.encoding import Encoded, EncodingError, encode, encode_conversations, encode_rearranged
 from torchtitan.data.tokens.manifest import (
+    FIM_VERSION,
     FORMAT_VERSION,
     STARTS_TYPE,
     Place,
@@ -79,6 +80,7 @@ def write_tokens(
     elif tokenizer.eos_id is None:
         logger.warning("The tokenizer names no eos_token in a tokenizer_config.json, so generation will not stop.")
     spellable = set((spelled_in_messages(chat.tokenizer) if chat else tokenizer.spelled).values())
+    spellable -= set(manifest.fim.markers if manifest.fim else ())
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context(_open_at(folder / name, size)) for name, size in manifest.sizes().items()}
         if ORIGINS_FILE in files:
@@ -148,7 +150,7 @@ def _append(batch: _Batch, encoded: Encoded, files: Mapping[str, IO[bytes]], man
 
 def new_manifest(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None) -> TokenManifest:
     return TokenManifest(
-        format_version=FORMAT_VERSION,
+        format_version=FIM_VERSION if text.fim else FORMAT_VERSION,
         dtype="<u2" if tokenizer.vocab_size <= 2**16 else "<u4",
         tokenizer=tokenizer.fingerprint,
         inputs=text.identity,
@@ -156,6 +158,7 @@ def new_manifest(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | No
         template=template_digest(chat.tokenizer) if chat else None,
         single_separator=tokenizer.rule.single_separator,
         special_tokens=tokenizer.spelled,
+        fim=text.fim.rearrangement if text.fim else None,
     )
 
 
@@ -167,6 +170,8 @@ def difference(found: TokenManifest, wanted: TokenManifest) -> str | None:
         return "another chat template"
     if found.rule != wanted.rule:
         return "other special tokens"
+    if found.fim != wanted.fim:
+        return "other settings for fill-in-the-middle"
     return OTHER_TEXT if found.inputs != wanted.inputs else None
 
 
@@ -192,7 +197,7 @@ def _save(manifest: TokenManifest, folder: Path, files: Iterable[IO[bytes]]) -> 
     for file in files:
         file.flush()
         os.fsync(file.fileno())
-    write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=2).encode(), durable=True)
+    write_atomically(folder / MANIFEST, manifest.to_json().encode(), durable=True)
 
 
 def _batches(text: ShardedText, first: int, start: FileCursor) -> Iterator[_Batch]:
@@ -220,6 +225,8 @@ def _batches(text: ShardedText, first: int, start: FileCursor) -> Iterator[_Batc
 
 def _encode(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None, batch: _Batch) -> Encoded:
     try:
+        if text.fim:
+            return encode_rearranged(batch.chunks, tokenizer, text.fim)
         return encode_conversations(batch.chunks, chat) if chat else encode(batch.chunks, tokenizer)
     except EncodingError as error:
         raise error.named(text, batch.places) from None

@@ -20,6 +20,7 @@ import pydantic
 
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.files.listing import MANIFEST, MASK_FILE, NAMES_FILE, ORIGINS_FILE, STARTS_FILE, TOKEN_FILE
+from torchtitan.data.fim.rearranger import Rearrangement
 from torchtitan.data.tokens.migrate import migrate_manifest
 from torchtitan.data.tokens.parts import CorpusPart
 from torchtitan.errors import InputError
@@ -29,13 +30,15 @@ from torchtitan.tokenizer.base import TEMPLATES
 from torchtitan.tokenizer.lost_text import describe_loss
 from torchtitan.tokenizer.rule import TextRule
 
+# Only a folder that is rearranged for fill-in-the-middle has the later version, so earlier releases read the others.
 FORMAT_VERSION: Final = 4
+FIM_VERSION: Final = 5
 STARTS_TYPE, RUN_TYPE = np.dtype("<i8"), np.dtype(("<i8", (3,)))
 Place = tuple[int, int]  # a shard, and a record in it
 
 
 class TokenManifest(pydantic.BaseModel):
-    format_version: Literal[1, 2, 3, 4]
+    format_version: Literal[1, 2, 3, 4, 5]
     dtype: Literal["<u2", "<u4"]
     tokenizer: str  # its fingerprint
     vocabulary: str | None = None  # its `vocabulary_digest`, if that is recorded; the cache has none
@@ -55,12 +58,16 @@ class TokenManifest(pydantic.BaseModel):
     single_separator: bool = False
     spelled_ids: list[int] = []  # those of `special_tokens` that the text does spell
     special_tokens: dict[str, int] = {}  # those that it could spell
+    fim: Rearrangement | None = None
 
     _migrated = pydantic.model_validator(mode="before")(migrate_manifest)
 
     @property
     def rule(self) -> TextRule:
         return TextRule(tuple(self.special_tokens), self.single_separator)
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2, exclude=None if self.fim else {"fim"})
 
     def file_names(self) -> list[str]:
         """Returns the names of all files that are written beside the manifest."""
@@ -85,7 +92,7 @@ def read_manifest(folder: Path) -> TokenManifest:
         return TokenManifest.model_validate_json(read_small_text(path, "the manifest", 2**20))
     except pydantic.ValidationError as error:
         if error.errors()[0]["loc"] == ("format_version",):
-            raise InputError(f"{path} is not of format version 1 to {FORMAT_VERSION}. Upgrade torchtitan.") from None
+            raise InputError(f"{path} is not of format version 1 to {FIM_VERSION}. Upgrade torchtitan.") from None
         raise InputError(f"{path} is damaged. Run `torchtitan tokenize` again, into a new folder.") from None
 
 

@@ -4,6 +4,7 @@ Version   What it lacks
 1         The files of origins, and a digest of the vocabulary.
 1, 2      A count of the answers' tokens in skipped records.
 1 to 3    The rule for special tokens, which was `FIRST_RULE`, and a count of the text that the tokenizer lost.
+1 to 4    The settings of fill-in-the-middle. Nothing was rearranged.
 """
 
 from typing import Any

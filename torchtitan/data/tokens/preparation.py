@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan.data.chat.opening import chat_for, first_document
-from torchtitan.data.chat.records import MESSAGES
+from torchtitan.data.chat.records import MESSAGES, Conversation
 from torchtitan.data.documents.reader import ReadOptions, ShardedText, ShardReader
 from torchtitan.data.documents.records import FileCursor
 from torchtitan.data.documents.sample import sample_files
 from torchtitan.data.documents.texts import files_text, sample_text, sampled_identity
 from torchtitan.data.files.listing import LOCK_FILE, MANIFEST, NAMES_FILE, TOKENS, distinct, find_files, kind_of
 from torchtitan.data.files.stamp import readable_stat
+from torchtitan.data.fim.opening import rearranged
+from torchtitan.data.fim.rearranger import Rearranger
+from torchtitan.data.fim.settings import FimSettings
 from torchtitan.data.tokens.encoding import read_options_for
 from torchtitan.data.tokens.folder_writer import OTHER_TEXT, difference, new_manifest, write_tokens
 from torchtitan.data.tokens.manifest import TokenManifest, read_manifest
@@ -37,6 +40,8 @@ def prepare(
     messages_field: str = MESSAGES,
     chat_date: str | None = None,
     overwrite: bool = False,
+    fim: FimSettings | None = None,
+    fim_markers: Sequence[str] | None = None,
 ) -> TokenManifest:
     """Writes the token folder `output`, or a part's folder inside it. With `overwrite`, it may replace other tokens."""
     files = distinct([file for location in inputs for file in _files_of(location, output)])
@@ -49,13 +54,19 @@ def prepare(
         raise InputError(f"{', '.join(inputs)} is empty: it has no documents. Give it some text.")
     if not overwrite:
         tokenizer = _with_saved_rule(tokenizer, output / part.folder_name if part else output)
+    if fim and isinstance(first, Conversation):
+        raise InputError(
+            f"{', '.join(inputs)} holds conversations, which fill-in-the-middle cannot rearrange. Leave out --fim-rate."
+        )
+    rearranger = Rearranger(fim, tokenizer, fim_markers, tokenizer.vocab_size) if fim else None
     chat = chat_for(first, tokenizer, None, chat_date)
     variant = digest_of(text_field, messages_field, chat.fingerprint) if chat else text_field
     if part:
-        corpus = digest_of(sampled_identity(files, variant), tokenizer.fingerprint)
+        rearrangement = [rearranger.rearrangement.digest] if rearranger else []
+        corpus = digest_of(sampled_identity(files, variant), tokenizer.fingerprint, *rearrangement)
         part, folder = CorpusPart(index=part.index, count=part.count, corpus=corpus), output / part.folder_name
         files = _share(files, part)
-    text = _text_of(files, variant, options)
+    text = rearranged(_text_of(files, variant, options), rearranger)
     try:
         _check_output(output, part)
         if part:
