@@ -100,6 +100,14 @@ def test_the_z_loss_joins_the_gradients_but_not_the_value(name, shift):
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
 
 
+def test_no_gradient_is_computed_below_a_head_that_trains_alone():
+    torch.manual_seed(0)
+    hidden, weight, labels = torch.randn(21, 12), torch.randn(50, 12, requires_grad=True), torch.randint(50, (21,))
+    totals = ChunkedLoss(Matmul(), chunk_rows=8)(hidden, weight, labels), cross_entropy(hidden @ weight.T, labels)
+    assert totals[0].grad_fn.saved_tensors[0] is None
+    torch.testing.assert_close(*(torch.autograd.grad(total, weight) for total in totals))
+
+
 def test_no_gradient_is_computed_for_a_frozen_head(monkeypatch):
     torch.manual_seed(0)
     hidden, weight, labels = torch.randn(21, 12, requires_grad=True), torch.randn(50, 12), torch.randint(50, (21,))

@@ -59,6 +59,7 @@ SLOW = [
     frozen(LOWER, shard=2, ep=2, local=6, recompute="full", **EXPERTS, **COMPILED),
     frozen(HALF_A_BLOCK + r"|ffn_norm|router", shard=2, ep=2, local=6, recompute="full", **EXPERTS),
     frozen(LOWER, tp=2, **EXPERTS),
+    frozen(BLOCKS + "|^norm", tp=2),
     frozen(LOWER, replicate=2, shard=2, local=1),
     frozen(LOWER, shard=2, local=6, schedule="ZBVZeroBubble", **FOUR_STAGES),
 ]

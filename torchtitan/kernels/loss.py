@@ -175,10 +175,10 @@ class ChunkedLoss:
         hidden: Tensor,
         weight: Tensor,
         labels: Tensor,
-        grads: tuple[Tensor, Tensor | None] | None,
+        grads: tuple[Tensor | None, Tensor | None] | None,
         scale: Tensor | None = None,
     ) -> Tensor:
-        """Returns the loss. The gradient of `hidden` goes to `grads[0]`, and any `grads[1]` gains that of `weight`.
+        """Returns the loss. Any `grads[0]` gets the gradient of `hidden`, and any `grads[1]` gains that of `weight`.
 
         Any `scale` multiplies both gradients.
         """
@@ -217,7 +217,8 @@ class ChunkedLoss:
                     self.softmax.to_gradient(logits, log_total, columns[chunk], factors)
                 if slope is not None:
                     logits *= slope
-                grads[0][chunk] = _scaled(self.matmul.mm(logits, weight), scale)
+                if grads[0] is not None:
+                    grads[0][chunk] = _scaled(self.matmul.mm(logits, weight), scale)
                 if grads[1] is not None:
                     self.matmul.add_mm(grads[1], logits.T, _scaled(hidden[chunk, self.frozen_columns :], scale))
             del logits  # before the next chunk is made
@@ -248,10 +249,11 @@ class _GradientsInForward(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, loss: ChunkedLoss, depths: DepthLosses | None
     ) -> Tensor:
         wide = torch.promote_types(weight.dtype, torch.float32)
-        grad_hidden = torch.empty_like(hidden)
+        grad_hidden = torch.empty_like(hidden) if needs_gradient(ctx, 0) else None
         grad_weight = torch.zeros_like(weight[:, loss.frozen_columns :], dtype=wide) if needs_gradient(ctx, 1) else None
         parts = depths.parts if depths else 1
-        states, targets, grads = hidden.chunk(parts), labels.chunk(parts), grad_hidden.chunk(parts)
+        states, targets = hidden.chunk(parts), labels.chunk(parts)
+        grads = [None] * parts if grad_hidden is None else grad_hidden.chunk(parts)
         total = loss.sweep(states[0], weight, targets[0], (grads[0], grad_weight))
         if depths:  # they add to the same gradient of the weight, so a depth costs no memory of the weight's size
             plain = replace(loss, z_loss=None, soft_targets=None)
@@ -265,11 +267,11 @@ class _GradientsInForward(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
         if grad_weight is not None and ctx.frozen_columns:
             grad_weight = F.pad(grad_weight, (ctx.frozen_columns, 0))
-        return _scaled(grad_hidden, grad), None if grad_weight is None else _scaled(grad_weight, grad), None, None, None
+        return *(None if each is None else _scaled(each, grad) for each in (grad_hidden, grad_weight)), None, None, None
 
 
 def _scaled(tensor: Tensor, factor: Tensor | None) -> Tensor:

@@ -48,8 +48,11 @@ def check_something_trains(description: ModelDescription) -> None:
 
 
 def describe_frozen(description: ModelDescription) -> str:
-    trained, params = description.trained_parameters, description.params
-    text = f"{description.cost.parameters - trained:,} parameters, and {trained:,} train"
+    params, is_sized = description.params, description.shape.vocab_size > 0
+    ends = () if is_sized else (description.embedding, description.head)
+    counted = [param for name, param in description.unique_params.items() if description.unit_of(name) not in ends]
+    frozen, trained = (sum(param.numel for param in counted if param.trainable == trains) for trains in (False, True))
+    text = f"{frozen:,} parameters, and {trained:,} train{'' if is_sized else ', besides the vocabulary'}"
     for second, first in description.tied.items():
         text += f"; {second} is {first}, and {'trains' if params[first].trainable else 'is frozen'} with it"
     lowest = next(unit for unit in description.units if unit.name not in description.forward_only_units)

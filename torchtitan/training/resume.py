@@ -264,7 +264,7 @@ def _load_average(job: Job, kept: KeptTensors, progress: Progress | None) -> Non
         if progress.step >= job.recipe.config.training.ema_start_step:
             logger.info("The running average of the weights starts afresh.")
         return
-    parts = weight_shards(job, average.values)
+    parts = weight_shards(job, weights)
     stored = {name: part for name, part in parts.items() if source.shapes.get(EMA + name) == part.shape}
     average.include(stored)  # a weight that is frozen now may have trained earlier
     read_once(source, weights, {name: average_shards(job, {name: part}) for name, part in stored.items()}, job.world)
