@@ -48,7 +48,6 @@ def job_notes(recipe: "Recipe") -> list[str]:
         )
     notes += freezing_notes(config, recipe.description) + _fsdp_notes(recipe)
     notes += fim_notes(config, recipe.max_seq_len)
-    notes += _fsdp_notes(recipe)
     if config.model.uses_float8:
         notes += _float8_notes(recipe)
     if config.model.uses_mx:
