@@ -11,20 +11,17 @@ import torch.distributed.checkpoint as dcp
 
 from tests.checkpoint.disturbances import contents
 from tests.checkpoint.foreign_models import make_model
-from tests.helpers import ROOT, case_id, ranks_of, rows, tiny
-from tests.jobs import SAVING, assert_identical, finish, refusal, tensors_at
+from tests.checkpoint.loaded import loaded_state
+from tests.helpers import ROOT, case_id, rows, tiny
+from tests.jobs import assert_identical, finish, refusal, tensors_at
 from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.tensors import TensorShard, read_whole
 from torchtitan.checkpoint.vocabulary import ExtendedSource
 from torchtitan.config.schema import Config, ModelConfig
 from torchtitan.errors import InputError
-from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.world import single_process_world
 from torchtitan.tokenizer.loading import DEFAULT_PATH
-from torchtitan.training.resume import resume_job
-from torchtitan.training.saving import average_shards, optimizer_shards, weight_shards
-from torchtitan.training.start import find_start
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -59,24 +56,6 @@ def dump(trained, tmp_path):
     return shutil.copytree(trained(), tmp_path / "run")
 
 
-def loaded_parts(world, config):
-    job, _ = resume_job(config, find_start(config, world), world)
-    weights = weight_shards(job, job.model.weights)
-    parts = weights | optimizer_shards(job, job.model.weights) | average_shards(job, weights)
-    return {name: (part.shape, part.box, part.values.numpy()) for name, part in parts.items()}
-
-
-def loaded(dump, **case):
-    """All the state that the job's first step would see, with every rank's part checked against its replicas."""
-    tensors = {}
-    for own in run_ranks(ranks_of(case), "cpu", loaded_parts, tiny(**SAVING | case, dump=dump)):
-        for name, (shape, box, values) in own.items():
-            place = tensors.setdefault(name, torch.full(shape, torch.nan))[tuple(slice(a.start, a.stop) for a in box)]
-            assert place.isnan().all() or np.array_equal(place, values)
-            place.copy_(torch.from_numpy(values))
-    return tensors
-
-
 def grown(tensors, size):
     expected = dict(tensors)
     for name, old in tensors.items():
@@ -100,7 +79,7 @@ def grown(tensors, size):
 )
 def test_a_larger_vocabulary_keeps_its_rows_with_their_moments_and_average(trained, job, case):
     dump = trained(case.get("tied", False))
-    found = loaded(dump, **job, **case, **ACCEPTED, model__vocab_size=200)
+    found = loaded_state(dump, **job, **case, **ACCEPTED, model__vocab_size=200)
     assert_identical(found, grown(tensors_at(dump, 11), 200))
 
 
@@ -116,7 +95,7 @@ def test_two_more_tokens_leave_the_loss_as_it_was(dump, job):
 def test_untying_starts_the_output_layer_as_the_embedding(trained, job):
     expected = grown(tensors_at(trained(True), 11), 103)
     expected |= {name.replace(EMBEDDING, HEAD): tensor for name, tensor in expected.items()}
-    assert_identical(loaded(trained(True), **job, **ACCEPTED, tied=False, model__vocab_size=103), expected)
+    assert_identical(loaded_state(trained(True), **job, **ACCEPTED, tied=False, model__vocab_size=103), expected)
 
 
 @pytest.mark.parametrize("kind", ["Hugging Face", "version 1", "torchtitan"])
@@ -145,7 +124,7 @@ def test_a_fine_tune_whose_tokenizer_has_more_tokens_grows_by_itself(job, tmp_pa
     finish(tmp_path / "base", **job, model__tokenizer_path=tmp_path / "300.model")
     job |= {"checkpoint__initial_load_path": tmp_path / "base/checkpoint/step-1"}
     job |= {"model__tokenizer_path": tmp_path / "302.model", "checkpoint__accept_changes": "model,tokenizer"}
-    old, new = tensors_at(tmp_path / "base", 1)[HEAD], loaded(tmp_path / "tuned", **job)[HEAD]
+    old, new = tensors_at(tmp_path / "base", 1)[HEAD], loaded_state(tmp_path / "tuned", **job)[HEAD]
     assert len(new) == len(old) + 2 and torch.equal(new[:-2], old)
 
 
@@ -153,14 +132,14 @@ def test_a_fine_tune_whose_tokenizer_has_more_tokens_grows_by_itself(job, tmp_pa
 @pytest.mark.parametrize(
     ("change", "lost", "patterns"),
     [
-        ({"experts": 4}, "layers.0.feed_forward.w1.weight", ["layers.*.feed_forward"]),
+        ({"model__ffn_hidden_dim": 60}, "layers.0.feed_forward.w1.weight", ["layers.*.feed_forward"]),
         ({"training__ema_decay": None}, "running average", ["ema.weights"]),
         ({"training__ema_start_step": 12}, "running average", ["ema.weights"]),
         ({"layers": 1}, "layers.1.attention.wk.weight", ["layers.(1)[.]"]),
         ({"tied": True}, HEAD, [HEAD]),
         ({"model__vocab_size": 100, "dataset": "synthetic", "data": None}, EMBEDDING, [HEAD, EMBEDDING]),
     ],
-    ids=["experts", "no average", "later average", "fewer layers", "tied", "fewer tokens"],
+    ids=["wider MLP", "no average", "later average", "fewer layers", "tied", "fewer tokens"],
 )
 def test_a_trained_tensor_is_discarded_only_if_it_is_named(dump, job, change, lost, patterns):
     job = {**job, **change, "steps": 12, "checkpoint__accept_changes": "model,dataset"}
@@ -170,7 +149,7 @@ def test_a_trained_tensor_is_discarded_only_if_it_is_named(dump, job, change, lo
     advice = tomli.loads(re.search(r"checkpoint\.(reinitialize = .*)\.$", error)[1])["reinitialize"]
     assert advice == ["norm", *patterns]
 
-    found = loaded(dump, **job, checkpoint__reinitialize=",".join(advice))
+    found = loaded_state(dump, **job, checkpoint__reinitialize=",".join(advice))
     kept = [name for name in stored if not any(re.search(pattern, name) for pattern in patterns)]
     assert "norm.weight" in kept
     assert_identical({name: found[name] for name in kept}, {name: stored[name] for name in kept})

@@ -119,7 +119,7 @@ def test_nothing_of_the_memory_before_a_load_stays(tmp_path, case):
 @pytest.mark.slow
 def test_weights_that_the_checkpoint_lacks_are_those_of_the_seed(cut_short, tmp_path):
     job = {"layers": 3, "lr": 0, "tp": 2}
-    finish(cut_short, **job, checkpoint__accept_changes="model")
+    finish(cut_short, **job, checkpoint__accept_changes="model", checkpoint__reinitialize="layers.2")
     finish(tmp_path / "new", **job, steps=2)
     found, expected = tensors_at(cut_short, 6), tensors_at(tmp_path / "new", 2)
     fresh = [name for name in expected if name.startswith("layers.2.")]

@@ -91,7 +91,7 @@ def test_a_changed_model_is_refused_until_accepted(cut_short):
     assert saved(cut_short) == ["step-2", "step-4"]
 
     log = finish(cut_short, layers=3, lr=0, checkpoint__accept_changes="model")
-    assert "start afresh: layers.2.attention.wk.weight" in log
+    assert "Growing from 2 to 3 layers" in log
     name = "layers.1.attention.wq.weight"
     assert_identical(tensors_at(cut_short, 6)[name], tensors_at(cut_short, 4)[name])
 

@@ -113,12 +113,14 @@ def test_a_resume_may_add_a_depth_and_keeps_the_others_with_their_average(tmp_pa
 
 def test_a_depth_does_not_become_a_layer_of_a_deeper_trunk(trained, tmp_path):
     deeper = from_weights(trained, layers=3, checkpoint__accept_changes="model")
-    assert "would discard the trained layers.2." in refusal(tmp_path / "refused", **deeper)
+    finish(tmp_path / "grown", **deeper)
+    moved = {name.replace("layers.2.", "layers.3."): each for name, each in block(tensors_at(trained, 4), 2).items()}
+    assert_identical(block(tensors_at(tmp_path / "grown", 2), 3), moved)
     finish(tmp_path / "deeper", **deeper, checkpoint__reinitialize="layers.[23]")
     finish(tmp_path / "fresh", **JOB | UNCHANGED | MTP | {"layers": 3})
     found, fresh = tensors_at(tmp_path / "deeper", 2), tensors_at(tmp_path / "fresh", 2)
     assert_identical(block(found, 1), block(tensors_at(trained, 4), 1))
-    for index in (2, 3, 4):
+    for index in (3, 4):
         assert_identical(block(found, index), block(fresh, index))
 
 

@@ -682,6 +682,10 @@ class CheckpointConfig(Section):
         "Lists what may differ from the checkpoint on purpose. New weights and other data start afresh. `tokenizer` "
         "also accepts token files that another tokenizer made.",
     )
+    grow_layers: Literal["append", "stack"] = key(
+        "append",
+        "Says how layers beyond the checkpoint's start. `append` keeps the loss, and `stack` repeats the trained ones.",
+    )
     reinitialize: list[Name] = key(
         [], "Trained tensors whose names match one of these regular expressions may be discarded if they no longer fit."
     )

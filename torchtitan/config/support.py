@@ -85,7 +85,9 @@ _OF_EXPERTS = (
 # The split decides what is trained on, even while nothing is scored.
 _OF_VALIDATION = tuple(name for name in KEYS if name.startswith("validation.") and name != "validation.split")
 _OF_CHECKPOINT = tuple(name for name in KEYS if name.startswith("checkpoint.") and name != "checkpoint.enable")
-_LOADING = tuple(name for name in _OF_CHECKPOINT if name.split(".")[1].startswith(("initial", "excl", "acc", "reinit")))
+_LOADING = tuple(
+    name for name in _OF_CHECKPOINT if name.split(".")[1].startswith(("initial", "excl", "acc", "reinit", "grow"))
+)
 _OF_LAST_SAVE = ("checkpoint.folder", "checkpoint.last_save", "checkpoint.export_dtype", "checkpoint.load_only")
 
 

@@ -69,18 +69,23 @@ class RowBlocks:
 
 def fill(parameter: torch.Tensor, name: str, init: Init, seed: int) -> None:
     """Generates only the blocks of rows that this rank's shard touches."""
-    shard = local(parameter)
+    fill_shard(local(parameter), parameter.shape, local_box(parameter), name, init, seed)
+
+
+def fill_shard(
+    shard: torch.Tensor, shape: torch.Size, box: tuple[range, ...], name: str, init: Init, seed: int
+) -> None:
+    """`shard` holds the indices `box` of a parameter of that `shape`."""
     if init.is_constant or shard.numel() == 0:
         shard.fill_(init.mean)
         return
-    if parameter.ndim == 0:
-        parameter = shard = shard.view(1)
-    box = local_box(parameter)
+    if not shape:
+        shard, shape, box = shard.view(1), torch.Size([1]), (range(1),)
     if not init.stacked:
-        _fill_rows(shard, RowBlocks(name, parameter.shape, init, seed), box)
+        _fill_rows(shard, RowBlocks(name, shape, init, seed), box)
         return
     for index, matrix in zip(box[0], shard, strict=True):
-        _fill_rows(matrix, RowBlocks(f"{name}.{index}", parameter.shape[1:], init, seed), box[1:])
+        _fill_rows(matrix, RowBlocks(f"{name}.{index}", shape[1:], init, seed), box[1:])
 
 
 def _fill_rows(shard: torch.Tensor, blocks: RowBlocks, box: tuple[range, ...]) -> None:

@@ -1,5 +1,6 @@
 """Decides a model's shape. A key that the job sets wins; then a checkpoint's, the flavor's and the family's value."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES, LLAMAS
 from torchtitan.models.family import Family, Flavor
 from torchtitan.models.shape import SECTIONS, ModelShape, key_of
+from torchtitan.models.specs.decoder import DecoderSpec
+from torchtitan.models.specs.gated_delta import GatedDeltaSpec
 
 # No tensor depends on these, and a new use of old weights often changes them, as for a longer context.
 FREE_OPTIONS = tuple(
@@ -22,6 +25,7 @@ _LATER_OPTIONS = (
     *("qk_norm", "attention_bias", "sliding_window", "attention_gate", "attention_sinks", "rope_fraction"),
     *("linear_attention_layers", "moe_shared_hidden_dim", "moe_shared_expert_gate", "mtp_depth"),
 )
+LAYER_LISTS = ("sliding_window_layers", "linear_attention_layers", "nope_layers", "moe_dense_layers")
 FLAVOR_SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")
 # The keys of `[model]` that are not part of a shape.
 _BESIDE_THE_SHAPE = (
@@ -147,8 +151,26 @@ def inherited_keys(model: ModelConfig, sizes: Mapping[str, Any], family_wins: bo
     is_left_open = stored == family.name and (family_wins or model.flavor.lower() == ModelConfig().flavor)
     if is_left_open and "moe_n_experts" not in sizes and _has_experts(family, keys.get("flavor", model.flavor)):
         sizes = {**sizes, "moe_n_experts": 0}
+    if family.has_specs and (given.get("n_layers") or 0) > sizes.get("n_layers", math.inf):
+        sizes = {**sizes, **_continued_lists(sizes, given["n_layers"])}
     wanted = (key for key in family.options if key in sizes and key not in given)
     return keys | {key_of(key): sizes[key] for key in wanted if family.has_specs or _is_valid(key, sizes[key])}
+
+
+def _continued_lists(sizes: Mapping[str, Any], n_layers: int) -> dict[str, list[int]]:
+    """Continues a checkpoint's lists of layers through a deeper model, each with the shortest period that it has."""
+    count, lists = sizes["n_layers"], {name: sizes[name] for name in LAYER_LISTS if sizes.get(name)}
+    if sizes.get("linear_attention_layers") is None:  # a family's own pattern may depend on the depth
+        before, after = _spec_of(sizes), _spec_of({**sizes, "n_layers": n_layers})
+        if before and after and before.layers != after.layers[:count]:
+            mixers = enumerate(layer.attention for layer in before.layers)
+            lists["linear_attention_layers"] = [index for index, each in mixers if isinstance(each, GatedDeltaSpec)]
+    continued = {}
+    for name, listed in lists.items():
+        pattern = [index in listed for index in range(count)]
+        period = next(length for length in range(1, count + 1) if pattern[length:] == pattern[: count - length])
+        continued[name] = [index for index in range(n_layers) if pattern[index % period]]
+    return continued
 
 
 def _has_experts(family: Family, name: str) -> bool:
@@ -196,7 +218,7 @@ def differences(shape: ModelShape, sizes: Mapping[str, Any]) -> dict[str, tuple[
     return found
 
 
-def _spec_of(sizes: Mapping[str, Any]) -> object:
+def _spec_of(sizes: Mapping[str, Any]) -> DecoderSpec | None:
     try:
         return getattr(shape_from(sizes), "spec", None)
     except (InputError, ValueError):

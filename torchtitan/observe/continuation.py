@@ -15,7 +15,7 @@ _SAME_CURVE = (
     *("parallelism.", "activation_checkpoint.", "compile.", "training.local_batch_size", "training.enable_cpu_offload"),
     "training.stop_at_step",
 )
-_SOURCE_OF_WEIGHTS = ("checkpoint.initial_load_", "checkpoint.exclude_from_loading")
+_SOURCE_OF_WEIGHTS = ("checkpoint.initial_load_", "checkpoint.exclude_from_loading", "checkpoint.grow_layers")
 _SEED = "debug.seed"
 
 

@@ -40,6 +40,7 @@ from torchtitan.training.changes import (
     warn_of_other_bits,
 )
 from torchtitan.training.freezing import log_freezing, thawed_weights
+from torchtitan.training.growth import Growth, grow
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.job import Inheritance, Job, build_job
 from torchtitan.training.rewarmup import rewarmup_on_resume
@@ -56,7 +57,9 @@ class LoadPlan(NamedTuple):
     inherited: Inheritance
 
 
-def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool = False) -> tuple[Job, Progress | None]:
+def resume_job(
+    config: Config, start: StartingPoint, world: World, quiet: bool = False, may_grow: bool = True
+) -> tuple[Job, Progress | None]:
     """Returns the job, and the progress that it has restored, if any.
 
     If the tensors turn out to be damaged, `start` falls back to an earlier checkpoint. With `quiet`, the settings
@@ -66,11 +69,12 @@ def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool =
     plan = plan_load(config, start, world)
     job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
     while True:
-        kept = choose_kept_tensors(job, start, plan.progress, "train_state" not in plan.skipped)
-        changed = accept_changes(job, start, plan.progress, plan.skipped, kept)
+        grown, growth = grow(start, job.recipe, config) if may_grow else Growth(start)
+        kept = choose_kept_tensors(job, grown, plan.progress, "train_state" not in plan.skipped)
+        changed = accept_changes(job, grown, plan.progress, plan.skipped, kept)
         try:
             resumes = plan.progress is not None
-            _load_tensors(job, start, resumes and "optimizer" not in plan.skipped, resumes, kept.source)
+            _load_tensors(job, grown, resumes and "optimizer" not in plan.skipped, resumes, kept.source)
             _load_average(job, kept, plan.progress)
             break
         except Damaged as damage:
@@ -86,9 +90,11 @@ def resume_job(config: Config, start: StartingPoint, world: World, quiet: bool =
             job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
 
     opened, progress, skipped = start.checkpoint, plan.progress, plan.skipped
+    for line in growth:
+        logger.info(line)
     if progress:
         _restore(job, opened.state, progress, skipped)
-        if changed - {"optimizer"} or "dataloader" in skipped:  # the loss may have another level from here on
+        if growth or changed - {"optimizer"} or "dataloader" in skipped:  # the loss may now have another level
             job.step.guard.forget_losses()
         if not quiet:
             log_changed_settings(job, opened.state)

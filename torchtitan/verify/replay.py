@@ -146,7 +146,7 @@ def _resumed(
     with world.raise_on_all_ranks():
         config = replay_config(opened.name, opened.state, ran, user, world.size, world.device.type, run.metrics.parent)
     try:
-        return resume_job(config, StartingPoint(opened, None), world, quiet=True)[0]
+        return resume_job(config, StartingPoint(opened, None), world, quiet=True, may_grow=False)[0]
     except InputError as error:  # its advice is for a job that may go on with other data
         raise InputError(_ACCEPTING.sub(_advice, str(error))) from None
 
