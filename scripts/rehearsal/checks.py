@@ -125,10 +125,11 @@ def _attention(seen: Seen) -> Iterator[str]:
 
 
 def _recomputed_attention(seen: Seen) -> Iterator[str]:
-    """Checks that only a block that is checkpointed whole runs its attention again."""
+    """Checks that attention runs again only in a block that is checkpointed whole, and backward only where needed."""
     forward, backward = (seen.record.attention[seen.attention, direction] for direction in ("forward", "backward"))
-    allowed = seen.blocks + sum(group.recomputed for stage in seen.stages for group in stage.groups)
-    if forward * seen.blocks != backward * allowed:
+    groups = [group for stage in seen.stages for group in stage.groups]
+    allowed = seen.blocks + sum(group.recomputed for group in groups)
+    if forward * sum(group.in_backward for group in groups) != backward * allowed:
         yield f"attention runs forward {forward} times for {backward} backward passes"
 
 
