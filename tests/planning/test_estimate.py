@@ -79,6 +79,9 @@ FROZEN = [
     LOWER | {"pp": 2, "shard": 2},
     {"training__freeze": "feed_forward|output|tok_embeddings", "shard": 8, "local": 4},
     {"training__freeze": "layers|tok_embeddings", "local": 8},
+    {"lora__rank": 64, "shard": 4, "local": 4},
+    {"lora__rank": 16, "lora__targets": "wq,wv", "local": 4},
+    {"lora__rank": 16, "tp": 2, "pp": 2, "local": 4},
 ]
 KEEP = "parallelism__fsdp_keep_unsharded"
 KEEPING = [

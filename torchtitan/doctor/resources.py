@@ -73,7 +73,8 @@ def disk(recipe: Recipe) -> Finding:
     if not settings.saves:
         return Finding(check, "ok", "this job saves no checkpoint")
     averaged = recipe.description.trained_parameters if recipe.config.training.ema_decay else 0
-    each = 4 * (recipe.cost.parameters + averaged + state_values(recipe.config.optimizer, describe(recipe.shape)))
+    weights = sum(param.numel for param in recipe.description.adapters.values()) or recipe.cost.parameters
+    each = 4 * (weights + averaged + state_values(recipe.config.optimizer, describe(recipe.shape)))
     if not isinstance(store.folder, LocalFolder):
         return Finding(
             check, "ok", f"a checkpoint takes {shown_size(each)}; {store.folder} does not report its free space"
@@ -89,6 +90,8 @@ def disk(recipe: Recipe) -> Finding:
     export = getattr(torch, settings.export_dtype).itemsize * recipe.cost.parameters
     count = more_checkpoints(recipe.config, stored) if settings.enable else 1
     needed = each * (count or 0) + (export if settings.last_save_in_hf else 0)
+    if recipe.shape.lora and not stored:  # it may keep a copy of its base
+        needed += 4 * recipe.cost.parameters
     if count is None:
         fix = "Set checkpoint.keep_latest_k, since saves by the clock have no known number."
         detail = f"{folder} has room for {free // each:,} checkpoints of {shown_size(each)}, and the job keeps them all"

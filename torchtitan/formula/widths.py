@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torchtitan.layout.model_cost import LayerCost, MixerCost
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.specs.decoder import StageUnit
+from torchtitan.models.specs.lora import is_adapter
 from torchtitan.models.specs.params import ParamSpec
 from torchtitan.recipe.resolve import Recipe
 
@@ -122,14 +123,16 @@ def _widths(
         mixer_split = tp if split_mixers is None or index in split_mixers else 1
         splits_mlp = index in with_mlp and (split_mlps is None or index in split_mlps)
         gathers = splits_mlp and not (layer.is_sparse and (ep > 1 or bitwise))
-        params = model.params_of(mixers[index]).values()
+        params = [param for name, param in model.params_of(mixers[index]).items() if not is_adapter(name)]
         replicated = sum(param.numel for param in params if param.is_matrix and param.tp_dim is None)
         in_mixer = (layer.mixer.weights - replicated) / mixer_split + replicated
         in_mlp = layer.mlp_weights / tp if splits_mlp and not layer.is_sparse else layer.mlp_weights
+        routed = _routed(layer, tp, ep, gathers, bitwise)
+        routed["experts"] *= _growth_by_adapters(model, index, routed=True)
         rows.setdefault(kind, []).append(
             {
                 **_mixer(layer.mixer, model.shape.dim, mixer_split, seq_len),
-                "weights": in_mixer + in_mlp + layer.mtp_weights,
+                "weights": (in_mixer + in_mlp + layer.mtp_weights) * _growth_by_adapters(model, index, routed=False),
                 "multiplied": in_mixer + (in_mlp / tp if layer.is_sparse else in_mlp) + layer.mtp_weights / tp,
                 "branches": 2 if index in with_mlp else 1,
                 "gathers_for_mlp": gathers,
@@ -141,10 +144,17 @@ def _widths(
                 # A depth has three more norms, and its projection keeps an input as wide as two of theirs.
                 "extra_norms": layer.extra_norms + (5 if kind.is_depth else 0),
                 "float32_norms": layer.float32_norms,
-                **_routed(layer, tp, ep, gathers, bitwise),
+                **routed,
             }
         )
     return {kind: _mean(layers) for kind, layers in rows.items()}
+
+
+def _growth_by_adapters(model: ModelDescription, layer: int, routed: bool) -> float:
+    """Returns the factor by which adapters add to a block's routed experts, or to its other weights."""
+    sizes = {name: param.numel for name, param in params_by_layer(model)[layer].items() if param.routed == routed}
+    own = sum(size for name, size in sizes.items() if name not in model.adapters)
+    return sum(sizes.values()) / own if own else 1.0
 
 
 def _has_only_frozen_linears(model: ModelDescription, unit: StageUnit) -> bool:

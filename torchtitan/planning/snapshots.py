@@ -78,13 +78,13 @@ def _chunk(size: int, parts: int, index: int) -> int:
 
 
 def _parameters(recipe: Recipe) -> Iterator[tuple[str, _Parameter]]:
-    """Yields each parameter with the name of the unit by which a pipeline places it."""
+    """Yields each saved parameter with the name of the unit by which a pipeline places it."""
     config, model, rule = recipe.config, recipe.description, spec_of(recipe.config.optimizer)
     split_mixers = split_layers(config.parallelism.tensor_parallel_attention_layers, model.cost)
     split_mlps = split_layers(config.parallelism.tensor_parallel_mlp_layers, model.cost)
     # A hand-written module may have a parameter outside all units, which goes with the end of its block or model.
     last_units = {unit.layer: unit for unit in model.units}
-    for name, param in model.unique_params.items():
+    for name, param in (model.adapters or model.unique_params).items():
         unit = model.unit_of(name) or last_units[model.layer_of(name)]
         is_split = unit.layer is None or unit.layer in (split_mixers if unit.kind == "mixer" else split_mlps)
         copies, counters = 1, 0

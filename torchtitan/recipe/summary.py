@@ -72,7 +72,12 @@ def describe(recipe: Recipe) -> dict[str, str]:
         lines["model"] += (
             f", and multi-token prediction of depth {shape.mtp_depth} and weight {shape.mtp_loss_weight:g}"
         )
-    if shape.freeze_patterns:
+    if lora := shape.lora:
+        lines["adapters"] = (
+            f"rank {lora.rank} and alpha {lora.alpha:g}, on {len(lora.weights):,} linears: "
+            f"{recipe.description.trained_parameters:,} parameters train"
+        )
+    elif shape.freeze_patterns:
         lines["frozen"] = describe_frozen(recipe.description)
     if teacher := recipe.teacher:
         settings = config.distillation

@@ -363,9 +363,7 @@ def build_step(
     step = TrainStep(model.runner, objective, update, guard, recipe.timeline, lr_at, seeds, grid=model.grid)
     if decay := config.training.ema_decay:
         first, frozen = config.training.ema_start_step, model.weights.keys() - optimizer.weights.keys()
-        adapters = model.description.adapters  # their base never changes
-        averaged = {name: weight for name, weight in model.weights.items() if name in adapters or not adapters}
-        step.ema = WeightEMA(averaged, decay, first, device, config.training.bitwise, frozen)
+        step.ema = WeightEMA(model.weights, decay, first, device, config.training.bitwise, frozen)
     if every := config.metrics.layer_stats_freq:
         step.layer_stats = LayerStats(model, optimizer, every, device)
     return step
