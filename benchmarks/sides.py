@@ -126,10 +126,10 @@ def allocate_as_in_training(config: Config) -> None:
 @contextlib.contextmanager
 def our_step(config: Config) -> Iterator[Step]:
     from torchtitan.runtime.world import join_world
-    from torchtitan.training.job import build_job
+    from torchtitan.training.recovery import begin_job
 
     with join_world(config.job.device, config.comm) as world:
-        job = build_job(config, world)
+        job = begin_job(config, world, None).job
         allocate_as_in_training(config)
         chosen = job.recipe.config
         mode, recompute = "compiled" if chosen.compile.is_on else "eager", chosen.activation_checkpoint.mode

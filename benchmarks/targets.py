@@ -60,3 +60,16 @@ def print_targets(comparisons: Mapping[str, Comparison]) -> None:
         print(f"| **{measure}** |", " | ".join(figures.get(measure, "") for figures in shapes.values()), "|")
         if measure in targets:
             print("| Target |", " | ".join(str(targets[measure].get(name, "")) for name in shapes), "|")
+
+
+def print_comparison(sides: Mapping[str, Result], tokens: int, speed_up: float, memory: float) -> None:
+    """Prints each side's figures, and ours over the faster loop's beside those two targets."""
+    print("| Loop | Step, s | Tokens/s | Peak memory, MB |\n|-|-|-|-|")
+    for side, (seconds, peak, _) in sides.items():
+        print(f"| {side} | {seconds:.3f} | {tokens / seconds:,.0f} | {peak / 1e6:,.0f} |")
+    if (ours := sides.get("torchtitan")) and (name := fastest_baseline(sides)):
+        theirs = sides[name]
+        print(f"\nOver {name}, the speed-up is {ours.speed_up(theirs)}, for a target of {speed_up}.")
+        print(
+            f"The peak memory is {ours.peak_memory / theirs.peak_memory:.2f} of that loop's, for a target of {memory}."
+        )

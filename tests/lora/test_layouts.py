@@ -1,6 +1,5 @@
 """Adapters on each layout against one process, in bits and after a kill, and what their frozen base saves."""
 
-
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -63,7 +62,7 @@ def test_a_killed_job_goes_on_from_its_snapshot_with_the_same_bits(trial, tmp_pa
     case = LORA | {"steps": 8, "checkpoint__enable": saves, "training__bitwise": True, "batch": 4, "local": 1}
     undisturbed = tmp_path_factory.mktemp("undisturbed")
     run_ranks(1, "cpu", train, tiny(**SETTINGS | case, dump=undisturbed))
-    trial.plan(["kill", "step", 1, 6], **case)
+    trial.plan(["die", "step", 1, 6], **case)
     assert trial.launch("--ranks=2").wait(600) == 0, trial.log
     assert len(trial.recoveries) == 1 and "snapshot" in trial.recoveries[0]["source"]
     found, expected = (
