@@ -91,6 +91,9 @@ def test_a_base_that_could_be_lost_is_copied_once_and_moves_with_the_run(shared,
     assert saved(tmp_path / "first") == [f"base-{digest}", "step-2", "step-4"]
     if origin == "checkpoint":  # one process has loaded these same weights from an export
         assert digest == base_of(shared / "run", 4)["digest"]
+        shutil.rmtree(parent / "checkpoint/step-4")
+        (parent / "checkpoint/step-2").rename(parent / "checkpoint/step-4")
+        assert "step-4 is not that base" in refusal(tmp_path / "first", **case)
     shutil.rmtree(parent)
     dump = (tmp_path / "first").rename(tmp_path / "second")
     expected, rows, merged = tensors_at(dump, 4), curve(dump), stored(dump)
@@ -127,7 +130,9 @@ def test_an_adapter_replaces_only_an_adapter_and_needs_a_run_that_has_one(shared
     with pytest.raises(InputError, match="holds an adapter, which would be lost"):
         export(shared / "run", tmp_path / "adapter")
     with pytest.raises(InputError, match="holds a whole model"):
-        export(shared / "run", shared / "base", adapter=True)
+        export(shared / "run", shared / "other", adapter=True)
+    with pytest.raises(InputError, match="is the base that the adapters"):
+        export(shared / "run", shared / "base", overwrite=True)
     with pytest.raises(InputError, match="has no adapters"):
         export(shared / "parent", tmp_path / "none", adapter=True)
     longer = load_config(["--model.rope_theta=5e6"])

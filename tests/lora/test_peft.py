@@ -8,43 +8,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.checkpoint.foreign_models import SIZELESS
-from tests.helpers import case_id, flags, ranks_of
+from tests.helpers import case_id, ranks_of
+from tests.lora.on_ranks import BATCH, LENGTH, first_steps, job, train_and_export
 from tests.models.in_transformers import MODELS, SPARSE_MODELS, TOKENS, assert_same_logits, make, ours, reload
 from tests.parity import tiered
-from torchtitan.checkpoint.interop.conversion import export_checkpoint
 from torchtitan.checkpoint.interop.peft_adapter import AdapterExport
 from torchtitan.checkpoint.open import open_stored, with_base
-from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.resolve import shape_from
 from torchtitan.runtime.world import single_process_world
-from torchtitan.training.resume import resume_job
-from torchtitan.training.run import train
-from torchtitan.training.start import find_start
-from torchtitan.verify.trace import trace_job
 
 peft = pytest.importorskip("peft")
 
-BATCH, LENGTH = 4, 24
 FIELDS = MODELS | SPARSE_MODELS | {"llama": {"attention_bias": True, "mlp_bias": False}}
 EVERY_LINEAR, A_FEW = ".", "wq,wb,w3"  # the second leaves out some parts of fused matrices
-
-
-def job(home, targets, **changes):
-    data = {"dataset": None, "data": home / "tokens.npy", "data__shuffle": False, "batch": BATCH, "local": BATCH}
-    lora = {"lora__rank": 3, "lora__alpha": 5, "lora__targets": targets, "lr_scheduler__warmup_steps": 0}
-    if (home / "sparse").exists():
-        lora |= {"model__moe__aux_loss_weight": 0, "model__moe__bias_update_rate": 0}
-    return load_config(flags(SIZELESS, **data | lora | {"seq_len": LENGTH, "steps": 1} | changes))
-
-
-def train_and_export(world, home, targets):
-    start = {"checkpoint__initial_load_path": home / "model", "checkpoint__enable": True}
-    train(world, job(home, targets, **start, dump=home / "run", steps=2, lr=0.02, lr_scheduler__min_lr_factor=1))
-    for name in ("merged", "adapter"):
-        export_checkpoint(world, Config(), str(home / "run"), str(home / name), None, adapter=name == "adapter")
 
 
 @pytest.fixture(scope="module")
@@ -82,10 +60,6 @@ def test_both_exports_give_the_same_logits(trained, case):
     assert_same_logits(ours(home / "merged"), adapted)
     assert_same_logits(lambda tokens: reload(home / "merged")(tokens, use_cache=False).logits, adapted)
     assert (adapted(TOKENS, use_cache=False).logits - base(TOKENS, use_cache=False).logits).abs().max() > 0.01
-
-
-def first_steps(world, configs):
-    return [trace_job(resume_job(config, find_start(config, world), world)[0]) for config in configs]
 
 
 class Gradients:

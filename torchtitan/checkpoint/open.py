@@ -35,7 +35,7 @@ from torchtitan.checkpoint.interop.meta_params import PARAMS
 from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.checkpoint.migrate import TokenCheck, metadata_of_unindexed, migrate_state, token_check_of
 from torchtitan.checkpoint.select import checkpoints_under, newest_under
-from torchtitan.checkpoint.state import Base, State, base_folder_name
+from torchtitan.checkpoint.state import Base, State, base_folder_name, is_copy_of_base
 from torchtitan.checkpoint.store import owner_of
 from torchtitan.checkpoint.tensors import OPTIMIZER, TensorSource
 from torchtitan.config.keys import replace
@@ -220,17 +220,18 @@ def with_base(opened: OpenedCheckpoint, config: Config, world: World) -> OpenedC
     """Finds the base of any adapters, checks its digest, and adds its weights. All ranks call it together."""
     if not (opened.state.adapters and (wanted := opened.state.adapters.base)):
         return opened
-    names, faults = _base_weights(opened.state), []
+    names, faults = _base_weights(opened.state), {}
     for location in [config.lora.base_path] if config.lora.base_path else _places_of_base(opened, wanted, config):
         try:
             base = _checked_base(location, names, wanted.digest, config, world)
         except (InputError, Damaged) as error:
-            faults.append(str(error))
+            faults[location] = str(error)
         else:
             return dataclasses.replace(opened, tensors=WithBase(opened.tensors, base.tensors, names), base=base)
+    fault = faults.get(wanted.location) or next(iter(faults.values()))
     raise InputError(
         f"{opened.name} holds adapters for the base with the digest {wanted.digest}, which was in {wanted.location}. "
-        f"{faults[0]} Set lora.base_path to where that base is now."
+        f"{fault} Set lora.base_path to where that base is now."
     )
 
 
@@ -240,9 +241,10 @@ def _base_weights(state: State) -> dict[str, torch.Size]:
 
 def _places_of_base(opened: OpenedCheckpoint, base: Base, config: Config) -> list[str]:
     """A run's own copy moves with the run. It lies beside the steps, and so one folder above a last save."""
-    places, copy = [base.location], f"/{base_folder_name(base.digest)}/step-0"
-    if base.location.endswith(copy) and opened.address:
-        places += [opened.address.rstrip("/").rsplit("/", levels)[0] + copy for levels in (1, 2)]
+    places = [base.location]
+    if is_copy_of_base(base.location, base.digest) and opened.address:
+        parents = (opened.address.rstrip("/").rsplit("/", levels)[0] for levels in (1, 2))
+        places = [*(f"{parent}/{base_folder_name(base.digest)}/step-0" for parent in parents), *places]
     if base.is_initial and config.checkpoint.initial_load_path:
         places.append(config.checkpoint.initial_load_path)
     return list(dict.fromkeys(places))

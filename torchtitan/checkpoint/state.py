@@ -40,6 +40,10 @@ def base_folder_name(digest: str) -> str:
     return f"base-{digest}"
 
 
+def is_copy_of_base(location: str, digest: str) -> bool:
+    return location.endswith(f"/{base_folder_name(digest)}/step-0")
+
+
 @dataclass(frozen=True)
 class Adapters:
     rank: int

@@ -11,11 +11,10 @@ from torchtitan.checkpoint.format.writer import write_shards
 from torchtitan.checkpoint.open import OpenedCheckpoint, from_first_rank, merged, open_native, with_base
 from torchtitan.checkpoint.saver import Committer, SaveRequest
 from torchtitan.checkpoint.select import store_of
-from torchtitan.checkpoint.state import Adapters, Base, State, base_folder_name
+from torchtitan.checkpoint.state import Adapters, Base, State, base_folder_name, is_copy_of_base
 from torchtitan.checkpoint.store import CheckpointStore, owner_of
 from torchtitan.checkpoint.tensors import TensorShard, TensorShards
 from torchtitan.config.keys import replace
-from torchtitan.config.public import public_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError, shown
 from torchtitan.log import logger
@@ -26,6 +25,7 @@ from torchtitan.redaction import public_values
 from torchtitan.runtime.shards import is_first_replica
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
+from torchtitan.storage.folders import Folder, open_folder
 from torchtitan.training.job import Job
 from torchtitan.training.start import StartingPoint
 
@@ -53,7 +53,7 @@ def with_base_for_job(start: StartingPoint, config: Config, world: World) -> Ope
             f"{opened.name} has other adapters than this job: {change}. Restore that, or start from its merged "
             f"weights: give it as {_INITIAL}, with initial_load_model_only = true and another job.dump_folder."
         )
-    opened = with_base(opened, _with_moved_base(config, start), world)
+    opened = with_base(opened, _with_named_base(config, start, world), world)
     if not change:
         return opened
     logger.info(f"The adapters of {opened.name} are merged into its weights, since {change}.")
@@ -72,14 +72,17 @@ def _other_adapters(config: Config, saved: Adapters, opened: OpenedCheckpoint) -
     return None
 
 
-def _with_moved_base(config: Config, start: StartingPoint) -> Config:
-    """If a run took its base from `initial_load_path`, a new value of that key says where the base now is."""
-    state, now = start.checkpoint.state, public_config(config).checkpoint.initial_load_path
+def _with_named_base(config: Config, start: StartingPoint, world: World) -> Config:
+    """If a run took its base from `initial_load_path`, that key must still name it, unless what it named is gone."""
+    state, path = start.checkpoint.state, config.checkpoint.initial_load_path
     base = state.adapters and state.adapters.base
-    if start.step is None or config.lora.base_path or not (base and base.is_initial and now):
+    if start.step is None or config.lora.base_path or not (base and base.is_initial and path):
         return config
-    moved = now != state.settings.get(_INITIAL)
-    return replace(config, {"lora.base_path": config.checkpoint.initial_load_path}) if moved else config
+    has_changed = public_values(path) != state.settings.get(_INITIAL)
+    is_copied = is_copy_of_base(base.location, base.digest)
+    if has_changed or (is_copied and from_first_rank(world, _is_checkpoint, open_folder(path))):
+        return replace(config, {"lora.base_path": path})
+    return config
 
 
 def check_base_path(config: Config, start: StartingPoint | None) -> None:
@@ -95,7 +98,7 @@ def keep_base(job: Job, start: StartingPoint | None, plain: State) -> tuple[Adap
     """Returns what the job's checkpoints say of their adapters, and the base if it lies anywhere.
 
     All ranks call it together, before the first step. A base that could be lost is copied to the checkpoint folder:
-    one that was drawn from the seed or changed in loading, or that is a checkpoint which its own run may remove.
+    one that was drawn from the seed or changed in loading, or that lies in another run, which may remove it.
     `plain` is the state of such a copy.
     """
     if (lora := job.recipe.shape.lora) is None:
@@ -106,9 +109,10 @@ def keep_base(job: Job, start: StartingPoint | None, plain: State) -> tuple[Adap
     digest = weights_digest([shard_digests(shards)], job.world)
     source = _source_of(job, start, digest)
     is_initial = bool(source and start and _is_initial(start))
-    may_vanish = source is None or source.state.progress is not None or (start and start.step == 0)
-    if config.checkpoint.saves and may_vanish:
-        source = _copy(job, shards, plain, digest)
+    is_of_a_run = source and (source.state.progress or is_copy_of_base(source.address, digest))
+    is_own_seed = start and start.step == 0 and not start.checkpoint.state.adapters
+    if config.checkpoint.saves and (source is None or is_of_a_run or is_own_seed):
+        source = _copy(job, shards, plain, digest, source)
     if source is None:
         return Adapters(lora.rank, lora.alpha, lora.weights, None), None
     logger.info(f"The adapters' base has the digest {digest}, and is in {source.name}. Their checkpoints need it.")
@@ -138,15 +142,17 @@ def _is_initial(start: StartingPoint) -> bool:
     return bool(adapters and adapters.base and adapters.base.is_initial)
 
 
-def _copy(job: Job, shards: TensorShards, state: State, digest: str) -> OpenedCheckpoint:
-    """Saves the base as a checkpoint of weights alone, unless an earlier launch has."""
+def _copy(
+    job: Job, shards: TensorShards, state: State, digest: str, source: OpenedCheckpoint | None
+) -> OpenedCheckpoint:
+    """Saves the base as a checkpoint of weights alone, unless an earlier launch has. `source` is checked already."""
     world, store = job.world, CheckpointStore(store_of(job.recipe.config).folder / base_folder_name(digest))
     description = job.recipe.description
     names = description.unique_params.keys() - description.adapters
-    if from_first_rank(world, _has_checkpoint, store):
+    if from_first_rank(world, _is_checkpoint, store[0]):
         with contextlib.suppress(Damaged):
             found = open_native(store[0], world)
-            if stored_digest(found.tensors, names, world) == digest:
+            if (source and source.address == found.address) or stored_digest(found.tensors, names, world) == digest:
                 return found
     with task("saving the adapters' base"):
         everything = {**shards, **SavedBuffers(job.model.buffers(), world).parts()}
@@ -155,6 +161,6 @@ def _copy(job: Job, shards: TensorShards, state: State, digest: str) -> OpenedCh
     return open_native(store[0], world)
 
 
-def _has_checkpoint(store: CheckpointStore) -> bool:
-    with reported_as(RunError, f"Cannot read {store.folder}"):
-        return owner_of(store[0]) == "ours"
+def _is_checkpoint(folder: Folder) -> bool:
+    with reported_as(RunError, f"Cannot read {folder}"):
+        return owner_of(folder) != "other"

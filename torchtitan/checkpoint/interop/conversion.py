@@ -114,6 +114,8 @@ def export_checkpoint(
     target = user_path(destination).resolve()
     check_only_an_export(target)
     opened = with_base(open_stored(source, config, world), config, world)
+    if opened.base and os.path.realpath(opened.base.address) == str(target):
+        raise InputError(f"{destination} is the base that the adapters of {opened.name} need. Choose another folder.")
     if not adapter:
         opened = merged(opened)
     _, shape, tokenizer = resolve_model(config, opened)
