@@ -178,6 +178,7 @@ CASES = [
         DEFAULT | FULL | {"training.freeze": ["tok_embeddings", r"layers\.0\."]},
         layers=3,
     ),
+    Case("olmoe-lora", "olmoe_1b_7b", 16, DEFAULT | {"lora.rank": 16, "lora.targets": ["."]}),
     Case("8b-dropout", "llama3_8b", 8, DEFAULT | FULL | {"model.dropout": 0.1}),
     Case("gemma3", "llama3_8b", 64, GEMMA | VALIDATED, attention="cudnn+flex"),
     Case("gemma3-cp-compiled", "llama3_8b", 16, GEMMA | LONG | COMPILED, attention="cudnn+flex"),

@@ -24,10 +24,10 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 
 
 class _InMemory:
-    """Holds the names that `transformers` has in memory, where its files may have other forms."""
+    """Holds the names of a sparse layer as `transformers` loads it: always as `mlp`, with the experts stacked."""
 
     def __contains__(self, name: object) -> bool:
-        return str(name).endswith((".mlp.experts.gate_up_proj", ".mlp.experts.down_proj", ".mlp.gate.weight"))
+        return bool(re.search(r"\.mlp\.(?!experts\.\d)", str(name)))
 
 
 @dataclass(frozen=True)
