@@ -46,8 +46,8 @@ def teacher_memory(recipe: Recipe, rank: int, device: DeviceMemory) -> TeacherMe
     is_offloaded = config.training.enable_cpu_offload and not device.is_cpu
     parameters = 0.0 if is_offloaded else value * weights.sharded(layout)
 
-    blocks = [block_memory(teacher, device, widths) for widths in widths_of(teacher).values()]
-    running = max(block.kept for block in blocks) / 2  # with no backward pass, one branch's activations at a time
+    blocks = [block_memory(teacher, device, widths, has_backward=False) for widths in widths_of(teacher).values()]
+    running = max(block.scratch for block in blocks)
     if layout.ranks > 1 or is_offloaded:  # a pipeline's stage stays gathered for all its microbatches
         largest = max(work.embedding_weights(teacher) * stage.first, *(block.weights.total for block in blocks))
         copies = 2 * largest * (layout.dp_shard * layout.cp > 1)
