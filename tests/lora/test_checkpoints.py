@@ -124,6 +124,15 @@ def test_other_adapters_are_refused_on_a_resume_and_start_from_the_merged_weight
         torch.testing.assert_close(stored(tmp_path / str(rank)), stored(dump), rtol=0, atol=1e-20)
 
 
+@pytest.mark.slow
+def test_a_student_with_adapters_learns_from_a_teacher_that_has_some(shared, tmp_path):
+    case = on(shared / "base", lora__targets="w2,output", lr=0.1, metrics__log_freq=1)
+    finish(tmp_path / "teacher", **case)
+    finish(tmp_path / "student", **case, distillation__teacher=tmp_path / "teacher", distillation__weight=1)
+    assert curve(tmp_path / "student", "distillation_loss")[0][0] > 1e-3  # the student starts as the teacher's base
+    assert tensors_at(tmp_path / "student", 4)["output.lora_b"].any()
+
+
 def test_an_adapter_replaces_only_an_adapter_and_needs_a_run_that_has_one(shared, tmp_path):
     for _ in range(2):
         export(shared / "run", tmp_path / "adapter", adapter=True)

@@ -45,7 +45,6 @@ from torchtitan.errors import InputError, RunError, either, shown
 from torchtitan.log import logger
 from torchtitan.models.resolve import FREE_OPTIONS, differences, inherited_keys, resolve_shape, shape_from
 from torchtitan.models.shape import ModelShape, key_of
-from torchtitan.models.specs.decoder import HEAD
 from torchtitan.runtime.device import has_bfloat16
 from torchtitan.runtime.world import World
 from torchtitan.storage.errors import reported_as
@@ -267,8 +266,7 @@ def merged(opened: OpenedCheckpoint) -> OpenedCheckpoint:
     if (adapters := state.adapters) is None:
         return opened
     tensors = Merged(opened.tensors, _base_weights(state), adapters.alpha / adapters.rank)
-    sizes = {**state.sizes, "tie_embeddings": HEAD not in tensors.shapes}
-    state = dataclasses.replace(state, sizes=sizes, adapters=None)
+    state = dataclasses.replace(state, sizes=state.merged_sizes, adapters=None)
     return dataclasses.replace(opened, state=state, tensors=tensors, address="", base=None)
 
 

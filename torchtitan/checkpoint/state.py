@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torchtitan.models.specs.decoder import HEAD
+
 STATE = "state.json"
 AUDITED_STEP = "audited_step"  # in the row of a job with audits: the last step that has passed one
 
@@ -70,6 +72,12 @@ class State:
     @property
     def trained_length(self) -> int | None:
         return (self.progress and self.progress.longest) or self.settings.get("training.seq_len")
+
+    @property
+    def merged_sizes(self) -> Mapping[str, Any]:
+        """The sizes once any adapters are merged. An adapted head is then no longer the embedding."""
+        is_untied = self.adapters and HEAD in self.adapters.weights
+        return {**self.sizes, "tie_embeddings": False} if is_untied else self.sizes
 
     @property
     def audited_step(self) -> int | None:

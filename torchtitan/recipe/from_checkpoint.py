@@ -33,7 +33,7 @@ def with_expected_model(config: Config) -> Config:
     if not (location or (own and own.hints)):
         return config
     import_plugins(config.job.plugins)  # one may add the checkpoint's family
-    sizes = own.sizes if own else checkpoint_sizes(str(location))
+    sizes = own.sizes if own else checkpoint_sizes(str(location), merged=not config.lora.rank)
     with contextlib.suppress(ValueError):  # loading will name the damage
         return replace(config, {f"model.{name}": size for name, size in inherited_keys(model, sizes).items()})
     return config
@@ -76,15 +76,18 @@ def _state(folder: Folder) -> State | None:
     return None
 
 
-def _sizes_in(folder: Folder) -> dict[str, Any]:
+def _sizes_in(folder: Folder, merged: bool) -> dict[str, Any]:
     state = _state(folder)
-    return dict(state.sizes) if state else {}
+    return dict(state.merged_sizes if merged else state.sizes) if state else {}
 
 
-def checkpoint_sizes(location: str) -> dict[str, Any]:
-    """Returns the sizes of the checkpoint's model. They are empty if unreadable, and opening it will say why."""
+def checkpoint_sizes(location: str, merged: bool = True) -> dict[str, Any]:
+    """Returns the sizes of the checkpoint's model. They are empty if unreadable, and opening it will say why.
+
+    With `merged`, they are those that it has once any adapters are merged.
+    """
     if is_url(location) and not hub.is_hub_id(location):
-        return _sizes_in(open_folder(location))
+        return _sizes_in(open_folder(location), merged)
     folder = user_path(location)
     with contextlib.suppress(InputError):
         if hub.is_hub_id(location):
@@ -94,7 +97,7 @@ def checkpoint_sizes(location: str) -> dict[str, Any]:
     # A transient fault ends the job. If it went on with the default sizes, it could be refused as wrong input.
     with ignore_missing(location):
         if (folder / STATE).is_file():
-            return _sizes_in(LocalFolder(str(folder)))
+            return _sizes_in(LocalFolder(str(folder)), merged)
         if (folder / CONFIG).is_file():
             return read_sizes(folder / CONFIG)
         if (folder / PARAMS).is_file():

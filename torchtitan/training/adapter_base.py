@@ -15,6 +15,7 @@ from torchtitan.checkpoint.state import Adapters, Base, State, base_folder_name,
 from torchtitan.checkpoint.store import CheckpointStore, owner_of
 from torchtitan.checkpoint.tensors import TensorShard, TensorShards
 from torchtitan.config.keys import replace
+from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, RunError, shown
 from torchtitan.log import logger
@@ -47,6 +48,7 @@ def with_base_for_job(start: StartingPoint, config: Config, world: World) -> Ope
             )
         return opened
     with world.raise_on_all_ranks():
+        import_plugins(config.job.plugins)  # one may add the checkpoint's family
         change = _other_adapters(config, state.adapters, opened)
     if change and not takes_weights:
         raise InputError(
@@ -86,12 +88,16 @@ def _with_named_base(config: Config, start: StartingPoint, world: World) -> Conf
 
 
 def check_base_path(config: Config, start: StartingPoint | None) -> None:
-    """Refuses to train from the seed if the job has named a base."""
-    if config.lora.base_path and start is None:
+    """Refuses to train adapters on the seed's weights if the job has named a base."""
+    if not config.lora.base_path or (start and start.checkpoint.state.adapters):
+        return
+    if config.lora.rank and start is None:
         raise InputError(
             "lora.base_path only finds the base of a checkpoint with adapters, and this job has none. To train "
             f"adapters on those weights, give them as {_INITIAL}."
         )
+    if config.lora.rank or not config.distillation.teacher:
+        logger.warning("note: lora.base_path: no effect, since the job starts from no checkpoint with adapters.")
 
 
 def keep_base(job: Job, start: StartingPoint | None, plain: State) -> tuple[Adapters | None, OpenedCheckpoint | None]:

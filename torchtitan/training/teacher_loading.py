@@ -17,7 +17,7 @@ from torchtitan.checkpoint.open import OpenedCheckpoint, open_any
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.tensors import TensorShard, read_box, weight_shapes
 from torchtitan.config.keys import replace
-from torchtitan.config.schema import Config
+from torchtitan.config.schema import Config, LoraConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.log import logger
 from torchtitan.model_builder import kernels_for
@@ -44,7 +44,8 @@ def open_teacher(recipe: Recipe, tokenizer: Tokenizer, world: World) -> OpenedCh
     config, theirs = recipe.config, recipe.teacher
     assert theirs is not None and config.distillation.teacher
     try:
-        opened = open_any(config.distillation.teacher, Config(job=config.job), world)
+        lora = LoraConfig() if config.lora.rank else config.lora  # `base_path` is the student's, if that has adapters
+        opened = open_any(config.distillation.teacher, Config(job=config.job, lora=lora), world)
         with world.raise_on_all_ranks():
             if model_of(dict(opened.state.sizes))[1] != theirs.shape:
                 raise InputError("It changed while the job was starting. Launch the job again.")
