@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from tests.checkpoint.disturbances import contents, signal_during
 from tests.checkpoint.foreign_models import SIZELESS, make_model
+from tests.checkpoint.interop.writers import write_upstream
 from tests.checkpoint.loaded import loaded_state
 from tests.helpers import ROOT, case_id, flags, rows
 from tests.jobs import assert_identical, attempt, finish, refusal, tensors_at
@@ -276,9 +277,12 @@ def test_a_module_of_its_own_gets_new_layers_only_if_they_are_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_old_format_grows(tmp_path):
-    same, grown = started_from(ROOT / "tests/stored/v1/run/checkpoint/step-2", {}, {"layers": 3, "experts": 4})
-    torch.testing.assert_close(grown[0], same[0], rtol=0, atol=1e-5)
+def test_other_formats_grow(trained, tmp_path):
+    upstream = write_upstream(tensors_at(trained(model__dim=48, training__ema_decay=None), 2), "new", tmp_path / "up")
+    whole = {"model__n_heads": 12, "checkpoint__initial_load_model_only": False}
+    for folder, job in ((ROOT / "tests/stored/v1/run/checkpoint/step-2", {}), (upstream, whole)):
+        same, grown = started_from(folder, job, job | {"layers": 3, "experts": 4})
+        torch.testing.assert_close(grown[0], same[0], rtol=0, atol=1e-5)
 
 
 def export(world, source, target):
