@@ -17,7 +17,7 @@ from torchtitan.layout.skipping import as_entry, skipped_steps
 from torchtitan.log import logger
 from torchtitan.models.families import describe
 from torchtitan.models.resolve import FREE_OPTIONS, differences
-from torchtitan.models.shape import key_of
+from torchtitan.models.shape import ModelShape, key_of
 from torchtitan.optim.rules.specs import share_state
 from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.tokenizer.loading import tokenizer_from
@@ -260,13 +260,18 @@ def accept_changes(
     return set(changes)
 
 
+def differing_sizes(shape: ModelShape, state: State) -> dict[str, str]:
+    """Describes each option of the model that has another value in the checkpoint."""
+    return {
+        name: f"model.{'name' if name == 'family' else key_of(name)} is {shown(now)}, not {shown(size)}"
+        for name, (now, size) in differences(shape, state.sizes).items()
+    }
+
+
 def _changes(job: Job, start: StartingPoint, progress: Progress | None) -> dict[str, str]:
     """Describes each change, keyed by the word of `checkpoint.accept_changes` that accepts it."""
     state, changes = start.checkpoint.state, {}
-    differing = {
-        name: f"model.{'name' if name == 'family' else key_of(name)} is {shown(now)}, not {shown(size)}"
-        for name, (now, size) in differences(job.recipe.shape, state.sizes).items()
-    }
+    differing = differing_sizes(job.recipe.shape, state)
     if job.recipe.config.checkpoint.initial_load_path and start.step is None:
         for name in differing.keys() & set(FREE_OPTIONS):
             logger.warning(f"{differing.pop(name)} as in {start.checkpoint.name}.")

@@ -20,6 +20,7 @@ from torchtitan.models.shape import key_of
 from torchtitan.models.specs.lora import adapter_names
 from torchtitan.optim.rules.specs import ADAM, spec_of
 from torchtitan.recipe.resolve import Recipe
+from torchtitan.training.changes import differing_sizes
 from torchtitan.training.start import StartingPoint
 
 
@@ -71,8 +72,7 @@ def grow(start: StartingPoint, recipe: Recipe, given: Config) -> Growth:
 def _check_intent(start: StartingPoint, recipe: Recipe, given: Config, grown: Sequence[str]) -> None:
     """A job asks for growth by setting the size itself, beside `initial_load_path`, or by accepting a change."""
     settings, name = recipe.config.checkpoint, start.checkpoint.name
-    here, stored = recipe.shape.sizes(), start.checkpoint.state.sizes
-    changes = ", ".join(f"model.{key_of(size)} is {here[size]}, not {stored.get(size, 0)}" for size in grown)
+    here, changes = recipe.shape.sizes(), ", ".join(differing_sizes(recipe.shape, start.checkpoint.state).values())
     elsewhere = "give that checkpoint as checkpoint.initial_load_path, with a new job.dump_folder"
     if "model" not in settings.accept_changes:
         if start.step is not None:
@@ -82,8 +82,8 @@ def _check_intent(start: StartingPoint, recipe: Recipe, given: Config, grown: Se
             )
         if unsaid := [size for size in grown if size not in given_keys(given.model)]:
             raise InputError(
-                f"This job differs from {name} in its model: {changes}, as its family or flavor has it. To grow the "
-                f"model, set {' and '.join(f'model.{key_of(size)} = {here[size]}' for size in unsaid)}."
+                f"This job differs from {name} in its model: {changes}. A family or flavor alone does not grow a "
+                f"model. To grow it, set {' and '.join(f'model.{key_of(size)} = {here[size]}' for size in unsaid)}."
             )
     if start.step is not None and settings.keep_latest_k and settings.saves:
         raise InputError(
