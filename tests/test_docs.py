@@ -20,6 +20,7 @@ on_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name
 
 def commands():
     lines = [line for page in PAGES for text in blocks(page, "sh") for line in text.replace("\\\n", "").splitlines()]
+    lines = [re.sub(r"--job.config_file outputs/\S+", "", line) for line in lines]  # an earlier command writes it
     for words in (shlex.split(line.partition(" > ")[0], comments=True) for line in lines):
         words = words[next(index for index, word in enumerate(words) if "=" not in word) :]
         if words[0] in ("torchtitan", "./run_llama_train.sh"):
