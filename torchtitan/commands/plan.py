@@ -61,7 +61,7 @@ def plan(arguments: argparse.Namespace) -> int:
             "Only pipelines that suit parallelism.pipeline_parallel_layers_per_stage were tried. Remove it to try all."
         )
     search = Search(config, ranks, device)
-    if search.cost.is_sparse:
+    if search.sparse_models:
         notes.append(EVEN_LOAD)
     if config.phases:
         notes.append("Each layout runs every phase. Its memory is the largest phase's, and its speed the whole run's.")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torchtitan.formula import work
 from torchtitan.formula.device import Device
+from torchtitan.formula.teacher import head_weights
 from torchtitan.formula.widths import Widths, widths_of
 from torchtitan.formula.work import BlockGroup, StageContents
 from torchtitan.recipe.resolve import Recipe
@@ -83,6 +84,11 @@ class ComputeTime:
             logits = products / self.recipe.shape.dim
             flops = (4 + 2 * work.trained_ends(self.recipe.description)[1]) * products
             seconds += flops / self.rate + self.sweeps * logits * self.value / self.bandwidth
+            if teacher := self.recipe.teacher:  # its output layer runs in the loss, and doubles the passes there
+                theirs = self.tokens * head_weights(self.recipe)
+                seconds += (
+                    2 * theirs / self.rate + self.sweeps * theirs / teacher.shape.dim * self.value / self.bandwidth
+                )
         return seconds
 
     def waiting_for_host(self, stage: StageContents) -> float:

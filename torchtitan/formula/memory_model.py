@@ -8,6 +8,7 @@ from torchtitan.formula.block_memory import block_memory
 from torchtitan.formula.device import DeviceMemory
 from torchtitan.formula.footprint import Footprint
 from torchtitan.formula.optimizer import exchange_bytes, offloaded_shares, slots_of
+from torchtitan.formula.teacher import teacher_memory
 from torchtitan.formula.widths import widths_of
 from torchtitan.formula.work import BlockGroup, StageContents
 from torchtitan.recipe.resolve import Recipe
@@ -29,7 +30,11 @@ def _distinct_ranks(recipe: Recipe) -> list[int]:
     most: dict[object, tuple[int, int]] = {}
     for rank, stages in enumerate(work.stages_by_rank(recipe)):
         flying = work.in_flight(recipe, rank)
-        key = stages, flying < work.microbatches(recipe) * len(stages)
+        key = (
+            stages,
+            recipe.teacher and work.stages_by_rank(recipe.teacher)[rank],
+            flying < work.microbatches(recipe) * len(stages),
+        )
         if key not in most or flying > most[key][0]:
             most[key] = flying, rank
     return sorted(rank for _, rank in most.values())
@@ -98,6 +103,8 @@ class _MemoryModel:
             # The output's gradient is summed in float32 as the chunks go by.
             self.loss = 4 * self.trained_head + value * logits + max(widened, self.cast * self.trained_head)
             self.loss += self.parts * (2 * gathered + self.stream)
+        self.teacher = [teacher_memory(recipe, rank, device) for rank in range(layout.pp)] if recipe.teacher else []
+        self.loss += sum(each.in_loss for each in self.teacher)
 
     def _state(self, stages: Sequence[StageContents], trained: work.WeightCounts) -> float:
         """Counts the optimizer's state that is on a rank's device."""
@@ -139,6 +146,13 @@ class _MemoryModel:
             moments = [each for group in groups for each in self._unsharded(stages[0], group, weights.total, earlier)]
         else:
             moments = [each for group in groups for each in self._with_fsdp(stages[0], group, summed)]
+        of_teacher = 0.0
+        if self.teacher:
+            of_teacher, hidden, _, running = self.teacher[rank]
+            moments = [moment._replace(activations=moment.activations + hidden) for moment in moments]
+            kept = self.value * weights.total if work.keeps_weights(recipe) else 0
+            earlier = self.summed * trained.total if work.keeps_gradients(recipe) else self._summed_gradients(summed)[0]
+            moments.append(_Moment(earlier, 0, kept + running))
         updating = exchange_bytes(recipe, stages, self.device)
         if recipe.config.metrics.layer_stats_freq > 0:  # they keep a copy of the weights through the update
             updating += shard
@@ -146,7 +160,7 @@ class _MemoryModel:
             moments.append(_Moment(shard, 0, updating))
         highest = max(moments, key=sum)
         return {
-            "parameters": parameters,
+            "parameters": parameters + of_teacher,
             "gradients": highest.gradients,
             "optimizer": self._state(stages, trained) + (shard if recipe.config.training.ema_decay else 0),
             "activations": highest.activations,

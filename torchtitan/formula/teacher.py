@@ -1,4 +1,4 @@
-"""Predicts what a teacher adds to a pipeline rank's memory, and to the time of a step."""
+"""Predicts what a teacher adds to a pipeline rank's memory."""
 
 from typing import NamedTuple
 
@@ -28,8 +28,8 @@ def trunk_weights(teacher: Recipe, stage: StageContents) -> work.WeightCounts:
 def head_weights(recipe: Recipe) -> int:
     """Counts the weights of the teacher's output layer that a rank with the student's loss holds."""
     assert recipe.teacher
-    rows = work.embedding_weights(recipe) // recipe.shape.dim if not _has_whole_logits(recipe) else None
-    return min(rows or recipe.shared_vocab_size, recipe.shared_vocab_size) * recipe.teacher.shape.dim
+    rows = recipe.shape.vocab_size if _has_whole_logits(recipe) else work.embedding_weights(recipe) // recipe.shape.dim
+    return min(rows, recipe.shared_vocab_size) * recipe.teacher.shape.dim
 
 
 def _has_whole_logits(recipe: Recipe) -> bool:

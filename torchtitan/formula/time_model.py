@@ -1,6 +1,7 @@
 """Predicts a step's time: compute, what transfers add to it, the waits for the host and the pipeline's bubble."""
 
-from dataclasses import dataclass
+import operator
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from torchtitan.formula import work
@@ -8,6 +9,7 @@ from torchtitan.formula.compute_time import ComputeTime, Efficiency
 from torchtitan.formula.device import Device
 from torchtitan.formula.links import HOP_SECONDS, Links, Transfer
 from torchtitan.formula.optimizer import matrix_bytes, owned_matrices, slots_of
+from torchtitan.formula.teacher import trunk_weights
 from torchtitan.formula.work import StageContents, WeightCounts
 from torchtitan.recipe.resolve import Recipe
 
@@ -37,7 +39,14 @@ class StepTime:
 
 def step_time(recipe: Recipe, device: Device, efficiency: Efficiency | None = None) -> StepTime:
     model = _TimeModel(recipe, device, efficiency or Efficiency())
-    return max(map(model.of_rank, set(work.stages_by_rank(recipe))), key=lambda time: time.total)
+    time = max(map(model.of_rank, set(work.stages_by_rank(recipe))), key=lambda time: time.total)
+    if recipe.teacher is None:
+        return time
+    # The teacher runs before each accumulation step, so nothing of the student's overlaps it.
+    teacher = _TimeModel(recipe.teacher, device, model.efficiency)
+    stages = {stage for (stage,) in work.stages_by_rank(recipe.teacher)}
+    slowest = max(map(teacher.of_teachers_stage, stages), key=lambda time: time.total)
+    return StepTime(*map(operator.add, astuple(time), astuple(slowest)))
 
 
 def least_step_time(recipe: Recipe, device: Device) -> float:
@@ -113,6 +122,21 @@ class _TimeModel:
             + exchange,
             bubble=accumulation_steps * work.bubble(recipe) * (compute + host + exposed),
             host=accumulation_steps * count * host,
+        )
+
+    def of_teachers_stage(self, stage: StageContents) -> StepTime:
+        """Times a step's forward passes of a frozen stage, without its output layer."""
+        recipe, stage = self.recipe, stage._replace(last=False)
+        steps, count = recipe.batch.accumulation_steps, work.microbatches(recipe)
+        compute, host = self.compute.on_device(stage), self.compute.waiting_for_host(stage)
+        exposed, weights = self.within_microbatch(stage), trunk_weights(recipe, stage)
+        gather = self._collectives(weights, WeightCounts(0, 0), stage.blocks, stage.expert_layers).gather
+        return StepTime(
+            compute=steps
+            * (count * compute + 2 * self.value * weights.total * (recipe.layout.ranks > 1) / self.bandwidth),
+            communication=steps * (count * exposed + self._cost(gather, hidden=compute + host)),
+            bubble=steps * (recipe.layout.pp - 1) * (compute + host + exposed),
+            host=steps * count * host,
         )
 
     def _gathers(self, stages: tuple[StageContents, ...], once: Transfer, weights: float) -> Transfer:

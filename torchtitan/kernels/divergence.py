@@ -125,6 +125,7 @@ class SoftTargets(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     softcap: float | None
+    start: int = 0  # the id of the first of those rows
 
     def of_rows(self, rows: Tensor | slice) -> "SoftTargets":
         return self._replace(hidden=self.hidden[rows])

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan.kernels.divergence import SoftTargets
 from torchtitan.models.distillation import TEACHER_KEYWORD
 from torchtitan.parallel import compat
 from torchtitan.parallel.accumulation import LocalBatch, Runner, RunnerWrapper
@@ -31,16 +30,11 @@ class Teacher:
     scorer: Scorer
     microbatches: Mapping[int, int]  # their number for each local batch size, in a pipeline
     head_input: HeadInput
-    targets: SoftTargets | None  # on the rank with the last stage: the output layer, with no hidden states yet
-    head_rows: range  # of the vocabulary, which `targets` holds
+    head: nn.Linear  # the output layer, which stays on the meta device
 
     @property
     def stage(self) -> nn.Module:
         return self.scorer.model.stages[0]
-
-    def tensors(self) -> list[Tensor]:
-        head = [self.targets.weight, self.targets.bias] if self.targets else []
-        return [*self.stage.parameters(), *(tensor for tensor in head if tensor is not None)]
 
     def hidden_states(self, batch: LocalBatch) -> Tensor | None:
         """Returns [batch, this rank's slice of the sequence, dim] on the last stage. All ranks call it together."""
@@ -70,10 +64,10 @@ class Distilling(RunnerWrapper):
 
     def __init__(self, inner: Runner, teacher: Teacher) -> None:
         super().__init__(inner)
-        self.teacher = teacher
+        self._teacher = teacher
 
     def run(self, batch: LocalBatch, scale: float, last: bool, fields: Sequence[str] = ()) -> Tensor:
-        if (hidden := self.teacher.hidden_states(batch)) is None:
+        if (hidden := self._teacher.hidden_states(batch)) is None:
             return super().run(batch, scale, last, fields)
         taught = _TaughtBatch(*batch)
         taught.inner, taught.hidden = batch, hidden

@@ -14,6 +14,7 @@ from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.planning.devices import find_device, local_device
 from torchtitan.recipe.from_checkpoint import with_expected_model
+from torchtitan.recipe.teacher import has_sparse_teacher
 from torchtitan.runtime.machine import detect_device
 from torchtitan.storage.locations import user_path
 
@@ -47,7 +48,7 @@ def with_vocabulary(config: Config) -> tuple[Config, list[str]]:
     import_plugins(config.job.plugins)
     config = with_expected_model(config)
     shape = resolve_shape(config.model)
-    _refuse(unsupported_keys(config, describe(shape).cost.is_sparse))
+    _refuse(unsupported_keys(config, describe(shape).cost.is_sparse or has_sparse_teacher(config)))
     model = config.model
     if model.vocab_size:
         return config, []

@@ -99,7 +99,7 @@ def estimate(config: Config, ranks: int, device: Device) -> Estimate:
         )
     compiled = config.compile.covers_blocks
     config, omitted = in_eager_mode(config)
-    if written.cost.is_sparse:
+    if written.has_experts:
         config, even = with_even_load(config)
         omitted += even
     recipe = dataclasses.replace(check_recipe(config, ranks), reasons=written.reasons)

@@ -118,6 +118,7 @@ class Search:
         recipe = check_recipe(alone, 1)
         self.shape, self.cost, steps = recipe.shape, recipe.cost, recipe.config.training.steps
         self.description, self._unit = recipe.description, recipe.batch.unit
+        self.sparse_models = [each.cost for each in (recipe, recipe.teacher) if each and each.cost.is_sparse]
         check_bitwise(config, self.description)  # with the degrees that the mode fixes
         self.config = replace(self.config, {"training.steps": steps})
         chosen = resolve_auto(recipe, device)
@@ -186,7 +187,8 @@ class Search:
 
     def _with_experts(self, mesh: Layout) -> Iterator[Layout]:
         """Yields the mesh at each degree of expert parallelism that leaves room for the weights."""
-        for ep in expert_degrees(mesh, self.cost) if self.cost.is_sparse else [1]:
+        degrees = [set(expert_degrees(mesh, cost)) for cost in self.sparse_models] or [{1}]
+        for ep in sorted(set.intersection(*degrees)):
             layout = dataclasses.replace(mesh, ep=ep)
             if self._fits(least_footprint(self._undivided(layout, self._phases[0][0]), self.device).peak(self.device)):
                 yield layout
@@ -204,13 +206,14 @@ class Search:
 
     def _undivided(self, layout: Layout, plan: StepPlan) -> Recipe:
         """Returns a recipe that is not meant to run, but whose time and state bound the layout's variants below."""
-        size, config = plan.global_batch_size, _updated(self._keeping_all, {"training": {"seq_len": plan.seq_len}})
+        changes: dict[str, dict[str, Any]] = {"training": {"seq_len": plan.seq_len}, "distillation": {"teacher": None}}
+        size, config = plan.global_batch_size, _updated(self._keeping_all, changes)
         return Recipe(config, self.shape, layout, BatchPlan(size, math.ceil(size / layout.dp), layout.dp), None)
 
     def _fitting(self, layout: Layout, frugal: bool = False, slack: float = math.inf) -> Iterator[Candidate]:
         """Yields the variants that fit, or with `frugal` only the smallest. `slack` caps the bubble over the work."""
         degrees = dict(zip(_DEGREES, layout.dimensions().values(), strict=True))
-        if self.cost.is_sparse:
+        if self.sparse_models:
             degrees[_EXPERT_DEGREE] = layout.ep
         settings = self.config.parallelism.model_copy(update=degrees)
         try:

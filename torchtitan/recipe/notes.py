@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 
 def job_notes(recipe: "Recipe") -> list[str]:
     config = recipe.config
-    is_sparse = recipe.cost.is_sparse or recipe.layout.ep > 1  # the experts may be a teacher's
     # The scaling may come from a checkpoint.
-    notes = idle_notes(replace(config, {"model.rope_scaling": recipe.shape.rope_scaling}), is_sparse)
+    notes = idle_notes(replace(config, {"model.rope_scaling": recipe.shape.rope_scaling}), recipe.cost.is_sparse)
     if isinstance(recipe.shape, DecoderShape):
         notes += recipe.shape.notes()
         if not config.model.depth_init and all(layer.post_norm for layer in recipe.shape.spec.layers):

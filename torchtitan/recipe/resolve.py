@@ -73,6 +73,11 @@ class Recipe:
         return teacher_of(self)
 
     @property
+    def has_experts(self) -> bool:
+        """Whether the model or its teacher is a mixture of experts."""
+        return self.cost.is_sparse or (self.teacher or self).cost.is_sparse
+
+    @property
     def shared_vocab_size(self) -> int:
         """The number of ids that the model and any teacher both have."""
         return min(self.shape.vocab_size, (self.teacher or self).shape.vocab_size)
@@ -168,7 +173,7 @@ class Recipe:
         return job_notes(self)
 
     def refusals(self) -> dict[str, str]:
-        return refusals(self.config, self.cost.is_sparse or self.layout.ep > 1)
+        return refusals(self.config, self.has_experts)
 
     def unsupported(self) -> list[str]:
         return list(self.refusals())

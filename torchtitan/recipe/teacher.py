@@ -16,6 +16,7 @@ from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import ActivationCheckpointConfig, Config, DistillationConfig, ModelConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.layout.degrees import Layout, check_tensor_parallel, with_experts
+from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import PipelinePlan
 from torchtitan.layout.split_points import balanced_stages
 from torchtitan.models.description import ModelDescription
@@ -37,13 +38,13 @@ def about_teacher(config: Config, fault: object) -> InputError:
 
 
 def model_of(sizes: dict[str, object]) -> tuple[ModelConfig, ModelShape]:
-    """Returns the model of a checkpoint with these sizes, less any depths of multi-token prediction."""
+    """Returns the model of a checkpoint with these sizes, all frozen, and less any depths of multi-token prediction."""
     trunk = {name: size for name, size in sizes.items() if not name.startswith("mtp_")}
     try:
         model = ModelConfig.model_validate(nest(inherited_keys(ModelConfig(), trunk)))
     except ValueError:
         raise InputError("The sizes that it records are not those of a model.") from None
-    return model, resolve_shape(model)
+    return model, dataclasses.replace(resolve_shape(model), freeze_patterns=(".",))
 
 
 def _stored_model(config: Config) -> tuple[ModelConfig, ModelShape]:
@@ -70,12 +71,26 @@ def _read_model(location: str, plugins: tuple[str, ...], *changed_at: int) -> tu
     return model_of(sizes)
 
 
+def teachers_cost(config: Config) -> ModelCost | None:
+    if not config.distillation.teacher:
+        return None
+    try:
+        return describe(_stored_model(config)[1]).cost
+    except InputError as error:
+        raise about_teacher(config, error) from None
+
+
+def has_sparse_teacher(config: Config) -> bool:
+    cost = teachers_cost(config)
+    return cost is not None and cost.is_sparse
+
+
 def with_teachers_experts(layout: Layout, config: Config) -> Layout:
     """Expert parallelism divides the teacher's experts too, even if the student has none."""
-    if not config.distillation.teacher:
+    if (cost := teachers_cost(config)) is None:
         return layout
     try:
-        return with_experts(layout, config.parallelism, describe(_stored_model(config)[1]).cost)
+        return with_experts(layout, config.parallelism, cost)
     except InputError as error:
         raise about_teacher(config, error) from None
 

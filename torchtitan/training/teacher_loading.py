@@ -19,6 +19,7 @@ from torchtitan.checkpoint.tensors import TensorShard, read_box, weight_shapes
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config, LoraConfig
 from torchtitan.errors import InputError, shown
+from torchtitan.kernels.divergence import SoftTargets
 from torchtitan.log import logger
 from torchtitan.model_builder import kernels_for
 from torchtitan.models.objective import Objective
@@ -36,7 +37,7 @@ from torchtitan.runtime.shards import is_first_replica, local
 from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import tokenizer_from
-from torchtitan.training.distillation import with_teacher
+from torchtitan.training.distillation import build_teacher, taught_by
 
 
 def open_teacher(recipe: Recipe, tokenizer: Tokenizer, world: World) -> OpenedCheckpoint:
@@ -100,10 +101,11 @@ def add_teacher(
     with world.raise_on_all_ranks():
         kernels = kernels_for(theirs, world.device, dtype, conversations)
         _check_module(recipe, world, kernels.attention.document_masking)
-        student, teacher = with_teacher(recipe, student, objective, meshes, world.device, dtype, kernels)
+        teacher = build_teacher(recipe, meshes, world.device, dtype, kernels)
+        student, targets = taught_by(teacher, recipe, student, objective)
     if theirs.pipeline:
         connect_stages(meshes, theirs.pipeline, (), world.device)
-    digest = _load(teacher, opened, recipe, meshes, world)
+    digest = _load(teacher, targets, opened, recipe, world)
     logger.info(f"The teacher is {opened.name}, with the digest {digest}.")
     return dataclasses.replace(recipe, config=replace(config, {"distillation.teacher_digest": digest})), student
 
@@ -132,21 +134,19 @@ def _ends_with_its_head(theirs: Recipe) -> bool:
     return len(outputs) == 1 and torch.equal(outputs[0], logits)
 
 
-def _load(teacher: Teacher, opened: OpenedCheckpoint, recipe: Recipe, meshes: Meshes, world: World) -> str:
+def _load(teacher: Teacher, targets: SoftTargets | None, opened: OpenedCheckpoint, recipe: Recipe, world: World) -> str:
     """Fills the weights, and returns a digest of the teacher that follows neither the layout nor the compute dtype."""
-    config, model = recipe.config, teacher.scorer.model
+    config, model, meshes = recipe.config, teacher.scorer.model, teacher.scorer.meshes
     description, buffers = model.description, model.buffers()
     try:
         with task("loading the teacher"), meshes.without_timeout(world):
             digests = []
             # A block at a time, since each is read in float32. Every rank takes each turn.
-            by_layer = {layer: [*names] for layer, names in itertools.groupby(model.weights, description.layer_of)}
-            by_layer[None] = [name for name in model.weights if description.layer_of(name) is None]
-            turns = list(by_layer.values())
+            turns = [list(names) for _, names in itertools.groupby(model.weights, description.layer_of)]
             for turn in range(world.control.all_reduce(len(turns), max)):
                 weights = {name: model.weights[name] for name in (turns[turn] if turn < len(turns) else ())}
                 digests.append(_load_weights(weights, description.tied, opened, world))
-            digests.append(_load_head(teacher, opened, meshes, world))
+            digests.append(_load_head(teacher, targets, opened, world))
             load_buffers(buffers, opened.tensors, world)
     except (InputError, Damaged) as error:
         raise about_teacher(config, error) from None
@@ -177,9 +177,10 @@ def _load_weights(
     return shard_digests({name: wide[name] for name in wide if is_first_replica(weights[name])})
 
 
-def _load_head(teacher: Teacher, opened: OpenedCheckpoint, meshes: Meshes, world: World) -> Digests:
+def _load_head(teacher: Teacher, targets: SoftTargets | None, opened: OpenedCheckpoint, world: World) -> Digests:
     """One data-parallel rank reads each slice of the output layer, and sends it to the others."""
-    description, targets, rows = teacher.scorer.model.description, teacher.targets, teacher.head_rows
+    description, meshes = teacher.scorer.model.description, teacher.scorer.meshes
+    rows = range(targets.start, targets.start + len(targets.weight)) if targets else range(0)
     tensors = {"weight": targets.weight, "bias": targets.bias} if targets and rows else {}
     held = {f"{description.head.module}.{name}": each for name, each in tensors.items() if each is not None}
     digests: dict[str, int] = {}

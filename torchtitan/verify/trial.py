@@ -103,7 +103,7 @@ def _trial(
         seq_len = max(multiple, min(seq_len, small.seq_len) // multiple * multiple)
     changes: dict[str, Any] = {
         **({} if _has_comparable_dropout(recipe) else {"model.dropout": 0.0}),
-        **({"debug.moe_force_load_balance": False} if recipe.cost.is_sparse else {}),  # it depends on the layout
+        **({"debug.moe_force_load_balance": False} if recipe.has_experts else {}),  # it depends on the layout
         **({"optimizer.lr": min(config.optimizer.lr, _MAX_LR)} if as_configured else _in_float32(config)),
         "training.seq_len": seq_len,
         # Early in a long warm-up, an update is smaller than a weight's rounding.

@@ -26,12 +26,14 @@ from torchtitan.parallel.accumulation import LocalBatch
 from torchtitan.parallel.apply import ParallelModel
 from torchtitan.parallel.bitwise import ExactSums
 from torchtitan.parallel.fsdp import prefetch_in_order
+from torchtitan.parallel.teacher import Teacher
 from torchtitan.planning.dry_run import compat
 from torchtitan.planning.dry_run.heap import heap_growth
 from torchtitan.planning.dry_run.memory_tracker import ALL_TO_ALL, FSDP, HOST, OPTIMIZER, MemoryTracker
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.shards import local
+from torchtitan.training.distillation import build_teacher, taught_by
 from torchtitan.training.feed import Batch
 from torchtitan.training.job import build_objective, build_optimizer, build_step
 
@@ -58,13 +60,16 @@ def dry_run(recipe: Recipe, rank: int, device: Device, compiled: bool) -> Footpr
         kernels = dataclasses.replace(_kernels(recipe, device, dtype, compiled), grouped_experts=True)
         # A mesh cannot be sliced with fake tensors, so they begin where the model leaves the meta device.
         with compat.wrapped(nn.Module, "to_empty", allocating):
-            model = build_model(recipe, meshes, _CPU, dtype, kernels)
+            model, teacher = build_model(recipe, meshes, _CPU, dtype, kernels), None
+            if recipe.teacher:
+                theirs = dataclasses.replace(_kernels(recipe.teacher, device, dtype, compiled), grouped_experts=True)
+                teacher = build_teacher(recipe, meshes, _CPU, dtype, theirs)
         levels = meshes.split_large_groups() if spec_of(config.optimizer).whole_matrices else {}
         if meshes.ep is not None and not device.is_cpu:
             _prefetch_as_on_a_gpu(model)
         with tensors, tracker.watching():
             optimizer = build_optimizer(recipe, model, levels, dtype, kernels, device.is_cpu)
-            sent, persistent, temporary = _step(recipe, model, optimizer, meshes, device, tracker)
+            sent, persistent, temporary = _step(recipe, model, teacher, optimizer, meshes, device, tracker)
         traffic = _by_dimension(sent, meshes)
     memory = tracker.peak()
     on_host = memory.pop(HOST)
@@ -121,6 +126,7 @@ def _kernels(recipe: Recipe, device: Device, dtype: torch.dtype, compiled: bool)
 def _step(
     recipe: Recipe,
     model: ParallelModel,
+    teacher: Teacher | None,
     optimizer: ModelOptimizer,
     meshes: Meshes,
     device: Device,
@@ -133,7 +139,12 @@ def _step(
         return HOST if (offloaded or config.training.enable_cpu_offload) and not device.is_cpu else name
 
     tracker.label([local(weight) for stage in model.stages for weight in stage.parameters()], kind("parameters"))
-    step = build_step(recipe, model, build_objective(recipe, model, meshes, _CPU), optimizer, meshes, _CPU, seed=0)
+    objective = build_objective(recipe, model, meshes, _CPU)
+    if teacher:
+        model, targets = taught_by(teacher, recipe, model, objective)
+        tracker.label([local(weight) for weight in teacher.stage.parameters()], kind("parameters"))
+        tracker.label([targets.weight] if targets else [], "parameters")
+    step = build_step(recipe, model, objective, optimizer, meshes, _CPU, seed=0)
     for name, state in optimizer.state.items():
         tracker.label([*state.values()], kind("optimizer", group_of(name, config.optimizer.groups).offload_state))
     if step.ema:
