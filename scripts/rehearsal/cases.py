@@ -33,6 +33,7 @@ class Case:
     may_build: int = 0  # kernels or graphs, after the first step
     command: Literal["train", "eval", "generate"] = "train"
     before: Settings | None = None  # of a job on one rank that first writes the checkpoint which this one reads
+    teacher: Settings | None = None  # of the model, with initial weights, that this job distils from
     layers: int = 2
     is_shipped: bool = False  # its settings change only the data, and leave how a step is computed as the file has it
 
@@ -112,6 +113,7 @@ TASKS = VALIDATED | _in("validation", tasks=["sums"], task_include_path=str(Path
 REPLICATED = {"parallelism.data_parallel_replicate_degree": 2}
 BITWISE = {"training.bitwise": True}
 AUDITED = {"fault_tolerance.audit_interval": STEPS}
+DISTILLING = COMPILED | {"compile.components": ["loss"], "distillation.temperature": 2.0}
 SHAPE_G = _in("model", dim=2048, n_heads=32, n_kv_heads=8, ffn_hidden_dim=8192, vocab_size=128256, n_layers=16)
 SHAPE_G |= _in("training", seq_len=4096, local_batch_size=4, global_batch_size=4)
 
@@ -179,6 +181,7 @@ CASES = [
         layers=3,
     ),
     Case("olmoe-lora", "olmoe_1b_7b", 16, DEFAULT | {"lora.rank": 16, "lora.targets": ["."]}),
+    Case("smollm2-distil", "smollm2_135m", 8, DISTILLING, teacher=_in("model", dim=1152, n_heads=18, n_layers=3)),
     Case("8b-dropout", "llama3_8b", 8, DEFAULT | FULL | {"model.dropout": 0.1}),
     Case("gemma3", "llama3_8b", 64, GEMMA | VALIDATED, attention="cudnn+flex"),
     Case("gemma3-cp-compiled", "llama3_8b", 16, GEMMA | LONG | COMPILED, attention="cudnn+flex"),

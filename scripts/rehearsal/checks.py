@@ -129,6 +129,8 @@ def _recomputed_attention(seen: Seen) -> Iterator[str]:
     forward, backward = (seen.record.attention[seen.attention, direction] for direction in ("forward", "backward"))
     groups = [group for stage in seen.stages for group in stage.groups]
     allowed = seen.blocks + sum(group.recomputed for group in groups)
+    if teacher := seen.recipe.teacher:  # which runs forward alone
+        allowed += work.stages_by_rank(teacher)[seen.rank * teacher.layout.pp // seen.case.ranks][0].blocks
     if forward * sum(group.in_backward for group in groups) != backward * allowed:
         yield f"attention runs forward {forward} times for {backward} backward passes"
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import faulthandler
 import fnmatch
 import multiprocessing
@@ -56,6 +57,7 @@ class Rehearsal:
 
     def run(self, case: Case) -> bool:
         try:
+            case = self._with_teacher(case) if case.teacher else case
             pp = self._config(case, case.settings, case.ranks).parallelism.pipeline_parallel_degree
         except RunError as error:
             print(f"FAILED {case.name}: {error}", flush=True)
@@ -63,6 +65,14 @@ class Rehearsal:
         stages = [0] if self._first_rank else sorted({0, pp // 2, pp - 1})
         verdicts = [self._run_rank(case, stage * case.ranks // pp) for stage in stages]
         return all(verdicts)
+
+    def _with_teacher(self, case: Case) -> Case:
+        """Writes the teacher's checkpoint, and returns the case whose settings name it."""
+        folder = self._scratch / f"{case.name}-teacher"
+        own = {"checkpoint.create_seed_checkpoint": True, "job.dump_folder": str(folder)}
+        config = self._config(case, (case.teacher or {}) | own, 1)
+        self._in_process(self._logs / f"{folder.name}.log", "train", config, 0, 1)
+        return dataclasses.replace(case, settings=case.settings | {"distillation.teacher": str(folder)})
 
     def _run_rank(self, case: Case, rank: int) -> bool:
         began, log = time.monotonic(), self._logs / f"{case.name}-rank{rank}.log"

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torchtitan import progress
+from torchtitan.checkpoint.open import skipping_checksums
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
 from torchtitan.data.migrate import spec_from_checkpoint
@@ -36,6 +37,7 @@ from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.job import Inheritance
 from torchtitan.training.resume import plan_load
 from torchtitan.training.start import inspect_start
+from torchtitan.training.teacher_loading import open_teacher
 
 _LONGEST_WAIT_SECONDS = 120
 
@@ -48,6 +50,8 @@ def examine_job(config: Config, ranks: int) -> Iterator[Finding]:
     yield attempt("checkpoint", "Mend it, or change checkpoint.initial_load_path or checkpoint.folder.", job.open_start)
     yield attempt("tokenizer", "Mend it, or change model.tokenizer_path.", job.open_tokenizer)
     yield attempt("job", "Change the file or --ranks; `torchtitan config check` tries them quickly.", job.resolve)
+    if job.recipe and job.recipe.teacher:
+        yield attempt("teacher", "Mend it, or change distillation.teacher.", job.open_teacher)
     for check, spec in _source_specs(config):
         yield attempt(check, f"Mend it, or change {spec.path_key}.", functools.partial(job.open_data, spec))
     if config.validation.enable and config.validation.tasks:
@@ -102,6 +106,12 @@ class _JobProbe:
         if self._tokenizer:
             self._tokenizer = for_job(self._tokenizer, self._config, self.recipe.shape, self._inherited.tokenizer_files)
         return f"{self.recipe.cost.parameters:,} parameters on {self.recipe.layout}"
+
+    def open_teacher(self) -> str:
+        assert self.recipe and self.recipe.teacher
+        with skipping_checksums():
+            opened = open_teacher(self.recipe, self._tokenizer or load_tokenizer(), single_process_world())
+        return f"{opened.name}: {self.recipe.teacher.cost.parameters:,} parameters"
 
     def open_tasks(self) -> str:
         """Opens the tasks. Unlike a corpus, their data is fetched in full, into the cache that the job will use."""
