@@ -192,7 +192,9 @@ def _overlap(seen: Seen) -> Iterator[str]:
         if kind == "reduce-scatter" and count <= _reducing_microbatches(seen):
             continue
         passes = record.steady_steps * seen.recipe.batch.accumulation_steps
-        if kind == "all-gather" and seen.recipe.teacher and count <= passes:  # the student's pass has an opening of its own
+        if (
+            kind == "all-gather" and seen.recipe.teacher and count <= passes
+        ):  # the student's pass has an opening of its own
             continue
         yield f"no compute overlaps the {kind} of {size / 2**20:,.0f} MiB in {group} ({count} times), at {place}"
 

@@ -7,7 +7,6 @@ from torchtitan.formula.block_memory import block_memory
 from torchtitan.formula.device import DeviceMemory
 from torchtitan.formula.widths import widths_of
 from torchtitan.formula.work import StageContents
-from torchtitan.kernels.options import divergence_rows
 from torchtitan.recipe.resolve import Recipe
 
 
@@ -50,19 +49,16 @@ def teacher_memory(recipe: Recipe, rank: int, device: DeviceMemory) -> TeacherMe
     running = max(block.scratch for block in blocks)
     if layout.ranks > 1 or is_offloaded:  # a pipeline's stage stays gathered for all its microbatches
         largest = max(work.embedding_weights(teacher) * stage.first, *(block.weights.total for block in blocks))
-        copies = 2 * largest * (layout.dp_shard * layout.cp > 1)
-        running += value * (copies + (weights.total if recipe.pipeline else largest))
+        in_flight = value * largest * (layout.dp_shard * layout.cp > 1)  # a gather's buffer, until the next is done
+        running = value * (weights.total if recipe.pipeline else largest) + in_flight + max(running, in_flight)
     if not stage.last:
         return TeacherMemory(parameters, running=running)
 
     vocab = head_weights(recipe) // dim
     if _has_whole_logits(recipe):
         in_loss = (value + 4.0 * 4) * tokens * vocab
-    else:
-        rows = min(tokens, work.loss_chunk_rows(recipe, device))
-        is_fused = config.compile.is_on and "loss" in config.compile.components and not config.training.bitwise
-        widened = 0 if is_fused else min(rows, divergence_rows(vocab, "cpu" if device.is_cpu else "cuda"))
-        in_loss = (value * rows + 4.0 * 4 * widened) * vocab
+    else:  # the divergence widens fewer logits at once than the cross-entropy does
+        in_loss = value * min(tokens, work.loss_chunk_rows(recipe, device)) * vocab
     in_loss += value * tokens * dim * (layout.tp > 1)
     hidden = value * work.microbatches(recipe) * tokens * dim / layout.tp
     return TeacherMemory(parameters + value * head_weights(recipe), hidden, in_loss, running + hidden)

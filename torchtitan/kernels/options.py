@@ -56,7 +56,7 @@ class Activation:
 _CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**28}
 # Each chunk rereads the whole weight and its gradient, so very few rows would be bound by memory traffic.
 _MIN_CHUNK_ROWS = 256
-_WIDENED_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
+_WIDENED_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
 
 
 def divergence_rows(vocab: int, device_type: str) -> int:
