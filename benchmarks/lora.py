@@ -65,7 +65,8 @@ def main() -> None:
         parser.error("--batch, --rank, --rounds and --steps must be at least 1")
     device, sides = torch.device("cpu"), ["torchtitan", *arguments.baselines]
     settings = {name: getattr(arguments, name) for name in ("batch", "rank", "narrow_base")}
-    shape = Adapted(**dataclasses.asdict(SHAPES["M"]) | settings | {"dtype": dtype_name("auto", device)})
+    settings["dtype"] = dtype_name("auto", device)
+    shape = Adapted(**dataclasses.asdict(SHAPES["M"]) | settings)
     results = measure(shape, sides, arguments.rounds, arguments.steps, warm_up=2)
 
     setting = f"{shape.dtype}, {device_name(device)}, {thread_count(1)} threads"
