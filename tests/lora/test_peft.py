@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from tests.helpers import case_id, ranks_of
 from tests.lora.on_ranks import BATCH, LENGTH, first_steps, job, train_and_export
@@ -47,6 +48,10 @@ def in_peft(home):
         warnings.simplefilter("always")
         model = peft.PeftModel.from_pretrained(reload(home / "model"), home / "adapter", is_trainable=True)
     assert not [each for each in caught if "missing" in str(each.message).lower()]
+    # It passes over a target that it does not find.
+    assert len(load_file(home / "adapter/adapter_model.safetensors")) == sum(
+        w.requires_grad for w in model.parameters()
+    )
     return model.eval()
 
 
