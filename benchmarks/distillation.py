@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from benchmarks.sides import BASELINES, SHAPES, Shape, Step, our_step, their_model, their_step
 from benchmarks.step import measure
-from benchmarks.targets import fastest_baseline
+from benchmarks.targets import print_comparison
 from torchtitan.runtime.device import device_name, dtype_name, keep_freed_memory
 from torchtitan.runtime.machine import thread_count
 
@@ -84,13 +84,7 @@ def main() -> None:
 
     setting = f"{student.dtype}, {device_name(device)}, {thread_count(1)} threads"
     print(f"\n{TEACHER} into shape V, {student.tokens:,} tokens a step; {setting}\n")
-    print("| Loop | Step, s | Tokens/s | Peak memory, MB |\n|-|-|-|-|")
-    for side, (seconds, memory, _) in results.items():
-        print(f"| {side} | {seconds:.3f} | {student.tokens / seconds:,.0f} | {memory / 1e6:,.0f} |")
-    if (ours := results.get("torchtitan")) and (name := fastest_baseline(results)):
-        speed_up, memory_ratio = ours.speed_up(results[name]), ours.peak_memory / results[name].peak_memory
-        print(f"\nOver {name}, the speed-up is {speed_up}, for a target of {SPEED_UP}.")
-        print(f"The peak memory is {memory_ratio:.2f} of that loop's, for a target of {MEMORY}.")
+    print_comparison(results, student.tokens, SPEED_UP, MEMORY)
     raise SystemExit(len(results) < len(sides))
 
 

@@ -24,7 +24,9 @@ def test_a_tie_goes_to_the_lower_index(scores, count):
 
 def router_and_input(**options):
     torch.manual_seed(0)
-    return Router(RouterSpec(EXPERTS, TOP_K, **options), DIM), 3 * torch.randn(3, 10, DIM)
+    router = Router(RouterSpec(EXPERTS, TOP_K, **options), DIM)
+    torch.nn.Linear.reset_parameters(router.gate)
+    return router, 3 * torch.randn(3, 10, DIM)
 
 
 def route(router, x, bias=None, earlier=None):

@@ -19,6 +19,7 @@ class Block(Wrappable):
     def __init__(self):
         super().__init__()
         self.before, self.router = nn.Linear(8, 8), Router(RouterSpec(n_experts=6, top_k=2), 8)
+        nn.Linear.reset_parameters(self.router.gate)
 
     def compute(self, x):
         weights, choices = self.router(self.before(x).sin(), torch.zeros(6), torch.zeros(6), None)
