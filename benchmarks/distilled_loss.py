@@ -22,7 +22,7 @@ from torchtitan.training.run import train
 
 TEACHER = Shape(dim=128, layers=3, heads=2, kv_heads=2, ffn=320, vocab=2256, seq_len=128, batch=16)
 STUDENT = Shape(dim=64, layers=2, heads=2, kv_heads=2, ffn=160, vocab=2256, seq_len=128, batch=16)
-TEACHERS_LR, LEARNING_RATES = 8e-3, (8e-3, 1.6e-2, 3.2e-2)
+TEACHERS_LR, LEARNING_RATES = 8e-3, (3.2e-2, 6.4e-2)
 
 
 def held_out_loss(world: World, config: Config, threads: int | None) -> float:

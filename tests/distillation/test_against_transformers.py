@@ -21,6 +21,7 @@ from tests.models.in_transformers import (
 )
 from tests.models.mtp_jobs import chats
 from torchtitan.launch.ranks import run_ranks
+from torchtitan.tokenizer.loading import load_tokenizer
 from torchtitan.training.resume import resume_job
 from torchtitan.training.start import find_start
 
@@ -85,6 +86,8 @@ def make_pair(home, pair):
 def job(home, pair, **layout):
     keys = {"teacher": home / "teacher", "weight": pair.weight, "temperature": pair.temperature}
     settings = {f"distillation__{name}": value for name, value in keys.items()}
+    if pair.student in SPARSE_MODELS:  # the plain loop has no balancing loss
+        settings["model__moe__aux_loss_weight"] = 0
     return training_job(home, **settings, training__z_loss_weight=pair.z_loss, **layout)
 
 
@@ -154,7 +157,7 @@ def conversations_of(world, config):
 @pytest.mark.slow
 def test_conversations_are_distilled_apart_and_only_where_they_have_labels(tmp_path):
     keys = chats(tmp_path)
-    size = keys.pop("model__vocab_size")
+    size = load_tokenizer(keys["model__tokenizer_path"]).vocab_size
     pair = Pair("qwen2", "mixtral", {"vocab_size": size}, LARGER | {"vocab_size": size + 30}, 0.6, 1.5)
     make_pair(tmp_path, pair)
     (steps,) = run_ranks(1, "cpu", conversations_of, job(tmp_path, pair, **keys))

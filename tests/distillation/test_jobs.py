@@ -153,6 +153,16 @@ def test_it_composes_with_depths_phases_masks_freezing_and_the_compiler(tmp_path
 
 
 @slow
+def test_adapters_are_distilled_into_and_from(trained, teacher, tmp_path):
+    adapters = {"lora__rank": 2, "lora__targets": ".", "steps": 2}
+    assert_as_one_process([taught_by(teacher, **adapters, tp=2)])
+    base = {"checkpoint__initial_load_path": trained / "checkpoint" / "step-4"}
+    finish(tmp_path / "adapted", **taught_by(teacher, **adapters, **base, lr=0.03))
+    finish(tmp_path / "student", **taught_by(tmp_path / "adapted", **base, steps=1))
+    assert rows(tmp_path / "student")[1]["distillation_loss"] > 1e-5  # its base alone would give 0
+
+
+@slow
 def test_every_layout_has_the_same_bits(tmp_path):
     keys = chats(tmp_path)
     theirs = {name: keys[name] for name in ("model__tokenizer_path",)} | {"model__vocab_size": 2400}
@@ -233,6 +243,6 @@ def test_the_student_is_saved_and_used_without_its_teacher(tmp_path):
     assert rows(tmp_path / "taught")[1]["loss"] == rows(tmp_path / "alone")[1]["loss"]
     shutil.rmtree(teacher)
     checkpoint, file = f"--checkpoint={tmp_path / 'taught'}", f"--job.config_file={tmp_path / 'taught/config.toml'}"
-    assert command("eval", checkpoint, file, "--validation.steps=1") == 0
+    assert command("eval", checkpoint, file, "--validation.steps=1", "--validation.dataset=sample") == 0
     assert command("generate", checkpoint, file, "--prompt=The", "--max-new-tokens=2") == 0
     assert command("checkpoint", "export", tmp_path / "taught", tmp_path / "export") == 0
