@@ -78,6 +78,8 @@ def _contradiction(config: Config) -> str | None:
 
 def _has_same_layout(recipe: Recipe, device: DeviceMemory, recorded: Mapping[str, Any]) -> bool:
     now = recipe.settings_on("cpu" if device.is_cpu else "cuda")
+    if bool(recorded.get("distillation.teacher")) != bool(now["distillation.teacher"]):
+        return False
     # A checkpoint of an earlier release may lack a key, or may have left its value open.
     known = {name: value for name, value in recorded.items() if name in now and value not in (-1, "auto")}
     return all(value == now[name] for name, value in known.items() if name.startswith(_LAYOUT))
