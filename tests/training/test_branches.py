@@ -4,11 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import curve, tiny
-from tests.jobs import assert_identical, finish, saved, tensors_at
+from tests.jobs import assert_identical, finish, refusal, saved, tensors_at
 from torchtitan.checkpoint.state import Progress, State
 from torchtitan.commands.main import run
 from torchtitan.config.keys import flatten
@@ -49,6 +50,25 @@ def test_a_pause_changes_nothing(parent, tmp_path):
     assert "warms up again" not in finish(tmp_path, **JOB)
     assert curve(tmp_path, "step", "lr", "loss") == curve(parent, "step", "lr", "loss")
     assert_identical(tensors_at(tmp_path, 12), tensors_at(parent, 12))
+
+
+def test_a_branch_that_keeps_its_parents_pause_is_refused(parent, tmp_path):
+    cooled = JOB | branching(parent, 4) | {"steps": 8, "lr_scheduler__decay_steps": 4}
+    assert "--training.stop_at_step=None" in refusal(tmp_path, **cooled, training__stop_at_step=4)
+    finish(tmp_path, **cooled, training__stop_at_step="None")
+    assert saved(tmp_path) == ["step-8"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(("next_lr", "expected"), [(0.0, [1 / 4, 2 / 4]), (0.003, [0.3, 2 / 4]), (0.006, [1, 1])])
+def test_an_extension_of_a_run_of_pytorchs_torchtitan_warms_up_again(tmp_path, next_lr, expected):
+    job = JOB | {"model__dim": 48, "model__rope_scaling": "llama3", "lr_scheduler__decay_steps": 0}
+    finish(tmp_path / "ours", **job | {"steps": 4})
+    scheduler = {"base_lrs": [0.01], "_last_lr": [next_lr]}
+    state = {"train_state": {"step": 4, "ntokens_seen": 432}, "lr_scheduler": scheduler}
+    dcp.save(tensors_at(tmp_path / "ours", 4) | state, checkpoint_id=tmp_path / "theirs/checkpoint/step-4")
+    finish(tmp_path / "longer", **job | branching(tmp_path / "theirs", 4) | {"steps": 6})
+    assert rates(tmp_path / "longer") == pytest.approx(expected)
 
 
 def test_an_extension_warms_up_again_and_a_restart_goes_on_with_that(parent, tmp_path):

@@ -9,6 +9,7 @@ from torchtitan.models.specs.decoder import HEAD
 
 STATE = "state.json"
 AUDITED_STEP = "audited_step"  # in the row of a job with audits: the last step that has passed one
+NEXT_LR = "lr_scheduler.next_lr"  # among the settings of a foreign checkpoint, which records no schedule
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from torchtitan.checkpoint.state import Progress, State
+from torchtitan.checkpoint.state import NEXT_LR, Progress, State
 from torchtitan.config.schema import Config, LrSchedulerConfig
 from torchtitan.errors import count_of
 from torchtitan.log import logger
@@ -43,12 +43,24 @@ def rewarmup_on_resume(config: Config, state: State, progress: Progress) -> Rewa
 
 def _floor_of_jump(config: Config, state: State, done: int, stored: Rewarmup | None) -> float | None:
     """Returns the last rate as a share of the peak if the new schedule would more than double it, and else None."""
-    if "training.steps" not in state.settings:  # PyTorch's torchtitan records no settings
+    if (before := _factors_before(state, done, stored)) is None:
         return None
-    recorded = {name: f"lr_scheduler.{name}" for name in LrSchedulerConfig.model_fields}
-    before = LrSchedulerConfig(**{name: state.settings[key] for name, key in recorded.items() if key in state.settings})
-    last, planned = (lr_factor(step, before, state.settings["training.steps"], stored) for step in (done, done + 1))
+    last, planned = before
     following = lr_factor(done + 1, config.lr_scheduler, config.training.steps, stored)
     # A higher peak applies at once, and a lower one may make up for the jump.
     lowered = max(1.0, state.settings["optimizer.lr"] / config.optimizer.lr) if config.optimizer.lr else math.inf
     return last * lowered if following / lowered > max(_MOST_RISE * last, planned) else None
+
+
+def _factors_before(state: State, done: int, stored: Rewarmup | None) -> tuple[float, float] | None:
+    """Returns the shares of the peak at the checkpoint's step and at the next one, as its own run had them."""
+    settings = state.settings
+    if "training.steps" in settings:
+        recorded = {name: f"lr_scheduler.{name}" for name in LrSchedulerConfig.model_fields}
+        schedule = LrSchedulerConfig(**{name: settings[key] for name, key in recorded.items() if key in settings})
+        steps = settings["training.steps"]
+        return lr_factor(done, schedule, steps, stored), lr_factor(done + 1, schedule, steps, stored)
+    if NEXT_LR in settings and settings["optimizer.lr"]:  # PyTorch's torchtitan records the next rate alone
+        planned = settings[NEXT_LR] / settings["optimizer.lr"]
+        return planned, planned
+    return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchtitan.checkpoint.open import from_first_rank
 from torchtitan.config.schema import Config
+from torchtitan.errors import InputError
 from torchtitan.kernels.arena import use_arena
 from torchtitan.launch.attempt import SnapshotAttempt
 from torchtitan.launch.restarts import RestartHistory
@@ -71,10 +72,19 @@ def train(
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise {budget} to go on.")
             return RunResult(record=record_of_finished(begun, dump))
         if (pause := config.training.stop_at_step) and job.step.done >= pause:
-            logger.info(f"Nothing to do: the job is at step {job.step.done}. Unset training.stop_at_step to go on.")
+            advice = "Unset training.stop_at_step to go on, as --training.stop_at_step=None does."
+            if start and start.step is None:  # a branch, which may have its key from the file of a paused parent
+                raise InputError(
+                    f"This job starts after step {job.step.done:,}, so with training.stop_at_step = {pause} it would "
+                    f"train nothing. {advice}"
+                )
+            logger.info(f"Nothing to do: the job is at step {job.step.done}. {advice}")
             return RunResult(record=record_of_finished(begun, dump))
         if config.lr_scheduler.rewarmup_steps and not job.step.scheduled:
-            logger.info("note: lr_scheduler.rewarmup_steps: no effect until a resume, since the schedule starts now.")
+            logger.info(
+                "note: lr_scheduler.rewarmup_steps: no effect until a resume changes it, or would more than double the "
+                "learning rate."
+            )
         # The logs open last, so that few refusals have anything to take back, and close last, after any save.
         logs = stack.enter_context(contextlib.ExitStack())
         checkpoints = stack.enter_context(open_checkpoints(job, start, claim))

@@ -6,9 +6,9 @@ Its own `load` is left out: it runs collectives on the training group, and every
 import io
 import pickle
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from torchtitan.progress import advance
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.folders import PIECE_BYTES, Folder
 
+_Value = TypeVar("_Value")
 _DCP = "torch.distributed.checkpoint"
 _PLAIN_DATA = {
     f"{_DCP}.metadata": {
@@ -124,10 +125,14 @@ class DcpSource:
 
     def number(self, name: str) -> int:
         """Reads an entry that is one whole number, stored as a tensor or not."""
+        return self.entry(name, int)
+
+    def entry(self, name: str, convert: Callable[[Any], _Value]) -> _Value:
+        """Reads an entry that is stored in one piece, and converts it."""
         with reported_as(InputError, f"Cannot read {name} in {self._folder}"):
             file, offset, length = self.entries[name].places[0].tolist()
             with self._folder.reading(self._files[file]) as stream:
-                return int(_load(stream, offset, length))
+                return convert(_load(stream, offset, length))
 
 
 def _load(stream: IO[bytes], offset: int, length: int) -> Any:

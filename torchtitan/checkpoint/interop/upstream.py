@@ -10,7 +10,7 @@ import torch
 from torchtitan.checkpoint.format.dcp import DcpSource
 from torchtitan.checkpoint.interop.foreign import check_weights
 from torchtitan.checkpoint.interop.rope_order import read_rows, rotated_tensors, their_rows
-from torchtitan.checkpoint.state import Progress, State
+from torchtitan.checkpoint.state import NEXT_LR, Progress, State
 from torchtitan.checkpoint.tensors import OPTIMIZER, TensorShards, TensorSource, moment_name, read_box, weight_shapes
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, either
@@ -27,6 +27,7 @@ _STEP, _TOKENS, _DATA_RANKS, _ROPE = (
     "dataloader.world_size",
     "freqs_cis",
 )
+_RATES = {"optimizer.lr": "lr_scheduler.base_lrs", NEXT_LR: "lr_scheduler._last_lr"}
 _TELLING_MODULES = {"deepseek_v3": "wkv_a", "qwen3": "k_norm"}  # of attention, which no other family there has
 _LLAMA_2_VOCABULARY, _LLAMA_2_THETA = 32_000, 10_000.0  # for a checkpoint that has no rotations
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -41,6 +42,7 @@ def open_upstream(folder: Folder, model: ModelConfig) -> tuple[State, TensorSour
         step = source.number(_STEP)
         counted = _TOKENS in entries and _DATA_RANKS in entries  # each rank counted its own
         progress = Progress(step, step, source.number(_TOKENS) * source.number(_DATA_RANKS) if counted else 0)
+    rates = _learning_rates(source)
     theta = _rope_theta(source) if _ROPE in shapes else None
     source.shapes = {name: shape for name, shape in shapes.items() if name not in (_STEP, _ROPE)}
 
@@ -49,7 +51,7 @@ def open_upstream(folder: Folder, model: ModelConfig) -> tuple[State, TensorSour
             shape = _named_shape(folder, source, model, family)
             rotated = rotated_tensors(shape.spec)
             rotated |= {moment_name(name, moment): rotated[name] for name in rotated for moment in _MOMENTS}
-            return State(shape.sizes(), progress=progress), _Reordered(source, rotated)
+            return State(shape.sizes(), settings=rates, progress=progress), _Reordered(source, rotated)
     if not {EMBEDDING, "layers.0.attention.wq.weight", "layers.0.feed_forward.w1.weight"} <= set(shapes):
         raise InputError(f"{folder} is a DCP folder, but not a checkpoint of a Llama, a Qwen3 or a DeepSeek-V3.")
 
@@ -67,7 +69,14 @@ def open_upstream(folder: Folder, model: ModelConfig) -> tuple[State, TensorSour
         sizes["rope_theta"] = theta
     elif sizes["vocab_size"] == _LLAMA_2_VOCABULARY and "name" not in model.model_fields_set:
         sizes["rope_theta"] = _LLAMA_2_THETA
-    return State(sizes, progress=progress), source
+    return State(sizes, settings=rates, progress=progress), source
+
+
+def _learning_rates(source: DcpSource) -> dict[str, float]:
+    """Returns the peak rate and that of the next step, if they are stored. It has them for each group of weights."""
+    if not source.entries.keys() >= set(_RATES.values()):
+        return {}
+    return {key: source.entry(name, lambda groups: float(groups[0])) for key, name in _RATES.items()}
 
 
 def _rope_theta(source: DcpSource) -> float | None:
