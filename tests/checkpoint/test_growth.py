@@ -309,3 +309,19 @@ def test_a_grown_model_exports_with_its_parents_logits(tmp_path, kind, growth, e
     assert grown.config.model_type == exported
     with torch.no_grad():
         torch.testing.assert_close(grown(TOKENS).logits, parent(TOKENS).logits, rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize(("family", "is_noted"), [("llama3", False), ("gemma3", True)])
+def test_a_growth_that_cannot_be_exported_says_so_before_it_trains(tmp_path, family, is_noted):
+    finish(tmp_path / "dense", model__name=family, steps=1)
+    parent = {"model__name": family, "checkpoint__initial_load_path": tmp_path / "dense/checkpoint/step-1"}
+    log = finish(tmp_path / "sparse", **parent, model__moe__n_experts=4, steps=1)
+    assert ("`checkpoint export` will refuse it" in log) == is_noted
+
+
+def test_a_list_that_ends_with_the_parents_layers_has_a_note(tmp_path):
+    job = {"model__sliding_window": 4, "steps": 1}
+    finish(tmp_path / "parent", **job, layers=2, model__sliding_window_layers="0")
+    job |= {"layers": 4, "checkpoint__initial_load_path": tmp_path / "parent/checkpoint/step-1"}
+    assert "pattern, set it to [0, 2]" in finish(tmp_path / "kept", **job, model__sliding_window_layers="0")
+    assert "pattern" not in finish(tmp_path / "continued", **job).replace(str(tmp_path), "")

@@ -233,8 +233,8 @@ class DecoderShape(ModelShape):
         notes = []
         if self.moe_top_k == 1 and self.moe_normalize_weights:
             notes.append(
-                "with model.moe.top_k = 1 every normalised weight is 1, so only balancing trains the router. Set "
-                "model.moe.normalize_weights = false."
+                "with model.moe.top_k = 1 every normalised weight is 1, so only balancing trains the router. Raise "
+                "it, or, unless the experts grow from a trained MLP, set model.moe.normalize_weights = false."
             )
         if not self.moe_n_shared_experts:
             idle = [name for name in ("shared_hidden_dim", "shared_expert_gate") if getattr(self, f"moe_{name}")]

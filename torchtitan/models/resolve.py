@@ -152,12 +152,12 @@ def inherited_keys(model: ModelConfig, sizes: Mapping[str, Any], family_wins: bo
     if is_left_open and "moe_n_experts" not in sizes and _has_experts(family, keys.get("flavor", model.flavor)):
         sizes = {**sizes, "moe_n_experts": 0}
     if family.has_specs and (given.get("n_layers") or 0) > sizes.get("n_layers", math.inf):
-        sizes = {**sizes, **_continued_lists(sizes, given["n_layers"])}
+        sizes = {**sizes, **continued_lists(sizes, given["n_layers"])}
     wanted = (key for key in family.options if key in sizes and key not in given)
     return keys | {key_of(key): sizes[key] for key in wanted if family.has_specs or _is_valid(key, sizes[key])}
 
 
-def _continued_lists(sizes: Mapping[str, Any], n_layers: int) -> dict[str, list[int]]:
+def continued_lists(sizes: Mapping[str, Any], n_layers: int) -> dict[str, list[int]]:
     """Continues a checkpoint's lists of layers through a deeper model, each with the shortest period that it has."""
     count, lists = sizes["n_layers"], {name: sizes[name] for name in LAYER_LISTS if sizes.get(name)}
     if sizes.get("linear_attention_layers") is None:  # a family's own pattern may depend on the depth

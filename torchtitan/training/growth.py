@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchtitan.checkpoint.grown import GrownSource
+from torchtitan.checkpoint.interop.hf_config import architecture_for
 from torchtitan.checkpoint.tensors import weight_shapes
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, count_of, shown
@@ -15,7 +16,7 @@ from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import describe
 from torchtitan.models.growth import GrowthPlan, GrowthPlanner, growing_sizes
-from torchtitan.models.resolve import given_keys
+from torchtitan.models.resolve import continued_lists, given_keys
 from torchtitan.models.shape import key_of
 from torchtitan.models.specs.lora import adapter_names
 from torchtitan.optim.rules.specs import ADAM, spec_of
@@ -66,7 +67,9 @@ def grow(start: StartingPoint, recipe: Recipe, given: Config) -> Growth:
     assert config.debug.seed is not None
     tensors = GrownSource(opened.tensors, plan, model.params, config.debug.seed, state_keys)
     checkpoint = replace(opened, state=replace(opened.state, sizes=plan.sizes), tensors=tensors)
-    return Growth(replace(start, checkpoint=checkpoint), _report(plan, opened.state.sizes["n_layers"], stacks))
+    report = _report(plan, opened.state.sizes["n_layers"], stacks)
+    report += _pattern_notes(shape, opened.state.sizes) + _export_notes(shape)
+    return Growth(replace(start, checkpoint=checkpoint), report)
 
 
 def _check_intent(start: StartingPoint, recipe: Recipe, given: Config, grown: Sequence[str]) -> None:
@@ -106,6 +109,28 @@ def _check_new_layers_can_learn(plan: GrowthPlan, model: ModelDescription) -> No
                 f"An appended layer could never learn: it adds nothing until {zeros[0]} changes, which this job does "
                 'not train. Change training.freeze or [lora] so that it does, or set checkpoint.grow_layers = "stack".'
             )
+
+
+def _pattern_notes(shape: DecoderShape, parent: Mapping[str, Any]) -> list[str]:
+    """Names the lists of layers that end with the parent's layers, as those in its `config.toml` do."""
+    notes = []
+    for name, continued in continued_lists(parent, shape.n_layers).items():
+        listed = getattr(shape, name, None)
+        if listed and continued and max(listed) < parent["n_layers"] <= max(continued):
+            notes.append(
+                f"note: model.{key_of(name)} names none of the new layers. To continue the checkpoint's pattern, set "
+                f"it to {continued}."
+            )
+    return notes
+
+
+def _export_notes(shape: DecoderShape) -> list[str]:
+    """Some families have no mixture of experts in `transformers`. That should not first show after the training."""
+    try:
+        architecture_for(replace(shape, lora=None))
+    except InputError as error:
+        return [f"note: the grown model trains, but `checkpoint export` will refuse it. {error}"]
+    return []
 
 
 def _report(plan: GrowthPlan, count: int, stacks: bool) -> list[str]:
