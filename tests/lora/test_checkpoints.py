@@ -1,7 +1,10 @@
 """What a job with adapters saves, how it finds its base again, and what it refuses."""
 
+import contextlib
+import functools
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.world import single_process_world
+from torchtitan.training.adapter_base import narrow_base
 
 LORA = {"lora__rank": 2, "lora__alpha": 6, "steps": 4}
 
@@ -131,6 +135,29 @@ def test_a_student_with_adapters_learns_from_a_teacher_that_has_some(shared, tmp
     finish(tmp_path / "student", **case, distillation__teacher=tmp_path / "teacher", distillation__weight=1)
     assert curve(tmp_path / "student", "distillation_loss")[0][0] > 1e-3  # the student starts as the teacher's base
     assert tensors_at(tmp_path / "student", 4)["output.lora_b"].any()
+
+
+@contextlib.contextmanager
+def narrowing(expected, world):
+    def checked(job):
+        if expected:
+            narrow_base(job)
+        assert job.model.weights["tok_embeddings.weight"].dtype == (torch.bfloat16 if expected else torch.float32)
+
+    with mock.patch("torchtitan.training.resume.narrow_base", checked):
+        yield
+
+
+@pytest.mark.slow
+def test_a_base_that_is_held_in_bfloat16_gives_the_same_bits_and_digest(shared, tmp_path):
+    export_checkpoint(single_process_world(), Config(), str(shared / "parent"), str(tmp_path / "base"), "bfloat16")
+    case = on(tmp_path / "base", precision="bfloat16", lora__targets=".", metrics__layer_stats_freq=1)
+    finish(tmp_path / "wide", functools.partial(narrowing, False), **case)
+    finish(tmp_path / "narrow", functools.partial(narrowing, True), **case)
+    shutil.rmtree(tmp_path / "narrow/checkpoint/step-4")
+    finish(tmp_path / "narrow", functools.partial(narrowing, True), **case)
+    assert_identical(tensors_at(tmp_path / "narrow", 4), tensors_at(tmp_path / "wide", 4))
+    assert base_of(tmp_path / "narrow", 4) == base_of(tmp_path / "wide", 4)
 
 
 def test_an_adapter_replaces_only_an_adapter_and_needs_a_run_that_has_one(shared, tmp_path):

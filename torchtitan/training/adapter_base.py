@@ -100,6 +100,19 @@ def check_base_path(config: Config, start: StartingPoint | None) -> None:
         logger.warning("note: lora.base_path: no effect, since the job starts from no checkpoint with adapters.")
 
 
+def narrow_base(job: Job) -> None:
+    """Holds a loaded base in the compute dtype wherever that changes no value, as for one published in bfloat16.
+
+    That spares its float32 weights and each step's casts. FSDP and a compiled graph need the dtype that they have seen.
+    """
+    recipe, config = job.recipe, job.recipe.config
+    if not recipe.shape.lora or recipe.needs_fsdp or config.compile.is_on or config.training.bitwise:
+        return
+    for name, weight in job.model.weights.items():
+        if name not in recipe.description.adapters and (narrow := weight.data.to(job.dtype)).float().equal(weight.data):
+            weight.data = narrow
+
+
 def keep_base(job: Job, start: StartingPoint | None, plain: State) -> tuple[Adapters | None, OpenedCheckpoint | None]:
     """Returns what the job's checkpoints say of their adapters, and the base if it lies anywhere.
 
@@ -112,7 +125,7 @@ def keep_base(job: Job, start: StartingPoint | None, plain: State) -> tuple[Adap
     config, own = job.recipe.config, job.recipe.description.adapters
     weights = {name: weight for name, weight in job.model.weights.items() if name not in own}
     shards = {name: TensorShard.of(weight) for name, weight in weights.items() if is_first_replica(weight)}
-    digest = weights_digest([shard_digests(shards)], job.world)
+    digest = weights_digest((shard_digests(_in_float32({name: shards[name]})) for name in shards), job.world)
     source = _source_of(job, start, digest)
     is_initial = bool(source and start and _is_initial(start))
     is_of_a_run = source and (source.state.progress or is_copy_of_base(source.address, digest))
@@ -124,6 +137,10 @@ def keep_base(job: Job, start: StartingPoint | None, plain: State) -> tuple[Adap
     logger.info(f"The adapters' base has the digest {digest}, and is in {source.name}. Their checkpoints need it.")
     base = Base(digest, public_values(source.address), is_initial)
     return Adapters(lora.rank, lora.alpha, lora.weights, base), source
+
+
+def _in_float32(shards: TensorShards) -> TensorShards:
+    return {name: shard._replace(values=shard.values.float()) for name, shard in shards.items()}
 
 
 def _source_of(job: Job, start: StartingPoint | None, digest: str) -> OpenedCheckpoint | None:
@@ -161,7 +178,7 @@ def _copy(
             if (source and source.address == found.address) or stored_digest(found.tensors, names, world) == digest:
                 return found
     with task("saving the adapters' base"):
-        everything = {**shards, **SavedBuffers(job.model.buffers(), world).parts()}
+        everything = {**_in_float32(shards), **SavedBuffers(job.model.buffers(), world).parts()}
         request = SaveRequest(0, "weights", state, weights_digest=weights_digest([shard_digests(everything)], world))
         Committer(store, 0, world.new_channel())(request, functools.partial(write_shards, shards=everything))
     return open_native(store[0], world)

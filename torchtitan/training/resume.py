@@ -27,7 +27,7 @@ from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import write_atomically
 from torchtitan.tokenizer.loading import load_tokenizer, stored_tokenizer_for, tokenizer_from
 from torchtitan.tokenizer.rule import without_rule
-from torchtitan.training.adapter_base import with_base_for_job
+from torchtitan.training.adapter_base import narrow_base, with_base_for_job
 from torchtitan.training.changes import (
     PRECISION,
     KeptTensors,
@@ -89,6 +89,7 @@ def resume_job(
             gc.collect()
             job = build_job(plan.config, world, initialise=False, inherited=plan.inherited)
 
+    narrow_base(job)
     opened, progress, skipped = start.checkpoint, plan.progress, plan.skipped
     for line in growth:
         logger.info(line)
