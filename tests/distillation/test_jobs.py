@@ -77,6 +77,8 @@ def test_a_teacher_that_does_not_suit_the_job_is_refused_before_any_rank_starts(
 def test_a_folder_with_no_model_is_refused_and_idle_keys_are_noted(tmp_path):
     with pytest.raises(InputError, match=r"distillation\.teacher = .*holds no model"):
         check_recipe(tiny(**taught_by(tmp_path)), 1)
+    with pytest.raises(InputError, match=r"distillation\.teacher = .*no such folder"):
+        check_recipe(tiny(**taught_by(tmp_path / "moved")), 1)
     notes = check_recipe(tiny(distillation__weight=0.9), 1).notes()
     assert "distillation.weight: no effect, since distillation.teacher is unset." in notes
 

@@ -61,6 +61,8 @@ def _read_model(location: str, plugins: tuple[str, ...], *changed_at: int) -> tu
     sizes = checkpoint_sizes(location)
     if not sizes and hub.is_hub_id(location):
         hub.download(location, [CONFIG])  # which says what is wrong
+    elif not sizes and not is_url(location) and not user_path(location).exists():
+        raise InputError("There is no such folder. If the teacher has moved, name the place where it is now.")
     elif not sizes and owner_of(folder := open_folder(location)) == "other" and (newest := newest_under(folder)):
         sizes = checkpoint_sizes(str(newest))
     if not sizes.get("vocab_size"):
