@@ -14,6 +14,7 @@ from tests.jobs import assert_identical, finish, refusal, saved, tensors_at
 from torchtitan.checkpoint.interop.conversion import export_checkpoint
 from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.tensors import EMA, read_whole, weight_shapes
+from torchtitan.commands.main import run
 from torchtitan.config.loading import load_config
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
@@ -84,6 +85,35 @@ def test_a_base_that_moved_is_found_by_its_digest_and_no_other_is_taken(shared, 
     assert "other is not that base" in refusal(dump, **on(shared / "other", steps=6))
 
 
+def verified(capsys, folder, *words):
+    capsys.readouterr()
+    status = run(["checkpoint", "verify", str(folder), "--json", *words])
+    return status, json.loads(capsys.readouterr().out)["checkpoints"][0]
+
+
+def test_verify_checks_the_base_where_it_is(shared, capsys):
+    status, base = verified(capsys, shared / "run")
+    assert (status, base["path"], base["verified"]) == (0, str(shared / "base"), True)
+    status, base = verified(capsys, shared / "run", f"--lora.base_path={shared / 'other'}")
+    assert status == 1 and "other is not that base" in base["damage"][0]
+
+
+def test_verify_finds_a_copy_of_the_base_that_is_damaged_or_gone(tmp_path, capsys):
+    finish(tmp_path / "first", **LORA | {"steps": 2})
+    dump = (tmp_path / "first").rename(tmp_path / "second")
+    (copy,) = dump.glob("checkpoint/base-*/step-0")
+    status, base = verified(capsys, dump)
+    assert (status, base["path"]) == (0, str(copy))
+    file = next(copy.glob("*.distcp"))
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    status, base = verified(capsys, dump)
+    assert status == 1 and file.name in base["damage"][0]
+    shutil.rmtree(copy)
+    assert verified(capsys, dump / "checkpoint/step-2")[0] == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["seed", "checkpoint"])
 def test_a_base_that_could_be_lost_is_copied_once_and_moves_with_the_run(shared, tmp_path, origin):
@@ -137,6 +167,19 @@ def test_a_student_with_adapters_learns_from_a_teacher_that_has_some(shared, tmp
     assert tensors_at(tmp_path / "student", 4)["output.lora_b"].any()
 
 
+def test_a_student_with_adapters_is_told_how_to_use_a_teacher_whose_base_moved(shared, tmp_path):
+    moved, case = (shared / "base").rename(tmp_path / "moved"), on(shared / "other", steps=1)
+    try:
+        message = refusal(tmp_path / "student", **case, distillation__teacher=shared / "run")
+        assert "checkpoint export TEACHER DST --lora.base_path BASE" in message and "Set lora.base_path" not in message
+        assert not run(
+            ["checkpoint", "export", str(shared / "run"), str(tmp_path / "dst"), f"--lora.base_path={moved}"]
+        )
+    finally:
+        moved.rename(shared / "base")
+    finish(tmp_path / "student", **case, distillation__teacher=tmp_path / "dst")
+
+
 @contextlib.contextmanager
 def narrowing(expected, world):
     def checked(job):
@@ -165,6 +208,8 @@ def test_an_adapter_replaces_only_an_adapter_and_needs_a_run_that_has_one(shared
         export(shared / "run", tmp_path / "adapter", adapter=True)
     with pytest.raises(InputError, match="holds an adapter, which would be lost"):
         export(shared / "run", tmp_path / "adapter")
+    with pytest.raises(InputError, match="holds an adapter for peft"):
+        stored(tmp_path / "adapter")
     with pytest.raises(InputError, match="holds a whole model"):
         export(shared / "run", shared / "other", adapter=True)
     with pytest.raises(InputError, match="is the base that the adapters"):

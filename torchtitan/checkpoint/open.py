@@ -32,6 +32,7 @@ from torchtitan.checkpoint.interop.hf_config import CONFIG, read_sizes
 from torchtitan.checkpoint.interop.huggingface import SafetensorsSource, open_huggingface
 from torchtitan.checkpoint.interop.meta import open_meta
 from torchtitan.checkpoint.interop.meta_params import PARAMS
+from torchtitan.checkpoint.interop.peft_adapter import ADAPTER_CONFIG
 from torchtitan.checkpoint.interop.upstream import open_upstream
 from torchtitan.checkpoint.migrate import TokenCheck, metadata_of_unindexed, migrate_state, token_check_of
 from torchtitan.checkpoint.select import checkpoints_under, newest_under
@@ -63,6 +64,7 @@ from torchtitan.tokenizer.tiktoken_file import TIKTOKEN
 
 T = TypeVar("T")
 _skips_checksums = ContextVar("skimming", default=False)
+_SET_BASE_PATH = "Set lora.base_path to where that base is now."
 _HUB_FILES = (
     *("*config.json", *HF_FILES, f"{TEMPLATE_FOLDER}/*.jinja"),
     *("model*.safetensors", "model.safetensors.index.json"),
@@ -174,6 +176,11 @@ def _open_unless_ours(folder: Folder, model: ModelConfig) -> OpenedCheckpoint | 
 def not_a_checkpoint(folder: Folder) -> InputError:
     if not folder.list():
         return InputError(f"{folder} is not a checkpoint: it is not a folder, or is empty.")
+    if ADAPTER_CONFIG in folder.names():
+        return InputError(
+            f"{folder} holds an adapter for peft, which is not a whole model. Use the checkpoint that it was exported "
+            "from, or merge it into its base with peft's merge_and_unload."
+        )
     if inside := checkpoints_under(folder).all:
         return InputError(f"{folder} is not a checkpoint, but holds some. Use {either(inside[-3:])}.")
     return InputError(
@@ -215,7 +222,7 @@ def open_stored(
     return opened
 
 
-def with_base(opened: OpenedCheckpoint, config: Config, world: World) -> OpenedCheckpoint:
+def with_base(opened: OpenedCheckpoint, config: Config, world: World, advice: str = _SET_BASE_PATH) -> OpenedCheckpoint:
     """Finds the base of any adapters, checks its digest, and adds its weights. All ranks call it together."""
     if not (opened.state.adapters and (wanted := opened.state.adapters.base)):
         return opened
@@ -224,13 +231,14 @@ def with_base(opened: OpenedCheckpoint, config: Config, world: World) -> OpenedC
         try:
             base = _checked_base(location, names, wanted.digest, config, world)
         except (InputError, Damaged) as error:
-            faults[location] = str(error)
+            faults[location] = error
         else:
             return dataclasses.replace(opened, tensors=WithBase(opened.tensors, base.tensors, names), base=base)
-    fault = faults.get(wanted.location) or next(iter(faults.values()))
+    damaged = (error for error in faults.values() if isinstance(error, Damaged))
+    fault = next(damaged, None) or faults.get(wanted.location) or next(iter(faults.values()))
     raise InputError(
         f"{opened.name} holds adapters for the base with the digest {wanted.digest}, which was in {wanted.location}. "
-        f"{fault} Set lora.base_path to where that base is now."
+        f"{fault} {advice}"
     )
 
 

@@ -22,7 +22,7 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
         required=True, metavar="ACTION"
     )
     for name, run in (("list", list_checkpoints), ("verify", verify)):
-        parser = add_command(actions, name, run, takes_flags=False)
+        parser = add_command(actions, name, run, takes_flags=name == "verify")
         parser.add_argument("folder", metavar="DIR", help="a dump folder, its checkpoint folder, or one step-N")
         parser.add_argument("--json", action="store_true")
     parser = add_command(actions, "import", import_)
@@ -108,14 +108,16 @@ def list_checkpoints(arguments: argparse.Namespace) -> int:
 
 
 def verify(arguments: argparse.Namespace) -> int:
-    """Checks every file against its checksum. Exits with 1 on damage."""
-    return 0 if _show(arguments, check=True) else 1
+    """Checks every file against its checksum, and the base of any adapters. Exits with 1 on damage."""
+    config = load_config(arguments.flags)
+    note_idle_flags(arguments.flags, (), "checkpoint verify", computes=False)
+    return 0 if _show(arguments, check=True, config=config) else 1
 
 
-def _show(arguments: argparse.Namespace, check: bool) -> bool:
+def _show(arguments: argparse.Namespace, check: bool, config: Config | None = None) -> bool:
     from torchtitan.checkpoint.survey import survey
 
-    found = survey(arguments.folder, check)
+    found = survey(arguments.folder, check, config)
     ok = not any(each.damage for each in found)
     if arguments.json:
         print(json.dumps({**({"ok": ok} if check else {}), "checkpoints": [asdict(each) for each in found]}))
@@ -126,7 +128,7 @@ def _show(arguments: argparse.Namespace, check: bool) -> bool:
         elif each.verified:
             verdict = "ok"
         else:
-            verdict = "has no checksums" if check else ""
+            verdict = "" if not check else "is on the hub" if each.is_on_hub else "has no checksums"
         columns = (each.path, each.kind, f"{each.bytes / 2**20:,.1f} MiB", each.saved_at, each.weights_digest, verdict)
         print("  ".join(filter(None, columns)))
         for fault in each.damage:

@@ -13,11 +13,11 @@ from torchtitan.checkpoint.buffers import load_buffers
 from torchtitan.checkpoint.digest import Digests, shard_digests, weights_digest
 from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.interop.foreign import check_tensors
-from torchtitan.checkpoint.open import OpenedCheckpoint, open_any
+from torchtitan.checkpoint.open import OpenedCheckpoint, merged, open_any, open_stored, with_base
 from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.tensors import TensorShard, read_box, weight_shapes
 from torchtitan.config.keys import replace
-from torchtitan.config.schema import Config, LoraConfig
+from torchtitan.config.schema import Config
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.divergence import SoftTargets
 from torchtitan.log import logger
@@ -45,8 +45,7 @@ def open_teacher(recipe: Recipe, tokenizer: Tokenizer, world: World) -> OpenedCh
     config, theirs = recipe.config, recipe.teacher
     assert theirs is not None and config.distillation.teacher
     try:
-        lora = LoraConfig() if config.lora.rank else config.lora  # `base_path` is the student's, if that has adapters
-        opened = open_any(config.distillation.teacher, Config(job=config.job, lora=lora), world)
+        opened = _open(config.distillation.teacher, config, world)
         with world.raise_on_all_ranks():
             if model_of(dict(opened.state.sizes))[1] != theirs.shape:
                 raise InputError("It changed while the job was starting. Launch the job again.")
@@ -55,6 +54,17 @@ def open_teacher(recipe: Recipe, tokenizer: Tokenizer, world: World) -> OpenedCh
     except (InputError, Damaged) as error:
         raise about_teacher(config, error) from None
     return opened
+
+
+def _open(location: str, config: Config, world: World) -> OpenedCheckpoint:
+    if not config.lora.rank:
+        return open_any(location, Config(job=config.job, lora=config.lora), world)
+    plain = Config(job=config.job)  # `lora.base_path` is the student's
+    advice = (
+        "Name its merged weights instead, which `torchtitan checkpoint export TEACHER DST --lora.base_path BASE` "
+        "writes. In this job, lora.base_path finds only the student's base."
+    )
+    return merged(with_base(open_stored(location, plain, world), plain, world, advice))
 
 
 def _check_tokenizer(opened: OpenedCheckpoint, recipe: Recipe, ours: Tokenizer) -> None:
