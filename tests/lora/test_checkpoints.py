@@ -91,6 +91,14 @@ def verified(capsys, folder, *words):
     return status, json.loads(capsys.readouterr().out)["checkpoints"][0]
 
 
+def test_a_later_export_of_the_parent_does_not_replace_the_base(shared, tmp_path):
+    base = shutil.copytree(shared / "base", tmp_path / "base")
+    with pytest.raises(InputError, match="holds the base of a job's adapters"):
+        export(shared / "parent/checkpoint/step-2", base)
+    assert_identical(stored(base), stored(shared / "base"))
+    export(shared / "parent/checkpoint/step-2", base, overwrite=True)
+
+
 def test_verify_checks_the_base_where_it_is(shared, capsys):
     status, base = verified(capsys, shared / "run")
     assert (status, base["path"], base["verified"]) == (0, str(shared / "base"), True)

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+from pathlib import Path
 
 from torchtitan.checkpoint.adapters import stored_digest
 from torchtitan.checkpoint.buffers import SavedBuffers
 from torchtitan.checkpoint.digest import shard_digests, weights_digest
 from torchtitan.checkpoint.format.manifest import Damaged
 from torchtitan.checkpoint.format.writer import write_shards
+from torchtitan.checkpoint.interop.replacing import mark_as_base
 from torchtitan.checkpoint.open import OpenedCheckpoint, from_first_rank, merged, open_native, with_base
 from torchtitan.checkpoint.saver import Committer, SaveRequest
 from torchtitan.checkpoint.select import store_of
@@ -134,6 +136,8 @@ def keep_base(job: Job, start: StartingPoint | None, plain: State) -> tuple[Adap
         source = _copy(job, shards, plain, digest, source)
     if source is None:
         return Adapters(lora.rank, lora.alpha, lora.weights, None), None
+    if config.checkpoint.saves:
+        from_first_rank(job.world, mark_as_base, Path(source.address))
     logger.info(f"The adapters' base has the digest {digest}, and is in {source.name}. Their checkpoints need it.")
     base = Base(digest, public_values(source.address), is_initial)
     return Adapters(lora.rank, lora.alpha, lora.weights, base), source

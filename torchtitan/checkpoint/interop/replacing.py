@@ -16,6 +16,16 @@ from torchtitan.errors import InputError
 from torchtitan.storage.errors import reported_as
 from torchtitan.tokenizer.settings import HF_FILES
 
+_BASE_MARK = "base_of_adapters.txt"
+
+
+def mark_as_base(folder: Path) -> None:
+    """Keeps a later export of the same run from replacing this one, if it is one, since adapters now need it."""
+    # No export can replace a folder that cannot be written.
+    if os.access(folder, os.W_OK) and not (folder / _BASE_MARK).exists() and _shards_in(folder):
+        with reported_as(InputError, f"Cannot mark {folder} as the adapters' base"):
+            (folder / _BASE_MARK).write_text("LoRA adapters need these weights. Only --overwrite replaces them.\n")
+
 
 def check_only_an_export(folder: Path) -> None:
     """Refuses a folder that holds anything but the files of an export."""
@@ -25,7 +35,7 @@ def check_only_an_export(folder: Path) -> None:
             raise InputError(f"{folder} is a mount point or the current folder. Export to a new folder inside it.")
         ours = {file.name for file in _shards_in(folder)}
     if ours:
-        ours |= {CONFIG, GENERATION, INDEX, ADAPTER_CONFIG, *HF_FILES}
+        ours |= {CONFIG, GENERATION, INDEX, ADAPTER_CONFIG, _BASE_MARK, *HF_FILES}
     if others := [entry.name for entry in entries if entry.name not in ours or not entry.is_file()]:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         raise InputError(f"{folder} holds {others[0]}{more}, which no export wrote. Choose a new or empty folder.")
@@ -39,6 +49,8 @@ def check_same_model(folder: Path, export: Export | AdapterExport, source: Tenso
         metadata = next(iter(shards.values()))
         if (folder / ADAPTER_CONFIG).exists() != isinstance(export, AdapterExport):
             lost = "a whole model" if isinstance(export, AdapterExport) else "an adapter"
+        elif (folder / _BASE_MARK).exists():
+            lost = "the base of a job's adapters"
         elif not ((run_id and metadata.get(RUN_MARK) == run_id) or _has_weights(list(shards), export, source)):
             lost = "the export of another model"
         elif edited := _edited(folder, {file.name for file in shards}, metadata):
