@@ -48,7 +48,7 @@ def test_a_node_is_excluded_only_if_it_is_known_and_can_be_spared():
 @pytest.mark.parametrize("rank", [0, 2])
 def test_an_elastic_job_drops_the_node_and_ends_on_the_undisturbed_digest(trial, rank):
     settings = {"training__bitwise": True, "batch": 6, "local": 1}
-    plugins = plan(trial, ["matmuls", rank, 4], **settings)
+    plugins = plan(trial, ["matmuls", rank, 4, 2, 3], **settings)  # the third node may join a second attempt
     trial._variables["DAWDLES_ON"] = "2"
     for index in range(3):
         trial.node("2:3", index, **plugins)

@@ -22,6 +22,7 @@ class Fault(NamedTuple):
     rank: int
     step: int  # the first that suffers
     attempts: int = 1  # in how many of the job's attempts
+    ranks: int | None = None  # if set, only an attempt on so many suffers
 
 
 def flip(tensor):
@@ -93,11 +94,12 @@ def injected(fault):
 
     def faulty_run(job, metrics, supervisor):
         attempt = int(os.environ.get(RESTART_COUNT, 0))
+        suffers = attempt < fault.attempts and fault.ranks in (None, job.world.size)
         with contextlib.ExitStack() as stack:
 
             def faulty_steps():
                 for step in steps(supervisor):
-                    if (job.world.rank, step) == (fault.rank, fault.step) and attempt < fault.attempts:
+                    if (job.world.rank, step) == (fault.rank, fault.step) and suffers:
                         stack.enter_context(KINDS[fault.kind](job.model))
                     yield step
 
