@@ -50,7 +50,9 @@ def another_value(kind, default):
         return [another_value(get_args(kind)[0], None)]
     if kind is float:
         return 0.75 * (default or 1)
-    return {bool: not default, int: 7, str: "some text"}[kind]
+    if kind is int:
+        return 7 if (default or 0) < 1000 else 77
+    return {bool: not default, str: "some text"}[kind]
 
 
 def as_flag(value):

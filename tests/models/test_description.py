@@ -18,6 +18,7 @@ from torchtitan.kernels.choice import Workload, choose_kernels
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.layout.degrees import Layout
 from torchtitan.models.build import allocate, build_module
+from torchtitan.models.description import describe_decoder
 from torchtitan.models.families import describe
 from torchtitan.models.init import RowBlocks, fill
 from torchtitan.models.specs.mixer import MixerInputs
@@ -172,6 +173,7 @@ def test_configure_parameter_cannot_change_how_the_module_is_built(monkeypatch, 
         "configure_parameter",
         lambda self, name, param: replace(param, **change) if "wq" in name else param,
     )
+    describe_decoder.cache_clear()
     with pytest.raises(InputError, match=f"cannot change `{next(iter(change))}` of layers.0.attention.wq.weight"):
         build_module(shape)
 
@@ -193,6 +195,7 @@ def test_a_tie_in_a_mixer_is_refused_whether_declared_or_not(monkeypatch, tied_t
 
     monkeypatch.setattr(mixer, "tensors", with_twin)
     monkeypatch.setattr(mixer, "module", build_with_twin)
+    describe_decoder.cache_clear()
     with pytest.raises(InputError, match=r"layers.1.attention.twin is tied to another parameter"):
         build_module(shape)
 
