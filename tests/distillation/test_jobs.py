@@ -18,13 +18,16 @@ from tests.models.mtp_jobs import MTP, chats, packed
 from tests.parallel.bits import bits_of, differing
 from tests.parallel.cases import SPARSE
 from tests.verify.command import verify
+from torchtitan.checkpoint.interop.conversion import export_checkpoint
 from torchtitan.checkpoint.open import open_any
 from torchtitan.checkpoint.tensors import TensorShard
 from torchtitan.config.keys import replace
+from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.launch.ranks import run_ranks
 from torchtitan.models.build import allocate, build_module
 from torchtitan.recipe.resolve import check_recipe, runnable_recipe
+from torchtitan.runtime.world import single_process_world
 from torchtitan.training.job import build_job
 from torchtitan.verify.comparison import compare
 from torchtitan.verify.trace import trace
@@ -81,6 +84,15 @@ def test_a_folder_with_no_model_is_refused_and_idle_keys_are_noted(tmp_path):
         check_recipe(tiny(**taught_by(tmp_path / "moved")), 1)
     notes = check_recipe(tiny(distillation__weight=0.9), 1).notes()
     assert "distillation.weight: no effect, since distillation.teacher is unset." in notes
+
+
+def test_a_teacher_with_no_tokenizer_is_not_given_the_built_in_ones_ids(tmp_path):
+    teacher = teacher_in(tmp_path / "teacher", model__vocab_size=2256)
+    export_checkpoint(single_process_world(), Config(), str(teacher), str(bare := tmp_path / "bare"), None)
+    for file in bare.glob("*token*"):
+        file.unlink()
+    error = refusal(tmp_path / "student", **taught_by(bare, dataset="sample", model__vocab_size=2256))
+    assert "It has no tokenizer, and this job names none" in error
 
 
 def test_a_teacher_whose_tokenizer_gives_other_ids_is_refused(tmp_path):

@@ -68,7 +68,7 @@ from torchtitan.training.feed import Feed, open_feed
 from torchtitan.training.initial_weights import initialise_weights
 from torchtitan.training.layer_stats import LayerStats
 from torchtitan.training.step import TrainStep
-from torchtitan.training.teacher_loading import add_teacher, open_teacher
+from torchtitan.training.teacher_loading import add_teacher, check_chosen_tokenizer, open_teacher
 from torchtitan.training.validation import Validation, open_validation
 from torchtitan.watchdog.monitor import HEAD_START_SECONDS
 
@@ -119,6 +119,8 @@ def build_job(config: Config, world: World, initialise: bool = True, inherited: 
     feed = open_feed(recipe, tokenizer, meshes, world, inherited.data)
     held_out = open_validation(recipe, tokenizer, world, feed)
     tokenizer = _check_data(recipe.config, tokenizer, feed, held_out, world, inherited)
+    if teachers_files:
+        check_chosen_tokenizer(teachers_files, recipe.config, tokenizer)
     kernels = _choose_kernels(recipe, world, dtype, feed.has_conversations)
     model = _build_checked_model(recipe, meshes, world, dtype, kernels)
     with world.raise_on_all_ranks():

@@ -18,6 +18,7 @@ from torchtitan.checkpoint.replicas import read_once
 from torchtitan.checkpoint.tensors import TensorShard, read_box, weight_shapes
 from torchtitan.config.keys import replace
 from torchtitan.config.schema import Config
+from torchtitan.data.spec import training_sources
 from torchtitan.errors import InputError, shown
 from torchtitan.kernels.divergence import SoftTargets
 from torchtitan.log import logger
@@ -87,6 +88,17 @@ def _check_tokenizer(opened: OpenedCheckpoint, recipe: Recipe, ours: Tokenizer) 
         )
     else:
         logger.warning(f"{opened.name} has no tokenizer, so nothing shows that the teacher has the job's ids.")
+
+
+def check_chosen_tokenizer(opened: OpenedCheckpoint, config: Config, ours: Tokenizer) -> None:
+    """Refuses to give a teacher that has no tokenizer the ids of the built-in one, unless the job names that.
+
+    `ours` has no files if the job reads only ids.
+    """
+    has_data = any(spec.name != "synthetic" for spec in training_sources(config))
+    if has_data and ours.files and not (opened.state.tokenizer or config.model.tokenizer_path):
+        fault = "It has no tokenizer, and this job names none. Set model.tokenizer_path to the teacher's."
+        raise about_teacher(config, fault)
 
 
 def _check_tensors(opened: OpenedCheckpoint, theirs: Recipe) -> None:
