@@ -18,8 +18,9 @@ import torch.distributed as dist
 from benchmarks.fake_ranks import fake_world
 from torchtitan.config.loading import load_config
 from torchtitan.layout.degrees import Layout
-from torchtitan.runtime.channel import Channel, GlooGroup, groups_of
+from torchtitan.runtime.channel import Channel, groups_of
 from torchtitan.runtime.compat import clone_store
+from torchtitan.runtime.gloo_group import GlooGroup
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.training.run import train
 from torchtitan.training.step import TrainStep

@@ -9,7 +9,7 @@ import torch
 from tests.helpers import case_id, ranks_of, tiny
 from tests.jobs import finish, refusal
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.runtime.seeds import keyed_generator
+from torchtitan.runtime.keyed_seeds import keyed_generator
 from torchtitan.training.job import build_job
 
 PROMPTS = ["The function returns", ""]

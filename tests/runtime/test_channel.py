@@ -11,7 +11,8 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan.runtime.channel import Channel, GlooGroup, groups_of
+from torchtitan.runtime.channel import Channel, groups_of
+from torchtitan.runtime.gloo_group import GlooGroup
 
 
 class Queues:

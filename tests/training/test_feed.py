@@ -30,7 +30,6 @@ from torchtitan.launch.ranks import run_ranks
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime import compat
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.world import open_in_turn
 from torchtitan.training.feed import open_feed
 from torchtitan.training.job import build_job
 from torchtitan.training.run import train
@@ -222,7 +221,7 @@ def until_refused(world, config):
 
 def slow_to_open(world):
     compat.set_timeout(dist.group.WORLD, timedelta(seconds=0.5))
-    began = open_in_turn(world, lambda: (time.monotonic(), time.sleep(1.5 * (world.rank == 0)))[0])
+    began = world.open_in_turn(lambda: (time.monotonic(), time.sleep(1.5 * (world.rank == 0)))[0])
     compat.set_timeout(dist.group.WORLD, timedelta(seconds=300))
     return began
 

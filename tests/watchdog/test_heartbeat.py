@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torchtitan.runtime import network
-from torchtitan.runtime.channel import GlooGroup
+from torchtitan.runtime.gloo_group import GlooGroup
 from torchtitan.watchdog.compat import traced_waits
 from torchtitan.watchdog.heartbeat import is_in_collective
 

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan.checkpoint.tensors import TensorShard, TensorShards, TensorSource
 from torchtitan.progress import advance
-from torchtitan.runtime.seeds import derive_seed
+from torchtitan.runtime.keyed_seeds import derive_seed
 from torchtitan.runtime.world import World
 
 

@@ -1,6 +1,7 @@
 """Opens a job's sources as a `MixtureDataset`: in one process, or on all ranks, which then agree on the data."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from torchtitan import progress
 from torchtitan.config.schema import Config
@@ -21,9 +22,11 @@ from torchtitan.data.stream.source import StreamSource, stream_fingerprint
 from torchtitan.data.tokens.corpus import Corpus
 from torchtitan.errors import InputError
 from torchtitan.layout.timeline import Timeline
-from torchtitan.runtime.world import World, open_in_turn
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.rule import rule_in
+
+if TYPE_CHECKING:
+    from torchtitan.runtime.world import World
 
 
 def open_mixture(
@@ -85,18 +88,18 @@ def _fingerprint_before_template(source: StreamSource, tokenizer: Tokenizer, sav
     return before if any(entry.get("fingerprint") == before for entry in saved.state["sources"]) else None
 
 
-def list_remote_files(config: Config, saved: SavedData | None, world: World) -> Listings:
-    """Returns the listings of the job's remote sources. One rank makes those that the checkpoint lacks."""
-    specs = [*training_sources(config), *validation_sources(config).values()]
-    return listed_once(specs, still_valid(config, saved.state.get("listings", {}) if saved else {}), world)
+def saved_listings(config: Config, saved: SavedData | None) -> Listings:
+    """Returns the listings of remote sources that the checkpoint has, and that need not be made again."""
+    return still_valid(config, saved.state.get("listings", {}) if saved else {})
 
 
 def load_mixture(
-    config: Config, tokenizer: Tokenizer, vocab_size: int, timeline: Timeline, world: World, saved: SavedData | None
+    config: Config, tokenizer: Tokenizer, vocab_size: int, timeline: Timeline, world: "World", saved: SavedData | None
 ) -> MixtureDataset:
     """Opens and checks the sources on all ranks, which call it together. With `saved`, `restore_mixture` follows."""
-    listings = list_remote_files(config, saved, world)
-    mixture = open_in_turn(world, lambda: open_mixture(config, tokenizer, vocab_size, timeline, listings, saved))
+    specs = [*training_sources(config), *validation_sources(config).values()]
+    listings = listed_once(specs, saved_listings(config, saved), world)
+    mixture = world.open_in_turn(lambda: open_mixture(config, tokenizer, vocab_size, timeline, listings, saved))
     with world.raise_on_all_ranks():
         mixture.check_lost_tokens(saved)
     if not world.agree(mixture.fingerprint):
@@ -111,7 +114,7 @@ def load_mixture(
 
 
 def restore_mixture(
-    mixture: MixtureDataset, world: World, state: dict | None, step: int | None, fingerprint: str | None
+    mixture: MixtureDataset, world: "World", state: dict | None, step: int | None, fingerprint: str | None
 ) -> None:
     """Calls `MixtureDataset.restore` on all ranks, which call this together, and prepares the steps ahead."""
     match = mixture.match_unchanged(state, fingerprint) if state else None
@@ -131,7 +134,7 @@ def restore_mixture(
     _pack_on_rank_0(mixture, world, restore)
 
 
-def _pack_on_rank_0(mixture: MixtureDataset, world: World, work: Callable[[], None]) -> None:
+def _pack_on_rank_0(mixture: MixtureDataset, world: "World", work: Callable[[], None]) -> None:
     """Does `work` on every rank. Rank 0 goes first if it may read a whole corpus, and hands on what it has found."""
     with progress.task("packing conversations"):
         if not any(source.packing_indexes for source in mixture.sources):

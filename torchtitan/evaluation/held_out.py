@@ -26,7 +26,7 @@ from torchtitan.parallel.forward_only import Scorer
 from torchtitan.progress import advance
 from torchtitan.recipe.resolve import Recipe
 from torchtitan.runtime.mesh import Meshes
-from torchtitan.runtime.world import World, open_in_turn
+from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.token_names import TokenNames
 
@@ -126,7 +126,7 @@ def open_on_all_ranks(
     data, vocab_size = recipe.config.data, recipe.shape.vocab_size
     launch = world.broadcast(secrets.token_hex())
     specs = {name: replace(spec, launch=launch) for name, spec in specs.items()}
-    sets = open_in_turn(world, lambda: open_sets(specs, data, tokenizer, vocab_size, seq_len, most, masks))
+    sets = world.open_in_turn(lambda: open_sets(specs, data, tokenizer, vocab_size, seq_len, most, masks))
     # With unequal counts of sequences, one rank would wait for a forward pass that another never runs.
     if not world.agree(" ".join(each.fingerprint for each in sets.values())):
         raise InputError(

@@ -16,7 +16,7 @@ from torchtitan.parallel.accumulation import LocalBatch, local_columns
 from torchtitan.parallel.context import SequenceShard
 from torchtitan.parallel.forward_only import Scorer
 from torchtitan.progress import advance
-from torchtitan.runtime.seeds import keyed_generator
+from torchtitan.runtime.keyed_seeds import keyed_generator
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.generation import continuation, encode_prompt
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan.kernels.wrappable import Wrappable
-from torchtitan.runtime.seeds import CURRENT, derive_seed
+from torchtitan.runtime.keyed_seeds import derive_seed
+from torchtitan.runtime.seeds import CURRENT
 
 _BLOCK = 2048  # so many positions share a seed, so that a rank with part of a long sequence draws little more than that
 

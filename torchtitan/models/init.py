@@ -13,7 +13,7 @@ from torch import nn
 
 from torchtitan.models.specs.params import Init
 from torchtitan.progress import advance
-from torchtitan.runtime.seeds import keyed_generator
+from torchtitan.runtime.keyed_seeds import keyed_generator
 from torchtitan.runtime.shards import local, local_box
 
 # Each block of rows has a generator of its own. Changing this changes every seed's weights.

@@ -1,28 +1,18 @@
-"""All randomness derives from the job's seed and a name, so none of it has state to save."""
+"""Seeds what is random in a training pass, and makes PyTorch's operators repeat."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from torchtitan.config.schema import Config
 from torchtitan.runtime import compat
+from torchtitan.runtime.keyed_seeds import derive_seed
 from torchtitan.runtime.mesh import Meshes
 from torchtitan.runtime.threads import set_thread_invariance
-
-
-def derive_seed(*parts: int | str) -> int:
-    return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode())
-
-
-def keyed_generator(*parts: int | str) -> np.random.Generator:
-    """Makes a NumPy generator, since PyTorch's keeps 32 bits of a seed on a CPU, and a large model would repeat."""
-    return np.random.Generator(np.random.PCG64(derive_seed(*parts)))
 
 
 def set_determinism(config: Config, device: torch.device) -> None:

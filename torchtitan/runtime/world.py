@@ -17,10 +17,11 @@ from torchtitan.config.schema import CommConfig
 from torchtitan.errors import RunError
 from torchtitan.log import logger
 from torchtitan.runtime.attempt_record import report_to_launcher
-from torchtitan.runtime.channel import NO_TIMEOUT, Channel, GlooGroup
+from torchtitan.runtime.channel import NO_TIMEOUT, Channel
 from torchtitan.runtime.device import choose_device
 from torchtitan.runtime.environment import RankInfo, set_defaults
 from torchtitan.runtime.exchange import Exchange
+from torchtitan.runtime.gloo_group import GlooGroup
 from torchtitan.runtime.machine import check_room_for_group, raise_descriptor_limit, thread_count
 from torchtitan.runtime.network import using_interface
 from torchtitan.runtime.rendezvous import meet_on_interface, store_from_environment
@@ -85,6 +86,17 @@ class World:
         if failure := self.control.all_reduce(failure, lambda errors: next(filter(None, errors), None)):
             raise failure
 
+    def open_in_turn(self, open_data: Callable[[], T]) -> T:
+        """One rank of each node goes first, so that the one which tokenises is the one which logs.
+
+        The others wait on the control channel, for as long as the watchdog sees that one advance.
+        """
+        for leaders_turn in (True, False):
+            with progress.task("opening the data"), self.raise_on_all_ranks():
+                if (self.place.local_rank == 0) == leaders_turn:
+                    opened = open_data()
+        return opened
+
 
 @contextlib.contextmanager
 def join_world(device_name: str, comm: CommConfig, store: dist.Store | None = None) -> Iterator[World]:
@@ -145,15 +157,3 @@ def _exit_after(seconds: int, message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-def open_in_turn(world: World, open_data: Callable[[], T]) -> T:
-    """One rank of each node goes first, so that the one which tokenises is the one which logs.
-
-    The others wait on the control channel, for as long as the watchdog sees that one advance.
-    """
-    for leaders_turn in (True, False):
-        with progress.task("opening the data"), world.raise_on_all_ranks():
-            if (world.place.local_rank == 0) == leaders_turn:
-                opened = open_data()
-    return opened

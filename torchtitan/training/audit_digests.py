@@ -17,7 +17,7 @@ from torchtitan.kernels.options import Activation
 from torchtitan.layout.degrees import round_up
 from torchtitan.models.layers.mlp import ApplyExperts
 from torchtitan.runtime.digest import tensor_digest
-from torchtitan.runtime.seeds import derive_seed
+from torchtitan.runtime.keyed_seeds import derive_seed
 from torchtitan.runtime.shards import local
 from torchtitan.training.job import Job
 from torchtitan.training.saving import average_shards, state_shards, weight_shards

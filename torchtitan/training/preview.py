@@ -1,19 +1,19 @@
 """The samples that a job trains on at one step, found with no model and no other rank."""
 
-import contextlib
 import itertools
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torchtitan.checkpoint.open import open_native, skipping_checksums
-from torchtitan.checkpoint.select import NoGoodCheckpoint, select_checkpoint, store_of
+from torchtitan.checkpoint.select import store_of
 from torchtitan.config.keys import KEYS, flatten, replace
 from torchtitan.config.loading import load_config
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.schema import Config
-from torchtitan.data.loader import list_remote_files, open_mixture
+from torchtitan.data.loader import open_mixture, saved_listings
 from torchtitan.data.migrate import cut_conversations_anywhere, has_lanes, orders_each_length
 from torchtitan.data.migrate_skips import LegacySchedule
 from torchtitan.data.mixture import MixtureDataset, StepData
+from torchtitan.data.remote.discovery import listings_of
 from torchtitan.data.saved_position import SavedData
 from torchtitan.data.schedule import StepSamples, consecutive_runs
 from torchtitan.data.source import DocumentSteps
@@ -25,12 +25,12 @@ from torchtitan.errors import InputError, RunError
 from torchtitan.log import logger
 from torchtitan.observe.dump_folder import DumpFolder
 from torchtitan.recipe.resolve import check_recipe, without_absent_tokenizer
-from torchtitan.runtime.world import World, single_process_world
 from torchtitan.storage.errors import reported_as
 from torchtitan.tokenizer.base import Tokenizer
 from torchtitan.tokenizer.loading import load_tokenizer
-from torchtitan.training.resume import plan_load
-from torchtitan.training.start import StartingPoint, inspect_start
+
+if TYPE_CHECKING:
+    from torchtitan.training.start import StartingPoint
 
 # What decides a step's samples, and may change on a resume.
 _ORDER_KEYS = (
@@ -62,17 +62,9 @@ class ShownStep:
 def preview_step(config: Config, ranks: int, step: int, sample: int | None = None) -> ShownStep:
     """Reads a step from the nearest checkpoint before it, which knows of changes that the file no longer shows."""
     import_plugins(config.job.plugins)
-    world = single_process_world()
-    start, later = _nearest_starts(config, step, world)
+    config, start, later = _with_checkpoints(config, step)
     ahead = later.checkpoint.state.progress if later else None
-    if ahead and ahead.data and has_lanes(ahead.data):
-        raise InputError(
-            f"Step {step:,} read a stream in the order of version 1, which this release cannot repeat. Ask the release "
-            "that trained it, or ask for a step after its last checkpoint."
-        )
-    config = _with_saved_settings(config, later, step) if later else config
-    config = without_absent_tokenizer(plan_load(config, start, world).config if start else config)
-    config = _with_drawn_settings(config)
+    config = _with_drawn_settings(without_absent_tokenizer(config))
     tokenizer = load_tokenizer(config.model.tokenizer_path)
     recipe = check_recipe(config, ranks, tokenizer.vocab_size)
     own = later or start
@@ -83,7 +75,7 @@ def preview_step(config: Config, ranks: int, step: int, sample: int | None = Non
     if sample is not None and sample >= (size := recipe.timeline.at(step).global_batch_size):
         raise InputError(f"Step {step:,} has {size:,} samples. Give --sample one of those, from 1.")
     done, saved = _saved_before(step, config, start)
-    listings = list_remote_files(replace(recipe.config, {"validation.enable": False}), saved, world)
+    listings = listings_of(training_sources(recipe.config), saved_listings(recipe.config, saved))
     is_legacy = bool(ahead and ahead.data and orders_each_length(ahead.data))
     saved = saved._replace(takes_late_files=False) if saved and is_legacy else saved
     mixture = open_mixture(recipe.config, tokenizer, recipe.shared_vocab_size, recipe.timeline, listings, saved)
@@ -140,7 +132,27 @@ def _parts(ids: list[int], counted: list[bool], tokenizer: Tokenizer) -> list[tu
     return parts
 
 
-def _saved_before(step: int, config: Config, start: StartingPoint | None) -> tuple[int, SavedData | None]:
+def _with_checkpoints(config: Config, step: int) -> tuple[Config, "StartingPoint | None", "StartingPoint | None"]:
+    """Returns the configuration as the checkpoints before and after `step` complete it, and those checkpoints."""
+    store = store_of(config)
+    with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
+        saved = [number for number, owner in store.owners().items() if owner == "ours" and config.checkpoint.enable]
+    if not (saved or config.checkpoint.initial_load_path):
+        return config, None, None
+
+    from torchtitan.training.preview_start import as_loaded, nearest_starts  # which imports torch
+
+    start, later = nearest_starts(config, step, saved)
+    if later and (ahead := later.checkpoint.state.progress) and ahead.data and has_lanes(ahead.data):
+        raise InputError(
+            f"Step {step:,} read a stream in the order of version 1, which this release cannot repeat. Ask the release "
+            "that trained it, or ask for a step after its last checkpoint."
+        )
+    config = _with_saved_settings(config, later, step) if later else config
+    return as_loaded(config, start) if start else config, start, later
+
+
+def _saved_before(step: int, config: Config, start: "StartingPoint | None") -> tuple[int, SavedData | None]:
     """Returns the steps that are done, and the position in the data, with which the job comes to `step`."""
     if not (start and (progress := start.checkpoint.state.progress) and _continues(config, start)):
         return 0, None
@@ -155,11 +167,11 @@ def _saved_before(step: int, config: Config, start: StartingPoint | None) -> tup
     return done, SavedData(progress.data, progress.dataset or "", start.checkpoint.state.tokenizer)
 
 
-def _continues(config: Config, start: StartingPoint) -> bool:
+def _continues(config: Config, start: "StartingPoint") -> bool:
     return start.step is not None or not config.checkpoint.initial_load_model_only
 
 
-def _with_saved_settings(config: Config, later: StartingPoint, step: int) -> Config:
+def _with_saved_settings(config: Config, later: "StartingPoint", step: int) -> Config:
     """Returns the configuration with the settings that trained that step, which the next checkpoint records."""
     now, settings = flatten(config), later.checkpoint.state.settings
     then = {name: settings[name] for name in _ORDER_KEYS if name in settings}
@@ -175,7 +187,7 @@ def _with_saved_settings(config: Config, later: StartingPoint, step: int) -> Con
     return replace(config, changed)
 
 
-def _check_arrival(mixture: MixtureDataset, config: Config, later: StartingPoint, step: int) -> None:
+def _check_arrival(mixture: MixtureDataset, config: Config, later: "StartingPoint", step: int) -> None:
     """Refuses unless going on from here leads to the position that the next checkpoint holds."""
     state, progress = later.checkpoint.state, later.checkpoint.state.progress
     if not (progress and progress.data) or state.settings.get("data.skip_steps", []) != config.data.skip_steps:
@@ -191,35 +203,6 @@ def _check_arrival(mixture: MixtureDataset, config: Config, later: StartingPoint
             f"{progress.step:,}, and the checkpoint of that change is gone, so the samples of step {step:,} cannot be "
             f"told. Steps after {progress.step:,} can."
         )
-
-
-def _nearest_starts(config: Config, step: int, world: World) -> tuple[StartingPoint | None, StartingPoint | None]:
-    """Returns the checkpoints before and after `step`.
-
-    The first is the newest good one before it; else the initial one; else a later one, for its seed.
-    The second is the first one that has trained on that step, unless the job rewinds to before it.
-    """
-    store = store_of(config)
-    with reported_as(RunError, f"Cannot read checkpoint.folder, {store.folder}"):
-        saved = [number for number, owner in store.owners().items() if owner == "ours" and config.checkpoint.enable]
-
-    # Here any checkpoint will do, even one that holds weights alone.
-    newest = replace(config, {"checkpoint.load_step": -1, "checkpoint.exclude_from_loading": ["optimizer"]})
-
-    def newest_good(numbers: list[int]) -> StartingPoint | None:
-        with skipping_checksums(), contextlib.suppress(NoGoodCheckpoint):
-            found = select_checkpoint(
-                newest, numbers, lambda number: open_native(store[number], world), restarted=False
-            )
-            return StartingPoint(found.checkpoint, found.step) if found else None
-        return None
-
-    rewinds = 0 <= config.checkpoint.load_step < step
-    last = config.checkpoint.load_step if rewinds and config.checkpoint.load_step in saved else step - 1
-    before = newest_good([number for number in saved if number <= last])
-    later = next(filter(None, (newest_good([number]) for number in saved if number >= step)), None)
-    start = before or inspect_start(replace(config, {"checkpoint.enable": False}), world) or later
-    return start, None if rewinds else later
 
 
 def _with_drawn_settings(config: Config) -> Config:

@@ -19,7 +19,7 @@ from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import count_of
 from torchtitan.layout.timeline import StepPlan
 from torchtitan.log import logger
-from torchtitan.runtime.seeds import derive_seed
+from torchtitan.runtime.keyed_seeds import derive_seed
 
 
 class PackingRule(NamedTuple):

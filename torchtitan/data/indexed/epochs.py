@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torchtitan.data.indexed.shuffle import samples_for, sequences_for
-from torchtitan.runtime.seeds import derive_seed
+from torchtitan.runtime.keyed_seeds import derive_seed
 
 _FRACTIONS = 2**32
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from torchtitan.runtime.seeds import derive_seed
+from torchtitan.runtime.keyed_seeds import derive_seed
 
 _ROUNDS = 6
 _BLOCK = 1024

@@ -9,7 +9,7 @@ from torchtitan.data.indexed.source import IndexedSource
 from torchtitan.data.schedule import MixturePosition, SampleSchedule
 from torchtitan.data.source import SourceMetrics
 from torchtitan.data.tokens.corpus import SampleBatch
-from torchtitan.runtime.seeds import keyed_generator
+from torchtitan.runtime.keyed_seeds import keyed_generator
 
 _SYNTHETIC_DOCUMENTS = 3  # in a sample, on average
 

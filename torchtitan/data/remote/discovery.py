@@ -1,7 +1,7 @@
 """The files of a job's remote sources. One rank lists them, and the other ranks and later resumes use its lists."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchtitan import progress
 from torchtitan.config.schema import Config
@@ -9,7 +9,9 @@ from torchtitan.data.remote.listing import Listing, with_credentials_of
 from torchtitan.data.remote.migrate import in_old_order, is_old_listing, with_late_files
 from torchtitan.data.spec import KEY_SEPARATOR, SourceSpec
 from torchtitan.redaction import has_query, public_values, query_may_select
-from torchtitan.runtime.world import World
+
+if TYPE_CHECKING:
+    from torchtitan.runtime.world import World
 
 Listings = dict[str, Any]  # plain JSON, by `SourceSpec.address`
 
@@ -32,15 +34,16 @@ def as_stored(listings: Listings) -> Listings:
     return {address: with_credentials_of(listing, "") for address, listing in listings.items()}
 
 
-def listed_once(specs: Iterable[SourceSpec], saved: Listings, world: World) -> Listings:
+def listings_of(specs: Iterable[SourceSpec], saved: Listings) -> Listings:
     specs = list(specs)
     specs += [other for spec in specs for other in spec.held_out_sets if spec.may_share_remote_files(other)]
     remote = {spec.address: spec for spec in specs if spec.is_remote}
-    listings: Listings = {}
+    return {address: listing_for(spec, saved) for address, spec in remote.items()}
+
+
+def listed_once(specs: Iterable[SourceSpec], saved: Listings, world: "World") -> Listings:
     with progress.task("listing the data"), world.raise_on_all_ranks():
-        if world.rank == 0:
-            for address, spec in remote.items():
-                listings[address] = listing_for(spec, saved)
+        listings = listings_of(specs, saved) if world.rank == 0 else {}
     return world.broadcast(listings)
 
 

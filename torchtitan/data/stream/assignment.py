@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan.data.stream.consumed import ConsumedRecords
-from torchtitan.runtime.seeds import derive_seed
+from torchtitan.runtime.keyed_seeds import derive_seed
 
 _KEPT_EPOCHS = 4
 

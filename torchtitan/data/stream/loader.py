@@ -35,11 +35,11 @@ from torchtitan.data.tokens.corpus import SampleBatch
 from torchtitan.data.tokens.token_file import Origin
 from torchtitan.errors import RunError
 from torchtitan.runtime.exchange import Exchange
-from torchtitan.runtime.world import World
 from torchtitan.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
     from torchtitan.data.stream.source import StreamSource
+    from torchtitan.runtime.world import World
 
 _ROUND_SECONDS = 0.25
 _STEPS_AHEAD = 2
@@ -77,7 +77,7 @@ def alone() -> Peers:
     return Peers(Exchange(0, 1, connect=NotImplemented), [[0]])
 
 
-def connect_peers(world: World, data_parallel_rank: int, timeout: timedelta) -> Peers:
+def connect_peers(world: "World", data_parallel_rank: int, timeout: timedelta) -> Peers:
     """Connects all ranks, which call it together, since any may read the tokens that another trains on."""
     shares = world.all_gather(data_parallel_rank)
     replicas: list[list[int]] = [[] for _ in range(max(shares) + 1)]

@@ -38,7 +38,7 @@ from torchtitan.errors import RunError, count_of
 from torchtitan.log import logger
 from torchtitan.progress import advance
 from torchtitan.redaction import public
-from torchtitan.runtime.seeds import derive_seed
+from torchtitan.runtime.keyed_seeds import derive_seed
 from torchtitan.storage.errors import error_for, short_message
 from torchtitan.storage.locations import is_url
 from torchtitan.storage.text import decoded

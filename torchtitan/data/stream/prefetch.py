@@ -3,17 +3,13 @@
 import bisect
 import collections
 import itertools
-import multiprocessing
 import operator
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import torch.utils.data
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from torchtitan.data.stream.readers import (
     BlockReport,
-    PoolReply,
     ReaderCursor,
     ReaderId,
     ReaderPool,
@@ -24,51 +20,9 @@ from torchtitan.data.stream.readers import (
     as_run_error,
 )
 from torchtitan.data.stream.spill_buffer import SpillBuffer
-from torchtitan.data.stream.workers import start_workers, try_workers
 from torchtitan.errors import RunError
 from torchtitan.runtime.background import BackgroundThread
 from torchtitan.tokenizer.base import Tokenizer
-
-
-class _WorkerDataset(torch.utils.data.IterableDataset):
-    """Each worker answers each request with one reply."""
-
-    def __init__(self, readers: Sequence[ReaderPool]) -> None:
-        self._readers = readers
-        self.requests = [multiprocessing.get_context("fork").SimpleQueue() for _ in readers]
-
-    def __iter__(self) -> Iterator[PoolReply]:
-        worker = torch.utils.data.get_worker_info()
-        assert worker is not None
-        return map(self._readers[worker.id].serve, iter(self.requests[worker.id].get, None))
-
-
-class _WorkerPool:
-    """Does the work of a `ReaderPool` in loader workers, each of which has some of the readers."""
-
-    def __init__(
-        self,
-        streams: Mapping[int, StreamInput],
-        tokenizer: Tokenizer,
-        cursors: Mapping[ReaderId, ReaderCursor],
-        count: int,
-    ) -> None:
-        self._worker_of = {reader: index % count for index, reader in enumerate(cursors)}
-        parts = [dict(list(cursors.items())[index::count]) for index in range(count)]
-        self._dataset = _WorkerDataset([ReaderPool(streams, tokenizer, part, count) for part in parts])
-        self._replies: Iterator[Any] = start_workers(self._dataset, count)
-
-    def serve(self, targets: Mapping[ReaderId, Target]) -> PoolReply:
-        for index, requests in enumerate(self._dataset.requests):
-            requests.put({reader: to for reader, to in targets.items() if self._worker_of[reader] == index})
-        replies = [next(self._replies) for _ in self._dataset.requests]
-        return PoolReply(
-            [result for reply in replies for result in reply.results], any(reply.busy for reply in replies)
-        )
-
-    def close(self) -> None:
-        for requests in self._dataset.requests:
-            requests.put(None)
 
 
 class HeldBlock(NamedTuple):
@@ -96,8 +50,11 @@ class Prefetcher:
         traced: bool,
     ) -> None:
         """Call it on the main thread: workers are forked, and end with the thread that forked them."""
-        workers = min(workers, len(cursors))
-        pool = try_workers(lambda: _WorkerPool(streams, tokenizer, cursors, workers)) if workers else None
+        pool = None
+        if workers := min(workers, len(cursors)):
+            from torchtitan.data.stream.workers import WorkerPool, try_workers  # which imports torch
+
+            pool = try_workers(lambda: WorkerPool(streams, tokenizer, cursors, workers))
         self._readers = pool or ReaderPool(streams, tokenizer, cursors)
         self._thread, self._changed, self._spill = BackgroundThread("readers"), threading.Condition(), SpillBuffer()
         self._held = {reader: collections.deque[HeldBlock]() for reader in cursors}

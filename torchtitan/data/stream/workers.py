@@ -9,15 +9,58 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch.utils.data
 
+from torchtitan.data.stream.readers import PoolReply, ReaderCursor, ReaderId, ReaderPool, StreamInput, Target
 from torchtitan.log import logger
 from torchtitan.runtime.processes import STOP_SIGNALS, die_with_parent, stop_signals_blocked
+from torchtitan.tokenizer.base import Tokenizer
 
 T = TypeVar("T")
+
+
+class _WorkerDataset(torch.utils.data.IterableDataset):
+    """Each worker answers each request with one reply."""
+
+    def __init__(self, readers: Sequence[ReaderPool]) -> None:
+        self._readers = readers
+        self.requests = [multiprocessing.get_context("fork").SimpleQueue() for _ in readers]
+
+    def __iter__(self) -> Iterator[PoolReply]:
+        worker = torch.utils.data.get_worker_info()
+        assert worker is not None
+        return map(self._readers[worker.id].serve, iter(self.requests[worker.id].get, None))
+
+
+class WorkerPool:
+    """Does the work of a `ReaderPool` in loader workers, each of which has some of the readers."""
+
+    def __init__(
+        self,
+        streams: Mapping[int, StreamInput],
+        tokenizer: Tokenizer,
+        cursors: Mapping[ReaderId, ReaderCursor],
+        count: int,
+    ) -> None:
+        self._worker_of = {reader: index % count for index, reader in enumerate(cursors)}
+        parts = [dict(list(cursors.items())[index::count]) for index in range(count)]
+        self._dataset = _WorkerDataset([ReaderPool(streams, tokenizer, part, count) for part in parts])
+        self._replies: Iterator[Any] = start_workers(self._dataset, count)
+
+    def serve(self, targets: Mapping[ReaderId, Target]) -> PoolReply:
+        for index, requests in enumerate(self._dataset.requests):
+            requests.put({reader: to for reader, to in targets.items() if self._worker_of[reader] == index})
+        replies = [next(self._replies) for _ in self._dataset.requests]
+        return PoolReply(
+            [result for reply in replies for result in reply.results], any(reply.busy for reply in replies)
+        )
+
+    def close(self) -> None:
+        for requests in self._dataset.requests:
+            requests.put(None)
 
 
 def start_workers(dataset: torch.utils.data.IterableDataset, workers: int) -> Iterator[Any]:

@@ -19,7 +19,7 @@ from torchtitan.kernels.native.matmul import thin_linear
 from torchtitan.kernels.pointwise import Pointwise
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.layers.cache import GenerationCache
-from torchtitan.runtime.seeds import keyed_generator
+from torchtitan.runtime.keyed_seeds import keyed_generator
 
 # Up to this many rows a matmul is bound by reading its weights, and libraries lose time rearranging them.
 _FEW_ROWS = 16
