@@ -27,6 +27,10 @@ class NonRetryableError(RunError):
     """A restart would fail in the same way, even if a step later."""
 
 
+class Diverged(NonRetryableError):
+    """Too many steps in a row were skipped for their loss or gradients."""
+
+
 class StartAgain(RunError):
     """A choice that `auto` made has failed before the first step was done. The job can run with `changes`."""
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torchtitan.config.keys import replace
-from torchtitan.config.loading import load_config
+from torchtitan.config.loading import load_config, refuse_sweep
 from torchtitan.errors import RunError, StartAgain
 from torchtitan.log import start_logging
 from torchtitan.planning.approximations import load_config_and_device
@@ -39,6 +39,7 @@ def main() -> None:
         print(f"{__doc__}\nThe flags are --job.config_file FILE and --section.key value; see `torchtitan config show`.")
         return
     with _reporting_errors():
+        refuse_sweep(sys.argv[1:])
         run_rank(sys.argv[1:])
 
 

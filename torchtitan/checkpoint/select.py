@@ -96,6 +96,17 @@ def select_checkpoint(
     return _newest_good(config, [asked], read, damaged or {})
 
 
+def _goes_on(config: Config, step: int, state: State) -> bool:
+    """Whether the job has steps left after that checkpoint."""
+    training = config.training
+    if training.total_tokens and state.progress:
+        return state.progress.tokens < training.total_tokens
+    if ratio := training.tokens_per_parameter:  # the model is not known yet, but the saved run has counted it
+        ran_ratio = state.settings.get("training.tokens_per_parameter") or 0
+        return ratio > ran_ratio or step * ran_ratio < ratio * state.settings["training.steps"]
+    return step < training.steps
+
+
 def _newest_good(
     config: Config, steps: Sequence[int], read: Callable[[int], T], known: Mapping[int, str]
 ) -> SelectedCheckpoint[T]:
@@ -109,8 +120,7 @@ def _newest_good(
         except Damaged as damage:
             damaged[step] = damage.fault
             continue
-        budget, progress = config.training.total_tokens, checkpoint.state.progress
-        goes_on = progress.tokens < budget if budget and progress else step < config.training.steps
+        progress, goes_on = checkpoint.state.progress, _goes_on(config, step, checkpoint.state)
         needs_optimizer = goes_on and "optimizer" not in config.checkpoint.exclude_from_loading
         is_seed = progress is None
         if is_seed and weights_only:  # going back to it would train everything again

@@ -88,7 +88,8 @@ def _resolve_timeline(config: Config, ranks: int) -> tuple[Config, Timeline]:
     if size < 1:
         size = resolve_batch(config.training, resolve_layout(config.parallelism, ranks)).global_size
     timeline = timeline_of(config, size)
-    return with_budgets_in_steps(config, timeline), timeline
+    parameters = check_recipe(config, ranks).cost.parameters if config.training.tokens_per_parameter else 0
+    return with_budgets_in_steps(config, timeline, parameters), timeline
 
 
 def schema(arguments: argparse.Namespace) -> int:

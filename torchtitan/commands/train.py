@@ -3,7 +3,7 @@
 import argparse
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.config.loading import load_config
+from torchtitan.config.loading import load_config, refuse_sweep
 from torchtitan.config.schema import Config
 from torchtitan.errors import InputError
 from torchtitan.launch.launcher import launch
@@ -12,7 +12,7 @@ from torchtitan.log import logging_ranks
 from torchtitan.planning.snapshots import node_bytes
 from torchtitan.recipe.resolve import runnable_recipe
 from torchtitan.runtime.console import ignore_stdout_errors
-from torchtitan.runtime.machine import detect_device
+from torchtitan.runtime.machine import detect_device, gpu_count
 from torchtitan.train import print_estimate, run_attempt, run_rank
 
 
@@ -40,10 +40,11 @@ def _node_counts(text: str) -> int | range:
 
 def train(arguments: argparse.Namespace) -> int:
     """Starts this node's ranks, and trains."""
+    refuse_sweep(arguments.flags)
     unresolved = load_config(arguments.flags)
     _take_replicas_as_nodes(arguments, unresolved)
     _check_nodes(arguments)
-    ranks = arguments.ranks or _gpu_count(unresolved.job.device) or 1
+    ranks = arguments.ranks or gpu_count(unresolved.job.device) or 1
     is_elastic = isinstance(arguments.nodes, range)
     least, most = (arguments.nodes[0], arguments.nodes[-1]) if is_elastic else (arguments.nodes, arguments.nodes)
     flags, world_size = arguments.flags, ranks * most
@@ -87,14 +88,6 @@ def train(arguments: argparse.Namespace) -> int:
         )
         launch(LaunchPlan(nodes, flags, config), run_attempt)
     return 0
-
-
-def _gpu_count(device: str) -> int:
-    if device == "cpu":
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
 
 
 def _take_replicas_as_nodes(arguments: argparse.Namespace, config: Config) -> None:

@@ -18,6 +18,7 @@ from torchtitan.errors import InputError, either, nearest, shown
 from torchtitan.storage.text import read_small_text
 
 CONDITIONS = {"device": str, "min_ranks": int, "max_ranks": int}
+SWEEP_KEYS = ("grid", "variants")
 _MAX_PATTERN = 200
 
 MAX_FILE_BYTES = 2**20
@@ -40,11 +41,20 @@ class RuleCondition:
 
 
 @dataclass(frozen=True)
+class SweepTable:
+    """A file's `[sweep]`, as it was written. It belongs to no single job, so it is no part of a `Config`."""
+
+    entries: Mapping[str, Any]
+    origin: str
+
+
+@dataclass(frozen=True)
 class SettingsLayer:
     """Settings that override those of earlier layers, if `when` holds."""
 
     settings: dict[str, Setting]
     when: RuleCondition | None = None
+    sweep: SweepTable | None = None
 
 
 def read_layers(path: str | Path) -> list[SettingsLayer]:
@@ -63,7 +73,8 @@ def read_layers(path: str | Path) -> list[SettingsLayer]:
         bases, rules = document.pop("extends", []), document.pop("rules", [])
         for base in _bases(bases, file):
             read([*chain, base])
-        layers.append(SettingsLayer(_own_settings(document, str(file))))
+        sweep = _sweep(document.pop("sweep"), str(file)) if "sweep" in document else None
+        layers.append(SettingsLayer(_own_settings(document, str(file)), sweep=sweep))
         layers.extend(_rules(rules, file))
 
     read([Path(path)])
@@ -73,7 +84,7 @@ def read_layers(path: str | Path) -> list[SettingsLayer]:
 def read_settings(table: Mapping[str, Any], origin: str) -> dict[str, Setting]:
     """Returns a table's settings by main key. It takes nested tables, dotted names or a mixture."""
     settings: dict[str, Setting] = {}
-    for name, value in _entries(table, "", origin):
+    for name, value in dotted_entries(table, origin):
         if name == "job.config_file":
             if value in (None, "None", ""):
                 continue
@@ -122,6 +133,14 @@ def _bases(value: Any, file: Path) -> list[Path]:
     return [file.parent / os.path.expanduser(name) for name in names]
 
 
+def _sweep(table: Any, origin: str) -> SweepTable:
+    if not isinstance(table, dict):
+        raise InputError(f"{origin}: sweep is a section. Write [sweep], with grid or variants below it.")
+    for name in table.keys() - SWEEP_KEYS:
+        raise InputError(f"{origin}: unknown key {shown(f'sweep.{name}')}. [sweep] has only grid and variants.")
+    return SweepTable(table, origin)
+
+
 def _rules(rules: Any, file: Path) -> Iterator[SettingsLayer]:
     if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
         raise InputError(f"{file}: each rule starts with [[rules]], in double brackets.")
@@ -135,15 +154,15 @@ def _rules(rules: Any, file: Path) -> Iterator[SettingsLayer]:
         yield SettingsLayer(settings, read_when(rule["when"], origin))
 
 
-def _entries(table: Mapping[str, Any], prefix: str, origin: str) -> Iterator[tuple[str, Any]]:
+def dotted_entries(table: Mapping[str, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for leaf, value in table.items():
         name = prefix + leaf.replace("-", "_")
         if name in NAMES or not isinstance(value, dict):
             yield name, value
         elif name in SECTIONS:
-            yield from _entries(value, name + ".", origin)
+            yield from dotted_entries(value, origin, name + ".")
         else:
-            guess = nearest(name.lower(), SECTIONS)
+            guess = nearest(name.lower(), [*SECTIONS, "sweep"])
             fix = f"Did you mean [{guess}]?" if guess else f"Use {either(Config.model_fields)}."
             raise InputError(f"{origin}: unknown section [{name}]. {fix}")
 

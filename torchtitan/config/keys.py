@@ -3,7 +3,7 @@
 import functools
 import math
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -22,7 +22,13 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 
 KEYS: Mapping[str, FieldInfo] = dict(_walk(Config, ""))
 TOKEN_FORMS = {"training.steps": "training.total_tokens", "lr_scheduler.warmup_steps": "lr_scheduler.warmup_tokens"}
+RELATIVE_FORMS = {
+    "training.steps": "training.tokens_per_parameter",
+    "lr_scheduler.warmup_steps": "lr_scheduler.warmup_ratio",
+}
 DECAY_FORMS = ("lr_scheduler.decay_ratio", "lr_scheduler.decay_steps")
+# Each entry lists the keys that give one length in different units.
+LENGTH_FORMS = (*((name, TOKEN_FORMS[name], RELATIVE_FORMS[name]) for name in TOKEN_FORMS), DECAY_FORMS)
 PLUGIN_KEYS: dict[str, Any] = {}  # those that plugins have added to `[model]`, with their types
 
 
@@ -35,6 +41,11 @@ def bare_type(annotation: Any) -> Any:
 
 def value_of(config: Config, name: str) -> Any:
     return functools.reduce(getattr, name.split("."), config)
+
+
+def derived_lengths(given: Callable[[str], Any]) -> list[str]:
+    """Names the lengths in steps that follow from another key. `given` returns a key's value."""
+    return [name for name in TOKEN_FORMS if (given(TOKEN_FORMS[name]), given(RELATIVE_FORMS[name])) != (None, None)]
 
 
 def is_set(config: Config, name: str) -> bool:

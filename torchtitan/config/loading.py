@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from torchtitan.config.files import read_layers
+from torchtitan.config.files import SettingsLayer, read_layers
 from torchtitan.config.flags import parse_flags
-from torchtitan.config.keys import DECAY_FORMS, KEYS, TOKEN_FORMS, fewest_ranks, nest
+from torchtitan.config.keys import KEYS, LENGTH_FORMS, RELATIVE_FORMS, TOKEN_FORMS, fewest_ranks, nest
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.public import with_public_source_names
 from torchtitan.config.schema import Config
@@ -55,8 +55,29 @@ def settings_for_fewest_ranks(
 
 def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Device) -> dict[str, Setting]:
     """Returns the winning setting of each key that is set anywhere. `strongest` may name the file."""
-    chosen = strongest.get("job.config_file")
-    layers = read_layers(chosen.value if chosen else DEFAULT_FILE)
+    return merge_layers(layers_of(strongest), strongest, ranks, device)
+
+
+def layers_of(flags: Mapping[str, Setting]) -> list[SettingsLayer]:
+    chosen = flags.get("job.config_file")
+    return read_layers(chosen.value if chosen else DEFAULT_FILE)
+
+
+def refuse_sweep(flags: Sequence[str]) -> None:
+    """Refuses to run a file that has a `[sweep]` of its own as one job."""
+    settings = parse_flags(flags)
+    own = [layer for layer in layers_of(settings) if layer.when is None][-1]
+    if own.sweep:
+        raise InputError(
+            f"{own.sweep.origin} has a [sweep], which `torchtitan sweep` runs. To run one job, use a file that extends "
+            "this one, or the best.toml that the sweep leaves in its folder."
+        )
+
+
+def merge_layers(
+    layers: Sequence[SettingsLayer], strongest: Mapping[str, Setting], ranks: int, device: Device
+) -> dict[str, Setting]:
+    """Does the work of `resolve_settings` for files that have been read already."""
 
     @functools.cache
     def device_name() -> str:
@@ -84,7 +105,7 @@ def resolve_settings(strongest: Mapping[str, Setting], ranks: int, device: Devic
 def overridden(weaker: Mapping[str, Setting], stronger: Mapping[str, Setting]) -> dict[str, Setting]:
     """Merges two layers. Of two keys that give one length in different units, the stronger replaces the weaker."""
     given = {name for name, setting in stronger.items() if setting.value is not None}
-    replaced = {name for forms in (*TOKEN_FORMS.items(), DECAY_FORMS) if given.intersection(forms) for name in forms}
+    replaced = {name for forms in LENGTH_FORMS if given.intersection(forms) for name in forms}
     return {name: setting for name, setting in weaker.items() if name not in replaced} | dict(stronger)
 
 
@@ -100,7 +121,16 @@ def build_config(settings: Mapping[str, Setting]) -> Config:
                 f"{setting.origin}: {setting.written_as} = {shown(setting.value)} must be on a disk. A URL goes in "
                 "checkpoint.folder."
             )
+    _check_relative_lengths(settings)
     return with_public_source_names(config)
+
+
+def _check_relative_lengths(settings: Mapping[str, Setting]) -> None:
+    given = {key for key, setting in settings.items() if setting.value is not None}
+    for in_steps, relative in RELATIVE_FORMS.items():
+        if relative in given and (others := sorted(given & {in_steps, TOKEN_FORMS[in_steps]})):
+            origin, other = settings[relative].origin, settings[others[0]].written_as
+            raise InputError(f"{origin}: {relative} and {other} both give one length. Keep one of them.")
 
 
 def _explain(error: ValidationError, settings: Mapping[str, Setting]) -> InputError:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tomli_w
 
-from torchtitan.config.keys import KEYS, TOKEN_FORMS, flatten, is_set, replace, value_of
+from torchtitan.config.keys import KEYS, derived_lengths, flatten, is_set, replace, value_of
 from torchtitan.config.schema import Config
 from torchtitan.redaction import is_whole_url, public, public_values, remember_secrets
 
@@ -77,8 +77,8 @@ def to_toml(config: Config) -> str:
 
 
 def _given_in_tokens(config: Config) -> list[str]:
-    """Names the budgets in steps that follow from budgets in tokens. If both were written, they could disagree."""
-    return [in_steps for in_steps, in_tokens in TOKEN_FORMS.items() if value_of(config, in_tokens) is not None]
+    """Names the budgets in steps that follow from other keys. If both were written, they could disagree."""
+    return derived_lengths(lambda name: value_of(config, name))
 
 
 def _left_open(config: Config) -> list[str]:

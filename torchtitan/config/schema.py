@@ -373,6 +373,9 @@ class LrSchedulerConfig(Section):
     warmup_tokens: Tokens | None = key(
         None, "Gives the warm-up in tokens, in place of `warmup_steps`. It is rounded up to a whole step."
     )
+    warmup_ratio: Fraction | None = key(
+        None, "Gives the warm-up as a share of the schedule, in place of `warmup_steps`, so that it follows the budget."
+    )
     total_steps: Count | None = key(None, "Sets the length of the schedule. The default is `training.steps`.")
     decay_ratio: Fraction | None = key(
         None,
@@ -493,6 +496,11 @@ class TrainingConfig(Section):
     steps: Count = key(10000, "Sets the number of optimizer steps.")
     total_tokens: Annotated[Tokens, Field(ge=1)] | None = key(
         None, "Gives the run's length in tokens, in place of `steps`. It is rounded up to a whole step."
+    )
+    tokens_per_parameter: Annotated[float, Field(gt=0, le=10**9)] | None = key(
+        None,
+        "Gives the run's length as so many tokens for each parameter, in place of `steps`. Embeddings, all experts and "
+        "frozen parameters count, a tied matrix counts once, and adapters do not.",
     )
     stop_at_step: Count | None = key(None, "Saves and stops after this step, and changes no schedule.")
     z_loss_weight: NonNegative = key(0.0, "Adds this times the mean of logsumexp(logits)² to the objective.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan.config.public import public_settings
-from torchtitan.observe.record import Row, RunRecord, records_in
+from torchtitan.observe.record import Row, RunRecord, records_in, without_none
 
 # These keys decide how a curve is computed and where it goes, and not what it is.
 _SAME_CURVE = (
@@ -68,18 +68,11 @@ def leads_to(record: RunRecord, resumed: ResumedRun) -> bool:
     # The job died between the save and its row.
     own, saved = record.settings, public_settings(resumed.settings)
     keys = [key for key in own if key in saved and not key.startswith(_SAME_CURVE)]
-    return _SEED in keys and all(own[key] == _without_none(saved[key]) for key in keys)
+    return _SEED in keys and all(own[key] == without_none(saved[key]) for key in keys)
 
 
 def is_same_row(first: Row, second: Row) -> bool:
     return all(first.get(name) == second.get(name) for name in ("step", "loss", "step_seconds"))
-
-
-def _without_none(value: Any) -> Any:
-    """Returns the value as TOML stores it, without its null entries."""
-    if isinstance(value, dict):
-        return {key: _without_none(item) for key, item in value.items() if item is not None}
-    return [_without_none(item) for item in value] if isinstance(value, list) else value
 
 
 def continuation_of_resume(

@@ -203,6 +203,13 @@ def settings_in(config_toml: str) -> dict[str, Any]:
         return {}
 
 
+def without_none(value: Any) -> Any:
+    """Returns the value as TOML stores it, without its null entries."""
+    if isinstance(value, dict):
+        return {key: without_none(item) for key, item in value.items() if item is not None}
+    return [without_none(item) for item in value] if isinstance(value, list) else value
+
+
 def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtitan.config.schema import TrainingConfig
-from torchtitan.errors import NonRetryableError
+from torchtitan.errors import Diverged
 from torchtitan.layout.timeline import StepPlan
 
 _LEAST_HISTORY = 1000  # so that a rewind may widen the window too
@@ -65,7 +65,7 @@ class StepGuard:
             if self._sigma:
                 causes.append("a loss spike")
             key = "loss_spike_sigma" if self._sigma else "max_skipped_steps"
-            raise NonRetryableError(
+            raise Diverged(
                 f"By step {step}, {streak} steps in a row were skipped for {', or '.join(causes)}. Lower "
                 f"optimizer.lr, look at the data, or raise training.{key}."
             )

@@ -54,7 +54,7 @@ def assumed_sizes(config: Config, flags: Sequence[str], ranks: int) -> AssumedSi
         unit = config.training.bitwise_microbatch_size if config.training.bitwise else 1
         sizes["training.global_batch_size"] = batch = ranks * round_up(each, unit)
         phrases.append(f"{batch:,} sequences a step")
-    if given.keys().isdisjoint({"training.steps", "training.total_tokens"}):
+    if given.keys().isdisjoint({"training.steps", "training.total_tokens", "training.tokens_per_parameter"}):
         sizes["training.total_tokens"] = tokens = _TOKENS_A_PARAMETER * cost.active_parameters
         kind = "active parameter" if cost.is_sparse else "parameter"
         phrases.append(f"{tokens:,} tokens in all, or {_TOKENS_A_PARAMETER} for each {kind}")

@@ -54,6 +54,12 @@ def saved_batch(config: Config) -> int | None:
     return state.settings.get("training.global_batch_size") if state and state.progress else None
 
 
+def saved_row(config: Config) -> dict[str, Any]:
+    """Returns the metrics of the step that the job would resume from, which are empty if there is none."""
+    state = _selected_state(config)
+    return dict(state.progress.row or {}) if state and state.progress else {}
+
+
 def _selected_state(config: Config) -> State | None:
     """Returns the state of the job's own checkpoint, or None if it can load none, which loading will explain."""
     if not config.checkpoint.enable or config.checkpoint.create_seed_checkpoint:

@@ -97,7 +97,7 @@ class Recipe:
 
     def _for_phase(self, plan: StepPlan) -> "Recipe":
         sizes = {name: getattr(plan, name) for name in ("global_batch_size", "local_batch_size", "seq_len")}
-        training = self.config.training.model_copy(update={**sizes, "total_tokens": None})
+        training = self.config.training.model_copy(update={**sizes, "total_tokens": None, "tokens_per_parameter": None})
         scheduler = self.config.lr_scheduler.model_copy(update={"warmup_tokens": None})
         config = self.config.model_copy(update={"training": training, "lr_scheduler": scheduler, "phases": []})
         if self.pipeline:  # another length would be balanced differently
@@ -213,7 +213,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
                 "than its forward pass used, and so wrong gradients. Set it to true."
             )
         recipe = _fit_batch(config, shape, layout)
-        recipe = dataclasses.replace(recipe, config=with_budgets_in_steps(config, recipe.timeline))
+        recipe = dataclasses.replace(recipe, config=with_budgets_in_steps(config, recipe.timeline, cost.parameters))
         _ = recipe.teacher, [phase.teacher for phase in recipe.phases]  # each is checked as it is made
     except InputError as error:
         raise _in_file(config, str(error)) from None

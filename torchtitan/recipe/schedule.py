@@ -1,8 +1,9 @@
 """A job's timeline and budgets, and notes wherever its schedule is not what the keys seem to say."""
 
+import math
 from typing import Any
 
-from torchtitan.config.keys import DECAY_FORMS, TOKEN_FORMS, is_set, replace, value_of
+from torchtitan.config.keys import DECAY_FORMS, RELATIVE_FORMS, TOKEN_FORMS, is_set, replace, value_of
 from torchtitan.config.schema import Config
 from torchtitan.data.spec import source_names, training_sources
 from torchtitan.errors import InputError
@@ -15,7 +16,7 @@ WITHOUT_TIMELINE: dict[str, Any] = {
     "phases": [],
     "data.sources": [],
     "data.skip_steps": [],
-    **dict.fromkeys(TOKEN_FORMS.values()),
+    **dict.fromkeys([*TOKEN_FORMS.values(), *RELATIVE_FORMS.values()]),
 }
 
 
@@ -25,7 +26,7 @@ def timeline_of(config: Config, global_batch_size: int) -> Timeline:
     return resolve_timeline(config, global_batch_size, weights)
 
 
-def with_budgets_in_steps(config: Config, timeline: Timeline) -> Config:
+def with_budgets_in_steps(config: Config, timeline: Timeline, parameters: int) -> Config:
     if None not in (value_of(config, name) for name in DECAY_FORMS):
         raise InputError(f"{' and '.join(DECAY_FORMS)} both give the length of the decay. Keep one of them.")
     changes = {}
@@ -40,13 +41,24 @@ def with_budgets_in_steps(config: Config, timeline: Timeline) -> Config:
             )
         if steps > 2**40:
             raise InputError(f"{in_tokens} = {tokens} takes {steps:,} steps, more than the limit of {2**40:,}.")
+    # These two replace any steps. An earlier check may have derived those, before it knew the tokenizer's size.
+    if ratio := config.training.tokens_per_parameter:
+        changes["training.steps"] = steps = timeline.steps_for(max(1, math.ceil(round(ratio * parameters, 3))))
+        if steps > 2**40:
+            raise InputError(
+                f"training.tokens_per_parameter = {ratio:g} takes {steps:,} steps, more than the limit of {2**40:,}."
+            )
+    if (share := config.lr_scheduler.warmup_ratio) is not None:
+        horizon = config.lr_scheduler.total_steps or changes.get("training.steps", config.training.steps)
+        changes["lr_scheduler.warmup_steps"] = math.ceil(round(share * horizon, 6))
     return replace(config, changes) if changes else config
 
 
 def keys_in_tokens(config: Config) -> list[str]:
     """Names the keys that are set and count in tokens."""
     phases = [f"phases[{at}].start_tokens" for at, phase in enumerate(config.phases) if phase.start_tokens]
-    return [name for name in TOKEN_FORMS.values() if value_of(config, name)] + phases
+    budgets = [*TOKEN_FORMS.values(), "training.tokens_per_parameter"]
+    return [name for name in budgets if value_of(config, name)] + phases
 
 
 def schedule_notes(config: Config, timeline: Timeline) -> list[str]:
@@ -105,6 +117,8 @@ def _late_notes(config: Config) -> list[str]:
             notes.append(f"data.skip_steps: no effect from {as_entry(span)} on, since the run ends before it.")
             break
         last += len(span)
+    if training.tokens_per_parameter and config.lr_scheduler.total_steps:
+        notes.append("lr_scheduler.total_steps keeps the schedule from following training.tokens_per_parameter.")
     if (training.stop_at_step or 0) > training.steps:
         notes.append(f"training.stop_at_step: no effect, since the run ends with step {training.steps:,}.")
     if training.ema_decay and training.ema_start_step > training.steps:

@@ -26,6 +26,15 @@ def detect_device(asked: str) -> str:
     return "cpu" if asked == "auto" else "cuda"
 
 
+def gpu_count(asked: str) -> int:
+    """Counts the GPUs that a job could use. `asked` is `job.device`."""
+    if asked == "cpu":
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
 def usable_cores() -> int:
     """Counts the physical cores, within this process's affinity and its container's quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1

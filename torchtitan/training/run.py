@@ -68,7 +68,8 @@ def train(
             announce(job)
         stop = stack.enter_context(StopRequest(lambda: goodput.kind).listening())
         if job.step.done >= job.recipe.config.training.steps:
-            budget = "training.total_tokens" if config.training.total_tokens else "training.steps"
+            forms = [name for name in ("total_tokens", "tokens_per_parameter") if getattr(config.training, name)]
+            budget = f"training.{forms[0] if forms else 'steps'}"
             logger.info(f"Nothing to do: the job is at step {job.step.done}. Raise {budget} to go on.")
             return RunResult(record=record_of_finished(begun, dump))
         if (pause := config.training.stop_at_step) and job.step.done >= pause:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchtitan.checkpoint.state import State
 from torchtitan.config.flags import ORIGIN, parse_flags
-from torchtitan.config.keys import KEYS, TOKEN_FORMS, replace
+from torchtitan.config.keys import KEYS, derived_lengths, replace
 from torchtitan.config.loading import build_config, overridden, resolve_settings
 from torchtitan.config.plugins import import_plugins
 from torchtitan.config.public import STRIPPED
@@ -99,9 +99,8 @@ def replay_config(
 
 def _taken_from_run(ran: Mapping[str, Any], state: State, user: UserSettings, run: Path) -> dict[str, Any]:
     own = {key: value for key, value in ran.items() if key == STRIPPED or not key.startswith(_BESIDE_THE_STEPS)}
-    for in_steps, in_tokens in TOKEN_FORMS.items():
-        if own.get(in_tokens) is not None:
-            del own[in_steps]
+    for in_steps in derived_lengths(own.get):
+        del own[in_steps]
     for key, now in user.locations.items():
         if not own.get(key):
             continue
