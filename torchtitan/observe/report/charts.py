@@ -88,28 +88,59 @@ def layers_chart(norms: LayerNorms, name: str) -> str | None:
     return _figure(name, draw) if norms.rows else None
 
 
-def _figure(name: str, draw: Callable[[Any], bool], against: str = "step") -> str | None:
+def require_matplotlib(command: str) -> None:
+    """Raises `InputError` if that command cannot plot."""
     try:
-        import matplotlib
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import EngFormatter
+        import matplotlib  # noqa: F401
     except ImportError:
-        raise InputError("`torchtitan report` needs the report extra. Run `pip install matplotlib`.") from None
+        raise InputError(f"`torchtitan {command}` needs the report extra. Run `pip install matplotlib`.") from None
 
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name, "font.size": 9}):
-        figure = Figure(figsize=(5, 2.7), layout="constrained")
-        axes = figure.subplots()
-        if not draw(axes):
-            return None
+
+def svg_document(name: str, draw: Callable[[Any], None], size: tuple[float, float] = (5, 2.7)) -> str:
+    """Returns a whole SVG file. `draw` gets the matplotlib `Figure`, of `size` inches, and makes its own axes."""
+    require_matplotlib("report")
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    settings = {"svg.fonttype": "none", "svg.hashsalt": name, "font.size": 9}
+    with matplotlib.rc_context(settings):
+        figure = Figure(figsize=size, layout="constrained")
+        draw(figure)
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return svg.getvalue()
+
+
+def inline(svg: str) -> str:
+    """Fits an SVG file into HTML, where it needs no prologue or namespaces, and its groups' ids would repeat."""
+    return re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", svg[svg.index("<svg") :])
+
+
+def style_axes(axes: Any) -> None:
+    axes.grid(color="#e6e6e6")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+class _NothingToDraw(Exception):
+    pass
+
+
+def _figure(name: str, draw: Callable[[Any], bool], against: str = "step") -> str | None:
+    def against_time(figure: Any) -> None:
+        from matplotlib.ticker import EngFormatter
+
+        if not draw(axes := figure.subplots()):
+            raise _NothingToDraw
         axes.set_xlabel(against)
         axes.locator_params(axis="x", integer=True, nbins=6)
         axes.xaxis.set_major_formatter("{x:,.0f}" if against == "step" else EngFormatter(sep=""))
-        axes.grid(color="#e6e6e6")
-        axes.spines[["top", "right"]].set_visible(False)
-        svg = io.StringIO()
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    # Inside HTML it needs no prologue and no namespaces; and its group ids would repeat from chart to chart.
-    return re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", svg.getvalue()[svg.getvalue().index("<svg") :])
+        style_axes(axes)
+
+    try:
+        return inline(svg_document(name, against_time))
+    except _NothingToDraw:
+        return None
 
 
 def _draw(axes: Any, run: History, name: str, against: str, unit: float, index: int) -> bool:
