@@ -42,10 +42,33 @@ def read_table(
     lines.jump()
     text = find_column(header.names, field)
     width, column = len(header.names), header.names.index(text or conversation_columns(header.names, messages)[0])
+    for row in _whole_rows(lines, header, column, note):
+        if not row:
+            yield ""
+        elif not text:
+            yield conversation_of(dict(itertools.zip_longest(header.names, row[:width])), messages)
+        elif title:
+            cells = dict(itertools.zip_longest(header.names, row[:width]))
+            yield titled(text_of(cells, title), clean(row[column], "the text"))
+        else:
+            yield clean(row[column], "the text")
+
+
+def read_cells(lines: Lines, field: str, note: Callable[[str], None]) -> Iterator[list[str]]:
+    """Yields the first row that names `field`, and then the cells of each row below it that is not blank."""
+    if header := _find_header(lines, field, field, note):
+        yield header.names
+        width = len(header.names)
+        yield from ((row + [""] * width)[:width] for row in _whole_rows(lines, header, 0, note) if row)
+
+
+def _whole_rows(lines: Lines, header: _Header, column: int, note: Callable[[str], None]) -> Iterator[list[str]]:
+    """Yields each row below the header, and an empty list for one whose cells are all blank."""
+    width = len(header.names)
     for row, ended in _rows(lines, header, column):
         if not any(cell.strip() for cell in row):
             if row:
-                yield ""
+                yield []
         elif width > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == header.names:
             note("its header is repeated below, and is left out there")
         # Some programs leave out the empty cells at the end of a row. A truncated file also lacks its last line end.
@@ -54,13 +77,8 @@ def read_table(
                 f"the row has {len(row)} cells, but the header has {width}. It is cut short, or a text that holds "
                 f"{header.separator!r} or a line end needs double quotes around it"
             )
-        elif not text:
-            yield conversation_of(dict(itertools.zip_longest(header.names, row[:width])), messages)
-        elif title:
-            cells = dict(itertools.zip_longest(header.names, row[:width]))
-            yield titled(text_of(cells, title), clean(row[column], "the text"))
         else:
-            yield clean(row[column], "the text")
+            yield row
 
 
 def _cells(line: str, separator: str) -> list[str]:
