@@ -292,6 +292,25 @@ class ModelConfig(Section):
         "scores.",
     )
     depth_init: bool = key(True, "Scales a block's initial output weights by its own depth, not the model's.")
+    parametrization: Literal["standard", "completep"] = key(
+        "standard",
+        "`completep` carries initial values, learning rates, weight decay and epsilon from the base, which is the "
+        "model that they were tuned on, to this width and depth.",
+    )
+    base_dim: Size | None = key(None, "Gives the base's `dim`. The default is this model's.")
+    base_n_layers: Size | None = key(None, "Gives the base's `n_layers`. The default is this model's.")
+    base_n_heads: Size | None = key(
+        None,
+        "Gives the base's `n_heads`. By default, a size that the job sets has grown in proportion to `dim`, and any "
+        "other is what the same file gives at `base_dim`.",
+    )
+    base_head_dim: Size | None = key(
+        None, "Gives the base's `head_dim`. The default is any that the job or flavor sets, or else `dim` / `n_heads`."
+    )
+    base_ffn_hidden_dim: Size | None = key(None, "Gives the base's `ffn_hidden_dim`, by default as for `base_n_heads`.")
+    base_moe_hidden_dim: Size | None = key(None, "Gives the base's `moe.hidden_dim`, by default as for `base_n_heads`.")
+    base_q_lora_rank: Size | None = key(None, "Gives the base's `q_lora_rank`, by default as for `base_n_heads`.")
+    base_kv_lora_rank: Size | None = key(None, "Gives the base's `kv_lora_rank`, by default as for `base_n_heads`.")
     dropout: BelowOne = key(0.0, "Sets the dropout probability on the output of each attention and MLP.")
     converters: list[Converter] = key(
         [],

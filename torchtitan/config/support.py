@@ -139,6 +139,7 @@ def _scores_microbatches(config: Config) -> bool:
 _IDLE: list[tuple[tuple[str, ...], Callable[[Config], bool], str]] = [
     (("job.use_for_integration_test",), lambda c: True, "the integration table chooses its own files"),
     (("parallelism.pipeline_parallel_expert",), lambda c: True, "no schedule overlaps the experts' all-to-all"),
+    (("model.base_",), lambda c: c.model.parametrization == "standard", 'model.parametrization is "standard"'),
     (("quantize.grouped_mm.",), lambda c: True, "no experts are quantized"),
     (("quantize.linear.mx.",), lambda c: not c.model.uses_mx, "no linear is in MXFP8"),
     (("quantize.linear.mx.mxfp8_dim1",), lambda c: c.quantize.linear.mx.is_emulated, "MXFP8 is emulated"),

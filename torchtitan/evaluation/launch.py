@@ -15,7 +15,7 @@ from torchtitan.storage.locations import user_path
 T = TypeVar("T")
 # What scoring a checkpoint's tasks reads, besides its length.
 TASK_KEYS = ("parallelism.", "checkpoint.accept_changes", "validation.local_batch_size")
-_ONLY_IN_TRAINING = ("model.dropout", "model.depth_init", "model.converters")
+_ONLY_IN_TRAINING = ("model.dropout", "model.depth_init", "model.parametrization", "model.converters")
 
 
 def rank_count(asked: int | None, needed: int) -> int:

@@ -14,6 +14,7 @@ from torchtitan.config.schema import ParallelismConfig
 from torchtitan.errors import InputError, shown
 from torchtitan.layout.model_cost import ModelCost
 from torchtitan.models.decoder_shape import DecoderShape
+from torchtitan.models.parametrization import CompleteP
 from torchtitan.models.shape import ModelShape
 from torchtitan.models.specs.attention import AttentionSpec, LatentAttentionSpec
 from torchtitan.models.specs.decoder import HEAD, DecoderSpec, StageUnit
@@ -135,7 +136,7 @@ class ModelDescription(ABC):
         """The number of frozen weights that one token's gradient is multiplied by."""
         count = 0
         for name, param in self.params.items():
-            if param.trainable or self._declared[name].role not in ("matrix", "expert", "router", "head"):
+            if param.trainable or not self._declared[name].is_linear:
                 continue
             if (unit := self.unit_of(name)) and unit.name in self.forward_only_units:
                 continue
@@ -267,6 +268,15 @@ class _DecoderDescription(ModelDescription):
         params = self.spec.tensors(self._depth_init, with_tied=True)
         self._refuse_ties(name for name, param in params.items() if param.tied_to)
         return self.shape.lora.added_to(params) if self.shape.lora else params
+
+    @functools.cached_property
+    def _completep(self) -> CompleteP | None:
+        assert isinstance(self.shape, DecoderShape)
+        return CompleteP(self.shape, self._depth_init) if self.shape.parametrization else None
+
+    def _configured(self, name: str, param: ParamSpec) -> ParamSpec:
+        param = super()._configured(name, param)
+        return self._completep.scaled(name, param) if self._completep and not is_adapter(name) else param
 
     def _refuse_ties(self, second_names: Iterable[str]) -> None:
         for name in second_names:

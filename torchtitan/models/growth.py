@@ -10,9 +10,8 @@ from torchtitan.models.resolve import LAYER_LISTS, differences
 from torchtitan.models.specs.attention import AttentionSpec
 from torchtitan.models.specs.decoder import MOE, LayerSpec
 from torchtitan.models.specs.gated_delta import GatedDeltaSpec
-from torchtitan.models.specs.mixer import Mixer
 from torchtitan.models.specs.mlp import MLPSpec, MoESpec
-from torchtitan.models.upcycling import NewTensor, Upcycling, output_tensors
+from torchtitan.models.upcycling import NewTensor, Upcycling
 
 # What each list of layers says of a layer that it names.
 _LISTED: dict[str, Callable[[LayerSpec], bool]] = {
@@ -189,30 +188,9 @@ def _before_growth(shape: DecoderShape, sizes: Mapping[str, Any], upcycles: bool
 
 def _silencing(layer: LayerSpec, dim: int) -> dict[str, float]:
     """Returns the constants with which neither branch adds anything. Each is its last factor, so it gets a gradient."""
-    if norm := layer.post_norm:
-        # The norm would give any output, however small, its full size after one update.
-        if not norm.has_weight:
-            raise InputError(
-                f"An appended layer cannot start by adding nothing, since its branches end in a {norm.kind}, which has "
-                f"no gain. {_TO_STACK}."
-            )
-        branches = ("attention", "ffn") if layer.mlp else ("attention",)
-        gains = (name for branch in branches for name in norm.tensors(f"{branch}_post_norm", dim))
-        return dict.fromkeys(gains, -1.0 if norm.zero_centered else 0.0)
-    names = [f"attention.{name}" for name in _output_projection(layer.attention, dim)]
-    if layer.mlp:
-        module = MOE if isinstance(layer.mlp, MoESpec) else "feed_forward"
-        names += [f"{module}.{name}" for name in output_tensors(layer.mlp, dim)]
-    return dict.fromkeys(names, 0.0)
-
-
-def _output_projection(mixer: Mixer, dim: int) -> list[str]:
-    """Finds the weight whose initial values follow `output_std`, and its bias."""
-    params, others = mixer.tensors(dim, output_std=1.0), mixer.tensors(dim, output_std=0.5)
-    found = [name for name, param in params.items() if param.init.std != others[name].init.std]
-    if len(found) != 1:
-        raise InputError(
-            f"An appended layer cannot start by adding nothing: {len(found)} tensors of its {mixer.name} start with "
-            f"output_std, so its one output projection is not known. {_TO_STACK}."
-        )
-    return [name for name in params if name in (found[0], f"{found[0].removesuffix('weight')}bias")]
+    try:
+        # After a norm, that is its gain: it would give any output, however small, its full size after one update.
+        names = layer.output_tensors(dim)
+    except InputError as error:
+        raise InputError(f"An appended layer cannot start by adding nothing, since {error}. {_TO_STACK}.") from None
+    return dict.fromkeys(names, -1.0 if layer.post_norm and layer.post_norm.zero_centered else 0.0)

@@ -1,5 +1,7 @@
 """Decides a model's shape. A key that the job sets wins; then a checkpoint's, the flavor's and the family's value."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +10,7 @@ from torchtitan.config.keys import nest
 from torchtitan.config.schema import ModelConfig
 from torchtitan.errors import InputError, either, shown
 from torchtitan.layout.degrees import divisors, multiples_around
+from torchtitan.models.base_sizes import BASE_KEYS, KEYED_WIDTHS, base_keys, resolve_base
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import FAMILIES, LLAMAS
 from torchtitan.models.family import Family, Flavor
@@ -35,6 +38,8 @@ _BESIDE_THE_SHAPE = (
     "attention",
     "linear_attention",
     "depth_init",
+    "parametrization",
+    *BASE_KEYS,
     "dropout",
     "converters",
     "print_after_conversion",
@@ -89,6 +94,8 @@ def resolve_shape(model: ModelConfig, tokenizer_size: int = 0) -> ModelShape:
         shape.check()
     elif shape.rope_scaling not in ("none", "llama3"):  # a module that knows only these would ignore another
         raise InputError(f"model.rope_scaling = {shown(shape.rope_scaling)} means nothing to a {family.name}.")
+    if model.parametrization == "completep":
+        return dataclasses.replace(shape, parametrization=resolve_base(model, shape, family, flavor, given))
     return shape
 
 
@@ -154,7 +161,18 @@ def inherited_keys(model: ModelConfig, sizes: Mapping[str, Any], family_wins: bo
     if family.has_specs and (given.get("n_layers") or 0) > sizes.get("n_layers", math.inf):
         sizes = {**sizes, **continued_lists(sizes, given["n_layers"])}
     wanted = (key for key in family.options if key in sizes and key not in given)
-    return keys | {key_of(key): sizes[key] for key in wanted if family.has_specs or _is_valid(key, sizes[key])}
+    keys |= {key_of(key): sizes[key] for key in wanted if family.has_specs or _is_valid(key, sizes[key])}
+    return keys | _own_base(model, sizes)
+
+
+def _own_base(model: ModelConfig, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps the base of a job that has the checkpoint's widths by itself. Once inherited, they would count as set."""
+    if model.parametrization != "standard":
+        with contextlib.suppress(InputError):  # it may be whole only with what it inherits
+            shape = resolve_shape(model)
+            if all(shape.sizes().get(name) == sizes.get(name) for name in ("n_layers", *KEYED_WIDTHS)):
+                return base_keys(shape)
+    return {}
 
 
 def continued_lists(sizes: Mapping[str, Any], n_layers: int) -> dict[str, list[int]]:

@@ -12,12 +12,22 @@ from torchtitan.models.specs.params import ParamSpec
 # The tables inside `[model]`. A shape has each of their keys as a field whose name begins with the table's.
 SECTIONS = {"moe": MoEConfig.model_fields, "mtp": MTPConfig.model_fields}
 SECTION_FIELDS = {f"{section}_{name}": f"{section}.{name}" for section, names in SECTIONS.items() for name in names}
-JOB_FIELDS = ("freeze_patterns", "lora")  # the fields of a shape that say how one job trains the model
+# The fields of a shape that say how one job trains the model.
+JOB_FIELDS = ("freeze_patterns", "lora", "parametrization")
 
 
 def key_of(name: str) -> str:
     """Returns the key under `[model]` that sets this field of a shape."""
     return SECTION_FIELDS.get(name, name)
+
+
+@dataclass(frozen=True)
+class BaseSizes:
+    """The sizes of the model on which a job's settings were tuned."""
+
+    n_layers: int
+    widths: tuple[tuple[str, int], ...]  # fields of its shape, with their values
+    assumed: tuple[str, ...] = field(default=(), compare=False)  # those that are only taken to have grown with `dim`
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,10 @@ class ModelShape:
     rope_low_freq_factor: float = 1.0
     rope_high_freq_factor: float = 4.0
     rope_original_length: int = 8192
-    # The job's `training.freeze`. Like every field in `JOB_FIELDS`, it is no key of `[model]` and no checkpoint's size.
+    # The job's `training.freeze`. Like every field in `JOB_FIELDS`, it is no family's option, nor a stored size.
     freeze_patterns: tuple[str, ...] = field(default=(), kw_only=True)
     lora: LoraSpec | None = field(default=None, kw_only=True)
+    parametrization: BaseSizes | None = field(default=None, kw_only=True)  # CompleteP's base; None is the standard one
 
     max_positions: ClassVar[int | None] = None  # for a family that learns position embeddings
 

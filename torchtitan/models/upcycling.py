@@ -10,7 +10,7 @@ from typing import Self
 
 from torchtitan.errors import InputError
 from torchtitan.layout.degrees import divisors
-from torchtitan.models.specs.mlp import MLPSpec, MoESpec
+from torchtitan.models.specs.mlp import MLPSpec, MoESpec, output_tensors
 from torchtitan.models.specs.params import ParamSpec
 
 
@@ -33,11 +33,6 @@ class NewTensor:
     origin: Origin | None = None
     constant: float | None = None
     equal_rows: int = 1  # each so many neighbouring rows all start as the first of them
-
-
-def output_tensors(mlp: MLPSpec | MoESpec, dim: int) -> list[str]:
-    """Names the tensors that write to the branch's output."""
-    return [name for name in mlp.tensors(dim, 0.0) if name == "output_bias" or "w2" in name.split(".")]
 
 
 @dataclass(frozen=True)

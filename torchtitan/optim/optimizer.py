@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torchtitan.config.schema import OptimizerConfig
 from torchtitan.errors import InputError
 from torchtitan.models.specs.params import ParamSpec
 from torchtitan.optim.exchange import Levels, MatrixExchange
-from torchtitan.optim.groups import group_of
+from torchtitan.optim.groups import ParamGroup, param_group
 from torchtitan.optim.owners import bucket_size
 from torchtitan.optim.rules.adamw import AdamW, implementation_of
 from torchtitan.optim.rules.base import Compute, MatrixRule, ParameterShard, ShardRule, State, UpdateStep
@@ -23,24 +22,6 @@ from torchtitan.runtime.shards import local, offloaded_from, visiting
 from torchtitan.runtime.threads import in_whole_vectors
 
 Observer = Callable[[str, Tensor], None]
-
-
-class _ParamGroup(NamedTuple):
-    """The settings of one weight. Weights with equal settings are updated together."""
-
-    lr_scale: float
-    weight_decay: float
-    offload_state: bool
-
-
-def _param_group(name: str, param: ParamSpec | None, settings: OptimizerConfig) -> _ParamGroup:
-    """Multiplies what the job and its groups set for a weight by the multipliers of the weight's spec."""
-    group = group_of(name, settings.groups)
-    lr_scale = group.lr_scale
-    weight_decay = settings.weight_decay if group.weight_decay is None else group.weight_decay
-    if param is not None:
-        lr_scale, weight_decay = lr_scale * param.lr_scale, weight_decay * param.decay_scale
-    return _ParamGroup(lr_scale, weight_decay, group.offload_state)
 
 
 class ModelOptimizer:
@@ -75,7 +56,7 @@ class ModelOptimizer:
         if self._matrix_rule and taken and (flops := spec.matrix_flops):
             dtype, bucket = self._matrix_rule.dtype, bucket_size(compute.on_cpu)
             self.exchange = MatrixExchange(taken, lambda m, n: flops(m, n, settings), dtype, bucket, levels)
-        self._groups = {name: _param_group(name, params.get(name), settings) for name in weights}
+        self.groups = {name: param_group(name, params.get(name), settings, name in taken) for name in weights}
         self.state = {name: self._zeros(name, self.specs[name]) for name in weights}
         self.specs |= dict.fromkeys(frozen, RuleSpec())
         self.state |= {name: {} for name in frozen}
@@ -98,7 +79,7 @@ class ModelOptimizer:
         rule = self._matrix_rule if self._matrix_rule and name in self.matrices else self._shard_rule
 
         def slot() -> Tensor:
-            if self._groups[name].offload_state and shard.is_cuda:
+            if self.groups[name].offload_state and shard.is_cuda:
                 return torch.zeros(shard.shape, dtype=shard.dtype, pin_memory=True)
             return torch.zeros_like(shard)
 
@@ -122,17 +103,18 @@ class ModelOptimizer:
         by_group = self._take_gradients(names)
 
         @functools.cache
-        def step_of(group: _ParamGroup, device: torch.device) -> UpdateStep:  # the device is the host, if FSDP offloads
+        def step_of(group: ParamGroup, device: torch.device) -> UpdateStep:  # the device is the host, if FSDP offloads
             return UpdateStep(
                 lr * group.lr_scale,
                 group.weight_decay,
                 skip.to(device),
                 None if divisor is None else divisor.to(device),
+                group.eps_scale,
             )
 
         def deliver(name: str, index: slice | None, result: Tensor) -> None:
             shard = local(self.weights[name])[index]
-            step = step_of(self._groups[name], self._away or shard.device)
+            step = step_of(self.groups[name], self._away or shard.device)
             with visiting({name: shard} if self._away else {}, self._away) as lent:
                 self._finish(lent.get(name, shard), result, self.weights[name].shape[-2:], step)
 
@@ -144,17 +126,22 @@ class ModelOptimizer:
                 directions |= self._begin({name: grads.pop(name) for name in batch}, step_of(group, device))
             if group.offload_state or self._away:
                 synchronize(device)  # a checkpoint may read the state next
+        for name in names:
+            if (group := self.groups[name]).decay_center:  # the rule has decayed it towards 0
+                shard = local(self.weights[name])
+                pull = lr * group.lr_scale * group.weight_decay * group.decay_center
+                shard.add_(torch.where(skip.to(shard.device), 0.0, pull))
         if self._matrix_rule and self.exchange:
             self.exchange.run(directions, self._matrix_rule.transform, deliver)
             if self._away:
                 synchronize(self._away)
 
-    def _take_gradients(self, names: Sequence[str]) -> dict[_ParamGroup, dict[str, Tensor]]:
-        by_group: dict[_ParamGroup, dict[str, Tensor]] = {}
+    def _take_gradients(self, names: Sequence[str]) -> dict[ParamGroup, dict[str, Tensor]]:
+        by_group: dict[ParamGroup, dict[str, Tensor]] = {}
         for name in names:
             weight = self.weights[name]
             assert weight.grad is not None
-            grad = by_group.setdefault(self._groups[name], {})[name] = local(weight.grad)
+            grad = by_group.setdefault(self.groups[name], {})[name] = local(weight.grad)
             weight.grad = None
             for observer in self.observers:
                 observer(name, grad)
@@ -196,7 +183,7 @@ class ModelOptimizer:
     @contextlib.contextmanager
     def _on_device(self, name: str, grad: Tensor) -> Iterator[ParameterShard]:
         home, weight = self.state[name], local(self.weights[name])
-        slots = self.specs[name].slots if self._away or self._groups[name].offload_state else ()
+        slots = self.specs[name].slots if self._away or self.groups[name].offload_state else ()
         if self._bitwise:
             grad = grad.to(self._away or grad.device, non_blocking=True).contiguous()
         with (

@@ -14,12 +14,12 @@ _PLUGIN = "a plugin's code may round differently for each number of threads or s
 
 
 def check_bitwise(config: Config, description: ModelDescription) -> None:
-    if config.training.bitwise and (found := _obstacle(config) or _plugin_obstacle(config, description)):
+    if config.training.bitwise and (found := _obstacle(config, description) or _plugin_obstacle(config, description)):
         setting, reason, way_out = found
         raise InputError(f"training.bitwise cannot keep the bits with {setting}: {reason}. {way_out}")
 
 
-def _obstacle(config: Config) -> tuple[str, str, str] | None:
+def _obstacle(config: Config, description: ModelDescription) -> tuple[str, str, str] | None:
     """Returns the setting, the reason and the way out."""
     either_one = "Keep one of them."
     if config.model.uses_float8 or config.model.uses_mx:
@@ -27,9 +27,13 @@ def _obstacle(config: Config) -> tuple[str, str, str] | None:
         return f"model.converters = {shown(config.model.converters)}", reason, either_one
     if config.model.linear_attention == "fla":
         return 'model.linear_attention = "fla"', "its kernels are chosen by timing", 'Use "auto".'
-    if config.optimizer.eps < LEAST_EPS:
+    scale = min(param.eps_scale for param in description.params.values())
+    if config.optimizer.eps * scale < LEAST_EPS:
         reason = "the update would magnify the rounding of the gradients to their grid"
-        return f"optimizer.eps = {config.optimizer.eps}", reason, f"Use {LEAST_EPS} or more."
+        if scale == 1:
+            return f"optimizer.eps = {config.optimizer.eps}", reason, f"Use {LEAST_EPS} or more."
+        setting = f"optimizer.eps = {config.optimizer.eps}, which this model divides by up to {1 / scale:.4g}"
+        return setting, reason, f"Use {1.05 * LEAST_EPS / scale:.2g} or more."
     if config.optimizer.early_step_in_backward:
         reason = "a gradient that is not finite would hold back only its own shard, which follows the layout"
         return "optimizer.early_step_in_backward", reason, either_one

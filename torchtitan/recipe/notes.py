@@ -12,6 +12,7 @@ from torchtitan.models.families import replaces_built_in
 from torchtitan.models.resolve import vocabulary_note
 from torchtitan.recipe.checks import FLOAT8
 from torchtitan.recipe.freezing import freezing_notes
+from torchtitan.recipe.parametrization import parametrization_notes
 from torchtitan.recipe.schedule import schedule_notes
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def job_notes(recipe: "Recipe") -> list[str]:
             notes.append("model.depth_init: no effect, since a norm follows each branch.")
     if config.model.linear_attention != "auto" and not recipe.description.gated_deltas:
         notes.append("model.linear_attention: no effect, since no layer has Gated DeltaNet.")
+    notes += parametrization_notes(recipe.shape)
     if replaces_built_in(recipe.shape.family):
         notes.append(f"a plugin has registered {recipe.shape.family}, and replaces the built-in family of that name.")
     notes += filter(None, (absent_default_tokenizer(config), vocabulary_note(config.model, recipe.shape)))

@@ -27,6 +27,7 @@ from torchtitan.layout.model_cost import ModelCost
 from torchtitan.layout.pipeline import PipelinePlan, resolve_pipeline
 from torchtitan.layout.timeline import StepPlan, Timeline
 from torchtitan.log import logger
+from torchtitan.models.base_sizes import base_keys
 from torchtitan.models.description import ModelDescription
 from torchtitan.models.families import LLAMAS, describe
 from torchtitan.models.resolve import resolve_shape
@@ -38,6 +39,7 @@ from torchtitan.recipe.freezing import with_frozen_parameters
 from torchtitan.recipe.from_checkpoint import with_expected_batch, with_expected_model
 from torchtitan.recipe.lora import with_adapters
 from torchtitan.recipe.notes import job_notes
+from torchtitan.recipe.parametrization import check_parametrization
 from torchtitan.recipe.schedule import WITHOUT_TIMELINE, timeline_of, with_budgets_in_steps
 from torchtitan.recipe.teacher import teacher_of, with_teachers_experts
 
@@ -55,9 +57,10 @@ class Recipe:
     batch_follows_ranks: bool = dataclasses.field(default=False, compare=False)
 
     def settings_on(self, device_type: str) -> dict[str, Any]:
-        """Returns the settings that a checkpoint records, with the device and the FSDP degree that the job has."""
+        """Returns the settings that a checkpoint records, with the job's device, FSDP degree and base sizes."""
         layout = {"job.device": device_type, "parallelism.data_parallel_shard_degree": self.layout.dp_shard}
-        return flatten(public_config(self.config)) | layout
+        base = {f"model.{name}": size for name, size in base_keys(self.shape).items()}
+        return flatten(public_config(self.config)) | layout | base
 
     @functools.cached_property
     def description(self) -> ModelDescription:
@@ -199,6 +202,7 @@ def check_recipe(config: Config, ranks: int, tokenizer_size: int = 0, read_check
         config = with_expected_batch(with_expected_model(config)) if read_checkpoint else config
         shape = with_frozen_parameters(with_adapters(resolve_shape(config.model, tokenizer_size), config), config)
         cost = describe(shape).cost
+        check_parametrization(config, describe(shape))
         check_bitwise(config, describe(shape))
         check_attention(config.model.attention, False, False, cost.has_windows)
         if config.validation.enable:

@@ -10,6 +10,7 @@ from torchtitan.layout.timeline import Timeline
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import family_of
 from torchtitan.recipe.freezing import describe_frozen
+from torchtitan.recipe.parametrization import describe_parametrization
 from torchtitan.recipe.resolve import Recipe
 
 
@@ -72,6 +73,8 @@ def describe(recipe: Recipe) -> dict[str, str]:
         lines["model"] += (
             f", and multi-token prediction of depth {shape.mtp_depth} and weight {shape.mtp_loss_weight:g}"
         )
+    if shape.parametrization:
+        lines["transfer"] = describe_parametrization(shape)
     if lora := shape.lora:
         lines["adapters"] = (
             f"rank {lora.rank} and alpha {lora.alpha:g}, on {len(lora.weights):,} linears: "

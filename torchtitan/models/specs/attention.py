@@ -129,6 +129,17 @@ class AttentionSpec(Mixer):
                     params |= self.qk_norm.norm.tensors(name, width, tp_dim=0, rope_rows=rows)
         return params | self._gate_and_sinks(dim, gate_bias=self.qkv_bias)
 
+    @property
+    def largest_score(self) -> float:
+        """The score of a query with an equal key, if their channels have a mean square of 1."""
+        return self.query_scale * self.head_dim**0.5
+
+    def query_tensors(self, dim: int) -> list[str]:
+        """Names the tensors that are the last factor of the queries, and so of the scores."""
+        names = self.tensors(dim, output_std=0.0)
+        modules = ("q_norm.",) if self.qk_norm else ("wq.", "wq_b.")
+        return [name for name in names if name.startswith(modules)]
+
     def _gate_and_sinks(self, dim: int, gate_bias: bool) -> Params:
         params = linear_params("wg", dim, self.output_width, tp_dim=0, bias=gate_bias) if self.gate else {}
         if self.sinks:

@@ -11,7 +11,7 @@ from torchtitan.errors import InputError
 from torchtitan.layout.model_cost import LayerCost, ModelCost
 from torchtitan.models.specs.attention import AttentionSpec
 from torchtitan.models.specs.mixer import Mixer, MixerRules
-from torchtitan.models.specs.mlp import MLPSpec, MoESpec, RouterSpec
+from torchtitan.models.specs.mlp import MLPSpec, MoESpec, RouterSpec, output_tensors
 from torchtitan.models.specs.params import (
     LINEAR_STD,
     Init,
@@ -60,6 +60,16 @@ class LayerSpec:
             params |= self._with_norms("ffn", prefixed(self._mlp_module, self.mlp.tensors(dim, output_std)), dim)
         return params
 
+    def output_tensors(self, dim: int) -> list[str]:
+        """Names the tensors that are the last factor of each branch. Raises `InputError`, with a clause, if none is."""
+        if norm := self.post_norm:
+            if not norm.has_weight:
+                raise InputError(f"its branches end in a {norm.kind}, which has no gain")
+            branches = ("attention", "ffn") if self.mlp else ("attention",)
+            return [name for branch in branches for name in norm.tensors(f"{branch}_post_norm", dim)]
+        names = [f"attention.{name}" for name in _output_projection(self.attention, dim)]
+        return names + [f"{self._mlp_module}.{name}" for name in (output_tensors(self.mlp, dim) if self.mlp else ())]
+
     @property
     def _mlp_module(self) -> str:
         return MOE if isinstance(self.mlp, MoESpec) else "feed_forward"
@@ -96,6 +106,17 @@ class LayerSpec:
         return mlp.cost(dim, cost) if isinstance(mlp, MoESpec) else cost
 
 
+def _output_projection(mixer: Mixer, dim: int) -> list[str]:
+    """Finds the weight whose initial values follow `output_std`, and its bias."""
+    params, others = mixer.tensors(dim, output_std=1.0), mixer.tensors(dim, output_std=0.5)
+    found = [name for name, param in params.items() if param.init.std != others[name].init.std]
+    if len(found) != 1:
+        raise InputError(
+            f"{len(found)} tensors of its {mixer.name} start with output_std, so its one output projection is not known"
+        )
+    return [name for name in params if name in (found[0], f"{found[0].removesuffix('weight')}bias")]
+
+
 @dataclass(frozen=True)
 class DecoderSpec:
     dim: int
@@ -116,15 +137,27 @@ class DecoderSpec:
     def mtp_indices(self) -> range:
         return range(len(self.layers), len(self.blocks))
 
-    def tensors(self, depth_init: bool = True, with_tied: bool = False) -> Params:
-        """Returns every parameter by name, in the model's order. Only `with_tied` does a tied one come twice."""
+    @property
+    def head_gains(self) -> list[str]:
+        """The names of the weights of the norms whose outputs the head reads."""
+        norms = ("norm", *(f"layers.{index}.{_MTP_NORM}" for index in self.mtp_indices))
+        return [name for norm in norms for name in self.final_norm.tensors(norm, self.dim)]
+
+    def tensors(self, depth_init: bool = True, with_tied: bool = False, init_layers: int | None = None) -> Params:
+        """Returns every parameter by name, in the model's order. Only `with_tied` does a tied one come twice.
+
+        With `init_layers`, each block starts as the one at the same relative depth in a model of so many layers.
+        """
+        count = len(self.layers)
+        init_layers = init_layers or count
         size = (self.vocab_size, self.dim)
         head = ParamSpec(size, Init(self.dim**-0.5, limit=3 * self.dim**-0.5), "head", tp_dim=0)
         # A tied matrix is initialised as an output layer: with an embedding's variance, the first loss would be 95.
         init = head.init if self.tie_embeddings else Init(1 / self.embedding_scale)
         params = {EMBEDDING: ParamSpec(size, init, "embedding", tp_dim=0)}
         for index, layer in enumerate(self.blocks):
-            own = layer.tensors(self.dim, depth=index + 1 if depth_init else len(self.layers))
+            place = index * init_layers // count if index < count else init_layers + index - count
+            own = layer.tensors(self.dim, depth=place + 1 if depth_init else init_layers)
             params |= prefixed(f"layers.{index}", self._with_mtp_tensors(own) if index in self.mtp_indices else own)
         params |= self.final_norm.tensors("norm", self.dim)
         if not self.tie_embeddings:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from torchtitan.models.specs.params import Init, Params, ParamSpec
 
-_LINEAR_ROLES = ("matrix", "expert", "router", "head")
 _ADAPTER = re.compile(r"[._]lora_[ab]$")
 
 
@@ -31,7 +30,7 @@ def linear_weights(params: Mapping[str, ParamSpec]) -> dict[str, str]:
     return {
         name.removesuffix(".weight"): name
         for name, param in params.items()
-        if param.role in _LINEAR_ROLES and (param.routed or name.endswith(".weight")) and not is_adapter(name)
+        if param.is_linear and (param.routed or name.endswith(".weight")) and not is_adapter(name)
     }
 
 

@@ -126,3 +126,8 @@ class MoESpec:
             if self.shared_gate:
                 params |= linear_params("shared_expert_gate", dim, 1, tp_dim=None, role="router")
         return params
+
+
+def output_tensors(mlp: MLPSpec | MoESpec, dim: int) -> list[str]:
+    """Names the tensors that write to the branch's output."""
+    return [name for name in mlp.tensors(dim, 0.0) if name == "output_bias" or "w2" in name.split(".")]

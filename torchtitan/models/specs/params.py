@@ -63,6 +63,9 @@ class ParamSpec:
     tied_to: str | None = None  # the name of the parameter that this one is a second name for
     routed: bool = False  # whether its first dimension counts the routed experts, which expert parallelism splits
     rope_rows: RopeRows | None = None
+    eps_scale: float = 1.0  # multiplies Adam's epsilon
+    decay_center: float = 0.0  # the value towards which weight decay pulls it
+    matrix_rule_scale: float = 1.0  # if a rule such as Muon takes it, this multiplies the rate and divides the decay
 
     def __post_init__(self) -> None:
         if self.role not in _ROLES:
@@ -80,6 +83,11 @@ class ParamSpec:
     def is_matrix(self) -> bool:
         """Whether an update rule for whole matrices, such as Muon, takes it."""
         return self.role in ("matrix", "expert")
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a linear's weight [outputs, inputs], or a stack of them."""
+        return self.role in ("matrix", "expert", "router", "head")
 
 
 Params = dict[str, ParamSpec]

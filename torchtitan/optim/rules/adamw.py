@@ -46,7 +46,7 @@ class AdamW(ShardRule):
             beta2=settings.beta2,
             lr=step.lr,
             weight_decay=step.weight_decay,
-            eps=settings.eps,
+            eps=settings.eps * step.eps_scale,
             maximize=False,
         )
 

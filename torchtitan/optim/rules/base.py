@@ -39,6 +39,7 @@ class UpdateStep(NamedTuple):
     weight_decay: float
     skip: Tensor  # if true, nothing may change. The gradients may then be NaN
     divisor: Tensor | None  # the gradients are divided by it, to clip them
+    eps_scale: float = 1.0  # multiplies `optimizer.eps`
 
 
 class Rule:
