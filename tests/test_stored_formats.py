@@ -23,7 +23,7 @@ STREAMS_OF_VERSION_1 = {"c4e945e-stream": ["12"], "v1-streams": ["10", "4"]}  # 
 WITH_EXPERTS = ["7648c65-conversations-experts", "7648c65-stream-experts"]
 WITH_CUT_ANSWERS = "v2-conversations"
 WITH_TOOLS = "7648c65-tools-skips"
-NAMED = {*STREAMS_OF_VERSION_1, *WITH_EXPERTS, WITH_CUT_ANSWERS, WITH_TOOLS}
+NAMED = {*STREAMS_OF_VERSION_1, *WITH_EXPERTS, WITH_CUT_ANSWERS, WITH_TOOLS, "v1-sweep"}  # a sweep is no run
 OTHERS = sorted({path.name for path in STORED.iterdir() if path.is_dir()} - NAMED)
 
 

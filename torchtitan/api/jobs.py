@@ -8,7 +8,7 @@ from typing import Any
 
 from torchtitan.config.files import read_settings
 from torchtitan.config.keys import replace
-from torchtitan.config.loading import build_config, resolve_settings
+from torchtitan.config.loading import build_config, refuse_sweep, resolve_settings
 from torchtitan.config.schema import Config
 from torchtitan.config.settings import make_setting
 from torchtitan.errors import InputError, StartAgain
@@ -32,6 +32,7 @@ def make_config(
     strongest = read_settings(_plain(settings or {}), _ORIGIN)
     if file is not None:
         strongest["job.config_file"] = make_setting("job.config_file", os.fspath(file), _ORIGIN)
+        refuse_sweep([f"--job.config_file={os.fspath(file)}"])
     return build_config(resolve_settings(strongest, ranks or RankInfo.from_environment().ranks, detect_device))
 
 

@@ -5,11 +5,20 @@ import json
 from typing import Any, NamedTuple
 
 from torchtitan.commands.arguments import Parser, add_command, at_least
-from torchtitan.config.loading import assumed_device, build_config, named_device, settings_for_fewest_ranks
+from torchtitan.config.flags import parse_flags
+from torchtitan.config.loading import (
+    assumed_device,
+    build_config,
+    layers_of,
+    named_device,
+    own_sweep,
+    settings_for_fewest_ranks,
+)
 from torchtitan.config.public import public_config, to_annotated_toml
 from torchtitan.config.reference import json_schema, markdown_reference
 from torchtitan.config.schema import Config
-from torchtitan.errors import shown
+from torchtitan.config.sweep import read_grid
+from torchtitan.errors import count_of, shown
 from torchtitan.layout.degrees import resolve_batch, resolve_layout
 from torchtitan.layout.timeline import Timeline
 from torchtitan.recipe.from_checkpoint import with_expected_batch
@@ -47,6 +56,7 @@ def check(arguments: argparse.Namespace) -> int:
     """Validates a job with no device, data or tokenizer."""
     config, ranks, _ = _resolve(arguments)
     recipe = check_recipe(config, ranks)
+    notes = [*recipe.notes(), *_sweep_notes(arguments.flags)]
     if arguments.json:
         layout = recipe.layout.degrees()
         batch = {
@@ -54,17 +64,26 @@ def check(arguments: argparse.Namespace) -> int:
             "passes": recipe.batch.accumulation_steps,
             "pass_size": recipe.batch.local_batch_size,
         }
-        remarks = {"notes": recipe.notes(), "unsupported": recipe.unsupported(), "reasons": recipe.refusals()}
+        remarks = {"notes": notes, "unsupported": recipe.unsupported(), "reasons": recipe.refusals()}
         print(json.dumps({"ok": True, "ranks": recipe.layout.ranks, "layout": layout, "batch": batch, **remarks}))
         return 0
     print(f"{config.job.config_file or 'The debug job'} is valid with --ranks {recipe.layout.ranks}.")
     for name, text in describe(recipe).items():
         print(f"{name:<9}{text}")
-    for note in recipe.notes():
+    for note in notes:
         print(f"note: {note}")
     for setting, reason in recipe.refusals().items():
         print(f"warning: this version would refuse to run {setting}: {reason}.")
     return 0
+
+
+def _sweep_notes(flags: list[str]) -> list[str]:
+    """Checks the keys and values of the file's `[sweep]`, if it has one."""
+    file = {key: each for key, each in parse_flags(flags).items() if key == "job.config_file"}
+    if not own_sweep(layers := layers_of(file)):
+        return []
+    count = count_of(len(read_grid(layers, file)), "trial")
+    return [f"this is the job without its [sweep] of {count}. `torchtitan sweep --check` checks those."]
 
 
 def show(arguments: argparse.Namespace) -> int:

@@ -73,8 +73,7 @@ def sweep(arguments: argparse.Namespace) -> int:
         trials = checked_trials(whole, arguments.trial)
         failures = {} if place else _run(whole, trials, arguments)
     results = Results([read_trial(whole.folder, trial.info) for trial in trials])
-    is_whole = arguments.trial is None and all(trial.result for trial in results.trials)
-    best_file = write_best(whole, results.best) if is_whole and results.best and not arguments.check else None
+    best_file = None if arguments.check else write_best(whole)
     if arguments.json:
         files = {"folder": str(whole.folder), "best_file": best_file and str(best_file)}
         print(json.dumps(results.as_json() | files | {"failures": {at: str(each) for at, each in failures.items()}}))
@@ -92,6 +91,7 @@ def sweep(arguments: argparse.Namespace) -> int:
 
 
 def _run(whole: "Sweep", trials: Sequence["PlannedTrial"], arguments: argparse.Namespace) -> dict[int, RunError]:
+    from torchtitan.runtime.device import check_gpus
     from torchtitan.sweep.runner import Runner, say
 
     notes = {note: trial.info.index for trial in reversed(trials) for note in reversed(trial.notes)}
@@ -99,6 +99,7 @@ def _run(whole: "Sweep", trials: Sequence["PlannedTrial"], arguments: argparse.N
         say(f"note, as in trial {index}: {note}")
     if arguments.check:
         return {}
+    check_gpus(trials[0].config.job.device, whole.ranks)
     runner = Runner(whole, shows_log=arguments.trial is not None)
     runner.run(trials)
     return runner.failures

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from torchtitan.config.files import SettingsLayer, read_layers
+from torchtitan.config.files import SettingsLayer, SweepTable, read_layers
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.keys import KEYS, LENGTH_FORMS, RELATIVE_FORMS, TOKEN_FORMS, fewest_ranks, nest
 from torchtitan.config.plugins import import_plugins
@@ -63,13 +63,16 @@ def layers_of(flags: Mapping[str, Setting]) -> list[SettingsLayer]:
     return read_layers(chosen.value if chosen else DEFAULT_FILE)
 
 
+def own_sweep(layers: Sequence[SettingsLayer]) -> SweepTable | None:
+    """Returns the `[sweep]` of the file itself, and not that of one which it extends."""
+    return [layer for layer in layers if layer.when is None][-1].sweep
+
+
 def refuse_sweep(flags: Sequence[str]) -> None:
     """Refuses to run a file that has a `[sweep]` of its own as one job."""
-    settings = parse_flags(flags)
-    own = [layer for layer in layers_of(settings) if layer.when is None][-1]
-    if own.sweep:
+    if table := own_sweep(layers_of(parse_flags(flags))):
         raise InputError(
-            f"{own.sweep.origin} has a [sweep], which `torchtitan sweep` runs. To run one job, use a file that extends "
+            f"{table.origin} has a [sweep], which `torchtitan sweep` runs. To run one job, use a file that extends "
             "this one, or the best.toml that the sweep leaves in its folder."
         )
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchtitan.config.files import SettingsLayer, SweepTable, dotted_entries, read_settings
-from torchtitan.config.keys import LENGTH_FORMS
+from torchtitan.config.keys import KEYS, LENGTH_FORMS
+from torchtitan.config.loading import build_config
 from torchtitan.config.settings import Setting, make_setting
 from torchtitan.errors import InputError, shown
 
@@ -23,6 +24,9 @@ class Grid:
 
     variants: list[dict[str, Setting]]
     axes: dict[str, list[Setting]]
+
+    def __len__(self) -> int:
+        return len(self.variants) * math.prod(map(len, self.axes.values()))
 
     def trials(self) -> list[dict[str, Setting]]:
         crossed = itertools.product(self.variants, *self.axes.values())
@@ -52,6 +56,8 @@ def read_grid(layers: Sequence[SettingsLayer], flags: Mapping[str, Setting], giv
                 raise InputError(
                     f"--{flags[other].written_as} would replace {key}, which the sweep varies. Leave it out."
                 )
+    for settings in (*variants, *({each.key: each} for values in axes.values() for each in values)):
+        build_config({key: each for key, each in settings.items() if key in KEYS})  # a wrong value is named at once
     return Grid(variants or [{}], axes)
 
 

@@ -18,10 +18,11 @@ from torchtitan.observe.sweep_record import SEED, Trial
 
 T = TypeVar("T")
 
+BUDGET_KEYS = ("training.steps", "training.total_tokens", "training.tokens_per_parameter")
 # More of these nearly always wins, so the other keys are compared at each of their values.
 SIZE_KEYS = (
     *("model.flavor", "model.dim", "model.n_layers", "model.ffn_hidden_dim", "model.moe.n_experts"),
-    *("model.moe.hidden_dim", "training.steps", "training.total_tokens", "training.tokens_per_parameter"),
+    *("model.moe.hidden_dim", *BUDGET_KEYS),
 )
 
 
@@ -188,7 +189,7 @@ class Results:
         if any(scale and scale[0] == "training" for scale in self.scales):
             notes.append("A trial without validation.enable has its last training loss, which is noisy.")
         if unfinished := sum(trial.result is None for trial in self.trials):
-            notes.append(f"{count_of(unfinished, 'trial')} of {len(self.trials):,} did not finish, so far.")
+            notes.append(f"There is no result yet for {count_of(unfinished, 'trial')} of {len(self.trials):,}.")
         return notes
 
     def as_json(self) -> dict[str, Any]:

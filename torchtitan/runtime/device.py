@@ -40,14 +40,23 @@ class MemoryUse:
     ooms: int = 0
 
 
-def choose_device(asked: str, place: RankInfo) -> torch.device:
-    if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not has_gpus_for(place.local_ranks):
+def _means_cpu(asked: str) -> bool:
+    return asked == "cpu" or (asked == "auto" and not torch.cuda.is_available())
+
+
+def check_gpus(asked: str, local_ranks: int) -> None:
+    """Refuses a job that would train on GPUs, if this node has too few. `asked` is `job.device`."""
+    if not (_means_cpu(asked) or has_gpus_for(local_ranks)):
         raise InputError(
-            f"job.device = {asked!r} needs a GPU for each of the {place.local_ranks} ranks here, and PyTorch finds "
+            f"job.device = {asked!r} needs a GPU for each of the {local_ranks} ranks here, and PyTorch finds "
             f'{torch.cuda.device_count()}. Launch fewer ranks, or set job.device = "cpu".'
         )
+
+
+def choose_device(asked: str, place: RankInfo) -> torch.device:
+    if _means_cpu(asked):
+        return torch.device("cpu")
+    check_gpus(asked, place.local_ranks)
     device = torch.device("cuda", claim_gpu(place))
     torch.cuda.set_device(device)
     return device

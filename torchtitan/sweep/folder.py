@@ -9,8 +9,8 @@ from torchtitan.config.keys import flatten, is_set, nest
 from torchtitan.config.public import public_config
 from torchtitan.errors import InputError
 from torchtitan.observe.record import read_config_text, without_none
-from torchtitan.observe.sweep_record import BEST, SEED, SWEEP, SweepInfo, read_sweep_info, write_stored
-from torchtitan.observe.sweep_results import Point
+from torchtitan.observe.sweep_record import BEST, SEED, SWEEP, SweepInfo, read_sweep_info, read_trial, write_stored
+from torchtitan.observe.sweep_results import Results
 from torchtitan.storage.errors import reported_as
 from torchtitan.storage.files import write_atomically
 from torchtitan.sweep.trials import PlannedTrial, Sweep
@@ -41,8 +41,15 @@ def checked_trials(sweep: Sweep, only: int | None) -> list[PlannedTrial]:
     return trials if only is None else [trials[only]]
 
 
-def write_best(sweep: Sweep, best: Point) -> Path:
-    """Writes the keys that the file, the flags and the grid set for that trial, but for its folder and a swept seed."""
+def write_best(sweep: Sweep) -> Path | None:
+    """Once every trial has ended, writes the keys that are set for the best, but for its folder and a swept seed."""
+    listed = read_sweep_info(sweep.folder)
+    if not listed or listed.checked != sweep.digest:  # another sweep has taken the folder since
+        return None
+    if not all(read_trial(sweep.folder, info).result for info in reversed(listed.trials)):
+        return None
+    if (best := Results([read_trial(sweep.folder, info) for info in listed.trials]).best) is None:
+        return None
     info = best.trials[0].info
     config = public_config(sweep.own_config(info.index))
     left_out = {"job.config_file", "job.dump_folder", *({SEED} & info.settings.keys())}

@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import os
 import signal
 import sys
 import time
@@ -12,7 +11,6 @@ from types import FrameType
 from torchtitan.config.keys import replace
 from torchtitan.errors import RunError, StartAgain
 from torchtitan.launch.ranks import run_ranks
-from torchtitan.observe.record import LOG
 from torchtitan.observe.sweep_record import read_trial
 from torchtitan.runtime.processes import handled_stop_signals
 from torchtitan.sweep.trial import Outcome, TrialJob, run_forked
@@ -44,6 +42,7 @@ class Runner:
         info, folder, began = trial.info, self._sweep.folder, time.monotonic()
         if read_trial(folder, info).result:
             return "ended"
+        self._sweep.check_unchanged(trial)
         say(f"{describe_trial(info.index, info.settings)}{' is awaited' if waits else ''}: {info.steps:,} steps")
         outcome = None
         try:
@@ -51,7 +50,7 @@ class Runner:
         except RunError as error:
             if not self._signal:
                 self.failures[info.index] = error
-                say(f"  failed: {error}\n  Its log is {os.path.join(trial.config.job.dump_folder, LOG)}.")
+                say(f"  failed, in {trial.config.job.dump_folder}: {error}")
         if self._signal or outcome == "stopped":
             self._stop()
         if outcome == "busy":

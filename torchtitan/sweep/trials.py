@@ -98,6 +98,15 @@ class Sweep:
             folders["checkpoint.folder"] = os.path.abspath(self.folder / user_path(shared) / info.name)
         return PlannedTrial(info, replace(config, _filled_in(config) | folders), recipe.notes())
 
+    def check_unchanged(self, trial: PlannedTrial) -> None:
+        """Refuses a trial whose inputs have changed since its check, which may have been days ago."""
+        self._inputs.refresh()
+        if self.plan(trial.info.index).info != trial.info:
+            raise InputError(
+                f"The data, the tokenizer, a plugin or a model that trial {trial.info.index} reads has changed since "
+                "the sweep began, so its loss would not compare with the others. Run the sweep again."
+            )
+
     def plan_all(self) -> list[PlannedTrial]:
         planned: dict[str, PlannedTrial] = {}
         for trial in map(self.plan, range(len(self))):

@@ -70,7 +70,7 @@ svg { width: 100%; height: auto } .note { color: #5c6670 }
 
 
 def page(runs: Sequence[History]) -> str:
-    labels = [_key(*style_of(index)) + escape(name) for index, name in enumerate(_names(runs))]
+    labels = [legend_key(*style_of(index)) + escape(name) for index, name in enumerate(_names(runs))]
     figures = [(title, chart(runs, name, unit)) for title, name, unit in _CHARTS]
     absent = [title.partition(",")[0].lower() for title, svg in figures if svg is None]
     figures += _logged(runs, _RECIPE_CHARTS)
@@ -98,8 +98,12 @@ def page(runs: Sequence[History]) -> str:
         *_changes(runs, labels),
         _configuration(runs, labels),
     ]
-    marks = f"<!-- runs: {' '.join(map(run_fingerprint, runs))} -->\n"
-    return _HEAD + marks + "\n".join(parts) + "\n</body></html>\n"
+    return html_page(map(run_fingerprint, runs), parts)
+
+
+def html_page(marks: Iterable[str], parts: Iterable[str]) -> str:
+    """Joins the parts, which are HTML already. `runs_in` reads the marks back."""
+    return _HEAD + f"<!-- runs: {' '.join(marks)} -->\n" + "\n".join(parts) + "\n</body></html>\n"
 
 
 def run_fingerprint(run: History) -> str:
@@ -133,11 +137,11 @@ def _names(runs: Sequence[History]) -> list[str]:
     return ["/".join(path[-depth:]) for path in paths]
 
 
-def _key(colour: str, dash: str = "solid") -> str:
+def legend_key(colour: str, dash: str = "solid") -> str:
     return f'<span class="key" style="border-top-style: {dash}; border-color: {colour}"></span>'
 
 
-def _table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+def html_table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     """Builds a table from cells that are HTML already."""
     lines = [
         "".join(f"<th>{cell}</th>" for cell in head),
@@ -171,7 +175,7 @@ def _summary(runs: Sequence[History], labels: list[str], held_out: list[str]) ->
         ]
 
     head = ["Run", "Description", "Parameters", "Step", "Tokens", "Loss", "Validation"]
-    return _table([*head, "MFU", "Goodput", "Skipped", "Restarts"], map(row, runs, labels, held_out))
+    return html_table([*head, "MFU", "Goodput", "Skipped", "Restarts"], map(row, runs, labels, held_out))
 
 
 def _branches(runs: Sequence[History], labels: list[str]) -> Iterator[str]:
@@ -192,7 +196,7 @@ def _recoveries(runs: Sequence[History], labels: Sequence[str]) -> Iterator[str]
                 f"<h3>Recoveries of {label}</h3><p>{len(run.recoveries):,} in all, with {_figure(redone, ',.0f')} "
                 f"steps redone and {_figure(lost, ',.1f')} s lost.{latest}</p>"
             )
-            yield _table(head, map(_recovery, listed))
+            yield html_table(head, map(_recovery, listed))
 
 
 def _recovery(row: Mapping[str, Any]) -> list[str]:
@@ -218,7 +222,7 @@ def _scores(runs: Sequence[History], labels: list[str]) -> list[str]:
     drawn = sorted(names, key=lambda name: name.startswith("val/"))[:_DRAWN_SCORES]
     parts = [
         "<h2>Held-out sets and tasks</h2>",
-        _table(["Latest score", *labels], rows),
+        html_table(["Latest score", *labels], rows),
         '<div class="charts">',
         *(f"<section><h3>{titles[name]}</h3>{chart(runs, name)}</section>" for name in drawn),
         "</div>",
@@ -244,7 +248,7 @@ def _spikes(runs: Sequence[History], labels: list[str]) -> list[str]:
         return []
     return [
         "<h2>Loss spikes</h2>",
-        _table(["Run", "Step", "Loss", "Usual loss", "Steepest rise of a gradient norm"], rows),
+        html_table(["Run", "Step", "Loss", "Usual loss", "Steepest rise of a gradient norm"], rows),
         '<p class="note"><code>torchtitan data show --step N</code> prints the samples of a step.</p>',
     ]
 
@@ -286,8 +290,8 @@ def _time(runs: Sequence[History], labels: list[str]) -> str:
         wall = str(timedelta(seconds=round(min(total, 1e12))))
         return [label, wall, f'<div class="bar">{bar}</div>', *(f"{share:.1%}" for share in shares.values())]
 
-    head = ["Run", "Wall time", "", *(_key(colour) + escape(kind) for kind, colour in kinds.items())]
-    return _table(head, map(row, runs, labels))
+    head = ["Run", "Wall time", "", *(legend_key(colour) + escape(kind) for kind, colour in kinds.items())]
+    return html_table(head, map(row, runs, labels))
 
 
 def _changes(runs: Sequence[History], labels: list[str]) -> list[str]:
@@ -298,7 +302,7 @@ def _changes(runs: Sequence[History], labels: list[str]) -> list[str]:
         for launch in (run.info.launches if run.info else ())
         for key, value in launch.previous_settings.items()
     ]
-    return ["<h2>Changed at a resume</h2>", _table(["Run", "Before step", "Key", "Was"], rows)] if rows else []
+    return ["<h2>Changed at a resume</h2>", html_table(["Run", "Before step", "Key", "Was"], rows)] if rows else []
 
 
 def _configuration(runs: Sequence[History], labels: list[str]) -> str:
@@ -317,7 +321,7 @@ def _configuration(runs: Sequence[History], labels: list[str]) -> str:
         if not run.settings
     ]
     if len(known) > 1:
-        parts.append(_table(head, different) if different else "<p>None.</p>")
+        parts.append(html_table(head, different) if different else "<p>None.</p>")
     elif known:
-        parts.append(f"<details><summary>Every key</summary>{_table(head, rows)}</details>")
+        parts.append(f"<details><summary>Every key</summary>{html_table(head, rows)}</details>")
     return "\n".join(parts)
