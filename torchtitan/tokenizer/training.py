@@ -72,7 +72,7 @@ def train(texts: Iterable[str], vocabulary: Vocabulary) -> Trained:
         show_progress=False,
     )
     tokenizer.train_from_iterator((sample.offer(part) for text in texts for part in _parts(text)), trainer)
-    tokens = sum(len(tokenizer.encode(text)) for text in sample.texts)
+    tokens = sum(map(len, tokenizer.encode_batch_fast(sample.texts)))
     size = sum(len(text.encode()) for text in sample.texts)
 
     tokenizer.add_special_tokens(vocabulary.special)

@@ -72,7 +72,8 @@ def _check_kind(chunks: Sequence[TextChunk], conversations: bool) -> None:
             raise EncodingError(document, reason)
 
 
-def encode_conversations(chunks: Sequence[TextChunk], chat: ChatEncoder) -> Encoded:
+def encode_conversations(chunks: Sequence[TextChunk], chat: ChatEncoder, threads: int = 1) -> Encoded:
+    """`threads` says how many call this at once."""
     _check_kind(chunks, conversations=True)
     tokens, starts, masks, lost = array.array("I"), [], [np.zeros(0, bool)], {}
     answers: list[str] = []  # only if the tokenizer loses text
@@ -84,7 +85,7 @@ def encode_conversations(chunks: Sequence[TextChunk], chat: ChatEncoder) -> Enco
             lost[document] = sum(map(len, chat.tokenizer.encode_batch(answer_texts(variables[MESSAGES]))))
             continue
         try:
-            ids, masked = chat.encode(variables)
+            ids, masked = chat.encode(variables, threads)
         except Refused as error:
             raise EncodingError(document, str(error)) from None
         tokens.fromlist(ids)

@@ -91,7 +91,7 @@ def write_tokens(
         pool = ThreadPoolExecutor(threads)
         stack.callback(pool.shutdown, cancel_futures=True)
         saved = time.monotonic()
-        work = functools.partial(_encode, text, tokenizer, chat)
+        work = functools.partial(_encode, text, tokenizer, chat, threads)
         for batch, encoded in _encoded(_batches(text, *manifest.resume_at), work, pool, 2 * threads):
             before_write()
             _append(batch, encoded, files, manifest)
@@ -223,11 +223,11 @@ def _batches(text: ShardedText, first: int, start: FileCursor) -> Iterator[_Batc
     yield _Batch(chunks, places, skipped, (len(text.sizes), FileCursor()), before)
 
 
-def _encode(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None, batch: _Batch) -> Encoded:
+def _encode(text: ShardedText, tokenizer: Tokenizer, chat: ChatEncoder | None, threads: int, batch: _Batch) -> Encoded:
     try:
         if text.fim:
             return encode_rearranged(batch.chunks, tokenizer, text.fim)
-        return encode_conversations(batch.chunks, chat) if chat else encode(batch.chunks, tokenizer)
+        return encode_conversations(batch.chunks, chat, threads) if chat else encode(batch.chunks, tokenizer)
     except EncodingError as error:
         raise error.named(text, batch.places) from None
 

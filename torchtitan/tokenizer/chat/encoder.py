@@ -21,6 +21,7 @@ from torchtitan.tokenizer.chat.turns import Span, Turns
 from torchtitan.tokenizer.export import for_transformers
 from torchtitan.tokenizer.hugging_face import HuggingFace
 from torchtitan.tokenizer.settings import HF, tokens_by_role
+from torchtitan.tokenizer.word_cache import WordCache, longest_of, word_cache_for
 
 RULES = 2  # raise it when a stored record gets other tokens or another mask, so that no cache is reused
 # Token folders and positions hold this digest. The template has since gained only reasoning and documents.
@@ -51,7 +52,7 @@ class _Template:
         # Those that a message may spell are ordinary text to a template, which may look for `</think>` in an answer.
         spelled = spelled_in_messages(tokenizer)
         self._names = [name for name in tokenizer.special_ids if name not in spelled]
-        self._special = _longest_of(self._names)
+        self._special = longest_of(self._names)
         self.render_as_given = sandboxed.render
         self._passes_trial = functools.lru_cache(_KEPT_SHAPES)(self._try)
 
@@ -61,7 +62,7 @@ class _Template:
 
     @functools.cached_property
     def _landmarks(self) -> re.Pattern[str]:
-        return _longest_of([*self._names, *self.turns.landmarks])
+        return longest_of([*self._names, *self.turns.landmarks])
 
     def render(self, conversation: Mapping[str, Any], prompts: bool) -> _Rendered:
         """Renders a conversation and locates its answers. Those of a prompt are not, so any template can give one."""
@@ -154,9 +155,12 @@ class ChatEncoder:
         spelled = ([special[end]] if end in special else self.tokenizer.encode(end) for end in self.end_markers)
         return [ids[0] for ids in spelled if len(ids) == 1]
 
-    def encode(self, conversation: Mapping[str, Any]) -> ChatTokens:
-        """`conversation` has `messages`, and any further variables of the template, such as `tools`."""
-        return self._tokens(self._template(conversation).render(conversation, prompts=False))
+    def encode(self, conversation: Mapping[str, Any], threads: int = 1) -> ChatTokens:
+        """`conversation` has `messages`, and any further variables of the template, such as `tools`.
+
+        `threads` says how many call this at once, which decides only the speed.
+        """
+        return self._tokens(self._template(conversation).render(conversation, prompts=False), threads)
 
     def prompt(self, conversation: Mapping[str, Any]) -> list[int]:
         """Returns the ids up to where the assistant's next turn begins."""
@@ -185,12 +189,24 @@ class ChatEncoder:
         own, sources = self.tokenizer, "".join(self.sources.values())
         with_ids = {*own.spelled, *own.template_tokens}
         others = (name for name, token in own.special_ids.items() if token not in own.framing_ids)
-        return _longest_of([name for name in others if name not in with_ids and name not in sources])
+        return longest_of([name for name in others if name not in with_ids and name not in sources])
 
     def _template(self, conversation: Mapping[str, Any]) -> _Template:
         return self._with_tools if conversation.get("tools") else self._without_tools
 
-    def _tokens(self, rendered: _Rendered) -> ChatTokens:
+    def _tokens(self, rendered: _Rendered, threads: int = 1) -> ChatTokens:
+        text, turns, quoted = rendered
+        if quoted or not self._word_cache or not (found := self._word_cache.encode(text, threads)):
+            return self._tokens_by_offsets(rendered)
+        masked = np.ones(len(found.ids), bool)
+        for start, stop in _in_bytes(text, turns):
+            first = found.ends.searchsorted(start, "right")
+            last = found.ends.searchsorted(stop) + 1
+            masked[max(1, first) : last] = False
+        return ChatTokens(found.ids.tolist(), masked)
+
+    def _tokens_by_offsets(self, rendered: _Rendered) -> ChatTokens:
+        """This is the reference, which takes any tokenizer and any text."""
         # The whole text at once: a token may take the spaces beside it, and only the first word may get one added.
         (encoded,) = self._with_names.encode_batch([rendered.text], add_special_tokens=False)
         ids, offsets = encoded.ids, encoded.offsets
@@ -238,6 +254,10 @@ class ChatEncoder:
         return loaded
 
     @functools.cached_property
+    def _word_cache(self) -> WordCache | None:
+        return word_cache_for(self._with_names)
+
+    @functools.cached_property
     def _without_names(self) -> Any:
         import tokenizers
 
@@ -276,8 +296,13 @@ def _named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
     return {role: names[token] for role, token in ends.items() if token in names} | tokens_by_role(tokenizer.files)
 
 
-def _longest_of(texts: Sequence[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+def _in_bytes(text: str, spans: list[Span]) -> list[Span]:
+    """Converts spans of characters, which are in order, to spans of the text's UTF-8."""
+    if text.isascii():
+        return spans
+    edges = itertools.pairwise([0, *itertools.chain.from_iterable(spans)])
+    places = list(itertools.accumulate(len(text[start:stop].encode()) for start, stop in edges))
+    return list(zip(places[::2], places[1::2], strict=True))
 
 
 def _each_text(value: Any, change: Any) -> Any:

@@ -18,7 +18,7 @@ class FirstChatEncoder(ChatEncoder):
         super().__init__(tokenizer, date)
         self.fingerprint = digest([self.position_fingerprint, self.sources, "first"])
 
-    def encode(self, conversation: Mapping[str, Any]) -> ChatTokens:
+    def encode(self, conversation: Mapping[str, Any], threads: int = 1) -> ChatTokens:
         template = self._without_tools if conversation.get("tools") is None else self._with_tools
         hidden: list[str] = []
 
@@ -29,4 +29,4 @@ class FirstChatEncoder(ChatEncoder):
         conversation = _each_text(conversation, functools.partial(template._landmarks.sub, hide))
         text = template.render_as_given(conversation, False)
         turns = template.turns.locate(text, conversation["messages"])
-        return self._tokens(_revealed(text, [span for spans in turns for span in spans], hidden))
+        return self._tokens(_revealed(text, [span for spans in turns for span in spans], hidden), threads)

@@ -131,6 +131,7 @@ class Sandboxed:
             raise InputError(f"{origin} is not valid Jinja, in line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError, MemoryError):
             raise InputError(f"{origin} is nested too deeply.") from None
+        self._template.globals = dict(self._template.globals)  # each rendering copies them, slowly from a `ChainMap`
 
     def render(self, conversation: Mapping[str, Any], prompts: bool = False) -> str:
         """`conversation` has `messages`, and any further variables. With `prompts`, the assistant is to go on."""
