@@ -55,9 +55,20 @@ def test_a_job_follows_the_schedule_of_those_steps_across_a_resume(tmp_path, cap
     assert (tmp_path / "relative" / "metrics.jsonl").read_text() == before
 
 
+@pytest.mark.slow
+def test_a_run_is_replayed(tmp_path, capsys):
+    changes = RELATIVE | {"training__tokens_per_parameter": 0.004, "lr_scheduler__total_steps": None}
+    launch(tmp_path, **SAVES, **changes)
+    assert run(["replay", f"--checkpoint={tmp_path / 'checkpoint' / 'step-2'}", "--steps=3"]) == 0, capsys.readouterr()
+
+
 @pytest.mark.parametrize(
     "words",
-    [["config", "show"], ["plan", "--ranks=2", "--device=H100"], pytest.param(["verify"], marks=pytest.mark.slow)],
+    [
+        ["config", "show"],
+        ["plan", "--ranks=2", "--device=H100"],
+        pytest.param(["verify", "--ranks=2"], marks=pytest.mark.slow),
+    ],
     ids=" ".join,
 )
 def test_other_commands_take_the_keys(words, capsys):

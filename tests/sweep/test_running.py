@@ -1,6 +1,7 @@
 """Sweeps that train: against plain jobs, and when they are grown, killed, split or made to fail."""
 
 import json
+import shutil
 import signal
 import sys
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import curve, rows, run, started, torchtitan
+from tests.helpers import curve, rows, run, started
 from tests.sweep.sweeps import swept, write_sweep
 from torchtitan.api.jobs import make_config, run_job
 from torchtitan.commands.main import run as run_command
@@ -18,7 +19,7 @@ from torchtitan.observe.sweep_record import read_sweep
 SWEEP = [sys.executable, "-m", "torchtitan", "sweep"]
 # Each trial notes its launch. The one with that rate then waits in a step, for as long as the file `hold` exists.
 WAITING = """
-import time
+import os, time
 from pathlib import Path
 from torchtitan.training.supervisor import Supervisor
 
@@ -34,7 +35,8 @@ def waiting(self, step):
         raise OSError("planted")
     return agree(self, step)
 
-Supervisor.agree = waiting
+if "RANK" in os.environ:  # and not in the test's own process, which checks the trials
+    Supervisor.agree = waiting
 """
 THREE = {"optimizer.lr": [1e-3, 2e-3, 4e-3]}
 
@@ -65,7 +67,7 @@ def held_sweep(folder, **changes):
 def undisturbed(tmp_path_factory):
     file = held_sweep(folder := tmp_path_factory.mktemp("undisturbed"))
     (folder / "hold").unlink()
-    assert torchtitan("sweep", file).returncode == 0
+    assert run_command(["sweep", file]) == 0
     return losses(folder)
 
 
@@ -112,7 +114,7 @@ def test_a_killed_sweep_goes_on_to_the_same_results(tmp_path, undisturbed, numbe
     assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
     assert [loss is None for _, loss in losses(tmp_path)] == [False, True, True]
     (tmp_path / "hold").unlink()
-    assert torchtitan("sweep", file).returncode == 0
+    assert run_command(["sweep", file]) == 0
     assert losses(tmp_path) == undisturbed
     steps = steps_in(tmp_path)
     assert steps.count("0.001 1") == 1 and steps.count("0.002 1") == (1 if saves else 2)
@@ -135,15 +137,15 @@ def test_two_processes_share_a_sweep_and_run_each_trial_once(tmp_path, undisturb
 
 
 @pytest.mark.slow
-def test_a_crash_is_no_result_and_the_other_trials_still_run(tmp_path, undisturbed):
+def test_a_crash_is_no_result_and_the_other_trials_still_run(tmp_path, undisturbed, capsys):
     file = held_sweep(tmp_path)
     (tmp_path / "hold").rename(tmp_path / "crash")
-    failed = torchtitan("sweep", file, "--json")
-    assert failed.returncode == 1 and "planted" in failed.stderr
-    assert [trial["status"] for trial in json.loads(failed.stdout)["trials"]] == ["finished", "unfinished", "finished"]
+    failed = swept(capsys, file, status=1)
+    assert "planted" in failed["failures"]["1"]
+    assert [trial["status"] for trial in failed["trials"]] == ["finished", "unfinished", "finished"]
     assert not (tmp_path / "out" / "best.toml").exists()
     (tmp_path / "crash").unlink()
-    assert torchtitan("sweep", file, "--trial=1").returncode == 0
+    assert run_command(["sweep", file, "--trial=1"]) == 0
     assert losses(tmp_path) == undisturbed and (tmp_path / "out" / "best.toml").exists()
 
 
@@ -187,3 +189,27 @@ def test_trials_on_text_share_the_token_cache_and_write_no_secret(tmp_path, caps
     assert run_command(["report", str(tmp_path / "out")]) == 0
     written = [f"{file}{file.read_text()}" for file in (tmp_path / "out").rglob("*") if file.is_file()]
     assert "hunter2" not in json.dumps(results) + "".join(written)
+
+
+@pytest.mark.slow
+def test_trials_start_from_a_checkpoint_or_distil_from_it_and_follow_its_weights(tmp_path, capsys):
+    def trained(seed):
+        relative = {"training__steps": None, "training__tokens_per_parameter": 0.005}
+        file = write_sweep(tmp_path / "base", {"debug.seed": [seed]}, checkpoint__enable=True, **relative)
+        (trial,) = swept(capsys, file)["trials"]
+        shutil.rmtree(tmp_path / "weights", ignore_errors=True)
+        shutil.copytree(Path(trial["folder"], "checkpoint", f"step-{trial['steps']}"), tmp_path / "weights")
+        return trial
+
+    base, weights = trained(0), str(tmp_path / "weights")
+    variants = [
+        {"checkpoint.initial_load_path": weights},
+        {"checkpoint.initial_load_path": weights, "lora.rank": 2},
+        {"distillation.teacher": weights},
+    ]
+    file = write_sweep(tmp_path, None, variants)
+    first = swept(capsys, file)["trials"]
+    assert {trial["status"] for trial in first} == {"finished"} and swept(capsys, file)["trials"] == first
+    assert {trial["parameters"] for trial in first} == {base["parameters"]}
+    trained(1)
+    assert {trial["status"] for trial in swept(capsys, file, "--check")["trials"]} == {"unfinished"}

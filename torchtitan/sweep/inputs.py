@@ -51,6 +51,7 @@ class OpenedTrial(NamedTuple):
 class _OpenedSource(NamedTuple):
     identity: str
     tokens: int | None = None  # of plain text that is cut into sequences, if that is cheap to tell
+    is_local_corpus: bool = False  # whether the job indexes local files, so that an equal identity means equal tokens
 
 
 class Inputs:
@@ -138,16 +139,19 @@ class Inputs:
         check_tokenizer([probe.corpus], tokenizer, config, inherited.allows_other_tokens, inherited.chose_tokenizer)
         opened = probe.corpus or probe.text or open_spec(spec, config.data, tokenizer, vocab_size, streaming=True)
         plain, content = as_plain_files(spec), ""
-        if plain.path and not plain.is_remote and plain.name is None:
+        if is_local := bool(plain.path) and not plain.is_remote and plain.name is None:
             files = local_files(plain, HubName.parse(spec.dataset or ""), config.data, quiet=True)
             content = self._files_identity(files, config, not (probe.corpus or is_streamed(spec, config.data)))
         elif plain.path:
             content = self._path_identity(plain.path, config)
         # These two identities only sample local files, but they cover loss masks and remote files.
         if isinstance(opened, Corpus):
-            return _OpenedSource(opened.fingerprint + content, None if opened.holds_conversations else opened.size)
+            return _OpenedSource(
+                opened.fingerprint + content, None if opened.holds_conversations else opened.size, is_local
+            )
         is_small = probe.text and not (probe.is_stream or probe.chat) and sum(opened.sizes) <= _COUNTED_BYTES
-        return _OpenedSource(opened.identity + content, estimated_tokens(probe, tokenizer) if is_small else None)
+        tokens = estimated_tokens(probe, tokenizer) if is_small else None
+        return _OpenedSource(opened.identity + content, tokens, is_local and not probe.is_stream)
 
     def _path_identity(self, location: str, config: Config) -> str:
         """Returns a digest of a local file or folder. A remote one is known by the setting that names it."""
@@ -175,7 +179,7 @@ def _check_sources(specs: Sequence[SourceSpec], sources: Sequence[_OpenedSource]
                 f"{spec.label} has {source.tokens:,} tokens, but one sample needs {longest + 1:,}. Add text, or lower "
                 "training.seq_len."
             )
-    trained = {source.identity for source in sources[:count]} - {""}
+    trained = {source.identity for source in sources[:count] if source.is_local_corpus}
     for spec, source in zip(specs[count:], sources[count:], strict=True):
         if source.identity in trained:
             raise InputError(
