@@ -29,8 +29,8 @@ class Grid:
         return len(self.variants) * math.prod(map(len, self.axes.values()))
 
     def trials(self) -> list[dict[str, Setting]]:
-        crossed = itertools.product(self.variants, *self.axes.values())
-        return [variant | {each.key: each for each in point} for variant, *point in crossed]
+        points = [dict(zip(self.axes, point, strict=True)) for point in itertools.product(*self.axes.values())]
+        return [variant | point for variant in self.variants for point in points]
 
 
 def read_grid(layers: Sequence[SettingsLayer], flags: Mapping[str, Setting], given: SweepTable | None = None) -> Grid:

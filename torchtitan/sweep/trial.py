@@ -83,7 +83,8 @@ def _claimed(folder: Path, waits: bool) -> Iterator[WriterLease | Outcome]:
             folder.mkdir(parents=True, exist_ok=True)
             lock = writing_alone(folder / _LOCK, folder if waits else None, lambda: exists(str(folder / RESULT)))
             try:
-                claim = stack.enter_context(lock) or "ended"
+                lease = stack.enter_context(lock)
+                claim = lease or "ended"
             except LockHeldError:
                 claim = "busy"
         yield claim
