@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import json
 import math
 import sys
@@ -14,9 +15,15 @@ from torchtitan.commands.arguments import Parser, add_command, at_least
 from torchtitan.config.keys import fewest_ranks
 from torchtitan.config.loading import load_config
 from torchtitan.errors import InputError
+from torchtitan.recipe.parametrization import parametrization_notes
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.runtime.machine import detect_device
+from torchtitan.storage.errors import reported_as
+from torchtitan.storage.files import write_atomically
+from torchtitan.storage.locations import is_url, user_path
 from torchtitan.tokenizer.loading import load_tokenizer
+from torchtitan.verify.transfer.curves import TransferResult
+from torchtitan.verify.transfer.plan import plan_transfer
 from torchtitan.verify.trial import STEPS, VerifyTrial, plan_trial, smallest_layout, with_full_size_choices
 
 if TYPE_CHECKING:
@@ -27,7 +34,7 @@ _Plant = Callable[["Trace"], dict[str, float]]  # chooses the error to plant, gi
 
 def register(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser = add_command(commands, "verify", verify)
-    parser.add_argument("--ranks", type=at_least(1), required=True)
+    parser.add_argument("--ranks", type=at_least(1), help="of the layout; required, except with --transfer")
     parser.add_argument(
         "--as-configured", action="store_true", help="keep the precision, attention back end, compile and float8"
     )
@@ -42,6 +49,11 @@ def register(commands: "argparse._SubParsersAction[Parser]") -> None:
         metavar="SHARE",
         help="make one gradient of the layout too large by this share, such as 0.002, to see the check fail",
     )
+    parser.add_argument(
+        "--transfer",
+        action="store_true",
+        help="check instead that a step does as much to the model at any width and depth, and plot that",
+    )
     parser.add_argument("--json", action="store_true")
 
 
@@ -54,6 +66,10 @@ def _share(text: str) -> float:
 
 def verify(arguments: argparse.Namespace) -> int:
     """Compares a layout with one process, on the loss and every gradient and update. Exits with 1 on a mismatch."""
+    if arguments.transfer:
+        return _verify_transfer(arguments)
+    if arguments.ranks is None:
+        raise InputError("verify needs --ranks, the number of ranks of the layout, or else --transfer.")
     mode, ranks = ["--training.bitwise=true"] if arguments.bitwise else [], arguments.ranks
     config = load_config([*mode, *arguments.flags], ranks, detect_device)
     if arguments.bitwise and not config.training.bitwise:
@@ -108,6 +124,47 @@ def verify(arguments: argparse.Namespace) -> int:
             agrees = f"has the bits of {reference}" if arguments.bitwise else "trains as one process does"
             say(f"OK: this layout {agrees}.")
     return 0 if found.ok else 1
+
+
+def _verify_transfer(arguments: argparse.Namespace) -> int:
+    for name in ("as_configured", "bitwise", "plant_error"):
+        if getattr(arguments, name):
+            raise InputError(f"--{name.replace('_', '-')} is for a layout, and --transfer runs none. Keep one of them.")
+    config = load_config(arguments.flags, arguments.ranks or 1, detect_device)
+    # No tokenizer or data is read, so a cluster's file can be checked anywhere.
+    recipe = check_recipe(config, arguments.ranks or fewest_ranks(config))
+    plan = plan_transfer(recipe)
+    say = functools.partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    say(f"Checking the {config.model.parametrization} parametrization under {config.optimizer.name}: {plan}.")
+    for note in parametrization_notes(recipe.shape):
+        say(f"note: {note}")
+
+    from torchtitan.launch.ranks import run_ranks
+    from torchtitan.verify.transfer.measure import measure_all
+
+    result = TransferResult.of(plan, run_ranks(1, "cpu", measure_all, list(plan.jobs.values()))[0])
+    output = _write_plot(result, config.job.dump_folder)
+    if arguments.json:
+        print(json.dumps(result.as_json() | {"growing": plan.growing, "output": output}))
+    say(*result.lines(), sep="\n")
+    say(f"Wrote {output}" if output else "The plot needs the report extra. Run `pip install matplotlib`.")
+    if result.ok:
+        say(f"OK: a step does as much at each {' and '.join(plan.axes)}.")
+    else:
+        advice = ' Set model.parametrization = "completep".' if recipe.shape.parametrization is None else ""
+        say(f"MISMATCH: {result.faults[0]}.{advice}")
+    return 0 if result.ok else 1
+
+
+def _write_plot(result: TransferResult, dump_folder: str) -> str | None:
+    if not importlib.util.find_spec("matplotlib"):
+        return None
+    from torchtitan.verify.transfer.plot import plot
+
+    output = user_path("outputs" if is_url(dump_folder) else dump_folder) / "transfer.svg"
+    with reported_as(InputError, f"Cannot write {output}", "Name another --job.dump_folder.", catching=OSError):
+        write_atomically(output, plot(result).encode(), concurrent=True)
+    return str(output)
 
 
 class _Finding(NamedTuple):
