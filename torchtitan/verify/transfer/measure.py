@@ -57,7 +57,8 @@ def _weights(
     found: dict[tuple[str, Measure], list[float]] = defaultdict(list)
     for name, param in spec.tensors(with_tied=True).items():  # a tied matrix counts in both of its roles
         kind, stored = names.get(name, name), param.tied_to or name
-        found[kind, "initial value"].append(reach[name] * _initial_size(initial[stored], param))
+        if param.role != "other":  # which may follow the index, as a head's rate of decay does
+            found[kind, "initial value"].append(reach[name] * _initial_size(initial[stored], param))
         found[kind, "update"].append(reach[name] * _update_size(updates[stored], param))
     return {key: sum(values) if key[0] in summed else statistics.fmean(values) for key, values in found.items()}
 
@@ -76,7 +77,9 @@ def _settings(job: Job, spec: DecoderSpec, names: Mapping[str, str], gradients: 
         assert unit is not None
         if isinstance(unit.mixer, GatedDeltaSpec):
             # Its heads' outputs start below their norm's epsilon, so at first their scale shows in the gradients.
-            kind, share = "Gated DeltaNet", share * unit.mixer.key_dim**-0.5
+            share *= unit.mixer.key_dim**-0.5
+        if unit.mixer and not isinstance(unit.mixer, AttentionSpec):  # a few heads' decays decide each gradient
+            kind = unit.mixer.name
         elif not param.is_linear and param.role != "embedding":
             place = "in" if unit.layer in range(len(spec.layers)) else "after"
             kind = f"the {_POOLS.get(param.role, 'other tensors')} {place} the layers"
