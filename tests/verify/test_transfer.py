@@ -15,6 +15,7 @@ from torchtitan.models.families import FAMILIES
 from torchtitan.recipe.resolve import check_recipe
 from torchtitan.verify.transfer.curves import Curve
 from torchtitan.verify.transfer.plan import plan_transfer
+from torchtitan.verify.trial import plan_trial
 
 COMPLETEP = "--model.parametrization=completep --model.base_dim=128 --model.base_n_layers=2"
 MUON, TIED, SPARSE = "--optimizer.name=Muon", "--model.tie_embeddings=true", "--model.moe.n_experts=8"
@@ -124,3 +125,10 @@ def test_a_value_with_no_logarithm_is_a_fault(value):
 def test_what_it_cannot_check_is_refused(capsys, words, message):
     assert run(["verify", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_small_model_of_a_layouts_check_is_wider_than_its_base():
+    words = [f"--job.config_file={ROOT}/train_configs/llama3_8b.toml", *COMPLETEP.split(), "--model.base_dim=2048"]
+    params = check_recipe(plan_trial(load_config(words, 2), 2, 1000, on_cpu=True).layout, 2).description.params
+    assert {params[f"layers.0.{name}.weight"].lr_scale for name in ("attention.wq", "feed_forward.w1")} == {1 / 2}
+    assert params["layers.0.feed_forward.w2.weight"].lr_scale == 1 / 2 / 16

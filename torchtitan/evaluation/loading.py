@@ -58,6 +58,7 @@ def forward_only_recipe(config: Config, state: State, seq_len: int, ranks: int) 
         "training.mixed_precision_param": config.training.mixed_precision_param,
         "activation_checkpoint.mode": "none",
         "model.converters": [],
+        "model.parametrization": "standard",  # it changes no forward pass, and would refuse what only harms training
         "data.sources": [],
         "validation.local_batch_size": config.validation.local_batch_size,
     }

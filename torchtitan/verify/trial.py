@@ -12,6 +12,7 @@ from torchtitan.errors import InputError, shown
 from torchtitan.formula.auto import COMPILE, MODE, OPTION, resolve_auto
 from torchtitan.formula.device import local_memory
 from torchtitan.layout.degrees import divisors, sequence_multiple
+from torchtitan.models.base_sizes import KEYED_WIDTHS
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import describe
 from torchtitan.models.families.deepseek_v3 import DeepSeekV3
@@ -115,6 +116,7 @@ def _trial(
         **(_same_float8_linears(recipe) if float8 else {}),
         **{name: KEYS[name].default for name in unsupported_keys(config) if name.startswith(_BESIDE_THE_STEP)},
     }
+    changes |= _smaller_base(recipe, changes)
     if on_cpu:
         changes["parallelism.enable_async_tensor_parallel"] = False
     if on_cpu and float8 and config.model.uses_mx:
@@ -228,6 +230,16 @@ def _smaller_model(recipe: Recipe, small: _SmallSizes, float8: bool) -> dict[str
         **_smaller_states(recipe, small, rows),
         **_smaller_experts(recipe, small, tp * rows),
     }
+
+
+def _smaller_base(recipe: Recipe, changes: dict[str, Any]) -> dict[str, int]:
+    """Halves the shrunk widths that differ from CompleteP's base. The real base would scale the small model up."""
+    shape, keys = recipe.shape, {}
+    for name, size in shape.parametrization.widths if shape.parametrization else ():
+        if name in KEYED_WIDTHS and (small := changes.get(f"model.{key_of(name)}")):
+            has_grown = size != (getattr(shape, name) or shape.ffn_hidden_dim)
+            keys[f"model.base_{name}"] = max(1, small // 2) if has_grown else small
+    return keys
 
 
 def _whole_pairs(recipe: Recipe, small: _SmallSizes) -> dict[str, float]:

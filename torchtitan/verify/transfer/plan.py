@@ -24,7 +24,7 @@ _SMALLEST = {"dim": 64, "n_heads": 4, "head_dim": 16, "ffn_hidden_dim": 128, "mo
 _SMALLEST |= {"q_lora_rank": 48, "kv_lora_rank": 48}
 # A token goes to every expert, since a change of its route would be a jump that no size explains.
 _EXPERTS = {"moe_n_experts": 3, "moe_top_k": 3, "moe_n_groups": 1, "moe_top_groups": 1}
-_RUN = {
+_RUN: dict[str, Any] = {
     "job.device": "cpu",
     "model.tokenizer_path": None,
     "model.vocab_size": 64,
