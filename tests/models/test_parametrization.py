@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -186,3 +188,17 @@ def test_an_export_has_the_loss_of_the_job(tmp_path, family):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")(ids, labels=ids).loss.item()
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] == 3 and theirs == pytest.approx(last["loss"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_sweep_knows_the_widths_that_it_leaves_fixed_and_passes_its_base_on(tmp_path, capsys):
+    words = flags(**LARGER | {"model__dim": None, "model__ffn_hidden_dim": None, "steps": 1, "dump": tmp_path})
+    sizes = [f'{{"model.dim" = {dim}, "model.ffn_hidden_dim" = {2 * dim}}}' for dim in (32, 64)]
+    assert run(["sweep", "--json", f"--sweep.variants=[{', '.join(sizes)}]", *words]) == 0
+    result = json.loads(capsys.readouterr().out)
+    for trial in result["trials"]:
+        scaled = re.findall("completep scales.*", Path(trial["folder"], "log.txt").read_text())[0]
+        assert "head_dim 2 to" in scaled and "ffn_hidden_dim 32 to" in scaled and "n_heads" not in scaled
+    larger = load_config([f"--job.config_file={result['best_file']}", "--model.dim=128"])
+    expected = {"dim": 16, "n_heads": 8, "head_dim": 2, "ffn_hidden_dim": 32}
+    assert dict(resolve_shape(larger.model).parametrization.widths).items() >= expected.items()

@@ -8,6 +8,7 @@ import tomli_w
 from torchtitan.config.keys import flatten, is_set, nest
 from torchtitan.config.public import public_config
 from torchtitan.errors import InputError
+from torchtitan.models.base_sizes import base_keys
 from torchtitan.observe.record import read_config_text, without_none
 from torchtitan.observe.sweep_record import BEST, SEED, SWEEP, SweepInfo, read_sweep_info, read_trial, write_stored
 from torchtitan.observe.sweep_results import Results
@@ -54,6 +55,9 @@ def write_best(sweep: Sweep) -> Path | None:
     config = public_config(sweep.own_config(info.index))
     left_out = {"job.config_file", "job.dump_folder", *({SEED} & info.settings.keys())}
     own = {key: value for key, value in flatten(config).items() if is_set(config, key) and key not in left_out}
+    if config.model.parametrization == "completep":  # so that a larger job need not assume the base's other widths
+        widths = base_keys(sweep.plan(info.index).shape).items()
+        own |= {f"model.{key}": size for key, size in widths if config.model.base_dim and key != "base_n_layers"}
     text = f"{_BEST_HEADER}# Its folder is {info.name}.\n\n{tomli_w.dumps(nest(without_none(own)))}"
     with _writing(sweep.folder):
         write_atomically(sweep.folder / BEST, text.encode(errors="backslashreplace"), concurrent=True)

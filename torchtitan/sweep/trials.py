@@ -17,6 +17,7 @@ from torchtitan.config.schema import Config
 from torchtitan.config.settings import Setting
 from torchtitan.config.sweep import read_grid
 from torchtitan.errors import InputError, shown
+from torchtitan.models.shape import ModelShape, key_of
 from torchtitan.observe.continuation import shapes_curve
 from torchtitan.observe.record import without_none
 from torchtitan.observe.sweep_record import SEED, TRIALS, TrialInfo
@@ -44,6 +45,7 @@ class PlannedTrial:
     info: TrialInfo
     config: Config  # with the trial's own folders
     notes: Sequence[str]
+    shape: ModelShape
 
 
 class Sweep:
@@ -86,6 +88,9 @@ class Sweep:
         try:
             config = self.own_config(index)
             recipe, inputs = self._inputs.open(replace(config, _filled_in(config)), self.ranks)
+            if fixed := self._fixed_widths(recipe.shape):
+                config = replace(config, fixed)
+                recipe, inputs = self._inputs.open(replace(config, _filled_in(config)), self.ranks)
             identity = _identity(recipe, swept, inputs)
             info = _info(index, self._existing.get(identity) or _folder_name(swept, identity), swept, recipe)
         except InputError as error:
@@ -96,7 +101,13 @@ class Sweep:
             folders["checkpoint.folder"] = f"{place.rstrip('/')}/{info.name}{mark}{query}"
         elif not _is_inside(shared):
             folders["checkpoint.folder"] = os.path.abspath(self.folder / user_path(shared) / info.name)
-        return PlannedTrial(info, replace(config, _filled_in(config) | folders), recipe.notes())
+        return PlannedTrial(info, replace(config, _filled_in(config) | folders), recipe.notes(), recipe.shape)
+
+    def _fixed_widths(self, shape: ModelShape) -> dict[str, int]:
+        """Tells CompleteP which widths stay as they are while the sweep varies `dim`, and so have not grown."""
+        varied = {*self._grid.axes, *(key for variant in self._grid.variants for key in variant)}
+        assumed = shape.parametrization.assumed if shape.parametrization and "model.dim" in varied else ()
+        return {f"model.base_{name}": getattr(shape, name) for name in assumed if f"model.{key_of(name)}" not in varied}
 
     def check_unchanged(self, trial: PlannedTrial) -> None:
         """Refuses a trial whose inputs have changed since its check, which may have been days ago."""
