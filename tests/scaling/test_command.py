@@ -87,7 +87,9 @@ def test_the_best_setting_counts_by_its_mean_over_seeds(tmp_path):
     ]
     runs = read_trials(save_sweep(tmp_path, [*trials, trial(10**6, 10**8, None, finished=False)]))
     assert runs.loss == pytest.approx([3.1])
-    assert "has run them: trial-6." in runs.notes[0] and "Diverged" in runs.notes[1] and "trial-5." in runs.notes[1]
+    unfinished, differences, diverged, *_ = runs.notes
+    assert unfinished.endswith("has run them: trial-6.") and differences.endswith("in training.global_batch_size.")
+    assert diverged.startswith("Diverged") and diverged.endswith(": trial-5.")
 
 
 ON_TRAINING_DATA = {"loss_kind": "training", "held_out": None}

@@ -76,10 +76,10 @@ UNDETERMINED = {
     "2 token counts": following([(size, tokens) for size in MANY for tokens in (1e9, 1e10)]),
     "same tokens per parameter": following([(size, 20 * size + 4096) for size in MANY]),
     "same FLOPs": following([(size, 1e17 / size) for size in MANY]),
-    "does not fall as the size grows": grid(law=LAW._replace(A=-20)),
-    "does not fall as the token count grows": grid(law=LAW._replace(B=0)),
+    "does not clearly fall as the size grows": grid(law=LAW._replace(A=-20)),
+    "does not clearly fall as the token count grows": grid(law=LAW._replace(B=0)),
     "alpha ends at its bound": grid(law=LAW._replace(A=2e6**5, alpha=5), sizes=(2e6, 2.5e6, 3e6, 4e6)),
-    "alpha could be anything": grid(law=LAW._replace(A=15), noise=0.01),
+    "alpha could be anything": grid(sizes=(2e6, 2.5e6, 3e6, 4e6), noise=0.01),
     "from the best law": grid(ratios=(5, 10, 20, 40, 80), noise=0.3),
 }
 

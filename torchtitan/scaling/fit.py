@@ -18,7 +18,7 @@ MIN_RUNS = 8
 MAX_RUNS = 5000
 _SAME_LEVEL = 1.1  # values within this factor count as one
 _MIN_BREADTH = 1.25  # the factor by which the tokens must vary beside the size
-_MAX_EXPONENT_RATIO = 10  # between the ends of its interval
+_MAX_EXPONENT_DOUBT = 1  # the width of its interval
 _MIN_EFFECT = 1e-4  # of a term over all the runs, as a share of the loss
 _MAX_TYPICAL_ERROR = 0.05
 _OUTLIER_ERROR, _OUTLIER_FACTOR = 0.02, 10
@@ -138,10 +138,13 @@ def _fit_faults(fit: Fit) -> Iterator[str]:
     for factor, exponent, values, what in terms:
         advice = f"Widen the range of {what}s, average more seeds, and check that the learning rate suits each run."
         value, (low, high) = getattr(law, exponent), fit.interval(exponent)
-        effect = getattr(law, factor) * (values.min() ** -value - values.max() ** -value)
-        if effect < _MIN_EFFECT * runs.loss.min():
-            yield f"the loss does not fall as the {what} grows. {advice}"
+        factors, powers = np.array(
+            [(getattr(each, factor), getattr(each, exponent)) for each in (law, *fit.resampled)]
+        ).T
+        effects = factors * (values.min() ** -powers - values.max() ** -powers)
+        if interval_of(effects[1:], effects[0]).low < _MIN_EFFECT * runs.loss.min():
+            yield f"the loss does not clearly fall as the {what} grows. {advice}"
         if not MIN_EXPONENT < value < MAX_EXPONENT:
             yield f"{exponent} ends at its bound of {value:g}. {advice}"
-        if high > _MAX_EXPONENT_RATIO * low or high >= MAX_EXPONENT:
+        if high - low > _MAX_EXPONENT_DOUBT or high >= MAX_EXPONENT:
             yield f"{exponent} could be anything from {low:.2g} to {high:.2g}. {advice}"

@@ -13,6 +13,7 @@ from torchtitan.observe.sweep_record import SEED, Trial, read_sweep
 from torchtitan.scaling.runs import MAX_EPOCHS, Result, Runs, best_runs, listed
 
 _ROUNDING = 0.02  # a budget is rounded up to a whole step, which follows the batch
+_LADDER_KEYS = (SEED, "model.flavor", "training.steps", "training.total_tokens", "training.tokens_per_parameter")
 _DATA_KEYS = ("data.", "phases", "training.dataset", "training.seq_len", "model.tokenizer_path")
 
 
@@ -27,12 +28,23 @@ def read_trials(folder: Path) -> Runs:
         notes.append("These are training losses, which repeated data lowers. Set validation.enable for held-out ones.")
     if any(trial.info.active_parameters < trial.info.parameters for trial in trials):
         notes.append("N counts every expert, and the FLOPs count those that a token goes to.")
+    if keys := _other_keys(finished):
+        notes.append(f"Besides their sizes and budgets, the trials differ in {listed(keys)}.")
     epochs = [(trial.info, _epochs(trial)) for trial in finished]
     if repeating := [info.name for info, count in epochs if count > MAX_EPOCHS]:
         notes.append(f"Over {MAX_EPOCHS} epochs of the same data, which bends the law: {listed(repeating)}.")
     runs = best_runs(str(folder), [_result(trial) for trial in trials if trial.result], notes, _ROUNDING)
     epoch_tokens = min((info.tokens / count for info, count in epochs if count), default=None)
     return dataclasses.replace(runs, epoch_tokens=epoch_tokens)
+
+
+def _other_keys(trials: Sequence[Trial]) -> list[str]:
+    """Returns the keys whose values differ between trials. A whole number in `[model]` counts as a size."""
+    settings = [trial.info.settings for trial in trials]
+    keys = {
+        key for own in settings for key, value in own.items() if not (key.startswith("model.") and type(value) is int)
+    }
+    return sorted(key for key in keys - {*_LADDER_KEYS} if len({repr(own.get(key)) for own in settings}) > 1)
 
 
 def _epochs(trial: Trial) -> float:
