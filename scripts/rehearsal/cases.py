@@ -80,6 +80,7 @@ DEFAULT = {"compile.enable": "auto"}
 COMPILED = {"compile.enable": True}
 MASKED = {"data.document_masking": True}
 VALIDATED = _in("validation", enable=True, dataset="synthetic", steps=1, freq=STEPS, local_batch_size=1)
+RUNG = VALIDATED | {"training.tokens_per_parameter": None}
 LONG = {"parallelism.context_parallel_degree": 4, "training.seq_len": 32768, "training.global_batch_size": 4}
 RING = {"parallelism.context_parallel_rotate_method": "alltoall"}
 ASYNC_TP = COMPILED | {"parallelism.enable_async_tensor_parallel": True}
@@ -139,6 +140,8 @@ SHIPPED = [
     Case("gpt-oss-20b", "gpt_oss_20b", 16, VALIDATED, attention="cudnn+flex"),
     Case("hybrid", "hybrid", 1, VALIDATED | {"validation.split": 0.0}, attention="flash", layers=3),
     Case("first-run", "first_run", 1, VALIDATED | {"validation.split": 0.0}, attention="flash"),
+    Case("ladder-laptop", "ladder_laptop", 1, RUNG, attention="flash"),
+    Case("ladder-8gpu", "ladder_8gpu", 8, RUNG),
     Case("debug", "debug_model", 1),
     Case("debug-moe", "debug_moe", 1),
     Case("debug-recipe", "debug_recipe", 1, _recipe("text", "noise"), may_wait_in=LOGGING_WAITS),
