@@ -16,7 +16,7 @@ _POINTS = 24
 
 def plot(summary: Summary) -> str:
     def draw(figure: Any) -> None:
-        from matplotlib import cm, colors
+        from matplotlib import cm, colors, ticker
 
         fit, runs = summary.fit, summary.fit.runs
         sizes = cm.ScalarMappable(colors.LogNorm(runs.parameters.min(), runs.parameters.max()), "viridis")
@@ -25,6 +25,9 @@ def plot(summary: Summary) -> str:
         errors.axhline(0, color="black", linewidth=1)
         errors.scatter(runs.tokens, 100 * fit.errors, s=14, c=sizes.to_rgba(runs.parameters))
         errors.set(xscale="log", xlabel="tokens", ylabel="loss above the law's, %")
+        if runs.tokens.max() < 100 * runs.tokens.min():  # the powers of ten alone would be too few
+            errors.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        errors.xaxis.set(major_formatter=ticker.EngFormatter(sep=""), minor_formatter=ticker.NullFormatter())
         style_axes(losses)
         style_axes(errors)
         figure.colorbar(sizes, ax=errors, label="parameters")
