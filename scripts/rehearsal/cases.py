@@ -95,7 +95,7 @@ ONE_SAVE = {"checkpoint.enable": True, "checkpoint.last_save_in_hf": False, "tra
 RESUMED = ONE_SAVE | {"training.steps": 1 + STEPS, "checkpoint.last_save_in_hf": True}
 GEMMA = _in("model", name="gemma3", flavor="12B", sliding_window_layers=[0], logit_softcap=30.0)
 OPTIONS = _in("model", qk_norm="full", attention_bias=True)
-SINKS = _in("model", attention_sinks=True, attention_gate=True, rope_fraction=0.25)
+SINKS = _in("model", attention_sinks=True, attention_gate=True, rope_fraction=0.25, value_embeddings=True)
 FSDP_WAITS = ("torch/distributed/fsdp/", "torchtitan/optim/")
 HOST_UPDATES = ("reduce-scatter",)  # the host waits for each gradient, to add it up or to update its weight
 MUON_HOPS = ("torchtitan/optim/",)  # a first or last round takes several hops, and the experts have their own rounds

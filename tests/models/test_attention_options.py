@@ -7,34 +7,23 @@ import torch
 
 from tests.helpers import case_id, tiny
 from tests.kernels.attention_checks import GATE_AND_SINKS
+from tests.models.sharp import sharp
 from tests.parallel.bits import bits_of, differing
 from tests.parallel.packed import trace_packed
 from tests.parity import Table, tiered
 from torchtitan.errors import InputError
 from torchtitan.evaluation.generation.decoding import TextGenerator
 from torchtitan.evaluation.generation.request import Sampling
-from torchtitan.kernels.choice import Workload, choose_kernels
-from torchtitan.models.decoder import Decoder
 from torchtitan.models.families import describe
 from torchtitan.models.resolve import resolve_shape
 from torchtitan.models.specs.mixer import MixerInputs
 from torchtitan.verify.trial import plan_trial
 
-CPU = torch.device("cpu")
 SMALL = GATE_AND_SINKS | {"layers": 2, "steps": 2}
 ALL = SMALL | {"model__rope_fraction": 0.5, "model__head_dim": 8}
 WINDOW = {"model__sliding_window": 5, "model__sliding_window_layers": "0"}
 LATENT = SMALL | {"model__name": "deepseek_v3", "experts": 0, "model__n_kv_heads": 12, "model__head_dim": 8}
 LATENT |= {"model__qk_rope_head_dim": 4, "model__v_head_dim": 6, "model__kv_lora_rank": 12}
-
-
-def sharp(case, attention="auto", masked=False):
-    """At its first weights attention is nearly uniform and the gate is a half, which would hide most mistakes."""
-    shape = resolve_shape(tiny(**case).model)
-    model = Decoder(shape.spec, choose_kernels(CPU, attention, work=Workload(document_masking=masked)))
-    for name, weight in model.named_parameters():
-        torch.nn.init.normal_(weight, mean="norm" in name, std=2 if "sinks" in name else 0.3)
-    return shape, model
 
 
 def by_formula(x, weights, positions, window, yarn):

@@ -320,6 +320,7 @@ def test_a_trained_model_exports_as_the_class_with_the_same_function(tmp_path, c
         (SPARSE | {"model__moe__n_shared_experts": 1}, "llama3 with model.moe.n_shared_experts = 1."),
         ({"model__name": "glm4_moe", "model__moe__score": "softmax"}, "glm4_moe with model.moe.score = 'softmax'."),
         ({"model__attention_gate": True}, "llama3 with model.attention_gate = true."),
+        ({"model__value_embeddings": True}, "llama3 with model.value_embeddings = true."),
         ({"model__attention_sinks": True, "model__rope_fraction": 0.5}, "with model.attention_sinks = true."),
         ({"model__linear_attention_layers": "1"}, "llama3 with model.linear_attention_layers = [1]."),
         ({"model__name": "gpt_oss", "model__attention_sinks": False}, "gpt_oss with model.attention_sinks = false."),

@@ -228,6 +228,10 @@ class ModelConfig(Section):
     attention_sinks: bool | None = key(
         None, "Gives each query head a learned logit that joins its softmax. If unset, the family decides."
     )
+    value_embeddings: bool | None = key(
+        None,
+        "Each attention layer adds an embedding of the tokens to its values. Such a model cannot be exported.",
+    )
     rope_fraction: Annotated[float, Field(gt=0, le=1)] | None = key(
         None, "RoPE rotates this share of each head's channels. If unset, the family's value applies."
     )

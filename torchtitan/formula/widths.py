@@ -126,13 +126,16 @@ def _widths(
         params = [param for name, param in model.params_of(mixers[index]).items() if not is_adapter(name)]
         replicated = sum(param.numel for param in params if param.is_matrix and param.tp_dim is None)
         in_mixer = (layer.mixer.weights - replicated) / mixer_split + replicated
+        tables = (param for param in params if param.role == "embedding")
+        looked_up = sum(param.numel / (1 if param.tp_dim is None else mixer_split) for param in tables)
         in_mlp = layer.mlp_weights / tp if splits_mlp and not layer.is_sparse else layer.mlp_weights
+        held = in_mixer + looked_up + in_mlp + layer.mtp_weights
         routed = _routed(layer, tp, ep, gathers, bitwise)
         routed["experts"] *= _growth_by_adapters(model, index, routed=True)
         rows.setdefault(kind, []).append(
             {
                 **_mixer(layer.mixer, model.shape.dim, mixer_split, seq_len),
-                "weights": (in_mixer + in_mlp + layer.mtp_weights) * _growth_by_adapters(model, index, routed=False),
+                "weights": held * _growth_by_adapters(model, index, routed=False),
                 "multiplied": in_mixer + (in_mlp / tp if layer.is_sparse else in_mlp) + layer.mtp_weights / tp,
                 "branches": 2 if index in with_mlp else 1,
                 "gathers_for_mlp": gathers,

@@ -92,7 +92,7 @@ class Decoder(nn.Module):
 
     def __init__(self, spec: DecoderSpec, kernels: Kernels, dropout: float = 0.0) -> None:
         super().__init__()
-        self.spec, self._is_sparse = spec, bool(spec.routers)
+        self.spec, self._is_sparse, self._reads_tokens = spec, bool(spec.routers), spec.has_value_embeddings
         self._position_embeddings = [layer.attention.position_embedding for layer in spec.blocks]
         self.tok_embeddings: Embedding | None = Embedding(spec.vocab_size, spec.dim, spec.embedding_scale)
         blocks = [DecoderBlock(layer, spec.dim, kernels, dropout) for layer in spec.layers]
@@ -112,10 +112,13 @@ class Decoder(nn.Module):
         cache: GenerationCache | None = None,
         scoring: bool = False,
         at: Tensor | None = None,
+        tokens: Tensor | None = None,
         mtp_tokens: Tensor | None = None,
         mtp_labels: Tensor | None = None,
     ) -> Tensor:
         """Tokens, positions and labels are [batch, seq]. `Head` says what is returned, and explains `scoring` and `at`.
+
+        With value embeddings, a stage whose `x` is hidden states needs the `tokens` too.
 
         The depths of multi-token prediction run only if they get their tokens and labels, both [batch, depth, seq].
         What passes between two stages then has 1 + depth times the rows: the hidden states, and the embeddings of each
@@ -128,25 +131,28 @@ class Decoder(nn.Module):
         functions = {int(index): self._position_embeddings[int(index)] for index in self.layers}
         embedded = {each: None if each is None else each(positions) for each in dict.fromkeys(functions.values())}
 
-        def inputs(index: int) -> MixerInputs:
-            return MixerInputs(positions, embedded[functions[index]], None if cache is None else cache[index])
+        def inputs(index: int, tokens: Tensor | None) -> MixerInputs:
+            read = tokens.contiguous() if tokens is not None and self._reads_tokens else None
+            return MixerInputs(positions, embedded[functions[index]], None if cache is None else cache[index], read)
 
         if self.tok_embeddings is not None:
+            tokens = x
             x = self.tok_embeddings(x if mtp_tokens is None else torch.cat([x, *mtp_tokens.unbind(1)]))
         x, *ahead = (x,) if mtp_tokens is None else x.chunk(1 + mtp_tokens.size(1))
         for index in functions:
             if index < len(self.spec.layers):
-                x = self.layers[str(index)](x, inputs(index), real)
+                x = self.layers[str(index)](x, inputs(index, tokens), real)
         if self.norm is not None:
             x = self.norm(x)
         if self.output is None:
             return torch.cat([x, *ahead]) if ahead else x
-        if mtp_labels is None:
+        if mtp_tokens is None or mtp_labels is None:
             return self.output(x, labels, scoring, at)
         states, all_labels = [x], [labels]
-        for index, embeddings, own_labels in zip(self.spec.mtp_indices, ahead, mtp_labels.unbind(1), strict=True):
+        depths = zip(self.spec.mtp_indices, ahead, mtp_tokens.unbind(1), mtp_labels.unbind(1), strict=True)
+        for index, embeddings, own_tokens, own_labels in depths:
             own_labels, real = self._without_padding(own_labels)
-            states.append(self.layers[str(index)](states[-1], inputs(index), real, embeddings))
+            states.append(self.layers[str(index)](states[-1], inputs(index, own_tokens), real, embeddings))
             all_labels.append(own_labels)
         return self.output(torch.cat(states), torch.cat(all_labels), with_depths=True)
 

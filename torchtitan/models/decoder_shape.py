@@ -35,6 +35,7 @@ class DecoderShape(ModelShape):
     sliding_window_layers: tuple[int, ...] | None = None
     attention_gate: bool = False
     attention_sinks: bool = False
+    value_embeddings: bool = False
     linear_attention_layers: tuple[int, ...] | None = None
     linear_key_heads: int | None = None
     linear_value_heads: int | None = None
@@ -148,6 +149,7 @@ class DecoderShape(ModelShape):
             output_bias=self.attention_bias,
             gate=self.attention_gate,
             sinks=self.attention_sinks,
+            value_vocab_size=self.vocab_size if self.value_embeddings else None,
         )
 
     def window(self, index: int) -> int | None:

@@ -160,6 +160,10 @@ class ModelDescription(ABC):
     def routers(self) -> dict[int, RouterSpec]:
         return self.spec.routers if self.spec else {}
 
+    def stage_keywords(self, tokens: Tensor) -> dict[str, Tensor]:
+        """Returns what a pipeline's stages need beside their input, the positions and the labels."""
+        return {"tokens": tokens} if self.spec and self.spec.has_value_embeddings else {}
+
     @property
     def embedding(self) -> StageUnit:
         return next(unit for unit in self.units if unit.kind == "embedding")

@@ -26,7 +26,7 @@ FREE_OPTIONS = tuple(
 )
 _LATER_OPTIONS = (
     *("qk_norm", "attention_bias", "sliding_window", "attention_gate", "attention_sinks", "rope_fraction"),
-    *("linear_attention_layers", "moe_shared_hidden_dim", "moe_shared_expert_gate", "mtp_depth"),
+    *("linear_attention_layers", "moe_shared_hidden_dim", "moe_shared_expert_gate", "mtp_depth", "value_embeddings"),
 )
 LAYER_LISTS = ("sliding_window_layers", "linear_attention_layers", "nope_layers", "moe_dense_layers")
 FLAVOR_SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_hidden_dim")

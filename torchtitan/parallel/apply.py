@@ -181,9 +181,9 @@ class Parallelizer:
             rows *= 1 + description.cost.mtp_depth  # the embeddings of each depth's tokens travel along
             return torch.empty(rows, length // meshes.tp.size(), width, dtype=self.dtype, device="meta")
 
-        lowest = description.forward_only_stages(pipeline.stages)
+        lowest, keywords = description.forward_only_stages(pipeline.stages), description.stage_keywords
         runner = Pipeline(
-            stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, shared, lowest
+            stages, pipeline, microbatches, meshes.pp, activation, self.device, split_backward, shared, lowest, keywords
         )
         if self.grid:
             runner.sum_exactly(reduce_each_microbatch=self.parallelism.fsdp_keep_unsharded != "weights_and_gradients")

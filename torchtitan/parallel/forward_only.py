@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -69,11 +70,10 @@ class Scorer:
             for stage in filter(modules.__contains__, active):
                 batch = read(tick - stage)
                 x = inputs.pop(stage) if stage else batch.tokens
-                outputs[stage] = (
-                    output(modules[stage], x, batch)
-                    if stage == last
-                    else modules[stage](x, batch.positions, batch.labels)
-                )
+                module: Any = modules[stage]
+                if keywords := self.model.description.stage_keywords(batch.tokens):
+                    module = functools.partial(module, **keywords)
+                outputs[stage] = output(module, x, batch) if stage == last else module(x, batch.positions, batch.labels)
             if last in outputs:
                 yield batch, outputs[last]
             transfers = []

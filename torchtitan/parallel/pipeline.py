@@ -111,14 +111,15 @@ class Pipeline:
         split_backward: bool,
         shared: Sequence[SharedParameter],
         lowest_trained: int,
+        stage_keywords: Callable[[Tensor], Mapping[str, Tensor]],
     ) -> None:
         """`activation` gives a meta tensor like what passes between two stages, for so many rows of so many tokens.
 
-        Backward ends in the stage with the index `lowest_trained`.
+        Backward ends in the stage with the index `lowest_trained`. `stage_keywords` is the description's.
         """
         self._modules, self._plan, self._microbatches, self._mesh = modules, plan, microbatches, mesh
         self._activation, self._split_backward, self._lowest_trained = activation, split_backward, lowest_trained
-        self._device, self._scale = device, 1.0
+        self._device, self._scale, self._stage_keywords = device, 1.0, stage_keywords
         self._indices = plan.stages_of(mesh.get_local_rank())
         by_index = dict(zip(self._indices, modules, strict=True))
         self._copies = [_ParameterCopy(each, by_index, plan, mesh) for each in shared]
@@ -208,6 +209,7 @@ class Pipeline:
             losses=losses,
             return_outputs=False,
             **batch.keywords(fields),
+            **self._stage_keywords(batch.tokens),
         )
         terms = (on_grid(loss.detach()) if self._is_exact else loss.detach() for loss in losses)
         return sum(terms, torch.zeros((), device=self._device))

@@ -18,6 +18,7 @@ from torchtitan.log import logger
 from torchtitan.models.families import describe
 from torchtitan.models.resolve import FREE_OPTIONS, differences
 from torchtitan.models.shape import ModelShape, key_of
+from torchtitan.models.specs.attention import VALUE_EMBEDDINGS
 from torchtitan.optim.rules.specs import share_state
 from torchtitan.recipe.schedule import keys_in_tokens
 from torchtitan.tokenizer.loading import tokenizer_from
@@ -217,6 +218,7 @@ def _vocabulary_origins(job: Job, stored: TensorSource, needed: Mapping[str, tor
         f"{model.head.module}.bias",
     )
     origins = {embedding: embedding, head: head if head in shapes else embedding, bias: bias}
+    origins |= {name: name for name in needed if name.endswith(f".attention.{VALUE_EMBEDDINGS}")}
     return {
         name: origin
         for name, origin in origins.items()

@@ -46,6 +46,7 @@ CASES = [
     {"pp": 2, "replicate": 2, "reference": True},
     {"cp": 2, "model__rope_fraction": 0.5, **WINDOWED, **GATE_AND_SINKS},
     {"tp": 2, **LATENT, **GATE_AND_SINKS},
+    {"pp": 2, "cp": 2, "model__value_embeddings": True},
 ]
 
 

@@ -62,7 +62,7 @@ _OTHER_TYPES = (
 )
 # Options that may keep a model from having an architecture, with the values that every family's can take.
 _PLAIN = {"norm_type": "rmsnorm", "sliding_window": 0, "sliding_window_layers": None, "rope_truncate": True}
-_PLAIN |= {"linear_attention_layers": None}
+_PLAIN |= {"linear_attention_layers": None, "value_embeddings": False}
 # And those whose plain values are the family's.
 _AS_THE_FAMILY = (
     *("qk_norm", "attention_bias", "attention_gate", "attention_sinks", "rope_fraction", "linear_negative_eigenvalues"),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchtitan.kernels.choice import Kernels
 from torchtitan.kernels.dropout import Dropout
 from torchtitan.kernels.linear import Linear
+from torchtitan.kernels.lookup import look_up
 from torchtitan.kernels.wrappable import Wrappable
 from torchtitan.models.layers.cache import LayerCache
 from torchtitan.models.layers.norm import Norm, ProjectionNorm
@@ -45,12 +46,14 @@ class Attention(Wrappable):
         self.q_norm, self.k_norm = _qk_norm(spec, queries, kernels), _qk_norm(spec, keys, kernels)
         self.sinks = nn.Parameter(torch.empty(spec.n_heads)) if spec.sinks else None
         self.wg = Linear(dim, queries, kernels.matmul, spec.qkv_bias) if spec.gate else None
+        self.value_embeddings = _value_embeddings(spec, keys)
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Tensor, inputs: MixerInputs) -> Tensor:
         """x is [batch, seq, dim]. A layer without RoPE has no position embeddings."""
         positions, rotation, cache = inputs.positions, inputs.position_embeddings, inputs.cache
         q, k, v, *gate = self.project(x, self.wq, self.wk, self.wv, *([] if self.wg is None else [self.wg]))
+        v = _with_embeddings(v, self.value_embeddings, inputs)
         q, k, v = self._heads(q, self.q_norm, rotation), self._heads(k, self.k_norm, rotation), self._heads(v)
         if self.query_scale != 1:
             q = q * self.query_scale
@@ -83,6 +86,17 @@ def _qk_norm(spec: AttentionSpec, width: int, kernels: Kernels) -> Norm | None:
     return ProjectionNorm(spec.qk_norm.norm, width, kernels.pointwise)
 
 
+def _value_embeddings(spec: AttentionSpec, width: int) -> nn.Parameter | None:
+    return None if spec.value_vocab_size is None else nn.Parameter(torch.empty(spec.value_vocab_size, width))
+
+
+def _with_embeddings(values: Tensor, embeddings: Tensor | None, inputs: MixerInputs) -> Tensor:
+    if embeddings is None:
+        return values
+    assert inputs.tokens is not None, "a later stage of a model with value embeddings needs the tokens"
+    return values + look_up(embeddings, inputs.tokens).view(values.shape)
+
+
 class LatentAttention(Wrappable):
     """The keys and values of all heads come from one narrow latent.
 
@@ -106,6 +120,7 @@ class LatentAttention(Wrappable):
         self.wo = Linear(heads * spec.value_dim, dim, matmul, spec.output_bias)
         self.sinks = nn.Parameter(torch.empty(heads)) if spec.sinks else None
         self.wg = Linear(dim, spec.output_width, matmul) if spec.gate else None
+        self.value_embeddings = _value_embeddings(spec, spec.kv_rank)
         self.dropout = Dropout(dropout)
 
     def compute(self, x: Tensor, inputs: MixerInputs) -> Tensor:
@@ -116,7 +131,7 @@ class LatentAttention(Wrappable):
         q_plain, q_rotary = q.unflatten(-1, (-1, spec.head_dim)).split([spec.plain_dim, spec.rope_dim], -1)
         latent, k_rotary = self.wkv_a(x)[:, :, None].split([spec.kv_rank, spec.rope_dim], -1)
         q_rotary, k_rotary = (self.pointwise.rotate(each.contiguous(), rotation) for each in (q_rotary, k_rotary))
-        latent = self.kv_norm(latent.contiguous())
+        latent = _with_embeddings(self.kv_norm(latent.contiguous()), self.value_embeddings, inputs)
         if cache is not None:
             cache.store_latent(torch.cat([latent, k_rotary], -1).transpose(1, 2), spec.kv_rank)
         if cache is not None and cache.is_decoding:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from torchtitan.kernels.choice import Kernels
 
+VALUE_EMBEDDINGS = "value_embeddings"  # the parameter's name in a layer's attention
+
 
 @dataclass(frozen=True)
 class LinearScaling:
@@ -89,6 +91,7 @@ class AttentionSpec(Mixer):
     clip: float | None = None  # the limit of the queries, keys and values, after the QK-norm
     gate: bool = False  # a sigmoid of the input multiplies each channel, before the output projection
     sinks: bool = False  # each query head has a logit that joins its softmax, and has no value
+    value_vocab_size: int | None = None  # if set, the layer adds an embedding of each token to its values
 
     supports_tensor_parallel = supports_context_parallel = supports_cache = supports_prefix_trees = True
     may_reread_weights = may_draw_random_numbers = False
@@ -127,7 +130,13 @@ class AttentionSpec(Mixer):
                     params |= self.qk_norm.norm.tensors(name, self.head_dim, rope_rows=rows)
                 else:
                     params |= self.qk_norm.norm.tensors(name, width, tp_dim=0, rope_rows=rows)
-        return params | self._gate_and_sinks(dim, gate_bias=self.qkv_bias)
+        return params | self._gate_and_sinks(dim, gate_bias=self.qkv_bias) | self._value_embeddings(keys, tp_dim=1)
+
+    def _value_embeddings(self, width: int, tp_dim: int | None) -> Params:
+        """They start at zero, so that the model starts as one without them."""
+        if self.value_vocab_size is None:
+            return {}
+        return {VALUE_EMBEDDINGS: ParamSpec((self.value_vocab_size, width), Init(), "embedding", tp_dim)}
 
     @property
     def largest_score(self) -> float:
@@ -176,7 +185,8 @@ class LatentAttentionSpec(AttentionSpec):
     """Multi-head latent attention. A head's queries and keys are its plain channels and then its rotary ones.
 
     The plain keys and the values are expanded from a latent. The rotary key is the same for all heads. Under tensor
-    parallelism, each rank computes the latents in full.
+    parallelism, each rank computes the latents in full. Value embeddings are added to the latent, so that generation
+    still keeps nothing else.
     """
 
     q_rank: int  # 0: the queries have no latent
@@ -223,7 +233,7 @@ class LatentAttentionSpec(AttentionSpec):
         params |= self.latent_norm.tensors("kv_norm", self.kv_rank)
         params |= linear_params("wkv_b", self.kv_rank, heads * (self.plain_dim + self.value_dim), tp_dim=0)
         params |= linear_params("wo", self.output_width, dim, output_std, tp_dim=1, bias=self.output_bias)
-        return params | self._gate_and_sinks(dim, gate_bias=False)
+        return params | self._gate_and_sinks(dim, gate_bias=False) | self._value_embeddings(self.kv_rank, tp_dim=None)
 
     def cost(self, dim: int) -> MixerCost:
         latent_width = self.q_rank + self.kv_rank + self.rotary_dim

@@ -189,6 +189,11 @@ class DecoderSpec:
         paths = tuple(f"layers.{index}.{name}" for name in (*_MTP_INPUTS, _MTP_NORM))
         return [replace(first, modules=first.modules + paths), *others]
 
+    @functools.cached_property
+    def has_value_embeddings(self) -> bool:
+        mixers = (layer.attention for layer in self.blocks)
+        return any(isinstance(mixer, AttentionSpec) and mixer.value_vocab_size is not None for mixer in mixers)
+
     @property
     def routers(self) -> dict[int, RouterSpec]:
         """The router of each sparse layer, by the layer's index."""

@@ -23,6 +23,7 @@ class MixerInputs(NamedTuple):
     positions: Tensor  # [batch or 1, seq], counted from the first token of each document
     position_embeddings: Tensor | None = None  # the result of its spec's `position_embedding`
     cache: LayerCache | None = None  # during generation; it also says which tokens are padding
+    tokens: Tensor | None = None  # [batch, seq], if the model has value embeddings
 
     @property
     def document_starts(self) -> Tensor:
