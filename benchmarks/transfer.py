@@ -16,8 +16,7 @@ from pathlib import Path
 from benchmarks.corpora import data_flags
 from torchtitan.commands.main import run
 
-BASE = 64, 2
-SIZES = [(128, 2), (256, 2), (512, 2), (64, 4), (64, 8)]
+SIZES = [(64, 2), (64, 4), (64, 8), (128, 2), (256, 2), (512, 2)]  # widths and depths
 HEAD_DIM, FIRST_POWER = 32, -7
 JOB = {
     "training.seq_len": 64,
@@ -27,8 +26,7 @@ JOB = {
     "validation.freq": 10**6,
     "validation.steps": 32,
     "validation.local_batch_size": 16,
-    "model.base_dim": BASE[0],
-    "model.base_n_layers": BASE[1],
+    "model.base_n_layers": 2,
 }
 
 Losses = dict[int, float]  # by the learning rate's power of 2
@@ -59,10 +57,12 @@ def measure(
 ) -> int:
     """Prints a row of the table, and returns the best power."""
     dim, layers = size
+    rules = "completep" if size == (arguments.base_dim, 2) else parametrization  # one sweep serves both at the base
     settings = JOB | {
-        "job.dump_folder": arguments.output / f"{optimizer}-{parametrization}-{dim}x{layers}",
+        "job.dump_folder": arguments.output / f"{optimizer}-{rules}-{dim}x{layers}",
         "optimizer.name": optimizer,
-        "model.parametrization": parametrization,
+        "model.parametrization": rules,
+        "model.base_dim": arguments.base_dim,
         "model.dim": dim,
         "model.n_layers": layers,
         "model.n_heads": dim // HEAD_DIM,
@@ -82,17 +82,17 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("outputs/transfer"))
     parser.add_argument("--optimizers", nargs="+", default=["AdamW", "Muon"])
     parser.add_argument("--parametrizations", nargs="+", default=["completep", "standard"])
+    parser.add_argument("--base-dim", type=int, default=64)
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)
     arguments, verdicts, status = parser.parse_args(), [], 0
     print("| Optimizer | Parametrization | Width | Depth | Best rate | Held-out loss by rate |\n|-|-|-|-|-|-|")
     for optimizer in arguments.optimizers:
-        base = measure(arguments, optimizer, "completep", BASE, FIRST_POWER)  # which is the standard model too
         for parametrization in arguments.parametrizations:
-            best = {BASE: base}
+            best: dict[tuple[int, int], int] = {}
             for dim, layers in SIZES:
-                smaller = (dim // 2, layers) if dim > BASE[0] else (dim, layers // 2)
-                best[dim, layers] = measure(arguments, optimizer, parametrization, (dim, layers), best[smaller])
+                guess = best.get((dim // 2, layers), best.get((dim, layers // 2), FIRST_POWER))
+                best[dim, layers] = measure(arguments, optimizer, parametrization, (dim, layers), guess)
             factor = 2 ** (max(best.values()) - min(best.values()))
             verdicts.append(f"{optimizer}, {parametrization}: the best rates lie within a factor of {factor}.")
             status |= parametrization == "completep" and factor > 2
