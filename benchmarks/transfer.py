@@ -2,7 +2,7 @@
 
 `benchmarks.corpora` makes the corpus. Each size is a sweep in factors of 2, which grows until its best rate has a worse
 one on either side. A second call runs only what is missing. It exits with 1 if CompleteP's best rate moves further
-than a factor of 2.
+than a factor of 2. Further flags go to every job.
 """
 
 import argparse
@@ -70,7 +70,8 @@ def measure(
         "training.steps": arguments.steps,
         "debug.seed": arguments.seed,
     }
-    losses = bracket(guess, [*data_flags(arguments.corpus), *(f"--{key}={x}" for key, x in settings.items())])
+    flags = [*data_flags(arguments.corpus), *(f"--{key}={x}" for key, x in settings.items()), *arguments.flags]
+    losses = bracket(guess, flags)
     tried = ", ".join(f"2^{power}: {loss:.3f}" for power, loss in sorted(losses.items()))
     print(f"| {optimizer} | {parametrization} | {dim} | {layers} | 2^{best_of(losses)} | {tried} |", flush=True)
     return best_of(losses)
@@ -85,7 +86,8 @@ def main() -> int:
     parser.add_argument("--base-dim", type=int, default=64)
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, verdicts, status = parser.parse_args(), [], 0
+    arguments, arguments.flags = parser.parse_known_args()
+    verdicts, status = [], 0
     print("| Optimizer | Parametrization | Width | Depth | Best rate | Held-out loss by rate |\n|-|-|-|-|-|-|")
     for optimizer in arguments.optimizers:
         for parametrization in arguments.parametrizations:

@@ -43,8 +43,9 @@ def test_a_command_parses(monkeypatch, words):
 @on_each_page
 def test_the_job_files_load(tmp_path, page):
     (tmp_path / "base").symlink_to(ROOT / "train_configs" / "base")
+    (tmp_path / "tuned.toml").symlink_to(ROOT / "train_configs" / "sweep.toml")
     for text in blocks(page, "toml"):
-        if "like" not in tomli.loads(text):  # a device's file
+        if not tomli.loads(text).keys() & {"like", "sweep"}:  # a device's file, or the end of a sweep's
             (tmp_path / "job.toml").write_text(text)
             assert load_config([f"--job.config_file={tmp_path / 'job.toml'}"]).job.config_file
 

@@ -140,6 +140,8 @@ SHIPPED = [
     Case("gpt-oss-20b", "gpt_oss_20b", 16, VALIDATED, attention="cudnn+flex"),
     Case("hybrid", "hybrid", 1, VALIDATED | {"validation.split": 0.0}, attention="flash", layers=3),
     Case("first-run", "first_run", 1, VALIDATED | {"validation.split": 0.0}, attention="flash"),
+    Case("speedrun", "speedrun", 1, VALIDATED | {"training.total_tokens": None}),
+    Case("sweep", "sweep", 1, VALIDATED | {"training.total_tokens": None}),
     Case("ladder-laptop", "ladder_laptop", 1, RUNG),
     Case("ladder-8gpu", "ladder_8gpu", 8, RUNG),
     Case("debug", "debug_model", 1),

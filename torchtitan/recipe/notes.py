@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from torchtitan.config.keys import replace
 from torchtitan.config.support import absent_default_tokenizer, idle_notes
 from torchtitan.data.fim.settings import fim_notes
-from torchtitan.data.spec import held_out_sources
+from torchtitan.data.spec import held_out_sources, training_sources
 from torchtitan.layout.pipeline import TABLE
 from torchtitan.models.decoder_shape import DecoderShape
 from torchtitan.models.families import replaces_built_in
@@ -33,7 +33,8 @@ def job_notes(recipe: "Recipe") -> list[str]:
     if replaces_built_in(recipe.shape.family):
         notes.append(f"a plugin has registered {recipe.shape.family}, and replaces the built-in family of that name.")
     notes += filter(None, (absent_default_tokenizer(config), vocabulary_note(config.model, recipe.shape)))
-    if config.validation.enable and not held_out_sources(config):
+    trains_on_other_text = any(source.name != "sample" for source in training_sources(config))
+    if config.validation.enable and trains_on_other_text and not held_out_sources(config):
         notes.append("validation scores `sample`, Python's documentation. Set validation.dataset_path for yours.")
     if config.validation.split and not config.validation.enable:
         notes.append("validation.split holds documents out, but they are scored only with validation.enable.")
