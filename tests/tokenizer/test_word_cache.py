@@ -97,6 +97,12 @@ def test_an_added_token_that_depends_on_its_neighbours_is_left_to_the_library(fl
     assert_same_conversations(library, "chatml", texts(60))
 
 
+def test_an_added_token_is_recognised_in_the_form_that_nfc_gives_it():
+    library = library_with(normalizer=normalizers.NFC())
+    library.add_tokens([AddedToken("e\u0301 a", normalized=True)])
+    assert_same_conversations(library, "chatml", ["é a", "a é a"])
+
+
 def test_a_vocabulary_that_lacks_a_byte_keeps_its_mask():
     document = json.loads(library_with().to_str())
     vocabulary, merges = document["model"]["vocab"], document["model"]["merges"]

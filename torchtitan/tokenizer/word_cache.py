@@ -72,6 +72,7 @@ class WordCache:
         added = library.get_added_tokens_decoder()
         plain = [token.content for token in added.values() if _is_plain(token)]
         others = [token.content for token in added.values() if not _is_plain(token)]
+        others += [unicodedata.normalize("NFC", name) for name in others]  # as the library may look for them
         self._plain_added = re.compile(f"({longest_of(plain).pattern})")
         self._other_added = longest_of(others) if others else None
         self._ascii_words = re.compile(ascii_pattern, re.ASCII).findall
