@@ -123,6 +123,23 @@ def test_the_other_sizes_of_the_base(words, expected):
     assert dict(recipe_of(*words.split()).shape.parametrization.widths).items() >= expected.items()
 
 
+@pytest.mark.parametrize(
+    ("words", "expected", "assumed"),
+    [
+        ("", {"n_heads": 4, "head_dim": 32, "ffn_hidden_dim": 256}, ()),
+        ("--model.n_heads=16 --model.n_kv_heads=8", {"n_heads": 4, "ffn_hidden_dim": 256}, ("n_heads",)),
+        ("--model.base_ffn_hidden_dim=96", {"n_heads": 4, "ffn_hidden_dim": 96}, ()),
+        ("--model.base_dim=256", {"n_heads": 2, "ffn_hidden_dim": 128}, ("n_heads", "ffn_hidden_dim")),
+    ],
+)
+def test_a_width_that_is_kept_from_the_bases_own_file_has_not_grown(tmp_path, words, expected, assumed):
+    (tmp_path / "small.toml").write_text("[model]\ndim = 128\nn_heads = 4\nffn_hidden_dim = 256\n")
+    (tmp_path / "large.toml").write_text('extends = "small.toml"\n[model]\ndim = 512\n')
+    for name, wider in (("small", ["--model.dim=512"]), ("large", [])):
+        base = recipe_of(f"--job.config_file={tmp_path}/{name}.toml", *wider, *words.split()).shape.parametrization
+        assert dict(base.widths).items() >= expected.items() and base.assumed == assumed
+
+
 def test_a_fan_in_that_does_not_grow_takes_its_own_ratio():
     words = "--model.dim=512 --model.moe.n_experts=4 --model.moe.hidden_dim=64 --model.base_moe_hidden_dim=64"
     params = recipe_of(*words.split()).description.params

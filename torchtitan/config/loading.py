@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from torchtitan.config.base_widths import kept_widths
 from torchtitan.config.files import SettingsLayer, SweepTable, read_layers
 from torchtitan.config.flags import parse_flags
 from torchtitan.config.keys import KEYS, LENGTH_FORMS, RELATIVE_FORMS, TOKEN_FORMS, fewest_ranks, nest
@@ -88,13 +89,14 @@ def merge_layers(
         asked = ["auto", *(table["job.device"].value for table in tables if "job.device" in table)][-1]
         return device if isinstance(device, str) else device(asked)
 
-    settings: dict[str, Setting] = {}
+    merges: list[dict[str, Setting]] = [{}]
     for layer in layers:
         if layer.when:
             build_config(layer.settings)  # report a wrong value even where its rule does not apply
         if layer.when is None or layer.when.holds(ranks, device_name):
-            settings = overridden(settings, layer.settings)
-    settings = overridden(settings, strongest)
+            merges.append(overridden(merges[-1], layer.settings))
+    merges.append(overridden(merges[-1], strongest))
+    settings = merges[-1] | kept_widths(merges)
     written = [*(setting for layer in layers for setting in layer.settings.values()), *strongest.values()]
     if unknown := [setting for setting in written if may_be_plugin_key(setting.key)]:
         import_plugins(build_config({key: each for key, each in settings.items() if key in KEYS}).job.plugins)

@@ -305,8 +305,8 @@ class ModelConfig(Section):
     base_n_layers: Size | None = key(None, "Gives the base's `n_layers`. The default is this model's.")
     base_n_heads: Size | None = key(
         None,
-        "Gives the base's `n_heads`. By default, a size that the job sets has grown in proportion to `dim`, and any "
-        "other is what the same file gives at `base_dim`.",
+        "Gives the base's `n_heads`. By default, a size that the job sets has grown in proportion to `dim`, unless it "
+        "is kept from a file whose `dim` is `base_dim`. Any other is what the same file gives at `base_dim`.",
     )
     base_head_dim: Size | None = key(
         None, "Gives the base's `head_dim`. The default is any that the job or flavor sets, or else `dim` / `n_heads`."
