@@ -39,6 +39,13 @@ def test_one_bad_run_barely_moves_the_law_and_is_named():
     assert "run 7 (+30.0%)" in " ".join(fit.notes())
 
 
+def test_a_run_that_has_blown_up_to_a_finite_loss_is_left_out():
+    *rows, largest = grid(noise=0.003)
+    fit = fit_of([*rows, (*largest[:2], 9.5)])
+    assert fit.law == fit_of(rows).law and "left out: run 11." in " ".join(fit.notes())
+    assert fit_of([*rows, (1e6, 8e7, 157.0)]).law == fit.law
+
+
 def test_the_optimum_is_that_of_the_closed_form():
     best = optimum(fit_of(grid()), 1e21)
     _, a, alpha, b, beta = LAW

@@ -16,6 +16,7 @@ FORMS = {
     "spaces": "parameters;tokens;loss\n124\u202f000;1\xa0200\xa0000\xa0000;3,125\n1'500'000;30 000 000;2,5".encode(),
     "suffixes": b"parameters, tokens, loss\n124k, 1.2B, 3.125\n1.5 M, 30M, 2.5\n",
     "another order": b"Loss ,TOKENS,Parameters,,\n\n2.5,3e7,1500000,,\n,,,,\n3.125,1.2e9,124000,,\n",
+    "Windows-1252": "Größe;parameters;tokens;loss\nS;124\xa0000;1,2E+09;3,125\nM;1,5M;30M;2,5\n".encode("cp1252"),
     "a title": b"sep=,\nOur ladder,,\n\n" + PLAIN.encode(),
 }
 
@@ -56,3 +57,21 @@ def test_further_columns_are_used_or_named(tmp_path):
     assert runs.loss == pytest.approx([3.1]) and runs.flops_per_token(1e6) == pytest.approx(9e6)
     notes = " ".join(runs.notes)
     assert "'name', 'lr'" in notes and "setting: line 7." in notes and "left out: line 8." in notes
+
+
+@pytest.mark.parametrize("column", ["validation.dataset_path", "Val set name", "model.tokenizer_path", "eval-corpus"])
+def test_a_held_out_set_is_known_by_a_keys_name_too(tmp_path, column):
+    rows = [(1e6, 1e9, 3, "c4"), (2e6, 1e9, 2, "pile")]
+    with pytest.raises(InputError, match="different held-out sets"):
+        read_runs(save_table(tmp_path / "runs.csv", rows, f"parameters,tokens,loss,{column}"))
+
+
+def test_a_measured_column_does_not_keep_seeds_apart(tmp_path):
+    results = [(1.5, 0.1, 0, 3.0), (1.6, 0.1, 1, 3.2), (1.6, 0.2, 0, 2.9), (1.7, 0.2, 1, 3.5), (1.8, 0.4, 0, 3.3)]
+    rows = [(1e6, 1e9, *result) for result in results]
+    runs = read_runs(save_table(tmp_path / "runs.csv", rows, "parameters,tokens,hours,lr,seed,loss"))
+    assert runs.loss == pytest.approx([3.1])
+
+
+def test_a_huge_loss_with_the_tables_decimal_mark_is_read(tmp_path):
+    assert read_runs(save_table(tmp_path / "runs.csv", [(1e6, 1e9, 3.1), (2e6, 1e9, 3051.7)])).loss[1] == 3051.7

@@ -22,6 +22,9 @@ _MAX_EXPONENT_DOUBT = 1  # the width of its interval
 _MIN_EFFECT = 1e-4  # of a term over all the runs, as a share of the loss
 _MAX_TYPICAL_ERROR = 0.05
 _OUTLIER_ERROR, _OUTLIER_FACTOR = 0.02, 10
+_BLOWN_UP = 1.25  # times the median loss of the runs that have no more parameters and no more tokens
+_BLOWN_UP_ANYWHERE = 5  # times the median loss of all runs, for one with too few of those
+_MOST_BLOWN_UP = 0.2  # of the runs. With more, the fault is not that of a few.
 
 
 class Interval(NamedTuple):
@@ -65,6 +68,7 @@ class Fit:
 
 def fit_law(runs: Runs) -> Fit:
     """Fits the law, and again to each of the resamples, which are the same on every call."""
+    runs = _without_blown_up(runs) if len(runs) <= MAX_RUNS else runs
     if fault := _design_fault(runs.parameters, runs.tokens) or _count_fault(len(runs)):
         raise _refusal(runs, fault)
     solver, generator = Solver(runs), np.random.default_rng(0)
@@ -77,6 +81,23 @@ def fit_law(runs: Runs) -> Fit:
     if fault := next(_fit_faults(fit), None):
         raise _refusal(runs, fault)
     return fit
+
+
+def _without_blown_up(runs: Runs) -> Runs:
+    """Leaves out runs that diverged to a finite loss. At a ladder's corner, one would pull many resamples with it."""
+
+    def has_blown_up(at: int) -> bool:
+        lesser = runs.loss[(runs.parameters <= runs.parameters[at]) & (runs.tokens <= runs.tokens[at])]
+        limit = _BLOWN_UP * np.median(lesser) if len(lesser) > 2 else _BLOWN_UP_ANYWHERE * np.median(runs.loss)
+        return bool(runs.loss[at] > limit)
+
+    blown = [at for at in range(len(runs)) if has_blown_up(at)]
+    if not 0 < len(blown) <= _MOST_BLOWN_UP * len(runs):
+        return runs
+    note = f"With so high a loss that it counts as diverged, and left out: {listed([runs.names[at] for at in blown])}."
+    parameters, tokens, flops, loss = np.delete([runs.parameters, runs.tokens, runs.flops, runs.loss], blown, axis=1)
+    names = [name for at, name in enumerate(runs.names) if at not in blown]
+    return Runs(runs.source, names, parameters, tokens, flops, loss, [*runs.notes, note], runs.epoch_tokens)
 
 
 def _refusal(runs: Runs, fault: str) -> InputError:

@@ -13,12 +13,15 @@ from torchtitan.scaling.numbers import MAX_COUNT, MIN_COUNT, parse_number
 from torchtitan.scaling.runs import Result, Runs, best_runs, listed
 from torchtitan.storage.text import read_small_text
 
-_MIN_LOSS, _MAX_LOSS = 1e-6, 999  # a higher one has had its decimal mark read as a separator of thousands
+_MIN_LOSS, _MAX_LOSS = 1e-6, 999  # a higher one with no decimal mark has had that read as a separator of thousands
 _MAX_BYTES = 2**24
 _REQUIRED = ("parameters", "tokens", "loss")
 _HEADER = "A table of runs needs a header with the columns parameters, tokens and loss."
 # Losses compare only if these columns have one value each.
-_HELD_OUT = re.compile(r"(held_?out|val|validation|eval|evaluation|test)(_?(set|data|dataset))?|dataset|tokenizer")
+_HELD_OUT = re.compile(
+    r"((held_?out|val|valid|validation|eval|evaluation|test)([_.]?(set|data|dataset|corpus))?|dataset|"
+    r"(model[_.])?tokenizer)([_.](name|path|file))?"
+)
 _BLANK = {"", "-", "na", "n/a", "#n/a", "null", "none"}
 _DIVERGED = {"nan", "inf", "infinity", "#num!", "diverged"}
 
@@ -39,9 +42,8 @@ def read_runs(path: Path) -> Runs:
                 "on one set with `torchtitan eval`."
             )
     if unused := [shown(name, 30) for name in further if not _HELD_OUT.fullmatch(name)]:
-        notes.append(f"Columns that are not in the law, and only tell settings apart: {listed(unused)}.")
-    # A column such as a run's name differs on every row, and would keep the seeds of one setting apart.
-    settings = [name for name in further if "seed" not in columns or len(values[name]) < len(rows)]
+        notes.append(f"Columns that are not in the law, and at most tell settings apart: {listed(unused)}.")
+    settings = _settings(list(rows.values()), further) if "seed" in columns else further
     decimal_mark = "," if any("," in row["loss"] for row in rows.values()) else "."
     if blank := [line for line, row in rows.items() if row["loss"].casefold() in _BLANK]:
         notes.append(f"With no loss, and left out: {listed([f'line {line}' for line in blank])}.")
@@ -54,9 +56,26 @@ def read_runs(path: Path) -> Runs:
     return best_runs(str(path), results, notes)
 
 
+def _settings(rows: Sequence[Row], further: Sequence[str]) -> list[str]:
+    """Returns the columns that tell settings apart. A run's name or hours would keep its seeds apart too."""
+
+    def distinct(*names: str) -> int:
+        return len({tuple(row[name] for name in names) for row in rows})
+
+    kept = [name for name in further if distinct(name) < len(rows)]
+    if distinct("seed") < len(rows):  # so the settings share their seeds
+        run = ("parameters", "tokens", "seed")
+        count = distinct(*run, *kept)
+        for name in sorted(kept, key=lambda name: -distinct("parameters", "tokens", name)):
+            others = [other for other in kept if other != name]
+            if distinct(*run, *others) == count:
+                kept = others
+    return kept
+
+
 def _rows(path: Path, notes: list[str]) -> dict[int, Row]:
     """Returns the rows by their line numbers."""
-    text = read_small_text(path, "the table", _MAX_BYTES)
+    text = read_small_text(path, "the table", _MAX_BYTES, fallback="cp1252")  # as Excel saves a plain CSV
     lines = Lines(io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8"), FileCursor())
     cells = read_cells(lines, "loss", lambda note: notes.append(f"In the table, {note}."))
     rows: dict[int, list[str]] = {}
@@ -96,5 +115,6 @@ def _result(name: str, row: Row, settings: Sequence[str], decimal_mark: str) -> 
 
     parameters, tokens = count("parameters"), count("tokens")
     flops = count("flops") if "flops" in row else 6 * parameters * tokens
-    loss = math.nan if row["loss"].casefold() in _DIVERGED else number("loss", _MIN_LOSS, _MAX_LOSS, "2.85")
+    highest = MAX_COUNT if decimal_mark in row["loss"] else _MAX_LOSS
+    loss = math.nan if row["loss"].casefold() in _DIVERGED else number("loss", _MIN_LOSS, highest, "2.85")
     return Result(name, parameters, tokens, flops, loss, tuple(row[column] for column in settings))

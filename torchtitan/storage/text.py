@@ -52,8 +52,11 @@ def remedy_for(error: UnicodeDecodeError) -> str:
     return "Save it as UTF-8."
 
 
-def read_small_text(path: str | Path, what: str, limit: int) -> str:
-    """Reads the whole of a file of at most `limit` bytes. `what` names it in errors."""
+def read_small_text(path: str | Path, what: str, limit: int, fallback: str | None = None) -> str:
+    """Reads the whole of a file of at most `limit` bytes. `what` names it in errors.
+
+    `fallback` is the encoding of a text that is not Unicode, for a caller that can bear a wrong letter.
+    """
     try:
         with reported_as(InputError, f"Cannot read {what} {path}", catching=OSError), open(path, "rb") as stream:
             content = stream.read(limit + 1)
@@ -61,4 +64,6 @@ def read_small_text(path: str | Path, what: str, limit: int) -> str:
             raise InputError(f"{what} {path} is larger than the limit of {limit:,} bytes.")
         return decoded(io.BytesIO(content)).read()
     except UnicodeDecodeError as error:
+        if fallback and b"\0" not in content:
+            return io.TextIOWrapper(io.BytesIO(content), fallback, errors="backslashreplace").read()
         raise InputError(f"{what} {path} is not text at byte {error.start}. {remedy_for(error)}") from None
