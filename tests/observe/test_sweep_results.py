@@ -48,6 +48,7 @@ def test_losses_on_different_held_out_sets_are_not_ranked_together(tmp_path):
     results = Results(stored_sweep(tmp_path, trials))
     assert results.best.loss == 3.0 and results.shown_loss(results.points[0]) == "1.0000 (set 2)"
     assert any("2 different held-out sets" in note for note in results.notes())
+    assert [[edge.key for edge in edges] for _, edges in results.optima] == [[], [LR]]
 
 
 def test_a_far_off_loss_does_not_set_the_axis():

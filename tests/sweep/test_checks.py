@@ -88,6 +88,12 @@ def test_data_that_a_trial_could_not_use_is_refused(tmp_path, capsys):
     assert "is a copy of data" in refusal(capsys, write_sweep(tmp_path, RATES, **text, **copy))
 
 
+def test_batches_that_would_be_scored_on_different_data_are_refused(tmp_path, capsys):
+    assert "validation.steps = 2" in refusal(capsys, write_sweep(tmp_path, {"training.global_batch_size": [2, 4]}))
+    variants = [{"training.global_batch_size": size, "validation.steps": 8 // size} for size in (2, 4)]
+    assert len(folders(capsys, write_sweep(tmp_path, variants=variants))) == 2
+
+
 def test_only_the_sweep_command_runs_the_file_but_a_job_may_extend_it(tmp_path, capsys, monkeypatch):
     started = []
     monkeypatch.setattr("torchtitan.commands.train.run_rank", lambda flags, checked: started.append(flags))

@@ -154,19 +154,20 @@ class Results:
         return [Optimum(best, self._edges(best)) for best in (min(each, key=lambda p: p.loss or 0) for each in groups)]
 
     @cached_property
-    def _values_along(self) -> dict[tuple[str, str], list[float]]:
-        """For each key and each choice of all the other settings, the numbers that the key takes."""
-        values = defaultdict(list)
+    def _points_along(self) -> dict[tuple[str, str], list[Point]]:
+        """For each key and each choice of all the other settings, the points that give the key a number."""
+        points = defaultdict(list)
         for point in self.points:
             for key, value in point.settings.items():
                 if is_number(value) and key not in SIZE_KEYS:
-                    values[key, identity_of(point.settings, [key])].append(value)
-        return values
+                    points[key, identity_of(point.settings, [key])].append(point)
+        return points
 
     def _edges(self, best: Point) -> list[Edge]:
         edges = []
         for key, value in best.settings.items():
-            tried = self._values_along.get((key, identity_of(best.settings, [key])), [])
+            along = self._points_along.get((key, identity_of(best.settings, [key])), [])
+            tried = [point.settings[key] for point in along if point.loss is None or point.scale == best.scale]
             if len(tried) > 1 and value in (min(tried), max(tried)) and not _is_limit(key, value, value == min(tried)):
                 edges.append(Edge(key, value, "lowest" if value == min(tried) else "highest"))
         return edges
@@ -183,8 +184,8 @@ class Results:
         if len(self.scales) > 1:
             notes.append(
                 f"The losses are on {len(self.scales)} different held-out sets, and compare only within one. The best "
-                "is that of set 1. For one set, give all trials one tokenizer and validation.seq_len, and, if their "
-                "batches differ, validation.steps = -1."
+                "is that of set 1. For one set, give all trials the same validation keys and tokenizer, and set "
+                "validation.seq_len."
             )
         if any(scale and scale[0] == "training" for scale in self.scales):
             notes.append("A trial without validation.enable has its last training loss, which is noisy.")

@@ -46,6 +46,7 @@ class PlannedTrial:
     config: Config  # with the trial's own folders
     notes: Sequence[str]
     shape: ModelShape
+    global_batch_size: int
 
 
 class Sweep:
@@ -101,7 +102,8 @@ class Sweep:
             folders["checkpoint.folder"] = f"{place.rstrip('/')}/{info.name}{mark}{query}"
         elif not _is_inside(shared):
             folders["checkpoint.folder"] = os.path.abspath(self.folder / user_path(shared) / info.name)
-        return PlannedTrial(info, replace(config, _filled_in(config) | folders), recipe.notes(), recipe.shape)
+        config = replace(config, _filled_in(config) | folders)
+        return PlannedTrial(info, config, recipe.notes(), recipe.shape, recipe.batch.global_size)
 
     def _fixed_widths(self, shape: ModelShape) -> dict[str, int]:
         """Tells CompleteP which widths stay as they are while the sweep varies `dim`, and so have not grown."""
@@ -127,7 +129,24 @@ class Sweep:
                     f"{describe_trial(trial.info.index, trial.info.settings)} is the same job as trial "
                     f"{first.info.index}. Take one of them out of [sweep]."
                 )
-        return list(planned.values())
+        trials = list(planned.values())
+        _check_scored_alike(trials)
+        return trials
+
+
+def _check_scored_alike(trials: Sequence[PlannedTrial]) -> None:
+    """Refuses batches that would give the trials different held-out sets, which only their results would show."""
+    firsts: dict[int, PlannedTrial] = {}
+    for trial in trials:
+        validation = trial.config.validation
+        first = firsts.setdefault(validation.steps, trial) if validation.enable and validation.steps > 0 else trial
+        if first.global_batch_size != trial.global_batch_size:
+            raise InputError(
+                f"{describe_trial(trial.info.index, trial.info.settings)} has another batch than trial "
+                f"{first.info.index}, so validation.steps = {validation.steps} would score it on other data, and their "
+                "losses would not compare. Set validation.steps = -1, or give each batch its own in sweep.variants, "
+                "so that steps times batch stays the same."
+            )
 
 
 def describe_trial(index: int, settings: Mapping[str, Any]) -> str:
