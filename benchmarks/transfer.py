@@ -86,8 +86,8 @@ def main() -> int:
     parser.add_argument("--base-dim", type=int, default=64)
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)
-    arguments, arguments.flags = parser.parse_known_args()
-    verdicts, status = [], 0
+    arguments, flags = parser.parse_known_args()
+    arguments.flags, verdicts, status = flags, [], 0
     print("| Optimizer | Parametrization | Width | Depth | Best rate | Held-out loss by rate |\n|-|-|-|-|-|-|")
     for optimizer in arguments.optimizers:
         for parametrization in arguments.parametrizations:
