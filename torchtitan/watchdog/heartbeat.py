@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from torchtitan import progress
-from torchtitan.runtime import channel
+from torchtitan.runtime import gloo_group
 from torchtitan.watchdog import compat
 from torchtitan.watchdog.activity import Activity
 
@@ -192,7 +192,7 @@ def is_in_collective(frame: FrameType, all_threads: Collection[FrameType]) -> bo
     """Whether the thread whose innermost frame this is waits for other ranks."""
     if frame.f_globals is vars(threading):  # it waits for another thread, such as a save's, which may wait in turn
         innermost = (compat.caller_of_wait(each) or each for each in all_threads)
-        return any(each.f_globals is vars(channel) for each in innermost)
+        return any(each.f_globals is vars(gloo_group) for each in innermost)
     return compat.caller_of_wait(frame) is not None or compat.is_collective_call(frame)
 
 
